@@ -1,0 +1,46 @@
+PYTHON ?= python3
+BIN := .venv/bin
+SOURCES := $(sort $(shell find api analyzers cli loaders -type f -not -path '*/__pycache__/*'))
+# A strict editable install links each file, so it is redone whenever the list of files changes.
+INSTALLED := .venv/.installed-$(firstword $(shell echo $(SOURCES) | cksum))
+
+.PHONY: help install demo test lint format bench
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+install: $(INSTALLED) ## Set up .venv with tfdebug and the pinned development tools
+
+demo: install ## Inspect a small checkpoint that has a real fault
+	@$(BIN)/tfdebug inspect fixtures/demo; test $$? -eq 1
+
+test: install ## Run the tests
+	$(BIN)/pytest -n auto
+
+lint: install ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install ## Apply ruff's fixes and formatting
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+bench: install .venv-bench/.ready ## Time tfdebug against a torch loop and a plain read (needs 12 GB of disk)
+	.venv-bench/bin/python benchmarks/run.py --tfdebug $(BIN)/tfdebug $(ARGS)
+
+.venv/.ready: requirements-dev.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -r requirements-dev.txt
+	@touch $@
+
+$(INSTALLED): .venv/.ready pyproject.toml
+	@rm -f .venv/.installed-*
+	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --no-deps --no-build-isolation --config-settings editable_mode=strict -e .
+	@touch $@
+
+.venv-bench/.ready: benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet -r benchmarks/requirements.txt
+	@touch $@

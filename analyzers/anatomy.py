@@ -1,0 +1,177 @@
+"""A model's tensors arranged by role, block and peers. Every rule and view works from this."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from tfdebug.analyzers.kernels.jit import Array
+from tfdebug.analyzers.model_config import ModelConfig
+from tfdebug.analyzers.roles import MATRICES, Role, holds_a_mask, module_of, role_from_header
+from tfdebug.loaders.checkpoint import Component
+from tfdebug.loaders.tensor import Tensor
+
+_NUMBER = re.compile(r"([0-9]{1,9})")
+_SEPARATORS = "./"
+_FEWEST_REPEATS = 4
+"""A number with fewer values, as in `fc1` and `fc2` or `mlp.0` and `mlp.2`, tells different parts apart."""
+
+_TOKEN_TABLE = re.compile(r"embed_tokens|wte|word_emb.*|tok(en)?_emb.*|shared|embed_in|emb(ed|eddings?)?|text_emb.*")
+_HEAD = re.compile(r"lm_head|embed_out|output(_projection|_layer)?|proj_out|vocab_projector|decoder|head|unembed")
+_TALLEST_MATRIX = 16
+"""No layer widens its input more than this, so a taller table outside the blocks is a vocabulary."""
+
+
+class Group(Struct):
+    """Peers: the tensors that do the same job in different blocks or experts."""
+
+    pattern: str
+    """Their name, with a star for each number that repeats."""
+    role: Role
+    members: list[int]
+    """Indices into the model's tensors, in depth order."""
+    component: Component
+
+    @property
+    def stack(self) -> str | None:
+        """The pattern up to its first star, such as `model.layers.*`."""
+        head, star, _ = self.pattern.partition("*")
+        return head + star if star else None
+
+
+class Anatomy:
+    def __init__(self, tensors: Sequence[Tensor], components: Sequence[Component] = ()) -> None:
+        split = [_NUMBER.split(tensor.name) for tensor in tensors]
+        keys = [_sort_key(parts) for parts in split]
+        order = sorted(range(len(tensors)), key=keys.__getitem__)
+        self.tensors = [tensors[index] for index in order]
+        """In natural order, so that `layers.2` comes before `layers.10`. All indices refer to this list."""
+        self.components = list(components) or [Component()]
+        self.numbers: list[tuple[int, ...]] = [()] * len(tensors)
+        """For each tensor, the numbers under its pattern's stars: the block, then perhaps the expert."""
+        self.groups: list[Group] = []
+        for pattern, members in _by_pattern([split[index] for index in order], self.numbers).items():
+            self._add_groups(pattern, members)
+        self.groups.sort(key=lambda group: group.members[0])
+        self.group_index: NDArray[np.intp] = np.zeros(len(tensors), np.intp)
+        for number, group in enumerate(self.groups):
+            self.group_index[group.members] = number
+        self.token_tables: list[int] = []
+        self.heads: list[int] = []
+        for component in self.components:
+            self._find_vocabulary(component)
+
+    @cached_property
+    def index_of(self) -> dict[str, int]:
+        return {tensor.name: index for index, tensor in enumerate(self.tensors)}
+
+    def group_of(self, index: int) -> Group:
+        return self.groups[int(self.group_index[index])]
+
+    def block_of(self, index: int) -> int | None:
+        return self.numbers[index][0] if self.numbers[index] else None
+
+    def having(self, *roles: Role) -> NDArray[np.bool_]:
+        """For each tensor, whether it has one of these roles."""
+        return np.array([group.role in roles for group in self.groups], np.bool_)[self.group_index]
+
+    def groups_in(self, component: Component) -> Iterator[Group]:
+        return (group for group in self.groups if group.component is component)
+
+    def recognise_masks(self, figures: Array) -> None:
+        """Refines the roles once the values are measured."""
+        for number in np.unique(self.group_index[(figures["distinct"] <= 2) & (figures["zeros"] > 0)]):
+            group = self.groups[number]
+            if group.role is Role.MATRIX:
+                masks = sum(holds_a_mask(group.pattern, figures[index]) for index in group.members)
+                if 2 * masks > np.count_nonzero(figures["count"][group.members]):
+                    group.role = Role.MASK
+
+    def _add_groups(self, pattern: str, members: list[int]) -> None:
+        component = next((c for c in self.components if pattern.startswith(c.prefix)), self.components[0])
+        roles: dict[object, Role] = {}
+        by_role: dict[Role, list[int]] = defaultdict(list)
+        for index in members:
+            tensor = self.tensors[index]
+            if (key := (tensor.shape, tensor.dtype.kind)) not in roles:
+                roles[key] = role_from_header(pattern, tensor)
+            by_role[roles[key]].append(index)
+        self.groups += [Group(pattern, role, indices, component) for role, indices in by_role.items()]
+
+    def _find_vocabulary(self, component: Component) -> None:
+        """The token table and the head are known by their names, or else by the config's size or their shape."""
+        vocabulary = ModelConfig(component.config).vocabulary_sizes
+        lone = [
+            (group, self.tensors[group.members[0]].shape, module_of(group.pattern))
+            for group in self.groups_in(component)
+            if len(group.members) == 1 and (group.role in MATRICES or group.role is Role.NORM_GAIN)
+        ]
+        tables = [group for group, shape, module in lone if len(shape) <= 2 and _TOKEN_TABLE.fullmatch(module)]
+        if not tables:
+            unnamed = [
+                group
+                for group, shape, module in lone
+                if len(shape) == 2
+                and group.role is Role.MATRIX
+                and not _HEAD.fullmatch(module)
+                and (shape[0] in vocabulary or shape[0] > _TALLEST_MATRIX * shape[1] > 0)
+            ]
+            tables = unnamed[:1]
+        shapes = {self.tensors[group.members[0]].shape for group in tables}
+        for group in tables:
+            group.role = Role.EMBEDDING
+            self.token_tables += group.members
+        for group, shape, module in lone:
+            sized = len(shape) == 2 and (shape in shapes or (shape[0] in vocabulary and shape[0] != shape[1]))
+            named = module == "lm_head" or (sized and _HEAD.fullmatch(module))
+            if group not in tables and (named or (sized and group.role is Role.MATRIX and shape[0] > 2 * shape[1])):
+                group.role = Role.HEAD
+                self.heads += group.members
+
+
+def natural_key(name: str) -> str:
+    return _sort_key(_NUMBER.split(name))
+
+
+def _sort_key(parts: list[str]) -> str:
+    padded = parts.copy()
+    padded[1::2] = [number.zfill(9) for number in parts[1::2]]
+    return "".join(padded)
+
+
+def _by_pattern(split: list[list[str]], numbers: list[tuple[int, ...]]) -> dict[str, list[int]]:
+    """Groups names, each split into text and numbers, by pattern; and fills in the numbers under the stars."""
+    skeletons: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for index, parts in enumerate(split):
+        skeletons[tuple(parts[::2])].append(index)
+    seen: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    for texts, members in skeletons.items():
+        for place in range(1, len(texts)):
+            seen[texts[:place]].update([split[index][2 * place - 1] for index in members])
+
+    patterns: dict[str, list[int]] = defaultdict(list)
+    for texts, members in skeletons.items():
+        starred = [2 * place - 1 for place in _repeating_places(texts, seen)]
+        for index in members:
+            parts = split[index]
+            numbers[index] = tuple([int(parts[place]) for place in starred])
+            for place in starred:
+                parts[place] = "*"
+            patterns["".join(parts)].append(index)
+    return patterns
+
+
+def _repeating_places(texts: tuple[str, ...], seen: dict[tuple[str, ...], set[str]]) -> Iterator[int]:
+    """Which of the numbers between `texts` count repeats, as opposed to being part of a name."""
+    first_index = True
+    for place in range(1, len(texts)):
+        before, after = texts[place - 1], texts[place]
+        stands_alone = (before[-1:] in _SEPARATORS and (before or place == 1)) and after[:1] in _SEPARATORS
+        in_a_list = before[-2:] in ("s.", "s/", "s_") and after[:1] in "./_"
+        if (stands_alone and first_index) or in_a_list or len(seen[texts[:place]]) >= _FEWEST_REPEATS:
+            yield place
+        first_index = first_index and not stands_alone

@@ -1,0 +1,40 @@
+"""Every command's rules and report type, for what must know them all: policies, saved reports and the docs.
+
+Importing this imports every analyzer, so a command does it only when it has to.
+"""
+
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tfdebug.analyzers.gate import POLICY_RULES
+from tfdebug.analyzers.rule import Rule
+from tfdebug.analyzers.weights import rules as weights
+from tfdebug.analyzers.weights.records import InspectReport
+
+AnyReport = InspectReport
+
+RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
+    "inspect": weights.RULES,
+    "every command": POLICY_RULES,
+}
+
+
+def rule_names() -> list[str]:
+    return list(dict.fromkeys(rule.name for rules in RULES_BY_COMMAND.values() for rule in rules))
+
+
+def rules_named(name: str) -> dict[Rule[Any], list[str]]:
+    """Commands may share a rule, or have rules of their own under one name. Each comes with its commands."""
+    found: dict[Rule[Any], list[str]] = {}
+    for command, rules in RULES_BY_COMMAND.items():
+        for rule in rules:
+            if rule.name == name:
+                found.setdefault(rule, []).append(command)
+    return found
+
+
+def unknown(kind: str, word: str, known: Iterable[str]) -> str:
+    """The message for a misspelt name, with the nearest known one."""
+    (nearest,) = difflib.get_close_matches(word, list(known), n=1, cutoff=0)
+    return f"unknown {kind} {word!r}; the nearest is {nearest!r}"

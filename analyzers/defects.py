@@ -1,0 +1,95 @@
+"""Rules on files. They need only the checkpoints that were opened, so every command shares them."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+from tfdebug.analyzers.measure.equality import same_values
+from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.rule import Hit, rule
+from tfdebug.loaders.checkpoint import Checkpoint, Flaw
+
+
+class Opened(Protocol):
+    @property
+    def checkpoints(self) -> Sequence[Checkpoint]: ...
+
+    @property
+    def pool(self) -> Pool: ...
+
+
+_DAMAGE_ADVICE = {
+    Flaw.TRUNCATED: "The download or the save was interrupted, or the disk filled up. Fetch or save this file again.",
+    Flaw.LFS_POINTER: "The repository was cloned without its large files. Run `git lfs pull` in it.",
+    Flaw.WEB_PAGE: "A download saved the server's reply. Check the URL and your access, and fetch the file again.",
+    Flaw.MALFORMED: "Fetch or save this file again. If a new copy is the same, the program that wrote it is at fault.",
+}
+_INDEX_ADVICE = {
+    Flaw.STALE_INDEX: "They come from different saves. Save again into an empty folder, or rebuild the index.",
+    Flaw.BAD_SHARD_NAME: "A shard must lie in the index's folder. Correct the index, and distrust its origin.",
+}
+
+
+def _hits(opened: Opened, advice: dict[Flaw, str]) -> Iterator[Hit]:
+    for checkpoint in opened.checkpoints:
+        for defect in checkpoint.defects:
+            if defect.flaw in advice:
+                message = f"{defect.detail}."
+                yield Hit(message=message, advice=advice[defect.flaw], tensors=defect.tensors, files=defect.paths)
+
+
+@rule("error")
+def damaged_file(opened: Opened) -> Iterator[Hit]:
+    """A file is cut short, is not what its name says, or contradicts itself.
+
+    This covers an empty or truncated file, a Git LFS pointer or a web page in a checkpoint's place, and a header
+    whose sizes or offsets are impossible. Loaders fail on these with errors that name no file. The tensors that are
+    still whole, and the other shards, are checked as usual.
+
+    Remedy: fetch or save that one file again.
+    """
+    return _hits(opened, _DAMAGE_ADVICE)
+
+
+@rule("error")
+def missing_shard(opened: Opened) -> Iterator[Hit]:
+    """A shard that the index or the numbering calls for is absent.
+
+    Some loaders skip it without a word, and serve a model that is partly random.
+
+    Remedy: fetch the missing file, or go back to a checkpoint whose save finished.
+    """
+    return _hits(opened, {Flaw.MISSING_SHARD: "Fetch what is missing. If a save was cut short, use an earlier one."})
+
+
+@rule("error", "info")
+def index_mismatch(opened: Opened) -> Iterator[Hit]:
+    """The shard index disagrees with the shards, or a tensor is stored in two of them.
+
+    Loaders differ in which copy wins and in what they do with an unlisted tensor, so the model depends on who loads
+    it. Whole shards that merely lack an index get a note.
+
+    Remedy: save again into an empty folder.
+    """
+    for checkpoint in opened.checkpoints:
+        kept = {tensor.name: tensor for tensor in checkpoint.tensors} if checkpoint.shadowed else {}
+        for copy in checkpoint.shadowed:
+            original = kept[copy.name]
+            state = "could not be compared"
+            if not copy.unreadable and not original.unreadable:
+                state = "are equal" if same_values(original, copy, opened.pool.workspace) else "differ"
+            files = [original.path, copy.path]
+            yield Hit(
+                message=f"{copy.name} is in both {' and '.join(map(os.path.basename, files))}; the copies {state}.",
+                advice="Shards of an earlier save were reused. Save again into an empty folder.",
+                tensors=[copy.name],
+                files=files,
+                plural=f"tensors are stored twice, and their copies {state}",
+            )
+    yield from _hits(opened, _INDEX_ADVICE)
+    for hit in _hits(opened, {Flaw.NO_INDEX: "transformers and diffusers need the index to load them."}):
+        hit.severity = "info"
+        yield hit
+
+
+FILE_RULES = (damaged_file, missing_shard, index_mismatch)

@@ -1,0 +1,20 @@
+"""Whether two tensors hold the same values, from their bytes."""
+
+import numpy as np
+
+from tfdebug.analyzers.pool import Workspace
+from tfdebug.loaders.dtypes import to_float64
+from tfdebug.loaders.tensor import Tensor
+
+
+def same_values(a: Tensor, b: Tensor, workspace: Workspace) -> bool:
+    """Stops at the first block that differs. NaN equals NaN, and −0 equals 0."""
+    if a.shape != b.shape:
+        return False
+    for start, stored_a in workspace.reader.blocks(a):
+        stored_b = workspace.second_reader.read(b, start, start + len(stored_a))
+        if a.dtype == b.dtype and stored_a.tobytes() == stored_b.tobytes():
+            continue
+        if not np.array_equal(to_float64(stored_a, a.dtype), to_float64(stored_b, b.dtype), equal_nan=True):
+            return False
+    return True

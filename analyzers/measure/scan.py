@@ -1,0 +1,139 @@
+"""One pass over every value of the chosen tensors."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+from msgspec import Struct, structs
+from numpy.typing import NDArray
+
+from tfdebug.analyzers.kernels.jit import Array
+from tfdebug.analyzers.kernels.records import FIGURES, SMALL_TENSOR
+from tfdebug.analyzers.measure.tasks import PIECE, Batch, Pieces, Settings, finish, merge
+from tfdebug.analyzers.pool import Pool
+from tfdebug.loaders.dtypes import DType
+from tfdebug.loaders.tensor import Tensor
+
+_BATCH_BYTES = 2**20
+_BATCH_TENSORS = 2048
+
+_UNSCALED_RANGE = (1e-50, 1e50)
+"""Outside this, the fourth power of a float64's last place leaves the range, and the tensor is scaled first."""
+
+_SMOOTH_BINS = 1024
+"""With fewer occupied leading-bit bins (8 octaves), values may be discrete, and spreading them would add entropy."""
+
+_UNDEFINED = ("min", "max", "mean", "std", "l2", "rms", "skewness", "kurtosis", "entropy", "quantiles", "bulk")
+
+
+class Measurements(Struct):
+    """Figures in columns, one entry for each tensor that the scan was shown, measured or not."""
+
+    figures: Array
+    measured: NDArray[np.bool_]
+    row_norms: dict[int, NDArray[np.float64]]
+    """Only of the tensors for which they were asked."""
+
+    @property
+    def peak(self) -> NDArray[np.float64]:
+        """The largest finite magnitude."""
+        peak: NDArray[np.float64] = np.maximum(-self.figures["min"], self.figures["max"])
+        return peak
+
+
+def measure(
+    tensors: Sequence[Tensor],
+    pool: Pool,
+    chosen: Iterable[int] | None = None,
+    *,
+    keep_row_norms: Collection[int] = (),
+    settings: Settings = Settings(),  # noqa: B008 - frozen
+) -> Measurements:
+    """Measures the readable tensors among `chosen` (by default, all)."""
+    result = Measurements(np.zeros(len(tensors), FIGURES), np.zeros(len(tensors), np.bool_), {})
+    readable = [i for i in (range(len(tensors)) if chosen is None else chosen) if not tensors[i].unreadable]
+    small: list[int] = []
+    large: list[int] = []
+    for index in _in_file_order(tensors, readable):
+        count = math.prod(tensors[index].shape)
+        (small if count <= SMALL_TENSOR and not (count and index in keep_row_norms) else large).append(index)
+    pool.expect(sum(tensors[index].nbytes for index in large))
+
+    batches = list(_batches(tensors, small, settings))
+    pool.expect(sum(batch.nbytes for _, batch in batches))
+    for (indices, _), figures in zip(batches, pool.map(batch for _, batch in batches), strict=True):
+        result.figures[indices] = figures
+    _measure_in_pieces(tensors, dict.fromkeys(large, settings), pool, keep_row_norms, result)
+    result.measured[readable] = True
+
+    second_looks = dict(_second_looks(tensors, large, result, settings))
+    pool.expect(sum(tensors[index].nbytes for index in second_looks))
+    _measure_in_pieces(tensors, second_looks, pool, keep_row_norms, result)
+    for field in _UNDEFINED:
+        result.figures[field][~result.measured] = np.nan
+    return result
+
+
+def _in_file_order(tensors: Sequence[Tensor], indices: list[int]) -> list[int]:
+    """So that a cold disk reads forward, and small neighbours share a read."""
+    places = [(tensor.path, tensor.boxes[0].offset if tensor.boxes else 0) for tensor in tensors]
+    return sorted(indices, key=places.__getitem__)
+
+
+def _batches(tensors: Sequence[Tensor], indices: list[int], settings: Settings) -> Iterator[tuple[list[int], Batch]]:
+    by_dtype: dict[DType, list[int]] = defaultdict(list)
+    for index in indices:
+        by_dtype[tensors[index].dtype].append(index)
+    for dtype, members in by_dtype.items():
+        begin = nbytes = 0
+        for end, index in enumerate(members, start=1):
+            nbytes += math.prod(tensors[index].shape) * dtype.bits // 8
+            if nbytes >= _BATCH_BYTES or end - begin == _BATCH_TENSORS or end == len(members):
+                yield members[begin:end], Batch([tensors[i] for i in members[begin:end]], settings, nbytes)
+                begin, nbytes = end, 0
+
+
+def piece_starts(*tensors: Tensor) -> range:
+    """Where the tasks begin that cover these tensors, which have one size."""
+    count = tensors[0].count
+    sequential = any(box.source.sequential for tensor in tensors for box in tensor.boxes)
+    return range(0, count, max(count, 1) if sequential else PIECE)
+
+
+def _measure_in_pieces(
+    tensors: Sequence[Tensor],
+    work: dict[int, Settings],
+    pool: Pool,
+    keep_row_norms: Collection[int],
+    result: Measurements,
+) -> None:
+    starts = {index: piece_starts(tensors[index]) for index in work}
+    tallies = pool.map(
+        Pieces(tensors[index], start, min(start + starts[index].step, starts[index].stop), settings)
+        for index, settings in work.items()
+        for start in starts[index]
+    )
+    for index, settings in work.items():
+        tensor, pieces = tensors[index], len(starts[index])
+        tally = next(tallies) if pieces == 1 else merge(tensor, islice(tallies, pieces))
+        result.figures[index : index + 1] = finish(tensor, tally, settings, pool.workspace)
+        if index in keep_row_norms:
+            with np.errstate(over="ignore"):
+                result.row_norms[index] = np.sqrt(tally.rows) / settings.scale
+
+
+def _second_looks(
+    tensors: Sequence[Tensor], large: list[int], result: Measurements, settings: Settings
+) -> Iterator[tuple[int, Settings]]:
+    """The rare wide tensors that one pass cannot measure well, with settings that use what it learned."""
+    peak, figures = result.peak, result.figures
+    out_of_range = (peak > _UNSCALED_RANGE[1]) | ((peak > 0) & (peak < _UNSCALED_RANGE[0]))
+    far_from_zero = (figures["min"] > peak / 4) | (figures["max"] < -peak / 4)
+    unresolved = (figures["min"] < figures["max"]) & (far_from_zero | (figures["distinct"] < _SMOOTH_BINS))
+    wide = [index for index in large if not tensors[index].dtype.is_narrow and unresolved[index]]
+    for index in sorted({*wide, *np.flatnonzero(out_of_range).tolist()}):
+        exponent = min(max(math.frexp(peak[index])[1], -1000), 1000) if out_of_range[index] else 0
+        low, high = float(figures["min"][index]), float(figures["max"][index])
+        yield index, structs.replace(settings, scale=2.0**-exponent, low=low, high=high)

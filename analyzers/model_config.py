@@ -1,0 +1,95 @@
+"""What a config.json promises about its weights, under the many names that frameworks give each fact."""
+
+from collections.abc import Iterator
+from typing import Any, TypeGuard
+
+from msgspec import Struct
+
+_DEPTH_KEYS = {
+    **dict.fromkeys(("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth"), ""),
+    **dict.fromkeys(("encoder_layers", "num_encoder_layers"), "encoder"),
+    **dict.fromkeys(("decoder_layers", "num_decoder_layers"), "decoder"),
+    "num_single_layers": "single",
+}
+"""Each with the word that the names of its stack contain."""
+
+_WIDTH_KEYS = ("hidden_size", "d_model", "n_embd", "dim", "embed_dim")
+_EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_SHARED_LAYER_KEYS = ("num_hidden_groups", "num_mem_blocks", "share_layers", "num_shared_layers")
+_SECTIONS = {"text_config": "", "llm_config": "", "vision_config": "vis", "encoder": "encoder", "decoder": "decoder"}
+_HEADED_ARCHITECTURES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
+
+
+class Depth(Struct, frozen=True):
+    key: str
+    blocks: int
+    hint: str
+    """A word in the name of the stack that is meant; empty if the config does not say."""
+    width: int | None
+
+
+class ModelConfig(Struct, frozen=True):
+    """A value of the wrong type counts as absent."""
+
+    values: dict[str, Any]
+
+    @property
+    def vocabulary_sizes(self) -> set[int]:
+        return set(self._integers("vocab_size", "padded_vocab_size"))
+
+    @property
+    def widths(self) -> set[int]:
+        return set(self._integers(*_WIDTH_KEYS))
+
+    @property
+    def experts(self) -> int | None:
+        return next(self._integers(*_EXPERT_KEYS), None)
+
+    @property
+    def ties_embeddings(self) -> bool | None:
+        """None where the config leaves it to the architecture's default."""
+        flags = {
+            flag for _, section in self._sections() if isinstance(flag := section.get("tie_word_embeddings"), bool)
+        }
+        return flags.pop() if len(flags) == 1 else None
+
+    @property
+    def has_vocabulary_head(self) -> bool:
+        names = self.values.get("architectures")
+        return isinstance(names, list) and any(str(name).endswith(_HEADED_ARCHITECTURES) for name in names)
+
+    @property
+    def used_token_ids(self) -> set[int]:
+        """The ids that start and stop generation. Padding is left out: its row is often zero by design."""
+        padding = set(self._integers("pad_token_id", least=0))
+        return set(self._integers("bos_token_id", "eos_token_id", "decoder_start_token_id", least=0)) - padding
+
+    @property
+    def depths(self) -> Iterator[Depth]:
+        for name, section in self._sections():
+            if any(section.get(key) for key in _SHARED_LAYER_KEYS):
+                continue
+            width = next(ModelConfig({key: section.get(key) for key in _WIDTH_KEYS})._integers(*_WIDTH_KEYS), None)
+            keys = [key for key in _DEPTH_KEYS if _is_integer(section.get(key), 1)]
+            hints = {_DEPTH_KEYS[key] for key in keys}
+            for key in keys:
+                hint = _SECTIONS.get(name) or _DEPTH_KEYS[key] or ("encoder" if "decoder" in hints else "")
+                if _DEPTH_KEYS[key] or hint not in hints - {""}:  # else it repeats what a more exact key says
+                    yield Depth(f"{name}.{key}".lstrip("."), section[key], hint, width)
+
+    def _sections(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        yield "", self.values
+        for name in _SECTIONS:
+            if isinstance(section := self.values.get(name), dict):
+                yield name, section
+
+    def _integers(self, *keys: str, least: int = 1) -> Iterator[int]:
+        for _, section in self._sections():
+            for value in map(section.get, keys):
+                yield from (
+                    item for item in (value if isinstance(value, list) else [value]) if _is_integer(item, least)
+                )
+
+
+def _is_integer(value: object, least: int) -> TypeGuard[int]:
+    return type(value) is int and least <= value < 2**31

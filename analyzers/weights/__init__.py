@@ -1,0 +1,1 @@
+"""`inspect`: are these weights healthy?"""

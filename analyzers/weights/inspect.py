@@ -1,0 +1,113 @@
+"""Reads, measures and judges one set of weights."""
+
+import difflib
+from collections import Counter
+
+from msgspec import structs
+
+from tfdebug.analyzers import globs
+from tfdebug.analyzers.anatomy import Anatomy
+from tfdebug.analyzers.casts import float_range
+from tfdebug.analyzers.coverage import loses_tensors, source_files, unread_reasons
+from tfdebug.analyzers.gate import Gate, count_findings, valid_text
+from tfdebug.analyzers.measure.scan import measure
+from tfdebug.analyzers.measure.tasks import Settings
+from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.weights import tabulate
+from tfdebug.analyzers.weights.detail import look_closely
+from tfdebug.analyzers.weights.model import InspectOptions, Model
+from tfdebug.analyzers.weights.records import CastLosses, InspectReport, OtherTensor
+from tfdebug.analyzers.weights.rules import RULES
+from tfdebug.analyzers.wording import counted
+from tfdebug.loaders.checkpoint import Checkpoint
+from tfdebug.loaders.dtypes import DTYPES
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.load import Weights, label_of, load_checkpoint
+
+
+def inspect_weights(source: Weights, options: InspectOptions, gate: Gate, pool: Pool) -> InspectReport:
+    label = label_of(source)
+    checkpoint = load_checkpoint(source, options.variant)
+    anatomy = Anatomy(checkpoint.tensors, checkpoint.components)
+    selected = _select(label, checkpoint, anatomy, options)
+    measurements = measure(
+        anatomy.tensors,
+        pool,
+        () if options.headers_only else selected,
+        keep_row_norms=set(anatomy.token_tables),
+        settings=_settings(options),
+    )
+    anatomy.recognise_masks(measurements.figures)
+    model = Model(checkpoint, anatomy, measurements, options, pool)
+
+    report = InspectReport(
+        inputs=[valid_text(label)],
+        sources=source_files(checkpoint),
+        summary=tabulate.summarise(anatomy, measurements, selected),
+        other_tensors=[OtherTensor(tensor.name, tensor.shape) for tensor in checkpoint.other_tensors],
+        tensors=tabulate.tensor_records(anatomy, measurements, selected),
+    )
+    report.summary.other_weights = [valid_text(path) for path in checkpoint.passed_over]
+    report.summary.cast = _cast_losses(model)
+    if options.tensor is not None and measurements.measured[index := selected[0]]:
+        report.detail = look_closely(anatomy.tensors[index], measurements.figures[index], pool.workspace.reader)
+
+    unread = Counter(row.unread for row in report.tensors if row.unread)
+    report.skipped += unread_reasons(unread)
+    if options.headers_only:
+        gate = structs.replace(gate, policy=structs.replace(gate.policy, allow_incomplete=True))
+    gate.judge(report, RULES, model, complete=not unread and not loses_tensors(checkpoint))
+    report.summary.headline = _headline(report, unread.total(), options)
+    checkpoint.check_unchanged()
+    return report
+
+
+def _select(label: str, checkpoint: Checkpoint, anatomy: Anatomy, options: InspectOptions) -> list[int]:
+    names = [tensor.name for tensor in anatomy.tensors]
+    if options.tensor is not None:
+        return [find_tensor(label, names, options.tensor)]
+    selected = globs.select(names, options.include, options.exclude)
+    is_adapter = any(component.is_adapter for component in checkpoint.components)
+    if names and not selected:
+        raise TfdebugError(f"{label}: --include and --exclude select none of its {counted(len(names), 'tensor')}")
+    if not names and not checkpoint.defects and not is_adapter:
+        raise TfdebugError(f"{label}: holds no tensors")
+    return selected
+
+
+def find_tensor(label: str, names: list[str], wanted: str) -> int:
+    """By its name, or by a pattern or an ending that only it matches."""
+    if wanted in names:
+        return names.index(wanted)
+    matches = globs.select(names, [wanted, f"*.{wanted}"], [])
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise TfdebugError(f"{label}: {wanted!r} matches {len(matches):,} tensors, such as {names[matches[0]]}")
+    nearest = difflib.get_close_matches(wanted, names[:20_000], n=1)
+    raise TfdebugError(f"{label}: no tensor is named {wanted!r}{f'; did you mean {nearest[0]}?' if nearest else ''}")
+
+
+def _settings(options: InspectOptions) -> Settings:
+    if options.cast is None:
+        return Settings()
+    target = float_range(DTYPES[options.cast])
+    return Settings(overflow_above=target.overflow_above, flush_up_to=target.flush_up_to)
+
+
+def _cast_losses(model: Model) -> CastLosses | None:
+    if model.options.cast is None or model.options.headers_only:
+        return None
+    cast = model.where(model.would_be_cast)
+    return CastLosses(model.options.cast, *(int(model.figures[name][cast].sum()) for name in ("overflow", "flushed")))
+
+
+def _headline(report: InspectReport, unread: int, options: InspectOptions) -> str:
+    total, selected = report.summary.tensors, len(report.tensors)
+    scope = counted(total, "tensor") if selected == total else f"{selected:,} of {total:,} tensors"
+    findings = count_findings(report).capitalize()
+    if options.headers_only:
+        return f"{findings} in the headers of {scope}; no value was checked."
+    if not total:
+        return f"{findings}; no tensor could be checked."
+    return f"{findings} in {scope}{f'; {unread:,} of them could not be checked' if unread else ''}."

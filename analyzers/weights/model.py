@@ -1,0 +1,92 @@
+"""What the weight rules look at."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfdebug.analyzers.anatomy import Anatomy
+from tfdebug.analyzers.casts import CastTarget
+from tfdebug.analyzers.kernels.jit import Array
+from tfdebug.analyzers.measure.scan import Measurements
+from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.roles import Role
+from tfdebug.analyzers.rule import Hit
+from tfdebug.analyzers.wording import position
+from tfdebug.loaders.checkpoint import Checkpoint, Flaw
+from tfdebug.loaders.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class InspectOptions:
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    variant: str | None = None
+    headers_only: bool = False
+    tensor: str | None = None
+    cast: CastTarget | None = None
+    verify: bool = False
+
+
+@dataclass(frozen=True)
+class Model:
+    checkpoint: Checkpoint
+    anatomy: Anatomy
+    measurements: Measurements
+    options: InspectOptions
+    pool: Pool
+    """For going back to the bytes, to confirm or place a suspicion."""
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        return [self.checkpoint]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self.anatomy.tensors
+
+    @property
+    def figures(self) -> Array:
+        return self.measurements.figures
+
+    @cached_property
+    def peak(self) -> NDArray[np.float64]:
+        return self.measurements.peak
+
+    @cached_property
+    def would_be_cast(self) -> NDArray[np.bool_]:
+        """Casting a model leaves its integers and packed codes alone."""
+        floating = np.array([tensor.dtype.kind == "float" for tensor in self.tensors], np.bool_)
+        return floating & ~self.anatomy.having(Role.QUANTIZED)
+
+    def where(self, condition: NDArray[np.bool_], *roles: Role) -> list[int]:
+        """The measured tensors that meet a condition and, if any are given, have one of the roles."""
+        condition = condition & self.measurements.measured
+        indices: list[int] = np.flatnonzero(condition & self.anatomy.having(*roles) if roles else condition).tolist()
+        return indices
+
+    def position(self, index: int, flat_index: int) -> list[int]:
+        return position(flat_index, self.tensors[index].shape)
+
+    def hit(self, about: int | Sequence[int], message: str, advice: str, **more: Any) -> Hit:
+        """A hit on one tensor or several; `more` are the other fields of `Hit`."""
+        tensors = [self.tensors[index] for index in ([about] if isinstance(about, int) else about)]
+        files = list(dict.fromkeys(tensor.path for tensor in tensors)) if self.checkpoint.files else []
+        return Hit(message=message, advice=advice, tensors=[tensor.name for tensor in tensors], files=files, **more)
+
+
+def values(model: Model) -> str | None:
+    """For a rule's `needs`."""
+    return "only headers were read" if model.options.headers_only else None
+
+
+def whole_model(model: Model) -> str | None:
+    """For a rule's `needs`."""
+    if model.checkpoint.part_of is not None:
+        return f"this is one shard; give the folder {model.checkpoint.part_of} to check the whole model"
+    if any(defect.flaw is not Flaw.NO_INDEX for defect in model.checkpoint.defects):
+        return "the files are damaged or incomplete"
+    return None

@@ -1,0 +1,5 @@
+"""`python -m tfdebug`."""
+
+from tfdebug.cli.main import main
+
+main()

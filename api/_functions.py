@@ -1,0 +1,65 @@
+"""The commands as functions. Each returns the report that the command prints, and its keywords are the flags."""
+
+from collections.abc import Mapping, Sequence
+from typing import get_args
+
+from tfdebug.analyzers.casts import CastTarget
+from tfdebug.analyzers.gate import Gate
+from tfdebug.analyzers.policy import GateOptions, PathLike, build_gate
+from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.report import FailOn, Report
+from tfdebug.analyzers.saved import read_reports
+from tfdebug.analyzers.weights.inspect import inspect_weights
+from tfdebug.analyzers.weights.model import InspectOptions
+from tfdebug.analyzers.weights.records import InspectReport
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.load import Weights
+
+Words = str | Sequence[str]
+
+
+def inspect(
+    source: Weights,
+    *,
+    include: Words = (),
+    exclude: Words = (),
+    variant: str | None = None,
+    headers_only: bool = False,
+    tensor: str | None = None,
+    cast: CastTarget | None = None,
+    verify: bool = False,
+    threads: int | None = None,
+    fail_on: FailOn | None = None,
+    select: Words = (),
+    ignore: Words = (),
+    config: PathLike | None = None,
+    baseline: PathLike | None = None,
+    allow_incomplete: bool = False,
+) -> InspectReport:
+    """Are these weights healthy?
+
+    `source` is a file, a model folder, a shard index, or a mapping of names to NumPy arrays or torch tensors. A fault
+    in it is a finding of the report; `TfdebugError` means that it could not be judged at all.
+    """
+    if cast not in (None, *get_args(CastTarget)):
+        raise TfdebugError(f"cast is {cast!r}, and must be one of {', '.join(get_args(CastTarget))}")
+    gate = _gate(GateOptions(fail_on, _words(select), _words(ignore), config, baseline, allow_incomplete), source)
+    options = InspectOptions(_words(include), _words(exclude), variant, headers_only, tensor, cast, verify)
+    with Pool(threads) as pool:
+        return inspect_weights(source, options, gate, pool)
+
+
+def load_report(path: PathLike) -> Report:
+    """Opens a report that `--format json` saved, as the type of its command."""
+    report, *others = read_reports(path)
+    if others:
+        raise TfdebugError(f"{path}: holds {len(others) + 1} reports, one on each line")
+    return report
+
+
+def _words(words: Words) -> Sequence[str]:
+    return [words] if isinstance(words, str) else list(words)
+
+
+def _gate(options: GateOptions, *sources: Weights) -> Gate:
+    return build_gate(options, [source for source in sources if not isinstance(source, Mapping)])

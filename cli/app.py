@@ -1,0 +1,38 @@
+"""The table of commands. They import their analyzers when called, so that `--help` answers at once."""
+
+from typing import Annotated
+
+import typer
+
+from tfdebug import __version__
+from tfdebug.cli.commands import inspect, report, rules
+from tfdebug.cli.options import with_option_groups
+
+app = typer.Typer(
+    context_settings={"help_option_names": ["-h", "--help"]},
+    pretty_exceptions_enable=False,
+    epilog="Exit codes: 0 passed the gate, 1 a finding reached --fail-on, 2 could not judge.",
+)
+
+_PANELS = {
+    "Diagnose": (inspect.inspect,),
+    "Reports and rules": (report.report, rules.rules),
+}
+for panel, commands in _PANELS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(with_option_groups(command))
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"tfdebug {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def tfdebug(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Finds what is wrong in ML checkpoints, where, and what to do about it."""

@@ -1,0 +1,67 @@
+"""Where a report goes: standard output, or a file that appears whole or not at all."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TextIO
+
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.sidecars import SIDECAR_NAMES
+
+
+@contextmanager
+def open_destination(path: str | None) -> Iterator[TextIO]:
+    """A reader that has gone away is no error: `tfdebug ... | head` keeps its verdict."""
+    try:
+        if path is None or path == "-":
+            with _standard_output() as stream:
+                yield stream
+        elif os.path.exists(path) and not os.path.isfile(path):  # a device or a pipe cannot be replaced
+            with open(path, "w", encoding="utf-8") as stream:
+                yield stream
+        else:
+            with _atomic_file(os.path.realpath(path)) as stream:
+                yield stream
+    except BrokenPipeError:
+        pass
+    except OSError as error:
+        raise TfdebugError.from_os_error(f"cannot write {path or 'the report'}", error) from error
+
+
+@contextmanager
+def _standard_output() -> Iterator[TextIO]:
+    if sys.stdout is None:
+        raise BrokenPipeError
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")
+    yield sys.stdout
+    sys.stdout.flush()
+
+
+@contextmanager
+def _atomic_file(path: str) -> Iterator[TextIO]:
+    draft = os.path.join(os.path.dirname(path), f".tfdebug-{os.urandom(6).hex()}.tmp")
+    try:
+        with open(draft, "x", encoding="utf-8") as stream:
+            yield stream
+            stream.flush()
+            os.fsync(stream.fileno())
+        with suppress(FileNotFoundError):
+            os.chmod(draft, os.stat(path).st_mode)
+        os.replace(draft, path)
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
+
+
+def refuse_to_overwrite(path: str | None, inputs: Iterable[str]) -> None:
+    """Inputs are read-only, and so are the configs and tokenizers beside them."""
+    if path is None or not os.path.isfile(path):
+        return
+    name = os.path.basename(path)
+    for each in inputs:
+        for candidate in (each, *([os.path.join(os.path.dirname(each), name)] if name in SIDECAR_NAMES else [])):
+            with suppress(OSError):
+                if os.path.samefile(candidate, path):
+                    raise TfdebugError(f"{path}: is one of the inputs, so the report will not replace it")

@@ -1,0 +1,56 @@
+"""The entry point, and the one boundary at which errors become messages and exit codes."""
+
+import gc
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NoReturn
+
+from tfdebug.cli.text import complain
+from tfdebug.loaders.errors import TfdebugError
+
+COULD_NOT_JUDGE = 2
+INTERRUPTED = 130
+
+
+def main() -> NoReturn:
+    # Reports hold millions of small objects and no cycles, so collecting and freeing them is only a cost.
+    gc.set_threshold(200_000, 50, 100)
+    # The idle threads that OpenBLAS starts on import would spin on the cores that the scan needs.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    code = run(sys.argv[1:])
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, AttributeError):
+            stream.flush()
+    os._exit(code)
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        return _dispatch(arguments)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except TfdebugError as error:
+        complain(str(error))
+    except MemoryError:
+        complain("out of memory")
+    except Exception as error:
+        if os.environ.get("TFDEBUG_TRACEBACK"):
+            raise
+        complain(
+            f"a bug in tfdebug stopped `{' '.join(arguments)}`: {type(error).__name__}: {error}"
+            " (TFDEBUG_TRACEBACK=1 shows where)"
+        )
+    return COULD_NOT_JUDGE
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    import typer
+
+    from tfdebug.cli.app import app
+
+    try:
+        return app(list(arguments) or ["--help"], prog_name="tfdebug", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        raise TfdebugError(f"{' '.join(error.format_message().split())} (see --help)") from error

@@ -1,0 +1,102 @@
+"""The options that commands share. A command takes a group as one parameter."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
+from typing import Annotated, Any, Literal
+
+from typer import Option
+
+Format = Literal["table", "json", "markdown", "junit", "github", "html"]
+
+_OUTPUT, _GATE, _READING = "Output", "Gate", "Reading"
+
+
+@dataclass(frozen=True)
+class Output:
+    format: Annotated[
+        Format | None,
+        Option(
+            metavar="FORMAT",
+            help="table, json, markdown, junit, github or html. By default, what the suffix of -o says, else table.",
+            rich_help_panel=_OUTPUT,
+        ),
+    ] = None
+    output: Annotated[
+        str | None,
+        Option("--output", "-o", metavar="FILE", help="Write the report to this file.", rich_help_panel=_OUTPUT),
+    ] = None
+    quiet: Annotated[
+        bool, Option("--quiet", "-q", help="Show only errors and warnings, and no progress.", rich_help_panel=_OUTPUT)
+    ] = False
+
+
+@dataclass(frozen=True)
+class Listing:
+    all: Annotated[bool, Option("--all", help="List each tensor.", rich_help_panel=_OUTPUT)] = False
+    sort: Annotated[
+        str | None,
+        Option(
+            metavar="KEY", help="List tensors by a figure, largest first; -KEY for smallest.", rich_help_panel=_OUTPUT
+        ),
+    ] = None
+    top: Annotated[
+        int | None, Option(min=1, metavar="N", help="List only the first N tensors.", rich_help_panel=_OUTPUT)
+    ] = None
+
+
+@dataclass(frozen=True)
+class Gating:
+    fail_on: Annotated[
+        Literal["error", "warning", "never"] | None,
+        Option(metavar="LEVEL", help="Exit 1 on: error (the default), warning or never.", rich_help_panel=_GATE),
+    ] = None
+    select: Annotated[list[str] | None, Option(metavar="RULE", help="Run only these rules.", rich_help_panel=_GATE)] = (
+        None
+    )
+    ignore: Annotated[list[str] | None, Option(metavar="RULE", help="Skip these rules.", rich_help_panel=_GATE)] = None
+    config: Annotated[str | None, Option(metavar="FILE", help="The policy file to use.", rich_help_panel=_GATE)] = None
+    baseline: Annotated[
+        str | None, Option(metavar="REPORT", help="Accept the findings of this JSON report.", rich_help_panel=_GATE)
+    ] = None
+    allow_incomplete: Annotated[
+        bool, Option("--allow-incomplete", help="Exit 0 even if some tensors could not be read.", rich_help_panel=_GATE)
+    ] = False
+
+
+@dataclass(frozen=True)
+class Reading:
+    include: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Read only the tensors that match.", rich_help_panel=_READING)
+    ] = None
+    exclude: Annotated[
+        list[str] | None, Option(metavar="GLOB", help="Leave out the tensors that match.", rich_help_panel=_READING)
+    ] = None
+    variant: Annotated[
+        str | None, Option(metavar="NAME", help="Which of a folder's weights, such as fp16.", rich_help_panel=_READING)
+    ] = None
+    threads: Annotated[
+        int | None,
+        Option(min=1, max=1024, metavar="N", help="By default, one for each core.", rich_help_panel=_READING),
+    ] = None
+
+
+def with_option_groups(command: Callable[..., int]) -> Callable[..., int]:
+    """Shows Typer each field of a group as an option of its own, and hands the command the group."""
+    declared = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: each.annotation for name, each in declared.items() if is_dataclass(each.annotation)}
+    parameters = [each.replace(kind=each.KEYWORD_ONLY) for name, each in declared.items() if name not in groups]
+    parameters += [
+        inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type)
+        for group in groups.values()
+        for field in fields(group)
+    ]
+
+    def call(**values: Any) -> int:
+        bundled = {name: group(*(values.pop(field.name) for field in fields(group))) for name, group in groups.items()}
+        return command(**values, **bundled)
+
+    call.__name__, call.__doc__ = command.__name__, command.__doc__
+    call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return call

@@ -1,0 +1,62 @@
+"""What stderr shows during a wait."""
+
+import sys
+import time
+from typing import TYPE_CHECKING, Self
+
+from tfdebug.analyzers.kernels.jit import compile_listeners
+from tfdebug.cli.text import complain
+
+if TYPE_CHECKING:
+    import rich.progress
+
+_PATIENCE_SECONDS = 0.5
+
+
+class Progress:
+    """A bar with throughput, once a scan has taken a while; and a line when kernels compile."""
+
+    def __init__(self, quiet: bool) -> None:
+        self._quiet = quiet
+        self._wants_bar = not quiet and sys.stderr is not None and sys.stderr.isatty()
+        self._said_compiling = False
+        self._started = time.monotonic()
+        self._bar: rich.progress.Progress | None = None
+
+    def __enter__(self) -> Self:
+        compile_listeners.append(self._say_compiling)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        compile_listeners.remove(self._say_compiling)
+        if self._bar is not None:
+            self._bar.stop()
+
+    def update(self, done: int, total: int) -> None:
+        if self._bar is not None:
+            self._bar.update(self._bar.task_ids[0], completed=done, total=total)
+        elif self._wants_bar and time.monotonic() - self._started > _PATIENCE_SECONDS:
+            self._bar = _start_bar(done, total)
+
+    def _say_compiling(self) -> None:
+        if not self._quiet and not self._said_compiling:
+            self._said_compiling = True
+            complain("compiling kernels for this CPU; later runs reuse them")
+
+
+def _start_bar(done: int, total: int) -> "rich.progress.Progress":
+    from rich import progress
+    from rich.console import Console
+
+    columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
+    bar = progress.Progress(
+        "Reading",
+        *columns,
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    bar.add_task("", completed=done, total=total)
+    bar.start()
+    return bar

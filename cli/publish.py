@@ -1,0 +1,38 @@
+"""Sends reports through a reporter to their destination."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from importlib import import_module
+
+from tfdebug.analyzers.report import Report
+from tfdebug.cli.destination import open_destination, refuse_to_overwrite
+from tfdebug.cli.options import Format, Listing, Output
+from tfdebug.cli.reporters import Reporter
+from tfdebug.cli.text import complain
+from tfdebug.cli.views import Presentation
+
+_FORMAT_OF_SUFFIX: dict[str, Format] = {".json": "json", ".md": "markdown", ".xml": "junit", ".html": "html"}
+
+
+def publish(reports: Iterable[Report], output: Output, listing: Listing, protected: Sequence[str]) -> int:
+    """Returns the highest exit code. `reports` may be lazy: the destination is checked before the first is made."""
+    format = output.format or _FORMAT_OF_SUFFIX.get(os.path.splitext(output.output or "")[1].lower(), "table")
+    reporter: Reporter = import_module(f"tfdebug.cli.reporters.{format}")
+    codes, verdicts = [0], []
+
+    def noted() -> Iterator[Report]:
+        for report in reports:
+            refuse_to_overwrite(output.output, (source.path for source in report.sources))
+            codes.append(report.exit_code)
+            verdicts.append(f"{report.verdict}: {report.summary.headline}")
+            yield report
+
+    refuse_to_overwrite(output.output, protected)
+    pending = noted()
+    with open_destination(output.output) as stream:
+        reporter.write(pending, Presentation(listing, output.quiet), stream)
+    for _ in pending:  # the pipe closed early, and the remaining verdicts still count
+        pass
+    if output.output not in (None, "-") and not output.quiet:
+        complain(f"wrote {output.output}" + (f"; {verdicts[0]}" if len(verdicts) == 1 else ""))
+    return max(codes)

@@ -1,0 +1,11 @@
+"""One module for each `--format`. They see reports and sections, never tensors."""
+
+from collections.abc import Iterable
+from typing import Protocol, TextIO
+
+from tfdebug.analyzers.report import Report
+from tfdebug.cli.views import Presentation
+
+
+class Reporter(Protocol):
+    def write(self, reports: Iterable[Report], presentation: Presentation, stream: TextIO) -> None: ...

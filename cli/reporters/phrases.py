@@ -1,0 +1,67 @@
+"""Wording that the reporters share. Everything returned is raw text, for each reporter to escape."""
+
+import os
+import re
+from collections import Counter
+
+from tfdebug.analyzers.report import Finding, Report
+from tfdebug.analyzers.wording import counted, listed, number, percent, ranges
+from tfdebug.cli.views.sections import Cell, Share
+
+_FIRST_NUMBER = re.compile(r"(?<=[./])[0-9]{1,9}(?=[./])")
+
+
+def title(report: Report) -> str:
+    return " against ".join(report.inputs)
+
+
+def cell_text(cell: Cell) -> str:
+    """Pictures have no text; a reporter draws those itself."""
+    if isinstance(cell, Share):
+        return percent(cell.value)
+    if isinstance(cell, int):
+        return f"{cell:,}"
+    if isinstance(cell, float):
+        return number(cell)
+    return cell if isinstance(cell, str) else ""
+
+
+def tensors_phrase(finding: Finding) -> str:
+    """Where a finding lies, if its message does not say: `layers.*.q (blocks 0 to 5) and 3 more`."""
+    if len(finding.tensors) < 4:
+        return listed(finding.tensors) if any(name not in finding.message for name in finding.tensors) else ""
+    groups: dict[str, list[str]] = {}
+    for name in finding.tensors:
+        groups.setdefault(_FIRST_NUMBER.sub("*", name), []).append(name)
+    phrases = []
+    for pattern, names in list(groups.items())[:3]:
+        blocks = sorted({int(found[0]) for name in names if (found := _FIRST_NUMBER.search(name))})
+        phrases.append(names[0] if len(names) == 1 else f"{pattern} (block{'s' * (len(blocks) > 1)} {ranges(blocks)})")
+    rest = sum(len(names) for names in list(groups.values())[3:])
+    return listed([*phrases, *([counted(rest, "more tensor")] if rest else [])], most=4)
+
+
+def place_phrase(report: Report, finding: Finding) -> str:
+    """The tensors and, where there are several files to choose from, the files."""
+    names = [os.path.basename(path) for path in finding.files]
+    ambiguous = len(report.inputs) == 1 and len(report.sources) > 1
+    files = listed(names) if ambiguous and not any(name in finding.message for name in names) else ""
+    return "; ".join(filter(None, (tensors_phrase(finding), files)))
+
+
+def footnotes(report: Report) -> list[str]:
+    """What was suppressed, skipped or passed over, so that silence never reads as health."""
+    notes = []
+    if suppressed := Counter((f.rule, f.suppressed) for f in report.findings if f.suppressed):
+        notes.append(f"Suppressed: {', '.join(f'{rule} (by a {how})' for rule, how in suppressed)}.")
+    by_reason: dict[str, list[str]] = {}
+    for skipped in report.skipped:
+        by_reason.setdefault(skipped.reason, []).append(skipped.check)
+    notes += [f"Not checked: {listed(checks, most=4)} ({reason})." for reason, checks in by_reason.items()]
+    if report.policy.select:
+        notes.append(f"Only these rules ran: {', '.join(report.policy.select)}.")
+    if report.policy.ignore:
+        notes.append(f"Ignored rules: {', '.join(report.policy.ignore)}.")
+    if others := [os.path.basename(path) for path in report.summary.other_weights]:
+        notes.append(f"Not judged: {listed(others)} (--variant picks another set of weights).")
+    return notes

@@ -1,0 +1,61 @@
+"""The default format, for a person at a terminal: the verdict, the findings with their advice, then the figures."""
+
+from collections.abc import Iterable, Iterator
+from typing import TextIO
+
+from tfdebug.analyzers.report import Finding, Report
+from tfdebug.cli.reporters import phrases
+from tfdebug.cli.reporters.drawing import draw
+from tfdebug.cli.reporters.terminal import Line, Terminal
+from tfdebug.cli.views import Presentation, page_of
+
+_STYLES = {"fail": "red", "error": "red", "warn": "yellow", "warning": "yellow"}
+_STYLES |= {"incomplete": "magenta", "pass": "green", "info": "blue"}
+_MOST_FINDINGS = 12
+
+
+def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO) -> None:
+    terminal = Terminal(stream)
+    shown = (report for report in reports if not presentation.quiet or report.verdict != "pass")
+    for number, report in enumerate(shown):
+        terminal.show([[]] if number else [])
+        terminal.show(_lines(report, presentation, terminal))
+
+
+def _lines(report: Report, presentation: Presentation, terminal: Terminal) -> Iterator[Line]:
+    page = page_of(report, presentation)
+    verdict = (f"{report.verdict.upper()}  ", f"bold {_STYLES[report.verdict]}")
+    yield from terminal.prose(report.summary.headline or report.verdict, "bold", lead=verdict)
+    margin = (" " * len(verdict[0]), "")
+    yield from terminal.prose(phrases.title(report), lead=margin)
+    yield from terminal.prose(terminal.glyphs.separator.join(page.subtitle), "dim", lead=margin)
+
+    problems = [finding for finding in report.active_findings if finding.severity != "info"]
+    limit = None if presentation.listing.all else _MOST_FINDINGS
+    for finding in problems[:limit]:
+        yield []
+        yield from _problem(report, finding, terminal)
+    if hidden := len(problems) - len(problems[:limit]):
+        yield []
+        yield from terminal.prose(f"{hidden:,} more findings; --all shows them.", "bold")
+    if presentation.quiet:
+        return
+    if notes := [finding for finding in report.active_findings if finding.severity == "info"]:
+        yield []
+        for finding in notes[:limit]:
+            lead = (f"info {finding.rule}  ", _STYLES["info"])
+            yield from terminal.prose(finding.message, lead=lead, indent=2)
+    for section in page.sections:
+        yield []
+        yield from draw(section, terminal)
+    if footnotes := phrases.footnotes(report):
+        yield []
+        for note in footnotes:
+            yield from terminal.prose(note, "dim", indent=2)
+
+
+def _problem(report: Report, finding: Finding, terminal: Terminal) -> Iterator[Line]:
+    yield [(f"{finding.severity} ", f"bold {_STYLES[finding.severity]}"), (terminal.clean(finding.rule), "bold")]
+    yield from terminal.prose(finding.message, lead=("  ", ""))
+    yield from terminal.prose(phrases.place_phrase(report, finding), "dim", lead=("  in ", "dim"))
+    yield from terminal.prose(finding.advice, "green", lead=(terminal.glyphs.fit("  → "), "green"))

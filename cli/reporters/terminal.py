@@ -1,0 +1,74 @@
+"""Lines of styled text on a Rich console. Text never passes through Rich's markup."""
+
+import os
+import textwrap
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import TextIO
+
+from rich.cells import cell_len
+from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
+
+from tfdebug.cli.reporters.glyphs import ASCII, UNICODE
+from tfdebug.cli.text import defuse_line, printable
+
+Span = tuple[str, str]
+"""Text, and the Rich style to show it in."""
+Line = list[Span]
+
+_PIPE_WIDTH = 120
+_WIDEST_PROSE = 120
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Rich would exit with 1, which here means a finding."""
+        raise BrokenPipeError
+
+
+def make_console(stream: TextIO) -> Console:
+    width = None if stream.isatty() or os.environ.get("COLUMNS") else _PIPE_WIDTH
+    console = _Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
+    return _Console(file=stream, width=width, color_system=None, markup=False) if console.no_color else console
+
+
+class Terminal:
+    def __init__(self, stream: TextIO) -> None:
+        self._console = make_console(stream)
+        self.width = max(self._console.width, 40)
+        self.glyphs = UNICODE if self._console.encoding.startswith("utf") else ASCII
+        self.has_colour = self._console.color_system in ("256", "truecolor")
+
+    def clean(self, text: str) -> str:
+        text = self.glyphs.fit(printable(text))
+        return text.encode("ascii", "backslashreplace").decode() if self.glyphs.plain else text
+
+    def prose(self, text: str, style: str = "", lead: Span = ("", ""), indent: int = 0) -> Iterator[Line]:
+        """Wraps between words only, so that a name stays whole."""
+        indent = indent or cell_len(lead[0])
+        lines = textwrap.wrap(
+            self.clean(text),
+            min(self.width, _WIDEST_PROSE),
+            initial_indent="\0" * cell_len(lead[0]),
+            subsequent_indent=" " * indent,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        for number, line in enumerate(lines):
+            yield [(line, style)] if number else [lead, (line.lstrip("\0"), style)]
+
+    def show(self, lines: Iterable[Line]) -> None:
+        remaining = iter(lines)
+        while chunk := list(islice(remaining, 1000)):
+            self._console.print(Segments(segment for line in chunk for segment in _segments(line)), crop=False)
+
+
+def _segments(line: Line) -> Iterator[Segment]:
+    plain = "".join(text for text, _ in line)
+    if (defused := defuse_line(plain)) != plain:
+        line = [(defused, "")]
+    for text, style in line:
+        yield Segment(text, Style.parse(style) if style else None)
+    yield Segment.line()

@@ -1,0 +1,30 @@
+"""The role-by-depth heat map."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from tfdebug.cli.views.sections import HeatMap
+
+DepthRow = tuple[str, Mapping[int, float | None]]
+"""A group's pattern, and a figure for each of its blocks."""
+
+_MOST_BLOCKS = 512  # beyond this, the number in a name is no depth
+_MOST_ROWS = 200
+
+
+def depth_maps(title: str, rows: Sequence[DepthRow], note: str = "", *, as_percent: bool = False) -> Iterator[HeatMap]:
+    """One map for each stack of blocks, with rows named for what follows the block's number."""
+    stacks: dict[str, list[DepthRow]] = {}
+    for pattern, by_block in rows[:_MOST_ROWS]:
+        if len(by_block) > 1:
+            stack, _, rest = pattern.partition("*")
+            stacks.setdefault(f"{stack}*", []).append((rest.lstrip("./") or pattern, by_block))
+    for stack, members in stacks.items():
+        blocks = sorted({block for _, by_block in members for block in by_block})
+        values = [[by_block.get(block) for block in blocks] for _, by_block in members]
+        if len(blocks) <= _MOST_BLOCKS and any(value is not None for row in values for value in row):
+            labels = [label for label, _ in members]
+            yield HeatMap(f"{title}: {stack}", labels, [str(block) for block in blocks], values, note, as_percent)
+
+
+def shape_text(shape: Sequence[int] | None) -> str:
+    return "mixed" if shape is None else "×".join(map(str, shape)) or "scalar"

@@ -1,0 +1,163 @@
+"""The view of `inspect`: one row a role, each tensor on request, or one tensor in depth."""
+
+from collections.abc import Iterator
+from operator import attrgetter
+from statistics import median
+
+from tfdebug.analyzers.weights.records import GroupFigures, InspectReport, Pooled, TensorDetail, TensorFigures
+from tfdebug.analyzers.wording import byte_size, counted, listed, percent, quantity
+from tfdebug.cli.options import Listing
+from tfdebug.cli.views import Presentation, ranking
+from tfdebug.cli.views.depth import depth_maps, shape_text
+from tfdebug.cli.views.sections import (
+    Cell,
+    Column,
+    Facts,
+    HeatMap,
+    Histogram,
+    Page,
+    Profile,
+    Section,
+    Share,
+    Sparkline,
+    Table,
+)
+
+_MOST_ROLES = 24
+"""With the findings above it, a table this long fits a screen or two."""
+
+
+def _largest(figures: TensorFigures | Pooled) -> float | None:
+    return None if figures.min is None or figures.max is None else max(abs(figures.min), abs(figures.max))
+
+
+def _zero_share(figures: TensorFigures | Pooled) -> float | None:
+    return figures.zeros / figures.count if figures.zeros is not None and figures.count else None
+
+
+_FIGURES = ("count", "nan", "inf", "min", "max", "mean", "std", "rms", "l2", "skewness", "kurtosis", "entropy")
+SORT_KEYS: ranking.SortKeys = {"largest": _largest, "zeros": _zero_share, **{key: attrgetter(key) for key in _FIGURES}}
+
+
+def page(report: InspectReport, presentation: Presentation) -> Page:
+    return Page(list(_subtitle(report)), list(_sections(report, presentation)))
+
+
+def _subtitle(report: InspectReport) -> Iterator[str]:
+    summary = report.summary
+    if summary.tensors:
+        yield f"{quantity(summary.count)} values"
+    dtypes = list(summary.by_dtype) or list(dict.fromkeys(row.dtype for row in report.tensors))
+    if dtypes:
+        yield listed(dtypes)
+    if report.sources:
+        yield f"{byte_size(sum(source.bytes for source in report.sources))} in {counted(len(report.sources), 'file')}"
+    if report.other_tensors:
+        yield f"{counted(len(report.other_tensors), 'tensor')} beside the model"
+
+
+def _sections(report: InspectReport, presentation: Presentation) -> Iterator[Section]:
+    if report.detail is not None and report.tensors:
+        yield from _detail(report.tensors[0], report.detail)
+        return
+    summary, listing = report.summary, presentation.listing
+    if summary.cast is not None:
+        losses: list[tuple[str, Cell]] = [("overflow", summary.cast.overflow), ("flush to zero", summary.cast.flushed)]
+        yield Facts(f"Stored values that, in {summary.cast.dtype}, would", losses)
+    if not report.tensors:
+        return
+    if presentation.spacious:
+        yield from depth_maps("RMS by depth", _relative_depths(summary.groups), "Relative to the median of each row.")
+    if presentation.spacious or not ranking.is_asked_for(listing):
+        yield _roles(summary.groups, ranking.MOST_ROWS_UNASKED if presentation.spacious else _MOST_ROLES)
+    if presentation.spacious or ranking.is_asked_for(listing):
+        yield _tensors(report.tensors, listing)
+
+
+def _relative_depths(groups: list[GroupFigures]) -> list[tuple[str, dict[int, float | None]]]:
+    rows = []
+    for group in groups:
+        if known := [rms for rms in group.block_rms if rms]:
+            ratios = [None if rms is None else rms / median(known) for rms in group.block_rms]
+            rows.append((group.group, dict(zip(group.blocks, ratios, strict=False))))
+    return rows
+
+
+def _roles(groups: list[GroupFigures], most: int) -> Table:
+    kept = set(sorted(range(len(groups)), key=lambda number: -groups[number].count)[:most])
+    rows: list[list[Cell]] = [
+        [
+            group.group,
+            group.role.value,
+            group.tensors,
+            shape_text(group.shape),
+            group.pooled.rms,
+            _largest(group.pooled),
+            _share(_zero_share(group.pooled)),
+            Sparkline(group.block_rms) if len(group.blocks) > 1 and group.pooled.tensors else None,
+            Profile(group.profile) if any(group.profile) else None,
+        ]
+        for number, group in enumerate(groups)
+        if number in kept
+    ]
+    note = ""
+    if hidden := [group for number, group in enumerate(groups) if number not in kept]:
+        share = sum(group.count for group in hidden) / max(sum(group.count for group in groups), 1)
+        roles = counted(len(hidden), "smaller role")
+        note = f"{roles} ({percent(share)} of the values) not shown; --all lists each tensor."
+    titles = {"Role": 0, "Kind": 6, "n": 4, "Shape": 5, "RMS": 0, "Largest": 3, "Zeros": 7, "By depth": 1, "Values": 2}
+    return Table("Roles", [Column(*column) for column in titles.items()], rows, note)
+
+
+def _share(value: float | None) -> Share | None:
+    return None if value is None else Share(value)
+
+
+def _tensors(tensors: list[TensorFigures], listing: Listing) -> Table:
+    rows, note = ranking.ranked(tensors, listing, SORT_KEYS, default="largest")
+    key = ranking.sort_key(listing, default="largest")
+    priorities = {"rms": 1, "largest": 2, "mean": 5, "std": 6, "min": 8, "max": 8, "zeros": 7, "kurtosis": 9}
+    priorities |= {figure: 0 for figure in ("nan", "inf") if any(getattr(row, figure) for row in rows)}
+    priorities |= {} if key == "name" else {key: 0}
+    titles = {"rms": "RMS", "l2": "L2", "nan": "NaN"}
+    columns = [Column("Tensor"), Column("Dtype", 4), Column("Shape", 3)]
+    columns += [Column(titles.get(figure, figure.capitalize()), priority) for figure, priority in priorities.items()]
+    cells: list[list[Cell]] = [
+        [
+            row.name,
+            row.dtype,
+            shape_text(row.shape),
+            *(_share(_zero_share(row)) if figure == "zeros" else SORT_KEYS[figure](row) for figure in priorities),
+        ]
+        for row in rows
+    ]
+    return Table("Tensors", columns, cells, note)
+
+
+def _detail(row: TensorFigures, detail: TensorDetail) -> Iterator[Section]:
+    header: list[tuple[str, Cell]] = [("role", row.role.value), ("dtype", row.dtype), ("shape", shape_text(row.shape))]
+    yield Facts(row.name, header + [(figure, getattr(row, figure)) for figure in (*_FIGURES, "zeros")])
+    if row.min is None or row.max is None:
+        return
+    yield Histogram("Values", row.min, row.max, detail.histogram)
+    yield Facts(
+        "Quantiles", [(f"{100 * float('0.' + name[1:]):g}%", value) for name, value in detail.quantiles.items()]
+    )
+    yield Facts("Largest values", [(str(element.index), element.value) for element in detail.largest])
+    axes = [(name, norms) for name, norms in (("rows", row.rows), ("columns", row.columns)) if norms]
+    if axes:
+        columns = [Column(title) for title in ("Norms of", "Count", "Typical", "Largest", "At", "Dead")]
+        yield Table("Norms", columns, [[name, n.count, n.typical, n.largest, n.largest_at, n.dead] for name, n in axes])
+    if row.count > 1:
+        yield grid_map("RMS", detail.block_rms, detail.block_shape)
+
+
+def grid_map(figure: str, cells: list[list[float | None]], cell_shape: tuple[int, int]) -> HeatMap:
+    height, width = cell_shape
+    return HeatMap(
+        f"{figure} of each {height}×{width} block",
+        [f"row {index * height}" for index in range(len(cells))],
+        [str(index * width) for index in range(len(cells[0]) if cells else 0)],
+        cells,
+        "A gap holds NaN or Inf." if any(None in row for row in cells) else "",
+    )

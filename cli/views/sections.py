@@ -1,0 +1,75 @@
+"""The few shapes that every report is shown in."""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+
+class Sparkline(Struct):
+    """Non-negative values in order; None where one is missing."""
+
+    values: Sequence[float | None]
+
+
+class Profile(Struct):
+    """A small histogram."""
+
+    counts: Sequence[float]
+
+
+class Share(Struct):
+    """A fraction, shown in percent."""
+
+    value: float
+
+
+Cell = str | int | float | None | Share | Sparkline | Profile
+
+
+class Column(Struct):
+    title: str
+    priority: int = 0
+    """Where room is short, the columns with the highest numbers go first."""
+
+
+class Table(Struct):
+    """The first column holds names, which are never cut."""
+
+    title: str
+    columns: Sequence[Column]
+    rows: Sequence[Sequence[Cell]]
+    note: str = ""
+
+
+class HeatMap(Struct):
+    """Non-negative values on a logarithmic scale; None where there is none."""
+
+    title: str
+    row_labels: Sequence[str]
+    column_labels: Sequence[str]
+    values: Sequence[Sequence[float | None]]
+    note: str = ""
+    as_percent: bool = False
+
+
+class Histogram(Struct):
+    """Counts over equal bins."""
+
+    title: str
+    low: float
+    high: float
+    counts: Sequence[int]
+
+
+class Facts(Struct):
+    title: str
+    pairs: Sequence[tuple[str, Cell]]
+
+
+Section = Table | HeatMap | Histogram | Facts
+
+
+class Page(Struct):
+    subtitle: Sequence[str]
+    """Short phrases that describe the input."""
+    sections: Sequence[Section]

@@ -1,0 +1,87 @@
+"""What a loader found at a path."""
+
+from enum import Enum, auto
+from typing import Any
+
+from msgspec import Struct, field
+
+from tfdebug.loaders.sources import LocalFile
+from tfdebug.loaders.tensor import Tensor
+
+
+class Flaw(Enum):
+    """What is wrong with a file. Rules decide how much it matters, and what to advise."""
+
+    TRUNCATED = auto()
+    LFS_POINTER = auto()
+    WEB_PAGE = auto()
+    MALFORMED = auto()
+    MISSING_SHARD = auto()
+    STALE_INDEX = auto()
+    """The index is wrong, although the shards may be sound."""
+    BAD_SHARD_NAME = auto()
+    NO_INDEX = auto()
+
+
+class Defect(Struct, frozen=True):
+    flaw: Flaw
+    paths: tuple[str, ...]
+    detail: str
+    """A sentence that names the file."""
+    tensors: tuple[str, ...] = ()
+
+
+class DamagedFileError(Exception):
+    """Raised by a format that cannot salvage anything from a file. `detail` completes "FILE is damaged: ..."."""
+
+    def __init__(self, detail: str, flaw: Flaw = Flaw.MALFORMED) -> None:
+        super().__init__(detail)
+        self.flaw = flaw
+
+
+class StoredFile(Struct, frozen=True):
+    file: LocalFile
+    format: str
+
+
+class Component(Struct):
+    """One model within a checkpoint; a diffusers pipeline has several."""
+
+    prefix: str = ""
+    """What the names of its tensors start with."""
+    folder: str | None = None
+    """Where its config and tokenizer lie, if those describe these weights."""
+    is_adapter: bool = False
+    config: dict[str, Any] = field(default_factory=dict)
+    """Its config.json, or an adapter's adapter_config.json."""
+
+
+class Checkpoint(Struct, kw_only=True):
+    tensors: list[Tensor] = field(default_factory=list)
+    """The model's, with distinct names."""
+    other_tensors: list[Tensor] = field(default_factory=list)
+    """What the files hold beside the model."""
+    shadowed: list[Tensor] = field(default_factory=list)
+    """Second copies of names that are in `tensors`."""
+    files: list[StoredFile] = field(default_factory=list)
+    defects: list[Defect] = field(default_factory=list)
+    metadata: dict[str, str] = field(default_factory=dict)
+    components: list[Component] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
+    """Other sets of weights in the folder."""
+    part_of: str | None = None
+    """If this is a lone shard, the folder that holds the whole model."""
+
+    def absorb(self, other: "Checkpoint") -> None:
+        """Takes over all that `other` holds but its model tensors, whose names the caller must keep distinct."""
+        self.other_tensors += other.other_tensors
+        self.shadowed += other.shadowed
+        self.files += other.files
+        self.defects += other.defects
+        self.components += other.components
+        self.passed_over += other.passed_over
+        self.metadata |= other.metadata
+
+    def check_unchanged(self) -> None:
+        for stored in self.files:
+            stored.file.check_unchanged()

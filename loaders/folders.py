@@ -1,0 +1,85 @@
+"""Finds the sets of weights in a folder, and picks the one that its framework would load."""
+
+import os
+from collections.abc import Sequence
+
+from msgspec import Struct, field
+
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.formats import SUFFIXES
+from tfdebug.loaders.shards import INDEX_NAME, SHARD_NUMBER
+
+ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights")
+KNOWN_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", *ADAPTER_STEMS)
+"""The file names that transformers, diffusers and PEFT load, in their order of preference."""
+
+
+class WeightSet(Struct):
+    """The files of one copy of a model: a single file, or shards and perhaps their index."""
+
+    stem: str
+    variant: str
+    suffix: str
+    index: str | None = None
+    files: list[str] = field(default_factory=list)
+    sharded: bool = False
+
+    @property
+    def label(self) -> str:
+        return os.path.basename(self.index or self.files[0])
+
+    def answers_to(self, word: str) -> bool:
+        return word in (self.variant, self.label, ".".join(filter(None, (self.stem, self.variant))))
+
+    @property
+    def preference(self) -> tuple[bool, int, int, bool, bool]:
+        stem_rank = KNOWN_STEMS.index(self.stem) if self.stem in KNOWN_STEMS else len(KNOWN_STEMS)
+        return bool(self.variant), stem_rank, SUFFIXES.index(self.suffix), self.sharded, self.index is None
+
+
+def split_name(name: str) -> WeightSet | None:
+    """`model.fp16-00001-of-00002.safetensors` is a shard of stem `model`, variant `fp16`."""
+    index = INDEX_NAME.fullmatch(name)
+    weights = index["weights"] if index else name
+    suffix = next((suffix for suffix in SUFFIXES if weights.lower().endswith(suffix)), None)
+    if suffix is None or name.startswith("."):
+        return None
+    base, shard_numbers = SHARD_NUMBER.subn("", weights[: -len(suffix)])
+    stem, _, variant = base.partition(".")
+    if stem not in KNOWN_STEMS:
+        stem, variant = base, ""
+    return WeightSet(stem, (index and index["variant"]) or variant, suffix, sharded=bool(index or shard_numbers))
+
+
+def list_folder(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder or "."))
+    except OSError as error:
+        raise TfdebugError.from_os_error(folder, error) from error
+
+
+def find_weight_sets(folder: str) -> list[WeightSet]:
+    """Best first. Links are not resolved, since the Hugging Face cache links each file to a nameless blob."""
+    sets: dict[tuple[object, ...], WeightSet] = {}
+    for name in list_folder(folder):
+        path = os.path.join(folder, name)
+        if (found := split_name(name)) and not os.path.isdir(path):
+            found = sets.setdefault((found.stem, found.variant, found.suffix, found.sharded), found)
+            if INDEX_NAME.fullmatch(name):
+                found.index = path
+            else:
+                found.files.append(path)
+    return sorted(sets.values(), key=lambda found: found.preference)
+
+
+def choose(folder: str, sets: Sequence[WeightSet], variant: str | None) -> WeightSet:
+    labels = ", ".join(found.label for found in sets[:8]) + (", ..." if len(sets) > 8 else "")
+    if variant is not None:
+        if chosen := next((found for found in sets if found.answers_to(variant)), None):
+            return chosen
+        raise TfdebugError(f"{folder}: no variant {variant!r} among {labels}")
+    if known := [found for found in sets if found.stem in KNOWN_STEMS]:
+        return known[0]
+    if len({found.stem for found in sets}) > 1:
+        raise TfdebugError(f"{folder}: holds several sets of weights ({labels}); name one, or pick it with --variant")
+    return sets[0]

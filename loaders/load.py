@@ -1,0 +1,137 @@
+"""The way in: from whatever the user names to a `Checkpoint`."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from msgspec import structs
+
+from tfdebug.loaders import folders
+from tfdebug.loaders.arrays import IN_MEMORY, load_arrays
+from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Flaw
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.folders import WeightSet
+from tfdebug.loaders.formats import SUFFIXES, damage, load_file
+from tfdebug.loaders.shards import INDEX_NAME, SHARD_NUMBER, load_indexed, load_numbered, read_weight_map
+from tfdebug.loaders.sidecars import ADAPTER_CONFIG, MODEL_CONFIG, PIPELINE_INDEX, describe_component, read_json_object
+
+Weights = str | os.PathLike[str] | Mapping[str, Any]
+"""A path, or names mapped to NumPy arrays or torch tensors."""
+
+
+def label_of(source: Weights) -> str:
+    return IN_MEMORY if isinstance(source, Mapping) else os.fspath(source)
+
+
+def load_checkpoint(source: Weights, variant: str | None = None) -> Checkpoint:
+    if isinstance(source, Mapping):
+        return load_arrays(source)
+    path = os.fspath(source)
+    if os.path.isdir(path):
+        return _load_folder(path, variant)
+    if variant is not None and os.path.exists(path):
+        raise TfdebugError(f"{path}: --variant chooses among the weights of a folder, and this is a file")
+    folder, name = os.path.split(path)
+    if INDEX_NAME.fullmatch(name):
+        checkpoint = load_indexed(path)
+    else:
+        checkpoint = load_file(path)
+        checkpoint.part_of = (folder or ".") if _is_shard(folder, name) else None
+    # A config describes only the files that a framework would load with it.
+    found = folders.split_name(name)
+    known = found is not None and found.stem in folders.KNOWN_STEMS
+    is_adapter = found is not None and found.stem in folders.ADAPTER_STEMS
+    describe_component(checkpoint, folder if known else None, is_adapter=is_adapter)
+    return checkpoint
+
+
+def _is_shard(folder: str, name: str) -> bool:
+    if numbered := SHARD_NUMBER.search(name):
+        return int(numbered["total"]) > 1
+    with suppress(TfdebugError, DamagedFileError):
+        for sibling in filter(INDEX_NAME.fullmatch, folders.list_folder(folder)):
+            shards = set(read_weight_map(os.path.join(folder, sibling)).values())
+            if name in shards and len(shards) > 1:
+                return True
+    return False
+
+
+def _load_folder(folder: str, variant: str | None) -> Checkpoint:
+    if os.path.isfile(os.path.join(folder, PIPELINE_INDEX)):
+        return _load_pipeline(folder, variant)
+    if sets := folders.find_weight_sets(folder):
+        return _load_set(folder, sets, folders.choose(folder, sets, variant))
+    if snapshot := _current_snapshot(folder):
+        return _load_folder(snapshot, variant)
+    raise TfdebugError(f"{folder}: holds no weights (no {' or '.join(SUFFIXES)} file){_hint_at_subfolders(folder)}")
+
+
+def _load_set(folder: str, sets: list[WeightSet], chosen: WeightSet) -> Checkpoint:
+    if chosen.index:
+        checkpoint = load_indexed(chosen.index, chosen.files)
+    else:
+        checkpoint = load_numbered(chosen.files) if chosen.sharded else load_file(chosen.files[0])
+    checkpoint.passed_over += [found.index or found.files[0] for found in sets if found is not chosen]
+    only_adapter_config = {MODEL_CONFIG, ADAPTER_CONFIG} & set(folders.list_folder(folder)) == {ADAPTER_CONFIG}
+    is_adapter = chosen.stem in folders.ADAPTER_STEMS or (only_adapter_config and len(sets) == 1)
+    describe_component(checkpoint, folder, is_adapter=is_adapter)
+    return checkpoint
+
+
+def _load_pipeline(folder: str, variant: str | None) -> Checkpoint:
+    """A diffusers pipeline: each component's tensors are named `component/tensor`."""
+    pipeline, index_path = Checkpoint(), os.path.join(folder, PIPELINE_INDEX)
+    try:
+        # An entry is a library and a class; both are null for a component that is left out.
+        names = [name for name, entry in read_json_object(index_path).items() if isinstance(entry, list) and any(entry)]
+    except DamagedFileError as error:
+        pipeline.defects.append(damage(index_path, error))
+        names = folders.list_folder(folder)
+    subfolders = {name for name in folders.list_folder(folder) if os.path.isdir(os.path.join(folder, name))}
+    parts = {name: folders.find_weight_sets(os.path.join(folder, name)) for name in sorted(subfolders & set(names))}
+    if not any(parts.values()):
+        raise TfdebugError(f"{folder}: no component of the pipeline holds weights")
+    if variant is not None and not any(found.answers_to(variant) for sets in parts.values() for found in sets):
+        raise TfdebugError(f"{folder}: no component has the variant {variant!r}")
+    for name, sets in parts.items():
+        subfolder = os.path.join(folder, name)
+        if sets:
+            has_variant = variant is not None and any(found.answers_to(variant) for found in sets)
+            chosen = folders.choose(subfolder, sets, variant if has_variant else None)
+            _add_component(pipeline, _load_set(subfolder, sets, chosen), f"{name}/")
+        elif os.path.isfile(os.path.join(subfolder, MODEL_CONFIG)):
+            detail = f"the pipeline's component {name} has a config and no weights that tfdebug reads"
+            pipeline.defects.append(Defect(Flaw.MISSING_SHARD, (subfolder,), detail))
+    pipeline.passed_over += [found.index or found.files[0] for found in folders.find_weight_sets(folder)]
+    return pipeline
+
+
+def _add_component(pipeline: Checkpoint, part: Checkpoint, prefix: str) -> None:
+    pipeline.tensors += [structs.replace(tensor, name=prefix + tensor.name) for tensor in part.tensors]
+    part.shadowed = [structs.replace(tensor, name=prefix + tensor.name) for tensor in part.shadowed]
+    part.defects = [
+        structs.replace(
+            defect, detail=f"in {prefix}, {defect.detail}", tensors=tuple(prefix + n for n in defect.tensors)
+        )
+        for defect in part.defects
+    ]
+    part.components[0].prefix = prefix
+    pipeline.absorb(part)
+
+
+def _current_snapshot(folder: str) -> str | None:
+    """Within a repository's folder of the Hugging Face cache, the snapshot of its main branch."""
+    with suppress(OSError, UnicodeError), open(os.path.join(folder, "refs", "main"), encoding="ascii") as ref:
+        commit = ref.read(100).strip()
+        if commit.isalnum() and os.path.isdir(snapshot := os.path.join(folder, "snapshots", commit)):
+            return snapshot
+    return None
+
+
+def _hint_at_subfolders(folder: str) -> str:
+    for name in folders.list_folder(folder)[:100]:
+        with suppress(TfdebugError):
+            if os.path.isdir(subfolder := os.path.join(folder, name)) and folders.find_weight_sets(subfolder):
+                return f"; name a folder that does, such as {subfolder}"
+    return ""
