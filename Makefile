@@ -4,12 +4,13 @@ SOURCES := $(sort $(shell find api analyzers cli loaders -type f -not -path '*/_
 # A strict editable install links each file, so it is redone whenever the list of files changes.
 INSTALLED := .venv/.installed-$(firstword $(shell echo $(SOURCES) | cksum))
 
-.PHONY: help install demo test lint format bench
+.PHONY: help install demo test lint format docs fixtures bench
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 install: $(INSTALLED) ## Set up .venv with tfdebug and the pinned development tools
+	@$(BIN)/python -m compileall -q build/__editable__.tfdebug-*
 
 demo: install ## Inspect a small checkpoint that has a real fault
 	@$(BIN)/tfdebug inspect fixtures/demo; test $$? -eq 1
@@ -21,11 +22,18 @@ lint: install ## Check style, types and the direction of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 format: install ## Apply ruff's fixes and formatting
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: install ## Write the generated pages of docs/
+	$(BIN)/tfdebug rules --format markdown > docs/rules.md
+	$(BIN)/tfdebug schema > docs/report.schema.json
+
+fixtures: .venv-fixtures/.ready ## Write fixtures/ again, with each format's own library
+	cd fixtures/writers && for script in write_*.py; do ../../.venv-fixtures/bin/python $$script || exit; done
 
 bench: install .venv-bench/.ready ## Time tfdebug against a torch loop and a plain read (needs 12 GB of disk)
 	.venv-bench/bin/python benchmarks/run.py --tfdebug $(BIN)/tfdebug $(ARGS)
@@ -41,6 +49,8 @@ $(INSTALLED): .venv/.ready pyproject.toml
 	@touch $@
 
 .venv-bench/.ready: benchmarks/requirements.txt
-	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/pip install --quiet -r benchmarks/requirements.txt
+.venv-fixtures/.ready: fixtures/writers/requirements.txt
+.venv-bench/.ready .venv-fixtures/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $^
 	@touch $@

@@ -84,7 +84,7 @@ class Anatomy:
 
     def recognise_masks(self, figures: Array) -> None:
         """Refines the roles once the values are measured."""
-        for number in np.unique(self.group_index[(figures["distinct"] <= 2) & (figures["zeros"] > 0)]):
+        for number in set(self.group_index[(figures["distinct"] <= 2) & (figures["zeros"] > 0)].tolist()):
             group = self.groups[number]
             if group.role is Role.MATRIX:
                 masks = sum(holds_a_mask(group.pattern, figures[index]) for index in group.members)

@@ -1,11 +1,15 @@
 """What was read, and what was not."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 from tfdebug.analyzers.gate import valid_text
 from tfdebug.analyzers.report import Skipped, SourceFile
 from tfdebug.analyzers.wording import counted
 from tfdebug.loaders.checkpoint import Checkpoint, Flaw
+from tfdebug.loaders.tensor import Tensor
+
+HEADERS_ONLY = "only headers were read"
 
 UNREAD = "values"
 """The `check` under which a report lists the tensors that went unread."""
@@ -24,5 +28,10 @@ def loses_tensors(checkpoint: Checkpoint) -> bool:
     )
 
 
-def unread_reasons(unread: Counter[str]) -> list[Skipped]:
+def why_unread(tensor: Tensor) -> str:
+    return tensor.unreadable or HEADERS_ONLY
+
+
+def unread_reasons(tensors: Iterable[Tensor]) -> list[Skipped]:
+    unread = Counter(map(why_unread, tensors))
     return [Skipped(UNREAD, f"{counted(count, 'tensor')} not read: {reason}") for reason, count in unread.items()]

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import get_args
 
+from msgspec import structs
+
 from tfdebug.analyzers.casts import CastTarget
 from tfdebug.analyzers.gate import Gate
 from tfdebug.analyzers.policy import GateOptions, PathLike, build_gate
@@ -46,7 +48,8 @@ def inspect(
     gate = _gate(GateOptions(fail_on, _words(select), _words(ignore), config, baseline, allow_incomplete), source)
     options = InspectOptions(_words(include), _words(exclude), variant, headers_only, tensor, cast, verify)
     with Pool(threads) as pool:
-        return inspect_weights(source, options, gate, pool)
+        report = inspect_weights(source, options, gate, pool)
+    return structs.replace(report, tensors=list(report.tensors))
 
 
 def load_report(path: PathLike) -> Report:

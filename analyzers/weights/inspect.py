@@ -1,7 +1,7 @@
 """Reads, measures and judges one set of weights."""
 
 import difflib
-from collections import Counter
+from functools import partial
 
 from msgspec import structs
 
@@ -10,6 +10,7 @@ from tfdebug.analyzers.anatomy import Anatomy
 from tfdebug.analyzers.casts import float_range
 from tfdebug.analyzers.coverage import loses_tensors, source_files, unread_reasons
 from tfdebug.analyzers.gate import Gate, count_findings, valid_text
+from tfdebug.analyzers.lazy_rows import LazyRows
 from tfdebug.analyzers.measure.scan import measure
 from tfdebug.analyzers.measure.tasks import Settings
 from tfdebug.analyzers.pool import Pool
@@ -45,19 +46,19 @@ def inspect_weights(source: Weights, options: InspectOptions, gate: Gate, pool: 
         sources=source_files(checkpoint),
         summary=tabulate.summarise(anatomy, measurements, selected),
         other_tensors=[OtherTensor(tensor.name, tensor.shape) for tensor in checkpoint.other_tensors],
-        tensors=tabulate.tensor_records(anatomy, measurements, selected),
+        tensors=LazyRows(selected, partial(tabulate.tensor_records, anatomy, measurements)),
     )
     report.summary.other_weights = [valid_text(path) for path in checkpoint.passed_over]
     report.summary.cast = _cast_losses(model)
     if options.tensor is not None and measurements.measured[index := selected[0]]:
         report.detail = look_closely(anatomy.tensors[index], measurements.figures[index], pool.workspace.reader)
 
-    unread = Counter(row.unread for row in report.tensors if row.unread)
+    unread = [anatomy.tensors[index] for index in selected if not measurements.measured[index]]
     report.skipped += unread_reasons(unread)
     if options.headers_only:
         gate = structs.replace(gate, policy=structs.replace(gate.policy, allow_incomplete=True))
     gate.judge(report, RULES, model, complete=not unread and not loses_tensors(checkpoint))
-    report.summary.headline = _headline(report, unread.total(), options)
+    report.summary.headline = _headline(report, len(unread), options)
     checkpoint.check_unchanged()
     return report
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tfdebug.analyzers.anatomy import Anatomy
 from tfdebug.analyzers.casts import CastTarget
+from tfdebug.analyzers.coverage import HEADERS_ONLY
 from tfdebug.analyzers.kernels.jit import Array
 from tfdebug.analyzers.measure.scan import Measurements
 from tfdebug.analyzers.pool import Pool
@@ -80,7 +81,7 @@ class Model:
 
 def values(model: Model) -> str | None:
     """For a rule's `needs`."""
-    return "only headers were read" if model.options.headers_only else None
+    return HEADERS_ONLY if model.options.headers_only else None
 
 
 def whole_model(model: Model) -> str | None:

@@ -1,5 +1,7 @@
 """The report of `inspect`. Figures are over the finite values; one that is undefined or was not measured is None."""
 
+from collections.abc import Sequence
+
 from msgspec import Struct, field
 
 from tfdebug.analyzers.report import Report, Summary
@@ -139,4 +141,4 @@ class InspectReport(Report, kw_only=True, tag="inspect"):
     summary: InspectSummary = field(default_factory=InspectSummary)
     detail: TensorDetail | None = None
     other_tensors: list[OtherTensor] = field(default_factory=list)
-    tensors: list[TensorFigures] = field(default_factory=list)
+    tensors: Sequence[TensorFigures] = field(default_factory=list)

@@ -8,14 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfdebug.analyzers.anatomy import Anatomy
+from tfdebug.analyzers.coverage import why_unread
 from tfdebug.analyzers.kernels.jit import Array
 from tfdebug.analyzers.kernels.records import PROFILE_BINS
 from tfdebug.analyzers.measure.pooling import COUNTS, MEASURES, pool_figures
 from tfdebug.analyzers.measure.scan import Measurements
 from tfdebug.analyzers.roles import LEARNED
 from tfdebug.analyzers.weights.records import GroupFigures, InspectSummary, Norms, Pooled, Quantiles, TensorFigures
-
-_CHUNK = 8192  # tensors at a time, which bounds the temporary lists
 
 
 def optional(column: Array, defined: NDArray[np.bool_] | None = None) -> list[Any]:
@@ -25,33 +24,27 @@ def optional(column: Array, defined: NDArray[np.bool_] | None = None) -> list[An
     return values
 
 
-def tensor_records(anatomy: Anatomy, measurements: Measurements, selected: Sequence[int]) -> list[TensorFigures]:
-    records: list[TensorFigures] = []
-    for start in range(0, len(selected), _CHUNK):
-        indices = list(selected[start : start + _CHUNK])
-        figures, measured = measurements.figures[indices], measurements.measured[indices].tolist()
-        tensors = [anatomy.tensors[index] for index in indices]
-        groups = [anatomy.groups[number] for number in anatomy.group_index[indices].tolist()]
-        records += map(
-            TensorFigures,
-            [tensor.name for tensor in tensors],
-            [tensor.dtype.name for tensor in tensors],
-            [tensor.shape for tensor in tensors],
-            [group.role for group in groups],
-            [group.pattern for group in groups],
-            map(anatomy.block_of, indices),
-            [prod(tensor.shape) for tensor in tensors],
-            *(optional(figures[name], np.array(measured)) for name in ("nan", "inf", "zeros")),
-            *(optional(figures[name]) for name in (*MEASURES, "skewness", "kurtosis", "entropy")),
-            map(Quantiles, *map(optional, figures["quantiles"].T)),
-            _norms(figures["rows"]),
-            _norms(figures["columns"]),
-            [
-                None if done else t.unreadable or "only headers were read"
-                for t, done in zip(tensors, measured, strict=True)
-            ],
-        )
-    return records
+def tensor_records(anatomy: Anatomy, measurements: Measurements, indices: list[int]) -> list[TensorFigures]:
+    figures, measured = measurements.figures[indices], measurements.measured[indices]
+    tensors = [anatomy.tensors[index] for index in indices]
+    groups = [anatomy.groups[number] for number in anatomy.group_index[indices].tolist()]
+    records = map(
+        TensorFigures,
+        [tensor.name for tensor in tensors],
+        [tensor.dtype.name for tensor in tensors],
+        [tensor.shape for tensor in tensors],
+        [group.role for group in groups],
+        [group.pattern for group in groups],
+        map(anatomy.block_of, indices),
+        [prod(tensor.shape) for tensor in tensors],
+        *(optional(figures[name], measured) for name in ("nan", "inf", "zeros")),
+        *(optional(figures[name]) for name in (*MEASURES, "skewness", "kurtosis", "entropy")),
+        map(Quantiles, *map(optional, figures["quantiles"].T)),
+        _norms(figures["rows"]),
+        _norms(figures["columns"]),
+        [None if done else why_unread(tensor) for tensor, done in zip(tensors, measured.tolist(), strict=True)],
+    )
+    return list(records)
 
 
 def _norms(columns: Array) -> list[Norms | None]:

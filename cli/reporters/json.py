@@ -7,6 +7,7 @@ from typing import TextIO
 
 import msgspec
 
+from tfdebug.analyzers.lazy_rows import LazyRows
 from tfdebug.analyzers.report import Report
 from tfdebug.cli.views import Presentation
 
@@ -19,12 +20,12 @@ def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO)
         stream.write(f'{{"command":{_encode(report.command)}')
         for key, value in msgspec.structs.asdict(report).items():
             stream.write(f',"{key}":')
-            if isinstance(value, list) and value:
+            if isinstance(value, list | LazyRows) and value:
                 for start in range(0, len(value), _CHUNK):
                     stream.write(("," if start else "[") + _encode(value[start : start + _CHUNK])[1:-1])
                 stream.write("]")
             else:
-                stream.write(_encode(value))
+                stream.write("[]" if isinstance(value, LazyRows) else _encode(value))
         stream.write("}\n")
         stream.flush()
 

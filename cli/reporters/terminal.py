@@ -1,6 +1,7 @@
 """Lines of styled text on a Rich console. Text never passes through Rich's markup."""
 
 import os
+import re
 import textwrap
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -20,6 +21,8 @@ Line = list[Span]
 
 _PIPE_WIDTH = 120
 _WIDEST_PROSE = 120
+_GLUE = "\0"  # stands for a space that must not break; cleaned text holds none
+_INDEX = re.compile(r"\[[0-9, ]{1,40}\]")
 
 
 class _Console(Console):
@@ -49,15 +52,16 @@ class Terminal:
         """Wraps between words only, so that a name stays whole."""
         indent = indent or cell_len(lead[0])
         lines = textwrap.wrap(
-            self.clean(text),
+            _INDEX.sub(lambda found: found[0].replace(" ", _GLUE), self.clean(text)),
             min(self.width, _WIDEST_PROSE),
-            initial_indent="\0" * cell_len(lead[0]),
+            initial_indent=_GLUE * cell_len(lead[0]),
             subsequent_indent=" " * indent,
             break_long_words=False,
             break_on_hyphens=False,
         )
         for number, line in enumerate(lines):
-            yield [(line, style)] if number else [lead, (line.lstrip("\0"), style)]
+            shown = (line.lstrip(_GLUE).replace(_GLUE, " "), style)
+            yield [shown] if number else [lead, shown]
 
     def show(self, lines: Iterable[Line]) -> None:
         remaining = iter(lines)

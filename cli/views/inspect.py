@@ -71,7 +71,7 @@ def _sections(report: InspectReport, presentation: Presentation) -> Iterator[Sec
     if presentation.spacious or not ranking.is_asked_for(listing):
         yield _roles(summary.groups, ranking.MOST_ROWS_UNASKED if presentation.spacious else _MOST_ROLES)
     if presentation.spacious or ranking.is_asked_for(listing):
-        yield _tensors(report.tensors, listing)
+        yield _tensors(report, listing)
 
 
 def _relative_depths(groups: list[GroupFigures]) -> list[tuple[str, dict[int, float | None]]]:
@@ -113,25 +113,21 @@ def _share(value: float | None) -> Share | None:
     return None if value is None else Share(value)
 
 
-def _tensors(tensors: list[TensorFigures], listing: Listing) -> Table:
-    rows, note = ranking.ranked(tensors, listing, SORT_KEYS, default="largest")
-    key = ranking.sort_key(listing, default="largest")
+def _tensors(report: InspectReport, listing: Listing) -> Table:
+    order, note = ranking.ranked(report.tensors, listing, SORT_KEYS, default="largest")
+    key, pooled = ranking.sort_key(listing, default="largest"), report.summary.by_dtype.values()
     priorities = {"rms": 1, "largest": 2, "mean": 5, "std": 6, "min": 8, "max": 8, "zeros": 7, "kurtosis": 9}
-    priorities |= {figure: 0 for figure in ("nan", "inf") if any(getattr(row, figure) for row in rows)}
+    priorities |= {figure: 0 for figure in ("nan", "inf") if any(getattr(each, figure) for each in pooled)}
     priorities |= {} if key == "name" else {key: 0}
     titles = {"rms": "RMS", "l2": "L2", "nan": "NaN"}
     columns = [Column("Tensor"), Column("Dtype", 4), Column("Shape", 3)]
     columns += [Column(titles.get(figure, figure.capitalize()), priority) for figure, priority in priorities.items()]
-    cells: list[list[Cell]] = [
-        [
-            row.name,
-            row.dtype,
-            shape_text(row.shape),
-            *(_share(_zero_share(row)) if figure == "zeros" else SORT_KEYS[figure](row) for figure in priorities),
-        ]
-        for row in rows
-    ]
-    return Table("Tensors", columns, cells, note)
+
+    def cells(row: TensorFigures) -> list[Cell]:
+        figures = (_share(_zero_share(row)) if figure == "zeros" else SORT_KEYS[figure](row) for figure in priorities)
+        return [row.name, row.dtype, shape_text(row.shape), *figures]
+
+    return Table("Tensors", columns, ranking.cells_in_order(report.tensors, order, cells), note)
 
 
 def _detail(row: TensorFigures, detail: TensorDetail) -> Iterator[Section]:

@@ -1,9 +1,12 @@
 """`--all`, `--sort` and `--top`, for any command's list of tensors."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import islice
 from typing import Any, TypeVar
 
 from tfdebug.cli.options import Listing
+from tfdebug.cli.views.sections import Cell
 from tfdebug.loaders.errors import TfdebugError
 
 Row = TypeVar("Row")
@@ -27,14 +30,21 @@ def sort_key(listing: Listing, default: str) -> str:
     return (listing.sort or (default if listing.top else "name")).removeprefix("-")
 
 
-def ranked(rows: Sequence[Row], listing: Listing, keys: SortKeys, default: str) -> tuple[Sequence[Row], str]:
-    """The rows to list, and a note on those left out. Rows come in natural order; undefined figures go last."""
+def ranked(rows: Sequence[Row], listing: Listing, keys: SortKeys, default: str) -> tuple[list[int], str]:
+    """The positions of the rows to list, and a note on the rest. Rows are in natural order; undefined goes last."""
     check_sort_key(listing, keys)
-    total, key, reverse = len(rows), sort_key(listing, default), (listing.sort or "").startswith("-")
-    if key == "name":
-        rows = rows[::-1] if reverse else rows
-    else:
-        figure, sign = keys[key], 1 if reverse else -1
-        rows = sorted(rows, key=lambda row: (figure(row) is None, sign * (figure(row) or 0)))
-    rows = rows[: listing.top or (None if is_asked_for(listing) else MOST_ROWS_UNASKED)]
-    return rows, f"The first {len(rows):,} of {total:,}; --all lists every one." if len(rows) < total else ""
+    order, key, reverse = list(range(len(rows))), sort_key(listing, default), (listing.sort or "").startswith("-")
+    if key != "name":
+        figures = [math.inf if value is None else value if reverse else -value for value in map(keys[key], rows)]
+        order.sort(key=figures.__getitem__)
+    elif reverse:
+        order.reverse()
+    order = order[: listing.top or (None if is_asked_for(listing) else MOST_ROWS_UNASKED)]
+    return order, f"The first {len(order):,} of {len(rows):,}; --all lists every one." if len(order) < len(rows) else ""
+
+
+def cells_in_order(rows: Sequence[Row], order: list[int], cells: Callable[[Row], list[Cell]]) -> list[list[Cell]]:
+    """Walks the rows once, since a report may build them on demand."""
+    wanted = set(order)
+    built = {index: cells(row) for index, row in enumerate(islice(rows, max(order, default=-1) + 1)) if index in wanted}
+    return [built[index] for index in order]

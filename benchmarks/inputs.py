@@ -1,0 +1,55 @@
+"""The files that the benchmarks read: generated once, or downloaded from huggingface.co."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file, save_file
+
+FOLDER = Path(os.environ.get("TFDEBUG_BENCH_DIR") or Path(tempfile.gettempdir(), "tfdebug-bench"))
+Tensors = dict[str, torch.Tensor]
+
+
+def cached(name: str, write: Callable[[Path], object]) -> Path:
+    path = FOLDER / name
+    if not path.exists():
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        torch.manual_seed(0)
+        write(draft := path.with_stem("draft"))
+        draft.rename(path)
+    return path
+
+
+def noise(*shape: int, std: float = 0.02) -> torch.Tensor:
+    return torch.empty(shape).normal_(0, std).bfloat16()
+
+
+def large() -> Path:
+    """2.1 billion parameters in the shapes of a decoder."""
+    width, inner = 2560, 6912
+    shapes = {f"self_attn.{part}_proj": (width, width) for part in "qkvo"}
+    shapes |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width), "mlp.down_proj": (width, inner)}
+    named = {f"model.layers.{layer}.{part}.weight": shape for layer in range(26) for part, shape in shapes.items()}
+    named["model.embed_tokens.weight"] = (32000, width)
+    return cached("large.safetensors", lambda path: save_file({k: noise(*shape) for k, shape in named.items()}, path))
+
+
+def experts(count: int) -> Path:
+    names = [f"model.layers.{index // 2000}.mlp.experts.{index % 2000}.up_proj.weight" for index in range(count)]
+    return cached(f"experts-{count}.safetensors", lambda path: save_file({k: noise(16, 32) for k in names}, path))
+
+
+def nudged(original: Path) -> Path:
+    """A copy in which nearly every value has moved, as after a fine-tune."""
+
+    def write(path: Path) -> None:
+        save_file({k: v + noise(*v.shape, std=0.001) for k, v in load_file(original).items()}, path)
+
+    return cached(f"nudged-{original.name}", write)
+
+
+def published(model: str) -> Path:
+    return Path(hf_hub_download(model, "model.safetensors"))

@@ -1,0 +1,77 @@
+"""Times whole processes, in turns and with the files in the page cache, and prints the ratios as Markdown."""
+
+import argparse
+import statistics
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import inputs
+
+HERE = Path(__file__).parent
+ROUNDS = 3
+
+# A child's peak memory starts from its parent's, so a bare interpreter launches each command.
+LAUNCHER = """
+import os, subprocess, sys, time
+start = time.perf_counter()
+_, status, usage = os.wait4(subprocess.Popen(sys.argv[1:], stdout=subprocess.DEVNULL).pid, 0)
+print(time.perf_counter() - start, usage.ru_maxrss / 1024)
+sys.exit(status != 0)
+"""
+
+
+@dataclass
+class Case:
+    name: str
+    command: str
+    files: Callable[[], list[Path]]
+
+
+CASES = [
+    Case("4.3 GB bfloat16", "inspect", lambda: [inputs.large()]),
+    Case("bart-large-cnn, 1.6 GB float32", "inspect", lambda: [inputs.published("facebook/bart-large-cnn")]),
+    Case("SmolLM2-135M, 0.27 GB bfloat16", "inspect", lambda: [inputs.published("HuggingFaceTB/SmolLM2-135M")]),
+    Case("10,000 small tensors", "inspect", lambda: [inputs.experts(10_000)]),
+    Case("100,000 small tensors", "inspect", lambda: [inputs.experts(100_000)]),
+]
+
+
+def timed(*command: object) -> tuple[float, float]:
+    """Seconds, and peak resident MiB."""
+    launch = [sys.executable, "-S", "-c", LAUNCHER, *map(str, command)]
+    seconds, peak = subprocess.run(launch, check=True, stdout=subprocess.PIPE).stdout.split()
+    return float(seconds), float(peak)
+
+
+def race(*commands: list[object]) -> list[tuple[float, float]]:
+    """For each command, its median time and its highest peak. The first runs once beforehand, to warm the caches."""
+    timed(*commands[0])
+    rounds = [[timed(*command) for command in commands] for _ in range(ROUNDS)]
+    return [(statistics.median(s for s, _ in runs), max(m for _, m in runs)) for runs in zip(*rounds, strict=True)]
+
+
+def against_torch(tfdebug: str, cases: list[Case]) -> None:
+    print(
+        "| Work | tfdebug | torch loop | Faster by | Plain read | Peak memory (torch loop) |\n|---|---|---|---|---|---|"
+    )
+    for case in cases:
+        files = case.files()
+        scripts = ([sys.executable, HERE / script, *files] for script in ("torch_loop.py", "plain_read.py"))
+        (ours, peak), (loop, loop_peak), (read, _) = race([tfdebug, case.command, *files], *scripts)
+        times = f"{ours:.2f} s | {loop:.1f} s | {loop / ours:.1f}x | {read:.2f} s"
+        print(f"| `{case.command}` {case.name} | {times} | {peak:.0f} MiB ({loop_peak:,.0f}) |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tfdebug", required=True, help="the command to time")
+    parser.add_argument("-k", default="", help="only the cases whose command or name holds this text")
+    options = parser.parse_args()
+    against_torch(options.tfdebug, [case for case in CASES if options.k in f"{case.command} {case.name}"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,143 @@
+import json
+import shutil
+
+import pytest
+from safetensors.numpy import load_file
+
+import tfdebug
+
+from support import FIXTURES, normal, note, only, problems, save
+
+INDEX = "model.safetensors.index.json"
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    return shutil.copytree(FIXTURES / "safetensors/sharded", tmp_path / "model")
+
+
+def shards(folder):
+    return sorted(folder.glob("*.safetensors"))
+
+
+def edit_index(folder, change):
+    index = json.loads((folder / INDEX).read_text())
+    index["weight_map"] = change(index["weight_map"])
+    (folder / INDEX).write_text(json.dumps(index))
+
+
+def test_a_folder_and_its_index_give_every_tensor(sharded):
+    want = {name: array for shard in shards(sharded) for name, array in load_file(shard).items()}
+    for path in (sharded, sharded / INDEX):
+        report = tfdebug.inspect(path)
+        assert report.verdict == "pass"
+        assert {row.name: row.max for row in report.tensors} == {name: array.max() for name, array in want.items()}
+
+
+def test_a_lone_shard_is_judged_alone(sharded):
+    report = tfdebug.inspect(shards(sharded)[1])
+    assert (report.verdict, len(report.tensors)) == ("pass", len(load_file(shards(sharded)[1])))
+
+
+@pytest.mark.parametrize("with_index", [True, False])
+def test_a_missing_shard(sharded, with_index):
+    gone = shards(sharded)[1]
+    gone.unlink()
+    if not with_index:
+        (sharded / INDEX).unlink()
+    report = tfdebug.inspect(sharded)
+    assert gone.name in only(report, "missing-shard", "error").message
+    assert report.tensors
+    assert not report.complete
+
+
+def test_whole_shards_without_an_index_get_a_note(sharded):
+    (sharded / INDEX).unlink()
+    report = tfdebug.inspect(sharded)
+    assert report.verdict == "pass"
+    assert "no index" in note(report, "index-mismatch").message
+
+
+def test_a_damaged_index_does_not_stop_the_shards_being_checked(sharded):
+    (sharded / INDEX).write_text('{"weight_map": {"a"')
+    report = tfdebug.inspect(sharded)
+    assert INDEX in only(report, "damaged-file", "error").message
+    assert len(report.tensors) == 39
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda names: names | {"ghost": names["lm_head.weight"]}, "no shard holds it"),
+        (
+            lambda names: names | {"lm_head.weight": "model-00009-of-00009.safetensors"},
+            "other shards hold every tensor",
+        ),
+        (lambda names: {k: v for k, v in names.items() if k != "lm_head.weight"}, "does not list"),
+        (lambda names: names | {"x": "../outside.safetensors"}, "outside its folder"),
+        (lambda names: names | {"x": "/outside.safetensors"}, "outside its folder"),
+    ],
+)
+def test_an_index_that_disagrees(sharded, change, cause):
+    save(sharded.parent / "outside.safetensors", {"x": normal(2, 2)})
+    edit_index(sharded, change)
+    report = tfdebug.inspect(sharded)
+    assert cause in only(report, "index-mismatch", "error").message
+    assert "x" not in [row.name for row in report.tensors]
+
+
+@pytest.mark.parametrize(("factor", "state"), [(1, "are equal"), (2, "differ")])
+def test_a_tensor_in_two_shards(sharded, factor, state):
+    first, *_, last = shards(sharded)
+    name, indexed = next(iter(load_file(last).items()))
+    save(first, load_file(first) | {name: indexed * factor})
+    report = tfdebug.inspect(sharded)
+    assert state in only(report, "index-mismatch", "error").message
+    assert next(row.max for row in report.tensors if row.name == name) == indexed.max()
+
+
+def test_the_hugging_face_cache_is_read_through_its_links(sharded, tmp_path):
+    repository = tmp_path / "models--org--name"
+    snapshot = repository / "snapshots" / "abc123"
+    for folder in (snapshot, repository / "blobs", repository / "refs"):
+        folder.mkdir(parents=True)
+    (repository / "refs/main").write_text("abc123")
+    for number, file in enumerate(sharded.iterdir()):
+        shutil.copy(file, repository / f"blobs/{number}")
+        (snapshot / file.name).symlink_to(f"../../blobs/{number}")
+    assert tfdebug.inspect(snapshot).tensors == tfdebug.inspect(repository).tensors == tfdebug.inspect(sharded).tensors
+
+
+def test_a_pipeline_is_judged_on_one_variant_of_each_component():
+    def dtypes(**options):
+        report = tfdebug.inspect(FIXTURES / "safetensors/pipeline", **options)
+        assert problems(report) == []
+        assert len(report.summary.other_weights) == 1
+        return {(row.name.split("/")[0], row.dtype) for row in report.tensors}
+
+    assert dtypes() == {("unet", "float32"), ("vqvae", "float32")}
+    assert dtypes(variant="fp16") == {("unet", "float16"), ("vqvae", "float32")}
+    with pytest.raises(tfdebug.TfdebugError, match="variant 'bf16'"):
+        dtypes(variant="bf16")
+
+
+def test_an_adapter_folder():
+    report = tfdebug.inspect(FIXTURES / "safetensors/adapter")
+    assert (report.verdict, {row.role for row in report.tensors}) == ("pass", {"adapter-a", "adapter-b"})
+
+
+def test_the_set_that_the_framework_loads_is_chosen(tmp_path):
+    for name in ("consolidated", "model.fp16", "model"):
+        save(tmp_path / f"{name}.safetensors", {name: normal(2, 2)})
+    assert [tfdebug.inspect(tmp_path, variant=v).tensors[0].name for v in (None, "fp16", "consolidated")] == [
+        "model",
+        "model.fp16",
+        "consolidated",
+    ]
+
+
+def test_several_unknown_sets_are_not_guessed_between(tmp_path):
+    for name in ("a", "b"):
+        save(tmp_path / f"{name}.safetensors", {"w": normal(2, 2)})
+    with pytest.raises(tfdebug.TfdebugError, match=r"a\.safetensors, b\.safetensors"):
+        tfdebug.inspect(tmp_path)
