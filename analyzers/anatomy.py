@@ -1,8 +1,8 @@
 """A model's tensors arranged by role, block and peers. Every rule and view works from this."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -11,9 +11,17 @@ from numpy.typing import NDArray
 
 from tfdebug.analyzers.kernels.jit import Array
 from tfdebug.analyzers.model_config import ModelConfig
-from tfdebug.analyzers.roles import MATRICES, Role, holds_a_mask, module_of, role_from_header
+from tfdebug.analyzers.roles import (
+    MATRICES,
+    Role,
+    holds_a_mask,
+    is_parameter,
+    module_of,
+    names_quantized_codes,
+    role_from_header,
+)
 from tfdebug.loaders.checkpoint import Component
-from tfdebug.loaders.tensor import Tensor
+from tfdebug.loaders.tensor import Shape, Tensor
 
 _NUMBER = re.compile(r"([0-9]{1,9})")
 _SEPARATORS = "./"
@@ -54,7 +62,10 @@ class Anatomy:
         self.numbers: list[tuple[int, ...]] = [()] * len(tensors)
         """For each tensor, the numbers under its pattern's stars: the block, then perhaps the expert."""
         self.groups: list[Group] = []
-        for pattern, members in _by_pattern([split[index] for index in order], self.numbers).items():
+        self._patterns = _by_pattern([split[index] for index in order], self.numbers)
+        self._shape_counts: dict[str, Counter[Shape]] = {}
+        self._family_sizes: dict[str, Counter[tuple[int, ...]]] = {}
+        for pattern, members in self._patterns.items():
             self._add_groups(pattern, members)
         self.groups.sort(key=lambda group: group.members[0])
         self.group_index: NDArray[np.intp] = np.zeros(len(tensors), np.intp)
@@ -82,11 +93,39 @@ class Anatomy:
     def groups_in(self, component: Component) -> Iterator[Group]:
         return (group for group in self.groups if group.component is component)
 
+    def by_group(self, indices: Iterable[int]) -> Iterator[tuple[Group, list[int]]]:
+        members: dict[int, list[int]] = defaultdict(list)
+        for index, number in zip(indices := list(indices), self.group_index[indices].tolist(), strict=True):
+            members[number].append(index)
+        return ((self.groups[number], members[number]) for number in members)
+
+    def vocabulary_of(self, component: Component) -> list[int]:
+        return [index for index in self.token_tables if self.group_of(index).component is component]
+
+    def shape_counts(self, pattern: str) -> Counter[Shape]:
+        """Over all tensors of a pattern, whatever their roles."""
+        if pattern not in self._shape_counts:
+            self._shape_counts[pattern] = Counter(self.tensors[index].shape for index in self._patterns[pattern])
+        return self._shape_counts[pattern]
+
+    def usual_shape(self, pattern: str) -> Shape:
+        return self.shape_counts(pattern).most_common(1)[0][0]
+
+    def sizes_in(self, groups: Iterable[Group]) -> set[int]:
+        """Every dimension that these groups' tensors have."""
+        return {size for group in groups for shape in {self.tensors[i].shape for i in group.members} for size in shape}
+
+    def family_size(self, group: Group, leading_numbers: tuple[int, ...]) -> int:
+        """How many of a group differ only in their last number: all its blocks, or the experts of one block."""
+        if group.pattern not in self._family_sizes:
+            self._family_sizes[group.pattern] = Counter(self.numbers[i][:-1] for i in self._patterns[group.pattern])
+        return self._family_sizes[group.pattern][leading_numbers]
+
     def recognise_masks(self, figures: Array) -> None:
         """Refines the roles once the values are measured."""
         for number in set(self.group_index[(figures["distinct"] <= 2) & (figures["zeros"] > 0)].tolist()):
             group = self.groups[number]
-            if group.role is Role.MATRIX:
+            if group.role in (Role.MATRIX, Role.INDEX):
                 masks = sum(holds_a_mask(group.pattern, figures[index]) for index in group.members)
                 if 2 * masks > np.count_nonzero(figures["count"][group.members]):
                     group.role = Role.MASK
@@ -97,8 +136,9 @@ class Anatomy:
         by_role: dict[Role, list[int]] = defaultdict(list)
         for index in members:
             tensor = self.tensors[index]
-            if (key := (tensor.shape, tensor.dtype.kind)) not in roles:
-                roles[key] = role_from_header(pattern, tensor)
+            if (key := (tensor.shape, tensor.dtype)) not in roles:
+                is_codes = names_quantized_codes(pattern, self._patterns, tensor) and is_parameter(pattern)
+                roles[key] = Role.QUANTIZED if is_codes else role_from_header(pattern, tensor)
             by_role[roles[key]].append(index)
         self.groups += [Group(pattern, role, indices, component) for role, indices in by_role.items()]
 

@@ -22,6 +22,7 @@ _DAMAGE_ADVICE = {
     Flaw.TRUNCATED: "The download or the save was interrupted, or the disk filled up. Fetch or save this file again.",
     Flaw.LFS_POINTER: "The repository was cloned without its large files. Run `git lfs pull` in it.",
     Flaw.WEB_PAGE: "A download saved the server's reply. Check the URL and your access, and fetch the file again.",
+    Flaw.CHECKSUM: "Its bytes changed after it was published. Delete it from the cache, and fetch it again.",
     Flaw.MALFORMED: "Fetch or save this file again. If a new copy is the same, the program that wrote it is at fault.",
 }
 _INDEX_ADVICE = {
@@ -43,7 +44,7 @@ def damaged_file(opened: Opened) -> Iterator[Hit]:
     """A file is cut short, is not what its name says, or contradicts itself.
 
     This covers an empty or truncated file, a Git LFS pointer or a web page in a checkpoint's place, and a header
-    whose sizes or offsets are impossible. Loaders fail on these with errors that name no file. The tensors that are
+    whose sizes or offsets are impossible; with `--verify`, a wrong checksum too. Loaders fail on these with errors that name no file. The tensors that are
     still whole, and the other shards, are checked as usual.
 
     Remedy: fetch or save that one file again.

@@ -93,7 +93,7 @@ class _Hearing:
 def _merge(rule: str, severity: Severity, suppression: Suppression, hits: Sequence[Hit]) -> Finding:
     first = hits[0]
     tensors = _distinct(hits, lambda hit: hit.tensors)
-    message = f"{len(tensors):,} {first.plural}. The first: {first.message}" if len(hits) > 1 else first.message
+    message = f"{len(tensors):,} {first.plural}. For one, {first.message}" if len(hits) > 1 else first.message
     return Finding(
         rule=rule,
         severity=severity,

@@ -59,10 +59,32 @@ class ModelConfig(Struct, frozen=True):
         return isinstance(names, list) and any(str(name).endswith(_HEADED_ARCHITECTURES) for name in names)
 
     @property
+    def is_text_model(self) -> bool:
+        """A speech model's config may give a vocabulary that its weights do not embed."""
+        return bool(self.vocabulary_sizes) and any(self._integers("max_position_embeddings", "n_positions"))
+
+    @property
+    def feed_forward_size(self) -> int | None:
+        """Where it is wider than the model; None in a mixture of experts, whose config often gives an unused one."""
+        size = next(self._integers("intermediate_size", "ffn_dim", "d_ff"), 0)
+        return size if not self.experts and size > 2 * max(self.widths, default=size) else None
+
+    @property
+    def head_counts(self) -> set[int]:
+        return set(self._integers("num_attention_heads", "n_head", "n_heads", "num_heads"))
+
+    @property
+    def all_integers(self) -> set[int]:
+        return set(self._integers(*(key for _, section in self._sections() for key in section)))
+
+    @property
+    def padding_token_ids(self) -> set[int]:
+        return set(self._integers("pad_token_id", least=0))
+
+    @property
     def used_token_ids(self) -> set[int]:
-        """The ids that start and stop generation. Padding is left out: its row is often zero by design."""
-        padding = set(self._integers("pad_token_id", least=0))
-        return set(self._integers("bos_token_id", "eos_token_id", "decoder_start_token_id", least=0)) - padding
+        """The ids that start and stop generation."""
+        return set(self._integers("bos_token_id", "eos_token_id", "decoder_start_token_id", least=0))
 
     @property
     def depths(self) -> Iterator[Depth]:

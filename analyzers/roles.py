@@ -5,6 +5,7 @@ knows a model's name.
 """
 
 import re
+from collections.abc import Container
 from enum import StrEnum
 
 from tfdebug.analyzers.kernels.jit import Record
@@ -39,6 +40,7 @@ class Role(StrEnum):
 MATRICES = frozenset({Role.MATRIX, Role.EMBEDDING, Role.HEAD})
 VECTORS = frozenset({Role.NORM_GAIN, Role.BIAS, Role.VECTOR})
 ADAPTER_FACTORS = frozenset({Role.ADAPTER_A, Role.ADAPTER_B})
+STATISTICS = frozenset({Role.RUNNING_MEAN, Role.RUNNING_VARIANCE})
 LEARNED = MATRICES | VECTORS | ADAPTER_FACTORS
 
 _LEAF = re.compile(r"(?:^|[./])([^./]*?)(?::(?:\d+|\*))?$")
@@ -55,7 +57,7 @@ _BY_LEAF = [
         (Role.QUANTIZED, r"qweight|qzeros|weight_packed|.*_blocks|.*zero_point|bitsandbytes__.*|weight_format"),
         (
             Role.SCALE,
-            r".*_scales|scales|(weight|input|output|[kvq])_(global_)?scale(_inv|_\S+)?|scb|.*absmax|.*quant_map",
+            r".*_scales|scales|scale_(weight|input)|(weight|input|output|[kvq])_(global_)?scale(_inv|_\S+)?|scb|.*absmax|.*quant_map",
         ),
     ]
 ]
@@ -68,6 +70,8 @@ _NOT_A_TABLE = re.compile(r"proj|linear|dense|mlp|conv|^fc|patch|norm|time|_(in|
 _GAIN_LEAF = re.compile(r"weight|gamma|scale|g|.*norm(_weight|_scale)?")
 _BIAS_LEAF = re.compile(r"(.*_)?bias(_.*)?|beta|b|offset")
 
+_SCALE_LEAVES = ("weight_scale", "weight_scale_inv", "scale_weight", "scale", "scales")
+
 _SMALLEST_PAYLOAD = 1024
 _MASKED_OUT = -1e4
 """The mildest constant that models add to a logit to mask it."""
@@ -77,6 +81,23 @@ def leaf_of(name: str) -> str:
     """The last part of a name, in lower case and without Keras's `:0`."""
     found = _LEAF.search(name)
     return found[1].lower() if found else ""
+
+
+def sibling(name: str, leaf: str) -> str:
+    """Another tensor of the same module: from `fc.weight` and `bias`, `fc.bias`."""
+    return re.sub(r"[^./:]*(?=(:[0-9]+)?$)", leaf, name, count=1)
+
+
+def is_parameter(name: str) -> bool:
+    """Whether the name is a layer's weight or bias, as opposed to a buffer that may hold anything."""
+    return leaf_of(name) in (*_WEIGHT_LEAVES, "bias", "gamma", "beta")
+
+
+def names_quantized_codes(pattern: str, patterns: Container[str], tensor: Tensor) -> bool:
+    """A float dtype does not prove real values: a scale beside the tensor says that they are codes."""
+    if f"{pattern}.absmax" in patterns:
+        return True
+    return tensor.dtype.bits <= 8 and any(sibling(pattern, leaf) in patterns for leaf in _SCALE_LEAVES)
 
 
 def module_of(name: str) -> str:
@@ -119,7 +140,7 @@ def holds_a_mask(pattern: str, figures: Record) -> bool:
 
     A causal mask is often stored as `attn.bias`, so its content has to tell it from `c_attn.bias`.
     """
-    if leaf_of(pattern) in _WEIGHT_LEAVES or figures["distinct"] > 2 or figures["zeros"] == 0:
+    if leaf_of(pattern) in _WEIGHT_LEAVES or figures["distinct"] > 2 or figures["zeros"] == 0 or figures["count"] < 4:
         return False
     additive = figures["max"] == 0 and (figures["min"] <= _MASKED_OUT or figures["inf"] > 0)
     return bool(additive or (figures["min"], figures["max"]) == (0, 1))

@@ -16,6 +16,7 @@ class Flaw(Enum):
     LFS_POINTER = auto()
     WEB_PAGE = auto()
     MALFORMED = auto()
+    CHECKSUM = auto()
     MISSING_SHARD = auto()
     STALE_INDEX = auto()
     """The index is wrong, although the shards may be sound."""
@@ -71,6 +72,8 @@ class Checkpoint(Struct, kw_only=True):
     """Other sets of weights in the folder."""
     part_of: str | None = None
     """If this is a lone shard, the folder that holds the whole model."""
+    is_partition: bool = False
+    """Whether this is one rank's part of a model, whose tensors may be flat, sliced or empty."""
 
     def absorb(self, other: "Checkpoint") -> None:
         """Takes over all that `other` holds but its model tensors, whose names the caller must keep distinct."""
@@ -81,6 +84,7 @@ class Checkpoint(Struct, kw_only=True):
         self.components += other.components
         self.passed_over += other.passed_over
         self.metadata |= other.metadata
+        self.is_partition |= other.is_partition
 
     def check_unchanged(self) -> None:
         for stored in self.files:

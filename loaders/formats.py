@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from pathlib import Path
 
 from msgspec import Struct
 
@@ -12,6 +13,7 @@ from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.sources import LocalFile, read_bytes
 
 _HEAD_BYTES = 1024
+_RANK_IN_NAME = re.compile(r"(?<!lora[_-])(?<![a-z])rank[_-]?[0-9]+")
 
 
 class Format(Struct, frozen=True):
@@ -41,6 +43,7 @@ def load_file(path: str) -> Checkpoint:
         checkpoint = format.load(file)
     except DamagedFileError as error:
         checkpoint = Checkpoint(defects=[damage(path, error)])
+    checkpoint.is_partition |= bool(_RANK_IN_NAME.search("/".join(Path(path).parts[-2:])))
     checkpoint.files.insert(0, StoredFile(file, format.name))
     return checkpoint
 

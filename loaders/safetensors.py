@@ -69,6 +69,7 @@ def recognises(head: bytes) -> bool:
 def load(file: LocalFile) -> Checkpoint:
     entries, data_start = _read_header(file)
     checkpoint = Checkpoint(metadata=_read_metadata(entries.pop(_METADATA_KEY, None)))
+    checkpoint.is_partition = "DCP_SHARDING_INFO" in checkpoint.metadata
     if len(entries) > limits.MAX_TENSORS:
         raise TfdebugError(f"{file.path}: {len(entries):,} tensors, past the limit of {limits.MAX_TENSORS:,}")
     spans: list[_Span] = []

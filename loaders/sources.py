@@ -109,6 +109,13 @@ class Memory:
     def __init__(self, data: Bytes, path: str = "<memory>") -> None:
         self.path = path
         self._data = data
+        self._span = data.ctypes.data, len(data)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Memory) and self._span == other._span
+
+    def __hash__(self) -> int:
+        return hash(self._span)
 
     def open(self) -> Self:
         return self

@@ -7,10 +7,17 @@ from tfdebug.loaders.dtypes import to_float64
 from tfdebug.loaders.tensor import Tensor
 
 
+def share_storage(a: Tensor, b: Tensor) -> bool:
+    """Whether they are two names for the same bytes, as tied weights are in a torch file."""
+    return bool(a.boxes) and a.dtype == b.dtype and a.boxes == b.boxes
+
+
 def same_values(a: Tensor, b: Tensor, workspace: Workspace) -> bool:
     """Stops at the first block that differs. NaN equals NaN, and −0 equals 0."""
     if a.shape != b.shape:
         return False
+    if share_storage(a, b):
+        return True
     for start, stored_a in workspace.reader.blocks(a):
         stored_b = workspace.second_reader.read(b, start, start + len(stored_a))
         if a.dtype == b.dtype and stored_a.tobytes() == stored_b.tobytes():

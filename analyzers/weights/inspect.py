@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec import structs
 
-from tfdebug.analyzers import globs
+from tfdebug.analyzers import checksums, globs
 from tfdebug.analyzers.anatomy import Anatomy
 from tfdebug.analyzers.casts import float_range
 from tfdebug.analyzers.coverage import loses_tensors, source_files, unread_reasons
@@ -14,6 +14,8 @@ from tfdebug.analyzers.lazy_rows import LazyRows
 from tfdebug.analyzers.measure.scan import measure
 from tfdebug.analyzers.measure.tasks import Settings
 from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.report import Skipped
+from tfdebug.analyzers.roles import Role
 from tfdebug.analyzers.weights import tabulate
 from tfdebug.analyzers.weights.detail import look_closely
 from tfdebug.analyzers.weights.model import InspectOptions, Model
@@ -31,6 +33,7 @@ def inspect_weights(source: Weights, options: InspectOptions, gate: Gate, pool: 
     checkpoint = load_checkpoint(source, options.variant)
     anatomy = Anatomy(checkpoint.tensors, checkpoint.components)
     selected = _select(label, checkpoint, anatomy, options)
+    unverified = checksums.verify(checkpoint, pool) if options.verify else []
     measurements = measure(
         anatomy.tensors,
         pool,
@@ -54,7 +57,7 @@ def inspect_weights(source: Weights, options: InspectOptions, gate: Gate, pool: 
         report.detail = look_closely(anatomy.tensors[index], measurements.figures[index], pool.workspace.reader)
 
     unread = [anatomy.tensors[index] for index in selected if not measurements.measured[index]]
-    report.skipped += unread_reasons(unread)
+    report.skipped += [*unread_reasons(unread), *unverified, *_undecoded(model)]
     if options.headers_only:
         gate = structs.replace(gate, policy=structs.replace(gate.policy, allow_incomplete=True))
     gate.judge(report, RULES, model, complete=not unread and not loses_tensors(checkpoint))
@@ -101,6 +104,15 @@ def _cast_losses(model: Model) -> CastLosses | None:
         return None
     cast = model.where(model.would_be_cast)
     return CastLosses(model.options.cast, *(int(model.figures[name][cast].sum()) for name in ("overflow", "flushed")))
+
+
+def _undecoded(model: Model) -> list[Skipped]:
+    codes = len(model.where(model.measurements.measured, Role.QUANTIZED))
+    return (
+        [Skipped("quantized-weights", f"{counted(codes, 'tensor')} of quantized codes were not decoded")]
+        if codes
+        else []
+    )
 
 
 def _headline(report: InspectReport, unread: int, options: InspectOptions) -> str:

@@ -1,7 +1,7 @@
 """What the weight rules look at."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -14,11 +14,18 @@ from tfdebug.analyzers.coverage import HEADERS_ONLY
 from tfdebug.analyzers.kernels.jit import Array
 from tfdebug.analyzers.measure.scan import Measurements
 from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.roles import Role
+from tfdebug.analyzers.robust import median
+from tfdebug.analyzers.roles import LEARNED, Role
 from tfdebug.analyzers.rule import Hit
+from tfdebug.analyzers.weights.condition import Condition, assess
 from tfdebug.analyzers.wording import position
-from tfdebug.loaders.checkpoint import Checkpoint, Flaw
+from tfdebug.loaders.checkpoint import Checkpoint, Component, Flaw
+from tfdebug.loaders.reader import Reader
 from tfdebug.loaders.tensor import Tensor
+from tfdebug.loaders.tokenizer import Tokenizer, tokenizer_or_reason
+
+FEWEST_PEERS = 3
+"""With fewer, one faulty tensor would be the median."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,13 @@ class Model:
     options: InspectOptions
     pool: Pool
     """For going back to the bytes, to confirm or place a suspicion."""
+    _conditions: dict[str, Condition] = field(default_factory=dict)
+    _tokenizers: dict[str, Tokenizer | str] = field(default_factory=dict)
+    _usual_peaks: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def reader(self) -> Reader:
+        return self.pool.workspace.reader
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
@@ -72,11 +86,42 @@ class Model:
     def position(self, index: int, flat_index: int) -> list[int]:
         return position(flat_index, self.tensors[index].shape)
 
+    def peak_position(self, index: int) -> list[int]:
+        figures = self.figures[index]
+        return self.position(index, figures["min_at" if -figures["min"] > figures["max"] else "max_at"])
+
+    def usual_peak(self, index: int) -> float:
+        """The largest magnitude that is ordinary for a tensor's peers and for its model; 0 if it stands alone."""
+        number = int(self.anatomy.group_index[index])
+        if number not in self._usual_peaks:
+            peers = self.peak[self.anatomy.groups[number].members]
+            self._usual_peaks[number] = max(_median_of_enough(peers), self._model_peak)
+        return self._usual_peaks[number]
+
+    @cached_property
+    def _model_peak(self) -> float:
+        return _median_of_enough(self.peak[self.anatomy.having(*LEARNED)])
+
+    def condition(self, component: Component) -> Condition:
+        if component.prefix not in self._conditions:
+            self._conditions[component.prefix] = assess(self.anatomy, self.measurements, component)
+        return self._conditions[component.prefix]
+
+    def tokenizer(self, component: Component) -> Tokenizer | str:
+        """The one beside the weights, or why there is none."""
+        if component.prefix not in self._tokenizers:
+            self._tokenizers[component.prefix] = tokenizer_or_reason(component)
+        return self._tokenizers[component.prefix]
+
     def hit(self, about: int | Sequence[int], message: str, advice: str, **more: Any) -> Hit:
         """A hit on one tensor or several; `more` are the other fields of `Hit`."""
         tensors = [self.tensors[index] for index in ([about] if isinstance(about, int) else about)]
         files = list(dict.fromkeys(tensor.path for tensor in tensors)) if self.checkpoint.files else []
         return Hit(message=message, advice=advice, tensors=[tensor.name for tensor in tensors], files=files, **more)
+
+
+def _median_of_enough(peaks: NDArray[np.float64]) -> float:
+    return median(peaks[peaks > 0]) if np.count_nonzero(peaks > 0) >= FEWEST_PEERS else 0.0
 
 
 def values(model: Model) -> str | None:
@@ -88,6 +133,11 @@ def whole_model(model: Model) -> str | None:
     """For a rule's `needs`."""
     if model.checkpoint.part_of is not None:
         return f"this is one shard; give the folder {model.checkpoint.part_of} to check the whole model"
-    if any(defect.flaw is not Flaw.NO_INDEX for defect in model.checkpoint.defects):
+    if any(defect.flaw not in (Flaw.NO_INDEX, Flaw.CHECKSUM) for defect in model.checkpoint.defects):
         return "the files are damaged or incomplete"
     return None
+
+
+def unpartitioned(model: Model) -> str | None:
+    """For a rule's `needs`."""
+    return "this is one rank's part of a model" if model.checkpoint.is_partition else None

@@ -1,0 +1,50 @@
+"""A LoRA's factors in pairs, and the scale that its config gives each pair."""
+
+import re
+from collections.abc import Iterator
+
+from msgspec import Struct
+
+from tfdebug.analyzers.anatomy import Anatomy
+from tfdebug.analyzers.roles import ADAPTER_FACTORS, Role
+from tfdebug.loaders.checkpoint import Component
+
+_FACTOR_SUFFIX = re.compile(r"[._]lora[._].*", re.IGNORECASE)
+
+
+class Pair(Struct):
+    """The factors that adapt one module, as indices into the model's tensors. Either may be absent."""
+
+    module: str
+    a: int | None = None
+    b: int | None = None
+
+
+def find_pairs(anatomy: Anatomy, component: Component) -> list[Pair]:
+    pairs: dict[str, Pair] = {}
+    for group in anatomy.groups_in(component):
+        for index in group.members if group.role in ADAPTER_FACTORS else ():
+            module = _FACTOR_SUFFIX.sub("", anatomy.tensors[index].name)
+            setattr(pairs.setdefault(module, Pair(module)), "a" if group.role is Role.ADAPTER_A else "b", index)
+    return list(pairs.values())
+
+
+def ranks_of(anatomy: Anatomy, pair: Pair) -> Iterator[int]:
+    """The rank by each factor. An embedding's factors are stored the other way round."""
+    for index, axis in ((pair.a, 0), (pair.b, 1)):
+        if index is not None and len(shape := anatomy.tensors[index].shape) > 1:
+            yield shape[1 - axis if "lora_embedding" in anatomy.tensors[index].name else axis]
+
+
+def setting_for(component: Component, module: str, key: str, pattern_key: str) -> float | None:
+    """PEFT's `r` or `lora_alpha` for one module, after its `rank_pattern` or `alpha_pattern`."""
+    overrides = component.config.get(pattern_key)
+    value = component.config.get(key)
+    if isinstance(overrides, dict):
+        value = next((v for ending, v in overrides.items() if names_module(ending, module)), value)
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
+
+
+def names_module(ending: object, module: str) -> bool:
+    """PEFT matches the end of a module's name. Its patterns are regular expressions, which a file may not run here."""
+    return f".{module}".endswith(f".{str(ending).removeprefix('^')}")

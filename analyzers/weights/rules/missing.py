@@ -1,0 +1,159 @@
+"""The rule on tensors that should be there and are not."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from tfdebug.analyzers.model_config import Depth, ModelConfig
+from tfdebug.analyzers.roles import ADAPTER_FACTORS, MATRICES, Role
+from tfdebug.analyzers.rule import Hit, rule
+from tfdebug.analyzers.weights.gaps import Level, find_gaps, is_periodic, levels_of
+from tfdebug.analyzers.weights.model import Model, unpartitioned, whole_model
+from tfdebug.analyzers.weights.rules.adapters import unsaved_modules
+from tfdebug.analyzers.wording import counted, listed, ranges
+from tfdebug.loaders.checkpoint import Component
+
+_DROPPED = (
+    "A lenient load would leave this random. A save can drop views of one flat buffer as if they were tied: "
+    "save a gathered, cloned state dict."
+)
+_MOST_NAMED = 10_000
+
+
+@rule("error", "warning", needs=[whole_model, unpartitioned])
+def missing_tensor(model: Model) -> Iterator[Hit]:
+    """The config calls for tensors that are absent (an error), or a block lacks what its siblings have (a warning).
+
+    The config gives the number of blocks and experts, the size of the feed-forward layers, whether the head is tied,
+    and an adapter's `modules_to_save`. Among siblings, a block that has other tensors instead (a hybrid stack) is
+    fine, and so are modules that are left out at the ends of a stack or at a steady beat.
+
+    Remedy: save a gathered, cloned state dict, or recover the tensors from a full checkpoint.
+    """
+    for component in model.anatomy.components:
+        if component.is_adapter:
+            yield from unsaved_modules(model, component)
+        elif not any(group.role in ADAPTER_FACTORS for group in model.anatomy.groups_in(component)):
+            config, levels = ModelConfig(component.config), levels_of(model.anatomy, component)
+            demanded = [*_blocks(model, component, levels), *_experts(config, levels), *_vocabulary(model, component)]
+            yield from demanded or _feed_forward(model, component)
+            yield from _among_siblings(levels, has_depth=any(config.depths))
+
+
+def _stacks(levels: list[Level]) -> list[Level]:
+    return [level for level in levels if level.prefix.count("*") == 1 and level.is_composite]
+
+
+def _absent_units(level: Level, units: list[tuple[int, ...]], message: str, *, demanded: bool) -> Hit:
+    names = [
+        level.name_of(unit, part) for unit in units[: _MOST_NAMED // len(level.groups) + 1] for part in level.groups
+    ]
+    return Hit(message=message, advice=_DROPPED, tensors=names, severity="error" if demanded else "warning")
+
+
+def _blocks(model: Model, component: Component, levels: list[Level]) -> Iterator[Hit]:
+    stacks, depths = _stacks(levels), list(ModelConfig(component.config).depths)
+    if depths and model.anatomy.vocabulary_of(component) and not any(level.has_matrices for level in levels):
+        message = f"The config's {depths[0].key} is {depths[0].blocks}, and no block holds a matrix."
+        yield Hit(message=message, advice=_DROPPED)
+        return
+    short = {level.prefix: (level, depth) for depth in depths if (level := _short_stack(model, stacks, depth))}
+    for level, depth in short.values():
+        absent = [block for block in range(min(depth.blocks, _MOST_NAMED)) if (block,) not in level.contents]
+        message = f"The config's {depth.key} is {depth.blocks}, and {level.prefix} lacks {_blocks_named(absent)}."
+        yield _absent_units(level, [(block,) for block in absent], message, demanded=True)
+    for level in stacks:
+        present = sorted(block for (block,) in level.contents)
+        alike = level.is_uniform and all(len(parts) == len(level.groups) for parts in level.contents.values())
+        if level.prefix not in short and alike and level.has_matrices and present[-1] - present[0] < 1.5 * len(present):
+            absent = sorted(set(range(present[0], present[-1])) - set(present))
+            if absent and not is_periodic(absent):
+                message = f"{level.prefix} runs from {present[0]} to {present[-1]}, and lacks {_blocks_named(absent)}."
+                yield _absent_units(level, [(block,) for block in absent], message, demanded=False)
+
+
+def _blocks_named(blocks: list[int]) -> str:
+    return f"block{'s' * (len(blocks) > 1)} {ranges(blocks)}"
+
+
+def _short_stack(model: Model, stacks: list[Level], depth: Depth) -> Level | None:
+    """The stack that a depth in the config is about, if it has too few blocks."""
+    candidates = [level for level in stacks if depth.hint in level.prefix.lower() and level.has_matrices]
+    if depth.width is not None:
+        candidates = [level for level in candidates if depth.width in model.anatomy.sizes_in(level.groups.values())]
+    else:
+        candidates = [level for level in candidates if level.is_uniform]
+    if not candidates or any(len(level.contents) == depth.blocks for level in candidates):
+        return None
+    largest = max(candidates, key=lambda level: sum(model.tensors[g.members[0]].count for g in level.groups.values()))
+    return largest if len(largest.contents) < depth.blocks else None
+
+
+def _experts(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
+    for level in levels:
+        if level.prefix.count("*") != 2 or "expert" not in level.prefix.rsplit("*", 2)[1] or "shared" in level.prefix:
+            continue
+        held: dict[int, set[int]] = defaultdict(set)
+        for block, expert in level.contents:
+            held[block].add(expert)
+        wanted = config.experts or max(max(experts) for experts in held.values()) + 1
+        if not config.experts and 2 * sum(len(experts) == wanted for experts in held.values()) <= len(held):
+            continue
+        if short := sorted(block for block, experts in held.items() if len(experts) < wanted):
+            absent = [(b, e) for b in short[:100] for e in range(min(wanted, _MOST_NAMED)) if e not in held[b]]
+            source = "The config gives" if config.experts else "Most blocks have"
+            message = f"{source} {wanted:,} experts, and {level.prefix} has {len(held[short[0]]):,} in {_blocks_named(short)}."
+            hit = _absent_units(level, list(absent), message, demanded=bool(config.experts))
+            hit.advice = "Ranks may have saved experts under the same local numbers. Return to an earlier checkpoint."
+            yield hit
+
+
+def _vocabulary(model: Model, component: Component) -> Iterator[Hit]:
+    anatomy, config = model.anatomy, ModelConfig(component.config)
+    if not config.is_text_model:
+        return
+    tables = anatomy.vocabulary_of(component)
+    groups = list(anatomy.groups_in(component))
+    others = [group for group in groups if group.members[0] not in tables]
+    sized = [
+        g for g in others if g.role in (*MATRICES, Role.QUANTIZED) and anatomy.sizes_in([g]) & config.vocabulary_sizes
+    ]
+    has_head = bool(sized) or any(group.role is Role.HEAD or "lm_head" in group.pattern for group in others)
+    if not tables and (not has_head or (config.ties_embeddings is False and all(g.role is Role.HEAD for g in sized))):
+        yield Hit(
+            message=f"The config gives a vocabulary of {max(config.vocabulary_sizes):,}, and no tensor embeds it.",
+            advice=_DROPPED,
+        )
+    elif tables and not has_head and config.ties_embeddings is False and config.has_vocabulary_head:
+        yield Hit(
+            message="The config says that the head is not tied to the embedding, and no head is stored.",
+            advice="If they were tied in training, set tie_word_embeddings to true. Otherwise the head is lost.",
+            tensors=[f"{component.prefix}lm_head.weight"],
+        )
+
+
+def _feed_forward(model: Model, component: Component) -> Iterator[Hit]:
+    """What every block lacks, no sibling can show."""
+    config, groups = ModelConfig(component.config), list(model.anatomy.groups_in(component))
+    size = config.feed_forward_size
+    if size and config.is_text_model and not any(group.role is Role.QUANTIZED for group in groups):
+        sizes = model.anatomy.sizes_in(groups)
+        if config.widths & sizes and max(model.anatomy.sizes_in(g for g in groups if g.stack), default=0) <= max(
+            config.widths
+        ):
+            yield Hit(
+                message=f"The config's feed-forward size is {size:,}, and no block has such a layer.", advice=_DROPPED
+            )
+
+
+def _among_siblings(levels: list[Level], *, has_depth: bool) -> Iterator[Hit]:
+    for level in levels:
+        for gap in find_gaps(level):
+            names = [level.name_of(gap.unit, part) for part in gap.parts]
+            yield Hit(
+                message=f"{listed(names, most=2)} {'is' if len(names) == 1 else 'are'} absent, although "
+                f"{counted(gap.siblings, 'sibling')} of {level.name_of(gap.unit)} have the like.",
+                advice=_DROPPED,
+                tensors=names,
+                severity="error" if gap.has_no_matrix and has_depth else "warning",
+                plural="tensors are absent that sibling blocks have",
+            )

@@ -1,0 +1,120 @@
+"""Rules on zeros where weights should be."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import numpy as np
+
+from tfdebug.analyzers.anatomy import Group
+from tfdebug.analyzers.measure.tasks import row_width
+from tfdebug.analyzers.roles import MATRICES, Role, sibling
+from tfdebug.analyzers.rule import Hit, rule
+from tfdebug.analyzers.weights.condition import SPARSE
+from tfdebug.analyzers.weights.model import Model, values
+from tfdebug.analyzers.wording import byte_size, counted
+
+_REPLACE = "Check the file with --verify or against its source, and fetch or save it again."
+
+_FEW_ROWS = 16
+"""A table this short (token types, a mask token) is often never trained."""
+
+_NEARLY_ALL = 0.97
+
+
+@rule("error", "info", needs=[values])
+def zero_tensor(model: Model) -> Iterator[Hit]:
+    """A weight is all zeros.
+
+    A corrupt download of the right length looks like this, and so does a parameter that was never gathered or
+    loaded. Biases and short tables may be zero. A layer whose peers are all zero too gets only a note if the model is
+    freshly initialised or pruned, or if its bias is zero as well: that is how output layers and ControlNet's
+    convolutions start.
+
+    Remedy: fetch or save the file again.
+    """
+    figures = model.figures
+    is_zero = (figures["count"] > 1) & (figures["zeros"] == figures["count"])
+    matrices = model.where(figures["count"] > 1, *MATRICES)
+    mostly_wiped = 2 * np.count_nonzero(is_zero[matrices]) > len(matrices)
+    suspects = model.where(is_zero, *MATRICES, Role.NORM_GAIN, Role.ADAPTER_A, Role.RUNNING_VARIANCE)
+    for group, members in model.anatomy.by_group(suspects):
+        peers = [index for index in group.members if model.measurements.measured[index] and not is_zero[index]]
+        for index in members:
+            tensor = model.tensors[index]
+            if group.role is Role.EMBEDDING and tensor.count < _FEW_ROWS * tensor.shape[-1]:
+                continue
+            if not mostly_wiped and _zero_by_design(model, group, index, peers):
+                advice = "That is normal at step 0. After training, check that gradients reach it."
+                message = f"{tensor.name} is all zeros, apparently by design."
+                yield model.hit(index, message, advice, severity="info", plural="tensors start at zero")
+            else:
+                contrast = f", unlike {counted(len(peers), 'peer')}" if peers else ""
+                message = f"{tensor.name} is zero in all {tensor.count:,} values{contrast}."
+                advice = f"The file is corrupt, or the weight was never gathered or loaded. {_REPLACE}"
+                yield model.hit(index, message, advice, plural="tensors are all zeros")
+
+
+def _zero_by_design(model: Model, group: Group, index: int, live_peers: list[int]) -> bool:
+    condition, figures = model.condition(group.component), model.figures
+    if index in model.anatomy.token_tables or group.role is Role.RUNNING_VARIANCE:
+        return False
+    if group.role is Role.NORM_GAIN:
+        all_at_init = len(condition.gains_at_init) == len(condition.gains)
+        return condition.is_fresh or (not live_peers and (len(group.members) > 1 or all_at_init))
+    if condition.is_pruned and np.all(figures["zeros"][live_peers] >= _NEARLY_ALL * figures["count"][live_peers]):
+        return True
+    bias = model.anatomy.index_of.get(sibling(model.tensors[index].name, "bias"))
+    zero_bias = bias is not None and 0 < figures["zeros"][bias] == figures["count"][bias]
+    return not live_peers and (condition.is_fresh or zero_bias)
+
+
+@rule("warning", needs=[values], unless=["non-finite"])
+def zero_run(
+    model: Model,
+    *,
+    kib: Annotated[float, "The shortest run, in KiB. Good dense matrices have runs of a few bytes."] = 16,
+) -> Iterator[Hit]:
+    """A long stretch of a matrix is zero bytes.
+
+    An interrupted or corrupt write leaves holes that begin and end anywhere. Pruning is told apart: it leaves zeros
+    all over a matrix, or removes whole rows from several. So are padding rows in an embedding. Runs under 2,048
+    elements are not tracked.
+
+    Remedy: fetch or save the file again.
+    """
+    figures = model.figures
+    for index in model.where((figures["zero_run"] > 0) & (figures["zeros"] < figures["count"]), *MATRICES):
+        tensor, start, length = (
+            model.tensors[index],
+            int(figures["zero_run_at"][index]),
+            int(figures["zero_run"][index]),
+        )
+        size = length * tensor.dtype.bits // 8
+        if size >= kib * 1024 and not _is_pruning_or_padding(model, index, start, length):
+            first, last = model.position(index, start), model.position(index, start + length - 1)
+            yield model.hit(
+                index,
+                f"{tensor.name} has {length:,} zeros in a row ({byte_size(size)}), from {first} to {last}.",
+                f"This looks like a hole left by an interrupted or corrupt write. {_REPLACE}",
+                evidence={"elements": length, "bytes": size, "first_index": first, "last_index": last},
+                plural="tensors have long runs of zeros",
+            )
+
+
+def _is_pruning_or_padding(model: Model, index: int, start: int, length: int) -> bool:
+    figures, group = model.figures[index], model.anatomy.group_of(index)
+    elsewhere = figures["zeros"] - length
+    if elsewhere >= SPARSE * (figures["count"] - length) and elsewhere > 3 * length:
+        return True
+    if model.condition(group.component).is_pruned and elsewhere >= SPARSE * (figures["count"] - length):
+        return True
+    width = row_width(model.tensors[index].shape)
+    if not width or start % width or length % width:
+        return False
+    if group.role is not Role.MATRIX or figures["rows"]["dead"] > length // width:
+        return True
+    thinned = model.where(model.figures["rows"]["dead"] + model.figures["columns"]["dead"] > 0, Role.MATRIX)
+    block = model.anatomy.numbers[index]
+    return any(
+        i != index and (model.anatomy.group_of(i) is group or model.anatomy.numbers[i] == block) for i in thinned
+    )
