@@ -15,7 +15,7 @@ install: $(INSTALLED) ## Set up .venv with tfdebug and the pinned development to
 demo: install ## Inspect a small checkpoint that has a real fault
 	@$(BIN)/tfdebug inspect fixtures/demo; test $$? -eq 1
 
-test: install ## Run the tests
+test: install .venv/.test-ready ## Run the tests
 	$(BIN)/pytest -n auto
 
 lint: install ## Check style, types and the direction of imports
@@ -41,6 +41,10 @@ bench: install .venv-bench/.ready ## Time tfdebug against a torch loop and a pla
 .venv/.ready: requirements-dev.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -r requirements-dev.txt
+	@touch $@
+
+.venv/.test-ready: requirements-test.txt .venv/.ready
+	$(BIN)/pip install --quiet -r requirements-test.txt
 	@touch $@
 
 $(INSTALLED): .venv/.ready pyproject.toml

@@ -4,15 +4,12 @@ from collections import Counter
 from collections.abc import Iterable
 
 from tfdebug.analyzers.gate import valid_text
-from tfdebug.analyzers.report import Skipped, SourceFile
+from tfdebug.analyzers.report import UNREAD, Skipped, SourceFile
 from tfdebug.analyzers.wording import counted
 from tfdebug.loaders.checkpoint import Checkpoint, Flaw
 from tfdebug.loaders.tensor import Tensor
 
 HEADERS_ONLY = "only headers were read"
-
-UNREAD = "values"
-"""The `check` under which a report lists the tensors that went unread."""
 
 
 def source_files(checkpoint: Checkpoint) -> list[SourceFile]:
@@ -21,17 +18,19 @@ def source_files(checkpoint: Checkpoint) -> list[SourceFile]:
 
 def loses_tensors(checkpoint: Checkpoint) -> bool:
     """Whether a damaged or missing file may hold tensors that were never even listed."""
-    listed = {tensor.path for tensor in checkpoint.tensors}
-    return any(
-        defect.flaw not in (Flaw.NO_INDEX, Flaw.STALE_INDEX) and not listed.issuperset(defect.paths)
-        for defect in checkpoint.defects
-    )
+    defects = [defect for defect in checkpoint.defects if defect.flaw not in (Flaw.NO_INDEX, Flaw.STALE_INDEX)]
+    if not defects:
+        return False
+    paths, names = {tensor.path for tensor in checkpoint.tensors}, {tensor.name for tensor in checkpoint.tensors}
+    return not all(paths.issuperset(defect.paths) and names.issuperset(defect.tensors) for defect in defects)
 
 
 def why_unread(tensor: Tensor) -> str:
     return tensor.unreadable or HEADERS_ONLY
 
 
-def unread_reasons(tensors: Iterable[Tensor]) -> list[Skipped]:
+def unread_reasons(checkpoint: Checkpoint, tensors: Iterable[Tensor]) -> list[Skipped]:
     unread = Counter(map(why_unread, tensors))
-    return [Skipped(UNREAD, f"{counted(count, 'tensor')} not read: {reason}") for reason, count in unread.items()]
+    reasons = [valid_text(defect.detail) for defect in checkpoint.defects if defect.flaw is Flaw.UNREADABLE]
+    reasons += [f"{counted(count, 'tensor')} not read: {reason}" for reason, count in unread.items()]
+    return [Skipped(UNREAD, reason) for reason in reasons]

@@ -44,8 +44,8 @@ def damaged_file(opened: Opened) -> Iterator[Hit]:
     """A file is cut short, is not what its name says, or contradicts itself.
 
     This covers an empty or truncated file, a Git LFS pointer or a web page in a checkpoint's place, and a header
-    whose sizes or offsets are impossible; with `--verify`, a wrong checksum too. Loaders fail on these with errors that name no file. The tensors that are
-    still whole, and the other shards, are checked as usual.
+    whose sizes or offsets are impossible; with `--verify`, a wrong checksum too. Loaders fail on these with errors
+    that name no file. The tensors that are still whole, and the other shards, are checked as usual.
 
     Remedy: fetch or save that one file again.
     """

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import Protocol, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -22,7 +22,9 @@ MAX_DEFAULT_THREADS = 32
 """More threads than this wait on memory, and their buffers would break the memory bound."""
 
 _TASKS_AHEAD = 4  # for each thread; bounds the results that wait for a slow predecessor
-_LARGEST_BLOCK_BYTES = 2**21
+_MOST_WAITING_BYTES = 2**26
+_LARGEST_BLOCK_BYTES = 2**20
+_ALL_GATHERED_BYTES = 2**24  # shared among the threads
 
 Progress = Callable[[int, int], None]
 """Told the bytes read so far, and the bytes planned so far."""
@@ -31,9 +33,11 @@ Progress = Callable[[int, int], None]
 class Workspace:
     """What one thread reuses from task to task."""
 
-    def __init__(self, block_bytes: int) -> None:
-        self.reader = Reader(block_bytes)
-        self.second_reader = Reader(block_bytes)
+    def __init__(self, threads: int) -> None:
+        # Each call into a kernel takes the GIL for a moment, so many threads need fewer, larger calls.
+        plain = CACHED_BLOCK_BYTES if threads <= 4 else _LARGEST_BLOCK_BYTES
+        gathered = max(_ALL_GATHERED_BYTES >> max(threads - 1, 1).bit_length(), plain)
+        self.reader, self.second_reader = Reader(plain, gathered), Reader(plain, gathered)
 
     @cached_property
     def scratch(self) -> Array:
@@ -58,8 +62,6 @@ class Pool:
         if threads is not None and threads < 1:
             raise TfdebugError(f"threads must be at least 1, not {threads}")
         self._threads = threads or min(_usable_cores(), MAX_DEFAULT_THREADS)
-        # Each call into a kernel takes the GIL for a moment, so many threads need fewer, larger calls.
-        self._block_bytes = CACHED_BLOCK_BYTES if self._threads <= 4 else _LARGEST_BLOCK_BYTES
         self._progress = progress
         self._done_bytes = self._planned_bytes = 0
         self._executor = ThreadPoolExecutor(self._threads)
@@ -80,18 +82,22 @@ class Pool:
         """The calling thread's."""
         thread = threading.get_ident()
         if thread not in self._workspaces:
-            self._workspaces[thread] = Workspace(self._block_bytes)
+            self._workspaces[thread] = Workspace(self._threads)
         return self._workspaces[thread]
 
     def expect(self, nbytes: int) -> None:
         """Adds to the total that progress is shown against."""
         self._planned_bytes += nbytes
 
-    def map(self, tasks: Iterable[Task[R]]) -> Iterator[R]:
-        pending: deque[tuple[Future[R], int]] = deque()
+    def map(self, tasks: Iterable[Task[R]], result_bytes: Callable[[Any], int] = lambda _: 0) -> Iterator[R]:
+        """`result_bytes` gives the size of a task's result, where that can be large."""
+        pending: deque[tuple[Future[R], Task[R]]] = deque()
+        held = 0
         for task in tasks:
-            pending.append((self._executor.submit(self._run, task), task.nbytes))
-            if len(pending) >= self._threads * _TASKS_AHEAD:
+            pending.append((self._executor.submit(self._run, task), task))
+            held += result_bytes(task)
+            while len(pending) >= self._threads * _TASKS_AHEAD or (held > _MOST_WAITING_BYTES and len(pending) > 1):
+                held -= result_bytes(pending[0][1])
                 yield self._collect(*pending.popleft())
         while pending:
             yield self._collect(*pending.popleft())
@@ -99,9 +105,9 @@ class Pool:
     def _run(self, task: Task[R]) -> R:
         return task.run(self.workspace)
 
-    def _collect(self, future: Future[R], nbytes: int) -> R:
+    def _collect(self, future: Future[R], task: Task[R]) -> R:
         result = future.result()
-        self._done_bytes += nbytes
+        self._done_bytes += task.nbytes
         if self._progress:
             self._progress(self._done_bytes, max(self._planned_bytes, self._done_bytes))
         return result

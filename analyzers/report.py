@@ -13,6 +13,9 @@ SEVERITY_RANK: dict[str, int] = {"info": 0, "warning": 1, "error": 2}
 Verdict = Literal["pass", "warn", "incomplete", "fail"]
 FailOn = Literal["error", "warning", "never"]
 
+UNREAD = "values"
+"""The `check` under which a report lists the tensors that went unread."""
+
 
 class Finding(Struct, kw_only=True):
     """One cause, with all the tensors that show it."""

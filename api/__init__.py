@@ -10,6 +10,7 @@ from tfdebug.analyzers.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from tfdebug._functions import inspect, load_report
+    from tfdebug._weight_analyzer import WeightAnalyzer
     from tfdebug.analyzers.report import Finding, Report
     from tfdebug.analyzers.weights.records import InspectReport
     from tfdebug.loaders.errors import TfdebugError
@@ -19,6 +20,7 @@ __all__ = [
     "InspectReport",
     "Report",
     "TfdebugError",
+    "WeightAnalyzer",
     "__version__",
     "inspect",
     "load_report",
@@ -26,6 +28,7 @@ __all__ = [
 
 _HOMES = {
     "_functions": ("inspect", "load_report"),
+    "_weight_analyzer": ("WeightAnalyzer",),
     "analyzers.report": ("Finding", "Report"),
     "analyzers.weights.records": ("InspectReport",),
     "loaders.errors": ("TfdebugError",),

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tfdebug import __version__
-from tfdebug.cli.commands import inspect, report, rules
+from tfdebug.cli.commands import inspect, report, rules, schema
 from tfdebug.cli.options import with_option_groups
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
 
 _PANELS = {
     "Diagnose": (inspect.inspect,),
-    "Reports and rules": (report.report, rules.rules),
+    "Reports and rules": (report.report, rules.rules, schema.schema),
 }
 for panel, commands in _PANELS.items():
     for command in commands:

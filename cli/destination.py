@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import TextIO
 
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.folders import split_name
 from tfdebug.loaders.sidecars import SIDECAR_NAMES
 
 
@@ -60,6 +61,8 @@ def refuse_to_overwrite(path: str | None, inputs: Iterable[str]) -> None:
     if path is None or not os.path.isfile(path):
         return
     name = os.path.basename(path)
+    if split_name(name):
+        raise TfdebugError(f"{path}: is named like a checkpoint, so the report will not replace it")
     for each in inputs:
         for candidate in (each, *([os.path.join(os.path.dirname(each), name)] if name in SIDECAR_NAMES else [])):
             with suppress(OSError):

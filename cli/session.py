@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from tfdebug.analyzers.gate import Gate, valid_text
 from tfdebug.analyzers.policy import GateOptions, build_gate
 from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.report import Report
+from tfdebug.analyzers.report import UNREAD, Report
 from tfdebug.cli.options import Gating, Listing, Output
 from tfdebug.cli.progress import Progress
 from tfdebug.cli.publish import publish
@@ -52,4 +52,4 @@ def analyse_each(
 
 
 def _why_incomplete(report: Report) -> str:
-    return report.skipped[0].reason if report.skipped else "a file could not be read"
+    return next((each.reason for each in report.skipped if each.check == UNREAD), "a file could not be read")

@@ -22,6 +22,8 @@ class Flaw(Enum):
     """The index is wrong, although the shards may be sound."""
     BAD_SHARD_NAME = auto()
     NO_INDEX = auto()
+    UNREADABLE = auto()
+    """One file of several could not be opened, though it may be sound."""
 
 
 class Defect(Struct, frozen=True):

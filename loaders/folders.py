@@ -23,6 +23,8 @@ class WeightSet(Struct):
     index: str | None = None
     files: list[str] = field(default_factory=list)
     sharded: bool = False
+    total: int = 0
+    """How many shards their names say there are."""
 
     @property
     def label(self) -> str:
@@ -32,9 +34,9 @@ class WeightSet(Struct):
         return word in (self.variant, self.label, ".".join(filter(None, (self.stem, self.variant))))
 
     @property
-    def preference(self) -> tuple[bool, int, int, bool, bool]:
+    def preference(self) -> tuple[int, ...]:
         stem_rank = KNOWN_STEMS.index(self.stem) if self.stem in KNOWN_STEMS else len(KNOWN_STEMS)
-        return bool(self.variant), stem_rank, SUFFIXES.index(self.suffix), self.sharded, self.index is None
+        return bool(self.variant), stem_rank, SUFFIXES.index(self.suffix), self.sharded, self.total - len(self.files)
 
 
 def split_name(name: str) -> WeightSet | None:
@@ -44,11 +46,14 @@ def split_name(name: str) -> WeightSet | None:
     suffix = next((suffix for suffix in SUFFIXES if weights.lower().endswith(suffix)), None)
     if suffix is None or name.startswith("."):
         return None
-    base, shard_numbers = SHARD_NUMBER.subn("", weights[: -len(suffix)])
+    base, numbered = SHARD_NUMBER.sub("", weights[: -len(suffix)]), SHARD_NUMBER.search(weights)
     stem, _, variant = base.partition(".")
     if stem not in KNOWN_STEMS:
         stem, variant = base, ""
-    return WeightSet(stem, (index and index["variant"]) or variant, suffix, sharded=bool(index or shard_numbers))
+    total = int(numbered["total"]) if numbered else 0
+    return WeightSet(
+        stem, (index and index["variant"]) or variant, suffix, sharded=bool(index or numbered), total=total
+    )
 
 
 def list_folder(folder: str) -> list[str]:
@@ -61,14 +66,14 @@ def list_folder(folder: str) -> list[str]:
 def find_weight_sets(folder: str) -> list[WeightSet]:
     """Best first. Links are not resolved, since the Hugging Face cache links each file to a nameless blob."""
     sets: dict[tuple[object, ...], WeightSet] = {}
-    for name in list_folder(folder):
+    for name in sorted(list_folder(folder), key=lambda name: not INDEX_NAME.fullmatch(name)):
         path = os.path.join(folder, name)
         if (found := split_name(name)) and not os.path.isdir(path):
-            found = sets.setdefault((found.stem, found.variant, found.suffix, found.sharded), found)
+            key = (found.stem, found.variant, found.suffix, found.sharded)
             if INDEX_NAME.fullmatch(name):
-                found.index = path
-            else:
-                found.files.append(path)
+                sets.setdefault(key, found).index = path
+            else:  # without an index, shards that give different totals come from different saves
+                (sets.get(key) or sets.setdefault((*key, found.total), found)).files.append(path)
     return sorted(sets.values(), key=lambda found: found.preference)
 
 

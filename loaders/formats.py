@@ -12,7 +12,7 @@ from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Fla
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.sources import LocalFile, read_bytes
 
-_HEAD_BYTES = 1024
+HEAD_BYTES = 1024
 _RANK_IN_NAME = re.compile(r"(?<!lora[_-])(?<![a-z])rank[_-]?[0-9]+")
 
 
@@ -32,14 +32,14 @@ SUFFIXES = tuple(suffix for format in FORMATS for suffix in format.suffixes)
 
 def load_file(path: str) -> Checkpoint:
     file = LocalFile.at(path)
-    head = read_bytes(file, 0, min(file.size, _HEAD_BYTES))
+    head = read_bytes(file, 0, min(file.size, HEAD_BYTES))
     recognised = next((format for format in FORMATS if format.recognises(head)), None)
     format = recognised or next((format for format in FORMATS if path.lower().endswith(format.suffixes)), None)
     if format is None:
         raise TfdebugError(f"{path}: not a format that tfdebug reads ({', '.join(f.name for f in FORMATS)})")
     try:
         if not recognised:
-            _refuse_stand_in(head)
+            refuse_stand_in(head)
         checkpoint = format.load(file)
     except DamagedFileError as error:
         checkpoint = Checkpoint(defects=[damage(path, error)])
@@ -49,11 +49,11 @@ def load_file(path: str) -> Checkpoint:
 
 
 def damage(path: str, error: DamagedFileError) -> Defect:
-    state = {Flaw.TRUNCATED: "is truncated", Flaw.MALFORMED: "is damaged"}.get(error.flaw, "holds no weights")
+    state = {Flaw.TRUNCATED: "is truncated", Flaw.MALFORMED: "is damaged"}.get(error.flaw, "is a stand-in")
     return Defect(error.flaw, (path,), f"{os.path.basename(path)} {state}: {error}")
 
 
-def _refuse_stand_in(head: bytes) -> None:
+def refuse_stand_in(head: bytes, *, expects_text: bool = False) -> None:
     """Names what a failed download or save commonly leaves in a checkpoint's place."""
     if not head:
         raise DamagedFileError("it is empty (0 bytes)", Flaw.TRUNCATED)
@@ -64,7 +64,7 @@ def _refuse_stand_in(head: bytes) -> None:
         )
     if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|error)", head, re.IGNORECASE):
         raise DamagedFileError("it is an HTML or XML page, as a server sends with an error", Flaw.WEB_PAGE)
-    if re.match(rb"[\t\n\r -~]{9,}\Z", head):
+    if not expects_text and re.match(rb"[\t\n\r -~]{9,}\Z", head):
         raise DamagedFileError(f"it is text, starting {head[:60].decode()!r}", Flaw.WEB_PAGE)
     if not any(head):
         raise DamagedFileError("it starts with zeros, like a file that was allocated and never written")

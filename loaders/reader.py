@@ -25,8 +25,9 @@ _FREE_GAP_BYTES = 2**13  # reading over a gap this small costs less than another
 class Reader:
     """One thread's open streams and reusable buffer."""
 
-    def __init__(self, block_bytes: int = CACHED_BLOCK_BYTES) -> None:
+    def __init__(self, block_bytes: int = CACHED_BLOCK_BYTES, gathered_bytes: int = GATHERED_BLOCK_BYTES) -> None:
         self.block_bytes = block_bytes
+        self._gathered_bytes = gathered_bytes
         self._streams: dict[Source, Stream] = {}
         self._buffer = np.empty(0, np.uint8)
 
@@ -42,7 +43,7 @@ class Reader:
 
     def block_count(self, tensor: Tensor) -> int:
         """How many elements of this tensor to read at a time: a power of two."""
-        return (self.block_bytes if tensor.plain_box else GATHERED_BLOCK_BYTES) // tensor.dtype.itemsize
+        return (self.block_bytes if tensor.plain_box else self._gathered_bytes) // tensor.dtype.itemsize
 
     def read(self, tensor: Tensor, start: int, stop: int) -> NDArray[Any]:
         """Elements `start` to `stop` of the flattened tensor, valid until this reader's next read."""
@@ -60,9 +61,13 @@ class Reader:
     def values(self, tensor: Tensor, start: int, stop: int) -> NDArray[np.float64]:
         return to_float64(self.read(tensor, start, stop), tensor.dtype)
 
-    def value_blocks(self, tensor: Tensor) -> Iterator[tuple[int, NDArray[np.float64]]]:
-        for start, stored in self.blocks(tensor):
-            yield start, to_float64(stored, tensor.dtype)
+    def value_blocks(
+        self, tensor: Tensor, start: int = 0, stop: int | None = None
+    ) -> Iterator[tuple[int, NDArray[np.float64]]]:
+        step = self.block_bytes // 8
+        for at, stored in self.blocks(tensor, start, stop):
+            for within in range(0, len(stored), step):
+                yield at + within, to_float64(stored[within : within + step], tensor.dtype)
 
     def read_together(self, tensors: Sequence[Tensor]) -> NDArray[Any]:
         """Whole tensors of one dtype, end to end. Neighbours in a file share a read."""

@@ -40,6 +40,8 @@ _DTYPES = {
     }.items()
 }
 _LONGEST_ENTRY_BYTES = 2**16  # checked before decoding, so that a shape of millions of numbers takes no memory
+_MOST_OTHER_KEYS = 500_000
+_MOST_INVALID_ENTRIES = 1000
 
 
 class _Entry(Struct, gc=False):
@@ -70,18 +72,19 @@ def load(file: LocalFile) -> Checkpoint:
     entries, data_start = _read_header(file)
     checkpoint = Checkpoint(metadata=_read_metadata(entries.pop(_METADATA_KEY, None)))
     checkpoint.is_partition = "DCP_SHARDING_INFO" in checkpoint.metadata
-    if len(entries) > limits.MAX_TENSORS:
-        raise TfdebugError(f"{file.path}: {len(entries):,} tensors, past the limit of {limits.MAX_TENSORS:,}")
     spans: list[_Span] = []
     invalid: dict[str, str] = {}
     for name, raw in entries.items():
         try:
             tensor, span = _describe(name, raw, file, data_start)
             spans.append(span)
+            checkpoint.tensors.append(tensor)
         except _BadEntryError as error:
             invalid[name] = str(error)
-            tensor = Tensor(name, unknown_dtype("invalid"), (), (), file.path)
-        checkpoint.tensors.append(tensor)
+            if len(invalid) > _MOST_INVALID_ENTRIES:
+                raise DamagedFileError(
+                    f"in its header, {name} {error}, like {_MOST_INVALID_ENTRIES:,} before it"
+                ) from error
 
     spans.sort()
     unreadable: dict[str, str] = {}
@@ -113,9 +116,12 @@ def _read_header(file: LocalFile) -> tuple[dict[str, Raw], int]:
             Flaw.TRUNCATED,
         )
     header = read_bytes(file, _LENGTH_BYTES, length)
-    # Each entry holds at least two colons, its own included; counting them bounds the memory that decoding takes.
-    if header.count(b'":') > 5 * limits.MAX_TENSORS:
-        raise TfdebugError(f"{file.path}: the header lists more than the limit of {limits.MAX_TENSORS:,} tensors")
+    # Counting keys first bounds the memory that decoding them takes. Escaped ones lie within the metadata's strings.
+    entries, keys = header.count(b'"data_offsets"'), header.count(b":") - header.count(b'\\":')
+    if entries > limits.MAX_TENSORS:
+        raise TfdebugError(f"{file.path}: {entries:,} tensors, past the limit of {limits.MAX_TENSORS:,}")
+    if keys > 6 * entries + _MOST_OTHER_KEYS:
+        raise DamagedFileError(f"its header has about {keys:,} keys, and describes {entries:,} tensors")
     try:
         return msgspec.json.decode(header, type=dict[str, Raw]), _LENGTH_BYTES + length
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
@@ -182,7 +188,7 @@ def _damage(spans: list[_Span], invalid: dict[str, str], data_size: int) -> Iter
     if covered > data_size:
         cut = [name for begin, end, name in spans if end > max(data_size, begin)]
         missing = f"{covered - data_size:,} bytes are missing"
-        yield Flaw.TRUNCATED, f"{missing}, and {len(cut):,} of its {len(spans):,} tensors are cut off", cut
+        yield Flaw.TRUNCATED, f"{missing}, which cuts off {len(cut):,} of {len(spans):,} tensors", cut
     elif not invalid and not overlapping and (spare := unclaimed + data_size - covered):
         place = "between its tensors" if unclaimed else "after its last tensor"
         yield Flaw.MALFORMED, f"{spare:,} bytes {place} belong to none, so loaders refuse the file", []

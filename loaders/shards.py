@@ -24,21 +24,24 @@ def load_indexed(index_path: str, numbered: Sequence[str] = ()) -> Checkpoint:
     try:
         weight_map = read_weight_map(index_path)
     except DamagedFileError as error:
-        checkpoint = _join(load_file(path) for path in numbered)
+        checkpoint = _join(map(_load_shard, numbered))
         checkpoint.defects.insert(0, damage(index_path, error))
     else:
         checkpoint = _follow(index_path, weight_map)
+        read = {stored.file.path for stored in checkpoint.files} | {p for d in checkpoint.defects for p in d.paths}
+        checkpoint.passed_over += [path for path in numbered if path not in read]
     checkpoint.files.insert(0, index_file)
     return checkpoint
 
 
 def load_numbered(paths: Sequence[str]) -> Checkpoint:
     """Shards without an index; all have the same total in their names."""
-    checkpoint = _join(load_file(path) for path in paths)
+    present = [path for path in paths if os.path.exists(path)]  # a link may lead nowhere
+    checkpoint = _join(map(_load_shard, present))
     folder, name = os.path.split(paths[0])
-    numbers = {int(found["number"]) for path in paths if (found := SHARD_NUMBER.search(os.path.basename(path)))}
-    if (found := SHARD_NUMBER.search(name)) and int(found["total"]) > 1:
-        first = min(min(numbers), 1)
+    numbers = {int(found["number"]) for path in present if (found := SHARD_NUMBER.search(os.path.basename(path)))}
+    if (found := SHARD_NUMBER.search(name)) and (int(found["total"]) > 1 or not present):
+        first = 0 if 0 in numbers else 1
         last = int(found["total"]) - (first == 0 and int(found["total"]) not in numbers)
         head, tail, digits = name[: found.start("number")], name[found.end("number") :], len(found["number"])
         absent = [f"{head}{number:0{digits}}{tail}" for number in range(first, last + 1) if number not in numbers]
@@ -57,6 +60,13 @@ def read_weight_map(index_path: str) -> dict[str, str]:
     return weight_map
 
 
+def _load_shard(path: str) -> Checkpoint:
+    try:
+        return load_file(path)
+    except TfdebugError as error:
+        return Checkpoint(defects=[Defect(Flaw.UNREADABLE, (path,), str(error))])
+
+
 def _follow(index_path: str, weight_map: dict[str, str]) -> Checkpoint:
     folder, index_name = os.path.split(index_path)
     listed: dict[str, list[str]] = defaultdict(list)
@@ -64,7 +74,7 @@ def _follow(index_path: str, weight_map: dict[str, str]) -> Checkpoint:
         listed[shard].append(name)
     outside = [shard for shard in listed if _leaves_folder(shard)]
     inside = sorted(listed.keys() - outside)
-    shards = {shard: load_file(path) for shard in inside if os.path.exists(path := os.path.join(folder, shard))}
+    shards = {shard: _load_shard(path) for shard in inside if os.path.exists(path := os.path.join(folder, shard))}
     checkpoint = _join(shards.values(), {name: os.path.join(folder, shard) for name, shard in weight_map.items()})
     present = {tensor.name for tensor in checkpoint.tensors}
 
@@ -106,7 +116,7 @@ def _join(shards: Iterable[Checkpoint], assigned: dict[str, str] | None = None) 
                     tensors[tensor.name], tensor = tensor, earlier
                 whole.shadowed.append(tensor)
         if len(tensors) > limits.MAX_TENSORS:
-            raise TfdebugError(f"{shard.files[0].file.path}: past the limit of {limits.MAX_TENSORS:,} tensors a model")
+            raise TfdebugError(f"{shard.tensors[0].path}: past the limit of {limits.MAX_TENSORS:,} tensors a model")
     whole.tensors = list(tensors.values())
     return whole
 

@@ -9,6 +9,7 @@ import msgspec
 from tfdebug.loaders import limits
 from tfdebug.loaders.checkpoint import Checkpoint, Component, DamagedFileError, Defect, Flaw
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.formats import HEAD_BYTES, damage, refuse_stand_in
 from tfdebug.loaders.sources import LocalFile, read_bytes
 
 MODEL_CONFIG = "config.json"
@@ -32,6 +33,7 @@ def read_json_object(path: str) -> dict[str, Any]:
         except (msgspec.DecodeError, UnicodeError):  # Python writes NaN and Infinity, and Windows editors a BOM
             value = json.loads(data)
     except (ValueError, RecursionError) as error:
+        refuse_stand_in(data[:HEAD_BYTES], expects_text=True)
         raise DamagedFileError(f"it is not valid JSON ({error})") from error
     if not isinstance(value, dict):
         raise DamagedFileError("it is not a JSON object")
@@ -47,4 +49,6 @@ def describe_component(checkpoint: Checkpoint, folder: str | None, *, is_adapter
         try:
             component.config = read_json_object(path)
         except DamagedFileError as error:
-            checkpoint.defects.append(Defect(Flaw.MALFORMED, (path,), f"{name} is damaged: {error}"))
+            checkpoint.defects.append(damage(path, error))
+        except TfdebugError as error:
+            checkpoint.defects.append(Defect(Flaw.UNREADABLE, (path,), str(error)))

@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 os.environ["TFDEBUG_CACHE_DIR"] = str(Path(__file__).parent.parent / ".pytest_cache" / "tfdebug")
 os.environ["TFDEBUG_TRACEBACK"] = "1"
-for name in ("COLUMNS", "NO_COLOR", "FORCE_COLOR"):
+for name in ("COLUMNS", "NO_COLOR", "FORCE_COLOR", "LC_ALL", "LANG"):
     os.environ.pop(name, None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)

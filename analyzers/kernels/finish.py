@@ -100,6 +100,8 @@ def _finish(
     _derive_from_moments(figures, scale)
     _find_quantiles(values, weights, figures)
     _measure_tail(values, weights, figures)
+    for i in range(found):
+        figures["tallest_bin"] = max(figures["tallest_bin"], weights[i] if values[i] != 0 else 0.0)
     _measure_shape(values, weights, plan, scratch, figures)
 
 
@@ -184,11 +186,26 @@ def _measure_shape(values: Array, weights: Array, plan: Record, scratch: Record,
         keys_are_values = figures["bits_used"] & np.uint64((1 << ignored_bits) - 1) == 0
         _spread_over_equal_bins(values, weights, keys_are_values, low, high, scale, bins)
     figures["entropy"] = _entropy(bins, figures["n"])
+    if counted:
+        _sharpen_quantiles(bins, figures)
     if counted and abs(figures["mean"]) > 2 * PROFILE_REACH * figures["std"]:  # leading bits cannot resolve it
         values, weights = scratch["bin_centres"][:], bins[:]
         for i in range(ENTROPY_BINS):
             values[i] = low + (high - low) * (i + 0.5) / ENTROPY_BINS
     _fill_profile(values, weights, figures)
+
+
+@helper
+def _sharpen_quantiles(bins: Array, figures: Record) -> None:
+    """Where exact equal bins are finer than the leading bits, each quantile must lie within its bin."""
+    width, index, seen = figures["max"] / ENTROPY_BINS - figures["min"] / ENTROPY_BINS, 0, bins[0]
+    for place, share in enumerate(QUANTILES):
+        while seen < share * figures["n"] and index + 1 < len(bins):
+            index += 1
+            seen += bins[index]
+        rough, edge = figures["quantiles"][place], figures["min"] + index * width
+        if width < abs(rough) / ENTROPY_BINS:
+            figures["quantiles"][place] = min(max(rough, edge), edge + width, figures["max"])
 
 
 @helper

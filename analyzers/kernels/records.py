@@ -55,6 +55,7 @@ FIGURES = np.dtype(
         *((name, "f8") for name in ("std", "l2", "rms", "skewness", "kurtosis", "entropy")),
         ("quantiles", "f8", len(QUANTILES)),
         ("distinct", "i8"),  # occupied histogram bins with a finite value
+        ("tallest_bin", "f8"),  # the largest count among them, zero aside
         ("bulk", "f8"),  # the 99th percentile of the non-zero magnitudes
         ("gap", "f8"),  # the largest ratio between two neighbouring magnitudes above the bulk
         ("beyond_gap", "i8"),  # how many values lie above that gap

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from tfdebug.analyzers.kernels.jit import Array
 from tfdebug.analyzers.kernels.records import FIGURES, SMALL_TENSOR
-from tfdebug.analyzers.measure.tasks import PIECE, Batch, Pieces, Settings, finish, merge
+from tfdebug.analyzers.measure.pictures import unit_scale
+from tfdebug.analyzers.measure.tasks import Batch, Pieces, Settings, finish, merge, spans_of
 from tfdebug.analyzers.pool import Pool
 from tfdebug.loaders.dtypes import DType
 from tfdebug.loaders.tensor import Tensor
@@ -24,6 +25,9 @@ _UNSCALED_RANGE = (1e-50, 1e50)
 
 _SMOOTH_BINS = 1024
 """With fewer occupied leading-bit bins (8 octaves), values may be discrete, and spreading them would add entropy."""
+
+_SMOOTH_SHARE = 0.01
+"""No bin of a normal or uniform sample holds over 0.4% of it; a taller one hides structure within its width."""
 
 _UNDEFINED = ("min", "max", "mean", "std", "l2", "rms", "skewness", "kurtosis", "entropy", "quantiles", "bulk")
 
@@ -95,13 +99,6 @@ def _batches(tensors: Sequence[Tensor], indices: list[int], settings: Settings) 
                 begin, nbytes = end, 0
 
 
-def piece_starts(*tensors: Tensor) -> range:
-    """Where the tasks begin that cover these tensors, which have one size."""
-    count = tensors[0].count
-    sequential = any(box.source.sequential for tensor in tensors for box in tensor.boxes)
-    return range(0, count, max(count, 1) if sequential else PIECE)
-
-
 def _measure_in_pieces(
     tensors: Sequence[Tensor],
     work: dict[int, Settings],
@@ -109,14 +106,11 @@ def _measure_in_pieces(
     keep_row_norms: Collection[int],
     result: Measurements,
 ) -> None:
-    starts = {index: piece_starts(tensors[index]) for index in work}
-    tallies = pool.map(
-        Pieces(tensors[index], start, min(start + starts[index].step, starts[index].stop), settings)
-        for index, settings in work.items()
-        for start in starts[index]
-    )
+    spans = {index: spans_of(tensors[index]) for index in work}
+    tasks = (Pieces(tensors[index], *span, settings) for index, settings in work.items() for span in spans[index])
+    tallies = pool.map(tasks, lambda task: task.result_bytes)
     for index, settings in work.items():
-        tensor, pieces = tensors[index], len(starts[index])
+        tensor, pieces = tensors[index], len(spans[index])
         tally = next(tallies) if pieces == 1 else merge(tensor, islice(tallies, pieces))
         result.figures[index : index + 1] = finish(tensor, tally, settings, pool.workspace)
         if index in keep_row_norms:
@@ -130,10 +124,10 @@ def _second_looks(
     """The rare wide tensors that one pass cannot measure well, with settings that use what it learned."""
     peak, figures = result.peak, result.figures
     out_of_range = (peak > _UNSCALED_RANGE[1]) | ((peak > 0) & (peak < _UNSCALED_RANGE[0]))
-    far_from_zero = (figures["min"] > peak / 4) | (figures["max"] < -peak / 4)
-    unresolved = (figures["min"] < figures["max"]) & (far_from_zero | (figures["distinct"] < _SMOOTH_BINS))
+    lumpy = figures["tallest_bin"] > _SMOOTH_SHARE * figures["n"]
+    unresolved = (figures["min"] < figures["max"]) & (lumpy | (figures["distinct"] < _SMOOTH_BINS))
     wide = [index for index in large if not tensors[index].dtype.is_narrow and unresolved[index]]
     for index in sorted({*wide, *np.flatnonzero(out_of_range).tolist()}):
-        exponent = min(max(math.frexp(peak[index])[1], -1000), 1000) if out_of_range[index] else 0
+        scale = unit_scale(peak[index]) if out_of_range[index] else 1.0
         low, high = float(figures["min"][index]), float(figures["max"][index])
-        yield index, structs.replace(settings, scale=2.0**-exponent, low=low, high=high)
+        yield index, structs.replace(settings, scale=scale, low=low, high=high)

@@ -81,17 +81,35 @@ class Tally(Struct):
     columns: Array
 
 
-class Pieces(Struct, frozen=True):
-    """Consecutive pieces of a tensor: one, unless its source can only be read from start to end."""
+class Span(Struct, frozen=True):
+    """The base of every task that reads a range of one tensor."""
 
     tensor: Tensor
     start: int
     stop: int
-    settings: Settings
 
     @property
     def nbytes(self) -> int:
         return (self.stop - self.start) * self.tensor.dtype.bits // 8
+
+
+def spans_of(*tensors: Tensor) -> list[tuple[int, int]]:
+    """The ranges of the tasks that cover these tensors, which have one size. A compressed one is read in one go."""
+    count = tensors[0].count
+    sequential = any(box.source.sequential for tensor in tensors for box in tensor.boxes)
+    step = max(count, 1) if sequential else PIECE
+    return [(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+class Pieces(Span, frozen=True):
+    """Consecutive pieces of a tensor: one, unless its source can only be read from start to end."""
+
+    settings: Settings
+
+    @property
+    def result_bytes(self) -> int:
+        width = row_width(self.tensor.shape)
+        return width and 8 * (width + (self.stop - self.start) // width)
 
     def run(self, workspace: Workspace) -> Tally:
         if self.stop - self.start <= PIECE:

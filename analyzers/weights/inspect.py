@@ -53,11 +53,11 @@ def inspect_weights(source: Weights, options: InspectOptions, gate: Gate, pool: 
     )
     report.summary.other_weights = [valid_text(path) for path in checkpoint.passed_over]
     report.summary.cast = _cast_losses(model)
-    if options.tensor is not None and measurements.measured[index := selected[0]]:
-        report.detail = look_closely(anatomy.tensors[index], measurements.figures[index], pool.workspace.reader)
+    if options.tensor is not None and selected and measurements.measured[index := selected[0]]:
+        report.detail = look_closely(anatomy.tensors[index], measurements.figures[index], pool)
 
     unread = [anatomy.tensors[index] for index in selected if not measurements.measured[index]]
-    report.skipped += [*unread_reasons(unread), *unverified, *_undecoded(model)]
+    report.skipped += [*unread_reasons(checkpoint, unread), *unverified, *_undecoded(model)]
     if options.headers_only:
         gate = structs.replace(gate, policy=structs.replace(gate.policy, allow_incomplete=True))
     gate.judge(report, RULES, model, complete=not unread and not loses_tensors(checkpoint))
@@ -68,11 +68,16 @@ def inspect_weights(source: Weights, options: InspectOptions, gate: Gate, pool: 
 
 def _select(label: str, checkpoint: Checkpoint, anatomy: Anatomy, options: InspectOptions) -> list[int]:
     names = [tensor.name for tensor in anatomy.tensors]
-    if options.tensor is not None:
-        return [find_tensor(label, names, options.tensor)]
     selected = globs.select(names, options.include, options.exclude)
+    if options.tensor is not None:
+        try:
+            return [selected[find_tensor(label, [names[index] for index in selected], options.tensor)]]
+        except TfdebugError:
+            if not loses_tensors(checkpoint):  # else it may lie in the damaged file, which the report will name
+                raise
+            return []
     is_adapter = any(component.is_adapter for component in checkpoint.components)
-    if names and not selected:
+    if names and not selected and not loses_tensors(checkpoint):
         raise TfdebugError(f"{label}: --include and --exclude select none of its {counted(len(names), 'tensor')}")
     if not names and not checkpoint.defects and not is_adapter:
         raise TfdebugError(f"{label}: holds no tensors")
@@ -123,4 +128,6 @@ def _headline(report: InspectReport, unread: int, options: InspectOptions) -> st
         return f"{findings} in the headers of {scope}; no value was checked."
     if not total:
         return f"{findings}; no tensor could be checked."
+    if not report.complete and not unread:
+        return f"{findings} in the {scope} that could be read."
     return f"{findings} in {scope}{f'; {unread:,} of them could not be checked' if unread else ''}."

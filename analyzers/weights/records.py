@@ -134,6 +134,8 @@ class InspectSummary(Summary, kw_only=True):
     by_role: dict[str, Pooled] = field(default_factory=dict)
     by_dtype: dict[str, Pooled] = field(default_factory=dict)
     groups: list[GroupFigures] = field(default_factory=list)
+    groups_left_out: int = 0
+    """Of a model with thousands of groups, only the largest are listed."""
     cast: CastLosses | None = None
 
 

@@ -16,6 +16,8 @@ from tfdebug.analyzers.measure.scan import Measurements
 from tfdebug.analyzers.roles import LEARNED
 from tfdebug.analyzers.weights.records import GroupFigures, InspectSummary, Norms, Pooled, Quantiles, TensorFigures
 
+_MOST_GROUPS = 2000
+
 
 def optional(column: Array, defined: NDArray[np.bool_] | None = None) -> list[Any]:
     """A column as Python numbers, with None for what is undefined."""
@@ -57,6 +59,7 @@ def summarise(anatomy: Anatomy, measurements: Measurements, selected: Sequence[i
     counts = [prod(tensor.shape) for tensor in tensors]
     roles = [group.role.value for group in anatomy.groups]
     learned = _pooled(measurements, np.where(anatomy.having(*LEARNED), 0, -1), 1)[0]
+    numbers, left_out = _largest_groups(anatomy, selected, counts)
     return InspectSummary(
         tensors=len(tensors),
         count=sum(counts),
@@ -64,7 +67,8 @@ def summarise(anatomy: Anatomy, measurements: Measurements, selected: Sequence[i
         model=learned if learned.tensors else None,
         by_role=_pooled_by([roles[number] for number in anatomy.group_index.tolist()], measurements),
         by_dtype=_pooled_by([tensor.dtype.name for tensor in tensors], measurements),
-        groups=_groups(anatomy, measurements, selected, counts),
+        groups=_groups(anatomy, measurements, selected, numbers, counts),
+        groups_left_out=left_out,
     )
 
 
@@ -81,26 +85,37 @@ def _pooled_by(keys: list[str], measurements: Measurements) -> dict[str, Pooled]
     }
 
 
+def _largest_groups(anatomy: Anatomy, selected: Sequence[int], counts: list[int]) -> tuple[list[int], int]:
+    """The numbers of the groups to list, and how many more have selected tensors."""
+    labels = anatomy.group_index[list(selected)]
+    sizes = np.bincount(labels, np.array(counts, np.float64)[list(selected)] + 1, len(anatomy.groups))
+    kept = np.argsort(-sizes, kind="stable")[: min(np.count_nonzero(sizes), _MOST_GROUPS)]
+    return sorted(kept.tolist()), int(np.count_nonzero(sizes)) - len(kept)
+
+
 def _groups(
-    anatomy: Anatomy, measurements: Measurements, selected: Sequence[int], counts: list[int]
+    anatomy: Anatomy, measurements: Measurements, selected: Sequence[int], numbers: list[int], counts: list[int]
 ) -> list[GroupFigures]:
-    pooled = _pooled(measurements, anatomy.group_index, len(anatomy.groups))
-    profiles = _profiles(anatomy, measurements)
-    cells, labels = block_cells(anatomy, selected)
-    cell_rms = optional(pool_figures(measurements.figures, labels, len(cells))["rms"])
+    places = np.full(len(anatomy.groups), len(numbers), np.intp)  # the groups left out share a spare last place
+    places[numbers] = np.arange(len(numbers))
+    labels = places[anatomy.group_index]
+    pooled, profiles = (
+        _pooled(measurements, labels, len(numbers) + 1),
+        _profiles(measurements, labels, len(numbers) + 1),
+    )
+    cells, cell_labels = block_cells(anatomy, selected)
+    cell_rms = optional(pool_figures(measurements.figures, cell_labels, len(cells))["rms"])
     by_block: dict[int, dict[int, float | None]] = {}
     for (number, block), rms in zip(cells, cell_rms, strict=True):
         by_block.setdefault(number, {})[block] = rms
 
     chosen, groups = set(selected), []
-    for number, group in enumerate(anatomy.groups):
-        if members := [index for index in group.members if index in chosen]:
-            shapes, depth = {anatomy.tensors[index].shape for index in members}, by_block.get(number, {})
-            shape, count = shapes.pop() if len(shapes) == 1 else None, sum(counts[index] for index in members)
-            sizes = (len(members), count, pooled[number])
-            groups.append(
-                GroupFigures(group.pattern, group.role, shape, *sizes, [*depth], [*depth.values()], profiles[number])
-            )
+    for number, figures, profile in zip(numbers, pooled, profiles, strict=False):
+        group, depth = anatomy.groups[number], by_block.get(number, {})
+        members = [index for index in group.members if index in chosen]
+        shapes = {anatomy.tensors[index].shape for index in members}
+        sizes = (shapes.pop() if len(shapes) == 1 else None, len(members), sum(counts[index] for index in members))
+        groups.append(GroupFigures(group.pattern, group.role, *sizes, figures, [*depth], [*depth.values()], profile))
     return groups
 
 
@@ -115,9 +130,9 @@ def block_cells(anatomy: Anatomy, selected: Sequence[int]) -> tuple[list[tuple[i
     return list(cells), np.array(labels, np.intp)
 
 
-def _profiles(anatomy: Anatomy, measurements: Measurements) -> list[list[int]]:
-    per_tensor, size = measurements.figures["profile"], len(anatomy.groups)
-    summed = np.stack([np.bincount(anatomy.group_index, per_tensor[:, b], size) for b in range(PROFILE_BINS)], axis=1)
+def _profiles(measurements: Measurements, labels: NDArray[np.intp], size: int) -> list[list[int]]:
+    per_tensor = measurements.figures["profile"]
+    summed = np.stack([np.bincount(labels, per_tensor[:, b], size) for b in range(PROFILE_BINS)], axis=1)
     profiles: list[list[int]] = (
         np.ceil(100 * summed / summed.max(axis=1, keepdims=True, initial=1)).astype(int).tolist()
     )

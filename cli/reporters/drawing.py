@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from rich.cells import cell_len
 
-from tfdebug.analyzers.wording import number, percent
+from tfdebug.analyzers.wording import number
 from tfdebug.cli.reporters import glyphs
-from tfdebug.cli.reporters.phrases import cell_text
+from tfdebug.cli.reporters.phrases import cell_text, fact_text, heat_text
 from tfdebug.cli.reporters.terminal import Line, Terminal
 from tfdebug.cli.views.sections import Cell, Facts, HeatMap, Histogram, Profile, Section, Sparkline, Table
 
@@ -79,7 +79,7 @@ def _facts(facts: Facts, terminal: Terminal) -> Iterator[Line]:
     yield [(terminal.clean(facts.title), "bold")]
     line: Line = []
     for name, value in facts.pairs:
-        pair = [(f"{_GAP}{terminal.clean(name)} ", "dim"), (f"{_cell(value, terminal) or 'undefined'} ", "")]
+        pair = [(f"{_GAP}{terminal.clean(name)} ", "dim"), (f"{terminal.clean(fact_text(value))} ", "")]
         if line and sum(cell_len(text) for text, _ in line + pair) > terminal.width:
             yield line
             line = []
@@ -88,7 +88,6 @@ def _facts(facts: Facts, terminal: Terminal) -> Iterator[Line]:
 
 
 def _histogram(histogram: Histogram, terminal: Terminal) -> Iterator[Line]:
-    """Heights are logarithmic, since the rare values are the telling ones."""
     counts = list(histogram.counts)
     while len(counts) > terminal.width - len(_GAP):
         counts = [sum(counts[index : index + 2]) for index in range(0, len(counts), 2)]
@@ -96,8 +95,8 @@ def _histogram(histogram: Histogram, terminal: Terminal) -> Iterator[Line]:
         (terminal.clean(histogram.title), "bold"),
         (f" (counts on a log scale, up to {max(counts, default=0):,})", "dim"),
     ]
-    top = math.log1p(max(counts, default=0)) or 1
-    eighths = [math.ceil(8 * _HISTOGRAM_HEIGHT * math.log1p(max(count, 0)) / top) for count in counts]
+    heights = glyphs.log_counts(counts)
+    eighths = [math.ceil(8 * _HISTOGRAM_HEIGHT * height / (max(heights) or 1)) for height in heights]
     for level in reversed(range(_HISTOGRAM_HEIGHT)):
         bars = "".join(terminal.glyphs.bars[min(max(height - 8 * level, 0), 8)] for height in eighths)
         yield [((_GAP + bars).rstrip(), "cyan")]
@@ -126,7 +125,7 @@ def _heat_map(heat_map: HeatMap, terminal: Terminal) -> Iterator[Line]:
             label = ""
         cells = [paint(value, cell_width) for value in glyphs.thin(row, count)]
         yield [(_GAP + label + " " * (margin - len(_GAP) - cell_len(label)), ""), *cells]
-    text = percent if heat_map.as_percent else number
+    text = heat_text(heat_map)
     ramp = [paint(scale.low ** (1 - step / 7) * scale.high ** (step / 7), 1) for step in range(8)]
     zero = f"   {terminal.glyphs.shades[0]} is zero" if any(0 in row for row in heat_map.values) else ""
     yield [(f"{' ' * margin}{text(scale.low)} ", "dim"), *ramp, (f" {text(scale.high)}{zero}", "dim")]

@@ -56,6 +56,11 @@ def profile(counts: Sequence[float], width: int, glyphs: Glyphs) -> str:
     return "".join(glyphs.bars[min(max(math.ceil(8 * count / top), 0), 8)] for count in bins)
 
 
+def log_counts(counts: Sequence[float]) -> list[float]:
+    """Heights for a histogram: logarithmic, since the rare values are the telling ones."""
+    return [math.log1p(max(count, 0)) for count in counts]
+
+
 class HeatScale:
     """Places a heat map's values between 0 and 1, logarithmically."""
 

@@ -3,10 +3,11 @@
 import os
 import re
 from collections import Counter
+from collections.abc import Callable
 
-from tfdebug.analyzers.report import Finding, Report
+from tfdebug.analyzers.report import UNREAD, Finding, Report
 from tfdebug.analyzers.wording import counted, listed, number, percent, ranges
-from tfdebug.cli.views.sections import Cell, Share
+from tfdebug.cli.views.sections import Cell, HeatMap, Share
 
 _FIRST_NUMBER = re.compile(r"(?<=[./])[0-9]{1,9}(?=[./])")
 
@@ -24,6 +25,15 @@ def cell_text(cell: Cell) -> str:
     if isinstance(cell, float):
         return number(cell)
     return cell if isinstance(cell, str) else ""
+
+
+def fact_text(cell: Cell) -> str:
+    """A figure that stands alone has room for more digits."""
+    return f"{cell:.6g}" if isinstance(cell, float) else cell_text(cell) or "undefined"
+
+
+def heat_text(heat_map: HeatMap) -> Callable[[float], str]:
+    return percent if heat_map.as_percent else number
 
 
 def tensors_phrase(finding: Finding) -> str:
@@ -47,6 +57,15 @@ def place_phrase(report: Report, finding: Finding) -> str:
     ambiguous = len(report.inputs) == 1 and len(report.sources) > 1
     files = listed(names) if ambiguous and not any(name in finding.message for name in names) else ""
     return "; ".join(filter(None, (tensors_phrase(finding), files)))
+
+
+def finding_lines(report: Report, finding: Finding) -> list[str]:
+    place = place_phrase(report, finding)
+    return [finding.message, *([f"In {place}."] if place else []), finding.advice]
+
+
+def incompleteness(report: Report) -> list[str]:
+    return [report.summary.headline, *(skipped.reason for skipped in report.skipped if skipped.check == UNREAD)]
 
 
 def footnotes(report: Report) -> list[str]:

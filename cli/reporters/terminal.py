@@ -41,7 +41,7 @@ class Terminal:
     def __init__(self, stream: TextIO) -> None:
         self._console = make_console(stream)
         self.width = max(self._console.width, 40)
-        self.glyphs = UNICODE if self._console.encoding.startswith("utf") else ASCII
+        self.glyphs = UNICODE if self._console.encoding.startswith("utf") and not _is_c_locale() else ASCII
         self.has_colour = self._console.color_system in ("256", "truecolor")
 
     def clean(self, text: str) -> str:
@@ -67,6 +67,12 @@ class Terminal:
         remaining = iter(lines)
         while chunk := list(islice(remaining, 1000)):
             self._console.print(Segments(segment for line in chunk for segment in _segments(line)), crop=False)
+
+
+def _is_c_locale() -> bool:
+    """Python writes UTF-8 even there, although the terminal has said that it cannot show it."""
+    chosen = os.environ.get("LC_CTYPE", "").removeprefix("C.UTF-8")  # which Python itself sets in that case
+    return (os.environ.get("LC_ALL") or chosen or os.environ.get("LANG")) in ("C", "POSIX")
 
 
 def _segments(line: Line) -> Iterator[Segment]:

@@ -1,11 +1,19 @@
 """The view of `inspect`: one row a role, each tensor on request, or one tensor in depth."""
 
+import math
 from collections.abc import Iterator
 from operator import attrgetter
 from statistics import median
 
-from tfdebug.analyzers.weights.records import GroupFigures, InspectReport, Pooled, TensorDetail, TensorFigures
-from tfdebug.analyzers.wording import byte_size, counted, listed, percent, quantity
+from tfdebug.analyzers.weights.records import (
+    GroupFigures,
+    InspectReport,
+    InspectSummary,
+    Pooled,
+    TensorDetail,
+    TensorFigures,
+)
+from tfdebug.analyzers.wording import byte_size, counted, listed, quantity
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.depth import depth_maps, shape_text
@@ -28,6 +36,8 @@ _MOST_ROLES = 24
 
 
 def _largest(figures: TensorFigures | Pooled) -> float | None:
+    if figures.inf:
+        return math.inf
     return None if figures.min is None or figures.max is None else max(abs(figures.min), abs(figures.max))
 
 
@@ -46,7 +56,7 @@ def page(report: InspectReport, presentation: Presentation) -> Page:
 def _subtitle(report: InspectReport) -> Iterator[str]:
     summary = report.summary
     if summary.tensors:
-        yield f"{quantity(summary.count)} values"
+        yield f"{quantity(summary.count)} value{'s' * (summary.count != 1)}"
     dtypes = list(summary.by_dtype) or list(dict.fromkeys(row.dtype for row in report.tensors))
     if dtypes:
         yield listed(dtypes)
@@ -57,19 +67,19 @@ def _subtitle(report: InspectReport) -> Iterator[str]:
 
 
 def _sections(report: InspectReport, presentation: Presentation) -> Iterator[Section]:
-    if report.detail is not None and report.tensors:
-        yield from _detail(report.tensors[0], report.detail)
-        return
     summary, listing = report.summary, presentation.listing
     if summary.cast is not None:
         losses: list[tuple[str, Cell]] = [("overflow", summary.cast.overflow), ("flush to zero", summary.cast.flushed)]
         yield Facts(f"Stored values that, in {summary.cast.dtype}, would", losses)
+    if report.detail is not None and report.tensors:
+        yield from _detail(report.tensors[0], report.detail)
+        return
     if not report.tensors:
         return
     if presentation.spacious:
         yield from depth_maps("RMS by depth", _relative_depths(summary.groups), "Relative to the median of each row.")
     if presentation.spacious or not ranking.is_asked_for(listing):
-        yield _roles(summary.groups, ranking.MOST_ROWS_UNASKED if presentation.spacious else _MOST_ROLES)
+        yield _roles(summary, ranking.MOST_ROWS_UNASKED if presentation.spacious else _MOST_ROLES)
     if presentation.spacious or ranking.is_asked_for(listing):
         yield _tensors(report, listing)
 
@@ -83,14 +93,16 @@ def _relative_depths(groups: list[GroupFigures]) -> list[tuple[str, dict[int, fl
     return rows
 
 
-def _roles(groups: list[GroupFigures], most: int) -> Table:
-    kept = set(sorted(range(len(groups)), key=lambda number: -groups[number].count)[:most])
+def _roles(summary: InspectSummary, most: int) -> Table:
+    groups = summary.groups
+    kept = set(sorted(range(len(groups)), key=lambda number: _claim_to_a_row(groups[number]))[:most])
     rows: list[list[Cell]] = [
         [
             group.group,
             group.role.value,
             group.tensors,
             shape_text(group.shape),
+            group.pooled.nan + group.pooled.inf or None,
             group.pooled.rms,
             _largest(group.pooled),
             _share(_zero_share(group.pooled)),
@@ -101,12 +113,15 @@ def _roles(groups: list[GroupFigures], most: int) -> Table:
         if number in kept
     ]
     note = ""
-    if hidden := [group for number, group in enumerate(groups) if number not in kept]:
-        share = sum(group.count for group in hidden) / max(sum(group.count for group in groups), 1)
-        roles = counted(len(hidden), "smaller role")
-        note = f"{roles} ({percent(share)} of the values) not shown; --all lists each tensor."
-    titles = {"Role": 0, "Kind": 6, "n": 4, "Shape": 5, "RMS": 0, "Largest": 3, "Zeros": 7, "By depth": 1, "Values": 2}
+    if hidden := len(groups) - len(kept) + summary.groups_left_out:
+        note = f"{counted(hidden, 'smaller role')} not shown; --all lists each tensor."
+    titles = {"Role": 0, "Kind": 6, "n": 4, "Shape": 5, "NaN/Inf": 0, "RMS": 0, "Largest": 3, "Zeros": 7}
+    titles |= {"By depth": 1, "Values": 2}
     return Table("Roles", [Column(*column) for column in titles.items()], rows, note)
+
+
+def _claim_to_a_row(group: GroupFigures) -> tuple[bool, int]:
+    return not (group.pooled.nan or group.pooled.inf), -group.count
 
 
 def _share(value: float | None) -> Share | None:

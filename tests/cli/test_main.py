@@ -89,8 +89,9 @@ def test_a_full_disk_keeps_the_old_report(tmp_path, monkeypatch):
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("report.json", "old")]
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json"])
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "other.safetensors"])
 def test_a_report_never_replaces_an_input(tmp_path, name):
+    save(tmp_path / "other.safetensors", {"w": normal(4, 4)})
     save(tmp_path, {"w": normal(4, 4)}, config={})
     before = (tmp_path / name).read_bytes()
     assert cli("inspect", tmp_path, "-o", tmp_path / name).code == 2

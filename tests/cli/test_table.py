@@ -75,8 +75,9 @@ def test_colour_follows_the_environment():
 
 
 @pytest.mark.parametrize("view", VIEWS)
-def test_a_terminal_without_utf8_gets_plain_ascii(view):
-    out = run_with(view, PYTHONIOENCODING="ascii")
+@pytest.mark.parametrize("setting", [{"PYTHONIOENCODING": "ascii"}, {"LC_ALL": "C"}, {"LANG": "C"}])
+def test_a_terminal_without_utf8_gets_plain_ascii(view, setting):
+    out = run_with(view, **setting)
     assert b"model." in out
     assert out.isascii()
     assert b"\\" not in out

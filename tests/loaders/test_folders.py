@@ -1,4 +1,6 @@
+import hashlib
 import json
+import os
 import shutil
 
 import pytest
@@ -37,6 +39,9 @@ def test_a_folder_and_its_index_give_every_tensor(sharded):
 def test_a_lone_shard_is_judged_alone(sharded):
     report = tfdebug.inspect(shards(sharded)[1])
     assert (report.verdict, len(report.tensors)) == ("pass", len(load_file(shards(sharded)[1])))
+    assert f"give the folder {sharded}" in next(
+        each.reason for each in report.skipped if each.check == "missing-tensor"
+    )
 
 
 @pytest.mark.parametrize("with_index", [True, False])
@@ -49,6 +54,48 @@ def test_a_missing_shard(sharded, with_index):
     assert gone.name in only(report, "missing-shard", "error").message
     assert report.tensors
     assert not report.complete
+
+
+def test_shards_of_two_saves_do_not_fill_each_others_gaps(tmp_path):
+    for name in ("00001-of-00002", "00001-of-00003", "00002-of-00003"):
+        save(tmp_path / f"model-{name}.safetensors", {name: normal(2, 2)})
+    report = tfdebug.inspect(tmp_path)
+    assert "model-00002-of-00002" in only(report, "missing-shard", "error").message
+    assert len(report.summary.other_weights) == 1
+
+
+def test_a_shard_that_cannot_be_opened_leaves_the_report_incomplete(sharded):
+    blocked = shards(sharded)[1]
+    blocked.unlink()
+    os.mkfifo(blocked)
+    report = tfdebug.inspect(sharded)
+    assert (report.verdict, report.exit_code, len(report.tensors) > 0) == ("incomplete", 2, True)
+    assert f"{blocked.name}: not a regular file" in report.skipped[0].reason
+
+
+def test_asking_for_a_tensor_of_a_damaged_shard_shows_the_damage(sharded):
+    name = next(iter(load_file(shards(sharded)[1])))
+    shards(sharded)[1].write_bytes(b"")
+    for option in ("tensor", "include"):
+        only(tfdebug.inspect(sharded, **{option: name}), "damaged-file", "error")
+
+
+def test_a_stray_shard_beside_an_index_is_listed(sharded):
+    stray = save(sharded / "model-00004-of-00004.safetensors", {"w": normal(2, 2)})
+    assert tfdebug.inspect(sharded).summary.other_weights == [str(stray)]
+
+
+def test_verify_checks_the_hash_in_a_blobs_name(tmp_path):
+    content = bytearray(save(tmp_path / "source.safetensors", {"w": normal(9, 9)}).read_bytes())
+    (blob := tmp_path / "blobs" / hashlib.sha256(content).hexdigest()).parent.mkdir()
+    blob.write_bytes(content)
+    (link := tmp_path / "model.safetensors").symlink_to(blob)
+    assert (tfdebug.inspect(link, verify=True).verdict, tfdebug.inspect(link, verify=True).skipped) == ("pass", [])
+    content[-4] ^= 1
+    blob.write_bytes(content)
+    assert tfdebug.inspect(link).verdict == "pass"
+    assert "sha256" in only(tfdebug.inspect(link, verify=True), "damaged-file", "error").message
+    assert tfdebug.inspect(tmp_path / "source.safetensors", verify=True).skipped[0].check == "checksum"
 
 
 def test_whole_shards_without_an_index_get_a_note(sharded):

@@ -76,6 +76,8 @@ def test_a_truncated_file_says_what_is_missing_and_the_rest_is_checked(tmp_path)
         (raw_safetensors({"a": entry("U8", [8], 0, 8), "b": entry("U8", [8], 4, 12)}, bytes(12)), "a and b overlap"),
         (raw_safetensors({"a": entry("U8", [4], 0, 4), "b": entry("U8", [4], 8, 12)}, bytes(12)), "4 bytes between"),
         (raw_safetensors({"a": entry("U8", [4], 0, 4)}, bytes(9)), "5 bytes after"),
+        (raw_safetensors(dict.fromkeys(map(str, range(2000)), 0)), "like 1,000 before it"),
+        (raw_safetensors(b"{" + b'"a" :0,' * 600_000 + b'"a":0}'), "describes 0 tensors"),
         (raw_safetensors({"__metadata__": {"step": 3}}), "__metadata__"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

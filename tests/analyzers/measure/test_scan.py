@@ -27,7 +27,6 @@ SHARES = {"p01": 0.01, "p05": 0.05, "p25": 0.25, "p50": 0.5, "p75": 0.75, "p95":
 def small_pieces(monkeypatch):
     """So that tensors of a testable size are cut and merged."""
     monkeypatch.setattr(tasks, "PIECE", 8 * TILE)
-    monkeypatch.setattr(scan, "PIECE", 8 * TILE)
 
 
 def measured(array, threads=None):
@@ -119,11 +118,18 @@ def test_integers(dtype, shape):
         np.float64([1e200, 1e-200, 2e-200, 3e-200]),
         np.float64([5e-311, 1e-310, 0]),
         np.arange(100_000, dtype=np.float32),
+        np.concatenate([np.exp(np.linspace(-20, 0, 5000, dtype=np.float32)), 1 + normal(200_000, std=0.002)]),
     ],
-    ids=["ternary", "bfloat16 in float32", "outlier first", "400 decades", "subnormal", "ascending"],
+    ids=["ternary", "bfloat16 in float32", "outlier first", "400 decades", "subnormal", "ascending", "lump"],
 )
 def test_unusual_distributions(array):
     verify(measured(array), array)
+
+
+@pytest.mark.parametrize("count", [1000, 100_000])
+def test_quantiles_resolve_a_narrow_spread(count):
+    array = 1 + normal(count, std=0.001)
+    assert measured(array).quantiles.p50 == pytest.approx(np.median(array), abs=0.0001)
 
 
 def test_complex_values_count_by_magnitude():

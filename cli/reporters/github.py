@@ -1,0 +1,39 @@
+"""GitHub Actions annotations: one workflow command for each finding."""
+
+from collections.abc import Iterable
+from typing import TextIO
+
+from tfdebug.analyzers.report import Report
+from tfdebug.cli.reporters import phrases
+from tfdebug.cli.text import printable
+from tfdebug.cli.views import Presentation
+
+_LEVELS = {"error": "error", "warning": "warning", "info": "notice"}
+
+
+def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO) -> None:
+    for report in reports:
+        for finding in report.active_findings:
+            if finding.severity != "info" or not presentation.quiet:
+                lines = phrases.finding_lines(report, finding)
+                stream.write(
+                    _command(_LEVELS[finding.severity], finding.rule, [*finding.files, *report.inputs][0], lines)
+                )
+        if not report.complete and report.verdict != "fail":
+            level = "error" if report.exit_code == 2 else "warning"
+            stream.write(_command(level, "incomplete", phrases.title(report), phrases.incompleteness(report)))
+        if not presentation.quiet:
+            stream.write(f"tfdebug: {_data(f'{phrases.title(report)}: {report.verdict}: {report.summary.headline}')}\n")
+
+
+def _command(level: str, title: str, file: str, lines: list[str]) -> str:
+    return f"::{level} file={_property(file)},title={_property(f'tfdebug {title}')}::{'%0A'.join(map(_data, lines))}\n"
+
+
+def _data(text: str) -> str:
+    """A command must start a line, so the colons in the middle of one are harmless."""
+    return printable(text).replace("%", "%25")
+
+
+def _property(text: str) -> str:
+    return _data(text).replace(":", "%3A").replace(",", "%2C")

@@ -1,0 +1,52 @@
+"""One HTML file that works offline. Jinja escapes all text, and the page's policy forbids other scripts."""
+
+import base64
+import hashlib
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TextIO
+
+import jinja2
+
+from tfdebug.analyzers.report import Report
+from tfdebug.analyzers.wording import number
+from tfdebug.cli.reporters import glyphs, phrases
+from tfdebug.cli.text import printable
+from tfdebug.cli.views import Presentation, page_of
+from tfdebug.cli.views.sections import Cell, Share
+
+_FILES = Path(__file__).parent
+
+
+def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO) -> None:
+    environment = jinja2.Environment(
+        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_harmless
+    )
+    environment.globals |= {"phrases": phrases, "glyphs": glyphs, "bars": _bars, "sort_value": _sort_value}
+    environment.filters |= {"number": number, "kind": lambda value: type(value).__name__}
+    style, script, template = ((_FILES / f"report.{suffix}").read_text("utf-8") for suffix in ("css", "js", "html"))
+    pages = [(report, page_of(report, replace(presentation, spacious=True))) for report in reports]
+    script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    for text in environment.from_string(template).generate(
+        pages=pages, style=style, script=script, script_hash=script_hash
+    ):
+        stream.write(text.encode("ascii", "xmlcharrefreplace").decode())
+
+
+def _harmless(value: object) -> object:
+    """Markup that the template itself made is a subclass of str, and passes."""
+    return printable(value).replace("::", ":\u200b:") if type(value) is str else value
+
+
+def _bars(values: Sequence[float | None]) -> str:
+    """An SVG path of bars, one unit wide each and 100 at the tallest."""
+    top = max((value for value in values if value is not None), default=0) or 1
+    heights = ((x, max(math.ceil(100 * (value / top)), 4)) for x, value in enumerate(values) if value)
+    return "".join(f"M{x} 100h.9v-{height}h-.9z" for x, height in heights)
+
+
+def _sort_value(cell: Cell) -> str:
+    figure = cell.value if isinstance(cell, Share) else cell
+    return repr(figure).replace("inf", "Infinity") if isinstance(figure, int | float) else ""

@@ -1,0 +1,77 @@
+"""GitHub-flavoured Markdown, for a pull request or a job summary."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TextIO
+
+from tfdebug.analyzers.report import Report
+from tfdebug.analyzers.wording import number
+from tfdebug.cli.reporters import glyphs, phrases
+from tfdebug.cli.text import printable
+from tfdebug.cli.views import Presentation, page_of
+from tfdebug.cli.views.sections import Cell, Facts, HeatMap, Histogram, Profile, Section, Sparkline, Table
+
+# An underscore within a word and a dot within a number start nothing, so names stay readable in the source.
+_MARKUP = re.compile(r"[\\`*\[\]|~#!$]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.)](?= )")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"})
+
+
+def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO) -> None:
+    for report in reports:
+        stream.writelines(f"{block}\n\n" for block in _blocks(report, presentation))
+
+
+def _text(text: str) -> str:
+    """Markup, HTML, bare links and mentions all stay text."""
+    return _MARKUP.sub(r"\\\g<0>", printable(text)).translate(_ENTITIES)
+
+
+def _blocks(report: Report, presentation: Presentation) -> Iterator[str]:
+    page = page_of(report, presentation)
+    yield f"## {report.verdict.upper()}: {_text(phrases.title(report))}"
+    yield f"**{_text(report.summary.headline or report.verdict)}** {_text(' · '.join(page.subtitle))}".rstrip()
+    items = [
+        "\n  ".join([f"- **{f.severity}** {_text(f.rule)}:", *map(_text, phrases.finding_lines(report, f))])
+        for f in report.active_findings
+        if f.severity != "info" or not presentation.quiet
+    ]
+    if items:
+        yield "\n".join(items)
+    for section in page.sections:
+        yield f"### {_text(section.title)}"
+        yield _section(section)
+        if isinstance(section, Table | HeatMap) and section.note:
+            yield _text(section.note)
+    yield from map(_text, phrases.footnotes(report))
+
+
+def _section(section: Section) -> str:
+    match section:
+        case Table():
+            return _table([column.title for column in section.columns], section.rows)
+        case Facts():
+            return _table([name for name, _ in section.pairs], [[value for _, value in section.pairs]])
+        case Histogram():
+            bars = glyphs.profile(glyphs.log_counts(section.counts), len(section.counts), glyphs.UNICODE)
+            return f"{number(section.low)} `{bars}` {number(section.high)} (counts on a log scale)"
+        case HeatMap():
+            scale, text = glyphs.HeatScale(section), phrases.heat_text(section)
+            rows = [
+                f"| {_text(label)} | `{''.join(scale.shade(v, glyphs.UNICODE) for v in glyphs.thin(row, 96))}` |"
+                for label, row in zip(section.row_labels, section.values, strict=False)
+            ]
+            span = _text(" to ".join([*section.column_labels[:1], *section.column_labels[-1:]]))
+            return "\n".join([f"| | {span}; ░ is {text(scale.low)}, █ is {text(scale.high)} |", "|---|---|", *rows])
+
+
+def _table(titles: Sequence[str], rows: Sequence[Sequence[Cell]]) -> str:
+    lines = [map(_text, titles), ("---" for _ in titles), *(map(_cell, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def _cell(cell: Cell) -> str:
+    if isinstance(cell, Sparkline):
+        return f"`{glyphs.sparkline(cell.values, 32, glyphs.UNICODE)}`"
+    if isinstance(cell, Profile):
+        return f"`{glyphs.profile(cell.counts, 16, glyphs.UNICODE)}`"
+    return _text(cell) if isinstance(cell, str) else phrases.cell_text(cell)

@@ -1,0 +1,26 @@
+import pytest
+
+from tfdebug.analyzers.catalogue import rule_names, rules_named
+
+from support import ROOT, cli
+
+
+def test_the_reference_is_up_to_date():
+    assert cli("rules", "--format", "markdown").out == (ROOT / "docs/rules.md").read_text(), "run `make docs`"
+
+
+@pytest.mark.parametrize("name", rule_names())
+def test_every_rule_says_what_why_and_the_remedy(name):
+    for rule in rules_named(name):
+        what, why, *_, remedy = [*rule.documentation[:2], *rule.documentation]
+        assert what.endswith(".")
+        assert why != remedy
+        assert remedy.startswith("Remedy: ")
+    assert name in cli("rules").out
+    assert "Remedy" in cli("rules", name).out
+
+
+def test_an_unknown_rule_gets_the_nearest():
+    outcome = cli("rules", "zero-tensors")
+    assert outcome.code == 2
+    assert "'zero-tensor'" in outcome.err
