@@ -7,15 +7,18 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tfdebug.analyzers.comparison import rules as comparison
+from tfdebug.analyzers.comparison.records import CompareReport
 from tfdebug.analyzers.gate import POLICY_RULES
 from tfdebug.analyzers.rule import Rule
 from tfdebug.analyzers.weights import rules as weights
 from tfdebug.analyzers.weights.records import InspectReport
 
-AnyReport = InspectReport
+AnyReport = InspectReport | CompareReport
 
 RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "inspect": weights.RULES,
+    "compare": comparison.RULES,
     "every command": POLICY_RULES,
 }
 

@@ -1,8 +1,11 @@
 """Shell-style patterns over tensor names."""
 
+import difflib
 import fnmatch
 import re
 from collections.abc import Callable, Iterable, Sequence
+
+from tfdebug.loaders.errors import TfdebugError
 
 
 def matcher(globs: Iterable[str]) -> Callable[[str], object]:
@@ -16,3 +19,16 @@ def select(names: Sequence[str], include: Sequence[str], exclude: Sequence[str])
         return list(range(len(names)))
     included, excluded = matcher(include or ["*"]), matcher(exclude)
     return [index for index, name in enumerate(names) if included(name) and not excluded(name)]
+
+
+def find_tensor(label: str, names: list[str], wanted: str) -> int:
+    """By its name, or by a pattern or an ending that only it matches."""
+    if wanted in names:
+        return names.index(wanted)
+    matches = select(names, [wanted, f"*.{wanted}"], [])
+    if len(matches) == 1:
+        return matches[0]
+    if matches:
+        raise TfdebugError(f"{label}: {wanted!r} matches {len(matches):,} tensors, such as {names[matches[0]]}")
+    nearest = difflib.get_close_matches(wanted, names[:20_000], n=1)
+    raise TfdebugError(f"{label}: no tensor is named {wanted!r}{f'; did you mean {nearest[0]}?' if nearest else ''}")

@@ -14,6 +14,7 @@ from tfdebug.analyzers.kernels.jit import Array
 from tfdebug.analyzers.kernels.records import SCRATCH
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.reader import CACHED_BLOCK_BYTES, Reader
+from tfdebug.loaders.tensor import Tensor
 
 R_co = TypeVar("R_co", covariant=True)
 R = TypeVar("R")
@@ -42,6 +43,17 @@ class Workspace:
     @cached_property
     def scratch(self) -> Array:
         return np.zeros(1, SCRATCH)
+
+    def paired_blocks(
+        self, a: Tensor, b: Tensor, start: int = 0, stop: int | None = None
+    ) -> Iterator[tuple[int, Array, Array]]:
+        """The same ranges of two tensors, each with its first flat index."""
+        stop = a.count if stop is None else stop
+        counts = self.reader.block_count(a), self.reader.block_count(b)
+        step = min(counts) // 2 if a.plain_box and b.plain_box else max(counts) // 2  # both share the cache
+        for at in range(start, stop, step):
+            end = min(at + step, stop)
+            yield at, self.reader.read(a, at, end), self.second_reader.read(b, at, end)
 
     def close(self) -> None:
         self.reader.close()

@@ -9,26 +9,30 @@ from typing import TYPE_CHECKING
 from tfdebug.analyzers.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from tfdebug._functions import inspect, load_report
+    from tfdebug._functions import compare, inspect, load_report
     from tfdebug._weight_analyzer import WeightAnalyzer
+    from tfdebug.analyzers.comparison.records import CompareReport
     from tfdebug.analyzers.report import Finding, Report
     from tfdebug.analyzers.weights.records import InspectReport
     from tfdebug.loaders.errors import TfdebugError
 
 __all__ = [
+    "CompareReport",
     "Finding",
     "InspectReport",
     "Report",
     "TfdebugError",
     "WeightAnalyzer",
     "__version__",
+    "compare",
     "inspect",
     "load_report",
 ]
 
 _HOMES = {
-    "_functions": ("inspect", "load_report"),
+    "_functions": ("compare", "inspect", "load_report"),
     "_weight_analyzer": ("WeightAnalyzer",),
+    "analyzers.comparison.records": ("CompareReport",),
     "analyzers.report": ("Finding", "Report"),
     "analyzers.weights.records": ("InspectReport",),
     "loaders.errors": ("TfdebugError",),

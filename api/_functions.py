@@ -6,6 +6,9 @@ from typing import get_args
 from msgspec import structs
 
 from tfdebug.analyzers.casts import CastTarget
+from tfdebug.analyzers.comparison.compare import compare_weights
+from tfdebug.analyzers.comparison.pairs import CompareOptions
+from tfdebug.analyzers.comparison.records import CompareReport
 from tfdebug.analyzers.gate import Gate
 from tfdebug.analyzers.policy import GateOptions, PathLike, build_gate
 from tfdebug.analyzers.pool import Pool
@@ -49,6 +52,38 @@ def inspect(
     options = InspectOptions(_words(include), _words(exclude), variant, headers_only, tensor, cast, verify)
     with Pool(threads) as pool:
         report = inspect_weights(source, options, gate, pool)
+    return structs.replace(report, tensors=list(report.tensors))
+
+
+def compare(
+    a: Weights,
+    b: Weights,
+    *,
+    include: Words = (),
+    exclude: Words = (),
+    variant: str | None = None,
+    rename: Words = (),
+    tensor: str | None = None,
+    adapter: Weights | None = None,
+    expect_equal: bool = False,
+    rtol: float | None = None,
+    atol: float | None = None,
+    expect_frozen: Words = (),
+    expect_changed: Words = (),
+    threads: int | None = None,
+    fail_on: FailOn | None = None,
+    select: Words = (),
+    ignore: Words = (),
+    config: PathLike | None = None,
+    baseline: PathLike | None = None,
+    allow_incomplete: bool = False,
+) -> CompareReport:
+    """What changed from `a` to `b`, by how much, and what kind of change is it? Each is a source as for `inspect`."""
+    gate = _gate(GateOptions(fail_on, _words(select), _words(ignore), config, baseline, allow_incomplete), a, b)
+    expected = (expect_equal, rtol, atol, _words(expect_frozen), _words(expect_changed))
+    options = CompareOptions(_words(include), _words(exclude), variant, _words(rename), tensor, adapter, *expected)
+    with Pool(threads) as pool:
+        report = compare_weights(a, b, options, gate, pool)
     return structs.replace(report, tensors=list(report.tensors))
 
 

@@ -36,6 +36,12 @@ CASES = [
     Case("SmolLM2-135M, 0.27 GB bfloat16", "inspect", lambda: [inputs.published("HuggingFaceTB/SmolLM2-135M")]),
     Case("10,000 small tensors", "inspect", lambda: [inputs.experts(10_000)]),
     Case("100,000 small tensors", "inspect", lambda: [inputs.experts(100_000)]),
+    Case("2 × 4.3 GB bfloat16", "compare", lambda: [inputs.large(), inputs.nudged(inputs.large())]),
+    Case(
+        "2 × 100,000 small tensors",
+        "compare",
+        lambda: [inputs.experts(100_000), inputs.nudged(inputs.experts(100_000))],
+    ),
 ]
 
 

@@ -18,8 +18,7 @@ def same_values(a: Tensor, b: Tensor, workspace: Workspace) -> bool:
         return False
     if share_storage(a, b):
         return True
-    for start, stored_a in workspace.reader.blocks(a):
-        stored_b = workspace.second_reader.read(b, start, start + len(stored_a))
+    for _, stored_a, stored_b in workspace.paired_blocks(a, b):
         if a.dtype == b.dtype and stored_a.tobytes() == stored_b.tobytes():
             continue
         if not np.array_equal(to_float64(stored_a, a.dtype), to_float64(stored_b, b.dtype), equal_nan=True):

@@ -60,7 +60,7 @@ def measure(
     readable = [i for i in (range(len(tensors)) if chosen is None else chosen) if not tensors[i].unreadable]
     small: list[int] = []
     large: list[int] = []
-    for index in _in_file_order(tensors, readable):
+    for index in in_file_order(tensors, readable):
         count = math.prod(tensors[index].shape)
         (small if count <= SMALL_TENSOR and not (count and index in keep_row_norms) else large).append(index)
     pool.expect(sum(tensors[index].nbytes for index in large))
@@ -80,7 +80,7 @@ def measure(
     return result
 
 
-def _in_file_order(tensors: Sequence[Tensor], indices: list[int]) -> list[int]:
+def in_file_order(tensors: Sequence[Tensor], indices: list[int]) -> list[int]:
     """So that a cold disk reads forward, and small neighbours share a read."""
     places = [(tensor.path, tensor.boxes[0].offset if tensor.boxes else 0) for tensor in tensors]
     return sorted(indices, key=places.__getitem__)
@@ -90,13 +90,19 @@ def _batches(tensors: Sequence[Tensor], indices: list[int], settings: Settings) 
     by_dtype: dict[DType, list[int]] = defaultdict(list)
     for index in indices:
         by_dtype[tensors[index].dtype].append(index)
-    for dtype, members in by_dtype.items():
-        begin = nbytes = 0
-        for end, index in enumerate(members, start=1):
-            nbytes += math.prod(tensors[index].shape) * dtype.bits // 8
-            if nbytes >= _BATCH_BYTES or end - begin == _BATCH_TENSORS or end == len(members):
-                yield members[begin:end], Batch([tensors[i] for i in members[begin:end]], settings, nbytes)
-                begin, nbytes = end, 0
+    for members in by_dtype.values():
+        for batch, nbytes in in_batches(tensors, members):
+            yield batch, Batch([tensors[index] for index in batch], settings, nbytes)
+
+
+def in_batches(tensors: Sequence[Tensor], indices: list[int]) -> Iterator[tuple[list[int], int]]:
+    """Cuts small tensors into batches, each with its size in bytes."""
+    begin = nbytes = 0
+    for end, index in enumerate(indices, start=1):
+        nbytes += tensors[index].nbytes
+        if nbytes >= _BATCH_BYTES or end - begin == _BATCH_TENSORS or end == len(indices):
+            yield indices[begin:end], nbytes
+            begin, nbytes = end, 0
 
 
 def _measure_in_pieces(

@@ -1,6 +1,5 @@
 """Reads, measures and judges one set of weights."""
 
-import difflib
 from functools import partial
 
 from msgspec import structs
@@ -71,7 +70,7 @@ def _select(label: str, checkpoint: Checkpoint, anatomy: Anatomy, options: Inspe
     selected = globs.select(names, options.include, options.exclude)
     if options.tensor is not None:
         try:
-            return [selected[find_tensor(label, [names[index] for index in selected], options.tensor)]]
+            return [selected[globs.find_tensor(label, [names[index] for index in selected], options.tensor)]]
         except TfdebugError:
             if not loses_tensors(checkpoint):  # else it may lie in the damaged file, which the report will name
                 raise
@@ -82,19 +81,6 @@ def _select(label: str, checkpoint: Checkpoint, anatomy: Anatomy, options: Inspe
     if not names and not checkpoint.defects and not is_adapter:
         raise TfdebugError(f"{label}: holds no tensors")
     return selected
-
-
-def find_tensor(label: str, names: list[str], wanted: str) -> int:
-    """By its name, or by a pattern or an ending that only it matches."""
-    if wanted in names:
-        return names.index(wanted)
-    matches = globs.select(names, [wanted, f"*.{wanted}"], [])
-    if len(matches) == 1:
-        return matches[0]
-    if matches:
-        raise TfdebugError(f"{label}: {wanted!r} matches {len(matches):,} tensors, such as {names[matches[0]]}")
-    nearest = difflib.get_close_matches(wanted, names[:20_000], n=1)
-    raise TfdebugError(f"{label}: no tensor is named {wanted!r}{f'; did you mean {nearest[0]}?' if nearest else ''}")
 
 
 def _settings(options: InspectOptions) -> Settings:

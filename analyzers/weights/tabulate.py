@@ -16,7 +16,7 @@ from tfdebug.analyzers.measure.scan import Measurements
 from tfdebug.analyzers.roles import LEARNED
 from tfdebug.analyzers.weights.records import GroupFigures, InspectSummary, Norms, Pooled, Quantiles, TensorFigures
 
-_MOST_GROUPS = 2000
+MOST_GROUPS = 2000
 
 
 def optional(column: Array, defined: NDArray[np.bool_] | None = None) -> list[Any]:
@@ -89,7 +89,7 @@ def _largest_groups(anatomy: Anatomy, selected: Sequence[int], counts: list[int]
     """The numbers of the groups to list, and how many more have selected tensors."""
     labels = anatomy.group_index[list(selected)]
     sizes = np.bincount(labels, np.array(counts, np.float64)[list(selected)] + 1, len(anatomy.groups))
-    kept = np.argsort(-sizes, kind="stable")[: min(np.count_nonzero(sizes), _MOST_GROUPS)]
+    kept = np.argsort(-sizes, kind="stable")[: min(np.count_nonzero(sizes), MOST_GROUPS)]
     return sorted(kept.tolist()), int(np.count_nonzero(sizes)) - len(kept)
 
 

@@ -70,6 +70,9 @@ class HeatScale:
     def __init__(self, heat_map: HeatMap) -> None:
         positive = [value for row in heat_map.values for value in row if value is not None and value > 0]
         self.low, self.high = min(positive, default=1.0), max(positive, default=1.0)
+        if centre := heat_map.centre:
+            reach = min(max(self.high / centre, centre / self.low), 1e100)
+            self.low, self.high = centre / reach, centre * reach
         padding = max(self._LEAST_SPAN * (self.low / self.high), 1)
         # Off centre, so that an even map lies within one of the four shades and not on the edge between two.
         self.low, self.high = self.low / padding**0.375 or self.low, min(self.high * padding**0.625, sys.float_info.max)

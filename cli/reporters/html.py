@@ -15,7 +15,7 @@ from tfdebug.analyzers.wording import number
 from tfdebug.cli.reporters import glyphs, phrases
 from tfdebug.cli.text import printable
 from tfdebug.cli.views import Presentation, page_of
-from tfdebug.cli.views.sections import Cell, Share
+from tfdebug.cli.views.sections import Cell, Precise, Share
 
 _FILES = Path(__file__).parent
 
@@ -48,5 +48,5 @@ def _bars(values: Sequence[float | None]) -> str:
 
 
 def _sort_value(cell: Cell) -> str:
-    figure = cell.value if isinstance(cell, Share) else cell
+    figure = cell.value if isinstance(cell, Share | Precise) else cell
     return repr(figure).replace("inf", "Infinity") if isinstance(figure, int | float) else ""

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from tfdebug.analyzers.report import UNREAD, Finding, Report
 from tfdebug.analyzers.wording import counted, listed, number, percent, ranges
-from tfdebug.cli.views.sections import Cell, HeatMap, Share
+from tfdebug.cli.views.sections import Cell, HeatMap, Precise, Share
 
 _FIRST_NUMBER = re.compile(r"(?<=[./])[0-9]{1,9}(?=[./])")
 
@@ -20,6 +20,8 @@ def cell_text(cell: Cell) -> str:
     """Pictures have no text; a reporter draws those itself."""
     if isinstance(cell, Share):
         return percent(cell.value)
+    if isinstance(cell, Precise):
+        return f"{cell.value:.5f}"
     if isinstance(cell, int):
         return f"{cell:,}"
     if isinstance(cell, float):
@@ -38,8 +40,10 @@ def heat_text(heat_map: HeatMap) -> Callable[[float], str]:
 
 def tensors_phrase(finding: Finding) -> str:
     """Where a finding lies, if its message does not say: `layers.*.q (blocks 0 to 5) and 3 more`."""
-    if len(finding.tensors) < 4:
-        return listed(finding.tensors) if any(name not in finding.message for name in finding.tensors) else ""
+    if len(finding.tensors) < 4 or len(finding.tensors) == len(
+        {_FIRST_NUMBER.sub("*", n) for n in finding.tensors[:6]}
+    ):
+        return listed(finding.tensors, most=6) if any(name not in finding.message for name in finding.tensors) else ""
     groups: dict[str, list[str]] = {}
     for name in finding.tensors:
         groups.setdefault(_FIRST_NUMBER.sub("*", name), []).append(name)

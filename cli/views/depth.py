@@ -11,7 +11,9 @@ _MOST_BLOCKS = 512  # beyond this, the number in a name is no depth
 _MOST_ROWS = 200
 
 
-def depth_maps(title: str, rows: Sequence[DepthRow], note: str = "", *, as_percent: bool = False) -> Iterator[HeatMap]:
+def depth_maps(
+    title: str, rows: Sequence[DepthRow], note: str = "", *, as_percent: bool = False, centre: float | None = None
+) -> Iterator[HeatMap]:
     """One map for each stack of blocks, with rows named for what follows the block's number."""
     stacks: dict[str, list[DepthRow]] = {}
     for pattern, by_block in rows[:_MOST_ROWS]:
@@ -23,8 +25,21 @@ def depth_maps(title: str, rows: Sequence[DepthRow], note: str = "", *, as_perce
         values = [[by_block.get(block) for block in blocks] for _, by_block in members]
         if len(blocks) <= _MOST_BLOCKS and any(value is not None for row in values for value in row):
             labels = [label for label, _ in members]
-            yield HeatMap(f"{title}: {stack}", labels, [str(block) for block in blocks], values, note, as_percent)
+            yield HeatMap(
+                f"{title}: {stack}", labels, [str(block) for block in blocks], values, note, as_percent, centre
+            )
 
 
 def shape_text(shape: Sequence[int] | None) -> str:
     return "mixed" if shape is None else "×".join(map(str, shape)) or "scalar"
+
+
+def grid_map(figure: str, cells: list[list[float | None]], cell_shape: tuple[int, int]) -> HeatMap:
+    height, width = cell_shape
+    return HeatMap(
+        f"{figure} each {height}×{width} block",
+        [f"row {index * height}" for index in range(len(cells))],
+        [str(index * width) for index in range(len(cells[0]) if cells else 0)],
+        cells,
+        "A gap holds NaN or Inf." if any(None in row for row in cells) else "",
+    )

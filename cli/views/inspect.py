@@ -16,12 +16,11 @@ from tfdebug.analyzers.weights.records import (
 from tfdebug.analyzers.wording import byte_size, counted, listed, quantity
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
-from tfdebug.cli.views.depth import depth_maps, shape_text
+from tfdebug.cli.views.depth import depth_maps, grid_map, shape_text
 from tfdebug.cli.views.sections import (
     Cell,
     Column,
     Facts,
-    HeatMap,
     Histogram,
     Page,
     Profile,
@@ -77,7 +76,9 @@ def _sections(report: InspectReport, presentation: Presentation) -> Iterator[Sec
     if not report.tensors:
         return
     if presentation.spacious:
-        yield from depth_maps("RMS by depth", _relative_depths(summary.groups), "Relative to the median of each row.")
+        yield from depth_maps(
+            "RMS by depth", _relative_depths(summary.groups), "Relative to the median of each row.", centre=1
+        )
     if presentation.spacious or not ranking.is_asked_for(listing):
         yield _roles(summary, ranking.MOST_ROWS_UNASKED if presentation.spacious else _MOST_ROLES)
     if presentation.spacious or ranking.is_asked_for(listing):
@@ -160,15 +161,4 @@ def _detail(row: TensorFigures, detail: TensorDetail) -> Iterator[Section]:
         columns = [Column(title) for title in ("Norms of", "Count", "Typical", "Largest", "At", "Dead")]
         yield Table("Norms", columns, [[name, n.count, n.typical, n.largest, n.largest_at, n.dead] for name, n in axes])
     if row.count > 1:
-        yield grid_map("RMS", detail.block_rms, detail.block_shape)
-
-
-def grid_map(figure: str, cells: list[list[float | None]], cell_shape: tuple[int, int]) -> HeatMap:
-    height, width = cell_shape
-    return HeatMap(
-        f"{figure} of each {height}×{width} block",
-        [f"row {index * height}" for index in range(len(cells))],
-        [str(index * width) for index in range(len(cells[0]) if cells else 0)],
-        cells,
-        "A gap holds NaN or Inf." if any(None in row for row in cells) else "",
-    )
+        yield grid_map("RMS of", detail.block_rms, detail.block_shape)

@@ -23,7 +23,13 @@ class Share(Struct):
     value: float
 
 
-Cell = str | int | float | None | Share | Sparkline | Profile
+class Precise(Struct):
+    """A figure whose interest lies in its later digits, such as a cosine."""
+
+    value: float
+
+
+Cell = str | int | float | None | Share | Precise | Sparkline | Profile
 
 
 class Column(Struct):
@@ -50,6 +56,8 @@ class HeatMap(Struct):
     values: Sequence[Sequence[float | None]]
     note: str = ""
     as_percent: bool = False
+    centre: float | None = None
+    """The value for the middle of the scale, if one is ordinary."""
 
 
 class Histogram(Struct):

@@ -1,0 +1,109 @@
+"""Reads, pairs, measures and judges two sets of weights."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Mapping
+from functools import partial
+
+from tfdebug.analyzers import globs
+from tfdebug.analyzers.anatomy import Anatomy, natural_key
+from tfdebug.analyzers.comparison import content, summary
+from tfdebug.analyzers.comparison.detail import look_closely
+from tfdebug.analyzers.comparison.explain import measure_and_explain
+from tfdebug.analyzers.comparison.merge import check_merges, stored_whole
+from tfdebug.analyzers.comparison.names import match_names, parse_renames
+from tfdebug.analyzers.comparison.pairs import CompareOptions, Comparison, Pair, Side, pair_of
+from tfdebug.analyzers.comparison.records import CompareReport
+from tfdebug.analyzers.comparison.rules import RULES, expectations
+from tfdebug.analyzers.coverage import loses_tensors, source_files, unread_reasons
+from tfdebug.analyzers.gate import Gate, valid_text
+from tfdebug.analyzers.lazy_rows import LazyRows
+from tfdebug.analyzers.pool import Pool
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.load import Weights, label_of, load_checkpoint
+
+
+def compare_weights(first: Weights, second: Weights, options: CompareOptions, gate: Gate, pool: Pool) -> CompareReport:
+    _check_options(options)
+    sides = a, b = _open(first, options.variant), _open(second, options.variant)
+    adapter = None if options.adapter is None else _open(options.adapter, None)
+    pairs = _select(_pair_up(sides, options, pool), sides, options)
+    comparison = Comparison(a, b, pairs, measure_and_explain(pairs, pool, options.closeness), options, pool)
+    if adapter is not None:
+        merges = check_merges(adapter, pairs, a.anatomy.tensors, pool)
+        comparison = dataclasses.replace(
+            comparison, merges=merges, stored_whole=stored_whole(adapter, a.anatomy.tensors)
+        )
+
+    unread = [tensor for pair in pairs if (tensor := next((t for t in (pair.a, pair.b) if t and t.unreadable), None))]
+    report = CompareReport(
+        inputs=[valid_text(side.label) for side in sides],
+        sources=[file for side in sides for file in source_files(side.checkpoint)],
+        skipped=[*unread_reasons(a.checkpoint, unread), *unread_reasons(b.checkpoint, [])],
+        summary=summary.summarise(comparison),
+        tensors=LazyRows(range(len(pairs)), partial(summary.tensor_records, comparison)),
+    )
+    report.summary.other_weights = [valid_text(path) for side in sides for path in side.checkpoint.passed_over]
+    if options.tensor is not None and pairs and pairs[0].operands:
+        report.detail = look_closely(pairs[0].operands, float(comparison.differences.records["largest"][0]), pool)
+    gate.judge(report, RULES, comparison, complete=not unread and not (a.may_hide_tensors or b.may_hide_tensors))
+    for checkpoint in comparison.checkpoints:
+        checkpoint.check_unchanged()
+    return report
+
+
+def _check_options(options: CompareOptions) -> None:
+    for flag, value in (("--rtol", options.rtol), ("--atol", options.atol)):
+        if value is not None and not 0 <= value < math.inf:
+            raise TfdebugError(f"{flag} is {value}, and must be a number that is not negative")
+        if value is not None and not (options.expect_equal or options.expect_frozen or options.expect_changed):
+            raise TfdebugError(f"{flag} has no effect without --expect-equal, --expect-frozen or --expect-changed")
+    parse_renames(options.rename)
+
+
+def _open(source: Weights, variant: str | None) -> Side:
+    """A variant chooses within folders, so a file may stand on the other side."""
+    is_folder = not isinstance(source, Mapping) and os.path.isdir(source)
+    checkpoint = load_checkpoint(source, variant if is_folder else None)
+    if not checkpoint.tensors and not checkpoint.defects:
+        raise TfdebugError(f"{label_of(source)}: holds no tensors")
+    return Side(
+        label_of(source), checkpoint, Anatomy(checkpoint.tensors, checkpoint.components), loses_tensors(checkpoint)
+    )
+
+
+def _pair_up(sides: tuple[Side, Side], options: CompareOptions, pool: Pool) -> list[Pair]:
+    a, b = (side.anatomy.tensors for side in sides)
+    matching = match_names(a, b, parse_renames(options.rename) if options.rename else None)
+    if all(matching.free):
+        content.match_by_figures(matching, pool)
+    extra = list(content.fused_pairs(sides, matching, pool.workspace.reader))
+    content.match_by_resemblance(matching, pool.workspace.reader)
+    extra += content.tied_pairs(sides, matching, pool)
+    extra += (pair_of(sides[0], index, a[index], None) for index in matching.free[0])
+    extra += (pair_of(sides[1], index, None, b[index]) for index in matching.free[1])
+    pairs = [
+        pair_of(sides[0], index, a[index], b[other], how) for index, (other, how) in sorted(matching.pairs.items())
+    ]
+    return sorted(pairs + extra, key=lambda pair: natural_key(pair.name)) if extra else pairs
+
+
+def _select(pairs: list[Pair], sides: tuple[Side, Side], options: CompareOptions) -> list[Pair]:
+    """A pair answers to its name on either side."""
+    label, is_damaged = f"{sides[0].label} and {sides[1].label}", any(side.may_hide_tensors for side in sides)
+    if options.include or options.exclude:
+        included = set(expectations.matching(pairs, options.include or ["*"])) - set(
+            expectations.matching(pairs, options.exclude)
+        )
+        if not included and not is_damaged:
+            raise TfdebugError(f"{label}: --include and --exclude select none of their tensors")
+        pairs = [pairs[index] for index in sorted(included)]
+    if options.tensor is not None and pairs:
+        named = [pair for pair in pairs if options.tensor in pair.names]
+        pairs = named[:1] or [pairs[globs.find_tensor(label, [pair.name for pair in pairs], options.tensor)]]
+    for flag, patterns in (("--expect-frozen", options.expect_frozen), ("--expect-changed", options.expect_changed)):
+        for glob in patterns:
+            if not expectations.matching(pairs, [glob]) and not is_damaged:
+                raise TfdebugError(f"{label}: {flag} {glob!r} matches no tensor")
+    return pairs

@@ -1,0 +1,115 @@
+"""Tests whether B holds A's values in another order."""
+
+from collections.abc import Iterator
+from itertools import permutations
+
+import numpy as np
+from msgspec import Struct
+
+from tfdebug.analyzers.casts import float_range
+from tfdebug.analyzers.comparison.differences import Rounding, roundings_between
+from tfdebug.analyzers.kernels.difference import hash_lines
+from tfdebug.analyzers.kernels.jit import Array
+from tfdebug.analyzers.measure.tasks import MAX_ROWS, row_width
+from tfdebug.analyzers.pool import Workspace
+from tfdebug.loaders import views
+from tfdebug.loaders.tensor import Tensor
+
+_MOST_AXES = 5
+_PROBE = 256
+
+
+class Layout(Struct):
+    b: Tensor
+    """B, laid out as A."""
+    description: str
+
+
+def transpositions(a: Tensor, b: Tensor) -> Iterator[Layout]:
+    """The views of B with A's shape that reorder its elements."""
+    if len(a.shape) == len(b.shape) <= _MOST_AXES:
+        for axes in permutations(range(len(b.shape))):
+            if (
+                tuple(b.shape[axis] for axis in axes) == a.shape
+                and (view := views.transposed(b, axes)).boxes[0].strides
+            ):
+                order = tuple(np.argsort(axes).tolist())
+                yield Layout(
+                    view, "B is A transposed" if len(axes) == 2 else f"B is A with its axes in the order {order}"
+                )
+    if a.shape == b.shape and a.shape != a.shape[::-1] and sum(size > 1 for size in a.shape) > 1:
+        yield Layout(
+            views.transposed(views.reshaped(b, b.shape[::-1])), "B is A's Fortran-order memory read as C order"
+        )
+        yield Layout(views.reshaped(views.transposed(b), a.shape), "A is B's Fortran-order memory read as C order")
+
+
+def resembles(a: Tensor, b: Tensor, workspace: Workspace, cosine: float) -> bool:
+    """A look at a few values from the middle, before reading all of a strided view."""
+    start = a.count // 3
+    x, y = (workspace.reader.values(tensor, start, min(start + _PROBE, a.count)) for tensor in (a, b))
+    x, y = (np.nan_to_num(values, posinf=0, neginf=0) for values in (x, y))
+    x, y = x / (np.abs(x).max(initial=0) or 1), y / (np.abs(y).max(initial=0) or 1)
+    return bool(x @ y >= cosine * np.sqrt((x @ x) * (y @ y)) and x.any() == y.any())
+
+
+class Permutation(Struct):
+    description: str
+    rotary_head_size: int | None = None
+
+
+class FindPermutation(Struct, frozen=True):
+    """Rows or columns are told apart by 64-bit hashes of their values."""
+
+    a: Tensor
+    b: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.a.nbytes + self.b.nbytes
+
+    @property
+    def result_bytes(self) -> int:
+        """Its working memory, in fact."""
+        return 48 * self.a.count // (row_width(self.a.shape) or 1)
+
+    def run(self, workspace: Workspace) -> Permutation | None:
+        width = row_width(self.a.shape) or 1
+        if self.a.count // width > MAX_ROWS:
+            return None
+        rounding = (
+            next(iter(roundings_between(self.a.dtype, self.b.dtype)), None) if self.a.dtype != self.b.dtype else None
+        )
+        hashes = [_hashes(tensor, width, rounding, workspace) for tensor in (self.a, self.b)]
+        for lines, (a, b) in zip(
+            ("rows" if width > 1 else "elements", "columns"), zip(*hashes, strict=True), strict=True
+        ):
+            if len(a) > 1 and np.array_equal(np.sort(a), np.sort(b)):
+                return _name_permutation(lines, a, b)
+        return None
+
+
+def _hashes(tensor: Tensor, width: int, rounding: Rounding | None, workspace: Workspace) -> tuple[Array, Array]:
+    rows, columns = np.zeros(tensor.count // width, np.uint64), np.zeros(width, np.uint64)
+    target = float_range(rounding.dtype) if rounding else None
+    precision = (target.mantissa_bits, target.smallest_normal) if target else (0, 0.0)
+    for start, values in workspace.reader.value_blocks(tensor):
+        hash_lines(values, start, *precision, rows, columns)
+    return rows, columns
+
+
+def _name_permutation(lines: str, a: Array, b: Array) -> Permutation:
+    """Rotary embeddings pair a head's dimensions as neighbours (llama.cpp) or half a head apart (transformers)."""
+    count = len(a)
+    for size in range(4, min(count, 1024) + 1, 2):
+        if count % size == 0:
+            for split, change in (
+                ((2, size // 2), "halves to interleaved pairs"),
+                ((size // 2, 2), "interleaved pairs to halves"),
+            ):
+                if np.array_equal(a.reshape(-1, *split).transpose(0, 2, 1).ravel(), b):
+                    heads = f"{count // size} head{'s' * (count > size)} of {size}"
+                    return Permutation(
+                        f"B has A's {lines} in the rotary q/k permutation for {heads}, from {change}", size
+                    )
+    return Permutation(f"B has A's {lines} in another order; {np.count_nonzero(a != b):,} of {count:,} moved")

@@ -1,0 +1,146 @@
+"""`--adapter`: is B equal to A plus the adapter's scaled B·A?"""
+
+import math
+
+import numpy as np
+from msgspec import Struct, structs
+
+from tfdebug.analyzers.adapters import find_pairs, ranks_of, setting_for
+from tfdebug.analyzers.casts import precision_of
+from tfdebug.analyzers.comparison.names import match_names
+from tfdebug.analyzers.comparison.pairs import SAME_VALUES, Merge, Pair, Side
+from tfdebug.analyzers.kernels.jit import Array
+from tfdebug.analyzers.pool import Pool, Workspace
+from tfdebug.analyzers.roles import ADAPTER_FACTORS
+from tfdebug.loaders import views
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.tensor import Tensor
+
+_BLOCK = 2**17
+_ROUNDINGS = 3
+"""A merge in low precision rounds the product, its scaling and the sum."""
+
+
+class _Fit(Struct):
+    beyond_rounding: int = 0
+    update_squares: float = 0.0
+    change_squares: float = 0.0
+    overlap: float = 0.0
+
+
+class _CheckMerge(Struct, frozen=True):
+    before: Tensor
+    after: Tensor
+    left: Tensor
+    right: Tensor
+    scale: float
+
+    @property
+    def nbytes(self) -> int:
+        return self.before.nbytes + self.after.nbytes
+
+    def run(self, workspace: Workspace) -> _Fit:
+        def rows_of(tensor: Tensor, first: int, last: int) -> Array:
+            width = tensor.count // tensor.shape[0]
+            return workspace.reader.values(tensor, first * width, last * width).reshape(-1, width)
+
+        fit, right = _Fit(), rows_of(self.right, 0, self.right.shape[0]) * self.scale
+        precision = _ROUNDINGS * max(precision_of(tensor.dtype) for tensor in (self.before, self.after, self.left))
+        rows, step = self.before.shape[0], max(_BLOCK // right.shape[1], 1)
+        for first in range(0, rows, step):
+            before, after, left = (
+                rows_of(t, first, min(first + step, rows)) for t in (self.before, self.after, self.left)
+            )
+            with np.errstate(all="ignore"):
+                update, change = left @ right, after - before
+                slack = (
+                    precision * (np.abs(before) + np.abs(left) @ np.abs(right))
+                    + np.finfo(np.float16).smallest_subnormal
+                )
+                fit.beyond_rounding += int(np.count_nonzero(~(np.abs(change - update) <= slack)))
+                fit.update_squares += float(np.vdot(update, update))
+                fit.change_squares += float(np.vdot(change, change))
+                fit.overlap += float(np.vdot(change, update))
+        return fit
+
+
+def stored_whole(adapter: Side, bases: list[Tensor]) -> frozenset[str]:
+    """The names among `bases` of the modules that the adapter saves in full."""
+    whole = [
+        adapter.anatomy.tensors[i] for g in adapter.anatomy.groups if g.role not in ADAPTER_FACTORS for i in g.members
+    ]
+    return frozenset(bases[base].name for base, _ in match_names(whole, bases).pairs.values())
+
+
+def check_merges(adapter: Side, pairs: list[Pair], bases: list[Tensor], pool: Pool) -> list[Merge]:
+    """`bases` are all of A's tensors, so that one which was only left out of the selection is not called absent."""
+    updates, selected = _updates(adapter, pool), {pair.name: pair for pair in pairs}
+    shapes = {name: (left.shape[0], *right.shape[1:]) for name, (left, right, _) in updates.items()}
+    targets = [structs.replace(left, name=name, shape=shapes[name]) for name, (left, _, _) in updates.items()]
+    matching = match_names(targets, bases)
+    merges = [Merge(targets[index].name) for index in matching.free[0]]
+    checks = []
+    for index, (base, _) in sorted(matching.pairs.items()):
+        if (pair := selected.get(bases[base].name)) and pair.relation != "unread":
+            merges.append(merge := Merge(targets[index].name, pair, "different"))
+            left, right, scale = updates[merge.module]
+            if pair.operands and (oriented := _orient(adapter, pair.operands[0], left, right)):
+                checks.append((merge, _CheckMerge(*pair.operands, *oriented, scale)))
+    pool.expect(sum(check.nbytes for _, check in checks))
+    for (merge, _), fit in zip(checks, pool.map(check for _, check in checks), strict=True):
+        _conclude(merge, fit)
+    return merges
+
+
+def _updates(adapter: Side, pool: Pool) -> dict[str, tuple[Tensor, Tensor, float]]:
+    """For each adapted weight: two factors whose product is its update, and the scale."""
+    anatomy, component = adapter.anatomy, adapter.anatomy.components[0]
+    if adapter.checkpoint.defects:
+        raise TfdebugError(f"{adapter.label}: {adapter.checkpoint.defects[0].detail}")
+    if component.config.get("use_dora"):
+        raise TfdebugError(
+            f"{adapter.label}: this is a DoRA, which also rescales its weights; only LoRA merges are checked"
+        )
+    updates = {}
+    for factors in find_pairs(anatomy, component):
+        ranks = list(ranks_of(anatomy, factors))
+        if factors.a is None or factors.b is None or len(ranks) != 2 or ranks[0] != ranks[1] or not ranks[0]:
+            raise TfdebugError(f"{adapter.label}: the factors of {factors.module} do not fit; inspect the adapter")
+        a, b = anatomy.tensors[factors.a], anatomy.tensors[factors.b]
+        if reason := a.unreadable or b.unreadable:
+            raise TfdebugError(f"{adapter.label}: {factors.module}: {reason}")
+        alpha = setting_for(component, factors.module, "lora_alpha", "alpha_pattern")
+        if (stored := anatomy.index_of.get(f"{factors.module}.alpha")) is not None and anatomy.tensors[
+            stored
+        ].count == 1:
+            alpha = float(pool.workspace.reader.values(anatomy.tensors[stored], 0, 1)[0])
+        divisor = math.sqrt(ranks[0]) if component.config.get("use_rslora") else ranks[0]
+        product = (views.transposed(b), views.transposed(a)) if "lora_embedding" in a.name else (b, a)
+        updates[f"{factors.module}.weight"] = (*product, 1.0 if alpha is None else alpha / divisor)
+    if not updates:
+        raise TfdebugError(f"{adapter.label}: holds no LoRA factors")
+    return updates
+
+
+def _orient(adapter: Side, weight: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor] | None:
+    """GPT-2's Conv1D stores its weight as inputs by outputs."""
+    is_transposed = adapter.anatomy.components[0].config.get("fan_in_fan_out") or weight.shape[:1] != left.shape[:1]
+    if is_transposed and len(right.shape) == 2 and weight.shape == (right.shape[1], left.shape[0]):
+        return views.transposed(right), views.transposed(left)
+    fits = (
+        weight.count
+        and weight.shape == (left.shape[0], *right.shape[1:])
+        and left.count == left.shape[0] * right.shape[0]
+    )
+    return (left, right) if fits else None
+
+
+def _conclude(merge: Merge, fit: _Fit) -> None:
+    assert merge.pair is not None
+    merge.applied = fit.overlap / fit.update_squares if 0 < fit.update_squares < math.inf else None
+    if merge.pair.relation in SAME_VALUES and fit.update_squares:
+        merge.outcome = "not applied"
+    elif not fit.beyond_rounding:
+        merge.outcome = "merged"
+    elif fit.overlap**2 > 0.9 * fit.update_squares * fit.change_squares and abs((merge.applied or 1) - 1) > 0.02:
+        merge.outcome = "misscaled"

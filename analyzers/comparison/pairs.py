@@ -1,0 +1,180 @@
+"""The working state of a comparison: two sides, and the pairs between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct
+
+from tfdebug.analyzers.anatomy import Anatomy, Group
+from tfdebug.analyzers.comparison.differences import Closeness, Differences, Operands
+from tfdebug.analyzers.comparison.records import ChangedElement, MatchedBy, Relation
+from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.roles import LEARNED, MATRICES
+from tfdebug.analyzers.rule import Hit
+from tfdebug.loaders.arrays import IN_MEMORY
+from tfdebug.loaders.checkpoint import Checkpoint
+from tfdebug.loaders.load import Weights
+from tfdebug.loaders.tensor import Tensor
+
+SAME_VALUES: frozenset[Relation] = frozenset({"identical", "cast"})
+NEW_LAYOUT: frozenset[Relation] = frozenset({"transposed", "permuted", "reshaped"})
+MOVED: frozenset[Relation] = frozenset({"changed", "scaled"})
+
+_UNRELATED_COSINE = 0.1
+"""Independent matrices have a cosine within a few 1/√n of 0; even long training leaves far more than this."""
+_UNRELATED_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class CompareOptions:
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    variant: str | None = None
+    rename: Sequence[str] = ()
+    tensor: str | None = None
+    adapter: Weights | None = None
+    expect_equal: bool = False
+    rtol: float | None = None
+    atol: float | None = None
+    expect_frozen: Sequence[str] = ()
+    expect_changed: Sequence[str] = ()
+
+    @property
+    def closeness(self) -> Closeness | None:
+        return None if self.rtol is None and self.atol is None else Closeness(self.rtol or 0.0, self.atol or 0.0)
+
+
+class Side(Struct):
+    label: str
+    checkpoint: Checkpoint
+    anatomy: Anatomy
+    may_hide_tensors: bool
+    """Whether it has a damaged or missing file, in which a tensor that seems absent may lie."""
+
+
+class Pair(Struct, gc=False):
+    """A tensor and its counterpart. Either may be absent, and either may be a view of what is stored."""
+
+    a: Tensor | None
+    b: Tensor | None
+    group: Group
+    numbers: tuple[int, ...]
+    matched_by: MatchedBy | None = None
+    relation: Relation = "unread"
+    operands: Operands | None = None
+    """What the figures were measured on: the two, laid out alike."""
+    explanation: str | None = None
+    scale: float | None = None
+    rotary_head_size: int | None = None
+    elements: list[ChangedElement] | None = None
+    rows: list[int] | None = None
+
+    @property
+    def tensor(self) -> Tensor:
+        """The one that gives the pair its name."""
+        tensor = self.a or self.b
+        assert tensor is not None
+        return tensor
+
+    @property
+    def name(self) -> str:
+        return self.tensor.name
+
+    @property
+    def names(self) -> list[str]:
+        return [tensor.name for tensor in (self.a, self.b) if tensor]
+
+    @property
+    def is_learned(self) -> bool:
+        return self.group.role in LEARNED
+
+    @property
+    def aside(self) -> str:
+        """The explanation, to end a sentence with."""
+        return f"; {self.explanation}" if self.explanation else ""
+
+    def explain(self, text: str) -> None:
+        self.explanation = f"{self.explanation}; {text}" if self.explanation else text
+
+
+def pair_of(side: Side, index: int, a: Tensor | None, b: Tensor | None, matched_by: MatchedBy | None = None) -> Pair:
+    """`index` is the tensor of `side` whose role and block the pair takes."""
+    return Pair(a, b, side.anatomy.group_of(index), side.anatomy.numbers[index], matched_by)
+
+
+def hit(about: Pair | Sequence[Pair], message: str, advice: str, **more: Any) -> Hit:
+    """A hit on one pair or several, in B's files where they have a side there; `more` are the other fields of `Hit`."""
+    pairs = [about] if isinstance(about, Pair) else about
+    files = [path for path in dict.fromkeys((pair.b or pair.tensor).path for pair in pairs) if path != IN_MEMORY]
+    return Hit(message=message, advice=advice, tensors=[pair.name for pair in pairs], files=files, **more)
+
+
+class Merge(Struct):
+    """What became of one module that an adapter changes."""
+
+    module: str
+    pair: Pair | None = None
+    outcome: Literal["merged", "not applied", "misscaled", "different", "no such module"] = "no such module"
+    applied: float | None = None
+    """The multiple of the adapter's update that fits B − A best."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What the rules look at. `differences` has an entry for each pair, zero for one that was not measured."""
+
+    a: Side
+    b: Side
+    pairs: list[Pair]
+    differences: Differences
+    options: CompareOptions
+    pool: Pool
+    merges: list[Merge] | None = None
+    stored_whole: frozenset[str] = frozenset()
+    """The names in A of the weights that the adapter replaces outright."""
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        return [self.a.checkpoint, self.b.checkpoint]
+
+    @cached_property
+    def relative_l2(self) -> list[float]:
+        return [*self.differences.relative_l2.tolist()]
+
+    @cached_property
+    def cosine(self) -> list[float]:
+        return [*self.differences.cosine.tolist()]
+
+    def having(self, *relations: Relation) -> list[int]:
+        return [index for index, pair in enumerate(self.pairs) if pair.relation in relations]
+
+    def embeds_tokens(self, pair: Pair) -> bool:
+        anatomy = self.a.anatomy
+        return anatomy.index_of.get(pair.name) in anatomy.token_tables + anatomy.heads
+
+    @cached_property
+    def is_unrelated(self) -> bool:
+        """Whether almost none of the smaller model's matrices resemble anything in the other."""
+        if any(checkpoint.defects for checkpoint in self.checkpoints) or self.having("unread"):
+            return False
+        matrices = [index for index, pair in enumerate(self.pairs) if pair.group.role in MATRICES]
+        counts, related = self.differences.records["count"].tolist(), 0
+        for index in matrices:
+            pair = self.pairs[index]
+            noise = max(_UNRELATED_COSINE, 4 / np.sqrt(max(counts[index], 1)))
+            if pair.relation in SAME_VALUES | NEW_LAYOUT or abs(self.cosine[index]) > min(noise, 0.9):
+                related += counts[index]
+        sizes = [sum(t.count for i in matrices if (t := getattr(self.pairs[i], side))) for side in "ab"]
+        if min(sizes) == 0:
+            return not any(pair.a and pair.b for pair in self.pairs) and not (
+                self.options.include or self.options.tensor
+            )
+        return len(matrices) > 1 and related < _UNRELATED_SHARE * min(sizes)
+
+
+def related(comparison: Comparison) -> str | None:
+    """For a rule's `needs`."""
+    return "the models are unrelated" if comparison.is_unrelated else None

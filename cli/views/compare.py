@@ -1,0 +1,89 @@
+"""The view of `compare`: where the change lies by role and depth, and the tensors that moved most."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from operator import attrgetter
+
+from tfdebug.analyzers.comparison.records import ChangeDetail, CompareReport, TensorChange
+from tfdebug.analyzers.roles import LEARNED
+from tfdebug.analyzers.wording import percent
+from tfdebug.cli.options import Listing
+from tfdebug.cli.views import Presentation, ranking
+from tfdebug.cli.views.depth import depth_maps, grid_map, shape_text
+from tfdebug.cli.views.sections import Cell, Column, Facts, Histogram, Page, Precise, Section, Share, Table
+
+_MOST_MAP_ROWS = 24
+_MOVED_MOST = 8
+
+SORT_KEYS: ranking.SortKeys = {
+    key: attrgetter(key) for key in ("relative_l2", "max_abs_diff", "cosine", "changed", "count")
+}
+
+
+def page(report: CompareReport, presentation: Presentation) -> Page:
+    subtitle = [f"{count:,} {relation}" for relation, count in report.summary.relations.items()]
+    if (model := report.summary.model) and model.relative_l2:
+        subtitle.append(f"{percent(model.relative_l2)} apart overall")
+    return Page(subtitle, list(_sections(report, presentation)))
+
+
+def _sections(report: CompareReport, presentation: Presentation) -> Iterator[Section]:
+    if report.detail is not None and report.tensors:
+        yield from _detail(report.tensors[0], report.detail)
+        return
+    asked, summary = ranking.is_asked_for(presentation.listing), report.summary
+    is_unrelated = any(finding.rule == "unrelated-models" for finding in report.findings)
+    moved = sum(pooled.moved for pooled in summary.by_role.values())
+    if moved > 1 and not is_unrelated and (presentation.spacious or not asked):
+        groups = [group for group in summary.groups if group.role in LEARNED and len(group.blocks) > 1]
+        largest = sorted(groups, key=lambda group: -group.pooled.count)[
+            : None if presentation.spacious else _MOST_MAP_ROWS
+        ]
+        kept = {group.group for group in largest}
+        rows = [(g.group, dict(zip(g.blocks, g.block_relative_l2, strict=False))) for g in groups if g.group in kept]
+        yield from depth_maps("Relative change", rows, as_percent=True)
+    if asked or presentation.spacious:
+        yield _tensors("Tensors", report, presentation.listing)
+    elif moved and not is_unrelated:
+        top = replace(presentation.listing, top=min(moved, _MOVED_MOST))
+        yield _tensors("Tensors that moved most", report, top)
+
+
+def _tensors(title: str, report: CompareReport, listing: Listing) -> Table:
+    order, note = ranking.ranked(report.tensors, listing, SORT_KEYS, default="relative_l2")
+    titles = {"Tensor": 0, "Relation": 0, "Change": 0, "Cosine": 3, "Largest": 4, "Changed": 5, "In B": 6, "How": 7}
+    return Table(
+        title, [Column(*each) for each in titles.items()], ranking.cells_in_order(report.tensors, order, _cells), note
+    )
+
+
+def _cells(row: TensorChange) -> list[Cell]:
+    return [
+        row.name,
+        row.relation + " (guess)" * (row.matched_by == "similarity"),
+        None if row.relative_l2 is None else Share(row.relative_l2),
+        None if row.cosine is None else Precise(row.cosine),
+        row.max_abs_diff,
+        Share(row.changed / row.count) if row.changed is not None and row.count else None,
+        row.name_b if row.name_b != row.name else None,
+        row.explanation,
+    ]
+
+
+def _detail(row: TensorChange, detail: ChangeDetail) -> Iterator[Section]:
+    sides: list[tuple[str, Cell]] = [
+        ("A", f"{row.dtype} {shape_text(row.shape)}"),
+        ("B", f"{row.dtype_b} {shape_text(row.shape_b)}"),
+    ]
+    sides += [("name in B", row.name_b)] * (row.name_b != row.name)
+    yield Facts(row.name, [*sides, ("relation", row.relation), *((key, getattr(row, key)) for key in SORT_KEYS)])
+    if row.elements:
+        cells: list[list[Cell]] = [
+            [str(e.index), *(f"{v:.9g}" if v is not None else "not finite" for v in (e.a, e.b)), e.flipped_bit]
+            for e in row.elements
+        ]
+        yield Table("Changed elements", [Column(title) for title in ("Index", "A", "B", "Flipped bit")], cells)
+    yield Histogram("Values in A", detail.low, detail.high, detail.histogram_a)
+    yield Histogram("Values in B", detail.low, detail.high, detail.histogram_b)
+    if row.changed and (row.count or 0) > 1:
+        yield grid_map("RMS of B − A in", detail.block_rms, detail.block_shape)
