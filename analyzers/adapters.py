@@ -36,6 +36,11 @@ def ranks_of(anatomy: Anatomy, pair: Pair) -> Iterator[int]:
             yield shape[1 - axis if "lora_embedding" in anatomy.tensors[index].name else axis]
 
 
+def has_own_ranks(component: Component) -> bool:
+    """Whether modules may differ from the config's `r`: by a pattern, or because training chose their ranks."""
+    return bool(component.config.get("rank_pattern") or component.config.get("init_r"))
+
+
 def setting_for(component: Component, module: str, key: str, pattern_key: str) -> float | None:
     """PEFT's `r` or `lora_alpha` for one module, after its `rank_pattern` or `alpha_pattern`."""
     overrides = component.config.get(pattern_key)

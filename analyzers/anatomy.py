@@ -64,6 +64,7 @@ class Anatomy:
         self.groups: list[Group] = []
         self._patterns = _by_pattern([split[index] for index in order], self.numbers)
         self._shape_counts: dict[str, Counter[Shape]] = {}
+        self._usual_shapes: dict[str, Shape] = {}
         self._family_sizes: dict[str, Counter[tuple[int, ...]]] = {}
         for pattern, members in self._patterns.items():
             self._add_groups(pattern, members)
@@ -75,6 +76,7 @@ class Anatomy:
         self.heads: list[int] = []
         for component in self.components:
             self._find_vocabulary(component)
+        self._token_table_set = frozenset(self.token_tables)
 
     @cached_property
     def index_of(self) -> dict[str, int]:
@@ -99,6 +101,9 @@ class Anatomy:
             members[number].append(index)
         return ((self.groups[number], members[number]) for number in members)
 
+    def is_token_table(self, index: int) -> bool:
+        return index in self._token_table_set
+
     def vocabulary_of(self, component: Component) -> list[int]:
         return [index for index in self.token_tables if self.group_of(index).component is component]
 
@@ -109,7 +114,9 @@ class Anatomy:
         return self._shape_counts[pattern]
 
     def usual_shape(self, pattern: str) -> Shape:
-        return self.shape_counts(pattern).most_common(1)[0][0]
+        if pattern not in self._usual_shapes:
+            self._usual_shapes[pattern] = self.shape_counts(pattern).most_common(1)[0][0]
+        return self._usual_shapes[pattern]
 
     def sizes_in(self, groups: Iterable[Group]) -> set[int]:
         """Every dimension that these groups' tensors have."""
@@ -158,19 +165,28 @@ class Anatomy:
                 if len(shape) == 2
                 and group.role is Role.MATRIX
                 and not _HEAD.fullmatch(module)
-                and (shape[0] in vocabulary or shape[0] > _TALLEST_MATRIX * shape[1] > 0)
+                and _is_sized_like_a_vocabulary(shape, vocabulary)
             ]
             tables = unnamed[:1]
         shapes = {self.tensors[group.members[0]].shape for group in tables}
+        patterns = {group.pattern for group in tables}
         for group in tables:
             group.role = Role.EMBEDDING
             self.token_tables += group.members
         for group, shape, module in lone:
             sized = len(shape) == 2 and (shape in shapes or (shape[0] in vocabulary and shape[0] != shape[1]))
             named = module == "lm_head" or (sized and _HEAD.fullmatch(module))
-            if group not in tables and (named or (sized and group.role is Role.MATRIX and shape[0] > 2 * shape[1])):
+            unnamed_head = sized and group.role is Role.MATRIX and shape[0] > 2 * shape[1]
+            if group.pattern not in patterns and (named or unnamed_head):
                 group.role = Role.HEAD
                 self.heads += group.members
+
+
+def _is_sized_like_a_vocabulary(shape: Shape, declared: set[int]) -> bool:
+    """A tall table far from the config's size holds something else, such as positions."""
+    rows, width = shape
+    is_near = not declared or any(size < 2 * rows < 4 * size for size in declared)
+    return rows in declared or (is_near and rows > _TALLEST_MATRIX * width > 0)
 
 
 def natural_key(name: str) -> str:

@@ -7,14 +7,17 @@ from numpy.typing import NDArray
 from tfdebug.analyzers.anatomy import Anatomy
 from tfdebug.analyzers.kernels.jit import Array
 from tfdebug.analyzers.measure.scan import Measurements
-from tfdebug.analyzers.roles import Role
+from tfdebug.analyzers.roles import Role, is_parameter
 from tfdebug.loaders.checkpoint import Component
 
 SPARSE = 0.1
 """Training leaves almost no exact zeros, so a matrix with this share of them was pruned."""
 
 _STANDARD_ERRORS = 6
+"""How far a moment may stray from an initialiser's before chance no longer explains it."""
+
 _MOST = 0.8
+"""The share of tensors that speaks for a model; a few always have an initialiser of their own."""
 
 
 class Condition(Struct, frozen=True):
@@ -36,7 +39,10 @@ def assess(anatomy: Anatomy, measurements: Measurements, component: Component) -
     at_init = gains & (figures["min"] == figures["max"]) & ((figures["max"] == 1) | (figures["max"] == 0))
     matrices = inside & anatomy.having(Role.MATRIX) & (figures["std"] > 0)
     dense = matrices & (figures["zeros"] < SPARSE * figures["count"])
-    trained = np.count_nonzero(dense & ~_as_drawn(figures)) > (1 - _MOST) * np.count_nonzero(dense)
+    # A layer's weight starts centred on zero; other matrices, such as decay rates, need not.
+    layers = np.array([is_parameter(group.pattern) for group in anatomy.groups], np.bool_)[anatomy.group_index]
+    witnesses = dense & layers if np.any(dense & layers) else dense
+    trained = np.count_nonzero(witnesses & ~_as_drawn(figures)) > (1 - _MOST) * np.count_nonzero(witnesses)
     return Condition(
         gains=np.flatnonzero(gains).tolist(),
         gains_at_init=np.flatnonzero(at_init).tolist(),

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from tfdebug.analyzers.adapters import Pair, find_pairs, names_module, ranks_of, setting_for
+from tfdebug.analyzers.adapters import Pair, find_pairs, has_own_ranks, names_module, ranks_of, setting_for
 from tfdebug.analyzers.roles import ADAPTER_FACTORS, leaf_of
 from tfdebug.analyzers.rule import Hit, Skip, rule
 from tfdebug.analyzers.weights.model import Model, values, whole_model
@@ -15,8 +15,9 @@ _FILTERED = (
     "Look at the run's intermediate checkpoints before training again: they are often intact."
 )
 _TASKS_WITH_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
-_HEAD_NAMES = {"classifier", "score", "qa_outputs"}
-"""PEFT lists these under modules_to_save by itself, though a model has only one of them."""
+_TASKS_WITHOUT_HEADS = ("CAUSAL_LM", "SEQ_2_SEQ_LM")
+_HEAD_NAMES = {"classifier", "pre_classifier", "score", "qa_outputs"}
+"""PEFT lists these under modules_to_save by itself, whichever of them the model has."""
 
 
 @rule("error", "warning", needs=[whole_model])
@@ -58,7 +59,8 @@ def _unadapted_targets(component: Component, pairs: list[Pair]) -> Iterator[Hit]
         elif absent:
             yield Hit(
                 message=f"The config targets {listed(absent)}, for which the adapter holds no factors.",
-                advice="They were dropped on saving, or the base model has no such modules and they were never adapted.",
+                advice="If the base model has these modules, their factors were lost on saving. "
+                "If it does not, remove them from target_modules.",
                 severity="error" if len(absent) == len(named) else "warning",
                 evidence={"targets": absent},
             )
@@ -81,7 +83,7 @@ def _zero_factors(model: Model, factors: list[int]) -> Iterator[Hit]:
         scope = "" if everywhere else f" in {listed(list(dead))}"
         yield model.hit(
             indices,
-            f"All {counted(len(indices), 'B factor')}{scope} are still zero, so the adapter changes nothing"
+            f"Every B factor{scope} is still zero ({counted(len(indices), 'tensor')}), so the adapter changes nothing"
             f"{'' if everywhere else ' there'}.",
             "No gradient reached them. Check requires_grad, the optimizer's parameters, and input gradients under "
             "gradient checkpointing; then train again.",
@@ -96,7 +98,7 @@ def unsaved_modules(model: Model, component: Component) -> Iterator[Hit]:
     entries, task = component.config.get("modules_to_save"), component.config.get("task_type")
     wanted = [str(entry) for entry in entries] if isinstance(entries, list) else []
     absent = [entry for entry in wanted if not any(f"{entry}." in name for name in saved)]
-    if _HEAD_NAMES.intersection(wanted) - set(absent):
+    if _HEAD_NAMES.intersection(wanted) - set(absent) or task in _TASKS_WITHOUT_HEADS:
         absent = [entry for entry in absent if entry not in _HEAD_NAMES]
     advice = "It will be random after loading. Put it in modules_to_save, and recover it from a full checkpoint."
     if groups and task in _TASKS_WITH_HEADS and not saved:
@@ -122,10 +124,10 @@ def adapter_scale(model: Model) -> Iterator[Hit]:
         pairs = find_pairs(model.anatomy, component)
         ranks = {pair.module: set(ranks_of(model.anatomy, pair)) for pair in pairs}
         every_rank = sorted(set().union(*ranks.values()))
-        patterns = any(leaf_of(group.pattern) == "alpha" for group in model.anatomy.groups_in(component))
+        has_alphas = any(leaf_of(group.pattern) == "alpha" for group in model.anatomy.groups_in(component))
         metadata = [text for key, text in model.checkpoint.metadata.items() if "alpha" in key or "lora_alpha" in text]
         alpha = component.config.get("lora_alpha")
-        if every_rank and not (patterns or metadata or alpha is not None):
+        if every_rank and not (has_alphas or metadata or alpha is not None):
             yield Hit(
                 message=f"The factors have rank {listed(every_rank, most=6)}, and nothing stores alpha; a loader will "
                 f"{'guess one for all of them' if len(every_rank) > 1 else 'assume a scale of 1'}.",
@@ -141,7 +143,7 @@ def adapter_scale(model: Model) -> Iterator[Hit]:
                 severity="warning",
             )
         for pair in pairs:
-            configured = None if component.config.get("rank_pattern") else setting_for(component, pair.module, "r", "")
+            configured = None if has_own_ranks(component) else setting_for(component, pair.module, "r", "")
             if len(ranks[pair.module] | ({configured} if configured else set())) > 1:
                 said = f", and the config says {configured:g}" if configured else ""
                 message = f"{pair.module} has factors of rank {listed(sorted(ranks[pair.module]))}{said}."

@@ -1,5 +1,6 @@
 """Rules on zeros where weights should be."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -7,7 +8,7 @@ import numpy as np
 
 from tfdebug.analyzers.anatomy import Group
 from tfdebug.analyzers.measure.tasks import row_width
-from tfdebug.analyzers.roles import MATRICES, Role, sibling
+from tfdebug.analyzers.roles import MATRICES, Role, is_parameter, sibling
 from tfdebug.analyzers.rule import Hit, rule
 from tfdebug.analyzers.weights.condition import SPARSE
 from tfdebug.analyzers.weights.model import Model, values
@@ -19,6 +20,7 @@ _FEW_ROWS = 16
 """A table this short (token types, a mask token) is often never trained."""
 
 _NEARLY_ALL = 0.97
+"""Pruning by one threshold for the whole model can empty a matrix whose peers are this sparse."""
 
 
 @rule("error", "info", needs=[values])
@@ -34,19 +36,20 @@ def zero_tensor(model: Model) -> Iterator[Hit]:
     """
     figures = model.figures
     is_zero = (figures["count"] > 1) & (figures["zeros"] == figures["count"])
-    matrices = model.where(figures["count"] > 1, *MATRICES)
+    matrices = model.where(figures["count"] > 1, Role.MATRIX)
     mostly_wiped = 2 * np.count_nonzero(is_zero[matrices]) > len(matrices)
     suspects = model.where(is_zero, *MATRICES, Role.NORM_GAIN, Role.ADAPTER_A, Role.RUNNING_VARIANCE)
     for group, members in model.anatomy.by_group(suspects):
         peers = [index for index in group.members if model.measurements.measured[index] and not is_zero[index]]
+        by_design = _zero_by_design(model, group, members, peers) if not mostly_wiped else set()
         for index in members:
             tensor = model.tensors[index]
             if group.role is Role.EMBEDDING and tensor.count < _FEW_ROWS * tensor.shape[-1]:
                 continue
-            if not mostly_wiped and _zero_by_design(model, group, index, peers):
+            if index in by_design:
                 advice = "That is normal at step 0. After training, check that gradients reach it."
-                message = f"{tensor.name} is all zeros, apparently by design."
-                yield model.hit(index, message, advice, severity="info", plural="tensors start at zero")
+                message = f"{tensor.name} is all zeros, as an initialiser or pruning can leave it."
+                yield model.hit(index, message, advice, severity="info", plural="tensors appear to be zero on purpose")
             else:
                 contrast = f", unlike {counted(len(peers), 'peer')}" if peers else ""
                 message = f"{tensor.name} is zero in all {tensor.count:,} values{contrast}."
@@ -54,18 +57,30 @@ def zero_tensor(model: Model) -> Iterator[Hit]:
                 yield model.hit(index, message, advice, plural="tensors are all zeros")
 
 
-def _zero_by_design(model: Model, group: Group, index: int, live_peers: list[int]) -> bool:
+def _zero_by_design(model: Model, group: Group, zeroed: list[int], live_peers: list[int]) -> set[int]:
+    """Those of a group's zero tensors that an initialiser or pruning explains."""
     condition, figures = model.condition(group.component), model.figures
-    if index in model.anatomy.token_tables or group.role is Role.RUNNING_VARIANCE:
-        return False
+    if model.anatomy.is_token_table(zeroed[0]) or group.role is Role.RUNNING_VARIANCE:
+        return set()
     if group.role is Role.NORM_GAIN:
         all_at_init = len(condition.gains_at_init) == len(condition.gains)
-        return condition.is_fresh or (not live_peers and (len(group.members) > 1 or all_at_init))
+        explained = condition.is_fresh or (not live_peers and (len(group.members) > 1 or all_at_init))
+        return set(zeroed) if explained else set()
     if condition.is_pruned and np.all(figures["zeros"][live_peers] >= _NEARLY_ALL * figures["count"][live_peers]):
-        return True
+        return set(zeroed)
+    if condition.is_fresh:  # a head's last layer starts at zero, and the wider ones in its list do not
+        live_shapes = {model.tensors[index].shape for index in live_peers}
+        return {index for index in zeroed if model.tensors[index].shape not in live_shapes}
+    if live_peers:
+        return set()
+    if group.role is Role.EMBEDDING and len(zeroed) > 1 and not is_parameter(group.pattern):
+        return set(zeroed)  # codebooks are buffers that the first batch fills
+    return {index for index in zeroed if _has_zero_bias(model, index)}
+
+
+def _has_zero_bias(model: Model, index: int) -> bool:
     bias = model.anatomy.index_of.get(sibling(model.tensors[index].name, "bias"))
-    zero_bias = bias is not None and 0 < figures["zeros"][bias] == figures["count"][bias]
-    return not live_peers and (condition.is_fresh or zero_bias)
+    return bias is not None and bool(0 < model.figures["zeros"][bias] == model.figures["count"][bias])
 
 
 @rule("warning", needs=[values], unless=["non-finite"])
@@ -83,14 +98,13 @@ def zero_run(
     Remedy: fetch or save the file again.
     """
     figures = model.figures
-    for index in model.where((figures["zero_run"] > 0) & (figures["zeros"] < figures["count"]), *MATRICES):
-        tensor, start, length = (
-            model.tensors[index],
-            int(figures["zero_run_at"][index]),
-            int(figures["zero_run"][index]),
-        )
+    suspects = model.where((figures["zero_run"] > 0) & (figures["zeros"] < figures["count"]), *MATRICES)
+    thinned = _thinned_matrices(model) if suspects else Counter()
+    for index in suspects:
+        tensor = model.tensors[index]
+        start, length = int(figures["zero_run_at"][index]), int(figures["zero_run"][index])
         size = length * tensor.dtype.bits // 8
-        if size >= kib * 1024 and not _is_pruning_or_padding(model, index, start, length):
+        if size >= kib * 1024 and not _is_pruning_or_padding(model, index, start, length, thinned):
             first, last = model.position(index, start), model.position(index, start + length - 1)
             yield model.hit(
                 index,
@@ -101,20 +115,22 @@ def zero_run(
             )
 
 
-def _is_pruning_or_padding(model: Model, index: int, start: int, length: int) -> bool:
+def _thinned_matrices(model: Model) -> Counter[object]:
+    """For each pattern and each block, how many of its matrices have dead rows or columns."""
+    anatomy = model.anatomy
+    indices = model.where(model.figures["rows"]["dead"] + model.figures["columns"]["dead"] > 0, Role.MATRIX)
+    return Counter(key for index in indices for key in (anatomy.group_of(index).pattern, anatomy.numbers[index]))
+
+
+def _is_pruning_or_padding(model: Model, index: int, start: int, length: int, thinned: Counter[object]) -> bool:
     figures, group = model.figures[index], model.anatomy.group_of(index)
     elsewhere = figures["zeros"] - length
-    if elsewhere >= SPARSE * (figures["count"] - length) and elsewhere > 3 * length:
-        return True
-    if model.condition(group.component).is_pruned and elsewhere >= SPARSE * (figures["count"] - length):
+    rest_is_sparse = elsewhere >= SPARSE * (figures["count"] - length)
+    if rest_is_sparse and (elsewhere > 3 * length or model.condition(group.component).is_pruned):
         return True
     width = row_width(model.tensors[index].shape)
     if not width or start % width or length % width:
-        return False
+        return False  # pruning and padding take whole rows
     if group.role is not Role.MATRIX or figures["rows"]["dead"] > length // width:
         return True
-    thinned = model.where(model.figures["rows"]["dead"] + model.figures["columns"]["dead"] > 0, Role.MATRIX)
-    block = model.anatomy.numbers[index]
-    return any(
-        i != index and (model.anatomy.group_of(i) is group or model.anatomy.numbers[i] == block) for i in thinned
-    )
+    return thinned[model.anatomy.group_of(index).pattern] > 1 or thinned[model.anatomy.numbers[index]] > 1
