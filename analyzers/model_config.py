@@ -87,10 +87,16 @@ class ModelConfig(Struct, frozen=True):
         return set(self._integers("bos_token_id", "eos_token_id", "decoder_start_token_id", least=0))
 
     @property
+    def stage_depths(self) -> list[int]:
+        """The number of blocks in each stage of a CNN or a hierarchical transformer."""
+        stages = self.values.get("depths")
+        return stages if isinstance(stages, list) and all(_is_integer(blocks, 1) for blocks in stages) else []
+
+    @property
     def depths(self) -> Iterator[Depth]:
         for name, section in self._sections():
-            if any(section.get(key) for key in _SHARED_LAYER_KEYS):
-                continue
+            if any(section.get(key) for key in _SHARED_LAYER_KEYS) or ModelConfig(section).stage_depths:
+                continue  # one number does not count shared layers or stages
             width = next(ModelConfig({key: section.get(key) for key in _WIDTH_KEYS})._integers(*_WIDTH_KEYS), None)
             keys = [key for key in _DEPTH_KEYS if _is_integer(section.get(key), 1)]
             hints = {_DEPTH_KEYS[key] for key in keys}

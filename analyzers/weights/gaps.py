@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 from msgspec import Struct
 
@@ -36,6 +37,10 @@ class Level(Struct):
         """Whether a unit is a block of several modules, and not one layer in a flat list."""
         return len({re.sub(r"[^./]*$", "", part) for part in self.groups}) > 1
 
+    @property
+    def holds_experts(self) -> bool:
+        return self.prefix.count("*") == 2 and "expert" in self.prefix.split("*")[1] and "shared" not in self.prefix
+
     def name_of(self, unit: Unit, part: str = "") -> str:
         name = self.prefix
         for number in unit:
@@ -54,16 +59,19 @@ class Gap(Struct):
 
 def levels_of(anatomy: Anatomy, component: Component) -> list[Level]:
     levels: dict[str, Level] = {}
+    # By pattern, so that a weight which has shrunk to one value still counts as present.
+    required = {group.pattern for group in anatomy.groups_in(component) if group.role in _REQUIRED}
     for group in anatomy.groups_in(component):
         pieces = group.pattern.split("*")
         stars = len(anatomy.numbers[group.members[0]])
-        if group.role not in _REQUIRED or stars != len(pieces) - 1:
+        if group.pattern not in required or stars != len(pieces) - 1:
             continue
         one_shape = len(anatomy.shape_counts(group.pattern)) == 1
         for depth in range(1, stars + 1):
             prefix, part = "*".join(pieces[:depth]) + "*", "*".join(pieces[depth:])
             level = levels.setdefault(prefix, Level(prefix, {}, defaultdict(set), True))
-            level.groups.setdefault(part, group)
+            if part not in level.groups or len(group.members) > len(level.groups[part].members):
+                level.groups[part] = group
             level.is_uniform &= one_shape
             for unit in {anatomy.numbers[index][:depth] for index in group.members}:
                 level.contents[unit].add(part)
@@ -75,8 +83,10 @@ def find_gaps(level: Level) -> Iterator[Gap]:
         return
     units = sorted(level.contents)
     places: dict[frozenset[str], list[int]] = defaultdict(list)
+    # A table that one block holds for all, such as a position bias, does not make it another kind of block.
+    extras = {part for part, group in level.groups.items() if group.role is Role.EMBEDDING and len(group.members) == 1}
     for place, unit in enumerate(units):
-        places[frozenset(level.contents[unit])].append(place)
+        places[frozenset(level.contents[unit] - extras)].append(place)
     common = [parts for parts, _ in Counter({parts: len(at) for parts, at in places.items()}).most_common(8)]
     for parts, at in places.items():
         full = next((other for other in common if parts < other), None)
@@ -94,6 +104,8 @@ def _any_weight(level: Level, parts: frozenset[str]) -> bool:
 
 def _by_design(level: Level, parts: frozenset[str], lacking: list[str], at: list[int], total: int) -> bool:
     """Architectures leave out whole modules, at the ends of a stack or at a steady beat."""
+    if level.holds_experts and level.is_uniform:
+        return False  # experts are all alike, wherever they stand
     kept_modules = {_parent(part) for part in parts}
     if any(_parent(part) in kept_modules and level.groups[part].role is not Role.BIAS for part in lacking):
         return False  # a bias without its weight
@@ -108,7 +120,7 @@ def _by_design(level: Level, parts: frozenset[str], lacking: list[str], at: list
 
 
 def is_periodic(numbers: Sequence[int]) -> bool:
-    steps = {later - earlier for earlier, later in zip(numbers, numbers[1:], strict=False)}
+    steps = {later - earlier for earlier, later in pairwise(numbers)}
     return len(numbers) > 2 and len(steps) == 1 and steps != {1}
 
 

@@ -1,22 +1,24 @@
 """The rule on tensors that should be there and are not."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from tfdebug.analyzers.model_config import Depth, ModelConfig
 from tfdebug.analyzers.roles import ADAPTER_FACTORS, MATRICES, Role
 from tfdebug.analyzers.rule import Hit, rule
 from tfdebug.analyzers.weights.gaps import Level, find_gaps, is_periodic, levels_of
-from tfdebug.analyzers.weights.model import Model, unpartitioned, whole_model
+from tfdebug.analyzers.weights.model import FEWEST_PEERS, Model, unpartitioned, whole_model
 from tfdebug.analyzers.weights.rules.adapters import unsaved_modules
 from tfdebug.analyzers.wording import counted, listed, ranges
 from tfdebug.loaders.checkpoint import Component
 
 _DROPPED = (
-    "A lenient load would leave this random. A save can drop views of one flat buffer as if they were tied: "
-    "save a gathered, cloned state dict."
+    "A load with strict=False would leave these weights random. Saving may have mistaken views of one flat buffer "
+    "for tied weights. Save again from a gathered, cloned state dict."
 )
+_LOCAL_EXPERTS = "Ranks may have saved their experts over each other's. Return to an earlier checkpoint."
 _MOST_NAMED = 10_000
+"""A config may claim any number of blocks, so the list of absent names is cut here."""
 
 
 @rule("error", "warning", needs=[whole_model, unpartitioned])
@@ -34,7 +36,8 @@ def missing_tensor(model: Model) -> Iterator[Hit]:
             yield from unsaved_modules(model, component)
         elif not any(group.role in ADAPTER_FACTORS for group in model.anatomy.groups_in(component)):
             config, levels = ModelConfig(component.config), levels_of(model.anatomy, component)
-            demanded = [*_blocks(model, component, levels), *_experts(config, levels), *_vocabulary(model, component)]
+            demanded = [*_blocks(model, component, levels), *_stages(config, levels), *_experts(config, levels)]
+            demanded += [*_stacked_experts(model, component), *_vocabulary(model, component)]
             yield from demanded or _feed_forward(model, component)
             yield from _among_siblings(levels, has_depth=any(config.depths))
 
@@ -53,10 +56,11 @@ def _absent_units(level: Level, units: list[tuple[int, ...]], message: str, *, d
 def _blocks(model: Model, component: Component, levels: list[Level]) -> Iterator[Hit]:
     stacks, depths = _stacks(levels), list(ModelConfig(component.config).depths)
     if depths and model.anatomy.vocabulary_of(component) and not any(level.has_matrices for level in levels):
-        message = f"The config's {depths[0].key} is {depths[0].blocks}, and no block holds a matrix."
-        yield Hit(message=message, advice=_DROPPED)
+        if not _is_ungathered(model, component):
+            message = f"The config's {depths[0].key} is {depths[0].blocks}, and no block holds a matrix."
+            yield Hit(message=message, advice=_DROPPED)
         return
-    short = {level.prefix: (level, depth) for depth in depths if (level := _short_stack(model, stacks, depth))}
+    short = {level.prefix: (level, depth) for depth in depths if (level := _short_stack(model, stacks, depth, depths))}
     for level, depth in short.values():
         absent = [block for block in range(min(depth.blocks, _MOST_NAMED)) if (block,) not in level.contents]
         message = f"The config's {depth.key} is {depth.blocks}, and {level.prefix} lacks {_blocks_named(absent)}."
@@ -71,13 +75,24 @@ def _blocks(model: Model, component: Component, levels: list[Level]) -> Iterator
                 yield _absent_units(level, [(block,) for block in absent], message, demanded=False)
 
 
+def _is_ungathered(model: Model, component: Component) -> bool:
+    """Then the weights are there by name, and `empty-tensor` or `shape-mismatch` says what is wrong with them."""
+    anatomy = model.anatomy
+    return any(len(model.tensors[index].shape) < 2 for index in anatomy.vocabulary_of(component)) or any(
+        0 in anatomy.usual_shape(group.pattern) for group in anatomy.groups_in(component)
+    )
+
+
 def _blocks_named(blocks: list[int]) -> str:
     return f"block{'s' * (len(blocks) > 1)} {ranges(blocks)}"
 
 
-def _short_stack(model: Model, stacks: list[Level], depth: Depth) -> Level | None:
+def _short_stack(model: Model, stacks: list[Level], depth: Depth, depths: list[Depth]) -> Level | None:
     """The stack that a depth in the config is about, if it has too few blocks."""
     candidates = [level for level in stacks if depth.hint in level.prefix.lower() and level.has_matrices]
+    if not depth.hint:  # a text tower's stack may be called an encoder, but never after another tower
+        taken = {other.hint for other in depths} - {"", "encoder", "decoder"}
+        candidates = [level for level in candidates if not any(hint in level.prefix.lower() for hint in taken)]
     if depth.width is not None:
         candidates = [level for level in candidates if depth.width in model.anatomy.sizes_in(level.groups.values())]
     else:
@@ -88,9 +103,36 @@ def _short_stack(model: Model, stacks: list[Level], depth: Depth) -> Level | Non
     return largest if len(largest.contents) < depth.blocks else None
 
 
+def _stages(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
+    """Only a stack that agrees with the config in all stages but one is surely the stack that it means."""
+    stages = config.stage_depths
+    nested = [level for level in levels if level.prefix.count("*") == 2 and level.is_composite and level.has_matrices]
+    held = [Counter(stage for stage, _ in level.contents) for level in nested]
+    odd = [[stage for stage, blocks in enumerate(stages) if counts[stage] != blocks] for counts in held]
+    if len(stages) < FEWEST_PEERS or [] in odd:
+        return
+    for level, counts, (stage, *others) in zip(nested, held, odd, strict=True):
+        if not others and counts[stage] < stages[stage]:
+            absent = [block for block in range(min(stages[stage], _MOST_NAMED)) if (stage, block) not in level.contents]
+            message = f"The config's depths are {stages}, and {level.name_of((stage,))} lacks {_blocks_named(absent)}."
+            yield _absent_units(level, [(stage, block) for block in absent], message, demanded=True)
+            return
+
+
+def _stacked_experts(model: Model, component: Component) -> Iterator[Hit]:
+    """Experts that are stored as one tensor, along its first axis."""
+    wanted = ModelConfig(component.config).experts
+    groups = (g for g in model.anatomy.groups_in(component) if g.role is Role.MATRIX and "experts" in g.pattern)
+    for index in (index for group in groups for index in group.members):
+        name, shape = model.tensors[index].name, model.tensors[index].shape
+        if wanted and len(shape) == 3 and 0 < shape[0] < wanted and "shared" not in name:
+            message = f"{name} holds {counted(shape[0], 'expert')}, and the config gives {wanted:,}."
+            yield model.hit(index, message, _LOCAL_EXPERTS, plural="tensors hold too few experts")
+
+
 def _experts(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
     for level in levels:
-        if level.prefix.count("*") != 2 or "expert" not in level.prefix.rsplit("*", 2)[1] or "shared" in level.prefix:
+        if not level.holds_experts:
             continue
         held: dict[int, set[int]] = defaultdict(set)
         for block, expert in level.contents:
@@ -101,9 +143,10 @@ def _experts(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
         if short := sorted(block for block, experts in held.items() if len(experts) < wanted):
             absent = [(b, e) for b in short[:100] for e in range(min(wanted, _MOST_NAMED)) if e not in held[b]]
             source = "The config gives" if config.experts else "Most blocks have"
-            message = f"{source} {wanted:,} experts, and {level.prefix} has {len(held[short[0]]):,} in {_blocks_named(short)}."
+            found = f"{level.prefix} has {len(held[short[0]]):,} in {_blocks_named(short)}"
+            message = f"{source} {wanted:,} experts, and {found}."
             hit = _absent_units(level, list(absent), message, demanded=bool(config.experts))
-            hit.advice = "Ranks may have saved experts under the same local numbers. Return to an earlier checkpoint."
+            hit.advice = _LOCAL_EXPERTS
             yield hit
 
 
@@ -135,14 +178,14 @@ def _feed_forward(model: Model, component: Component) -> Iterator[Hit]:
     """What every block lacks, no sibling can show."""
     config, groups = ModelConfig(component.config), list(model.anatomy.groups_in(component))
     size = config.feed_forward_size
-    if size and config.is_text_model and not any(group.role is Role.QUANTIZED for group in groups):
-        sizes = model.anatomy.sizes_in(groups)
-        if config.widths & sizes and max(model.anatomy.sizes_in(g for g in groups if g.stack), default=0) <= max(
-            config.widths
-        ):
-            yield Hit(
-                message=f"The config's feed-forward size is {size:,}, and no block has such a layer.", advice=_DROPPED
-            )
+    if not size or not config.is_text_model or any(group.role is Role.QUANTIZED for group in groups):
+        return
+    widest = max(model.anatomy.sizes_in(group for group in groups if group.stack), default=0)
+    fits_config = config.widths & model.anatomy.sizes_in(groups)
+    if fits_config and widest <= max(config.widths) and not _is_ungathered(model, component):
+        yield Hit(
+            message=f"The config's feed-forward size is {size:,}, and no block has such a layer.", advice=_DROPPED
+        )
 
 
 def _among_siblings(levels: list[Level], *, has_depth: bool) -> Iterator[Hit]:
@@ -150,10 +193,10 @@ def _among_siblings(levels: list[Level], *, has_depth: bool) -> Iterator[Hit]:
         for gap in find_gaps(level):
             names = [level.name_of(gap.unit, part) for part in gap.parts]
             yield Hit(
-                message=f"{listed(names, most=2)} {'is' if len(names) == 1 else 'are'} absent, although "
-                f"{counted(gap.siblings, 'sibling')} of {level.name_of(gap.unit)} have the like.",
+                message=f"{listed(names, most=2)} {'is' if len(names) == 1 else 'are'} absent, unlike in "
+                f"{counted(gap.siblings, 'other expert' if level.holds_experts else 'other block')}.",
                 advice=_DROPPED,
                 tensors=names,
                 severity="error" if gap.has_no_matrix and has_depth else "warning",
-                plural="tensors are absent that sibling blocks have",
+                plural="tensors are absent from some blocks",
             )
