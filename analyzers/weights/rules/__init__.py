@@ -1,7 +1,7 @@
 """The rules of `inspect`."""
 
 from tfdebug.analyzers.defects import FILE_RULES
-from tfdebug.analyzers.weights.rules import adapters, missing, notes, peers, shapes, values, vocabulary, zeros
+from tfdebug.analyzers.weights.rules import adapters, missing, notes, peers, shapes, values, vocabulary, wrappers, zeros
 
 RULES = (
     *FILE_RULES,
@@ -17,7 +17,7 @@ RULES = (
     peers.scale_outlier,
     values.negative_variance,
     values.cast_overflow,
-    shapes.wrapper_prefix,
+    wrappers.wrapper_prefix,
     peers.duplicate_tensor,
     peers.tied_mismatch,
     peers.untrained_norms,

@@ -1,17 +1,17 @@
-"""Rules on shapes and names, from the headers alone."""
+"""Rules on shapes, from the headers alone."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from math import prod
 
+from tfdebug.analyzers.adapters import has_own_ranks
 from tfdebug.analyzers.anatomy import Anatomy
 from tfdebug.analyzers.model_config import ModelConfig
-from tfdebug.analyzers.naming import WRAPPER
 from tfdebug.analyzers.roles import ADAPTER_FACTORS, LEARNED, MATRICES, Role, is_parameter, module_of, sibling
 from tfdebug.analyzers.rule import Hit, rule
 from tfdebug.analyzers.weights.model import FEWEST_PEERS, Model, unpartitioned
-from tfdebug.analyzers.wording import counted, listed
+from tfdebug.analyzers.wording import listed
 from tfdebug.loaders.checkpoint import Component
 from tfdebug.loaders.tensor import Shape
 
@@ -33,10 +33,13 @@ def empty_tensor(model: Model) -> Iterator[Hit]:
     placeholders = sum(tensors[index].shape == (1,) and tensors[index].name.endswith("weight") for index in suspects)
     all_placeholders = placeholders > max(FEWEST_PEERS, len(tensors) // 4)
     for index in suspects:
-        tensor, pattern = tensors[index], model.anatomy.group_of(index).pattern
+        tensor, group = tensors[index], model.anatomy.group_of(index)
+        if len(tensor.shape) == 2 and has_own_ranks(group.component):
+            continue  # training may prune a module to rank 0
+        pattern = group.pattern
         usual = model.anatomy.usual_shape(pattern)
         has_real_peers = len(usual) > 1 and 0 not in usual and _is_within_a_block(pattern)
-        is_placeholder = all_placeholders or 0 in tensor.shape or index in model.anatomy.token_tables
+        is_placeholder = all_placeholders or 0 in tensor.shape or model.anatomy.is_token_table(index)
         if has_real_peers or (is_placeholder and is_parameter(pattern)):
             contrast = f", where its peers have {list(usual)}" if has_real_peers else ""
             yield model.hit(
@@ -57,15 +60,15 @@ def _is_within_a_block(pattern: str) -> bool:
 def shape_mismatch(model: Model) -> Iterator[Hit]:
     """A tensor's shape does not fit its role, its peers or the config.
 
-    This finds a matrix that was saved flat, one block whose tensor alone differs from all the others, a norm with a
-    fraction of the model's width, and a config for another model. Blocks that differ as a whole (pruned heads, a
-    first or last stage) are left alone.
+    This finds a matrix that was saved flat, one block whose tensor alone differs from all the others, a layer with
+    fewer rows than its bias, a norm with a fraction of the model's width, and a config for another model. Blocks that
+    differ as a whole (pruned heads, a first or last stage) are left alone.
 
     Remedy: merge the sharded checkpoint, or save a full state dict.
     """
     seen: set[str] = set()
     for component in model.anatomy.components:
-        for check in (_flattened, _odd_one_out, _against_width):
+        for check in (_flattened, _odd_one_out, _against_bias, _against_width):
             for hit in check(model, component):
                 if not hit.tensors or not seen.issuperset(hit.tensors):
                     seen.update(hit.tensors)
@@ -81,16 +84,16 @@ def _flattened(model: Model, component: Component) -> Iterator[Hit]:
     anatomy, config = model.anatomy, ModelConfig(component.config)
     for group in anatomy.groups_in(component):
         first = group.members[0]
-        is_table = first in anatomy.token_tables or first in anatomy.heads
-        if not (is_table or group.role is Role.NORM_GAIN or group.role in ADAPTER_FACTORS):
+        is_table = anatomy.is_token_table(first) or group.role is Role.HEAD
+        if not (is_table or group.role in (Role.NORM_GAIN, Role.VECTOR, *ADAPTER_FACTORS)):
             continue
         usual = anatomy.usual_shape(group.pattern)
         peers_are_matrices = len(usual) > 1 and _is_within_a_block(group.pattern)
         named = is_table or group.role in ADAPTER_FACTORS or _LINEAR.fullmatch(module_of(group.pattern))
-        for index in group.members if named or peers_are_matrices else ():
+        for index in group.members if (named and is_parameter(group.pattern)) or peers_are_matrices else ():
             tensor = model.tensors[index]
-            if len(tensor.shape) != 1 or not is_parameter(group.pattern) or _has_matching_bias(anatomy, index):
-                continue
+            if len(tensor.shape) != 1 or _bias_shape(anatomy, index) == tensor.shape:
+                continue  # with a bias of its own size it is a norm, whatever its name
             whole = usual if peers_are_matrices else None
             if is_table and config.vocabulary_sizes and config.widths:
                 whole = (max(config.vocabulary_sizes), max(config.widths))
@@ -99,10 +102,9 @@ def _flattened(model: Model, component: Component) -> Iterator[Hit]:
             )
 
 
-def _has_matching_bias(anatomy: Anatomy, index: int) -> bool:
-    """Then it is a norm, whatever its name."""
+def _bias_shape(anatomy: Anatomy, index: int) -> Shape | None:
     bias = anatomy.index_of.get(sibling(anatomy.tensors[index].name, "bias"))
-    return bias is not None and anatomy.tensors[bias].shape == anatomy.tensors[index].shape
+    return None if bias is None or bias == index else anatomy.tensors[bias].shape
 
 
 def _share(count: int, whole: Shape | None) -> str:
@@ -138,6 +140,19 @@ def _odd_one_out(model: Model, component: Component) -> Iterator[Hit]:
                 yield _sliced(model, index, message)
 
 
+def _against_bias(model: Model, component: Component) -> Iterator[Hit]:
+    """Where the stages differ in width, peers prove nothing alone, but a layer's own bias gives its rows."""
+    anatomy = model.anatomy
+    for group in anatomy.groups_in(component):
+        if group.role is not Role.MATRIX or len(shapes := anatomy.shape_counts(group.pattern)) == 1:
+            continue
+        for index in group.members if is_parameter(group.pattern) else ():
+            tensor, bias = model.tensors[index], _bias_shape(anatomy, index)
+            if bias and len(bias) == 1 and bias[0] not in tensor.shape and (*bias, *tensor.shape[1:]) in shapes:
+                message = f"{tensor.name} has shape {list(tensor.shape)}, and its bias has {bias[0]:,} values."
+                yield _sliced(model, index, message)
+
+
 def _against_width(model: Model, component: Component) -> Iterator[Hit]:
     anatomy, config = model.anatomy, ModelConfig(component.config)
     if not config.widths or not anatomy.vocabulary_of(component):
@@ -146,7 +161,7 @@ def _against_width(model: Model, component: Component) -> Iterator[Hit]:
     sizes = anatomy.sizes_in(group for group in groups if group.role in MATRICES or group.role is Role.QUANTIZED)
     if sizes and not config.widths & anatomy.sizes_in(groups):
         yield Hit(
-            message=f"The config gives a width of {listed(sorted(config.widths))}, and no tensor has a dimension of that size.",
+            message=f"The config gives a width of {listed(sorted(config.widths))}, which no tensor has.",
             advice="The config belongs to another model, or every tensor is one rank's slice. Restore the right files.",
         )
         return
@@ -155,60 +170,8 @@ def _against_width(model: Model, component: Component) -> Iterator[Hit]:
     for group in groups:
         for index in group.members if group.role is Role.NORM_GAIN else ():
             size = model.tensors[index].count
-            if (
-                size > 1
-                and size not in explained
-                and (width := next((w for w in config.widths if w % size == 0), None))
-            ):
-                message = f"{model.tensors[index].name} has {size:,} values, 1/{width // size} of the config's width ({width:,})."
-                yield _sliced(model, index, message)
-
-
-@rule("warning")
-def wrapper_prefix(model: Model) -> Iterator[Hit]:
-    """The names carry a wrapper's prefix: torch.compile, DDP, FSDP, a doubled `model.`, or an unmerged PEFT model.
-
-    A strict load fails on every key. A lenient one matches none, and leaves the model random.
-
-    Remedy: remove the prefix, or save the inner module. A PEFT model has to be merged, not renamed.
-    """
-    for component in model.anatomy.components:
-        groups = list(model.anatomy.groups_in(component))
-        names = {index: model.tensors[index].name.removeprefix(component.prefix) for g in groups for index in g.members}
-        if wrapped := [
-            i for g in groups if ".base_layer." in g.pattern and g.role is Role.MATRIX and g.stack for i in g.members
-        ]:
-            yield model.hit(
-                wrapped,
-                f"{counted(len(wrapped), 'weight')} lie under base_layer, as in {names[wrapped[0]]}: a PEFT model was saved whole.",
-                "Renaming would drop the adapter. Call merge_and_unload() and save again.",
-            )
-            continue
-        patterns = [group.pattern.removeprefix(component.prefix) for group in groups]
-        parts = list(dict.fromkeys(part for pattern in patterns for part in WRAPPER.findall(pattern)))
-        inner = [WRAPPER.sub("", pattern) for pattern in patterns]
-        has_adapter = component.is_adapter or any(group.role in ADAPTER_FACTORS for group in groups)
-        lead = _leading_wrapper(inner, has_adapter)
-        if parts or lead:
-            renamed = {index: WRAPPER.sub("", name).removeprefix(lead) for index, name in names.items()}
-            changed = [index for index in sorted(names) if renamed[index] != names[index]]
-            clash = next((name for name, count in Counter(renamed.values()).items() if count > 1), None)
-            removal = listed([*(repr(part) for part in parts), *([f"the leading {lead!r}"] if lead else [])])
-            yield model.hit(
-                changed,
-                f"{counted(len(changed), 'name')} hold a wrapper's prefix: {names[changed[0]]} should be {renamed[changed[0]]}.",
-                f"Remove {removal}; "
-                + (f"but two tensors would then be named {clash}." if clash else "no names collide."),
-                evidence={"remove": [*parts, *filter(None, [lead])], "collides": clash is not None},
-            )
-
-
-def _leading_wrapper(patterns: list[str], has_adapter: bool) -> str:
-    def all_start_with(prefix: str) -> bool:
-        return bool(patterns) and all(pattern.startswith(prefix) for pattern in patterns)
-
-    if all_start_with("module."):
-        return "module."
-    if all_start_with("base_model.model.") and not has_adapter:
-        return "base_model.model."
-    return "model." if all_start_with("model.") and any(p.startswith("model.model.") for p in patterns) else ""
+            if size < 2 or size in explained:
+                continue
+            if width := next((width for width in sorted(config.widths) if width % size == 0), None):
+                share = f"1/{width // size} of the config's width ({width:,})"
+                yield _sliced(model, index, f"{model.tensors[index].name} has {size:,} values, {share}.")
