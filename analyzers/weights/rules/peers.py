@@ -1,6 +1,6 @@
 """Rules that hold a tensor against the others of its model."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Annotated
 
@@ -11,11 +11,11 @@ from tfdebug.analyzers.anatomy import Group
 from tfdebug.analyzers.measure.equality import same_values, share_storage
 from tfdebug.analyzers.model_config import ModelConfig
 from tfdebug.analyzers.robust import median
-from tfdebug.analyzers.roles import ADAPTER_FACTORS, LEARNED, MATRICES, Role
+from tfdebug.analyzers.roles import ADAPTER_FACTORS, MATRICES, Role
 from tfdebug.analyzers.rule import Hit, rule
 from tfdebug.analyzers.weights.model import FEWEST_PEERS, Model, values
 from tfdebug.analyzers.wording import counted, listed, number
-from tfdebug.loaders.tensor import Tensor
+from tfdebug.loaders.tensor import Shape, Tensor
 
 _TOO_LARGE = "A conversion or merge scaled it wrongly, or this layer blew up. Compare with an earlier checkpoint."
 _TOO_SMALL = "A conversion or merge scaled it wrongly, or this layer decayed away. Compare with an earlier checkpoint."
@@ -167,7 +167,8 @@ def untrained_norms(
             levels = listed(sorted({f"{level:g}" for level in model.figures["max"][stuck]}))
             yield model.hit(
                 stuck,
-                f"{len(stuck):,} of {counted(total, 'norm gain')} hold exactly {levels}, while the matrices have moved.",
+                f"{len(stuck):,} of {counted(total, 'norm gain')} are still exactly {levels}, "
+                "although the matrices look trained.",
                 "Their updates were probably rounded away, as in pure bfloat16. Train with float32 master weights.",
                 evidence={"at_init": len(stuck), "gains": total},
             )
@@ -183,11 +184,16 @@ def tied_mismatch(model: Model) -> Iterator[Hit]:
     Remedy: set `tie_word_embeddings` to false before loading.
     """
     anatomy, measured = model.anatomy, model.measurements.measured
+    # A table that is non-finite or zero differs from the head for a reason that is already reported.
+    sound = measured & (model.figures["n"] == model.figures["count"]) & (model.peak > 0)
+    candidates: dict[tuple[str, Shape], list[int]] = defaultdict(list)
+    for index in (index for index in anatomy.token_tables if sound[index]):
+        candidates[anatomy.group_of(index).component.prefix, model.tensors[index].shape].append(index)
     for head in anatomy.heads:
         component, stored = anatomy.group_of(head).component, model.tensors[head]
         tied = ModelConfig(component.config).ties_embeddings
-        tables = [i for i in anatomy.vocabulary_of(component) if measured[i] and model.tensors[i].shape == stored.shape]
-        if tied is False or not tables or not measured[head] or anatomy.group_of(head).role not in LEARNED:
+        tables = candidates[component.prefix, stored.shape]
+        if tied is False or not tables or not measured[head]:
             continue
         table = model.tensors[tables[0]]
         if not tied and not _begin_alike(model, stored, table):
@@ -195,7 +201,7 @@ def tied_mismatch(model: Model) -> Iterator[Hit]:
         if not any(same_values(stored, model.tensors[index], model.pool.workspace) for index in tables):
             reason = "the config ties them" if tied else "they are so alike that they must once have been tied"
             yield model.hit(
-                [head, tables[0]],
+                head,
                 f"{stored.name} differs from {table.name}, although {reason}.",
                 "Loading may discard one of them. Set tie_word_embeddings to false before loading, and save again.",
             )

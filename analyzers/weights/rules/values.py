@@ -18,8 +18,11 @@ _GARBAGE = 1e30
 _ABOVE_PEERS = 10
 """A tensor that has nearly all decayed to nothing has a tiny bulk; its few live values are ordinary for the model."""
 
-_TRUNCATION_BOUND, _TRUNCATION_GAP = 2.0, 8
-"""torch's trunc_normal_ clips at ±2 whatever the deviation, and in low precision some draws land on the bound."""
+_TRUNCATION_BOUND, _TRUNCATION_GAP = 2.0, 4
+"""torch's trunc_normal_ clips at ±2 whatever the deviation, and in low precision some draws land on the bound.
+
+The gap is how many times larger the bound must be than every other value.
+"""
 
 
 @rule("error", needs=[values])
@@ -72,7 +75,7 @@ def _non_finite_advice(model: Model, faulty: list[int]) -> str:
         return "Inf alone in float16 suggests a cast that overflowed. Keep these in float32, or use bfloat16."
     return (
         "The file itself is at fault; most often the run diverged and kept saving. "
-        "Go back to the last finite checkpoint, and lower the learning rate or leave float16."
+        "Go back to the last finite checkpoint. Lower the learning rate, or train in bfloat16 instead of float16."
     )
 
 
@@ -125,8 +128,8 @@ def _describe_outliers(model: Model, index: int) -> Hit:
     place = model.peak_position(index)
     return model.hit(
         index,
-        f"{tensor.name} holds a value of magnitude {number(peak)} at {place}, {number(peak / bulk)} times its bulk "
-        f"({number(bulk)}).{others}",
+        f"{tensor.name} holds a value of magnitude {number(peak)} at {place}, {number(peak / bulk)} times the "
+        f"99th percentile ({number(bulk)}).{others}",
         "This looks like a flipped bit, corrupt bytes or uninitialised memory. Replace the file from another copy; "
         "`tfdebug compare` against it shows what else differs.",
         evidence={"largest": peak, "index": place, "bulk": bulk, "count": count, "flat_offsets": [first, last]},
@@ -194,11 +197,8 @@ def cast_overflow(model: Model) -> Iterator[Hit]:
     if target := model.options.cast:
         largest = float_range(DTYPES[target]).largest
         for index in model.where(model.would_be_cast & (model.figures["overflow"] > 0)):
-            count, peak, place = (
-                int(model.figures["overflow"][index]),
-                float(model.peak[index]),
-                model.peak_position(index),
-            )
+            count, peak = int(model.figures["overflow"][index]), float(model.peak[index])
+            place = model.peak_position(index)
             yield model.hit(
                 index,
                 f"{model.tensors[index].name} has {counted(count, 'value')} beyond {target}'s {number(largest)}, up to "

@@ -25,6 +25,7 @@ _FIRST_SPECIAL_IDS = 4
 """Without a tokenizer, a zero row among these is taken for padding."""
 
 _MOST_COMPARED = 512
+"""Rows are compared in pairs, so their number is capped."""
 
 
 def _tables(model: Model, component: Component) -> list[int]:
@@ -68,18 +69,25 @@ def vocab_mismatch(model: Model) -> Iterator[Hit | Skip]:
         if declared and not any(_fits(model.tensors[index].shape[0], declared) for index in tables):
             yield model.hit(
                 largest,
-                f"{listed(sizes)}.",
+                f"{name} has {rows:,} rows, and the config's vocabulary size is {listed(sorted(declared))}.",
                 "Loading will fail. Restore the config that belongs to these weights.",
                 evidence=evidence,
             )
             continue
-        for head in model.anatomy.heads:
-            shape = model.tensors[head].shape
-            inside = model.anatomy.group_of(head).component is component
-            if inside and len(shape) == 2 and rows in declared and shape[1] == model.tensors[largest].shape[1]:
-                if 1 < shape[0] < rows and shape[0] not in declared and 2 * shape[0] > rows:
-                    message = f"{model.tensors[head].name} has {shape[0]:,} rows, while {listed(sizes)}."
-                    yield model.hit(head, message, "Only the embedding was resized. Resize the head as well.")
+        if rows in declared:
+            yield from _short_heads(model, component, largest, declared)
+
+
+def _short_heads(model: Model, component: Component, table: int, declared: set[int]) -> Iterator[Hit]:
+    """A head with under half the rows predicts something else, such as labels."""
+    rows, width = model.tensors[table].shape
+    for index in model.anatomy.heads:
+        head = model.tensors[index]
+        if model.anatomy.group_of(index).component is not component or head.shape[1:] != (width,):
+            continue
+        if rows / 2 < head.shape[0] < rows and head.shape[0] not in declared:
+            message = f"{head.name} has {head.shape[0]:,} rows, while {model.tensors[table].name} has {rows:,}."
+            yield model.hit(index, message, "Only the embedding was resized. Resize the head as well.")
 
 
 def _fits(rows: int, declared: set[int]) -> bool:
@@ -144,8 +152,8 @@ def _dead_rows(
         names = [tokenizer.describe(row) if tokenizer else f"row {row}" for row in rows]
         yield model.hit(
             index,
-            f"{model.tensors[index].name} is at or near zero for {counted(len(rows), 'token' if in_use else 'unused row')}: "
-            f"{listed(names, most=5 if in_use else 2)}.",
+            f"{model.tensors[index].name} is at or near zero for "
+            f"{counted(len(rows), 'token' if in_use else 'unused row')}: {listed(names, most=5 if in_use else 2)}.",
             _TRAIN if in_use else "Initialise and train them before putting them to use.",
             severity="warning" if in_use else "info",
             evidence={"count": len(rows), "rows": rows[:1000]},
