@@ -28,6 +28,7 @@ class Condition(Struct, frozen=True):
     matrices_trained: bool
     """Whether the matrices show that they are no longer as an initialiser drew them."""
     is_fresh: bool
+    """Whether the matrices look untrained, and the gains or the biases are still exactly as they began."""
     is_pruned: bool
 
 
@@ -43,11 +44,14 @@ def assess(anatomy: Anatomy, measurements: Measurements, component: Component) -
     layers = np.array([is_parameter(group.pattern) for group in anatomy.groups], np.bool_)[anatomy.group_index]
     witnesses = dense & layers if np.any(dense & layers) else dense
     trained = np.count_nonzero(witnesses & ~_as_drawn(figures)) > (1 - _MOST) * np.count_nonzero(witnesses)
+    biases = inside & anatomy.having(Role.BIAS)
+    zero_biases = np.count_nonzero(biases & (figures["zeros"] == figures["count"]))
+    vectors_at_init = at_init.sum() > _MOST * gains.sum() or zero_biases > max(_MOST * biases.sum(), 2)
     return Condition(
         gains=np.flatnonzero(gains).tolist(),
         gains_at_init=np.flatnonzero(at_init).tolist(),
         matrices_trained=bool(trained),
-        is_fresh=bool(matrices.any() and not trained and at_init.sum() > _MOST * gains.sum()),
+        is_fresh=bool(matrices.any() and not trained and vectors_at_init),
         is_pruned=bool(2 * np.count_nonzero(dense) < np.count_nonzero(matrices)),
     )
 

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from tfdebug.analyzers.model_config import Depth, ModelConfig
-from tfdebug.analyzers.roles import ADAPTER_FACTORS, MATRICES, Role
+from tfdebug.analyzers.roles import ADAPTER_FACTORS, MATRICES, Role, leaf_of
 from tfdebug.analyzers.rule import Hit, rule
 from tfdebug.analyzers.weights.gaps import Level, find_gaps, is_periodic, levels_of
 from tfdebug.analyzers.weights.model import FEWEST_PEERS, Model, unpartitioned, whole_model
@@ -79,7 +79,8 @@ def _is_ungathered(model: Model, component: Component) -> bool:
     """Then the weights are there by name, and `empty-tensor` or `shape-mismatch` says what is wrong with them."""
     anatomy = model.anatomy
     return any(len(model.tensors[index].shape) < 2 for index in anatomy.vocabulary_of(component)) or any(
-        0 in anatomy.usual_shape(group.pattern) for group in anatomy.groups_in(component)
+        anatomy.usual_shape(group.pattern) in ((0,), (1,)) and leaf_of(group.pattern) == "weight"
+        for group in anatomy.groups_in(component)
     )
 
 
@@ -152,7 +153,7 @@ def _experts(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
 
 def _vocabulary(model: Model, component: Component) -> Iterator[Hit]:
     anatomy, config = model.anatomy, ModelConfig(component.config)
-    if not config.is_text_model:
+    if not config.is_text_model or _is_ungathered(model, component):
         return
     tables = anatomy.vocabulary_of(component)
     groups = list(anatomy.groups_in(component))

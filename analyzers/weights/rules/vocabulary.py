@@ -9,6 +9,7 @@ import numpy as np
 from tfdebug.analyzers.model_config import ModelConfig
 from tfdebug.analyzers.robust import median
 from tfdebug.analyzers.rule import Hit, Skip, rule
+from tfdebug.analyzers.weights.condition import SPARSE
 from tfdebug.analyzers.weights.model import Model, unpartitioned, values
 from tfdebug.analyzers.wording import counted, listed
 from tfdebug.loaders.checkpoint import Component
@@ -107,7 +108,7 @@ def untrained_tokens(
 
     A base model's chat tokens were often never trained. A model that is tuned on them never stops, emits reserved
     tokens, or has an infinite gradient norm. Padding, spare rows and reserved tokens get only a note, unless the chat
-    template or the stop ids use them.
+    template or the stop ids use them. Rows that pruning emptied are left alone.
 
     Remedy: initialise those rows, and train the embedding and the head.
     """
@@ -118,7 +119,8 @@ def untrained_tokens(
         for index in tables:
             norms = model.measurements.row_norms.get(index, np.empty(0))
             if len(norms) == model.tensors[index].shape[0] and (usual := median(norms)) > 0:
-                dead = np.flatnonzero(norms < norm * usual).tolist()
+                emptied = (norms == 0) & _is_pruned(model, index, np.count_nonzero(norms == 0) / len(norms))
+                dead = np.flatnonzero((norms < norm * usual) & ~emptied).tolist()
                 used, idle = _split_by_use(dead, len(norms), tokenizer, config)
                 reported |= bool(used)
                 yield from _dead_rows(model, index, used, tokenizer, in_use=True)
@@ -126,6 +128,12 @@ def untrained_tokens(
         if tokenizer and not reported:
             heads = [index for index in model.anatomy.heads if model.anatomy.group_of(index).component is component]
             yield from _twin_rows(model, (heads or tables)[0], tokenizer, distance)
+
+
+def _is_pruned(model: Model, index: int, zero_rows: float) -> bool:
+    """Whether the live rows are sparse too, so that pruning explains the share of rows that are zero."""
+    zeros = model.figures["zeros"][index] / model.figures["count"][index]
+    return bool(zeros - zero_rows >= SPARSE * (1 - zero_rows))
 
 
 def _split_by_use(
