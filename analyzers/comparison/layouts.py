@@ -29,14 +29,11 @@ def transpositions(a: Tensor, b: Tensor) -> Iterator[Layout]:
     """The views of B with A's shape that reorder its elements."""
     if len(a.shape) == len(b.shape) <= _MOST_AXES:
         for axes in permutations(range(len(b.shape))):
-            if (
-                tuple(b.shape[axis] for axis in axes) == a.shape
-                and (view := views.transposed(b, axes)).boxes[0].strides
-            ):
+            long_axes = [axis for axis in axes if b.shape[axis] > 1]
+            if tuple(b.shape[axis] for axis in axes) == a.shape and long_axes != sorted(long_axes):
                 order = tuple(np.argsort(axes).tolist())
-                yield Layout(
-                    view, "B is A transposed" if len(axes) == 2 else f"B is A with its axes in the order {order}"
-                )
+                how = "transposed" if len(axes) == 2 else f"with its axes in the order {order}"
+                yield Layout(views.transposed(b, axes), f"B is A {how}")
     if a.shape == b.shape and a.shape != a.shape[::-1] and sum(size > 1 for size in a.shape) > 1:
         yield Layout(
             views.transposed(views.reshaped(b, b.shape[::-1])), "B is A's Fortran-order memory read as C order"
