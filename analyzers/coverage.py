@@ -18,7 +18,7 @@ def source_files(checkpoint: Checkpoint) -> list[SourceFile]:
 
 def loses_tensors(checkpoint: Checkpoint) -> bool:
     """Whether a damaged or missing file may hold tensors that were never even listed."""
-    defects = [defect for defect in checkpoint.defects if defect.flaw not in (Flaw.NO_INDEX, Flaw.STALE_INDEX)]
+    defects = [defect for defect in checkpoint.defects if defect.flaw.may_lose_tensors]
     if not defects:
         return False
     paths, names = {tensor.path for tensor in checkpoint.tensors}, {tensor.name for tensor in checkpoint.tensors}
@@ -31,6 +31,10 @@ def why_unread(tensor: Tensor) -> str:
 
 def unread_reasons(checkpoint: Checkpoint, tensors: Iterable[Tensor]) -> list[Skipped]:
     unread = Counter(map(why_unread, tensors))
-    reasons = [valid_text(defect.detail) for defect in checkpoint.defects if defect.flaw is Flaw.UNREADABLE]
+    reasons = [
+        valid_text(defect.detail)
+        for defect in checkpoint.defects
+        if defect.flaw in (Flaw.UNREADABLE, Flaw.EXTERNAL_LINK)
+    ]
     reasons += [f"{counted(count, 'tensor')} not read: {reason}" for reason, count in unread.items()]
     return [Skipped(UNREAD, reason) for reason in reasons]

@@ -93,4 +93,48 @@ def index_mismatch(opened: Opened) -> Iterator[Hit]:
         yield hit
 
 
-FILE_RULES = (damaged_file, missing_shard, index_mismatch)
+@rule("error", "info")
+def unsafe_pickle(opened: Opened) -> Iterator[Hit]:
+    """Loading the file with `pickle`, or with `torch.load(weights_only=False)`, would run a known dangerous call.
+
+    That means one that starts a process, evaluates code, or opens files or connections. tfdebug itself imports and
+    runs nothing from a pickle. Other classes and functions that a file names are listed in a note. No list of dangers
+    is complete, so silence does not mean that a file is safe to load.
+
+    Remedy: do not load it. If you did, treat that machine as compromised.
+    """
+    yield from _hits(
+        opened, {Flaw.UNSAFE_PICKLE: "Do not load this file. If you did, treat that machine as compromised."}
+    )
+    for hit in _hits(opened, {Flaw.UNKNOWN_GLOBALS: "Load it with weights_only=True, unless you trust its source."}):
+        hit.severity = "info"
+        yield hit
+
+
+@rule("info")
+def external_link(opened: Opened) -> Iterator[Hit]:
+    """A file points to data outside itself or its folder, which was not read.
+
+    Following such a link would let a download read any file on the machine. What lies behind it is not checked, so
+    the report is incomplete.
+
+    Remedy: inspect the other file by its own name, or save the model as one file.
+    """
+    return _hits(opened, {Flaw.EXTERNAL_LINK: "Inspect the other file by its own name, or save the model as one file."})
+
+
+@rule("error")
+def bad_scale(opened: Opened) -> Iterator[Hit]:
+    """A quantized weight's scales are missing, zero or not finite.
+
+    Experts that calibration never reached get none, and the model then fails only on the prompts that are routed to
+    them.
+
+    Remedy: calibrate again on wider data, or leave those modules unquantized.
+    """
+    for hit in _hits(opened, {Flaw.BAD_SCALE: "Calibrate again on wider data, or leave these modules unquantized."}):
+        hit.plural = "quantized weights have bad scales"
+        yield hit
+
+
+FILE_RULES = (unsafe_pickle, damaged_file, missing_shard, index_mismatch, external_link, bad_scale)

@@ -29,6 +29,7 @@ def inspect(
     include: Words = (),
     exclude: Words = (),
     variant: str | None = None,
+    key: str | None = None,
     headers_only: bool = False,
     tensor: str | None = None,
     cast: CastTarget | None = None,
@@ -49,7 +50,7 @@ def inspect(
     if cast not in (None, *get_args(CastTarget)):
         raise TfdebugError(f"cast is {cast!r}, and must be one of {', '.join(get_args(CastTarget))}")
     gate = _gate(GateOptions(fail_on, _words(select), _words(ignore), config, baseline, allow_incomplete), source)
-    options = InspectOptions(_words(include), _words(exclude), variant, headers_only, tensor, cast, verify)
+    options = InspectOptions(_words(include), _words(exclude), variant, key, headers_only, tensor, cast, verify)
     with Pool(threads) as pool:
         report = inspect_weights(source, options, gate, pool)
     return structs.replace(report, tensors=list(report.tensors))
@@ -62,6 +63,7 @@ def compare(
     include: Words = (),
     exclude: Words = (),
     variant: str | None = None,
+    key: Words = (),
     rename: Words = (),
     tensor: str | None = None,
     adapter: Weights | None = None,
@@ -81,7 +83,9 @@ def compare(
     """What changed from `a` to `b`, by how much, and what kind of change is it? Each is a source as for `inspect`."""
     gate = _gate(GateOptions(fail_on, _words(select), _words(ignore), config, baseline, allow_incomplete), a, b)
     expected = (expect_equal, rtol, atol, _words(expect_frozen), _words(expect_changed))
-    options = CompareOptions(_words(include), _words(exclude), variant, _words(rename), tensor, adapter, *expected)
+    options = CompareOptions(
+        _words(include), _words(exclude), variant, _words(key), _words(rename), tensor, adapter, *expected
+    )
     with Pool(threads) as pool:
         report = compare_weights(a, b, options, gate, pool)
     return structs.replace(report, tensors=list(report.tensors))

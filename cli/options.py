@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass
 from typing import Annotated, Any, Literal
 
-from typer import Option
+from typer import BadParameter, Option
 
 Format = Literal["table", "json", "markdown", "junit", "github", "html"]
 
@@ -75,10 +75,21 @@ class Reading:
     variant: Annotated[
         str | None, Option(metavar="NAME", help="Which of a folder's weights, such as fp16.", rich_help_panel=_READING)
     ] = None
+    key: Annotated[
+        list[str] | None,
+        Option(metavar="KEY", help="The model within a nested checkpoint, such as ema.", rich_help_panel=_READING),
+    ] = None
     threads: Annotated[
         int | None,
         Option(min=1, max=1024, metavar="N", help="By default, one for each core.", rich_help_panel=_READING),
     ] = None
+
+
+def only_key(reading: Reading) -> str | None:
+    """For a command with one model; `compare` takes a key for each side."""
+    if len(reading.key or ()) > 1:
+        raise BadParameter("--key is given more than once")
+    return reading.key[0] if reading.key else None
 
 
 def with_option_groups(command: Callable[..., int]) -> Callable[..., int]:

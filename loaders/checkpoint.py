@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from tfdebug.loaders.sources import LocalFile
+from tfdebug.loaders.sources import LocalFile, Source
 from tfdebug.loaders.tensor import Tensor
 
 
@@ -24,6 +24,19 @@ class Flaw(Enum):
     NO_INDEX = auto()
     UNREADABLE = auto()
     """One file of several could not be opened, though it may be sound."""
+    UNSAFE_PICKLE = auto()
+    UNKNOWN_GLOBALS = auto()
+    EXTERNAL_LINK = auto()
+    """It points to data elsewhere, which is not followed."""
+    BAD_SCALE = auto()
+    """A quantized weight's scales are missing, zero or not finite."""
+
+    @property
+    def may_lose_tensors(self) -> bool:
+        return self not in _LOSSLESS
+
+
+_LOSSLESS = (Flaw.CHECKSUM, Flaw.STALE_INDEX, Flaw.NO_INDEX, Flaw.UNSAFE_PICKLE, Flaw.UNKNOWN_GLOBALS, Flaw.BAD_SCALE)
 
 
 class Defect(Struct, frozen=True):
@@ -40,6 +53,16 @@ class DamagedFileError(Exception):
     def __init__(self, detail: str, flaw: Flaw = Flaw.MALFORMED) -> None:
         super().__init__(detail)
         self.flaw = flaw
+
+
+class Checksum(Struct, frozen=True):
+    """The CRC-32 that a file records for a part of itself."""
+
+    part: str
+    source: Source
+    offset: int
+    size: int
+    crc32: int
 
 
 class StoredFile(Struct, frozen=True):
@@ -64,6 +87,13 @@ class Checkpoint(Struct, kw_only=True):
     """The model's, with distinct names."""
     other_tensors: list[Tensor] = field(default_factory=list)
     """What the files hold beside the model."""
+    other_weights: list[Tensor] = field(default_factory=list)
+    """Those of `other_tensors` that are weights too, such as an EMA copy, and so must be finite."""
+    wrapper: str = ""
+    """What the names in `tensors` start with in the file, such as `state_dict.`."""
+    tree: Any = None
+    """For a nested format, all that it holds: see `selection.Tree`."""
+    checksums: list[Checksum] = field(default_factory=list)
     shadowed: list[Tensor] = field(default_factory=list)
     """Second copies of names that are in `tensors`."""
     files: list[StoredFile] = field(default_factory=list)
@@ -77,9 +107,21 @@ class Checkpoint(Struct, kw_only=True):
     is_partition: bool = False
     """Whether this is one rank's part of a model, whose tensors may be flat, sliced or empty."""
 
+    @property
+    def is_damaged(self) -> bool:
+        """Whether a file is damaged or absent, so that what is missing from `tensors` proves nothing."""
+        return any(defect.flaw.may_lose_tensors or defect.flaw is Flaw.STALE_INDEX for defect in self.defects)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is nothing to judge: no tensor, and no fault either."""
+        return not self.tensors and all(defect.flaw is Flaw.UNKNOWN_GLOBALS for defect in self.defects)
+
     def absorb(self, other: "Checkpoint") -> None:
         """Takes over all that `other` holds but its model tensors, whose names the caller must keep distinct."""
         self.other_tensors += other.other_tensors
+        self.other_weights += other.other_weights
+        self.checksums += other.checksums
         self.shadowed += other.shadowed
         self.files += other.files
         self.defects += other.defects

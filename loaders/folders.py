@@ -1,6 +1,7 @@
 """Finds the sets of weights in a folder, and picks the one that its framework would load."""
 
 import os
+import re
 from collections.abc import Sequence
 
 from msgspec import Struct, field
@@ -10,8 +11,31 @@ from tfdebug.loaders.formats import SUFFIXES
 from tfdebug.loaders.shards import INDEX_NAME, SHARD_NUMBER
 
 ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights")
-KNOWN_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", *ADAPTER_STEMS)
+KNOWN_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "tf_model", "flax_model", *ADAPTER_STEMS)
 """The file names that transformers, diffusers and PEFT load, in their order of preference."""
+
+_NOT_WEIGHTS = re.compile(r"(optimizer|scheduler|scaler|training_args|rng_state|random_states|sampler)([._-].*)?")
+"""What a trainer saves beside the weights, under the same suffixes."""
+
+
+class FolderFormat(Struct, frozen=True):
+    """A format whose unit is a folder, known by the names in it."""
+
+    loader: str
+    """As `Format.loader`, but it takes the folder's path, and lists in `Checkpoint.files` all that it read."""
+    marker: str
+    """A regular expression that one of the names matches."""
+
+
+FOLDER_FORMATS = (
+    FolderFormat("distributed.dcp:load", r"(__[0-9]+)?\.metadata|.*\.distcp"),
+    FolderFormat("distributed.deepspeed:load", r"latest|.*_(optim|model)_states\.pt"),
+    FolderFormat("distributed.megatron:load", r"latest_checkpointed_iteration\.txt|mp_rank_[0-9_]+"),
+    FolderFormat("orbax:load", r"_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt"),
+    FolderFormat("numpy:load_folder", r".*\.npy"),
+    FolderFormat("tensorflow:decline_folder", r"saved_model\.pb|.*\.data-[0-9]{5}-of-[0-9]{5}"),
+)
+"""Tried in order, in a folder without a set of weights under a well-known name."""
 
 
 class WeightSet(Struct):
@@ -36,7 +60,8 @@ class WeightSet(Struct):
     @property
     def preference(self) -> tuple[int, ...]:
         stem_rank = KNOWN_STEMS.index(self.stem) if self.stem in KNOWN_STEMS else len(KNOWN_STEMS)
-        return bool(self.variant), stem_rank, SUFFIXES.index(self.suffix), self.sharded, self.total - len(self.files)
+        kind = self.stem in ADAPTER_STEMS, SUFFIXES.index(self.suffix)
+        return bool(self.variant), *kind, stem_rank, self.sharded, self.total - len(self.files)
 
 
 def split_name(name: str) -> WeightSet | None:
@@ -68,13 +93,22 @@ def find_weight_sets(folder: str) -> list[WeightSet]:
     sets: dict[tuple[object, ...], WeightSet] = {}
     for name in sorted(list_folder(folder), key=lambda name: not INDEX_NAME.fullmatch(name)):
         path = os.path.join(folder, name)
-        if (found := split_name(name)) and not os.path.isdir(path):
+        if (found := split_name(name)) and not _NOT_WEIGHTS.fullmatch(found.stem) and not os.path.isdir(path):
             key = (found.stem, found.variant, found.suffix, found.sharded)
             if INDEX_NAME.fullmatch(name):
                 sets.setdefault(key, found).index = path
             else:  # without an index, shards that give different totals come from different saves
                 (sets.get(key) or sets.setdefault((*key, found.total), found)).files.append(path)
     return sorted(sets.values(), key=lambda found: found.preference)
+
+
+def find_folder_format(folder: str, sets: Sequence[WeightSet]) -> FolderFormat | None:
+    if any(found.stem in KNOWN_STEMS for found in sets):
+        return None
+    names = list_folder(folder)
+    found = next((each for each in FOLDER_FORMATS if any(re.fullmatch(each.marker, name) for name in names)), None)
+    # A stray array does not outrank a checkpoint.
+    return None if found and ".npy" in found.marker and any(each.suffix != ".npy" for each in sets) else found
 
 
 def choose(folder: str, sets: Sequence[WeightSet], variant: str | None) -> WeightSet:

@@ -17,3 +17,22 @@ MAX_NAME_LENGTH = 4096
 
 MAX_JSON_BYTES = 256 * 2**20
 """For an index, a config or a tokenizer; the largest tokenizers take 35 MB."""
+
+MAX_PICKLE_BYTES = 2**29
+"""A pickle is held in memory. It takes about 200 bytes a tensor, and more only if NumPy arrays lie within it."""
+
+MAX_OPCODES = 20_000_000
+"""A tensor takes about 30."""
+
+MAX_NODES = 10_000_000
+"""Values in a nested checkpoint, where one that is shared counts each time."""
+
+MAX_DEPTH = 150
+"""Levels of nesting. A saved module takes three for each of its own."""
+
+MAX_SPARSE_VALUES = 2**23
+"""A sparse tensor's indices are sorted in memory."""
+
+MAX_EXPANSION, EXPANSION_ALLOWANCE = 2048, 2**32
+"""Views and compression let a small file stand for any number of values. It may stand for this many times its own
+size, plus this many bytes."""

@@ -7,12 +7,13 @@ from typing import Any
 
 from msgspec import structs
 
-from tfdebug.loaders import folders
+from tfdebug.loaders import folders, limits
 from tfdebug.loaders.arrays import IN_MEMORY, load_arrays
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Flaw
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.folders import WeightSet
-from tfdebug.loaders.formats import SUFFIXES, damage, load_file
+from tfdebug.loaders.formats import damage, load_file, loader_named
+from tfdebug.loaders.selection import apply_key, top_keys
 from tfdebug.loaders.shards import INDEX_NAME, SHARD_NUMBER, load_indexed, load_numbered, read_weight_map
 from tfdebug.loaders.sidecars import ADAPTER_CONFIG, MODEL_CONFIG, PIPELINE_INDEX, describe_component, read_json_object
 
@@ -24,10 +25,24 @@ def label_of(source: Weights) -> str:
     return IN_MEMORY if isinstance(source, Mapping) else os.fspath(source)
 
 
-def load_checkpoint(source: Weights, variant: str | None = None) -> Checkpoint:
-    if isinstance(source, Mapping):
-        return load_arrays(source)
-    path = os.fspath(source)
+def load_checkpoint(source: Weights, variant: str | None = None, key: str | None = None) -> Checkpoint:
+    checkpoint = load_arrays(source) if isinstance(source, Mapping) else _load_path(os.fspath(source), variant)
+    if key is not None and not apply_key(checkpoint, key) and not checkpoint.is_damaged:
+        raise TfdebugError(
+            f"{label_of(source)}: no tensor lies under the key {key!r}; it has {', '.join(top_keys(checkpoint)[:12])}"
+        )
+    _check_expansion(checkpoint, label_of(source))
+    return checkpoint
+
+
+def _check_expansion(checkpoint: Checkpoint, label: str) -> None:
+    stored = sum(each.file.size for each in checkpoint.files)
+    claimed = sum(tensor.nbytes for tensor in checkpoint.tensors + checkpoint.other_tensors if not tensor.unreadable)
+    if checkpoint.files and claimed > limits.MAX_EXPANSION * stored + limits.EXPANSION_ALLOWANCE:
+        raise TfdebugError(f"{label}: its {stored:,} bytes stand for {claimed:,}, past the limit on expansion")
+
+
+def _load_path(path: str, variant: str | None) -> Checkpoint:
     if os.path.isdir(path):
         return _load_folder(path, variant)
     if variant is not None and os.path.exists(path):
@@ -60,11 +75,19 @@ def _is_shard(folder: str, name: str) -> bool:
 def _load_folder(folder: str, variant: str | None) -> Checkpoint:
     if os.path.isfile(os.path.join(folder, PIPELINE_INDEX)):
         return _load_pipeline(folder, variant)
-    if sets := folders.find_weight_sets(folder):
+    sets = folders.find_weight_sets(folder)
+    if variant is None and (format := folders.find_folder_format(folder, sets)):
+        try:
+            checkpoint = loader_named(format.loader)(folder)
+        except DamagedFileError as error:
+            checkpoint = Checkpoint(defects=[damage(os.path.normpath(folder), error)])
+        describe_component(checkpoint, None if checkpoint.is_partition else folder, is_adapter=False)
+        return checkpoint
+    if sets:
         return _load_set(folder, sets, folders.choose(folder, sets, variant))
     if snapshot := _current_snapshot(folder):
         return _load_folder(snapshot, variant)
-    raise TfdebugError(f"{folder}: holds no weights (no {' or '.join(SUFFIXES)} file){_hint_at_subfolders(folder)}")
+    raise TfdebugError(f"{folder}: holds no weights{_hint_at_subfolders(folder)}")
 
 
 def _load_set(folder: str, sets: list[WeightSet], chosen: WeightSet) -> Checkpoint:
@@ -109,7 +132,8 @@ def _load_pipeline(folder: str, variant: str | None) -> Checkpoint:
 
 def _add_component(pipeline: Checkpoint, part: Checkpoint, prefix: str) -> None:
     pipeline.tensors += [structs.replace(tensor, name=prefix + tensor.name) for tensor in part.tensors]
-    part.shadowed = [structs.replace(tensor, name=prefix + tensor.name) for tensor in part.shadowed]
+    for others in (part.shadowed, part.other_tensors, part.other_weights):
+        others[:] = [structs.replace(tensor, name=prefix + tensor.name) for tensor in others]
     part.defects = [
         structs.replace(
             defect, detail=f"in {prefix}, {defect.detail}", tensors=tuple(prefix + n for n in defect.tensors)

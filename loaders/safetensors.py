@@ -16,7 +16,7 @@ from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Fla
 from tfdebug.loaders.dtypes import DTYPES, unknown_dtype
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.sources import LocalFile, Unpacked, read_bytes
-from tfdebug.loaders.tensor import Box, Tensor
+from tfdebug.loaders.tensor import DAMAGED, Box, Tensor
 
 _LENGTH_BYTES = 8
 _METADATA_KEY = "__metadata__"
@@ -60,14 +60,6 @@ _Span = tuple[int, int, str]
 _decode_entry = msgspec.json.Decoder(_Entry).decode
 
 
-def recognises(head: bytes) -> bool:
-    """The format has no magic number: only a plausible length, followed by the start of a JSON object."""
-    length = int.from_bytes(head[:_LENGTH_BYTES], "little")
-    return 2 <= length <= limits.MAX_HEADER_BYTES and head[_LENGTH_BYTES:].lstrip().startswith(
-        (b'{"', b"{}", b"{\n", b"{ ")
-    )
-
-
 def load(file: LocalFile) -> Checkpoint:
     entries, data_start = _read_header(file)
     checkpoint = Checkpoint(metadata=_read_metadata(entries.pop(_METADATA_KEY, None)))
@@ -91,7 +83,7 @@ def load(file: LocalFile) -> Checkpoint:
     for flaw, detail, names in _damage(spans, invalid, file.size - data_start):
         sentence = f"{os.path.basename(file.path)} is {'truncated' if flaw is Flaw.TRUNCATED else 'damaged'}: {detail}"
         checkpoint.defects.append(Defect(flaw, (file.path,), sentence, tuple(names)))
-        unreadable |= dict.fromkeys(names, "its file is damaged")
+        unreadable |= dict.fromkeys(names, DAMAGED)
     if unreadable:
         checkpoint.tensors = [
             structs.replace(tensor, boxes=(), unreadable=unreadable[tensor.name])

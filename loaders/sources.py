@@ -19,6 +19,17 @@ from tfdebug.loaders.errors import TfdebugError
 Bytes = NDArray[np.uint8]
 
 
+class UnreadableDataError(TfdebugError):
+    """Damage that only shows once a tensor's data is decoded. It costs that tensor, and becomes a finding."""
+
+    def __init__(self, path: str, detail: str) -> None:
+        super().__init__(path, detail)
+        self.path, self.detail = path, detail
+
+    def __str__(self) -> str:
+        return f"{self.path} is damaged: {self.detail}"
+
+
 class Stream(Protocol):
     def read_into(self, offset: int, out: Bytes) -> None:
         """Fills all of `out` with the bytes from `offset`, or raises `TfdebugError`."""
@@ -38,6 +49,8 @@ class Source(Protocol):
         """Whether a seek is so costly (a compressed stream) that one thread should read from start to end."""
 
     def open(self) -> Stream: ...
+
+    def __hash__(self) -> int: ...
 
 
 def read_bytes(source: Source, offset: int, size: int) -> bytes:
@@ -110,6 +123,10 @@ class Memory:
         self.path = path
         self._data = data
         self._span = data.ctypes.data, len(data)
+
+    @classmethod
+    def of(cls, data: bytes, path: str = "<memory>") -> Self:
+        return cls(np.frombuffer(data, np.uint8), path)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Memory) and self._span == other._span

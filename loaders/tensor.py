@@ -1,13 +1,19 @@
 """The descriptor that every loader returns in place of a loaded tensor."""
 
 from math import prod
+from typing import Any
 
 from msgspec import Struct
 
+from tfdebug.loaders import limits
 from tfdebug.loaders.dtypes import DType
+from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.sources import Source
 
 Shape = tuple[int, ...]
+
+DAMAGED = "its file is damaged"
+"""A reason for being unreadable that a defect of the checkpoint explains."""
 
 
 class Box(Struct, frozen=True, gc=False):
@@ -38,6 +44,8 @@ class Tensor(Struct, frozen=True, gc=False):
     """The file that declares it."""
     unreadable: str | None = None
     """Why its values cannot be read, if so."""
+    encoding: str | None = None
+    """The quantization that its values are decoded from, if any."""
 
     @property
     def count(self) -> int:
@@ -53,6 +61,18 @@ class Tensor(Struct, frozen=True, gc=False):
         if len(self.boxes) == 1 and (box := self.boxes[0]).strides is None and not box.byteswapped:
             return box
         return None
+
+
+def checked_shape(sizes: Any, path: str, *, is_strides: bool = False) -> Shape:
+    """Sizes from a file. Raises ValueError for impossible ones, and `TfdebugError` for too many."""
+    shape = tuple(sizes)
+    if len(shape) > limits.MAX_RANK:
+        raise TfdebugError(f"{path}: a tensor has {len(shape)} dimensions, past the limit of {limits.MAX_RANK}")
+    if not all(type(size) is int and 0 <= size <= limits.MAX_ELEMENTS for size in shape):
+        raise ValueError("sizes that are not counts")
+    if not is_strides and prod(size or 1 for size in shape) > limits.MAX_ELEMENTS:
+        raise ValueError(f"the impossible shape {list(shape)}")
+    return shape
 
 
 def c_strides(shape: Shape) -> Shape:

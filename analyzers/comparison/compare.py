@@ -20,14 +20,16 @@ from tfdebug.analyzers.coverage import loses_tensors, source_files, unread_reaso
 from tfdebug.analyzers.gate import Gate, valid_text
 from tfdebug.analyzers.lazy_rows import LazyRows
 from tfdebug.analyzers.pool import Pool
+from tfdebug.loaders.checkpoint import Checkpoint
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.load import Weights, label_of, load_checkpoint
+from tfdebug.loaders.selection import apply_key
 
 
 def compare_weights(first: Weights, second: Weights, options: CompareOptions, gate: Gate, pool: Pool) -> CompareReport:
     _check_options(options)
-    sides = a, b = _open(first, options.variant), _open(second, options.variant)
-    adapter = None if options.adapter is None else _open(options.adapter, None)
+    sides = a, b = _open_both(first, second, options)
+    adapter = None if options.adapter is None else _side(options.adapter, load_checkpoint(options.adapter))
     pairs = _select(_pair_up(sides, options, pool), sides, options)
     comparison = Comparison(a, b, pairs, measure_and_explain(pairs, pool, options.closeness), options, pool)
     if adapter is not None:
@@ -62,11 +64,26 @@ def _check_options(options: CompareOptions) -> None:
     parse_renames(options.rename)
 
 
-def _open(source: Weights, variant: str | None) -> Side:
-    """A variant chooses within folders, so a file may stand on the other side."""
-    is_folder = not isinstance(source, Mapping) and os.path.isdir(source)
-    checkpoint = load_checkpoint(source, variant if is_folder else None)
-    if not checkpoint.tensors and not checkpoint.defects:
+def _open_both(first: Weights, second: Weights, options: CompareOptions) -> tuple[Side, Side]:
+    """A variant chooses within folders and a single key within nested files, so either may suit just one side."""
+    if len(options.keys) > 2:
+        raise TfdebugError("--key is given more than twice")
+    sources, own_keys = (first, second), options.keys if len(options.keys) == 2 else (None, None)
+    a, b = (
+        load_checkpoint(
+            source, options.variant if not isinstance(source, Mapping) and os.path.isdir(source) else None, key
+        )
+        for source, key in zip(sources, own_keys, strict=True)
+    )
+    if len(options.keys) == 1 and not sum(apply_key(checkpoint, options.keys[0]) for checkpoint in (a, b)):
+        raise TfdebugError(
+            f"{label_of(first)} and {label_of(second)}: no tensor lies under the key {options.keys[0]!r}"
+        )
+    return _side(first, a), _side(second, b)
+
+
+def _side(source: Weights, checkpoint: Checkpoint) -> Side:
+    if checkpoint.is_empty:
         raise TfdebugError(f"{label_of(source)}: holds no tensors")
     return Side(
         label_of(source), checkpoint, Anatomy(checkpoint.tensors, checkpoint.components), loses_tensors(checkpoint)

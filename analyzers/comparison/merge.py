@@ -95,8 +95,8 @@ def check_merges(adapter: Side, pairs: list[Pair], bases: list[Tensor], pool: Po
 def _updates(adapter: Side, pool: Pool) -> dict[str, tuple[Tensor, Tensor, float]]:
     """For each adapted weight: two factors whose product is its update, and the scale."""
     anatomy, component = adapter.anatomy, adapter.anatomy.components[0]
-    if adapter.checkpoint.defects:
-        raise TfdebugError(f"{adapter.label}: {adapter.checkpoint.defects[0].detail}")
+    if defect := next((each for each in adapter.checkpoint.defects if each.flaw.may_lose_tensors), None):
+        raise TfdebugError(f"{adapter.label}: {defect.detail}")
     if component.config.get("use_dora"):
         raise TfdebugError(
             f"{adapter.label}: this is a DoRA, which also rescales its weights; only LoRA merges are checked"

@@ -33,6 +33,8 @@ class CompareOptions:
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
     variant: str | None = None
+    keys: Sequence[str] = ()
+    """One for whichever side has it, or one for each."""
     rename: Sequence[str] = ()
     tensor: str | None = None
     adapter: Weights | None = None
@@ -158,7 +160,7 @@ class Comparison:
     @cached_property
     def is_unrelated(self) -> bool:
         """Whether almost none of the smaller model's matrices resemble anything in the other."""
-        if any(checkpoint.defects for checkpoint in self.checkpoints) or self.having("unread"):
+        if any(checkpoint.is_damaged for checkpoint in self.checkpoints) or self.having("unread"):
             return False
         matrices = [index for index, pair in enumerate(self.pairs) if pair.group.role in MATRICES]
         counts, related = self.differences.records["count"].tolist(), 0

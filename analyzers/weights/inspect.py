@@ -29,7 +29,7 @@ from tfdebug.loaders.load import Weights, label_of, load_checkpoint
 
 def inspect_weights(source: Weights, options: InspectOptions, gate: Gate, pool: Pool) -> InspectReport:
     label = label_of(source)
-    checkpoint = load_checkpoint(source, options.variant)
+    checkpoint = load_checkpoint(source, options.variant, options.key)
     anatomy = Anatomy(checkpoint.tensors, checkpoint.components)
     selected = _select(label, checkpoint, anatomy, options)
     unverified = checksums.verify(checkpoint, pool) if options.verify else []
@@ -78,7 +78,7 @@ def _select(label: str, checkpoint: Checkpoint, anatomy: Anatomy, options: Inspe
     is_adapter = any(component.is_adapter for component in checkpoint.components)
     if names and not selected and not loses_tensors(checkpoint):
         raise TfdebugError(f"{label}: --include and --exclude select none of its {counted(len(names), 'tensor')}")
-    if not names and not checkpoint.defects and not is_adapter:
+    if checkpoint.is_empty and not is_adapter:
         raise TfdebugError(f"{label}: holds no tensors")
     return selected
 

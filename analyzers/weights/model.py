@@ -19,7 +19,7 @@ from tfdebug.analyzers.roles import LEARNED, Role
 from tfdebug.analyzers.rule import Hit
 from tfdebug.analyzers.weights.condition import Condition, assess
 from tfdebug.analyzers.wording import position
-from tfdebug.loaders.checkpoint import Checkpoint, Component, Flaw
+from tfdebug.loaders.checkpoint import Checkpoint, Component
 from tfdebug.loaders.reader import Reader
 from tfdebug.loaders.tensor import Tensor
 from tfdebug.loaders.tokenizer import Tokenizer, tokenizer_or_reason
@@ -33,6 +33,7 @@ class InspectOptions:
     include: Sequence[str] = ()
     exclude: Sequence[str] = ()
     variant: str | None = None
+    key: str | None = None
     headers_only: bool = False
     tensor: str | None = None
     cast: CastTarget | None = None
@@ -133,7 +134,7 @@ def whole_model(model: Model) -> str | None:
     """For a rule's `needs`."""
     if model.checkpoint.part_of is not None:
         return f"this is one shard; give the folder {model.checkpoint.part_of} to check the whole model"
-    if any(defect.flaw not in (Flaw.NO_INDEX, Flaw.CHECKSUM) for defect in model.checkpoint.defects):
+    if model.checkpoint.is_damaged:
         return "the files are damaged or incomplete"
     return None
 

@@ -58,6 +58,8 @@ class TensorFigures(Struct, gc=False):
     columns: Norms | None
     unread: str | None
     """Why it was not measured."""
+    quantization: str | None = None
+    """What the values were decoded from, such as `gptq-int4`; `dtype` is then what they were decoded to."""
 
 
 class OtherTensor(Struct):

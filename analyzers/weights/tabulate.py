@@ -45,6 +45,7 @@ def tensor_records(anatomy: Anatomy, measurements: Measurements, indices: list[i
         _norms(figures["rows"]),
         _norms(figures["columns"]),
         [None if done else why_unread(tensor) for tensor, done in zip(tensors, measured.tolist(), strict=True)],
+        [tensor.encoding for tensor in tensors],
     )
     return list(records)
 
@@ -66,7 +67,7 @@ def summarise(anatomy: Anatomy, measurements: Measurements, selected: Sequence[i
         bytes=sum(count * tensor.dtype.bits for count, tensor in zip(counts, tensors, strict=True)) // 8,
         model=learned if learned.tensors else None,
         by_role=_pooled_by([roles[number] for number in anatomy.group_index.tolist()], measurements),
-        by_dtype=_pooled_by([tensor.dtype.name for tensor in tensors], measurements),
+        by_dtype=_pooled_by([tensor.encoding or tensor.dtype.name for tensor in tensors], measurements),
         groups=_groups(anatomy, measurements, selected, numbers, counts),
         groups_left_out=left_out,
     )

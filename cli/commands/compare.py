@@ -48,6 +48,7 @@ def compare(
         include=reading.include or (),
         exclude=reading.exclude or (),
         variant=reading.variant,
+        keys=reading.key or (),
         rename=rename or (),
         tensor=tensor,
         adapter=adapter,

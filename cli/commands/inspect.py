@@ -2,7 +2,7 @@ from typing import Annotated, Literal
 
 from typer import Argument, Option
 
-from tfdebug.cli.options import Gating, Listing, Output, Reading
+from tfdebug.cli.options import Gating, Listing, Output, Reading, only_key
 
 
 def inspect(
@@ -31,7 +31,7 @@ def inspect(
     from tfdebug.cli.views.ranking import check_sort_key
 
     check_sort_key(listing, SORT_KEYS)
-    chosen = (reading.include or (), reading.exclude or (), reading.variant)
+    chosen = (reading.include or (), reading.exclude or (), reading.variant, only_key(reading))
     options = InspectOptions(*chosen, headers_only, tensor, cast, verify)
     return analyse_each(
         [[path] for path in paths],

@@ -141,7 +141,7 @@ def _tensors(report: InspectReport, listing: Listing) -> Table:
 
     def cells(row: TensorFigures) -> list[Cell]:
         figures = (_share(_zero_share(row)) if figure == "zeros" else SORT_KEYS[figure](row) for figure in priorities)
-        return [row.name, row.dtype, shape_text(row.shape), *figures]
+        return [row.name, row.quantization or row.dtype, shape_text(row.shape), *figures]
 
     return Table("Tensors", columns, ranking.cells_in_order(report.tensors, order, cells), note)
 

@@ -1,0 +1,1 @@
+"""Saves that several ranks wrote, read in place without merging."""

@@ -1,0 +1,1 @@
+"""torch.save and TorchScript files, read without torch and without running their pickles."""
