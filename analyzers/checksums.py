@@ -3,7 +3,9 @@
 import hashlib
 import os
 import re
-from contextlib import closing
+import zlib
+from collections.abc import Iterator
+from contextlib import closing, suppress
 
 import numpy as np
 from msgspec import Struct
@@ -11,10 +13,18 @@ from msgspec import Struct
 from tfdebug.analyzers.pool import Pool, Workspace
 from tfdebug.analyzers.report import Skipped
 from tfdebug.analyzers.wording import listed
-from tfdebug.loaders.checkpoint import Checkpoint, Defect, Flaw
-from tfdebug.loaders.sources import LocalFile
+from tfdebug.loaders.checkpoint import Checkpoint, Checksum, Defect, Flaw
+from tfdebug.loaders.sources import LocalFile, Source, UnreadableDataError
 
 _BLOB = re.compile(r"(?:^|.*/)blobs/([0-9a-f]{64})")
+
+
+def _chunks(source: Source, offset: int, size: int, workspace: Workspace) -> Iterator[memoryview]:
+    buffer = np.empty(min(workspace.reader.block_bytes, size) or 1, np.uint8)
+    with closing(source.open()) as stream:
+        for done in range(0, size, len(buffer)):
+            stream.read_into(offset + done, block := buffer[: size - done])
+            yield block.data
 
 
 class _Sha256(Struct, frozen=True):
@@ -25,27 +35,47 @@ class _Sha256(Struct, frozen=True):
     def nbytes(self) -> int:
         return self.file.size
 
-    def run(self, workspace: Workspace) -> Defect | None:
-        digest, buffer = hashlib.sha256(), np.empty(workspace.reader.block_bytes, np.uint8)
-        with closing(self.file.open()) as stream:
-            for offset in range(0, self.file.size, len(buffer)):
-                stream.read_into(offset, block := buffer[: self.file.size - offset])
-                digest.update(block.data)
-        if digest.hexdigest() == self.expected:
-            return None
-        hashes = f"its sha256 starts {digest.hexdigest()[:12]}, and the cache expects {self.expected[:12]}"
-        return Defect(Flaw.CHECKSUM, (self.file.path,), f"{os.path.basename(self.file.path)} is corrupt: {hashes}")
+    def run(self, workspace: Workspace) -> tuple[str, str] | None:
+        """The path, and what is wrong."""
+        digest = hashlib.sha256()
+        for chunk in _chunks(self.file, 0, self.file.size, workspace):
+            digest.update(chunk)
+        problem = f"its sha256 starts {digest.hexdigest()[:12]}, and the cache expects {self.expected[:12]}"
+        return None if digest.hexdigest() == self.expected else (self.file.path, problem)
+
+
+class _Crc32(Struct, frozen=True):
+    checksum: Checksum
+
+    @property
+    def nbytes(self) -> int:
+        return self.checksum.size
+
+    def run(self, workspace: Workspace) -> tuple[str, str] | None:
+        crc, part = 0, self.checksum
+        with suppress(UnreadableDataError):
+            for chunk in _chunks(part.source, part.offset, part.size, workspace):
+                crc = zlib.crc32(chunk, crc)
+        return None if crc == part.crc32 else (part.source.path, f"{part.part} fails its CRC")
 
 
 def verify(checkpoint: Checkpoint, pool: Pool) -> list[Skipped]:
     """Adds a defect for each file that fails, and returns what could not be verified."""
-    already_damaged = {path for defect in checkpoint.defects for path in defect.paths}
-    holders = {tensor.path for tensor in checkpoint.tensors} - already_damaged
+    damaged = {path for defect in checkpoint.defects if defect.flaw.may_lose_tensors for path in defect.paths}
+    holders = {box.source.path for tensor in checkpoint.tensors for box in tensor.boxes} - damaged
     hashes = {each.file: _cached_sha256(each.file.path) for each in checkpoint.files if each.file.path in holders}
-    tasks = [_Sha256(file, expected) for file, expected in hashes.items() if expected]
+    tasks: list[_Sha256 | _Crc32] = [_Sha256(file, expected) for file, expected in hashes.items() if expected]
+    hashed = {file.path for file, expected in hashes.items() if expected}
+    skipped = hashed | damaged
+    tasks += [_Crc32(each) for each in checkpoint.checksums if each.source.path not in skipped]
     pool.expect(sum(task.nbytes for task in tasks))
-    checkpoint.defects += filter(None, pool.map(tasks))
-    unknown = [os.path.basename(file.path) for file, expected in hashes.items() if not expected]
+    problems: dict[str, list[str]] = {}
+    for path, problem in filter(None, pool.map(tasks)):
+        problems.setdefault(path, []).append(problem)
+    for path, own in problems.items():
+        checkpoint.defects.append(Defect(Flaw.CHECKSUM, (path,), f"{os.path.basename(path)} is corrupt: {listed(own)}"))
+    covered = hashed | {each.source.path for each in checkpoint.checksums}
+    unknown = [os.path.basename(file.path) for file in hashes if file.path not in covered]
     return [Skipped("checksum", f"no checksum is known for {listed(unknown)}")] if unknown else []
 
 

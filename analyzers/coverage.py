@@ -1,13 +1,17 @@
 """What was read, and what was not."""
 
+import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+
+from msgspec import structs
 
 from tfdebug.analyzers.gate import valid_text
 from tfdebug.analyzers.report import UNREAD, Skipped, SourceFile
 from tfdebug.analyzers.wording import counted
-from tfdebug.loaders.checkpoint import Checkpoint, Flaw
-from tfdebug.loaders.tensor import Tensor
+from tfdebug.loaders.checkpoint import Checkpoint, Defect, Flaw
+from tfdebug.loaders.sources import UnreadableDataError
+from tfdebug.loaders.tensor import DAMAGED, Tensor
 
 HEADERS_ONLY = "only headers were read"
 
@@ -23,6 +27,18 @@ def loses_tensors(checkpoint: Checkpoint) -> bool:
         return False
     paths, names = {tensor.path for tensor in checkpoint.tensors}, {tensor.name for tensor in checkpoint.tensors}
     return not all(paths.issuperset(defect.paths) and names.issuperset(defect.tensors) for defect in defects)
+
+
+def record_failures(checkpoint: Checkpoint, tensors: list[Tensor], failures: Mapping[int, UnreadableDataError]) -> None:
+    """Marks in `tensors` those whose data could not be decoded, and adds a defect for each file that held one."""
+    by_file: dict[str, list[int]] = {}
+    for index, error in sorted(failures.items()):
+        by_file.setdefault(error.path, []).append(index)
+        tensors[index] = structs.replace(tensors[index], boxes=(), unreadable=DAMAGED)
+    for path, indices in by_file.items():
+        names = tuple(tensors[index].name for index in indices)
+        detail = f"{os.path.basename(path)} is damaged: in {names[0]}, {failures[indices[0]].detail}"
+        checkpoint.defects.append(Defect(Flaw.MALFORMED, (path,), detail, names))
 
 
 def why_unread(tensor: Tensor) -> str:

@@ -22,7 +22,7 @@ _DAMAGE_ADVICE = {
     Flaw.TRUNCATED: "The download or the save was interrupted, or the disk filled up. Fetch or save this file again.",
     Flaw.LFS_POINTER: "The repository was cloned without its large files. Run `git lfs pull` in it.",
     Flaw.WEB_PAGE: "A download saved the server's reply. Check the URL and your access, and fetch the file again.",
-    Flaw.CHECKSUM: "Its bytes changed after it was published. Delete it from the cache, and fetch it again.",
+    Flaw.CHECKSUM: "Its bytes changed after it was written. Delete it, and fetch or copy it again.",
     Flaw.MALFORMED: "Fetch or save this file again. If a new copy is the same, the program that wrote it is at fault.",
 }
 _INDEX_ADVICE = {

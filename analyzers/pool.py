@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from tfdebug.analyzers.kernels.jit import Array
 from tfdebug.analyzers.kernels.records import SCRATCH
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.reader import CACHED_BLOCK_BYTES, Reader
+from tfdebug.loaders.sources import UnreadableDataError
 from tfdebug.loaders.tensor import Tensor
 
 R_co = TypeVar("R_co", covariant=True)
@@ -67,6 +68,20 @@ class Task(Protocol[R_co]):
     def nbytes(self) -> int: ...
 
     def run(self, workspace: Workspace) -> R_co: ...
+
+
+class Attempt(Generic[R]):
+    """A task whose result is the error if its data turns out to be damaged, so that the others go on."""
+
+    def __init__(self, task: Task[R]) -> None:
+        self.task, self.nbytes = task, task.nbytes
+
+    def run(self, workspace: Workspace) -> R | UnreadableDataError:
+        try:
+            return self.task.run(workspace)
+        except UnreadableDataError as error:
+            workspace.close()  # a decompressor that failed is in no state to be used again
+            return error
 
 
 class Pool:

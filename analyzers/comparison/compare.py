@@ -16,19 +16,31 @@ from tfdebug.analyzers.comparison.names import match_names, parse_renames
 from tfdebug.analyzers.comparison.pairs import CompareOptions, Comparison, Pair, Side, pair_of
 from tfdebug.analyzers.comparison.records import CompareReport
 from tfdebug.analyzers.comparison.rules import RULES, expectations
-from tfdebug.analyzers.coverage import loses_tensors, source_files, unread_reasons
+from tfdebug.analyzers.coverage import loses_tensors, record_failures, source_files, unread_reasons
 from tfdebug.analyzers.gate import Gate, valid_text
 from tfdebug.analyzers.lazy_rows import LazyRows
+from tfdebug.analyzers.measure.scan import measure
 from tfdebug.analyzers.pool import Pool
 from tfdebug.loaders.checkpoint import Checkpoint
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.load import Weights, label_of, load_checkpoint
 from tfdebug.loaders.selection import apply_key
+from tfdebug.loaders.sources import UnreadableDataError
 
 
 def compare_weights(first: Weights, second: Weights, options: CompareOptions, gate: Gate, pool: Pool) -> CompareReport:
     _check_options(options)
-    sides = a, b = _open_both(first, second, options)
+    sides = _open_both(first, second, options)
+    try:
+        return _compare(sides, options, gate, pool)
+    except UnreadableDataError:  # rare, and met in many places: find all of the damage, and start again
+        for side in sides:
+            record_failures(side.checkpoint, side.anatomy.tensors, measure(side.anatomy.tensors, pool).failures)
+        return _compare(sides, options, gate, pool)
+
+
+def _compare(sides: tuple[Side, Side], options: CompareOptions, gate: Gate, pool: Pool) -> CompareReport:
+    a, b = sides
     adapter = None if options.adapter is None else _side(options.adapter, load_checkpoint(options.adapter))
     pairs = _select(_pair_up(sides, options, pool), sides, options)
     comparison = Comparison(a, b, pairs, measure_and_explain(pairs, pool, options.closeness), options, pool)

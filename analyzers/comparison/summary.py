@@ -149,6 +149,9 @@ def _change(comparison: Comparison, summary: CompareSummary, compared: int) -> s
         return None
     size = "" if summary.median_relative_l2 is None else f", by {percent(summary.median_relative_l2)}"
     size += " at the median" * (bool(size) and len(moved) > 1)
+    schemes = Counter(b.encoding for index in moved if (b := comparison.pairs[index].b) and b.encoding)
+    if 2 * schemes.total() > len(moved) and not any(pair.a and pair.a.encoding for pair in comparison.pairs):
+        return f"Quantized to {listed(list(schemes))}: {len(moved):,} of {compared:,} tensors are off{size}"
     is_dense = sum(comparison.pairs[i].relation == "changed" and comparison.pairs[i].elements is None for i in moved)
     if is_dense < max(2, _MANY * compared):
         if len(moved) == 1:

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 from tfdebug.analyzers.kernels.jit import Array
 from tfdebug.analyzers.kernels.records import FIGURES, SMALL_TENSOR
 from tfdebug.analyzers.measure.pictures import unit_scale
-from tfdebug.analyzers.measure.tasks import Batch, Pieces, Settings, finish, merge, spans_of
-from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.measure.tasks import Batch, Pieces, Settings, Tally, finish, merge, spans_of
+from tfdebug.analyzers.pool import Attempt, Pool
 from tfdebug.loaders.dtypes import DType
+from tfdebug.loaders.sources import UnreadableDataError
 from tfdebug.loaders.tensor import Tensor
 
 _BATCH_BYTES = 2**20
@@ -39,6 +40,8 @@ class Measurements(Struct):
     measured: NDArray[np.bool_]
     row_norms: dict[int, NDArray[np.float64]]
     """Only of the tensors for which they were asked."""
+    failures: dict[int, UnreadableDataError]
+    """The tensors whose data could not be decoded."""
 
     @property
     def peak(self) -> NDArray[np.float64]:
@@ -56,7 +59,7 @@ def measure(
     settings: Settings = Settings(),  # noqa: B008 - frozen
 ) -> Measurements:
     """Measures the readable tensors among `chosen` (by default, all)."""
-    result = Measurements(np.zeros(len(tensors), FIGURES), np.zeros(len(tensors), np.bool_), {})
+    result = Measurements(np.zeros(len(tensors), FIGURES), np.zeros(len(tensors), np.bool_), {}, {})
     readable = [i for i in (range(len(tensors)) if chosen is None else chosen) if not tensors[i].unreadable]
     small: list[int] = []
     large: list[int] = []
@@ -67,10 +70,14 @@ def measure(
 
     batches = list(_batches(tensors, small, settings))
     pool.expect(sum(batch.nbytes for _, batch in batches))
-    for (indices, _), figures in zip(batches, pool.map(batch for _, batch in batches), strict=True):
-        result.figures[indices] = figures
+    for (indices, _), figures in zip(batches, pool.map(Attempt(batch) for _, batch in batches), strict=True):
+        if isinstance(figures, UnreadableDataError):  # one at a time then, to find which
+            large += (index for index in indices if tensors[index].count)
+        else:
+            result.figures[indices] = figures
     _measure_in_pieces(tensors, dict.fromkeys(large, settings), pool, keep_row_norms, result)
     result.measured[readable] = True
+    result.measured[list(result.failures)] = False
 
     second_looks = dict(_second_looks(tensors, large, result, settings))
     pool.expect(sum(tensors[index].nbytes for index in second_looks))
@@ -114,10 +121,20 @@ def _measure_in_pieces(
 ) -> None:
     spans = {index: spans_of(tensors[index]) for index in work}
     tasks = (Pieces(tensors[index], *span, settings) for index, settings in work.items() for span in spans[index])
-    tallies = pool.map(tasks, lambda task: task.result_bytes)
+    outcomes = pool.map(map(Attempt, tasks), lambda attempt: attempt.task.result_bytes)
+
+    def tallies_of(index: int) -> Iterator[Tally]:
+        for outcome in islice(outcomes, len(spans[index])):
+            if isinstance(outcome, UnreadableDataError):
+                result.failures.setdefault(index, outcome)
+            elif index not in result.failures:
+                yield outcome
+
     for index, settings in work.items():
-        tensor, pieces = tensors[index], len(spans[index])
-        tally = next(tallies) if pieces == 1 else merge(tensor, islice(tallies, pieces))
+        tensor, tallies = tensors[index], tallies_of(index)
+        tally = next(tallies, None) if len(spans[index]) == 1 else merge(tensor, tallies)
+        if tally is None or index in result.failures:
+            continue
         result.figures[index : index + 1] = finish(tensor, tally, settings, pool.workspace)
         if index in keep_row_norms:
             with np.errstate(over="ignore"):

@@ -7,8 +7,9 @@ from msgspec import structs
 from tfdebug.analyzers import checksums, globs
 from tfdebug.analyzers.anatomy import Anatomy
 from tfdebug.analyzers.casts import float_range
-from tfdebug.analyzers.coverage import loses_tensors, source_files, unread_reasons
+from tfdebug.analyzers.coverage import loses_tensors, record_failures, source_files, unread_reasons
 from tfdebug.analyzers.gate import Gate, count_findings, valid_text
+from tfdebug.analyzers.kernels.jit import Record
 from tfdebug.analyzers.lazy_rows import LazyRows
 from tfdebug.analyzers.measure.scan import measure
 from tfdebug.analyzers.measure.tasks import Settings
@@ -25,6 +26,7 @@ from tfdebug.loaders.checkpoint import Checkpoint
 from tfdebug.loaders.dtypes import DTYPES
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.load import Weights, label_of, load_checkpoint
+from tfdebug.loaders.tensor import Tensor
 
 
 def inspect_weights(source: Weights, options: InspectOptions, gate: Gate, pool: Pool) -> InspectReport:
@@ -40,8 +42,9 @@ def inspect_weights(source: Weights, options: InspectOptions, gate: Gate, pool: 
         keep_row_norms=set(anatomy.token_tables),
         settings=_settings(options),
     )
+    record_failures(checkpoint, anatomy.tensors, measurements.failures)
     anatomy.recognise_masks(measurements.figures)
-    model = Model(checkpoint, anatomy, measurements, options, pool)
+    model = Model(checkpoint, anatomy, measurements, options, pool, _other_weights(checkpoint, options, pool))
 
     report = InspectReport(
         inputs=[valid_text(label)],
@@ -56,6 +59,7 @@ def inspect_weights(source: Weights, options: InspectOptions, gate: Gate, pool: 
         report.detail = look_closely(anatomy.tensors[index], measurements.figures[index], pool)
 
     unread = [anatomy.tensors[index] for index in selected if not measurements.measured[index]]
+    unread += [tensor for tensor, _ in model.other_weights if tensor.unreadable]
     report.skipped += [*unread_reasons(checkpoint, unread), *unverified, *_undecoded(model)]
     if options.headers_only:
         gate = structs.replace(gate, policy=structs.replace(gate.policy, allow_incomplete=True))
@@ -81,6 +85,17 @@ def _select(label: str, checkpoint: Checkpoint, anatomy: Anatomy, options: Inspe
     if checkpoint.is_empty and not is_adapter:
         raise TfdebugError(f"{label}: holds no tensors")
     return selected
+
+
+def _other_weights(checkpoint: Checkpoint, options: InspectOptions, pool: Pool) -> list[tuple[Tensor, Record]]:
+    """Measures the weights that lie beside the model, such as its EMA copy."""
+    if options.headers_only or options.tensor is not None or not checkpoint.other_weights:
+        return []
+    names = [tensor.name for tensor in checkpoint.other_weights]
+    tensors = [checkpoint.other_weights[index] for index in globs.select(names, options.include, options.exclude)]
+    measurements = measure(tensors, pool)
+    record_failures(checkpoint, tensors, measurements.failures)
+    return list(zip(tensors, measurements.figures, strict=True))
 
 
 def _settings(options: InspectOptions) -> Settings:

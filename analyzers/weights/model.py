@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tfdebug.analyzers.anatomy import Anatomy
 from tfdebug.analyzers.casts import CastTarget
 from tfdebug.analyzers.coverage import HEADERS_ONLY
-from tfdebug.analyzers.kernels.jit import Array
+from tfdebug.analyzers.kernels.jit import Array, Record
 from tfdebug.analyzers.measure.scan import Measurements
 from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.robust import median
@@ -48,6 +48,8 @@ class Model:
     options: InspectOptions
     pool: Pool
     """For going back to the bytes, to confirm or place a suspicion."""
+    other_weights: Sequence[tuple[Tensor, Record]] = ()
+    """Weights beside the model, such as an EMA copy, with their figures."""
     _conditions: dict[str, Condition] = field(default_factory=dict)
     _tokenizers: dict[str, Tokenizer | str] = field(default_factory=dict)
     _usual_peaks: dict[int, float] = field(default_factory=dict)

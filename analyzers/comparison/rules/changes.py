@@ -218,6 +218,8 @@ def unchanged_tensors(
     learned = [pair for pair in comparison.pairs if pair.is_learned and pair.relation in SAME_VALUES | MOVED]
     matrices = [pair for pair in learned if pair.group.role in MATRICES | ADAPTER_FACTORS]
     trained = [pair for pair in matrices if not _stood_still(pair) and pair.elements is None and pair.rows is None]
+    if any(pair.b and pair.b.encoding and not (pair.a and pair.a.encoding) for pair in trained):
+        return  # quantizing moves only some tensors, and is no training
     if len(trained) < max(2, share * len(matrices)) or comparison.merges:
         return
     moving_groups, moving_blocks = {p.group.pattern for p in trained}, {(p.group.stack, p.numbers) for p in trained}

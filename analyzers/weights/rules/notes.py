@@ -12,7 +12,7 @@ from tfdebug.analyzers.weights.condition import SPARSE
 from tfdebug.analyzers.weights.model import Model, values
 from tfdebug.analyzers.wording import byte_size, counted, number, percent
 
-_FAULTS = ("non-finite", "outlier-values", "zero-tensor", "zero-run", "scale-outlier")
+_FAULTS = ("bad-scale", "non-finite", "outlier-values", "zero-tensor", "zero-run", "scale-outlier")
 _AXES = ("rows", "columns")
 
 
@@ -119,7 +119,9 @@ def wasted_precision(model: Model) -> Iterator[Hit]:
     """
     figures = model.figures
     wide = model.where((figures["bits_used"] > 0) & (figures["distinct"] > 16), *MATRICES)
-    remaining = [index for index in wide if model.tensors[index].dtype.kind == "float"]
+    remaining = [
+        index for index in wide if model.tensors[index].dtype.kind == "float" and not model.tensors[index].encoding
+    ]
     for stored, unused_bits, fits in (
         ("float32", 16, "bfloat16"),
         ("float32", 13, "float16"),

@@ -27,7 +27,12 @@ _ONCE_TIED = 0.9
 """Matrices that began as one keep a cosine above this; independent heads stay far below it."""
 
 
-@rule("error", "warning", needs=[values], unless=["non-finite", "outlier-values", "zero-run", "shape-mismatch"])
+@rule(
+    "error",
+    "warning",
+    needs=[values],
+    unless=["bad-scale", "non-finite", "outlier-values", "zero-run", "shape-mismatch"],
+)
 def scale_outlier(
     model: Model,
     *,
@@ -89,7 +94,7 @@ def _off_scale(model: Model, index: int, rms: float, usual: float, yardstick: st
     )
 
 
-@rule("warning", "info", needs=[values], unless=["non-finite"])
+@rule("warning", "info", needs=[values], unless=["bad-scale", "non-finite"])
 def duplicate_tensor(model: Model) -> Iterator[Hit]:
     """Two matrices in one stack of blocks are equal, value for value.
 
@@ -174,7 +179,11 @@ def untrained_norms(
             )
 
 
-@rule("warning", needs=[values], unless=["non-finite", "outlier-values", "zero-tensor", "zero-run", "scale-outlier"])
+@rule(
+    "warning",
+    needs=[values],
+    unless=["bad-scale", "non-finite", "outlier-values", "zero-tensor", "zero-run", "scale-outlier"],
+)
 def tied_mismatch(model: Model) -> Iterator[Hit]:
     """The head and the embedding should be one matrix, and the file holds two that differ.
 

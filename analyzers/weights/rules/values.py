@@ -6,11 +6,13 @@ from typing import Annotated
 import numpy as np
 
 from tfdebug.analyzers.casts import float_range
-from tfdebug.analyzers.roles import ADAPTER_FACTORS, LEARNED, MATRICES, STATISTICS, Role, leaf_of
+from tfdebug.analyzers.kernels.jit import Record
+from tfdebug.analyzers.roles import ADAPTER_FACTORS, LEARNED, MATRICES, STATISTICS, Role, leaf_of, role_from_header
 from tfdebug.analyzers.rule import Hit, rule
 from tfdebug.analyzers.weights.model import Model, values
-from tfdebug.analyzers.wording import counted, listed, number, percent
+from tfdebug.analyzers.wording import counted, listed, number, percent, position
 from tfdebug.loaders.dtypes import DTYPES
+from tfdebug.loaders.tensor import Tensor
 
 _GARBAGE = 1e30
 """No training leaves a finite value this large beside exact zeros; reused memory does."""
@@ -25,11 +27,12 @@ The gap is how many times larger the bound must be than every other value.
 """
 
 
-@rule("error", needs=[values])
+@rule("error", needs=[values], unless=["bad-scale"])
 def non_finite(model: Model) -> Iterator[Hit]:
     """A tensor holds NaN or Inf.
 
-    One such weight spreads to every output that it touches. An attention mask may hold −Inf, but not NaN. Packed
+    One such weight spreads to every output that it touches. An EMA copy beside the model is checked too.
+    An attention mask may hold −Inf, but not NaN. Packed
     codes that are stored under a float dtype are not numbers, and are left alone.
 
     Remedy: go back to the last finite checkpoint. If only batch-norm statistics are hit, recompute them.
@@ -40,17 +43,27 @@ def non_finite(model: Model) -> Iterator[Hit]:
     ]
     advice = _non_finite_advice(model, faulty)
     for index in faulty:
-        nan, inf = int(figures["nan"][index]), int(figures["inf"][index])
-        first = model.position(index, figures["first_non_finite"][index])
-        counts = listed([f"{count:,} {kind}" for count, kind in ((nan, "NaN"), (inf, "Inf")) if count])
-        place = f", {'at' if nan + inf == 1 else 'starting at'} {first}" if first else ""
-        yield model.hit(
-            index,
-            f"{model.tensors[index].name} holds {counts}{place}.",
-            advice,
-            evidence={"nan": nan, "inf": inf, "first_index": first},
-            plural="tensors hold NaN or Inf",
-        )
+        yield _non_finite_hit(model, model.tensors[index], figures[index], advice)
+    for tensor, own in model.other_weights:
+        if own["nan"] or (
+            own["inf"] and role_from_header(tensor.name, tensor) is not Role.MASK and own["distinct"] > 1
+        ):
+            cause = advice if faulty else "These weights lie beside the model. Rebuild an EMA copy from finite weights."
+            yield _non_finite_hit(model, tensor, own, cause)
+
+
+def _non_finite_hit(model: Model, tensor: Tensor, figures: Record, advice: str) -> Hit:
+    nan, inf, first = int(figures["nan"]), int(figures["inf"]), position(figures["first_non_finite"], tensor.shape)
+    counts = listed([f"{count:,} {kind}" for count, kind in ((nan, "NaN"), (inf, "Inf")) if count])
+    place = f", {'at' if nan + inf == 1 else 'starting at'} {first}" if first else ""
+    return Hit(
+        message=f"{tensor.name} holds {counts}{place}.",
+        advice=advice,
+        tensors=[tensor.name],
+        files=[tensor.path] if model.checkpoint.files else [],
+        evidence={"nan": nan, "inf": inf, "first_index": first},
+        plural="tensors hold NaN or Inf",
+    )
 
 
 def _may_be_non_finite(model: Model, index: int) -> bool:
@@ -79,7 +92,7 @@ def _non_finite_advice(model: Model, faulty: list[int]) -> str:
     )
 
 
-@rule("error", needs=[values], unless=["non-finite"])
+@rule("error", needs=[values], unless=["bad-scale", "non-finite"])
 def outlier_values(
     model: Model,
     *,
@@ -137,7 +150,7 @@ def _describe_outliers(model: Model, index: int) -> Hit:
     )
 
 
-@rule("error", needs=[values], unless=["non-finite"])
+@rule("error", needs=[values], unless=["bad-scale", "non-finite"])
 def negative_variance(model: Model) -> Iterator[Hit]:
     """A running variance is below zero.
 
@@ -157,7 +170,7 @@ def negative_variance(model: Model) -> Iterator[Hit]:
         )
 
 
-@rule("warning", needs=[values], unless=["non-finite"])
+@rule("warning", needs=[values], unless=["bad-scale", "non-finite"])
 def broken_position_ids(model: Model) -> Iterator[Hit]:
     """Stored position ids, once truncated to integers, do not count upward in steps of one.
 
@@ -185,7 +198,7 @@ def broken_position_ids(model: Model) -> Iterator[Hit]:
                 break
 
 
-@rule("error", unless=["non-finite", "outlier-values"])
+@rule("error", unless=["bad-scale", "non-finite", "outlier-values"])
 def cast_overflow(model: Model) -> Iterator[Hit]:
     """With `--cast DTYPE`: stored values would round past that dtype's largest.
 

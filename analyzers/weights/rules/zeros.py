@@ -23,7 +23,7 @@ _NEARLY_ALL = 0.97
 """Pruning by one threshold for the whole model can empty a matrix whose peers are this sparse."""
 
 
-@rule("error", "info", needs=[values])
+@rule("error", "info", needs=[values], unless=["bad-scale"])
 def zero_tensor(model: Model) -> Iterator[Hit]:
     """A weight is all zeros.
 
@@ -83,7 +83,7 @@ def _has_zero_bias(model: Model, index: int) -> bool:
     return bias is not None and bool(0 < model.figures["zeros"][bias] == model.figures["count"][bias])
 
 
-@rule("warning", needs=[values], unless=["non-finite"])
+@rule("warning", needs=[values], unless=["bad-scale", "non-finite"])
 def zero_run(
     model: Model,
     *,
