@@ -35,7 +35,7 @@ docs: install ## Write the generated pages of docs/
 fixtures: .venv-fixtures/.ready ## Write fixtures/ again, with each format's own library
 	cd fixtures/writers && for script in write_*.py; do ../../.venv-fixtures/bin/python $$script || exit; done
 
-bench: install .venv-bench/.ready ## Time tfdebug against a torch loop and a plain read (needs 12 GB of disk)
+bench: install .venv-bench/.ready ## Time tfdebug against a torch loop and a plain read (needs 20 GB of disk)
 	.venv-bench/bin/python benchmarks/run.py --tfdebug $(BIN)/tfdebug $(ARGS)
 
 .venv/.ready: requirements-dev.txt

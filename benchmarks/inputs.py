@@ -5,6 +5,8 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import h5py
+import numpy as np
 import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
@@ -53,3 +55,21 @@ def nudged(original: Path) -> Path:
 
 def published(model: str) -> Path:
     return Path(hf_hub_download(model, "model.safetensors"))
+
+
+def in_format(original: Path, name: str) -> Path:
+    """The same tensors, in the format that the name stands for."""
+
+    def write(path: Path) -> None:
+        tensors = load_file(original)
+        arrays = {key: tensor.numpy() for key, tensor in tensors.items()}
+        if path.suffix == ".pt":
+            torch.save({key: tensor.clone() for key, tensor in tensors.items()}, path)
+        elif path.suffix == ".npz":
+            (np.savez_compressed if "compressed" in name else np.savez)(path, **arrays)
+        else:
+            with h5py.File(path, "w") as file:
+                for key, array in arrays.items():
+                    file.create_dataset(key, data=array, compression="gzip" if "compressed" in name else None)
+
+    return cached(name, write)

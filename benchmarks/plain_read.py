@@ -1,5 +1,6 @@
 """The limit: reads files on every core, and does nothing with the bytes."""
 
+import mmap
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +10,11 @@ THREADS = os.cpu_count() or 1
 
 
 def read_share(share: int) -> None:
-    buffer = bytearray(BLOCK)
+    buffer = mmap.mmap(-1, BLOCK)  # aligned to a page, as the fastest copy needs
     for path in sys.argv[1:]:
         with open(path, "rb", buffering=0) as file:
             size = os.path.getsize(path)
-            for offset in range(size * share // THREADS, size * (share + 1) // THREADS, BLOCK):
+            for offset in range(share * BLOCK, size, THREADS * BLOCK):
                 os.preadv(file.fileno(), [buffer], offset)
 
 

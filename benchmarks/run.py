@@ -71,12 +71,28 @@ def against_torch(tfdebug: str, cases: list[Case]) -> None:
         print(f"| `{case.command}` {case.name} | {times} | {peak:.0f} MiB ({loop_peak:,.0f}) |", flush=True)
 
 
+def across_formats(tfdebug: str) -> None:
+    """A plain format is held against the same model in safetensors, and a compressed one against its own library."""
+    print("\n| `inspect` on | tfdebug | Against | Ratio | Peak memory |\n|---|---|---|---|---|")
+    large, small = inputs.published("facebook/bart-large-cnn"), inputs.published("distilbert/distilbert-base-uncased")
+    for name in ("bart.pt", "bart.h5", "bart.npz", "distilbert-compressed.npz", "distilbert-compressed.h5"):
+        is_compressed = "compressed" in name
+        file = inputs.in_format(small if is_compressed else large, name)
+        rival = [sys.executable, HERE / "decompress.py", file] if is_compressed else [tfdebug, "inspect", large]
+        (ours, peak), (theirs, _) = race([tfdebug, "inspect", file], rival)
+        against = f"{'decompressing' if is_compressed else 'safetensors'}, {theirs:.2f} s"
+        print(f"| {name} | {ours:.2f} s | {against} | {ours / theirs:.2f} | {peak:.0f} MiB |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tfdebug", required=True, help="the command to time")
-    parser.add_argument("-k", default="", help="only the cases whose command or name holds this text")
+    parser.add_argument("-k", default="", help="only the cases whose command or name holds this text, or `formats`")
     options = parser.parse_args()
-    against_torch(options.tfdebug, [case for case in CASES if options.k in f"{case.command} {case.name}"])
+    if cases := [case for case in CASES if options.k in f"{case.command} {case.name}"]:
+        against_torch(options.tfdebug, cases)
+    if options.k in "formats":
+        across_formats(options.tfdebug)
 
 
 if __name__ == "__main__":

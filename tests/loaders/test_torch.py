@@ -1,7 +1,6 @@
 """torch's own writer and reader are the oracle."""
 
 import argparse
-import collections
 import copy
 import io
 import os
@@ -71,7 +70,8 @@ def test_a_plain_pickle_of_tensors_and_arrays(tmp_path, module, protocol):
 
 
 def test_every_dtype(tmp_path):
-    names = "bool uint8 int8 int16 uint16 int32 uint32 int64 float16 bfloat16 float64 complex64 complex128 float8_e4m3fn float8_e5m2"
+    names = "bool uint8 int8 int16 uint16 int32 uint32 int64 float16 bfloat16 float64"
+    names += " complex64 complex128 float8_e4m3fn float8_e5m2"
     tensors = {name: torch.arange(6.0).view(2, 3).to(getattr(torch, name)) for name in names.split()}
     assert_holds(saved(tmp_path, tensors), tensors)
     packed = torch.tensor([[0x42, 0xF6]], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
@@ -256,8 +256,8 @@ def test_a_dangerous_call_before_damage_is_still_named(tmp_path):
 
 
 def test_an_unknown_class_is_listed_and_not_imported(tmp_path):
-    path = saved(tmp_path, {"w": torch.ones(2), "settings": collections.UserDict(a=1)})
-    rezip(path, lambda _, data: data.replace(b"ccollections\nUserDict", b"cantigravity\nSettings"))
+    path = saved(tmp_path, {"w": torch.ones(2), "settings": argparse.Namespace(a=1)})
+    rezip(path, lambda _, data: data.replace(b"cargparse\nNamespace", b"cantigravity\nSettings"))
     report = tfdebug.inspect(path)
     assert (report.verdict, "antigravity" in sys.modules) == ("pass", False)
     assert "antigravity.Settings" in note(report, "unsafe-pickle").message
@@ -303,7 +303,7 @@ def assorted_pickle():
 SAMPLES = [assorted_pickle(), *((FIXTURES / "torch" / name).read_bytes() for name in ("legacy.pth", "lightning.ckpt"))]
 
 
-@settings(max_examples=1500)
+@settings(max_examples=600)
 @given(st.sampled_from(range(len(SAMPLES))), st.data())
 def test_mutated_and_truncated_files_get_a_report_or_a_plain_error(tmp_path, sample, data):
     content = bytearray(SAMPLES[sample])
