@@ -18,6 +18,7 @@ CACHED_BLOCK_BYTES = 2**19
 GATHERED_BLOCK_BYTES = 2**23
 """Strided and sharded data costs a read for each run of bytes, so it is fetched in larger blocks."""
 
+_PAGE, _CACHE_LINE = 4096, 64
 _MAX_OPEN_STREAMS = 16
 _FREE_GAP_BYTES = 2**13  # reading over a gap this small costs less than another system call
 
@@ -30,6 +31,7 @@ class Reader:
         self._gathered_bytes = gathered_bytes
         self._streams: dict[Source, Stream] = {}
         self._buffer = np.empty(0, np.uint8)
+        self._address = 0
 
     def __enter__(self) -> Self:
         return self
@@ -47,7 +49,8 @@ class Reader:
 
     def read(self, tensor: Tensor, start: int, stop: int) -> NDArray[Any]:
         """Elements `start` to `stop` of the flattened tensor, valid until this reader's next read."""
-        out = self._reserve((stop - start) * tensor.dtype.itemsize)
+        box, itemsize = tensor.plain_box, tensor.dtype.itemsize
+        out = self._reserve((stop - start) * itemsize, box.offset + start * itemsize if box else 0)
         self.read_into(tensor, start, out)
         return out.view(tensor.dtype.storage)
 
@@ -123,10 +126,13 @@ class Reader:
             stream = self._streams[source] = source.open()
         return stream
 
-    def _reserve(self, size: int) -> Bytes:
-        if size > len(self._buffer):
-            self._buffer = np.empty(size, np.uint8)
-        return self._buffer[:size]
+    def _reserve(self, size: int, file_offset: int = 0) -> Bytes:
+        """Half a page out of step with the file: AMD's copy is 7 times slower when its target is a few bytes ahead."""
+        if size + _PAGE > len(self._buffer):
+            self._buffer = np.empty(size + _PAGE, np.uint8)
+            self._address = self._buffer.ctypes.data
+        skipped = ((file_offset + _PAGE // 2) // _CACHE_LINE * _CACHE_LINE - self._address) % _PAGE
+        return self._buffer[skipped : skipped + size]
 
 
 def _rectangles(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
