@@ -6,12 +6,14 @@ import os
 from collections.abc import Mapping
 from functools import partial
 
+import numpy as np
+
 from tfdebug.analyzers import globs
 from tfdebug.analyzers.anatomy import Anatomy, natural_key
 from tfdebug.analyzers.comparison import content, summary
 from tfdebug.analyzers.comparison.detail import look_closely
 from tfdebug.analyzers.comparison.explain import measure_and_explain
-from tfdebug.analyzers.comparison.merge import check_merges, stored_whole
+from tfdebug.analyzers.comparison.merge import check_merges, stored_whole, tied_to_adapted
 from tfdebug.analyzers.comparison.names import match_names, parse_renames
 from tfdebug.analyzers.comparison.pairs import CompareOptions, Comparison, Pair, Side, pair_of
 from tfdebug.analyzers.comparison.records import CompareReport
@@ -21,6 +23,7 @@ from tfdebug.analyzers.gate import Gate, valid_text
 from tfdebug.analyzers.lazy_rows import LazyRows
 from tfdebug.analyzers.measure.scan import measure
 from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.roles import Role, leaf_of
 from tfdebug.loaders.checkpoint import Checkpoint
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.load import Weights, label_of, load_checkpoint
@@ -41,14 +44,15 @@ def compare_weights(first: Weights, second: Weights, options: CompareOptions, ga
 
 def _compare(sides: tuple[Side, Side], options: CompareOptions, gate: Gate, pool: Pool) -> CompareReport:
     a, b = sides
+    for side in sides:
+        _recognise_masks(side.anatomy, pool)
     adapter = None if options.adapter is None else _side(options.adapter, load_checkpoint(options.adapter))
     pairs = _select(_pair_up(sides, options, pool), sides, options)
     comparison = Comparison(a, b, pairs, measure_and_explain(pairs, pool, options.closeness), options, pool)
     if adapter is not None:
         merges = check_merges(adapter, pairs, a.anatomy.tensors, pool)
-        comparison = dataclasses.replace(
-            comparison, merges=merges, stored_whole=stored_whole(adapter, a.anatomy.tensors)
-        )
+        may_move = stored_whole(adapter, a.anatomy.tensors) | tied_to_adapted(pairs, merges, pool.workspace)
+        comparison = dataclasses.replace(comparison, merges=merges, may_move=may_move)
 
     unread = [tensor for pair in pairs if (tensor := next((t for t in (pair.a, pair.b) if t and t.unreadable), None))]
     report = CompareReport(
@@ -100,6 +104,16 @@ def _side(source: Weights, checkpoint: Checkpoint) -> Side:
     return Side(
         label_of(source), checkpoint, Anatomy(checkpoint.tensors, checkpoint.components), loses_tensors(checkpoint)
     )
+
+
+def _recognise_masks(anatomy: Anatomy, pool: Pool) -> None:
+    """Only its values tell GPT-2's causal `attn.bias` from a weight."""
+    groups = (group for group in anatomy.groups if group.role is Role.MATRIX and leaf_of(group.pattern) == "bias")
+    if suspects := [index for group in groups for index in group.members]:
+        measured = measure([anatomy.tensors[index] for index in suspects], pool).figures
+        figures = np.zeros(len(anatomy.tensors), measured.dtype)
+        figures[suspects] = measured
+        anatomy.recognise_masks(figures)
 
 
 def _pair_up(sides: tuple[Side, Side], options: CompareOptions, pool: Pool) -> list[Pair]:

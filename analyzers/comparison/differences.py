@@ -231,4 +231,8 @@ def _rescale(result: Differences) -> Iterator[int]:
 
 
 def rounding_that_holds(a: DType, b: DType, record: np.void) -> Rounding | None:
-    return next((each for place, each in enumerate(roundings_between(a, b)) if not record["not_rounded"][place]), None)
+    """Only the formats of 8 bits or fewer, some of which lack Inf, make NaN in a cast."""
+    for place, rounding in enumerate(roundings_between(a, b)):
+        if not record["not_rounded"][place] and (rounding.dtype.bits <= 8 or record["nan_a"] == record["nan_b"]):
+            return rounding
+    return None

@@ -7,15 +7,16 @@ import numpy as np
 from msgspec import Struct
 
 from tfdebug.analyzers.casts import float_range, precision_of
+from tfdebug.analyzers.comparison.content import lookalikes
 from tfdebug.analyzers.comparison.differences import Closeness, Differences, measure_differences, rounding_that_holds
-from tfdebug.analyzers.comparison.layouts import FindPermutation, resembles, transpositions
-from tfdebug.analyzers.comparison.pairs import Pair
+from tfdebug.analyzers.comparison.layouts import FindPermutation, Layout, resembles, transpositions
+from tfdebug.analyzers.comparison.pairs import FEWEST_FOR_A_COSINE, LOST_COSINE, NEW_LAYOUT, SAME_VALUES, Pair
 from tfdebug.analyzers.comparison.records import ChangedElement
 from tfdebug.analyzers.kernels.difference import DIFFERENCE, EXAMPLES
-from tfdebug.analyzers.kernels.jit import Record
+from tfdebug.analyzers.kernels.jit import Array, Record
 from tfdebug.analyzers.pool import Pool, Workspace
-from tfdebug.analyzers.roles import Role
-from tfdebug.analyzers.wording import counted, listed, position
+from tfdebug.analyzers.roles import MATRICES, Role
+from tfdebug.analyzers.wording import counted, listed, percent, position
 from tfdebug.loaders import views
 from tfdebug.loaders.dtypes import to_float64
 from tfdebug.loaders.tensor import Tensor
@@ -28,7 +29,7 @@ _MOST_ROWS = 4096
 
 
 def measure_and_explain(pairs: Sequence[Pair], pool: Pool, closeness: Closeness | None) -> Differences:
-    layouts = [_align(pair, pool.workspace) for pair in pairs]
+    layouts = [_align(pair, pool) for pair in pairs]
     measured = [index for index, pair in enumerate(pairs) if pair.operands]
     partial = measure_differences([pair.operands for pair in pairs if pair.operands], pool, closeness)
     result = Differences(np.zeros(len(pairs), DIFFERENCE), np.ones(len(pairs)))
@@ -43,11 +44,16 @@ def measure_and_explain(pairs: Sequence[Pair], pool: Pool, closeness: Closeness 
     for pair, record in suspects:
         if pair.relation == "changed":
             _find_scale(pair, record, pool)
+    _find_rearrangements(pairs, result, pool)
     _describe_few_changes(pairs, result, pool)
+    _find_pruning(pairs, result)
+    for pair in pairs:
+        if pair.matched_by == "similarity" and pair.relation in SAME_VALUES | NEW_LAYOUT:
+            pair.matched_by = "content"  # every element has borne the guess out
     return result
 
 
-def _align(pair: Pair, workspace: Workspace) -> str | None:
+def _align(pair: Pair, pool: Pool) -> str | None:
     """Sets the operands, or the relation if there are none. Returns the transposition that it took, if any."""
     a, b = pair.a, pair.b
     if a is None or b is None:
@@ -56,20 +62,26 @@ def _align(pair: Pair, workspace: Workspace) -> str | None:
         pair.explain(reason)
     elif a.shape == b.shape:
         pair.operands = a, b
+    elif a.count == b.count and (layout := _best_layout(a, b, pool)):
+        pair.operands = a, layout.b
+        return layout.description
     else:
-        if a.count == b.count:
-            if resembles(a, flat := views.reshaped(b, a.shape), workspace, _SAME_MATRIX):
-                pair.operands = a, flat
-                return None
-            for layout in transpositions(a, b):
-                if resembles(a, layout.b, workspace, _SAME_MATRIX):
-                    pair.operands = a, layout.b
-                    return layout.description
         pair.relation = "resized"
         if len(a.shape) == len(b.shape):
             shared = tuple(map(min, a.shape, b.shape))
             pair.operands = views.window(a, shared), views.window(b, shared)
     return None
+
+
+def _best_layout(a: Tensor, b: Tensor, pool: Pool) -> Layout | None:
+    """B in A's shape. A probe cannot choose between the views of a sparse tensor, so those are measured."""
+    flat = Layout(views.reshaped(b, a.shape), "")
+    layouts = [each for each in (flat, *transpositions(a, b)) if resembles(a, each.b, pool.workspace, _SAME_MATRIX)]
+    if len(layouts) > 1:
+        return layouts[measure_differences([(a, each.b) for each in layouts], pool).records["dd"].argmin()]
+    if layouts:
+        return layouts[0]
+    return flat if [size for size in a.shape if size != 1] == [size for size in b.shape if size != 1] else None
 
 
 def _settle(pair: Pair, transposition: str | None, record: Record | None) -> None:
@@ -78,7 +90,8 @@ def _settle(pair: Pair, transposition: str | None, record: Record | None) -> Non
     rounding = None if record is None else rounding_that_holds(pair.a.dtype, pair.b.dtype, record)
     same = record is None or rounding is not None
     if pair.relation == "resized":
-        pair.explain("the shared part is the same" if same else "the shared part changed too")
+        if pair.a.count and pair.b.count:
+            pair.explain("the shared part is the same" if same else "the shared part changed too")
     elif pair.a.shape != pair.b.shape:
         pair.relation = "changed" if not same else "transposed" if transposition else "reshaped"
         pair.explain((transposition or "B is A reshaped") + ("" if same else ", and then changed"))
@@ -92,6 +105,7 @@ def _settle(pair: Pair, transposition: str | None, record: Record | None) -> Non
             for key, text in (("overflowed", "overflowed"), ("flushed", "flushed to zero"))
             if record[key]
         ]
+        pair.rounded_to = rounding.dtype
         subject = "A is B" if rounding.backward else "B is A"
         pair.explain(f"{subject} rounded to {rounding.dtype.name}" + (f" ({listed(losses)})" if losses else ""))
 
@@ -155,6 +169,58 @@ def _find_scale(pair: Pair, record: Record, pool: Pool) -> None:
     if not check["not_close"]:
         pair.relation, pair.scale = "scaled", ab / aa
         pair.explain(f"B is A times {ab / aa:.{max(round(-math.log10(tolerance)) + 1, 3)}g}")
+
+
+def _find_rearrangements(pairs: Sequence[Pair], result: Differences, pool: Pool) -> None:
+    """Looks for the old values of the matrices that are nothing like their old selves, before they are called new."""
+    records = result.records
+    is_lost = (np.abs(result.cosine) < LOST_COSINE) & (records["count"] >= FEWEST_FOR_A_COSINE)
+    lost: dict[int, Tensor] = {}
+    for index in np.flatnonzero(is_lost).tolist():
+        pair = pairs[index]
+        if pair.relation != "changed" or pair.group.role not in MATRICES or not pair.operands:
+            continue
+        a, b = pair.operands
+        is_square = a.shape == a.shape[::-1] and len(a.shape) == 2
+        if is_square and resembles(a, flipped := views.transposed(b), pool.workspace, _SAME_MATRIX):
+            again = measure_differences([(a, flipped)], pool)
+            if again.cosine[0] >= _SAME_MATRIX:
+                records[index], result.scales[index] = again.records[0], again.scales[0]
+                pair.operands, pair.is_rearranged = (a, flipped), True
+                pair.explain("B is A transposed, and then changed")
+                continue
+        lost[index] = b
+    if lost:
+        _trace(pairs, lost, records, pool)
+
+
+def _trace(pairs: Sequence[Pair], lost: dict[int, Tensor], records: Array, pool: Pool) -> None:
+    """Under other names first. `lost` holds B's side of each pair to trace."""
+    olds = {i: pair.a for i, pair in enumerate(pairs) if pair.a and (i in lost or pair.b is None)}
+    news = lost | {i: pair.b for i, pair in enumerate(pairs) if pair.b and pair.a is None}
+    for old, new in lookalikes(olds, news, pool.workspace.reader):
+        if old != new and new in lost:
+            pairs[new].is_rearranged = True
+            pairs[new].explain(f"B's values resemble those of {olds[old].name} in A")
+        elif old != new and old in lost:
+            pairs[old].is_rearranged = True
+            pairs[old].explain(f"A's values resemble those of {news[new].name} in B")
+    for index in lost:
+        aa, bb = records["aa"][index], records["bb"][index]
+        if not pairs[index].is_rearranged and abs(bb - aa) <= 1e-12 * aa:
+            pairs[index].is_rearranged = True
+            pairs[index].explain("B has exactly A's norm, so it is probably A in another order or with other signs")
+
+
+def _find_pruning(pairs: Sequence[Pair], result: Differences) -> None:
+    """If B only zeroes some of A's values, A·B is B·B, and the rest of A·A is in the differences."""
+    records = result.records
+    with np.errstate(all="ignore"):
+        fits = (np.abs(records["ab"] / records["bb"] - 1) < 1e-12) & (records["dd"] > 1e-6 * records["aa"])
+    for index in np.flatnonzero(fits & (records["changed"] > EXAMPLES)).tolist():
+        if (pair := pairs[index]).relation == "changed" and pair.tensor.dtype.kind == "float":
+            pair.is_pruned = True
+            pair.explain(f"{percent(records['changed'][index] / records['count'][index])} of it was set to zero")
 
 
 def _describe_few_changes(pairs: Sequence[Pair], result: Differences, pool: Pool) -> None:

@@ -10,13 +10,15 @@ from tfdebug.analyzers.casts import precision_of
 from tfdebug.analyzers.comparison.names import match_names
 from tfdebug.analyzers.comparison.pairs import SAME_VALUES, Merge, Pair, Side
 from tfdebug.analyzers.kernels.jit import Array
+from tfdebug.analyzers.measure.equality import same_values
 from tfdebug.analyzers.pool import Pool, Workspace
-from tfdebug.analyzers.roles import ADAPTER_FACTORS
+from tfdebug.analyzers.roles import ADAPTER_FACTORS, Role
 from tfdebug.loaders import views
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensor import Tensor
 
 _BLOCK = 2**17
+_TIEABLE = (Role.EMBEDDING, Role.HEAD)
 _ROUNDINGS = 3
 """A merge in low precision rounds the product, its scaling and the sum."""
 
@@ -26,6 +28,18 @@ class _Fit(Struct):
     update_squares: float = 0.0
     change_squares: float = 0.0
     overlap: float = 0.0
+    rounded_overlap: float = 0.0
+    """What `overlap` would be after a right merge in the weights' dtype, which rounds small updates away."""
+
+
+class _Update(Struct, frozen=True):
+    """What an adapter adds to one weight: `scale` times the product of the factors."""
+
+    left: Tensor
+    right: Tensor
+    scale: float
+    is_transposed: bool
+    """Whether the adapter says that the weight is inputs by outputs, as GPT-2's Conv1D is."""
 
 
 class _CheckMerge(Struct, frozen=True):
@@ -34,6 +48,8 @@ class _CheckMerge(Struct, frozen=True):
     left: Tensor
     right: Tensor
     scale: float
+    passed_through: float
+    """The precision of a dtype that the model was held in on its way from A to B, or 0."""
 
     @property
     def nbytes(self) -> int:
@@ -45,7 +61,8 @@ class _CheckMerge(Struct, frozen=True):
             return workspace.reader.values(tensor, first * width, last * width).reshape(-1, width)
 
         fit, right = _Fit(), rows_of(self.right, 0, self.right.shape[0]) * self.scale
-        precision = _ROUNDINGS * max(precision_of(tensor.dtype) for tensor in (self.before, self.after, self.left))
+        coarsest = max(precision_of(self.before.dtype), precision_of(self.after.dtype), self.passed_through)
+        precision = _ROUNDINGS * max(coarsest, precision_of(self.left.dtype))
         rows, step = self.before.shape[0], max(_BLOCK // right.shape[1], 1)
         for first in range(0, rows, step):
             before, after, left = (
@@ -61,7 +78,16 @@ class _CheckMerge(Struct, frozen=True):
                 fit.update_squares += float(np.vdot(update, update))
                 fit.change_squares += float(np.vdot(change, change))
                 fit.overlap += float(np.vdot(change, update))
+                rounded = _rounded(_rounded(before, coarsest) + update, coarsest)
+                fit.rounded_overlap += float(np.vdot(rounded - before, update))
         return fit
+
+
+def _rounded(values: Array, precision: float) -> Array:
+    if not precision:
+        return values
+    mantissas, exponents = np.frexp(values)
+    return np.asarray(np.ldexp(np.rint(mantissas / precision) * precision, exponents))
 
 
 def stored_whole(adapter: Side, bases: list[Tensor]) -> frozenset[str]:
@@ -72,28 +98,43 @@ def stored_whole(adapter: Side, bases: list[Tensor]) -> frozenset[str]:
     return frozenset(bases[base].name for base, _ in match_names(whole, bases).pairs.values())
 
 
+def tied_to_adapted(pairs: list[Pair], merges: list[Merge], workspace: Workspace) -> frozenset[str]:
+    """A head that is stored beside the embedding it is tied to moves when either of them is adapted."""
+    adapted = [m.pair.operands for m in merges if m.pair and m.pair.operands and m.pair.group.role in _TIEABLE]
+    return frozenset(
+        pair.name
+        for pair in pairs
+        if pair.operands and pair.group.role in _TIEABLE
+        for a, b in adapted
+        if same_values(pair.operands[0], a, workspace) and same_values(pair.operands[1], b, workspace)
+    )
+
+
 def check_merges(adapter: Side, pairs: list[Pair], bases: list[Tensor], pool: Pool) -> list[Merge]:
     """`bases` are all of A's tensors, so that one which was only left out of the selection is not called absent."""
     updates, selected = _updates(adapter, pool), {pair.name: pair for pair in pairs}
-    shapes = {name: (left.shape[0], *right.shape[1:]) for name, (left, right, _) in updates.items()}
-    targets = [structs.replace(left, name=name, shape=shapes[name]) for name, (left, _, _) in updates.items()]
+    targets = [
+        structs.replace(update.left, name=name, shape=(update.left.shape[0], *update.right.shape[1:]))
+        for name, update in updates.items()
+    ]
+    passed_through = max((precision_of(pair.rounded_to) for pair in pairs if pair.rounded_to), default=0.0)
     matching = match_names(targets, bases)
     merges = [Merge(targets[index].name) for index in matching.free[0]]
     checks = []
     for index, (base, _) in sorted(matching.pairs.items()):
         if (pair := selected.get(bases[base].name)) and pair.relation != "unread":
             merges.append(merge := Merge(targets[index].name, pair, "different"))
-            left, right, scale = updates[merge.module]
-            if pair.operands and (oriented := _orient(adapter, pair.operands[0], left, right)):
-                checks.append((merge, _CheckMerge(*pair.operands, *oriented, scale)))
+            update = updates[merge.module]
+            if pair.operands and (factors := _orient(update, pair.operands[0])):
+                checks.append((merge, _CheckMerge(*pair.operands, *factors, update.scale, passed_through)))
     pool.expect(sum(check.nbytes for _, check in checks))
     for (merge, _), fit in zip(checks, pool.map(check for _, check in checks), strict=True):
         _conclude(merge, fit)
     return merges
 
 
-def _updates(adapter: Side, pool: Pool) -> dict[str, tuple[Tensor, Tensor, float]]:
-    """For each adapted weight: two factors whose product is its update, and the scale."""
+def _updates(adapter: Side, pool: Pool) -> dict[str, _Update]:
+    """By the name of the adapted weight."""
     anatomy, component = adapter.anatomy, adapter.anatomy.components[0]
     if defect := next((each for each in adapter.checkpoint.defects if each.flaw.may_lose_tensors), None):
         raise TfdebugError(f"{adapter.label}: {defect.detail}")
@@ -115,16 +156,21 @@ def _updates(adapter: Side, pool: Pool) -> dict[str, tuple[Tensor, Tensor, float
         ].count == 1:
             alpha = float(pool.workspace.reader.values(anatomy.tensors[stored], 0, 1)[0])
         divisor = math.sqrt(ranks[0]) if component.config.get("use_rslora") else ranks[0]
-        product = (views.transposed(b), views.transposed(a)) if "lora_embedding" in a.name else (b, a)
-        updates[f"{factors.module}.weight"] = (*product, 1.0 if alpha is None else alpha / divisor)
+        scale = 1.0 if alpha is None else alpha / divisor
+        if "lora_embedding" in a.name:
+            update = _Update(views.transposed(b), views.transposed(a), scale, False)
+        else:
+            update = _Update(b, a, scale, bool(component.config.get("fan_in_fan_out")))
+        updates[f"{factors.module}.weight"] = update
     if not updates:
         raise TfdebugError(f"{adapter.label}: holds no LoRA factors")
     return updates
 
 
-def _orient(adapter: Side, weight: Tensor, left: Tensor, right: Tensor) -> tuple[Tensor, Tensor] | None:
-    """GPT-2's Conv1D stores its weight as inputs by outputs."""
-    is_transposed = adapter.anatomy.components[0].config.get("fan_in_fan_out") or weight.shape[:1] != left.shape[:1]
+def _orient(update: _Update, weight: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The factors whose product has the weight's shape."""
+    left, right = update.left, update.right
+    is_transposed = update.is_transposed or weight.shape[:1] != left.shape[:1]
     if is_transposed and len(right.shape) == 2 and weight.shape == (right.shape[1], left.shape[0]):
         return views.transposed(right), views.transposed(left)
     fits = (
@@ -135,12 +181,21 @@ def _orient(adapter: Side, weight: Tensor, left: Tensor, right: Tensor) -> tuple
     return (left, right) if fits else None
 
 
+def _has_right_size(fit: _Fit, count: int) -> bool:
+    """A small update merged twice stays within each element's rounding, and shows only in the sum over them."""
+    if not 0 < fit.update_squares < math.inf:
+        return True
+    applied, surviving = fit.overlap / fit.update_squares, fit.rounded_overlap / fit.update_squares
+    noise = 6 * math.sqrt(max(fit.change_squares - applied * fit.overlap, 0) / count / fit.update_squares)
+    return 0.8 * min(surviving, 1) - noise <= applied <= 1.2 * max(surviving, 1) + noise
+
+
 def _conclude(merge: Merge, fit: _Fit) -> None:
     assert merge.pair is not None
     merge.applied = fit.overlap / fit.update_squares if 0 < fit.update_squares < math.inf else None
     if merge.pair.relation in SAME_VALUES and fit.update_squares:
         merge.outcome = "not applied"
     elif not fit.beyond_rounding:
-        merge.outcome = "merged"
+        merge.outcome = "merged" if _has_right_size(fit, merge.pair.tensor.count) else "misscaled"
     elif fit.overlap**2 > 0.9 * fit.update_squares * fit.change_squares and abs((merge.applied or 1) - 1) > 0.02:
         merge.outcome = "misscaled"

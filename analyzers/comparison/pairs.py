@@ -1,14 +1,15 @@
 """The working state of a comparison: two sides, and the pairs between them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
 
-import numpy as np
 from msgspec import Struct
 
 from tfdebug.analyzers.anatomy import Anatomy, Group
+from tfdebug.analyzers.casts import precision_of
 from tfdebug.analyzers.comparison.differences import Closeness, Differences, Operands
 from tfdebug.analyzers.comparison.records import ChangedElement, MatchedBy, Relation
 from tfdebug.analyzers.pool import Pool
@@ -16,6 +17,7 @@ from tfdebug.analyzers.roles import LEARNED, MATRICES
 from tfdebug.analyzers.rule import Hit
 from tfdebug.loaders.arrays import IN_MEMORY
 from tfdebug.loaders.checkpoint import Checkpoint
+from tfdebug.loaders.dtypes import DType
 from tfdebug.loaders.load import Weights
 from tfdebug.loaders.tensor import Tensor
 
@@ -26,6 +28,10 @@ MOVED: frozenset[Relation] = frozenset({"changed", "scaled"})
 _UNRELATED_COSINE = 0.1
 """Independent matrices have a cosine within a few 1/√n of 0; even long training leaves far more than this."""
 _UNRELATED_SHARE = 0.1
+FEWEST_FOR_A_COSINE = 256
+LOST_COSINE = 0.3
+"""Fine-tuning leaves 0.95 or more, and a new draw gives about 0."""
+_FLOAT32_NOISE = 1e-6
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,11 @@ class Pair(Struct, gc=False):
     """What the figures were measured on: the two, laid out alike."""
     explanation: str | None = None
     scale: float | None = None
+    rounded_to: DType | None = None
     rotary_head_size: int | None = None
+    is_rearranged: bool = False
+    """Whether B seems to hold A's values in other places, in a way that the relation does not tell."""
+    is_pruned: bool = False
     elements: list[ChangedElement] | None = None
     rows: list[int] | None = None
 
@@ -135,8 +145,8 @@ class Comparison:
     options: CompareOptions
     pool: Pool
     merges: list[Merge] | None = None
-    stored_whole: frozenset[str] = frozenset()
-    """The names in A of the weights that the adapter replaces outright."""
+    may_move: frozenset[str] = frozenset()
+    """The names in A of the weights that the adapter replaces outright, or moves through a tie."""
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
@@ -157,24 +167,56 @@ class Comparison:
         anatomy = self.a.anatomy
         return anatomy.index_of.get(pair.name) in anatomy.token_tables + anatomy.heads
 
+    def moved_outside_adapter(self) -> list[int]:
+        adapted = {merge.pair.name for merge in self.merges or () if merge.pair} | self.may_move
+        return [
+            index
+            for index in self.having(*MOVED)
+            if (pair := self.pairs[index]).name not in adapted and pair.is_learned and pair.matched_by != "tie"
+        ]
+
+    def has_lost_resemblance(self, index: int) -> bool:
+        """Whether a matrix, as it was measured, is nothing like its old self."""
+        return (
+            abs(self.cosine[index]) < LOST_COSINE
+            and self.pairs[index].relation in ("changed", "resized")
+            and self.pairs[index].group.role in MATRICES
+            and self.differences.records["count"][index] >= FEWEST_FOR_A_COSINE
+        )
+
+    def is_within_rounding(self, index: int) -> bool:
+        """Whether the change is as small as a conversion makes. Training in one 16-bit dtype can move less still."""
+        a, b = self.pairs[index].operands or (None, None)
+        if a is None or b is None or not a.dtype.kind == b.dtype.kind == "float":
+            return False
+        rounding = 0.0 if a.dtype == b.dtype else max(precision_of(a.dtype), precision_of(b.dtype))
+        return 0 < self.relative_l2[index] <= max(rounding, _FLOAT32_NOISE)
+
+    def seems_trained(self, index: int) -> bool:
+        """Whether it changed throughout, and nothing else explains that."""
+        pair = self.pairs[index]
+        is_explained = pair.elements or pair.is_pruned or self.is_within_rounding(index)
+        return pair.relation == "changed" and not is_explained and not self.has_lost_resemblance(index)
+
     @cached_property
     def is_unrelated(self) -> bool:
         """Whether almost none of the smaller model's matrices resemble anything in the other."""
         if any(checkpoint.is_damaged for checkpoint in self.checkpoints) or self.having("unread"):
             return False
+        if self.options.include or self.options.tensor:  # a part says nothing of the whole
+            return False
         matrices = [index for index, pair in enumerate(self.pairs) if pair.group.role in MATRICES]
-        counts, related = self.differences.records["count"].tolist(), 0
+        smaller = min(sum(t.count for i in matrices if (t := getattr(self.pairs[i], side))) for side in "ab")
+        if smaller == 0:
+            return not any(pair.a and pair.b for pair in self.pairs)
+        counts, akin = self.differences.records["count"].tolist(), 0
         for index in matrices:
-            pair = self.pairs[index]
-            noise = max(_UNRELATED_COSINE, 4 / np.sqrt(max(counts[index], 1)))
-            if pair.relation in SAME_VALUES | NEW_LAYOUT or abs(self.cosine[index]) > min(noise, 0.9):
-                related += counts[index]
-        sizes = [sum(t.count for i in matrices if (t := getattr(self.pairs[i], side))) for side in "ab"]
-        if min(sizes) == 0:
-            return not any(pair.a and pair.b for pair in self.pairs) and not (
-                self.options.include or self.options.tensor
-            )
-        return len(matrices) > 1 and related < _UNRELATED_SHARE * min(sizes)
+            pair, noise = self.pairs[index], max(_UNRELATED_COSINE, 4 / math.sqrt(max(counts[index], 1)))
+            # A side that is all zeros or NaN has no cosine: it is broken, which is no sign of another model.
+            is_chance = abs(self.cosine[index]) <= min(noise, 0.9)
+            if pair.relation in SAME_VALUES | NEW_LAYOUT or pair.is_rearranged or not is_chance:
+                akin += counts[index]
+        return len(matrices) > 1 and akin < _UNRELATED_SHARE * smaller
 
 
 def related(comparison: Comparison) -> str | None:

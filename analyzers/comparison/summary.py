@@ -1,4 +1,4 @@
-"""Turns a comparison into the report's records, and its opening sentence."""
+"""Turns a comparison into the report's records."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -6,16 +6,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from tfdebug.analyzers.comparison.pairs import MOVED, NEW_LAYOUT, SAME_VALUES, Comparison
+from tfdebug.analyzers.comparison.headline import headline
+from tfdebug.analyzers.comparison.pairs import MOVED, SAME_VALUES, Comparison
 from tfdebug.analyzers.comparison.records import CompareSummary, GroupChange, PooledChange, TensorChange
 from tfdebug.analyzers.robust import median
 from tfdebug.analyzers.weights.tabulate import MOST_GROUPS, optional
-from tfdebug.analyzers.wording import counted, listed, percent, ranges
 
 Key = TypeVar("Key", bound=Hashable)
-
-_MANY = 0.2
-"""When this share of the tensors has moved, the model was trained; fewer are an edit or damage."""
 
 
 def tensor_records(comparison: Comparison, indices: list[int]) -> list[TensorChange]:
@@ -116,83 +113,5 @@ def summarise(comparison: Comparison) -> CompareSummary:
             for pattern, pooled in groups.items()
         ],
     )
-    summary.headline = _headline(comparison, summary)
+    summary.headline = headline(comparison, summary)
     return summary
-
-
-def _headline(comparison: Comparison, summary: CompareSummary) -> str:
-    if comparison.is_unrelated:
-        return "Unrelated models: they have no weights in common."
-    relations = Counter(summary.relations)
-    compared = sum(relations[relation] for relation in SAME_VALUES | NEW_LAYOUT | MOVED)
-    rest = [f"{relations[relation]:,} {relation}" for relation in ("transposed", "permuted", "reshaped", "resized")]
-    rest += [
-        f"{relations['removed']:,} only in A",
-        f"{relations['added']:,} only in B",
-        f"{relations['unread']:,} not read",
-    ]
-    rest = [phrase for phrase in rest if not phrase.startswith("0 ")]
-    if not compared:
-        return f"No tensor could be compared{f': {listed(rest, most=7)}' if rest else ''}."
-    is_partial = bool(relations["unread"]) or comparison.a.may_hide_tensors or comparison.b.may_hide_tensors
-    opening = _change(comparison, summary, compared) or _sameness(comparison, summary, compared, is_partial)
-    return f"{opening}{f'; {listed(rest, most=7)}' if rest else ''}."
-
-
-def _change(comparison: Comparison, summary: CompareSummary, compared: int) -> str | None:
-    moved, merges = comparison.having(*MOVED), comparison.merges or []
-    if merges and all(merge.outcome == "merged" for merge in merges):
-        return f"Merged: B is A plus the adapter in {counted(len(merges), 'weight')}"
-    if merges and not moved:
-        return "The merge applied nothing: B has A's weights"
-    if not moved:
-        return None
-    size = "" if summary.median_relative_l2 is None else f", by {percent(summary.median_relative_l2)}"
-    size += " at the median" * (bool(size) and len(moved) > 1)
-    schemes = Counter(b.encoding for index in moved if (b := comparison.pairs[index].b) and b.encoding)
-    if 2 * schemes.total() > len(moved) and not any(pair.a and pair.a.encoding for pair in comparison.pairs):
-        return f"Quantized to {listed(list(schemes))}: {len(moved):,} of {compared:,} tensors are off{size}"
-    is_dense = sum(comparison.pairs[i].relation == "changed" and comparison.pairs[i].elements is None for i in moved)
-    if is_dense < max(2, _MANY * compared):
-        if len(moved) == 1:
-            pair = comparison.pairs[moved[0]]
-            how = f" ({pair.explanation})" if pair.explanation else size
-            return f"One of {counted(compared, 'tensor')} differs: {pair.name}{how}"
-        return f"{len(moved):,} of {compared:,} tensors differ{size}"
-    return f"Fine-tuned: {len(moved):,} of {compared:,} tensors moved{size}{_still_blocks(summary)}"
-
-
-def _still_blocks(summary: CompareSummary) -> str:
-    stacks: dict[str, list[int]] = {}
-    for name, pooled in summary.by_block.items():
-        stack = name.rstrip("0123456789")
-        stacks.setdefault(stack, []).extend([int(name[len(stack) :])] * (pooled.moved == 0))
-    phrases = [
-        f"block{'s' * (len(blocks) > 1)} {ranges(sorted(blocks))}"
-        + (f" of {stack.rstrip('./_')}" if len(stacks) > 1 else "")
-        for stack, blocks in stacks.items()
-        if blocks
-    ]
-    return f"; {listed(phrases)} did not" if phrases else ""
-
-
-def _sameness(comparison: Comparison, summary: CompareSummary, compared: int, is_partial: bool) -> str:
-    same = [comparison.pairs[index] for index in comparison.having(*SAME_VALUES)]
-    renamed = 2 * summary.matched_by.get("name", 0) < compared
-    opening = f"Same weights{' under other names' * renamed}{' where they could be read' * is_partial}"
-    casts = Counter(
-        (p.a.dtype.name, p.b.dtype.name, p.explanation or "") for p in same if p.relation == "cast" and p.a and p.b
-    )
-    if casts:
-        old, new, explanation = casts.most_common(1)[0][0]
-        how = f"cast from {old} to {new}" if old != new else explanation.removeprefix("B is A ").partition(" (")[0]
-        return f"{opening}, {how}" + (
-            f" in {casts.total():,} of {compared:,} tensors" if 2 * casts.total() < compared else ""
-        )
-    floats = sum(pair.tensor.dtype.kind == "float" for pair in same)
-    kinds = (
-        f"{counted(floats, 'float tensor')} and {len(same) - floats:,} more"
-        if 0 < floats < len(same)
-        else counted(len(same), "tensor")
-    )
-    return f"{opening}: {kinds} {'is' if len(same) == 1 else 'are'} identical"

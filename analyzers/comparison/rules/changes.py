@@ -7,14 +7,25 @@ from typing import Annotated
 import numpy as np
 
 from tfdebug.analyzers import globs
-from tfdebug.analyzers.comparison.pairs import MOVED, SAME_VALUES, Comparison, Pair, hit, related
+from tfdebug.analyzers.comparison.pairs import (
+    FEWEST_FOR_A_COSINE,
+    LOST_COSINE,
+    MOVED,
+    SAME_VALUES,
+    Comparison,
+    Pair,
+    hit,
+    related,
+)
 from tfdebug.analyzers.measure.scan import measure
 from tfdebug.analyzers.robust import median
 from tfdebug.analyzers.roles import ADAPTER_FACTORS, MATRICES, STATISTICS, Role
 from tfdebug.analyzers.rule import Hit, rule
 from tfdebug.analyzers.wording import counted, listed, position
 
-_FEWEST_FOR_A_COSINE = 256
+_TRAINABLE_MATRICES = MATRICES | ADAPTER_FACTORS
+_INTACT = 0.95
+_FEWEST_INTACT = 0.2
 _NEARLY_ALL = 0.8
 """With this share of the matrices trained, it was a full fine-tune, and no role is left out on purpose."""
 
@@ -32,27 +43,24 @@ def non_finite(comparison: Comparison) -> Iterator[Hit]:
         index: int(records["new_non_finite"][index])
         for index in np.flatnonzero(records["nan_b"] + records["inf_b"]).tolist()
     }
-    firsts = {index: int(records["first_new_non_finite"][index]) for index in counts}
+    firsts = {
+        index: position(int(records["first_new_non_finite"][index]), operands[1].shape)
+        for index, new in counts.items()
+        if new and (operands := pairs[index].operands)
+    }
     unmeasured = [(index, b) for index in comparison.having("added", "resized") if (b := pairs[index].b)]
-    for (index, _), figures in zip(
+    for (index, b), figures in zip(
         unmeasured, measure([b for _, b in unmeasured], comparison.pool).figures, strict=True
     ):
         if (new := int(figures["nan"] + figures["inf"] - records["nan_a"][index] - records["inf_a"][index])) > 0:
             counts[index] = new
-            firsts[index] = int(figures["first_non_finite"])
+            firsts[index] = position(int(figures["first_non_finite"]), b.shape)
     for index, new in sorted(counts.items()):
         pair, record = pairs[index], records[index]
         if pair.group.role is Role.QUANTIZED or (pair.group.role is Role.MASK and not record["nan_b"]):
             continue
         if new and pair.relation not in ("transposed", "permuted"):
-            shape = (
-                pair.operands[1].shape
-                if pair.operands and pair.relation != "resized"
-                else pair.b.shape
-                if pair.b
-                else ()
-            )
-            first, overflowed = position(firsts[index], shape), pair.relation == "cast"
+            first, overflowed = firsts[index], pair.relation == "cast"
             yield hit(
                 pair,
                 f"{pair.name} has {counted(new, 'NaN or Inf', 'NaN or Inf')} in B that A lacks"
@@ -142,6 +150,7 @@ def layout_changed(comparison: Comparison) -> Iterator[Hit]:
 
     Statistics cannot show this, and a square matrix still loads. Between two libraries it is often right, so it is
     only a note when the names differ too and it is done consistently: to every block, and with one head size.
+    Matrices that took each other's names, and the parts of a fused tensor in an unusual order, are reported here too.
 
     Remedy: check that the code that loads B expects this layout. For a rotary permutation, check the head count.
     """
@@ -164,13 +173,19 @@ def layout_changed(comparison: Comparison) -> Iterator[Hit]:
             evidence={"head_size": pair.rotary_head_size} if is_rotary else {},
             plural=f"tensors are {pair.relation}",
         )
+    for pair in comparison.pairs:
+        if pair.is_rearranged and pair.relation not in ("transposed", "permuted"):
+            advice = "Unless layers were dropped on purpose, or B's library expects this, check the conversion."
+            yield hit(pair, f"{pair.name}: {pair.explanation}.", advice, plural="tensors seem to be rearranged")
 
 
 @rule("warning", needs=[related], unless=["non-finite"])
 def reinitialized(
     comparison: Comparison,
     *,
-    cosine: Annotated[float, "With its old self. Fine-tuning leaves 0.95 or more, and a new draw gives about 0."] = 0.3,
+    cosine: Annotated[
+        float, "With its old self. Fine-tuning leaves 0.95 or more, and a new draw gives about 0."
+    ] = LOST_COSINE,
 ) -> Iterator[Hit]:
     """A matrix bears no resemblance to its old self, or is now zero, while the model's other matrices do.
 
@@ -183,18 +198,21 @@ def reinitialized(
         index
         for index in comparison.having("identical", "cast", "changed", "scaled", "resized")
         if comparison.pairs[index].group.role in MATRICES
-        and records["count"][index] >= _FEWEST_FOR_A_COSINE
+        and records["count"][index] >= FEWEST_FOR_A_COSINE
         and records["aa"][index]
+        and not comparison.pairs[index].is_rearranged
     ]
     cosines = np.nan_to_num(np.array([comparison.cosine[index] for index in candidates]))
-    usual = median(cosines) if candidates else 0.0
+    usual, others = median(cosines) if candidates else 0.0, "median matrix"
+    if usual <= 2 * cosine and np.count_nonzero(cosines > _INTACT) > max(1, _FEWEST_INTACT * len(cosines)):
+        usual, others = median(cosines[cosines > _INTACT]), "intact part"  # most of the model failed to load
     for index, own in zip(candidates, cosines.tolist(), strict=True):
         if abs(own) < cosine and usual > 2 * cosine:
             pair = comparison.pairs[index]
             state = f"has a cosine of {own:.2f} with its old self" if records["bb"][index] else "is all zeros in B"
             yield hit(
                 pair,
-                f"{pair.name} {state}, where the median matrix keeps {usual:.3f}.",
+                f"{pair.name} {state}, where the {others} keeps {usual:.3f}.",
                 "It was probably drawn anew because its key failed to load. That is expected only of a new head.",
                 evidence={"cosine": own, "median_cosine": usual},
                 plural="matrices were reinitialised",
@@ -216,8 +234,12 @@ def unchanged_tensors(
     Remedy: if they were meant to be frozen, say so with `--expect-frozen`. Otherwise check `requires_grad`.
     """
     learned = [pair for pair in comparison.pairs if pair.is_learned and pair.relation in SAME_VALUES | MOVED]
-    matrices = [pair for pair in learned if pair.group.role in MATRICES | ADAPTER_FACTORS]
-    trained = [pair for pair in matrices if not _stood_still(pair) and pair.elements is None and pair.rows is None]
+    matrices = [pair for pair in learned if pair.group.role in _TRAINABLE_MATRICES]
+    trained = [
+        pair
+        for index, pair in enumerate(comparison.pairs)
+        if pair.group.role in _TRAINABLE_MATRICES and pair.rows is None and comparison.seems_trained(index)
+    ]
     if any(pair.b and pair.b.encoding and not (pair.a and pair.a.encoding) for pair in trained):
         return  # quantizing moves only some tensors, and is no training
     if len(trained) < max(2, share * len(matrices)) or comparison.merges:
@@ -232,7 +254,7 @@ def unchanged_tensors(
     causes: dict[str, list[Pair]] = defaultdict(list)
     for pair in learned:
         if _stood_still(pair) and not any(map(is_frozen, pair.names)):
-            stack, is_matrix = pair.group.stack, pair.group.role in MATRICES | ADAPTER_FACTORS
+            stack, is_matrix = pair.group.stack, pair.group.role in _TRAINABLE_MATRICES
             if (stack and (stack, pair.numbers) not in moving_blocks) or (
                 is_matrix and pair.group.pattern in moving_groups
             ):

@@ -1,5 +1,6 @@
 """The rules of `compare` that hold it to what the user said to expect."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 from tfdebug.analyzers import globs
@@ -23,6 +24,8 @@ def _inequality(comparison: Comparison, index: int) -> str | None:
         return f"could not be read ({pair.explanation})"
     if pair.a.shape != pair.b.shape:
         return f"is {list(pair.a.shape)} in A and {list(pair.b.shape)} in B{pair.aside}"
+    if pair.is_rearranged and pair.relation == "changed":  # it may have been measured in another layout
+        return f"differs{pair.aside}"
     tolerant = comparison.options.closeness is not None
     if not (count := int(record["not_close" if tolerant else "changed"])):
         return None
@@ -127,10 +130,8 @@ def merge_mismatch(comparison: Comparison) -> Iterator[Hit]:
                 evidence={"outcome": merge.outcome, "applied": merge.applied},
                 plural="adapted weights are wrong",
             )
-    adapted = {merge.pair.name for merge in comparison.merges if merge.pair} | comparison.stored_whole
-    for index in comparison.having("changed", "scaled"):
-        if (pair := comparison.pairs[index]).name not in adapted and pair.is_learned and pair.matched_by != "tie":
-            message = (
-                f"{pair.name} moved by {percent(comparison.relative_l2[index])}, and the adapter does not touch it."
-            )
-            yield hit(pair, message, _MERGE_ADVICE["different"], plural="tensors moved outside the adapter")
+    for index in comparison.moved_outside_adapter():
+        pair, size = comparison.pairs[index], comparison.relative_l2[index]
+        moved = f"moved by {percent(size)}" if math.isfinite(size) else "moved"
+        message = f"{pair.name} {moved}, and the adapter does not touch it."
+        yield hit(pair, message, _MERGE_ADVICE["different"], plural="tensors moved outside the adapter")

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 import tfdebug
 
-from support import FIXTURES, cli, decoder, only, problems, save
+from support import FIXTURES, cli, decoder, normal, only, problems, save
 
 UP = "model.layers.2.mlp.up_proj.weight"
 BASE, MERGED, ADAPTER = (FIXTURES / "safetensors" / name for name in ("sharded", "merged", "adapter"))
@@ -103,6 +103,7 @@ def test_a_merge_with_something_else_changed(tmp_path):
             BASE, save(tmp_path, merged | {name: merged[name] + np.float32(0.01)}), adapter=ADAPTER
         )
         assert only(report, "merge-mismatch", "error").tensors == [name]
+        assert not report.summary.headline.startswith("Merged")
 
 
 @pytest.mark.parametrize("format", ["table", "json", "markdown", "junit", "github", "html"])
@@ -113,3 +114,33 @@ def test_every_format_works_live_and_from_a_saved_report(tmp_path, format, view)
     live = cli(*arguments, "--format", format)
     assert (live.code, "not-equal" in live.out) == (1, True)
     assert cli("report", tmp_path / "saved.json", "--format", format).out == live.out
+
+
+def lora(folder, name, left, right, **config):
+    """With a scale of 2."""
+    leaves = ("lora_embedding_A", "lora_embedding_B") if "embed" in name else ("lora_A.weight", "lora_B.weight")
+    module = f"base_model.model.{name.removesuffix('.weight')}"
+    factors = {f"{module}.{leaves[0]}": right, f"{module}.{leaves[1]}": left}
+    return save(folder, factors, adapter_config={"peft_type": "LORA", "r": 4, "lora_alpha": 8} | config)
+
+
+@pytest.mark.parametrize(("times", "verdict"), [(1, "pass"), (2, "fail")])
+def test_an_update_that_is_smaller_than_the_slack_for_rounding(tmp_path, times, verdict):
+    left, right = abs(normal(256, 4, std=0.015)), abs(normal(4, 64, std=0.03))
+    old = (1 + normal(256, 64)).astype(ml_dtypes.bfloat16)
+    new = (old.astype(np.float32) + 2 * times * left @ right).astype(old.dtype)
+    adapter = lora(tmp_path, UP, left, right)
+    assert tfdebug.compare({UP: old}, {UP: new}, adapter=adapter).verdict == verdict
+
+
+def test_a_merge_in_bfloat16_that_was_saved_as_float32(a, tmp_path):
+    left, right = normal(256, 4), normal(4, 64)
+    b = {name: value.astype(ml_dtypes.bfloat16).astype(np.float32) for name, value in a.items()}
+    b[UP] = (b[UP] + 2 * left @ right).astype(ml_dtypes.bfloat16).astype(np.float32)
+    assert tfdebug.compare(a, b, adapter=lora(tmp_path, UP, left, right)).verdict == "pass"
+
+
+def test_an_adapted_square_embedding_moves_its_tied_head(tmp_path):
+    name, left, right, old = "model.embed_tokens.weight", normal(64, 4), normal(4, 64), normal(64, 64)
+    a, b = (dict.fromkeys((name, "lm_head.weight"), table) for table in (old, old + 2 * (left @ right).T))
+    assert tfdebug.compare(a, b, adapter=lora(tmp_path, name, left, right, fan_in_fan_out=True)).verdict == "pass"

@@ -237,3 +237,63 @@ def test_changed_embedding_rows_are_named_by_their_tokens(a, tmp_path):
 
 def test_scaled_tensors_get_a_note(a):
     assert note(tfdebug.compare(a, a | {UP: a[UP] * 4}), "scaled-tensors").evidence == {"scale": pytest.approx(4)}
+
+
+def test_a_rename_with_a_cast_and_a_transpose(a):
+    report = tfdebug.compare(a, scrambled({name: value.T.astype(ml_dtypes.bfloat16) for name, value in a.items()}))
+    assert (report.summary.matched_by, problems(report)) == ({"content": len(a)}, [])
+
+
+def test_a_renamed_cast_of_more_tensors_than_can_all_be_rivals():
+    values = normal(2100, 32)
+    a = {f"a.{index}.w": row for index, row in enumerate(values)}
+    b = {f"b{index}x": row for index, row in enumerate(values.astype(np.float16))}
+    assert tfdebug.compare(a, b).summary.relations == {"cast": 2100}
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda a: {Q: a[K], K: a[Q]}, f"resemble those of {Q}"),
+        (lambda a: {Q: tuned(a)[Q].T}, "transposed, and then changed"),
+        (lambda a: {UP: a[UP][::-1, ::-1]}, "exactly A's norm"),
+    ],
+)
+def test_values_that_went_elsewhere_were_not_reinitialized(a, change, words):
+    b = a | change(a)
+    assert words in only(tfdebug.compare(a, b), "layout-changed", "warning").message
+    assert tfdebug.compare(a, b, expect_equal=True, atol=0.05).exit_code == 1
+
+
+def test_dropped_layers_are_traced_in_either_direction(a):
+    fewer = {k.replace(".5.", ".4."): v for k, v in a.items() if ".4." not in k}
+    for sides in ((a, fewer), (fewer, a)):
+        assert {rule for rule, _ in problems(tfdebug.compare(*sides))} == {"missing-tensor", "layout-changed"}
+
+
+def test_a_fused_matrix_in_an_unusual_order(a):
+    fused = {k: v for k, v in a.items() if k not in (Q, K, V)}
+    fused["model.layers.2.self_attn.qkv_proj.weight"] = np.concatenate([a[K], a[Q], a[V]])
+    for sides in ((a, fused), (fused, a)):
+        assert "order k, q, v" in only(tfdebug.compare(*sides), "layout-changed", "warning").message
+
+
+SPARSE = np.eye(300, 200, 150, np.float32) * normal(300, 200)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "relation"),
+    [
+        (SPARSE, SPARSE.T, "transposed"),
+        (normal(8, 8), normal(8, 8, 1, 1), "changed"),
+        (np.array([1, np.inf]), np.array([1, np.nan]), "changed"),
+    ],
+)
+def test_relations_that_a_first_look_mistakes(old, new, relation):
+    assert tfdebug.compare({"w": old}, {"w": new}).summary.relations == {relation: 1}
+
+
+def test_a_causal_mask_named_bias_is_no_weight(a):
+    masks = {f"model.layers.{i}.attn.bias": np.tril(np.ones((1, 1, 256, 256), np.float32)) for i in range(6)}
+    assert problems(tfdebug.compare(a | masks, a)) == []
+    only(tfdebug.compare(a | masks, decoder(seed=1) | masks), "unrelated-models", "warning")
