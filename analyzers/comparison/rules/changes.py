@@ -200,14 +200,14 @@ def reinitialized(
         if comparison.pairs[index].group.role in MATRICES
         and records["count"][index] >= FEWEST_FOR_A_COSINE
         and records["aa"][index]
-        and not comparison.pairs[index].is_rearranged
     ]
     cosines = np.nan_to_num(np.array([comparison.cosine[index] for index in candidates]))
     usual, others = median(cosines) if candidates else 0.0, "median matrix"
-    if usual <= 2 * cosine and np.count_nonzero(cosines > _INTACT) > max(1, _FEWEST_INTACT * len(cosines)):
-        usual, others = median(cosines[cosines > _INTACT]), "intact part"  # most of the model failed to load
+    intact, is_shuffled = cosines[cosines > _INTACT], any(pair.is_rearranged for pair in comparison.pairs)
+    if usual <= 2 * cosine and len(intact) > max(1, _FEWEST_INTACT * len(cosines)) and not is_shuffled:
+        usual, others = median(intact), "intact part"  # most of the model failed to load
     for index, own in zip(candidates, cosines.tolist(), strict=True):
-        if abs(own) < cosine and usual > 2 * cosine:
+        if abs(own) < cosine and usual > 2 * cosine and not comparison.pairs[index].is_rearranged:
             pair = comparison.pairs[index]
             state = f"has a cosine of {own:.2f} with its old self" if records["bb"][index] else "is all zeros in B"
             yield hit(

@@ -1,5 +1,7 @@
 """Each kind of change gets its name, and each way of pairing says so."""
 
+import re
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -297,3 +299,10 @@ def test_a_causal_mask_named_bias_is_no_weight(a):
     masks = {f"model.layers.{i}.attn.bias": np.tril(np.ones((1, 1, 256, 256), np.float32)) for i in range(6)}
     assert problems(tfdebug.compare(a | masks, a)) == []
     only(tfdebug.compare(a | masks, decoder(seed=1) | masks), "unrelated-models", "warning")
+
+
+def test_a_student_of_shifted_layers_was_not_reinitialized(a):
+    """Some of its matrices were trained too far to be traced."""
+    student = {k: a.get(re.sub(r"\d", lambda found: str(int(found[0]) % 5 + 1), k), v) for k, v in a.items()}
+    student |= {k: v for k, v in a.items() if ".0." in k} | {UP: normal(256, 64)}
+    assert problems(tfdebug.compare(a, student)) == [("layout-changed", "warning")]
