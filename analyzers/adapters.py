@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 
 from msgspec import Struct
 
@@ -51,5 +52,9 @@ def setting_for(component: Component, module: str, key: str, pattern_key: str) -
 
 
 def names_module(ending: object, module: str) -> bool:
-    """PEFT matches the end of a module's name. Its patterns are regular expressions, which a file may not run here."""
-    return f".{module}".endswith(f".{str(ending).removeprefix('^')}")
+    """PEFT matches the end of a module's name with a regular expression.
+
+    One from a file could run for ever, so its common forms are read as a glob: `.*`, `\\.` and `\\d+`.
+    """
+    glob = str(ending).removeprefix("^").replace(".*", "*").replace("\\.", ".").replace("\\d+", "[0-9]*")
+    return fnmatchcase(f".{module}", f"*.{glob}")

@@ -86,15 +86,15 @@ def compare_runs(
 def _same_bits(a: Array, b: Array) -> bool:
     if a[0] != b[0]:
         return False
-    differing = a[0] ^ a[0]
+    differing = a.dtype.type(0)
     for i in range(len(a)):
-        differing |= a[i] ^ b[i]
+        differing = a.dtype.type(differing | (a[i] ^ b[i]))  # kept narrow, or Numba would widen it to 64 bits
     return bool(differing == 0)
 
 
 @helper
 def _add_equal(a: Array, scale: float, result: Record) -> None:
-    squares = _sum_of_squares(a, scale)
+    squares = _sum_of_squares(a, 1.0) if scale == 1 else _sum_of_squares(a, scale)
     if not math.isfinite(squares):
         _set_non_finite_aside(a, a, result)
         squares = _sum_of_squares(a, scale)

@@ -168,7 +168,7 @@ def scaled(value: float, scale: float) -> float:
 def _or_together(codes: Array) -> np.uint64:
     used = codes[0]
     for i in range(len(codes)):
-        used |= codes[i]
+        used = codes.dtype.type(used | codes[i])
     return np.uint64(used)
 
 

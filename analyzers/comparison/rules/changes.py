@@ -187,7 +187,7 @@ def reinitialized(
         float, "With its old self. Fine-tuning leaves 0.95 or more, and a new draw gives about 0."
     ] = LOST_COSINE,
 ) -> Iterator[Hit]:
-    """A matrix bears no resemblance to its old self, or is now zero, while the model's other matrices do.
+    """A matrix bears no resemblance to its old self while the model's other matrices do, or is now zero.
 
     A lenient load draws new weights for any name that it cannot find, and says so only in a log line.
 
@@ -207,12 +207,14 @@ def reinitialized(
     if usual <= 2 * cosine and len(intact) > max(1, _FEWEST_INTACT * len(cosines)) and not is_shuffled:
         usual, others = median(intact), "intact part"  # most of the model failed to load
     for index, own in zip(candidates, cosines.tolist(), strict=True):
-        if abs(own) < cosine and usual > 2 * cosine and not comparison.pairs[index].is_rearranged:
-            pair = comparison.pairs[index]
-            state = f"has a cosine of {own:.2f} with its old self" if records["bb"][index] else "is all zeros in B"
+        pair = comparison.pairs[index]
+        if not records["bb"][index]:
+            advice = "It was never loaded or gathered, or the file is corrupt. `tfdebug inspect` on B says more."
+            yield hit(pair, f"{pair.name} is all zeros in B.", advice, plural="matrices were zeroed")
+        elif abs(own) < cosine and usual > 2 * cosine and not pair.is_rearranged:
             yield hit(
                 pair,
-                f"{pair.name} {state}, where the {others} keeps {usual:.3f}.",
+                f"{pair.name} has a cosine of {own:.2f} with its old self, where the {others} keeps {usual:.3f}.",
                 "It was probably drawn anew because its key failed to load. That is expected only of a new head.",
                 evidence={"cosine": own, "median_cosine": usual},
                 plural="matrices were reinitialised",

@@ -88,7 +88,10 @@ def test_a_merge_that_applied_nothing():
     assert report.summary.headline.startswith("The merge applied nothing")
 
 
-@pytest.mark.parametrize(("setting", "applied"), [({"lora_alpha": 4}, 2), ({"use_rslora": True}, 0.5)])
+@pytest.mark.parametrize(
+    ("setting", "applied"),
+    [({"lora_alpha": 4}, 2), ({"use_rslora": True}, 0.5), ({"alpha_pattern": {r".*\.\d+\.self_attn\.q_proj": 2}}, 4)],
+)
 def test_a_merge_with_another_scale(tmp_path, setting, applied):
     config = shutil.copytree(ADAPTER, tmp_path / "adapter") / "adapter_config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | setting))
