@@ -109,12 +109,12 @@ def _describe(name: str, dataset: Dataset, container: Container) -> Tensor:
         return element.undecoded(name, shape, path)
     if dataset.layout == "damaged":
         raise DamagedFileError(str(dataset.problem))
+    if dataset.layout == "unwritten" and nbytes:
+        return unreadable("it was never written, and holds no values")
     source, offset = container.source, 0
     if not nbytes:
-        pass
-    elif dataset.layout == "unwritten":
-        return unreadable("it was never written, and holds no values")
-    elif dataset.layout == "contiguous":
+        return Tensor(name, element.dtype, shape, (Box(source, offset, shape),), path)
+    if dataset.layout == "contiguous":
         if not 0 < dataset.address <= container.size - nbytes:
             raise DamagedFileError("its data lies outside the file")
         offset = container.start + dataset.address

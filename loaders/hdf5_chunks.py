@@ -52,7 +52,8 @@ class Chunked(Struct, frozen=True, eq=False):
 
     @property
     def is_past_limit(self) -> bool:
-        return self.chunk_bytes > MAX_CHUNK_BYTES and self.dataset.filters not in _STREAMED
+        is_streamed = self.dataset.filters in _STREAMED and self.dataset.is_located
+        return self.chunk_bytes > MAX_CHUNK_BYTES and not is_streamed
 
     def table(self) -> NDArray[np.uint64]:
         """As `Dataset.chunks`, in the order of the first axis."""
@@ -168,7 +169,7 @@ class _ChunkStream:
 
     def _decode(self, origin: list[int], address: int, size: int, skipped: int) -> Iterator[Bytes]:
         """One whole chunk, in pieces."""
-        if self._dataset.filters not in _DECODED_HERE:
+        if self._dataset.filters not in _DECODED_HERE or not self._dataset.is_located:
             yield self._from_library(origin)
             return
         filters = [number for bit, number in enumerate(self._dataset.filters) if not skipped >> bit & 1]

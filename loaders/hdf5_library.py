@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from math import prod
+from operator import mul
 from typing import Any
 
 import h5py
@@ -156,7 +157,7 @@ class _Walk:
             self._describe_chunks(dataset, options, found)
         elif dataset.get_space_status() == h5d.SPACE_STATUS_NOT_ALLOCATED or 0 in found.shape:
             found.layout = "unwritten"
-        elif dataset.get_storage_size() < prod(found.shape) * dataset.get_type().get_size() and found.type_code != "S":
+        elif dataset.get_storage_size() < prod(found.shape) * dataset.get_type().get_size():
             found.layout, found.problem = "damaged", "its storage is too small for its shape"
         else:
             found.layout, found.address = "contiguous", dataset.get_offset() or 0
@@ -165,23 +166,34 @@ class _Walk:
     def _describe_chunks(self, dataset: Any, options: Any, found: Dataset) -> None:
         table = array("Q")
 
-        def add(chunk: Any) -> bool | None:
+        def add(origin: Shape, address: int = 0, size: int = 0, skipped: int = 0) -> None:
             step()
-            table.extend((*chunk.chunk_offset, chunk.byte_offset, chunk.size, chunk.filter_mask))
+            table.extend((*origin, address, size, skipped))
             self._chunk_count += 1
-            return self._chunk_count > MAX_CHUNKS or None
+            self._check_chunk_count(self._chunk_count)
 
-        dataset.chunk_iter(add)
-        if self._chunk_count > MAX_CHUNKS:
-            raise TfdebugError(f"{self._path}: past the limit of {MAX_CHUNKS:,} chunks")
-        found.layout, found.chunks = "chunked" if table else "unwritten", table.tobytes()
         found.chunk_shape = checked_shape(options.get_chunk(), self._path)
+        # libhdf5 (2.0 still) lists wrong origins if the one axis that can grow without limit is not the first.
+        unlimited = [size == h5s.UNLIMITED for size in dataset.get_space().get_simple_extent_dims(True)]
+        found.is_located = sum(unlimited) != 1 or unlimited[0]
+        if found.is_located:
+            dataset.chunk_iter(lambda chunk: add(chunk.chunk_offset, chunk.byte_offset, chunk.size, chunk.filter_mask))
+        elif dataset.get_storage_size():
+            grid = [-(-size // length) for size, length in zip(found.shape, found.chunk_shape, strict=True)]
+            self._check_chunk_count(prod(grid))
+            for place in np.ndindex(*grid):
+                add(tuple(map(mul, place, found.chunk_shape)))
+        found.layout, found.chunks = "chunked" if table else "unwritten", table.tobytes()
         found.filters = tuple(options.get_filter(index)[0] for index in range(options.get_nfilters()))
         if lacking := [number for number in found.filters if not h5z.filter_avail(number)]:
             found.problem = f"h5py lacks HDF5 filter {lacking[0]}; set HDF5_PLUGIN_PATH to a folder that has it"
         if options.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED and found.type_code[1:2] in tuple("fiucb"):
             options.get_fill_value(fill := np.zeros(1, found.type_code))
             found.fill = fill.tobytes()
+
+    def _check_chunk_count(self, count: int) -> None:
+        if count > MAX_CHUNKS:
+            raise TfdebugError(f"{self._path}: past the limit of {MAX_CHUNKS:,} chunks")
 
 
 def _texts(attributes: Any, name: str) -> list[str]:

@@ -34,6 +34,8 @@ class Dataset(Struct):
     chunk_shape: tuple[int, ...] = ()
     chunks: bytes = b""
     """A row of uint64 for each stored chunk: its origin, address, size, and the mask of filters that it skipped."""
+    is_located: bool = True
+    """If not, `chunks` holds the origins of the whole grid and nothing else, and only the library can read them."""
     filters: tuple[int, ...] = ()
     fill: bytes = b""
     """The element that stands wherever no chunk is stored."""

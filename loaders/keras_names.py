@@ -74,7 +74,8 @@ def arrange(contents: Contents, path: str) -> Checkpoint:
         error = DamagedFileError(f"it lists {absent[0]} among its layers and weights, and does not hold it")
         checkpoint.defects.append(structs.replace(damage(path, error), tensors=tuple(absent)))
     for key in ("keras_version", "backend"):
-        checkpoint.metadata |= {key: text for text in contents.attribute("", key)[:1]}
+        if texts := contents.attribute("", key):
+            checkpoint.metadata[key] = texts[0]
     return checkpoint
 
 
@@ -162,10 +163,11 @@ def _classes(contents: Contents, steps: list[str]) -> list[str]:
     """A list's members are keyed by class. An attribute's class shows only in a default name, or by its owner."""
     if _is_list(contents, steps[:-1]):
         return [class_in(steps[-1])]
-    classes = [class_in(_saved_name(contents, steps) or "")]
+    name = _saved_name(contents, steps) or ""
+    classes = [class_in(name)]
     owner = class_in(steps[-2]) if len(steps) > 1 else ""
     if steps[-1] == "cell":
         classes.append("lstm_cell" if owner in ("forward_layer", "backward_layer") else f"{owner}_cell")
-    if "attention" in owner and steps[-1].lstrip("_") in _ATTENTION_PARTS:
+    if _ATTENTION_PARTS.get(steps[-1].lstrip("_")) == name:
         classes.append("einsum_dense")
     return classes

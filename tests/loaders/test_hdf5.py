@@ -13,7 +13,7 @@ from mutation import assert_report_or_plain_error, damaged
 
 import tfdebug
 from tfdebug.loaders import hdf5_chunks, isolation
-from tfdebug.loaders.checkpoint import Flaw
+from tfdebug.loaders.checkpoint import DamagedFileError
 from tfdebug.loaders.load import load_checkpoint
 from tfdebug.loaders.reader import Reader
 from tfdebug.loaders.sources import UnreadableDataError
@@ -27,6 +27,8 @@ LAYOUTS = {
     "gzip": {"chunks": (30, 4, 3), "compression": "gzip", "dtype": ">f4"},
     "shuffled": {"chunks": (4, 11, 3), "compression": "gzip", "shuffle": True},
     "growable": {"chunks": (8, 4, 2), "maxshape": (30, None, 3)},
+    "appended": {"chunks": (8, 4, 2), "maxshape": (None, 20, 5)},
+    "roomy": {"chunks": (8, 4, 2), "maxshape": (50, 20, 5), "compression": "gzip"},
     "oversized": {"chunks": (64, 16, 3), "maxshape": (None, None, 3), "compression": "gzip"},
     "lzf": {"chunks": (16, 8, 3), "compression": "lzf", "shuffle": True},
     "checksummed": {"chunks": (16, 8, 3), "compression": "gzip", "fletcher32": True, "dtype": ">f4"},
@@ -121,7 +123,7 @@ def test_types(path):
     assert ([tensor.name for tensor in checkpoint.other_tensors], checkpoint.defects) == (["text", "texts"], [])
     rows = {row.name: row for row in tfdebug.inspect(path).tensors}
     assert (rows["scalar"].mean, rows["empty"].shape, rows["null"].shape) == (2.5, (0, 3), (0,))
-    assert (rows["opaque"].mean, rows["opaque"].encoding) == (1.5, "bfloat16 (guessed from V2)")
+    assert (rows["opaque"].mean, tensors["opaque"].encoding) == (1.5, "bfloat16 (guessed from V2)")
 
 
 @pytest.mark.parametrize("options", [{}, {"userblock_size": 512}], ids=str)
@@ -171,7 +173,7 @@ def test_a_truncated_file_says_how_much_is_missing(path, options):
 
 @pytest.mark.parametrize("name", ["contiguous", "chunked"])
 def test_data_past_the_end_costs_only_its_dataset(path, name):
-    write_every_layout(path, normal(30, 11, 3))
+    write_every_layout(path, normal(30, 11, 3), meta_block_size=3000)  # so that no address equals another field
     with h5py.File(path) as file:
         address = file[name].id.get_offset() or file[name].id.get_chunk_info(1).byte_offset
     content = path.read_bytes()
@@ -200,9 +202,18 @@ def test_a_file_on_which_the_library_hangs_is_damaged_and_the_next_is_read(path,
     free_space = healthy.index(b"torch") + 16  # where the heap of strings gives the size of its unused rest
     path.write_bytes(healthy[:free_space] + bytes(8) + healthy[free_space + 8 :])
     monkeypatch.setattr(isolation, "MAX_STEP_SECONDS", 0.3)
-    assert [defect.flaw for defect in load_checkpoint(path).defects] == [Flaw.MALFORMED]
+    assert "hangs" in only(tfdebug.inspect(path), "damaged-file", "error").message
     path.write_bytes(healthy)
     assert list(tensors_of(path)) == ["w"]
+
+
+def test_a_crash_is_damage():
+    class Aborts:
+        def __reduce__(self):
+            return os.abort, ()
+
+    with pytest.raises(DamagedFileError, match="it crashes"):
+        isolation.call("hdf5_library:list_file", Aborts(), returns=bytes, library="it", path="model.h5")
 
 
 def test_a_worker_that_died_is_replaced(path):

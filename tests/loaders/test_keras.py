@@ -86,7 +86,8 @@ def test_optimizer_variables_keep_their_order(name):
 
 def test_bfloat16_is_no_guess_where_keras_labels_it():
     (row,) = tfdebug.inspect(KERAS / "bfloat16.weights.h5").tensors
-    assert (row.name, row.dtype, row.encoding, row.mean) == ("half/kernel", "bfloat16", None, 3.75)
+    assert (row.name, row.dtype, row.mean) == ("half/kernel", "bfloat16", 3.75)
+    assert load_checkpoint(KERAS / "bfloat16.weights.h5").tensors[0].encoding is None
 
 
 @pytest.mark.parametrize(
@@ -109,6 +110,12 @@ def test_a_model_of_the_users_own_class(tmp_path):
     weights, others = names_of(tmp_path, layers, {"head": "dense_7", "blocks/dense": "first", "opt": "adam"})
     assert weights == ["first/kernel", "dense_7/kernel"]
     assert others == [f"optimizer/{n}" for n in ("d_optimizer/0", "d_optimizer/1", "loss_tracker/0", "opt/0", "opt/1")]
+
+
+def test_attention_within_a_block_of_the_users_own(tmp_path):
+    layers = {"att": [], "att/query_dense": [normal(4, 2, 2), normal(2, 2)]}
+    names = {"att": "look", "att/query_dense": "query"}
+    assert names_of(tmp_path, layers, names)[0] == ["look/query/kernel", "look/query/bias"]
 
 
 def test_layers_that_share_a_name_keep_their_paths(tmp_path):
