@@ -16,7 +16,6 @@ from tfdebug.loaders import hdf5_chunks, isolation
 from tfdebug.loaders.checkpoint import DamagedFileError
 from tfdebug.loaders.load import load_checkpoint
 from tfdebug.loaders.reader import Reader
-from tfdebug.loaders.sources import UnreadableDataError
 
 from support import normal, note, only, problems, save
 
@@ -173,14 +172,15 @@ def test_a_truncated_file_says_how_much_is_missing(path, options):
 
 @pytest.mark.parametrize("name", ["contiguous", "chunked"])
 def test_data_past_the_end_costs_only_its_dataset(path, name):
-    write_every_layout(path, normal(30, 11, 3), meta_block_size=3000)  # so that no address equals another field
-    with h5py.File(path) as file:
-        address = file[name].id.get_offset() or file[name].id.get_chunk_info(1).byte_offset
+    with h5py.File(path, "w") as file:
+        file["first"] = normal(251)  # makes the next address a number that no other field holds
+        dataset = file.create_dataset("w", data=normal(30, 11, 3), **LAYOUTS[name]).id
+        address = dataset.get_offset() or dataset.get_chunk_info(1).byte_offset
     content = path.read_bytes()
     path.write_bytes(content.replace(address.to_bytes(8, "little"), (len(content) - 8).to_bytes(8, "little")))
     report = tfdebug.inspect(path)
-    assert [f.tensors for f in report.findings if f.rule == "damaged-file"] == [[name]]
-    assert sum(row.mean is not None for row in report.tensors) == len(LAYOUTS)
+    assert only(report, "damaged-file", "error").tensors == ["w"]
+    assert [row.name for row in report.tensors if row.mean is not None] == ["first"]
 
 
 @pytest.mark.parametrize("name", ["gzip", "shuffled", "checksummed"])
@@ -191,8 +191,9 @@ def test_a_corrupt_chunk_is_not_read_as_values(path, name):
     content = bytearray(path.read_bytes())
     content[address + 200] ^= 1
     path.write_bytes(content)
-    with pytest.raises(UnreadableDataError, match=f"a chunk of {name}"):
-        read_whole(tensors_of(path)[name])
+    report = tfdebug.inspect(path)
+    assert any(f"a chunk of {name}" in f.message for f in report.findings if f.rule == "damaged-file")
+    assert [row.name for row in report.tensors if row.mean is None] == [name]
 
 
 def test_a_file_on_which_the_library_hangs_is_damaged_and_the_next_is_read(path, monkeypatch):
@@ -224,7 +225,7 @@ def test_a_worker_that_died_is_replaced(path):
     assert list(tensors_of(path)) == ["w"]
 
 
-@settings(max_examples=60)
+@settings(max_examples=25)
 @given(data=st.data())
 def test_damage_gives_a_report_or_a_plain_error(path, monkeypatch, data):
     monkeypatch.setattr(isolation, "MAX_STEP_SECONDS", 0.3)

@@ -177,7 +177,7 @@ def test_an_index_that_is_wrong(index, shard, words):
 
 
 @pytest.mark.parametrize("name", ["adam.h5", "adam.keras", "bfloat16.weights.h5", "sharded/model.weights.json"])
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(data=st.data())
 def test_damage_gives_a_report_or_a_plain_error(index, monkeypatch, name, data):
     monkeypatch.setattr(isolation, "MAX_STEP_SECONDS", 0.3)

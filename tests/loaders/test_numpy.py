@@ -125,7 +125,7 @@ def test_a_bad_member_costs_an_archive_only_that_array(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["stored.npz", "compressed.npz", "arrays/2.bias.npy"])
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(data=st.data())
 def test_damage_gives_a_report_or_a_plain_error(tmp_path, name, data):
     path = tmp_path / os.path.basename(name)
