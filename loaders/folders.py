@@ -99,7 +99,9 @@ def find_weight_sets(folder: str) -> list[WeightSet]:
                 sets.setdefault(key, found).index = path
             else:  # without an index, shards that give different totals come from different saves
                 (sets.get(key) or sets.setdefault((*key, found.total), found)).files.append(path)
-    return sorted(sets.values(), key=lambda found: found.preference)
+    keras_indexes = {found.stem for found in sets.values() if found.suffix == ".weights.json"}
+    whole = [s for s in sets.values() if s.suffix != ".weights.h5" or s.stem.rpartition("_")[0] not in keras_indexes]
+    return sorted(whole, key=lambda found: found.preference)
 
 
 def find_folder_format(folder: str, sets: Sequence[WeightSet]) -> FolderFormat | None:

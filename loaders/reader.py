@@ -157,15 +157,20 @@ def _gather(stream: Stream, offset: int, strides: list[int], out: NDArray[Any]) 
     """Fills `out` from strided bytes, reading forward and never much more than is wanted."""
     reach = [(size - 1) * stride for size, stride in zip(out.shape, strides, strict=True)]
     span = sum(reach) + out.itemsize
-    if span <= 2 * out.nbytes + _FREE_GAP_BYTES:
+    axis = max(range(out.ndim), key=lambda axis: strides[axis] if reach[axis] else 0, default=0)
+    is_dense = span > out.itemsize and strides[axis] <= _FREE_GAP_BYTES  # reading through beats a read for each run
+    if span <= 2 * out.nbytes + _FREE_GAP_BYTES or (is_dense and span <= CACHED_BLOCK_BYTES):
         raw = np.empty(span, np.uint8)
         stream.read_into(offset, raw)
         out[...] = as_strided(raw.view(out.dtype), out.shape, strides)
         return
-    axis = max(range(out.ndim), key=lambda axis: strides[axis] if reach[axis] else 0)
     out = np.moveaxis(out, axis, 0)
     step, inner_strides = strides[axis], strides[:axis] + strides[axis + 1 :]
     inner_span = span - reach[axis]
+    if is_dense:
+        for part, skipped in ((out[: len(out) // 2], 0), (out[len(out) // 2 :], len(out) // 2)):
+            _gather(stream, offset + skipped * step, [step, *inner_strides], part)
+        return
     if inner_span > 2 * out.nbytes // len(out):
         for index in range(len(out)):
             _gather(stream, offset + index * step, inner_strides, out[index, ...])
