@@ -15,12 +15,13 @@ from tfdebug.analyzers.roles import (
     MATRICES,
     Role,
     holds_a_mask,
-    is_parameter,
     module_of,
     names_quantized_codes,
     role_from_header,
+    role_if_quantized,
 )
 from tfdebug.loaders.checkpoint import Component
+from tfdebug.loaders.quantized import quantization_config
 from tfdebug.loaders.tensor import Shape, Tensor
 
 _NUMBER = re.compile(r"([0-9]{1,9})")
@@ -141,11 +142,13 @@ class Anatomy:
         component = next((c for c in self.components if pattern.startswith(c.prefix)), self.components[0])
         roles: dict[object, Role] = {}
         by_role: dict[Role, list[int]] = defaultdict(list)
+        is_quantized = quantization_config(component) or any(self.tensors[index].encoding for index in members)
         for index in members:
             tensor = self.tensors[index]
-            if (key := (tensor.shape, tensor.dtype)) not in roles:
-                is_codes = names_quantized_codes(pattern, self._patterns, tensor) and is_parameter(pattern)
-                roles[key] = Role.QUANTIZED if is_codes else role_from_header(pattern, tensor)
+            if (key := (tensor.shape, tensor.dtype, tensor.encoding)) not in roles:
+                is_codes = names_quantized_codes(pattern, self._patterns, tensor)
+                role = Role.QUANTIZED if is_codes else role_from_header(pattern, tensor)
+                roles[key] = role_if_quantized(role, pattern, tensor) if is_quantized else role
             by_role[roles[key]].append(index)
         self.groups += [Group(pattern, role, indices, component) for role, indices in by_role.items()]
 

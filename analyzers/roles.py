@@ -55,6 +55,8 @@ _BY_LEAF = [
         (Role.MASK, r"(.*_)?mask|masked_bias|tril"),
         (Role.CONSTANT, r"inv_freqs?|freqs(_cis|_cos|_sin)?|(cos|sin)_cached|.*_?window|mel_filters|pe|.*coords_table"),
         (Role.QUANTIZED, r"qweight|qzeros|weight_packed|.*_blocks|.*zero_point|bitsandbytes__.*|weight_format"),
+        (Role.QUANTIZED, r"_?weight_qdata"),
+        (Role.SCALE, r"_weight_(\w+_)?scale(_and_zero)?|.*_scale_inv"),
         (
             Role.SCALE,
             r".*_scales|scales|scale_(weight|input)|(weight|input|output|[kvq])_(global_)?scale(_inv|_\S+)?|scb|.*absmax|.*quant_map",
@@ -71,6 +73,11 @@ _GAIN_LEAF = re.compile(r"weight|gamma|scale|g|.*norm(_weight|_scale)?")
 _BIAS_LEAF = re.compile(r"(.*_)?bias(_.*)?|beta|b|offset")
 
 _SCALE_LEAVES = ("weight_scale", "weight_scale_inv", "scale_weight", "scale", "scales")
+
+_SCALE_ENDINGS = ("_scale", "_scale_inv", "_scales")
+_PACKED_ENDINGS = (".absmax", ".quant_map", ".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")
+_PAYLOAD_LEAVES = ("w_q", "q_weight", "trellis", "_data", "blocks")
+"""What schemes that are not decoded call their codes."""
 
 _SMALLEST_PAYLOAD = 1024
 _MASKED_OUT = -1e4
@@ -95,9 +102,29 @@ def is_parameter(name: str) -> bool:
 
 def names_quantized_codes(pattern: str, patterns: Container[str], tensor: Tensor) -> bool:
     """A float dtype does not prove real values: a scale beside the tensor says that they are codes."""
-    if f"{pattern}.absmax" in patterns:
+    if tensor.encoding:
+        return False
+    if any(pattern + ending in patterns for ending in _PACKED_ENDINGS):
         return True
-    return tensor.dtype.bits <= 8 and any(sibling(pattern, leaf) in patterns for leaf in _SCALE_LEAVES)
+    leaf, is_narrow = leaf_of(pattern), tensor.dtype.bits <= 8
+    if leaf in _PAYLOAD_LEAVES and (is_narrow or tensor.dtype.kind == "int"):
+        return len(tensor.shape) > 1
+    return is_narrow and (
+        any(pattern + ending in patterns for ending in _SCALE_ENDINGS)
+        or (is_parameter(pattern) and any(sibling(pattern, leaf) in patterns for leaf in _SCALE_LEAVES))
+    )
+
+
+def role_if_quantized(role: Role, pattern: str, tensor: Tensor) -> Role:
+    """The role in a model that is known to be quantized, where what was not decoded may go by any name."""
+    leaf = leaf_of(pattern)
+    if tensor.encoding or len(tensor.shape) < 2 or any(words.fullmatch(leaf) for _, words in _BY_LEAF):
+        return role
+    if leaf in ("scale", "zero", "zeros", "biases", "_scale", "_shift") and role is Role.MATRIX:
+        return Role.SCALE
+    is_packed_column = leaf == "weight" and tensor.shape[1:] == (1,) and tensor.count >= _SMALLEST_PAYLOAD
+    is_codes = tensor.dtype.kind == "int" or (tensor.dtype.kind == "float" and tensor.dtype.bits <= 8)
+    return Role.QUANTIZED if is_codes or is_packed_column else role
 
 
 def module_of(name: str) -> str:

@@ -13,6 +13,7 @@ from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Fla
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.folders import WeightSet
 from tfdebug.loaders.formats import damage, load_file, loader_named
+from tfdebug.loaders.quantized import may_be_quantized
 from tfdebug.loaders.selection import apply_key, top_keys
 from tfdebug.loaders.shards import INDEX_NAME, SHARD_NUMBER, load_indexed, load_numbered, read_weight_map
 from tfdebug.loaders.sidecars import ADAPTER_CONFIG, MODEL_CONFIG, PIPELINE_INDEX, describe_component, read_json_object
@@ -25,13 +26,19 @@ def label_of(source: Weights) -> str:
     return IN_MEMORY if isinstance(source, Mapping) else os.fspath(source)
 
 
-def load_checkpoint(source: Weights, variant: str | None = None, key: str | None = None) -> Checkpoint:
+def load_checkpoint(
+    source: Weights, variant: str | None = None, key: str | None = None, *, headers_only: bool = False
+) -> Checkpoint:
     checkpoint = load_arrays(source) if isinstance(source, Mapping) else _load_path(os.fspath(source), variant)
     if key is not None and not apply_key(checkpoint, key) and not checkpoint.is_damaged:
         raise TfdebugError(
             f"{label_of(source)}: no tensor lies under the key {key!r}; it has {', '.join(top_keys(checkpoint)[:12])}"
         )
     _check_expansion(checkpoint, label_of(source))
+    if may_be_quantized(checkpoint):
+        from tfdebug.loaders.quantized.replace import replace_quantized
+
+        replace_quantized(checkpoint, check_scales=not headers_only)
     return checkpoint
 
 
