@@ -118,7 +118,8 @@ def names_quantized_codes(pattern: str, patterns: Container[str], tensor: Tensor
 def role_if_quantized(role: Role, pattern: str, tensor: Tensor) -> Role:
     """The role in a model that is known to be quantized, where what was not decoded may go by any name."""
     leaf = leaf_of(pattern)
-    if tensor.encoding or len(tensor.shape) < 2 or any(words.fullmatch(leaf) for _, words in _BY_LEAF):
+    is_named = leaf == "bias" or any(words.fullmatch(leaf) for _, words in _BY_LEAF)
+    if tensor.encoding or len(tensor.shape) < 2 or is_named:
         return role
     if leaf in ("scale", "zero", "zeros", "biases", "_scale", "_shift") and role is Role.MATRIX:
         return Role.SCALE

@@ -35,7 +35,7 @@ class _NestedScales(Struct, frozen=True):
 
     def rows(self, reader: Reader, start: int, stop: int) -> Floats:
         blocks = np.arange(start, stop) // self.block
-        values = Plain(self.levels, 1).rows(reader, 0, 256)[reader.read(self.tensor, start, stop)]
+        values: Floats = Plain(self.levels, 1).rows(reader, 0, 256)[reader.read(self.tensor, start, stop)]
         values *= self.scales.rows(reader, int(blocks[0]), int(blocks[-1]) + 1)[blocks - blocks[0]]
         values += self.offset
         return values

@@ -11,7 +11,7 @@ from tfdebug.loaders.quantized.parts import Parts, Weight, require, scale_matrix
 from tfdebug.loaders.tensor import Shape, Tensor
 from tfdebug.loaders.views import window
 
-_NVFP4_TILE = [1, 16]
+_NVFP4_GROUP = 16
 
 
 def recognise(parts: Parts) -> Weight | None:
@@ -95,7 +95,7 @@ def _packed_floats(parts: Parts) -> Weight:
     scales = parts.scale("weight_scale")
     require(len(codes.shape) == len(scales.shape) >= 2)
     shape, is_mx = (*codes.shape[:-1], 2 * codes.shape[-1]), scales.dtype.name in ("uint8", "float8_e8m0fnu")
-    tiling = Tiling(shape, *(MX_TILE if is_mx else _NVFP4_TILE))
+    tiling = Tiling(shape, 1, MX_TILE[1] if is_mx else _NVFP4_GROUP)
     require(scales.shape == (*shape[:-1], tiling.tiles_across) and scales.dtype.bits == 8)
     divisor = 1 if is_mx else parts.scale("weight_global_scale")
     require(isinstance(divisor, int) or (divisor.count == 1 and divisor.dtype.kind == "float"))

@@ -21,7 +21,10 @@ def recognise(parts: Parts) -> Weight | None:
     if not is_float:
         return _four_bit(codes, scales) if _has_exponents(scales) or scales.name.endswith("_scale_inv") else None
     tiling = tiling_of(codes.shape, scales.shape, _tiles(parts, scales))
-    decoder = Affine(tiling, Plain(codes, codes.shape[-1]), scale_matrix(scales, tiling.tiles_across))
+    zeros = parts.find("weight_zero_point") if parts.leaf == "weight" else None
+    require(zeros is None or (zeros.shape == scales.shape and zeros.dtype.kind in ("int", "float")))
+    zero_points = Plain(zeros, tiling.tiles_across) if zeros else None
+    decoder = Affine(tiling, Plain(codes, codes.shape[-1]), scale_matrix(scales, tiling.tiles_across), zero_points)
     return Weight(codes.name, codes.shape, "fp8-e5m2" if "e5m2" in codes.dtype.name else "fp8-e4m3", decoder)
 
 

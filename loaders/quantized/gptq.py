@@ -51,8 +51,8 @@ def _is_first_version(parts: Parts, zeros: Tensor, bits: int) -> bool:
         require(version in ("gptq", "gptq_v2"))
         return version == "gptq"
     first = parts.read(window(zeros, (1, min(zeros.shape[1], 16 * bits))))
-    middle = sum(2 ** (bits - 1) << place for place in range(0, 32 * len(first), bits))
-    return int.from_bytes(first.tobytes(), "little") != middle % 2 ** (32 * len(first))
+    middle = sum(1 << (place + bits - 1) for place in range(0, 32 * len(first), bits))
+    return int.from_bytes(first.tobytes(), "little") != middle % (1 << 32 * len(first))
 
 
 def _zero_points(zeros: Tensor, bits: int, is_first_version: bool) -> PackedDown:

@@ -29,6 +29,7 @@ ACTIVATION_PART = re.compile(
     r"(input|output|[qkv]|kv|prob)_(global_)?(scale(_ub)?|zero_point)|(.*_)?activation_scale|scale_input"
 )
 _SOLE_PAYLOADS = ("weight", "qweight", "weight_packed")
+_KNOWN_PARTS = ("scales", "weight_scale", "weight_zero_point", "weight_g_idx", "weight_global_scale")
 _QUANTIZER_WORD = re.compile(r"weight|scale|zero|offset|shift|quant")
 
 
@@ -73,7 +74,7 @@ def _read(payload: Tensor, tensors: Mapping[str, Tensor], config: Mapping[str, A
 
 
 def _has_strangers(reading: Reading, leaves: list[str]) -> bool:
-    expected = ("weight_zero_point", "weight_g_idx", "weight_global_scale") if reading.missing else ()
+    expected = () if reading.weight else _KNOWN_PARTS  # its scheme may have stopped before it asked for them
     return any(
         _QUANTIZER_WORD.search(leaf) and not ACTIVATION_PART.fullmatch(leaf)
         for leaf in leaves

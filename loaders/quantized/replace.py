@@ -10,6 +10,7 @@ from msgspec import structs
 
 from tfdebug.loaders.checkpoint import Checkpoint, Defect, Flaw
 from tfdebug.loaders.decoded import decoded_tensor
+from tfdebug.loaders.dtypes import DTYPES
 from tfdebug.loaders.quantized import quantization_config
 from tfdebug.loaders.quantized.parts import Parts, Weight
 from tfdebug.loaders.quantized.recognition import ACTIVATION_PART, Reading, read_payloads
@@ -19,6 +20,9 @@ from tfdebug.loaders.sources import UnreadableDataError
 from tfdebug.loaders.tensor import Tensor
 
 NO_SCALE = "its scales are missing"
+
+_OPTIONAL = ("scale_weight", "weight_format", "g_idx", "weight_g_idx")
+"""Loaders have a default for these."""
 
 _NUMBER = re.compile(r"[0-9]+")
 _EXPERT_NUMBER = re.compile(r"(?<=experts\.)[0-9]+")
@@ -41,7 +45,9 @@ def replace_quantized(checkpoint: Checkpoint, *, check_scales: bool = True) -> N
         if is_whole:
             for parts, missing, stand_in in _without_scales(readings, decoded):
                 name = stand_in.name if stand_in else parts.payload.name
-                checkpoint.defects.append(_defect(parts.payload, name, f"{name} has no scale: {missing} is missing"))
+                checkpoint.defects.append(
+                    _defect(parts.payload, name, f"{name} cannot be decoded: {missing} is missing")
+                )
                 replacements += [(parts, stand_in)] if stand_in else []
             checkpoint.defects += _uncalibrated_experts(decoded, activations)
         if check_scales:
@@ -76,26 +82,26 @@ def _without_scales(readings: Sequence[Reading], decoded: _Decoded) -> Iterator[
     """Each payload that lacks a scale, the scale's name, and a stand-in for the weight if a peer shows its shape."""
 
     def kind_of(payload: Tensor) -> object:
-        return _NUMBER.sub("*", payload.name), payload.dtype, payload.shape
+        module, _, leaf = payload.name.rpartition(".")
+        return _NUMBER.sub("*", module), leaf, payload.dtype, payload.shape
 
     peers = {kind_of(parts.payload): (parts, weight) for parts, weight in decoded}
     for reading in readings:
         parts, missing, stand_in = reading.parts, reading.missing, None
         if reading.weight is None and (peer := peers.get(kind_of(parts.payload))):
-            peer_parts, weight = peer
-            scale = parts.module + weight.decoder.scales.tensor.name.removeprefix(peer_parts.module)
-            # ComfyUI takes a `scale_weight` that is absent for 1.
-            if scale not in parts.tensors and not scale.endswith("scale_weight"):
-                missing = missing or scale
-            name = parts.payload.name[: len(parts.payload.name) - len(peer_parts.payload.name) + len(weight.name)]
-            name = parts.module + "weight" if weight.name == peer_parts.module + "weight" else name
-            for leaf in peer_parts.found:
-                parts.find(leaf)
-            if name == parts.payload.name or name not in parts.tensors:
-                tensor = _logical_tensor(parts, structs.replace(weight, name=name))
-                stand_in = structs.replace(tensor, boxes=(), unreadable=NO_SCALE)
+            lacking = [leaf for leaf in peer[0].found if parts.find(leaf) is None and leaf not in _OPTIONAL]
+            missing = missing or next((parts.module + leaf for leaf in lacking), None)
+            stand_in = _stand_in(parts, *peer)
         if missing:
             yield parts, missing, stand_in
+
+
+def _stand_in(parts: Parts, peer: Parts, weight: Weight) -> Tensor | None:
+    """Under the name of the weight, so that it is not reported as absent too."""
+    name = (parts.module + (weight.name + ".").removeprefix(peer.module)).removesuffix(".")
+    if name != parts.payload.name and name in parts.tensors:
+        return None
+    return Tensor(name, DTYPES["float32"], weight.shape, (), parts.payload.path, NO_SCALE, weight.encoding)
 
 
 def _uncalibrated_experts(decoded: _Decoded, activations: Sequence[Tensor]) -> Iterator[Defect]:

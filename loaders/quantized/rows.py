@@ -11,7 +11,10 @@ from tfdebug.loaders.reader import Reader
 from tfdebug.loaders.tensor import Tensor
 
 _BAND_BYTES = 2**22
-"""A few rows of a transposed tensor cost a read for each column, so this much is fetched at once and kept."""
+"""A few rows of a transposed tensor cost a read for each column, so up to this much is fetched and kept."""
+
+_READS_AHEAD = 64
+"""Keeps a band of scales as small beside its band of codes as the scales themselves are."""
 
 _KEPT_BYTES = 3 * _BAND_BYTES
 """Enough for the payloads and scales of both sides of a comparison."""
@@ -41,7 +44,8 @@ def read_rows(reader: Reader, tensor: Tensor, width: int, start: int, stop: int)
     bands, key = _recent.bands, (reader, id(tensor))
     band = bands.pop(key, None)
     if band is None or start < band.start or stop > band.start + len(band.rows):
-        ahead = min(start + _BAND_BYTES // (width * tensor.dtype.itemsize), tensor.count // width)
+        height = min(_READS_AHEAD * (stop - start), _BAND_BYTES // (width * tensor.dtype.itemsize))
+        ahead = min(start + height, tensor.count // width)
         band = _Band(tensor, start, _read(reader, tensor, width, start, max(stop, ahead)))
     bands[key] = band
     while len(bands) > _KEPT_BANDS or sum(each.rows.nbytes for each in bands.values()) > _KEPT_BYTES:

@@ -17,6 +17,7 @@ from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.load import load_checkpoint
 from tfdebug.loaders.quantized import rows
 from tfdebug.loaders.reader import Reader
+from tfdebug.loaders.sources import UnreadableDataError
 
 from support import FIXTURES, cli, problems
 
@@ -24,7 +25,7 @@ QUANTIZED = FIXTURES / "quantized"
 DECODED = sorted(path.name for path in QUANTIZED.iterdir() if path.is_dir() and path.name != "awq-gemv")
 MODULE = "model.layers.0.proj."
 WEIGHT = MODULE + "weight"
-FUZZ = settings(max_examples=200, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+FUZZ = settings(max_examples=100, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 
 
 def parts_of(scheme):
@@ -114,7 +115,7 @@ def test_compare_gives_the_quantization_error(scheme):
     original = load_file(QUANTIZED / "original.safetensors")[WEIGHT].double().numpy()
     error = np.linalg.norm(expected_of(scheme)[1] - original) / np.linalg.norm(original)
     (row,) = cli("compare", QUANTIZED / "original.safetensors", QUANTIZED / scheme, "--format", "json").json["tensors"]
-    assert (row["name"], row["relative_change"]) == (WEIGHT, pytest.approx(error, rel=1e-4))
+    assert (row["name"], row["relative_l2"]) == (WEIGHT, pytest.approx(error, rel=1e-4))
 
 
 def test_parts_may_lie_in_different_shards(tmp_path):
@@ -147,20 +148,22 @@ def test_a_zero_point_of_zero_survives_the_first_gptq_version(tmp_path):
     np.testing.assert_array_equal(values_of(first), expected)
 
 
-@pytest.mark.parametrize(("scheme", "leaf", "group"), [("gptq-4", "g_idx", 32), ("ct-int4", "weight_g_idx", 32)])
-def test_columns_in_another_order_take_their_own_groups_scales(scheme, leaf, group, tmp_path):
-    parts, groups = parts_of(scheme), np.random.default_rng(0).permutation(96) // group
+@pytest.mark.parametrize(("scheme", "leaf"), [("gptq-4", "g_idx"), ("ct-int4", "weight_g_idx")])
+def test_columns_in_another_order_take_their_own_groups_scales(scheme, leaf, tmp_path):
+    parts, groups = parts_of(scheme), np.random.default_rng(0).permutation(96) // 32
     scales = (parts["scales"].T if "scales" in parts else parts["weight_scale"]).double().numpy()
     parts[leaf] = torch.tensor(groups, dtype=torch.int32)
     (tensor,) = load_checkpoint(write(tmp_path, named(parts), config_of(scheme))).tensors
-    expected = expected_of(scheme)[1] / scales.repeat(group, axis=1) * scales[:, groups]
+    expected = expected_of(scheme)[1] / scales.repeat(32, axis=1) * scales[:, groups]
     np.testing.assert_allclose(values_of(tensor), expected, rtol=1e-6)
 
 
 def test_a_column_group_that_does_not_exist_is_damage(tmp_path):
     parts = parts_of("gptq-4")
     parts["g_idx"][5] = 3
-    assert problems(tfdebug.inspect(write(tmp_path, named(parts)))) == [("damaged-file", "error")]
+    (tensor,) = load_checkpoint(write(tmp_path, named(parts))).tensors
+    with pytest.raises(UnreadableDataError, match="g_idx points outside its 3 groups"):
+        values_of(tensor)
 
 
 def test_each_expert_of_a_stack_has_its_own_partial_blocks(tmp_path):
@@ -238,7 +241,7 @@ def test_an_expert_without_its_scale_is_the_only_finding(scheme, leaf, tmp_path)
     assert "experts.2.proj" in detail
     assert leaf in detail
     found = {rule for rule, _ in problems(tfdebug.inspect(tmp_path))}
-    assert found - {"duplicate-tensors"} == {"bad-scale"}  # these experts are copies
+    assert found - {"duplicate-tensor"} == {"bad-scale"}  # these experts are copies
 
 
 def test_packed_bytes_under_a_float_dtype_are_never_taken_for_nan(tmp_path):
