@@ -1,9 +1,10 @@
-"""Pairs tensors by name: exactly, without wrappers and old spellings, and by the user's renames."""
+"""Pairs tensors by name: exactly, without wrappers and old spellings, by the user's renames, and by llama.cpp's."""
 
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
+from tfdebug.analyzers.comparison import llama_cpp
 from tfdebug.analyzers.comparison.records import MatchedBy
 from tfdebug.analyzers.naming import WRAPPER
 from tfdebug.loaders.errors import TfdebugError
@@ -80,7 +81,20 @@ def match_names(a: Sequence[Tensor], b: Sequence[Tensor], rename: Respelling | N
         matching.join(str, rename, "rename")
         _join_loosely(matching, lambda name: plain(rename(name)), plain, "rename")
         _join_loosely(matching, plain, lambda name: plain(rename(name)), "rename")
+    if all(matching.free):
+        _join_llama_cpp(matching)
     return matching
+
+
+def _join_llama_cpp(matching: Matching) -> None:
+    a, b = ([plain(tensor.name) for tensor in side] for side in matching.tensors)
+    meant = llama_cpp.counterparts(a, b) | llama_cpp.counterparts(b, a)
+
+    def respell(name: str) -> str:
+        return meant.get(plain(name), plain(name))
+
+    if meant:
+        matching.join(respell, respell, "rename")
 
 
 def _join_loosely(matching: Matching, key_a: Respelling, key_b: Respelling, how: MatchedBy) -> None:
