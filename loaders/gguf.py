@@ -88,7 +88,7 @@ def load(file: LocalFile) -> Checkpoint:
     for error, names in _damage(stored, file.size):
         checkpoint.defects.append(structs.replace(damage(file.path, error), tensors=names))
     for tensor in _without_lost_values([each.tensor for each in stored], checkpoint.defects):
-        if _ROTARY_TABLE.fullmatch(tensor.name) and not tensor.unreadable:
+        if _ROTARY_TABLE.fullmatch(tensor.name):
             checkpoint.other_tensors.append(tensor)
             checkpoint.other_weights.append(tensor)
         else:

@@ -98,8 +98,7 @@ class _Slabs:
         try:
             values = array.store.open_array(array.name, array.driver)[region].read(order="C").result()
         except (ValueError, IndexError) as error:
-            detail = f"{array.name} cannot be read ({_cause(error)})"
-            raise UnreadableDataError(array.store.folder, detail) from error
+            raise UnreadableDataError(array.store.folder, f"a chunk cannot be read ({_cause(error)})") from error
         self._values = values.reshape(-1).view(DTYPES[values.dtype.name].storage)
 
 

@@ -104,11 +104,11 @@ class Varints(Struct, frozen=True):
 
         def decode(first: int, stop: int) -> NDArray[Any]:
             if ended_before[-1] != self.count:
-                raise self._damage(f"has {ended_before[-1]:,} values, and its shape calls for {self.count:,}")
+                raise self._damage(f"there are {ended_before[-1]:,} values, and the shape calls for {self.count:,}")
             # From the page where the number before `first` ends, so that `first` itself is whole.
             low, high = max(int(np.searchsorted(ended_before, first)) - 1, 0), int(np.searchsorted(ended_before, stop))
             if (high - low - 2) * _PAGE_BYTES > (stop - first) * _LONGEST_VARINT:
-                raise self._damage("has a number without an end")
+                raise self._damage("a number has no end")
             data = reader.read(self.packed, low * _PAGE_BYTES, min(high * _PAGE_BYTES, size))
             bounds = np.concatenate([[0], np.flatnonzero(data < 0x80) + 1])
             return self._values(data, bounds[first - ended_before[low] : stop - ended_before[low] + 1])
@@ -118,7 +118,7 @@ class Varints(Struct, frozen=True):
     def _values(self, data: Bytes, bounds: NDArray[Any]) -> NDArray[np.uint64]:
         starts, lengths = bounds[:-1], np.diff(bounds)
         if (longest := int(lengths.max())) > _LONGEST_VARINT:
-            raise self._damage("has a number without an end")
+            raise self._damage("a number has no end")
         values = np.zeros(len(starts), np.uint64)
         for place in range(longest):
             reaching = lengths > place
@@ -126,4 +126,4 @@ class Varints(Struct, frozen=True):
         return values
 
     def _damage(self, detail: str) -> UnreadableDataError:
-        return UnreadableDataError(self.packed.path, f"{self.packed.name} {detail}")
+        return UnreadableDataError(self.packed.path, detail)
