@@ -53,7 +53,9 @@ def _load_ranks(folder: str, numbered: dict[ranks.Rank, str]) -> Checkpoint:
         if model_file or "optim.pt" not in present:  # older saves give each data-parallel rank's optimizer a folder
             with_model.add(rank)
             absent += [] if model_file else [f"{name}/{_MODEL_FILES[0]}"]
-    arguments: Tree = next((tree["args"] for tree in whole.tree.values() if isinstance(tree, dict) and "args" in tree), {})
+    arguments: Tree = next(
+        (tree["args"] for tree in whole.tree.values() if isinstance(tree, dict) and "args" in tree), {}
+    )
     absent += _absent_folders(with_model, arguments if isinstance(arguments, dict) else {})
     if absent:
         whole.defects.append(ranks.missing(folder, absent, "by the number of ranks that saved"))

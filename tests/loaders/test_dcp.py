@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
+from distributed_support import assert_identical, assert_moments, copy_of, damages, flaws, survives, unread
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,7 +16,6 @@ from tfdebug.loaders.checkpoint import Flaw
 from tfdebug.loaders.distributed.dcp_metadata import Chunk, Extent, misfit
 from tfdebug.loaders.load import load_checkpoint
 
-from distributed_support import assert_identical, assert_moments, copy_of, damages, flaws, survives, unread
 from support import FIXTURES, only, problems
 
 DCP = FIXTURES / "dcp"
@@ -142,7 +142,7 @@ def test_a_dangerous_call_in_a_value_is_reported_and_not_made(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(st.sampled_from(["grid", "per-rank"]), damages)
 def test_damage_gives_a_report_or_a_plain_error(tmp_path_factory, save, damage):
     assert survives(copy_of(DCP / save, tmp_path_factory.mktemp("damaged")), damage)

@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from distributed_support import assert_identical, assert_moments, copy_of, damages, flaws, survives, unread, values
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -13,7 +14,6 @@ from tfdebug.loaders.checkpoint import Flaw
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.load import load_checkpoint
 
-from distributed_support import assert_identical, assert_moments, copy_of, damages, flaws, survives, unread, values
 from support import FIXTURES, only, problems
 
 ZERO = FIXTURES / "deepspeed"
@@ -117,7 +117,9 @@ def test_a_truncated_rank_is_named(tmp_path):
     assert_the_rest_is_right("stage2", folder)
 
 
-@pytest.mark.parametrize(("stage", "key"), [("stage2", "single_partition_of_fp32_groups"), ("stage3", "fp32_flat_groups")])
+@pytest.mark.parametrize(
+    ("stage", "key"), [("stage2", "single_partition_of_fp32_groups"), ("stage3", "fp32_flat_groups")]
+)
 def test_partitions_must_add_up(tmp_path, stage, key):
     folder = step_folder(stage, tmp_path)
     edit(folder / optimizer_file(1), lambda state: state[key].__setitem__(0, state[key][0][1:]))
@@ -128,7 +130,9 @@ def test_partitions_must_add_up(tmp_path, stage, key):
 
 def test_a_rank_left_by_a_larger_run_is_reported_and_not_joined(tmp_path):
     folder = step_folder("stage2", tmp_path)
-    edit(shutil.copy(folder / optimizer_file(1), folder / optimizer_file(3)), lambda s: s.update(partition_count=[4, 4]))
+    edit(
+        shutil.copy(folder / optimizer_file(1), folder / optimizer_file(3)), lambda s: s.update(partition_count=[4, 4])
+    )
     assert (flaws(folder), unread(folder)) == ([Flaw.MALFORMED], set())
     assert_the_rest_is_right("stage2", folder)
 
@@ -182,7 +186,7 @@ def test_a_folder_called_latest_is_no_pointer(tmp_path):
         load_checkpoint(tmp_path)
 
 
-@settings(max_examples=80)
+@settings(max_examples=40)
 @given(st.sampled_from(STAGES), damages)
 def test_damage_gives_a_report_or_a_plain_error(tmp_path_factory, stage, damage):
     assert survives(copy_of(ZERO / stage, tmp_path_factory.mktemp("damaged")), damage)

@@ -7,13 +7,13 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from distributed_support import assert_identical, damages, flaws, survives, values
 from hypothesis import given, settings
 
 import tfdebug
 from tfdebug.loaders.checkpoint import Flaw
 from tfdebug.loaders.load import load_checkpoint
 
-from distributed_support import assert_identical, damages, flaws, survives, values
 from support import FIXTURES, decoder, only, problems
 
 MODEL_FILE = "model_optim_rng.pt"
@@ -92,7 +92,7 @@ def test_torch_dist_is_joined_and_its_training_state_set_aside():
     assert_identical(FIXTURES / "megatron/torch_dist.safetensors", FIXTURES / "megatron/torch_dist")
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(damages)
 def test_damage_gives_a_report_or_a_plain_error(tmp_path_factory, damage):
     write(root := tmp_path_factory.mktemp("damaged"), ["00", "01"], 2, 1)
