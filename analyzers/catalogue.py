@@ -9,16 +9,19 @@ from typing import Any
 
 from tfdebug.analyzers.comparison import rules as comparison
 from tfdebug.analyzers.comparison.records import CompareReport
+from tfdebug.analyzers.dynamics import rules as dynamics
+from tfdebug.analyzers.dynamics.records import DynamicsReport
 from tfdebug.analyzers.gate import POLICY_RULES
 from tfdebug.analyzers.rule import Rule
 from tfdebug.analyzers.weights import rules as weights
 from tfdebug.analyzers.weights.records import InspectReport
 
-AnyReport = InspectReport | CompareReport
+AnyReport = InspectReport | CompareReport | DynamicsReport
 
 RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "inspect": weights.RULES,
     "compare": comparison.RULES,
+    "dynamics": dynamics.RULES,
     "every command": POLICY_RULES,
 }
 

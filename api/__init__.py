@@ -30,6 +30,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "_dynamics": ("TrainingDynamicsAnalyzer", "TrainingDynamicsConfig", "TrainingMetrics", "dynamics"),
+    "analyzers.dynamics.records": ("DynamicsReport",),
     "_functions": ("compare", "inspect", "load_report"),
     "_weight_analyzer": ("WeightAnalyzer",),
     "analyzers.comparison.records": ("CompareReport",),

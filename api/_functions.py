@@ -1,16 +1,15 @@
 """The commands as functions. Each returns the report that the command prints, and its keywords are the flags."""
 
-from collections.abc import Mapping, Sequence
 from typing import get_args
 
 from msgspec import structs
 
+from tfdebug._arguments import Words, gate_for, words
 from tfdebug.analyzers.casts import CastTarget
 from tfdebug.analyzers.comparison.compare import compare_weights
 from tfdebug.analyzers.comparison.pairs import CompareOptions
 from tfdebug.analyzers.comparison.records import CompareReport
-from tfdebug.analyzers.gate import Gate
-from tfdebug.analyzers.policy import GateOptions, PathLike, build_gate
+from tfdebug.analyzers.policy import GateOptions, PathLike
 from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.report import FailOn, Report
 from tfdebug.analyzers.saved import read_reports
@@ -19,8 +18,6 @@ from tfdebug.analyzers.weights.model import InspectOptions
 from tfdebug.analyzers.weights.records import InspectReport
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.load import Weights
-
-Words = str | Sequence[str]
 
 
 def inspect(
@@ -49,8 +46,8 @@ def inspect(
     """
     if cast not in (None, *get_args(CastTarget)):
         raise TfdebugError(f"cast is {cast!r}, and must be one of {', '.join(get_args(CastTarget))}")
-    gate = _gate(GateOptions(fail_on, _words(select), _words(ignore), config, baseline, allow_incomplete), source)
-    options = InspectOptions(_words(include), _words(exclude), variant, key, headers_only, tensor, cast, verify)
+    gate = gate_for(GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), source)
+    options = InspectOptions(words(include), words(exclude), variant, key, headers_only, tensor, cast, verify)
     with Pool(threads) as pool:
         report = inspect_weights(source, options, gate, pool)
     return structs.replace(report, tensors=list(report.tensors))
@@ -81,10 +78,10 @@ def compare(
     allow_incomplete: bool = False,
 ) -> CompareReport:
     """What changed from `a` to `b`, by how much, and what kind of change is it? Each is a source as for `inspect`."""
-    gate = _gate(GateOptions(fail_on, _words(select), _words(ignore), config, baseline, allow_incomplete), a, b)
-    expected = (expect_equal, rtol, atol, _words(expect_frozen), _words(expect_changed))
+    gate = gate_for(GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), a, b)
+    expected = (expect_equal, rtol, atol, words(expect_frozen), words(expect_changed))
     options = CompareOptions(
-        _words(include), _words(exclude), variant, _words(key), _words(rename), tensor, adapter, *expected
+        words(include), words(exclude), variant, words(key), words(rename), tensor, adapter, *expected
     )
     with Pool(threads) as pool:
         report = compare_weights(a, b, options, gate, pool)
@@ -97,11 +94,3 @@ def load_report(path: PathLike) -> Report:
     if others:
         raise TfdebugError(f"{path}: holds {len(others) + 1} reports, one on each line")
     return report
-
-
-def _words(words: Words) -> Sequence[str]:
-    return [words] if isinstance(words, str) else list(words)
-
-
-def _gate(options: GateOptions, *sources: Weights) -> Gate:
-    return build_gate(options, [source for source in sources if not isinstance(source, Mapping)])

@@ -1,0 +1,1 @@
+"""`dynamics`: did the loss converge, plateau, spike, diverge or overfit?"""

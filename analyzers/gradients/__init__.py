@@ -1,0 +1,1 @@
+"""`gradients`: do gradients explode, vanish or stop, and where?"""

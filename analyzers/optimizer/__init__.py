@@ -1,0 +1,1 @@
+"""`optimizer`: is the state sound, and how large are its updates?"""

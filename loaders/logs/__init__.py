@@ -1,0 +1,1 @@
+"""Training logs: one module a format, and one that finds what each column means."""
