@@ -12,15 +12,21 @@ from tfdebug.analyzers.comparison.records import CompareReport
 from tfdebug.analyzers.dynamics import rules as dynamics
 from tfdebug.analyzers.dynamics.records import DynamicsReport
 from tfdebug.analyzers.gate import POLICY_RULES
+from tfdebug.analyzers.gradients import rules as gradients
+from tfdebug.analyzers.gradients.records import GradientsReport
+from tfdebug.analyzers.optimizer import rules as optimizer
+from tfdebug.analyzers.optimizer.records import OptimizerReport
 from tfdebug.analyzers.rule import Rule
 from tfdebug.analyzers.weights import rules as weights
 from tfdebug.analyzers.weights.records import InspectReport
 
-AnyReport = InspectReport | CompareReport | DynamicsReport
+AnyReport = InspectReport | CompareReport | GradientsReport | OptimizerReport | DynamicsReport
 
 RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "inspect": weights.RULES,
     "compare": comparison.RULES,
+    "gradients": gradients.RULES,
+    "optimizer": optimizer.RULES,
     "dynamics": dynamics.RULES,
     "every command": POLICY_RULES,
 }

@@ -39,7 +39,7 @@ class Workspace:
         # Each call into a kernel takes the GIL for a moment, so many threads need fewer, larger calls.
         plain = CACHED_BLOCK_BYTES if threads <= 4 else _LARGEST_BLOCK_BYTES
         gathered = max(_ALL_GATHERED_BYTES >> max(threads - 1, 1).bit_length(), plain)
-        self.reader, self.second_reader = Reader(plain, gathered), Reader(plain, gathered)
+        self.reader, self.second_reader, self.third_reader = (Reader(plain, gathered) for _ in range(3))
 
     @cached_property
     def scratch(self) -> Array:
@@ -57,8 +57,8 @@ class Workspace:
             yield at, self.reader.read(a, at, end), self.second_reader.read(b, at, end)
 
     def close(self) -> None:
-        self.reader.close()
-        self.second_reader.close()
+        for reader in (self.reader, self.second_reader, self.third_reader):
+            reader.close()
 
 
 class Task(Protocol[R_co]):

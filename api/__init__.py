@@ -9,32 +9,55 @@ from typing import TYPE_CHECKING
 from tfdebug.analyzers.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from tfdebug._functions import compare, inspect, load_report
+    from tfdebug._dynamics import TrainingDynamicsAnalyzer, TrainingDynamicsConfig, TrainingMetrics, dynamics
+    from tfdebug._functions import compare, gradients, inspect, load_report, optimizer
+    from tfdebug._gradient_flow import GradientFlowVisualizer, VisualizationSettings
+    from tfdebug._optimizer_analyzer import AnalyzerConfig, OptimizerAnalyzer
     from tfdebug._weight_analyzer import WeightAnalyzer
     from tfdebug.analyzers.comparison.records import CompareReport
+    from tfdebug.analyzers.dynamics.records import DynamicsReport
+    from tfdebug.analyzers.gradients.records import GradientsReport
+    from tfdebug.analyzers.optimizer.records import OptimizerReport
     from tfdebug.analyzers.report import Finding, Report
     from tfdebug.analyzers.weights.records import InspectReport
     from tfdebug.loaders.errors import TfdebugError
 
 __all__ = [
+    "AnalyzerConfig",
     "CompareReport",
+    "DynamicsReport",
     "Finding",
+    "GradientFlowVisualizer",
+    "GradientsReport",
     "InspectReport",
+    "OptimizerAnalyzer",
+    "OptimizerReport",
     "Report",
     "TfdebugError",
+    "TrainingDynamicsAnalyzer",
+    "TrainingDynamicsConfig",
+    "TrainingMetrics",
+    "VisualizationSettings",
     "WeightAnalyzer",
     "__version__",
     "compare",
+    "dynamics",
+    "gradients",
     "inspect",
     "load_report",
+    "optimizer",
 ]
 
 _HOMES = {
     "_dynamics": ("TrainingDynamicsAnalyzer", "TrainingDynamicsConfig", "TrainingMetrics", "dynamics"),
-    "analyzers.dynamics.records": ("DynamicsReport",),
-    "_functions": ("compare", "inspect", "load_report"),
+    "_functions": ("compare", "gradients", "inspect", "load_report", "optimizer"),
+    "_gradient_flow": ("GradientFlowVisualizer", "VisualizationSettings"),
+    "_optimizer_analyzer": ("AnalyzerConfig", "OptimizerAnalyzer"),
     "_weight_analyzer": ("WeightAnalyzer",),
     "analyzers.comparison.records": ("CompareReport",),
+    "analyzers.dynamics.records": ("DynamicsReport",),
+    "analyzers.gradients.records": ("GradientsReport",),
+    "analyzers.optimizer.records": ("OptimizerReport",),
     "analyzers.report": ("Finding", "Report"),
     "analyzers.weights.records": ("InspectReport",),
     "loaders.errors": ("TfdebugError",),

@@ -9,6 +9,10 @@ from tfdebug.analyzers.casts import CastTarget
 from tfdebug.analyzers.comparison.compare import compare_weights
 from tfdebug.analyzers.comparison.pairs import CompareOptions
 from tfdebug.analyzers.comparison.records import CompareReport
+from tfdebug.analyzers.gradients.gradients import GradientOptions, analyse_gradients
+from tfdebug.analyzers.gradients.records import GradientsReport
+from tfdebug.analyzers.optimizer.optimizer import OptimizerOptions, analyse_optimizer
+from tfdebug.analyzers.optimizer.records import OptimizerReport
 from tfdebug.analyzers.policy import GateOptions, PathLike
 from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.report import FailOn, Report
@@ -86,6 +90,53 @@ def compare(
     with Pool(threads) as pool:
         report = compare_weights(a, b, options, gate, pool)
     return structs.replace(report, tensors=list(report.tensors))
+
+
+def gradients(
+    *dumps: Weights | list[Weights],
+    include: Words = (),
+    exclude: Words = (),
+    variant: str | None = None,
+    key: str | None = None,
+    weights: Weights | None = None,
+    loss_scale: float | None = None,
+    threshold: float | None = None,
+    threads: int | None = None,
+    fail_on: FailOn | None = None,
+    select: Words = (),
+    ignore: Words = (),
+    config: PathLike | None = None,
+    baseline: PathLike | None = None,
+    allow_incomplete: bool = False,
+) -> GradientsReport:
+    """Do gradients explode, vanish or stop, and where? Each is a source as for `inspect`; several form a series."""
+    sources = [source for dump in dumps for source in (dump if isinstance(dump, list) else [dump])]
+    gate = gate_for(GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), *sources)
+    options = GradientOptions(words(include), words(exclude), variant, key, weights, loss_scale, threshold)
+    with Pool(threads) as pool:
+        report = analyse_gradients(sources, options, gate, pool)
+    return structs.replace(report, tensors=list(report.tensors))
+
+
+def optimizer(
+    source: Weights,
+    *,
+    include: Words = (),
+    exclude: Words = (),
+    variant: str | None = None,
+    weights: Weights | None = None,
+    threads: int | None = None,
+    fail_on: FailOn | None = None,
+    select: Words = (),
+    ignore: Words = (),
+    config: PathLike | None = None,
+    baseline: PathLike | None = None,
+    allow_incomplete: bool = False,
+) -> OptimizerReport:
+    """Is the optimizer state sound, and how large are its updates? `source` is a path, or a `state_dict()`."""
+    gate = gate_for(GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), source)
+    with Pool(threads) as pool:
+        return analyse_optimizer(source, OptimizerOptions(words(include), words(exclude), variant, weights), gate, pool)
 
 
 def load_report(path: PathLike) -> Report:

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from tfdebug import __version__
-from tfdebug.cli.commands import compare, dynamics, inspect, report, rules, schema
+from tfdebug.cli.commands import compare, dynamics, gradients, inspect, optimizer, report, rules, schema
 from tfdebug.cli.options import with_option_groups
 
 app = typer.Typer(
@@ -15,7 +15,7 @@ app = typer.Typer(
 )
 
 _PANELS = {
-    "Diagnose": (inspect.inspect, compare.compare, dynamics.dynamics),
+    "Diagnose": (inspect.inspect, compare.compare, gradients.gradients, optimizer.optimizer, dynamics.dynamics),
     "Reports and rules": (report.report, rules.rules, schema.schema),
 }
 for panel, commands in _PANELS.items():

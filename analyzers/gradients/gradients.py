@@ -1,0 +1,184 @@
+"""Reads, measures and judges gradient dumps."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+from msgspec import structs
+
+from tfdebug.analyzers import globs
+from tfdebug.analyzers.anatomy import Anatomy
+from tfdebug.analyzers.comparison.names import match_names
+from tfdebug.analyzers.coverage import loses_tensors, source_files, unread_reasons
+from tfdebug.analyzers.gate import Gate, count_findings, valid_text
+from tfdebug.analyzers.gradients.flow import Depths
+from tfdebug.analyzers.gradients.records import (
+    DumpSummary,
+    FlowEdge,
+    FlowNode,
+    GradientFigures,
+    GradientsReport,
+    GradientsSummary,
+    NodeState,
+    Slope,
+)
+from tfdebug.analyzers.gradients.rules import RULES
+from tfdebug.analyzers.gradients.series import Column, GradientSeries, measure_series
+from tfdebug.analyzers.lazy_rows import LazyRows
+from tfdebug.analyzers.measure.scan import Measurements, measure
+from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.robust import median
+from tfdebug.analyzers.roles import LEARNED
+from tfdebug.analyzers.weights.tabulate import MOST_GROUPS, optional, tensor_records
+from tfdebug.analyzers.wording import counted, number
+from tfdebug.loaders.checkpoint import Checkpoint
+from tfdebug.loaders.dumps import load_dumps
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.load import Weights, label_of, load_checkpoint
+
+_STATES: dict[str, NodeState] = {
+    "no-gradient": "stopped",
+    "vanishing-gradients": "vanishing",
+    "exploding-gradients": "exploding",
+    "non-finite": "non-finite",
+}
+
+
+@dataclass(frozen=True)
+class GradientOptions:
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    variant: str | None = None
+    key: str | None = None
+    weights: Weights | None = None
+    loss_scale: float | None = None
+    threshold: float | None = None
+
+
+def analyse_gradients(sources: Sequence[Weights], options: GradientOptions, gate: Gate, pool: Pool) -> GradientsReport:
+    for flag, value in (("--loss-scale", options.loss_scale), ("--threshold", options.threshold)):
+        if value is not None and not 0 < value < math.inf:
+            raise TfdebugError(f"{flag} is {value}, and must be a positive number")
+    if not sources:
+        raise TfdebugError("no dump was given")
+    dumps, checkpoints = load_dumps(sources, options.variant, options.key)
+    anatomy = Anatomy(list({tensor.name: tensor for dump in dumps for tensor in dump.tensors}.values()))
+    selected = globs.select([tensor.name for tensor in anatomy.tensors], options.include, options.exclude)
+    if anatomy.tensors and not selected:
+        raise TfdebugError(f"{label_of(sources[0])}: --include and --exclude select none of its tensors")
+    snapshots, measurements = measure_series(dumps, anatomy, selected, checkpoints[-1], pool)
+    scale = options.loss_scale or 1.0
+    _unscale(measurements, scale)
+    for snapshot in snapshots:
+        snapshot.norms /= scale
+
+    weight_norms, without_gradient = np.full(len(anatomy.tensors), np.nan), list[str]()
+    if options.weights is not None:
+        checkpoints.append(weights := load_checkpoint(options.weights))
+        without_gradient = _measure_weights(weights, label_of(options.weights), anatomy, selected, weight_norms, pool)
+    series = GradientSeries(anatomy, snapshots, pool, checkpoints, options.threshold, scale != 1, without_gradient)
+    unread = [tensor for snapshot in snapshots for tensor in snapshot.unread]
+    in_last = {tensor.name for tensor in dumps[-1].tensors}
+    listed_rows = [index for index in selected if anatomy.tensors[index].name in in_last]
+    report = GradientsReport(
+        inputs=[valid_text(label_of(source)) for source in sources],
+        sources=[file for checkpoint in checkpoints for file in source_files(checkpoint)],
+        skipped=[
+            reason for place, each in enumerate(checkpoints) for reason in unread_reasons(each, [] if place else unread)
+        ],
+        tensors=LazyRows(listed_rows, partial(_records, series, measurements, weight_norms)),
+    )
+    judge_series(report, series, gate, complete=not unread and not any(map(loses_tensors, checkpoints)))
+    report.summary.loss_scale = scale
+    for checkpoint in checkpoints:
+        checkpoint.check_unchanged()
+    return report
+
+
+def judge_series(report: GradientsReport, series: GradientSeries, gate: Gate, *, complete: bool) -> None:
+    """Fills in the summary and the findings."""
+    depths, last = Depths(series), series.snapshots[-1]
+    dumps = []
+    for each in series.snapshots:
+        cosines = each.cosines[~np.isnan(each.cosines)]
+        figures = (each.global_norm, len(each.non_finite), median(cosines) if len(cosines) else None)
+        dumps.append(DumpSummary(valid_text(each.label), each.step, *figures, depths.block_rms(each)))
+    slopes = [Slope(p.group.pattern, p.blocks, optional(p.rms), p.decades, p.r_squared) for p in depths.profiles(last)]
+    summary = report.summary = GradientsSummary(global_norm=last.global_norm, dumps=dumps, slopes=slopes[:MOST_GROUPS])
+    gate.judge(report, RULES, series, complete=complete)
+
+    faults = [finding for rule in _STATES for finding in report.active_findings if finding.rule == rule]
+    states = {
+        name: _STATES[finding.rule] for finding in faults if finding.severity != "info" for name in finding.tensors
+    }
+    for ((stack, block), members), rms in zip(depths.blocks.items(), dumps[-1].node_rms, strict=True):
+        found = {states.get(name) for name in series.names(members)}
+        state: NodeState = next((state for state in reversed(_STATES.values()) if state in found), "flowing")
+        summary.nodes.append(FlowNode(f"{stack[:-1]}{block}", stack, block, len(members), rms, state))
+    summary.edges = [
+        FlowEdge(later.name, earlier.name, earlier.rms / later.rms if earlier.rms is not None and later.rms else None)
+        for earlier, later in pairwise(summary.nodes)
+        if earlier.stack == later.stack
+    ]
+    tensors = counted(int(np.count_nonzero(~np.isnan(last.norms))) + len(last.non_finite), "gradient")
+    norm = "" if last.global_norm is None else f"; the global norm is {number(last.global_norm)}{last.when}"
+    summary.headline = (
+        f"{count_findings(report).capitalize()} in {tensors}{f' over {len(dumps):,} dumps' * (len(dumps) > 1)}{norm}."
+    )
+
+
+def _unscale(measurements: Measurements, scale: float) -> None:
+    figures = measurements.figures
+    for name in ("min", "max", "mean", "std", "l2", "rms", "quantiles"):
+        figures[name] /= scale
+    for axis in ("rows", "columns"):
+        figures[axis]["largest"] /= scale
+        figures[axis]["typical"] /= scale
+
+
+def _measure_weights(
+    weights: Checkpoint, label: str, gradients: Anatomy, selected: list[int], norms: Column, pool: Pool
+) -> list[str]:
+    """Fills in `norms`, and returns the weights that have no gradient although their peers do."""
+    anatomy = Anatomy(weights.tensors, weights.components)
+    matching = match_names(gradients.tensors, anatomy.tensors)
+    partners = {i: j for i, (j, _) in matching.pairs.items() if gradients.tensors[i].shape == anatomy.tensors[j].shape}
+    if gradients.tensors and not partners and not weights.is_damaged:
+        raise TfdebugError(f"{label}: none of its weights has the name and shape of a gradient")
+    chosen = [index for index in selected if index in partners]
+    norms[chosen] = measure([anatomy.tensors[partners[index]] for index in chosen], pool).figures["l2"]
+    trained = {anatomy.group_of(index).pattern for index in partners.values()}
+    return [
+        anatomy.tensors[index].name
+        for index in matching.free[1]
+        if (group := anatomy.group_of(index)).role in LEARNED
+        and group.pattern in trained
+        and len(anatomy.numbers[index]) == 1
+    ]
+
+
+def _records(
+    series: GradientSeries, measurements: Measurements, weight_norms: Column, indices: list[int]
+) -> list[GradientFigures]:
+    last, is_series = series.snapshots[-1], len(series.snapshots) > 1
+    with np.errstate(all="ignore"):
+        shares = optional((last.norms[indices] / (last.global_norm or np.nan)) ** 2)
+        ratios = optional(last.norms[indices] / weight_norms[indices])
+    norms, cosines = (
+        optional(np.array([getattr(each, key)[indices] for each in series.snapshots]).T) for key in ("norms", "cosines")
+    )
+    if not is_series:
+        norms = cosines = [None] * len(indices)
+    return [
+        GradientFigures(
+            **structs.asdict(row),
+            share=shares[place],
+            weight_ratio=ratios[place],
+            norms=norms[place],
+            cosines=cosines[place],
+        )
+        for place, row in enumerate(tensor_records(series.anatomy, measurements, indices))
+    ]

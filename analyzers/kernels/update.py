@@ -1,0 +1,120 @@
+"""One fused pass over an optimizer's moments and the weights that they move."""
+
+import math
+
+import numpy as np
+
+from tfdebug.analyzers.kernels.decode import decode
+from tfdebug.analyzers.kernels.difference import round_to
+from tfdebug.analyzers.kernels.jit import Array, Record, helper, kernel, summing_helper
+from tfdebug.analyzers.kernels.records import TILE
+
+ADAPTIVE, LINEAR, SIGN = range(3)
+"""The update is rate·m / (√(v·correction) + eps), rate·m, or rate·sign(m)."""
+
+UPDATE_PLAN = np.dtype(
+    [
+        *((name, "i8") for name in ("count", "form", "mantissa_bits")),  # the weight's; 0 to skip the test of rounding
+        *((name, "f8") for name in ("rate", "correction", "eps", "smallest_normal")),
+        *((name, "f8") for name in ("bound", "underflow")),  # m² may be at most bound·(v + underflow)
+    ],
+    align=True,
+)
+
+UPDATE = np.dtype(
+    [
+        *((name, "i8") for name in ("count", "non_finite", "first_non_finite", "negative", "first_negative")),
+        # `active` elements have had a gradient, and `moving` ones get an update; the shares are of those.
+        *((name, "f8") for name in ("active", "under_eps", "past_bound", "moving", "lost", "uu", "ww")),
+    ],
+    align=True,
+)
+
+
+@kernel
+def measure_updates(
+    encodings: Array,
+    table: Array,
+    tile: Array,
+    plans: Array,
+    results: Array,
+    first: Array,
+    second: Array,
+    weights: Array,
+) -> None:
+    """Adds runs that lie end to end, one to each result. An empty array stands for zeros."""
+    end, size = 0, max(len(first), len(second))
+    for index in range(len(plans)):
+        plan, result = plans[index], results[index]
+        stop = min(end + plan["count"], size)
+        for at in range(end, stop, TILE):
+            count = min(TILE, stop - at)
+            m, v, w = tile[:count], tile[TILE : TILE + count], tile[2 * TILE : 2 * TILE + count]
+            _fill(first[at : at + count], encodings[0], table, m)
+            _fill(second[at : at + count], encodings[1], table, v)
+            _fill(weights[at : at + count], encodings[2], table, w)
+            if _has_impossible(m, v):
+                _set_impossible_aside(m, v, result)
+            _add(m, v, w, plan, result)
+            result["count"] += count
+        end = stop
+
+
+@helper
+def _fill(bits: Array, encoding: int, table: Array, out: Array) -> None:
+    if len(bits):
+        decode(bits, encoding, table, out)
+    else:
+        out[:] = 0
+
+
+@helper
+def _has_impossible(m: Array, v: Array) -> bool:
+    sound = np.int32(0)
+    for i in range(len(m)):
+        sound = np.int32(sound + np.int32((m[i] - m[i] == 0) & (v[i] - v[i] == 0) & (v[i] >= 0)))
+    return bool(sound != len(m))
+
+
+@helper
+def _set_impossible_aside(m: Array, v: Array, result: Record) -> None:
+    for i in range(len(m)):
+        if not (math.isfinite(m[i]) and math.isfinite(v[i])):
+            result["first_non_finite"] = result["first_non_finite"] if result["non_finite"] else result["count"] + i
+            result["non_finite"] += 1
+            m[i] = v[i] = 0
+        elif v[i] < 0:
+            result["first_negative"] = result["first_negative"] if result["negative"] else result["count"] + i
+            result["negative"] += 1
+            m[i] = v[i] = 0
+
+
+@summing_helper
+def _add(m: Array, v: Array, w: Array, plan: Record, result: Record) -> None:
+    form, rate, correction, eps = plan["form"], plan["rate"], plan["correction"], plan["eps"]
+    bits, smallest, bound, underflow = plan["mantissa_bits"], plan["smallest_normal"], plan["bound"], plan["underflow"]
+    active = under_eps = past_bound = moving = lost = uu = ww = 0.0
+    for i in range(len(m)):
+        first, second, weight = np.float64(m[i]), np.float64(v[i]), np.float64(w[i])
+        root = np.sqrt(second * correction)
+        has_history = (first != 0) | (second != 0)
+        step = first / (root + eps) if form == ADAPTIVE else first if form == LINEAR else np.sign(first)
+        update = rate * step if first != 0 else 0.0
+        active += 1.0 if has_history else 0.0
+        under_eps += 1.0 if has_history & (root < eps) else 0.0
+        past_bound += 1.0 if first * first > bound * (second + underflow) else 0.0
+        moving += 1.0 if update != 0 else 0.0
+        lost += 1.0 if (update != 0) & _rounds_away(weight, update, bits, smallest) else 0.0
+        uu, ww = uu + update * update, ww + weight * weight
+    result["active"] += active
+    result["under_eps"] += under_eps
+    result["past_bound"] += past_bound
+    result["moving"] += moving
+    result["lost"] += lost
+    result["uu"] += uu
+    result["ww"] += ww
+
+
+@helper
+def _rounds_away(weight: float, update: float, mantissa_bits: int, smallest_normal: float) -> bool:
+    return round_to(weight - update, mantissa_bits, smallest_normal) == weight

@@ -1,0 +1,226 @@
+"""Finds optimizer state within a checkpoint, and says what each of its tensors is."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct, field, structs
+
+from tfdebug.loaders import folders
+from tfdebug.loaders.arrays import describe
+from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError
+from tfdebug.loaders.decoded import Decode, decoded_tensor
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.formats import SUFFIXES
+from tfdebug.loaders.load import Weights, label_of, load_checkpoint
+from tfdebug.loaders.reader import Reader
+from tfdebug.loaders.selection import Tree
+from tfdebug.loaders.sidecars import read_json_object
+from tfdebug.loaders.tensor import Tensor
+
+_DEEPEST = 4
+_STATE_FILE = re.compile(r"optim(izer)?(_state|_0)?")
+_KERAS_DEFAULTS = {"betas": [0.9, 0.999], "eps": 1e-7}
+
+
+class ParameterState(Struct):
+    id: int | str
+    name: str | None
+    group: int
+    settings: Mapping[str, Any]
+    """Its group's: lr, betas and so on."""
+    step: int | None = None
+    slots: dict[str, Tensor] = field(default_factory=dict)
+    """Under torch's names, such as `exp_avg`."""
+
+
+class OptimizerState(Struct):
+    parameters: list[ParameterState] = field(default_factory=list)
+    orphans: list[str] = field(default_factory=list)
+    """Ids that have state and belong to no group."""
+    optimizers: int = 0
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    weights: Checkpoint | None = None
+    counters: dict[Literal["trainer", "scheduler"], int] = field(default_factory=dict)
+    has_scaler: bool = False
+    assumptions: list[str] = field(default_factory=list)
+
+
+def load_optimizer(source: Weights, weights: Weights | None, variant: str | None = None) -> OptimizerState:
+    """`source` is a state file, a checkpoint that holds the state, a folder with either, or a live `state_dict()`."""
+    state = OptimizerState()
+    if isinstance(source, Mapping):
+        tree: Tree = _describe_live(source)
+    else:
+        tree = _open(os.fspath(source), variant, state)
+    if weights is not None:
+        state.weights = load_checkpoint(weights, variant)
+    if state.weights is not None and all(state.weights is not each for each in state.checkpoints):
+        state.checkpoints.append(state.weights)
+    with Reader() as reader:
+        for saved in _torch_states(tree):
+            _add_torch_state(saved, state, reader)
+        if not state.optimizers and state.checkpoints:
+            _add_keras_state(state.checkpoints[0], state, reader)
+    if not any(each.slots for each in state.parameters) and not any(each.is_damaged for each in state.checkpoints):
+        why = "its optimizer keeps no state, or has taken no step" if state.optimizers else "holds no optimizer state"
+        raise TfdebugError(f"{label_of(source)}: {why}")
+    if isinstance(tree, dict) and state.optimizers == 1:
+        steps = (tree.get(key) for key in ("global_step", "global_steps", "iteration"))
+        if (step := next((step for step in steps if type(step) is int), None)) is not None:
+            state.counters["trainer"] = step
+        state.has_scaler |= any(re.search(r"scaler|precision|skipped", key, re.IGNORECASE) for key in tree)
+    return state
+
+
+def _open(path: str, variant: str | None, state: OptimizerState) -> Tree:
+    folder = path if os.path.isdir(path) else os.path.dirname(path)
+    names = folders.list_folder(folder) if os.path.exists(path) else []
+    if os.path.isdir(path):
+        own = [
+            n for n in names if _STATE_FILE.fullmatch(os.path.splitext(n)[0]) and (n.endswith(SUFFIXES) or "." not in n)
+        ]
+        path = os.path.join(folder, own[0]) if own else path
+    state.checkpoints.append(checkpoint := load_checkpoint(path))
+    if not _STATE_FILE.fullmatch(os.path.splitext(os.path.basename(path))[0]):
+        state.weights = checkpoint if checkpoint.other_tensors else None
+        return checkpoint.tree
+    if any(found.stem in folders.KNOWN_STEMS for found in folders.find_weight_sets(folder)):
+        state.weights = load_checkpoint(folder or ".", variant)
+    state.has_scaler = "scaler.pt" in names
+    with suppress(DamagedFileError):
+        if (
+            "trainer_state.json" in names
+            and type(step := read_json_object(os.path.join(folder, "trainer_state.json")).get("global_step")) is int
+        ):
+            state.counters["trainer"] = step
+    if "scheduler.pt" in names:
+        state.checkpoints.append(scheduler := load_checkpoint(os.path.join(folder, "scheduler.pt")))
+        if isinstance(scheduler.tree, dict) and type(step := scheduler.tree.get("last_epoch")) is int:
+            state.counters["scheduler"] = step
+    return checkpoint.tree
+
+
+def _describe_live(value: Any, depth: int = 0) -> Tree:
+    if isinstance(value, Mapping) and depth <= 2 * _DEEPEST:
+        return {str(key): _describe_live(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple) and depth <= 2 * _DEEPEST:
+        return [_describe_live(item, depth + 1) for item in value]
+    return describe("", value) if hasattr(value, "shape") else value
+
+
+def _torch_states(tree: Tree) -> Iterator[dict[str, Any]]:
+    level, seen = [tree], set[int]()
+    for _ in range(_DEEPEST):
+        below: list[Tree] = []
+        for node in (each for each in level if isinstance(each, dict | list) and id(each) not in seen):
+            seen.add(id(node))
+            if (
+                isinstance(node, dict)
+                and isinstance(node.get("state"), dict)
+                and isinstance(node.get("param_groups"), list)
+            ):
+                yield node
+            else:
+                below += node.values() if isinstance(node, dict) else node
+        level = below
+
+
+def _number(value: Any, reader: Reader) -> Any:
+    """A rate or a step may be a tensor of one element."""
+    if isinstance(value, Tensor) and value.count == 1 and not value.unreadable:
+        return float(reader.values(value, 0, 1)[0])
+    return value
+
+
+def _add_torch_state(saved: dict[str, Any], state: OptimizerState, reader: Reader) -> None:
+    prefix, remaining = f"{state.optimizers}:" if state.optimizers else "", dict(saved["state"])
+    first_group = state.parameters[-1].group + 1 if state.parameters else 0
+    state.optimizers += 1
+    for place, group in enumerate(saved["param_groups"], start=first_group):
+        if not isinstance(group, dict) or not isinstance(ids := group.get("params"), list):
+            continue
+        settings = {key: _number(value, reader) for key, value in group.items() if not key.startswith("param")}
+        names = group.get("param_names")
+        names = names if isinstance(names, list) and len(names) == len(ids) else ids
+        for id, name in zip(ids, names, strict=True):
+            if not isinstance(id, int | str):
+                continue
+            own = remaining.pop(str(id), None)
+            own = _dequantize({**own, **own.get("__bnb_optimizer_quant_state__", {})}) if isinstance(own, dict) else {}
+            step = _number(own.pop("step", settings.get("step")), reader)
+            slots = {key: slot for key, slot in own.items() if isinstance(slot, Tensor)}
+            known_step = int(step) if isinstance(step, int | float) and abs(step) < 2**53 else None
+            label = f"{prefix}{id}" if prefix else id
+            state.parameters.append(
+                ParameterState(label, name if isinstance(name, str) else None, place, settings, known_step, slots)
+            )
+    state.orphans += [f"{prefix}{id}" for id, own in remaining.items() if isinstance(own, dict) and id.isdecimal()]
+
+
+class _Codes(Struct, frozen=True):
+    """bitsandbytes' 8-bit state: each byte picks from a table, which a block's largest magnitude scales."""
+
+    codes: Tensor
+    table: Tensor
+    scales: Tensor
+    unit: int
+
+    def open(self, reader: Reader) -> Decode:
+        table = reader.values(self.table, 0, self.table.count)
+
+        def decode(first: int, last: int) -> Any:
+            codes = reader.read(self.codes, first * self.unit, min(last * self.unit, self.codes.count))
+            return table[codes] * np.repeat(reader.values(self.scales, first, last), self.unit)[: len(codes)]
+
+        return decode
+
+
+def _dequantize(own: dict[str, Any]) -> dict[str, Any]:
+    """Gives bitsandbytes' states torch's names."""
+    for number, name in ((1, "exp_avg"), (2, "exp_avg_sq")):
+        if not isinstance(stored := own.pop(f"state{number}", None), Tensor):
+            continue
+        table, scales = own.pop(f"qmap{number}", None), own.pop(f"absmax{number}", None)
+        own[name] = stored
+        if stored.dtype.name == "uint8":
+            own[name] = structs.replace(stored, boxes=(), unreadable="8-bit state in a layout that is not decoded")
+            if (
+                isinstance(table, Tensor)
+                and isinstance(scales, Tensor)
+                and table.count == 256
+                and not (stored.unreadable or table.unreadable or scales.unreadable)
+            ):
+                for block in (size for size in (256, 2048) if scales.count == -(-stored.count // size)):
+                    own[name] = decoded_tensor(
+                        "", stored.shape, _Codes(stored, table, scales, block), stored.path, "8-bit"
+                    )
+    return own
+
+
+def _add_keras_state(checkpoint: Checkpoint, state: OptimizerState, reader: Reader) -> None:
+    """Keras saves a counter, perhaps the rate, and then the slots: variable by variable, or kind by kind."""
+    saved = [t for t in checkpoint.other_tensors if t.name.startswith("optimizer") and not t.unreadable]
+    scalars, slots = [t for t in saved if not t.shape], [t for t in saved if t.shape]
+    step = next((int(_number(t, reader)) for t in scalars if t.dtype.kind == "int"), None)
+    rate = next((_number(t, reader) for t in scalars if t.dtype.kind == "float"), None)
+    if step is None or not slots:
+        return
+    shapes, half = [slot.shape for slot in slots], len(slots) // 2
+    layouts = [(slots[::2], slots[1::2])] * (shapes[::2] == shapes[1::2]) + [(slots[:half], slots[half:])] * (
+        shapes[:half] == shapes[half:]
+    )
+    is_adam = (
+        len(layouts) == 1 and len(slots) > len(checkpoint.tensors) and not any("rms" in t.name.lower() for t in slots)
+    )
+    state.optimizers = 1
+    if is_adam:
+        state.assumptions.append("Keras saves no betas or epsilon with its weights; Adam's defaults were assumed")
+        own = [{"exp_avg": first, "exp_avg_sq": second} for first, second in zip(*layouts[0], strict=True)]
+    else:
+        own = [{"slot": slot} for slot in slots]
+    settings = {"lr": rate, **(_KERAS_DEFAULTS if is_adam else {})}
+    state.parameters += [ParameterState(id, None, 0, settings, step, each) for id, each in enumerate(own)]
