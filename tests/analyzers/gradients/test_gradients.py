@@ -1,7 +1,9 @@
 """Gradients from real backward passes, healthy and broken."""
 
+from itertools import pairwise
 from xml.etree import ElementTree
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -105,15 +107,11 @@ def test_a_series_of_files_is_ordered_by_step_and_has_cosines(tmp_path):
             [d[UP(1)].ravel().astype(float) for d in dumps.values()],
         )
         assert row.norms == pytest.approx([np.linalg.norm(each) for each in values])
-        assert row.cosines[1:] == pytest.approx(
-            [a @ b / np.sqrt((a @ a) * (b @ b)) for a, b in zip(values, values[1:], strict=False)]
-        )  # noqa: RUF007
+        assert row.cosines[1:] == pytest.approx([a @ b / np.sqrt((a @ a) * (b @ b)) for a, b in pairwise(values)])
 
 
 @pytest.mark.parametrize("group", ["step_{}", "{}"])
 def test_hdf5_with_a_group_for_each_step(tmp_path, group):
-    import h5py
-
     dumps = series(4)
     dumps[2][UP(3)][1, 2] = dumps[2][UP(1)][0, 0] = dumps[3][UP(5)][0, 0] = np.nan
     with h5py.File(tmp_path / "grads.h5", "w") as file:

@@ -56,7 +56,7 @@ def test_the_update_is_the_step_that_torch_took(monkeypatch, make, settings, alg
     for row, step, (name, weight) in zip(report.parameters, steps, model.state_dict().items(), strict=True):
         assert (row.name, row.name_is_inferred) == (name, True)
         assert (row.update_rms, row.update_ratio) == pytest.approx(
-            (step.square().mean().sqrt(), step.norm() / weight.norm())
+            (float(step.square().mean().sqrt()), float(step.norm() / weight.norm()))
         )
 
 
