@@ -7,9 +7,10 @@ from rich.cells import cell_len
 
 from tfdebug.analyzers.wording import number
 from tfdebug.cli.reporters import glyphs
+from tfdebug.cli.reporters.chart import draw_chart
 from tfdebug.cli.reporters.phrases import cell_text, fact_text, heat_text
 from tfdebug.cli.reporters.terminal import Line, Terminal
-from tfdebug.cli.views.sections import Cell, Facts, HeatMap, Histogram, Profile, Section, Sparkline, Table
+from tfdebug.cli.views.sections import Cell, Chart, Facts, HeatMap, Histogram, Profile, Section, Sparkline, Table
 
 _GAP = "  "
 _HISTOGRAM_HEIGHT = 6
@@ -27,7 +28,9 @@ def draw(section: Section, terminal: Terminal) -> Iterator[Line]:
             yield from _histogram(section, terminal)
         case Facts():
             yield from _facts(section, terminal)
-    if isinstance(section, Table | HeatMap):
+        case Chart():
+            yield from draw_chart(section, terminal)
+    if isinstance(section, Table | HeatMap | Chart):
         yield from terminal.prose(section.note, "dim")
 
 

@@ -13,6 +13,7 @@ import jinja2
 from tfdebug.analyzers.report import Report
 from tfdebug.analyzers.wording import number
 from tfdebug.cli.reporters import glyphs, phrases
+from tfdebug.cli.reporters.plot import Plot, mark_text
 from tfdebug.cli.text import printable
 from tfdebug.cli.views import Presentation, page_of
 from tfdebug.cli.views.sections import Cell, Precise, Share
@@ -25,6 +26,7 @@ def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO)
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_harmless
     )
     environment.globals |= {"phrases": phrases, "glyphs": glyphs, "bars": _bars, "sort_value": _sort_value}
+    environment.globals |= {"Plot": Plot, "mark_text": mark_text}
     environment.filters |= {"number": number, "kind": lambda value: type(value).__name__}
     style, script, template = ((_FILES / f"report.{suffix}").read_text("utf-8") for suffix in ("css", "js", "html"))
     pages = [(report, page_of(report, replace(presentation, spacious=True))) for report in reports]

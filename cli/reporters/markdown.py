@@ -7,13 +7,15 @@ from typing import TextIO
 from tfdebug.analyzers.report import Report
 from tfdebug.analyzers.wording import number
 from tfdebug.cli.reporters import glyphs, phrases
+from tfdebug.cli.reporters.plot import Plot, mark_text
 from tfdebug.cli.text import printable
 from tfdebug.cli.views import Presentation, page_of
-from tfdebug.cli.views.sections import Cell, Facts, HeatMap, Histogram, Profile, Section, Sparkline, Table
+from tfdebug.cli.views.sections import Cell, Chart, Facts, HeatMap, Histogram, Profile, Section, Sparkline, Table
 
 # An underscore within a word and a dot within a number start nothing, so names stay readable in the source.
 _MARKUP = re.compile(r"[\\`*\[\]|~#!$]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.)](?= )")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"})
+_CHART_WIDTH = 60
 
 
 def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO) -> None:
@@ -40,7 +42,7 @@ def _blocks(report: Report, presentation: Presentation) -> Iterator[str]:
     for section in page.sections:
         yield f"### {_text(section.title)}"
         yield _section(section)
-        if isinstance(section, Table | HeatMap) and section.note:
+        if isinstance(section, Table | HeatMap | Chart) and section.note:
             yield _text(section.note)
     yield from map(_text, phrases.footnotes(report))
 
@@ -54,6 +56,8 @@ def _section(section: Section) -> str:
         case Histogram():
             bars = glyphs.profile(glyphs.log_counts(section.counts), len(section.counts), glyphs.UNICODE)
             return f"{number(section.low)} `{bars}` {number(section.high)} (counts on a log scale)"
+        case Chart():
+            return _chart(section)
         case HeatMap():
             scale, text = glyphs.HeatScale(section), phrases.heat_text(section)
             rows = [
@@ -62,6 +66,21 @@ def _section(section: Section) -> str:
             ]
             span = _text(" to ".join([*section.column_labels[:1], *section.column_labels[-1:]]))
             return "\n".join([f"| | {span}; ░ is {text(scale.low)}, █ is {text(scale.high)} |", "|---|---|", *rows])
+
+
+def _chart(chart: Chart) -> str:
+    """A sparkline for each curve and a row of pointers for each finding. No-break spaces keep them aligned."""
+    plot, bars, gap = Plot(chart), glyphs.UNICODE.bars, "\u00a0"
+    rows = [
+        (trace.label, [gap if peak is None else bars[1 + round(7 * peak)] for peak in plot.peaks(trace, _CHART_WIDTH)])
+        for trace in chart.traces
+    ]
+    for mark in chart.marks:
+        columns = {round(plot.across(x) * (_CHART_WIDTH - 1)) for x in mark.xs}
+        rows.append((mark_text(mark), ["^" if column in columns else gap for column in range(_CHART_WIDTH)]))
+    scale = f"▁ is {plot.value_at(0)}, █ is {plot.value_at(1)}{', on a log scale' * plot.is_log}"
+    header = f"| | steps {chart.span[0]:,} to {chart.span[1]:,}; {scale} |"
+    return "\n".join([header, "|---|---|", *(f"| {_text(label)} | `{''.join(row)}` |" for label, row in rows)])
 
 
 def _table(titles: Sequence[str], rows: Sequence[Sequence[Cell]]) -> str:

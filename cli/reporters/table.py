@@ -6,11 +6,10 @@ from typing import TextIO
 from tfdebug.analyzers.report import Finding, Report
 from tfdebug.cli.reporters import phrases
 from tfdebug.cli.reporters.drawing import draw
-from tfdebug.cli.reporters.terminal import Line, Terminal
+from tfdebug.cli.reporters.terminal import SEVERITY_STYLES, Line, Terminal
 from tfdebug.cli.views import Presentation, page_of
 
-_STYLES = {"fail": "red", "error": "red", "warn": "yellow", "warning": "yellow"}
-_STYLES |= {"incomplete": "magenta", "pass": "green", "info": "blue"}
+_STYLES = SEVERITY_STYLES | {"fail": "red", "warn": "yellow", "incomplete": "magenta", "pass": "green"}
 _MOST_FINDINGS = 12
 
 

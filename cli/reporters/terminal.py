@@ -19,6 +19,8 @@ Span = tuple[str, str]
 """Text, and the Rich style to show it in."""
 Line = list[Span]
 
+SEVERITY_STYLES = {"error": "red", "warning": "yellow", "info": "blue"}
+
 _PIPE_WIDTH = 120
 _WIDEST_PROSE = 120
 _GLUE = "\0"  # stands for a space that must not break; cleaned text holds none

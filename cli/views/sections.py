@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from tfdebug.analyzers.report import Severity
+
 
 class Sparkline(Struct):
     """Non-negative values in order; None where one is missing."""
@@ -74,7 +76,38 @@ class Facts(Struct):
     pairs: Sequence[tuple[str, Cell]]
 
 
-Section = Table | HeatMap | Histogram | Facts
+class Trace(Struct):
+    """One curve of a chart; a None breaks it."""
+
+    label: str
+    xs: Sequence[int]
+    ys: Sequence[float | None]
+
+
+class Mark(Struct):
+    """A finding, at one or more places along a chart."""
+
+    label: str
+    severity: Severity
+    xs: Sequence[int]
+
+
+class Chart(Struct):
+    """Curves over steps. The first is the main one."""
+
+    title: str
+    span: tuple[int, int]
+    """The first step and the last. Charts that share them line up."""
+    traces: Sequence[Trace]
+    marks: Sequence[Mark] = ()
+    note: str = ""
+    is_minor: bool = False
+    """Drawn less tall."""
+    may_be_log: bool = True
+    """Whether values that span a wide range get a logarithmic axis."""
+
+
+Section = Table | HeatMap | Histogram | Facts | Chart
 
 
 class Page(Struct):

@@ -1,0 +1,44 @@
+"""Measures and judges a training log."""
+
+from collections.abc import Iterator, Sequence
+
+from tfdebug.analyzers.dynamics.history import History
+from tfdebug.analyzers.dynamics.records import CurveKind, DynamicsReport, StoredCurve
+from tfdebug.analyzers.dynamics.rules import RULES
+from tfdebug.analyzers.dynamics.summary import conclude, summarise
+from tfdebug.analyzers.dynamics.thinning import thin
+from tfdebug.analyzers.dynamics.trend import LEAST_CHANGE
+from tfdebug.analyzers.gate import Gate, valid_text
+from tfdebug.analyzers.report import SourceFile
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.logs.log import Log, Series
+
+_MOST_EVAL_CURVES = 12
+
+
+def judge_log(
+    log: Log, labels: Sequence[str], gate: Gate, other: Log | None = None, least_change: float = LEAST_CHANGE
+) -> DynamicsReport:
+    """`labels` name the log and, if there is one, the other run's."""
+    history = History(log, other, least_change)
+    if history.changes == [] and history.breakdown is None:
+        raise TfdebugError(f"{' and '.join(labels)}: no loss or score is logged over the same steps in both")
+    files = [*log.files, *(other.files if other else ())]
+    report = DynamicsReport(
+        inputs=[valid_text(label) for label in labels],
+        sources=[SourceFile(valid_text(each.file.path), each.format, each.file.size) for each in files],
+        summary=summarise(history),
+        against=history.changes or [],
+        curves=list(_curves(history, other)),
+    )
+    gate.judge(report, RULES, history, complete=True)
+    conclude(report, history)
+    return report
+
+
+def _curves(history: History, other: Log | None) -> Iterator[StoredCurve]:
+    log = history.log
+    drawn: list[tuple[Series | None, CurveKind]] = [(history.logged_loss, "loss"), (other and other.loss, "other_loss")]
+    drawn += [(series, "eval_loss") for series in log.eval_losses[:_MOST_EVAL_CURVES]]
+    drawn += [(log.learning_rate, "learning_rate"), (log.grad_norm, "grad_norm"), (log.batch_size, "batch_size")]
+    return (thin(series, kind) for series, kind in drawn if series and len(series.values))

@@ -1,0 +1,101 @@
+"""Draws a chart for a terminal: in Braille dots, or a character a cell where only ASCII will do."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+from rich.cells import cell_len
+
+from tfdebug.cli.reporters.plot import Plot, joined, mark_text
+from tfdebug.cli.reporters.terminal import SEVERITY_STYLES, Line, Span, Terminal
+from tfdebug.cli.views.sections import Chart, Trace
+
+_HEIGHT, _MINOR_HEIGHT = 11, 4
+_WIDEST = 120
+_MARGIN = 9
+_BRAILLE = 0x2800
+_DOTS = ((0x40, 0x04, 0x02, 0x01), (0x80, 0x20, 0x10, 0x08))
+"""The bit of each dot in a Braille cell, by column and from the bottom up."""
+_MARKERS = (("o", "magenta"), ("x", "green"), ("+", "yellow"), ("#", "blue"), ("%", "red"), ("=", "white"))
+"""For the traces after the first, which must differ without colour too."""
+
+Cells = dict[tuple[int, int], Span]
+"""By column, and by row from the bottom."""
+
+
+def draw_chart(chart: Chart, terminal: Terminal) -> Iterator[Line]:
+    plot, plain = Plot(chart), terminal.glyphs.plain
+    width, height = min(terminal.width, _WIDEST) - _MARGIN - 2, _MINOR_HEIGHT if chart.is_minor else _HEIGHT
+    upright, tick, corner, level, dotted, sample = "|++-:*" if plain else "│┤└─┊⠒"
+    cells: Cells = {}
+    axis: list[Span] = [(level, "dim")] * width
+    legend: list[Span] = [(f"{sample} {trace.label}", "cyan") for trace in chart.traces[:1]]
+    others = list(zip(chart.traces[1:], _MARKERS, strict=False))
+    legend += [(f"{marker} {trace.label}", style) for trace, (marker, style) in others]
+    legend = legend if others else []
+    legend += [(f"({hidden} more not drawn)", "dim")] if (hidden := len(chart.traces[1:]) - len(others)) else []
+
+    for count, mark in reversed(list(enumerate(chart.marks, 1))):
+        style = SEVERITY_STYLES[mark.severity]
+        for column in {round(plot.across(x) * (width - 1)) for x in mark.xs}:
+            cells |= {(column, row): (dotted, style) for row in range(height)}
+            axis[column] = (str(count % 10), f"bold {style}")
+    legend += [(f"{n} {mark_text(mark)}", SEVERITY_STYLES[mark.severity]) for n, mark in enumerate(chart.marks, 1)]
+    # The first trace hides a dense one, and lies under a sparse one.
+    dense = [(trace, marker) for trace, marker in others if len(trace.xs) > width]
+    for trace, marker in dense:
+        cells |= _markers(plot, trace, marker, width, height)
+    for trace in chart.traces[:1]:
+        cells |= _line(plot, trace, width, height, plain)
+    for trace, marker in reversed([each for each in others if each not in dense]):
+        cells |= _markers(plot, trace, marker, width, height)
+
+    yield [(terminal.clean(chart.title), "bold"), (" (log scale)" * plot.is_log, "dim")]
+    for row in reversed(range(height)):
+        is_labelled = row in (0, height - 1) or 2 * row == height - 1
+        label = plot.value_at(row / (height - 1)) if is_labelled else ""
+        drawn = _merged([cells.get((column, row), (" ", "")) for column in range(width)])
+        yield [(f"{label:>{_MARGIN}} {tick if is_labelled else upright}", "dim"), *drawn]
+    yield [(f"{'':>{_MARGIN}} {corner}", "dim"), *_merged(axis)]
+    yield [(_tick_labels(plot, width), "dim")]
+    yield from _legend(legend, terminal)
+
+
+def _line(plot: Plot, trace: Trace, width: int, height: int, plain: bool) -> Cells:
+    if plain:
+        return {cell: ("*", "cyan") for stroke in plot.strokes(trace) for cell in joined(stroke, width, height)}
+    bits: dict[tuple[int, int], int] = {}
+    for stroke in plot.strokes(trace):
+        for x, y in joined(stroke, 2 * width, 4 * height):
+            bits[x // 2, y // 4] = bits.get((x // 2, y // 4), 0) | _DOTS[x % 2][y % 4]
+    return {cell: (chr(_BRAILLE + dots), "cyan") for cell, dots in bits.items()}
+
+
+def _markers(plot: Plot, trace: Trace, marker: Span, width: int, height: int) -> Cells:
+    points = (point for stroke in plot.strokes(trace) for point in stroke)
+    return {(round(x * (width - 1)), min(int(y * height), height - 1)): marker for x, y in points}
+
+
+def _merged(cells: list[Span]) -> Line:
+    spans = [("".join(text for text, _ in same), style) for style, same in groupby(cells, key=lambda cell: cell[1])]
+    return spans[:-1] if spans[-1][0].isspace() else spans
+
+
+def _tick_labels(plot: Plot, width: int) -> str:
+    text, left = "", _MARGIN + 2
+    for place, label in plot.ticks():
+        start = min(left + round(place * (width - 1)) - len(label) // 2, left + width - len(label))
+        if start > len(text):
+            text = text.ljust(start) + label
+    return text
+
+
+def _legend(entries: list[Span], terminal: Terminal) -> Iterator[Line]:
+    line: Line = []
+    for text, style in entries:
+        entry = ("   " + terminal.clean(text), style)
+        if line and sum(cell_len(text) for text, _ in [*line, entry]) > terminal.width:
+            yield line
+            line = []
+        line += [entry] if line else [(" " * (_MARGIN - 1), ""), entry]
+    if line:
+        yield line
