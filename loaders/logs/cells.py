@@ -1,0 +1,75 @@
+"""Cells as numbers, however they are spelled."""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import compress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+_ABSENT = frozenset({"", "-", "--", "–", "—", "na", "n/a", "#n/a", "<na>", "none", "null", "no log"})
+_TENSOR = re.compile(r"(?:tensor|np\.float\d+)\(([^,()]+).*\)")
+_GROUPED = {
+    False: re.compile(r"[-+]?[1-9]\d{0,2}([,' \u00a0\u202f\u2019]\d{2,3})*[,' \u00a0\u202f\u2019]\d{3}(\.\d*)?"),
+    True: re.compile(r"[-+]?[1-9]\d{0,2}([.' \u00a0\u202f\u2019]\d{3})+(,\d*)?"),
+}
+
+
+def number(cell: Any, decimal_comma: bool = False) -> float | None:
+    """None stands for nothing logged. Raises ValueError for what is no number."""
+    if isinstance(cell, str):
+        return _parse(cell.strip(), decimal_comma)
+    if cell is None or isinstance(cell, bool):
+        return None
+    try:
+        return float(cell.item() if hasattr(cell, "item") else cell)
+    except (TypeError, OverflowError, RuntimeError) as error:  # torch raises the last for a tensor of several values.
+        raise ValueError(error) from error
+
+
+def _parse(text: str, decimal_comma: bool) -> float | None:
+    if text.casefold() in _ABSENT:
+        return None
+    text = text.replace("−", "-").replace("∞", "inf").removeprefix("'")
+    if wrapped := _TENSOR.fullmatch(text):
+        return float(wrapped[1])
+    digits = text.removesuffix("%").rstrip()
+    if _GROUPED[decimal_comma].fullmatch(digits):
+        digits = re.sub(r"[^-\d,]" if decimal_comma else r"[^-\d.]", "", digits)
+    return float(digits.replace(",", ".")) / (100 if text.endswith("%") else 1)
+
+
+def numbers(cells: Sequence[Any], decimal_comma: bool) -> tuple[NDArray[np.bool_], NDArray[np.float64], list[Any]]:
+    """Which cells hold a number, those numbers, and the cells that hold something else."""
+    kinds = set(map(type, cells))
+    with suppress(ValueError, OverflowError):
+        if kinds <= {int, float}:
+            return np.ones(len(cells), bool), np.array(cells, np.float64), []
+        if kinds == {str}:
+            return *_plain_numbers(cells, decimal_comma), []
+    present, values, others = np.zeros(len(cells), bool), [], []
+    for index, cell in enumerate(cells):
+        try:
+            value = number(cell, decimal_comma)
+        except ValueError:
+            others.append(cell)
+        else:
+            if value is not None:
+                present[index] = True
+                values.append(value)
+    return present, np.array(values, np.float64), others
+
+
+def _plain_numbers(cells: Sequence[str], decimal_comma: bool) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
+    present = np.ones(len(cells), bool)
+    if not all(cells):
+        present = np.fromiter(map(bool, cells), bool, len(cells))
+        cells = list(compress(cells, cells))
+    if decimal_comma and cells:
+        joined = "\0".join(cells)
+        if "." in joined or joined.count("\0") >= len(cells):
+            raise ValueError("a point may group thousands")
+        cells = joined.replace(",", ".").split("\0")
+    return present, np.fromiter(map(float, cells), np.float64, len(cells))

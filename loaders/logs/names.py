@@ -1,0 +1,125 @@
+"""What a column's name says that it holds."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+
+from tfdebug.loaders.errors import TfdebugError
+
+_TRAINING = frozenset({"train", "training", "trainer", "trn", "tr"})
+_HELD_OUT = frozenset({"eval", "evaluation", "val", "valid", "validation", "dev", "test", "testing"})
+_FILLERS = _TRAINING | {"metric", "metrics", "optim", "optimizer", "stats", "charts", "losses", "current"}
+
+# Each list is in the order of preference. W&B's own `_step` counts logging calls, and so yields to any other.
+_STEPS = ("globalstep", "step", "steps", "iteration", "iter", "iterations", "iters", "it", "numupdates", "update")
+_STEPS_IN_EPOCH = ("batch", "batchidx")
+_CLOCKS = ("time", "timestamp", "walltime", "runtime", "relativetime", "elapsed", "elapsedtime", "date", "datetime")
+_LOSSES = (
+    ("loss", "totalloss", "losstotal", "lossstep", "steploss"),
+    ("lossepoch", "epochloss"),
+    ("batchloss", "lossbatch", "avgloss", "lossavg", "meanloss", "lossmean", "lmloss"),
+)
+LEARNING_RATE = re.compile(r"(?!.*(momentum|decay|scale|mult|ratio))(.* )?(lr|learning ?rate)( .*)?")
+GRAD_NORM = re.compile(r"(global |total )?(g|grad|grads|gradient|gradients) ?(2 0 |l 2 |global |total )?norm( total)?")
+BATCH_SIZE = re.compile(r"(global |effective |total )?(batch ?size|bsz|bs)")
+LOSS_SCALE = re.compile(r"(.* )?(loss|grad|amp|scaler) ?scale")
+
+_NAMES_SHOWN = 12
+
+
+def run_of(name: str) -> str:
+    """W&B exports call a column `RUN - METRIC`."""
+    return name.rpartition(" - ")[0]
+
+
+@lru_cache(maxsize=4096)
+def words(name: str) -> tuple[str, ...]:
+    metric = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name.rpartition(" - ")[2])
+    return tuple(re.findall(r"[^\W\d_]+|\d+", metric.casefold()))
+
+
+def _gist(name: str, separator: str = "") -> str:
+    return separator.join(word for word in words(name) if word not in _FILLERS)
+
+
+def step_columns(names: Sequence[str]) -> list[str]:
+    """The most telling first."""
+    found = [name for name in names if _gist(name) in _STEPS]
+    return sorted(
+        found, key=lambda name: (name.endswith("_step") and words(name) == ("step",), _STEPS.index(_gist(name)))
+    )
+
+
+def is_batch_index(name: str) -> bool:
+    return _gist(name) in _STEPS_IN_EPOCH
+
+
+def is_epoch(name: str) -> bool:
+    return _gist(name) in ("epoch", "epochs")
+
+
+def is_bookkeeping(name: str) -> bool:
+    """A step, a clock, a data frame's index, or the range that W&B exports beside each metric."""
+    is_index = not name or name.startswith("Unnamed: ")
+    is_clock = _gist(re.sub(r"\(.*\)$", "", name)) in _CLOCKS
+    return is_index or is_clock or _gist(name) in _STEPS or name.upper().endswith(("__MIN", "__MAX"))
+
+
+def is_held_out(name: str) -> bool:
+    return not _HELD_OUT.isdisjoint(words(name)) or _gist(name) in ("valloss", "evalloss", "validloss", "testloss")
+
+
+def is_phase(name: str) -> bool:
+    """Whether this is a bare word such as `train` or `validation`."""
+    return name.casefold() in _TRAINING | _HELD_OUT
+
+
+def is_loss(name: str) -> bool:
+    is_about_loss = not {"scale", "scaler", "weight", "coef", "std", "best"}.isdisjoint(words(name))
+    return any(word.endswith("loss") for word in words(name)) and not is_about_loss
+
+
+def eval_losses(names: Sequence[str], loss: str) -> list[str]:
+    found = [name for name in names if name != loss and is_loss(name) and is_held_out(name)]
+    # Keras and Lightning log a validation loss twice, once on an axis that is not the training loss's.
+    aligned = [name for name in found if words(name)[-1] not in ("iterations", "step")]
+    return sorted(aligned or found, key=lambda name: (words(name)[:1] == ("test",), len(words(name))))
+
+
+def best_match(pattern: re.Pattern[str], names: Sequence[str]) -> str | None:
+    """The plainest name that matches, and of several parameter groups the first."""
+    found = [name for name in names if pattern.fullmatch(_gist(name, " ")) and not is_held_out(name)]
+    return min(found, key=lambda name: len(words(name)), default=None)
+
+
+def choose_loss(names: Sequence[str], wanted: str | None, origin: str) -> str:
+    if wanted is not None:
+        return _named(names, wanted, origin)
+    losses = [name for name in names if is_loss(name) and not is_held_out(name)]
+    tiers = ([name for name in losses if _gist(name) in tier] for tier in _LOSSES)
+    candidates = next(filter(None, tiers), losses)
+    if len(candidates) == 1:
+        return candidates[0]
+    if candidates:
+        raise TfdebugError(f"{origin}: the training loss could be {_listed(candidates)}; choose one with --loss")
+    raise TfdebugError(f"{origin}: no column is named like a training loss; choose {_listed(names)} with --loss")
+
+
+def _named(names: Sequence[str], wanted: str, origin: str) -> str:
+    folded = wanted.strip().casefold()
+    found = (
+        [name for name in names if name == wanted]
+        or [name for name in names if name.casefold() == folded]
+        or [name for name in names if words(name) == words(wanted) and not run_of(wanted)]
+    )
+    if len(found) == 1:
+        return found[0]
+    problem = "several columns are" if found else "no numeric column is"
+    raise TfdebugError(f"{origin}: {problem} named {wanted!r}; choose {_listed(found or names)} with --loss")
+
+
+def _listed(names: Sequence[str]) -> str:
+    shown = [repr(name) for name in sorted(names, key=lambda name: not is_loss(name))[:_NAMES_SHOWN]]
+    if len(names) > len(shown):
+        shown.append(f"one of {len(names) - len(shown):,} more")
+    return " or ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))

@@ -1,0 +1,87 @@
+"""Joins TensorBoard event files into one run."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import Struct, field
+
+from tfdebug.loaders.checkpoint import DamagedFileError, StoredFile
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.logs import names
+from tfdebug.loaders.logs.assemble import Track, log_of_tracks
+from tfdebug.loaders.logs.events import joined, read_events
+from tfdebug.loaders.logs.log import Log
+from tfdebug.loaders.sources import LocalFile
+
+
+class _Attempt(Struct):
+    """What one folder holds. The Trainer and Lightning start a new folder when they resume."""
+
+    folder: Path
+    files: list[LocalFile] = field(default_factory=list)
+    tracks: dict[str, list[Track]] = field(default_factory=dict)
+
+    def first_steps(self) -> dict[str, int]:
+        training = (name for name in self.tracks if names.is_loss(name) and not names.is_held_out(name))
+        return {name: int(self.tracks[name][0].steps[0]) for name in training if not name.endswith("/train_loss")}
+
+
+def load_events(root: Path, files: Sequence[LocalFile], loss: str | None) -> Log:
+    remarks: list[str] = []
+    attempts = _attempts(root, files, remarks)
+    if not attempts:
+        raise TfdebugError(f"{root}: holds no TensorBoard scalars")
+    run = _newest_run(attempts)
+    if len(run) < len(attempts):
+        remarks.append(f"The folder holds several runs. The newest was read, from {run[0].folder.relative_to(root)}.")
+    pieces: dict[str, list[Track]] = defaultdict(list)
+    for attempt in run:
+        for name in list(attempt.tracks):
+            pieces[name] += attempt.tracks.pop(name)
+    log = log_of_tracks({name: joined(pieces.pop(name)) for name in list(pieces)}, loss, str(root), remarks)
+    log.files = [StoredFile(file, "TensorBoard") for attempt in run for file in attempt.files]
+    return log
+
+
+def _attempts(root: Path, files: Sequence[LocalFile], remarks: list[str]) -> list[_Attempt]:
+    """Oldest first."""
+    contents = []
+    for file in files:
+        try:
+            if tracks := read_events(file, remarks):
+                contents.append((min(float(track.moments[0]) for track in tracks.values()), file, tracks))
+        except DamagedFileError as error:
+            raise TfdebugError(f"{file.path} is damaged: {error}") from error
+    attempts: dict[Path, _Attempt] = {}
+    for _, file, tracks in sorted(contents, key=lambda content: content[0]):
+        folder = Path(file.path).parent
+        if root in folder.parents and (qualified := _qualified(folder.name, tracks)):
+            folder, tracks = folder.parent, qualified
+        attempt = attempts.setdefault(folder, _Attempt(folder))
+        attempt.files.append(file)
+        for name, track in tracks.items():
+            attempt.tracks.setdefault(name, []).append(track)
+    return list(attempts.values())
+
+
+def _qualified(folder: str, tracks: dict[str, Track]) -> dict[str, Track] | None:
+    """Keras and torch's `add_scalars` give two curves the same tag, and tell them apart by their subfolders."""
+    if names.is_phase(folder):
+        return {tag if tag.startswith(f"{folder}/") else f"{folder}/{tag}": track for tag, track in tracks.items()}
+    if len(tracks) == 1 and folder.startswith(next(iter(tracks)).replace("/", "_") + "_"):
+        return dict.fromkeys([folder], *tracks.values())
+    return None
+
+
+def _newest_run(attempts: list[_Attempt]) -> list[_Attempt]:
+    """A folder whose loss starts no later than the run so far is a new run, and any other continues it."""
+    run: list[_Attempt] = []
+    began: dict[str, int] = {}
+    for attempt in attempts:
+        starts = attempt.first_steps()
+        if began and starts and all(name not in began or step <= began[name] for name, step in starts.items()):
+            run, began = [], {}
+        run.append(attempt)
+        began = starts | began
+    return run
