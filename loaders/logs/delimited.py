@@ -95,7 +95,8 @@ def find_layout(head: str) -> Layout | None:
             header = [cell.strip().lstrip("# ") for cell in row]
             known = len(names.step_columns(header)) + sum(names.is_loss(n) or names.is_epoch(n) for n in header)
             score = (known > 0, len(row) == len(data), sum(map(_is_number, data)), known, index)
-            if best is None or score > best[0]:
+            # A resumed run may write its header again, and the first one counts.
+            if best is None or (score > best[0] and _distinct(header) != best[1].header):
                 best = score, Layout(separator, index, _distinct(header), known > 1)
     return best[1] if best else None
 
