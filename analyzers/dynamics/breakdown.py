@@ -35,7 +35,8 @@ def is_centred(log: Log) -> bool:
         return True
     head = log.loss.values[:10] if log.loss else np.empty(0)
     head = head[np.isfinite(head)]
-    return bool(len(head) and (abs(head[0]) < 1e-6 or np.count_nonzero(np.diff(head < 0)) > 1))
+    starts_at_zero = len(head) and abs(head[0]) <= min(1e-3 * np.abs(head).max(), 1e-6)
+    return bool(starts_at_zero or np.count_nonzero(np.diff(head < 0)) > 1)
 
 
 def false_zeros(log: Log) -> NDArray[np.bool_]:
@@ -44,7 +45,7 @@ def false_zeros(log: Log) -> NDArray[np.bool_]:
     values, norm = log.loss.values, log.grad_norm
     is_zero = values == 0
     if norm is not None and len(norm.values):
-        beside_nan = is_zero & np.isin(log.loss.steps, norm.steps[~np.isfinite(norm.values)])
+        beside_nan: NDArray[np.bool_] = is_zero & np.isin(log.loss.steps, norm.steps[~np.isfinite(norm.values)])
         if np.array_equal(beside_nan, is_zero) or not beside_nan.any():
             return beside_nan
         final = trailing(beside_nan)  # zero is an ordinary loss here, so one beside an overflow means nothing

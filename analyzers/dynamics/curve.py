@@ -82,11 +82,20 @@ class Curve:
         return max(scatter, jitter(self.heights), _LEAST_NOISE)
 
     def _noise(self, offset: int) -> Floats:
-        """The scatter about the level sees slow noise; differences see the noise of a curve that falls steeply."""
-        moves = np.diff(self.heights, prepend=self.heights[0])
-        distances = (np.abs(self.heights - self.level), np.abs(moves - middle(moves)) / math.sqrt(2))
-        scatter, jumpiness = (window_medians(each, _NOISE_WINDOW, offset, hop=32) for each in distances)
-        return np.maximum(MAD_TO_DEVIATION * np.maximum(scatter, jumpiness), _LEAST_NOISE)
+        quick, slow = (window_medians(each, _NOISE_WINDOW, offset, hop=32) for each in self._deviations)
+        return np.maximum(MAD_TO_DEVIATION * np.maximum(quick, slow), _LEAST_NOISE)
+
+    @cached_property
+    def _deviations(self) -> tuple[Floats, Floats]:
+        """Each point's distance from the line through its neighbours: near ones, and far ones for slow noise."""
+
+        def at(lag: int) -> Floats:
+            if len(self) <= 2 * lag:
+                return np.zeros(len(self))
+            between = (self.heights[: -2 * lag] + self.heights[2 * lag :]) / 2
+            return np.pad(np.abs(self.heights[lag:-lag] - between) / math.sqrt(1.5), lag, mode="reflect")
+
+        return at(1), at(min(len(self) // 16 + 1, LEVEL_WINDOW))
 
     @cached_property
     def _redundancy(self) -> float:

@@ -51,12 +51,12 @@ def gradient_spike(
     history: History,
     *,
     sigmas: Annotated[float, "The height over the trailing median, in deviations of the curve's noise."] = 7,
-    ratio: Annotated[float, "The norm over its trailing median."] = 5,
+    ratio: Annotated[float, "The norm over its trailing median. Sound runs reach 9."] = 10,
 ) -> Iterator[Hit]:
     """The gradient norm jumped far beyond its noise, and the loss did not.
 
-    Sound runs show norms 9 times their trailing median, and clipping absorbs them. Spikes that grow more frequent
-    often come before a divergence.
+    Clipping absorbs such a spike, so it is only a note. Spikes that grow more frequent often come before a
+    divergence.
 
     Remedy: make sure that gradients are clipped.
     """
@@ -188,7 +188,8 @@ def regression(
             message=f"{first.metric} averages {number(first.value)} over steps {first.first_step:,} to "
             f"{first.last_step:,}, against {number(first.other)} in the other run: "
             f"{percent(abs(first.relative_change))} worse, or {first.sigmas or 0:,.0f} standard errors."
-            + f" Also worse: {listed(others)}." * bool(others),
+            + f" Also worse: {listed(others)}."
+            * bool(others),
             advice=f"The runs part at about step {step:,}. Look for what differs in their settings, data and code.",
             step=step,
             evidence={"metrics": [first.metric, *others], "relative_change": first.relative_change},

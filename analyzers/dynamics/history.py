@@ -18,7 +18,7 @@ from tfdebug.loaders.logs.log import Log, Series
 
 class History:
     def __init__(self, log: Log, other: Log | None = None, least_change: float = LEAST_CHANGE) -> None:
-        self.log = log
+        self.log, self.other = log, other
         self.logged_loss = log.loss and Series(
             log.loss.name, log.loss.steps, np.where(false_zeros(log), np.nan, log.loss.values)
         )
@@ -30,8 +30,8 @@ class History:
         self.breakdown = find_breakdown(log)
         self.schedule = read_schedule(self.rate, log.resumed_at) if self.rate else Schedule()
         self.plateaus = find_plateaus(self.loss, least_change) if self.loss and not self.is_centred else []
-        sizes = _finite(log.batch_size)
-        self.batch_changes = find_batch_changes(sizes, self.loss) if sizes else []
+        self.batch_size = _finite(log.batch_size)
+        self.batch_changes = find_batch_changes(self.batch_size, self.loss) if self.batch_size else []
         self.changes = compare_logs(log, other) if other else None
         self._explained: list[tuple[int, float]] = []
 

@@ -7,7 +7,6 @@ from tfdebug.analyzers.dynamics.records import CurveKind, DynamicsReport, Stored
 from tfdebug.analyzers.dynamics.rules import RULES
 from tfdebug.analyzers.dynamics.summary import conclude, summarise
 from tfdebug.analyzers.dynamics.thinning import thin
-from tfdebug.analyzers.dynamics.trend import LEAST_CHANGE
 from tfdebug.analyzers.gate import Gate, valid_text
 from tfdebug.analyzers.report import SourceFile
 from tfdebug.loaders.errors import TfdebugError
@@ -16,29 +15,32 @@ from tfdebug.loaders.logs.log import Log, Series
 _MOST_EVAL_CURVES = 12
 
 
-def judge_log(
-    log: Log, labels: Sequence[str], gate: Gate, other: Log | None = None, least_change: float = LEAST_CHANGE
-) -> DynamicsReport:
+def judge_log(log: Log, labels: Sequence[str], gate: Gate, other: Log | None = None) -> DynamicsReport:
     """`labels` name the log and, if there is one, the other run's."""
-    history = History(log, other, least_change)
+    history = History(log, other)
     if history.changes == [] and history.breakdown is None:
         raise TfdebugError(f"{' and '.join(labels)}: no loss or score is logged over the same steps in both")
-    files = [*log.files, *(other.files if other else ())]
+    return judge_history(history, labels, gate)
+
+
+def judge_history(history: History, labels: Sequence[str], gate: Gate, *, complete: bool = True) -> DynamicsReport:
+    files = [*history.log.files, *(history.other.files if history.other else ())]
     report = DynamicsReport(
         inputs=[valid_text(label) for label in labels],
         sources=[SourceFile(valid_text(each.file.path), each.format, each.file.size) for each in files],
         summary=summarise(history),
         against=history.changes or [],
-        curves=list(_curves(history, other)),
+        curves=list(_curves(history)),
     )
-    gate.judge(report, RULES, history, complete=True)
+    gate.judge(report, RULES, history, complete=complete)
     conclude(report, history)
     return report
 
 
-def _curves(history: History, other: Log | None) -> Iterator[StoredCurve]:
-    log = history.log
-    drawn: list[tuple[Series | None, CurveKind]] = [(history.logged_loss, "loss"), (other and other.loss, "other_loss")]
+def _curves(history: History) -> Iterator[StoredCurve]:
+    log, other = history.log, history.other
+    drawn: list[tuple[Series | None, CurveKind]] = [(history.logged_loss, "loss")]
+    drawn += [(other.loss if other else None, "other_loss")]
     drawn += [(series, "eval_loss") for series in log.eval_losses[:_MOST_EVAL_CURVES]]
     drawn += [(log.learning_rate, "learning_rate"), (log.grad_norm, "grad_norm"), (log.batch_size, "batch_size")]
     return (thin(series, kind) for series, kind in drawn if series and len(series.values))

@@ -8,7 +8,7 @@ from tfdebug.analyzers.report import Report, Summary
 
 Trend = Literal["decreasing", "increasing", "plateaued", "oscillating", "unknown"]
 Convergence = Literal["improving", "converged", "stalled", "oscillating", "worsening", "diverged", "unknown"]
-"""`stalled` is flat without ever having fallen."""
+"""`stalled` is flat without ever having fallen, or because the updates stopped."""
 ScheduleShape = Literal[
     "constant",
     "linear",

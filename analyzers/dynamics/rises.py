@@ -11,7 +11,8 @@ from tfdebug.analyzers.dynamics.statistics import Floats, jitter, middle, window
 _LEAD_IN = 3
 """Points that a jump needs before it, to have a level to leave."""
 _ONSET_SIGMAS, _RECOVERY_SIGMAS = 3, 2
-_ORDINARY_PEAKS = 4
+_ORDINARY_PEAKS = 3
+"""So many peaks of half a spike's height or more make it part of the noise's tail."""
 _RUNAWAY = math.log(10)
 """A rise over the first loss that no noise explains, however few the points."""
 

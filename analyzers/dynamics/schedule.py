@@ -47,7 +47,7 @@ def read_schedule(rate: Series, resumed_at: Sequence[int]) -> Schedule:
     if len(rate.values) < 3 or rate.values.min() < 0 or not rate.values.any():
         return Schedule()
     changes = np.flatnonzero(np.diff(rate.values, prepend=-1))
-    is_staircase = len(changes) >= _FEWEST_STAIRS and np.median(np.diff(changes)) > 1
+    is_staircase = _are_stairs(changes) or _are_stairs(np.flatnonzero(np.diff(rate.values) < 0))
     # A rate that is set once an epoch and logged at every step is judged by its stairs.
     steps, values = (rate.steps[changes], rate.values[changes]) if is_staircase else (rate.steps, rate.values)
     breaks = sorted([*_breaks(steps, values, resumed_at), *_freezes(rate, resumed_at)], key=lambda each: each.step)
@@ -66,8 +66,12 @@ def read_schedule(rate: Series, resumed_at: Sequence[int]) -> Schedule:
     elif top == len(values) - 1:
         schedule.shape = "warmup" if top else "unknown"
     else:
-        schedule.shape = _shape(steps[top:], values[top:], bool(is_staircase))
+        schedule.shape = _shape(steps[top:], values[top:], is_staircase)
     return schedule
+
+
+def _are_stairs(changes: Steps) -> bool:
+    return len(changes) >= _FEWEST_STAIRS and bool(np.median(np.diff(changes)) > 1)
 
 
 def longest_stop(rate: Series) -> tuple[int, int] | None:

@@ -56,6 +56,8 @@ def conclude(report: DynamicsReport, history: History) -> None:
     summary, found = report.summary, history.breakdown
     if any(f.rule == "divergence" for f in report.findings) or (found and found.lasts and found.sign != "evaluation"):
         summary.convergence = "diverged"
+    elif summary.convergence == "converged" and any(f.rule in ("lr-zero", "no-gradient") for f in report.findings):
+        summary.convergence = "stalled"
     first = next((f for f in report.active_findings if f.severity != "info" and f.rule in _EVENTS), None)
     event = _EVENTS[first.rule].format(first.step) if first else _course(summary, history.is_centred)
     summary.headline = f"{event}: {count_findings(report)}."

@@ -14,6 +14,8 @@ LEAST_CHANGE = 0.01
 
 _SIGMAS = 3
 _HEAD = 10
+_MOST_DRIFT = 0.05
+"""Noise may hide a larger change, but a stretch that shows one is not called flat."""
 _FEWEST_SWINGS = 4
 _SWING_MEMORY = 0.7
 """Independent noise turns at two points in three, and has no autocorrelation. An oscillation has a strong one."""
@@ -67,7 +69,7 @@ def _is_flat(curve: Curve, first: int, stop: int, least_change: float) -> bool:
     places = np.linspace(-0.5, 0.5, len(blocks))
     leverage = float(np.square(places).sum())
     change = float((places * blocks).sum()) / leverage
-    is_level = abs(change) <= max(2 * error / math.sqrt(leverage), least_change)
+    is_level = abs(change) <= max(min(2 * error / math.sqrt(leverage), _MOST_DRIFT), least_change)
     return is_level and float(np.ptp(blocks)) <= max(6 * error, 2 * least_change)
 
 
@@ -77,7 +79,10 @@ def find_convergence(curve: Curve, plateaus: list[Plateau], trend: Trend) -> Con
         return "unknown"
     if trend == "oscillating":
         return "oscillating"
-    if plateaus and plateaus[-1].last_step == curve.step(-1):
-        return "converged" if trend == "decreasing" else "stalled"
-    earlier, later = (middle(half) for half in np.array_split(curve.heights[len(curve) // 2 :], 2))
-    return "improving" if later < earlier else "worsening"
+    if not plateaus or plateaus[-1].last_step != curve.step(-1):
+        earlier, later = (middle(half) for half in np.array_split(curve.heights[len(curve) // 2 :], 2))
+        if later < earlier:
+            return "improving"
+        if later - earlier > max(_SIGMAS * curve.error_of(len(curve) // 8), LEAST_CHANGE):
+            return "worsening"
+    return "converged" if trend == "decreasing" else "stalled"

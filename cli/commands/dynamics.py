@@ -10,7 +10,8 @@ def dynamics(
     log: Annotated[
         str,
         Argument(
-            metavar="LOG", help="trainer_state.json, TensorBoard events or their folder, CSV, JSON lines or a console log."
+            metavar="LOG",
+            help="trainer_state.json, TensorBoard events or their folder, CSV, JSON lines or a console log.",
         ),
     ],
     output: Output,
@@ -28,4 +29,6 @@ def dynamics(
     def analysis(paths: Sequence[str], gate: Gate, _: object) -> DynamicsReport:
         return judge_log(load_log(log, loss), paths, gate, None if against is None else load_log(against, loss))
 
-    return analyse_each([[log] if against is None else [log, against]], analysis, DynamicsReport, gating, output, Listing())
+    return analyse_each(
+        [[log] if against is None else [log, against]], analysis, DynamicsReport, gating, output, Listing()
+    )

@@ -32,7 +32,9 @@ def page(report: DynamicsReport, presentation: Presentation) -> Page:
 
 
 def _sections(report: DynamicsReport) -> Iterator[Section]:
-    ends = [step for curve in report.curves if curve.kind != "other_loss" for step in curve.steps[:1] + curve.steps[-1:]]
+    ends = [
+        step for curve in report.curves if curve.kind != "other_loss" for step in curve.steps[:1] + curve.steps[-1:]
+    ]
     span = (min(ends, default=0), max(ends, default=0))
     if traces := _traces(report, "loss", "other_loss", "eval_loss"):
         yield Chart("Loss", span, traces, _marks(report, "loss"), note=" ".join(map(_sentence, report.summary.remarks)))
