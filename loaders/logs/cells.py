@@ -1,6 +1,7 @@
 """Cells as numbers, however they are spelled."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import compress
@@ -12,8 +13,8 @@ from numpy.typing import NDArray
 _ABSENT = frozenset({"", "-", "--", "–", "—", "na", "n/a", "#n/a", "<na>", "none", "null", "no log"})
 _TENSOR = re.compile(r"(?:tensor|np\.float\d+)\(([^,()]+).*\)")
 _GROUPED = {
-    False: re.compile(r"[-+]?[1-9]\d{0,2}([,' \u00a0\u202f\u2019]\d{2,3})*[,' \u00a0\u202f\u2019]\d{3}(\.\d*)?"),
-    True: re.compile(r"[-+]?[1-9]\d{0,2}([.' \u00a0\u202f\u2019]\d{3})+(,\d*)?"),
+    False: re.compile(r"[-+]?[1-9]\d{0,2}([,' \u2019]\d{2,3})*[,' \u2019]\d{3}(\.\d*)?"),
+    True: re.compile(r"[-+]?[1-9]\d{0,2}([.' \u2019]\d{3})+(,\d*)?"),
 }
 
 
@@ -32,7 +33,7 @@ def number(cell: Any, decimal_comma: bool = False) -> float | None:
 def _parse(text: str, decimal_comma: bool) -> float | None:
     if text.casefold() in _ABSENT:
         return None
-    text = text.replace("−", "-").replace("∞", "inf").removeprefix("'")
+    text = unicodedata.normalize("NFKC", text).replace("−", "-").replace("∞", "inf").removeprefix("'")
     if wrapped := _TENSOR.fullmatch(text):
         return float(wrapped[1])
     digits = text.removesuffix("%").rstrip()

@@ -6,24 +6,28 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+import msgspec
 import numpy as np
 
-from tfdebug.loaders.logs.json_rows import BLOCK, decode
+from tfdebug.loaders.logs.json_rows import BLOCK
 from tfdebug.loaders.logs.table import Table
 
-ROW = re.compile(r"\{'(?=[^{}\n]*(?:loss|Loss|LOSS|'epoch)':)[^{}\n]*\}")
-
 # tqdm draws its bar again right after each row, and that bar shows the row's step.
-_ROW_AND_BAR = re.compile(rf"({ROW.pattern})(?:\s*[^\n{{|]{{0,80}}\|[^|\n]*\| *(\d{{1,15}})/(\d{{1,15}}))?")
+_ROW_AND_BAR = re.compile(r"(\{'[^{}\n]*+\})(?:\s*+[^\n{|]*+\|[^|\n]*+\| *+(\d{1,15}+)/(\d{1,15}+))?")
+_NUMERIC_ROWS = msgspec.json.Decoder(list[dict[str, float]], strict=False)
 _PAIR = re.compile(r"'([^']*)': *(?:'([^']*)'|(\w[\w.]*\([^()]*\)|[^,}]*))")
+
+
+def find_rows(text: str) -> list[tuple[str, str, str]]:
+    """Each row, with the position and the total of the bar after it. A printed config is a dict too, but no row."""
+    return [found for found in _ROW_AND_BAR.findall(text) if "'epoch':" in found[0] or "loss':" in found[0].lower()]
 
 
 def read(text: TextIO, table: Table) -> None:
     positions, totals, is_training = array("q"), array("q"), array("b")
     for block in _blocks(text):
-        found = _ROW_AND_BAR.findall(block)
-        reprs = [match[0] for match in found]
-        rows = decode(f"[{','.join(reprs)}]".replace("'", '"')) or list(map(_parse, reprs))
+        found = find_rows(block)
+        rows = _parse([match[0] for match in found])
         table.add_rows(rows)
         is_training.extend(["loss" in row for row in rows])
         positions.extend([int(match[1] or 0) for match in found])
@@ -42,8 +46,12 @@ def _blocks(text: TextIO) -> Iterator[str]:
     yield pending
 
 
-def _parse(row: str) -> dict[str, Any]:
-    return {key: quoted or bare for key, quoted, bare in _PAIR.findall(row)}
+def _parse(reprs: list[str]) -> list[dict[str, Any]]:
+    """With other quotes, rows of plain numbers are JSON, which parses much faster."""
+    try:
+        return _NUMERIC_ROWS.decode(f"[{','.join(reprs)}]".replace("'", '"'))
+    except msgspec.DecodeError:
+        return [{key: quoted or bare for key, quoted, bare in _PAIR.findall(row)} for row in reprs]
 
 
 def _take_steps_from_bars(table: Table, positions: "array[int]", totals: "array[int]", training: "array[int]") -> None:

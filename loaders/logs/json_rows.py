@@ -38,7 +38,7 @@ def read_trainer_state(text: TextIO, table: Table) -> None:
     if history is None:
         raise DamagedFileError("it has no log_history")
     tail = _read_rows(head[history.end() :], text, table)
-    if decode(head[: history.end()] + tail + text.read(MAX_ROW)) is None:
+    if decode(head[head.find("{") : history.end()] + (tail + text.read(MAX_ROW)).rstrip("` \n")) is None:
         raise DamagedFileError("the JSON around its log_history is cut off or malformed")
 
 

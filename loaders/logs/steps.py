@@ -46,7 +46,7 @@ def steps_of_rows(columns: dict[str, Column], loss: str, length: int, remarks: l
 
 
 def _repeats_often(epochs: NDArray[np.float64]) -> bool:
-    return 10 * np.count_nonzero(np.diff(epochs) == 0) > len(epochs)
+    return 10 * int(np.count_nonzero(np.diff(epochs) == 0)) > len(epochs)
 
 
 def _spread(column: Column, length: int) -> NDArray[np.float64]:

@@ -27,6 +27,8 @@ def read_text(file: LocalFile, head: bytes, table: Table) -> str:
         raise TfdebugError(f"{file.path}: the file is empty")
     if "\0" in start.rstrip("\0")[:1024]:
         raise TfdebugError(f"{file.path}: {FOREIGN}")
+    if re.fullmatch(r"[^\n{]{0,999}", start.strip()) and re.search(r"(?i)loss", start):
+        raise TfdebugError(f"{file.path}: holds a header, but no rows")
     format, read = _recognise(start)
     if read is json_rows.read_columns and file.size > MAX_JSON_BYTES:
         raise TfdebugError(f"{file.path}: a JSON object of columns may take {MAX_JSON_BYTES:,} bytes; use JSON lines")
@@ -54,16 +56,16 @@ def _encoding(head: bytes) -> str:
 
 
 def _recognise(start: str) -> tuple[str, Callable[[TextIO, Table], None]]:
+    if json_rows.HISTORY.search(start):
+        return "trainer_state.json", json_rows.read_trainer_state
     if re.match(r'\s*\[\s*(\{\s*["}]|\]\s*$)', start):
         return "JSON", json_rows.read_list
     if re.match(r'\s*\{\s*"', start):
-        if json_rows.HISTORY.search(start):
-            return "trainer_state.json", json_rows.read_trainer_state
         if re.match(r'\s*\{( *\n|"[^"]*": *\[)', start) and not re.search(r"\n\{", start.lstrip()):
             return "JSON", json_rows.read_columns
-        if not console.ROW.search(start):
+        if not console.find_rows(start):
             return "JSON lines", json_rows.read_lines
-    if console.ROW.search(start):
+    if console.find_rows(start):
         return "console output", console.read
     if re.search(r'^[ \t]*\{ *"[^\n]*(?i:loss)', start, re.MULTILINE):
         return "JSON lines", json_rows.read_lines

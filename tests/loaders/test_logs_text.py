@@ -52,6 +52,7 @@ SAME = {
     "reversed": "step,loss,lr\n" + "\n".join(CLEAN.split()[:0:-1]),
     "resumed": "step,loss,lr\n500,2.5,1e-05\n1000,9,9\n1500,9,9\n2000,9,9\n" + CLEAN.replace("500,2.5,1e-05\n", ""),
     "list": json.dumps(ROWS, indent=1),
+    "state with a title": "My run\n" + json.dumps({"log_history": ROWS}),
     "lines": LINES,
     "lines with a title": "My run\n\n" + LINES,
     "cut line": LINES + '{"step": 2000, "lo',
@@ -68,7 +69,10 @@ def test_a_log_as_people_save_it(load, name):
     assert points(log.learning_rate) == {500: 1e-5, 1000: 2e-5, 1500: 3e-5}
 
 
-@pytest.mark.parametrize("text", ["step,loss\n1,nan\n2,\n3,inf\n", '[{"step":1,"loss":NaN},{"step":2,"loss":null},{"step":3,"loss":Infinity}]'])  # fmt: skip
+@pytest.mark.parametrize(
+    "text",
+    ["step,loss\n1,nan\n2,\n3,inf\n", '[{"step":1,"loss":NaN},{"step":2,"loss":null},{"step":3,"loss":Infinity}]'],
+)
 def test_nan_is_a_value_and_an_empty_cell_is_none(load, text):
     assert points(load(text).loss) == pytest.approx({1: math.nan, 3: math.inf}, nan_ok=True)
 
@@ -153,6 +157,7 @@ def test_a_long_log_keeps_every_point(load, format):
     ("content", "cause"),
     [
         ("", "is empty"),
+        ("step,loss\n", "a header, but no rows"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "not a training log"),
         ("Dear reader,\nthis is no log.\n", "not a training log"),
         ('{"log_history": [{"loss": 1}, {"lo', "cut off or malformed at row 2"),
