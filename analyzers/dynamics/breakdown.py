@@ -3,7 +3,7 @@
 from typing import Literal
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from tfdebug.analyzers.dynamics.statistics import middle, stretches, trailing
@@ -27,6 +27,8 @@ class Breakdown(Struct, frozen=True):
     points: int
     """How many logged points are bad in all."""
     lasts: bool
+    zeros_from: int | None = None
+    """The step from which the loss reads 0.0, if another sign came first."""
 
 
 def is_centred(log: Log) -> bool:
@@ -60,10 +62,11 @@ def false_zeros(log: Log) -> NDArray[np.bool_]:
 
 def find_breakdown(log: Log) -> Breakdown | None:
     """The first sign that lasts, or else the first of any."""
-    signs = []
+    signs, hidden = [], None
     if log.loss is not None:
         signs.append(_first("loss", log.loss, ~np.isfinite(log.loss.values)))
-        signs.append(_first("hidden loss" if log.grad_norm else "zero loss", log.loss, false_zeros(log)))
+        hidden = _first("hidden loss" if log.grad_norm else "zero loss", log.loss, false_zeros(log))
+        signs.append(hidden)
     if log.grad_norm is not None:
         signs.append(_first("gradient norm", log.grad_norm, _persistent_overflows(log.grad_norm)))
     if (scale := log.loss_scale) is not None and (scale.values > 1).any():
@@ -71,7 +74,8 @@ def find_breakdown(log: Log) -> Breakdown | None:
         is_stuck = np.arange(len(scale.values)) >= len(scale.values) - (final if final >= _FINAL_POINTS else 0)
         signs.append(_first("loss scale", scale, is_stuck))
     signs += [_first("evaluation", each, ~np.isfinite(each.values)) for each in log.eval_losses]
-    return min(filter(None, signs), key=lambda sign: (not sign.lasts, sign.step), default=None)
+    first = min(filter(None, signs), key=lambda sign: (not sign.lasts, sign.step), default=None)
+    return structs.replace(first, zeros_from=hidden.step) if first and hidden and hidden.step > first.step else first
 
 
 def _persistent_overflows(norm: Series) -> NDArray[np.bool_]:

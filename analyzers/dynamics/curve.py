@@ -54,18 +54,23 @@ class Curve:
     def step(self, index: int) -> int:
         return int(self.steps[index])
 
+    @property
+    def _hop(self) -> int:
+        """On a long curve, a few neighbours share one level. Each is still held against it."""
+        return min(len(self) // 100_000 + 1, 5)
+
     @cached_property
     def level(self) -> Floats:
         """The median height around each point."""
         width = min(LEVEL_WINDOW, len(self) // 8 * 2 + 3)
         padded = np.pad(self.heights, width // 2, mode="median", stat_length=3)
-        return window_medians(padded, width, 0)[: len(self)]
+        return window_medians(padded, width, 0, self._hop)[: len(self)]
 
     @cached_property
     def level_before(self) -> Floats:
         """The median height of the points that lead up to each."""
         width = min(LEVEL_WINDOW, len(self) // 8 * 2 + 3)
-        return window_medians(np.pad(self.heights, (width, 0), mode="edge"), width, 0)[: len(self)]
+        return window_medians(np.pad(self.heights, (width, 0), mode="edge"), width, 0, self._hop)[: len(self)]
 
     @cached_property
     def noise_before(self) -> Floats:

@@ -36,6 +36,8 @@ def non_finite(history: History) -> Iterator[Hit]:
     if (found := history.breakdown) is None:
         return
     message = f"{_SIGNS[found.sign].format(metric=found.metric)} {_extent(found)}."
+    if found.zeros_from is not None:
+        message += f" The loss of 0.0 from step {found.zeros_from:,} is how the Trainer logs a NaN."
     evidence = {"metric": found.metric, "points": found.points, "last_step": found.last_step, "lasts": found.lasts}
     began = found.step
     if found.lasts and found.sign != "evaluation":
@@ -61,7 +63,8 @@ def _remedy(found: Breakdown, began: int) -> str:
         return "Look for an evaluation batch with no labels, or an overflow in the dtype used for evaluation."
     if not found.lasts:
         return f"Look at the data of step {began:,}, and check a later checkpoint with `tfdebug inspect`."
-    hint = " Set logging_nan_inf_filter=False to see the real loss." * (found.sign in ("hidden loss", "zero loss"))
+    is_hidden = found.sign in ("hidden loss", "zero loss") or found.zeros_from is not None
+    hint = " Set logging_nan_inf_filter=False to see the real loss." * is_hidden
     return f"Resume from a checkpoint before step {began:,}, with a lower rate or in bfloat16.{hint}"
 
 

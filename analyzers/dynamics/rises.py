@@ -37,9 +37,15 @@ def find_spikes(curve: Curve, sigmas: float, ratio: float) -> list[Rise]:
     excess = _excess(curve, noise, sigmas, ratio)
     is_peak = (excess > 0.5) & (excess >= np.roll(excess, 1)) & (excess > np.roll(excess, -1))
     peaks, bar = np.sort(excess[is_peak]), 1.0
-    while np.searchsorted(peaks, bar) - np.searchsorted(peaks, bar / 2) >= _ORDINARY_PEAKS:
+    while _is_within_tail(peaks, bar):
         bar *= 1.25
     return _jumps(curve, excess / bar, ratio)
+
+
+def _is_within_tail(peaks: Floats, bar: float) -> bool:
+    """Noise has more peaks just under a height than over it. Spikes that recur do not."""
+    half, whole = np.searchsorted(peaks, (bar / 2, bar))
+    return bool(whole - half >= max(_ORDINARY_PEAKS, (len(peaks) - whole) / 4))
 
 
 def find_lasting_rise(curve: Curve, sigmas: float, ratio: float) -> Rise | None:
