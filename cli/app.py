@@ -1,5 +1,6 @@
 """The table of commands. They import their analyzers when called, so that `--help` answers at once."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import typer
@@ -14,7 +15,7 @@ app = typer.Typer(
     epilog="Exit codes: 0 passed the gate, 1 a finding reached --fail-on, 2 could not judge.",
 )
 
-_PANELS = {
+_PANELS: dict[str, tuple[Callable[..., int], ...]] = {
     "Diagnose": (inspect.inspect, compare.compare, gradients.gradients, optimizer.optimizer, dynamics.dynamics),
     "Reports and rules": (report.report, rules.rules, schema.schema),
 }
