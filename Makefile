@@ -32,8 +32,8 @@ docs: install ## Write the generated pages of docs/
 	$(BIN)/tfdebug rules --format markdown > docs/rules.md
 	$(BIN)/tfdebug schema > docs/report.schema.json
 
-fixtures: .venv-fixtures/.ready ## Write fixtures/ again, with each format's own library
-	cd fixtures/writers && for script in write_*.py; do ../../.venv-fixtures/bin/python $$script || exit; done
+fixtures: ## Write fixtures/ again with each format's own library, or only some: ONLY='numpy gguf'
+	$(MAKE) -C fixtures/writers $(ONLY)
 
 bench: install .venv-bench/.ready ## Time tfdebug against a torch loop and a plain read (needs 20 GB of disk)
 	.venv-bench/bin/python benchmarks/run.py --tfdebug $(BIN)/tfdebug $(ARGS)
@@ -53,8 +53,6 @@ $(INSTALLED): .venv/.ready pyproject.toml
 	@touch $@
 
 .venv-bench/.ready: benchmarks/requirements.txt
-.venv-fixtures/.ready: fixtures/writers/requirements.txt
-.venv-bench/.ready .venv-fixtures/.ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet -r $^
 	@touch $@
