@@ -99,6 +99,8 @@ class Checkpoint(Struct, kw_only=True):
     files: list[StoredFile] = field(default_factory=list)
     defects: list[Defect] = field(default_factory=list)
     metadata: dict[str, str] = field(default_factory=dict)
+    optimizer_config: dict[str, Any] = field(default_factory=dict)
+    """A Keras optimizer's `class_name` and settings, as far as the file states them."""
     components: list[Component] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
     """Other sets of weights in the folder."""

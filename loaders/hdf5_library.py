@@ -28,7 +28,7 @@ from tfdebug.loaders.tensor import Shape, checked_shape
 MAX_CHUNKS = 2**22
 """In one file, since their addresses are held in memory. At h5py's chunk sizes, that is over 200 GB."""
 
-_KERAS_ATTRIBUTE = re.compile(r"name|keras_version|backend|(layer|weight)_names[0-9]*")
+_KERAS_ATTRIBUTE = re.compile(r"name|keras_version|backend|training_config|(layer|weight)_names[0-9]*")
 _BFLOAT16_FIELDS = (15, 7, 8, 0, 7)  # the sign's position, then the exponent's and the mantissa's with their widths
 _LIBRARY_ERRORS = (OSError, RuntimeError, LookupError, ValueError, TypeError, ArithmeticError, MemoryError, SystemError)
 

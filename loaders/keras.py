@@ -14,7 +14,7 @@ from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Fla
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import Probe, damage, refuse_stand_in
 from tfdebug.loaders.hdf5 import read_contents
-from tfdebug.loaders.keras_names import Contents, arrange
+from tfdebug.loaders.keras_names import Contents, arrange, optimizer_config
 from tfdebug.loaders.scratch import Seekable
 from tfdebug.loaders.sidecars import read_json_object
 from tfdebug.loaders.sources import LocalFile
@@ -44,14 +44,16 @@ def load_archive(file: LocalFile) -> Checkpoint:
     weights = members[found[0]]
     source = Seekable(weights.source, weights.size) if weights.source.sequential else weights.source
     contents = read_contents(source, weights.offset, weights.size)
+    model = None
     if config := members.get(weights.name.removesuffix(_WEIGHTS) + "config.json"):
         try:
-            _name_layers(contents, msgspec.convert(json.loads(zips.read_member(config)), _Layer), "")
+            _name_layers(contents, msgspec.convert(model := json.loads(zips.read_member(config)), _Layer), "")
         except msgspec.ValidationError:
             pass  # a model of the user's own class has whatever config it likes
         except (ValueError, RecursionError) as error:
             contents.defects.append(damage(file.path, DamagedFileError(f"its config.json is not valid JSON ({error})")))
     checkpoint = arrange(contents, file.path)
+    checkpoint.optimizer_config = optimizer_config(model) or checkpoint.optimizer_config
     checkpoint.checksums = [member.checksum for member in members.values()]
     return checkpoint
 

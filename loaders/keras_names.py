@@ -3,10 +3,13 @@
 That name is the layers that lead to the variable and then what it is, as in `encoder/dense_1/kernel`.
 """
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import count, takewhile
+from typing import Any
 
 from msgspec import Struct, field, structs
 
@@ -76,7 +79,24 @@ def arrange(contents: Contents, path: str) -> Checkpoint:
     for key in ("keras_version", "backend"):
         if texts := contents.attribute("", key):
             checkpoint.metadata[key] = texts[0]
+    for name in contents.attribute("optimizer/vars", "name"):
+        checkpoint.optimizer_config = {"class_name": class_in(name)}
+    for text in contents.attribute("", "training_config"):
+        with suppress(ValueError, RecursionError):
+            checkpoint.optimizer_config = optimizer_config({"compile_config": json.loads(text)})
     return checkpoint
+
+
+def optimizer_config(model: Any) -> dict[str, Any]:
+    """From a model's config. Keras 2 keeps no more than a name if it was compiled with one."""
+    match model:
+        case {"compile_config": {"optimizer": saved} | {"optimizer_config": saved}}:
+            match saved:
+                case {"class_name": str(name), "config": dict(settings)}:
+                    return {**settings, "class_name": name.rpartition(">")[2]}
+                case str(name):
+                    return {"class_name": name}
+    return {}
 
 
 def _join(*parts: str) -> str:
