@@ -16,7 +16,7 @@ UPDATE_PLAN = np.dtype(
     [
         *((name, "i8") for name in ("count", "form", "mantissa_bits")),  # the weight's; 0 to skip the test of rounding
         *((name, "f8") for name in ("rate", "correction", "eps", "smallest_normal")),
-        *((name, "f8") for name in ("bound", "underflow")),  # m² may be at most bound·(v + underflow)
+        *((name, "f8") for name in ("bound", "underflow")),  # |m| may be at most √bound·(√v + √underflow)
     ],
     align=True,
 )
@@ -91,20 +91,25 @@ def _set_impossible_aside(m: Array, v: Array, result: Record) -> None:
 
 @summing_helper
 def _add(m: Array, v: Array, w: Array, plan: Record, result: Record) -> None:
-    form, rate, correction, eps = plan["form"], plan["rate"], plan["correction"], plan["eps"]
-    bits, smallest, bound, underflow = plan["mantissa_bits"], plan["smallest_normal"], plan["bound"], plan["underflow"]
-    active = under_eps = past_bound = moving = lost = uu = ww = 0.0
+    """Roots and quotients take most of the time, so they are worked out in the tile's own type. `m` is overwritten."""
+    real = m.dtype.type
+    form, rate, bits, smallest = plan["form"], plan["rate"], plan["mantissa_bits"], plan["smallest_normal"]
+    scale, eps = real(math.sqrt(plan["correction"])), real(plan["eps"])
+    bound, underflow = real(math.sqrt(plan["bound"])), real(math.sqrt(plan["underflow"]))
+    active = under_eps = past_bound = moving = lost = np.int32(0)
     for i in range(len(m)):
-        first, second, weight = np.float64(m[i]), np.float64(v[i]), np.float64(w[i])
-        root = np.sqrt(second * correction)
-        has_history = (first != 0) | (second != 0)
-        step = first / (root + eps) if form == ADAPTIVE else first if form == LINEAR else np.sign(first)
-        update = rate * step if first != 0 else 0.0
-        active += 1.0 if has_history else 0.0
-        under_eps += 1.0 if has_history & (root < eps) else 0.0
-        past_bound += 1.0 if first * first > bound * (second + underflow) else 0.0
-        moving += 1.0 if update != 0 else 0.0
-        lost += 1.0 if (update != 0) & _rounds_away(weight, update, bits, smallest) else 0.0
+        first, root = m[i], np.sqrt(v[i])
+        has_history = (first != 0) | (root != 0)
+        active = np.int32(active + np.int32(has_history))
+        under_eps = np.int32(under_eps + np.int32(has_history & (root * scale < eps)))
+        past_bound = np.int32(past_bound + np.int32(abs(first) > bound * (root + underflow)))
+        step = first / (root * scale + eps) if form == ADAPTIVE else first if form == LINEAR else np.sign(first)
+        m[i] = step if first != 0 else real(0)
+    uu = ww = 0.0
+    for i in range(len(m)):
+        update, weight = rate * np.float64(m[i]), np.float64(w[i])
+        moving = np.int32(moving + np.int32(update != 0))
+        lost = np.int32(lost + np.int32((update != 0) & _rounds_away(weight, update, bits, smallest)))
         uu, ww = uu + update * update, ww + weight * weight
     result["active"] += active
     result["under_eps"] += under_eps
