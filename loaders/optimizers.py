@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal
 
@@ -15,6 +15,7 @@ from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError
 from tfdebug.loaders.decoded import Decode, decoded_tensor
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import SUFFIXES
+from tfdebug.loaders.keras_optimizers import keras_state
 from tfdebug.loaders.load import Weights, label_of, load_checkpoint
 from tfdebug.loaders.reader import Reader
 from tfdebug.loaders.selection import Tree
@@ -23,7 +24,7 @@ from tfdebug.loaders.tensor import Tensor
 
 _DEEPEST = 4
 _STATE_FILE = re.compile(r"optim(izer)?(_state|_0)?")
-_KERAS_DEFAULTS = {"betas": [0.9, 0.999], "eps": 1e-7}
+_ASSUMED = "this Keras file states no betas or epsilon; Adam's defaults were assumed"
 
 
 class ParameterState(Struct):
@@ -63,45 +64,65 @@ def load_optimizer(source: Weights, weights: Weights | None, variant: str | None
     with Reader() as reader:
         for saved in _torch_states(tree):
             _add_torch_state(saved, state, reader)
-        if not state.optimizers and state.checkpoints:
-            _add_keras_state(state.checkpoints[0], state, reader)
+        if not state.optimizers and state.checkpoints and (keras := keras_state(state.checkpoints[0], reader)):
+            _add_torch_state(keras, state, reader)
+    state.assumptions += [_ASSUMED] * any(each.settings.get("is_assumed") for each in state.parameters)
     if not any(each.slots for each in state.parameters) and not any(each.is_damaged for each in state.checkpoints):
         why = "its optimizer keeps no state, or has taken no step" if state.optimizers else "holds no optimizer state"
         raise TfdebugError(f"{label_of(source)}: {why}")
     if isinstance(tree, dict) and state.optimizers == 1:
-        steps = (tree.get(key) for key in ("global_step", "global_steps", "iteration"))
-        if (step := next((step for step in steps if type(step) is int), None)) is not None:
-            state.counters["trainer"] = step
-        state.has_scaler |= any(re.search(r"scaler|precision|skipped", key, re.IGNORECASE) for key in tree)
+        _add_own_counter(tree, state)
     return state
+
+
+def _add_own_counter(tree: dict[str, Any], state: OptimizerState) -> None:
+    state.has_scaler |= any(re.search(r"scaler|precision|skipped", key, re.IGNORECASE) for key in tree)
+    key = next((key for key in ("global_step", "global_steps", "iteration") if type(tree.get(key)) is int), None)
+    if key is None:
+        return
+    # Lightning and DeepSpeed count the optimizer's steps. A script may count batches, of which a step takes several.
+    steps = max((each.step or 0 for each in state.parameters), default=0)
+    may_count_batches = key != "global_steps" and "pytorch-lightning_version" not in tree
+    if not (may_count_batches and 0 < steps < tree[key] and tree[key] % steps == 0):
+        state.counters.setdefault("trainer", tree[key])
 
 
 def _open(path: str, variant: str | None, state: OptimizerState) -> Tree:
     folder = path if os.path.isdir(path) else os.path.dirname(path)
     names = folders.list_folder(folder) if os.path.exists(path) else []
     if os.path.isdir(path):
-        own = [
-            n for n in names if _STATE_FILE.fullmatch(os.path.splitext(n)[0]) and (n.endswith(SUFFIXES) or "." not in n)
-        ]
-        path = os.path.join(folder, own[0]) if own else path
+        path = _state_within(path, names)
     state.checkpoints.append(checkpoint := load_checkpoint(path))
-    if not _STATE_FILE.fullmatch(os.path.splitext(os.path.basename(path))[0]):
+    if not _is_state_file(os.path.basename(path)):
         state.weights = checkpoint if checkpoint.other_tensors else None
         return checkpoint.tree
     if any(found.stem in folders.KNOWN_STEMS for found in folders.find_weight_sets(folder)):
         state.weights = load_checkpoint(folder or ".", variant)
     state.has_scaler = "scaler.pt" in names
     with suppress(DamagedFileError):
-        if (
-            "trainer_state.json" in names
-            and type(step := read_json_object(os.path.join(folder, "trainer_state.json")).get("global_step")) is int
-        ):
+        trainer = read_json_object(os.path.join(folder, "trainer_state.json")) if "trainer_state.json" in names else {}
+        if type(step := trainer.get("global_step")) is int:
             state.counters["trainer"] = step
     if "scheduler.pt" in names:
         state.checkpoints.append(scheduler := load_checkpoint(os.path.join(folder, "scheduler.pt")))
-        if isinstance(scheduler.tree, dict) and type(step := scheduler.tree.get("last_epoch")) is int:
-            state.counters["scheduler"] = step
+        match scheduler.tree:
+            case {"patience": _}:  # ReduceLROnPlateau counts evaluations
+                pass
+            case {"last_epoch": int(step)}:
+                state.counters["scheduler"] = step
     return checkpoint.tree
+
+
+def _is_state_file(name: str) -> bool:
+    return bool(_STATE_FILE.fullmatch(os.path.splitext(name)[0]))
+
+
+def _state_within(folder: str, names: Sequence[str]) -> str:
+    """The Trainer saves its weights beside the state, which is a file, or a folder of DCP's or DeepSpeed's."""
+    own = [name for name in names if _is_state_file(name) and (name.endswith(SUFFIXES) or "." not in name)]
+    if len(deepspeed := [name for name in names if re.fullmatch(r"global_step[0-9]+", name)]) == 1:
+        own += deepspeed
+    return os.path.join(folder, own[0]) if own else folder
 
 
 def _describe_live(value: Any, depth: int = 0) -> Tree:
@@ -130,7 +151,7 @@ def _torch_states(tree: Tree) -> Iterator[dict[str, Any]]:
 
 
 def _number(value: Any, reader: Reader) -> Any:
-    """A rate or a step may be a tensor of one element."""
+    """A rate, a beta or a step may be a tensor of one element."""
     if isinstance(value, Tensor) and value.count == 1 and not value.unreadable:
         return float(reader.values(value, 0, 1)[0])
     return value
@@ -144,13 +165,15 @@ def _add_torch_state(saved: dict[str, Any], state: OptimizerState, reader: Reade
         if not isinstance(group, dict) or not isinstance(ids := group.get("params"), list):
             continue
         settings = {key: _number(value, reader) for key, value in group.items() if not key.startswith("param")}
+        if isinstance(betas := group.get("betas"), list):
+            settings["betas"] = [_number(beta, reader) for beta in betas]
         names = group.get("param_names")
         names = names if isinstance(names, list) and len(names) == len(ids) else ids
         for id, name in zip(ids, names, strict=True):
             if not isinstance(id, int | str):
                 continue
             own = remaining.pop(str(id), None)
-            own = _dequantize({**own, **own.get("__bnb_optimizer_quant_state__", {})}) if isinstance(own, dict) else {}
+            own = _dequantize(own) if isinstance(own, dict) else {}
             step = _number(own.pop("step", settings.get("step")), reader)
             slots = {key: slot for key, slot in own.items() if isinstance(slot, Tensor)}
             known_step = int(step) if isinstance(step, int | float) and abs(step) < 2**53 else None
@@ -181,6 +204,8 @@ class _Codes(Struct, frozen=True):
 
 def _dequantize(own: dict[str, Any]) -> dict[str, Any]:
     """Gives bitsandbytes' states torch's names."""
+    nested = own.get("__bnb_optimizer_quant_state__")
+    own = own | (nested if isinstance(nested, dict) else {})
     for number, name in ((1, "exp_avg"), (2, "exp_avg_sq")):
         if not isinstance(stored := own.pop(f"state{number}", None), Tensor):
             continue
@@ -199,28 +224,3 @@ def _dequantize(own: dict[str, Any]) -> dict[str, Any]:
                         "", stored.shape, _Codes(stored, table, scales, block), stored.path, "8-bit"
                     )
     return own
-
-
-def _add_keras_state(checkpoint: Checkpoint, state: OptimizerState, reader: Reader) -> None:
-    """Keras saves a counter, perhaps the rate, and then the slots: variable by variable, or kind by kind."""
-    saved = [t for t in checkpoint.other_tensors if t.name.startswith("optimizer") and not t.unreadable]
-    scalars, slots = [t for t in saved if not t.shape], [t for t in saved if t.shape]
-    step = next((int(_number(t, reader)) for t in scalars if t.dtype.kind == "int"), None)
-    rate = next((_number(t, reader) for t in scalars if t.dtype.kind == "float"), None)
-    if step is None or not slots:
-        return
-    shapes, half = [slot.shape for slot in slots], len(slots) // 2
-    layouts = [(slots[::2], slots[1::2])] * (shapes[::2] == shapes[1::2]) + [(slots[:half], slots[half:])] * (
-        shapes[:half] == shapes[half:]
-    )
-    is_adam = (
-        len(layouts) == 1 and len(slots) > len(checkpoint.tensors) and not any("rms" in t.name.lower() for t in slots)
-    )
-    state.optimizers = 1
-    if is_adam:
-        state.assumptions.append("Keras saves no betas or epsilon with its weights; Adam's defaults were assumed")
-        own = [{"exp_avg": first, "exp_avg_sq": second} for first, second in zip(*layouts[0], strict=True)]
-    else:
-        own = [{"slot": slot} for slot in slots]
-    settings = {"lr": rate, **(_KERAS_DEFAULTS if is_adam else {})}
-    state.parameters += [ParameterState(id, None, 0, settings, step, each) for id, each in enumerate(own)]

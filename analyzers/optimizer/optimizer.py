@@ -10,9 +10,9 @@ from msgspec import structs
 
 from tfdebug.analyzers import globs
 from tfdebug.analyzers.anatomy import Anatomy
-from tfdebug.analyzers.comparison.names import match_names
-from tfdebug.analyzers.coverage import loses_tensors, source_files, unread_reasons
+from tfdebug.analyzers.coverage import loses_tensors, record_failures, source_files, unread_reasons
 from tfdebug.analyzers.gate import Gate, count_findings, valid_text
+from tfdebug.analyzers.live_names import match_live_names
 from tfdebug.analyzers.measure.scan import measure
 from tfdebug.analyzers.optimizer.naming import infer_names
 from tfdebug.analyzers.optimizer.records import OptimizerReport, OptimizerSummary, ParameterFigures
@@ -49,7 +49,7 @@ def analyse_optimizer(source: Weights, options: OptimizerOptions, gate: Gate, po
     if parameters and not selected:
         raise TfdebugError(f"{label_of(source)}: --include and --exclude select none of its parameters")
     optimizer = Optimizer(saved, [parameters[index] for index in selected], pool)
-    _measure(optimizer.parameters, pool)
+    _measure(optimizer)
 
     rows = [each.figures for each in optimizer.parameters]
     unread = [slot for each in optimizer.parameters for slot in each.state.slots.values() if slot.unreadable]
@@ -74,6 +74,10 @@ def analyse_optimizer(source: Weights, options: OptimizerOptions, gate: Gate, po
         report.skipped.append(
             Skipped("updates", f"the state of {counted(undetermined, 'parameter')} does not give an update")
         )
+    unmatched = sum(each.weight is None for each in optimizer.parameters if each.recipe)
+    if unmatched and any(each.weight for each in optimizer.parameters):
+        reason = f"{counted(unmatched, 'parameter')} could not be matched to a weight with certainty"
+        report.skipped += [Skipped(check, reason) for check in ("lost-updates", "update-ratio")]
     gate.judge(report, RULES, optimizer, complete=not unread and not any(map(loses_tensors, saved.checkpoints[:1])))
     report.summary.headline = _headline(report)
     for checkpoint in saved.checkpoints:
@@ -101,21 +105,17 @@ def _describe(state: ParameterState) -> Parameter:
         state.step,
         setting(state, "lr"),
     )
-    figures.unread = next((slot.unreadable for slot in state.slots.values() if slot.unreadable), None)
     return Parameter(state, figures)
 
 
 def _find_weights(parameters: list[Parameter], weights: Checkpoint) -> None:
     anatomy = Anatomy(weights.tensors, weights.components)
     if named := [each for each in parameters if each.state.name and anatomy.tensors]:
-        # PEFT leaves the adapter's own name out of what it saves.
-        wanted = [
-            structs.replace(
-                anatomy.tensors[0], name=each.figures.label.replace(".default.", "."), shape=each.figures.shape or ()
-            )
+        live = [
+            structs.replace(anatomy.tensors[0], name=each.figures.label, shape=each.figures.shape or ())
             for each in named
         ]
-        for index, (other, _) in match_names(wanted, anatomy.tensors).pairs.items():
+        for index, other in match_live_names(live, anatomy.tensors).items():
             named[index].weight = anatomy.tensors[other]
     elif not weights.is_damaged and not weights.is_partition and weights.part_of is None:
         groups = [list(members) for _, members in groupby(parameters, key=lambda each: each.state.group)]
@@ -127,11 +127,35 @@ def _find_weights(parameters: list[Parameter], weights: Checkpoint) -> None:
         each.role = anatomy.group_of(anatomy.index_of[each.weight.name]).role if each.weight else None
 
 
-def _measure(parameters: list[Parameter], pool: Pool) -> None:
+def _measure(optimizer: Optimizer) -> None:
+    parameters = optimizer.parameters
+    if suspects := _measure_updates(parameters, optimizer.pool):
+        _set_damage_aside(optimizer, suspects)
+        _measure_updates(suspects, optimizer.pool)
+    others = [
+        (each, key, slot)
+        for each in parameters
+        for key, slot in each.state.slots.items()
+        if not (slot.unreadable or (each.recipe and any(slot is tensor for tensor in each.recipe.tensors)))
+    ]
+    measurements = measure([slot for _, _, slot in others], optimizer.pool)
+    _set_damage_aside(optimizer, [others[index][0] for index in measurements.failures])
+    for (each, key, _), figures in zip(others, measurements.figures, strict=True):
+        each.other_slots = (*each.other_slots, (key, figures))
+    for each in parameters:
+        each.figures.unread = next((slot.unreadable for slot in each.state.slots.values() if slot.unreadable), None)
+
+
+def _measure_updates(parameters: list[Parameter], pool: Pool) -> list[Parameter]:
+    """Returns those that are left without an update, because some data could not be decoded."""
     for each in parameters:
         each.recipe = recipe_for(each.state, each.weight)
     planned = [(each, each.recipe) for each in parameters if each.recipe]
-    for (each, recipe), update in zip(planned, measure_recipes([recipe for _, recipe in planned], pool), strict=True):
+    updates, failed = measure_recipes([recipe for _, recipe in planned], pool)
+    for index, ((each, recipe), update) in enumerate(zip(planned, updates, strict=True)):
+        if index in failed:
+            each.recipe = None
+            continue
         each.update, figures = update, each.figures
         if recipe.second and recipe.eps and update["active"]:
             figures.epsilon_share = float(update["under_eps"] / update["active"])
@@ -141,17 +165,21 @@ def _measure(parameters: list[Parameter], pool: Pool) -> None:
                 figures.update_ratio = math.sqrt(update["uu"] / update["ww"])
             if recipe.tests_rounding and update["moving"]:
                 figures.lost_share = float(update["lost"] / update["moving"])
-    others = [
-        (each, key, slot)
-        for each in parameters
-        for key, slot in each.state.slots.items()
-        if not (each.recipe and any(slot is tensor for tensor in each.recipe.tensors))
-    ]
-    measurements = measure([slot for _, _, slot in others], pool)
-    for error in measurements.failures.values():
-        raise error
-    for (each, key, _), figures in zip(others, measurements.figures, strict=True):
-        each.other_slots = (*each.other_slots, (key, figures))
+    return [planned[index][0] for index in sorted(failed)]
+
+
+def _set_damage_aside(optimizer: Optimizer, suspects: list[Parameter]) -> None:
+    """Reads each of their tensors by itself. One that cannot be decoded is marked, and its file gets a defect."""
+    places = [(each, key) for each in suspects for key in each.state.slots]
+    owners = [each for each in suspects if each.weight]
+    tensors = [structs.replace(each.state.slots[key], name=f"{key} of {each.figures.label}") for each, key in places]
+    tensors += [each.weight for each in owners if each.weight]
+    if failures := measure(tensors, optimizer.pool).failures:
+        record_failures(optimizer.checkpoints[0], tensors, failures)
+        for (each, key), slot in zip(places, tensors, strict=False):
+            each.state.slots[key] = slot
+        for each, weight in zip(owners, tensors[len(places) :], strict=True):
+            each.weight = weight
 
 
 def _headline(report: OptimizerReport) -> str:
@@ -159,6 +187,7 @@ def _headline(report: OptimizerReport) -> str:
     algorithms = listed([_NAMES.get(each, "an unknown optimizer") for each in summary.algorithms]) or "the optimizer"
     step = "" if summary.step is None else f" at step {summary.step:,}"
     ratio = summary.median_update_ratio
-    size = f"; the median update is {number(ratio)} of its weight" if ratio else ""
+    is_typical = 2 * sum(row.update_ratio is not None for row in report.parameters) > len(report.parameters)
+    size = f"; the median update is {number(ratio)} of its weight" if ratio and is_typical else ""
     parameters = counted(len(report.parameters), "parameter")
     return f"{count_findings(report).capitalize()} in the state of {algorithms}{step}, for {parameters}{size}."

@@ -1,6 +1,6 @@
 """The rules of `optimizer`."""
 
-from collections import Counter
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -30,6 +30,7 @@ _SQUARES = (
     "exp_avg_sq_col",
 )
 _RESTORE = "Resume from an earlier checkpoint, or from these weights with a fresh optimizer and a short warm-up."
+_MODEL_CHANGED = "The model or its set of trainable parameters changed. Restore it, or start a fresh optimizer."
 
 _ANNEALED = 0.05
 """Under this share of its initial rate, a schedule is starting or ending, and updates are meant to be tiny."""
@@ -124,45 +125,35 @@ def invalid_optimizer_state(optimizer: Optimizer) -> Iterator[Hit]:
     for each in optimizer.parameters:
         if problem := _impossibility(each):
             yield each.hit(problem, _RESTORE, "parameters have impossible state")
-    changed = "The model or its set of trainable parameters changed. Restore it, or start a fresh optimizer."
-    if optimizer.saved.orphans:
-        yield Hit(
-            message=f"State is stored for ids that no group lists: {listed(optimizer.saved.orphans)}.", advice=changed
-        )
+    if orphans := optimizer.saved.orphans:
+        yield Hit(message=f"State is stored for ids that no group lists: {listed(orphans)}.", advice=_MODEL_CHANGED)
+    for each, problem in _misfits(optimizer):
+        yield each.hit(problem, _MODEL_CHANGED, "parameters do not fit the model")
+
+
+def _misfits(optimizer: Optimizer) -> Iterator[tuple[Parameter, str]]:
     model = optimizer.saved.weights
-    if (
-        model is None
-        or model.is_damaged
-        or model.is_partition
-        or model.part_of
-        or any(c.is_partition for c in optimizer.checkpoints)
-    ):
+    if model is None or model.is_damaged or model.part_of or any(each.is_partition for each in optimizer.checkpoints):
         return
-    available = Counter(tensor.shape for tensor in model.tensors)
+    # Flat buffers and stacked experts are saved in other shapes than they are trained in, so only matrices are
+    # looked for. Those may be saved transposed, or a fused one in two or three parts.
+    matrices = {tensor.shape for tensor in (*model.tensors, *model.other_weights) if len(tensor.shape) == 2}
+    possible = {(parts * a, b) for shape in matrices for a, b in (shape, shape[::-1]) for parts in (1, 2, 3)}
     for each in optimizer.parameters:
-        shape = each.figures.shape
-        if each.weight and shape is not None and each.weight.shape != shape:
-            yield each.hit(
-                f"has state of shape {list(shape)}, and a weight of {list(each.weight.shape)}",
-                changed,
-                "parameters do not fit the model",
-            )
-        # Flat buffers and stacked experts are saved in other shapes than they are trained in.
-        elif (
-            shape
-            and len(shape) == 2
-            and not available[shape]
-            and not any(len(p.figures.shape or ()) == 3 for p in optimizer.parameters[:50])
-        ):
-            yield each.hit(
-                f"has state of shape {list(shape)}, which no weight has", changed, "parameters do not fit the model"
-            )
+        if (shape := each.figures.shape) is None or each.figures.algorithm == "unknown":
+            continue
+        if each.weight and each.weight.shape != shape:
+            yield each, f"has state of shape {list(shape)}, and a weight of {list(each.weight.shape)}"
+        elif len(shape) == 2 and shape not in possible:
+            yield each, f"has state of shape {list(shape)}, which no weight has"
 
 
 def _impossibility(each: Parameter) -> str | None:
     slots, update = each.state.slots, each.update
     if each.figures.algorithm == "adam" and len({slot.shape for slot in slots.values()}) > 1:
         return f"has moments of different shapes, {listed([list(slot.shape) for slot in slots.values()])}"
+    if isinstance(rate := each.state.settings.get("lr"), float) and not math.isfinite(rate):
+        return f"has a learning rate of {rate}"
     if (each.state.step or 0) < 0:
         return f"has taken {each.state.step} steps"
     for key, figures in each.other_slots:

@@ -2,11 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import islice
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tfdebug.analyzers.casts import float_range
 from tfdebug.analyzers.kernels import decode
@@ -17,12 +17,15 @@ from tfdebug.analyzers.measure.lanes import lane_of
 from tfdebug.analyzers.measure.scan import in_batches
 from tfdebug.analyzers.measure.tasks import spans_of
 from tfdebug.analyzers.optimizer.records import Algorithm
-from tfdebug.analyzers.pool import Pool, Workspace
+from tfdebug.analyzers.pool import Attempt, Pool, Workspace
 from tfdebug.loaders.dtypes import to_float64
 from tfdebug.loaders.optimizers import ParameterState
+from tfdebug.loaders.sources import UnreadableDataError
 from tfdebug.loaders.tensor import Tensor
 
 _ADAM_SLOTS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
+_LOOK_ALIKES = {"clip_exp", "update_proj_gap"}
+"""Settings of ADOPT and GaLore, which keep other things under the names of Adam's slots."""
 _BOUND_SLACK = 1.5
 """Healthy moments come within 3% of their bound; rounding in 16 bits and a schedule on β₁ need more room."""
 
@@ -83,6 +86,8 @@ def _betas(state: ParameterState) -> tuple[float, float] | None:
 def algorithm_of(state: ParameterState) -> Algorithm | None:
     """torch does not save the optimizer's class, so its slots and settings have to tell."""
     slots = state.slots.keys()
+    if slots and _LOOK_ALIKES & state.settings.keys():
+        return "unknown"
     if slots & {"row_var", "variance", "exp_avg_sq_row"} or (slots and "clip_threshold" in state.settings):
         return "adafactor"
     if slots >= {"exp_avg", "exp_avg_sq"} and slots <= _ADAM_SLOTS and _betas(state):
@@ -98,52 +103,42 @@ def algorithm_of(state: ParameterState) -> Algorithm | None:
 
 def recipe_for(state: ParameterState, weight: Tensor | None) -> Recipe | None:
     """None if the state gives neither an update nor a denominator."""
-    first: Tensor | None
     slots, lr, eps = state.slots, setting(state, "lr"), setting(state, "eps") or 0.0
+    buffer, buffer_rate = slots.get("momentum_buffer"), 1.0 if state.settings.get("buffer_holds_rate") else lr
     match algorithm_of(state):
         case "adam":
-            (beta1, beta2), step = _betas(state) or (0, 0), max(state.step or 0, 0)
-            corrected = state.settings.get("correct_bias", state.settings.get("bias_correction", True)) and step > 0
-            corrections = (1 - beta1**step, 1 - beta2**step) if corrected else (1.0, 1.0)
-            second = slots.get("max_exp_avg_sq", slots["exp_avg_sq"])
-            # By Cauchy-Schwarz, over the gradients that both moments average.
-            has_bound = beta1**2 < beta2 and not second.encoding
-            bound = (
-                (_BOUND_SLACK * (1 - beta1)) ** 2 / ((1 - beta2) * (1 - beta1**2 / beta2)) if has_bound else math.inf
-            )
-            rate = None if lr is None or state.step is None else lr / corrections[0]
-            first, rest = slots["exp_avg"], (ADAPTIVE, rate, 1 / corrections[1], eps, bound)
+            recipe = _adam(state, lr, eps)
         case "rmsprop":
-            first, second, rest = (
-                slots.get("momentum_buffer"),
-                slots["square_avg"],
-                (LINEAR, lr if "momentum_buffer" in slots else None, 1.0, eps, math.inf),
-            )
+            recipe = Recipe(buffer, slots["square_avg"], form=LINEAR, rate=buffer_rate if buffer else None, eps=eps)
         case "sgd":
-            return _with_weight(slots["momentum_buffer"], None, weight, (LINEAR, lr, 1.0, 0.0, math.inf))
+            recipe = Recipe(buffer, None, form=LINEAR, rate=buffer_rate)
         case "lion":
-            return _with_weight(slots["exp_avg"], None, weight, (SIGN, lr, 1.0, 0.0, math.inf))
+            recipe = Recipe(slots["exp_avg"], None, form=SIGN, rate=lr)
         case _:
             return None
-    return _with_weight(first, second, weight, rest)
-
-
-def _with_weight(
-    first: Tensor | None,
-    second: Tensor | None,
-    weight: Tensor | None,
-    rest: tuple[int, float | None, float, float, float],
-) -> Recipe | None:
-    moments = [tensor for tensor in (first, second) if tensor]
-    if len({t.shape for t in moments}) > 1 or any(
-        t.unreadable or t.dtype.kind != "float" or not t.count for t in moments
-    ):
+    lead = recipe.lead
+    if not all(_is_measurable(moment, lead) for moment in recipe.tensors if moment):
         return None
-    if weight and (weight.unreadable or weight.shape != moments[0].shape or weight.dtype.kind != "float"):
-        weight = None
+    if weight is None or not _is_measurable(weight, lead):
+        return recipe
     # Moments take their parameter's dtype. If they are wider than the saved weight, a master copy took the updates.
-    tests_rounding = weight is not None and moments[0].dtype.bits <= weight.dtype.bits < 64
-    return Recipe(first, second, weight, *rest, tests_rounding)
+    return structs.replace(recipe, weight=weight, tests_rounding=lead.dtype.bits <= weight.dtype.bits < 64)
+
+
+def _adam(state: ParameterState, lr: float | None, eps: float) -> Recipe:
+    (beta1, beta2), step, settings = _betas(state) or (0, 0), state.step or 0, state.settings
+    is_corrected = settings.get("correct_bias", settings.get("bias_correction", True)) and step > 0
+    corrections = (1 - beta1**step, 1 - beta2**step) if is_corrected else (1.0, 1.0)
+    second, bound = state.slots.get("max_exp_avg_sq", state.slots["exp_avg_sq"]), math.inf
+    if beta1**2 < beta2 and not second.encoding and not settings.get("is_assumed"):
+        # By Cauchy-Schwarz, over the gradients that both moments average.
+        bound = (_BOUND_SLACK * (1 - beta1)) ** 2 / ((1 - beta2) * (1 - beta1**2 / beta2))
+    rate = None if lr is None or state.step is None else lr / corrections[0]
+    return Recipe(state.slots["exp_avg"], second, rate=rate, correction=1 / corrections[1], eps=eps, bound=bound)
+
+
+def _is_measurable(tensor: Tensor, lead: Tensor) -> bool:
+    return tensor.shape == lead.shape and tensor.count > 0 and tensor.dtype.kind == "float" and not tensor.unreadable
 
 
 def _run_kernel(recipe: Recipe, plans: Array, results: Array, stored: Sequence[Array | None]) -> None:
@@ -201,7 +196,8 @@ class _Piece(Struct, frozen=True):
         return result
 
 
-def measure_recipes(recipes: Sequence[Recipe], pool: Pool) -> Array:
+def measure_recipes(recipes: Sequence[Recipe], pool: Pool) -> tuple[Array, set[int]]:
+    """A record for each recipe, and the indices of those whose data, or a neighbour's, could not be decoded."""
     results, leads = np.zeros(len(recipes), UPDATE), [recipe.lead for recipe in recipes]
     small: dict[object, list[int]] = defaultdict(list)
     pieces: dict[int, list[_Piece]] = {}
@@ -216,18 +212,25 @@ def measure_recipes(recipes: Sequence[Recipe], pool: Pool) -> Array:
         for own, size in in_batches(leads, each)
     ]
     pool.expect(sum(batch.nbytes for _, batch in batches) + sum(task.nbytes for own in pieces.values() for task in own))
-    for (indices, _), records in zip(batches, pool.map(batch for _, batch in batches), strict=True):
-        results[indices] = records
-    outcomes = pool.map(task for own in pieces.values() for task in own)
+    failed: set[int] = set()
+    for (indices, _), records in zip(batches, pool.map(Attempt(batch) for _, batch in batches), strict=True):
+        if isinstance(records, UnreadableDataError):
+            failed.update(indices)
+        else:
+            results[indices] = records
+    outcomes = pool.map(Attempt(task) for own in pieces.values() for task in own)
     for index, own in pieces.items():
-        _merge(results[index], islice(outcomes, len(own)))
-    return results
+        for outcome in islice(outcomes, len(own)):
+            if isinstance(outcome, UnreadableDataError):
+                failed.add(index)
+            else:
+                _merge(results[index], outcome[0])
+    return results, failed
 
 
-def _merge(total: np.void, pieces: Iterator[Array]) -> None:
-    for (piece,) in pieces:
-        for kind in ("non_finite", "negative"):
-            if not total[kind]:
-                total[f"first_{kind}"] = total["count"] + piece[f"first_{kind}"]
-        for name in UPDATE.names or ():
-            total[name] += 0 if name.startswith("first_") else piece[name]
+def _merge(total: np.void, piece: np.void) -> None:
+    for kind in ("non_finite", "negative"):
+        if not total[kind]:
+            total[f"first_{kind}"] = total["count"] + piece[f"first_{kind}"]
+    for name in UPDATE.names or ():
+        total[name] += 0 if name.startswith("first_") else piece[name]

@@ -50,7 +50,9 @@ def _groups(rows: list[ParameterFigures], most: int | None) -> Table:
     for group, found in groupby(rows, key=attrgetter("group")):
         members = list(found)
         known = {key: [value for row in members if (value := getattr(row, key)) is not None] for key in _FIGURES}
-        medians = (_cell(key, median(values) if values else None) for key, values in known.items())
+        medians = (
+            _cell(key, median(values) if 2 * len(values) > len(members) else None) for key, values in known.items()
+        )
         cells.append([f"group {group}", len(members), members[0].lr, *medians])
     columns = [Column("Medians of"), Column("n"), Column("Rate"), *map(Column, _FIGURES.values())]
     return Table(

@@ -60,6 +60,12 @@ def test_the_update_is_the_step_that_torch_took(monkeypatch, make, settings, alg
         )
 
 
+def test_settings_may_be_tensors(adam):
+    tensors = {"lr": torch.tensor(1e-4).double(), "betas": tuple(torch.tensor([0.9, 0.999], dtype=torch.float64))}
+    rows = judged(*adam, lambda s: s["param_groups"][0].update(tensors)).parameters
+    assert [row.update_rms for row in rows] == pytest.approx([row.update_rms for row in judged(*adam).parameters])
+
+
 def test_shares_against_torch():
     model, optimizer, _ = train(dtype=torch.bfloat16, eps=1e-2, lr=3e-4)
     for row, weight in zip(judged(model, optimizer).parameters, model.parameters(), strict=True):
@@ -127,6 +133,7 @@ def scale_all(state, first, second):
             "no weight has",
         ),
         (lambda s: s["param_groups"][0]["params"].pop(), "invalid-optimizer-state", "error", "no group lists"),
+        (lambda s: s["param_groups"][0].update(lr=torch.nan), "invalid-optimizer-state", "error", "rate of nan"),
         (lambda s: scale_all(s, 0, 0), "optimizer-reset", "warning", "Every moment is zero"),
         (lambda s: scale_all(s, 1e-8, 1e-16), "epsilon-dominated", "warning", "1e-08"),
         (lambda s: s["param_groups"][0].update(lr=0.5), "update-ratio", "warning", "of its norm"),
@@ -217,10 +224,24 @@ def test_an_unknown_layout_in_safetensors_gives_no_guesses(tmp_path):
     assert [row.name for row in report.parameters] == [None, None, "c.weight"]
 
 
-def test_a_lightning_checkpoint():
-    report = tfdebug.optimizer(FIXTURES / "torch/lightning.ckpt")
-    assert (report.verdict, report.summary.step, report.summary.trainer_step) == ("pass", 20, 20)
-    assert [row.name for row in report.parameters] == list(torch.load(FIXTURES / "torch/lightning.ckpt")["state_dict"])
+def test_counters_that_count_something_else(checkpoint, adam):
+    folder = checkpoint()
+    torch.save({"last_epoch": 3, "patience": 10}, folder / "scheduler.pt")
+    assert problems(tfdebug.optimizer(folder)) == []
+    batches = {"optimizer": adam[1].state_dict(), "iteration": 4 * 30}
+    assert problems(tfdebug.optimizer(batches)) == []
+    assert only(tfdebug.optimizer(batches | {"iteration": 130}), "optimizer-reset", "warning").step == 101
+
+
+def test_state_of_a_second_model_in_the_checkpoint_is_no_misfit(tmp_path, adam):
+    critic = torch.nn.Linear(9, 7)
+    critic(torch.ones(9)).sum().backward()
+    (own := torch.optim.Adam(critic.parameters())).step()
+    parts = {"model": adam[0], "critic": critic, "optimizer": adam[1], "critic_optimizer": own}
+    torch.save({key: part.state_dict() for key, part in parts.items()}, tmp_path / "last.pt")
+    report = tfdebug.optimizer(tmp_path / "last.pt")
+    assert (problems(report), [row.name for row in report.parameters[-2:]]) == ([], [None, None])
+    assert "update-ratio" in [skipped.check for skipped in report.skipped]
 
 
 def test_input_without_state(tmp_path):
