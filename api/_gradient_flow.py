@@ -42,9 +42,8 @@ class GradientFlowVisualizer:
 
     def analyze_flow(self, gradients: Mapping[str, Any], weights: Mapping[str, Any] | None = None) -> GradientsReport:
         """A gradient of None, as torch leaves where none arrived, is reported only if `weights` are given."""
-        present = {name: gradient for name, gradient in gradients.items() if gradient is not None}
         with Pool() as pool:
-            report = analyse_gradients([present], GradientOptions(weights=weights), Gate(), pool)
+            report = analyse_gradients([gradients], GradientOptions(weights=weights), Gate(), pool)
         self._report = structs.replace(report, tensors=list(report.tensors))
         return self._report
 

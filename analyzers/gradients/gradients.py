@@ -1,7 +1,7 @@
 """Reads, measures and judges gradient dumps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -11,8 +11,7 @@ from msgspec import structs
 
 from tfdebug.analyzers import globs
 from tfdebug.analyzers.anatomy import Anatomy
-from tfdebug.analyzers.comparison.names import match_names
-from tfdebug.analyzers.coverage import loses_tensors, source_files, unread_reasons
+from tfdebug.analyzers.coverage import loses_tensors, record_failures, source_files, unread_reasons
 from tfdebug.analyzers.gate import Gate, count_findings, valid_text
 from tfdebug.analyzers.gradients.flow import Depths
 from tfdebug.analyzers.gradients.records import (
@@ -28,6 +27,7 @@ from tfdebug.analyzers.gradients.records import (
 from tfdebug.analyzers.gradients.rules import RULES
 from tfdebug.analyzers.gradients.series import Column, GradientSeries, measure_series
 from tfdebug.analyzers.lazy_rows import LazyRows
+from tfdebug.analyzers.live_names import match_live_names
 from tfdebug.analyzers.measure.scan import Measurements, measure
 from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.robust import median
@@ -64,6 +64,8 @@ def analyse_gradients(sources: Sequence[Weights], options: GradientOptions, gate
             raise TfdebugError(f"{flag} is {value}, and must be a positive number")
     if not sources:
         raise TfdebugError("no dump was given")
+    # torch leaves None where no gradient arrived.
+    sources = [{k: v for k, v in s.items() if v is not None} if isinstance(s, Mapping) else s for s in sources]
     dumps, checkpoints = load_dumps(sources, options.variant, options.key)
     anatomy = Anatomy(list({tensor.name: tensor for dump in dumps for tensor in dump.tensors}.values()))
     selected = globs.select([tensor.name for tensor in anatomy.tensors], options.include, options.exclude)
@@ -144,16 +146,18 @@ def _measure_weights(
 ) -> list[str]:
     """Fills in `norms`, and returns the weights that have no gradient although their peers do."""
     anatomy = Anatomy(weights.tensors, weights.components)
-    matching = match_names(gradients.tensors, anatomy.tensors)
-    partners = {i: j for i, (j, _) in matching.pairs.items() if gradients.tensors[i].shape == anatomy.tensors[j].shape}
+    pairs = match_live_names(gradients.tensors, anatomy.tensors)
+    partners = {i: j for i, j in pairs.items() if gradients.tensors[i].shape == anatomy.tensors[j].shape}
     if gradients.tensors and not partners and not weights.is_damaged:
         raise TfdebugError(f"{label}: none of its weights has the name and shape of a gradient")
     chosen = [index for index in selected if index in partners]
-    norms[chosen] = measure([anatomy.tensors[partners[index]] for index in chosen], pool).figures["l2"]
+    measurements = measure(tensors := [anatomy.tensors[partners[index]] for index in chosen], pool)
+    record_failures(weights, tensors, measurements.failures)
+    norms[chosen] = measurements.figures["l2"]
     trained = {anatomy.group_of(index).pattern for index in partners.values()}
     return [
         anatomy.tensors[index].name
-        for index in matching.free[1]
+        for index in sorted(set(range(len(anatomy.tensors))) - set(pairs.values()))
         if (group := anatomy.group_of(index)).role in LEARNED
         and group.pattern in trained
         and len(anatomy.numbers[index]) == 1

@@ -7,6 +7,7 @@ import numpy as np
 
 from tfdebug.analyzers.defects import FILE_RULES
 from tfdebug.analyzers.gradients.flow import FEWEST_BLOCKS, Depths, Profile
+from tfdebug.analyzers.gradients.jumps import find_jumps
 from tfdebug.analyzers.gradients.series import GradientSeries, Snapshot
 from tfdebug.analyzers.robust import median
 from tfdebug.analyzers.roles import ADAPTER_FACTORS, LEARNED, MATRICES, Role
@@ -17,7 +18,6 @@ _STEADY_SLOPE = 0.6
 """The r² from which a line describes a role. Noise, as in a key bias, gives less; a sudden step gives about 0.75."""
 _VISIBLE = 100
 """Gradients count as affected from the block where they are this far from the output's."""
-_TRAILING_DUMPS = 20
 
 
 @rule("error", "info")
@@ -33,7 +33,9 @@ def non_finite(series: GradientSeries) -> Iterator[Hit]:
     for place, snapshot in enumerate(snapshots):
         if not snapshot.non_finite:
             continue
-        indices = sorted(snapshot.non_finite, key=lambda i: (anatomy.numbers[i][:1], i), reverse=True)
+        indices = sorted(
+            snapshot.non_finite, key=lambda i: (i in anatomy.heads, anatomy.numbers[i][:1], i), reverse=True
+        )
         (count, first), tensor = snapshot.non_finite[indices[0]], anatomy.tensors[indices[0]]
         probing = series.is_scaled and place + 1 < len(snapshots) and not snapshots[place + 1].non_finite
         where = f", from {position(first, tensor.shape)}" if tensor.shape and first < tensor.count else ""
@@ -124,13 +126,14 @@ def exploding_gradients(
 ) -> Iterator[Hit]:
     """Gradients grow steeply toward the input, one layer's dwarf its peers', or they jump from earlier dumps.
 
-    No absolute size fits all models, so `--threshold`, a limit on each tensor's norm, applies only if given.
+    A jump must also reach `spike` times the size that gradients had in the first half of the dumps before it. No
+    absolute size fits all models, so `--threshold`, a limit on each tensor's norm, applies only if given.
 
     Remedy: for growth through depth, check the initialisation and add normalisation. For a jump, clip the global norm,
     lower the learning rate, and look at that step's batch.
     """
     explained: set[str] = set()
-    for hit in _spikes(series, spike, blow_up):
+    for hit in find_jumps(series, spike, blow_up):
         explained.update(hit.tensors)
         yield hit
     for found in _sloping(series, decades, 1):
@@ -160,38 +163,6 @@ def exploding_gradients(
                 evidence={"norm": float(snapshot.norms[over[0]]), "threshold": series.threshold},
             )
             break
-
-
-def _spikes(series: GradientSeries, spike: float, blow_up: float) -> Iterator[Hit]:
-    """The first jump at each severity. A LoRA's A starts from no gradient, and an expert's depends on the routing."""
-    anatomy, reported = series.anatomy, ""
-    steady = anatomy.having(Role.MATRIX) & np.array([len(numbers) <= 1 for numbers in anatomy.numbers], np.bool_)
-    finite = [(snapshot, norm) for snapshot in series.snapshots if (norm := snapshot.global_norm)]
-    for place, (snapshot, norm) in enumerate(finite[1:], start=1):
-        earlier = finite[max(place - _TRAILING_DUMPS, 0) : place]
-        usual = np.sort([each.norms for each, _ in earlier], axis=0)[len(earlier) // 2]
-        rises = np.nan_to_num(snapshot.norms / np.where(usual > 0, usual, np.inf))
-        overall = norm / -median(-np.array([each for _, each in earlier]))
-        worst = max(overall, rises[steady].max(initial=0) if len(earlier) > 2 else 0)
-        severity = "error" if worst >= blow_up else "warning" if overall >= spike else ""
-        if severity not in ("", reported):
-            weighty = steady | (snapshot.norms > 0.1 * norm)
-            jumped = sorted(
-                np.flatnonzero(weighty & (rises >= min(spike, rises[weighty].max(initial=0)))).tolist(),
-                key=lambda i: -rises[i],
-            )
-            lead = f"; {series.names(jumped[:1])[0]} rose most, {number(rises[jumped[0]])} times" if jumped else ""
-            yield Hit(
-                message=f"The global norm is {number(norm)}{snapshot.when}, "
-                f"{number(overall)} times its trailing median{lead}.",
-                advice="Look at that step's batch, clip the global norm, and consider a lower learning rate.",
-                tensors=series.names(jumped),
-                severity="error" if severity == "error" else "warning",
-                step=snapshot.step,
-                evidence={"global_norm": norm, "ratio": overall},
-            )
-            if (reported := severity) == "error":
-                return
 
 
 @rule("warning", unless=["exploding-gradients"])

@@ -238,3 +238,27 @@ def test_the_optimizer_analyzer():
     blind.analyze_step(0, [(np.ones(4), None), (np.ones(4), np.ones(4))], [0.1, 0.5])
     (point,) = blind.get_gradient_flow_data(9)
     assert (point.gradient_norms, point.update_norms, point.parameter_norms) == ([None, 2], [None, 1], [None, None])
+
+
+@pytest.mark.parametrize("saved", ["weight", "default.weight"])
+def test_an_adapter_is_matched_with_or_without_its_own_name(saved):
+    dump = {f"layers.0.q_proj.lora_{part}.default.weight": normal(4, 4) for part in "AB"}
+    weights = {name.replace("default.weight", saved): 4 * value for name, value in dump.items()}
+    assert [row.weight_ratio for row in tfdebug.gradients(dump, weights=weights).tensors] == pytest.approx([0.25] * 2)
+
+
+@pytest.mark.parametrize(("peak", "want"), [(3, []), (300, [("exploding-gradients", "error")])])
+def test_a_return_to_the_early_size_is_no_jump(peak, want):
+    dump, scales = decoder(), [*np.geomspace(1, 1e-3, 12), *[1e-3] * 15, peak, 1e-3]
+    assert problems(tfdebug.gradients([{k: v * scale for k, v in dump.items()} for scale in scales])) == want
+
+
+def test_the_head_is_deeper_than_any_block():
+    dump = decoder() | {"lm_head.weight": np.full((64, 16), np.nan, np.float32)}
+    dump[UP(3)][0, 0] = np.nan
+    assert only(tfdebug.gradients(dump), "non-finite", "error").tensors == ["lm_head.weight", UP(3)]
+
+
+def test_a_gradient_of_none_is_left_out():
+    report = tfdebug.gradients({"frozen.weight": None, "fc.weight": np.ones((2, 2))})
+    assert (report.verdict, report.summary.global_norm) == ("pass", 2)
