@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from typing import TextIO
 
 from msgspec import Struct
@@ -37,13 +37,13 @@ class Layout(Struct, frozen=True):
                 pass
             batch, row_number = list(islice(rows, BATCH_ROWS)), self.title_rows + 2
             table.decimal_comma = self._has_decimal_commas(batch)
+            header = self.header
             while batch:
                 following = list(islice(rows, BATCH_ROWS))
-                if not following and not lines.is_terminated and _is_cut(batch[-1], [self.header, *batch[-2:-1]][-1]):
+                if not following and not lines.is_terminated and _is_cut(batch[-1], [header, *batch[-2:-1]][-1]):
                     table.remarks.append("The last line is cut off, and was passed over.")
                     batch.pop()
-                columns = zip(*self._squared(batch, row_number), strict=True)
-                table.add_columns(dict(zip(self.header, columns, strict=False)))
+                header = _add_rows(table, header, batch, row_number)
                 batch, row_number = following, row_number + len(batch)
         except csv.Error as error:
             raise DamagedFileError(f"its table cannot be parsed ({error})") from error
@@ -57,14 +57,31 @@ class Layout(Struct, frozen=True):
         losses = [cell for row in rows for name, cell in zip(self.header, row, strict=False) if names.is_loss(name)]
         return any("," in cell and _is_number(cell) for cell in losses)
 
-    def _squared(self, rows: list[list[str]], first: int) -> list[list[str]]:
-        width = len(self.header)
-        if set(map(len, rows)) == {width}:
-            return rows
+
+def _add_rows(table: Table, header: list[str], rows: list[list[str]], first: int) -> list[str]:
+    """Returns the header in force afterwards: a resumed run may write another, with its columns changed."""
+    known, start = set(filter(None, header)), 0
+    is_plain = known.isdisjoint(chain.from_iterable(rows))
+    for stop in [] if is_plain else [index for index, row in enumerate(rows) if _is_another_header(row, header)]:
+        _add_squared(table, header, rows[start:stop], first + start)
+        header, start = _header(rows[stop]), stop + 1
+    _add_squared(table, header, rows[start:], first + start)
+    return header
+
+
+def _is_another_header(row: list[str], header: list[str]) -> bool:
+    shared = {cell.strip() for cell in row}.intersection(filter(None, header))
+    return len(shared) > 1 and not any(map(_is_number, row))
+
+
+def _add_squared(table: Table, header: list[str], rows: list[list[str]], first: int) -> None:
+    width = len(header)
+    if set(map(len, rows)) != {width}:
         for row_number, row in enumerate(rows, first):
             if any(map(str.strip, row[width:])) and any(map(_is_number, row)) and not row[0].startswith("#"):
                 raise DamagedFileError(f"row {row_number:,} has {len(row):,} cells, but the header has {width:,}")
-        return [(row + [""] * width)[:width] for row in rows if row and not row[0].startswith("#")]
+        rows = [(row + [""] * width)[:width] for row in rows if row and not row[0].startswith("#")]
+    table.add_columns(dict(zip(header, zip(*rows, strict=True), strict=False)))
 
 
 class _Lines:
@@ -92,12 +109,14 @@ def find_layout(head: str) -> Layout | None:
             data = next((row for _, row, has_numbers in filled[position + 1 : position + 4] if has_numbers), None)
             if has_numbers or data is None:
                 continue
-            header = [cell.strip().lstrip("# ") for cell in row]
+            follows_rows = best and any(numbers for at, _, numbers in filled[:position] if at > best[1].title_rows)
+            if best and follows_rows and best[1].separator == separator and _is_another_header(row, best[1].header):
+                continue  # a resumed run's, and the rows above it count too
+            header = _header(row)
             known = len(names.step_columns(header)) + sum(names.is_loss(n) or names.is_epoch(n) for n in header)
             score = (known > 0, len(row) == len(data), sum(map(_is_number, data)), known, index)
-            # A resumed run may write its header again, and the first one counts.
-            if best is None or (score > best[0] and _distinct(header) != best[1].header):
-                best = score, Layout(separator, index, _distinct(header), known > 1)
+            if best is None or score > best[0]:
+                best = score, Layout(separator, index, header, known > 1)
     return best[1] if best else None
 
 
@@ -107,10 +126,10 @@ def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
-def _distinct(header: list[str]) -> list[str]:
+def _header(row: list[str]) -> list[str]:
     seen: Counter[str] = Counter()
     distinct = []
-    for name in header:
+    for name in (cell.strip().lstrip("# ") for cell in row):
         seen[name] += 1
         distinct.append(name + "'" * (seen[name] - 1) if name else "")
     return distinct

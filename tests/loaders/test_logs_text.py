@@ -45,6 +45,10 @@ SAME = {
     "title": "Training loss, by step\nExported,2024\n\n" + CLEAN,
     "empty rows": CLEAN.replace("\n", "\n\n,,\n"),
     "no last line break": CLEAN.strip(),
+    "columns change places": CLEAN.replace(
+        "1000,1.25,2e-05\n1500,0.75,3e-05", "lr,step,loss\n2e-5,1000,1.25\n3e-5,1500,.75"
+    ),
+    "a column is added": CLEAN.replace("1500,0.75,3e-05", "acc,step,loss,lr\n0.9,1500,0.75,3e-05"),
     "cut row": CLEAN + "2000,0.",
     "cut exponent": CLEAN + "2000,0.5,4e-0",
     "totals": CLEAN + "Total,4.5,6e-05\n",
