@@ -60,7 +60,7 @@ class Gating:
         str | None, Option(metavar="REPORT", help="Accept the findings of this JSON report.", rich_help_panel=_GATE)
     ] = None
     allow_incomplete: Annotated[
-        bool, Option("--allow-incomplete", help="Exit 0 even if some tensors could not be read.", rich_help_panel=_GATE)
+        bool, Option("--allow-incomplete", help="Exit 0 even if some input could not be judged.", rich_help_panel=_GATE)
     ] = False
 
 
