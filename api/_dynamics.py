@@ -122,7 +122,7 @@ class TrainingDynamicsAnalyzer:
     def analyze(self) -> results.TrainingDynamicsReport:
         config = self.config
         history = History(log_from_rows(map(_row, self._records)), least_change=config.plateau_threshold)
-        report = judge_history(history, [_ROWS], Gate(), complete=bool(self._records))
+        report = judge_history(history, [_ROWS], Gate())
         loss, summary = history.loss, report.summary
         return results.TrainingDynamicsReport(
             loss_curve_analysis=self._losses(loss, summary) if loss and config.enable_loss_curve_analysis else None,

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from typing import Annotated, Any
 
 import numpy as np
+from msgspec import structs
 
 from tfdebug.analyzers.dynamics.against import FEWEST_ALIGNED
-from tfdebug.analyzers.dynamics.curve import Curve
+from tfdebug.analyzers.dynamics.curve import FEWEST_POINTS, Curve
 from tfdebug.analyzers.dynamics.evaluation import FEWEST_EVALUATIONS, find_upturn, levels_around
 from tfdebug.analyzers.dynamics.history import History, a_gradient_norm, a_loss, enough_losses
 from tfdebug.analyzers.dynamics.rises import Rise, find_spikes
+from tfdebug.analyzers.dynamics.statistics import middle
 from tfdebug.analyzers.rule import Hit, Skip, rule
 from tfdebug.analyzers.wording import counted, listed, number, percent
 from tfdebug.loaders.logs.log import Series
@@ -18,32 +20,41 @@ _MOST_LISTED = 100
 _SLIGHT_UPTURN = 1.03
 
 
-@rule("warning", needs=[a_loss, enough_losses])
+@rule("warning", "info", needs=[a_loss, enough_losses])
 def loss_spike(
     history: History,
     *,
     sigmas: Annotated[float, "The height over the trailing median, in deviations of the curve's noise."] = 7,
     ratio: Annotated[float, "The loss over its trailing median. This keeps a very smooth curve quiet."] = 1.25,
+    fitted: Annotated[float, "Under this share of its first value, a loss jumps with each hard example."] = 0.05,
 ) -> Iterator[Hit]:
     """The training loss jumped far beyond its noise, and came back.
 
     Bad batches and an unstable optimizer both do this. Sound runs reach 3.8 times their trailing median when they are
     noisy, so a spike must also be about twice as high as the curve's ordinary peaks. All spikes make one finding,
-    at the step of the first.
+    at the step of the first. Once the loss is near 0, a lone point that stays under the first loss is only a note.
 
     Remedy: look at the data of those steps. If spikes recur, lower the rate or Adam's beta2, or clip gradients.
     """
     loss = history.loss
     assert loss is not None
     found = _unexplained(history, loss, find_spikes(loss, sigmas, ratio))
-    if spikes := [spike for spike in found if not history.follows_restart(spike.start)]:
-        for spike in spikes:  # gradients stay large for a while after the loss is back
-            history.explain(history.lead_up(spike.start)[0], loss.step(min(spike.stop + 10, len(loss) - 1)))
-        yield _spike_hit(
-            loss,
-            spikes,
-            "Look at the data of those steps. If spikes recur, lower the rate or Adam's beta2, or clip gradients.",
-        )
+    spikes = [spike for spike in found if not history.follows_restart(spike.start)]
+    for spike in spikes:  # gradients stay large for a while after the loss is back
+        history.explain(history.lead_up(spike.start)[0], loss.step(min(spike.stop + 10, len(loss) - 1)))
+    if serious := [spike for spike in spikes if not _is_hard_batch(loss, spike, fitted)]:
+        advice = "Look at the data of those steps. If spikes recur, lower the rate or Adam's beta2, or clip gradients."
+        yield _spike_hit(loss, serious, advice)
+    elif spikes:
+        advice = "That is ordinary once most examples are fitted. Those batches may hold wrong labels."
+        yield structs.replace(_spike_hit(loss, spikes, advice), severity="info")
+
+
+def _is_hard_batch(loss: Curve, spike: Rise, fitted: float) -> bool:
+    """A step that harms the model also raises the losses after it."""
+    first, peak, after = loss.values[0], loss.values[spike.peak], loss.values[spike.peak + 1 :][:FEWEST_POINTS]
+    is_back = not len(after) or middle(after) < (spike.before + peak) / 2
+    return bool(0 <= spike.before < fitted * first and peak < first and is_back)
 
 
 @rule("info", needs=[a_gradient_norm])

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from tfdebug.analyzers.dynamics.history import History
+from tfdebug.analyzers.dynamics.curve import FEWEST_POINTS
+from tfdebug.analyzers.dynamics.history import History, enough_losses
 from tfdebug.analyzers.dynamics.records import CurveKind, DynamicsReport, StoredCurve
 from tfdebug.analyzers.dynamics.rules import RULES
 from tfdebug.analyzers.dynamics.summary import conclude, summarise
 from tfdebug.analyzers.dynamics.thinning import thin
 from tfdebug.analyzers.gate import Gate, valid_text
-from tfdebug.analyzers.report import SourceFile
+from tfdebug.analyzers.report import UNREAD, Skipped, SourceFile
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.logs.log import Log, Series
 
@@ -23,7 +24,7 @@ def judge_log(log: Log, labels: Sequence[str], gate: Gate, other: Log | None = N
     return judge_history(history, labels, gate)
 
 
-def judge_history(history: History, labels: Sequence[str], gate: Gate, *, complete: bool = True) -> DynamicsReport:
+def judge_history(history: History, labels: Sequence[str], gate: Gate) -> DynamicsReport:
     files = [*history.log.files, *(history.other.files if history.other else ())]
     report = DynamicsReport(
         inputs=[valid_text(label) for label in labels],
@@ -32,7 +33,9 @@ def judge_history(history: History, labels: Sequence[str], gate: Gate, *, comple
         against=history.changes or [],
         curves=list(_curves(history)),
     )
-    gate.judge(report, RULES, history, complete=complete)
+    if shortage := enough_losses(history):
+        report.skipped.append(Skipped(UNREAD, f"{shortage}, and a curve needs {FEWEST_POINTS}"))
+    gate.judge(report, RULES, history, complete=not shortage)
     conclude(report, history)
     return report
 

@@ -38,9 +38,12 @@ def _sections(report: DynamicsReport) -> Iterator[Section]:
     span = (min(ends, default=0), max(ends, default=0))
     if traces := _traces(report, "loss", "other_loss", "eval_loss"):
         yield Chart("Loss", span, traces, _marks(report, "loss"), note=" ".join(map(_sentence, report.summary.remarks)))
-    if marks := [mark for mark in _marks(report, "loss") if mark.label == "overfitting"]:
+    for finding in (each for each in report.active_findings if each.rule == "overfitting"):
         # Beside a training loss that falls by decades, its rise would look flat.
-        yield Chart("Evaluation loss", span, _traces(report, "eval_loss"), marks, is_minor=True)
+        named = finding.evidence.get("metrics")
+        if worst := [t for t in _traces(report, "eval_loss") if isinstance(named, list) and t.label in named[:1]]:
+            marks = [mark for mark in _marks(report, "loss") if mark.label == "overfitting"]
+            yield Chart(f"Evaluation loss ({worst[0].label})", span, worst, marks, is_minor=True)
     for kind, title in _SIDE_CHARTS.items():
         traces = _traces(report, kind)
         if traces and len(set(traces[0].ys)) > 1:

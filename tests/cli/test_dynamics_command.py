@@ -51,7 +51,7 @@ def test_the_svg_reaches_the_top_at_the_spike(spiked):
 @pytest.mark.parametrize("format", ["table", "markdown", "html", "json", "junit", "github"])
 @pytest.mark.parametrize("loss", [[1.0], [0.0] * 30, [np.nan] * 30, [1e308, -1e308] * 15, [1e-320, 1e308] * 15])
 def test_odd_curves_are_drawn(loss, format):
-    outcome = cli("dynamics", write("log.jsonl", loss=loss), "--format", format)
+    outcome = cli("dynamics", write("log.jsonl", loss=loss), "--format", format, "--allow-incomplete")
     assert (outcome.code in (0, 1), outcome.err) == (True, "")
 
 

@@ -46,6 +46,14 @@ def test_the_ragged_tail_of_a_loss_near_zero_is_noise():
     assert problems(judged(loss)) == []
 
 
+def test_a_hard_batch_after_the_data_is_fitted_is_a_note():
+    loss = 1.4 * np.exp(-np.arange(600) / 30) + 0.002 * falling(600)
+    loss[400] = 0.6
+    assert (note(judged(loss), "loss-spike").step, problems(judged(loss))) == (401, [])
+    loss[500:508] = 0.6
+    assert only(judged(loss), "loss-spike", "warning").step == 501
+
+
 @pytest.mark.parametrize("scale", [1e-8, 1, 1e8])
 def test_a_spike_is_one_finding_at_any_scale(scale):
     loss, norm = falling(), norms()
@@ -140,6 +148,8 @@ def test_too_few_points_are_not_called_healthy():
     report = judged([3, 2])
     assert {"divergence", "loss-spike"} <= {skipped.check for skipped in report.skipped}
     assert report.summary.headline.startswith("Too few")
+    assert (report.verdict, report.exit_code, report.summary.health_score) == ("incomplete", 2, None)
+    assert (judged([3, 2, np.nan, np.nan]).verdict, judged([5, 4, 3, 2.5, 2]).verdict) == ("fail", "pass")
 
 
 def test_a_plateau_is_a_note_with_its_steps():
