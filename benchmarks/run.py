@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import inputs
+import training
 
 HERE = Path(__file__).parent
 ROUNDS = 3
@@ -84,15 +85,27 @@ def across_formats(tfdebug: str) -> None:
         print(f"| {name} | {ours:.2f} s | {against} | {ours / theirs:.2f} | {peak:.0f} MiB |", flush=True)
 
 
+def on_training_files(tfdebug: str) -> None:
+    print("\n| Work | tfdebug | `inspect` on as many bytes | Ratio | Peak memory |\n|---|---|---|---|---|")
+    for name, arguments, rival in training.scans():
+        (ours, peak), (theirs, _) = race([tfdebug, *arguments], [tfdebug, *rival])
+        print(f"| {name} | {ours:.2f} s | {theirs:.2f} s | {ours / theirs:.2f} | {peak:.0f} MiB |", flush=True)
+    for suffix in ("csv", "jsonl", "json"):
+        ((ours, peak),) = race([tfdebug, "dynamics", training.log(suffix)])
+        print(f"| `dynamics`, a million steps in {suffix} | {ours:.2f} s | | | {peak:.0f} MiB |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tfdebug", required=True, help="the command to time")
-    parser.add_argument("-k", default="", help="only the cases whose command or name holds this text, or `formats`")
+    parser.add_argument("-k", default="", help="text in a command or a name, or `formats` or `training`")
     options = parser.parse_args()
     if cases := [case for case in CASES if options.k in f"{case.command} {case.name}"]:
         against_torch(options.tfdebug, cases)
     if options.k in "formats":
         across_formats(options.tfdebug)
+    if options.k in "training":
+        on_training_files(options.tfdebug)
 
 
 if __name__ == "__main__":
