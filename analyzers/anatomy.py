@@ -28,6 +28,8 @@ _NUMBER = re.compile(r"([0-9]{1,9})")
 _SEPARATORS = "./"
 _FEWEST_REPEATS = 4
 """A number with fewer values, as in `fc1` and `fc2` or `mlp.0` and `mlp.2`, tells different parts apart."""
+_POSITIONAL = re.compile(r"(?:^|[./])(?:arr|tensor|variable)_$", re.IGNORECASE)
+"""What writers call tensors that were given no name. The number that follows makes no peers of them."""
 
 _TOKEN_TABLE = re.compile(r"embed_tokens|wte|word_emb.*|tok(en)?_emb.*|shared|embed_in|emb(ed|eddings?)?|text_emb.*")
 _HEAD = re.compile(r"lm_head|embed_out|output(_projection|_layer)?|proj_out|vocab_projector|decoder|head|unembed")
@@ -82,6 +84,11 @@ class Anatomy:
     @cached_property
     def index_of(self) -> dict[str, int]:
         return {tensor.name: index for index, tensor in enumerate(self.tensors)}
+
+    @cached_property
+    def is_decoded(self) -> NDArray[np.bool_]:
+        """For each tensor, whether its values come from quantized codes."""
+        return np.array([tensor.quantization is not None for tensor in self.tensors], np.bool_)
 
     def group_of(self, index: int) -> Group:
         return self.groups[int(self.group_index[index])]
@@ -142,7 +149,7 @@ class Anatomy:
         component = next((c for c in self.components if pattern.startswith(c.prefix)), self.components[0])
         roles: dict[object, Role] = {}
         by_role: dict[Role, list[int]] = defaultdict(list)
-        is_quantized = quantization_config(component) or any(self.tensors[index].encoding for index in members)
+        is_quantized = quantization_config(component) or any(self.tensors[index].quantization for index in members)
         for index in members:
             tensor = self.tensors[index]
             if (key := (tensor.shape, tensor.dtype, tensor.encoding)) not in roles:
@@ -231,6 +238,7 @@ def _repeating_places(texts: tuple[str, ...], seen: dict[tuple[str, ...], set[st
         before, after = texts[place - 1], texts[place]
         stands_alone = (before[-1:] in _SEPARATORS and (before or place == 1)) and after[:1] in _SEPARATORS
         in_a_list = before[-2:] in ("s.", "s/", "s_") and after[:1] in "./_"
-        if (stands_alone and first_index) or in_a_list or len(seen[texts[:place]]) >= _FEWEST_REPEATS:
+        repeats = len(seen[texts[:place]]) >= _FEWEST_REPEATS and not _POSITIONAL.search(before)
+        if (stands_alone and first_index) or in_a_list or repeats:
             yield place
         first_index = first_index and not stands_alone

@@ -78,6 +78,8 @@ _SCALE_ENDINGS = ("_scale", "_scale_inv", "_scales")
 _PACKED_ENDINGS = (".absmax", ".quant_map", ".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")
 _PAYLOAD_LEAVES = ("w_q", "q_weight", "trellis", "_data", "blocks")
 """What schemes that are not decoded call their codes."""
+_ONNX_CODES = re.compile(r".*_(quantized|q[248]|bnb4)")
+"""ONNX Runtime's quantizers add these to a weight's name."""
 
 _SMALLEST_PAYLOAD = 1024
 _MASKED_OUT = -1e4
@@ -142,7 +144,8 @@ def role_from_header(pattern: str, tensor: Tensor) -> Role:
     if tensor.dtype.kind == "bool":
         return Role.MASK
     if tensor.dtype.kind == "int":
-        return Role.QUANTIZED if leaf in _WEIGHT_LEAVES and tensor.count >= _SMALLEST_PAYLOAD else Role.INDEX
+        is_weight = leaf in _WEIGHT_LEAVES and tensor.count >= _SMALLEST_PAYLOAD
+        return Role.QUANTIZED if is_weight or (axes and _ONNX_CODES.fullmatch(leaf)) else Role.INDEX
     if len(tensor.shape) > 0 and (_ADAPTER_A.search(pattern.lower()) or _ADAPTER_B.search(pattern.lower())):
         if _BIAS_LEAF.fullmatch(leaf) and len(tensor.shape) == 1:
             return Role.BIAS

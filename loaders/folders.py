@@ -3,12 +3,14 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from msgspec import Struct, field
 
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import SUFFIXES
 from tfdebug.loaders.shards import INDEX_NAME, SHARD_NUMBER
+from tfdebug.loaders.sidecars import read_pointer
 
 ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights")
 KNOWN_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "tf_model", "flax_model", *ADAPTER_STEMS)
@@ -105,12 +107,23 @@ def find_weight_sets(folder: str) -> list[WeightSet]:
 
 
 def find_folder_format(folder: str, sets: Sequence[WeightSet]) -> FolderFormat | None:
-    if any(found.stem in KNOWN_STEMS for found in sets):
+    checkpoints = [found for found in sets if found.suffix != ".npy"]  # `model.norm.weight.npy` is no variant
+    if any(found.stem in KNOWN_STEMS for found in checkpoints):
         return None
     names = list_folder(folder)
-    found = next((each for each in FOLDER_FORMATS if any(re.fullmatch(each.marker, name) for name in names)), None)
-    # A stray array does not outrank a checkpoint.
-    return None if found and ".npy" in found.marker and any(each.suffix != ".npy" for each in sets) else found
+    if checkpoints:
+        names = [name for name in names if not _is_stray(folder, name, names)]
+    return next((each for each in FOLDER_FORMATS if any(re.fullmatch(each.marker, name) for name in names)), None)
+
+
+def _is_stray(folder: str, name: str, names: Sequence[str]) -> bool:
+    """An array does not outrank a checkpoint beside it, and nor does a `latest` that names no folder."""
+    if name != "latest":
+        return name.endswith(".npy")
+    with suppress(TfdebugError):
+        tag = read_pointer(os.path.join(folder, name))
+        return tag not in names or not os.path.isdir(os.path.join(folder, tag))
+    return True
 
 
 def choose(folder: str, sets: Sequence[WeightSet], variant: str | None) -> WeightSet:

@@ -81,7 +81,13 @@ def _is_tf_bundle(probe: Probe) -> bool:
     return bool(is_data) or probe.holds_at(probe.file.size - 8, bytes.fromhex("57fb808b247547db"))
 
 
+def _is_part_of_dcp(probe: Probe) -> bool:
+    """Only the name tells it from a torch save."""
+    return bool(re.search(r"\.distcp$|^(__[0-9]+)?\.metadata$", probe.name))
+
+
 FORMATS = (
+    Format("torch distributed", "distributed.dcp:decline_part", (), _is_part_of_dcp),
     Format("safetensors", "safetensors:load", (".safetensors", ".sft"), _is_safetensors),
     Format("torch", "torch.containers:load", (".bin", ".pt", ".pth", ".ckpt", ".pth.tar"), _is_torch),
     Format("keras", "keras:load_archive", (".keras",), lambda p: p.zip_holds("model.weights.h5", "model.weights.npz")),

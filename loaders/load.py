@@ -15,7 +15,7 @@ from tfdebug.loaders.folders import WeightSet
 from tfdebug.loaders.formats import damage, load_file, loader_named
 from tfdebug.loaders.quantized import may_be_quantized
 from tfdebug.loaders.selection import apply_key, top_keys
-from tfdebug.loaders.shards import INDEX_NAME, SHARD_NUMBER, load_indexed, load_numbered, read_weight_map
+from tfdebug.loaders.shards import INDEX_NAME, SHARD_NUMBER, is_gguf_name, load_indexed, load_numbered, read_weight_map
 from tfdebug.loaders.sidecars import ADAPTER_CONFIG, MODEL_CONFIG, PIPELINE_INDEX, describe_component, read_json_object
 
 Weights = str | os.PathLike[str] | Mapping[str, Any]
@@ -29,12 +29,22 @@ def label_of(source: Weights) -> str:
 def load_checkpoint(
     source: Weights, variant: str | None = None, key: str | None = None, *, headers_only: bool = False
 ) -> Checkpoint:
-    checkpoint = load_arrays(source) if isinstance(source, Mapping) else _load_path(os.fspath(source), variant)
+    checkpoint = load_stored(source, variant)
     if key is not None and not apply_key(checkpoint, key) and not checkpoint.is_damaged:
         raise TfdebugError(
             f"{label_of(source)}: no tensor lies under the key {key!r}; it has {', '.join(top_keys(checkpoint)[:12])}"
         )
-    _check_expansion(checkpoint, label_of(source))
+    return finish_loading(checkpoint, label_of(source), headers_only=headers_only)
+
+
+def load_stored(source: Weights, variant: str | None = None) -> Checkpoint:
+    """The tensors as the files store them. A key is applied to these, before `finish_loading`."""
+    return load_arrays(source) if isinstance(source, Mapping) else _load_path(os.fspath(source), variant)
+
+
+def finish_loading(checkpoint: Checkpoint, label: str, *, headers_only: bool = False) -> Checkpoint:
+    """Holds it to the limits, and puts quantized weights in the place of their parts."""
+    _check_expansion(checkpoint, label)
     if may_be_quantized(checkpoint):
         from tfdebug.loaders.quantized.replace import replace_quantized
 
@@ -57,6 +67,8 @@ def _load_path(path: str, variant: str | None) -> Checkpoint:
     folder, name = os.path.split(path)
     if INDEX_NAME.fullmatch(name):
         checkpoint = load_indexed(path)
+    elif splits := _gguf_splits(path):
+        checkpoint = load_numbered(splits)
     else:
         checkpoint = load_file(path)
         checkpoint.part_of = (folder or ".") if _is_shard(folder, name) else None
@@ -66,6 +78,16 @@ def _load_path(path: str, variant: str | None) -> Checkpoint:
     is_adapter = found is not None and found.stem in folders.ADAPTER_STEMS
     describe_component(checkpoint, folder if known else None, is_adapter=is_adapter)
     return checkpoint
+
+
+def _gguf_splits(path: str) -> list[str]:
+    """llama.cpp is given a model's first split, and finds the others by their names."""
+    folder, name = os.path.split(path)
+    found = SHARD_NUMBER.search(name)
+    if not found or not is_gguf_name(name) or not int(found["number"]) == 1 < int(found["total"]):
+        return []
+    sets = (each.files for each in folders.find_weight_sets(folder))
+    return next((files for files in sets if os.path.join(folder, name) in files), [])
 
 
 def _is_shard(folder: str, name: str) -> bool:
@@ -162,7 +184,8 @@ def _current_snapshot(folder: str) -> str | None:
 
 def _hint_at_subfolders(folder: str) -> str:
     for name in folders.list_folder(folder)[:100]:
-        with suppress(TfdebugError):
-            if os.path.isdir(subfolder := os.path.join(folder, name)) and folders.find_weight_sets(subfolder):
+        with suppress(TfdebugError):  # as for a file, which cannot be listed
+            subfolder = os.path.join(folder, name)
+            if folders.find_weight_sets(subfolder) or folders.find_folder_format(subfolder, ()):
                 return f"; name a folder that does, such as {subfolder}"
     return ""

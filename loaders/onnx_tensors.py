@@ -2,7 +2,7 @@
 
 import os
 import re
-from pathlib import Path, PurePosixPath, PureWindowsPath
+from pathlib import Path
 
 from msgspec import Struct, structs
 
@@ -14,6 +14,7 @@ from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.onnx_graph import Constant
 from tfdebug.loaders.protobuf import Span, Varints
 from tfdebug.loaders.reader import Reader
+from tfdebug.loaders.shards import leaves_folder
 from tfdebug.loaders.sources import LocalFile, Memory, Source, Unpacked
 from tfdebug.loaders.tensor import Box, Shape, Tensor
 
@@ -127,7 +128,7 @@ class Locator:
     def _find(self, location: str) -> LocalFile | Loss:
         folder, name = os.path.split(self._model.path)
         path = os.path.join(folder, location)
-        if _leaves_folder(location) or not _stays_with_model(path, self._model.path):
+        if leaves_folder(location) or not _stays_with_model(path, self._model.path):
             detail = f"{name} keeps data outside its folder, in {location!r}, which was not read"
             return Loss(Flaw.EXTERNAL_LINK, self._model.path, detail)
         if not os.path.exists(path):
@@ -156,11 +157,6 @@ def _narrowed(tensor: Tensor, codes: Source, bits: int) -> Box:
 
 def _flat(tensor: Tensor, dtype: DType, source: Source, span: Span) -> Tensor:
     return Tensor(tensor.name, dtype, (span.size,), (Box(source, span.start, (span.size,)),), tensor.path)
-
-
-def _leaves_folder(location: str) -> bool:
-    paths = PurePosixPath(location), PureWindowsPath(location)
-    return not location.isprintable() or any(path.anchor or ".." in path.parts for path in paths)
 
 
 def _stays_with_model(path: str, model_path: str) -> bool:

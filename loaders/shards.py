@@ -47,10 +47,14 @@ def load_numbered(paths: Sequence[str]) -> Checkpoint:
         absent = [f"{head}{number:0{digits}}{tail}" for number in range(first, last + 1) if number not in numbers]
         if absent:
             checkpoint.defects.append(_missing(folder, absent, "by the numbering of the others", ()))
-        else:
+        elif not is_gguf_name(name):  # which never has an index
             detail = f"{len(paths)} shards have no index; they were joined by their numbering"
             checkpoint.defects.append(Defect(Flaw.NO_INDEX, tuple(paths), detail))
     return checkpoint
+
+
+def is_gguf_name(name: str) -> bool:
+    return name.lower().endswith(".gguf")
 
 
 def read_weight_map(index_path: str) -> dict[str, str]:
@@ -72,7 +76,7 @@ def _follow(index_path: str, weight_map: dict[str, str]) -> Checkpoint:
     listed: dict[str, list[str]] = defaultdict(list)
     for name, shard in weight_map.items():
         listed[shard].append(name)
-    outside = [shard for shard in listed if _leaves_folder(shard)]
+    outside = [shard for shard in listed if leaves_folder(shard)]
     inside = sorted(listed.keys() - outside)
     shards = {shard: _load_shard(path) for shard in inside if os.path.exists(path := os.path.join(folder, shard))}
     checkpoint = _join(shards.values(), {name: os.path.join(folder, shard) for name, shard in weight_map.items()})
@@ -92,7 +96,7 @@ def _follow(index_path: str, weight_map: dict[str, str]) -> Checkpoint:
     return checkpoint
 
 
-def _leaves_folder(shard: str) -> bool:
+def leaves_folder(shard: str) -> bool:
     """Judged on the name: in the Hugging Face cache every shard is a link to somewhere else."""
     paths = PurePosixPath(shard), PureWindowsPath(shard)
     return not shard or not shard.isprintable() or any(path.anchor or ".." in path.parts for path in paths)

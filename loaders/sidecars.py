@@ -52,3 +52,9 @@ def describe_component(checkpoint: Checkpoint, folder: str | None, *, is_adapter
             checkpoint.defects.append(damage(path, error))
         except TfdebugError as error:
             checkpoint.defects.append(Defect(Flaw.UNREADABLE, (path,), str(error)))
+
+
+def read_pointer(path: str) -> str:
+    """The word in a small text file that says which save is the latest."""
+    file = LocalFile.at(path)
+    return read_bytes(file, 0, min(file.size, limits.MAX_NAME_LENGTH)).decode(errors="replace").strip()

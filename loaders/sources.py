@@ -7,6 +7,8 @@ above this layer can tell the difference.
 
 import os
 import stat
+import threading
+from collections import Counter
 from contextlib import closing
 from typing import Protocol, Self
 
@@ -88,13 +90,40 @@ class LocalFile(Struct, frozen=True, cache_hash=True):
             raise TfdebugError(f"{self.path}: the file {change} while it was read; try again once it is written")
 
 
+class _Descriptors:
+    """A thread's streams of one file share a descriptor: each decoded tensor has its own streams, and a process may
+    hold only 1,024. Threads do not share, since the system reads ahead for each descriptor."""
+
+    def __init__(self) -> None:
+        self._open: dict[tuple[int, LocalFile], int] = {}
+        self._users = Counter[int]()
+        self._lock = threading.RLock()  # the collector may close a stream while it is held
+
+    def take(self, thread: int, file: LocalFile) -> int:
+        with self._lock:
+            if (descriptor := self._open.get((thread, file))) is None:
+                descriptor = self._open[thread, file] = os.open(file.path, os.O_RDONLY)
+            self._users[descriptor] += 1
+            return descriptor
+
+    def give_back(self, thread: int, file: LocalFile) -> None:
+        with self._lock:
+            descriptor = self._open[thread, file]
+            self._users[descriptor] -= 1
+            if not self._users[descriptor]:
+                os.close(self._open.pop((thread, file)))
+
+
+_descriptors = _Descriptors()
+
+
 class _FileStream:
     """Positional reads: a file that shrinks gives an error here, where a memory map would kill the process."""
 
     def __init__(self, file: LocalFile) -> None:
-        self._file = file
+        self._file, self._thread = file, threading.get_ident()
         try:
-            self._descriptor = os.open(file.path, os.O_RDONLY)
+            self._descriptor = _descriptors.take(self._thread, file)
         except OSError as error:
             raise TfdebugError.from_os_error(file.path, error) from error
 
@@ -111,7 +140,7 @@ class _FileStream:
             unfilled, offset = unfilled[size:], offset + size
 
     def close(self) -> None:
-        os.close(self._descriptor)
+        _descriptors.give_back(self._thread, self._file)
 
 
 class Memory:

@@ -45,7 +45,12 @@ class Tensor(Struct, frozen=True, gc=False):
     unreadable: str | None = None
     """Why its values cannot be read, if so."""
     encoding: str | None = None
-    """The quantization that its values are decoded from, if any."""
+    """What its values are decoded from, if not just its dtype: a quantization, narrow integers, or a guessed type."""
+
+    @property
+    def quantization(self) -> str | None:
+        """Only a quantization decodes to float32."""
+        return self.encoding if self.dtype.name == "float32" else None
 
     @property
     def count(self) -> int:

@@ -3,12 +3,27 @@
 import pickle
 from contextlib import suppress
 
+import gguf
 from hypothesis import strategies as st
 
 import tfdebug
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.load import load_checkpoint
 from tfdebug.loaders.reader import Reader
+
+
+def write_gguf(path, tensors, prepare=lambda writer: None, **options):
+    """A tensor is an array, or the bytes of its blocks and their type."""
+    writer = gguf.GGUFWriter(path, "test", **options)
+    prepare(writer)
+    for name, tensor in tensors.items():
+        array, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
+        writer.add_tensor(name, array, raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
 
 
 def values_of(tensor, start=0, stop=None):

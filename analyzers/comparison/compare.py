@@ -11,6 +11,7 @@ import numpy as np
 from tfdebug.analyzers import globs
 from tfdebug.analyzers.anatomy import Anatomy, natural_key
 from tfdebug.analyzers.comparison import content, summary
+from tfdebug.analyzers.comparison.codes import set_aside_codes
 from tfdebug.analyzers.comparison.detail import look_closely
 from tfdebug.analyzers.comparison.explain import measure_and_explain
 from tfdebug.analyzers.comparison.merge import check_merges, stored_whole, tied_to_adapted
@@ -26,7 +27,7 @@ from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.roles import Role, leaf_of
 from tfdebug.loaders.checkpoint import Checkpoint
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.load import Weights, label_of, load_checkpoint
+from tfdebug.loaders.load import Weights, finish_loading, label_of, load_checkpoint, load_stored
 from tfdebug.loaders.selection import apply_key
 from tfdebug.loaders.sources import UnreadableDataError
 
@@ -47,7 +48,9 @@ def _compare(sides: tuple[Side, Side], options: CompareOptions, gate: Gate, pool
     for side in sides:
         _recognise_masks(side.anatomy, pool)
     adapter = None if options.adapter is None else _side(options.adapter, load_checkpoint(options.adapter))
-    pairs = _select(_pair_up(sides, options, pool), sides, options)
+    pairs = _pair_up(sides, options, pool)
+    set_aside_codes(sides, pairs)
+    pairs = _select(pairs, sides, options)
     comparison = Comparison(a, b, pairs, measure_and_explain(pairs, pool, options.closeness), options, pool)
     if adapter is not None:
         merges = check_merges(adapter, pairs, a.anatomy.tensors, pool)
@@ -84,17 +87,15 @@ def _open_both(first: Weights, second: Weights, options: CompareOptions) -> tupl
     """A variant chooses within folders and a single key within nested files, so either may suit just one side."""
     if len(options.keys) > 2:
         raise TfdebugError("--key is given more than twice")
-    sources, own_keys = (first, second), options.keys if len(options.keys) == 2 else (None, None)
-    a, b = (
-        load_checkpoint(
-            source, options.variant if not isinstance(source, Mapping) and os.path.isdir(source) else None, key
-        )
-        for source, key in zip(sources, own_keys, strict=True)
-    )
-    if len(options.keys) == 1 and not sum(apply_key(checkpoint, options.keys[0]) for checkpoint in (a, b)):
-        raise TfdebugError(
-            f"{label_of(first)} and {label_of(second)}: no tensor lies under the key {options.keys[0]!r}"
-        )
+    sources = first, second
+    variants = [options.variant if not isinstance(each, Mapping) and os.path.isdir(each) else None for each in sources]
+    if len(options.keys) == 1:
+        stored, labels = list(map(load_stored, sources, variants)), list(map(label_of, sources))
+        if not sum(apply_key(checkpoint, options.keys[0]) for checkpoint in stored):
+            raise TfdebugError(f"{' and '.join(labels)}: no tensor lies under the key {options.keys[0]!r}")
+        a, b = map(finish_loading, stored, labels)
+    else:
+        a, b = map(load_checkpoint, sources, variants, options.keys or (None, None))
     return _side(first, a), _side(second, b)
 
 

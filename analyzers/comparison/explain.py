@@ -9,7 +9,7 @@ from msgspec import Struct
 from tfdebug.analyzers.casts import float_range, precision_of
 from tfdebug.analyzers.comparison.content import lookalikes
 from tfdebug.analyzers.comparison.differences import Closeness, Differences, measure_differences, rounding_that_holds
-from tfdebug.analyzers.comparison.layouts import FindPermutation, Layout, resembles, transpositions
+from tfdebug.analyzers.comparison.layouts import FindPermutation, Layout, likely_rotaries, resembles, transpositions
 from tfdebug.analyzers.comparison.pairs import FEWEST_FOR_A_COSINE, LOST_COSINE, NEW_LAYOUT, SAME_VALUES, Pair
 from tfdebug.analyzers.comparison.records import ChangedElement
 from tfdebug.analyzers.kernels.difference import DIFFERENCE, EXAMPLES
@@ -23,6 +23,8 @@ from tfdebug.loaders.tensor import Tensor
 
 _SAME_MATRIX = 0.9
 """The cosine from which a transposed view is taken for the same matrix, even if it was also trained."""
+_IN_ORDER = 0.99
+"""A cosine that no matrix keeps with most of its rows out of place."""
 _LOOSEST_SCALE_FIT = 1e-5
 """Weight decay alone rounds at every step, so a float32 tensor ends this close to an exact multiple."""
 _MOST_ROWS = 4096
@@ -44,6 +46,7 @@ def measure_and_explain(pairs: Sequence[Pair], pool: Pool, closeness: Closeness 
     for pair, record in suspects:
         if pair.relation == "changed":
             _find_scale(pair, record, pool)
+    _undo_rotary_permutations(pairs, result, pool)
     _find_rearrangements(pairs, result, pool)
     _describe_few_changes(pairs, result, pool)
     _find_pruning(pairs, result)
@@ -94,6 +97,7 @@ def _settle(pair: Pair, transposition: str | None, record: Record | None) -> Non
             pair.explain("the shared part is the same" if same else "the shared part changed too")
     elif pair.a.shape != pair.b.shape:
         pair.relation = "changed" if not same else "transposed" if transposition else "reshaped"
+        pair.undone = "transposed" if transposition and not same and pair.is_quantized else None
         pair.explain((transposition or "B is A reshaped") + ("" if same else ", and then changed"))
     else:
         pair.relation = (
@@ -171,6 +175,25 @@ def _find_scale(pair: Pair, record: Record, pool: Pool) -> None:
         pair.explain(f"B is A times {ab / aa:.{max(round(-math.log10(tolerance)) + 1, 3)}g}")
 
 
+def _undo_rotary_permutations(pairs: Sequence[Pair], result: Differences, pool: Pool) -> None:
+    """A converter permutes queries and keys and then quantizes them, so that no row is left exactly as it was."""
+    cosines = result.cosine
+    for index in np.flatnonzero(cosines < _IN_ORDER).tolist():
+        pair = pairs[index]
+        if pair.relation != "changed" or not (pair.is_quantized or pair.is_renamed) or not pair.operands:
+            continue
+        a, b = pair.operands
+        if len(a.shape) != 2 or not (rotaries := list(likely_rotaries(a, b, pool.workspace))):
+            continue
+        again = measure_differences([(a, rotary.undo(b)) for rotary in rotaries], pool)
+        best = int(np.nan_to_num(again.cosine).argmax())
+        if again.cosine[best] >= max(_SAME_MATRIX, (1 + cosines[index]) / 2):
+            result.records[index], result.scales[index] = again.records[best], again.scales[best]
+            pair.operands, pair.undone = (a, rotaries[best].undo(b)), "permuted"
+            pair.rotary_head_size = rotaries[best].head_size
+            pair.explain(f"{rotaries[best].describe('rows')}; the figures are with that undone")
+
+
 def _find_rearrangements(pairs: Sequence[Pair], result: Differences, pool: Pool) -> None:
     """Looks for the old values of the matrices that are nothing like their old selves, before they are called new."""
     records = result.records
@@ -186,7 +209,8 @@ def _find_rearrangements(pairs: Sequence[Pair], result: Differences, pool: Pool)
             again = measure_differences([(a, flipped)], pool)
             if again.cosine[0] >= _SAME_MATRIX:
                 records[index], result.scales[index] = again.records[0], again.scales[0]
-                pair.operands, pair.is_rearranged = (a, flipped), True
+                pair.operands, pair.is_rearranged = (a, flipped), not pair.is_quantized
+                pair.undone = "transposed" if pair.is_quantized else None
                 pair.explain("B is A transposed, and then changed")
                 continue
         lost[index] = b

@@ -6,6 +6,7 @@ import numpy as np
 
 from tfdebug.analyzers.comparison.pairs import MOVED, NEW_LAYOUT, SAME_VALUES, Comparison, Pair
 from tfdebug.analyzers.comparison.records import CompareSummary
+from tfdebug.analyzers.robust import median
 from tfdebug.analyzers.roles import MATRICES, Role
 from tfdebug.analyzers.wording import counted, listed, percent, ranges
 
@@ -25,10 +26,12 @@ _ASIDES = {
 
 
 def headline(comparison: Comparison, summary: CompareSummary) -> str:
+    if comparison.undecoded:
+        return _undecoded(comparison)
     if comparison.is_unrelated:
         return "Unrelated models: they have no weights in common."
     compared = len(comparison.having(*SAME_VALUES, *NEW_LAYOUT, *MOVED))
-    counts = summary.relations
+    counts = Counter(summary.relations) + Counter(pair.undone for pair in comparison.pairs if pair.undone)
     asides = [f"{counts[relation]:,} {words}" for relation, words in _ASIDES.items() if relation in counts]
     if rearranged := sum(pair.is_rearranged and pair.relation not in NEW_LAYOUT for pair in comparison.pairs):
         asides.insert(0, f"{rearranged:,} rearranged")
@@ -39,6 +42,13 @@ def headline(comparison: Comparison, summary: CompareSummary) -> str:
         if "unread" in counts:
             opening = "No tensor could be compared"
     return f"{opening}; {listed(asides, most=8)}." if asides else f"{opening}."
+
+
+def _undecoded(comparison: Comparison) -> str:
+    sides = listed(comparison.undecoded)
+    same, compared = len(comparison.having(*SAME_VALUES)), len(comparison.having(*SAME_VALUES, *NEW_LAYOUT, *MOVED))
+    rest = f"; {same:,} of {counted(compared, 'other tensor')} {'is' if same == 1 else 'are'} the same" * (compared > 0)
+    return f"Quantized: the codes in {sides} are not decoded, so those weights could not be compared{rest}."
 
 
 def _merge(comparison: Comparison) -> str | None:
@@ -62,9 +72,11 @@ def _change(comparison: Comparison, summary: CompareSummary, compared: int) -> s
     size = f", by {percent(typical)}{' at the median' * (len(moved) > 1)}" if typical else ""
     if damage := _damage(comparison, moved, many):
         return damage
-    schemes = Counter(pair.b.encoding for pair in pairs if pair.b and pair.b.encoding)
-    if 2 * schemes.total() > len(moved) and not any(pair.a and pair.a.encoding for pair in comparison.pairs):
-        return f"Quantized to {listed(list(schemes))}: {share} are off{size}"
+    lost = sum(map(comparison.has_lost_resemblance, moved))
+    matrices = sum(pair.group.role in MATRICES and pair.operands is not None for pair in comparison.pairs)
+    is_far_apart = lost >= max(2, _MANY * matrices)
+    if not is_far_apart and (quantization := _quantization(comparison, moved, compared)):
+        return quantization
     if len(moved) == 1:
         how = f" ({pairs[0].explanation})" if pairs[0].explanation else size
         if compared == 1:
@@ -74,13 +86,29 @@ def _change(comparison: Comparison, summary: CompareSummary, compared: int) -> s
         return f"Nearly the same weights: {share} differ{size}, which is about as much as rounding does"
     if all(pair.is_pruned or pair.elements for pair in pairs) and any(pair.is_pruned for pair in pairs):
         return f"{share} differ only in values that were set to zero, as by pruning"
-    lost = sum(map(comparison.has_lost_resemblance, moved))
-    matrices = sum(pair.group.role in MATRICES and pair.operands is not None for pair in comparison.pairs)
-    if lost >= max(2, _MANY * matrices):
+    if is_far_apart:
         return f"Far apart: {share} differ, and {lost:,} of {matrices:,} matrices are nothing like their namesakes"
     if sum(map(comparison.seems_trained, moved)) < many or (typical or 0) > _FAR:
         return f"{share} differ{size}"
     return f"Fine-tuned: {share} moved{size}{_still_blocks(summary)}"
+
+
+def _quantization(comparison: Comparison, moved: list[int], compared: int) -> str | None:
+    quantized = [index for index in moved if comparison.pairs[index].is_quantized]
+    errors = np.array([comparison.relative_l2[index] for index in quantized])
+    if 2 * len(quantized) <= len(moved) or not np.isfinite(errors).any():
+        return None
+    forms = []
+    for side in "ab":
+        schemes = Counter(getattr(comparison.pairs[index], side).quantization for index in quantized)
+        if names := [name for name, _ in schemes.most_common() if name]:
+            forms.append(f"{'/'.join(names)} in {side.upper()}")
+    one, others = len(quantized) == 1, len(moved) - len(quantized)
+    return (
+        f"Quantized: {len(quantized):,} of {counted(compared, 'tensor')} {'is' if one else 'are'} {listed(forms)}, "
+        f"with {'an' if one else 'a median'} error of {percent(median(errors[np.isfinite(errors)]))}"
+        + (f"; {counted(others, 'other')} moved too" if others else "")
+    )
 
 
 def _damage(comparison: Comparison, moved: list[int], many: float) -> str | None:

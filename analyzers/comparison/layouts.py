@@ -1,6 +1,7 @@
 """Tests whether B holds A's values in another order."""
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import permutations
 
 import numpy as np
@@ -17,6 +18,9 @@ from tfdebug.loaders.tensor import Tensor
 
 _MOST_AXES = 5
 _PROBE = 256
+_LARGEST_HEAD = 1024
+_SAME_ROW = 0.6
+"""A cosine that a row keeps even in two bits. It only picks the candidates, which are then measured whole."""
 
 
 class Layout(Struct):
@@ -96,17 +100,51 @@ def _hashes(tensor: Tensor, width: int, rounding: Rounding | None, workspace: Wo
 
 
 def _name_permutation(lines: str, a: Array, b: Array) -> Permutation:
+    for rotary in _rotaries(len(a)):
+        if np.array_equal(a.reshape(-1, *rotary.split).transpose(0, 2, 1).ravel(), b):
+            return Permutation(rotary.describe(lines), rotary.head_size)
+    return Permutation(f"B has A's {lines} in another order; {np.count_nonzero(a != b):,} of {len(a):,} moved")
+
+
+class Rotary(Struct, frozen=True):
     """Rotary embeddings pair a head's dimensions as neighbours (llama.cpp) or half a head apart (transformers)."""
-    count = len(a)
-    for size in range(4, min(count, 1024) + 1, 2):
-        if count % size == 0:
-            for split, change in (
-                ((2, size // 2), "halves to interleaved pairs"),
-                ((size // 2, 2), "interleaved pairs to halves"),
-            ):
-                if np.array_equal(a.reshape(-1, *split).transpose(0, 2, 1).ravel(), b):
-                    heads = f"{count // size} head{'s' * (count > size)} of {size}"
-                    return Permutation(
-                        f"B has A's {lines} in the rotary q/k permutation for {heads}, from {change}", size
-                    )
-    return Permutation(f"B has A's {lines} in another order; {np.count_nonzero(a != b):,} of {count:,} moved")
+
+    heads: int
+    head_size: int
+    interleaves: bool
+
+    @property
+    def split(self) -> tuple[int, int]:
+        """One of A's heads as a grid, which B holds transposed."""
+        return (2, self.head_size // 2) if self.interleaves else (self.head_size // 2, 2)
+
+    def describe(self, lines: str) -> str:
+        heads = f"{self.heads} head{'s' * (self.heads > 1)} of {self.head_size}"
+        change = "halves to interleaved pairs" if self.interleaves else "interleaved pairs to halves"
+        return f"B has A's {lines} in the rotary q/k permutation for {heads}, from {change}"
+
+    def undo(self, b: Tensor) -> Tensor:
+        grids = views.reshaped(b, (self.heads, *self.split[::-1], b.shape[1]))
+        return views.reshaped(views.transposed(grids, (0, 2, 1, 3)), b.shape)
+
+
+def _rotaries(lines: int) -> Iterator[Rotary]:
+    for size in range(4, min(lines, _LARGEST_HEAD) + 1, 2):
+        if lines % size == 0:
+            yield from (Rotary(lines // size, size, interleaves) for interleaves in (True, False))
+
+
+def likely_rotaries(a: Tensor, b: Tensor, workspace: Workspace) -> Iterator[Rotary]:
+    """The permutations of a matrix's rows that two of them bear out, although their values changed."""
+    rows, width = a.shape
+
+    @cache
+    def are_alike(row_a: int, row_b: int) -> bool:
+        x, y = (views.window(tensor, (1, width), (row, 0)) for tensor, row in ((a, row_a), (b, row_b)))
+        return resembles(x, y, workspace, _SAME_ROW)
+
+    for rotary in _rotaries(rows):
+        # Where one of these rows goes is the same for every head size, so two probes rule out most matrices.
+        middle = rotary.head_size // 2
+        if all(are_alike(*each) for each in (((1, 2), (middle, 1)) if rotary.interleaves else ((2, 1), (1, middle)))):
+            yield rotary

@@ -80,6 +80,10 @@ class Pair(Struct, gc=False):
     rotary_head_size: int | None = None
     is_rearranged: bool = False
     """Whether B seems to hold A's values in other places, in a way that the relation does not tell."""
+    undone: Relation | None = None
+    """The new layout that B was read back from, where its values changed as well."""
+    undecoded: Literal["A", "B"] | None = None
+    """The side that holds quantized codes, if the other has none to set against them."""
     is_pruned: bool = False
     elements: list[ChangedElement] | None = None
     rows: list[int] | None = None
@@ -102,6 +106,19 @@ class Pair(Struct, gc=False):
     @property
     def is_learned(self) -> bool:
         return self.group.role in LEARNED
+
+    @property
+    def is_renamed(self) -> bool:
+        return self.matched_by not in (None, "name", "prefix")
+
+    @property
+    def is_quantized(self) -> bool:
+        """Whether one side is quantized and the other is not, or in another way."""
+        return self.a is not None and self.b is not None and self.a.quantization != self.b.quantization
+
+    @property
+    def reordering(self) -> Relation | None:
+        return self.relation if self.relation in ("transposed", "permuted") else self.undone
 
     @property
     def aside(self) -> str:
@@ -163,6 +180,11 @@ class Comparison:
     def having(self, *relations: Relation) -> list[int]:
         return [index for index, pair in enumerate(self.pairs) if pair.relation in relations]
 
+    @cached_property
+    def undecoded(self) -> list[str]:
+        """The sides whose quantized codes could not be compared."""
+        return sorted({pair.undecoded for pair in self.pairs if pair.undecoded})
+
     def embeds_tokens(self, pair: Pair) -> bool:
         anatomy = self.a.anatomy
         return anatomy.index_of.get(pair.name) in anatomy.token_tables + anatomy.heads
@@ -195,13 +217,13 @@ class Comparison:
     def seems_trained(self, index: int) -> bool:
         """Whether it changed throughout, and nothing else explains that."""
         pair = self.pairs[index]
-        is_explained = pair.elements or pair.is_pruned or self.is_within_rounding(index)
+        is_explained = pair.elements or pair.is_pruned or pair.is_quantized or self.is_within_rounding(index)
         return pair.relation == "changed" and not is_explained and not self.has_lost_resemblance(index)
 
     @cached_property
     def is_unrelated(self) -> bool:
         """Whether almost none of the smaller model's matrices resemble anything in the other."""
-        if any(checkpoint.is_damaged for checkpoint in self.checkpoints) or self.having("unread"):
+        if any(checkpoint.is_damaged for checkpoint in self.checkpoints) or self.having("unread") or self.undecoded:
             return False
         if self.options.include or self.options.tensor:  # a part says nothing of the whole
             return False

@@ -47,12 +47,13 @@ def assess(anatomy: Anatomy, measurements: Measurements, component: Component) -
     biases = inside & anatomy.having(Role.BIAS)
     zero_biases = np.count_nonzero(biases & (figures["zeros"] == figures["count"]))
     vectors_at_init = at_init.sum() > _MOST * gains.sum() or zero_biases > max(_MOST * biases.sum(), 2)
+    stored = matrices & ~anatomy.is_decoded  # few bits round many values to zero
     return Condition(
         gains=np.flatnonzero(gains).tolist(),
         gains_at_init=np.flatnonzero(at_init).tolist(),
         matrices_trained=bool(trained),
         is_fresh=bool(matrices.any() and not trained and vectors_at_init),
-        is_pruned=bool(2 * np.count_nonzero(dense) < np.count_nonzero(matrices)),
+        is_pruned=bool(2 * np.count_nonzero(dense & stored) < np.count_nonzero(stored)),
     )
 
 

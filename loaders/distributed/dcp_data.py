@@ -12,7 +12,7 @@ from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import HEAD_BYTES, damage, refuse_stand_in
 from tfdebug.loaders.pickles.safety import pickle_defects
 from tfdebug.loaders.selection import Tree
-from tfdebug.loaders.shards import _leaves_folder
+from tfdebug.loaders.shards import leaves_folder
 from tfdebug.loaders.sources import LocalFile, UnreadableDataError, read_bytes
 from tfdebug.loaders.tensor import DAMAGED, Tensor
 from tfdebug.loaders.torch.containers import TorchReader
@@ -58,7 +58,7 @@ class DataFiles:
     def _open(self, name: str) -> _DataFile:
         path = os.path.join(self._folder, name)
         data = _DataFile(TorchReader(path))
-        if _leaves_folder(name):
+        if leaves_folder(name):
             detail = f"the metadata names a file outside its folder, {name!r}, which was not read"
             data.defect = Defect(Flaw.BAD_SHARD_NAME, (self._folder,), detail)
         elif os.path.exists(path):

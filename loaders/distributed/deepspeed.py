@@ -12,6 +12,7 @@ from tfdebug.loaders.distributed.zero import MASTER_KEYS, ZeroSave
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.folders import list_folder
 from tfdebug.loaders.selection import Tree, select_model
+from tfdebug.loaders.sidecars import read_pointer
 from tfdebug.loaders.tensor import DAMAGED
 
 _POINTER = "latest"
@@ -49,7 +50,7 @@ def load(folder: str) -> Checkpoint:
     if not any(map(_STATES.fullmatch, names)):
         if not os.path.isfile(pointer := os.path.join(folder, _POINTER)):
             raise TfdebugError(f"{folder}: holds no weights; name a folder that does, such as {pointer}")
-        if isinstance(target := ranks.follow_pointer(folder, _POINTER, ranks.read_pointer(pointer)), Checkpoint):
+        if isinstance(target := ranks.follow_pointer(folder, _POINTER, read_pointer(pointer)), Checkpoint):
             return target
         folder, names = target, list_folder(target)
     files = [_read(folder, name) for name in names if _STATES.fullmatch(name)]

@@ -10,6 +10,7 @@ from tfdebug.loaders.distributed import dcp, ranks
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.folders import list_folder
 from tfdebug.loaders.selection import Tree
+from tfdebug.loaders.sidecars import read_pointer
 
 _POINTER = "latest_checkpointed_iteration.txt"
 _RANK_FOLDER = re.compile(r"mp_rank_([0-9]{1,6}(?:_[0-9]{1,6}){0,2})")
@@ -21,7 +22,7 @@ _MASTER_WEIGHTS = re.compile(r"\.fp32_from_fp16(_params)?\.")
 def load(folder: str) -> Checkpoint:
     names = list_folder(folder)
     if _POINTER in names and not any(map(_RANK_FOLDER.fullmatch, names)):
-        word = ranks.read_pointer(os.path.join(folder, _POINTER))
+        word = read_pointer(os.path.join(folder, _POINTER))
         name = f"iter_{word:0>7}" if word.isdigit() else word
         if isinstance(target := ranks.follow_pointer(folder, _POINTER, name), Checkpoint):
             return target

@@ -11,7 +11,6 @@ from tfdebug.loaders import limits
 from tfdebug.loaders.checkpoint import Checkpoint, Defect, Flaw
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import load_file
-from tfdebug.loaders.sources import LocalFile, read_bytes
 from tfdebug.loaders.tensor import Tensor
 
 MAX_RANKS = 2**18
@@ -22,12 +21,6 @@ Rank = tuple[int, ...]
 
 EXTRA_STATE = re.compile(r"(^|\.)_extra_state\b")
 """A module's own serialised state, which Transformer Engine stores as a tensor of bytes."""
-
-
-def read_pointer(path: str) -> str:
-    """The word in a small text file that says which save is the latest."""
-    file = LocalFile.at(path)
-    return read_bytes(file, 0, min(file.size, limits.MAX_NAME_LENGTH)).decode(errors="replace").strip()
 
 
 def load_rank(path: str) -> Checkpoint:

@@ -16,7 +16,8 @@ _ORDINARY = re.compile(
     | torch\._(utils|tensor)\._rebuild_\w+ | torch\.(\w+Storage|cuda\.\w+Storage|storage\.(Untyped|Typed)Storage)
     | torch\.(Size|device|Tensor|nn\.parameter\.\w+|serialization\._get_layout|jit\._pickle\.\w+|per_\w+)
     | torch\.(b?float\w*|u?int\d+|bool|complex\d+|q?u?int\w+|bits\w+|storage\._load_from_bytes)
-    | torch\.distributed\.checkpoint\.(metadata|filesystem)\.\w+
+    | torch\.distributed\.checkpoint\.(metadata|filesystem|planner)\.\w+
+    | pathlib\.(_local\.)?(Pure)?(Posix|Windows)?Path
     | numpy\.(ndarray|dtype|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))""",
     re.VERBOSE,
 )

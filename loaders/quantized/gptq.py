@@ -1,13 +1,20 @@
 """GPTQ: `qweight` [in × bits / 32, out], `qzeros` [groups, out × bits / 32], `scales` [groups, out] and `g_idx`."""
 
+from msgspec import structs
+
 from tfdebug.loaders.quantized.affine import Affine, Tiling
 from tfdebug.loaders.quantized.matrices import PackedAcross, PackedDown, integers
 from tfdebug.loaders.quantized.parts import Parts, Weight, require, scale_matrix, tiling_of
+from tfdebug.loaders.sources import UnreadableDataError
 from tfdebug.loaders.tensor import Tensor
 from tfdebug.loaders.views import transposed, window
 
 _SMALLEST_GROUP = 16
 """Without `g_idx`, smaller groups mean that the shapes of another layout fit by chance."""
+
+_SAMPLED_CODES = 2**16
+_OFF_CENTRE = 0.25
+"""In steps of the code. The mean of a sample strays by a few hundredths."""
 
 
 def recognise(parts: Parts) -> Weight | None:
@@ -27,8 +34,10 @@ def recognise(parts: Parts) -> Weight | None:
         _tiling(parts, shape, groups, column_groups),
         PackedAcross(transposed(codes), shape[1], integers(bits)),
         scale_matrix(transposed(scales), groups),
-        _zero_points(transposed(zeros), bits, _is_first_version(parts, zeros, bits)),
+        _zero_points(transposed(zeros), bits, is_first_version=False),
     )
+    if _is_first_version(parts, zeros, bits, decoder):
+        decoder = structs.replace(decoder, zero_points=_zero_points(transposed(zeros), bits, is_first_version=True))
     return Weight(parts.module + "weight", shape, f"gptq-int{bits}", decoder)
 
 
@@ -44,15 +53,28 @@ def _tiling(parts: Parts, shape: tuple[int, int], groups: int, column_groups: Te
     return tiling
 
 
-def _is_first_version(parts: Parts, zeros: Tensor, bits: int) -> bool:
-    """Writers default to it. With no config, only a symmetric zero point that is stored as it is shows the second."""
+def _is_first_version(parts: Parts, zeros: Tensor, bits: int, as_second: Affine) -> bool:
+    """Writers default to it. With no config, the zero points or the codes have to show the second."""
     if parts.config:
         version = parts.config.get("checkpoint_format") or parts.config.get("format") or "gptq"
         require(version in ("gptq", "gptq_v2"))
         return version == "gptq"
     first = parts.read(window(zeros, (1, min(zeros.shape[1], 16 * bits))))
     middle = sum(1 << (place + bits - 1) for place in range(0, 32 * len(first), bits))
-    return int.from_bytes(first.tobytes(), "little") != middle % (1 << 32 * len(first))
+    if int.from_bytes(first.tobytes(), "little") == middle % (1 << 32 * len(first)):
+        return False  # symmetric, and stored as it is
+    return len(set(first.tolist())) == 1 or not _is_centred(parts, as_second, bits)
+
+
+def _is_centred(parts: Parts, decoder: Affine, bits: int) -> bool:
+    """Weights are centred on zero, and the wrong version puts them all a step off. In 8 bits a step is too fine."""
+    if bits > 4 or any(part.unreadable for part in parts.found.values()) or decoder.unit > _SAMPLED_CODES:
+        return False
+    try:
+        steps = decoder.unscaled(parts.reader, 0, min(decoder.tiling.rows, _SAMPLED_CODES // decoder.unit))
+    except UnreadableDataError:  # measuring the weight meets it again, and reports it
+        return False
+    return bool(abs(steps.mean()) < _OFF_CENTRE)
 
 
 def _zero_points(zeros: Tensor, bits: int, is_first_version: bool) -> PackedDown:

@@ -24,6 +24,8 @@ NO_SCALE = "its scales are missing"
 _OPTIONAL = ("scale_weight", "weight_format", "g_idx", "weight_g_idx")
 """Loaders have a default for these."""
 
+_ZERO_POINT = "weight_zero_point"
+
 _NUMBER = re.compile(r"[0-9]+")
 _EXPERT_NUMBER = re.compile(r"(?<=experts\.)[0-9]+")
 
@@ -35,6 +37,7 @@ def replace_quantized(checkpoint: Checkpoint, *, check_scales: bool = True) -> N
     is_whole = checkpoint.part_of is None and not checkpoint.is_damaged and not checkpoint.is_partition
     with Reader() as reader:
         readings = list(read_payloads(checkpoint, reader))
+        _miss_zero_points(readings)
         decoded = [(reading.parts, reading.weight) for reading in readings if reading.weight]
         if not is_whole:
             decoded = _with_all_parts(decoded)
@@ -57,6 +60,18 @@ def replace_quantized(checkpoint: Checkpoint, *, check_scales: bool = True) -> N
 
 def _is_declared(checkpoint: Checkpoint) -> bool:
     return any(map(quantization_config, checkpoint.components))
+
+
+def _miss_zero_points(readings: Sequence[Reading]) -> None:
+    """With no config to say that a weight is symmetric, it needs the zero point that most of its peers have."""
+    peers: dict[object, list[Reading]] = defaultdict(list)
+    for reading in readings:
+        if reading.weight and not reading.parts.config:
+            peers[_NUMBER.sub("*", reading.parts.module), reading.weight.encoding].append(reading)
+    for family in peers.values():
+        lacking = [reading for reading in family if _ZERO_POINT in reading.parts.absent]
+        for reading in lacking if 2 * len(lacking) < len(family) else ():
+            reading.weight, reading.missing = None, reading.parts.module + _ZERO_POINT
 
 
 def _with_all_parts(decoded: _Decoded) -> list[tuple[Parts, Weight]]:

@@ -86,3 +86,10 @@ def test_a_tall_table_far_from_the_configured_size_is_no_vocabulary(tmp_path):
 
 def test_natural_order():
     assert sorted(["h.10", "h.2"], key=natural_key) == ["h.2", "h.10"]
+
+
+@pytest.mark.parametrize("stem", ["arr_", "tensor_", "dense/Variable_"])
+def test_tensors_that_are_only_numbered_are_no_peers(stem):
+    names = [f"{stem}{number}" for number in range(6)]
+    assert patterns_of(*names) == names
+    assert patterns_of(*(f"layer_{number}.{stem}0" for number in range(6))) == [f"layer_*.{stem}0"]

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import tfdebug
 from tfdebug.loaders.checkpoint import Flaw
 from tfdebug.loaders.distributed.dcp_metadata import Chunk, Extent, misfit
+from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.load import load_checkpoint
 
 from support import FIXTURES, only, problems
@@ -31,6 +32,17 @@ def edit_metadata(folder, change):
 @pytest.mark.parametrize(("save", "reference"), [("fsdp", "fsdp"), ("per-rank", "fsdp"), ("grid", "grid")])
 def test_is_identical_with_the_copy_that_torch_gathered(save, reference):
     assert_identical(DCP / f"{reference}.safetensors", DCP / save)
+
+
+@pytest.mark.parametrize("name", ["fsdp/__0_0.distcp", "fsdp/.metadata", "per-rank/__1.metadata"])
+def test_one_file_of_a_save_is_declined(name):
+    with pytest.raises(TfdebugError, match="one file of a distributed checkpoint; name its folder"):
+        tfdebug.inspect(DCP / name)
+
+
+@pytest.mark.parametrize("save", ["fsdp", "per-rank", "grid"])
+def test_a_healthy_save_names_no_unknown_code(save):
+    assert load_checkpoint(DCP / save).defects == []
 
 
 def test_the_tree_holds_plain_values_and_the_optimizer_by_name():

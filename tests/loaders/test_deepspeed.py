@@ -180,6 +180,16 @@ def test_latest_must_name_a_folder_beside_it(tmp_path, word, flaw):
     assert flaws(tmp_path) == [flaw]
 
 
+@pytest.mark.parametrize(("word", "is_followed"), [("global_step3", True), ("ckpt.pt", False), ("", False)])
+def test_latest_outranks_a_checkpoint_only_if_it_names_a_folder(tmp_path, word, is_followed):
+    folder = copy_of(ZERO / "stage2", tmp_path)
+    (folder / "ckpt.pt").write_bytes((FIXTURES / "torch/legacy.pth").read_bytes())
+    (folder / "latest").write_text(word)
+    checkpoint = load_checkpoint(folder)
+    assert checkpoint.tensors
+    assert ("global_step3" in checkpoint.files[0].file.path) == is_followed
+
+
 def test_a_folder_called_latest_is_no_pointer(tmp_path):
     (tmp_path / "latest").mkdir()
     with pytest.raises(TfdebugError, match="holds no weights"):

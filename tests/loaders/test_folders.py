@@ -188,3 +188,8 @@ def test_several_unknown_sets_are_not_guessed_between(tmp_path):
         save(tmp_path / f"{name}.safetensors", {"w": normal(2, 2)})
     with pytest.raises(tfdebug.TfdebugError, match=r"a\.safetensors, b\.safetensors"):
         tfdebug.inspect(tmp_path)
+
+
+def test_a_run_folder_points_to_a_step_in_a_folder_format():
+    with pytest.raises(tfdebug.TfdebugError, match=r"such as .*run/20$"):
+        tfdebug.inspect(FIXTURES / "jax/run")

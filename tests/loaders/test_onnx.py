@@ -53,6 +53,35 @@ def test_an_export_is_healthy_and_holds_its_sources_weights(monkeypatch, path):
         assert relation == ("transposed" if name.endswith(("up.weight", "down.weight")) else "identical")
 
 
+def test_the_transposes_of_an_export_are_only_a_note():
+    pair = FOLDER / "source.safetensors", FOLDER / "model.onnx"
+    for report in (tfdebug.compare(*pair), tfdebug.compare(*pair[::-1])):
+        assert (problems(report), len(note(report, "layout-changed").tensors)) == ([], 8)
+
+
+def test_a_transpose_between_two_exports_is_a_warning(tmp_path):
+    a, b = (
+        write(tmp_path / f"{name}.onnx", [numpy_helper.from_array(value, "fc.weight")])
+        for name, value in (("a", normal(32, 32)), ("b", normal(32, 32).T))
+    )
+    only(tfdebug.compare(a, b), "layout-changed", "warning")
+
+
+@pytest.mark.parametrize(
+    ("name", "operator"),
+    [
+        ("fc.weight_quantized", "MatMulInteger"),
+        ("onnx::MatMul_812_Q4", "MatMulNBits"),
+        ("fc.weight_Bnb4", "MatMulBnb4"),
+    ],
+)
+def test_integer_weights_are_reported_as_not_decoded(tmp_path, name, operator):
+    codes = numpy_helper.from_array(np.random.default_rng(0).integers(0, 256, (16, 16), np.uint8), name)
+    report = tfdebug.inspect(write(tmp_path / "m.onnx", [codes], [helper.make_node(operator, ["x", name], ["y"])]))
+    assert [row.role for row in report.tensors] == ["quantized"]
+    assert "quantized-weights" in [skipped.check for skipped in report.skipped]
+
+
 def test_a_weight_takes_its_name_from_its_bias_where_nodes_have_no_scope(tmp_path):
     model = onnx.load(FOLDER / "model.onnx")
     for number, node in enumerate(model.graph.node):

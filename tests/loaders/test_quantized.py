@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import shutil
 import subprocess
@@ -19,7 +20,7 @@ from tfdebug.loaders.quantized import rows
 from tfdebug.loaders.reader import Reader
 from tfdebug.loaders.sources import UnreadableDataError
 
-from support import FIXTURES, cli, problems
+from support import FIXTURES, cli, only, problems
 
 QUANTIZED = FIXTURES / "quantized"
 DECODED = sorted(path.name for path in QUANTIZED.iterdir() if path.is_dir() and path.name != "awq-gemv")
@@ -94,7 +95,7 @@ def test_decodes_as_its_own_library_does(scheme):
     assert problems(tfdebug.inspect(QUANTIZED / scheme)) == []
 
 
-@pytest.mark.parametrize("scheme", sorted(set(DECODED) - {"gptq-v2"}))  # only its config tells that from the first
+@pytest.mark.parametrize("scheme", DECODED)
 def test_a_file_alone_is_known_by_its_names(scheme, tmp_path):
     assert_decodes_as(shutil.copy(QUANTIZED / scheme / "model.safetensors", tmp_path / "x.safetensors"), scheme)
 
@@ -164,6 +165,8 @@ def test_a_column_group_that_does_not_exist_is_damage(tmp_path):
     (tensor,) = load_checkpoint(write(tmp_path, named(parts))).tensors
     with pytest.raises(UnreadableDataError, match="g_idx points outside its 3 groups"):
         values_of(tensor)
+    assert "g_idx points outside" in only(tfdebug.inspect(tmp_path), "damaged-file", "error").message
+    only(tfdebug.compare(QUANTIZED / "original.safetensors", tmp_path), "damaged-file", "error")
 
 
 def test_each_expert_of_a_stack_has_its_own_partial_blocks(tmp_path):
@@ -193,7 +196,7 @@ def test_a_bad_scale_is_placed(scheme, leaf, index, value, lost, first, state, t
     assert tensors == (expected_of(scheme)[0],)
     assert all(words in detail for words in (f"loses {lost} of", str(first), state))
     assert ("bad-scale", "error") in problems(tfdebug.inspect(tmp_path))
-    assert load_checkpoint(tmp_path, headers_only=True).defects == []
+    assert tfdebug.inspect(tmp_path, headers_only=True).findings == []
 
 
 @pytest.mark.parametrize(
@@ -242,6 +245,30 @@ def test_an_expert_without_its_scale_is_the_only_finding(scheme, leaf, tmp_path)
     assert leaf in detail
     found = {rule for rule, _ in problems(tfdebug.inspect(tmp_path))}
     assert found - {"duplicate-tensor"} == {"bad-scale"}  # these experts are copies
+
+
+def test_with_no_config_peers_show_that_a_zero_point_was_lost(tmp_path):
+    tensors = {}
+    for layer in range(3):
+        tensors |= named(parts_of("ct-int4-asymmetric"), f"model.layers.{layer}.proj.")
+        tensors |= named(parts_of("ct-int4"), f"model.layers.{layer}.symmetric.")
+    assert bad_scales(write(tmp_path, tensors)) == []
+    del tensors[MODULE + "weight_zero_point"]
+    assert bad_scales(write(tmp_path, tensors)) == [
+        ((WEIGHT,), f"{WEIGHT} cannot be decoded: {MODULE}weight_zero_point is missing")
+    ]
+
+
+def test_decoded_tensors_share_their_files_descriptor():
+    def open_files():
+        return len(os.listdir("/dev/fd"))
+
+    tensors, before = load_checkpoint(FIXTURES / "gguf/llama-q8_0.gguf").tensors, open_files()
+    with Reader() as reader:
+        for tensor in tensors:
+            reader.read(tensor, 0, 1)
+        assert open_files() <= before + 1
+    assert open_files() <= before
 
 
 def test_packed_bytes_under_a_float_dtype_are_never_taken_for_nan(tmp_path):

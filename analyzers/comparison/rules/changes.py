@@ -24,6 +24,7 @@ from tfdebug.analyzers.rule import Hit, rule
 from tfdebug.analyzers.wording import counted, listed, position
 
 _TRAINABLE_MATRICES = MATRICES | ADAPTER_FACTORS
+_QUANTIZABLE = MATRICES | {Role.QUANTIZED, Role.SCALE}
 _INTACT = 0.95
 _FEWEST_INTACT = 0.2
 _NEARLY_ALL = 0.8
@@ -109,6 +110,8 @@ def missing_tensor(comparison: Comparison) -> Iterator[Hit]:
     for index in comparison.having("removed", "added"):
         pair = comparison.pairs[index]
         has, lacks, other = ("A", "B", comparison.b) if pair.a else ("B", "A", comparison.a)
+        if comparison.undecoded and pair.group.role in _QUANTIZABLE:
+            continue  # they cannot be paired with what stands for them, and the report is incomplete for that
         if not other.may_hide_tensors:
             matters = (
                 pair.is_learned or pair.group.role in STATISTICS or pair.group.role in (Role.QUANTIZED, Role.SCALE)
@@ -134,7 +137,7 @@ def shape_mismatch(comparison: Comparison) -> Iterator[Hit]:
     Remedy: expected after resizing. Otherwise one side may hold a rank's slice; `tfdebug inspect` tells which.
     """
     for pair in comparison.pairs:
-        if pair.a and pair.b and pair.a.shape != pair.b.shape and pair.relation != "transposed":
+        if pair.a and pair.b and pair.a.shape != pair.b.shape and pair.reordering != "transposed":
             yield hit(
                 pair,
                 f"{pair.name} is {list(pair.a.shape)} in A and {list(pair.b.shape)} in B{pair.aside}.",
@@ -149,32 +152,36 @@ def layout_changed(comparison: Comparison) -> Iterator[Hit]:
     """B holds A's values in another order: transposed, in Fortran order, or with rows or columns permuted.
 
     Statistics cannot show this, and a square matrix still loads. Between two libraries it is often right, so it is
-    only a note when the names differ too and it is done consistently: to every block, and with one head size.
+    only a note when the names differ too, or one side is an ONNX export, and it is done consistently: to every block,
+    and with one head size.
     Matrices that took each other's names, and the parts of a fused tensor in an unusual order, are reported here too.
 
     Remedy: check that the code that loads B expects this layout. For a rotary permutation, check the head count.
     """
-    moved = [comparison.pairs[index] for index in comparison.having("transposed", "permuted")]
+    moved = [pair for pair in comparison.pairs if pair.reordering]
+    # An export keeps the names, and stores a linear layer as MatMul takes it.
+    is_export = sum(any(each.format == "onnx" for each in side.files) for side in comparison.checkpoints) == 1
     totals = Counter(pair.group.pattern for pair in comparison.pairs)
     counts = Counter(pair.group.pattern for pair in moved)
     head_sizes = sorted({pair.rotary_head_size for pair in moved if pair.rotary_head_size})
     for pair in moved:
-        is_rotary, renamed = pair.rotary_head_size is not None, pair.matched_by not in ("name", "prefix")
+        is_rotary, is_transposed = pair.rotary_head_size is not None, pair.reordering == "transposed"
+        is_converted = pair.is_renamed or (is_export and is_transposed and len(pair.tensor.shape) == 2)
         everywhere = counts[pair.group.pattern] == totals[pair.group.pattern]
         advice = "If the same code loads both, B will give wrong results. Check the conversion."
         if is_rotary and len(head_sizes) > 1:
             advice = f"The head sizes differ ({listed(head_sizes)}): were the keys given the queries' head count?"
-        equivalent = renamed and everywhere and (len(head_sizes) == 1 if is_rotary else pair.relation == "transposed")
+        equivalent = is_converted and everywhere and (len(head_sizes) == 1 if is_rotary else is_transposed)
         yield hit(
             pair,
             f"{pair.name}: {pair.explanation}.",
             "This is an equivalent layout, if B's library expects it." if equivalent else advice,
             severity="info" if equivalent else "warning",
             evidence={"head_size": pair.rotary_head_size} if is_rotary else {},
-            plural=f"tensors are {pair.relation}",
+            plural=f"tensors are {pair.reordering}",
         )
     for pair in comparison.pairs:
-        if pair.is_rearranged and pair.relation not in ("transposed", "permuted"):
+        if pair.is_rearranged and not pair.reordering:
             advice = "Unless layers were dropped on purpose, or B's library expects this, check the conversion."
             yield hit(pair, f"{pair.name}: {pair.explanation}.", advice, plural="tensors seem to be rearranged")
 
@@ -242,9 +249,7 @@ def unchanged_tensors(
         for index, pair in enumerate(comparison.pairs)
         if pair.group.role in _TRAINABLE_MATRICES and pair.rows is None and comparison.seems_trained(index)
     ]
-    if any(pair.b and pair.b.encoding and not (pair.a and pair.a.encoding) for pair in trained):
-        return  # quantizing moves only some tensors, and is no training
-    if len(trained) < max(2, share * len(matrices)) or comparison.merges:
+    if len(trained) < max(2, share * len(matrices)) or comparison.merges or comparison.undecoded:
         return
     moving_groups, moving_blocks = {p.group.pattern for p in trained}, {(p.group.stack, p.numbers) for p in trained}
     is_frozen, fully_trained = (

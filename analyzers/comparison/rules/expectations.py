@@ -24,7 +24,7 @@ def _inequality(comparison: Comparison, index: int) -> str | None:
         return f"could not be read ({pair.explanation})"
     if pair.a.shape != pair.b.shape:
         return f"is {list(pair.a.shape)} in A and {list(pair.b.shape)} in B{pair.aside}"
-    if pair.is_rearranged and pair.relation == "changed":  # it may have been measured in another layout
+    if pair.undone or (pair.is_rearranged and pair.relation == "changed"):  # perhaps measured in another layout
         return f"differs{pair.aside}"
     tolerant = comparison.options.closeness is not None
     if not (count := int(record["not_close" if tolerant else "changed"])):

@@ -100,7 +100,7 @@ def cast_losses(comparison: Comparison) -> Iterator[Hit]:
 
 _HOW = {
     "prefix": "without wrapper prefixes and old spellings",
-    "rename": "by --rename",
+    "rename": "by --rename or by llama.cpp's names",
     "content": "by content",
     "similarity": "on a guess, by the resemblance of their values",
     "tie": "as tied weights that one side stores once",
@@ -112,8 +112,8 @@ _HOW = {
 def renamed_tensors(comparison: Comparison) -> Iterator[Hit]:
     """Tensors were paired although their names differ.
 
-    The note says how: through wrapper prefixes, `--rename`, equal content, a tie or a fused tensor, or on a guess from
-    their resemblance. Each tensor's `matched_by` says the same.
+    The note says how: through wrapper prefixes, `--rename`, llama.cpp's names, equal content, a tie or a fused tensor,
+    or on a guess from their resemblance. Each tensor's `matched_by` says the same.
 
     Remedy: none is needed. To replace a guess, give `--rename`.
     """
@@ -123,10 +123,11 @@ def renamed_tensors(comparison: Comparison) -> Iterator[Hit]:
             by_method[pair.matched_by].append(pair)
     for method, pairs in by_method.items():
         first = pairs[0]
+        how = "by llama.cpp's names" if method == "rename" and not comparison.options.rename else _HOW[method]
         example = f"{first.name} ({first.explanation})" if method in ("tie", "fusion") else " with ".join(first.names)
         yield hit(
             pairs,
-            f"{counted(len(pairs), 'tensor')} paired {_HOW[method]}, such as {example}.",
+            f"{counted(len(pairs), 'tensor')} paired {how}, such as {example}.",
             "Check the guesses under --all, or replace them with --rename."
             if method == "similarity"
             else "Nothing to do.",

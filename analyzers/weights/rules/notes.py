@@ -94,12 +94,13 @@ def sparsity(
 ) -> Iterator[Hit]:
     """Many of a matrix's values are exactly zero.
 
-    That comes from pruning, from ternary weights, or from a cast that flushed small values.
+    That comes from pruning, from ternary weights, or from a cast that flushed small values. Quantized weights are left
+    out, since few bits round many values to zero.
 
     Remedy: none is needed, if it was meant.
     """
     shares = model.figures["zeros"] / np.maximum(model.figures["count"], 1)
-    for index in _worst_first(model, np.where(shares < 1, shares, 0), share):
+    for index in _worst_first(model, np.where((shares < 1) & ~model.anatomy.is_decoded, shares, 0), share):
         yield model.hit(
             index,
             f"{model.tensors[index].name} is {percent(shares[index])} zeros.",
