@@ -4,23 +4,22 @@ One worker serves the whole program, a call at a time. This contains accidents, 
 user's rights.
 """
 
-import atexit
 import os
 import pickle
 import resource
 import signal
-import subprocess
 import sys
 import threading
 from contextlib import suppress
 from importlib import import_module
-from typing import IO, Any, TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
 
 from tfdebug.loaders.checkpoint import DamagedFileError, Flaw
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.worker import Worker, receive, send, workers
 
 T = TypeVar("T")
 
@@ -31,7 +30,6 @@ milliseconds."""
 MAX_WORKER_BYTES = 2**31
 """Listing a million tensors takes about half of this."""
 
-_LENGTH_BYTES = 8
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 
 
@@ -42,36 +40,6 @@ class _Reply(Struct):
     """Set if the error is damage."""
 
 
-class _Worker:
-    def __init__(self) -> None:
-        search_path = os.pathsep.join(entry for entry in sys.path if os.path.isabs(entry))
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"import {__name__} as module; module.serve()"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=None if os.environ.get("TFDEBUG_TRACEBACK") else subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is for the program, which then stops the worker
-        )
-        atexit.register(self.stop)
-
-    def ask(self, request: bytes) -> bytes | int:
-        """The reply, or else the status with which the worker ended."""
-        assert self._process.stdin
-        assert self._process.stdout
-        with suppress(BrokenPipeError, EOFError):
-            _send(self._process.stdin, request)
-            return _receive(self._process.stdout)
-        return self._process.wait()
-
-    def stop(self) -> None:
-        atexit.unregister(self.stop)
-        with suppress(BrokenPipeError), self._process:
-            self._process.kill()
-
-
-_workers: dict[int, _Worker] = {}
-"""By the process that started each, since a fork must not share its parent's."""
 _lock = threading.Lock()
 
 
@@ -79,7 +47,7 @@ def call(function: str, *arguments: Any, returns: type[T], library: str, path: s
     """Calls `module:function` of this package in the worker. `library` and `path` are for messages."""
     request = pickle.dumps((function, arguments, os.getcwd(), MAX_STEP_SECONDS))
     with _lock:
-        was_used = os.getpid() in _workers
+        was_used = os.getpid() in workers
         answer = _ask(request, path)
         if isinstance(answer, int) and was_used and answer != -signal.SIGVTALRM:
             answer = _ask(request, path)  # an earlier file may have corrupted its memory
@@ -98,29 +66,16 @@ def call(function: str, *arguments: Any, returns: type[T], library: str, path: s
 def _ask(request: bytes, path: str) -> bytes | int:
     owner = os.getpid()
     try:
-        worker = _workers.pop(owner, None) or _Worker()
+        worker = workers.pop(owner, None) or Worker()
     except OSError as error:
         raise TfdebugError(f"{path}: could not start a process to read it ({error.strerror})") from error
     try:
         if isinstance(answer := worker.ask(request), bytes):
-            _workers[owner] = worker
+            workers[owner] = worker
         return answer
     finally:
-        if owner not in _workers:
+        if owner not in workers:
             worker.stop()
-
-
-def _send(pipe: IO[bytes], message: bytes) -> None:
-    pipe.write(len(message).to_bytes(_LENGTH_BYTES, "little"))
-    pipe.write(message)
-    pipe.flush()
-
-
-def _receive(pipe: IO[bytes]) -> bytes:
-    length = int.from_bytes(pipe.read(_LENGTH_BYTES), "little")
-    if not length or len(message := pipe.read(length)) < length:
-        raise EOFError
-    return message
 
 
 _step_seconds = 0.0
@@ -141,9 +96,9 @@ def serve() -> None:
             resource.setrlimit(kind, (most, most))
     with suppress(EOFError, BrokenPipeError):
         while True:
-            function, arguments, folder, _step_seconds = pickle.loads(_receive(sys.stdin.buffer))
+            function, arguments, folder, _step_seconds = pickle.loads(receive(sys.stdin.buffer))
             os.chdir(folder)
-            _send(replies, msgspec.msgpack.encode(_run(function, arguments)))
+            send(replies, msgspec.msgpack.encode(_run(function, arguments)))
 
 
 def _run(function: str, arguments: tuple[Any, ...]) -> _Reply:

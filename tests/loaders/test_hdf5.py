@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from mutation import assert_report_or_plain_error, damaged
 
 import tfdebug
-from tfdebug.loaders import hdf5_chunks, isolation
+from tfdebug.loaders import hdf5_chunks, isolation, worker
 from tfdebug.loaders.checkpoint import DamagedFileError
 from tfdebug.loaders.load import load_checkpoint
 from tfdebug.loaders.reader import Reader
 
-from support import normal, note, only, problems, save
+from support import FIXTURES, normal, note, only, problems, save
 
 LAYOUTS = {
     "contiguous": {},
@@ -221,7 +221,7 @@ def test_a_worker_that_died_is_replaced(path):
     with h5py.File(path, "w") as file:
         file["w"] = normal(4)
     load_checkpoint(path)
-    isolation._workers[os.getpid()]._process.send_signal(signal.SIGSEGV)
+    worker.workers[os.getpid()]._process.send_signal(signal.SIGSEGV)
     assert list(tensors_of(path)) == ["w"]
 
 
@@ -232,3 +232,13 @@ def test_damage_gives_a_report_or_a_plain_error(path, monkeypatch, data):
     write_every_layout(path, np.zeros((30, 11, 3), "f4"))
     path.write_bytes(data.draw(damaged(path.read_bytes())))
     assert_report_or_plain_error(path)
+
+
+def test_a_worker_that_was_started_early_is_the_one_used(monkeypatch):
+    monkeypatch.setattr(isolation, "workers", workers := {})
+    monkeypatch.setattr(worker, "workers", workers)
+    worker.start_for_hdf5()
+    (early,) = workers.values()
+    assert load_checkpoint(FIXTURES / "keras3/full.h5").tensors
+    assert list(workers.values()) == [early]
+    early.stop()
