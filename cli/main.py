@@ -19,6 +19,10 @@ def main() -> NoReturn:
     gc.set_threshold(200_000, 50, 100)
     # The idle threads that OpenBLAS starts on import would spin on the cores that the scan needs.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    if any(argument.endswith((".h5", ".hdf5", ".keras")) for argument in sys.argv[1:]):
+        from tfdebug.loaders.worker import start_for_hdf5
+
+        start_for_hdf5()
     code = run(sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, AttributeError):
