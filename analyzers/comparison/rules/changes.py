@@ -137,7 +137,13 @@ def shape_mismatch(comparison: Comparison) -> Iterator[Hit]:
     Remedy: expected after resizing. Otherwise one side may hold a rank's slice; `tfdebug inspect` tells which.
     """
     for pair in comparison.pairs:
-        if pair.a and pair.b and pair.a.shape != pair.b.shape and pair.reordering != "transposed":
+        if (
+            pair.a
+            and pair.b
+            and pair.a.shape != pair.b.shape
+            and pair.reordering != "transposed"
+            and not pair.undecoded
+        ):
             yield hit(
                 pair,
                 f"{pair.name} is {list(pair.a.shape)} in A and {list(pair.b.shape)} in B{pair.aside}.",

@@ -136,3 +136,10 @@ def test_a_guessed_dtype_is_no_quantization(tmp_path):
         **{name: value + normal(*value.shape).astype(value.dtype) for name, value in original.items()},
     )
     assert tfdebug.compare(original, tmp_path / "m.npz").summary.headline.startswith("Fine-tuned")
+
+
+def test_the_shape_of_codes_is_no_mismatch():
+    stored = in_int8(decoder(), "weight", "weight_offset")
+    report = tfdebug.compare(decoder(), {k: v[:, ::2] if is_linear(k) else v for k, v in stored.items()})
+    assert report.verdict == "incomplete"
+    assert "shape-mismatch" not in dict(problems(report))
