@@ -17,10 +17,12 @@ from tfdebug.analyzers.gradients.records import GradientsReport
 from tfdebug.analyzers.optimizer import rules as optimizer
 from tfdebug.analyzers.optimizer.records import OptimizerReport
 from tfdebug.analyzers.rule import Rule
+from tfdebug.analyzers.run import rules as run
+from tfdebug.analyzers.run.records import RunReport
 from tfdebug.analyzers.weights import rules as weights
 from tfdebug.analyzers.weights.records import InspectReport
 
-AnyReport = InspectReport | CompareReport | GradientsReport | OptimizerReport | DynamicsReport
+AnyReport = InspectReport | CompareReport | GradientsReport | OptimizerReport | DynamicsReport | RunReport
 
 RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "inspect": weights.RULES,
@@ -28,6 +30,7 @@ RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "gradients": gradients.RULES,
     "optimizer": optimizer.RULES,
     "dynamics": dynamics.RULES,
+    "run": run.RULES,
     "every command": POLICY_RULES,
 }
 

@@ -32,7 +32,7 @@ class Gate(Struct, frozen=True):
         report.findings = sorted(hearing.findings, key=lambda f: (bool(f.suppressed), -SEVERITY_RANK[f.severity]))
         report.skipped += hearing.skipped
         report.policy, report.complete = self.policy, complete
-        _conclude(report)
+        conclude(report)
 
 
 class _Hearing:
@@ -116,7 +116,8 @@ def valid_text(text: str) -> str:
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 
-def _conclude(report: Report) -> None:
+def conclude(report: Report) -> None:
+    """Sets the verdict, the exit code and the score from the findings."""
     active, summary = report.active_findings, report.summary
     severities = [finding.severity for finding in active]
     if "error" in severities:

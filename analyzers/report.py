@@ -30,6 +30,8 @@ class Finding(Struct, kw_only=True):
     evidence: dict[str, Any] = field(default_factory=dict)
     """The figures behind the message; of the first tensor, where there are several."""
     suppressed: Literal["waiver", "baseline"] | None = None
+    follows: str | None = None
+    """In a run: the rule of the finding that began the story which this one continues."""
 
 
 class Skipped(Struct, frozen=True):

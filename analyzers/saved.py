@@ -7,7 +7,10 @@ import msgspec
 
 from tfdebug.analyzers.catalogue import AnyReport
 from tfdebug.analyzers.report import SCHEMA_VERSION, Report
+from tfdebug.analyzers.session import SessionReport
 from tfdebug.loaders.errors import TfdebugError
+
+SavedReport = AnyReport | SessionReport
 
 MAX_REPORT_BYTES = 2**30
 """A report on the most tensors that a model may have takes about 800 MB."""
@@ -34,7 +37,7 @@ def read_reports(path: str | os.PathLike[str]) -> list[Report]:
         headers = msgspec.json.Decoder(_Versioned).decode_lines(data)
         if (newest := max((header.schema_version for header in headers), default=0)) > SCHEMA_VERSION:
             raise TfdebugError(f"{path}: the report has schema version {newest}; upgrade tfdebug to read it")
-        reports: list[Report] = [*msgspec.json.Decoder(AnyReport).decode_lines(data)]
+        reports: list[Report] = [*msgspec.json.Decoder(SavedReport).decode_lines(data)]
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise TfdebugError(f"{path}: not a report from --format json ({error})") from error
     if not reports:
@@ -44,4 +47,4 @@ def read_reports(path: str | os.PathLike[str]) -> list[Report]:
 
 def report_schema() -> dict[str, Any]:
     header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "tfdebug report"}
-    return header | msgspec.json.schema(AnyReport)
+    return header | msgspec.json.schema(SavedReport)

@@ -13,18 +13,25 @@ if TYPE_CHECKING:
     from tfdebug._functions import compare, gradients, inspect, load_report, optimizer
     from tfdebug._gradient_flow import GradientFlowVisualizer, VisualizationSettings
     from tfdebug._optimizer_analyzer import AnalyzerConfig, OptimizerAnalyzer
+    from tfdebug._run import run
+    from tfdebug._session.config import DebugConfig
+    from tfdebug._session.session import DebugSession
     from tfdebug._weight_analyzer import WeightAnalyzer
     from tfdebug.analyzers.comparison.records import CompareReport
     from tfdebug.analyzers.dynamics.records import DynamicsReport
     from tfdebug.analyzers.gradients.records import GradientsReport
     from tfdebug.analyzers.optimizer.records import OptimizerReport
     from tfdebug.analyzers.report import Finding, Report
+    from tfdebug.analyzers.run.records import RunReport
+    from tfdebug.analyzers.session import SessionReport
     from tfdebug.analyzers.weights.records import InspectReport
     from tfdebug.loaders.errors import TfdebugError
 
 __all__ = [
     "AnalyzerConfig",
     "CompareReport",
+    "DebugConfig",
+    "DebugSession",
     "DynamicsReport",
     "Finding",
     "GradientFlowVisualizer",
@@ -33,6 +40,8 @@ __all__ = [
     "OptimizerAnalyzer",
     "OptimizerReport",
     "Report",
+    "RunReport",
+    "SessionReport",
     "TfdebugError",
     "TrainingDynamicsAnalyzer",
     "TrainingDynamicsConfig",
@@ -46,6 +55,7 @@ __all__ = [
     "inspect",
     "load_report",
     "optimizer",
+    "run",
 ]
 
 _HOMES = {
@@ -53,12 +63,17 @@ _HOMES = {
     "_functions": ("compare", "gradients", "inspect", "load_report", "optimizer"),
     "_gradient_flow": ("GradientFlowVisualizer", "VisualizationSettings"),
     "_optimizer_analyzer": ("AnalyzerConfig", "OptimizerAnalyzer"),
+    "_run": ("run",),
+    "_session.config": ("DebugConfig",),
+    "_session.session": ("DebugSession",),
     "_weight_analyzer": ("WeightAnalyzer",),
     "analyzers.comparison.records": ("CompareReport",),
     "analyzers.dynamics.records": ("DynamicsReport",),
     "analyzers.gradients.records": ("GradientsReport",),
     "analyzers.optimizer.records": ("OptimizerReport",),
     "analyzers.report": ("Finding", "Report"),
+    "analyzers.run.records": ("RunReport",),
+    "analyzers.session": ("SessionReport",),
     "analyzers.weights.records": ("InspectReport",),
     "loaders.errors": ("TfdebugError",),
 }

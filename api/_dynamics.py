@@ -47,11 +47,15 @@ def dynamics(
     """
     sources = [source] if against is None else [source, against]
     gate = gate_for(GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), *sources)
-    labels = [os.fspath(each) if isinstance(each, str | os.PathLike) else _ROWS for each in sources]
-    return judge_log(_read(source, loss), labels, gate, None if against is None else _read(against, loss))
+    labels = [label_of_log(each) for each in sources]
+    return judge_log(read_log(source, loss), labels, gate, None if against is None else read_log(against, loss))
 
 
-def _read(source: LogSource, loss: str | None) -> Log:
+def label_of_log(source: LogSource) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else _ROWS
+
+
+def read_log(source: LogSource, loss: str | None) -> Log:
     if isinstance(source, str | os.PathLike):
         return load_log(source, loss)
     if isinstance(source, Mapping):
@@ -104,6 +108,7 @@ class TrainingDynamicsAnalyzer:
     def __init__(self, config: TrainingDynamicsConfig | None = None) -> None:
         self.config = config or TrainingDynamicsConfig()
         self._records: deque[TrainingMetrics] = deque(maxlen=self.config.max_history_length)
+        self._gate = Gate()
 
     def record_metrics(self, metrics: TrainingMetrics) -> None:
         self._records.append(metrics)
@@ -121,8 +126,8 @@ class TrainingDynamicsAnalyzer:
 
     def analyze(self) -> results.TrainingDynamicsReport:
         config = self.config
-        history = History(log_from_rows(map(_row, self._records)), least_change=config.plateau_threshold)
-        report = judge_history(history, [_ROWS], Gate())
+        history = History(self._log(), least_change=config.plateau_threshold)
+        report = judge_history(history, [_ROWS], self._gate)
         loss, summary = history.loss, report.summary
         return results.TrainingDynamicsReport(
             loss_curve_analysis=self._losses(loss, summary) if loss and config.enable_loss_curve_analysis else None,
@@ -138,6 +143,9 @@ class TrainingDynamicsAnalyzer:
     def generate_report(self) -> results.TrainingDynamicsReport:
         """The same as `analyze`."""
         return self.analyze()
+
+    def _log(self) -> Log:
+        return log_from_rows(map(_row, self._records))
 
     def _losses(self, loss: Curve, summary: DynamicsSummary) -> results.LossCurveAnalysis:
         values, window = loss.values, self.config.moving_average_window

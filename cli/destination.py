@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
+from tfdebug.analyzers.atomic import atomic_text_file
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.folders import split_name
 from tfdebug.loaders.sidecars import SIDECAR_NAMES
@@ -22,7 +23,7 @@ def open_destination(path: str | None) -> Iterator[TextIO]:
             with open(path, "w", encoding="utf-8") as stream:
                 yield stream
         else:
-            with _atomic_file(os.path.realpath(path)) as stream:
+            with atomic_text_file(os.path.realpath(path)) as stream:
                 yield stream
     except BrokenPipeError:
         pass
@@ -38,22 +39,6 @@ def _standard_output() -> Iterator[TextIO]:
         reconfigure(errors="backslashreplace")
     yield sys.stdout
     sys.stdout.flush()
-
-
-@contextmanager
-def _atomic_file(path: str) -> Iterator[TextIO]:
-    draft = os.path.join(os.path.dirname(path), f".tfdebug-{os.urandom(6).hex()}.tmp")
-    try:
-        with open(draft, "x", encoding="utf-8") as stream:
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        with suppress(FileNotFoundError):
-            os.chmod(draft, os.stat(path).st_mode)
-        os.replace(draft, path)
-    finally:
-        with suppress(OSError):
-            os.unlink(draft)
 
 
 def refuse_to_overwrite(path: str | None, inputs: Iterable[str]) -> None:

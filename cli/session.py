@@ -26,8 +26,7 @@ def analyse_each(
 ) -> int:
     """Publishes a report for each group of paths in `inputs`, and returns the highest exit code."""
     paths = [path for group in inputs for path in group]
-    flags = (gating.fail_on, gating.select or (), gating.ignore or (), gating.config, gating.baseline)
-    gate = build_gate(GateOptions(*flags, gating.allow_incomplete), paths)
+    gate = gate_of(gating, paths)
 
     def reports() -> Iterator[Report]:
         for group in inputs:
@@ -49,6 +48,11 @@ def analyse_each(
             yield report
 
     return publish(reports(), output, listing, protected=[*paths, *filter(None, [gate.policy.config])])
+
+
+def gate_of(gating: Gating, paths: Sequence[str]) -> Gate:
+    flags = (gating.fail_on, gating.select or (), gating.ignore or (), gating.config, gating.baseline)
+    return build_gate(GateOptions(*flags, gating.allow_incomplete), paths)
 
 
 def _why_incomplete(report: Report) -> str:

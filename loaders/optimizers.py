@@ -27,6 +27,10 @@ _STATE_FILE = re.compile(r"optim(izer)?(_state|_0)?")
 _ASSUMED = "this Keras file states no betas or epsilon; Adam's defaults were assumed"
 
 
+class NoStateError(TfdebugError):
+    """The files are sound, and hold no optimizer state."""
+
+
 class ParameterState(Struct):
     id: int | str
     name: str | None
@@ -69,7 +73,7 @@ def load_optimizer(source: Weights, weights: Weights | None, variant: str | None
     state.assumptions += [_ASSUMED] * any(each.settings.get("is_assumed") for each in state.parameters)
     if not any(each.slots for each in state.parameters) and not any(each.is_damaged for each in state.checkpoints):
         why = "its optimizer keeps no state, or has taken no step" if state.optimizers else "holds no optimizer state"
-        raise TfdebugError(f"{label_of(source)}: {why}")
+        raise NoStateError(f"{label_of(source)}: {why}")
     if isinstance(tree, dict) and state.optimizers == 1:
         _add_own_counter(tree, state)
     return state

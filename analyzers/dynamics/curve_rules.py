@@ -16,6 +16,7 @@ from tfdebug.analyzers.rule import Hit, Skip, rule
 from tfdebug.analyzers.wording import counted, listed, number, percent
 from tfdebug.loaders.logs.log import Series
 
+SPIKE_RATIO = 10
 _MOST_LISTED = 100
 _SLIGHT_UPTURN = 1.03
 
@@ -62,7 +63,7 @@ def gradient_spike(
     history: History,
     *,
     sigmas: Annotated[float, "The height over the trailing median, in deviations of the curve's noise."] = 7,
-    ratio: Annotated[float, "The norm over its trailing median. Sound runs reach 9."] = 10,
+    ratio: Annotated[float, "The norm over its trailing median. Sound runs reach 9."] = SPIKE_RATIO,
 ) -> Iterator[Hit]:
     """The gradient norm jumped far beyond its noise, and the loss did not.
 

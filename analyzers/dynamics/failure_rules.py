@@ -39,6 +39,7 @@ def non_finite(history: History) -> Iterator[Hit]:
     if found.zeros_from is not None:
         message += f" The loss of 0.0 from step {found.zeros_from:,} is how the Trainer logs a NaN."
     evidence = {"metric": found.metric, "points": found.points, "last_step": found.last_step, "lasts": found.lasts}
+    evidence["in_evaluation"] = found.sign == "evaluation"
     began = found.step
     if found.lasts and found.sign != "evaluation":
         rise = find_lasting_rise(history.loss, _SIGMAS, _RATIO) if history.loss and not history.is_centred else None
@@ -74,7 +75,7 @@ def _cause(history: History, rise: Rise) -> tuple[int, str]:
     step = history.loss.step(rise.start)
     if (jump := history.break_before(rise.start)) and jump.after > jump.before:
         rates = f"from {number(jump.before)} to {number(jump.after)}"
-        return min(step, jump.step), f" The learning rate jumped {rates} at step {jump.step:,}."
+        return min(step, jump.step), f" The learning rate jumped {rates} at step {jump.step:,}." * history.names_causes
     return step, ""
 
 

@@ -33,11 +33,20 @@ class History:
         self.batch_size = _finite(log.batch_size)
         self.batch_changes = find_batch_changes(self.batch_size, self.loss) if self.batch_size else []
         self.changes = compare_logs(log, other) if other else None
+        self.names_causes = True
+        """Whether a failure's message tells of the break in the rate before it. `run` gives that its own finding."""
         self._explained: list[tuple[int, float]] = []
 
     def explain(self, first_step: int, last_step: float = math.inf) -> None:
         """A rule claims the steps that its finding accounts for, so that later rules leave the same cause alone."""
         self._explained.append((first_step, last_step))
+
+    def attend_only_to(self, step: int) -> None:
+        """Forgets what was explained, and has the rules leave alone all but the points around a step."""
+        assert self.loss is not None
+        index = min(int(np.searchsorted(self.loss.steps, step)), len(self.loss) - 1)
+        last = self.loss.step(min(index + LEVEL_WINDOW, len(self.loss) - 1))
+        self._explained = [(-(2**62), self.lead_up(index)[0] - 1), (last + 1, math.inf)]
 
     def are_explained(self, steps: Steps) -> NDArray[np.bool_]:
         firsts = np.sort([first for first, _ in self._explained])

@@ -30,8 +30,13 @@ from tfdebug.loaders.tensor import Tensor
 
 
 def inspect_weights(source: Weights, options: InspectOptions, gate: Gate, pool: Pool) -> InspectReport:
-    label = label_of(source)
     checkpoint = load_checkpoint(source, options.variant, options.key, headers_only=options.headers_only)
+    return inspect_checkpoint(label_of(source), checkpoint, options, gate, pool)
+
+
+def inspect_checkpoint(
+    label: str, checkpoint: Checkpoint, options: InspectOptions, gate: Gate, pool: Pool
+) -> InspectReport:
     anatomy = Anatomy(checkpoint.tensors, checkpoint.components)
     selected = _select(label, checkpoint, anatomy, options)
     unverified = checksums.verify(checkpoint, pool) if options.verify else []

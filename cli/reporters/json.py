@@ -17,20 +17,20 @@ _NOT_PLAIN = re.compile(r"[^ -~]+")
 
 def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO) -> None:
     for report in reports:
-        stream.write(f'{{"command":{_encode(report.command)}')
+        stream.write(f'{{"command":{encode(report.command)}')
         for key, value in msgspec.structs.asdict(report).items():
             stream.write(f',"{key}":')
             if isinstance(value, list | LazyRows) and value:
                 for start in range(0, len(value), _CHUNK):
-                    stream.write(("," if start else "[") + _encode(value[start : start + _CHUNK])[1:-1])
+                    stream.write(("," if start else "[") + encode(value[start : start + _CHUNK])[1:-1])
                 stream.write("]")
             else:
-                stream.write("[]" if isinstance(value, LazyRows) else _encode(value))
+                stream.write("[]" if isinstance(value, LazyRows) else encode(value))
         stream.write("}\n")
         stream.flush()
 
 
-def _encode(value: object) -> str:
+def encode(value: object) -> str:
     """Plain ASCII, so that no terminal, locale or CI runner can read anything into it."""
     text = msgspec.json.encode(value).decode()
     if not text.isascii() or "\x7f" in text:

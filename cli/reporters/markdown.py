@@ -33,7 +33,12 @@ def _blocks(report: Report, presentation: Presentation) -> Iterator[str]:
     yield f"## {report.verdict.upper()}: {_text(phrases.title(report))}"
     yield f"**{_text(report.summary.headline or report.verdict)}** {_text(' · '.join(page.subtitle))}".rstrip()
     items = [
-        "\n  ".join([f"- **{f.severity}** {_text(f.rule)}:", *map(_text, phrases.finding_lines(report, f))])
+        "\n  ".join(
+            [
+                f"- {'then ' * bool(f.follows)}**{f.severity}** {_text(f.rule)}:",
+                *map(_text, phrases.finding_lines(report, f)),
+            ]
+        )
         for f in report.active_findings
         if f.severity != "info" or not presentation.quiet
     ]

@@ -29,17 +29,17 @@ def _lines(report: Report, presentation: Presentation, terminal: Terminal) -> It
     yield from terminal.prose(phrases.title(report), lead=margin)
     yield from terminal.prose(terminal.glyphs.separator.join(page.subtitle), "dim", lead=margin)
 
-    problems = [finding for finding in report.active_findings if finding.severity != "info"]
+    problems = [finding for finding in report.active_findings if finding.severity != "info" or finding.follows]
     limit = None if presentation.listing.all else _MOST_FINDINGS
     for finding in problems[:limit]:
-        yield []
-        yield from _problem(report, finding, terminal)
+        yield from [] if finding.follows else [[]]
+        yield from finding_lines(report, finding, terminal)
     if hidden := len(problems) - len(problems[:limit]):
         yield []
         yield from terminal.prose(f"{hidden:,} more findings; --all shows them.", "bold")
     if presentation.quiet:
         return
-    if notes := [finding for finding in report.active_findings if finding.severity == "info"]:
+    if notes := [finding for finding in report.active_findings if finding.severity == "info" and not finding.follows]:
         yield []
         for finding in notes[:limit]:
             lead = (f"info {finding.rule}  ", _STYLES["info"])
@@ -53,7 +53,11 @@ def _lines(report: Report, presentation: Presentation, terminal: Terminal) -> It
             yield from terminal.prose(note, "dim", indent=2)
 
 
-def _problem(report: Report, finding: Finding, terminal: Terminal) -> Iterator[Line]:
+def finding_lines(report: Report, finding: Finding, terminal: Terminal) -> Iterator[Line]:
+    if finding.follows:  # the remedy is the story's, and stands above
+        lead = (f"  then {finding.severity} {terminal.clean(finding.rule)}  ", _STYLES[finding.severity])
+        yield from terminal.prose(finding.message, lead=lead, indent=4)
+        return
     yield [(f"{finding.severity} ", f"bold {_STYLES[finding.severity]}"), (terminal.clean(finding.rule), "bold")]
     yield from terminal.prose(finding.message, lead=("  ", ""))
     yield from terminal.prose(phrases.place_phrase(report, finding), "dim", lead=("  in ", "dim"))

@@ -82,6 +82,8 @@ class Trace(Struct):
     label: str
     xs: Sequence[int]
     ys: Sequence[float | None]
+    is_scattered: bool = False
+    """Points that no line joins."""
 
 
 class Mark(Struct):

@@ -1,0 +1,71 @@
+"""Entries in the user's cache folder. A missing, damaged or read-only cache costs time and nothing else."""
+
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+
+_DIGEST_BYTES = sha256().digest_size
+
+
+class DiskCache:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def read(self, key: bytes) -> bytes | None:
+        for folder in self._folders():
+            with suppress(OSError):
+                if _is_private(folder):
+                    entry = (folder / _file_name(key)).read_bytes()
+                    digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
+                    if sha256(content).digest() == digest:
+                        with suppress(OSError):
+                            os.utime(folder / _file_name(key))  # so that `trim` spares what is in use
+                        return content
+        return None
+
+    def write(self, key: bytes, content: bytes) -> None:
+        """Renames a finished file into place, so that two processes at once cannot mix their bytes."""
+        for folder in self._folders():
+            draft = folder / f"{os.urandom(8).hex()}.tmp"
+            try:
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+                if _is_private(folder):
+                    draft.write_bytes(sha256(content).digest() + content)
+                    draft.replace(folder / _file_name(key))
+                    return
+            except OSError:
+                with suppress(OSError):
+                    draft.unlink()
+
+    def trim(self, most_bytes: int) -> None:
+        """Deletes the entries that have gone unused the longest, and with them the drafts of killed processes."""
+        for folder in self._folders():
+            with suppress(OSError):
+                entries = [(path.lstat(), path) for path in folder.iterdir()] if _is_private(folder) else []
+                total = 0
+                for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
+                    total += max(status.st_size, 512 * status.st_blocks)
+                    if total > most_bytes:
+                        path.unlink(missing_ok=True)
+
+    def _folders(self) -> Iterator[Path]:
+        """The user's cache folder, then a temporary one for a home that cannot be written."""
+        user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        folder = Path(os.environ.get("TFDEBUG_CACHE_DIR") or Path(user_cache, "tfdebug"), self._name)
+        if folder.is_absolute() or "TFDEBUG_CACHE_DIR" in os.environ:  # "~" stays as it is for a user without a home
+            yield folder
+        yield Path(os.environ.get("TMPDIR") or "/tmp", f"tfdebug-{self._name}-{os.getuid()}")
+
+
+def _is_private(folder: Path) -> bool:
+    """Entries are machine code and verdicts, so nobody else may be able to put one there."""
+    status = folder.lstat()
+    owned = status.st_uid in (os.getuid(), 0)
+    return stat.S_ISDIR(status.st_mode) and owned and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def _file_name(key: bytes) -> str:
+    return sha256(key).hexdigest()[:32]

@@ -1,0 +1,1 @@
+"""`tfdebug run`: every analysis over a training folder, joined on one timeline."""

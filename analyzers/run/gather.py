@@ -1,0 +1,184 @@
+"""Collects a run's timeline from its checkpoints, its log, its gradient dumps and its recording."""
+
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tfdebug.analyzers.gate import Gate, valid_text
+from tfdebug.analyzers.gradients.gradients import GradientOptions, analyse_gradients
+from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.report import UNREAD, Policy, Skipped
+from tfdebug.analyzers.run.cache import SummaryCache
+from tfdebug.analyzers.run.clock import set_steps
+from tfdebug.analyzers.run.curves import judge_curves
+from tfdebug.analyzers.run.digest import problems_of
+from tfdebug.analyzers.run.options import RunOptions, Selection
+from tfdebug.analyzers.run.records import Against, Gap
+from tfdebug.analyzers.run.survey import Survey
+from tfdebug.analyzers.run.timeline import Curves, Dumps, Timeline
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.logs.log import Log
+from tfdebug.loaders.recording import RankRecording, open_recording
+from tfdebug.loaders.runs.find import RunFolder, find_run
+from tfdebug.loaders.runs.logs import FoundLog, plan_logs, read_furthest
+from tfdebug.loaders.runs.saves import Save, identify
+
+_SAME_LOSS = 1e-4
+"""One log may be in float32 or rounded to four places, and the other not."""
+
+
+class Gatherer:
+    """Remembers its last look, so that a watch reads only what is new."""
+
+    def __init__(self, path: str, options: RunOptions, gate: Gate) -> None:
+        self._path, self._options = path, options
+        # Thresholds and waivers shape what each analysis finds. The rest of the policy acts on the joined findings.
+        self._gate = Gate(Policy(rules=gate.policy.rules, waivers=gate.policy.waivers))
+        self._cache = SummaryCache((options.selection, self._gate.policy), enabled=options.cache)
+        self._survey: Survey | None = None
+        self._last_log: tuple[object, FoundLog, Curves | None] | None = None
+        self._last_dumps: tuple[object, Dumps] | None = None
+        self._other: Timeline | None = None
+
+    def find(self) -> RunFolder:
+        selection = self._options.selection
+        folder, chose_series = find_run(self._path, selection.variant)
+        if self._survey is None:
+            self._survey = Survey(
+                replace(selection, variant=None) if chose_series else selection, self._gate, self._cache
+            )
+        return folder
+
+    def look(self, folder: RunFolder, pool: Pool, busy: Collection[str] = ()) -> Timeline:
+        assert self._survey is not None
+        timeline, options = Timeline(folder), self._options
+        ranks = _open_recording(timeline)
+        if options.against is not None and self._other is None:
+            self._other = gather(options.against, replace(options, against=None, log=None), self._gate, pool)
+        self._add_log(timeline, next((rank.metrics for rank in ranks if rank.metrics), None))
+        saves = folder.saves or [
+            Save(name=os.path.relpath(dump.path, folder.path), path=dump.path, ordinal=dump.step, step=dump.step)
+            for rank in ranks[:1]
+            for dump in rank.dumps("weights")
+        ]
+        timeline.series, timeline.aside = self._survey.look(saves, pool, busy)
+        set_steps(timeline.moments, timeline.curves.log if timeline.curves else None)
+        self._add_dumps(timeline, ranks, pool)
+        if self._other is not None:
+            timeline.against = self._set_against(timeline, self._other, pool)
+        _note_absences(timeline)
+        self._cache.trim()
+        return timeline
+
+    def _add_log(self, timeline: Timeline, recorded: str | None) -> None:
+        options, plan = self._options, plan_logs(timeline.folder, recorded, self._options.log)
+        files = (plan.paths, identify(*plan.paths))
+        if self._last_log is None or self._last_log[0] != files:
+            found = read_furthest(plan, options.loss)
+            other = self._other.curves.log if self._other and self._other.curves else None
+            curves = judge_curves(found.label or "", found.log, other, self._gate) if found.log else None
+            self._last_log = files, found, curves
+        _, found, timeline.curves = self._last_log
+        timeline.gaps += [Skipped("log" if found.log else UNREAD, valid_text(reason)) for reason in found.failures]
+        if found.log is None and not found.failures:
+            timeline.gaps.append(
+                Skipped("dynamics", valid_text(found.rejection or "no log was found; --log names one"))
+            )
+
+    def _add_dumps(self, timeline: Timeline, ranks: Sequence[RankRecording], pool: Pool) -> None:
+        paths = timeline.folder.gradient_dumps or [rank.folder for rank in ranks[:1] if _has_gradients(rank)]
+        files = ([(path, os.path.abspath(path)) for path in paths], identify(*paths))
+        if paths and (self._last_dumps is None or self._last_dumps[0] != files):
+            dumps = self._cache.fetch(
+                Dumps, files, lambda: self._judge_dumps(paths, pool), lambda made: made.failure is None
+            )
+            self._last_dumps = files, dumps
+        if paths and self._last_dumps:
+            timeline.dumps = self._last_dumps[1]
+            timeline.gaps += [Skipped(UNREAD, timeline.dumps.failure)] if timeline.dumps.failure else []
+
+    def _judge_dumps(self, paths: Sequence[str], pool: Pool) -> Dumps:
+        selection = self._options.selection
+        try:
+            report = analyse_gradients(paths, GradientOptions(selection.include, selection.exclude), self._gate, pool)
+        except TfdebugError as error:
+            return Dumps(complete=False, failure=valid_text(str(error)))
+        count = len(report.summary.dumps)
+        return Dumps(count, report.complete, None, problems_of(report), report.skipped, report.sources)
+
+    def _set_against(self, timeline: Timeline, other: Timeline, pool: Pool) -> Against:
+        assert self._survey is not None
+        against = Against(path=valid_text(other.folder.path))
+        if timeline.curves and other.curves:
+            against.metrics = timeline.curves.report.against
+            against.losses_differ_from = _first_difference(timeline.curves.log, other.curves.log)
+        if not against.metrics:
+            timeline.gaps.append(Skipped(UNREAD, "no loss or score is logged over the same steps in both runs"))
+        theirs = {moment.position: moment for moment in other.series if moment.position is not None}
+        for moment in timeline.series:
+            twin = None if moment.is_removed or moment.position is None else theirs.get(moment.position)
+            if twin and (change := self._survey.compare(twin, moment, pool)):
+                against.gaps.append(Gap(moment.position or 0, change.relative_l2, change.farthest))
+                if change.is_unrelated:  # they began apart, and each further pair would only say so again
+                    break
+        return against
+
+
+def gather(path: str, options: RunOptions, gate: Gate, pool: Pool) -> Timeline:
+    gatherer = Gatherer(path, options, gate)
+    timeline = gatherer.look(gatherer.find(), pool)
+    unread = next((gap.reason for gap in timeline.gaps if gap.check == UNREAD), None)
+    if timeline.curves is None and (options.log is not None or options.loss is not None):
+        raise TfdebugError(unread or f"{path}: --loss is given, and {timeline.gaps[0].reason}")
+    if not (timeline.moments or timeline.curves or timeline.dumps.count or timeline.dumps.findings):
+        raise TfdebugError(unread or f"{path}: holds no checkpoint, log or gradient dump")
+    failures = [moment.digest.failure for moment in timeline.moments if moment.digest.failure]
+    if options.selection != Selection() and failures and len(failures) == len(timeline.moments):
+        raise TfdebugError(failures[0])  # the option is at fault, and not every checkpoint
+    return timeline
+
+
+def _open_recording(timeline: Timeline) -> list[RankRecording]:
+    if timeline.folder.recording is None:
+        return []
+    try:
+        ranks = open_recording(timeline.folder.recording).ranks
+    except TfdebugError as error:
+        timeline.gaps.append(Skipped(UNREAD, valid_text(str(error))))
+        return []
+    faults = [(rank.rank if len(ranks) > 1 else -1, fault) for rank in ranks if (fault := rank.first_fault)]
+    # Averaging hands one rank's NaN to the gradients of all, so the rank that met it in the forward pass is first.
+    timeline.recorded_fault = min(faults, key=lambda f: (f[1].step, f[1].kind == "gradient"), default=None)
+    timeline.gaps += [Skipped("recording", valid_text(gap)) for rank in ranks for gap in rank.gaps]
+    return ranks
+
+
+def _has_gradients(rank: RankRecording) -> bool:
+    try:
+        return bool(rank.dumps("gradients")) or next(rank.summaries("gradients"), None) is not None
+    except TfdebugError:
+        return True  # so that `gradients` meets the damage, and says what it is
+
+
+def _first_difference(ours: Log, theirs: Log) -> int | None:
+    if ours.loss is None or theirs.loss is None:
+        return None
+    steps, here, there = np.intersect1d(ours.loss.steps, theirs.loss.steps, return_indices=True)
+    same = np.isclose(ours.loss.values[here], theirs.loss.values[there], rtol=_SAME_LOSS, atol=0, equal_nan=True)
+    return None if same.all() else int(steps[same.argmin()])
+
+
+def _note_absences(timeline: Timeline) -> None:
+    moments = timeline.moments
+    absent = {
+        "checkpoints": not moments and "none was found",
+        "optimizer": moments and not any(moment.digest.optimizer for moment in moments) and "no state was saved",
+        "gradients": not (timeline.dumps.count or timeline.dumps.failure) and "no dump was found",
+        "order": timeline.curves
+        and timeline.series
+        and all(moment.step is None for moment in timeline.series)
+        and "nothing ties the checkpoints to the log's steps; log the epoch, or save the step",
+    }
+    timeline.gaps += [Skipped(check, reason) for check, reason in absent.items() if isinstance(reason, str)]

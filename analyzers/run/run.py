@@ -1,0 +1,70 @@
+"""Judges a training run as a whole."""
+
+import numpy as np
+
+from tfdebug.analyzers.gate import Gate, valid_text
+from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.report import UNREAD
+from tfdebug.analyzers.run import tabulate
+from tfdebug.analyzers.run.carried import relays
+from tfdebug.analyzers.run.gather import gather
+from tfdebug.analyzers.run.headline import headline
+from tfdebug.analyzers.run.options import RunOptions
+from tfdebug.analyzers.run.records import RunReport, RunSummary
+from tfdebug.analyzers.run.rules import RULES
+from tfdebug.analyzers.run.standing import Standing, assess
+from tfdebug.analyzers.run.story import tell
+from tfdebug.analyzers.run.timeline import Timeline
+
+_UNDONE_BY_GOING_BACK = ("optimizer-reset", "lr-discontinuity", "lr-zero", "stalled-weights", "ema-reset")
+
+
+def analyse_run(path: str, options: RunOptions, gate: Gate, pool: Pool) -> RunReport:
+    return judge_run(path, gather(path, options, gate, pool), gate)
+
+
+def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
+    folder, curves = timeline.folder, timeline.curves
+    standing, blocks = assess(timeline, gate.policy), tabulate.block_names(timeline)
+    checkpoints = tabulate.checkpoint_records(timeline, standing, blocks)
+    report = RunReport(
+        inputs=[valid_text(path), *([timeline.against.path] if timeline.against else [])],
+        sources=tabulate.source_files(timeline),
+        skipped=tabulate.what_was_skipped(timeline),
+        summary=RunSummary(
+            first_fault_step=standing.fault_step,
+            log=curves.label if curves else None,
+            recording=folder.recording and valid_text(folder.recording),
+            gradient_dumps=timeline.dumps.count,
+            blocks=blocks,
+            remarks=[valid_text(remark) for remark in folder.remarks],
+            other_weights=[valid_text(each) for each in folder.passed_over],
+            dynamics=curves.report.summary if curves else None,
+        ),
+        last_good_checkpoint=standing.last_good.name if standing.last_good else None,
+        best_checkpoint=tabulate.best_by_evaluation(checkpoints),
+        checkpoints=checkpoints,
+        against=timeline.against,
+        curves=curves.report.curves if curves else [],
+    )
+    complete = timeline.dumps.complete and all(moment.digest.complete for moment in timeline.moments)
+    complete &= not any(each.check == UNREAD for each in report.skipped)
+    gate.judge(report, (*RULES, *relays(timeline, RULES)), timeline, complete=complete)
+    report.findings = tell(report.findings, *_scale_of_time(timeline))
+    _name_ways_back(report, standing)
+    report.summary.headline = headline(report, timeline, standing)
+    return report
+
+
+def _scale_of_time(timeline: Timeline) -> tuple[int, float]:
+    """The run's length, and the steps from one observation to the next."""
+    loss = timeline.curves.log.loss if timeline.curves else None
+    steps = loss.steps if loss else np.array([m.step for m in timeline.series if m.step is not None], np.int64)
+    return (int(steps[-1]), float(np.median(np.diff(steps)))) if len(steps) > 1 else (0, 1)
+
+
+def _name_ways_back(report: RunReport, standing: Standing) -> None:
+    for finding in report.active_findings:
+        if finding.rule in _UNDONE_BY_GOING_BACK and finding.step is not None and not finding.follows:
+            before = standing.good_before(finding.step)
+            finding.advice += f" The last checkpoint before it is {before.name}." if before else ""

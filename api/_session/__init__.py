@@ -1,0 +1,1 @@
+"""`DebugSession`, after trustformers-debug: every analyzer behind one object, with one report."""

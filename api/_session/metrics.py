@@ -1,0 +1,76 @@
+"""The components that follow the loss."""
+
+import math
+from collections.abc import Callable
+
+from tfdebug._dynamics import LogSource, TrainingDynamicsAnalyzer, TrainingMetrics, label_of_log, read_log
+from tfdebug._dynamics_results import TrainingDynamicsReport
+from tfdebug._session.ledger import Ledger
+from tfdebug.analyzers.dynamics.judge import judge_log
+from tfdebug.analyzers.dynamics.records import DynamicsReport
+from tfdebug.analyzers.gate import Gate
+from tfdebug.analyzers.report import Finding
+from tfdebug.loaders.logs.log import Log
+
+_GROWTH_BETWEEN_LOOKS = 1.05
+"""While findings are streamed. Judging the whole log at every step would take quadratic time."""
+_FEWEST_BETWEEN_LOOKS = 10
+
+
+class SessionDynamics(TrainingDynamicsAnalyzer):
+    def __init__(self, gate: Gate, ledger: Ledger) -> None:
+        super().__init__()
+        self._gate, self._ledger = gate, ledger
+        self._count = self._looked_at = 0
+        self._was_finite = True
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._records
+
+    def record_metrics(self, metrics: TrainingMetrics) -> None:
+        super().record_metrics(metrics)
+        self._count += 1
+        broke, self._was_finite = (
+            self._was_finite and not math.isfinite(metrics.train_loss),
+            math.isfinite(metrics.train_loss),
+        )
+        is_due = self._count >= max(_GROWTH_BETWEEN_LOOKS * self._looked_at, self._looked_at + _FEWEST_BETWEEN_LOOKS)
+        if self._ledger.is_streaming and (broke or is_due):
+            self._looked_at = self._count
+            self.analyze()
+
+    def analyze(self) -> TrainingDynamicsReport:
+        result = super().analyze()
+        self._ledger.add(result.report, replacing=self)
+        return result
+
+    def judge_against(self, other: Log, label: str) -> DynamicsReport:
+        """The report holds all that `analyze` would find, and so takes its place."""
+        return self._ledger.add(judge_log(self._log(), ["metrics", label], self._gate, other), replacing=self)
+
+
+class AnomalyDetector:
+    """Takes a bare loss, and lists the session's errors and warnings in the order of their steps."""
+
+    def __init__(self, dynamics: SessionDynamics, ledger: Ledger, refresh: Callable[[], None]) -> None:
+        self._dynamics, self._ledger, self._refresh = dynamics, ledger, refresh
+
+    def check_loss(self, step: int, loss: float) -> None:
+        self._dynamics.record_metrics(TrainingMetrics(step=step, train_loss=float(loss)))
+
+    def get_anomalies(self) -> list[Finding]:
+        self._refresh()
+        findings = (f for report in self._ledger.reports for f in report.active_findings if f.severity != "info")
+        return sorted(findings, key=lambda finding: -1 if finding.step is None else finding.step)
+
+
+class RegressionDetector:
+    """Sets the session's metrics against another run's log, as `dynamics --against` does."""
+
+    def __init__(self, baseline: LogSource, dynamics: SessionDynamics) -> None:
+        self._baseline, self._label, self._dynamics = read_log(baseline, None), label_of_log(baseline), dynamics
+
+    def check(self) -> DynamicsReport:
+        """Raises `TfdebugError` while the two share no step."""
+        return self._dynamics.judge_against(self._baseline, self._label)

@@ -1,0 +1,129 @@
+"""The session itself."""
+
+import os
+import uuid
+from collections.abc import Callable
+from typing import Any, Self, TextIO
+
+import msgspec
+
+from tfdebug._arguments import gate_for
+from tfdebug._dynamics import LogSource, TrainingDynamicsAnalyzer
+from tfdebug._functions import compare, inspect
+from tfdebug._run import run
+from tfdebug._session.config import DebugConfig
+from tfdebug._session.hooks import HookManager
+from tfdebug._session.ledger import Front, Ledger
+from tfdebug._session.metrics import AnomalyDetector, RegressionDetector, SessionDynamics
+from tfdebug._session.tensors import GradientDebugger, TensorInspector
+from tfdebug.analyzers.atomic import atomic_text_file
+from tfdebug.analyzers.policy import GateOptions, PathLike
+from tfdebug.analyzers.report import UNREAD, Finding, Skipped
+from tfdebug.analyzers.session import SessionReport, join_reports
+from tfdebug.analyzers.weights.records import TensorFigures
+from tfdebug.analyzers.wording import counted
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.folders import split_name
+
+
+class DebugSession:
+    """Collects what its components find during a piece of work, and gives one report.
+
+    A component named in the table of docs/python.md as a front has one method, `analyze`, which takes the arguments
+    of the function behind it.
+    """
+
+    def __init__(self, config: DebugConfig | None = None) -> None:
+        self.config = config = config or DebugConfig()
+        self.id = uuid.uuid4()
+        self.report: SessionReport | None = None
+        """What `stop` returned, for after a `with` block."""
+        self._gate = gate = gate_for(GateOptions(config.fail_on))
+        self._ledger = ledger = Ledger(config.max_tracked_tensors)
+        self._dynamics = SessionDynamics(gate, ledger)
+        self._regression: RegressionDetector | None = None
+        self._gaps: list[Skipped] = []
+        self._is_stopped = False
+
+        self.tensor_inspector = TensorInspector(config, gate, ledger)
+        self.gradient_debugger = GradientDebugger(config, gate, ledger)
+        self.training_dynamics_analyzer: TrainingDynamicsAnalyzer = self._dynamics
+        self.anomaly_detector = AnomalyDetector(self._dynamics, ledger, self._refresh)
+        self.hooks = HookManager(config, gate, ledger)
+        self.health_checker = Front(inspect, ledger)
+        self.differential_debugger = Front(compare, ledger)
+        self.model_diagnostics = Front(run, ledger)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def start(self) -> None:
+        """A new session listens already. After `stop`, this has it go on."""
+        self._is_stopped = False
+
+    def stop(self) -> SessionReport:
+        """Detaches the hooks. Until `start`, `debug_tensor` and `debug_gradients` do nothing."""
+        self.hooks.detach()
+        self._is_stopped = True
+        self.report = self.generate_snapshot()
+        return self.report
+
+    def debug_tensor(self, tensor: Any, name: str) -> TensorFigures | None:
+        """None if it was not measured: inspection is off, or sampling passed it over."""
+        is_on = self.config.enable_tensor_inspection and not self._is_stopped
+        return self.tensor_inspector.sample(tensor, name) if is_on else None
+
+    def debug_gradients(self, layer_name: str, gradients: Any) -> None:
+        """A new step begins whenever a name comes again."""
+        if self.config.enable_gradient_debugging and not self._is_stopped:
+            self.gradient_debugger.record_gradients({layer_name: gradients})
+
+    def enable_regression_detection(self, baseline: LogSource) -> RegressionDetector:
+        """From now on, each report sets the recorded metrics against this log, or this run's folder."""
+        self._regression = RegressionDetector(baseline, self._dynamics)
+        return self._regression
+
+    def enable_streaming(self, target: TextIO | Callable[[Finding], object]) -> None:
+        """Gives each finding once, as it arises: to a function, or to a stream as a line of JSON."""
+
+        def send(finding: Finding) -> None:
+            if callable(target):
+                target(finding)
+            else:
+                print(msgspec.json.encode(finding).decode(), file=target, flush=True)
+
+        self._ledger.listen(send)
+
+    def generate_snapshot(self) -> SessionReport:
+        self._refresh()
+        dropped = counted(self._ledger.dropped, "analysis", "analyses")
+        gaps = self._gaps + [Skipped("history", f"max_tracked_tensors left out {dropped}")] * bool(self._ledger.dropped)
+        return join_reports(str(self.id), self._ledger.reports, self._gate.policy, gaps)
+
+    def export(self, path: PathLike) -> None:
+        """Saves a snapshot, which `tfdebug report` and `load_report` open."""
+        if os.path.exists(path) and split_name(os.path.basename(path)):
+            raise TfdebugError(f"{path}: is named like a checkpoint, so the report will not replace it")
+        text = msgspec.json.encode(self.generate_snapshot()).decode()
+        try:
+            with atomic_text_file(os.path.realpath(path)) as stream:
+                stream.write(f"{text}\n")
+        except OSError as error:
+            raise TfdebugError.from_os_error(f"cannot write {path}", error) from error
+
+    def _refresh(self) -> None:
+        """Has the components that keep a history judge it. One that cannot is a gap, and does not stop the others."""
+        looks: list[Callable[[], object]] = [self.gradient_debugger.analyze] * (not self.gradient_debugger.is_empty)
+        looks += [self._dynamics.analyze] * (not self._dynamics.is_empty)
+        looks += [self._regression.check] if self._regression else []
+        looks += [self.hooks.analyze] * self.hooks.has_recorded
+        self._gaps = []
+        for look in looks:
+            try:
+                look()
+            except TfdebugError as error:
+                self._gaps.append(Skipped(UNREAD, str(error)))

@@ -1,0 +1,126 @@
+"""The components that look at live tensors and gradients."""
+
+import math
+from collections import Counter, deque
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from msgspec import Struct, structs
+
+from tfdebug._session.config import DebugConfig
+from tfdebug._session.ledger import Ledger
+from tfdebug.analyzers.anatomy import Anatomy
+from tfdebug.analyzers.gate import Gate
+from tfdebug.analyzers.gradients.gradients import judge_series
+from tfdebug.analyzers.gradients.records import GradientsReport
+from tfdebug.analyzers.gradients.series import GradientSeries, Snapshot
+from tfdebug.analyzers.measure.scan import measure
+from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.report import UNREAD, Skipped
+from tfdebug.analyzers.weights.inspect import inspect_weights
+from tfdebug.analyzers.weights.model import InspectOptions
+from tfdebug.analyzers.weights.records import TensorFigures
+from tfdebug.loaders.arrays import IN_MEMORY, describe
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.tensor import Tensor
+
+_STEPS_BETWEEN_LOOKS = 20
+"""While findings are streamed. A NaN is judged at once."""
+
+
+class TensorInspector:
+    """Measures any tensor. It may be an activation, a mask or a batch, so only NaN and Inf are judged."""
+
+    def __init__(self, config: DebugConfig, gate: Gate, ledger: Ledger) -> None:
+        self._rate, self._ledger = config.sampling_rate, ledger
+        self._gate = structs.replace(gate, policy=structs.replace(gate.policy, select=("non-finite",)))
+        self._calls: Counter[str] = Counter()
+
+    def inspect_tensor(self, tensor: Any, name: str) -> TensorFigures:
+        with Pool() as pool:
+            report = inspect_weights({name: tensor}, InspectOptions(), self._gate, pool)
+        report = structs.replace(report, inputs=[name], tensors=list(report.tensors))
+        return self._ledger.add(report).tensors[0]
+
+    def sample(self, tensor: Any, name: str) -> TensorFigures | None:
+        """As `inspect_tensor`, for the calls that `sampling_rate` picks."""
+        earlier = self._calls[name]
+        self._calls[name] += 1
+        is_due = math.floor(earlier * self._rate) > math.floor((earlier - 1) * self._rate)
+        return self.inspect_tensor(tensor, name) if is_due else None
+
+
+class _Gradient(Struct, gc=False):
+    norm: float
+    non_finite: int
+    first_non_finite: int
+
+
+class _Step(Struct):
+    number: int
+    gradients: dict[str, _Gradient]
+
+    @property
+    def is_finite(self) -> bool:
+        return not any(gradient.non_finite for gradient in self.gradients.values())
+
+
+class GradientDebugger:
+    """Keeps each gradient's norm and no values, and judges the history with the rules of `gradients`."""
+
+    def __init__(self, config: DebugConfig, gate: Gate, ledger: Ledger) -> None:
+        self._gate, self._ledger = gate, ledger
+        self._steps: deque[_Step] = deque(maxlen=config.max_gradient_history)
+        self._first_fault: _Step | None = None
+        self._tensors: dict[str, Tensor] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._steps
+
+    def record_gradients(self, gradients: Mapping[str, Any], step: int | None = None) -> None:
+        """Without `step`, a new one begins whenever a name comes again. A gradient of None is passed over."""
+        tensors = [describe(name, gradient) for name, gradient in gradients.items() if gradient is not None]
+        last = self._steps[-1] if self._steps else None
+        if step is None:
+            step = 1 if last is None else last.number + any(tensor.name in last.gradients for tensor in tensors)
+        if last is None or step != last.number:
+            if last and self._ledger.is_streaming and last.number % _STEPS_BETWEEN_LOOKS == 0:
+                self.analyze()
+            self._steps.append(last := _Step(step, {}))
+        with Pool() as pool:
+            measured = measure(tensors, pool).figures
+        for tensor, figures in zip(tensors, measured, strict=True):
+            self._tensors[tensor.name] = structs.replace(tensor, boxes=())
+            bad = int(figures["nan"] + figures["inf"])
+            last.gradients[tensor.name] = _Gradient(float(figures["l2"]), bad, int(figures["first_non_finite"]))
+        if self._first_fault is None and not last.is_finite:
+            self._first_fault = last
+            if self._ledger.is_streaming:
+                self.analyze()
+
+    def analyze(self) -> GradientsReport:
+        if self.is_empty:
+            raise TfdebugError("no gradients have been recorded")
+        anatomy, steps = Anatomy(list(self._tensors.values())), list(self._steps)
+        if self._first_fault is not None and not any(step is self._first_fault for step in steps):
+            steps.insert(0, self._first_fault)
+        unread = [tensor for tensor in anatomy.tensors if tensor.unreadable]
+        report = GradientsReport(
+            inputs=["gradients"], skipped=[Skipped(UNREAD, f"{each.name}: {each.unreadable}") for each in unread]
+        )
+        with Pool() as pool:
+            series = GradientSeries(anatomy, [_snapshot(step, anatomy, unread) for step in steps], pool)
+            judge_series(report, series, self._gate, complete=not unread)
+        return self._ledger.add(report, replacing=self)
+
+
+def _snapshot(step: _Step, anatomy: Anatomy, unread: list[Tensor]) -> Snapshot:
+    norms, non_finite = np.full(len(anatomy.tensors), np.nan), {}
+    for name, gradient in step.gradients.items():
+        if gradient.non_finite:
+            non_finite[anatomy.index_of[name]] = gradient.non_finite, gradient.first_non_finite
+        else:
+            norms[anatomy.index_of[name]] = gradient.norm
+    return Snapshot(IN_MEMORY, step.number, norms, np.full(len(norms), np.nan), non_finite, unread)

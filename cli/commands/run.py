@@ -1,0 +1,62 @@
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from tfdebug.cli.options import Gating, Listing, Output, Reading, only_key
+
+_WATCHING = "Watching"
+
+
+def run(
+    folder: Annotated[str, Argument(metavar="DIR", help="The folder that a training job wrote to.")],
+    output: Output,
+    gating: Gating,
+    reading: Reading,
+    log: Annotated[str | None, Option(metavar="FILE", help="The training log, if it lies elsewhere.")] = None,
+    loss: Annotated[str | None, Option(metavar="NAME", help="The metric that is the training loss.")] = None,
+    against: Annotated[str | None, Option(metavar="OTHER_RUN", help="Fail on a regression from this run.")] = None,
+    print_last_good: Annotated[
+        bool, Option("--print-last-good", help="Print only the checkpoint to resume from; exit 1 if there is none.")
+    ] = False,
+    all: Annotated[bool, Option("--all", help="List each checkpoint.", rich_help_panel="Output")] = False,
+    no_cache: Annotated[bool, Option("--no-cache", help="Read every checkpoint afresh, and keep nothing.")] = False,
+    watch: Annotated[
+        bool, Option("--watch", help="Follow a live run, and print each new finding.", rich_help_panel=_WATCHING)
+    ] = False,
+    interval: Annotated[
+        float, Option(min=0.01, max=86400, metavar="SECONDS", help="Between looks.", rich_help_panel=_WATCHING)
+    ] = 2,
+    exit_on_fail: Annotated[
+        bool, Option("--exit-on-fail", help="Exit 1 once a finding reaches --fail-on.", rich_help_panel=_WATCHING)
+    ] = False,
+) -> int:
+    """What broke first in a training run, and where do I resume?"""
+    from tfdebug.analyzers.run.options import RunOptions, Selection
+    from tfdebug.analyzers.run.records import RunReport
+    from tfdebug.analyzers.run.run import analyse_run
+    from tfdebug.cli import following
+    from tfdebug.cli.session import analyse_each
+
+    if exit_on_fail and not watch:
+        raise BadParameter("--exit-on-fail needs --watch")
+    if watch and (print_last_good or output.output or output.format not in (None, "table", "json")):
+        raise BadParameter("--watch prints findings as a table or as JSON lines, and takes no -o or --print-last-good")
+    if print_last_good and (output.output or output.format):
+        raise BadParameter("--print-last-good prints only a path, and takes no -o or --format")
+    selection = Selection(
+        tuple(reading.include or ()), tuple(reading.exclude or ()), reading.variant, only_key(reading)
+    )
+    options = RunOptions(selection, log, loss, against, cache=not no_cache)
+    if watch:
+        return following.watch(folder, options, gating, output, reading.threads, interval, exit_on_fail)
+    if print_last_good:
+        return following.print_last_good(folder, options, gating, output, reading.threads)
+    return analyse_each(
+        [[folder] if against is None else [folder, against]],
+        lambda _, gate, pool: analyse_run(folder, options, gate, pool),
+        RunReport,
+        gating,
+        output,
+        Listing(all),
+        reading.threads,
+    )

@@ -1,0 +1,75 @@
+"""The two forms of `run` that print no report: a stream of findings, and a path for a restart script."""
+
+import time
+from typing import TextIO
+
+from msgspec import structs
+
+from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.run.options import RunOptions
+from tfdebug.analyzers.run.run import analyse_run
+from tfdebug.analyzers.run.watch import News, Watch
+from tfdebug.cli.destination import open_destination
+from tfdebug.cli.options import Gating, Output
+from tfdebug.cli.progress import Progress
+from tfdebug.cli.reporters import json, table
+from tfdebug.cli.reporters.terminal import Terminal
+from tfdebug.cli.session import gate_of
+from tfdebug.cli.text import complain
+
+
+def print_last_good(folder: str, options: RunOptions, gating: Gating, output: Output, threads: int | None) -> int:
+    with Progress(output.quiet) as progress, Pool(threads, progress.update) as pool:
+        report = analyse_run(folder, options, gate_of(gating, [folder]), pool)
+    if (path := report.last_good_path) is None:
+        complain(f"{folder}: {report.summary.headline}")
+        return 1
+    if report.verdict != "pass" and not output.quiet:
+        complain(report.summary.headline)
+    with open_destination(None) as stream:
+        stream.write(f"{path}\n")
+    return 0
+
+
+def watch(
+    folder: str,
+    options: RunOptions,
+    gating: Gating,
+    output: Output,
+    threads: int | None,
+    interval: float,
+    exit_on_fail: bool,
+) -> int:
+    """Ends only on a failure, on Ctrl-C, or when nobody reads any more."""
+    watcher, has_failed = Watch(folder, options, gate_of(gating, [folder])), False
+    if not output.quiet:
+        complain(f"watching {folder}; Ctrl-C ends it")
+    with open_destination(None) as stream:
+        while not (has_failed and exit_on_fail):
+            # A pool keeps files open, and an open checkpoint would hold its disk space after it is rotated away.
+            with Progress(output.quiet) as progress, Pool(threads, progress.update) as pool:
+                news = watcher.poll(pool)
+            if news is not None:
+                has_failed |= any(map(news.report.fails_gate, news.findings))
+                _show(news, output, stream)
+            time.sleep(0 if has_failed and exit_on_fail else interval)
+    return int(has_failed)
+
+
+def _show(news: News, output: Output, stream: TextIO) -> None:
+    report, terminal = news.report, Terminal(stream)
+    if not output.quiet:
+        for checkpoint in news.checkpoints:
+            complain(f"{checkpoint.name}: {checkpoint.state}")
+        for reason in news.unread:
+            complain(f"not checked: {reason}")
+    findings = [finding for finding in news.findings if finding.severity != "info" or not output.quiet]
+    for finding in findings:
+        if output.format == "json":
+            line = structs.asdict(finding) | {"last_good_checkpoint": report.last_good_checkpoint}
+            stream.write(f"{json.encode(line)}\n")
+        else:
+            terminal.show([*table.finding_lines(report, structs.replace(finding, follows=None), terminal), []])
+    if output.format != "json" and any(finding.severity != "info" for finding in findings):
+        terminal.show([*terminal.prose(report.summary.headline, "bold"), []])
+    stream.flush()

@@ -1,0 +1,119 @@
+"""The view of `run`: the loss with checkpoints and findings on it, the timeline, and where the weights changed."""
+
+import os
+from collections.abc import Iterator, Sequence
+
+from tfdebug.analyzers.run.records import CheckpointFigures, RunReport
+from tfdebug.analyzers.wording import counted
+from tfdebug.cli.views import Presentation, curves
+from tfdebug.cli.views.sections import Cell, Chart, Column, HeatMap, Page, Section, Share, Table, Trace
+
+_MOST_ROWS = 12
+_ON_THE_CURVE = ("lr-discontinuity", "gradient-spike", "loss-spike", "divergence", "non-finite")
+
+
+def page(report: RunReport, presentation: Presentation) -> Page:
+    summary = report.summary
+    found = [counted(len(report.checkpoints), "checkpoint")] * bool(report.checkpoints)
+    found += [f"log {_within(report, summary.log)}"] if summary.log else []
+    found += [f"recording {_within(report, summary.recording)}"] if summary.recording else []
+    found += [counted(summary.gradient_dumps, "gradient dump")] * bool(summary.gradient_dumps)
+    return Page(found, list(_sections(report, presentation)))
+
+
+def _within(report: RunReport, path: str) -> str:
+    return path.removeprefix(os.path.normpath(report.inputs[0]) + os.sep) if report.inputs else path
+
+
+def _sections(report: RunReport, presentation: Presentation) -> Iterator[Section]:
+    summary, is_roomy = report.summary, presentation.spacious or presentation.listing.all
+    remarks = [*summary.remarks, *(summary.dynamics.remarks if summary.dynamics else ())]
+    marked = [finding for finding in report.active_findings if not finding.follows or finding.rule in _ON_THE_CURVE]
+    for chart in curves.charts(report.curves, marked, remarks):
+        if not chart.is_minor:
+            yield _with_checkpoints(chart, report.checkpoints)
+        elif chart.marks or is_roomy:
+            yield chart
+    if report.checkpoints:
+        yield _checkpoints(report, is_roomy, "" if report.curves else " ".join(remarks))
+    yield from _changes(report)
+    if report.against and report.against.metrics:
+        yield curves.against_table(report.against.metrics)
+    if report.against and report.against.gaps:
+        columns = [Column("Weights at step"), Column("Apart"), Column("Farthest")]
+        gaps = report.against.gaps[: None if is_roomy else _MOST_ROWS]
+        yield Table(
+            "Against, by checkpoint", columns, [[f"{g.step:,}", _share(g.relative_l2), g.farthest] for g in gaps]
+        )
+
+
+def _with_checkpoints(chart: Chart, checkpoints: Sequence[CheckpointFigures]) -> Chart:
+    """One whose loss is NaN, or was not logged, sits on the floor of the chart."""
+    floor = min((y for trace in chart.traces for y in trace.ys if y is not None), default=0.0)
+    placed = [
+        (each.step, floor if each.loss is None else each.loss, each.state)
+        for each in checkpoints
+        if each.step is not None
+    ]
+    points = [
+        Trace(label, [step for step, _ in own], [loss for _, loss in own], is_scattered=True)
+        for label, is_good in (("good checkpoint", True), ("bad checkpoint", False))
+        if (own := [(step, loss) for step, loss, state in placed if (state == "good") == is_good])
+    ]
+    steps = [*chart.span, *(step for step, _, _ in placed)]
+    chart.span, chart.traces = (min(steps), max(steps)), [*chart.traces[:1], *points, *chart.traces[1:]]
+    return chart
+
+
+def _share(value: float | None) -> Cell:
+    return None if value is None else Share(value)
+
+
+def _checkpoints(report: RunReport, is_roomy: bool, note: str) -> Table:
+    titles = {"Checkpoint": 0, "Step": 0, "State": 0, "Loss": 1, "Eval": 3, "Change": 2, "RMS": 5, "Update": 6}
+    titles |= {"Findings since the one before": 4}
+    rows: list[list[Cell]] = []
+    noteworthy, before = [], None
+    for place, each in enumerate(report.checkpoints):
+        tags = [
+            tag
+            for tag, name in (("last good", report.last_good_checkpoint), ("best", report.best_checkpoint))
+            if name == each.name
+        ]
+        events = _events(report, before, each)
+        state = ", ".join(tags if each.state == "good" and "last good" in tags else [each.state, *tags])
+        figures = [each.loss, each.eval_loss, _share(each.change), each.weight_rms, each.update_ratio]
+        rows.append([each.name, each.step, state, *figures, events])
+        noteworthy += [place] if tags or events or before is None or each.state != before.state else []
+        before = each
+    if not is_roomy and len(rows) > _MOST_ROWS:
+        spread = range(len(rows) - 1, -1, -max(len(rows) // _MOST_ROWS, 1))
+        kept = sorted(list(dict.fromkeys([len(rows) - 1, *noteworthy, *spread]))[:_MOST_ROWS])
+        note = f"{note} {len(rows) - len(kept):,} more checkpoints; --all lists them.".lstrip()
+        rows = [rows[place] for place in kept]
+    return Table("Timeline", [Column(*each) for each in titles.items()], rows, note)
+
+
+def _events(report: RunReport, before: CheckpointFigures | None, own: CheckpointFigures) -> str:
+    start = -1 if before is None or before.step is None else before.step
+    within = (
+        f for f in report.active_findings if f.step is not None and own.step is not None and start < f.step <= own.step
+    )
+    rules = list(dict.fromkeys(finding.rule for finding in within if finding.severity != "info"))
+    return ", ".join(rules[:2]) + (f" +{len(rules) - 2}" if len(rules) > 2 else "")
+
+
+def _changes(report: RunReport) -> Iterator[HeatMap]:
+    """The shorter side runs down the page."""
+    blocks, moved = report.summary.blocks, [each for each in report.checkpoints if each.block_changes]
+    if not blocks or not moved:
+        return
+    steps = [each.name if each.step is None else f"{each.step:,}" for each in moved]
+    stack = blocks[0].rstrip("0123456789")
+    is_one_stack = all(block.removeprefix(stack).isdecimal() for block in blocks)
+    title = "Change since the checkpoint before, by step and " + (f"block of {stack}*" if is_one_stack else "block")
+    values = [each.block_changes for each in moved]
+    if is_one_stack and len(moved) < len(blocks):
+        yield HeatMap(title, steps, [block.removeprefix(stack) for block in blocks], values, as_percent=True)
+    else:
+        yield HeatMap(title, blocks, steps, [list(row) for row in zip(*values, strict=False)], as_percent=True)

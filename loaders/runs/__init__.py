@@ -1,0 +1,1 @@
+"""Finds what a training job left in its output folder."""
