@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import inputs
+import runs
 import training
 
 HERE = Path(__file__).parent
@@ -57,7 +58,7 @@ def race(*commands: list[object]) -> list[tuple[float, float]]:
     """For each command, its median time and its highest peak. The first runs once beforehand, to warm the caches."""
     timed(*commands[0])
     rounds = [[timed(*command) for command in commands] for _ in range(ROUNDS)]
-    return [(statistics.median(s for s, _ in runs), max(m for _, m in runs)) for runs in zip(*rounds, strict=True)]
+    return [(statistics.median(s for s, _ in own), max(m for _, m in own)) for own in zip(*rounds, strict=True)]
 
 
 def against_torch(tfdebug: str, cases: list[Case]) -> None:
@@ -95,10 +96,21 @@ def on_training_files(tfdebug: str) -> None:
         print(f"| `dynamics`, a million steps in {suffix} | {ours:.2f} s | | | {peak:.0f} MiB |", flush=True)
 
 
+def on_runs(tfdebug: str) -> None:
+    print("\n| `run` on | First look | `inspect` on as many bytes | Ratio | Second look | Peak memory |")
+    print("|---|---|---|---|---|---|")
+    for name, folder, files in runs.looks():
+        look = [tfdebug, "run", folder]
+        timed(*look)
+        (first, peak), (theirs, _), (second, _) = race([*look, "--no-cache"], [tfdebug, "inspect", *files], look)
+        times = f"{first:.2f} s | {theirs:.2f} s | {first / theirs:.2f} | {second:.2f} s"
+        print(f"| {name} | {times} | {peak:.0f} MiB |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tfdebug", required=True, help="the command to time")
-    parser.add_argument("-k", default="", help="text in a command or a name, or `formats` or `training`")
+    parser.add_argument("-k", default="", help="text in a command or a name, or `formats`, `training` or `runs`")
     options = parser.parse_args()
     if cases := [case for case in CASES if options.k in f"{case.command} {case.name}"]:
         against_torch(options.tfdebug, cases)
@@ -106,6 +118,8 @@ def main() -> None:
         across_formats(options.tfdebug)
     if options.k in "training":
         on_training_files(options.tfdebug)
+    if options.k in "runs":
+        on_runs(options.tfdebug)
 
 
 if __name__ == "__main__":

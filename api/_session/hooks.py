@@ -1,0 +1,42 @@
+"""The component that records a PyTorch training loop."""
+
+import os
+from typing import TYPE_CHECKING, Any, Unpack
+
+from tfdebug._recorder.entry import record
+from tfdebug._recorder.settings import Options
+from tfdebug._session.config import DebugConfig
+from tfdebug._session.ledger import Ledger
+from tfdebug.analyzers.gate import Gate
+from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.run.options import RunOptions
+from tfdebug.analyzers.run.records import RunReport
+from tfdebug.analyzers.run.run import analyse_run
+
+if TYPE_CHECKING:
+    from tfdebug._recorder.recorder import Recorder
+
+
+class HookManager:
+    """A front on `record`, which writes to the config's `output_dir`, and on `run`, which judges that."""
+
+    def __init__(self, config: DebugConfig, gate: Gate, ledger: Ledger) -> None:
+        self._folder, self._gate, self._ledger = os.fspath(config.output_dir), gate, ledger
+        self._recorder: Recorder | None = None
+        self.has_recorded = False
+
+    def attach(self, model: Any, optimizer: Any = None, **options: Unpack[Options]) -> "Recorder":
+        """Records this model, in place of any before it, until `detach` or the session's `stop`."""
+        self.detach()
+        self._recorder = record(model, self._folder, optimizer=optimizer, **options).attach()
+        self.has_recorded = True
+        return self._recorder
+
+    def detach(self) -> None:
+        if self._recorder is not None:
+            self._recorder.detach()
+            self._recorder = None
+
+    def analyze(self) -> RunReport:
+        with Pool() as pool:
+            return self._ledger.add(analyse_run(self._folder, RunOptions(), self._gate, pool), replacing=self)
