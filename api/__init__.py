@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from tfdebug._functions import compare, gradients, inspect, load_report, optimizer
     from tfdebug._gradient_flow import GradientFlowVisualizer, VisualizationSettings
     from tfdebug._optimizer_analyzer import AnalyzerConfig, OptimizerAnalyzer
+    from tfdebug._recorder.entry import lightning_callback, record, trainer_callback
+    from tfdebug._recorder.settings import Trigger
     from tfdebug._weight_analyzer import WeightAnalyzer
     from tfdebug.analyzers.comparison.records import CompareReport
     from tfdebug.analyzers.dynamics.records import DynamicsReport
@@ -37,6 +39,7 @@ __all__ = [
     "TrainingDynamicsAnalyzer",
     "TrainingDynamicsConfig",
     "TrainingMetrics",
+    "Trigger",
     "VisualizationSettings",
     "WeightAnalyzer",
     "__version__",
@@ -44,8 +47,11 @@ __all__ = [
     "dynamics",
     "gradients",
     "inspect",
+    "lightning_callback",
     "load_report",
     "optimizer",
+    "record",
+    "trainer_callback",
 ]
 
 _HOMES = {
@@ -53,6 +59,8 @@ _HOMES = {
     "_functions": ("compare", "gradients", "inspect", "load_report", "optimizer"),
     "_gradient_flow": ("GradientFlowVisualizer", "VisualizationSettings"),
     "_optimizer_analyzer": ("AnalyzerConfig", "OptimizerAnalyzer"),
+    "_recorder.entry": ("lightning_callback", "record", "trainer_callback"),
+    "_recorder.settings": ("Trigger",),
     "_weight_analyzer": ("WeightAnalyzer",),
     "analyzers.comparison.records": ("CompareReport",),
     "analyzers.dynamics.records": ("DynamicsReport",),

@@ -48,7 +48,7 @@ class RankRecording(Struct, frozen=True):
     @property
     def gaps(self) -> list[str]:
         """Why some of what was asked for is not there."""
-        return list(dict.fromkeys(attempt.facts.stopped for attempt in self.attempts if attempt.facts.stopped))
+        return list(dict.fromkeys(gap for attempt in self.attempts for gap in attempt.facts.gaps))
 
     def dumps(self, kind: DumpKind) -> list[Dump]:
         return [
@@ -70,6 +70,17 @@ class Recording(Struct, frozen=True):
     folder: str
     ranks: list[RankRecording]
     """In the order of their ranks; empty if the job ended before it recorded anything."""
+
+    @property
+    def telling_rank(self) -> RankRecording:
+        """The rank where the first fault began, or else the lowest. A bad gradient may have come from another."""
+        if not self.ranks:
+            raise TfdebugError(f"{self.folder}: the recording holds no step")
+
+        def earliness(rank: RankRecording) -> tuple[float, bool]:
+            return (fault.step, fault.kind == "gradient") if (fault := rank.first_fault) else (math.inf, True)
+
+        return min(self.ranks, key=earliness)
 
 
 def is_recording(folder: str) -> bool:

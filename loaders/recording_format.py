@@ -5,7 +5,7 @@ A field with a default may be added freely. Anything that an older reader would 
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 FORMAT, VERSION = "tfdebug-recording", 1
 
@@ -37,8 +37,8 @@ class Attempt(Struct):
     world_size: int = 1
     tfdebug_version: str = ""
     torch_version: str = ""
-    stopped: str | None = None
-    """Why this attempt's record has gaps, such as the size cap."""
+    gaps: list[str] = field(default_factory=list)
+    """Why some of what was asked for is not there, such as the size cap."""
 
 
 class TensorSummary(Struct, omit_defaults=True, gc=False):
@@ -47,13 +47,14 @@ class TensorSummary(Struct, omit_defaults=True, gc=False):
     name: str
     dtype: str
     shape: tuple[int, ...]
-    l2: float | None
-    mean: float | None
-    max_abs: float | None
     nan: int = 0
     inf: int = 0
+    zeros: int = 0
     first_non_finite: int | None = None
     """A flat index."""
+    l2: float | None = None
+    mean: float | None = None
+    max_abs: float | None = None
 
 
 class StepSummaries(Struct, omit_defaults=True):
@@ -72,8 +73,9 @@ class FirstFault(Struct):
     """An `input` of the model, or the `output` of a module."""
     name: str
     """Of the parameter, the argument or the module; "loss" for the loss."""
-    nan: int
-    inf: int
+    nan: int | None
+    inf: int | None
+    """None for an input or an output on an accelerator, where counting would hold up every step."""
     count: int
     """The tensor's elements."""
     bad_gradients: int = 0
@@ -81,19 +83,19 @@ class FirstFault(Struct):
 
 
 class GraphValue(Struct, omit_defaults=True):
-    """A tensor. One that no operator gives out is an input or a constant, unless it has a name."""
+    """A tensor. One that no operator gives out is a parameter, or an input that needs a gradient."""
 
     shape: tuple[int, ...]
     dtype: str
     parameter: str | None = None
-    buffer: str | None = None
 
 
 class GraphOperator(Struct):
     operator: str
-    """As PyTorch's dispatcher names it, such as `aten.addmm.default`."""
+    """As autograd names it, such as `Addmm`."""
     module: str
-    inputs: list[int]
+    inputs: list[int | None]
+    """None for a tensor that needs no gradient, of which autograd keeps no record."""
     outputs: list[int]
 
 
@@ -102,6 +104,5 @@ class Graph(Struct):
 
     values: list[GraphValue]
     operators: list[GraphOperator]
-    inputs: list[int]
     outputs: list[int]
     unused_parameters: list[str]

@@ -15,6 +15,7 @@ from tfdebug.analyzers.comparison.names import match_names
 from tfdebug.analyzers.coverage import loses_tensors, source_files, unread_reasons
 from tfdebug.analyzers.gate import Gate, count_findings, valid_text
 from tfdebug.analyzers.gradients.flow import Depths
+from tfdebug.analyzers.gradients.recorded import recorded_gradients
 from tfdebug.analyzers.gradients.records import (
     DumpSummary,
     FlowEdge,
@@ -64,12 +65,14 @@ def analyse_gradients(sources: Sequence[Weights], options: GradientOptions, gate
             raise TfdebugError(f"{flag} is {value}, and must be a positive number")
     if not sources:
         raise TfdebugError("no dump was given")
-    dumps, checkpoints = load_dumps(sources, options.variant, options.key)
+    recorded = recorded_gradients(sources, options.loss_scale)
+    dumps, checkpoints = recorded.load() if recorded else load_dumps(sources, options.variant, options.key)
     anatomy = Anatomy(list({tensor.name: tensor for dump in dumps for tensor in dump.tensors}.values()))
     selected = globs.select([tensor.name for tensor in anatomy.tensors], options.include, options.exclude)
     if anatomy.tensors and not selected:
         raise TfdebugError(f"{label_of(sources[0])}: --include and --exclude select none of its tensors")
-    snapshots, measurements = measure_series(dumps, anatomy, selected, checkpoints[-1], pool)
+    measure_all = recorded.measure if recorded else measure_series
+    snapshots, measurements = measure_all(dumps, anatomy, selected, checkpoints[-1], pool)
     scale = options.loss_scale or 1.0
     _unscale(measurements, scale)
     for snapshot in snapshots:
@@ -91,6 +94,7 @@ def analyse_gradients(sources: Sequence[Weights], options: GradientOptions, gate
         ],
         tensors=LazyRows(listed_rows, partial(_records, series, measurements, weight_norms)),
     )
+    report.skipped += recorded.skipped if recorded else []
     judge_series(report, series, gate, complete=not unread and not any(map(loses_tensors, checkpoints)))
     report.summary.loss_scale = scale
     for checkpoint in checkpoints:

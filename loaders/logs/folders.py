@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.recording import is_recording, open_recording
 
 MAX_FOLDER_DEPTH = 4
 """Enough for `project/lightning_logs/version_0` or `logs/fit/DATE/train`, and keeps a wrong path from a long walk."""
@@ -15,6 +16,8 @@ _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")
 
 def find_log(folder: Path) -> tuple[list[Path], list[str]]:
     """One text log or any number of event files, and remarks on the choice."""
+    if is_recording(str(folder)):
+        return _recorded_log(folder)
     if states := [path for path in (folder / _STATE, *folder.glob(f"checkpoint-*/{_STATE}")) if path.is_file()]:
         newest = _newest_state(states, folder)
         return [newest], [f"The newest state was read: {newest.relative_to(folder)}."] if len(states) > 1 else []
@@ -29,6 +32,14 @@ def find_log(folder: Path) -> tuple[list[Path], list[str]]:
         shown = ", ".join(str(path.relative_to(folder)) for path in logs[:5]) + (", ..." if len(logs) > 5 else "")
         raise TfdebugError(f"{folder}: holds {len(logs):,} logs ({shown}); name one")
     raise TfdebugError(f"{folder}: holds no trainer_state.json, TensorBoard events, CSV or JSON lines")
+
+
+def _recorded_log(folder: Path) -> tuple[list[Path], list[str]]:
+    recording = open_recording(str(folder))
+    rank, count = recording.telling_rank, len(recording.ranks)
+    if rank.metrics is None:
+        raise TfdebugError(f"{rank.folder}: the recording holds no step")
+    return [Path(rank.metrics)], [f"Rank {rank.rank} of {count:,} was read."] if count > 1 else []
 
 
 def _newest_state(states: list[Path], folder: Path) -> Path:
