@@ -70,7 +70,7 @@ def train(model, optimizer, steps, *, accumulate=1, scaler=None, before=None, se
 
 def recorded(folder, steps, model=None, loop=None, **options):
     """Without a folder, nothing is recorded."""
-    model = model or Net()
+    model = Net() if model is None else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     with tfdebug.record(model, folder, optimizer=optimizer, **options) if folder else contextlib.nullcontext():
         return train(model, optimizer, steps, **loop or {})
