@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from tfdebug._functions import compare, gradients, inspect, load_report, optimizer
     from tfdebug._gradient_flow import GradientFlowVisualizer, VisualizationSettings
     from tfdebug._optimizer_analyzer import AnalyzerConfig, OptimizerAnalyzer
+    from tfdebug._recorder.entry import lightning_callback, record, trainer_callback
+    from tfdebug._recorder.settings import Trigger
     from tfdebug._run import run
     from tfdebug._session.config import DebugConfig
     from tfdebug._session.session import DebugSession
@@ -46,6 +48,7 @@ __all__ = [
     "TrainingDynamicsAnalyzer",
     "TrainingDynamicsConfig",
     "TrainingMetrics",
+    "Trigger",
     "VisualizationSettings",
     "WeightAnalyzer",
     "__version__",
@@ -53,9 +56,12 @@ __all__ = [
     "dynamics",
     "gradients",
     "inspect",
+    "lightning_callback",
     "load_report",
     "optimizer",
+    "record",
     "run",
+    "trainer_callback",
 ]
 
 _HOMES = {
@@ -66,6 +72,8 @@ _HOMES = {
     "_run": ("run",),
     "_session.config": ("DebugConfig",),
     "_session.session": ("DebugSession",),
+    "_recorder.entry": ("lightning_callback", "record", "trainer_callback"),
+    "_recorder.settings": ("Trigger",),
     "_weight_analyzer": ("WeightAnalyzer",),
     "analyzers.comparison.records": ("CompareReport",),
     "analyzers.dynamics.records": ("DynamicsReport",),
