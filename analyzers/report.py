@@ -15,6 +15,8 @@ FailOn = Literal["error", "warning", "never"]
 
 UNREAD = "values"
 """The `check` under which a report lists the tensors that went unread."""
+UNPAIRED = "other-weights"
+"""The `check` under which `compare` lists the weights that only one side has beside its model."""
 
 
 class Finding(Struct, kw_only=True):

@@ -4,6 +4,7 @@ Words in a name are hints that many frameworks share, and shapes decide where th
 knows a model's name.
 """
 
+import math
 import re
 from collections.abc import Container
 from enum import StrEnum
@@ -72,6 +73,9 @@ _NOT_A_TABLE = re.compile(r"proj|linear|dense|mlp|conv|^fc|patch|norm|time|_(in|
 _GAIN_LEAF = re.compile(r"weight|gamma|scale|g|.*norm(_weight|_scale)?")
 _BIAS_LEAF = re.compile(r"(.*_)?bias(_.*)?|beta|b|offset")
 
+_OBSERVER = re.compile(r"(activation_post_process(_[0-9*]+)?|fake_quant)\.\w+$")
+"""What torch.ao adds to a model to find its scales."""
+
 _SCALE_LEAVES = ("weight_scale", "weight_scale_inv", "scale_weight", "scale", "scales")
 
 _SCALE_ENDINGS = ("_scale", "_scale_inv", "_scales")
@@ -100,6 +104,11 @@ def sibling(name: str, leaf: str) -> str:
 def is_parameter(name: str) -> bool:
     """Whether the name is a layer's weight or bias, as opposed to a buffer that may hold anything."""
     return leaf_of(name) in (*_WEIGHT_LEAVES, "bias", "gamma", "beta")
+
+
+def unobserved_bound(name: str) -> float | None:
+    """The infinity that a quantization observer's bound holds until it has seen data."""
+    return {"min_val": math.inf, "max_val": -math.inf}.get(leaf_of(name))
 
 
 def names_quantized_codes(pattern: str, patterns: Container[str], tensor: Tensor) -> bool:
@@ -139,6 +148,8 @@ def module_of(name: str) -> str:
 def role_from_header(pattern: str, tensor: Tensor) -> Role:
     """`pattern` is the tensor's name with its block numbers starred."""
     leaf, axes = leaf_of(pattern), [size for size in tensor.shape if size != 1]
+    if _OBSERVER.search(pattern) or (leaf.endswith("zero_point") and not axes):
+        return Role.SCALE
     if role := next((role for role, words in _BY_LEAF if words.fullmatch(leaf)), None):
         return role
     if tensor.dtype.kind == "bool":

@@ -46,7 +46,7 @@ def position(flat_index: int, shape: Sequence[int]) -> list[int]:
 
 
 def byte_size(count: float) -> str:
-    return _scaled(count, ("bytes", "kB", "MB", "GB", "TB"))
+    return "1 byte" if count == 1 else _scaled(count, ("bytes", "kB", "MB", "GB", "TB"))
 
 
 def quantity(count: float) -> str:

@@ -82,6 +82,11 @@ class Component(Struct):
     """Its config.json, or an adapter's adapter_config.json."""
 
 
+class SavedOptimizer(Struct, frozen=True):
+    key: str | None = None
+    """Where it lies, if its layout is not one that the `optimizer` command knows."""
+
+
 class Checkpoint(Struct, kw_only=True):
     tensors: list[Tensor] = field(default_factory=list)
     """The model's, with distinct names."""
@@ -89,6 +94,8 @@ class Checkpoint(Struct, kw_only=True):
     """What the files hold beside the model."""
     other_weights: list[Tensor] = field(default_factory=list)
     """Those of `other_tensors` that are weights too, such as an EMA copy, and so must be finite."""
+    optimizer: SavedOptimizer | None = None
+    """Set if `other_tensors` include an optimizer's state."""
     wrapper: str = ""
     """What the names in `tensors` start with in the file, such as `state_dict.`."""
     tree: Any = None
@@ -121,6 +128,7 @@ class Checkpoint(Struct, kw_only=True):
         """Takes over all that `other` holds but its model tensors, whose names the caller must keep distinct."""
         self.other_tensors += other.other_tensors
         self.other_weights += other.other_weights
+        self.optimizer = self.optimizer or other.optimizer
         self.checksums += other.checksums
         self.shadowed += other.shadowed
         self.files += other.files

@@ -10,3 +10,7 @@ class TfdebugError(Exception):
     def from_os_error(cls, path: object, error: OSError) -> Self:
         cause = error.strerror or str(error)
         return cls(f"{path}: {cause[:1].lower()}{cause[1:]}")
+
+
+def bytes_are_missing(count: int) -> str:
+    return "1 byte is missing" if count == 1 else f"{count:,} bytes are missing"

@@ -8,9 +8,10 @@ from contextlib import suppress
 from msgspec import Struct, field
 
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.formats import SUFFIXES
+from tfdebug.loaders.formats import SUFFIXES, Probe
 from tfdebug.loaders.shards import INDEX_NAME, SHARD_NUMBER
 from tfdebug.loaders.sidecars import read_pointer
+from tfdebug.loaders.sources import LocalFile
 
 ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights")
 KNOWN_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "tf_model", "flax_model", *ADAPTER_STEMS)
@@ -33,6 +34,7 @@ FOLDER_FORMATS = (
     FolderFormat("distributed.dcp:load", r"(__[0-9]+)?\.metadata|.*\.distcp"),
     FolderFormat("distributed.deepspeed:load", r"latest|.*_(optim|model)_states\.pt"),
     FolderFormat("distributed.megatron:load", r"latest_checkpointed_iteration\.txt|mp_rank_[0-9_]+"),
+    FolderFormat("distributed.consolidated:load", r"consolidated\.(?!00)[0-9]{2}\.pth"),
     FolderFormat("orbax:load", r"_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt"),
     FolderFormat("numpy:load_folder", r".*\.npy"),
     FolderFormat("tensorflow:decline_folder", r"saved_model\.pb|.*\.data-[0-9]{5}-of-[0-9]{5}"),
@@ -110,14 +112,26 @@ def find_folder_format(folder: str, sets: Sequence[WeightSet]) -> FolderFormat |
     checkpoints = [found for found in sets if found.suffix != ".npy"]  # `model.norm.weight.npy` is no variant
     if any(found.stem in KNOWN_STEMS for found in checkpoints):
         return None
-    names = list_folder(folder)
+    names = [name for name in list_folder(folder) if name != "latest" or not _is_zip_or_pickle(folder, name)]
     if checkpoints:
         names = [name for name in names if not _is_stray(folder, name, names)]
     return next((each for each in FOLDER_FORMATS if any(re.fullmatch(each.marker, name) for name in names)), None)
 
 
+def _head_of(folder: str, name: str) -> bytes:
+    with suppress(TfdebugError):
+        return Probe(LocalFile.at(os.path.join(folder, name))).head
+    return b""
+
+
+def _is_zip_or_pickle(folder: str, name: str) -> bool:
+    return _head_of(folder, name).startswith((b"PK\x03\x04", b"\x80"))
+
+
 def _is_stray(folder: str, name: str, names: Sequence[str]) -> bool:
-    """An array does not outrank a checkpoint beside it, and nor does a `latest` that names no folder."""
+    """A checkpoint is not outranked by an array beside it, nor by a marker that some other program wrote."""
+    if name.endswith(".metadata"):
+        return b"torch.distributed" not in _head_of(folder, name)
     if name != "latest":
         return name.endswith(".npy")
     with suppress(TfdebugError):

@@ -97,13 +97,16 @@ FORMATS = (
     Format("npy", "numpy:load_npy", (".npy",), lambda probe: probe.head.startswith(b"\x93NUMPY")),
     Format("gguf", "gguf:load", (".gguf",), lambda probe: probe.head.startswith(b"GGUF")),
     Format("tar", "torch.containers:decline_tar", (), lambda probe: probe.head[257:262] == b"ustar"),
+    Format("gzip", "declined:gzip", (), lambda probe: probe.head.startswith(b"\x1f\x8b\x08")),
+    Format("torch.export", "declined:export", (), lambda p: p.zip_holds("archive_format", "exported_program.json")),
+    Format("zip", "declined:archive", (), lambda probe: probe.zip_holds(*SUFFIXES)),
     Format("tensorflow", "tensorflow:decline", (), _is_tf_bundle),
     Format("flax", "flax:load", (".msgpack",), _is_flax),
     Format("onnx", "onnx:load", (".onnx",), _is_onnx),
 )
 """In the order in which frameworks prefer them, which also puts the weakest signatures last."""
 
-SUFFIXES = tuple(suffix for format in FORMATS for suffix in format.suffixes)
+SUFFIXES: tuple[str, ...] = tuple(suffix for format in FORMATS for suffix in format.suffixes)
 
 
 def loader_named(name: str) -> Callable[..., Checkpoint]:

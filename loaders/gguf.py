@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Flaw
 from tfdebug.loaders.decoded import Decode, decoded_tensor
 from tfdebug.loaders.dtypes import DTYPES, unknown_dtype
+from tfdebug.loaders.errors import bytes_are_missing
 from tfdebug.loaders.extras import require
 from tfdebug.loaders.formats import damage
 from tfdebug.loaders.gguf_header import Entry, Header, read_header
@@ -149,7 +150,7 @@ def _damage(stored: Sequence[_Stored], file_size: int) -> Iterator[tuple[Damaged
         first, second, *_ = overlapping
         yield DamagedFileError(f"the bytes of {first} and {second} overlap"), tuple(overlapping)
     if cut := tuple(each.tensor.name for each in stored if each.end > file_size and each.tensor.count):
-        detail = f"{covered - file_size:,} bytes are missing, which cuts off {len(cut):,} of {len(stored):,} tensors"
+        detail = f"{bytes_are_missing(covered - file_size)}, which cuts off {len(cut):,} of {len(stored):,} tensors"
         yield DamagedFileError(detail, Flaw.TRUNCATED), cut
 
 

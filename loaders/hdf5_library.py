@@ -18,7 +18,7 @@ from h5py import h5d, h5g, h5l, h5o, h5s, h5t, h5z
 
 from tfdebug.loaders import limits
 from tfdebug.loaders.checkpoint import DamagedFileError, Flaw
-from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.errors import TfdebugError, bytes_are_missing
 from tfdebug.loaders.hdf5_listing import Container, Dataset, Listing, as_text
 from tfdebug.loaders.isolation import step
 from tfdebug.loaders.source_io import SourceIO
@@ -74,7 +74,7 @@ def _as_damage() -> Iterator[None]:
         raise DamagedFileError(error.detail) from error
     except _LIBRARY_ERRORS as error:
         if cut := re.search(r"truncated file: eof = (\d+).*stored_eof = (\d+)", str(error)):
-            detail = f"{int(cut[2]) - int(cut[1]):,} bytes are missing, as after an interrupted save or download"
+            detail = f"{bytes_are_missing(int(cut[2]) - int(cut[1]))}, as after an interrupted save or download"
             raise DamagedFileError(detail, Flaw.TRUNCATED) from error
         raise DamagedFileError(f"the HDF5 library cannot read it ({_cause(error)})") from error
 

@@ -10,10 +10,11 @@ from itertools import count, takewhile
 
 from msgspec import Struct, field, structs
 
-from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect
+from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, SavedOptimizer
 from tfdebug.loaders.formats import damage
 from tfdebug.loaders.keras_variables import class_in, variable_names
 from tfdebug.loaders.numpy_types import is_label
+from tfdebug.loaders.selection import set_aside_neighbours
 from tfdebug.loaders.tensor import Tensor
 
 OPTIMIZER = "optimizer/"
@@ -76,6 +77,10 @@ def arrange(contents: Contents, path: str) -> Checkpoint:
     for key in ("keras_version", "backend"):
         if texts := contents.attribute("", key):
             checkpoint.metadata[key] = texts[0]
+    if not variables:
+        return set_aside_neighbours(checkpoint)
+    if any(tensor.name.startswith(OPTIMIZER) and tensor.shape for tensor in checkpoint.other_tensors):
+        checkpoint.optimizer = SavedOptimizer()
     return checkpoint
 
 

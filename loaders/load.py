@@ -116,7 +116,7 @@ def _load_folder(folder: str, variant: str | None) -> Checkpoint:
         return _load_set(folder, sets, folders.choose(folder, sets, variant))
     if snapshot := _current_snapshot(folder):
         return _load_folder(snapshot, variant)
-    raise TfdebugError(f"{folder}: holds no weights{_hint_at_subfolders(folder)}")
+    raise TfdebugError(f"{folder}: holds no weights{_hint_at_subfolders(folder) or _hint_at_files(folder)}")
 
 
 def _load_set(folder: str, sets: list[WeightSet], chosen: WeightSet) -> Checkpoint:
@@ -189,3 +189,10 @@ def _hint_at_subfolders(folder: str) -> str:
             if folders.find_weight_sets(subfolder) or folders.find_folder_format(subfolder, ()):
                 return f"; name a folder that does, such as {subfolder}"
     return ""
+
+
+def _hint_at_files(folder: str) -> str:
+    """Too much else goes by these names for such a file to be picked unasked."""
+    endings = (".pkl", ".pickle", ".pt2", ".ptl", ".gz", "latest")
+    names = [name for name in folders.list_folder(folder) if name.endswith(endings)]
+    return f" under a usual name; name the file, such as {os.path.join(folder, names[0])}" if names else ""

@@ -12,11 +12,12 @@ from msgspec import Struct, structs
 
 from tfdebug.loaders import limits, zips
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Flaw
-from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.errors import TfdebugError, bytes_are_missing
 from tfdebug.loaders.folders import list_folder
 from tfdebug.loaders.formats import damage, load_file
 from tfdebug.loaders.numpy_types import ElementType, element_type, is_label
 from tfdebug.loaders.scratch import Seekable
+from tfdebug.loaders.selection import set_aside_neighbours
 from tfdebug.loaders.source_io import SourceIO
 from tfdebug.loaders.sources import LocalFile, Source, UnreadableDataError, read_bytes
 from tfdebug.loaders.tensor import DAMAGED, Box, Shape, Tensor, c_strides, checked_shape, strides_unless_c_order
@@ -56,12 +57,21 @@ def load_npy(file: LocalFile) -> Checkpoint:
         except DamagedFileError as error:
             checkpoint.defects.append(damage(file.path, error))
             break
+        if not count and header.element.dtype.name == "object" and not (pickled := _load_pickle(file, header)).is_empty:
+            return pickled
         _add_array(checkpoint, name, header, file, start, file.size - start)
         start, count = start + header.end, count + 1
         _check_count(count, file.path)
     if count == 1 and checkpoint.other_tensors:  # a lone array of text is all that there is to report on
         checkpoint.tensors, checkpoint.other_tensors = checkpoint.other_tensors, []
     return checkpoint
+
+
+def _load_pickle(file: LocalFile, header: _Header) -> Checkpoint:
+    """`numpy.save` wraps a dict in an array of objects, and pickles that."""
+    from tfdebug.loaders.torch import containers
+
+    return containers.load(file, header.length)
 
 
 def load_npz(file: LocalFile) -> Checkpoint:
@@ -82,7 +92,7 @@ def load_npz(file: LocalFile) -> Checkpoint:
             checkpoint.defects.append(structs.replace(defect, tensors=(name,)))
         else:
             _add_array(checkpoint, name, header, member.source, member.offset, member.size)
-    return checkpoint
+    return set_aside_neighbours(checkpoint)
 
 
 def load_folder(folder: str) -> Checkpoint:
@@ -102,7 +112,7 @@ def load_folder(folder: str) -> Checkpoint:
         whole.defects += part.defects
         whole.checksums += part.checksums
         _check_count(len(whole.tensors), folder)
-    return whole
+    return set_aside_neighbours(whole)
 
 
 def _within(stem: str, name: str) -> str:
@@ -149,7 +159,7 @@ def _read_header(source: Source, start: int, size: int) -> _Header:
 def _add_array(checkpoint: Checkpoint, name: str, header: _Header, source: Source, start: int, size: int) -> None:
     element, shape, path = header.element, header.shape, source.path
     if header.end > size:
-        error = DamagedFileError(f"{header.end - size:,} bytes are missing from the end of {name}", Flaw.TRUNCATED)
+        error = DamagedFileError(f"{bytes_are_missing(header.end - size)} from the end of {name}", Flaw.TRUNCATED)
         checkpoint.defects.append(structs.replace(damage(path, error), tensors=(name,)))
         tensor = Tensor(name, element.dtype, shape, (), path, DAMAGED)
     elif not element.is_known:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from msgspec import structs
 
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Flaw, StoredFile
+from tfdebug.loaders.errors import bytes_are_missing
 from tfdebug.loaders.formats import HEAD_BYTES, damage, refuse_stand_in
 from tfdebug.loaders.onnx_graph import Constant, read_graph
 from tfdebug.loaders.onnx_tensors import Locator, Loss, LostError, declare
@@ -57,7 +58,7 @@ def _defect(loss: Loss, missing_bytes: dict[str, int]) -> Defect:
     if loss.flaw is not Flaw.TRUNCATED:
         return Defect(loss.flaw, (loss.path,), loss.detail, names)
     cut_off = f"{len(names):,} tensor{'s' * (len(names) > 1)}"
-    error = DamagedFileError(f"{max(missing_bytes.values()):,} bytes are missing, which cuts off {cut_off}", loss.flaw)
+    error = DamagedFileError(f"{bytes_are_missing(max(missing_bytes.values()))}, which cuts off {cut_off}", loss.flaw)
     data = LocalFile.at(loss.path)
     try:
         refuse_stand_in(read_bytes(data, 0, min(data.size, HEAD_BYTES)), expects_text=True)

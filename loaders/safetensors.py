@@ -14,7 +14,7 @@ from msgspec import Raw, Struct, structs
 from tfdebug.loaders import limits
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Flaw
 from tfdebug.loaders.dtypes import DTYPES, unknown_dtype
-from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.errors import TfdebugError, bytes_are_missing
 from tfdebug.loaders.sources import LocalFile, Unpacked, read_bytes
 from tfdebug.loaders.tensor import DAMAGED, Box, Tensor
 
@@ -179,7 +179,7 @@ def _damage(spans: list[_Span], invalid: dict[str, str], data_size: int) -> Iter
         yield Flaw.MALFORMED, f"the bytes of {first} and {second} overlap", list(overlapping)
     if covered > data_size:
         cut = [name for begin, end, name in spans if end > max(data_size, begin)]
-        missing = f"{covered - data_size:,} bytes are missing"
+        missing = bytes_are_missing(covered - data_size)
         yield Flaw.TRUNCATED, f"{missing}, which cuts off {len(cut):,} of {len(spans):,} tensors", cut
     elif not invalid and not overlapping and (spare := unclaimed + data_size - covered):
         place = "between its tensors" if unclaimed else "after its last tensor"

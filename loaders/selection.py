@@ -7,48 +7,45 @@ from typing import Any
 from msgspec import structs
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.checkpoint import Checkpoint
+from tfdebug.loaders.checkpoint import Checkpoint, SavedOptimizer
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.neighbours import MODEL_KEYS, Keys, Kind, Leaf, Neighbours, names_a_parameter
 from tfdebug.loaders.tensor import Tensor
 
 Tree = Any
 """Dicts with string keys, lists, plain values and `Tensor` descriptors, nested without cycles."""
-Leaf = tuple[tuple[str, ...], Tensor]
 
-_MODEL_KEYS = (
-    "state_dict",
-    "model_state_dict",
-    "model_state",
-    "model",
-    "module",
-    "net",
-    "network",
-    "params",
-    "weights",
-)
-_EMA = re.compile(r"(?<![a-z])(ema|swa|averaged?)(?![a-z])", re.IGNORECASE)
-_BOOKKEEPING = re.compile(
-    r"(.*_)?(opt|optim\w*|(lr_)?schedulers?|scaler|amp|rng|random)(_?(state|dict|[a-z0-9]\b)s?)*|.*(rng|random)_state.*"
-    r"|param_groups|callbacks|loops|hyper_parameters|hparams|(train_)?args|config|cfg|metrics|history|dataloader",
-    re.IGNORECASE,
-)
+_AVERAGE = re.compile(r"(?<![a-z])(ema|swa|averaged?)(?![a-z])", re.IGNORECASE)
+_STEP = re.compile(r"((global_)?(step|iter|iteration|epoch|batch)s?[_\-= ]?)?[0-9]*", re.IGNORECASE)
 
 BESIDE_MODULE = "_attributes"
 """The key under which a saved module's other tensors lie: those that its state dict would leave out."""
 
 
+def names_an_average(name: str) -> bool:
+    """Whether a key or a tensor's name is that of an EMA or SWA copy."""
+    return bool(_AVERAGE.search(name))
+
+
 def select_model(tree: Tree, path: str) -> Checkpoint:
     """Tensors get their names here: the model's without its wrapper keys, and the others in full."""
     leaves = list(_leaves(tree, path))
-    beside = [_is_bookkeeping(tree, keys) for keys, _ in leaves]
-    is_ema = [any(map(_EMA.search, keys[:-1])) for keys, _ in leaves]
-    weights = [leaf for leaf, *flags in zip(leaves, beside, is_ema, strict=True) if not any(flags)]
-    weights = weights or [leaf for leaf, ema in zip(leaves, is_ema, strict=True) if ema] or leaves
+    neighbours = Neighbours(leaves)
+    known = [_kind_by_layout(tree, keys) for keys, _ in leaves]
+    kinds = [own or neighbours.kind_of(*leaf) for own, leaf in zip(known, leaves, strict=True)]
+    is_average = [
+        kind is not Kind.METRIC and any(map(names_an_average, keys[:-1]))
+        for (keys, _), (kind, _) in zip(leaves, kinds, strict=True)
+    ]
+    weights = [
+        leaf for leaf, (kind, _), ema in zip(leaves, kinds, is_average, strict=True) if kind is Kind.WEIGHT and not ema
+    ]
+    weights = weights or [leaf for leaf, ema in zip(leaves, is_average, strict=True) if ema] or leaves
     wrapper = _wrapper(weights)
     chosen = {id(leaf) for leaf in weights if leaf[0][: len(wrapper)] == wrapper}
 
     checkpoint, taken = Checkpoint(wrapper="".join(f"{key}." for key in wrapper), tree=tree), set[str]()
-    for leaf, is_beside, ema in zip(leaves, beside, is_ema, strict=True):
+    for leaf, (kind, under), is_known in zip(leaves, kinds, known, strict=True):
         keys, tensor = leaf
         name = ".".join(keys[len(wrapper) :] if id(leaf) in chosen else keys) or "tensor"
         while id(leaf) in chosen and name in taken:  # {"a.b": x} and {"a": {"b": y}} spell the same
@@ -56,11 +53,37 @@ def select_model(tree: Tree, path: str) -> Checkpoint:
         if id(leaf) in chosen:
             taken.add(name)
             checkpoint.tensors.append(structs.replace(tensor, name=name))
-        else:
-            checkpoint.other_tensors.append(named := structs.replace(tensor, name=name))
-            if (ema or (not is_beside and len(keys) > 1)) and tensor.dtype.kind == "float" and tensor.count > 1:
-                checkpoint.other_weights.append(named)
+            continue
+        checkpoint.other_tensors.append(named := structs.replace(tensor, name=name))
+        if _is_other_weight(leaf, kind):
+            checkpoint.other_weights.append(named)
+        elif kind is Kind.OPTIMIZER and (is_known or checkpoint.optimizer is None):
+            checkpoint.optimizer = SavedOptimizer(None if is_known else ".".join(under))
     return checkpoint
+
+
+def set_aside_neighbours(checkpoint: Checkpoint) -> Checkpoint:
+    """For a file of arrays under paths, which stay their names. A group for each step is a dump, and is left whole."""
+    leaves = [(tuple(tensor.name.split("/")), tensor) for tensor in checkpoint.tensors]
+    neighbours, weights, others, optimizer = Neighbours(leaves), list[Tensor](), list[Tensor](), None
+    for keys, tensor in leaves:
+        kind, under = neighbours.kind_of(keys, tensor)
+        is_kept = kind is Kind.WEIGHT or (len(keys) > 1 and _STEP.fullmatch(keys[0]))
+        (weights if is_kept else others).append(tensor)
+        if kind is Kind.OPTIMIZER and not is_kept:
+            optimizer = optimizer or SavedOptimizer("/".join(under))
+    if weights:
+        checkpoint.tensors, checkpoint.optimizer = weights, optimizer
+        checkpoint.other_tensors += others
+    return checkpoint
+
+
+def _is_other_weight(leaf: Leaf, kind: Kind) -> bool:
+    """A lone number is a counter or a figure, unless it is named as a parameter is."""
+    keys, tensor = leaf
+    is_weight = kind is Kind.WEIGHT or (kind is not Kind.METRIC and any(map(names_an_average, keys)))
+    is_number = tensor.count <= 1 and "." not in keys[-1] and not names_a_parameter(keys[-1])
+    return is_weight and not is_number and tensor.dtype.kind in ("float", "complex")
 
 
 def _leaves(tree: Tree, path: str) -> Iterator[Leaf]:
@@ -86,16 +109,16 @@ def _leaves(tree: Tree, path: str) -> Iterator[Leaf]:
             ]
 
 
-def _is_bookkeeping(tree: Tree, keys: Sequence[str]) -> bool:
-    """By a key near the top, or by lying within a torch optimizer's state under any key."""
+def _kind_by_layout(tree: Tree, keys: Keys) -> tuple[Kind, Keys] | None:
+    """A torch optimizer's state is known under any key."""
     node = tree
     for depth, key in enumerate(keys):
-        if key == BESIDE_MODULE or (isinstance(node, dict) and "param_groups" in node):
-            return True
-        if depth < 2 and "." not in key and _BOOKKEEPING.fullmatch(key) and (depth == 0 or len(keys) > 2):
-            return True
+        if key == BESIDE_MODULE:
+            return Kind.BOOKKEEPING, keys[: depth + 1]
+        if isinstance(node, dict) and "param_groups" in node:
+            return Kind.OPTIMIZER, keys[:depth]
         node = node[key if isinstance(node, dict) else int(key)]
-    return False
+    return None
 
 
 def _wrapper(leaves: Sequence[Leaf]) -> tuple[str, ...]:
@@ -108,15 +131,15 @@ def _wrapper(leaves: Sequence[Leaf]) -> tuple[str, ...]:
             if keys[:depth] == wrapper and len(keys) > depth + 1:
                 below.setdefault(keys[depth], []).append(keys[depth + 1 :])
         has_loose_weights = any(keys[:-1] == wrapper and len(tensor.shape) > 1 for keys, tensor in leaves)
-        key = next((key for key in _MODEL_KEYS if key in below), None)
+        key = next((key for key in MODEL_KEYS if key in below), None)
         if key is not None:
             # In a nested tree of parameters, `model` beside `lm_head` is a module and no wrapper.
             is_state_dict = any(len(rest) == 1 and "." in rest[0] for rest in below[key])
             if key in ("model", "module", "net") and len(below) > 1 and not is_state_dict:
-                key = key if any(rest[0] in _MODEL_KEYS or len(rest) == 1 for rest in below[key]) else None
+                key = key if any(rest[0] in MODEL_KEYS or len(rest) == 1 for rest in below[key]) else None
         elif len(below) == 1 and not has_loose_weights:
             ((only, rests),) = below.items()
-            key = only if any("." in rest[0] or (rest[0] in _MODEL_KEYS and len(rest) > 1) for rest in rests) else None
+            key = only if any("." in rest[0] or (rest[0] in MODEL_KEYS and len(rest) > 1) for rest in rests) else None
         if key is None:
             return wrapper
         wrapper += (key,)
@@ -133,12 +156,12 @@ def apply_key(checkpoint: Checkpoint, key: str) -> bool:
     names = {tensor.name for tensor in chosen}
     inner = [(tuple(t.name[len(prefixes[0]) :].split(".", 1)), t) for t in chosen]
     wrapped = next(
-        (f"{k}." for k in (*_MODEL_KEYS[:3], "module") if all(keys[0] == k and len(keys) > 1 for keys, _ in inner)), ""
+        (f"{k}." for k in (*MODEL_KEYS[:3], "module") if all(keys[0] == k and len(keys) > 1 for keys, _ in inner)), ""
     )
     checkpoint.wrapper = prefixes[0] + wrapped
     checkpoint.tensors = [structs.replace(t, name=t.name[len(checkpoint.wrapper) :] or t.name) for t in chosen]
     checkpoint.other_tensors = [tensor for tensor in everything if tensor.name not in names]
-    checkpoint.other_weights, checkpoint.shadowed = [], []
+    checkpoint.other_weights, checkpoint.shadowed, checkpoint.optimizer = [], [], None
     return True
 
 

@@ -66,7 +66,8 @@ def _locate(entry: zipfile.ZipInfo, stream: Stream, source: Source, start: int, 
         raise DamagedFileError(f"the zip's directory is wrong about where {entry.filename} lies")
     if is_stored:
         return Member(entry.filename, source, start + offset, entry.file_size, entry.CRC)
-    return Member(entry.filename, Inflated(source, start + offset, entry.compress_size), 0, entry.file_size, entry.CRC)
+    inflated = Inflated(source, start + offset, entry.compress_size, entry.file_size, entry.CRC)
+    return Member(entry.filename, inflated, 0, entry.file_size, entry.CRC)
 
 
 def read_member(member: Member, limit: int = limits.MAX_JSON_BYTES) -> bytes:
@@ -80,6 +81,9 @@ class Inflated(Struct, frozen=True):
     compressed: Source
     offset: int
     size: int
+    inflated_size: int
+    crc32: int
+    """Checked by the read that reaches the end, since that costs little beside inflating. 0 if none was written."""
     sequential: bool = True
 
     @property
@@ -101,7 +105,7 @@ class _InflatingStream:
 
     def _rewind(self) -> None:
         self._inflater = zlib.decompressobj(-zlib.MAX_WBITS)
-        self._consumed = self._position = 0
+        self._consumed = self._position = self._crc32 = 0
 
     def read_into(self, offset: int, out: Bytes) -> None:
         if offset < self._position:
@@ -128,6 +132,9 @@ class _InflatingStream:
         if not data and (not pending or self._inflater.eof):
             raise UnreadableDataError(self._source.path, "its compressed data ends early")
         self._position += len(data)
+        self._crc32 = zlib.crc32(data, self._crc32)
+        if self._position == self._source.inflated_size and self._source.crc32 not in (0, self._crc32):
+            raise UnreadableDataError(self._source.path, "its compressed data fails its CRC")
         return data
 
     def close(self) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tfdebug.analyzers import globs
 from tfdebug.analyzers.anatomy import Anatomy, natural_key
-from tfdebug.analyzers.comparison import content, summary
+from tfdebug.analyzers.comparison import beside, content, summary
 from tfdebug.analyzers.comparison.codes import set_aside_codes
 from tfdebug.analyzers.comparison.detail import look_closely
 from tfdebug.analyzers.comparison.explain import measure_and_explain
@@ -35,15 +35,18 @@ from tfdebug.loaders.sources import UnreadableDataError
 def compare_weights(first: Weights, second: Weights, options: CompareOptions, gate: Gate, pool: Pool) -> CompareReport:
     _check_options(options)
     sides = _open_both(first, second, options)
+    others = beside.other_weights(sides[0], options), beside.other_weights(sides[1], options)
     try:
-        return _compare(sides, options, gate, pool)
+        return _compare(sides, others, options, gate, pool)
     except UnreadableDataError:  # rare, and met in many places: find all of the damage, and start again
-        for side in sides:
+        for side in (*sides, *others):
             record_failures(side.checkpoint, side.anatomy.tensors, measure(side.anatomy.tensors, pool).failures)
-        return _compare(sides, options, gate, pool)
+        return _compare(sides, others, options, gate, pool)
 
 
-def _compare(sides: tuple[Side, Side], options: CompareOptions, gate: Gate, pool: Pool) -> CompareReport:
+def _compare(
+    sides: tuple[Side, Side], others: tuple[Side, Side], options: CompareOptions, gate: Gate, pool: Pool
+) -> CompareReport:
     a, b = sides
     for side in sides:
         _recognise_masks(side.anatomy, pool)
@@ -56,16 +59,24 @@ def _compare(sides: tuple[Side, Side], options: CompareOptions, gate: Gate, pool
         merges = check_merges(adapter, pairs, a.anatomy.tensors, pool)
         may_move = stored_whole(adapter, a.anatomy.tensors) | tied_to_adapted(pairs, merges, pool.workspace)
         comparison = dataclasses.replace(comparison, merges=merges, may_move=may_move)
+    comparison = dataclasses.replace(comparison, beside=beside.compare_beside(*others, options, pool))
 
-    unread = [tensor for pair in pairs if (tensor := next((t for t in (pair.a, pair.b) if t and t.unreadable), None))]
+    every_pair = (pair for part in comparison.parts for pair in part.pairs)
+    unread = [
+        tensor for pair in every_pair if (tensor := next((t for t in (pair.a, pair.b) if t and t.unreadable), None))
+    ]
     report = CompareReport(
         inputs=[valid_text(side.label) for side in sides],
         sources=[file for side in sides for file in source_files(side.checkpoint)],
-        skipped=[*unread_reasons(a.checkpoint, unread), *unread_reasons(b.checkpoint, [])],
+        skipped=[*unread_reasons(a.checkpoint, unread), *unread_reasons(b.checkpoint, []), *beside.unpaired(*others)],
         summary=summary.summarise(comparison),
         tensors=LazyRows(range(len(pairs)), partial(summary.tensor_records, comparison)),
     )
     report.summary.other_weights = [valid_text(path) for side in sides for path in side.checkpoint.passed_over]
+    if options.keys:
+        report.summary.keys = [valid_text(side.checkpoint.wrapper.rstrip("./")) for side in sides]
+    if comparison.beside:
+        report.other_tensors = summary.tensor_records(comparison.beside, [*range(len(comparison.beside.pairs))])
     if options.tensor is not None and pairs and pairs[0].operands:
         report.detail = look_closely(pairs[0].operands, float(comparison.differences.records["largest"][0]), pool)
     gate.judge(report, RULES, comparison, complete=not unread and not (a.may_hide_tensors or b.may_hide_tensors))

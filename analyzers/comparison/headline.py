@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from tfdebug.analyzers.comparison.beside import top_key
 from tfdebug.analyzers.comparison.pairs import MOVED, NEW_LAYOUT, SAME_VALUES, Comparison, Pair
 from tfdebug.analyzers.comparison.records import CompareSummary
 from tfdebug.analyzers.robust import median
@@ -41,7 +42,17 @@ def headline(comparison: Comparison, summary: CompareSummary) -> str:
         opening = "No tensor has a counterpart of its size"
         if "unread" in counts:
             opening = "No tensor could be compared"
-    return f"{opening}; {listed(asides, most=8)}." if asides else f"{opening}."
+    if beside := _beside(comparison):
+        opening = opening.replace("Same weights", "Same model").replace("the same weights", "the same model")
+    return "; ".join(filter(None, (opening, listed(asides, most=8), beside))) + "."
+
+
+def _beside(comparison: Comparison) -> str | None:
+    pairs = comparison.beside.pairs if comparison.beside else []
+    if not (names := [pair.name for pair in pairs if pair.relation not in (*SAME_VALUES, "unread")]):
+        return None
+    share = f"{len(names):,} of {counted(len(pairs), 'tensor')} {'differs' if len(names) == 1 else 'differ'}"
+    return f"beside the model, {share} ({listed([*dict.fromkeys(map(top_key, names))])})"
 
 
 def _undecoded(comparison: Comparison) -> str:

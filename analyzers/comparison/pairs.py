@@ -164,6 +164,12 @@ class Comparison:
     merges: list[Merge] | None = None
     may_move: frozenset[str] = frozenset()
     """The names in A of the weights that the adapter replaces outright, or moves through a tie."""
+    beside: "Comparison | None" = None
+    """Of the weights that both sides hold beside their models."""
+
+    @property
+    def parts(self) -> "list[Comparison]":
+        return [self, self.beside] if self.beside else [self]
 
     @property
     def checkpoints(self) -> list[Checkpoint]:

@@ -99,6 +99,8 @@ class ChangeDetail(Struct):
 
 
 class CompareSummary(Summary, kw_only=True):
+    keys: list[str] = field(default_factory=list)
+    """With `--key`: the key under which each side's weights were found, empty for a file's top level."""
     relations: dict[str, int] = field(default_factory=dict)
     """How many tensors have each."""
     matched_by: dict[str, int] = field(default_factory=dict)
@@ -114,4 +116,6 @@ class CompareSummary(Summary, kw_only=True):
 class CompareReport(Report, kw_only=True, tag="compare"):
     summary: CompareSummary = field(default_factory=CompareSummary)
     detail: ChangeDetail | None = None
+    other_tensors: list[TensorChange] = field(default_factory=list)
+    """The weights that both sides hold beside their models, such as EMA copies. No figure of `summary` counts them."""
     tensors: Sequence[TensorChange] = field(default_factory=list)

@@ -60,7 +60,7 @@ def inspect_weights(source: Weights, options: InspectOptions, gate: Gate, pool: 
 
     unread = [anatomy.tensors[index] for index in selected if not measurements.measured[index]]
     unread += [tensor for tensor, _ in model.other_weights if tensor.unreadable]
-    report.skipped += [*unread_reasons(checkpoint, unread), *unverified, *_undecoded(model)]
+    report.skipped += [*unread_reasons(checkpoint, unread), *unverified, *_undecoded(model), *_optimizer(checkpoint)]
     if options.headers_only:
         gate = structs.replace(gate, policy=structs.replace(gate.policy, allow_incomplete=True))
     gate.judge(report, RULES, model, complete=not unread and not loses_tensors(checkpoint))
@@ -114,11 +114,16 @@ def _cast_losses(model: Model) -> CastLosses | None:
 
 def _undecoded(model: Model) -> list[Skipped]:
     codes = len(model.where(model.measurements.measured, Role.QUANTIZED))
-    return (
-        [Skipped("quantized-weights", f"{counted(codes, 'tensor')} of quantized codes were not decoded")]
-        if codes
-        else []
-    )
+    reason = f"{counted(codes, 'tensor')} of quantized codes {'was' if codes == 1 else 'were'} not decoded"
+    return [Skipped("quantized-weights", reason)] if codes else []
+
+
+def _optimizer(checkpoint: Checkpoint) -> list[Skipped]:
+    if checkpoint.optimizer is None:
+        return []
+    key = checkpoint.optimizer.key
+    reason = "`tfdebug optimizer` checks it" if key is None else valid_text(f"`--key {key}` reads it")
+    return [Skipped("optimizer-state", reason)]
 
 
 def _headline(report: InspectReport, unread: int, options: InspectOptions) -> str:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable
 
-from tfdebug.analyzers.report import UNREAD, Finding, Report
+from tfdebug.analyzers.report import UNPAIRED, UNREAD, Finding, Report
 from tfdebug.analyzers.wording import counted, listed, number, percent, ranges
 from tfdebug.cli.views.sections import Cell, HeatMap, Precise, Share
 
@@ -79,7 +79,10 @@ def footnotes(report: Report) -> list[str]:
         notes.append(f"Suppressed: {', '.join(f'{rule} (by a {how})' for rule, how in suppressed)}.")
     by_reason: dict[str, list[str]] = {}
     for skipped in report.skipped:
-        by_reason.setdefault(skipped.reason, []).append(skipped.check)
+        if skipped.check == UNPAIRED:
+            notes.append(f"Not compared: {skipped.reason}.")
+        else:
+            by_reason.setdefault(skipped.reason, []).append(skipped.check)
     notes += [f"Not checked: {listed(checks, most=4)} ({reason})." for reason, checks in by_reason.items()]
     if report.policy.select:
         notes.append(f"Only these rules ran: {', '.join(report.policy.select)}.")

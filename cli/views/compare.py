@@ -24,6 +24,8 @@ def page(report: CompareReport, presentation: Presentation) -> Page:
     subtitle = [f"{count:,} {relation}" for relation, count in report.summary.relations.items()]
     if (model := report.summary.model) and model.relative_l2:
         subtitle.append(f"{percent(model.relative_l2)} apart overall")
+    if keys := report.summary.keys:
+        subtitle.insert(0, f"A's {keys[0] or 'top level'} against B's {keys[1] or 'top level'}")
     return Page(subtitle, list(_sections(report, presentation)))
 
 

@@ -8,7 +8,7 @@ from itertools import islice, product
 from msgspec import structs
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.checkpoint import Checkpoint, Defect, Flaw
+from tfdebug.loaders.checkpoint import Checkpoint, Defect, Flaw, SavedOptimizer
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import load_file
 from tfdebug.loaders.tensor import Tensor
@@ -37,12 +37,14 @@ def add_rank(whole: Checkpoint, part: Checkpoint, prefix: str) -> None:
     def renamed(tensors: list[Tensor]) -> list[Tensor]:
         return [structs.replace(tensor, name=prefix + tensor.name) for tensor in tensors]
 
+    key = part.optimizer and part.optimizer.key
     whole.tensors += renamed(part.tensors)
     whole.absorb(
         structs.replace(
             part,
             other_tensors=renamed(part.other_tensors),
             other_weights=renamed(part.other_weights),
+            optimizer=SavedOptimizer(prefix + key) if key else part.optimizer,
             defects=[structs.replace(d, tensors=tuple(prefix + name for name in d.tensors)) for d in part.defects],
         )
     )

@@ -43,6 +43,14 @@ def numpy_value(record: Record, path: str) -> Tensor | float | None:
     return describe_array("", array, DTYPES[dtype.name], path)
 
 
+def objects_in(record: Record) -> Any:
+    """What an array of objects holds: a list, or the lone object of an array without axes. None for other records."""
+    found = _CORE.fullmatch(record.kind)
+    if not found or found[1] != "_reconstruct" or not isinstance(objects := record.state[-1], list):
+        return None
+    return objects if record.state[-4] else objects[0]
+
+
 def _dtype(record: Any) -> np.dtype[Any] | None:
     code, order = record.args[0], record.state[1]
     if isinstance(code, str) and _NUMERIC.fullmatch(code):

@@ -7,7 +7,7 @@ from typing import Any
 
 from tfdebug.loaders import limits, zips
 from tfdebug.loaders.checkpoint import Checkpoint, Checksum, DamagedFileError, Defect, Flaw
-from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.errors import TfdebugError, bytes_are_missing
 from tfdebug.loaders.formats import damage
 from tfdebug.loaders.pickles.machine import Machine
 from tfdebug.loaders.pickles.safety import pickle_defects
@@ -126,10 +126,10 @@ class _PickleIO(io.BufferedReader):
         return super().read(min(size, left))
 
 
-def load(file: LocalFile) -> Checkpoint:
+def load(file: LocalFile, start: int = 0) -> Checkpoint:
     reader = TorchReader(file.path)
     try:
-        checkpoint = select_model(reader.read(file, 0, file.size), file.path)
+        checkpoint = select_model(reader.read(file, start, file.size - start), file.path)
     except DamagedFileError as error:  # a call early in a pickle runs before the damage is met
         return Checkpoint(defects=[*pickle_defects(reader.machine), damage(file.path, error)])
     checkpoint.defects += pickle_defects(reader.machine)
@@ -137,7 +137,7 @@ def load(file: LocalFile) -> Checkpoint:
     name, everything = os.path.basename(file.path), checkpoint.tensors + checkpoint.other_tensors
     lost = tuple(tensor.name for tensor in everything if tensor.unreadable == DAMAGED)
     if reader.missing_bytes:
-        detail = f"{name} is truncated: {reader.missing_bytes:,} bytes are missing, as after an interrupted save"
+        detail = f"{name} is truncated: {bytes_are_missing(reader.missing_bytes)}, as after an interrupted save"
         checkpoint.defects.append(Defect(Flaw.TRUNCATED, (file.path,), detail, lost))
     elif lost:
         detail = f"{name} is damaged: the storage of {lost[0]} is absent, or too small for it"

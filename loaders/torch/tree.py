@@ -9,7 +9,7 @@ from tfdebug.loaders import limits
 from tfdebug.loaders.checkpoint import DamagedFileError
 from tfdebug.loaders.dtypes import DTYPES
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.pickles.arrays import as_bytes, numpy_value
+from tfdebug.loaders.pickles.arrays import as_bytes, numpy_value, objects_in
 from tfdebug.loaders.pickles.machine import Global, Opaque, Persistent, Record
 from tfdebug.loaders.selection import BESIDE_MODULE, Tree
 from tfdebug.loaders.sources import Memory
@@ -80,10 +80,14 @@ class Resolver:
             return self.resolve(record.args[0]) if record.args else []
         if (array := numpy_value(record, self._path)) is not None:
             return array
+        if (objects := objects_in(record)) is not None:
+            return self.resolve(objects)
         state = record.state[0] or record.state[1] if _is_slots_pair(record.state) else record.state
         attributes = self.resolve(state)
         if isinstance(attributes, dict) and isinstance(attributes.get("_parameters"), dict):
             return _state_dict(attributes)
+        if isinstance(attributes, dict) and record.kind.startswith("__torch__."):
+            return _script_state_dict(attributes)
         self.has_local_shards |= function == "ShardedTensor" or any(_is_sharded_tensor(arg) for arg in record.args)
         if record.kind == "collections.OrderedDict":  # its own attributes are only _metadata
             pairs = self.resolve(record.args[0]) if record.args else []
@@ -136,6 +140,16 @@ def _is_slots_pair(state: Any) -> bool:
 
 def _is_sharded_tensor(value: Any) -> bool:
     return isinstance(value, Global) and value.name.endswith(".ShardedTensor")
+
+
+def _script_state_dict(module: dict[str, Tree]) -> dict[str, Tree]:
+    """A TorchScript module's children are plain attributes. Flattened, one called `model` is taken for no wrapper."""
+    entries: dict[str, Tree] = {}
+    for name, value in module.items():
+        entries |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+        if len(entries) > limits.MAX_TENSORS:
+            raise ValueError("a module holds more tensors than the limit")
+    return {name: value for name, value in entries.items() if isinstance(value, Tensor | list | dict)}
 
 
 def _state_dict(module: dict[str, Tree]) -> dict[str, Tree]:

@@ -19,7 +19,7 @@ from tfdebug.analyzers.comparison.pairs import (
 )
 from tfdebug.analyzers.measure.scan import measure
 from tfdebug.analyzers.robust import median
-from tfdebug.analyzers.roles import ADAPTER_FACTORS, MATRICES, STATISTICS, Role
+from tfdebug.analyzers.roles import ADAPTER_FACTORS, MATRICES, STATISTICS, Role, unobserved_bound
 from tfdebug.analyzers.rule import Hit, rule
 from tfdebug.analyzers.wording import counted, listed, position
 
@@ -39,6 +39,11 @@ def non_finite(comparison: Comparison) -> Iterator[Hit]:
 
     Remedy: go back to A. If a cast overflowed, keep those tensors in a wider dtype.
     """
+    for part in comparison.parts:
+        yield from _non_finite(part)
+
+
+def _non_finite(comparison: Comparison) -> Iterator[Hit]:
     records, pairs = comparison.differences.records, comparison.pairs
     counts = {
         index: int(records["new_non_finite"][index])
@@ -58,7 +63,8 @@ def non_finite(comparison: Comparison) -> Iterator[Hit]:
             firsts[index] = position(int(figures["first_non_finite"]), b.shape)
     for index, new in sorted(counts.items()):
         pair, record = pairs[index], records[index]
-        if pair.group.role is Role.QUANTIZED or (pair.group.role is Role.MASK and not record["nan_b"]):
+        may_be_infinite = pair.group.role is Role.MASK or unobserved_bound(pair.name) is not None
+        if pair.group.role is Role.QUANTIZED or (may_be_infinite and not record["nan_b"]):
             continue
         if new and pair.relation not in ("transposed", "permuted"):
             first, overflowed = firsts[index], pair.relation == "cast"

@@ -45,8 +45,12 @@ def not_equal(comparison: Comparison) -> Iterator[Hit]:
 
     Remedy: if the difference is rounding, give a tolerance. Otherwise the other findings say what kind it is.
     """
-    if not comparison.options.expect_equal:
-        return
+    if comparison.options.expect_equal:
+        for part in comparison.parts:
+            yield from _unequal(part)
+
+
+def _unequal(comparison: Comparison) -> Iterator[Hit]:
     changed = comparison.differences.records["changed"].tolist()
     for index, pair in enumerate(comparison.pairs):
         if (changed[index] or pair.relation not in SAME_VALUES) and (difference := _inequality(comparison, index)):

@@ -134,7 +134,7 @@ def wasted_precision(model: Model) -> Iterator[Hit]:
             saving = sum(model.tensors[index].nbytes for index in indices) // 2
             yield model.hit(
                 indices,
-                f"{counted(len(indices), f'{stored} matrix', f'{stored} matrices')} use only {fits}'s precision.",
+                f"{counted(len(indices), f'{stored} matrix uses', f'{stored} matrices use')} only {fits}'s precision.",
                 f"Storing them as {fits} would save {byte_size(saving)}.",
                 evidence={"dtype": fits, "bytes": saving},
             )

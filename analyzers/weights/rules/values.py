@@ -7,11 +7,21 @@ import numpy as np
 
 from tfdebug.analyzers.casts import float_range
 from tfdebug.analyzers.kernels.jit import Record
-from tfdebug.analyzers.roles import ADAPTER_FACTORS, LEARNED, MATRICES, STATISTICS, Role, leaf_of, role_from_header
+from tfdebug.analyzers.roles import (
+    ADAPTER_FACTORS,
+    LEARNED,
+    MATRICES,
+    STATISTICS,
+    Role,
+    leaf_of,
+    role_from_header,
+    unobserved_bound,
+)
 from tfdebug.analyzers.rule import Hit, rule
 from tfdebug.analyzers.weights.model import Model, values
 from tfdebug.analyzers.wording import counted, listed, number, percent, position
 from tfdebug.loaders.dtypes import DTYPES
+from tfdebug.loaders.selection import names_an_average
 from tfdebug.loaders.tensor import Tensor
 
 _GARBAGE = 1e30
@@ -32,8 +42,8 @@ def non_finite(model: Model) -> Iterator[Hit]:
     """A tensor holds NaN or Inf.
 
     One such weight spreads to every output that it touches. An EMA copy beside the model is checked too.
-    An attention mask may hold −Inf, but not NaN. Packed
-    codes that are stored under a float dtype are not numbers, and are left alone.
+    An attention mask may hold −Inf, but not NaN, and a quantization observer's bounds start at Inf.
+    Packed codes that are stored under a float dtype are not numbers, and are left alone.
 
     Remedy: go back to the last finite checkpoint. If only batch-norm statistics are hit, recompute them.
     """
@@ -46,9 +56,12 @@ def non_finite(model: Model) -> Iterator[Hit]:
         yield _non_finite_hit(model, model.tensors[index], figures[index], advice)
     for tensor, own in model.other_weights:
         if own["nan"] or (
-            own["inf"] and role_from_header(tensor.name, tensor) is not Role.MASK and own["distinct"] > 1
+            own["inf"]
+            and role_from_header(tensor.name, tensor) is not Role.MASK
+            and (own["distinct"] > 1 or len(tensor.shape) > 1)
         ):
-            cause = advice if faulty else "These weights lie beside the model. Rebuild an EMA copy from finite weights."
+            remedy = "Rebuild the average from finite weights." if names_an_average(tensor.name) else "Restore them."
+            cause = advice if faulty else f"These weights lie beside the model, which is finite. {remedy}"
             yield _non_finite_hit(model, tensor, own, cause)
 
 
@@ -68,6 +81,8 @@ def _non_finite_hit(model: Model, tensor: Tensor, figures: Record, advice: str) 
 
 def _may_be_non_finite(model: Model, index: int) -> bool:
     tensor, role = model.tensors[index], model.anatomy.group_of(index).role
+    if (bound := unobserved_bound(tensor.name)) is not None:
+        return all(np.all(np.isfinite(block) | (block == bound)) for _, block in model.reader.value_blocks(tensor))
     if role is Role.MASK and not model.figures["nan"][index]:
         return not any(np.isposinf(block).any() for _, block in model.reader.value_blocks(tensor))
     return role is Role.QUANTIZED and tensor.dtype.bits > 8
