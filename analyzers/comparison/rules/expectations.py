@@ -47,16 +47,16 @@ def not_equal(comparison: Comparison) -> Iterator[Hit]:
     """
     if comparison.options.expect_equal:
         for part in comparison.parts:
-            yield from _unequal(part)
+            yield from _unequal(part, "`--tensor NAME`" if part is comparison else "`--key KEY`")
 
 
-def _unequal(comparison: Comparison) -> Iterator[Hit]:
+def _unequal(comparison: Comparison, closer_look: str) -> Iterator[Hit]:
     changed = comparison.differences.records["changed"].tolist()
     for index, pair in enumerate(comparison.pairs):
         if (changed[index] or pair.relation not in SAME_VALUES) and (difference := _inequality(comparison, index)):
             if pair.relation in ("added", "removed") and (comparison.b if pair.a else comparison.a).may_hide_tensors:
                 continue
-            advice = "B is not a faithful copy of A. `--tensor NAME` shows where they differ."
+            advice = f"B is not a faithful copy of A. {closer_look} shows where they differ."
             if pair.relation == "cast":
                 advice = "The cast rounded them. Allow that with --rtol (bfloat16: 0.004, float16: 0.0005) and --atol."
             yield hit(pair, f"{pair.name} {difference}.", advice, plural="tensors are not equal")
