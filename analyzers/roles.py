@@ -36,6 +36,8 @@ class Role(StrEnum):
     QUANTIZED = "quantized"
     """Codes that mean nothing without their scales."""
     SCALE = "scale"
+    MOMENT = "moment"
+    """An optimizer's, in a file that holds nothing else."""
 
 
 MATRICES = frozenset({Role.MATRIX, Role.EMBEDDING, Role.HEAD})
@@ -51,6 +53,7 @@ _BY_LEAF = [
     (role, re.compile(pattern))
     for role, pattern in [
         (Role.RUNNING_VARIANCE, r"(running|moving)_var(iance)?|_?var(iance)?"),
+        (Role.MOMENT, r"(max_)?exp_avg(_sq(_row|_col)?)?|exp_inf|momentum_buffer|(square|grad)_avg|(row|col)_var"),
         (Role.RUNNING_MEAN, r"(running|moving)_mean|_?mean"),
         (Role.INDEX, r".*(_ids|_idx|_index|_indices|_tracked)|(global_)?step|version"),
         (Role.MASK, r"(.*_)?mask|masked_bias|tril"),

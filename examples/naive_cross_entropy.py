@@ -20,7 +20,7 @@ torch.manual_seed(0)
 inputs = torch.randn(2048, 16)
 labels = nn.functional.one_hot((inputs @ torch.randn(16, 8)).argmax(1)).float()
 model = nn.Sequential(nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 64), nn.GELU(), nn.Linear(64, 8))
-optimizer = torch.optim.AdamW(model.parameters(), lr=2e-3)
+optimizer = torch.optim.AdamW(model.parameters(), lr=4e-3)
 
 with tfdebug.record(model, out / "debug", optimizer=optimizer):
     for step in range(1, 601):

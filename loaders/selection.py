@@ -168,7 +168,3 @@ def apply_key(checkpoint: Checkpoint, key: str) -> bool:
 def top_keys(checkpoint: Checkpoint) -> list[str]:
     names = [checkpoint.wrapper + t.name for t in checkpoint.tensors] + [t.name for t in checkpoint.other_tensors]
     return list(dict.fromkeys(re.split(r"[./]", name, maxsplit=1)[0] for name in names))
-
-
-def names_an_average(name: str) -> bool:
-    return bool(_EMA.search(name))

@@ -70,7 +70,7 @@ def digest_save(save: Save, selection: Selection, gate: Gate, pool: Pool) -> Dig
         digest.step, digest.epoch = saves.stated_step(save, checkpoint.tree), saves.count_in(checkpoint.tree, "epoch")
         _add_weights(digest, weights, checkpoint, selection, gate, pool)
         digest.findings += _judge_files(Checkpoint(defects=list(saves.resume_defects(save))), gate, pool)
-        if (state := saves.optimizer_of(save)) or checkpoint.other_tensors:
+        if (state := saves.optimizer_of(save)) or (checkpoint.optimizer and checkpoint.optimizer.key is None):
             _add_optimizer(digest, state, weights, variant, gate, pool)
     except TfdebugError as error:
         digest.failure, digest.complete = valid_text(str(error)), False
@@ -134,6 +134,7 @@ def _add_optimizer(
         [finding for finding in problems_of(report) if (finding.rule, finding.message) not in known],
     )
     digest.complete &= report.complete
+    digest.skipped = [each for each in digest.skipped if each.check != "optimizer-state"]
     digest.skipped += [each for each in report.skipped if each not in digest.skipped]
     paths = {source.path for source in digest.sources}
     digest.sources += [source for source in report.sources if source.path not in paths]

@@ -79,7 +79,9 @@ def what_was_skipped(timeline: Timeline) -> list[Skipped]:
         skipped += [Skipped(UNREAD, moment.digest.failure)] if moment.digest.failure else []
         skipped += [Skipped("change", moment.change.failure)] if moment.change and moment.change.failure else []
     newest = next((moment for moment in reversed(timeline.series) if _is_sound(moment)), None)
-    skipped += [each for each in (newest.digest.skipped if newest else ()) if each.check != UNREAD]
+    has_two_states = sum(moment.digest.optimizer is not None for moment in timeline.series) > 1
+    covered = (UNREAD, "optimizer-reset") if has_two_states else (UNREAD,)
+    skipped += [each for each in (newest.digest.skipped if newest else ()) if each.check not in covered]
     skipped += timeline.dumps.skipped
     for each in timeline.curves.report.skipped if timeline.curves else ():
         # A log that is too short to judge is no reason to doubt the checkpoints.

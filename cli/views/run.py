@@ -111,7 +111,7 @@ def _changes(report: RunReport) -> Iterator[HeatMap]:
     steps = [each.name if each.step is None else f"{each.step:,}" for each in moved]
     stack = blocks[0].rstrip("0123456789")
     is_one_stack = all(block.removeprefix(stack).isdecimal() for block in blocks)
-    title = "Change since the checkpoint before, by step and " + (f"block of {stack}*" if is_one_stack else "block")
+    title = "Change since the checkpoint before, by step and " + (f"block of {stack}*" if is_one_stack and stack else "block")
     values = [each.block_changes for each in moved]
     if is_one_stack and len(moved) < len(blocks):
         yield HeatMap(title, steps, [block.removeprefix(stack) for block in blocks], values, as_percent=True)

@@ -93,3 +93,11 @@ def test_cast_underflow():
     tensors = {"fc.weight": normal(64, 64, std=1e-10)}
     assert problems(tfdebug.inspect(tensors, cast="bfloat16")) == []
     only(tfdebug.inspect(tensors, cast="float16"), "cast-underflow", "warning")
+
+
+def test_an_optimizers_moments_are_held_only_to_being_finite():
+    moments = {f"state.{index}.exp_avg_sq": normal(64, 64, seed=index) ** 2 * 1e4**index for index in range(6)}
+    moments["state.2.exp_avg_sq"][0, 0] *= 1e9
+    assert problems(tfdebug.inspect(moments)) == []
+    moments["state.3.exp_avg_sq"][1, 1] = np.nan
+    only(tfdebug.inspect(moments), "non-finite", "error")
