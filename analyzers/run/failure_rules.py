@@ -57,7 +57,7 @@ def non_finite(timeline: Timeline) -> Iterator[Hit]:
         rank, fault = timeline.recorded_fault
         place = _RECORDED[fault.kind].format(fault.name) + f" on rank {rank}" * (rank >= 0)
         sentences = [f"The first NaN or Inf is in {place}, at step {fault.step:,}."]
-        sentences += [finding.message for finding in told if finding in timeline.log_findings]
+        sentences += [finding.message for finding in told if finding in timeline.log_findings and finding.step != fault.step]
         steps, names, advice = [*steps, fault.step], [fault.name] * (fault.kind != "loss"), _RECORDED_ADVICE[fault.kind]
         evidence |= {"first_name": fault.name, "first_kind": fault.kind}
     if seen:
