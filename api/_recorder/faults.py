@@ -1,6 +1,7 @@
 """Finds where the first NaN or Inf arose."""
 
 import math
+import weakref
 from collections.abc import Mapping
 from typing import Literal
 
@@ -31,11 +32,15 @@ class Probes:
 
     def __init__(self) -> None:
         self._taken: list[_Probe] = []
+        self._seen: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self._harmless: set[tuple[str, str]] = set()
 
     def take(self, kind: Place, name: str, tensor: Tensor) -> None:
-        if len(self._taken) >= _MOST_PROBES:
+        earlier, version = self._seen.get(id(tensor), (None, 0))
+        is_passed_on = earlier is not None and earlier() is tensor and version == tensor._version
+        if is_passed_on or max(len(self._seen), len(self._taken)) >= _MOST_PROBES:
             return
+        self._seen[id(tensor)] = weakref.ref(tensor), tensor._version
         values = tensor.detach()
         total = values.sum(dtype=torch.float32 if values.dtype is torch.float16 else None)
         if not values.is_cpu:  # to look now would make the accelerator wait, so its values go uncounted
@@ -53,6 +58,7 @@ class Probes:
 
     def clear(self) -> None:
         self._taken.clear()
+        self._seen.clear()
 
     def _non_finite(self) -> list[tuple[tuple[str, str], _Probe]]:
         totals = zip(self._taken, floats([probe.total for probe in self._taken]), strict=True)

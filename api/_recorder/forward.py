@@ -66,12 +66,13 @@ class ForwardWatch:
         for name, tensor in tensors_in(inputs):
             if name.endswith("attention_mask"):
                 self._mask = tensor
-            elif self.is_probing and is_measurable(tensor):
+            elif self.is_probing and is_measurable(tensor) and not tensor.is_inference():
                 self.probes.take("input", name, tensor)
 
     def _is_training(self) -> bool:
         # Either may be off in training: a pretrained model loads in eval mode, and checkpointing runs without grad.
-        return (torch.is_grad_enabled() or self._modules[""].training) and not in_backward()
+        may_be = torch.is_grad_enabled() or self._modules[""].training
+        return may_be and not in_backward() and not torch.is_inference_mode_enabled()
 
     def _on_call(self, module: Any, args: Any, kwargs: Any) -> None:
         with self._guard:
