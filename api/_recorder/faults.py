@@ -37,7 +37,7 @@ class Probes:
 
     def take(self, kind: Place, name: str, tensor: Tensor) -> None:
         earlier, version = self._seen.get(id(tensor), (None, 0))
-        is_passed_on = earlier is not None and earlier() is tensor and version == tensor._version
+        is_passed_on = version == tensor._version and earlier is not None and earlier() is tensor
         if is_passed_on or max(len(self._seen), len(self._taken)) >= _MOST_PROBES:
             return
         self._seen[id(tensor)] = weakref.ref(tensor), tensor._version
