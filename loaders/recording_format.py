@@ -81,6 +81,12 @@ class FirstFault(Struct):
     bad_gradients: int = 0
     """How many of that step's gradients held NaN or Inf."""
 
+    @property
+    def place(self) -> str:
+        """As in `the output of layers.3`."""
+        of = "of " if self.kind in ("output", "gradient") else ""
+        return "the loss" if self.kind == "loss" else f"the {self.kind} {of}{self.name}"
+
 
 class GraphValue(Struct, omit_defaults=True):
     """A tensor. One that no operator gives out is a parameter, or an input that needs a gradient."""

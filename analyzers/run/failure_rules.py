@@ -16,13 +16,6 @@ from tfdebug.analyzers.wording import counted, listed, number
 
 _NEAR_POINTS = 5
 
-_RECORDED = {
-    "weight": "the weight {}",
-    "input": "the model's input {}",
-    "output": "the output of {}",
-    "loss": "the loss",
-    "gradient": "the gradient of {}",
-}
 _RECORDED_ADVICE = {
     "weight": "It was not finite before the step began: check what was loaded, and the step before.",
     "input": "The data was not finite before the model saw it: look at that step's batch.",
@@ -55,9 +48,11 @@ def non_finite(timeline: Timeline) -> Iterator[Hit]:
     evidence = dict(told[0].evidence) if told else {}
     if timeline.recorded_fault:
         rank, fault = timeline.recorded_fault
-        place = _RECORDED[fault.kind].format(fault.name) + f" on rank {rank}" * (rank >= 0)
+        place = fault.place + ("" if rank is None else f" on rank {rank}")
         sentences = [f"The first NaN or Inf is in {place}, at step {fault.step:,}."]
-        sentences += [finding.message for finding in told if finding in timeline.log_findings and finding.step != fault.step]
+        sentences += [
+            finding.message for finding in told if finding in timeline.log_findings and finding.step != fault.step
+        ]
         steps, names, advice = [*steps, fault.step], [fault.name] * (fault.kind != "loss"), _RECORDED_ADVICE[fault.kind]
         evidence |= {"first_name": fault.name, "first_kind": fault.kind}
     if seen:

@@ -54,18 +54,17 @@ class Gatherer:
     def look(self, folder: RunFolder, pool: Pool, busy: Collection[str] = ()) -> Timeline:
         assert self._survey is not None
         timeline, options = Timeline(folder), self._options
-        ranks = _open_recording(timeline)
+        rank = _open_recording(timeline)
         if options.against is not None and self._other is None:
             self._other = gather(options.against, replace(options, against=None, log=None), self._gate, pool)
-        self._add_log(timeline, next((rank.metrics for rank in ranks if rank.metrics), None))
-        saves = folder.saves or [
-            Save(name=os.path.relpath(dump.path, folder.path), path=dump.path, ordinal=dump.step, step=dump.step)
-            for rank in ranks[:1]
-            for dump in rank.dumps("weights")
+        self._add_log(timeline, rank.metrics if rank else None)
+        saves = folder.saves or [  # the recorder takes weights before their step's update
+            Save(name=os.path.relpath(dump.path, folder.path), path=dump.path, ordinal=dump.step, step=dump.step - 1)
+            for dump in (rank.dumps("weights") if rank else ())
         ]
         timeline.series, timeline.aside = self._survey.look(saves, pool, busy)
         set_steps(timeline.moments, timeline.curves.log if timeline.curves else None)
-        self._add_dumps(timeline, ranks, pool)
+        self._add_dumps(timeline, rank, pool)
         if self._other is not None:
             timeline.against = self._set_against(timeline, self._other, pool)
         _note_absences(timeline)
@@ -87,8 +86,8 @@ class Gatherer:
                 Skipped("dynamics", valid_text(found.rejection or "no log was found; --log names one"))
             )
 
-    def _add_dumps(self, timeline: Timeline, ranks: Sequence[RankRecording], pool: Pool) -> None:
-        paths = timeline.folder.gradient_dumps or [rank.folder for rank in ranks[:1] if _has_gradients(rank)]
+    def _add_dumps(self, timeline: Timeline, rank: RankRecording | None, pool: Pool) -> None:
+        paths = timeline.folder.gradient_dumps or ([rank.folder] if rank and _has_gradients(rank) else [])
         files = ([(path, os.path.abspath(path)) for path in paths], identify(*paths))
         if paths and (self._last_dumps is None or self._last_dumps[0] != files):
             dumps = self._cache.fetch(
@@ -140,19 +139,20 @@ def gather(path: str, options: RunOptions, gate: Gate, pool: Pool) -> Timeline:
     return timeline
 
 
-def _open_recording(timeline: Timeline) -> list[RankRecording]:
+def _open_recording(timeline: Timeline) -> RankRecording | None:
+    """Of several ranks, the one that met the first fault."""
     if timeline.folder.recording is None:
-        return []
+        return None
     try:
-        ranks = open_recording(timeline.folder.recording).ranks
+        recording = open_recording(timeline.folder.recording)
     except TfdebugError as error:
         timeline.gaps.append(Skipped(UNREAD, valid_text(str(error))))
-        return []
-    faults = [(rank.rank if len(ranks) > 1 else -1, fault) for rank in ranks if (fault := rank.first_fault)]
-    # Averaging hands one rank's NaN to the gradients of all, so the rank that met it in the forward pass is first.
-    timeline.recorded_fault = min(faults, key=lambda f: (f[1].step, f[1].kind == "gradient"), default=None)
-    timeline.gaps += [Skipped("recording", valid_text(gap)) for rank in ranks for gap in rank.gaps]
-    return ranks
+        return None
+    timeline.gaps += [Skipped("recording", valid_text(gap)) for rank in recording.ranks for gap in rank.gaps]
+    telling = recording.telling_rank if recording.ranks else None
+    if telling and telling.first_fault:
+        timeline.recorded_fault = telling.rank if len(recording.ranks) > 1 else None, telling.first_fault
+    return telling
 
 
 def _has_gradients(rank: RankRecording) -> bool:

@@ -62,12 +62,7 @@ def _opening(finding: Finding, timeline: Timeline, lead: str = "") -> str | None
 
 def _first_non_finite(finding: Finding, timeline: Timeline) -> str | None:
     if timeline.recorded_fault:
-        fault = timeline.recorded_fault[1]
-        return (
-            "the loss went NaN or Inf"
-            if fault.kind == "loss"
-            else f"the {fault.kind} {_of(fault.kind)}{fault.name} went NaN or Inf"
-        )
+        return f"{timeline.recorded_fault[1].place} went NaN or Inf"
     log, metric = timeline.curves.log if timeline.curves else None, finding.evidence.get("metric")
     if log and metric and any(f.rule == "non-finite" and f.step == finding.step for f in timeline.log_findings):
         names = {"the loss went NaN": log.loss, "the gradient norm went NaN": log.grad_norm}
@@ -75,10 +70,6 @@ def _first_non_finite(finding: Finding, timeline: Timeline) -> str | None:
         return next((words for words, each in names.items() if each and each.name == metric), "the evaluation went NaN")
     is_dumped = any(f.rule == "non-finite" and f.step == finding.step for f in timeline.dumps.findings)
     return "the gradients went NaN or Inf" if is_dumped else None
-
-
-def _of(kind: str) -> str:
-    return "of " if kind in ("output", "gradient") else ""
 
 
 def _extent(report: RunReport, timeline: Timeline) -> str:

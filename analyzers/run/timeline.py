@@ -75,8 +75,8 @@ class Timeline:
     """Copies, such as `best.pt` and an exported model."""
     curves: Curves | None = None
     dumps: Dumps = field(default_factory=Dumps)
-    recorded_fault: tuple[int, FirstFault] | None = None
-    """With its rank, if there are several; else −1."""
+    recorded_fault: tuple[int | None, FirstFault] | None = None
+    """With its rank, if there are several."""
     against: Against | None = None
     gaps: list[Skipped] = field(default_factory=list)
     """What is absent, or could not be read."""

@@ -87,11 +87,4 @@ def _bad(step: int, kind: Literal["weight", "gradient"], tensors: Mapping[str, T
 
 
 def describe(fault: FirstFault) -> str:
-    subject = {
-        "weight": f"the weight {fault.name}",
-        "input": f"the input {fault.name}",
-        "output": f"the output of {fault.name}",
-        "loss": "the loss",
-        "gradient": f"the gradient of {fault.name}",
-    }[fault.kind]
-    return f"the first NaN or Inf is at step {fault.step:,}, in {subject}"
+    return f"the first NaN or Inf is at step {fault.step:,}, in {fault.place}"

@@ -15,6 +15,7 @@ _MARGIN = 9
 _BRAILLE = 0x2800
 _DOTS = ((0x40, 0x04, 0x02, 0x01), (0x80, 0x20, 0x10, 0x08))
 """The bit of each dot in a Braille cell, by column and from the bottom up."""
+_VERDICTS = {"pass": ("O", "bold green"), "fail": ("X", "bold red")}
 _MARKERS = (("o", "magenta"), ("x", "green"), ("+", "yellow"), ("#", "blue"), ("%", "red"), ("=", "white"))
 """For the traces after the first, which must differ without colour too."""
 
@@ -29,7 +30,8 @@ def draw_chart(chart: Chart, terminal: Terminal) -> Iterator[Line]:
     cells: Cells = {}
     axis: list[Span] = [(level, "dim")] * width
     legend: list[Span] = [(f"{sample} {trace.label}", "cyan") for trace in chart.traces[:1]]
-    others = list(zip(chart.traces[1:], _MARKERS, strict=False))
+    others = [(trace, _VERDICTS[trace.verdict]) for trace in chart.traces[1:] if trace.verdict]
+    others += zip((trace for trace in chart.traces[1:] if not trace.verdict), _MARKERS, strict=False)
     legend += [(f"{marker} {trace.label}", style) for trace, (marker, style) in others]
     legend = legend if others else []
     legend += [(f"({hidden} more not drawn)", "dim")] if (hidden := len(chart.traces[1:]) - len(others)) else []

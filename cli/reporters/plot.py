@@ -46,7 +46,7 @@ class Plot:
                 strokes.append([])
             else:
                 strokes[-1].append((self.across(x), self._up(y)))
-                strokes += [[]] if trace.is_scattered else []
+                strokes += [[]] if trace.verdict else []
         return [stroke for stroke in strokes if stroke]
 
     def value_at(self, height: float) -> str:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from tfdebug.analyzers.run.records import CheckpointFigures, RunReport
 from tfdebug.analyzers.wording import counted
@@ -55,13 +56,14 @@ def _with_checkpoints(chart: Chart, checkpoints: Sequence[CheckpointFigures]) ->
         for each in checkpoints
         if each.step is not None
     ]
+    kinds: dict[Literal["pass", "fail"], str] = {"pass": "good checkpoint", "fail": "bad checkpoint"}
     points = [
-        Trace(label, [step for step, _ in own], [loss for _, loss in own], is_scattered=True)
-        for label, is_good in (("good checkpoint", True), ("bad checkpoint", False))
-        if (own := [(step, loss) for step, loss, state in placed if (state == "good") == is_good])
+        Trace(label, [step for step, _ in own], [loss for _, loss in own], verdict)
+        for verdict, label in kinds.items()
+        if (own := [(step, loss) for step, loss, state in placed if (state == "good") == (verdict == "pass")])
     ]
     steps = [*chart.span, *(step for step, _, _ in placed)]
-    chart.span, chart.traces = (min(steps), max(steps)), [*chart.traces[:1], *points, *chart.traces[1:]]
+    chart.span, chart.traces = (min(steps), max(steps)), [*chart.traces, *points]
     return chart
 
 
@@ -111,7 +113,9 @@ def _changes(report: RunReport) -> Iterator[HeatMap]:
     steps = [each.name if each.step is None else f"{each.step:,}" for each in moved]
     stack = blocks[0].rstrip("0123456789")
     is_one_stack = all(block.removeprefix(stack).isdecimal() for block in blocks)
-    title = "Change since the checkpoint before, by step and " + (f"block of {stack}*" if is_one_stack and stack else "block")
+    title = "Change since the checkpoint before, by step and " + (
+        f"block of {stack}*" if is_one_stack and stack else "block"
+    )
     values = [each.block_changes for each in moved]
     if is_one_stack and len(moved) < len(blocks):
         yield HeatMap(title, steps, [block.removeprefix(stack) for block in blocks], values, as_percent=True)

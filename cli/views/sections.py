@@ -1,6 +1,7 @@
 """The few shapes that every report is shown in."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from msgspec import Struct
 
@@ -82,8 +83,8 @@ class Trace(Struct):
     label: str
     xs: Sequence[int]
     ys: Sequence[float | None]
-    is_scattered: bool = False
-    """Points that no line joins."""
+    verdict: Literal["pass", "fail"] | None = None
+    """If set, these are single points that no line joins, in the verdict's colour."""
 
 
 class Mark(Struct):
