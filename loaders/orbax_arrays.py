@@ -34,6 +34,8 @@ class Store(Struct, frozen=True):
     is_ocdbt: bool
     has_every_chunk: bool
     """Older saves leave out chunks of zeros, so there a lost chunk cannot be told from one of those."""
+    location: str | None = None
+    """Where a process with another working directory finds the folder."""
 
     def list_arrays(self) -> dict[str, str]:
         """The driver for each array's name."""
@@ -54,7 +56,7 @@ class Store(Struct, frozen=True):
         return self._tensorstore().open(spec, open=True, read=True).result()
 
     def _spec(self) -> dict[str, Any]:
-        files = {"driver": "file", "path": os.path.join(os.path.abspath(self.folder), "")}
+        files = {"driver": "file", "path": os.path.join(os.path.abspath(self.location or self.folder), "")}
         return {"driver": "ocdbt", "base": files} if self.is_ocdbt else files
 
     def _tensorstore(self) -> Any:
