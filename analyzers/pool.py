@@ -1,12 +1,13 @@
-"""Runs tasks on threads, and hands back their results in order."""
+"""Runs tasks on threads or on a cluster, and hands back their results in order."""
 
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import cached_property
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -16,6 +17,9 @@ from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.reader import CACHED_BLOCK_BYTES, Reader
 from tfdebug.loaders.sources import UnreadableDataError
 from tfdebug.loaders.tensor import Tensor
+
+if TYPE_CHECKING:
+    from tfdebug.analyzers.cluster.connection import Connection
 
 R_co = TypeVar("R_co", covariant=True)
 R = TypeVar("R")
@@ -30,6 +34,9 @@ _ALL_GATHERED_BYTES = 2**24  # shared among the threads
 
 Progress = Callable[[int, int], None]
 """Told the bytes read so far, and the bytes planned so far."""
+
+ResultBytes = Callable[[Any], int]
+"""Gives the size of a task's result, where that can be large."""
 
 
 class Workspace:
@@ -84,61 +91,111 @@ class Attempt(Generic[R]):
             return error
 
 
-class Pool:
-    def __init__(self, threads: int | None = None, progress: Progress | None = None) -> None:
-        if threads is not None and threads < 1:
-            raise TfdebugError(f"threads must be at least 1, not {threads}")
-        self._threads = threads or min(_usable_cores(), MAX_DEFAULT_THREADS)
-        self._progress = progress
-        self._done_bytes = self._planned_bytes = 0
-        self._executor = ThreadPoolExecutor(self._threads)
+class ClusterError(Exception):
+    """A fault of the cluster. It becomes a `TfdebugError` only as the pool closes, so that no analysis takes it for a
+    fault of one checkpoint and goes on."""
+
+
+class Executor(Protocol):
+    """Where tasks run."""
+
+    def share(self, nbytes: int) -> int:
+        """How much of this much work one task may read, without leaving others idle. 0 asks for the smallest tasks."""
+
+    def run(self, tasks: Iterable[Task[R]], result_bytes: ResultBytes) -> Iterator[tuple[Task[R], R]]:
+        """Each task with its result, in order."""
+
+
+class _Threads:
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._executor = ThreadPoolExecutor(count)
         self._workspaces: dict[int, Workspace] = {}
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        interrupted = error_type is KeyboardInterrupt  # a thread may be compiling, which takes seconds
-        self._executor.shutdown(wait=not interrupted, cancel_futures=True)
-        if not interrupted:
+    def close(self, *, wait: bool) -> None:
+        self._executor.shutdown(wait=wait, cancel_futures=True)
+        if wait:
             for workspace in self._workspaces.values():
                 workspace.close()
 
     @property
     def workspace(self) -> Workspace:
-        """The calling thread's."""
         thread = threading.get_ident()
         if thread not in self._workspaces:
-            self._workspaces[thread] = Workspace(self._threads)
+            self._workspaces[thread] = Workspace(self._count)
         return self._workspaces[thread]
+
+    def share(self, nbytes: int) -> int:
+        return 0
+
+    def run(self, tasks: Iterable[Task[R]], result_bytes: ResultBytes) -> Iterator[tuple[Task[R], R]]:
+        pending: deque[tuple[Task[R], Future[R]]] = deque()
+        held = 0
+        for task in tasks:
+            pending.append((task, self._executor.submit(self._run, task)))
+            held += result_bytes(task)
+            while len(pending) >= self._count * _TASKS_AHEAD or (held > _MOST_WAITING_BYTES and len(pending) > 1):
+                first, future = pending.popleft()
+                held -= result_bytes(first)
+                yield first, future.result()
+        while pending:
+            first, future = pending.popleft()
+            yield first, future.result()
+
+    def _run(self, task: Task[R]) -> R:
+        return task.run(self.workspace)
+
+
+class Pool:
+    def __init__(
+        self, threads: int | None = None, progress: Progress | None = None, cluster: "str | Connection | None" = None
+    ) -> None:
+        """`cluster` is a scheduler's address, `local`, or a connection that outlives the pool."""
+        self._threads = _Threads(thread_count(threads))
+        self._executor: Executor = self._threads
+        self._progress = progress
+        self._done_bytes = self._planned_bytes = 0
+        self._owned = ExitStack()
+        if cluster is not None:
+            from tfdebug.analyzers.cluster.connection import Connection, connect
+            from tfdebug.analyzers.cluster.executor import ClusterExecutor
+
+            if not isinstance(cluster, Connection):
+                cluster = self._owned.enter_context(connect(cluster, threads))
+            self._executor = ClusterExecutor(cluster, self._threads)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        with self._owned:
+            self._threads.close(wait=not isinstance(error, KeyboardInterrupt))  # compiling takes a thread seconds
+        if isinstance(error, ClusterError):
+            raise TfdebugError(str(error)) from error
+
+    @property
+    def workspace(self) -> Workspace:
+        """The calling thread's. It reads in this process even on a cluster, so it is for short second looks."""
+        return self._threads.workspace
 
     def expect(self, nbytes: int) -> None:
         """Adds to the total that progress is shown against."""
         self._planned_bytes += nbytes
 
-    def map(self, tasks: Iterable[Task[R]], result_bytes: Callable[[Any], int] = lambda _: 0) -> Iterator[R]:
-        """`result_bytes` gives the size of a task's result, where that can be large."""
-        pending: deque[tuple[Future[R], Task[R]]] = deque()
-        held = 0
-        for task in tasks:
-            pending.append((self._executor.submit(self._run, task), task))
-            held += result_bytes(task)
-            while len(pending) >= self._threads * _TASKS_AHEAD or (held > _MOST_WAITING_BYTES and len(pending) > 1):
-                held -= result_bytes(pending[0][1])
-                yield self._collect(*pending.popleft())
-        while pending:
-            yield self._collect(*pending.popleft())
+    def share(self, nbytes: int) -> int:
+        """See `Executor.share`. No figure may depend on it."""
+        return self._executor.share(nbytes)
 
-    def _run(self, task: Task[R]) -> R:
-        return task.run(self.workspace)
-
-    def _collect(self, future: Future[R], task: Task[R]) -> R:
-        result = future.result()
-        self._done_bytes += task.nbytes
-        if self._progress:
-            self._progress(self._done_bytes, max(self._planned_bytes, self._done_bytes))
-        return result
+    def map(self, tasks: Iterable[Task[R]], result_bytes: ResultBytes = lambda _: 0) -> Iterator[R]:
+        for task, result in self._executor.run(tasks, result_bytes):
+            self._done_bytes += task.nbytes
+            if self._progress:
+                self._progress(self._done_bytes, max(self._planned_bytes, self._done_bytes))
+            yield result
 
 
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def thread_count(asked: int | None) -> int:
+    if asked is not None and asked < 1:
+        raise TfdebugError(f"threads must be at least 1, not {asked}")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return asked or min(cores, MAX_DEFAULT_THREADS)

@@ -36,6 +36,7 @@ def inspect(
     cast: CastTarget | None = None,
     verify: bool = False,
     threads: int | None = None,
+    cluster: str | None = None,
     fail_on: FailOn | None = None,
     select: Words = (),
     ignore: Words = (),
@@ -52,7 +53,7 @@ def inspect(
         raise TfdebugError(f"cast is {cast!r}, and must be one of {', '.join(get_args(CastTarget))}")
     gate = gate_for(GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), source)
     options = InspectOptions(words(include), words(exclude), variant, key, headers_only, tensor, cast, verify)
-    with Pool(threads) as pool:
+    with Pool(threads, cluster=cluster) as pool:
         report = inspect_weights(source, options, gate, pool)
     return structs.replace(report, tensors=list(report.tensors))
 
@@ -74,6 +75,7 @@ def compare(
     expect_frozen: Words = (),
     expect_changed: Words = (),
     threads: int | None = None,
+    cluster: str | None = None,
     fail_on: FailOn | None = None,
     select: Words = (),
     ignore: Words = (),
@@ -87,7 +89,7 @@ def compare(
     options = CompareOptions(
         words(include), words(exclude), variant, words(key), words(rename), tensor, adapter, *expected
     )
-    with Pool(threads) as pool:
+    with Pool(threads, cluster=cluster) as pool:
         report = compare_weights(a, b, options, gate, pool)
     return structs.replace(report, tensors=list(report.tensors))
 
@@ -102,6 +104,7 @@ def gradients(
     loss_scale: float | None = None,
     threshold: float | None = None,
     threads: int | None = None,
+    cluster: str | None = None,
     fail_on: FailOn | None = None,
     select: Words = (),
     ignore: Words = (),
@@ -113,7 +116,7 @@ def gradients(
     sources = [source for dump in dumps for source in (dump if isinstance(dump, list) else [dump])]
     gate = gate_for(GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), *sources)
     options = GradientOptions(words(include), words(exclude), variant, key, weights, loss_scale, threshold)
-    with Pool(threads) as pool:
+    with Pool(threads, cluster=cluster) as pool:
         report = analyse_gradients(sources, options, gate, pool)
     return structs.replace(report, tensors=list(report.tensors))
 
@@ -126,6 +129,7 @@ def optimizer(
     variant: str | None = None,
     weights: Weights | None = None,
     threads: int | None = None,
+    cluster: str | None = None,
     fail_on: FailOn | None = None,
     select: Words = (),
     ignore: Words = (),
@@ -135,7 +139,7 @@ def optimizer(
 ) -> OptimizerReport:
     """Is the optimizer state sound, and how large are its updates? `source` is a path, or a `state_dict()`."""
     gate = gate_for(GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), source)
-    with Pool(threads) as pool:
+    with Pool(threads, cluster=cluster) as pool:
         return analyse_optimizer(source, OptimizerOptions(words(include), words(exclude), variant, weights), gate, pool)
 
 

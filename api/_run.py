@@ -23,6 +23,7 @@ def run(
     variant: str | None = None,
     key: str | None = None,
     threads: int | None = None,
+    cluster: str | None = None,
     fail_on: FailOn | None = None,
     select: Words = (),
     ignore: Words = (),
@@ -36,5 +37,5 @@ def run(
     )
     selection = Selection(tuple(words(include)), tuple(words(exclude)), variant, key)
     given_log, other = (None if each is None else os.fspath(each) for each in (log, against))
-    with Pool(threads) as pool:
+    with Pool(threads, cluster=cluster) as pool:
         return analyse_run(os.fspath(path), RunOptions(selection, given_log, loss, other, cache), gate, pool)

@@ -5,21 +5,19 @@ from typing import TextIO
 
 from msgspec import structs
 
-from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.run.options import RunOptions
 from tfdebug.analyzers.run.run import analyse_run
 from tfdebug.analyzers.run.watch import News, Watch
 from tfdebug.cli.destination import open_destination
-from tfdebug.cli.options import Gating, Output
-from tfdebug.cli.progress import Progress
+from tfdebug.cli.options import Gating, Output, Reading
 from tfdebug.cli.reporters import json, table
 from tfdebug.cli.reporters.terminal import Terminal
-from tfdebug.cli.session import gate_of
+from tfdebug.cli.session import gate_of, pools
 from tfdebug.cli.text import complain
 
 
-def print_last_good(folder: str, options: RunOptions, gating: Gating, output: Output, threads: int | None) -> int:
-    with Progress(output.quiet) as progress, Pool(threads, progress.update) as pool:
+def print_last_good(folder: str, options: RunOptions, gating: Gating, output: Output, reading: Reading) -> int:
+    with pools(reading, output) as new_pool, new_pool() as pool:
         report = analyse_run(folder, options, gate_of(gating, [folder]), pool)
     if (path := report.last_good_path) is None:
         complain(f"{folder}: {report.summary.headline}")
@@ -36,7 +34,7 @@ def watch(
     options: RunOptions,
     gating: Gating,
     output: Output,
-    threads: int | None,
+    reading: Reading,
     interval: float,
     exit_on_fail: bool,
 ) -> int:
@@ -44,10 +42,10 @@ def watch(
     watcher, has_failed = Watch(folder, options, gate_of(gating, [folder])), False
     if not output.quiet:
         complain(f"watching {folder}; Ctrl-C ends it")
-    with open_destination(None) as stream:
+    with pools(reading, output) as new_pool, open_destination(None) as stream:
         while not (has_failed and exit_on_fail):
             # A pool keeps files open, and an open checkpoint would hold its disk space after it is rotated away.
-            with Progress(output.quiet) as progress, Pool(threads, progress.update) as pool:
+            with new_pool() as pool:
                 news = watcher.poll(pool)
             if news is not None:
                 has_failed |= any(map(news.report.fails_gate, news.findings))

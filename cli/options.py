@@ -83,6 +83,14 @@ class Reading:
         int | None,
         Option(min=1, max=1024, metavar="N", help="By default, one for each core.", rich_help_panel=_READING),
     ] = None
+    cluster: Annotated[
+        str | None,
+        Option(
+            metavar="ADDRESS",
+            help="Read on Dask workers: a scheduler such as tcp://host:8786, or local.",
+            rich_help_panel=_READING,
+        ),
+    ] = None
 
 
 def only_key(reading: Reading) -> str | None:

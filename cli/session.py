@@ -1,18 +1,20 @@
 """What every analysis does around its analyzer: the gate, the threads, progress, and the output."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from tfdebug.analyzers.gate import Gate, valid_text
 from tfdebug.analyzers.policy import GateOptions, build_gate
 from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.report import UNREAD, Report
-from tfdebug.cli.options import Gating, Listing, Output
+from tfdebug.cli.options import Gating, Listing, Output, Reading
 from tfdebug.cli.progress import Progress
 from tfdebug.cli.publish import publish
 from tfdebug.cli.text import complain
 from tfdebug.loaders.errors import TfdebugError
 
 Analysis = Callable[[Sequence[str], Gate, Pool], Report]
+NewPool = Callable[[], AbstractContextManager[Pool]]
 
 
 def analyse_each(
@@ -22,16 +24,16 @@ def analyse_each(
     gating: Gating,
     output: Output,
     listing: Listing,
-    threads: int | None = None,
+    reading: Reading = Reading(),  # noqa: B008 - frozen
 ) -> int:
     """Publishes a report for each group of paths in `inputs`, and returns the highest exit code."""
     paths = [path for group in inputs for path in group]
     gate = gate_of(gating, paths)
 
-    def reports() -> Iterator[Report]:
+    def reports(new_pool: NewPool) -> Iterator[Report]:
         for group in inputs:
             try:
-                with Progress(output.quiet) as progress, Pool(threads, progress.update) as pool:
+                with new_pool() as pool:
                     report = analysis(group, gate, pool)
             except TfdebugError as error:
                 if len(inputs) == 1:
@@ -47,7 +49,26 @@ def analyse_each(
                     )
             yield report
 
-    return publish(reports(), output, listing, protected=[*paths, *filter(None, [gate.policy.config])])
+    with pools(reading, output) as new_pool:
+        return publish(reports(new_pool), output, listing, protected=[*paths, *filter(None, [gate.policy.config])])
+
+
+@contextmanager
+def pools(reading: Reading, output: Output) -> Iterator[NewPool]:
+    """Makes pools that each have a progress bar, and that share one connection if there is a cluster."""
+    with ExitStack() as stack:
+        connection = None
+        if reading.cluster is not None:
+            from tfdebug.analyzers.cluster.connection import connect
+
+            connection = stack.enter_context(connect(reading.cluster, reading.threads))
+
+        @contextmanager
+        def new_pool() -> Iterator[Pool]:
+            with Progress(output.quiet) as progress, Pool(reading.threads, progress.update, connection) as pool:
+                yield pool
+
+        yield new_pool
 
 
 def gate_of(gating: Gating, paths: Sequence[str]) -> Gate:

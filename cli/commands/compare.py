@@ -65,5 +65,5 @@ def compare(
         gating,
         output,
         listing,
-        reading.threads,
+        reading,
     )

@@ -42,4 +42,4 @@ def gradients(
                 stream.write(draw_flow(report.summary, "svg" if flow.lower().endswith(".svg") else "dot"))
         return report
 
-    return analyse_each([dumps], analysis, GradientsReport, gating, output, listing, reading.threads)
+    return analyse_each([dumps], analysis, GradientsReport, gating, output, listing, reading)

@@ -40,5 +40,5 @@ def inspect(
         gating,
         output,
         listing,
-        reading.threads,
+        reading,
     )

@@ -31,5 +31,5 @@ def optimizer(
         gating,
         output,
         listing,
-        reading.threads,
+        reading,
     )

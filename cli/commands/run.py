@@ -48,9 +48,9 @@ def run(
     )
     options = RunOptions(selection, log, loss, against, cache=not no_cache)
     if watch:
-        return following.watch(folder, options, gating, output, reading.threads, interval, exit_on_fail)
+        return following.watch(folder, options, gating, output, reading, interval, exit_on_fail)
     if print_last_good:
-        return following.print_last_good(folder, options, gating, output, reading.threads)
+        return following.print_last_good(folder, options, gating, output, reading)
     return analyse_each(
         [[folder] if against is None else [folder, against]],
         lambda _, gate, pool: analyse_run(folder, options, gate, pool),
@@ -58,5 +58,5 @@ def run(
         gating,
         output,
         Listing(all),
-        reading.threads,
+        reading,
     )

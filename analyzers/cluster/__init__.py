@@ -1,0 +1,1 @@
+"""Runs a pool's tasks on Dask workers. Only `connection` and `local` import Dask, and only once they are used."""

@@ -1,0 +1,61 @@
+"""What runs on a worker."""
+
+import pickle
+import threading
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from tfdebug.analyzers.cluster.parcel import UnseenError, unpack
+from tfdebug.analyzers.kernels.jit import compile_listeners
+from tfdebug.analyzers.pool import Workspace
+from tfdebug.analyzers.version import VERSION
+from tfdebug.loaders.errors import TfdebugError
+
+COMPILING = "tfdebug-compiling"
+"""The topic of the event that a worker sends when it compiles a kernel."""
+
+
+class _PerThread(threading.local):
+    def __init__(self) -> None:
+        self.workspace = Workspace(_worker().state.nthreads)
+
+
+@cache
+def build() -> str:
+    """Tells apart two checkouts that carry one version number, too."""
+    package = Path(__file__).parents[2]
+    sources = sorted(path for layer in ("analyzers", "loaders") for path in (package / layer).rglob("*.py"))
+    return f"{VERSION} (source {sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:8]})"
+
+
+def run_parcel(expected_build: str, parcel: bytes) -> tuple[str, str, bytes]:
+    """The worker's address, its build, and the pickled results or error.
+
+    Every version must keep this name and signature, and the reply's first two items: they are how a mismatch is told.
+    """
+    outcome = pickle.dumps(_outcome(parcel), pickle.HIGHEST_PROTOCOL) if build() == expected_build else b""
+    return _worker().address, build(), outcome
+
+
+def _outcome(parcel: bytes) -> list[Any] | Exception:
+    workspace = _set_up().workspace
+    try:
+        return [task.run(workspace) for task in unpack(parcel)]
+    except (TfdebugError, UnseenError) as error:
+        return error
+    finally:
+        workspace.close()  # a worker outlives the scan, and an open checkpoint would hold its disk space
+
+
+@cache
+def _set_up() -> _PerThread:
+    compile_listeners.append(lambda: _worker().log_event(COMPILING, None))
+    return _PerThread()
+
+
+def _worker() -> Any:
+    from distributed import get_worker
+
+    return get_worker()
