@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tfdebug.analyzers.kernels.jit import Array
 from tfdebug.analyzers.kernels.records import FIGURES, SMALL_TENSOR
 from tfdebug.analyzers.measure.pictures import unit_scale
-from tfdebug.analyzers.measure.tasks import Batch, Pieces, Settings, Tally, finish, merge, spans_of
+from tfdebug.analyzers.measure.tasks import Batch, Pieces, Settings, Tally, Whole, finish, merge, spans_of
 from tfdebug.analyzers.pool import Attempt, Pool
 from tfdebug.loaders.dtypes import DType
 from tfdebug.loaders.sources import UnreadableDataError
@@ -75,13 +75,13 @@ def measure(
             large += (index for index in indices if tensors[index].count)
         else:
             result.figures[indices] = figures
-    _measure_in_pieces(tensors, dict.fromkeys(large, settings), pool, keep_row_norms, result)
+    _measure_large(tensors, dict.fromkeys(large, settings), pool, keep_row_norms, result)
     result.measured[readable] = True
     result.measured[list(result.failures)] = False
 
     second_looks = dict(_second_looks(tensors, large, result, settings))
     pool.expect(sum(tensors[index].nbytes for index in second_looks))
-    _measure_in_pieces(tensors, second_looks, pool, keep_row_norms, result)
+    _measure_large(tensors, second_looks, pool, keep_row_norms, result)
     for field in _UNDEFINED:
         result.figures[field][~result.measured] = np.nan
     return result
@@ -110,6 +110,26 @@ def in_batches(tensors: Sequence[Tensor], indices: list[int]) -> Iterator[tuple[
         if nbytes >= _BATCH_BYTES or end - begin == _BATCH_TENSORS or end == len(indices):
             yield indices[begin:end], nbytes
             begin, nbytes = end, 0
+
+
+def _measure_large(
+    tensors: Sequence[Tensor],
+    work: dict[int, Settings],
+    pool: Pool,
+    keep_row_norms: Collection[int],
+    result: Measurements,
+) -> None:
+    """Whole or in pieces, the same tallies merge in the same order."""
+    share = pool.share(sum(tensors[index].nbytes for index in work)) if work else 0
+    whole = [index for index in work if 0 < tensors[index].nbytes <= share and index not in keep_row_norms]
+    tasks = (Attempt(Whole(tensors[index], 0, tensors[index].count, work[index])) for index in whole)
+    for index, outcome in zip(whole, pool.map(tasks), strict=True):
+        if isinstance(outcome, UnreadableDataError):
+            result.failures.setdefault(index, outcome)
+        else:
+            result.figures[index : index + 1] = outcome
+    done = set(whole)
+    _measure_in_pieces(tensors, {i: work[i] for i in work if i not in done}, pool, keep_row_norms, result)
 
 
 def _measure_in_pieces(

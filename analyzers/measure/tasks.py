@@ -1,4 +1,4 @@
-"""The two units of measuring: a batch of small tensors, and a piece of a larger one."""
+"""The units of measuring: a batch of small tensors, a piece of a larger one, and all of its pieces."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -131,6 +131,16 @@ class Pieces(Span, frozen=True):
             found = drain(scratch, len(table))
         keys, key_counts = scratch["keys"][0, :found].copy(), scratch["key_counts"][0, :found].copy()
         return Tally(figures, keys, key_counts, scratch["equal_bins"][0].copy(), first_row, rows, columns)
+
+
+class Whole(Span, frozen=True):
+    """All pieces of a tensor. Only its figures come back, which are a hundredth of a tally."""
+
+    settings: Settings
+
+    def run(self, workspace: Workspace) -> Array:
+        tally = Pieces(self.tensor, self.start, self.stop, self.settings).run(workspace)
+        return finish(self.tensor, tally, self.settings, workspace)
 
 
 def merge(tensor: Tensor, tallies: Iterable[Tally]) -> Tally:
