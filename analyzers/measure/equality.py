@@ -1,6 +1,7 @@
 """Whether two tensors hold the same values, from their bytes."""
 
 import numpy as np
+from msgspec import Struct
 
 from tfdebug.analyzers.pool import Workspace
 from tfdebug.loaders.dtypes import to_float64
@@ -24,3 +25,17 @@ def same_values(a: Tensor, b: Tensor, workspace: Workspace) -> bool:
         if not np.array_equal(to_float64(stored_a, a.dtype), to_float64(stored_b, b.dtype), equal_nan=True):
             return False
     return True
+
+
+class SameValues(Struct, frozen=True):
+    """`same_values` as a task, for when there may be many pairs."""
+
+    a: Tensor
+    b: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.a.nbytes + self.b.nbytes
+
+    def run(self, workspace: Workspace) -> bool:
+        return same_values(self.a, self.b, workspace)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfdebug.analyzers.anatomy import Group
-from tfdebug.analyzers.measure.equality import same_values, share_storage
+from tfdebug.analyzers.measure.equality import SameValues, same_values, share_storage
 from tfdebug.analyzers.model_config import ModelConfig
 from tfdebug.analyzers.robust import median
 from tfdebug.analyzers.roles import ADAPTER_FACTORS, MATRICES, Role
@@ -132,10 +132,16 @@ def _equal_sets(model: Model) -> Iterator[list[int]]:
     for index, fingerprint in zip(indices, prints, strict=True):
         if counts[fingerprint] > 1:
             sets.setdefault((fingerprint, model.tensors[index].shape), []).append(index)
+    checks = {
+        index: SameValues(model.tensors[first], model.tensors[index])
+        for first, *others in sets.values()
+        for index in others
+        if not share_storage(model.tensors[first], model.tensors[index])
+    }
+    model.pool.expect(sum(check.nbytes for check in checks.values()))
+    is_copy = dict(zip(checks, model.pool.map(checks.values()), strict=True))
     for first, *others in sets.values():
-        original = model.tensors[first]
-        separate = [index for index in others if not share_storage(original, model.tensors[index])]
-        if copies := [index for index in separate if same_values(original, model.tensors[index], model.pool.workspace)]:
+        if copies := [index for index in others if is_copy.get(index)]:
             yield [first, *copies]
 
 
