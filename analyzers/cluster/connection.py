@@ -50,13 +50,14 @@ def connect(address: str, threads: int | None) -> Iterator["Connection"]:
 @contextmanager
 def _without_logging() -> Iterator[None]:
     """Dask would log tracebacks for the faults that get one line here."""
-    logger = logging.getLogger("distributed")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("distributed", "distributed.client"))}
+    for logger in levels:
+        logger.setLevel(logging.CRITICAL)
     try:
         yield
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
 
 
 def _tell_of_compiling(_: object) -> None:
