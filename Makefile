@@ -35,7 +35,7 @@ docs: install ## Write the generated pages of docs/
 fixtures: ## Write fixtures/ again with each format's own library, or only some: ONLY='numpy gguf'
 	$(MAKE) -C fixtures/writers $(ONLY)
 
-bench: install .venv-bench/.ready ## Time tfdebug against a torch loop and a plain read (needs 20 GB of disk)
+bench: install .venv/.test-ready .venv-bench/.ready ## Time tfdebug against a torch loop and a plain read (needs 20 GB of disk)
 	.venv-bench/bin/python benchmarks/run.py --tfdebug $(BIN)/tfdebug $(ARGS)
 
 .venv/.ready: requirements-dev.txt

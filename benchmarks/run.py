@@ -10,6 +10,7 @@ from pathlib import Path
 
 import inputs
 import runs
+import scale
 import training
 
 HERE = Path(__file__).parent
@@ -110,7 +111,7 @@ def on_runs(tfdebug: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tfdebug", required=True, help="the command to time")
-    parser.add_argument("-k", default="", help="text in a command or a name, or `formats`, `training` or `runs`")
+    parser.add_argument("-k", default="", help="text in a command or a name, or `formats`, `training`, `runs`, `scale`")
     options = parser.parse_args()
     if cases := [case for case in CASES if options.k in f"{case.command} {case.name}"]:
         against_torch(options.tfdebug, cases)
@@ -120,6 +121,8 @@ def main() -> None:
         on_training_files(options.tfdebug)
     if options.k in "runs":
         on_runs(options.tfdebug)
+    if options.k in "scale":
+        scale.print_tables(options.tfdebug, race)
 
 
 if __name__ == "__main__":
