@@ -14,7 +14,7 @@ from tfdebug.analyzers.pool import Pool, Workspace
 from tfdebug.analyzers.report import Skipped
 from tfdebug.analyzers.wording import listed
 from tfdebug.loaders.checkpoint import Checkpoint, Checksum, Defect, Flaw
-from tfdebug.loaders.sources import LocalFile, Source, UnreadableDataError
+from tfdebug.loaders.sources import File, Source, UnreadableDataError
 
 _BLOB = re.compile(r"(?:^|.*/)blobs/([0-9a-f]{64})")
 
@@ -28,7 +28,7 @@ def _chunks(source: Source, offset: int, size: int, workspace: Workspace) -> Ite
 
 
 class _Sha256(Struct, frozen=True):
-    file: LocalFile
+    file: File
     expected: str
 
     @property

@@ -12,6 +12,7 @@ import numpy as np
 
 from tfdebug.analyzers.kernels.jit import Array
 from tfdebug.analyzers.kernels.records import SCRATCH
+from tfdebug.analyzers.read_ahead import Reads, reading_ahead
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.reader import CACHED_BLOCK_BYTES, Reader
 from tfdebug.loaders.sources import UnreadableDataError
@@ -76,6 +77,10 @@ class Attempt(Generic[R]):
     def __init__(self, task: Task[R]) -> None:
         self.task, self.nbytes = task, task.nbytes
 
+    @property
+    def reads(self) -> Reads:
+        return getattr(self.task, "reads", [])
+
     def run(self, workspace: Workspace) -> R | UnreadableDataError:
         try:
             return self.task.run(workspace)
@@ -118,6 +123,9 @@ class Pool:
 
     def map(self, tasks: Iterable[Task[R]], result_bytes: Callable[[Any], int] = lambda _: 0) -> Iterator[R]:
         """`result_bytes` gives the size of a task's result, where that can be large."""
+        return reading_ahead(tasks, lambda each: self._map(each, result_bytes))
+
+    def _map(self, tasks: Iterable[Task[R]], result_bytes: Callable[[Any], int]) -> Iterator[R]:
         pending: deque[tuple[Future[R], Task[R]]] = deque()
         held = 0
         for task in tasks:

@@ -8,6 +8,7 @@ import msgspec
 from tfdebug.analyzers.catalogue import AnyReport
 from tfdebug.analyzers.report import SCHEMA_VERSION, Report
 from tfdebug.analyzers.session import SessionReport
+from tfdebug.loaders import fs
 from tfdebug.loaders.errors import TfdebugError
 
 SavedReport = AnyReport | SessionReport
@@ -24,8 +25,8 @@ class _Versioned(msgspec.Struct):
 def read_reports(path: str | os.PathLike[str]) -> list[Report]:
     """One JSON document, or one on each line."""
     try:
-        with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size > MAX_REPORT_BYTES:
+        with fs.open_binary(path) as file:
+            if fs.status(path).size > MAX_REPORT_BYTES:
                 raise TfdebugError(f"{path}: past the limit of {MAX_REPORT_BYTES:,} bytes for a report")
             data = file.read()
     except OSError as error:

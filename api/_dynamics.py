@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from tfdebug import _dynamics_results as results
-from tfdebug._arguments import Words, gate_for, words
+from tfdebug._arguments import Words, gate_for, takes_urls, words
 from tfdebug.analyzers.dynamics.curve import Curve
 from tfdebug.analyzers.dynamics.history import History
 from tfdebug.analyzers.dynamics.judge import judge_history, judge_log
@@ -28,6 +28,7 @@ LogSource = PathLike | Iterable[Mapping[str, object]]
 _ROWS = "<rows>"
 
 
+@takes_urls
 def dynamics(
     source: LogSource,
     *,

@@ -4,7 +4,7 @@ from typing import get_args
 
 from msgspec import structs
 
-from tfdebug._arguments import Words, gate_for, words
+from tfdebug._arguments import Words, gate_for, takes_urls, words
 from tfdebug.analyzers.casts import CastTarget
 from tfdebug.analyzers.comparison.compare import compare_weights
 from tfdebug.analyzers.comparison.pairs import CompareOptions
@@ -24,6 +24,7 @@ from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.load import Weights
 
 
+@takes_urls
 def inspect(
     source: Weights,
     *,
@@ -57,6 +58,7 @@ def inspect(
     return structs.replace(report, tensors=list(report.tensors))
 
 
+@takes_urls
 def compare(
     a: Weights,
     b: Weights,
@@ -92,6 +94,7 @@ def compare(
     return structs.replace(report, tensors=list(report.tensors))
 
 
+@takes_urls
 def gradients(
     *dumps: Weights | list[Weights],
     include: Words = (),
@@ -118,6 +121,7 @@ def gradients(
     return structs.replace(report, tensors=list(report.tensors))
 
 
+@takes_urls
 def optimizer(
     source: Weights,
     *,
@@ -139,6 +143,7 @@ def optimizer(
         return analyse_optimizer(source, OptimizerOptions(words(include), words(exclude), variant, weights), gate, pool)
 
 
+@takes_urls
 def load_report(path: PathLike) -> Report:
     """Opens a report that `--format json` saved, as the type of its command."""
     report, *others = read_reports(path)

@@ -2,7 +2,7 @@
 
 import os
 
-from tfdebug._arguments import Words, gate_for, words
+from tfdebug._arguments import Words, gate_for, takes_urls, words
 from tfdebug.analyzers.policy import GateOptions, PathLike
 from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.report import FailOn
@@ -11,6 +11,7 @@ from tfdebug.analyzers.run.records import RunReport
 from tfdebug.analyzers.run.run import analyse_run
 
 
+@takes_urls
 def run(
     path: PathLike,
     *,

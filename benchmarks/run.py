@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import inputs
+import remote
 import runs
 import training
 
@@ -107,10 +108,21 @@ def on_runs(tfdebug: str) -> None:
         print(f"| {name} | {times} | {peak:.0f} MiB |", flush=True)
 
 
+def on_remote_files(tfdebug: str) -> None:
+    print("\n| `inspect` over HTTP | Latency | In place | Download, then scan | Ratio | Peak memory |")
+    print("|---|---|---|---|---|---|")
+    for name, latency, url, download, copy in remote.scans():
+        (ours, peak), (fetch, _), (scan, _) = race([tfdebug, "inspect", url], download, [tfdebug, "inspect", copy])
+        times = f"{ours:.2f} s | {fetch:.2f} + {scan:.2f} s | {ours / (fetch + scan):.2f}"
+        print(f"| {name} | {1000 * latency:.0f} ms | {times} | {peak:.0f} MiB |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tfdebug", required=True, help="the command to time")
-    parser.add_argument("-k", default="", help="text in a command or a name, or `formats`, `training` or `runs`")
+    parser.add_argument(
+        "-k", default="", help="text in a command or a name, or `formats`, `training`, `runs`, `remote`"
+    )
     options = parser.parse_args()
     if cases := [case for case in CASES if options.k in f"{case.command} {case.name}"]:
         against_torch(options.tfdebug, cases)
@@ -120,6 +132,8 @@ def main() -> None:
         on_training_files(options.tfdebug)
     if options.k in "runs":
         on_runs(options.tfdebug)
+    if options.k in "remote":
+        on_remote_files(options.tfdebug)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import NoReturn
 
 from tfdebug.cli.text import complain
-from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.errors import RemoteError, TfdebugError
+from tfdebug.loaders.urls import admitted
 
 COULD_NOT_JUDGE = 2
 INTERRUPTED = 130
@@ -31,11 +32,16 @@ def main() -> NoReturn:
 
 
 def run(arguments: Sequence[str]) -> int:
+    with admitted(arguments) as shown:
+        return _run(shown)
+
+
+def _run(arguments: Sequence[str]) -> int:
     try:
         return _dispatch(arguments)
     except KeyboardInterrupt:
         return INTERRUPTED
-    except TfdebugError as error:
+    except (TfdebugError, RemoteError) as error:
         complain(str(error))
     except MemoryError:
         complain("out of memory")

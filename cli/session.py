@@ -10,7 +10,7 @@ from tfdebug.cli.options import Gating, Listing, Output
 from tfdebug.cli.progress import Progress
 from tfdebug.cli.publish import publish
 from tfdebug.cli.text import complain
-from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.errors import RemoteError, TfdebugError
 
 Analysis = Callable[[Sequence[str], Gate, Pool], Report]
 
@@ -33,7 +33,7 @@ def analyse_each(
             try:
                 with Progress(output.quiet) as progress, Pool(threads, progress.update) as pool:
                     report = analysis(group, gate, pool)
-            except TfdebugError as error:
+            except (TfdebugError, RemoteError) as error:
                 if len(inputs) == 1:
                     raise
                 complain(str(error))

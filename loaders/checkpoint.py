@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from tfdebug.loaders.sources import LocalFile, Source
+from tfdebug.loaders.sources import File, Source
 from tfdebug.loaders.tensor import Tensor
 
 
@@ -66,7 +66,7 @@ class Checksum(Struct, frozen=True):
 
 
 class StoredFile(Struct, frozen=True):
-    file: LocalFile
+    file: File
     format: str
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from tfdebug.loaders import limits
 from tfdebug.loaders.checkpoint import DamagedFileError, Flaw
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.sources import LocalFile
+from tfdebug.loaders.sources import File
 
 _WINDOW_BYTES = 2**14
 
@@ -16,7 +16,7 @@ _WINDOW_BYTES = 2**14
 class Cursor:
     """A move past the end of the file raises `DamagedFileError`, before any memory is taken for it."""
 
-    def __init__(self, file: LocalFile) -> None:
+    def __init__(self, file: File) -> None:
         self.file, self.position = file, 0
         self._stream = file.open()
         self._window, self._window_start = b"", 0

@@ -3,22 +3,22 @@
 from tfdebug.loaders.checkpoint import Checkpoint
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import SUFFIXES
-from tfdebug.loaders.sources import LocalFile
+from tfdebug.loaders.sources import File
 from tfdebug.loaders.zips import read_archive
 
 
-def gzip(file: LocalFile) -> Checkpoint:
+def gzip(file: File) -> Checkpoint:
     raise TfdebugError(f"{file.path}: compressed with gzip. Unpack it with gunzip, and name the file that this gives")
 
 
-def export(file: LocalFile) -> Checkpoint:
+def export(file: File) -> Checkpoint:
     raise TfdebugError(
         f"{file.path}: a torch.export archive, which is not read. "
         "Save its weights with torch.save(torch.export.load(PATH).state_dict, 'weights.pt')"
     )
 
 
-def archive(file: LocalFile) -> Checkpoint:
+def archive(file: File) -> Checkpoint:
     members = [member for member in read_archive(file, 0, file.size).values() if member.name.endswith(SUFFIXES)]
     best = max(members, key=lambda member: ("optimizer" not in member.name, member.size))
     raise TfdebugError(f"{file.path}: a zip that holds {best.name[:200]}. Unzip it, and name that file")

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from msgspec import Struct, structs
 
-from tfdebug.loaders import folders
+from tfdebug.loaders import folders, fs
 from tfdebug.loaders.checkpoint import Checkpoint
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.load import Weights, label_of, load_checkpoint
@@ -40,7 +40,7 @@ def load_dumps(sources: Sequence[Weights], variant: str | None, key: str | None)
 
 def _expand(source: Weights) -> list[Weights]:
     """A folder of several numbered files is a series."""
-    if not isinstance(source, Mapping) and os.path.isdir(source):
+    if not isinstance(source, Mapping) and fs.is_folder(source):
         files = [found.index or found.files[0] for found in folders.find_weight_sets(os.fspath(source))]
         if len(files) > 1 and all(
             _step_in(os.path.basename(file)) is not None and not file.endswith(".npy") for file in files
@@ -66,7 +66,7 @@ def _split(label: str, checkpoint: Checkpoint) -> list[Dump]:
     stated = checkpoint.metadata.get("step", "")
     candidates = (
         int(stated) if re.fullmatch(r"[0-9]{1,12}", stated) else None,
-        *map(_step_in, os.path.normpath(label).split(os.sep)[:-3:-1]),
+        *map(_step_in, fs.normal(label).split(os.sep)[:-3:-1]),
     )
     return [Dump(label, next((step for step in candidates if step is not None), None), tensors)]
 

@@ -1,4 +1,4 @@
-"""The error for input that cannot be judged at all."""
+"""The errors for input that cannot be judged at all."""
 
 from typing import Self
 
@@ -10,6 +10,18 @@ class TfdebugError(Exception):
     def from_os_error(cls, path: object, error: OSError) -> Self:
         cause = error.strerror or str(error)
         return cls(f"{path}: {cause[:1].lower()}{cause[1:]}")
+
+
+class RemoteError(Exception):
+    """The network or a store failed, which says nothing about the data.
+
+    It is no `TfdebugError`, so that nothing that carries on past a bad file carries on past this. `urls.admitted`
+    turns it into one on the way out.
+    """
+
+
+class RemoteChangeError(RemoteError):
+    """An object was replaced or deleted while it was read."""
 
 
 def bytes_are_missing(count: int) -> str:

@@ -14,7 +14,7 @@ from tfdebug.loaders.cursor import Cursor
 from tfdebug.loaders.dtypes import DTYPES, unknown_dtype
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.selection import Tree, select_model
-from tfdebug.loaders.sources import LocalFile
+from tfdebug.loaders.sources import File
 from tfdebug.loaders.tensor import Box, Shape, Tensor, checked_shape
 
 _ARRAY, _SCALAR = 1, 3
@@ -41,7 +41,7 @@ _SIZE_AFTER_MARKER = {
 }
 
 
-def load(file: LocalFile) -> Checkpoint:
+def load(file: File) -> Checkpoint:
     with Cursor(file) as cursor:
         tree = _Parser(cursor).value(depth=0)
         if spare := file.size - cursor.position:

@@ -7,11 +7,11 @@ from contextlib import suppress
 
 from msgspec import Struct, field
 
+from tfdebug.loaders import fs
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import SUFFIXES, Probe
 from tfdebug.loaders.shards import INDEX_NAME, SHARD_NUMBER
 from tfdebug.loaders.sidecars import read_pointer
-from tfdebug.loaders.sources import LocalFile
 
 ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights")
 KNOWN_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "tf_model", "flax_model", *ADAPTER_STEMS)
@@ -87,7 +87,7 @@ def split_name(name: str) -> WeightSet | None:
 
 def list_folder(folder: str) -> list[str]:
     try:
-        return sorted(os.listdir(folder or "."))
+        return fs.names(folder)
     except OSError as error:
         raise TfdebugError.from_os_error(folder, error) from error
 
@@ -97,7 +97,7 @@ def find_weight_sets(folder: str) -> list[WeightSet]:
     sets: dict[tuple[object, ...], WeightSet] = {}
     for name in sorted(list_folder(folder), key=lambda name: not INDEX_NAME.fullmatch(name)):
         path = os.path.join(folder, name)
-        if (found := split_name(name)) and not _NOT_WEIGHTS.fullmatch(found.stem) and not os.path.isdir(path):
+        if (found := split_name(name)) and not _NOT_WEIGHTS.fullmatch(found.stem) and not fs.is_folder(path):
             key = (found.stem, found.variant, found.suffix, found.sharded)
             if INDEX_NAME.fullmatch(name):
                 sets.setdefault(key, found).index = path
@@ -120,7 +120,7 @@ def find_folder_format(folder: str, sets: Sequence[WeightSet]) -> FolderFormat |
 
 def _head_of(folder: str, name: str) -> bytes:
     with suppress(TfdebugError):
-        return Probe(LocalFile.at(os.path.join(folder, name))).head
+        return Probe(fs.file(os.path.join(folder, name))).head
     return b""
 
 
@@ -136,7 +136,7 @@ def _is_stray(folder: str, name: str, names: Sequence[str]) -> bool:
         return name.endswith(".npy")
     with suppress(TfdebugError):
         tag = read_pointer(os.path.join(folder, name))
-        return tag not in names or not os.path.isdir(os.path.join(folder, tag))
+        return tag not in names or not fs.is_folder(os.path.join(folder, tag))
     return True
 
 

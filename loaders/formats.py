@@ -8,10 +8,10 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from tfdebug.loaders import limits
+from tfdebug.loaders import fs, limits
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Flaw, StoredFile
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.sources import LocalFile, UnreadableDataError, read_bytes
+from tfdebug.loaders.sources import File, UnreadableDataError, read_bytes
 
 HEAD_BYTES = 1024
 _RANK_IN_NAME = re.compile(r"(?<!lora[_-])(?<![a-z])rank[_-]?[0-9]+")
@@ -20,7 +20,7 @@ _RANK_IN_NAME = re.compile(r"(?<!lora[_-])(?<![a-z])rank[_-]?[0-9]+")
 class Probe:
     """What a file shows of its format."""
 
-    def __init__(self, file: LocalFile) -> None:
+    def __init__(self, file: File) -> None:
         self.file = file
         self.name = os.path.basename(file.path).lower()
         self.head = read_bytes(file, 0, min(file.size, HEAD_BYTES))
@@ -44,7 +44,7 @@ class Probe:
 class Format(Struct, frozen=True):
     name: str
     loader: str
-    """`module:function` within this package, imported on first use. It takes a `LocalFile`."""
+    """`module:function` within this package, imported on first use. It takes a `File`."""
     suffixes: tuple[str, ...]
     """A file with one of these that no format recognises is damaged, where any other is just not ours."""
     recognises: Callable[[Probe], object]
@@ -116,7 +116,7 @@ def loader_named(name: str) -> Callable[..., Checkpoint]:
 
 
 def load_file(path: str) -> Checkpoint:
-    probe = Probe(file := LocalFile.at(path))
+    probe = Probe(file := fs.file(path))
     recognised = next((format for format in FORMATS if format.recognises(probe)), None)
     format = recognised or next((format for format in FORMATS if probe.name.endswith(format.suffixes)), None)
     if format is None:

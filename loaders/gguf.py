@@ -20,7 +20,7 @@ from tfdebug.loaders.extras import require
 from tfdebug.loaders.formats import damage
 from tfdebug.loaders.gguf_header import Entry, Header, read_header
 from tfdebug.loaders.reader import Reader
-from tfdebug.loaders.sources import LocalFile
+from tfdebug.loaders.sources import File
 from tfdebug.loaders.tensor import DAMAGED, Box, Tensor
 
 _PLAIN_TYPES = {
@@ -77,7 +77,7 @@ class _Blocks(Struct, frozen=True):
         return decode
 
 
-def load(file: LocalFile) -> Checkpoint:
+def load(file: File) -> Checkpoint:
     header = read_header(file)
     for name, count in Counter(entry.name for entry in header.entries).most_common(1):
         if count > 1:
@@ -97,7 +97,7 @@ def load(file: LocalFile) -> Checkpoint:
     return checkpoint
 
 
-def _describe(entry: Entry, header: Header, file: LocalFile) -> _Stored:
+def _describe(entry: Entry, header: Header, file: File) -> _Stored:
     name, shape, start = entry.name, entry.shape, header.data_start + entry.offset
 
     def unreadable(type_name: str, reason: str, size: int) -> _Stored:

@@ -11,7 +11,7 @@ from tfdebug.loaders import limits
 from tfdebug.loaders.checkpoint import DamagedFileError
 from tfdebug.loaders.cursor import Cursor
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.sources import LocalFile
+from tfdebug.loaders.sources import File
 from tfdebug.loaders.tensor import Shape, checked_shape
 
 MAX_KEYS = 10_000
@@ -46,7 +46,7 @@ class Header(Struct, frozen=True):
     is_big_endian: bool
 
 
-def read_header(file: LocalFile) -> Header:
+def read_header(file: File) -> Header:
     with Cursor(file) as cursor:
         return _Parser(cursor).header()
 

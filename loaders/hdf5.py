@@ -12,7 +12,7 @@ from tfdebug.loaders.hdf5_chunks import MAX_CHUNK_BYTES, Chunked
 from tfdebug.loaders.hdf5_listing import Container, Dataset, Listing, as_text
 from tfdebug.loaders.keras_names import Contents, arrange
 from tfdebug.loaders.numpy_types import element_type
-from tfdebug.loaders.sources import Bytes, LocalFile, Source, Stream, UnreadableDataError, read_bytes
+from tfdebug.loaders.sources import Bytes, File, Source, Stream, UnreadableDataError, read_bytes
 from tfdebug.loaders.tensor import DAMAGED, Box, Tensor
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -48,7 +48,7 @@ class _Compact(Struct, frozen=True):
         pass
 
 
-def load(file: LocalFile) -> Checkpoint:
+def load(file: File) -> Checkpoint:
     return arrange(read_contents(file, 0, file.size), file.path)
 
 

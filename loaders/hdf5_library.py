@@ -18,7 +18,7 @@ from h5py import h5d, h5g, h5l, h5o, h5s, h5t, h5z
 
 from tfdebug.loaders import limits
 from tfdebug.loaders.checkpoint import DamagedFileError, Flaw
-from tfdebug.loaders.errors import TfdebugError, bytes_are_missing
+from tfdebug.loaders.errors import RemoteError, TfdebugError, bytes_are_missing
 from tfdebug.loaders.hdf5_listing import Container, Dataset, Listing, as_text
 from tfdebug.loaders.isolation import step
 from tfdebug.loaders.source_io import SourceIO
@@ -31,6 +31,22 @@ MAX_CHUNKS = 2**22
 _KERAS_ATTRIBUTE = re.compile(r"name|keras_version|backend|training_config|(layer|weight)_names[0-9]*")
 _BFLOAT16_FIELDS = (15, 7, 8, 0, 7)  # the sign's position, then the exponent's and the mantissa's with their widths
 _LIBRARY_ERRORS = (OSError, RuntimeError, LookupError, ValueError, TypeError, ArithmeticError, MemoryError, SystemError)
+
+
+_remote_faults: list[RemoteError] = []
+
+
+class _WatchedIO(SourceIO):
+    """The library may turn a failed read into an error of its own, which would pass for damage."""
+
+    def readinto(self, buffer: Any) -> int:
+        if _remote_faults:
+            raise _remote_faults[0]
+        try:
+            return super().readinto(buffer)
+        except RemoteError as error:
+            _remote_faults.append(error)
+            raise
 
 
 def list_file(container: Container) -> Listing:
@@ -55,7 +71,7 @@ def read_block(container: Container, key: bytes, origin: Shape, shape: Shape) ->
 @lru_cache(maxsize=1)
 def _open(container: Container) -> Any:
     _open_dataset.cache_clear()
-    file = SourceIO(container.source, container.start, container.size)
+    file = _WatchedIO(container.source, container.start, container.size)
     file.read(1)  # a compressed member is unpacked here, before the clock starts
     step()
     return h5py.File(file, "r", rdcc_nbytes=0)
@@ -77,6 +93,9 @@ def _as_damage() -> Iterator[None]:
             detail = f"{bytes_are_missing(int(cut[2]) - int(cut[1]))}, as after an interrupted save or download"
             raise DamagedFileError(detail, Flaw.TRUNCATED) from error
         raise DamagedFileError(f"the HDF5 library cannot read it ({_cause(error)})") from error
+    finally:
+        if _remote_faults:
+            raise _remote_faults.pop()
 
 
 def _cause(error: Exception) -> str:

@@ -18,7 +18,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from tfdebug.loaders.checkpoint import DamagedFileError, Flaw
-from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.errors import RemoteError, TfdebugError
 from tfdebug.loaders.worker import Worker, receive, send, workers
 
 T = TypeVar("T")
@@ -38,6 +38,7 @@ class _Reply(Struct):
     error: str | None = None
     flaw: Flaw | None = None
     """Set if the error is damage."""
+    is_remote: bool = False
 
 
 _lock = threading.Lock()
@@ -55,6 +56,8 @@ def call(function: str, *arguments: Any, returns: type[T], library: str, path: s
         reply = msgspec.msgpack.decode(answer, type=_Reply)
         if reply.error is None:
             return msgspec.msgpack.decode(reply.value, type=returns)
+        if reply.is_remote:
+            raise RemoteError(reply.error)
         raise DamagedFileError(reply.error, reply.flaw) if reply.flaw else TfdebugError(reply.error)
     if answer == -signal.SIGVTALRM:
         raise DamagedFileError(f"{library} hangs on it")
@@ -105,8 +108,9 @@ def _run(function: str, arguments: tuple[Any, ...]) -> _Reply:
     module, _, name = function.partition(":")
     try:
         value = getattr(import_module(f"tfdebug.loaders.{module}"), name)(*arguments)
-    except (DamagedFileError, TfdebugError) as error:
-        return _Reply(error=str(error).encode(errors="replace").decode(), flaw=getattr(error, "flaw", None))
+    except (DamagedFileError, TfdebugError, RemoteError) as error:
+        text = str(error).encode(errors="replace").decode()
+        return _Reply(error=text, flaw=getattr(error, "flaw", None), is_remote=isinstance(error, RemoteError))
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
     return _Reply(Raw(msgspec.msgpack.encode(value)))

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tfdebug.loaders import zips
+from tfdebug.loaders import fs, zips
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Flaw, StoredFile
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import Probe, damage, refuse_stand_in
@@ -17,7 +17,7 @@ from tfdebug.loaders.hdf5 import read_contents
 from tfdebug.loaders.keras_names import Contents, arrange, optimizer_config
 from tfdebug.loaders.scratch import Seekable
 from tfdebug.loaders.sidecars import read_json_object
-from tfdebug.loaders.sources import LocalFile
+from tfdebug.loaders.sources import File
 
 _WEIGHTS = "model.weights.h5"
 
@@ -34,7 +34,7 @@ class _Layer(Struct):
     config: _Config = msgspec.field(default_factory=_Config)
 
 
-def load_archive(file: LocalFile) -> Checkpoint:
+def load_archive(file: File) -> Checkpoint:
     members = zips.read_archive(file, 0, file.size)
     found = sorted((name for name in members if os.path.basename(name) == _WEIGHTS), key=len)
     if not found:
@@ -70,7 +70,7 @@ def _name_layers(contents: Contents, model: _Layer, prefix: str) -> None:
         _name_layers(contents, layer, f"{path}/")
 
 
-def load_sharded(index: LocalFile) -> Checkpoint:
+def load_sharded(index: File) -> Checkpoint:
     folder, index_name = os.path.split(index.path)
     shards_of = _read_weight_map(index.path)
     whole, files = Contents(), []
@@ -79,11 +79,11 @@ def load_sharded(index: LocalFile) -> Checkpoint:
         if not shard.isprintable() or shard in ("", ".", "..") or re.search(r"[/\\]", shard):
             detail = f"{index_name} names a shard outside its folder, {shard!r}, which was not read"
             whole.defects.append(Defect(Flaw.BAD_SHARD_NAME, (index.path,), detail))
-        elif not os.path.exists(path):
+        elif not fs.exists(path):
             whole.defects.append(Defect(Flaw.MISSING_SHARD, (path,), f"{shard}, which {index_name} lists, is missing"))
         else:
             try:
-                files.append(StoredFile(file := LocalFile.at(path), "hdf5"))
+                files.append(StoredFile(file := fs.file(path), "hdf5"))
                 _add_shard(whole, file)
             except DamagedFileError as error:
                 whole.defects.append(damage(path, error))
@@ -111,7 +111,7 @@ def _read_weight_map(path: str) -> dict[str, list[str]]:
     return {group.strip("/"): [shards] if isinstance(shards, str) else shards for group, shards in listed.items()}
 
 
-def _add_shard(whole: Contents, file: LocalFile) -> None:
+def _add_shard(whole: Contents, file: File) -> None:
     try:
         shard = read_contents(file, 0, file.size)
     except DamagedFileError:

@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec import structs
 
-from tfdebug.loaders import folders, limits
+from tfdebug.loaders import folders, fs, limits
 from tfdebug.loaders.arrays import IN_MEMORY, load_arrays
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Flaw
 from tfdebug.loaders.errors import TfdebugError
@@ -60,9 +60,9 @@ def _check_expansion(checkpoint: Checkpoint, label: str) -> None:
 
 
 def _load_path(path: str, variant: str | None) -> Checkpoint:
-    if os.path.isdir(path):
+    if fs.is_folder(path):
         return _load_folder(path, variant)
-    if variant is not None and os.path.exists(path):
+    if variant is not None and fs.exists(path):
         raise TfdebugError(f"{path}: --variant chooses among the weights of a folder, and this is a file")
     folder, name = os.path.split(path)
     if INDEX_NAME.fullmatch(name):
@@ -102,14 +102,14 @@ def _is_shard(folder: str, name: str) -> bool:
 
 
 def _load_folder(folder: str, variant: str | None) -> Checkpoint:
-    if os.path.isfile(os.path.join(folder, PIPELINE_INDEX)):
+    if fs.is_file(os.path.join(folder, PIPELINE_INDEX)):
         return _load_pipeline(folder, variant)
     sets = folders.find_weight_sets(folder)
     if variant is None and (format := folders.find_folder_format(folder, sets)):
         try:
             checkpoint = loader_named(format.loader)(folder)
         except DamagedFileError as error:
-            checkpoint = Checkpoint(defects=[damage(os.path.normpath(folder), error)])
+            checkpoint = Checkpoint(defects=[damage(fs.normal(folder), error)])
         describe_component(checkpoint, None if checkpoint.is_partition else folder, is_adapter=False)
         return checkpoint
     if sets:
@@ -140,7 +140,7 @@ def _load_pipeline(folder: str, variant: str | None) -> Checkpoint:
     except DamagedFileError as error:
         pipeline.defects.append(damage(index_path, error))
         names = folders.list_folder(folder)
-    subfolders = {name for name in folders.list_folder(folder) if os.path.isdir(os.path.join(folder, name))}
+    subfolders = {name for name in folders.list_folder(folder) if fs.is_folder(os.path.join(folder, name))}
     parts = {name: folders.find_weight_sets(os.path.join(folder, name)) for name in sorted(subfolders & set(names))}
     if not any(parts.values()):
         raise TfdebugError(f"{folder}: no component of the pipeline holds weights")
@@ -152,7 +152,7 @@ def _load_pipeline(folder: str, variant: str | None) -> Checkpoint:
             has_variant = variant is not None and any(found.answers_to(variant) for found in sets)
             chosen = folders.choose(subfolder, sets, variant if has_variant else None)
             _add_component(pipeline, _load_set(subfolder, sets, chosen), f"{name}/")
-        elif os.path.isfile(os.path.join(subfolder, MODEL_CONFIG)):
+        elif fs.is_file(os.path.join(subfolder, MODEL_CONFIG)):
             detail = f"the pipeline's component {name} has a config and no weights that tfdebug reads"
             pipeline.defects.append(Defect(Flaw.MISSING_SHARD, (subfolder,), detail))
     pipeline.passed_over += [found.index or found.files[0] for found in folders.find_weight_sets(folder)]
@@ -175,9 +175,9 @@ def _add_component(pipeline: Checkpoint, part: Checkpoint, prefix: str) -> None:
 
 def _current_snapshot(folder: str) -> str | None:
     """Within a repository's folder of the Hugging Face cache, the snapshot of its main branch."""
-    with suppress(OSError, UnicodeError), open(os.path.join(folder, "refs", "main"), encoding="ascii") as ref:
-        commit = ref.read(100).strip()
-        if commit.isalnum() and os.path.isdir(snapshot := os.path.join(folder, "snapshots", commit)):
+    with suppress(OSError, UnicodeError), fs.open_binary(os.path.join(folder, "refs", "main")) as ref:
+        commit = ref.read(100).decode("ascii").strip()
+        if commit.isalnum() and fs.is_folder(snapshot := os.path.join(folder, "snapshots", commit)):
             return snapshot
     return None
 

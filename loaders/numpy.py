@@ -10,7 +10,7 @@ from math import prod
 
 from msgspec import Struct, structs
 
-from tfdebug.loaders import limits, zips
+from tfdebug.loaders import fs, limits, zips
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Flaw
 from tfdebug.loaders.errors import TfdebugError, bytes_are_missing
 from tfdebug.loaders.folders import list_folder
@@ -19,7 +19,7 @@ from tfdebug.loaders.numpy_types import ElementType, element_type, is_label
 from tfdebug.loaders.scratch import Seekable
 from tfdebug.loaders.selection import set_aside_neighbours
 from tfdebug.loaders.source_io import SourceIO
-from tfdebug.loaders.sources import LocalFile, Source, UnreadableDataError, read_bytes
+from tfdebug.loaders.sources import File, Source, UnreadableDataError, read_bytes
 from tfdebug.loaders.tensor import DAMAGED, Box, Shape, Tensor, c_strides, checked_shape, strides_unless_c_order
 
 MAX_HEADER_BYTES = 2**20
@@ -47,7 +47,7 @@ class _Header(Struct, frozen=True):
         return self.length + prod(self.shape) * (self.element.itemsize or 0)
 
 
-def load_npy(file: LocalFile) -> Checkpoint:
+def load_npy(file: File) -> Checkpoint:
     """Several calls of `numpy.save` on one open file leave their arrays end to end."""
     checkpoint, start, count = Checkpoint(), 0, 0
     while not count or (start + len(_MAGIC) <= file.size and read_bytes(file, start, len(_MAGIC)) == _MAGIC):
@@ -67,14 +67,14 @@ def load_npy(file: LocalFile) -> Checkpoint:
     return checkpoint
 
 
-def _load_pickle(file: LocalFile, header: _Header) -> Checkpoint:
+def _load_pickle(file: File, header: _Header) -> Checkpoint:
     """`numpy.save` wraps a dict in an array of objects, and pickles that."""
     from tfdebug.loaders.torch import containers
 
     return containers.load(file, header.length)
 
 
-def load_npz(file: LocalFile) -> Checkpoint:
+def load_npz(file: File) -> Checkpoint:
     members = zips.read_archive(file, 0, file.size)
     _check_count(len(members), file.path)
     checkpoint = Checkpoint(checksums=[member.checksum for member in members.values()])
@@ -100,7 +100,7 @@ def load_folder(folder: str) -> Checkpoint:
     whole = Checkpoint()
     for name in list_folder(folder):
         path, stem = os.path.join(folder, name), name.removesuffix(_SUFFIX)
-        if stem == name or name.startswith(".") or os.path.isdir(path):
+        if stem == name or name.startswith(".") or fs.is_folder(path):
             continue
         try:
             part = load_file(path)

@@ -8,19 +8,20 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
+from tfdebug.loaders import fs
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Flaw, StoredFile
 from tfdebug.loaders.errors import bytes_are_missing
 from tfdebug.loaders.formats import HEAD_BYTES, damage, refuse_stand_in
 from tfdebug.loaders.onnx_graph import Constant, read_graph
 from tfdebug.loaders.onnx_tensors import Locator, Loss, LostError, declare
 from tfdebug.loaders.onnx_weights import Standing, Uses
-from tfdebug.loaders.sources import LocalFile, read_bytes
+from tfdebug.loaders.sources import File, read_bytes
 from tfdebug.loaders.tensor import DAMAGED, Tensor, checked_shape
 
 _REASONS = {Flaw.EXTERNAL_LINK: "its data lies outside the folder", Flaw.MISSING_SHARD: "its data file is missing"}
 
 
-def load(file: LocalFile) -> Checkpoint:
+def load(file: File) -> Checkpoint:
     graph, locator, checkpoint = read_graph(file), Locator(file), Checkpoint()
     uses = Uses(graph)
     better_names, copies = uses.better_names(), Counter[str]()
@@ -46,7 +47,7 @@ def load(file: LocalFile) -> Checkpoint:
     return checkpoint
 
 
-def _declared(constant: Constant, file: LocalFile) -> Tensor:
+def _declared(constant: Constant, file: File) -> Tensor:
     try:
         return declare(constant, checked_shape(constant.dims, file.path), file.path)
     except ValueError as error:
@@ -59,7 +60,7 @@ def _defect(loss: Loss, missing_bytes: dict[str, int]) -> Defect:
         return Defect(loss.flaw, (loss.path,), loss.detail, names)
     cut_off = f"{len(names):,} tensor{'s' * (len(names) > 1)}"
     error = DamagedFileError(f"{bytes_are_missing(max(missing_bytes.values()))}, which cuts off {cut_off}", loss.flaw)
-    data = LocalFile.at(loss.path)
+    data = fs.file(loss.path)
     try:
         refuse_stand_in(read_bytes(data, 0, min(data.size, HEAD_BYTES)), expects_text=True)
     except DamagedFileError as stand_in:

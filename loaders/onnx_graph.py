@@ -8,7 +8,7 @@ from tfdebug.loaders import limits
 from tfdebug.loaders.checkpoint import DamagedFileError
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.protobuf import Span, Wire
-from tfdebug.loaders.sources import LocalFile
+from tfdebug.loaders.sources import File
 
 MAX_OPERANDS = 2_000_000
 """Nodes with their inputs and outputs, which are held in memory. The largest graphs have a quarter of this."""
@@ -52,7 +52,7 @@ class Graph(Struct):
     nodes: list[Node] = field(default_factory=list)
 
 
-def read_graph(file: LocalFile) -> Graph:
+def read_graph(file: File) -> Graph:
     with Wire(file) as wire:
         walker, has_graph = _Walker(wire), False
         for item in wire.fields(Span(0, file.size)):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from tfdebug.loaders import onnx_graph
+from tfdebug.loaders import fs, onnx_graph
 from tfdebug.loaders.checkpoint import Flaw
 from tfdebug.loaders.decoded import Decode, Decoded
 from tfdebug.loaders.dtypes import DTYPES, DType, unknown_dtype
@@ -15,8 +15,9 @@ from tfdebug.loaders.onnx_graph import Constant
 from tfdebug.loaders.protobuf import Span, Varints
 from tfdebug.loaders.reader import Reader
 from tfdebug.loaders.shards import leaves_folder
-from tfdebug.loaders.sources import LocalFile, Memory, Source, Unpacked
+from tfdebug.loaders.sources import File, Memory, Source, Unpacked
 from tfdebug.loaders.tensor import Box, Shape, Tensor
+from tfdebug.loaders.urls import is_url
 
 _TYPES = dict(
     enumerate(
@@ -77,13 +78,13 @@ def declare(constant: Constant, shape: Shape, path: str) -> Tensor:
 
 
 class Locator:
-    def __init__(self, model: LocalFile) -> None:
+    def __init__(self, model: File) -> None:
         self._model = model
-        self._by_location: dict[str, LocalFile | Loss] = {}
+        self._by_location: dict[str, File | Loss] = {}
 
     @property
-    def data_files(self) -> list[LocalFile]:
-        return list(dict.fromkeys(file for file in self._by_location.values() if isinstance(file, LocalFile)))
+    def data_files(self) -> list[File]:
+        return list(dict.fromkeys(file for file in self._by_location.values() if not isinstance(file, Loss)))
 
     def locate(self, tensor: Tensor, constant: Constant) -> Tensor:
         """Gives a declared tensor its box, or raises `LostError`."""
@@ -113,7 +114,7 @@ class Locator:
         source = Decoded(Varints(_flat(tensor, DTYPES["uint8"], self._model, span), count), entry, tensor.path)
         return _narrowed(tensor, source, bits) if bits == 6 else _box(tensor, source, 0, bits)
 
-    def _external(self, tensor: Tensor, entries: dict[str, str], size: int) -> tuple[LocalFile, Span]:
+    def _external(self, tensor: Tensor, entries: dict[str, str], size: int) -> tuple[File, Span]:
         location, offset, length = entries.get("location"), entries.get("offset") or "0", entries.get("length") or "0"
         if not location or not all(re.fullmatch(r"[0-9]{1,19}", number) for number in (offset, length)):
             raise self._malformed(f"{tensor.name} has no valid location, offset and length for its external data")
@@ -125,16 +126,16 @@ class Locator:
             raise LostError(Loss(Flaw.TRUNCATED, file.path), missing)
         return file, Span(int(offset), int(length) or size)
 
-    def _find(self, location: str) -> LocalFile | Loss:
+    def _find(self, location: str) -> File | Loss:
         folder, name = os.path.split(self._model.path)
         path = os.path.join(folder, location)
         if leaves_folder(location) or not _stays_with_model(path, self._model.path):
             detail = f"{name} keeps data outside its folder, in {location!r}, which was not read"
             return Loss(Flaw.EXTERNAL_LINK, self._model.path, detail)
-        if not os.path.exists(path):
+        if not fs.exists(path):
             return Loss(Flaw.MISSING_SHARD, path, f"{location}, which holds data of {name}, is missing")
         try:
-            return LocalFile.at(path)
+            return fs.file(path)
         except TfdebugError as error:
             return Loss(Flaw.UNREADABLE, path, str(error))
 
@@ -161,6 +162,8 @@ def _flat(tensor: Tensor, dtype: DType, source: Source, span: Span) -> Tensor:
 
 def _stays_with_model(path: str, model_path: str) -> bool:
     """A symbolic link may lead within the folder, or to the blobs of the Hugging Face cache that holds the folder."""
+    if is_url(path):  # a store has no links
+        return True
     folder = Path(os.path.realpath(os.path.dirname(model_path)))
     repositories = [above.parent for above in folder.parents if above.name == "snapshots"]
     blobs = [owner / "blobs" for each in repositories for owner in (each, each.parent)]

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from msgspec import Struct, field, structs
 
-from tfdebug.loaders import folders
+from tfdebug.loaders import folders, fs
 from tfdebug.loaders.arrays import describe
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError
 from tfdebug.loaders.decoded import Decode, decoded_tensor
@@ -92,9 +92,9 @@ def _add_own_counter(tree: dict[str, Any], state: OptimizerState) -> None:
 
 
 def _open(path: str, variant: str | None, state: OptimizerState) -> Tree:
-    folder = path if os.path.isdir(path) else os.path.dirname(path)
-    names = folders.list_folder(folder) if os.path.exists(path) else []
-    if os.path.isdir(path):
+    folder = path if fs.is_folder(path) else os.path.dirname(path)
+    names = folders.list_folder(folder) if fs.exists(path) else []
+    if fs.is_folder(path):
         path = _state_within(path, names)
     state.checkpoints.append(checkpoint := load_checkpoint(path))
     if not _is_state_file(os.path.basename(path)):

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field, structs
 
-from tfdebug.loaders import limits
+from tfdebug.loaders import fs, limits
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Flaw, StoredFile
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.folders import list_folder
@@ -14,8 +14,8 @@ from tfdebug.loaders.formats import damage
 from tfdebug.loaders.orbax_arrays import Store, describe
 from tfdebug.loaders.selection import Tree, select_model
 from tfdebug.loaders.sidecars import read_json_object
-from tfdebug.loaders.sources import LocalFile
 from tfdebug.loaders.tensor import Tensor
+from tfdebug.loaders.urls import is_url
 
 _STEP_METADATA, _ITEM_METADATA, _MANIFEST = "_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"
 _UNFINISHED = ".orbax-checkpoint-tmp"
@@ -43,6 +43,8 @@ class _Metadata(Struct):
 
 
 def load(folder: str) -> Checkpoint:
+    if is_url(folder):  # tensorstore raises the same error for a fault of the network as for a damaged chunk
+        raise TfdebugError(f"{folder}: an Orbax checkpoint is not read from a URL; copy or mount the folder")
     defects: list[Defect] = []
     if _is_item(folder):
         tree = _read_item(folder, defects)
@@ -51,21 +53,21 @@ def load(folder: str) -> Checkpoint:
         defects += _missing_items(folder, items)
         trees = {name: _read_item(path, defects) for name, path in items.items()}
         tree = next(iter(trees.values())) if len(trees) == 1 else trees
-    if _UNFINISHED in os.path.basename(os.path.abspath(folder)):
+    if _UNFINISHED in os.path.basename(fs.absolute(folder)):
         defects.append(_damage(folder, DamagedFileError("its name shows that the save never finished", Flaw.TRUNCATED)))
     checkpoint = select_model(tree, folder)
     checkpoint.defects += defects
     paths = sorted(os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    checkpoint.files += [StoredFile(LocalFile.at(path), "orbax") for path in paths if os.path.isfile(path)]
+    checkpoint.files += [StoredFile(fs.file(path), "orbax") for path in paths if fs.is_file(path)]
     return checkpoint
 
 
 def _is_item(folder: str) -> bool:
-    if not os.path.isdir(folder):
+    if not fs.is_folder(folder):
         return False
     names = list_folder(folder)
     markers = (os.path.join(folder, name, marker) for name in names for marker in (".zarray", "zarr.json"))
-    return _ITEM_METADATA in names or _MANIFEST in names or any(map(os.path.isfile, markers))
+    return _ITEM_METADATA in names or _MANIFEST in names or any(map(fs.is_file, markers))
 
 
 def _missing_items(folder: str, present: dict[str, str]) -> list[Defect]:
@@ -83,7 +85,7 @@ def _missing_items(folder: str, present: dict[str, str]) -> list[Defect]:
 
 def _read_item(folder: str, defects: list[Defect]) -> Tree:
     metadata = _read_metadata(folder, defects)
-    is_ocdbt = metadata.use_ocdbt or os.path.exists(os.path.join(folder, _MANIFEST))
+    is_ocdbt = metadata.use_ocdbt or fs.exists(os.path.join(folder, _MANIFEST))
     store = Store(folder, is_ocdbt, metadata.store_array_data_equal_to_fill_value)
     try:
         drivers = store.list_arrays()
@@ -118,7 +120,7 @@ def _read_metadata(folder: str, defects: list[Defect]) -> _Metadata:
     """The arrays can be found without it."""
     path = os.path.join(folder, _ITEM_METADATA)
     try:
-        return msgspec.convert(read_json_object(path), _Metadata) if os.path.exists(path) else _Metadata()
+        return msgspec.convert(read_json_object(path), _Metadata) if fs.exists(path) else _Metadata()
     except DamagedFileError as error:
         defects.append(damage(path, error))
     except msgspec.ValidationError as error:
@@ -147,8 +149,8 @@ def _is_variable(node: Tree) -> bool:
 
 
 def _name(folder: str) -> str:
-    return os.path.basename(os.path.abspath(folder))
+    return os.path.basename(fs.absolute(folder))
 
 
 def _damage(folder: str, error: DamagedFileError) -> Defect:
-    return structs.replace(damage(os.path.abspath(folder), error), paths=(folder,))
+    return structs.replace(damage(fs.absolute(folder), error), paths=(folder,))

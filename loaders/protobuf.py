@@ -12,7 +12,7 @@ from tfdebug.loaders.cursor import Cursor
 from tfdebug.loaders.decoded import Decode
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.reader import Reader
-from tfdebug.loaders.sources import Bytes, LocalFile, UnreadableDataError
+from tfdebug.loaders.sources import Bytes, File, UnreadableDataError
 from tfdebug.loaders.tensor import Tensor
 
 MAX_FIELDS = 20_000_000
@@ -32,7 +32,7 @@ class Span(Struct, frozen=True, gc=False):
 
 
 class Wire(Cursor):
-    def __init__(self, file: LocalFile) -> None:
+    def __init__(self, file: File) -> None:
         super().__init__(file)
         self._fields = 0
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Struct
 
-from tfdebug.loaders import limits
+from tfdebug.loaders import fs, limits
 from tfdebug.loaders import recording_format as layout
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.recording_format import Attempt, DumpKind, FirstFault, Graph, Manifest, StepSummaries, SummaryKind
@@ -118,7 +118,7 @@ def numbered(folder: str, prefix: str) -> list[tuple[int, str]]:
     """The entries named by `prefix` and a number, in order. A file that is being written starts with a dot."""
     pattern = re.compile(re.escape(prefix) + r"([0-9]{1,15})(\.safetensors|\.h5|\.json)?")
     try:
-        names = os.listdir(folder)
+        names = fs.names(folder)
     except FileNotFoundError:
         return []
     except OSError as error:
@@ -129,23 +129,23 @@ def numbered(folder: str, prefix: str) -> list[tuple[int, str]]:
 def _open_rank(rank: int, folder: str) -> RankRecording:
     attempts, replaced_from = list[RecordedAttempt](), math.inf
     for _, path in reversed(numbered(folder, layout.ATTEMPT_PREFIX)):
-        if not os.path.exists(facts_path := os.path.join(path, layout.ATTEMPT)):  # killed as it began
+        if not fs.exists(facts_path := os.path.join(path, layout.ATTEMPT)):  # killed as it began
             continue
         facts, fault_path = _read(facts_path, Attempt), os.path.join(path, layout.FAULT)
-        fault = _read(fault_path, FirstFault) if os.path.exists(fault_path) else None
+        fault = _read(fault_path, FirstFault) if fs.exists(fault_path) else None
         attempts.append(RecordedAttempt(path, facts, fault, replaced_from))
         replaced_from = min(replaced_from, facts.first_step)
     metrics = os.path.join(folder, layout.METRICS)
-    has_metrics = os.path.isfile(metrics) and os.path.getsize(metrics) > 0
+    has_metrics = fs.is_file(metrics) and fs.status(metrics).size > 0
     return RankRecording(rank, folder, metrics if has_metrics else None, attempts[::-1])
 
 
 def _read(path: str, kind: type[Record]) -> Record:
     try:
-        if os.path.exists(path) and not os.path.isfile(path):
+        if fs.exists(path) and not fs.is_file(path):
             raise TfdebugError(f"{path}: not a regular file")
-        with open(path, "rb") as stream:
-            if (size := os.fstat(stream.fileno()).st_size) > limits.MAX_JSON_BYTES:
+        with fs.open_binary(path) as stream:
+            if (size := fs.status(path).size) > limits.MAX_JSON_BYTES:
                 raise TfdebugError(f"{path}: {size:,} bytes, past the limit of {limits.MAX_JSON_BYTES:,}")
             return _decode(stream.read(), kind, path)
     except OSError as error:
@@ -153,10 +153,10 @@ def _read(path: str, kind: type[Record]) -> Record:
 
 
 def _read_summaries(path: str) -> Iterator[StepSummaries]:
-    if not os.path.isfile(path):
+    if not fs.is_file(path):
         return
     try:
-        with open(path, "rb") as stream:
+        with fs.open_binary(path) as stream:
             for number, line in enumerate(iter(lambda: stream.readline(limits.MAX_JSON_BYTES), b""), 1):
                 if not line.endswith(b"\n") and len(line) < limits.MAX_JSON_BYTES:  # the job died in this line
                     return

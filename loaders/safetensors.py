@@ -15,7 +15,7 @@ from tfdebug.loaders import limits
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Flaw
 from tfdebug.loaders.dtypes import DTYPES, unknown_dtype
 from tfdebug.loaders.errors import TfdebugError, bytes_are_missing
-from tfdebug.loaders.sources import LocalFile, Unpacked, read_bytes
+from tfdebug.loaders.sources import File, Unpacked, read_bytes
 from tfdebug.loaders.tensor import DAMAGED, Box, Tensor
 
 _LENGTH_BYTES = 8
@@ -60,7 +60,7 @@ _Span = tuple[int, int, str]
 _decode_entry = msgspec.json.Decoder(_Entry).decode
 
 
-def load(file: LocalFile) -> Checkpoint:
+def load(file: File) -> Checkpoint:
     entries, data_start = _read_header(file)
     checkpoint = Checkpoint(metadata=_read_metadata(entries.pop(_METADATA_KEY, None)))
     checkpoint.is_partition = "DCP_SHARDING_INFO" in checkpoint.metadata
@@ -94,7 +94,7 @@ def load(file: LocalFile) -> Checkpoint:
     return checkpoint
 
 
-def _read_header(file: LocalFile) -> tuple[dict[str, Raw], int]:
+def _read_header(file: File) -> tuple[dict[str, Raw], int]:
     if file.size < _LENGTH_BYTES:
         raise DamagedFileError(f"its {file.size} bytes are too few for a header", Flaw.TRUNCATED)
     length = int.from_bytes(read_bytes(file, 0, _LENGTH_BYTES), "little")
@@ -127,7 +127,7 @@ def _read_metadata(raw: Raw | None) -> dict[str, str]:
         raise DamagedFileError(f"its {_METADATA_KEY} does not map strings to strings ({error})") from error
 
 
-def _describe(name: str, raw: Raw, file: LocalFile, data_start: int) -> tuple[Tensor, _Span]:
+def _describe(name: str, raw: Raw, file: File, data_start: int) -> tuple[Tensor, _Span]:
     if len(name) > limits.MAX_NAME_LENGTH:
         raise TfdebugError(f"{file.path}: a tensor's name is past the limit of {limits.MAX_NAME_LENGTH:,} characters")
     if len(raw) > _LONGEST_ENTRY_BYTES:

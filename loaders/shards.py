@@ -6,12 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import PurePosixPath, PureWindowsPath
 
-from tfdebug.loaders import limits
+from tfdebug.loaders import fs, limits
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Flaw, StoredFile
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import damage, load_file
 from tfdebug.loaders.sidecars import read_json_object
-from tfdebug.loaders.sources import LocalFile
 from tfdebug.loaders.tensor import Tensor
 
 SHARD_NUMBER = re.compile(r"-(?P<number>[0-9]{1,6})-of-(?P<total>[0-9]{1,6})(?![0-9])")
@@ -20,11 +19,11 @@ INDEX_NAME = re.compile(r"(?P<weights>.+)\.index(?:\.(?P<variant>[^.]+))?\.json"
 
 def load_indexed(index_path: str, numbered: Sequence[str] = ()) -> Checkpoint:
     """`numbered` are the shards to fall back on if the index itself is damaged."""
-    index_file = StoredFile(LocalFile.at(index_path), "shard index")
+    index_file = StoredFile(fs.file(index_path), "shard index")
     try:
         weight_map = read_weight_map(index_path)
     except DamagedFileError as error:
-        checkpoint = _join(map(_load_shard, numbered))
+        checkpoint = _join(fs.for_each(_load_shard, numbered))
         checkpoint.defects.insert(0, damage(index_path, error))
     else:
         checkpoint = _follow(index_path, weight_map)
@@ -36,8 +35,8 @@ def load_indexed(index_path: str, numbered: Sequence[str] = ()) -> Checkpoint:
 
 def load_numbered(paths: Sequence[str]) -> Checkpoint:
     """Shards without an index; all have the same total in their names."""
-    present = [path for path in paths if os.path.exists(path)]  # a link may lead nowhere
-    checkpoint = _join(map(_load_shard, present))
+    present = [path for path in paths if fs.exists(path)]  # a link may lead nowhere
+    checkpoint = _join(fs.for_each(_load_shard, present))
     folder, name = os.path.split(paths[0])
     numbers = {int(found["number"]) for path in present if (found := SHARD_NUMBER.search(os.path.basename(path)))}
     if (found := SHARD_NUMBER.search(name)) and (int(found["total"]) > 1 or not present):
@@ -71,6 +70,10 @@ def _load_shard(path: str) -> Checkpoint:
         return Checkpoint(defects=[Defect(Flaw.UNREADABLE, (path,), str(error))])
 
 
+def _load_if_present(path: str) -> Checkpoint | None:
+    return _load_shard(path) if fs.exists(path) else None
+
+
 def _follow(index_path: str, weight_map: dict[str, str]) -> Checkpoint:
     folder, index_name = os.path.split(index_path)
     listed: dict[str, list[str]] = defaultdict(list)
@@ -78,7 +81,8 @@ def _follow(index_path: str, weight_map: dict[str, str]) -> Checkpoint:
         listed[shard].append(name)
     outside = [shard for shard in listed if leaves_folder(shard)]
     inside = sorted(listed.keys() - outside)
-    shards = {shard: _load_shard(path) for shard in inside if os.path.exists(path := os.path.join(folder, shard))}
+    found = fs.for_each(_load_if_present, (os.path.join(folder, shard) for shard in inside))
+    shards = {shard: content for shard, content in zip(inside, found, strict=True) if content is not None}
     checkpoint = _join(shards.values(), {name: os.path.join(folder, shard) for name, shard in weight_map.items()})
     present = {tensor.name for tensor in checkpoint.tensors}
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import msgspec
 
-from tfdebug.loaders import limits
+from tfdebug.loaders import fs, limits
 from tfdebug.loaders.checkpoint import Checkpoint, Component, DamagedFileError, Defect, Flaw
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import HEAD_BYTES, damage, refuse_stand_in
-from tfdebug.loaders.sources import LocalFile, read_bytes
+from tfdebug.loaders.sources import read_bytes
 
 MODEL_CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -19,7 +19,7 @@ SIDECAR_NAMES = (MODEL_CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX, "tokenizer.json",
 
 
 def read_sidecar(path: str) -> bytes:
-    file = LocalFile.at(path)
+    file = fs.file(path)
     if file.size > limits.MAX_JSON_BYTES:
         raise TfdebugError(f"{path}: {file.size:,} bytes, past the limit of {limits.MAX_JSON_BYTES:,}")
     return read_bytes(file, 0, file.size)
@@ -45,7 +45,7 @@ def describe_component(checkpoint: Checkpoint, folder: str | None, *, is_adapter
     component = Component(folder=folder, is_adapter=is_adapter)
     checkpoint.components.append(component)
     name = ADAPTER_CONFIG if is_adapter else MODEL_CONFIG
-    if folder is not None and os.path.isfile(path := os.path.join(folder, name)):
+    if folder is not None and fs.is_file(path := os.path.join(folder, name)):
         try:
             component.config = read_json_object(path)
         except DamagedFileError as error:
@@ -56,5 +56,5 @@ def describe_component(checkpoint: Checkpoint, folder: str | None, *, is_adapter
 
 def read_pointer(path: str) -> str:
     """The word in a small text file that says which save is the latest."""
-    file = LocalFile.at(path)
+    file = fs.file(path)
     return read_bytes(file, 0, min(file.size, limits.MAX_NAME_LENGTH)).decode(errors="replace").strip()

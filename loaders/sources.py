@@ -55,6 +55,15 @@ class Source(Protocol):
     def __hash__(self) -> int: ...
 
 
+class File(Source, Protocol):
+    """A whole file, on this machine or elsewhere. `fs.file` gives one."""
+
+    @property
+    def size(self) -> int: ...
+
+    def check_unchanged(self) -> None: ...
+
+
 def read_bytes(source: Source, offset: int, size: int) -> bytes:
     out = np.empty(size, np.uint8)
     with closing(source.open()) as stream:

@@ -6,12 +6,12 @@ from typing import NoReturn
 
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.folders import list_folder
-from tfdebug.loaders.sources import LocalFile
+from tfdebug.loaders.sources import File
 
 _BUNDLE_SUFFIX = re.compile(r"\.(index|data-[0-9]{5}-of-[0-9]{5})$")
 
 
-def decline(file: LocalFile) -> NoReturn:
+def decline(file: File) -> NoReturn:
     raise _declined(file.path, "checkpoint", _BUNDLE_SUFFIX.sub("", file.path))
 
 

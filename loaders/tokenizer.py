@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
+from tfdebug.loaders import fs
 from tfdebug.loaders.checkpoint import Component, DamagedFileError
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.sidecars import read_json_object, read_sidecar
@@ -50,7 +51,7 @@ def tokenizer_or_reason(component: Component) -> Tokenizer | str:
 
 def _load(folder: str) -> Tokenizer | None:
     def exists(name: str) -> str | None:
-        return path if os.path.isfile(path := os.path.join(folder, name)) else None
+        return path if fs.is_file(path := os.path.join(folder, name)) else None
 
     def json_object(name: str) -> dict[str, Any]:
         return read_json_object(path) if (path := exists(name)) else {}

@@ -9,7 +9,7 @@ from functools import lru_cache
 import numpy as np
 from msgspec import Struct
 
-from tfdebug.loaders import limits
+from tfdebug.loaders import fs, limits
 from tfdebug.loaders.checkpoint import Checksum, DamagedFileError, Flaw
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.source_io import SourceIO
@@ -47,7 +47,8 @@ def read_archive(source: Source, start: int, size: int) -> dict[str, Member]:
                 raise DamagedFileError(f"its zip directory cannot be read ({error})") from error
             cause = "the zip has no directory at its end, as after an interrupted save or download"
             raise DamagedFileError(cause, Flaw.TRUNCATED) from error
-    with closing(source.open()) as stream:
+    headers = sorted(start + entry.header_offset for entry in entries)
+    with closing(source.open()) as stream, fs.expecting(source, ((at, at + _LOCAL_HEADER.size) for at in headers)):
         return {entry.filename: _locate(entry, stream, source, start, size) for entry in entries}
 
 

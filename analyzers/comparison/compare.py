@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Mapping
 from functools import partial
 
@@ -25,6 +24,7 @@ from tfdebug.analyzers.lazy_rows import LazyRows
 from tfdebug.analyzers.measure.scan import measure
 from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.roles import Role, leaf_of
+from tfdebug.loaders import fs
 from tfdebug.loaders.checkpoint import Checkpoint
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.load import Weights, finish_loading, label_of, load_checkpoint, load_stored
@@ -99,7 +99,7 @@ def _open_both(first: Weights, second: Weights, options: CompareOptions) -> tupl
     if len(options.keys) > 2:
         raise TfdebugError("--key is given more than twice")
     sources = first, second
-    variants = [options.variant if not isinstance(each, Mapping) and os.path.isdir(each) else None for each in sources]
+    variants = [options.variant if not isinstance(each, Mapping) and fs.is_folder(each) else None for each in sources]
     if len(options.keys) == 1:
         stored, labels = list(map(load_stored, sources, variants)), list(map(label_of, sources))
         if not sum(apply_key(checkpoint, options.keys[0]) for checkpoint in stored):

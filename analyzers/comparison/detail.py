@@ -8,6 +8,7 @@ from tfdebug.analyzers.measure.pictures import EqualBins, Grid
 from tfdebug.analyzers.measure.scan import measure
 from tfdebug.analyzers.measure.tasks import Span, spans_of
 from tfdebug.analyzers.pool import Pool, Workspace
+from tfdebug.analyzers.read_ahead import Reads
 from tfdebug.loaders.dtypes import to_float64
 from tfdebug.loaders.tensor import Tensor
 
@@ -17,6 +18,10 @@ class _Look(Span, frozen=True):
     low: float
     high: float
     largest_change: float
+
+    @property
+    def reads(self) -> Reads:
+        return [(tensor, self.start, self.stop) for tensor in (self.tensor, self.other)]
 
     def run(self, workspace: Workspace) -> tuple[EqualBins, EqualBins, Grid]:
         bins_a, bins_b = EqualBins(self.low, self.high), EqualBins(self.low, self.high)

@@ -18,6 +18,7 @@ from tfdebug.analyzers.measure.lanes import Lane, lane_of
 from tfdebug.analyzers.measure.scan import in_batches, in_file_order
 from tfdebug.analyzers.measure.tasks import PIECE, Span, spans_of
 from tfdebug.analyzers.pool import Pool, Workspace
+from tfdebug.analyzers.read_ahead import Reads, whole
 from tfdebug.loaders.dtypes import DTYPES, DType, to_float64
 from tfdebug.loaders.tensor import Tensor
 
@@ -115,6 +116,10 @@ class _Batch(Struct, frozen=True):
     closeness: Closeness | None
     nbytes: int
 
+    @property
+    def reads(self) -> Reads:
+        return whole(tensor for pair in self.pairs for tensor in pair)
+
     def run(self, workspace: Workspace) -> Array:
         first, second = zip(*self.pairs, strict=True)
         results, counts = np.zeros(len(first), DIFFERENCE), np.array([math.prod(t.shape) for t in first], np.int64)
@@ -131,6 +136,10 @@ class _Pieces(Span, frozen=True):
     @property
     def nbytes(self) -> int:
         return (self.stop - self.start) * (self.tensor.dtype.bits + self.other.dtype.bits) // 8
+
+    @property
+    def reads(self) -> Reads:
+        return [(tensor, self.start, self.stop) for tensor in (self.tensor, self.other)]
 
     def run(self, workspace: Workspace) -> Array:
         return _merge(

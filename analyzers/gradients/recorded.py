@@ -11,6 +11,7 @@ from tfdebug.analyzers.gradients.series import Column, Snapshot, measure_series
 from tfdebug.analyzers.measure.scan import Measurements, measure
 from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.report import Skipped
+from tfdebug.loaders import fs
 from tfdebug.loaders.checkpoint import Checkpoint, StoredFile
 from tfdebug.loaders.dtypes import DTYPES
 from tfdebug.loaders.dumps import Dump
@@ -18,7 +19,6 @@ from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.load import Weights, load_checkpoint
 from tfdebug.loaders.recording import RankRecording, is_recording, open_recording
 from tfdebug.loaders.recording_format import SUMMARIES, TensorSummary
-from tfdebug.loaders.sources import LocalFile
 from tfdebug.loaders.tensor import Tensor, checked_shape
 
 _Faults = dict[str, tuple[int, int]]
@@ -49,7 +49,7 @@ class RecordedGradients:
         if not dumps:
             raise TfdebugError(f"{self._rank.folder}: the recording holds no gradients, as dumps or as summaries")
         paths = [os.path.join(attempt.folder, SUMMARIES) for attempt in self._rank.attempts]
-        files = [StoredFile(LocalFile.at(path), "recording") for path in paths if os.path.isfile(path)]
+        files = [StoredFile(fs.file(path), "recording") for path in paths if fs.is_file(path)]
         return [dumps[step] for step in sorted(dumps)], [_Growing(files=files), *saved.values()]
 
     def measure(

@@ -14,6 +14,7 @@ from tfdebug.analyzers.kernels.records import ENTROPY_BINS, FIGURES, PLAN
 from tfdebug.analyzers.kernels.tally import merge_tallies, tally_block
 from tfdebug.analyzers.measure.lanes import lane_of
 from tfdebug.analyzers.pool import Workspace
+from tfdebug.analyzers.read_ahead import Reads, whole
 from tfdebug.loaders.tensor import Shape, Tensor
 
 PIECE = 2**23
@@ -58,6 +59,10 @@ class Batch(Struct, frozen=True):
     settings: Settings
     nbytes: int
 
+    @property
+    def reads(self) -> Reads:
+        return whole(self.tensors)
+
     def run(self, workspace: Workspace) -> Array:
         lane = lane_of(self.tensors[0].dtype)
         bits = lane.bits(workspace.reader.read_together(self.tensors))
@@ -87,6 +92,10 @@ class Span(Struct, frozen=True):
     tensor: Tensor
     start: int
     stop: int
+
+    @property
+    def reads(self) -> Reads:
+        return [(self.tensor, self.start, self.stop)]
 
     @property
     def nbytes(self) -> int:

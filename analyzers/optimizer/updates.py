@@ -18,6 +18,7 @@ from tfdebug.analyzers.measure.scan import in_batches
 from tfdebug.analyzers.measure.tasks import spans_of
 from tfdebug.analyzers.optimizer.records import Algorithm
 from tfdebug.analyzers.pool import Attempt, Pool, Workspace
+from tfdebug.analyzers.read_ahead import Reads, whole
 from tfdebug.loaders.dtypes import to_float64
 from tfdebug.loaders.optimizers import ParameterState
 from tfdebug.loaders.sources import UnreadableDataError
@@ -164,6 +165,10 @@ class _Batch(Struct, frozen=True):
     recipes: Sequence[Recipe]
     nbytes: int
 
+    @property
+    def reads(self) -> Reads:
+        return whole(tensor for recipe in self.recipes for tensor in recipe.tensors)
+
     def run(self, workspace: Workspace) -> Array:
         results = np.zeros(len(self.recipes), UPDATE)
         columns = [
@@ -182,6 +187,10 @@ class _Piece(Struct, frozen=True):
     @property
     def nbytes(self) -> int:
         return sum((self.stop - self.start) * tensor.dtype.itemsize for tensor in self.recipe.tensors if tensor)
+
+    @property
+    def reads(self) -> Reads:
+        return [(tensor, self.start, self.stop) for tensor in self.recipe.tensors if tensor]
 
     def run(self, workspace: Workspace) -> Array:
         result, plan = np.zeros(1, UPDATE), np.array([self.recipe.plan()], UPDATE_PLAN)

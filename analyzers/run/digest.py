@@ -16,6 +16,7 @@ from tfdebug.analyzers.run.options import Selection
 from tfdebug.analyzers.weights.inspect import inspect_checkpoint
 from tfdebug.analyzers.weights.model import InspectOptions
 from tfdebug.analyzers.weights.records import InspectSummary
+from tfdebug.loaders import fs
 from tfdebug.loaders.checkpoint import Checkpoint
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.load import load_checkpoint
@@ -65,7 +66,7 @@ def digest_save(save: Save, selection: Selection, gate: Gate, pool: Pool) -> Dig
         if (weights := saves.weights_of(save.path)) is None:
             return structs.replace(digest, complete=True)
         digest.weights = weights
-        variant = selection.variant if os.path.isdir(weights) else None
+        variant = selection.variant if fs.is_folder(weights) else None
         checkpoint = load_checkpoint(weights, variant, selection.key)
         digest.step, digest.epoch = saves.stated_step(save, checkpoint.tree), saves.count_in(checkpoint.tree, "epoch")
         _add_weights(digest, weights, checkpoint, selection, gate, pool)

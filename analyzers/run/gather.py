@@ -18,6 +18,7 @@ from tfdebug.analyzers.run.options import RunOptions, Selection
 from tfdebug.analyzers.run.records import Against, Gap
 from tfdebug.analyzers.run.survey import Survey
 from tfdebug.analyzers.run.timeline import Curves, Dumps, Timeline
+from tfdebug.loaders import fs
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.logs.log import Log
 from tfdebug.loaders.recording import RankRecording, open_recording
@@ -88,7 +89,7 @@ class Gatherer:
 
     def _add_dumps(self, timeline: Timeline, rank: RankRecording | None, pool: Pool) -> None:
         paths = timeline.folder.gradient_dumps or ([rank.folder] if rank and _has_gradients(rank) else [])
-        files = ([(path, os.path.abspath(path)) for path in paths], identify(*paths))
+        files = ([(path, fs.absolute(path)) for path in paths], identify(*paths))
         if paths and (self._last_dumps is None or self._last_dumps[0] != files):
             dumps = self._cache.fetch(
                 Dumps, files, lambda: self._judge_dumps(paths, pool), lambda made: made.failure is None

@@ -1,6 +1,5 @@
 """Goes through a run's checkpoints in order, reading only what no earlier look has."""
 
-import os
 import re
 from collections.abc import Collection, Sequence
 
@@ -13,6 +12,7 @@ from tfdebug.analyzers.run.change import Change, measure_change
 from tfdebug.analyzers.run.digest import Digest, digest_save
 from tfdebug.analyzers.run.options import Selection
 from tfdebug.analyzers.run.timeline import Moment
+from tfdebug.loaders import fs
 from tfdebug.loaders.formats import SUFFIXES
 from tfdebug.loaders.runs.saves import TRAINER_STATE, Save
 from tfdebug.loaders.sidecars import ADAPTER_CONFIG, MODEL_CONFIG
@@ -58,7 +58,7 @@ class Survey:
             return None
         return self._cache.fetch(
             Change,
-            [(moment.save.path, os.path.abspath(moment.save.path), moment.identity) for moment in (before, after)],
+            [(moment.save.path, fs.absolute(moment.save.path), moment.identity) for moment in (before, after)],
             lambda: measure_change(first, second, self._selection, self._gate, pool),
             lambda change: change.failure is None and all(m.save.identity() == m.identity for m in (before, after)),
         )
@@ -70,7 +70,7 @@ class Survey:
         identity = save.identity()
         digest = self._cache.fetch(
             Digest,
-            (save.path, os.path.abspath(save.path), identity),
+            (save.path, fs.absolute(save.path), identity),
             lambda: digest_save(save, self._selection, self._gate, pool),
             lambda digest: digest.failure is None and save.identity() == identity,
         )

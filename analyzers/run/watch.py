@@ -1,6 +1,5 @@
 """Follows a run that is still training, and gives each new finding once."""
 
-import os
 import time
 from collections.abc import Callable, Hashable, Iterator
 
@@ -16,6 +15,8 @@ from tfdebug.analyzers.run.records import CheckpointFigures, RunReport
 from tfdebug.analyzers.run.run import judge_run
 from tfdebug.analyzers.run.standing import is_damaged
 from tfdebug.analyzers.run.timeline import Moment, Timeline
+from tfdebug.loaders import fs
+from tfdebug.loaders.errors import RemoteChangeError
 from tfdebug.loaders.runs.find import RunFolder
 from tfdebug.loaders.runs.saves import FileIdentity
 
@@ -45,9 +46,14 @@ class Watch:
         self._told: set[Hashable] = set()
 
     def poll(self, pool: Pool) -> News | None:
-        """None while the job has yet to make its folder."""
-        if not os.path.exists(self._path):
+        """None while the job has yet to make its folder, or if a remote object changed under this look."""
+        fs.forget(self._path)
+        try:
+            return self._look(pool) if fs.exists(self._path) else None
+        except RemoteChangeError:  # the job is writing or rotating a checkpoint
             return None
+
+    def _look(self, pool: Pool) -> News:
         folder = self._gatherer.find()
         timeline = self._gatherer.look(folder, pool, self._busy(folder))
         present = [moment for moment in timeline.series if not moment.is_removed]

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+from tfdebug._arguments import takes_urls
 from tfdebug._dynamics import LogSource, TrainingDynamicsAnalyzer, TrainingMetrics, label_of_log, read_log
 from tfdebug._dynamics_results import TrainingDynamicsReport
 from tfdebug._session.ledger import Ledger
@@ -68,6 +69,7 @@ class AnomalyDetector:
 class RegressionDetector:
     """Sets the session's metrics against another run's log, as `dynamics --against` does."""
 
+    @takes_urls
     def __init__(self, baseline: LogSource, dynamics: SessionDynamics) -> None:
         self._baseline, self._label, self._dynamics = read_log(baseline, None), label_of_log(baseline), dynamics
 

@@ -8,6 +8,7 @@ from tfdebug.analyzers.run.records import CheckpointFigures, RunReport
 from tfdebug.analyzers.wording import counted
 from tfdebug.cli.views import Presentation, curves
 from tfdebug.cli.views.sections import Cell, Chart, Column, HeatMap, Page, Section, Share, Table, Trace
+from tfdebug.loaders import fs
 
 _MOST_ROWS = 12
 _ON_THE_CURVE = ("lr-discontinuity", "gradient-spike", "loss-spike", "divergence", "non-finite")
@@ -23,7 +24,7 @@ def page(report: RunReport, presentation: Presentation) -> Page:
 
 
 def _within(report: RunReport, path: str) -> str:
-    return path.removeprefix(os.path.normpath(report.inputs[0]) + os.sep) if report.inputs else path
+    return path.removeprefix(fs.normal(report.inputs[0]) + os.sep) if report.inputs else path
 
 
 def _sections(report: RunReport, presentation: Presentation) -> Iterator[Section]:

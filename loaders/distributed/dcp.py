@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import structs
 
+from tfdebug.loaders import fs
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Flaw, StoredFile
 from tfdebug.loaders.distributed import ranks
 from tfdebug.loaders.distributed.dcp_data import FORMAT, DataFiles, NotReadError
@@ -17,7 +18,7 @@ from tfdebug.loaders.formats import damage
 from tfdebug.loaders.pickles.machine import Machine
 from tfdebug.loaders.pickles.safety import pickle_defects
 from tfdebug.loaders.selection import Tree, select_model
-from tfdebug.loaders.sources import LocalFile
+from tfdebug.loaders.sources import File
 from tfdebug.loaders.tensor import DAMAGED, Tensor
 
 METADATA = ".metadata"
@@ -47,7 +48,7 @@ def load(folder: str) -> Checkpoint:
     return checkpoint
 
 
-def decline_part(file: LocalFile) -> Checkpoint:
+def decline_part(file: File) -> Checkpoint:
     """Read alone, a data file would pass for a torch save of its last chunk."""
     folder = os.path.dirname(file.path) or "."
     raise TfdebugError(f"{file.path}: one file of a distributed checkpoint; name its folder, {folder}")
@@ -92,7 +93,7 @@ class _Save:
         return present
 
     def _add_metadata(self, file_name: str) -> None:
-        file = LocalFile.at(os.path.join(self._folder, file_name))
+        file = fs.file(os.path.join(self._folder, file_name))
         machine, entries = Machine(file.path), {}
         try:
             entries = read_metadata(file, machine)

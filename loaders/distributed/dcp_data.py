@@ -4,6 +4,7 @@ import os
 
 from msgspec import Struct, field
 
+from tfdebug.loaders import fs
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Flaw, StoredFile
 from tfdebug.loaders.distributed import ranks
 from tfdebug.loaders.distributed.dcp_metadata import Chunk
@@ -13,7 +14,7 @@ from tfdebug.loaders.formats import HEAD_BYTES, damage, refuse_stand_in
 from tfdebug.loaders.pickles.safety import pickle_defects
 from tfdebug.loaders.selection import Tree
 from tfdebug.loaders.shards import leaves_folder
-from tfdebug.loaders.sources import LocalFile, UnreadableDataError, read_bytes
+from tfdebug.loaders.sources import File, UnreadableDataError, read_bytes
 from tfdebug.loaders.tensor import DAMAGED, Tensor
 from tfdebug.loaders.torch.containers import TorchReader
 
@@ -26,7 +27,7 @@ class NotReadError(Exception):
 
 class _DataFile(Struct):
     reader: TorchReader
-    file: LocalFile | None = None
+    file: File | None = None
     is_safetensors: bool = False
     defect: Defect | None = None
     """The first that was met."""
@@ -61,9 +62,9 @@ class DataFiles:
         if leaves_folder(name):
             detail = f"the metadata names a file outside its folder, {name!r}, which was not read"
             data.defect = Defect(Flaw.BAD_SHARD_NAME, (self._folder,), detail)
-        elif os.path.exists(path):
+        elif fs.exists(path):
             try:
-                file = LocalFile.at(path)
+                file = fs.file(path)
                 head = read_bytes(file, 0, min(file.size, HEAD_BYTES))
                 refuse_stand_in(head)
                 data.file, data.is_safetensors = file, head[8:10] == b'{"'
@@ -73,7 +74,7 @@ class DataFiles:
                 data.defect = Defect(Flaw.UNREADABLE, (path,), str(error))
         return data
 
-    def _read(self, name: str, data: _DataFile, file: LocalFile, chunk: Chunk, dtype: DType | None) -> Tree:
+    def _read(self, name: str, data: _DataFile, file: File, chunk: Chunk, dtype: DType | None) -> Tree:
         extent = chunk.extent
         if extent.offset + extent.size > file.size:
             raise DamagedFileError(f"it ends at byte {file.size:,}, before the end of {name}", Flaw.TRUNCATED)

@@ -15,7 +15,7 @@ from tfdebug.loaders.dtypes import DType
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import HEAD_BYTES, refuse_stand_in
 from tfdebug.loaders.pickles.machine import Machine
-from tfdebug.loaders.sources import LocalFile, read_bytes
+from tfdebug.loaders.sources import File, read_bytes
 from tfdebug.loaders.tensor import Shape, checked_shape
 from tfdebug.loaders.torch.tensors import named_dtype
 
@@ -53,7 +53,7 @@ class Entry(Struct):
     chunks: list[Chunk]
 
 
-def read_metadata(file: LocalFile, machine: Machine) -> dict[str, Entry]:
+def read_metadata(file: File, machine: Machine) -> dict[str, Entry]:
     """By flat name."""
     if file.size > limits.MAX_PICKLE_BYTES:
         raise TfdebugError(f"{file.path}: past the limit of {limits.MAX_PICKLE_BYTES:,} bytes")

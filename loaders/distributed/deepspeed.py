@@ -5,6 +5,7 @@ import re
 
 from msgspec import Struct, structs
 
+from tfdebug.loaders import fs
 from tfdebug.loaders.checkpoint import Checkpoint, Defect, Flaw
 from tfdebug.loaders.distributed import ranks
 from tfdebug.loaders.distributed.partitions import MisfitError
@@ -48,7 +49,7 @@ class _File(Struct):
 def load(folder: str) -> Checkpoint:
     names = list_folder(folder)
     if not any(map(_STATES.fullmatch, names)):
-        if not os.path.isfile(pointer := os.path.join(folder, _POINTER)):
+        if not fs.is_file(pointer := os.path.join(folder, _POINTER)):
             raise TfdebugError(f"{folder}: holds no weights; name a folder that does, such as {pointer}")
         if isinstance(target := ranks.follow_pointer(folder, _POINTER, read_pointer(pointer)), Checkpoint):
             return target

@@ -7,7 +7,7 @@ from itertools import islice, product
 
 from msgspec import structs
 
-from tfdebug.loaders import limits
+from tfdebug.loaders import fs, limits
 from tfdebug.loaders.checkpoint import Checkpoint, Defect, Flaw, SavedOptimizer
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import load_file
@@ -88,6 +88,6 @@ def follow_pointer(folder: str, pointer: str, name: str) -> str | Checkpoint:
     if name in ("", ".", "..") or "/" in name or not name.isprintable():
         detail = f"{pointer} is damaged: {name[:60]!r} is not the name of a folder beside it"
         return Checkpoint(defects=[Defect(Flaw.MALFORMED, (os.path.join(folder, pointer),), detail)])
-    if not os.path.isdir(subfolder := os.path.join(folder, name)):
+    if not fs.is_folder(subfolder := os.path.join(folder, name)):
         return Checkpoint(defects=[missing(folder, [name], f"though {pointer} names it")])
     return subfolder

@@ -13,10 +13,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from tfdebug.loaders import fs
 from tfdebug.loaders.checkpoint import DamagedFileError
 from tfdebug.loaders.logs.assemble import Track
 from tfdebug.loaders.logs.protobuf import Layout, layout_of
-from tfdebug.loaders.sources import Bytes, LocalFile
+from tfdebug.loaders.sources import Bytes, File
 
 BLOCK = 2**22
 """Bytes that are decoded at a time. A longer event is a graph or a video, and is skipped."""
@@ -30,9 +31,9 @@ def is_event_file(head: bytes) -> bool:
     return len(head) >= _HEADER and _event_length(head[:_HEADER]) is not None
 
 
-def read_events(file: LocalFile, remarks: list[str]) -> dict[str, Track]:
+def read_events(file: File, remarks: list[str]) -> dict[str, Track]:
     parts: dict[str, list[tuple[NDArray[np.int64], Track]]] = defaultdict(list)
-    with open(file.path, "rb") as stream:
+    with fs.open_binary(file.path) as stream:
         for offsets, records in _records(stream, file, remarks):
             for tag, chosen, track in _decode(offsets, records):
                 parts[tag].append((chosen, track))
@@ -51,7 +52,7 @@ def joined(tracks: list[Track]) -> Track:
     )
 
 
-def _records(stream: BinaryIO, file: LocalFile, remarks: list[str]) -> Iterator[tuple[NDArray[np.int64], Bytes]]:
+def _records(stream: BinaryIO, file: File, remarks: list[str]) -> Iterator[tuple[NDArray[np.int64], Bytes]]:
     """Records of one length, each an event and its checksum in a row of a matrix, and where they start."""
     sizes: dict[bytes, int] = {}
     offset = 0

@@ -2,8 +2,8 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 
+from tfdebug.loaders import fs
 from tfdebug.loaders.checkpoint import DamagedFileError, StoredFile
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.logs.assemble import log_of_table
@@ -13,17 +13,18 @@ from tfdebug.loaders.logs.log import Log
 from tfdebug.loaders.logs.table import Table
 from tfdebug.loaders.logs.tensorboard import load_events
 from tfdebug.loaders.logs.text import HEAD_BYTES, read_text
-from tfdebug.loaders.sources import LocalFile, read_bytes
+from tfdebug.loaders.sources import File, read_bytes
 
 
 def load_log(path: str | os.PathLike[str], loss: str | None = None) -> Log:
     """Reads a log file, or the log in a folder. `loss` names the column of the training loss."""
+    path = os.fspath(path).rstrip("/") or os.fspath(path)
     try:
-        paths, remarks = find_log(Path(path)) if os.path.isdir(path) else ([Path(path)], [])
-        files = list(map(LocalFile.at, paths))
+        paths, remarks = find_log(path) if fs.is_folder(path) else ([path], [])
+        files = list(map(fs.file, paths))
         head = read_bytes(files[0], 0, min(files[0].size, HEAD_BYTES))
         if len(files) > 1 or is_event_file(head) or head[10:].startswith(b"brain.Event", 13):
-            return load_events(Path(path), files, loss)
+            return load_events(path, files, loss)
         return _load_text(files[0], head, loss, remarks)
     except OSError as error:
         raise TfdebugError.from_os_error(error.filename or path, error) from error
@@ -36,7 +37,7 @@ def log_from_rows(rows: Iterable[Mapping[str, object]], loss: str | None = None)
     return log_of_table(table, loss, "the rows") if table.length else Log()
 
 
-def _load_text(file: LocalFile, head: bytes, loss: str | None, remarks: list[str]) -> Log:
+def _load_text(file: File, head: bytes, loss: str | None, remarks: list[str]) -> Log:
     table = Table()
     table.remarks += remarks
     try:

@@ -1,5 +1,6 @@
 """Joins TensorBoard event files into one run."""
 
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,14 +13,14 @@ from tfdebug.loaders.logs import names
 from tfdebug.loaders.logs.assemble import Track, log_of_tracks
 from tfdebug.loaders.logs.events import joined, read_events
 from tfdebug.loaders.logs.log import Log
-from tfdebug.loaders.sources import LocalFile
+from tfdebug.loaders.sources import File
 
 
 class _Attempt(Struct):
     """What one folder holds. The Trainer and Lightning start a new folder when they resume."""
 
-    folder: Path
-    files: list[LocalFile] = field(default_factory=list)
+    folder: str
+    files: list[File] = field(default_factory=list)
     tracks: dict[str, list[Track]] = field(default_factory=dict)
 
     def first_steps(self) -> dict[str, int]:
@@ -27,24 +28,25 @@ class _Attempt(Struct):
         return {name: int(self.tracks[name][0].steps[0]) for name in training if not name.endswith("/train_loss")}
 
 
-def load_events(root: Path, files: Sequence[LocalFile], loss: str | None) -> Log:
+def load_events(root: str, files: Sequence[File], loss: str | None) -> Log:
     remarks: list[str] = []
     attempts = _attempts(root, files, remarks)
     if not attempts:
         raise TfdebugError(f"{root}: holds no TensorBoard scalars")
     run = _newest_run(attempts)
     if len(run) < len(attempts):
-        remarks.append(f"The folder holds several runs. The newest was read, from {run[0].folder.relative_to(root)}.")
+        newest = os.path.relpath(run[0].folder or ".", root)
+        remarks.append(f"The folder holds several runs. The newest was read, from {newest}.")
     pieces: dict[str, list[Track]] = defaultdict(list)
     for attempt in run:
         for name in list(attempt.tracks):
             pieces[name] += attempt.tracks.pop(name)
-    log = log_of_tracks({name: joined(pieces.pop(name)) for name in list(pieces)}, loss, str(root), remarks)
+    log = log_of_tracks({name: joined(pieces.pop(name)) for name in list(pieces)}, loss, root, remarks)
     log.files = [StoredFile(file, "TensorBoard") for attempt in run for file in attempt.files]
     return log
 
 
-def _attempts(root: Path, files: Sequence[LocalFile], remarks: list[str]) -> list[_Attempt]:
+def _attempts(root: str, files: Sequence[File], remarks: list[str]) -> list[_Attempt]:
     """Oldest first."""
     contents = []
     for file in files:
@@ -53,11 +55,11 @@ def _attempts(root: Path, files: Sequence[LocalFile], remarks: list[str]) -> lis
                 contents.append((min(float(track.moments[0]) for track in tracks.values()), file, tracks))
         except DamagedFileError as error:
             raise TfdebugError(f"{file.path} is damaged: {error}") from error
-    attempts: dict[Path, _Attempt] = {}
+    attempts: dict[str, _Attempt] = {}
     for _, file, tracks in sorted(contents, key=lambda content: content[0]):
-        folder = Path(file.path).parent
-        if root in folder.parents and (qualified := _qualified(folder.name, tracks)):
-            folder, tracks = folder.parent, qualified
+        folder = os.path.dirname(file.path)
+        if Path(root) in Path(folder).parents and (qualified := _qualified(os.path.basename(folder), tracks)):
+            folder, tracks = os.path.dirname(folder), qualified
         attempt = attempts.setdefault(folder, _Attempt(folder))
         attempt.files.append(file)
         for name, track in tracks.items():

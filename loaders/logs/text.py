@@ -1,15 +1,17 @@
 """Recognises a text log's encoding and format by its start."""
 
 import codecs
+import io
 import re
 from collections.abc import Callable
 from typing import TextIO
 
+from tfdebug.loaders import fs
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.limits import MAX_JSON_BYTES
 from tfdebug.loaders.logs import console, delimited, json_rows
 from tfdebug.loaders.logs.table import Table
-from tfdebug.loaders.sources import LocalFile
+from tfdebug.loaders.sources import File
 
 HEAD_BYTES = 2**18
 
@@ -19,7 +21,7 @@ FOREIGN = (
 )
 
 
-def read_text(file: LocalFile, head: bytes, table: Table) -> str:
+def read_text(file: File, head: bytes, table: Table) -> str:
     """Fills the table, and returns the name of the format."""
     encoding = _encoding(head)
     start = re.sub(r"\r\n?", "\n", head.decode(encoding, "replace"))
@@ -32,7 +34,7 @@ def read_text(file: LocalFile, head: bytes, table: Table) -> str:
     format, read = _recognise(start)
     if read is json_rows.read_columns and file.size > MAX_JSON_BYTES:
         raise TfdebugError(f"{file.path}: a JSON object of columns may take {MAX_JSON_BYTES:,} bytes; use JSON lines")
-    with open(file.path, encoding=encoding, errors="replace") as text:
+    with io.TextIOWrapper(fs.open_binary(file.path), encoding, errors="replace") as text:
         read(text, table)
     if read is console.read and not table.length:
         raise TfdebugError(f"{file.path}: {FOREIGN}")

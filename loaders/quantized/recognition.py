@@ -9,6 +9,7 @@ from typing import Any
 
 from msgspec import Struct
 
+from tfdebug.loaders import fs
 from tfdebug.loaders.checkpoint import Checkpoint, Component, DamagedFileError
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.quantized import awq, bitsandbytes, compressed_tensors, fp8, gptq, mxfp4, quantization_config
@@ -86,7 +87,7 @@ def _config_of(component: Component) -> Mapping[str, Any]:
     if config := quantization_config(component):
         return config
     for name, method in _OLD_CONFIGS.items():
-        if component.folder is not None and os.path.isfile(path := os.path.join(component.folder, name)):
+        if component.folder is not None and fs.is_file(path := os.path.join(component.folder, name)):
             with suppress(DamagedFileError, TfdebugError):
                 return {"quant_method": method} | read_json_object(path)
     return {}

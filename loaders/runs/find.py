@@ -8,7 +8,7 @@ from pathlib import Path
 
 from msgspec import Struct, field, structs
 
-from tfdebug.loaders import folders
+from tfdebug.loaders import folders, fs
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import SUFFIXES
 from tfdebug.loaders.recording import is_recording
@@ -59,9 +59,11 @@ class _Contents(Struct):
 
 def find_run(folder: str, variant: str | None = None) -> tuple[RunFolder, bool]:
     """Also says whether `variant` chose a series, such as `ema` for `ema_100.pt`; if not, it is for each checkpoint."""
-    if os.path.isfile(folder):
+    if fs.is_file(folder):
         raise TfdebugError(f"{folder}: is a file; give the folder that the training job wrote to")
-    folder = os.path.normpath(folder)
+    folder = fs.normal(folder)
+    if fs.is_folder(folder) and not fs.shows_all(folder):
+        raise TfdebugError(f"{folder}: the server does not list this folder, so a run's checkpoints cannot be found")
     contents, run = _walk(folder), RunFolder(path=folder)
     families = sorted(_families(contents.entries), key=_preference, reverse=True)
     asked = [family for family in families if variant and variant.lower() in family[0].name.template]
@@ -77,7 +79,7 @@ def find_run(folder: str, variant: str | None = None) -> tuple[RunFolder, bool]:
 
 
 def _walk(root: str) -> _Contents:
-    contents, level, seen = _Contents(), [root], {os.path.realpath(root)}
+    contents, level, seen = _Contents(), [root], {fs.real(root)}
     for _ in range(MAX_DEPTH + 1):
         below = []
         for folder in level:
@@ -88,7 +90,7 @@ def _walk(root: str) -> _Contents:
                     raise
                 continue
             for path in subfolders:
-                if (real := os.path.realpath(path)) not in seen:
+                if (real := fs.real(path)) not in seen:
                     seen.add(real)
                     below.append(path)
             if len(seen) > MAX_FOLDERS:
@@ -112,7 +114,7 @@ def _list(folder: str, contents: _Contents, *, is_root: bool) -> list[str]:
             (contents.dumps if holds_dumps or names_gradients(found.stem) else contents.entries).append(entry)
     subfolders = []
     for name in names:
-        if not os.path.isdir(path := os.path.join(folder, name)):
+        if not fs.is_folder(path := os.path.join(folder, name)):
             contents.files.append(path)
         elif not holds_dumps and (saved := _saved_folder(path)):
             contents.entries.append(saved)
@@ -154,7 +156,7 @@ def _preference(family: list[_Entry]) -> tuple[object, ...]:
     """Of several runs, the one that saved last. A copy may have lost its dates, so minutes count and then names."""
     minute = 0
     with suppress(OSError):
-        minute = int(max(os.stat(entry.path).st_mtime for entry in family) // 60)
+        minute = int(max(fs.status(entry.path).modified_ns for entry in family) // 60e9)
     return family[0].name.likelihood, minute, natural_order(family[0].parent), len(family)
 
 
@@ -164,8 +166,9 @@ def _scope(root: str, series: list[_Entry], families: list[list[_Entry]], remark
     rivals = [f[0].parent for f in families if own and f[0].name.template == own.name.template and f is not series]
     if own is None or not rivals:
         return root
-    chain = [str(each) for each in (Path(own.parent), *Path(own.parent).parents) if each.is_relative_to(root)]
-    scope = next((up for up in reversed(chain) if not any(Path(r).is_relative_to(up) for r in rivals)), own.parent)
+    steps = Path(own.parent).relative_to(root).parts
+    chain = [fs.normal(os.path.join(root, *steps[:count])) for count in range(len(steps) + 1)]
+    scope = next((up for up in chain if not any(Path(r).is_relative_to(up) for r in rivals)), own.parent)
     remarks.append(f"The folder holds {len(rivals) + 1:,} runs. The newest was read: {os.path.relpath(scope, root)}.")
     return scope
 
@@ -197,12 +200,12 @@ def _numbered(series: list[_Entry], files: list[str]) -> list[Save]:
 def _unnumbered(root: str, series: list[_Entry], entries: list[_Entry]) -> list[Save]:
     """Such as `last.ckpt`, `best.pt` and a final model. A link to a numbered one is left out."""
     if not series and holds_weights(root) and _is_one_save(root):
-        return [Save(name=os.path.basename(os.path.abspath(root)), path=root)]
+        return [Save(name=os.path.basename(fs.absolute(root)), path=root)]
     named = [e for e in entries if not e.name.is_numbered and _UNNUMBERED_SAVE.search(e.name.template)]
     places = (root, series[0].parent) if series else [entry.parent for entry in named[:1]]
-    taken, saves = {os.path.realpath(entry.path) for entry in series}, []
+    taken, saves = {fs.real(entry.path) for entry in series}, []
     for entry in named:
-        if entry.parent in places and (real := os.path.realpath(entry.path)) not in taken:
+        if entry.parent in places and (real := fs.real(entry.path)) not in taken:
             taken.add(real)
             save = Save(name=os.path.basename(entry.path), path=entry.path, companions=entry.companions)
             if entry.name.template.partition(".")[0] in folders.KNOWN_STEMS:

@@ -2,10 +2,10 @@
 
 import os
 import re
-from pathlib import Path
 
 from msgspec import Struct, field
 
+from tfdebug.loaders import fs
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.logs.load import load_log
 from tfdebug.loaders.logs.log import Log
@@ -13,7 +13,6 @@ from tfdebug.loaders.logs.tensorboard import load_events
 from tfdebug.loaders.runs.find import RunFolder
 from tfdebug.loaders.runs.names import natural_order
 from tfdebug.loaders.runs.saves import TRAINER_STATE, identify
-from tfdebug.loaders.sources import LocalFile
 
 _LIGHTNING = "metrics.csv"
 _TABLE = re.compile(r".*\.(csv|tsv|jsonl|ndjson)", re.IGNORECASE)
@@ -61,17 +60,22 @@ def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPla
     certain = [by_name.get(TRAINER_STATE), by_name.get(_LIGHTNING), recorded]
     plan = LogPlan(
         run.path,
-        [_single(path) for path in reversed(states) if os.path.isfile(path)],
+        [_single(path) for path in reversed(states) if fs.is_file(path)],
         [_single(path) for path in certain if path],
     )
     if events := [path for path in files if "tfevents" in os.path.basename(path) and ".profile-empty" not in path]:
-        plan.certain.append(Candidate(os.path.commonpath(events) or run.path, tuple(events)))
+        plan.certain.append(Candidate(_common_path(events) or run.path, tuple(events)))
     if not plan.states and not plan.certain:
         tables = [path for name, path in by_name.items() if _TABLE.fullmatch(name)]
         texts = [path for name, path in by_name.items() if _TEXT.fullmatch(name) and _LOG_WORD.search(name)]
         tables.sort(key=lambda path: not _LOG_WORD.search(os.path.basename(path)))
         plan.guesses.extend(map(_single, [*tables, *texts][:_MOST_GUESSES]))
     return plan
+
+
+def _common_path(paths: list[str]) -> str:
+    """`os.path.commonpath` would take a slash from a URL."""
+    return os.path.commonprefix([f"{path}/" for path in paths]).rpartition("/")[0]
 
 
 def _single(path: str) -> Candidate:
@@ -99,7 +103,7 @@ def _read(root: str, candidate: Candidate, loss: str | None, failures: list[str]
     try:
         if len(candidate.paths) == 1:
             return [(candidate.label, load_log(candidate.label, loss))]
-        return [(candidate.label, load_events(Path(root), list(map(LocalFile.at, candidate.paths)), loss))]
+        return [(candidate.label, load_events(root, list(map(fs.file, candidate.paths)), loss))]
     except TfdebugError as error:
         failures.append(str(error))
         return []

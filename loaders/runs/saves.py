@@ -7,13 +7,13 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from tfdebug.loaders import folders
+from tfdebug.loaders import folders, fs
 from tfdebug.loaders.checkpoint import DamagedFileError, Defect, Flaw
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import SUFFIXES, damage, load_file
 from tfdebug.loaders.selection import Tree
 from tfdebug.loaders.sidecars import PIPELINE_INDEX
-from tfdebug.loaders.sources import LocalFile, read_bytes
+from tfdebug.loaders.sources import File, read_bytes
 
 TRAINER_STATE = "trainer_state.json"
 
@@ -28,13 +28,10 @@ _PEEK_BYTES = 2**16
 
 
 class FileIdentity(Struct, frozen=True, array_like=True, gc=False):
-    """The change time cannot be set back, so it tells a file that was rewritten under its old date."""
-
     name: str
     size: int
-    inode: int
     modified_ns: int
-    changed_ns: int
+    version: str
 
 
 class Save(Struct, frozen=True, kw_only=True):
@@ -61,11 +58,10 @@ def identify(*paths: str) -> list[FileIdentity]:
 
 def _identify(path: str, name: str, depth: int, *, is_top: bool = False) -> Iterator[FileIdentity]:
     with suppress(OSError):
-        if not os.path.isdir(path):
-            status = os.stat(path)
-            yield FileIdentity(name, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns)
+        if not fs.is_folder(path):
+            yield FileIdentity(name, *fs.status(path))
         elif depth:
-            for inner in sorted(os.listdir(path)):
+            for inner in fs.names(path):
                 yield from _identify(os.path.join(path, inner), inner if is_top else f"{name}/{inner}", depth - 1)
 
 
@@ -74,17 +70,17 @@ def holds_weights(folder: str) -> bool:
         sets = folders.find_weight_sets(folder)
         if (format := folders.find_folder_format(folder, sets)) and "npy" not in format.marker:
             return True
-        return any(each.suffix != ".npy" for each in sets) or os.path.isfile(os.path.join(folder, PIPELINE_INDEX))
+        return any(each.suffix != ".npy" for each in sets) or fs.is_file(os.path.join(folder, PIPELINE_INDEX))
     return False
 
 
 def weights_of(path: str) -> str | None:
     """Accelerate, diffusers and Orbax put the weights in a subfolder."""
-    if not os.path.isdir(path) or holds_weights(path):
+    if not fs.is_folder(path) or holds_weights(path):
         return path
     names = sorted(folders.list_folder(path), key=lambda name: (not _MODEL.search(name), "ema" in name))
     inner = (os.path.join(path, name) for name in names if not is_optimizer_name(name))
-    return next((each for each in inner if os.path.isdir(each) and holds_weights(each)), None)
+    return next((each for each in inner if fs.is_folder(each) and holds_weights(each)), None)
 
 
 def is_optimizer_name(name: str) -> bool:
@@ -93,11 +89,11 @@ def is_optimizer_name(name: str) -> bool:
 
 def optimizer_of(save: Save) -> str | None:
     """Where the optimizer's state lies apart from the weights, if it does."""
-    if not os.path.isdir(save.path):
+    if not fs.is_folder(save.path):
         return next((path for path in save.companions if is_optimizer_name(os.path.basename(path))), None)
     for name in folders.list_folder(save.path):
         path = os.path.join(save.path, name)
-        is_stored = os.path.isdir(path) or name.endswith(SUFFIXES)
+        is_stored = fs.is_folder(path) or name.endswith(SUFFIXES)
         if is_stored and (is_optimizer_name(name) or _ZERO_FOLDER.fullmatch(name)):
             return path
     return None
@@ -110,9 +106,9 @@ def count_in(tree: Tree, *keys: str) -> int | None:
 
 def stated_step(save: Save, tree: Tree) -> int | None:
     """By the Trainer's state beside the weights, or by a counter among them."""
-    if os.path.isfile(state := os.path.join(save.path, TRAINER_STATE)):
+    if fs.is_file(state := os.path.join(save.path, TRAINER_STATE)):
         with suppress(TfdebugError):
-            file = LocalFile.at(state)
+            file = fs.file(state)
             if found := _GLOBAL_STEP.search(read_bytes(file, 0, min(file.size, _PEEK_BYTES))):
                 return int(found[1])
     return count_in(tree, *_STEP_KEYS)
@@ -120,16 +116,16 @@ def stated_step(save: Save, tree: Tree) -> int | None:
 
 def resume_defects(save: Save) -> Iterator[Defect]:
     """What is wrong with the small files that a resume reads, and that no analysis does."""
-    for name in folders.list_folder(save.path) if os.path.isdir(save.path) else ():
+    for name in folders.list_folder(save.path) if fs.is_folder(save.path) else ():
         path = os.path.join(save.path, name)
         with suppress(TfdebugError):
             if _RESUME_STATE.fullmatch(name):
                 yield from load_file(path).defects
-            elif name == TRAINER_STATE and not _ends_an_object(LocalFile.at(path)):
+            elif name == TRAINER_STATE and not _ends_an_object(fs.file(path)):
                 yield damage(path, DamagedFileError("it ends before its last brace", Flaw.TRUNCATED))
 
 
-def _ends_an_object(file: LocalFile) -> bool:
+def _ends_an_object(file: File) -> bool:
     """The state repeats the whole log, so parsing it in every checkpoint would take quadratic time."""
     size = min(file.size, 64)
     tail = read_bytes(file, file.size - size, size).replace(b"\0", b"").rstrip()

@@ -13,7 +13,7 @@ from tfdebug.loaders.pickles.machine import Machine
 from tfdebug.loaders.pickles.safety import pickle_defects
 from tfdebug.loaders.selection import Tree, select_model
 from tfdebug.loaders.source_io import SourceIO
-from tfdebug.loaders.sources import LocalFile, Memory, Source, read_bytes
+from tfdebug.loaders.sources import File, Memory, Source, read_bytes
 from tfdebug.loaders.tensor import DAMAGED
 from tfdebug.loaders.torch.tensors import Storage, storage_type
 from tfdebug.loaders.torch.tree import Resolver
@@ -126,7 +126,7 @@ class _PickleIO(io.BufferedReader):
         return super().read(min(size, left))
 
 
-def load(file: LocalFile, start: int = 0) -> Checkpoint:
+def load(file: File, start: int = 0) -> Checkpoint:
     reader = TorchReader(file.path)
     try:
         checkpoint = select_model(reader.read(file, start, file.size - start), file.path)
@@ -145,5 +145,5 @@ def load(file: LocalFile, start: int = 0) -> Checkpoint:
     return checkpoint
 
 
-def decline_tar(file: LocalFile) -> Checkpoint:
+def decline_tar(file: File) -> Checkpoint:
     raise TfdebugError(f"{file.path}: a tar archive. Unpack it; if it is a save from before torch 0.4, save it again")

@@ -1,0 +1,1 @@
+"""Files behind a URL. Nothing here is imported for a local path."""

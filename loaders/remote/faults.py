@@ -1,0 +1,118 @@
+"""What can go wrong between here and a store: a plain message for each, and another try where that may help.
+
+A library's own message is never passed on, since it may quote a signed URL.
+"""
+
+import math
+import os
+import random
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from tfdebug.loaders.errors import RemoteChangeError, RemoteError
+
+T = TypeVar("T")
+
+ATTEMPTS = 5
+FIRST_PAUSE_SECONDS = 0.5
+"""Each pause is twice the last, so a store has about 8 s to recover."""
+
+REQUESTS_AT_ONCE = 32
+"""At 4 MiB each, enough for 2.5 GB/s from a store that takes 50 ms to answer."""
+
+_DEFAULT_TIMEOUT = "30"
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+
+
+class PassingError(RemoteError):
+    """Worth another try."""
+
+
+class RefusedError(RemoteError):
+    pass
+
+
+def timeout_seconds() -> float:
+    text = os.environ.get("TFDEBUG_TIMEOUT") or _DEFAULT_TIMEOUT
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 86400:
+        raise RemoteError(f"TFDEBUG_TIMEOUT is {text!r}, and must be a number of seconds, up to a day")
+    return seconds
+
+
+def patiently(request: Callable[[], T]) -> T:
+    for attempt in range(ATTEMPTS - 1):
+        try:
+            return request()
+        except PassingError:
+            time.sleep(FIRST_PAUSE_SECONDS * 2**attempt * random.uniform(0.75, 1.25))
+    try:
+        return request()
+    except PassingError as error:
+        raise RemoteError(f"{error} ({ATTEMPTS} tries)") from None
+
+
+def side_by_side(request: Callable[[str], T], paths: Iterable[str]) -> list[T]:
+    threads = ThreadPoolExecutor(REQUESTS_AT_ONCE)
+    try:
+        return list(threads.map(request, paths))
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)
+
+
+def of_status(path: str, status: int) -> RemoteError:
+    """For an object that was there a moment ago."""
+    if status in (401, 403):
+        return RefusedError(
+            f"{path}: access is denied ({status}); check the credentials, and that they are not expired"
+        )
+    if status in (404, 410):
+        return RemoteChangeError(f"{path}: the object was deleted while it was read ({status})")
+    if status in (412, 416):
+        return changed(path)
+    kind = PassingError if status in _PASSING_STATUSES else RemoteError
+    return kind(f"{path}: the server answered with status {status}")
+
+
+def changed(path: str) -> RemoteError:
+    return RemoteChangeError(f"{path}: the object changed while it was read; try again once it is written")
+
+
+def ignores_range(path: str) -> RemoteError:
+    return RemoteError(f"{path}: the server ignores Range requests, so it cannot be read in place; download it")
+
+
+def dropped(path: str) -> RemoteError:
+    return PassingError(f"{path}: the connection was dropped before the answer was complete")
+
+
+def of_exception(path: str, error: BaseException) -> RemoteError:
+    """Five libraries have their own classes for the same few faults, and name them alike."""
+    kinds = ""
+    cause: BaseException | None = error
+    for _ in range(8):
+        if cause is not None:
+            kinds += " ".join(kind.__name__ for kind in type(cause).__mro__) + " "
+            cause = cause.__cause__ or cause.__context__
+
+    def is_any(*words: str) -> bool:
+        return any(word in kinds for word in words)
+
+    if is_any("Credential"):
+        return RefusedError(f"{path}: no usable credentials were found; docs/remote.md says where they are looked for")
+    if is_any("CertVerification", "CertificateError"):
+        return RemoteError(f"{path}: the server's certificate is not trusted")
+    if is_any("gaierror", "NameResolution"):
+        return PassingError(f"{path}: the server's name is not known")
+    if is_any("ConnectionRefused", "NewConnection", "EndpointConnection", "ConnectError", "ClientConnector"):
+        return PassingError(f"{path}: could not connect to the server")
+    if is_any("Timeout"):
+        return PassingError(f"{path}: no answer came within {timeout_seconds():g} s, which TFDEBUG_TIMEOUT sets")
+    if is_any("Connection", "Protocol", "Payload", "Incomplete", "Disconnected", "ReadError", "SSLError", "Streaming"):
+        return dropped(path)
+    return RemoteError(f"{path}: the request failed ({type(error).__name__})")
