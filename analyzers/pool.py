@@ -13,6 +13,7 @@ import numpy as np
 
 from tfdebug.analyzers.kernels.jit import Array
 from tfdebug.analyzers.kernels.records import SCRATCH
+from tfdebug.analyzers.read_ahead import Reads, reading_ahead
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.reader import CACHED_BLOCK_BYTES, Reader
 from tfdebug.loaders.sources import UnreadableDataError
@@ -83,6 +84,10 @@ class Attempt(Generic[R]):
     def __init__(self, task: Task[R]) -> None:
         self.task, self.nbytes = task, task.nbytes
 
+    @property
+    def reads(self) -> Reads:
+        return getattr(self.task, "reads", [])
+
     def run(self, workspace: Workspace) -> R | UnreadableDataError:
         try:
             return self.task.run(workspace)
@@ -129,6 +134,9 @@ class _Threads:
         return 0
 
     def run(self, tasks: Iterable[Task[R]], result_bytes: ResultBytes) -> Iterator[tuple[Task[R], R]]:
+        return reading_ahead(tasks, lambda each: self._in_order(each, result_bytes))
+
+    def _in_order(self, tasks: Iterable[Task[R]], result_bytes: ResultBytes) -> Iterator[tuple[Task[R], R]]:
         pending: deque[tuple[Task[R], Future[R]]] = deque()
         held = 0
         for task in tasks:

@@ -11,7 +11,7 @@ from tfdebug.cli.options import Gating, Listing, Output, Reading
 from tfdebug.cli.progress import Progress
 from tfdebug.cli.publish import publish
 from tfdebug.cli.text import complain
-from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.errors import RemoteError, TfdebugError
 
 Analysis = Callable[[Sequence[str], Gate, Pool], Report]
 NewPool = Callable[[], AbstractContextManager[Pool]]
@@ -35,7 +35,7 @@ def analyse_each(
             try:
                 with new_pool() as pool:
                     report = analysis(group, gate, pool)
-            except TfdebugError as error:
+            except (TfdebugError, RemoteError) as error:
                 if len(inputs) == 1:
                     raise
                 complain(str(error))

@@ -17,7 +17,7 @@ from tfdebug.analyzers.cluster.local import local_cluster
 from tfdebug.analyzers.cluster.parcel import UnseenError
 from tfdebug.analyzers.kernels.jit import compile_listeners
 from tfdebug.analyzers.pool import ClusterError, thread_count
-from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.errors import RemoteError, TfdebugError
 
 _ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}")
 _RECOUNT_SECONDS = 1.0
@@ -109,6 +109,8 @@ class Connection:
             if file is not None:
                 file.check_unchanged()  # if it changed here too, the cluster is not to blame
             raise self._error(f"the worker {address} {cause}; each worker needs the files at the path they have here")
+        if isinstance(outcome, RemoteError):  # a worker has credentials and a network of its own
+            raise type(outcome)(f"{outcome} (on the worker {address})")
         if isinstance(outcome, Exception):
             raise outcome
         return outcome

@@ -10,8 +10,9 @@ from typing import Any
 from tfdebug.analyzers.cluster.parcel import UnseenError, unpack
 from tfdebug.analyzers.kernels.jit import compile_listeners
 from tfdebug.analyzers.pool import Workspace
+from tfdebug.analyzers.read_ahead import reading_ahead
 from tfdebug.analyzers.version import VERSION
-from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.errors import RemoteError, TfdebugError
 
 COMPILING = "tfdebug-compiling"
 """The topic of the event that a worker sends when it compiles a kernel."""
@@ -42,8 +43,8 @@ def run_parcel(expected_build: str, parcel: bytes) -> tuple[str, str, bytes]:
 def _outcome(parcel: bytes) -> list[Any] | Exception:
     workspace = _set_up().workspace
     try:
-        return [task.run(workspace) for task in unpack(parcel)]
-    except (TfdebugError, UnseenError) as error:
+        return list(reading_ahead(unpack(parcel), lambda tasks: (task.run(workspace) for task in tasks)))
+    except (TfdebugError, RemoteError, UnseenError) as error:
         return error
     finally:
         workspace.close()  # a worker outlives the scan, and an open checkpoint would hold its disk space

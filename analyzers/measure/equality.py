@@ -4,6 +4,7 @@ import numpy as np
 from msgspec import Struct
 
 from tfdebug.analyzers.pool import Workspace
+from tfdebug.analyzers.read_ahead import Reads, whole
 from tfdebug.loaders.dtypes import to_float64
 from tfdebug.loaders.tensor import Tensor
 
@@ -36,6 +37,10 @@ class SameValues(Struct, frozen=True):
     @property
     def nbytes(self) -> int:
         return self.a.nbytes + self.b.nbytes
+
+    @property
+    def reads(self) -> Reads:
+        return whole([self.a, self.b])
 
     def run(self, workspace: Workspace) -> bool:
         return same_values(self.a, self.b, workspace)

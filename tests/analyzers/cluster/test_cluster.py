@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -12,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 from dask_cluster import running_cluster, wait_until
+from servers import serve_s3, serve_web
 from training_runs import trainer_run
 
 import tfdebug
@@ -20,6 +22,7 @@ from tfdebug.analyzers.measure.scan import measure
 from tfdebug.analyzers.measure.tasks import PIECE
 from tfdebug.analyzers.pool import Pool
 from tfdebug.loaders.load import load_checkpoint
+from tfdebug.loaders.remote.file import RemoteFile
 
 from support import COMMAND, FIXTURES, cli, decoder, normal, save
 
@@ -27,9 +30,23 @@ DEMO = FIXTURES / "demo"
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+def s3():
+    with serve_s3() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, s3):
+    """Its workers inherit the S3 server's address."""
     with running_cluster(tmp_path_factory.mktemp("workers")) as running:
         yield running
+
+
+@pytest.fixture
+def web(tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serve_web(tmp_path) as server:
+        yield server
 
 
 @pytest.fixture
@@ -132,11 +149,40 @@ def test_progress_reaches_the_total_and_workers_close_their_files(cluster, small
     assert not [path for path in held if path.startswith(str(tmp_path))]
 
 
-def test_a_killed_worker_costs_only_time(cluster, small_bundles, tmp_path):
+def test_one_model_from_disk_http_s3_and_a_cluster_that_loses_a_worker(cluster, web, s3, small_bundles, tmp_path):
     weights = decoder(width=128)
     weights["model.layers.3.mlp.up_proj.weight"][5, 7] = np.nan
+    weights["model.layers.1.mlp.down_proj.weight"] = weights["model.layers.0.mlp.down_proj.weight"]
+    folder = str(save(tmp_path / "model", weights))
+
+    def report(place, *options):
+        outcome = cli("inspect", place, "--format", "json", *options)
+        assert outcome.code == 1, outcome.err
+        return json.loads(outcome.out.replace(place, "MODEL"))
+
+    expected, places = report(folder), [folder, f"{web.url}/model", s3.upload(folder, "model")]
+    assert [finding["rule"] for finding in expected["findings"]] == ["non-finite", "duplicate-tensor"]
+    for place in places:
+        assert report(place) == expected
+        assert report(place, "--cluster", cluster.address) == expected
     with cluster.losing_a_worker():
-        assert assert_same_report(cluster.address, "inspect", save(tmp_path, weights)).code == 1
+        assert report(places[-1], "--cluster", cluster.address) == expected
+
+
+def test_only_workers_fetch_the_values_and_they_have_the_signature(cluster, web, tmp_path, monkeypatch):
+    path = save(tmp_path / "w.safetensors", decoder(width=128))
+    web.fault = lambda request: None if request.query == "signature=s3cr3t" else 403
+    fetched, fetch = [], RemoteFile.fetch
+    monkeypatch.setattr(RemoteFile, "fetch", lambda file, a, b: fetched.append(b - a) or fetch(file, a, b))
+    arguments = ["inspect", f"{web.url}/w.safetensors?signature=s3cr3t", "--cluster", cluster.address]
+    assert cli(*arguments).code == 0
+    assert sum(fetched) < 2**16 < path.stat().st_size <= web.bytes_sent()
+
+    web.fault = lambda request: 403 if request.stop > 2**16 else None
+    error = error_of(*arguments)
+    assert "access is denied (403)" in error
+    assert "on the worker tcp://127.0.0.1:" in error
+    assert "s3cr3t" not in error
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="/proc/self/cwd is another folder for each process")
