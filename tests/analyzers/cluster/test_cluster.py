@@ -178,7 +178,7 @@ def test_only_workers_fetch_the_values_and_they_have_the_signature(cluster, web,
     assert cli(*arguments).code == 0
     assert sum(fetched) < 2**16 < path.stat().st_size <= web.bytes_sent()
 
-    web.fault = lambda request: 403 if request.stop > 2**16 else None
+    web.fault = lambda request: 403 if (request.stop or 0) > 2**16 else None
     error = error_of(*arguments)
     assert "access is denied (403)" in error
     assert "on the worker tcp://127.0.0.1:" in error
