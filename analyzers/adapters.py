@@ -1,5 +1,6 @@
 """A LoRA's factors in pairs, and the scale that its config gives each pair."""
 
+import math
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
@@ -9,6 +10,7 @@ from msgspec import Struct
 from tfdebug.analyzers.anatomy import Anatomy
 from tfdebug.analyzers.roles import ADAPTER_FACTORS, Role
 from tfdebug.loaders.checkpoint import Component
+from tfdebug.loaders.reader import Reader
 
 _FACTOR_SUFFIX = re.compile(r"[._]lora[._].*", re.IGNORECASE)
 
@@ -49,6 +51,14 @@ def setting_for(component: Component, module: str, key: str, pattern_key: str) -
     if isinstance(overrides, dict):
         value = next((v for ending, v in overrides.items() if names_module(ending, module)), value)
     return value if isinstance(value, int | float) and not isinstance(value, bool) else None
+
+
+def scale_of(anatomy: Anatomy, component: Component, module: str, rank: int, reader: Reader) -> float:
+    """What B·A is multiplied by: alpha over the rank, or over its square root for rsLoRA; 1 if nothing gives alpha."""
+    alpha = setting_for(component, module, "lora_alpha", "alpha_pattern")
+    if (stored := anatomy.index_of.get(f"{module}.alpha")) is not None and anatomy.tensors[stored].count == 1:
+        alpha = float(reader.values(anatomy.tensors[stored], 0, 1)[0])
+    return 1.0 if alpha is None else alpha / (math.sqrt(rank) if component.config.get("use_rslora") else rank)
 
 
 def names_module(ending: object, module: str) -> bool:

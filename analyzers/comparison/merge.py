@@ -5,7 +5,7 @@ import math
 import numpy as np
 from msgspec import Struct, structs
 
-from tfdebug.analyzers.adapters import find_pairs, ranks_of, setting_for
+from tfdebug.analyzers.adapters import find_pairs, ranks_of, scale_of
 from tfdebug.analyzers.casts import precision_of
 from tfdebug.analyzers.comparison.names import match_names
 from tfdebug.analyzers.comparison.pairs import SAME_VALUES, Merge, Pair, Side
@@ -150,13 +150,7 @@ def _updates(adapter: Side, pool: Pool) -> dict[str, _Update]:
         a, b = anatomy.tensors[factors.a], anatomy.tensors[factors.b]
         if reason := a.unreadable or b.unreadable:
             raise TfdebugError(f"{adapter.label}: {factors.module}: {reason}")
-        alpha = setting_for(component, factors.module, "lora_alpha", "alpha_pattern")
-        if (stored := anatomy.index_of.get(f"{factors.module}.alpha")) is not None and anatomy.tensors[
-            stored
-        ].count == 1:
-            alpha = float(pool.workspace.reader.values(anatomy.tensors[stored], 0, 1)[0])
-        divisor = math.sqrt(ranks[0]) if component.config.get("use_rslora") else ranks[0]
-        scale = 1.0 if alpha is None else alpha / divisor
+        scale = scale_of(anatomy, component, factors.module, ranks[0], pool.workspace.reader)
         if "lora_embedding" in a.name:
             update = _Update(views.transposed(b), views.transposed(a), scale, False)
         else:
