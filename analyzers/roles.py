@@ -186,3 +186,9 @@ def holds_a_mask(pattern: str, figures: Record) -> bool:
         return False
     additive = figures["max"] == 0 and (figures["min"] <= _MASKED_OUT or figures["inf"] > 0)
     return bool(additive or (figures["min"], figures["max"]) == (0, 1))
+
+
+def is_shaped_like_a_mask(tensor: Tensor) -> bool:
+    """For when no value is read: a `bias` of shape [1, 1, n, n] is a causal mask."""
+    shape = tensor.shape
+    return len(shape) == 4 and shape[:3] == (1, 1, shape[3]) and leaf_of(tensor.name) == "bias"

@@ -1,0 +1,1 @@
+"""`architecture`: what a model is made of, from its headers."""

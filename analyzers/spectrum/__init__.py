@@ -1,0 +1,1 @@
+"""`spectrum`: the singular values of each matrix, and of an update."""

@@ -1,0 +1,29 @@
+"""Runs jobs within a limit on their memory."""
+
+from collections.abc import Sequence
+
+from threadpoolctl import threadpool_limits
+
+from tfdebug.analyzers.pool import Attempt, Pool
+from tfdebug.analyzers.spectrum.records import Spectrum
+from tfdebug.analyzers.spectrum.tasks import Job
+from tfdebug.loaders.sources import UnreadableDataError
+
+
+def run_within(jobs: Sequence[Job], limit: int, pool: Pool) -> list[Spectrum | UnreadableDataError]:
+    """Runs the jobs in waves that fit the limit together, so that memory does not grow with the threads."""
+    needs = [job.working_bytes for job in jobs]
+    waves: list[list[int]] = []
+    room = 0
+    for index in sorted(range(len(jobs)), key=lambda index: (-needs[index], -jobs[index].nbytes)):
+        if needs[index] > room or not waves:
+            waves.append([])
+            room = limit
+        waves[-1].append(index)
+        room -= needs[index]
+    pool.expect(sum(job.nbytes for job in jobs))
+    results: dict[int, Spectrum | UnreadableDataError] = {}
+    with threadpool_limits(1, user_api="blas"):  # the threads of BLAS would change the order of its sums
+        for wave in waves:
+            results.update(zip(wave, pool.map(Attempt(jobs[index]) for index in wave), strict=True))
+    return [results[index] for index in range(len(jobs))]

@@ -1,0 +1,34 @@
+from typing import Annotated
+
+from typer import Argument, BadParameter
+
+from tfdebug.cli.options import Gating, Listing, Output, Reading, only_key
+
+
+def architecture(
+    path: Annotated[str, Argument(metavar="PATH", help="A file, a model folder or a shard index.")],
+    output: Output,
+    listing: Listing,
+    gating: Gating,
+    reading: Reading,
+) -> int:
+    """What is this model made of, and does its config agree?"""
+    from tfdebug.analyzers.architecture.architecture import analyse_architecture
+    from tfdebug.analyzers.architecture.records import ArchitectureReport
+    from tfdebug.cli.session import analyse_each
+    from tfdebug.cli.views.architecture import SORT_KEYS
+    from tfdebug.cli.views.ranking import check_sort_key
+
+    check_sort_key(listing, SORT_KEYS)
+    if reading.include or reading.exclude:
+        raise BadParameter("--include and --exclude do not apply: every header is read, and no value")
+    key = only_key(reading)
+    return analyse_each(
+        [[path]],
+        lambda _, gate, pool: analyse_architecture(path, reading.variant, key, gate, pool),
+        ArchitectureReport,
+        gating,
+        output,
+        listing,
+        reading.threads,
+    )

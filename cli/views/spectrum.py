@@ -1,0 +1,130 @@
+"""The view of `spectrum`: the medians of each role, and a map by depth."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from statistics import median, median_low
+from typing import Any, NamedTuple
+
+from tfdebug.analyzers.spectrum.records import Spectrum, SpectrumReport
+from tfdebug.analyzers.wording import number
+from tfdebug.cli.options import Listing
+from tfdebug.cli.views import Presentation, ranking
+from tfdebug.cli.views.depth import depth_maps, shape_text
+from tfdebug.cli.views.sections import Cell, Column, Page, Section, Share, Sparkline, Table
+
+_MOST_ROLES = 30
+_MOST_MAPPED = 16
+
+
+class _Figure(NamedTuple):
+    key: str
+    column: Column
+    is_share: bool = False
+
+    def cell(self, value: float | None) -> Cell:
+        return Share(value) if self.is_share and value is not None else value
+
+
+_OF_MATRICES = (
+    _Figure("spectral_norm", Column("σ max", 4)),
+    _Figure("stable_rank", Column("Stable", 0)),
+    _Figure("effective_rank", Column("Effective", 3)),
+    _Figure("rank_99", Column("99% in", 9)),
+    _Figure("alpha", Column("Alpha", 0)),
+    _Figure("error", Column("Error", 7)),
+    _Figure("ks_distance", Column("KS", 8)),
+    _Figure("int8_error", Column("int8", 6), True),
+    _Figure("int4_error", Column("int4", 3), True),
+    _Figure("traps", Column("Traps", 2)),
+)
+_OF_UPDATES = (
+    _Figure("relative_l2", Column("Change", 1), True),
+    _Figure("spectral_norm", Column("σ max", 6)),
+    _Figure("stable_rank", Column("Stable", 4)),
+    _Figure("effective_rank", Column("Effective", 7)),
+    _Figure("rank_90", Column("90% in", 3)),
+    _Figure("rank_99", Column("99% in", 0)),
+    _Figure("rank", Column("Rank", 2)),
+    _Figure("lora_rank", Column("LoRA r", 0)),
+)
+
+
+def _getter(key: str) -> Callable[[Any], float | None]:
+    return lambda row: getattr(row, key, getattr(getattr(row, "power_law", None), key, None))
+
+
+SORT_KEYS: ranking.SortKeys = {figure.key: _getter(figure.key) for figure in (*_OF_MATRICES, *_OF_UPDATES)}
+
+
+def page(report: SpectrumReport, presentation: Presentation) -> Page:
+    summary = report.summary
+    medians = {"alpha": summary.median_alpha, "stable rank": summary.median_stable_rank}
+    subtitle = [f"median {name} {number(value)}" for name, value in medians.items() if value is not None]
+    if estimated := sum(row.approximate for row in (*report.matrices, *report.updates)):
+        subtitle.append(f"{estimated:,} approximate (~), to stay within {summary.memory_mib:,} MiB")
+    return Page(subtitle, list(_sections(report, presentation)))
+
+
+def _sections(report: SpectrumReport, presentation: Presentation) -> Iterator[Section]:
+    asked, spacious = ranking.is_asked_for(presentation.listing), presentation.spacious
+    kinds = [("Updates", report.updates, _OF_UPDATES, "rank_90"), ("Weights", report.matrices, _OF_MATRICES, "stable_rank")]
+    present = [kind for kind in kinds if kind[1]]
+    for title, rows, figures, drawn in present:
+        roles: dict[str, list[Spectrum]] = defaultdict(list)
+        for row in rows:
+            roles[row.group].append(row)
+        if spacious or not asked:
+            yield _medians(title, roles, figures, drawn, None if spacious else _MOST_ROLES)
+        if spacious or (not asked and len(present) == 1 and len(roles) <= _MOST_MAPPED):
+            name = "Stable rank" if drawn == "stable_rank" else "Directions that hold 90% of the update"
+            yield from depth_maps(name, [(role, _by_block(members, drawn)) for role, members in roles.items()])
+        if spacious or asked:
+            yield _each(title, rows, figures, presentation.listing)
+
+
+def _median(rows: Sequence[Spectrum], key: str) -> float | None:
+    values = [value for value in map(SORT_KEYS[key], rows) if value is not None]
+    return (median_low if isinstance(values[0], int) else median)(values) if values else None
+
+
+def _by_block(rows: Sequence[Spectrum], key: str) -> dict[int, float | None]:
+    blocks: dict[int, list[Spectrum]] = defaultdict(list)
+    for row in rows:
+        if row.block is not None:
+            blocks[row.block].append(row)
+    return {block: _median(members, key) for block, members in sorted(blocks.items())}
+
+
+def _medians(
+    title: str, roles: dict[str, list[Spectrum]], figures: Sequence[_Figure], drawn: str, most: int | None
+) -> Table:
+    largest = set(sorted(roles, key=lambda role: -sum(row.shape[0] * row.shape[1] for row in roles[role]))[:most])
+    cells: list[list[Cell]] = []
+    for role, rows in roles.items():
+        if role in largest:
+            shapes, by_block = {row.shape for row in rows}, _by_block(rows, drawn)
+            cells.append(
+                [
+                    role + " ~" * any(row.approximate for row in rows),
+                    len(rows),
+                    shape_text(shapes.pop() if len(shapes) == 1 else None),
+                    *(figure.cell(_median(rows, figure.key)) for figure in figures),
+                    Sparkline(list(by_block.values())) if len(by_block) > 1 else None,
+                ]
+            )
+    columns = [Column(f"{title}, medians of"), Column("n", 5), Column("Shape", 5), *(each.column for each in figures)]
+    columns.append(Column("Stable by depth" if drawn == "stable_rank" else "90% by depth", 10))
+    note = f"The largest {most} of {len(roles):,} roles; --all lists every matrix." if len(largest) < len(roles) else ""
+    return Table(f"{title} by role", columns, cells, note)
+
+
+def _each(title: str, rows: Sequence[Spectrum], figures: Sequence[_Figure], listing: Listing) -> Table:
+    order, note = ranking.ranked(rows, listing, SORT_KEYS, "spectral_norm")
+    key = ranking.sort_key(listing, "spectral_norm")
+
+    def cells(row: Spectrum) -> list[Cell]:
+        values = (figure.cell(SORT_KEYS[figure.key](row)) for figure in figures)
+        return [row.label + " ~" * row.approximate, shape_text(row.shape), *values]
+
+    columns = [Column(each.column.title) if each.key == key else each.column for each in figures]
+    return Table(title, [Column(title), Column("Shape", 5), *columns], ranking.cells_in_order(rows, order, cells), note)
