@@ -13,18 +13,27 @@ if TYPE_CHECKING:
     from tfdebug._functions import compare, gradients, inspect, load_report, optimizer
     from tfdebug._gradient_flow import GradientFlowVisualizer, VisualizationSettings
     from tfdebug._optimizer_analyzer import AnalyzerConfig, OptimizerAnalyzer
+    from tfdebug._recorder.entry import lightning_callback, record, trainer_callback
+    from tfdebug._recorder.settings import Trigger
+    from tfdebug._run import run
+    from tfdebug._session.config import DebugConfig
+    from tfdebug._session.session import DebugSession
     from tfdebug._weight_analyzer import WeightAnalyzer
     from tfdebug.analyzers.comparison.records import CompareReport
     from tfdebug.analyzers.dynamics.records import DynamicsReport
     from tfdebug.analyzers.gradients.records import GradientsReport
     from tfdebug.analyzers.optimizer.records import OptimizerReport
     from tfdebug.analyzers.report import Finding, Report
+    from tfdebug.analyzers.run.records import RunReport
+    from tfdebug.analyzers.session import SessionReport
     from tfdebug.analyzers.weights.records import InspectReport
     from tfdebug.loaders.errors import TfdebugError
 
 __all__ = [
     "AnalyzerConfig",
     "CompareReport",
+    "DebugConfig",
+    "DebugSession",
     "DynamicsReport",
     "Finding",
     "GradientFlowVisualizer",
@@ -33,10 +42,13 @@ __all__ = [
     "OptimizerAnalyzer",
     "OptimizerReport",
     "Report",
+    "RunReport",
+    "SessionReport",
     "TfdebugError",
     "TrainingDynamicsAnalyzer",
     "TrainingDynamicsConfig",
     "TrainingMetrics",
+    "Trigger",
     "VisualizationSettings",
     "WeightAnalyzer",
     "__version__",
@@ -44,8 +56,12 @@ __all__ = [
     "dynamics",
     "gradients",
     "inspect",
+    "lightning_callback",
     "load_report",
     "optimizer",
+    "record",
+    "run",
+    "trainer_callback",
 ]
 
 _HOMES = {
@@ -53,12 +69,19 @@ _HOMES = {
     "_functions": ("compare", "gradients", "inspect", "load_report", "optimizer"),
     "_gradient_flow": ("GradientFlowVisualizer", "VisualizationSettings"),
     "_optimizer_analyzer": ("AnalyzerConfig", "OptimizerAnalyzer"),
+    "_run": ("run",),
+    "_session.config": ("DebugConfig",),
+    "_session.session": ("DebugSession",),
+    "_recorder.entry": ("lightning_callback", "record", "trainer_callback"),
+    "_recorder.settings": ("Trigger",),
     "_weight_analyzer": ("WeightAnalyzer",),
     "analyzers.comparison.records": ("CompareReport",),
     "analyzers.dynamics.records": ("DynamicsReport",),
     "analyzers.gradients.records": ("GradientsReport",),
     "analyzers.optimizer.records": ("OptimizerReport",),
     "analyzers.report": ("Finding", "Report"),
+    "analyzers.run.records": ("RunReport",),
+    "analyzers.session": ("SessionReport",),
     "analyzers.weights.records": ("InspectReport",),
     "loaders.errors": ("TfdebugError",),
 }
