@@ -7,6 +7,8 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tfdebug.analyzers.architecture import rules as architecture
+from tfdebug.analyzers.architecture.records import ArchitectureReport
 from tfdebug.analyzers.comparison import rules as comparison
 from tfdebug.analyzers.comparison.records import CompareReport
 from tfdebug.analyzers.dynamics import rules as dynamics
@@ -19,10 +21,21 @@ from tfdebug.analyzers.optimizer.records import OptimizerReport
 from tfdebug.analyzers.rule import Rule
 from tfdebug.analyzers.run import rules as run
 from tfdebug.analyzers.run.records import RunReport
+from tfdebug.analyzers.spectrum import rules as spectrum
+from tfdebug.analyzers.spectrum.records import SpectrumReport
 from tfdebug.analyzers.weights import rules as weights
 from tfdebug.analyzers.weights.records import InspectReport
 
-AnyReport = InspectReport | CompareReport | GradientsReport | OptimizerReport | DynamicsReport | RunReport
+AnyReport = (
+    InspectReport
+    | CompareReport
+    | GradientsReport
+    | OptimizerReport
+    | DynamicsReport
+    | ArchitectureReport
+    | SpectrumReport
+    | RunReport
+)
 
 RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "inspect": weights.RULES,
@@ -31,6 +44,8 @@ RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "optimizer": optimizer.RULES,
     "dynamics": dynamics.RULES,
     "run": run.RULES,
+    "architecture": architecture.RULES,
+    "spectrum": spectrum.RULES,
     "every command": POLICY_RULES,
 }
 

@@ -15,6 +15,7 @@ _DEPTH_KEYS = {
 
 _WIDTH_KEYS = ("hidden_size", "d_model", "n_embd", "dim", "embed_dim")
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+_ROUTED_KEYS = ("num_experts_per_tok", "experts_per_token", "num_selected_experts", "moe_top_k", "moe_topk", "moe_k")
 _SHARED_LAYER_KEYS = ("num_hidden_groups", "num_mem_blocks", "share_layers", "num_shared_layers")
 _SECTIONS = {"text_config": "", "llm_config": "", "vision_config": "vis", "encoder": "encoder", "decoder": "decoder"}
 _HEADED_ARCHITECTURES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
@@ -44,6 +45,44 @@ class ModelConfig(Struct, frozen=True):
     @property
     def experts(self) -> int | None:
         return next(self._integers(*_EXPERT_KEYS), None)
+
+    @property
+    def experts_per_token(self) -> int | None:
+        return next(self._integers(*_ROUTED_KEYS), None)
+
+    @property
+    def stated_widths(self) -> dict[str, int]:
+        return self._stated(*_WIDTH_KEYS)
+
+    @property
+    def stated_feed_forward_sizes(self) -> dict[str, int]:
+        return self._stated("intermediate_size", "ffn_dim", "d_ff", "n_inner", "encoder_ffn_dim", "decoder_ffn_dim")
+
+    @property
+    def stated_vocabularies(self) -> dict[str, int]:
+        return self._stated("vocab_size")
+
+    @property
+    def stated_experts(self) -> dict[str, int]:
+        return self._stated(*_EXPERT_KEYS)
+
+    @property
+    def key_value_heads(self) -> int | None:
+        return self._stated("num_key_value_heads").get("num_key_value_heads")
+
+    @property
+    def head_size(self) -> int | None:
+        sizes = self._stated("head_dim", "hidden_size", "num_attention_heads")
+        return sizes.get("head_dim") or sizes.get("hidden_size", 0) // sizes.get("num_attention_heads", 2**31) or None
+
+    @property
+    def prediction_layers(self) -> int:
+        """Blocks for multi-token prediction, which are stored after the others and not counted with them."""
+        return next(self._integers("num_nextn_predict_layers"), 0)
+
+    @property
+    def shares_layers(self) -> bool:
+        return any(section.get(key) for _, section in self._sections() for key in _SHARED_LAYER_KEYS)
 
     @property
     def ties_embeddings(self) -> bool | None:
@@ -110,6 +149,11 @@ class ModelConfig(Struct, frozen=True):
         for name in _SECTIONS:
             if isinstance(section := self.values.get(name), dict):
                 yield name, section
+
+    def _stated(self, *keys: str) -> dict[str, int]:
+        """By their full keys, such as `text_config.hidden_size`."""
+        found = ((f"{name}.{key}", section.get(key)) for name, section in self._sections() for key in keys)
+        return {key.lstrip("."): value for key, value in found if _is_integer(value, 1)}
 
     def _integers(self, *keys: str, least: int = 1) -> Iterator[int]:
         for _, section in self._sections():

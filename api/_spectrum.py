@@ -31,7 +31,9 @@ def spectrum(
 
     While it runs, NumPy's BLAS is held to one thread in the whole process.
     """
-    gate = gate_for(GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), source, base)
+    gate = gate_for(
+        GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), source, base
+    )
     options = SpectrumOptions(words(include), words(exclude), variant, key, base, memory, traps)
     with Pool(threads) as pool:
         return analyse_spectrum(source, options, gate, pool)

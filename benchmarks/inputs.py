@@ -57,6 +57,12 @@ def published(model: str) -> Path:
     return Path(hf_hub_download(model, "model.safetensors"))
 
 
+def published_folder(model: str) -> Path:
+    """With its config, so that transformers can load it."""
+    hf_hub_download(model, "config.json")
+    return published(model).parent
+
+
 def in_format(original: Path, name: str) -> Path:
     """The same tensors, in the format that the name stands for."""
 

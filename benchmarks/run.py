@@ -1,9 +1,11 @@
 """Times whole processes, in turns and with the files in the page cache, and prints the ratios as Markdown."""
 
 import argparse
+import json
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -107,6 +109,30 @@ def on_runs(tfdebug: str) -> None:
         print(f"| {name} | {times} | {peak:.0f} MiB |", flush=True)
 
 
+def against_weightwatcher(tfdebug: str) -> None:
+    """Both read the same model, and their figures must agree."""
+    folder = inputs.published_folder("HuggingFaceTB/SmolLM2-135M")
+    with tempfile.TemporaryDirectory() as scratch:
+        report, details = Path(scratch, "ours.json"), Path(scratch, "theirs.json")
+        rival = [sys.executable, HERE / "weight_watcher.py", folder, details]
+        (ours, peak), (theirs, their_peak) = race([tfdebug, "spectrum", folder, "-o", report], rival)
+        matrices = {row["name"]: row for row in json.loads(report.read_text())["matrices"]}
+        layers = json.loads(details.read_text())
+    gaps = []
+    for layer in layers:
+        row = matrices.pop(f"model.{layer['longname']}.weight")
+        fit = row["power_law"]
+        figures = {"alpha": fit["alpha"], "sigma": fit["error"], "D": fit["ks_distance"]}
+        figures |= {"spectral_norm": row["spectral_norm"] ** 2, "stable_rank": row["stable_rank"]}
+        gaps += [abs(value / layer[key] - 1) for key, value in figures.items()]
+    print("\n| `spectrum` on | tfdebug | WeightWatcher | Faster by | Peak memory (theirs) | Largest relative gap |")
+    print("|---|---|---|---|---|---|")
+    times = f"{ours:.2f} s | {theirs:.1f} s | {theirs / ours:.1f}x"
+    print(f"| SmolLM2-135M, {len(layers)} matrices | {times} | {peak:.0f} MiB ({their_peak:,.0f}) | {max(gaps):.0e} |")
+    if matrices or max(gaps) > 1e-6:
+        sys.exit("tfdebug and WeightWatcher disagree")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tfdebug", required=True, help="the command to time")
@@ -116,6 +142,8 @@ def main() -> None:
         against_torch(options.tfdebug, cases)
     if options.k in "formats":
         across_formats(options.tfdebug)
+    if options.k in "spectrum":
+        against_weightwatcher(options.tfdebug)
     if options.k in "training":
         on_training_files(options.tfdebug)
     if options.k in "runs":

@@ -101,6 +101,8 @@ def _why_no_flops(report: ArchitectureReport, model: Model, linear: int) -> str 
         return "the models of a pipeline work on different inputs"
     if ModelConfig(components[0].config).shares_layers:
         return "its layers are used more than once"
+    if ModelConfig(components[0].config).stage_depths:
+        return "its stages see different numbers of tokens"
     if 2 * parts.get(Part.CONVOLUTION, Size()).parameters >= linear:
         return "the work of convolutions depends on the size of the input" if linear else "it has no linear layer"
     return whole_model(model) or unpartitioned(model)

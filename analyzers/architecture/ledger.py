@@ -62,7 +62,11 @@ class Ledger:
         unused = (Part.EMBEDDING, Part.CONVOLUTION, Part.BUFFERS, Part.UNDECODED)
         tensors = self.anatomy.tensors
         is_linear = self.anatomy.having(Role.MATRIX, Role.HEAD).tolist()
-        values = (t.count for t, part, linear in zip(tensors, self.parts, is_linear, strict=True) if linear and part not in unused)
+        values = (
+            t.count
+            for t, part, linear in zip(tensors, self.parts, is_linear, strict=True)
+            if linear and part not in unused
+        )
         factors = self.size_of(index for index, part in enumerate(self.parts) if part is Part.ADAPTER).parameters
         return sum(values) + factors + sum(tensors[index].count for index in self._implied_heads)
 
@@ -101,7 +105,9 @@ class Ledger:
             for head in heads:
                 if anatomy.tensors[head].shape == shape and leaf_of(anatomy.tensors[head].name) != "bias":
                     self._tie(head, table, "by the config's default" if is_default else "by the config")
-        is_gguf_model = "general.architecture" in self._metadata and not any(".pooling_type" in k for k in self._metadata)
+        is_gguf_model = "general.architecture" in self._metadata and not any(
+            ".pooling_type" in k for k in self._metadata
+        )
         if not heads and config.ties_embeddings is not False and (config.has_vocabulary_head or is_gguf_model):
             self._implied_heads.append(table)
             self.ties.append(Tie(None, anatomy.tensors[table].name, "no head is stored"))

@@ -26,11 +26,14 @@ class Part(StrEnum):
 
 _BY_WORDS = [
     (Part.ATTENTION, re.compile(r"attn|attention")),
-    (Part.FEED_FORWARD, re.compile(r"mlp|ffn|feed_?forward|intermediate|fc[12]|relu|\*\.output\.|\.ff\.|moe|expert")),
-    (Part.HEAD, re.compile(r"^[^*]*(head|classifier|predictions|predictor|\bscore\b|\bfc\b|vocab_|qa_outputs)[^*]*$")),
+    (
+        Part.FEED_FORWARD,
+        re.compile(r"mlp|ffn|feed_?forward|intermediate|fc[12]|relu|\*\.output\.|\.ff\.|moe|expert|pwconv"),
+    ),
+    (Part.HEAD, re.compile(r"^[^*]*(head|classifier|predictions|predictor|\bscore\b|\bfc\b|vocab_|qa_outputs)")),
 ]
-_UNLEARNED = ("alpha", "final_logits_bias")
-"""A LoRA's scale, and the BART family's row of zeros."""
+_UNLEARNED = ("alpha", "final_logits_bias", "e_score_correction_bias")
+"""A LoRA's scale, the BART family's row of zeros, and a router's balancing term."""
 
 
 def part_of(anatomy: Anatomy, group: Group) -> Part:

@@ -63,7 +63,9 @@ class Plan:
 
     def add_adapters(self, selected: Sequence[int], base: Sequence[Tensor] | None, reader: Reader) -> None:
         adapted = list(self._adapted(set(selected), reader))
-        targets = [structs.replace(job.left, name=f"{job.figures.name}.weight", shape=job.figures.shape) for job in adapted]
+        targets = [
+            structs.replace(job.left, name=f"{job.figures.name}.weight", shape=job.figures.shape) for job in adapted
+        ]
         counterparts = _counterparts(targets, base or ())
         for index, job in enumerate(adapted):
             before = counterparts.get(index)
@@ -118,7 +120,9 @@ class Plan:
 
 
 def _why_not(tensor: Tensor) -> str | None:
-    return tensor.unreadable or (None if tensor.dtype.kind == "float" else f"it is {tensor.dtype.name}, not a real float")
+    return tensor.unreadable or (
+        None if tensor.dtype.kind == "float" else f"it is {tensor.dtype.name}, not a real float"
+    )
 
 
 def _counterparts(tensors: Sequence[Tensor], base: Sequence[Tensor]) -> dict[int, Tensor]:

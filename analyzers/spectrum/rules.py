@@ -56,8 +56,8 @@ def non_finite(spectra: Spectra) -> Iterator[Hit]:
 def rank_collapse(
     spectra: Spectra,
     *,
-    ratio: Annotated[float, "Its `rank_99` over its peers' median. Good models go down to RATIO."] = 0.05,
-    note_ratio: Annotated[float, "The same for `rank_90`, and only a note: good models go down to NOTE."] = 0.15,
+    ratio: Annotated[float, "Its `rank_99` over its peers' median. Good models go down to 0.46."] = 0.05,
+    note_ratio: Annotated[float, "The same for `rank_90`, and only a note: good models go down to 0.2."] = 0.15,
 ) -> Iterator[Hit | Skip]:
     """A matrix has far fewer directions in use than its peers of the same shape.
 
@@ -108,7 +108,9 @@ def alpha_range(
     fitted = [(row, row.power_law.alpha) for row in spectra.matrices if row.power_law]
     below, above = [row for row, alpha in fitted if alpha < low], [row for row, alpha in fitted if alpha > high]
     if below or above:
-        sides = [f"{side} in {len(rows):,}" for side, rows in ((f"under {low:g}", below), (f"over {high:g}", above)) if rows]
+        sides = [
+            f"{side} in {len(rows):,}" for side, rows in ((f"under {low:g}", below), (f"over {high:g}", above)) if rows
+        ]
         yield spectra.hit(
             [*below, *above],
             f"Alpha is {' and '.join(sides)} of {counted(len(fitted), 'matrix', 'matrices')}, as in many good models.",

@@ -95,7 +95,9 @@ def _measure(plan: Plan, checkpoint: Checkpoint, pool: Pool) -> None:
     for place, result in zip(plan.jobs, run_within(list(plan.jobs.values()), plan.limit, pool), strict=True):
         if isinstance(result, UnreadableDataError):
             plan.rows[place].unread = DAMAGED
-            damaged.setdefault(result.path, Defect(Flaw.MALFORMED, (result.path,), str(result), (plan.rows[place].name,)))
+            damaged.setdefault(
+                result.path, Defect(Flaw.MALFORMED, (result.path,), str(result), (plan.rows[place].name,))
+            )
         else:
             plan.rows[place] = result
     checkpoint.defects += damaged.values()

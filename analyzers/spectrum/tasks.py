@@ -1,23 +1,20 @@
 """The work on one matrix, and how much memory it takes."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+from collections.abc import Iterator
 
 import numpy as np
 from msgspec import Struct, structs
-from threadpoolctl import threadpool_limits
 
 from tfdebug.analyzers.casts import precision_of
 from tfdebug.analyzers.kernels.jit import Array
 from tfdebug.analyzers.kernels.rounding import add_rounding_errors
-from tfdebug.analyzers.pool import Attempt, Pool, Task, Workspace
+from tfdebug.analyzers.pool import Workspace
 from tfdebug.analyzers.spectrum import estimate
 from tfdebug.analyzers.spectrum.figures import count_traps, fill_ranks, fit_power_law
 from tfdebug.analyzers.spectrum.matrix import BLOCK, Matrix, read_rows
 from tfdebug.analyzers.spectrum.records import MatrixFigures, Spectrum, UpdateFigures
 from tfdebug.loaders.reader import Reader
-from tfdebug.loaders.sources import UnreadableDataError
 from tfdebug.loaders.tensor import Tensor
 
 _OUT_OF_RANGE = "its squares overflow float64"

@@ -33,7 +33,11 @@ def _sections(report: ArchitectureReport, presentation: Presentation) -> Iterato
     if listing.sort or listing.top:
         yield _ranked_layers(report.modules, presentation, total)
         return
-    yield _tree(report.modules, total, len(report.modules) if listing.all else ranking.MOST_ROWS_UNASKED if is_full else _MOST_MODULES)
+    yield _tree(
+        report.modules,
+        total,
+        len(report.modules) if listing.all else ranking.MOST_ROWS_UNASKED if is_full else _MOST_MODULES,
+    )
     yield _sizes("Component", summary.by_component, total)
     if len(summary.by_dtype) > 1:
         yield _sizes("Dtype", summary.by_dtype, total)
@@ -48,7 +52,9 @@ def _sections(report: ArchitectureReport, presentation: Presentation) -> Iterato
     if facts:
         yield Facts("Vocabulary and ties", facts)
     if checks := report.config_checks:
-        pairs = [(c.key, f"{c.config:,}" + f" (weights: {listed(c.weights)})" * (c.weights != [c.config])) for c in checks]
+        pairs = [
+            (c.key, f"{c.config:,}" + f" (weights: {listed(c.weights)})" * (c.weights != [c.config])) for c in checks
+        ]
         yield Facts("The config agrees" if all(check.agrees for check in checks) else "The config disagrees", pairs)
 
 

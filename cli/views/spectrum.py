@@ -67,7 +67,10 @@ def page(report: SpectrumReport, presentation: Presentation) -> Page:
 
 def _sections(report: SpectrumReport, presentation: Presentation) -> Iterator[Section]:
     asked, spacious = ranking.is_asked_for(presentation.listing), presentation.spacious
-    kinds = [("Updates", report.updates, _OF_UPDATES, "rank_90"), ("Weights", report.matrices, _OF_MATRICES, "stable_rank")]
+    kinds = [
+        ("Updates", report.updates, _OF_UPDATES, "rank_90"),
+        ("Weights", report.matrices, _OF_MATRICES, "stable_rank"),
+    ]
     present = [kind for kind in kinds if kind[1]]
     for title, rows, figures, drawn in present:
         roles: dict[str, list[Spectrum]] = defaultdict(list)
