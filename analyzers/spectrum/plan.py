@@ -10,7 +10,7 @@ from tfdebug.analyzers.adapters import find_pairs, ranks_of, scale_of
 from tfdebug.analyzers.anatomy import Anatomy
 from tfdebug.analyzers.comparison.names import match_names
 from tfdebug.analyzers.experts import is_expert_stack
-from tfdebug.analyzers.roles import MATRICES, Role, is_shaped_like_a_mask, leaf_of
+from tfdebug.analyzers.roles import ADAPTER_FACTORS, MATRICES, Role, is_shaped_like_a_mask, leaf_of
 from tfdebug.analyzers.spectrum.matrix import Matrix, as_matrix, matrix_shape
 from tfdebug.analyzers.spectrum.records import MatrixFigures, Spectrum, UpdateFigures
 from tfdebug.analyzers.spectrum.tasks import Decompose, Job, Multiply
@@ -55,7 +55,7 @@ class Plan:
             if base is not None and not (before := before if before and before.shape == tensor.shape else None):
                 self.unpaired.append(tensor.name)
             for expert in range(tensor.shape[0]) if is_stack and not reason else [None]:
-                place = self._place(index, tensor.name, group.pattern, shape) | {"expert": expert}
+                place = self._place(index, tensor.name, group.pattern, shape, expert)
                 if figures := self._row(MatrixFigures(**place, unread=reason)):
                     self._schedule(Decompose(figures, Matrix(as_matrix(tensor, shape, expert)), traps=traps))
                 if before and (update := self._row(UpdateFigures(**place, unread=reason or _why_not(before)))):
@@ -95,16 +95,20 @@ class Plan:
                 pattern = anatomy.group_of(indices[0]).pattern
                 pattern = pattern[: pattern.lower().rindex("lora")].rstrip("._")
                 figures = UpdateFigures(
-                    **self._place(indices[0], pair.module, pattern, shape) | {"role": Role.MATRIX},
+                    **self._place(indices[0], pair.module, pattern, shape),
                     lora_rank=ranks[0] if fits else None,
                     unread=reason or (None if fits else "its LoRA factors do not fit each other"),
                 )
                 scale = 1.0 if figures.unread else scale_of(anatomy, component, pair.module, ranks[0], reader)
                 yield Multiply(figures, left, right, scale)
 
-    def _place(self, index: int, name: str, pattern: str, shape: tuple[int, int]) -> dict[str, Any]:
+    def _place(
+        self, index: int, name: str, pattern: str, shape: tuple[int, int], expert: int | None = None
+    ) -> dict[str, Any]:
+        """The fields that say which matrix a row is about."""
         role, block = self.anatomy.group_of(index).role, self.anatomy.block_of(index)
-        return {"name": name, "shape": shape, "role": role, "group": pattern, "block": block}
+        role = Role.MATRIX if role in ADAPTER_FACTORS else role
+        return {"name": name, "expert": expert, "shape": shape, "role": role, "group": pattern, "block": block}
 
     def _row(self, figures: Row) -> Row | None:
         """Adds the row, and returns it if it can be measured."""

@@ -101,7 +101,7 @@ def alpha_range(
 ) -> Iterator[Hit]:
     """The power-law exponent of a matrix's eigenvalues lies outside the range that WeightWatcher calls well trained.
 
-    Most good models have such layers, and a fit on a short tail is noisy. A random matrix lies above the range.
+    Most good models have such layers, and a fit on a short tail is noisy.
 
     Remedy: none by itself. Compare checkpoints of one run, or models of one family.
     """

@@ -67,7 +67,7 @@ def page(report: SpectrumReport, presentation: Presentation) -> Page:
 
 def _sections(report: SpectrumReport, presentation: Presentation) -> Iterator[Section]:
     asked, spacious = ranking.is_asked_for(presentation.listing), presentation.spacious
-    kinds = [
+    kinds: list[tuple[str, Sequence[Spectrum], Sequence[_Figure], str]] = [
         ("Updates", report.updates, _OF_UPDATES, "rank_90"),
         ("Weights", report.matrices, _OF_MATRICES, "stable_rank"),
     ]

@@ -113,9 +113,14 @@ def test_rank_collapse():
     assert note(spectrum(tensors | {UP: low + normal(256, 64, std=0.012)}), "rank-collapse").tensors == [UP]
 
 
-def test_alpha_range():
-    assert note(spectrum({"fc.weight": normal(900, 100)}), "alpha-range").evidence == {"below": 0, "above": 1}
-    assert spectrum({"fc.weight": heavy(300, 200)}).findings == []
+@pytest.mark.parametrize(
+    ("alpha", "notes"), [(1.7, [{"below": 1, "above": 0}]), (3, []), (8, [{"below": 0, "above": 1}])]
+)
+def test_a_planted_alpha_is_recovered(alpha, notes):
+    eigenvalues = (np.arange(1, 201) / 200) ** (-1 / (alpha - 1))
+    report = spectrum({"fc.weight": np.linalg.qr(normal(300, 200)).Q * np.sqrt(eigenvalues)})
+    assert report.matrices[0].power_law.alpha == pytest.approx(alpha, 0.03)
+    assert [finding.evidence for finding in report.findings] == notes
 
 
 def test_traps_are_large_values_and_not_learned_directions():
