@@ -26,7 +26,7 @@ def analyse_architecture(
     source: Weights, variant: str | None, key: str | None, gate: Gate, pool: Pool
 ) -> ArchitectureReport:
     checkpoint = load_checkpoint(source, variant, key, headers_only=True)
-    if checkpoint.is_empty:
+    if checkpoint.is_empty and not any(component.is_adapter for component in checkpoint.components):
         raise TfdebugError(f"{label_of(source)}: holds no tensors")
     anatomy = Anatomy(checkpoint.tensors, checkpoint.components)
     ledger = Ledger(anatomy, checkpoint)

@@ -7,7 +7,7 @@ from tfdebug.analyzers.architecture.records import ConfigCheck
 from tfdebug.analyzers.defects import FILE_RULES
 from tfdebug.analyzers.rule import Hit, Skip, rule
 from tfdebug.analyzers.weights.model import Model, unpartitioned, whole_model
-from tfdebug.analyzers.weights.rules import missing, shapes, vocabulary, wrappers
+from tfdebug.analyzers.weights.rules import adapters, missing, shapes, vocabulary, wrappers
 from tfdebug.analyzers.wording import listed
 
 
@@ -44,6 +44,7 @@ RULES = (
     shapes.shape_mismatch,
     missing.missing_tensor,
     vocabulary.vocab_mismatch,
+    adapters.dead_adapter,
     config_mismatch,
     wrappers.wrapper_prefix,
 )

@@ -10,7 +10,7 @@ from tfdebug.analyzers.adapters import find_pairs, ranks_of, scale_of
 from tfdebug.analyzers.anatomy import Anatomy
 from tfdebug.analyzers.comparison.names import match_names
 from tfdebug.analyzers.experts import is_expert_stack
-from tfdebug.analyzers.roles import ADAPTER_FACTORS, MATRICES, Role, is_shaped_like_a_mask, leaf_of
+from tfdebug.analyzers.roles import ADAPTER_FACTORS, MATRICES, Role, leaf_of
 from tfdebug.analyzers.spectrum.matrix import Matrix, as_matrix, matrix_shape
 from tfdebug.analyzers.spectrum.records import MatrixFigures, Spectrum, UpdateFigures
 from tfdebug.analyzers.spectrum.tasks import Decompose, Job, Multiply
@@ -47,7 +47,7 @@ class Plan:
                 continue
             is_stack = is_expert_stack(group, tensor) and len(tensor.shape) == 3 and tensor.shape[0] <= _MOST_STACKED
             shape = matrix_shape(tensor, is_stack=is_stack)
-            if (min(shape) < 2 and not is_codes) or is_shaped_like_a_mask(tensor):
+            if (min(shape) < 2 and not is_codes) or _is_no_weight(tensor):
                 continue
             self.sources[tensor.name] = [tensor]
             reason = _UNDECODED if is_codes else _why_not(tensor)
@@ -121,6 +121,11 @@ class Plan:
             self.jobs[len(self.rows) - 1] = fitting
         else:
             job.figures.unread = _TOO_LARGE
+
+
+def _is_no_weight(tensor: Tensor) -> bool:
+    """A causal mask, or the biases of a stack of experts."""
+    return leaf_of(tensor.name).endswith("bias")
 
 
 def _why_not(tensor: Tensor) -> str | None:

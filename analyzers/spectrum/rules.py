@@ -56,14 +56,14 @@ def non_finite(spectra: Spectra) -> Iterator[Hit]:
 def rank_collapse(
     spectra: Spectra,
     *,
-    ratio: Annotated[float, "Its `rank_99` over its peers' median. Good models go down to 0.46."] = 0.05,
-    note_ratio: Annotated[float, "The same for `rank_90`, and only a note: good models go down to 0.2."] = 0.15,
+    ratio: Annotated[float, "Its `rank_99` over its peers' median. Good models go down to 0.45."] = 0.05,
+    note_ratio: Annotated[float, "The same for `rank_90`, and only a note: good models go down to 0.13."] = 0.15,
 ) -> Iterator[Hit | Skip]:
     """A matrix has far fewer directions in use than its peers of the same shape.
 
     It is a warning if 99% of its squared norm lies in a small fraction of the directions that its peers need: the
     layer passes on almost nothing else. If that is true only of 90%, a few directions are loud and the rest is
-    intact, as in the first and last blocks of many good models, and it is a note.
+    intact, as in a few blocks of some good models, and it is a note.
 
     Remedy: measure earlier checkpoints to find when it began, and look at the learning rate and weight decay there.
     """
@@ -158,12 +158,18 @@ def unused_rank(
         )
 
 
+def is_empty_adapter(checkpoint: Checkpoint) -> bool:
+    return checkpoint.is_empty and any(component.is_adapter for component in checkpoint.components)
+
+
 @rule("error")
 def dead_adapter(spectra: Spectra) -> Iterator[Hit]:
-    """Every update of a LoRA is zero, so it has no rank and changes nothing.
+    """A LoRA holds no tensors, or its every update is zero, so it has no rank and changes nothing.
 
     Remedy: check `requires_grad`, the optimizer's parameters, and input gradients under gradient checkpointing.
     """
+    if is_empty_adapter(spectra.checkpoints[0]):
+        yield Hit(message="The adapter holds no tensors.", advice="Look for an intact intermediate checkpoint.")
     adapted = [row for row in spectra.updates if row.lora_rank]
     if adapted and not spectra.is_selection and all(row.frobenius_norm == 0 for row in adapted):
         yield spectra.hit(

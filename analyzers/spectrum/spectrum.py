@@ -13,7 +13,7 @@ from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.report import UNREAD, Skipped
 from tfdebug.analyzers.spectrum.plan import Plan
 from tfdebug.analyzers.spectrum.records import MatrixFigures, SpectrumReport, UpdateFigures
-from tfdebug.analyzers.spectrum.rules import RULES, Spectra
+from tfdebug.analyzers.spectrum.rules import RULES, Spectra, is_empty_adapter
 from tfdebug.analyzers.spectrum.waves import run_within
 from tfdebug.analyzers.wording import counted, listed, number
 from tfdebug.loaders.checkpoint import Checkpoint, Defect, Flaw
@@ -47,7 +47,7 @@ def analyse_spectrum(source: Weights, options: SpectrumOptions, gate: Gate, pool
     checkpoints = [checkpoint] if base is None else [checkpoint, base]
     plan = _plan(checkpoint, base, options, memory << 20, pool)
     is_whole = not any(map(loses_tensors, checkpoints))
-    if is_whole:
+    if is_whole and not is_empty_adapter(checkpoint):
         _refuse_if_empty(label_of(source), plan, options)
     _measure(plan, checkpoint, pool)
 

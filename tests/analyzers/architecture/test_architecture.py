@@ -127,3 +127,4 @@ def test_views(tmp_path, flags):
 
 def test_no_tensors_is_no_pass(tmp_path):
     assert cli("architecture", save(tmp_path, {})).code == 2
+    assert only(architecture(save(tmp_path / "adapter_model.safetensors", {})), "dead-adapter", "error")

@@ -176,6 +176,7 @@ def test_the_used_rank_of_a_lora(tmp_path):
     assert spectrum(lora(tmp_path / "full", normal(256, 8))).findings == []
     assert only(spectrum(lora(tmp_path / "dead", 0 * b)), "dead-adapter", "error")
     assert only(spectrum(lora(tmp_path / "nan", np.nan * b)), "non-finite", "error")
+    assert only(spectrum(save(tmp_path / "adapter_model.safetensors", {})), "dead-adapter", "error")
     assert spectrum(lora(tmp_path / "misfit", normal(256, 4))).exit_code == 2
 
 
