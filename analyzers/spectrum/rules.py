@@ -36,6 +36,8 @@ class Spectra:
 def non_finite(spectra: Spectra) -> Iterator[Hit]:
     """A matrix, its base or an adapter's factor holds NaN or Inf, so it has no singular values.
 
+    Its figures are null, and it is not counted among its peers. Vectors are not read.
+
     Remedy: `tfdebug inspect` says where they lie. Go back to the last finite checkpoint.
     """
     reported = set()
@@ -144,6 +146,8 @@ def unused_rank(
 ) -> Iterator[Hit]:
     """A LoRA's update lies in far fewer directions than its factors have.
 
+    The used rank is the fewest singular values of B·A that hold 99% of its squared norm.
+
     Remedy: a lower rank would hold the same update. Whether it would learn it is another matter.
     """
     used = [(row, row.rank_99, row.lora_rank) for row in spectra.updates if row.rank_99 and row.lora_rank]
@@ -165,6 +169,8 @@ def is_empty_adapter(checkpoint: Checkpoint) -> bool:
 @rule("error")
 def dead_adapter(spectra: Spectra) -> Iterator[Hit]:
     """A LoRA holds no tensors, or its every update is zero, so it has no rank and changes nothing.
+
+    B starts at zero, so no gradient reached it. This is not judged on a selection of its modules.
 
     Remedy: check `requires_grad`, the optimizer's parameters, and input gradients under gradient checkpointing.
     """

@@ -77,7 +77,7 @@ def _sections(report: SpectrumReport, presentation: Presentation) -> Iterator[Se
         for row in rows:
             roles[row.group].append(row)
         if spacious or not asked:
-            yield _medians(title, roles, figures, drawn, None if spacious else _MOST_ROLES)
+            yield _medians(title, roles, figures, None if spacious else _MOST_ROLES)
         if spacious or (not asked and len(present) == 1 and len(roles) <= _MOST_MAPPED):
             name = "Stable rank" if drawn == "stable_rank" else "Directions that hold 90% of the update"
             yield from depth_maps(name, [(role, _by_block(members, drawn)) for role, members in roles.items()])
@@ -99,24 +99,22 @@ def _by_block(rows: Sequence[Spectrum], key: str) -> dict[int, float | None]:
 
 
 def _medians(
-    title: str, roles: dict[str, list[Spectrum]], figures: Sequence[_Figure], drawn: str, most: int | None
+    title: str, roles: dict[str, list[Spectrum]], figures: Sequence[_Figure], most: int | None
 ) -> Table:
     largest = set(sorted(roles, key=lambda role: -sum(row.shape[0] * row.shape[1] for row in roles[role]))[:most])
     cells: list[list[Cell]] = []
     for role, rows in roles.items():
         if role in largest:
-            shapes, by_block = {row.shape for row in rows}, _by_block(rows, drawn)
+            shapes = {row.shape for row in rows}
             cells.append(
                 [
                     role + " ~" * any(row.approximate for row in rows),
                     len(rows),
                     shape_text(shapes.pop() if len(shapes) == 1 else None),
                     *(figure.cell(_median(rows, figure.key)) for figure in figures),
-                    Sparkline(list(by_block.values())) if len(by_block) > 1 else None,
                 ]
             )
     columns = [Column(f"{title}, medians of"), Column("n", 5), Column("Shape", 5), *(each.column for each in figures)]
-    columns.append(Column("Stable by depth" if drawn == "stable_rank" else "90% by depth", 10))
     note = f"The largest {most} of {len(roles):,} roles; --all lists every matrix." if len(largest) < len(roles) else ""
     return Table(f"{title} by role", columns, cells, note)
 
