@@ -10,7 +10,7 @@ from tfdebug.analyzers.wording import number
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.depth import depth_maps, shape_text
-from tfdebug.cli.views.sections import Cell, Column, Page, Section, Share, Sparkline, Table
+from tfdebug.cli.views.sections import Cell, Column, Page, Section, Share, Table
 
 _MOST_ROLES = 30
 _MOST_MAPPED = 16
@@ -98,9 +98,7 @@ def _by_block(rows: Sequence[Spectrum], key: str) -> dict[int, float | None]:
     return {block: _median(members, key) for block, members in sorted(blocks.items())}
 
 
-def _medians(
-    title: str, roles: dict[str, list[Spectrum]], figures: Sequence[_Figure], most: int | None
-) -> Table:
+def _medians(title: str, roles: dict[str, list[Spectrum]], figures: Sequence[_Figure], most: int | None) -> Table:
     largest = set(sorted(roles, key=lambda role: -sum(row.shape[0] * row.shape[1] for row in roles[role]))[:most])
     cells: list[list[Cell]] = []
     for role, rows in roles.items():
