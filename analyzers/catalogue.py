@@ -7,6 +7,8 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tfdebug.analyzers.attention import rules as attention
+from tfdebug.analyzers.attention.records import AttentionReport
 from tfdebug.analyzers.comparison import rules as comparison
 from tfdebug.analyzers.comparison.records import CompareReport
 from tfdebug.analyzers.dynamics import rules as dynamics
@@ -17,10 +19,20 @@ from tfdebug.analyzers.gradients.records import GradientsReport
 from tfdebug.analyzers.optimizer import rules as optimizer
 from tfdebug.analyzers.optimizer.records import OptimizerReport
 from tfdebug.analyzers.rule import Rule
+from tfdebug.analyzers.saliency import rules as saliency
+from tfdebug.analyzers.saliency.records import SaliencyReport
 from tfdebug.analyzers.weights import rules as weights
 from tfdebug.analyzers.weights.records import InspectReport
 
-AnyReport = InspectReport | CompareReport | GradientsReport | OptimizerReport | DynamicsReport
+AnyReport = (
+    InspectReport
+    | CompareReport
+    | GradientsReport
+    | OptimizerReport
+    | DynamicsReport
+    | AttentionReport
+    | SaliencyReport
+)
 
 RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "inspect": weights.RULES,
@@ -28,6 +40,8 @@ RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "gradients": gradients.RULES,
     "optimizer": optimizer.RULES,
     "dynamics": dynamics.RULES,
+    "attention": attention.RULES,
+    "saliency": saliency.RULES,
     "every command": POLICY_RULES,
 }
 

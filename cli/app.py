@@ -6,7 +6,18 @@ from typing import Annotated
 import typer
 
 from tfdebug import __version__
-from tfdebug.cli.commands import compare, dynamics, gradients, inspect, optimizer, report, rules, schema
+from tfdebug.cli.commands import (
+    attention,
+    compare,
+    dynamics,
+    gradients,
+    inspect,
+    optimizer,
+    report,
+    rules,
+    saliency,
+    schema,
+)
 from tfdebug.cli.options import with_option_groups
 
 app = typer.Typer(
@@ -17,6 +28,7 @@ app = typer.Typer(
 
 _PANELS: dict[str, tuple[Callable[..., int], ...]] = {
     "Diagnose": (inspect.inspect, compare.compare, gradients.gradients, optimizer.optimizer, dynamics.dynamics),
+    "Look deeper": (attention.attention, saliency.saliency),
     "Reports and rules": (report.report, rules.rules, schema.schema),
 }
 for panel, commands in _PANELS.items():

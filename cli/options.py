@@ -85,6 +85,22 @@ class Reading:
     ] = None
 
 
+@dataclass(frozen=True)
+class Heads:
+    heads: Annotated[
+        int | None,
+        Option(min=1, metavar="N", help="Query heads in a layer, if no config says.", rich_help_panel=_READING),
+    ] = None
+    qkv_order: Annotated[
+        Literal["contiguous", "interleaved"] | None,
+        Option(
+            metavar="ORDER",
+            help="In a fused QKV whose order the files do not fix: contiguous, or interleaved by head.",
+            rich_help_panel=_READING,
+        ),
+    ] = None
+
+
 def only_key(reading: Reading) -> str | None:
     """For a command with one model; `compare` takes a key for each side."""
     if len(reading.key or ()) > 1:

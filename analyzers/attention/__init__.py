@@ -1,0 +1,1 @@
+"""The `attention` command: each head, from its weights and from its maps."""

@@ -1,0 +1,1 @@
+"""How attention heads lie in the weights, for every command that looks at heads."""

@@ -1,0 +1,38 @@
+"""Runs tasks that each read a few tensors, and reports those that could not be read."""
+
+from collections.abc import Sequence
+
+from threadpoolctl import threadpool_limits
+
+from tfdebug.analyzers.coverage import record_failures, unread_reasons
+from tfdebug.analyzers.pool import Attempt, Pool, R, Task
+from tfdebug.analyzers.report import Report
+from tfdebug.loaders.checkpoint import Checkpoint
+from tfdebug.loaders.sources import UnreadableDataError
+from tfdebug.loaders.tensor import Tensor
+
+
+def attempt_all(tasks: Sequence[Task[R]], pool: Pool) -> list[R | UnreadableDataError]:
+    """With BLAS on one thread: its own would fight the pool's for the cores, and make sums depend on their number."""
+    pool.expect(sum(task.nbytes for task in tasks))
+    with threadpool_limits(1, "blas"):
+        return list(pool.map(map(Attempt, tasks)))
+
+
+def run_readable(
+    work: Sequence[tuple[Task[R], Sequence[Tensor]]], checkpoint: Checkpoint, report: Report, pool: Pool
+) -> dict[int, R]:
+    """The results by their place in `work`. Damage that a task meets becomes a defect of the checkpoint."""
+    unread = [tensor for _, tensors in work for tensor in tensors if tensor.unreadable]
+    places = [place for place, (_, tensors) in enumerate(work) if not any(each.unreadable for each in tensors)]
+    results: dict[int, R] = {}
+    failures: dict[int, UnreadableDataError] = {}
+    for place, outcome in zip(places, attempt_all([work[place][0] for place in places], pool), strict=True):
+        if isinstance(outcome, UnreadableDataError):
+            failures[len(unread)] = outcome
+            unread.append(next((each for each in work[place][1] if each.path == outcome.path), work[place][1][0]))
+        else:
+            results[place] = outcome
+    record_failures(checkpoint, unread, failures)
+    report.skipped += unread_reasons(Checkpoint(), unread)
+    return results

@@ -1,0 +1,195 @@
+"""Reads, measures and judges weights with their gradients, input gradients, and the vocabulary."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tfdebug.analyzers import globs
+from tfdebug.analyzers.anatomy import Anatomy
+from tfdebug.analyzers.comparison.names import match_names
+from tfdebug.analyzers.coverage import loses_tensors, source_files, unread_reasons
+from tfdebug.analyzers.dumped import Dumped, how_to_record, load_step, recorded_steps, recording_at
+from tfdebug.analyzers.gate import Gate, count_findings, valid_text
+from tfdebug.analyzers.heads.order import HeadOptions, locate_heads
+from tfdebug.analyzers.measure.scan import measure
+from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.readable import run_readable
+from tfdebug.analyzers.report import UNREAD, Skipped
+from tfdebug.analyzers.roles import Role
+from tfdebug.analyzers.saliency import importance, vocabulary
+from tfdebug.analyzers.saliency.attribution import Attribute, spell
+from tfdebug.analyzers.saliency.records import SaliencyReport
+from tfdebug.analyzers.saliency.rules import RULES, Saliency
+from tfdebug.analyzers.weights.model import InspectOptions
+from tfdebug.analyzers.wording import counted, listed
+from tfdebug.loaders.checkpoint import Checkpoint
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.load import Weights, label_of, load_checkpoint
+from tfdebug.loaders.recording_format import DumpKind
+
+_NO_GRADIENTS = f"no gradients; give --gradients a dump of them by name, or use {how_to_record('gradients')}"
+
+
+@dataclass(frozen=True)
+class SaliencyOptions:
+    include: Sequence[str] = ()
+    exclude: Sequence[str] = ()
+    variant: str | None = None
+    key: str | None = None
+    gradients: Weights | None = None
+    input_gradients: Weights | None = None
+    step: int | None = None
+    tokens: Sequence[str] = ()
+    layout: HeadOptions = field(default_factory=HeadOptions)
+
+
+def analyse_saliency(source: Weights, options: SaliencyOptions, gate: Gate, pool: Pool) -> SaliencyReport:
+    label, given = label_of(source), (source, options.gradients, options.input_gradients)
+    weights, gradients, inputs = _load(source, options)
+    anatomy = Anatomy(weights.tensors, weights.components)
+    selected = globs.select([tensor.name for tensor in anatomy.tensors], options.include, options.exclude)
+    if anatomy.tensors and not selected:
+        raise TfdebugError(f"{label}: --include and --exclude select none of its tensors")
+    tables = [index for index in anatomy.token_tables if len(anatomy.tensors[index].shape) == 2]
+    tables = [index for index in tables if min(anatomy.tensors[index].shape) > 1]
+    chosen = sorted(set(selected) & set(tables))
+    if not (chosen or weights.is_damaged) and (options.tokens or not (gradients or inputs)):
+        raise TfdebugError(f"{label}: no token table{' for --token' if options.tokens else f', and {_NO_GRADIENTS}'}")
+
+    report = SaliencyReport(inputs=[valid_text(label_of(each)) for each in given if each is not None])
+    report.summary.other_weights = [valid_text(path) for path in weights.passed_over]
+    scanned = [*chosen, *(set(selected) & set(anatomy.heads) if chosen else ())]
+    measurements = measure(anatomy.tensors, pool, scanned, keep_row_norms=set(chosen))
+    dumps = [checkpoint for dump in (gradients, inputs) if dump for checkpoint in dump.checkpoints]
+    subject = Saliency(weights, anatomy, measurements, InspectOptions(), pool, report=report, dumps=dumps)
+    table = max(chosen or tables, key=lambda index: anatomy.tensors[index].shape[0], default=None)
+    spellings = _spellings(subject, table)
+    if chosen and table is not None:
+        _describe_vocabulary(label, subject, table, spellings, options)
+    else:
+        report.skipped.append(Skipped("untrained-tokens", "no token table was read"))
+    if gradients:
+        _weigh(subject, gradients, selected, options)
+    else:
+        report.skipped.append(Skipped("importance", "no gradients were given; --gradients takes them"))
+    if inputs:
+        _attribute(subject, inputs, spellings)
+    else:
+        report.skipped.append(Skipped("attribution", "no input gradients were given; --input-gradients takes them"))
+
+    report.sources = [file for checkpoint in subject.checkpoints for file in source_files(checkpoint)]
+    report.skipped += [reason for checkpoint in subject.checkpoints for reason in unread_reasons(checkpoint, [])]
+    unread = any(each.check == UNREAD for each in report.skipped)
+    gate.judge(report, RULES, subject, complete=not unread and not any(map(loses_tensors, subject.checkpoints)))
+    report.summary.headline = _headline(report)
+    for checkpoint in subject.checkpoints:
+        checkpoint.check_unchanged()
+    return report
+
+
+def _load(source: Weights, options: SaliencyOptions) -> tuple[Checkpoint, Dumped | None, Dumped | None]:
+    """The weights, their gradients and the input gradients. A recording gives whichever it has."""
+    step, gradients, inputs = options.step, options.gradients, options.input_gradients
+    if recording_at(source):
+        paired = recorded_steps(source, "weights", step) & recorded_steps(source, "gradients", step)
+        if gradients is not None:
+            raise TfdebugError(f"{label_of(source)}: with --gradients, name the weights here, not a recording")
+        if not paired and inputs is None and not recorded_steps(source, "input-gradients", step):
+            raise TfdebugError(
+                f"{label_of(source)}: the recording holds neither input gradients, nor weights and gradients of "
+                f"{'one step' if step is None else f'step {step}'}; "
+                "name the model, and give the recording to --gradients"
+            )
+        step, gradients = max(paired, default=step), source
+        weights = load_step(source, "weights", step).checkpoints[0] if paired else Checkpoint()
+    else:
+        weights = load_checkpoint(source, options.variant, options.key)
+    if step is not None and gradients is None and inputs is None:
+        raise TfdebugError("--step chooses among dumps; give them with --gradients or --input-gradients")
+    if gradients is not None and inputs is None and recorded_steps(gradients, "input-gradients", step):
+        inputs = gradients
+    if inputs is not None and gradients is not None and recording_at(gradients):
+        gradients = gradients if weights.tensors and recorded_steps(gradients, "gradients", step) else None
+
+    def load(dump: Weights | None, kind: DumpKind) -> Dumped | None:
+        return None if dump is None else load_step(dump, kind, step)
+
+    return weights, load(gradients, "gradients"), load(inputs, "input-gradients")
+
+
+def _spellings(subject: Saliency, table: int | None) -> dict[int, str]:
+    component = subject.anatomy.components[0] if table is None else subject.anatomy.group_of(table).component
+    if isinstance(tokenizer := subject.tokenizer(component), str):
+        if table is not None:
+            subject.report.skipped.append(Skipped("token-strings", valid_text(tokenizer)))
+        return {}
+    return {token: valid_text(text) for token, text in tokenizer.tokens.items()}
+
+
+def _describe_vocabulary(
+    label: str, subject: Saliency, index: int, spellings: dict[int, str], options: SaliencyOptions
+) -> None:
+    table = subject.tensors[index]
+    asked = tuple(vocabulary.find_token(label, wanted, spellings, table.shape[0]) for wanted in options.tokens)
+    work = [(vocabulary.MeasureRows(table, asked), [table])]
+    for geometry in run_readable(work, subject.checkpoint, subject.report, subject.pool).values():
+        subject.report.vocabulary = vocabulary.describe(table, geometry, asked, spellings)
+
+
+def _weigh(subject: Saliency, dump: Dumped, selected: list[int], options: SaliencyOptions) -> None:
+    anatomy, report = subject.anatomy, subject.report
+    pairs = match_names(anatomy.tensors, dump.tensors).pairs
+    partners = {
+        index: gradient
+        for index in selected
+        if index in pairs
+        and (gradient := dump.tensors[pairs[index][0]]).shape == anatomy.tensors[index].shape
+        and anatomy.group_of(index).role is not Role.QUANTIZED
+    }
+    if not partners and not any(each.is_damaged for each in subject.checkpoints):
+        raise TfdebugError(f"{dump.label}: none of its tensors has the name and shape of a selected weight")
+    used = {gradient.name for gradient in partners.values()}
+    passed = {dump.tensors[pairs[index][0]].name for index in pairs.keys() - set(selected)}
+    if strays := [tensor.name for tensor in dump.tensors if tensor.name not in used and tensor.name not in passed]:
+        reason = f"{counted(len(strays), 'gradient')} fit no weight by name and shape, such as {strays[0]}"
+        report.skipped.append(Skipped("importance", reason))
+
+    layers = locate_heads(subject.checkpoint, anatomy, options.layout, subject.pool)
+    report.skipped += [Skipped("importance-by-head", valid_text(reason)) for reason in layers.reasons]
+    cut = {part.tensor.name: part for layer in layers.known for part in (layer.q, layer.k, layer.v, layer.o)}
+    tasks = [
+        importance.Multiply(part.tensor, gradient, part.axis)
+        if (part := cut.get(anatomy.tensors[index].name))
+        else importance.Multiply(anatomy.tensors[index], gradient)
+        for index, gradient in partners.items()
+    ]
+    work = [(task, [task.weight, task.gradient]) for task in tasks]
+    results, indices = run_readable(work, dump.checkpoints[-1], report, subject.pool), list(partners)
+    products = {indices[place]: each for place, each in results.items()}
+    lines = {anatomy.tensors[index].name: each.lines for index, each in products.items() if each.lines is not None}
+    report.tensors = importance.by_tensor(anatomy, products)
+    report.blocks = importance.by_block(anatomy, products)
+    report.heads = importance.by_head(layers.known, lines)
+    report.summary.step = dump.step
+    if all(tensor.importance is not None for tensor in report.tensors):
+        report.summary.importance = sum(tensor.importance or 0 for tensor in report.tensors)
+
+
+def _attribute(subject: Saliency, dump: Dumped, spellings: dict[int, str]) -> None:
+    report = subject.report
+    if not dump.tensors and dump.checkpoints[-1].is_damaged:
+        return
+    task = Attribute.of(dump)
+    for tokens in run_readable([(task, task.tensors)], dump.checkpoints[-1], report, subject.pool).values():
+        spell(tokens, spellings)
+        report.tokens, report.summary.input_step = tokens, dump.step
+    if task.sequences_read < task.sequences:
+        reason = f"only the first {task.sequences_read:,} of {task.sequences:,} sequences are listed"
+        report.skipped.append(Skipped("attribution", reason))
+
+
+def _headline(report: SaliencyReport) -> str:
+    scopes = [f"the importance of {counted(len(report.tensors), 'tensor')}"] * bool(report.tensors)
+    scopes += [f"the attribution to {counted(len(report.tokens), 'token')}"] * bool(report.tokens)
+    scopes += [f"a vocabulary of {report.vocabulary.rows:,}"] if report.vocabulary else []
+    findings = count_findings(report).capitalize()
+    return f"{findings} in {listed(scopes)}." if scopes else f"{findings}; nothing could be measured."

@@ -1,0 +1,105 @@
+"""Ranks a token table's rows by how little they were trained, and finds a token's neighbours.
+
+Tokens that training never saw all get the same updates, so they stay together near the mean row.
+"""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+from msgspec import Struct, structs
+from numpy.typing import NDArray
+
+from tfdebug.analyzers.pool import Workspace
+from tfdebug.analyzers.saliency.records import Neighbours, TokenRow, Vocabulary
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.reader import Reader
+from tfdebug.loaders.tensor import Tensor
+
+Floats = NDArray[np.float64]
+
+_LEAST_TRAINED, _NEIGHBOURS = 100, 10
+_WORD_STARTS = ("Ġ", "▁")
+"""How byte-level BPE and SentencePiece spell a space."""
+_BLOCK = 2**18
+
+
+class Geometry(Struct):
+    """A figure for each row; not finite for a row that is not."""
+
+    norms: Floats
+    distances: Floats
+    cosines: Floats
+    """A row of these for each token that was asked about."""
+
+
+class MeasureRows(Struct, frozen=True):
+    table: Tensor
+    asked: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * self.table.nbytes
+
+    def run(self, workspace: Workspace) -> Geometry:
+        reader, (count, width) = workspace.reader, self.table.shape
+        asked = np.array([reader.values(self.table, row * width, (row + 1) * width) for row in self.asked])
+        norms, distances, products = np.zeros(count), np.zeros(count), np.zeros((len(asked), count))
+        total = np.zeros(width)
+        with np.errstate(all="ignore"):
+            for span, rows in self._blocks(reader):
+                norms[span] = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+                total += rows.sum(axis=0, where=np.isfinite(norms[span])[:, None])
+                products[:, span] = asked.reshape(-1, width) @ rows.T
+            mean = total / np.count_nonzero(np.isfinite(norms))
+            for span, rows in self._blocks(reader):
+                rows -= mean
+                distances[span] = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+            return Geometry(norms, distances, products / np.outer(norms[list(self.asked)], norms))
+
+    def _blocks(self, reader: Reader) -> Iterator[tuple[slice, Floats]]:
+        count, width = self.table.shape
+        for at in range(0, count, step := max(_BLOCK // width, 1)):
+            end = min(at + step, count)
+            yield slice(at, end), reader.values(self.table, at * width, end * width).reshape(-1, width)
+
+
+def find_token(label: str, wanted: str, spellings: Mapping[int, str], rows: int) -> int:
+    """By its spelling, with a leading space or a word-start mark if need be, or as `id:N`."""
+    ids = {text: token for token, text in spellings.items() if 0 <= token < rows}
+    forms = [wanted, *(mark + wanted.removeprefix(" ") for mark in _WORD_STARTS), wanted.removeprefix(" ")]
+    if (found := next((ids[form] for form in forms if form in ids), None)) is not None:
+        return found
+    if numbered := re.fullmatch(r"id:([0-9]{1,12})", wanted):
+        if int(numbered[1]) >= rows:
+            raise TfdebugError(f"{label}: --token {wanted}: the table has {rows:,} rows")
+        return int(numbered[1])
+    if not ids:
+        raise TfdebugError(f"{label}: no tokenizer could be read to look up {wanted!r}; give a row, as in id:42")
+    nearest = "".join(f"; the nearest is {each!r}" for each in difflib.get_close_matches(wanted, ids, n=1))
+    raise TfdebugError(f"{label}: {wanted!r} is not one token of the vocabulary{nearest}")
+
+
+def describe(table: Tensor, geometry: Geometry, asked: Sequence[int], spellings: Mapping[int, str]) -> Vocabulary:
+    usable = np.isfinite(geometry.distances)
+    if spellings:
+        usable &= np.isin(np.arange(len(usable)), [token for token in spellings if 0 <= token < len(usable)])
+    usual = float(np.median(geometry.distances[usable])) if usable.any() else 0
+
+    def row(token: int) -> TokenRow:
+        distance = float(geometry.distances[token]) / usual if usual and usable[token] else None
+        norm = float(geometry.norms[token])
+        return TokenRow(token, spellings.get(token), norm if np.isfinite(norm) else None, distance)
+
+    def lowest(figures: Floats, most: int) -> list[int]:
+        candidates = np.flatnonzero(usable & np.isfinite(figures))
+        tokens: list[int] = candidates[np.argsort(figures[candidates], kind="stable")[:most]].tolist()
+        return tokens
+
+    neighbours = []
+    for token, cosines in zip(asked, geometry.cosines, strict=True):
+        others = [each for each in lowest(-cosines, _NEIGHBOURS + 1) if each != token][:_NEIGHBOURS]
+        neighbours.append(Neighbours(row(token), [structs.replace(row(i), cosine=float(cosines[i])) for i in others]))
+    least_trained = [row(token) for token in lowest(geometry.distances, _LEAST_TRAINED)]
+    return Vocabulary(table.name, table.shape[0], least_trained, neighbours)

@@ -1,0 +1,44 @@
+"""The command `saliency` as a function."""
+
+from tfdebug._arguments import Words, gate_for, words
+from tfdebug.analyzers.heads.layout import FusedOrder
+from tfdebug.analyzers.heads.order import HeadOptions
+from tfdebug.analyzers.policy import GateOptions, PathLike
+from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.report import FailOn
+from tfdebug.analyzers.saliency.records import SaliencyReport
+from tfdebug.analyzers.saliency.saliency import SaliencyOptions, analyse_saliency
+from tfdebug.loaders.load import Weights
+
+
+def saliency(
+    source: Weights,
+    *,
+    gradients: Weights | None = None,
+    input_gradients: Weights | None = None,
+    step: int | None = None,
+    token: Words = (),
+    heads: int | None = None,
+    qkv_order: FusedOrder | None = None,
+    include: Words = (),
+    exclude: Words = (),
+    variant: str | None = None,
+    key: str | None = None,
+    threads: int | None = None,
+    fail_on: FailOn | None = None,
+    select: Words = (),
+    ignore: Words = (),
+    config: PathLike | None = None,
+    baseline: PathLike | None = None,
+    allow_incomplete: bool = False,
+) -> SaliencyReport:
+    """Which weights and tokens does the loss depend on, and which tokens were barely trained?
+
+    `source` is weights as for `inspect`, or a recording. Each dump is a path, a recording, or tensors by name.
+    """
+    gating = GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete)
+    gate = gate_for(gating, source, gradients, input_gradients)
+    chosen = (words(include), words(exclude), variant, key)
+    options = SaliencyOptions(*chosen, gradients, input_gradients, step, words(token), HeadOptions(heads, qkv_order))
+    with Pool(threads) as pool:
+        return analyse_saliency(source, options, gate, pool)
