@@ -47,7 +47,7 @@ class AttentionOptions:
 
 def analyse_attention(source: Weights, options: AttentionOptions, gate: Gate, pool: Pool) -> AttentionReport:
     label, maps_source = label_of(source), options.maps
-    report = AttentionReport(inputs=[valid_text(label_of(each)) for each in (source, maps_source) if each is not None])
+    report = AttentionReport(inputs=[valid_text(label)])
     checkpoints, layers = list[Checkpoint](), list[tuple[Layer, list[HeadFigures]]]()
     weights = None if recording_at(source) else load_checkpoint(source, options.variant, options.key)
     found = weights and locate_heads(weights, Anatomy(weights.tensors, weights.components), options.layout, pool)

@@ -12,6 +12,7 @@ _COUNT_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attenti
 _SHARED_KEYS = ("num_key_value_heads", "n_kv_heads", "kv_n_heads")
 _SIZE_KEYS = ("head_dim", "d_kv", "kv_channels")
 _GGUF_KEYS = {"head_count": "num_heads", "head_count_kv": "n_kv_heads", "key_length": "head_dim"}
+_OFFSET_GAIN_KEYS = ("hidden_activation", "query_pre_attn_scalar")
 _MAIN_TOWERS = ("text_config", "llm_config")
 _STEM = 3
 """So many letters tie `vision_config` to both `vision_tower` and `visual`."""
@@ -29,6 +30,11 @@ def gguf_config(metadata: Mapping[str, str]) -> dict[str, Any]:
     return {
         _GGUF_KEYS[key]: int(value) for key, value in found if key in _GGUF_KEYS and re.fullmatch(r"\d{1,9}", value)
     }
+
+
+def may_offset_gains(config: dict[str, Any]) -> bool:
+    """Whether norms may multiply by 1 plus their stored weight. No key says so, but these come with it."""
+    return any(key in section for section in (config, _tower(config, [])) for key in _OFFSET_GAIN_KEYS)
 
 
 def declared_for(config: dict[str, Any], layer: str, width: int, query_rows: int | None) -> Declared:

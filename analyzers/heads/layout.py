@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tfdebug.analyzers.anatomy import Anatomy
 from tfdebug.analyzers.comparison.names import plain
-from tfdebug.analyzers.heads.counts import Declared, declared_for, gguf_config
+from tfdebug.analyzers.heads.counts import Declared, declared_for, gguf_config, may_offset_gains
 from tfdebug.analyzers.heads.names import is_cross_attention, stack_of
 from tfdebug.analyzers.roles import Role
 from tfdebug.loaders import views
@@ -39,9 +39,9 @@ _PROJECTION = re.compile(
     + r")(?P<leaf>[._]weight|\.kernel)(?::0)?",
     re.IGNORECASE,
 )
-_ATTENTION = re.compile(r"att(n|ention)", re.IGNORECASE)
+_ATTENTION = re.compile(r"att(n|ention)(\.self)?$", re.IGNORECASE)
 _QK_NORMS = ("q_norm", "q_layernorm", "query_layernorm", "norm_q", "q_ln", "attn_q_norm", "query_norm")
-_PRE_NORMS = ("input_layernorm", "ln_1", "layernorm_before", "attention_norm", "attn_norm", "ln_attn", "norm1")
+_PRE_NORMS = ("input_layernorm", "layernorm_before", "attention_norm", "attn_norm", "ln_attn", "norm1")
 """Names that mean the norm before attention. Others, such as `self_attn_layer_norm`, may come before or after."""
 _SUBLAYER = re.compile(r".*\.\d+\.layer\.\d+")
 """A block's part that holds only its attention and the `layer_norm` before it."""
@@ -140,10 +140,13 @@ def find_layers(checkpoint: Checkpoint, anatomy: Anatomy, heads: int | None = No
         if len(tensor.shape) > 1 and tensor.count and (found := _PROJECTION.fullmatch(_dotted(tensor.name))):
             part = next(part for part in _WORDS if found[part])
             modules[found["module"] or ""].setdefault(part, _Matrix(tensor, index, found[part], found["leaf"]))
+    parents = {_parent(name) for name, parts in modules.items() if parts.keys() != {"o"}}
+    # Without `ln_f` at the end, a block's `ln_1` comes after its attention.
+    pre_norms = _PRE_NORMS + ("ln_1",) * any(name.endswith("ln_f.weight") for name in by_name)
     for name, parts in modules.items():
-        lead = parts.get("q") or parts.get("qkv")
-        if lead is None or (lead.word + lead.leaf == "in_proj.weight" and not _ATTENTION.search(name)):
+        if not _is_attention(name, parts, parents):
             continue
+        lead = parts.get("q") or parts.get("qkv") or parts["o"]
         if "o" not in parts and (outer := modules.get(_parent(name), {})).keys() == {"o"}:
             parts = parts | outer
         group = anatomy.group_of(lead.index)
@@ -157,10 +160,23 @@ def find_layers(checkpoint: Checkpoint, anatomy: Anatomy, heads: int | None = No
         except _UnclearError as error:
             yield Unknown(name, [each.tensor for each in parts.values()], str(error))
             continue
-        gain = None if lead.leaf == "_weight" or is_cross_attention(name) else _gain(name, by_name, q.width, k.width)
+        has_plain_gain = lead.leaf != "_weight" and not is_cross_attention(name) and not may_offset_gains(config)
+        gain = _gain(name, by_name, pre_norms, q.width) if has_plain_gain and q.width == k.width else None
         normalises = any(f"{name}.{norm}.weight" in by_name for norm in _QK_NORMS) or f"{name}.logit_scale" in by_name
         normalises |= config.get("use_qk_norm") is True
         yield Layer(name or "(model)", stack_of(name), q, k, v, o, layout, gain, normalises)
+
+
+def _is_attention(name: str, parts: dict[str, _Matrix], parents: set[str]) -> bool:
+    """Also true of a layer whose inputs are projected in an unknown way, so that it is reported as unread."""
+    if "q" in parts or ("qkv" in parts and parts["qkv"].word + parts["qkv"].leaf != "in_proj.weight"):
+        return True
+    return (
+        bool(_ATTENTION.search(name))
+        and "linear" not in name
+        and ("o" in parts or "qkv" in parts)
+        and name not in parents
+    )
 
 
 def _dotted(name: str) -> str:
@@ -171,10 +187,10 @@ def _parent(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _gain(name: str, tensors: dict[str, Tensor], *widths: int) -> Tensor | None:
+def _gain(name: str, tensors: dict[str, Tensor], words: tuple[str, ...], width: int) -> Tensor | None:
     for scope in (name, _parent(name), _parent(_parent(name))):
-        for word in ("layer_norm",) if _SUBLAYER.fullmatch(scope) else _PRE_NORMS:
-            if (gain := tensors.get(f"{scope}.{word}.weight")) and all(gain.shape == (each,) for each in widths):
+        for word in ("layer_norm",) if _SUBLAYER.fullmatch(scope) else words:
+            if (gain := tensors.get(f"{scope}.{word}.weight")) and gain.shape == (width,):
                 return None if gain.unreadable else gain
     return None
 

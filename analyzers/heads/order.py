@@ -22,8 +22,11 @@ from tfdebug.loaders.sources import UnreadableDataError
 _MOST_SAMPLED = 8
 _FEWEST_VALUE_HEADS = 16
 """With fewer in all, chance could favour an order."""
-_SURE, _LEAD = 0.85, 0.15
-"""The share of slabs that the order must place rightly, and its lead on the other. Chance places half."""
+_SURE, _LEAD = 0.8, 0.15
+"""The share of slabs that the order must place rightly, and its lead on the other. Chance places half.
+
+On 15 stacks of published models, the right order placed from 0.83 and a wrong one up to 0.74.
+"""
 
 
 class HeadOptions(Struct, frozen=True):

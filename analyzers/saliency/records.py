@@ -1,5 +1,7 @@
 """The report of `saliency`. Importance is the sum of |weight × gradient|; it is null where that is not finite."""
 
+from typing import Literal
+
 from msgspec import Struct, field
 
 from tfdebug.analyzers.report import Report, Summary
@@ -51,7 +53,7 @@ class TokenRow(Struct, gc=False):
     """As the vocabulary spells it."""
     norm: float | None
     distance: float | None
-    """From the table's mean row, over the median of that distance."""
+    """From the vocabulary's reference, over the median of that distance."""
     cosine: float | None = None
     """For a neighbour, with the token that was asked about."""
 
@@ -64,8 +66,10 @@ class Neighbours(Struct):
 class Vocabulary(Struct):
     table: str
     rows: int
+    reference: Literal["cluster", "mean"]
+    """Where unseen tokens are taken to lie: in a cluster of nearly equal rows, or failing that at the mean row."""
     least_trained: list[TokenRow]
-    """Those nearest the mean row, without the spare rows that no token uses."""
+    """Those nearest the reference, without the spare rows that no token uses."""
     neighbours: list[Neighbours]
 
 

@@ -43,7 +43,7 @@ class SaliencyOptions:
 
 
 def analyse_saliency(source: Weights, options: SaliencyOptions, gate: Gate, pool: Pool) -> SaliencyReport:
-    label, given = label_of(source), (source, options.gradients, options.input_gradients)
+    label = label_of(source)
     weights, gradients, inputs = _load(source, options)
     anatomy = Anatomy(weights.tensors, weights.components)
     selected = globs.select([tensor.name for tensor in anatomy.tensors], options.include, options.exclude)
@@ -55,7 +55,7 @@ def analyse_saliency(source: Weights, options: SaliencyOptions, gate: Gate, pool
     if not (chosen or weights.is_damaged) and (options.tokens or not (gradients or inputs)):
         raise TfdebugError(f"{label}: no token table{' for --token' if options.tokens else f', and {_NO_GRADIENTS}'}")
 
-    report = SaliencyReport(inputs=[valid_text(label_of(each)) for each in given if each is not None])
+    report = SaliencyReport(inputs=[valid_text(label)])
     report.summary.other_weights = [valid_text(path) for path in weights.passed_over]
     scanned = [*chosen, *(set(selected) & set(anatomy.heads) if chosen else ())]
     measurements = measure(anatomy.tensors, pool, scanned, keep_row_norms=set(chosen))

@@ -1,6 +1,7 @@
 """Ranks a token table's rows by how little they were trained, and finds a token's neighbours.
 
-Tokens that training never saw all get the same updates, so they stay together near the mean row.
+Tokens that training never saw all get the same updates, so they end up together. Where no such cluster shows,
+the mean row stands in for it.
 """
 
 import difflib
@@ -23,6 +24,10 @@ _LEAST_TRAINED, _NEIGHBOURS = 100, 10
 _WORD_STARTS = ("Ġ", "▁")
 """How byte-level BPE and SentencePiece spell a space."""
 _BLOCK = 2**18
+_SUSPECTS = 300
+"""Byte and reserved tokens lie at the ends, so a cluster is sought among this many at each, and the smallest."""
+_CLUSTER, _TIGHT = 5, 0.2
+"""The fewest rows of a cluster, and their greatest distance over a typical row's from the mean."""
 
 
 class Geometry(Struct):
@@ -32,6 +37,7 @@ class Geometry(Struct):
     distances: Floats
     cosines: Floats
     """A row of these for each token that was asked about."""
+    has_cluster: bool
 
 
 class MeasureRows(Struct, frozen=True):
@@ -52,11 +58,28 @@ class MeasureRows(Struct, frozen=True):
                 norms[span] = np.sqrt(np.einsum("ij,ij->i", rows, rows))
                 total += rows.sum(axis=0, where=np.isfinite(norms[span])[:, None])
                 products[:, span] = asked.reshape(-1, width) @ rows.T
-            mean = total / np.count_nonzero(np.isfinite(norms))
+            finite = np.isfinite(norms)
+            mean = total / finite.sum()
+            spread = np.sqrt(np.square(norms[finite]).sum() / finite.sum() - mean @ mean)
+            cluster = self._cluster(reader, norms, _TIGHT * spread)
             for span, rows in self._blocks(reader):
-                rows -= mean
+                rows -= mean if cluster is None else cluster
                 distances[span] = np.sqrt(np.einsum("ij,ij->i", rows, rows))
-            return Geometry(norms, distances, products / np.outer(norms[list(self.asked)], norms))
+            return Geometry(norms, distances, products / np.outer(norms[list(self.asked)], norms), cluster is not None)
+
+    def _cluster(self, reader: Reader, norms: Floats, radius: float) -> Floats | None:
+        """The centre of the fullest. Rows of zeros are padding, which no update reached."""
+        width = self.table.shape[1]
+        live = np.flatnonzero((norms > 0) & np.isfinite(norms))
+        smallest = live[norms[live].argsort(kind="stable")[:_SUSPECTS]]
+        suspects = np.unique([*live[:_SUSPECTS], *live[-_SUSPECTS:], *smallest]).tolist()
+        if len(suspects) < _CLUSTER:
+            return None
+        rows = np.array([reader.values(self.table, row * width, (row + 1) * width) for row in suspects])
+        products = rows @ rows.T
+        near = np.add.outer(products.diagonal(), products.diagonal()) - 2 * products < radius**2
+        members = near[near.sum(axis=1).argmax()]
+        return rows[members].mean(axis=0) if members.sum() >= _CLUSTER else None
 
     def _blocks(self, reader: Reader) -> Iterator[tuple[slice, Floats]]:
         count, width = self.table.shape
@@ -102,4 +125,6 @@ def describe(table: Tensor, geometry: Geometry, asked: Sequence[int], spellings:
         others = [each for each in lowest(-cosines, _NEIGHBOURS + 1) if each != token][:_NEIGHBOURS]
         neighbours.append(Neighbours(row(token), [structs.replace(row(i), cosine=float(cosines[i])) for i in others]))
     least_trained = [row(token) for token in lowest(geometry.distances, _LEAST_TRAINED)]
-    return Vocabulary(table.name, table.shape[0], least_trained, neighbours)
+    return Vocabulary(
+        table.name, table.shape[0], "cluster" if geometry.has_cluster else "mean", least_trained, neighbours
+    )

@@ -23,11 +23,11 @@ _WEIGHT_COLUMNS = {
     "similarity": Column("Similarity", 4),
 }
 _MAP_COLUMNS = {
-    "entropy": Column("Entropy", 3),
-    "relative_entropy": Column("Of most"),
+    "entropy": Column("Entropy", 4),
+    "relative_entropy": Column("Relative"),
     "first_token": Column("First"),
     "previous_token": Column("Previous"),
-    "local": Column("Local"),
+    "local": Column("Local", 3),
 }
 
 SORT_KEYS: ranking.SortKeys = {key: attrgetter(key) for key in (*_WEIGHT_COLUMNS, *_MAP_COLUMNS)}
@@ -57,9 +57,13 @@ def _sections(report: AttentionReport, presentation: Presentation) -> Iterator[S
         yield from head_maps("Logit scale", ((h.layer, h.head, h.logit_scale) for h in report.heads))
         if spacious or not has_scales:
             yield from head_maps("OV norm", ((h.layer, h.head, h.ov_norm) for h in report.heads))
-        for key in ("relative_entropy", "first_token", "previous_token")[: None if spacious else 1]:
-            figures = ((h.layer, h.head, getattr(h, key)) for h in report.maps)
-            yield from head_maps(key.replace("_", " ").capitalize(), figures, as_percent=True)
+        # On a logarithmic scale, one sharp head would leave all the others' entropies looking the same.
+        focus = ((h.layer, h.head, _focus(h)) for h in report.maps)
+        yield from head_maps("Focus (1 − relative entropy)", focus, as_percent=True)
+        if spacious:
+            yield from head_maps(
+                "First token", ((h.layer, h.head, h.first_token) for h in report.maps), as_percent=True
+            )
     key = (listing.sort or "name").removeprefix("-")
     if report.heads:
         own = replace(listing, top=_LARGEST) if is_brief else _own(listing, key not in _MAP_COLUMNS)
@@ -70,8 +74,12 @@ def _sections(report: AttentionReport, presentation: Presentation) -> Iterator[S
         order, note = ranking.ranked(report.maps, _own(listing, key not in _WEIGHT_COLUMNS), SORT_KEYS, "first_token")
         if is_brief and len(report.maps) > _LARGEST:
             order, note = _examples(report.maps), f"The clearest of {len(report.maps):,}; --all lists every one."
-        columns = [Column("Maps of"), Column("Head"), *_MAP_COLUMNS.values(), Column("Pattern", 1), Column("Rows", 4)]
+        columns = [Column("Maps of"), Column("Head"), *_MAP_COLUMNS.values(), Column("Pattern", 1), Column("Rows", 5)]
         yield Table("Maps", columns, [_map_cells(report.maps[place]) for place in order], note)
+
+
+def _focus(head: MapFigures) -> float | None:
+    return None if head.relative_entropy is None else max(round(1 - head.relative_entropy, 4), 0)
 
 
 def _own(listing: Listing, can_sort: bool) -> Listing:

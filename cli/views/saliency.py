@@ -83,11 +83,14 @@ def _tokens(report: SaliencyReport, most: int | None) -> Table:
 def _vocabulary(vocabulary: Vocabulary, most: int | None) -> Iterator[Table]:
     def table(title: str, rows: list[TokenRow], note: str = "") -> Table:
         columns = [Column(title), Column("Id"), Column("Cosine"), Column("Norm"), Column("Distance")]
-        return Table(title, columns, [[_spelt(r.token, r.id), r.id, r.cosine, r.norm, r.distance] for r in rows], note)
+        return Table(
+            title, columns, [[_spelt(r.token, r.id), str(r.id), r.cosine, r.norm, r.distance] for r in rows], note
+        )
 
     if shown := vocabulary.least_trained[:most]:
-        note = f"Distance is from the mean row of {vocabulary.table}, where a typical token has 1."
-        yield table("Least trained", shown, note)
+        is_cluster = vocabulary.reference == "cluster"
+        reference = "a cluster of nearly equal rows" if is_cluster else "the mean row, a weak sign"
+        yield table("Least trained", shown, f"By distance from {reference}; a typical token is at 1.")
     for each in vocabulary.neighbours:
         note = "" if each.nearest else f"{_spelt(each.of.token, each.of.id)} has no direction, and so no neighbours."
         yield table(f"Nearest to {_spelt(each.of.token, each.of.id)}", each.nearest, note)

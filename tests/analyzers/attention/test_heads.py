@@ -99,5 +99,5 @@ def test_every_format_shows_weights_and_maps(format, tmp_path):
     maps = save(tmp_path / "maps.safetensors", {f"h.{i}": np.full((1, 4, 8, 8), 1 / 8) for i in range(2)})
     outcome = cli("attention", model, "--maps", maps, "--format", format)
     assert outcome.code == 0
-    assert format in ("junit", "github") or ("Logit scale" in outcome.out and "Relative entropy" in outcome.out)
+    assert format in ("junit", "github") or ("Logit scale" in outcome.out and "Focus" in outcome.out)
     assert cli("attention", model, "--maps", maps, "--sort", "-entropy", "--top", 2, "--format", format).code == 0

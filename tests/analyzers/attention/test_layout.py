@@ -3,6 +3,7 @@
 import json
 import pickle
 
+import gguf
 import numpy as np
 import pytest
 import torch
@@ -173,3 +174,36 @@ def test_kernels_with_an_axis_of_heads_need_no_config():
     heads = attention(tensors).heads
     assert [h.k_norm for h in heads] == pytest.approx(np.linalg.norm(tensors["mha/key/kernel"], axis=(0, 2)))
     assert [h.o_norm for h in heads] == pytest.approx(np.linalg.norm(output, axis=(1, 2)))
+
+
+def test_latent_attention_is_reported_as_unread():
+    tensors = {f"h.0.self_attn.{part}_proj.weight": normal(8, 8) for part in ("q_a", "q_b", "kv_a", "kv_b", "o")}
+    with pytest.raises(TfdebugError, match=r"h\.0\.self_attn cannot be told"):
+        attention(tensors, heads=2)
+
+
+@pytest.mark.parametrize(
+    ("norms", "config", "is_folded"),
+    [
+        (["h.0.ln_1", "ln_f"], {}, True),
+        (["h.0.ln_1"], {}, False),
+        (["h.0.self_attn_layer_norm"], {}, False),
+        (["h.0.input_layernorm"], {"query_pre_attn_scalar": 6}, False),
+    ],
+)
+def test_a_gain_is_folded_in_only_if_it_plainly_feeds_the_layer(norms, config, is_folded, tmp_path):
+    tensors = separate("h.0") | {f"{name}.weight": normal(24) for name in norms}
+    assert bool(attention(save(tmp_path, tensors, config=config), heads=4).summary.layers[0].gain) == is_folded
+
+
+def test_a_gguf_file_gives_its_own_head_count(tmp_path):
+    writer = gguf.GGUFWriter(tmp_path / "model.gguf", "llama")
+    writer.add_head_count(4)
+    for part, rows in {"q": 24, "k": 12, "v": 12, "output": 24}.items():
+        writer.add_tensor(f"blk.0.attn_{part}.weight", normal(rows, 24))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    heads = attention(tmp_path / "model.gguf").heads
+    assert [h.v_norm for h in heads] == pytest.approx(np.linalg.norm(normal(12, 24).reshape(2, -1), axis=1).repeat(2))

@@ -102,6 +102,14 @@ def test_least_trained_tokens_and_neighbours(tmp_path):
             saliency(folder, token=wanted)
 
 
+def test_unseen_tokens_are_found_away_from_the_mean():
+    table, unseen = normal(2000, 64), [3, 4, 5, 1000, 1998, 1999]
+    assert saliency({TABLE: table}).vocabulary.reference == "mean"
+    table[unseen] = 2 * table[3] + normal(6, 64, std=1e-3)
+    vocabulary = saliency({TABLE: table}).vocabulary
+    assert (vocabulary.reference, sorted(row.id for row in vocabulary.least_trained[:6])) == ("cluster", unseen)
+
+
 def test_a_zero_row_is_judged_as_inspect_judges_it(tmp_path):
     weights, _ = model_and_gradients()
     weights[TABLE][50] = 0
