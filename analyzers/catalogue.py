@@ -19,6 +19,8 @@ from tfdebug.analyzers.gradients.records import GradientsReport
 from tfdebug.analyzers.optimizer import rules as optimizer
 from tfdebug.analyzers.optimizer.records import OptimizerReport
 from tfdebug.analyzers.rule import Rule
+from tfdebug.analyzers.run import rules as run
+from tfdebug.analyzers.run.records import RunReport
 from tfdebug.analyzers.saliency import rules as saliency
 from tfdebug.analyzers.saliency.records import SaliencyReport
 from tfdebug.analyzers.weights import rules as weights
@@ -30,6 +32,7 @@ AnyReport = (
     | GradientsReport
     | OptimizerReport
     | DynamicsReport
+    | RunReport
     | AttentionReport
     | SaliencyReport
 )
@@ -40,6 +43,7 @@ RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "gradients": gradients.RULES,
     "optimizer": optimizer.RULES,
     "dynamics": dynamics.RULES,
+    "run": run.RULES,
     "attention": attention.RULES,
     "saliency": saliency.RULES,
     "every command": POLICY_RULES,

@@ -15,18 +15,25 @@ if TYPE_CHECKING:
     from tfdebug._optimizer_analyzer import AnalyzerConfig, OptimizerAnalyzer
     from tfdebug._recorder.entry import lightning_callback, record, trainer_callback
     from tfdebug._recorder.settings import Trigger
+    from tfdebug._run import run
+    from tfdebug._session.config import DebugConfig
+    from tfdebug._session.session import DebugSession
     from tfdebug._weight_analyzer import WeightAnalyzer
     from tfdebug.analyzers.comparison.records import CompareReport
     from tfdebug.analyzers.dynamics.records import DynamicsReport
     from tfdebug.analyzers.gradients.records import GradientsReport
     from tfdebug.analyzers.optimizer.records import OptimizerReport
     from tfdebug.analyzers.report import Finding, Report
+    from tfdebug.analyzers.run.records import RunReport
+    from tfdebug.analyzers.session import SessionReport
     from tfdebug.analyzers.weights.records import InspectReport
     from tfdebug.loaders.errors import TfdebugError
 
 __all__ = [
     "AnalyzerConfig",
     "CompareReport",
+    "DebugConfig",
+    "DebugSession",
     "DynamicsReport",
     "Finding",
     "GradientFlowVisualizer",
@@ -35,6 +42,8 @@ __all__ = [
     "OptimizerAnalyzer",
     "OptimizerReport",
     "Report",
+    "RunReport",
+    "SessionReport",
     "TfdebugError",
     "TrainingDynamicsAnalyzer",
     "TrainingDynamicsConfig",
@@ -51,6 +60,7 @@ __all__ = [
     "load_report",
     "optimizer",
     "record",
+    "run",
     "trainer_callback",
 ]
 
@@ -59,6 +69,9 @@ _HOMES = {
     "_functions": ("compare", "gradients", "inspect", "load_report", "optimizer"),
     "_gradient_flow": ("GradientFlowVisualizer", "VisualizationSettings"),
     "_optimizer_analyzer": ("AnalyzerConfig", "OptimizerAnalyzer"),
+    "_run": ("run",),
+    "_session.config": ("DebugConfig",),
+    "_session.session": ("DebugSession",),
     "_recorder.entry": ("lightning_callback", "record", "trainer_callback"),
     "_recorder.settings": ("Trigger",),
     "_weight_analyzer": ("WeightAnalyzer",),
@@ -67,6 +80,8 @@ _HOMES = {
     "analyzers.gradients.records": ("GradientsReport",),
     "analyzers.optimizer.records": ("OptimizerReport",),
     "analyzers.report": ("Finding", "Report"),
+    "analyzers.run.records": ("RunReport",),
+    "analyzers.session": ("SessionReport",),
     "analyzers.weights.records": ("InspectReport",),
     "loaders.errors": ("TfdebugError",),
 }

@@ -15,6 +15,7 @@ from tfdebug.cli.commands import (
     optimizer,
     report,
     rules,
+    run,
     saliency,
     schema,
 )
@@ -27,7 +28,14 @@ app = typer.Typer(
 )
 
 _PANELS: dict[str, tuple[Callable[..., int], ...]] = {
-    "Diagnose": (inspect.inspect, compare.compare, gradients.gradients, optimizer.optimizer, dynamics.dynamics),
+    "Diagnose": (
+        inspect.inspect,
+        compare.compare,
+        gradients.gradients,
+        optimizer.optimizer,
+        dynamics.dynamics,
+        run.run,
+    ),
     "Look deeper": (attention.attention, saliency.saliency),
     "Reports and rules": (report.report, rules.rules, schema.schema),
 }
