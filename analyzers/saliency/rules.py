@@ -29,7 +29,9 @@ class Saliency(Model):
 
 @rule("error")
 def non_finite(saliency: Saliency) -> Iterator[Hit]:
-    """A weight, its gradient or an input gradient holds NaN or Inf, so that shares of importance are undefined.
+    """A weight, its gradient or an input gradient holds NaN or Inf.
+
+    One such value leaves every share undefined. The sums of the other tensors still hold.
 
     Remedy: find out which with `inspect` and `gradients`, and use an earlier step.
     """
@@ -56,7 +58,9 @@ def non_finite(saliency: Saliency) -> Iterator[Hit]:
 
 @rule("warning")
 def no_gradient(saliency: Saliency) -> Iterator[Hit]:
-    """Every product of a weight or an input with its gradient is zero, so there is nothing to rank.
+    """Every product of a weight or an input with its gradient is zero.
+
+    There is then nothing to rank, which must not read as a model in which nothing matters.
 
     Remedy: take the dump after `backward()` and before `zero_grad()`.
     """
