@@ -8,6 +8,7 @@ import typer
 from tfdebug import __version__
 from tfdebug.cli.commands import (
     architecture,
+    attention,
     compare,
     dynamics,
     gradients,
@@ -16,6 +17,7 @@ from tfdebug.cli.commands import (
     report,
     rules,
     run,
+    saliency,
     schema,
     spectrum,
 )
@@ -36,7 +38,7 @@ _PANELS: dict[str, tuple[Callable[..., int], ...]] = {
         dynamics.dynamics,
         run.run,
     ),
-    "Look deeper": (architecture.architecture, spectrum.spectrum),
+    "Look deeper": (architecture.architecture, spectrum.spectrum, attention.attention, saliency.saliency),
     "Reports and rules": (report.report, rules.rules, schema.schema),
 }
 for panel, commands in _PANELS.items():
