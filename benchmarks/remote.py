@@ -22,10 +22,10 @@ def scans() -> Iterator[tuple[str, float, str, list[object], Path]]:
         "SmolLM2-135M, 0.27 GB": inputs.published("HuggingFaceTB/SmolLM2-135M"),
     }
     for name, file in models.items():
-        for latency in LATENCIES:
-            with (
-                tempfile.TemporaryDirectory(dir=inputs.FOLDER) as folder,
-                serve_web(file.parent, latency=latency) as web,
-            ):
-                url, copy = f"{web.url}/{file.name}", Path(folder, file.name)
-                yield name, latency, url, ["curl", "--silent", "--fail", "--output", copy, url], copy
+        with tempfile.TemporaryDirectory(dir=inputs.FOLDER) as folder:
+            (served := Path(folder, "served")).mkdir()
+            (served / file.name).symlink_to(file.resolve())  # alone, as its copy will be
+            for latency in LATENCIES:
+                with serve_web(served, latency=latency) as web:
+                    url, copy = f"{web.url}/{file.name}", Path(folder, file.name)
+                    yield name, latency, url, ["curl", "--silent", "--fail", "--output", copy, url], copy

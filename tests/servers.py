@@ -42,6 +42,10 @@ class Web:
         return sum(request.sent for request in self.requests if request.path.endswith(name))
 
 
+def _etag(status):
+    return f'"{status.st_mtime_ns}-{status.st_size}"'
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -70,6 +74,11 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._begin(web.status_if_absent, 0)
 
+    def do_HEAD(self):
+        """Enough for an S3 client to take this for a store, and meet the faults."""
+        status = (self.server.web.root / self.path.lstrip("/")).stat()
+        self._begin(200, status.st_size, {"ETag": _etag(status)})
+
     def _send_index(self, folder):
         names = (each.name + "/" * each.is_dir() for each in folder.iterdir())
         links = "".join(f'<a href="{quote(name)}">{html.escape(name)}</a>' for name in ["../", *names])
@@ -80,7 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_file(self, file, request, fault):
         status = file.stat()
         headers = {
-            "ETag": '"another"' if fault == "change" else f'"{status.st_mtime_ns}-{status.st_size}"',
+            "ETag": '"another"' if fault == "change" else _etag(status),
             "Last-Modified": self.date_time_string(status.st_mtime),
             "Content-Type": mimetypes.guess_type(file)[0] or "application/octet-stream",
         }

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from servers import serve_s3, serve_web
+from servers import s3_environment, serve_s3, serve_web
 from training_runs import poisoned_from, trainer_run
 
 import tfdebug
@@ -185,12 +185,17 @@ def test_a_wrong_plan_changes_no_byte(web, tmp_path, monkeypatch):
         ("stall", "no answer came within 0.2 s"),
     ],
 )
-def test_each_fault_has_its_own_message(web, model, monkeypatch, fault, words):
+@pytest.mark.parametrize("scheme", ["http", "s3"])
+def test_each_fault_has_its_own_message(web, model, monkeypatch, scheme, fault, words):
+    for name, value in s3_environment(web.url).items():
+        monkeypatch.setenv(name, value)
+    (model / "model.safetensors").rename(model / "m.safetensors")
+    url = f"{web.url}/model/m.safetensors?token={SECRET}" if scheme == "http" else "s3://model/m.safetensors"
     if fault == "stall":
         monkeypatch.setenv("TFDEBUG_TIMEOUT", "0.2")
         monkeypatch.setattr(faults, "ATTEMPTS", 2)
-    web.fault = in_data(fault)
-    outcome = cli("inspect", f"{web.url}/model?token={SECRET}", "--allow-incomplete")
+    web.fault = lambda request: 403 if "list-type" in request.query else in_data(fault)(request)
+    outcome = cli("inspect", url, "--allow-incomplete")
     assert_fault(outcome, words)
     assert SECRET not in outcome.err
 
