@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 from msgspec import Struct, structs
+from threadpoolctl import threadpool_limits
 
 from tfdebug.analyzers.adapters import find_pairs, ranks_of, scale_of
 from tfdebug.analyzers.casts import precision_of
@@ -128,7 +129,9 @@ def check_merges(adapter: Side, pairs: list[Pair], bases: list[Tensor], pool: Po
             if pair.operands and (factors := _orient(update, pair.operands[0])):
                 checks.append((merge, _CheckMerge(*pair.operands, *factors, update.scale, passed_through)))
     pool.expect(sum(check.nbytes for _, check in checks))
-    for (merge, _), fit in zip(checks, pool.map(check for _, check in checks), strict=True):
+    with threadpool_limits(1, "blas"):  # its threads would make the sums depend on the machine
+        fits = list(pool.map(check for _, check in checks))
+    for (merge, _), fit in zip(checks, fits, strict=True):
         _conclude(merge, fit)
     return merges
 
