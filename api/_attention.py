@@ -23,6 +23,7 @@ def attention(
     variant: str | None = None,
     key: str | None = None,
     threads: int | None = None,
+    cluster: str | None = None,
     fail_on: FailOn | None = None,
     select: Words = (),
     ignore: Words = (),
@@ -38,5 +39,5 @@ def attention(
     gate = gate_for(gating, source, maps)
     chosen = (words(include), words(exclude), variant, key)
     options = AttentionOptions(*chosen, maps, step, HeadOptions(heads, qkv_order))
-    with Pool(threads) as pool:
+    with Pool(threads, cluster=cluster) as pool:
         return analyse_attention(source, options, gate, pool)

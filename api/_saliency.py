@@ -25,6 +25,7 @@ def saliency(
     variant: str | None = None,
     key: str | None = None,
     threads: int | None = None,
+    cluster: str | None = None,
     fail_on: FailOn | None = None,
     select: Words = (),
     ignore: Words = (),
@@ -40,5 +41,5 @@ def saliency(
     gate = gate_for(gating, source, gradients, input_gradients)
     chosen = (words(include), words(exclude), variant, key)
     options = SaliencyOptions(*chosen, gradients, input_gradients, step, words(token), HeadOptions(heads, qkv_order))
-    with Pool(threads) as pool:
+    with Pool(threads, cluster=cluster) as pool:
         return analyse_saliency(source, options, gate, pool)

@@ -20,6 +20,7 @@ def spectrum(
     variant: str | None = None,
     key: str | None = None,
     threads: int | None = None,
+    cluster: str | None = None,
     fail_on: FailOn | None = None,
     select: Words = (),
     ignore: Words = (),
@@ -35,5 +36,5 @@ def spectrum(
         GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), source, base
     )
     options = SpectrumOptions(words(include), words(exclude), variant, key, base, memory, traps)
-    with Pool(threads) as pool:
+    with Pool(threads, cluster=cluster) as pool:
         return analyse_spectrum(source, options, gate, pool)

@@ -7,6 +7,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from threadpoolctl import threadpool_limits
+
 from tfdebug.analyzers.cluster.parcel import UnseenError, unpack
 from tfdebug.analyzers.kernels.jit import compile_listeners
 from tfdebug.analyzers.pool import Workspace
@@ -52,6 +54,7 @@ def _outcome(parcel: bytes) -> list[Any] | Exception:
 
 @cache
 def _set_up() -> _PerThread:
+    threadpool_limits(1, "blas")  # as around a local pool's algebra: more threads would change the order of its sums
     compile_listeners.append(lambda: _worker().log_event(COMPILING, None))
     return _PerThread()
 

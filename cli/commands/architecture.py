@@ -30,5 +30,5 @@ def architecture(
         gating,
         output,
         listing,
-        reading.threads,
+        reading,
     )

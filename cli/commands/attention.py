@@ -33,5 +33,5 @@ def attention(
         gating,
         output,
         listing,
-        reading.threads,
+        reading,
     )

@@ -40,5 +40,5 @@ def saliency(
         gating,
         output,
         listing,
-        reading.threads,
+        reading,
     )

@@ -34,5 +34,5 @@ def spectrum(
         gating,
         output,
         listing,
-        reading.threads,
+        reading,
     )

@@ -105,6 +105,9 @@ def test_every_command_gives_the_same_report(cluster, replies, small_bundles, tm
         ["gradients", first / "model.safetensors", last / "model.safetensors"],
         ["optimizer", last],
         ["run", run, "--no-cache"],
+        ["spectrum", last, "--base", first],
+        ["attention", DEMO],
+        ["saliency", last, "--gradients", first],
     ):
         replies.clear()
         assert_same_report(cluster.address, *arguments)
