@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, wait
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 from uuid import uuid4
@@ -21,6 +21,7 @@ from tfdebug.loaders.errors import RemoteError, TfdebugError
 
 _ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}")
 _RECOUNT_SECONDS = 1.0
+_FAREWELL_SECONDS = 0.5
 
 
 @contextmanager
@@ -42,9 +43,15 @@ def connect(address: str, threads: int | None) -> Iterator["Connection"]:
         except (OSError, ValueError, TypeError, RuntimeError, ImportError) as error:
             cause = f"no Dask scheduler answered in {patience:g} s" if isinstance(error, OSError) else error
             raise TfdebugError(f"--cluster {address}: {cause}") from error
-        stack.callback(client.close)
+        stack.callback(_close, client)
         client.subscribe_topic(worker.COMPILING, _tell_of_compiling)
         yield Connection(client, address, patience)
+
+
+def _close(client: Any) -> None:
+    """Ctrl-C must not wait for a scheduler that hangs. The scheduler drops a client's tasks with its connection."""
+    with suppress(TimeoutError):
+        client.close(timeout=_FAREWELL_SECONDS)
 
 
 @contextmanager
