@@ -98,8 +98,10 @@ def status_of(error: BaseException) -> int | None:
         response = getattr(each, "response", None)
         if isinstance(response, dict):
             status = response.get("ResponseMetadata", {}).get("HTTPStatusCode")
+        elif type(each).__name__ == "HttpError":  # gcsfs's; aiohttp gives a cut answer a `code` too
+            status = getattr(each, "code", None)
         else:
-            status = getattr(response, "status_code", None) or getattr(each, "code", None)
+            status = getattr(response, "status_code", None)
         if isinstance(status, int) and status >= 300:
             return status
     return 404 if isinstance(error, FileNotFoundError) else 403 if isinstance(error, PermissionError) else None

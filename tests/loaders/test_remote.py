@@ -22,7 +22,7 @@ from tfdebug.loaders import fs, urls
 from tfdebug.loaders.remote import ahead, faults
 from tfdebug.loaders.sources import read_bytes
 
-from support import FIXTURES, cli, decoder, normal, save
+from support import FIXTURES, ROOT, cli, decoder, normal, save
 
 SECRET = "s3cr3t"
 DATA_START = 2**15
@@ -144,6 +144,11 @@ def test_only_what_is_asked_for_is_fetched(web, tmp_path, suffix):
         assert cli("inspect", f"{web.url}/m.{suffix}", *options).code == 0
         assert wanted <= web.bytes_sent() < wanted + 2**16
     assert len([request for request in web.requests if request.sent > 2**15]) <= 4  # neighbours share a request
+
+
+def test_architecture_fetches_only_headers(web, model):
+    assert_same("architecture", model, f"{web.url}/model")
+    assert web.bytes_sent("model.safetensors") < DATA_START
 
 
 def test_a_plan_has_more_requests_in_flight_than_readers_and_holds_a_bounded_amount(web, tmp_path, monkeypatch):
@@ -317,6 +322,13 @@ def test_a_local_path_imports_nothing_remote(model):
     code = f"import sys, tfdebug; tfdebug.inspect({str(model)!r}); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"fsspec", "requests", "tfdebug.loaders.remote"} & set(loaded)
+
+
+def test_every_function_that_takes_a_path_takes_a_url():
+    texts = [file.read_text() for file in (ROOT / "api").glob("_*.py") if file.name != "_arguments.py"]
+    functions = [each for text in texts for each in text.split("\n\n\n") if "gate_for(" in each]
+    assert len(functions) > 5
+    assert [each[:40] for each in functions if not each.startswith("@takes_urls")] == []
 
 
 def test_a_missing_library_names_the_extra(web, monkeypatch):
