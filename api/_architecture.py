@@ -1,6 +1,6 @@
 """`architecture` as a function."""
 
-from tfdebug._arguments import Words, gate_for, words
+from tfdebug._arguments import Words, gate_for, takes_urls, words
 from tfdebug.analyzers.architecture.architecture import analyse_architecture
 from tfdebug.analyzers.architecture.records import ArchitectureReport
 from tfdebug.analyzers.policy import GateOptions, PathLike
@@ -9,6 +9,7 @@ from tfdebug.analyzers.report import FailOn
 from tfdebug.loaders.load import Weights
 
 
+@takes_urls
 def architecture(
     source: Weights,
     *,

@@ -1,6 +1,6 @@
 """The command `attention` as a function."""
 
-from tfdebug._arguments import Words, gate_for, words
+from tfdebug._arguments import Words, gate_for, takes_urls, words
 from tfdebug.analyzers.attention.attention import AttentionOptions, analyse_attention
 from tfdebug.analyzers.attention.records import AttentionReport
 from tfdebug.analyzers.heads.layout import FusedOrder
@@ -11,6 +11,7 @@ from tfdebug.analyzers.report import FailOn
 from tfdebug.loaders.load import Weights
 
 
+@takes_urls
 def attention(
     source: Weights,
     *,

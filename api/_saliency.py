@@ -1,6 +1,6 @@
 """The command `saliency` as a function."""
 
-from tfdebug._arguments import Words, gate_for, words
+from tfdebug._arguments import Words, gate_for, takes_urls, words
 from tfdebug.analyzers.heads.layout import FusedOrder
 from tfdebug.analyzers.heads.order import HeadOptions
 from tfdebug.analyzers.policy import GateOptions, PathLike
@@ -11,6 +11,7 @@ from tfdebug.analyzers.saliency.saliency import SaliencyOptions, analyse_salienc
 from tfdebug.loaders.load import Weights
 
 
+@takes_urls
 def saliency(
     source: Weights,
     *,

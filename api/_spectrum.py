@@ -1,6 +1,6 @@
 """`spectrum` as a function."""
 
-from tfdebug._arguments import Words, gate_for, words
+from tfdebug._arguments import Words, gate_for, takes_urls, words
 from tfdebug.analyzers.policy import GateOptions, PathLike
 from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.report import FailOn
@@ -9,6 +9,7 @@ from tfdebug.analyzers.spectrum.spectrum import SpectrumOptions, analyse_spectru
 from tfdebug.loaders.load import Weights
 
 
+@takes_urls
 def spectrum(
     source: Weights,
     *,

@@ -5,11 +5,12 @@ would spoil a URL. As in `os`, what is absent raises `OSError`; a failure of the
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import BinaryIO, NamedTuple, Protocol, TypeVar
 
 from tfdebug.loaders.sources import File, LocalFile, Source
+from tfdebug.loaders.tensor import Tensor
 from tfdebug.loaders.urls import is_url
 
 T = TypeVar("T")
@@ -153,3 +154,13 @@ def expecting(source: Source, ranges: Iterable[tuple[int, int]]) -> AbstractCont
     from tfdebug.loaders.remote.ahead import Plan
 
     return Plan([[(source, start, stop) for start, stop in ranges]])
+
+
+def expecting_all_of(tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
+    """As `expecting`, for a block that reads many small tensors in turn."""
+    if not tensors or not is_url(tensors[0].path):
+        return nullcontext()
+    from tfdebug.loaders.remote.ahead import Plan
+    from tfdebug.loaders.remote.extents import extents_of
+
+    return Plan(extents_of(tensor, 0, tensor.count) for tensor in tensors)

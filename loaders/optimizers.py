@@ -65,7 +65,8 @@ def load_optimizer(source: Weights, weights: Weights | None, variant: str | None
         state.weights = load_checkpoint(weights, variant)
     if state.weights is not None and all(state.weights is not each for each in state.checkpoints):
         state.checkpoints.append(state.weights)
-    with Reader() as reader:
+    counters = [t for each in state.checkpoints[:1] for t in (*each.tensors, *each.other_tensors) if not t.shape]
+    with Reader() as reader, fs.expecting_all_of(counters):
         for saved in _torch_states(tree):
             _add_torch_state(saved, state, reader)
         if not state.optimizers and state.checkpoints and (keras := keras_state(state.checkpoints[0], reader)):

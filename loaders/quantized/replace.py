@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from msgspec import structs
 
+from tfdebug.loaders import fs
 from tfdebug.loaders.checkpoint import Checkpoint, Defect, Flaw
 from tfdebug.loaders.decoded import decoded_tensor
 from tfdebug.loaders.dtypes import DTYPES
@@ -54,7 +55,8 @@ def replace_quantized(checkpoint: Checkpoint, *, check_scales: bool = True) -> N
                 replacements += [(parts, stand_in)] if stand_in else []
             checkpoint.defects += _uncalibrated_experts(decoded, activations)
         if check_scales:
-            checkpoint.defects += _bad_scales(decoded, activations, reader)
+            with fs.expecting_all_of([*(weight.decoder.scales.tensor for _, weight in decoded), *activations]):
+                checkpoint.defects += _bad_scales(decoded, activations, reader)
     _swap(checkpoint, replacements, activations)
 
 
