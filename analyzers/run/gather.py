@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
+from msgspec import structs
 
 from tfdebug.analyzers.gate import Gate, valid_text
 from tfdebug.analyzers.gradients.gradients import GradientOptions, analyse_gradients
@@ -23,6 +24,7 @@ from tfdebug.loaders.logs.log import Log
 from tfdebug.loaders.recording import RankRecording, open_recording
 from tfdebug.loaders.runs.find import RunFolder, find_run
 from tfdebug.loaders.runs.logs import FoundLog, plan_logs, read_furthest
+from tfdebug.loaders.runs.restarts import resumed_from
 from tfdebug.loaders.runs.saves import Save, identify
 
 _SAME_LOSS = 1e-4
@@ -62,8 +64,9 @@ class Gatherer:
             Save(name=os.path.relpath(dump.path, folder.path), path=dump.path, ordinal=dump.step, step=dump.step - 1)
             for dump in (rank.dumps("weights") if rank else ())
         ]
-        timeline.series, timeline.aside = self._survey.look(saves, pool, busy)
-        set_steps(timeline.moments, timeline.curves.log if timeline.curves else None)
+        log = timeline.curves.log if timeline.curves else None
+        timeline.series, timeline.aside = self._survey.look([*_origin(folder, log), *saves], pool, busy)
+        set_steps(timeline.moments, log)
         self._add_dumps(timeline, rank, pool)
         if self._other is not None:
             timeline.against = self._set_against(timeline, self._other, pool)
@@ -130,13 +133,22 @@ def gather(path: str, options: RunOptions, gate: Gate, pool: Pool) -> Timeline:
     timeline = gatherer.look(gatherer.find(), pool)
     unread = next((gap.reason for gap in timeline.gaps if gap.check == UNREAD), None)
     if timeline.curves is None and (options.log is not None or options.loss is not None):
-        raise TfdebugError(unread or f"{path}: --loss is given, and {timeline.gaps[0].reason}")
+        reason = unread or next(gap.reason for gap in timeline.gaps if gap.check == "dynamics")
+        raise TfdebugError(reason if unread or options.log else f"{path}: --loss is given, and {reason}")
     if not (timeline.moments or timeline.curves or timeline.dumps.count or timeline.dumps.findings):
         raise TfdebugError(unread or f"{path}: holds no checkpoint, log or gradient dump")
     failures = [moment.digest.failure for moment in timeline.moments if moment.digest.failure]
     if options.selection != Selection() and failures and len(failures) == len(timeline.moments):
         raise TfdebugError(failures[0])  # the option is at fault, and not every checkpoint
     return timeline
+
+
+def _origin(folder: RunFolder, log: Log | None) -> list[Save]:
+    """The checkpoint in another of Lightning's versions that this one was resumed from, if there is one."""
+    if (save := resumed_from(folder.other_versions, log)) is None:
+        return []
+    folder.passed_over = [path for path in folder.passed_over if path != save.path]
+    return [structs.replace(save, name=save.path[save.path.rindex("version_") :])]
 
 
 def _open_recording(timeline: Timeline) -> RankRecording | None:

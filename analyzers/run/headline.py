@@ -53,8 +53,11 @@ def _opening(finding: Finding, timeline: Timeline, lead: str = "") -> str | None
     if finding.rule == "non-finite":
         event = _first_non_finite(finding, timeline)
     if event is None:
-        if finding.rule == "damaged-file" and (names := finding.evidence.get("checkpoints")):
+        names = finding.evidence.get("checkpoints")
+        if names and finding.rule == "damaged-file":
             return f"{listed(names)} {'is' if len(names) == 1 else 'are'} damaged."
+        if names and finding.rule == "dead-adapter":
+            return f"The adapter does nothing in {listed(names)}."
         return f"{_STATES[finding.rule]}." if finding.rule in _STATES else None
     sentence = f"{lead}{event}{'' if finding.step is None else f' at step {finding.step:,}'}."
     return sentence[0].upper() + sentence[1:] if sentence.startswith(("the ", "a ")) else sentence

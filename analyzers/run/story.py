@@ -30,6 +30,8 @@ class _Effects(Struct, frozen=True):
     """At any later step."""
     alongside: Collection[str] = ()
     """At any step, on some of the same tensors."""
+    within: Collection[str] = ()
+    """In the same checkpoint."""
 
 
 _EFFECTS = {
@@ -45,7 +47,8 @@ _EFFECTS = {
     "divergence": _Effects(later=_WRECKAGE),
     "non-finite": _Effects(later=_WRECKAGE),
     "unchanged-tensors": _Effects(alongside=("untrained-norms",)),
-    "damaged-file": _Effects(soon=("missing-shard", "index-mismatch")),
+    "damaged-file": _Effects(within=("damaged-file", "missing-shard", "index-mismatch")),
+    "dead-adapter": _Effects(within=("invalid-optimizer-state", "missing-tensor")),
 }
 """In the order in which one leads to another."""
 _PLACES = {rule: place for place, rule in enumerate(_EFFECTS)}
@@ -83,6 +86,8 @@ def _leads(cause: Finding, effect: Finding, window: float) -> bool:
     effects = _EFFECTS.get(cause.rule, _Effects())
     if effect.rule in effects.alongside and not set(cause.tensors).isdisjoint(effect.tensors):
         return True
+    if effect.rule in effects.within:
+        return not set(cause.evidence.get("checkpoints", ())).isdisjoint(effect.evidence.get("checkpoints", ()))
     if cause.step is None or effect.rule == cause.rule:
         return False
     began = effect.evidence.get("diverged_at", effect.step)

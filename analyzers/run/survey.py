@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Collection, Sequence
+from itertools import takewhile
 
 from msgspec import structs
 
@@ -21,6 +22,7 @@ MOST_REMOVED = 200
 """How many checkpoints a watch remembers after they are rotated away."""
 
 _NEEDED = (*SUFFIXES, ".distcp", ".metadata", ".index.json", TRAINER_STATE, MODEL_CONFIG, ADAPTER_CONFIG)
+_TRAINER_ARGUMENTS = "training_args.bin"
 _DIGITS = re.compile(r"[0-9]+")
 
 
@@ -124,12 +126,21 @@ def _find_unfinished(series: list[Moment]) -> None:
     for moment in series:
         moment.lacks = ["weights"] if moment.digest.weights is None and moment.digest.failure is None else []
     numbered = [m for m in series if m.save.ordinal is not None and not m.is_removed]
-    if len(numbered) > 1:
+    if len(numbered) > 1 and numbered[-1].identity:  # of a folder that cannot be listed, nothing is known
         *earlier, newest = numbered
         model = next((each for each in reversed(earlier) if not each.lacks), None)
         has = _kinds_of_file(newest)
         if model and (lacks := [name for kind, name in _kinds_of_file(model).items() if kind not in has]):
             newest.lacks = lacks
+    # The Trainer writes its state last. That tells a first save that failed, and several in a row on a full disk.
+    if len(numbered) == 1 or any(_holds(moment, TRAINER_STATE) for moment in numbered):
+        for moment in takewhile(lambda moment: not _holds(moment, TRAINER_STATE), reversed(numbered)):
+            if moment.save.name.startswith("checkpoint-") and _holds(moment, _TRAINER_ARGUMENTS):
+                moment.lacks = moment.lacks or [TRAINER_STATE]
+
+
+def _holds(moment: Moment, name: str) -> bool:
+    return any(file.name == name for file in moment.identity)
 
 
 def _kinds_of_file(moment: Moment) -> dict[str, str]:

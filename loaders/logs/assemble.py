@@ -7,9 +7,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.logs import names
-from tfdebug.loaders.logs.log import Log, Series
+from tfdebug.loaders.logs.log import EmptyLogError, Log, Series
 from tfdebug.loaders.logs.steps import NO_STEP, steps_of_rows
 from tfdebug.loaders.logs.table import Table
 
@@ -54,9 +53,9 @@ def _metric_names(counts: Mapping[str, int], origin: str) -> list[str]:
     has_summary = len(summary) > len(means) and ("loss" in leaves.values() or means == [1])
     metrics = [name for name in counts if not names.is_bookkeeping(name) and not (has_summary and name in summary)]
     if has_summary and means and all(map(names.is_epoch, metrics)):
-        raise TfdebugError(f"{origin}: holds only the Trainer's closing summary; lower logging_steps to get a curve")
+        raise EmptyLogError(f"{origin}: holds only the Trainer's closing summary; lower logging_steps to get a curve")
     if not metrics:
-        raise TfdebugError(f"{origin}: holds no logged metrics")
+        raise EmptyLogError(f"{origin}: holds no logged metrics")
     return metrics
 
 

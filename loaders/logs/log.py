@@ -5,6 +5,11 @@ from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from tfdebug.loaders.checkpoint import StoredFile
+from tfdebug.loaders.errors import TfdebugError
+
+
+class EmptyLogError(TfdebugError):
+    """The log is sound, and nothing has been logged in it yet."""
 
 
 class Series(Struct, frozen=True):

@@ -11,7 +11,7 @@ from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.logs import names
 from tfdebug.loaders.logs.assemble import Track, log_of_tracks
 from tfdebug.loaders.logs.events import joined, read_events
-from tfdebug.loaders.logs.log import Log
+from tfdebug.loaders.logs.log import EmptyLogError, Log
 from tfdebug.loaders.sources import LocalFile
 
 
@@ -31,7 +31,7 @@ def load_events(root: Path, files: Sequence[LocalFile], loss: str | None) -> Log
     remarks: list[str] = []
     attempts = _attempts(root, files, remarks)
     if not attempts:
-        raise TfdebugError(f"{root}: holds no TensorBoard scalars")
+        raise EmptyLogError(f"{root}: holds no TensorBoard scalars")
     run = _newest_run(attempts)
     if len(run) < len(attempts):
         remarks.append(f"The folder holds several runs. The newest was read, from {run[0].folder.relative_to(root)}.")

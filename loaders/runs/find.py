@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,17 +13,21 @@ from tfdebug.loaders import folders
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import SUFFIXES
 from tfdebug.loaders.recording import is_recording
-from tfdebug.loaders.runs.names import Name, names_gradients, natural_order, ordinals, parse_name
+from tfdebug.loaders.runs.names import Name, names_gradients, natural_order, ordinals, parse_name, shared_depth
+from tfdebug.loaders.runs.restarts import split_superseded
 from tfdebug.loaders.runs.saves import Save, holds_weights, is_optimizer_name, weights_of
 from tfdebug.loaders.sidecars import SIDECAR_NAMES
 
 MAX_DEPTH = 4
 """Enough for `project/lightning_logs/version_0/checkpoints`."""
 MAX_FOLDERS = 5000
-"""Keeps a wrong path, such as a home folder, from a long walk."""
+"""Keeps a wrong path, such as a home folder, or a data set beside the run, from a long walk."""
 
 _UNNUMBERED_SAVE = re.compile(r"final|best|last|model|checkpoint|ckpt|weights|lora", re.IGNORECASE)
+_WHOLE_SAVE = re.compile(r"final|best|last|checkpoint|ckpt")
+"""Such a file is a save of its own, and no part of a model that lies beside it."""
 _KEPT_FOLDER = re.compile(r"(?<![a-z])(final|best|last|latest)(?![a-z])", re.IGNORECASE)
+_VERSION_FOLDER = re.compile(r"(?<=version_)[0-9]+")
 _NOT_OUTPUT = ("__pycache__", "node_modules", "site-packages")
 
 
@@ -36,6 +41,8 @@ class RunFolder(Struct, kw_only=True):
     """All that is none of the above, and so may be a log."""
     passed_over: list[str] = field(default_factory=list)
     """The newest of each other series of weights."""
+    other_versions: list[Save] = field(default_factory=list)
+    """The saves of Lightning's other `version_N`, newest first. This one may have been resumed from one."""
     remarks: list[str] = field(default_factory=list)
 
 
@@ -55,6 +62,7 @@ class _Contents(Struct):
     dumps: list[_Entry] = field(default_factory=list)
     recordings: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
+    unsearched: list[str] = field(default_factory=list)
 
 
 def find_run(folder: str, variant: str | None = None) -> tuple[RunFolder, bool]:
@@ -66,18 +74,48 @@ def find_run(folder: str, variant: str | None = None) -> tuple[RunFolder, bool]:
     families = sorted(_families(contents.entries), key=_preference, reverse=True)
     asked = [family for family in families if variant and variant.lower() in family[0].name.template]
     series = (asked or families or [[]])[0]
-    scope = _scope(folder, series, families, run.remarks)
-    run.saves = _numbered(series, contents.files) + _unnumbered(folder, series, contents.entries)
-    run.passed_over = [_numbered(family, [])[-1].path for family in families if family is not series]
-    run.loose_files = [path for path in contents.files if Path(path).is_relative_to(scope)]
-    run.recording = next((path for path in contents.recordings if Path(path).is_relative_to(scope)), None)
-    dumps = [entry for entry in contents.dumps if Path(entry.path).is_relative_to(scope)]
+    others = [family for family in families if family is not series]
+    saves = _numbered(series, contents.files) + _unnumbered(folder, series, contents.entries)
+    run.saves, superseded = split_superseded(saves)
+    run.passed_over = [_numbered(family, [])[-1].path for family in others] + [save.path for save in superseded]
+    versions = [family for family in others if _is_another_version(family[0], series[0])]
+    run.other_versions = [save for family in versions for save in reversed(_numbered(family, []))]
+    if superseded:
+        run.remarks.append("The job was started again in this folder. The saves that it went back over are left out.")
+    if contents.unsearched:
+        run.remarks.append(f"The search stopped at {contents.unsearched[0]}, for the number of folders.")
+
+    is_own = _ownership(_scope(folder, series, families, run.remarks), series, others, run.remarks)
+    run.loose_files = list(filter(is_own, contents.files))
+    run.recording = next(filter(is_own, contents.recordings), None)
+    dumps = [entry for entry in contents.dumps if is_own(entry.path)]
     run.gradient_dumps = [entry.path for entry in max(_grouped(dumps), key=len, default=[])]
     return run, bool(asked)
 
 
+def _ownership(
+    scope: str, series: list[_Entry], others: list[list[_Entry]], remarks: list[str]
+) -> Callable[[str], bool]:
+    """A file is the run's own if it is in scope, and no nearer to the checkpoints of an experiment of another kind."""
+    elsewhere = (family[0] for family in others if family[0].parent != series[0].parent)
+    rivals = [each.path for each in elsewhere if all(each.name.likelihood) and Path(each.path).is_relative_to(scope)]
+    if rivals:
+        remarks.append(f"Other folders hold checkpoints too, such as {rivals[0]}. They were not read.")
+
+    def is_own(path: str) -> bool:
+        is_theirs = any(shared_depth(path, rival) > shared_depth(path, series[0].path) for rival in rivals)
+        return Path(path).is_relative_to(scope) and not is_theirs
+
+    return is_own
+
+
+def _is_another_version(entry: _Entry, own: _Entry) -> bool:
+    return entry.parent != own.parent and _VERSION_FOLDER.sub("", entry.parent) == _VERSION_FOLDER.sub("", own.parent)
+
+
 def _walk(root: str) -> _Contents:
     contents, level, seen = _Contents(), [root], {os.path.realpath(root)}
+    above = {str(parent) for real in seen for parent in Path(real).parents}  # a link may lead back up
     for _ in range(MAX_DEPTH + 1):
         below = []
         for folder in level:
@@ -87,13 +125,16 @@ def _walk(root: str) -> _Contents:
                 if folder == root:
                     raise
                 continue
+            if len(seen) + len(subfolders) > MAX_FOLDERS:
+                contents.unsearched.append(folder)
+                continue
             for path in subfolders:
-                if (real := os.path.realpath(path)) not in seen:
+                if (real := os.path.realpath(path)) not in seen and real not in above:
                     seen.add(real)
                     below.append(path)
-            if len(seen) > MAX_FOLDERS:
-                raise TfdebugError(f"{root}: holds over {MAX_FOLDERS:,} folders; give the folder of one run")
         level = below
+    if contents.unsearched and not contents.entries and not contents.recordings:
+        raise TfdebugError(f"{root}: holds over {MAX_FOLDERS:,} folders; give the folder of one run")
     return contents
 
 
@@ -131,7 +172,7 @@ def _saved_folder(path: str) -> _Entry | None:
             is_a_run = any(parse_name(os.path.splitext(n)[0]).is_standard for n in folders.list_folder(path))
             is_whole = weights_of(path) is not None if name.template == "#" else holds_weights(path)
             return _Entry(path, name) if is_whole and not is_a_run else None
-    return None
+    return _Entry(path, name, has_weights=False) if name.is_standard else None  # it could not be listed
 
 
 def _grouped(entries: list[_Entry]) -> list[list[_Entry]]:
@@ -196,9 +237,10 @@ def _numbered(series: list[_Entry], files: list[str]) -> list[Save]:
 
 def _unnumbered(root: str, series: list[_Entry], entries: list[_Entry]) -> list[Save]:
     """Such as `last.ckpt`, `best.pt` and a final model. A link to a numbered one is left out."""
-    if not series and holds_weights(root) and _is_one_save(root):
-        return [Save(name=os.path.basename(os.path.abspath(root)), path=root)]
     named = [e for e in entries if not e.name.is_numbered and _UNNUMBERED_SAVE.search(e.name.template)]
+    has_saves = any(e.parent == root and _WHOLE_SAVE.search(e.name.template) for e in named)
+    if not series and not has_saves and holds_weights(root) and _is_one_save(root):
+        return [Save(name=os.path.basename(os.path.abspath(root)), path=root)]
     places = (root, series[0].parent) if series else [entry.parent for entry in named[:1]]
     taken, saves = {os.path.realpath(entry.path) for entry in series}, []
     for entry in named:
@@ -209,7 +251,8 @@ def _unnumbered(root: str, series: list[_Entry], entries: list[_Entry]) -> list[
                 sidecars = (os.path.join(entry.parent, name) for name in SIDECAR_NAMES)
                 save = structs.replace(save, is_export=bool(series), companions=(*entry.companions, *sidecars))
             saves.append(save)
-    return saves
+    names = Counter(save.name for save in saves)
+    return [structs.replace(s, name=str(Path(s.path).relative_to(root))) if names[s.name] > 1 else s for s in saves]
 
 
 def _is_one_save(folder: str) -> bool:

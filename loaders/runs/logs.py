@@ -8,10 +8,10 @@ from msgspec import Struct, field
 
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.logs.load import load_log
-from tfdebug.loaders.logs.log import Log
+from tfdebug.loaders.logs.log import EmptyLogError, Log
 from tfdebug.loaders.logs.tensorboard import load_events
 from tfdebug.loaders.runs.find import RunFolder
-from tfdebug.loaders.runs.names import natural_order
+from tfdebug.loaders.runs.names import natural_order, shared_depth
 from tfdebug.loaders.runs.saves import TRAINER_STATE, identify
 from tfdebug.loaders.sources import LocalFile
 
@@ -19,6 +19,7 @@ _LIGHTNING = "metrics.csv"
 _TABLE = re.compile(r".*\.(csv|tsv|jsonl|ndjson)", re.IGNORECASE)
 _LOG_WORD = re.compile(r"log|metric|histor|train|result|loss|progress|slurm|nohup|std(out|err)|output", re.IGNORECASE)
 _TEXT = re.compile(r".*\.(log|out|txt|json)", re.IGNORECASE)
+_DATA_FOLDER = re.compile(r"(?<![a-z])(data|datasets?|corpus|inputs?)(?![a-z])", re.IGNORECASE)
 _MOST_GUESSES = 8
 _LARGEST_GUESS_BYTES = 2**29
 """A larger `train.jsonl` is a data set."""
@@ -49,14 +50,14 @@ class FoundLog(Struct, frozen=True):
     log: Log | None = None
     failures: list[str] = field(default_factory=list)
     rejection: str | None = None
-    """If no log was read: why the likeliest guess was not."""
+    """If no log was read: why it was empty, or why the likeliest guess was none."""
 
 
 def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPlan:
     if given is not None:
         return LogPlan(run.path, certain=[_single(given)])
-    files = sorted(run.loose_files, key=natural_order)
-    by_name = {os.path.basename(path): path for path in files}  # the last, so `version_1` over `version_0`
+    files = sorted(run.loose_files, key=lambda path: (_nearness(run, path), natural_order(path)))
+    by_name = {os.path.basename(path): path for path in files}  # the nearest, and then `version_1` over `version_0`
     states = [os.path.join(save.path, TRAINER_STATE) for save in run.saves if save.ordinal is not None]
     certain = [by_name.get(TRAINER_STATE), by_name.get(_LIGHTNING), recorded]
     plan = LogPlan(
@@ -65,13 +66,26 @@ def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPla
         [_single(path) for path in certain if path],
     )
     if events := [path for path in files if "tfevents" in os.path.basename(path) and ".profile-empty" not in path]:
+        events = [path for path in events if _nearness(run, path) == _nearness(run, events[-1])]
         plan.certain.append(Candidate(os.path.commonpath(events) or run.path, tuple(events)))
     if not plan.states and not plan.certain:
+        by_name = {name: path for name, path in by_name.items() if not _is_data(run, path)}
         tables = [path for name, path in by_name.items() if _TABLE.fullmatch(name)]
         texts = [path for name, path in by_name.items() if _TEXT.fullmatch(name) and _LOG_WORD.search(name)]
-        tables.sort(key=lambda path: not _LOG_WORD.search(os.path.basename(path)))
+        tables.sort(key=lambda path: (not _LOG_WORD.search(os.path.basename(path)), -_nearness(run, path)))
         plan.guesses.extend(map(_single, [*tables, *texts][:_MOST_GUESSES]))
     return plan
+
+
+def _nearness(run: RunFolder, path: str) -> int:
+    """How many folders lead to both this file and the checkpoints."""
+    return shared_depth(path, run.saves[0].path) if run.saves else 0
+
+
+def _is_data(run: RunFolder, path: str) -> bool:
+    """Whether it lies in a side folder that is named like a data set, whose tables may have a column `loss` too."""
+    aside = Path(path).parts[max(_nearness(run, path), len(Path(run.path).parts)) : -1]
+    return any(_DATA_FOLDER.search(part) for part in aside) and not any("log" in part.lower() for part in aside)
 
 
 def _single(path: str) -> Candidate:
@@ -80,28 +94,30 @@ def _single(path: str) -> Candidate:
 
 def read_furthest(plan: LogPlan, loss: str | None) -> FoundLog:
     """Of logs that end together, the first is taken: a state has no rounding, and events are float32."""
-    failures: list[str] = []
+    errors: list[TfdebugError] = []
     logs: list[tuple[str, Log]] = []
     for state in plan.states:
-        if logs := _read(plan.root, state, loss, failures):
+        if (logs := _read(plan.root, state, loss, errors)) or isinstance(errors[-1], EmptyLogError):
             break
-    logs += [read for each in plan.certain for read in _read(plan.root, each, loss, failures)]
-    rejections: list[str] = []
+    logs += [read for each in plan.certain for read in _read(plan.root, each, loss, errors)]
+    # A job that saves before its first logging step has an empty log, and nothing is wrong with that.
+    failures = [str(error) for error in errors if not isinstance(error, EmptyLogError)]
+    rejections: list[TfdebugError] = [error for error in errors if isinstance(error, EmptyLogError)]
     for guess in plan.guesses:
         if not logs and sum(file.size for file in identify(guess.label)) <= _LARGEST_GUESS_BYTES:
             logs = _read(plan.root, guess, loss, rejections)
     if not logs:
-        return FoundLog(failures=failures, rejection=next(iter(rejections), None))
+        return FoundLog(failures=failures, rejection=str(rejections[0]) if rejections else None)
     return FoundLog(*max(logs, key=lambda read: _last_step(read[1])), failures)
 
 
-def _read(root: str, candidate: Candidate, loss: str | None, failures: list[str]) -> list[tuple[str, Log]]:
+def _read(root: str, candidate: Candidate, loss: str | None, errors: list[TfdebugError]) -> list[tuple[str, Log]]:
     try:
         if len(candidate.paths) == 1:
             return [(candidate.label, load_log(candidate.label, loss))]
         return [(candidate.label, load_events(Path(root), list(map(LocalFile.at, candidate.paths)), loss))]
     except TfdebugError as error:
-        failures.append(str(error))
+        errors.append(error)
         return []
 
 

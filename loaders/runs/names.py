@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Sequence
+from os.path import commonprefix
+from pathlib import PurePath
 
 from msgspec import Struct
 
@@ -77,6 +79,10 @@ def ordinals(names: Sequence[Name]) -> list[int]:
 
 def names_gradients(name: str) -> bool:
     return bool(_GRADIENTS.search(name.lower()))
+
+
+def shared_depth(path: str, other: str) -> int:
+    return len(commonprefix([PurePath(path).parts, PurePath(other).parts]))
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:

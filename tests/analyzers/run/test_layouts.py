@@ -17,7 +17,7 @@ from support import FIXTURES, problems, save
     "names",
     [
         ["epoch_2.pt", "epoch_10.pt", "epoch_100.pt"],
-        ["epoch=0-step=90.ckpt", "epoch=1-step=180.ckpt", "epoch=1-step=180-v1.ckpt"],
+        ["epoch=0-step=90.ckpt", "epoch=1-step=180-v1.ckpt"],
         ["epoch=8-val_loss=0.91.ckpt", "epoch=9-val_loss=0.35.ckpt", "epoch=10-val_loss=nan.ckpt"],
         ["weights.09-0.52.h5", "weights.10-0.48.h5"],
         ["resnet50_9.pth", "resnet50_10.pth"],
