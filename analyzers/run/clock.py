@@ -1,6 +1,6 @@
 """Puts checkpoints on the log's clock, though their names may count epochs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 
@@ -16,16 +16,11 @@ def set_steps(moments: Sequence[Moment], log: Log | None) -> None:
     placed = [moment for moment in moments if not moment.save.is_export]
     ordinals = [moment.save.ordinal for moment in placed if moment.save.ordinal is not None]
     names_are_epochs = epochs is not None and bool(max(ordinals, default=0) <= np.nanmax(epochs.values, initial=0) + 1)
-    numbers = {moment: _epoch_of(moment, names_are_epochs) for moment in placed}
+    numbers = {m: number for m in placed if (number := _epoch_of(m, names_are_epochs)) is not None}
     for moment in moments:
-        moment.step = None
-    for moment in placed:
-        own = None if counts_epochs else _stated_step(moment)
-        if own is None and epochs is not None and (number := numbers[moment]) is not None:
-            own = _end_of_epoch(
-                epochs, number + _offset(epochs, [n for n in numbers.values() if n is not None], moment)
-            )
-        moment.step = own
+        moment.step = None if counts_epochs or moment.save.is_export else _stated_step(moment)
+        if moment.step is None and epochs is not None and moment in numbers:
+            moment.step = _end_of_epoch(epochs, numbers[moment] + _offset(epochs, numbers.values(), moment))
     if not counts_epochs and all(moment.step is None for moment in placed):
         _fall_back(placed, log)
 
@@ -40,7 +35,7 @@ def _epoch_of(moment: Moment, names_are_epochs: bool) -> int | None:
     return moment.save.ordinal if names_are_epochs and moment.save.ordinal is not None else moment.digest.epoch
 
 
-def _offset(epochs: Series, numbers: Sequence[int], moment: Moment) -> int:
+def _offset(epochs: Series, numbers: Collection[int], moment: Moment) -> int:
     """What to add to a name's epoch. Keras logs them from 0 and names its files from 1."""
     first, last = epochs.values[0], epochs.values[-1]
     is_keras = moment.save.path.endswith((".keras", ".h5", ".hdf5"))

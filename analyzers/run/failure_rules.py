@@ -7,7 +7,7 @@ import numpy as np
 
 from tfdebug.analyzers.dynamics.curve import LEVEL_WINDOW
 from tfdebug.analyzers.dynamics.curve_rules import SPIKE_RATIO
-from tfdebug.analyzers.report import Finding
+from tfdebug.analyzers.report import SEVERITY_RANK, Finding
 from tfdebug.analyzers.rule import Hit, rule
 from tfdebug.analyzers.run.carried import Sighting, carried, folded, hit_of, sightings, tensors_of
 from tfdebug.analyzers.run.curves import onset
@@ -43,8 +43,11 @@ def non_finite(timeline: Timeline) -> Iterator[Hit]:
     if not seen and not told and not timeline.recorded_fault:
         return
 
-    sentences, steps, names = [f.message for f in told], [f.step for f in told], [n for f in told for n in f.tensors]
-    advice = next((finding.advice for finding in (*told, *(finding for _, finding in seen))), "")
+    findings = [*told, *(finding for _, finding in seen)]
+    sentences = [finding.message for finding in told]
+    steps = [finding.step for finding in told] + [moment.step for moment, _ in seen]
+    names = [name for finding in told for name in finding.tensors]
+    advice = findings[0].advice if findings else ""
     evidence = dict(told[0].evidence) if told else {}
     if timeline.recorded_fault:
         rank, fault = timeline.recorded_fault
@@ -53,7 +56,9 @@ def non_finite(timeline: Timeline) -> Iterator[Hit]:
         sentences += [
             finding.message for finding in told if finding in timeline.log_findings and finding.step != fault.step
         ]
-        steps, names, advice = [*steps, fault.step], [fault.name] * (fault.kind != "loss"), _RECORDED_ADVICE[fault.kind]
+        steps.append(fault.step)
+        names = [] if fault.kind == "loss" else [fault.name]
+        advice = _RECORDED_ADVICE[fault.kind]
         evidence |= {"first_name": fault.name, "first_kind": fault.kind}
     if seen:
         sentences += [stored_non_finite(timeline, seen), *_unlogged(timeline, seen, told)]
@@ -63,8 +68,8 @@ def non_finite(timeline: Timeline) -> Iterator[Hit]:
         advice=advice,
         tensors=list(dict.fromkeys([*names, *tensors_of(seen)])),
         files=seen[0][1].files if seen else [],
-        severity=max((f.severity for f in (*told, *(f for _, f in seen))), key="error".__eq__, default="error"),
-        step=min((step for step in (*steps, *(m.step for m, _ in seen)) if step is not None), default=None),
+        severity=max((finding.severity for finding in findings), key=SEVERITY_RANK.__getitem__, default="error"),
+        step=min((step for step in steps if step is not None), default=None),
         evidence=evidence,
     )
 

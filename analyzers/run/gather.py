@@ -183,14 +183,12 @@ def _first_difference(ours: Log, theirs: Log) -> int | None:
 
 
 def _note_absences(timeline: Timeline) -> None:
-    moments = timeline.moments
-    absent = {
-        "checkpoints": not moments and "none was found",
-        "optimizer": moments and not any(moment.digest.optimizer for moment in moments) and "no state was saved",
-        "gradients": not (timeline.dumps.count or timeline.dumps.failure) and "no dump was found",
-        "order": timeline.curves
-        and timeline.series
-        and all(moment.step is None for moment in timeline.series)
-        and "nothing ties the checkpoints to the log's steps; log the epoch, or save the step",
-    }
-    timeline.gaps += [Skipped(check, reason) for check, reason in absent.items() if isinstance(reason, str)]
+    note = timeline.gaps.append
+    if not timeline.moments:
+        note(Skipped("checkpoints", "none was found"))
+    elif not any(moment.digest.optimizer for moment in timeline.moments):
+        note(Skipped("optimizer", "no state was saved"))
+    if not (timeline.dumps.count or timeline.dumps.failure):
+        note(Skipped("gradients", "no dump was found"))
+    if timeline.curves and timeline.series and all(moment.step is None for moment in timeline.series):
+        note(Skipped("order", "nothing ties the checkpoints to the log's steps; log the epoch, or save the step"))

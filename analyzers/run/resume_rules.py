@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
+from tfdebug.analyzers.report import Finding
 from tfdebug.analyzers.rule import Hit, rule
 from tfdebug.analyzers.run.carried import hit_of
 from tfdebug.analyzers.run.digest import OptimizerDigest
@@ -25,30 +26,41 @@ def optimizer_reset(timeline: Timeline) -> Iterator[Hit]:
 
     Remedy: resume from before that step, with the optimizer's and the scheduler's state.
     """
-    states, lagged_before = _with_state(timeline), False
-    for place, (moment, state) in enumerate(states):
-        before, earlier = states[place - 1] if place else (None, None)
-        lag = next((finding for finding in state.findings if finding.rule == "optimizer-reset"), None)
-        fell = _fallen_count(earlier, state) if earlier and moment.change and moment.change.relative_l2 else None
-        is_new = lag and (not lagged_before or (before and (lag.step or 0) > (before.step or 0)))
-        if lag and is_new:
+    before: Moment | None = None
+    for moment, _ in _with_state(timeline):
+        lag = _lag(moment)
+        is_known = lag and before and _lag(before) and (lag.step or 0) <= (before.step or 0)
+        if lag and not is_known:
             evidence = lag.evidence | {"checkpoints": [moment.name]}
             yield hit_of(lag, message=f"In {moment.name}: {lag.message}", evidence=evidence)
-        elif fell and before:
+        elif before and (fell := _fallen_count(before, moment)):
             what, old, new = fell
-            is_after = moment.step is not None and before.step is not None and moment.step - new >= before.step
             yield Hit(
                 message=f"The {what} has counted {counted(old, 'step')} in {before.name} and {new:,} in {moment.name}, "
                 "so it was started afresh in between.",
                 advice=_RESTORE,
-                step=None if before.step is None else before.step + 1 if not is_after else (moment.step or 0) - new + 1,
+                step=_first_step_counted(before, moment, new),
                 evidence={"before": old, "after": new, "checkpoints": [moment.name]},
             )
-        lagged_before = lag is not None
+        before = moment
 
 
-def _fallen_count(before: OptimizerDigest, after: OptimizerDigest) -> tuple[str, int, int] | None:
+def _lag(moment: Moment) -> Finding | None:
+    """What `optimizer` said, if the count trails the trainer's."""
+    return next((finding for finding in moment.digest.all_findings if finding.rule == "optimizer-reset"), None)
+
+
+def _first_step_counted(before: Moment, after: Moment, count: int) -> int | None:
+    if before.step is None:
+        return None
+    return max(before.step, (after.step or 0) - count) + 1
+
+
+def _fallen_count(earlier: Moment, later: Moment) -> tuple[str, int, int] | None:
     """A scheduler may step only once an epoch, so it must go back, where the optimizer need only stand still."""
+    before, after = earlier.digest.optimizer, later.digest.optimizer
+    if before is None or after is None or not (later.change and later.change.relative_l2):
+        return None
     if before.step and after.step is not None and after.step <= before.step:
         return "optimizer", before.step, after.step
     if before.scheduler_step and after.scheduler_step is not None and after.scheduler_step < before.scheduler_step:

@@ -35,11 +35,11 @@ def assess(timeline: Timeline, policy: Policy) -> Standing:
     poisoned = next((moment for moment in timeline.series if moment.errors("non-finite")), None)
     shared = _errors_of_all(timeline)
     states: dict[Moment, State] = {}
-    for place, moment in enumerate(timeline.moments):
-        states[moment] = _own_state(moment, shared, policy)
+    for moment in timeline.moments:
         is_past_log = safe_until is not None and (moment.step is None or moment.step > safe_until)
-        if states[moment] == "good" and (is_past_log or _is_past(timeline, place, poisoned)):
-            states[moment] = "after-fault"
+        is_late = is_past_log or (poisoned is not None and _is_after(timeline, moment, poisoned))
+        state = _own_state(moment, shared, policy)
+        states[moment] = "after-fault" if state == "good" and is_late else state
 
     good = [moment for moment in timeline.moments if states[moment] == "good"]
     candidates = [moment for moment in good if moment in timeline.series][-1:]
@@ -72,13 +72,10 @@ def _last_safe_step(timeline: Timeline, step: int, finding: Finding) -> int:
     return int(earlier[-1]) if len(earlier) else step - 1
 
 
-def _is_past(timeline: Timeline, place: int, poisoned: Moment | None) -> bool:
-    if poisoned is None:
-        return False
-    if place < len(timeline.series):
-        return place > timeline.series.index(poisoned)
-    step = timeline.moments[place].step
-    return step is not None and poisoned.step is not None and step > poisoned.step
+def _is_after(timeline: Timeline, moment: Moment, other: Moment) -> bool:
+    if moment in timeline.series:
+        return timeline.series.index(moment) > timeline.series.index(other)
+    return moment.step is not None and other.step is not None and moment.step > other.step
 
 
 def _errors_of_all(timeline: Timeline) -> set[str]:

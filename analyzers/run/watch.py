@@ -56,15 +56,21 @@ class Watch:
         timeline.aside = [moment for moment in timeline.aside if moment not in in_flux]
         report = judge_run(self._path, timeline, self._gate)
 
-        suspicions = {f.rule for f in report.active_findings if _may_yet_pass(f, timeline)}
-        self._suspected_since = {rule: self._suspected_since.get(rule, self._clock()) for rule in suspicions}
-        held = {rule for rule, since in self._suspected_since.items() if self._clock() - since < PATIENCE_SECONDS}
+        held = self._held_rules(report, timeline)
         ripe = (finding for finding in report.active_findings if finding.rule not in held)
         findings = [finding for finding in ripe if self._is_new(list(_occasions(finding)))]
         saves = zip(report.checkpoints, timeline.moments, strict=True)
         fresh = [row for row, moment in saves if self._is_new([(moment.save.path, tuple(moment.identity))])]
-        gaps = [each.reason for each in report.skipped if each.check == UNREAD and each not in timeline.gaps]
+        # A log that is being written is often short or cut, and that passes.
+        passing = [*timeline.gaps, *(timeline.curves.report.skipped if timeline.curves else ())]
+        gaps = [each.reason for each in report.skipped if each.check == UNREAD and each not in passing]
         return News(report, findings, fresh, [reason for reason in gaps if self._is_new([reason])])
+
+    def _held_rules(self, report: RunReport, timeline: Timeline) -> set[str]:
+        """Those whose findings a few more logged points could take back."""
+        suspicions = {f.rule for f in report.active_findings if _may_yet_pass(f, timeline)}
+        self._suspected_since = {rule: self._suspected_since.get(rule, self._clock()) for rule in suspicions}
+        return {rule for rule, since in self._suspected_since.items() if self._clock() - since < PATIENCE_SECONDS}
 
     def _busy(self, folder: RunFolder) -> set[str]:
         """The checkpoints that have changed since the last poll."""
@@ -90,7 +96,7 @@ class Watch:
 def _may_yet_pass(finding: Finding, timeline: Timeline) -> bool:
     """Whether it rests only on the last few points of the log."""
     loss = timeline.curves.log.loss if timeline.curves else None
-    if loss is None or finding.step is None or finding.rule not in ("divergence", "non-finite"):
+    if loss is None or finding.step is None or finding.rule not in ("divergence", "non-finite", "plateau"):
         return False
     is_proven = {"checkpoints", "first_name"} & finding.evidence.keys() or not np.isfinite(loss.values[-1])
     return not is_proven and int(np.count_nonzero(loss.steps >= finding.step)) <= CONFIRMING_POINTS

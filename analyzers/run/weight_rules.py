@@ -36,20 +36,7 @@ def unchanged_tensors(timeline: Timeline) -> Iterator[Hit]:
     Remedy: check `requires_grad` and the optimizer's groups. If it is meant, waive it.
     """
     moved = _moved(timeline)
-    stills = [set(moment.change.still) for moment in moved if moment.change]
-    last = moved[-1].change.still if moved and moved[-1].change else []
-    spans = {still: _intervals_still(still, stills) for still in last}
-    blocks: dict[str | None, int] = {}
-    for still in last:
-        if still.is_matrix:
-            blocks[still.block] = min(spans[still], blocks.get(still.block, len(moved)))
-    stopped: dict[int, list[Still]] = defaultdict(list)
-    gains = []
-    for still in last:
-        if still.block in blocks and spans[still] >= blocks[still.block]:
-            stopped[spans[still] if still.is_matrix else blocks[still.block]].append(still)
-        elif spans[still] == len(moved):
-            gains.append(still.name)
+    stopped, gains = _standing_still([moment.change.still for moment in moved if moment.change])
     for span, members in sorted(stopped.items(), reverse=True):
         first, places = moved[-span], list(dict.fromkeys(str(still.block) for still in members))
         when = "at all" if span == len(moved) else f"after {first.since}"
@@ -71,8 +58,28 @@ def unchanged_tensors(timeline: Timeline) -> Iterator[Hit]:
         )
 
 
-def _intervals_still(still: Still, stills: Sequence[set[Still]]) -> int:
-    return sum(1 for _ in takewhile(lambda found: still in found, reversed(stills)))
+def _standing_still(intervals: Sequence[Sequence[Still]]) -> tuple[dict[int, list[Still]], list[str]]:
+    """Stopped blocks' tensors, by how many intervals they have stood still; and other gains that never moved."""
+    newest_first = [set(stills) for stills in reversed(intervals)]
+    spans = {still: _span(still, newest_first) for still in (intervals[-1] if intervals else ())}
+    block_spans: dict[str | None, int] = {}
+    for still, span in spans.items():
+        if still.is_matrix:
+            block_spans[still.block] = min(span, block_spans.get(still.block, span))
+    stopped: dict[int, list[Still]] = defaultdict(list)
+    gains = []
+    for still, span in spans.items():
+        if still.is_matrix:
+            stopped[span].append(still)
+        elif still.block in block_spans and span >= block_spans[still.block]:
+            stopped[block_spans[still.block]].append(still)
+        elif span == len(intervals):
+            gains.append(still.name)
+    return stopped, gains
+
+
+def _span(still: Still, newest_first: Sequence[set[Still]]) -> int:
+    return sum(1 for _ in takewhile(lambda stills: still in stills, newest_first))
 
 
 @rule("warning", needs=[two_checkpoints])

@@ -241,7 +241,8 @@ def _unnumbered(root: str, series: list[_Entry], entries: list[_Entry]) -> list[
     has_saves = any(e.parent == root and _WHOLE_SAVE.search(e.name.template) for e in named)
     if not series and not has_saves and holds_weights(root) and _is_one_save(root):
         return [Save(name=os.path.basename(os.path.abspath(root)), path=root)]
-    places = (root, series[0].parent) if series else [entry.parent for entry in named[:1]]
+    versions = [e.parent for e in named if e is named[0] or _is_another_version(e, named[0])]
+    places = [root, series[0].parent] if series else sorted(versions, key=natural_order)[-1:]
     taken, saves = {os.path.realpath(entry.path) for entry in series}, []
     for entry in named:
         if entry.parent in places and (real := os.path.realpath(entry.path)) not in taken:
