@@ -176,3 +176,10 @@ def test_every_format_shows_a_saved_run_as_it_did_the_folder(tmp_path, format):
 def test_options_that_cannot_work_are_refused(tmp_path, flags):
     outcome = cli("run", trainer_run(tmp_path), *flags)
     assert (outcome.code, outcome.out, outcome.err.count("\n")) == (2, "", 1)
+
+
+def test_a_log_that_has_only_begun_is_no_news(tmp_path):
+    write_jsonl(tmp_path / "log.jsonl", healthy_rows()[:3])
+    with Pool() as pool:
+        news = Watch(str(tmp_path), RunOptions(), Gate()).poll(pool)
+    assert (news.findings, news.unread) == ([], [])
