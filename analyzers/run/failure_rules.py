@@ -8,11 +8,13 @@ import numpy as np
 from tfdebug.analyzers.dynamics.curve import LEVEL_WINDOW
 from tfdebug.analyzers.dynamics.curve_rules import SPIKE_RATIO
 from tfdebug.analyzers.report import SEVERITY_RANK, Finding
+from tfdebug.analyzers.roles import leaf_of
 from tfdebug.analyzers.rule import Hit, rule
 from tfdebug.analyzers.run.carried import Sighting, carried, folded, hit_of, sightings, tensors_of
 from tfdebug.analyzers.run.curves import onset
 from tfdebug.analyzers.run.timeline import Timeline
 from tfdebug.analyzers.wording import counted, listed, number
+from tfdebug.loaders.selection import names_an_average
 
 _NEAR_POINTS = 5
 
@@ -90,10 +92,16 @@ def stored_non_finite(timeline: Timeline, seen: Sequence[Sighting]) -> str:
 
 
 def _unlogged(timeline: Timeline, seen: Sequence[Sighting], told: Sequence[Finding]) -> Iterator[str]:
+    """An averaged copy, running statistics and the optimizer's state take no part in the training loss."""
     last = timeline.curves.report.summary.last_step if timeline.curves else None
-    step = seen[0][0].step
+    in_weights = ((moment, finding) for moment, finding in seen if finding in moment.digest.findings)
+    step = next((moment.step for moment, finding in in_weights if any(map(_shapes_the_loss, finding.tensors))), None)
     if last is not None and step is not None and last >= step and not any(onset(f) is not None for f in told):
         yield "The log shows no lasting NaN, so it cannot be trusted from there on."
+
+
+def _shapes_the_loss(name: str) -> bool:
+    return not names_an_average(name) and not leaf_of(name).startswith(("running_", "moving_"))
 
 
 @rule("info")

@@ -10,7 +10,7 @@ from msgspec import structs
 from tfdebug.analyzers.gate import Gate, valid_text
 from tfdebug.analyzers.gradients.gradients import GradientOptions, analyse_gradients
 from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.report import UNREAD, Policy, Skipped
+from tfdebug.analyzers.report import UNREAD, Finding, Policy, Skipped
 from tfdebug.analyzers.run.cache import SummaryCache
 from tfdebug.analyzers.run.clock import set_steps
 from tfdebug.analyzers.run.curves import judge_curves
@@ -107,8 +107,10 @@ class Gatherer:
             report = analyse_gradients(paths, GradientOptions(selection.include, selection.exclude), self._gate, pool)
         except TfdebugError as error:
             return Dumps(complete=False, failure=valid_text(str(error)))
-        count = len(report.summary.dumps)
-        return Dumps(count, report.complete, None, problems_of(report), report.skipped, report.sources)
+        dumps, findings = report.summary.dumps, problems_of(report)
+        if dumps and dumps[-1].step == 1 and dumps[-1].global_norm:
+            findings = [_of_the_first_step(finding) for finding in findings]
+        return Dumps(len(dumps), report.complete, None, findings, report.skipped, report.sources)
 
     def _set_against(self, timeline: Timeline, other: Timeline, pool: Pool) -> Against:
         assert self._survey is not None
@@ -141,6 +143,14 @@ def gather(path: str, options: RunOptions, gate: Gate, pool: Pool) -> Timeline:
     if options.selection != Selection() and failures and len(failures) == len(timeline.moments):
         raise TfdebugError(failures[0])  # the option is at fault, and not every checkpoint
     return timeline
+
+
+def _of_the_first_step(finding: Finding) -> Finding:
+    """A recording of under 100 steps has only the first one's gradients."""
+    if finding.rule != "no-gradient":
+        return finding
+    advice = f"At the first step that is normal behind a layer that starts at zero. {finding.advice}"
+    return structs.replace(finding, severity="info", advice=advice)
 
 
 def _origin(folder: RunFolder, log: Log | None) -> list[Save]:

@@ -59,16 +59,33 @@ def tell(findings: Sequence[Finding], steps: int, logging_interval: float) -> li
     window = max(_SOON * steps, 2 * logging_interval)
     stories: list[list[Finding]] = []
     for finding in sorted((f for f in findings if not f.suppressed), key=_place):
-        told = (story for story in stories if story[0].severity != "info")  # a note continues a story, and starts none
-        story = next((each for each in told if any(_leads(cause, finding, window) for cause in each)), None)
-        if story is None:
-            stories.append([finding])
-        else:
-            finding.follows = story[0].rule
+        if story := _story_leading_to(finding, stories, window):
             story.append(finding)
+        else:
+            stories.append([finding])
+    stories = _joined(stories, window)
+    for first, *rest in stories:
+        for finding in rest:
+            finding.follows = first.rule
     stories.sort(key=lambda story: (-max(SEVERITY_RANK[f.severity] for f in story), _step(story[0], -math.inf)))
     stories = [[first, *sorted(rest, key=_place)] for first, *rest in stories]
     return [finding for story in stories for finding in story] + [f for f in findings if f.suppressed]
+
+
+def _joined(stories: list[list[Finding]], window: float) -> list[list[Finding]]:
+    """What often leads to a failure may also come in its wake, as do gradients that explode long after a divergence."""
+    joined: list[list[Finding]] = []
+    for story in sorted(stories, key=lambda story: _step(story[0], math.inf)):
+        if earlier := _story_leading_to(story[0], joined, window):
+            earlier.extend(story)
+        else:
+            joined.append(story)
+    return joined
+
+
+def _story_leading_to(finding: Finding, stories: list[list[Finding]], window: float) -> list[Finding] | None:
+    told = (story for story in stories if story[0].severity != "info")  # a note continues a story, and starts none
+    return next((story for story in told if any(_leads(cause, finding, window) for cause in story)), None)
 
 
 def _step(finding: Finding, otherwise: float) -> float:

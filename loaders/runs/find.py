@@ -77,7 +77,7 @@ def find_run(folder: str, variant: str | None = None) -> tuple[RunFolder, bool]:
     others = [family for family in families if family is not series]
     saves = _numbered(series, contents.files) + _unnumbered(folder, series, contents.entries)
     run.saves, superseded = split_superseded(saves)
-    run.passed_over = [_numbered(family, [])[-1].path for family in others] + [save.path for save in superseded]
+    run.passed_over = [_numbered(family, [])[-1].path for family in others]
     versions = [family for family in others if _is_another_version(family[0], series[0])]
     run.other_versions = [save for family in versions for save in reversed(_numbered(family, []))]
     if superseded:

@@ -17,6 +17,8 @@ from training_runs import (
 )
 
 import tfdebug
+from tfdebug import Finding
+from tfdebug.analyzers.run.story import tell
 
 from support import only, problems, save
 
@@ -56,6 +58,20 @@ def test_a_nan_is_one_finding_from_the_log_and_the_checkpoints(tmp_path):
         "model.layers.1.mlp.up_proj.weight. Resume from checkpoint-200."
     )
     assert states(report) == ["good", "good", "non-finite", "non-finite"]
+
+
+def test_a_nan_that_cannot_reach_the_loss_casts_no_doubt_on_the_log(tmp_path):
+    def spoil(step, weights):
+        return weights | {"bn.running_mean": np.array([0.1, np.nan if step >= 300 else 0.2], np.float32)}
+
+    assert "trusted" not in only(tfdebug.run(trainer_run(tmp_path, change=spoil)), "non-finite", "error").message
+
+
+def test_gradients_that_explode_long_after_a_divergence_are_part_of_its_story():
+    steps = {"exploding-gradients": 300, "divergence": 250}
+    findings = [Finding(rule=rule, severity="error", message="", advice="", step=step) for rule, step in steps.items()]
+    told = [(finding.rule, finding.follows) for finding in tell(findings, 400, 1)]
+    assert told == [("divergence", None), ("exploding-gradients", "divergence")]
 
 
 def test_a_log_that_looks_healthy_over_nan_weights(tmp_path):

@@ -12,7 +12,7 @@ import tfdebug
 from tfdebug.loaders import folders
 from tfdebug.loaders.runs import find
 
-from support import problems, save
+from support import only, problems, save
 
 
 def write_csv(path, losses, first=1):
@@ -89,7 +89,7 @@ def test_a_second_start_in_one_folder_supersedes_the_steps_that_it_went_over(tmp
     write_saves(tmp_path, "step={}.ckpt", (250,), written=2000)
     run, _ = find.find_run(str(tmp_path))
     assert [each.name for each in run.saves] == ["step=100.ckpt", "step=200-v1.ckpt", "step=250.ckpt"]
-    assert run.passed_over == [str(tmp_path / "step=200.ckpt"), str(tmp_path / "step=300.ckpt")]
+    assert "started again" in run.remarks[0]
 
 
 @pytest.mark.parametrize(("first_logged", "expected"), [(200, "version_0/checkpoints/step=200.ckpt"), (0, None)])
@@ -153,3 +153,19 @@ def test_a_checkpoint_beside_a_model_file_is_checked_too(tmp_path):
     write_saves(tmp_path, "model.pt", (100,))
     write_saves(tmp_path, "checkpoint.pt", (200,), spoilt_from=0)
     assert states(tfdebug.run(tmp_path)) == ["good", "non-finite"]
+
+
+def test_a_head_that_starts_at_zero_is_no_fault_of_a_short_recording(tmp_path):
+    torch.manual_seed(0)
+    blocks = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
+    model = torch.nn.ModuleDict({"layers": blocks, "head": torch.nn.Linear(8, 2)})
+    torch.nn.init.zeros_(model.head.weight)
+    optimizer, batch = torch.optim.SGD(model.parameters(), 0.05), torch.randn(16, 8)
+    with tfdebug.record(model, tmp_path, optimizer=optimizer):
+        for _ in range(12):
+            (model.head(model.layers(batch)) - 1).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    report = tfdebug.run(tmp_path)
+    assert problems(report) == []
+    assert "starts at zero" in only(report, "no-gradient", "info").advice
