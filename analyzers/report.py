@@ -15,6 +15,8 @@ FailOn = Literal["error", "warning", "never"]
 
 UNREAD = "values"
 """The `check` under which a report lists the tensors that went unread."""
+UNPAIRED = "other-weights"
+"""The `check` under which `compare` lists the weights that only one side has beside its model."""
 
 
 class Finding(Struct, kw_only=True):
@@ -30,6 +32,8 @@ class Finding(Struct, kw_only=True):
     evidence: dict[str, Any] = field(default_factory=dict)
     """The figures behind the message; of the first tensor, where there are several."""
     suppressed: Literal["waiver", "baseline"] | None = None
+    follows: str | None = None
+    """In a run: the rule of the finding that began the story which this one continues."""
 
 
 class Skipped(Struct, frozen=True):

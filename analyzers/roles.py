@@ -4,6 +4,7 @@ Words in a name are hints that many frameworks share, and shapes decide where th
 knows a model's name.
 """
 
+import math
 import re
 from collections.abc import Container
 from enum import StrEnum
@@ -35,6 +36,8 @@ class Role(StrEnum):
     QUANTIZED = "quantized"
     """Codes that mean nothing without their scales."""
     SCALE = "scale"
+    MOMENT = "moment"
+    """An optimizer's, in a file that holds nothing else."""
 
 
 MATRICES = frozenset({Role.MATRIX, Role.EMBEDDING, Role.HEAD})
@@ -50,6 +53,7 @@ _BY_LEAF = [
     (role, re.compile(pattern))
     for role, pattern in [
         (Role.RUNNING_VARIANCE, r"(running|moving)_var(iance)?|_?var(iance)?"),
+        (Role.MOMENT, r"(max_)?exp_avg(_sq(_row|_col)?)?|exp_inf|momentum_buffer|(square|grad)_avg|(row|col)_var"),
         (Role.RUNNING_MEAN, r"(running|moving)_mean|_?mean"),
         (Role.INDEX, r".*(_ids|_idx|_index|_indices|_tracked)|(global_)?step|version"),
         (Role.MASK, r"(.*_)?mask|masked_bias|tril"),
@@ -71,6 +75,9 @@ _EMBEDDING = re.compile(
 _NOT_A_TABLE = re.compile(r"proj|linear|dense|mlp|conv|^fc|patch|norm|time|_(in|out)put|embedder|mapping|^emb_layers")
 _GAIN_LEAF = re.compile(r"weight|gamma|scale|g|.*norm(_weight|_scale)?")
 _BIAS_LEAF = re.compile(r"(.*_)?bias(_.*)?|beta|b|offset")
+
+_OBSERVER = re.compile(r"(activation_post_process(_[0-9*]+)?|fake_quant)\.\w+$")
+"""What torch.ao adds to a model to find its scales."""
 
 _SCALE_LEAVES = ("weight_scale", "weight_scale_inv", "scale_weight", "scale", "scales")
 
@@ -100,6 +107,11 @@ def sibling(name: str, leaf: str) -> str:
 def is_parameter(name: str) -> bool:
     """Whether the name is a layer's weight or bias, as opposed to a buffer that may hold anything."""
     return leaf_of(name) in (*_WEIGHT_LEAVES, "bias", "gamma", "beta")
+
+
+def unobserved_bound(name: str) -> float | None:
+    """The infinity that a quantization observer's bound holds until it has seen data."""
+    return {"min_val": math.inf, "max_val": -math.inf}.get(leaf_of(name))
 
 
 def names_quantized_codes(pattern: str, patterns: Container[str], tensor: Tensor) -> bool:
@@ -139,6 +151,8 @@ def module_of(name: str) -> str:
 def role_from_header(pattern: str, tensor: Tensor) -> Role:
     """`pattern` is the tensor's name with its block numbers starred."""
     leaf, axes = leaf_of(pattern), [size for size in tensor.shape if size != 1]
+    if _OBSERVER.search(pattern) or (leaf.endswith("zero_point") and not axes):
+        return Role.SCALE
     if role := next((role for role, words in _BY_LEAF if words.fullmatch(leaf)), None):
         return role
     if tensor.dtype.kind == "bool":
