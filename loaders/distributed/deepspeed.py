@@ -66,6 +66,12 @@ def load(folder: str) -> Checkpoint:
     return checkpoint
 
 
+def load_apart(folder: str) -> tuple[dict[str, Checkpoint], list[Defect]]:
+    """Each file by its name, unjoined, and the files that are absent."""
+    files = [_read(folder, name) for name in list_folder(folder) if _STATES.fullmatch(name)]
+    return {file.name: file.content for file in files}, _absences(folder, files) if files else []
+
+
 def _read(folder: str, name: str) -> _File:
     found = _NUMBERED.fullmatch(name)
     rank = found and (int(found["data"] or 0), int(found["model"]))
