@@ -16,13 +16,15 @@ from tfdebug.analyzers.gradients import rules as gradients
 from tfdebug.analyzers.gradients.records import GradientsReport
 from tfdebug.analyzers.optimizer import rules as optimizer
 from tfdebug.analyzers.optimizer.records import OptimizerReport
+from tfdebug.analyzers.ranks import rules as ranks
+from tfdebug.analyzers.ranks.records import RanksReport
 from tfdebug.analyzers.rule import Rule
 from tfdebug.analyzers.run import rules as run
 from tfdebug.analyzers.run.records import RunReport
 from tfdebug.analyzers.weights import rules as weights
 from tfdebug.analyzers.weights.records import InspectReport
 
-AnyReport = InspectReport | CompareReport | GradientsReport | OptimizerReport | DynamicsReport | RunReport
+AnyReport = InspectReport | CompareReport | GradientsReport | OptimizerReport | DynamicsReport | RanksReport | RunReport
 
 RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "inspect": weights.RULES,
@@ -31,6 +33,7 @@ RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "optimizer": optimizer.RULES,
     "dynamics": dynamics.RULES,
     "run": run.RULES,
+    "ranks": ranks.RULES,
     "every command": POLICY_RULES,
 }
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tfdebug import __version__
-from tfdebug.cli.commands import compare, dynamics, gradients, inspect, optimizer, report, rules, run, schema
+from tfdebug.cli.commands import compare, dynamics, gradients, inspect, optimizer, ranks, report, rules, run, schema
 from tfdebug.cli.options import with_option_groups
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ _PANELS: dict[str, tuple[Callable[..., int], ...]] = {
         dynamics.dynamics,
         run.run,
     ),
+    "Look deeper": (ranks.ranks,),
     "Reports and rules": (report.report, rules.rules, schema.schema),
 }
 for panel, commands in _PANELS.items():

@@ -1,0 +1,1 @@
+"""`ranks`: do the ranks of a job agree?"""

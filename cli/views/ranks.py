@@ -1,0 +1,40 @@
+"""The view of `ranks`: a row for each rank, and the tensors that drifted."""
+
+from dataclasses import replace
+from operator import attrgetter
+
+from tfdebug.analyzers.ranks.records import Drift, RankFigures, RanksReport
+from tfdebug.analyzers.wording import counted, listed
+from tfdebug.cli.views import Presentation, ranking
+from tfdebug.cli.views.sections import Cell, Column, Page, Share, Table
+
+_MOST_RANKS, _FARTHEST = 16, 8
+_SORT_KEYS: ranking.SortKeys = {key: attrgetter(key) for key in ("relative_l2", "max_abs_diff", "changed")}
+_LAYOUTS = {"data": "data parallel", "tensor": "tensor parallel", "partitioned": "partitioned"}
+
+
+def page(report: RanksReport, presentation: Presentation) -> Page:
+    summary, is_full = report.summary, presentation.spacious or ranking.is_asked_for(presentation.listing)
+    ranks, note = report.ranks, ""
+    if len(ranks) > _MOST_RANKS and not is_full:
+        ranks = sorted(ranks, key=lambda r: (r.non_finite, r.drifted, r.time_ratio or 0), reverse=True)[:_MOST_RANKS]
+        note = f"The worst {_MOST_RANKS} of {len(report.ranks):,}; --all lists every one."
+    titles = ("Rank", "Step", "Drifted", "NaN/Inf", "Log ends", summary.time_column or "Time", "Over others", "Tensors")
+    sections = [Table("Ranks", list(map(Column, titles, range(len(titles)))), list(map(_rank_cells, ranks)), note)]
+    listing = presentation.listing if is_full else replace(presentation.listing, top=_FARTHEST)
+    order, note = ranking.ranked(report.tensors, listing, _SORT_KEYS, default="relative_l2")
+    if order:
+        columns = list(map(Column, ("Tensor", "Relative L2", "Max diff", "On", "Step", "Changed"), range(6)))
+        sections.append(Table("Drift", columns, ranking.cells_in_order(report.tensors, order, _drift_cells), note))
+    subtitle = [counted(summary.saves, "save"), f"{counted(summary.left_alone, 'tensor')} left alone"]
+    return Page(([_LAYOUTS[summary.layout]] if summary.layout else []) + subtitle * bool(summary.saves), sections)
+
+
+def _rank_cells(row: RankFigures) -> list[Cell]:
+    faults = row.drifted or None, row.non_finite or None
+    return [row.name, row.step, *faults, row.last_logged_step, row.time, row.time_ratio, row.tensors or None]
+
+
+def _drift_cells(row: Drift) -> list[Cell]:
+    changed = Share(row.changed / max(row.count, 1))
+    return [row.name, row.relative_l2, row.max_abs_diff, listed(row.ranks, 2), row.step, changed]
