@@ -43,6 +43,9 @@ class Node(Struct, gc=False):
     op_type: str = ""
     inputs: list[str] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
+    span: Span = Span(0, 0)
+    captured: list[str] = field(default_factory=list)
+    """The inputs of its subgraphs' nodes."""
 
 
 class Graph(Struct):
@@ -89,7 +92,7 @@ class _Walker:
                 self._node(node, depth=0)
 
     def _node(self, message: Span, depth: int) -> None:
-        node, held = Node(), list[tuple[str, Constant]]()
+        node, held, first_inner = Node(span=message), list[tuple[str, Constant]](), len(self.found.nodes)
         self._count_operand()
         for item in self._wire.fields(message):
             match item:
@@ -102,6 +105,7 @@ class _Walker:
                     node.op_type = self._wire.text(name)
                 case 5, Span() as attribute:
                     held += self._attribute(attribute, depth)
+        node.captured = [name for inner in self.found.nodes[first_inner:] for name in inner.inputs]
         self.found.nodes.append(node)
         output = node.outputs[0] if node.outputs else node.name
         for attribute_name, constant in held:
