@@ -14,6 +14,8 @@ from tfdebug.analyzers.dynamics.records import DynamicsReport
 from tfdebug.analyzers.gate import POLICY_RULES
 from tfdebug.analyzers.gradients import rules as gradients
 from tfdebug.analyzers.gradients.records import GradientsReport
+from tfdebug.analyzers.graph import rules as graph
+from tfdebug.analyzers.graph.records import GraphReport
 from tfdebug.analyzers.optimizer import rules as optimizer
 from tfdebug.analyzers.optimizer.records import OptimizerReport
 from tfdebug.analyzers.ranks import rules as ranks
@@ -24,7 +26,16 @@ from tfdebug.analyzers.run.records import RunReport
 from tfdebug.analyzers.weights import rules as weights
 from tfdebug.analyzers.weights.records import InspectReport
 
-AnyReport = InspectReport | CompareReport | GradientsReport | OptimizerReport | DynamicsReport | RanksReport | RunReport
+AnyReport = (
+    InspectReport
+    | CompareReport
+    | GradientsReport
+    | OptimizerReport
+    | DynamicsReport
+    | GraphReport
+    | RanksReport
+    | RunReport
+)
 
 RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "inspect": weights.RULES,
@@ -34,6 +45,7 @@ RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "dynamics": dynamics.RULES,
     "run": run.RULES,
     "ranks": ranks.RULES,
+    "graph": graph.RULES,
     "every command": POLICY_RULES,
 }
 

@@ -6,7 +6,19 @@ from typing import Annotated
 import typer
 
 from tfdebug import __version__
-from tfdebug.cli.commands import compare, dynamics, gradients, inspect, optimizer, ranks, report, rules, run, schema
+from tfdebug.cli.commands import (
+    compare,
+    dynamics,
+    gradients,
+    graph,
+    inspect,
+    optimizer,
+    ranks,
+    report,
+    rules,
+    run,
+    schema,
+)
 from tfdebug.cli.options import with_option_groups
 
 app = typer.Typer(
@@ -24,7 +36,10 @@ _PANELS: dict[str, tuple[Callable[..., int], ...]] = {
         dynamics.dynamics,
         run.run,
     ),
-    "Look deeper": (ranks.ranks,),
+    "Look deeper": (
+        graph.graph,
+        ranks.ranks,
+    ),
     "Reports and rules": (report.report, rules.rules, schema.schema),
 }
 for panel, commands in _PANELS.items():

@@ -1,0 +1,1 @@
+"""`graph`: what does a forward pass compute, and what does it cost?"""

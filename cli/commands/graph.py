@@ -1,0 +1,44 @@
+from typing import Annotated
+
+from typer import Argument, BadParameter, Option
+
+from tfdebug.cli.options import Gating, Listing, Output
+
+
+def graph(
+    path: Annotated[str, Argument(metavar="PATH", help="An ONNX model, or a recording that holds a graph.")],
+    output: Output,
+    listing: Listing,
+    gating: Gating,
+    dim: Annotated[list[str] | None, Option(metavar="NAME=N", help="The size of a symbolic dimension.")] = None,
+    draw: Annotated[str | None, Option(metavar="FILE", help="Also draw the graph, to a .svg or .dot file.")] = None,
+) -> int:
+    """What does a forward pass compute, and what does it cost?"""
+    from tfdebug.analyzers.gate import Gate
+    from tfdebug.analyzers.graph.drawing import draw_dot, draw_svg
+    from tfdebug.analyzers.graph.graph import GraphOptions, analyse_graph
+    from tfdebug.analyzers.graph.records import GraphReport
+    from tfdebug.analyzers.pool import Pool
+    from tfdebug.cli.destination import open_destination, refuse_to_overwrite
+    from tfdebug.cli.session import analyse_each
+
+    if draw is not None and not draw.lower().endswith((".svg", ".dot")):
+        raise BadParameter(f"--draw {draw}: the name must end in .svg or .dot")
+    refuse_to_overwrite(draw, [path])
+    options = GraphOptions(dict(map(_dimension, dim or ())))
+
+    def analysis(_: object, gate: Gate, pool: Pool) -> GraphReport:
+        report = analyse_graph(path, options, gate, pool)
+        if draw is not None and report.nodes:
+            with open_destination(draw) as stream:
+                stream.write(draw_svg(report) if draw.lower().endswith(".svg") else draw_dot(report))
+        return report
+
+    return analyse_each([[path]], analysis, GraphReport, gating, output, listing)
+
+
+def _dimension(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.isdecimal() or len(size) > 18:
+        raise BadParameter(f"--dim {text}: expected NAME=N, such as batch_size=1")
+    return name, int(size)

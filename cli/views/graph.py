@@ -1,0 +1,51 @@
+"""The view of `graph`: the totals, the cost of each kind of operator, and the costliest nodes."""
+
+from dataclasses import replace
+from operator import attrgetter
+
+from tfdebug.analyzers.graph.records import GraphReport, NodeFigures, OperatorFigures
+from tfdebug.analyzers.wording import byte_size, counted, quantity
+from tfdebug.cli.views import Presentation, ranking
+from tfdebug.cli.views.depth import shape_text
+from tfdebug.cli.views.sections import Cell, Column, Facts, Page, Section, Table
+
+_MOST_OPERATORS, _COSTLIEST = 10, 4
+_SORT_KEYS: ranking.SortKeys = {key: attrgetter(key) for key in ("flops", "activation_bytes", "depth")}
+
+
+def page(report: GraphReport, presentation: Presentation) -> Page:
+    summary, is_full = report.summary, presentation.spacious or ranking.is_asked_for(presentation.listing)
+    if not report.nodes:
+        return Page([], [])
+    totals = [
+        ("weights", f"{byte_size(summary.weight_bytes)} in {counted(summary.weights, 'tensor')}"),
+        ("activations", _size(summary.activation_bytes)),
+        ("alive at once", _size(summary.peak_activation_bytes)),
+        ("longest path", counted(len(summary.longest_path), "node")),
+    ]
+    shown = summary.operators[: None if is_full else _MOST_OPERATORS]
+    note = f"The first {len(shown)} of {len(summary.operators):,}; --all lists every one." * (
+        shown != summary.operators
+    )
+    rows = [[each.operator, each.count, *_costs(each)] for each in shown]
+    columns = list(map(Column, ("Operator", "Count", "FLOPs", "Activations")))
+    sections: list[Section] = [Facts("Totals", totals), Table("Operators", columns, rows, note)]
+    if is_full or summary.flops:
+        listing = presentation.listing if is_full else replace(presentation.listing, top=_COSTLIEST)
+        order, note = ranking.ranked(report.nodes, listing, _SORT_KEYS, default="flops")
+        columns = list(map(Column, ("Node", "FLOPs", "Activations", "Operator", "Shape", "Depth"), range(6)))
+        sections.append(Table("Nodes", columns, ranking.cells_in_order(report.nodes, order, _node_cells), note))
+    return Page([], sections)
+
+
+def _size(count: int | None) -> str:
+    return "unknown" if count is None else byte_size(count)
+
+
+def _costs(row: NodeFigures | OperatorFigures) -> list[Cell]:
+    flops = "unknown" if row.flops is None else quantity(row.flops) if row.flops else None
+    return [flops, None if row.activation_bytes == 0 else _size(row.activation_bytes)]
+
+
+def _node_cells(row: NodeFigures) -> list[Cell]:
+    return [row.name, *_costs(row), row.operator, None if row.shape is None else shape_text(row.shape), row.depth]

@@ -1,0 +1,91 @@
+import sys
+from xml.etree import ElementTree
+
+import onnx
+import pytest
+import torch
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import tfdebug
+from tfdebug._graph import graph
+
+from support import FIXTURES, cli, note, only, problems
+
+MODEL = """
+<ir_version: 8, opset_import: ["" : 13]>
+model (float[batch, 2, 3] x) => (float[batch, 2] y)
+<float[6, 2] w = {1,2,3,4,5,6,7,8,9,10,11,12}, float[2] b = {1, 2}, float[1] spare = {1}, int64[1] first = {0},
+ int64[1] rest = {-1}>
+{
+    sizes = Shape(x)
+    rows = Gather(sizes, first)
+    target = Concat<axis = 0>(rows, rest)
+    flat = Reshape(x, target)
+    product = MatMul(flat, w)
+    sum = Add(product, b)
+    y = Relu(sum)
+    lost = Neg(spare)
+}
+"""
+
+
+def written(folder, text=MODEL):
+    onnx.save(onnx.parser.parse_model(text), path := folder / "model.onnx")
+    return path
+
+
+def test_figures_of_a_graph_that_computes_its_shapes(tmp_path):
+    report = graph(written(tmp_path), dim={"batch": 5})
+    summary = report.summary
+    assert (summary.flops, summary.activation_bytes, summary.peak_activation_bytes) == (2 * 5 * 6 * 2, 3 * 40, 2 * 40)
+    assert [report.nodes[place].operator for place in summary.longest_path] == ["Reshape", "MatMul", "Add", "Relu"]
+    assert (summary.fusable, problems(report)) == ({"product and bias": 1}, [])
+    assert note(report, "unused-weights").tensors == ["spare"]
+    assert "lost" in note(report, "unused-nodes").message
+
+
+def test_unknown_shapes_say_how_to_get_them(tmp_path, monkeypatch):
+    report = graph(path := written(tmp_path))
+    assert report.summary.flops is None
+    assert "--dim batch=N" in report.skipped[0].reason
+    assert cli("graph", path, "--dim", "other=1").code == 2
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    assert "extra `onnx`" in graph(path, dim={"batch": 1}).skipped[0].reason
+
+
+@pytest.mark.parametrize("operand", ["y", "nowhere"])
+def test_a_cycle_or_a_loose_end_is_damage(tmp_path, operand):
+    only(graph(written(tmp_path, MODEL.replace("Add(product", f"Add({operand}"))), "damaged-file", "error")
+
+
+def test_a_recorded_graph_has_the_flops_that_torch_counts(tmp_path):
+    layers = (
+        nn.Conv2d(4, 6, 3, groups=2),
+        nn.BatchNorm2d(6),
+        nn.ReLU(),
+        nn.ConvTranspose2d(6, 6, 2, 2),
+        nn.Linear(12, 5),
+    )
+    model, x = nn.Sequential(*layers), torch.randn(2, 4, 8, 8)
+    model.spare = nn.Parameter(torch.ones(2))
+    with tfdebug.record(model, tmp_path, dumps={"graph": tfdebug.Trigger(every=1)}):
+        model(x).sum().backward()
+    with FlopCounterMode(display=False) as counter:
+        model(x)
+    report = graph(tmp_path)
+    assert report.summary.flops == counter.get_total_flops()
+    assert report.summary.fusable == {"convolution and batch norm": 1}
+    assert only(report, "unused-weights", "warning").tensors == ["spare"]
+
+
+def test_drawings(tmp_path):
+    for name in ("g.svg", "g.dot"):
+        assert cli("graph", written(tmp_path), "--dim", "batch=1", "--draw", tmp_path / name).code == 0
+    assert len(ElementTree.parse(tmp_path / "g.svg").findall("{*}g")) == 4
+    assert (tmp_path / "g.dot").read_text().count("->") == 3
+
+
+def test_weights_have_no_graph():
+    outcome = cli("graph", FIXTURES / "demo")
+    assert (outcome.code, "tfdebug architecture" in outcome.err) == (2, True)
