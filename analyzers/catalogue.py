@@ -20,6 +20,8 @@ from tfdebug.analyzers.optimizer import rules as optimizer
 from tfdebug.analyzers.optimizer.records import OptimizerReport
 from tfdebug.analyzers.ranks import rules as ranks
 from tfdebug.analyzers.ranks.records import RanksReport
+from tfdebug.analyzers.activations import rules as activations
+from tfdebug.analyzers.activations.records import ActivationsReport
 from tfdebug.analyzers.rule import Rule
 from tfdebug.analyzers.run import rules as run
 from tfdebug.analyzers.run.records import RunReport
@@ -31,7 +33,7 @@ AnyReport = (
     | CompareReport
     | GradientsReport
     | OptimizerReport
-    | DynamicsReport
+    | DynamicsReport | ActivationsReport
     | GraphReport
     | RanksReport
     | RunReport
@@ -46,6 +48,7 @@ RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "run": run.RULES,
     "ranks": ranks.RULES,
     "graph": graph.RULES,
+    "activations": activations.RULES,
     "every command": POLICY_RULES,
 }
 

@@ -19,6 +19,7 @@ from tfdebug.cli.commands import (
     run,
     schema,
 )
+from tfdebug.cli.commands import activations
 from tfdebug.cli.options import with_option_groups
 
 app = typer.Typer(
@@ -36,7 +37,7 @@ _PANELS: dict[str, tuple[Callable[..., int], ...]] = {
         dynamics.dynamics,
         run.run,
     ),
-    "Look deeper": (
+    "Look deeper": (activations.activations, 
         graph.graph,
         ranks.ranks,
     ),

@@ -1,0 +1,1 @@
+"""`activations`: what do the modules give out, and where does it go wrong?"""

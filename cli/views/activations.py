@@ -1,0 +1,47 @@
+"""The view of `activations`: the blocks' outputs by depth, and the largest activations or those around a parting."""
+
+from dataclasses import replace
+from operator import attrgetter
+
+from tfdebug.analyzers.activations.records import ActivationFigures, ActivationsReport, Stream
+from tfdebug.cli.views import Presentation, ranking
+from tfdebug.cli.views.sections import Cell, Column, Page, Section, Sparkline, Table
+
+_MOST_STREAMS, _SHOWN = 8, 6
+_SORT_KEYS: ranking.SortKeys = {
+    **{key: attrgetter(key) for key in ("max_abs", "rms", "nan", "relative_l2")},
+    "dead": lambda row: row.channels and row.channels.dead / row.channels.count,
+}
+_TITLES = ("Module", "NaN/Inf", "Error", "Max", "Samples", "Dead", "RMS", "fp16 room", "Channels", "Saturated", "Copies")
+
+
+def page(report: ActivationsReport, presentation: Presentation) -> Page:
+    summary, rows = report.summary, report.tensors
+    is_full = presentation.spacious or ranking.is_asked_for(presentation.listing)
+    sections: list[Section] = []
+    if streams := summary.streams[: None if is_full else _MOST_STREAMS]:
+        columns = list(map(Column, ("Stack", "First", "Last", "By depth", "Max")))
+        sections.append(Table("RMS of the blocks' outputs", columns, list(map(_stream_cells, streams))))
+    listing = presentation.listing if is_full else replace(presentation.listing, top=_SHOWN)
+    order, note = ranking.ranked(rows, listing, _SORT_KEYS, default="max_abs")
+    marks = [i for i, row in enumerate(rows) if row.name == summary.parts_at or (row.nan + row.inf and not row.is_mask)]
+    if marks and not is_full:
+        order = list(range(len(rows)))[max(marks[0] - _SHOWN // 2, 0) :][:_SHOWN]
+        note = "Around the first fault; --all lists every one."
+    if order:
+        columns = list(map(Column, _TITLES, range(len(_TITLES))))
+        sections.append(Table("Activations", columns, ranking.cells_in_order(rows, order, _cells), note))
+    return Page([] if summary.step is None else [f"step {summary.step:,}"], sections)
+
+
+def _stream_cells(stream: Stream) -> list[Cell]:
+    peak = max(filter(None, stream.max_abs), default=None)
+    return [stream.stack, *(stream.rms or [None])[:1], *(stream.rms or [None])[-1:], Sparkline(stream.rms), peak]
+
+
+def _cells(row: ActivationFigures) -> list[Cell]:
+    samples, dead, count, saturated, copies = (
+        getattr(row.channels, key, None) for key in ("samples", "dead", "count", "saturated", "duplicate")
+    )
+    figures = [row.relative_l2, row.max_abs, samples, dead or None, row.rms, row.float16_headroom]
+    return [row.name, row.nan + row.inf or None, *figures, count, saturated or None, copies or None]
