@@ -7,6 +7,8 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tfdebug.analyzers.activations import rules as activations
+from tfdebug.analyzers.activations.records import ActivationsReport
 from tfdebug.analyzers.comparison import rules as comparison
 from tfdebug.analyzers.comparison.records import CompareReport
 from tfdebug.analyzers.dynamics import rules as dynamics
@@ -20,8 +22,6 @@ from tfdebug.analyzers.optimizer import rules as optimizer
 from tfdebug.analyzers.optimizer.records import OptimizerReport
 from tfdebug.analyzers.ranks import rules as ranks
 from tfdebug.analyzers.ranks.records import RanksReport
-from tfdebug.analyzers.activations import rules as activations
-from tfdebug.analyzers.activations.records import ActivationsReport
 from tfdebug.analyzers.rule import Rule
 from tfdebug.analyzers.run import rules as run
 from tfdebug.analyzers.run.records import RunReport
@@ -33,7 +33,8 @@ AnyReport = (
     | CompareReport
     | GradientsReport
     | OptimizerReport
-    | DynamicsReport | ActivationsReport
+    | DynamicsReport
+    | ActivationsReport
     | GraphReport
     | RanksReport
     | RunReport

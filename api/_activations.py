@@ -1,15 +1,34 @@
 """`activations` as a function. Its keywords are the command's flags."""
 
-from tfdebug.loaders.load import Weights
 from tfdebug._arguments import Words, gate_for, words
-from tfdebug.analyzers.policy import GateOptions, PathLike
-from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.activations.activations import ActivationsOptions, analyse_activations
 from tfdebug.analyzers.activations.records import ActivationsReport
+from tfdebug.analyzers.policy import GateOptions, PathLike
+from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.report import FailOn
+from tfdebug.loaders.load import Weights
 
 
-def activations(dump: Weights, other: Weights | None = None, *, include: Words = (), exclude: Words = (), variant: str | None = None, key: str | None = None, step: int | None = None, channel_axis: int | None = None, rename: Words = (), rtol: float | None = None, threads: int | None = None, fail_on: FailOn | None = None, select: Words = (), ignore: Words = (), config: PathLike | None = None, baseline: PathLike | None = None, allow_incomplete: bool = False) -> ActivationsReport:
+def activations(
+    dump: Weights,
+    other: Weights | None = None,
+    *,
+    include: Words = (),
+    exclude: Words = (),
+    variant: str | None = None,
+    key: str | None = None,
+    step: int | None = None,
+    channel_axis: int | None = None,
+    rename: Words = (),
+    rtol: float | None = None,
+    threads: int | None = None,
+    fail_on: FailOn | None = None,
+    select: Words = (),
+    ignore: Words = (),
+    config: PathLike | None = None,
+    baseline: PathLike | None = None,
+    allow_incomplete: bool = False,
+) -> ActivationsReport:
     """What do the modules give out? With `other`, where do the two part? Each is a recording, a file or a mapping."""
     gate = gate_for(GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), dump, other)
     options = ActivationsOptions(words(include), words(exclude), variant, key, step, channel_axis, words(rename), rtol)

@@ -7,6 +7,7 @@ import typer
 
 from tfdebug import __version__
 from tfdebug.cli.commands import (
+    activations,
     compare,
     dynamics,
     gradients,
@@ -19,7 +20,6 @@ from tfdebug.cli.commands import (
     run,
     schema,
 )
-from tfdebug.cli.commands import activations
 from tfdebug.cli.options import with_option_groups
 
 app = typer.Typer(
@@ -37,7 +37,8 @@ _PANELS: dict[str, tuple[Callable[..., int], ...]] = {
         dynamics.dynamics,
         run.run,
     ),
-    "Look deeper": (activations.activations, 
+    "Look deeper": (
+        activations.activations,
         graph.graph,
         ranks.ranks,
     ),

@@ -77,8 +77,9 @@ class Inference:
             shape = self._types[inputs[0]].shape[bounds.get("start") : bounds.get("end")]
             self._known[proto.output[0]] = np.array(shape, np.int64)
         elif proto.op_type in _EVALUATED and all(name in self._known for name in inputs):
-            if not any(each.t.data_location for each in proto.attribute):  # the library would open the file it names
-                graph = self._onnx.GraphProto(node=[proto])  # a bare node would be run under the newest opset
-                evaluator = import_module("onnx.reference").ReferenceEvaluator(graph, opsets={"": self._opset})
-                results = evaluator.run(list(proto.output), {name: self._known[name] for name in inputs})
-                self._known.update(zip(proto.output, map(np.asarray, results), strict=True))
+            if any(each.t.data_location for each in proto.attribute):  # the library would open the file it names
+                return
+            graph = self._onnx.GraphProto(node=[proto])  # a bare node would be run under the newest opset
+            evaluator = import_module("onnx.reference").ReferenceEvaluator(graph, opsets={"": self._opset})
+            results = evaluator.run(list(proto.output), {name: self._known[name] for name in inputs})
+            self._known.update(zip(proto.output, map(np.asarray, results), strict=True))

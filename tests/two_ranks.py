@@ -1,8 +1,7 @@
-"""One rank of a real job on two. Rank 1 is slow, changes a bias by itself after step 4, and meets a NaN in step 8."""
+"""One rank of a real job on two. Rank 1 changes a bias by itself after step 4, and meets a NaN in step 8."""
 
 import os
 import sys
-import time
 from pathlib import Path
 
 import torch
@@ -13,13 +12,13 @@ import tfdebug
 rank, folder = int(sys.argv[1]), Path(sys.argv[2])
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 torch.distributed.init_process_group("gloo", init_method=f"file://{folder}/meeting", rank=rank, world_size=2)
+torch.set_num_threads(1)
 net = Net()
 model, optimizer = torch.nn.parallel.DistributedDataParallel(net), torch.optim.AdamW(net.parameters(), lr=0.01)
 torch.manual_seed(rank)
 with tfdebug.record(model, folder / "debug", optimizer=optimizer, dumps={"weights": tfdebug.Trigger(every=3)}):
     for step in range(1, 9):
         net.blocks[1][2].armed = "forward" if rank and step == 8 else None
-        time.sleep(0.1 * rank)
         x, y = batch(1000 * rank + step)
         (model(x) - y).square().mean().backward()
         optimizer.step()

@@ -64,9 +64,11 @@ def analyse_activations(
         if not parting.compared and not unread and not any(each.is_damaged for each in checkpoints):
             raise TfdebugError(f"{label_of(other)}: shares no name with {label}; pair them with --rename")
         summary.compared, summary.parts_at = parting.compared, parting.name
-        outcome = f"; the dumps part at {parting.name}" if parting.name else f"; the dumps agree on {parting.compared:,}"
+        outcome = (
+            f"; the dumps part at {parting.name}" if parting.name else f"; the dumps agree on {parting.compared:,}"
+        )
     report.summary, report.tensors = summary, rows
-    subject = Activations(rows, summary, parting, checkpoints, pool)
+    subject = Activations(rows, summary, parting, dump.fault, checkpoints, pool)
     gate.judge(report, RULES, subject, complete=not unread and not any(map(loses_tensors, checkpoints)))
     summary.headline = f"{count_findings(report).capitalize()} in {counted(len(rows), 'activation')}{outcome}."
     for checkpoint in checkpoints:

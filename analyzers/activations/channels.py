@@ -80,7 +80,8 @@ def _mixed(bits: Array) -> Array:
     """A hash of each word, so that sums over two channels agree only if every sample does."""
     for _ in range(2):
         bits = (bits ^ (bits >> np.uint64(32))) * np.uint64(0xD6E8FEB86659FD93)
-    return bits ^ (bits >> np.uint64(32))
+    bits ^= bits >> np.uint64(32)
+    return bits
 
 
 def _median(magnitudes: Array) -> float:

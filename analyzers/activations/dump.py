@@ -13,7 +13,7 @@ from tfdebug.analyzers.roles import is_parameter
 from tfdebug.loaders.checkpoint import Checkpoint
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.load import Weights, label_of, load_checkpoint
-from tfdebug.loaders.recording import is_recording, open_recording
+from tfdebug.loaders.recording import FirstFault, is_recording, open_recording
 from tfdebug.loaders.recording_format import ORDER_KEY, TensorSummary
 
 _HOW = 'record them with dumps={"activations": tfdebug.Trigger(every=100)}, or save each module\'s output by its name'
@@ -25,6 +25,8 @@ class Dump(Struct):
     step: int | None = None
     summaries: list[TensorSummary] | None = None
     """In place of tensors, for a recorded step without a dump."""
+    fault: FirstFault | None = None
+    """A NaN in a forward pass that the recorder saw, at a step of which it kept no activations."""
 
 
 def open_dump(source: Weights, step: int | None, variant: str | None, key: str | None) -> Dump:
@@ -33,7 +35,9 @@ def open_dump(source: Weights, step: int | None, variant: str | None, key: str |
         return _recorded(label, step)
     checkpoint = load_checkpoint(source, variant, key)
     if checkpoint.is_empty or 2 * sum(is_parameter(t.name) for t in checkpoint.tensors) > len(checkpoint.tensors):
-        raise TfdebugError(f"{label}: holds {'weights' if checkpoint.tensors else 'no tensors'}, not activations; {_HOW}")
+        raise TfdebugError(
+            f"{label}: holds {'weights' if checkpoint.tensors else 'no tensors'}, not activations; {_HOW}"
+        )
     return Dump(checkpoint, _put_in_order(checkpoint))
 
 
@@ -44,15 +48,16 @@ def _recorded(folder: str, step: int | None) -> Dump:
     summarised = [row.step for row in rank.summaries("activations")]
     if not paths and not summarised:
         raise TfdebugError(f"{folder}: the recording holds no activations; {_HOW}")
+    fault = rank.first_fault if step is None else None
     if step is None:
-        fault = rank.first_fault
         step = fault.step if fault and fault.step in (*paths, *summarised) else max(paths or summarised)
+    elsewhere = fault if fault and fault.step != step and fault.kind in ("weight", "input", "output") else None
     if step in paths:
         checkpoint = load_checkpoint(paths[step])
-        return Dump(checkpoint, _put_in_order(checkpoint), step)
+        return Dump(checkpoint, _put_in_order(checkpoint), step, fault=elsewhere)
     for row in rank.summaries("activations"):
         if row.step == step:
-            return Dump(Checkpoint(), "execution", step, row.tensors)
+            return Dump(Checkpoint(), "execution", step, row.tensors, elsewhere)
     nearest = min((*paths, *summarised), key=lambda each: abs(each - step))
     raise TfdebugError(f"{folder}: holds no activations of step {step:,}; the nearest is {nearest:,}")
 

@@ -18,6 +18,8 @@ from tfdebug.loaders.tensor import Tensor
 
 FLOAT16_MAX = 65504.0
 
+_NEAR_OVERFLOW = FLOAT16_MAX / 16
+"""Beside a finite value this large, -Inf is more likely an overflow than a mask."""
 _BLOCK_OUTPUT = re.compile(r"([^*]*\*)([./](out(put)?|(hook_)?resid(ual|_post)?))?")
 
 
@@ -29,8 +31,10 @@ def measured_rows(
     for tensor, figures, peak in zip(tensors, found.figures, found.peak.tolist(), strict=True):
         row = ActivationFigures(tensor.name, tensor.dtype.name, tensor.shape, int(figures["nan"]), int(figures["inf"]))
         if tensor.dtype.kind == "float":
-            only_minus_inf = row.inf and not row.nan and _has_only_minus_inf(tensor, pool)
-            row.is_mask = bool(not row.nan and (only_minus_inf if row.inf else _masks(-figures["min"], row.dtype)))
+            if row.inf and not row.nan:
+                row.is_mask = not peak > _NEAR_OVERFLOW and _has_only_minus_inf(tensor, pool)
+            elif not row.nan:
+                row.is_mask = _masks(-float(figures["min"]), row.dtype)
             _set_scale(row, float(figures["rms"]), peak)
             axis = _channel_axis(tensor, channel_axis, has_images)
             if axis is not None and row.rms is not None and not row.nan + row.inf:

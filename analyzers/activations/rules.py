@@ -12,6 +12,7 @@ from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.rule import Hit, Skip, rule
 from tfdebug.analyzers.wording import counted, listed, number
 from tfdebug.loaders.checkpoint import Checkpoint
+from tfdebug.loaders.recording import FirstFault
 
 _FEWEST_SAMPLES = 32
 """A channel that is on half the time is off in this many independent samples once in four billion."""
@@ -22,6 +23,7 @@ class Activations:
     rows: list[ActivationFigures]
     summary: ActivationsSummary
     parting: Parting | None
+    fault: FirstFault | None
     checkpoints: list[Checkpoint]
     pool: Pool
 
@@ -45,11 +47,19 @@ def _enough_samples(found: Activations) -> str | None:
 def non_finite(found: Activations) -> Iterator[Hit]:
     """A module gives out NaN or Inf.
 
-    The first is named, since the later ones only pass it on. -Inf alone is taken for a mask.
+    The first is named, since the later ones only pass it on. -Inf among small values is taken for a mask.
 
     Remedy: look at that module's inputs and weights. In float16, run it in float32 or bfloat16.
     """
-    if places := [place for place, row in enumerate(found.rows) if row.nan + row.inf and not row.is_mask]:
+    if fault := found.fault:
+        yield Hit(
+            message=f"The recorder saw the first NaN or Inf at step {fault.step:,}, in "
+            f"{'the output of' if fault.kind == 'output' else f'the {fault.kind}'} {fault.name}.",
+            advice="Look at its inputs and weights. To see the values, record activations at that step.",
+            tensors=[fault.name],
+            step=fault.step,
+        )
+    elif places := [place for place, row in enumerate(found.rows) if row.nan + row.inf and not row.is_mask]:
         first = found.rows[places[0]]
         counts = listed([f"{count:,} {kind}" for count, kind in ((first.nan, "NaN"), (first.inf, "Inf")) if count])
         before = [row for row in found.rows[: places[0]] if row.max_abs is not None][-1:]
@@ -116,7 +126,8 @@ def _channel_hits(found: Activations, kind: str, share: float, advice: str) -> I
     for name, each in sorted(sampled, key=lambda pair: -(getattr(pair[1], kind) or 0) / pair[1].count):
         if (count := getattr(each, kind)) and count >= share * each.count:
             yield Hit(
-                message=f"{name} has {count:,} {kind} of {counted(each.count, 'channel')}, over {each.samples:,} samples.",
+                message=f"{name} has {count:,} {kind} of {counted(each.count, 'channel')}, "
+                f"over {each.samples:,} samples.",
                 advice=advice,
                 tensors=[name],
                 evidence={kind: count, "channels": each.count, "samples": each.samples},

@@ -7,7 +7,8 @@ from tfdebug.analyzers.graph.structure import VIEWS, Structure
 
 _PRODUCT, _ACTIVATION = "(MatMul|Mm|Bmm) ", "(Relu|LeakyRelu|Clip|Hardtanh|Gelu|Silu|Sigmoid|Tanh) "
 _PATTERNS = {
-    "attention": f"{_PRODUCT}((Mul|Div|Add|Where|MaskedFill|Cast|ToCopy) )*(Safe)?Softmax ((Mul|Cast|ToCopy) )*{_PRODUCT}",
+    "attention": f"{_PRODUCT}((Mul|Div|Add|Where|MaskedFill|Cast|ToCopy) )*(Safe)?Softmax "
+    f"((Mul|Cast|ToCopy) )*{_PRODUCT}",
     "layer or RMS norm": "Pow (ReduceMean|Mean) Add (Sqrt (Div|Reciprocal)|Rsqrt) ",
     "GELU": "(Div|Mul) Erf Add Mul |Pow Mul Add Mul Tanh Add Mul ",
     "convolution and batch norm": rf"Conv(olution)? \w*BatchNorm\w* ({_ACTIVATION})?",

@@ -69,9 +69,9 @@ def _nodes(structure: Structure) -> Iterator[NodeFigures]:
     values = structure.graph.values
     for place, each in enumerate(structure.operators):
         shape = next((values[name].shape for name in each.outputs[:1] if name in values), None)
-        costs = _total([flops_of(each, values)]), _total([structure.activation_bytes(place)])
+        flops, nbytes = _total([flops_of(each, values)]), _total([structure.activation_bytes(place)])
         links = structure.depths[place], structure.after[place], place in structure.used
-        yield NodeFigures(each.name, each.kind, shape, *costs, *links)
+        yield NodeFigures(each.name, each.kind, shape, flops, nbytes, *links)
 
 
 def _total(figures: Iterable[int | None]) -> int | None:

@@ -12,7 +12,19 @@ _SORT_KEYS: ranking.SortKeys = {
     **{key: attrgetter(key) for key in ("max_abs", "rms", "nan", "relative_l2")},
     "dead": lambda row: row.channels and row.channels.dead / row.channels.count,
 }
-_TITLES = ("Module", "NaN/Inf", "Error", "Max", "Samples", "Dead", "RMS", "fp16 room", "Channels", "Saturated", "Copies")
+_TITLES = (
+    "Module",
+    "NaN/Inf",
+    "Error",
+    "Max",
+    "Samples",
+    "Dead",
+    "RMS",
+    "fp16 room",
+    "Channels",
+    "Saturated",
+    "Copies",
+)
 
 
 def page(report: ActivationsReport, presentation: Presentation) -> Page:

@@ -46,6 +46,10 @@ def test_little_headroom_is_a_warning_only_in_float16():
     only(activations({"act": values.astype(np.float16)}), "float16-headroom", "warning")
 
 
+def test_minus_inf_among_large_values_is_no_mask():
+    only(activations({"act": np.array([[-np.inf, -2e4]], np.float16)}), "non-finite", "error")
+
+
 @pytest.mark.parametrize("dumps", [{}, {"activations": tfdebug.Trigger(every=1)}])
 def test_the_first_module_with_a_nan_in_a_recording(tmp_path, dumps):
     recorded(tmp_path, range(1, 4), model := Net(), arming(model, "forward", 2), dumps=dumps)

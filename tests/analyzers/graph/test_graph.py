@@ -45,6 +45,12 @@ def test_figures_of_a_graph_that_computes_its_shapes(tmp_path):
     assert "lost" in note(report, "unused-nodes").message
 
 
+def test_an_old_opset_computes_shapes_by_its_own_rules(tmp_path):
+    old = MODEL.replace(": 13", ": 11").replace("int64[1] first", "int64 first")
+    old = old.replace("rows = Gather(sizes, first)", "size = Gather(sizes, first) rows = Unsqueeze<axes = [0]>(size)")
+    assert graph(written(tmp_path, old), dim={"batch": 5}).summary.flops == 2 * 5 * 6 * 2
+
+
 def test_unknown_shapes_say_how_to_get_them(tmp_path, monkeypatch):
     report = graph(path := written(tmp_path))
     assert report.summary.flops is None
