@@ -9,6 +9,10 @@ from typing import Any
 
 from tfdebug.analyzers.activations import rules as activations
 from tfdebug.analyzers.activations.records import ActivationsReport
+from tfdebug.analyzers.architecture import rules as architecture
+from tfdebug.analyzers.architecture.records import ArchitectureReport
+from tfdebug.analyzers.attention import rules as attention
+from tfdebug.analyzers.attention.records import AttentionReport
 from tfdebug.analyzers.comparison import rules as comparison
 from tfdebug.analyzers.comparison.records import CompareReport
 from tfdebug.analyzers.dynamics import rules as dynamics
@@ -25,6 +29,10 @@ from tfdebug.analyzers.ranks.records import RanksReport
 from tfdebug.analyzers.rule import Rule
 from tfdebug.analyzers.run import rules as run
 from tfdebug.analyzers.run.records import RunReport
+from tfdebug.analyzers.saliency import rules as saliency
+from tfdebug.analyzers.saliency.records import SaliencyReport
+from tfdebug.analyzers.spectrum import rules as spectrum
+from tfdebug.analyzers.spectrum.records import SpectrumReport
 from tfdebug.analyzers.weights import rules as weights
 from tfdebug.analyzers.weights.records import InspectReport
 
@@ -34,10 +42,14 @@ AnyReport = (
     | GradientsReport
     | OptimizerReport
     | DynamicsReport
+    | RunReport
+    | ArchitectureReport
+    | SpectrumReport
+    | AttentionReport
+    | SaliencyReport
     | ActivationsReport
     | GraphReport
     | RanksReport
-    | RunReport
 )
 
 RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
@@ -47,6 +59,10 @@ RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "optimizer": optimizer.RULES,
     "dynamics": dynamics.RULES,
     "run": run.RULES,
+    "architecture": architecture.RULES,
+    "spectrum": spectrum.RULES,
+    "attention": attention.RULES,
+    "saliency": saliency.RULES,
     "ranks": ranks.RULES,
     "graph": graph.RULES,
     "activations": activations.RULES,

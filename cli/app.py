@@ -8,6 +8,8 @@ import typer
 from tfdebug import __version__
 from tfdebug.cli.commands import (
     activations,
+    architecture,
+    attention,
     compare,
     dynamics,
     gradients,
@@ -18,7 +20,9 @@ from tfdebug.cli.commands import (
     report,
     rules,
     run,
+    saliency,
     schema,
+    spectrum,
 )
 from tfdebug.cli.options import with_option_groups
 
@@ -38,7 +42,11 @@ _PANELS: dict[str, tuple[Callable[..., int], ...]] = {
         run.run,
     ),
     "Look deeper": (
+        architecture.architecture,
+        spectrum.spectrum,
+        attention.attention,
         activations.activations,
+        saliency.saliency,
         graph.graph,
         ranks.ranks,
     ),

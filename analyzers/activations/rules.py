@@ -52,9 +52,9 @@ def non_finite(found: Activations) -> Iterator[Hit]:
     Remedy: look at that module's inputs and weights. In float16, run it in float32 or bfloat16.
     """
     if fault := found.fault:
+        where = "the output of" if fault.kind == "output" else f"the {fault.kind}"
         yield Hit(
-            message=f"The recorder saw the first NaN or Inf at step {fault.step:,}, in "
-            f"{'the output of' if fault.kind == 'output' else f'the {fault.kind}'} {fault.name}.",
+            message=f"The recorder saw the first NaN or Inf at step {fault.step:,}, in {where} {fault.name}.",
             advice="Look at its inputs and weights. To see the values, record activations at that step.",
             tensors=[fault.name],
             step=fault.step,
