@@ -39,6 +39,8 @@ class Operator(Struct, eq=False):
     """Of an Einsum."""
     captured: Sequence[str] = ()
     """What its subgraphs read, whether from inside or from outside."""
+    is_call: bool = False
+    """Whether it calls one of the model's own functions, which are not expanded."""
 
 
 class Computation(Struct, kw_only=True):

@@ -35,9 +35,9 @@ class _Outline(Struct):
 def load_onnx(file: LocalFile, sizes: Mapping[str, int]) -> Computation:
     graph, result = read_graph(file), Computation(file=StoredFile(file, "onnx"))
     with Wire(file) as wire:
-        outline = _outline(wire)
+        outline, functions = _outline(wire), set(_texts(wire, Span(0, file.size), 25, 1))
         nodes = [node for node in graph.nodes if node.span in outline.nodes]
-        result.operators = [_operator(wire, node) for node in nodes]
+        result.operators = [_operator(wire, node, node.op_type in functions) for node in nodes]
         result.weights = [name for span in outline.initializers for name in _texts(wire, span, 8)]
         types = {each.name: Typed(each.data_type, tuple(each.dims)) for each in graph.constants}
         inputs = [each for each in outline.declared[_INPUT] if each.name not in types]
@@ -73,10 +73,10 @@ def _infer(wire: Wire, outline: _Outline, nodes: list[Node], types: dict[str, Ty
     return f"the shape that {stuck[0].op_type} {stuck[0].name} gives could not be inferred" if stuck else ""
 
 
-def _operator(wire: Wire, node: Node) -> Operator:
+def _operator(wire: Wire, node: Node, is_call: bool) -> Operator:
     equations = _texts(wire, node.span, 5, 4) if node.op_type == "Einsum" else []
     name = node.name or next(iter(node.outputs), node.op_type)
-    return Operator(name, node.op_type, node.inputs, node.outputs, "".join(equations), node.captured)
+    return Operator(name, node.op_type, node.inputs, node.outputs, "".join(equations), node.captured, is_call)
 
 
 def _outline(wire: Wire) -> _Outline:

@@ -80,4 +80,4 @@ def flops_of(operator: Operator, values: Mapping[str, Value]) -> int | None:
                 return 2 * count(_Shapes(operator, values))
             except LookupError:
                 return None
-    return None if _UNCOUNTED.fullmatch(operator.kind) else 0
+    return None if operator.is_call or _UNCOUNTED.fullmatch(operator.kind) else 0

@@ -51,6 +51,12 @@ def test_an_old_opset_computes_shapes_by_its_own_rules(tmp_path):
     assert graph(written(tmp_path, old), dim={"batch": 5}).summary.flops == 2 * 5 * 6 * 2
 
 
+def test_the_flops_of_a_function_are_unknown_and_not_zero(tmp_path):
+    function = '<domain: "own", opset_import: ["" : 13]> Layer (a, b) => (c) { c = MatMul(a, b) }'
+    path = written(tmp_path, MODEL.replace("MatMul", "own.Layer") + function)
+    assert graph(path, dim={"batch": 5}).summary.flops is None
+
+
 def test_unknown_shapes_say_how_to_get_them(tmp_path, monkeypatch):
     report = graph(path := written(tmp_path))
     assert report.summary.flops is None
