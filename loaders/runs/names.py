@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from os.path import commonprefix
+from itertools import takewhile
 from pathlib import PurePath
 
 from msgspec import Struct
@@ -82,7 +82,9 @@ def names_gradients(name: str) -> bool:
 
 
 def shared_depth(path: str, other: str) -> int:
-    return len(commonprefix([PurePath(path).parts, PurePath(other).parts]))
+    """How many parts two paths begin with in common."""
+    pairs = zip(PurePath(path).parts, PurePath(other).parts, strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:
