@@ -7,6 +7,8 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tfdebug.analyzers.activations import rules as activations
+from tfdebug.analyzers.activations.records import ActivationsReport
 from tfdebug.analyzers.architecture import rules as architecture
 from tfdebug.analyzers.architecture.records import ArchitectureReport
 from tfdebug.analyzers.attention import rules as attention
@@ -18,8 +20,12 @@ from tfdebug.analyzers.dynamics.records import DynamicsReport
 from tfdebug.analyzers.gate import POLICY_RULES
 from tfdebug.analyzers.gradients import rules as gradients
 from tfdebug.analyzers.gradients.records import GradientsReport
+from tfdebug.analyzers.graph import rules as graph
+from tfdebug.analyzers.graph.records import GraphReport
 from tfdebug.analyzers.optimizer import rules as optimizer
 from tfdebug.analyzers.optimizer.records import OptimizerReport
+from tfdebug.analyzers.ranks import rules as ranks
+from tfdebug.analyzers.ranks.records import RanksReport
 from tfdebug.analyzers.rule import Rule
 from tfdebug.analyzers.run import rules as run
 from tfdebug.analyzers.run.records import RunReport
@@ -41,6 +47,9 @@ AnyReport = (
     | SpectrumReport
     | AttentionReport
     | SaliencyReport
+    | ActivationsReport
+    | GraphReport
+    | RanksReport
 )
 
 RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
@@ -54,6 +63,9 @@ RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "spectrum": spectrum.RULES,
     "attention": attention.RULES,
     "saliency": saliency.RULES,
+    "ranks": ranks.RULES,
+    "graph": graph.RULES,
+    "activations": activations.RULES,
     "every command": POLICY_RULES,
 }
 

@@ -7,13 +7,16 @@ import typer
 
 from tfdebug import __version__
 from tfdebug.cli.commands import (
+    activations,
     architecture,
     attention,
     compare,
     dynamics,
     gradients,
+    graph,
     inspect,
     optimizer,
+    ranks,
     report,
     rules,
     run,
@@ -38,7 +41,15 @@ _PANELS: dict[str, tuple[Callable[..., int], ...]] = {
         dynamics.dynamics,
         run.run,
     ),
-    "Look deeper": (architecture.architecture, spectrum.spectrum, attention.attention, saliency.saliency),
+    "Look deeper": (
+        architecture.architecture,
+        spectrum.spectrum,
+        attention.attention,
+        activations.activations,
+        saliency.saliency,
+        graph.graph,
+        ranks.ranks,
+    ),
     "Reports and rules": (report.report, rules.rules, schema.schema),
 }
 for panel, commands in _PANELS.items():

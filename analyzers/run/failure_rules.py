@@ -7,12 +7,14 @@ import numpy as np
 
 from tfdebug.analyzers.dynamics.curve import LEVEL_WINDOW
 from tfdebug.analyzers.dynamics.curve_rules import SPIKE_RATIO
-from tfdebug.analyzers.report import Finding
+from tfdebug.analyzers.report import SEVERITY_RANK, Finding
+from tfdebug.analyzers.roles import leaf_of
 from tfdebug.analyzers.rule import Hit, rule
 from tfdebug.analyzers.run.carried import Sighting, carried, folded, hit_of, sightings, tensors_of
 from tfdebug.analyzers.run.curves import onset
 from tfdebug.analyzers.run.timeline import Timeline
 from tfdebug.analyzers.wording import counted, listed, number
+from tfdebug.loaders.selection import names_an_average
 
 _NEAR_POINTS = 5
 
@@ -43,8 +45,11 @@ def non_finite(timeline: Timeline) -> Iterator[Hit]:
     if not seen and not told and not timeline.recorded_fault:
         return
 
-    sentences, steps, names = [f.message for f in told], [f.step for f in told], [n for f in told for n in f.tensors]
-    advice = next((finding.advice for finding in (*told, *(finding for _, finding in seen))), "")
+    findings = [*told, *(finding for _, finding in seen)]
+    sentences = [finding.message for finding in told]
+    steps = [finding.step for finding in told] + [moment.step for moment, _ in seen]
+    names = [name for finding in told for name in finding.tensors]
+    advice = findings[0].advice if findings else ""
     evidence = dict(told[0].evidence) if told else {}
     if timeline.recorded_fault:
         rank, fault = timeline.recorded_fault
@@ -53,7 +58,9 @@ def non_finite(timeline: Timeline) -> Iterator[Hit]:
         sentences += [
             finding.message for finding in told if finding in timeline.log_findings and finding.step != fault.step
         ]
-        steps, names, advice = [*steps, fault.step], [fault.name] * (fault.kind != "loss"), _RECORDED_ADVICE[fault.kind]
+        steps.append(fault.step)
+        names = [] if fault.kind == "loss" else [fault.name]
+        advice = _RECORDED_ADVICE[fault.kind]
         evidence |= {"first_name": fault.name, "first_kind": fault.kind}
     if seen:
         sentences += [stored_non_finite(timeline, seen), *_unlogged(timeline, seen, told)]
@@ -63,8 +70,8 @@ def non_finite(timeline: Timeline) -> Iterator[Hit]:
         advice=advice,
         tensors=list(dict.fromkeys([*names, *tensors_of(seen)])),
         files=seen[0][1].files if seen else [],
-        severity=max((f.severity for f in (*told, *(f for _, f in seen))), key="error".__eq__, default="error"),
-        step=min((step for step in (*steps, *(m.step for m, _ in seen)) if step is not None), default=None),
+        severity=max((finding.severity for finding in findings), key=SEVERITY_RANK.__getitem__, default="error"),
+        step=min((step for step in steps if step is not None), default=None),
         evidence=evidence,
     )
 
@@ -85,10 +92,16 @@ def stored_non_finite(timeline: Timeline, seen: Sequence[Sighting]) -> str:
 
 
 def _unlogged(timeline: Timeline, seen: Sequence[Sighting], told: Sequence[Finding]) -> Iterator[str]:
+    """An averaged copy, running statistics and the optimizer's state take no part in the training loss."""
     last = timeline.curves.report.summary.last_step if timeline.curves else None
-    step = seen[0][0].step
+    in_weights = ((moment, finding) for moment, finding in seen if finding in moment.digest.findings)
+    step = next((moment.step for moment, finding in in_weights if any(map(_shapes_the_loss, finding.tensors))), None)
     if last is not None and step is not None and last >= step and not any(onset(f) is not None for f in told):
         yield "The log shows no lasting NaN, so it cannot be trusted from there on."
+
+
+def _shapes_the_loss(name: str) -> bool:
+    return not names_an_average(name) and not leaf_of(name).startswith(("running_", "moving_"))
 
 
 @rule("info")

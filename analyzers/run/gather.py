@@ -5,11 +5,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 import numpy as np
+from msgspec import structs
 
 from tfdebug.analyzers.gate import Gate, valid_text
 from tfdebug.analyzers.gradients.gradients import GradientOptions, analyse_gradients
 from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.report import UNREAD, Policy, Skipped
+from tfdebug.analyzers.report import UNREAD, Finding, Policy, Skipped
 from tfdebug.analyzers.run.cache import SummaryCache
 from tfdebug.analyzers.run.clock import set_steps
 from tfdebug.analyzers.run.curves import judge_curves
@@ -24,6 +25,7 @@ from tfdebug.loaders.logs.log import Log
 from tfdebug.loaders.recording import RankRecording, open_recording
 from tfdebug.loaders.runs.find import RunFolder, find_run
 from tfdebug.loaders.runs.logs import FoundLog, plan_logs, read_furthest
+from tfdebug.loaders.runs.restarts import resumed_from
 from tfdebug.loaders.runs.saves import Save, identify
 
 _SAME_LOSS = 1e-4
@@ -63,8 +65,9 @@ class Gatherer:
             Save(name=os.path.relpath(dump.path, folder.path), path=dump.path, ordinal=dump.step, step=dump.step - 1)
             for dump in (rank.dumps("weights") if rank else ())
         ]
-        timeline.series, timeline.aside = self._survey.look(saves, pool, busy)
-        set_steps(timeline.moments, timeline.curves.log if timeline.curves else None)
+        log = timeline.curves.log if timeline.curves else None
+        timeline.series, timeline.aside = self._survey.look([*_origin(folder, log), *saves], pool, busy)
+        set_steps(timeline.moments, log)
         self._add_dumps(timeline, rank, pool)
         if self._other is not None:
             timeline.against = self._set_against(timeline, self._other, pool)
@@ -105,8 +108,10 @@ class Gatherer:
             report = analyse_gradients(paths, GradientOptions(selection.include, selection.exclude), self._gate, pool)
         except TfdebugError as error:
             return Dumps(complete=False, failure=valid_text(str(error)))
-        count = len(report.summary.dumps)
-        return Dumps(count, report.complete, None, problems_of(report), report.skipped, report.sources)
+        dumps, findings = report.summary.dumps, problems_of(report)
+        if dumps and dumps[-1].step == 1 and dumps[-1].global_norm:
+            findings = [_of_the_first_step(finding) for finding in findings]
+        return Dumps(len(dumps), report.complete, None, findings, report.skipped, report.sources)
 
     def _set_against(self, timeline: Timeline, other: Timeline, pool: Pool) -> Against:
         assert self._survey is not None
@@ -131,13 +136,30 @@ def gather(path: str, options: RunOptions, gate: Gate, pool: Pool) -> Timeline:
     timeline = gatherer.look(gatherer.find(), pool)
     unread = next((gap.reason for gap in timeline.gaps if gap.check == UNREAD), None)
     if timeline.curves is None and (options.log is not None or options.loss is not None):
-        raise TfdebugError(unread or f"{path}: --loss is given, and {timeline.gaps[0].reason}")
+        reason = unread or next(gap.reason for gap in timeline.gaps if gap.check == "dynamics")
+        raise TfdebugError(reason if unread or options.log else f"{path}: --loss is given, and {reason}")
     if not (timeline.moments or timeline.curves or timeline.dumps.count or timeline.dumps.findings):
         raise TfdebugError(unread or f"{path}: holds no checkpoint, log or gradient dump")
     failures = [moment.digest.failure for moment in timeline.moments if moment.digest.failure]
     if options.selection != Selection() and failures and len(failures) == len(timeline.moments):
         raise TfdebugError(failures[0])  # the option is at fault, and not every checkpoint
     return timeline
+
+
+def _of_the_first_step(finding: Finding) -> Finding:
+    """A recording of under 100 steps has only the first one's gradients."""
+    if finding.rule != "no-gradient":
+        return finding
+    advice = f"At the first step that is normal behind a layer that starts at zero. {finding.advice}"
+    return structs.replace(finding, severity="info", advice=advice)
+
+
+def _origin(folder: RunFolder, log: Log | None) -> list[Save]:
+    """The checkpoint in another of Lightning's versions that this one was resumed from, if there is one."""
+    if (save := resumed_from(folder.other_versions, log)) is None:
+        return []
+    folder.passed_over = [path for path in folder.passed_over if path != save.path]
+    return [structs.replace(save, name=save.path[save.path.rindex("version_") :])]
 
 
 def _open_recording(timeline: Timeline) -> RankRecording | None:
@@ -172,14 +194,12 @@ def _first_difference(ours: Log, theirs: Log) -> int | None:
 
 
 def _note_absences(timeline: Timeline) -> None:
-    moments = timeline.moments
-    absent = {
-        "checkpoints": not moments and "none was found",
-        "optimizer": moments and not any(moment.digest.optimizer for moment in moments) and "no state was saved",
-        "gradients": not (timeline.dumps.count or timeline.dumps.failure) and "no dump was found",
-        "order": timeline.curves
-        and timeline.series
-        and all(moment.step is None for moment in timeline.series)
-        and "nothing ties the checkpoints to the log's steps; log the epoch, or save the step",
-    }
-    timeline.gaps += [Skipped(check, reason) for check, reason in absent.items() if isinstance(reason, str)]
+    note = timeline.gaps.append
+    if not timeline.moments:
+        note(Skipped("checkpoints", "none was found"))
+    elif not any(moment.digest.optimizer for moment in timeline.moments):
+        note(Skipped("optimizer", "no state was saved"))
+    if not (timeline.dumps.count or timeline.dumps.failure):
+        note(Skipped("gradients", "no dump was found"))
+    if timeline.curves and timeline.series and all(moment.step is None for moment in timeline.series):
+        note(Skipped("order", "nothing ties the checkpoints to the log's steps; log the epoch, or save the step"))

@@ -12,7 +12,7 @@ from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.logs import names
 from tfdebug.loaders.logs.assemble import Track, log_of_tracks
 from tfdebug.loaders.logs.events import joined, read_events
-from tfdebug.loaders.logs.log import Log
+from tfdebug.loaders.logs.log import EmptyLogError, Log
 from tfdebug.loaders.sources import File
 
 
@@ -32,7 +32,7 @@ def load_events(root: str, files: Sequence[File], loss: str | None) -> Log:
     remarks: list[str] = []
     attempts = _attempts(root, files, remarks)
     if not attempts:
-        raise TfdebugError(f"{root}: holds no TensorBoard scalars")
+        raise EmptyLogError(f"{root}: holds no TensorBoard scalars")
     run = _newest_run(attempts)
     if len(run) < len(attempts):
         newest = os.path.relpath(run[0].folder or ".", root)

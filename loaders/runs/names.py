@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Sequence
+from itertools import takewhile
+from pathlib import PurePath
 
 from msgspec import Struct
 
@@ -77,6 +79,12 @@ def ordinals(names: Sequence[Name]) -> list[int]:
 
 def names_gradients(name: str) -> bool:
     return bool(_GRADIENTS.search(name.lower()))
+
+
+def shared_depth(path: str, other: str) -> int:
+    """How many parts two paths begin with in common."""
+    pairs = zip(PurePath(path).parts, PurePath(other).parts, strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
 
 def natural_order(name: str) -> list[tuple[int, str]]:
