@@ -2,6 +2,7 @@
 
 import os
 import re
+from itertools import takewhile
 from pathlib import Path
 
 from msgspec import Struct, field
@@ -79,7 +80,8 @@ def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPla
 
 def _common_path(paths: list[str]) -> str:
     """`os.path.commonpath` would take a slash from a URL."""
-    return os.path.commonprefix([f"{path}/" for path in paths]).rpartition("/")[0]
+    columns = zip(*(path.split("/") for path in paths), strict=False)
+    return "/".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, columns))
 
 
 def _nearness(run: RunFolder, path: str) -> int:
