@@ -1,6 +1,6 @@
 """`activations` as a function. Its keywords are the command's flags."""
 
-from tfdebug._arguments import Words, gate_for, words
+from tfdebug._arguments import Words, gate_for, takes_urls, words
 from tfdebug.analyzers.activations.activations import ActivationsOptions, analyse_activations
 from tfdebug.analyzers.activations.records import ActivationsReport
 from tfdebug.analyzers.policy import GateOptions, PathLike
@@ -9,6 +9,7 @@ from tfdebug.analyzers.report import FailOn
 from tfdebug.loaders.load import Weights
 
 
+@takes_urls
 def activations(
     dump: Weights,
     other: Weights | None = None,
@@ -22,6 +23,7 @@ def activations(
     rename: Words = (),
     rtol: float | None = None,
     threads: int | None = None,
+    cluster: str | None = None,
     fail_on: FailOn | None = None,
     select: Words = (),
     ignore: Words = (),
@@ -32,5 +34,5 @@ def activations(
     """What do the modules give out? With `other`, where do the two part? Each is a recording, a file or a mapping."""
     gate = gate_for(GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), dump, other)
     options = ActivationsOptions(words(include), words(exclude), variant, key, step, channel_axis, words(rename), rtol)
-    with Pool(threads) as pool:
+    with Pool(threads, cluster=cluster) as pool:
         return analyse_activations(dump, other, options, gate, pool)

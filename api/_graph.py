@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 
-from tfdebug._arguments import Words, gate_for, words
+from tfdebug._arguments import Words, gate_for, takes_urls, words
 from tfdebug.analyzers.graph.graph import GraphOptions, analyse_graph
 from tfdebug.analyzers.graph.records import GraphReport
 from tfdebug.analyzers.policy import GateOptions, PathLike
@@ -11,6 +11,7 @@ from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.report import FailOn
 
 
+@takes_urls
 def graph(
     path: PathLike,
     *,

@@ -6,13 +6,14 @@ from math import prod
 
 from msgspec import Struct, field
 
+from tfdebug.loaders import fs
 from tfdebug.loaders.checkpoint import StoredFile
 from tfdebug.loaders.dtypes import DTYPES
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.folders import list_folder
 from tfdebug.loaders.formats import FORMATS, Probe
 from tfdebug.loaders.recording import is_recording, open_recording, read_graph
-from tfdebug.loaders.sources import LocalFile
+from tfdebug.loaders.sources import File
 from tfdebug.loaders.tensor import Shape, checked_shape
 
 
@@ -57,9 +58,9 @@ class Computation(Struct, kw_only=True):
 
 def load_computation(path: str, sizes: Mapping[str, int]) -> Computation:
     """`sizes` are for an ONNX model's symbolic dimensions."""
-    if os.path.isdir(path):
+    if fs.is_folder(path):
         path = _graph_in(path)
-    probe = Probe(file := LocalFile.at(path))
+    probe = Probe(file := fs.file(path))
     if probe.name.endswith(".json") and b'"values"' in probe.head:
         if sizes:
             raise TfdebugError(f"{path}: a recorded graph has its real shapes; drop --dim")
@@ -91,11 +92,11 @@ def _graph_in(folder: str) -> str:
 
 
 def _onnx_files(folder: str) -> list[str]:
-    names = list_folder(folder) if os.path.isdir(folder) else []
+    names = list_folder(folder) if fs.is_folder(folder) else []
     return [os.path.join(folder, name) for name in names if name.endswith(".onnx")]
 
 
-def _recorded(file: LocalFile) -> Computation:
+def _recorded(file: File) -> Computation:
     graph = read_graph(file.path)
     names = {place: value.parameter or f"#{place}" for place, value in enumerate(graph.values)}
     result = Computation(file=StoredFile(file, "recorded graph"), no_shapes="autograd keeps no frozen operand")

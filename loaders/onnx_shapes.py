@@ -13,7 +13,7 @@ from tfdebug.loaders.onnx_graph import Constant, Node, read_graph
 from tfdebug.loaders.onnx_inference import Inference, Typed
 from tfdebug.loaders.onnx_tensors import declare
 from tfdebug.loaders.protobuf import Span, Wire
-from tfdebug.loaders.sources import LocalFile
+from tfdebug.loaders.sources import File
 from tfdebug.loaders.tensor import checked_shape
 
 _INPUT, _OUTPUT, _VALUE_INFO = 11, 12, 13
@@ -32,7 +32,7 @@ class _Outline(Struct):
     opset: int = 0
 
 
-def load_onnx(file: LocalFile, sizes: Mapping[str, int]) -> Computation:
+def load_onnx(file: File, sizes: Mapping[str, int]) -> Computation:
     graph, result = read_graph(file), Computation(file=StoredFile(file, "onnx"))
     with Wire(file) as wire:
         outline, functions = _outline(wire), set(_texts(wire, Span(0, file.size), 25, 1))

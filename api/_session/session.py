@@ -7,15 +7,22 @@ from typing import Any, Self, TextIO
 
 import msgspec
 
+from tfdebug._activations import activations
+from tfdebug._architecture import architecture
 from tfdebug._arguments import gate_for
+from tfdebug._attention import attention
 from tfdebug._dynamics import LogSource, TrainingDynamicsAnalyzer
 from tfdebug._functions import compare, inspect
+from tfdebug._graph import graph
+from tfdebug._ranks import ranks
 from tfdebug._run import run
+from tfdebug._saliency import saliency
 from tfdebug._session.config import DebugConfig
 from tfdebug._session.hooks import HookManager
 from tfdebug._session.ledger import Front, Ledger
 from tfdebug._session.metrics import AnomalyDetector, RegressionDetector, SessionDynamics
 from tfdebug._session.tensors import GradientDebugger, TensorInspector
+from tfdebug._spectrum import spectrum
 from tfdebug.analyzers.atomic import atomic_text_file
 from tfdebug.analyzers.policy import GateOptions, PathLike
 from tfdebug.analyzers.report import UNREAD, Finding, Skipped
@@ -53,6 +60,13 @@ class DebugSession:
         self.health_checker = Front(inspect, ledger)
         self.differential_debugger = Front(compare, ledger)
         self.model_diagnostics = Front(run, ledger)
+        self.architecture_analyzer = Front(architecture, ledger)
+        self.advanced_ml_debugger = Front(spectrum, ledger)
+        self.transformer_debugger = Front(attention, ledger)
+        self.behavior_analyzer = Front(activations, ledger)
+        self.interpretability_analyzer = Front(saliency, ledger)
+        self.computation_graph_analyzer = Front(graph, ledger)
+        self.distributed_debugger = Front(ranks, ledger)
 
     def __enter__(self) -> Self:
         self.start()

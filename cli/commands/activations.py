@@ -31,5 +31,5 @@ def activations(
         gating,
         output,
         listing,
-        reading.threads,
+        reading,
     )

@@ -33,5 +33,5 @@ def ranks(
         gating,
         output,
         listing,
-        reading.threads,
+        reading,
     )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field, structs
 
-from tfdebug.loaders import folders
+from tfdebug.loaders import folders, fs
 from tfdebug.loaders.checkpoint import Checkpoint, Defect, Flaw
 from tfdebug.loaders.distributed import deepspeed, megatron, ranks
 from tfdebug.loaders.errors import TfdebugError
@@ -57,7 +57,7 @@ class Job(Struct):
 def load_job(paths: Sequence[str], world_size: int | None = None) -> Job:
     """Each path is a folder of ranks, or else each is one rank."""
     job = Job()
-    if len(paths) > 1 and not all(os.path.isdir(path) and _holds_ranks(path) for path in paths):
+    if len(paths) > 1 and not all(fs.is_folder(path) and _holds_ranks(path) for path in paths):
         numbers = [int(found[2]) for path in paths if (found := _RANK.search(path))]
         is_numbered = len(set(numbers)) == len(paths)
         _add_numbered(job, dict(zip(numbers if is_numbered else range(len(paths)), paths, strict=True)), world_size)
@@ -78,11 +78,11 @@ def _holds_ranks(folder: str) -> bool:
 
 
 def _follow_pointer(folder: str) -> str:
-    if os.path.isfile(folder):
+    if fs.is_file(folder):
         raise TfdebugError(f"{folder}: is one file; name the folder that holds every rank's, or each rank's file")
     names = folders.list_folder(folder)
     for pointer in _POINTERS:
-        if os.path.isfile(path := os.path.join(folder, pointer)) and not any(map(_RANK.search, names)):
+        if fs.is_file(path := os.path.join(folder, pointer)) and not any(map(_RANK.search, names)):
             word = read_pointer(path)
             target = ranks.follow_pointer(folder, pointer, word if word in names else f"iter_{word:0>7}")
             if isinstance(target, Checkpoint):
@@ -115,13 +115,13 @@ def _add_folder(job: Job, folder: str, world_size: int | None) -> None:
 def _holds(*path: str) -> bool:
     """Whether a file is named like weights, or a folder has such files."""
     joined = os.path.join(*path)
-    return bool(folders.find_weight_sets(joined) if os.path.isdir(joined) else folders.split_name(path[-1]))
+    return bool(folders.find_weight_sets(joined) if fs.is_folder(joined) else folders.split_name(path[-1]))
 
 
 def _add_numbered(job: Job, paths: dict[int, str], world_size: int | None, pattern: str = "rank *") -> None:
     parts, logs = [], []
     for rank, path in sorted(paths.items()):
-        names = folders.list_folder(path) if os.path.isdir(path) else [path]
+        names = folders.list_folder(path) if fs.is_folder(path) else [path]
         if _holds(*os.path.split(path)):
             parts.append(_part(f"rank {rank}", path))
         if any(name.endswith(_LOG_SUFFIXES) or "tfevents" in name or name == "trainer_state.json" for name in names):
