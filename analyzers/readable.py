@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from threadpoolctl import threadpool_limits
-
+from tfdebug.analyzers.blas import one_blas_thread
 from tfdebug.analyzers.coverage import record_failures, unread_reasons
 from tfdebug.analyzers.pool import Attempt, Pool, R, Task
 from tfdebug.analyzers.report import Report
@@ -13,9 +12,8 @@ from tfdebug.loaders.tensor import Tensor
 
 
 def attempt_all(tasks: Sequence[Task[R]], pool: Pool) -> list[R | UnreadableDataError]:
-    """With BLAS on one thread: its own would fight the pool's for the cores, and make sums depend on their number."""
     pool.expect(sum(task.nbytes for task in tasks))
-    with threadpool_limits(1, "blas"):
+    with one_blas_thread():
         return list(pool.map(map(Attempt, tasks)))
 
 

@@ -7,8 +7,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from threadpoolctl import threadpool_limits
-
+from tfdebug.analyzers.blas import one_blas_thread
 from tfdebug.analyzers.cluster.parcel import UnseenError, unpack
 from tfdebug.analyzers.kernels.jit import compile_listeners
 from tfdebug.analyzers.pool import Workspace
@@ -45,7 +44,8 @@ def run_parcel(expected_build: str, parcel: bytes) -> tuple[str, str, bytes]:
 def _outcome(parcel: bytes) -> list[Any] | Exception:
     workspace = _set_up().workspace
     try:
-        return list(reading_ahead(unpack(parcel), lambda tasks: (task.run(workspace) for task in tasks)))
+        with one_blas_thread():
+            return list(reading_ahead(unpack(parcel), lambda tasks: (task.run(workspace) for task in tasks)))
     except (TfdebugError, RemoteError, UnseenError) as error:
         return error
     finally:
@@ -54,7 +54,6 @@ def _outcome(parcel: bytes) -> list[Any] | Exception:
 
 @cache
 def _set_up() -> _PerThread:
-    threadpool_limits(1, "blas")  # as around a local pool's algebra: more threads would change the order of its sums
     compile_listeners.append(lambda: _worker().log_event(COMPILING, None))
     return _PerThread()
 

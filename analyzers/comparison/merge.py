@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 from msgspec import Struct, structs
-from threadpoolctl import threadpool_limits
 
 from tfdebug.analyzers.adapters import find_pairs, ranks_of, scale_of
+from tfdebug.analyzers.blas import one_blas_thread
 from tfdebug.analyzers.casts import precision_of
 from tfdebug.analyzers.comparison.names import match_names
 from tfdebug.analyzers.comparison.pairs import SAME_VALUES, Merge, Pair, Side
@@ -129,7 +129,7 @@ def check_merges(adapter: Side, pairs: list[Pair], bases: list[Tensor], pool: Po
             if pair.operands and (factors := _orient(update, pair.operands[0])):
                 checks.append((merge, _CheckMerge(*pair.operands, *factors, update.scale, passed_through)))
     pool.expect(sum(check.nbytes for _, check in checks))
-    with threadpool_limits(1, "blas"):  # its threads would make the sums depend on the machine
+    with one_blas_thread():
         fits = list(pool.map(check for _, check in checks))
     for (merge, _), fit in zip(checks, fits, strict=True):
         _conclude(merge, fit)

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from threadpoolctl import threadpool_limits
-
+from tfdebug.analyzers.blas import one_blas_thread
 from tfdebug.analyzers.pool import Attempt, Pool
 from tfdebug.analyzers.spectrum.records import Spectrum
 from tfdebug.analyzers.spectrum.tasks import Job
@@ -23,7 +22,7 @@ def run_within(jobs: Sequence[Job], limit: int, pool: Pool) -> list[Spectrum | U
         room -= needs[index]
     pool.expect(sum(job.nbytes for job in jobs))
     results: dict[int, Spectrum | UnreadableDataError] = {}
-    with threadpool_limits(1, user_api="blas"):  # the threads of BLAS would change the order of its sums
+    with one_blas_thread():
         for wave in waves:
             results.update(zip(wave, pool.map(Attempt(jobs[index]) for index in wave), strict=True))
     return [results[index] for index in range(len(jobs))]
