@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from tfdebug.analyzers.attention.records import HeadFigures
 from tfdebug.analyzers.heads.layout import Layer, Projection
 from tfdebug.analyzers.pool import Workspace
+from tfdebug.analyzers.read_ahead import Reads, whole
 from tfdebug.analyzers.weights.tabulate import optional
 from tfdebug.loaders.reader import Reader
 
@@ -39,6 +40,10 @@ class MeasureHeads(Struct, frozen=True):
     @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.layer.tensors)
+
+    @property
+    def reads(self) -> Reads:
+        return whole(self.layer.tensors)
 
     def run(self, workspace: Workspace) -> list[HeadFigures]:
         layer, reader = self.layer, workspace.reader

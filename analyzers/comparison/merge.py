@@ -13,6 +13,7 @@ from tfdebug.analyzers.comparison.pairs import SAME_VALUES, Merge, Pair, Side
 from tfdebug.analyzers.kernels.jit import Array
 from tfdebug.analyzers.measure.equality import same_values
 from tfdebug.analyzers.pool import Pool, Workspace
+from tfdebug.analyzers.read_ahead import Reads, whole
 from tfdebug.analyzers.roles import ADAPTER_FACTORS, Role
 from tfdebug.loaders import views
 from tfdebug.loaders.errors import TfdebugError
@@ -55,6 +56,10 @@ class _CheckMerge(Struct, frozen=True):
     @property
     def nbytes(self) -> int:
         return self.before.nbytes + self.after.nbytes
+
+    @property
+    def reads(self) -> Reads:
+        return whole([self.before, self.after, self.left, self.right])
 
     def run(self, workspace: Workspace) -> _Fit:
         def rows_of(tensor: Tensor, first: int, last: int) -> Array:

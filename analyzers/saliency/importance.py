@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tfdebug.analyzers.anatomy import Anatomy
 from tfdebug.analyzers.heads.layout import Layer
 from tfdebug.analyzers.pool import Workspace
+from tfdebug.analyzers.read_ahead import Reads, whole
 from tfdebug.analyzers.saliency.records import BlockImportance, HeadImportance, TensorImportance
 from tfdebug.analyzers.weights.tabulate import optional
 from tfdebug.loaders.dtypes import to_float64
@@ -34,6 +35,10 @@ class Multiply(Struct, frozen=True):
     @property
     def nbytes(self) -> int:
         return self.weight.nbytes + self.gradient.nbytes
+
+    @property
+    def reads(self) -> Reads:
+        return whole([self.weight, self.gradient])
 
     def run(self, workspace: Workspace) -> Products:
         lines = None if self.axis is None else np.zeros(self.weight.shape[self.axis])

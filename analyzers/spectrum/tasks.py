@@ -10,6 +10,7 @@ from tfdebug.analyzers.casts import precision_of
 from tfdebug.analyzers.kernels.jit import Array
 from tfdebug.analyzers.kernels.rounding import add_rounding_errors
 from tfdebug.analyzers.pool import Workspace
+from tfdebug.analyzers.read_ahead import Reads, whole
 from tfdebug.analyzers.spectrum import estimate
 from tfdebug.analyzers.spectrum.figures import count_traps, fill_ranks, fit_power_law
 from tfdebug.analyzers.spectrum.matrix import BLOCK, Matrix, read_rows
@@ -73,6 +74,10 @@ class Decompose(Struct, frozen=True):
     @property
     def nbytes(self) -> int:
         return self.matrix.nbytes
+
+    @property
+    def reads(self) -> Reads:
+        return whole([self.matrix.tensor, self.matrix.less])
 
     @property
     def _block(self) -> int:
