@@ -76,8 +76,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         """Enough for an S3 client to take this for a store, and meet the faults."""
-        status = (self.server.web.root / self.path.lstrip("/")).stat()
-        self._begin(200, status.st_size, {"ETag": _etag(status)})
+        if (file := self.server.web.root / self.path.lstrip("/")).is_file():
+            self._begin(200, file.stat().st_size, {"ETag": _etag(file.stat())})
+        else:
+            self._begin(self.server.web.status_if_absent, 0)
 
     def _send_index(self, folder):
         names = (each.name + "/" * each.is_dir() for each in folder.iterdir())

@@ -19,7 +19,7 @@ from tfdebug.analyzers.kernels.jit import compile_listeners
 from tfdebug.analyzers.pool import ClusterError, thread_count
 from tfdebug.loaders.errors import RemoteError, TfdebugError
 
-_ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):\d{1,5}")
+_ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):(?P<port>[0-9]{1,5})")
 _RECOUNT_SECONDS = 1.0
 _FAREWELL_SECONDS = 0.5
 
@@ -27,7 +27,7 @@ _FAREWELL_SECONDS = 0.5
 @contextmanager
 def connect(address: str, threads: int | None) -> Iterator["Connection"]:
     """`threads` is the size of a local cluster."""
-    if address != "local" and not (isinstance(address, str) and _ADDRESS.fullmatch(address)):
+    if address != "local" and not _is_address(address):
         raise TfdebugError(f"--cluster is {address!r}, and must be `local` or an address such as tcp://scheduler:8786")
     if find_spec("distributed") is None:
         raise TfdebugError("--cluster needs Dask; install tfdebug with its extra `cluster`")
@@ -46,6 +46,11 @@ def connect(address: str, threads: int | None) -> Iterator["Connection"]:
         stack.callback(_close, client)
         client.subscribe_topic(worker.COMPILING, _tell_of_compiling)
         yield Connection(client, address, patience)
+
+
+def _is_address(text: object) -> bool:
+    found = _ADDRESS.fullmatch(text) if isinstance(text, str) else None
+    return found is not None and 0 < int(found["port"]) < 2**16
 
 
 def _close(client: Any) -> None:

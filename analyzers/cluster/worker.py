@@ -46,8 +46,8 @@ def _outcome(parcel: bytes) -> list[Any] | Exception:
     try:
         with one_blas_thread():
             return list(reading_ahead(unpack(parcel), lambda tasks: (task.run(workspace) for task in tasks)))
-    except (TfdebugError, RemoteError, UnseenError) as error:
-        return error
+    except (TfdebugError, RemoteError, UnseenError, OSError) as error:
+        return error  # raised through Dask, an OSError would pass for a lost scheduler
     finally:
         workspace.close()  # a worker outlives the scan, and an open checkpoint would hold its disk space
 

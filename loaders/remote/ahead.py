@@ -7,7 +7,7 @@ their readers. Any other read gets a window, which grows while the reading goes 
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from typing import NamedTuple, Self
 
 from tfdebug.loaders.remote.faults import REQUESTS_AT_ONCE
@@ -89,7 +89,10 @@ class Plan:
             if (request := next((each for each in cell if each.start <= start < each.stop), None)) is None:
                 return None
             answer = request.answer or self._begin(request)
-        data = memoryview(answer.result())[start - request.start : stop - request.start]
+        try:
+            data = memoryview(answer.result())[start - request.start : stop - request.start]
+        except CancelledError:  # the plan was another thread's, as on a worker, and has ended
+            return None
         with self._lock:
             request.unread -= len(data)
             if request.unread <= 0 and request in self._begun:

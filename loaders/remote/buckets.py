@@ -6,7 +6,8 @@ from typing import Any
 
 from tfdebug.loaders.remote import faults
 from tfdebug.loaders.remote.store import FOLDER, Entry, Listing, library, plain_faults
-from tfdebug.loaders.urls import Secret
+from tfdebug.loaders.remote.web import USUAL_NAMES
+from tfdebug.loaders.urls import Secret, is_given
 
 
 class FsspecStore:
@@ -68,6 +69,23 @@ class S3(FsspecStore):
         client.retries = 1
         client.connect()  # once, where each thread would otherwise race to
         return client
+
+    def find(self, path: str, secret: Secret) -> Entry | None:
+        """Without the right to list a folder, S3 answers 403 for what is merely absent from it, such as a config."""
+        try:
+            return super().find(path, secret)
+        except faults.RefusedError:
+            folder, _, name = path.rpartition("/")
+            if name in USUAL_NAMES and not is_given(path) and not self._may_list(folder, secret):
+                return None
+            raise
+
+    def _may_list(self, folder: str, secret: Secret) -> bool:
+        try:
+            self.list(folder, secret)
+        except faults.RefusedError:
+            return False
+        return True
 
     def read(self, path: str, secret: Secret, entry: Entry, start: int, stop: int) -> bytes:
         """s3fs's own `cat_file` hides which version of the object answered, and whether the range was honoured."""

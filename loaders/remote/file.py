@@ -16,6 +16,9 @@ class RemoteFile(Struct, frozen=True, cache_hash=True):
     entry: Entry
     secret: Secret
     """Travels with it to another process. Its repr shows nothing."""
+    visit: bytes
+    """Differs from one command to the next. A worker outlives them, and must not answer from what it kept of an
+    earlier one: the object may since have been refused, or changed on a server that gives no version."""
     sequential: bool = False
 
     @property

@@ -18,9 +18,10 @@ class _Remote:
     def __init__(self) -> None:
         self._entries: dict[str, Entry | None] = {}
         self._listings: dict[str, Listing] = {}
+        self._visit = os.urandom(8)
 
     def forget(self) -> None:
-        self._entries, self._listings = {}, {}
+        self._entries, self._listings, self._visit = {}, {}, os.urandom(8)
         ahead.forget()
         for each in store.opened:
             each.forget()
@@ -53,7 +54,7 @@ class _Remote:
             raise TfdebugError.from_os_error(path, error) from None
         if entry.is_folder:
             raise TfdebugError(f"{path}: not a regular file")
-        return RemoteFile(path, entry, urls.secret_of(path))
+        return RemoteFile(path, entry, urls.secret_of(path), self._visit)
 
     def open(self, path: str) -> BinaryIO:
         self._require(path)
@@ -98,9 +99,8 @@ class _Remote:
             except faults.RefusedError:
                 if not any(os.path.dirname(path) == folder and urls.is_given(path) for path in list(self._entries)):
                     raise
-                listings[folder] = Listing(
-                    {}, is_whole=False
-                )  # the right to read a file is not that to list its folder
+                # The right to read a file is not that to list its folder.
+                listings[folder] = Listing({}, is_whole=False)
         return listings[folder]
 
 

@@ -7,7 +7,7 @@ from msgspec import structs
 from tfdebug.loaders.errors import RemoteError
 from tfdebug.loaders.remote import faults
 from tfdebug.loaders.remote.buckets import FsspecStore
-from tfdebug.loaders.remote.store import Entry, Listing, library, plain_faults
+from tfdebug.loaders.remote.store import Entry, Listing, library, plain_faults, status_of
 from tfdebug.loaders.remote.web import check_range, range_headers
 from tfdebug.loaders.urls import Secret
 
@@ -54,17 +54,21 @@ class Hub(FsspecStore):
         with plain_faults(path):
             try:
                 place = self.client(path).resolve_path(path)
-            except FileNotFoundError as error:
-                if error.__cause__ and "Gated" in type(error.__cause__).__name__:
+                commit = self._commit_of(place, path)
+            except Exception as error:
+                if "Gated" in type(error.__cause__ or error).__name__:
                     raise faults.of_status(path, 403) from None
-                return None
-            key = place.repo_type, place.repo_id, place.revision
-            if key not in self._commits:
-                options = {"repo_type": place.repo_type, "revision": place.revision}
-                api = library("huggingface_hub", path).HfApi()
-                self._commits[key] = api.repo_info(place.repo_id, **options, timeout=faults.timeout_seconds()).sha
-        kind, commit = "" if place.repo_type == "model" else f"{place.repo_type}s/", self._commits[key]
+                if isinstance(error, FileNotFoundError) or status_of(error) == 404:
+                    return None
+                raise
+        kind = "" if place.repo_type == "model" else f"{place.repo_type}s/"
         return f"hf://{kind}{place.repo_id}@{commit}/{place.path_in_repo}".rstrip("/"), commit
+
+    def _commit_of(self, place: Any, path: str) -> str:
+        if (key := (place.repo_type, place.repo_id, place.revision)) not in self._commits:
+            options = {"repo_type": place.repo_type, "revision": place.revision, "timeout": faults.timeout_seconds()}
+            self._commits[key] = library("huggingface_hub", path).HfApi().repo_info(place.repo_id, **options).sha
+        return self._commits[key]
 
 
 def _at(entry: Entry | None, commit: str) -> Entry | None:

@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from every_command import READING_VALUES, report_of, write_inputs
 from servers import s3_environment, serve_s3, serve_web
 from training_runs import poisoned_from, trainer_run
 
@@ -105,6 +107,21 @@ def test_a_run_is_read_where_it_lies_and_only_once(s3, web, tmp_path):
     assert web.bytes_sent("model.safetensors") <= 4  # a byte of each, with its version
 
 
+def test_every_other_command_gives_the_report_that_the_disk_gives(s3, web, tmp_path):
+    write_inputs(root := tmp_path / "every")
+    cli("inspect", FIXTURES / "demo", "-o", root / "saved.json")
+    places = f"{web.url}/every", s3.upload(root, "every")
+    for line in (
+        *READING_VALUES,
+        "architecture @/demo",
+        "dynamics @/debug",
+        "graph @/model.onnx",
+        "report @/saved.json",
+    ):
+        here = report_of(line, root)
+        assert [report_of(line, url) for url in places] == [here, here], line
+
+
 def test_watching_sees_a_new_checkpoint_and_outlasts_a_changing_one(web, tmp_path):
     run = trainer_run(tmp_path / "run")
     (run / "checkpoint-400").rename(tmp_path / "later")
@@ -125,6 +142,16 @@ def test_usual_names_are_tried_where_folders_are_not_listed(status_if_absent):
         for path in ("demo", "demo/model.safetensors", "safetensors/sharded"):
             assert_same("inspect", FIXTURES / path, f"{web.url}/{path}")
         assert_fault(cli("run", f"{web.url}/demo"), "does not list this folder")
+
+
+def test_a_file_on_s3_needs_no_right_to_list_its_folder(web, model, monkeypatch):
+    for name, value in s3_environment(web.url).items():
+        monkeypatch.setenv(name, value)
+    web.status_if_absent, web.fault = 403, lambda request: 403 if "list-type" in request.query else None
+    here, there = (tfdebug.inspect(f"{folder}/model.safetensors") for folder in (model, "s3://model"))
+    assert (there.findings, there.skipped) == (here.findings, here.skipped)
+    assert web.bytes_sent("config.json")
+    assert_fault(cli("inspect", "s3://model/pytorch_model.bin"), "access is denied (403)")
 
 
 def test_a_missing_shard_and_a_cut_file_are_findings_as_on_disk(web, tmp_path):
@@ -178,6 +205,33 @@ def test_a_wrong_plan_changes_no_byte(web, tmp_path, monkeypatch):
                 plan.finish_step()
 
 
+def test_a_read_outlasts_the_plan_of_another_thread(web, tmp_path, monkeypatch):
+    monkeypatch.setattr(ahead, "REQUEST_BYTES", size := 2**13)
+    monkeypatch.setattr(ahead, "REQUESTS_AT_ONCE", 1)
+    (tmp_path / "data").write_bytes(data := np.random.default_rng(2).bytes(2 * size))
+    with urls.admitted([f"{web.url}/data"]) as (path,), ThreadPoolExecutor(1) as other:
+        file, ended, waiting = fs.file(path), threading.Event(), threading.Event()
+        web.fault = lambda _: ended.wait(60) and None
+        with ahead.Plan([[(file, 0, len(data))]]) as plan:
+            (queued,) = (request.answer for request in plan._begun if request.start)
+            monkeypatch.setattr(queued, "result", lambda result=queued.result: waiting.set() or result())
+            read = other.submit(read_bytes, file, size, size)
+            assert waiting.wait(60)
+        ended.set()
+        assert read.result() == data[size:]
+
+
+def test_a_worker_answers_no_command_from_what_it_kept_of_an_earlier_one(web, model):
+    files = []
+    for _ in range(2):
+        with urls.admitted([f"{web.url}/model/config.json"]) as (path,):
+            files.append(fs.file(path))
+    assert read_bytes(files[0], 0, 1) == b"{"
+    web.fault = lambda _: 403
+    with pytest.raises(faults.RefusedError):
+        read_bytes(files[1], 0, 1)
+
+
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -196,7 +250,7 @@ def test_each_fault_has_its_own_message(web, model, monkeypatch, scheme, fault, 
         monkeypatch.setenv(name, value)
     (model / "model.safetensors").rename(model / "m.safetensors")
     url = f"{web.url}/model/m.safetensors?token={SECRET}" if scheme == "http" else "s3://model/m.safetensors"
-    if fault == "stall":
+    if fault == "stall":  # on a busy machine an earlier request may time out, and the message is the same
         monkeypatch.setenv("TFDEBUG_TIMEOUT", "0.2")
         monkeypatch.setattr(faults, "ATTEMPTS", 2)
     web.fault = lambda request: 403 if "list-type" in request.query else in_data(fault)(request)
@@ -251,7 +305,7 @@ def test_no_refused_file_becomes_a_finding_or_a_pass(path):
         def refuse(request, chosen=chosen):
             return 403 if (request.path, request.start) == chosen and request.stop > 1 else None
 
-        with serve_web(FIXTURES, fault=refuse) as fresh:  # of which HDF5's worker has kept nothing
+        with serve_web(FIXTURES, fault=refuse) as fresh:
             assert_fault(cli("inspect", f"{fresh.url}/{path}"), "access is denied")
 
 
@@ -318,10 +372,10 @@ def test_a_file_travels_to_another_process_and_shows_no_secret(web, model):
     assert read.stdout == Path(model, "config.json").read_bytes()
 
 
-def test_a_local_path_imports_nothing_remote(model):
+def test_a_local_path_imports_nothing_remote_and_no_dask(model):
     code = f"import sys, tfdebug; tfdebug.inspect({str(model)!r}); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"fsspec", "requests", "tfdebug.loaders.remote"} & set(loaded)
+    assert not {"fsspec", "requests", "dask", "distributed", "tfdebug.loaders.remote"} & set(loaded)
 
 
 def test_every_function_that_takes_a_path_takes_a_url():

@@ -13,6 +13,7 @@ import numpy as np
 import psutil
 import pytest
 from dask_cluster import running_cluster, wait_until
+from every_command import READING_VALUES, report_of, write_inputs
 from servers import serve_s3, serve_web
 from training_runs import trainer_run
 
@@ -97,21 +98,11 @@ def test_every_format_gives_the_same_report_by_relative_paths(cluster, replies):
 
 
 def test_every_command_gives_the_same_report(cluster, replies, small_bundles, tmp_path):
-    run = trainer_run(tmp_path / "run")
-    first, last = run / "checkpoint-100", run / "checkpoint-400"
-    for arguments in (
-        ["inspect", last, "--tensor", "model.embed_tokens.weight"],
-        ["compare", first, last],
-        ["gradients", first / "model.safetensors", last / "model.safetensors"],
-        ["optimizer", last],
-        ["run", run, "--no-cache"],
-        ["spectrum", last, "--base", first],
-        ["attention", DEMO],
-        ["saliency", last, "--gradients", first],
-    ):
+    write_inputs(tmp_path)
+    for line in READING_VALUES:
         replies.clear()
-        assert_same_report(cluster.address, *arguments)
-        assert replies, arguments
+        assert report_of(line, tmp_path, "--cluster", cluster.address) == report_of(line, tmp_path), line
+        assert replies, line
 
 
 def test_figures_are_the_same_to_the_bit_whole_or_in_pieces(cluster, replies, monkeypatch, tmp_path):
@@ -249,7 +240,7 @@ def test_a_scheduler_without_workers_and_then_one_that_dies(tmp_path):
                 measure(load_checkpoint(DEMO, None, None).tensors, pool)
 
 
-@pytest.mark.parametrize("address", ["", "locale", "inproc://x:1", "http://127.0.0.1:8787"])
+@pytest.mark.parametrize("address", ["", "locale", "inproc://x:1", "http://127.0.0.1:8787", "127.0.0.1:99999"])
 def test_what_is_no_address(address):
     assert "must be `local` or an address" in error_of("inspect", DEMO, "--cluster", address)
 
