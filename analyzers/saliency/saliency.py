@@ -5,28 +5,28 @@ from dataclasses import dataclass, field
 
 from tfdebug.analyzers import globs
 from tfdebug.analyzers.anatomy import Anatomy
-from tfdebug.analyzers.comparison.names import match_names
 from tfdebug.analyzers.coverage import loses_tensors, source_files, unread_reasons
-from tfdebug.analyzers.dumped import Dumped, how_to_record, load_step, recorded_steps, recording_at
+from tfdebug.analyzers.dumped import Dumped, how_to_record, recording_at
 from tfdebug.analyzers.gate import Gate, count_findings, valid_text
 from tfdebug.analyzers.heads.order import HeadOptions, locate_heads
 from tfdebug.analyzers.measure.scan import measure
 from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.readable import run_readable
 from tfdebug.analyzers.report import UNREAD, Skipped
-from tfdebug.analyzers.roles import Role
+from tfdebug.analyzers.roles import LEARNED, Role, is_shaped_like_a_mask
 from tfdebug.analyzers.saliency import importance, vocabulary
 from tfdebug.analyzers.saliency.attribution import Attribute, spell
+from tfdebug.analyzers.saliency.given import NAME_THE_MODEL, Given, from_recording, gradients_of, with_dumps
 from tfdebug.analyzers.saliency.records import SaliencyReport
 from tfdebug.analyzers.saliency.rules import RULES, Saliency
 from tfdebug.analyzers.weights.model import InspectOptions
 from tfdebug.analyzers.wording import counted, listed
-from tfdebug.loaders.checkpoint import Checkpoint
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.load import Weights, label_of, load_checkpoint
-from tfdebug.loaders.recording_format import DumpKind
+from tfdebug.loaders.tensor import Tensor
 
 _NO_GRADIENTS = f"no gradients; give --gradients a dump of them by name, or use {how_to_record('gradients')}"
+_RECORD_WEIGHTS = "if saving renames them, record the weights too, and give the recording alone"
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,8 @@ class SaliencyOptions:
 
 def analyse_saliency(source: Weights, options: SaliencyOptions, gate: Gate, pool: Pool) -> SaliencyReport:
     label = label_of(source)
-    weights, gradients, inputs = _load(source, options)
+    given = _load(source, options)
+    weights, gradients, inputs = given.weights, given.gradients, given.inputs
     anatomy = Anatomy(weights.tensors, weights.components)
     selected = globs.select([tensor.name for tensor in anatomy.tensors], options.include, options.exclude)
     if anatomy.tensors and not selected:
@@ -53,7 +54,9 @@ def analyse_saliency(source: Weights, options: SaliencyOptions, gate: Gate, pool
     tables = [index for index in tables if min(anatomy.tensors[index].shape) > 1]
     chosen = sorted(set(selected) & set(tables))
     if not (chosen or weights.is_damaged) and (options.tokens or not (gradients or inputs)):
-        raise TfdebugError(f"{label}: no token table{' for --token' if options.tokens else f', and {_NO_GRADIENTS}'}")
+        lack = "--include and --exclude select no token table" if tables else "no token table"
+        remedy = f"; {NAME_THE_MODEL}" if recording_at(source) else ""
+        raise TfdebugError(f"{label}: {lack}{f' for --token{remedy}' if options.tokens else f', and {_NO_GRADIENTS}'}")
 
     report = SaliencyReport(inputs=[valid_text(label)])
     report.summary.other_weights = [valid_text(path) for path in weights.passed_over]
@@ -70,7 +73,7 @@ def analyse_saliency(source: Weights, options: SaliencyOptions, gate: Gate, pool
     if gradients:
         _weigh(subject, gradients, selected, options)
     else:
-        report.skipped.append(Skipped("importance", "no gradients were given; --gradients takes them"))
+        report.skipped.append(Skipped("importance", given.why_no_gradients))
     if inputs:
         _attribute(subject, inputs, spellings)
     else:
@@ -86,34 +89,13 @@ def analyse_saliency(source: Weights, options: SaliencyOptions, gate: Gate, pool
     return report
 
 
-def _load(source: Weights, options: SaliencyOptions) -> tuple[Checkpoint, Dumped | None, Dumped | None]:
-    """The weights, their gradients and the input gradients. A recording gives whichever it has."""
-    step, gradients, inputs = options.step, options.gradients, options.input_gradients
-    if recording_at(source):
-        paired = recorded_steps(source, "weights", step) & recorded_steps(source, "gradients", step)
-        if gradients is not None:
-            raise TfdebugError(f"{label_of(source)}: with --gradients, name the weights here, not a recording")
-        if not paired and inputs is None and not recorded_steps(source, "input-gradients", step):
-            raise TfdebugError(
-                f"{label_of(source)}: the recording holds neither input gradients, nor weights and gradients of "
-                f"{'one step' if step is None else f'step {step}'}; "
-                "name the model, and give the recording to --gradients"
-            )
-        step, gradients = max(paired, default=step), source
-        weights = load_step(source, "weights", step).checkpoints[0] if paired else Checkpoint()
-    else:
+def _load(source: Weights, options: SaliencyOptions) -> Given:
+    if not recording_at(source):
         weights = load_checkpoint(source, options.variant, options.key)
-    if step is not None and gradients is None and inputs is None:
-        raise TfdebugError("--step chooses among dumps; give them with --gradients or --input-gradients")
-    if gradients is not None and inputs is None and recorded_steps(gradients, "input-gradients", step):
-        inputs = gradients
-    if inputs is not None and gradients is not None and recording_at(gradients):
-        gradients = gradients if weights.tensors and recorded_steps(gradients, "gradients", step) else None
-
-    def load(dump: Weights | None, kind: DumpKind) -> Dumped | None:
-        return None if dump is None else load_step(dump, kind, step)
-
-    return weights, load(gradients, "gradients"), load(inputs, "input-gradients")
+        return with_dumps(weights, options.gradients, options.input_gradients, options.step)
+    if options.gradients is not None:
+        raise TfdebugError(f"{label_of(source)}: with --gradients, name the weights here, not a recording")
+    return from_recording(source, options.input_gradients, options.step)
 
 
 def _spellings(subject: Saliency, table: int | None) -> dict[int, str]:
@@ -135,24 +117,29 @@ def _describe_vocabulary(
         subject.report.vocabulary = vocabulary.describe(table, geometry, asked, spellings)
 
 
-def _weigh(subject: Saliency, dump: Dumped, selected: list[int], options: SaliencyOptions) -> None:
+def _pair(subject: Saliency, dump: Dumped, selected: list[int]) -> dict[int, Tensor]:
+    """The gradients of the selected weights. What is left over on either side goes into the report."""
     anatomy, report = subject.anatomy, subject.report
-    pairs = match_names(anatomy.tensors, dump.tensors).pairs
-    partners = {
-        index: gradient
-        for index in selected
-        if index in pairs
-        and (gradient := dump.tensors[pairs[index][0]]).shape == anatomy.tensors[index].shape
-        and anatomy.group_of(index).role is not Role.QUANTIZED
-    }
+    pairs = gradients_of(anatomy.tensors, dump.tensors)
+    pairs = {index: each for index, each in pairs.items() if anatomy.group_of(index).role is not Role.QUANTIZED}
+    partners = {index: pairs[index] for index in selected if index in pairs}
     if not partners and not any(each.is_damaged for each in subject.checkpoints):
-        raise TfdebugError(f"{dump.label}: none of its tensors has the name and shape of a selected weight")
-    used = {gradient.name for gradient in partners.values()}
-    passed = {dump.tensors[pairs[index][0]].name for index in pairs.keys() - set(selected)}
-    if strays := [tensor.name for tensor in dump.tensors if tensor.name not in used and tensor.name not in passed]:
-        reason = f"{counted(len(strays), 'gradient')} fit no weight by name and shape, such as {strays[0]}"
-        report.skipped.append(Skipped("importance", reason))
+        raise TfdebugError(
+            f"{dump.label}: none of its tensors has the name and shape of a selected weight; {_RECORD_WEIGHTS}"
+        )
+    used = {gradient.name for gradient in pairs.values()}
+    if strays := [tensor.name for tensor in dump.tensors if tensor.name not in used]:
+        reason = f"no weight has the name and shape of {counted(len(strays), 'gradient')}, such as {strays[0]}"
+        report.skipped.append(Skipped("importance", f"{reason}; {_RECORD_WEIGHTS}"))
+    unpaired = (anatomy.tensors[i] for i in selected if i not in pairs and anatomy.group_of(i).role in LEARNED)
+    if left_out := [tensor.name for tensor in unpaired if not is_shaped_like_a_mask(tensor)]:
+        reason = f"the dump has no gradient for {counted(len(left_out), 'weight')}, such as {left_out[0]}"
+        report.skipped.append(Skipped("importance", f"{reason}, so shares are of the rest"))
+    return partners
 
+
+def _weigh(subject: Saliency, dump: Dumped, selected: list[int], options: SaliencyOptions) -> None:
+    anatomy, report, partners = subject.anatomy, subject.report, _pair(subject, dump, selected)
     layers = locate_heads(subject.checkpoint, anatomy, options.layout, subject.pool)
     report.skipped += [Skipped("importance-by-head", valid_text(reason)) for reason in layers.reasons]
     cut = {part.tensor.name: part for layer in layers.known for part in (layer.q, layer.k, layer.v, layer.o)}
@@ -179,6 +166,11 @@ def _attribute(subject: Saliency, dump: Dumped, spellings: dict[int, str]) -> No
     if not dump.tensors and dump.checkpoints[-1].is_damaged:
         return
     task = Attribute.of(dump)
+    width, widths = task.embeddings.shape[-1], {subject.tensors[i].shape[-1] for i in subject.anatomy.token_tables}
+    if spellings and widths and width not in widths:
+        reason = f"no token table is {width:,} wide, as the embeddings are, so they may be another model's"
+        report.skipped.append(Skipped("token-strings", reason))
+        spellings = {}
     for tokens in run_readable([(task, task.tensors)], dump.checkpoints[-1], report, subject.pool).values():
         spell(tokens, spellings)
         report.tokens, report.summary.input_step = tokens, dump.step
@@ -188,8 +180,12 @@ def _attribute(subject: Saliency, dump: Dumped, spellings: dict[int, str]) -> No
 
 
 def _headline(report: SaliencyReport) -> str:
+    findings, table = count_findings(report).capitalize(), report.vocabulary
     scopes = [f"the importance of {counted(len(report.tensors), 'tensor')}"] * bool(report.tensors)
     scopes += [f"the attribution to {counted(len(report.tokens), 'token')}"] * bool(report.tokens)
-    scopes += [f"a vocabulary of {report.vocabulary.rows:,}"] if report.vocabulary else []
-    findings = count_findings(report).capitalize()
-    return f"{findings} in {listed(scopes)}." if scopes else f"{findings}; nothing could be measured."
+    if scopes:
+        return f"{findings} in {listed([*scopes, f'a vocabulary of {table.rows:,}'] if table else scopes)}."
+    if table:
+        scope = f"the vocabulary alone ({counted(table.rows, 'row')})"
+        return f"{findings} in {scope}; importance and attribution were not checked."
+    return f"{findings}; nothing could be measured."

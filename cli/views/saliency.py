@@ -12,6 +12,10 @@ from tfdebug.cli.views.heads import head_maps
 from tfdebug.cli.views.sections import Cell, Column, Page, Section, Share, Sparkline, Table
 
 _LARGEST, _MOST_STACKS = 6, 12
+_REFERENCES = {
+    "cluster": ("Least trained", "a cluster of nearly equal rows"),
+    "mean": ("Least distinct", "the mean row, a weak sign of little training"),
+}
 
 SORT_KEYS: ranking.SortKeys = {key: attrgetter(key) for key in ("importance", "signed", "count")}
 
@@ -88,9 +92,8 @@ def _vocabulary(vocabulary: Vocabulary, most: int | None) -> Iterator[Table]:
         )
 
     if shown := vocabulary.least_trained[:most]:
-        is_cluster = vocabulary.reference == "cluster"
-        reference = "a cluster of nearly equal rows" if is_cluster else "the mean row, a weak sign"
-        yield table("Least trained", shown, f"By distance from {reference}; a typical token is at 1.")
+        title, reference = _REFERENCES[vocabulary.reference]
+        yield table(title, shown, f"By distance from {reference}; a typical token is at 1.")
     for each in vocabulary.neighbours:
         note = "" if each.nearest else f"{_spelt(each.of.token, each.of.id)} has no direction, and so no neighbours."
         yield table(f"Nearest to {_spelt(each.of.token, each.of.id)}", each.nearest, note)

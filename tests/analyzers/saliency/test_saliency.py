@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -17,6 +19,10 @@ TOKENIZER = {"model": {"vocab": {f"Ġw{row}": row for row in range(190)}}}
 
 def model_and_gradients():
     return decoder(layers=4, vocabulary=200), decoder(layers=4, vocabulary=200, seed=1)
+
+
+def why_not(report, check):
+    return " ".join(each.reason for each in report.skipped if each.check == check)
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +77,8 @@ def test_a_recording_alone_serves(recorded):
     assert (len(report.tokens), report.tokens[0].token) == (19, None)
     first = maps[1][:, 3, 1:, 0][mask[:, 1:]].mean().item()
     assert attention(folder / "run").maps[-1].first_token == pytest.approx(first)
+    with pytest.raises(TfdebugError, match="name the weights here"):
+        attention(folder / "run", maps=folder / "run")
     with pytest.raises(TfdebugError, match="step 9"):
         saliency(folder / "run", step=9)
 
@@ -80,7 +88,60 @@ def test_every_part_is_shown(recorded, format):
     folder = recorded[0]
     outcome = cli("saliency", folder / "model", "--gradients", folder / "run", "--token", "w3", "--format", format)
     assert outcome.code == 0
-    assert all(words in outcome.out for words in ("Share of heads", "Input token", "Least trained", "Nearest to"))
+    assert all(words in outcome.out for words in ("Share of heads", "Input token", "Least distinct", "Nearest to"))
+
+
+def test_a_recording_that_lacks_a_kind_says_how_to_get_it(recorded, tmp_path):
+    folder = recorded[0]
+    for kind, source, options, remedy in (
+        ("weights", tmp_path / "weights", {}, "name the model, and give the recording to --gradients"),
+        ("gradients", folder / "model", {"gradients": tmp_path / "gradients"}, 'dumps={"gradients"'),
+    ):
+        shutil.copytree(folder / "run", tmp_path / kind, ignore=shutil.ignore_patterns(kind))
+        report = saliency(source, **options)
+        assert (len(report.tokens), report.tensors) == (19, [])
+        assert remedy in why_not(report, "importance")
+
+
+def test_a_recordings_step_is_not_asked_of_other_input_gradients(recorded):
+    report = saliency(recorded[0] / "run", input_gradients={"embeddings": normal(5, 32), "gradient": normal(5, 32)})
+    assert (report.summary.step, len(report.tokens)) == (1, 5)
+
+
+def test_the_vocabulary_alone_passes_nothing_else():
+    weights, gradients = model_and_gradients()
+    assert saliency(weights).summary.headline.endswith("(200 rows); importance and attribution were not checked.")
+    assert "not checked" not in saliency(weights, gradients=gradients).summary.headline
+    with pytest.raises(TfdebugError, match="select no token table, and no gradients"):
+        saliency(weights, include="*.layers.*")
+
+
+def test_weights_without_a_gradient_are_pointed_out():
+    weights, gradients = model_and_gradients()
+    assert why_not(saliency(weights, gradients=gradients, include="*.layers.*"), "importance") == ""
+    del gradients[TABLE]
+    assert f"no gradient for 1 weight, such as {TABLE}" in why_not(saliency(weights, gradients=gradients), "importance")
+
+
+@pytest.mark.parametrize("adapters", [[""], [".default", ".other"]])
+def test_a_saved_adapter_meets_its_live_gradients(adapters):
+    a, gradient = normal(4, 8), normal(4, 8, seed=1)
+    weights = {f"base_model.model.fc.lora_A{name}.weight": (1 + place) * a for place, name in enumerate(adapters)}
+    (row,) = saliency(weights, gradients={"base_model.model.fc.lora_A.default.weight": gradient}).tensors
+    assert row.importance == pytest.approx(abs(a * gradient).sum())
+
+
+def test_rows_that_llama_cpp_may_have_reordered_are_not_multiplied():
+    _, gradients = model_and_gradients()
+    with pytest.raises(TfdebugError, match="name and shape"):
+        saliency({f"blk.{block}.attn_q.weight": normal(64, 64) for block in range(4)}, gradients=gradients)
+
+
+@pytest.mark.parametrize(("width", "token"), [(64, "Ġw3"), (48, None)])
+def test_another_models_tokens_are_not_spelt(tmp_path, width, token):
+    inputs = {"embeddings": normal(1, width), "gradient": normal(1, width), "input_ids": np.array([3])}
+    report = saliency(save(tmp_path, {TABLE: normal(200, 64)}, tokenizer=TOKENIZER), input_gradients=inputs)
+    assert (report.tokens[0].token, "another model" in why_not(report, "token-strings")) == (token, token is None)
 
 
 def test_least_trained_tokens_and_neighbours(tmp_path):
