@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tfdebug.analyzers import globs
 from tfdebug.analyzers.anatomy import Anatomy, natural_key
 from tfdebug.analyzers.attention.circuits import MeasureHeads
-from tfdebug.analyzers.attention.maps import MeasuredMaps, MeasureMaps, may_be_maps
+from tfdebug.analyzers.attention.maps import MeasuredMaps, MeasureMaps, may_be_maps, without_copies
 from tfdebug.analyzers.attention.records import AttentionLayer, AttentionReport, HeadFigures
 from tfdebug.analyzers.attention.rules import RULES, Attention, count_patterns
 from tfdebug.analyzers.coverage import loses_tensors, source_files, unread_reasons
@@ -49,6 +49,8 @@ def analyse_attention(source: Weights, options: AttentionOptions, gate: Gate, po
     label, maps_source = label_of(source), options.maps
     report = AttentionReport(inputs=[valid_text(label)])
     checkpoints, layers = list[Checkpoint](), list[tuple[Layer, list[HeadFigures]]]()
+    if maps_source is not None and recording_at(source):
+        raise TfdebugError(f"{label}: with --maps, name the weights here, not a recording")
     weights = None if recording_at(source) else load_checkpoint(source, options.variant, options.key)
     found = weights and locate_heads(weights, Anatomy(weights.tensors, weights.components), options.layout, pool)
     if weights and found and (found.known or found.unknown or weights.is_damaged):
@@ -65,7 +67,9 @@ def analyse_attention(source: Weights, options: AttentionOptions, gate: Gate, po
         checkpoints += dump.checkpoints
         maps = _measure_maps(dump, options, report, pool)
         if not maps and not report.skipped and not any(each.is_damaged for each in dump.checkpoints):
-            raise _nothing_in(label, weights) if maps_source is source else TfdebugError(f"{dump.label}: {_NO_MAPS}")
+            if weights and maps_source is source:
+                raise _nothing_in(label, weights)
+            raise TfdebugError(f"{dump.label}: {_NO_MAPS}")
     elif options.step is not None:
         raise TfdebugError("--step chooses among attention maps; give them with --maps")
 
@@ -124,7 +128,7 @@ def _measure_maps(dump: Dumped, options: AttentionOptions, report: AttentionRepo
     if candidates and not work:
         raise TfdebugError(f"{dump.label}: --include and --exclude select no attention maps")
     outcomes = run_readable(work, dump.checkpoints[-1], report, pool)
-    maps = [measured for measured in outcomes.values() if measured]
+    maps = without_copies([measured for measured in outcomes.values() if measured])
     if maps and (others := [work[place][0].tensor.name for place, measured in outcomes.items() if not measured]):
         reason = f"{counted(len(others), 'tensor')}, such as {others[0]}, did not hold rows that sum to 1"
         report.skipped.append(Skipped("maps", reason))

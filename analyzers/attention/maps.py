@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from tfdebug.analyzers.attention.records import MapFigures, Pattern
@@ -36,6 +36,21 @@ class MeasuredMaps(Struct):
 def may_be_maps(tensor: Tensor) -> bool:
     is_shaped = len(tensor.shape) in (3, 4) and tensor.count > 0 and tensor.shape[-1] > 1
     return is_shaped and tensor.dtype.kind == "float" and not tensor.name.endswith("mask")
+
+
+def without_copies(maps: list[MeasuredMaps]) -> list[MeasuredMaps]:
+    """A module may hand on the maps of one within it, as BERT's `attention` does those of `attention.self`."""
+
+    def figures(each: MeasuredMaps) -> object:
+        return each.non_finite, tuple(structs.astuple(head)[1:] for head in each.heads)
+
+    handed_on = {(_module_of(each).rpartition(".")[0], figures(each)) for each in maps}
+    return [each for each in maps if (_module_of(each), figures(each)) not in handed_on]
+
+
+def _module_of(maps: MeasuredMaps) -> str:
+    """Without the number of the call."""
+    return maps.tensor.name.partition("#")[0]
 
 
 class _View(Struct):

@@ -33,11 +33,11 @@ class Attention:
 
 
 def _weights(attention: Attention) -> str | None:
-    return None if attention.layers else "no attention weights were read"
+    return None if attention.layers else "no attention weights were read; PATH takes them, and --maps the maps"
 
 
 def _maps(attention: Attention) -> str | None:
-    return None if attention.maps else "no attention maps were given; --maps takes them"
+    return None if attention.maps else "no attention maps were read; --maps takes them"
 
 
 def _heads(numbers: list[int]) -> str:

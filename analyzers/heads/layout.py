@@ -210,7 +210,8 @@ def _cut(
     if given or (lead.leaf == ".kernel" and len(lead.tensor.shape) == 3):
         declared = Declared(given or lead.tensor.shape[1])
     if not (heads := declared.heads):
-        raise _UnclearError("no config gives its number of heads; put config.json beside the weights, or give --heads")
+        remedy = "restore the config of these weights" if config else "put config.json beside the weights"
+        raise _UnclearError(f"no config gives its number of heads; {remedy}, or give --heads")
 
     size = rows.get("q", rows["o"]) // heads
     key_rows = rows["k"] if fused is None else (rows["qkv"] - ("q" not in parts) * heads * size) // 2

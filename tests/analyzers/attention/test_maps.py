@@ -88,6 +88,14 @@ def test_steps_within_one_file(tmp_path):
         attention(file, step=5)
 
 
+@pytest.mark.parametrize("call", ["", "#2"])
+def test_maps_that_a_module_hands_on_count_once(call):
+    maps, others = (softmax(normal(1, 2, 8, 8, std=2, seed=seed)) for seed in (0, 1))
+    outer, inner = f"layer.0.attention{call}", f"layer.0.attention.self{call}"
+    assert [head.layer for head in attention({outer: maps, inner: maps}).maps] == [inner] * 2
+    assert len(attention({outer: others, inner: maps, "layer.1.attention": maps}).maps) == 6
+
+
 def test_logits_are_not_maps():
     with pytest.raises(TfdebugError, match="rows that sum to 1"):
         attention({"attn": normal(1, 2, 8, 8)})
