@@ -95,6 +95,8 @@ def _add_work(report: ArchitectureReport, ledger: Ledger, model: Model) -> None:
 
 def _why_no_flops(report: ArchitectureReport, model: Model, linear: int) -> str | None:
     components, parts = model.anatomy.components, report.summary.by_component
+    if not parts:
+        return whole_model(model) or "it holds no tensors"
     if any(component.is_adapter for component in components) or set(parts) <= {Part.ADAPTER, Part.BUFFERS}:
         return "an adapter is not a whole model"
     if len(components) > 1:
@@ -110,6 +112,8 @@ def _why_no_flops(report: ArchitectureReport, model: Model, linear: int) -> str 
 
 def _headline(report: ArchitectureReport, *, is_whole: bool) -> str:
     summary = report.summary
+    if not summary.tensors:
+        return f"{count_findings(report).capitalize()} in the headers; no tensor could be counted."
     if summary.parameters is None:
         size = counted(summary.tensors, "tensor")
     else:

@@ -3,6 +3,7 @@
 from msgspec import Struct, field
 
 from tfdebug.analyzers.report import Report, Summary
+from tfdebug.analyzers.wording import listed
 from tfdebug.loaders.tensor import Shape
 
 
@@ -58,6 +59,10 @@ class ConfigCheck(Struct):
     weights: list[int]
     """What the shapes show."""
     agrees: bool
+
+    @property
+    def weights_text(self) -> str:
+        return listed([f"{size:,}" for size in self.weights])
 
 
 class ArchitectureSummary(Summary, kw_only=True):

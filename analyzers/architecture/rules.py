@@ -8,7 +8,6 @@ from tfdebug.analyzers.defects import FILE_RULES
 from tfdebug.analyzers.rule import Hit, Skip, rule
 from tfdebug.analyzers.weights.model import Model, unpartitioned, whole_model
 from tfdebug.analyzers.weights.rules import adapters, missing, shapes, vocabulary, wrappers
-from tfdebug.analyzers.wording import listed
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ def config_mismatch(model: Blueprint) -> Iterator[Hit | Skip]:
         has_config = any(each.config and not each.is_adapter for each in model.anatomy.components)
         yield Skip("the config gives no size that the shapes show" if has_config else "no config.json describes it")
     if odd := [check for check in model.config_checks if not check.agrees]:
-        facts = [f"{each.key} is {each.config:,}, and the weights have {listed(each.weights)}" for each in odd]
+        facts = [f"{each.key} is {each.config:,}, and the weights have {each.weights_text}" for each in odd]
         yield Hit(
             message=f"The config's {'; its '.join(facts)}.",
             advice="Restore the config that was saved with these weights. A loader fails, or drops what is extra.",

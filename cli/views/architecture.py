@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 
 from tfdebug.analyzers.architecture.records import ArchitectureReport, Module, Size
-from tfdebug.analyzers.wording import byte_size, counted, listed, quantity
+from tfdebug.analyzers.wording import byte_size, counted, quantity
 from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.depth import shape_text
 from tfdebug.cli.views.sections import Cell, Column, Facts, Page, Section, Share, Table
@@ -52,9 +52,7 @@ def _sections(report: ArchitectureReport, presentation: Presentation) -> Iterato
     if facts:
         yield Facts("Vocabulary and ties", facts)
     if checks := report.config_checks:
-        pairs = [
-            (c.key, f"{c.config:,}" + f" (weights: {listed(c.weights)})" * (c.weights != [c.config])) for c in checks
-        ]
+        pairs = [(c.key, f"{c.config:,}" + f" (weights: {c.weights_text})" * (c.weights != [c.config])) for c in checks]
         yield Facts("The config agrees" if all(check.agrees for check in checks) else "The config disagrees", pairs)
 
 

@@ -128,3 +128,10 @@ def test_views(tmp_path, flags):
 def test_no_tensors_is_no_pass(tmp_path):
     assert cli("architecture", save(tmp_path, {})).code == 2
     assert only(architecture(save(tmp_path / "adapter_model.safetensors", {})), "dead-adapter", "error")
+
+
+def test_an_unreadable_file_is_not_a_model_of_no_parameters(tmp_path):
+    (file := tmp_path / "model.safetensors").write_bytes(b"\xff" * 100)
+    report = architecture(file)
+    assert report.summary.headline == "1 error in the headers; no tensor could be counted."
+    assert "damaged" in next(each.reason for each in report.skipped if each.check == "flops")
