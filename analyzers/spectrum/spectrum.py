@@ -111,6 +111,8 @@ def _left_out(plan: Plan, options: SpectrumOptions) -> list[Skipped]:
     untried = sum(isinstance(row, MatrixFigures) and row.traps is None and row.non_finite == 0 for row in plan.rows)
     if options.traps and untried:
         skipped.append(Skipped("correlation-traps", f"{_matrices(untried)} too large to shuffle within --memory"))
+    if options.traps and not any(isinstance(row, MatrixFigures) for row in plan.rows):
+        skipped.append(Skipped("correlation-traps", "they are counted in weights, and these are only updates"))
     return skipped
 
 
@@ -123,10 +125,15 @@ def _summarise(report: SpectrumReport) -> None:
     alphas = [row.power_law.alpha for row in report.matrices if row.power_law]
     ranks = [row.stable_rank for row in report.matrices if row.stable_rank is not None]
     summary.median_alpha, summary.median_stable_rank = (median(each) if each else None for each in (alphas, ranks))
-    scope = [_matrices(len(report.matrices))] if report.matrices or not report.updates else []
+    scope = [_matrices(len(report.matrices))] if report.matrices else []
     scope += [counted(len(report.updates), "update")] if report.updates else []
     unread = sum(bool(row.unread) for row in (*report.matrices, *report.updates))
-    summary.headline = f"{count_findings(report).capitalize()} in {listed(scope)}"
-    summary.headline += f"; {unread:,} could not be checked." if unread else "."
+    findings = count_findings(report).capitalize()
+    if not scope:
+        summary.headline = f"{findings}; no matrix could be checked."
+        return
+    summary.headline = f"{findings} in {listed(scope)}{f'; {unread:,} could not be checked' * bool(unread)}."
     if used := [row.rank_99 for row in report.updates if row.rank_99]:
         summary.headline += f" At the median, {number(median(used))} directions hold 99% of an update."
+    elif report.updates and all(row.frobenius_norm == 0 for row in report.updates):
+        summary.headline += " Every update is zero."

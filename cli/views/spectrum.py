@@ -72,13 +72,15 @@ def _sections(report: SpectrumReport, presentation: Presentation) -> Iterator[Se
         ("Weights", report.matrices, _OF_MATRICES, "stable_rank"),
     ]
     present = [kind for kind in kinds if kind[1]]
-    for title, rows, figures, drawn in present:
+    for title, rows, possible, drawn in present:
+        figures = [figure for figure in possible if _median(rows, figure.key) is not None]
         roles: dict[str, list[Spectrum]] = defaultdict(list)
         for row in rows:
             roles[row.group].append(row)
         if spacious or not asked:
             yield _medians(title, roles, figures, None if spacious else _MOST_ROLES)
-        if spacious or (not asked and len(present) == 1 and len(roles) <= _MOST_MAPPED):
+        has_room = spacious or (not asked and len(present) == 1 and len(roles) <= _MOST_MAPPED)
+        if has_room and any(map(SORT_KEYS[drawn], rows)):
             name = "Stable rank" if drawn == "stable_rank" else "Directions that hold 90% of the update"
             yield from depth_maps(name, [(role, _by_block(members, drawn)) for role, members in roles.items()])
         if spacious or asked:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tfdebug._spectrum import spectrum
-from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.pool import Attempt
 from tfdebug.loaders.errors import TfdebugError
 
 from support import FIXTURES, cli, decoder, normal, note, only, problems, save
@@ -94,13 +94,15 @@ def test_an_estimate_of_low_rank_is_labelled(tmp_path):
     assert "1 approximate" in cli("spectrum", path, "--memory", 32).out
 
 
+def repickled(value):
+    return pickle.loads(pickle.dumps(value))
+
+
 def test_threads_and_pickling_change_nothing(tmp_path, monkeypatch):
     path = save(tmp_path, decoder() | {"wide.weight": heavy(300, 4000)})
     alone = msgspec.json.encode(spectrum(path, base=path, traps=True, threads=1))
-    run = Pool._run
-    monkeypatch.setattr(
-        Pool, "_run", lambda pool, task: pickle.loads(pickle.dumps(run(pool, pickle.loads(pickle.dumps(task)))))
-    )
+    run = Attempt.run
+    monkeypatch.setattr(Attempt, "run", lambda task, workspace: repickled(run(repickled(task), workspace)))
     assert msgspec.json.encode(spectrum(path, base=path, traps=True, threads=5)) == alone
 
 
@@ -216,3 +218,16 @@ def test_views(tmp_path, flags):
     assert outcome.code == 0
     assert "Updates" in outcome.out
     assert "Alpha" in outcome.out
+
+
+def test_what_was_not_measured_is_said(tmp_path):
+    (file := tmp_path / "model.safetensors").write_bytes(b"\xff" * 100)
+    assert spectrum(file).summary.headline == "1 error; no matrix could be checked."
+    report = spectrum(lora(tmp_path / "adapter", normal(256, 8)), traps=True)
+    assert [each.check for each in report.skipped] == ["correlation-traps"]
+
+
+def test_updates_of_zero_are_said_and_not_drawn(tmp_path):
+    folder = save(tmp_path, decoder(layers=3, vocabulary=100))
+    shown = cli("spectrum", folder, "--base", folder, "--format", "html").out
+    assert ("Every update is zero" in shown, "Stable rank" in shown, "Directions" in shown) == (True, True, False)
