@@ -65,6 +65,28 @@ def test_what_each_component_finds_reaches_the_export(tmp_path, component):
         assert (shown.code, "non-finite" in shown.out) == (1, True)
 
 
+def deeper_faults():
+    """For each component, its arguments and what it must find."""
+    weights, up, value = decoder(), "model.layers.2.mlp.up_proj.weight", "model.layers.2.self_attn.v_proj.weight"
+    lacking = {name: each for name, each in weights.items() if name != up}
+    collapsed, dead = weights | {up: normal(256, 1) @ normal(1, 64)}, weights | {value: 0 * weights[value]}
+    return {
+        "architecture_analyzer": (lacking, {}, ("missing-tensor", "warning")),
+        "advanced_ml_debugger": (collapsed, {}, ("rank-collapse", "warning")),
+        "transformer_debugger": (dead, {"heads": 4}, ("dead-head", "warning")),
+        "interpretability_analyzer": (weights, {"gradients": {up: spoilt(256, 64)}}, ("non-finite", "error")),
+    }
+
+
+@pytest.mark.parametrize("component", deeper_faults())
+def test_what_a_deeper_look_at_weights_finds_reaches_the_report(component):
+    source, options, problem = deeper_faults()[component]
+    with DebugSession() as session:
+        own = getattr(session, component).analyze(source, **options)
+    session.export("session.json")
+    assert problems(own) == problems(session.report) == problems(tfdebug.load_report("session.json")) == [problem]
+
+
 def test_the_first_nan_outlives_the_history():
     session = DebugSession(DebugConfig(max_gradient_history=3, max_tracked_tensors=4))
     for step in range(1, 12):
