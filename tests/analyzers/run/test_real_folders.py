@@ -12,7 +12,7 @@ import tfdebug
 from tfdebug.loaders import folders
 from tfdebug.loaders.runs import find
 
-from support import only, problems, save
+from support import note, problems, save
 
 
 def write_csv(path, losses, first=1):
@@ -168,4 +168,4 @@ def test_a_head_that_starts_at_zero_is_no_fault_of_a_short_recording(tmp_path):
             optimizer.zero_grad()
     report = tfdebug.run(tmp_path)
     assert problems(report) == []
-    assert "starts at zero" in only(report, "no-gradient", "info").advice
+    assert "starts at zero" in note(report, "no-gradient").advice
