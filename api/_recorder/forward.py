@@ -96,22 +96,25 @@ class ForwardWatch:
         if "graph" in self.captured and name != ROOT_NAME:
             nodes = nodes_behind((tensor for _, tensor in outputs), self.owners, {each.grad_fn for each in inputs})
             self.owners.update(dict.fromkeys(nodes, name))
-        if "input-gradients" in self.captured and module is self._embedding and call == name:
+        if self.captured.get("input-gradients") == {} and _shares_table(module, self._embedding):
             self._follow_embeddings(inputs[0], outputs[0][1])
         for place, (key, tensor) in enumerate(outputs if name in self._chosen else ()):
             label = f"{call}:{key}" if place else call
             if self._wants_summaries:
                 self.summaries.append(summarise(label, tensor))
             self._hold("activations", label, tensor)
-            if key == "1" and tensor.dim() in (3, 4) and type(module).__name__.endswith("Attention"):
-                self._hold_attention(call, tensor)
+        if "attention" in self.captured and name in self._chosen and type(module).__name__.endswith("Attention"):
+            self._hold_attention(name, call, [tensor for key, tensor in outputs if key in ("1", "2")])
 
-    def _hold_attention(self, name: str, maps: Tensor) -> None:
-        # Some modules give a position bias in this place.
-        if "attention" in self.captured and not (maps < 0).any():
+    def _hold_attention(self, name: str, call: str, outputs: list[Tensor]) -> None:
+        if any(held.startswith(f"{name}.") for held in self.captured["attention"]):
+            return  # it hands on the maps of a module within it
+        # T5 gives a position bias before its maps, which in cross-attention is all zeros.
+        maps = next((each for each in outputs if each.dim() in (3, 4) and each.any() and not (each < 0).any()), None)
+        if maps is not None:
             if self._mask is not None:
                 self._hold("attention", "attention_mask", self._mask)
-            self._hold("attention", name, maps)
+            self._hold("attention", call, maps)
 
     def _follow_embeddings(self, ids: Tensor, embeddings: Tensor) -> None:
         def on_gradient(gradient: Tensor) -> None:
@@ -132,6 +135,12 @@ class ForwardWatch:
             else:
                 self._held -= sum(held.nbytes for held in (tensor, *self.captured.pop(kind).values()))
                 self._guard.report(f"dumps of {kind} that would pass max_bytes ({self._max_bytes:,}) are left out")
+
+
+def _shares_table(module: Any, embedding: Any) -> bool:
+    """An encoder and a decoder call their own copies of the embedding that their model names."""
+    is_copy = isinstance(module, torch.nn.Embedding) and module.weight is getattr(embedding, "weight", None)
+    return is_copy or module is embedding
 
 
 def _input_embedding(modules: Mapping[str, Any]) -> Any:

@@ -133,6 +133,25 @@ def test_activations_attention_input_gradients_and_the_graph_are_the_models_own(
     assert graph.unused_parameters == ["spare.weight"]
 
 
+def test_an_encoder_decoder_gives_its_maps_once_and_its_encoders_input_gradients():
+    from transformers import T5Config, T5ForConditionalGeneration
+
+    sizes = {"vocab_size": 50, "d_model": 16, "d_kv": 4, "d_ff": 8, "num_layers": 1, "num_heads": 2}
+    model = T5ForConditionalGeneration(T5Config(**sizes, decoder_start_token_id=0, attn_implementation="eager")).eval()
+    with tfdebug.record(model, "debug", dumps=dict.fromkeys(["attention", "input-gradients"], ALWAYS)):
+        truth = model(input_ids=TOKENS[:2], labels=TOKENS[2:4], output_attentions=True)
+        truth.loss.backward()
+    maps, inputs = (load_file(only_rank("debug").dumps(kind)[0].path) for kind in ("attention", "input-gradients"))
+    expected = {
+        "encoder.block.0.layer.0.SelfAttention": truth.encoder_attentions[0],
+        "decoder.block.0.layer.0.SelfAttention": truth.decoder_attentions[0],
+        "decoder.block.0.layer.1.EncDecAttention": truth.cross_attentions[0],
+    }
+    torch.testing.assert_close(maps, expected)
+    assert torch.equal(inputs["input_ids"], TOKENS[:2])
+    assert inputs["gradient"].any()
+
+
 def test_fused_attention_says_why_it_gives_no_maps():
     model = llama(attn_implementation="sdpa")
     with tfdebug.record(model, "debug", dumps={"attention": ALWAYS}):
