@@ -68,7 +68,8 @@ class HeatScale:
     """A map whose values differ by less than this factor uses only part of the scale, and so looks even."""
 
     def __init__(self, heat_map: HeatMap) -> None:
-        positive = [value for row in heat_map.values for value in row if value is not None and value > 0]
+        values = (value for row in heat_map.values for value in row)
+        positive = [max(value, heat_map.least) for value in values if value is not None and value > 0]
         self.low, self.high = min(positive, default=1.0), max(positive, default=1.0)
         if centre := heat_map.centre:
             reach = min(max(self.high / centre, centre / self.low), 1e100)

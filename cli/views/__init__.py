@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from importlib import import_module
 
+from msgspec import structs
+
 from tfdebug.analyzers.report import Report
 from tfdebug.cli.options import Listing
-from tfdebug.cli.views.sections import Page
+from tfdebug.cli.views.sections import Page, Table
 
 
 @dataclass(frozen=True)
@@ -21,4 +23,14 @@ def page_of(report: Report, presentation: Presentation) -> Page:
     if report.error is not None or presentation.quiet:
         return Page([], [])
     page: Page = import_module(f"{__name__}.{report.command}").page(report, presentation)
-    return page
+    sections = [_without_empty_columns(each) if isinstance(each, Table) else each for each in page.sections]
+    return structs.replace(page, sections=sections)
+
+
+def _without_empty_columns(table: Table) -> Table:
+    kept = [i for i in range(len(table.columns)) if not i or any(row[i] not in (None, "") for row in table.rows)]
+    if not table.rows or len(kept) == len(table.columns):
+        return table
+    return structs.replace(
+        table, columns=[table.columns[i] for i in kept], rows=[[row[i] for i in kept] for row in table.rows]
+    )

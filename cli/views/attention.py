@@ -61,9 +61,8 @@ def _sections(report: AttentionReport, presentation: Presentation) -> Iterator[S
         focus = ((h.layer, h.head, _focus(h)) for h in report.maps)
         yield from head_maps("Focus (1 − relative entropy)", focus, as_percent=True)
         if spacious:
-            yield from head_maps(
-                "First token", ((h.layer, h.head, h.first_token) for h in report.maps), as_percent=True
-            )
+            first = ((h.layer, h.head, h.first_token) for h in report.maps)
+            yield from head_maps("First token", first, as_percent=True, least=0.05)
     key = (listing.sort or "name").removeprefix("-")
     if report.heads:
         own = replace(listing, top=_LARGEST) if is_brief else _own(listing, key not in _MAP_COLUMNS)

@@ -11,7 +11,9 @@ HeadFigure = tuple[str, int | None, float | None]
 _MOST_STACKS = 6
 
 
-def head_maps(title: str, figures: Iterable[HeadFigure], *, as_percent: bool = False) -> Iterator[HeatMap]:
+def head_maps(
+    title: str, figures: Iterable[HeadFigure], *, as_percent: bool = False, least: float = 0.0
+) -> Iterator[HeatMap]:
     """One for each stack. Blocks run across, as in the other maps of depth, and heads down."""
     stacks: dict[str, dict[str, dict[int | None, float | None]]] = {}
     for layer, head, value in figures:
@@ -22,4 +24,6 @@ def head_maps(title: str, figures: Iterable[HeadFigure], *, as_percent: bool = F
         if any(value is not None for row in values for value in row):
             labels = ["all heads" if head is None else f"head {head}" for head in heads]
             note = f"The first {place} of {len(stacks):,} stacks." * (place == _MOST_STACKS < len(stacks))
-            yield HeatMap(f"{title}: {stack}", labels, list(map(block_in, layers)), values, note, as_percent)
+            yield HeatMap(
+                f"{title}: {stack}", labels, list(map(block_in, layers)), values, note, as_percent, least=least
+            )

@@ -61,6 +61,8 @@ class HeatMap(Struct):
     as_percent: bool = False
     centre: float | None = None
     """The value for the middle of the scale, if one is ordinary."""
+    least: float = 0.0
+    """Smaller values look like this one, so that a few tiny ones do not take up the scale."""
 
 
 class Histogram(Struct):
