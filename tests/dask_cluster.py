@@ -53,6 +53,7 @@ class Cluster:
         self.run(_die_on_reading, workers=[address])
         yield
         assert victim.poll() == -signal.SIGKILL
+        del self.workers[address]
 
     def _start(self, program, *arguments):
         command = [sys.executable, "-m", f"distributed.cli.{program}", *arguments, *LOOPBACK]
