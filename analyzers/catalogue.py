@@ -13,6 +13,8 @@ from tfdebug.analyzers.architecture import rules as architecture
 from tfdebug.analyzers.architecture.records import ArchitectureReport
 from tfdebug.analyzers.attention import rules as attention
 from tfdebug.analyzers.attention.records import AttentionReport
+from tfdebug.analyzers.browse import rules as browse
+from tfdebug.analyzers.browse.records import BrowseReport
 from tfdebug.analyzers.comparison import rules as comparison
 from tfdebug.analyzers.comparison.records import CompareReport
 from tfdebug.analyzers.dynamics import rules as dynamics
@@ -50,6 +52,7 @@ AnyReport = (
     | ActivationsReport
     | GraphReport
     | RanksReport
+    | BrowseReport
 )
 
 RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
@@ -66,6 +69,7 @@ RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "ranks": ranks.RULES,
     "graph": graph.RULES,
     "activations": activations.RULES,
+    "browse": browse.RULES,
     "every command": POLICY_RULES,
 }
 

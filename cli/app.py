@@ -10,6 +10,7 @@ from tfdebug.cli.commands import (
     activations,
     architecture,
     attention,
+    browse,
     compare,
     dynamics,
     gradients,
@@ -49,6 +50,7 @@ _PANELS: dict[str, tuple[Callable[..., int], ...]] = {
         saliency.saliency,
         graph.graph,
         ranks.ranks,
+        browse.browse,
     ),
     "Reports and rules": (report.report, rules.rules, schema.schema),
 }

@@ -1,7 +1,8 @@
 """What every analysis does around its analyzer: the gate, the threads, progress, and the output."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING
 
 from tfdebug.analyzers.gate import Gate, valid_text
 from tfdebug.analyzers.policy import GateOptions, build_gate
@@ -12,6 +13,9 @@ from tfdebug.cli.progress import Progress
 from tfdebug.cli.publish import publish
 from tfdebug.cli.text import complain
 from tfdebug.loaders.errors import RemoteError, TfdebugError
+
+if TYPE_CHECKING:
+    from tfdebug.analyzers.cluster.connection import Connection
 
 Analysis = Callable[[Sequence[str], Gate, Pool], Report]
 NewPool = Callable[[], AbstractContextManager[Pool]]
@@ -56,12 +60,7 @@ def analyse_each(
 @contextmanager
 def pools(reading: Reading, output: Output) -> Iterator[NewPool]:
     """Makes pools that each have a progress bar, and that share one connection if there is a cluster."""
-    with ExitStack() as stack:
-        connection = None
-        if reading.cluster is not None:
-            from tfdebug.analyzers.cluster.connection import connect
-
-            connection = stack.enter_context(connect(reading.cluster, reading.threads))
+    with cluster_of(reading) as connection:
 
         @contextmanager
         def new_pool() -> Iterator[Pool]:
@@ -69,6 +68,14 @@ def pools(reading: Reading, output: Output) -> Iterator[NewPool]:
                 yield pool
 
         yield new_pool
+
+
+def cluster_of(reading: Reading) -> "AbstractContextManager[Connection | None]":
+    if reading.cluster is None:
+        return nullcontext()
+    from tfdebug.analyzers.cluster.connection import connect
+
+    return connect(reading.cluster, reading.threads)
 
 
 def gate_of(gating: Gating, paths: Sequence[str]) -> Gate:

@@ -19,6 +19,7 @@ from tfdebug._run import run
 from tfdebug._saliency import saliency
 from tfdebug._session.config import DebugConfig
 from tfdebug._session.hooks import HookManager
+from tfdebug._session.interactive import InteractiveDebugger
 from tfdebug._session.ledger import Front, Ledger
 from tfdebug._session.metrics import AnomalyDetector, RegressionDetector, SessionDynamics
 from tfdebug._session.tensors import GradientDebugger, TensorInspector
@@ -57,6 +58,7 @@ class DebugSession:
         self.training_dynamics_analyzer: TrainingDynamicsAnalyzer = self._dynamics
         self.anomaly_detector = AnomalyDetector(self._dynamics, ledger, self._refresh)
         self.hooks = HookManager(config, gate, ledger)
+        self.interactive_debugger = InteractiveDebugger(gate, ledger)
         self.health_checker = Front(inspect, ledger)
         self.differential_debugger = Front(compare, ledger)
         self.model_diagnostics = Front(run, ledger)

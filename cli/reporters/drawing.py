@@ -94,10 +94,8 @@ def _histogram(histogram: Histogram, terminal: Terminal) -> Iterator[Line]:
     counts = list(histogram.counts)
     while len(counts) > terminal.width - len(_GAP):
         counts = [sum(counts[index : index + 2]) for index in range(0, len(counts), 2)]
-    yield [
-        (terminal.clean(histogram.title), "bold"),
-        (f" (counts on a log scale, up to {max(counts, default=0):,})", "dim"),
-    ]
+    title = (f"{terminal.clean(histogram.title)} ", "bold")
+    yield from terminal.prose(f"(counts on a log scale, up to {max(counts, default=0):,})", "dim", title, indent=2)
     heights = glyphs.log_counts(counts)
     eighths = [math.ceil(8 * _HISTOGRAM_HEIGHT * height / (max(heights) or 1)) for height in heights]
     for level in reversed(range(_HISTOGRAM_HEIGHT)):

@@ -31,7 +31,7 @@ def page(report: CompareReport, presentation: Presentation) -> Page:
 
 def _sections(report: CompareReport, presentation: Presentation) -> Iterator[Section]:
     if report.detail is not None and report.tensors:
-        yield from _detail(report.tensors[0], report.detail)
+        yield from pair_sections(report.tensors[0], report.detail)
         return
     asked, summary = ranking.is_asked_for(presentation.listing), report.summary
     is_unrelated = any(finding.rule == "unrelated-models" for finding in report.findings)
@@ -72,7 +72,7 @@ def _cells(row: TensorChange) -> list[Cell]:
     ]
 
 
-def _detail(row: TensorChange, detail: ChangeDetail) -> Iterator[Section]:
+def pair_sections(row: TensorChange, detail: ChangeDetail) -> Iterator[Section]:
     sides: list[tuple[str, Cell]] = [
         ("A", f"{row.dtype} {shape_text(row.shape)}"),
         ("B", f"{row.dtype_b} {shape_text(row.shape_b)}"),

@@ -21,6 +21,7 @@ from tfdebug.cli.views.sections import (
     Cell,
     Column,
     Facts,
+    HeatMap,
     Histogram,
     Page,
     Profile,
@@ -71,27 +72,25 @@ def _sections(report: InspectReport, presentation: Presentation) -> Iterator[Sec
         losses: list[tuple[str, Cell]] = [("overflow", summary.cast.overflow), ("flush to zero", summary.cast.flushed)]
         yield Facts(f"Stored values that, in {summary.cast.dtype}, would", losses)
     if report.detail is not None and report.tensors:
-        yield from _detail(report.tensors[0], report.detail)
+        yield from tensor_sections(report.tensors[0], report.detail)
         return
     if not report.tensors:
         return
     if presentation.spacious:
-        yield from depth_maps(
-            "RMS by depth", _relative_depths(summary.groups), "Relative to the median of each row.", centre=1
-        )
+        yield from rms_by_depth(summary.groups)
     if presentation.spacious or not ranking.is_asked_for(listing):
         yield _roles(summary, ranking.MOST_ROWS_UNASKED if presentation.spacious else _MOST_ROLES)
     if presentation.spacious or ranking.is_asked_for(listing):
         yield _tensors(report, listing)
 
 
-def _relative_depths(groups: list[GroupFigures]) -> list[tuple[str, dict[int, float | None]]]:
+def rms_by_depth(groups: list[GroupFigures]) -> Iterator[HeatMap]:
     rows = []
     for group in groups:
         if known := [rms for rms in group.block_rms if rms]:
             ratios = [None if rms is None else rms / median(known) for rms in group.block_rms]
             rows.append((group.group, dict(zip(group.blocks, ratios, strict=False))))
-    return rows
+    return depth_maps("RMS by depth", rows, "Relative to the median of each row.", centre=1)
 
 
 def _roles(summary: InspectSummary, most: int) -> Table:
@@ -146,7 +145,7 @@ def _tensors(report: InspectReport, listing: Listing) -> Table:
     return Table("Tensors", columns, ranking.cells_in_order(report.tensors, order, cells), note)
 
 
-def _detail(row: TensorFigures, detail: TensorDetail) -> Iterator[Section]:
+def tensor_sections(row: TensorFigures, detail: TensorDetail) -> Iterator[Section]:
     header: list[tuple[str, Cell]] = [("role", row.role.value), ("dtype", row.dtype), ("shape", shape_text(row.shape))]
     yield Facts(row.name, header + [(figure, getattr(row, figure)) for figure in (*_FIGURES, "zeros")])
     if row.min is None or row.max is None:

@@ -1,0 +1,1 @@
+"""A checkpoint or a run to walk through. Knows no screen."""

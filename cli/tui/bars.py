@@ -1,0 +1,75 @@
+"""The lines above and below the tree, and the help."""
+
+from collections.abc import Iterator, Mapping
+
+from tfdebug.analyzers.browse.browser import Browser
+from tfdebug.analyzers.browse.condition import CHANGE_FIGURES, OWN_FIGURES, QUANTILES
+from tfdebug.analyzers.browse.sight import Mark, Sight
+from tfdebug.analyzers.gate import valid_text
+from tfdebug.cli.reporters.terminal import Line, Terminal
+from tfdebug.cli.tui.lines import MARK_STYLES, fitted, sign, width_of
+
+_VERDICTS: dict[Mark, str] = {"error": "FAIL", "warning": "WARN", "unread": "INCOMPLETE", "pending": "NOT YET JUDGED"}
+_MEANINGS: dict[Mark, str] = {
+    "error": "error",
+    "warning": "warning",
+    "info": "note",
+    "pass": "no finding",
+    "pending": "not yet judged",
+    "unread": "not checked",
+}
+_KEYS = {
+    "arrows, h j k l": "Move; open and close a module. Enter does either.",
+    "Tab": "Between the tree and the pane, where the arrows scroll",
+    "1 2 3 4": "Figures and histogram, heat map, values, change",
+    "n N": "The next finding, and the one before",
+    "/": "Keep the names that hold a text, or match a glob",
+    "[ ]": "The checkpoint before, and the next; { } the ends",
+    "f": "The first checkpoint in which a condition holds",
+    "g x": "Values at an index; at the first NaN, or the largest",
+    "z": "Hide or show the tree",
+    "Esc": "Stop a search, or show every tensor again",
+    "q": "Quit",
+}
+_MOST_CHECKPOINTS_SHOWN = 12
+
+
+def title(browser: Browser, sight: Sight, marks: Mapping[int, Mark], activity: str, terminal: Terminal) -> Line:
+    """`marks` has those of the checkpoints that were visited."""
+    place, count = browser.place, len(browser.saves)
+    style = MARK_STYLES["pass" if sight.mark == "info" else sight.mark]
+    left: Line = [(f"{_VERDICTS.get(sight.mark, 'PASS')}  ", f"bold {style}")]
+    right: Line = [(f"  {activity}", "cyan")] if activity else []
+    name = browser.path
+    if browser.saves[place].name != browser.path:
+        name = f"{browser.path.rstrip('/')}/{browser.saves[place].name}"
+        first = max(min(place - _MOST_CHECKPOINTS_SHOWN // 2, count - _MOST_CHECKPOINTS_SHOWN), 0)
+        right.append((f"  {place + 1:,} of {count:,} ", ""))
+        for at in range(first, min(first + _MOST_CHECKPOINTS_SHOWN, count)):
+            text, style = sign(marks.get(at, "pending"), terminal)
+            right.append((text, f"{style} reverse" if at == place else style))
+    room = max(terminal.width - width_of(left + right), 8)
+    left.append((fitted(terminal.clean(valid_text(name)), room, terminal), "bold"))
+    return [*left, (" " * (terminal.width - width_of(left + right)), ""), *right]
+
+
+def key_hints(*, is_run: bool, shows_values: bool, is_narrowed: bool) -> Line:
+    hints = {"n": "finding", "/": "search"} | ({"[ ]": "step"} if is_run else {})
+    hints |= {"g": "index", "x": "extreme"} if shows_values else {"f": "first where"}
+    hints |= {"Esc": "all"} if is_narrowed else {"Tab": "pane"}
+    hints |= {"?": "help", "q": "quit"}
+    return [span for key, what in hints.items() for span in ((key, "bold cyan"), (f" {what}  ", "dim"))]
+
+
+def help_lines(terminal: Terminal) -> Iterator[Line]:
+    for keys, what in _KEYS.items():
+        yield from terminal.prose(what, lead=(keys.ljust(17), "bold cyan"))
+    yield []
+    yield [span for mark, meaning in _MEANINGS.items() for span in (sign(mark, terminal), (f" {meaning}  ", ""))]
+    yield from terminal.prose("A module has the gravest mark of its tensors, and their largest change.")
+    yield []
+    yield from terminal.prose(
+        "nan > 0 or inf > 0;  rms > 2 and not zeros > 0 in *.mlp.*", lead=("Conditions  ", "bold")
+    )
+    yield from terminal.prose(" ".join((*OWN_FIGURES, *QUANTILES)), lead=("Figures     ", "bold"))
+    yield from terminal.prose(" ".join(CHANGE_FIGURES), lead=("Of a change ", "bold"))

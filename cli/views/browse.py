@@ -1,0 +1,33 @@
+"""The view of `browse --first`: the checkpoints that were searched, and the tensors that were found."""
+
+from tfdebug.analyzers.browse.records import BrowseReport
+from tfdebug.analyzers.wording import counted
+from tfdebug.cli.views import Presentation, ranking
+from tfdebug.cli.views.sections import Cell, Column, Page, Section, Table
+
+_MOST_ROWS = 12
+
+
+def page(report: BrowseReport, presentation: Presentation) -> Page:
+    most = None if presentation.listing.all else ranking.MOST_ROWS_UNASKED if presentation.spacious else _MOST_ROWS
+    sections: list[Section] = [_checkpoints(report, most), *([_tensors(report, most)] if report.tensors else [])]
+    return Page([f"{counted(len(report.checkpoints), 'checkpoint')} searched"], sections)
+
+
+def _checkpoints(report: BrowseReport, most: int | None) -> Table:
+    rows: list[list[Cell]] = [
+        [c.name, c.step, c.holds, c.fails, c.undefined or None, c.unread or None, None if c.complete else "not in full"]
+        for c in report.checkpoints[-(most or 0) :]
+    ]
+    titles = ("Checkpoint", "Step", "Holds for", "Not for", "Undefined", "Unread", "Read")
+    return Table("Checkpoints", list(map(Column, titles)), rows, _note("last", len(rows), len(report.checkpoints)))
+
+
+def _tensors(report: BrowseReport, most: int | None) -> Table:
+    rows: list[list[Cell]] = [[match.name, *match.figures.values()] for match in report.tensors[:most]]
+    columns = list(map(Column, ("Tensor", *report.tensors[0].figures)))
+    return Table("Tensors", columns, rows, _note("first", len(rows), len(report.tensors)))
+
+
+def _note(end: str, shown: int, total: int) -> str:
+    return f"The {end} {shown:,} of {total:,}; --all lists every one." if shown < total else ""
