@@ -65,7 +65,7 @@ class Outline:
     def reveal(self, path: str) -> int:
         """Opens the way to a tensor or a module, and returns its row, or that of the nearest module above it."""
         node = self.root
-        while node.path != path and (within := [child for child in node.children if child.holds(path)]):
+        while within := [child for child in node.children if child.holds(path)]:
             self.opened.add(node.path)
             node = max(within, key=lambda child: len(child.path))
         self.lay_out()

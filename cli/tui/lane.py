@@ -23,7 +23,7 @@ class Lane:
 
     def __init__(self, new_pool: NewPool, post: Post) -> None:
         self._new_pool, self._post = new_pool, post
-        self._thread = ThreadPoolExecutor(1)
+        self._thread = ThreadPoolExecutor(1, "browse")
         self._wanted: object = None
         self.read_bytes = self.planned_bytes = 0
 

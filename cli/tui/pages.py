@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from msgspec import Struct, structs
+from rich.cells import chop_cells
 
 from tfdebug.analyzers.browse.outline import Node
 from tfdebug.analyzers.browse.sight import Sight
@@ -32,6 +33,8 @@ Block = Iterable[Line]
 _MOST_FINDINGS = 50
 _MOST_ROWS = 20
 _ROOM_FOR_FIGURES = 19
+_WIDTH_FOR_ROLES = 80
+_PLAIN = Presentation(Listing())
 _NOT_YET = "Not measured yet."
 
 
@@ -47,11 +50,15 @@ class Subject(Struct, frozen=True):
         return list(self.terminal.prose(text, style))
 
 
+def name_lines(subject: Subject) -> list[Line]:
+    node, terminal = subject.node, subject.terminal
+    name = terminal.clean(node.path if node.is_tensor else node.path[:-1] if node.parent else "")
+    return [[(part, "bold")] for part in chop_cells(name, terminal.width) if part]
+
+
 def heading(subject: Subject) -> list[Line]:
     """From headers alone."""
-    node, visit, terminal = subject.node, subject.sight.visit, subject.terminal
-    name = terminal.clean(node.path if node.is_tensor else node.path[:-1] if node.parent else "")
-    lines: list[Line] = [[(name[at : at + terminal.width], "bold")] for at in range(0, len(name), terminal.width)]
+    node, visit, terminal, lines = subject.node, subject.sight.visit, subject.terminal, name_lines(subject)
     tensors = [visit.tensors[name] for name in node.names if name in visit.tensors] if visit else []
     if not tensors:
         return lines
@@ -122,6 +129,8 @@ def _module(subject: Subject, tab: Tab) -> Iterator[Block]:
     else:
         yield subject.prose(inspection.report.summary.headline, "bold") if is_root else []
         yield from _findings(subject)
+        has_room = is_root and subject.terminal.width >= _WIDTH_FOR_ROLES
+        yield from _drawn(page_of(inspection.report, _PLAIN).sections if has_room else [], subject)
         yield from _drawn(_largest(subject, inspection), subject)
         notes = phrases.footnotes(inspection.report) if is_root else []
         yield [line for note in notes for line in subject.prose(note, "dim")]
@@ -170,7 +179,7 @@ def _change(subject: Subject, visit: Visit, pool: Pool | None) -> Iterator[Block
     elif change is None or node.is_tensor:
         yield subject.prose("Not measured." if subject.sight.failure and not node.is_tensor else _NOT_YET, "dim")
     elif node.parent is None:
-        whole = page_of(change.report, Presentation(Listing()))
+        whole = page_of(change.report, _PLAIN)
         yield subject.prose(f"Since {visit.before.name}: {', '.join(whole.subtitle)}.")
         yield from _drawn([each for each in whole.sections if isinstance(each, HeatMap)], subject)
         yield from _drawn(_moved_most(subject, change), subject)

@@ -17,7 +17,7 @@ from tfdebug.cli.reporters.terminal import Line
 from tfdebug.cli.tui.grid import value_lines
 from tfdebug.cli.tui.lane import Lane
 from tfdebug.cli.tui.lines import MARK_STYLES, strip_of, width_of
-from tfdebug.cli.tui.pages import Subject, Tab, heading, page
+from tfdebug.cli.tui.pages import Subject, Tab, heading, name_lines, page
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensor import Tensor
 
@@ -128,7 +128,7 @@ class Pane(ScrollView, can_focus=True):
 
         def stand_in() -> None:
             if self._request is request and self._lane.is_busy:
-                self._put(page(subject, tab, None) if subject.node.is_tensor else heading(subject))
+                self._put(page(subject, tab, None) if subject.node.is_tensor else name_lines(subject))
 
         self.set_timer(_PATIENCE_SECONDS, stand_in)
 
