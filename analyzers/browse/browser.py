@@ -12,10 +12,10 @@ from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.run.options import Selection
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.runs.find import find_run
-from tfdebug.loaders.runs.saves import Save
+from tfdebug.loaders.runs.saves import Save, weights_of
 
 _KEPT_VISITS = 3
-"""Enough to step back and forth without measuring again. One of 100,000 tensors takes about 200 MB."""
+"""Enough to step back and forth without measuring again. Each holds the figures of every tensor."""
 
 
 class Browser:
@@ -33,6 +33,8 @@ class Browser:
         numbered = sum(save.ordinal is not None for save in saves)
         self._selection = selection
         if numbered > 1 or not self._open_as_one(or_raise=not saves):
+            if not any(weights_of(save.path) for save in reversed(saves)):
+                raise TfdebugError(f"{path}: none of its checkpoints holds weights")
             self.saves = saves
             self._selection = replace(selection, variant=None) if variant_chose_series else selection
         self.place = max(min(numbered, len(self.saves)) - 1, 0)

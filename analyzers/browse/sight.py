@@ -52,6 +52,8 @@ class Sight:
         rms, counts = self.inspection.rms, self.inspection.learned_count
         if (largest := _largest(rms, names)) in (None, math.inf) or len(names) == 1:
             return largest
+        if not self.inspection.unread.isdisjoint(names):  # a part must not stand for the whole
+            return None
         learned = [name for name in names if counts.get(name)]
         total = sum(map(counts.__getitem__, learned))
         return math.hypot(*(rms[name] * math.sqrt(counts[name] / total) for name in learned)) if learned else None

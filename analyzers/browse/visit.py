@@ -33,8 +33,8 @@ from tfdebug.loaders.load import load_checkpoint
 from tfdebug.loaders.runs.saves import Save, holds_weights, stated_step, weights_of
 from tfdebug.loaders.tensor import Tensor
 
-_CHANGE_RULES = ("missing-tensor", "shape-mismatch", "layout-changed", "unchanged-tensors")
-"""The other rules of `compare` repeat those of `inspect`, or take early training for a reset."""
+_CHANGE_RULES = ("missing-tensor", "shape-mismatch", "layout-changed")
+"""The other rules of `compare` repeat those of `inspect`, or would take early training or frozen layers for a fault."""
 
 
 class Inspection(Struct):

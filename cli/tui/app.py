@@ -58,9 +58,10 @@ class BrowseApp(App[BaseException]):
         Binding("left_square_bracket", "step(-1)"),
         Binding("right_curly_bracket", "step_to_end(-1)"),
         Binding("left_curly_bracket", "step_to_end(0)"),
-        Binding("slash", "ask_name"),
-        Binding("f", "ask_condition"),
-        Binding("g", "ask_index"),
+        # These act before the next key is routed, so that what is typed at once goes into the answer.
+        Binding("slash", "ask_name", priority=True),
+        Binding("f", "ask_condition", priority=True),
+        Binding("g", "ask_index", priority=True),
         Binding("x", "extreme"),
         Binding("z", "zoom"),
         Binding("escape", "escape"),
@@ -243,6 +244,9 @@ class BrowseApp(App[BaseException]):
     # Questions and messages
 
     def _ask(self, question: str, answer: Callable[[str], None], text: str, example: str) -> None:
+        if isinstance(self.screen, Help):
+            self.pop_screen()
+        self._tell("")
         self._keys.display = False
         self._prompt.ask(question, answer, text, example)
 
@@ -292,6 +296,8 @@ class BrowseApp(App[BaseException]):
         self._message.show(*list(self._terminal.prose(message, style))[:_MOST_MESSAGE_LINES])
 
     def on_descendant_focus(self) -> None:
+        if self._prompt.display and self.focused in (self._tree, self._pane):
+            self._close_prompt()
         self._draw_bars()
 
     def _draw_bars(self) -> None:

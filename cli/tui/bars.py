@@ -40,16 +40,14 @@ def title(browser: Browser, sight: Sight, marks: Mapping[int, Mark], activity: s
     style = MARK_STYLES["pass" if sight.mark == "info" else sight.mark]
     left: Line = [(f"{_VERDICTS.get(sight.mark, 'PASS')}  ", f"bold {style}")]
     right: Line = [(f"  {activity}", "cyan")] if activity else []
-    name = browser.path
-    if browser.saves[place].name != browser.path:
-        name = f"{browser.path.rstrip('/')}/{browser.saves[place].name}"
+    if count > 1:
         first = max(min(place - _MOST_CHECKPOINTS_SHOWN // 2, count - _MOST_CHECKPOINTS_SHOWN), 0)
         right.append((f"  {place + 1:,} of {count:,} ", ""))
         for at in range(first, min(first + _MOST_CHECKPOINTS_SHOWN, count)):
             text, style = sign(marks.get(at, "pending"), terminal)
             right.append((text, f"{style} reverse" if at == place else style))
     room = max(terminal.width - width_of(left + right), 8)
-    left.append((fitted(terminal.clean(valid_text(name)), room, terminal), "bold"))
+    left.append((fitted(terminal.clean(valid_text(browser.saves[place].path)), room, terminal), "bold"))
     return [*left, (" " * (terminal.width - width_of(left + right)), ""), *right]
 
 

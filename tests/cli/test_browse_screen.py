@@ -128,6 +128,7 @@ def test_stepping_through_a_run_and_finding_where_a_condition_first_holds(tmp_pa
     @browse(tmp_path)
     async def _(user):
         assert "4 of 4 ···" in await user.press()
+        assert user.row("b.weight")[0] == "✓"
         assert user.row("a.weight")[-1] == (change := percent(rms(after - before) / rms(before)))
         assert user.row("b.weight")[-1] == "same"
         assert f"Since checkpoint-3: changed by {change}" in await user.press("down", "4")
@@ -180,6 +181,7 @@ def test_what_could_not_be_read_is_not_healthy(tmp_path):
     async def _(user):
         assert (await user.press()).startswith("INCOMPLETE")
         assert (user.row("known")[0], user.row("novel")[0]) == ("✓", "?")
+        assert user.row("tensors") == ["?", "2", "tensors"]
         assert "Not read" in await user.press("end")
         assert "was not read" in await user.press("3")
         path.write_bytes(b"")
@@ -209,6 +211,10 @@ def test_on_a_terminal_it_draws_and_then_gives_the_terminal_back(key, code):
     with subprocess.Popen([*COMMAND, "browse", FIXTURES / "demo"], env=environment, **streams) as process:
         try:
             read_until(ours, b"lm_head.weight")
+            os.write(ours, b"fnam > 0\r")  # typed ahead of the prompt
+            read_until(ours, b"did you mean nan?")
+            os.write(ours, b"\t")
+            read_until(ours, b"first where")
             os.write(ours, key)
             read_until(ours, b"\x1b[?1049l")
             assert process.wait(60) == code

@@ -90,6 +90,7 @@ def test_every_reporter_names_the_checkpoint(run, format):
         (["nowhere", "--first", "nan > 0"], "nowhere"),
         ([FIXTURES / "demo", "--first", "nan > 0 in typo"], "'typo' matches no tensor"),
         ([FIXTURES / "demo", "--first", "changed > 0"], "this is one checkpoint"),
+        ([FIXTURES / "logs" / "trainer", "--first", "nan > 0"], "none of its checkpoints holds weights"),
         ([FIXTURES / "demo", "--first", "nan >"], "expected a figure"),
         ([FIXTURES / "demo", "--format", "json"], "need --first"),
         ([FIXTURES / "demo"], "needs a terminal"),
