@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from copy import copy
 from functools import partial
 from typing import ClassVar
@@ -18,6 +18,7 @@ from tfdebug.analyzers.browse.outline import Outline, matching
 from tfdebug.analyzers.browse.records import BrowseReport
 from tfdebug.analyzers.browse.sight import Mark, Sight
 from tfdebug.analyzers.browse.visit import Visit
+from tfdebug.analyzers.kernels.jit import compile_listeners
 from tfdebug.analyzers.report import Finding
 from tfdebug.analyzers.wording import byte_size, counted
 from tfdebug.cli.reporters.terminal import Terminal
@@ -77,6 +78,7 @@ class BrowseApp(App[BaseException]):
         self._sight = Sight(None)
         self._marks: dict[int, Mark] = {}
         self._finding: Finding | None = None
+        self._has_compiled = False
         self._names: list[str] = []
         self._opened: set[str] = set()
         self._wanted = self._condition = ""
@@ -99,10 +101,16 @@ class BrowseApp(App[BaseException]):
 
     def on_mount(self) -> None:
         self._tell(" ".join(self._browser.remarks))
+        compile_listeners.append(self._note_compiling)
         self._visit()
         self.set_interval(0.2, self._draw_bars)
 
+    def _note_compiling(self) -> None:
+        self._has_compiled = True
+
     def on_unmount(self) -> None:
+        with suppress(ValueError):  # a bug may have struck before it was mounted
+            compile_listeners.remove(self._note_compiling)
         for lane in self._lanes:
             lane.close()
 
@@ -316,6 +324,9 @@ class BrowseApp(App[BaseException]):
     def _activity(self) -> str:
         if self._search.is_busy:
             return f"searching, {byte_size(self._search.read_bytes)} read"
+        self._has_compiled &= self.is_busy
+        if self._has_compiled and not 0 < self._scan.read_bytes < self._scan.planned_bytes:
+            return "compiling kernels, once"
         if not self._scan.is_busy:
             return ""
         doing = "opening" if self._sight.visit is None else "comparing" if self._sight.inspection else "measuring"
