@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tfdebug.analyzers import globs
-from tfdebug.analyzers.activations.dump import Dump, open_dump
+from tfdebug.analyzers.activations.dump import HOW_TO_DUMP, Dump, open_dump
 from tfdebug.analyzers.activations.figures import measured_rows, streams, summarised_row
 from tfdebug.analyzers.activations.parting import find_parting
 from tfdebug.analyzers.activations.records import ActivationsReport, ActivationsSummary
@@ -17,7 +17,7 @@ from tfdebug.analyzers.measure.scan import Measurements, measure
 from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.wording import counted
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.load import Weights, label_of
+from tfdebug.loaders.load import Weights
 from tfdebug.loaders.tensor import Tensor
 
 
@@ -40,40 +40,52 @@ def analyse_activations(
         raise TfdebugError(f"--rtol is {options.rtol}, and must be zero or more")
     if other is None and (options.rename or options.rtol is not None):
         raise TfdebugError("--rename and --rtol need a second dump")
-    label, dump = label_of(source), open_dump(source, options.step, options.variant, options.key)
-    if options.step is not None and dump.step is None:
-        raise TfdebugError(f"{label}: --step chooses within a recording, and this is none")
-    report = ActivationsReport(inputs=[valid_text(label_of(each)) for each in (source, other) if each is not None])
+    dumps = _open(source, other, options)
+    dump, checkpoints = dumps[0], [each.checkpoint for each in dumps]
+    report = ActivationsReport(inputs=[valid_text(each.label) for each in dumps])
     tensors, found, unread = _read(dump, options, report, pool)
     rows = measured_rows(tensors, found, options.channel_axis, pool)
     if summaries := dump.summaries:
         chosen = globs.select([each.name for each in summaries], options.include, options.exclude)
         rows = [summarised_row(summaries[index]) for index in chosen]
     if not rows and not unread and not dump.checkpoint.is_damaged:
-        raise TfdebugError(f"{label}: none of its activations is selected")
+        raise TfdebugError(f"{dump.label}: none of its activations is selected")
     summary = ActivationsSummary(step=dump.step, order=dump.order, streams=list(streams(rows)))
-    checkpoints, parting, outcome = [dump.checkpoint], None, ""
+    parting = None
     if other is not None:
-        second = open_dump(other, dump.step, options.variant, options.key)
-        if dump.summaries or second.summaries:
-            raise TfdebugError(f"{label}: comparing needs dumps of the values, and this step has only summaries")
-        checkpoints.append(second.checkpoint)
-        others, _, more = _read(second, ActivationsOptions(), report, pool)
+        others, _, more = _read(dumps[1], ActivationsOptions(), report, pool)
         unread += more
         parting = find_parting(rows, tensors, others, parse_renames(options.rename), options.rtol, pool)
         if not parting.compared and not unread and not any(each.is_damaged for each in checkpoints):
-            raise TfdebugError(f"{label_of(other)}: shares no name with {label}; pair them with --rename")
+            raise TfdebugError(f"{dumps[1].label}: shares no name with {dump.label}; pair them with --rename")
         summary.compared, summary.parts_at = parting.compared, parting.name
-        outcome = (
-            f"; the dumps part at {parting.name}" if parting.name else f"; the dumps agree on {parting.compared:,}"
-        )
     report.summary, report.tensors = summary, rows
-    subject = Activations(rows, summary, parting, dump.fault, checkpoints, pool)
+    is_selection = bool(options.include or options.exclude)
+    subject = Activations(rows, summary, parting, is_selection, dump.fault, checkpoints, pool)
     gate.judge(report, RULES, subject, complete=not unread and not any(map(loses_tensors, checkpoints)))
-    summary.headline = f"{count_findings(report).capitalize()} in {counted(len(rows), 'activation')}{outcome}."
+    scope = counted(len(rows), "activation")
+    summary.headline = f"{count_findings(report).capitalize()} in {scope}{_outcome(summary)}."
     for checkpoint in checkpoints:
         checkpoint.check_unchanged()
     return report
+
+
+def _open(source: Weights, other: Weights | None, options: ActivationsOptions) -> list[Dump]:
+    """A second recording is read at the first one's step."""
+    dumps = [first := open_dump(source, options.step, options.variant, options.key)]
+    if other is not None:
+        dumps.append(open_dump(other, options.step if first.step is None else first.step, options.variant, options.key))
+        if lacking := [each.label for each in dumps if each.summaries]:
+            raise TfdebugError(f"{lacking[0]}: has only summaries, and comparing needs the values; {HOW_TO_DUMP}")
+    if options.step is not None and all(each.step is None for each in dumps):
+        raise TfdebugError(f"{first.label}: --step chooses within a recording, and this is none")
+    return dumps
+
+
+def _outcome(summary: ActivationsSummary) -> str:
+    if summary.parts_at is not None:
+        return f"; the dumps part at {summary.parts_at}"
+    return f"; the dumps agree on the {summary.compared:,} compared" if summary.compared else ""
 
 
 def _read(

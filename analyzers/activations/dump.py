@@ -16,10 +16,11 @@ from tfdebug.loaders.load import Weights, label_of, load_checkpoint
 from tfdebug.loaders.recording import FirstFault, is_recording, open_recording
 from tfdebug.loaders.recording_format import ORDER_KEY, TensorSummary
 
-_HOW = 'record them with dumps={"activations": tfdebug.Trigger(every=100)}, or save each module\'s output by its name'
+HOW_TO_DUMP = 'record them with dumps={"activations": tfdebug.Trigger(every=100)}, or save the outputs by module name'
 
 
 class Dump(Struct):
+    label: str
     checkpoint: Checkpoint
     order: Literal["execution", "file", "name"]
     step: int | None = None
@@ -36,9 +37,9 @@ def open_dump(source: Weights, step: int | None, variant: str | None, key: str |
     checkpoint = load_checkpoint(source, variant, key)
     if checkpoint.is_empty or 2 * sum(is_parameter(t.name) for t in checkpoint.tensors) > len(checkpoint.tensors):
         raise TfdebugError(
-            f"{label}: holds {'weights' if checkpoint.tensors else 'no tensors'}, not activations; {_HOW}"
+            f"{label}: holds {'weights' if checkpoint.tensors else 'no tensors'}, not activations; {HOW_TO_DUMP}"
         )
-    return Dump(checkpoint, _put_in_order(checkpoint))
+    return Dump(label, checkpoint, _put_in_order(checkpoint))
 
 
 def _recorded(folder: str, step: int | None) -> Dump:
@@ -47,17 +48,17 @@ def _recorded(folder: str, step: int | None) -> Dump:
     paths = {dump.step: dump.path for dump in rank.dumps("activations")}
     summarised = [row.step for row in rank.summaries("activations")]
     if not paths and not summarised:
-        raise TfdebugError(f"{folder}: the recording holds no activations; {_HOW}")
+        raise TfdebugError(f"{folder}: the recording holds no activations; {HOW_TO_DUMP}")
     fault = rank.first_fault if step is None else None
     if step is None:
         step = fault.step if fault and fault.step in (*paths, *summarised) else max(paths or summarised)
     elsewhere = fault if fault and fault.step != step and fault.kind in ("weight", "input", "output") else None
     if step in paths:
         checkpoint = load_checkpoint(paths[step])
-        return Dump(checkpoint, _put_in_order(checkpoint), step, fault=elsewhere)
+        return Dump(folder, checkpoint, _put_in_order(checkpoint), step, fault=elsewhere)
     for row in rank.summaries("activations"):
         if row.step == step:
-            return Dump(Checkpoint(), "execution", step, row.tensors, elsewhere)
+            return Dump(folder, Checkpoint(), "execution", step, row.tensors, elsewhere)
     nearest = min((*paths, *summarised), key=lambda each: abs(each - step))
     raise TfdebugError(f"{folder}: holds no activations of step {step:,}; the nearest is {nearest:,}")
 

@@ -32,7 +32,7 @@ def measured_rows(
         row = ActivationFigures(tensor.name, tensor.dtype.name, tensor.shape, int(figures["nan"]), int(figures["inf"]))
         if tensor.dtype.kind == "float":
             if row.inf and not row.nan:
-                row.is_mask = not peak > _NEAR_OVERFLOW and _has_only_minus_inf(tensor, pool)
+                row.is_mask = row.inf < tensor.count and peak <= _NEAR_OVERFLOW and _has_only_minus_inf(tensor, pool)
             elif not row.nan:
                 row.is_mask = _masks(-float(figures["min"]), row.dtype)
             _set_scale(row, float(figures["rms"]), peak)
@@ -91,7 +91,7 @@ def streams(rows: Sequence[ActivationFigures]) -> Iterator[Stream]:
     """A block's output is named for the block, as `layers.3` is."""
     by_name, seen = {row.name: row for row in rows if row.rms is not None or row.nan}, set[str]()
     anatomy = Anatomy([Tensor(name, DTYPES["float32"], (), (), "") for name in by_name])
-    for group in anatomy.groups:
+    for group in sorted(anatomy.groups, key=lambda group: min(group.members)):
         if (found := _BLOCK_OUTPUT.fullmatch(group.pattern)) and found[1] not in seen and len(group.members) > 1:
             own = [by_name[anatomy.tensors[index].name] for index in group.members]
             if len({row.shape for row in own}) == 1 or len(own[0].shape) > 3:

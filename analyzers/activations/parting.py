@@ -8,22 +8,41 @@ from msgspec import Struct
 from tfdebug.analyzers.activations.records import ActivationFigures
 from tfdebug.analyzers.comparison.differences import measure_differences
 from tfdebug.analyzers.comparison.names import Respelling, match_names
+from tfdebug.analyzers.kernels.jit import Record
 from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.wording import number
 from tfdebug.loaders.tensor import Tensor
 
-_ROUNDING = {"float64": 1e-3, "float32": 1e-3, "float16": 2e-2}
+_ROUNDING = {"float64": 1e-4, "float32": 1e-4, "float16": 2e-2}
 _COARSE_ROUNDING = 1e-1
-"""The relative error that rounding may build up to through a model: above, by dtype, and here for coarser floats."""
+"""The relative error that rounding may build up to through a model: above, by dtype, and here for coarser floats.
+
+Five published models reach 0.0064 in float16 and 0.063 in bfloat16, and 2e-6 in float32 with another attention kernel.
+"""
+_LEAP = 5
+"""An error this many times the largest before it is a module's own doing. In those models rounding gives 2.6."""
+_ONE_MODULE = 1 / 20
+"""The share of the limit that one module's rounding may give, so that a step up from none is no leap."""
+
+
+class _Pair(Struct):
+    name: str
+    error: float = 0
+    mismatch: str = ""
+    """A difference that no rounding explains."""
 
 
 class Parting(Struct):
-    compared: int = 0
-    unpaired: int = 0
+    compared: int
+    unpaired: tuple[int, int]
+    """How many tensors only the first dump has, and only the second."""
+    spoilt: list[str]
+    """Those that hold NaN or Inf in the second dump alone."""
+    is_expected_equal: bool
     name: str | None = None
     how: str = ""
     last_agreeing: str | None = None
-    is_expected_equal: bool = False
+    is_gradual: bool = False
 
 
 def find_parting(
@@ -36,26 +55,43 @@ def find_parting(
 ) -> Parting:
     """Also fills in each row's `relative_l2`. Masks are passed over, since their depth depends on the dtype."""
     matching = match_names(a, b, rename)
-    pairs = {i: (a[i], b[j]) for i, (j, _) in sorted(matching.pairs.items()) if not rows[i].is_mask}
-    alike = [i for i, (x, y) in pairs.items() if [n for n in x.shape if n != 1] == [n for n in y.shape if n != 1]]
-    found = measure_differences([pairs[index] for index in alike], pool)
-    measured = dict(zip(alike, zip(found.records, found.relative_l2.tolist(), strict=True), strict=True))
-    floats = [t.dtype.name for pair in pairs.values() for t in pair if t.dtype.kind == "float"]
-    limit = max((_ROUNDING.get(name, _COARSE_ROUNDING) for name in floats), default=0) if rtol is None else rtol
-    result = Parting(len(pairs), sum(map(len, matching.free)), is_expected_equal=rtol is not None)
-    for index, (x, y) in pairs.items():
-        how = f"its shape is {list(x.shape)} in one and {list(y.shape)} in the other"
-        if index in measured:
-            record, relative = measured[index]
-            rows[index].relative_l2 = relative if math.isfinite(relative) else None
-            if record["new_non_finite"] or (record["nan_a"], record["inf_a"]) != (record["nan_b"], record["inf_b"]):
-                how = "their NaN and Inf differ"
-            elif x.dtype.kind != "float":
-                how = f"{record['changed']:,} of its values differ" * bool(record["changed"])
-            else:
-                how = f"its relative error is {number(relative)}, past {number(limit)}" * (relative > limit)
-        if result.name is None:
-            result.name, result.how, result.last_agreeing = (
-                (x.name, how, result.last_agreeing) if how else (None, "", x.name)
-            )
+    operands = {i: (a[i], b[j]) for i, (j, _) in sorted(matching.pairs.items()) if not rows[i].is_mask}
+    pairs = {
+        index: _Pair(x.name, mismatch=f"its shape is {list(x.shape)} in one and {list(y.shape)} in the other")
+        for index, (x, y) in operands.items()
+    }
+    alike = [i for i, (x, y) in operands.items() if [n for n in x.shape if n != 1] == [n for n in y.shape if n != 1]]
+    found = measure_differences([operands[index] for index in alike], pool)
+    result = Parting(len(pairs), (len(matching.free[0]), len(matching.free[1])), [], rtol is not None)
+    for index, record, error in zip(alike, found.records, found.relative_l2.tolist(), strict=True):
+        rows[index].relative_l2 = error if math.isfinite(error) else None
+        pairs[index] = _Pair(a[index].name, error, _mismatch(a[index], record))
+        if record["nan_b"] + record["inf_b"] and not record["nan_a"] + record["inf_a"]:
+            result.spoilt.append(a[index].name)
+    floats = [tensor.dtype.name for pair in operands.values() for tensor in pair if tensor.dtype.kind == "float"]
+    rounding = max((_ROUNDING.get(name, _COARSE_ROUNDING) for name in floats), default=0)
+    _locate(result, list(pairs.values()), rounding if rtol is None else rtol, rounding * _ONE_MODULE)
     return result
+
+
+def _mismatch(tensor: Tensor, record: Record) -> str:
+    if record["new_non_finite"] or (record["nan_a"], record["inf_a"]) != (record["nan_b"], record["inf_b"]):
+        return "their NaN and Inf differ"
+    return f"{record['changed']:,} of its values differ" if tensor.dtype.kind != "float" and record["changed"] else ""
+
+
+def _locate(result: Parting, pairs: Sequence[_Pair], limit: float, noise: float) -> None:
+    """A small fault passes the limit only some modules later, so the last leap before that is the one named."""
+    largest, leap = noise, None
+    for place, pair in enumerate(pairs):
+        if pair.mismatch or pair.error > _LEAP * largest:
+            leap = place
+        if pair.mismatch or pair.error > limit:
+            start = place if leap is None else leap
+            result.name, result.last_agreeing = pairs[start].name, pairs[start - 1].name if start else None
+            result.is_gradual = leap is None and not result.is_expected_equal
+            passing = "past" if start == place else f"and at {pair.name} it passes"
+            error = f"its relative error is {number(pairs[start].error)}, {passing} {number(limit)}"
+            result.how = pair.mismatch or error
+            return
+        largest = max(largest, pair.error)

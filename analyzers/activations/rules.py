@@ -1,5 +1,6 @@
 """The rules of `activations`."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from tfdebug.loaders.recording import FirstFault
 
 _FEWEST_SAMPLES = 32
 """A channel that is on half the time is off in this many independent samples once in four billion."""
+_TABLE = re.compile(r"rotary|(?<![a-z])rope|sinusoid", re.IGNORECASE)
+"""Sines and cosines of the position, which repeat and stay near 1 by design."""
 
 
 @dataclass
@@ -23,6 +26,7 @@ class Activations:
     rows: list[ActivationFigures]
     summary: ActivationsSummary
     parting: Parting | None
+    is_selection: bool
     fault: FirstFault | None
     checkpoints: list[Checkpoint]
     pool: Pool
@@ -36,9 +40,13 @@ class Activations:
         return {row.name: row.channels for row in self.rows if row.channels}
 
 
+def _has_channels(found: Activations) -> str | None:
+    return None if found.channels else "no tensor's channels were measured, which takes a dump with finite values"
+
+
 def _enough_samples(found: Activations) -> str | None:
     if not found.channels:
-        return "no tensor's channels were measured, which takes a dump with finite values"
+        return _has_channels(found)
     most = max(each.samples for each in found.channels.values())
     return f"only {counted(most, 'sample')}, and it takes {_FEWEST_SAMPLES}" if most < _FEWEST_SAMPLES else None
 
@@ -73,26 +81,42 @@ def non_finite(found: Activations) -> Iterator[Hit]:
             step=found.summary.step,
             evidence={"nan": first.nan, "inf": first.inf},
         )
+    elif found.parting and (spoilt := found.parting.spoilt):
+        peak = next(row.max_abs for row in found.rows if row.name == spoilt[0])
+        yield Hit(
+            message=f"In the second dump, {spoilt[0]} is the first of {len(spoilt):,} with NaN or Inf. In the first "
+            f"it reaches {number(peak or 0)}.{found.caveat}",
+            advice="Look at this module's inputs and weights. If it ran in float16, use float32 or bfloat16.",
+            tensors=spoilt,
+            step=found.summary.step,
+        )
 
 
-@rule("warning", "error")
+@rule("warning", "error", unless=["non-finite"])
 def activations_differ(found: Activations) -> Iterator[Hit | Skip]:
     """Two dumps of the same input part at a module.
 
-    That is the first whose shape differs, or whose relative error passes what the coarsest dtype explains: 0.001 for
-    float32, 0.02 for float16 and 0.1 for bfloat16. With `--rtol` the limit is yours, and passing it is an error.
+    That is the first whose shape differs, or whose relative error passes what the coarsest dtype explains: 0.0001 for
+    float32, 0.02 for float16 and 0.1 for bfloat16. If the error leapt fivefold at an earlier module, that one is named.
+    With `--rtol` the limit is yours, and passing it is an error.
 
     Remedy: compare that module's weights, then its code.
     """
-    if (parting := found.parting) and parting.unpaired:
-        yield Skip(f"{counted(parting.unpaired, 'tensor')} in one dump only; --rename pairs them")
-    if parting and parting.name is not None:
+    if (parting := found.parting) is None:
+        return
+    # --include and --exclude apply to the first dump's names, so they leave the second's without partners.
+    if unpaired := parting.unpaired[0] + parting.unpaired[1] * (not found.is_selection):
+        yield Skip(f"{counted(unpaired, 'tensor')} in one dump only; --rename pairs them")
+    if parting.name is not None:
+        advice = "Compare that module's weights, then its code: an epsilon, a mask, a transpose, dropout, TF32."
+        if parting.last_agreeing is None:
+            advice = "This is the first tensor, so check that both runs had the same input."
+        elif parting.is_gradual:
+            advice = "The error builds up gradually, as rounding does. Compare the two in a wider dtype."
         before = f" They agree up to {parting.last_agreeing}." if parting.last_agreeing else ""
         yield Hit(
             message=f"The dumps part at {parting.name}: {parting.how}.{before}{found.caveat}",
-            advice="Compare that module's weights, then its code: an epsilon, a mask, a transpose, dropout."
-            if before
-            else "This is the first tensor, so check that both runs had the same input.",
+            advice=advice,
             tensors=[parting.name],
             severity="error" if parting.is_expected_equal else "warning",
         )
@@ -122,7 +146,8 @@ def float16_headroom(
 
 
 def _channel_hits(found: Activations, kind: str, share: float, advice: str) -> Iterator[Hit]:
-    sampled = [(name, each) for name, each in found.channels.items() if each.samples >= _FEWEST_SAMPLES]
+    learned = {name: each for name, each in found.channels.items() if not _TABLE.search(name)}
+    sampled = [(name, each) for name, each in learned.items() if each.samples >= _FEWEST_SAMPLES]
     for name, each in sorted(sampled, key=lambda pair: -(getattr(pair[1], kind) or 0) / pair[1].count):
         if (count := getattr(each, kind)) and count >= share * each.count:
             yield Hit(
@@ -165,14 +190,14 @@ def saturated_channels(
 def duplicate_channels(found: Activations) -> Iterator[Hit]:
     """Channels of a module are equal in every sample, though not constant.
 
-    Units that start equal get equal gradients, and never part. Rotary tables repeat by design.
+    Units that start equal get equal gradients, and never part. Rotary tables, which repeat by design, are left out.
 
     Remedy: initialise that layer at random, or add noise after widening it.
     """
     return _channel_hits(found, "duplicate", 0, "If this layer is learned, initialise it at random.")
 
 
-@rule("info")
+@rule("info", needs=[_has_channels])
 def massive_activations(found: Activations) -> Iterator[Hit]:
     """A few channels reach over 100, and over 1,000 times the median non-zero magnitude.
 
