@@ -7,8 +7,11 @@ from math import prod
 from tfdebug.loaders.computation import Operator, Value
 from tfdebug.loaders.tensor import Shape
 
-_UNCOUNTED = re.compile(r".*(Attention|Rnn|MoE|Conv(?!ert)).*|If|Loop|Scan|Trilinear")
-"""Operators that hold products, and have no formula here."""
+_UNCOUNTED = re.compile(
+    r".*(Attention|Attn|Rnn|LSTM|MoE|Gemm|Conv(?!ert)).*|.*([a-z]mm|Mm)|If|Loop|Scan|Trilinear|Einsum"
+    r"|(?!.*Backward).*(Function|Func|Fn)"
+)
+"""Operators that hold products, or may as a compiled or checkpointed function does, and have no formula here."""
 
 
 class _Shapes:
@@ -41,8 +44,8 @@ def _transposed_convolution(shapes: _Shapes) -> int:
 
 
 def _recorded_convolution(shapes: _Shapes) -> int:
-    """Autograd has one name for both kinds. Only a transposed one has its inputs first, or widens its image much."""
-    grows = shapes.has(0) and shapes.out[-1] >= 2 * shapes[0][-1] > 2
+    """Autograd has one name for both kinds. Only a transposed one has its inputs first, or adds a kernel's width."""
+    grows = shapes.has(0) and shapes.out[-1] - shapes[0][-1] >= shapes[1][-1]
     return _transposed_convolution(shapes) if shapes.out[1] != shapes[1][0] or grows else _convolution(shapes)
 
 
@@ -52,8 +55,6 @@ def _attention(shapes: _Shapes) -> int:
 
 def _einsum(shapes: _Shapes) -> int:
     terms = shapes.operator.equation.replace(" ", "").partition("->")[0].split(",")
-    if len(terms) > 2 or any("." in term for term in terms):
-        raise LookupError("the cost depends on the order of the products, or on broadcasting")
     sizes = {letter: shapes[place][axis] for place, term in enumerate(terms) for axis, letter in enumerate(term)}
     return prod(sizes.values()) if len(terms) == 2 else 0
 
@@ -72,12 +73,18 @@ _MULTIPLY_ADDS: dict[str, Callable[[_Shapes], int]] = {
 }
 
 
+def formula_of(operator: Operator) -> Callable[[_Shapes], int] | None:
+    """The cost of an Einsum over three operands depends on their order, and with an ellipsis on broadcasting."""
+    if operator.is_call or "." in operator.equation or operator.equation.count(",") > 1:
+        return None
+    return next((count for kinds, count in _MULTIPLY_ADDS.items() if re.fullmatch(kinds, operator.kind)), None)
+
+
 def flops_of(operator: Operator, values: Mapping[str, Value]) -> int | None:
     """None if a shape or a formula is lacking."""
-    for kinds, count in _MULTIPLY_ADDS.items():
-        if re.fullmatch(kinds, operator.kind):
-            try:
-                return 2 * count(_Shapes(operator, values))
-            except LookupError:
-                return None
-    return None if operator.is_call or _UNCOUNTED.fullmatch(operator.kind) else 0
+    if (multiply_adds := formula_of(operator)) is None:
+        return None if operator.is_call or _UNCOUNTED.fullmatch(operator.kind) else 0
+    try:
+        return 2 * multiply_adds(_Shapes(operator, values))
+    except LookupError:
+        return None

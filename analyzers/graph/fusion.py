@@ -1,7 +1,7 @@
 """Chains of operators that runtimes have one kernel for."""
 
 import re
-from collections import defaultdict
+from collections import Counter
 
 from tfdebug.analyzers.graph.structure import VIEWS, Structure
 
@@ -18,18 +18,18 @@ _PATTERNS = {
 _LONGEST_CHAIN = 12
 
 
-def find_fusable(structure: Structure) -> dict[str, list[int]]:
-    """For each pattern, the nodes where it starts. No node is in two matches."""
-    found, taken = defaultdict[str, list[int]](list), set[int]()
+def count_fusable(structure: Structure) -> dict[str, int]:
+    """How often each pattern occurs. No node is in two matches."""
+    found, taken = Counter[str](), set[int]()
     for place in sorted(structure.used):
         if structure.depths[place] and not VIEWS.fullmatch(structure.operators[place].kind):
             chain = _chain(structure, place)
             text = "".join(f"{_word(structure, each)} " for each in chain)
             for name, pattern in _PATTERNS.items():
                 if (match := re.match(pattern, text)) and taken.isdisjoint(own := chain[: match[0].count(" ")]):
-                    found[name].append(place)
+                    found[name] += 1
                     taken.update(own)
-    return found
+    return dict(found)
 
 
 def _chain(structure: Structure, place: int) -> list[int]:

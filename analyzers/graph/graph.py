@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from tfdebug.analyzers.defects import damaged_file
 from tfdebug.analyzers.gate import Gate, count_findings, valid_text
-from tfdebug.analyzers.graph.flops import flops_of
-from tfdebug.analyzers.graph.fusion import find_fusable
+from tfdebug.analyzers.graph.flops import flops_of, formula_of
+from tfdebug.analyzers.graph.fusion import count_fusable
 from tfdebug.analyzers.graph.records import GraphReport, GraphSummary, NodeFigures, OperatorFigures
-from tfdebug.analyzers.graph.rules import RULES
+from tfdebug.analyzers.graph.rules import RULES, Files, Graph
 from tfdebug.analyzers.graph.structure import Structure
 from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.report import Skipped, SourceFile
@@ -28,21 +28,15 @@ class GraphOptions:
     dim: Mapping[str, int] = field(default_factory=dict)
 
 
-@dataclass
-class _Unreadable:
-    checkpoints: list[Checkpoint]
-    pool: Pool
-
-
 def analyse_graph(path: str, options: GraphOptions, gate: Gate, pool: Pool) -> GraphReport:
     for name, size in options.dim.items():
         if not 0 <= size < 2**31:
             raise TfdebugError(f"--dim {name} is {size}, and must be a size")
     report = GraphReport(inputs=[valid_text(path)])
     try:
-        structure = Structure(graph := load_computation(path, options.dim), [], pool)
+        structure = Structure(graph := load_computation(path, options.dim))
     except DamagedFileError as error:
-        damaged = _Unreadable([Checkpoint(defects=[damage(path, error)])], pool)
+        damaged = Files([Checkpoint(defects=[damage(path, error)])], pool)
         gate.judge(report, [damaged_file], damaged, complete=False)
         report.summary.headline = "The graph could not be read."
         return report
@@ -51,14 +45,8 @@ def analyse_graph(path: str, options: GraphOptions, gate: Gate, pool: Pool) -> G
     report.sources = [SourceFile(valid_text(graph.file.file.path), graph.file.format, graph.file.file.size)]
     report.nodes = list(_nodes(structure))
     summary = report.summary = _summary(structure, report.nodes)
-    for check, lacking in (
-        ("flops", [node.operator for node in report.nodes if node.flops is None]),
-        ("activation-bytes", [node.operator for node in report.nodes if node.activation_bytes is None]),
-    ):
-        if lacking:
-            which = f"{counted(len(lacking), 'node')} ({listed(list(dict.fromkeys(lacking)))})"
-            report.skipped.append(Skipped(check, f"unknown for {which}: {graph.no_shapes or 'no formula is known'}"))
-    gate.judge(report, RULES, structure, complete=True)
+    report.skipped = list(_gaps(structure, report.nodes))
+    gate.judge(report, RULES, Graph([], pool, structure, summary.fusable), complete=True)
     flops = "FLOPs unknown" if summary.flops is None else f"{quantity(summary.flops)} FLOPs a forward pass"
     summary.headline = f"{count_findings(report).capitalize()} in {counted(len(report.nodes), 'node')}; {flops}."
     graph.file.file.check_unchanged()
@@ -72,6 +60,18 @@ def _nodes(structure: Structure) -> Iterator[NodeFigures]:
         flops, nbytes = _total([flops_of(each, values)]), _total([structure.activation_bytes(place)])
         links = structure.depths[place], structure.after[place], place in structure.used
         yield NodeFigures(each.name, each.kind, shape, flops, nbytes, *links)
+
+
+def _gaps(structure: Structure, nodes: list[NodeFigures]) -> Iterator[Skipped]:
+    no_shapes = structure.graph.no_shapes or "its shapes are unknown"
+    kinds: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for operator, node in zip(structure.operators, nodes, strict=True):
+        if node.flops is None:
+            kinds["flops", no_shapes if formula_of(operator) else "no formula is known"].append(node.operator)
+        if node.activation_bytes is None:
+            kinds["activation-bytes", no_shapes].append(node.operator)
+    for (check, why), own in sorted(kinds.items(), reverse=True):
+        yield Skipped(check, f"unknown for {counted(len(own), 'node')} ({listed(list(dict.fromkeys(own)))}): {why}")
 
 
 def _total(figures: Iterable[int | None]) -> int | None:
@@ -97,5 +97,5 @@ def _summary(structure: Structure, nodes: list[NodeFigures]) -> GraphSummary:
         weight_bytes=sum(graph.values[name].nbytes for name in graph.weights if name in graph.values),
         longest_path=structure.longest_path(),
         operators=sorted(operators, key=lambda each: (-(each.flops or 0), -(each.activation_bytes or 0), -each.count)),
-        fusable={name: len(places) for name, places in find_fusable(structure).items()},
+        fusable=count_fusable(structure),
     )

@@ -1,16 +1,32 @@
 """The rules of `graph`."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from tfdebug.analyzers.defects import damaged_file
-from tfdebug.analyzers.graph.fusion import find_fusable
 from tfdebug.analyzers.graph.structure import Structure
-from tfdebug.analyzers.rule import Hit, rule
+from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.rule import Hit, Skip, rule
 from tfdebug.analyzers.wording import counted, listed
+from tfdebug.loaders.checkpoint import Checkpoint
+
+
+@dataclass
+class Files:
+    """What `damaged-file` judges."""
+
+    checkpoints: list[Checkpoint]
+    pool: Pool
+
+
+@dataclass
+class Graph(Files):
+    structure: Structure
+    fusable: dict[str, int]
 
 
 @rule("warning", "info")
-def unused_weights(structure: Structure) -> Iterator[Hit]:
+def unused_weights(graph: Graph) -> Iterator[Hit | Skip]:
     """No output depends on a weight.
 
     In a recorded graph it is a parameter that gets no gradient, on which DistributedDataParallel fails. In an ONNX
@@ -18,8 +34,11 @@ def unused_weights(structure: Structure) -> Iterator[Hit]:
 
     Remedy: connect the module to the loss, or freeze or remove it.
     """
-    is_export = structure.graph.file.format == "onnx"
-    for name in structure.unused_weights:
+    if any(each.kind == "CheckpointFunction" for each in graph.structure.operators):
+        yield Skip("checkpointing hides the weights of its blocks; record with use_reentrant=False")
+        return
+    is_export = graph.structure.graph.file.format == "onnx"
+    for name in graph.structure.unused_weights:
         yield Hit(
             message=f"{name} reaches no output.",
             advice="Export again, or prune the graph." if is_export else "Connect it to the loss, or freeze it.",
@@ -30,13 +49,14 @@ def unused_weights(structure: Structure) -> Iterator[Hit]:
 
 
 @rule("info")
-def unused_nodes(structure: Structure) -> Iterator[Hit]:
+def unused_nodes(graph: Graph) -> Iterator[Hit]:
     """No output depends on a node.
 
     Runtimes drop such nodes, but they may be a branch that was meant to be connected.
 
     Remedy: check the outputs that were named at export.
     """
+    structure = graph.structure
     if names := [each.name for place, each in enumerate(structure.operators) if place not in structure.used]:
         yield Hit(
             message=f"No output depends on {counted(len(names), 'node')}: {listed(names)}.",
@@ -46,7 +66,7 @@ def unused_nodes(structure: Structure) -> Iterator[Hit]:
 
 
 @rule("info")
-def fusable_operators(structure: Structure) -> Iterator[Hit]:
+def fusable_operators(graph: Graph) -> Iterator[Hit]:
     """A chain of operators could run as one kernel.
 
     That saves writing and reading the results in between. Many runtimes fuse these as they load a model, and a file
@@ -54,7 +74,7 @@ def fusable_operators(structure: Structure) -> Iterator[Hit]:
 
     Remedy: turn on the runtime's graph optimisation, export with a newer opset, or use `torch.compile`.
     """
-    if counts := {name: len(places) for name, places in find_fusable(structure).items()}:
+    if counts := graph.fusable:
         yield Hit(
             message=f"Could be fused: {', '.join(f'{name} ({count:,})' for name, count in counts.items())}.",
             advice="Turn on the runtime's graph optimisation, export with a newer opset, or use torch.compile.",

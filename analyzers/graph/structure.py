@@ -6,8 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import accumulate
 
-from tfdebug.analyzers.pool import Pool
-from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError
+from tfdebug.loaders.checkpoint import DamagedFileError
 from tfdebug.loaders.computation import Computation, Operator
 
 VIEWS = re.compile(
@@ -20,8 +19,8 @@ VIEWS = re.compile(
 class Structure:
     """Operators are numbered in an order in which they can run: the file's own, if that is one."""
 
-    def __init__(self, graph: Computation, checkpoints: Sequence[Checkpoint], pool: Pool) -> None:
-        self.graph, self.checkpoints, self.pool = graph, checkpoints, pool
+    def __init__(self, graph: Computation) -> None:
+        self.graph = graph
         self.operators = _in_order(graph)
         self.maker = {name: place for place, each in enumerate(self.operators) for name in each.outputs if name}
         self.after = [_makers(each, self.maker) for each in self.operators]
@@ -83,6 +82,9 @@ def _makers(operator: Operator, maker: dict[str, int]) -> list[int]:
 def _in_order(graph: Computation) -> list[Operator]:
     operators = graph.operators
     maker = {name: place for place, each in enumerate(operators) for name in each.outputs if name}
+    for place, each in enumerate(operators):
+        if twice := [name for name in each.outputs if name and maker[name] != place]:
+            raise DamagedFileError(f"two of its nodes give out {twice[0]}")
     defined = {"", *maker, *graph.inputs, *graph.weights}
     for name in (*(name for each in operators for name in each.inputs), *graph.outputs):
         if name not in defined:

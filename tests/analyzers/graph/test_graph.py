@@ -1,10 +1,13 @@
 import sys
+from functools import partial
 from xml.etree import ElementTree
 
 import onnx
 import pytest
 import torch
+from recorded_training import Net
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import tfdebug
@@ -71,6 +74,10 @@ def test_a_cycle_or_a_loose_end_is_damage(tmp_path, operand):
     only(graph(written(tmp_path, MODEL.replace("Add(product", f"Add({operand}"))), "damaged-file", "error")
 
 
+def test_a_value_that_two_nodes_give_out_is_damage(tmp_path):
+    only(graph(written(tmp_path, MODEL.replace("lost =", "sum ="))), "damaged-file", "error")
+
+
 def test_a_recorded_graph_has_the_flops_that_torch_counts(tmp_path):
     layers = (
         nn.Conv2d(4, 6, 3, groups=2),
@@ -81,12 +88,8 @@ def test_a_recorded_graph_has_the_flops_that_torch_counts(tmp_path):
     )
     model, x = nn.Sequential(*layers), torch.randn(2, 4, 8, 8)
     model.spare = nn.Parameter(torch.ones(2))
-    with tfdebug.record(model, tmp_path, dumps={"graph": tfdebug.Trigger(every=1)}):
-        model(x).sum().backward()
-    with FlopCounterMode(display=False) as counter:
-        model(x)
-    report = graph(tmp_path)
-    assert report.summary.flops == counter.get_total_flops()
+    report = recorded_graph(tmp_path, model, x)
+    assert report.summary.flops == counted_flops(model, x)
     assert report.summary.fusable == {"convolution and batch norm": 1}
     assert only(report, "unused-weights", "warning").tensors == ["spare"]
 
@@ -101,3 +104,70 @@ def test_drawings(tmp_path):
 def test_weights_have_no_graph():
     outcome = cli("graph", FIXTURES / "demo")
     assert (outcome.code, "tfdebug architecture" in outcome.err) == (2, True)
+
+
+def counted_flops(function, *operands):
+    with FlopCounterMode(display=False) as counter:
+        function(*operands)
+    return counter.get_total_flops()
+
+
+def lstm(x, weights, recurrent):
+    return [(row @ weights[0].T, torch.zeros(len(row), recurrent.shape[2]) @ recurrent[0].T) for row in x]
+
+
+@pytest.mark.parametrize(
+    ("operator", "shapes", "function"),
+    [
+        ("Conv<group = 2, strides = [2, 2]>", [(2, 4, 9, 9), (6, 2, 3, 3)], partial(torch.conv2d, stride=2, groups=2)),
+        ("ConvTranspose<strides = [2]>", [(2, 4, 9), (4, 5, 3)], partial(torch.conv_transpose1d, stride=2)),
+        ("Gemm<transA = 1, transB = 1>", [(3, 5), (7, 3)], lambda a, b: a.T @ b.T),
+        ("MatMul", [(3, 5), (2, 4, 5, 7)], torch.matmul),
+        ('Einsum<equation = "bqd, bkd -> bqk">', [(2, 3, 5), (2, 7, 5)], partial(torch.einsum, "bqd,bkd->bqk")),
+        ("LSTM<hidden_size = 3>", [(5, 2, 7), (1, 12, 7), (1, 12, 3)], lstm),
+    ],
+)
+def test_each_formula_gives_what_torch_counts(tmp_path, operator, shapes, function):
+    names = "abc"[: len(shapes)]
+    inputs = ", ".join(f"float{list(shape)} {name}" for name, shape in zip(names, shapes, strict=True))
+    text = f'<ir_version: 8, opset_import: ["" : 17]> model ({inputs}) => (y) {{ y = {operator}({", ".join(names)}) }}'
+    report = graph(written(tmp_path, text))
+    assert (report.summary.flops, report.findings) == (counted_flops(function, *map(torch.ones, shapes)), [])
+
+
+def recorded_graph(folder, model, x):
+    with tfdebug.record(model, folder, dumps={"graph": tfdebug.Trigger(every=1)}):
+        model(x).sum().backward()
+    return graph(folder)
+
+
+@pytest.mark.parametrize("layer", [nn.ConvTranspose1d(4, 4, 3, 2, 1), nn.Conv1d(4, 4, 4, padding=3, groups=4)])
+def test_a_recorded_convolution_that_widens_is_told_from_a_transposed_one(tmp_path, layer):
+    x = torch.ones(2, 4, 3 + 2 * layer.transposed, requires_grad=True)
+    report = recorded_graph(tmp_path, layer, x)
+    assert (report.summary.flops, report.findings) == (counted_flops(layer, x), [])
+
+
+def test_fused_attention_costs_what_its_products_do(tmp_path):
+    layer, x = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True), torch.randn(2, 5, 16)
+    report = recorded_graph(tmp_path, layer, x)
+    assert any(node.operator.startswith("ScaledDotProduct") for node in report.nodes)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert report.summary.flops == counted_flops(layer, x)
+
+
+def test_a_checkpointed_block_hides_its_flops_and_its_weights(tmp_path):
+    report = recorded_graph(tmp_path, Net(reentrant=True), torch.randn(4, 8))
+    assert (report.summary.flops, problems(report)) == (None, [])
+    assert report.skipped[0].reason.endswith("(CheckpointFunction): no formula is known")
+
+
+def test_an_einsum_that_broadcasts_has_no_formula(tmp_path):
+    text = MODEL.replace("MatMul", 'Einsum<equation = "...i,ij->...j">')
+    assert graph(written(tmp_path, text), dim={"batch": 5}).skipped[0].reason.endswith("no formula is known")
+
+
+def test_findings_reach_the_session(tmp_path):
+    with tfdebug.DebugSession() as session:
+        session.computation_graph_analyzer.analyze(written(tmp_path), dim={"batch": 1})
+    assert note(session.report, "unused-weights").tensors == ["spare"]
