@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import get_args
 
 from tfdebug.analyzers.coverage import loses_tensors, source_files, unread_reasons
 from tfdebug.analyzers.gate import Gate, count_findings, valid_text
@@ -33,6 +34,8 @@ class RanksOptions:
 def analyse_ranks(paths: Sequence[str], options: RanksOptions, gate: Gate, pool: Pool) -> RanksReport:
     if not paths:
         raise TfdebugError("no path was given")
+    if options.layout not in (None, *get_args(Layout)):
+        raise TfdebugError(f"--layout is {options.layout!r}, and must be one of {', '.join(get_args(Layout))}")
     job = load_job(paths, options.world_size)
     parts = [part for save in job.saves for part in save]
     if options.key is not None and not sum(apply_key(part.content, options.key) for part in parts):
@@ -52,11 +55,8 @@ def analyse_ranks(paths: Sequence[str], options: RanksOptions, gate: Gate, pool:
     report.skipped = unread_reasons(whole, evidence.unread) + unread_logs
     report.ranks, report.tensors = _rank_figures(evidence), list(evidence.drifts.values())
     summary, replicas = report.summary, evidence.replicas
-    summary.layout, summary.compared, summary.time_column = (
-        replicas.layout,
-        len(replicas.compared),
-        evidence.time_column,
-    )
+    summary.layout, summary.compared = replicas.layout, len(replicas.compared)
+    summary.time_column = evidence.time_column
     is_complete = not evidence.unread and not loses_tensors(whole) and not (unread_logs and not parts)
     gate.judge(report, RULES, evidence, complete=is_complete)
     compared = f"{len(evidence.drifts):,} of {counted(summary.compared, 'replicated tensor')} drifted"

@@ -17,12 +17,17 @@ from tfdebug.analyzers.roles import LEARNED, MATRICES, Role, leaf_of
 from tfdebug.loaders.distributed.per_rank import Part
 from tfdebug.loaders.tensor import Tensor
 
+_RELATED = 0.5
+"""The median correlation from which two ranks' matrices began as copies. Halves of a published model's give 0.01."""
 _COPIES = 0.9
-"""The correlation from which two tensors are taken for copies of one. Slices and partitions give about 0."""
+"""The correlation from which two norms or experts are taken for copies of one."""
+_LONE_COPIES = 0.99
+"""The same for a table outside the blocks. Its halves share their mean row, and reach 0.94 in all-MiniLM-L6-v2."""
 _PROBES = 9
 
 _OWN_STATE = re.compile(r"running_|queue|cache|amax|observer|fake_quant|(min|max)_val|_extra_state|weight_[uv]$")
 _EXPERT = re.compile(r"experts?[._]")
+_PARAMETER = re.compile(r"weight|bias|kernel|gamma|beta|scale|emb|token|lora|param")
 _SLICED_NORM = re.compile(r"mixer\.norm|ssm|group_?norm|sub_?(ln|norm)|(^|\.)[qk]_?(layer)?_?norm")
 _UNSLICED = re.compile(
     r"(o_proj|down_proj|4h_to_h|fc2|linear_proj|(attention|output)\.dense|(attn|attention)\.out_proj|c_proj|wo|w2)\.bias$"
@@ -80,7 +85,7 @@ class _Stage:
             has_copies = not is_guessed or (likeness and (max(likeness) == 1 or median(np.array(likeness)) > _COPIES))
             layout = "data" if len(slices) == 1 else "tensor" if has_copies else "partitioned"
         self._result.layout, self._result.is_guessed = layout, is_guessed
-        everywhere = {*unsliced, *self._equal_in_most_blocks(firsts)} if layout == "tensor" else set()
+        everywhere = {*unsliced, *self._evident_copies(firsts)} if layout == "tensor" else set()
         work = []
         for name in self._roles:
             groups = [self._members] if name in everywhere else slices
@@ -100,7 +105,7 @@ class _Stage:
         slices: list[list[Holding]] = []
         for each in self._members:
             for known in slices:
-                if (likeness := self._correlations(probes, known[0], each)) and np.median(likeness) > _COPIES:
+                if (likeness := self._correlations(probes, known[0], each)) and np.median(likeness) > _RELATED:
                     known.append(each)
                     break
             else:
@@ -119,13 +124,15 @@ class _Stage:
             if (re.sub("(weight|bias)$", "", name) in norms or _UNSLICED.search(name)) and not _EXPERT.search(name)
         ]
 
-    def _equal_in_most_blocks(self, firsts: list[Holding]) -> Iterator[str]:
-        """Slices are never equal, so a tensor whose peers are must be a copy, whatever its name."""
+    def _evident_copies(self, firsts: list[Holding]) -> Iterator[str]:
+        """Slices are never equal, so a tensor whose peers are must be a copy. One without peers speaks for itself."""
         for group in self._anatomy.groups if len(firsts) > 1 else ():
             names = [self._anatomy.tensors[index].name for index in group.members]
             alike = [name for name in names if firsts[0].moments.get(name) == firsts[1].moments.get(name)]
             if 2 * len(alike) > len(names) and 2 * self._correlations(alike, *firsts[:2]).count(1) > len(names):
                 yield from names
+            elif len(names) == 1 and self._roles.get(names[0]) in MATRICES:
+                yield from (names[0] for each in self._correlations(names, *firsts[:2]) if each > _LONE_COPIES)
 
     def _sharing(self, name: str, group: list[Holding]) -> Iterator[list[Holding]]:
         by_shape: dict[object, list[Holding]] = defaultdict(list)
@@ -167,6 +174,6 @@ class _Stage:
                     drift.relative_l2 = relative if math.isfinite(relative) else None
 
 
-def may_be_a_buffer(name: str) -> bool:
-    """A file does not say which tensors are parameters, and a buffer may be each rank's own."""
-    return not re.search(r"weight|bias|kernel|gamma|beta|scale|emb|token|lora|param", leaf_of(name))
+def may_be_own(name: str) -> bool:
+    """A file does not say which tensors are buffers, nor which experts began as copies and were meant to part."""
+    return bool(_EXPERT.search(name)) or not _PARAMETER.search(leaf_of(name))

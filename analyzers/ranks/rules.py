@@ -9,7 +9,8 @@ import numpy as np
 
 from tfdebug.analyzers.defects import FILE_RULES
 from tfdebug.analyzers.ranks.evidence import Evidence, Fault
-from tfdebug.analyzers.ranks.replicas import may_be_a_buffer
+from tfdebug.analyzers.ranks.replicas import may_be_own
+from tfdebug.analyzers.ranks.timing import is_whole_step
 from tfdebug.analyzers.rule import Hit, Skip, rule
 from tfdebug.analyzers.wording import counted, listed, number, percent
 
@@ -21,7 +22,8 @@ _DRIFT_ADVICE = {
 }
 _GUESSES = {
     "tensor": "The ranks' matrices are unrelated and their norms alike, so they were taken for tensor-parallel slices.",
-    "partitioned": "Some ranks' tensors are unrelated, so they were taken for partitions or pipeline stages.",
+    "partitioned": "The ranks' tensors are unrelated, so they were taken for partitions or pipeline stages. If each "
+    "should be the whole model, the ranks are out of step: --layout data shows by how much.",
 }
 
 
@@ -96,25 +98,25 @@ def replica_drift(evidence: Evidence) -> Iterator[Hit | Skip]:
     Data parallelism copies every parameter. Tensor parallelism copies norms, row-parallel biases, position tables,
     routers, and whatever is equal in most blocks. Copies must agree in every bit: BLOOM's norms drifted for days
     under a loss that looked normal. Slices, partitions, running statistics, and optimizer and random state are left
-    alone. A tensor that is not named like a parameter gets a warning, and a guess that ranks hold no whole copies
-    gets a note.
+    alone. An expert, or a tensor that is not named like a parameter, gets a warning, and a guess that ranks hold no
+    whole copies gets a note.
 
     Remedy: find the gradient or the update that the ranks do not share, and resume from one rank's copy.
     """
     replicas = evidence.replicas
     if not replicas.compared:
-        yield Skip("no tensor was found that two ranks must share")
+        yield Skip("no tensor was found that two ranks must share" if evidence.job.saves else "there are no saves")
     if replicas.is_guessed and replicas.layout in _GUESSES:
         advice = "If each rank should hold the whole model, they never agreed: pass --layout data."
         yield Hit(message=_GUESSES[replicas.layout], advice=advice, severity="info")
     for drift in sorted(evidence.drifts.values(), key=lambda each: (each.step or 0, -(each.relative_l2 or 0))):
         when = "" if drift.step is None else f" at step {drift.step:,}"
         equal = "" if evidence.last_equal_step is None else f" All were equal at step {evidence.last_equal_step:,}."
-        is_unsure = may_be_a_buffer(drift.name)
+        is_unsure = may_be_own(drift.name)
         yield Hit(
             message=f"{drift.name} on {listed(drift.ranks)} differs from {drift.reference}{when}, in "
             f"{drift.changed:,} of {drift.count:,} values and by up to {number(drift.max_abs_diff or 0)}.{equal}",
-            advice="If it is a buffer that each rank keeps for itself, waive it. A parameter is out of step."
+            advice="If each rank keeps this buffer or expert for itself, waive it. Otherwise it is out of step."
             if is_unsure
             else _DRIFT_ADVICE["tensor" if replicas.layout == "tensor" else "data"],
             tensors=[drift.name],
@@ -135,19 +137,24 @@ def straggler(
     """One rank takes longer than the others, step after step.
 
     The others wait for it in each collective, so it sets the job's pace. Pipeline stages may differ by design.
+    DistributedDataParallel also waits in the forward pass of a model with buffers, so log `data_time` as well.
 
     Remedy: look at that rank's data loading, sequence lengths and device clocks.
     """
-    if not evidence.paces:
+    slow = {rank: pace for rank, pace in evidence.paces.items() if pace.ratio >= ratio and pace.excess >= share}
+    if len(evidence.logs) < 2:
+        yield Skip("it takes the logs of several ranks")
+    elif not evidence.paces:
         yield Skip("no time, such as forward_time, is in every rank's log for five steps; --time names a column")
-    for rank, pace in evidence.paces.items():
-        if pace.ratio >= ratio and pace.excess >= share:
-            yield Hit(
-                message=f"The {evidence.time_column} of {rank} is {number(pace.ratio)} times the others', which is "
-                f"{percent(pace.excess)} of a step.",
-                advice="Look at that rank's data loading, sequence lengths and device clocks.",
-                evidence={"rank": rank, "ratio": pace.ratio, "share": pace.excess},
-            )
+    elif not slow and is_whole_step(evidence.time_column or ""):
+        yield Skip(f"{evidence.time_column} includes waiting for other ranks; log data_time or forward_time too")
+    for rank, pace in slow.items():
+        yield Hit(
+            message=f"The {evidence.time_column} of {rank} is {number(pace.ratio)} times the others'. The lag is "
+            f"{percent(pace.excess)} of {'a step' if pace.knows_step else 'that time'}.",
+            advice="Look at that rank's data loading, sequence lengths and device clocks.",
+            evidence={"rank": rank, "ratio": pace.ratio, "share": pace.excess},
+        )
 
 
 RULES = (*FILE_RULES, non_finite, step_mismatch, replica_drift, straggler)

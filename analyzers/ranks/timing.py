@@ -13,6 +13,8 @@ from tfdebug.loaders.logs.load import load_log
 from tfdebug.loaders.logs.log import Log
 
 _FEWEST_STEPS = 5
+_JITTER = 0.1
+"""A whole step's time is chosen over a part's only if it lags by this share more."""
 _WHOLE_STEP = re.compile(r"(.*[/_ ])?(step|iter|iteration|batch)[_ ](time|duration|seconds)(_m?s)?", re.IGNORECASE)
 _OWN_WORK = re.compile(r"(.*[/_ ])?(forward|fwd|compute|data)(_load(ing)?)?[_ ](time|seconds)(_m?s)?", re.IGNORECASE)
 
@@ -22,6 +24,12 @@ class Pace(Struct):
     ratio: float
     excess: float
     """Its time beyond the others', as a share of a whole step."""
+    knows_step: bool
+    """If not, `excess` is a share of its own time."""
+
+
+def is_whole_step(column: str) -> bool:
+    return bool(_WHOLE_STEP.fullmatch(column))
 
 
 def read_log(path: str, time_column: str | None) -> Log:
@@ -39,11 +47,12 @@ def read_log(path: str, time_column: str | None) -> Log:
 def paces(logs: Sequence[Log], wanted: str | None) -> tuple[str | None, list[Pace]]:
     """The column in which a rank lags most. Ranks wait for each other, so a whole step's time seldom shows who."""
     shared = [each.name for each in logs[0].metrics if all(each.name in (s.name for s in log.metrics) for log in logs)]
-    whole = [name for name in shared if _WHOLE_STEP.fullmatch(name)]
+    whole = [name for name in shared if is_whole_step(name)]
     names = [name for name in shared if (name == wanted if wanted else _OWN_WORK.fullmatch(name) or name in whole)]
     step_time = max((each.time for name in whole[:1] for each in _paces(logs, name, 0)), default=0)
     found = {name: own for name in names if (own := _paces(logs, name, step_time))}
-    column = max(found, key=lambda name: max(each.excess for each in found[name]), default=None)
+    lags = {name: max(each.excess for each in own) for name, own in found.items()}
+    column = max(lags, key=lambda name: lags[name] - _JITTER * (name in whole), default=None)
     return column, found[column] if column else []
 
 
@@ -58,4 +67,7 @@ def _paces(logs: Sequence[Log], name: str, step_time: float) -> list[Pace]:
     middle, ordered = (len(logs) - 2) // 2, np.sort(times, axis=0)
     others = np.where(times <= ordered[middle], ordered[middle + 1], ordered[middle])
     own, ratios, excess = (np.median(each, axis=1).tolist() for each in (times, times / others, times - others))
-    return [Pace(t, ratio, more / max(step_time, t)) for t, ratio, more in zip(own, ratios, excess, strict=True)]
+    return [
+        Pace(time, ratio, more / max(step_time, time), knows_step=step_time > 0)
+        for time, ratio, more in zip(own, ratios, excess, strict=True)
+    ]

@@ -55,15 +55,21 @@ class Job(Struct):
 
 
 def load_job(paths: Sequence[str], world_size: int | None = None) -> Job:
-    """Each path is a folder of ranks, or else each is one rank."""
+    """Each path is a folder of ranks or of such folders, or else each is one rank."""
     job = Job()
+    if absent := [path for path in paths if not fs.is_folder(path) and not fs.is_file(path)]:
+        raise TfdebugError(f"{absent[0]}: no such file or directory")
+    if len(set(paths)) < len(paths):
+        raise TfdebugError(f"{max(paths, key=paths.count)}: is named twice, and would only agree with itself")
     if len(paths) > 1 and not all(fs.is_folder(path) and _holds_ranks(path) for path in paths):
-        numbers = [int(found[2]) for path in paths if (found := _RANK.search(path))]
+        numbers = [int(found[-1][1]) for path in paths if (found := _RANK.findall(path))]
         is_numbered = len(set(numbers)) == len(paths)
         _add_numbered(job, dict(zip(numbers if is_numbered else range(len(paths)), paths, strict=True)), world_size)
     else:
         for path in paths:
-            _add_folder(job, _follow_pointer(path), world_size)
+            _add_folder(job, folder := _follow_pointer(path), world_size)
+            for save in _step_folders(folder):
+                _add_folder(job, save, world_size)
     if not job.absences and len(job.logs) < 2 and all(len(save) < 2 for save in job.saves):
         raise TfdebugError(
             f"{paths[0]}: no saves or logs of several ranks were found; have each rank write rank_N.pt or a folder "
@@ -74,7 +80,15 @@ def load_job(paths: Sequence[str], world_size: int | None = None) -> Job:
 
 
 def _holds_ranks(folder: str) -> bool:
-    return any(_RANK.search(name) or name in _POINTERS for name in folders.list_folder(folder))
+    names = folders.list_folder(folder)
+    return any(_RANK.search(name) or name in _POINTERS for name in names) or bool(_step_folders(folder))
+
+
+def _step_folders(folder: str) -> list[str]:
+    """The saves of a run, such as `step_100/rank_0.pt`."""
+    names = [name for name in folders.list_folder(folder) if _STEP_IN_NAME.search(name) and not _RANK.search(name)]
+    paths = [os.path.join(folder, name) for name in names]
+    return [path for path in paths if fs.is_folder(path) and any(map(_RANK.search, folders.list_folder(path)))]
 
 
 def _follow_pointer(folder: str) -> str:
@@ -154,7 +168,8 @@ def _part(label: str, path: str) -> Part:
 def _described(label: str, path: str, content: Checkpoint) -> Part:
     name = os.path.basename(path)
     axes = {axis or other: int(number) for axis, other, number in _AXIS.findall(name)}
-    steps = [*(_number(content, key) for key in _STEP_KEYS), *map(int, _STEP_IN_NAME.findall(name))]
+    named = _STEP_IN_NAME.findall(name) or _STEP_IN_NAME.findall(os.path.basename(os.path.dirname(path)))
+    steps = [*(_number(content, key) for key in _STEP_KEYS), *map(int, named)]
     step = next((step for step in steps if step is not None), None)
     tensor_rank = next((axes[axis] for axis in ("tp", "mp", "model") if axis in axes), None)
     stage = "" if "zero_" in name else str(axes.get("pp", ""))  # DeepSpeed's pp counts partitions
