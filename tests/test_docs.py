@@ -41,7 +41,7 @@ def test_links_lead_somewhere(page):
 def commands():
     """Each call of tfdebug in a block of shell, console or YAML, up to any comment, pipe or redirection."""
     text = "".join(block for language in ("sh", "console", "yaml") for block in blocks(language))
-    calls = re.findall(r"(?:^\s*(?:\$ |- run: |- )?|\$\()tfdebug ([a-z][^\n|>)]*)", text, re.MULTILINE)
+    calls = re.findall(r"(?:^\s*(?:\$ |- run: |- )?|\$\()tfdebug ([a-z](?:'[^'\n]*'|[^\n|>)])*)", text, re.MULTILINE)
     return sorted({call.strip() for call in calls})
 
 
