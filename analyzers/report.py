@@ -1,6 +1,6 @@
 """The records that every command's report shares. Their fields are the JSON keys, and so a public contract."""
 
-from typing import Any, Final, Literal
+from typing import Any, ClassVar, Final, Literal
 
 from msgspec import Struct, field
 
@@ -105,6 +105,9 @@ class Report(Struct, kw_only=True, tag_field="command"):
     findings: list[Finding] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     summary: Summary = field(default_factory=Summary)
+
+    takes_many: ClassVar[bool] = False
+    """Whether its inputs are alike, as dumps or ranks are, and not one set against another."""
 
     @property
     def command(self) -> str:

@@ -77,5 +77,7 @@ class GradientsSummary(Summary, kw_only=True):
 
 
 class GradientsReport(Report, kw_only=True, tag="gradients"):
+    takes_many = True
+
     summary: GradientsSummary = field(default_factory=GradientsSummary)
     tensors: Sequence[GradientFigures] = field(default_factory=list)

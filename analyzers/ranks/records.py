@@ -50,6 +50,8 @@ class RanksSummary(Summary, kw_only=True):
 
 
 class RanksReport(Report, kw_only=True, tag="ranks"):
+    takes_many = True
+
     summary: RanksSummary = field(default_factory=RanksSummary)
     ranks: list[RankFigures] = field(default_factory=list)
     tensors: list[Drift] = field(default_factory=list)

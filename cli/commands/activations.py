@@ -14,7 +14,9 @@ def activations(
     other: Annotated[str | None, Argument(metavar="[OTHER]", help="A dump of the same input to compare.")] = None,
     step: Annotated[int | None, Option(metavar="N", help="Which step of a recording.")] = None,
     channel_axis: Annotated[int | None, Option(metavar="N", help="By default the last, or 1 for images.")] = None,
-    rename: Annotated[list[str] | None, Option(metavar="REGEX=TO", help="Pairs names across the dumps.")] = None,
+    rename: Annotated[
+        list[str] | None, Option(metavar="REGEX=REPLACEMENT", help="Respell one side's names to pair them.")
+    ] = None,
     rtol: Annotated[float | None, Option(metavar="X", help="Fail where the relative error passes this.")] = None,
 ) -> int:
     """What do the modules give out, and where do two runs part?"""

@@ -1,6 +1,6 @@
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
 from tfdebug.cli.options import Gating, Listing, Output, Reading, only_key
 
@@ -14,32 +14,29 @@ def gradients(
     weights: Annotated[str | None, Option(metavar="CKPT", help="The weights, for gradient-to-weight ratios.")] = None,
     loss_scale: Annotated[float | None, Option(metavar="X", help="The loss scaler's factor, to take out.")] = None,
     threshold: Annotated[float | None, Option(metavar="X", help="Also fail if a tensor's norm is above this.")] = None,
-    flow: Annotated[str | None, Option(metavar="FILE", help="Also draw the flow, to a .svg or .dot file.")] = None,
+    draw: Annotated[str | None, Option(metavar="FILE", help="Also draw the flow, to a .svg or .dot file.")] = None,
 ) -> int:
     """Do gradients explode, vanish or stop, and where?"""
     from tfdebug.analyzers.gate import Gate
     from tfdebug.analyzers.gradients.gradients import GradientOptions, analyse_gradients
     from tfdebug.analyzers.gradients.records import GradientsReport
     from tfdebug.analyzers.pool import Pool
-    from tfdebug.cli.destination import open_destination, refuse_to_overwrite
+    from tfdebug.cli.picture_file import PictureFile
     from tfdebug.cli.session import analyse_each
     from tfdebug.cli.views.gradients import SORT_KEYS
     from tfdebug.cli.views.ranking import check_sort_key
 
     check_sort_key(listing, SORT_KEYS)
-    if flow is not None and not flow.lower().endswith((".svg", ".dot")):
-        raise BadParameter(f"--flow {flow}: the name must end in .svg or .dot")
-    refuse_to_overwrite(flow, dumps)
+    picture = None if draw is None else PictureFile(draw, dumps)
     chosen = (reading.include or (), reading.exclude or (), reading.variant, only_key(reading))
     options = GradientOptions(*chosen, weights, loss_scale, threshold)
 
     def analysis(_: object, gate: Gate, pool: Pool) -> GradientsReport:
         report = analyse_gradients(dumps, options, gate, pool)
-        if flow is not None:
+        if picture:
             from tfdebug.analyzers.gradients.drawing import draw_flow
 
-            with open_destination(flow) as stream:
-                stream.write(draw_flow(report.summary, "svg" if flow.lower().endswith(".svg") else "dot"))
+            picture.write(draw_flow(report.summary, picture.format))
         return report
 
     return analyse_each([dumps], analysis, GradientsReport, gating, output, listing, reading)

@@ -19,19 +19,16 @@ def graph(
     from tfdebug.analyzers.graph.graph import GraphOptions, analyse_graph
     from tfdebug.analyzers.graph.records import GraphReport
     from tfdebug.analyzers.pool import Pool
-    from tfdebug.cli.destination import open_destination, refuse_to_overwrite
+    from tfdebug.cli.picture_file import PictureFile
     from tfdebug.cli.session import analyse_each
 
-    if draw is not None and not draw.lower().endswith((".svg", ".dot")):
-        raise BadParameter(f"--draw {draw}: the name must end in .svg or .dot")
-    refuse_to_overwrite(draw, [path])
+    picture = None if draw is None else PictureFile(draw, [path])
     options = GraphOptions(dict(map(_dimension, dim or ())))
 
     def analysis(_: object, gate: Gate, pool: Pool) -> GraphReport:
         report = analyse_graph(path, options, gate, pool)
-        if draw is not None and report.nodes:
-            with open_destination(draw) as stream:
-                stream.write(draw_svg(report) if draw.lower().endswith(".svg") else draw_dot(report))
+        if picture and report.nodes:
+            picture.write(draw_svg(report) if picture.format == "svg" else draw_dot(report))
         return report
 
     return analyse_each([[path]], analysis, GraphReport, gating, output, listing)

@@ -13,7 +13,7 @@ _FIRST_NUMBER = re.compile(r"(?<=[./])[0-9]{1,9}(?=[./])")
 
 
 def title(report: Report) -> str:
-    return " against ".join(report.inputs)
+    return listed(report.inputs) if report.takes_many else " against ".join(report.inputs)
 
 
 def cell_text(cell: Cell) -> str:

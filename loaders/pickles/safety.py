@@ -17,6 +17,8 @@ _ORDINARY = re.compile(
     | torch\.(Size|device|Tensor|nn\.parameter\.\w+|serialization\._get_layout|jit\._pickle\.\w+|per_\w+)
     | torch\.(b?float\w*|u?int\d+|bool|complex\d+|q?u?int\w+|bits\w+|storage\._load_from_bytes)
     | torch\.distributed\.checkpoint\.(metadata|filesystem|planner)\.\w+
+    | torch\.distributed\.(_?tensor\.(_?api\.)?DTensor|device_mesh\.DeviceMesh|_mesh_layout\._\w*Layout)
+    | torch\.distributed\._?tensor\.(placement_types|_dtensor_spec)\._?[A-Z]\w+
     | pathlib\.(_local\.)?(Pure)?(Posix|Windows)?Path
     | numpy\.(ndarray|dtype|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))""",
     re.VERBOSE,

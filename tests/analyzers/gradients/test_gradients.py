@@ -171,7 +171,7 @@ def test_the_flow_is_drawn_and_names_stay_text(tmp_path):
         tmp_path / "g.safetensors", {f'<a>"&\x1b.{block}.weight': normal(4, 4, seed=block) for block in range(5)}
     )
     for name in ("flow.svg", "flow.dot"):
-        assert cli("gradients", dump, "--flow", tmp_path / name).code == 0
+        assert cli("gradients", dump, "--draw", tmp_path / name).code == 0
     assert '<a>"&\\x1b.4' in [text.text for text in ElementTree.parse(tmp_path / "flow.svg").iter()]
     dot = (tmp_path / "flow.dot").read_text()
     assert (dot.count("->"), dot.count('<a>\\"&amp;')) == (4, 5)
