@@ -22,8 +22,12 @@ from tfdebug.analyzers.gradients import rules as gradients
 from tfdebug.analyzers.gradients.records import GradientsReport
 from tfdebug.analyzers.graph import rules as graph
 from tfdebug.analyzers.graph.records import GraphReport
+from tfdebug.analyzers.memory import rules as memory
+from tfdebug.analyzers.memory.records import MemoryReport
 from tfdebug.analyzers.optimizer import rules as optimizer
 from tfdebug.analyzers.optimizer.records import OptimizerReport
+from tfdebug.analyzers.profile import rules as profile
+from tfdebug.analyzers.profile.records import ProfileReport
 from tfdebug.analyzers.ranks import rules as ranks
 from tfdebug.analyzers.ranks.records import RanksReport
 from tfdebug.analyzers.rule import Rule
@@ -50,6 +54,8 @@ AnyReport = (
     | ActivationsReport
     | GraphReport
     | RanksReport
+    | ProfileReport
+    | MemoryReport
 )
 
 RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
@@ -66,6 +72,8 @@ RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "ranks": ranks.RULES,
     "graph": graph.RULES,
     "activations": activations.RULES,
+    "profile": profile.RULES,
+    "memory": memory.RULES,
     "every command": POLICY_RULES,
 }
 

@@ -49,6 +49,11 @@ def byte_size(count: float) -> str:
     return "1 byte" if count == 1 else _scaled(count, ("bytes", "kB", "MB", "GB", "TB"))
 
 
+def duration(seconds: float) -> str:
+    scale, unit = next(((s, u) for s, u in ((1, "s"), (1e3, "ms")) if seconds * s >= 0.9995), (1e6, "us"))
+    return f"{number(seconds * scale)} {unit}"
+
+
 def quantity(count: float) -> str:
     return _scaled(count, ("", "thousand", "million", "billion", "trillion")) if count >= 1e6 else f"{count:,.0f}"
 

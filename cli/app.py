@@ -15,7 +15,9 @@ from tfdebug.cli.commands import (
     gradients,
     graph,
     inspect,
+    memory,
     optimizer,
+    profile,
     ranks,
     report,
     rules,
@@ -50,6 +52,7 @@ _PANELS: dict[str, tuple[Callable[..., int], ...]] = {
         graph.graph,
         ranks.ranks,
     ),
+    "Cost and code": (profile.profile, memory.memory),
     "Reports and rules": (report.report, rules.rules, schema.schema),
 }
 for panel, commands in _PANELS.items():

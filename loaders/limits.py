@@ -36,3 +36,12 @@ MAX_SPARSE_VALUES = 2**23
 MAX_EXPANSION, EXPANSION_ALLOWANCE = 2048, 2**32
 """Views and compression let a small file stand for any number of values. It may stand for this many times its own
 size, plus this many bytes."""
+
+MAX_EVENT_BYTES = 2**24
+"""One event of a trace, or what stands before or after its events. Real ones take a few kilobytes."""
+
+MAX_EVENTS = 50_000_000
+"""In a trace, which would take about 12 GB."""
+
+MAX_TRACE_NAMES = 200_000
+"""Distinct names, and distinct threads, in a trace. Real ones have a few thousand."""

@@ -14,6 +14,8 @@ from tfdebug._attention import attention
 from tfdebug._dynamics import LogSource, TrainingDynamicsAnalyzer
 from tfdebug._functions import compare, inspect
 from tfdebug._graph import graph
+from tfdebug._memory import memory
+from tfdebug._profile import profile
 from tfdebug._ranks import ranks
 from tfdebug._run import run
 from tfdebug._saliency import saliency
@@ -67,6 +69,8 @@ class DebugSession:
         self.interpretability_analyzer = Front(saliency, ledger)
         self.computation_graph_analyzer = Front(graph, ledger)
         self.distributed_debugger = Front(ranks, ledger)
+        self.profiler = Front(profile, ledger)
+        self.memory_profiler = Front(memory, ledger)
 
     def __enter__(self) -> Self:
         self.start()

@@ -84,7 +84,7 @@ def _chart(chart: Chart) -> str:
         columns = {round(plot.across(x) * (_CHART_WIDTH - 1)) for x in mark.xs}
         rows.append((mark_text(mark), ["^" if column in columns else gap for column in range(_CHART_WIDTH)]))
     scale = f"▁ is {plot.value_at(0)}, █ is {plot.value_at(1)}{', on a log scale' * plot.is_log}"
-    header = f"| | steps {chart.span[0]:,} to {chart.span[1]:,}; {scale} |"
+    header = f"| | {chart.unit}s {chart.span[0]:,} to {chart.span[1]:,}; {scale} |"
     return "\n".join([header, "|---|---|", *(f"| {_text(label)} | `{''.join(row)}` |" for label, row in rows)])
 
 

@@ -108,6 +108,8 @@ class Chart(Struct):
     """Drawn less tall."""
     may_be_log: bool = True
     """Whether values that span a wide range get a logarithmic axis."""
+    unit: str = "step"
+    """What is counted along the bottom."""
 
 
 Section = Table | HeatMap | Histogram | Facts | Chart

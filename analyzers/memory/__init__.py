@@ -1,0 +1,1 @@
+"""`memory`: what holds a device's memory, or what training a model would take."""

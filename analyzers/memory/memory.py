@@ -1,0 +1,136 @@
+"""Tells a snapshot, a trace and a checkpoint apart, and reports on each."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from tfdebug.analyzers.coverage import loses_tensors, source_files, unread_reasons
+from tfdebug.analyzers.defects import FILE_RULES
+from tfdebug.analyzers.gate import Gate, count_findings, valid_text
+from tfdebug.analyzers.memory.estimate import Recipe, estimate_training
+from tfdebug.analyzers.memory.from_snapshot import snapshot_device
+from tfdebug.analyzers.memory.from_trace import trace_devices
+from tfdebug.analyzers.memory.records import DeviceMemory, MemoryReport
+from tfdebug.analyzers.memory.rules import NO_HISTORY, RULES, Usage
+from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.report import UNREAD, Skipped
+from tfdebug.analyzers.wording import byte_size, counted, quantity
+from tfdebug.loaders import fs, snapshot
+from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, StoredFile
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.formats import Probe, damage
+from tfdebug.loaders.load import Weights, label_of, load_checkpoint
+from tfdebug.loaders.pickles.machine import Machine
+from tfdebug.loaders.pickles.safety import pickle_defects
+from tfdebug.loaders.sources import File
+from tfdebug.loaders.traces import trace
+
+
+@dataclass(frozen=True)
+class MemoryOptions:
+    """All are for a checkpoint."""
+
+    recipe: Recipe = field(default_factory=Recipe)
+    variant: str | None = None
+    key: str | None = None
+
+
+def analyse_memory(source: Weights, options: MemoryOptions, gate: Gate, pool: Pool) -> MemoryReport:
+    label = label_of(source)
+    report = MemoryReport(inputs=[valid_text(label)])
+    if isinstance(source, Mapping) or not (recordings := _recordings(label)):
+        _estimate(report, load_checkpoint(source, options.variant, options.key, headers_only=True), options, gate, pool)
+    elif options != MemoryOptions():
+        raise TfdebugError(f"{label}: is a {recordings[0].format}, and the options of an estimate need a checkpoint")
+    else:
+        _measure(report, Checkpoint(files=recordings), gate, pool)
+    return report
+
+
+def _recordings(path: str) -> list[StoredFile]:
+    """The snapshot or the traces at a path."""
+    if fs.is_folder(path):
+        return [StoredFile(fs.file(each), trace.FORMAT) for each in trace.traces_in(path, depth=0)]
+    if not fs.is_file(path):
+        return []
+    probe = Probe(fs.file(path))
+    kinds = ((snapshot.FORMAT, snapshot.is_snapshot), (trace.FORMAT, trace.is_trace))
+    return [StoredFile(probe.file, name) for name, recognises in kinds if recognises(probe.name, probe.head)][:1]
+
+
+def _measure(report: MemoryReport, opened: Checkpoint, gate: Gate, pool: Pool) -> None:
+    for stored in opened.files:
+        try:
+            report.devices += _READERS[stored.format](stored.file, opened)
+        except DamagedFileError as error:
+            opened.defects.append(damage(stored.file.path, error))
+    opened.check_unchanged()
+    report.sources = source_files(opened)
+    broken = [device.device for device in report.devices if device.events and device.peak_bytes is None]
+    report.skipped += [Skipped(UNREAD, f"the history of {name} does not lead to its blocks") for name in broken]
+    if report.devices and not any(device.events or device.out_of_memory for device in report.devices):
+        report.skipped.append(Skipped("peak", NO_HISTORY))
+    usage = Usage([opened], pool, report.devices)
+    gate.judge(report, RULES if report.devices else FILE_RULES, usage, complete=not (broken or opened.is_damaged))
+    report.summary.headline = _headline(report) if report.devices else "The file could not be read."
+
+
+def _read_snapshot(file: File, opened: Checkpoint) -> list[DeviceMemory]:
+    machine = Machine(file.path)
+    try:
+        devices = snapshot.load_snapshot(file, machine)
+    finally:
+        opened.defects += pickle_defects(machine)
+    if not devices:
+        raise TfdebugError(f"{file.path}: the snapshot is empty; it was taken before anything was put on a GPU")
+    return [snapshot_device(number, each, valid_text(file.path)) for number, each in devices.items()]
+
+
+def _read_trace(file: File, _: Checkpoint) -> list[DeviceMemory]:
+    loaded = trace.load_trace(file.path, with_allocations=True)
+    if not len(loaded.allocations):
+        raise TfdebugError(f"{file.path}: the trace has no memory events; profile with profile_memory=True")
+    return list(trace_devices(loaded, valid_text(file.path)))
+
+
+_READERS: dict[str, Callable[[File, Checkpoint], list[DeviceMemory]]] = {
+    snapshot.FORMAT: _read_snapshot,
+    trace.FORMAT: _read_trace,
+}
+
+
+def _headline(report: MemoryReport) -> str:
+    top = max(report.devices, key=lambda device: device.fullest_bytes)
+    held = f"{'holds' if top.peak_bytes is None else 'peaks at'} {byte_size(top.fullest_bytes)}"
+    where = f" in {os.path.basename(top.file)}" * (len(report.sources) > 1)
+    return f"{count_findings(report).capitalize()}; {top.device}{where} {held}."
+
+
+def _estimate(report: MemoryReport, checkpoint: Checkpoint, options: MemoryOptions, gate: Gate, pool: Pool) -> None:
+    if checkpoint.is_empty:
+        raise TfdebugError(f"{report.inputs[0]}: holds no tensors, and is no memory snapshot")
+    report.sources, report.skipped = source_files(checkpoint), unread_reasons(checkpoint, ())
+    report.summary.other_weights = [valid_text(path) for path in checkpoint.passed_over]
+    if gap := _what_is_lacking(checkpoint):
+        report.skipped.append(Skipped(UNREAD, valid_text(gap)))
+    if any(component.is_adapter for component in checkpoint.components):
+        report.skipped.append(Skipped("base-model", "an adapter does not hold the frozen weights that it needs"))
+    gate.judge(report, FILE_RULES, Usage([checkpoint], pool), complete=not (gap or loses_tensors(checkpoint)))
+    if not checkpoint.tensors:
+        report.summary.headline = "The checkpoint could not be read."
+        return
+    estimate = report.estimate = estimate_training(checkpoint, options.recipe)
+    report.summary.headline = (
+        f"An estimate{'' if report.complete else ' for a part of the model'}: training "
+        f"{quantity(estimate.trained_parameters)} parameters takes {byte_size(estimate.total_bytes)} a device, "
+        "before activations."
+    )
+
+
+def _what_is_lacking(checkpoint: Checkpoint) -> str | None:
+    if checkpoint.part_of is not None:
+        return f"this is one shard; give the folder {checkpoint.part_of}"
+    if checkpoint.is_partition:
+        return "this is one rank's part of a model"
+    unknown = sum(tensor.dtype.kind == "unknown" for tensor in checkpoint.tensors)
+    return f"the dtype of {counted(unknown, 'tensor')} has no known size" if unknown else None

@@ -1,0 +1,1 @@
+"""`profile`: where the time in a torch.profiler trace went."""

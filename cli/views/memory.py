@@ -1,0 +1,87 @@
+"""The view of `memory`: each device's figures, and the curve and the holders of the fullest; or the estimate."""
+
+import os
+from collections.abc import Iterator
+from operator import attrgetter
+
+from tfdebug.analyzers.memory.records import DeviceMemory, Holder, MemoryReport, TrainingEstimate
+from tfdebug.analyzers.wording import byte_size, counted, percent
+from tfdebug.cli.options import Listing
+from tfdebug.cli.views import Presentation, ranking
+from tfdebug.cli.views.sections import Cell, Chart, Column, Facts, Page, Section, Share, Table, Trace
+
+SORT_KEYS: ranking.SortKeys = {key: attrgetter(key) for key in ("bytes", "allocations")}
+_HOLDERS = 6
+
+
+def page(report: MemoryReport, presentation: Presentation) -> Page:
+    if report.estimate:
+        return _estimate(report.estimate)
+    is_full = presentation.spacious or ranking.is_asked_for(presentation.listing)
+    fullest = max(report.devices, key=lambda device: (bool(device.out_of_memory), device.fullest_bytes), default=None)
+    listing = presentation.listing if is_full else Listing(top=_HOLDERS)
+    sections: list[Section] = []
+    for device in report.devices:
+        name = device.device + f" in {os.path.basename(device.file)}" * (len(report.sources) > 1)
+        sections.append(Facts(name, list(_figures(device))))
+        if is_full or device is fullest:
+            sections += [_chart(device, is_minor=not is_full)] if len(device.curve) > 1 else []
+            sections += [_holders(device, listing, with_stacks=is_full)] if device.holders else []
+    return Page([], sections)
+
+
+def _figures(device: DeviceMemory) -> Iterator[tuple[str, Cell]]:
+    sizes = {
+        "peak": device.peak_bytes,
+        "peak reserved": device.peak_reserved_bytes,
+        "allocated at the end": device.allocated_bytes,
+        "reserved": device.reserved_bytes,
+        "largest free block": device.blocks.largest_free_bytes if device.blocks else None,
+    }
+    yield from ((name, byte_size(size)) for name, size in sizes.items() if size is not None)
+    if device.blocks:
+        yield "fragmentation", percent(device.blocks.fragmentation)
+    if device.growth:
+        growth = device.growth.bytes_per_step
+        yield "growth a step", f"{'-' * (growth < 0)}{byte_size(round(abs(growth)))}"
+
+
+def _chart(device: DeviceMemory, *, is_minor: bool) -> Chart:
+    scale, unit = (1e9, "GB") if device.fullest_bytes >= 1e9 else (1e6, "MB")
+    events = [point.event for point in device.curve]
+    traces = [Trace("allocated", events, [point.allocated_bytes / scale for point in device.curve])]
+    if device.reserved_bytes is not None and not is_minor:
+        traces.append(Trace("reserved", events, [(point.reserved_bytes or 0) / scale for point in device.curve]))
+    title = f"{unit} allocated, by allocation or release"
+    return Chart(title, (0, events[-1]), traces, is_minor=is_minor, may_be_log=False, unit="event")
+
+
+def _holders(device: DeviceMemory, listing: Listing, *, with_stacks: bool) -> Table:
+    holders, total = sorted(device.holders, key=attrgetter("site")), sum(each.bytes for each in device.holders) or 1
+    order, note = ranking.ranked(
+        holders, Listing(listing.all, listing.sort or "bytes", listing.top), SORT_KEYS, "bytes"
+    )
+
+    def rows(holder: Holder) -> Iterator[list[Cell]]:
+        yield [holder.site, byte_size(holder.bytes), Share(holder.bytes / total), holder.allocations]
+        for frame in holder.stack if with_stacks else ():
+            yield [f"  {frame}", None, None, None]
+
+    title = "Held at the end by" if device.peak_bytes is None else "Held at the peak by"
+    columns = list(map(Column, (title, "Bytes", "Share", "Allocations")))
+    return Table("Holders", columns, [row for index in order for row in rows(holders[index])], note)
+
+
+def _estimate(estimate: TrainingEstimate) -> Page:
+    subtitle: list[str] = [estimate.dtype or "dtypes as stored", estimate.optimizer]
+    subtitle += ["float32 master weights"] * estimate.master_weights
+    subtitle += [f"ZeRO stage {estimate.zero_stage} on {counted(estimate.shards, 'device')}"] * (estimate.shards > 1)
+    sizes = {
+        "weights": estimate.weight_bytes,
+        "gradients": estimate.gradient_bytes,
+        "optimizer state": estimate.optimizer_bytes,
+        "total": estimate.total_bytes,
+    }
+    rows: list[list[Cell]] = [[name, byte_size(size)] for name, size in sizes.items()]
+    note = "Activations, temporary buffers and the CUDA context come on top, and may be the larger part."
+    return Page(subtitle, [Table("Estimate", [Column("Estimate"), Column("A device")], rows, note)])
