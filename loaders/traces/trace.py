@@ -53,7 +53,8 @@ _HIDDEN = re.compile(r"profiler::_record_function_(enter|enter_new|exit)|aten::(
 _FAILED = {"[memory]": 0, "[OutOfMemory]": 1}
 _LONGEST_MICROSECONDS = 2**53 // 1000
 """104 days, within which nanoseconds are exact in a float64."""
-_FILE_NAME = re.compile(r"trace\.json(\.gz)?$")
+_FILE_NAME = re.compile(r"trace\.json(\.gz|\.tmp)?$")
+"""A job that is killed while it writes leaves the last of these."""
 
 
 class Label(Struct, frozen=True):
