@@ -29,13 +29,16 @@ def _origin(frames: list[Frame]) -> Origin:
     python = [Frame(f.filename.replace("\\", "/"), f.line, f.name) for f in frames if _PYTHON.search(f.filename)]
     if python:
         own = [frame for frame in python if not _TORCH.search(frame.filename)] or python
-        site = _text(own[0], "/".join(own[0].filename.split("/")[-2:]))
-        return Origin(site, [_text(frame, frame.filename) for frame in own[:_FRAMES_KEPT]])
+        return Origin(_text(own[0], is_brief=True), [_text(frame) for frame in own[:_FRAMES_KEPT]])
     # On a GPU the backward pass has a thread of its own, where no Python runs.
     if node := next(filter(None, (_BACKWARD.search(frame.name) for frame in frames)), None):
         return Origin(f"(backward pass: {node[1]})", [])
     return Origin("(backward pass)" if any("autograd::Engine" in f.name for f in frames) else "(no stack)", [])
 
 
-def _text(frame: Frame, filename: str) -> str:
-    return valid_text(f"{filename}:{frame.line} in {frame.name}")
+def _text(frame: Frame, *, is_brief: bool = False) -> str:
+    """An installed file is named from its package on. Any other is, in brief, its folder and its name."""
+    _, is_installed, path = frame.filename.rpartition("-packages/")
+    if is_brief and not is_installed:
+        path = "/".join(path.split("/")[-2:])
+    return valid_text(f"{path}:{frame.line} in {frame.name}")

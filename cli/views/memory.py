@@ -2,16 +2,17 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from operator import attrgetter
 
-from tfdebug.analyzers.memory.records import DeviceMemory, Holder, MemoryReport, TrainingEstimate
+from tfdebug.analyzers.memory.records import DeviceMemory, MemoryReport, TrainingEstimate
 from tfdebug.analyzers.wording import byte_size, counted, percent
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.sections import Cell, Chart, Column, Facts, Page, Section, Share, Table, Trace
 
 SORT_KEYS: ranking.SortKeys = {key: attrgetter(key) for key in ("bytes", "allocations")}
-_HOLDERS = 6
+_HOLDERS, _STACKS = 6, 3
 
 
 def page(report: MemoryReport, presentation: Presentation) -> Page:
@@ -26,7 +27,7 @@ def page(report: MemoryReport, presentation: Presentation) -> Page:
         sections.append(Facts(name, list(_figures(device))))
         if is_full or device is fullest:
             sections += [_chart(device, is_minor=not is_full)] if len(device.curve) > 1 else []
-            sections += [_holders(device, listing, with_stacks=is_full)] if device.holders else []
+            sections += _holders(device, listing, with_stacks=is_full) if device.holders else []
     return Page([], sections)
 
 
@@ -52,24 +53,19 @@ def _chart(device: DeviceMemory, *, is_minor: bool) -> Chart:
     traces = [Trace("allocated", events, [point.allocated_bytes / scale for point in device.curve])]
     if device.reserved_bytes is not None and not is_minor:
         traces.append(Trace("reserved", events, [(point.reserved_bytes or 0) / scale for point in device.curve]))
-    title = f"{unit} allocated, by allocation or release"
+    title = f"{unit} over allocations and releases"
     return Chart(title, (0, events[-1]), traces, is_minor=is_minor, may_be_log=False, unit="event")
 
 
-def _holders(device: DeviceMemory, listing: Listing, *, with_stacks: bool) -> Table:
+def _holders(device: DeviceMemory, listing: Listing, *, with_stacks: bool) -> Iterator[Table]:
     holders, total = sorted(device.holders, key=attrgetter("site")), sum(each.bytes for each in device.holders) or 1
-    order, note = ranking.ranked(
-        holders, Listing(listing.all, listing.sort or "bytes", listing.top), SORT_KEYS, "bytes"
-    )
-
-    def rows(holder: Holder) -> Iterator[list[Cell]]:
-        yield [holder.site, byte_size(holder.bytes), Share(holder.bytes / total), holder.allocations]
-        for frame in holder.stack if with_stacks else ():
-            yield [f"  {frame}", None, None, None]
-
+    order, note = ranking.ranked(holders, replace(listing, sort=listing.sort or "bytes"), SORT_KEYS, "bytes")
+    shown = [holders[index] for index in order]
+    rows: list[list[Cell]] = [[h.site, byte_size(h.bytes), Share(h.bytes / total), h.allocations] for h in shown]
     title = "Held at the end by" if device.peak_bytes is None else "Held at the peak by"
-    columns = list(map(Column, (title, "Bytes", "Share", "Allocations")))
-    return Table("Holders", columns, [row for index in order for row in rows(holders[index])], note)
+    yield Table("Holders", list(map(Column, (title, "Bytes", "Share", "Allocations"))), rows, note)
+    for holder in [each for each in shown if with_stacks and each.stack][: None if listing.all else _STACKS]:
+        yield Table("Stack", [Column(f"Stack of {holder.site}")], [[frame] for frame in holder.stack])
 
 
 def _estimate(estimate: TrainingEstimate) -> Page:

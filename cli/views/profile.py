@@ -44,7 +44,7 @@ def _sections(report: ProfileReport, presentation: Presentation) -> Iterator[Sec
         if report.operators:
             yield _operators(report, listing.sort, most(_OPERATORS))
         if report.kernels:
-            yield _kernels(report, most(_KERNELS), None if is_full else _KERNEL_NAME_LENGTH)
+            yield _kernels(report, most(_KERNELS), _KERNEL_NAME_LENGTH * (2 if is_full else 1))
 
 
 def _percentiles(steps: StepPercentiles) -> list[tuple[str, Cell]]:
@@ -84,12 +84,12 @@ def _operators(report: ProfileReport, sort: str | None, most: int | None) -> Tab
     return Table("Operators", list(map(Column, ("Operator", "GPU", "Self", "Total", "Calls"))), rows, note)
 
 
-def _kernels(report: ProfileReport, most: int | None, name_length: int | None) -> Table:
-    """A kernel's name spells out its templates, and can fill a screen."""
+def _kernels(report: ProfileReport, most: int | None, name_length: int) -> Table:
+    """A kernel's name spells out its templates, and can fill a screen. The JSON has it whole."""
     rows: list[list[Cell]] = []
     for row in report.kernels[:most]:
         name = row.name.removeprefix("void ")
-        name = f"{name[: name_length - 3]}..." if name_length and len(name) > name_length else name
+        name = f"{name[: name_length - 3]}..." if len(name) > name_length else name
         rows.append([name, duration(row.seconds), row.calls])
     return Table("Kernels", list(map(Column, ("Kernel", "GPU", "Calls"))), rows, _rest(len(rows), len(report.kernels)))
 

@@ -107,6 +107,23 @@ def test_out_of_memory(size, goes_on, severity, remedy):
         assert "7 in attend" in cli("memory", "snapshot.pickle", "--format", format, "--all").out
 
 
+@pytest.mark.parametrize(
+    ("stack", "site"),
+    [
+        ([("/env/site-packages/peft/tuners/lora.py", 3, "forward")], "peft/tuners/lora.py:3 in forward"),
+        ([("/env/site-packages/torch/optim/adam.py", 4, "step"), ("t.py", 1, "main")], "torch/optim/adam.py:4 in step"),
+        ([("??", 0, "torch::autograd::generated::MmBackward0::apply(x)")], "(backward pass: MmBackward0)"),
+        ([], "(no stack)"),
+    ],
+)
+def test_sites(stack, site):
+    allocator = Allocator()
+    allocator.allocate(8)
+    snapshot = allocator.snapshot()
+    snapshot["device_traces"][0][-1]["frames"] = frames(*stack)
+    assert holders_of(memory(saved(snapshot)).devices[0].holders) == {site: 8}
+
+
 def test_fragmentation_is_noted_unless_segments_are_expandable():
     allocator = Allocator()
     allocator.allocate(MIB, room=200 * MIB)
