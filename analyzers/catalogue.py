@@ -13,6 +13,8 @@ from tfdebug.analyzers.architecture import rules as architecture
 from tfdebug.analyzers.architecture.records import ArchitectureReport
 from tfdebug.analyzers.attention import rules as attention
 from tfdebug.analyzers.attention.records import AttentionReport
+from tfdebug.analyzers.browse import rules as browse
+from tfdebug.analyzers.browse.records import BrowseReport
 from tfdebug.analyzers.comparison import rules as comparison
 from tfdebug.analyzers.comparison.records import CompareReport
 from tfdebug.analyzers.dynamics import rules as dynamics
@@ -56,6 +58,7 @@ AnyReport = (
     | RanksReport
     | ProfileReport
     | MemoryReport
+    | BrowseReport
 )
 
 RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
@@ -74,6 +77,7 @@ RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "activations": activations.RULES,
     "profile": profile.RULES,
     "memory": memory.RULES,
+    "browse": browse.RULES,
     "every command": POLICY_RULES,
 }
 
