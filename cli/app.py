@@ -16,7 +16,9 @@ from tfdebug.cli.commands import (
     gradients,
     graph,
     inspect,
+    memory,
     optimizer,
+    profile,
     ranks,
     report,
     rules,
@@ -52,6 +54,7 @@ _PANELS: dict[str, tuple[Callable[..., int], ...]] = {
         ranks.ranks,
         browse.browse,
     ),
+    "Cost and code": (profile.profile, memory.memory),
     "Reports and rules": (report.report, rules.rules, schema.schema),
 }
 for panel, commands in _PANELS.items():
