@@ -17,6 +17,8 @@ from tfdebug.analyzers.comparison import rules as comparison
 from tfdebug.analyzers.comparison.records import CompareReport
 from tfdebug.analyzers.dynamics import rules as dynamics
 from tfdebug.analyzers.dynamics.records import DynamicsReport
+from tfdebug.analyzers.energy import rules as energy
+from tfdebug.analyzers.energy.records import EnergyReport
 from tfdebug.analyzers.gate import POLICY_RULES
 from tfdebug.analyzers.gradients import rules as gradients
 from tfdebug.analyzers.gradients.records import GradientsReport
@@ -50,6 +52,7 @@ AnyReport = (
     | ActivationsReport
     | GraphReport
     | RanksReport
+    | EnergyReport
 )
 
 RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
@@ -66,6 +69,7 @@ RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "ranks": ranks.RULES,
     "graph": graph.RULES,
     "activations": activations.RULES,
+    "energy": energy.RULES,
     "every command": POLICY_RULES,
 }
 

@@ -1,8 +1,10 @@
 """`run` as a function."""
 
 import os
+from collections.abc import Sequence
 
 from tfdebug._arguments import Words, gate_for, takes_urls, words
+from tfdebug.analyzers.energy.options import EnergyOptions
 from tfdebug.analyzers.policy import GateOptions, PathLike
 from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.report import FailOn
@@ -19,6 +21,16 @@ def run(
     loss: str | None = None,
     against: PathLike | None = None,
     cache: bool = True,
+    power_log: PathLike | Sequence[PathLike] = (),
+    watts: float | None = None,
+    gpus: int | None = None,
+    hours: float | None = None,
+    pue: float | None = None,
+    grid_intensity: float | None = None,
+    price: float | None = None,
+    columns: str | None = None,
+    sample_interval: float | None = None,
+    utc_offset: float | None = None,
     include: Words = (),
     exclude: Words = (),
     variant: str | None = None,
@@ -38,5 +50,8 @@ def run(
     )
     selection = Selection(tuple(words(include)), tuple(words(exclude)), variant, key)
     given_log, other = (None if each is None else os.fspath(each) for each in (log, against))
+    power_logs = [power_log] if isinstance(power_log, str | os.PathLike) else power_log
+    energy = EnergyOptions(watts, gpus, hours, pue, grid_intensity, price, columns, sample_interval, utc_offset)
+    options = RunOptions(selection, given_log, loss, other, cache, list(map(os.fspath, power_logs)), energy)
     with Pool(threads, cluster=cluster) as pool:
-        return analyse_run(os.fspath(path), RunOptions(selection, given_log, loss, other, cache), gate, pool)
+        return analyse_run(os.fspath(path), options, gate, pool)

@@ -12,6 +12,7 @@ from tfdebug.cli.commands import (
     attention,
     compare,
     dynamics,
+    energy,
     gradients,
     graph,
     inspect,
@@ -50,6 +51,7 @@ _PANELS: dict[str, tuple[Callable[..., int], ...]] = {
         graph.graph,
         ranks.ranks,
     ),
+    "Cost and code": (energy.energy,),
     "Reports and rules": (report.report, rules.rules, schema.schema),
 }
 for panel, commands in _PANELS.items():

@@ -10,6 +10,7 @@ from typer import BadParameter, Option
 Format = Literal["table", "json", "markdown", "junit", "github", "html"]
 
 _OUTPUT, _GATE, _READING = "Output", "Gate", "Reading"
+ENERGY = "Energy"
 
 
 @dataclass(frozen=True)
@@ -107,6 +108,22 @@ class Heads:
             rich_help_panel=_READING,
         ),
     ] = None
+
+
+def _energy(metavar: str, help: str) -> Any:
+    return Option(metavar=metavar, help=help, rich_help_panel=ENERGY)
+
+
+@dataclass(frozen=True)
+class Power:
+    pue: Annotated[float | None, _energy("RATIO", "The facility's power over that of its machines.")] = None
+    grid_intensity: Annotated[float | None, _energy("GRAMS", "Of CO2e for a kWh.")] = None
+    price: Annotated[float | None, _energy("AMOUNT", "Of a kWh, in any currency.")] = None
+    watts: Annotated[float | None, _energy("W", "Estimate from this mean draw of each GPU, without a log.")] = None
+    gpus: Annotated[int | None, _energy("N", "How many: for --watts, or in a log that does not name them.")] = None
+    hours: Annotated[float | None, _energy("H", "The duration for --watts. By default, the training log's.")] = None
+    columns: Annotated[str | None, _energy("FIELDS", "What --query-gpu was given, if the log has no header.")] = None
+    sample_interval: Annotated[float | None, _energy("SECONDS", "Between readings that have no timestamp.")] = None
 
 
 def only_key(reading: Reading) -> str | None:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tfdebug.analyzers.energy.options import EnergyOptions
+
 
 @dataclass(frozen=True)
 class Selection:
@@ -21,3 +23,6 @@ class RunOptions:
     loss: str | None = None
     against: str | None = None
     cache: bool = True
+    power_logs: Sequence[str] = ()
+    energy: EnergyOptions | None = None
+    """If None, no power log is looked for."""

@@ -5,6 +5,7 @@ from typing import Literal
 from msgspec import Struct, field
 
 from tfdebug.analyzers.dynamics.records import DynamicsSummary, MetricChange, StoredCurve
+from tfdebug.analyzers.energy.records import Spending
 from tfdebug.analyzers.report import Report, Summary
 
 State = Literal["good", "after-fault", "faulty", "non-finite", "damaged", "unread", "removed"]
@@ -68,6 +69,8 @@ class RunReport(Report, kw_only=True, tag="run"):
     """Of the sound ones, that with the lowest evaluation loss."""
     checkpoints: list[CheckpointFigures] = field(default_factory=list)
     against: Against | None = None
+    spending: Spending | None = None
+    """If there is a power log, or watts were stated."""
     curves: list[StoredCurve] = field(default_factory=list)
 
     @property

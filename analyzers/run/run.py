@@ -12,6 +12,7 @@ from tfdebug.analyzers.run.headline import headline
 from tfdebug.analyzers.run.options import RunOptions
 from tfdebug.analyzers.run.records import RunReport, RunSummary
 from tfdebug.analyzers.run.rules import RULES
+from tfdebug.analyzers.run.spending import add_spending
 from tfdebug.analyzers.run.standing import Standing, assess
 from tfdebug.analyzers.run.story import tell
 from tfdebug.analyzers.run.timeline import Timeline
@@ -20,7 +21,11 @@ _UNDONE_BY_GOING_BACK = ("optimizer-reset", "lr-discontinuity", "lr-zero", "stal
 
 
 def analyse_run(path: str, options: RunOptions, gate: Gate, pool: Pool) -> RunReport:
-    return judge_run(path, gather(path, options, gate, pool), gate)
+    timeline = gather(path, options, gate, pool)
+    report = judge_run(path, timeline, gate)
+    if options.energy is not None:
+        add_spending(report, timeline, options.power_logs, options.energy)
+    return report
 
 
 def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:

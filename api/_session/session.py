@@ -12,6 +12,7 @@ from tfdebug._architecture import architecture
 from tfdebug._arguments import gate_for
 from tfdebug._attention import attention
 from tfdebug._dynamics import LogSource, TrainingDynamicsAnalyzer
+from tfdebug._energy import energy
 from tfdebug._functions import compare, inspect
 from tfdebug._graph import graph
 from tfdebug._ranks import ranks
@@ -67,6 +68,7 @@ class DebugSession:
         self.interpretability_analyzer = Front(saliency, ledger)
         self.computation_graph_analyzer = Front(graph, ledger)
         self.distributed_debugger = Front(ranks, ledger)
+        self.environmental_monitor = Front(energy, ledger)
 
     def __enter__(self) -> Self:
         self.start()

@@ -1,8 +1,9 @@
+from dataclasses import asdict
 from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from tfdebug.cli.options import Gating, Listing, Output, Reading, only_key
+from tfdebug.cli.options import ENERGY, Gating, Listing, Output, Power, Reading, only_key
 
 _WATCHING = "Watching"
 
@@ -12,6 +13,7 @@ def run(
     output: Output,
     gating: Gating,
     reading: Reading,
+    power: Power,
     log: Annotated[str | None, Option(metavar="FILE", help="The training log, if it lies elsewhere.")] = None,
     loss: Annotated[str | None, Option(metavar="NAME", help="The metric that is the training loss.")] = None,
     against: Annotated[str | None, Option(metavar="OTHER_RUN", help="Fail on a regression from this run.")] = None,
@@ -29,8 +31,15 @@ def run(
     exit_on_fail: Annotated[
         bool, Option("--exit-on-fail", help="Exit 1 once a finding reaches --fail-on.", rich_help_panel=_WATCHING)
     ] = False,
+    power_log: Annotated[
+        list[str] | None, Option(metavar="FILE", help="A power log that lies elsewhere.", rich_help_panel=ENERGY)
+    ] = None,
+    utc_offset: Annotated[
+        float | None, Option(metavar="HOURS", help="The time zone of the power log.", rich_help_panel=ENERGY)
+    ] = None,
 ) -> int:
     """What broke first in a training run, and where do I resume?"""
+    from tfdebug.analyzers.energy.options import EnergyOptions
     from tfdebug.analyzers.run.options import RunOptions, Selection
     from tfdebug.analyzers.run.records import RunReport
     from tfdebug.analyzers.run.run import analyse_run
@@ -43,10 +52,13 @@ def run(
         raise BadParameter("--watch prints findings as a table or as JSON lines, and takes no -o or --print-last-good")
     if print_last_good and (output.output or output.format):
         raise BadParameter("--print-last-good prints only a path, and takes no -o or --format")
+    energy, has_report = EnergyOptions(**asdict(power), utc_offset=utc_offset), not (watch or print_last_good)
+    if not has_report and (power_log or energy != EnergyOptions()):
+        raise BadParameter("--watch and --print-last-good show no energy, and take none of its options")
     selection = Selection(
         tuple(reading.include or ()), tuple(reading.exclude or ()), reading.variant, only_key(reading)
     )
-    options = RunOptions(selection, log, loss, against, cache=not no_cache)
+    options = RunOptions(selection, log, loss, against, not no_cache, power_log or (), energy if has_report else None)
     if watch:
         return following.watch(folder, options, gating, output, reading, interval, exit_on_fail)
     if print_last_good:

@@ -6,7 +6,7 @@ from typing import Literal
 
 from tfdebug.analyzers.run.records import CheckpointFigures, RunReport
 from tfdebug.analyzers.wording import counted
-from tfdebug.cli.views import Presentation, curves
+from tfdebug.cli.views import Presentation, curves, energy
 from tfdebug.cli.views.sections import Cell, Chart, Column, HeatMap, Page, Section, Share, Table, Trace
 from tfdebug.loaders import fs
 
@@ -38,6 +38,9 @@ def _sections(report: RunReport, presentation: Presentation) -> Iterator[Section
             yield chart
     if report.checkpoints:
         yield _checkpoints(report, is_roomy, "" if report.curves else " ".join(remarks))
+    if spending := report.spending:
+        parts = {"Total": spending.total} | ({"After the fault": spending.after_fault} if spending.after_fault else {})
+        yield energy.totals(parts, spending.factors, spending.remarks)
     yield from _changes(report)
     if report.against and report.against.metrics:
         yield curves.against_table(report.against.metrics)

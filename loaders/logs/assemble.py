@@ -8,7 +8,8 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tfdebug.loaders.logs import names
-from tfdebug.loaders.logs.log import EmptyLogError, Log, Series
+from tfdebug.loaders.logs.clock import clock_of_columns, dated_clock
+from tfdebug.loaders.logs.log import Clock, EmptyLogError, Log, Series
 from tfdebug.loaders.logs.steps import NO_STEP, steps_of_rows
 from tfdebug.loaders.logs.table import Table
 
@@ -32,17 +33,19 @@ def log_of_table(table: Table, wanted: str | None, origin: str) -> Log:
     metrics = _metric_names({name: len(column.rows) for name, column in columns.items()}, origin)
     loss = names.choose_loss(metrics, wanted, origin)
     steps = steps_of_rows(columns, loss, table.length, table.remarks)
-    tracks = {}
+    clock, tracks = clock_of_columns(columns, steps), {}
     for name in metrics:
         column = columns.pop(name)
         track = Track(steps[column.rows], column.values, column.rows.astype(np.float64))
         tracks[name] = track.select(track.steps != NO_STEP)
-    return _assemble(tracks, loss, table.remarks)
+    return _assemble(tracks, loss, clock, table.remarks)
 
 
 def log_of_tracks(tracks: Mapping[str, Track], wanted: str | None, origin: str, remarks: list[str]) -> Log:
     metrics = _metric_names({name: len(track.steps) for name, track in tracks.items()}, origin)
-    return _assemble({name: tracks[name] for name in metrics}, names.choose_loss(metrics, wanted, origin), remarks)
+    loss = names.choose_loss(metrics, wanted, origin)
+    clock = dated_clock("wall time", tracks[loss].steps, tracks[loss].moments)
+    return _assemble({name: tracks[name] for name in metrics}, loss, clock, remarks)
 
 
 def _metric_names(counts: Mapping[str, int], origin: str) -> list[str]:
@@ -59,7 +62,7 @@ def _metric_names(counts: Mapping[str, int], origin: str) -> list[str]:
     return metrics
 
 
-def _assemble(tracks: dict[str, Track], loss: str, remarks: list[str]) -> Log:
+def _assemble(tracks: dict[str, Track], loss: str, clock: Clock | None, remarks: list[str]) -> Log:
     if _is_out_of_order(tracks[loss].steps):
         remarks.append("The rows are not in the order of their steps, and were sorted.")
         tracks = {name: track.select(np.argsort(track.steps, kind="stable")) for name, track in tracks.items()}
@@ -89,6 +92,7 @@ def _assemble(tracks: dict[str, Track], loss: str, remarks: list[str]) -> Log:
         grad_norm=pick(names.GRAD_NORM),
         batch_size=pick(names.BATCH_SIZE),
         loss_scale=pick(names.LOSS_SCALE),
+        clock=clock,
         resumed_at=resumes.steps.tolist(),
         remarks=remarks,
     )

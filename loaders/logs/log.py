@@ -21,6 +21,16 @@ class Series(Struct, frozen=True):
     values: NDArray[np.float64]
 
 
+class Clock(Struct, frozen=True):
+    """When steps were logged, in the order of logging: after a resume, steps go back."""
+
+    name: str
+    steps: NDArray[np.int64]
+    seconds: NDArray[np.float64]
+    is_dated: bool
+    """Whether the seconds are Unix time. If not, they count from the job's start."""
+
+
 class Log(Struct, kw_only=True):
     files: list[StoredFile] = field(default_factory=list)
     metrics: list[Series] = field(default_factory=list)
@@ -32,6 +42,7 @@ class Log(Struct, kw_only=True):
     grad_norm: Series | None = None
     batch_size: Series | None = None
     loss_scale: Series | None = None
+    clock: Clock | None = None
     resumed_at: list[int] = field(default_factory=list)
     """The steps to which the log jumped back. What it logged later replaces what it had logged from there on."""
     remarks: list[str] = field(default_factory=list)

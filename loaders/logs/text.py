@@ -23,7 +23,7 @@ FOREIGN = (
 
 def read_text(file: File, head: bytes, table: Table) -> str:
     """Fills the table, and returns the name of the format."""
-    encoding = _encoding(head)
+    encoding = encoding_of(head)
     start = re.sub(r"\r\n?", "\n", head.decode(encoding, "replace"))
     if not start.strip() and file.size <= len(head):
         raise TfdebugError(f"{file.path}: the file is empty")
@@ -41,7 +41,7 @@ def read_text(file: File, head: bytes, table: Table) -> str:
     return format
 
 
-def _encoding(head: bytes) -> str:
+def encoding_of(head: bytes) -> str:
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"
     if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):

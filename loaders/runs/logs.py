@@ -12,6 +12,7 @@ from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.logs.load import load_log
 from tfdebug.loaders.logs.log import EmptyLogError, Log
 from tfdebug.loaders.logs.tensorboard import load_events
+from tfdebug.loaders.power.load import is_power_log
 from tfdebug.loaders.runs.find import RunFolder
 from tfdebug.loaders.runs.names import natural_order, shared_depth
 from tfdebug.loaders.runs.saves import TRAINER_STATE, identify
@@ -111,11 +112,16 @@ def read_furthest(plan: LogPlan, loss: str | None) -> FoundLog:
     failures = [str(error) for error in errors if not isinstance(error, EmptyLogError)]
     rejections: list[TfdebugError] = [error for error in errors if isinstance(error, EmptyLogError)]
     for guess in plan.guesses:
-        if not logs and sum(file.size for file in identify(guess.label)) <= _LARGEST_GUESS_BYTES:
+        if logs or is_power_log(guess.label):
+            continue
+        if sum(file.size for file in identify(guess.label)) <= _LARGEST_GUESS_BYTES:
             logs = _read(plan.root, guess, loss, rejections)
     if not logs:
         return FoundLog(failures=failures, rejection=str(rejections[0]) if rejections else None)
-    return FoundLog(*max(logs, key=lambda read: _last_step(read[1])), failures)
+    label, log = max(logs, key=lambda read: _last_step(read[1]))
+    clocks = (each.clock for _, each in logs if each.clock)  # the Trainer's state has no dates, and its events do
+    log.clock = max(clocks, key=lambda clock: (clock.is_dated, clock.steps[-1]), default=None)
+    return FoundLog(label, log, failures)
 
 
 def _read(root: str, candidate: Candidate, loss: str | None, errors: list[TfdebugError]) -> list[tuple[str, Log]]:

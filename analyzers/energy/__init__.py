@@ -1,0 +1,1 @@
+"""`energy`: what did the GPUs draw, and what did that cost?"""

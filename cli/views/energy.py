@@ -1,0 +1,59 @@
+"""The view of `energy`: the totals, each with what it rests on, and a row for each GPU."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from tfdebug.analyzers.energy.costs import energy_text, mass_text, money_text, time_text
+from tfdebug.analyzers.energy.records import Consumption, EnergyReport, Factors, GpuFigures
+from tfdebug.analyzers.wording import counted, listed
+from tfdebug.cli.views import Presentation
+from tfdebug.cli.views.sections import Cell, Column, Page, Section, Sparkline, Table
+
+_MOST_GPUS = 16
+
+
+def page(report: EnergyReport, presentation: Presentation) -> Page:
+    summary = report.summary
+    if summary.total is None:
+        return Page([], [])
+    sections: list[Section] = [totals({"Total": summary.total}, summary.factors, summary.remarks)]
+    if not report.gpus:
+        return Page([], sections)
+    shown = report.gpus[: None if presentation.spacious or presentation.listing.all else _MOST_GPUS]
+    note = f"The first {len(shown)} of {len(report.gpus):,}; --all lists every one." * (len(shown) < len(report.gpus))
+    titles = {"GPU": 0, "Energy": 0, "Mean W": 1, "Peak W": 3, "Missing": 2, "Power over time": 4}
+    sections.append(Table("GPUs", [Column(*each) for each in titles.items()], list(map(_cells, shown)), note))
+    models = list(dict.fromkeys(gpu.model for gpu in report.gpus if gpu.model))
+    return Page(
+        [counted(sum(gpu.readings for gpu in report.gpus), "reading"), *filter(None, [listed(models)])], sections
+    )
+
+
+def totals(parts: Mapping[str, Consumption], factors: Factors, remarks: Sequence[str]) -> Table:
+    """A column for each of the `parts`."""
+    rows: list[list[Cell]] = [
+        ["time", *(time_text(part.seconds) for part in parts.values()), None],
+        ["GPUs", *(f"{energy_text(part.kwh)} {part.basis}" for part in parts.values()), _at("{:g} W", factors.watts)],
+    ]
+    derived: list[tuple[str, str, Callable[[float], str], str | None]] = [
+        ("facility", "facility_kwh", energy_text, _at("PUE {:g}", factors.pue)),
+        ("CO2e", "co2e_kg", mass_text, _at("{:g} g/kWh", factors.grid_intensity)),
+        ("cost", "cost", money_text, _at("{:g} a kWh", factors.price)),
+    ]
+    for title, key, text, factor in derived:
+        if factor:
+            rows.append([title, *(f"{text(getattr(part, key) or 0)} estimated" for part in parts.values()), factor])
+    flags = {"--pue": factors.pue, "--grid-intensity": factors.grid_intensity, "--price": factors.price}
+    lacking = [flag for flag, value in flags.items() if value is None]
+    notes = [*remarks, *["CPUs, memory and the rest of the machine are not counted."] * (factors.watts is None)]
+    notes += [f"Not given: {listed(lacking)}."] * bool(lacking)
+    return Table("Energy", [Column(""), *map(Column, parts), Column("Stated", 1)], rows, " ".join(notes))
+
+
+def _at(form: str, factor: float | None) -> str | None:
+    return None if factor is None else form.format(factor)
+
+
+def _cells(gpu: GpuFigures) -> list[Cell]:
+    energy = "unknown" if gpu.kwh is None else energy_text(gpu.kwh)
+    missing = time_text(gpu.missing_seconds) if gpu.missing_seconds else None
+    return [gpu.name, energy, gpu.mean_watts, gpu.peak_watts, missing, Sparkline(gpu.watts)]

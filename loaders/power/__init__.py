@@ -1,0 +1,1 @@
+"""Power logs, as `nvidia-smi --query-gpu` writes them."""
