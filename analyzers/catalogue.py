@@ -24,6 +24,8 @@ from tfdebug.analyzers.gradients import rules as gradients
 from tfdebug.analyzers.gradients.records import GradientsReport
 from tfdebug.analyzers.graph import rules as graph
 from tfdebug.analyzers.graph.records import GraphReport
+from tfdebug.analyzers.lint import rules as lint
+from tfdebug.analyzers.lint.records import LintReport
 from tfdebug.analyzers.optimizer import rules as optimizer
 from tfdebug.analyzers.optimizer.records import OptimizerReport
 from tfdebug.analyzers.ranks import rules as ranks
@@ -53,6 +55,7 @@ AnyReport = (
     | GraphReport
     | RanksReport
     | EnergyReport
+    | LintReport
 )
 
 RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
@@ -70,6 +73,7 @@ RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "graph": graph.RULES,
     "activations": activations.RULES,
     "energy": energy.RULES,
+    "lint": lint.RULES,
     "every command": POLICY_RULES,
 }
 

@@ -20,7 +20,7 @@ _DEDUCTIONS = {"error": 60, "warning": 10}
 class Gate(Struct, frozen=True):
     policy: Policy = field(default_factory=Policy)
     accepted: Mapping[tuple[str, str], Severity] = field(default_factory=dict)
-    """The baseline: for a rule and a tensor ("" for a finding without one), the severity that was accepted."""
+    """The baseline: for a rule and each of `names_of` a finding, the severity that was accepted."""
 
     def judge(self, report: Report, rules: Iterable[Rule[Subject]], subject: Subject, *, complete: bool) -> None:
         """Fills in the report's findings and all that follows from them."""
@@ -77,7 +77,7 @@ class _Hearing:
             yield None, hit
             return
         parts: dict[Suppression, list[str]] = defaultdict(list)
-        for name in hit.tensors or [""]:
+        for name in names_of(hit):
             parts[self._suppression(rule, severity, name)].append(name)
         for suppression, names in parts.items():
             yield suppression, structs.replace(hit, tensors=names) if hit.tensors else hit
@@ -100,6 +100,7 @@ def _merge(rule: str, severity: Severity, suppression: Suppression, hits: Sequen
         tensors=tensors,
         step=first.step,
         files=_distinct(hits, lambda hit: hit.files),
+        line=first.line,
         message=valid_text(message),
         advice=valid_text(first.advice),
         evidence=first.evidence,
@@ -109,6 +110,11 @@ def _merge(rule: str, severity: Severity, suppression: Suppression, hits: Sequen
 
 def _distinct(hits: Sequence[Hit], items: Callable[[Hit], Sequence[str]]) -> list[str]:
     return [valid_text(item) for item in dict.fromkeys(item for hit in hits for item in items(hit))]
+
+
+def names_of(found: Finding | Hit) -> Sequence[str]:
+    """What waivers and baselines know a finding by: its tensors, or in source code its file, if either."""
+    return found.tensors or (found.files if found.line else [""])
 
 
 def valid_text(text: str) -> str:

@@ -8,7 +8,7 @@ from typing import get_args
 
 from msgspec import structs
 
-from tfdebug.analyzers.gate import Gate, valid_text
+from tfdebug.analyzers.gate import Gate, names_of, valid_text
 from tfdebug.analyzers.report import SEVERITY_RANK, FailOn, Policy, Severity
 from tfdebug.loaders.errors import TfdebugError
 
@@ -89,4 +89,4 @@ def _accepted_findings(baseline: PathLike) -> dict[tuple[str, str], Severity]:
 
     findings = [finding for report in read_reports(baseline) for finding in report.findings]
     findings.sort(key=lambda finding: SEVERITY_RANK[finding.severity])
-    return {(finding.rule, name): finding.severity for finding in findings for name in finding.tensors or [""]}
+    return {(finding.rule, name): finding.severity for finding in findings for name in names_of(finding)}

@@ -27,6 +27,8 @@ class Finding(Struct, kw_only=True):
     tensors: list[str] = field(default_factory=list)
     step: int | None = None
     files: list[str] = field(default_factory=list)
+    line: int | None = None
+    """In the first of `files`, for a finding in source code."""
     message: str
     advice: str
     evidence: dict[str, Any] = field(default_factory=dict)

@@ -30,6 +30,7 @@ class Hit(Struct, kw_only=True):
     advice: str
     tensors: Sequence[str] = ()
     files: Sequence[str] = ()
+    line: int | None = None
     severity: Severity | None = None
     """If not the rule's first."""
     step: int | None = None

@@ -31,4 +31,4 @@ def energy(
     """What did the GPUs draw? `paths` are power logs or folders; with `watts`, a run's folder or its training log."""
     gate = gate_for(GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), *paths)
     options = EnergyOptions(watts, gpus, hours, pue, grid_intensity, price, columns, sample_interval)
-    return analyse_energy(list(map(os.fspath, paths)), options, gate)
+    return analyse_energy([os.fspath(path) for path in paths], options, gate)

@@ -1,7 +1,6 @@
 """`run` as a function."""
 
 import os
-from collections.abc import Sequence
 
 from tfdebug._arguments import Words, gate_for, takes_urls, words
 from tfdebug.analyzers.energy.options import EnergyOptions
@@ -21,7 +20,7 @@ def run(
     loss: str | None = None,
     against: PathLike | None = None,
     cache: bool = True,
-    power_log: PathLike | Sequence[PathLike] = (),
+    power_log: PathLike | list[PathLike] | None = None,
     watts: float | None = None,
     gpus: int | None = None,
     hours: float | None = None,
@@ -50,8 +49,8 @@ def run(
     )
     selection = Selection(tuple(words(include)), tuple(words(exclude)), variant, key)
     given_log, other = (None if each is None else os.fspath(each) for each in (log, against))
-    power_logs = [power_log] if isinstance(power_log, str | os.PathLike) else power_log
+    power_logs = [power_log] if isinstance(power_log, str | os.PathLike) else power_log or []
     energy = EnergyOptions(watts, gpus, hours, pue, grid_intensity, price, columns, sample_interval, utc_offset)
-    options = RunOptions(selection, given_log, loss, other, cache, list(map(os.fspath, power_logs)), energy)
+    options = RunOptions(selection, given_log, loss, other, cache, [os.fspath(each) for each in power_logs], energy)
     with Pool(threads, cluster=cluster) as pool:
         return analyse_run(os.fspath(path), options, gate, pool)

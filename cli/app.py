@@ -16,6 +16,7 @@ from tfdebug.cli.commands import (
     gradients,
     graph,
     inspect,
+    lint,
     optimizer,
     ranks,
     report,
@@ -51,7 +52,7 @@ _PANELS: dict[str, tuple[Callable[..., int], ...]] = {
         graph.graph,
         ranks.ranks,
     ),
-    "Cost and code": (energy.energy,),
+    "Cost and code": (energy.energy, lint.lint),
     "Reports and rules": (report.report, rules.rules, schema.schema),
 }
 for panel, commands in _PANELS.items():

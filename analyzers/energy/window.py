@@ -36,8 +36,7 @@ def _offset(log: PowerLog, hours: float | None, remarks: list[str]) -> float:
         return 0
     if hours is not None:
         return 3600 * hours
-    written = log.file.modified_ns / 1e9
-    ahead = max(float(gpu.times[-1]) for gpu in log.gpus) - written
+    ahead = max(float(gpu.times[-1]) for gpu in log.gpus) - log.modified
     offset = round(ahead / _ZONE_SECONDS) * _ZONE_SECONDS
     source = "the file's date"
     if abs(ahead - offset) > _WRITE_SECONDS or not -12 * 3600 <= offset <= 14 * 3600:

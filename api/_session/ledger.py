@@ -46,7 +46,7 @@ class Ledger:
 
 def _tell(listener: Listener, told: set[Hashable], report: AnyReport) -> None:
     for finding in report.active_findings:
-        steps = finding.evidence.get("steps") or [None]
+        steps = finding.evidence.get("steps") or [finding.message if finding.line else None]
         keys = {(report.command, finding.rule, finding.severity, each) for each in finding.tensors or steps}
         if not told.issuperset(keys):
             told.update(keys)

@@ -15,6 +15,7 @@ from tfdebug._dynamics import LogSource, TrainingDynamicsAnalyzer
 from tfdebug._energy import energy
 from tfdebug._functions import compare, inspect
 from tfdebug._graph import graph
+from tfdebug._lint import lint
 from tfdebug._ranks import ranks
 from tfdebug._run import run
 from tfdebug._saliency import saliency
@@ -69,6 +70,7 @@ class DebugSession:
         self.computation_graph_analyzer = Front(graph, ledger)
         self.distributed_debugger = Front(ranks, ledger)
         self.environmental_monitor = Front(energy, ledger)
+        self.ai_code_analyzer = Front(lint, ledger)
 
     def __enter__(self) -> Self:
         self.start()

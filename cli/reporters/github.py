@@ -15,10 +15,8 @@ def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO)
     for report in reports:
         for finding in report.active_findings:
             if finding.severity != "info" or not presentation.quiet:
-                lines = phrases.finding_lines(report, finding)
-                stream.write(
-                    _command(_LEVELS[finding.severity], finding.rule, [*finding.files, *report.inputs][0], lines)
-                )
+                lines, file = phrases.finding_lines(report, finding), [*finding.files, *report.inputs][0]
+                stream.write(_command(_LEVELS[finding.severity], finding.rule, file, lines, finding.line))
         if not report.complete and report.verdict != "fail":
             level = "error" if report.exit_code == 2 else "warning"
             stream.write(_command(level, "incomplete", phrases.title(report), phrases.incompleteness(report)))
@@ -26,8 +24,9 @@ def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO)
             stream.write(f"tfdebug: {_data(f'{phrases.title(report)}: {report.verdict}: {report.summary.headline}')}\n")
 
 
-def _command(level: str, title: str, file: str, lines: list[str]) -> str:
-    return f"::{level} file={_property(file)},title={_property(f'tfdebug {title}')}::{'%0A'.join(map(_data, lines))}\n"
+def _command(level: str, title: str, file: str, lines: list[str], line: int | None = None) -> str:
+    place = f"file={_property(file)}" + (f",line={line}" if line else "")
+    return f"::{level} {place},title={_property(f'tfdebug {title}')}::{'%0A'.join(map(_data, lines))}\n"
 
 
 def _data(text: str) -> str:

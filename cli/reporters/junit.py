@@ -24,21 +24,24 @@ def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO)
 def _suite(report: Report) -> Element:
     suite = Element("testsuite", name=printable(f"tfdebug {report.command} {phrases.title(report)}"))
 
-    def case(name: str, outcome: str | None = None, lines: list[str] | None = None, **attributes: str) -> None:
+    def case(name: str, outcome: str | None = None, lines: list[str] | None = None, **attributes: str) -> Element:
         element = SubElement(suite, "testcase", classname=printable(phrases.title(report)), name=printable(name))
         if outcome and lines:
             message = {} if outcome == "system-out" else {"message": printable(lines[0])}
             child = SubElement(element, outcome, message | attributes)
             child.text = "\n".join(defuse_line(printable(line)) for line in lines)
+        return element
 
     for finding in report.findings:
         lines = phrases.finding_lines(report, finding)
         if report.fails_gate(finding):
-            case(_case_name(finding), "failure", lines, type=finding.severity)
+            element = case(_case_name(finding), "failure", lines, type=finding.severity)
         elif finding.suppressed:
-            case(_case_name(finding), "skipped", [f"Accepted by a {finding.suppressed}.", *lines])
+            element = case(_case_name(finding), "skipped", [f"Accepted by a {finding.suppressed}.", *lines])
         else:
-            case(_case_name(finding), "system-out", [f"{finding.severity}: {lines[0]}", *lines[1:]])
+            element = case(_case_name(finding), "system-out", [f"{finding.severity}: {lines[0]}", *lines[1:]])
+        if finding.line and finding.files:
+            element.attrib |= {"file": printable(finding.files[0]), "line": str(finding.line)}
     for skipped in report.skipped:
         case(f"{skipped.check} (not checked)", "skipped", [skipped.reason])
     if report.complete:
@@ -49,4 +52,6 @@ def _suite(report: Report) -> Element:
 
 
 def _case_name(finding: Finding) -> str:
+    if finding.line and finding.files:
+        return f"{finding.rule}: {finding.files[0]}:{finding.line}"
     return f"{finding.rule}: {finding.tensors[0]}" if finding.tensors else finding.rule

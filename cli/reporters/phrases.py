@@ -9,11 +9,13 @@ from tfdebug.analyzers.report import UNPAIRED, UNREAD, Finding, Report
 from tfdebug.analyzers.wording import counted, listed, number, percent, ranges
 from tfdebug.cli.views.sections import Cell, HeatMap, Precise, Share
 
+_PEER_INPUTS = ("energy", "lint")
+"""The commands whose paths are not set against each other."""
 _FIRST_NUMBER = re.compile(r"(?<=[./])[0-9]{1,9}(?=[./])")
 
 
 def title(report: Report) -> str:
-    return " against ".join(report.inputs)
+    return listed(report.inputs) if report.command in _PEER_INPUTS else " against ".join(report.inputs)
 
 
 def cell_text(cell: Cell) -> str:

@@ -15,7 +15,8 @@ _POWER = (
     "power draw instant( w)?",
     "(gpu )?(power (draw |usage )?(w|watts?)|power ?draw|watts)",
 )
-_TIME = ("time ?stamp", "date ?time|time|date", "(elapsed|time|timestamp) (s|sec|secs|seconds)|elapsed|seconds")
+_SECONDS = "(elapsed|time|timestamp) (s|sec|secs|seconds)|elapsed|seconds"
+_TIME = ("time ?stamp", "date ?time|time|date", _SECONDS)
 _GPU = ("(gpu )?uuid", "(pci|gpu) bus id", "(gpu )?(index|idx)|gpu( id)?", "(gpu )?serial")
 _HOST = ("host|hostname|node",)
 _MODEL = ("(gpu )?name",)
@@ -75,13 +76,11 @@ def from_names(names: Sequence[str], separator: str) -> Layout | None:
         return None
     time, gpu, host = find(_TIME), find(_GPU), find(_HOST)
     identity = tuple(column for column in (host, gpu) if column is not None)
-    return Layout(
-        separator, len(names), power, time, identity, find(_MODEL), time is not None and time == find(_TIME[2:])
-    )
+    return Layout(separator, len(names), power, time, identity, find(_MODEL), time == find([_SECONDS]))
 
 
 def from_rows(lines: Sequence[str]) -> Layout:
-    """For `--format=csv,noheader`. Only power has two decimals there, and a limit differs from a draw by being fixed."""
+    """For `--format=csv,noheader`. Only power has two decimals there, and a limit, unlike a draw, is fixed."""
     separator = separator_of(lines[len(lines) // 2])
     rows = [[cell.strip() for cell in split(line, separator)] for line in lines]
     widths = list(map(len, rows))

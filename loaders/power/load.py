@@ -49,6 +49,8 @@ class Gpu(Struct):
 
 class PowerLog(Struct):
     file: File
+    modified: float
+    """Unix time."""
     zone: Zone
     gpus: list[Gpu]
     remarks: list[str]
@@ -62,7 +64,7 @@ def load_power_log(path: str, hints: Hints) -> PowerLog:
         rows = Rows(layout, is_fixed=bool(hints.columns))
         with io.TextIOWrapper(fs.open_binary(path), encoding, errors="replace") as text:
             rows.read(_lines(text))
-        return PowerLog(file, rows.zone, _gpus(rows, hints, remarks), remarks)
+        return PowerLog(file, fs.status(path).modified_ns / 1e9, rows.zone, _gpus(rows, hints, remarks), remarks)
     except (LayoutError, UnicodeError) as error:
         raise TfdebugError(f"{path}: {error}") from error
     except OSError as error:
@@ -140,12 +142,8 @@ def _gpus(rows: Rows, hints: Hints, remarks: list[str]) -> list[Gpu]:
         if hints.gpus is None:
             remarks.append(f"No column names the GPU; the lines were taken to be those of {len(labels)} (see --gpus).")
     lines = np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
-    return [
-        Gpu(
-            label,
-            model,
-            np.arange(len(own)) * (hints.sample_interval or 0.0) if times is None else times[own],
-            watts[own],
-        )
-        for label, model, own in zip(labels, models, lines, strict=True)
-    ]
+    if times is None:
+        times = np.empty(len(watts))
+        for own in lines:
+            times[own] = np.arange(len(own)) * (hints.sample_interval or 0)
+    return [Gpu(label, model, times[own], watts[own]) for label, model, own in zip(labels, models, lines, strict=True)]

@@ -16,7 +16,7 @@ _ALIKE = 3
 
 
 def take_turns(times: Floats | None, watts: Floats, count: int | None) -> NDArray[np.intp]:
-    """The GPU of each line. Unless the `count` is given, it comes from the pauses; where those cannot tell, it fails."""
+    """The GPU of each line. Unless the `count` is given, it comes from the pauses; if those cannot tell, it fails."""
     lines = np.arange(len(watts))
     if times is not None and count != 1:
         waits = np.abs(np.diff(times))
@@ -50,6 +50,4 @@ def _period(watts: Floats) -> int | None:
 
 
 def _ambiguous(size: int) -> LayoutError:
-    return LayoutError(
-        f"no column names the GPU, and the lines could be those of 1 or of {size}; say which with --gpus"
-    )
+    return LayoutError(f"no column names the GPU, and the lines could be those of 1 or of {size}; give --gpus")

@@ -1,0 +1,166 @@
+"""The rules on how a loss is computed and kept."""
+
+import ast
+from collections.abc import Iterator
+
+from tfdebug.analyzers.lint.script import Script
+from tfdebug.analyzers.lint.training import loss_of_backward
+from tfdebug.analyzers.lint.tree import Function, argument, callee, dotted, names_in, precedes, receiver
+from tfdebug.analyzers.rule import Hit, rule
+
+_CROSS_ENTROPY = ("torch.nn.CrossEntropyLoss", "torch.nn.modules.loss.CrossEntropyLoss")
+_SOFTMAX = ("torch.softmax", "torch.nn.functional.softmax", "torch.special.softmax")
+_REARRANGING = frozenset({"view", "reshape", "permute", "transpose", "contiguous", "flatten", "squeeze", "unsqueeze"})
+_KEEPING_THE_GRAPH = frozenset({"mean", "sum", "float", "cpu", "to", "clone"})
+_MOST_HOPS = 6
+
+
+@rule("error")
+def softmax_before_loss(script: Script) -> Iterator[Hit]:
+    """The output of a softmax is given to cross-entropy, which applies one itself.
+
+    Probabilities lie between 0 and 1, so as logits they can never be confident: the loss stays high and the gradients
+    small. The softmax may be in the loop, or the last thing in the `forward` of a model in the same file.
+    `log_softmax` is harmless, since a second one changes nothing.
+
+    Remedy: give the loss the logits, and apply softmax only where probabilities are reported.
+    """
+    if not any(name.startswith("torch") for name in script.imports.values()):
+        return
+    for call in script.calls:
+        logits = argument(call, 0, "input")
+        if logits and _is_cross_entropy(script, call) and (softmax := _softmax_behind(script, logits, _MOST_HOPS)):
+            yield Hit(
+                message=f"Cross-entropy is given the output of {callee(softmax)}, and takes a softmax of it again.",
+                advice="Give it the logits, and apply softmax only to report probabilities.",
+                line=call.lineno,
+            )
+
+
+def _is_cross_entropy(script: Script, call: ast.Call) -> bool:
+    if len(call.args) + len(call.keywords) < 2:
+        return False
+    if script.is_call_of(call, "torch.nn.functional.cross_entropy"):
+        return True
+    return all(script.is_call_of(origin, *_CROSS_ENTROPY) for origin in script.origins(call.func) or [call.func])
+
+
+def _softmax_behind(script: Script, value: ast.expr, hops: int) -> ast.Call | None:
+    """The softmax that made a value, if one did on every way there."""
+    origins = script.origins(value) if hops else []
+    return _if_all(_softmax_in(script, each, hops - 1) if isinstance(each, ast.Call) else None for each in origins)
+
+
+def _softmax_in(script: Script, call: ast.Call, hops: int) -> ast.Call | None:
+    owner = receiver(call)
+    if script.is_call_of(call, *_SOFTMAX) or (callee(call) == "softmax" and owner and dotted(owner) != "self"):
+        return call
+    if owner and callee(call) in _REARRANGING:
+        return _softmax_behind(script, owner, hops)
+    return _if_all(_softmax_ending(script, module, hops) for module in script.origins(call.func))
+
+
+def _softmax_ending(script: Script, module: ast.expr, hops: int) -> ast.Call | None:
+    """The softmax with which a module ends, given the expression that builds it."""
+    if not isinstance(module, ast.Call) or hops <= 0:
+        return None
+    if script.is_call_of(module, "torch.nn.Softmax"):
+        return module
+    if script.is_call_of(module, "torch.nn.Sequential") and module.args:
+        return _softmax_ending(script, module.args[-1], hops - 1)
+    own = script.classes.get(dotted(module.func))
+    forwards = (each for each in (own.body if own else ()) if isinstance(each, Function) and each.name == "forward")
+    returns = (node for forward in forwards for node in ast.walk(forward) if isinstance(node, ast.Return))
+    return _if_all(_softmax_behind(script, node.value, hops) if node.value else None for node in returns)
+
+
+def _if_all(found: Iterator[ast.Call | None]) -> ast.Call | None:
+    first = next(found, None)
+    return first if first and all(found) else None
+
+
+@rule("warning")
+def loss_keeps_graph(script: Script) -> Iterator[Hit]:
+    """A training loss is summed or collected over batches as a tensor, with its graph.
+
+    The total then holds on to every batch's autograd graph, and memory grows until the total is dropped. A sum that
+    is itself given to a backward pass is left alone, and so is a loss that has no backward pass in the same loop.
+
+    Remedy: add `loss.item()`, or `loss.detach()` to spare the wait for the GPU.
+    """
+    passes = {call: loss for call in script.calls_named["backward"] if (loss := loss_of_backward(call))}
+    for loop in dict.fromkeys(loop for call in passes for loop in script.loops(call)[:1]):
+        scope = script.scope(loop)
+        own = {call: loss for call, loss in passes.items() if script.scope(call) is scope}
+        trained = {name for loss in own.values() for name in _feeding(script, loss)}
+        losses = {name for call, loss in own.items() if loop in script.loops(call)[:1] for name in _terms(loss)}
+        for node in ast.walk(loop):
+            total, value = _accumulation(node)
+            kept = [term for term in (_tensors(value) if value else ()) if dotted(term) in losses - {total}]
+            if not kept or not total or total in trained or not _has_graph(script, kept[0]):
+                continue
+            fresh = (each.at for each in script.all_bindings(scope, total) if not _accumulation(each.at)[0])
+            if not any(loop in script.loops(at) and script.always_runs_before(at, node) for at in fresh):
+                name = dotted(kept[0])
+                yield Hit(
+                    message=f"{total} keeps each batch's {name} with its graph, so memory grows as the loop goes on.",
+                    advice=f"Use {name}.item(), or {name}.detach().",
+                    line=kept[0].lineno,
+                )
+
+
+def _accumulation(node: ast.AST) -> tuple[str, ast.expr | None]:
+    """The total and what is added, in `total += x`, `total = total + x` and `total.append(x)`."""
+    if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add):
+        return dotted(node.target), node.value
+    if isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp):
+        total = dotted(node.targets[0])
+        return (total, node.value) if total in _terms(node.value) else ("", None)
+    if isinstance(node, ast.Call) and callee(node) == "append" and node.args:
+        return dotted(receiver(node)), node.args[0]
+    return "", None
+
+
+def _tensors(value: ast.expr) -> Iterator[ast.expr]:
+    """The names in an expression whose graphs its result would share."""
+    pending = [value]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, ast.BinOp):
+            pending += (node.right, node.left)
+        elif isinstance(node, ast.Call) and callee(node) in _KEEPING_THE_GRAPH and (owner := receiver(node)):
+            pending.append(owner)
+        elif dotted(node):
+            yield node
+
+
+def _terms(value: ast.expr) -> set[str]:
+    """Not a divisor, as in `(loss / steps).backward()`."""
+    while isinstance(value, ast.BinOp) and isinstance(value.op, ast.Div):
+        value = value.left
+    return set(map(dotted, _tensors(value)))
+
+
+def _feeding(script: Script, loss: ast.expr) -> set[str]:
+    """The names that go into a loss."""
+    found, pending = set[str](), names_in(loss)
+    while pending:
+        found.add(name := pending.pop())
+        pending |= {n for each in script.all_bindings(script.scope(loss), name) for n in names_in(each.at)} - found
+    return found
+
+
+def _has_graph(script: Script, loss: ast.expr) -> bool:
+    managers = (item for each in script.ancestors(loss) if isinstance(each, ast.With) for item in each.items)
+    if any(name.endswith(("no_grad", "inference_mode")) for item in managers for name in names_in(item)):
+        return False
+    trained = (loss_of_backward(call) for call in script.calls_in[script.scope(loss)])
+    twins = (term for each in filter(None, trained) for term in _tensors(each) if dotted(term) == dotted(loss))
+    # It may be bound again after the backward pass, as in `loss = loss.item()`.
+    latest = [each.at for each in script.bindings(loss)[:1] if not _is_rescaling(each.at, dotted(loss))]
+    return any(not script.are_exclusive(twin, loss) and not any(precedes(twin, at) for at in latest) for twin in twins)
+
+
+def _is_rescaling(statement: ast.AST, name: str) -> bool:
+    is_plain = isinstance(statement, ast.Assign) and name in map(dotted, _tensors(statement.value))
+    return is_plain or isinstance(statement, ast.AugAssign)

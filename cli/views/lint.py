@@ -1,0 +1,12 @@
+"""The view of `lint`: its findings say all, but for how much was read."""
+
+from tfdebug.analyzers.lint.records import LintReport
+from tfdebug.analyzers.wording import counted
+from tfdebug.cli.views import Presentation
+from tfdebug.cli.views.sections import Page
+
+
+def page(report: LintReport, presentation: Presentation) -> Page:
+    summary = report.summary
+    subtitle = [counted(summary.lines, "line"), f"{counted(summary.training_files, 'file')} with a backward pass"]
+    return Page(subtitle + [f"{summary.silenced:,} silenced by a comment"] * bool(summary.silenced), [])
