@@ -112,13 +112,17 @@ def loss_keeps_graph(script: Script) -> Iterator[Hit]:
 def _accumulation(node: ast.AST) -> tuple[str, ast.expr | None]:
     """The total and what is added, in `total += x`, `total = total + x` and `total.append(x)`."""
     if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add):
-        return dotted(node.target), node.value
+        return _container(node.target), node.value
     if isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp):
         total = dotted(node.targets[0])
         return (total, node.value) if total in _terms(node.value) else ("", None)
     if isinstance(node, ast.Call) and callee(node) == "append" and node.args:
-        return dotted(receiver(node)), node.args[0]
+        return _container(receiver(node)), node.args[0]
     return "", None
+
+
+def _container(node: ast.expr | None) -> str:
+    return dotted(node.value if isinstance(node, ast.Subscript) else node)
 
 
 def _tensors(value: ast.expr) -> Iterator[ast.expr]:

@@ -7,7 +7,7 @@ from functools import cache
 
 from msgspec import Struct
 
-from tfdebug.analyzers.lint.tree import Function, Tree, argument, callee, dotted, receiver
+from tfdebug.analyzers.lint.tree import Function, Tree, argument, callee, dotted, precedes, receiver
 
 _MOST_ORIGINS = 64
 """Expressions that are followed for one name. It bounds the time that a generated file can take."""
@@ -64,11 +64,25 @@ class Script(Tree):
         if name.startswith("self."):
             owner = self.class_around(node)
             shared = self._bindings.get((owner, name), []) if owner else []
-            return found + [each for each in shared if self.scope(each.at) is not scope]
+            elsewhere = (each for each in shared if self.scope(each.at) is not scope)
+            return found + [each for each in elsewhere if not self._runs_only_before(scope, each.at)]
         while not found and scope is not self.module:
             scope = self.scope(scope)
             found = self._bindings.get((scope, name), [])
         return found
+
+    def calls_of(self, function: ast.AST) -> list[ast.Call]:
+        """By name. `model.train()` is no call of a plain function `train`."""
+        if not isinstance(function, Function):
+            return []
+        owner, _ = next(self.holders(function))
+        name = owner.name if isinstance(owner, ast.ClassDef) and function.name == "__init__" else function.name
+        is_method = isinstance(owner, ast.ClassDef) and name == function.name
+        return [call for call in self.calls_named.get(name, ()) if is_method == (receiver(call) is not None)]
+
+    def _runs_only_before(self, method: ast.AST, node: ast.AST) -> bool:
+        calls = self.calls_of(method)
+        return bool(calls) and all(self.scope(call) is self.scope(node) and precedes(call, node) for call in calls)
 
     def all_bindings(self, scope: ast.AST, name: str) -> list[Binding]:
         return self._bindings.get((scope, name), [])
@@ -102,15 +116,11 @@ class Script(Tree):
         function = self.scope(parameter)
         if not isinstance(function, Function):
             return [None]
-        owner, _ = next(self.holders(function))
-        name = owner.name if isinstance(owner, ast.ClassDef) and function.name == "__init__" else function.name
-        is_method = isinstance(owner, ast.ClassDef) and name == function.name
-        if len(self.functions.get(name, ())) > 1:
+        if function.name != "__init__" and len(self.functions[function.name]) > 1:
             return [None]
         positional = [each for each in (*function.args.posonlyargs, *function.args.args) if each.arg != "self"]
         place = positional.index(parameter) if parameter in positional else None
-        calls = (call for call in self.calls_named.get(name, ()) if is_method == (receiver(call) is not None))
-        return [argument(call, place, parameter.arg) for call in calls] or [None]
+        return [argument(call, place, parameter.arg) for call in self.calls_of(function)] or [None]
 
     def _note(self, node: ast.AST) -> None:
         if isinstance(node, ast.Import):

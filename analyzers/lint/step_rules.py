@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from tfdebug.analyzers.lint.script import Script
 from tfdebug.analyzers.lint.training import (
-    functions_that,
     is_scaled_backward,
     is_scheduler_step,
     loss_of_backward,
+    nodes_that,
     resets_gradients,
     stepped_optimizer,
 )
@@ -31,9 +31,7 @@ def missing_zero_grad(script: Script) -> Iterator[Hit]:
     Remedy: call `optimizer.zero_grad()` after each `optimizer.step()`.
     """
     steps = {call: dotted(each) for call in script.calls_named["step"] if (each := stepped_optimizer(script, call))}
-    resets = [node for node in script.nodes if resets_gradients(node)] if steps else []
-    resetting = functions_that(script, resets_gradients) if resets else set()
-    resets += [call for name in resetting for call in script.calls_named[name]]
+    resets = nodes_that(script, resets_gradients) if steps else set()
     for step, optimizer in steps.items():
         scope = script.scope(step)
         passes = [c for c in script.calls_in[scope] if _accumulates(script, c) and script.may_run_before(c, step)]
@@ -62,8 +60,7 @@ def _accumulates(script: Script, call: ast.Call) -> bool:
 
 
 def _is_repeated(script: Script, function: ast.AST) -> bool:
-    name = getattr(function, "name", "")
-    return name == "training_step" or any(map(script.loops, script.calls_named[name] if name else ()))
+    return getattr(function, "name", "") == "training_step" or any(map(script.loops, script.calls_of(function)))
 
 
 @rule("error")
@@ -76,7 +73,7 @@ def clip_before_unscale(script: Script) -> Iterator[Hit]:
     Remedy: call `scaler.unscale_(optimizer)` between the backward pass and the clipping.
     """
     scaled = list(filter(is_scaled_backward, script.calls_named["backward"]))
-    unscaling = functions_that(script, _unscales) if scaled else set()
+    unscaling = nodes_that(script, _unscales) if scaled else set()
     for scope in dict.fromkeys(map(script.scope, scaled)):
         calls = script.calls_in[scope]
         for clip in (call for call in calls if script.is_call_of(call, *_CLIPS)):
@@ -86,7 +83,7 @@ def clip_before_unscale(script: Script) -> Iterator[Hit]:
             scaling = receiver(passes[-1])
             scaler = dotted(receiver(scaling)) if isinstance(scaling, ast.Call) else ""
             since = (call for call in earlier if precedes(passes[-1], call))
-            is_handled = any(_unscales(call) or callee(call) in (*unscaling, "get_scale") for call in since)
+            is_handled = any(call in unscaling for call in since)
             steps = (call for call in calls if callee(call) == "step" and dotted(receiver(call)) == scaler)
             if scaler and not is_handled and any(script.may_run_before(clip, step) for step in steps):
                 yield Hit(
@@ -97,7 +94,7 @@ def clip_before_unscale(script: Script) -> Iterator[Hit]:
 
 
 def _unscales(node: ast.AST) -> bool:
-    return isinstance(node, ast.Call) and "unscale" in callee(node)
+    return isinstance(node, ast.Call) and ("unscale" in callee(node) or callee(node) == "get_scale")
 
 
 @rule("warning")
@@ -114,13 +111,14 @@ def scheduler_before_optimizer(script: Script) -> Iterator[Hit]:
         return isinstance(node, ast.Call) and stepped_optimizer(script, node) is not None
 
     schedulers = [call for call in script.calls_named["step"] if is_scheduler_step(script, call)]
-    stepping = functions_that(script, is_optimizer_step) - {"step"} if schedulers else set()
+    stepping = nodes_that(script, is_optimizer_step).difference(schedulers) if schedulers else set()
     for call in (call for call in schedulers if not call.args and not call.keywords):
         scope, name = script.scope(call), dotted(receiver(call))
-        steps = [each for each in script.calls_in[scope] if is_optimizer_step(each) or callee(each) in stepping]
+        steps = [each for each in script.calls_in[scope] if each in stepping]
         loops = script.loops(call)
         later = [each for each in steps if script.may_run_before(call, each) and set(loops) <= set(script.loops(each))]
-        if not later or any(precedes(each, call) for each in steps) or not (loops or _is_repeated(script, scope)):
+        is_first = bool(later) and not any(script.may_run_before(each, call) for each in steps)
+        if not is_first or not (loops or _is_repeated(script, scope)):
             continue
         conditions = script.branches(call).keys() - script.branches(later[0]).keys()
         if all(isinstance(each, ast.If) and name in names_in(each.test) for each in conditions):

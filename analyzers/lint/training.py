@@ -60,13 +60,13 @@ def resets_gradients(node: ast.AST) -> bool:
     return isinstance(node, ast.Attribute) and node.attr == "grad" and not isinstance(node.ctx, ast.Load)
 
 
-def functions_that(script: Script, does: Callable[[ast.AST], object]) -> set[str]:
-    """The names of the file's functions that do something, themselves or through one another."""
+def nodes_that(script: Script, does: Callable[[ast.AST], object]) -> set[ast.AST]:
+    """Those that do something, and the calls that lead to one through the file's own functions."""
     pending = [node for node in script.nodes if does(node)]
-    found: set[str] = set()
+    found, scopes = set(pending), set[ast.AST]()
     while pending:
-        name = getattr(script.scope(pending.pop()), "name", None)
-        if name is not None and name not in found:
-            found.add(name)
-            pending += script.calls_named.get(name, ())
+        if (scope := script.scope(pending.pop())) not in scopes:
+            scopes.add(scope)
+            pending += (calls := script.calls_of(scope))
+            found.update(calls)
     return found
