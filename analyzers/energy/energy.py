@@ -61,7 +61,6 @@ def _estimate(report: EnergyReport, paths: Sequence[str], watts: float, options:
         raise TfdebugError("--watts needs a duration: either --hours, or one run's folder or training log")
     log = _training_log(paths[0]) if paths else Log()
     seconds, report.summary.remarks = duration("".join(paths), log.clock, options)
-    report.inputs = report.inputs or ["stated figures"]
     report.sources = [SourceFile(valid_text(each.file.path), each.format, each.file.size) for each in log.files]
     report.summary.total = total = consumption("estimated", seconds, watts * seconds / JOULES_PER_KWH, options)
     gate.judge(report, (), None, complete=True)

@@ -20,6 +20,7 @@ _STRETCHES = 40
 
 class Metered(Struct):
     log: PowerLog
+    label: str
     integral: Integral
     figures: GpuFigures
 
@@ -29,7 +30,11 @@ class Meter:
 
     def __init__(self, paths: Sequence[str], options: EnergyOptions) -> None:
         self.logs = [load_power_log(path, options.hints) for path in paths]
-        self.gpus = [each for log in self.logs for each in _metered(log, is_alone=len(paths) == 1)]
+        names = [os.path.basename(path) for path in paths]
+        self._names = names if len(set(names)) == len(names) else list(paths)
+        prefixes = [f"{name} " * (len(paths) > 1) for name in self._names]
+        self.gpus = [each for log, prefix in zip(self.logs, prefixes, strict=True) for each in _metered(log, prefix)]
+        _refuse_repeats(self.gpus)
         self.live = [gpu for gpu in self.gpus if gpu.figures.kwh is not None]
         if not self.live:
             has_any = any(gpu.figures.readings for gpu in self.gpus)
@@ -49,16 +54,28 @@ class Meter:
     def remarks(self) -> list[str]:
         if len(self.logs) == 1:
             return list(self.logs[0].remarks)
-        own = [f"{os.path.basename(log.file.path)}: {remark}" for log in self.logs for remark in log.remarks]
+        own = [f"{name}: {each}" for name, log in zip(self._names, self.logs, strict=True) for each in log.remarks]
         return [f"{len(self.logs):,} logs were added up.", *map(valid_text, own)]
 
 
-def _metered(log: PowerLog, is_alone: bool) -> list[Metered]:
+def _refuse_repeats(gpus: Sequence[Metered]) -> None:
+    """Each rank of a job may have logged all its machine's GPUs. Only a UUID or a copy shows that."""
+    latest: dict[object, Metered] = {}
+    for gpu in sorted((gpu for gpu in gpus if gpu.figures.kwh), key=lambda gpu: gpu.integral.span):
+        is_dated, is_unique = gpu.log.zone != "elapsed", "GPU-" in gpu.label
+        key = gpu.label if is_dated and is_unique else (gpu.label, gpu.integral.span, gpu.figures.kwh)
+        if (other := latest.get(key)) and gpu.integral.span[0] < other.integral.span[1]:
+            raise TfdebugError(
+                f"{other.log.file.path} and {gpu.log.file.path} log GPU {gpu.label} over the same time; name one of them"
+            )
+        latest[key] = gpu
+
+
+def _metered(log: PowerLog, prefix: str) -> list[Metered]:
     integrals = list(map(integrate, log.gpus))
     span = min(each.span[0] for each in integrals), max(each.span[1] for each in integrals)
-    prefix = "" if is_alone else f"{os.path.basename(log.file.path)} "
     return [
-        Metered(log, integral, _figures(f"{prefix}{gpu.label}", log, gpu, integral, span))
+        Metered(log, gpu.label, integral, _figures(f"{prefix}{gpu.label}", log, gpu, integral, span))
         for gpu, integral in zip(log.gpus, integrals, strict=True)
     ]
 

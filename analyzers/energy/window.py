@@ -20,13 +20,13 @@ def kwh_within(
     if any(log.zone == "elapsed" for log in meter.logs):
         return None
     offsets = {id(log): _offset(log, utc_offset, remarks) for log in meter.logs}
-    joules, covered = 0.0, dict[str, float]()
+    joules, covered = 0.0, list[float]()
     for gpu in meter.live:
         energies, seconds = gpu.integral.between(edges + offsets[id(gpu.log)])
         joules += float(energies @ counts)
-        covered[gpu.figures.name] = float(seconds @ counts)
+        covered.append(float(seconds @ counts))
     wanted = float(np.diff(edges) @ counts)
-    is_covered = min(filter(None, covered.values()), default=0) >= _COVERED * wanted > 0
+    is_covered = min(filter(None, covered), default=0) >= _COVERED * wanted > 0
     return joules / JOULES_PER_KWH if is_covered else None
 
 

@@ -10,7 +10,7 @@ from tfdebug.analyzers.lint.records import LintReport
 from tfdebug.analyzers.lint.rules import RULES
 from tfdebug.analyzers.lint.script import Script
 from tfdebug.analyzers.lint.silence import Silences
-from tfdebug.analyzers.lint.tree import MAX_NESTING, TooDeepError
+from tfdebug.analyzers.lint.tree import PastLimitError
 from tfdebug.analyzers.report import SEVERITY_RANK, UNREAD, Skipped, SourceFile
 from tfdebug.analyzers.rule import Hit, Rule
 from tfdebug.analyzers.wording import counted
@@ -58,8 +58,8 @@ def _hits(code: Code, report: LintReport) -> Iterator[tuple[str, Hit]]:
         return
     try:
         script = Script(code.tree)
-    except TooDeepError:
-        raise TfdebugError(f"{code.file.path}: past the limit of {MAX_NESTING} levels of nesting") from None
+    except PastLimitError as error:
+        raise TfdebugError(f"{code.file.path}: past the limit of {error}") from error
     report.summary.training_files += bool(script.calls_named["backward"] or script.calls_named["manual_backward"])
     hits = {(rule.name, hit.line or 1): hit for rule in RULES for hit in rule.check(script) if isinstance(hit, Hit)}
     silences = Silences(code.text if hits else "")

@@ -1,14 +1,17 @@
 """What the names in one script stand for, as far as that file shows: the subject of the rules."""
 
 import ast
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import cache
 
 from msgspec import Struct
 
-from tfdebug.analyzers.lint.tree import Function, Tree, argument, callee, dotted, precedes, receiver
+from tfdebug.analyzers.lint.tree import Function, PastLimitError, Tree, argument, callee, dotted, precedes, receiver
 
+MAX_TRAINING_CALLS = 1000
+"""The rules set these against each other in pairs. A training script has under 20."""
 _MOST_ORIGINS = 64
 """Expressions that are followed for one name. It bounds the time that a generated file can take."""
 _SAME_OBJECT = frozenset({"to", "cuda", "cpu", "float", "half", "bfloat16", "double", "train", "eval"})
@@ -30,6 +33,8 @@ class Script(Tree):
         for call in self.calls:
             self.calls_in[self.scope(call)].append(call)
             self.calls_named[callee(call)].append(call)
+        if sum(len(self.calls_named[name]) for name in ("backward", "step", "state_dict")) > MAX_TRAINING_CALLS:
+            raise PastLimitError(f"{MAX_TRAINING_CALLS:,} calls of backward, step and state_dict")
         self.functions: dict[str, list[Function]] = defaultdict(list)
         self.classes: dict[str, ast.ClassDef] = {}
         self.imports: dict[str, str] = {}
@@ -56,19 +61,21 @@ class Script(Tree):
         """The assignments that may have given a name its value at this place."""
         name, scope = dotted(node), self.scope(node)
         found = []
-        for binding in reversed(self._bindings.get((scope, name), [])):
+        own = self._bindings.get((scope, name), [])
+        count = bisect_left(own, True, key=lambda each: not precedes(each.at, node))
+        for binding in reversed(own[max(count - _MOST_ORIGINS, 0) : count]):
             if self.may_run_before(binding.at, node):
                 found.append(binding)
                 if self.always_runs_before(binding.at, node):
                     return found
         if name.startswith("self."):
             owner = self.class_around(node)
-            shared = self._bindings.get((owner, name), []) if owner else []
+            shared = self._bindings.get((owner, name), [])[-_MOST_ORIGINS:] if owner else []
             elsewhere = (each for each in shared if self.scope(each.at) is not scope)
             return found + [each for each in elsewhere if not self._runs_only_before(scope, each.at)]
         while not found and scope is not self.module:
             scope = self.scope(scope)
-            found = self._bindings.get((scope, name), [])
+            found = self._bindings.get((scope, name), [])[-_MOST_ORIGINS:]
         return found
 
     def calls_of(self, function: ast.AST) -> list[ast.Call]:

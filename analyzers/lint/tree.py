@@ -13,8 +13,8 @@ Loop = ast.For | ast.AsyncFor | ast.While
 _SCOPES = Function | ast.Lambda | ast.Module
 
 
-class TooDeepError(Exception):
-    pass
+class PastLimitError(Exception):
+    """The message names the limit."""
 
 
 class Tree:
@@ -29,7 +29,7 @@ class Tree:
         while pending:
             node, depth = pending.pop()
             if depth > MAX_NESTING:
-                raise TooDeepError
+                raise PastLimitError(f"{MAX_NESTING} levels of nesting")
             self.nodes.append(node)
             scope = node if isinstance(node, _SCOPES) else self._scopes[node]
             for field in reversed(node._fields):

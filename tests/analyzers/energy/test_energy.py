@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from mutation import damaged
-from power_logs import START, draws, kwh, smi_lines, write
+from power_logs import FIELDS, START, draws, kwh, smi_lines, write
 from pytest import approx  # noqa: PT013
 
 from tfdebug import DebugSession, TfdebugError, load_report
@@ -153,6 +153,16 @@ def test_the_logs_of_a_folder_add_up_and_other_tables_are_left_alone(tmp_path):
     write(tmp_path / "prices.csv", ["timestamp,watts", "2025-01-01 00:00:00,5", "2025-01-01 00:00:01,5"])
     (tmp_path / "latest.csv").symlink_to("node-1.csv")
     assert (total(tmp_path).kwh, total(tmp_path).seconds) == approx((2 * kwh(WATTS), 179.004))
+
+
+@pytest.mark.parametrize(("fields", "other"), [("timestamp,uuid,power.draw", draws(seed=1)), (FIELDS, WATTS)])
+def test_a_gpu_that_two_logs_hold_is_not_counted_twice(tmp_path, fields, other):
+    write(tmp_path / "rank-0.csv", smi_lines(WATTS, fields=fields))
+    write(tmp_path / "rank-1.csv", smi_lines(other, fields=fields))
+    with pytest.raises(TfdebugError, match="over the same time"):
+        energy(tmp_path)
+    write(tmp_path / "rank-1.csv", smi_lines(other, range(200, 320), fields))
+    assert total(tmp_path).kwh == approx(kwh(WATTS) + kwh(other))
 
 
 def test_stated_watts_give_an_estimate(tmp_path):

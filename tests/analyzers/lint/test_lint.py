@@ -85,7 +85,7 @@ def test_a_notebook_is_one_script_without_its_magics():
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "latin-1"])
 def test_line_numbers_survive_encodings_and_line_ends(encoding):
-    text = f"# {'coding: latin-1 ' * (encoding == 'latin-1')}é\f\n'\\d'\n{FAULTY}".replace("\n", "\r\n")
+    text = f"# {'coding: latin-1 ' * (encoding == 'latin-1')}\f\n'é\\d'\n{FAULTY}".replace("\n", "\r\n")
     assert lint(write("a.py", text.encode(encoding))).findings[0].line == 5
 
 
@@ -97,6 +97,7 @@ UNREADABLE = {
     "brackets.py": ("(" * 5000 + ")" * 5000, "nested"),
     "signs.py": ("-" * 100_000 + "x", "nested"),
     "chain.py": ("x" + ".backward()" * 400, "500 levels"),
+    "steps.py": ("x.step()\n" * 1001, "1,000 calls"),
     "cut.ipynb": (notebook("x")[:-9], "cannot be parsed"),
     "cell.ipynb": (notebook("x = 1", "def"), "cell 3, line 1"),
 }
