@@ -65,9 +65,8 @@ def _refuse_repeats(gpus: Sequence[Metered]) -> None:
         is_dated, is_unique = gpu.log.zone != "elapsed", "GPU-" in gpu.label
         key = gpu.label if is_dated and is_unique else (gpu.label, gpu.integral.span, gpu.figures.kwh)
         if (other := latest.get(key)) and gpu.integral.span[0] < other.integral.span[1]:
-            raise TfdebugError(
-                f"{other.log.file.path} and {gpu.log.file.path} log GPU {gpu.label} over the same time; name one of them"
-            )
+            paths = f"{other.log.file.path} and {gpu.log.file.path}"
+            raise TfdebugError(f"{paths} log GPU {gpu.label} over the same time; name one of them")
         latest[key] = gpu
 
 

@@ -94,13 +94,14 @@ def loss_keeps_graph(script: Script) -> Iterator[Hit]:
         own = {call: loss for call, loss in passes.items() if script.scope(call) is scope}
         trained = {name for loss in own.values() for name in _feeding(script, loss)}
         losses = {name for call, loss in own.items() if loop in script.loops(call)[:1] for name in _terms(loss)}
+        starts = [n for n in ast.walk(loop) if isinstance(n, ast.Assign | ast.AnnAssign) and not _accumulation(n)[0]]
+        fresh = {name: each for each in reversed(starts) for name in _assigned(each)}
         for node in ast.walk(loop):
             total, value = _accumulation(node)
             kept = [term for term in (_tensors(value) if value else ()) if dotted(term) in losses - {total}]
             if not kept or not total or total in trained or not _has_graph(script, kept[0]):
                 continue
-            fresh = (each.at for each in script.all_bindings(scope, total) if not _accumulation(each.at)[0])
-            if not any(loop in script.loops(at) and script.always_runs_before(at, node) for at in fresh):
+            if not (total in fresh and script.always_runs_before(fresh[total], node)):
                 name = dotted(kept[0])
                 yield Hit(
                     message=f"{total} keeps each batch's {name} with its graph, so memory grows as the loop goes on.",
@@ -119,6 +120,11 @@ def _accumulation(node: ast.AST) -> tuple[str, ast.expr | None]:
     if isinstance(node, ast.Call) and callee(node) == "append" and node.args:
         return _container(receiver(node)), node.args[0]
     return "", None
+
+
+def _assigned(statement: ast.Assign | ast.AnnAssign) -> set[str]:
+    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
+    return {dotted(each) for target in targets for each in getattr(target, "elts", [target])}
 
 
 def _container(node: ast.expr | None) -> str:

@@ -12,6 +12,7 @@ from tfdebug.analyzers.lint.tree import Function, PastLimitError, Tree, argument
 
 MAX_TRAINING_CALLS = 1000
 """The rules set these against each other in pairs. A training script has under 20."""
+_TRAINING_CALLS = ("backward", "step", "state_dict", "cross_entropy", "clip_grad_norm_", "clip_grad_value_")
 _MOST_ORIGINS = 64
 """Expressions that are followed for one name. It bounds the time that a generated file can take."""
 _SAME_OBJECT = frozenset({"to", "cuda", "cpu", "float", "half", "bfloat16", "double", "train", "eval"})
@@ -33,8 +34,8 @@ class Script(Tree):
         for call in self.calls:
             self.calls_in[self.scope(call)].append(call)
             self.calls_named[callee(call)].append(call)
-        if sum(len(self.calls_named[name]) for name in ("backward", "step", "state_dict")) > MAX_TRAINING_CALLS:
-            raise PastLimitError(f"{MAX_TRAINING_CALLS:,} calls of backward, step and state_dict")
+        if sum(len(self.calls_named[name]) for name in _TRAINING_CALLS) > MAX_TRAINING_CALLS:
+            raise PastLimitError(f"{MAX_TRAINING_CALLS:,} calls such as backward and step")
         self.functions: dict[str, list[Function]] = defaultdict(list)
         self.classes: dict[str, ast.ClassDef] = {}
         self.imports: dict[str, str] = {}
