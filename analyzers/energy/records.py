@@ -58,6 +58,8 @@ class EnergySummary(Summary, kw_only=True):
 
 
 class EnergyReport(Report, kw_only=True, tag="energy"):
+    takes_many = True
+
     summary: EnergySummary = field(default_factory=EnergySummary)
     gpus: list[GpuFigures] = field(default_factory=list)
 

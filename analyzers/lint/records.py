@@ -14,4 +14,6 @@ class LintSummary(Summary, kw_only=True):
 
 
 class LintReport(Report, kw_only=True, tag="lint"):
+    takes_many = True
+
     summary: LintSummary = field(default_factory=LintSummary)
