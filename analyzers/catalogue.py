@@ -19,11 +19,15 @@ from tfdebug.analyzers.comparison import rules as comparison
 from tfdebug.analyzers.comparison.records import CompareReport
 from tfdebug.analyzers.dynamics import rules as dynamics
 from tfdebug.analyzers.dynamics.records import DynamicsReport
+from tfdebug.analyzers.energy import rules as energy
+from tfdebug.analyzers.energy.records import EnergyReport
 from tfdebug.analyzers.gate import POLICY_RULES
 from tfdebug.analyzers.gradients import rules as gradients
 from tfdebug.analyzers.gradients.records import GradientsReport
 from tfdebug.analyzers.graph import rules as graph
 from tfdebug.analyzers.graph.records import GraphReport
+from tfdebug.analyzers.lint import rules as lint
+from tfdebug.analyzers.lint.records import LintReport
 from tfdebug.analyzers.memory import rules as memory
 from tfdebug.analyzers.memory.records import MemoryReport
 from tfdebug.analyzers.optimizer import rules as optimizer
@@ -58,6 +62,8 @@ AnyReport = (
     | RanksReport
     | ProfileReport
     | MemoryReport
+    | EnergyReport
+    | LintReport
     | BrowseReport
 )
 
@@ -77,6 +83,8 @@ RULES_BY_COMMAND: dict[str, Sequence[Rule[Any]]] = {
     "activations": activations.RULES,
     "profile": profile.RULES,
     "memory": memory.RULES,
+    "energy": energy.RULES,
+    "lint": lint.RULES,
     "browse": browse.RULES,
     "every command": POLICY_RULES,
 }

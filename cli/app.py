@@ -13,9 +13,11 @@ from tfdebug.cli.commands import (
     browse,
     compare,
     dynamics,
+    energy,
     gradients,
     graph,
     inspect,
+    lint,
     memory,
     optimizer,
     profile,
@@ -54,7 +56,7 @@ _PANELS: dict[str, tuple[Callable[..., int], ...]] = {
         ranks.ranks,
         browse.browse,
     ),
-    "Cost and code": (profile.profile, memory.memory),
+    "Cost and code": (profile.profile, memory.memory, energy.energy, lint.lint),
     "Reports and rules": (report.report, rules.rules, schema.schema),
 }
 for panel, commands in _PANELS.items():

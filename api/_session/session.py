@@ -12,8 +12,10 @@ from tfdebug._architecture import architecture
 from tfdebug._arguments import gate_for
 from tfdebug._attention import attention
 from tfdebug._dynamics import LogSource, TrainingDynamicsAnalyzer
+from tfdebug._energy import energy
 from tfdebug._functions import compare, inspect
 from tfdebug._graph import graph
+from tfdebug._lint import lint
 from tfdebug._memory import memory
 from tfdebug._profile import profile
 from tfdebug._ranks import ranks
@@ -73,6 +75,8 @@ class DebugSession:
         self.distributed_debugger = Front(ranks, ledger)
         self.profiler = Front(profile, ledger)
         self.memory_profiler = Front(memory, ledger)
+        self.environmental_monitor = Front(energy, ledger)
+        self.ai_code_analyzer = Front(lint, ledger)
 
     def __enter__(self) -> Self:
         self.start()

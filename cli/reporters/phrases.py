@@ -13,7 +13,8 @@ _FIRST_NUMBER = re.compile(r"(?<=[./])[0-9]{1,9}(?=[./])")
 
 
 def title(report: Report) -> str:
-    return listed(report.inputs) if report.takes_many else " against ".join(report.inputs)
+    paths = listed(report.inputs) if report.takes_many else " against ".join(report.inputs)
+    return paths or report.command
 
 
 def cell_text(cell: Cell) -> str:
