@@ -9,16 +9,21 @@ from typing import TYPE_CHECKING
 from tfdebug.analyzers.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from tfdebug._dynamics import TrainingDynamicsAnalyzer, TrainingDynamicsConfig, TrainingMetrics, dynamics
-    from tfdebug._functions import compare, gradients, inspect, load_report, optimizer
-    from tfdebug._gradient_flow import GradientFlowVisualizer, VisualizationSettings
-    from tfdebug._optimizer_analyzer import AnalyzerConfig, OptimizerAnalyzer
+    from tfdebug._functions.compare import compare
+    from tfdebug._functions.dynamics import dynamics
+    from tfdebug._functions.gradients import gradients
+    from tfdebug._functions.inspect import inspect
+    from tfdebug._functions.optimizer import optimizer
+    from tfdebug._functions.report import load_report
+    from tfdebug._functions.run import run
+    from tfdebug._originals.gradient_flow import GradientFlowVisualizer, VisualizationSettings
+    from tfdebug._originals.optimizer_analyzer import AnalyzerConfig, OptimizerAnalyzer
+    from tfdebug._originals.training_dynamics import TrainingDynamicsAnalyzer, TrainingDynamicsConfig, TrainingMetrics
+    from tfdebug._originals.weight_analyzer import WeightAnalyzer
     from tfdebug._recorder.entry import lightning_callback, record, trainer_callback
     from tfdebug._recorder.settings import Trigger
-    from tfdebug._run import run
     from tfdebug._session.config import DebugConfig
     from tfdebug._session.session import DebugSession
-    from tfdebug._weight_analyzer import WeightAnalyzer
     from tfdebug.analyzers.comparison.records import CompareReport
     from tfdebug.analyzers.dynamics.records import DynamicsReport
     from tfdebug.analyzers.gradients.records import GradientsReport
@@ -65,16 +70,16 @@ __all__ = [
 ]
 
 _HOMES = {
-    "_dynamics": ("TrainingDynamicsAnalyzer", "TrainingDynamicsConfig", "TrainingMetrics", "dynamics"),
-    "_functions": ("compare", "gradients", "inspect", "load_report", "optimizer"),
-    "_gradient_flow": ("GradientFlowVisualizer", "VisualizationSettings"),
-    "_optimizer_analyzer": ("AnalyzerConfig", "OptimizerAnalyzer"),
-    "_run": ("run",),
+    **{f"_functions.{name}": (name,) for name in ("compare", "dynamics", "gradients", "inspect", "optimizer", "run")},
+    "_functions.report": ("load_report",),
+    "_originals.gradient_flow": ("GradientFlowVisualizer", "VisualizationSettings"),
+    "_originals.optimizer_analyzer": ("AnalyzerConfig", "OptimizerAnalyzer"),
+    "_originals.training_dynamics": ("TrainingDynamicsAnalyzer", "TrainingDynamicsConfig", "TrainingMetrics"),
+    "_originals.weight_analyzer": ("WeightAnalyzer",),
     "_session.config": ("DebugConfig",),
     "_session.session": ("DebugSession",),
     "_recorder.entry": ("lightning_callback", "record", "trainer_callback"),
     "_recorder.settings": ("Trigger",),
-    "_weight_analyzer": ("WeightAnalyzer",),
     "analyzers.comparison.records": ("CompareReport",),
     "analyzers.dynamics.records": ("DynamicsReport",),
     "analyzers.gradients.records": ("GradientsReport",),

@@ -34,15 +34,13 @@ class Output:
 
 @dataclass(frozen=True)
 class Listing:
-    all: Annotated[bool, Option("--all", help="List each tensor.", rich_help_panel=_OUTPUT)] = False
+    all: Annotated[bool, Option("--all", help="List every tensor, or other row.", rich_help_panel=_OUTPUT)] = False
     sort: Annotated[
         str | None,
-        Option(
-            metavar="KEY", help="List tensors by a figure, largest first; -KEY for smallest.", rich_help_panel=_OUTPUT
-        ),
+        Option(metavar="KEY", help="List rows by a figure, largest first; -KEY for smallest.", rich_help_panel=_OUTPUT),
     ] = None
     top: Annotated[
-        int | None, Option(min=1, metavar="N", help="List only the first N tensors.", rich_help_panel=_OUTPUT)
+        int | None, Option(min=1, metavar="N", help="List only the first N rows.", rich_help_panel=_OUTPUT)
     ] = None
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from msgspec import structs
 from numpy.typing import NDArray
 
-from tfdebug._arguments import Words, words
+from tfdebug._functions.arguments import Words, words
 from tfdebug._session.ledger import Ledger
 from tfdebug.analyzers import globs
 from tfdebug.analyzers.anatomy import natural_key

@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable
 
-from tfdebug._arguments import takes_urls
-from tfdebug._dynamics import LogSource, TrainingDynamicsAnalyzer, TrainingMetrics, label_of_log, read_log
-from tfdebug._dynamics_results import TrainingDynamicsReport
+from tfdebug._functions.arguments import takes_urls
+from tfdebug._functions.dynamics import LogSource, label_of_log, read_log
+from tfdebug._originals.dynamics_results import TrainingDynamicsReport
+from tfdebug._originals.training_dynamics import TrainingDynamicsAnalyzer, TrainingMetrics
 from tfdebug._session.ledger import Ledger
 from tfdebug.analyzers.dynamics.judge import judge_log
 from tfdebug.analyzers.dynamics.records import DynamicsReport

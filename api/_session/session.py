@@ -7,29 +7,31 @@ from typing import Any, Self, TextIO
 
 import msgspec
 
-from tfdebug._activations import activations
-from tfdebug._architecture import architecture
-from tfdebug._arguments import gate_for
-from tfdebug._attention import attention
-from tfdebug._dynamics import LogSource, TrainingDynamicsAnalyzer
-from tfdebug._energy import energy
-from tfdebug._functions import compare, inspect
-from tfdebug._graph import graph
-from tfdebug._lint import lint
-from tfdebug._memory import memory
-from tfdebug._profile import profile
-from tfdebug._ranks import ranks
-from tfdebug._run import run
-from tfdebug._saliency import saliency
+from tfdebug._functions.activations import activations
+from tfdebug._functions.architecture import architecture
+from tfdebug._functions.arguments import gate_for
+from tfdebug._functions.attention import attention
+from tfdebug._functions.compare import compare
+from tfdebug._functions.dynamics import LogSource
+from tfdebug._functions.energy import energy
+from tfdebug._functions.graph import graph
+from tfdebug._functions.inspect import inspect
+from tfdebug._functions.lint import lint
+from tfdebug._functions.memory import memory
+from tfdebug._functions.profile import profile
+from tfdebug._functions.ranks import ranks
+from tfdebug._functions.run import run
+from tfdebug._functions.saliency import saliency
+from tfdebug._functions.spectrum import spectrum
+from tfdebug._originals.training_dynamics import TrainingDynamicsAnalyzer
 from tfdebug._session.config import DebugConfig
 from tfdebug._session.hooks import HookManager
 from tfdebug._session.interactive import InteractiveDebugger
 from tfdebug._session.ledger import Front, Ledger
 from tfdebug._session.metrics import AnomalyDetector, RegressionDetector, SessionDynamics
 from tfdebug._session.tensors import GradientDebugger, TensorInspector
-from tfdebug._spectrum import spectrum
 from tfdebug.analyzers.atomic import atomic_text_file
-from tfdebug.analyzers.policy import GateOptions, PathLike
+from tfdebug.analyzers.policy import PathLike
 from tfdebug.analyzers.report import UNREAD, Finding, Skipped
 from tfdebug.analyzers.session import SessionReport, join_reports
 from tfdebug.analyzers.weights.records import TensorFigures
@@ -50,7 +52,7 @@ class DebugSession:
         self.id = uuid.uuid4()
         self.report: SessionReport | None = None
         """What `stop` returned, for after a `with` block."""
-        self._gate = gate = gate_for(GateOptions(config.fail_on))
+        self._gate = gate = gate_for({"fail_on": config.fail_on})
         self._ledger = ledger = Ledger(config.max_tracked_tensors)
         self._dynamics = SessionDynamics(gate, ledger)
         self._regression: RegressionDetector | None = None

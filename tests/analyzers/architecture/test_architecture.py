@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tfdebug._architecture import architecture
+from tfdebug._functions.architecture import architecture
 from tfdebug.loaders.reader import Reader
 
 from support import FIXTURES, cli, decoder, normal, only, problems, save

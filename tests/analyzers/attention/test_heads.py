@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tfdebug import TfdebugError
-from tfdebug._attention import attention
+from tfdebug._functions.attention import attention
 from tfdebug.analyzers.heads import layout
 
 from support import cli, decoder, normal, note, only, problems, save

@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from tfdebug import TfdebugError
-from tfdebug._attention import attention
+from tfdebug._functions.attention import attention
 from tfdebug.analyzers.anatomy import Anatomy
 from tfdebug.analyzers.attention.circuits import MeasureHeads
 from tfdebug.analyzers.heads.order import HeadOptions, locate_heads

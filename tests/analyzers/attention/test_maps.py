@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tfdebug import TfdebugError
-from tfdebug._attention import attention
+from tfdebug._functions.attention import attention
 from tfdebug.analyzers.attention import maps as measuring
 
 from support import normal, note, only, save

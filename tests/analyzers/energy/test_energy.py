@@ -9,7 +9,7 @@ from power_logs import FIELDS, START, draws, kwh, smi_lines, write
 from pytest import approx  # noqa: PT013
 
 from tfdebug import DebugSession, TfdebugError, load_report
-from tfdebug._energy import energy
+from tfdebug._functions.energy import energy
 
 from support import FIXTURES, cli, note, only
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from mutation import damaged
 
 from tfdebug import DebugSession
-from tfdebug._lint import lint
+from tfdebug._functions.lint import lint
 
 from support import FIXTURES, ROOT, cli
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tfdebug import TfdebugError
-from tfdebug._memory import memory
+from tfdebug._functions.memory import memory
 
 from support import cli, decoder, save
 

@@ -24,7 +24,7 @@ from servers import serve_web
 from torch.cuda import _memory_viz
 
 from tfdebug import DebugSession, TfdebugError
-from tfdebug._memory import memory
+from tfdebug._functions.memory import memory
 from tfdebug.loaders import limits
 
 from support import cli, note, only, problems

@@ -12,7 +12,7 @@ from profiler_files import export_to, kernel, profile_training, span, steps_of, 
 from servers import serve_web
 
 from tfdebug import DebugSession, TfdebugError
-from tfdebug._profile import profile
+from tfdebug._functions.profile import profile
 
 from support import cli, note, only
 

@@ -7,8 +7,8 @@ import transformers
 
 import tfdebug
 from tfdebug import TfdebugError
-from tfdebug._attention import attention
-from tfdebug._saliency import saliency
+from tfdebug._functions.attention import attention
+from tfdebug._functions.saliency import saliency
 from tfdebug.analyzers.saliency import importance
 
 from support import cli, decoder, normal, note, only, save

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from tfdebug._spectrum import spectrum
+from tfdebug._functions.spectrum import spectrum
 from tfdebug.analyzers.pool import Attempt
 from tfdebug.loaders.errors import TfdebugError
 

@@ -1,12 +1,12 @@
-"""`memory` as a function. Its keywords are the command's flags."""
+"""`memory` as a function."""
 
-from tfdebug._arguments import Words, gate_for, takes_urls, words
+from typing import Unpack
+
+from tfdebug._functions.arguments import Gating, gate_for, takes_urls
 from tfdebug.analyzers.memory.estimate import Recipe
 from tfdebug.analyzers.memory.memory import MemoryOptions, analyse_memory
 from tfdebug.analyzers.memory.records import MemoryReport, OptimizerKind, TrainingDtype
-from tfdebug.analyzers.policy import GateOptions, PathLike
 from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.report import FailOn
 from tfdebug.loaders.load import Weights
 
 
@@ -21,15 +21,10 @@ def memory(
     zero_stage: int = 3,
     variant: str | None = None,
     key: str | None = None,
-    fail_on: FailOn | None = None,
-    select: Words = (),
-    ignore: Words = (),
-    config: PathLike | None = None,
-    baseline: PathLike | None = None,
-    allow_incomplete: bool = False,
+    **gating: Unpack[Gating],
 ) -> MemoryReport:
     """What holds the memory in a CUDA snapshot or a trace? For weights: what would training them take?"""
     options = MemoryOptions(Recipe(dtype, optimizer, master_weights, shards, zero_stage), variant, key)
-    gate = gate_for(GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), source)
+    gate = gate_for(gating, source)
     with Pool(1) as pool:
         return analyse_memory(source, options, gate, pool)

@@ -1,9 +1,9 @@
 """`spectrum` as a function."""
 
-from tfdebug._arguments import Words, gate_for, takes_urls, words
-from tfdebug.analyzers.policy import GateOptions, PathLike
+from typing import Unpack
+
+from tfdebug._functions.arguments import Gating, Words, gate_for, takes_urls, words
 from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.report import FailOn
 from tfdebug.analyzers.spectrum.records import SpectrumReport
 from tfdebug.analyzers.spectrum.spectrum import SpectrumOptions, analyse_spectrum
 from tfdebug.loaders.load import Weights
@@ -22,20 +22,13 @@ def spectrum(
     key: str | None = None,
     threads: int | None = None,
     cluster: str | None = None,
-    fail_on: FailOn | None = None,
-    select: Words = (),
-    ignore: Words = (),
-    config: PathLike | None = None,
-    baseline: PathLike | None = None,
-    allow_incomplete: bool = False,
+    **gating: Unpack[Gating],
 ) -> SpectrumReport:
     """How much of its rank does each matrix, or each update from `base`, use? `memory` is in MiB.
 
     While it runs, NumPy's BLAS is held to one thread in the whole process.
     """
-    gate = gate_for(
-        GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), source, base
-    )
+    gate = gate_for(gating, source, base)
     options = SpectrumOptions(words(include), words(exclude), variant, key, base, memory, traps)
     with Pool(threads, cluster=cluster) as pool:
         return analyse_spectrum(source, options, gate, pool)

@@ -1,13 +1,13 @@
-"""`energy` as a function. Its keywords are the command's flags."""
+"""`energy` as a function."""
 
 import os
+from typing import Unpack
 
-from tfdebug._arguments import Words, gate_for, takes_urls, words
+from tfdebug._functions.arguments import Gating, gate_for, takes_urls
 from tfdebug.analyzers.energy.energy import analyse_energy
 from tfdebug.analyzers.energy.options import EnergyOptions
 from tfdebug.analyzers.energy.records import EnergyReport
-from tfdebug.analyzers.policy import GateOptions, PathLike
-from tfdebug.analyzers.report import FailOn
+from tfdebug.analyzers.policy import PathLike
 
 
 @takes_urls
@@ -21,14 +21,9 @@ def energy(
     price: float | None = None,
     columns: str | None = None,
     sample_interval: float | None = None,
-    fail_on: FailOn | None = None,
-    select: Words = (),
-    ignore: Words = (),
-    config: PathLike | None = None,
-    baseline: PathLike | None = None,
-    allow_incomplete: bool = False,
+    **gating: Unpack[Gating],
 ) -> EnergyReport:
     """What did the GPUs draw? `paths` are power logs or folders; with `watts`, a run's folder or its training log."""
-    gate = gate_for(GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), *paths)
+    gate = gate_for(gating, *paths)
     options = EnergyOptions(watts, gpus, hours, pue, grid_intensity, price, columns, sample_interval)
     return analyse_energy([os.fspath(path) for path in paths], options, gate)

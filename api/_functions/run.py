@@ -1,12 +1,12 @@
 """`run` as a function."""
 
 import os
+from typing import Unpack
 
-from tfdebug._arguments import Words, gate_for, takes_urls, words
+from tfdebug._functions.arguments import Gating, Words, gate_for, takes_urls, words
 from tfdebug.analyzers.energy.options import EnergyOptions
-from tfdebug.analyzers.policy import GateOptions, PathLike
+from tfdebug.analyzers.policy import PathLike
 from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.report import FailOn
 from tfdebug.analyzers.run.options import RunOptions, Selection
 from tfdebug.analyzers.run.records import RunReport
 from tfdebug.analyzers.run.run import analyse_run
@@ -36,17 +36,10 @@ def run(
     key: str | None = None,
     threads: int | None = None,
     cluster: str | None = None,
-    fail_on: FailOn | None = None,
-    select: Words = (),
-    ignore: Words = (),
-    config: PathLike | None = None,
-    baseline: PathLike | None = None,
-    allow_incomplete: bool = False,
+    **gating: Unpack[Gating],
 ) -> RunReport:
     """What broke first in the training run that wrote to this folder, and where does it resume?"""
-    gate = gate_for(
-        GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), path, against
-    )
+    gate = gate_for(gating, path, against)
     selection = Selection(tuple(words(include)), tuple(words(exclude)), variant, key)
     given_log, other = (None if each is None else os.fspath(each) for each in (log, against))
     power_logs = [power_log] if isinstance(power_log, str | os.PathLike) else power_log or []

@@ -1,70 +1,23 @@
-"""`dynamics` as a function, and as the `TrainingDynamicsAnalyzer` of trustformers-debug."""
+"""The `TrainingDynamicsAnalyzer` of trustformers-debug."""
 
 import math
-import os
 from collections import deque
-from collections.abc import Iterable, Mapping
 
 import numpy as np
 from msgspec import Struct
 
-from tfdebug import _dynamics_results as results
-from tfdebug._arguments import Words, gate_for, takes_urls, words
+from tfdebug._functions.dynamics import ROWS
+from tfdebug._originals import dynamics_results as results
 from tfdebug.analyzers.dynamics.curve import Curve
 from tfdebug.analyzers.dynamics.history import History
-from tfdebug.analyzers.dynamics.judge import judge_history, judge_log
-from tfdebug.analyzers.dynamics.records import DynamicsReport, DynamicsSummary
+from tfdebug.analyzers.dynamics.judge import judge_history
+from tfdebug.analyzers.dynamics.records import DynamicsSummary
 from tfdebug.analyzers.dynamics.statistics import autocorrelation
 from tfdebug.analyzers.dynamics.trend import LEAST_CHANGE, find_convergence, find_plateaus
 from tfdebug.analyzers.gate import Gate
-from tfdebug.analyzers.policy import GateOptions, PathLike
-from tfdebug.analyzers.report import FailOn
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.logs.load import load_log, log_from_rows
+from tfdebug.loaders.logs.load import log_from_rows
 from tfdebug.loaders.logs.log import Log
-
-LogSource = PathLike | Iterable[Mapping[str, object]]
-
-_ROWS = "<rows>"
-
-
-@takes_urls
-def dynamics(
-    source: LogSource,
-    *,
-    loss: str | None = None,
-    against: LogSource | None = None,
-    fail_on: FailOn | None = None,
-    select: Words = (),
-    ignore: Words = (),
-    config: PathLike | None = None,
-    baseline: PathLike | None = None,
-    allow_incomplete: bool = False,
-) -> DynamicsReport:
-    """Did the loss converge, plateau, spike, diverge or overfit?
-
-    `source` and `against` are each a log file, a folder that holds one, or rows such as the Trainer's
-    `state.log_history`.
-    """
-    sources = [source] if against is None else [source, against]
-    gate = gate_for(GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), *sources)
-    labels = [label_of_log(each) for each in sources]
-    return judge_log(read_log(source, loss), labels, gate, None if against is None else read_log(against, loss))
-
-
-def label_of_log(source: LogSource) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else _ROWS
-
-
-def read_log(source: LogSource, loss: str | None) -> Log:
-    if isinstance(source, str | os.PathLike):
-        return load_log(source, loss)
-    if isinstance(source, Mapping):
-        raise TfdebugError("a log in memory is a list of rows, each a mapping of names to numbers")
-    log = log_from_rows(source, loss)
-    if not log.metrics:
-        raise TfdebugError("the rows hold no metric")
-    return log
 
 
 class TrainingMetrics(Struct, kw_only=True):
@@ -128,7 +81,7 @@ class TrainingDynamicsAnalyzer:
     def analyze(self) -> results.TrainingDynamicsReport:
         config = self.config
         history = History(self._log(), least_change=config.plateau_threshold)
-        report = judge_history(history, [_ROWS], self._gate)
+        report = judge_history(history, [ROWS], self._gate)
         loss, summary = history.loss, report.summary
         return results.TrainingDynamicsReport(
             loss_curve_analysis=self._losses(loss, summary) if loss and config.enable_loss_curve_analysis else None,

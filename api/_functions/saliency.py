@@ -1,11 +1,11 @@
 """The command `saliency` as a function."""
 
-from tfdebug._arguments import Words, gate_for, takes_urls, words
+from typing import Unpack
+
+from tfdebug._functions.arguments import Gating, Words, gate_for, takes_urls, words
 from tfdebug.analyzers.heads.layout import FusedOrder
 from tfdebug.analyzers.heads.order import HeadOptions
-from tfdebug.analyzers.policy import GateOptions, PathLike
 from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.report import FailOn
 from tfdebug.analyzers.saliency.records import SaliencyReport
 from tfdebug.analyzers.saliency.saliency import SaliencyOptions, analyse_saliency
 from tfdebug.loaders.load import Weights
@@ -27,18 +27,13 @@ def saliency(
     key: str | None = None,
     threads: int | None = None,
     cluster: str | None = None,
-    fail_on: FailOn | None = None,
-    select: Words = (),
-    ignore: Words = (),
-    config: PathLike | None = None,
-    baseline: PathLike | None = None,
-    allow_incomplete: bool = False,
+    **gating: Unpack[Gating],
 ) -> SaliencyReport:
     """Which weights and tokens does the loss depend on, and which tokens were barely trained?
 
     `source` is weights as for `inspect`, or a recording. Each dump is a path, a recording, or tensors by name.
     """
-    gating = GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete)
+    gating = gating
     gate = gate_for(gating, source, gradients, input_gradients)
     chosen = (words(include), words(exclude), variant, key)
     options = SaliencyOptions(*chosen, gradients, input_gradients, step, words(token), HeadOptions(heads, qkv_order))

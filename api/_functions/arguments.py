@@ -2,16 +2,29 @@
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import ParamSpec, TypedDict, TypeVar
 
 from tfdebug.analyzers.gate import Gate
-from tfdebug.analyzers.policy import GateOptions, build_gate
+from tfdebug.analyzers.policy import GateOptions, PathLike, build_gate
+from tfdebug.analyzers.report import FailOn
 from tfdebug.loaders.urls import admitted
 
 Words = str | Sequence[str]
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+class Gating(TypedDict, total=False):
+    """The keywords that every function takes; see docs/ci.md."""
+
+    fail_on: FailOn | None
+    select: Words
+    ignore: Words
+    config: PathLike | None
+    baseline: PathLike | None
+    allow_incomplete: bool
 
 
 def takes_urls(function: Callable[P, R]) -> Callable[P, R]:
@@ -30,5 +43,9 @@ def words(given: Words) -> Sequence[str]:
     return [given] if isinstance(given, str) else list(given)
 
 
-def gate_for(options: GateOptions, *sources: object) -> Gate:
+def gate_for(gating: Gating, *sources: object) -> Gate:
+    if unknown := gating.keys() - Gating.__annotations__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    given = GateOptions(**gating)
+    options = replace(given, select=words(given.select), ignore=words(given.ignore))
     return build_gate(options, [source for source in sources if isinstance(source, str | os.PathLike)])

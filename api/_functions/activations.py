@@ -1,11 +1,11 @@
-"""`activations` as a function. Its keywords are the command's flags."""
+"""`activations` as a function."""
 
-from tfdebug._arguments import Words, gate_for, takes_urls, words
+from typing import Unpack
+
+from tfdebug._functions.arguments import Gating, Words, gate_for, takes_urls, words
 from tfdebug.analyzers.activations.activations import ActivationsOptions, analyse_activations
 from tfdebug.analyzers.activations.records import ActivationsReport
-from tfdebug.analyzers.policy import GateOptions, PathLike
 from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.report import FailOn
 from tfdebug.loaders.load import Weights
 
 
@@ -24,15 +24,10 @@ def activations(
     rtol: float | None = None,
     threads: int | None = None,
     cluster: str | None = None,
-    fail_on: FailOn | None = None,
-    select: Words = (),
-    ignore: Words = (),
-    config: PathLike | None = None,
-    baseline: PathLike | None = None,
-    allow_incomplete: bool = False,
+    **gating: Unpack[Gating],
 ) -> ActivationsReport:
     """What do the modules give out? With `other`, where do the two part? Each is a recording, a file or a mapping."""
-    gate = gate_for(GateOptions(fail_on, words(select), words(ignore), config, baseline, allow_incomplete), dump, other)
+    gate = gate_for(gating, dump, other)
     options = ActivationsOptions(words(include), words(exclude), variant, key, step, channel_axis, words(rename), rtol)
     with Pool(threads, cluster=cluster) as pool:
         return analyse_activations(dump, other, options, gate, pool)

@@ -1,0 +1,16 @@
+"""`report` as a function."""
+
+from tfdebug._functions.arguments import takes_urls
+from tfdebug.analyzers.policy import PathLike
+from tfdebug.analyzers.report import Report
+from tfdebug.analyzers.saved import read_reports
+from tfdebug.loaders.errors import TfdebugError
+
+
+@takes_urls
+def load_report(path: PathLike) -> Report:
+    """Opens a report that `--format json` saved, as the type of its command."""
+    report, *others = read_reports(path)
+    if others:
+        raise TfdebugError(f"{path}: holds {len(others) + 1} reports, one on each line")
+    return report
