@@ -2,8 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
-from typing import Annotated, Any, Literal
+from dataclasses import Field, dataclass, fields, is_dataclass
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from typer import BadParameter, Option
 
@@ -124,6 +124,13 @@ class Power:
     sample_interval: Annotated[float | None, _energy("SECONDS", "Between readings that have no timestamp.")] = None
 
 
+class Without:
+    """Leaves out of a group what does not apply to a command, as in `Annotated[Reading, Without("key")]`."""
+
+    def __init__(self, *names: str) -> None:
+        self.names = names
+
+
 def only_key(reading: Reading) -> str | None:
     """For a command with one model; `compare` takes a key for each side."""
     if len(reading.key or ()) > 1:
@@ -134,19 +141,30 @@ def only_key(reading: Reading) -> str | None:
 def with_option_groups(command: Callable[..., int]) -> Callable[..., int]:
     """Shows Typer each field of a group as an option of its own, and hands the command the group."""
     declared = inspect.signature(command).parameters
-    groups: dict[str, Any] = {name: each.annotation for name, each in declared.items() if is_dataclass(each.annotation)}
+    groups = {name: group for name, each in declared.items() if (group := _group_in(each.annotation))}
     parameters = [each.replace(kind=each.KEYWORD_ONLY) for name, each in declared.items() if name not in groups]
     parameters += [
         inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=field.type)
-        for group in groups.values()
-        for field in fields(group)
+        for _, offered in groups.values()
+        for field in offered
     ]
 
     def call(**values: Any) -> int:
-        bundled = {name: group(*(values.pop(field.name) for field in fields(group))) for name, group in groups.items()}
+        bundled = {
+            name: group(**{field.name: values.pop(field.name) for field in offered})
+            for name, (group, offered) in groups.items()
+        }
         return command(**values, **bundled)
 
     call.__name__, call.__doc__ = command.__name__, command.__doc__
     call.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     call.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return call
+
+
+def _group_in(annotation: Any) -> tuple[Any, list[Field[Any]]] | None:
+    """The group, and those of its fields that the command offers."""
+    group, *marks = get_args(annotation) if get_origin(annotation) is Annotated else (annotation,)
+    if not is_dataclass(group):
+        return None
+    return group, [field for field in fields(group) if not any(field.name in mark.names for mark in marks)]

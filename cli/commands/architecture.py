@@ -1,8 +1,8 @@
 from typing import Annotated
 
-from typer import Argument, BadParameter
+from typer import Argument
 
-from tfdebug.cli.options import Gating, Listing, Output, Reading, only_key
+from tfdebug.cli.options import Gating, Listing, Output, Reading, Without, only_key
 
 
 def architecture(
@@ -10,7 +10,7 @@ def architecture(
     output: Output,
     listing: Listing,
     gating: Gating,
-    reading: Reading,
+    reading: Annotated[Reading, Without("include", "exclude", "threads", "cluster")],
 ) -> int:
     """What is this model made of, and does its config agree?"""
     from tfdebug.analyzers.architecture.architecture import analyse_architecture
@@ -20,8 +20,6 @@ def architecture(
     from tfdebug.cli.views.ranking import check_sort_key
 
     check_sort_key(listing, SORT_KEYS)
-    if reading.include or reading.exclude:
-        raise BadParameter("--include and --exclude do not apply: every header is read, and no value")
     key = only_key(reading)
     return analyse_each(
         [[path]],

@@ -1,8 +1,8 @@
 from typing import Annotated
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
-from tfdebug.cli.options import Gating, Listing, Output, Reading
+from tfdebug.cli.options import Gating, Listing, Output, Reading, Without
 
 
 def optimizer(
@@ -10,7 +10,7 @@ def optimizer(
     output: Output,
     listing: Listing,
     gating: Gating,
-    reading: Reading,
+    reading: Annotated[Reading, Without("key")],
     weights: Annotated[str | None, Option(metavar="CKPT", help="The weights, if they do not lie beside it.")] = None,
 ) -> int:
     """Is the optimizer state sound, and how large are its updates?"""
@@ -21,8 +21,6 @@ def optimizer(
     from tfdebug.cli.views.ranking import check_sort_key
 
     check_sort_key(listing, SORT_KEYS)
-    if reading.key:
-        raise BadParameter("--key does not apply: every optimizer in the checkpoint is read")
     options = OptimizerOptions(reading.include or (), reading.exclude or (), reading.variant, weights)
     return analyse_each(
         [[path]],

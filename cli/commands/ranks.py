@@ -1,8 +1,8 @@
 from typing import Annotated, Literal
 
-from typer import Argument, BadParameter, Option
+from typer import Argument, Option
 
-from tfdebug.cli.options import Gating, Listing, Output, Reading, only_key
+from tfdebug.cli.options import Gating, Listing, Output, Reading, Without, only_key
 
 
 def ranks(
@@ -10,7 +10,7 @@ def ranks(
     output: Output,
     listing: Listing,
     gating: Gating,
-    reading: Reading,
+    reading: Annotated[Reading, Without("variant")],
     layout: Annotated[
         Literal["data", "tensor", "partitioned"] | None,
         Option(metavar="KIND", help="data, tensor or partitioned. By default, what the files suggest."),
@@ -23,8 +23,6 @@ def ranks(
     from tfdebug.analyzers.ranks.records import RanksReport
     from tfdebug.cli.session import analyse_each
 
-    if reading.variant is not None:
-        raise BadParameter("--variant does not apply to ranks; name each rank's file instead")
     options = RanksOptions(reading.include or (), reading.exclude or (), only_key(reading), layout, world_size, time)
     return analyse_each(
         [paths],

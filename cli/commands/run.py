@@ -16,7 +16,7 @@ def run(
     power: Power,
     log: Annotated[str | None, Option(metavar="FILE", help="The training log, if it lies elsewhere.")] = None,
     loss: Annotated[str | None, Option(metavar="NAME", help="The metric that is the training loss.")] = None,
-    against: Annotated[str | None, Option(metavar="OTHER_RUN", help="Fail on a regression from this run.")] = None,
+    against: Annotated[str | None, Option(metavar="OTHER", help="Fail on a regression from this run.")] = None,
     print_last_good: Annotated[
         bool, Option("--print-last-good", help="Print only the checkpoint to resume from; exit 1 if there is none.")
     ] = False,

@@ -379,7 +379,7 @@ def test_a_local_path_imports_nothing_remote_and_no_dask(model):
 
 
 def test_every_function_that_takes_a_path_takes_a_url():
-    texts = [file.read_text() for file in (ROOT / "api").glob("_*.py") if file.name != "_arguments.py"]
+    texts = [file.read_text() for file in (ROOT / "api/_functions").glob("*.py") if file.name != "arguments.py"]
     functions = [each for text in texts for each in text.split("\n\n\n") if "gate_for(" in each]
     assert len(functions) > 5
     assert [each[:40] for each in functions if not each.startswith("@takes_urls")] == []
