@@ -20,7 +20,7 @@ class Sight:
         """`visit` is None until the headers are read. `failure` is why the reading stopped, if it did."""
         self.visit, self.has_before, self.failure = visit, has_before, failure
         self.inspection, self.change = (visit.inspection, visit.change) if visit else (None, None)
-        self.findings = visit.findings if visit else []
+        self.report, self.findings = (visit.report, visit.findings) if visit else (None, [])
         self._unjudged: Mark = "unread" if failure or self.inspection else "pending"
         self._having: dict[Mark, set[str]] = defaultdict(set)
         for finding in self.findings:
@@ -36,10 +36,11 @@ class Sight:
 
     def mark_of(self, node: Node) -> Mark:
         """The gravest among its tensors."""
-        if node.parent is None or self.inspection is None:
+        if node.parent is None:
             return self.mark
         found: list[Mark] = [mark for mark, names in self._having.items() if names and not names.isdisjoint(node.names)]
-        return _gravest(found if all(map(self.inspection.row_of.__contains__, node.names)) else [*found, "unread"])
+        is_judged = self.inspection and all(map(self.inspection.row_of.__contains__, node.names))
+        return _gravest(found if is_judged else [*found, self._unjudged])
 
     def findings_on(self, node: Node) -> list[Finding]:
         wanted = set(node.names)

@@ -35,6 +35,8 @@ from tfdebug.loaders.tensor import Tensor
 
 _CHANGE_RULES = ("missing-tensor", "shape-mismatch", "layout-changed")
 """The other rules of `compare` repeat those of `inspect`, or would take early training or frozen layers for a fault."""
+_SMALL_TENSOR_BYTES = 2**16
+"""Tensors that average less are measured so soon that judging their headers first would only delay the verdict."""
 
 
 class Inspection(Struct):
@@ -70,7 +72,7 @@ class Look(Struct):
 
 
 class Visit:
-    """`inspection` and `change` appear whole, so one thread may read them while another measures."""
+    """`from_headers`, `inspection` and `change` appear whole, so one thread may read them while another measures."""
 
     def __init__(self, save: Save, before: Save | None, selection: Selection, gate: Gate) -> None:
         self.save, self.before = save, before
@@ -85,6 +87,7 @@ class Visit:
             raise TfdebugError(f"{self._path}: holds no tensors")
         if listed and not chosen and not loses_tensors(self._checkpoint):
             raise TfdebugError(f"{self._path}: --include and --exclude select none of {counted(len(listed), 'tensor')}")
+        self.from_headers: InspectReport | None = None
         self.inspection: Inspection | None = None
         self.change: Change | None = None
         self._last_look: Look | None = None
@@ -96,8 +99,9 @@ class Visit:
 
     def whole(self) -> Checkpoint:
         """A copy for measuring, which adds defects. Only quantized weights have any that headers do not show."""
-        if any(tensor.quantization for tensor in self._checkpoint.tensors):
-            return self.load()
+        return self.load() if any(tensor.quantization for tensor in self._checkpoint.tensors) else self._copy()
+
+    def _copy(self) -> Checkpoint:
         return structs.replace(self._checkpoint, defects=list(self._checkpoint.defects))
 
     def find(self, wanted: str) -> Tensor:
@@ -108,16 +112,30 @@ class Visit:
         return self.tensors[wanted]
 
     @property
+    def report(self) -> InspectReport | None:
+        """The fullest so far."""
+        return self.inspection.report if self.inspection else self.from_headers
+
+    @property
     def findings(self) -> list[Finding]:
         """Those known so far, the gravest first."""
-        found = list(self.inspection.report.findings) if self.inspection else []
+        found = list(report.findings) if (report := self.report) else []
         found += [each for each in self.change.report.findings if each.rule in _CHANGE_RULES] if self.change else []
         return sorted(found, key=lambda finding: (bool(finding.suppressed), -SEVERITY_RANK[finding.severity]))
 
+    def judge_headers(self, pool: Pool) -> None:
+        """So that a missing shard, say, shows without a wait for the values."""
+        is_small = sum(each.nbytes for each in self.tensors.values()) < _SMALL_TENSOR_BYTES * len(self.tensors)
+        if self.report is None and (self._checkpoint.defects or not is_small):
+            self.from_headers = self._judge(self._copy(), pool, headers_only=True)
+
+    def _judge(self, checkpoint: Checkpoint, pool: Pool, *, headers_only: bool = False) -> InspectReport:
+        options = InspectOptions(self._selection.include, self._selection.exclude, headers_only=headers_only)
+        return inspect_checkpoint(self._path, checkpoint, options, self._gate, pool)
+
     def inspect(self, pool: Pool) -> Inspection:
         if self.inspection is None:
-            options = InspectOptions(self._selection.include, self._selection.exclude)
-            report = inspect_checkpoint(self._path, self.whole(), options, self._gate, pool)
+            report = self._judge(self.whole(), pool)
             inspection = Inspection(report, {}, set(), {}, {})
             for number, row in enumerate(report.tensors):
                 inspection.row_of[row.name] = number

@@ -124,7 +124,7 @@ class BrowseApp(App[BaseException]):
     # Measuring
 
     def _visit(self) -> None:
-        """Headers, then figures and findings, then the change; each is shown as it comes."""
+        """Headers, then their findings, then figures and all findings, then the change; each is shown as it comes."""
         place, self._finding = self._browser.place, None
 
         def opened(visit: Visit) -> None:
@@ -132,6 +132,11 @@ class BrowseApp(App[BaseException]):
                 self._names = names
                 self._lay_out()
             self._see(visit)
+            self._scan.start(visit.judge_headers, lambda _: headers_judged(visit), partial(self._see, visit))
+
+        def headers_judged(visit: Visit) -> None:
+            if visit.findings:
+                self._see(visit)
             self._scan.start(visit.inspect, lambda _: inspected(visit), partial(self._see, visit))
 
         def inspected(visit: Visit) -> None:

@@ -120,6 +120,7 @@ def _module(subject: Subject, tab: Tab) -> Iterator[Block]:
     if tab == "Values":
         yield subject.prose("Choose a tensor to see its values.", "dim")
     elif inspection is None:
+        yield from _findings(subject) if tab == "Figures" else ()
         yield subject.prose("Not measured." if subject.sight.failure else _NOT_YET, "dim")
     elif tab == "Heat map":
         groups = inspection.report.summary.groups
@@ -138,7 +139,7 @@ def _module(subject: Subject, tab: Tab) -> Iterator[Block]:
 
 def _findings(subject: Subject) -> Iterator[Block]:
     sight = subject.sight
-    if sight.inspection is None:
+    if sight.report is None:
         return
     findings = sorted(sight.findings_on(subject.node), key=lambda finding: finding is not subject.finding)
     for finding in findings[:_MOST_FINDINGS]:
@@ -146,7 +147,7 @@ def _findings(subject: Subject) -> Iterator[Block]:
             yield subject.prose(f"Accepted by a {finding.suppressed}, {finding.rule}: {finding.message}", "dim")
         else:  # the tree marks a finding's other tensors
             shown = structs.replace(finding, tensors=[]) if subject.node.is_tensor else finding
-            yield finding_lines(sight.inspection.report, shown, subject.terminal)
+            yield finding_lines(sight.report, shown, subject.terminal)
     if hidden := len(findings[_MOST_FINDINGS:]):
         yield subject.prose(f"{counted(hidden, 'more finding')}; n goes through them.", "bold")
 

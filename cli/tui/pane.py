@@ -49,6 +49,8 @@ class Pane(ScrollView, can_focus=True):
         self._corner: Corner = (0, 0)
         self._lines: list[Line] = []
         self._request = object()
+        self._seek: Callable[[], None] | None = None
+        """Starts the search for an extreme value that was asked for. A redraw would otherwise give it up."""
         self._drawn_size = self.size
 
     @property
@@ -66,13 +68,15 @@ class Pane(ScrollView, can_focus=True):
         """The same tensor in another checkpoint keeps its place."""
         if subject.node.path != self._subject.node.path:
             self._corner = (0, 0)
+        if (subject.node.path, subject.sight.visit) != (self._subject.node.path, self._subject.sight.visit):
+            self._seek = None
         if (subject.node.path, subject.finding) != (self._subject.node.path, self._subject.finding):
             self.scroll_to(0, 0, animate=False, immediate=True)
         self._subject = subject
         self._draw()
 
     def choose(self, tab: Tab) -> None:
-        self.tab = tab
+        self.tab, self._seek = tab, None
         self.scroll_to(0, 0, animate=False, immediate=True)
         self._draw()
 
@@ -92,7 +96,8 @@ class Pane(ScrollView, can_focus=True):
                 tell(f"The {what} is at {look.extreme}.")
             self.show_values_at(look.extreme or [])
 
-        self._lane.start(partial(visit.look, self.tensor.name), arrive, self._put_failure)
+        self._seek = partial(self._lane.start, partial(visit.look, self.tensor.name), arrive, self._put_failure)
+        self._seek()
 
     def action_move(self, rows: int, columns: int) -> None:
         if self.tab == "Values" and self.tensor:
@@ -116,6 +121,9 @@ class Pane(ScrollView, can_focus=True):
         return structs.replace(self._subject, terminal=terminal)
 
     def _draw(self) -> None:
+        if self._seek:
+            self._seek()
+            return
         subject, tab = self._sized_subject, self.tab
         if tab == "Values" and self.tensor and (visit := subject.sight.visit):
             height, width = extent(self.tensor.shape)
@@ -133,7 +141,7 @@ class Pane(ScrollView, can_focus=True):
         self.set_timer(_PATIENCE_SECONDS, stand_in)
 
     def _put_failure(self, message: str) -> None:
-        subject = self._sized_subject
+        subject, self._seek = self._sized_subject, None
         self._put([*heading(subject), [], *subject.prose(f"{message}.", MARK_STYLES["unread"])])
 
     def _put(self, lines: list[Line]) -> None:

@@ -173,6 +173,43 @@ def test_nothing_looks_healthy_before_it_is_measured_and_quitting_does_not_wait(
     assert set(outcomes) == {"told"}
 
 
+def test_what_headers_show_is_marked_before_any_value_is_read(tmp_path):
+    may_read = threading.Event()
+    save(tmp_path / "model", decoder())
+    (file,) = (tmp_path / "model").glob("*.safetensors")
+    os.truncate(file, file.stat().st_size - 4)
+
+    @browse(file, new_pool=lambda _: Pool(1, lambda *_: may_read.wait(60)))
+    async def _(user):
+        try:
+            assert (await user.press(until="is truncated")).startswith("FAIL")
+            assert (user.row("norm.weight")[0], user.row("embed_tokens.weight")[0]) == ("✗", "·")
+            assert "Finding 1 of 1: error damaged-file" in await user.press("n", until="Not judged")
+            assert "✓" not in user.screen
+        finally:
+            may_read.set()
+
+
+def test_a_redraw_does_not_give_up_the_search_for_an_extreme(tmp_path):
+    may_read, weights = threading.Event(), {"a.weight": normal(8, 8)}
+    weights["a.weight"][5, 3] = np.nan
+
+    def held_pool(progress):
+        may_read.wait(60)
+        return Pool(1, progress)
+
+    @browse(save(tmp_path / "model", weights), new_pool=held_pool)
+    async def _(user):
+        may_read.set()
+        await user.press()
+        await user.press("n")
+        may_read.clear()
+        await user.pilot.press("x")
+        await user.pilot.resize_terminal(150, 40)
+        may_read.set()
+        assert "The first NaN or Inf is at [5, 3]" in await user.press()
+
+
 def test_what_could_not_be_read_is_not_healthy(tmp_path):
     header = {"known": entry("F32", [2], 0, 8), "novel": entry("F3_NEW", [2], 8, 10)}
     (path := tmp_path / "model.safetensors").write_bytes(raw_safetensors(header, normal(2).tobytes() + b"ab"))
