@@ -190,15 +190,19 @@ class Pool:
         """Adds to the total that progress is shown against."""
         self._planned_bytes += nbytes
 
+    def advance(self, nbytes: int) -> None:
+        """Counts bytes as read. `map` does so for its tasks."""
+        self._done_bytes += nbytes
+        if self._progress:
+            self._progress(self._done_bytes, max(self._planned_bytes, self._done_bytes))
+
     def share(self, nbytes: int) -> int:
         """See `Executor.share`. No figure may depend on it."""
         return self._executor.share(nbytes)
 
     def map(self, tasks: Iterable[Task[R]], result_bytes: ResultBytes = lambda _: 0) -> Iterator[R]:
         for task, result in self._executor.run(tasks, result_bytes):
-            self._done_bytes += task.nbytes
-            if self._progress:
-                self._progress(self._done_bytes, max(self._planned_bytes, self._done_bytes))
+            self.advance(task.nbytes)
             yield result
 
 

@@ -24,6 +24,10 @@ MAX_PICKLE_BYTES = 2**29
 MAX_OPCODES = 20_000_000
 """A tensor takes about 30."""
 
+MAX_SNAPSHOT_OPCODES = 50_000_000
+"""In a memory snapshot, without those that only refer to an earlier value. Real ones have under 90,000 a megabyte, so
+they reach MAX_PICKLE_BYTES first."""
+
 MAX_NODES = 10_000_000
 """Values in a nested checkpoint, where one that is shared counts each time."""
 

@@ -1,10 +1,11 @@
 """A CUDA memory snapshot, as `torch.cuda.memory._dump_snapshot` writes it. The pickle is never run."""
 
 import io
+import pickletools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Annotated, Any, TypeVar
+from collections.abc import Callable, Iterator
+from typing import IO, Annotated, Any, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct, field
@@ -13,7 +14,7 @@ from tfdebug.loaders import limits
 from tfdebug.loaders.checkpoint import DamagedFileError
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import HEAD_BYTES, refuse_stand_in
-from tfdebug.loaders.pickles.machine import Machine
+from tfdebug.loaders.pickles.machine import REFERENCES, Machine, Operation
 from tfdebug.loaders.sources import File, read_bytes
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ FORMAT = "cuda memory snapshot"
 _SIGNATURE = re.compile(rb"(?s)\x80[\x02-\x05].*(\x08(\0\0\0)?segments|\x0a(\0\0\0)?total_size)")
 _DEEPEST_STACK = 1000
 """Python's own limit on recursion."""
+_PROGRESS_BYTES = 2**18
 
 
 class Frame(Struct):
@@ -87,18 +89,41 @@ class DeviceSnapshot(Struct):
     annotations: list[Annotation] = field(default_factory=list)
 
 
+class SnapshotMachine(Machine):
+    """Most of a snapshot's opcodes refer to a frame or a key seen before. They make no object, and are not counted."""
+
+    def __init__(self, path: str, advance: Callable[[int], None]) -> None:
+        """`advance` is told how many more bytes were read."""
+        super().__init__(path)
+        self._most_opcodes, self._advance = limits.MAX_SNAPSHOT_OPCODES, advance
+
+    def _operations(self, file: IO[bytes]) -> Iterator[Operation]:
+        push, memo, told = self._stack.append, self._memo, 0
+        for operation in pickletools.genops(file):
+            opcode, argument, place = operation
+            if opcode.name in REFERENCES:
+                push(memo[argument])  # type: ignore[index]
+                continue
+            if place and place - told > _PROGRESS_BYTES:
+                self._advance(place - told)
+                told = place
+            yield operation
+
+
 def is_snapshot(name: str, head: bytes) -> bool:
     """What has a snapshot's suffix and is no pickle at all is a damaged one."""
     return bool(_SIGNATURE.match(head)) or (name.endswith(".pickle") and not head.startswith((b"\x80", b"PK")))
 
 
-def load_snapshot(file: File, machine: Machine) -> dict[int, DeviceSnapshot]:
+def load_snapshot(file: File, machine: SnapshotMachine) -> dict[int, DeviceSnapshot]:
     """By device, leaving out those that were not used."""
     if file.size > limits.MAX_PICKLE_BYTES:
-        raise TfdebugError(f"{file.path}: it is past the limit of {limits.MAX_PICKLE_BYTES:,} bytes for a pickle")
-    content = read_bytes(file, 0, file.size)
-    refuse_stand_in(content[:HEAD_BYTES])
-    top = machine.load(io.BytesIO(content))
+        raise TfdebugError(
+            f"{file.path}: it is past the limit of {limits.MAX_PICKLE_BYTES:,} bytes for a pickle; "
+            "give _record_memory_history a smaller max_entries"
+        )
+    refuse_stand_in(read_bytes(file, 0, min(file.size, HEAD_BYTES)))
+    top = machine.load(io.BytesIO(read_bytes(file, 0, file.size)))
     top = {"segments": top} if isinstance(top, list) else top  # as `memory_snapshot()` returns it
     if not isinstance(top, dict) or "segments" not in top:
         raise DamagedFileError("it holds no segments")

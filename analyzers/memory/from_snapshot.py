@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from tfdebug.analyzers.memory.history import BEFORE_RECORDING, History, Origin, Step, add_history
+from tfdebug.analyzers.memory.history import BEFORE_RECORDING, OPTIMIZER_STEP, History, Origin, Step, add_history
 from tfdebug.analyzers.memory.records import Blocks, DeviceMemory, OutOfMemory
 from tfdebug.analyzers.memory.stacks import Origins
 from tfdebug.analyzers.profile.steps import STEP
@@ -105,7 +105,7 @@ def _history(inherited: list[Entry], snapshot: DeviceSnapshot, origins: Origins)
 
 def _steps(events: list[Entry], inherited: int, annotations: Sequence[Annotation]) -> list[Step]:
     """Each lasts until the profiler's step ends, or else the step of the optimizer that steps most."""
-    names = Counter(each.name for each in annotations if each.name.startswith("Optimizer.step#"))
+    names = Counter(each.name for each in annotations if OPTIMIZER_STEP.fullmatch(each.name))
     marks = [each for each in annotations if STEP.fullmatch(each.name)]
     marks = marks or [each for name, _ in names.most_common(1) for each in annotations if each.name == name]
     ends, depth = [], 0

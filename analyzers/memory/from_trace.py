@@ -1,14 +1,15 @@
 """Each device's figures from the `[memory]` events of a trace."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tfdebug.analyzers.memory.history import History, Integers, Origin, Step, add_history
+from tfdebug.analyzers.memory.history import OPTIMIZER_STEP, History, Integers, Origin, Step, add_history
 from tfdebug.analyzers.memory.records import DeviceMemory, OutOfMemory
 from tfdebug.analyzers.profile.nesting import NO_PARENT, parents_of
-from tfdebug.analyzers.profile.steps import STEP, marked_steps
+from tfdebug.analyzers.profile.steps import STEP, having_name, marked_steps
 from tfdebug.loaders.traces.trace import SPAN, Kind, Trace
 
 CPU = "cpu"
@@ -55,10 +56,9 @@ def _device(name: str, file: str, trace: Trace, own: Integers, origins: _Origins
         reserved_bytes=int(events["reserved"][-1]) if reserves else None,
     )
     if len(done):
-        numbers, spans = marked_steps(trace)
-        steps = map(Step, numbers, *(np.searchsorted(done["time"], spans[edge]).tolist() for edge in ("start", "end")))
+        steps = _steps(trace, done["time"])
         totals = done["allocated"], done["reserved"] if reserves else None
-        add_history(device, History(done["address"], done["bytes"], *totals, lambda e: origins.of(places[e]), [*steps]))
+        add_history(device, History(done["address"], done["bytes"], *totals, lambda e: origins.of(places[e]), steps))
     last_success = np.flatnonzero(~has_failed & (events["bytes"] > 0)).max(initial=-1)
     for earlier, place in enumerate(np.flatnonzero(has_failed).tolist()):
         size, allocated, reserved = (int(events[key][place]) for key in ("bytes", "allocated", "reserved"))
@@ -66,3 +66,17 @@ def _device(name: str, file: str, trace: Trace, own: Integers, origins: _Origins
         failure = OutOfMemory(place - earlier, size, allocated, reserved if reserves else None, None, site, is_last)
         device.out_of_memory.append(failure)
     return device
+
+
+def _steps(trace: Trace, times: Integers) -> list[Step]:
+    """The profiler's; or else, as in a snapshot, each lasts until a step of the optimizer that steps most ends."""
+    numbers, spans = marked_steps(trace)
+    if numbers:
+        return list(map(Step, numbers, *(np.searchsorted(times, spans[edge]).tolist() for edge in ("start", "end"))))
+    spans = trace.host[having_name(trace, trace.host, OPTIMIZER_STEP)]
+    if not len(spans):
+        return []
+    spans = spans[spans["label"] == np.bincount(spans["label"]).argmax()]
+    ends = np.sort(spans["end"][parents_of(spans, trace.slack) == NO_PARENT])
+    places = [0, *np.searchsorted(times, ends).tolist()]
+    return [Step(number, *span) for number, span in enumerate(pairwise(places), 1)]

@@ -1,5 +1,6 @@
 """A device's allocations in order, whether from a snapshot or a trace: the peak, its holders, and growth."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +15,7 @@ from tfdebug.analyzers.memory.records import DeviceMemory, Growth, Holder, Point
 Integers = NDArray[np.int64]
 
 BEFORE_RECORDING = "(allocated before the recording)"
+OPTIMIZER_STEP = re.compile(r"Optimizer\.step#.*")
 _POINTS = 240
 """As many as a chart can show."""
 

@@ -20,7 +20,6 @@ from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, StoredFile
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import Probe, damage
 from tfdebug.loaders.load import Weights, label_of, load_checkpoint
-from tfdebug.loaders.pickles.machine import Machine
 from tfdebug.loaders.pickles.safety import pickle_defects
 from tfdebug.loaders.sources import File
 from tfdebug.loaders.traces import trace
@@ -59,9 +58,10 @@ def _recordings(path: str) -> list[StoredFile]:
 
 
 def _measure(report: MemoryReport, opened: Checkpoint, gate: Gate, pool: Pool) -> None:
+    pool.expect(sum(stored.file.size for stored in opened.files))
     for stored in opened.files:
         try:
-            report.devices += _READERS[stored.format](stored.file, opened)
+            report.devices += _READERS[stored.format](stored.file, opened, pool)
         except DamagedFileError as error:
             opened.defects.append(damage(stored.file.path, error))
     opened.check_unchanged()
@@ -75,8 +75,8 @@ def _measure(report: MemoryReport, opened: Checkpoint, gate: Gate, pool: Pool) -
     report.summary.headline = _headline(report) if report.devices else "The file could not be read."
 
 
-def _read_snapshot(file: File, opened: Checkpoint) -> list[DeviceMemory]:
-    machine = Machine(file.path)
+def _read_snapshot(file: File, opened: Checkpoint, pool: Pool) -> list[DeviceMemory]:
+    machine = snapshot.SnapshotMachine(file.path, pool.advance)
     try:
         devices = snapshot.load_snapshot(file, machine)
     finally:
@@ -86,14 +86,14 @@ def _read_snapshot(file: File, opened: Checkpoint) -> list[DeviceMemory]:
     return [snapshot_device(number, each, valid_text(file.path)) for number, each in devices.items()]
 
 
-def _read_trace(file: File, _: Checkpoint) -> list[DeviceMemory]:
-    loaded = trace.load_trace(file.path, with_allocations=True)
+def _read_trace(file: File, _: Checkpoint, pool: Pool) -> list[DeviceMemory]:
+    loaded = trace.load_trace(file.path, pool.advance, with_allocations=True)
     if not len(loaded.allocations):
         raise TfdebugError(f"{file.path}: the trace has no memory events; profile with profile_memory=True")
     return list(trace_devices(loaded, valid_text(file.path)))
 
 
-_READERS: dict[str, Callable[[File, Checkpoint], list[DeviceMemory]]] = {
+_READERS: dict[str, Callable[[File, Checkpoint, Pool], list[DeviceMemory]]] = {
     snapshot.FORMAT: _read_snapshot,
     trace.FORMAT: _read_trace,
 }

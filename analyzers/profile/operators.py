@@ -22,6 +22,8 @@ class Totals:
         gpu, count = trace.gpu, len(trace.labels)
         on_gpu = [np.bincount(gpu["label"], weights, count) for weights in (None, gpu["end"] - gpu["start"])]
         for label, host, kernel in zip(trace.labels, _on_host(trace), np.transpose(on_gpu), strict=True):
+            if not host[0] and not kernel[0]:  # no span of it is left in a trace that was cut short
+                continue
             if label.kind >= Kind.KERNEL:
                 self._kernels[label.name] += kernel
             else:

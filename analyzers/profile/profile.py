@@ -15,7 +15,7 @@ from tfdebug.analyzers.wording import counted, duration, listed, percent
 
 def analyse_profile(path: str, against: str | None, gate: Gate, pool: Pool) -> ProfileReport:
     paths = [path] if against is None else [path, against]
-    timing, *others = timings = list(map(time_traces, paths))
+    timing, *others = timings = [time_traces(each, pool) for each in paths]
     report = ProfileReport(
         inputs=list(map(valid_text, paths)),
         sources=[file for each in timings for file in source_files(each.opened)],
@@ -28,18 +28,19 @@ def analyse_profile(path: str, against: str | None, gate: Gate, pool: Pool) -> P
     if timing.unread:
         reason = f"{counted(timing.unread.total(), 'span')} of an unknown kind: {listed(list(timing.unread))}"
         report.skipped.append(Skipped("other-spans", reason))
+    has_figures = bool(report.operators or report.kernels)
+    if timing.is_cut and has_figures:
+        report.skipped.append(Skipped("rest-of-trace", "the cut may have taken whole threads; GPU work is left out"))
     is_whole = not any(each.opened.defects for each in timings)
     is_comparable = is_whole and all(map(can_be_judged, timings))
     if others and is_whole:
         report.against = compare_timings(timing, others[0])
         if not is_comparable:
             report.skipped.append(Skipped(UNREAD, f"--against needs {FEWEST_STEPS} marked steps in each trace"))
-    has_figures = bool(report.operators or report.kernels)
     profiled = Profiled(report, is_comparable, [each.opened for each in timings], pool)
-    gate.judge(
-        report, RULES if has_figures else [damaged_file], profiled, complete=is_comparable if others else is_whole
-    )
-    report.summary.headline = _headline(report) if has_figures else "The trace could not be read."
+    rules = RULES if has_figures and not timing.is_cut else [damaged_file]
+    gate.judge(report, rules, profiled, complete=is_comparable if others else is_whole)
+    report.summary.headline = _headline(report, is_cut=timing.is_cut) if has_figures else "The trace could not be read."
     return report
 
 
@@ -48,15 +49,16 @@ def _summary(steps: list[StepTimes]) -> ProfileSummary:
     loading = [step for step in steps if step.data_wait_seconds is not None]
     if seconds := sum(step.seconds for step in loading):
         summary.data_wait_share = sum(step.data_wait_seconds or 0 for step in loading) / seconds
-        summary.data_stall_share = sum(step.data_stall_seconds or 0 for step in loading) / seconds
+        stalls = [step.data_stall_seconds for step in loading if step.data_stall_seconds is not None]
+        summary.data_stall_share = sum(stalls) / seconds if stalls else None
     return summary
 
 
-def _headline(report: ProfileReport) -> str:
+def _headline(report: ProfileReport, *, is_cut: bool) -> str:
     steps, gpus = report.summary.step_seconds, report.gpus
     parts = [f"the median step takes {duration(steps.p50)}"] if steps else []
     if gpus:
         busy = sum(gpu.busy_seconds for gpu in gpus) / sum(gpu.seconds for gpu in gpus)
         parts.append(f"{'the GPU is' if len(gpus) == 1 else 'the GPUs are'} busy {percent(busy)} of the time")
     figures = ", and ".join(parts) or f"{counted(len(report.operators), 'operator')} timed"
-    return f"{count_findings(report).capitalize()}; {figures}."
+    return f"{count_findings(report).capitalize()}; {'before the cut, ' * is_cut}{figures}."

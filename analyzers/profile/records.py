@@ -31,7 +31,7 @@ class StepTimes(Struct):
     data_wait_seconds: float | None
     """In a DataLoader; null if the trace shows none."""
     data_stall_seconds: float | None
-    """The part of that wait during which no GPU had work."""
+    """The part of that wait during which no GPU had work; null too if the trace was cut short."""
 
 
 class GpuTimes(Struct):

@@ -3,7 +3,10 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from msgspec import structs
+
 from tfdebug.analyzers.gate import valid_text
+from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.profile.gpus import gpu_times
 from tfdebug.analyzers.profile.operators import Totals
 from tfdebug.analyzers.profile.records import GpuTimes, StepTimes
@@ -12,7 +15,7 @@ from tfdebug.loaders import fs
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, StoredFile
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import damage
-from tfdebug.loaders.traces.trace import FORMAT, load_trace, traces_in
+from tfdebug.loaders.traces.trace import FORMAT, CutTraceError, Trace, load_trace, traces_in
 
 _FOLDER_DEPTH = 2
 
@@ -25,29 +28,46 @@ class Timing:
     gpus: list[GpuTimes] = field(default_factory=list)
     totals: Totals = field(default_factory=Totals)
     unread: Counter[str] = field(default_factory=Counter)
+    is_cut: bool = False
+    """Whether the figures are of the start of a trace that was cut short."""
 
 
-def time_traces(path: str) -> Timing:
-    """A damaged trace gives no figure: events are not written in order of time, so a part would mislead."""
+def time_traces(path: str, pool: Pool) -> Timing:
+    """A trace that was cut short is timed only if it stands alone, since its part would skew the others' sums."""
     paths = traces_in(path, _FOLDER_DEPTH) if fs.is_folder(path) else [path]
     if not paths:
         raise TfdebugError(f"{path}: holds no *trace.json or *trace.json.gz, as tensorboard_trace_handler writes")
-    timing = Timing()
+    timing = Timing(Checkpoint(files=[StoredFile(fs.file(each), FORMAT) for each in paths]))
+    pool.expect(sum(stored.file.size for stored in timing.opened.files))
     for each in paths:
-        timing.opened.files.append(StoredFile(fs.file(each), FORMAT))
         try:
-            _add(timing, each)
+            _add(timing, load_trace(each, pool.advance), each)
         except DamagedFileError as error:
             timing.opened.defects.append(damage(each, error))
+            if isinstance(error, CutTraceError) and len(paths) == 1:
+                _add_part(timing, error.part, each)
     timing.opened.check_unchanged()
     return timing
 
 
-def _add(timing: Timing, path: str) -> None:
-    trace = load_trace(path)
+def _add(timing: Timing, trace: Trace, path: str) -> None:
     if not trace.labels:
         raise TfdebugError(f"{path}: holds no operator or kernel; was the profiler ever in its active phase?")
     timing.steps += step_times(trace, valid_text(path))
     timing.gpus += gpu_times(trace, valid_text(path))
     timing.totals.add(trace)
     timing.unread += trace.unread
+
+
+def _add_part(timing: Timing, part: Trace, path: str) -> None:
+    """torch writes each thread's spans in order of their start, and then the GPUs' work in no order.
+
+    So the spans that were open at the cut lack some of their children, and a part of the GPUs' work says nothing.
+    """
+    if not len(host := part.host):
+        return
+    is_open = (host["lane"] == host["lane"][-1]) & (host["end"] > host["start"][-1])
+    closed = structs.replace(part, host=host[~is_open], gpu=part.gpu[:0])
+    timing.steps += (structs.replace(step, data_stall_seconds=None) for step in step_times(closed, valid_text(path)))
+    timing.totals.add(closed)
+    timing.is_cut = True

@@ -5,7 +5,7 @@ overflow the C stack.
 """
 
 import pickletools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from msgspec import Struct, field
@@ -19,7 +19,12 @@ _LITERALS = frozenset(
     """INT BININT BININT1 BININT2 LONG LONG1 LONG4 FLOAT BINFLOAT STRING BINSTRING SHORT_BINSTRING UNICODE BINUNICODE
     SHORT_BINUNICODE BINUNICODE8 BINBYTES SHORT_BINBYTES BINBYTES8 BYTEARRAY8""".split()  # noqa: SIM905
 )
+REFERENCES = frozenset({"BINGET", "LONG_BINGET", "GET"})
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+
+
+Operation = tuple[pickletools.OpcodeInfo, Any, int | None]
+"""An opcode, its argument and its place in the file."""
 
 
 class Global(Struct, frozen=True):
@@ -64,25 +69,25 @@ class Machine:
         self.attributes: dict[str, None] = {}
         """The names that were passed to getattr."""
         self.persistent: list[Persistent] = []
-        self._opcodes = 0
+        self._opcodes, self._most_opcodes = 0, limits.MAX_OPCODES
 
     def load(self, file: IO[bytes]) -> Any:
         """Leaves the file just after the pickle. Sets come back as lists."""
         stack, marks = self._stack, self._marks = list[Any](), list[int]()
-        memo: dict[int, Any] = {}
+        memo = self._memo = dict[int, Any]()
         actions = self._actions()
         try:
-            for opcode, argument, _ in pickletools.genops(file):
+            for opcode, argument, _ in self._operations(file):
                 self._opcodes += 1
-                if self._opcodes > limits.MAX_OPCODES:
-                    raise TfdebugError(f"{self.path}: its pickle is past the limit of {limits.MAX_OPCODES:,} opcodes")
+                if self._opcodes > self._most_opcodes:
+                    raise TfdebugError(f"{self.path}: its pickle is past the limit of {self._most_opcodes:,} opcodes")
                 name = opcode.name
                 if name in _LITERALS:
                     stack.append(argument if type(argument) is not int or argument.bit_length() < 512 else None)
                 elif name in ("BINPUT", "LONG_BINPUT", "PUT", "MEMOIZE"):
                     memo[len(memo) if argument is None else argument] = stack[-1]
-                elif name in ("BINGET", "LONG_BINGET", "GET"):
-                    stack.append(memo[argument])  # type: ignore[index]
+                elif name in REFERENCES:
+                    stack.append(memo[argument])
                 elif name == "MARK":
                     marks.append(len(stack))
                 elif name in _CONSTANTS:
@@ -105,7 +110,12 @@ class Machine:
                     "it ends within its pickle, as after an interrupted save", Flaw.TRUNCATED
                 ) from error
             raise DamagedFileError(f"its pickle is malformed ({type(error).__name__}: {str(error)[:100]})") from error
+        finally:
+            memo.clear()  # it would keep every value alive for as long as the machine
         raise DamagedFileError("its pickle has no end")
+
+    def _operations(self, file: IO[bytes]) -> Iterator[Operation]:
+        return pickletools.genops(file)
 
     def _actions(self) -> dict[str, Callable[[Any], object]]:
         push, pop, take, marked = self._stack.append, self._stack.pop, self._take, self._marked

@@ -57,13 +57,18 @@ _LENIENT = json.JSONDecoder(strict=False)
 """Kineto does not escape what it writes, so real traces hold control characters, NaN and invalid UTF-8."""
 
 
-def read_events(path: str) -> Iterator[list[Event]]:
+def read_events(path: str, advance: Callable[[int], None] = lambda _: None) -> Iterator[list[Event]]:
+    """`advance` is told how many more of the file's bytes were read."""
     try:
         with fs.open_binary(path) as file:
             is_gzipped = file.read(2) == b"\x1f\x8b"
             file.seek(0)
-            stream = gzip.GzipFile(fileobj=file) if is_gzipped else file
-            yield from _batches(path, lambda: stream.read(BLOCK_BYTES))
+            # Where a file is cut short, gzip's `read` would lose all that it had decompressed in that call.
+            read, told = gzip.GzipFile(fileobj=file).read1 if is_gzipped else file.read, 0
+            for events in _batches(path, lambda: read(BLOCK_BYTES)):
+                advance(file.tell() - told)
+                told = file.tell()
+                yield events
     except EOFError as error:
         raise _truncated() from error
     except (gzip.BadGzipFile, zlib.error) as error:

@@ -4,7 +4,7 @@ import math
 import re
 from array import array
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from enum import IntEnum
 from typing import Any, TypeVar
 
@@ -13,7 +13,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tfdebug.loaders import fs, limits
-from tfdebug.loaders.checkpoint import DamagedFileError
+from tfdebug.loaders.checkpoint import DamagedFileError, Flaw
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.traces.events import Arguments, Event, read_events
 
@@ -75,6 +75,14 @@ class Trace(Struct):
     """Spans of unknown categories."""
 
 
+class CutTraceError(DamagedFileError):
+    """The file ends early. `part` has the events before the cut."""
+
+    def __init__(self, message: str, part: Trace) -> None:
+        super().__init__(message, Flaw.TRUNCATED)
+        self.part = part
+
+
 def is_trace(name: str, head: bytes) -> bool:
     """For a command that also takes checkpoints, whose only JSON files are indexes."""
     is_json = name.endswith((".json", ".json.gz")) and not name.endswith((".index.json", ".weights.json"))
@@ -85,14 +93,19 @@ def traces_in(folder: str, depth: int) -> list[str]:
     return [path for path in fs.files_below(folder, depth) if _FILE_NAME.search(path)]
 
 
-def load_trace(path: str, *, with_allocations: bool = False) -> Trace:
+def load_trace(path: str, advance: Callable[[int], None] = lambda _: None, *, with_allocations: bool = False) -> Trace:
     columns, count = _Columns(path), 0
-    for events in read_events(path):
-        if (count := count + len(events)) > limits.MAX_EVENTS:
-            raise TfdebugError(f"{path}: it is past the limit of {limits.MAX_EVENTS:,} events")
-        columns.add_spans(events)
-        if with_allocations:
-            columns.add_allocations([event for event in events if event.name in _FAILED])
+    try:
+        for events in read_events(path, advance):
+            if (count := count + len(events)) > limits.MAX_EVENTS:
+                raise TfdebugError(f"{path}: it is past the limit of {limits.MAX_EVENTS:,} events")
+            columns.add_spans(events)
+            if with_allocations:
+                columns.add_allocations([event for event in events if event.name in _FAILED])
+    except DamagedFileError as error:
+        if error.flaw is Flaw.TRUNCATED:
+            raise CutTraceError(str(error), columns.finish()) from error
+        raise
     return columns.finish()
 
 

@@ -78,3 +78,11 @@ def test_memory_is_far_below_the_size_of_the_file():
     tracemalloc.stop()
     assert len(trace.host) == 20_000
     assert peak < Path("trace.json").stat().st_size / 4
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_progress_counts_the_bytes_of_the_file(pack, monkeypatch):
+    size, told = Path("trace.json").write_bytes(pack(json.dumps(steps_of(*range(1, 99))).encode())), []
+    monkeypatch.setattr(events, "BLOCK_BYTES", 1000)
+    load_trace("trace.json", told.append)
+    assert (sum(told), len(told) > 10) == (size, True)

@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import pickle
+import pickletools
 import re
 from pathlib import Path
 
@@ -25,6 +26,9 @@ from torch.cuda import _memory_viz
 
 from tfdebug import DebugSession, TfdebugError
 from tfdebug._functions.memory import memory
+from tfdebug.analyzers.gate import Gate
+from tfdebug.analyzers.memory.memory import MemoryOptions, analyse_memory
+from tfdebug.analyzers.pool import Pool
 from tfdebug.loaders import limits
 
 from support import cli, note, only, problems
@@ -159,6 +163,41 @@ def test_a_list_that_is_named_many_times_counts_each_time(monkeypatch):
     monkeypatch.setattr(limits, "MAX_NODES", 1000)
     with pytest.raises(TfdebugError, match="past the limit"):
         memory(saved({"segments": [], "device_traces": [training_allocator().entries] * 100}))
+
+
+def test_a_snapshot_has_its_own_limit_which_leaves_out_references(monkeypatch):
+    path = training_allocator().save()
+    names = [opcode.name for opcode, _, _ in pickletools.genops(Path(path).read_bytes())]
+    making = sum(not name.endswith("GET") for name in names)
+    assert making < len(names)
+    monkeypatch.setattr(limits, "MAX_OPCODES", 10)
+    monkeypatch.setattr(limits, "MAX_SNAPSHOT_OPCODES", making)
+    assert memory(path).devices[0].peak_bytes == 155_000_001
+    monkeypatch.setattr(limits, "MAX_SNAPSHOT_OPCODES", making - 1)
+    with pytest.raises(TfdebugError, match="past the limit"):
+        memory(path)
+
+
+def test_a_long_snapshot_shows_progress():
+    size, told = Path(training_allocator(steps=2500).save()).stat().st_size, []
+    with Pool(1, lambda *progress: told.append(progress)) as pool:
+        analyse_memory("snapshot.pickle", MemoryOptions(), Gate(), pool)
+    assert {planned for _, planned in told} == {size}
+    assert size / 2 < told[-1][0] <= size
+
+
+def test_a_trace_without_a_schedule_has_the_steps_of_its_optimizer():
+    weight, kept = torch.nn.Parameter(torch.ones(4)), []
+    optimizer = torch.optim.SGD([weight])
+    with torch.profiler.profile(profile_memory=True, acc_events=True) as profiler:
+        for _ in range(6):
+            weight.sum().backward()
+            kept.append(torch.ones(250_000))
+            optimizer.step()
+    profiler.export_chrome_trace("trace.json")
+    report = memory("trace.json")
+    assert [step.step for step in report.devices[0].steps] == [1, 2, 3, 4, 5, 6]
+    assert note(report, "memory-growth").evidence["bytes_per_step"] == 1_000_000
 
 
 def test_a_snapshot_behind_a_url(tmp_path):

@@ -68,6 +68,28 @@ def test_a_folder_from_the_handler_is_pooled_and_a_damaged_trace_adds_nothing():
     assert profile(plain, fail_on="never").exit_code == 2
 
 
+@pytest.mark.parametrize("name", ["trace.json", "trace.json.gz"])
+def test_a_real_trace_cut_short_gives_the_steps_before_the_cut(name):
+    profile_training(export_to(name))
+    whole = profile(name)
+    Path(name).write_bytes(Path(name).read_bytes()[: Path(name).stat().st_size * 2 // 3])
+    cut = profile(name)
+    assert (cut.complete, [finding.rule for finding in cut.findings]) == (False, ["damaged-file"])
+    assert "before the cut, the median step" in cut.summary.headline
+    assert 2 <= len(cut.steps) < len(whole.steps)
+    for ours, theirs in zip(cut.steps, whole.steps, strict=False):
+        assert (ours.seconds, ours.data_wait_seconds) == (theirs.seconds, theirs.data_wait_seconds)
+    assert cut.summary.data_stall_share is None
+
+
+def test_a_cut_leaves_out_open_spans_and_gpu_work():
+    events = [kernel("gemm", 1, 3), span("closed", 0, 4), span("open", 5, 20), span("a", 6, 7), span("lost", 8, 19)]
+    Path("trace.json").write_text(json.dumps(events)[:-30])
+    report = profile("trace.json")
+    assert ([row.name for row in report.operators], report.kernels, report.gpus) == (["closed"], [], [])
+    assert profile("trace.json", against="trace.json").against is None
+
+
 def test_every_form_gives_the_same_figures(tmp_path):
     events = steps_of(10, 20)
     expected = profile_of(events).operators
