@@ -1,23 +1,15 @@
 """The rules on loading and saving."""
 
 import ast
+import re
 from collections.abc import Iterator
 
 from tfdebug.analyzers.lint.script import Script
+from tfdebug.analyzers.lint.training import WRAPPERS, wrapping
 from tfdebug.analyzers.lint.tree import argument, callee, dotted, names_in, receiver
 from tfdebug.analyzers.rule import Hit, rule
 
-_COMPILED, _PARALLEL = "_orig_mod", "module"
-_WRAPPERS = {
-    _COMPILED: ("torch.compile",),
-    _PARALLEL: (
-        "torch.nn.DataParallel",
-        "torch.nn.parallel.DataParallel",
-        "torch.nn.parallel.DistributedDataParallel",
-        "torch.nn.parallel.distributed.DistributedDataParallel",
-    ),
-}
-"""By the attribute under which each keeps the model, which is the prefix that it gives the names."""
+_LOADING = re.compile(r"(?i)load(?!er)|resume|restart|restore")
 _MOST_LAYERS = 4
 
 Layers = tuple[str, ...]
@@ -34,7 +26,9 @@ def unsafe_load(script: Script) -> Iterator[Hit]:
     Remedy: pass `weights_only=True`, and allow the classes that you need with `torch.serialization.safe_globals`.
     """
     for call in script.calls:
-        if (flag := argument(call, None, "weights_only")) and script.is_call_of(call, "torch.load"):
+        if (flag := argument(call, None, "weights_only")) and script.is_call_of(
+            call, "torch.load", "torch.serialization.load"
+        ):
             values = script.origins(flag)
             if values and all(isinstance(each, ast.Constant) and each.value is False for each in values):
                 yield Hit(
@@ -50,7 +44,7 @@ def saved_wrapper(script: Script) -> Iterator[Hit]:
 
     Every name then starts with `_orig_mod.` or `module.`, and the plain model cannot load the file; with
     `strict=False` it loads nothing, and says nothing. A script that strips the prefix, or that loads its files back
-    into the wrapper, is taken to mean it.
+    into the wrapper (or hands that to a function named like `load` or `resume`), is taken to mean it.
 
     Remedy: keep a name for the model from before it is wrapped, and save that.
     """
@@ -59,7 +53,7 @@ def saved_wrapper(script: Script) -> Iterator[Hit]:
     handled = _handled_prefixes(script)
     for model in saved:
         conditions = (getattr(choice, "test", choice) for choice in script.branches(model))
-        tested = {kind for each in conditions for kind in _WRAPPERS if _tests_for(script, each, kind)}
+        tested = {kind for each in conditions for kind in WRAPPERS if _tests_for(script, each, kind)}
         layers = max(sorted(_layers(script, model, _MOST_LAYERS)), key=len, default=())
         if layers := tuple(kind for kind in layers if kind not in handled | tested):
             prefix, name = ".".join(layers), dotted(model) or "the model"
@@ -77,20 +71,23 @@ def _saved_models(script: Script) -> Iterator[ast.expr]:
         saves = [each for each in script.calls_in[script.scope(call)] if "save" in callee(each).lower()]
         statement = script.statement(call)
         holders = names_in(statement.targets[0]) - {"self"} if isinstance(statement, ast.Assign) else set()
-        given = {dotted(each) for save in saves for each in (*save.args, *(word.value for word in save.keywords))}
+        given = {dotted(each) for save in saves for each in _given(save)}
         if (model := receiver(call)) and (holders & given or not set(saves).isdisjoint(script.ancestors(call))):
             yield model
+
+
+def _given(call: ast.Call) -> list[ast.expr]:
+    return [*call.args, *(word.value for word in call.keywords)]
 
 
 def _layers(script: Script, model: ast.expr, depth: int) -> set[Layers]:
     found: set[Layers] = set()
     origins = script.origins(model) if depth else []
     for origin in origins:
-        kind = next((kind for kind, names in _WRAPPERS.items() if script.is_call_of(origin, *names)), None)
-        if kind and isinstance(origin, ast.Call):
-            inner = argument(origin, 0, "module" if kind == _PARALLEL else "model")
+        kind, inner = wrapping(script, origin)
+        if kind:
             found |= {(kind, *rest) for rest in (inner and _layers(script, inner, depth - 1)) or {()}}
-        elif isinstance(origin, ast.Attribute) and origin.attr in _WRAPPERS:
+        elif isinstance(origin, ast.Attribute) and origin.attr in WRAPPERS:
             outer = _layers(script, origin.value, depth - 1)
             found |= {each[each.index(origin.attr) + 1 :] for each in outer if origin.attr in each}
     # In `model.module if distributed else model`, the second way is for a model without that wrapper.
@@ -107,6 +104,9 @@ def _tests_for(script: Script, condition: ast.AST, kind: str) -> bool:
 
 def _handled_prefixes(script: Script) -> set[str]:
     texts = {node.value for node in script.nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
-    handled = {kind for kind in _WRAPPERS for text in texts if f"{kind}." in text and " " not in text}
-    loaded = filter(None, map(receiver, script.calls_named["load_state_dict"]))
+    handled = {kind for kind in WRAPPERS for text in texts if f"{kind}." in text and " " not in text}
+    loaded = list(filter(None, map(receiver, script.calls_named["load_state_dict"])))
+    # What a function of this file does with a model shows in its own `load_state_dict`.
+    helpers = (call for call in script.calls if _LOADING.search(callee(call)) and callee(call) not in script.functions)
+    loaded += [each for call in helpers for each in _given(call)]
     return handled | {kind for model in loaded for each in _layers(script, model, _MOST_LAYERS) for kind in each}

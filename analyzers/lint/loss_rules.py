@@ -4,8 +4,8 @@ import ast
 from collections.abc import Iterator
 
 from tfdebug.analyzers.lint.script import Script
-from tfdebug.analyzers.lint.training import loss_of_backward
-from tfdebug.analyzers.lint.tree import Function, argument, callee, dotted, names_in, precedes, receiver
+from tfdebug.analyzers.lint.training import loss_of_backward, stepped_optimizer, wrapping
+from tfdebug.analyzers.lint.tree import argument, callee, dotted, names_in, precedes, receiver
 from tfdebug.analyzers.rule import Hit, rule
 
 _CROSS_ENTROPY = ("torch.nn.CrossEntropyLoss", "torch.nn.modules.loss.CrossEntropyLoss")
@@ -48,30 +48,63 @@ def _is_cross_entropy(script: Script, call: ast.Call) -> bool:
 def _softmax_behind(script: Script, value: ast.expr, hops: int) -> ast.Call | None:
     """The softmax that made a value, if one did on every way there."""
     origins = script.origins(value) if hops else []
-    return _if_all(_softmax_in(script, each, hops - 1) if isinstance(each, ast.Call) else None for each in origins)
+    return _if_all(_softmax_in(script, each, hops - 1) for each in origins)
 
 
-def _softmax_in(script: Script, call: ast.Call, hops: int) -> ast.Call | None:
-    owner = receiver(call)
-    if script.is_call_of(call, *_SOFTMAX) or (callee(call) == "softmax" and owner and dotted(owner) != "self"):
-        return call
-    if owner and callee(call) in _REARRANGING:
+def _softmax_in(script: Script, node: ast.expr, hops: int) -> ast.Call | None:
+    if not isinstance(node, ast.Call):
+        return _if_all(_softmax_unpacked(script, each.at, dotted(node), hops) for each in script.bindings(node))
+    owner = receiver(node)
+    if script.is_call_of(node, *_SOFTMAX) or (callee(node) == "softmax" and owner and dotted(owner) != "self"):
+        return node
+    if owner and callee(node) in _REARRANGING:
         return _softmax_behind(script, owner, hops)
-    return _if_all(_softmax_ending(script, module, hops) for module in script.origins(call.func))
+    return _softmax_ending(script, node.func, hops)
 
 
-def _softmax_ending(script: Script, module: ast.expr, hops: int) -> ast.Call | None:
-    """The softmax with which a module ends, given the expression that builds it."""
-    if not isinstance(module, ast.Call) or hops <= 0:
-        return None
-    if script.is_call_of(module, "torch.nn.Softmax"):
-        return module
-    if script.is_call_of(module, "torch.nn.Sequential") and module.args:
-        return _softmax_ending(script, module.args[-1], hops - 1)
-    own = script.classes.get(dotted(module.func))
-    forwards = (each for each in (own.body if own else ()) if isinstance(each, Function) and each.name == "forward")
-    returns = (node for forward in forwards for node in ast.walk(forward) if isinstance(node, ast.Return))
-    return _if_all(_softmax_behind(script, node.value, hops) if node.value else None for node in returns)
+def _softmax_unpacked(script: Script, statement: ast.AST, name: str, hops: int) -> ast.Call | None:
+    """For `score, label = model(x)`."""
+    match statement:
+        case ast.Assign(targets=[ast.Tuple(elts=parts)], value=ast.Call(func=model)) if name in map(dotted, parts):
+            return _softmax_ending(script, model, hops, list(map(dotted, parts)).index(name))
+    return None
+
+
+def _softmax_ending(script: Script, model: ast.expr, hops: int, part: int | None = None) -> ast.Call | None:
+    """The softmax with which a module or a function ends, or with which one `part` of its result does."""
+
+    def ending(origin: ast.expr) -> ast.Call | None:
+        if isinstance(origin, ast.Call) and script.is_call_of(origin, "torch.nn.Softmax"):
+            return origin
+        if isinstance(origin, ast.Call) and script.is_call_of(origin, "torch.nn.Sequential") and origin.args:
+            return _softmax_ending(script, origin.args[-1], hops - 1, part)
+        if inner := wrapping(script, origin)[1]:
+            return _softmax_ending(script, inner, hops - 1, part)
+        results = (_part_of(value, part) for value in _returned(script, origin))
+        return _if_all(_softmax_behind(script, value, hops) if value else None for value in results)
+
+    return _if_all(map(ending, script.origins(model))) if hops > 0 else None
+
+
+def _returned(script: Script, called: ast.expr) -> list[ast.expr | None]:
+    """What a call of it returns, if it is this file's `Net()`, `self`, `self.method` or plain function."""
+    head, _, method = dotted(called).partition(".")
+    owner: ast.ClassDef | ast.Module | None
+    if isinstance(called, ast.Call):
+        owner, name = script.classes.get(dotted(called.func)), "forward"
+    elif head == "self":
+        owner, name = script.class_around(called), method or "forward"
+    else:
+        owner, name = None if script.bindings(called) else script.module, dotted(called)
+    own = [each for each in script.functions.get(name, ()) if owner and each in owner.body]
+    returns = (node for each in own for node in ast.walk(each) if isinstance(node, ast.Return))
+    return [node.value for node in returns if script.scope(node) in own]
+
+
+def _part_of(value: ast.expr | None, part: int | None) -> ast.expr | None:
+    if part is None:
+        return value
+    return value.elts[part] if isinstance(value, ast.Tuple) and part < len(value.elts) else None
 
 
 def _if_all(found: Iterator[ast.Call | None]) -> ast.Call | None:
@@ -94,7 +127,11 @@ def loss_keeps_graph(script: Script) -> Iterator[Hit]:
         own = {call: loss for call, loss in passes.items() if script.scope(call) is scope}
         trained = {name for loss in own.values() for name in _feeding(script, loss)}
         losses = {name for call, loss in own.items() if loop in script.loops(call)[:1] for name in _terms(loss)}
-        starts = [n for n in ast.walk(loop) if isinstance(n, ast.Assign | ast.AnnAssign) and not _accumulation(n)[0]]
+        starts = [
+            n
+            for n in ast.walk(_step_around(script, loop))
+            if isinstance(n, ast.Assign | ast.AnnAssign) and not _accumulation(n)[0]
+        ]
         fresh = {name: each for each in reversed(starts) for name in _assigned(each)}
         for node in ast.walk(loop):
             total, value = _accumulation(node)
@@ -108,6 +145,13 @@ def loss_keeps_graph(script: Script) -> Iterator[Hit]:
                     advice=f"Use {name}.item(), or {name}.detach().",
                     line=kept[0].lineno,
                 )
+
+
+def _step_around(script: Script, loop: ast.AST) -> ast.AST:
+    """The loop over the optimizer's steps, if this one is only over the parts of a batch."""
+    steps = (call for call in script.calls_named["step"] if stepped_optimizer(script, call))
+    stepping = {each for call in steps for each in script.loops(call)[:1]}
+    return next((each for each in (loop, *script.loops(loop)[:1]) if each in stepping), loop)
 
 
 def _accumulation(node: ast.AST) -> tuple[str, ast.expr | None]:
@@ -138,6 +182,8 @@ def _tensors(value: ast.expr) -> Iterator[ast.expr]:
         node = pending.pop()
         if isinstance(node, ast.BinOp):
             pending += (node.right, node.left)
+        elif isinstance(node, ast.List | ast.Tuple | ast.Dict):
+            pending += node.values if isinstance(node, ast.Dict) else node.elts
         elif isinstance(node, ast.Call) and callee(node) in _KEEPING_THE_GRAPH and (owner := receiver(node)):
             pending.append(owner)
         elif dotted(node):
@@ -163,6 +209,8 @@ def _feeding(script: Script, loss: ast.expr) -> set[str]:
 def _has_graph(script: Script, loss: ast.expr) -> bool:
     managers = (item for each in script.ancestors(loss) if isinstance(each, ast.With) for item in each.items)
     if any(name.endswith(("no_grad", "inference_mode")) for item in managers for name in names_in(item)):
+        return False
+    if any(dotted(receiver(call)) == dotted(loss) and precedes(call, loss) for call in script.calls_named["detach_"]):
         return False
     trained = (loss_of_backward(call) for call in script.calls_in[script.scope(loss)])
     twins = (term for each in filter(None, trained) for term in _tensors(each) if dotted(term) == dotted(loss))

@@ -49,6 +49,9 @@ class Tree:
             yield place
             node = place[0]
 
+    def holds(self, outer: ast.AST, node: ast.AST) -> bool:
+        return any(holder is outer for holder, _ in self.holders(node))
+
     def ancestors(self, node: ast.AST) -> list[ast.AST]:
         """Within its scope, innermost first."""
         scope = self.scope(node)

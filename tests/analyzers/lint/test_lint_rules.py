@@ -65,6 +65,78 @@ CASES = {
                 model(x).backward()
                 opt.step()
         """,
+        "only the other model's": """
+            optimizerD = torch.optim.Adam(netD.parameters())
+            optimizerG = torch.optim.Adam(netG.parameters())
+            for x in data:
+                netD.zero_grad()
+                errD.backward()
+                optimizerD.step()
+                errG.backward()
+                optimizerG.step()  #!
+        """,
+        "a model within the other": """
+            opt_body = torch.optim.Adam(model.parameters())
+            opt_head = torch.optim.Adam(head.parameters())
+            for x in data:
+                model.zero_grad()
+                loss.backward()
+                opt_body.step()
+                opt_head.step()
+        """,
+        "Lightning by hand, with two optimizers": """
+            class M(L.LightningModule):
+                def training_step(self, b, i):
+                    g_opt, d_opt = self.optimizers()
+                    d_opt.zero_grad()
+                    self.manual_backward(errD)
+                    d_opt.step()
+                    self.manual_backward(errG)
+                    g_opt.step()  #!
+        """,
+        "closures": """
+            lbfgs = torch.optim.LBFGS(model.parameters())
+            def forgets():
+                model(x).backward()
+            def resets():
+                lbfgs.zero_grad()
+                model(x).backward()
+            for x in data:
+                lbfgs.step(forgets)  #!
+            for x in data:
+                lbfgs.step(resets)
+            for x in data:
+                model(x).backward()
+                optimizer.step(resets)
+        """,
+        "other ways to reset": """
+            for x in data:
+                loss = model(x)
+                loss.backward()
+                optimizer.first_step(zero_grad=True)
+                model(x).backward()
+                optimizer.step(zero_grad=True)
+            for x in data:
+                w.grad.fill_(0)
+                loss.backward()
+                optimizer.step()
+            for x in data:
+                for opt in optimizers:
+                    opt.zero_grad()
+                loss.backward()
+                for opt in optimizers:
+                    opt.step()
+                opt_head.step()
+            base = torch.optim.Adam(p)
+            opt = Lookahead(base)
+            for x in data:
+                opt.zero_grad()
+                loss.backward()
+                if warm:
+                    base.step()
+                else:
+                    opt.step()
+        """,
     },
     "clip-before-unscale": {
         "too late": """
@@ -96,6 +168,25 @@ CASES = {
             nn.utils.clip_grad_norm_(model.parameters(), scaler.get_scale())
             scaler.step(optimizer)
         """,
+        "a scaled loss with a name": """
+            for x in data:
+                optimizer.zero_grad()
+                scaled = scaler.scale(loss)
+                scaled.backward()
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1)  #!
+                scaler.step(optimizer)
+        """,
+        "a scaler that is off": """
+            scaler = torch.amp.GradScaler(enabled=False)
+            scaler.scale(l).backward()
+            nn.utils.clip_grad_norm_(G.parameters(), 1)
+            scaler.step(opt)
+        """,
+        "only to get the norm": """
+            scaler.scale(l).backward()
+            norm = nn.utils.clip_grad_norm_(G.parameters(), float("inf"))
+            scaler.step(opt)
+        """,
     },
     "softmax-before-loss": {
         "in the loop": """
@@ -121,6 +212,28 @@ CASES = {
                     x = F.softmax(x, -1) @ x
                     return x if self.training else F.softmax(x, -1)
             F.cross_entropy(Net()(x), teacher.softmax(-1))
+        """,
+        "in a module that has its own loss": """
+            class Net(L.LightningModule):
+                def forward(self, x):
+                    return F.softmax(self.l(x), dim=1)
+                def training_step(self, b, i):
+                    return F.cross_entropy(self(x), y)  #!
+                def validation_step(self, b, i):
+                    return F.cross_entropy(self.forward(x), y)  #!
+        """,
+        "in one of a wrapped model's results": """
+            class Critic(nn.Module):
+                def forward(self, x):
+                    return self.score(x), self.label(x).softmax(1)
+            score, label = nn.DataParallel(Critic())(x)
+            F.cross_entropy(score, y)
+            F.cross_entropy(label, y)  #!
+        """,
+        "in a function": """
+            def predict(x):
+                return F.softmax(model(x), 1)
+            F.cross_entropy(predict(x), y)  #!
         """,
     },
     "loss-keeps-graph": {
@@ -153,6 +266,26 @@ CASES = {
                 parts.append(loss)
                 loss.backward()
         """,
+        "within a record, until it is detached": """
+            for x in data:
+                loss = model(x)
+                loss.backward()
+                history.append({"step": step, "loss": loss})  #!
+                history += [loss]  #!
+                loss.detach_()
+                history += [loss]
+        """,
+        "the parts of one batch": """
+            for x in data:
+                parts = []
+                for m in x:
+                    loss = model(m)
+                    loss.backward()
+                    parts.append(loss)
+                log(sum(parts).item())
+                optimizer.step()
+                optimizer.zero_grad()
+        """,
     },
     "scheduler-before-optimizer": {
         "at the start of the epoch": """
@@ -180,6 +313,20 @@ CASES = {
                     optimizer.step()
                     scheduler.step()
                     other_optimizer.step()
+        """,
+        "after only the other optimizer": """
+            sched_g = torch.optim.lr_scheduler.StepLR(opt_g, 1)
+            for x in data:
+                opt_d.step()
+                sched_d.step()
+                sched_g.step()  #!
+                opt_g.step()
+        """,
+        "of something other than the rate": """
+            for x in data:
+                temperature_scheduler.step()
+                noise_scheduler.step()
+                optimizer.step()
         """,
     },
     "saved-wrapper": {
@@ -231,6 +378,17 @@ CASES = {
                 model = nn.DataParallel(model)
             if args.export:
                 torch.save(model.state_dict(), path)
+        """,
+        "resumed by a helper from another file": """
+            model = nn.DataParallel(Net())
+            utils.restart_from_checkpoint(path, student=model)
+            torch.save(model.state_dict(), path)
+        """,
+        "resumed before it is wrapped": """
+            model = Net()
+            utils.load_checkpoint(path, model)
+            model = nn.DataParallel(model)
+            torch.save(model.state_dict(), path)  #!
         """,
     },
     "unsafe-load": {
