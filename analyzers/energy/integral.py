@@ -77,6 +77,9 @@ def _in_order(times: Floats, watts: Floats) -> tuple[Floats, Floats, list[ClockS
     falls = np.flatnonzero(waits < -GAP_INTERVALS * usual)
     if len(falls) > _SHUFFLED * len(waits):
         falls = falls[:0]
+    # A stray line is no step of the clock: the lines on either side of it are in order.
+    padded = np.pad(times, 1, constant_values=(np.inf, -np.inf))
+    falls = falls[(times[falls + 1] < padded[falls]) & (padded[falls + 3] < times[falls])]
     steps = [ClockStep(float(times[at]), float(-waits[at])) for at in falls]
     shifts = np.zeros(len(times))
     shifts[falls + 1] = usual - waits[falls]

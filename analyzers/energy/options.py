@@ -7,12 +7,12 @@ from tfdebug.loaders.power.load import Hints
 from tfdebug.loaders.power.rows import MAX_GPUS
 
 _RANGES = {
-    "watts": (1e-3, 1e9),
+    "watts": (1e-3, 10**9),
     "gpus": (1, 256 * MAX_GPUS),
-    "hours": (1e-6, 1e6),
+    "hours": (1e-6, 10**6),
     "pue": (1, 10),
     "grid_intensity": (0, 5000),
-    "price": (0, 1e9),
+    "price": (0, 10**9),
     "sample_interval": (1e-3, 86400),
     "utc_offset": (-12, 14),
 }
@@ -33,7 +33,7 @@ class EnergyOptions:
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
             if (value := getattr(self, name)) is not None and not low <= value <= high:
-                raise TfdebugError(f"--{name.replace('_', '-')} is {value:g}, and must be from {low:g} to {high:g}")
+                raise TfdebugError(f"--{name.replace('_', '-')} is {value:g}, and must be from {low:g} to {high:,}")
         if self.hours is not None and self.watts is None:
             raise TfdebugError("--hours needs --watts; a power log has its own duration")
 

@@ -32,7 +32,11 @@ def totals(parts: Mapping[str, Consumption], factors: Factors, remarks: Sequence
     """A column for each of the `parts`."""
     rows: list[list[Cell]] = [
         ["time", *(time_text(part.seconds) for part in parts.values()), None],
-        ["GPUs", *(f"{energy_text(part.kwh)} {part.basis}" for part in parts.values()), _at("{:g} W", factors.watts)],
+        [
+            "GPUs",
+            *(f"{energy_text(part.kwh)} {part.basis}" for part in parts.values()),
+            _at("{:,.10g} W", factors.watts),
+        ],
     ]
     derived: list[tuple[str, str, Callable[[float], str], str | None]] = [
         ("facility", "facility_kwh", energy_text, _at("PUE {:g}", factors.pue)),

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 
 from msgspec import Struct
 
@@ -26,6 +27,8 @@ _STAMP = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[ T]\d\d:.*")
 _WATTS = re.compile(r"\d+\.\d\d( W)?")
 _IDENTITY = re.compile(r"GPU-[0-9a-f-]{36}|[0-9A-F]{4,8}:[0-9A-F]{2}:[0-9A-F]{2}\.\d")
 _SEPARATORS = "\t;,"
+_IN_TURN = 0.95
+"""Of an index's cells. A temperature that wavers between two values stays far below it."""
 
 
 class LayoutError(ValueError):
@@ -95,10 +98,15 @@ def from_rows(lines: Sequence[str]) -> Layout:
     gpu = matching(_IDENTITY.fullmatch) or [at for at, cells in enumerate(columns) if _counts_round(cells)]
     with_unit = matching(lambda cell: cell.endswith(" W"))
     powers = with_unit or matching(_WATTS.fullmatch)
-    if not powers or (time is None and not with_unit and width > 1):
+    # Under a name of its own, a number with two decimals may be anything: kilowatts, or degrees.
+    has_names = len(rows[0]) == width and all(cell[:1].isalpha() for cell in rows[0])
+    if not powers or (not with_unit and (has_names or (time is None and width > 1))):
         raise LayoutError(f"no column is named or written like power.draw; log with `{QUERY}`, or name the --columns")
     count = len(set(columns[gpu[0]])) if gpu else 1
-    varying = [at for at in powers if len(set(columns[at])) > count] or powers
+    varying = [at for at in powers if len(set(columns[at])) > count]
+    varying = varying or [at for at in powers if not all(".00" in cell for cell in columns[at])]
+    if not varying:
+        raise LayoutError(f"it has no header, and column {powers[0] + 1} looks like a power limit; name the --columns")
     if len(varying) > 1:
         numbers = " or ".join(str(at + 1) for at in varying[:4])
         raise LayoutError(f"it has no header, and the power could be in column {numbers}; name the --columns")
@@ -106,8 +114,10 @@ def from_rows(lines: Sequence[str]) -> Layout:
 
 
 def _counts_round(cells: Sequence[str]) -> bool:
-    """As an index does: 0, 1, 2, 0, 1, 2."""
+    """As an index does: 0, 1, 2, 0, 1, 2. It may start in mid-round, and have lost a few lines."""
     count = len(set(cells))
     if not 1 < count <= len(cells) // 2 or not all(cell.isdecimal() and len(cell) < 3 for cell in cells):
         return False
-    return cells[count:] == cells[:-count] and list(cells[:count]) == sorted(cells[:count], key=int)
+    order = sorted(set(cells), key=int)
+    turns = set(pairwise([*order, order[0]]))
+    return sum(pair in turns for pair in pairwise(cells)) >= _IN_TURN * (len(cells) - 1)

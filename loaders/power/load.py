@@ -135,12 +135,14 @@ def _gpus(rows: Rows, hints: Hints, remarks: list[str]) -> list[Gpu]:
     if times is None and hints.sample_interval is None:
         raise LayoutError("it has no timestamps; give the seconds from one reading to the next with --sample-interval")
     labels, models, owners = list(rows.labels), rows.models, np.frombuffer(rows.gpus, np.uint16)
-    if not rows.layout.gpu:
+    if not rows.layout.gpu or all(label.startswith("[") for label in labels):  # a GeForce has no serial
         owners = take_turns(times, watts, hints.gpus).astype(np.uint16)
         labels = [str(index) for index in range(owners.max() + 1)]
         models = [None if len(labels) > 1 else models[0]] * len(labels)
         if hints.gpus is None:
             remarks.append(f"No column names the GPU; the lines were taken to be those of {len(labels)} (see --gpus).")
+    elif hints.gpus not in (None, len(labels)):
+        remarks.append(f"--gpus was not used: the log names its GPUs, and has {len(labels):,}.")
     lines = np.split(np.argsort(owners, kind="stable"), np.cumsum(np.bincount(owners))[:-1])
     if times is None:
         times = np.empty(len(watts))

@@ -19,7 +19,9 @@ def take_turns(times: Floats | None, watts: Floats, count: int | None) -> NDArra
     """The GPU of each line. Unless the `count` is given, it comes from the pauses; if those cannot tell, it fails."""
     lines = np.arange(len(watts))
     if times is not None and count != 1:
-        waits = np.abs(np.diff(times))
+        waits = np.abs(moves := np.diff(times))
+        if min((moves < 0).sum(), (moves > 0).sum()) > max((1 - _REGULAR) * len(moves), 1):
+            raise LayoutError("no column names the GPU, and the lines are out of order; give --columns, or --gpus 1")
         for size in [count] if count else range(2, _MOST_GPUS + 1):
             if (pause := _pause_after(size, waits[:_SAMPLE])) is not None:
                 if count is None and not (times[:_SAMPLE] % 1).any():

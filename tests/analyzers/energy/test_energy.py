@@ -126,6 +126,29 @@ def test_the_end_of_summer_time_leaves_the_total_right(log, fields):
     assert only(report, "clock-step", "warning").evidence == {"count": 1, "seconds": 3599}
 
 
+@pytest.mark.parametrize(("taken", "put"), [(41, 200), (200, 41)])
+def test_a_stray_line_is_put_in_its_place(log, taken, put):
+    lines = smi_lines(WATTS)
+    lines.insert(put, lines.pop(taken))
+    report = energy(write(log, lines))
+    assert (report.summary.total.kwh, report.findings) == (approx(kwh(WATTS)), [])
+
+
+def test_an_index_is_known_without_a_header_though_the_log_starts_in_mid_round(log):
+    report = energy(write(log, smi_lines(WATTS, header=False)[1:]))
+    assert {gpu.name: gpu.kwh for gpu in report.gpus} == approx({"0": kwh(WATTS[1:, 0]), "1": kwh(WATTS[:, 1])})
+
+
+def test_gpus_without_a_serial_are_not_taken_for_one(log):
+    header, *lines = smi_lines(WATTS, fields="timestamp,power.draw")
+    assert total(write(log, [f"serial, {header}", *(f"[N/A], {line}" for line in lines)])).kwh == approx(kwh(WATTS))
+
+
+def test_a_count_of_gpus_that_the_log_contradicts_is_remarked_on(log):
+    summary = energy(write(log, smi_lines(WATTS)), gpus=8).summary
+    assert (summary.total.kwh, "--gpus was not used" in summary.remarks[0]) == (approx(kwh(WATTS)), True)
+
+
 def test_a_gpu_without_a_sensor_makes_the_report_incomplete(log):
     outcome = cli("energy", write(log, smi_lines([[100.0, "[N/A]"]] * 10)), "--format", "json")
     assert (outcome.code, outcome.json["complete"], outcome.json["gpus"][1]["kwh"]) == (2, False, None)
@@ -200,6 +223,9 @@ def test_a_resumed_trainer_run_takes_its_duration_from_the_events_of_each_start(
         (["step,loss", "1,2.50", "2,2.25"], [], "no column is named"),
         (["timestamp, power.draw [W]", *["01/02/2025 10:00, 5"] * 4], [], "is not a time"),
         ([f"2025/01/01 00:00:0{s}.000, 1{s}.00 W, 2{s}.00 W" for s in range(5)], [], "column 2 or 3"),
+        (["time,power_kw", *smi_lines(WATTS, None, "timestamp,power.draw", False, False)], [], "no column is named"),
+        (smi_lines(WATTS, fields="timestamp,index,power.limit", header=False), [], "looks like a power limit"),
+        (np.random.default_rng(0).permutation(smi_lines(WATTS, header=False)), [], "out of order"),
         ([*smi_lines(WATTS), "x" * 2**17], [], "past the limit"),
         (smi_lines(WATTS), ["--watts", "5"], "is a power log"),
         (["step,loss", "1,2.5", "2,2.25"], ["--watts", "5"], "give --hours"),
