@@ -12,7 +12,8 @@ _CROSS_ENTROPY = ("torch.nn.CrossEntropyLoss", "torch.nn.modules.loss.CrossEntro
 _SOFTMAX = ("torch.softmax", "torch.nn.functional.softmax", "torch.special.softmax")
 _REARRANGING = frozenset({"view", "reshape", "permute", "transpose", "contiguous", "flatten", "squeeze", "unsqueeze"})
 _KEEPING_THE_GRAPH = frozenset({"mean", "sum", "float", "cpu", "to", "clone"})
-_MOST_HOPS = 6
+_MOST_HOPS, _MOST_BINDINGS = 6, 64
+"""They bound the time that a generated file can take."""
 
 
 @rule("error")
@@ -116,8 +117,9 @@ def _if_all(found: Iterator[ast.Call | None]) -> ast.Call | None:
 def loss_keeps_graph(script: Script) -> Iterator[Hit]:
     """A training loss is summed or collected over batches as a tensor, with its graph.
 
-    The total then holds on to every batch's autograd graph, and memory grows until the total is dropped. A sum that
-    is itself given to a backward pass is left alone, and so is a loss that has no backward pass in the same loop.
+    The total then holds on to every batch's autograd graph, and memory grows until the total is dropped. A sum is
+    left alone if it is itself given to a backward pass, or starts anew at each step of the optimizer. So is a loss that
+    has no backward pass in the same loop.
 
     Remedy: add `loss.item()`, or `loss.detach()` to spare the wait for the GPU.
     """
@@ -127,18 +129,12 @@ def loss_keeps_graph(script: Script) -> Iterator[Hit]:
         own = {call: loss for call, loss in passes.items() if script.scope(call) is scope}
         trained = {name for loss in own.values() for name in _feeding(script, loss)}
         losses = {name for call, loss in own.items() if loop in script.loops(call)[:1] for name in _terms(loss)}
-        starts = [
-            n
-            for n in ast.walk(_step_around(script, loop))
-            if isinstance(n, ast.Assign | ast.AnnAssign) and not _accumulation(n)[0]
-        ]
-        fresh = {name: each for each in reversed(starts) for name in _assigned(each)}
         for node in ast.walk(loop):
             total, value = _accumulation(node)
             kept = [term for term in (_tensors(value) if value else ()) if dotted(term) in losses - {total}]
             if not kept or not total or total in trained or not _has_graph(script, kept[0]):
                 continue
-            if not (total in fresh and script.always_runs_before(fresh[total], node)):
+            if not _is_dropped_each_step(script, total, node, loop):
                 name = dotted(kept[0])
                 yield Hit(
                     message=f"{total} keeps each batch's {name} with its graph, so memory grows as the loop goes on.",
@@ -147,11 +143,16 @@ def loss_keeps_graph(script: Script) -> Iterator[Hit]:
                 )
 
 
-def _step_around(script: Script, loop: ast.AST) -> ast.AST:
-    """The loop over the optimizer's steps, if this one is only over the parts of a batch."""
-    steps = (call for call in script.calls_named["step"] if stepped_optimizer(script, call))
+def _is_dropped_each_step(script: Script, total: str, addition: ast.AST, loop: ast.AST) -> bool:
+    """Then it holds only the parts of one batch, as in gradient accumulation."""
+    steps = [call for call in script.calls_named["step"] if stepped_optimizer(script, call)]
     stepping = {each for call in steps for each in script.loops(call)[:1]}
-    return next((each for each in (loop, *script.loops(loop)[:1]) if each in stepping), loop)
+    around = next((each for each in (loop, *script.loops(loop)[:1]) if each in stepping), loop)
+    conditions = [script.branches(each).items() for each in (addition, *steps) if script.holds(around, each)]
+    bindings = script.all_bindings(script.scope(loop), total)[:_MOST_BINDINGS]
+    bound = (each.at for each in bindings if script.holds(around, each.at))
+    starts = (at for at in bound if not _accumulation(at)[0] and not isinstance(at, ast.AugAssign))
+    return any(script.branches(start).items() <= condition for start in starts for condition in conditions)
 
 
 def _accumulation(node: ast.AST) -> tuple[str, ast.expr | None]:
@@ -164,11 +165,6 @@ def _accumulation(node: ast.AST) -> tuple[str, ast.expr | None]:
     if isinstance(node, ast.Call) and callee(node) == "append" and node.args:
         return _container(receiver(node)), node.args[0]
     return "", None
-
-
-def _assigned(statement: ast.Assign | ast.AnnAssign) -> set[str]:
-    targets = statement.targets if isinstance(statement, ast.Assign) else [statement.target]
-    return {dotted(each) for target in targets for each in getattr(target, "elts", [target])}
 
 
 def _container(node: ast.expr | None) -> str:

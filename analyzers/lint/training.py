@@ -11,6 +11,7 @@ _OPTIMIZER = re.compile(r"(?i)optim|(?<![a-z])opt(?![a-z])|(?-i:opt[A-Z])")
 _SCHEDULER = re.compile(r"(?i)sched")
 _RATE_SCHEDULER = re.compile(r"(?i)lr|^_?([a-z]_)?sched")
 _RESET = re.compile(r"(?i)(zero|clear|reset)_?grad")
+_FILLS = (".grad.fill_", ".grad.data.fill_")
 
 WRAPPERS = {
     "_orig_mod": ("torch.compile",),
@@ -91,7 +92,8 @@ def resets_gradients(node: ast.AST) -> bool:
     """A call such as `zero_grad()`, `step(zero_grad=True)`, `p.grad.zero_()` or `p.grad = None`."""
     if isinstance(node, ast.Call):
         names = (callee(node), *(word.arg or "" for word in node.keywords))
-        return any(map(_RESET.search, names)) or callee(node) in ("zero_", "_foreach_zero_", "fill_")
+        is_zeroing = callee(node) in ("zero_", "_foreach_zero_") or dotted(node.func).endswith(_FILLS)
+        return is_zeroing or any(map(_RESET.search, names))
     return isinstance(node, ast.Attribute) and node.attr == "grad" and not isinstance(node.ctx, ast.Load)
 
 

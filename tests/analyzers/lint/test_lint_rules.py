@@ -72,6 +72,7 @@ CASES = {
                 netD.zero_grad()
                 errD.backward()
                 optimizerD.step()
+                label.fill_(1)
                 errG.backward()
                 optimizerG.step()  #!
         """,
@@ -274,6 +275,20 @@ CASES = {
                 history += [loss]  #!
                 loss.detach_()
                 history += [loss]
+        """,
+        "started anew at each step, or less often": """
+            for index, x in enumerate(data):
+                loss = model(x)
+                of_step += loss
+                of_many += loss  #!
+                loss.backward()
+                if index % 4 == 3:
+                    if is_finite:
+                        optimizer.step()
+                    optimizer.zero_grad()
+                    of_step = 0
+                if index % 1000 == 0:
+                    of_many = 0
         """,
         "the parts of one batch": """
             for x in data:
