@@ -41,7 +41,11 @@ def _run(arguments: Sequence[str]) -> int:
         return _dispatch(arguments)
     except KeyboardInterrupt:
         return INTERRUPTED
-    except (TfdebugError, RemoteError) as error:
+    except TfdebugError as error:
+        from tfdebug.cli.redirect import redirected
+
+        complain(redirected(str(error), arguments))
+    except RemoteError as error:
         complain(str(error))
     except MemoryError:
         complain("out of memory")

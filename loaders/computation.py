@@ -74,8 +74,8 @@ def load_computation(path: str, sizes: Mapping[str, int]) -> Computation:
 
 def _no_graph(path: str) -> TfdebugError:
     return TfdebugError(
-        f"{path}: holds no graph, and weights alone have none. `tfdebug architecture` shows their modules; for a "
-        'graph, give an .onnx file, or record one with dumps={"graph": tfdebug.Trigger(steps=(1, 1))}'
+        f"{path}: holds no graph; give an .onnx file, or record one with "
+        'dumps={"graph": tfdebug.Trigger(steps=(1, 1))}. For weights alone there is `tfdebug architecture`'
     )
 
 

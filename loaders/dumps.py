@@ -9,7 +9,7 @@ from msgspec import Struct, structs
 from tfdebug.loaders import folders, fs
 from tfdebug.loaders.checkpoint import Checkpoint
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.load import Weights, label_of, load_checkpoint
+from tfdebug.loaders.load import Weights, label_of, load_checkpoint, refuse_optimizer_state
 from tfdebug.loaders.tensor import Tensor
 
 _STEP_GROUP = re.compile(
@@ -32,6 +32,7 @@ def load_dumps(sources: Sequence[Weights], variant: str | None, key: str | None)
         checkpoints.append(checkpoint := load_checkpoint(source, variant, key))
         if checkpoint.is_empty:
             raise TfdebugError(f"{label_of(source)}: holds no tensors")
+        refuse_optimizer_state(checkpoint, label_of(source), "a dump")
         dumps += _split(label_of(source), checkpoint)
     if len(dumps) > 1 and len({dump.step for dump in dumps} - {None}) < len(dumps):
         dumps = [structs.replace(dump, step=place) for place, dump in enumerate(dumps)]

@@ -1,4 +1,4 @@
-"""Libraries that only some formats need."""
+"""Libraries that come with an extra."""
 
 from importlib import import_module
 from typing import Any
@@ -6,8 +6,12 @@ from typing import Any
 from tfdebug.loaders.errors import TfdebugError
 
 
+def how_to_install(extra: str) -> str:
+    return f"install tfdebug with its extra `{extra}`: pip install 'tfdebug[{extra}]'"
+
+
 def require(module: str, *, extra: str, path: str) -> Any:
     try:
         return import_module(module)
     except ImportError as error:
-        raise TfdebugError(f"{path}: reading it needs {module}; install tfdebug with its extra `{extra}`") from error
+        raise TfdebugError(f"{path}: reading it needs {module}; {how_to_install(extra)}") from error

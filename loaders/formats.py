@@ -120,7 +120,7 @@ def load_file(path: str) -> Checkpoint:
     recognised = next((format for format in FORMATS if format.recognises(probe)), None)
     format = recognised or next((format for format in FORMATS if probe.name.endswith(format.suffixes)), None)
     if format is None:
-        raise TfdebugError(f"{path}: not a format that tfdebug reads")
+        raise TfdebugError(f"{path}: not a format of tensors that tfdebug reads")
     try:
         if not recognised:
             refuse_stand_in(probe.head)

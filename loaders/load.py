@@ -52,6 +52,12 @@ def finish_loading(checkpoint: Checkpoint, label: str, *, headers_only: bool = F
     return checkpoint
 
 
+def refuse_optimizer_state(checkpoint: Checkpoint, label: str, wanted: str) -> None:
+    """A file that holds nothing else loads as tensors, which would pass for whatever is `wanted`."""
+    if isinstance(checkpoint.tree, dict) and checkpoint.tree.keys() == {"state", "param_groups"}:
+        raise TfdebugError(f"{label}: holds an optimizer's state, not {wanted}; try `tfdebug optimizer`")
+
+
 def _check_expansion(checkpoint: Checkpoint, label: str) -> None:
     stored = sum(each.file.size for each in checkpoint.files)
     claimed = sum(tensor.nbytes for tensor in checkpoint.tensors + checkpoint.other_tensors if not tensor.unreadable)

@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from tfdebug.loaders.checkpoint import StoredFile
 from tfdebug.loaders.computation import Computation, Operator, Value
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.extras import require
+from tfdebug.loaders.extras import how_to_install, require
 from tfdebug.loaders.onnx_graph import Constant, Node, read_graph
 from tfdebug.loaders.onnx_inference import Inference, Typed
 from tfdebug.loaders.onnx_tensors import declare
@@ -65,7 +65,7 @@ def _infer(wire: Wire, outline: _Outline, nodes: list[Node], types: dict[str, Ty
     try:
         onnx = require("onnx", extra="onnx", path=wire.file.path)
     except TfdebugError:
-        return "the file lacks shapes; to infer them, install tfdebug with its extra `onnx`"
+        return f"the file lacks shapes; to infer them, {how_to_install('onnx')}"
     inference = Inference(onnx, wire, outline.opset, types)
     for span in outline.initializers:
         inference.add_initializer(span)

@@ -12,7 +12,7 @@ from tfdebug.analyzers.anatomy import natural_key
 from tfdebug.analyzers.roles import is_parameter
 from tfdebug.loaders.checkpoint import Checkpoint
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.load import Weights, label_of, load_checkpoint
+from tfdebug.loaders.load import Weights, label_of, load_checkpoint, refuse_optimizer_state
 from tfdebug.loaders.recording import FirstFault, is_recording, open_recording
 from tfdebug.loaders.recording_format import ORDER_KEY, TensorSummary
 
@@ -35,6 +35,7 @@ def open_dump(source: Weights, step: int | None, variant: str | None, key: str |
     if not isinstance(source, Mapping) and is_recording(os.fspath(source)):
         return _recorded(label, step)
     checkpoint = load_checkpoint(source, variant, key)
+    refuse_optimizer_state(checkpoint, label, "activations")
     if checkpoint.is_empty or 2 * sum(is_parameter(t.name) for t in checkpoint.tensors) > len(checkpoint.tensors):
         raise TfdebugError(
             f"{label}: holds {'weights' if checkpoint.tensors else 'no tensors'}, not activations; {HOW_TO_DUMP}"

@@ -73,7 +73,7 @@ def non_finite(found: Activations) -> Iterator[Hit]:
         before = [row for row in found.rows[: places[0]] if row.max_abs is not None][-1:]
         reach = "".join(f" Just before, {row.name} reaches {number(row.max_abs or 0)}." for row in before)
         yield Hit(
-            message=f"{first.name} is the first of {len(places):,} to go wrong, with {counts}.{reach}{found.caveat}",
+            message=f"The first of {len(places):,} to go wrong is {first.name}, with {counts}.{reach}{found.caveat}",
             advice="Run this module in float32 or bfloat16."
             if first.dtype == "float16"
             else "Look at this module's inputs and weights.",

@@ -19,13 +19,14 @@ from tfdebug.analyzers.report import Skipped
 from tfdebug.analyzers.weights.model import InspectOptions, Model, unpartitioned, whole_model
 from tfdebug.analyzers.wording import counted, quantity
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.load import Weights, label_of, load_checkpoint
+from tfdebug.loaders.load import Weights, label_of, load_checkpoint, refuse_optimizer_state
 
 
 def analyse_architecture(
     source: Weights, variant: str | None, key: str | None, gate: Gate, pool: Pool
 ) -> ArchitectureReport:
     checkpoint = load_checkpoint(source, variant, key, headers_only=True)
+    refuse_optimizer_state(checkpoint, label_of(source), "a model")
     if checkpoint.is_empty and not any(component.is_adapter for component in checkpoint.components):
         raise TfdebugError(f"{label_of(source)}: holds no tensors")
     anatomy = Anatomy(checkpoint.tensors, checkpoint.components)

@@ -18,6 +18,7 @@ from tfdebug.analyzers.cluster.parcel import UnseenError
 from tfdebug.analyzers.kernels.jit import compile_listeners
 from tfdebug.analyzers.pool import ClusterError, thread_count
 from tfdebug.loaders.errors import RemoteError, TfdebugError
+from tfdebug.loaders.extras import how_to_install
 
 _ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):(?P<port>[0-9]{1,5})")
 _RECOUNT_SECONDS = 1.0
@@ -30,7 +31,7 @@ def connect(address: str, threads: int | None) -> Iterator["Connection"]:
     if address != "local" and not _is_address(address):
         raise TfdebugError(f"--cluster is {address!r}, and must be `local` or an address such as tcp://scheduler:8786")
     if find_spec("distributed") is None:
-        raise TfdebugError("--cluster needs Dask; install tfdebug with its extra `cluster`")
+        raise TfdebugError(f"--cluster needs Dask; {how_to_install('cluster')}")
     with ExitStack() as stack:
         started = stack.enter_context(local_cluster(thread_count(threads))) if address == "local" else None
         import dask  # meanwhile, since it takes a while

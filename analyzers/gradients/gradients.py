@@ -1,6 +1,7 @@
 """Reads, measures and judges gradient dumps."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -69,6 +70,8 @@ def analyse_gradients(sources: Sequence[Weights], options: GradientOptions, gate
     sources = [{k: v for k, v in s.items() if v is not None} if isinstance(s, Mapping) else s for s in sources]
     recorded = recorded_gradients(sources, options.loss_scale)
     dumps, checkpoints = recorded.load() if recorded else load_dumps(sources, options.variant, options.key)
+    if not recorded and options.key is None:
+        _refuse_weights(dumps[-1].label, checkpoints[-1])
     anatomy = Anatomy(list({tensor.name: tensor for dump in dumps for tensor in dump.tensors}.values()))
     selected = globs.select([tensor.name for tensor in anatomy.tensors], options.include, options.exclude)
     if anatomy.tensors and not selected:
@@ -134,6 +137,19 @@ def judge_series(report: GradientsReport, series: GradientSeries, gate: Gate, *,
     summary.headline = (
         f"{count_findings(report).capitalize()} in {tensors}{f' over {len(dumps):,} dumps' * (len(dumps) > 1)}{norm}."
     )
+
+
+def _refuse_weights(label: str, checkpoint: Checkpoint) -> None:
+    """Gradients have their weights' names and shapes, so only what is saved with weights gives them away."""
+    if not checkpoint.optimizer and not any(component.config for component in checkpoint.components):
+        return
+    files = map(os.path.basename, [label, *(each.file.path for each in checkpoint.files)])
+    if not any("grad" in name.lower() for name in (*files, checkpoint.wrapper, *(t.name for t in checkpoint.tensors))):
+        beside = "an optimizer's state" if checkpoint.optimizer else "a config"
+        raise TfdebugError(
+            f"{label}: is saved with {beside}, like weights, for which there is `tfdebug inspect`; "
+            "if it holds gradients, name their --key, or put `grad` in the file's name"
+        )
 
 
 def _unscale(measurements: Measurements, scale: float) -> None:

@@ -20,7 +20,6 @@ from tfdebug.analyzers.optimizer.rules import RULES, Optimizer, Parameter
 from tfdebug.analyzers.optimizer.updates import algorithm_of, measure_recipes, recipe_for, setting
 from tfdebug.analyzers.pool import Pool
 from tfdebug.analyzers.report import Skipped
-from tfdebug.analyzers.robust import median
 from tfdebug.analyzers.wording import counted, listed, number
 from tfdebug.loaders.checkpoint import Checkpoint
 from tfdebug.loaders.errors import TfdebugError
@@ -65,7 +64,7 @@ def analyse_optimizer(source: Weights, options: OptimizerOptions, gate: Gate, po
             step=optimizer.step,
             trainer_step=saved.counters.get("trainer"),
             scheduler_step=saved.counters.get("scheduler"),
-            median_update_ratio=median(ratios) if len(ratios) else None,
+            median_update_ratio=float(np.median(ratios)) if len(ratios) else None,
         ),
         parameters=rows,
     )

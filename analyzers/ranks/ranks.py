@@ -60,8 +60,10 @@ def analyse_ranks(paths: Sequence[str], options: RanksOptions, gate: Gate, pool:
     is_complete = not evidence.unread and not loses_tensors(whole) and not (unread_logs and not parts)
     gate.judge(report, RULES, evidence, complete=is_complete)
     compared = f"{len(evidence.drifts):,} of {counted(summary.compared, 'replicated tensor')} drifted"
+    rows = len(report.ranks)
+    written = f"{counted(rows, 'file')} that the ranks" if job.is_by_file else f"what {counted(rows, 'rank')}"
     summary.headline = (
-        f"{count_findings(report).capitalize()} in what {counted(len(report.ranks), 'rank')} wrote; "
+        f"{count_findings(report).capitalize()} in {written} wrote; "
         f"{compared if summary.compared else 'no replicas were compared'}."
     )
     whole.check_unchanged()

@@ -31,7 +31,6 @@ def attention(
 
     `source` is weights as for `inspect`, attention maps by name, or a recording.
     """
-    gating = gating
     gate = gate_for(gating, source, maps)
     chosen = (words(include), words(exclude), variant, key)
     options = AttentionOptions(*chosen, maps, step, HeadOptions(heads, qkv_order))

@@ -33,7 +33,6 @@ def saliency(
 
     `source` is weights as for `inspect`, or a recording. Each dump is a path, a recording, or tensors by name.
     """
-    gating = gating
     gate = gate_for(gating, source, gradients, input_gradients)
     chosen = (words(include), words(exclude), variant, key)
     options = SaliencyOptions(*chosen, gradients, input_gradients, step, words(token), HeadOptions(heads, qkv_order))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from tfdebug._recorder.settings import Options, Settings
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.extras import how_to_install
 
 if TYPE_CHECKING:
     from tfdebug._recorder.recorder import Recorder
@@ -49,4 +50,4 @@ def _require_torch() -> None:
     try:
         import torch  # noqa: F401
     except ImportError as error:
-        raise TfdebugError("recording needs torch; install tfdebug with its extra `torch`") from error
+        raise TfdebugError(f"recording needs torch; {how_to_install('torch')}") from error

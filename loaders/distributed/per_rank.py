@@ -52,6 +52,8 @@ class Job(Struct):
     """Each holds the parts that were written together."""
     logs: list[RankLog] = field(default_factory=list)
     absences: list[Defect] = field(default_factory=list)
+    is_by_file: bool = False
+    """Whether a rank may have written several of the parts, so that they do not count the ranks."""
 
 
 def load_job(paths: Sequence[str], world_size: int | None = None) -> Job:
@@ -190,6 +192,7 @@ def _add_deepspeed(job: Job, folder: str) -> None:
             part.stage = layer[0]
             part.content.tensors = [structs.replace(t, name=f"{layer[0]}.{t.name}") for t in part.content.tensors]
     job.saves.append(parts)
+    job.is_by_file = True
     job.absences += absences
 
 

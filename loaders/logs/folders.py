@@ -32,6 +32,8 @@ def find_log(folder: str) -> tuple[list[str], list[str]]:
     if logs:
         shown = ", ".join(relpath(path, folder) for path in logs[:5]) + (", ..." if len(logs) > 5 else "")
         raise TfdebugError(f"{folder}: holds {len(logs):,} logs ({shown}); name one")
+    if len(recordings := [path for name in fs.names(folder) if is_recording(path := join(folder, name))]) == 1:
+        return _recorded_log(recordings[0])
     raise TfdebugError(f"{folder}: holds no trainer_state.json, TensorBoard events, CSV or JSON lines")
 
 

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 from msgspec import Struct
 
 from tfdebug.loaders.errors import RemoteError
+from tfdebug.loaders.extras import how_to_install
 from tfdebug.loaders.remote import faults
 from tfdebug.loaders.urls import Secret
 
@@ -77,7 +78,7 @@ def library(module: str, path: str) -> Any:
     try:
         return import_module(module)
     except ImportError:
-        raise RemoteError(f"{path}: reading it needs {module}; install tfdebug with its extra `remote`") from None
+        raise RemoteError(f"{path}: reading it needs {module}; {how_to_install('remote')}") from None
 
 
 @contextmanager

@@ -92,7 +92,9 @@ def test_the_odd_rank_of_a_grid_is_named(tmp_path):
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_zero_saves_pass(stage):
-    assert ranks(FIXTURES / f"deepspeed/stage{stage}").verdict == "pass"
+    report = ranks(FIXTURES / f"deepspeed/stage{stage}")
+    assert report.verdict == "pass"
+    assert f"{6 if stage == 3 else 4} files that the ranks wrote" in report.summary.headline  # of three ranks
 
 
 def test_missing_ranks_and_steps_that_disagree(tmp_path):
