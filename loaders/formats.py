@@ -134,6 +134,14 @@ def load_file(path: str) -> Checkpoint:
     return checkpoint
 
 
+def load_part(path: str, load: Callable[[str], Checkpoint] = load_file) -> Checkpoint:
+    """A shard or a rank's save, whose failure leaves the others to be checked."""
+    try:
+        return load(path)
+    except TfdebugError as error:
+        return Checkpoint(defects=[Defect(Flaw.UNREADABLE, (path,), str(error))])
+
+
 def damage(path: str, error: DamagedFileError) -> Defect:
     state = {Flaw.TRUNCATED: "is truncated", Flaw.MALFORMED: "is damaged"}.get(error.flaw, "is a stand-in")
     return Defect(error.flaw, (path,), f"{os.path.basename(path)} {state}: {error}")

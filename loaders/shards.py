@@ -9,7 +9,7 @@ from pathlib import PurePosixPath, PureWindowsPath
 from tfdebug.loaders import fs, limits
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, Defect, Flaw, StoredFile
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.formats import damage, load_file
+from tfdebug.loaders.formats import damage, load_part
 from tfdebug.loaders.sidecars import read_json_object
 from tfdebug.loaders.tensor import Tensor
 
@@ -23,7 +23,7 @@ def load_indexed(index_path: str, numbered: Sequence[str] = ()) -> Checkpoint:
     try:
         weight_map = read_weight_map(index_path)
     except DamagedFileError as error:
-        checkpoint = _join(fs.for_each(_load_shard, numbered))
+        checkpoint = _join(fs.for_each(load_part, numbered))
         checkpoint.defects.insert(0, damage(index_path, error))
     else:
         checkpoint = _follow(index_path, weight_map)
@@ -36,7 +36,7 @@ def load_indexed(index_path: str, numbered: Sequence[str] = ()) -> Checkpoint:
 def load_numbered(paths: Sequence[str]) -> Checkpoint:
     """Shards without an index; all have the same total in their names."""
     present = [path for path in paths if fs.exists(path)]  # a link may lead nowhere
-    checkpoint = _join(fs.for_each(_load_shard, present))
+    checkpoint = _join(fs.for_each(load_part, present))
     folder, name = os.path.split(paths[0])
     numbers = {int(found["number"]) for path in present if (found := SHARD_NUMBER.search(os.path.basename(path)))}
     if (found := SHARD_NUMBER.search(name)) and (int(found["total"]) > 1 or not present):
@@ -63,15 +63,8 @@ def read_weight_map(index_path: str) -> dict[str, str]:
     return weight_map
 
 
-def _load_shard(path: str) -> Checkpoint:
-    try:
-        return load_file(path)
-    except TfdebugError as error:
-        return Checkpoint(defects=[Defect(Flaw.UNREADABLE, (path,), str(error))])
-
-
 def _load_if_present(path: str) -> Checkpoint | None:
-    return _load_shard(path) if fs.exists(path) else None
+    return load_part(path) if fs.exists(path) else None
 
 
 def _follow(index_path: str, weight_map: dict[str, str]) -> Checkpoint:

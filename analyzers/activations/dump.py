@@ -9,6 +9,7 @@ import msgspec
 from msgspec import Struct
 
 from tfdebug.analyzers.anatomy import natural_key
+from tfdebug.analyzers.dumped import how_to_record
 from tfdebug.analyzers.roles import is_parameter
 from tfdebug.loaders.checkpoint import Checkpoint
 from tfdebug.loaders.errors import TfdebugError
@@ -16,7 +17,7 @@ from tfdebug.loaders.load import Weights, label_of, load_checkpoint, refuse_opti
 from tfdebug.loaders.recording import FirstFault, is_recording, open_recording
 from tfdebug.loaders.recording_format import ORDER_KEY, TensorSummary
 
-HOW_TO_DUMP = 'record them with dumps={"activations": tfdebug.Trigger(every=100)}, or save the outputs by module name'
+HOW_TO_DUMP = f"use {how_to_record('activations')}, or save the outputs by module name"
 
 
 class Dump(Struct):

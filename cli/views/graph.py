@@ -24,9 +24,7 @@ def page(report: GraphReport, presentation: Presentation) -> Page:
         ("longest path", counted(len(summary.longest_path), "node")),
     ]
     shown = summary.operators[: None if is_full else _MOST_OPERATORS]
-    note = f"The first {len(shown)} of {len(summary.operators):,}; --all lists every one." * (
-        shown != summary.operators
-    )
+    note = ranking.note_on_rest(len(shown), len(summary.operators))
     rows = [[each.operator, each.count, *_costs(each)] for each in shown]
     columns = list(map(Column, ("Operator", "Count", "FLOPs", "Activations")))
     sections: list[Section] = [Facts("Totals", totals), Table("Operators", columns, rows, note)]

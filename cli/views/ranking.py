@@ -40,7 +40,11 @@ def ranked(rows: Sequence[Row], listing: Listing, keys: SortKeys, default: str) 
     elif reverse:
         order.reverse()
     order = order[: listing.top or (None if is_asked_for(listing) else MOST_ROWS_UNASKED)]
-    return order, f"The first {len(order):,} of {len(rows):,}; --all lists every one." if len(order) < len(rows) else ""
+    return order, note_on_rest(len(order), len(rows))
+
+
+def note_on_rest(shown: int, total: int, which: str = "first") -> str:
+    return f"The {which} {shown:,} of {total:,}; --all lists every one." if shown < total else ""
 
 
 def cells_in_order(rows: Sequence[Row], order: list[int], cells: Callable[[Row], list[Cell]]) -> list[list[Cell]]:

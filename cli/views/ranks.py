@@ -15,10 +15,10 @@ _LAYOUTS = {"data": "data parallel", "tensor": "tensor parallel", "partitioned":
 
 def page(report: RanksReport, presentation: Presentation) -> Page:
     summary, is_full = report.summary, presentation.spacious or ranking.is_asked_for(presentation.listing)
-    ranks, note = report.ranks, ""
+    ranks = report.ranks
     if len(ranks) > _MOST_RANKS and not is_full:
         ranks = sorted(ranks, key=lambda r: (r.non_finite, r.drifted, r.time_ratio or 0), reverse=True)[:_MOST_RANKS]
-        note = f"The worst {_MOST_RANKS} of {len(report.ranks):,}; --all lists every one."
+    note = ranking.note_on_rest(len(ranks), len(report.ranks), "worst")
     titles = ("Rank", "Step", "Drifted", "NaN/Inf", "Log ends", summary.time_column or "Time", "Over others", "Tensors")
     sections = [Table("Ranks", list(map(Column, titles, range(len(titles)))), list(map(_rank_cells, ranks)), note)]
     listing = presentation.listing if is_full else replace(presentation.listing, top=_FARTHEST)

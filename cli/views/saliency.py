@@ -46,10 +46,6 @@ def _share(value: float | None) -> Share | None:
     return None if value is None else Share(value)
 
 
-def _rest(shown: int, total: int) -> str:
-    return f" The first {shown:,} of {total:,}; --all lists every one." if shown < total else ""
-
-
 def _blocks(report: SaliencyReport) -> Table:
     rows: list[list[Cell]] = []
     for stack, found in groupby(report.blocks, attrgetter("stack")):
@@ -80,7 +76,7 @@ def _tokens(report: SaliencyReport, most: int | None) -> Table:
     rows: list[list[Cell]] = [
         [_spelt(t.token, t.id), t.sequence, t.position, t.attribution, _share(t.share), t.gradient_norm] for t in tokens
     ]
-    note = f"A positive attribution raises the loss.{_rest(len(tokens), len(report.tokens))}"
+    note = f"A positive attribution raises the loss. {ranking.note_on_rest(len(tokens), len(report.tokens))}".rstrip()
     return Table("Token attribution", columns, rows, note)
 
 

@@ -4,8 +4,9 @@ import os
 import re
 
 from tfdebug.loaders.checkpoint import Checkpoint
-from tfdebug.loaders.distributed.ranks import absent_ranks, add_rank, load_rank, missing, without_repeated_notes
+from tfdebug.loaders.distributed.ranks import absent_ranks, add_rank, missing, without_repeated_notes
 from tfdebug.loaders.folders import list_folder
+from tfdebug.loaders.formats import load_part
 
 _RANK = re.compile(r"consolidated\.([0-9]{2})\.pth")
 
@@ -14,7 +15,7 @@ def load(folder: str) -> Checkpoint:
     names = {(int(found[1]),): name for name in list_folder(folder) if (found := _RANK.fullmatch(name))}
     whole = Checkpoint(is_partition=True)
     for (rank,), name in names.items():
-        add_rank(whole, load_rank(os.path.join(folder, name)), f"rank_{rank:02}/")
+        add_rank(whole, load_part(os.path.join(folder, name)), f"rank_{rank:02}/")
     if absent := [f"consolidated.{rank:02}.pth" for (rank,) in absent_ranks(names)]:
         whole.defects.append(missing(folder, absent, "though a later rank is there"))
     whole.defects = without_repeated_notes(whole.defects)

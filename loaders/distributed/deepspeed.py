@@ -12,6 +12,7 @@ from tfdebug.loaders.distributed.partitions import MisfitError
 from tfdebug.loaders.distributed.zero import MASTER_KEYS, ZeroSave
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.folders import list_folder
+from tfdebug.loaders.formats import load_part
 from tfdebug.loaders.selection import Tree, select_model
 from tfdebug.loaders.sidecars import read_pointer
 from tfdebug.loaders.tensor import DAMAGED
@@ -76,7 +77,7 @@ def load_apart(folder: str) -> tuple[dict[str, Checkpoint], list[Defect]]:
 def _read(folder: str, name: str) -> _File:
     found = _NUMBERED.fullmatch(name)
     rank = found and (int(found["data"] or 0), int(found["model"]))
-    return _File(name, ranks.load_rank(os.path.join(folder, name)), name.endswith("optim_states.pt"), rank)
+    return _File(name, load_part(os.path.join(folder, name)), name.endswith("optim_states.pt"), rank)
 
 
 def _data_ranks(files: list[_File]) -> int:

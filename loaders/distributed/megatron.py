@@ -9,6 +9,7 @@ from tfdebug.loaders.checkpoint import Checkpoint
 from tfdebug.loaders.distributed import dcp, ranks
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.folders import list_folder
+from tfdebug.loaders.formats import load_part
 from tfdebug.loaders.selection import Tree
 from tfdebug.loaders.sidecars import read_pointer
 
@@ -42,13 +43,13 @@ def _load_ranks(folder: str, numbered: dict[ranks.Rank, str]) -> Checkpoint:
         present = list_folder(os.path.join(folder, name))
         model_file = next((file for file in _MODEL_FILES if file in present), None)
         if model_file:
-            part = ranks.load_rank(os.path.join(folder, name, model_file))
+            part = load_part(os.path.join(folder, name, model_file))
             ranks.set_aside(part, [tensor for tensor in part.tensors if ranks.EXTRA_STATE.search(tensor.name)])
             part.other_weights += [tensor for tensor in part.other_tensors if _MASTER_WEIGHTS.search(tensor.name)]
             _add(whole, part, name, f"{name}/")
             whole.tree[name] = part.tree
         for file in filter(present.__contains__, _OPTIMIZER_FILES):
-            part = ranks.load_rank(os.path.join(folder, name, file))
+            part = load_part(os.path.join(folder, name, file))
             ranks.set_aside(part, part.tensors)
             _add(whole, part, name, f"{name}/{file.removesuffix('.pt')}/")
         if model_file or "optim.pt" not in present:  # older saves give each data-parallel rank's optimizer a folder

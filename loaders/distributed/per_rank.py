@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from msgspec import Struct, field, structs
 
 from tfdebug.loaders import folders, fs
-from tfdebug.loaders.checkpoint import Checkpoint, Defect, Flaw
+from tfdebug.loaders.checkpoint import Checkpoint, Defect
 from tfdebug.loaders.distributed import deepspeed, megatron, ranks
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.formats import load_part
 from tfdebug.loaders.load import load_checkpoint
 from tfdebug.loaders.recording import FirstFault, is_recording, open_recording
 from tfdebug.loaders.selection import Tree
@@ -160,11 +161,7 @@ def _note_absent(job: Job, present: Sequence[int], size: int, pattern: str) -> N
 
 
 def _part(label: str, path: str) -> Part:
-    try:
-        content = load_checkpoint(path)
-    except TfdebugError as error:
-        content = Checkpoint(defects=[Defect(Flaw.UNREADABLE, (path,), str(error))])
-    return _described(label, path, content)
+    return _described(label, path, load_part(path, load_checkpoint))
 
 
 def _described(label: str, path: str, content: Checkpoint) -> Part:

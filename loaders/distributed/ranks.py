@@ -10,7 +10,6 @@ from msgspec import structs
 from tfdebug.loaders import fs, limits
 from tfdebug.loaders.checkpoint import Checkpoint, Defect, Flaw, SavedOptimizer
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.formats import load_file
 from tfdebug.loaders.tensor import Tensor
 
 MAX_RANKS = 2**18
@@ -21,14 +20,6 @@ Rank = tuple[int, ...]
 
 EXTRA_STATE = re.compile(r"(^|\.)_extra_state\b")
 """A module's own serialised state, which Transformer Engine stores as a tensor of bytes."""
-
-
-def load_rank(path: str) -> Checkpoint:
-    """One file's failure leaves the others to be checked."""
-    try:
-        return load_file(path)
-    except TfdebugError as error:
-        return Checkpoint(defects=[Defect(Flaw.UNREADABLE, (path,), str(error))])
 
 
 def add_rank(whole: Checkpoint, part: Checkpoint, prefix: str) -> None:
