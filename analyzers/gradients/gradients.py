@@ -143,7 +143,7 @@ def _refuse_weights(label: str, checkpoint: Checkpoint) -> None:
     """Gradients have their weights' names and shapes, so only what is saved with weights gives them away."""
     if not checkpoint.optimizer and not any(component.config for component in checkpoint.components):
         return
-    files = map(os.path.basename, [label, *(each.file.path for each in checkpoint.files)])
+    files = [name for each in checkpoint.files for name in each.file.path.split(os.sep)[-2:]]
     if not any("grad" in name.lower() for name in (*files, checkpoint.wrapper, *(t.name for t in checkpoint.tensors))):
         beside = "an optimizer's state" if checkpoint.optimizer else "a config"
         raise TfdebugError(
