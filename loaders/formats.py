@@ -120,7 +120,7 @@ def load_file(path: str) -> Checkpoint:
     recognised = next((format for format in FORMATS if format.recognises(probe)), None)
     format = recognised or next((format for format in FORMATS if probe.name.endswith(format.suffixes)), None)
     if format is None:
-        raise TfdebugError(f"{path}: not a format that tfdebug reads")
+        raise TfdebugError(f"{path}: not a format of tensors that tfdebug reads")
     try:
         if not recognised:
             refuse_stand_in(probe.head)
@@ -132,6 +132,14 @@ def load_file(path: str) -> Checkpoint:
     checkpoint.is_partition |= bool(_RANK_IN_NAME.search("/".join(Path(path).parts[-2:])))
     checkpoint.files.insert(0, StoredFile(file, format.name))
     return checkpoint
+
+
+def load_part(path: str, load: Callable[[str], Checkpoint] = load_file) -> Checkpoint:
+    """A shard or a rank's save, whose failure leaves the others to be checked."""
+    try:
+        return load(path)
+    except TfdebugError as error:
+        return Checkpoint(defects=[Defect(Flaw.UNREADABLE, (path,), str(error))])
 
 
 def damage(path: str, error: DamagedFileError) -> Defect:

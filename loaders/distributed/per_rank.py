@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from msgspec import Struct, field, structs
 
 from tfdebug.loaders import folders, fs
-from tfdebug.loaders.checkpoint import Checkpoint, Defect, Flaw
+from tfdebug.loaders.checkpoint import Checkpoint, Defect
 from tfdebug.loaders.distributed import deepspeed, megatron, ranks
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.formats import load_part
 from tfdebug.loaders.load import load_checkpoint
 from tfdebug.loaders.recording import FirstFault, is_recording, open_recording
 from tfdebug.loaders.selection import Tree
@@ -52,6 +53,8 @@ class Job(Struct):
     """Each holds the parts that were written together."""
     logs: list[RankLog] = field(default_factory=list)
     absences: list[Defect] = field(default_factory=list)
+    is_by_file: bool = False
+    """Whether a rank may have written several of the parts, so that they do not count the ranks."""
 
 
 def load_job(paths: Sequence[str], world_size: int | None = None) -> Job:
@@ -158,11 +161,7 @@ def _note_absent(job: Job, present: Sequence[int], size: int, pattern: str) -> N
 
 
 def _part(label: str, path: str) -> Part:
-    try:
-        content = load_checkpoint(path)
-    except TfdebugError as error:
-        content = Checkpoint(defects=[Defect(Flaw.UNREADABLE, (path,), str(error))])
-    return _described(label, path, content)
+    return _described(label, path, load_part(path, load_checkpoint))
 
 
 def _described(label: str, path: str, content: Checkpoint) -> Part:
@@ -190,6 +189,7 @@ def _add_deepspeed(job: Job, folder: str) -> None:
             part.stage = layer[0]
             part.content.tensors = [structs.replace(t, name=f"{layer[0]}.{t.name}") for t in part.content.tensors]
     job.saves.append(parts)
+    job.is_by_file = True
     job.absences += absences
 
 
