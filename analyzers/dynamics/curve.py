@@ -59,17 +59,21 @@ class Curve:
         """On a long curve, a few neighbours share one level. Each is still held against it."""
         return min(len(self) // 100_000 + 1, 5)
 
+    @property
+    def level_width(self) -> int:
+        return min(LEVEL_WINDOW, len(self) // 8 * 2 + 3)
+
     @cached_property
     def level(self) -> Floats:
         """The median height around each point."""
-        width = min(LEVEL_WINDOW, len(self) // 8 * 2 + 3)
+        width = self.level_width
         padded = np.pad(self.heights, width // 2, mode="median", stat_length=3)
         return window_medians(padded, width, 0, self._hop)[: len(self)]
 
     @cached_property
     def level_before(self) -> Floats:
         """The median height of the points that lead up to each."""
-        width = min(LEVEL_WINDOW, len(self) // 8 * 2 + 3)
+        width = self.level_width
         return window_medians(np.pad(self.heights, (width, 0), mode="edge"), width, 0, self._hop)[: len(self)]
 
     @cached_property

@@ -84,13 +84,13 @@ def divergence(
     history: History,
     *,
     sigmas: Annotated[float, "The rise, in deviations of the curve's noise."] = _SIGMAS,
-    ratio: Annotated[float, "The final level over the level before the rise."] = _RATIO,
+    ratio: Annotated[float, "The rise, over the level before it."] = _RATIO,
 ) -> Iterator[Hit | Skip]:
     """The training loss rose, and did not come back.
 
-    It is an error if the loss ends above its first value, since all progress is lost, and a warning if it settles
-    above its level before the rise. A jump in the learning rate that came first is named here, and not again. The rise
-    that follows a warm restart is left alone.
+    It is an error if the loss ends above its first value, since all progress is lost, and a warning if it settles above
+    its level before the rise; after a jump that is long past, a third of `ratio`'s excess is enough. A jump in the
+    learning rate that came first is named here, and not again. The rise that follows a warm restart is left alone.
 
     Remedy: resume from a checkpoint before the step, with a lower rate or with gradient clipping.
     """

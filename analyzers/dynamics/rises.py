@@ -11,6 +11,10 @@ from tfdebug.analyzers.dynamics.statistics import Floats, jitter, middle, window
 _LEAD_IN = 3
 """Points that a jump needs before it, to have a level to leave."""
 _ONSET_SIGMAS, _RECOVERY_SIGMAS = 3, 2
+_RECOVERED = 1 / 3
+"""A jump is over once it is down to this share of the least height that makes one."""
+_LONG_ENOUGH = 2 * LEVEL_WINDOW
+"""Points in which a passing spike comes back. In a short log, a quarter of them will do."""
 _ORDINARY_PEAKS = 3
 """So many peaks of half a spike's height or more make it part of the noise's tail."""
 _RUNAWAY = math.log(10)
@@ -51,17 +55,32 @@ def _is_within_tail(peaks: Floats, bar: float) -> bool:
 def find_lasting_rise(curve: Curve, sigmas: float, ratio: float) -> Rise | None:
     """The jump or the climb after which the curve stays above its earlier level."""
     jumps = _jumps(curve, _excess(curve, curve.noise_before, sigmas, ratio), ratio)
-    if jumps and jumps[-1].stop == len(curve) and len(curve) - jumps[-1].start >= FEWEST_POINTS:
-        last = jumps[-1]
-        lasts = middle(curve.heights[_ending(curve, last)]) - curve.level_before[last.start] > _log(ratio)
-        sudden = last if lasts else None
-    else:
-        sudden = None
+    sudden = None
+    if jumps:
+        sudden = jumps[-1] if _is_still_up(curve, jumps[-1], ratio) else _setback(curve, jumps, sigmas, ratio)
     start = _start_of_climb(curve, sigmas, ratio)
     if start is None or (sudden and sudden.start <= start + LEVEL_WINDOW):
         return sudden
     nearby = next((jump.start for jump in jumps if jump.start - LEVEL_WINDOW // 2 <= start <= jump.stop), start)
     return _rise(curve, nearby, len(curve))
+
+
+def _setback(curve: Curve, jumps: list[Rise], sigmas: float, ratio: float) -> Rise | None:
+    """The first jump after which the level, though it had long to, never comes back. It need not stay far above."""
+    levels = window_medians(curve.heights, curve.level_width, 0)[: len(curve) - curve.level_width + 1]
+    lowest_from = np.minimum.accumulate(levels[::-1])[::-1]
+    margin = max(sigmas * curve.error_of(curve.level_width), _RECOVERED * _log(ratio))
+    latest = len(curve) - max(min(_LONG_ENOUGH, len(curve) // 4), FEWEST_POINTS, curve.level_width)
+    for jump in jumps:
+        if jump.start <= latest and lowest_from[jump.start] - curve.level_before[jump.start] > margin:
+            return _rise(curve, jump.start, len(curve))
+    return None
+
+
+def _is_still_up(curve: Curve, jump: Rise, ratio: float) -> bool:
+    if jump.stop < len(curve) or len(curve) - jump.start < FEWEST_POINTS:
+        return False
+    return bool(middle(curve.heights[_ending(curve, jump)]) - curve.level_before[jump.start] > _log(ratio))
 
 
 def final_level(curve: Curve, rise: Rise) -> float:
@@ -95,7 +114,7 @@ def _jumps(curve: Curve, excess: Floats, ratio: float) -> list[Rise]:
         level, noise = curve.level_before[first], curve.noise_before[first]
         while start > max(stop, first - LEVEL_WINDOW) and curve.heights[start - 1] > level + _ONSET_SIGMAS * noise:
             start -= 1
-        stop = _first_below(ahead, first + 1, level + max(_RECOVERY_SIGMAS * noise, _log(ratio) / 3))
+        stop = _first_below(ahead, first + 1, level + max(_RECOVERY_SIGMAS * noise, _RECOVERED * _log(ratio)))
         jumps.append(_rise(curve, start, stop))
     return jumps
 

@@ -97,6 +97,15 @@ def test_a_jump_that_lasts_is_a_divergence(factor, severity):
     assert report.summary.convergence == "diverged"
 
 
+@pytest.mark.parametrize("seed", range(5))
+@pytest.mark.parametrize("every", [1, 5])
+@pytest.mark.parametrize(("remainder", "rule"), [(1.14, "divergence"), (1.0, "loss-spike")])
+def test_a_jump_is_a_divergence_if_its_old_level_never_returns(remainder, rule, every, seed):
+    loss = falling(noise=0.02, seed=seed)
+    loss[200:] *= remainder + 2 * np.exp(-np.arange(200) / 5)
+    assert only(judged(loss[::every]), rule, "warning").step == 200 // every + 1
+
+
 def test_a_slow_climb_is_a_divergence():
     loss = falling(2000)
     loss[1000:] *= np.linspace(1, 4, 1000)
