@@ -7,7 +7,7 @@ from tfdebug.analyzers.report import Report
 
 class Match(Struct, gc=False):
     name: str
-    figures: dict[str, float | None]
+    figures: dict[str, int | float | None]
     """Those that the condition names."""
 
 

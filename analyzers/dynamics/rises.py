@@ -57,7 +57,7 @@ def find_lasting_rise(curve: Curve, sigmas: float, ratio: float) -> Rise | None:
     jumps = _jumps(curve, _excess(curve, curve.noise_before, sigmas, ratio), ratio)
     sudden = None
     if jumps:
-        sudden = jumps[-1] if _is_still_up(curve, jumps[-1], ratio) else _setback(curve, jumps, sigmas, ratio)
+        sudden = jumps[-1] if _is_still_up(curve, jumps[-1], ratio) else _setback(curve, jumps, ratio)
     start = _start_of_climb(curve, sigmas, ratio)
     if start is None or (sudden and sudden.start <= start + LEVEL_WINDOW):
         return sudden
@@ -65,11 +65,11 @@ def find_lasting_rise(curve: Curve, sigmas: float, ratio: float) -> Rise | None:
     return _rise(curve, nearby, len(curve))
 
 
-def _setback(curve: Curve, jumps: list[Rise], sigmas: float, ratio: float) -> Rise | None:
+def _setback(curve: Curve, jumps: list[Rise], ratio: float) -> Rise | None:
     """The first jump after which the level, though it had long to, never comes back. It need not stay far above."""
-    levels = window_medians(curve.heights, curve.level_width, 0)[: len(curve) - curve.level_width + 1]
+    levels = window_medians(curve.heights, curve.level_width, 0)
     lowest_from = np.minimum.accumulate(levels[::-1])[::-1]
-    margin = max(sigmas * curve.error_of(curve.level_width), _RECOVERED * _log(ratio))
+    margin = max(_ONSET_SIGMAS * curve.error_of(curve.level_width), _RECOVERED * _log(ratio))
     latest = len(curve) - max(min(_LONG_ENOUGH, len(curve) // 4), FEWEST_POINTS, curve.level_width)
     for jump in jumps:
         if jump.start <= latest and lowest_from[jump.start] - curve.level_before[jump.start] > margin:

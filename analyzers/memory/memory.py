@@ -19,7 +19,7 @@ from tfdebug.loaders import fs, snapshot
 from tfdebug.loaders.checkpoint import Checkpoint, DamagedFileError, StoredFile
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import Probe, damage
-from tfdebug.loaders.load import Weights, label_of, load_checkpoint
+from tfdebug.loaders.load import Weights, label_of, load_checkpoint, refuse_optimizer_state
 from tfdebug.loaders.pickles.safety import pickle_defects
 from tfdebug.loaders.sources import File
 from tfdebug.loaders.traces import trace
@@ -38,7 +38,9 @@ def analyse_memory(source: Weights, options: MemoryOptions, gate: Gate, pool: Po
     label = label_of(source)
     report = MemoryReport(inputs=[valid_text(label)])
     if isinstance(source, Mapping) or not (recordings := _recordings(label)):
-        _estimate(report, load_checkpoint(source, options.variant, options.key, headers_only=True), options, gate, pool)
+        checkpoint = load_checkpoint(source, options.variant, options.key, headers_only=True)
+        refuse_optimizer_state(checkpoint, label, "a model")
+        _estimate(report, checkpoint, options, gate, pool)
     elif options != MemoryOptions():
         raise TfdebugError(f"{label}: is a {recordings[0].format}, and the options of an estimate need a checkpoint")
     else:

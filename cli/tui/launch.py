@@ -12,6 +12,7 @@ from tfdebug.cli.options import Gating, Reading
 from tfdebug.cli.reporters.terminal import Terminal
 from tfdebug.cli.session import cluster_of, gate_of
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.extras import how_to_install
 
 _SWITCH_SECONDS = 0.001
 """Judging many tensors holds the GIL, and a key needs it back many times before it shows. Python's default is 0.005."""
@@ -19,7 +20,7 @@ _SWITCH_SECONDS = 0.001
 
 def open_screen(path: str, selection: Selection, gating: Gating, reading: Reading) -> int:
     if find_spec("textual") is None:
-        raise TfdebugError(f"{path}: browsing it needs textual; install tfdebug with its extra `tui`, or use --first")
+        raise TfdebugError(f"{path}: browsing it needs textual; use --first, or {how_to_install('tui')}")
     if not _has_terminal():
         raise TfdebugError(f"{path}: browsing it needs a terminal; without one, use --first or `tfdebug inspect`")
     browser = Browser(path, selection, gate_of(gating, [path]))

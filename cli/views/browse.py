@@ -3,6 +3,7 @@
 from tfdebug.analyzers.browse.records import BrowseReport
 from tfdebug.analyzers.wording import counted
 from tfdebug.cli.views import Presentation, ranking
+from tfdebug.cli.views.ranking import note_on_rest
 from tfdebug.cli.views.sections import Cell, Column, Page, Section, Table
 
 _MOST_ROWS = 12
@@ -20,14 +21,12 @@ def _checkpoints(report: BrowseReport, most: int | None) -> Table:
         for c in report.checkpoints[-(most or 0) :]
     ]
     titles = ("Checkpoint", "Step", "Holds for", "Not for", "Undefined", "Unread", "Read")
-    return Table("Checkpoints", list(map(Column, titles)), rows, _note("last", len(rows), len(report.checkpoints)))
+    return Table(
+        "Checkpoints", list(map(Column, titles)), rows, note_on_rest(len(rows), len(report.checkpoints), "last")
+    )
 
 
 def _tensors(report: BrowseReport, most: int | None) -> Table:
     rows: list[list[Cell]] = [[match.name, *match.figures.values()] for match in report.tensors[:most]]
     columns = list(map(Column, ("Tensor", *report.tensors[0].figures)))
-    return Table("Tensors", columns, rows, _note("first", len(rows), len(report.tensors)))
-
-
-def _note(end: str, shown: int, total: int) -> str:
-    return f"The {end} {shown:,} of {total:,}; --all lists every one." if shown < total else ""
+    return Table("Tensors", columns, rows, note_on_rest(len(rows), len(report.tensors)))

@@ -6,6 +6,7 @@ from tfdebug.analyzers.energy.costs import energy_text, mass_text, money_text, t
 from tfdebug.analyzers.energy.records import Consumption, EnergyReport, Factors, GpuFigures
 from tfdebug.analyzers.wording import counted, listed
 from tfdebug.cli.views import Presentation
+from tfdebug.cli.views.ranking import note_on_rest
 from tfdebug.cli.views.sections import Cell, Column, Page, Section, Sparkline, Table
 
 _MOST_GPUS = 16
@@ -19,7 +20,7 @@ def page(report: EnergyReport, presentation: Presentation) -> Page:
     if not report.gpus:
         return Page([], sections)
     shown = report.gpus[: None if presentation.spacious or presentation.listing.all else _MOST_GPUS]
-    note = f"The first {len(shown)} of {len(report.gpus):,}; --all lists every one." * (len(shown) < len(report.gpus))
+    note = note_on_rest(len(shown), len(report.gpus))
     titles = {"GPU": 0, "Energy": 0, "Mean W": 1, "Peak W": 3, "Missing": 2, "Power over time": 4}
     sections.append(Table("GPUs", [Column(*each) for each in titles.items()], list(map(_cells, shown)), note))
     models = list(dict.fromkeys(gpu.model for gpu in report.gpus if gpu.model))

@@ -8,6 +8,7 @@ from tfdebug.analyzers.profile.records import ProfileComparison, ProfileReport, 
 from tfdebug.analyzers.wording import counted, duration, percent
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
+from tfdebug.cli.views.ranking import note_on_rest
 from tfdebug.cli.views.sections import Cell, Column, Facts, Page, Section, Share, Table
 
 SORT_KEYS: ranking.SortKeys = {
@@ -55,10 +56,6 @@ def _time(seconds: float) -> Cell:
     return duration(seconds) if seconds else None
 
 
-def _rest(shown: int, count: int) -> str:
-    return f"The first {shown:,} of {count:,}; --all lists every one." * (shown < count)
-
-
 def _gpus(report: ProfileReport) -> Table:
     has_files = len({gpu.file for gpu in report.gpus}) > 1
     rows: list[list[Cell]] = [
@@ -91,7 +88,9 @@ def _kernels(report: ProfileReport, most: int | None, name_length: int) -> Table
         name = row.name.removeprefix("void ")
         name = f"{name[: name_length - 3]}..." if len(name) > name_length else name
         rows.append([name, duration(row.seconds), row.calls])
-    return Table("Kernels", list(map(Column, ("Kernel", "GPU", "Calls"))), rows, _rest(len(rows), len(report.kernels)))
+    return Table(
+        "Kernels", list(map(Column, ("Kernel", "GPU", "Calls"))), rows, note_on_rest(len(rows), len(report.kernels))
+    )
 
 
 def _changes(against: ProfileComparison, most: int | None) -> Table:
@@ -101,5 +100,5 @@ def _changes(against: ProfileComparison, most: int | None) -> Table:
     ]
     columns = list(map(Column, ("Operator", "GPU", "Other GPU", "Self", "Other self")))
     scope = "a step" if against.is_per_step else "of the whole traces"
-    note = f"Times {scope}, the largest change first. {_rest(len(rows), len(against.operators))}"
+    note = f"Times {scope}, the largest change first. {note_on_rest(len(rows), len(against.operators))}"
     return Table("Changes", columns, rows, note.strip())
