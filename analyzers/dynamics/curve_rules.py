@@ -28,12 +28,14 @@ def loss_spike(
     sigmas: Annotated[float, "The height over the trailing median, in deviations of the curve's noise."] = 7,
     ratio: Annotated[float, "The loss over its trailing median. This keeps a very smooth curve quiet."] = 1.25,
     fitted: Annotated[float, "Under this share of its first value, a loss jumps with each hard example."] = 0.05,
+    lone_sigmas: Annotated[float, "`sigmas`, for a lone point under the first loss. Batches of two reach 10."] = 14,
 ) -> Iterator[Hit]:
     """The training loss jumped far beyond its noise, and came back.
 
     Bad batches and an unstable optimizer both do this. Sound runs reach 3.8 times their trailing median when they are
     noisy, so a spike must also be about twice as high as the curve's ordinary peaks. All spikes make one finding,
-    at the step of the first. Once the loss is near 0, a lone point that stays under the first loss is only a note.
+    at the step of the first. A lone point that stays under the first loss may be a hard batch: it is only a note once
+    the loss is near 0, or if it is under `lone_sigmas`.
 
     Remedy: look at the data of those steps. If spikes recur, lower the rate or Adam's beta2, or clip gradients.
     """
@@ -43,19 +45,20 @@ def loss_spike(
     spikes = [spike for spike in found if not history.follows_restart(spike.start)]
     for spike in spikes:  # gradients stay large for a while after the loss is back
         history.explain(history.lead_up(spike.start)[0], loss.step(min(spike.stop + 10, len(loss) - 1)))
-    if serious := [spike for spike in spikes if not _is_hard_batch(loss, spike, fitted)]:
+    if serious := [spike for spike in spikes if not _is_hard_batch(loss, spike, fitted, lone_sigmas)]:
         advice = "Look at the data of those steps. If spikes recur, lower the rate or Adam's beta2, or clip gradients."
         yield _spike_hit(loss, serious, advice)
     elif spikes:
-        advice = "That is ordinary once most examples are fitted. Those batches may hold wrong labels."
+        advice = "That is ordinary in small batches, or once most examples are fitted. Check those batches' labels."
         yield structs.replace(_spike_hit(loss, spikes, advice), severity="info")
 
 
-def _is_hard_batch(loss: Curve, spike: Rise, fitted: float) -> bool:
+def _is_hard_batch(loss: Curve, spike: Rise, fitted: float, lone_sigmas: float) -> bool:
     """A step that harms the model also raises the losses after it."""
     first, peak, after = loss.values[0], loss.values[spike.peak], loss.values[spike.peak + 1 :][:FEWEST_POINTS]
     is_back = not len(after) or middle(after) < (spike.before + peak) / 2
-    return bool(0 <= spike.before < fitted * first and peak < first and is_back)
+    is_slight = spike.stop - spike.start == 1 and spike.sigmas < lone_sigmas
+    return bool((0 <= spike.before < fitted * first or is_slight) and peak < first and is_back)
 
 
 @rule("info", needs=[a_gradient_norm])

@@ -45,9 +45,10 @@ def non_finite(history: History) -> Iterator[Hit]:
         rise = find_lasting_rise(history.loss, _SIGMAS, _RATIO) if history.loss and not history.is_centred else None
         if history.loss and rise and history.loss.step(rise.start) < found.step:
             began, cause = _cause(history, rise)
-            message += f" The loss had been climbing from {number(rise.before)} since step {began:,}.{cause}"
             evidence["diverged_at"] = began
-        history.explain(began)
+            if history.names_causes:
+                message += f" The loss had been climbing from {number(rise.before)} since step {began:,}.{cause}"
+        history.explain(began if history.names_causes else found.step)
     else:
         history.explain(found.step, found.last_step)
     yield Hit(message=message, advice=_remedy(found, began), step=found.step, evidence=evidence)

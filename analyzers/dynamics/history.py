@@ -34,7 +34,8 @@ class History:
         self.batch_changes = find_batch_changes(self.batch_size, self.loss) if self.batch_size else []
         self.changes = compare_logs(log, other) if other else None
         self.names_causes = True
-        """Whether a failure's message tells of the break in the rate before it. `run` gives that its own finding."""
+        """Whether a failure's message tells of what led up to it: a break in the rate, or the climb before a NaN. `run`
+        gives each its own finding."""
         self._explained: list[tuple[int, float]] = []
 
     def explain(self, first_step: int, last_step: float = math.inf) -> None:

@@ -54,6 +54,16 @@ def test_a_hard_batch_after_the_data_is_fitted_is_a_note():
     assert only(judged(loss), "loss-spike", "warning").step == 501
 
 
+def test_one_hard_batch_on_a_noisy_curve_is_a_note_and_a_run_of_them_is_not():
+    loss = falling(noise=0.045)
+    loss[300] = 3.2
+    assert (note(judged(loss), "loss-spike").step, problems(judged(loss))) == (301, [])
+    loss[301:303] = 3.2
+    assert only(judged(loss), "loss-spike", "warning").step == 301
+    loss[300:303] = 5, 2, 2
+    assert only(judged(loss), "loss-spike", "warning").step == 301
+
+
 @pytest.mark.parametrize("scale", [1e-8, 1, 1e8])
 def test_a_spike_is_one_finding_at_any_scale(scale):
     loss, norm = falling(), norms()

@@ -114,6 +114,14 @@ def test_a_jump_a_spike_and_a_divergence_are_one_story(tmp_path):
     assert (report.exit_code, states(report)) == (1, ["good", "good", "after-fault", "after-fault"])
 
 
+def test_a_divergence_that_ends_in_nan_keeps_its_place_in_the_story(tmp_path):
+    rows = [row | {"loss": np.nan} if row["step"] >= 330 else row for row in diverging()]
+    report = tfdebug.run(trainer_run(tmp_path, rows))
+    told = [(f.rule, f.step, f.follows) for f in report.findings if f.severity == "error"]
+    assert told == [("divergence", 250, "lr-discontinuity"), ("non-finite", 330, "lr-discontinuity")]
+    assert report.last_good_checkpoint == "checkpoint-200"
+
+
 def test_a_divergence_may_have_begun_anywhere_since_the_last_logged_step(tmp_path):
     course = trajectory((100, 245, 400))
     assert tfdebug.run(trainer_run(tmp_path, diverging(243, 10), course)).last_good_checkpoint == "checkpoint-100"
