@@ -60,7 +60,10 @@ def place_phrase(report: Report, finding: Finding) -> str:
     """The tensors and, where there are several files to choose from, the files."""
     names = [os.path.basename(path) for path in finding.files]
     ambiguous = len(report.inputs) == 1 and len(report.sources) > 1
-    files = listed(names) if ambiguous and not any(name in finding.message for name in names) else ""
+    is_told = any(name in finding.message for name in names)
+    if len(set(names)) < len(names):  # as in a run, where each checkpoint's folder holds the same names
+        names = ["/".join(path.split("/")[-2:]) for path in finding.files]
+    files = listed(names) if ambiguous and not is_told else ""
     return "; ".join(filter(None, (tensors_phrase(finding), files)))
 
 

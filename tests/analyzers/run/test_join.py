@@ -114,6 +114,13 @@ def test_a_jump_a_spike_and_a_divergence_are_one_story(tmp_path):
     assert (report.exit_code, states(report)) == (1, ["good", "good", "after-fault", "after-fault"])
 
 
+def test_files_of_one_name_are_shown_with_their_folders():
+    files = [f"out/checkpoint-{step}/model.safetensors" for step in (100, 200)]
+    report = Report(inputs=["out"], sources=[SourceFile(path, "safetensors", 1) for path in files])
+    finding = Finding(rule="zero-tensor", severity="error", message="", advice="", files=files)
+    assert place_phrase(report, finding) == "checkpoint-100/model.safetensors and checkpoint-200/model.safetensors"
+
+
 def test_a_divergence_that_ends_in_nan_keeps_its_place_in_the_story(tmp_path):
     rows = [row | {"loss": np.nan} if row["step"] >= 330 else row for row in diverging()]
     report = tfdebug.run(trainer_run(tmp_path, rows))
