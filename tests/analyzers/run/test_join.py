@@ -18,7 +18,9 @@ from training_runs import (
 
 import tfdebug
 from tfdebug import Finding
+from tfdebug.analyzers.report import Report, SourceFile
 from tfdebug.analyzers.run.story import tell
+from tfdebug.cli.reporters.phrases import place_phrase
 
 from support import only, problems, save
 
