@@ -67,7 +67,8 @@ def find_lasting_rise(curve: Curve, sigmas: float, ratio: float) -> Rise | None:
 
 def _setback(curve: Curve, jumps: list[Rise], ratio: float) -> Rise | None:
     """The first jump after which the level, though it had long to, never comes back. It need not stay far above."""
-    levels = window_medians(curve.heights, curve.level_width, 0)
+    half = curve.level_width // 2
+    levels = curve.level[half:-half]  # of the whole window that starts at each point
     lowest_from = np.minimum.accumulate(levels[::-1])[::-1]
     margin = max(_ONSET_SIGMAS * curve.error_of(curve.level_width), _RECOVERED * _log(ratio))
     latest = len(curve) - max(min(_LONG_ENOUGH, len(curve) // 4), FEWEST_POINTS, curve.level_width)
