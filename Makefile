@@ -50,7 +50,7 @@ bench: install .venv/.test-ready .venv-bench/.ready ## Time tfdebug against a to
 	$(BIN)/pip install --quiet -r requirements-test.txt
 	@touch $@
 
-$(INSTALLED): .venv/.ready pyproject.toml
+$(INSTALLED): .venv/.ready pyproject.toml setup.py
 	@rm -f .venv/.installed-*
 	PYTHONWARNINGS=ignore $(BIN)/pip install --quiet --no-deps --no-build-isolation --config-settings editable_mode=strict -e .
 	@touch $@

@@ -6,9 +6,17 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tfdebug.analyzers.version import VERSION as __version__
+from tfdebug.analyzers.core.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from tfdebug._analyzer_classes.gradient_flow import GradientFlowVisualizer, VisualizationSettings
+    from tfdebug._analyzer_classes.optimizer_analyzer import AnalyzerConfig, OptimizerAnalyzer
+    from tfdebug._analyzer_classes.training_dynamics import (
+        TrainingDynamicsAnalyzer,
+        TrainingDynamicsConfig,
+        TrainingMetrics,
+    )
+    from tfdebug._analyzer_classes.weight_analyzer import WeightAnalyzer
     from tfdebug._functions.compare import compare
     from tfdebug._functions.dynamics import dynamics
     from tfdebug._functions.gradients import gradients
@@ -16,22 +24,18 @@ if TYPE_CHECKING:
     from tfdebug._functions.optimizer import optimizer
     from tfdebug._functions.report import load_report
     from tfdebug._functions.run import run
-    from tfdebug._originals.gradient_flow import GradientFlowVisualizer, VisualizationSettings
-    from tfdebug._originals.optimizer_analyzer import AnalyzerConfig, OptimizerAnalyzer
-    from tfdebug._originals.training_dynamics import TrainingDynamicsAnalyzer, TrainingDynamicsConfig, TrainingMetrics
-    from tfdebug._originals.weight_analyzer import WeightAnalyzer
     from tfdebug._recorder.entry import lightning_callback, record, trainer_callback
     from tfdebug._recorder.settings import Trigger
     from tfdebug._session.config import DebugConfig
     from tfdebug._session.session import DebugSession
-    from tfdebug.analyzers.comparison.records import CompareReport
-    from tfdebug.analyzers.dynamics.records import DynamicsReport
-    from tfdebug.analyzers.gradients.records import GradientsReport
-    from tfdebug.analyzers.optimizer.records import OptimizerReport
-    from tfdebug.analyzers.report import Finding, Report
-    from tfdebug.analyzers.run.records import RunReport
-    from tfdebug.analyzers.session import SessionReport
-    from tfdebug.analyzers.weights.records import InspectReport
+    from tfdebug.analyzers.commands.compare.report import CompareReport
+    from tfdebug.analyzers.commands.dynamics.report import DynamicsReport
+    from tfdebug.analyzers.commands.gradients.report import GradientsReport
+    from tfdebug.analyzers.commands.inspect.report import InspectReport
+    from tfdebug.analyzers.commands.optimizer.report import OptimizerReport
+    from tfdebug.analyzers.commands.run.report import RunReport
+    from tfdebug.analyzers.core.report import Finding, Report
+    from tfdebug.analyzers.core.session_report import SessionReport
     from tfdebug.loaders.errors import TfdebugError
 
 __all__ = [
@@ -72,22 +76,22 @@ __all__ = [
 _HOMES = {
     **{f"_functions.{name}": (name,) for name in ("compare", "dynamics", "gradients", "inspect", "optimizer", "run")},
     "_functions.report": ("load_report",),
-    "_originals.gradient_flow": ("GradientFlowVisualizer", "VisualizationSettings"),
-    "_originals.optimizer_analyzer": ("AnalyzerConfig", "OptimizerAnalyzer"),
-    "_originals.training_dynamics": ("TrainingDynamicsAnalyzer", "TrainingDynamicsConfig", "TrainingMetrics"),
-    "_originals.weight_analyzer": ("WeightAnalyzer",),
+    "_analyzer_classes.gradient_flow": ("GradientFlowVisualizer", "VisualizationSettings"),
+    "_analyzer_classes.optimizer_analyzer": ("AnalyzerConfig", "OptimizerAnalyzer"),
+    "_analyzer_classes.training_dynamics": ("TrainingDynamicsAnalyzer", "TrainingDynamicsConfig", "TrainingMetrics"),
+    "_analyzer_classes.weight_analyzer": ("WeightAnalyzer",),
     "_session.config": ("DebugConfig",),
     "_session.session": ("DebugSession",),
     "_recorder.entry": ("lightning_callback", "record", "trainer_callback"),
     "_recorder.settings": ("Trigger",),
-    "analyzers.comparison.records": ("CompareReport",),
-    "analyzers.dynamics.records": ("DynamicsReport",),
-    "analyzers.gradients.records": ("GradientsReport",),
-    "analyzers.optimizer.records": ("OptimizerReport",),
-    "analyzers.report": ("Finding", "Report"),
-    "analyzers.run.records": ("RunReport",),
-    "analyzers.session": ("SessionReport",),
-    "analyzers.weights.records": ("InspectReport",),
+    "analyzers.commands.compare.report": ("CompareReport",),
+    "analyzers.commands.dynamics.report": ("DynamicsReport",),
+    "analyzers.commands.gradients.report": ("GradientsReport",),
+    "analyzers.commands.optimizer.report": ("OptimizerReport",),
+    "analyzers.core.report": ("Finding", "Report"),
+    "analyzers.commands.run.report": ("RunReport",),
+    "analyzers.core.session_report": ("SessionReport",),
+    "analyzers.commands.inspect.report": ("InspectReport",),
     "loaders.errors": ("TfdebugError",),
 }
 

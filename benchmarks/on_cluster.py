@@ -5,8 +5,8 @@ import os
 import sys
 import time
 
-from tfdebug.analyzers.cluster import connection
-from tfdebug.analyzers.cluster.parcel import pack
+from tfdebug.analyzers.compute.cluster import connection
+from tfdebug.analyzers.compute.cluster.serialize import pack
 from tfdebug.cli.main import run
 
 EMPTY_TASKS = 500

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import inputs
 
-serve_web = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "servers.py"))["serve_web"]
+serve_web = runpy.run_path(str(Path(__file__).parents[1] / "tests" / "helpers" / "servers.py"))["serve_web"]
 
 LATENCIES = (0.0, 0.05)
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TextIO
 
-from tfdebug.analyzers.atomic import atomic_text_file
+from tfdebug.loaders.checkpoints.configs import SIDECAR_NAMES
+from tfdebug.loaders.checkpoints.folders import split_name
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.folders import split_name
-from tfdebug.loaders.sidecars import SIDECAR_NAMES
+from tfdebug.loaders.io.atomic import atomic_text_file
 
 
 @contextmanager

@@ -5,9 +5,9 @@ from typing import TextIO
 
 from msgspec import structs
 
-from tfdebug.analyzers.run.options import RunOptions
-from tfdebug.analyzers.run.run import analyse_run
-from tfdebug.analyzers.run.watch import News, Watch
+from tfdebug.analyzers.commands.run.analyze import analyse_run
+from tfdebug.analyzers.commands.run.options import RunOptions
+from tfdebug.analyzers.commands.run.watch import News, Watch
 from tfdebug.cli.destination import open_destination
 from tfdebug.cli.options import Gating, Output, Reading
 from tfdebug.cli.reporters import json, table

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from tfdebug.cli.text import complain
 from tfdebug.loaders.errors import RemoteError, TfdebugError
-from tfdebug.loaders.urls import admitted
+from tfdebug.loaders.io.urls import admitted
 
 COULD_NOT_JUDGE = 2
 INTERRUPTED = 130
@@ -21,7 +21,7 @@ def main() -> NoReturn:
     # The idle threads that OpenBLAS starts on import would spin on the cores that the scan needs.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     if any(argument.endswith((".h5", ".hdf5", ".keras")) for argument in sys.argv[1:]):
-        from tfdebug.loaders.worker import start_for_hdf5
+        from tfdebug.loaders.io.isolation_worker import start_for_hdf5
 
         start_for_hdf5()
     code = run(sys.argv[1:])

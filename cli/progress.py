@@ -4,7 +4,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Self
 
-from tfdebug.analyzers.kernels.jit import compile_listeners
+from tfdebug.analyzers.compute.kernels.jit import compile_listeners
 from tfdebug.cli.text import complain
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
 
-from tfdebug.analyzers.report import Report
+from tfdebug.analyzers.core.report import Report
 from tfdebug.cli.destination import open_destination, refuse_to_overwrite
 from tfdebug.cli.options import Format, Listing, Output
 from tfdebug.cli.reporters import Reporter

@@ -8,15 +8,17 @@ from itertools import pairwise
 
 from msgspec import Struct
 
-from tfdebug.loaders import folders, fs
+from tfdebug.loaders.checkpoints import folders
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.formats import Probe
-from tfdebug.loaders.logs.events import is_event_file
-from tfdebug.loaders.power.load import is_power_log
-from tfdebug.loaders.recording import is_recording
-from tfdebug.loaders.snapshot import is_snapshot
-from tfdebug.loaders.sources import UnreadableDataError
-from tfdebug.loaders.urls import is_url
+from tfdebug.loaders.formats.probe import Probe
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.fs import list_folder
+from tfdebug.loaders.io.sources import UnreadableDataError
+from tfdebug.loaders.io.urls import is_url
+from tfdebug.loaders.training.logs.tensorboard_events import is_event_file
+from tfdebug.loaders.training.memory_snapshot import is_snapshot
+from tfdebug.loaders.training.power.load import is_power_log
+from tfdebug.loaders.training.recording import is_recording
 
 
 class Kind(Struct, frozen=True):
@@ -84,6 +86,6 @@ def _kind_of_folder(folder: str) -> Kind | None:
     stems = {found.stem for found in folders.find_weight_sets(folder)}
     if stems & set(folders.KNOWN_STEMS):
         return _MODEL
-    subfolders = (name for name in folders.list_folder(folder) if fs.is_folder(os.path.join(folder, name)))
+    subfolders = (name for name in list_folder(folder) if fs.is_folder(os.path.join(folder, name)))
     numbered = [name for name in (*stems, *subfolders) if re.search(r"(step|checkpoint|epoch|iter)[_=-]?[0-9]", name)]
     return _RUN if numbered else None

@@ -6,7 +6,7 @@ from typing import TextIO
 from rich.markdown import Markdown
 from rich.table import Table
 
-from tfdebug.analyzers.catalogue import RULES_BY_COMMAND, rule_names, rules_named
+from tfdebug.analyzers.core.catalogue import RULES_BY_COMMAND, rule_names, rules_named
 from tfdebug.cli.reporters.terminal import make_console
 
 _INTRODUCTION = """\

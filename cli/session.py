@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
-from tfdebug.analyzers.gate import Gate, valid_text
-from tfdebug.analyzers.policy import GateOptions, build_gate
-from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.report import UNREAD, Report
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.policy import GateOptions, build_gate
+from tfdebug.analyzers.core.report import UNREAD, Report
+from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.cli.options import Gating, Listing, Output, Reading
 from tfdebug.cli.progress import Progress
 from tfdebug.cli.publish import publish
@@ -15,7 +16,7 @@ from tfdebug.cli.text import complain
 from tfdebug.loaders.errors import RemoteError, TfdebugError
 
 if TYPE_CHECKING:
-    from tfdebug.analyzers.cluster.connection import Connection
+    from tfdebug.analyzers.compute.cluster.connection import Connection
 
 Analysis = Callable[[Sequence[str], Gate, Pool], Report]
 NewPool = Callable[[], AbstractContextManager[Pool]]
@@ -73,7 +74,7 @@ def pools(reading: Reading, output: Output) -> Iterator[NewPool]:
 def cluster_of(reading: Reading) -> "AbstractContextManager[Connection | None]":
     if reading.cluster is None:
         return nullcontext()
-    from tfdebug.analyzers.cluster.connection import connect
+    from tfdebug.analyzers.compute.cluster.connection import connect
 
     return connect(reading.cluster, reading.threads)
 

@@ -3,7 +3,7 @@
 import sys
 from contextlib import suppress
 
-from tfdebug.analyzers.printable import printable
+from tfdebug.analyzers.core.wording import printable
 
 __all__ = ["complain", "defuse_line", "printable"]
 

@@ -1,5 +1,6 @@
-"""The errors for input that cannot be judged at all."""
+"""The errors for input that is damaged, or that cannot be judged at all."""
 
+from enum import Enum, auto
 from typing import Self
 
 
@@ -26,3 +27,41 @@ class RemoteChangeError(RemoteError):
 
 def bytes_are_missing(count: int) -> str:
     return "1 byte is missing" if count == 1 else f"{count:,} bytes are missing"
+
+
+class Flaw(Enum):
+    """What is wrong with a file. Rules decide how much it matters, and what to advise."""
+
+    TRUNCATED = auto()
+    LFS_POINTER = auto()
+    WEB_PAGE = auto()
+    MALFORMED = auto()
+    CHECKSUM = auto()
+    MISSING_SHARD = auto()
+    STALE_INDEX = auto()
+    """The index is wrong, although the shards may be sound."""
+    BAD_SHARD_NAME = auto()
+    NO_INDEX = auto()
+    UNREADABLE = auto()
+    """One file of several could not be opened, though it may be sound."""
+    UNSAFE_PICKLE = auto()
+    UNKNOWN_GLOBALS = auto()
+    EXTERNAL_LINK = auto()
+    """It points to data elsewhere, which is not followed."""
+    BAD_SCALE = auto()
+    """A quantized weight's scales are missing, zero or not finite."""
+
+    @property
+    def may_lose_tensors(self) -> bool:
+        return self not in _LOSSLESS
+
+
+_LOSSLESS = (Flaw.CHECKSUM, Flaw.STALE_INDEX, Flaw.NO_INDEX, Flaw.UNSAFE_PICKLE, Flaw.UNKNOWN_GLOBALS, Flaw.BAD_SCALE)
+
+
+class DamagedFileError(Exception):
+    """Raised by a format that cannot salvage anything from a file. `detail` completes "FILE is damaged: ..."."""
+
+    def __init__(self, detail: str, flaw: Flaw = Flaw.MALFORMED) -> None:
+        super().__init__(detail)
+        self.flaw = flaw

@@ -3,10 +3,11 @@
 from typing import Unpack
 
 from tfdebug._functions.arguments import Gating, Words, gate_for, takes_urls, words
-from tfdebug.analyzers.activations.activations import ActivationsOptions, analyse_activations
-from tfdebug.analyzers.activations.records import ActivationsReport
-from tfdebug.analyzers.pool import Pool
-from tfdebug.loaders.load import Weights
+from tfdebug.analyzers.commands.activations.analyze import analyse_activations
+from tfdebug.analyzers.commands.activations.options import ActivationsOptions
+from tfdebug.analyzers.commands.activations.report import ActivationsReport
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.loaders.types import Weights
 
 
 @takes_urls

@@ -3,10 +3,10 @@
 from typing import Unpack
 
 from tfdebug._functions.arguments import Gating, gate_for, takes_urls
-from tfdebug.analyzers.architecture.architecture import analyse_architecture
-from tfdebug.analyzers.architecture.records import ArchitectureReport
-from tfdebug.analyzers.pool import Pool
-from tfdebug.loaders.load import Weights
+from tfdebug.analyzers.commands.architecture.analyze import analyse_architecture
+from tfdebug.analyzers.commands.architecture.report import ArchitectureReport
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.loaders.types import Weights
 
 
 @takes_urls

@@ -6,10 +6,11 @@ from dataclasses import replace
 from functools import wraps
 from typing import ParamSpec, TypedDict, TypeVar
 
-from tfdebug.analyzers.gate import Gate
-from tfdebug.analyzers.policy import GateOptions, PathLike, build_gate
-from tfdebug.analyzers.report import FailOn
-from tfdebug.loaders.urls import admitted
+from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.policy import GateOptions, build_gate
+from tfdebug.analyzers.core.report import FailOn
+from tfdebug.loaders.io.urls import admitted
+from tfdebug.loaders.types import PathLike
 
 Words = str | Sequence[str]
 P = ParamSpec("P")

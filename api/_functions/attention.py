@@ -3,12 +3,13 @@
 from typing import Unpack
 
 from tfdebug._functions.arguments import Gating, Words, gate_for, takes_urls, words
-from tfdebug.analyzers.attention.attention import AttentionOptions, analyse_attention
-from tfdebug.analyzers.attention.records import AttentionReport
-from tfdebug.analyzers.heads.layout import FusedOrder
-from tfdebug.analyzers.heads.order import HeadOptions
-from tfdebug.analyzers.pool import Pool
-from tfdebug.loaders.load import Weights
+from tfdebug.analyzers.commands.attention.analyze import analyse_attention
+from tfdebug.analyzers.commands.attention.options import AttentionOptions
+from tfdebug.analyzers.commands.attention.report import AttentionReport
+from tfdebug.analyzers.common.qkv_order import HeadOptions
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.model.heads.layout import FusedOrder
+from tfdebug.loaders.types import Weights
 
 
 @takes_urls

@@ -5,11 +5,11 @@ from typing import Unpack
 from msgspec import structs
 
 from tfdebug._functions.arguments import Gating, Words, gate_for, takes_urls, words
-from tfdebug.analyzers.comparison.compare import compare_weights
-from tfdebug.analyzers.comparison.pairs import CompareOptions
-from tfdebug.analyzers.comparison.records import CompareReport
-from tfdebug.analyzers.pool import Pool
-from tfdebug.loaders.load import Weights
+from tfdebug.analyzers.commands.compare.analyze import compare_weights
+from tfdebug.analyzers.commands.compare.options import CompareOptions
+from tfdebug.analyzers.commands.compare.report import CompareReport
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.loaders.types import Weights
 
 
 @takes_urls

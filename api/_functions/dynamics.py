@@ -1,20 +1,16 @@
 """`dynamics` as a function."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Unpack
 
 from tfdebug._functions.arguments import Gating, gate_for, takes_urls
-from tfdebug.analyzers.dynamics.judge import judge_log
-from tfdebug.analyzers.dynamics.records import DynamicsReport
-from tfdebug.analyzers.policy import PathLike
+from tfdebug.analyzers.commands.dynamics.analyze import judge_log
+from tfdebug.analyzers.commands.dynamics.report import DynamicsReport
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.logs.load import load_log, log_from_rows
-from tfdebug.loaders.logs.log import Log
-
-LogSource = PathLike | Iterable[Mapping[str, object]]
-
-ROWS = "<rows>"
+from tfdebug.loaders.training.logs.load import load_log, log_from_rows
+from tfdebug.loaders.training.logs.log import Log
+from tfdebug.loaders.types import LogSource, label_of_log
 
 
 @takes_urls
@@ -34,10 +30,6 @@ def dynamics(
     gate = gate_for(gating, *sources)
     labels = [label_of_log(each) for each in sources]
     return judge_log(read_log(source, loss), labels, gate, None if against is None else read_log(against, loss))
-
-
-def label_of_log(source: LogSource) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else ROWS
 
 
 def read_log(source: LogSource, loss: str | None) -> Log:

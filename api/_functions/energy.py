@@ -4,10 +4,10 @@ import os
 from typing import Unpack
 
 from tfdebug._functions.arguments import Gating, gate_for, takes_urls
-from tfdebug.analyzers.energy.energy import analyse_energy
-from tfdebug.analyzers.energy.options import EnergyOptions
-from tfdebug.analyzers.energy.records import EnergyReport
-from tfdebug.analyzers.policy import PathLike
+from tfdebug.analyzers.commands.energy.analyze import analyse_energy
+from tfdebug.analyzers.commands.energy.options import EnergyOptions
+from tfdebug.analyzers.commands.energy.report import EnergyReport
+from tfdebug.loaders.types import PathLike
 
 
 @takes_urls

@@ -5,10 +5,11 @@ from typing import Unpack
 from msgspec import structs
 
 from tfdebug._functions.arguments import Gating, Words, gate_for, takes_urls, words
-from tfdebug.analyzers.gradients.gradients import GradientOptions, analyse_gradients
-from tfdebug.analyzers.gradients.records import GradientsReport
-from tfdebug.analyzers.pool import Pool
-from tfdebug.loaders.load import Weights
+from tfdebug.analyzers.commands.gradients.analyze import analyse_gradients
+from tfdebug.analyzers.commands.gradients.options import GradientOptions
+from tfdebug.analyzers.commands.gradients.report import GradientsReport
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.loaders.types import Weights
 
 
 @takes_urls

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import Unpack
 
 from tfdebug._functions.arguments import Gating, gate_for, takes_urls
-from tfdebug.analyzers.graph.graph import GraphOptions, analyse_graph
-from tfdebug.analyzers.graph.records import GraphReport
-from tfdebug.analyzers.policy import PathLike
-from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.commands.graph.analyze import analyse_graph
+from tfdebug.analyzers.commands.graph.options import GraphOptions
+from tfdebug.analyzers.commands.graph.report import GraphReport
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.loaders.types import PathLike
 
 
 @takes_urls

@@ -5,13 +5,13 @@ from typing import Unpack, get_args
 from msgspec import structs
 
 from tfdebug._functions.arguments import Gating, Words, gate_for, takes_urls, words
-from tfdebug.analyzers.casts import CastTarget
-from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.weights.inspect import inspect_weights
-from tfdebug.analyzers.weights.model import InspectOptions
-from tfdebug.analyzers.weights.records import InspectReport
+from tfdebug.analyzers.commands.inspect.analyze import inspect_weights
+from tfdebug.analyzers.commands.inspect.options import InspectOptions
+from tfdebug.analyzers.commands.inspect.report import InspectReport
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.casts import CastTarget
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.load import Weights
+from tfdebug.loaders.types import Weights
 
 
 @takes_urls

@@ -4,9 +4,9 @@ import os
 from typing import Unpack
 
 from tfdebug._functions.arguments import Gating, gate_for, takes_urls
-from tfdebug.analyzers.lint.lint import analyse_scripts
-from tfdebug.analyzers.lint.records import LintReport
-from tfdebug.analyzers.policy import PathLike
+from tfdebug.analyzers.commands.lint.analyze import analyse_scripts
+from tfdebug.analyzers.commands.lint.report import LintReport
+from tfdebug.loaders.types import PathLike
 
 
 @takes_urls

@@ -3,11 +3,12 @@
 from typing import Unpack
 
 from tfdebug._functions.arguments import Gating, gate_for, takes_urls
-from tfdebug.analyzers.memory.estimate import Recipe
-from tfdebug.analyzers.memory.memory import MemoryOptions, analyse_memory
-from tfdebug.analyzers.memory.records import MemoryReport, OptimizerKind, TrainingDtype
-from tfdebug.analyzers.pool import Pool
-from tfdebug.loaders.load import Weights
+from tfdebug.analyzers.commands.memory.analyze import analyse_memory
+from tfdebug.analyzers.commands.memory.estimate import Recipe
+from tfdebug.analyzers.commands.memory.options import MemoryOptions
+from tfdebug.analyzers.commands.memory.report import MemoryReport, OptimizerKind, TrainingDtype
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.loaders.types import Weights
 
 
 @takes_urls

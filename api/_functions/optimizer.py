@@ -3,10 +3,11 @@
 from typing import Unpack
 
 from tfdebug._functions.arguments import Gating, Words, gate_for, takes_urls, words
-from tfdebug.analyzers.optimizer.optimizer import OptimizerOptions, analyse_optimizer
-from tfdebug.analyzers.optimizer.records import OptimizerReport
-from tfdebug.analyzers.pool import Pool
-from tfdebug.loaders.load import Weights
+from tfdebug.analyzers.commands.optimizer.analyze import analyse_optimizer
+from tfdebug.analyzers.commands.optimizer.options import OptimizerOptions
+from tfdebug.analyzers.commands.optimizer.report import OptimizerReport
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.loaders.types import Weights
 
 
 @takes_urls

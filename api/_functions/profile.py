@@ -4,10 +4,10 @@ import os
 from typing import Unpack
 
 from tfdebug._functions.arguments import Gating, gate_for, takes_urls
-from tfdebug.analyzers.policy import PathLike
-from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.profile.profile import analyse_profile
-from tfdebug.analyzers.profile.records import ProfileReport
+from tfdebug.analyzers.commands.profile.analyze import analyse_profile
+from tfdebug.analyzers.commands.profile.report import ProfileReport
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.loaders.types import PathLike
 
 
 @takes_urls

@@ -4,10 +4,11 @@ import os
 from typing import Unpack
 
 from tfdebug._functions.arguments import Gating, Words, gate_for, takes_urls, words
-from tfdebug.analyzers.policy import PathLike
-from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.ranks.ranks import RanksOptions, analyse_ranks
-from tfdebug.analyzers.ranks.records import Layout, RanksReport
+from tfdebug.analyzers.commands.ranks.analyze import analyse_ranks
+from tfdebug.analyzers.commands.ranks.options import RanksOptions
+from tfdebug.analyzers.commands.ranks.report import Layout, RanksReport
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.loaders.types import PathLike
 
 
 @takes_urls

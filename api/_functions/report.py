@@ -1,10 +1,10 @@
 """`report` as a function."""
 
 from tfdebug._functions.arguments import takes_urls
-from tfdebug.analyzers.policy import PathLike
-from tfdebug.analyzers.report import Report
-from tfdebug.analyzers.saved import read_reports
+from tfdebug.analyzers.core.report import Report
+from tfdebug.analyzers.core.saved_reports import read_reports
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.types import PathLike
 
 
 @takes_urls

@@ -4,12 +4,12 @@ import os
 from typing import Unpack
 
 from tfdebug._functions.arguments import Gating, Words, gate_for, takes_urls, words
-from tfdebug.analyzers.energy.options import EnergyOptions
-from tfdebug.analyzers.policy import PathLike
-from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.run.options import RunOptions, Selection
-from tfdebug.analyzers.run.records import RunReport
-from tfdebug.analyzers.run.run import analyse_run
+from tfdebug.analyzers.commands.energy.options import EnergyOptions
+from tfdebug.analyzers.commands.run.analyze import analyse_run
+from tfdebug.analyzers.commands.run.options import RunOptions, Selection
+from tfdebug.analyzers.commands.run.report import RunReport
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.loaders.types import PathLike
 
 
 @takes_urls

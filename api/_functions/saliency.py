@@ -3,12 +3,13 @@
 from typing import Unpack
 
 from tfdebug._functions.arguments import Gating, Words, gate_for, takes_urls, words
-from tfdebug.analyzers.heads.layout import FusedOrder
-from tfdebug.analyzers.heads.order import HeadOptions
-from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.saliency.records import SaliencyReport
-from tfdebug.analyzers.saliency.saliency import SaliencyOptions, analyse_saliency
-from tfdebug.loaders.load import Weights
+from tfdebug.analyzers.commands.saliency.analyze import analyse_saliency
+from tfdebug.analyzers.commands.saliency.options import SaliencyOptions
+from tfdebug.analyzers.commands.saliency.report import SaliencyReport
+from tfdebug.analyzers.common.qkv_order import HeadOptions
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.model.heads.layout import FusedOrder
+from tfdebug.loaders.types import Weights
 
 
 @takes_urls

@@ -3,10 +3,11 @@
 from typing import Unpack
 
 from tfdebug._functions.arguments import Gating, Words, gate_for, takes_urls, words
-from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.spectrum.records import SpectrumReport
-from tfdebug.analyzers.spectrum.spectrum import SpectrumOptions, analyse_spectrum
-from tfdebug.loaders.load import Weights
+from tfdebug.analyzers.commands.spectrum.analyze import analyse_spectrum
+from tfdebug.analyzers.commands.spectrum.options import SpectrumOptions
+from tfdebug.analyzers.commands.spectrum.report import SpectrumReport
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.loaders.types import Weights
 
 
 @takes_urls

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from tfdebug._recorder.figures import dtype_name
-from tfdebug.loaders.recording_format import Graph, GraphOperator, GraphValue
+from tfdebug._recorder.stats import dtype_name
+from tfdebug.loaders.training.recording_format import Graph, GraphOperator, GraphValue
 
 
 def nodes_behind(tensors: Iterable[Tensor], *stops: Collection[Any]) -> list[Any]:

@@ -11,17 +11,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tfdebug._recorder import faults, taps
-from tfdebug._recorder.figures import global_norm, tensors_in
-from tfdebug._recorder.forward import ForwardWatch
+from tfdebug._recorder import backward_hooks, non_finite
+from tfdebug._recorder.forward_hooks import ForwardWatch
 from tfdebug._recorder.guard import LOG, Guard
 from tfdebug._recorder.names import modules_of, tensors_of
 from tfdebug._recorder.sampling import Sampler
 from tfdebug._recorder.settings import NameFilter, Settings
+from tfdebug._recorder.stats import global_norm, tensors_in
 from tfdebug._recorder.store import Store
-from tfdebug.analyzers.version import VERSION
+from tfdebug.analyzers.core.version import VERSION
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.recording_format import Attempt, FirstFault
+from tfdebug.loaders.training.recording_format import Attempt, FirstFault
 
 _LOWEST_SCALE = 1.0
 """A loss scaler that has backed off this far and still overflows is not at fault: the gradients are."""
@@ -79,7 +79,7 @@ class Recorder:
             for optimizer in self._optimizers if follow_optimizer else ():
                 self._handles.append(optimizer.register_step_post_hook(lambda *_: self.step()))
             self._hooked: set[str] = set()
-            taps.subscribe(self._events)
+            backward_hooks.subscribe(self._events)
             self._begin_step()
         return self
 
@@ -87,7 +87,7 @@ class Recorder:
         """A step that was cut short after its backward pass is written too: it may be why the job ended."""
         if self._measured:
             self.step()
-        taps.unsubscribe(self._events)
+        backward_hooks.unsubscribe(self._events)
         while self._handles:
             self._handles.pop().remove()
         self._forward.reset((), summaries=False)
@@ -181,9 +181,9 @@ class Recorder:
         with self._guard:
             in_order = {name: gradients[name] for name in (*self._reached, *gradients) if name in gradients}
             loss = self._measured.get("loss")
-            self.first_fault = faults.locate(self._step, loss, self._forward.probes, self._parameters, in_order)
+            self.first_fault = non_finite.locate(self._step, loss, self._forward.probes, self._parameters, in_order)
             self._forward.is_probing = False
-            LOG.warning("tfdebug: %s: %s.", self.folder, faults.describe(self.first_fault))
+            LOG.warning("tfdebug: %s: %s.", self.folder, non_finite.describe(self.first_fault))
             self._store.write_fault(self.first_fault)
 
 

@@ -5,15 +5,15 @@ from typing import Any
 
 from torch import Tensor
 
-from tfdebug._recorder.figures import copy_to_cpu, summarise
-from tfdebug._recorder.forward import ForwardWatch
+from tfdebug._recorder.forward_hooks import ForwardWatch
 from tfdebug._recorder.graph import graph_of
 from tfdebug._recorder.guard import Guard
 from tfdebug._recorder.names import tensors_of
 from tfdebug._recorder.settings import Condition, NameFilter, Settings, Trigger
+from tfdebug._recorder.stats import copy_to_cpu, summarise
 from tfdebug._recorder.store import Store
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.recording_format import DumpKind, Graph, StepSummaries, SummaryKind, TensorSummary
+from tfdebug.loaders.training.recording_format import DumpKind, Graph, StepSummaries, SummaryKind, TensorSummary
 
 _WHY_EMPTY: dict[DumpKind, str] = {
     "activations": "no module's output was seen; those within torch.compile are not",

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypedDict, get_args
 
-from tfdebug.analyzers.globs import matcher
+from tfdebug.analyzers.core.globs import matcher
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.recording_format import DumpKind
+from tfdebug.loaders.training.recording_format import DumpKind
 
 FileFormat = Literal["safetensors", "hdf5"]
 Condition = Callable[[Mapping[str, float]], object]

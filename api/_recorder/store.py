@@ -15,10 +15,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from tfdebug._recorder.settings import FileFormat
-from tfdebug.loaders import recording_format as layout
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.recording import numbered, read_manifest
-from tfdebug.loaders.recording_format import Attempt, DumpKind, FirstFault, Graph, Manifest, StepSummaries
+from tfdebug.loaders.training import recording_format as layout
+from tfdebug.loaders.training.recording import numbered, read_manifest
+from tfdebug.loaders.training.recording_format import Attempt, DumpKind, FirstFault, Graph, Manifest, StepSummaries
 
 _DUMPS_SHARE = 0.9
 """Of the size cap. The rest is kept for summaries, which say more for their size."""

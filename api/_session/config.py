@@ -2,9 +2,9 @@
 
 from msgspec import Struct
 
-from tfdebug.analyzers.policy import PathLike
-from tfdebug.analyzers.report import FailOn
+from tfdebug.analyzers.core.report import FailOn
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.types import PathLike
 
 
 class DebugConfig(Struct, frozen=True, kw_only=True):

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Any, Unpack
 from tfdebug._recorder.entry import record
 from tfdebug._recorder.settings import Options
 from tfdebug._session.config import DebugConfig
-from tfdebug._session.ledger import Ledger
-from tfdebug.analyzers.gate import Gate
-from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.run.options import RunOptions
-from tfdebug.analyzers.run.records import RunReport
-from tfdebug.analyzers.run.run import analyse_run
+from tfdebug._session.reports import Ledger
+from tfdebug.analyzers.commands.run.analyze import analyse_run
+from tfdebug.analyzers.commands.run.options import RunOptions
+from tfdebug.analyzers.commands.run.report import RunReport
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.gate import Gate
 
 if TYPE_CHECKING:
     from tfdebug._recorder.recorder import Recorder

@@ -9,21 +9,22 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from tfdebug._functions.arguments import Words, words
-from tfdebug._session.ledger import Ledger
-from tfdebug.analyzers import globs
-from tfdebug.analyzers.anatomy import natural_key
-from tfdebug.analyzers.browse.browser import Browser
-from tfdebug.analyzers.browse.condition import parse_condition
-from tfdebug.analyzers.browse.records import BrowseReport
-from tfdebug.analyzers.browse.values import corner_at
-from tfdebug.analyzers.comparison.records import CompareReport
-from tfdebug.analyzers.gate import Gate
-from tfdebug.analyzers.policy import PathLike
-from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.run.options import Selection
-from tfdebug.analyzers.weights.records import InspectReport, TensorFigures
+from tfdebug._session.reports import Ledger
+from tfdebug.analyzers.commands.browse.browser import Browser
+from tfdebug.analyzers.commands.browse.condition import parse_condition
+from tfdebug.analyzers.commands.browse.report import BrowseReport
+from tfdebug.analyzers.commands.browse.values import corner_at
+from tfdebug.analyzers.commands.compare.report import CompareReport
+from tfdebug.analyzers.commands.inspect.report import InspectReport
+from tfdebug.analyzers.commands.run.options import Selection
+from tfdebug.analyzers.common.tensor_stats import TensorFigures
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core import globs
+from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.model.anatomy import natural_key
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.urls import admitted
+from tfdebug.loaders.io.urls import admitted
+from tfdebug.loaders.types import PathLike
 
 
 class InteractiveDebugger:

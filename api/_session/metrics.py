@@ -3,16 +3,17 @@
 import math
 from collections.abc import Callable
 
+from tfdebug._analyzer_classes.dynamics_results import TrainingDynamicsReport
+from tfdebug._analyzer_classes.training_dynamics import TrainingDynamicsAnalyzer, TrainingMetrics
 from tfdebug._functions.arguments import takes_urls
-from tfdebug._functions.dynamics import LogSource, label_of_log, read_log
-from tfdebug._originals.dynamics_results import TrainingDynamicsReport
-from tfdebug._originals.training_dynamics import TrainingDynamicsAnalyzer, TrainingMetrics
-from tfdebug._session.ledger import Ledger
-from tfdebug.analyzers.dynamics.judge import judge_log
-from tfdebug.analyzers.dynamics.records import DynamicsReport
-from tfdebug.analyzers.gate import Gate
-from tfdebug.analyzers.report import Finding
-from tfdebug.loaders.logs.log import Log
+from tfdebug._functions.dynamics import read_log
+from tfdebug._session.reports import Ledger
+from tfdebug.analyzers.commands.dynamics.analyze import judge_log
+from tfdebug.analyzers.commands.dynamics.report import DynamicsReport
+from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.report import Finding
+from tfdebug.loaders.training.logs.log import Log
+from tfdebug.loaders.types import LogSource, label_of_log
 
 _GROWTH_BETWEEN_LOOKS = 1.05
 """While findings are streamed. Judging the whole log at every step would take quadratic time."""

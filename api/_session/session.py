@@ -7,12 +7,12 @@ from typing import Any, Self, TextIO
 
 import msgspec
 
+from tfdebug._analyzer_classes.training_dynamics import TrainingDynamicsAnalyzer
 from tfdebug._functions.activations import activations
 from tfdebug._functions.architecture import architecture
 from tfdebug._functions.arguments import gate_for
 from tfdebug._functions.attention import attention
 from tfdebug._functions.compare import compare
-from tfdebug._functions.dynamics import LogSource
 from tfdebug._functions.energy import energy
 from tfdebug._functions.graph import graph
 from tfdebug._functions.inspect import inspect
@@ -23,21 +23,20 @@ from tfdebug._functions.ranks import ranks
 from tfdebug._functions.run import run
 from tfdebug._functions.saliency import saliency
 from tfdebug._functions.spectrum import spectrum
-from tfdebug._originals.training_dynamics import TrainingDynamicsAnalyzer
 from tfdebug._session.config import DebugConfig
 from tfdebug._session.hooks import HookManager
 from tfdebug._session.interactive import InteractiveDebugger
-from tfdebug._session.ledger import Front, Ledger
 from tfdebug._session.metrics import AnomalyDetector, RegressionDetector, SessionDynamics
+from tfdebug._session.reports import Front, Ledger
 from tfdebug._session.tensors import GradientDebugger, TensorInspector
-from tfdebug.analyzers.atomic import atomic_text_file
-from tfdebug.analyzers.policy import PathLike
-from tfdebug.analyzers.report import UNREAD, Finding, Skipped
-from tfdebug.analyzers.session import SessionReport, join_reports
-from tfdebug.analyzers.weights.records import TensorFigures
-from tfdebug.analyzers.wording import counted
+from tfdebug.analyzers.common.tensor_stats import TensorFigures
+from tfdebug.analyzers.core.report import UNREAD, Finding, Skipped
+from tfdebug.analyzers.core.session_report import SessionReport, join_reports
+from tfdebug.analyzers.core.wording import counted
+from tfdebug.loaders.checkpoints.folders import split_name
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.folders import split_name
+from tfdebug.loaders.io.atomic import atomic_text_file
+from tfdebug.loaders.types import LogSource, PathLike
 
 
 class DebugSession:

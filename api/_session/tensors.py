@@ -9,21 +9,22 @@ import numpy as np
 from msgspec import Struct, structs
 
 from tfdebug._session.config import DebugConfig
-from tfdebug._session.ledger import Ledger
-from tfdebug.analyzers.anatomy import Anatomy
-from tfdebug.analyzers.gate import Gate
-from tfdebug.analyzers.gradients.gradients import judge_series
-from tfdebug.analyzers.gradients.records import GradientsReport
-from tfdebug.analyzers.gradients.series import GradientSeries, Snapshot
-from tfdebug.analyzers.measure.scan import measure
-from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.report import UNREAD, Skipped
-from tfdebug.analyzers.weights.inspect import inspect_weights
-from tfdebug.analyzers.weights.model import InspectOptions
-from tfdebug.analyzers.weights.records import TensorFigures
-from tfdebug.loaders.arrays import IN_MEMORY, describe
+from tfdebug._session.reports import Ledger
+from tfdebug.analyzers.commands.gradients.analyze import judge_series
+from tfdebug.analyzers.commands.gradients.report import GradientsReport
+from tfdebug.analyzers.commands.gradients.series import GradientSeries, Snapshot
+from tfdebug.analyzers.commands.inspect.analyze import inspect_weights
+from tfdebug.analyzers.commands.inspect.options import InspectOptions
+from tfdebug.analyzers.common.tensor_stats import TensorFigures
+from tfdebug.analyzers.compute.measure.scan import measure
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.report import UNREAD, Skipped
+from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.tensor import Tensor
+from tfdebug.loaders.tensors.in_memory import describe
+from tfdebug.loaders.tensors.tensor import Tensor
+from tfdebug.loaders.types import IN_MEMORY
 
 _STEPS_BETWEEN_LOOKS = 20
 """While findings are streamed. A NaN is judged at once."""

@@ -20,8 +20,9 @@ def activations(
     rtol: Annotated[float | None, Option(metavar="X", help="Fail where the relative error passes this.")] = None,
 ) -> int:
     """What do the modules give out, and where do two runs part?"""
-    from tfdebug.analyzers.activations.activations import ActivationsOptions, analyse_activations
-    from tfdebug.analyzers.activations.records import ActivationsReport
+    from tfdebug.analyzers.commands.activations.analyze import analyse_activations
+    from tfdebug.analyzers.commands.activations.options import ActivationsOptions
+    from tfdebug.analyzers.commands.activations.report import ActivationsReport
     from tfdebug.cli.session import analyse_each
 
     chosen = (reading.include or (), reading.exclude or (), reading.variant, only_key(reading))

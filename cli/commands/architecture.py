@@ -13,8 +13,8 @@ def architecture(
     reading: Annotated[Reading, Without("include", "exclude", "threads", "cluster")],
 ) -> int:
     """What is this model made of, and does its config agree?"""
-    from tfdebug.analyzers.architecture.architecture import analyse_architecture
-    from tfdebug.analyzers.architecture.records import ArchitectureReport
+    from tfdebug.analyzers.commands.architecture.analyze import analyse_architecture
+    from tfdebug.analyzers.commands.architecture.report import ArchitectureReport
     from tfdebug.cli.session import analyse_each
     from tfdebug.cli.views.architecture import SORT_KEYS
     from tfdebug.cli.views.ranking import check_sort_key

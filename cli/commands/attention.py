@@ -16,9 +16,10 @@ def attention(
     step: Annotated[int | None, Option(metavar="N", help="Which step's maps. By default, the latest.")] = None,
 ) -> int:
     """Is any attention head dead, repeated or extreme, and what does each attend to?"""
-    from tfdebug.analyzers.attention.attention import AttentionOptions, analyse_attention
-    from tfdebug.analyzers.attention.records import AttentionReport
-    from tfdebug.analyzers.heads.order import HeadOptions
+    from tfdebug.analyzers.commands.attention.analyze import analyse_attention
+    from tfdebug.analyzers.commands.attention.options import AttentionOptions
+    from tfdebug.analyzers.commands.attention.report import AttentionReport
+    from tfdebug.analyzers.common.qkv_order import HeadOptions
     from tfdebug.cli.session import analyse_each
     from tfdebug.cli.views.attention import SORT_KEYS
     from tfdebug.cli.views.ranking import check_sort_key

@@ -22,10 +22,10 @@ def browse(
     ] = False,
 ) -> int:
     """Walk through a checkpoint or a run in the terminal."""
-    from tfdebug.analyzers.browse.browser import Browser
-    from tfdebug.analyzers.browse.condition import parse_condition
-    from tfdebug.analyzers.browse.records import BrowseReport
-    from tfdebug.analyzers.run.options import Selection
+    from tfdebug.analyzers.commands.browse.browser import Browser
+    from tfdebug.analyzers.commands.browse.condition import parse_condition
+    from tfdebug.analyzers.commands.browse.report import BrowseReport
+    from tfdebug.analyzers.commands.run.options import Selection
     from tfdebug.cli.session import analyse_each
     from tfdebug.cli.tui.launch import open_screen
 

@@ -36,9 +36,9 @@ def compare(
     ] = None,
 ) -> int:
     """What changed, by how much, and what kind of change is it?"""
-    from tfdebug.analyzers.comparison.compare import compare_weights
-    from tfdebug.analyzers.comparison.pairs import CompareOptions
-    from tfdebug.analyzers.comparison.records import CompareReport
+    from tfdebug.analyzers.commands.compare.analyze import compare_weights
+    from tfdebug.analyzers.commands.compare.options import CompareOptions
+    from tfdebug.analyzers.commands.compare.report import CompareReport
     from tfdebug.cli.session import analyse_each
     from tfdebug.cli.views.compare import SORT_KEYS
     from tfdebug.cli.views.ranking import check_sort_key

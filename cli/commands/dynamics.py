@@ -20,11 +20,11 @@ def dynamics(
     against: Annotated[str | None, Option(metavar="OTHER", help="Fail on a regression from this run's log.")] = None,
 ) -> int:
     """Did the loss converge, plateau, spike, diverge or overfit?"""
-    from tfdebug.analyzers.dynamics.judge import judge_log
-    from tfdebug.analyzers.dynamics.records import DynamicsReport
-    from tfdebug.analyzers.gate import Gate
+    from tfdebug.analyzers.commands.dynamics.analyze import judge_log
+    from tfdebug.analyzers.commands.dynamics.report import DynamicsReport
+    from tfdebug.analyzers.core.gate import Gate
     from tfdebug.cli.session import analyse_each
-    from tfdebug.loaders.logs.load import load_log
+    from tfdebug.loaders.training.logs.load import load_log
 
     def analysis(paths: Sequence[str], gate: Gate, _: object) -> DynamicsReport:
         return judge_log(load_log(log, loss), paths, gate, None if against is None else load_log(against, loss))

@@ -17,9 +17,9 @@ def energy(
     all: Annotated[bool, Option("--all", help="List each GPU.", rich_help_panel="Output")] = False,
 ) -> int:
     """What did the GPUs draw, and what did that cost?"""
-    from tfdebug.analyzers.energy.energy import analyse_energy
-    from tfdebug.analyzers.energy.options import EnergyOptions
-    from tfdebug.analyzers.energy.records import EnergyReport
+    from tfdebug.analyzers.commands.energy.analyze import analyse_energy
+    from tfdebug.analyzers.commands.energy.options import EnergyOptions
+    from tfdebug.analyzers.commands.energy.report import EnergyReport
     from tfdebug.cli.session import analyse_each
 
     options = EnergyOptions(**asdict(power))

@@ -17,10 +17,11 @@ def gradients(
     draw: Annotated[str | None, Option(metavar="FILE", help="Also draw the flow, to a .svg or .dot file.")] = None,
 ) -> int:
     """Do gradients explode, vanish or stop, and where?"""
-    from tfdebug.analyzers.gate import Gate
-    from tfdebug.analyzers.gradients.gradients import GradientOptions, analyse_gradients
-    from tfdebug.analyzers.gradients.records import GradientsReport
-    from tfdebug.analyzers.pool import Pool
+    from tfdebug.analyzers.commands.gradients.analyze import analyse_gradients
+    from tfdebug.analyzers.commands.gradients.options import GradientOptions
+    from tfdebug.analyzers.commands.gradients.report import GradientsReport
+    from tfdebug.analyzers.compute.pool import Pool
+    from tfdebug.analyzers.core.gate import Gate
     from tfdebug.cli.picture_file import PictureFile
     from tfdebug.cli.session import analyse_each
     from tfdebug.cli.views.gradients import SORT_KEYS
@@ -34,7 +35,7 @@ def gradients(
     def analysis(_: object, gate: Gate, pool: Pool) -> GradientsReport:
         report = analyse_gradients(dumps, options, gate, pool)
         if picture:
-            from tfdebug.analyzers.gradients.drawing import draw_flow
+            from tfdebug._diagrams.gradients import draw_flow
 
             picture.write(draw_flow(report.summary, picture.format))
         return report

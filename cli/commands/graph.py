@@ -14,11 +14,12 @@ def graph(
     draw: Annotated[str | None, Option(metavar="FILE", help="Also draw the graph, to a .svg or .dot file.")] = None,
 ) -> int:
     """What does a forward pass compute, and what does it cost?"""
-    from tfdebug.analyzers.gate import Gate
-    from tfdebug.analyzers.graph.drawing import draw_dot, draw_svg
-    from tfdebug.analyzers.graph.graph import GraphOptions, analyse_graph
-    from tfdebug.analyzers.graph.records import GraphReport
-    from tfdebug.analyzers.pool import Pool
+    from tfdebug._diagrams.graph import draw_dot, draw_svg
+    from tfdebug.analyzers.commands.graph.analyze import analyse_graph
+    from tfdebug.analyzers.commands.graph.options import GraphOptions
+    from tfdebug.analyzers.commands.graph.report import GraphReport
+    from tfdebug.analyzers.compute.pool import Pool
+    from tfdebug.analyzers.core.gate import Gate
     from tfdebug.cli.picture_file import PictureFile
     from tfdebug.cli.session import analyse_each
 

@@ -23,9 +23,9 @@ def inspect(
     verify: Annotated[bool, Option("--verify", help="Check the files' checksums, where they have any.")] = False,
 ) -> int:
     """Are these weights healthy?"""
-    from tfdebug.analyzers.weights.inspect import inspect_weights
-    from tfdebug.analyzers.weights.model import InspectOptions
-    from tfdebug.analyzers.weights.records import InspectReport
+    from tfdebug.analyzers.commands.inspect.analyze import inspect_weights
+    from tfdebug.analyzers.commands.inspect.options import InspectOptions
+    from tfdebug.analyzers.commands.inspect.report import InspectReport
     from tfdebug.cli.session import analyse_each
     from tfdebug.cli.views.inspect import SORT_KEYS
     from tfdebug.cli.views.ranking import check_sort_key

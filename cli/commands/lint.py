@@ -12,8 +12,8 @@ def lint(
     all: Annotated[bool, Option("--all", help="List each finding.", rich_help_panel="Output")] = False,
 ) -> int:
     """Does a PyTorch script make a well-known mistake? A linter: it runs nothing."""
-    from tfdebug.analyzers.lint.lint import analyse_scripts
-    from tfdebug.analyzers.lint.records import LintReport
+    from tfdebug.analyzers.commands.lint.analyze import analyse_scripts
+    from tfdebug.analyzers.commands.lint.report import LintReport
     from tfdebug.cli.session import analyse_each
 
     return analyse_each(

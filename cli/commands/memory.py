@@ -53,9 +53,10 @@ def memory(
     ] = None,
 ) -> int:
     """What holds the memory, or what would training take?"""
-    from tfdebug.analyzers.memory.estimate import Recipe
-    from tfdebug.analyzers.memory.memory import MemoryOptions, analyse_memory
-    from tfdebug.analyzers.memory.records import MemoryReport
+    from tfdebug.analyzers.commands.memory.analyze import analyse_memory
+    from tfdebug.analyzers.commands.memory.estimate import Recipe
+    from tfdebug.analyzers.commands.memory.options import MemoryOptions
+    from tfdebug.analyzers.commands.memory.report import MemoryReport
     from tfdebug.cli.session import analyse_each
     from tfdebug.cli.views.memory import SORT_KEYS
     from tfdebug.cli.views.ranking import check_sort_key

@@ -14,8 +14,9 @@ def optimizer(
     weights: Annotated[str | None, Option(metavar="CKPT", help="The weights, if they do not lie beside it.")] = None,
 ) -> int:
     """Is the optimizer state sound, and how large are its updates?"""
-    from tfdebug.analyzers.optimizer.optimizer import OptimizerOptions, analyse_optimizer
-    from tfdebug.analyzers.optimizer.records import OptimizerReport
+    from tfdebug.analyzers.commands.optimizer.analyze import analyse_optimizer
+    from tfdebug.analyzers.commands.optimizer.options import OptimizerOptions
+    from tfdebug.analyzers.commands.optimizer.report import OptimizerReport
     from tfdebug.cli.session import analyse_each
     from tfdebug.cli.views.optimizer import SORT_KEYS
     from tfdebug.cli.views.ranking import check_sort_key

@@ -13,8 +13,8 @@ def profile(
     against: Annotated[str | None, Option(metavar="OTHER", help="Fail on a regression from this trace.")] = None,
 ) -> int:
     """Where does a step's time go?"""
-    from tfdebug.analyzers.profile.profile import analyse_profile
-    from tfdebug.analyzers.profile.records import ProfileReport
+    from tfdebug.analyzers.commands.profile.analyze import analyse_profile
+    from tfdebug.analyzers.commands.profile.report import ProfileReport
     from tfdebug.cli.session import analyse_each
     from tfdebug.cli.views.profile import SORT_KEYS
     from tfdebug.cli.views.ranking import check_sort_key

@@ -19,8 +19,9 @@ def ranks(
     time: Annotated[str | None, Option(metavar="COLUMN", help="The logs' column to find stragglers by.")] = None,
 ) -> int:
     """Do the ranks of a job agree, and which went wrong first?"""
-    from tfdebug.analyzers.ranks.ranks import RanksOptions, analyse_ranks
-    from tfdebug.analyzers.ranks.records import RanksReport
+    from tfdebug.analyzers.commands.ranks.analyze import analyse_ranks
+    from tfdebug.analyzers.commands.ranks.options import RanksOptions
+    from tfdebug.analyzers.commands.ranks.report import RanksReport
     from tfdebug.cli.session import analyse_each
 
     options = RanksOptions(reading.include or (), reading.exclude or (), only_key(reading), layout, world_size, time)

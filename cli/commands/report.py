@@ -11,7 +11,7 @@ def report(
     listing: Listing,
 ) -> int:
     """Show a saved report again, in any format. Exits with the report's code."""
-    from tfdebug.analyzers.saved import read_reports
+    from tfdebug.analyzers.core.saved_reports import read_reports
     from tfdebug.cli.publish import publish
 
     return publish(read_reports(file), output, listing, protected=[file])

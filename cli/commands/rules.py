@@ -8,8 +8,8 @@ def rules(
     format: Annotated[Literal["table", "markdown"], Option(help="Markdown gives the whole reference.")] = "table",
 ) -> int:
     """List the rules, or explain one."""
-    from tfdebug.analyzers.catalogue import rule_names
-    from tfdebug.analyzers.policy_file import check_rule_names
+    from tfdebug.analyzers.core.catalogue import rule_names
+    from tfdebug.analyzers.core.policy_file import check_rule_names
     from tfdebug.cli import rule_pages
     from tfdebug.cli.destination import open_destination
 

@@ -39,10 +39,10 @@ def run(
     ] = None,
 ) -> int:
     """What broke first in a training run, and where do I resume?"""
-    from tfdebug.analyzers.energy.options import EnergyOptions
-    from tfdebug.analyzers.run.options import RunOptions, Selection
-    from tfdebug.analyzers.run.records import RunReport
-    from tfdebug.analyzers.run.run import analyse_run
+    from tfdebug.analyzers.commands.energy.options import EnergyOptions
+    from tfdebug.analyzers.commands.run.analyze import analyse_run
+    from tfdebug.analyzers.commands.run.options import RunOptions, Selection
+    from tfdebug.analyzers.commands.run.report import RunReport
     from tfdebug.cli import following
     from tfdebug.cli.session import analyse_each
 

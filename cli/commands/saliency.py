@@ -22,9 +22,10 @@ def saliency(
     ] = None,
 ) -> int:
     """Which weights and tokens does the loss depend on, and which tokens were barely trained?"""
-    from tfdebug.analyzers.heads.order import HeadOptions
-    from tfdebug.analyzers.saliency.records import SaliencyReport
-    from tfdebug.analyzers.saliency.saliency import SaliencyOptions, analyse_saliency
+    from tfdebug.analyzers.commands.saliency.analyze import analyse_saliency
+    from tfdebug.analyzers.commands.saliency.options import SaliencyOptions
+    from tfdebug.analyzers.commands.saliency.report import SaliencyReport
+    from tfdebug.analyzers.common.qkv_order import HeadOptions
     from tfdebug.cli.session import analyse_each
     from tfdebug.cli.views.ranking import check_sort_key
     from tfdebug.cli.views.saliency import SORT_KEYS

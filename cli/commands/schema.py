@@ -2,7 +2,7 @@ def schema() -> int:
     """Print the JSON Schema of the reports."""
     import json
 
-    from tfdebug.analyzers.saved import report_schema
+    from tfdebug.analyzers.core.saved_reports import report_schema
     from tfdebug.cli.destination import open_destination
 
     with open_destination(None) as stream:

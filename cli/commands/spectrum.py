@@ -18,8 +18,9 @@ def spectrum(
     traps: Annotated[bool, Option("--traps", help="Also shuffle each matrix, to count correlation traps.")] = False,
 ) -> int:
     """How much of its rank does each matrix, or each update, use?"""
-    from tfdebug.analyzers.spectrum.records import SpectrumReport
-    from tfdebug.analyzers.spectrum.spectrum import SpectrumOptions, analyse_spectrum
+    from tfdebug.analyzers.commands.spectrum.analyze import analyse_spectrum
+    from tfdebug.analyzers.commands.spectrum.options import SpectrumOptions
+    from tfdebug.analyzers.commands.spectrum.report import SpectrumReport
     from tfdebug.cli.session import analyse_each
     from tfdebug.cli.views.ranking import check_sort_key
     from tfdebug.cli.views.spectrum import SORT_KEYS

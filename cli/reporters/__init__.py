@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Protocol, TextIO
 
-from tfdebug.analyzers.report import Report
+from tfdebug.analyzers.core.report import Report
 from tfdebug.cli.views import Presentation
 
 

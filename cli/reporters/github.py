@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import TextIO
 
-from tfdebug.analyzers.report import Report
+from tfdebug.analyzers.core.report import Report
 from tfdebug.cli.reporters import phrases
 from tfdebug.cli.text import printable
 from tfdebug.cli.views import Presentation

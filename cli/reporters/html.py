@@ -10,8 +10,8 @@ from typing import TextIO
 
 import jinja2
 
-from tfdebug.analyzers.report import Report
-from tfdebug.analyzers.wording import number
+from tfdebug.analyzers.core.report import Report
+from tfdebug.analyzers.core.wording import number
 from tfdebug.cli.reporters import glyphs, phrases
 from tfdebug.cli.reporters.plot import Plot, mark_text
 from tfdebug.cli.text import printable

@@ -7,8 +7,8 @@ from typing import TextIO
 
 import msgspec
 
-from tfdebug.analyzers.lazy_rows import LazyRows
-from tfdebug.analyzers.report import Report
+from tfdebug.analyzers.core.columns import LazyRows
+from tfdebug.analyzers.core.report import Report
 from tfdebug.cli.views import Presentation
 
 _CHUNK = 2000

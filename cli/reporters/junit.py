@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import TextIO
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from tfdebug.analyzers.report import Finding, Report
+from tfdebug.analyzers.core.report import Finding, Report
 from tfdebug.cli.reporters import phrases
 from tfdebug.cli.text import defuse_line, printable
 from tfdebug.cli.views import Presentation

@@ -5,8 +5,8 @@ import re
 from collections import Counter
 from collections.abc import Callable
 
-from tfdebug.analyzers.report import UNPAIRED, UNREAD, Finding, Report
-from tfdebug.analyzers.wording import counted, listed, number, percent, ranges
+from tfdebug.analyzers.core.report import UNPAIRED, UNREAD, Finding, Report
+from tfdebug.analyzers.core.wording import counted, listed, number, percent, ranges
 from tfdebug.cli.views.sections import Cell, HeatMap, Precise, Share
 
 _FIRST_NUMBER = re.compile(r"(?<=[./])[0-9]{1,9}(?=[./])")

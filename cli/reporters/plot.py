@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from tfdebug.analyzers.wording import number
+from tfdebug.analyzers.core.wording import number
 from tfdebug.cli.views.sections import Chart, Mark, Trace
 
 Point = tuple[float, float]

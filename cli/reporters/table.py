@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator
 from typing import TextIO
 
-from tfdebug.analyzers.report import Finding, Report
+from tfdebug.analyzers.core.report import Finding, Report
 from tfdebug.cli.reporters import phrases
-from tfdebug.cli.reporters.drawing import draw
 from tfdebug.cli.reporters.terminal import SEVERITY_STYLES, Line, Terminal
+from tfdebug.cli.reporters.terminal_sections import draw
 from tfdebug.cli.views import Presentation, page_of
 
 _STYLES = SEVERITY_STYLES | {"fail": "red", "warn": "yellow", "incomplete": "magenta", "pass": "green"}

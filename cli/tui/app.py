@@ -12,18 +12,18 @@ from textual.binding import Binding, BindingType
 from textual.containers import Horizontal, Vertical
 from textual.widgets import Input
 
-from tfdebug.analyzers.browse.browser import Browser
-from tfdebug.analyzers.browse.condition import parse_condition
-from tfdebug.analyzers.browse.outline import Outline, matching
-from tfdebug.analyzers.browse.records import BrowseReport
-from tfdebug.analyzers.browse.sight import Mark, Sight
-from tfdebug.analyzers.browse.visit import Visit
-from tfdebug.analyzers.kernels.jit import compile_listeners
-from tfdebug.analyzers.report import Finding
-from tfdebug.analyzers.wording import byte_size, counted
+from tfdebug.analyzers.commands.browse.browser import Browser
+from tfdebug.analyzers.commands.browse.condition import parse_condition
+from tfdebug.analyzers.commands.browse.module_tree import Outline, matching
+from tfdebug.analyzers.commands.browse.open_checkpoint import Visit
+from tfdebug.analyzers.commands.browse.report import BrowseReport
+from tfdebug.analyzers.commands.browse.view_state import Mark, Sight
+from tfdebug.analyzers.compute.kernels.jit import compile_listeners
+from tfdebug.analyzers.core.report import Finding
+from tfdebug.analyzers.core.wording import byte_size, counted
 from tfdebug.cli.reporters.terminal import Terminal
 from tfdebug.cli.tui import bars
-from tfdebug.cli.tui.lane import Lane, NewPool
+from tfdebug.cli.tui.background import Lane, NewPool
 from tfdebug.cli.tui.lines import Bar
 from tfdebug.cli.tui.overlays import Help, Prompt
 from tfdebug.cli.tui.pages import Subject

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 
-from tfdebug.analyzers.browse.browser import Browser
-from tfdebug.analyzers.browse.condition import CHANGE_FIGURES, OWN_FIGURES, QUANTILES
-from tfdebug.analyzers.browse.sight import Mark, Sight
-from tfdebug.analyzers.gate import valid_text
+from tfdebug.analyzers.commands.browse.browser import Browser
+from tfdebug.analyzers.commands.browse.condition import CHANGE_FIGURES, OWN_FIGURES, QUANTILES
+from tfdebug.analyzers.commands.browse.view_state import Mark, Sight
+from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.cli.reporters.terminal import Line, Terminal
 from tfdebug.cli.tui.lines import MARK_STYLES, fitted, sign, width_of
 

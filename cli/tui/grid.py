@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-from tfdebug.analyzers.browse.values import Corner, extent, row_index
-from tfdebug.analyzers.browse.visit import Visit
-from tfdebug.analyzers.pool import Pool
+from tfdebug.analyzers.commands.browse.open_checkpoint import Visit
+from tfdebug.analyzers.commands.browse.values import Corner, extent, row_index
+from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.cli.reporters.terminal import Line, Span
 from tfdebug.cli.tui.pages import Subject, heading
-from tfdebug.loaders.tensor import Shape, Tensor
+from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
 _CELL_WIDTH = 11
 _INTEGER_WIDTH = 21  # a 64-bit one is shown whole

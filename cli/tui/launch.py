@@ -5,9 +5,9 @@ import sys
 from contextlib import ExitStack
 from importlib.util import find_spec
 
-from tfdebug.analyzers.browse.browser import Browser
-from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.run.options import Selection
+from tfdebug.analyzers.commands.browse.browser import Browser
+from tfdebug.analyzers.commands.run.options import Selection
+from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.cli.options import Gating, Reading
 from tfdebug.cli.reporters.terminal import Terminal
 from tfdebug.cli.session import cluster_of, gate_of

@@ -6,7 +6,7 @@ from rich.style import Style
 from textual.strip import Strip
 from textual.widget import Widget
 
-from tfdebug.analyzers.browse.sight import Mark
+from tfdebug.analyzers.commands.browse.view_state import Mark
 from tfdebug.cli.reporters.terminal import SEVERITY_STYLES, Line, Span, Terminal
 
 MARK_STYLES = SEVERITY_STYLES | {"unread": "magenta", "pending": "dim", "pass": "green"}

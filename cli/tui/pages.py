@@ -8,22 +8,22 @@ from typing import Literal
 from msgspec import Struct, structs
 from rich.cells import chop_cells
 
-from tfdebug.analyzers.browse.outline import Node
-from tfdebug.analyzers.browse.sight import Sight
-from tfdebug.analyzers.browse.visit import Change, Inspection, Visit
-from tfdebug.analyzers.comparison.records import TensorChange
-from tfdebug.analyzers.pool import Pool
-from tfdebug.analyzers.report import Finding
-from tfdebug.analyzers.weights.records import TensorFigures
-from tfdebug.analyzers.wording import byte_size, counted, percent, quantity
+from tfdebug.analyzers.commands.browse.module_tree import Node
+from tfdebug.analyzers.commands.browse.open_checkpoint import Change, Inspection, Visit
+from tfdebug.analyzers.commands.browse.view_state import Sight
+from tfdebug.analyzers.commands.compare.report import TensorChange
+from tfdebug.analyzers.common.tensor_stats import TensorFigures
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.report import Finding
+from tfdebug.analyzers.core.wording import byte_size, counted, percent, quantity
 from tfdebug.cli.options import Listing
 from tfdebug.cli.reporters import phrases
-from tfdebug.cli.reporters.drawing import draw
 from tfdebug.cli.reporters.table import finding_lines
 from tfdebug.cli.reporters.terminal import Line, Terminal
+from tfdebug.cli.reporters.terminal_sections import draw
 from tfdebug.cli.tui.lines import MARK_STYLES, fitted
 from tfdebug.cli.views import Presentation, compare, inspect, page_of
-from tfdebug.cli.views.depth import shape_text
+from tfdebug.cli.views.heat_maps import shape_text
 from tfdebug.cli.views.sections import Cell, Column, Facts, HeatMap, Histogram, Section, Share, Table
 
 Tab = Literal["Figures", "Heat map", "Values", "Change"]

@@ -11,15 +11,15 @@ from textual.geometry import Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from tfdebug.analyzers.browse.values import Corner, corner_at, extent
-from tfdebug.analyzers.browse.visit import Look
+from tfdebug.analyzers.commands.browse.open_checkpoint import Look
+from tfdebug.analyzers.commands.browse.values import Corner, corner_at, extent
 from tfdebug.cli.reporters.terminal import Line
+from tfdebug.cli.tui.background import Lane
 from tfdebug.cli.tui.grid import value_lines
-from tfdebug.cli.tui.lane import Lane
 from tfdebug.cli.tui.lines import MARK_STYLES, strip_of, width_of
 from tfdebug.cli.tui.pages import Subject, Tab, heading, name_lines, page
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.tensor import Tensor
+from tfdebug.loaders.tensors.tensor import Tensor
 
 TABS: tuple[Tab, ...] = get_args(Tab)
 

@@ -12,9 +12,9 @@ from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from tfdebug.analyzers.browse.outline import Node, Outline
-from tfdebug.analyzers.browse.sight import Sight
-from tfdebug.analyzers.wording import counted, number, percent
+from tfdebug.analyzers.commands.browse.module_tree import Node, Outline
+from tfdebug.analyzers.commands.browse.view_state import Sight
+from tfdebug.analyzers.core.wording import counted, number, percent
 from tfdebug.cli.reporters.terminal import Line, Span, Terminal
 from tfdebug.cli.tui.lines import fitted, sign, strip_of, symbol
 

@@ -5,7 +5,7 @@ from importlib import import_module
 
 from msgspec import structs
 
-from tfdebug.analyzers.report import Report
+from tfdebug.analyzers.core.report import Report
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views.sections import Page, Table
 

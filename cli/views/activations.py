@@ -3,7 +3,7 @@
 from dataclasses import replace
 from operator import attrgetter
 
-from tfdebug.analyzers.activations.records import ActivationFigures, ActivationsReport, Stream
+from tfdebug.analyzers.commands.activations.report import ActivationFigures, ActivationsReport, Stream
 from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.sections import Cell, Column, Page, Section, Sparkline, Table
 

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from operator import attrgetter
 
-from tfdebug.analyzers.architecture.records import ArchitectureReport, Module, Size
-from tfdebug.analyzers.wording import byte_size, counted, quantity
+from tfdebug.analyzers.commands.architecture.report import ArchitectureReport, Module
+from tfdebug.analyzers.core.wording import byte_size, counted, quantity
+from tfdebug.analyzers.model.parameters import Size
 from tfdebug.cli.views import Presentation, ranking
-from tfdebug.cli.views.depth import shape_text
+from tfdebug.cli.views.heat_maps import shape_text
 from tfdebug.cli.views.sections import Cell, Column, Facts, Page, Section, Share, Table
 
 _MOST_MODULES, _MOST_ROWS = 32, 8

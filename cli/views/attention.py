@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from operator import attrgetter
 
-from tfdebug.analyzers.attention.records import AttentionLayer, AttentionReport, HeadFigures, MapFigures
-from tfdebug.analyzers.wording import counted
+from tfdebug.analyzers.commands.attention.report import AttentionLayer, AttentionReport, HeadFigures, MapFigures
+from tfdebug.analyzers.core.wording import counted
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
-from tfdebug.cli.views.heads import head_maps
+from tfdebug.cli.views.heat_maps import head_maps
 from tfdebug.cli.views.sections import Cell, Column, Page, Section, Share, Table
 
 _LARGEST, _MOST_LAYOUTS = 6, 3

@@ -1,7 +1,7 @@
 """The view of `browse --first`: the checkpoints that were searched, and the tensors that were found."""
 
-from tfdebug.analyzers.browse.records import BrowseReport
-from tfdebug.analyzers.wording import counted
+from tfdebug.analyzers.commands.browse.report import BrowseReport
+from tfdebug.analyzers.core.wording import counted
 from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.ranking import note_on_rest
 from tfdebug.cli.views.sections import Cell, Column, Page, Section, Table

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from operator import attrgetter
 
-from tfdebug.analyzers.comparison.records import ChangeDetail, CompareReport, TensorChange
-from tfdebug.analyzers.roles import LEARNED
-from tfdebug.analyzers.wording import percent
+from tfdebug.analyzers.commands.compare.report import ChangeDetail, CompareReport, TensorChange
+from tfdebug.analyzers.core.wording import percent
+from tfdebug.analyzers.model.roles import LEARNED
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
-from tfdebug.cli.views.depth import depth_maps, grid_map, shape_text
+from tfdebug.cli.views.heat_maps import depth_maps, grid_map, shape_text
 from tfdebug.cli.views.sections import Cell, Column, Facts, Histogram, Page, Precise, Section, Share, Table
 
 _MOST_MAP_ROWS = 24

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from tfdebug.analyzers.dynamics.records import CurveKind, MetricChange, StoredCurve
-from tfdebug.analyzers.report import Finding
-from tfdebug.analyzers.wording import percent
+from tfdebug.analyzers.commands.dynamics.report import CurveKind, MetricChange, StoredCurve
+from tfdebug.analyzers.core.report import Finding
+from tfdebug.analyzers.core.wording import percent
 from tfdebug.cli.views.sections import Cell, Chart, Column, Mark, Table, Trace
 
 _HOMES: dict[str, CurveKind] = {

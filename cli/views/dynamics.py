@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from tfdebug.analyzers.dynamics.records import DynamicsReport, DynamicsSummary
-from tfdebug.analyzers.wording import counted, number
+from tfdebug.analyzers.commands.dynamics.report import DynamicsReport, DynamicsSummary
+from tfdebug.analyzers.core.wording import counted, number
 from tfdebug.cli.views import Presentation, curves
 from tfdebug.cli.views.sections import Cell, Facts, Page, Section, Share
 

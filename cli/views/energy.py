@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from tfdebug.analyzers.energy.costs import energy_text, mass_text, money_text, time_text
-from tfdebug.analyzers.energy.records import Consumption, EnergyReport, Factors, GpuFigures
-from tfdebug.analyzers.wording import counted, listed
+from tfdebug.analyzers.commands.energy.costs import energy_text, mass_text, money_text, time_text
+from tfdebug.analyzers.commands.energy.report import Consumption, EnergyReport, Factors, GpuFigures
+from tfdebug.analyzers.core.wording import counted, listed
 from tfdebug.cli.views import Presentation
 from tfdebug.cli.views.ranking import note_on_rest
 from tfdebug.cli.views.sections import Cell, Column, Page, Section, Sparkline, Table

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from operator import attrgetter
 
-from tfdebug.analyzers.gradients.records import GradientFigures, GradientsReport, GradientsSummary
-from tfdebug.analyzers.wording import counted
+from tfdebug.analyzers.commands.gradients.report import GradientFigures, GradientsReport, GradientsSummary
+from tfdebug.analyzers.core.wording import counted
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
-from tfdebug.cli.views.depth import depth_maps, shape_text
+from tfdebug.cli.views.heat_maps import depth_maps, shape_text
 from tfdebug.cli.views.sections import Cell, Column, HeatMap, Page, Section, Share, Sparkline, Table
 
 _MOST_ROLES, _LARGEST = 24, 6

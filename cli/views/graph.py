@@ -3,10 +3,10 @@
 from dataclasses import replace
 from operator import attrgetter
 
-from tfdebug.analyzers.graph.records import GraphReport, NodeFigures, OperatorFigures
-from tfdebug.analyzers.wording import byte_size, counted, quantity
+from tfdebug.analyzers.commands.graph.report import GraphReport, NodeFigures, OperatorFigures
+from tfdebug.analyzers.core.wording import byte_size, counted, quantity
 from tfdebug.cli.views import Presentation, ranking
-from tfdebug.cli.views.depth import shape_text
+from tfdebug.cli.views.heat_maps import shape_text
 from tfdebug.cli.views.sections import Cell, Column, Facts, Page, Section, Table
 
 _MOST_OPERATORS, _COSTLIEST = 10, 4

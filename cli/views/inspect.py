@@ -5,18 +5,12 @@ from collections.abc import Iterator
 from operator import attrgetter
 from statistics import median
 
-from tfdebug.analyzers.weights.records import (
-    GroupFigures,
-    InspectReport,
-    InspectSummary,
-    Pooled,
-    TensorDetail,
-    TensorFigures,
-)
-from tfdebug.analyzers.wording import byte_size, counted, listed, quantity
+from tfdebug.analyzers.commands.inspect.report import GroupFigures, InspectReport, InspectSummary, Pooled, TensorDetail
+from tfdebug.analyzers.common.tensor_stats import TensorFigures
+from tfdebug.analyzers.core.wording import byte_size, counted, listed, quantity
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
-from tfdebug.cli.views.depth import depth_maps, grid_map, shape_text
+from tfdebug.cli.views.heat_maps import depth_maps, grid_map, shape_text
 from tfdebug.cli.views.sections import (
     Cell,
     Column,

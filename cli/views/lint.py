@@ -1,7 +1,7 @@
 """The view of `lint`: its findings say all, but for how much was read."""
 
-from tfdebug.analyzers.lint.records import LintReport
-from tfdebug.analyzers.wording import counted
+from tfdebug.analyzers.commands.lint.report import LintReport
+from tfdebug.analyzers.core.wording import counted
 from tfdebug.cli.views import Presentation
 from tfdebug.cli.views.sections import Page
 

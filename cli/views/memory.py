@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from operator import attrgetter
 
-from tfdebug.analyzers.memory.records import DeviceMemory, MemoryReport, TrainingEstimate
-from tfdebug.analyzers.wording import byte_size, counted, percent
+from tfdebug.analyzers.commands.memory.report import DeviceMemory, MemoryReport, TrainingEstimate
+from tfdebug.analyzers.core.wording import byte_size, counted, percent
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.sections import Cell, Chart, Column, Facts, Page, Section, Share, Table, Trace

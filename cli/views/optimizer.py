@@ -6,10 +6,10 @@ from itertools import groupby
 from operator import attrgetter
 from statistics import median
 
-from tfdebug.analyzers.optimizer.records import OptimizerReport, ParameterFigures
+from tfdebug.analyzers.commands.optimizer.report import OptimizerReport, ParameterFigures
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
-from tfdebug.cli.views.depth import shape_text
+from tfdebug.cli.views.heat_maps import shape_text
 from tfdebug.cli.views.sections import Cell, Column, Page, Section, Share, Table
 
 _MOST_GROUPS, _LARGEST = 12, 10

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator
 from operator import attrgetter
 
-from tfdebug.analyzers.profile.records import ProfileComparison, ProfileReport, StepPercentiles
-from tfdebug.analyzers.wording import counted, duration, percent
+from tfdebug.analyzers.commands.profile.report import ProfileComparison, ProfileReport, StepPercentiles
+from tfdebug.analyzers.core.wording import counted, duration, percent
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.ranking import note_on_rest

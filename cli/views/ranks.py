@@ -3,8 +3,8 @@
 from dataclasses import replace
 from operator import attrgetter
 
-from tfdebug.analyzers.ranks.records import Drift, RankFigures, RanksReport
-from tfdebug.analyzers.wording import counted, listed
+from tfdebug.analyzers.commands.ranks.report import Drift, RankFigures, RanksReport
+from tfdebug.analyzers.core.wording import counted, listed
 from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.sections import Cell, Column, Page, Share, Table
 

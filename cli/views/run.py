@@ -4,11 +4,11 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from tfdebug.analyzers.run.records import CheckpointFigures, RunReport
-from tfdebug.analyzers.wording import counted
+from tfdebug.analyzers.commands.run.report import CheckpointFigures, RunReport
+from tfdebug.analyzers.core.wording import counted
 from tfdebug.cli.views import Presentation, curves, energy
 from tfdebug.cli.views.sections import Cell, Chart, Column, HeatMap, Page, Section, Share, Table, Trace
-from tfdebug.loaders import fs
+from tfdebug.loaders.io import fs
 
 _MOST_ROWS = 12
 _ON_THE_CURVE = ("lr-discontinuity", "gradient-spike", "loss-spike", "divergence", "non-finite")

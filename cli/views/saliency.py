@@ -5,10 +5,10 @@ from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
 
-from tfdebug.analyzers.saliency.records import SaliencyReport, TokenRow, Vocabulary
+from tfdebug.analyzers.commands.saliency.report import SaliencyReport, TokenRow, Vocabulary
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
-from tfdebug.cli.views.heads import head_maps
+from tfdebug.cli.views.heat_maps import head_maps
 from tfdebug.cli.views.sections import Cell, Column, Page, Section, Share, Sparkline, Table
 
 _LARGEST, _MOST_STACKS = 6, 12

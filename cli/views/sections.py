@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from tfdebug.analyzers.report import Severity
+from tfdebug.analyzers.core.report import Severity
 
 
 class Sparkline(Struct):

@@ -1,6 +1,6 @@
 """The view of a `DebugSession`: a row for each analysis, and with room to spare their own sections."""
 
-from tfdebug.analyzers.session import SessionReport
+from tfdebug.analyzers.core.session_report import SessionReport
 from tfdebug.cli.views import Presentation, page_of
 from tfdebug.cli.views.sections import Cell, Column, Page, Section, Table
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from statistics import median, median_low
 from typing import Any, NamedTuple
 
-from tfdebug.analyzers.spectrum.records import Spectrum, SpectrumReport
-from tfdebug.analyzers.wording import number
+from tfdebug.analyzers.commands.spectrum.report import Spectrum, SpectrumReport
+from tfdebug.analyzers.core.wording import number
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
-from tfdebug.cli.views.depth import depth_maps, shape_text
+from tfdebug.cli.views.heat_maps import depth_maps, shape_text
 from tfdebug.cli.views.sections import Cell, Column, Page, Section, Share, Table
 
 _MOST_ROLES = 30

@@ -45,7 +45,7 @@ def test_what_cannot_be_judged_gets_one_line(arguments, cause):
 
 def test_a_bug_is_exit_2_without_a_traceback(monkeypatch):
     monkeypatch.delenv("TFDEBUG_TRACEBACK")
-    monkeypatch.setattr("tfdebug.analyzers.weights.inspect.measure", lambda *_, **__: 1 / 0)
+    monkeypatch.setattr("tfdebug.analyzers.commands.inspect.analyze.measure", lambda *_, **__: 1 / 0)
     outcome = cli("inspect", DEMO)
     assert (outcome.code, outcome.err.count("\n")) == (2, 1)
     assert "ZeroDivisionError" in outcome.err

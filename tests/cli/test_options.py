@@ -9,7 +9,7 @@ import typer
 
 import tfdebug
 from tfdebug._functions.arguments import Gating
-from tfdebug.analyzers.catalogue import RULES_BY_COMMAND
+from tfdebug.analyzers.core.catalogue import RULES_BY_COMMAND
 from tfdebug.cli.app import app
 
 from support import decoder

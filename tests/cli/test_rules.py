@@ -1,6 +1,6 @@
 import pytest
 
-from tfdebug.analyzers.catalogue import rule_names, rules_named
+from tfdebug.analyzers.core.catalogue import rule_names, rules_named
 
 from support import ROOT, cli
 

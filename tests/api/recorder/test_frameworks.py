@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 import tfdebug
 from tfdebug import Trigger
-from tfdebug.loaders.logs.load import load_log
-from tfdebug.loaders.recording import read_graph
+from tfdebug.loaders.training.logs.load import load_log
+from tfdebug.loaders.training.recording import read_graph
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the frameworks' advice on workers, devices and deprecations
 

@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 
 import tfdebug
 from tfdebug import TfdebugError, Trigger
-from tfdebug.loaders.logs.load import load_log
-from tfdebug.loaders.recording import open_recording
+from tfdebug.loaders.training.logs.load import load_log
+from tfdebug.loaders.training.recording import open_recording
 
 ALWAYS = Trigger(every=1)
 EVERYTHING = {"summaries": ALWAYS, "dumps": dict.fromkeys(["gradients", "weights", "activations", "graph"], ALWAYS)}

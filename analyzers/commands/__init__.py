@@ -1,0 +1,1 @@
+"""One folder for each command, each with `options`, `analyze`, `report` and `rules`."""

@@ -1,0 +1,133 @@
+"""Reads, measures and judges attention heads."""
+
+from tfdebug.analyzers.commands.attention.head_weights import MeasureHeads
+from tfdebug.analyzers.commands.attention.maps import MeasuredMaps, MeasureMaps, may_be_maps, without_copies
+from tfdebug.analyzers.commands.attention.options import AttentionOptions
+from tfdebug.analyzers.commands.attention.report import AttentionLayer, AttentionReport, HeadFigures
+from tfdebug.analyzers.commands.attention.rules import RULES, Attention, count_patterns
+from tfdebug.analyzers.common.dump_steps import Dumped, how_to_record, load_step, recording_at
+from tfdebug.analyzers.common.qkv_order import Layers, locate_heads
+from tfdebug.analyzers.compute.matrix_tasks import run_readable
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.coverage import loses_tensors, source_files, unread_reasons
+from tfdebug.analyzers.core.gate import Gate, count_findings
+from tfdebug.analyzers.core.report import UNREAD, Skipped
+from tfdebug.analyzers.core.wording import counted, valid_text
+from tfdebug.analyzers.model.anatomy import Anatomy, natural_key
+from tfdebug.analyzers.model.heads.layout import Layer
+from tfdebug.loaders.checkpoints.load import load_checkpoint
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.tensors.checkpoint import Checkpoint
+from tfdebug.loaders.types import Weights, label_of
+
+_NO_MAPS = (
+    "no attention maps (sequences × heads × queries × keys, in rows that sum to 1); save the outputs of "
+    f"output_attentions=True by name, or use {how_to_record('attention')}"
+)
+
+
+def analyse_attention(source: Weights, options: AttentionOptions, gate: Gate, pool: Pool) -> AttentionReport:
+    label, maps_source = label_of(source), options.maps
+    report = AttentionReport(inputs=[valid_text(label)])
+    checkpoints, layers = list[Checkpoint](), list[tuple[Layer, list[HeadFigures]]]()
+    if maps_source is not None and recording_at(source):
+        raise TfdebugError(f"{label}: with --maps, name the weights here, not a recording")
+    weights = None if recording_at(source) else load_checkpoint(source, options.variant, options.key)
+    found = weights and locate_heads(weights, Anatomy(weights.tensors, weights.components), options.layout, pool)
+    if weights and found and (found.known or found.unknown or weights.is_damaged):
+        checkpoints.append(weights)
+        layers = _measure_weights(label, weights, found, options, report, pool)
+    elif maps_source is None and (weights is None or any(map(may_be_maps, weights.tensors))):
+        maps_source = source
+    else:
+        raise _nothing_in(label, weights)
+
+    maps: list[MeasuredMaps] = []
+    if maps_source is not None:
+        dump = load_step(maps_source, "attention", options.step)
+        checkpoints += dump.checkpoints
+        maps = _measure_maps(dump, options, report, pool)
+        if not maps and not report.skipped and not any(each.is_damaged for each in dump.checkpoints):
+            if weights and maps_source is source:
+                raise _nothing_in(label, weights)
+            raise TfdebugError(f"{dump.label}: {_NO_MAPS}")
+    elif options.step is not None:
+        raise TfdebugError("--step chooses among attention maps; give them with --maps")
+
+    subject = Attention(checkpoints, pool, layers, maps, report.summary.step)
+    report.sources = [file for checkpoint in checkpoints for file in source_files(checkpoint)]
+    report.skipped += [reason for checkpoint in checkpoints for reason in unread_reasons(checkpoint, [])]
+    unread = any(each.check == UNREAD for each in report.skipped)
+    gate.judge(report, RULES, subject, complete=not unread and not any(map(loses_tensors, checkpoints)))
+    report.summary.headline = _headline(report, subject)
+    for checkpoint in checkpoints:
+        checkpoint.check_unchanged()
+    return report
+
+
+def _nothing_in(label: str, weights: Checkpoint | None) -> TfdebugError:
+    if weights and any(component.is_adapter for component in weights.components):
+        return TfdebugError(f"{label}: an adapter has no heads of its own; merge it into its base model first")
+    return TfdebugError(
+        f"{label}: holds no attention weights (such as q_proj, query, c_attn, qkv or in_proj_weight), and {_NO_MAPS}"
+    )
+
+
+def _measure_weights(
+    label: str, weights: Checkpoint, found: Layers, options: AttentionOptions, report: AttentionReport, pool: Pool
+) -> list[tuple[Layer, list[HeadFigures]]]:
+    found.known = [layer for layer in found.known if options.selects(layer.tensors)]
+    found.unknown = [layer for layer in found.unknown if options.selects(layer.tensors)]
+    if not found.known and not weights.is_damaged:
+        raise TfdebugError(f"{label}: {(found.reasons or ['--include and --exclude select no attention layer'])[0]}")
+    report.skipped += [Skipped(UNREAD, valid_text(reason)) for reason in found.reasons]
+    report.summary.other_weights = [valid_text(path) for path in weights.passed_over]
+    work = [(MeasureHeads(layer), layer.tensors) for layer in found.known]
+    measured = [(found.known[place], heads) for place, heads in run_readable(work, weights, report, pool).items()]
+    report.heads = [head for _, heads in measured for head in heads]
+    report.summary.layers = [
+        AttentionLayer(
+            name=layer.name,
+            stack=layer.stack,
+            tensors=[tensor.name for tensor in layer.tensors],
+            heads=layer.heads,
+            kv_heads=len(layer.k.starts),
+            head_size=layer.q.size,
+            layout=layer.layout or "separate",
+            layout_is_inferred=layer.name in found.inferred,
+            gain=layer.gain.name if layer.gain else None,
+        )
+        for layer, _ in measured
+    ]
+    return measured
+
+
+def _measure_maps(dump: Dumped, options: AttentionOptions, report: AttentionReport, pool: Pool) -> list[MeasuredMaps]:
+    mask = next((t for t in dump.tensors if t.name.endswith("attention_mask") and not t.unreadable), None)
+    candidates = sorted(filter(may_be_maps, dump.tensors), key=lambda tensor: natural_key(tensor.name))
+    work = [(MeasureMaps(tensor, mask), [tensor]) for tensor in candidates if options.selects([tensor])]
+    if candidates and not work:
+        raise TfdebugError(f"{dump.label}: --include and --exclude select no attention maps")
+    outcomes = run_readable(work, dump.checkpoints[-1], report, pool)
+    maps = without_copies([measured for measured in outcomes.values() if measured])
+    if maps and (others := [work[place][0].tensor.name for place, measured in outcomes.items() if not measured]):
+        reason = f"{counted(len(others), 'tensor')}, such as {others[0]}, did not hold rows that sum to 1"
+        report.skipped.append(Skipped("maps", reason))
+    if any(each.has_dropout for each in maps):
+        reason = "rows were rescaled to sum to 1; if that is dropout, entropy reads low, so record in eval mode"
+        report.skipped.append(Skipped("exact-maps", reason))
+    report.maps = [head for each in maps for head in each.heads]
+    report.summary.step = dump.step
+    report.summary.sequences = max((each.tensor.shape[0] for each in maps), default=None)
+    return maps
+
+
+def _headline(report: AttentionReport, subject: Attention) -> str:
+    scopes = []
+    if report.heads:
+        scopes.append(f"the weights of {counted(len(report.heads), 'head')}")
+    if report.maps:
+        patterns = count_patterns(subject)
+        scopes.append(f"the maps of {counted(len(report.maps), 'head')}{f' ({patterns})' * bool(patterns)}")
+    findings = count_findings(report).capitalize()
+    return f"{findings} in {' and '.join(scopes)}." if scopes else f"{findings}; no head could be checked."

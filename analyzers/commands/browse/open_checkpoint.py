@@ -1,0 +1,217 @@
+"""One checkpoint: its headers at once, and its figures as they are asked for."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from msgspec import Struct, structs
+from numpy.typing import NDArray
+
+from tfdebug.analyzers.commands.browse.values import Corner, read_window
+from tfdebug.analyzers.commands.compare.analyze import compare_weights
+from tfdebug.analyzers.commands.compare.options import CompareOptions
+from tfdebug.analyzers.commands.compare.report import CompareReport, Relation, TensorChange
+from tfdebug.analyzers.commands.inspect.analyze import inspect_checkpoint
+from tfdebug.analyzers.commands.inspect.detail import look_closely
+from tfdebug.analyzers.commands.inspect.options import InspectOptions
+from tfdebug.analyzers.commands.inspect.report import InspectReport, TensorDetail
+from tfdebug.analyzers.commands.run.options import Selection
+from tfdebug.analyzers.common.tensor_stats import TensorFigures, tensor_records
+from tfdebug.analyzers.compute.measure.scan import measure
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core import globs
+from tfdebug.analyzers.core.coverage import loses_tensors, record_failures
+from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.report import SEVERITY_RANK, Finding
+from tfdebug.analyzers.core.wording import counted, position, valid_text
+from tfdebug.analyzers.model.anatomy import Anatomy
+from tfdebug.analyzers.model.roles import LEARNED, Role
+from tfdebug.loaders.checkpoints.load import load_checkpoint
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.tensors.checkpoint import Checkpoint
+from tfdebug.loaders.tensors.tensor import Tensor
+from tfdebug.loaders.training.runs.saved_checkpoint import Save, holds_weights, stated_step, weights_of
+
+_CHANGE_RULES = ("missing-tensor", "shape-mismatch", "layout-changed")
+"""The other rules of `compare` repeat those of `inspect`, or would take early training or frozen layers for a fault."""
+_SMALL_TENSOR_BYTES = 2**16
+"""Tensors that average less are measured so soon that judging their headers first would only delay the verdict."""
+
+
+class Inspection(Struct):
+    report: InspectReport
+    row_of: dict[str, int]
+    unread: set[str]
+    """With quantized codes that were not decoded, whose figures say nothing of the weights."""
+    rms: dict[str, float]
+    """Infinite for a tensor that holds a NaN or an Inf, so that it ranks first."""
+    learned_count: dict[str, int]
+    """How many values each learned tensor has. Masks and indices do not count towards a module's RMS."""
+
+
+class Change(Struct):
+    """Since the checkpoint before."""
+
+    report: CompareReport
+    row_of: dict[str, int]
+    relation: dict[str, Relation]
+    relative_l2: dict[str, float]
+
+    def of(self, name: str) -> TensorChange | None:
+        return self.report.tensors[self.row_of[name]] if name in self.row_of else None
+
+
+class Look(Struct):
+    """One tensor in depth."""
+
+    figures: TensorFigures
+    detail: TensorDetail | None
+    extreme: list[int] | None
+    """The index of its first NaN or Inf, or else of its largest value."""
+
+
+class Visit:
+    """`from_headers`, `inspection` and `change` appear whole, so one thread may read them while another measures."""
+
+    def __init__(self, save: Save, before: Save | None, selection: Selection, gate: Gate) -> None:
+        self.save, self.before = save, before
+        self._selection, self._gate = selection, gate
+        self._path = _weights_of(save)
+        self._checkpoint = self.load(headers_only=True)
+        self.step = save.step if save.step is not None else stated_step(save, self._checkpoint.tree)
+        listed = self._checkpoint.tensors
+        chosen = globs.select([tensor.name for tensor in listed], selection.include, selection.exclude)
+        self.tensors = {listed[index].name: listed[index] for index in chosen}
+        if self._checkpoint.is_empty:
+            raise TfdebugError(f"{self._path}: holds no tensors")
+        if listed and not chosen and not loses_tensors(self._checkpoint):
+            raise TfdebugError(f"{self._path}: --include and --exclude select none of {counted(len(listed), 'tensor')}")
+        self.from_headers: InspectReport | None = None
+        self.inspection: Inspection | None = None
+        self.change: Change | None = None
+        self._last_look: Look | None = None
+
+    def load(self, *, headers_only: bool = False) -> Checkpoint:
+        is_chosen_within = self._selection.variant is not None and holds_weights(self._path)
+        variant = self._selection.variant if is_chosen_within else None
+        return load_checkpoint(self._path, variant, self._selection.key, headers_only=headers_only)
+
+    def whole(self) -> Checkpoint:
+        """A copy for measuring, which adds defects. Only quantized weights have any that headers do not show."""
+        return self.load() if any(tensor.quantization for tensor in self._checkpoint.tensors) else self._copy()
+
+    def _copy(self) -> Checkpoint:
+        return structs.replace(self._checkpoint, defects=list(self._checkpoint.defects))
+
+    def find(self, wanted: str) -> Tensor:
+        """By its name, or by a pattern or an ending that only it matches."""
+        if wanted not in self.tensors:
+            names = list(self.tensors)
+            wanted = names[globs.find_tensor(self._path, names, wanted)]
+        return self.tensors[wanted]
+
+    @property
+    def report(self) -> InspectReport | None:
+        """The fullest so far."""
+        return self.inspection.report if self.inspection else self.from_headers
+
+    @property
+    def findings(self) -> list[Finding]:
+        """Those known so far, the gravest first."""
+        found = list(report.findings) if (report := self.report) else []
+        found += [each for each in self.change.report.findings if each.rule in _CHANGE_RULES] if self.change else []
+        return sorted(found, key=lambda finding: (bool(finding.suppressed), -SEVERITY_RANK[finding.severity]))
+
+    def judge_headers(self, pool: Pool) -> None:
+        """So that a missing shard, say, shows without a wait for the values."""
+        is_small = sum(each.nbytes for each in self.tensors.values()) < _SMALL_TENSOR_BYTES * len(self.tensors)
+        if self.report is None and (self._checkpoint.defects or not is_small):
+            self.from_headers = self._judge(self._copy(), pool, headers_only=True)
+
+    def _judge(self, checkpoint: Checkpoint, pool: Pool, *, headers_only: bool = False) -> InspectReport:
+        options = InspectOptions(self._selection.include, self._selection.exclude, headers_only=headers_only)
+        return inspect_checkpoint(self._path, checkpoint, options, self._gate, pool)
+
+    def inspect(self, pool: Pool) -> Inspection:
+        if self.inspection is None:
+            report = self._judge(self.whole(), pool)
+            inspection = Inspection(report, {}, set(), {}, {})
+            for number, row in enumerate(report.tensors):
+                inspection.row_of[row.name] = number
+                if row.unread or row.role is Role.QUANTIZED:
+                    inspection.unread.add(row.name)
+                elif (rms := math.inf if row.nan or row.inf else row.rms) is not None:
+                    inspection.rms[row.name] = rms
+                    inspection.learned_count[row.name] = row.count if row.role in LEARNED else 0
+            self.inspection = inspection
+        return self.inspection
+
+    def measure_change(self, pool: Pool) -> Change | None:
+        """None for the first checkpoint."""
+        if self.change is None and self.before is not None:
+            self.change = self.compare(pool)
+        return self.change
+
+    def compare(self, pool: Pool, include: Sequence[str] = (), tensor: str | None = None) -> Change:
+        """Of a part only, if one is given; of one tensor, in depth."""
+        if self.before is None:
+            raise TfdebugError(f"{self._path}: no checkpoint comes before it")
+        chosen = self._selection
+        keys = () if chosen.key is None else (chosen.key,)
+        options = CompareOptions(include or chosen.include, chosen.exclude, chosen.variant, keys, tensor=tensor)
+        report = compare_weights(_weights_of(self.before), self._path, options, self._gate, pool)
+        change = Change(report, {}, {}, {})
+        for number, row in enumerate(report.tensors):
+            if row.relation != "removed":
+                change.row_of[name := row.name_b or row.name] = number
+                change.relation[name] = row.relation
+                if row.relative_l2 is not None:
+                    change.relative_l2[name] = row.relative_l2
+        return change
+
+    def known_figures(self, name: str) -> TensorFigures | None:
+        if self.inspection is None or name not in self.inspection.row_of:
+            return None
+        return self.inspection.report.tensors[self.inspection.row_of[name]]
+
+    def look(self, name: str, pool: Pool, *, closely: bool = True) -> Look:
+        """Reads this tensor alone, and so need not wait for `inspect`. An unread one has no detail."""
+        if self._last_look is not None and self._last_look.figures.name == name:
+            return self._last_look
+        alone = Anatomy([self.tensors[name]])
+        measurements = measure(alone.tensors, pool)
+        record_failures(Checkpoint(), alone.tensors, measurements.failures)
+        (row,), (tensor,), (figures,) = tensor_records(alone, measurements, [0]), alone.tensors, measurements.figures
+        if known := self.known_figures(name):
+            row.role, row.group, row.block = known.role, known.group, known.block
+        else:
+            group = self._anatomy.group_of(index := self._anatomy.index_of[name])
+            row.role, row.group, row.block = group.role, group.pattern, self._anatomy.block_of(index)
+        look = Look(row, look_closely(tensor, figures, pool) if closely and not row.unread else None, None)
+        if row.nan or row.inf:
+            look.extreme = position(figures["first_non_finite"], tensor.shape)
+        elif look.detail and look.detail.largest:
+            look.extreme = look.detail.largest[0].index
+        self._checkpoint.check_unchanged()
+        self._last_look = look if closely else self._last_look
+        return look
+
+    def values(self, name: str, corner: Corner, rows: int, columns: int, pool: Pool) -> NDArray[Any]:
+        window = read_window(self.tensors[name], corner, rows, columns, pool.workspace.reader)
+        self._checkpoint.check_unchanged()
+        return window
+
+    @cached_property
+    def _anatomy(self) -> Anatomy:
+        """A tensor's role depends on the others' names."""
+        return Anatomy(self._checkpoint.tensors, self._checkpoint.components)
+
+
+def _weights_of(save: Save) -> str:
+    """A lone path goes to the loader as it is, which knows more layouts than a run has."""
+    if save.name == save.path:
+        return save.path
+    if (path := weights_of(save.path)) is None:
+        raise TfdebugError(f"{valid_text(save.path)}: holds no weights")
+    return path

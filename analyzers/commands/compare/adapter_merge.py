@@ -1,0 +1,204 @@
+"""`--adapter`: is B equal to A plus the adapter's scaled B·A?"""
+
+import math
+
+import numpy as np
+from msgspec import Struct, structs
+
+from tfdebug.analyzers.commands.compare.pairs import SAME_VALUES, Merge, Pair, Side
+from tfdebug.analyzers.compute.blas import one_blas_thread
+from tfdebug.analyzers.compute.measure.equality import same_values
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.compute.read_ahead import Reads, whole
+from tfdebug.analyzers.compute.tasks import Workspace
+from tfdebug.analyzers.core.casts import precision_of
+from tfdebug.analyzers.model.adapters import find_pairs, ranks_of, scale_of
+from tfdebug.analyzers.model.matching import match_names
+from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, Role
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.tensors import views
+from tfdebug.loaders.tensors.dtypes import Array
+from tfdebug.loaders.tensors.tensor import Tensor
+
+_BLOCK = 2**17
+_TIEABLE = (Role.EMBEDDING, Role.HEAD)
+_ROUNDINGS = 3
+"""A merge in low precision rounds the product, its scaling and the sum."""
+
+
+class _Fit(Struct):
+    beyond_rounding: int = 0
+    update_squares: float = 0.0
+    change_squares: float = 0.0
+    overlap: float = 0.0
+    rounded_overlap: float = 0.0
+    """What `overlap` would be after a right merge in the weights' dtype, which rounds small updates away."""
+
+
+class _Update(Struct, frozen=True):
+    """What an adapter adds to one weight: `scale` times the product of the factors."""
+
+    left: Tensor
+    right: Tensor
+    scale: float
+    is_transposed: bool
+    """Whether the adapter says that the weight is inputs by outputs, as GPT-2's Conv1D is."""
+
+
+class _CheckMerge(Struct, frozen=True):
+    before: Tensor
+    after: Tensor
+    left: Tensor
+    right: Tensor
+    scale: float
+    passed_through: float
+    """The precision of a dtype that the model was held in on its way from A to B, or 0."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.before.nbytes + self.after.nbytes
+
+    @property
+    def reads(self) -> Reads:
+        return whole([self.before, self.after, self.left, self.right])
+
+    def run(self, workspace: Workspace) -> _Fit:
+        def rows_of(tensor: Tensor, first: int, last: int) -> Array:
+            width = tensor.count // tensor.shape[0]
+            return workspace.reader.values(tensor, first * width, last * width).reshape(-1, width)
+
+        fit, right = _Fit(), rows_of(self.right, 0, self.right.shape[0]) * self.scale
+        coarsest = max(precision_of(self.before.dtype), precision_of(self.after.dtype), self.passed_through)
+        precision = _ROUNDINGS * max(coarsest, precision_of(self.left.dtype))
+        rows, step = self.before.shape[0], max(_BLOCK // right.shape[1], 1)
+        for first in range(0, rows, step):
+            before, after, left = (
+                rows_of(t, first, min(first + step, rows)) for t in (self.before, self.after, self.left)
+            )
+            with np.errstate(all="ignore"):
+                update, change = left @ right, after - before
+                slack = (
+                    precision * (np.abs(before) + np.abs(left) @ np.abs(right))
+                    + np.finfo(np.float16).smallest_subnormal
+                )
+                fit.beyond_rounding += int(np.count_nonzero(~(np.abs(change - update) <= slack)))
+                fit.update_squares += float(np.vdot(update, update))
+                fit.change_squares += float(np.vdot(change, change))
+                fit.overlap += float(np.vdot(change, update))
+                rounded = _rounded(_rounded(before, coarsest) + update, coarsest)
+                fit.rounded_overlap += float(np.vdot(rounded - before, update))
+        return fit
+
+
+def _rounded(values: Array, precision: float) -> Array:
+    if not precision:
+        return values
+    mantissas, exponents = np.frexp(values)
+    return np.asarray(np.ldexp(np.rint(mantissas / precision) * precision, exponents))
+
+
+def stored_whole(adapter: Side, bases: list[Tensor]) -> frozenset[str]:
+    """The names among `bases` of the modules that the adapter saves in full."""
+    whole = [
+        adapter.anatomy.tensors[i] for g in adapter.anatomy.groups if g.role not in ADAPTER_FACTORS for i in g.members
+    ]
+    return frozenset(bases[base].name for base, _ in match_names(whole, bases).pairs.values())
+
+
+def tied_to_adapted(pairs: list[Pair], merges: list[Merge], workspace: Workspace) -> frozenset[str]:
+    """A head that is stored beside the embedding it is tied to moves when either of them is adapted."""
+    adapted = [m.pair.operands for m in merges if m.pair and m.pair.operands and m.pair.group.role in _TIEABLE]
+    return frozenset(
+        pair.name
+        for pair in pairs
+        if pair.operands and pair.group.role in _TIEABLE
+        for a, b in adapted
+        if same_values(pair.operands[0], a, workspace) and same_values(pair.operands[1], b, workspace)
+    )
+
+
+def check_merges(adapter: Side, pairs: list[Pair], bases: list[Tensor], pool: Pool) -> list[Merge]:
+    """`bases` are all of A's tensors, so that one which was only left out of the selection is not called absent."""
+    updates, selected = _updates(adapter, pool), {pair.name: pair for pair in pairs}
+    targets = [
+        structs.replace(update.left, name=name, shape=(update.left.shape[0], *update.right.shape[1:]))
+        for name, update in updates.items()
+    ]
+    passed_through = max((precision_of(pair.rounded_to) for pair in pairs if pair.rounded_to), default=0.0)
+    matching = match_names(targets, bases)
+    merges = [Merge(targets[index].name) for index in matching.free[0]]
+    checks = []
+    for index, (base, _) in sorted(matching.pairs.items()):
+        if (pair := selected.get(bases[base].name)) and pair.relation != "unread":
+            merges.append(merge := Merge(targets[index].name, pair, "different"))
+            update = updates[merge.module]
+            if pair.operands and (factors := _orient(update, pair.operands[0])):
+                checks.append((merge, _CheckMerge(*pair.operands, *factors, update.scale, passed_through)))
+    pool.expect(sum(check.nbytes for _, check in checks))
+    with one_blas_thread():
+        fits = list(pool.map(check for _, check in checks))
+    for (merge, _), fit in zip(checks, fits, strict=True):
+        _conclude(merge, fit)
+    return merges
+
+
+def _updates(adapter: Side, pool: Pool) -> dict[str, _Update]:
+    """By the name of the adapted weight."""
+    anatomy, component = adapter.anatomy, adapter.anatomy.components[0]
+    if defect := next((each for each in adapter.checkpoint.defects if each.flaw.may_lose_tensors), None):
+        raise TfdebugError(f"{adapter.label}: {defect.detail}")
+    if component.config.get("use_dora"):
+        raise TfdebugError(
+            f"{adapter.label}: this is a DoRA, which also rescales its weights; only LoRA merges are checked"
+        )
+    updates = {}
+    for factors in find_pairs(anatomy, component):
+        ranks = list(ranks_of(anatomy, factors))
+        if factors.a is None or factors.b is None or len(ranks) != 2 or ranks[0] != ranks[1] or not ranks[0]:
+            raise TfdebugError(f"{adapter.label}: the factors of {factors.module} do not fit; inspect the adapter")
+        a, b = anatomy.tensors[factors.a], anatomy.tensors[factors.b]
+        if reason := a.unreadable or b.unreadable:
+            raise TfdebugError(f"{adapter.label}: {factors.module}: {reason}")
+        scale = scale_of(anatomy, component, factors.module, ranks[0], pool.workspace.reader)
+        if "lora_embedding" in a.name:
+            update = _Update(views.transposed(b), views.transposed(a), scale, False)
+        else:
+            update = _Update(b, a, scale, bool(component.config.get("fan_in_fan_out")))
+        updates[f"{factors.module}.weight"] = update
+    if not updates:
+        raise TfdebugError(f"{adapter.label}: holds no LoRA factors")
+    return updates
+
+
+def _orient(update: _Update, weight: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The factors whose product has the weight's shape."""
+    left, right = update.left, update.right
+    is_transposed = update.is_transposed or weight.shape[:1] != left.shape[:1]
+    if is_transposed and len(right.shape) == 2 and weight.shape == (right.shape[1], left.shape[0]):
+        return views.transposed(right), views.transposed(left)
+    fits = (
+        weight.count
+        and weight.shape == (left.shape[0], *right.shape[1:])
+        and left.count == left.shape[0] * right.shape[0]
+    )
+    return (left, right) if fits else None
+
+
+def _has_right_size(fit: _Fit, count: int) -> bool:
+    """A small update merged twice stays within each element's rounding, and shows only in the sum over them."""
+    if not 0 < fit.update_squares < math.inf:
+        return True
+    applied, surviving = fit.overlap / fit.update_squares, fit.rounded_overlap / fit.update_squares
+    noise = 6 * math.sqrt(max(fit.change_squares - applied * fit.overlap, 0) / count / fit.update_squares)
+    return 0.8 * min(surviving, 1) - noise <= applied <= 1.2 * max(surviving, 1) + noise
+
+
+def _conclude(merge: Merge, fit: _Fit) -> None:
+    assert merge.pair is not None
+    merge.applied = fit.overlap / fit.update_squares if 0 < fit.update_squares < math.inf else None
+    if merge.pair.relation in SAME_VALUES and fit.update_squares:
+        merge.outcome = "not applied"
+    elif not fit.beyond_rounding:
+        merge.outcome = "merged" if _has_right_size(fit, merge.pair.tensor.count) else "misscaled"
+    elif fit.overlap**2 > 0.9 * fit.update_squares * fit.change_squares and abs((merge.applied or 1) - 1) > 0.02:
+        merge.outcome = "misscaled"

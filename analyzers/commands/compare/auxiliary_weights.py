@@ -1,0 +1,53 @@
+"""The weights that lie beside the two models, such as their EMA copies. They are paired by name only."""
+
+import re
+
+from msgspec import structs
+
+from tfdebug.analyzers.commands.compare.options import CompareOptions
+from tfdebug.analyzers.commands.compare.pairs import Comparison, Pair, Side, pair_of
+from tfdebug.analyzers.commands.compare.relations import measure_and_explain
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core import globs
+from tfdebug.analyzers.core.report import UNPAIRED, Skipped
+from tfdebug.analyzers.core.wording import listed, valid_text
+from tfdebug.analyzers.model.anatomy import Anatomy
+
+
+def other_weights(side: Side, options: CompareOptions) -> Side:
+    tensors = [] if options.tensor is not None else side.checkpoint.other_weights
+    chosen = globs.select([tensor.name for tensor in tensors], options.include, options.exclude)
+    return structs.replace(side, anatomy=Anatomy([tensors[index] for index in chosen]))
+
+
+def compare_beside(a: Side, b: Side, options: CompareOptions, pool: Pool) -> Comparison | None:
+    """Of the sets that both sides have."""
+    shared, pairs = set(_keys(a)) & set(_keys(b)), list[Pair]()
+    for index, tensor in enumerate(a.anatomy.tensors):
+        if (other := b.anatomy.index_of.get(tensor.name)) is not None:
+            pairs.append(pair_of(a, index, tensor, b.anatomy.tensors[other], "name"))
+        elif top_key(tensor.name) in shared:
+            pairs.append(pair_of(a, index, tensor, None))
+    for index, tensor in enumerate(b.anatomy.tensors):
+        if tensor.name not in a.anatomy.index_of and top_key(tensor.name) in shared:
+            pairs.append(pair_of(b, index, None, tensor))
+    if not pairs:
+        return None
+    return Comparison(a, b, pairs, measure_and_explain(pairs, pool, options.closeness), options, pool)
+
+
+def unpaired(a: Side, b: Side) -> list[Skipped]:
+    notes = []
+    for letter, side, other in (("A", a, b), ("B", b, a)):
+        theirs = set(_keys(other))
+        if keys := [key for key in _keys(side) if key not in theirs]:
+            notes.append(Skipped(UNPAIRED, valid_text(f"{listed(keys)}, which only {letter} has beside its model")))
+    return notes
+
+
+def top_key(name: str) -> str:
+    return re.split(r"[./]", name, maxsplit=1)[0]
+
+
+def _keys(side: Side) -> list[str]:
+    return list(dict.fromkeys(top_key(tensor.name) for tensor in side.anatomy.tensors))

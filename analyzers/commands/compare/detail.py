@@ -1,0 +1,52 @@
+"""One pair in depth: both histograms, and where the change lies."""
+
+import numpy as np
+
+from tfdebug.analyzers.commands.compare.report import ChangeDetail
+from tfdebug.analyzers.compute.measure.bins import EqualBins, Grid
+from tfdebug.analyzers.compute.measure.differences import Operands
+from tfdebug.analyzers.compute.measure.scan import measure
+from tfdebug.analyzers.compute.measure.tasks import Span, spans_of
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.compute.read_ahead import Reads
+from tfdebug.analyzers.compute.tasks import Workspace
+from tfdebug.loaders.tensors.dtypes import to_float64
+from tfdebug.loaders.tensors.tensor import Tensor
+
+
+class _Look(Span, frozen=True):
+    other: Tensor
+    low: float
+    high: float
+    largest_change: float
+
+    @property
+    def reads(self) -> Reads:
+        return [(tensor, self.start, self.stop) for tensor in (self.tensor, self.other)]
+
+    def run(self, workspace: Workspace) -> tuple[EqualBins, EqualBins, Grid]:
+        bins_a, bins_b = EqualBins(self.low, self.high), EqualBins(self.low, self.high)
+        grid = Grid(self.tensor.shape, self.largest_change)
+        for start, stored_a, stored_b in workspace.paired_blocks(self.tensor, self.other, self.start, self.stop):
+            a, b = to_float64(stored_a, self.tensor.dtype), to_float64(stored_b, self.other.dtype)
+            bins_a.add(a)
+            bins_b.add(b)
+            with np.errstate(invalid="ignore", over="ignore"):
+                grid.add(start, np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, b - a))
+        return bins_a, bins_b, grid
+
+
+def look_closely(operands: Operands, largest_change: float, pool: Pool) -> ChangeDetail | None:
+    """None if neither side has a finite value."""
+    (a, b), figures = operands, measure(operands, pool).figures
+    if not figures["n"].any():
+        return None
+    low, high = float(np.nanmin(figures["min"])), float(np.nanmax(figures["max"]))
+    pool.expect(a.nbytes)
+    sights = pool.map(_Look(a, *span, b, low, high, largest_change) for span in spans_of(a, b))
+    bins_a, bins_b, grid = next(sights)
+    for more_a, more_b, more_grid in sights:
+        bins_a.merge(more_a)
+        bins_b.merge(more_b)
+        grid.merge(more_grid)
+    return ChangeDetail(a.name, low, high, bins_a.counts(), bins_b.counts(), grid.rms(), grid.cell_shape)

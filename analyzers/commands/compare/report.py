@@ -1,0 +1,120 @@
+"""The report of `compare`. Figures are over the places where both sides are finite; an undefined one is None."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct, field
+
+from tfdebug.analyzers.core.report import Report, Summary
+from tfdebug.analyzers.model.matching import MatchedBy
+from tfdebug.analyzers.model.roles import Role
+
+Relation = Literal[
+    "identical",
+    "cast",
+    "transposed",
+    "permuted",
+    "scaled",
+    "changed",
+    "reshaped",
+    "resized",
+    "added",
+    "removed",
+    "unread",
+]
+
+
+class ChangedElement(Struct):
+    index: list[int]
+    a: float | None
+    b: float | None
+    flipped_bit: int | None
+    """If just one bit differs: its position, from 0 for the last place."""
+
+
+class TensorChange(Struct, gc=False):
+    """Where shapes differ, the figures are of B laid out as A, or of the part that they share."""
+
+    name: str
+    """A's, or B's if only B stores it."""
+    name_b: str | None
+    relation: Relation
+    matched_by: MatchedBy | None
+    role: Role
+    group: str
+    block: int | None
+    dtype: str | None
+    dtype_b: str | None
+    shape: tuple[int, ...] | None
+    shape_b: tuple[int, ...] | None
+    count: int | None
+    """How many elements were compared."""
+    changed: int | None
+    max_abs_diff: float | None
+    relative_l2: float | None
+    """The norm of B − A over the norm of A."""
+    cosine: float | None
+    scale: float | None
+    explanation: str | None
+    elements: list[ChangedElement] | None
+    """If only a few changed."""
+    rows: list[int] | None
+    """Of an embedding, if only a few changed."""
+
+
+class PooledChange(Struct, gc=False):
+    """Several pairs of tensors taken as one."""
+
+    tensors: int
+    moved: int
+    """How many of them differ by more than a cast."""
+    count: int
+    changed: int
+    max_abs_diff: float | None
+    relative_l2: float | None
+    cosine: float | None
+
+
+class GroupChange(Struct):
+    group: str
+    role: Role
+    pooled: PooledChange
+    blocks: list[int]
+    block_relative_l2: list[float | None]
+
+
+class ChangeDetail(Struct):
+    """One pair in depth."""
+
+    name: str
+    low: float
+    high: float
+    histogram_a: list[int]
+    """Over equal bins from `low` to `high`, as is `histogram_b`."""
+    histogram_b: list[int]
+    block_rms: list[list[float | None]]
+    """The RMS of B − A in each cell of a grid laid over the rows and columns."""
+    block_shape: tuple[int, int]
+
+
+class CompareSummary(Summary, kw_only=True):
+    keys: list[str] = field(default_factory=list)
+    """With `--key`: the key under which each side's weights were found, empty for a file's top level."""
+    relations: dict[str, int] = field(default_factory=dict)
+    """How many tensors have each."""
+    matched_by: dict[str, int] = field(default_factory=dict)
+    median_relative_l2: float | None = None
+    """Of the tensors that moved."""
+    model: PooledChange | None = None
+    """Of the learned tensors."""
+    by_role: dict[str, PooledChange] = field(default_factory=dict)
+    by_block: dict[str, PooledChange] = field(default_factory=dict)
+    groups: list[GroupChange] = field(default_factory=list)
+
+
+class CompareReport(Report, kw_only=True, tag="compare"):
+    summary: CompareSummary = field(default_factory=CompareSummary)
+    detail: ChangeDetail | None = None
+    other_tensors: list[TensorChange] = field(default_factory=list)
+    """The weights that both sides hold beside their models, such as EMA copies. No figure of `summary` counts them."""
+    tensors: Sequence[TensorChange] = field(default_factory=list)

@@ -1,0 +1,23 @@
+"""The rules of `compare`."""
+
+from tfdebug.analyzers.commands.compare.rules import changes, expectations, notes
+from tfdebug.analyzers.common.rules.files import FILE_RULES
+
+RULES = (
+    *FILE_RULES,
+    changes.non_finite,
+    expectations.merge_mismatch,
+    expectations.expectation_failed,
+    expectations.not_equal,
+    changes.unrelated_models,
+    changes.missing_tensor,
+    changes.shape_mismatch,
+    changes.layout_changed,
+    changes.reinitialized,
+    changes.unchanged_tensors,
+    notes.isolated_changes,
+    notes.scaled_tensors,
+    notes.cast_losses,
+    notes.renamed_tensors,
+)
+"""Causes come before what they would explain."""

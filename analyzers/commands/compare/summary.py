@@ -1,0 +1,117 @@
+"""Turns a comparison into the report's records."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from tfdebug.analyzers.commands.compare.headline import headline
+from tfdebug.analyzers.commands.compare.pairs import MOVED, SAME_VALUES, Comparison
+from tfdebug.analyzers.commands.compare.report import CompareSummary, GroupChange, PooledChange, TensorChange
+from tfdebug.analyzers.core.columns import MOST_GROUPS, optional
+from tfdebug.analyzers.core.statistics import median
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+def tensor_records(comparison: Comparison, indices: list[int]) -> list[TensorChange]:
+    pairs, records = [comparison.pairs[index] for index in indices], comparison.differences.records[indices]
+    measured = np.array([pair.operands is not None for pair in pairs], np.bool_)
+    is_real = np.array([all(t.dtype.kind != "complex" for t in pair.operands or ()) for pair in pairs], np.bool_)
+    relative_l2, cosine = (
+        np.array([column[i] for i in indices]) for column in (comparison.relative_l2, comparison.cosine)
+    )
+    figures = zip(
+        optional(records["count"], measured),
+        optional(records["changed"], measured),
+        optional(np.where(measured, records["largest"], np.nan)),
+        optional(np.where(measured, relative_l2, np.nan)),
+        optional(np.where(is_real, cosine, np.nan)),
+        strict=True,
+    )
+    return [
+        TensorChange(
+            pair.name,
+            pair.b.name if pair.b else None,
+            pair.relation,
+            pair.matched_by,
+            pair.group.role,
+            pair.group.pattern,
+            pair.numbers[0] if pair.numbers else None,
+            pair.a.dtype.name if pair.a else None,
+            pair.b.dtype.name if pair.b else None,
+            pair.a.shape if pair.a else None,
+            pair.b.shape if pair.b else None,
+            *own,
+            pair.scale,
+            pair.explanation,
+            pair.elements,
+            pair.rows,
+        )
+        for pair, own in zip(pairs, figures, strict=True)
+    ]
+
+
+def _pool(comparison: Comparison, keys: Sequence[Key | None]) -> dict[Key, PooledChange]:
+    """Pools the measured pairs by key, leaving out None."""
+    places: dict[Key, int] = {}
+    pairs = comparison.pairs
+    labels = np.array(
+        [
+            -1 if key is None or pair.operands is None else places.setdefault(key, len(places))
+            for key, pair in zip(keys, pairs, strict=True)
+        ],
+        np.intp,
+    )
+    kept = labels >= 0
+    labels, records, scales = labels[kept], comparison.differences.records, comparison.differences.scales[kept]
+    unit = np.full(len(places), np.inf)
+    np.minimum.at(unit, labels, scales)
+    weights = (unit[labels] / scales) ** 2
+    aa, bb, ab, dd = (
+        np.bincount(labels, records[name][kept] * weights, len(places)) for name in ("aa", "bb", "ab", "dd")
+    )
+    moved = np.array([pair.relation not in SAME_VALUES for pair in pairs], np.bool_)
+    counts = [
+        np.bincount(labels, column[kept], len(places)).astype(np.int64)
+        for column in (kept, moved, records["count"], records["changed"])
+    ]
+    largest = np.zeros(len(places))
+    np.maximum.at(largest, labels, records["largest"][kept])
+    with np.errstate(all="ignore"):
+        figures = (largest, np.where(dd == 0, 0, np.sqrt(dd / aa)), np.clip(ab / np.sqrt(aa) / np.sqrt(bb), -1, 1))
+    return dict(zip(places, map(PooledChange, *map(optional, (*counts, *figures))), strict=True))
+
+
+def summarise(comparison: Comparison) -> CompareSummary:
+    pairs = comparison.pairs
+    sizes = np.array([comparison.relative_l2[index] for index in comparison.having(*MOVED)])
+    by_cell = _pool(comparison, [(pair.group.pattern, pair.numbers[0]) if pair.numbers else None for pair in pairs])
+    cells: dict[str, dict[int, float | None]] = {}
+    for (pattern, block), pooled in by_cell.items():
+        cells.setdefault(pattern, {})[block] = pooled.relative_l2
+    roles = {pair.group.pattern: pair.group.role for pair in pairs}
+    largest = Counter(
+        {pair.group.pattern: pair.tensor.count for pair in pairs} if len(roles) > MOST_GROUPS else roles.keys()
+    )
+    listed_groups = dict(largest.most_common(MOST_GROUPS))
+    groups = _pool(comparison, [pair.group.pattern if pair.group.pattern in listed_groups else None for pair in pairs])
+    blocks = [
+        f"{pair.group.stack[:-1]}{pair.numbers[0]}" if pair.is_learned and pair.numbers and pair.group.stack else None
+        for pair in pairs
+    ]
+    summary = CompareSummary(
+        relations=dict(Counter(pair.relation for pair in pairs).most_common()),
+        matched_by=dict(Counter(pair.matched_by for pair in pairs if pair.matched_by).most_common()),
+        median_relative_l2=median(sizes[np.isfinite(sizes)]) if np.isfinite(sizes).any() else None,
+        model=_pool(comparison, [pair.is_learned or None for pair in pairs]).get(True),
+        by_role=_pool(comparison, [pair.group.role.value for pair in pairs]),
+        by_block=_pool(comparison, blocks) if len(set(blocks)) <= MOST_GROUPS else {},
+        groups=[
+            GroupChange(pattern, roles[pattern], pooled, [*cells.get(pattern, {})], [*cells.get(pattern, {}).values()])
+            for pattern, pooled in groups.items()
+        ],
+    )
+    summary.headline = headline(comparison, summary)
+    return summary

@@ -1,0 +1,43 @@
+"""How an evaluation loss ends, against its best."""
+
+import numpy as np
+from msgspec import Struct
+
+from tfdebug.analyzers.compute.curve import Curve
+from tfdebug.analyzers.compute.series import jitter, middle
+from tfdebug.loaders.training.logs.log import Series
+
+FEWEST_EVALUATIONS = 3
+
+
+class Upturn(Struct, frozen=True):
+    metric: str
+    best_step: int
+    best: float
+    late: float
+    """The median of the last few evaluations."""
+    noise: float
+
+    @property
+    def ratio(self) -> float:
+        return 1 + (self.late - self.best) / max(abs(self.best), 1e-12)
+
+
+def find_upturn(series: Series) -> Upturn | None:
+    """None unless at least two evaluations follow the best."""
+    if len(series.values) < FEWEST_EVALUATIONS:
+        return None
+    best = int(np.argmin(series.values))
+    since = series.values[best + 1 :]
+    if len(since) < 2:
+        return None
+    late = middle(since[-max(len(series.values) // 20, 3) :])
+    # The lowest of many noisy values lies far below their level, so a longer series must rise further.
+    noise = jitter(series.values[max(best - len(since), 0) :]) * max(np.log10(len(since)), 1)
+    return Upturn(series.name, int(series.steps[best]), float(series.values[best]), late, float(noise))
+
+
+def levels_around(loss: Curve, step: int) -> tuple[float, float]:
+    """The training loss near a step, and at its end."""
+    index, width = min(int(np.searchsorted(loss.steps, step)), len(loss) - 1), loss.block_width
+    return middle(loss.values[max(index - width // 2, 0) : index + width // 2 + 1]), middle(loss.values[-width:])

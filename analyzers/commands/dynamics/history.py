@@ -1,0 +1,101 @@
+"""A log with all that was measured on it: the subject of the rules."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfdebug.analyzers.commands.dynamics.batch_size import find_batch_changes
+from tfdebug.analyzers.commands.dynamics.non_finite import false_zeros, find_breakdown, is_centred
+from tfdebug.analyzers.commands.dynamics.regression import compare_logs
+from tfdebug.analyzers.commands.dynamics.schedule import Break, Schedule, read_schedule
+from tfdebug.analyzers.commands.dynamics.trend import LEAST_CHANGE, find_plateaus
+from tfdebug.analyzers.compute.curve import FEWEST_POINTS, LEVEL_WINDOW, Curve, finite_part
+from tfdebug.analyzers.compute.series import Steps
+from tfdebug.analyzers.core.wording import counted
+from tfdebug.loaders.training.logs.log import Log, Series
+
+
+class History:
+    def __init__(self, log: Log, other: Log | None = None, least_change: float = LEAST_CHANGE) -> None:
+        self.log, self.other = log, other
+        self.logged_loss = log.loss and Series(
+            log.loss.name, log.loss.steps, np.where(false_zeros(log), np.nan, log.loss.values)
+        )
+        """With a NaN wherever the log hid one."""
+        self.loss, self.grad_norm = _curve(self.logged_loss), _curve(log.grad_norm)
+        self.rate = _finite(log.learning_rate)
+        self.evaluations = [series for series in map(_finite, log.eval_losses) if series]
+        self.is_centred = is_centred(log)
+        self.breakdown = find_breakdown(log)
+        self.schedule = read_schedule(self.rate, log.resumed_at) if self.rate else Schedule()
+        self.plateaus = find_plateaus(self.loss, least_change) if self.loss and not self.is_centred else []
+        self.batch_size = _finite(log.batch_size)
+        self.batch_changes = find_batch_changes(self.batch_size, self.loss) if self.batch_size else []
+        self.changes = compare_logs(log, other) if other else None
+        self.names_causes = True
+        """Whether a failure's message tells of what led up to it: a break in the rate, or the climb before a NaN. `run`
+        gives each its own finding."""
+        self._explained: list[tuple[int, float]] = []
+
+    def explain(self, first_step: int, last_step: float = math.inf) -> None:
+        """A rule claims the steps that its finding accounts for, so that later rules leave the same cause alone."""
+        self._explained.append((first_step, last_step))
+
+    def attend_only_to(self, step: int) -> None:
+        """Forgets what was explained, and has the rules leave alone all but the points around a step."""
+        assert self.loss is not None
+        index = min(int(np.searchsorted(self.loss.steps, step)), len(self.loss) - 1)
+        last = self.loss.step(min(index + LEVEL_WINDOW, len(self.loss) - 1))
+        self._explained = [(-(2**62), self.lead_up(index)[0] - 1), (last + 1, math.inf)]
+
+    def are_explained(self, steps: Steps) -> NDArray[np.bool_]:
+        firsts = np.sort([first for first, _ in self._explained])
+        lasts = np.sort([last for _, last in self._explained])
+        return np.searchsorted(firsts, steps, "right") > np.searchsorted(lasts, steps)
+
+    def is_explained(self, step: int) -> bool:
+        return any(first <= step <= last for first, last in self._explained)
+
+    def lead_up(self, index: int) -> tuple[int, int]:
+        """The steps within which to look for the cause of what the loss does at a point."""
+        assert self.loss is not None
+        reach = min(LEVEL_WINDOW, len(self.loss) // 20 + 1)
+        return self.loss.step(max(index - reach, 0)), self.loss.step(min(index + 1, len(self.loss) - 1))
+
+    def break_before(self, index: int) -> Break | None:
+        first, last = self.lead_up(index)
+        return next((each for each in self.schedule.breaks if each.previous_step < last and each.step >= first), None)
+
+    def follows_restart(self, index: int) -> bool:
+        first, last = self.lead_up(index)
+        return any(first <= step <= last for step in self.schedule.restarts)
+
+
+def _finite(series: Series | None) -> Series | None:
+    part = series and finite_part(series)
+    return part if part and len(part.values) else None
+
+
+def _curve(series: Series | None) -> Curve | None:
+    part = _finite(series)
+    return Curve(part) if part else None
+
+
+def a_loss(history: History) -> str | None:
+    if history.loss is None:
+        return "the log has no finite training loss"
+    return "the loss is centred on 0, as in policy-gradient training" if history.is_centred else None
+
+
+def enough_losses(history: History) -> str | None:
+    count = len(history.loss or ())
+    return f"only {counted(count, 'loss', 'losses')} logged" if count < FEWEST_POINTS else None
+
+
+def a_rate(history: History) -> str | None:
+    return None if history.rate else "the log has no learning rate"
+
+
+def a_gradient_norm(history: History) -> str | None:
+    return None if history.grad_norm else "the log has no finite gradient norm"

@@ -1,0 +1,104 @@
+"""Sets the metrics of a run against those of another, at the same steps."""
+
+import math
+import re
+
+import numpy as np
+
+from tfdebug.analyzers.commands.dynamics.report import Direction, MetricChange
+from tfdebug.analyzers.compute.curve import finite_part
+from tfdebug.analyzers.compute.series import Floats, Steps, block_medians, jitter, redundancy
+from tfdebug.loaders.training.logs.log import Log, Series
+
+FEWEST_ALIGNED = 3
+
+_BATCHES = 8
+_LOWER = {"loss", "nll", "perplexity", "ppl", "bpb", "error", "err", "wer", "cer", "mae", "mse", "rmse", "fid"}
+_HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "map", "iou", "miou", "dice", "bleu"}
+_HIGHER |= {"rouge", "rougel", "rougelsum", "reward", "psnr", "ssim", "r2", "pearson", "spearmanr", "match", "top"}
+_NEITHER = {"scale", "std", "var", "weight", "coef", "runtime", "second", "time", "norm", "grad"}
+
+
+def direction_of(name: str) -> Direction | None:
+    """Which way is better, where the metric's name says so."""
+    words = set(re.split(r"[^a-z0-9]+", name.lower()))
+    words |= {word.rstrip("0123456789") for word in words}
+    if words & _NEITHER:
+        return None
+    return "lower" if words & _LOWER else "higher" if words & _HIGHER else None
+
+
+def compare_logs(log: Log, other: Log) -> list[MetricChange]:
+    """The losses pair whatever each log calls them. Other metrics pair by name, if it gives a direction."""
+    theirs = {_plain(series.name): series for series in other.metrics}
+    pairs: dict[str, tuple[Series, Series, Direction]] = {}
+    if log.loss and other.loss:
+        pairs[log.loss.name] = log.loss, other.loss, "lower"
+    if len(log.eval_losses) == len(other.eval_losses) == 1:
+        pairs[log.eval_losses[0].name] = log.eval_losses[0], other.eval_losses[0], "lower"
+    for series in log.metrics:
+        if (better := direction_of(series.name)) and (match := theirs.get(_plain(series.name))):
+            pairs.setdefault(series.name, (series, match, better))
+    changes = (_compare(finite_part(ours), finite_part(match), better) for ours, match, better in pairs.values())
+    return [change for change in changes if change]
+
+
+def _plain(name: str) -> str:
+    """The Trainer's `eval_f1` is `eval/f1` in TensorBoard."""
+    return re.sub(r"[^a-z0-9]+", "_", name.lower()).removeprefix("train_")
+
+
+def _align(ours: Series, theirs: Series) -> tuple[Steps, Floats, Floats]:
+    """At the steps of the sparser series that lie within both."""
+    low, high = max(ours.steps[0], theirs.steps[0]), min(ours.steps[-1], theirs.steps[-1])
+    steps = min((each.steps[(each.steps >= low) & (each.steps <= high)] for each in (ours, theirs)), key=len)
+    return steps, np.interp(steps, ours.steps, ours.values), np.interp(steps, theirs.steps, theirs.values)
+
+
+def _compare(ours: Series, theirs: Series, better: Direction) -> MetricChange | None:
+    """Over the last quarter of the steps that both have."""
+    if not len(ours.values) or not len(theirs.values):
+        return None
+    steps, values, others = _align(ours, theirs)
+    if not len(steps):
+        return None
+    count = min(max(len(steps) // 4, FEWEST_ALIGNED), len(steps))
+    harm = (values - others) * (1 if better == "lower" else -1)
+    value, other = float(values[-count:].mean()), float(others[-count:].mean())
+    size = abs(other) or abs(value)
+    error = _error_of_mean(harm, count) if count >= FEWEST_ALIGNED else None
+    return MetricChange(
+        metric=ours.name,
+        better=better,
+        first_step=int(steps[-count]),
+        last_step=int(steps[-1]),
+        points=count,
+        value=value,
+        other=other,
+        relative_change=(value - other) / max(size, 1e-100),
+        standard_error=error,
+        parted_at=int(steps[_parting(harm, count)]),
+    )
+
+
+def _error_of_mean(differences: Floats, count: int) -> float:
+    """Neighbouring points are not independent. Two estimates allow for that, and the larger is taken."""
+    tail = differences[-count:]
+    places = np.linspace(-1, 1, count)
+    # A gap that widens steadily is an effect, not noise.
+    residuals = tail - tail.mean() - places * (places * tail).sum() / np.square(places).sum()
+    spread = max(math.sqrt(np.square(residuals).sum() / (count - 2)), jitter(differences))
+    error = spread * math.sqrt(min(redundancy(residuals) / count, 1))
+    if count >= 4 * _BATCHES:
+        means = residuals[count % _BATCHES :].reshape(_BATCHES, -1).mean(axis=1)
+        error = max(error, float(means.std(ddof=2)) / math.sqrt(_BATCHES))
+    return error
+
+
+def _parting(differences: Floats, count: int) -> int:
+    """The index from which the runs are at least half as far apart as they end."""
+    final = float(differences[-count:].mean())
+    width = max(len(differences) // 100, 1)
+    blocks = block_medians(differences, width) * math.copysign(1, final)
+    block = int(np.argmax(np.cumsum((np.minimum(blocks, abs(final)) - abs(final) / 2)[::-1])[::-1]))
+    return len(differences) % width + block * width if block else 0

@@ -1,0 +1,123 @@
+"""The report of `dynamics`. An undefined figure is None."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from tfdebug.analyzers.core.report import Report, Summary
+
+Trend = Literal["decreasing", "increasing", "plateaued", "oscillating", "unknown"]
+Convergence = Literal["improving", "converged", "stalled", "oscillating", "worsening", "diverged", "unknown"]
+"""`stalled` is flat without ever having fallen, or because the updates stopped."""
+ScheduleShape = Literal[
+    "constant",
+    "linear",
+    "cosine",
+    "step",
+    "exponential",
+    "inverse-sqrt",
+    "polynomial",
+    "warmup-stable-decay",
+    "cyclical",
+    "warmup",
+    "other",
+    "unknown",
+]
+"""`warmup` is a log that ends while the rate still rises."""
+Direction = Literal["lower", "higher"]
+CurveKind = Literal["loss", "eval_loss", "learning_rate", "grad_norm", "batch_size", "other_loss"]
+"""`other_loss` is the training loss of the run given with `--against`."""
+
+
+class StoredCurve(Struct):
+    """A metric, thinned for drawing. The lowest and the highest point of each stretch are kept."""
+
+    name: str
+    kind: CurveKind
+    points: int
+    """How many were logged, and judged."""
+    steps: list[int]
+    values: list[float | None]
+
+
+class Plateau(Struct):
+    first_step: int
+    last_step: int
+    level: float
+
+
+class BatchChange(Struct):
+    step: int
+    before: float
+    after: float
+    noise_before: float | None
+    """The deviation of the loss from one point to the next, as is `noise_after`."""
+    noise_after: float | None
+
+
+class MetricChange(Struct, kw_only=True):
+    """A metric's mean in this run and in the other, from `first_step` to `last_step`."""
+
+    metric: str
+    better: Direction
+    first_step: int
+    last_step: int
+    points: int
+    value: float
+    other: float
+    relative_change: float
+    standard_error: float | None
+    """Of the difference, allowing for autocorrelation; None for too few points."""
+    parted_at: int
+    """The step from which the runs are at least half as far apart as they end."""
+
+    @property
+    def is_worse(self) -> bool:
+        return self.value > self.other if self.better == "lower" else self.value < self.other
+
+    @property
+    def sigmas(self) -> float | None:
+        """The size of the difference in standard errors."""
+        if self.standard_error is None:
+            return None
+        return abs(self.value - self.other) / max(self.standard_error, 1e-6 * abs(self.value), 1e-100)
+
+
+class DynamicsSummary(Summary, kw_only=True):
+    loss_metric: str | None = None
+    points: int = 0
+    """How many training losses were logged."""
+    first_step: int | None = None
+    last_step: int | None = None
+    trend: Trend = "unknown"
+    """Of the whole curve."""
+    convergence: Convergence = "unknown"
+    """What the curve does as it ends."""
+    first_loss: float | None = None
+    final_loss: float | None = None
+    """The median of the last twentieth of the finite losses."""
+    best_loss: float | None = None
+    best_step: int | None = None
+    noise: float | None = None
+    """The deviation of the loss about its level, as a share of that level."""
+    best_eval_loss: float | None = None
+    """Of the first evaluation set, as is `best_eval_step`."""
+    best_eval_step: int | None = None
+    lr_schedule: ScheduleShape = "unknown"
+    """After any warm-up, and before any break."""
+    warmup_end: int | None = None
+    peak_lr: float | None = None
+    median_grad_norm: float | None = None
+    overflows: int = 0
+    """How many logged gradient norms are not finite."""
+    plateaus: list[Plateau] = field(default_factory=list)
+    batch_changes: list[BatchChange] = field(default_factory=list)
+    resumed_at: list[int] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    """What the reader assumed or passed over."""
+
+
+class DynamicsReport(Report, kw_only=True, tag="dynamics"):
+    summary: DynamicsSummary = field(default_factory=DynamicsSummary)
+    against: list[MetricChange] = field(default_factory=list)
+    curves: list[StoredCurve] = field(default_factory=list)

@@ -1,0 +1,25 @@
+"""The rules of `dynamics`. Causes come before their effects, since a rule leaves alone what an earlier one explains."""
+
+from tfdebug.analyzers.commands.dynamics.rules.failures import divergence, no_gradient, non_finite
+from tfdebug.analyzers.commands.dynamics.rules.learning_rate import batch_size_change, lr_discontinuity, lr_zero
+from tfdebug.analyzers.commands.dynamics.rules.loss_curve import (
+    gradient_spike,
+    loss_spike,
+    overfitting,
+    plateau,
+    regression,
+)
+
+RULES = (
+    non_finite,
+    divergence,
+    no_gradient,
+    lr_zero,
+    lr_discontinuity,
+    loss_spike,
+    overfitting,
+    regression,
+    gradient_spike,
+    batch_size_change,
+    plateau,
+)

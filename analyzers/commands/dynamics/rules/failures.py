@@ -1,0 +1,149 @@
+"""Rules for a run that broke: its numbers stopped, or its loss left for good."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from tfdebug.analyzers.commands.dynamics.history import History, a_gradient_norm, a_loss, enough_losses
+from tfdebug.analyzers.commands.dynamics.non_finite import Breakdown
+from tfdebug.analyzers.commands.dynamics.spikes import Rise, final_level, find_lasting_rise
+from tfdebug.analyzers.compute.curve import FEWEST_POINTS
+from tfdebug.analyzers.compute.series import trailing
+from tfdebug.analyzers.core.rule import Hit, Skip, rule
+from tfdebug.analyzers.core.wording import counted, number
+
+_SIGMAS, _RATIO = 6, 1.15
+
+_SIGNS = {
+    "loss": "{metric} is NaN or Inf",
+    "hidden loss": "{metric} reads 0.0 beside a NaN gradient norm, which is how the Trainer logs a NaN loss,",
+    "zero loss": "{metric} falls to exactly 0.0, which is how the Trainer logs a NaN loss,",
+    "gradient norm": "{metric} is NaN or Inf, for longer than a loss scaler would explain,",
+    "loss scale": "{metric} is stuck at its floor, as when every step overflows and is skipped,",
+    "evaluation": "{metric} is NaN or Inf",
+}
+
+
+@rule("error")
+def non_finite(history: History) -> Iterator[Hit]:
+    """The loss is NaN or Inf, or the gradients overflow step after step.
+
+    The Trainer hides a NaN loss: it logs 0.0, or the mean so far, beside a NaN gradient norm. A loss scaler overflows
+    by design at the start and now and then, so a gradient norm counts only if it stays non-finite to the end, or for
+    over 32 steps. A loss of 0.0 beside a finite norm, as in GRPO, is sound.
+
+    Remedy: resume from a checkpoint before the step, with a lower rate or in bfloat16, and look at that step's data.
+    """
+    if (found := history.breakdown) is None:
+        return
+    message = f"{_SIGNS[found.sign].format(metric=found.metric)} {_extent(found)}."
+    if found.zeros_from is not None:
+        message += f" The loss of 0.0 from step {found.zeros_from:,} is how the Trainer logs a NaN."
+    evidence = {"metric": found.metric, "points": found.points, "last_step": found.last_step, "lasts": found.lasts}
+    evidence["in_evaluation"] = found.sign == "evaluation"
+    began = found.step
+    if found.lasts and found.sign != "evaluation":
+        rise = find_lasting_rise(history.loss, _SIGMAS, _RATIO) if history.loss and not history.is_centred else None
+        if history.loss and rise and history.loss.step(rise.start) < found.step:
+            began, cause = _cause(history, rise)
+            evidence["diverged_at"] = began
+            if history.names_causes:
+                message += f" The loss had been climbing from {number(rise.before)} since step {began:,}.{cause}"
+        history.explain(began if history.names_causes else found.step)
+    else:
+        history.explain(found.step, found.last_step)
+    yield Hit(message=message, advice=_remedy(found, began), step=found.step, evidence=evidence)
+
+
+def _extent(found: Breakdown) -> str:
+    if found.lasts:
+        return f"from step {found.step:,} to the end"
+    return f"at {counted(found.points, 'logged step')}, first at step {found.step:,}; the log ends with finite values"
+
+
+def _remedy(found: Breakdown, began: int) -> str:
+    if found.sign == "evaluation":
+        return "Look for an evaluation batch with no labels, or an overflow in the dtype used for evaluation."
+    if not found.lasts:
+        return f"Look at the data of step {began:,}, and check a later checkpoint with `tfdebug inspect`."
+    is_hidden = found.sign in ("hidden loss", "zero loss") or found.zeros_from is not None
+    hint = " Set logging_nan_inf_filter=False to see the real loss." * is_hidden
+    return f"Resume from a checkpoint before step {began:,}, with a lower rate or in bfloat16.{hint}"
+
+
+def _cause(history: History, rise: Rise) -> tuple[int, str]:
+    """The step at which a rise began, and a sentence on the rate if that moved first."""
+    assert history.loss is not None
+    step = history.loss.step(rise.start)
+    if (jump := history.break_before(rise.start)) and jump.after > jump.before:
+        rates = f"from {number(jump.before)} to {number(jump.after)}"
+        return min(step, jump.step), f" The learning rate jumped {rates} at step {jump.step:,}." * history.names_causes
+    return step, ""
+
+
+@rule("error", "warning", needs=[a_loss])
+def divergence(
+    history: History,
+    *,
+    sigmas: Annotated[float, "The rise, in deviations of the curve's noise."] = _SIGMAS,
+    ratio: Annotated[float, "The rise, over the level before it."] = _RATIO,
+) -> Iterator[Hit | Skip]:
+    """The training loss rose, and did not come back.
+
+    It is an error if the loss ends above its first value, since all progress is lost, and a warning if it settles above
+    its level before the rise; after a jump that is long past, a third of `ratio`'s excess is enough. A jump in the
+    learning rate that came first is named here, and not again. The rise that follows a warm restart is left alone.
+
+    Remedy: resume from a checkpoint before the step, with a lower rate or with gradient clipping.
+    """
+    loss = history.loss
+    assert loss is not None
+    if (rise := find_lasting_rise(loss, sigmas, ratio)) is None:
+        if reason := enough_losses(history):
+            yield Skip(reason)
+        return
+    first, final = float(loss.values[0]), final_level(loss, rise)
+    is_lost = final > first
+    step, cause = _cause(history, rise)
+    if history.is_explained(loss.step(rise.start)) or (not is_lost and history.follows_restart(rise.start)):
+        return
+    history.explain(step)
+    ending = f"ends at {number(final)}, above its first value of {number(first)}"
+    yield Hit(
+        message=f"{loss.name} rises from {number(rise.before)} at step {loss.step(rise.start):,}, reaches "
+        f"{number(loss.values[rise.peak])}, and {ending if is_lost else f'settles at {number(final)}'}.{cause}",
+        advice=f"Resume from a checkpoint before step {step:,}, "
+        + ("with the schedule corrected." if cause else "with a lower rate or with gradient clipping."),
+        severity="error" if is_lost else "warning",
+        step=step,
+        evidence={"before": rise.before, "peak": float(loss.values[rise.peak]), "final": final, "first": first},
+    )
+
+
+@rule("warning", needs=[a_gradient_norm])
+def no_gradient(
+    history: History,
+    *,
+    points: Annotated[float, "Logged norms in a row. In GRPO, a few batches without a signal are ordinary."] = 20,
+) -> Iterator[Hit]:
+    """The gradient norm is exactly 0 to the end of the log.
+
+    Nothing is being learned: every label is masked, the loss is detached from the weights, or all rewards are equal.
+    A norm of 0 throughout, beside a loss that is not 0, is passed over, because some frameworks log that when they do
+    not compute the norm.
+
+    Remedy: print one batch's labels or rewards, and check that the loss depends on the trained weights.
+    """
+    norm, loss = history.grad_norm, history.loss
+    assert norm is not None
+    count = trailing(norm.values == 0)
+    is_placeholder = count == len(norm) and (loss is None or loss.values.any())
+    if count >= max(min(points, len(norm)), FEWEST_POINTS) and not is_placeholder:
+        step = norm.step(-count)
+        if not history.is_explained(step):
+            history.explain(step)
+            yield Hit(
+                message=f"{norm.name} is exactly 0 from step {step:,} to the end, so nothing is learned.",
+                advice="Print one batch's labels or rewards, and check that the loss depends on the trained weights.",
+                step=step,
+                evidence={"points": count},
+            )

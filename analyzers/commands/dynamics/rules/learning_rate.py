@@ -1,0 +1,116 @@
+"""Rules for the learning rate and the batch size."""
+
+import math
+from collections.abc import Iterator
+from typing import Annotated
+
+import numpy as np
+
+from tfdebug.analyzers.commands.dynamics.history import History, a_rate
+from tfdebug.analyzers.commands.dynamics.schedule import Break, longest_stop
+from tfdebug.analyzers.compute.curve import LEVEL_WINDOW
+from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.wording import counted, number, percent
+
+_FEWEST_ZEROS = 3
+
+
+@rule("warning", needs=[a_rate])
+def lr_zero(
+    history: History,
+    *,
+    share: Annotated[float, "Of the logged steps. A sound schedule may end on 0."] = 0.01,
+) -> Iterator[Hit]:
+    """The learning rate is 0 while training goes on.
+
+    Those steps cost as much as any, and change nothing. The schedule was built for too few steps, or is stepped once
+    for each GPU or for each accumulated batch.
+
+    Remedy: give the scheduler the real number of optimizer steps, and resume from before the step.
+    """
+    rate = history.rate
+    assert rate is not None
+    start, stop = longest_stop(rate) or (0, 0)
+    if stop - start < max(_FEWEST_ZEROS, share * len(rate.values)) or history.is_explained(int(rate.steps[start])):
+        return
+    first, last, lost = int(rate.steps[start]), int(rate.steps[stop - 1]), (stop - start) / len(rate.values)
+    history.explain(first, rate.steps[min(stop, len(rate.steps) - 1)])
+    yield Hit(
+        message=f"The learning rate is 0 from step {first:,} to step {last:,}: {percent(lost)} of the run learns "
+        "nothing.",
+        advice="Give the scheduler the real number of optimizer steps, and step it once for each.",
+        step=first,
+        evidence={"last_step": last, "share": lost},
+    )
+
+
+@rule("warning", needs=[a_rate])
+def lr_discontinuity(
+    history: History,
+    *,
+    ratio: Annotated[float, "The larger rate over the smaller, from one logged step to the next."] = 1.5,
+) -> Iterator[Hit]:
+    """The learning rate jumps, warms up a second time, or freezes at a resume.
+
+    The scheduler's state was not restored, or it was built anew with other settings. The drops of a step schedule are
+    left alone, and so are warm restarts: a return to the peak from the end of a cycle, or several such returns.
+
+    Remedy: resume from before the step, with the scheduler's state.
+    """
+    breaks = [
+        each
+        for each in history.schedule.breaks
+        if (each.kind == "freeze" or max(each.before, each.after) >= ratio * min(each.before, each.after))
+        and not history.is_explained(each.step)
+    ]
+    if not breaks:
+        return
+    first, loss = breaks[0], history.loss
+    for each in breaks:  # the loss may answer with a spike
+        reaction = loss and loss.step(min(int(np.searchsorted(loss.steps, each.step)) + LEVEL_WINDOW, len(loss) - 1))
+        history.explain(each.step, max(reaction or 0, each.step))
+    resumed = any(first.previous_step <= step <= first.step for step in history.log.resumed_at)
+    yield Hit(
+        message=f"At step {first.step:,}{', where the run was resumed,' * resumed} the learning rate {_does(first)}."
+        + f" It breaks at {counted(len(breaks) - 1, 'later step')} too." * (len(breaks) > 1),
+        advice=f"Unless that was meant, resume from before step {first.step:,} with the scheduler's state.",
+        step=first.step,
+        evidence={"kind": first.kind, "before": first.before, "after": first.after, "breaks": len(breaks)},
+    )
+
+
+def _does(found: Break) -> str:
+    rates = f"from {number(found.before)} to {number(found.after)}"
+    return {
+        "jump": f"jumps {rates}",
+        "drop": f"drops {rates}, off the course of its decay",
+        "second warm-up": f"drops {rates} and warms up again",
+        "freeze": f"stops decaying, and stays at {number(found.after)}",
+    }[found.kind]
+
+
+@rule("info")
+def batch_size_change(history: History) -> Iterator[Hit]:
+    """The batch size changed during the run.
+
+    If sampling causes the loss's noise, the noise falls with the square root of the batch size. The note gives what
+    that predicts and what was measured. An epoch's short last batch is not a change.
+
+    Remedy: none if it was planned. After a resume on other hardware, restore the global batch size or adjust the rate.
+    """
+    if not (changes := history.batch_changes):
+        return
+    first = changes[0]
+    message = f"The batch size goes from {first.before:g} to {first.after:g} at step {first.step:,}."
+    if first.noise_before and first.noise_after is not None and min(first.before, first.after) > 0:
+        expected = first.noise_before * math.sqrt(first.before / first.after)
+        message += (
+            f" The loss's noise goes from {number(first.noise_before)} to {number(first.noise_after)}, where sampling"
+            f" alone would give {number(expected)}."
+        )
+    yield Hit(
+        message=message + f" It changes {counted(len(changes) - 1, 'more time')}." * (len(changes) > 1),
+        advice="If that was not planned, restore the global batch size or adjust the learning rate.",
+        step=first.step,
+        evidence={"before": first.before, "after": first.after, "changes": len(changes)},
+    )

@@ -1,0 +1,210 @@
+"""Rules for a run that went on: spikes, overfitting, plateaus, and regressions from another run."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import structs
+
+from tfdebug.analyzers.commands.dynamics.evaluation import FEWEST_EVALUATIONS, find_upturn, levels_around
+from tfdebug.analyzers.commands.dynamics.history import History, a_gradient_norm, a_loss, enough_losses
+from tfdebug.analyzers.commands.dynamics.regression import FEWEST_ALIGNED
+from tfdebug.analyzers.commands.dynamics.spikes import Rise, find_spikes
+from tfdebug.analyzers.compute.curve import FEWEST_POINTS, SPIKE_RATIO, Curve
+from tfdebug.analyzers.compute.series import middle
+from tfdebug.analyzers.core.rule import Hit, Skip, rule
+from tfdebug.analyzers.core.wording import counted, listed, number, percent
+from tfdebug.loaders.training.logs.log import Series
+
+_MOST_LISTED = 100
+_SLIGHT_UPTURN = 1.03
+
+
+@rule("warning", "info", needs=[a_loss, enough_losses])
+def loss_spike(
+    history: History,
+    *,
+    sigmas: Annotated[float, "The height over the trailing median, in deviations of the curve's noise."] = 7,
+    ratio: Annotated[float, "The loss over its trailing median. This keeps a very smooth curve quiet."] = 1.25,
+    fitted: Annotated[float, "Under this share of its first value, a loss jumps with each hard example."] = 0.05,
+    lone_sigmas: Annotated[float, "`sigmas`, for a lone point under the first loss. Batches of two reach 10."] = 14,
+) -> Iterator[Hit]:
+    """The training loss jumped far beyond its noise, and came back.
+
+    Bad batches and an unstable optimizer both do this. Sound runs reach 3.8 times their trailing median when they are
+    noisy, so a spike must also be about twice as high as the curve's ordinary peaks. All spikes make one finding,
+    at the step of the first. A lone point that stays under the first loss may be a hard batch: it is only a note once
+    the loss is near 0, or if it is under `lone_sigmas`.
+
+    Remedy: look at the data of those steps. If spikes recur, lower the rate or Adam's beta2, or clip gradients.
+    """
+    loss = history.loss
+    assert loss is not None
+    found = _unexplained(history, loss, find_spikes(loss, sigmas, ratio))
+    spikes = [spike for spike in found if not history.follows_restart(spike.start)]
+    for spike in spikes:  # gradients stay large for a while after the loss is back
+        history.explain(history.lead_up(spike.start)[0], loss.step(min(spike.stop + 10, len(loss) - 1)))
+    if serious := [spike for spike in spikes if not _is_hard_batch(loss, spike, fitted, lone_sigmas)]:
+        advice = "Look at the data of those steps. If spikes recur, lower the rate or Adam's beta2, or clip gradients."
+        yield _spike_hit(loss, serious, advice)
+    elif spikes:
+        advice = "That is ordinary in small batches, or once most examples are fitted. Check those batches' labels."
+        yield structs.replace(_spike_hit(loss, spikes, advice), severity="info")
+
+
+def _is_hard_batch(loss: Curve, spike: Rise, fitted: float, lone_sigmas: float) -> bool:
+    """A step that harms the model also raises the losses after it."""
+    first, peak, after = loss.values[0], loss.values[spike.peak], loss.values[spike.peak + 1 :][:FEWEST_POINTS]
+    is_back = not len(after) or middle(after) < (spike.before + peak) / 2
+    is_slight = spike.stop - spike.start == 1 and spike.sigmas < lone_sigmas
+    return bool((0 <= spike.before < fitted * first or is_slight) and peak < first and is_back)
+
+
+@rule("info", needs=[a_gradient_norm])
+def gradient_spike(
+    history: History,
+    *,
+    sigmas: Annotated[float, "The height over the trailing median, in deviations of the curve's noise."] = 7,
+    ratio: Annotated[float, "The norm over its trailing median. Sound runs reach 9."] = SPIKE_RATIO,
+) -> Iterator[Hit]:
+    """The gradient norm jumped far beyond its noise, and the loss did not.
+
+    Clipping absorbs such a spike, so it is only a note. Spikes that grow more frequent often come before a
+    divergence.
+
+    Remedy: make sure that gradients are clipped.
+    """
+    norm = history.grad_norm
+    assert norm is not None
+    if spikes := _unexplained(history, norm, find_spikes(norm, sigmas, ratio)):
+        yield _spike_hit(norm, spikes, "Make sure that gradients are clipped.")
+
+
+def _unexplained(history: History, curve: Curve, spikes: list[Rise]) -> list[Rise]:
+    explained = history.are_explained(curve.steps[np.array([spike.peak for spike in spikes], np.int64)])
+    return [spike for spike, is_explained in zip(spikes, explained, strict=True) if not is_explained]
+
+
+def _spike_hit(curve: Curve, spikes: list[Rise], advice: str) -> Hit:
+    first, steps = spikes[0], [curve.step(spike.start) for spike in spikes]
+    peak = float(curve.values[first.peak])
+    outcome = "is still up when the log ends" if first.stop == len(curve) else "is back by step {:,}"
+    message = (
+        f"{curve.name} jumps from {number(first.before)} to {number(peak)} at step {steps[0]:,}, "
+        f"{first.sigmas:,.0f} times its noise, and {outcome.format(curve.step(min(first.stop, len(curve) - 1)))}."
+    )
+    if len(spikes) > 1:
+        highest = max(spikes, key=lambda spike: curve.values[spike.peak])
+        message += (
+            f" It spikes {counted(len(spikes), 'time')} in all, at most to {number(curve.values[highest.peak])} at"
+            f" step {curve.step(highest.peak):,}."
+        )
+    evidence: dict[str, Any] = {"metric": curve.name, "before": first.before, "peak": peak, "sigmas": first.sigmas}
+    evidence |= {"spikes": len(spikes), "steps": steps[:_MOST_LISTED]}
+    return Hit(message=message, advice=advice, step=steps[0], evidence=evidence)
+
+
+def _enough_evaluations(history: History) -> str | None:
+    most = max((len(series.values) for series in history.evaluations), default=0)
+    if most >= FEWEST_EVALUATIONS:
+        return None
+    return f"only {counted(most, 'evaluation')} logged" if most else "the log has no evaluation loss"
+
+
+@rule("warning", "info", needs=[_enough_evaluations])
+def overfitting(
+    history: History,
+    *,
+    ratio: Annotated[float, "The late evaluation loss over its minimum. Sound runs reach 1.15."] = 1.2,
+    sigmas: Annotated[float, "The rise, in deviations of the evaluations' noise."] = 4,
+) -> Iterator[Hit]:
+    """The evaluation loss rose from its minimum, while the training loss did not.
+
+    The finding's step is that of the best evaluation; with several evaluation sets, of the one that rose most. A rise
+    that is clear of the noise but under `ratio` is only a note.
+
+    Remedy: use the checkpoint nearest that step. Stop earlier, or add data or regularisation.
+    """
+    upturns = []
+    for series in history.evaluations:
+        kept = ~history.are_explained(series.steps)
+        upturn = find_upturn(Series(series.name, series.steps[kept], series.values[kept]))
+        if upturn and upturn.ratio >= min(ratio, _SLIGHT_UPTURN) and upturn.late - upturn.best > sigmas * upturn.noise:
+            upturns.append(upturn)
+    if not upturns:
+        return
+    worst = max(upturns, key=lambda upturn: upturn.ratio)
+    message = (
+        f"{worst.metric} is lowest at step {worst.best_step:,}, at {number(worst.best)}, and ends "
+        f"{percent(worst.ratio - 1)} higher, at {number(worst.late)}"
+    )
+    if history.loss and not history.is_centred:
+        then, now = levels_around(history.loss, worst.best_step)
+        if now - then > 3 * history.loss.error_of(history.loss.block_width) * abs(then) and not history.is_explained(
+            history.loss.step(-1)
+        ):
+            return
+        message += f", while the training loss goes from {number(then)} to {number(now)}"
+    others = [upturn.metric for upturn in upturns if upturn is not worst]
+    yield Hit(
+        message=f"{message}." + f" The same holds for {listed(others)}." * bool(others),
+        advice=f"Use the checkpoint nearest step {worst.best_step:,}. Stop earlier, or add data or regularisation.",
+        severity="warning" if worst.ratio >= ratio else "info",
+        step=worst.best_step,
+        evidence={"metrics": [worst.metric, *others], "best": worst.best, "late": worst.late, "ratio": worst.ratio},
+    )
+
+
+@rule("info", needs=[a_loss, enough_losses])
+def plateau(history: History) -> Iterator[Hit]:
+    """The training loss stood still for a quarter of the run or more.
+
+    Over that stretch it moves by less than its noise can explain, or by under 1%. Most schedules end this way.
+
+    Remedy: none at the end of a schedule. Otherwise try another learning rate, or stop earlier.
+    """
+    stretches = [each for each in history.plateaus if not history.is_explained(each.last_step)]
+    if history.loss and stretches:
+        found = max(stretches, key=lambda each: each.last_step - each.first_step)
+        until = "the end" if found.last_step == history.loss.step(-1) else f"step {found.last_step:,}"
+        yield Hit(
+            message=f"{history.loss.name} stays at about {number(found.level)} from step {found.first_step:,} to "
+            f"{until}, within its noise.",
+            advice="That is ordinary as a schedule ends. Otherwise try another learning rate, or stop earlier.",
+            step=found.first_step,
+            evidence={"last_step": found.last_step, "level": found.level},
+        )
+
+
+@rule("error")
+def regression(
+    history: History,
+    *,
+    sigmas: Annotated[float, "The difference, in standard errors."] = 4,
+    change: Annotated[float, "The least relative difference. Two seeds of one recipe differ a little."] = 0.02,
+) -> Iterator[Hit | Skip]:
+    """A metric ends worse than in the run given with `--against`.
+
+    The runs are set side by side over the last quarter of the steps that both have. The metric's name says which way
+    is better. The standard error allows for autocorrelation, but two logs cannot show how far seeds differ: set
+    `change` above that.
+
+    Remedy: look for what differs between the runs' settings, data and code, around the finding's step.
+    """
+    changes = history.changes or []
+    if changes and all(each.sigmas is None for each in changes):
+        yield Skip(f"the runs share fewer than {FEWEST_ALIGNED} logged steps")
+    worse = [c for c in changes if c.is_worse and (c.sigmas or 0) > sigmas and abs(c.relative_change) > change]
+    if worse:
+        first, others = worse[0], [each.metric for each in worse[1:]]
+        step = min(each.parted_at for each in worse)
+        yield Hit(
+            message=f"{first.metric} averages {number(first.value)} over steps {first.first_step:,} to "
+            f"{first.last_step:,}, against {number(first.other)} in the other run: "
+            f"{percent(abs(first.relative_change))} worse, or {first.sigmas or 0:,.0f} standard errors."
+            + f" Also worse: {listed(others)}."
+            * bool(others),
+            advice=f"The runs part at about step {step:,}. Look for what differs in their settings, data and code.",
+            step=step,
+            evidence={"metrics": [first.metric, *others], "relative_change": first.relative_change},
+        )

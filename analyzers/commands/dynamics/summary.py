@@ -1,0 +1,79 @@
+"""A run's figures, and its result in one sentence."""
+
+import numpy as np
+
+from tfdebug.analyzers.commands.dynamics.history import History
+from tfdebug.analyzers.commands.dynamics.report import DynamicsReport, DynamicsSummary
+from tfdebug.analyzers.commands.dynamics.trend import find_convergence, find_trend
+from tfdebug.analyzers.compute.series import middle
+from tfdebug.analyzers.core.gate import count_findings
+from tfdebug.analyzers.core.wording import number, valid_text
+
+_EVENTS = {
+    "non-finite": "The run stops being finite at step {:,}",
+    "divergence": "The loss diverges at step {:,}",
+    "no-gradient": "The gradients stop at step {:,}",
+    "lr-zero": "The learning rate stops at step {:,}",
+    "lr-discontinuity": "The learning rate breaks at step {:,}",
+    "loss-spike": "The loss spikes at step {:,}",
+    "overfitting": "The model overfits after step {:,}",
+    "regression": "The run falls behind the other from step {:,}",
+}
+
+
+def summarise(history: History) -> DynamicsSummary:
+    log, loss = history.log, history.loss
+    summary = DynamicsSummary(
+        lr_schedule=history.schedule.shape,
+        warmup_end=history.schedule.warmup_end,
+        peak_lr=float(history.rate.values.max()) if history.rate else None,
+        median_grad_norm=middle(history.grad_norm.values) if history.grad_norm else None,
+        overflows=int(np.count_nonzero(~np.isfinite(log.grad_norm.values))) if log.grad_norm else 0,
+        plateaus=history.plateaus,
+        batch_changes=history.batch_changes,
+        resumed_at=log.resumed_at,
+        remarks=[valid_text(remark) for remark in log.remarks],
+    )
+    if log.loss and len(log.loss.steps):
+        summary.loss_metric, summary.points = valid_text(log.loss.name), len(log.loss.steps)
+        summary.first_step, summary.last_step = int(log.loss.steps[0]), int(log.loss.steps[-1])
+    if loss:
+        best = int(np.argmin(loss.values))
+        summary.first_loss, summary.final_loss = float(loss.values[0]), middle(loss.values[-loss.block_width :])
+        summary.best_loss, summary.best_step = float(loss.values[best]), loss.step(best)
+        summary.trend = find_trend(loss)
+        if not history.is_centred and summary.trend != "unknown":
+            summary.noise, summary.convergence = loss.noise, find_convergence(loss, history.plateaus, summary.trend)
+    if history.evaluations:
+        first = history.evaluations[0]
+        best = int(np.argmin(first.values))
+        summary.best_eval_loss, summary.best_eval_step = float(first.values[best]), int(first.steps[best])
+    return summary
+
+
+def conclude(report: DynamicsReport, history: History) -> None:
+    """Adds what follows from the findings."""
+    summary, found = report.summary, history.breakdown
+    if any(f.rule == "divergence" for f in report.findings) or (found and found.lasts and found.sign != "evaluation"):
+        summary.convergence = "diverged"
+    elif summary.convergence == "converged" and any(f.rule in ("lr-zero", "no-gradient") for f in report.findings):
+        summary.convergence = "stalled"
+    first = next((f for f in report.active_findings if f.severity != "info" and f.rule in _EVENTS), None)
+    event = _EVENTS[first.rule].format(first.step) if first else _course(summary, history.is_centred)
+    summary.headline = f"{event}: {count_findings(report)}."
+
+
+def _course(summary: DynamicsSummary, is_centred: bool) -> str:
+    if summary.first_loss is None or summary.final_loss is None:
+        return "There is no training loss to judge"
+    if summary.trend == "unknown":
+        return "Too few losses are logged to tell a trend"
+    if is_centred:
+        return "The loss is centred on 0, and does not measure progress"
+    first, final = number(summary.first_loss), number(summary.final_loss)
+    return {
+        "decreasing": f"The loss falls from {first} to {final}",
+        "increasing": f"The loss rises from {first} to {final}",
+        "plateaued": f"The loss stays at about {final}",
+        "oscillating": "The loss oscillates without a trend",
+    }[summary.trend]

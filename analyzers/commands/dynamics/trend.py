@@ -1,0 +1,88 @@
+"""The direction of a whole curve, and where it stands still."""
+
+import math
+
+import numpy as np
+
+from tfdebug.analyzers.commands.dynamics.report import Convergence, Plateau, Trend
+from tfdebug.analyzers.compute.curve import FEWEST_POINTS, Curve
+from tfdebug.analyzers.compute.series import autocorrelation, middle
+
+FEWEST_FOR_PLATEAU = 20
+LEAST_CHANGE = 0.01
+"""A smaller relative change is none, even on a curve without noise."""
+
+_SIGMAS = 3
+_HEAD = 10
+_MOST_DRIFT = 0.05
+"""Noise may hide a larger change, but a stretch that shows one is not called flat."""
+_FEWEST_SWINGS = 4
+_SWING_MEMORY = 0.7
+"""Independent noise turns at two points in three, and has no autocorrelation. An oscillation has a strong one."""
+
+
+def find_trend(curve: Curve) -> Trend:
+    """Compares the ends over several widths: a narrow one sees a quick first drop, and a wide one a faint slope."""
+    if len(curve) < FEWEST_POINTS:
+        return "unknown"
+    if _oscillates(curve):
+        return "oscillating"
+    narrow, wide = curve.block_width, max(len(curve) // 3, 1)
+    for head, tail in ((narrow, narrow), (min(narrow, _HEAD), narrow), (wide, wide)):
+        change = middle(curve.heights[-tail:]) - middle(curve.heights[:head])
+        if abs(change) > max(_SIGMAS * math.hypot(curve.error_of(head), curve.error_of(tail)), LEAST_CHANGE):
+            return "increasing" if change > 0 else "decreasing"
+    return "plateaued"
+
+
+def _oscillates(curve: Curve) -> bool:
+    later = curve.heights[len(curve) // 4 :]
+    bottom, low, high, top = np.quantile(later, (0.05, 0.25, 0.75, 0.95))
+    if len(curve) < FEWEST_FOR_PLATEAU or top - bottom < max(abs(curve.level[0] - middle(later)), 2 * LEAST_CHANGE):
+        return False
+    outer = later[(later <= low) | (later >= high)]
+    swings = np.count_nonzero(np.diff(outer >= high))
+    halves = [middle(half) for half in np.array_split(curve.heights, 2)]
+    drifts = abs(halves[0] - halves[1]) > (top - bottom) / 2
+    return bool(swings >= _FEWEST_SWINGS and not drifts and abs(autocorrelation(later)) > _SWING_MEMORY)
+
+
+def find_plateaus(curve: Curve, least_change: float = LEAST_CHANGE) -> list[Plateau]:
+    """Stretches of at least a quarter of the curve in which it moves by no more than its noise, in order."""
+    if len(curve) < FEWEST_FOR_PLATEAU:
+        return []
+    count, plateaus = len(curve.blocks), []
+    shortest, stop = max(count // 4, 3), count
+    while stop >= shortest:
+        first = next((b for b in range(stop - shortest + 1) if _is_flat(curve, b, stop, least_change)), None)
+        if first is None:
+            stop -= 1
+            continue
+        start, end = curve.block_start(first), curve.block_start(stop)
+        plateaus.append(Plateau(curve.step(start), curve.step(end - 1), middle(curve.values[start:end])))
+        stop = first
+    return plateaus[::-1]
+
+
+def _is_flat(curve: Curve, first: int, stop: int, least_change: float) -> bool:
+    blocks, error = curve.blocks[first:stop], curve.error_of(curve.block_width)
+    places = np.linspace(-0.5, 0.5, len(blocks))
+    leverage = float(np.square(places).sum())
+    change = float((places * blocks).sum()) / leverage
+    is_level = abs(change) <= max(min(2 * error / math.sqrt(leverage), _MOST_DRIFT), least_change)
+    return is_level and float(np.ptp(blocks)) <= max(6 * error, 2 * least_change)
+
+
+def find_convergence(curve: Curve, plateaus: list[Plateau], trend: Trend) -> Convergence:
+    """What the curve is doing as it ends."""
+    if len(curve) < FEWEST_FOR_PLATEAU:
+        return "unknown"
+    if trend == "oscillating":
+        return "oscillating"
+    if not plateaus or plateaus[-1].last_step != curve.step(-1):
+        earlier, later = (middle(half) for half in np.array_split(curve.heights[len(curve) // 2 :], 2))
+        if later < earlier:
+            return "improving"
+        if later - earlier > max(_SIGMAS * curve.error_of(len(curve) // 8), LEAST_CHANGE):
+            return "worsening"
+    return "converged" if trend == "decreasing" else "stalled"

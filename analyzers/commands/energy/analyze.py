@@ -1,0 +1,76 @@
+"""Measures a job's energy from its power logs, or estimates it from stated watts."""
+
+from collections.abc import Sequence
+
+from tfdebug.analyzers.commands.energy.costs import consumption, consumption_text, factors_of
+from tfdebug.analyzers.commands.energy.log_clock import duration
+from tfdebug.analyzers.commands.energy.meter import JOULES_PER_KWH, Meter
+from tfdebug.analyzers.commands.energy.options import EnergyOptions
+from tfdebug.analyzers.commands.energy.report import EnergyReport, EnergySummary
+from tfdebug.analyzers.commands.energy.rules import RULES
+from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.report import UNREAD, Skipped, SourceFile
+from tfdebug.analyzers.core.wording import counted, listed, number, valid_text
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.training.logs.load import MAX_FOLDER_DEPTH, load_log
+from tfdebug.loaders.training.logs.log import Log
+from tfdebug.loaders.training.power.layout import QUERY
+from tfdebug.loaders.training.power.load import find_power_logs, is_power_log
+from tfdebug.loaders.training.recording import open_recording
+from tfdebug.loaders.training.runs.find import find_run
+from tfdebug.loaders.training.runs.logs import plan_logs, read_furthest
+
+
+def analyse_energy(paths: Sequence[str], options: EnergyOptions, gate: Gate) -> EnergyReport:
+    report = EnergyReport(inputs=list(map(valid_text, paths)), summary=EnergySummary(factors=factors_of(options)))
+    if options.stated_watts is None:
+        _measure(report, Meter(_power_logs(paths), options), options, gate)
+    else:
+        _estimate(report, paths, options.stated_watts, options, gate)
+    return report
+
+
+def _power_logs(paths: Sequence[str]) -> list[str]:
+    if not paths:
+        raise TfdebugError("give a power log or a run's folder, or --watts and --hours")
+    logs = []
+    for path in paths:
+        found = find_power_logs(fs.files_below(path, MAX_FOLDER_DEPTH)) if fs.is_folder(path) else [path]
+        if not found:
+            raise TfdebugError(f"{path}: holds no power log; write one with `{QUERY}`, or estimate with --watts")
+        logs += found
+    return list({fs.real(path): path for path in logs}.values())
+
+
+def _measure(report: EnergyReport, meter: Meter, options: EnergyOptions, gate: Gate) -> None:
+    summary = report.summary
+    report.sources, report.gpus = meter.sources, [gpu.figures for gpu in meter.gpus]
+    summary.total = total = consumption("measured", meter.seconds, meter.kwh, options)
+    summary.missing_kwh, summary.remarks = meter.missing_kwh, meter.remarks
+    if silent := [gpu.name for gpu in report.gpus if gpu.kwh is None]:
+        report.skipped.append(Skipped(UNREAD, f"GPU {listed(silent)} gave no readings that cover any time"))
+    gate.judge(report, RULES, meter, complete=not silent)
+    count = f"{len(meter.live):,} of " * bool(silent) + counted(len(meter.gpus), "GPU")
+    summary.headline = f"{count} drew {consumption_text(total)}."
+
+
+def _estimate(report: EnergyReport, paths: Sequence[str], watts: float, options: EnergyOptions, gate: Gate) -> None:
+    if len(paths) != (options.hours is None):
+        raise TfdebugError("--watts needs a duration: either --hours, or one run's folder or training log")
+    log = _training_log(paths[0]) if paths else Log()
+    seconds, report.summary.remarks = duration("".join(paths), log.clock, options)
+    report.sources = [SourceFile(valid_text(each.file.path), each.format, each.file.size) for each in log.files]
+    report.summary.total = total = consumption("estimated", seconds, watts * seconds / JOULES_PER_KWH, options)
+    gate.judge(report, (), None, complete=True)
+    report.summary.headline = f"A stated {number(watts)} W comes to {consumption_text(total)}."
+
+
+def _training_log(path: str) -> Log:
+    if is_power_log(path):
+        raise TfdebugError(f"{path}: is a power log, so leave out --watts; or leave out the log, and give --hours")
+    if not fs.is_folder(path):
+        return load_log(path)
+    folder, _ = find_run(path)
+    ranks = open_recording(folder.recording).ranks if folder.recording else []
+    return read_furthest(plan_logs(folder, ranks[0].metrics if ranks else None, None), None).log or Log()

@@ -1,0 +1,126 @@
+"""Measures a series of gradient dumps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from tfdebug.analyzers.compute.measure.differences import measure_differences
+from tfdebug.analyzers.compute.measure.scan import Measurements, measure
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.coverage import record_failures
+from tfdebug.analyzers.model.anatomy import Anatomy
+from tfdebug.loaders.checkpoints.dumps import Dump
+from tfdebug.loaders.io.sources import UnreadableDataError
+from tfdebug.loaders.tensors.checkpoint import Checkpoint
+from tfdebug.loaders.tensors.tensor import Tensor
+
+Column = NDArray[np.float64]
+"""A figure for each of the series' tensors; NaN where a dump lacks it, or it is undefined."""
+
+
+class Snapshot(Struct):
+    """What is kept of one dump."""
+
+    label: str
+    step: int | None
+    norms: Column
+    """NaN also for a gradient that is not finite."""
+    cosines: Column
+    non_finite: dict[int, tuple[int, int]]
+    """For each such tensor, its count of NaN and Inf, and the flat index of the first."""
+    unread: list[Tensor]
+
+    @property
+    def global_norm(self) -> float | None:
+        known = self.norms[~np.isnan(self.norms)]
+        return None if self.non_finite or self.unread or not len(known) else float(np.hypot.reduce(known))
+
+    @property
+    def when(self) -> str:
+        return "" if self.step is None else f" at step {self.step:,}"
+
+
+@dataclass(frozen=True)
+class GradientSeries:
+    """What the gradient rules look at."""
+
+    anatomy: Anatomy
+    snapshots: Sequence[Snapshot]
+    pool: Pool
+    checkpoints: Sequence[Checkpoint] = ()
+    threshold: float | None = None
+    is_scaled: bool = False
+    without_gradient: Sequence[str] = field(default_factory=tuple)
+    """Weights that the dumps leave out, although their peers have gradients."""
+
+    @cached_property
+    def sizes(self) -> Column:
+        return np.array([tensor.count for tensor in self.anatomy.tensors], np.float64)
+
+    def rms(self, snapshot: Snapshot) -> Column:
+        return snapshot.norms / np.sqrt(np.maximum(self.sizes, 1))
+
+    def names(self, indices: Sequence[int]) -> list[str]:
+        return [self.anatomy.tensors[index].name for index in indices]
+
+
+def snapshot_of(dump: Dump, measurements: Measurements, unread: list[Tensor]) -> Snapshot:
+    figures = measurements.figures
+    counts = figures["nan"] + figures["inf"]
+    non_finite = {i: (int(counts[i]), int(figures["first_non_finite"][i])) for i in np.flatnonzero(counts).tolist()}
+    norms = np.where(counts == 0, figures["l2"], np.nan)
+    return Snapshot(dump.label, dump.step, norms, np.full(len(norms), np.nan), non_finite, unread)
+
+
+def measure_series(
+    dumps: Sequence[Dump], anatomy: Anatomy, selected: list[int], damage: Checkpoint, pool: Pool
+) -> tuple[list[Snapshot], Measurements]:
+    """The snapshots, and the full figures of the last dump. Data that fails to decode adds a defect to `damage`.
+
+    The pass that gives a dump's cosines with the next also gives its norms, so only the last is scanned by itself.
+    """
+    snapshots: list[Snapshot] = []
+    later: list[Tensor | None] = [None] * len(anatomy.tensors)
+    for dump in reversed(dumps):
+        own: list[Tensor | None] = [None] * len(anatomy.tensors)
+        for tensor in dump.tensors:
+            own[anatomy.index_of[tensor.name]] = tensor
+        present = [index for index in selected if own[index] is not None]
+        norms = _against_later(own, later, present, snapshots[-1], pool) if snapshots else {}
+        tensors = [tensor or stand_in for tensor, stand_in in zip(own, anatomy.tensors, strict=True)]
+        measurements = measure(tensors, pool, [index for index in present if index not in norms])
+        record_failures(damage, tensors, measurements.failures)
+        snapshots.append(snapshot_of(dump, measurements, [tensors[i] for i in present if tensors[i].unreadable]))
+        snapshots[-1].norms[list(norms)] = list(norms.values())
+        later = [tensor and tensors[index] for index, tensor in enumerate(own)]
+        if len(snapshots) == 1:
+            last = measurements
+    return snapshots[::-1], last
+
+
+def _against_later(
+    own: list[Tensor | None], later: list[Tensor | None], present: list[int], successor: Snapshot, pool: Pool
+) -> dict[int, float]:
+    """Sets the successor's cosines, and returns the norms that this pass settles."""
+    pairs = {
+        index: (a, b)
+        for index in present
+        if (a := own[index])
+        and (b := later[index])
+        and a.shape == b.shape
+        and a.count
+        and not (a.unreadable or b.unreadable)
+    }
+    try:
+        differences = measure_differences(list(pairs.values()), pool)
+    except UnreadableDataError:  # the scan that follows finds which
+        return {}
+    records, indices = differences.records, np.array(list(pairs), np.intp)
+    finite = records["nan_a"] + records["inf_a"] + records["nan_b"] + records["inf_b"] == 0
+    successor.cosines[indices[finite]] = differences.cosine[finite]
+    norms = np.sqrt(records["aa"]) / differences.scales
+    return dict(zip(indices[finite].tolist(), norms[finite].tolist(), strict=True))

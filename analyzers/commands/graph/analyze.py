@@ -1,0 +1,96 @@
+"""Reads, measures and judges a computation graph."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from tfdebug.analyzers.commands.graph.flops import flops_of, formula_of
+from tfdebug.analyzers.commands.graph.fusion import count_fusable
+from tfdebug.analyzers.commands.graph.options import GraphOptions
+from tfdebug.analyzers.commands.graph.report import GraphReport, GraphSummary, NodeFigures, OperatorFigures
+from tfdebug.analyzers.commands.graph.rules import RULES, Files, Graph
+from tfdebug.analyzers.commands.graph.structure import Structure
+from tfdebug.analyzers.common.rules.files import damaged_file
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.gate import Gate, count_findings
+from tfdebug.analyzers.core.report import Skipped, SourceFile
+from tfdebug.analyzers.core.wording import counted, listed, quantity, valid_text
+from tfdebug.loaders.errors import DamagedFileError, TfdebugError
+from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.tensors.checkpoint import Checkpoint
+from tfdebug.loaders.training.graph_files import load_computation
+
+_LARGEST_FIGURE = 2**63 - 1
+"""What a reader of JSON can be trusted with."""
+
+
+def analyse_graph(path: str, options: GraphOptions, gate: Gate, pool: Pool) -> GraphReport:
+    for name, size in options.dim.items():
+        if not 0 <= size < 2**31:
+            raise TfdebugError(f"--dim {name} is {size}, and must be a size")
+    report = GraphReport(inputs=[valid_text(path)])
+    try:
+        structure = Structure(graph := load_computation(path, options.dim))
+    except DamagedFileError as error:
+        damaged = Files([Checkpoint(defects=[damage(path, error)])], pool)
+        gate.judge(report, [damaged_file], damaged, complete=False)
+        report.summary.headline = "The graph could not be read."
+        return report
+    if not graph.operators:
+        raise TfdebugError(f"{path}: its graph has no nodes")
+    report.sources = [SourceFile(valid_text(graph.file.file.path), graph.file.format, graph.file.file.size)]
+    report.nodes = list(_nodes(structure))
+    summary = report.summary = _summary(structure, report.nodes)
+    report.skipped = list(_gaps(structure, report.nodes))
+    gate.judge(report, RULES, Graph([], pool, structure, summary.fusable), complete=True)
+    flops = "FLOPs unknown" if summary.flops is None else f"{quantity(summary.flops)} FLOPs a forward pass"
+    summary.headline = f"{count_findings(report).capitalize()} in {counted(len(report.nodes), 'node')}; {flops}."
+    graph.file.file.check_unchanged()
+    return report
+
+
+def _nodes(structure: Structure) -> Iterator[NodeFigures]:
+    values = structure.graph.values
+    for place, each in enumerate(structure.operators):
+        shape = next((values[name].shape for name in each.outputs[:1] if name in values), None)
+        flops, nbytes = _total([flops_of(each, values)]), _total([structure.activation_bytes(place)])
+        links = structure.depths[place], structure.after[place], place in structure.used
+        yield NodeFigures(each.name, each.kind, shape, flops, nbytes, *links)
+
+
+def _gaps(structure: Structure, nodes: list[NodeFigures]) -> Iterator[Skipped]:
+    no_shapes = structure.graph.no_shapes or "its shapes are unknown"
+    kinds: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for operator, node in zip(structure.operators, nodes, strict=True):
+        if node.flops is None:
+            kinds["flops", no_shapes if formula_of(operator) else "no formula is known"].append(node.operator)
+        if node.activation_bytes is None:
+            kinds["activation-bytes", no_shapes].append(node.operator)
+    for (check, why), own in sorted(kinds.items(), reverse=True):
+        yield Skipped(check, f"unknown for {counted(len(own), 'node')} ({listed(list(dict.fromkeys(own)))}): {why}")
+
+
+def _total(figures: Iterable[int | None]) -> int | None:
+    total = sum(_LARGEST_FIGURE + 1 if figure is None else figure for figure in figures)
+    return total if total <= _LARGEST_FIGURE else None
+
+
+def _summary(structure: Structure, nodes: list[NodeFigures]) -> GraphSummary:
+    by_kind: dict[str, list[NodeFigures]] = defaultdict(list)
+    for node in nodes:
+        by_kind[node.operator].append(node)
+    operators = [
+        OperatorFigures(kind, len(own), _total(n.flops for n in own), _total(n.activation_bytes for n in own))
+        for kind, own in by_kind.items()
+    ]
+    graph, sizes = structure.graph, [node.activation_bytes or 0 for node in nodes]
+    total_bytes = _total(node.activation_bytes for node in nodes)
+    return GraphSummary(
+        flops=_total(node.flops for node in nodes),
+        activation_bytes=total_bytes,
+        peak_activation_bytes=None if total_bytes is None else structure.peak_bytes(sizes),
+        weights=len(graph.weights),
+        weight_bytes=sum(graph.values[name].nbytes for name in graph.weights if name in graph.values),
+        longest_path=structure.longest_path(),
+        operators=sorted(operators, key=lambda each: (-(each.flops or 0), -(each.activation_bytes or 0), -each.count)),
+        fusable=count_fusable(structure),
+    )

@@ -1,0 +1,35 @@
+"""The rules of `inspect`."""
+
+from tfdebug.analyzers.commands.inspect.rules import notes, peers, values, zeros
+from tfdebug.analyzers.common.rules import adapters, missing, shapes, vocabulary, wrappers
+from tfdebug.analyzers.common.rules.files import FILE_RULES
+
+RULES = (
+    *FILE_RULES,
+    values.non_finite,
+    shapes.empty_tensor,
+    shapes.shape_mismatch,
+    missing.missing_tensor,
+    vocabulary.vocab_mismatch,
+    adapters.dead_adapter,
+    zeros.zero_tensor,
+    values.outlier_values,
+    zeros.zero_run,
+    peers.scale_outlier,
+    values.negative_variance,
+    values.cast_overflow,
+    wrappers.wrapper_prefix,
+    peers.duplicate_tensor,
+    peers.tied_mismatch,
+    peers.untrained_norms,
+    vocabulary.untrained_tokens,
+    values.broken_position_ids,
+    adapters.adapter_scale,
+    values.cast_underflow,
+    notes.dead_units,
+    notes.outlier_channels,
+    notes.heavy_tails,
+    notes.sparsity,
+    notes.wasted_precision,
+)
+"""Causes come before what they would explain."""

@@ -1,0 +1,140 @@
+"""What is common in good models and still worth knowing, before quantizing or pruning them."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfdebug.analyzers.common.measured_model import Model, values
+from tfdebug.analyzers.common.training_state import SPARSE
+from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.wording import byte_size, counted, number, percent
+from tfdebug.analyzers.model.roles import MATRICES, Role
+
+_FAULTS = ("bad-scale", "non-finite", "outlier-values", "zero-tensor", "zero-run", "scale-outlier")
+_AXES = ("rows", "columns")
+
+
+def _worst_first(model: Model, scores: NDArray[np.float64], least: float) -> list[int]:
+    return sorted(model.where(scores >= least, Role.MATRIX), key=lambda index: -scores[index])
+
+
+@rule("info", needs=[values], unless=_FAULTS)
+def dead_units(
+    model: Model, *, share: Annotated[float, "Of a matrix's rows or columns. A stray one means nothing."] = 0.01
+) -> Iterator[Hit]:
+    """Rows or columns of a matrix are zero, or under a millionth of the typical norm.
+
+    Weight decay empties the units that a network does not use, and structured pruning does it on purpose.
+
+    Remedy: none is needed. They can be removed to save compute.
+    """
+    shares = np.array([model.figures[axis]["dead"] / np.maximum(model.figures[axis]["count"], 1) for axis in _AXES])
+    for index in _worst_first(model, np.where(model.peak > 0, shares.max(axis=0), 0), share):
+        axis = _AXES[int(shares[:, index].argmax())]
+        dead, count = int(model.figures[axis]["dead"][index]), int(model.figures[axis]["count"][index])
+        yield model.hit(
+            index,
+            f"{model.tensors[index].name} has {dead:,} dead {axis} of {count:,}.",
+            "This is common after weight decay or pruning. They can be removed to save compute.",
+            evidence={"axis": axis, "dead": dead, "count": count},
+            plural="matrices have dead rows or columns",
+        )
+
+
+@rule("info", needs=[values], unless=_FAULTS)
+def outlier_channels(
+    model: Model, *, ratio: Annotated[float, "A row's or column's norm over the typical one."] = 10
+) -> Iterator[Hit]:
+    """One row or column of a matrix is much larger than the others.
+
+    Trained transformers lean on a few such channels. They set the range when a whole tensor shares one scale.
+
+    Remedy: none is needed. When quantizing, use a scale for each channel, and do not clip them.
+    """
+    norms = [model.figures[axis] for axis in _AXES]
+    ratios = np.array([axis["largest"] / np.where(axis["typical"] > 0, axis["typical"], np.inf) for axis in norms])
+    for index in _worst_first(model, ratios.max(axis=0), ratio):
+        which = int(ratios[:, index].argmax())
+        axis, at, factor = _AXES[which][:-1], int(norms[which]["largest_at"][index]), float(ratios[which, index])
+        yield model.hit(
+            index,
+            f"{model.tensors[index].name} has {number(factor)} times its typical norm in {axis} {at}.",
+            "This is common. When quantizing, use a scale for each channel.",
+            evidence={"axis": axis, "index": at, "ratio": factor},
+            plural="matrices have an outlier channel",
+        )
+
+
+@rule("info", needs=[values], unless=_FAULTS)
+def heavy_tails(
+    model: Model, *, kurtosis: Annotated[float, "Excess kurtosis; a normal distribution has 0."] = 100
+) -> Iterator[Hit]:
+    """A matrix has far heavier tails than a normal distribution.
+
+    A few large weights are normal after training, and often matter a great deal.
+
+    Remedy: none is needed. Such matrices lose the most when quantized.
+    """
+    for index in _worst_first(model, model.figures["kurtosis"], kurtosis):
+        measured = float(model.figures["kurtosis"][index])
+        yield model.hit(
+            index,
+            f"{model.tensors[index].name} has a kurtosis of {number(measured)}.",
+            "This is common. These matrices lose the most when quantized.",
+            evidence={"kurtosis": measured},
+            plural="matrices have heavy tails",
+        )
+
+
+@rule("info", needs=[values], unless=_FAULTS)
+def sparsity(
+    model: Model, *, share: Annotated[float, "Of a matrix's values. Training leaves almost no exact zeros."] = SPARSE
+) -> Iterator[Hit]:
+    """Many of a matrix's values are exactly zero.
+
+    That comes from pruning, from ternary weights, or from a cast that flushed small values. Quantized weights are left
+    out, since few bits round many values to zero.
+
+    Remedy: none is needed, if it was meant.
+    """
+    shares = model.figures["zeros"] / np.maximum(model.figures["count"], 1)
+    for index in _worst_first(model, np.where((shares < 1) & ~model.anatomy.is_decoded, shares, 0), share):
+        yield model.hit(
+            index,
+            f"{model.tensors[index].name} is {percent(shares[index])} zeros.",
+            "That is expected after pruning. Otherwise, look for a cast that flushed small values.",
+            evidence={"share": float(shares[index])},
+            plural="matrices are sparse",
+        )
+
+
+@rule("info", needs=[values])
+def wasted_precision(model: Model) -> Iterator[Hit]:
+    """Matrices are stored in more bits than their values use.
+
+    The low bits of every value are zero, so the weights were once cast down, and widening them restored nothing.
+
+    Remedy: store them in the narrower dtype, at half the size.
+    """
+    figures = model.figures
+    wide = model.where((figures["bits_used"] > 0) & (figures["distinct"] > 16), *MATRICES)
+    remaining = [
+        index for index in wide if model.tensors[index].dtype.kind == "float" and not model.tensors[index].encoding
+    ]
+    for stored, unused_bits, fits in (
+        ("float32", 16, "bfloat16"),
+        ("float32", 13, "float16"),
+        ("float64", 29, "float32"),
+    ):
+        clear = figures["bits_used"] & np.uint64(2**unused_bits - 1) == 0
+        if indices := [index for index in remaining if model.tensors[index].dtype.name == stored and clear[index]]:
+            remaining = sorted(set(remaining) - set(indices))
+            saving = sum(model.tensors[index].nbytes for index in indices) // 2
+            yield model.hit(
+                indices,
+                f"{counted(len(indices), f'{stored} matrix uses', f'{stored} matrices use')} only {fits}'s precision.",
+                f"Storing them as {fits} would save {byte_size(saving)}.",
+                evidence={"dtype": fits, "bytes": saving},
+            )

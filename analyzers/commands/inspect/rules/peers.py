@@ -1,0 +1,228 @@
+"""Rules that hold a tensor against the others of its model."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfdebug.analyzers.common.measured_model import Model, values
+from tfdebug.analyzers.compute.measure.equality import SameValues, same_values, share_storage
+from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.statistics import FEWEST_PEERS, median
+from tfdebug.analyzers.core.wording import counted, listed, number
+from tfdebug.analyzers.model.anatomy import Group
+from tfdebug.analyzers.model.config import ModelConfig
+from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role
+from tfdebug.loaders.tensors.tensor import Shape, Tensor
+
+_TOO_LARGE = "A conversion or merge scaled it wrongly, or this layer blew up. Compare with an earlier checkpoint."
+_TOO_SMALL = "A conversion or merge scaled it wrongly, or this layer decayed away. Compare with an earlier checkpoint."
+
+_SMALLEST_DUPLICATE = 64
+"""Fewer values than this can be equal by design: a fixed blur kernel, an identity."""
+
+_ONCE_TIED = 0.9
+"""Matrices that began as one keep a cosine above this; independent heads stay far below it."""
+
+
+@rule(
+    "error",
+    "warning",
+    needs=[values],
+    unless=["bad-scale", "non-finite", "outlier-values", "zero-run", "shape-mismatch"],
+)
+def scale_outlier(
+    model: Model,
+    *,
+    above: Annotated[float, "A matrix's RMS over its peers' median, for an error. Good models reach 5."] = 50,
+    below: Annotated[float, "That median over its RMS, for a warning. Good models reach 8."] = 50,
+    loose: Annotated[float, "Replaces `above` for norm gains, adapter factors and matrices without peers."] = 300,
+) -> Iterator[Hit]:
+    """A tensor is far larger (an error) or far smaller (a warning) than the same tensor in the other blocks.
+
+    Sizes are the RMS of the non-zero values, so pruning does not move them. No absolute size fits all models. A
+    matrix without peers, or a whole role, is held against the model's other roles. Biases vary too much to judge.
+
+    Remedy: compare with an earlier checkpoint or the original, to see whether training or a conversion did it.
+    """
+    figures = model.figures
+    rms = figures["rms"] * np.sqrt(figures["n"] / np.maximum(figures["n"] - figures["zeros"], 1))
+    groups = list(model.anatomy.by_group(model.where(rms > 0, *MATRICES, *ADAPTER_FACTORS, Role.NORM_GAIN)))
+    levels = [median(rms[members]) for _, members in groups]
+    for (group, members), level in zip(groups, levels, strict=True):
+        if len(members) >= FEWEST_PEERS:
+            is_matrix, yardstick = group.role is Role.MATRIX, f"the median of its {len(members) - 1:,} peers"
+            for index in np.array(members)[rms[members] / (above if is_matrix else loose) >= level].tolist():
+                yield _off_scale(model, index, rms[index], level, yardstick)
+            for index in np.array(members)[is_matrix & (rms[members] <= level / below)].tolist():
+                yield _off_scale(model, index, rms[index], level, yardstick)
+    for component in model.anatomy.components:
+        roles = [
+            (level, group, members)
+            for (group, members), level in zip(groups, levels, strict=True)
+            if group.component is component and group.role in MATRICES
+        ]
+        yield from _above_other_roles(model, roles, rms, loose)
+
+
+def _above_other_roles(
+    model: Model, roles: list[tuple[float, Group, list[int]]], rms: NDArray[np.float64], ratio: float
+) -> Iterator[Hit]:
+    if len(roles) <= FEWEST_PEERS:
+        return
+    levels = sorted(level for level, _, _ in roles)
+    for level, group, members in roles:
+        # Tables often start 100 times wider than matrices, so they are held against the widest other role.
+        usual = levels[len(levels) // 2] if group.role is Role.MATRIX else levels[-2]
+        if level / ratio >= usual or (len(members) < FEWEST_PEERS and rms[members].max() / ratio >= usual):
+            for index in np.array(members)[rms[members] / ratio >= usual].tolist():
+                yield _off_scale(model, index, rms[index], usual, "that of the model's other matrices")
+
+
+def _off_scale(model: Model, index: int, rms: float, usual: float, yardstick: str) -> Hit:
+    rms, usual = float(rms), float(usual)
+    factor = f"{number(rms / usual)} times" if rms > usual else f"1/{number(usual / rms)} of"
+    return model.hit(
+        index,
+        f"{model.tensors[index].name} has an RMS of {number(rms)}, {factor} {yardstick} ({number(usual)}).",
+        _TOO_LARGE if rms > usual else _TOO_SMALL,
+        severity="error" if rms > usual else "warning",
+        evidence={"rms": rms, "peer_rms": usual},
+        plural=f"tensors are far {'larger' if rms > usual else 'smaller'} than their peers",
+    )
+
+
+@rule("warning", "info", needs=[values], unless=["bad-scale", "non-finite"])
+def duplicate_tensor(model: Model) -> Iterator[Hit]:
+    """Two matrices in one stack of blocks are equal, value for value.
+
+    A conversion script that reads the wrong key does this, and so do ranks that save experts under the same local
+    numbers. Sharing by design gets only a note: every block or every expert alike (shared layers, an upcycled dense
+    model), or copies in different parts of the model. Tied embeddings, masks and vectors are left alone.
+
+    Remedy: check the mapping of names in the script that converted or merged the model.
+    """
+    for copies in _equal_sets(model):
+        by_design = _shared_by_design(model, copies)
+        advice = "That is normal for shared layers and at step 0; after training, they should differ."
+        if not by_design:
+            advice = "A conversion or merge probably wrote one weight under two names. Check its mapping of names."
+            if len(model.anatomy.numbers[copies[0]]) > 1:
+                advice = "Ranks may have saved experts under their local numbers. Return to an earlier checkpoint."
+        names = [model.tensors[index].name for index in copies]
+        yield model.hit(
+            copies,
+            f"{listed(names[1:])} {'is a copy' if len(copies) == 2 else 'are copies'} of {names[0]}.",
+            advice,
+            severity="info" if by_design else "warning",
+            plural="tensors are equal to others",
+        )
+
+
+def _equal_sets(model: Model) -> Iterator[list[int]]:
+    """Equal tensors have equal figures; the bytes then confirm it."""
+    figures = model.figures
+    varied = (figures["std"] > 0) & (figures["count"] >= _SMALLEST_DUPLICATE) & (figures["zeros"] < figures["n"] - 8)
+    indices = model.where(varied, Role.MATRIX)
+    prints = list(zip(*(figures[name][indices].tolist() for name in ("mean", "std", "max_at")), strict=True))
+    counts = Counter(prints)
+    sets: dict[object, list[int]] = {}
+    for index, fingerprint in zip(indices, prints, strict=True):
+        if counts[fingerprint] > 1:
+            sets.setdefault((fingerprint, model.tensors[index].shape), []).append(index)
+    checks = {
+        index: SameValues(model.tensors[first], model.tensors[index])
+        for first, *others in sets.values()
+        for index in others
+        if not share_storage(model.tensors[first], model.tensors[index])
+    }
+    model.pool.expect(sum(check.nbytes for check in checks.values()))
+    is_copy = dict(zip(checks, model.pool.map(checks.values()), strict=True))
+    for first, *others in sets.values():
+        if copies := [index for index in others if is_copy.get(index)]:
+            yield [first, *copies]
+
+
+def _shared_by_design(model: Model, copies: Sequence[int]) -> bool:
+    anatomy = model.anatomy
+    stacks = Counter(anatomy.group_of(index).stack for index in copies)
+    if all(count == 1 or stack is None for stack, count in stacks.items()):
+        return True
+    for group, members in anatomy.by_group(copies):
+        family = anatomy.numbers[members[0]][:-1]
+        if len(members) > 2 and len(members) >= anatomy.family_size(group, family):
+            return True
+    return model.condition(anatomy.group_of(copies[0]).component).is_fresh
+
+
+@rule("warning", needs=[values])
+def untrained_norms(
+    model: Model,
+    *,
+    share: Annotated[float, "Of the norm gains. A few frozen or unused norms are common."] = 0.6,
+) -> Iterator[Hit]:
+    """The norm gains are still exactly as initialised, although the matrices have been trained.
+
+    Near 1.0, bfloat16 rounds away any step under 0.002, so without float32 master weights the gains never move.
+    Matrices count as trained once their mean, skew or tails are more than an initialiser would give. Gains that were
+    folded into the next layer on purpose look the same.
+
+    Remedy: train with float32 master weights, or with compensated or stochastic rounding.
+    """
+    for component in model.anatomy.components:
+        condition = model.condition(component)
+        stuck, total = condition.gains_at_init, len(condition.gains)
+        if condition.matrices_trained and len(stuck) >= max(share * total, 2):
+            levels = listed(sorted({f"{level:g}" for level in model.figures["max"][stuck]}))
+            yield model.hit(
+                stuck,
+                f"{len(stuck):,} of {counted(total, 'norm gain')} are still exactly {levels}, "
+                "although the matrices look trained.",
+                "Their updates were probably rounded away, as in pure bfloat16. Train with float32 master weights.",
+                evidence={"at_init": len(stuck), "gains": total},
+            )
+
+
+@rule(
+    "warning",
+    needs=[values],
+    unless=["bad-scale", "non-finite", "outlier-values", "zero-tensor", "zero-run", "scale-outlier"],
+)
+def tied_mismatch(model: Model) -> Iterator[Hit]:
+    """The head and the embedding should be one matrix, and the file holds two that differ.
+
+    On loading, one of them is discarded, so the model is not the one that was trained. Where no config says whether
+    they are tied (in an adapter, say), two matrices that are nearly but not quite equal count too.
+
+    Remedy: set `tie_word_embeddings` to false before loading.
+    """
+    anatomy, measured = model.anatomy, model.measurements.measured
+    # A table that is non-finite or zero differs from the head for a reason that is already reported.
+    sound = measured & (model.figures["n"] == model.figures["count"]) & (model.peak > 0)
+    candidates: dict[tuple[str, Shape], list[int]] = defaultdict(list)
+    for index in (index for index in anatomy.token_tables if sound[index]):
+        candidates[anatomy.group_of(index).component.prefix, model.tensors[index].shape].append(index)
+    for head in anatomy.heads:
+        component, stored = anatomy.group_of(head).component, model.tensors[head]
+        tied = ModelConfig(component.config).ties_embeddings
+        tables = candidates[component.prefix, stored.shape]
+        if tied is False or not tables or not measured[head]:
+            continue
+        table = model.tensors[tables[0]]
+        if not tied and not _begin_alike(model, stored, table):
+            continue
+        if not any(same_values(stored, model.tensors[index], model.pool.workspace) for index in tables):
+            reason = "the config ties them" if tied else "they are so alike that they must once have been tied"
+            yield model.hit(
+                head,
+                f"{stored.name} differs from {table.name}, although {reason}.",
+                "Loading may discard one of them. Set tie_word_embeddings to false before loading, and save again.",
+            )
+
+
+def _begin_alike(model: Model, a: Tensor, b: Tensor) -> bool:
+    count = min(a.count, model.reader.block_count(a))
+    x, y = (np.nan_to_num(model.reader.values(tensor, 0, count)).clip(-1e30, 1e30) for tensor in (a, b))
+    return bool(np.sum(x * y) > _ONCE_TIED * np.sqrt(np.sum(x * x) * np.sum(y * y)))

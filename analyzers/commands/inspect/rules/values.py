@@ -1,0 +1,264 @@
+"""Rules on the values within one tensor."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import numpy as np
+
+from tfdebug.analyzers.common.measured_model import Model, values
+from tfdebug.analyzers.core.casts import float_range
+from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.wording import counted, listed, number, percent, position
+from tfdebug.analyzers.model.roles import (
+    ADAPTER_FACTORS,
+    LEARNED,
+    MATRICES,
+    STATISTICS,
+    Role,
+    leaf_of,
+    role_from_header,
+    unobserved_bound,
+)
+from tfdebug.loaders.tensors.dtypes import DTYPES, Record
+from tfdebug.loaders.tensors.nested import names_an_average
+from tfdebug.loaders.tensors.tensor import Tensor
+
+_GARBAGE = 1e30
+"""No training leaves a finite value this large beside exact zeros; reused memory does."""
+
+_ABOVE_PEERS = 10
+"""A tensor that has nearly all decayed to nothing has a tiny bulk; its few live values are ordinary for the model."""
+
+_TRUNCATION_BOUND, _TRUNCATION_GAP = 2.0, 4
+"""torch's trunc_normal_ clips at ±2 whatever the deviation, and in low precision some draws land on the bound.
+
+The gap is how many times larger the bound must be than every other value.
+"""
+
+
+@rule("error", needs=[values], unless=["bad-scale"])
+def non_finite(model: Model) -> Iterator[Hit]:
+    """A tensor holds NaN or Inf.
+
+    One such weight spreads to every output that it touches. An EMA copy beside the model is checked too.
+    An attention mask may hold −Inf, but not NaN, and a quantization observer's bounds start at Inf.
+    Packed codes that are stored under a float dtype are not numbers, and are left alone.
+
+    Remedy: go back to the last finite checkpoint. If only batch-norm statistics are hit, recompute them.
+    """
+    figures = model.figures
+    faulty = [
+        index for index in model.where(figures["nan"] + figures["inf"] > 0) if not _may_be_non_finite(model, index)
+    ]
+    advice = _non_finite_advice(model, faulty)
+    for index in faulty:
+        yield _non_finite_hit(model, model.tensors[index], figures[index], advice)
+    for tensor, own in model.other_weights:
+        if own["nan"] or (
+            own["inf"]
+            and role_from_header(tensor.name, tensor) is not Role.MASK
+            and (own["distinct"] > 1 or len(tensor.shape) > 1)
+        ):
+            remedy = "Rebuild the average from finite weights." if names_an_average(tensor.name) else "Restore them."
+            cause = advice if faulty else f"These weights lie beside the model, which is finite. {remedy}"
+            yield _non_finite_hit(model, tensor, own, cause)
+
+
+def _non_finite_hit(model: Model, tensor: Tensor, figures: Record, advice: str) -> Hit:
+    nan, inf, first = int(figures["nan"]), int(figures["inf"]), position(figures["first_non_finite"], tensor.shape)
+    counts = listed([f"{count:,} {kind}" for count, kind in ((nan, "NaN"), (inf, "Inf")) if count])
+    place = f", {'at' if nan + inf == 1 else 'starting at'} {first}" if first else ""
+    return Hit(
+        message=f"{tensor.name} holds {counts}{place}.",
+        advice=advice,
+        tensors=[tensor.name],
+        files=[tensor.path] if model.checkpoint.files else [],
+        evidence={"nan": nan, "inf": inf, "first_index": first},
+        plural="tensors hold NaN or Inf",
+    )
+
+
+def _may_be_non_finite(model: Model, index: int) -> bool:
+    tensor, role = model.tensors[index], model.anatomy.group_of(index).role
+    if (bound := unobserved_bound(tensor.name)) is not None:
+        return all(np.all(np.isfinite(block) | (block == bound)) for _, block in model.reader.value_blocks(tensor))
+    if role is Role.MASK and not model.figures["nan"][index]:
+        return not any(np.isposinf(block).any() for _, block in model.reader.value_blocks(tensor))
+    return role is Role.QUANTIZED and tensor.dtype.bits > 8
+
+
+def _non_finite_advice(model: Model, faulty: list[int]) -> str:
+    figures, roles = model.figures[faulty], {model.anatomy.group_of(index).role for index in faulty}
+    if roles <= STATISTICS:
+        return (
+            "Only running statistics are hit, as when a batch overflows and its step is skipped. "
+            "Reset them, and recompute them on clean data."
+        )
+    if roles <= {Role.SCALE, Role.QUANTIZED}:
+        return "The quantizer produced it. Check the source weights and the calibration data, and quantize again."
+    if np.all((model.peak[faulty] > _GARBAGE) & (figures["zeros"] > 0)):
+        return "With zeros and huge values beside it, this looks like memory that was never initialised. Initialise it."
+    if not figures["nan"].any() and all(model.tensors[index].dtype.name == "float16" for index in faulty):
+        return "Inf alone in float16 suggests a cast that overflowed. Keep these in float32, or use bfloat16."
+    return (
+        "The file itself is at fault; most often the run diverged and kept saving. "
+        "Go back to the last finite checkpoint. Lower the learning rate, or train in bfloat16 instead of float16."
+    )
+
+
+@rule("error", needs=[values], unless=["bad-scale", "non-finite"])
+def outlier_values(
+    model: Model,
+    *,
+    ratio: Annotated[float, "The largest magnitude over the bulk. Good models reach 600."] = 10_000,
+    gap: Annotated[float, "The jump from one magnitude to the next. Good models reach 21."] = 150,
+) -> Iterator[Hit]:
+    """A few values are far larger than all the rest of their tensor.
+
+    The bulk is the 99th percentile of the non-zero magnitudes. Trained outliers trail off from it; a flipped
+    exponent bit or a burst of corrupt bytes lands orders of magnitude away, and is finite, so nothing else notices.
+    The values must also stand out from the tensor's peers. Many values at exactly ±2 in a much narrower matrix are
+    the bounds of a truncated-normal initialiser.
+
+    Remedy: replace the file from another copy; for the initialiser, draw in float32 with bounds tied to the deviation.
+    """
+    figures, peak = model.figures, model.peak
+    at_bound = (peak == _TRUNCATION_BOUND) & (figures["past_gap"] == peak) & (figures["gap"] >= _TRUNCATION_GAP)
+    clipped = model.where(at_bound & (figures["beyond_gap"] > 1), *MATRICES)
+    for index in clipped:
+        count, bulk = int(figures["beyond_gap"][index]), float(figures["bulk"][index])
+        yield model.hit(
+            index,
+            f"{model.tensors[index].name} holds {count:,} values of magnitude exactly {_TRUNCATION_BOUND:g}, one at "
+            f"{model.peak_position(index)}, while 99% lie within ±{number(bulk)}.",
+            "These are the default bounds of trunc_normal_. Initialise in float32, with bounds tied to the deviation.",
+            evidence={"count": count, "bulk": bulk},
+            plural="tensors hold an initialiser's bounds",
+        )
+    extreme = (figures["bulk"] > 0) & ((peak / ratio >= figures["bulk"]) | (figures["gap"] >= gap))
+    for index in sorted(set(model.where(extreme, *LEARNED)) - set(clipped)):
+        if peak[index] >= _ABOVE_PEERS * model.usual_peak(index):
+            yield _describe_outliers(model, index)
+
+
+def _describe_outliers(model: Model, index: int) -> Hit:
+    tensor, peak, bulk = model.tensors[index], float(model.peak[index]), float(model.figures["bulk"][index])
+    floor = min(max(100 * bulk, model.usual_peak(index)), peak)
+    count, first, last = 0, -1, -1
+    for start, block in model.reader.value_blocks(tensor):
+        if len(found := np.flatnonzero(np.abs(block) >= floor)):
+            count, first, last = count + len(found), first if count else start + int(found[0]), start + int(found[-1])
+    others = ""
+    if count > 1:
+        together = f", all within flat offsets {first:,} to {last:,}" if last - first < 8 * count else ""
+        others = f" {count:,} values are above {number(floor)}{together}."
+    place = model.peak_position(index)
+    return model.hit(
+        index,
+        f"{tensor.name} holds a value of magnitude {number(peak)} at {place}, {number(peak / bulk)} times the "
+        f"99th percentile ({number(bulk)}).{others}",
+        "This looks like a flipped bit, corrupt bytes or uninitialised memory. Replace the file from another copy; "
+        "`tfdebug compare` against it shows what else differs.",
+        evidence={"largest": peak, "index": place, "bulk": bulk, "count": count, "flat_offsets": [first, last]},
+        plural="tensors hold extreme values",
+    )
+
+
+@rule("error", needs=[values], unless=["bad-scale", "non-finite"])
+def negative_variance(model: Model) -> Iterator[Hit]:
+    """A running variance is below zero.
+
+    Evaluation takes its square root, so the model trains well and evaluates to NaN. Merging checkpoints by
+    subtraction can do this, and so can corruption.
+
+    Remedy: reset the running statistics and recompute them on clean data.
+    """
+    for index in model.where(model.figures["min"] < 0, Role.RUNNING_VARIANCE):
+        low, place = float(model.figures["min"][index]), model.position(index, model.figures["min_at"][index])
+        yield model.hit(
+            index,
+            f"{model.tensors[index].name} is {number(low)} at {place}, and a variance cannot be negative.",
+            "Evaluation will give NaN. Reset the running statistics, and recompute them on clean data.",
+            evidence={"min": low, "index": place},
+            plural="running variances are negative",
+        )
+
+
+@rule("warning", needs=[values], unless=["bad-scale", "non-finite"])
+def broken_position_ids(model: Model) -> Iterator[Hit]:
+    """Stored position ids, once truncated to integers, do not count upward in steps of one.
+
+    Merging models applies arithmetic to them, and 41 becomes 40.99. A loader that uses the buffer then gives two
+    tokens one position. Floats that hold exact integers are fine.
+
+    Remedy: restore the range, and leave the buffer out of merges.
+    """
+    for index in model.where(model.figures["count"] > 1, Role.INDEX):
+        tensor = model.tensors[index]
+        if leaf_of(tensor.name) != "position_ids" or max(tensor.shape) != tensor.count:
+            continue
+        origin = np.rint(model.reader.values(tensor, 0, 1)[0])
+        for start, block in model.reader.value_blocks(tensor):
+            expected = origin + np.arange(start, start + len(block))
+            if len(wrong := np.flatnonzero(np.trunc(block) != expected)):
+                place = model.position(index, start + int(wrong[0]))
+                yield model.hit(
+                    index,
+                    f"{tensor.name} holds {block[wrong[0]]:.7g} at {place}, where {expected[wrong[0]]:.0f} belongs.",
+                    "A merge or a cast changed an index. Restore the integer range, and leave it out of merges.",
+                    evidence={"index": place},
+                    plural="sets of position ids are out of order",
+                )
+                break
+
+
+@rule("error", unless=["bad-scale", "non-finite", "outlier-values"])
+def cast_overflow(model: Model) -> Iterator[Hit]:
+    """With `--cast DTYPE`: stored values would round past that dtype's largest.
+
+    They would become Inf or NaN, or be clipped. The values are tested as stored, without a scale. Silence means that
+    the stored values fit; activations can still overflow, which no checkpoint shows.
+
+    Remedy: keep these tensors in a wider dtype, clamp masks, or apply a scale.
+    """
+    if target := model.options.cast:
+        largest = float_range(DTYPES[target]).largest
+        for index in model.where(model.would_be_cast & (model.figures["overflow"] > 0)):
+            count, peak = int(model.figures["overflow"][index]), float(model.peak[index])
+            place = model.peak_position(index)
+            yield model.hit(
+                index,
+                f"{model.tensors[index].name} has {counted(count, 'value')} beyond {target}'s {number(largest)}, up to "
+                f"{number(peak)}{f' at {place}' if place else ''}.",
+                "Keep these tensors in a wider dtype, clamp them if they are masks, or apply a scale before the cast.",
+                evidence={"count": count, "largest": peak, "index": place, "limit": largest},
+                plural=f"tensors would overflow {target}",
+            )
+
+
+@rule("info", "warning")
+def cast_underflow(model: Model) -> Iterator[Hit]:
+    """With `--cast DTYPE`: non-zero values would round to zero.
+
+    A few always do, which is a note. It is a warning if a whole matrix or adapter factor would vanish.
+
+    Remedy: keep that tensor in a wider dtype, or apply a scale.
+    """
+    figures, target = model.figures, model.options.cast
+    flushing = model.would_be_cast & (figures["flushed"] > 0)
+    advice = "If these values matter, keep their tensors in a wider dtype, or apply a scale before the cast."
+    for index in model.where(
+        flushing & (figures["flushed"] == figures["n"] - figures["zeros"]), *MATRICES, *ADAPTER_FACTORS
+    ):
+        message = f"{model.tensors[index].name} would be all zeros; its largest is {number(model.peak[index])}."
+        yield model.hit(index, message, advice, severity="warning", plural=f"tensors would vanish in {target}")
+    if indices := model.where(flushing):
+        shares = figures["flushed"][indices] / figures["count"][indices]
+        total, worst = int(figures["flushed"][indices].sum()), model.tensors[indices[int(shares.argmax())]]
+        yield model.hit(
+            indices,
+            f"{counted(total, 'value')} in {counted(len(indices), 'tensor')} would flush to zero in {target}; "
+            f"the largest share is {percent(shares.max())}, in {worst.name}.",
+            advice,
+            evidence={"count": total},
+        )

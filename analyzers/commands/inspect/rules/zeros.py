@@ -1,0 +1,136 @@
+"""Rules on zeros where weights should be."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Annotated
+
+import numpy as np
+
+from tfdebug.analyzers.common.measured_model import Model, values
+from tfdebug.analyzers.common.training_state import SPARSE
+from tfdebug.analyzers.compute.measure.tasks import row_width
+from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.wording import byte_size, counted
+from tfdebug.analyzers.model.anatomy import Group
+from tfdebug.analyzers.model.roles import MATRICES, Role, is_parameter, sibling
+
+_REPLACE = "Check the file with --verify or against its source, and fetch or save it again."
+
+_FEW_ROWS = 16
+"""A table this short (token types, a mask token) is often never trained."""
+
+_NEARLY_ALL = 0.97
+"""Pruning by one threshold for the whole model can empty a matrix whose peers are this sparse."""
+
+
+@rule("error", "info", needs=[values], unless=["bad-scale"])
+def zero_tensor(model: Model) -> Iterator[Hit]:
+    """A weight is all zeros.
+
+    A corrupt download of the right length looks like this, and so does a parameter that was never gathered or
+    loaded. Biases and short tables may be zero. A layer whose peers are all zero too gets only a note if the model is
+    freshly initialised or pruned, or if its bias is zero as well: that is how output layers and ControlNet's
+    convolutions start.
+
+    Remedy: fetch or save the file again.
+    """
+    figures = model.figures
+    is_zero = (figures["count"] > 1) & (figures["zeros"] == figures["count"])
+    matrices = model.where(figures["count"] > 1, Role.MATRIX)
+    mostly_wiped = 2 * np.count_nonzero(is_zero[matrices]) > len(matrices)
+    suspects = model.where(is_zero, *MATRICES, Role.NORM_GAIN, Role.ADAPTER_A, Role.RUNNING_VARIANCE)
+    for group, members in model.anatomy.by_group(suspects):
+        peers = [index for index in group.members if model.measurements.measured[index] and not is_zero[index]]
+        by_design = _zero_by_design(model, group, members, peers) if not mostly_wiped else set()
+        for index in members:
+            tensor = model.tensors[index]
+            if group.role is Role.EMBEDDING and tensor.count < _FEW_ROWS * tensor.shape[-1]:
+                continue
+            if index in by_design:
+                advice = "That is normal at step 0. After training, check that gradients reach it."
+                message = f"{tensor.name} is all zeros, as an initialiser or pruning can leave it."
+                yield model.hit(index, message, advice, severity="info", plural="tensors appear to be zero on purpose")
+            else:
+                contrast = f", unlike {counted(len(peers), 'peer')}" if peers else ""
+                message = f"{tensor.name} is zero in all {tensor.count:,} values{contrast}."
+                advice = f"The file is corrupt, or the weight was never gathered or loaded. {_REPLACE}"
+                yield model.hit(index, message, advice, plural="tensors are all zeros")
+
+
+def _zero_by_design(model: Model, group: Group, zeroed: list[int], live_peers: list[int]) -> set[int]:
+    """Those of a group's zero tensors that an initialiser or pruning explains."""
+    condition, figures = model.condition(group.component), model.figures
+    if model.anatomy.is_token_table(zeroed[0]) or group.role is Role.RUNNING_VARIANCE:
+        return set()
+    if group.role is Role.NORM_GAIN:
+        all_at_init = len(condition.gains_at_init) == len(condition.gains)
+        explained = condition.is_fresh or (not live_peers and (len(group.members) > 1 or all_at_init))
+        return set(zeroed) if explained else set()
+    if condition.is_pruned and np.all(figures["zeros"][live_peers] >= _NEARLY_ALL * figures["count"][live_peers]):
+        return set(zeroed)
+    if condition.is_fresh:  # a head's last layer starts at zero, and the wider ones in its list do not
+        live_shapes = {model.tensors[index].shape for index in live_peers}
+        return {index for index in zeroed if model.tensors[index].shape not in live_shapes}
+    if live_peers:
+        return set()
+    if group.role is Role.EMBEDDING and len(zeroed) > 1 and not is_parameter(group.pattern):
+        return set(zeroed)  # codebooks are buffers that the first batch fills
+    return {index for index in zeroed if _has_zero_bias(model, index)}
+
+
+def _has_zero_bias(model: Model, index: int) -> bool:
+    bias = model.anatomy.index_of.get(sibling(model.tensors[index].name, "bias"))
+    return bias is not None and bool(0 < model.figures["zeros"][bias] == model.figures["count"][bias])
+
+
+@rule("warning", needs=[values], unless=["bad-scale", "non-finite"])
+def zero_run(
+    model: Model,
+    *,
+    kib: Annotated[float, "The shortest run, in KiB. Good dense matrices have runs of a few bytes."] = 16,
+) -> Iterator[Hit]:
+    """A long stretch of a matrix is zero bytes.
+
+    An interrupted or corrupt write leaves holes that begin and end anywhere. Pruning is told apart: it leaves zeros
+    all over a matrix, or removes whole rows from several. So are padding rows in an embedding. Runs under 2,048
+    elements are not tracked.
+
+    Remedy: fetch or save the file again.
+    """
+    figures = model.figures
+    suspects = model.where((figures["zero_run"] > 0) & (figures["zeros"] < figures["count"]), *MATRICES)
+    thinned = _thinned_matrices(model) if suspects else Counter()
+    for index in suspects:
+        tensor = model.tensors[index]
+        start, length = int(figures["zero_run_at"][index]), int(figures["zero_run"][index])
+        size = length * tensor.dtype.bits // 8
+        if size >= kib * 1024 and not _is_pruning_or_padding(model, index, start, length, thinned):
+            first, last = model.position(index, start), model.position(index, start + length - 1)
+            yield model.hit(
+                index,
+                f"{tensor.name} has {length:,} zeros in a row ({byte_size(size)}), from {first} to {last}.",
+                f"This looks like a hole left by an interrupted or corrupt write. {_REPLACE}",
+                evidence={"elements": length, "bytes": size, "first_index": first, "last_index": last},
+                plural="tensors have long runs of zeros",
+            )
+
+
+def _thinned_matrices(model: Model) -> Counter[object]:
+    """For each pattern and each block, how many of its matrices have dead rows or columns."""
+    anatomy = model.anatomy
+    indices = model.where(model.figures["rows"]["dead"] + model.figures["columns"]["dead"] > 0, Role.MATRIX)
+    return Counter(key for index in indices for key in (anatomy.group_of(index).pattern, anatomy.numbers[index]))
+
+
+def _is_pruning_or_padding(model: Model, index: int, start: int, length: int, thinned: Counter[object]) -> bool:
+    figures, group = model.figures[index], model.anatomy.group_of(index)
+    elsewhere = figures["zeros"] - length
+    rest_is_sparse = elsewhere >= SPARSE * (figures["count"] - length)
+    if rest_is_sparse and (elsewhere > 3 * length or model.condition(group.component).is_pruned):
+        return True
+    width = row_width(model.tensors[index].shape)
+    if not width or start % width or length % width:
+        return False  # pruning and padding take whole rows
+    if group.role is not Role.MATRIX or figures["rows"]["dead"] > length // width:
+        return True
+    return thinned[model.anatomy.group_of(index).pattern] > 1 or thinned[model.anatomy.numbers[index]] > 1

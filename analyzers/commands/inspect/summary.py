@@ -1,0 +1,100 @@
+"""Turns columns of figures into the report's records."""
+
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfdebug.analyzers.commands.inspect.report import GroupFigures, InspectSummary, Pooled
+from tfdebug.analyzers.compute.kernels.records import PROFILE_BINS
+from tfdebug.analyzers.compute.measure.pooling import COUNTS, MEASURES, pool_figures
+from tfdebug.analyzers.compute.measure.scan import Measurements
+from tfdebug.analyzers.core.columns import MOST_GROUPS, optional
+from tfdebug.analyzers.model.anatomy import Anatomy
+from tfdebug.analyzers.model.roles import LEARNED
+
+
+def summarise(anatomy: Anatomy, measurements: Measurements, selected: Sequence[int]) -> InspectSummary:
+    tensors = anatomy.tensors
+    counts = [prod(tensor.shape) for tensor in tensors]
+    roles = [group.role.value for group in anatomy.groups]
+    learned = _pooled(measurements, np.where(anatomy.having(*LEARNED), 0, -1), 1)[0]
+    numbers, left_out = _largest_groups(anatomy, selected, counts)
+    return InspectSummary(
+        tensors=len(tensors),
+        count=sum(counts),
+        bytes=sum(count * tensor.dtype.bits for count, tensor in zip(counts, tensors, strict=True)) // 8,
+        model=learned if learned.tensors else None,
+        by_role=_pooled_by([roles[number] for number in anatomy.group_index.tolist()], measurements),
+        by_dtype=_pooled_by([tensor.encoding or tensor.dtype.name for tensor in tensors], measurements),
+        groups=_groups(anatomy, measurements, selected, numbers, counts),
+        groups_left_out=left_out,
+    )
+
+
+def _pooled(measurements: Measurements, labels: NDArray[np.intp], size: int) -> list[Pooled]:
+    columns = pool_figures(measurements.figures, np.where(measurements.measured, labels, -1), size)
+    return list(map(Pooled, *(optional(columns[name]) for name in (*COUNTS, *MEASURES))))
+
+
+def _pooled_by(keys: list[str], measurements: Measurements) -> dict[str, Pooled]:
+    labels = {key: label for label, key in enumerate(dict.fromkeys(keys))}
+    pooled = _pooled(measurements, np.array([labels[key] for key in keys], np.intp), len(labels))
+    return {
+        key: each for key, each in sorted(zip(labels, pooled, strict=True), key=lambda p: -p[1].count) if each.tensors
+    }
+
+
+def _largest_groups(anatomy: Anatomy, selected: Sequence[int], counts: list[int]) -> tuple[list[int], int]:
+    """The numbers of the groups to list, and how many more have selected tensors."""
+    labels = anatomy.group_index[list(selected)]
+    sizes = np.bincount(labels, np.array(counts, np.float64)[list(selected)] + 1, len(anatomy.groups))
+    kept = np.argsort(-sizes, kind="stable")[: min(np.count_nonzero(sizes), MOST_GROUPS)]
+    return sorted(kept.tolist()), int(np.count_nonzero(sizes)) - len(kept)
+
+
+def _groups(
+    anatomy: Anatomy, measurements: Measurements, selected: Sequence[int], numbers: list[int], counts: list[int]
+) -> list[GroupFigures]:
+    places = np.full(len(anatomy.groups), len(numbers), np.intp)  # the groups left out share a spare last place
+    places[numbers] = np.arange(len(numbers))
+    labels = places[anatomy.group_index]
+    pooled, profiles = (
+        _pooled(measurements, labels, len(numbers) + 1),
+        _profiles(measurements, labels, len(numbers) + 1),
+    )
+    cells, cell_labels = block_cells(anatomy, selected)
+    cell_rms = optional(pool_figures(measurements.figures, cell_labels, len(cells))["rms"])
+    by_block: dict[int, dict[int, float | None]] = {}
+    for (number, block), rms in zip(cells, cell_rms, strict=True):
+        by_block.setdefault(number, {})[block] = rms
+
+    chosen, groups = set(selected), []
+    for number, figures, profile in zip(numbers, pooled, profiles, strict=False):
+        group, depth = anatomy.groups[number], by_block.get(number, {})
+        members = [index for index in group.members if index in chosen]
+        shapes = {anatomy.tensors[index].shape for index in members}
+        sizes = (shapes.pop() if len(shapes) == 1 else None, len(members), sum(counts[index] for index in members))
+        groups.append(GroupFigures(group.pattern, group.role, *sizes, figures, [*depth], [*depth.values()], profile))
+    return groups
+
+
+def block_cells(anatomy: Anatomy, selected: Sequence[int]) -> tuple[list[tuple[int, int]], NDArray[np.intp]]:
+    """Each pair of group and block that is selected, and for each tensor the number of its pair (or −1)."""
+    cells: dict[tuple[int, int], int] = {}
+    labels = [-1] * len(anatomy.tensors)
+    group_index = anatomy.group_index.tolist()
+    for index in selected:
+        if numbers := anatomy.numbers[index]:
+            labels[index] = cells.setdefault((group_index[index], numbers[0]), len(cells))
+    return list(cells), np.array(labels, np.intp)
+
+
+def _profiles(measurements: Measurements, labels: NDArray[np.intp], size: int) -> list[list[int]]:
+    per_tensor = measurements.figures["profile"]
+    summed = np.stack([np.bincount(labels, per_tensor[:, b], size) for b in range(PROFILE_BINS)], axis=1)
+    profiles: list[list[int]] = (
+        np.ceil(100 * summed / summed.max(axis=1, keepdims=True, initial=1)).astype(int).tolist()
+    )
+    return profiles

@@ -1,0 +1,76 @@
+"""Runs the rules on each script in turn, and keeps only what they found."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from msgspec import structs
+
+from tfdebug.analyzers.commands.lint.report import LintReport
+from tfdebug.analyzers.commands.lint.rules import RULES
+from tfdebug.analyzers.commands.lint.script import Script
+from tfdebug.analyzers.commands.lint.suppressions import Silences
+from tfdebug.analyzers.commands.lint.syntax_tree import PastLimitError
+from tfdebug.analyzers.core.gate import Gate, count_findings
+from tfdebug.analyzers.core.report import SEVERITY_RANK, UNREAD, Skipped, SourceFile
+from tfdebug.analyzers.core.rule import Hit, Rule
+from tfdebug.analyzers.core.wording import counted, valid_text
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.training.scripts import Code, find_scripts, load_code
+
+_OF_INTEREST = (("backward",), ("weights_only",), (".step()",), ("state_dict", "save"), ("ntropy", "oftmax"))
+"""No rule can fire in a file unless it has all the words of one of these, and most files have not."""
+
+Found = dict[str, list[Hit]]
+
+
+def analyse_scripts(paths: Sequence[str], gate: Gate) -> LintReport:
+    failures: list[str] = []
+    scripts = {fs.real(script): script for path in paths for script in find_scripts(path, failures)}
+    if not scripts:
+        raise TfdebugError(failures[0] if failures else f"{', '.join(paths)}: holds no Python script or notebook")
+    report, found, uses_torch = LintReport(inputs=list(map(valid_text, paths))), defaultdict(list), False
+    for path in scripts.values():
+        try:
+            code = load_code(path)
+            hits = list(_hits(code, report))
+        except TfdebugError as error:
+            failures.append(str(error))
+            continue
+        for rule, hit in hits:
+            found[rule].append(hit)
+        report.sources.append(SourceFile(valid_text(path), "notebook" if code.notebook else "Python", code.file.size))
+        report.summary.lines += code.text.removesuffix("\n").count("\n") + bool(code.text)
+        uses_torch = uses_torch or "torch" in code.text
+    report.skipped = [Skipped(UNREAD, valid_text(failure)) for failure in failures]
+    if report.sources and not uses_torch:
+        report.skipped.append(Skipped("other frameworks", "no file mentions torch, and the rules know only PyTorch"))
+    gate.judge(report, map(_replaying, RULES), found, complete=not failures)
+    report.findings.sort(key=lambda f: (bool(f.suppressed), -SEVERITY_RANK[f.severity], f.files, f.line or 0))
+    unread = f"; {len(failures):,} could not be checked" * bool(failures)
+    checked = f"{count_findings(report).capitalize()} in {counted(len(report.sources), 'file')}{unread}."
+    report.summary.headline = checked if report.sources else "No file could be checked."
+    return report
+
+
+def _hits(code: Code, report: LintReport) -> Iterator[tuple[str, Hit]]:
+    if not any(all(word in code.text for word in words) for words in _OF_INTEREST):
+        return
+    try:
+        script = Script(code.tree)
+    except PastLimitError as error:
+        raise TfdebugError(f"{code.file.path}: past the limit of {error}") from error
+    report.summary.training_files += bool(script.calls_named["backward"] or script.calls_named["manual_backward"])
+    hits = {(rule.name, hit.line or 1): hit for rule in RULES for hit in rule.check(script) if isinstance(hit, Hit)}
+    silences = Silences(code.text if hits else "")
+    for (rule, code_line), hit in hits.items():
+        if silences.cover(rule, code_line):
+            report.summary.silenced += 1
+        else:
+            place, line = code.locate(code_line)
+            yield rule, structs.replace(hit, message=f"{place}: {hit.message}", files=[code.file.path], line=line)
+
+
+def _replaying(rule: Rule[Script]) -> Rule[Found]:
+    """The gate runs each rule once, and by then the trees are gone."""
+    return Rule(rule.name, rule.severities, lambda found: found[rule.name])

@@ -1,0 +1,183 @@
+"""Reads, measures and judges an optimizer's state."""
+
+import math
+from itertools import groupby
+
+import numpy as np
+from msgspec import structs
+
+from tfdebug.analyzers.commands.optimizer.options import OptimizerOptions
+from tfdebug.analyzers.commands.optimizer.parameter_names import infer_names
+from tfdebug.analyzers.commands.optimizer.report import OptimizerReport, OptimizerSummary, ParameterFigures
+from tfdebug.analyzers.commands.optimizer.rules import RULES, Optimizer, Parameter
+from tfdebug.analyzers.commands.optimizer.updates import algorithm_of, measure_recipes, recipe_for, setting
+from tfdebug.analyzers.compute.measure.scan import measure
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core import globs
+from tfdebug.analyzers.core.coverage import loses_tensors, record_failures, source_files, unread_reasons
+from tfdebug.analyzers.core.gate import Gate, count_findings
+from tfdebug.analyzers.core.report import Skipped
+from tfdebug.analyzers.core.wording import counted, listed, number, valid_text
+from tfdebug.analyzers.model.anatomy import Anatomy
+from tfdebug.analyzers.model.matching import match_live_names
+from tfdebug.loaders.checkpoints.optimizers import ParameterState, load_optimizer
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.tensors.checkpoint import Checkpoint
+from tfdebug.loaders.tensors.tensor import Shape
+from tfdebug.loaders.types import Weights, label_of
+
+_FULL_SIZE_SLOTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "variance", "slot")
+_NAMES = {"adam": "Adam", "sgd": "SGD", "rmsprop": "RMSprop", "adafactor": "Adafactor", "lion": "Lion", "muon": "Muon"}
+
+
+def analyse_optimizer(source: Weights, options: OptimizerOptions, gate: Gate, pool: Pool) -> OptimizerReport:
+    saved = load_optimizer(source, options.weights, options.variant)
+    parameters = [_describe(state) for state in saved.parameters]
+    if saved.weights is not None:
+        _find_weights(parameters, saved.weights)
+    selected = globs.select([each.figures.label for each in parameters], options.include, options.exclude)
+    if parameters and not selected:
+        raise TfdebugError(f"{label_of(source)}: --include and --exclude select none of its parameters")
+    optimizer = Optimizer(saved, [parameters[index] for index in selected], pool)
+    _measure(optimizer)
+
+    rows = [each.figures for each in optimizer.parameters]
+    unread = [slot for each in optimizer.parameters for slot in each.state.slots.values() if slot.unreadable]
+    ratios = np.array(
+        [each.figures.update_ratio for each in optimizer.parameters if each.figures.update_ratio is not None]
+    )
+    report = OptimizerReport(
+        inputs=[valid_text(label_of(source))],
+        sources=[file for checkpoint in saved.checkpoints for file in source_files(checkpoint)],
+        skipped=[*unread_reasons(Checkpoint(defects=[d for c in saved.checkpoints for d in c.defects]), unread)],
+        summary=OptimizerSummary(
+            algorithms=list(dict.fromkeys(row.algorithm for row in rows if row.algorithm)),
+            step=optimizer.step,
+            trainer_step=saved.counters.get("trainer"),
+            scheduler_step=saved.counters.get("scheduler"),
+            median_update_ratio=float(np.median(ratios)) if len(ratios) else None,
+        ),
+        parameters=rows,
+    )
+    report.skipped += [Skipped("settings", assumption) for assumption in saved.assumptions]
+    if undetermined := sum(row.update_rms is None and row.algorithm is not None and not row.unread for row in rows):
+        report.skipped.append(
+            Skipped("updates", f"the state of {counted(undetermined, 'parameter')} does not give an update")
+        )
+    unmatched = sum(each.weight is None for each in optimizer.parameters if each.recipe)
+    if unmatched and any(each.weight for each in optimizer.parameters):
+        reason = f"{counted(unmatched, 'parameter')} could not be matched to a weight with certainty"
+        report.skipped += [Skipped(check, reason) for check in ("lost-updates", "update-ratio")]
+    gate.judge(report, RULES, optimizer, complete=not unread and not any(map(loses_tensors, saved.checkpoints[:1])))
+    report.summary.headline = _headline(report)
+    for checkpoint in saved.checkpoints:
+        checkpoint.check_unchanged()
+    return report
+
+
+def _shape_of(state: ParameterState) -> Shape | None:
+    slots = state.slots
+    if "row_var" in slots and "col_var" in slots:
+        return (*slots["row_var"].shape[:-1], *slots["col_var"].shape[-1:])
+    if "exp_avg_sq_row" in slots and "exp_avg_sq_col" in slots:
+        return (*slots["exp_avg_sq_row"].shape, *slots["exp_avg_sq_col"].shape[-1:])
+    return next((slots[key].shape for key in _FULL_SIZE_SLOTS if key in slots), None)
+
+
+def _describe(state: ParameterState) -> Parameter:
+    figures = ParameterFigures(
+        state.id,
+        state.name,
+        False,
+        state.group,
+        algorithm_of(state),
+        _shape_of(state),
+        state.step,
+        setting(state, "lr"),
+    )
+    return Parameter(state, figures)
+
+
+def _find_weights(parameters: list[Parameter], weights: Checkpoint) -> None:
+    anatomy = Anatomy(weights.tensors, weights.components)
+    if named := [each for each in parameters if each.state.name and anatomy.tensors]:
+        live = [
+            structs.replace(anatomy.tensors[0], name=each.figures.label, shape=each.figures.shape or ())
+            for each in named
+        ]
+        for index, other in match_live_names(live, anatomy.tensors).items():
+            named[index].weight = anatomy.tensors[other]
+    elif not weights.is_damaged and not weights.is_partition and weights.part_of is None:
+        groups = [list(members) for _, members in groupby(parameters, key=lambda each: each.state.group)]
+        found = infer_names([[each.figures.shape for each in group] for group in groups], weights, anatomy)
+        for each, weight in zip(parameters, (tensor for group in found for tensor in group), strict=True):
+            if weight is not None:
+                each.weight, each.figures.name, each.figures.name_is_inferred = weight, weight.name, True
+    for each in parameters:
+        each.role = anatomy.group_of(anatomy.index_of[each.weight.name]).role if each.weight else None
+
+
+def _measure(optimizer: Optimizer) -> None:
+    parameters = optimizer.parameters
+    if suspects := _measure_updates(parameters, optimizer.pool):
+        _set_damage_aside(optimizer, suspects)
+        _measure_updates(suspects, optimizer.pool)
+    others = [
+        (each, key, slot)
+        for each in parameters
+        for key, slot in each.state.slots.items()
+        if not (slot.unreadable or (each.recipe and any(slot is tensor for tensor in each.recipe.tensors)))
+    ]
+    measurements = measure([slot for _, _, slot in others], optimizer.pool)
+    _set_damage_aside(optimizer, [others[index][0] for index in measurements.failures])
+    for (each, key, _), figures in zip(others, measurements.figures, strict=True):
+        each.other_slots = (*each.other_slots, (key, figures))
+    for each in parameters:
+        each.figures.unread = next((slot.unreadable for slot in each.state.slots.values() if slot.unreadable), None)
+
+
+def _measure_updates(parameters: list[Parameter], pool: Pool) -> list[Parameter]:
+    """Returns those that are left without an update, because some data could not be decoded."""
+    for each in parameters:
+        each.recipe = recipe_for(each.state, each.weight)
+    planned = [(each, each.recipe) for each in parameters if each.recipe]
+    updates, failed = measure_recipes([recipe for _, recipe in planned], pool)
+    for index, ((each, recipe), update) in enumerate(zip(planned, updates, strict=True)):
+        if index in failed:
+            each.recipe = None
+            continue
+        each.update, figures = update, each.figures
+        if recipe.second and recipe.eps and update["active"]:
+            figures.epsilon_share = float(update["under_eps"] / update["active"])
+        if recipe.rate is not None and not (update["non_finite"] or update["negative"]) and math.isfinite(update["uu"]):
+            figures.update_rms = math.sqrt(update["uu"] / update["count"])
+            if 0 < update["ww"] < math.inf:
+                figures.update_ratio = math.sqrt(update["uu"] / update["ww"])
+            if recipe.tests_rounding and update["moving"]:
+                figures.lost_share = float(update["lost"] / update["moving"])
+    return [planned[index][0] for index in sorted(failed)]
+
+
+def _set_damage_aside(optimizer: Optimizer, suspects: list[Parameter]) -> None:
+    """Reads each of their tensors by itself. One that cannot be decoded is marked, and its file gets a defect."""
+    places = [(each, key) for each in suspects for key in each.state.slots]
+    owners = [each for each in suspects if each.weight]
+    tensors = [structs.replace(each.state.slots[key], name=f"{key} of {each.figures.label}") for each, key in places]
+    tensors += [each.weight for each in owners if each.weight]
+    if failures := measure(tensors, optimizer.pool).failures:
+        record_failures(optimizer.checkpoints[0], tensors, failures)
+        for (each, key), slot in zip(places, tensors, strict=False):
+            each.state.slots[key] = slot
+        for each, weight in zip(owners, tensors[len(places) :], strict=True):
+            each.weight = weight
+
+
+def _headline(report: OptimizerReport) -> str:
+    summary = report.summary
+    algorithms = listed([_NAMES.get(each, "an unknown optimizer") for each in summary.algorithms]) or "the optimizer"
+    step = "" if summary.step is None else f" at step {summary.step:,}"
+    ratio = summary.median_update_ratio
+    is_typical = 2 * sum(row.update_ratio is not None for row in report.parameters) > len(report.parameters)
+    size = f"; the median update is {number(ratio)} of its weight" if ratio and is_typical else ""
+    parameters = counted(len(report.parameters), "parameter")
+    return f"{count_findings(report).capitalize()} in the state of {algorithms}{step}, for {parameters}{size}."

@@ -1,0 +1,295 @@
+"""The rules of `optimizer`."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from msgspec import Struct
+
+from tfdebug.analyzers.commands.optimizer.report import ParameterFigures
+from tfdebug.analyzers.commands.optimizer.updates import Recipe, setting
+from tfdebug.analyzers.common.rules.files import FILE_RULES
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.rule import Hit, Skip, rule
+from tfdebug.analyzers.core.wording import listed, number, percent, position
+from tfdebug.analyzers.model.roles import Role
+from tfdebug.loaders.checkpoints.optimizers import OptimizerState, ParameterState
+from tfdebug.loaders.tensors.checkpoint import Checkpoint
+from tfdebug.loaders.tensors.dtypes import Record
+from tfdebug.loaders.tensors.tensor import Tensor
+
+_SQUARES = (
+    "exp_avg_sq",
+    "max_exp_avg_sq",
+    "square_avg",
+    "row_var",
+    "col_var",
+    "variance",
+    "exp_avg_sq_row",
+    "exp_avg_sq_col",
+)
+_RESTORE = "Resume from an earlier checkpoint, or from these weights with a fresh optimizer and a short warm-up."
+_MODEL_CHANGED = "The model or its set of trainable parameters changed. Restore it, or start a fresh optimizer."
+
+_ANNEALED = 0.05
+"""Under this share of its initial rate, a schedule is starting or ending, and updates are meant to be tiny."""
+_SETTLED_STEP = 10
+"""Before this, Adam moves every element by about the whole rate."""
+_SCALER_SKIPS = 20
+"""A loss scaler skips steps while it finds its scale, and then about one in 2,000."""
+
+
+class Parameter(Struct):
+    state: ParameterState
+    figures: ParameterFigures
+    weight: Tensor | None = None
+    role: Role | None = None
+    recipe: Recipe | None = None
+    update: Record = None
+    other_slots: Sequence[tuple[str, Record]] = ()
+    """The figures of the slots that the recipe does not cover."""
+
+    @property
+    def is_matrix(self) -> bool:
+        return self.role is Role.MATRIX if self.role else sum(size > 1 for size in self.figures.shape or ()) > 1
+
+    @property
+    def is_annealed(self) -> bool:
+        peak = max(setting(self.state, key) or 0 for key in ("initial_lr", "max_lr"))
+        return (self.figures.lr or 0) <= _ANNEALED * peak
+
+    def hit(self, predicate: str, advice: str, plural: str, **more: Any) -> Hit:
+        label = self.figures.label
+        files = [path for path in dict.fromkeys(slot.path for slot in self.state.slots.values()) if path != "<memory>"]
+        return Hit(message=f"{label} {predicate}.", advice=advice, tensors=[label], files=files, plural=plural, **more)
+
+
+@dataclass(frozen=True)
+class Optimizer:
+    """What the rules look at."""
+
+    saved: OptimizerState
+    parameters: list[Parameter]
+    pool: Pool
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        return self.saved.checkpoints
+
+    @property
+    def step(self) -> int | None:
+        return max((each.figures.step for each in self.parameters if each.figures.step is not None), default=None)
+
+
+def weights(optimizer: Optimizer) -> str | None:
+    """For a rule's `needs`."""
+    if optimizer.saved.weights is None:
+        return "no weights beside the state; give --weights"
+    return None if any(each.weight for each in optimizer.parameters) else "no parameter could be matched to its weight"
+
+
+@rule("error")
+def non_finite(optimizer: Optimizer) -> Iterator[Hit]:
+    """The optimizer's state holds NaN or Inf.
+
+    A moment never recovers, so a resumed run breaks at its first step even if the weights are still finite.
+
+    Remedy: resume from an earlier checkpoint, or with a fresh optimizer.
+    """
+    for each in optimizer.parameters:
+        found = [
+            (key, f["nan"] + f["inf"], f["first_non_finite"], each.state.slots[key].shape)
+            for key, f in each.other_slots
+        ]
+        if each.recipe:
+            found.insert(
+                0, ("moments", each.update["non_finite"], each.update["first_non_finite"], each.recipe.lead.shape)
+            )
+        for key, count, first, shape in [entry for entry in found if entry[1]][:1]:
+            predicate = f"has NaN or Inf in its {key}, in {count:,} places from {position(first, shape)}"
+            yield each.hit(
+                predicate, _RESTORE, "parameters have state that is not finite", evidence={"count": int(count)}
+            )
+
+
+@rule("error", unless=["non-finite"])
+def invalid_optimizer_state(optimizer: Optimizer) -> Iterator[Hit]:
+    """The state could not have come from training this model.
+
+    That is a negative second moment, a first moment larger than its second allows, or shapes that disagree with each
+    other or with the model. For Adam, |m| is at most √v·(1 − β₁)/√((1 − β₂)(1 − β₁²/β₂)).
+
+    Remedy: resume from an earlier checkpoint. If the trainable parameters changed, start a fresh optimizer.
+    """
+    for each in optimizer.parameters:
+        if problem := _impossibility(each):
+            yield each.hit(problem, _RESTORE, "parameters have impossible state")
+    if orphans := optimizer.saved.orphans:
+        yield Hit(message=f"State is stored for ids that no group lists: {listed(orphans)}.", advice=_MODEL_CHANGED)
+    for each, problem in _misfits(optimizer):
+        yield each.hit(problem, _MODEL_CHANGED, "parameters do not fit the model")
+
+
+def _misfits(optimizer: Optimizer) -> Iterator[tuple[Parameter, str]]:
+    model = optimizer.saved.weights
+    if model is None or model.is_damaged or model.part_of or any(each.is_partition for each in optimizer.checkpoints):
+        return
+    # Flat buffers and stacked experts are saved in other shapes than they are trained in, so only matrices are
+    # looked for. Those may be saved transposed, or a fused one in two or three parts.
+    matrices = {tensor.shape for tensor in (*model.tensors, *model.other_weights) if len(tensor.shape) == 2}
+    possible = {(parts * a, b) for shape in matrices for a, b in (shape, shape[::-1]) for parts in (1, 2, 3)}
+    for each in optimizer.parameters:
+        if (shape := each.figures.shape) is None or each.figures.algorithm == "unknown":
+            continue
+        if each.weight and each.weight.shape != shape:
+            yield each, f"has state of shape {list(shape)}, and a weight of {list(each.weight.shape)}"
+        elif len(shape) == 2 and shape not in possible:
+            yield each, f"has state of shape {list(shape)}, which no weight has"
+
+
+def _impossibility(each: Parameter) -> str | None:
+    slots, update = each.state.slots, each.update
+    if each.figures.algorithm == "adam" and len({slot.shape for slot in slots.values()}) > 1:
+        return f"has moments of different shapes, {listed([list(slot.shape) for slot in slots.values()])}"
+    if isinstance(rate := each.state.settings.get("lr"), float) and not math.isfinite(rate):
+        return f"has a learning rate of {rate}"
+    if (each.state.step or 0) < 0:
+        return f"has taken {each.state.step} steps"
+    for key, figures in each.other_slots:
+        if key in _SQUARES and figures["min"] < 0:
+            return f"has a negative {key}, {number(figures['min'])} at {position(figures['min_at'], slots[key].shape)}"
+    if each.recipe and update["negative"]:
+        first = position(update["first_negative"], each.recipe.lead.shape)
+        return f"has a negative second moment in {update['negative']:,} places, from {first}"
+    if each.recipe and update["past_bound"]:
+        places = f"{int(update['past_bound']):,} of {update['count']:,} places"
+        return f"has a first moment larger than its second allows in {places}"
+    return None
+
+
+@rule("warning")
+def optimizer_reset(
+    optimizer: Optimizer,
+    *,
+    lag: Annotated[float, "The share of the trainer's steps by which a count may trail it."] = 0.01,
+) -> Iterator[Hit | Skip]:
+    """The optimizer or the scheduler has counted fewer steps than the trainer, or all moments are zero.
+
+    It was started afresh at a resume, so the rate warms up again and the first updates are too large. Steps that a
+    loss scaler skips are allowed for, and so is a scheduler that steps once for each process.
+
+    Remedy: resume from before that step, with the optimizer's and the scheduler's state.
+    """
+    counters, advice = optimizer.saved.counters, "Resume from before that, and restore the optimizer and the scheduler."
+    measured = [each for each in optimizer.parameters if each.recipe]
+    if (
+        measured
+        and (optimizer.step or 0) > 1
+        and not any(e.update["active"] or e.update["non_finite"] or e.update["negative"] for e in measured)
+    ):
+        yield Hit(
+            message=f"Every moment is zero, although the optimizer has taken {optimizer.step:,} steps.", advice=advice
+        )
+    if (reference := counters.get("trainer")) is None and (scheduler := counters.get("scheduler")) and optimizer.step:
+        reference = None if scheduler % optimizer.step == 0 else scheduler
+    if reference is None:
+        if not counters:
+            yield Skip("no trainer or scheduler state gives a step count")
+        return
+    slack = 1 + lag * reference + _SCALER_SKIPS * optimizer.saved.has_scaler
+    counts = {"optimizer": optimizer.step, "scheduler": counters.get("scheduler") or None}
+    if behind := {name: count for name, count in counts.items() if count is not None and count < reference - slack}:
+        began = reference - min(behind.values()) + 1
+        yield Hit(
+            message=f"The {'trainer' if 'trainer' in counters else 'scheduler'} is at step {reference:,}, and "
+            f"{listed([f'the {name} at {count:,}' for name, count in behind.items()])}, "
+            f"as after a reset at about step {began:,}.",
+            advice=advice,
+            step=began,
+            evidence={"reference": reference, **behind},
+        )
+
+
+@rule("warning", "info", unless=["non-finite", "invalid-optimizer-state"])
+def epsilon_dominated(
+    optimizer: Optimizer, *, share: Annotated[float, "Of a matrix's elements that have had a gradient."] = 0.5
+) -> Iterator[Hit]:
+    """Gradients are so small that epsilon, and not their size, sets the denominator.
+
+    Updates then shrink with the gradient, and those layers stop learning. Biases and embeddings are left alone, and a
+    few matrices that are only partly affected get a note.
+
+    Remedy: lower epsilon, or find why the gradients are so small.
+    """
+    matrices = [each for each in optimizer.parameters if each.is_matrix and each.figures.epsilon_share is not None]
+    dominated = [each for each in matrices if (each.figures.epsilon_share or 0) >= share]
+    is_serious = 4 * len(dominated) > len(matrices) or any(
+        (each.figures.epsilon_share or 0) > 0.99 for each in dominated
+    )
+    for each in dominated:
+        yield each.hit(
+            f"has √v under epsilon ({setting(each.state, 'eps'):g}) "
+            f"in {percent(each.figures.epsilon_share or 0)} of its elements",
+            "Lower epsilon (to 1e-15, say), or find why the gradients are so small.",
+            "matrices have updates that epsilon damps",
+            severity="warning" if is_serious else "info",
+            evidence={"share": each.figures.epsilon_share},
+        )
+
+
+@rule("warning", needs=[weights], unless=["non-finite", "invalid-optimizer-state", "epsilon-dominated"])
+def lost_updates(
+    optimizer: Optimizer, *, share: Annotated[float, "Of a parameter's elements that get an update."] = 0.9
+) -> Iterator[Hit]:
+    """Updates are too small to change the weights in their dtype.
+
+    Near 1.0, bfloat16 rounds away any step under 0.002. The rule is silent where wider moments show that a master
+    copy takes the updates, and near the start or the end of a schedule. Files cannot show stochastic rounding.
+
+    Remedy: train with float32 master weights, or with compensated or stochastic rounding.
+    """
+    for each in optimizer.parameters:
+        is_judged = each.weight and not each.is_annealed and (each.is_matrix or each.role is Role.NORM_GAIN)
+        if is_judged and each.weight and (lost := each.figures.lost_share or 0) >= share:
+            yield each.hit(
+                f"loses {percent(lost)} of its updates to rounding in {each.weight.dtype.name}",
+                "Train with float32 master weights, or with compensated or stochastic rounding.",
+                "parameters lose their updates",
+                evidence={"share": lost},
+            )
+
+
+@rule("warning", needs=[weights], unless=["non-finite", "invalid-optimizer-state", "epsilon-dominated", "lost-updates"])
+def update_ratio(
+    optimizer: Optimizer,
+    *,
+    above: Annotated[float, "The rule of thumb is 0.001, and small healthy runs reach 0.05."] = 0.2,
+    below: Annotated[float, "About where float32 starts to round updates away."] = 1e-7,
+) -> Iterator[Hit]:
+    """One step changes a matrix by a large part of its norm, or by next to nothing.
+
+    The first steps, the ends of a schedule, vectors and adapter factors are left alone.
+
+    Remedy: change the learning rate.
+    """
+    for each in optimizer.parameters:
+        ratio, is_settled = each.figures.update_ratio, each.state.step is None or each.state.step >= _SETTLED_STEP
+        if ratio and each.is_matrix and is_settled and (ratio > above or (ratio < below and not each.is_annealed)):
+            yield each.hit(
+                f"changes by {number(ratio)} of its norm in one step, at a rate of {number(each.figures.lr or 0)}",
+                "Lower the learning rate." if ratio > above else "Raise the learning rate.",
+                f"matrices take {'huge' if ratio > above else 'tiny'} steps",
+                evidence={"ratio": ratio},
+            )
+
+
+RULES = (
+    *FILE_RULES,
+    non_finite,
+    invalid_optimizer_state,
+    optimizer_reset,
+    epsilon_dominated,
+    lost_updates,
+    update_ratio,
+)

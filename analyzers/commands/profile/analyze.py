@@ -1,0 +1,64 @@
+"""Reads, measures and judges a profiler's trace."""
+
+from tfdebug.analyzers.commands.profile.regression import FEWEST_STEPS, can_be_judged, compare_timings
+from tfdebug.analyzers.commands.profile.report import ProfileReport, ProfileSummary, StepTimes
+from tfdebug.analyzers.commands.profile.rules import RULES, Profiled
+from tfdebug.analyzers.commands.profile.steps import percentiles
+from tfdebug.analyzers.commands.profile.timing import time_traces
+from tfdebug.analyzers.common.rules.files import damaged_file
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.coverage import source_files
+from tfdebug.analyzers.core.gate import Gate, count_findings
+from tfdebug.analyzers.core.report import UNREAD, Skipped
+from tfdebug.analyzers.core.wording import counted, duration, listed, percent, valid_text
+
+
+def analyse_profile(path: str, against: str | None, gate: Gate, pool: Pool) -> ProfileReport:
+    paths = [path] if against is None else [path, against]
+    timing, *others = timings = [time_traces(each, pool) for each in paths]
+    report = ProfileReport(
+        inputs=list(map(valid_text, paths)),
+        sources=[file for each in timings for file in source_files(each.opened)],
+        summary=_summary(timing.steps),
+        steps=timing.steps,
+        gpus=timing.gpus,
+        operators=timing.totals.operators,
+        kernels=timing.totals.kernels,
+    )
+    if timing.unread:
+        reason = f"{counted(timing.unread.total(), 'span')} of an unknown kind: {listed(list(timing.unread))}"
+        report.skipped.append(Skipped("other-spans", reason))
+    has_figures = bool(report.operators or report.kernels)
+    if timing.is_cut and has_figures:
+        report.skipped.append(Skipped("rest-of-trace", "the cut may have taken whole threads; GPU work is left out"))
+    is_whole = not any(each.opened.defects for each in timings)
+    is_comparable = is_whole and all(map(can_be_judged, timings))
+    if others and is_whole:
+        report.against = compare_timings(timing, others[0])
+        if not is_comparable:
+            report.skipped.append(Skipped(UNREAD, f"--against needs {FEWEST_STEPS} marked steps in each trace"))
+    profiled = Profiled(report, is_comparable, [each.opened for each in timings], pool)
+    rules = RULES if has_figures and not timing.is_cut else [damaged_file]
+    gate.judge(report, rules, profiled, complete=is_comparable if others else is_whole)
+    report.summary.headline = _headline(report, is_cut=timing.is_cut) if has_figures else "The trace could not be read."
+    return report
+
+
+def _summary(steps: list[StepTimes]) -> ProfileSummary:
+    summary = ProfileSummary(step_seconds=percentiles(steps))
+    loading = [step for step in steps if step.data_wait_seconds is not None]
+    if seconds := sum(step.seconds for step in loading):
+        summary.data_wait_share = sum(step.data_wait_seconds or 0 for step in loading) / seconds
+        stalls = [step.data_stall_seconds for step in loading if step.data_stall_seconds is not None]
+        summary.data_stall_share = sum(stalls) / seconds if stalls else None
+    return summary
+
+
+def _headline(report: ProfileReport, *, is_cut: bool) -> str:
+    steps, gpus = report.summary.step_seconds, report.gpus
+    parts = [f"the median step takes {duration(steps.p50)}"] if steps else []
+    if gpus:
+        busy = sum(gpu.busy_seconds for gpu in gpus) / sum(gpu.seconds for gpu in gpus)
+        parts.append(f"{'the GPU is' if len(gpus) == 1 else 'the GPUs are'} busy {percent(busy)} of the time")
+    figures = ", and ".join(parts) or f"{counted(len(report.operators), 'operator')} timed"
+    return f"{count_findings(report).capitalize()}; {'before the cut, ' * is_cut}{figures}."

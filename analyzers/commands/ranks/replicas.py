@@ -1,0 +1,179 @@
+"""Decides which tensors of a save must be equal on which ranks, and measures how far apart they are."""
+
+import math
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from msgspec import Struct, field
+
+from tfdebug.analyzers.commands.ranks.report import Drift, Layout
+from tfdebug.analyzers.compute.measure.differences import measure_differences
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.statistics import median
+from tfdebug.analyzers.model.anatomy import Anatomy
+from tfdebug.analyzers.model.roles import LEARNED, MATRICES, Role, leaf_of
+from tfdebug.loaders.tensors.tensor import Tensor
+from tfdebug.loaders.training.per_rank import Part
+
+_RELATED = 0.5
+"""The median correlation from which two ranks' matrices began as copies. Halves of a published model's give 0.01."""
+_COPIES = 0.9
+"""The correlation from which two norms or experts are taken for copies of one."""
+_LONE_COPIES = 0.99
+"""The same for a table outside the blocks. Its halves share their mean row, and reach 0.94 in all-MiniLM-L6-v2."""
+_PROBES = 9
+
+_OWN_STATE = re.compile(r"running_|queue|cache|amax|observer|fake_quant|(min|max)_val|_extra_state|weight_[uv]$")
+_EXPERT = re.compile(r"experts?[._]")
+_PARAMETER = re.compile(r"weight|bias|kernel|gamma|beta|scale|emb|token|lora|param")
+_SLICED_NORM = re.compile(r"mixer\.norm|ssm|group_?norm|sub_?(ln|norm)|(^|\.)[qk]_?(layer)?_?norm")
+_UNSLICED = re.compile(
+    r"(o_proj|down_proj|4h_to_h|fc2|linear_proj|(attention|output)\.dense|(attn|attention)\.out_proj|c_proj|wo|w2)\.bias$"
+    r"|(position_embeddings|wpe|router)\.weight$"
+)
+"""A row-parallel layer adds its bias after the ranks' sum. Positions and routers are too small to slice."""
+
+
+class Holding(Struct, eq=False):
+    """A part's readable tensors, with the mean and the standard deviation of each."""
+
+    part: Part
+    tensors: dict[str, Tensor]
+    moments: dict[str, tuple[float, float]]
+
+
+class Replicas(Struct):
+    """Of one save."""
+
+    layout: Layout | None = None
+    is_guessed: bool = False
+    compared: set[str] = field(default_factory=set)
+    drifts: dict[str, Drift] = field(default_factory=dict)
+
+
+def compare_replicas(holdings: Sequence[Holding], layout: Layout | None, pool: Pool) -> Replicas:
+    """Ranks at different steps differ anyway, so they are not compared."""
+    stages: dict[object, list[Holding]] = defaultdict(list)
+    for each in holdings:
+        if each.part.is_model and each.tensors:
+            stages[each.part.stage, each.part.step].append(each)
+    result = Replicas()
+    for members in stages.values():
+        if len(members) > 1:
+            _Stage(members, result, pool).compare(layout)
+    return result
+
+
+class _Stage:
+    def __init__(self, members: list[Holding], result: Replicas, pool: Pool) -> None:
+        self._members, self._result, self._pool = members, result, pool
+        self._anatomy = anatomy = Anatomy(list({n: t for each in members for n, t in each.tensors.items()}.values()))
+        self._roles = {
+            tensor.name: role
+            for index, tensor in enumerate(anatomy.tensors)
+            if (role := anatomy.group_of(index).role) in LEARNED and not _OWN_STATE.search(tensor.name)
+        }
+
+    def compare(self, layout: Layout | None) -> None:
+        slices = [self._members] if layout == "data" else self._slices()
+        firsts, unsliced = [each[0] for each in slices], self._unsliced()
+        is_guessed = layout is None and self._members[0].part.slice is None
+        if layout is None:
+            likeness = self._correlations(unsliced, *firsts[:2]) if is_guessed and len(firsts) > 1 else []
+            has_copies = not is_guessed or (likeness and (max(likeness) == 1 or median(np.array(likeness)) > _COPIES))
+            layout = "data" if len(slices) == 1 else "tensor" if has_copies else "partitioned"
+        self._result.layout, self._result.is_guessed = layout, is_guessed
+        everywhere = {*unsliced, *self._evident_copies(firsts)} if layout == "tensor" else set()
+        work = []
+        for name in self._roles:
+            groups = [self._members] if name in everywhere else slices
+            work += [(name, sharing) for group in groups for sharing in self._sharing(name, group)]
+        self._measure(work)
+
+    def _slices(self) -> list[list[Holding]]:
+        """The ranks that hold the same slice: by the layout, or else by how alike some of their weights are."""
+        if self._members[0].part.slice is not None:
+            by_slice: dict[int | None, list[Holding]] = defaultdict(list)
+            for each in self._members:
+                by_slice[each.part.slice].append(each)
+            return list(by_slice.values())
+        names = [name for name in self._roles if not _EXPERT.search(name)]
+        names = [name for name in names if self._roles[name] in MATRICES] or names
+        probes = names[:: max(len(names) // _PROBES, 1)]
+        slices: list[list[Holding]] = []
+        for each in self._members:
+            for known in slices:
+                if (likeness := self._correlations(probes, known[0], each)) and np.median(likeness) > _RELATED:
+                    known.append(each)
+                    break
+            else:
+                slices.append([each])
+        return slices
+
+    def _unsliced(self) -> list[str]:
+        """What tensor parallelism copies: the norms over the model's width, and what `_UNSLICED` names."""
+        sizes = {tensor.name: tensor.count for tensor in self._anatomy.tensors}
+        gains = [name for name, role in self._roles.items() if role is Role.NORM_GAIN and not _SLICED_NORM.search(name)]
+        widths = [size for size, _ in Counter(sizes[name] for name in gains).most_common(1)]
+        norms = {name.removesuffix("weight") for name in gains if sizes[name] in widths}
+        return [
+            name
+            for name in self._roles
+            if (re.sub("(weight|bias)$", "", name) in norms or _UNSLICED.search(name)) and not _EXPERT.search(name)
+        ]
+
+    def _evident_copies(self, firsts: list[Holding]) -> Iterator[str]:
+        """Slices are never equal, so a tensor whose peers are must be a copy. One without peers speaks for itself."""
+        for group in self._anatomy.groups if len(firsts) > 1 else ():
+            names = [self._anatomy.tensors[index].name for index in group.members]
+            alike = [name for name in names if firsts[0].moments.get(name) == firsts[1].moments.get(name)]
+            if 2 * len(alike) > len(names) and 2 * self._correlations(alike, *firsts[:2]).count(1) > len(names):
+                yield from names
+            elif len(names) == 1 and self._roles.get(names[0]) in MATRICES:
+                yield from (names[0] for each in self._correlations(names, *firsts[:2]) if each > _LONE_COPIES)
+
+    def _sharing(self, name: str, group: list[Holding]) -> Iterator[list[Holding]]:
+        by_shape: dict[object, list[Holding]] = defaultdict(list)
+        for each in group:
+            if name in each.tensors:
+                by_shape[each.tensors[name].shape].append(each)
+        for first, *others in by_shape.values():
+            if _EXPERT.search(name):  # each rank may have experts of its own, under the same names
+                others = [each for each in others if max(self._correlations([name], first, each), default=0) > _COPIES]
+            if others:
+                yield [first, *others]
+
+    def _correlations(self, names: Sequence[str], a: Holding, b: Holding) -> list[float]:
+        """Exactly 1 for equal tensors and 0 for other shapes. Constant tensors say nothing, and are left out."""
+        shared = [name for name in names if all(each.moments.get(name, (0, 0))[1] > 0 for each in (a, b))]
+        paired = [name for name in shared if a.tensors[name].shape == b.tensors[name].shape]
+        records = measure_differences([(a.tensors[name], b.tensors[name]) for name in paired], self._pool).records
+        found = [0.0] * (len(shared) - len(paired))
+        for name, record in zip(paired, records, strict=True):
+            (mean_a, std_a), (mean_b, std_b) = a.moments[name], b.moments[name]
+            correlation = (float(record["ab"]) / int(record["count"]) - mean_a * mean_b) / std_a / std_b
+            found.append(min(correlation, math.nextafter(1, 0)) if record["changed"] else 1.0)
+        return found
+
+    def _measure(self, work: list[tuple[str, list[Holding]]]) -> None:
+        for name, sharing in work:  # the commonest copy is the reference, so that the odd rank is the one named
+            votes = Counter(each.moments[name] for each in sharing)
+            sharing.insert(0, sharing.pop(max(range(len(sharing)), key=lambda at: votes[sharing[at].moments[name]])))
+        pairs = [(name, first, other) for name, (first, *others) in work for other in others]
+        found = measure_differences([(a.tensors[name], b.tensors[name]) for name, a, b in pairs], self._pool)
+        self._result.compared.update(name for name, _ in work)
+        for (name, a, b), record, relative in zip(pairs, found.records, found.relative_l2.tolist(), strict=True):
+            if record["changed"]:
+                empty = Drift(name, a.part.step, a.part.label, [], int(record["count"]), 0, None, None)
+                drift = self._result.drifts.setdefault(name, empty)
+                drift.ranks.append(b.part.label)
+                if (largest := float(record["largest"])) >= (drift.max_abs_diff or 0):
+                    drift.changed, drift.max_abs_diff = int(record["changed"]), largest
+                    drift.relative_l2 = relative if math.isfinite(relative) else None
+
+
+def may_be_own(name: str) -> bool:
+    """A file does not say which tensors are buffers, nor which experts began as copies and were meant to part."""
+    return bool(_EXPERT.search(name)) or not _PARAMETER.search(leaf_of(name))

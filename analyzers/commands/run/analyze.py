@@ -1,0 +1,76 @@
+"""Judges a training run as a whole."""
+
+import numpy as np
+
+from tfdebug.analyzers.commands.run import summary
+from tfdebug.analyzers.commands.run.causal_chains import tell
+from tfdebug.analyzers.commands.run.energy_use import add_spending
+from tfdebug.analyzers.commands.run.gather import gather
+from tfdebug.analyzers.commands.run.headline import headline
+from tfdebug.analyzers.commands.run.merge_findings import relays
+from tfdebug.analyzers.commands.run.options import RunOptions
+from tfdebug.analyzers.commands.run.report import RunReport, RunSummary
+from tfdebug.analyzers.commands.run.resumability import Standing, assess
+from tfdebug.analyzers.commands.run.rules import RULES
+from tfdebug.analyzers.commands.run.timeline import Timeline
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.report import UNREAD
+from tfdebug.analyzers.core.wording import valid_text
+
+_UNDONE_BY_GOING_BACK = ("optimizer-reset", "lr-discontinuity", "lr-zero", "stalled-weights", "ema-reset")
+
+
+def analyse_run(path: str, options: RunOptions, gate: Gate, pool: Pool) -> RunReport:
+    timeline = gather(path, options, gate, pool)
+    report = judge_run(path, timeline, gate)
+    if options.energy is not None:
+        add_spending(report, timeline, options.power_logs, options.energy)
+    return report
+
+
+def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
+    folder, curves = timeline.folder, timeline.curves
+    standing, blocks = assess(timeline, gate.policy), summary.block_names(timeline)
+    checkpoints = summary.checkpoint_records(timeline, standing, blocks)
+    report = RunReport(
+        inputs=[valid_text(path), *([timeline.against.path] if timeline.against else [])],
+        sources=summary.source_files(timeline),
+        skipped=summary.what_was_skipped(timeline),
+        summary=RunSummary(
+            first_fault_step=standing.fault_step,
+            log=curves.label if curves else None,
+            recording=folder.recording and valid_text(folder.recording),
+            gradient_dumps=timeline.dumps.count,
+            blocks=blocks,
+            remarks=[valid_text(remark) for remark in folder.remarks],
+            other_weights=[valid_text(each) for each in folder.passed_over],
+            dynamics=curves.report.summary if curves else None,
+        ),
+        last_good_checkpoint=standing.last_good.name if standing.last_good else None,
+        best_checkpoint=summary.best_by_evaluation(checkpoints),
+        checkpoints=checkpoints,
+        against=timeline.against,
+        curves=curves.report.curves if curves else [],
+    )
+    complete = timeline.dumps.complete and all(moment.digest.complete for moment in timeline.moments)
+    complete &= not any(each.check == UNREAD for each in report.skipped)
+    gate.judge(report, (*RULES, *relays(timeline, RULES)), timeline, complete=complete)
+    report.findings = tell(report.findings, *_scale_of_time(timeline))
+    _name_ways_back(report, standing)
+    report.summary.headline = headline(report, timeline, standing)
+    return report
+
+
+def _scale_of_time(timeline: Timeline) -> tuple[int, float]:
+    """The run's length, and the steps from one observation to the next."""
+    loss = timeline.curves.log.loss if timeline.curves else None
+    steps = loss.steps if loss else np.array([m.step for m in timeline.series if m.step is not None], np.int64)
+    return (int(steps[-1]), float(np.median(np.diff(steps)))) if len(steps) > 1 else (0, 1)
+
+
+def _name_ways_back(report: RunReport, standing: Standing) -> None:
+    for finding in report.active_findings:
+        if finding.rule in _UNDONE_BY_GOING_BACK and finding.step is not None and not finding.follows:
+            before = standing.good_before(finding.step)
+            finding.advice += f" The last checkpoint before it is {before.name}." if before else ""

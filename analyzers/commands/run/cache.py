@@ -1,0 +1,55 @@
+"""Keeps what was learned of a run's files, so that a second look reads no tensor."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from tfdebug.analyzers.core.version import VERSION
+from tfdebug.loaders.io.disk_cache import DiskCache
+
+Entry = TypeVar("Entry")
+
+MAX_CACHE_BYTES = 2**28
+"""A checkpoint takes some tens of kilobytes, so this holds thousands."""
+
+
+class SummaryCache:
+    def __init__(self, settings: object, *, enabled: bool) -> None:
+        """`settings` is all that changes a result, apart from the files."""
+        self._disk = DiskCache("runs") if enabled else None
+        self._settings = settings
+        self._has_grown = False
+
+    def fetch(
+        self, kind: type[Entry], files: object, make: Callable[[], Entry], is_lasting: Callable[[Entry], bool]
+    ) -> Entry:
+        """`files` holds their paths and identities. A result that a passing error shaped is not lasting."""
+        if self._disk is None:
+            return make()
+        key = repr((_installation(), kind.__name__, self._settings, files)).encode(errors="backslashreplace")
+        if (content := self._disk.read(key)) is not None:
+            with suppress(msgspec.MsgspecError):
+                return msgspec.msgpack.decode(content, type=kind)
+        entry = make()
+        if is_lasting(entry):
+            with suppress(UnicodeError, TypeError, OverflowError):
+                self._disk.write(key, msgspec.msgpack.encode(entry))
+                self._has_grown = True
+        return entry
+
+    def trim(self) -> None:
+        if self._disk and self._has_grown:
+            self._disk.trim(MAX_CACHE_BYTES)
+            self._has_grown = False
+
+
+@cache
+def _installation() -> tuple[str, int]:
+    """An install from git, or an edit, changes the rules and not the version."""
+    package = Path(__file__).parents[3]
+    return VERSION, max(os.stat(path).st_mtime_ns for path in package.rglob("*.py"))

@@ -1,0 +1,86 @@
+"""Boils the comparison of two checkpoints down to what the timeline needs."""
+
+from msgspec import Struct, field
+
+from tfdebug.analyzers.commands.compare.analyze import compare_weights
+from tfdebug.analyzers.commands.compare.options import CompareOptions
+from tfdebug.analyzers.commands.compare.report import CompareReport
+from tfdebug.analyzers.commands.run.checkpoint_summary import problems_of
+from tfdebug.analyzers.commands.run.options import Selection
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.report import Finding
+from tfdebug.analyzers.core.wording import valid_text
+from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role
+from tfdebug.loaders.errors import TfdebugError
+
+_STRUCTURAL = ("missing-tensor", "shape-mismatch", "layout-changed")
+_INTACT_COSINE = 0.95
+"""Early training from scratch can leave a matrix nothing like its start, so a reset counts only in a settled model."""
+_OUTGROWN = 2
+"""A new draw lies about √2 of the norm away. A matrix that began near zero leaves its start further behind."""
+_MOST_UNSTACKED = 64
+
+
+class Still(Struct, frozen=True, array_like=True, gc=False):
+    """A tensor that did not move while its peers did."""
+
+    name: str
+    block: str | None
+    is_matrix: bool
+
+
+class Change(Struct, kw_only=True):
+    failure: str | None = None
+    relative_l2: float | None = None
+    by_block: dict[str, float | None] = field(default_factory=dict)
+    """For a model without numbered blocks, by matrix."""
+    still: list[Still] = field(default_factory=list)
+    farthest: str | None = None
+    is_unrelated: bool = False
+    findings: list[Finding] = field(default_factory=list)
+
+
+def measure_change(before: str, after: str, selection: Selection, gate: Gate, pool: Pool) -> Change:
+    keys = () if selection.key is None else (selection.key,)
+    options = CompareOptions(selection.include, selection.exclude, selection.variant, keys)
+    try:
+        report = compare_weights(before, after, options, gate, pool)
+    except TfdebugError as error:
+        return Change(failure=valid_text(str(error)))
+    summary, problems = report.summary, problems_of(report)
+    matrices = [group for group in summary.groups if group.role in MATRICES | ADAPTER_FACTORS]
+    sizes = {
+        group.group.replace("*", str(block), 1): size or 0.0
+        for group in matrices
+        for block, size in zip(group.blocks or [0], group.block_relative_l2 or [group.pooled.relative_l2], strict=True)
+    }
+    by_block = {block: pooled.relative_l2 for block, pooled in summary.by_block.items()}
+    return Change(
+        relative_l2=summary.model.relative_l2 if summary.model else None,
+        by_block=by_block or {group.group: group.pooled.relative_l2 for group in matrices[:_MOST_UNSTACKED]},
+        still=_still(report, {name for f in problems if f.rule == "unchanged-tensors" for name in f.tensors}),
+        farthest=max(sizes, key=sizes.__getitem__) if any(sizes.values()) else None,
+        is_unrelated=any(finding.rule == "unrelated-models" for finding in problems),
+        findings=[finding for finding in problems if finding.rule in _STRUCTURAL or _is_reset(finding, report)],
+    )
+
+
+def _is_reset(finding: Finding, report: CompareReport) -> bool:
+    if finding.rule != "reinitialized" or finding.evidence.get("median_cosine", 0) <= _INTACT_COSINE:
+        return False
+    names = set(finding.tensors)
+    return any((row.relative_l2 or 0) < _OUTGROWN for row in report.tensors if row.name in names)
+
+
+def _still(report: CompareReport, names: set[str]) -> list[Still]:
+    """A table outside the blocks, such as sinusoidal positions, has no peers and is often fixed by design."""
+    return [
+        Still(
+            row.name,
+            None if row.block is None else f"{row.group.partition('*')[0]}{row.block}",
+            row.role in MATRICES | ADAPTER_FACTORS,
+        )
+        for row in (report.tensors if names else ())
+        if row.name in names and (row.block is not None or row.role is Role.NORM_GAIN)
+    ]

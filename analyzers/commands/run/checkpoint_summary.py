@@ -1,0 +1,178 @@
+"""Boils one checkpoint down to the few kilobytes that the timeline needs."""
+
+import math
+import os
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec import Struct, field, structs
+
+from tfdebug.analyzers.commands.inspect.analyze import inspect_checkpoint
+from tfdebug.analyzers.commands.inspect.options import InspectOptions
+from tfdebug.analyzers.commands.inspect.report import InspectSummary
+from tfdebug.analyzers.commands.optimizer.analyze import analyse_optimizer
+from tfdebug.analyzers.commands.optimizer.options import OptimizerOptions
+from tfdebug.analyzers.commands.run.options import Selection
+from tfdebug.analyzers.common.rules.files import FILE_RULES
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.gate import POLICY_RULES, Gate
+from tfdebug.analyzers.core.report import Finding, Report, Skipped, SourceFile
+from tfdebug.analyzers.core.wording import valid_text
+from tfdebug.analyzers.model.roles import MATRICES, Role
+from tfdebug.loaders.checkpoints.load import load_checkpoint
+from tfdebug.loaders.checkpoints.optimizers import NoStateError
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.sources import UnreadableDataError
+from tfdebug.loaders.tensors.checkpoint import Checkpoint
+from tfdebug.loaders.tensors.nested import names_an_average
+from tfdebug.loaders.tensors.reader import Reader
+from tfdebug.loaders.training.runs import saved_checkpoint
+from tfdebug.loaders.training.runs.saved_checkpoint import Save
+
+_SAMPLED_MATRICES, _SAMPLED_VALUES = 16, 2**14
+"""Only a collapse by orders of magnitude is judged, and any sample shows that."""
+
+
+def ema_distance(checkpoint: Checkpoint, reader: Reader) -> float | None:
+    """The norm of their difference over the model's, on the start of some matrices. None without such a copy."""
+    model = {tensor.name: tensor for tensor in checkpoint.tensors if len(tensor.shape) > 1 and not tensor.unreadable}
+    pairs = []
+    for copy in checkpoint.other_weights:
+        parts = copy.name.split(".")
+        suffixes = (".".join(parts[start:]) for start in range(1, len(parts)))
+        original = next((model[suffix] for suffix in suffixes if suffix in model), None)
+        if original and original.shape == copy.shape and not copy.unreadable and names_an_average(copy.name):
+            pairs.append((original, copy))
+    apart = size = 0.0
+    for original, copy in pairs[:: len(pairs) // _SAMPLED_MATRICES + 1]:
+        try:
+            live, average = (
+                reader.values(each, 0, min(each.count, _SAMPLED_VALUES)).copy() for each in (original, copy)
+            )
+        except UnreadableDataError:
+            return None
+        with np.errstate(all="ignore"):
+            apart, size = apart + float(np.square(live - average).sum()), size + float(np.square(live).sum())
+    return math.sqrt(apart / size) if 0 < size < math.inf and math.isfinite(apart) else None
+
+
+class OptimizerDigest(Struct):
+    step: int | None
+    scheduler_step: int | None
+    update_ratio: float | None
+    shapes: list[tuple[int, ...] | None]
+    """Of the parameters, in order. None for one without state."""
+    findings: list[Finding]
+
+
+class Digest(Struct, kw_only=True):
+    weights: str | None = None
+    """The path of its weights; None if it has none."""
+    weights_are_whole: bool = False
+    complete: bool = False
+    failure: str | None = None
+    """Why its weights or its optimizer could not be opened, though they may be sound."""
+    findings: list[Finding] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    sources: list[SourceFile] = field(default_factory=list)
+    step: int | None = None
+    """As the checkpoint itself states it, and so is `epoch`."""
+    epoch: int | None = None
+    weight_rms: float | None = None
+    matrix_sizes: dict[str, float] = field(default_factory=dict)
+    """The RMS of each block's matrices, by role."""
+    gain_sizes: dict[str, float] = field(default_factory=dict)
+    ema_distance: float | None = None
+    optimizer: OptimizerDigest | None = None
+
+    @property
+    def all_findings(self) -> list[Finding]:
+        return self.findings + (self.optimizer.findings if self.optimizer else [])
+
+
+def digest_save(save: Save, selection: Selection, gate: Gate, pool: Pool) -> Digest:
+    """Never raises for a fault of this checkpoint, so that it cannot stop the rest."""
+    digest = Digest()
+    try:
+        if (weights := saved_checkpoint.weights_of(save.path)) is None:
+            return structs.replace(digest, complete=True)
+        digest.weights = weights
+        variant = selection.variant if fs.is_folder(weights) else None
+        checkpoint = load_checkpoint(weights, variant, selection.key)
+        digest.step, digest.epoch = (
+            saved_checkpoint.stated_step(save, checkpoint.tree),
+            saved_checkpoint.count_in(checkpoint.tree, "epoch"),
+        )
+        _add_weights(digest, weights, checkpoint, selection, gate, pool)
+        digest.findings += _judge_files(Checkpoint(defects=list(saved_checkpoint.resume_defects(save))), gate, pool)
+        if (state := saved_checkpoint.optimizer_of(save)) or (
+            checkpoint.optimizer and checkpoint.optimizer.key is None
+        ):
+            _add_optimizer(digest, state, weights, variant, gate, pool)
+    except TfdebugError as error:
+        digest.failure, digest.complete = valid_text(str(error)), False
+    return digest
+
+
+def problems_of(report: Report) -> list[Finding]:
+    """Notes on one checkpoint say nothing of a run, and the run's own gate speaks for the policy."""
+    own = {rule.name for rule in POLICY_RULES}
+    return [finding for finding in report.findings if finding.severity != "info" and finding.rule not in own]
+
+
+def _add_weights(
+    digest: Digest, label: str, checkpoint: Checkpoint, selection: Selection, gate: Gate, pool: Pool
+) -> None:
+    report = inspect_checkpoint(label, checkpoint, InspectOptions(selection.include, selection.exclude), gate, pool)
+    digest.findings, digest.skipped, digest.sources = problems_of(report), report.skipped, report.sources
+    digest.complete, summary = report.complete, report.summary
+    digest.weights_are_whole = not checkpoint.is_damaged
+    digest.weight_rms = summary.model.rms if summary.model else None
+    digest.matrix_sizes, digest.gain_sizes = dict(_sizes(summary, *MATRICES)), dict(_sizes(summary, Role.NORM_GAIN))
+    digest.ema_distance = ema_distance(checkpoint, pool.workspace.reader)
+
+
+class _Files(Struct):
+    checkpoints: list[Checkpoint]
+    pool: Pool
+
+
+def _judge_files(checkpoint: Checkpoint, gate: Gate, pool: Pool) -> list[Finding]:
+    gate.judge(report := Report(inputs=[]), FILE_RULES, _Files([checkpoint], pool), complete=True)
+    return problems_of(report)
+
+
+def _sizes(summary: InspectSummary, *roles: Role) -> Iterator[tuple[str, float]]:
+    for group in summary.groups:
+        if group.role in roles:
+            names = [group.group.replace("*", str(block), 1) for block in group.blocks] or [group.group]
+            sizes = group.block_rms or [group.pooled.rms]
+            yield from ((name, size) for name, size in zip(names, sizes, strict=True) if size is not None)
+
+
+def _add_optimizer(
+    digest: Digest, state: str | None, weights: str, variant: str | None, gate: Gate, pool: Pool
+) -> None:
+    # A DeepSpeed folder brings its own master weights, which the copy beside it only rounds.
+    is_apart = state is not None and saved_checkpoint.is_optimizer_name(os.path.basename(state))
+    options = OptimizerOptions(variant=variant, weights=weights if is_apart else None)
+    try:
+        report = analyse_optimizer(state or weights, options, gate, pool)
+    except NoStateError:
+        return
+    file_rules = {rule.name for rule in FILE_RULES}
+    known = {(f.rule, f.message) for f in digest.findings if f.rule in file_rules}
+    summary = report.summary
+    digest.optimizer = OptimizerDigest(
+        summary.step,
+        summary.scheduler_step,
+        summary.median_update_ratio,
+        [parameter.shape for parameter in report.parameters],
+        [finding for finding in problems_of(report) if (finding.rule, finding.message) not in known],
+    )
+    digest.complete &= report.complete
+    digest.skipped = [each for each in digest.skipped if each.check != "optimizer-state"]
+    digest.skipped += [each for each in report.skipped if each not in digest.skipped]
+    paths = {source.path for source in digest.sources}
+    digest.sources += [source for source in report.sources if source.path not in paths]

@@ -1,0 +1,207 @@
+"""Collects a run's timeline from its checkpoints, its log, its gradient dumps and its recording."""
+
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import numpy as np
+from msgspec import structs
+
+from tfdebug.analyzers.commands.gradients.analyze import analyse_gradients
+from tfdebug.analyzers.commands.gradients.options import GradientOptions
+from tfdebug.analyzers.commands.run.cache import SummaryCache
+from tfdebug.analyzers.commands.run.checkpoint_scan import Survey
+from tfdebug.analyzers.commands.run.checkpoint_summary import problems_of
+from tfdebug.analyzers.commands.run.clock import set_steps
+from tfdebug.analyzers.commands.run.curves import judge_curves
+from tfdebug.analyzers.commands.run.options import RunOptions, Selection
+from tfdebug.analyzers.commands.run.report import Against, Gap
+from tfdebug.analyzers.commands.run.timeline import Curves, Dumps, Timeline
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.report import UNREAD, Finding, Policy, Skipped
+from tfdebug.analyzers.core.wording import valid_text
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.training.logs.log import Log
+from tfdebug.loaders.training.recording import RankRecording, open_recording
+from tfdebug.loaders.training.runs.find import RunFolder, find_run
+from tfdebug.loaders.training.runs.logs import FoundLog, plan_logs, read_furthest
+from tfdebug.loaders.training.runs.restarts import resumed_from
+from tfdebug.loaders.training.runs.saved_checkpoint import Save, identify
+
+_SAME_LOSS = 1e-4
+"""One log may be in float32 or rounded to four places, and the other not."""
+
+
+class Gatherer:
+    """Remembers its last look, so that a watch reads only what is new."""
+
+    def __init__(self, path: str, options: RunOptions, gate: Gate) -> None:
+        self._path, self._options = path, options
+        # Thresholds and waivers shape what each analysis finds. The rest of the policy acts on the joined findings.
+        self._gate = Gate(Policy(rules=gate.policy.rules, waivers=gate.policy.waivers))
+        self._cache = SummaryCache((options.selection, self._gate.policy), enabled=options.cache)
+        self._survey: Survey | None = None
+        self._last_log: tuple[object, FoundLog, Curves | None] | None = None
+        self._last_dumps: tuple[object, Dumps] | None = None
+        self._other: Timeline | None = None
+
+    def find(self) -> RunFolder:
+        selection = self._options.selection
+        folder, chose_series = find_run(self._path, selection.variant)
+        if self._survey is None:
+            self._survey = Survey(
+                replace(selection, variant=None) if chose_series else selection, self._gate, self._cache
+            )
+        return folder
+
+    def look(self, folder: RunFolder, pool: Pool, busy: Collection[str] = ()) -> Timeline:
+        assert self._survey is not None
+        timeline, options = Timeline(folder), self._options
+        rank = _open_recording(timeline)
+        if options.against is not None and self._other is None:
+            self._other = gather(options.against, replace(options, against=None, log=None), self._gate, pool)
+        self._add_log(timeline, rank.metrics if rank else None)
+        saves = folder.saves or [  # the recorder takes weights before their step's update
+            Save(name=os.path.relpath(dump.path, folder.path), path=dump.path, ordinal=dump.step, step=dump.step - 1)
+            for dump in (rank.dumps("weights") if rank else ())
+        ]
+        log = timeline.curves.log if timeline.curves else None
+        timeline.series, timeline.aside = self._survey.look([*_origin(folder, log), *saves], pool, busy)
+        set_steps(timeline.moments, log)
+        self._add_dumps(timeline, rank, pool)
+        if self._other is not None:
+            timeline.against = self._set_against(timeline, self._other, pool)
+        _note_absences(timeline)
+        self._cache.trim()
+        return timeline
+
+    def _add_log(self, timeline: Timeline, recorded: str | None) -> None:
+        options, plan = self._options, plan_logs(timeline.folder, recorded, self._options.log)
+        files = (plan.paths, identify(*plan.paths))
+        if self._last_log is None or self._last_log[0] != files:
+            found = read_furthest(plan, options.loss)
+            other = self._other.curves.log if self._other and self._other.curves else None
+            curves = judge_curves(found.label or "", found.log, other, self._gate) if found.log else None
+            self._last_log = files, found, curves
+        _, found, timeline.curves = self._last_log
+        timeline.gaps += [Skipped("log" if found.log else UNREAD, valid_text(reason)) for reason in found.failures]
+        if found.log is None and not found.failures:
+            timeline.gaps.append(
+                Skipped("dynamics", valid_text(found.rejection or "no log was found; --log names one"))
+            )
+
+    def _add_dumps(self, timeline: Timeline, rank: RankRecording | None, pool: Pool) -> None:
+        paths = timeline.folder.gradient_dumps or ([rank.folder] if rank and _has_gradients(rank) else [])
+        files = ([(path, fs.absolute(path)) for path in paths], identify(*paths))
+        if paths and (self._last_dumps is None or self._last_dumps[0] != files):
+            dumps = self._cache.fetch(
+                Dumps, files, lambda: self._judge_dumps(paths, pool), lambda made: made.failure is None
+            )
+            self._last_dumps = files, dumps
+        if paths and self._last_dumps:
+            timeline.dumps = self._last_dumps[1]
+            timeline.gaps += [Skipped(UNREAD, timeline.dumps.failure)] if timeline.dumps.failure else []
+
+    def _judge_dumps(self, paths: Sequence[str], pool: Pool) -> Dumps:
+        selection = self._options.selection
+        try:
+            report = analyse_gradients(paths, GradientOptions(selection.include, selection.exclude), self._gate, pool)
+        except TfdebugError as error:
+            return Dumps(complete=False, failure=valid_text(str(error)))
+        dumps, findings = report.summary.dumps, problems_of(report)
+        if dumps and dumps[-1].step == 1 and dumps[-1].global_norm:
+            findings = [_of_the_first_step(finding) for finding in findings]
+        return Dumps(len(dumps), report.complete, None, findings, report.skipped, report.sources)
+
+    def _set_against(self, timeline: Timeline, other: Timeline, pool: Pool) -> Against:
+        assert self._survey is not None
+        against = Against(path=valid_text(other.folder.path))
+        if timeline.curves and other.curves:
+            against.metrics = timeline.curves.report.against
+            against.losses_differ_from = _first_difference(timeline.curves.log, other.curves.log)
+        if not against.metrics:
+            timeline.gaps.append(Skipped(UNREAD, "no loss or score is logged over the same steps in both runs"))
+        theirs = {moment.position: moment for moment in other.series if moment.position is not None}
+        for moment in timeline.series:
+            twin = None if moment.is_removed or moment.position is None else theirs.get(moment.position)
+            if twin and (change := self._survey.compare(twin, moment, pool)):
+                against.gaps.append(Gap(moment.position or 0, change.relative_l2, change.farthest))
+                if change.is_unrelated:  # they began apart, and each further pair would only say so again
+                    break
+        return against
+
+
+def gather(path: str, options: RunOptions, gate: Gate, pool: Pool) -> Timeline:
+    gatherer = Gatherer(path, options, gate)
+    timeline = gatherer.look(gatherer.find(), pool)
+    unread = next((gap.reason for gap in timeline.gaps if gap.check == UNREAD), None)
+    if timeline.curves is None and (options.log is not None or options.loss is not None):
+        reason = unread or next(gap.reason for gap in timeline.gaps if gap.check == "dynamics")
+        raise TfdebugError(reason if unread or options.log else f"{path}: --loss is given, and {reason}")
+    if not (timeline.moments or timeline.curves or timeline.dumps.count or timeline.dumps.findings):
+        raise TfdebugError(unread or f"{path}: holds no checkpoint, log or gradient dump")
+    failures = [moment.digest.failure for moment in timeline.moments if moment.digest.failure]
+    if options.selection != Selection() and failures and len(failures) == len(timeline.moments):
+        raise TfdebugError(failures[0])  # the option is at fault, and not every checkpoint
+    return timeline
+
+
+def _of_the_first_step(finding: Finding) -> Finding:
+    """A recording of under 100 steps has only the first one's gradients."""
+    if finding.rule != "no-gradient":
+        return finding
+    advice = f"At the first step that is normal behind a layer that starts at zero. {finding.advice}"
+    return structs.replace(finding, severity="info", advice=advice)
+
+
+def _origin(folder: RunFolder, log: Log | None) -> list[Save]:
+    """The checkpoint in another of Lightning's versions that this one was resumed from, if there is one."""
+    if (save := resumed_from(folder.other_versions, log)) is None:
+        return []
+    folder.passed_over = [path for path in folder.passed_over if path != save.path]
+    return [structs.replace(save, name=save.path[save.path.rindex("version_") :])]
+
+
+def _open_recording(timeline: Timeline) -> RankRecording | None:
+    """Of several ranks, the one that met the first fault."""
+    if timeline.folder.recording is None:
+        return None
+    try:
+        recording = open_recording(timeline.folder.recording)
+    except TfdebugError as error:
+        timeline.gaps.append(Skipped(UNREAD, valid_text(str(error))))
+        return None
+    timeline.gaps += [Skipped("recording", valid_text(gap)) for rank in recording.ranks for gap in rank.gaps]
+    telling = recording.telling_rank if recording.ranks else None
+    if telling and telling.first_fault:
+        timeline.recorded_fault = telling.rank if len(recording.ranks) > 1 else None, telling.first_fault
+    return telling
+
+
+def _has_gradients(rank: RankRecording) -> bool:
+    try:
+        return bool(rank.dumps("gradients")) or next(rank.summaries("gradients"), None) is not None
+    except TfdebugError:
+        return True  # so that `gradients` meets the damage, and says what it is
+
+
+def _first_difference(ours: Log, theirs: Log) -> int | None:
+    if ours.loss is None or theirs.loss is None:
+        return None
+    steps, here, there = np.intersect1d(ours.loss.steps, theirs.loss.steps, return_indices=True)
+    same = np.isclose(ours.loss.values[here], theirs.loss.values[there], rtol=_SAME_LOSS, atol=0, equal_nan=True)
+    return None if same.all() else int(steps[same.argmin()])
+
+
+def _note_absences(timeline: Timeline) -> None:
+    note = timeline.gaps.append
+    if not timeline.moments:
+        note(Skipped("checkpoints", "none was found"))
+    elif not any(moment.digest.optimizer for moment in timeline.moments):
+        note(Skipped("optimizer", "no state was saved"))
+    if not (timeline.dumps.count or timeline.dumps.failure):
+        note(Skipped("gradients", "no dump was found"))
+    if timeline.curves and timeline.series and all(moment.step is None for moment in timeline.series):
+        note(Skipped("order", "nothing ties the checkpoints to the log's steps; log the epoch, or save the step"))

@@ -1,0 +1,78 @@
+"""The report of `run`. Steps are on the log's clock; an undefined figure is None."""
+
+from typing import Literal
+
+from msgspec import Struct, field
+
+from tfdebug.analyzers.commands.dynamics.report import DynamicsSummary, MetricChange, StoredCurve
+from tfdebug.analyzers.commands.energy.report import Spending
+from tfdebug.analyzers.core.report import Report, Summary
+
+State = Literal["good", "after-fault", "faulty", "non-finite", "damaged", "unread", "removed"]
+"""`after-fault` is sound in itself, and was saved after a NaN or a divergence. `faulty` has some other error."""
+
+
+class CheckpointFigures(Struct, kw_only=True):
+    name: str
+    path: str
+    step: int | None
+    """None if nothing places it, as with an exported model."""
+    state: State
+    bytes: int
+    loss: float | None = None
+    """The median of the training losses logged just before it."""
+    eval_loss: float | None = None
+    """Of the evaluation nearest to it, if that is nearer than any other checkpoint."""
+    weight_rms: float | None = None
+    change: float | None = None
+    """The norm of the learned tensors' change since the checkpoint before, over their norm there."""
+    block_changes: list[float | None] = field(default_factory=list)
+    """The same, for each of the summary's `blocks`."""
+    optimizer_step: int | None = None
+    update_ratio: float | None = None
+    """The median of the parameters'."""
+
+
+class Gap(Struct):
+    """How far apart two runs' weights are at one step."""
+
+    step: int
+    relative_l2: float | None
+    farthest: str | None
+    """The tensor that differs most, for its size."""
+
+
+class Against(Struct, kw_only=True):
+    path: str
+    metrics: list[MetricChange] = field(default_factory=list)
+    losses_differ_from: int | None = None
+    """The first step that both logged with different losses."""
+    gaps: list[Gap] = field(default_factory=list)
+
+
+class RunSummary(Summary, kw_only=True):
+    first_fault_step: int | None = None
+    """From here on, the training was lost to a NaN or a divergence."""
+    log: str | None = None
+    recording: str | None = None
+    gradient_dumps: int = 0
+    blocks: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    dynamics: DynamicsSummary | None = None
+
+
+class RunReport(Report, kw_only=True, tag="run"):
+    summary: RunSummary = field(default_factory=RunSummary)
+    last_good_checkpoint: str | None = None
+    """The name of the newest whole checkpoint from before a NaN or a divergence."""
+    best_checkpoint: str | None = None
+    """Of the sound ones, that with the lowest evaluation loss."""
+    checkpoints: list[CheckpointFigures] = field(default_factory=list)
+    against: Against | None = None
+    spending: Spending | None = None
+    """If there is a power log, or watts were stated."""
+    curves: list[StoredCurve] = field(default_factory=list)
+
+    @property
+    def last_good_path(self) -> str | None:
+        return next((each.path for each in self.checkpoints if each.name == self.last_good_checkpoint), None)

@@ -1,0 +1,18 @@
+"""The rules of `run` itself. It also reports what `inspect`, `optimizer`, `gradients` and `dynamics` find."""
+
+from tfdebug.analyzers.commands.run.rules.failures import damaged_file, gradient_spike, non_finite
+from tfdebug.analyzers.commands.run.rules.resume import optimizer_changed, optimizer_reset, runs_part
+from tfdebug.analyzers.commands.run.rules.weights import ema_reset, stalled_weights, unchanged_tensors, weight_growth
+
+RULES = (
+    non_finite,
+    damaged_file,
+    optimizer_reset,
+    optimizer_changed,
+    stalled_weights,
+    unchanged_tensors,
+    weight_growth,
+    ema_reset,
+    gradient_spike,
+    runs_part,
+)

@@ -1,0 +1,122 @@
+"""Rules on what a resume failed to carry over, and on where two runs part."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+from tfdebug.analyzers.commands.run.checkpoint_summary import OptimizerDigest
+from tfdebug.analyzers.commands.run.merge_findings import hit_of
+from tfdebug.analyzers.commands.run.timeline import Moment, Timeline
+from tfdebug.analyzers.core.report import Finding
+from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.wording import counted, percent
+
+_RESTORE = "Resume from before that, and restore the optimizer and the scheduler."
+
+
+def _with_state(timeline: Timeline) -> list[tuple[Moment, OptimizerDigest]]:
+    return [(moment, moment.digest.optimizer) for moment in timeline.series if moment.digest.optimizer]
+
+
+@rule("warning")
+def optimizer_reset(timeline: Timeline) -> Iterator[Hit]:
+    """The optimizer or the scheduler began to count afresh at a resume.
+
+    Its count trails the trainer's, or has not risen since the checkpoint before although the weights moved. Every
+    later checkpoint shows the same lag, and each reset is reported once.
+
+    Remedy: resume from before that step, with the optimizer's and the scheduler's state.
+    """
+    before: Moment | None = None
+    for moment, _ in _with_state(timeline):
+        lag = _lag(moment)
+        is_known = lag and before and _lag(before) and (lag.step or 0) <= (before.step or 0)
+        if lag and not is_known:
+            evidence = lag.evidence | {"checkpoints": [moment.name]}
+            yield hit_of(lag, message=f"In {moment.name}: {lag.message}", evidence=evidence)
+        elif before and (fell := _fallen_count(before, moment)):
+            what, old, new = fell
+            yield Hit(
+                message=f"The {what} has counted {counted(old, 'step')} in {before.name} and {new:,} in {moment.name}, "
+                "so it was started afresh in between.",
+                advice=_RESTORE,
+                step=_first_step_counted(before, moment, new),
+                evidence={"before": old, "after": new, "checkpoints": [moment.name]},
+            )
+        before = moment
+
+
+def _lag(moment: Moment) -> Finding | None:
+    """What `optimizer` said, if the count trails the trainer's."""
+    return next((finding for finding in moment.digest.all_findings if finding.rule == "optimizer-reset"), None)
+
+
+def _first_step_counted(before: Moment, after: Moment, count: int) -> int | None:
+    if before.step is None:
+        return None
+    return max(before.step, (after.step or 0) - count) + 1
+
+
+def _fallen_count(earlier: Moment, later: Moment) -> tuple[str, int, int] | None:
+    """A scheduler may step only once an epoch, so it must go back, where the optimizer need only stand still."""
+    before, after = earlier.digest.optimizer, later.digest.optimizer
+    if before is None or after is None or not (later.change and later.change.relative_l2):
+        return None
+    if before.step and after.step is not None and after.step <= before.step:
+        return "optimizer", before.step, after.step
+    if before.scheduler_step and after.scheduler_step is not None and after.scheduler_step < before.scheduler_step:
+        return "scheduler", before.scheduler_step, after.scheduler_step
+    return None
+
+
+@rule("warning", "info")
+def optimizer_changed(timeline: Timeline) -> Iterator[Hit]:
+    """The optimizer's parameters differ from those in the checkpoint before.
+
+    State is matched to parameters by position, so a resume across the change fails, or gives a parameter another's
+    moments. Parameters that are only added at the end, as in gradual unfreezing, get a note. A swap of two equal
+    shapes cannot be seen.
+
+    Remedy: restore the order and the set of trainable parameters, or start a fresh optimizer.
+    """
+    for (before, old), (after, new) in pairwise(_with_state(timeline)):
+        pairs = enumerate(zip(old.shapes, new.shapes, strict=False))
+        clash = next(((place, a, b) for place, (a, b) in pairs if a is not None and b is not None and a != b), None)
+        if old.shapes and new.shapes and (clash or len(old.shapes) != len(new.shapes)):
+            place, was, now = clash or (0, (), ())
+            sizes = f"has {counted(len(old.shapes), 'parameter')} in {before.name} and {len(new.shapes):,} in"
+            shapes = f"has parameter {place:,} as {list(was)} in {before.name} and as {list(now)} in"
+            yield Hit(
+                message=f"The optimizer {shapes if clash else sizes} {after.name}.",
+                advice="A resume across this needs the same trainable parameters in the same order, or a fresh "
+                "optimizer.",
+                severity="info" if not clash and len(new.shapes) > len(old.shapes) else "warning",
+                step=None if before.step is None else before.step + 1,
+                evidence={"checkpoints": [after.name]},
+            )
+
+
+@rule("info")
+def runs_part(timeline: Timeline) -> Iterator[Hit]:
+    """With `--against`: where the two runs stop being the same.
+
+    Runs with one seed, data and code log equal losses and save equal weights. The first step at which they do not is
+    where to look for what changed. Runs from different seeds part at once.
+
+    Remedy: none, unless the runs were meant to be the same.
+    """
+    if (against := timeline.against) is None:
+        return
+    step, gaps = against.losses_differ_from, against.gaps
+    sentences = [] if step is None else [f"The logged losses differ from step {step:,}."]
+    if apart := next((gap for gap in gaps if gap.relative_l2), None):
+        equal = [gap.step for gap in gaps if gap.relative_l2 == 0 and gap.step < apart.step]
+        sentences.append(
+            f"The weights are {f'equal at step {equal[-1]:,}, and ' if equal else ''}{percent(apart.relative_l2 or 0)} "
+            f"apart at step {apart.step:,}{f', most of all in {apart.farthest}' if apart.farthest else ''}."
+        )
+    if sentences:
+        yield Hit(
+            message=" ".join(sentences),
+            advice="If they were meant to be the same, find what differs at that step: data, seed, code or hardware.",
+            step=min(each for each in (step, apart.step if apart else None) if each is not None),
+        )

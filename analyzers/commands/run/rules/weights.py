@@ -1,0 +1,198 @@
+"""Rules on how the weights move from one checkpoint to the next."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise, takewhile
+from statistics import median
+from typing import Annotated
+
+from tfdebug.analyzers.commands.run.checkpoint_change import Still
+from tfdebug.analyzers.commands.run.checkpoint_summary import Digest
+from tfdebug.analyzers.commands.run.timeline import Moment, Timeline, two_checkpoints
+from tfdebug.analyzers.core.rule import Hit, Skip, rule
+from tfdebug.analyzers.core.wording import counted, listed, number
+
+_FEWEST_FOR_GROWTH = 4
+_SLOWING = 0.9
+"""A random walk covers 0.77 as much in its last third as in the one before, and weight decay slows it further."""
+
+
+def _moved(timeline: Timeline) -> list[Moment]:
+    return [moment for moment in timeline.series if moment.change and moment.change.relative_l2]
+
+
+def _step_after(timeline: Timeline, name: str | None) -> int | None:
+    step = next((moment.step for moment in timeline.series if moment.name == name), None)
+    return None if step is None else step + 1
+
+
+@rule("warning", needs=[two_checkpoints])
+def unchanged_tensors(timeline: Timeline) -> Iterator[Hit]:
+    """A block never moves, or stops for good, while its siblings train.
+
+    It is frozen, cut off from the gradient or left out of the optimizer. A block that starts late is unfrozen by
+    design, and an adapter's base or a frozen backbone is left alone. Norm gains count only if they never move.
+
+    Remedy: check `requires_grad` and the optimizer's groups. If it is meant, waive it.
+    """
+    moved = _moved(timeline)
+    stopped, gains = _standing_still([moment.change.still for moment in moved if moment.change])
+    for span, members in sorted(stopped.items(), reverse=True):
+        first, places = moved[-span], list(dict.fromkeys(str(still.block) for still in members))
+        when = "at all" if span == len(moved) else f"after {first.since}"
+        yield Hit(
+            message=f"{counted(len(members), 'tensor')} of {listed(places)} did not move {when}, while the other "
+            f"blocks trained up to {moved[-1].name}.",
+            advice="Check requires_grad and the optimizer's groups. If they are frozen on purpose, waive this.",
+            tensors=[still.name for still in members],
+            step=None if span == len(moved) else _step_after(timeline, first.since),
+            evidence={"since": first.since, "blocks": places},
+        )
+    if gains:
+        yield Hit(
+            message=f"{counted(len(gains), 'norm gain or bias', 'norm gains or biases')} stood still from "
+            f"{moved[0].since} to {moved[-1].name}, while the matrices trained.",
+            advice="Their updates were probably rounded away, as in pure bfloat16. Train with float32 master weights.",
+            tensors=gains,
+            evidence={"since": moved[0].since},
+        )
+
+
+def _standing_still(intervals: Sequence[Sequence[Still]]) -> tuple[dict[int, list[Still]], list[str]]:
+    """Stopped blocks' tensors, by how many intervals they have stood still; and other gains that never moved."""
+    newest_first = [set(stills) for stills in reversed(intervals)]
+    spans = {still: _span(still, newest_first) for still in (intervals[-1] if intervals else ())}
+    block_spans: dict[str | None, int] = {}
+    for still, span in spans.items():
+        if still.is_matrix:
+            block_spans[still.block] = min(span, block_spans.get(still.block, span))
+    stopped: dict[int, list[Still]] = defaultdict(list)
+    gains = []
+    for still, span in spans.items():
+        if still.is_matrix:
+            stopped[span].append(still)
+        elif still.block in block_spans and span >= block_spans[still.block]:
+            stopped[block_spans[still.block]].append(still)
+        elif span == len(intervals):
+            gains.append(still.name)
+    return stopped, gains
+
+
+def _span(still: Still, newest_first: Sequence[set[Still]]) -> int:
+    return sum(1 for _ in takewhile(lambda stills: still in stills, newest_first))
+
+
+@rule("warning", needs=[two_checkpoints])
+def stalled_weights(
+    timeline: Timeline,
+    *,
+    steps: Annotated[float, "Between two equal checkpoints. A schedule's last few steps may have a rate of 0."] = 10,
+) -> Iterator[Hit]:
+    """No weight changed between checkpoints, although the steps went on.
+
+    The rate is 0, a loss scaler skips every step, the optimizer holds other tensors than the model, or a stale copy
+    is being saved.
+
+    Remedy: stop the job. Check the rate, the loss scale, and that the optimizer was built from this model.
+    """
+    by_name = {moment.name: moment for moment in timeline.series}
+    stalls = [
+        (before, moment)
+        for moment in timeline.series
+        if moment.change and moment.change.relative_l2 == 0 and (before := by_name.get(moment.since or ""))
+        if _is_far(before, moment, steps)
+    ]
+    if stalls:
+        before, first = stalls[0]
+        more = f", and it happens {counted(len(stalls) - 1, 'more time')}" * (len(stalls) > 1)
+        yield Hit(
+            message=f"{first.name} holds exactly the weights of {before.name}{more}.",
+            advice="Check the learning rate, the loss scale, and that the optimizer was built from the saved model.",
+            step=_step_after(timeline, before.name),
+            evidence={"checkpoints": [moment.name for _, moment in stalls]},
+        )
+
+
+def _is_far(before: Moment, after: Moment, steps: float) -> bool:
+    if before.save.step is None and None not in (before.save.ordinal, after.save.ordinal):  # a count of epochs
+        return before.save.ordinal != after.save.ordinal and (before.step is None or before.step != after.step)
+    return before.step is not None and after.step is not None and after.step - before.step >= steps
+
+
+@rule("warning", needs=[two_checkpoints])
+def weight_growth(
+    timeline: Timeline,
+    *,
+    ratio: Annotated[
+        float, "The last RMS over the first, and over the usual one at the start. Sound small runs reach 4, slowing."
+    ] = 5,
+) -> Iterator[Hit | Skip]:
+    """A matrix or a norm gain has grown manyfold, and is not slowing down.
+
+    Training makes weights grow like a random walk, ever more slowly. Growth that is as fast in the last third of the
+    checkpoints as in each third before will end in saturated attention or an overflow.
+
+    Remedy: add weight decay, lower the rate, or normalise what the tensor feeds.
+    """
+    points = {m.position: m for m in timeline.series if m.position is not None and m.digest.weights_are_whole}
+    moments = [moment for moment in points.values() if not moment.errors("non-finite")]
+    if len(moments) < _FEWEST_FOR_GROWTH:
+        yield Skip(f"fewer than {_FEWEST_FOR_GROWTH} checkpoints")
+        return
+    marks = [moments[round(third * (len(moments) - 1) / 3)] for third in range(4)]
+    kinds: Sequence[Callable[[Digest], dict[str, float]]] = (lambda d: d.matrix_sizes, lambda d: d.gain_sizes)
+    growing: dict[str, list[float]] = {}
+    for sizes_of in kinds:
+        usual = median(sizes_of(marks[0].digest).values() or [0])
+        for name in sizes_of(marks[0].digest):
+            sizes = [sizes_of(mark.digest).get(name, 0) for mark in marks]
+            if sizes[-1] >= ratio * max(sizes[0], usual) > 0 and _keeps_pace(sizes, marks):
+                growing[name] = sizes
+    for name, sizes in sorted(growing.items(), key=lambda item: item[1][0] / item[1][-1]):
+        yield Hit(
+            message=f"{name} grows from an RMS of {number(sizes[0])} in {marks[0].name} to {number(sizes[-1])} in "
+            f"{marks[-1].name}, and is not slowing down.",
+            advice="Add weight decay, lower the rate, or normalise what it feeds.",
+            tensors=[name],
+            step=_first_past(moments, name, ratio * sizes[0]),
+            evidence={"rms": sizes, "checkpoints": [mark.name for mark in marks]},
+            plural="tensors grow without bound",
+        )
+
+
+def _first_past(moments: Sequence[Moment], name: str, size: float) -> int | None:
+    sizes = ((m.step, m.digest.matrix_sizes.get(name) or m.digest.gain_sizes.get(name, 0)) for m in moments)
+    return next((step for step, own in sizes if own >= size), None)
+
+
+def _keeps_pace(sizes: Sequence[float], marks: Sequence[Moment]) -> bool:
+    spans = [max((after.position or 0) - (before.position or 0), 1) for before, after in pairwise(marks)]
+    paces = [(after - before) / span for (before, after), span in zip(pairwise(sizes), spans, strict=True)]
+    return paces[1] > 0 and paces[-1] >= _SLOWING * max(paces)
+
+
+@rule("warning")
+def ema_reset(
+    timeline: Timeline,
+    *,
+    ratio: Annotated[float, "By how much more the distance must fall than the weights' own movement does."] = 20,
+) -> Iterator[Hit]:
+    """The averaged copy of the weights suddenly lies on top of the model.
+
+    Its counter was not restored at a resume, so the average began again; or it was copied over the live weights for
+    validation and never swapped back. The distance is measured on a sample of the matrices.
+
+    Remedy: save and restore the average's counter, and restore the live weights after validation.
+    """
+    for before, after in pairwise(moment for moment in timeline.series if moment.digest.ema_distance is not None):
+        old, new = before.digest.ema_distance or 0, after.digest.ema_distance or 0
+        earlier, later = (moment.change.relative_l2 if moment.change else None for moment in (before, after))
+        slowing = min(later / earlier, 1) if earlier and later is not None else 1
+        if later and old * slowing > ratio * new and (earlier or new == 0):
+            yield Hit(
+                message=f"The average lies {number(old)} of the model's norm away from it in {before.name}, and "
+                f"{number(new)} in {after.name}, although the weights moved by {number(later)}.",
+                advice="Save and restore the average's counter, and restore the live weights after validation.",
+                step=_step_after(timeline, before.name),
+                evidence={"before": old, "after": new, "checkpoints": [after.name]},
+            )

@@ -1,0 +1,93 @@
+"""Turns a timeline into the report's records."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tfdebug.analyzers.commands.run.report import CheckpointFigures
+from tfdebug.analyzers.commands.run.resumability import Standing
+from tfdebug.analyzers.commands.run.timeline import Moment, Timeline
+from tfdebug.analyzers.core.report import UNREAD, Skipped, SourceFile
+from tfdebug.analyzers.core.wording import valid_text
+from tfdebug.loaders.training.logs.log import Series
+
+_LOSS_POINTS = 5
+
+
+def block_names(timeline: Timeline) -> list[str]:
+    changes = (moment.change.by_block for moment in timeline.series if moment.change)
+    return list(dict.fromkeys(block for by_block in changes for block in by_block))
+
+
+def checkpoint_records(timeline: Timeline, standing: Standing, blocks: Sequence[str]) -> list[CheckpointFigures]:
+    log = timeline.curves.log if timeline.curves else None
+    steps = np.unique([moment.step for moment in timeline.moments if moment.step is not None])
+    reach = float(np.diff(steps).min()) / 2 if len(steps) > 1 else 1
+    return [
+        CheckpointFigures(
+            name=moment.name,
+            path=valid_text(moment.save.path),
+            step=moment.step,
+            state=standing.states[moment],
+            bytes=sum(file.size for file in moment.identity),
+            loss=_level_at(timeline.curves.loss if timeline.curves else None, moment.step),
+            eval_loss=_nearest(log.eval_losses[0] if log and log.eval_losses else None, moment.step, reach),
+            weight_rms=None if moment.errors("non-finite") else moment.digest.weight_rms,
+            change=moment.change.relative_l2 if moment.change else None,
+            block_changes=[moment.change.by_block.get(block) for block in blocks] if moment.change else [],
+            optimizer_step=moment.digest.optimizer.step if moment.digest.optimizer else None,
+            update_ratio=moment.digest.optimizer.update_ratio if moment.digest.optimizer else None,
+        )
+        for moment in timeline.moments
+    ]
+
+
+def _level_at(series: Series | None, step: int | None) -> float | None:
+    if series is None or step is None or not len(series.steps):
+        return None
+    stop = int(np.searchsorted(series.steps, step, "right"))
+    values = series.values[max(stop - _LOSS_POINTS, 0) : stop]
+    is_past_log = step - series.steps[-1] > np.diff(series.steps[-2:]).sum()
+    return float(np.median(values)) if len(values) and np.isfinite(values).all() and not is_past_log else None
+
+
+def _nearest(series: Series | None, step: int | None, reach: float) -> float | None:
+    if series is None or step is None or not len(series.steps):
+        return None
+    place = int(np.abs(series.steps - step).argmin())
+    value = float(series.values[place])
+    return value if abs(series.steps[place] - step) < max(reach, 0.5) and np.isfinite(value) else None
+
+
+def best_by_evaluation(records: Sequence[CheckpointFigures]) -> str | None:
+    sound = [each for each in records if each.eval_loss is not None and each.state in ("good", "after-fault")]
+    return min(sound, key=lambda each: each.eval_loss or 0).name if sound else None
+
+
+def source_files(timeline: Timeline) -> list[SourceFile]:
+    sources = [source for moment in timeline.moments if not moment.is_removed for source in moment.digest.sources]
+    sources += timeline.dumps.sources + (timeline.curves.report.sources if timeline.curves else [])
+    return list({source.path: source for source in sources}.values())
+
+
+def what_was_skipped(timeline: Timeline) -> list[Skipped]:
+    """Checkpoints skip the same checks, so the newest whole one speaks for all. What went unread is listed for each."""
+    skipped = list(timeline.gaps)
+    for moment in timeline.moments:
+        reasons = [each.reason for each in moment.digest.skipped if each.check == UNREAD]
+        skipped += [Skipped(UNREAD, f"in {moment.name}, {reason}") for reason in reasons]
+        skipped += [Skipped(UNREAD, moment.digest.failure)] if moment.digest.failure else []
+        skipped += [Skipped("change", moment.change.failure)] if moment.change and moment.change.failure else []
+    newest = next((moment for moment in reversed(timeline.series) if _is_sound(moment)), None)
+    has_two_states = sum(moment.digest.optimizer is not None for moment in timeline.series) > 1
+    covered = (UNREAD, "optimizer-reset") if has_two_states else (UNREAD,)
+    skipped += [each for each in (newest.digest.skipped if newest else ()) if each.check not in covered]
+    skipped += timeline.dumps.skipped
+    for each in timeline.curves.report.skipped if timeline.curves else ():
+        # A log that is too short to judge is no reason to doubt the checkpoints.
+        skipped.append(Skipped("dynamics", each.reason) if each.check == UNREAD and timeline.moments else each)
+    return list(dict.fromkeys(skipped))
+
+
+def _is_sound(moment: Moment) -> bool:
+    return moment.digest.complete and moment.digest.weights_are_whole and not moment.errors("non-finite")

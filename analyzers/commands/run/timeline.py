@@ -1,0 +1,105 @@
+"""All that was learned of a run, in order: the subject of its rules."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from tfdebug.analyzers.commands.dynamics.report import DynamicsReport
+from tfdebug.analyzers.commands.run.checkpoint_change import Change
+from tfdebug.analyzers.commands.run.checkpoint_summary import Digest
+from tfdebug.analyzers.commands.run.report import Against
+from tfdebug.analyzers.core.report import Finding, Skipped, SourceFile
+from tfdebug.analyzers.core.wording import counted, listed
+from tfdebug.loaders.training.logs.log import Log, Series
+from tfdebug.loaders.training.recording import FirstFault
+from tfdebug.loaders.training.runs.find import RunFolder
+from tfdebug.loaders.training.runs.saved_checkpoint import FileIdentity, Save
+
+
+class Moment(Struct, eq=False):
+    """One checkpoint on the timeline."""
+
+    save: Save
+    identity: list[FileIdentity]
+    digest: Digest
+    name: str
+    step: int | None = None
+    since: str | None = None
+    """The name of the checkpoint that `change` is measured from."""
+    since_identity: list[FileIdentity] | None = None
+    change: Change | None = None
+    lacks: Sequence[str] = ()
+    """What a resume needs, and the save did not get as far as."""
+    is_removed: bool = False
+    """Whether a watch saw it, and it has been rotated away since."""
+
+    @property
+    def position(self) -> int | None:
+        """The step, or for want of one the number in its name."""
+        return self.save.ordinal if self.step is None else self.step
+
+    def errors(self, *rules: str) -> list[Finding]:
+        """Those that no waiver accepts; of any rule, if none is named."""
+        findings = (f for f in self.digest.all_findings if f.severity == "error" and not f.suppressed)
+        return [finding for finding in findings if not rules or finding.rule in rules]
+
+
+class Dumps(Struct):
+    """What `gradients` said of the run's dumps."""
+
+    count: int = 0
+    complete: bool = True
+    failure: str | None = None
+    findings: list[Finding] = []
+    skipped: list[Skipped] = []
+    sources: list[SourceFile] = []
+
+
+class Curves(Struct):
+    label: str
+    log: Log
+    loss: Series | None
+    """With a NaN wherever the log hid one."""
+    report: DynamicsReport
+    precursors: list[Finding]
+    """A break in the rate just before a divergence or a NaN, which `dynamics` reports as part of it."""
+
+
+@dataclass
+class Timeline:
+    folder: RunFolder
+    series: list[Moment] = field(default_factory=list)
+    """Each is a later state of the one before."""
+    aside: list[Moment] = field(default_factory=list)
+    """Copies, such as `best.pt` and an exported model."""
+    curves: Curves | None = None
+    dumps: Dumps = field(default_factory=Dumps)
+    recorded_fault: tuple[int | None, FirstFault] | None = None
+    """With its rank, if there are several."""
+    against: Against | None = None
+    gaps: list[Skipped] = field(default_factory=list)
+    """What is absent, or could not be read."""
+
+    @property
+    def moments(self) -> list[Moment]:
+        return self.series + self.aside
+
+    @property
+    def log_findings(self) -> list[Finding]:
+        return [*self.curves.precursors, *self.curves.report.findings] if self.curves else []
+
+    def naming(self, moments: Sequence[Moment]) -> str:
+        """As in `checkpoint-120 and later`."""
+        judged = [moment for moment in self.series if moment.digest.weight_rms is not None or moment in moments]
+        own = [moment for moment in moments if moment not in self.aside]
+        if len(own) > 1 and own == judged[-len(own) :]:
+            return "every checkpoint" if len(own) == len(self.series) else f"{own[0].name} and later"
+        if len(moments) > 2:
+            return f"{moments[0].name} and {counted(len(moments) - 1, 'other checkpoint')}"
+        return listed([moment.name for moment in moments])
+
+
+def two_checkpoints(timeline: Timeline) -> str | None:
+    """For a rule's `needs`."""
+    return None if any(moment.change for moment in timeline.series) else "no two checkpoints could be compared"

@@ -1,0 +1,120 @@
+"""Follows a run that is still training, and gives each new finding once."""
+
+import time
+from collections.abc import Callable, Hashable, Iterator
+
+import numpy as np
+from msgspec import Struct
+
+from tfdebug.analyzers.commands.run.analyze import judge_run
+from tfdebug.analyzers.commands.run.gather import Gatherer
+from tfdebug.analyzers.commands.run.options import RunOptions
+from tfdebug.analyzers.commands.run.report import CheckpointFigures, RunReport
+from tfdebug.analyzers.commands.run.resumability import is_damaged
+from tfdebug.analyzers.commands.run.timeline import Moment, Timeline
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.report import UNREAD, Finding
+from tfdebug.loaders.errors import RemoteChangeError
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.training.runs.find import RunFolder
+from tfdebug.loaders.training.runs.saved_checkpoint import FileIdentity
+
+PATIENCE_SECONDS = 120
+"""How long a damaged checkpoint must lie untouched before its save, or its deletion, counts as having failed."""
+
+CONFIRMING_POINTS = 32
+"""A spike looks like a divergence until it ends, and a loss scaler may overflow this often as it starts."""
+
+_RECURRING = ("loss-spike", "gradient-spike", "lr-discontinuity", "batch-size-change")
+_FOR_EACH_CHECKPOINT = ("damaged-file", "missing-shard", "index-mismatch", "optimizer-reset", "optimizer-changed")
+
+
+class News(Struct):
+    report: RunReport
+    findings: list[Finding]
+    checkpoints: list[CheckpointFigures]
+    unread: list[str]
+
+
+class Watch:
+    def __init__(self, path: str, options: RunOptions, gate: Gate, clock: Callable[[], float] = time.monotonic) -> None:
+        self._path, self._gate, self._clock = path, gate, clock
+        self._gatherer = Gatherer(path, options, gate)
+        self._still_since: dict[str, tuple[list[FileIdentity], float]] = {}
+        self._suspected_since: dict[str, float] = {}
+        self._told: set[Hashable] = set()
+
+    def poll(self, pool: Pool) -> News | None:
+        """None while the job has yet to make its folder, or if a remote object changed under this look."""
+        fs.forget(self._path)
+        try:
+            return self._look(pool) if fs.exists(self._path) else None
+        except RemoteChangeError:  # the job is writing or rotating a checkpoint
+            return None
+
+    def _look(self, pool: Pool) -> News:
+        folder = self._gatherer.find()
+        timeline = self._gatherer.look(folder, pool, self._busy(folder))
+        present = [moment for moment in timeline.series if not moment.is_removed]
+        in_flux = [moment for moment in (*present, *timeline.aside) if self._may_be_in_flux(moment)]
+        timeline.series = [moment for moment in timeline.series if moment not in in_flux]
+        timeline.aside = [moment for moment in timeline.aside if moment not in in_flux]
+        report = judge_run(self._path, timeline, self._gate)
+
+        held = self._held_rules(report, timeline)
+        ripe = (finding for finding in report.active_findings if finding.rule not in held)
+        findings = [finding for finding in ripe if self._is_new(list(_occasions(finding)))]
+        saves = zip(report.checkpoints, timeline.moments, strict=True)
+        fresh = [row for row, moment in saves if self._is_new([(moment.save.path, tuple(moment.identity))])]
+        # A log that is being written is often short or cut, and that passes.
+        passing = [*timeline.gaps, *(timeline.curves.report.skipped if timeline.curves else ())]
+        gaps = [each.reason for each in report.skipped if each.check == UNREAD and each not in passing]
+        return News(report, findings, fresh, [reason for reason in gaps if self._is_new([reason])])
+
+    def _held_rules(self, report: RunReport, timeline: Timeline) -> set[str]:
+        """Those whose findings a few more logged points could take back."""
+        suspicions = {f.rule for f in report.active_findings if _may_yet_pass(f, timeline)}
+        self._suspected_since = {rule: self._suspected_since.get(rule, self._clock()) for rule in suspicions}
+        return {rule for rule, since in self._suspected_since.items() if self._clock() - since < PATIENCE_SECONDS}
+
+    def _busy(self, folder: RunFolder) -> set[str]:
+        """The checkpoints that have changed since the last poll."""
+        earlier, now = self._still_since, self._clock()
+        identities = {save.path: save.identity() for save in folder.saves}
+        busy = {path for path, identity in identities.items() if path not in earlier or earlier[path][0] != identity}
+        self._still_since = {
+            path: (identity, now) if path in busy else earlier[path] for path, identity in identities.items()
+        }
+        return busy
+
+    def _may_be_in_flux(self, moment: Moment) -> bool:
+        _, since = self._still_since.get(moment.save.path, ([], -np.inf))
+        is_broken = is_damaged(moment) or moment.digest.failure is not None
+        return is_broken and self._clock() - since < PATIENCE_SECONDS
+
+    def _is_new(self, keys: list[Hashable]) -> bool:
+        is_new = not self._told.issuperset(keys)
+        self._told.update(keys)
+        return is_new
+
+
+def _may_yet_pass(finding: Finding, timeline: Timeline) -> bool:
+    """Whether it rests only on the last few points of the log."""
+    loss = timeline.curves.log.loss if timeline.curves else None
+    if loss is None or finding.step is None or finding.rule not in ("divergence", "non-finite", "plateau"):
+        return False
+    is_proven = {"checkpoints", "first_name"} & finding.evidence.keys() or not np.isfinite(loss.values[-1])
+    return not is_proven and int(np.count_nonzero(loss.steps >= finding.step)) <= CONFIRMING_POINTS
+
+
+def _occasions(finding: Finding) -> Iterator[Hashable]:
+    """What makes a finding new. Its words and its figures change as the run goes on."""
+    occasions: list[Hashable] = [None]
+    if finding.rule in _RECURRING:
+        occasions = finding.evidence.get("steps") or [finding.step]
+    elif finding.rule in _FOR_EACH_CHECKPOINT:
+        occasions = finding.evidence.get("checkpoints") or [finding.step]
+    elif finding.rule == "unchanged-tensors":
+        occasions = finding.evidence.get("blocks") or [None]
+    return ((finding.rule, finding.severity, occasion) for occasion in occasions)

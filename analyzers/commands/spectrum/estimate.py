@@ -1,0 +1,62 @@
+"""Estimates a matrix's eigenvalues from a few passes over it, where its Gram matrix would not fit in memory.
+
+Block Lanczos from seeded vectors finds the largest eigenvalues. The same basis is a quadrature rule for how the
+others are distributed, and they are read off that distribution.
+"""
+
+import numpy as np
+
+from tfdebug.analyzers.commands.spectrum.matrix import BLOCK, Matrix
+from tfdebug.loaders.tensors.dtypes import Array
+from tfdebug.loaders.tensors.reader import Reader
+
+STEPS = 12
+PROBES = (64, 32, 16, 8)
+"""Vectors in each step: the first of these that fits in memory."""
+
+_CONVERGED = 1e-2  # a residual, over its eigenvalue
+
+
+def working_values(shape: tuple[int, int], probes: int) -> int:
+    basis = STEPS * probes
+    return min(shape) * (basis + 6 * probes) + 2 * shape[1] * probes + 5 * basis**2
+
+
+def estimate_eigenvalues(matrix: Matrix, reader: Reader, probes: int) -> Array:
+    size = min(matrix.shape)
+    basis, projected = np.empty((STEPS * probes, size)), np.zeros((STEPS * probes, STEPS * probes))
+    vectors = np.random.default_rng(0).standard_normal((probes, size))
+    for step in range(STEPS):
+        done, end = basis[: step * probes], (step + 1) * probes
+        for _ in range(3):  # once a matrix of low rank is exhausted, what is left is noise within the old basis
+            vectors = np.linalg.qr((vectors - vectors @ done.T @ done).T).Q.T
+        basis[len(done) : end] = vectors
+        vectors = _times_gram(matrix, reader, vectors)
+        projected[len(done) : end, :end] = vectors @ basis[:end].T
+    nodes, directions = np.linalg.eigh(projected)
+    remainder = vectors - projected[-probes:] @ basis
+    last = directions[-probes:]
+    residuals = np.sqrt(np.abs(np.einsum("ij,ij->j", last, remainder @ remainder.T @ last)))
+    counts = np.square(directions[:probes]).sum(axis=0) * size / probes
+    return _spread(nodes[::-1], counts[::-1], (residuals < _CONVERGED * nodes)[::-1], size)
+
+
+def _spread(nodes: Array, counts: Array, converged: Array, size: int) -> Array:
+    """Descending nodes each stand for `counts` eigenvalues, but the leading ones that converged are one apiece."""
+    is_single = converged & (counts < 3) & (counts > 0.1)
+    known = min(int(np.argmin(is_single)), len(nodes) - 1)
+    counts = counts[known:] * (size - known) / counts[known:].sum()
+    others = np.interp(np.arange(size - known) + 0.5, np.cumsum(counts) - counts / 2, nodes[known:])
+    return np.sort(np.concatenate([nodes[:known], others]))
+
+
+def _times_gram(matrix: Matrix, reader: Reader, vectors: Array) -> Array:
+    """Reads whole rows only, so a wide matrix takes two passes."""
+    height, width = matrix.shape
+    product = np.zeros((len(vectors), width))
+    for first, last in matrix.row_ranges(BLOCK):
+        rows = matrix.rows(reader, first, last)
+        product += (vectors @ rows.T if height >= width else vectors[:, first:last]) @ rows
+    if height >= width:
+        return product
+    return np.hstack([product @ matrix.rows(reader, *span).T for span in matrix.row_ranges(BLOCK)])

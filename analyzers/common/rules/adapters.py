@@ -1,0 +1,151 @@
+"""Rules on LoRA adapters."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from tfdebug.analyzers.common.measured_model import Model, values, whole_model
+from tfdebug.analyzers.core.rule import Hit, Skip, rule
+from tfdebug.analyzers.core.wording import counted, listed
+from tfdebug.analyzers.model.adapters import Pair, find_pairs, has_own_ranks, names_module, ranks_of, setting_for
+from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, leaf_of
+from tfdebug.loaders.tensors.checkpoint import Component
+
+_FILTERED = (
+    "The keys were probably filtered twice on saving; remove any override of state_dict. "
+    "Look at the run's intermediate checkpoints before training again: they are often intact."
+)
+_TASKS_WITH_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+_TASKS_WITHOUT_HEADS = ("CAUSAL_LM", "SEQ_2_SEQ_LM")
+_HEAD_NAMES = {"classifier", "pre_classifier", "score", "qa_outputs"}
+"""PEFT lists these under modules_to_save by itself, whichever of them the model has."""
+
+
+@rule("error", "warning", needs=[whole_model])
+def dead_adapter(model: Model) -> Iterator[Hit | Skip]:
+    """An adapter would change nothing: it has no tensors, a factor is absent, or its B factors are still zero.
+
+    B starts at zero, so if it is zero throughout a stack of blocks (a UNet, a text encoder), no gradient reached
+    that stack. One zero block is normal where its output is unused. A configured target that has no factors, beside
+    others that do, is a warning.
+
+    Remedy: for an empty file, look for an intact intermediate checkpoint. Zero factors cannot be repaired: check
+    `requires_grad`, the optimizer's parameters, and input gradients under gradient checkpointing.
+    """
+    for component in model.anatomy.components:
+        pairs = find_pairs(model.anatomy, component)
+        if component.is_adapter and not any(model.anatomy.groups_in(component)):
+            files = [stored.file.path for stored in model.checkpoint.files]
+            yield Hit(message="The adapter holds no tensors.", advice=_FILTERED, files=files)
+            continue
+        for pair in pairs:
+            if (present := pair.a if pair.b is None else pair.b if pair.a is None else None) is not None:
+                message = f"{model.tensors[present].name} has no {'B' if pair.b is None else 'A'} factor to go with it."
+                yield model.hit(present, message, _FILTERED, plural="factors lack their partners")
+        yield from _unadapted_targets(component, pairs)
+        if pairs and (reason := values(model)):
+            yield Skip(reason)
+        yield from _zero_factors(model, [pair.b for pair in pairs if pair.b is not None])
+
+
+def _unadapted_targets(component: Component, pairs: list[Pair]) -> Iterator[Hit]:
+    targets = component.config.get("target_modules")
+    if component.is_adapter and component.config.get("peft_type") == "LORA":
+        named = sorted(map(str, targets)) if isinstance(targets, list) else []
+        absent = [target for target in named if not any(names_module(target, pair.module) for pair in pairs)]
+        if not pairs:
+            yield Hit(
+                message="The adapter's config describes a LoRA, and it holds no A and B factors.", advice=_FILTERED
+            )
+        elif absent:
+            yield Hit(
+                message=f"The config targets {listed(absent)}, for which the adapter holds no factors.",
+                advice="If the base model has these modules, their factors were lost on saving. "
+                "If it does not, remove them from target_modules.",
+                severity="error" if len(absent) == len(named) else "warning",
+                evidence={"targets": absent},
+            )
+
+
+def _zero_factors(model: Model, factors: list[int]) -> Iterator[Hit]:
+    figures = model.figures
+    factors = [index for index in factors if figures["count"][index]]
+    zero = {index for index in factors if figures["zeros"][index] == figures["count"][index]}
+    stacks: dict[str, list[int]] = defaultdict(list)
+    for index in factors:
+        stacks[model.anatomy.group_of(index).stack or ""].append(index)
+    dead = {
+        stack: members
+        for stack, members in stacks.items()
+        if zero.issuperset(members) and len({model.anatomy.block_of(index) for index in members}) > 1
+    }
+    everywhere = bool(zero) and len(zero) == len(factors) and model.measurements.measured.all()
+    if indices := factors if everywhere else [index for members in dead.values() for index in members]:
+        scope = "" if everywhere else f" in {listed(list(dead))}"
+        yield model.hit(
+            indices,
+            f"Every B factor{scope} is still zero ({counted(len(indices), 'tensor')}), so the adapter changes nothing"
+            f"{'' if everywhere else ' there'}.",
+            "No gradient reached them. Check requires_grad, the optimizer's parameters, and input gradients under "
+            "gradient checkpointing; then train again.",
+            evidence={"zero": len(indices), "factors": len(factors)},
+        )
+
+
+def unsaved_modules(model: Model, component: Component) -> Iterator[Hit]:
+    """For `missing-tensor`."""
+    groups = list(model.anatomy.groups_in(component))
+    saved = [model.tensors[i].name for group in groups if group.role not in ADAPTER_FACTORS for i in group.members]
+    entries, task = component.config.get("modules_to_save"), component.config.get("task_type")
+    wanted = [str(entry) for entry in entries] if isinstance(entries, list) else []
+    absent = [entry for entry in wanted if not any(f"{entry}." in name for name in saved)]
+    if _HEAD_NAMES.intersection(wanted) - set(absent) or task in _TASKS_WITHOUT_HEADS:
+        absent = [entry for entry in absent if entry not in _HEAD_NAMES]
+    advice = "It will be random after loading. Put it in modules_to_save, and recover it from a full checkpoint."
+    if groups and task in _TASKS_WITH_HEADS and not saved:
+        yield Hit(message=f"The adapter's task is {task}, and it holds no head.", advice=advice, tensors=absent)
+    elif groups and (absent := [entry for entry in absent if entry not in _HEAD_NAMES or not saved]):
+        yield Hit(
+            message=f"modules_to_save lists {listed(absent)}, which the adapter lacks.", advice=advice, tensors=absent
+        )
+
+
+@rule("info", "warning")
+def adapter_scale(model: Model) -> Iterator[Hit]:
+    """A LoRA's strength is left to the loader's guess.
+
+    Its update is scaled by alpha over the rank. If no tensor, metadata or config stores alpha, loaders assume that it
+    equals the rank, which is a note. It is a warning if the ranks are mixed, since the guess is then wrong for most
+    modules, or if the config, the metadata and the factors disagree.
+
+    Remedy: store alpha, and the rank of each module, with the adapter.
+    """
+    advice = "Store alpha and each module's rank with the adapter, so that every loader applies the same strength."
+    for component in model.anatomy.components:
+        pairs = find_pairs(model.anatomy, component)
+        ranks = {pair.module: set(ranks_of(model.anatomy, pair)) for pair in pairs}
+        every_rank = sorted(set().union(*ranks.values()))
+        has_alphas = any(leaf_of(group.pattern) == "alpha" for group in model.anatomy.groups_in(component))
+        metadata = [text for key, text in model.checkpoint.metadata.items() if "alpha" in key or "lora_alpha" in text]
+        alpha = component.config.get("lora_alpha")
+        if every_rank and not (has_alphas or metadata or alpha is not None):
+            yield Hit(
+                message=f"The factors have rank {listed(every_rank, most=6)}, and nothing stores alpha; a loader will "
+                f"{'guess one for all of them' if len(every_rank) > 1 else 'assume a scale of 1'}.",
+                advice=advice,
+                severity="warning" if len(every_rank) > 1 else "info",
+                evidence={"ranks": every_rank},
+            )
+        stated = [text for text in metadata if text.replace(".", "", 1).isdecimal()]
+        if isinstance(alpha, int | float) and any(float(text) != alpha for text in stated):
+            yield Hit(
+                message=f"The config's alpha is {alpha}, and the file's is {stated[0]}.",
+                advice=advice,
+                severity="warning",
+            )
+        for pair in pairs:
+            configured = None if has_own_ranks(component) else setting_for(component, pair.module, "r", "")
+            if len(ranks[pair.module] | ({configured} if configured else set())) > 1:
+                said = f", and the config says {configured:g}" if configured else ""
+                message = f"{pair.module} has factors of rank {listed(sorted(ranks[pair.module]))}{said}."
+                factors = [index for index in (pair.a, pair.b) if index is not None]
+                yield model.hit(factors, message, advice, severity="warning", plural="factors have an unexpected rank")

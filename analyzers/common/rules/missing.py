@@ -1,0 +1,204 @@
+"""The rule on tensors that should be there and are not."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from tfdebug.analyzers.common.measured_model import Model, unpartitioned, whole_model
+from tfdebug.analyzers.common.rules.adapters import unsaved_modules
+from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.statistics import FEWEST_PEERS
+from tfdebug.analyzers.core.wording import counted, listed, ranges
+from tfdebug.analyzers.model.config import Depth, ModelConfig
+from tfdebug.analyzers.model.missing_blocks import Level, find_gaps, is_periodic, levels_of
+from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role, leaf_of
+from tfdebug.loaders.tensors.checkpoint import Component
+
+_DROPPED = (
+    "A load with strict=False would leave these weights random. Saving may have mistaken views of one flat buffer "
+    "for tied weights. Save again from a gathered, cloned state dict."
+)
+_LOCAL_EXPERTS = "Ranks may have saved their experts over each other's. Return to an earlier checkpoint."
+_MOST_NAMED = 10_000
+"""A config may claim any number of blocks, so the list of absent names is cut here."""
+
+
+@rule("error", "warning", needs=[whole_model, unpartitioned])
+def missing_tensor(model: Model) -> Iterator[Hit]:
+    """The config calls for tensors that are absent (an error), or a block lacks what its siblings have (a warning).
+
+    The config gives the number of blocks and experts, the size of the feed-forward layers, whether the head is tied,
+    and an adapter's `modules_to_save`. Among siblings, a block that has other tensors instead (a hybrid stack) is
+    fine, and so are modules that are left out at the ends of a stack or at a steady beat.
+
+    Remedy: save a gathered, cloned state dict, or recover the tensors from a full checkpoint.
+    """
+    for component in model.anatomy.components:
+        if component.is_adapter:
+            yield from unsaved_modules(model, component)
+        elif not any(group.role in ADAPTER_FACTORS for group in model.anatomy.groups_in(component)):
+            config, levels = ModelConfig(component.config), levels_of(model.anatomy, component)
+            demanded = [*_blocks(model, component, levels), *_stages(config, levels), *_experts(config, levels)]
+            demanded += [*_stacked_experts(model, component), *_vocabulary(model, component)]
+            yield from demanded or _feed_forward(model, component)
+            yield from _among_siblings(levels, has_depth=any(config.depths))
+
+
+def _stacks(levels: list[Level]) -> list[Level]:
+    return [level for level in levels if level.prefix.count("*") == 1 and level.is_composite]
+
+
+def _absent_units(level: Level, units: list[tuple[int, ...]], message: str, *, demanded: bool) -> Hit:
+    names = [
+        level.name_of(unit, part) for unit in units[: _MOST_NAMED // len(level.groups) + 1] for part in level.groups
+    ]
+    return Hit(message=message, advice=_DROPPED, tensors=names, severity="error" if demanded else "warning")
+
+
+def _blocks(model: Model, component: Component, levels: list[Level]) -> Iterator[Hit]:
+    stacks, depths = _stacks(levels), list(ModelConfig(component.config).depths)
+    if depths and model.anatomy.vocabulary_of(component) and not any(level.has_matrices for level in levels):
+        if not _is_ungathered(model, component):
+            message = f"The config's {depths[0].key} is {depths[0].blocks}, and no block holds a matrix."
+            yield Hit(message=message, advice=_DROPPED)
+        return
+    short = {level.prefix: (level, depth) for depth in depths if (level := _short_stack(model, stacks, depth, depths))}
+    for level, depth in short.values():
+        absent = [block for block in range(min(depth.blocks, _MOST_NAMED)) if (block,) not in level.contents]
+        message = f"The config's {depth.key} is {depth.blocks}, and {level.prefix} lacks {_blocks_named(absent)}."
+        yield _absent_units(level, [(block,) for block in absent], message, demanded=True)
+    for level in stacks:
+        present = sorted(block for (block,) in level.contents)
+        alike = level.is_uniform and all(len(parts) == len(level.groups) for parts in level.contents.values())
+        if level.prefix not in short and alike and level.has_matrices and present[-1] - present[0] < 1.5 * len(present):
+            absent = sorted(set(range(present[0], present[-1])) - set(present))
+            if absent and not is_periodic(absent):
+                message = f"{level.prefix} runs from {present[0]} to {present[-1]}, and lacks {_blocks_named(absent)}."
+                yield _absent_units(level, [(block,) for block in absent], message, demanded=False)
+
+
+def _is_ungathered(model: Model, component: Component) -> bool:
+    """Then the weights are there by name, and `empty-tensor` or `shape-mismatch` says what is wrong with them."""
+    anatomy = model.anatomy
+    return any(len(model.tensors[index].shape) < 2 for index in anatomy.vocabulary_of(component)) or any(
+        anatomy.usual_shape(group.pattern) in ((0,), (1,)) and leaf_of(group.pattern) == "weight"
+        for group in anatomy.groups_in(component)
+    )
+
+
+def _blocks_named(blocks: list[int]) -> str:
+    return f"block{'s' * (len(blocks) > 1)} {ranges(blocks)}"
+
+
+def _short_stack(model: Model, stacks: list[Level], depth: Depth, depths: list[Depth]) -> Level | None:
+    """The stack that a depth in the config is about, if it has too few blocks."""
+    candidates = [level for level in stacks if depth.hint in level.prefix.lower() and level.has_matrices]
+    if not depth.hint:  # a text tower's stack may be called an encoder, but never after another tower
+        taken = {other.hint for other in depths} - {"", "encoder", "decoder"}
+        candidates = [level for level in candidates if not any(hint in level.prefix.lower() for hint in taken)]
+    if depth.width is not None:
+        candidates = [level for level in candidates if depth.width in model.anatomy.sizes_in(level.groups.values())]
+    else:
+        candidates = [level for level in candidates if level.is_uniform]
+    if not candidates or any(len(level.contents) == depth.blocks for level in candidates):
+        return None
+    largest = max(candidates, key=lambda level: sum(model.tensors[g.members[0]].count for g in level.groups.values()))
+    return largest if len(largest.contents) < depth.blocks else None
+
+
+def _stages(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
+    """Only a stack that agrees with the config in all stages but one is surely the stack that it means."""
+    stages = config.stage_depths
+    nested = [level for level in levels if level.prefix.count("*") == 2 and level.is_composite and level.has_matrices]
+    held = [Counter(stage for stage, _ in level.contents) for level in nested]
+    odd = [[stage for stage, blocks in enumerate(stages) if counts[stage] != blocks] for counts in held]
+    if len(stages) < FEWEST_PEERS or [] in odd:
+        return
+    for level, counts, (stage, *others) in zip(nested, held, odd, strict=True):
+        if not others and counts[stage] < stages[stage]:
+            absent = [block for block in range(min(stages[stage], _MOST_NAMED)) if (stage, block) not in level.contents]
+            message = f"The config's depths are {stages}, and {level.name_of((stage,))} lacks {_blocks_named(absent)}."
+            yield _absent_units(level, [(stage, block) for block in absent], message, demanded=True)
+            return
+
+
+def _stacked_experts(model: Model, component: Component) -> Iterator[Hit]:
+    """Experts that are stored as one tensor, along its first axis."""
+    wanted = ModelConfig(component.config).experts
+    groups = (g for g in model.anatomy.groups_in(component) if g.role is Role.MATRIX and "experts" in g.pattern)
+    for index in (index for group in groups for index in group.members):
+        name, shape = model.tensors[index].name, model.tensors[index].shape
+        if wanted and len(shape) == 3 and 0 < shape[0] < wanted and "shared" not in name:
+            message = f"{name} holds {counted(shape[0], 'expert')}, and the config gives {wanted:,}."
+            yield model.hit(index, message, _LOCAL_EXPERTS, plural="tensors hold too few experts")
+
+
+def _experts(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
+    for level in levels:
+        if not level.holds_experts:
+            continue
+        held: dict[int, set[int]] = defaultdict(set)
+        for block, expert in level.contents:
+            held[block].add(expert)
+        wanted = config.experts or max(max(experts) for experts in held.values()) + 1
+        if not config.experts and 2 * sum(len(experts) == wanted for experts in held.values()) <= len(held):
+            continue
+        if short := sorted(block for block, experts in held.items() if len(experts) < wanted):
+            absent = [(b, e) for b in short[:100] for e in range(min(wanted, _MOST_NAMED)) if e not in held[b]]
+            source = "The config gives" if config.experts else "Most blocks have"
+            found = f"{level.prefix} has {len(held[short[0]]):,} in {_blocks_named(short)}"
+            message = f"{source} {wanted:,} experts, and {found}."
+            hit = _absent_units(level, list(absent), message, demanded=bool(config.experts))
+            hit.advice = _LOCAL_EXPERTS
+            yield hit
+
+
+def _vocabulary(model: Model, component: Component) -> Iterator[Hit]:
+    anatomy, config = model.anatomy, ModelConfig(component.config)
+    if not config.is_text_model or _is_ungathered(model, component):
+        return
+    tables = anatomy.vocabulary_of(component)
+    groups = list(anatomy.groups_in(component))
+    others = [group for group in groups if group.members[0] not in tables]
+    sized = [
+        g for g in others if g.role in (*MATRICES, Role.QUANTIZED) and anatomy.sizes_in([g]) & config.vocabulary_sizes
+    ]
+    has_head = bool(sized) or any(group.role is Role.HEAD or "lm_head" in group.pattern for group in others)
+    if not tables and (not has_head or (config.ties_embeddings is False and all(g.role is Role.HEAD for g in sized))):
+        yield Hit(
+            message=f"The config gives a vocabulary of {max(config.vocabulary_sizes):,}, and no tensor embeds it.",
+            advice=_DROPPED,
+        )
+    elif tables and not has_head and config.ties_embeddings is False and config.has_vocabulary_head:
+        yield Hit(
+            message="The config says that the head is not tied to the embedding, and no head is stored.",
+            advice="If they were tied in training, set tie_word_embeddings to true. Otherwise the head is lost.",
+            tensors=[f"{component.prefix}lm_head.weight"],
+        )
+
+
+def _feed_forward(model: Model, component: Component) -> Iterator[Hit]:
+    """What every block lacks, no sibling can show."""
+    config, groups = ModelConfig(component.config), list(model.anatomy.groups_in(component))
+    size = config.feed_forward_size
+    if not size or not config.is_text_model or any(group.role is Role.QUANTIZED for group in groups):
+        return
+    widest = max(model.anatomy.sizes_in(group for group in groups if group.stack), default=0)
+    fits_config = config.widths & model.anatomy.sizes_in(groups)
+    if fits_config and widest <= max(config.widths) and not _is_ungathered(model, component):
+        yield Hit(
+            message=f"The config's feed-forward size is {size:,}, and no block has such a layer.", advice=_DROPPED
+        )
+
+
+def _among_siblings(levels: list[Level], *, has_depth: bool) -> Iterator[Hit]:
+    for level in levels:
+        for gap in find_gaps(level):
+            names = [level.name_of(gap.unit, part) for part in gap.parts]
+            yield Hit(
+                message=f"{listed(names, most=2)} {'is' if len(names) == 1 else 'are'} absent, unlike in "
+                f"{counted(gap.siblings, 'other expert' if level.holds_experts else 'other block')}.",
+                advice=_DROPPED,
+                tensors=names,
+                severity="error" if gap.has_no_matrix and has_depth else "warning",
+                plural="tensors are absent from some blocks",
+            )

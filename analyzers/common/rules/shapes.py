@@ -1,0 +1,178 @@
+"""Rules on shapes, from the headers alone."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from math import prod
+
+from tfdebug.analyzers.common.measured_model import Model, unpartitioned
+from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.statistics import FEWEST_PEERS
+from tfdebug.analyzers.core.wording import listed
+from tfdebug.analyzers.model.adapters import has_own_ranks
+from tfdebug.analyzers.model.anatomy import Anatomy
+from tfdebug.analyzers.model.config import ModelConfig
+from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, LEARNED, MATRICES, Role, is_parameter, module_of, sibling
+from tfdebug.loaders.tensors.checkpoint import Component
+from tfdebug.loaders.tensors.tensor import Shape
+
+_ONE_RANK = "This looks like one rank's slice. Merge the sharded checkpoint, or save a full state dict."
+_LINEAR = re.compile(r"(.*_)?(proj|dense|linear|fc|conv)[0-9]?|query|key|value|c_attn|qkv|to_[qkv]|w[qkvo123]")
+
+
+@rule("error", needs=[unpartitioned])
+def empty_tensor(model: Model) -> Iterator[Hit]:
+    """A weight has no elements, or is a placeholder of shape [1].
+
+    ZeRO-3 and FSDP keep such placeholders on each rank, and a save that does not gather writes them out. Files that
+    are named as one rank's part are left alone.
+
+    Remedy: rebuild the weights from the sharded checkpoint (`zero_to_fp32.py`), and gather when saving.
+    """
+    tensors = model.tensors
+    suspects = [index for index, tensor in enumerate(tensors) if 0 in tensor.shape or tensor.shape == (1,)]
+    placeholders = sum(tensors[index].shape == (1,) and tensors[index].name.endswith("weight") for index in suspects)
+    all_placeholders = placeholders > max(FEWEST_PEERS, len(tensors) // 4)
+    for index in suspects:
+        tensor, group = tensors[index], model.anatomy.group_of(index)
+        if len(tensor.shape) == 2 and has_own_ranks(group.component):
+            continue  # training may prune a module to rank 0
+        pattern = group.pattern
+        usual = model.anatomy.usual_shape(pattern)
+        has_real_peers = len(usual) > 1 and 0 not in usual and _is_within_a_block(pattern)
+        is_placeholder = all_placeholders or 0 in tensor.shape or model.anatomy.is_token_table(index)
+        if has_real_peers or (is_placeholder and is_parameter(pattern)):
+            contrast = f", where its peers have {list(usual)}" if has_real_peers else ""
+            yield model.hit(
+                index,
+                f"{tensor.name} has shape {list(tensor.shape)}{contrast}.",
+                "ZeRO-3 or FSDP placeholders were saved in place of the weights. Keep the sharded checkpoint, rebuild "
+                "from it (zero_to_fp32.py), and do not load with ignore_mismatched_sizes.",
+                plural="tensors are empty placeholders",
+            )
+
+
+def _is_within_a_block(pattern: str) -> bool:
+    """In a flat list of layers, `3.weight` and `4.weight` need not be alike."""
+    return "*" in pattern and len(re.findall(r"[./]", pattern.rpartition("*")[2])) > 1
+
+
+@rule("error", needs=[unpartitioned], unless=["empty-tensor"])
+def shape_mismatch(model: Model) -> Iterator[Hit]:
+    """A tensor's shape does not fit its role, its peers or the config.
+
+    This finds a matrix that was saved flat, one block whose tensor alone differs from all the others, a layer with
+    fewer rows than its bias, a norm with a fraction of the model's width, and a config for another model. Blocks that
+    differ as a whole (pruned heads, a first or last stage) are left alone.
+
+    Remedy: merge the sharded checkpoint, or save a full state dict.
+    """
+    seen: set[str] = set()
+    for component in model.anatomy.components:
+        for check in (_flattened, _odd_one_out, _against_bias, _against_width):
+            for hit in check(model, component):
+                if not hit.tensors or not seen.issuperset(hit.tensors):
+                    seen.update(hit.tensors)
+                    yield hit
+
+
+def _sliced(model: Model, index: int, message: str) -> Hit:
+    shape = list(model.tensors[index].shape)
+    return model.hit(index, message, _ONE_RANK, evidence={"shape": shape}, plural="tensors have the wrong shape")
+
+
+def _flattened(model: Model, component: Component) -> Iterator[Hit]:
+    anatomy, config = model.anatomy, ModelConfig(component.config)
+    for group in anatomy.groups_in(component):
+        first = group.members[0]
+        is_table = anatomy.is_token_table(first) or group.role is Role.HEAD
+        if not (is_table or group.role in (Role.NORM_GAIN, Role.VECTOR, *ADAPTER_FACTORS)):
+            continue
+        usual = anatomy.usual_shape(group.pattern)
+        peers_are_matrices = len(usual) > 1 and _is_within_a_block(group.pattern)
+        named = is_table or group.role in ADAPTER_FACTORS or _LINEAR.fullmatch(module_of(group.pattern))
+        for index in group.members if (named and is_parameter(group.pattern)) or peers_are_matrices else ():
+            tensor = model.tensors[index]
+            if len(tensor.shape) != 1 or _bias_shape(anatomy, index) == tensor.shape:
+                continue  # with a bias of its own size it is a norm, whatever its name
+            whole = usual if peers_are_matrices else None
+            if is_table and config.vocabulary_sizes and config.widths:
+                whole = (max(config.vocabulary_sizes), max(config.widths))
+            yield _sliced(
+                model, index, f"{tensor.name} is flat, with {tensor.count:,} values{_share(tensor.count, whole)}."
+            )
+
+
+def _bias_shape(anatomy: Anatomy, index: int) -> Shape | None:
+    bias = anatomy.index_of.get(sibling(anatomy.tensors[index].name, "bias"))
+    return None if bias is None or bias == index else anatomy.tensors[bias].shape
+
+
+def _share(count: int, whole: Shape | None) -> str:
+    if whole is None:
+        return ", where a matrix belongs"
+    ranks = round(prod(whole) / max(count, 1))
+    return f", where {list(whole)} belongs" + (f"; that suggests a world size of {ranks}" if ranks > 1 else "")
+
+
+def _odd_one_out(model: Model, component: Component) -> Iterator[Hit]:
+    anatomy, widths = model.anatomy, ModelConfig(component.config).widths
+    odd_by_block: dict[object, list[tuple[int, bool]]] = defaultdict(list)
+    for group in anatomy.groups_in(component):
+        if group.role in LEARNED - ADAPTER_FACTORS and len(group.members) > 1 and _is_within_a_block(group.pattern):
+            usual = anatomy.usual_shape(group.pattern)
+            odd = [index for index in group.members if model.tensors[index].shape != usual]
+            for index in odd:
+                alone = len(odd) == 1 and len(group.members) > FEWEST_PEERS
+                at_edge = index in (group.members[0], group.members[-1])
+                is_plain_layer = len(usual) <= 2 and bool(widths.intersection(usual))
+                odd_by_block[group.stack, anatomy.numbers[index]].append(
+                    (index, alone and (is_plain_layer or not at_edge))
+                )
+    for (index, is_suspect), *others in odd_by_block.values():
+        if is_suspect and not others:
+            tensor, usual = model.tensors[index], anatomy.usual_shape(anatomy.group_of(index).pattern)
+            message = f"{tensor.name} has shape {list(tensor.shape)}, where all its peers have {list(usual)}."
+            if tensor.shape == usual[::-1]:
+                yield model.hit(
+                    index, message, "It was saved transposed. Check the conversion.", plural="tensors are transposed"
+                )
+            else:
+                yield _sliced(model, index, message)
+
+
+def _against_bias(model: Model, component: Component) -> Iterator[Hit]:
+    """Where the stages differ in width, peers prove nothing alone, but a layer's own bias gives its rows."""
+    anatomy = model.anatomy
+    for group in anatomy.groups_in(component):
+        if group.role is not Role.MATRIX or len(shapes := anatomy.shape_counts(group.pattern)) == 1:
+            continue
+        for index in group.members if is_parameter(group.pattern) else ():
+            tensor, bias = model.tensors[index], _bias_shape(anatomy, index)
+            if bias and len(bias) == 1 and bias[0] not in tensor.shape and (*bias, *tensor.shape[1:]) in shapes:
+                message = f"{tensor.name} has shape {list(tensor.shape)}, and its bias has {bias[0]:,} values."
+                yield _sliced(model, index, message)
+
+
+def _against_width(model: Model, component: Component) -> Iterator[Hit]:
+    anatomy, config = model.anatomy, ModelConfig(component.config)
+    if not config.widths or not anatomy.vocabulary_of(component):
+        return
+    groups = list(anatomy.groups_in(component))
+    sizes = anatomy.sizes_in(group for group in groups if group.role in MATRICES or group.role is Role.QUANTIZED)
+    if sizes and not config.widths & anatomy.sizes_in(groups):
+        yield Hit(
+            message=f"The config gives a width of {listed(sorted(config.widths))}, which no tensor has.",
+            advice="The config belongs to another model, or every tensor is one rank's slice. Restore the right files.",
+        )
+        return
+    head_sizes = {size // heads for size in sizes | config.widths for heads in config.head_counts}
+    explained = sizes | head_sizes | config.all_integers
+    for group in groups:
+        for index in group.members if group.role is Role.NORM_GAIN else ():
+            size = model.tensors[index].count
+            if size < 2 or size in explained:
+                continue
+            if width := next((width for width in sorted(config.widths) if width % size == 0), None):
+                share = f"1/{width // size} of the config's width ({width:,})"
+                yield _sliced(model, index, f"{model.tensors[index].name} has {size:,} values, {share}.")

@@ -1,0 +1,194 @@
+"""Rules that hold the token table against the tokenizer and the config."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated
+
+import numpy as np
+
+from tfdebug.analyzers.common.measured_model import Model, unpartitioned, values
+from tfdebug.analyzers.common.training_state import SPARSE
+from tfdebug.analyzers.core.rule import Hit, Skip, rule
+from tfdebug.analyzers.core.statistics import median
+from tfdebug.analyzers.core.wording import counted, listed
+from tfdebug.analyzers.model.config import ModelConfig
+from tfdebug.loaders.checkpoints.tokenizer import Tokenizer
+from tfdebug.loaders.tensors.checkpoint import Component
+
+_RESIZE = "Resize the embedding, or restore the tokenizer that belongs to it. Editing the config only moves the error."
+_TRAIN = "Initialise these rows (to the mean of the others, say) and train the embedding and the head."
+_RESERVED = re.compile(r"[<\[].*(unused|reserved|extra_id|pad|dummy|placeholder|0x[0-9a-f]{2}).*[>\]]", re.IGNORECASE)
+
+_ALIGNMENT = 8
+"""Tables are padded to a multiple of this or more; fewer spare rows are tokens that the config has not heard of."""
+
+_FIRST_SPECIAL_IDS = 4
+"""Without a tokenizer, a zero row among these is taken for padding."""
+
+_MOST_COMPARED = 512
+"""Rows are compared in pairs, so their number is capped."""
+
+
+def _tables(model: Model, component: Component) -> list[int]:
+    """Those that have the form of a table; the others are another rule's business."""
+    shapes = {index: model.tensors[index].shape for index in model.anatomy.vocabulary_of(component)}
+    return [index for index, shape in shapes.items() if len(shape) == 2 and min(shape) > 1]
+
+
+@rule("error", "info", needs=[unpartitioned])
+def vocab_mismatch(model: Model) -> Iterator[Hit | Skip]:
+    """The tokenizer can produce an id that has no embedding row, or the config gives another size than the table has.
+
+    Spare rows are fine, since tables are padded for speed. One special token without a row gets only a note, if
+    nothing uses it to start, stop or pad, and the config agrees with the table.
+
+    Remedy: resize the embedding, or restore the right tokenizer.
+    """
+    for component in model.anatomy.components:
+        if not (tables := _tables(model, component)):
+            continue
+        largest = max(tables, key=lambda index: model.tensors[index].shape[0])
+        name, rows = model.tensors[largest].name, model.tensors[largest].shape[0]
+        declared, tokenizer = ModelConfig(component.config).vocabulary_sizes, model.tokenizer(component)
+        sizes = [f"{name} has {rows:,} rows", *(f"the config says {size:,}" for size in sorted(declared))]
+        evidence = {"rows": rows, "config": min(declared, default=None)}
+        if isinstance(tokenizer, str):
+            yield Skip(tokenizer)
+        elif beyond := sorted(token for token in tokenizer.tokens if token >= rows):
+            idle = tokenizer.special - tokenizer.in_use - tokenizer.padding
+            harmless = len(beyond) == 1 and beyond[0] in idle and declared <= {rows}
+            tokens = listed([tokenizer.describe(token) for token in beyond[:3]]) + (", ..." if len(beyond) > 3 else "")
+            yield model.hit(
+                largest,
+                f"{', '.join(sizes)}, and the tokenizer needs {beyond[-1] + 1:,}: {counted(len(beyond), 'token')} "
+                f"{'has' if len(beyond) == 1 else 'have'} no row ({tokens}).",
+                "It matters only if that token is fed to the model." if harmless else _RESIZE,
+                severity="info" if harmless else "error",
+                evidence=evidence | {"tokenizer": beyond[-1] + 1},
+            )
+            continue
+        if declared and not any(_fits(model.tensors[index].shape[0], declared) for index in tables):
+            yield model.hit(
+                largest,
+                f"{name} has {rows:,} rows, and the config's vocabulary size is {listed(sorted(declared))}.",
+                "Loading will fail. Restore the config that belongs to these weights.",
+                evidence=evidence,
+            )
+            continue
+        if rows in declared:
+            yield from _short_heads(model, component, largest, declared)
+
+
+def _short_heads(model: Model, component: Component, table: int, declared: set[int]) -> Iterator[Hit]:
+    """A head with under half the rows predicts something else, such as labels."""
+    rows, width = model.tensors[table].shape
+    for index in model.anatomy.heads:
+        head = model.tensors[index]
+        if model.anatomy.group_of(index).component is not component or head.shape[1:] != (width,):
+            continue
+        if rows / 2 < head.shape[0] < rows and head.shape[0] not in declared:
+            message = f"{head.name} has {head.shape[0]:,} rows, while {model.tensors[table].name} has {rows:,}."
+            yield model.hit(index, message, "Only the embedding was resized. Resize the head as well.")
+
+
+def _fits(rows: int, declared: set[int]) -> bool:
+    return any(
+        rows == size or (rows > size and (rows % _ALIGNMENT == 0 or rows - size >= _ALIGNMENT)) for size in declared
+    )
+
+
+@rule("warning", "info", needs=[values], unless=["non-finite", "outlier-values", "zero-tensor", "zero-run"])
+def untrained_tokens(
+    model: Model,
+    *,
+    norm: Annotated[float, "A row's norm over the median. Good models go down to 0.009."] = 1e-6,
+    distance: Annotated[float, "Between two output rows, over their norm, below which they count as the same."] = 1e-3,
+) -> Iterator[Hit]:
+    """Tokens that are in use have embedding rows at or near zero, or an output row that another token shares.
+
+    A base model's chat tokens were often never trained. A model that is tuned on them never stops, emits reserved
+    tokens, or has an infinite gradient norm. Padding, spare rows and reserved tokens get only a note, unless the chat
+    template or the stop ids use them. Rows that pruning emptied are left alone.
+
+    Remedy: initialise those rows, and train the embedding and the head.
+    """
+    for component in model.anatomy.components:
+        found = model.tokenizer(component) if (tables := _tables(model, component)) else ""
+        tokenizer = None if isinstance(found, str) else found
+        config, reported = ModelConfig(component.config), False
+        for index in tables:
+            norms = model.measurements.row_norms.get(index, np.empty(0))
+            if len(norms) == model.tensors[index].shape[0] and (usual := median(norms)) > 0:
+                emptied = (norms == 0) & _is_pruned(model, index, np.count_nonzero(norms == 0) / len(norms))
+                dead = np.flatnonzero((norms < norm * usual) & ~emptied).tolist()
+                used, idle = _split_by_use(dead, len(norms), tokenizer, config)
+                reported |= bool(used)
+                yield from _dead_rows(model, index, used, tokenizer, in_use=True)
+                yield from _dead_rows(model, index, idle, tokenizer, in_use=False)
+        if tokenizer and not reported:
+            heads = [index for index in model.anatomy.heads if model.anatomy.group_of(index).component is component]
+            yield from _twin_rows(model, (heads or tables)[0], tokenizer, distance)
+
+
+def _is_pruned(model: Model, index: int, zero_rows: float) -> bool:
+    """Whether the live rows are sparse too, so that pruning explains the share of rows that are zero."""
+    zeros = model.figures["zeros"][index] / model.figures["count"][index]
+    return bool(zeros - zero_rows >= SPARSE * (1 - zero_rows))
+
+
+def _split_by_use(
+    dead: list[int], rows: int, tokenizer: Tokenizer | None, config: ModelConfig
+) -> tuple[list[int], list[int]]:
+    if tokenizer:
+        idle = {
+            t
+            for t in dead
+            if t not in tokenizer.tokens or t in tokenizer.special or _RESERVED.fullmatch(tokenizer.tokens[t])
+        }
+        needed = tokenizer.in_use | config.used_token_ids
+    else:
+        trailing = {token for from_end, token in enumerate(reversed(dead), start=1) if token == rows - from_end}
+        idle, needed = trailing | set(range(_FIRST_SPECIAL_IDS)), config.used_token_ids
+    idle = (idle - needed) | config.padding_token_ids | (tokenizer.padding - needed if tokenizer else set())
+    return [token for token in dead if token not in idle], [token for token in dead if token in idle]
+
+
+def _dead_rows(
+    model: Model, index: int, rows: list[int], tokenizer: Tokenizer | None, *, in_use: bool
+) -> Iterator[Hit]:
+    if rows:
+        names = [tokenizer.describe(row) if tokenizer else f"row {row}" for row in rows]
+        yield model.hit(
+            index,
+            f"{model.tensors[index].name} is at or near zero for "
+            f"{counted(len(rows), 'token' if in_use else 'unused row')}: {listed(names, most=5 if in_use else 2)}.",
+            _TRAIN if in_use else "Initialise and train them before putting them to use.",
+            severity="warning" if in_use else "info",
+            evidence={"count": len(rows), "rows": rows[:1000]},
+            plural=f"tables have {'untrained' if in_use else 'unused'} rows",
+        )
+
+
+def _twin_rows(model: Model, index: int, tokenizer: Tokenizer, distance: float) -> Iterator[Hit]:
+    """Tokens that never occur all get the same gradient in the head, so their rows end up alike."""
+    tensor = model.tensors[index]
+    if not model.measurements.measured[index] or len(tensor.shape) != 2 or not model.peak[index] > 0:
+        return
+    count, width = tensor.shape
+    used = sorted(token for token in tokenizer.in_use & tokenizer.added if 0 <= token < count)[:_MOST_COMPARED]
+    others = sorted(token for token in tokenizer.added - tokenizer.in_use if 0 <= token < count)[-_MOST_COMPARED:]
+    tokens = used + others
+    if not used or width > count:
+        return
+    rows = np.array([model.reader.values(tensor, t * width, (t + 1) * width) for t in tokens]) / model.peak[index]
+    rows = np.nan_to_num(rows, posinf=0, neginf=0)
+    twins = []
+    for place, token in enumerate(used):
+        gaps = np.linalg.norm(rows - rows[place], axis=1)
+        gaps[place] = np.inf
+        if gaps.min() < distance * np.linalg.norm(rows[place]):
+            twins.append((token, tokens[int(gaps.argmin())]))
+    if twins:
+        pairs = [f"{tokenizer.describe(token)} from {tokenizer.describe(twin)}" for token, twin in twins]
+        message = f"{tensor.name} has the same row for different tokens, so the model cannot tell {listed(pairs)}."
+        yield model.hit(index, message, _TRAIN, evidence={"rows": [token for token, _ in twins]})

@@ -1,0 +1,62 @@
+"""The rule on names that a wrapper has changed."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from tfdebug.analyzers.common.measured_model import Model
+from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.wording import counted, listed
+from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, Role
+from tfdebug.analyzers.model.wrappers import WRAPPER
+
+
+@rule("warning")
+def wrapper_prefix(model: Model) -> Iterator[Hit]:
+    """The names carry a wrapper's prefix: torch.compile, DDP, FSDP, a doubled `model.`, or an unmerged PEFT model.
+
+    A strict load fails on every key. A lenient one matches none, and leaves the model random.
+
+    Remedy: remove the prefix, or save the inner module. A PEFT model has to be merged, not renamed.
+    """
+    for component in model.anatomy.components:
+        groups = list(model.anatomy.groups_in(component))
+        names = {index: model.tensors[index].name.removeprefix(component.prefix) for g in groups for index in g.members}
+        unmerged = (g for g in groups if ".base_layer." in g.pattern and g.role is Role.MATRIX and g.stack)
+        if wrapped := [index for group in unmerged for index in group.members]:
+            yield model.hit(
+                wrapped,
+                f"A PEFT model was saved unmerged, with {counted(len(wrapped), 'weight')} under base_layer, "
+                f"such as {names[wrapped[0]]}.",
+                "Renaming would drop the adapter. Call merge_and_unload() and save again.",
+            )
+            continue
+        patterns = [group.pattern.removeprefix(component.prefix) for group in groups]
+        parts = list(dict.fromkeys(part for pattern in patterns for part in WRAPPER.findall(pattern)))
+        inner = [WRAPPER.sub("", pattern) for pattern in patterns]
+        has_adapter = component.is_adapter or any(group.role in ADAPTER_FACTORS for group in groups)
+        lead = _leading_wrapper(inner, has_adapter)
+        if parts or lead:
+            renamed = {index: WRAPPER.sub("", name).removeprefix(lead) for index, name in names.items()}
+            changed = [index for index in sorted(names) if renamed[index] != names[index]]
+            clash = next((name for name, count in Counter(renamed.values()).items() if count > 1), None)
+            removal = listed([*(repr(part) for part in parts), *([f"the leading {lead!r}"] if lead else [])])
+            yield model.hit(
+                changed,
+                f"A wrapper's prefix is in {counted(len(changed), 'name')}: "
+                f"{names[changed[0]]} should be {renamed[changed[0]]}.",
+                f"Removing {removal} would give two tensors the name {clash}. Save the inner module instead."
+                if clash
+                else f"Remove {removal} from the names; no two of them then collide.",
+                evidence={"remove": [*parts, *filter(None, [lead])], "collides": clash is not None},
+            )
+
+
+def _leading_wrapper(patterns: list[str], has_adapter: bool) -> str:
+    def all_start_with(prefix: str) -> bool:
+        return bool(patterns) and all(pattern.startswith(prefix) for pattern in patterns)
+
+    if all_start_with("module."):
+        return "module."
+    if all_start_with("base_model.model.") and not has_adapter:
+        return "base_model.model."
+    return "model." if all_start_with("model.") and any(p.startswith("model.model.") for p in patterns) else ""

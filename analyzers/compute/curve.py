@@ -1,0 +1,129 @@
+"""A logged series on the scale where it is judged, with its level and its noise at every point."""
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from tfdebug.analyzers.compute.series import (
+    MAD_TO_DEVIATION,
+    Floats,
+    block_medians,
+    jitter,
+    middle,
+    redundancy,
+    window_medians,
+)
+from tfdebug.loaders.training.logs.log import Series
+
+FEWEST_POINTS = 5
+"""Fewer cannot tell a change from noise."""
+LEVEL_WINDOW = 25
+
+_NOISE_WINDOW = 128
+_BLOCKS = 20
+_NEGLIGIBLE = 0.03
+"""A share of the early level. A loss that moves from 0.0001 to 0.0003 has tripled, and nothing has happened."""
+_LEAST_NOISE = 1e-4
+_MEDIAN_INEFFICIENCY = 1.25
+_LARGEST = 1e100
+"""Values are held within this, so that their squares can be summed."""
+
+SPIKE_RATIO = 10
+
+
+def finite_part(series: Series) -> Series:
+    kept = np.isfinite(series.values)
+    return Series(series.name, series.steps[kept], np.clip(series.values[kept], -_LARGEST, _LARGEST))
+
+
+class Curve:
+    """Finite points, at least one. A difference in `heights` is a relative change, whatever the metric's size."""
+
+    def __init__(self, series: Series) -> None:
+        self.name, self.steps, self.values = series.name, series.steps, series.values
+        size = middle(np.abs(self.values[: max(len(self) // 10, 1)])) or float(np.abs(self.values).max()) or 1.0
+        size = max(size, 1 / _LARGEST)
+        self.heights: Floats
+        if self.values.min() >= 0:
+            self.heights = np.log(self.values + _NEGLIGIBLE * size)
+        else:
+            self.heights = np.clip(self.values / max(size, middle(np.abs(self.values))), -_LARGEST, _LARGEST)
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def step(self, index: int) -> int:
+        return int(self.steps[index])
+
+    @property
+    def _hop(self) -> int:
+        """On a long curve, a few neighbours share one level. Each is still held against it."""
+        return min(len(self) // 100_000 + 1, 5)
+
+    @property
+    def level_width(self) -> int:
+        return min(LEVEL_WINDOW, len(self) // 8 * 2 + 3)
+
+    @cached_property
+    def level(self) -> Floats:
+        """The median height around each point."""
+        width = self.level_width
+        padded = np.pad(self.heights, width // 2, mode="median", stat_length=3)
+        return window_medians(padded, width, 0, self._hop)[: len(self)]
+
+    @cached_property
+    def level_before(self) -> Floats:
+        """The median height of the points that lead up to each."""
+        width = self.level_width
+        return window_medians(np.pad(self.heights, (width, 0), mode="edge"), width, 0, self._hop)[: len(self)]
+
+    @cached_property
+    def noise_before(self) -> Floats:
+        return self._noise(-_NOISE_WINDOW)
+
+    @cached_property
+    def noise_after(self) -> Floats:
+        return self._noise(1)
+
+    @cached_property
+    def noise(self) -> float:
+        """Of the whole curve."""
+        scatter = MAD_TO_DEVIATION * middle(np.abs(self.heights - self.level))
+        return max(scatter, jitter(self.heights), _LEAST_NOISE)
+
+    def _noise(self, offset: int) -> Floats:
+        quick, slow = (window_medians(each, _NOISE_WINDOW, offset, hop=32) for each in self._deviations)
+        return np.maximum(MAD_TO_DEVIATION * np.maximum(quick, slow), _LEAST_NOISE)
+
+    @cached_property
+    def _deviations(self) -> tuple[Floats, Floats]:
+        """Each point's distance from the line through its neighbours: near ones, and far ones for slow noise."""
+
+        def at(lag: int) -> Floats:
+            if len(self) <= 2 * lag:
+                return np.zeros(len(self))
+            between = (self.heights[: -2 * lag] + self.heights[2 * lag :]) / 2
+            return np.pad(np.abs(self.heights[lag:-lag] - between) / math.sqrt(1.5), lag, mode="reflect")
+
+        return at(1), at(min(len(self) // 16 + 1, LEVEL_WINDOW))
+
+    @cached_property
+    def _redundancy(self) -> float:
+        return redundancy(np.clip(self.heights - self.level, -3 * self.noise, 3 * self.noise))
+
+    def error_of(self, count: int) -> float:
+        """The standard error of the median of so many neighbouring heights."""
+        return self.noise * min(_MEDIAN_INEFFICIENCY * math.sqrt(self._redundancy / count), 1)
+
+    @property
+    def block_width(self) -> int:
+        return max(len(self) // _BLOCKS, min(len(self) // 4, 3), 1)
+
+    @cached_property
+    def blocks(self) -> Floats:
+        """The curve as about twenty median heights."""
+        return block_medians(self.heights, self.block_width)
+
+    def block_start(self, block: int) -> int:
+        return len(self) % self.block_width + block * self.block_width

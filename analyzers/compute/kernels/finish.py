@@ -1,0 +1,273 @@
+"""Turns a tensor's tally, histogram and norms into its final figures."""
+
+import math
+
+import numpy as np
+
+from tfdebug.analyzers.compute.kernels.accumulate import bin_position, count_equal_bins, tally
+from tfdebug.analyzers.compute.kernels.decode import FLOAT32, FLOAT64, decode
+from tfdebug.analyzers.compute.kernels.histogram import drain_marked, mark_groups_of, sort_finite_bins
+from tfdebug.analyzers.compute.kernels.jit import helper, kernel, summing_helper
+from tfdebug.analyzers.compute.kernels.records import (
+    ENTROPY_BINS,
+    KEY_BITS,
+    PROFILE_BINS,
+    PROFILE_REACH,
+    QUANTILES,
+    TILE,
+)
+from tfdebug.loaders.tensors.dtypes import Array, Record
+
+DEAD_NORM = 1e-6
+"""A row or column below this share of the typical norm is dead: decayed weights come near zero without reaching it."""
+
+_FEW_OUTLIERS = 32
+"""In a small tensor, 1% is too few values to hold a burst of damage; so up to this many may lie above the bulk."""
+
+
+@kernel
+def measure_small_tensors(
+    bits: Array,
+    counts: Array,
+    widths: Array,
+    plans: Array,
+    table: Array,
+    tile: Array,
+    scratches: Array,
+    figures: Array,
+) -> None:
+    """Measures tensors that lie end to end in `bits`, from start to finish."""
+    plan, scratch, end = plans[0], scratches[0], 0
+    for index in range(len(counts)):
+        codes = bits[end : end + counts[index]]
+        end += len(codes)
+        width = plan["width"] = widths[index]
+        rows, columns = scratch["rows"][: len(codes) // width if width else 0], scratch["columns"][:width]
+        rows[:], columns[:], scratch["equal_bins"][:] = 0.0, 0.0, 0.0
+        tally(codes, 0, plan, table, tile, scratch, rows, columns, figures[index])
+        if plan["encoding"] >= FLOAT32:
+            _count_equal_bins_again(codes, plan, table, tile, scratch["equal_bins"], figures[index])
+        mark_groups_of(codes, plan["encoding"], scratch["touched"])
+        found = drain_marked(scratch, len(table))
+        keys, key_counts = scratch["keys"][:found], scratch["key_counts"][:found]
+        _finish(keys, key_counts, plan, table, scratch, rows, columns, figures[index])
+
+
+@helper
+def _count_equal_bins_again(
+    codes: Array, plan: Record, table: Array, tile: Array, bins: Array, figures: Record
+) -> None:
+    for at in range(0, len(codes), TILE):
+        part = codes[at : at + TILE]
+        decode(part, plan["encoding"], table, tile)
+        count_equal_bins(tile[: len(part)], figures["min"], figures["max"], 1.0, bins)
+
+
+@kernel
+def finish_tensor(
+    keys: Array,
+    key_counts: Array,
+    plans: Array,
+    table: Array,
+    scratches: Array,
+    rows: Array,
+    columns: Array,
+    figures: Array,
+) -> None:
+    """The scratch's equal bins hold the exact counts, or zeros to have them taken from the histogram."""
+    _finish(keys, key_counts, plans[0], table, scratches[0], rows, columns, figures[0])
+
+
+@helper
+def _finish(
+    keys: Array,
+    key_counts: Array,
+    plan: Record,
+    table: Array,
+    scratch: Record,
+    rows: Array,
+    columns: Array,
+    figures: Record,
+) -> None:
+    found = figures["distinct"] = sort_finite_bins(keys, key_counts, table, scratch["values"], scratch["weights"])
+    values, weights, scale = scratch["values"][:found], scratch["weights"][:found], plan["scale"]
+    _summarise_norms(rows, scale, figures["rows"])
+    _summarise_norms(columns, scale, figures["columns"])
+    if found == 0:
+        _leave_undefined(figures)
+        return
+    if plan["encoding"] < FLOAT32:
+        _moments_from_bins(values, weights, figures)
+    _derive_from_moments(figures, scale)
+    _find_quantiles(values, weights, figures)
+    _measure_tail(values, weights, figures)
+    for i in range(found):
+        figures["tallest_bin"] = max(figures["tallest_bin"], weights[i] if values[i] != 0 else 0.0)
+    _measure_shape(values, weights, plan, scratch, figures)
+
+
+@helper
+def _leave_undefined(figures: Record) -> None:
+    figures["min"] = figures["max"] = figures["mean"] = figures["std"] = figures["l2"] = figures["rms"] = math.nan
+    figures["skewness"] = figures["kurtosis"] = figures["entropy"] = figures["bulk"] = math.nan
+    figures["quantiles"][:] = math.nan
+
+
+@helper
+def _moments_from_bins(values: Array, weights: Array, figures: Record) -> None:
+    n = figures["n"] = float(figures["count"] - figures["nan"] - figures["inf"])
+    mean = figures["mean"] = _weighted_sums(values, weights, 0.0)[0] / n
+    _, figures["m2"], figures["m3"], figures["m4"], zeros = _weighted_sums(values, weights, mean)
+    figures["zeros"] = int(zeros)
+
+
+@summing_helper
+def _weighted_sums(values: Array, weights: Array, centre: float) -> tuple[float, float, float, float, float]:
+    s1 = s2 = s3 = s4 = zeros = 0.0
+    for i in range(len(values)):
+        d, weight = values[i] - centre, weights[i]
+        square = weight * d * d
+        s1, s2, s3, s4 = s1 + weight * d, s2 + square, s3 + square * d, s4 + square * d * d
+        zeros += weight if values[i] == 0 else 0.0
+    return s1, s2, s3, s4, zeros
+
+
+@helper
+def _derive_from_moments(figures: Record, scale: float) -> None:
+    n, mean, variance = figures["n"], figures["mean"], figures["m2"] / figures["n"]
+    if figures["min"] == figures["max"]:
+        mean, variance = figures["min"] * scale, 0.0
+    std, rms = math.sqrt(variance), math.sqrt(variance + mean * mean)
+    figures["skewness"] = figures["m3"] / n / (variance * std) if variance else math.nan
+    figures["kurtosis"] = figures["m4"] / n / (variance * variance) - 3 if variance else math.nan
+    figures["mean"], figures["std"], figures["rms"] = mean / scale, std / scale, rms / scale
+    figures["l2"] = rms * math.sqrt(n) / scale
+
+
+@helper
+def _find_quantiles(values: Array, weights: Array, figures: Record) -> None:
+    """NumPy's inverted_cdf: the first value whose cumulative count reaches the share."""
+    index, seen = 0, weights[0]
+    for place, share in enumerate(QUANTILES):
+        while seen < share * figures["n"] and index + 1 < len(values):
+            index += 1
+            seen += weights[index]
+        figures["quantiles"][place] = min(max(values[index], figures["min"]), figures["max"])
+
+
+@helper
+def _measure_tail(values: Array, weights: Array, figures: Record) -> None:
+    """Walks down the magnitudes from both ends, as far as the bulk."""
+    non_zero = int(figures["n"]) - figures["zeros"]
+    tail = max(non_zero // 100, min(_FEW_OUTLIERS, non_zero // 10))
+    low, high, above, previous = 0, len(values) - 1, 0.0, 0.0
+    figures["gap"] = 1.0
+    while above <= tail and low <= high:
+        index = low if -values[low] > values[high] else high
+        low, high = low + (index == low), high - (index == high)
+        magnitude = abs(values[index])
+        if magnitude == 0:
+            break
+        if previous > figures["gap"] * magnitude:
+            figures["gap"], figures["beyond_gap"], figures["past_gap"] = previous / magnitude, int(above), previous
+        above, previous = above + weights[index], magnitude
+    figures["bulk"] = previous
+
+
+@helper
+def _measure_shape(values: Array, weights: Array, plan: Record, scratch: Record, figures: Record) -> None:
+    """Entropy, and the profile that the reports draw."""
+    bins, low, high, scale = scratch["equal_bins"], figures["min"], figures["max"], plan["scale"]
+    if not figures["std"] > 0:
+        figures["entropy"], figures["profile"][PROFILE_BINS // 2] = 0.0, figures["n"]
+        return
+    counted = _total(bins) > 0
+    if not counted:
+        ignored_bits = 64 - KEY_BITS if plan["encoding"] == FLOAT64 else 16
+        keys_are_values = figures["bits_used"] & np.uint64((1 << ignored_bits) - 1) == 0
+        _spread_over_equal_bins(values, weights, keys_are_values, low, high, scale, bins)
+    figures["entropy"] = _entropy(bins, figures["n"])
+    if counted:
+        _sharpen_quantiles(bins, figures)
+    if counted and abs(figures["mean"]) > 2 * PROFILE_REACH * figures["std"]:  # leading bits cannot resolve it
+        values, weights = scratch["bin_centres"][:], bins[:]
+        for i in range(ENTROPY_BINS):
+            values[i] = low + (high - low) * (i + 0.5) / ENTROPY_BINS
+    _fill_profile(values, weights, figures)
+
+
+@helper
+def _sharpen_quantiles(bins: Array, figures: Record) -> None:
+    """Where exact equal bins are finer than the leading bits, each quantile must lie within its bin."""
+    width, index, seen = figures["max"] / ENTROPY_BINS - figures["min"] / ENTROPY_BINS, 0, bins[0]
+    for place, share in enumerate(QUANTILES):
+        while seen < share * figures["n"] and index + 1 < len(bins):
+            index += 1
+            seen += bins[index]
+        rough, edge = figures["quantiles"][place], figures["min"] + index * width
+        if width < abs(rough) / ENTROPY_BINS:
+            figures["quantiles"][place] = min(max(rough, edge), edge + width, figures["max"])
+
+
+@helper
+def _spread_over_equal_bins(
+    values: Array, weights: Array, are_points: bool, low: float, high: float, scale: float, bins: Array
+) -> None:
+    """A leading-bit bin reaches from its value to the next key's; its count is shared evenly along that."""
+    for i in range(len(values)):
+        begin = end = bin_position(values[i], low, high, scale)
+        if not are_points and values[i] != 0:
+            next_key = np.uint64(np.float64(values[i]).view(np.uint64) + np.uint64(1 << (64 - KEY_BITS)))
+            other = bin_position(next_key.view(np.float64), low, high, scale)
+            begin, end = min(begin, other), max(begin, other)
+        first, last = min(int(begin), ENTROPY_BINS - 1), min(int(end), ENTROPY_BINS - 1)
+        if first == last:
+            bins[first] += weights[i]
+        else:
+            for index in range(first, last + 1):
+                bins[index] += weights[i] * (min(end, index + 1.0) - max(begin, float(index))) / (end - begin)
+
+
+@summing_helper
+def _total(values: Array) -> float:
+    total = 0.0
+    for i in range(len(values)):
+        total += values[i]
+    return total
+
+
+@helper
+def _entropy(bins: Array, n: float) -> float:
+    total = 0.0
+    for i in range(len(bins)):
+        if bins[i] > 0:
+            total -= bins[i] / n * math.log(bins[i] / n)
+    return total / math.log(2.0)
+
+
+@helper
+def _fill_profile(values: Array, weights: Array, figures: Record) -> None:
+    profile, mean, bins_per_unit = (
+        figures["profile"],
+        figures["mean"],
+        PROFILE_BINS / 2 / PROFILE_REACH / figures["std"],
+    )
+    for i in range(len(values)):
+        position = (values[i] - mean) * bins_per_unit + PROFILE_BINS / 2
+        profile[int(min(position, PROFILE_BINS - 1.0)) if position > 0 else 0] += weights[i]
+
+
+@helper
+def _summarise_norms(squares: Array, scale: float, norms: Record) -> None:
+    norms["count"] = len(squares)
+    if len(squares) == 0:
+        return
+    top = 0
+    for i in range(len(squares)):
+        top = i if squares[i] > squares[top] else top
+    typical = (_total(squares[:top]) + _total(squares[top + 1 :])) / max(len(squares) - 1, 1)
+    dead = 0
+    for i in range(len(squares)):
+        dead += squares[i] <= typical * DEAD_NORM**2
+    norms["dead"], norms["largest_at"] = dead, top
+    norms["largest"], norms["typical"] = math.sqrt(squares[top]) / scale, math.sqrt(typical) / scale

@@ -1,0 +1,39 @@
+"""Runs tasks that multiply matrices, with BLAS held to one thread, and records the tensors that could not be read."""
+
+from collections.abc import Sequence
+
+import numpy  # noqa: F401 - only a BLAS that is loaded can be limited
+
+from tfdebug.analyzers.compute.blas import one_blas_thread
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.compute.tasks import Attempt, R, Task
+from tfdebug.analyzers.core.coverage import record_failures, unread_reasons
+from tfdebug.analyzers.core.report import Report
+from tfdebug.loaders.io.sources import UnreadableDataError
+from tfdebug.loaders.tensors.checkpoint import Checkpoint
+from tfdebug.loaders.tensors.tensor import Tensor
+
+
+def attempt_all(tasks: Sequence[Task[R]], pool: Pool) -> list[R | UnreadableDataError]:
+    pool.expect(sum(task.nbytes for task in tasks))
+    with one_blas_thread():
+        return list(pool.map(map(Attempt, tasks)))
+
+
+def run_readable(
+    work: Sequence[tuple[Task[R], Sequence[Tensor]]], checkpoint: Checkpoint, report: Report, pool: Pool
+) -> dict[int, R]:
+    """The results by their place in `work`. Damage that a task meets becomes a defect of the checkpoint."""
+    unread = [tensor for _, tensors in work for tensor in tensors if tensor.unreadable]
+    places = [place for place, (_, tensors) in enumerate(work) if not any(each.unreadable for each in tensors)]
+    results: dict[int, R] = {}
+    failures: dict[int, UnreadableDataError] = {}
+    for place, outcome in zip(places, attempt_all([work[place][0] for place in places], pool), strict=True):
+        if isinstance(outcome, UnreadableDataError):
+            failures[len(unread)] = outcome
+            unread.append(next((each for each in work[place][1] if each.path == outcome.path), work[place][1][0]))
+        else:
+            results[place] = outcome
+    record_failures(checkpoint, unread, failures)
+    report.skipped += unread_reasons(Checkpoint(), unread)
+    return results

@@ -1,0 +1,176 @@
+"""One pass over every value of the chosen tensors."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
+
+import numpy as np
+from msgspec import Struct, structs
+from numpy.typing import NDArray
+
+from tfdebug.analyzers.compute.kernels.records import FIGURES, SMALL_TENSOR
+from tfdebug.analyzers.compute.measure.bins import unit_scale
+from tfdebug.analyzers.compute.measure.tasks import Batch, Pieces, Settings, Tally, Whole, finish, merge, spans_of
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.compute.tasks import Attempt
+from tfdebug.loaders.io.sources import UnreadableDataError
+from tfdebug.loaders.tensors.dtypes import Array, DType
+from tfdebug.loaders.tensors.tensor import Tensor
+
+_BATCH_BYTES = 2**20
+_BATCH_TENSORS = 2048
+
+_UNSCALED_RANGE = (1e-50, 1e50)
+"""Outside this, the fourth power of a float64's last place leaves the range, and the tensor is scaled first."""
+
+_SMOOTH_BINS = 1024
+"""With fewer occupied leading-bit bins (8 octaves), values may be discrete, and spreading them would add entropy."""
+
+_SMOOTH_SHARE = 0.01
+"""No bin of a normal or uniform sample holds over 0.4% of it; a taller one hides structure within its width."""
+
+_UNDEFINED = ("min", "max", "mean", "std", "l2", "rms", "skewness", "kurtosis", "entropy", "quantiles", "bulk")
+
+
+class Measurements(Struct):
+    """Figures in columns, one entry for each tensor that the scan was shown, measured or not."""
+
+    figures: Array
+    measured: NDArray[np.bool_]
+    row_norms: dict[int, NDArray[np.float64]]
+    """Only of the tensors for which they were asked."""
+    failures: dict[int, UnreadableDataError]
+    """The tensors whose data could not be decoded."""
+
+    @property
+    def peak(self) -> NDArray[np.float64]:
+        """The largest finite magnitude."""
+        peak: NDArray[np.float64] = np.maximum(-self.figures["min"], self.figures["max"])
+        return peak
+
+
+def measure(
+    tensors: Sequence[Tensor],
+    pool: Pool,
+    chosen: Iterable[int] | None = None,
+    *,
+    keep_row_norms: Collection[int] = (),
+    settings: Settings = Settings(),  # noqa: B008 - frozen
+) -> Measurements:
+    """Measures the readable tensors among `chosen` (by default, all)."""
+    result = Measurements(np.zeros(len(tensors), FIGURES), np.zeros(len(tensors), np.bool_), {}, {})
+    readable = [i for i in (range(len(tensors)) if chosen is None else chosen) if not tensors[i].unreadable]
+    small: list[int] = []
+    large: list[int] = []
+    for index in in_file_order(tensors, readable):
+        count = math.prod(tensors[index].shape)
+        (small if count <= SMALL_TENSOR and not (count and index in keep_row_norms) else large).append(index)
+    pool.expect(sum(tensors[index].nbytes for index in large))
+
+    batches = list(_batches(tensors, small, settings))
+    pool.expect(sum(batch.nbytes for _, batch in batches))
+    for (indices, _), figures in zip(batches, pool.map(Attempt(batch) for _, batch in batches), strict=True):
+        if isinstance(figures, UnreadableDataError):  # one at a time then, to find which
+            large += (index for index in indices if tensors[index].count)
+        else:
+            result.figures[indices] = figures
+    _measure_large(tensors, dict.fromkeys(large, settings), pool, keep_row_norms, result)
+    result.measured[readable] = True
+    result.measured[list(result.failures)] = False
+
+    second_looks = dict(_second_looks(tensors, large, result, settings))
+    pool.expect(sum(tensors[index].nbytes for index in second_looks))
+    _measure_large(tensors, second_looks, pool, keep_row_norms, result)
+    for field in _UNDEFINED:
+        result.figures[field][~result.measured] = np.nan
+    return result
+
+
+def in_file_order(tensors: Sequence[Tensor], indices: list[int]) -> list[int]:
+    """So that a cold disk reads forward, and small neighbours share a read."""
+    places = [(tensor.path, tensor.boxes[0].offset if tensor.boxes else 0) for tensor in tensors]
+    return sorted(indices, key=places.__getitem__)
+
+
+def _batches(tensors: Sequence[Tensor], indices: list[int], settings: Settings) -> Iterator[tuple[list[int], Batch]]:
+    by_dtype: dict[DType, list[int]] = defaultdict(list)
+    for index in indices:
+        by_dtype[tensors[index].dtype].append(index)
+    for members in by_dtype.values():
+        for batch, nbytes in in_batches(tensors, members):
+            yield batch, Batch([tensors[index] for index in batch], settings, nbytes)
+
+
+def in_batches(tensors: Sequence[Tensor], indices: list[int]) -> Iterator[tuple[list[int], int]]:
+    """Cuts small tensors into batches, each with its size in bytes."""
+    begin = nbytes = 0
+    for end, index in enumerate(indices, start=1):
+        nbytes += tensors[index].nbytes
+        if nbytes >= _BATCH_BYTES or end - begin == _BATCH_TENSORS or end == len(indices):
+            yield indices[begin:end], nbytes
+            begin, nbytes = end, 0
+
+
+def _measure_large(
+    tensors: Sequence[Tensor],
+    work: dict[int, Settings],
+    pool: Pool,
+    keep_row_norms: Collection[int],
+    result: Measurements,
+) -> None:
+    """Whole or in pieces, the same tallies merge in the same order."""
+    share = pool.share(sum(tensors[index].nbytes for index in work)) if work else 0
+    whole = [index for index in work if 0 < tensors[index].nbytes <= share and index not in keep_row_norms]
+    tasks = (Attempt(Whole(tensors[index], 0, tensors[index].count, work[index])) for index in whole)
+    for index, outcome in zip(whole, pool.map(tasks), strict=True):
+        if isinstance(outcome, UnreadableDataError):
+            result.failures.setdefault(index, outcome)
+        else:
+            result.figures[index : index + 1] = outcome
+    done = set(whole)
+    _measure_in_pieces(tensors, {i: work[i] for i in work if i not in done}, pool, keep_row_norms, result)
+
+
+def _measure_in_pieces(
+    tensors: Sequence[Tensor],
+    work: dict[int, Settings],
+    pool: Pool,
+    keep_row_norms: Collection[int],
+    result: Measurements,
+) -> None:
+    spans = {index: spans_of(tensors[index]) for index in work}
+    tasks = (Pieces(tensors[index], *span, settings) for index, settings in work.items() for span in spans[index])
+    outcomes = pool.map(map(Attempt, tasks), lambda attempt: attempt.task.result_bytes)
+
+    def tallies_of(index: int) -> Iterator[Tally]:
+        for outcome in islice(outcomes, len(spans[index])):
+            if isinstance(outcome, UnreadableDataError):
+                result.failures.setdefault(index, outcome)
+            elif index not in result.failures:
+                yield outcome
+
+    for index, settings in work.items():
+        tensor, tallies = tensors[index], tallies_of(index)
+        tally = next(tallies, None) if len(spans[index]) == 1 else merge(tensor, tallies)
+        if tally is None or index in result.failures:
+            continue
+        result.figures[index : index + 1] = finish(tensor, tally, settings, pool.workspace)
+        if index in keep_row_norms:
+            with np.errstate(over="ignore"):
+                result.row_norms[index] = np.sqrt(tally.rows) / settings.scale
+
+
+def _second_looks(
+    tensors: Sequence[Tensor], large: list[int], result: Measurements, settings: Settings
+) -> Iterator[tuple[int, Settings]]:
+    """The rare wide tensors that one pass cannot measure well, with settings that use what it learned."""
+    peak, figures = result.peak, result.figures
+    out_of_range = (peak > _UNSCALED_RANGE[1]) | ((peak > 0) & (peak < _UNSCALED_RANGE[0]))
+    lumpy = figures["tallest_bin"] > _SMOOTH_SHARE * figures["n"]
+    unresolved = (figures["min"] < figures["max"]) & (lumpy | (figures["distinct"] < _SMOOTH_BINS))
+    wide = [index for index in large if not tensors[index].dtype.is_narrow and unresolved[index]]
+    for index in sorted({*wide, *np.flatnonzero(out_of_range).tolist()}):
+        scale = unit_scale(peak[index]) if out_of_range[index] else 1.0
+        low, high = float(figures["min"][index]), float(figures["max"][index])
+        yield index, structs.replace(settings, scale=scale, low=low, high=high)

@@ -1,0 +1,177 @@
+"""The units of measuring: a batch of small tensors, a piece of a larger one, and all of its pieces."""
+
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from math import prod
+
+import numpy as np
+from msgspec import Struct
+
+from tfdebug.analyzers.compute.kernels.accumulate import merge_tallies, tally_block
+from tfdebug.analyzers.compute.kernels.finish import finish_tensor, measure_small_tensors
+from tfdebug.analyzers.compute.kernels.histogram import drain
+from tfdebug.analyzers.compute.kernels.records import ENTROPY_BINS, FIGURES, PLAN
+from tfdebug.analyzers.compute.measure.dtype_dispatch import lane_of
+from tfdebug.analyzers.compute.read_ahead import Reads, whole
+from tfdebug.analyzers.compute.tasks import Workspace
+from tfdebug.loaders.tensors.dtypes import Array
+from tfdebug.loaders.tensors.tensor import Shape, Tensor
+
+PIECE = 2**23
+"""Elements in a piece. A constant, so that no figure depends on the number of threads."""
+
+MAX_ROWS, MAX_COLUMNS = 2**22, 2**19
+"""Beyond these, the vectors of norms would break the memory bound; the largest vocabularies have 2**18 rows."""
+
+
+class Settings(Struct, frozen=True):
+    """What the caller sets of a kernel's plan; `PLAN` explains the fields."""
+
+    scale: float = 1.0
+    low: float = 0.0
+    high: float = 0.0
+    overflow_above: float = 0.0
+    flush_up_to: float = 0.0
+
+    def plan(self, tensor: Tensor) -> Array:
+        limits = (self.low, self.high, self.overflow_above, self.flush_up_to)
+        return np.array([(lane_of(tensor.dtype).encoding, row_width(tensor.shape), self.scale, *limits)], PLAN)
+
+
+@lru_cache(maxsize=4096)
+def row_width(shape: Shape) -> int:
+    """Elements in a row, or 0 if the tensor gets no row and column norms.
+
+    Rows run along the first axis. Where that makes them too long (experts stacked in one tensor), the first two axes
+    count as one, and so on.
+    """
+    axes = [size for size in shape if size != 1]
+    for split in range(1, len(axes)):
+        if 0 < prod(axes[split:]) <= MAX_COLUMNS and 0 < prod(axes[:split]) <= MAX_ROWS:
+            return prod(axes[split:])
+    return 0
+
+
+class Batch(Struct, frozen=True):
+    """Small tensors of one dtype."""
+
+    tensors: Sequence[Tensor]
+    settings: Settings
+    nbytes: int
+
+    @property
+    def reads(self) -> Reads:
+        return whole(self.tensors)
+
+    def run(self, workspace: Workspace) -> Array:
+        lane = lane_of(self.tensors[0].dtype)
+        bits = lane.bits(workspace.reader.read_together(self.tensors))
+        counts = np.array([prod(tensor.shape) for tensor in self.tensors], np.int64)
+        widths = np.array([row_width(tensor.shape) for tensor in self.tensors], np.int64)
+        figures, plan = np.zeros(len(counts), FIGURES), self.settings.plan(self.tensors[0])
+        measure_small_tensors(bits, counts, widths, plan, lane.table, lane.new_tile(), workspace.scratch, figures)
+        return figures
+
+
+class Tally(Struct):
+    """All that is known of a range of a tensor. Tallies of neighbouring ranges merge."""
+
+    figures: Array
+    keys: Array
+    key_counts: Array
+    equal_bins: Array
+    first_row: int
+    rows: Array
+    """Sums of squares, as are `columns`."""
+    columns: Array
+
+
+class Span(Struct, frozen=True):
+    """The base of every task that reads a range of one tensor."""
+
+    tensor: Tensor
+    start: int
+    stop: int
+
+    @property
+    def reads(self) -> Reads:
+        return [(self.tensor, self.start, self.stop)]
+
+    @property
+    def nbytes(self) -> int:
+        return (self.stop - self.start) * self.tensor.dtype.bits // 8
+
+
+def spans_of(*tensors: Tensor) -> list[tuple[int, int]]:
+    """The ranges of the tasks that cover these tensors, which have one size. A compressed one is read in one go."""
+    count = tensors[0].count
+    sequential = any(box.source.sequential for tensor in tensors for box in tensor.boxes)
+    step = max(count, 1) if sequential else PIECE
+    return [(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+class Pieces(Span, frozen=True):
+    """Consecutive pieces of a tensor: one, unless its source can only be read from start to end."""
+
+    settings: Settings
+
+    @property
+    def result_bytes(self) -> int:
+        width = row_width(self.tensor.shape)
+        return width and 8 * (width + (self.stop - self.start) // width)
+
+    def run(self, workspace: Workspace) -> Tally:
+        if self.stop - self.start <= PIECE:
+            return self._tally(self.start, self.stop, workspace)
+        starts = range(self.start, self.stop, PIECE)
+        return merge(self.tensor, (self._tally(at, min(at + PIECE, self.stop), workspace) for at in starts))
+
+    def _tally(self, start: int, stop: int, workspace: Workspace) -> Tally:
+        lane, plan, width = lane_of(self.tensor.dtype), self.settings.plan(self.tensor), row_width(self.tensor.shape)
+        table, tile, scratch, figures = lane.table, lane.new_tile(), workspace.scratch, np.zeros(1, FIGURES)
+        first_row = start // width if width else 0
+        rows, columns = np.zeros((stop - 1) // width + 1 - first_row if width else 0), np.zeros(width)
+        scratch["equal_bins"] = 0
+        add_block = tally_block.partial(plan, table, tile, scratch, rows, columns, figures, first_row)
+        try:
+            for at, stored in workspace.reader.blocks(self.tensor, start, stop):
+                add_block(at, lane.bits(stored))
+        finally:  # a failed read must not leave counts for the next tensor
+            found = drain(scratch, len(table))
+        keys, key_counts = scratch["keys"][0, :found].copy(), scratch["key_counts"][0, :found].copy()
+        return Tally(figures, keys, key_counts, scratch["equal_bins"][0].copy(), first_row, rows, columns)
+
+
+class Whole(Span, frozen=True):
+    """All pieces of a tensor. Only its figures come back, which are a hundredth of a tally."""
+
+    settings: Settings
+
+    def run(self, workspace: Workspace) -> Array:
+        tally = Pieces(self.tensor, self.start, self.stop, self.settings).run(workspace)
+        return finish(self.tensor, tally, self.settings, workspace)
+
+
+def merge(tensor: Tensor, tallies: Iterable[Tally]) -> Tally:
+    """Joins the tallies of all of a tensor's pieces, which come in order."""
+    width = row_width(tensor.shape)
+    figures, equal_bins = np.zeros(1, FIGURES), np.zeros(ENTROPY_BINS)
+    counts = np.zeros(len(lane_of(tensor.dtype).table), np.int64)
+    rows, columns = np.zeros(tensor.count // width if width else 0), np.zeros(width)
+    for piece in tallies:
+        merge_tallies(figures, piece.figures)
+        counts[piece.keys] += piece.key_counts
+        equal_bins += piece.equal_bins
+        with np.errstate(over="ignore"):  # huge float64 values; the tensor is measured again, scaled
+            rows[piece.first_row : piece.first_row + len(piece.rows)] += piece.rows
+            columns += piece.columns
+    keys = np.flatnonzero(counts > 0)
+    return Tally(figures, keys, counts[keys], equal_bins, 0, rows, columns)
+
+
+def finish(tensor: Tensor, tally: Tally, settings: Settings, workspace: Workspace) -> Array:
+    """The figures of a whole tensor, as an array of one."""
+    scratch, plan, table = workspace.scratch, settings.plan(tensor), lane_of(tensor.dtype).table
+    scratch["equal_bins"] = tally.equal_bins
+    finish_tensor(tally.keys, tally.key_counts, plan, table, scratch, tally.rows, tally.columns, tally.figures)
+    return tally.figures

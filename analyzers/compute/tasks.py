@@ -1,0 +1,109 @@
+"""The unit of work that threads and Dask workers both run, and what each keeps between tasks."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+
+import numpy as np
+
+from tfdebug.analyzers.compute.kernels.records import SCRATCH
+from tfdebug.analyzers.compute.read_ahead import Reads
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io.sources import UnreadableDataError
+from tfdebug.loaders.tensors.dtypes import Array
+from tfdebug.loaders.tensors.reader import CACHED_BLOCK_BYTES, Reader
+from tfdebug.loaders.tensors.tensor import Tensor
+
+if TYPE_CHECKING:
+    pass
+
+
+R_co = TypeVar("R_co", covariant=True)
+R = TypeVar("R")
+
+MAX_DEFAULT_THREADS = 32
+"""More threads than this wait on memory, and their buffers would break the memory bound."""
+_LARGEST_BLOCK_BYTES = 2**20
+_ALL_GATHERED_BYTES = 2**24  # shared among the threads
+
+ResultBytes = Callable[[Any], int]
+"""Gives the size of a task's result, where that can be large."""
+
+
+class Workspace:
+    """What one thread reuses from task to task."""
+
+    def __init__(self, threads: int) -> None:
+        # Each call into a kernel takes the GIL for a moment, so many threads need fewer, larger calls.
+        plain = CACHED_BLOCK_BYTES if threads <= 4 else _LARGEST_BLOCK_BYTES
+        gathered = max(_ALL_GATHERED_BYTES >> max(threads - 1, 1).bit_length(), plain)
+        self.reader, self.second_reader, self.third_reader = (Reader(plain, gathered) for _ in range(3))
+
+    @cached_property
+    def scratch(self) -> Array:
+        return np.zeros(1, SCRATCH)
+
+    def paired_blocks(
+        self, a: Tensor, b: Tensor, start: int = 0, stop: int | None = None
+    ) -> Iterator[tuple[int, Array, Array]]:
+        """The same ranges of two tensors, each with its first flat index."""
+        stop = a.count if stop is None else stop
+        counts = self.reader.block_count(a), self.reader.block_count(b)
+        step = min(counts) // 2 if a.plain_box and b.plain_box else max(counts) // 2  # both share the cache
+        for at in range(start, stop, step):
+            end = min(at + step, stop)
+            yield at, self.reader.read(a, at, end), self.second_reader.read(b, at, end)
+
+    def close(self) -> None:
+        for reader in (self.reader, self.second_reader, self.third_reader):
+            reader.close()
+
+
+class Task(Protocol[R_co]):
+    """Picklable work whose result is plain data, so that where it runs makes no difference."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def run(self, workspace: Workspace) -> R_co: ...
+
+
+class Attempt(Generic[R]):
+    """A task whose result is the error if its data turns out to be damaged, so that the others go on."""
+
+    def __init__(self, task: Task[R]) -> None:
+        self.task, self.nbytes = task, task.nbytes
+
+    @property
+    def reads(self) -> Reads:
+        return getattr(self.task, "reads", [])
+
+    def run(self, workspace: Workspace) -> R | UnreadableDataError:
+        try:
+            return self.task.run(workspace)
+        except UnreadableDataError as error:
+            workspace.close()  # a decompressor that failed is in no state to be used again
+            return error
+
+
+class ClusterError(Exception):
+    """A fault of the cluster. It becomes a `TfdebugError` only as the pool closes, so that no analysis takes it for a
+    fault of one checkpoint and goes on."""
+
+
+class Executor(Protocol):
+    """Where tasks run."""
+
+    def share(self, nbytes: int) -> int:
+        """How much of this much work one task may read, without leaving others idle. 0 asks for the smallest tasks."""
+
+    def run(self, tasks: Iterable[Task[R]], result_bytes: ResultBytes) -> Iterator[tuple[Task[R], R]]:
+        """Each task with its result, in order."""
+
+
+def thread_count(asked: int | None) -> int:
+    if asked is not None and asked < 1:
+        raise TfdebugError(f"threads must be at least 1, not {asked}")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return asked or min(cores, MAX_DEFAULT_THREADS)

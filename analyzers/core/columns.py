@@ -1,0 +1,46 @@
+"""Turns NumPy columns into a report's records, a chunk at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfdebug.loaders.tensors.dtypes import Array
+
+MOST_GROUPS = 2000
+
+Row = TypeVar("Row")
+
+_CHUNK = 2000
+
+
+def optional(column: Array, defined: NDArray[np.bool_] | None = None) -> list[Any]:
+    """A column as Python numbers, with None for what is undefined."""
+    defined = np.isfinite(column) if defined is None else defined
+    values: list[Any] = (column if defined.all() else np.where(defined, column.astype(object), None)).tolist()  # type: ignore[call-overload]
+    return values
+
+
+class LazyRows(Sequence[Row]):
+    """Records take three times the memory of their columns, and most views of 100,000 tensors need none of them."""
+
+    def __init__(self, indices: Sequence[int], build: Callable[[list[int]], list[Row]]) -> None:
+        self._indices = indices
+        self._build = build
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __iter__(self) -> Iterator[Row]:
+        for start in range(0, len(self), _CHUNK):
+            yield from self[start : start + _CHUNK]
+
+    @overload
+    def __getitem__(self, key: int) -> Row: ...
+
+    @overload
+    def __getitem__(self, key: slice) -> list[Row]: ...
+
+    def __getitem__(self, key: int | slice) -> Row | list[Row]:
+        return self._build(list(self._indices[key])) if isinstance(key, slice) else self._build([self._indices[key]])[0]

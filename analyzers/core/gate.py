@@ -1,0 +1,184 @@
+"""Runs rules under a policy, and settles a report's findings, verdict and exit code."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Literal, cast
+
+from msgspec import Struct, field, structs
+
+from tfdebug.analyzers.core import globs
+from tfdebug.analyzers.core.report import SEVERITY_RANK, Deduction, Finding, Policy, Report, Severity, Skipped, Waiver
+from tfdebug.analyzers.core.rule import Hit, Rule, Skip, Subject, rule
+from tfdebug.analyzers.core.wording import counted, listed, valid_text
+
+Suppression = Literal["waiver", "baseline"] | None
+
+_DEDUCTIONS = {"error": 60, "warning": 10}
+"""One error takes the score under half, so that no number of sound tensors can dilute it."""
+
+
+class Gate(Struct, frozen=True):
+    policy: Policy = field(default_factory=Policy)
+    accepted: Mapping[tuple[str, str], Severity] = field(default_factory=dict)
+    """The baseline: for a rule and each of `names_of` a finding, the severity that was accepted."""
+
+    def judge(self, report: Report, rules: Iterable[Rule[Subject]], subject: Subject, *, complete: bool) -> None:
+        """Fills in the report's findings and all that follows from them."""
+        hearing = _Hearing(self)
+        for each in rules:
+            hearing.run(each, subject)
+        for policy_rule in POLICY_RULES:
+            hearing.run(policy_rule, hearing)
+        report.findings = sorted(hearing.findings, key=lambda f: (bool(f.suppressed), -SEVERITY_RANK[f.severity]))
+        report.skipped += hearing.skipped
+        report.policy, report.complete = self.policy, complete
+        conclude(report)
+
+
+class _Hearing:
+    """One report's pass through the rules."""
+
+    def __init__(self, gate: Gate) -> None:
+        self.policy = gate.policy
+        self.findings: list[Finding] = []
+        self.skipped: list[Skipped] = []
+        self.used_waivers: set[Waiver] = set()
+        self.reported: dict[str, set[str]] = {}
+        """For each rule that ran in full, the tensors that it named."""
+        self._accepted = gate.accepted
+        self._waivers = [(waiver, globs.matcher(waiver.tensors or ["*"])) for waiver in self.policy.waivers]
+
+    def run(self, rule: Rule[Subject], subject: Subject) -> None:
+        if rule.name in self.policy.ignore or (self.policy.select and rule.name not in self.policy.select):
+            return
+        if reason := next(filter(None, (need(subject) for need in rule.needs)), None):
+            self.skipped.append(Skipped(rule.name, reason))
+            return
+        settings = dict(self.policy.rules.get(rule.name, {}))
+        set_severity = cast(Severity | None, settings.pop("severity", None))
+        own = {threshold.name for threshold in rule.thresholds}  # rules of several commands may share a name
+        results = list(rule.check(subject, **{key.replace("-", "_"): v for key, v in settings.items() if key in own}))
+        hits = [result for result in results if isinstance(result, Hit)]
+        self.skipped += dict.fromkeys(Skipped(rule.name, r.reason) for r in results if isinstance(r, Skip))
+        self.reported[rule.name] = {name for hit in hits for name in hit.tensors}
+
+        explained = set().union(*(self.reported.get(cause, ()) for cause in rule.unless))
+        causes: dict[tuple[Severity, Suppression, object], list[Hit]] = defaultdict(list)
+        for number, hit in enumerate(hits):
+            if not hit.tensors or not explained.issuperset(hit.tensors):
+                severity = set_severity or hit.severity or rule.severities[0]
+                for suppression, part in self._split(rule.name, severity, hit):
+                    causes[severity, suppression, (hit.plural, hit.advice) if hit.plural else number].append(part)
+        self.findings += [_merge(rule.name, severity, state, same) for (severity, state, _), same in causes.items()]
+
+    def _split(self, rule: str, severity: Severity, hit: Hit) -> Iterator[tuple[Suppression, Hit]]:
+        """Parts a hit's tensors by what suppresses them."""
+        if not self._waivers and not self._accepted:
+            yield None, hit
+            return
+        parts: dict[Suppression, list[str]] = defaultdict(list)
+        for name in names_of(hit):
+            parts[self._suppression(rule, severity, name)].append(name)
+        for suppression, names in parts.items():
+            yield suppression, structs.replace(hit, tensors=names) if hit.tensors else hit
+
+    def _suppression(self, rule: str, severity: Severity, name: str) -> Suppression:
+        if waivers := [waiver for waiver, matches in self._waivers if waiver.rule == rule and matches(name)]:
+            self.used_waivers.update(waivers)
+            return "waiver"
+        accepted = self._accepted.get((rule, name))
+        return "baseline" if accepted and SEVERITY_RANK[severity] <= SEVERITY_RANK[accepted] else None
+
+
+def _merge(rule: str, severity: Severity, suppression: Suppression, hits: Sequence[Hit]) -> Finding:
+    first = hits[0]
+    tensors = _distinct(hits, lambda hit: hit.tensors)
+    message = f"{len(tensors):,} {first.plural}. For one, {first.message}" if len(hits) > 1 else first.message
+    return Finding(
+        rule=rule,
+        severity=severity,
+        tensors=tensors,
+        step=first.step,
+        files=_distinct(hits, lambda hit: hit.files),
+        line=first.line,
+        message=valid_text(message),
+        advice=valid_text(first.advice),
+        evidence=first.evidence,
+        suppressed=suppression,
+    )
+
+
+def _distinct(hits: Sequence[Hit], items: Callable[[Hit], Sequence[str]]) -> list[str]:
+    return [valid_text(item) for item in dict.fromkeys(item for hit in hits for item in items(hit))]
+
+
+def names_of(found: Finding | Hit) -> Sequence[str]:
+    """What waivers and baselines know a finding by: its tensors, or in source code its file, if either."""
+    return found.tensors or (found.files if found.line else [""])
+
+
+def conclude(report: Report) -> None:
+    """Sets the verdict, the exit code and the score from the findings."""
+    active, summary = report.active_findings, report.summary
+    severities = [finding.severity for finding in active]
+    if "error" in severities:
+        report.verdict = "fail"
+    elif not report.complete:
+        report.verdict = "incomplete"
+    else:
+        report.verdict = "warn" if "warning" in severities else "pass"
+    if any(report.fails_gate(finding) for finding in active):
+        report.exit_code = 1
+    else:
+        report.exit_code = 0 if report.complete or report.policy.allow_incomplete else 2
+    summary.deductions = [Deduction(f.rule, _DEDUCTIONS[f.severity]) for f in active if f.severity in _DEDUCTIONS]
+    score = max(100 - sum(deduction.points for deduction in summary.deductions), 0)
+    summary.health_score = None if report.verdict == "incomplete" else score
+
+
+def count_findings(report: Report) -> str:
+    """As in `1 error and 2 warnings`."""
+    severities = [finding.severity for finding in report.active_findings]
+    counts = [
+        counted(severities.count(severity), severity) for severity in ("error", "warning") if severity in severities
+    ]
+    return listed(counts) or "no errors or warnings"
+
+
+@rule("info")
+def unused_waiver(hearing: _Hearing) -> Iterator[Hit]:
+    """A waiver in the policy file matched no finding.
+
+    A stale waiver would hide the fault if it came back, and a mistyped one hides nothing. Waivers for rules that did
+    not run are left alone.
+
+    Remedy: correct its patterns, or delete it.
+    """
+    for waiver in hearing.policy.waivers:
+        if waiver.rule in hearing.reported and waiver not in hearing.used_waivers:
+            yield Hit(
+                message=f"The waiver of {waiver.rule} for {listed(waiver.tensors) or 'all tensors'} matched nothing.",
+                advice="Correct its patterns, or delete it so that it cannot hide a new fault.",
+                files=[hearing.policy.config] if hearing.policy.config else [],
+                evidence={"rule": waiver.rule, "reason": waiver.reason},
+            )
+
+
+@rule("info")
+def policy_ignored(hearing: _Hearing) -> Iterator[Hit]:
+    """A policy file was passed over, because it lies within the folder being judged.
+
+    A downloaded model must not be able to configure its own gate.
+
+    Remedy: if the file is yours, name it with `--config`.
+    """
+    for path in hearing.policy.passed_over:
+        yield Hit(
+            message=f"{path} lies within what is being judged, so it was not used.",
+            advice="If you wrote it, name it with --config.",
+            files=[path],
+        )
+
+
+POLICY_RULES = (unused_waiver, policy_ignored)
+"""Every command runs these, after its own."""

@@ -1,0 +1,92 @@
+"""Builds a gate from flags, the policy file and a baseline."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import get_args
+
+from msgspec import structs
+
+from tfdebug.analyzers.core.gate import Gate, names_of
+from tfdebug.analyzers.core.report import SEVERITY_RANK, FailOn, Policy, Severity
+from tfdebug.analyzers.core.wording import valid_text
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.types import PathLike
+
+_OWN_FILE, _PYPROJECT = "tfdebug.toml", "pyproject.toml"
+
+
+@dataclass(frozen=True)
+class GateOptions:
+    """Whatever is set here beats the policy file."""
+
+    fail_on: FailOn | None = None
+    select: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    config: PathLike | None = None
+    baseline: PathLike | None = None
+    allow_incomplete: bool = False
+
+
+def build_gate(options: GateOptions, judged: Sequence[PathLike]) -> Gate:
+    """`judged` are the paths under examination, which may not bring a policy of their own."""
+    if options.fail_on not in (None, *get_args(FailOn)):
+        raise TfdebugError(f"fail_on is {options.fail_on!r}, and must be one of {', '.join(get_args(FailOn))}")
+    path, passed_over = (Path(options.config), []) if options.config is not None else _find_policy_file(judged)
+    policy = Policy(passed_over=tuple(valid_text(str(each)) for each in passed_over))
+    select, ignore = _split(options.select), _split(options.ignore)
+    if path or select or ignore:
+        from tfdebug.analyzers.core import policy_file  # imports every command's rules, so only when there is need
+
+        policy_file.check_rule_names("--select", select)
+        policy_file.check_rule_names("--ignore", ignore)
+        policy = policy_file.read_policy(path, policy) if path else policy
+    policy = structs.replace(
+        policy,
+        fail_on=options.fail_on or policy.fail_on,
+        allow_incomplete=options.allow_incomplete or policy.allow_incomplete,
+        select=select or policy.select,
+        ignore=(*(name for name in policy.ignore if name not in (*select, *ignore)), *ignore),
+        baseline=None if options.baseline is None else valid_text(os.fspath(options.baseline)),
+    )
+    return Gate(policy, {} if options.baseline is None else _accepted_findings(options.baseline))
+
+
+def _split(names: Sequence[str]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(part.strip() for name in names for part in name.split(",") if part.strip()))
+
+
+def _find_policy_file(judged: Sequence[PathLike]) -> tuple[Path | None, list[Path]]:
+    """The nearest one upward from the working directory, and those passed over."""
+    folders = [Path(os.path.realpath(path)) for path in judged if os.path.isdir(path)]
+    beside_files = [Path(os.path.realpath(Path(path).parent)) for path in judged if os.path.isfile(path)]
+    passed_over = [found for folder in folders if (found := _policy_file_in(folder))]
+    try:
+        here = Path.cwd()
+    except OSError:
+        return None, passed_over
+    for folder in (here, *here.parents):
+        if found := _policy_file_in(folder):
+            if folder not in beside_files and not any(folder.is_relative_to(inside) for inside in folders):
+                return found, list(dict.fromkeys(passed_over))
+            passed_over.append(found)
+    return None, list(dict.fromkeys(passed_over))
+
+
+def _policy_file_in(folder: Path) -> Path | None:
+    if os.path.isfile(folder / _OWN_FILE):
+        return folder / _OWN_FILE
+    if os.path.isfile(folder / _PYPROJECT):
+        from tfdebug.analyzers.core.policy_file import mentions_tfdebug
+
+        return folder / _PYPROJECT if mentions_tfdebug(folder / _PYPROJECT) else None
+    return None
+
+
+def _accepted_findings(baseline: PathLike) -> dict[tuple[str, str], Severity]:
+    from tfdebug.analyzers.core.saved_reports import read_reports
+
+    findings = [finding for report in read_reports(baseline) for finding in report.findings]
+    findings.sort(key=lambda finding: SEVERITY_RANK[finding.severity])
+    return {(finding.rule, name): finding.severity for finding in findings for name in names_of(finding)}

@@ -1,0 +1,125 @@
+"""The records that every command's report shares. Their fields are the JSON keys, and so a public contract."""
+
+from typing import Any, ClassVar, Final, Literal
+
+from msgspec import Struct, field
+
+from tfdebug.analyzers.core.version import VERSION
+
+SCHEMA_VERSION: Final = 1
+
+Severity = Literal["info", "warning", "error"]
+SEVERITY_RANK: dict[str, int] = {"info": 0, "warning": 1, "error": 2}
+Verdict = Literal["pass", "warn", "incomplete", "fail"]
+FailOn = Literal["error", "warning", "never"]
+
+UNREAD = "values"
+"""The `check` under which a report lists the tensors that went unread."""
+UNPAIRED = "other-weights"
+"""The `check` under which `compare` lists the weights that only one side has beside its model."""
+
+
+class Finding(Struct, kw_only=True):
+    """One cause, with all the tensors that show it."""
+
+    rule: str
+    severity: Severity
+    tensors: list[str] = field(default_factory=list)
+    step: int | None = None
+    files: list[str] = field(default_factory=list)
+    line: int | None = None
+    """In the first of `files`, for a finding in source code."""
+    message: str
+    advice: str
+    evidence: dict[str, Any] = field(default_factory=dict)
+    """The figures behind the message; of the first tensor, where there are several."""
+    suppressed: Literal["waiver", "baseline"] | None = None
+    follows: str | None = None
+    """In a run: the rule of the finding that began the story which this one continues."""
+
+
+class Skipped(Struct, frozen=True):
+    """A check that lacked its input."""
+
+    check: str
+    reason: str
+
+
+class SourceFile(Struct):
+    path: str
+    format: str
+    bytes: int
+
+
+class Waiver(Struct, frozen=True, forbid_unknown_fields=True):
+    """Accepts a rule's findings on some tensors, or on all if none are named."""
+
+    rule: str
+    reason: str
+    tensors: tuple[str, ...] = ()
+
+
+class Policy(Struct, frozen=True, kw_only=True):
+    """The settings that turn measurements into a verdict."""
+
+    fail_on: FailOn = "error"
+    allow_incomplete: bool = False
+    select: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    rules: dict[str, dict[str, str | float]] = field(default_factory=dict)
+    """For each rule that the policy file mentions: its `severity` and its thresholds."""
+    waivers: tuple[Waiver, ...] = ()
+    config: str | None = None
+    baseline: str | None = None
+    passed_over: tuple[str, ...] = ()
+    """Policy files that were not used, because they lie within what is being judged."""
+
+
+class Deduction(Struct):
+    rule: str
+    points: int
+
+
+class Summary(Struct, kw_only=True):
+    headline: str = ""
+    """The result in one sentence."""
+    health_score: int | None = None
+    """100 less the deductions; null if the check was incomplete and found no error. The gate never uses it."""
+    deductions: list[Deduction] = field(default_factory=list)
+    other_weights: list[str] = field(default_factory=list)
+    """Sets of weights in a folder that were not judged."""
+
+
+class Report(Struct, kw_only=True, tag_field="command"):
+    """What every command reports."""
+
+    schema_version: int = SCHEMA_VERSION
+    tfdebug_version: str = VERSION
+    inputs: list[str]
+    """The paths as they were given."""
+    sources: list[SourceFile] = field(default_factory=list)
+    verdict: Verdict = "incomplete"
+    complete: bool = False
+    exit_code: int = 2
+    error: str | None = None
+    """Why nothing could be judged; only for one of several paths."""
+    policy: Policy = field(default_factory=Policy)
+    findings: list[Finding] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    summary: Summary = field(default_factory=Summary)
+
+    takes_many: ClassVar[bool] = False
+    """Whether its inputs are alike, as dumps or ranks are, and not one set against another."""
+
+    @property
+    def command(self) -> str:
+        return str(self.__struct_config__.tag)
+
+    @property
+    def active_findings(self) -> list[Finding]:
+        """Those that no waiver or baseline suppresses."""
+        return [finding for finding in self.findings if not finding.suppressed]
+
+    def fails_gate(self, finding: Finding) -> bool:
+        floor = SEVERITY_RANK.get(self.policy.fail_on)
+        return floor is not None and not finding.suppressed and SEVERITY_RANK[finding.severity] >= floor

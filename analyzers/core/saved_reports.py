@@ -1,0 +1,51 @@
+"""Reports that were saved as JSON."""
+
+import os
+from typing import Any
+
+import msgspec
+
+from tfdebug.analyzers.core.catalogue import AnyReport
+from tfdebug.analyzers.core.report import SCHEMA_VERSION, Report
+from tfdebug.analyzers.core.session_report import SessionReport
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io import fs
+
+SavedReport = AnyReport | SessionReport
+
+MAX_REPORT_BYTES = 2**30
+"""A report on the most tensors that a model may have takes about 800 MB."""
+
+
+class _Versioned(msgspec.Struct):
+    schema_version: int
+    command: str
+
+
+def read_reports(path: str | os.PathLike[str]) -> list[Report]:
+    """One JSON document, or one on each line."""
+    try:
+        with fs.open_binary(path) as file:
+            if fs.status(path).size > MAX_REPORT_BYTES:
+                raise TfdebugError(f"{path}: past the limit of {MAX_REPORT_BYTES:,} bytes for a report")
+            data = file.read()
+    except OSError as error:
+        raise TfdebugError.from_os_error(path, error) from error
+    try:
+        if data.startswith((b"\xff\xfe", b"\xfe\xff")):  # as PowerShell redirects
+            data = data.decode("utf-16").encode()
+        data = data.removeprefix(b"\xef\xbb\xbf")
+        headers = msgspec.json.Decoder(_Versioned).decode_lines(data)
+        if (newest := max((header.schema_version for header in headers), default=0)) > SCHEMA_VERSION:
+            raise TfdebugError(f"{path}: the report has schema version {newest}; upgrade tfdebug to read it")
+        reports: list[Report] = [*msgspec.json.Decoder(SavedReport).decode_lines(data)]
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise TfdebugError(f"{path}: not a report from --format json ({error})") from error
+    if not reports:
+        raise TfdebugError(f"{path}: the file is empty")
+    return reports
+
+
+def report_schema() -> dict[str, Any]:
+    header = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "tfdebug report"}
+    return header | msgspec.json.schema(SavedReport)

@@ -1,0 +1,75 @@
+"""Formats numbers, names and text from files for use in a sentence."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+
+def number(value: float) -> str:
+    """Three significant digits, without an exponent where that is shorter to read."""
+    return f"{value:,.0f}" if math.isfinite(value) and 100 <= abs(value) < 1e6 else f"{value:.3g}"
+
+
+def percent(share: float) -> str:
+    """Never rounds a part to nothing or to the whole."""
+    if 0.995 <= share < 1:
+        return "over 99%"
+    if share >= 100:
+        return f"{number(100 * share)}%"
+    return f"{share:.0%}" if share >= 0.1 or share == 0 else f"{100 * share:.2g}%"
+
+
+def counted(count: int, noun: str, plural: str | None = None) -> str:
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+
+
+def listed(items: Sequence[object], most: int = 3) -> str:
+    """`a`, `a and b`, or `a, b, c and 4 more`."""
+    shown = [str(item) for item in items[:most]] + ([f"{len(items) - most:,} more"] if len(items) > most else [])
+    return " and ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))
+
+
+def ranges(numbers: Sequence[int]) -> str:
+    """Ascending numbers, as in `0 to 3, 7 and 9`."""
+    runs: list[list[int]] = []
+    for value in numbers:
+        if runs and value == runs[-1][-1] + 1:
+            runs[-1].append(value)
+        else:
+            runs.append([value])
+    return listed([text for run in runs for text in ([f"{run[0]} to {run[-1]}"] if len(run) > 2 else run)], most=8)
+
+
+def position(flat_index: int, shape: Sequence[int]) -> list[int]:
+    return [int(index) for index in np.unravel_index(flat_index, shape)]
+
+
+def byte_size(count: float) -> str:
+    return "1 byte" if count == 1 else _scaled(count, ("bytes", "kB", "MB", "GB", "TB"))
+
+
+def duration(seconds: float) -> str:
+    scale, unit = next(((s, u) for s, u in ((1, "s"), (1e3, "ms")) if seconds * s >= 0.9995), (1e6, "us"))
+    return f"{number(seconds * scale)} {unit}"
+
+
+def quantity(count: float) -> str:
+    return _scaled(count, ("", "thousand", "million", "billion", "trillion")) if count >= 1e6 else f"{count:,.0f}"
+
+
+def _scaled(count: float, units: Sequence[str]) -> str:
+    power = min(int(math.log10(max(count, 1) / 0.9995) // 3), len(units) - 1)
+    return f"{count / 1000**power:.3g} {units[power]}"
+
+
+def valid_text(text: str) -> str:
+    """A path need not be valid Unicode, and JSON must be."""
+    return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
+
+
+def printable(text: str) -> str:
+    """Spells out control and invisible characters, and the mark that starts a CI runner's command."""
+    if not text.isprintable():
+        text = "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+    return text.replace("##[", "#\\x23[").replace("##vso[", "#\\x23vso[")

@@ -1,0 +1,70 @@
+"""A LoRA's factors in pairs, and the scale that its config gives each pair."""
+
+import math
+import re
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from msgspec import Struct
+
+from tfdebug.analyzers.model.anatomy import Anatomy
+from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, Role
+from tfdebug.loaders.tensors.checkpoint import Component
+from tfdebug.loaders.tensors.reader import Reader
+
+_FACTOR_SUFFIX = re.compile(r"[._]lora[._].*", re.IGNORECASE)
+
+
+class Pair(Struct):
+    """The factors that adapt one module, as indices into the model's tensors. Either may be absent."""
+
+    module: str
+    a: int | None = None
+    b: int | None = None
+
+
+def find_pairs(anatomy: Anatomy, component: Component) -> list[Pair]:
+    pairs: dict[str, Pair] = {}
+    for group in anatomy.groups_in(component):
+        for index in group.members if group.role in ADAPTER_FACTORS else ():
+            module = _FACTOR_SUFFIX.sub("", anatomy.tensors[index].name)
+            setattr(pairs.setdefault(module, Pair(module)), "a" if group.role is Role.ADAPTER_A else "b", index)
+    return list(pairs.values())
+
+
+def ranks_of(anatomy: Anatomy, pair: Pair) -> Iterator[int]:
+    """The rank by each factor. An embedding's factors are stored the other way round."""
+    for index, axis in ((pair.a, 0), (pair.b, 1)):
+        if index is not None and len(shape := anatomy.tensors[index].shape) > 1:
+            yield shape[1 - axis if "lora_embedding" in anatomy.tensors[index].name else axis]
+
+
+def has_own_ranks(component: Component) -> bool:
+    """Whether modules may differ from the config's `r`: by a pattern, or because training chose their ranks."""
+    return bool(component.config.get("rank_pattern") or component.config.get("init_r"))
+
+
+def setting_for(component: Component, module: str, key: str, pattern_key: str) -> float | None:
+    """PEFT's `r` or `lora_alpha` for one module, after its `rank_pattern` or `alpha_pattern`."""
+    overrides = component.config.get(pattern_key)
+    value = component.config.get(key)
+    if isinstance(overrides, dict):
+        value = next((v for ending, v in overrides.items() if names_module(ending, module)), value)
+    return value if isinstance(value, int | float) and not isinstance(value, bool) else None
+
+
+def scale_of(anatomy: Anatomy, component: Component, module: str, rank: int, reader: Reader) -> float:
+    """What B·A is multiplied by: alpha over the rank, or over its square root for rsLoRA; 1 if nothing gives alpha."""
+    alpha = setting_for(component, module, "lora_alpha", "alpha_pattern")
+    if (stored := anatomy.index_of.get(f"{module}.alpha")) is not None and anatomy.tensors[stored].count == 1:
+        alpha = float(reader.values(anatomy.tensors[stored], 0, 1)[0])
+    return 1.0 if alpha is None else alpha / (math.sqrt(rank) if component.config.get("use_rslora") else rank)
+
+
+def names_module(ending: object, module: str) -> bool:
+    """PEFT matches the end of a module's name with a regular expression.
+
+    One from a file could run for ever, so its common forms are read as a glob: `.*`, `\\.` and `\\d+`.
+    """
+    glob = str(ending).removeprefix("^").replace(".*", "*").replace("\\.", ".").replace("\\d+", "[0-9]*")
+    return fnmatchcase(f".{module}", f"*.{glob}")

@@ -1,0 +1,244 @@
+"""A model's tensors arranged by role, block and peers. Every rule and view works from this."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from tfdebug.analyzers.model.config import ModelConfig
+from tfdebug.analyzers.model.roles import (
+    MATRICES,
+    Role,
+    holds_a_mask,
+    module_of,
+    names_quantized_codes,
+    role_from_header,
+    role_if_quantized,
+)
+from tfdebug.loaders.formats.quantized.config import quantization_config
+from tfdebug.loaders.tensors.checkpoint import Component
+from tfdebug.loaders.tensors.dtypes import Array
+from tfdebug.loaders.tensors.tensor import Shape, Tensor
+
+_NUMBER = re.compile(r"([0-9]{1,9})")
+_SEPARATORS = "./"
+_FEWEST_REPEATS = 4
+"""A number with fewer values, as in `fc1` and `fc2` or `mlp.0` and `mlp.2`, tells different parts apart."""
+_POSITIONAL = re.compile(r"(?:^|[./])(?:arr|tensor|variable)_$", re.IGNORECASE)
+"""What writers call tensors that were given no name. The number that follows makes no peers of them."""
+
+_TOKEN_TABLE = re.compile(r"embed_tokens|wte|word_emb.*|tok(en)?_emb.*|shared|embed_in|emb(ed|eddings?)?|text_emb.*")
+_HEAD = re.compile(r"lm_head|embed_out|output(_projection|_layer)?|proj_out|vocab_projector|decoder|head|unembed")
+_TALLEST_MATRIX = 16
+"""No layer widens its input more than this, so a taller table outside the blocks is a vocabulary."""
+
+
+class Group(Struct):
+    """Peers: the tensors that do the same job in different blocks or experts."""
+
+    pattern: str
+    """Their name, with a star for each number that repeats."""
+    role: Role
+    members: list[int]
+    """Indices into the model's tensors, in depth order."""
+    component: Component
+
+    @property
+    def stack(self) -> str | None:
+        """The pattern up to its first star, such as `model.layers.*`."""
+        head, star, _ = self.pattern.partition("*")
+        return head + star if star else None
+
+
+class Anatomy:
+    def __init__(self, tensors: Sequence[Tensor], components: Sequence[Component] = ()) -> None:
+        split = [_NUMBER.split(tensor.name) for tensor in tensors]
+        keys = [_sort_key(parts) for parts in split]
+        order = sorted(range(len(tensors)), key=keys.__getitem__)
+        self.tensors = [tensors[index] for index in order]
+        """In natural order, so that `layers.2` comes before `layers.10`. All indices refer to this list."""
+        self.components = list(components) or [Component()]
+        self.numbers: list[tuple[int, ...]] = [()] * len(tensors)
+        """For each tensor, the numbers under its pattern's stars: the block, then perhaps the expert."""
+        self.groups: list[Group] = []
+        self._patterns = _by_pattern([split[index] for index in order], self.numbers)
+        self._shape_counts: dict[str, Counter[Shape]] = {}
+        self._usual_shapes: dict[str, Shape] = {}
+        self._family_sizes: dict[str, Counter[tuple[int, ...]]] = {}
+        for pattern, members in self._patterns.items():
+            self._add_groups(pattern, members)
+        self.groups.sort(key=lambda group: group.members[0])
+        self.group_index: NDArray[np.intp] = np.zeros(len(tensors), np.intp)
+        for number, group in enumerate(self.groups):
+            self.group_index[group.members] = number
+        self.token_tables: list[int] = []
+        self.heads: list[int] = []
+        for component in self.components:
+            self._find_vocabulary(component)
+        self._token_table_set = frozenset(self.token_tables)
+
+    @cached_property
+    def index_of(self) -> dict[str, int]:
+        return {tensor.name: index for index, tensor in enumerate(self.tensors)}
+
+    @cached_property
+    def is_decoded(self) -> NDArray[np.bool_]:
+        """For each tensor, whether its values come from quantized codes."""
+        return np.array([tensor.quantization is not None for tensor in self.tensors], np.bool_)
+
+    def group_of(self, index: int) -> Group:
+        return self.groups[int(self.group_index[index])]
+
+    def block_of(self, index: int) -> int | None:
+        return self.numbers[index][0] if self.numbers[index] else None
+
+    def having(self, *roles: Role) -> NDArray[np.bool_]:
+        """For each tensor, whether it has one of these roles."""
+        return np.array([group.role in roles for group in self.groups], np.bool_)[self.group_index]
+
+    def groups_in(self, component: Component) -> Iterator[Group]:
+        return (group for group in self.groups if group.component is component)
+
+    def by_group(self, indices: Iterable[int]) -> Iterator[tuple[Group, list[int]]]:
+        members: dict[int, list[int]] = defaultdict(list)
+        for index, number in zip(indices := list(indices), self.group_index[indices].tolist(), strict=True):
+            members[number].append(index)
+        return ((self.groups[number], members[number]) for number in members)
+
+    def is_token_table(self, index: int) -> bool:
+        return index in self._token_table_set
+
+    def vocabulary_of(self, component: Component) -> list[int]:
+        return [index for index in self.token_tables if self.group_of(index).component is component]
+
+    def shape_counts(self, pattern: str) -> Counter[Shape]:
+        """Over all tensors of a pattern, whatever their roles."""
+        if pattern not in self._shape_counts:
+            self._shape_counts[pattern] = Counter(self.tensors[index].shape for index in self._patterns[pattern])
+        return self._shape_counts[pattern]
+
+    def usual_shape(self, pattern: str) -> Shape:
+        if pattern not in self._usual_shapes:
+            self._usual_shapes[pattern] = self.shape_counts(pattern).most_common(1)[0][0]
+        return self._usual_shapes[pattern]
+
+    def sizes_in(self, groups: Iterable[Group]) -> set[int]:
+        """Every dimension that these groups' tensors have."""
+        return {size for group in groups for shape in {self.tensors[i].shape for i in group.members} for size in shape}
+
+    def family_size(self, group: Group, leading_numbers: tuple[int, ...]) -> int:
+        """How many of a group differ only in their last number: all its blocks, or the experts of one block."""
+        if group.pattern not in self._family_sizes:
+            self._family_sizes[group.pattern] = Counter(self.numbers[i][:-1] for i in self._patterns[group.pattern])
+        return self._family_sizes[group.pattern][leading_numbers]
+
+    def recognise_masks(self, figures: Array) -> None:
+        """Refines the roles once the values are measured."""
+        for number in set(self.group_index[(figures["distinct"] <= 2) & (figures["zeros"] > 0)].tolist()):
+            group = self.groups[number]
+            if group.role in (Role.MATRIX, Role.INDEX):
+                masks = sum(holds_a_mask(group.pattern, figures[index]) for index in group.members)
+                if 2 * masks > np.count_nonzero(figures["count"][group.members]):
+                    group.role = Role.MASK
+
+    def _add_groups(self, pattern: str, members: list[int]) -> None:
+        component = next((c for c in self.components if pattern.startswith(c.prefix)), self.components[0])
+        roles: dict[object, Role] = {}
+        by_role: dict[Role, list[int]] = defaultdict(list)
+        is_quantized = quantization_config(component) or any(self.tensors[index].quantization for index in members)
+        for index in members:
+            tensor = self.tensors[index]
+            if (key := (tensor.shape, tensor.dtype, tensor.encoding)) not in roles:
+                is_codes = names_quantized_codes(pattern, self._patterns, tensor)
+                role = Role.QUANTIZED if is_codes else role_from_header(pattern, tensor)
+                roles[key] = role_if_quantized(role, pattern, tensor) if is_quantized else role
+            by_role[roles[key]].append(index)
+        self.groups += [Group(pattern, role, indices, component) for role, indices in by_role.items()]
+
+    def _find_vocabulary(self, component: Component) -> None:
+        """The token table and the head are known by their names, or else by the config's size or their shape."""
+        vocabulary = ModelConfig(component.config).vocabulary_sizes
+        lone = [
+            (group, self.tensors[group.members[0]].shape, module_of(group.pattern))
+            for group in self.groups_in(component)
+            if len(group.members) == 1 and (group.role in MATRICES or group.role is Role.NORM_GAIN)
+        ]
+        tables = [group for group, shape, module in lone if len(shape) <= 2 and _TOKEN_TABLE.fullmatch(module)]
+        if not tables:
+            unnamed = [
+                group
+                for group, shape, module in lone
+                if len(shape) == 2
+                and group.role is Role.MATRIX
+                and not _HEAD.fullmatch(module)
+                and _is_sized_like_a_vocabulary(shape, vocabulary)
+            ]
+            tables = unnamed[:1]
+        shapes = {self.tensors[group.members[0]].shape for group in tables}
+        patterns = {group.pattern for group in tables}
+        for group in tables:
+            group.role = Role.EMBEDDING
+            self.token_tables += group.members
+        for group, shape, module in lone:
+            sized = len(shape) == 2 and (shape in shapes or (shape[0] in vocabulary and shape[0] != shape[1]))
+            named = module == "lm_head" or (sized and _HEAD.fullmatch(module))
+            unnamed_head = sized and group.role is Role.MATRIX and shape[0] > 2 * shape[1]
+            if group.pattern not in patterns and (named or unnamed_head):
+                group.role = Role.HEAD
+                self.heads += group.members
+
+
+def _is_sized_like_a_vocabulary(shape: Shape, declared: set[int]) -> bool:
+    """A tall table far from the config's size holds something else, such as positions."""
+    rows, width = shape
+    is_near = not declared or any(size < 2 * rows < 4 * size for size in declared)
+    return rows in declared or (is_near and rows > _TALLEST_MATRIX * width > 0)
+
+
+def natural_key(name: str) -> str:
+    return _sort_key(_NUMBER.split(name))
+
+
+def _sort_key(parts: list[str]) -> str:
+    padded = parts.copy()
+    padded[1::2] = [number.zfill(9) for number in parts[1::2]]
+    return "".join(padded)
+
+
+def _by_pattern(split: list[list[str]], numbers: list[tuple[int, ...]]) -> dict[str, list[int]]:
+    """Groups names, each split into text and numbers, by pattern; and fills in the numbers under the stars."""
+    skeletons: dict[tuple[str, ...], list[int]] = defaultdict(list)
+    for index, parts in enumerate(split):
+        skeletons[tuple(parts[::2])].append(index)
+    seen: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    for texts, members in skeletons.items():
+        for place in range(1, len(texts)):
+            seen[texts[:place]].update([split[index][2 * place - 1] for index in members])
+
+    patterns: dict[str, list[int]] = defaultdict(list)
+    for texts, members in skeletons.items():
+        starred = [2 * place - 1 for place in _repeating_places(texts, seen)]
+        for index in members:
+            parts = split[index]
+            numbers[index] = tuple([int(parts[place]) for place in starred])
+            for place in starred:
+                parts[place] = "*"
+            patterns["".join(parts)].append(index)
+    return patterns
+
+
+def _repeating_places(texts: tuple[str, ...], seen: dict[tuple[str, ...], set[str]]) -> Iterator[int]:
+    """Which of the numbers between `texts` count repeats, as opposed to being part of a name."""
+    first_index = True
+    for place in range(1, len(texts)):
+        before, after = texts[place - 1], texts[place]
+        stands_alone = (before[-1:] in _SEPARATORS and (before or place == 1)) and after[:1] in _SEPARATORS
+        in_a_list = before[-2:] in ("s.", "s/", "s_") and after[:1] in "./_"
+        repeats = len(seen[texts[:place]]) >= _FEWEST_REPEATS and not _POSITIONAL.search(before)
+        if (stands_alone and first_index) or in_a_list or repeats:
+            yield place
+        first_index = first_index and not stands_alone

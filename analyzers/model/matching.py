@@ -1,0 +1,159 @@
+"""Pairs tensors by name: exactly, without wrappers and old spellings, by the user's renames, and by llama.cpp's."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal
+
+from msgspec import structs
+
+from tfdebug.analyzers.model import llama_cpp
+from tfdebug.analyzers.model.wrappers import WRAPPER
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.tensors.tensor import Tensor
+
+MatchedBy = Literal["name", "prefix", "rename", "content", "similarity", "tie", "fusion"]
+"""`similarity` is a guess: the nearest tensor of the same shape."""
+
+_OTHER_WRAPPERS = re.compile(r"(?<![^./])(?:module|base_model\.model|base_layer)\.")
+_OLD_SPELLINGS = {"gamma": "weight", "beta": "bias"}
+_DEEPEST_PREFIX = 3
+_MOST_PREFIXES = 4
+
+Respelling = Callable[[str], str]
+
+_ADAPTER_NAME = re.compile(r"(?<=\.lora_[AB])\.[^.]+(?=\.)|\.modules_to_save\.[^.]+|\.default\b")
+"""PEFT leaves these parts out of what it saves."""
+
+
+class Matching:
+    """Which tensors are paired so far, by their indices on each side."""
+
+    def __init__(self, a: Sequence[Tensor], b: Sequence[Tensor]) -> None:
+        self.tensors = a, b
+        self.pairs: dict[int, tuple[int, MatchedBy]] = {}
+        self.free = dict.fromkeys(range(len(a))), dict.fromkeys(range(len(b)))
+
+    def add(self, a: int, b: int, how: MatchedBy) -> None:
+        self.pairs[a] = b, how
+        del self.free[0][a], self.free[1][b]
+
+    def join(self, key_a: Respelling, key_b: Respelling, how: MatchedBy) -> None:
+        """Pairs the free tensors whose respelt names are equal, unless that is ambiguous on either side."""
+        if all(self.free):
+            keys_a, keys_b = self._keys(0, key_a), self._keys(1, key_b)
+            for key, a in keys_a.items():
+                if a is not None and (b := keys_b.get(key)) is not None:
+                    self.add(a, b, how)
+
+    def _keys(self, side: int, respell: Respelling) -> dict[str, int | None]:
+        keys: dict[str, int | None] = {}
+        for index in self.free[side]:
+            key = respell(self.tensors[side][index].name)
+            keys[key] = None if key in keys else index
+        return keys
+
+
+def plain(name: str) -> str:
+    """Without wrappers and old spellings."""
+    module, dot, leaf = _OTHER_WRAPPERS.sub("", WRAPPER.sub("", name)).rpartition(".")
+    return module + dot + _OLD_SPELLINGS.get(leaf, leaf)
+
+
+def parse_renames(renames: Sequence[str]) -> Respelling:
+    steps = []
+    for rename in renames:
+        found = re.fullmatch(r"((?:\(\?<?=|[^=])+)=(.*)", rename, re.DOTALL)  # a look-around's = is no separator
+        if found is None:
+            raise TfdebugError(f"--rename {rename!r}: expected REGEX=REPLACEMENT")
+        try:
+            re.compile(found[1]).sub(found[2], "")
+        except (re.error, IndexError) as error:
+            raise TfdebugError(f"--rename {rename!r}: {error}") from error
+        steps.append((re.compile(found[1]), found[2]))
+
+    def respell(name: str) -> str:
+        for pattern, replacement in steps:
+            name = pattern.sub(replacement, name)
+        return name
+
+    return respell
+
+
+def match_names(a: Sequence[Tensor], b: Sequence[Tensor], rename: Respelling | None = None) -> Matching:
+    matching = Matching(a, b)
+    matching.join(str, str, "name")
+    _join_loosely(matching, plain, plain, "prefix")
+    if rename is not None:  # it may have been written for either side
+        matching.join(rename, str, "rename")
+        matching.join(str, rename, "rename")
+        _join_loosely(matching, lambda name: plain(rename(name)), plain, "rename")
+        _join_loosely(matching, plain, lambda name: plain(rename(name)), "rename")
+    if all(matching.free):
+        _join_llama_cpp(matching)
+    return matching
+
+
+def _join_llama_cpp(matching: Matching) -> None:
+    a, b = ([plain(tensor.name) for tensor in side] for side in matching.tensors)
+    meant = llama_cpp.counterparts(a, b) | llama_cpp.counterparts(b, a)
+
+    def respell(name: str) -> str:
+        return meant.get(plain(name), plain(name))
+
+    if meant:
+        matching.join(respell, respell, "rename")
+
+
+def _join_loosely(matching: Matching, key_a: Respelling, key_b: Respelling, how: MatchedBy) -> None:
+    matching.join(key_a, key_b, how)
+    for _ in range(_MOST_PREFIXES):
+        if not all(matching.free) or (prefixes := _best_prefixes(matching, key_a, key_b)) is None:
+            return
+        matching.join(_under(prefixes[0], key_a, "A"), _under(prefixes[1], key_b, "B"), how)
+
+
+def _under(prefix: str, respell: Respelling, side: str) -> Respelling:
+    """Strips a prefix; a name without it gets a key that the other side cannot have."""
+    return lambda name: key[len(prefix) :] if (key := respell(name)).startswith(prefix) else f"\0{side}{key}"
+
+
+def _best_prefixes(matching: Matching, key_a: Respelling, key_b: Respelling) -> tuple[str, str] | None:
+    """The prefixes under which the most free names agree, as `bert.` and nothing for a base model in a task model."""
+    under: dict[object, list[str]] = defaultdict(list)
+    for index in matching.free[1]:
+        tensor = matching.tensors[1][index]
+        for prefix, rest in _splits(key_b(tensor.name)):
+            under[rest, tensor.shape].append(prefix)
+    votes = Counter(
+        (prefix, other)
+        for tensor in (matching.tensors[0][index] for index in matching.free[0])
+        for prefix, rest in _splits(key_a(tensor.name))
+        for other in under.get((rest, tensor.shape), ())[:8]
+        if prefix != other
+    )
+    for (prefix, other), count in sorted(votes.items(), key=lambda vote: (-vote[1], len("".join(vote[0])))):
+        words, other_words = set(prefix.split(".")), set(other.split("."))
+        # `encoder.` for `decoder.` would be a guess, unless it accounts for most of a model.
+        nested = words <= other_words or other_words <= words
+        if 2 * count > min(map(len, matching.free if nested else matching.tensors)) and (nested or count > 2):
+            return prefix, other
+    return None
+
+
+def _splits(name: str) -> Iterator[tuple[str, str]]:
+    """Prefixes hold no block number, and leave more than `weight`."""
+    cut = 0
+    for _ in range(_DEEPEST_PREFIX + 1):
+        yield name[:cut], name[cut:]
+        word, dot, rest = name[cut:].partition(".")
+        if "." not in rest or word.isdigit() or rest.partition(".")[0].isdigit():
+            return
+        cut += len(word + dot)
+
+
+def match_live_names(live: Sequence[Tensor], saved: Sequence[Tensor]) -> dict[int, int]:
+    """From indices in `live` to indices in `saved`."""
+    if not any(_ADAPTER_NAME.search(tensor.name) for tensor in saved):
+        live = [structs.replace(tensor, name=_ADAPTER_NAME.sub("", tensor.name)) for tensor in live]
+    return {index: other for index, (other, _) in match_names(live, saved).pairs.items()}

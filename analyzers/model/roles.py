@@ -1,0 +1,197 @@
+"""What each tensor is for, from its name, shape, dtype and content, and the config beside it.
+
+Words in a name are hints that many frameworks share, and shapes decide where the words are unknown. Nothing here
+knows a model's name.
+"""
+
+import math
+import re
+from collections.abc import Container
+from enum import StrEnum
+
+from tfdebug.loaders.tensors.dtypes import Record
+from tfdebug.loaders.tensors.tensor import Tensor
+
+
+class Role(StrEnum):
+    MATRIX = "matrix"
+    """A linear layer's weight, a convolution's kernel, or a stack of experts."""
+    EMBEDDING = "embedding"
+    HEAD = "head"
+    """The matrix that maps back to the vocabulary."""
+    NORM_GAIN = "norm-gain"
+    BIAS = "bias"
+    VECTOR = "vector"
+    """Any other learned vector: a class token, a layer scale, a decay rate."""
+    ADAPTER_A = "adapter-a"
+    ADAPTER_B = "adapter-b"
+    """The factor that starts at zero."""
+    RUNNING_MEAN = "running-mean"
+    RUNNING_VARIANCE = "running-variance"
+    MASK = "mask"
+    INDEX = "index"
+    """Integers that count or point."""
+    CONSTANT = "constant"
+    """A scalar, or a table that is computed and not learned."""
+    QUANTIZED = "quantized"
+    """Codes that mean nothing without their scales."""
+    SCALE = "scale"
+    MOMENT = "moment"
+    """An optimizer's, in a file that holds nothing else."""
+
+
+MATRICES = frozenset({Role.MATRIX, Role.EMBEDDING, Role.HEAD})
+VECTORS = frozenset({Role.NORM_GAIN, Role.BIAS, Role.VECTOR})
+ADAPTER_FACTORS = frozenset({Role.ADAPTER_A, Role.ADAPTER_B})
+STATISTICS = frozenset({Role.RUNNING_MEAN, Role.RUNNING_VARIANCE})
+LEARNED = MATRICES | VECTORS | ADAPTER_FACTORS
+
+_LEAF = re.compile(r"(?:^|[./])([^./]*?)(?::(?:\d+|\*))?$")
+_WEIGHT_LEAVES = ("weight", "kernel", "w", "embeddings", "embedding")
+
+_BY_LEAF = [
+    (role, re.compile(pattern))
+    for role, pattern in [
+        (Role.RUNNING_VARIANCE, r"(running|moving)_var(iance)?|_?var(iance)?"),
+        (Role.MOMENT, r"(max_)?exp_avg(_sq(_row|_col)?)?|exp_inf|momentum_buffer|(square|grad)_avg|(row|col)_var"),
+        (Role.RUNNING_MEAN, r"(running|moving)_mean|_?mean"),
+        (Role.INDEX, r".*(_ids|_idx|_index|_indices|_tracked)|(global_)?step|version"),
+        (Role.MASK, r"(.*_)?mask|masked_bias|tril"),
+        (Role.CONSTANT, r"inv_freqs?|freqs(_cis|_cos|_sin)?|(cos|sin)_cached|.*_?window|mel_filters|pe|.*coords_table"),
+        (Role.QUANTIZED, r"qweight|qzeros|weight_packed|.*_blocks|.*zero_point|bitsandbytes__.*|weight_format"),
+        (Role.QUANTIZED, r"_?weight_qdata"),
+        (Role.SCALE, r"_weight_(\w+_)?scale(_and_zero)?|.*_scale_inv"),
+        (
+            Role.SCALE,
+            r".*_scales|scales|scale_(weight|input)|(weight|input|output|[kvq])_(global_)?scale(_inv|_\S+)?|scb|.*absmax|.*quant_map",
+        ),
+    ]
+]
+_ADAPTER_A = re.compile(r"lora[._](linear_layer\.)?(a|down)(?![a-z])|lora_embedding_b")
+_ADAPTER_B = re.compile(r"lora[._](linear_layer\.)?(b|up)(?![a-z])|lora_embedding_a")
+_EMBEDDING = re.compile(
+    r"emb|^w[tp]e$|^shared$|^pos|positions?$|relative_\w*bias|^rel_pos|codebook|_tokens?$|quer(y|ies)_feat"
+)
+_NOT_A_TABLE = re.compile(r"proj|linear|dense|mlp|conv|^fc|patch|norm|time|_(in|out)put|embedder|mapping|^emb_layers")
+_GAIN_LEAF = re.compile(r"weight|gamma|scale|g|.*norm(_weight|_scale)?")
+_BIAS_LEAF = re.compile(r"(.*_)?bias(_.*)?|beta|b|offset")
+
+_OBSERVER = re.compile(r"(activation_post_process(_[0-9*]+)?|fake_quant)\.\w+$")
+"""What torch.ao adds to a model to find its scales."""
+
+_SCALE_LEAVES = ("weight_scale", "weight_scale_inv", "scale_weight", "scale", "scales")
+
+_SCALE_ENDINGS = ("_scale", "_scale_inv", "_scales")
+_PACKED_ENDINGS = (".absmax", ".quant_map", ".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")
+_PAYLOAD_LEAVES = ("w_q", "q_weight", "trellis", "_data", "blocks")
+"""What schemes that are not decoded call their codes."""
+_ONNX_CODES = re.compile(r".*_(quantized|q[248]|bnb4)")
+"""ONNX Runtime's quantizers add these to a weight's name."""
+
+_SMALLEST_PAYLOAD = 1024
+_MASKED_OUT = -1e4
+"""The mildest constant that models add to a logit to mask it."""
+
+
+def leaf_of(name: str) -> str:
+    """The last part of a name, in lower case and without Keras's `:0`."""
+    found = _LEAF.search(name)
+    return found[1].lower() if found else ""
+
+
+def sibling(name: str, leaf: str) -> str:
+    """Another tensor of the same module: from `fc.weight` and `bias`, `fc.bias`."""
+    return re.sub(r"[^./:]*(?=(:[0-9]+)?$)", leaf, name, count=1)
+
+
+def is_parameter(name: str) -> bool:
+    """Whether the name is a layer's weight or bias, as opposed to a buffer that may hold anything."""
+    return leaf_of(name) in (*_WEIGHT_LEAVES, "bias", "gamma", "beta")
+
+
+def unobserved_bound(name: str) -> float | None:
+    """The infinity that a quantization observer's bound holds until it has seen data."""
+    return {"min_val": math.inf, "max_val": -math.inf}.get(leaf_of(name))
+
+
+def names_quantized_codes(pattern: str, patterns: Container[str], tensor: Tensor) -> bool:
+    """A float dtype does not prove real values: a scale beside the tensor says that they are codes."""
+    if tensor.encoding:
+        return False
+    if any(pattern + ending in patterns for ending in _PACKED_ENDINGS):
+        return True
+    leaf, is_narrow = leaf_of(pattern), tensor.dtype.bits <= 8
+    if leaf in _PAYLOAD_LEAVES and (is_narrow or tensor.dtype.kind == "int"):
+        return len(tensor.shape) > 1
+    return is_narrow and (
+        any(pattern + ending in patterns for ending in _SCALE_ENDINGS)
+        or (is_parameter(pattern) and any(sibling(pattern, leaf) in patterns for leaf in _SCALE_LEAVES))
+    )
+
+
+def role_if_quantized(role: Role, pattern: str, tensor: Tensor) -> Role:
+    """The role in a model that is known to be quantized, where what was not decoded may go by any name."""
+    leaf = leaf_of(pattern)
+    is_named = leaf == "bias" or any(words.fullmatch(leaf) for _, words in _BY_LEAF)
+    if tensor.encoding or len(tensor.shape) < 2 or is_named:
+        return role
+    if leaf in ("scale", "zero", "zeros", "biases", "_scale", "_shift") and role is Role.MATRIX:
+        return Role.SCALE
+    is_packed_column = leaf == "weight" and tensor.shape[1:] == (1,) and tensor.count >= _SMALLEST_PAYLOAD
+    is_codes = tensor.dtype.kind == "int" or (tensor.dtype.kind == "float" and tensor.dtype.bits <= 8)
+    return Role.QUANTIZED if is_codes or is_packed_column else role
+
+
+def module_of(name: str) -> str:
+    """The last part that says what the tensor belongs to: `q_proj` of `attn.q_proj.weight`, and `cls_token` itself."""
+    parts = [part for part in re.split(r"[./]", name.lower()) if not part.isdigit() and part != "*"] or [""]
+    return parts[-2] if len(parts) > 1 and leaf_of(name) in _WEIGHT_LEAVES[:3] else parts[-1]
+
+
+def role_from_header(pattern: str, tensor: Tensor) -> Role:
+    """`pattern` is the tensor's name with its block numbers starred."""
+    leaf, axes = leaf_of(pattern), [size for size in tensor.shape if size != 1]
+    if _OBSERVER.search(pattern) or (leaf.endswith("zero_point") and not axes):
+        return Role.SCALE
+    if role := next((role for role, words in _BY_LEAF if words.fullmatch(leaf)), None):
+        return role
+    if tensor.dtype.kind == "bool":
+        return Role.MASK
+    if tensor.dtype.kind == "int":
+        is_weight = leaf in _WEIGHT_LEAVES and tensor.count >= _SMALLEST_PAYLOAD
+        return Role.QUANTIZED if is_weight or (axes and _ONNX_CODES.fullmatch(leaf)) else Role.INDEX
+    if len(tensor.shape) > 0 and (_ADAPTER_A.search(pattern.lower()) or _ADAPTER_B.search(pattern.lower())):
+        if _BIAS_LEAF.fullmatch(leaf) and len(tensor.shape) == 1:
+            return Role.BIAS
+        return Role.ADAPTER_A if _ADAPTER_A.search(pattern.lower()) else Role.ADAPTER_B
+    module = module_of(pattern)
+    if len(tensor.shape) >= 2 and tensor.count != 1 and len(tensor.shape) < 4 and _names_a_table(module):
+        return Role.EMBEDDING if len(axes) > 1 or len(tensor.shape) == 2 else Role.VECTOR
+    if len(axes) > 1:
+        return Role.MATRIX
+    if _BIAS_LEAF.fullmatch(leaf) and tensor.shape:
+        return Role.BIAS
+    if not axes:
+        return Role.CONSTANT
+    return Role.NORM_GAIN if len(tensor.shape) == 1 and _GAIN_LEAF.fullmatch(leaf) else Role.VECTOR
+
+
+def _names_a_table(module: str) -> bool:
+    return bool(_EMBEDDING.search(module)) and not _NOT_A_TABLE.search(module)
+
+
+def holds_a_mask(pattern: str, figures: Record) -> bool:
+    """Whether the values are only 0 and 1, or 0 and a very negative number, under a name that is not a weight's.
+
+    A causal mask is often stored as `attn.bias`, so its content has to tell it from `c_attn.bias`.
+    """
+    if leaf_of(pattern) in _WEIGHT_LEAVES or figures["distinct"] > 2 or figures["zeros"] == 0 or figures["count"] < 4:
+        return False
+    additive = figures["max"] == 0 and (figures["min"] <= _MASKED_OUT or figures["inf"] > 0)
+    return bool(additive or (figures["min"], figures["max"]) == (0, 1))
+
+
+def is_shaped_like_a_mask(tensor: Tensor) -> bool:
+    """For when no value is read: a `bias` of shape [1, 1, n, n] is a causal mask."""
+    shape = tensor.shape
+    return len(shape) == 4 and shape[:3] == (1, 1, shape[3]) and leaf_of(tensor.name) == "bias"

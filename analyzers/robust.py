@@ -1,9 +1,0 @@
-"""Statistics that a few faulty values cannot move."""
-
-import numpy as np
-from numpy.typing import NDArray
-
-
-def median(values: NDArray[np.float64]) -> float:
-    """The middle value, or the lower of two. NumPy's own would import numpy.ma, which costs more than it saves."""
-    return float(np.partition(values, (len(values) - 1) // 2)[(len(values) - 1) // 2])

@@ -1,0 +1,160 @@
+"""`OptimizerAnalyzer`: follows parameters and their gradients from step to step, after torsh."""
+
+import math
+import statistics
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from msgspec import Struct, structs
+
+from tfdebug.analyzers.commands.gradients.analyze import judge_series
+from tfdebug.analyzers.commands.gradients.report import GradientsReport
+from tfdebug.analyzers.commands.gradients.series import GradientSeries, Snapshot, snapshot_of
+from tfdebug.analyzers.compute.measure.scan import measure
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.columns import optional
+from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.report import Finding
+from tfdebug.analyzers.model.anatomy import Anatomy
+from tfdebug.loaders.checkpoints.dumps import Dump
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.tensors.in_memory import describe
+from tfdebug.loaders.types import IN_MEMORY
+
+
+class AnalyzerConfig(Struct, frozen=True):
+    max_history_size: int = 10_000
+    """In steps."""
+    moving_average_window: int = 100
+    track_parameter_norms: bool = True
+
+
+class GradientFlowPoint(Struct):
+    """One step. Each list has an entry for each parameter, in the order given; None where there is no finite one."""
+
+    step: int
+    gradient_norms: list[float | None]
+    parameter_norms: list[float | None]
+    update_norms: list[float | None]
+    """The rate times the gradient's norm, which is the update only for plain SGD."""
+    loss: float | None
+
+
+class NormStatistics(Struct):
+    """Of the global norm, over the steps where it is finite. The mean and the variance are of the moving window."""
+
+    norm_history: list[float | None]
+    average_norm: float | None
+    recent_variance: float | None
+    min_norm: float | None
+    max_norm: float | None
+
+
+class ConvergenceTracker(Struct):
+    best_loss: float | None
+    steps_since_improvement: int | None
+    moving_average: float | None
+    loss_slope: float | None
+    """For each step, over the moving window; negative while the loss falls."""
+
+
+class AnalysisReport(Struct):
+    total_steps: int
+    gradient_stats: NormStatistics
+    parameter_stats: NormStatistics
+    average_update_ratio: float | None
+    convergence_tracker: ConvergenceTracker
+    recommendations: list[Finding]
+
+
+class OptimizerAnalyzer:
+    """A front on the kernels and rules of `tfdebug.gradients`. For Adam's real update, use `tfdebug.optimizer`."""
+
+    def __init__(self, config: AnalyzerConfig | None = None) -> None:
+        self._config = config or AnalyzerConfig()
+        self._history: deque[tuple[GradientFlowPoint, Snapshot]] = deque(maxlen=max(self._config.max_history_size, 1))
+        self._anatomy: Anatomy | None = None
+        self._steps = 0
+
+    def analyze_step(
+        self,
+        step: int,
+        params: Mapping[str, Any] | Iterable[Any],
+        learning_rates: Sequence[float],
+        loss: float | None = None,
+    ) -> None:
+        """Each parameter is a torch tensor with its `.grad`, or a pair of arrays: the weight and its gradient.
+
+        `learning_rates` has one for all, or one for each parameter.
+        """
+        named = params.items() if isinstance(params, Mapping) else enumerate(params)
+        pairs = {
+            str(name): each if isinstance(each, tuple) else (each, getattr(each, "grad", None)) for name, each in named
+        }
+        if len(learning_rates) not in (1, len(pairs)):
+            raise TfdebugError(f"{len(learning_rates)} learning rates were given for {len(pairs)} parameters")
+        weights = {name: describe(name, weight) for name, (weight, _) in pairs.items()}
+        anatomy = self._anatomy = self._anatomy or Anatomy(
+            [structs.replace(each, boxes=()) for each in weights.values()]
+        )
+        if {name: each.shape for name, each in weights.items()} != {each.name: each.shape for each in anatomy.tensors}:
+            raise TfdebugError(f"step {step}: the parameters are not those of the earlier steps")
+        stored = [pairs[each.name][1] for each in anatomy.tensors]
+        gradients = [
+            each if grad is None else describe(each.name, grad)
+            for each, grad in zip(anatomy.tensors, stored, strict=True)
+        ]
+        with Pool() as pool:
+            measured = measure(gradients, pool, [index for index, grad in enumerate(stored) if grad is not None])
+            sizes = measure(list(weights.values()), pool, None if self._config.track_parameter_norms else ()).figures
+        snapshot = snapshot_of(Dump(IN_MEMORY, step, []), measured, [each for each in gradients if each.unreadable])
+        norms = snapshot.norms[[anatomy.index_of[name] for name in pairs]]
+        weight_norms = optional(np.where(sizes["nan"] + sizes["inf"] == 0, sizes["l2"], np.nan))
+        updates = optional(norms * np.array(learning_rates, np.float64))
+        point = GradientFlowPoint(step, optional(norms), weight_norms, updates, None if loss is None else float(loss))
+        self._history.append((point, snapshot))
+        self._steps += 1
+
+    def get_gradient_flow_data(self, num_steps: int) -> list[GradientFlowPoint]:
+        """The latest steps, newest first."""
+        return [point for point, _ in reversed(self._history)][: max(num_steps, 0)]
+
+    def generate_report(self) -> AnalysisReport:
+        points, window = [point for point, _ in self._history], max(self._config.moving_average_window, 1)
+        report = GradientsReport(inputs=[IN_MEMORY])
+        if self._anatomy is not None and points:
+            with Pool() as pool:
+                judge_series(
+                    report, GradientSeries(self._anatomy, [s for _, s in self._history], pool), Gate(), complete=True
+                )
+        sizes = [None if None in p.parameter_norms else math.hypot(*filter(None, p.parameter_norms)) for p in points]
+        ratios = [
+            math.hypot(*filter(None, p.update_norms)) / size for p, size in zip(points, sizes, strict=True) if size
+        ]
+        return AnalysisReport(
+            self._steps,
+            _statistics([snapshot.global_norm for _, snapshot in self._history], window),
+            _statistics(sizes, window),
+            statistics.fmean(ratios[-window:]) if ratios else None,
+            _convergence(points, window),
+            report.findings,
+        )
+
+
+def _statistics(history: list[float | None], window: int) -> NormStatistics:
+    known = [norm for norm in history if norm is not None]
+    if not known:
+        return NormStatistics(history, None, None, None, None)
+    recent = known[-window:]
+    return NormStatistics(history, statistics.fmean(recent), statistics.pvariance(recent), min(known), max(known))
+
+
+def _convergence(points: list[GradientFlowPoint], window: int) -> ConvergenceTracker:
+    losses = [(point.step, point.loss) for point in points if point.loss is not None and math.isfinite(point.loss)]
+    if not losses:
+        return ConvergenceTracker(None, None, None, None)
+    (best_step, best), (steps, recent) = min(losses, key=lambda pair: pair[1]), zip(*losses[-window:], strict=True)
+    slope = statistics.linear_regression(steps, recent).slope if len(set(steps)) > 1 else None
+    return ConvergenceTracker(best, points[-1].step - best_step, statistics.fmean(recent), slope)

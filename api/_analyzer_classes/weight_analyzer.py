@@ -1,0 +1,237 @@
+"""`WeightAnalyzer`: figures for lists of arrays, in the shape that trustformers-debug gives them."""
+
+import math
+import statistics
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+from msgspec import Struct, structs
+
+from tfdebug.analyzers.commands.inspect.analyze import inspect_weights
+from tfdebug.analyzers.commands.inspect.options import InspectOptions
+from tfdebug.analyzers.commands.inspect.report import InspectReport
+from tfdebug.analyzers.common.tensor_stats import TensorFigures
+from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.report import Finding, Policy, Verdict
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.tensors.in_memory import describe
+from tfdebug.loaders.tensors.reader import Reader
+
+Layers = Mapping[str, Any] | Iterable[Any]
+"""Arrays or torch tensors, by name or by position."""
+Level = Literal["none", "low", "medium", "high", "critical"]
+
+_LAYER_LEVELS: tuple[tuple[Level, float], ...] = (("critical", 100), ("high", 50), ("medium", 10))
+"""A layer's norm over the median of the others."""
+_OVERALL_LEVELS: tuple[tuple[Level, float, float], ...] = (("critical", 0.5, 10), ("high", 0.3, 5), ("medium", 0.1, 2))
+"""The share of layers over the threshold, or the largest norm in thresholds."""
+_OUTLIER_SIGMAS, _FAR_OUTLIER_SIGMAS, _LISTED_OUTLIERS = 3, 5, 5
+
+
+class WeightStatistics(Struct):
+    """Over the finite values; None where undefined."""
+
+    count: int
+    nan: int
+    inf: int
+    mean: float | None
+    std_dev: float | None
+    skewness: float | None
+    kurtosis: float | None
+    entropy: float | None
+    min: float | None
+    max: float | None
+    zero_fraction: float | None
+
+
+class LayerAnalysis(Struct):
+    layer_index: int
+    name: str
+    statistics: WeightStatistics
+    issues: list[Finding]
+    recommendations: list[str]
+
+
+class WeightOutlier(Struct):
+    weight_index: int
+    value: float
+    z_score: float
+
+
+class LayerOutliers(Struct):
+    layer_index: int
+    beyond_3_sigma: int
+    beyond_5_sigma: int
+    largest: list[WeightOutlier]
+
+
+class DistributionHealth(Struct):
+    score: int | None
+    status: Verdict
+
+
+class WeightDistributionAnalysis(Struct):
+    layer_analyses: list[LayerAnalysis]
+    overall_statistics: WeightStatistics
+    distribution_health: DistributionHealth
+    outlier_detection: list[LayerOutliers]
+    report: InspectReport
+
+
+class ExplodingLayer(Struct):
+    layer_index: int
+    name: str
+    gradient_norm: float
+    severity: Level
+    recommended_action: str
+
+
+class GradientExplosionAnalysis(Struct):
+    """The mean and the deviation are over the layers whose norms are finite."""
+
+    exploding_layers: list[ExplodingLayer]
+    max_gradient_norm: float | None
+    mean_gradient_norm: float | None
+    std_gradient_norm: float | None
+    explosion_ratio: float | None
+    overall_severity: Level
+    mitigation_recommendations: list[str]
+
+
+class WeightAnalyzer:
+    """A front on the kernels and rules of `tfdebug.inspect`. It has no state."""
+
+    @staticmethod
+    def compute_l2_norm(tensor: Any) -> float:
+        """NaN if the tensor holds one, else infinite if it holds an Inf, and 0 if it is empty."""
+        return _norm(_measure({"tensor": tensor})[0])
+
+    @staticmethod
+    def analyze_weight_distribution(weights: Layers) -> WeightDistributionAnalysis:
+        """Names let the rules know each tensor's role and peers, so a mapping is judged better than a list."""
+        named = _by_name(weights)
+        report = _inspect(named, Gate()) if named else InspectReport(inputs=[])
+        rows = {row.name: row for row in report.tensors}
+        issues: dict[str, list[Finding]] = {}
+        for finding in report.findings:
+            for name in finding.tensors:
+                issues.setdefault(name, []).append(finding)
+        layers = [
+            LayerAnalysis(
+                index, name, _statistics(rows[name]), found := issues.get(name, []), [f.advice for f in found]
+            )
+            for index, name in enumerate(named)
+        ]
+        outliers = [_outliers(index, rows[name], value) for index, (name, value) in enumerate(named.items())]
+        health = DistributionHealth(report.summary.health_score, report.verdict)
+        overall = _overall(list(rows.values()))
+        return WeightDistributionAnalysis(layers, overall, health, [each for each in outliers if each.largest], report)
+
+    @staticmethod
+    def detect_gradient_explosion(gradients: Layers, threshold: float) -> GradientExplosionAnalysis:
+        """A layer explodes if its L2 norm is above `threshold`, or is not finite."""
+        if not threshold >= 0:
+            raise TfdebugError(f"threshold is {threshold}, and must be a number that is not negative")
+        rows = _measure(_by_name(gradients))
+        norms = [_norm(row) for row in rows]
+        finite = sorted(filter(math.isfinite, norms))
+        exploding = [
+            _exploding_layer(index, row.name, norm, finite)
+            for index, (row, norm) in enumerate(zip(rows, norms, strict=True))
+            if not norm <= threshold
+        ]
+        ratio = len(exploding) / len(norms) if norms else None
+        largest = math.nan if any(map(math.isnan, norms)) else max(norms, default=None)
+        level: Level = "none"
+        if ratio and largest is not None:
+            reached = (
+                name for name, share, times in _OVERALL_LEVELS if ratio > share or not largest <= times * threshold
+            )
+            level = next(reached, "low")
+        advice = list(dict.fromkeys(layer.recommended_action for layer in exploding))
+        mean, std = (statistics.fmean(finite), statistics.pstdev(finite)) if finite else (None, None)
+        return GradientExplosionAnalysis(exploding, largest, mean, std, ratio, level, advice)
+
+
+def _by_name(layers: Layers) -> dict[str, Any]:
+    if isinstance(layers, Mapping):
+        return {str(name): value for name, value in layers.items()}
+    return {str(index): value for index, value in enumerate(layers)}
+
+
+def _inspect(named: Mapping[str, Any], gate: Gate) -> InspectReport:
+    with Pool() as pool:
+        report = inspect_weights(named, InspectOptions(), gate, pool)
+    report = structs.replace(report, tensors=list(report.tensors))
+    if unread := next((row for row in report.tensors if row.unread), None):
+        raise TfdebugError(f"{unread.name}: {unread.unread}")
+    return report
+
+
+def _measure(named: Mapping[str, Any]) -> list[TensorFigures]:
+    rows = {row.name: row for row in _inspect(named, Gate(Policy(select=("non-finite",)))).tensors} if named else {}
+    return [rows[name] for name in named]
+
+
+def _norm(row: TensorFigures) -> float:
+    if row.nan or row.inf:
+        return math.nan if row.nan else math.inf
+    return row.l2 if row.l2 is not None else math.inf if row.count else 0.0
+
+
+def _exploding_layer(index: int, name: str, norm: float, finite: list[float]) -> ExplodingLayer:
+    if not math.isfinite(norm):
+        return ExplodingLayer(index, name, norm, "critical", "Skip this step, and find the first non-finite value.")
+    others = finite.copy()
+    others.remove(norm)
+    usual = statistics.median(others) if others else norm
+    level = next((level for level, times in _LAYER_LEVELS if norm > times * usual), None)
+    if level is None:
+        return ExplodingLayer(index, name, norm, "low", "Clip the global norm, or lower the learning rate.")
+    return ExplodingLayer(index, name, norm, level, "Check this layer's initialisation and inputs, and clip gradients.")
+
+
+def _statistics(row: TensorFigures) -> WeightStatistics:
+    shape = (row.skewness, row.kurtosis, row.entropy)
+    zero_fraction = (row.zeros or 0) / row.count if row.count else None
+    return WeightStatistics(
+        row.count, row.nan or 0, row.inf or 0, row.mean, row.std, *shape, row.min, row.max, zero_fraction
+    )
+
+
+def _overall(rows: list[TensorFigures]) -> WeightStatistics:
+    """All the values as one sample. Entropy is left out, since each layer's bins differ."""
+    count, nan, inf, zeros = (sum(getattr(row, key) for row in rows) for key in ("count", "nan", "inf", "zeros"))
+    overall = WeightStatistics(
+        count, nan, inf, None, None, None, None, None, None, None, zeros / count if count else None
+    )
+    keys = ("count", "nan", "inf", "min", "max", "mean", "std", "skewness", "kurtosis")
+    table = [[getattr(row, key) or 0 for key in keys] for row in rows if row.mean is not None]
+    if table:
+        sizes, nans, infs, lows, highs, means, stds, skews, kurtoses = np.array(table, np.float64).T
+        overall.min, overall.max = float(lows.min()), float(highs.max())
+        unit, shares = max(-overall.min, overall.max) or 1.0, (sizes - nans - infs) / (count - nan - inf)
+        d, s = means / unit - shares @ (means / unit), stds / unit
+        m2, m3 = shares @ (s**2 + d**2), shares @ (skews * s**3 + 3 * d * s**2 + d**3)
+        m4 = shares @ ((kurtoses + 3) * s**4 + 4 * d * skews * s**3 + 6 * d**2 * s**2 + d**4)
+        overall.mean, overall.std_dev = float(shares @ means), float(np.sqrt(m2) * unit)
+        if overall.min < overall.max:
+            overall.skewness, overall.kurtosis = float(m3 / m2**1.5), float(m4 / m2**2 - 3)
+    return overall
+
+
+def _outliers(index: int, row: TensorFigures, array: Any) -> LayerOutliers:
+    found = LayerOutliers(index, 0, 0, [])
+    if row.std and row.mean is not None:
+        with Reader() as reader:
+            for start, values in reader.value_blocks(describe(row.name, array)):
+                scores = np.abs(np.where(np.isfinite(values), values, row.mean) / row.std - row.mean / row.std)
+                beyond = np.flatnonzero(scores > _OUTLIER_SIGMAS)
+                found.beyond_3_sigma += len(beyond)
+                found.beyond_5_sigma += int(np.count_nonzero(scores[beyond] > _FAR_OUTLIER_SIGMAS))
+                top = beyond[np.argsort(-scores[beyond], kind="stable")[:_LISTED_OUTLIERS]].tolist()
+                found.largest += [WeightOutlier(start + i, float(values[i]), float(scores[i])) for i in top]
+                found.largest = sorted(found.largest, key=lambda outlier: -outlier.z_score)[:_LISTED_OUTLIERS]
+    return found

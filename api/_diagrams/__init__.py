@@ -1,0 +1,1 @@
+"""Draws reports as SVG and DOT text, for `--draw` and `GradientFlowVisualizer`."""

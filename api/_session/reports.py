@@ -1,0 +1,63 @@
+"""Where a session's components leave what they found."""
+
+from collections.abc import Callable, Hashable
+from typing import Generic, ParamSpec, TypeVar
+
+from tfdebug.analyzers.core.catalogue import AnyReport
+from tfdebug.analyzers.core.report import Finding
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result", bound=AnyReport)
+
+Listener = Callable[[Finding], None]
+
+
+class Ledger:
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._reports: dict[Hashable, AnyReport] = {}
+        self._listeners: list[tuple[Listener, set[Hashable]]] = []
+        self.dropped = 0
+
+    @property
+    def reports(self) -> list[AnyReport]:
+        return list(self._reports.values())
+
+    @property
+    def is_streaming(self) -> bool:
+        return bool(self._listeners)
+
+    def add(self, report: Result, replacing: Hashable = None) -> Result:
+        """A component that judges a growing history gives a key, so that its new report takes the old one's place."""
+        self._reports[object() if replacing is None else replacing] = report
+        if len(self._reports) > self._most:
+            passed = (key for key, each in self._reports.items() if each.verdict == "pass")
+            del self._reports[next(passed, next(reversed(self._reports)))]  # the first faults matter most
+            self.dropped += 1
+        for listener, told in self._listeners:
+            _tell(listener, told, report)
+        return report
+
+    def listen(self, listener: Listener) -> None:
+        self._listeners.append((listener, told := set[Hashable]()))
+        for report in self.reports:
+            _tell(listener, told, report)
+
+
+def _tell(listener: Listener, told: set[Hashable], report: AnyReport) -> None:
+    for finding in report.active_findings:
+        steps = finding.evidence.get("steps") or [finding.message if finding.line else None]
+        keys = {(report.command, finding.rule, finding.severity, each) for each in finding.tensors or steps}
+        if not told.issuperset(keys):
+            told.update(keys)
+            listener(finding)
+
+
+class Front(Generic[Arguments, Result]):
+    """A component that is one of the package's functions. Its reports also reach the session's."""
+
+    def __init__(self, function: Callable[Arguments, Result], ledger: Ledger) -> None:
+        self._function, self._ledger = function, ledger
+
+    def analyze(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return self._ledger.add(self._function(*args, **kwargs))

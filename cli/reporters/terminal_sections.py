@@ -1,0 +1,139 @@
+"""Draws each kind of section for a terminal."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from rich.cells import cell_len
+
+from tfdebug.analyzers.core.wording import number
+from tfdebug.cli.reporters import glyphs
+from tfdebug.cli.reporters.phrases import cell_text, fact_text, heat_text
+from tfdebug.cli.reporters.terminal import Line, Terminal
+from tfdebug.cli.reporters.terminal_chart import draw_chart
+from tfdebug.cli.views.sections import Cell, Chart, Facts, HeatMap, Histogram, Profile, Section, Sparkline, Table
+
+_GAP = "  "
+_HISTOGRAM_HEIGHT = 6
+_ESSENTIAL = 2
+"""Columns up to this priority stay even if a long name then needs a line to itself."""
+
+
+def draw(section: Section, terminal: Terminal) -> Iterator[Line]:
+    match section:
+        case Table():
+            yield from _table(section, terminal)
+        case HeatMap():
+            yield from _heat_map(section, terminal)
+        case Histogram():
+            yield from _histogram(section, terminal)
+        case Facts():
+            yield from _facts(section, terminal)
+        case Chart():
+            yield from draw_chart(section, terminal)
+    if isinstance(section, Table | HeatMap | Chart):
+        yield from terminal.prose(section.note, "dim")
+
+
+def _cell(cell: Cell, terminal: Terminal) -> str:
+    roomy = terminal.width >= 120
+    if isinstance(cell, Sparkline):
+        return glyphs.sparkline(cell.values, 32 if terminal.width >= 150 else 16 if roomy else 10, terminal.glyphs)
+    if isinstance(cell, Profile):
+        return glyphs.profile(cell.counts, 16 if terminal.width >= 150 else 8, terminal.glyphs)
+    return terminal.clean(cell) if isinstance(cell, str) else cell_text(cell)
+
+
+def _table(table: Table, terminal: Terminal) -> Iterator[Line]:
+    rows = [[_cell(cell, terminal) for cell in row] for row in table.rows]
+    kinds = [{type(row[index]) for row in table.rows} for index in range(len(table.columns))]
+    widths = [
+        max(cell_len(text) for text in texts) for texts in zip([c.title for c in table.columns], *rows, strict=True)
+    ]
+    shown = [index for index in range(1, len(table.columns)) if any(row[index] for row in rows)]
+
+    def room_for_names() -> int:
+        return terminal.width - sum(widths[index] + len(_GAP) for index in shown)
+
+    for index in sorted(shown, key=lambda index: -table.columns[index].priority):
+        if room_for_names() < widths[0] and table.columns[index].priority > _ESSENTIAL:
+            shown.remove(index)
+    name_width = max(min(widths[0], room_for_names()), 0)
+
+    def lines(texts: Sequence[str], style: str = "") -> Iterator[Line]:
+        name = texts[0]
+        if cell_len(name) > name_width:
+            yield [(name, style)]
+            name = ""
+        line = [(name + " " * (name_width - cell_len(name)), style)]
+        for index in shown:
+            padding, is_picture = " " * (widths[index] - cell_len(texts[index])), kinds[index] & {Sparkline, Profile}
+            text = texts[index] + padding if is_picture or str in kinds[index] else padding + texts[index]
+            line.append((_GAP + text, style or ("cyan" if is_picture else "")))
+        while len(line) > 1 and not line[-1][0].strip():
+            line.pop()
+        yield [*line[:-1], (line[-1][0].rstrip(), line[-1][1])]
+
+    yield from lines([column.title for column in table.columns], "bold")
+    for row in rows:
+        yield from lines(row)
+
+
+def _facts(facts: Facts, terminal: Terminal) -> Iterator[Line]:
+    yield [(terminal.clean(facts.title), "bold")]
+    line: Line = []
+    for name, value in facts.pairs:
+        pair = [(f"{_GAP}{terminal.clean(name)} ", "dim"), (f"{terminal.clean(fact_text(value))} ", "")]
+        if line and sum(cell_len(text) for text, _ in line + pair) > terminal.width:
+            yield line
+            line = []
+        line += pair
+    yield line
+
+
+def _histogram(histogram: Histogram, terminal: Terminal) -> Iterator[Line]:
+    counts = list(histogram.counts)
+    while len(counts) > terminal.width - len(_GAP):
+        counts = [sum(counts[index : index + 2]) for index in range(0, len(counts), 2)]
+    title = (f"{terminal.clean(histogram.title)} ", "bold")
+    yield from terminal.prose(f"(counts on a log scale, up to {max(counts, default=0):,})", "dim", title, indent=2)
+    heights = glyphs.log_counts(counts)
+    eighths = [math.ceil(8 * _HISTOGRAM_HEIGHT * height / (max(heights) or 1)) for height in heights]
+    for level in reversed(range(_HISTOGRAM_HEIGHT)):
+        bars = "".join(terminal.glyphs.bars[min(max(height - 8 * level, 0), 8)] for height in eighths)
+        yield [((_GAP + bars).rstrip(), "cyan")]
+    low, high = number(histogram.low), number(histogram.high)
+    yield [(_GAP + low + high.rjust(max(len(counts) - len(low), len(high) + 1)), "dim")]
+
+
+def _heat_map(heat_map: HeatMap, terminal: Terminal) -> Iterator[Line]:
+    labels = [terminal.clean(label) for label in heat_map.row_labels]
+    margin = min(max(map(cell_len, labels), default=0), terminal.width // 2) + 2 * len(_GAP)
+    count = min(len(heat_map.column_labels), terminal.width - margin)
+    cell_width = min((terminal.width - margin) // max(count, 1), 3)
+    scale = glyphs.HeatScale(heat_map)
+
+    def paint(value: float | None, width: int) -> tuple[str, str]:
+        if terminal.has_colour and value:
+            return terminal.glyphs.shades[-1] * width, glyphs.heat_colour(scale.level(value))
+        return scale.shade(value, terminal.glyphs) * width, ""
+
+    yield from terminal.prose(heat_map.title, "bold")
+    ticks = _ticks([terminal.clean(label) for label in heat_map.column_labels], count, cell_width)
+    yield [(" " * margin + ticks, "dim")]
+    for label, row in zip(labels, heat_map.values, strict=False):
+        if cell_len(label) > margin - 2 * len(_GAP):
+            yield [(_GAP + label, "")]
+            label = ""
+        cells = [paint(value, cell_width) for value in glyphs.thin(row, count)]
+        yield [(_GAP + label + " " * (margin - len(_GAP) - cell_len(label)), ""), *cells]
+    text = heat_text(heat_map)
+    ramp = [paint(scale.low ** (1 - step / 7) * scale.high ** (step / 7), 1) for step in range(8)]
+    zero = f"   {terminal.glyphs.shades[0]} is zero" if any(0 in row for row in heat_map.values) else ""
+    yield [(f"{' ' * margin}{text(scale.low)} ", "dim"), *ramp, (f" {text(scale.high)}{zero}", "dim")]
+
+
+def _ticks(labels: Sequence[str], count: int, cell_width: int) -> str:
+    """Evenly spaced labels for `count` cells, as many as fit."""
+    step = -(-(max(map(len, labels), default=0) + 1) // cell_width)
+    shown = (labels[index * len(labels) // count] for index in range(0, max(count - step + 1, min(count, 1)), step))
+    return "".join(label.ljust(step * cell_width) for label in shown).rstrip()

@@ -1,0 +1,28 @@
+"""The JSON files that lie beside weights."""
+
+import os
+
+from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.formats.json_files import read_json_object
+from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component, Defect
+
+MODEL_CONFIG = "config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+PIPELINE_INDEX = "model_index.json"
+SIDECAR_NAMES = (MODEL_CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX, "tokenizer.json", "tokenizer_config.json", "vocab.json")
+
+
+def describe_component(checkpoint: Checkpoint, folder: str | None, *, is_adapter: bool) -> None:
+    """Attaches the config in `folder`, if there is one."""
+    component = Component(folder=folder, is_adapter=is_adapter)
+    checkpoint.components.append(component)
+    name = ADAPTER_CONFIG if is_adapter else MODEL_CONFIG
+    if folder is not None and fs.is_file(path := os.path.join(folder, name)):
+        try:
+            component.config = read_json_object(path)
+        except DamagedFileError as error:
+            checkpoint.defects.append(damage(path, error))
+        except TfdebugError as error:
+            checkpoint.defects.append(Defect(Flaw.UNREADABLE, (path,), str(error)))

@@ -1,0 +1,87 @@
+"""Dumps of named tensors at steps of training: a file for each step, or a group for each within one file."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+
+from msgspec import Struct, structs
+
+from tfdebug.loaders.checkpoints import folders
+from tfdebug.loaders.checkpoints.load import load_checkpoint, refuse_optimizer_state
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.tensors.checkpoint import Checkpoint
+from tfdebug.loaders.tensors.tensor import Tensor
+from tfdebug.loaders.types import Weights, label_of
+
+_STEP_GROUP = re.compile(
+    r"(?P<word>(?:global_)?(?:step|iter|iteration|epoch|batch)s?[_\-=/. ]?)?(?P<step>[0-9]{1,12})[./](?P<name>.+)",
+    re.IGNORECASE,
+)
+_LAST_NUMBER = re.compile(r"(?<![a-z0-9])(?:step|iter|epoch|grads?)?([0-9]{1,12})(?![0-9a-z])[^0-9]*$", re.IGNORECASE)
+
+
+class Dump(Struct):
+    label: str
+    step: int | None
+    tensors: list[Tensor]
+
+
+def load_dumps(sources: Sequence[Weights], variant: str | None, key: str | None) -> tuple[list[Dump], list[Checkpoint]]:
+    """Several dumps are ordered by their steps; if those are not all known and distinct, they are counted as given."""
+    dumps, checkpoints = [], []
+    for source in (file for each in sources for file in _expand(each)):
+        checkpoints.append(checkpoint := load_checkpoint(source, variant, key))
+        if checkpoint.is_empty:
+            raise TfdebugError(f"{label_of(source)}: holds no tensors")
+        refuse_optimizer_state(checkpoint, label_of(source), "a dump")
+        dumps += _split(label_of(source), checkpoint)
+    if len(dumps) > 1 and len({dump.step for dump in dumps} - {None}) < len(dumps):
+        dumps = [structs.replace(dump, step=place) for place, dump in enumerate(dumps)]
+    return sorted(dumps, key=lambda dump: dump.step or 0), checkpoints
+
+
+def _expand(source: Weights) -> list[Weights]:
+    """A folder of several numbered files is a series."""
+    if not isinstance(source, Mapping) and fs.is_folder(source):
+        files = [found.index or found.files[0] for found in folders.find_weight_sets(os.fspath(source))]
+        if len(files) > 1 and all(
+            _step_in(os.path.basename(file)) is not None and not file.endswith(".npy") for file in files
+        ):
+            return [*files]
+    return [source]
+
+
+def _step_in(name: str) -> int | None:
+    found = _LAST_NUMBER.search(os.path.splitext(name)[0])
+    return int(found[1]) if found else None
+
+
+def _split(label: str, checkpoint: Checkpoint) -> list[Dump]:
+    tensors = [
+        structs.replace(t, name=t.name.removesuffix(".grad")) if t.name.endswith(".grad") else t
+        for t in checkpoint.tensors
+    ]
+    if len({tensor.name for tensor in tensors}) < len(tensors):  # weights and their gradients, side by side
+        tensors = [new for new, old in zip(tensors, checkpoint.tensors, strict=True) if new is not old]
+    if by_step := _by_step(checkpoint.wrapper, tensors):
+        return [Dump(label, step, own) for step, own in by_step.items()]
+    stated = checkpoint.metadata.get("step", "")
+    candidates = (
+        int(stated) if re.fullmatch(r"[0-9]{1,12}", stated) else None,
+        *map(_step_in, fs.normal(label).split(os.sep)[:-3:-1]),
+    )
+    return [Dump(label, next((step for step in candidates if step is not None), None), tensors)]
+
+
+def _by_step(wrapper: str, tensors: list[Tensor]) -> dict[int, list[Tensor]]:
+    """`step_10/fc.weight` is a step. So is `10/fc.weight`, though `10.weight` and `10/weight` are layers."""
+    steps: dict[int, list[Tensor]] = {}
+    for tensor in tensors:
+        found = _STEP_GROUP.fullmatch(tensor.name) or _STEP_GROUP.fullmatch(wrapper + tensor.name)
+        if not found or not (
+            found["word"] or (tensor.name[len(found["step"]) :][:1] == "/" and re.search(r"[./]", found["name"]))
+        ):
+            return {}
+        steps.setdefault(int(found["step"]), []).append(structs.replace(tensor, name=found["name"]))
+    return steps

@@ -1,0 +1,127 @@
+"""Finds the sets of weights in a folder, and picks the one that its framework would load."""
+
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec import Struct, field
+
+from tfdebug.loaders.checkpoints.shards import INDEX_NAME, SHARD_NUMBER
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.formats.json_files import read_pointer
+from tfdebug.loaders.formats.probe import Probe
+from tfdebug.loaders.formats.registry import FOLDER_FORMATS, SUFFIXES, FolderFormat
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.fs import list_folder
+
+ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights")
+KNOWN_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "tf_model", "flax_model", *ADAPTER_STEMS)
+"""The file names that transformers, diffusers and PEFT load, in their order of preference."""
+
+_NOT_WEIGHTS = re.compile(r"(optimizer|scheduler|scaler|training_args|rng_state|random_states|sampler)([._-].*)?")
+"""What a trainer saves beside the weights, under the same suffixes."""
+
+
+class WeightSet(Struct):
+    """The files of one copy of a model: a single file, or shards and perhaps their index."""
+
+    stem: str
+    variant: str
+    suffix: str
+    index: str | None = None
+    files: list[str] = field(default_factory=list)
+    sharded: bool = False
+    total: int = 0
+    """How many shards their names say there are."""
+
+    @property
+    def label(self) -> str:
+        return os.path.basename(self.index or self.files[0])
+
+    def answers_to(self, word: str) -> bool:
+        return word in (self.variant, self.label, ".".join(filter(None, (self.stem, self.variant))))
+
+    @property
+    def preference(self) -> tuple[int, ...]:
+        stem_rank = KNOWN_STEMS.index(self.stem) if self.stem in KNOWN_STEMS else len(KNOWN_STEMS)
+        kind = self.stem in ADAPTER_STEMS, SUFFIXES.index(self.suffix)
+        return bool(self.variant), *kind, stem_rank, self.sharded, self.total - len(self.files)
+
+
+def split_name(name: str) -> WeightSet | None:
+    """`model.fp16-00001-of-00002.safetensors` is a shard of stem `model`, variant `fp16`."""
+    index = INDEX_NAME.fullmatch(name)
+    weights = index["weights"] if index else name
+    suffix = next((suffix for suffix in SUFFIXES if weights.lower().endswith(suffix)), None)
+    if suffix is None or name.startswith("."):
+        return None
+    base, numbered = SHARD_NUMBER.sub("", weights[: -len(suffix)]), SHARD_NUMBER.search(weights)
+    stem, _, variant = base.partition(".")
+    if stem not in KNOWN_STEMS:
+        stem, variant = base, ""
+    total = int(numbered["total"]) if numbered else 0
+    return WeightSet(
+        stem, (index and index["variant"]) or variant, suffix, sharded=bool(index or numbered), total=total
+    )
+
+
+def find_weight_sets(folder: str) -> list[WeightSet]:
+    """Best first. Links are not resolved, since the Hugging Face cache links each file to a nameless blob."""
+    sets: dict[tuple[object, ...], WeightSet] = {}
+    for name in sorted(list_folder(folder), key=lambda name: not INDEX_NAME.fullmatch(name)):
+        path = os.path.join(folder, name)
+        if (found := split_name(name)) and not _NOT_WEIGHTS.fullmatch(found.stem) and not fs.is_folder(path):
+            key = (found.stem, found.variant, found.suffix, found.sharded)
+            if INDEX_NAME.fullmatch(name):
+                sets.setdefault(key, found).index = path
+            else:  # without an index, shards that give different totals come from different saves
+                (sets.get(key) or sets.setdefault((*key, found.total), found)).files.append(path)
+    keras_indexes = {found.stem for found in sets.values() if found.suffix == ".weights.json"}
+    whole = [s for s in sets.values() if s.suffix != ".weights.h5" or s.stem.rpartition("_")[0] not in keras_indexes]
+    return sorted(whole, key=lambda found: found.preference)
+
+
+def find_folder_format(folder: str, sets: Sequence[WeightSet]) -> FolderFormat | None:
+    checkpoints = [found for found in sets if found.suffix != ".npy"]  # `model.norm.weight.npy` is no variant
+    if any(found.stem in KNOWN_STEMS for found in checkpoints):
+        return None
+    names = [name for name in list_folder(folder) if name != "latest" or not _is_zip_or_pickle(folder, name)]
+    if checkpoints:
+        names = [name for name in names if not _is_stray(folder, name, names)]
+    return next((each for each in FOLDER_FORMATS if any(re.fullmatch(each.marker, name) for name in names)), None)
+
+
+def _head_of(folder: str, name: str) -> bytes:
+    with suppress(TfdebugError):
+        return Probe(fs.file(os.path.join(folder, name))).head
+    return b""
+
+
+def _is_zip_or_pickle(folder: str, name: str) -> bool:
+    return _head_of(folder, name).startswith((b"PK\x03\x04", b"\x80"))
+
+
+def _is_stray(folder: str, name: str, names: Sequence[str]) -> bool:
+    """A checkpoint is not outranked by an array beside it, nor by a marker that some other program wrote."""
+    if name.endswith(".metadata"):
+        return b"torch.distributed" not in _head_of(folder, name)
+    if name != "latest":
+        return name.endswith(".npy")
+    with suppress(TfdebugError):
+        tag = read_pointer(os.path.join(folder, name))
+        return tag not in names or not fs.is_folder(os.path.join(folder, tag))
+    return True
+
+
+def choose(folder: str, sets: Sequence[WeightSet], variant: str | None) -> WeightSet:
+    labels = ", ".join(found.label for found in sets[:8]) + (", ..." if len(sets) > 8 else "")
+    if variant is not None:
+        if chosen := next((found for found in sets if found.answers_to(variant)), None):
+            return chosen
+        raise TfdebugError(f"{folder}: no variant {variant!r} among {labels}")
+    if known := [found for found in sets if found.stem in KNOWN_STEMS]:
+        return known[0]
+    if len({found.stem for found in sets}) > 1:
+        raise TfdebugError(f"{folder}: holds several sets of weights ({labels}); name one, or pick it with --variant")
+    return sets[0]

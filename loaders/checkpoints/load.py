@@ -1,0 +1,209 @@
+"""The way in: from whatever the user names to a `Checkpoint`."""
+
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+
+from msgspec import structs
+
+from tfdebug.loaders import limits
+from tfdebug.loaders.checkpoints import folders
+from tfdebug.loaders.checkpoints.configs import ADAPTER_CONFIG, MODEL_CONFIG, PIPELINE_INDEX, describe_component
+from tfdebug.loaders.checkpoints.folders import WeightSet
+from tfdebug.loaders.checkpoints.shards import (
+    INDEX_NAME,
+    SHARD_NUMBER,
+    is_gguf_name,
+    load_indexed,
+    load_numbered,
+    read_weight_map,
+)
+from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.formats.json_files import read_json_object
+from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.formats.quantized.config import may_be_quantized
+from tfdebug.loaders.formats.registry import load_file, loader_named
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.fs import list_folder
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
+from tfdebug.loaders.tensors.in_memory import load_arrays
+from tfdebug.loaders.tensors.nested import apply_key, top_keys
+from tfdebug.loaders.types import Weights, label_of
+
+
+def load_checkpoint(
+    source: Weights, variant: str | None = None, key: str | None = None, *, headers_only: bool = False
+) -> Checkpoint:
+    checkpoint = load_stored(source, variant)
+    if key is not None and not apply_key(checkpoint, key) and not checkpoint.is_damaged:
+        raise TfdebugError(
+            f"{label_of(source)}: no tensor lies under the key {key!r}; it has {', '.join(top_keys(checkpoint)[:12])}"
+        )
+    return finish_loading(checkpoint, label_of(source), headers_only=headers_only)
+
+
+def load_stored(source: Weights, variant: str | None = None) -> Checkpoint:
+    """The tensors as the files store them. A key is applied to these, before `finish_loading`."""
+    return load_arrays(source) if isinstance(source, Mapping) else _load_path(os.fspath(source), variant)
+
+
+def finish_loading(checkpoint: Checkpoint, label: str, *, headers_only: bool = False) -> Checkpoint:
+    """Holds it to the limits, and puts quantized weights in the place of their parts."""
+    _check_expansion(checkpoint, label)
+    if may_be_quantized(checkpoint):
+        from tfdebug.loaders.formats.quantized.replace import replace_quantized
+
+        replace_quantized(checkpoint, check_scales=not headers_only)
+    return checkpoint
+
+
+def refuse_optimizer_state(checkpoint: Checkpoint, label: str, wanted: str) -> None:
+    """A file that holds nothing else loads as tensors, which would pass for whatever is `wanted`."""
+    if isinstance(checkpoint.tree, dict) and checkpoint.tree.keys() == {"state", "param_groups"}:
+        raise TfdebugError(f"{label}: holds an optimizer's state, not {wanted}; try `tfdebug optimizer`")
+
+
+def _check_expansion(checkpoint: Checkpoint, label: str) -> None:
+    stored = sum(each.file.size for each in checkpoint.files)
+    claimed = sum(tensor.nbytes for tensor in checkpoint.tensors + checkpoint.other_tensors if not tensor.unreadable)
+    if checkpoint.files and claimed > limits.MAX_EXPANSION * stored + limits.EXPANSION_ALLOWANCE:
+        raise TfdebugError(f"{label}: its {stored:,} bytes stand for {claimed:,}, past the limit on expansion")
+
+
+def _load_path(path: str, variant: str | None) -> Checkpoint:
+    if fs.is_folder(path):
+        return _load_folder(path, variant)
+    if variant is not None and fs.exists(path):
+        raise TfdebugError(f"{path}: --variant chooses among the weights of a folder, and this is a file")
+    folder, name = os.path.split(path)
+    if INDEX_NAME.fullmatch(name):
+        checkpoint = load_indexed(path)
+    elif splits := _gguf_splits(path):
+        checkpoint = load_numbered(splits)
+    else:
+        checkpoint = load_file(path)
+        checkpoint.part_of = (folder or ".") if _is_shard(folder, name) else None
+    # A config describes only the files that a framework would load with it.
+    found = folders.split_name(name)
+    known = found is not None and found.stem in folders.KNOWN_STEMS
+    is_adapter = found is not None and found.stem in folders.ADAPTER_STEMS
+    describe_component(checkpoint, folder if known else None, is_adapter=is_adapter)
+    return checkpoint
+
+
+def _gguf_splits(path: str) -> list[str]:
+    """llama.cpp is given a model's first split, and finds the others by their names."""
+    folder, name = os.path.split(path)
+    found = SHARD_NUMBER.search(name)
+    if not found or not is_gguf_name(name) or not int(found["number"]) == 1 < int(found["total"]):
+        return []
+    sets = (each.files for each in folders.find_weight_sets(folder))
+    return next((files for files in sets if os.path.join(folder, name) in files), [])
+
+
+def _is_shard(folder: str, name: str) -> bool:
+    if numbered := SHARD_NUMBER.search(name):
+        return int(numbered["total"]) > 1
+    with suppress(TfdebugError, DamagedFileError):
+        for sibling in filter(INDEX_NAME.fullmatch, list_folder(folder)):
+            shards = set(read_weight_map(os.path.join(folder, sibling)).values())
+            if name in shards and len(shards) > 1:
+                return True
+    return False
+
+
+def _load_folder(folder: str, variant: str | None) -> Checkpoint:
+    if fs.is_file(os.path.join(folder, PIPELINE_INDEX)):
+        return _load_pipeline(folder, variant)
+    sets = folders.find_weight_sets(folder)
+    if variant is None and (format := folders.find_folder_format(folder, sets)):
+        try:
+            checkpoint = loader_named(format.loader)(folder)
+        except DamagedFileError as error:
+            checkpoint = Checkpoint(defects=[damage(fs.normal(folder), error)])
+        describe_component(checkpoint, None if checkpoint.is_partition else folder, is_adapter=False)
+        return checkpoint
+    if sets:
+        return _load_set(folder, sets, folders.choose(folder, sets, variant))
+    if snapshot := _current_snapshot(folder):
+        return _load_folder(snapshot, variant)
+    raise TfdebugError(f"{folder}: holds no weights{_hint_at_subfolders(folder) or _hint_at_files(folder)}")
+
+
+def _load_set(folder: str, sets: list[WeightSet], chosen: WeightSet) -> Checkpoint:
+    if chosen.index:
+        checkpoint = load_indexed(chosen.index, chosen.files)
+    else:
+        checkpoint = load_numbered(chosen.files) if chosen.sharded else load_file(chosen.files[0])
+    checkpoint.passed_over += [found.index or found.files[0] for found in sets if found is not chosen]
+    only_adapter_config = {MODEL_CONFIG, ADAPTER_CONFIG} & set(list_folder(folder)) == {ADAPTER_CONFIG}
+    is_adapter = chosen.stem in folders.ADAPTER_STEMS or (only_adapter_config and len(sets) == 1)
+    describe_component(checkpoint, folder, is_adapter=is_adapter)
+    return checkpoint
+
+
+def _load_pipeline(folder: str, variant: str | None) -> Checkpoint:
+    """A diffusers pipeline: each component's tensors are named `component/tensor`."""
+    pipeline, index_path = Checkpoint(), os.path.join(folder, PIPELINE_INDEX)
+    try:
+        # An entry is a library and a class; both are null for a component that is left out.
+        names = [name for name, entry in read_json_object(index_path).items() if isinstance(entry, list) and any(entry)]
+    except DamagedFileError as error:
+        pipeline.defects.append(damage(index_path, error))
+        names = list_folder(folder)
+    subfolders = {name for name in list_folder(folder) if fs.is_folder(os.path.join(folder, name))}
+    parts = {name: folders.find_weight_sets(os.path.join(folder, name)) for name in sorted(subfolders & set(names))}
+    if not any(parts.values()):
+        raise TfdebugError(f"{folder}: no component of the pipeline holds weights")
+    if variant is not None and not any(found.answers_to(variant) for sets in parts.values() for found in sets):
+        raise TfdebugError(f"{folder}: no component has the variant {variant!r}")
+    for name, sets in parts.items():
+        subfolder = os.path.join(folder, name)
+        if sets:
+            has_variant = variant is not None and any(found.answers_to(variant) for found in sets)
+            chosen = folders.choose(subfolder, sets, variant if has_variant else None)
+            _add_component(pipeline, _load_set(subfolder, sets, chosen), f"{name}/")
+        elif fs.is_file(os.path.join(subfolder, MODEL_CONFIG)):
+            detail = f"the pipeline's component {name} has a config and no weights that tfdebug reads"
+            pipeline.defects.append(Defect(Flaw.MISSING_SHARD, (subfolder,), detail))
+    pipeline.passed_over += [found.index or found.files[0] for found in folders.find_weight_sets(folder)]
+    return pipeline
+
+
+def _add_component(pipeline: Checkpoint, part: Checkpoint, prefix: str) -> None:
+    pipeline.tensors += [structs.replace(tensor, name=prefix + tensor.name) for tensor in part.tensors]
+    for others in (part.shadowed, part.other_tensors, part.other_weights):
+        others[:] = [structs.replace(tensor, name=prefix + tensor.name) for tensor in others]
+    part.defects = [
+        structs.replace(
+            defect, detail=f"in {prefix}, {defect.detail}", tensors=tuple(prefix + n for n in defect.tensors)
+        )
+        for defect in part.defects
+    ]
+    part.components[0].prefix = prefix
+    pipeline.absorb(part)
+
+
+def _current_snapshot(folder: str) -> str | None:
+    """Within a repository's folder of the Hugging Face cache, the snapshot of its main branch."""
+    with suppress(OSError, UnicodeError), fs.open_binary(os.path.join(folder, "refs", "main")) as ref:
+        commit = ref.read(100).decode("ascii").strip()
+        if commit.isalnum() and fs.is_folder(snapshot := os.path.join(folder, "snapshots", commit)):
+            return snapshot
+    return None
+
+
+def _hint_at_subfolders(folder: str) -> str:
+    for name in list_folder(folder)[:100]:
+        with suppress(TfdebugError):  # as for a file, which cannot be listed
+            subfolder = os.path.join(folder, name)
+            if folders.find_weight_sets(subfolder) or folders.find_folder_format(subfolder, ()):
+                return f"; name a folder that does, such as {subfolder}"
+    return ""
+
+
+def _hint_at_files(folder: str) -> str:
+    """Too much else goes by these names for such a file to be picked unasked."""
+    endings = (".pkl", ".pickle", ".pt2", ".ptl", ".gz", "latest")
+    names = [name for name in list_folder(folder) if name.endswith(endings)]
+    return f" under a usual name; name the file, such as {os.path.join(folder, names[0])}" if names else ""

@@ -1,0 +1,112 @@
+"""The `.distcp` files of a save, in which each chunk is a whole torch save of its own."""
+
+import os
+
+from msgspec import Struct, field
+
+from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.formats.distributed import ranks
+from tfdebug.loaders.formats.distributed.dcp_metadata import Chunk
+from tfdebug.loaders.formats.pickles.safety import pickle_defects
+from tfdebug.loaders.formats.probe import HEAD_BYTES, damage, refuse_stand_in
+from tfdebug.loaders.formats.torch.load import TorchReader
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.fs import leaves_folder
+from tfdebug.loaders.io.sources import File, UnreadableDataError, read_bytes
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, StoredFile
+from tfdebug.loaders.tensors.dtypes import DType
+from tfdebug.loaders.tensors.nested import Tree
+from tfdebug.loaders.tensors.tensor import DAMAGED, Tensor
+
+FORMAT = "torch distributed"
+
+
+class NotReadError(Exception):
+    """Its argument is a reason for `Tensor.unreadable`."""
+
+
+class _DataFile(Struct):
+    reader: TorchReader
+    file: File | None = None
+    is_safetensors: bool = False
+    defect: Defect | None = None
+    """The first that was met."""
+    lost: dict[str, None] = field(default_factory=dict)
+    bytes_listed: int = 0
+
+
+class DataFiles:
+    """Opens each file when it is first needed, and keeps what went wrong with it."""
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._files: dict[str, _DataFile] = {}
+
+    def read(self, name: str, chunk: Chunk, dtype: DType | None) -> Tree:
+        """What a chunk holds, which given a dtype must be a tensor of the chunk's shape."""
+        file_name = chunk.extent.file
+        data = self._files.get(file_name) or self._files.setdefault(file_name, self._open(file_name))
+        try:
+            if data.file:
+                return self._read(name, data, data.file, chunk, dtype)
+        except DamagedFileError as error:
+            data.defect = data.defect or damage(data.reader.machine.path, error)
+        except TfdebugError as error:
+            data.defect = data.defect or Defect(Flaw.UNREADABLE, (data.reader.machine.path,), str(error))
+        data.lost[name] = None
+        raise NotReadError(DAMAGED)
+
+    def _open(self, name: str) -> _DataFile:
+        path = os.path.join(self._folder, name)
+        data = _DataFile(TorchReader(path))
+        if leaves_folder(name):
+            detail = f"the metadata names a file outside its folder, {name!r}, which was not read"
+            data.defect = Defect(Flaw.BAD_SHARD_NAME, (self._folder,), detail)
+        elif fs.exists(path):
+            try:
+                file = fs.file(path)
+                head = read_bytes(file, 0, min(file.size, HEAD_BYTES))
+                refuse_stand_in(head)
+                data.file, data.is_safetensors = file, head[8:10] == b'{"'
+            except DamagedFileError as error:
+                data.defect = damage(path, error)
+            except TfdebugError as error:
+                data.defect = Defect(Flaw.UNREADABLE, (path,), str(error))
+        return data
+
+    def _read(self, name: str, data: _DataFile, file: File, chunk: Chunk, dtype: DType | None) -> Tree:
+        extent = chunk.extent
+        if extent.offset + extent.size > file.size:
+            raise DamagedFileError(f"it ends at byte {file.size:,}, before the end of {name}", Flaw.TRUNCATED)
+        if extent.encoding or data.is_safetensors:
+            raise NotReadError(f"its chunks are encoded ({extent.encoding or 'safetensors'})")
+        data.bytes_listed += extent.size
+        if data.bytes_listed > file.size:
+            raise DamagedFileError("the metadata gives the same bytes of it to several chunks")
+        try:
+            value = data.reader.read(file, extent.offset, extent.size)
+        except (DamagedFileError, UnreadableDataError) as error:
+            raise DamagedFileError(f"the chunk of {name} at byte {extent.offset:,} is not a torch save") from error
+        if dtype is None:
+            return value
+        if isinstance(value, Tensor) and value.unreadable not in (None, DAMAGED):
+            raise NotReadError(value.unreadable)
+        if not isinstance(value, Tensor) or value.unreadable or (value.dtype, value.shape) != (dtype, chunk.shape):
+            raise DamagedFileError(f"the chunk of {name} at byte {extent.offset:,} is not what the metadata lists")
+        return value
+
+    def report_to(self, checkpoint: Checkpoint) -> None:
+        """Defects name their tensors by flat name."""
+        absent = {}
+        for name, data in sorted(self._files.items()):
+            checkpoint.checksums += data.reader.checksums
+            checkpoint.defects += pickle_defects(data.reader.machine)
+            if data.file:
+                checkpoint.files.append(StoredFile(data.file, FORMAT))
+            if defect := data.defect:
+                checkpoint.defects.append(Defect(defect.flaw, defect.paths, defect.detail, tuple(data.lost)))
+            elif not data.file:
+                absent[name] = data.lost
+        if absent:
+            lost = dict.fromkeys(name for names in absent.values() for name in names)
+            checkpoint.defects.append(ranks.missing(self._folder, list(absent), "by the metadata's list", lost))

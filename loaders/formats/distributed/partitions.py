@@ -1,0 +1,91 @@
+"""How ZeRO cuts a group of parameters into one flat partition for each rank, and how to find them again."""
+
+from collections.abc import Iterator, Sequence
+from math import prod
+
+from msgspec import Struct, structs
+
+from tfdebug.loaders.tensors import views
+from tfdebug.loaders.tensors.dtypes import DTYPES
+from tfdebug.loaders.tensors.tensor import DAMAGED, Shape, Tensor
+
+Run = tuple[int, int, int]
+"""A rank, where the run starts in its partition, and how many values it has."""
+
+
+class MisfitError(Exception):
+    """Partitions that do not add up to their parameters."""
+
+
+class Group(Struct, frozen=True):
+    shapes: dict[str, Shape]
+    ranks: int
+    is_stage_3: bool
+    """Stage 3 cuts each parameter among the ranks. The others lay all parameters end to end, and cut that."""
+    path: str
+    paddings: Sequence[int] = ()
+    """What follows each parameter, in stages 1 and 2."""
+
+    def join(self, partitions: dict[int, Tensor]) -> dict[str, Tensor]:
+        """Each parameter in its own shape, from the partitions of the ranks that are present."""
+        if reason := next((p.unreadable for p in partitions.values() if p.unreadable not in (None, DAMAGED)), None):
+            return self.unread(reason)
+        size, total = self._sizes()
+        first = next(iter(partitions.values()), None)
+        for rank, partition in partitions.items():
+            least = size if self.is_stage_3 else min(size, total - rank * size)  # padding at the end may be left out
+            if len(partition.shape) != 1 or not least <= partition.count <= size:
+                raise MisfitError(f"rank {rank} holds {partition.count:,} values, where its share is {max(least, 0):,}")
+            if first and partition.dtype != first.dtype:
+                raise MisfitError(f"rank {rank} holds {partition.dtype.name}, and another {first.dtype.name}")
+
+        tensors, start = self.unread(DAMAGED), 0
+        for place, (name, shape) in enumerate(self.shapes.items()):
+            count = prod(shape)
+            if self.is_stage_3:
+                share = _divided(count, self.ranks)
+                runs = ((at // share, start, min(share, count - at)) for at in range(0, count, share or 1))
+                tensors[name] = _assembled(tensors[name], partitions, runs)
+                start += share
+            else:
+                tensors[name] = _assembled(tensors[name], partitions, _runs(start, start + count, size))
+                start += count + (self.paddings[place] if self.paddings else 0)
+        return tensors
+
+    def unread(self, reason: str) -> dict[str, Tensor]:
+        return {
+            name: Tensor("", DTYPES["float32"], shape, (), self.path, reason) for name, shape in self.shapes.items()
+        }
+
+    def _sizes(self) -> tuple[int, int]:
+        """Of one partition, and of the group."""
+        counts = [prod(shape) for shape in self.shapes.values()]
+        total = sum(counts) + sum(self.paddings)
+        if self.is_stage_3:
+            return sum(_divided(count, self.ranks) for count in counts), total
+        return 2 * _divided(total, 2 * self.ranks), total  # NCCL wants partitions that start at even places
+
+
+def _divided(count: int, parts: int) -> int:
+    return -(-count // parts)
+
+
+def _runs(start: int, stop: int, size: int) -> Iterator[Run]:
+    while start < stop:
+        rank, within = divmod(start, size)
+        count = min(size - within, stop - start)
+        yield rank, within, count
+        start += count
+
+
+def _assembled(lost: Tensor, partitions: dict[int, Tensor], runs: Iterator[Run]) -> Tensor:
+    parts = []
+    for rank, start, count in runs:
+        if rank not in partitions or partitions[rank].unreadable:
+            return lost
+        parts.append(views.window(partitions[rank], (count,), (start,)))
+    if not parts:
+        return structs.replace(lost, unreadable=None)
+    if len(parts) == 1:
+        return views.reshaped(parts[0], lost.shape)
+    return structs.replace(views.concatenated(parts), shape=lost.shape, path=lost.path)

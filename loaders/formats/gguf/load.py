@@ -1,0 +1,159 @@
+"""GGUF, the format of llama.cpp. Only its quantized types need the gguf package, which knows their blocks."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cache
+from math import prod
+from typing import Any
+
+import numpy as np
+from msgspec import Struct, structs
+from numpy.typing import NDArray
+
+from tfdebug.loaders.errors import DamagedFileError, Flaw, bytes_are_missing
+from tfdebug.loaders.extras import require
+from tfdebug.loaders.formats.gguf.header import Entry, Header, read_header
+from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.io.sources import File
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
+from tfdebug.loaders.tensors.decoded import Decode, decoded_tensor
+from tfdebug.loaders.tensors.dtypes import DTYPES, unknown_dtype
+from tfdebug.loaders.tensors.reader import Reader
+from tfdebug.loaders.tensors.tensor import DAMAGED, Box, Tensor
+
+_PLAIN_TYPES = {
+    0: "float32",
+    1: "float16",
+    24: "int8",
+    25: "int16",
+    26: "int32",
+    27: "int64",
+    28: "float64",
+    30: "bfloat16",
+}
+_BIG_ENDIAN_SCALES = {"Q4_0": (0,), "Q8_0": (0,), "Q4_K": (0, 2), "Q6_K": (208,), "MXFP4": (), "NVFP4": ()}
+"""The block types that llama.cpp's converter of byte order handles, and where their 16-bit scales lie."""
+
+_ROTARY_TABLE = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight")
+"""The converter computes these from the config."""
+
+
+class _BlockType(Struct, frozen=True):
+    name: str
+    values: int
+    nbytes: int
+    is_decodable: bool
+
+
+class _Stored(Struct, frozen=True, gc=False):
+    tensor: Tensor
+    start: int
+    end: int
+
+
+class _Blocks(Struct, frozen=True):
+    stored: Tensor
+    """The blocks, as bytes."""
+    type: _BlockType
+    swapped_scales: tuple[int, ...]
+
+    @property
+    def unit(self) -> int:
+        return self.type.values
+
+    def open(self, reader: Reader) -> Decode:
+        gguf, size = require("gguf", extra="gguf", path=self.stored.path), self.type.nbytes
+        ggml_type = gguf.GGMLQuantizationType[self.type.name]
+
+        def decode(first: int, stop: int) -> NDArray[Any]:
+            blocks = reader.read(self.stored, first * size, stop * size).reshape(-1, size)
+            for at in self.swapped_scales:
+                blocks[:, [at, at + 1]] = blocks[:, [at + 1, at]]
+            # As one row, since the library works through rows sixteen at a time.
+            return np.asarray(gguf.dequantize(blocks.reshape(-1), ggml_type))
+
+        return decode
+
+
+def load(file: File) -> Checkpoint:
+    header = read_header(file)
+    for name, count in Counter(entry.name for entry in header.entries).most_common(1):
+        if count > 1:
+            raise DamagedFileError(f"its header lists {name} {count} times")
+    stored = [_describe(entry, header, file) for entry in header.entries]
+    checkpoint = Checkpoint(metadata={key: str(value) for key, value in header.metadata.items()})
+    if header.metadata.get("split.count", 1) not in (0, 1):
+        checkpoint.part_of = os.path.dirname(file.path) or "."
+    for error, names in _damage(stored, file.size):
+        checkpoint.defects.append(structs.replace(damage(file.path, error), tensors=names))
+    for tensor in _without_lost_values([each.tensor for each in stored], checkpoint.defects):
+        if _ROTARY_TABLE.fullmatch(tensor.name):
+            checkpoint.other_tensors.append(tensor)
+            checkpoint.other_weights.append(tensor)
+        else:
+            checkpoint.tensors.append(tensor)
+    return checkpoint
+
+
+def _describe(entry: Entry, header: Header, file: File) -> _Stored:
+    name, shape, start = entry.name, entry.shape, header.data_start + entry.offset
+
+    def unreadable(type_name: str, reason: str, size: int) -> _Stored:
+        return _Stored(Tensor(name, unknown_dtype(type_name), shape, (), file.path, reason), start, start + size)
+
+    if entry.type_id in _PLAIN_TYPES:
+        dtype = DTYPES[_PLAIN_TYPES[entry.type_id]]
+        box = Box(file, start, shape, byteswapped=header.is_big_endian and dtype.itemsize > 1)
+        tensor = Tensor(name, dtype, shape, (box,), file.path)
+        return _Stored(tensor, start, start + tensor.nbytes)
+    block = _block_type(require("gguf", extra="gguf", path=file.path), entry.type_id)
+    if block is None:
+        return unreadable(f"type {entry.type_id}", f"the gguf package does not know type {entry.type_id}", 0)
+    if not shape or shape[-1] % block.values:
+        raise DamagedFileError(f"{name} is {block.name} {list(shape)}, whose rows are not whole blocks")
+    size = prod(shape) // block.values * block.nbytes
+    if not block.is_decodable:
+        return unreadable(block.name, f"the gguf package does not decode {block.name}", size)
+    if header.is_big_endian and block.name not in _BIG_ENDIAN_SCALES:
+        return unreadable(block.name, f"big-endian {block.name} is not decoded", size)
+    blocks = Tensor(name, DTYPES["uint8"], (size,), (Box(file, start, (size,)),), file.path)
+    decoder = _Blocks(blocks, block, _BIG_ENDIAN_SCALES[block.name] if header.is_big_endian else ())
+    return _Stored(decoded_tensor(name, shape, decoder, file.path, block.name), start, start + size)
+
+
+@cache
+def _block_type(gguf: Any, type_id: int) -> _BlockType | None:
+    """Asks the installed library, so that a newer one brings its new types along."""
+    if type_id not in gguf.GGML_QUANT_SIZES:
+        return None
+    ggml_type = gguf.GGMLQuantizationType(type_id)
+    values, nbytes = gguf.GGML_QUANT_SIZES[ggml_type]
+    try:
+        gguf.dequantize(np.zeros(nbytes, np.uint8), ggml_type)
+    except NotImplementedError:
+        return _BlockType(ggml_type.name, values, nbytes, is_decodable=False)
+    return _BlockType(ggml_type.name, values, nbytes, is_decodable=True)
+
+
+def _damage(stored: Sequence[_Stored], file_size: int) -> Iterator[tuple[DamagedFileError, tuple[str, ...]]]:
+    """What is wrong, with the tensors that cannot be trusted for it."""
+    overlapping: dict[str, None] = {}
+    covered, last = 0, ""
+    for each in sorted(stored, key=lambda each: each.start):
+        if each.start < min(covered, each.end):
+            overlapping |= {last: None, each.tensor.name: None}
+        if each.end > covered:
+            covered, last = each.end, each.tensor.name
+    if overlapping:
+        first, second, *_ = overlapping
+        yield DamagedFileError(f"the bytes of {first} and {second} overlap"), tuple(overlapping)
+    if cut := tuple(each.tensor.name for each in stored if each.end > file_size and each.tensor.count):
+        detail = f"{bytes_are_missing(covered - file_size)}, which cuts off {len(cut):,} of {len(stored):,} tensors"
+        yield DamagedFileError(detail, Flaw.TRUNCATED), cut
+
+
+def _without_lost_values(tensors: Sequence[Tensor], defects: Sequence[Defect]) -> list[Tensor]:
+    lost = {name for defect in defects for name in defect.tensors}
+    return [structs.replace(t, boxes=(), unreadable=DAMAGED) if t.name in lost else t for t in tensors]

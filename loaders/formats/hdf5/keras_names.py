@@ -1,0 +1,199 @@
+"""Tells the model from the optimizer in an HDF5 file, and gives a Keras variable one name in all of Keras's formats.
+
+That name is the layers that lead to the variable and then what it is, as in `encoder/dense_1/kernel`.
+"""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count, takewhile
+from typing import Any
+
+from msgspec import Struct, field, structs
+
+from tfdebug.loaders.errors import DamagedFileError
+from tfdebug.loaders.formats.hdf5.keras_variables import class_in, variable_names
+from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, SavedOptimizer
+from tfdebug.loaders.tensors.nested import set_aside_neighbours
+from tfdebug.loaders.tensors.numpy_types import is_label
+from tfdebug.loaders.tensors.tensor import Tensor
+
+OPTIMIZER = "optimizer/"
+SHARD_NAME = re.compile(r".*_[0-9]{5}\.weights\.h5")
+
+_LAYER_LISTS = ("layers", "_layer_checkpoint_dependencies")  # the second is Keras 2.13's
+_TRAINING_STATE = re.compile(r"(.*_)?(optimizers?|metrics|loss_tracker)")
+_OPTIMIZER_NAME = re.compile(r"adam(w|ax)?|nadam|sgd|rmsprop|ada(delta|grad|factor)|ftrl|lion|lamb|muon", re.IGNORECASE)
+_ATTENTION_PARTS = {f"{part}_dense": part for part in ("query", "key", "value")} | {"output_dense": "attention_output"}
+_TOP_LEVEL = "top_level_model_weights"
+
+
+class Contents(Struct):
+    """One or more HDF5 files, with everything under its path."""
+
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    groups: dict[str, dict[str, list[str]]] = field(default_factory=dict)
+    """With their attributes."""
+    defects: list[Defect] = field(default_factory=list)
+
+    def attribute(self, group: str, name: str) -> list[str]:
+        """Keras 2 splits a long list over `name0`, `name1` and so on."""
+        attributes = self.groups.get(group, {})
+        parts = takewhile(attributes.__contains__, (f"{name}{number}" for number in count()))
+        return attributes.get(name) or [text for part in parts for text in attributes[part]]
+
+
+class _Variable(Struct, frozen=True):
+    path: str
+    name: str
+    is_weight: bool = True
+
+
+def arrange(contents: Contents, path: str) -> Checkpoint:
+    """A file that is not Keras's keeps its paths as names."""
+    variables: list[_Variable] = []
+    root = next((group for group in ("model_weights", "") if contents.attribute(group, "layer_names")), None)
+    if root is not None:
+        variables = list(_listed_variables(contents, root))
+    elif all(key.split("/")[-2:-1] == ["vars"] for key in contents.tensors):
+        maybe_more = bool(contents.defects or SHARD_NAME.fullmatch(path))
+        variables = list(_numbered_variables(contents, maybe_more))
+    by_path = {variable.path: variable for variable in variables}
+    absent = [variable.name for key, variable in by_path.items() if key not in contents.tensors]
+    by_path |= {key: _Variable(key, key) for key in contents.tensors if key not in by_path}
+    uses = Counter(name for key, variable in by_path.items() for name in {key, variable.name})
+    names = {key: variable.name if uses[variable.name] == 1 else key for key, variable in by_path.items()}
+
+    checkpoint = Checkpoint()
+    for key, variable in by_path.items():
+        if tensor := contents.tensors.get(key):
+            is_weight = variable.is_weight and not is_label(tensor.dtype)
+            named = structs.replace(tensor, name=names[key])
+            (checkpoint.tensors if is_weight else checkpoint.other_tensors).append(named)
+    for defect in contents.defects:
+        checkpoint.defects.append(structs.replace(defect, tensors=tuple(names.get(key, key) for key in defect.tensors)))
+    if absent and not contents.defects:
+        error = DamagedFileError(f"it lists {absent[0]} among its layers and weights, and does not hold it")
+        checkpoint.defects.append(structs.replace(damage(path, error), tensors=tuple(absent)))
+    for key in ("keras_version", "backend"):
+        if texts := contents.attribute("", key):
+            checkpoint.metadata[key] = texts[0]
+    for name in contents.attribute("optimizer/vars", "name"):
+        checkpoint.optimizer_config = {"class_name": class_in(name)}
+    for text in contents.attribute("", "training_config"):
+        with suppress(ValueError, RecursionError):
+            checkpoint.optimizer_config = optimizer_config({"compile_config": json.loads(text)})
+    if not variables:
+        return set_aside_neighbours(checkpoint)
+    if any(tensor.name.startswith(OPTIMIZER) and tensor.shape for tensor in checkpoint.other_tensors):
+        checkpoint.optimizer = SavedOptimizer()
+    return checkpoint
+
+
+def optimizer_config(model: Any) -> dict[str, Any]:
+    """From a model's config. Keras 2 keeps no more than a name if it was compiled with one."""
+    match model:
+        case {"compile_config": {"optimizer": saved} | {"optimizer_config": saved}}:
+            match saved:
+                case {"class_name": str(name), "config": dict(settings)}:
+                    return {**settings, "class_name": name.rpartition(">")[2]}
+                case str(name):
+                    return {"class_name": name}
+    return {}
+
+
+def _join(*parts: str) -> str:
+    return "/".join(filter(None, parts))
+
+
+def _listed_variables(contents: Contents, root: str) -> Iterator[_Variable]:
+    """Keras 2's layout, where attributes list the layers and each one's weights."""
+    for layer in (*contents.attribute(root, "layer_names"), _TOP_LEVEL):
+        group = _join(root, layer)
+        if group not in contents.groups and layer != _TOP_LEVEL:
+            yield _Variable(group, layer)
+        for weight in contents.attribute(group, "weight_names"):
+            yield _Variable(_join(group, *weight.split("/")), _within_layer(layer, weight.removesuffix(":0")))
+    for weight in contents.attribute("optimizer_weights", "weight_names"):
+        path = _join("optimizer_weights", *weight.split("/"))
+        yield _Variable(path, OPTIMIZER + weight.removesuffix(":0"), is_weight=False)
+
+
+def _within_layer(layer: str, weight: str) -> str:
+    """A weight's own name may start with the model's, and TensorFlow numbers a layer's name that it has seen before."""
+    if layer == _TOP_LEVEL:
+        return weight.rpartition("/")[2]
+    _, found, rest = f"/{weight}".partition(f"/{layer}/")
+    scope, _, leaf = weight.partition("/")
+    return _join(layer, rest if found else leaf if class_in(scope) == layer and leaf and "/" not in leaf else weight)
+
+
+def _numbered_variables(contents: Contents, maybe_more: bool) -> Iterator[_Variable]:
+    """Keras 3's layout: a path of attributes and classes leads to `vars`, which holds 0, 1, 2 and so on."""
+    owners: dict[str, list[str]] = defaultdict(list)
+    for path in contents.tensors:
+        group, _, key = path.rpartition("/")
+        owners[group].append(key)
+    for group, keys in owners.items():
+        keys.sort(key=lambda key: (len(key), key))
+        paths, steps = [f"{group}/{key}" for key in keys], group.split("/")[:-1]
+        saved_names = [_saved_name(contents, steps[: depth + 1]) for depth in range(len(steps))]
+        if _is_training_state(steps, saved_names, contents.tensors[paths[0]]):
+            owner = _join(*(steps[1:] if steps[0] == "optimizer" else steps))
+            for path, key in zip(paths, keys, strict=True):
+                yield _Variable(path, OPTIMIZER + _join(owner, key), is_weight=False)
+            continue
+        leaves: list[str | None] = [None] * len(keys)
+        if steps and keys == [str(position) for position in range(len(keys))]:
+            tensors = [contents.tensors[path] for path in paths]
+            leaves = variable_names(_classes(contents, steps), tensors, maybe_more=maybe_more)
+        layers = [
+            saved or step
+            for depth, (step, saved) in enumerate(zip(steps, saved_names, strict=True))
+            if saved or not (step in _LAYER_LISTS or _is_list_of_named(contents, steps, saved_names, depth))
+        ]
+        for path, key, leaf in zip(paths, keys, leaves, strict=True):
+            yield _Variable(path, _join(*layers, leaf or (f"variable_{key}" if key.isdigit() else key)))
+
+
+def _saved_name(contents: Contents, steps: list[str]) -> str | None:
+    """Early versions of the format do not save names, but Keras's own layers always give their parts the same."""
+    if saved := contents.attribute(_join(*steps, "vars"), "name"):
+        return saved[0]
+    owner = class_in(steps[-2]) if len(steps) > 1 else ""
+    if owner in ("lstm", "gru", "simple_rnn") and steps[-1] == "cell":
+        return f"{owner}_cell"
+    return _ATTENTION_PARTS.get(steps[-1].lstrip("_")) if owner == "multi_head_attention" else None
+
+
+def _is_list(contents: Contents, steps: list[str]) -> bool:
+    """Every layer has `vars`, even if it is empty."""
+    return bool(steps) and (steps[-1] in _LAYER_LISTS or _join(*steps, "vars") not in contents.groups)
+
+
+def _is_list_of_named(contents: Contents, steps: list[str], saved_names: list[str | None], depth: int) -> bool:
+    return _is_list(contents, steps[: depth + 1]) and any(saved_names[depth + 1 :])
+
+
+def _is_training_state(steps: list[str], saved_names: list[str | None], first: Tensor) -> bool:
+    """An optimizer under any attribute still has its default name, and starts with its count of steps."""
+    counts_steps = first.dtype.kind == "int" and not first.shape
+    is_optimizer = bool(steps) and counts_steps and bool(_OPTIMIZER_NAME.fullmatch(class_in(saved_names[-1] or "")))
+    return is_optimizer or any(map(_TRAINING_STATE.fullmatch, steps))
+
+
+def _classes(contents: Contents, steps: list[str]) -> list[str]:
+    """A list's members are keyed by class. An attribute's class shows only in a default name, or by its owner."""
+    if _is_list(contents, steps[:-1]):
+        return [class_in(steps[-1])]
+    name = _saved_name(contents, steps) or ""
+    classes = [class_in(name)]
+    owner = class_in(steps[-2]) if len(steps) > 1 else ""
+    if steps[-1] == "cell":
+        classes.append("lstm_cell" if owner in ("forward_layer", "backward_layer") else f"{owner}_cell")
+    if _ATTENTION_PARTS.get(steps[-1].lstrip("_")) == name:
+        classes.append("einsum_dense")
+    return classes

@@ -1,0 +1,1 @@
+"""ONNX models: their weights and their graphs."""

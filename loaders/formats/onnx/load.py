@@ -1,0 +1,77 @@
+"""ONNX: a protobuf graph, whose constants lie within it or in files beside it.
+
+The onnx package parses a whole file into memory. Walking the wire format gives offsets instead, and needs no library.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from tfdebug.loaders.errors import DamagedFileError, Flaw, bytes_are_missing
+from tfdebug.loaders.formats.onnx.graph import Constant, read_graph
+from tfdebug.loaders.formats.onnx.tensors import Locator, Loss, LostError, declare
+from tfdebug.loaders.formats.onnx.weights import Standing, Uses
+from tfdebug.loaders.formats.probe import HEAD_BYTES, damage, refuse_stand_in
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.sources import File, read_bytes
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, StoredFile
+from tfdebug.loaders.tensors.tensor import DAMAGED, Tensor, checked_shape
+
+_REASONS = {Flaw.EXTERNAL_LINK: "its data lies outside the folder", Flaw.MISSING_SHARD: "its data file is missing"}
+
+
+def load(file: File) -> Checkpoint:
+    graph, locator, checkpoint = read_graph(file), Locator(file), Checkpoint()
+    uses = Uses(graph)
+    better_names, copies = uses.better_names(), Counter[str]()
+    lost: dict[Loss, dict[str, int]] = defaultdict(dict)
+    for constant in graph.constants:
+        name = better_names.get(constant.name, constant.name) or "tensor"
+        while copies[name]:  # the branches of an If may each have their own tensor of one name
+            copies[name] += 1
+            name = f"{name} ({copies[name]})"
+        copies[name] += 1
+        tensor = structs.replace(_declared(constant, file), name=name)
+        try:
+            tensor = tensor if tensor.unreadable else locator.locate(tensor, constant)
+        except LostError as error:
+            lost[error.loss][name] = error.missing_bytes
+            tensor = structs.replace(tensor, unreadable=_REASONS.get(error.loss.flaw, DAMAGED))
+        standing = uses.standing(tensor, constant)
+        (checkpoint.tensors if standing is Standing.WEIGHT else checkpoint.other_tensors).append(tensor)
+        if standing is Standing.FIXED_OPERAND:
+            checkpoint.other_weights.append(tensor)
+    checkpoint.defects += _merge_malformed([_defect(loss, tensors) for loss, tensors in lost.items()])
+    checkpoint.files += [StoredFile(data, "onnx data") for data in locator.data_files]
+    return checkpoint
+
+
+def _declared(constant: Constant, file: File) -> Tensor:
+    try:
+        return declare(constant, checked_shape(constant.dims, file.path), file.path)
+    except ValueError as error:
+        raise DamagedFileError(f"{constant.name} has {error}") from error
+
+
+def _defect(loss: Loss, missing_bytes: dict[str, int]) -> Defect:
+    names = tuple(missing_bytes)
+    if loss.flaw is not Flaw.TRUNCATED:
+        return Defect(loss.flaw, (loss.path,), loss.detail, names)
+    cut_off = f"{len(names):,} tensor{'s' * (len(names) > 1)}"
+    error = DamagedFileError(f"{bytes_are_missing(max(missing_bytes.values()))}, which cuts off {cut_off}", loss.flaw)
+    data = fs.file(loss.path)
+    try:
+        refuse_stand_in(read_bytes(data, 0, min(data.size, HEAD_BYTES)), expects_text=True)
+    except DamagedFileError as stand_in:
+        error = error if stand_in.flaw is Flaw.MALFORMED else stand_in  # weights may well start with zeros
+    return structs.replace(damage(loss.path, error), tensors=names)
+
+
+def _merge_malformed(defects: Sequence[Defect]) -> list[Defect]:
+    malformed = [defect for defect in defects if defect.flaw is Flaw.MALFORMED]
+    if len(malformed) > 1:
+        detail = f"{malformed[0].detail}; {len(malformed) - 1:,} more are invalid"
+        names = tuple(name for defect in malformed for name in defect.tensors)
+        malformed = [structs.replace(malformed[0], detail=detail, tensors=names)]
+    return malformed + [defect for defect in defects if defect.flaw is not Flaw.MALFORMED]

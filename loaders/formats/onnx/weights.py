@@ -1,0 +1,99 @@
+"""Tells an ONNX graph's weights from its other constants, and names those that the exporter left with a number."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from enum import Enum, auto
+from itertools import pairwise
+
+from tfdebug.loaders.formats.onnx.graph import Constant, Graph, Node
+from tfdebug.loaders.tensors.tensor import Tensor
+
+_PARAMETER = re.compile(r"(.*[._/])?(weight|bias|kernel|gamma|beta|running_mean|running_var)|.*_scales?")
+_LITERAL = re.compile(r"Constant(OfShape)?(_[0-9]+)?_output_[0-9]+")
+"""What torch calls a value that is written in the model's code."""
+_NUMBERED = re.compile(r"(?P<id>(onnx::[A-Za-z]+_|val_)?[0-9]+)(?P<suffix>_[A-Za-z]\w*)?")
+"""What torch calls a weight that it has transposed or folded, with the suffix that a quantizer may have added."""
+
+_LAYER = re.compile(r".*(Conv|MatMul|Gemm|Normalization|Attention|DequantizeLinear).*|LSTM|GRU|RNN|PRelu")
+_PLUMBING = frozenset(
+    {"Where", "Equal", "Less", "Greater", "Min", "Max", "Clip", "Pad", "Pow", "Range", "Resize", "Upsample", "Trilu"}
+)
+"""Operators whose constant operands are limits, fills and factors."""
+
+_WEIGHT_OPERANDS = {
+    **dict.fromkeys(("MatMul", "FusedMatMul", "MatMulInteger", "MatMulNBits", "DynamicQuantizeMatMul"), ("weight",)),
+    **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), ("weight", "bias")),
+    **dict.fromkeys(("LSTM", "GRU", "RNN"), ("weight_ih", "weight_hh", "bias")),
+    "ConvInteger": ("weight",),
+}
+"""What follows each operator's first input."""
+
+_SMALLEST_LOOSE_VECTOR = 16
+"""Below this, a constant that no layer takes is a list of scales or of means for the colours."""
+_LARGEST_LITERAL = 1024
+
+
+class Standing(Enum):
+    WEIGHT = auto()
+    FIXED_OPERAND = auto()
+    """A layer takes it, so it must be finite; but it was not learned, and may well be all zeros."""
+    OTHER = auto()
+
+
+class Uses:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._constants = {constant.name for constant in graph.constants}
+        self._users: dict[str, list[Node]] = defaultdict(list)
+        for node in graph.nodes:
+            for name in dict.fromkeys(node.inputs):
+                self._users[name].append(node)
+        self._operators = {name: {n.op_type for n in self._users.get(name, ())} for name in self._constants}
+
+    def standing(self, tensor: Tensor, constant: Constant) -> Standing:
+        dtype, operators = tensor.dtype, self._operators[constant.name]
+        if dtype.kind == "bool" or dtype.name == "string" or (dtype.kind == "int" and dtype.bits > 16):
+            return Standing.OTHER
+        if _PARAMETER.fullmatch(constant.name):
+            return Standing.WEIGHT
+        if not operators:
+            return Standing.WEIGHT if constant.is_initializer and tensor.count > 1 else Standing.OTHER
+        if operators <= _PLUMBING:
+            return Standing.OTHER
+        in_a_layer = any(map(_LAYER.fullmatch, operators))
+        if _LITERAL.search(constant.name) or not tensor.shape:
+            if in_a_layer and tensor.count > _LARGEST_LITERAL and len(tensor.shape) > 1:
+                return Standing.WEIGHT
+            return Standing.FIXED_OPERAND if in_a_layer and dtype.kind == "float" else Standing.OTHER
+        return Standing.WEIGHT if in_a_layer or tensor.count >= _SMALLEST_LOOSE_VECTOR else Standing.OTHER
+
+    def better_names(self) -> dict[str, str]:
+        """`onnx::MatMul_812` becomes `encoder.layer.0.output.dense.weight`, so that it has peers and a counterpart."""
+        stems: dict[str, str] = {}
+        taken = set(self._constants)
+        for number, stem in self._proposals():
+            if number not in stems and stem not in taken:
+                stems[number] = stem
+                taken.add(stem)
+        numbered = filter(None, map(_NUMBERED.fullmatch, self._constants))
+        return {each.string: stems[each["id"]] + (each["suffix"] or "") for each in numbered if each["id"] in stems}
+
+    def _proposals(self) -> Iterator[tuple[str, str]]:
+        for node in self._graph.nodes:
+            for name, leaf in zip(node.inputs[1:], _WEIGHT_OPERANDS.get(node.op_type, ()), strict=False):
+                numbered = name in self._constants and _NUMBERED.fullmatch(name)
+                if numbered and (module := self._module_of_bias(node) or _scope(node.name)):
+                    yield numbered["id"], f"{module}.{leaf}"
+
+    def _module_of_bias(self, node: Node) -> str | None:
+        """A bias needs no transposing, so it keeps its name."""
+        adds = [user for name in node.outputs[:1] for user in self._users.get(name, ())[:1] if user.op_type == "Add"]
+        biases = [name for add in adds for name in add.inputs[:2] if name in self._constants and name.endswith(".bias")]
+        return biases[0].removesuffix(".bias") if biases else None
+
+
+def _scope(node_name: str) -> str | None:
+    """From `/layer1/layer1.0/conv1/Conv`, `layer1.0.conv1`."""
+    parts = node_name.split("/")[1:-1] if node_name.startswith("/") else []
+    return ".".join(part for part, inner in pairwise([*parts, ""]) if not inner.startswith(f"{part}.")) or None

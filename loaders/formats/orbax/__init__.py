@@ -1,0 +1,1 @@
+"""Orbax, the checkpoint format of JAX."""

@@ -1,0 +1,157 @@
+"""Orbax: a folder for each item of a step, with a tree in `_METADATA` and a zarr array for each leaf."""
+
+import os
+from typing import Any
+
+import msgspec
+from msgspec import Struct, field, structs
+
+from tfdebug.loaders import limits
+from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.formats.json_files import read_json_object
+from tfdebug.loaders.formats.orbax.zarr import Store, describe
+from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.fs import list_folder
+from tfdebug.loaders.io.urls import is_url
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, StoredFile
+from tfdebug.loaders.tensors.nested import Tree, select_model
+from tfdebug.loaders.tensors.tensor import Tensor
+
+_STEP_METADATA, _ITEM_METADATA, _MANIFEST = "_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"
+_UNFINISHED = ".orbax-checkpoint-tmp"
+_ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
+
+
+class _Key(Struct):
+    key: str | int
+
+
+class _Value(Struct):
+    value_type: str = ""
+    skip_deserialize: bool = False
+
+
+class _Leaf(Struct):
+    key_metadata: list[_Key]
+    value_metadata: _Value = field(default_factory=_Value)
+
+
+class _Metadata(Struct):
+    tree_metadata: dict[str, _Leaf] = field(default_factory=dict)
+    use_ocdbt: bool = False
+    store_array_data_equal_to_fill_value: bool = False
+
+
+def load(folder: str) -> Checkpoint:
+    if is_url(folder):  # tensorstore raises the same error for a fault of the network as for a damaged chunk
+        raise TfdebugError(f"{folder}: an Orbax checkpoint is not read from a URL; copy or mount the folder")
+    defects: list[Defect] = []
+    if _is_item(folder):
+        tree = _read_item(folder, defects)
+    else:
+        items = {name: path for name in list_folder(folder) if _is_item(path := os.path.join(folder, name))}
+        defects += _missing_items(folder, items)
+        trees = {name: _read_item(path, defects) for name, path in items.items()}
+        tree = next(iter(trees.values())) if len(trees) == 1 else trees
+    if _UNFINISHED in os.path.basename(fs.absolute(folder)):
+        defects.append(_damage(folder, DamagedFileError("its name shows that the save never finished", Flaw.TRUNCATED)))
+    checkpoint = select_model(tree, folder)
+    checkpoint.defects += defects
+    paths = sorted(os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    checkpoint.files += [StoredFile(fs.file(path), "orbax") for path in paths if fs.is_file(path)]
+    return checkpoint
+
+
+def _is_item(folder: str) -> bool:
+    if not fs.is_folder(folder):
+        return False
+    names = list_folder(folder)
+    markers = (os.path.join(folder, name, marker) for name in names for marker in (".zarray", "zarr.json"))
+    return _ITEM_METADATA in names or _MANIFEST in names or any(map(fs.is_file, markers))
+
+
+def _missing_items(folder: str, present: dict[str, str]) -> list[Defect]:
+    path = os.path.join(folder, _STEP_METADATA)
+    try:
+        handlers = read_json_object(path).get("item_handlers")
+    except DamagedFileError as error:
+        return [damage(path, error)]
+    return [
+        Defect(Flaw.MISSING_SHARD, (os.path.join(folder, name),), f"the item {name}, which the step lists, is missing")
+        for name, handler in (handlers.items() if isinstance(handlers, dict) else ())
+        if name not in present and any(word in str(handler) for word in ("PyTree", "Standard"))
+    ]
+
+
+def _read_item(folder: str, defects: list[Defect]) -> Tree:
+    metadata = _read_metadata(folder, defects)
+    is_ocdbt = metadata.use_ocdbt or fs.exists(os.path.join(folder, _MANIFEST))
+    store = Store(folder, is_ocdbt, metadata.store_array_data_equal_to_fill_value)
+    try:
+        drivers = store.list_arrays()
+    except DamagedFileError as error:
+        defects.append(_damage(folder, error))
+        return {}
+    if len(drivers) > limits.MAX_TENSORS:
+        raise TfdebugError(f"{folder}: {len(drivers):,} arrays, past the limit of {limits.MAX_TENSORS:,}")
+    listed = {
+        ".".join(keys := [str(each.key) for each in leaf.key_metadata]): keys
+        for leaf in metadata.tree_metadata.values()
+        if leaf.value_metadata.value_type in _ARRAY_TYPES and not leaf.value_metadata.skip_deserialize
+    }
+    if absent := tuple(name for name in listed if name not in drivers):
+        detail = (
+            f"{_name(folder)} lacks {len(absent):,} of the {len(listed):,} arrays that it lists, such as {absent[0]}"
+        )
+        defects.append(Defect(Flaw.MISSING_SHARD, (folder,), detail, absent))
+    tree: dict[str, Tree] = {}
+    broken: dict[str, DamagedFileError] = {}
+    for name, driver in drivers.items():
+        try:
+            _insert(tree, listed.get(name) or name.split("."), describe(store, name, driver))
+        except DamagedFileError as error:
+            broken[name] = error
+    if broken:
+        defects.append(structs.replace(_damage(folder, next(iter(broken.values()))), tensors=tuple(broken)))
+    return _unwrap_variables(tree)
+
+
+def _read_metadata(folder: str, defects: list[Defect]) -> _Metadata:
+    """The arrays can be found without it."""
+    path = os.path.join(folder, _ITEM_METADATA)
+    try:
+        return msgspec.convert(read_json_object(path), _Metadata) if fs.exists(path) else _Metadata()
+    except DamagedFileError as error:
+        defects.append(damage(path, error))
+    except msgspec.ValidationError as error:
+        defects.append(damage(path, DamagedFileError(f"it does not describe a tree ({error})")))
+    return _Metadata()
+
+
+def _insert(tree: dict[str, Any], keys: list[str], tensor: Tensor) -> None:
+    if len(keys) > limits.MAX_DEPTH:
+        raise TfdebugError(f"{tensor.path}: past the limit of {limits.MAX_DEPTH} levels of nesting")
+    for key in keys[:-1]:
+        if not isinstance(tree := tree.setdefault(key, {}), dict):
+            break
+    if not isinstance(tree, dict) or tree.setdefault(keys[-1], tensor) is not tensor:
+        raise DamagedFileError(f"{tensor.name} has the same place in the tree as another array")
+
+
+def _unwrap_variables(tree: dict[str, Tree]) -> dict[str, Tree]:
+    """Flax NNX wraps each array in a variable, so that `kernel` is saved as `kernel.value`."""
+    inner = {key: _unwrap_variables(node) if isinstance(node, dict) else node for key, node in tree.items()}
+    return {key: node["value"] if _is_variable(node) else node for key, node in inner.items()}
+
+
+def _is_variable(node: Tree) -> bool:
+    return isinstance(node, dict) and len(node) == 1 and isinstance(node.get("value"), Tensor)
+
+
+def _name(folder: str) -> str:
+    return os.path.basename(fs.absolute(folder))
+
+
+def _damage(folder: str, error: DamagedFileError) -> Defect:
+    return structs.replace(damage(fs.absolute(folder), error), paths=(folder,))

@@ -1,0 +1,58 @@
+"""NumPy values within a pickle, whose bytes lie in the pickle itself."""
+
+import re
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tfdebug.loaders.formats.pickles.machine import Record
+from tfdebug.loaders.tensors.dtypes import DTYPES
+from tfdebug.loaders.tensors.in_memory import describe_array
+from tfdebug.loaders.tensors.tensor import Tensor, checked_shape
+
+_CORE = re.compile(r"numpy\._?core\.(?:multiarray|numeric)\.(_reconstruct|scalar|_frombuffer)")
+_NUMERIC = re.compile(r"b1|[iu][1248]|f[248]|c(8|16)")
+
+
+def as_bytes(value: Any) -> bytes:
+    """Protocol 2 has no bytes: it writes them as a call that encodes a string."""
+    if isinstance(value, Record) and value.kind in ("_codecs.encode", "builtins.bytes", "builtins.bytearray"):
+        value = value.args[0] if value.args else b""
+    if not isinstance(value, str | bytes | bytearray):
+        raise TypeError("not bytes")
+    return value.encode("latin-1") if isinstance(value, str) else bytes(value)
+
+
+def numpy_value(record: Record, path: str) -> Tensor | float | None:
+    """An array or a number, or None if the record is neither, or holds objects or text."""
+    if not (found := _CORE.fullmatch(record.kind)):
+        return None
+    if found[1] == "scalar":
+        dtype = _dtype(record.args[0])
+        return None if dtype is None or dtype.kind == "c" else np.frombuffer(as_bytes(record.args[1]), dtype)[0].item()
+    if found[1] == "_frombuffer":
+        data, dtype, shape, is_fortran = record.args[0], _dtype(record.args[1]), record.args[2], record.args[3] == "F"
+    else:
+        shape, stored_type, is_fortran, data = record.state[-4:]
+        dtype = _dtype(stored_type)
+    if dtype is None:
+        return None
+    shape = checked_shape(shape, path)
+    array = np.frombuffer(as_bytes(data), dtype, prod(shape)).reshape(shape, order="F" if is_fortran else "C")
+    return describe_array("", array, DTYPES[dtype.name], path)
+
+
+def objects_in(record: Record) -> Any:
+    """What an array of objects holds: a list, or the lone object of an array without axes. None for other records."""
+    found = _CORE.fullmatch(record.kind)
+    if not found or found[1] != "_reconstruct" or not isinstance(objects := record.state[-1], list):
+        return None
+    return objects if record.state[-4] else objects[0]
+
+
+def _dtype(record: Any) -> np.dtype[Any] | None:
+    code, order = record.args[0], record.state[1]
+    if isinstance(code, str) and _NUMERIC.fullmatch(code):
+        return np.dtype(code).newbyteorder(">" if order == ">" else "<")
+    return None

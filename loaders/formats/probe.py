@@ -1,0 +1,56 @@
+"""Reads the start of a file, to tell its format or that it is only a placeholder."""
+
+import os
+import re
+
+from tfdebug.loaders.errors import DamagedFileError, Flaw
+from tfdebug.loaders.io.sources import File, read_bytes
+from tfdebug.loaders.tensors.checkpoint import Defect
+
+HEAD_BYTES = 1024
+
+
+class Probe:
+    """What a file shows of its format."""
+
+    def __init__(self, file: File) -> None:
+        self.file = file
+        self.name = os.path.basename(file.path).lower()
+        self.head = read_bytes(file, 0, min(file.size, HEAD_BYTES))
+
+    def holds_at(self, offset: int, magic: bytes) -> bool:
+        return 0 <= offset <= self.file.size - len(magic) and read_bytes(self.file, offset, len(magic)) == magic
+
+    def zip_holds(self, *endings: str) -> bool:
+        """If the directory is lost, the first member's name has to do."""
+        if not self.head.startswith(b"PK"):
+            return False
+        from tfdebug.loaders.io.zip_archive import read_archive
+
+        try:
+            return any(name.endswith(endings) for name in read_archive(self.file, 0, self.file.size))
+        except DamagedFileError:
+            first_name = self.head[30:][: int.from_bytes(self.head[26:28], "little")]
+            return first_name.decode("latin-1").endswith(endings)
+
+
+def damage(path: str, error: DamagedFileError) -> Defect:
+    state = {Flaw.TRUNCATED: "is truncated", Flaw.MALFORMED: "is damaged"}.get(error.flaw, "is a stand-in")
+    return Defect(error.flaw, (path,), f"{os.path.basename(path)} {state}: {error}")
+
+
+def refuse_stand_in(head: bytes, *, expects_text: bool = False) -> None:
+    """Names what a failed download or save commonly leaves in a checkpoint's place."""
+    if not head:
+        raise DamagedFileError("it is empty (0 bytes)", Flaw.TRUNCATED)
+    if head.startswith(b"version https://git-lfs"):
+        size = re.search(rb"^size (\d{1,18})", head, re.MULTILINE)
+        raise DamagedFileError(
+            f"it is a Git LFS pointer{f' to {int(size[1]):,} bytes' if size else ''}", Flaw.LFS_POINTER
+        )
+    if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|error)", head, re.IGNORECASE):
+        raise DamagedFileError("it is an HTML or XML page, as a server sends with an error", Flaw.WEB_PAGE)
+    if not expects_text and re.match(rb"[\t\n\r -~]{9,}\Z", head):
+        raise DamagedFileError(f"it is text, starting {head[:60].decode()!r}", Flaw.WEB_PAGE)
+    if not any(head):
+        raise DamagedFileError("it starts with zeros, like a file that was allocated and never written")

@@ -1,0 +1,105 @@
+"""compressed-tensors: integers, packed into int32 or a byte each, and packed 4-bit floats. For its FP8, see `fp8`."""
+
+from typing import Any
+
+from msgspec import structs
+
+from tfdebug.loaders.formats.quantized.affine import Affine, Tiling
+from tfdebug.loaders.formats.quantized.matrices import E2M1, Matrix, PackedAcross, PackedDown, Plain, integers
+from tfdebug.loaders.formats.quantized.mxfp4 import MX_TILE
+from tfdebug.loaders.formats.quantized.parts import Parts, Weight, require, scale_matrix, tiling_of
+from tfdebug.loaders.tensors.tensor import Shape, Tensor
+from tfdebug.loaders.tensors.views import window
+
+_NVFP4_GROUP = 16
+
+
+def recognise(parts: Parts) -> Weight | None:
+    if not parts.allows("compressed-tensors"):
+        return None
+    match parts.leaf, parts.payload.dtype.name:
+        case "weight_packed", "int32":
+            return _packed_integers(parts)
+        case "weight_packed", "uint8":
+            return _packed_floats(parts)
+        case "weight", "int8" if parts.find("weight_scale"):
+            shape = parts.payload.shape
+            require(shape)
+            return _integers(parts, shape, Plain(parts.payload, shape[-1]), 8)
+    return None
+
+
+def declared_tiles(parts: Parts) -> list[object]:
+    tiles = [each.get("block_structure") or [1, each.get("group_size")] for each in _weight_settings(parts)]
+    return [tile for tile in tiles if tile != [1, None]]
+
+
+def _weight_settings(parts: Parts) -> list[dict[str, Any]]:
+    """Of every group in the config. A weight must fit one of them; which, depends on the model's classes."""
+    groups = parts.config.get("config_groups")
+    settings = [each.get("weights") for each in groups.values() if type(each) is dict] if type(groups) is dict else []
+    return [each for each in settings if isinstance(each, dict)]
+
+
+def _packed_integers(parts: Parts) -> Weight | None:
+    codes, stored_shape = parts.payload, parts.find("weight_shape")
+    if stored_shape is None:
+        return None
+    require(stored_shape.dtype.kind == "int")
+    shape = tuple(parts.read(stored_shape).tolist())
+    require(len(shape) == len(codes.shape) >= 2 and shape[:-1] == codes.shape[:-1] and shape[-1] > 0)
+    declared = [each.get("num_bits") for each in _weight_settings(parts) if each.get("type", "int") == "int"]
+    fitting = [bits for bits in range(1, 9) if -(-shape[-1] * bits // 32) == codes.shape[-1]]
+    fitting = [bits for bits in fitting if bits in declared or not _weight_settings(parts)]
+    require(len(fitting) == 1)
+    bits = fitting[0]
+    return _integers(parts, shape, PackedAcross(codes, shape[-1], integers(bits, -(2 ** (bits - 1)))), bits)
+
+
+def _integers(parts: Parts, shape: Shape, codes: Matrix, bits: int) -> Weight:
+    scales = parts.scale("weight_scale")
+    require(scales.dtype.bits > 8)
+    tiling = _in_activation_order(parts, tiling_of(shape, scales.shape, declared_tiles(parts)))
+    decoder = Affine(
+        tiling, codes, scale_matrix(scales, tiling.tiles_across), _zero_points(parts, scales, tiling, bits)
+    )
+    return Weight(parts.module + "weight", shape, f"ct-int{bits}", decoder)
+
+
+def _in_activation_order(parts: Parts, tiling: Tiling) -> Tiling:
+    if (groups := parts.find("weight_g_idx")) is None:
+        return tiling
+    require(groups.dtype.name in ("int32", "int64") and groups.shape == tiling.shape[-1:])
+    is_unset = parts.read(window(groups, (1,)))[0] == -1
+    return tiling if is_unset else structs.replace(tiling, column_groups=groups)
+
+
+def _zero_points(parts: Parts, scales: Tensor, tiling: Tiling, bits: int) -> Matrix | None:
+    settings = _weight_settings(parts)
+    is_needed = settings and all(each.get("symmetric") is False for each in settings)
+    zeros = parts.scale("weight_zero_point") if is_needed else parts.find("weight_zero_point")
+    if zeros is None:
+        return None
+    if zeros.dtype.name != "int32" or parts.leaf == "weight":
+        require(zeros.shape == scales.shape and zeros.dtype.kind in ("int", "float"))
+        return Plain(zeros, tiling.tiles_across)
+    *stack, rows, _ = tiling.shape
+    require(tiling.height == 1 and zeros.shape == (*stack, -(-rows * bits // 32), tiling.tiles_across))
+    require(not stack or rows * bits % 32 == 0)  # else each matrix of the stack ends in padding
+    return PackedDown(zeros, integers(bits, -(2 ** (bits - 1))))
+
+
+def _packed_floats(parts: Parts) -> Weight:
+    codes, settings = parts.payload, _weight_settings(parts)
+    require(not settings or any((each.get("type"), each.get("num_bits")) == ("float", 4) for each in settings))
+    scales = parts.scale("weight_scale")
+    require(len(codes.shape) == len(scales.shape) >= 2)
+    shape, is_mx = (*codes.shape[:-1], 2 * codes.shape[-1]), scales.dtype.name in ("uint8", "float8_e8m0fnu")
+    tiling = Tiling(shape, 1, MX_TILE[1] if is_mx else _NVFP4_GROUP)
+    require(scales.shape == (*shape[:-1], tiling.tiles_across) and scales.dtype.bits == 8)
+    divisor = 1 if is_mx else parts.scale("weight_global_scale")
+    require(isinstance(divisor, int) or (divisor.count == 1 and divisor.dtype.kind == "float"))
+    decoder = Affine(
+        tiling, PackedAcross(codes, shape[-1], E2M1), scale_matrix(scales, tiling.tiles_across), divisor=divisor
+    )
+    return Weight(parts.module + "weight", shape, "mxfp4" if is_mx else "nvfp4", decoder)

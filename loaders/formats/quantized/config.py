@@ -1,0 +1,25 @@
+"""Tells whether a checkpoint may be quantized. Only this module is imported for one that is not."""
+
+from typing import Any
+
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component
+
+_TELLTALE_ENDINGS = (
+    *("qweight", "weight_packed", "blocks", "SCB", ".absmax", "bitsandbytes__nf4", "bitsandbytes__fp4"),
+    *("weight_scale", "_scale_inv", "scale_weight"),
+)
+
+
+def quantization_config(component: Component) -> dict[str, Any]:
+    """Empty unless the model's config says that it is quantized."""
+    for config in (component.config, component.config.get("text_config")):
+        for key in ("quantization_config", "compression_config"):
+            if isinstance(config, dict) and isinstance(found := config.get(key), dict):
+                return found
+    return {}
+
+
+def may_be_quantized(checkpoint: Checkpoint) -> bool:
+    return any(map(quantization_config, checkpoint.components)) or any(
+        tensor.name.endswith(_TELLTALE_ENDINGS) for tensor in checkpoint.tensors
+    )

@@ -1,0 +1,94 @@
+"""Tries each scheme on each tensor, and keeps only the readings that leave no doubt."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from msgspec import Struct
+
+from tfdebug.loaders.errors import DamagedFileError, TfdebugError
+from tfdebug.loaders.formats.json_files import read_json_object
+from tfdebug.loaders.formats.quantized import awq, bitsandbytes, compressed_tensors, fp8, gptq, mxfp4
+from tfdebug.loaders.formats.quantized.config import quantization_config
+from tfdebug.loaders.formats.quantized.parts import MissingScaleError, Parts, UnknownLayoutError, Weight, require
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component
+from tfdebug.loaders.tensors.reader import Reader
+from tfdebug.loaders.tensors.tensor import Tensor
+
+_SCHEMES = (gptq, awq, mxfp4, fp8, compressed_tensors, bitsandbytes)
+
+MAX_ROW = 2**22
+"""Rows are decoded whole. Real ones hold under 300,000 values."""
+
+_OLD_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+"""Where AutoGPTQ and AutoAWQ kept their settings before transformers took them into config.json."""
+
+ACTIVATION_PART = re.compile(
+    r"(input|output|[qkv]|kv|prob)_(global_)?(scale(_ub)?|zero_point)|(.*_)?activation_scale|scale_input"
+)
+_SOLE_PAYLOADS = ("weight", "qweight", "weight_packed")
+_KNOWN_PARTS = ("scales", "weight_scale", "weight_zero_point", "weight_g_idx", "weight_global_scale")
+_QUANTIZER_WORD = re.compile(r"weight|scale|zero|offset|shift|quant")
+
+
+class Reading(Struct):
+    """What became of a tensor that may be a payload."""
+
+    parts: Parts
+    weight: Weight | None = None
+    missing: str | None = None
+    """The name of a scale that it should have."""
+
+
+def read_payloads(checkpoint: Checkpoint, reader: Reader) -> Iterator[Reading]:
+    tensors = {tensor.name: tensor for tensor in checkpoint.tensors}
+    configs = [(component.prefix, _config_of(component)) for component in checkpoint.components]
+    leaves: dict[str, list[str]] = defaultdict(list)
+    for name in tensors:
+        module, dot, leaf = name.rpartition(".")
+        leaves[module + dot].append(leaf)
+    for name, tensor in tensors.items():
+        if tensor.count and (tensor.dtype.kind == "int" or tensor.dtype.bits == 8 or f"{name}." in leaves):
+            config = next((each for prefix, each in configs if (checkpoint.wrapper + name).startswith(prefix)), {})
+            with suppress(UnknownLayoutError):
+                reading = _read(tensor, tensors, config, reader)
+                parts = reading.parts
+                # A part that no scheme asked for may change what the others mean.
+                require(parts.leaf not in _SOLE_PAYLOADS or not _has_strangers(reading, leaves[parts.module]))
+                yield reading
+
+
+def _read(payload: Tensor, tensors: Mapping[str, Tensor], config: Mapping[str, Any], reader: Reader) -> Reading:
+    for scheme in _SCHEMES:
+        parts = Parts(payload, tensors, config, reader)
+        try:
+            weight = scheme.recognise(parts)
+        except MissingScaleError as error:
+            return Reading(parts, missing=str(error))
+        if weight is not None:
+            require(weight.decoder.unit <= MAX_ROW and (weight.name == payload.name or weight.name not in tensors))
+            return Reading(parts, weight)
+    return Reading(Parts(payload, tensors, config, reader))
+
+
+def _has_strangers(reading: Reading, leaves: list[str]) -> bool:
+    expected = () if reading.weight else _KNOWN_PARTS  # its scheme may have stopped before it asked for them
+    return any(
+        _QUANTIZER_WORD.search(leaf) and not ACTIVATION_PART.fullmatch(leaf)
+        for leaf in leaves
+        if leaf not in reading.parts.found and leaf not in expected
+    )
+
+
+def _config_of(component: Component) -> Mapping[str, Any]:
+    if config := quantization_config(component):
+        return config
+    for name, method in _OLD_CONFIGS.items():
+        if component.folder is not None and fs.is_file(path := os.path.join(component.folder, name)):
+            with suppress(DamagedFileError, TfdebugError):
+                return {"quant_method": method} | read_json_object(path)
+    return {}

@@ -1,0 +1,88 @@
+"""Finds the scales that spoil a weight, or the activations that pass through it."""
+
+from collections.abc import Callable, Iterator
+from math import prod
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tfdebug.loaders.formats.quantized.affine import Affine
+from tfdebug.loaders.formats.quantized.matrices import Floats
+from tfdebug.loaders.formats.quantized.parts import Weight
+from tfdebug.loaders.tensors.reader import Reader
+from tfdebug.loaders.tensors.tensor import Shape, Tensor
+
+_CHUNK = 2**18
+"""Values held at a time."""
+
+_Test = Callable[[Floats, int, int], NDArray[np.bool_]]
+"""From the scales of some rows of a weight, and which rows those are, to the values that are spoilt."""
+
+
+def fault_of_weight(weight: Weight, reader: Reader) -> str | None:
+    affine = weight.decoder
+    if isinstance(affine.divisor, Tensor) and (fault := fault_of_divisor(affine.divisor, reader)):
+        return f"{weight.name} cannot be decoded: {fault}"
+
+    def erases_codes(scales: Floats, start: int, stop: int) -> NDArray[np.bool_]:
+        codes = affine.unscaled(reader, start, stop)
+        return np.asarray((scales == 0) & (codes != 0) & (codes != affine.blank))
+
+    with np.errstate(all="ignore"):
+        non_finite, zero = _suspect_rows(affine, reader)
+        tests: list[tuple[range, _Test, str]] = [
+            (non_finite, lambda scales, *_: ~np.isfinite(scales), "NaN or Inf"),
+            (zero, erases_codes, "zero over codes that are not"),
+        ]
+        for rows, test, state in tests:
+            if found := _spoilt(affine, reader, rows, test, prod(weight.shape)):
+                count, first = found
+                return (
+                    f"{weight.name} loses {count:,} of its {prod(weight.shape):,} values, starting at "
+                    f"{_position(first, weight.shape)}, to scales in {affine.scales.tensor.name} that are {state}"
+                )
+    return None
+
+
+def fault_of_divisor(scales: Tensor, reader: Reader) -> str | None:
+    """For scales that something is divided by, so that 0 is as bad as NaN."""
+    for start, values in reader.value_blocks(scales):
+        if len(bad := np.flatnonzero(~np.isfinite(values) | (values == 0))):
+            value = values[bad[0]]
+            place = f" at {_position(start + int(bad[0]), scales.shape)}" if scales.count > 1 else ""
+            return f"{scales.name} is {'zero' if value == 0 else 'NaN' if np.isnan(value) else 'Inf'}{place}"
+    return None
+
+
+def _suspect_rows(affine: Affine, reader: Reader) -> tuple[range, range]:
+    """The rows of the weight within which scales are not finite, and those within which they are zero."""
+    tiling, spans = affine.tiling, [range(0), range(0)]
+    for start, stop in _chunks(range(tiling.tile_rows), tiling.tiles_across):
+        scales = affine.scales.rows(reader, start, stop)
+        for kind, is_suspect in enumerate((~np.isfinite(scales), scales == 0)):
+            if is_suspect.any():
+                first, last = (start + np.flatnonzero(is_suspect.any(axis=1))[[0, -1]]).tolist()
+                begin = spans[kind].start if spans[kind] else tiling.first_row(first)
+                spans[kind] = range(begin, tiling.first_row(last + 1))
+    return spans[0], spans[1]
+
+
+def _spoilt(affine: Affine, reader: Reader, rows: range, test: _Test, total: int) -> tuple[int, int] | None:
+    """How many values fail the test, and the flat index of the first. The last row may reach past `total`."""
+    count, first, width = 0, 0, affine.unit
+    for start, stop in _chunks(rows, width):
+        failing = test(affine.tiling.spread(reader, affine.scales, start, stop), start, stop)
+        failing = np.broadcast_to(failing, (stop - start, width)).reshape(-1)[: total - start * width]
+        if not count:
+            first = start * width + int(failing.argmax())
+        count += int(np.count_nonzero(failing))
+    return (count, first) if count else None
+
+
+def _chunks(rows: range, width: int) -> Iterator[tuple[int, int]]:
+    step = max(_CHUNK // width, 1)
+    return ((start, min(start + step, rows.stop)) for start in rows[::step])
+
+
+def _position(flat_index: int, shape: Shape) -> list[int]:
+    return [int(index) for index in np.unravel_index(flat_index, shape)]

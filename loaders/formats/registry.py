@@ -1,0 +1,141 @@
+"""Recognises a file by its content, and hands it to its format's module."""
+
+import re
+from collections.abc import Callable
+from importlib import import_module
+from pathlib import Path
+
+from msgspec import Struct
+
+from tfdebug.loaders import limits
+from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.formats.probe import Probe, damage, refuse_stand_in
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.sources import UnreadableDataError
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, StoredFile
+
+_RANK_IN_NAME = re.compile(r"(?<!lora[_-])(?<![a-z])rank[_-]?[0-9]+")
+
+
+class Format(Struct, frozen=True):
+    name: str
+    loader: str
+    """`module:function` within this package, imported on first use. It takes a `File`."""
+    suffixes: tuple[str, ...]
+    """A file with one of these that no format recognises is damaged, where any other is just not ours."""
+    recognises: Callable[[Probe], object]
+
+
+def _is_safetensors(probe: Probe) -> bool:
+    """It has no magic number: only a plausible length, followed by the start of a JSON object."""
+    length = int.from_bytes(probe.head[:8], "little")
+    return 2 <= length <= limits.MAX_HEADER_BYTES and bool(re.match(rb'\s*\{\s*["}]', probe.head[8:]))
+
+
+def _is_torch(probe: Probe) -> bool:
+    is_pickle = re.match(rb"\x80[\x02-\x05]", probe.head) and not probe.name.endswith(".msgpack")
+    return probe.zip_holds("data.pkl") or bool(is_pickle) or probe.head.startswith(b"L119547037146038801333356L")
+
+
+def _is_hdf5(probe: Probe) -> bool:
+    """The signature follows a user block, if there is one."""
+    return any(probe.holds_at(offset, b"\x89HDF\r\n\x1a\n") for offset in (0, *(512 << step for step in range(12))))
+
+
+def _is_onnx(probe: Probe) -> bool:
+    """A protobuf that starts with a small IR version, and then one of a model's other fields."""
+    return bool(re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", probe.head))
+
+
+def _is_flax(probe: Probe) -> bool:
+    """A small msgpack map whose first key is a word."""
+    return bool(re.match(rb"([\x81-\x8f]|\xde..)([\xa1-\xbf]|\xd9.)[\w.]", probe.head, re.DOTALL))
+
+
+def _is_tf_bundle(probe: Probe) -> bool:
+    is_data = re.search(r"\.data-[0-9]{5}-of-[0-9]{5}$", probe.name)
+    return bool(is_data) or probe.holds_at(probe.file.size - 8, bytes.fromhex("57fb808b247547db"))
+
+
+def _is_part_of_dcp(probe: Probe) -> bool:
+    """Only the name tells it from a torch save."""
+    return bool(re.search(r"\.distcp$|^(__[0-9]+)?\.metadata$", probe.name))
+
+
+FORMATS = (
+    Format("torch distributed", "distributed.dcp:decline_part", (), _is_part_of_dcp),
+    Format("safetensors", "safetensors:load", (".safetensors", ".sft"), _is_safetensors),
+    Format("torch", "torch.load:load", (".bin", ".pt", ".pth", ".ckpt", ".pth.tar"), _is_torch),
+    Format(
+        "keras", "keras.load:load_archive", (".keras",), lambda p: p.zip_holds("model.weights.h5", "model.weights.npz")
+    ),
+    Format("keras", "keras.load:load_sharded", (".weights.json",), lambda p: p.name.endswith(".weights.json")),
+    Format("hdf5", "hdf5.load:load", (".weights.h5", ".h5", ".hdf5"), _is_hdf5),
+    Format("npz", "numpy:load_npz", (".npz",), lambda probe: probe.zip_holds(".npy")),
+    Format("npy", "numpy:load_npy", (".npy",), lambda probe: probe.head.startswith(b"\x93NUMPY")),
+    Format("gguf", "gguf.load:load", (".gguf",), lambda probe: probe.head.startswith(b"GGUF")),
+    Format("tar", "torch.load:decline_tar", (), lambda probe: probe.head[257:262] == b"ustar"),
+    Format("gzip", "unsupported:gzip", (), lambda probe: probe.head.startswith(b"\x1f\x8b\x08")),
+    Format("torch.export", "unsupported:export", (), lambda p: p.zip_holds("archive_format", "exported_program.json")),
+    Format("zip", "unsupported:archive", (), lambda probe: probe.zip_holds(*SUFFIXES)),
+    Format("tensorflow", "tensorflow:decline", (), _is_tf_bundle),
+    Format("flax", "flax:load", (".msgpack",), _is_flax),
+    Format("onnx", "onnx.load:load", (".onnx",), _is_onnx),
+)
+"""In the order in which frameworks prefer them, which also puts the weakest signatures last."""
+
+SUFFIXES: tuple[str, ...] = tuple(suffix for format in FORMATS for suffix in format.suffixes)
+
+
+def loader_named(name: str) -> Callable[..., Checkpoint]:
+    module, _, function = name.partition(":")
+    loader: Callable[..., Checkpoint] = getattr(import_module(f"tfdebug.loaders.formats.{module}"), function)
+    return loader
+
+
+def load_file(path: str) -> Checkpoint:
+    probe = Probe(file := fs.file(path))
+    recognised = next((format for format in FORMATS if format.recognises(probe)), None)
+    format = recognised or next((format for format in FORMATS if probe.name.endswith(format.suffixes)), None)
+    if format is None:
+        raise TfdebugError(f"{path}: not a format of tensors that tfdebug reads")
+    try:
+        if not recognised:
+            refuse_stand_in(probe.head)
+        checkpoint = loader_named(format.loader)(file)
+    except DamagedFileError as error:
+        checkpoint = Checkpoint(defects=[damage(path, error)])
+    except UnreadableDataError as error:
+        checkpoint = Checkpoint(defects=[damage(path, DamagedFileError(error.detail))])
+    checkpoint.is_partition |= bool(_RANK_IN_NAME.search("/".join(Path(path).parts[-2:])))
+    checkpoint.files.insert(0, StoredFile(file, format.name))
+    return checkpoint
+
+
+def load_part(path: str, load: Callable[[str], Checkpoint] = load_file) -> Checkpoint:
+    """A shard or a rank's save, whose failure leaves the others to be checked."""
+    try:
+        return load(path)
+    except TfdebugError as error:
+        return Checkpoint(defects=[Defect(Flaw.UNREADABLE, (path,), str(error))])
+
+
+class FolderFormat(Struct, frozen=True):
+    """A format whose unit is a folder, known by the names in it."""
+
+    loader: str
+    """As `Format.loader`, but it takes the folder's path, and lists in `Checkpoint.files` all that it read."""
+    marker: str
+    """A regular expression that one of the names matches."""
+
+
+FOLDER_FORMATS = (
+    FolderFormat("distributed.dcp:load", r"(__[0-9]+)?\.metadata|.*\.distcp"),
+    FolderFormat("distributed.deepspeed:load", r"latest|.*_(optim|model)_states\.pt"),
+    FolderFormat("distributed.megatron:load", r"latest_checkpointed_iteration\.txt|mp_rank_[0-9_]+"),
+    FolderFormat("distributed.consolidated:load", r"consolidated\.(?!00)[0-9]{2}\.pth"),
+    FolderFormat("orbax.load:load", r"_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt"),
+    FolderFormat("numpy:load_folder", r".*\.npy"),
+    FolderFormat("tensorflow:decline_folder", r"saved_model\.pb|.*\.data-[0-9]{5}-of-[0-9]{5}"),
+)
+"""Tried in order, in a folder without a set of weights under a well-known name."""

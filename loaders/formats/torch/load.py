@@ -1,0 +1,150 @@
+"""The three ways in which torch wraps a pickle: a zip, the legacy stream, and none."""
+
+import io
+import os
+from collections.abc import Callable
+from typing import Any
+
+from tfdebug.loaders import limits
+from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError, bytes_are_missing
+from tfdebug.loaders.formats.pickles.machine import Machine
+from tfdebug.loaders.formats.pickles.safety import pickle_defects
+from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.formats.torch.tensors import Storage, storage_type
+from tfdebug.loaders.formats.torch.tree import Resolver
+from tfdebug.loaders.io import zip_archive
+from tfdebug.loaders.io.source_stream import SourceIO
+from tfdebug.loaders.io.sources import Checksum, File, Memory, Source, read_bytes
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
+from tfdebug.loaders.tensors.nested import Tree, select_model
+from tfdebug.loaders.tensors.tensor import DAMAGED
+
+_LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_COUNT_BYTES = 8
+
+
+class TorchReader:
+    """Reads the saves within one file, and gathers what their pickles named and what their checksums are."""
+
+    def __init__(self, path: str) -> None:
+        self.machine = Machine(path)
+        self.checksums: list[Checksum] = []
+        self.missing_bytes = 0
+        self.has_local_shards = False
+        self._is_nested = False
+
+    def read(self, source: Source, start: int, size: int) -> Tree:
+        is_zip = read_bytes(source, start, min(size, len(zip_archive.MAGIC))) == zip_archive.MAGIC
+        return (self._read_zip if is_zip else self._read_stream)(source, start, size)
+
+    def _read_zip(self, source: Source, start: int, size: int) -> Tree:
+        members = zip_archive.read_archive(source, start, size)
+        pickles = sorted((name for name in members if os.path.basename(name) == "data.pkl"), key=len)
+        if not pickles:
+            raise DamagedFileError("it is a zip without a data.pkl")
+        folder = pickles[0].removesuffix("data.pkl")
+        order = members.get(f"{folder}byteorder")
+        is_big_endian = order is not None and order.size == len("big") and zip_archive.read_member(order) == b"big"
+        self.checksums += [member.checksum for member in members.values() if member.crc32]
+
+        def read_part(part: str) -> Tree:
+            stored = {name.rpartition("/")[2]: m for name, m in members.items() if name.startswith(f"{folder}{part}/")}
+            # With skip_data, torch leaves room for the storages and writes neither them nor their CRCs.
+            is_hollow = members[pickles[0]].crc32 and not any(member.crc32 for member in stored.values())
+            reason = "it was saved without its data (skip_data)" if is_hollow else None
+            storages = {
+                key: Storage(m.source, m.offset, m.size, is_big_endian, (m.size and reason) or None)
+                for key, m in stored.items()
+            }
+            pickled = zip_archive.read_member(members[f"{folder}{part}.pkl"], limits.MAX_PICKLE_BYTES)
+            return self._resolve(self.machine.load(io.BytesIO(pickled)), storages.get)
+
+        tree = read_part("data")
+        if f"{folder}constants.pkl" in members and (constants := read_part("constants")) and isinstance(tree, dict):
+            tree["constants"] = constants  # where a frozen TorchScript module keeps its weights
+        return tree
+
+    def _read_stream(self, source: Source, start: int, size: int) -> Tree:
+        """The legacy format is five pickles and then the storages. Anything else is one plain pickle."""
+        with _PickleIO(SourceIO(source, start, min(size, limits.MAX_PICKLE_BYTES))) as file:
+            try:
+                first = self.machine.load(file)
+                if type(first) is not int or first != _LEGACY_MAGIC:
+                    return self._resolve(first, lambda _: None)
+                known = len(self.machine.persistent)
+                _version, _system, saved, keys = (self.machine.load(file) for _ in range(4))
+            except DamagedFileError as error:
+                if error.flaw is Flaw.TRUNCATED and size > limits.MAX_PICKLE_BYTES:
+                    limit = f"the limit of {limits.MAX_PICKLE_BYTES:,} bytes"
+                    raise TfdebugError(f"{source.path}: its pickle is past {limit}") from error
+                raise
+            offset = file.tell()
+        storages: dict[str, Storage] = {}
+        try:
+            references = [each.id for each in self.machine.persistent[known:] if each.id[0] == "storage"]
+            sizes = {
+                str(key): storage_type(kind).itemsize * count
+                for _, kind, key, _, count, *_ in references
+                if type(count) is int and isinstance(key, str | int)
+            }
+            for key in keys:
+                nbytes = max(sizes[key], 0) if isinstance(key, str) else sizes[""]
+                is_cut = offset + _COUNT_BYTES + nbytes > size
+                storages[key] = Storage(
+                    source, start + offset + _COUNT_BYTES, nbytes, False, DAMAGED if is_cut else None
+                )
+                offset += _COUNT_BYTES + nbytes
+        except (TypeError, ValueError, KeyError, IndexError) as error:
+            raise DamagedFileError("its list of storages does not agree with its tensors") from error
+        self.missing_bytes += max(offset - size, 0)
+        return self._resolve(saved, storages.get)
+
+    def _read_nested(self, data: bytes) -> Tree:
+        """A tensor in a plain pickle holds its storage as a whole legacy save."""
+        if self._is_nested:
+            raise DamagedFileError("a storage holds another saved storage")
+        self._is_nested = True
+        try:
+            return self._read_stream(Memory.of(data, self.machine.path), 0, len(data))
+        finally:
+            self._is_nested = False
+
+    def _resolve(self, saved: Any, storages: Callable[[str], Storage | None]) -> Tree:
+        resolver = Resolver(self.machine.path, storages, self._read_nested)
+        tree = resolver.resolve(saved)
+        self.has_local_shards |= resolver.has_local_shards
+        return tree
+
+
+class _PickleIO(io.BufferedReader):
+    def read(self, size: int | None = -1) -> bytes:
+        """A length in a pickle is only a claim, and the standard reader allocates it before reading."""
+        if size is None or size <= io.DEFAULT_BUFFER_SIZE:
+            return super().read(size)
+        position = self.tell()
+        left = self.seek(0, os.SEEK_END) - position
+        self.seek(position)
+        return super().read(min(size, left))
+
+
+def load(file: File, start: int = 0) -> Checkpoint:
+    reader = TorchReader(file.path)
+    try:
+        checkpoint = select_model(reader.read(file, start, file.size - start), file.path)
+    except DamagedFileError as error:  # a call early in a pickle runs before the damage is met
+        return Checkpoint(defects=[*pickle_defects(reader.machine), damage(file.path, error)])
+    checkpoint.defects += pickle_defects(reader.machine)
+    checkpoint.checksums, checkpoint.is_partition = reader.checksums, reader.has_local_shards
+    name, everything = os.path.basename(file.path), checkpoint.tensors + checkpoint.other_tensors
+    lost = tuple(tensor.name for tensor in everything if tensor.unreadable == DAMAGED)
+    if reader.missing_bytes:
+        detail = f"{name} is truncated: {bytes_are_missing(reader.missing_bytes)}, as after an interrupted save"
+        checkpoint.defects.append(Defect(Flaw.TRUNCATED, (file.path,), detail, lost))
+    elif lost:
+        detail = f"{name} is damaged: the storage of {lost[0]} is absent, or too small for it"
+        checkpoint.defects.append(Defect(Flaw.MALFORMED, (file.path,), detail, lost))
+    return checkpoint
+
+
+def decline_tar(file: File) -> Checkpoint:
+    raise TfdebugError(f"{file.path}: a tar archive. Unpack it; if it is a save from before torch 0.4, save it again")

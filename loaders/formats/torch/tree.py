@@ -1,0 +1,170 @@
+"""From a pickle's inert records to a tree of dicts, lists, plain values and tensor descriptors."""
+
+from collections.abc import Callable
+from typing import Any
+
+from msgspec import structs
+
+from tfdebug.loaders import limits
+from tfdebug.loaders.errors import DamagedFileError, TfdebugError
+from tfdebug.loaders.formats.pickles.arrays import as_bytes, numpy_value, objects_in
+from tfdebug.loaders.formats.pickles.machine import Global, Opaque, Persistent, Record
+from tfdebug.loaders.formats.torch import tensors
+from tfdebug.loaders.formats.torch.tensors import Storage
+from tfdebug.loaders.io.sources import Memory
+from tfdebug.loaders.tensors.dtypes import DTYPES
+from tfdebug.loaders.tensors.nested import BESIDE_MODULE, Tree
+from tfdebug.loaders.tensors.tensor import DAMAGED, Tensor
+
+_PASS_THROUGH = ("_rebuild_parameter", "_rebuild_device_tensor", "build_", "restore_type_tag")
+"""The starts of the names of functions that return their first argument, as far as values go."""
+_SEQUENCES = ("torch.Size", "builtins.set", "builtins.frozenset", "builtins.list", "builtins.tuple")
+_ABSENT = Storage(Memory.of(b""), 0, 0, unreadable=DAMAGED)
+
+
+class Resolver:
+    def __init__(
+        self, path: str, storages: Callable[[str], Storage | None], read_nested: Callable[[bytes], Tree]
+    ) -> None:
+        self._path, self._storages, self._read_nested = path, storages, read_nested
+        self._done: dict[int, tuple[Any, Tree]] = {}
+        self._depth = 0
+        self.has_local_shards = False
+
+    def resolve(self, value: Any) -> Tree:
+        """An object becomes a dict of its attributes. A reference back to an enclosing one becomes None."""
+        if not isinstance(value, Record | Persistent | dict | list | tuple):
+            return value.name if isinstance(value, Global) else value
+        if id(value) not in self._done:
+            self._done[id(value)] = value, None  # the value is held so that its id stays its own
+            self._depth += 1
+            if self._depth > limits.MAX_DEPTH:
+                raise TfdebugError(f"{self._path}: nested past the limit of {limits.MAX_DEPTH} levels")
+            try:
+                self._done[id(value)] = value, self._convert(value)
+            except (TypeError, ValueError, IndexError, KeyError, AttributeError, OverflowError) as error:
+                raise DamagedFileError(f"its pickle describes a tensor wrongly ({str(error)[:100]})") from error
+            self._depth -= 1
+        return self._done[id(value)][1]
+
+    def _convert(self, value: Any) -> Tree:
+        if isinstance(value, Persistent):
+            return self._storage(value.id) if value.id[0] == "storage" else None
+        if isinstance(value, Record):
+            return self._record(value)
+        if isinstance(value, list | tuple):
+            return [self.resolve(item) for item in value]
+        entries: dict[str, Tree] = {}
+        for place, (key, item) in enumerate(value.items()):
+            name = f"<key {place}>" if isinstance(key, Opaque) else str(key)
+            entries[name if name not in entries else f"{name} <key {place}>"] = self.resolve(item)
+        return entries
+
+    def _storage(self, reference: tuple[Any, ...]) -> Storage:
+        _, kind, key, _device, _count, *view = reference
+        found = self._storages(str(key)) if isinstance(key, str | int) else None
+        storage = structs.replace(found or _ABSENT, dtype=tensors.storage_type(kind))
+        if view and view[0]:  # the oldest files can refer to a part of a storage
+            skipped = storage.dtype.itemsize * max(int(view[0][1]), 0)
+            return structs.replace(storage, offset=storage.offset + skipped, nbytes=storage.nbytes - skipped)
+        return storage
+
+    def _record(self, record: Record) -> Tree:
+        module, _, function = record.kind.rpartition(".")
+        if module in ("torch._utils", "torch._tensor", "torch.jit._pickle"):
+            return self._rebuild(function, record.args)
+        if record.kind == "torch.storage._load_from_bytes":
+            return self._read_nested(as_bytes(record.args[0]))
+        if record.kind in _SEQUENCES:
+            return self.resolve(record.args[0]) if record.args else []
+        if (array := numpy_value(record, self._path)) is not None:
+            return array
+        if (objects := objects_in(record)) is not None:
+            return self.resolve(objects)
+        state = record.state[0] or record.state[1] if _is_slots_pair(record.state) else record.state
+        attributes = self.resolve(state)
+        if isinstance(attributes, dict) and isinstance(attributes.get("_parameters"), dict):
+            return _state_dict(attributes)
+        if isinstance(attributes, dict) and record.kind.startswith("__torch__."):
+            return _script_state_dict(attributes)
+        self.has_local_shards |= function == "ShardedTensor" or any(_is_sharded_tensor(arg) for arg in record.args)
+        if record.kind == "collections.OrderedDict":  # its own attributes are only _metadata
+            pairs = self.resolve(record.args[0]) if record.args else []
+            return {
+                **{str(key): item for key, item in pairs if isinstance(key, str | int)},
+                **self.resolve(record.entries),
+            }
+        own = {"args": self.resolve(record.args), "items": self.resolve(record.items), "state": attributes}
+        parts = {**self.resolve(record.entries), **(own.pop("state") if isinstance(attributes, dict) else {})}
+        return {key: part for key, part in own.items() if part is not None and part != []} | parts
+
+    def _rebuild(self, function: str, args: tuple[Any, ...]) -> Tree:
+        path, values = self._path, self.resolve(args)
+        if function.startswith(_PASS_THROUGH):
+            return values[0]
+        if function.startswith("_rebuild_from_type"):  # a subclass, or a tensor with attributes
+            inner = self.resolve(Record(args[0], args[2]))
+            states = values[3] if isinstance(values[3], list) else [values[3]]
+            local = next((s["_local_tensor"] for s in states if isinstance(s, dict) and "_local_tensor" in s), None)
+            self.has_local_shards |= local is not None
+            return inner if local is None else local
+        if function in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_qtensor"):
+            dtype = tensors.named_dtype(args[6]) if function.endswith("v3") else values[0].dtype
+            tensor = tensors.strided(values[0], values[1], values[2], values[3], dtype, path)
+            if function == "_rebuild_qtensor":
+                return tensors.quantized(tensor, *values[4][1:4])
+            if len(values) > 6 and isinstance(values[-1], dict) and any(values[-1].values()):
+                return structs.replace(
+                    tensor, boxes=(), unreadable="a lazily negated or conjugated view is not decoded"
+                )
+            return tensor
+        if function == "_rebuild_sparse_tensor":
+            return tensors.sparse(str(args[0].args[0])[:40], values[1], path)
+        if function == "_rebuild_meta_tensor_no_storage":
+            return tensors.without_values(
+                tensors.named_dtype(args[0]), values[1], path, "a meta tensor holds no values"
+            )
+        if function == "_rebuild_wrapper_subclass":
+            reason = f"a {str(values[0]).rpartition('.')[2][:80]} is not a plain tensor"
+            return tensors.without_values(tensors.named_dtype(args[1]), values[2], path, reason)
+        if function == "_rebuild_nested_tensor":
+            return values[0]  # the buffer that holds all of its parts
+        return Tensor("", DTYPES["uint8"], (), (), path, f"torch's {function[:80]} is not decoded")
+
+
+def _is_slots_pair(state: Any) -> bool:
+    """An object with `__slots__` saves its dict and its slots as a pair."""
+    return isinstance(state, tuple) and len(state) == 2 and not state[0] and isinstance(state[1], dict)
+
+
+def _is_sharded_tensor(value: Any) -> bool:
+    return isinstance(value, Global) and value.name.endswith(".ShardedTensor")
+
+
+def _script_state_dict(module: dict[str, Tree]) -> dict[str, Tree]:
+    """A TorchScript module's children are plain attributes. Flattened, one called `model` is taken for no wrapper."""
+    entries: dict[str, Tree] = {}
+    for name, value in module.items():
+        entries |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
+        if len(entries) > limits.MAX_TENSORS:
+            raise ValueError("a module holds more tensors than the limit")
+    return {name: value for name, value in entries.items() if isinstance(value, Tensor | list | dict)}
+
+
+def _state_dict(module: dict[str, Tree]) -> dict[str, Tree]:
+    """What `state_dict()` would give for a module whose children are already state dicts."""
+    transient = module.get("_non_persistent_buffers_set") or []
+    stored = {**module["_parameters"], **(module.get("_buffers") or {})}
+    entries = {name: tensor for name, tensor in stored.items() if tensor is not None and name not in transient}
+    beside = {
+        name: value for name, value in (stored | module).items() if isinstance(value, Tensor) and name not in entries
+    }
+    for name, child in (module.get("_modules") or {}).items():
+        for key, value in (child or {}).items():
+            if key == BESIDE_MODULE:
+                beside |= {f"{name}.{inner}": tensor for inner, tensor in value.items()}
+            else:
+                entries[f"{name}.{key}"] = value
+        if len(entries) + len(beside) > limits.MAX_TENSORS:
+            raise ValueError("a module holds more tensors than the limit")
+    return entries | ({BESIDE_MODULE: beside} if beside else {})

@@ -1,0 +1,1 @@
+"""Bytes from files, URLs, archives and subprocesses. Knows nothing of tensors."""

@@ -1,0 +1,163 @@
+"""The one way to files and folders, on this machine or behind a URL.
+
+A path is a string, and `os.path.join`, `split` and `basename` serve both kinds. `Path`, `normpath` and `abspath`
+would spoil a URL. As in `os`, what is absent raises `OSError`; a failure of the network raises `RemoteError`.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import BinaryIO, Protocol, TypeVar
+
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io.sources import File, LocalFile, Source, Status
+from tfdebug.loaders.io.urls import is_url
+from tfdebug.loaders.types import PathLike
+
+T = TypeVar("T")
+
+
+class FileSystem(Protocol):
+    def is_folder(self, path: str) -> bool: ...
+    def is_file(self, path: str) -> bool: ...
+    def exists(self, path: str) -> bool: ...
+    def status(self, path: str) -> Status: ...
+    def names(self, folder: str) -> list[str]: ...
+    def shows_all(self, folder: str) -> bool: ...
+    def file(self, path: str) -> File: ...
+    def open(self, path: str) -> BinaryIO: ...
+    def forget(self) -> None: ...
+
+
+class _Local:
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def is_file(self, path: str) -> bool:
+        return os.path.isfile(path)
+
+    def exists(self, path: str) -> bool:
+        return os.path.exists(path)
+
+    def status(self, path: str) -> Status:
+        found = os.stat(path)  # the change time cannot be set back
+        return Status(found.st_size, found.st_mtime_ns, f"{found.st_ino}:{found.st_ctime_ns}")
+
+    def names(self, folder: str) -> list[str]:
+        return os.listdir(folder or ".")
+
+    def shows_all(self, folder: str) -> bool:
+        return True
+
+    def file(self, path: str) -> File:
+        return LocalFile.at(path)
+
+    def open(self, path: str) -> BinaryIO:
+        return open(path, "rb")
+
+    def forget(self) -> None:
+        pass
+
+
+_LOCAL = _Local()
+
+
+def _holder(path: PathLike) -> FileSystem:
+    if not is_url(path):
+        return _LOCAL
+    from tfdebug.loaders.io.remote.filesystem import REMOTE
+
+    return REMOTE
+
+
+def is_folder(path: PathLike) -> bool:
+    return _holder(path).is_folder(os.fspath(path))
+
+
+def is_file(path: PathLike) -> bool:
+    return _holder(path).is_file(os.fspath(path))
+
+
+def exists(path: PathLike) -> bool:
+    return _holder(path).exists(os.fspath(path))
+
+
+def status(path: PathLike) -> Status:
+    return _holder(path).status(os.fspath(path))
+
+
+def names(folder: str) -> list[str]:
+    return sorted(_holder(folder).names(folder))
+
+
+def shows_all(folder: str) -> bool:
+    """False where `names` can only try the usual ones, as on a web server without index pages."""
+    return _holder(folder).shows_all(folder)
+
+
+def file(path: PathLike) -> File:
+    """Raises `TfdebugError` if it is absent, or no regular file."""
+    return _holder(path).file(os.fspath(path))
+
+
+def open_binary(path: PathLike) -> BinaryIO:
+    return _holder(path).open(os.fspath(path))
+
+
+def forget(path: str) -> None:
+    """What a store said of its folders is kept until the command ends, or until this call."""
+    _holder(path).forget()
+
+
+def normal(path: str) -> str:
+    return path.rstrip("/") if is_url(path) else os.path.normpath(path)
+
+
+def absolute(path: str) -> str:
+    return normal(path) if is_url(path) else os.path.abspath(path)
+
+
+def real(path: str) -> str:
+    return normal(path) if is_url(path) else os.path.realpath(path)
+
+
+def files_below(folder: str, depth: int) -> Iterator[str]:
+    """Leaves out hidden names, links to folders, and folders that cannot be listed."""
+    with suppress(OSError):
+        for path in (os.path.join(folder, name) for name in names(folder) if not name.startswith(".")):
+            if not is_folder(path):
+                yield path
+            elif depth and not os.path.islink(path):
+                yield from files_below(path, depth - 1)
+
+
+def for_each(read: Callable[[str], T], paths: Iterable[str]) -> Iterable[T]:
+    """`map`, but with several remote files at a time, since each waits on the network."""
+    if not any(map(is_url, paths := list(paths))):
+        return map(read, paths)
+    from tfdebug.loaders.io.remote.retries import side_by_side
+
+    return side_by_side(read, paths)
+
+
+def expecting(source: Source, ranges: Iterable[tuple[int, int]]) -> AbstractContextManager[object]:
+    """Says which bytes the block will read, each range as a start and a stop, so that a store is asked for all."""
+    if not is_url(source.path):
+        return nullcontext()
+    from tfdebug.loaders.io.remote.remote_file import Plan
+
+    return Plan([[(source, start, stop) for start, stop in ranges]])
+
+
+def list_folder(folder: str) -> list[str]:
+    try:
+        return names(folder)
+    except OSError as error:
+        raise TfdebugError.from_os_error(folder, error) from error
+
+
+def leaves_folder(shard: str) -> bool:
+    """Judged on the name: in the Hugging Face cache every shard is a link to somewhere else."""
+    paths = PurePosixPath(shard), PureWindowsPath(shard)
+    return not shard or not shard.isprintable() or any(path.anchor or ".." in path.parts for path in paths)

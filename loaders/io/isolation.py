@@ -1,0 +1,115 @@
+"""Runs a C library in a process of its own, so that a file on which it crashes or hangs is only a damaged file.
+
+One worker serves the whole program, a call at a time. This contains accidents, and is no sandbox: the worker has the
+user's rights.
+"""
+
+import os
+import pickle
+import resource
+import signal
+import sys
+import threading
+from contextlib import suppress
+from importlib import import_module
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw, Struct
+
+from tfdebug.loaders.errors import DamagedFileError, Flaw, RemoteError, TfdebugError
+from tfdebug.loaders.io.isolation_worker import Worker, receive, send, workers
+
+T = TypeVar("T")
+
+MAX_STEP_SECONDS = 5.0
+"""Of processor time between two calls of `step`, so a slow disk or a busy machine does not count. A step takes
+milliseconds."""
+
+MAX_WORKER_BYTES = 2**31
+"""Listing a million tensors takes about half of this."""
+
+_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
+
+
+class _Reply(Struct):
+    value: Raw = Raw(b"\xc0")  # msgpack's nil
+    error: str | None = None
+    flaw: Flaw | None = None
+    """Set if the error is damage."""
+    is_remote: bool = False
+
+
+_lock = threading.Lock()
+
+
+def call(function: str, *arguments: Any, returns: type[T], library: str, path: str) -> T:
+    """Calls `module:function` of this package in the worker. `library` and `path` are for messages."""
+    request = pickle.dumps((function, arguments, os.getcwd(), MAX_STEP_SECONDS))
+    with _lock:
+        was_used = os.getpid() in workers
+        answer = _ask(request, path)
+        if isinstance(answer, int) and was_used and answer != -signal.SIGVTALRM:
+            answer = _ask(request, path)  # an earlier file may have corrupted its memory
+    if isinstance(answer, bytes):
+        reply = msgspec.msgpack.decode(answer, type=_Reply)
+        if reply.error is None:
+            return msgspec.msgpack.decode(reply.value, type=returns)
+        if reply.is_remote:
+            raise RemoteError(reply.error)
+        raise DamagedFileError(reply.error, reply.flaw) if reply.flaw else TfdebugError(reply.error)
+    if answer == -signal.SIGVTALRM:
+        raise DamagedFileError(f"{library} hangs on it")
+    if -answer in _CRASHES:
+        raise DamagedFileError(f"{library} crashes on it")
+    raise TfdebugError(f"{path}: the process that runs {library} ended with status {answer}")
+
+
+def _ask(request: bytes, path: str) -> bytes | int:
+    owner = os.getpid()
+    try:
+        worker = workers.pop(owner, None) or Worker()
+    except OSError as error:
+        raise TfdebugError(f"{path}: could not start a process to read it ({error.strerror})") from error
+    try:
+        if isinstance(answer := worker.ask(request), bytes):
+            workers[owner] = worker
+        return answer
+    finally:
+        if owner not in workers:
+            worker.stop()
+
+
+_step_seconds = 0.0
+
+
+def step() -> None:
+    """Tells the worker that its call is making progress. The timer's signal ends it even within C code."""
+    signal.setitimer(signal.ITIMER_VIRTUAL, _step_seconds)
+
+
+def serve() -> None:
+    """The worker's main loop. Requests are pickles that `call` made; replies, which a file shapes, are plain data."""
+    global _step_seconds
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a library prints must not pass for a reply
+    for kind, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, MAX_WORKER_BYTES)):
+        with suppress(ValueError, OSError):  # a lower limit is already set
+            resource.setrlimit(kind, (most, most))
+    with suppress(EOFError, BrokenPipeError):
+        while True:
+            function, arguments, folder, _step_seconds = pickle.loads(receive(sys.stdin.buffer))
+            os.chdir(folder)
+            send(replies, msgspec.msgpack.encode(_run(function, arguments)))
+
+
+def _run(function: str, arguments: tuple[Any, ...]) -> _Reply:
+    module, _, name = function.partition(":")
+    try:
+        value = getattr(import_module(f"tfdebug.loaders.{module}"), name)(*arguments)
+    except (DamagedFileError, TfdebugError, RemoteError) as error:
+        text = str(error).encode(errors="replace").decode()
+        return _Reply(error=text, flaw=getattr(error, "flaw", None), is_remote=isinstance(error, RemoteError))
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+    return _Reply(Raw(msgspec.msgpack.encode(value)))

@@ -1,0 +1,63 @@
+"""The process behind `isolation`, and its pipes. This imports nothing slow, so that it can be started early."""
+
+import atexit
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from typing import IO
+
+_LENGTH_BYTES = 8
+
+
+class Worker:
+    def __init__(self, *preloaded: str) -> None:
+        imports = "".join(f"import tfdebug.loaders.{module}; " for module in preloaded)
+        search_path = os.pathsep.join(entry for entry in sys.path if os.path.isabs(entry))
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"{imports}from tfdebug.loaders.io.isolation import serve; serve()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if os.environ.get("TFDEBUG_TRACEBACK") else subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"},
+            start_new_session=True,  # Ctrl-C is for the program, which then stops the worker
+        )
+        atexit.register(self.stop)
+
+    def ask(self, request: bytes) -> bytes | int:
+        """The reply, or else the status with which the worker ended."""
+        assert self._process.stdin
+        assert self._process.stdout
+        with suppress(BrokenPipeError, EOFError):
+            send(self._process.stdin, request)
+            return receive(self._process.stdout)
+        return self._process.wait()
+
+    def stop(self) -> None:
+        atexit.unregister(self.stop)
+        with suppress(BrokenPipeError), self._process:
+            self._process.kill()
+
+
+workers: dict[int, Worker] = {}
+"""By the process that started each, since a fork must not share its parent's."""
+
+
+def start_for_hdf5() -> None:
+    """A worker takes as long to start as the program does, so the two can start side by side."""
+    if os.getpid() not in workers:
+        with suppress(OSError):  # the first call tries again, and reports it
+            workers[os.getpid()] = Worker("formats.hdf5.library")
+
+
+def send(pipe: IO[bytes], message: bytes) -> None:
+    pipe.write(len(message).to_bytes(_LENGTH_BYTES, "little"))
+    pipe.write(message)
+    pipe.flush()
+
+
+def receive(pipe: IO[bytes]) -> bytes:
+    length = int.from_bytes(pipe.read(_LENGTH_BYTES), "little")
+    if not length or len(message := pipe.read(length)) < length:
+        raise EOFError
+    return message

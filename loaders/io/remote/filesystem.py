@@ -1,0 +1,108 @@
+"""Any store as a `FileSystem`. It remembers what it was told, so that a walk asks once for each folder."""
+
+import errno
+import io
+import os
+from typing import BinaryIO
+
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io import urls
+from tfdebug.loaders.io.remote import remote_file, retries, store
+from tfdebug.loaders.io.remote.remote_file import RemoteFile
+from tfdebug.loaders.io.remote.store import Entry, Listing, store_of
+from tfdebug.loaders.io.source_stream import SourceIO
+from tfdebug.loaders.io.sources import Status
+
+
+class _Remote:
+    def __init__(self) -> None:
+        self._entries: dict[str, Entry | None] = {}
+        self._listings: dict[str, Listing] = {}
+        self._visit = os.urandom(8)
+
+    def forget(self) -> None:
+        self._entries, self._listings, self._visit = {}, {}, os.urandom(8)
+        remote_file.forget()
+        for each in store.opened:
+            each.forget()
+
+    def is_folder(self, path: str) -> bool:
+        return (entry := self._find(path)) is not None and entry.is_folder
+
+    def is_file(self, path: str) -> bool:
+        return (entry := self._find(path)) is not None and not entry.is_folder
+
+    def exists(self, path: str) -> bool:
+        return self._find(path) is not None
+
+    def status(self, path: str) -> Status:
+        entry = self._require(path)
+        # Without a version nothing shows that it is the same file as before, so it never is.
+        version = entry.version or os.urandom(8).hex()
+        return Status(entry.size, entry.modified_ns, version)
+
+    def names(self, folder: str) -> list[str]:
+        return list(self._list(folder).entries)
+
+    def shows_all(self, folder: str) -> bool:
+        return self._list(folder).is_whole
+
+    def file(self, path: str) -> RemoteFile:
+        try:
+            entry = self._require(path)
+        except OSError as error:
+            raise TfdebugError.from_os_error(path, error) from None
+        if entry.is_folder:
+            raise TfdebugError(f"{path}: not a regular file")
+        return RemoteFile(path, entry, urls.secret_of(path), self._visit)
+
+    def open(self, path: str) -> BinaryIO:
+        self._require(path)
+        file = self.file(path)
+        return io.BufferedReader(SourceIO(file, 0, file.size), 2**20)
+
+    def _require(self, path: str) -> Entry:
+        if (entry := self._find(path)) is None:
+            raise FileNotFoundError(errno.ENOENT, "not found (404)", path)
+        return entry
+
+    def _find(self, path: str) -> Entry | None:
+        path, entries = path.rstrip("/"), self._entries
+        if path not in entries:
+            secret, (parent, name) = urls.secret_of(path), os.path.split(path)
+            listing = self._listings.get(parent)
+            if listing and listing.entries.get(name):
+                entries[path] = listing.entries[name]
+            elif (listing and self._rules_out(listing, name, path)) or self._is_known_file(parent):
+                entries[path] = None
+            else:
+                entries[path] = retries.patiently(lambda: store_of(path, secret).find(path, secret))
+        return entries[path]
+
+    def _rules_out(self, listing: Listing, name: str, path: str) -> bool:
+        """An index page may leave out hidden files."""
+        return listing.is_whole and name not in listing.entries and not name.startswith(".") and not urls.is_given(path)
+
+    def _is_known_file(self, path: str) -> bool:
+        return (entry := self._entries.get(path)) is not None and not entry.is_folder
+
+    def _list(self, folder: str) -> Listing:
+        folder, listings = folder.rstrip("/"), self._listings
+        if self._is_known_file(folder):
+            raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), folder)
+        if folder not in listings:
+            secret = urls.secret_of(folder)
+            if urls.is_given(folder):
+                self._require(folder)
+            try:
+                listings[folder] = retries.patiently(lambda: store_of(folder, secret).list(folder, secret))
+            except retries.RefusedError:
+                if not any(os.path.dirname(path) == folder and urls.is_given(path) for path in list(self._entries)):
+                    raise
+                # The right to read a file is not that to list its folder.
+                listings[folder] = Listing({}, is_whole=False)
+        return listings[folder]
+
+
+REMOTE = _Remote()
+urls.on_leaving.append(REMOTE.forget)

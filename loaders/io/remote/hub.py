@@ -1,0 +1,75 @@
+"""The Hugging Face Hub, through its own fsspec file system and client."""
+
+from typing import Any
+
+from msgspec import structs
+
+from tfdebug.loaders.errors import RemoteError
+from tfdebug.loaders.io.remote import retries
+from tfdebug.loaders.io.remote.buckets import FsspecStore
+from tfdebug.loaders.io.remote.store import Entry, Listing, library, plain_faults, status_of
+from tfdebug.loaders.io.remote.web import check_range, range_headers
+from tfdebug.loaders.io.urls import Secret
+
+
+class Hub(FsspecStore):
+    """A file's version is its repository's commit. That is what is read, so a push cannot change a file midway."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._commits: dict[tuple[str, str, str], str] = {}
+
+    def connect(self, path: str) -> Any:
+        return library("huggingface_hub", path).HfFileSystem(skip_instance_cache=True)
+
+    def forget(self) -> None:
+        super().forget()
+        self._commits = {}
+
+    def find(self, path: str, secret: Secret) -> Entry | None:
+        if (pinned := self._pin(path)) is None:
+            return None
+        return _at(super().find(pinned[0], secret), pinned[1])
+
+    def list(self, folder: str, secret: Secret) -> Listing:
+        if (pinned := self._pin(folder)) is None:
+            return Listing({})
+        return Listing({name: _at(each, pinned[1]) for name, each in super().list(pinned[0], secret).entries.items()})
+
+    def read(self, path: str, secret: Secret, entry: Entry, start: int, stop: int) -> bytes:
+        hub = library("huggingface_hub", path)
+        with plain_faults(path):
+            place = self.client(path).resolve_path(path)
+            url = hub.hf_hub_url(place.repo_id, place.path_in_repo, repo_type=place.repo_type, revision=entry.version)
+            headers = library("huggingface_hub.utils", path).build_hf_headers() | range_headers(start, stop)
+            options = {"headers": headers, "timeout": retries.timeout_seconds(), "follow_redirects": True}
+            with hub.get_session().stream("GET", url, **options) as answer:
+                check_range(path, answer.status_code, answer.headers, entry.size, start, stop)
+                return b"".join(answer.iter_raw())
+
+    def _pin(self, path: str) -> tuple[str, str] | None:
+        """The same path at a commit, and that commit."""
+        if path.count("/") < 3:
+            raise RemoteError(f"{path}: name a repository as hf://org/model, or hf://org/model@revision")
+        with plain_faults(path):
+            try:
+                place = self.client(path).resolve_path(path)
+                commit = self._commit_of(place, path)
+            except Exception as error:
+                if "Gated" in type(error.__cause__ or error).__name__:
+                    raise retries.of_status(path, 403) from None
+                if isinstance(error, FileNotFoundError) or status_of(error) == 404:
+                    return None
+                raise
+        kind = "" if place.repo_type == "model" else f"{place.repo_type}s/"
+        return f"hf://{kind}{place.repo_id}@{commit}/{place.path_in_repo}".rstrip("/"), commit
+
+    def _commit_of(self, place: Any, path: str) -> str:
+        if (key := (place.repo_type, place.repo_id, place.revision)) not in self._commits:
+            options = {"repo_type": place.repo_type, "revision": place.revision, "timeout": retries.timeout_seconds()}
+            self._commits[key] = library("huggingface_hub", path).HfApi().repo_info(place.repo_id, **options).sha
+        return self._commits[key]
+
+
+def _at(entry: Entry | None, commit: str) -> Entry | None:
+    return entry if entry is None or entry.is_folder else structs.replace(entry, version=commit)

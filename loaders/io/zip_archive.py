@@ -1,0 +1,142 @@
+"""The members of a zip archive, as sources. A stored member is read in place, and a deflated one is streamed."""
+
+import struct
+import zipfile
+import zlib
+from contextlib import closing
+from functools import lru_cache
+
+import numpy as np
+from msgspec import Struct
+
+from tfdebug.loaders import limits
+from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.source_stream import SourceIO
+from tfdebug.loaders.io.sources import Bytes, Checksum, Source, Stream, UnreadableDataError
+
+MAGIC = b"PK\x03\x04"
+
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_CHUNK = 2**18
+_ENCRYPTED = 0x1
+_MOST_INFLATION = 1040  # deflate cannot do better than 1032 to 1
+
+
+class Member(Struct, frozen=True):
+    name: str
+    source: Source
+    offset: int
+    size: int
+    crc32: int
+
+    @property
+    def checksum(self) -> Checksum:
+        return Checksum(self.name, self.source, self.offset, self.size, self.crc32)
+
+
+@lru_cache(maxsize=1)  # recognising a file and loading it both need the directory
+def read_archive(source: Source, start: int, size: int) -> dict[str, Member]:
+    """The files in the archive that fills this window of a source."""
+    with SourceIO(source, start, size) as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                entries = [entry for entry in archive.infolist() if not entry.filename.endswith("/")]
+        except (zipfile.BadZipFile, OSError, ValueError, OverflowError, NotImplementedError, struct.error) as error:
+            if "not a zip file" not in str(error):
+                raise DamagedFileError(f"its zip directory cannot be read ({error})") from error
+            cause = "the zip has no directory at its end, as after an interrupted save or download"
+            raise DamagedFileError(cause, Flaw.TRUNCATED) from error
+    headers = sorted(start + entry.header_offset for entry in entries)
+    with closing(source.open()) as stream, fs.expecting(source, ((at, at + _LOCAL_HEADER.size) for at in headers)):
+        return {entry.filename: _locate(entry, stream, source, start, size) for entry in entries}
+
+
+def _locate(entry: zipfile.ZipInfo, stream: Stream, source: Source, start: int, size: int) -> Member:
+    """The data follows the local header, whose padding the directory does not record."""
+    if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        raise TfdebugError(f"{source.path}: {entry.filename} is encrypted, or compressed with something but deflate")
+    header = np.zeros(_LOCAL_HEADER.size, np.uint8)
+    if 0 <= entry.header_offset <= size - len(header):
+        stream.read_into(start + entry.header_offset, header)
+    magic, name_length, extra_length = _LOCAL_HEADER.unpack(header.tobytes())
+    offset = entry.header_offset + len(header) + name_length + extra_length
+    is_stored = entry.compress_type == zipfile.ZIP_STORED
+    most = entry.compress_size * (1 if is_stored else _MOST_INFLATION)
+    if magic != MAGIC or offset + entry.compress_size > size or entry.file_size > most:
+        raise DamagedFileError(f"the zip's directory is wrong about where {entry.filename} lies")
+    if is_stored:
+        return Member(entry.filename, source, start + offset, entry.file_size, entry.CRC)
+    inflated = Inflated(source, start + offset, entry.compress_size, entry.file_size, entry.CRC)
+    return Member(entry.filename, inflated, 0, entry.file_size, entry.CRC)
+
+
+def read_member(member: Member, limit: int = limits.MAX_JSON_BYTES) -> bytes:
+    if member.size > limit:
+        raise TfdebugError(f"{member.source.path}: {member.name} is past the limit of {limit:,} bytes")
+    with SourceIO(member.source, member.offset, member.size) as file:
+        return file.read()
+
+
+class Inflated(Struct, frozen=True):
+    compressed: Source
+    offset: int
+    size: int
+    inflated_size: int
+    crc32: int
+    """Checked by the read that reaches the end, since that costs little beside inflating. 0 if none was written."""
+    sequential: bool = True
+
+    @property
+    def path(self) -> str:
+        return self.compressed.path
+
+    def open(self) -> Stream:
+        return _InflatingStream(self)
+
+
+class _InflatingStream:
+    """A read before the current position starts again from the beginning."""
+
+    def __init__(self, source: Inflated) -> None:
+        self._source = source
+        self._compressed = source.compressed.open()
+        self._buffer = np.empty(min(_CHUNK, source.size), np.uint8)
+        self._rewind()
+
+    def _rewind(self) -> None:
+        self._inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+        self._consumed = self._position = self._crc32 = 0
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        if offset < self._position:
+            self._rewind()
+        while self._position < offset:
+            self._inflate(min(offset - self._position, 4 * _CHUNK))
+        filled = 0
+        while filled < len(out):
+            data = self._inflate(len(out) - filled)
+            out.data[filled : filled + len(data)] = data
+            filled += len(data)
+
+    def _inflate(self, most: int) -> bytes:
+        pending: bytes | memoryview = self._inflater.unconsumed_tail
+        if not pending and not self._inflater.eof:
+            chunk = self._buffer[: self._source.size - self._consumed]
+            self._compressed.read_into(self._source.offset + self._consumed, chunk)
+            self._consumed += len(chunk)
+            pending = chunk.data
+        try:
+            data = self._inflater.decompress(pending, most)
+        except zlib.error as error:
+            raise UnreadableDataError(self._source.path, f"its compressed data is corrupt ({error})") from error
+        if not data and (not pending or self._inflater.eof):
+            raise UnreadableDataError(self._source.path, "its compressed data ends early")
+        self._position += len(data)
+        self._crc32 = zlib.crc32(data, self._crc32)
+        if self._position == self._source.inflated_size and self._source.crc32 not in (0, self._crc32):
+            raise UnreadableDataError(self._source.path, "its compressed data fails its CRC")
+        return data
+
+    def close(self) -> None:
+        self._compressed.close()

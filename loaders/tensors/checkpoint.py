@@ -1,0 +1,97 @@
+"""What a loader found at a path."""
+
+from typing import Any
+
+from msgspec import Struct, field
+
+from tfdebug.loaders.errors import Flaw
+from tfdebug.loaders.io.sources import Checksum, File
+from tfdebug.loaders.tensors.tensor import Tensor
+
+
+class Defect(Struct, frozen=True):
+    flaw: Flaw
+    paths: tuple[str, ...]
+    detail: str
+    """A sentence that names the file."""
+    tensors: tuple[str, ...] = ()
+
+
+class StoredFile(Struct, frozen=True):
+    file: File
+    format: str
+
+
+class Component(Struct):
+    """One model within a checkpoint; a diffusers pipeline has several."""
+
+    prefix: str = ""
+    """What the names of its tensors start with."""
+    folder: str | None = None
+    """Where its config and tokenizer lie, if those describe these weights."""
+    is_adapter: bool = False
+    config: dict[str, Any] = field(default_factory=dict)
+    """Its config.json, or an adapter's adapter_config.json."""
+
+
+class SavedOptimizer(Struct, frozen=True):
+    key: str | None = None
+    """Where it lies, if its layout is not one that the `optimizer` command knows."""
+
+
+class Checkpoint(Struct, kw_only=True):
+    tensors: list[Tensor] = field(default_factory=list)
+    """The model's, with distinct names."""
+    other_tensors: list[Tensor] = field(default_factory=list)
+    """What the files hold beside the model."""
+    other_weights: list[Tensor] = field(default_factory=list)
+    """Those of `other_tensors` that are weights too, such as an EMA copy, and so must be finite."""
+    optimizer: SavedOptimizer | None = None
+    """Set if `other_tensors` include an optimizer's state."""
+    wrapper: str = ""
+    """What the names in `tensors` start with in the file, such as `state_dict.`."""
+    tree: Any = None
+    """For a nested format, all that it holds: see `selection.Tree`."""
+    checksums: list[Checksum] = field(default_factory=list)
+    shadowed: list[Tensor] = field(default_factory=list)
+    """Second copies of names that are in `tensors`."""
+    files: list[StoredFile] = field(default_factory=list)
+    defects: list[Defect] = field(default_factory=list)
+    metadata: dict[str, str] = field(default_factory=dict)
+    optimizer_config: dict[str, Any] = field(default_factory=dict)
+    """A Keras optimizer's `class_name` and settings, as far as the file states them."""
+    components: list[Component] = field(default_factory=list)
+    passed_over: list[str] = field(default_factory=list)
+    """Other sets of weights in the folder."""
+    part_of: str | None = None
+    """If this is a lone shard, the folder that holds the whole model."""
+    is_partition: bool = False
+    """Whether this is one rank's part of a model, whose tensors may be flat, sliced or empty."""
+
+    @property
+    def is_damaged(self) -> bool:
+        """Whether a file is damaged or absent, so that what is missing from `tensors` proves nothing."""
+        return any(defect.flaw.may_lose_tensors or defect.flaw is Flaw.STALE_INDEX for defect in self.defects)
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is nothing to judge: no tensor, and no fault either."""
+        return not self.tensors and all(defect.flaw is Flaw.UNKNOWN_GLOBALS for defect in self.defects)
+
+    def absorb(self, other: "Checkpoint") -> None:
+        """Takes over all that `other` holds but its model tensors, whose names the caller must keep distinct."""
+        self.other_tensors += other.other_tensors
+        self.other_weights += other.other_weights
+        self.optimizer = self.optimizer or other.optimizer
+        self.checksums += other.checksums
+        self.shadowed += other.shadowed
+        self.files += other.files
+        self.defects += other.defects
+        self.components += other.components
+        self.passed_over += other.passed_over
+        self.metadata |= other.metadata
+        self.is_partition |= other.is_partition
+
+    def check_unchanged(self) -> None:
+        for stored in self.files:
+            stored.file.check_unchanged()

@@ -1,0 +1,62 @@
+"""Tensors whose values are computed as they are read: dequantized, decompressed by a library, or made dense."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from tfdebug.loaders.io.sources import Bytes, Stream
+from tfdebug.loaders.tensors.dtypes import DTYPES, DType
+from tfdebug.loaders.tensors.reader import Reader
+from tfdebug.loaders.tensors.tensor import Box, Shape, Tensor
+
+Decode = Callable[[int, int], NDArray[Any]]
+"""From a first unit and the one past the last, to their elements in C order."""
+
+
+class Decoder(Protocol):
+    """Picklable, and holds descriptors only."""
+
+    @property
+    def unit(self) -> int:
+        """How many consecutive elements decode together: a row, a block, or 1."""
+
+    def open(self, reader: Reader) -> Decode:
+        """Called once by each thread that reads the tensor. `reader` is the decoder's own, for the stored parts."""
+
+
+class Decoded(Struct, frozen=True, eq=False):
+    decoder: Decoder
+    dtype: DType
+    path: str
+    sequential: bool = False
+
+    def open(self) -> Stream:
+        return _DecodingStream(self)
+
+
+class _DecodingStream:
+    def __init__(self, source: Decoded) -> None:
+        self._source, self._reader = source, Reader()
+        self._decode = source.decoder.open(self._reader)
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        elements, unit = out.view(self._source.dtype.storage), self._source.decoder.unit
+        first, skipped = divmod(offset // elements.itemsize, unit)
+        if len(elements):
+            with np.errstate(all="ignore"):  # a bad scale is for the rules to report
+                values = self._decode(first, first - (-(skipped + len(elements)) // unit))
+                elements[:] = values.reshape(-1)[skipped : skipped + len(elements)]
+
+    def close(self) -> None:
+        self._reader.close()
+
+
+def decoded_tensor(
+    name: str, shape: Shape, decoder: Decoder, path: str, encoding: str | None, dtype: DType = DTYPES["float32"]
+) -> Tensor:
+    """`encoding` names a quantization, for the report."""
+    box = Box(Decoded(decoder, dtype, path), 0, shape)
+    return Tensor(name, dtype, shape, (box,), path, encoding=encoding)

@@ -1,0 +1,48 @@
+"""A computation graph, from an ONNX model or from the recorder."""
+
+from collections.abc import Sequence
+from math import prod
+
+from msgspec import Struct, field
+
+from tfdebug.loaders.tensors.checkpoint import StoredFile
+from tfdebug.loaders.tensors.tensor import Shape
+
+
+class Value(Struct, frozen=True, gc=False):
+    shape: Shape
+    bits: int
+
+    @property
+    def count(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.bits // 8
+
+
+class Operator(Struct, eq=False):
+    name: str
+    kind: str
+    inputs: list[str]
+    """An empty name stands for an input that is left out, or that was not recorded."""
+    outputs: list[str]
+    equation: str = ""
+    """Of an Einsum."""
+    captured: Sequence[str] = ()
+    """What its subgraphs read, whether from inside or from outside."""
+    is_call: bool = False
+    """Whether it calls one of the model's own functions, which are not expanded."""
+
+
+class Computation(Struct, kw_only=True):
+    file: StoredFile
+    operators: list[Operator] = field(default_factory=list)
+    values: dict[str, Value] = field(default_factory=dict)
+    """Those whose shape is known."""
+    inputs: list[str] = field(default_factory=list)
+    outputs: list[str] = field(default_factory=list)
+    weights: list[str] = field(default_factory=list)
+    no_shapes: str = ""
+    """Why shapes may be missing, and how to get them."""

@@ -1,0 +1,67 @@
+"""NumPy arrays and torch tensors that are already in memory. torch is never imported."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io.sources import Memory
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component
+from tfdebug.loaders.tensors.dtypes import DTYPES, DType, unknown_dtype
+from tfdebug.loaders.tensors.tensor import Box, Tensor, strides_unless_c_order
+from tfdebug.loaders.types import IN_MEMORY
+
+
+def load_arrays(arrays: Mapping[str, Any]) -> Checkpoint:
+    return Checkpoint(tensors=[describe(str(name), value) for name, value in arrays.items()], components=[Component()])
+
+
+def describe(name: str, value: Any) -> Tensor:
+    """Shares the array's memory wherever its layout allows."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        return _describe_torch(name, value, torch)
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TfdebugError(f"{name}: not an array ({error})") from error
+    if array.dtype.name not in DTYPES:
+        return _unreadable(name, array.dtype.name, array.shape, f"unknown dtype {array.dtype.name}")
+    return describe_array(name, array, DTYPES[array.dtype.name])
+
+
+def describe_array(name: str, array: np.ndarray[Any, Any], dtype: DType, path: str = IN_MEMORY) -> Tensor:
+    """`array` has one item for each element, of the size that `dtype` takes once read."""
+    if any(stride < 0 or stride % array.itemsize for stride in array.strides):
+        array = array.copy()
+    strides = tuple(stride // array.itemsize for stride in array.strides)
+    span = array.size and sum((size - 1) * stride for size, stride in zip(array.shape, strides, strict=True)) + 1
+    items = array.view(f"V{array.itemsize}")
+    memory = Memory(as_strided(items, (span,), (array.itemsize,)).view(np.uint8), path)
+    box = Box(memory, 0, array.shape, None, strides_unless_c_order(array.shape, strides), not array.dtype.isnative)
+    return Tensor(name, dtype, array.shape, (box,), path)
+
+
+def _describe_torch(name: str, value: Any, torch: Any) -> Tensor:
+    value = value.detach()
+    if value.is_quantized:
+        value = value.dequantize()
+    dtype_name, shape = str(value.dtype).removeprefix("torch."), tuple(value.shape)
+    if dtype_name not in DTYPES:
+        return _unreadable(name, dtype_name, shape, f"unknown dtype {dtype_name}")
+    if value.is_meta:
+        return _unreadable(name, dtype_name, shape, "a meta tensor holds no values")
+    if type(value) is not torch.Tensor:
+        return _unreadable(name, dtype_name, shape, f"a {type(value).__name__} is not a plain tensor")
+    dtype = DTYPES[dtype_name]
+    value = value.to_dense().cpu().resolve_conj().resolve_neg()
+    if dtype.minifloat:
+        value = value.view(torch.int16 if dtype.bits == 16 else torch.uint8)
+    return describe_array(name, value.numpy(), dtype)
+
+
+def _unreadable(name: str, dtype: str, shape: tuple[int, ...], reason: str) -> Tensor:
+    return Tensor(name, DTYPES.get(dtype) or unknown_dtype(dtype), shape, (), IN_MEMORY, reason)

@@ -1,0 +1,170 @@
+"""Picks the model out of a nested checkpoint, from among its optimizer state, EMA copy and the rest."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from msgspec import structs
+
+from tfdebug.loaders import limits
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, SavedOptimizer
+from tfdebug.loaders.tensors.state_keys import MODEL_KEYS, Keys, Kind, Leaf, Neighbours, names_a_parameter
+from tfdebug.loaders.tensors.tensor import Tensor
+
+Tree = Any
+"""Dicts with string keys, lists, plain values and `Tensor` descriptors, nested without cycles."""
+
+_AVERAGE = re.compile(r"(?<![a-z])(ema|swa|averaged?)(?![a-z])", re.IGNORECASE)
+_STEP = re.compile(r"((global_)?(step|iter|iteration|epoch|batch)s?[_\-= ]?)?[0-9]*", re.IGNORECASE)
+
+BESIDE_MODULE = "_attributes"
+"""The key under which a saved module's other tensors lie: those that its state dict would leave out."""
+
+
+def names_an_average(name: str) -> bool:
+    """Whether a key or a tensor's name is that of an EMA or SWA copy."""
+    return bool(_AVERAGE.search(name))
+
+
+def select_model(tree: Tree, path: str) -> Checkpoint:
+    """Tensors get their names here: the model's without its wrapper keys, and the others in full."""
+    leaves = list(_leaves(tree, path))
+    neighbours = Neighbours(leaves)
+    known = [_kind_by_layout(tree, keys) for keys, _ in leaves]
+    kinds = [own or neighbours.kind_of(*leaf) for own, leaf in zip(known, leaves, strict=True)]
+    is_average = [
+        kind is not Kind.METRIC and any(map(names_an_average, keys[:-1]))
+        for (keys, _), (kind, _) in zip(leaves, kinds, strict=True)
+    ]
+    weights = [
+        leaf for leaf, (kind, _), ema in zip(leaves, kinds, is_average, strict=True) if kind is Kind.WEIGHT and not ema
+    ]
+    weights = weights or [leaf for leaf, ema in zip(leaves, is_average, strict=True) if ema] or leaves
+    wrapper = _wrapper(weights)
+    chosen = {id(leaf) for leaf in weights if leaf[0][: len(wrapper)] == wrapper}
+
+    checkpoint, taken = Checkpoint(wrapper="".join(f"{key}." for key in wrapper), tree=tree), set[str]()
+    for leaf, (kind, under), is_known in zip(leaves, kinds, known, strict=True):
+        keys, tensor = leaf
+        name = ".".join(keys[len(wrapper) :] if id(leaf) in chosen else keys) or "tensor"
+        while id(leaf) in chosen and name in taken:  # {"a.b": x} and {"a": {"b": y}} spell the same
+            name += "'"
+        if id(leaf) in chosen:
+            taken.add(name)
+            checkpoint.tensors.append(structs.replace(tensor, name=name))
+            continue
+        checkpoint.other_tensors.append(named := structs.replace(tensor, name=name))
+        if _is_other_weight(leaf, kind):
+            checkpoint.other_weights.append(named)
+        elif kind is Kind.OPTIMIZER and (is_known or checkpoint.optimizer is None):
+            checkpoint.optimizer = SavedOptimizer(None if is_known else ".".join(under))
+    return checkpoint
+
+
+def set_aside_neighbours(checkpoint: Checkpoint) -> Checkpoint:
+    """For a file of arrays under paths, which stay their names. A group for each step is a dump, and is left whole."""
+    leaves = [(tuple(tensor.name.split("/")), tensor) for tensor in checkpoint.tensors]
+    neighbours, weights, others, optimizer = Neighbours(leaves), list[Tensor](), list[Tensor](), None
+    for keys, tensor in leaves:
+        kind, under = neighbours.kind_of(keys, tensor)
+        is_kept = kind is Kind.WEIGHT or (len(keys) > 1 and _STEP.fullmatch(keys[0]))
+        (weights if is_kept else others).append(tensor)
+        if kind is Kind.OPTIMIZER and not is_kept:
+            optimizer = optimizer or SavedOptimizer("/".join(under))
+    if weights:
+        checkpoint.tensors, checkpoint.optimizer = weights, optimizer
+        checkpoint.other_tensors += others
+    return checkpoint
+
+
+def _is_other_weight(leaf: Leaf, kind: Kind) -> bool:
+    """A lone number is a counter or a figure, unless it is named as a parameter is."""
+    keys, tensor = leaf
+    is_weight = kind is Kind.WEIGHT or (kind is not Kind.METRIC and any(map(names_an_average, keys)))
+    is_number = tensor.count <= 1 and "." not in keys[-1] and not names_a_parameter(keys[-1])
+    return is_weight and not is_number and tensor.dtype.kind in ("float", "complex")
+
+
+def _leaves(tree: Tree, path: str) -> Iterator[Leaf]:
+    """In the order saved, which is the order of a model's parameters."""
+    pending: list[tuple[tuple[str, ...], Tree]] = [((), tree)]
+    visits = tensors = 0
+    while pending:
+        keys, node = pending.pop()
+        if isinstance(node, Tensor):
+            tensors += 1
+            if tensors > limits.MAX_TENSORS or sum(map(len, keys)) > limits.MAX_NAME_LENGTH:
+                raise TfdebugError(
+                    f"{path}: past the limit on tensors ({limits.MAX_TENSORS:,}) or on the length of a name"
+                )
+            yield keys, node
+        elif isinstance(node, dict | list):
+            children = list(node.items() if isinstance(node, dict) else enumerate(node))
+            visits += len(children)  # one container may be shared many times over
+            if visits > limits.MAX_NODES:
+                raise TfdebugError(f"{path}: past the limit of {limits.MAX_NODES:,} nested values")
+            pending += [
+                ((*keys, str(k)), child) for k, child in reversed(children) if isinstance(child, Tensor | dict | list)
+            ]
+
+
+def _kind_by_layout(tree: Tree, keys: Keys) -> tuple[Kind, Keys] | None:
+    """A torch optimizer's state is known under any key."""
+    node = tree
+    for depth, key in enumerate(keys):
+        if key == BESIDE_MODULE:
+            return Kind.BOOKKEEPING, keys[: depth + 1]
+        if isinstance(node, dict) and "param_groups" in node:
+            return Kind.OPTIMIZER, keys[:depth]
+        node = node[key if isinstance(node, dict) else int(key)]
+    return None
+
+
+def _wrapper(leaves: Sequence[Leaf]) -> tuple[str, ...]:
+    """The keys that lead to the model, such as `state_dict`."""
+    wrapper: tuple[str, ...] = ()
+    while True:
+        depth = len(wrapper)
+        below: dict[str, list[tuple[str, ...]]] = {}
+        for keys, _ in leaves:
+            if keys[:depth] == wrapper and len(keys) > depth + 1:
+                below.setdefault(keys[depth], []).append(keys[depth + 1 :])
+        has_loose_weights = any(keys[:-1] == wrapper and len(tensor.shape) > 1 for keys, tensor in leaves)
+        key = next((key for key in MODEL_KEYS if key in below), None)
+        if key is not None:
+            # In a nested tree of parameters, `model` beside `lm_head` is a module and no wrapper.
+            is_state_dict = any(len(rest) == 1 and "." in rest[0] for rest in below[key])
+            if key in ("model", "module", "net") and len(below) > 1 and not is_state_dict:
+                key = key if any(rest[0] in MODEL_KEYS or len(rest) == 1 for rest in below[key]) else None
+        elif len(below) == 1 and not has_loose_weights:
+            ((only, rests),) = below.items()
+            key = only if any("." in rest[0] or (rest[0] in MODEL_KEYS and len(rest) > 1) for rest in rests) else None
+        if key is None:
+            return wrapper
+        wrapper += (key,)
+
+
+def apply_key(checkpoint: Checkpoint, key: str) -> bool:
+    """`--key`: makes the tensors under this prefix the model. False, and no change, if there are none."""
+    everything = [
+        structs.replace(t, name=checkpoint.wrapper + t.name) for t in checkpoint.tensors
+    ] + checkpoint.other_tensors
+    prefixes = tuple(key.rstrip("./") + separator for separator in "./")
+    if not (chosen := [tensor for tensor in everything if tensor.name.startswith(prefixes) or tensor.name == key]):
+        return False
+    names = {tensor.name for tensor in chosen}
+    inner = [(tuple(t.name[len(prefixes[0]) :].split(".", 1)), t) for t in chosen]
+    wrapped = next(
+        (f"{k}." for k in (*MODEL_KEYS[:3], "module") if all(keys[0] == k and len(keys) > 1 for keys, _ in inner)), ""
+    )
+    checkpoint.wrapper = prefixes[0] + wrapped
+    checkpoint.tensors = [structs.replace(t, name=t.name[len(checkpoint.wrapper) :] or t.name) for t in chosen]
+    checkpoint.other_tensors = [tensor for tensor in everything if tensor.name not in names]
+    checkpoint.other_weights, checkpoint.shadowed, checkpoint.optimizer = [], [], None
+    return True
+
+
+def top_keys(checkpoint: Checkpoint) -> list[str]:
+    names = [checkpoint.wrapper + t.name for t in checkpoint.tensors] + [t.name for t in checkpoint.other_tensors]
+    return list(dict.fromkeys(re.split(r"[./]", name, maxsplit=1)[0] for name in names))

@@ -1,0 +1,137 @@
+"""Tells weights from what a training script saves beside them. A key suggests, and what it holds decides."""
+
+import re
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import cached_property, lru_cache
+
+from tfdebug.loaders.tensors.tensor import Tensor
+
+Keys = tuple[str, ...]
+Leaf = tuple[Keys, Tensor]
+
+MODEL_KEYS = (
+    "state_dict",
+    "model_state_dict",
+    "model_state",
+    "model",
+    "module",
+    "net",
+    "network",
+    "params",
+    "weights",
+)
+_DEEPEST_KEY = 2
+"""Further down, a key is a module's name, unless it is plainly a figure's."""
+
+_WORD = re.compile(r"m?AP|m?IoU|[fF]1|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_PARAMETER = re.compile(
+    r"(?:^|[._/])(weights?|bias(es)?|kernel|embeddings?|params|log_alpha|logit_scale|w|b)(_\w+|:0)?$|\.(gamma|beta)$",
+    re.I,
+)
+_OPTIMIZER = re.compile(r"\b(optimi[sz]ers?|opt(im)? (\w+ )?states?|param groups)\b")
+_PERHAPS_OPTIMIZER = re.compile(r"\bopt(im)?s?\b")
+_SLOT = re.compile(r"(.*_)?state|[mv]s?|[mn]u|trace|moment.*|velocit.*|exp_avg.*|.*_avg|sum_of_squares", re.I)
+_SETTINGS = re.compile(
+    r".*\b(schedulers?|scaler|amp|rng)\b.*|(.* )?random( states?\b.*)?"
+    r"|callbacks|loops|hyper parameters|hparams|(train )?args|config|cfg|dataloader"
+)
+_QUALIFIERS = re.compile(
+    r"\b(val|valid|validation|train|training|test|eval|best|last|min|max|mean|avg|list|top|per|class|epoch|step)\b"
+)
+_FIGURE = re.compile(
+    r".*\b(loss(es)?|accs?|accurac(y|ies)|aps?|m?ious?|auc|auroc|recalls?|ppl|perplexity|bleu|[wc]er|psnr|ssim|fid"
+    r"|r?mse|confusion( matrix)?|f1|(grad|weight|param) norms?|lrs)"
+)
+_RECORD = re.compile(r".*\b(metrics?|history|results?|scores?|errors?|rewards?|precisions?|dice)|stats|logs?|map")
+"""Words that could name a parameter as well."""
+_OCCASION = re.compile(r"\b(best|val|valid|validation|eval|test)\b")
+
+
+class Kind(Enum):
+    WEIGHT = auto()
+    OPTIMIZER = auto()
+    BOOKKEEPING = auto()
+    """A scheduler, a generator's state, settings."""
+    METRIC = auto()
+
+
+class _Hint(Enum):
+    OPTIMIZER = auto()
+    PERHAPS_OPTIMIZER = auto()
+    SETTINGS = auto()
+    FIGURE = auto()
+    RECORD = auto()
+
+
+def names_a_parameter(name: str) -> bool:
+    return bool(_PARAMETER.search(name)) and _hint(name) is not _Hint.FIGURE
+
+
+@lru_cache(maxsize=4096)
+def _hint(key: str) -> _Hint | None:
+    if "." in key:  # a name within a state dict
+        return None
+    words = " ".join(_WORD.findall(key)).lower()
+    head = " ".join(_QUALIFIERS.sub("", words).split())
+    matches = {
+        _Hint.OPTIMIZER: _OPTIMIZER.search(words),
+        _Hint.FIGURE: _FIGURE.fullmatch(head),
+        _Hint.PERHAPS_OPTIMIZER: _PERHAPS_OPTIMIZER.search(words),
+        _Hint.SETTINGS: _SETTINGS.fullmatch(words),
+        _Hint.RECORD: _RECORD.fullmatch(head) if head else _OCCASION.search(words),
+    }
+    return next((hint for hint, match in matches.items() if match), None)
+
+
+class Neighbours:
+    """All the tensors of one file, under their keys."""
+
+    def __init__(self, leaves: Sequence[Leaf]) -> None:
+        self._leaves = leaves
+
+    @cached_property
+    def _modules(self) -> set[Keys]:
+        """The containers that hold a parameter: state dicts, and the layers of a nested tree."""
+        return {keys[:-1] for keys, _ in self._leaves if keys and names_a_parameter(keys[-1])}
+
+    def kind_of(self, keys: Keys, tensor: Tensor) -> tuple[Kind, Keys]:
+        """With the keys that decided it."""
+        for depth, key in enumerate(keys):
+            if (hint := _hint(key)) and (depth < _DEEPEST_KEY or hint is _Hint.FIGURE):
+                is_loose = depth == len(keys) - 1
+                kind = self._of_loose(hint, keys, tensor) if is_loose else self._of_nested(hint, keys, depth, tensor)
+                if kind is not Kind.WEIGHT and not (depth and self._is_within_model(keys, depth, kind)):
+                    return kind, keys[: depth + 1]
+        return Kind.WEIGHT, ()
+
+    def _is_within_model(self, keys: Keys, depth: int, kind: Kind) -> bool:
+        if kind is Kind.METRIC:
+            return any(key in MODEL_KEYS for key in keys[:depth]) or keys[:depth] in self._modules
+        return len(keys) == _DEEPEST_KEY
+
+    def _of_loose(self, hint: _Hint, keys: Keys, tensor: Tensor) -> Kind:
+        """A tensor that is itself called `amp` or `history` may well be a parameter."""
+        if hint is _Hint.OPTIMIZER:
+            return Kind.OPTIMIZER
+        if hint is _Hint.FIGURE:
+            return Kind.METRIC
+        if hint is _Hint.RECORD:
+            is_series = len(tensor.shape) == 1 and keys[:-1] not in self._modules
+            return Kind.METRIC if not tensor.shape or is_series else Kind.WEIGHT
+        return Kind.WEIGHT if tensor.dtype.kind in ("float", "complex") else Kind.BOOKKEEPING
+
+    def _of_nested(self, hint: _Hint, keys: Keys, depth: int, tensor: Tensor) -> Kind:
+        """An optimizer's slots may be named for their parameters; nothing else that is saved beside weights is."""
+        below = keys[depth + 1 :]
+        is_in_module = keys[:-1] in self._modules and _hint(keys[-1]) is not _Hint.FIGURE
+        is_weight = is_in_module or any(map(names_a_parameter, below))
+        if hint is _Hint.OPTIMIZER:
+            return Kind.OPTIMIZER
+        if hint is _Hint.PERHAPS_OPTIMIZER:
+            is_slot = any(map(_SLOT.fullmatch, (*below[: 1 + below[0].isdigit()], below[-1])))
+            return Kind.WEIGHT if is_weight and not is_slot else Kind.OPTIMIZER
+        is_listed_matrix = len(below) == 1 and below[0].isdigit() and len(tensor.shape) > 1
+        if is_weight or (hint is _Hint.RECORD and is_listed_matrix):
+            return Kind.WEIGHT
+        return Kind.BOOKKEEPING if hint is _Hint.SETTINGS else Kind.METRIC

@@ -1,0 +1,155 @@
+"""CSV, TSV and their kin, as programs write them and as spreadsheets save them."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
+from typing import TextIO
+
+from msgspec import Struct
+
+from tfdebug.loaders.errors import DamagedFileError
+from tfdebug.loaders.training.logs import column_names
+from tfdebug.loaders.training.logs.cells import number
+from tfdebug.loaders.training.logs.table import BATCH_ROWS, Table
+
+MAX_TITLE_ROWS = 100
+"""How far down the header is looked for."""
+
+_SEPARATORS = ";\t,| "
+# One to three digits before the mark and exactly three after it could also be thousands.
+_FRACTION = re.compile(r"[-+−]?(?![1-9]\d{0,2}[.,]\d{3}$)(?:\d*|\d{1,3}(?:\D\d{3})+(?=\D(?!\d{3}$)))([.,])\d+([eE].*)?")
+
+
+class Layout(Struct, frozen=True):
+    separator: str
+    title_rows: int
+    header: list[str]
+    is_named_like_a_log: bool
+
+    def read(self, text: TextIO, table: Table) -> None:
+        lines = _Lines(text)
+        rows = _rows(lines, self.separator)
+        try:
+            for _ in islice(rows, self.title_rows + 1):
+                pass
+            batch, row_number = list(islice(rows, BATCH_ROWS)), self.title_rows + 2
+            table.decimal_comma = self._has_decimal_commas(batch)
+            header = self.header
+            while batch:
+                following = list(islice(rows, BATCH_ROWS))
+                if not following and not lines.is_terminated and _is_cut(batch[-1], [header, *batch[-2:-1]][-1]):
+                    table.remarks.append("The last line is cut off, and was passed over.")
+                    batch.pop()
+                header = _add_rows(table, header, batch, row_number)
+                batch, row_number = following, row_number + len(batch)
+        except csv.Error as error:
+            raise DamagedFileError(f"its table cannot be parsed ({error})") from error
+
+    def _has_decimal_commas(self, rows: list[list[str]]) -> bool:
+        cells = [cell.strip() for row in rows[:MAX_TITLE_ROWS] for cell in row]
+        marks = Counter(found[1] for cell in cells if (found := _FRACTION.fullmatch(cell)))
+        if marks:
+            return marks[","] > marks["."]
+        # Every number reads both ways, like 2,345. A loss is not in the thousands.
+        losses = [
+            cell for row in rows for name, cell in zip(self.header, row, strict=False) if column_names.is_loss(name)
+        ]
+        return any("," in cell and _is_number(cell) for cell in losses)
+
+
+def _add_rows(table: Table, header: list[str], rows: list[list[str]], first: int) -> list[str]:
+    """Returns the header in force afterwards: a resumed run may write another, with its columns changed."""
+    known, start = set(filter(None, header)), 0
+    is_plain = known.isdisjoint(chain.from_iterable(rows))
+    for stop in [] if is_plain else [index for index, row in enumerate(rows) if _is_another_header(row, header)]:
+        _add_squared(table, header, rows[start:stop], first + start)
+        header, start = _header(rows[stop]), stop + 1
+    _add_squared(table, header, rows[start:], first + start)
+    return header
+
+
+def _is_another_header(row: list[str], header: list[str]) -> bool:
+    shared = {cell.strip() for cell in row}.intersection(filter(None, header))
+    return len(shared) > 1 and not any(map(_is_number, row))
+
+
+def _add_squared(table: Table, header: list[str], rows: list[list[str]], first: int) -> None:
+    width = len(header)
+    if set(map(len, rows)) != {width}:
+        for row_number, row in enumerate(rows, first):
+            if any(map(str.strip, row[width:])) and any(map(_is_number, row)) and not row[0].startswith("#"):
+                raise DamagedFileError(f"row {row_number:,} has {len(row):,} cells, but the header has {width:,}")
+        rows = [(row + [""] * width)[:width] for row in rows if row and not row[0].startswith("#")]
+    table.add_columns(dict(zip(header, zip(*rows, strict=True), strict=False)))
+
+
+class _Lines:
+    """Notes whether the last line has its line break, which a CSV reader hides."""
+
+    def __init__(self, text: TextIO) -> None:
+        self._text, self.is_terminated = text, True
+
+    def __iter__(self) -> Iterator[str]:
+        while lines := self._text.readlines(2**16):
+            self.is_terminated = lines[-1].endswith("\n")
+            yield from lines
+
+
+def find_layout(head: str) -> Layout | None:
+    """Tries each separator on each of the first rows, and takes the likeliest header that numbers follow."""
+    best: tuple[tuple[int, ...], Layout] | None = None
+    for separator in _SEPARATORS:
+        rows: list[list[str]] = []
+        with suppress(csv.Error):
+            rows.extend(islice(_rows(head.split("\n"), separator), MAX_TITLE_ROWS))
+        filled = [(index, row, any(map(_is_number, row))) for index, row in enumerate(rows) if "".join(row).strip()]
+        for position, (index, row, has_numbers) in enumerate(filled):
+            # A row of units or of dashes may lie between the two.
+            data = next((row for _, row, has_numbers in filled[position + 1 : position + 4] if has_numbers), None)
+            if has_numbers or data is None:
+                continue
+            follows_rows = best and any(numbers for at, _, numbers in filled[:position] if at > best[1].title_rows)
+            if best and follows_rows and best[1].separator == separator and _is_another_header(row, best[1].header):
+                continue  # a resumed run's, and the rows above it count too
+            header = _header(row)
+            known = len(column_names.step_columns(header)) + sum(
+                column_names.is_loss(n) or column_names.is_epoch(n) for n in header
+            )
+            score = (known > 0, len(row) == len(data), sum(map(_is_number, data)), known, index)
+            if best is None or score > best[0]:
+                best = score, Layout(separator, index, header, known > 1)
+    return best[1] if best else None
+
+
+def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
+    if separator == " ":
+        return map(str.split, lines)
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
+def _header(row: list[str]) -> list[str]:
+    seen: Counter[str] = Counter()
+    distinct = []
+    for name in (cell.strip().lstrip("# ") for cell in row):
+        seen[name] += 1
+        distinct.append(name + "'" * (seen[name] - 1) if name else "")
+    return distinct
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        return number(cell) is not None
+    except ValueError:
+        return False
+
+
+def _is_cut(row: list[str], previous: list[str]) -> bool:
+    """Many whole files lack a final line break, so a row counts as cut only if it looks it."""
+    if len(row) < len(previous) or not previous:
+        return len(row) < len(previous)
+    last, above = row[-1].strip().lower(), previous[-1].lower()
+    lost_exponent = "e-" in above and re.fullmatch(r"[1-9][\d.,]*", last)
+    return bool(lost_exponent or re.fullmatch(r"-|-?[\d.,]*([.,]|\de[-+]?|\de-0)", last))

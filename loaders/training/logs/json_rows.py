@@ -1,0 +1,120 @@
+"""trainer_state.json, JSON lists of rows, JSON lines, and a JSON object of columns."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, TextIO
+
+import msgspec
+
+from tfdebug.loaders.errors import DamagedFileError
+from tfdebug.loaders.training.logs.table import Table
+
+BLOCK = 2**19
+"""Characters that are parsed at a time."""
+
+MAX_ROW = 2**24
+"""Characters. A row of ten thousand metrics takes under a million."""
+
+HISTORY = re.compile(r'"log_history"\s*:\s*\[', re.IGNORECASE)
+
+_BETWEEN_ROWS = re.compile(r"[\s,]*")
+_DECODER = json.JSONDecoder()
+
+
+def decode(text: str) -> Any:
+    """None for what is not JSON. msgspec is the faster, but only the standard library reads a bare NaN."""
+    with suppress(ValueError, RecursionError, msgspec.DecodeError):
+        return msgspec.json.decode(text)
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    return None
+
+
+def read_trainer_state(text: TextIO, table: Table) -> None:
+    head = text.read(BLOCK)
+    history = HISTORY.search(head)
+    if history is None:
+        raise DamagedFileError("it has no log_history")
+    tail = _read_rows(head[history.end() :], text, table)
+    if decode(head[head.find("{") : history.end()] + (tail + text.read(MAX_ROW)).rstrip("` \n")) is None:
+        raise DamagedFileError("the JSON around its log_history is cut off or malformed")
+
+
+def read_list(text: TextIO, table: Table) -> None:
+    tail = _read_rows(text.read(BLOCK).partition("[")[2], text, table)
+    if (tail[1:] + text.read(BLOCK)).strip():
+        raise DamagedFileError("more text follows its list of rows")
+
+
+def _read_rows(pending: str, text: TextIO, table: Table) -> str:
+    """Reads the rest of a list without holding it all. Returns what it has read from the closing bracket on."""
+    while True:
+        pending = pending.lstrip(", \t\r\n")
+        # Only a cut between two rows leaves valid JSON.
+        end = pending.rfind("},") + 1
+        rows = decode(f"[{pending[:end]}]") if end else None
+        if rows is None:
+            rows, end = _leading_rows(pending)
+        table.add_rows(row for row in rows if type(row) is dict)
+        pending = pending[end:]
+        if pending.startswith("]"):
+            return pending
+        block = text.read(max(BLOCK, len(pending)))
+        if len(pending) > MAX_ROW or not (block or end):
+            raise DamagedFileError(f"its JSON is cut off or malformed at row {table.length + 1:,}")
+        pending += block
+
+
+def _leading_rows(text: str) -> tuple[list[Any], int]:
+    rows, end = [], 0
+    with suppress(ValueError, RecursionError):
+        while gap := _BETWEEN_ROWS.match(text, end):
+            end = gap.end()
+            row, end = _DECODER.raw_decode(text, end)
+            rows.append(row)
+    return rows, end
+
+
+def read_columns(text: TextIO, table: Table) -> None:
+    """An object of lists, such as Keras's `history.history`."""
+    document = decode(text.read())
+    if not isinstance(document, dict):
+        raise DamagedFileError("its JSON is cut off or malformed")
+    columns = {name: cells for name, cells in document.items() if isinstance(cells, list) and cells}
+    length = max(map(len, columns.values()), default=0)
+    if uneven := [name for name, cells in columns.items() if len(cells) < length]:
+        table.remarks.append(f"Lists that are shorter than the others have no known steps: {', '.join(uneven)}.")
+    whole = {name: cells for name, cells in columns.items() if len(cells) == length}
+    if len(whole) == 1 and all(type(row) is dict for cells in whole.values() for row in cells):
+        table.add_rows(*whole.values())
+    else:
+        table.add_columns(whole)
+
+
+def read_lines(text: TextIO, table: Table) -> None:
+    first, broken = 1, list[int]()
+    while lines := text.readlines(BLOCK):
+        rows = decode(f"[{','.join(filter(str.strip, lines))}]")
+        table.add_rows(row for row in rows or _salvage(lines, first, broken) if type(row) is dict)
+        first += len(lines)
+    if broken == [first - 1]:
+        table.remarks.append("The last line is cut off, and was passed over.")
+    elif broken:
+        table.remarks.append(f"Lines that are cut off were passed over: {len(broken):,}, from line {broken[0]:,} on.")
+
+
+def _salvage(lines: list[str], first: int, broken: list[int]) -> Iterator[Any]:
+    """A job that dies leaves half a line, and its successor may write on from there. Other damage is an error."""
+    for number, line in enumerate(map(str.strip, lines), first):
+        if not line.startswith("{"):
+            continue
+        row = decode(line.removesuffix(","))
+        if row is None:
+            broken.append(number)
+            if line.endswith("}") and line.count("{") == 1:
+                raise DamagedFileError(f"line {number:,} is not valid JSON")
+            restart = line.rfind(line[: line.find(":") + 1] or "{", 1)
+            row = decode(line[restart:]) if restart > 0 else None
+        yield row

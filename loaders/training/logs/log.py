@@ -1,0 +1,49 @@
+"""What a training log holds, whatever its format."""
+
+import numpy as np
+from msgspec import Struct, field
+from numpy.typing import NDArray
+
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.tensors.checkpoint import StoredFile
+
+
+class EmptyLogError(TfdebugError):
+    """The log is sound, and nothing has been logged in it yet."""
+
+
+class Series(Struct, frozen=True):
+    """One metric. Steps ascend strictly; a NaN or an Inf is a value that was logged."""
+
+    name: str
+    """As the log spells it."""
+    steps: NDArray[np.int64]
+    values: NDArray[np.float64]
+
+
+class Clock(Struct, frozen=True):
+    """When steps were logged, in the order of logging: after a resume, steps go back."""
+
+    name: str
+    steps: NDArray[np.int64]
+    seconds: NDArray[np.float64]
+    is_dated: bool
+    """Whether the seconds are Unix time. If not, they count from the job's start."""
+
+
+class Log(Struct, kw_only=True):
+    files: list[StoredFile] = field(default_factory=list)
+    metrics: list[Series] = field(default_factory=list)
+    """Every numeric column but the step and the clock, including those picked out below."""
+    loss: Series | None = None
+    """The training loss."""
+    eval_losses: list[Series] = field(default_factory=list)
+    learning_rate: Series | None = None
+    grad_norm: Series | None = None
+    batch_size: Series | None = None
+    loss_scale: Series | None = None
+    clock: Clock | None = None
+    resumed_at: list[int] = field(default_factory=list)
+    """The steps to which the log jumped back. What it logged later replaces what it had logged from there on."""
+    remarks: list[str] = field(default_factory=list)
+    """What the reader assumed or passed over, such as a cut last line, or steps counted for want of a column."""

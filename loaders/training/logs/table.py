@@ -1,0 +1,115 @@
+"""Rows gathered into sparse numeric columns, a batch at a time."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import compress, islice
+from typing import Any
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from tfdebug.loaders.limits import MAX_DEPTH
+from tfdebug.loaders.training.logs import column_names
+from tfdebug.loaders.training.logs.cells import numbers
+
+BATCH_ROWS = 4096
+"""Only this many rows are Python objects at a time."""
+
+_PHASE_COLUMNS = ("split", "phase", "mode", "stage")
+_TEXT_ALLOWANCE = 1000
+"""A column that starts with this many cells of text and no number is not parsed any further."""
+
+
+class Column(Struct):
+    rows: NDArray[np.int64]
+    values: NDArray[np.float64]
+
+
+class Table:
+    def __init__(self) -> None:
+        self.length = 0
+        self.remarks: list[str] = []
+        self.decimal_comma = False
+        self._parts: dict[str, list[Column]] = defaultdict(list)
+        self._texts: dict[str, int] = defaultdict(int)
+
+    def add_rows(self, rows: Iterable[Mapping[Any, Any]]) -> None:
+        rows = iter(rows)
+        while batch := list(islice(rows, BATCH_ROWS)):
+            alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+            for index, keys in enumerate(map(tuple, batch)):
+                alike[keys].append(index)
+            for keys, indices in alike.items():
+                columns = zip(*[batch[index].values() for index in indices], strict=True)
+                flat = (leaf for key, cells in zip(keys, columns, strict=True) for leaf in _flatten(str(key), cells))
+                self._add(dict(flat), self.length + np.array(indices))
+            self.length += len(batch)
+
+    def add_columns(self, columns: Mapping[str, Sequence[Any]]) -> None:
+        """Adds rows that are given as columns of one length."""
+        count = max(map(len, columns.values()), default=0)
+        self._add(columns, self.length + np.arange(count))
+        self.length += count
+
+    def has(self, name: str) -> bool:
+        return name in self._parts
+
+    def set_column(self, name: str, rows: NDArray[np.int64], values: NDArray[np.float64]) -> None:
+        self._parts[name] = [Column(rows, values)]
+
+    def _add(self, columns: Mapping[str, Sequence[Any]], rows: NDArray[np.int64]) -> None:
+        phases = next((cells for name, cells in columns.items() if name.casefold() in _PHASE_COLUMNS), None)
+        if phases is None:
+            for name, cells in columns.items():
+                self._add_cells(name, cells, rows)
+            return
+        # Where a column tells training rows from validation rows, their losses are two metrics.
+        labels = [str(phase) for phase in phases]
+        prefixes = {
+            label: f"{label}/"
+            for label in set(labels)
+            if column_names.is_phase(label) and column_names.is_held_out(label)
+        }
+        row_prefixes = np.array([prefixes.get(label, "") for label in labels])
+        for prefix in np.unique(row_prefixes).tolist():
+            chosen = row_prefixes == prefix
+            for name, cells in columns.items():
+                is_shared = (
+                    column_names.is_bookkeeping(name) or column_names.is_epoch(name) or column_names.is_held_out(name)
+                )
+                self._add_cells(name if is_shared else prefix + name, list(compress(cells, chosen)), rows[chosen])
+
+    def _add_cells(self, name: str, cells: Sequence[Any], rows: NDArray[np.int64]) -> None:
+        name = name.strip()
+        if self._texts[name] >= _TEXT_ALLOWANCE and name not in self._parts:
+            return
+        present, values, others = numbers(cells, self.decimal_comma)
+        self._texts[name] += sum(cell != name for cell in others)  # A resumed run may write its header again.
+        if len(values):
+            self._parts[name].append(Column(rows if len(values) == len(rows) else rows[present], values))
+
+    def take_columns(self) -> dict[str, Column]:
+        """Empties the table, and returns the columns that hold more numbers than text."""
+        columns = {}
+        for name in list(self._parts):
+            parts = self._parts.pop(name)
+            rows = np.concatenate([part.rows for part in parts])
+            if self._texts[name] > len(rows):
+                continue
+            if self._texts[name]:
+                self.remarks.append(f"Cells of {name!r} that hold no number were passed over: {self._texts[name]:,}.")
+            order = np.argsort(rows, kind="stable")
+            columns[name] = Column(rows[order], np.concatenate([part.values for part in parts])[order])
+        return columns
+
+
+def _flatten(name: str, cells: Sequence[Any], depth: int = 0) -> Iterator[tuple[str, Sequence[Any]]]:
+    """Turns `{"train": {"loss": 1}}` into the column `train/loss`."""
+    if depth == MAX_DEPTH or dict not in map(type, cells):
+        yield name, cells
+        return
+    nested = [cell if type(cell) is dict else {} for cell in cells]
+    yield name, [None if type(cell) is dict else cell for cell in cells]
+    for key in dict.fromkeys(key for cell in nested for key in cell):
+        yield from _flatten(f"{name}/{key}", [cell.get(key) for cell in nested], depth + 1)

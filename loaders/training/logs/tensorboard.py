@@ -1,0 +1,89 @@
+"""Joins TensorBoard event files into one run."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+from msgspec import Struct, field
+
+from tfdebug.loaders.errors import DamagedFileError, TfdebugError
+from tfdebug.loaders.io.sources import File
+from tfdebug.loaders.tensors.checkpoint import StoredFile
+from tfdebug.loaders.training.logs import column_names
+from tfdebug.loaders.training.logs.assemble import Track, log_of_tracks
+from tfdebug.loaders.training.logs.log import EmptyLogError, Log
+from tfdebug.loaders.training.logs.tensorboard_events import joined, read_events
+
+
+class _Attempt(Struct):
+    """What one folder holds. The Trainer and Lightning start a new folder when they resume."""
+
+    folder: str
+    files: list[File] = field(default_factory=list)
+    tracks: dict[str, list[Track]] = field(default_factory=dict)
+
+    def first_steps(self) -> dict[str, int]:
+        training = (name for name in self.tracks if column_names.is_loss(name) and not column_names.is_held_out(name))
+        return {name: int(self.tracks[name][0].steps[0]) for name in training if not name.endswith("/train_loss")}
+
+
+def load_events(root: str, files: Sequence[File], loss: str | None) -> Log:
+    remarks: list[str] = []
+    attempts = _attempts(root, files, remarks)
+    if not attempts:
+        raise EmptyLogError(f"{root}: holds no TensorBoard scalars")
+    run = _newest_run(attempts)
+    if len(run) < len(attempts):
+        newest = os.path.relpath(run[0].folder or ".", root)
+        remarks.append(f"The folder holds several runs. The newest was read, from {newest}.")
+    pieces: dict[str, list[Track]] = defaultdict(list)
+    for attempt in run:
+        for name in list(attempt.tracks):
+            pieces[name] += attempt.tracks.pop(name)
+    log = log_of_tracks({name: joined(pieces.pop(name)) for name in list(pieces)}, loss, root, remarks)
+    log.files = [StoredFile(file, "TensorBoard") for attempt in run for file in attempt.files]
+    return log
+
+
+def _attempts(root: str, files: Sequence[File], remarks: list[str]) -> list[_Attempt]:
+    """Oldest first."""
+    contents = []
+    for file in files:
+        try:
+            if tracks := read_events(file, remarks):
+                contents.append((min(float(track.moments[0]) for track in tracks.values()), file, tracks))
+        except DamagedFileError as error:
+            raise TfdebugError(f"{file.path} is damaged: {error}") from error
+    attempts: dict[str, _Attempt] = {}
+    for _, file, tracks in sorted(contents, key=lambda content: content[0]):
+        folder = os.path.dirname(file.path)
+        if Path(root) in Path(folder).parents and (qualified := _qualified(os.path.basename(folder), tracks)):
+            folder, tracks = os.path.dirname(folder), qualified
+        attempt = attempts.setdefault(folder, _Attempt(folder))
+        attempt.files.append(file)
+        for name, track in tracks.items():
+            attempt.tracks.setdefault(name, []).append(track)
+    return list(attempts.values())
+
+
+def _qualified(folder: str, tracks: dict[str, Track]) -> dict[str, Track] | None:
+    """Keras and torch's `add_scalars` give two curves the same tag, and tell them apart by their subfolders."""
+    if column_names.is_phase(folder):
+        return {tag if tag.startswith(f"{folder}/") else f"{folder}/{tag}": track for tag, track in tracks.items()}
+    if len(tracks) == 1 and folder.startswith(next(iter(tracks)).replace("/", "_") + "_"):
+        return dict.fromkeys([folder], *tracks.values())
+    return None
+
+
+def _newest_run(attempts: list[_Attempt]) -> list[_Attempt]:
+    """A folder whose loss starts no later than the run so far is a new run, and any other continues it."""
+    run: list[_Attempt] = []
+    began: dict[str, int] = {}
+    for attempt in attempts:
+        starts = attempt.first_steps()
+        if began and starts and all(name not in began or step <= began[name] for name, step in starts.items()):
+            run, began = [], {}
+        run.append(attempt)
+        began = starts | began
+    return run

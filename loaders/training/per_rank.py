@@ -1,0 +1,224 @@
+"""What each rank of a job wrote, kept apart: its saves and its log."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec import Struct, field, structs
+
+from tfdebug.loaders.checkpoints import folders
+from tfdebug.loaders.checkpoints.load import load_checkpoint
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.formats.distributed import deepspeed, megatron, ranks
+from tfdebug.loaders.formats.json_files import read_pointer
+from tfdebug.loaders.formats.registry import load_part
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.fs import list_folder
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
+from tfdebug.loaders.tensors.nested import Tree
+from tfdebug.loaders.training.recording import FirstFault, is_recording, open_recording
+
+_RANK = re.compile(r"((?<!lora[_-])(?<![a-z])rank[_-]?|^consolidated\.)([0-9]{1,6})", re.IGNORECASE)
+_AXIS = re.compile(r"(?:(?<![a-z])(tp|mp|pp)_rank_|-(model)_)([0-9]{1,6})")
+_WORLD_SIZE = re.compile(r"(?:-of-|world_size_)([0-9]{1,6})")
+_STEP_IN_NAME = re.compile(r"(?:step|iter|iteration|checkpoint)[_=-]?([0-9]{1,12})")
+_STEP_KEYS = ("iteration", "global_steps", "global_step", "step")
+_NOT_A_MODEL = re.compile(r"optim|rng|random|sched|scaler|sampler|extra_state")
+_LOG_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv", ".log")
+_POINTERS = ("latest_checkpointed_iteration.txt", "latest")
+
+
+class Part(Struct):
+    """One rank's file, or its folder of files."""
+
+    label: str
+    path: str
+    content: Checkpoint
+    step: int | None = None
+    stage: str = ""
+    """Parts of different stages hold different layers, even under the same names."""
+    slice: int | None = None
+    """Its tensor-parallel rank, where the layout says."""
+    is_model: bool = True
+    """False for optimizer or random state, which each rank may keep for itself."""
+
+
+class RankLog(Struct):
+    label: str
+    path: str | None
+    fault: FirstFault | None = None
+
+
+class Job(Struct):
+    saves: list[list[Part]] = field(default_factory=list)
+    """Each holds the parts that were written together."""
+    logs: list[RankLog] = field(default_factory=list)
+    absences: list[Defect] = field(default_factory=list)
+    is_by_file: bool = False
+    """Whether a rank may have written several of the parts, so that they do not count the ranks."""
+
+
+def load_job(paths: Sequence[str], world_size: int | None = None) -> Job:
+    """Each path is a folder of ranks or of such folders, or else each is one rank."""
+    job = Job()
+    if absent := [path for path in paths if not fs.is_folder(path) and not fs.is_file(path)]:
+        raise TfdebugError(f"{absent[0]}: no such file or directory")
+    if len(set(paths)) < len(paths):
+        raise TfdebugError(f"{max(paths, key=paths.count)}: is named twice, and would only agree with itself")
+    if len(paths) > 1 and not all(fs.is_folder(path) and _holds_ranks(path) for path in paths):
+        numbers = [int(found[-1][1]) for path in paths if (found := _RANK.findall(path))]
+        is_numbered = len(set(numbers)) == len(paths)
+        _add_numbered(job, dict(zip(numbers if is_numbered else range(len(paths)), paths, strict=True)), world_size)
+    else:
+        for path in paths:
+            _add_folder(job, folder := _follow_pointer(path), world_size)
+            for save in _step_folders(folder):
+                _add_folder(job, save, world_size)
+    if not job.absences and len(job.logs) < 2 and all(len(save) < 2 for save in job.saves):
+        raise TfdebugError(
+            f"{paths[0]}: no saves or logs of several ranks were found; have each rank write rank_N.pt or a folder "
+            "rank_N, or use tfdebug.record. A torch.distributed.checkpoint keeps one copy of each replica: inspect it"
+        )
+    job.saves.sort(key=lambda save: max((part.step or 0 for part in save), default=0))
+    return job
+
+
+def _holds_ranks(folder: str) -> bool:
+    names = list_folder(folder)
+    return any(_RANK.search(name) or name in _POINTERS for name in names) or bool(_step_folders(folder))
+
+
+def _step_folders(folder: str) -> list[str]:
+    """The saves of a run, such as `step_100/rank_0.pt`."""
+    names = [name for name in list_folder(folder) if _STEP_IN_NAME.search(name) and not _RANK.search(name)]
+    paths = [os.path.join(folder, name) for name in names]
+    return [path for path in paths if fs.is_folder(path) and any(map(_RANK.search, list_folder(path)))]
+
+
+def _follow_pointer(folder: str) -> str:
+    if fs.is_file(folder):
+        raise TfdebugError(f"{folder}: is one file; name the folder that holds every rank's, or each rank's file")
+    names = list_folder(folder)
+    for pointer in _POINTERS:
+        if fs.is_file(path := os.path.join(folder, pointer)) and not any(map(_RANK.search, names)):
+            word = read_pointer(path)
+            target = ranks.follow_pointer(folder, pointer, word if word in names else f"iter_{word:0>7}")
+            if isinstance(target, Checkpoint):
+                raise TfdebugError(f"{path}: names {word[:60]!r}, which is no folder beside it; name a save's folder")
+            return target
+    return folder
+
+
+def _add_folder(job: Job, folder: str, world_size: int | None) -> None:
+    names = list_folder(folder)
+    if is_recording(folder):
+        _add_recording(job, folder, world_size)
+    elif any(name.endswith(("model_states.pt", "optim_states.pt")) for name in names):
+        _add_deepspeed(job, folder)
+    elif any(re.fullmatch(r"mp_rank_[0-9_]+", name) for name in names):
+        _add_megatron(job, folder)
+    else:
+        alike: dict[str, list[str]] = defaultdict(list)
+        for name in names:
+            if _RANK.search(name) and not name.startswith("."):
+                alike[_RANK.sub(r"\1*", name)].append(name)
+        for pattern, own in alike.items():
+            if pattern.count("*") > 1:  # a number for each axis, so that no one number counts the ranks
+                job.saves.append([_part(name, os.path.join(folder, name)) for name in own if _holds(folder, name)])
+            else:
+                numbered = {int(_RANK.findall(name)[0][1]): os.path.join(folder, name) for name in own}
+                _add_numbered(job, numbered, world_size, os.path.join(folder, pattern))
+
+
+def _holds(*path: str) -> bool:
+    """Whether a file is named like weights, or a folder has such files."""
+    joined = os.path.join(*path)
+    return bool(folders.find_weight_sets(joined) if fs.is_folder(joined) else folders.split_name(path[-1]))
+
+
+def _add_numbered(job: Job, paths: dict[int, str], world_size: int | None, pattern: str = "rank *") -> None:
+    parts, logs = [], []
+    for rank, path in sorted(paths.items()):
+        names = list_folder(path) if fs.is_folder(path) else [path]
+        if _holds(*os.path.split(path)):
+            parts.append(_part(f"rank {rank}", path))
+        if any(name.endswith(_LOG_SUFFIXES) or "tfevents" in name or name == "trainer_state.json" for name in names):
+            logs.append(RankLog(f"rank {rank}", path))
+    job.saves += [parts] if parts else []
+    job.logs = job.logs or logs
+    if parts or logs:
+        declared = [world_size, *(_number(part.content, "world_size") for part in parts)]
+        declared += map(int, _WORLD_SIZE.findall(os.path.basename(pattern)))
+        written = {each.label for each in parts or logs}
+        present = [rank for rank in paths if f"rank {rank}" in written]
+        _note_absent(job, present, next(filter(None, declared), 0), pattern)
+
+
+def _note_absent(job: Job, present: Sequence[int], size: int, pattern: str) -> None:
+    if absent := ranks.absent_ranks({(rank,) for rank in present}, [size]):
+        folder, name = os.path.split(pattern)
+        names = [name.replace("*", str(rank)) for (rank,) in absent]
+        job.absences.append(ranks.missing(folder, names, f"from a job of {len(present) + len(absent):,} ranks"))
+
+
+def _part(label: str, path: str) -> Part:
+    return _described(label, path, load_part(path, load_checkpoint))
+
+
+def _described(label: str, path: str, content: Checkpoint) -> Part:
+    name = os.path.basename(path)
+    axes = {axis or other: int(number) for axis, other, number in _AXIS.findall(name)}
+    named = _STEP_IN_NAME.findall(name) or _STEP_IN_NAME.findall(os.path.basename(os.path.dirname(path)))
+    steps = [*(_number(content, key) for key in _STEP_KEYS), *map(int, named)]
+    step = next((step for step in steps if step is not None), None)
+    tensor_rank = next((axes[axis] for axis in ("tp", "mp", "model") if axis in axes), None)
+    stage = "" if "zero_" in name else str(axes.get("pp", ""))  # DeepSpeed's pp counts partitions
+    return Part(label, path, content, step, stage, tensor_rank, is_model=not _NOT_A_MODEL.search(name))
+
+
+def _number(content: Checkpoint, key: str) -> int | None:
+    value: Tree = content.tree.get(key) if isinstance(content.tree, dict) else content.metadata.get(key)
+    is_count = type(value) is int or (isinstance(value, str) and re.fullmatch(r"[0-9]{1,15}", value))
+    return int(value) if is_count and 0 <= int(value) < 2**53 else None
+
+
+def _add_deepspeed(job: Job, folder: str) -> None:
+    contents, absences = deepspeed.load_apart(folder)
+    parts = [_described(name.removesuffix(".pt"), os.path.join(folder, name), each) for name, each in contents.items()]
+    for part in parts:
+        if layer := re.match(r"layer_[0-9]+(_expert_[0-9]+)?", part.label):  # names start afresh in each layer's file
+            part.stage = layer[0]
+            part.content.tensors = [structs.replace(t, name=f"{layer[0]}.{t.name}") for t in part.content.tensors]
+    job.saves.append(parts)
+    job.is_by_file = True
+    job.absences += absences
+
+
+def _add_megatron(job: Job, folder: str) -> None:
+    whole, parts = megatron.load(folder), dict[str, Part]()
+    for name, tree in whole.tree.items():
+        tensor_rank, _, stage = name.removeprefix("mp_rank_").partition("_")
+        content = Checkpoint(tree=tree)
+        step = _number(content, "iteration")
+        parts[name] = Part(name, os.path.join(folder, name), content, step, stage, int(tensor_rank))
+    for kind in ("tensors", "other_tensors", "other_weights"):
+        for tensor in getattr(whole, kind):
+            name, _, rest = tensor.name.partition("/")
+            if name in parts:
+                getattr(parts[name].content, kind).append(structs.replace(tensor, name=rest))
+    for first in list(parts.values())[:1]:
+        first.content.files = whole.files
+    job.saves.append(list(parts.values()))
+    job.absences += whole.defects
+
+
+def _add_recording(job: Job, folder: str, world_size: int | None) -> None:
+    recorded, by_step = open_recording(folder).ranks, defaultdict[int, list[Part]](list)
+    for each in recorded:
+        job.logs.append(RankLog(f"rank {each.rank}", each.metrics, each.first_fault))
+        for dump in each.dumps("weights"):
+            by_step[dump.step].append(structs.replace(_part(f"rank {each.rank}", dump.path), step=dump.step))
+    job.saves += by_step.values()
+    size = world_size or max((each.attempts[-1].facts.world_size for each in recorded if each.attempts), default=0)
+    _note_absent(job, [each.rank for each in recorded], size, os.path.join(folder, "rank-*"))

@@ -1,0 +1,181 @@
+"""Reads what `tfdebug.record` wrote: a folder for each rank, and in it one for each start of the job."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from typing import TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from tfdebug.loaders import limits
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.training import recording_format as layout
+from tfdebug.loaders.training.recording_format import (
+    Attempt,
+    DumpKind,
+    FirstFault,
+    Graph,
+    Manifest,
+    StepSummaries,
+    SummaryKind,
+)
+
+__all__ = ["Dump", "FirstFault", "RankRecording", "Recording", "is_recording", "open_recording", "read_graph"]
+
+Record = TypeVar("Record")
+
+
+class Dump(Struct, frozen=True):
+    step: int
+    path: str
+
+
+class RecordedAttempt(Struct, frozen=True):
+    folder: str
+    facts: Attempt
+    fault: FirstFault | None
+    replaced_from: float
+    """The step from which a later attempt replaces this one; infinite if none does."""
+
+
+class RankRecording(Struct, frozen=True):
+    """One process's record. As in a log, what a resume went back over is left out; `attempts` still has it."""
+
+    rank: int
+    folder: str
+    metrics: str | None
+    """A path for `load_log`; None until a step has been recorded."""
+    attempts: list[RecordedAttempt]
+
+    @property
+    def first_fault(self) -> FirstFault | None:
+        return next((a.fault for a in self.attempts if a.fault and a.fault.step < a.replaced_from), None)
+
+    @property
+    def gaps(self) -> list[str]:
+        """Why some of what was asked for is not there."""
+        return list(dict.fromkeys(gap for attempt in self.attempts for gap in attempt.facts.gaps))
+
+    def dumps(self, kind: DumpKind) -> list[Dump]:
+        return [
+            Dump(step, path)
+            for attempt in self.attempts
+            for step, path in numbered(os.path.join(attempt.folder, kind), layout.STEP_PREFIX)
+            if step < attempt.replaced_from
+        ]
+
+    def summaries(self, kind: SummaryKind) -> Iterator[StepSummaries]:
+        """In the order of their steps."""
+        for attempt in self.attempts:
+            for row in _read_summaries(os.path.join(attempt.folder, layout.SUMMARIES)):
+                if row.kind == kind and row.step < attempt.replaced_from:
+                    yield row
+
+
+class Recording(Struct, frozen=True):
+    folder: str
+    ranks: list[RankRecording]
+    """In the order of their ranks; empty if the job ended before it recorded anything."""
+
+    @property
+    def telling_rank(self) -> RankRecording:
+        """The rank where the first fault began, or else the lowest. A bad gradient may have come from another."""
+        if not self.ranks:
+            raise TfdebugError(f"{self.folder}: the recording holds no step")
+
+        def earliness(rank: RankRecording) -> tuple[float, bool]:
+            return (fault.step, fault.kind == "gradient") if (fault := rank.first_fault) else (math.inf, True)
+
+        return min(self.ranks, key=earliness)
+
+
+def is_recording(folder: str) -> bool:
+    """True also for one that is too new to open."""
+    try:
+        return _read(os.path.join(folder, layout.MANIFEST), Manifest).format == layout.FORMAT
+    except TfdebugError:
+        return False
+
+
+def open_recording(folder: str) -> Recording:
+    """`folder` is the top folder, or one rank's."""
+    if (rank := read_manifest(folder).rank) is not None:
+        return Recording(folder, [_open_rank(rank, folder)])
+    return Recording(folder, [_open_rank(rank, path) for rank, path in numbered(folder, layout.RANK_PREFIX)])
+
+
+def read_manifest(folder: str) -> Manifest:
+    manifest = _read(os.path.join(folder, layout.MANIFEST), Manifest)
+    if manifest.format != layout.FORMAT:
+        raise TfdebugError(f"{folder}: its {layout.MANIFEST} is not tfdebug's")
+    if manifest.version > layout.VERSION:
+        raise TfdebugError(
+            f"{folder}: a recording of format {manifest.version}, and this tfdebug reads up to {layout.VERSION}; "
+            "upgrade tfdebug"
+        )
+    return manifest
+
+
+def read_graph(path: str) -> Graph:
+    return _read(path, Graph)
+
+
+def numbered(folder: str, prefix: str) -> list[tuple[int, str]]:
+    """The entries named by `prefix` and a number, in order. A file that is being written starts with a dot."""
+    pattern = re.compile(re.escape(prefix) + r"([0-9]{1,15})(\.safetensors|\.h5|\.json)?")
+    try:
+        names = fs.names(folder)
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise TfdebugError.from_os_error(folder, error) from error
+    return sorted((int(found[1]), os.path.join(folder, name)) for name in names if (found := pattern.fullmatch(name)))
+
+
+def _open_rank(rank: int, folder: str) -> RankRecording:
+    attempts, replaced_from = list[RecordedAttempt](), math.inf
+    for _, path in reversed(numbered(folder, layout.ATTEMPT_PREFIX)):
+        if not fs.exists(facts_path := os.path.join(path, layout.ATTEMPT)):  # killed as it began
+            continue
+        facts, fault_path = _read(facts_path, Attempt), os.path.join(path, layout.FAULT)
+        fault = _read(fault_path, FirstFault) if fs.exists(fault_path) else None
+        attempts.append(RecordedAttempt(path, facts, fault, replaced_from))
+        replaced_from = min(replaced_from, facts.first_step)
+    metrics = os.path.join(folder, layout.METRICS)
+    has_metrics = fs.is_file(metrics) and fs.status(metrics).size > 0
+    return RankRecording(rank, folder, metrics if has_metrics else None, attempts[::-1])
+
+
+def _read(path: str, kind: type[Record]) -> Record:
+    try:
+        if fs.exists(path) and not fs.is_file(path):
+            raise TfdebugError(f"{path}: not a regular file")
+        with fs.open_binary(path) as stream:
+            if (size := fs.status(path).size) > limits.MAX_JSON_BYTES:
+                raise TfdebugError(f"{path}: {size:,} bytes, past the limit of {limits.MAX_JSON_BYTES:,}")
+            return _decode(stream.read(), kind, path)
+    except OSError as error:
+        raise TfdebugError.from_os_error(path, error) from error
+
+
+def _read_summaries(path: str) -> Iterator[StepSummaries]:
+    if not fs.is_file(path):
+        return
+    try:
+        with fs.open_binary(path) as stream:
+            for number, line in enumerate(iter(lambda: stream.readline(limits.MAX_JSON_BYTES), b""), 1):
+                if not line.endswith(b"\n") and len(line) < limits.MAX_JSON_BYTES:  # the job died in this line
+                    return
+                yield _decode(line, StepSummaries, f"{path}, line {number:,},")
+    except OSError as error:
+        raise TfdebugError.from_os_error(path, error) from error
+
+
+def _decode(data: bytes, kind: type[Record], where: str) -> Record:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise TfdebugError(f"{where} is damaged: {error}") from error

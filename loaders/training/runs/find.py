@@ -1,0 +1,275 @@
+"""Walks a run's folder, and sorts what it holds into checkpoints, logs, gradient dumps and recordings."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from msgspec import Struct, field, structs
+
+from tfdebug.loaders.checkpoints import folders
+from tfdebug.loaders.checkpoints.configs import SIDECAR_NAMES
+from tfdebug.loaders.checkpoints.file_names import (
+    Name,
+    names_gradients,
+    natural_order,
+    ordinals,
+    parse_name,
+    shared_depth,
+)
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.formats.registry import SUFFIXES
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.fs import list_folder
+from tfdebug.loaders.training.recording import is_recording
+from tfdebug.loaders.training.runs.restarts import split_superseded
+from tfdebug.loaders.training.runs.saved_checkpoint import Save, holds_weights, is_optimizer_name, weights_of
+
+MAX_DEPTH = 4
+"""Enough for `project/lightning_logs/version_0/checkpoints`."""
+MAX_FOLDERS = 5000
+"""Keeps a wrong path, such as a home folder, or a data set beside the run, from a long walk."""
+
+_UNNUMBERED_SAVE = re.compile(r"final|best|last|model|checkpoint|ckpt|weights|lora", re.IGNORECASE)
+_WHOLE_SAVE = re.compile(r"final|best|last|checkpoint|ckpt")
+"""Such a file is a save of its own, and no part of a model that lies beside it."""
+_KEPT_FOLDER = re.compile(r"(?<![a-z])(final|best|last|latest)(?![a-z])", re.IGNORECASE)
+_VERSION_FOLDER = re.compile(r"(?<=version_)[0-9]+")
+_NOT_OUTPUT = ("__pycache__", "node_modules", "site-packages")
+
+
+class RunFolder(Struct, kw_only=True):
+    path: str
+    saves: list[Save] = field(default_factory=list)
+    """The numbered ones in order, and then the others."""
+    gradient_dumps: list[str] = field(default_factory=list)
+    recording: str | None = None
+    loose_files: list[str] = field(default_factory=list)
+    """All that is none of the above, and so may be a log."""
+    passed_over: list[str] = field(default_factory=list)
+    """The newest of each other series of weights."""
+    other_versions: list[Save] = field(default_factory=list)
+    """The saves of Lightning's other `version_N`, newest first. This one may have been resumed from one."""
+    remarks: list[str] = field(default_factory=list)
+
+
+class _Entry(Struct, frozen=True):
+    path: str
+    name: Name
+    companions: tuple[str, ...] = ()
+    has_weights: bool = True
+
+    @property
+    def parent(self) -> str:
+        return os.path.dirname(self.path)
+
+
+class _Contents(Struct):
+    entries: list[_Entry] = field(default_factory=list)
+    dumps: list[_Entry] = field(default_factory=list)
+    recordings: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    unsearched: list[str] = field(default_factory=list)
+
+
+def find_run(folder: str, variant: str | None = None) -> tuple[RunFolder, bool]:
+    """Also says whether `variant` chose a series, such as `ema` for `ema_100.pt`; if not, it is for each checkpoint."""
+    if fs.is_file(folder):
+        raise TfdebugError(f"{folder}: is a file; give the folder that the training job wrote to")
+    folder = fs.normal(folder)
+    if fs.is_folder(folder) and not fs.shows_all(folder):
+        raise TfdebugError(f"{folder}: the server does not list this folder, so a run's checkpoints cannot be found")
+    contents, run = _walk(folder), RunFolder(path=folder)
+    families = sorted(_families(contents.entries), key=_preference, reverse=True)
+    asked = [family for family in families if variant and variant.lower() in family[0].name.template]
+    series = (asked or families or [[]])[0]
+    others = [family for family in families if family is not series]
+    saves = _numbered(series, contents.files) + _unnumbered(folder, series, contents.entries)
+    run.saves, superseded = split_superseded(saves)
+    run.passed_over = [_numbered(family, [])[-1].path for family in others]
+    versions = [family for family in others if _is_another_version(family[0], series[0])]
+    run.other_versions = [save for family in versions for save in reversed(_numbered(family, []))]
+    if superseded:
+        run.remarks.append("The job was started again in this folder. The saves that it went back over are left out.")
+    if contents.unsearched:
+        run.remarks.append(f"The search stopped at {contents.unsearched[0]}, for the number of folders.")
+
+    is_own = _ownership(_scope(folder, series, families, run.remarks), series, others, run.remarks)
+    run.loose_files = list(filter(is_own, contents.files))
+    run.recording = next(filter(is_own, contents.recordings), None)
+    dumps = [entry for entry in contents.dumps if is_own(entry.path)]
+    run.gradient_dumps = [entry.path for entry in max(_grouped(dumps), key=len, default=[])]
+    return run, bool(asked)
+
+
+def _ownership(
+    scope: str, series: list[_Entry], others: list[list[_Entry]], remarks: list[str]
+) -> Callable[[str], bool]:
+    """A file is the run's own if it is in scope, and no nearer to the checkpoints of an experiment of another kind."""
+    elsewhere = (family[0] for family in others if family[0].parent != series[0].parent)
+    rivals = [each.path for each in elsewhere if all(each.name.likelihood) and Path(each.path).is_relative_to(scope)]
+    if rivals:
+        remarks.append(f"Other folders hold checkpoints too, such as {rivals[0]}. They were not read.")
+
+    def is_own(path: str) -> bool:
+        is_theirs = any(shared_depth(path, rival) > shared_depth(path, series[0].path) for rival in rivals)
+        return Path(path).is_relative_to(scope) and not is_theirs
+
+    return is_own
+
+
+def _is_another_version(entry: _Entry, own: _Entry) -> bool:
+    return entry.parent != own.parent and _VERSION_FOLDER.sub("", entry.parent) == _VERSION_FOLDER.sub("", own.parent)
+
+
+def _walk(root: str) -> _Contents:
+    contents, level, seen = _Contents(), [root], {fs.real(root)}
+    above = {str(parent) for real in seen for parent in Path(real).parents}  # a link may lead back up
+    for _ in range(MAX_DEPTH + 1):
+        below = []
+        for folder in level:
+            try:
+                subfolders = _list(folder, contents, is_root=folder == root)
+            except TfdebugError:  # a checkpoint that was rotated away, or someone else's folder
+                if folder == root:
+                    raise
+                continue
+            if len(seen) + len(subfolders) > MAX_FOLDERS:
+                contents.unsearched.append(folder)
+                continue
+            for path in subfolders:
+                if (real := fs.real(path)) not in seen and real not in above:
+                    seen.add(real)
+                    below.append(path)
+        level = below
+    if contents.unsearched and not contents.entries and not contents.recordings:
+        raise TfdebugError(f"{root}: holds over {MAX_FOLDERS:,} folders; give the folder of one run")
+    return contents
+
+
+def _list(folder: str, contents: _Contents, *, is_root: bool) -> list[str]:
+    """Adds what one folder holds, and returns the subfolders to go into."""
+    names = [name for name in list_folder(folder) if not name.startswith(".") and name not in _NOT_OUTPUT]
+    if is_recording(folder):
+        contents.recordings.append(folder)
+        if not is_root:
+            return []
+    holds_dumps = not is_root and names_gradients(os.path.basename(folder))
+    for found in folders.find_weight_sets(folder):
+        if found.suffix != ".npy" and not is_optimizer_name(found.stem):
+            parsed = parse_name(".".join(filter(None, (found.stem, found.variant))))
+            entry = _Entry(found.index or found.files[0], parsed, tuple(found.files[not found.index :]))
+            (contents.dumps if holds_dumps or names_gradients(found.stem) else contents.entries).append(entry)
+    subfolders = []
+    for name in names:
+        if not fs.is_folder(path := os.path.join(folder, name)):
+            contents.files.append(path)
+        elif not holds_dumps and (saved := _saved_folder(path)):
+            contents.entries.append(saved)
+        elif folder not in contents.recordings or not is_recording(path):
+            subfolders.append(path)
+    return subfolders
+
+
+def _saved_folder(path: str) -> _Entry | None:
+    base = os.path.basename(path)
+    name = parse_name(base.removesuffix(".ckpt"))
+    with suppress(TfdebugError):
+        if name.is_standard:
+            return _Entry(path, name, has_weights=weights_of(path) is not None)
+        if (name.is_numbered or _KEPT_FOLDER.search(base)) and not names_gradients(base):
+            is_a_run = any(parse_name(os.path.splitext(n)[0]).is_standard for n in list_folder(path))
+            is_whole = weights_of(path) is not None if name.template == "#" else holds_weights(path)
+            return _Entry(path, name) if is_whole and not is_a_run else None
+    return _Entry(path, name, has_weights=False) if name.is_standard else None  # it could not be listed
+
+
+def _grouped(entries: list[_Entry]) -> list[list[_Entry]]:
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[entry.parent, entry.name.template].append(entry)
+    return list(groups.values())
+
+
+def _families(entries: list[_Entry]) -> list[list[_Entry]]:
+    """`step_1` and `step_2` may hold only pictures, but a lone `checkpoint-500` without weights is a failed save."""
+    return [
+        family
+        for family in _grouped([entry for entry in entries if entry.name.is_numbered])
+        if any(entry.has_weights for entry in family) or family[0].name.template == "checkpoint-#"
+    ]
+
+
+def _preference(family: list[_Entry]) -> tuple[object, ...]:
+    """Of several runs, the one that saved last. A copy may have lost its dates, so minutes count and then names."""
+    minute = 0
+    with suppress(OSError):
+        minute = int(max(fs.status(entry.path).modified_ns for entry in family) // 60e9)
+    return family[0].name.likelihood, minute, natural_order(family[0].parent), len(family)
+
+
+def _scope(root: str, series: list[_Entry], families: list[list[_Entry]], remarks: list[str]) -> str:
+    """The folder that holds this run and no other, so that another run's log is not taken for its own."""
+    own = series[0] if series else None
+    rivals = [f[0].parent for f in families if own and f[0].name.template == own.name.template and f is not series]
+    if own is None or not rivals:
+        return root
+    steps = Path(own.parent).relative_to(root).parts
+    chain = [fs.normal(os.path.join(root, *steps[:count])) for count in range(len(steps) + 1)]
+    scope = next((up for up in chain if not any(Path(r).is_relative_to(up) for r in rivals)), own.parent)
+    remarks.append(f"The folder holds {len(rivals) + 1:,} runs. The newest was read: {os.path.relpath(scope, root)}.")
+    return scope
+
+
+def _numbered(series: list[_Entry], files: list[str]) -> list[Save]:
+    if not series:
+        return []
+    optimizers = {
+        parse_name(os.path.splitext(name)[0]).counts: path
+        for path in files
+        if is_optimizer_name(name := os.path.basename(path))
+        and name.endswith(SUFFIXES)
+        and os.path.dirname(path) == series[0].parent
+    }
+    saves = [
+        Save(
+            name=os.path.basename(entry.path),
+            path=entry.path,
+            ordinal=ordinal,
+            step=entry.name.step if entry.name.step == ordinal else None,
+            epoch=entry.name.epoch if ordinal in (entry.name.step, entry.name.epoch) else None,
+            companions=(*entry.companions, *filter(None, [optimizers.get(entry.name.counts)])),
+        )
+        for entry, ordinal in zip(series, ordinals([entry.name for entry in series]), strict=True)
+    ]
+    return sorted(saves, key=lambda save: (save.ordinal, len(save.name), save.name))
+
+
+def _unnumbered(root: str, series: list[_Entry], entries: list[_Entry]) -> list[Save]:
+    """Such as `last.ckpt`, `best.pt` and a final model. A link to a numbered one is left out."""
+    named = [e for e in entries if not e.name.is_numbered and _UNNUMBERED_SAVE.search(e.name.template)]
+    has_saves = any(e.parent == root and _WHOLE_SAVE.search(e.name.template) for e in named)
+    if not series and not has_saves and holds_weights(root) and _is_one_save(root):
+        return [Save(name=os.path.basename(fs.absolute(root)), path=root)]
+    versions = [e.parent for e in named if e is named[0] or _is_another_version(e, named[0])]
+    places = [root, series[0].parent] if series else sorted(versions, key=natural_order)[-1:]
+    taken, saves = {fs.real(entry.path) for entry in series}, []
+    for entry in named:
+        if entry.parent in places and (real := fs.real(entry.path)) not in taken:
+            taken.add(real)
+            save = Save(name=os.path.basename(entry.path), path=entry.path, companions=entry.companions)
+            if entry.name.template.partition(".")[0] in folders.KNOWN_STEMS:
+                sidecars = (os.path.join(entry.parent, name) for name in SIDECAR_NAMES)
+                save = structs.replace(save, is_export=bool(series), companions=(*entry.companions, *sidecars))
+            saves.append(save)
+    names = Counter(save.name for save in saves)
+    return [structs.replace(s, name=str(Path(s.path).relative_to(root))) if names[s.name] > 1 else s for s in saves]
+
+
+def _is_one_save(folder: str) -> bool:
+    """Whether the folder is itself a checkpoint, with a config or an optimizer beside its weights."""
+    sets = folders.find_weight_sets(folder)
+    is_known = any(found.stem in folders.KNOWN_STEMS for found in sets)
+    return is_known or (folders.find_folder_format(folder, sets) is not None and not is_recording(folder))

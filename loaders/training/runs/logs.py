@@ -1,0 +1,138 @@
+"""Chooses a run's log. A job often writes the same curve several times, and some copies end sooner than others."""
+
+import os
+import re
+from itertools import takewhile
+from pathlib import Path
+
+from msgspec import Struct, field
+
+from tfdebug.loaders.checkpoints.file_names import natural_order, shared_depth
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.training.logs.load import load_log
+from tfdebug.loaders.training.logs.log import EmptyLogError, Log
+from tfdebug.loaders.training.logs.tensorboard import load_events
+from tfdebug.loaders.training.power.load import is_power_log
+from tfdebug.loaders.training.runs.find import RunFolder
+from tfdebug.loaders.training.runs.saved_checkpoint import TRAINER_STATE, identify
+
+_LIGHTNING = "metrics.csv"
+_TABLE = re.compile(r".*\.(csv|tsv|jsonl|ndjson)", re.IGNORECASE)
+_LOG_WORD = re.compile(r"log|metric|histor|train|result|loss|progress|slurm|nohup|std(out|err)|output", re.IGNORECASE)
+_TEXT = re.compile(r".*\.(log|out|txt|json)", re.IGNORECASE)
+_DATA_FOLDER = re.compile(r"(?<![a-z])(data|datasets?|corpus|inputs?)(?![a-z])", re.IGNORECASE)
+_MOST_GUESSES = 8
+_LARGEST_GUESS_BYTES = 2**29
+"""A larger `train.jsonl` is a data set."""
+
+
+class Candidate(Struct, frozen=True):
+    """One log. Several paths are TensorBoard's event files."""
+
+    label: str
+    paths: tuple[str, ...]
+
+
+class LogPlan(Struct, frozen=True):
+    root: str
+    states: list[Candidate] = field(default_factory=list)
+    """The Trainer's, newest first. Each repeats the ones before it."""
+    certain: list[Candidate] = field(default_factory=list)
+    guesses: list[Candidate] = field(default_factory=list)
+    """Files that may be logs. They are tried only if there is no other, and failing is no fault."""
+
+    @property
+    def paths(self) -> list[str]:
+        return [path for each in (*self.states[:2], *self.certain, *self.guesses) for path in each.paths]
+
+
+class FoundLog(Struct, frozen=True):
+    label: str | None = None
+    log: Log | None = None
+    failures: list[str] = field(default_factory=list)
+    rejection: str | None = None
+    """If no log was read: why it was empty, or why the likeliest guess was none."""
+
+
+def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPlan:
+    if given is not None:
+        return LogPlan(run.path, certain=[_single(given)])
+    files = sorted(run.loose_files, key=lambda path: (_nearness(run, path), natural_order(path)))
+    by_name = {os.path.basename(path): path for path in files}  # the nearest, and then `version_1` over `version_0`
+    states = [os.path.join(save.path, TRAINER_STATE) for save in run.saves if save.ordinal is not None]
+    certain = [by_name.get(TRAINER_STATE), by_name.get(_LIGHTNING), recorded]
+    plan = LogPlan(
+        run.path,
+        [_single(path) for path in reversed(states) if fs.is_file(path)],
+        [_single(path) for path in certain if path],
+    )
+    if events := [path for path in files if "tfevents" in os.path.basename(path) and ".profile-empty" not in path]:
+        events = [path for path in events if _nearness(run, path) == _nearness(run, events[-1])]
+        plan.certain.append(Candidate(_common_path(events) or run.path, tuple(events)))
+    if not plan.states and not plan.certain:
+        by_name = {name: path for name, path in by_name.items() if not _is_data(run, path)}
+        tables = [path for name, path in by_name.items() if _TABLE.fullmatch(name)]
+        texts = [path for name, path in by_name.items() if _TEXT.fullmatch(name) and _LOG_WORD.search(name)]
+        tables.sort(key=lambda path: (not _LOG_WORD.search(os.path.basename(path)), -_nearness(run, path)))
+        plan.guesses.extend(map(_single, [*tables, *texts][:_MOST_GUESSES]))
+    return plan
+
+
+def _common_path(paths: list[str]) -> str:
+    """`os.path.commonpath` would take a slash from a URL."""
+    columns = zip(*(path.split("/") for path in paths), strict=False)
+    return "/".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, columns))
+
+
+def _nearness(run: RunFolder, path: str) -> int:
+    """How many folders lead to both this file and the checkpoints."""
+    return shared_depth(path, run.saves[0].path) if run.saves else 0
+
+
+def _is_data(run: RunFolder, path: str) -> bool:
+    """Whether it lies in a side folder that is named like a data set, whose tables may have a column `loss` too."""
+    aside = Path(path).parts[max(_nearness(run, path), len(Path(run.path).parts)) : -1]
+    return any(_DATA_FOLDER.search(part) for part in aside) and not any("log" in part.lower() for part in aside)
+
+
+def _single(path: str) -> Candidate:
+    return Candidate(path, (path,))
+
+
+def read_furthest(plan: LogPlan, loss: str | None) -> FoundLog:
+    """Of logs that end together, the first is taken: a state has no rounding, and events are float32."""
+    errors: list[TfdebugError] = []
+    logs: list[tuple[str, Log]] = []
+    for state in plan.states:
+        if (logs := _read(plan.root, state, loss, errors)) or isinstance(errors[-1], EmptyLogError):
+            break
+    logs += [read for each in plan.certain for read in _read(plan.root, each, loss, errors)]
+    # A job that saves before its first logging step has an empty log, and nothing is wrong with that.
+    failures = [str(error) for error in errors if not isinstance(error, EmptyLogError)]
+    rejections: list[TfdebugError] = [error for error in errors if isinstance(error, EmptyLogError)]
+    for guess in plan.guesses:
+        if logs or is_power_log(guess.label):
+            continue
+        if sum(file.size for file in identify(guess.label)) <= _LARGEST_GUESS_BYTES:
+            logs = _read(plan.root, guess, loss, rejections)
+    if not logs:
+        return FoundLog(failures=failures, rejection=str(rejections[0]) if rejections else None)
+    label, log = max(logs, key=lambda read: _last_step(read[1]))
+    clocks = (each.clock for _, each in logs if each.clock)  # the Trainer's state has no dates, and its events do
+    log.clock = max(clocks, key=lambda clock: (clock.is_dated, clock.steps[-1]), default=None)
+    return FoundLog(label, log, failures)
+
+
+def _read(root: str, candidate: Candidate, loss: str | None, errors: list[TfdebugError]) -> list[tuple[str, Log]]:
+    try:
+        if len(candidate.paths) == 1:
+            return [(candidate.label, load_log(candidate.label, loss))]
+        return [(candidate.label, load_events(root, list(map(fs.file, candidate.paths)), loss))]
+    except TfdebugError as error:
+        errors.append(error)
+        return []
+
+
+def _last_step(log: Log) -> int:
+    return int(log.loss.steps[-1]) if log.loss and len(log.loss.steps) else -1

@@ -1,0 +1,135 @@
+"""One checkpoint of a run as it lies on disk: its files, and which of them hold the weights and the optimizer."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from msgspec import Struct
+
+from tfdebug.loaders.checkpoints import folders
+from tfdebug.loaders.checkpoints.configs import PIPELINE_INDEX
+from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.formats.registry import SUFFIXES, load_file
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.fs import list_folder
+from tfdebug.loaders.io.sources import File, read_bytes
+from tfdebug.loaders.tensors.checkpoint import Defect
+from tfdebug.loaders.tensors.nested import Tree
+
+TRAINER_STATE = "trainer_state.json"
+
+_DEEPEST = 4
+_OPTIMIZER = re.compile(r"opt(im(izer)?)?(_state)?([-_.=].*)?", re.IGNORECASE)
+_MODEL = re.compile(r"model|params|weights|state|default|unet|transformer", re.IGNORECASE)
+_ZERO_FOLDER = re.compile(r"global_step[0-9]+")
+_RESUME_STATE = re.compile(r"(scheduler|scaler|rng_state|random_states|training_args).*\.(pt|pth|bin|pkl)")
+_STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num", "iter")
+_GLOBAL_STEP = re.compile(rb'"global_step"\s*:\s*(\d{1,15})')
+_PEEK_BYTES = 2**16
+
+
+class FileIdentity(Struct, frozen=True, array_like=True, gc=False):
+    name: str
+    size: int
+    modified_ns: int
+    version: str
+
+
+class Save(Struct, frozen=True, kw_only=True):
+    name: str
+    path: str
+    ordinal: int | None = None
+    """The number in its name that orders it. None for a name such as `last.ckpt`."""
+    step: int | None = None
+    """If its name says so, as with `epoch`."""
+    epoch: int | None = None
+    is_export: bool = False
+    """A final model beside the checkpoints. It may be the best of them, and not the last."""
+    companions: tuple[str, ...] = ()
+    """Files elsewhere that belong to it: the shards of an index, or `optimizer_5.pt` for `model_5.pt`."""
+
+    def identity(self) -> list[FileIdentity]:
+        return identify(self.path, *self.companions)
+
+
+def identify(*paths: str) -> list[FileIdentity]:
+    """Of the files at or below the paths. One that vanishes meanwhile is left out."""
+    return [found for path in paths for found in _identify(path, os.path.basename(path), _DEEPEST, is_top=True)]
+
+
+def _identify(path: str, name: str, depth: int, *, is_top: bool = False) -> Iterator[FileIdentity]:
+    with suppress(OSError):
+        if not fs.is_folder(path):
+            yield FileIdentity(name, *fs.status(path))
+        elif depth:
+            for inner in fs.names(path):
+                yield from _identify(os.path.join(path, inner), inner if is_top else f"{name}/{inner}", depth - 1)
+
+
+def holds_weights(folder: str) -> bool:
+    with suppress(TfdebugError):
+        sets = folders.find_weight_sets(folder)
+        if (format := folders.find_folder_format(folder, sets)) and "npy" not in format.marker:
+            return True
+        return any(each.suffix != ".npy" for each in sets) or fs.is_file(os.path.join(folder, PIPELINE_INDEX))
+    return False
+
+
+def weights_of(path: str) -> str | None:
+    """Accelerate, diffusers and Orbax put the weights in a subfolder."""
+    if not fs.is_folder(path) or holds_weights(path):
+        return path
+    names = sorted(list_folder(path), key=lambda name: (not _MODEL.search(name), "ema" in name))
+    inner = (os.path.join(path, name) for name in names if not is_optimizer_name(name))
+    return next((each for each in inner if fs.is_folder(each) and holds_weights(each)), None)
+
+
+def is_optimizer_name(name: str) -> bool:
+    return bool(_OPTIMIZER.fullmatch(name))
+
+
+def optimizer_of(save: Save) -> str | None:
+    """Where the optimizer's state lies apart from the weights, if it does."""
+    if not fs.is_folder(save.path):
+        return next((path for path in save.companions if is_optimizer_name(os.path.basename(path))), None)
+    for name in list_folder(save.path):
+        path = os.path.join(save.path, name)
+        is_stored = fs.is_folder(path) or name.endswith(SUFFIXES)
+        if is_stored and (is_optimizer_name(name) or _ZERO_FOLDER.fullmatch(name)):
+            return path
+    return None
+
+
+def count_in(tree: Tree, *keys: str) -> int | None:
+    counts = (tree.get(key) for key in keys) if isinstance(tree, dict) else ()
+    return next((count for count in counts if type(count) is int and 0 <= count < 2**53), None)
+
+
+def stated_step(save: Save, tree: Tree) -> int | None:
+    """By the Trainer's state beside the weights, or by a counter among them."""
+    if fs.is_file(state := os.path.join(save.path, TRAINER_STATE)):
+        with suppress(TfdebugError):
+            file = fs.file(state)
+            if found := _GLOBAL_STEP.search(read_bytes(file, 0, min(file.size, _PEEK_BYTES))):
+                return int(found[1])
+    return count_in(tree, *_STEP_KEYS)
+
+
+def resume_defects(save: Save) -> Iterator[Defect]:
+    """What is wrong with the small files that a resume reads, and that no analysis does."""
+    for name in list_folder(save.path) if fs.is_folder(save.path) else ():
+        path = os.path.join(save.path, name)
+        with suppress(TfdebugError):
+            if _RESUME_STATE.fullmatch(name):
+                yield from load_file(path).defects
+            elif name == TRAINER_STATE and not _ends_an_object(fs.file(path)):
+                yield damage(path, DamagedFileError("it ends before its last brace", Flaw.TRUNCATED))
+
+
+def _ends_an_object(file: File) -> bool:
+    """The state repeats the whole log, so parsing it in every checkpoint would take quadratic time."""
+    size = min(file.size, 64)
+    tail = read_bytes(file, file.size - size, size).replace(b"\0", b"").rstrip()
+    return tail.endswith(b"}") and not tail.endswith(b" }")  # an indented brace closes one of the log's rows
