@@ -42,16 +42,16 @@ def main(path: str) -> None:
     with connection.connect("local", None) as cluster:
         start_up, client = time.perf_counter() - start, cluster.client
         task_seconds(cluster)  # the workers import tfdebug
-        figures = {"start_up": start_up, "task": task_seconds(cluster), "threads": cluster.count_threads()}
+        stats = {"start_up": start_up, "task": task_seconds(cluster), "threads": cluster.count_threads()}
         replies, before, (own_before, _), start = count_replies(), client.run(usage), usage(), time.perf_counter()
         if run(["inspect", path, "-q", "--format", "json", "-o", os.devnull, "--cluster", client.scheduler.address]):
             sys.exit("inspect failed")
         seconds, (own, peak), after = time.perf_counter() - start, usage(), client.run(usage)
-    figures |= {"seconds": seconds, "bundles": len(replies), "returned": sum(replies)}
-    figures |= {"client_cpu": own - own_before, "client_peak": peak}
-    figures["worker_cpu"] = sum(cpu - before[worker][0] for worker, (cpu, _) in after.items())
-    figures["worker_peak"] = max(peak for _, peak in after.values())
-    print(json.dumps(figures))
+    stats |= {"seconds": seconds, "bundles": len(replies), "returned": sum(replies)}
+    stats |= {"client_cpu": own - own_before, "client_peak": peak}
+    stats["worker_cpu"] = sum(cpu - before[worker][0] for worker, (cpu, _) in after.items())
+    stats["worker_peak"] = max(peak for _, peak in after.values())
+    print(json.dumps(stats))
 
 
 if __name__ == "__main__":

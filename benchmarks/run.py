@@ -133,9 +133,9 @@ def against_weightwatcher(tfdebug: str) -> None:
     for layer in layers:
         row = matrices.pop(f"model.{layer['longname']}.weight")
         fit = row["power_law"]
-        figures = {"alpha": fit["alpha"], "sigma": fit["error"], "D": fit["ks_distance"]}
-        figures |= {"spectral_norm": row["spectral_norm"] ** 2, "stable_rank": row["stable_rank"]}
-        gaps += [abs(value / layer[key] - 1) for key, value in figures.items()]
+        stats = {"alpha": fit["alpha"], "sigma": fit["error"], "D": fit["ks_distance"]}
+        stats |= {"spectral_norm": row["spectral_norm"] ** 2, "stable_rank": row["stable_rank"]}
+        gaps += [abs(value / layer[key] - 1) for key, value in stats.items()]
     print("\n| `spectrum` on | tfdebug | WeightWatcher | Faster by | Peak memory (theirs) | Largest relative gap |")
     print("|---|---|---|---|---|---|")
     times = f"{ours:.2f} s | {theirs:.1f} s | {theirs / ours:.1f}x"

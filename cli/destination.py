@@ -41,7 +41,7 @@ def _standard_output() -> Iterator[TextIO]:
     sys.stdout.flush()
 
 
-def refuse_to_overwrite(path: str | None, inputs: Iterable[str]) -> None:
+def reject_overwriting_inputs(path: str | None, inputs: Iterable[str]) -> None:
     """Inputs are read-only, and so are the configs and tokenizers beside them."""
     if path is None or not os.path.isfile(path):
         return

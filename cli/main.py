@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from tfdebug.cli.text import complain
+from tfdebug.cli.text import print_to_stderr
 from tfdebug.loaders.errors import RemoteError, TfdebugError
-from tfdebug.loaders.io.urls import admitted
+from tfdebug.loaders.io.urls import redact_secrets
 
 COULD_NOT_JUDGE = 2
 INTERRUPTED = 130
@@ -32,7 +32,7 @@ def main() -> NoReturn:
 
 
 def run(arguments: Sequence[str]) -> int:
-    with admitted(arguments) as shown:
+    with redact_secrets(arguments) as shown:
         return _run(shown)
 
 
@@ -44,15 +44,15 @@ def _run(arguments: Sequence[str]) -> int:
     except TfdebugError as error:
         from tfdebug.cli.redirect import redirected
 
-        complain(redirected(str(error), arguments))
+        print_to_stderr(redirected(str(error), arguments))
     except RemoteError as error:
-        complain(str(error))
+        print_to_stderr(str(error))
     except MemoryError:
-        complain("out of memory")
+        print_to_stderr("out of memory")
     except Exception as error:
         if os.environ.get("TFDEBUG_TRACEBACK"):
             raise
-        complain(
+        print_to_stderr(
             f"a bug in tfdebug stopped `{' '.join(arguments)}`: {type(error).__name__}: {error}"
             " (TFDEBUG_TRACEBACK=1 shows where)"
         )

@@ -5,7 +5,7 @@ from typing import Literal
 
 from typer import BadParameter
 
-from tfdebug.cli.destination import open_destination, refuse_to_overwrite
+from tfdebug.cli.destination import open_destination, reject_overwriting_inputs
 
 
 class PictureFile:
@@ -14,7 +14,7 @@ class PictureFile:
     def __init__(self, path: str, inputs: Iterable[str]) -> None:
         if not path.lower().endswith((".svg", ".dot")):
             raise BadParameter(f"--draw {path}: the name must end in .svg or .dot")
-        refuse_to_overwrite(path, inputs)
+        reject_overwriting_inputs(path, inputs)
         self._path = path
         self.format: Literal["svg", "dot"] = "svg" if path.lower().endswith(".svg") else "dot"
 

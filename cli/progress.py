@@ -5,7 +5,7 @@ import time
 from typing import TYPE_CHECKING, Self
 
 from tfdebug.analyzers.compute.kernels.jit import compile_listeners
-from tfdebug.cli.text import complain
+from tfdebug.cli.text import print_to_stderr
 
 if TYPE_CHECKING:
     import rich.progress
@@ -41,7 +41,7 @@ class Progress:
     def _say_compiling(self) -> None:
         if not self._quiet and not self._said_compiling:
             self._said_compiling = True
-            complain("compiling kernels for this CPU; later runs reuse them")
+            print_to_stderr("compiling kernels for this CPU; later runs reuse them")
 
 
 def _start_bar(done: int, total: int) -> "rich.progress.Progress":

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
 
 from tfdebug.analyzers.core.report import Report
-from tfdebug.cli.destination import open_destination, refuse_to_overwrite
+from tfdebug.cli.destination import open_destination, reject_overwriting_inputs
 from tfdebug.cli.options import Format, Listing, Output
 from tfdebug.cli.reporters import Reporter
-from tfdebug.cli.text import complain
+from tfdebug.cli.text import print_to_stderr
 from tfdebug.cli.views import Presentation
 
 _FORMAT_OF_SUFFIX: dict[str, Format] = {".json": "json", ".md": "markdown", ".xml": "junit", ".html": "html"}
@@ -22,17 +22,17 @@ def publish(reports: Iterable[Report], output: Output, listing: Listing, protect
 
     def noted() -> Iterator[Report]:
         for report in reports:
-            refuse_to_overwrite(output.output, (source.path for source in report.sources))
+            reject_overwriting_inputs(output.output, (source.path for source in report.sources))
             codes.append(report.exit_code)
             verdicts.append(f"{report.verdict}: {report.summary.headline}")
             yield report
 
-    refuse_to_overwrite(output.output, protected)
+    reject_overwriting_inputs(output.output, protected)
     pending = noted()
     with open_destination(output.output) as stream:
         reporter.write(pending, Presentation(listing, output.quiet), stream)
     for _ in pending:  # the pipe closed early, and the remaining verdicts still count
         pass
     if output.output not in (None, "-") and not output.quiet:
-        complain(f"wrote {output.output}" + (f"; {verdicts[0]}" if len(verdicts) == 1 else ""))
+        print_to_stderr(f"wrote {output.output}" + (f"; {verdicts[0]}" if len(verdicts) == 1 else ""))
     return max(codes)

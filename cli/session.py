@@ -12,7 +12,7 @@ from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.cli.options import Gating, Listing, Output, Reading
 from tfdebug.cli.progress import Progress
 from tfdebug.cli.publish import publish
-from tfdebug.cli.text import complain
+from tfdebug.cli.text import print_to_stderr
 from tfdebug.loaders.errors import RemoteError, TfdebugError
 
 if TYPE_CHECKING:
@@ -43,13 +43,13 @@ def analyse_each(
             except (TfdebugError, RemoteError) as error:
                 if len(inputs) == 1:
                     raise
-                complain(str(error))
+                print_to_stderr(str(error))
                 message = valid_text(str(error))
                 report = report_type(inputs=[valid_text(path) for path in group], error=message, policy=gate.policy)
                 report.summary.headline = f"Could not be judged: {message}."
             else:
                 if report.exit_code == 2:
-                    complain(
+                    print_to_stderr(
                         f"{', '.join(group)}: incomplete: {_why_incomplete(report)}; --allow-incomplete accepts that"
                     )
             yield report

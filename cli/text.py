@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from tfdebug.analyzers.core.wording import printable
 
-__all__ = ["complain", "defuse_line", "printable"]
+__all__ = ["defuse_line", "print_to_stderr", "printable"]
 
 
 def defuse_line(line: str) -> str:
@@ -13,6 +13,6 @@ def defuse_line(line: str) -> str:
     return line.replace("::", "\\::", 1) if line.lstrip().startswith("::") else line
 
 
-def complain(message: str) -> None:
+def print_to_stderr(message: str) -> None:
     with suppress(OSError):
         print(f"tfdebug: {printable(message)}", file=sys.stderr)

@@ -29,7 +29,7 @@ def bytes_are_missing(count: int) -> str:
     return "1 byte is missing" if count == 1 else f"{count:,} bytes are missing"
 
 
-class Flaw(Enum):
+class DefectKind(Enum):
     """What is wrong with a file. Rules decide how much it matters, and what to advise."""
 
     TRUNCATED = auto()
@@ -56,12 +56,19 @@ class Flaw(Enum):
         return self not in _LOSSLESS
 
 
-_LOSSLESS = (Flaw.CHECKSUM, Flaw.STALE_INDEX, Flaw.NO_INDEX, Flaw.UNSAFE_PICKLE, Flaw.UNKNOWN_GLOBALS, Flaw.BAD_SCALE)
+_LOSSLESS = (
+    DefectKind.CHECKSUM,
+    DefectKind.STALE_INDEX,
+    DefectKind.NO_INDEX,
+    DefectKind.UNSAFE_PICKLE,
+    DefectKind.UNKNOWN_GLOBALS,
+    DefectKind.BAD_SCALE,
+)
 
 
 class DamagedFileError(Exception):
     """Raised by a format that cannot salvage anything from a file. `detail` completes "FILE is damaged: ..."."""
 
-    def __init__(self, detail: str, flaw: Flaw = Flaw.MALFORMED) -> None:
+    def __init__(self, detail: str, flaw: DefectKind = DefectKind.MALFORMED) -> None:
         super().__init__(detail)
         self.flaw = flaw

@@ -15,7 +15,7 @@ from tfdebug.loaders.training.recording_format import DumpKind
 from tfdebug.loaders.types import Weights, label_of
 
 
-class Dumped(Struct):
+class StepDump(Struct):
     label: str
     step: int | None
     tensors: list[Tensor]
@@ -25,7 +25,7 @@ class Dumped(Struct):
 def recording_at(source: Weights) -> RankRecording | None:
     if isinstance(source, Mapping) or not is_recording(os.fspath(source)):
         return None
-    return open_recording(os.fspath(source)).telling_rank
+    return open_recording(os.fspath(source)).most_relevant_rank
 
 
 def recorded_steps(source: Weights, kind: DumpKind, only: int | None) -> set[int]:
@@ -38,7 +38,7 @@ def how_to_record(kind: DumpKind) -> str:
     return f'tfdebug.record(..., dumps={{"{kind}": tfdebug.Trigger(every=100)}})'
 
 
-def load_step(source: Weights, kind: DumpKind, step: int | None) -> Dumped:
+def load_step(source: Weights, kind: DumpKind, step: int | None) -> StepDump:
     """The latest step, unless one is asked for."""
     label = label_of(source)
     if recording := recording_at(source):
@@ -50,9 +50,9 @@ def load_step(source: Weights, kind: DumpKind, step: int | None) -> Dumped:
         if step not in paths:
             raise TfdebugError(f"{label}: no {kind} dump of step {step}; there are steps {ranges(sorted(paths))}")
         (*_, dump), checkpoints = load_dumps([paths[step]], None, None)
-        return Dumped(dump.label, step, dump.tensors, checkpoints)
+        return StepDump(dump.label, step, dump.tensors, checkpoints)
     dumps, checkpoints = load_dumps([source], None, None)
     if not (wanted := [dump for dump in dumps if step is None or dump.step == step]):
         steps = ranges([dump.step for dump in dumps if dump.step is not None])
         raise TfdebugError(f"{label}: no dump of step {step}; {f'there are steps {steps}' if steps else 'drop --step'}")
-    return Dumped(wanted[-1].label, wanted[-1].step, wanted[-1].tensors, checkpoints)
+    return StepDump(wanted[-1].label, wanted[-1].step, wanted[-1].tensors, checkpoints)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
-from tfdebug.analyzers.common.training_state import Condition, assess
+from tfdebug.analyzers.common.training_state import TrainingState, training_state_of
 from tfdebug.analyzers.compute.measure.scan import Measurements
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.coverage import HEADERS_ONLY
@@ -26,7 +26,7 @@ from tfdebug.loaders.tensors.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class Model:
+class MeasuredModel:
     checkpoint: Checkpoint
     anatomy: Anatomy
     measurements: Measurements
@@ -35,7 +35,7 @@ class Model:
     """For going back to the bytes, to confirm or place a suspicion."""
     other_weights: Sequence[tuple[Tensor, Record]] = ()
     """Weights beside the model, such as an EMA copy, with their figures."""
-    _conditions: dict[str, Condition] = field(default_factory=dict)
+    _conditions: dict[str, TrainingState] = field(default_factory=dict)
     _tokenizers: dict[str, Tokenizer | str] = field(default_factory=dict)
     _usual_peaks: dict[int, float] = field(default_factory=dict)
 
@@ -52,8 +52,8 @@ class Model:
         return self.anatomy.tensors
 
     @property
-    def figures(self) -> Array:
-        return self.measurements.figures
+    def stats(self) -> Array:
+        return self.measurements.stats
 
     @cached_property
     def peak(self) -> NDArray[np.float64]:
@@ -75,8 +75,8 @@ class Model:
         return position(flat_index, self.tensors[index].shape)
 
     def peak_position(self, index: int) -> list[int]:
-        figures = self.figures[index]
-        return self.position(index, figures["min_at" if -figures["min"] > figures["max"] else "max_at"])
+        stats = self.stats[index]
+        return self.position(index, stats["min_at" if -stats["min"] > stats["max"] else "max_at"])
 
     def usual_peak(self, index: int) -> float:
         """The largest magnitude that is ordinary for a tensor's peers and for its model; 0 if it stands alone."""
@@ -90,9 +90,9 @@ class Model:
     def _model_peak(self) -> float:
         return _median_of_enough(self.peak[self.anatomy.having(*LEARNED)])
 
-    def condition(self, component: Component) -> Condition:
+    def condition(self, component: Component) -> TrainingState:
         if component.prefix not in self._conditions:
-            self._conditions[component.prefix] = assess(self.anatomy, self.measurements, component)
+            self._conditions[component.prefix] = training_state_of(self.anatomy, self.measurements, component)
         return self._conditions[component.prefix]
 
     def tokenizer(self, component: Component) -> Tokenizer | str:
@@ -112,12 +112,12 @@ def _median_of_enough(peaks: NDArray[np.float64]) -> float:
     return median(peaks[peaks > 0]) if np.count_nonzero(peaks > 0) >= FEWEST_PEERS else 0.0
 
 
-def values(model: Model) -> str | None:
+def needs_values(model: MeasuredModel) -> str | None:
     """For a rule's `needs`."""
     return HEADERS_ONLY if model.options.headers_only else None
 
 
-def whole_model(model: Model) -> str | None:
+def needs_whole_model(model: MeasuredModel) -> str | None:
     """For a rule's `needs`."""
     if model.checkpoint.part_of is not None:
         return f"this is one shard; give the folder {model.checkpoint.part_of} to check the whole model"
@@ -126,6 +126,6 @@ def whole_model(model: Model) -> str | None:
     return None
 
 
-def unpartitioned(model: Model) -> str | None:
+def needs_unpartitioned(model: MeasuredModel) -> str | None:
     """For a rule's `needs`."""
     return "this is one rank's part of a model" if model.checkpoint.is_partition else None

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from tfdebug.analyzers.compute.measure.pooling import MEASURES
 from tfdebug.analyzers.compute.measure.scan import Measurements
-from tfdebug.analyzers.core.columns import optional
+from tfdebug.analyzers.core.columns import to_optional_list
 from tfdebug.analyzers.core.coverage import why_unread
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.roles import Role
@@ -37,7 +37,7 @@ class Norms(Struct, gc=False):
     """The root mean square of all but the largest."""
 
 
-class TensorFigures(Struct, gc=False):
+class TensorStats(Struct, gc=False):
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -67,12 +67,12 @@ class TensorFigures(Struct, gc=False):
     """What the values were decoded from, such as `gptq-int4`; `dtype` is then what they were decoded to."""
 
 
-def tensor_records(anatomy: Anatomy, measurements: Measurements, indices: list[int]) -> list[TensorFigures]:
-    figures, measured = measurements.figures[indices], measurements.measured[indices]
+def tensor_records(anatomy: Anatomy, measurements: Measurements, indices: list[int]) -> list[TensorStats]:
+    stats, measured = measurements.stats[indices], measurements.measured[indices]
     tensors = [anatomy.tensors[index] for index in indices]
     groups = [anatomy.groups[number] for number in anatomy.group_index[indices].tolist()]
     records = map(
-        TensorFigures,
+        TensorStats,
         [tensor.name for tensor in tensors],
         [tensor.dtype.name for tensor in tensors],
         [tensor.shape for tensor in tensors],
@@ -80,11 +80,11 @@ def tensor_records(anatomy: Anatomy, measurements: Measurements, indices: list[i
         [group.pattern for group in groups],
         map(anatomy.block_of, indices),
         [prod(tensor.shape) for tensor in tensors],
-        *(optional(figures[name], measured) for name in ("nan", "inf", "zeros")),
-        *(optional(figures[name]) for name in (*MEASURES, "skewness", "kurtosis", "entropy")),
-        map(Quantiles, *map(optional, figures["quantiles"].T)),
-        _norms(figures["rows"]),
-        _norms(figures["columns"]),
+        *(to_optional_list(stats[name], measured) for name in ("nan", "inf", "zeros")),
+        *(to_optional_list(stats[name]) for name in (*MEASURES, "skewness", "kurtosis", "entropy")),
+        map(Quantiles, *map(to_optional_list, stats["quantiles"].T)),
+        _norms(stats["rows"]),
+        _norms(stats["columns"]),
         [None if done else why_unread(tensor) for tensor, done in zip(tensors, measured.tolist(), strict=True)],
         [tensor.encoding for tensor in tensors],
     )
@@ -92,5 +92,5 @@ def tensor_records(anatomy: Anatomy, measurements: Measurements, indices: list[i
 
 
 def _norms(columns: Array) -> list[Norms | None]:
-    norms = map(Norms, *(optional(columns[name]) for name in Norms.__struct_fields__))
+    norms = map(Norms, *(to_optional_list(columns[name]) for name in Norms.__struct_fields__))
     return [each if each.count else None for each in norms]

@@ -20,7 +20,7 @@ _MOST = 0.8
 """The share of tensors that speaks for a model; a few always have an initialiser of their own."""
 
 
-class Condition(Struct, frozen=True):
+class TrainingState(Struct, frozen=True):
     gains: list[int]
     """The norm gains that were measured."""
     gains_at_init: list[int]
@@ -32,23 +32,23 @@ class Condition(Struct, frozen=True):
     is_pruned: bool
 
 
-def assess(anatomy: Anatomy, measurements: Measurements, component: Component) -> Condition:
-    figures = measurements.figures
+def training_state_of(anatomy: Anatomy, measurements: Measurements, component: Component) -> TrainingState:
+    stats = measurements.stats
     inside = np.array([group.component is component for group in anatomy.groups], np.bool_)[anatomy.group_index]
-    inside &= figures["n"] > 1
+    inside &= stats["n"] > 1
     gains = inside & anatomy.having(Role.NORM_GAIN)
-    at_init = gains & (figures["min"] == figures["max"]) & ((figures["max"] == 1) | (figures["max"] == 0))
-    matrices = inside & anatomy.having(Role.MATRIX) & (figures["std"] > 0)
-    dense = matrices & (figures["zeros"] < SPARSE * figures["count"])
+    at_init = gains & (stats["min"] == stats["max"]) & ((stats["max"] == 1) | (stats["max"] == 0))
+    matrices = inside & anatomy.having(Role.MATRIX) & (stats["std"] > 0)
+    dense = matrices & (stats["zeros"] < SPARSE * stats["count"])
     # A layer's weight starts centred on zero; other matrices, such as decay rates, need not.
     layers = np.array([is_parameter(group.pattern) for group in anatomy.groups], np.bool_)[anatomy.group_index]
     witnesses = dense & layers if np.any(dense & layers) else dense
-    trained = np.count_nonzero(witnesses & ~_as_drawn(figures)) > (1 - _MOST) * np.count_nonzero(witnesses)
+    trained = np.count_nonzero(witnesses & ~_as_drawn(stats)) > (1 - _MOST) * np.count_nonzero(witnesses)
     biases = inside & anatomy.having(Role.BIAS)
-    zero_biases = np.count_nonzero(biases & (figures["zeros"] == figures["count"]))
+    zero_biases = np.count_nonzero(biases & (stats["zeros"] == stats["count"]))
     vectors_at_init = at_init.sum() > _MOST * gains.sum() or zero_biases > max(_MOST * biases.sum(), 2)
     stored = matrices & ~anatomy.is_decoded  # few bits round many values to zero
-    return Condition(
+    return TrainingState(
         gains=np.flatnonzero(gains).tolist(),
         gains_at_init=np.flatnonzero(at_init).tolist(),
         matrices_trained=bool(trained),
@@ -57,13 +57,13 @@ def assess(anatomy: Anatomy, measurements: Measurements, component: Component) -
     )
 
 
-def _as_drawn(figures: Array) -> NDArray[np.bool_]:
+def _as_drawn(stats: Array) -> NDArray[np.bool_]:
     """Normal, truncated and uniform initialisers are centred, symmetric and no heavier in the tails than a normal."""
-    error = _STANDARD_ERRORS / np.sqrt(np.maximum(figures["n"], 1))
+    error = _STANDARD_ERRORS / np.sqrt(np.maximum(stats["n"], 1))
     rounding = 0.02  # of a sample drawn in 16 bits
     drawn: NDArray[np.bool_] = (
-        (np.abs(figures["mean"]) <= (error + rounding) * figures["std"])
-        & (np.abs(figures["skewness"]) <= error * 6**0.5 + rounding)
-        & (figures["kurtosis"] <= error * 24**0.5 + rounding)
+        (np.abs(stats["mean"]) <= (error + rounding) * stats["std"])
+        & (np.abs(stats["skewness"]) <= error * 6**0.5 + rounding)
+        & (stats["kurtosis"] <= error * 24**0.5 + rounding)
     )
     return drawn

@@ -14,7 +14,7 @@ from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.compute.tasks import Workspace
 from tfdebug.analyzers.core.report import Skipped
 from tfdebug.analyzers.core.wording import listed
-from tfdebug.loaders.errors import Flaw
+from tfdebug.loaders.errors import DefectKind
 from tfdebug.loaders.io.sources import Checksum, File, Source, UnreadableDataError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
 
@@ -75,7 +75,9 @@ def verify(checkpoint: Checkpoint, pool: Pool) -> list[Skipped]:
     for path, problem in filter(None, pool.map(tasks)):
         problems.setdefault(path, []).append(problem)
     for path, own in problems.items():
-        checkpoint.defects.append(Defect(Flaw.CHECKSUM, (path,), f"{os.path.basename(path)} is corrupt: {listed(own)}"))
+        checkpoint.defects.append(
+            Defect(DefectKind.CHECKSUM, (path,), f"{os.path.basename(path)} is corrupt: {listed(own)}")
+        )
     covered = hashed | {each.source.path for each in checkpoint.checksums}
     unknown = [os.path.basename(file.path) for file in hashes if file.path not in covered]
     return [Skipped("checksum", f"no checksum is known for {listed(unknown)}")] if unknown else []

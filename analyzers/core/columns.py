@@ -15,7 +15,7 @@ Row = TypeVar("Row")
 _CHUNK = 2000
 
 
-def optional(column: Array, defined: NDArray[np.bool_] | None = None) -> list[Any]:
+def to_optional_list(column: Array, defined: NDArray[np.bool_] | None = None) -> list[Any]:
     """A column as Python numbers, with None for what is undefined."""
     defined = np.isfinite(column) if defined is None else defined
     values: list[Any] = (column if defined.all() else np.where(defined, column.astype(object), None)).tolist()  # type: ignore[call-overload]

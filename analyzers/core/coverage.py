@@ -8,7 +8,7 @@ from msgspec import structs
 
 from tfdebug.analyzers.core.report import UNREAD, Skipped, SourceFile
 from tfdebug.analyzers.core.wording import counted, valid_text
-from tfdebug.loaders.errors import Flaw
+from tfdebug.loaders.errors import DefectKind
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
 from tfdebug.loaders.tensors.tensor import DAMAGED, Tensor
@@ -38,7 +38,7 @@ def record_failures(checkpoint: Checkpoint, tensors: list[Tensor], failures: Map
     for path, indices in by_file.items():
         names = tuple(tensors[index].name for index in indices)
         detail = f"{os.path.basename(path)} is damaged: in {names[0]}, {failures[indices[0]].detail}"
-        checkpoint.defects.append(Defect(Flaw.MALFORMED, (path,), detail, names))
+        checkpoint.defects.append(Defect(DefectKind.MALFORMED, (path,), detail, names))
 
 
 def why_unread(tensor: Tensor) -> str:
@@ -50,7 +50,7 @@ def unread_reasons(checkpoint: Checkpoint, tensors: Iterable[Tensor]) -> list[Sk
     reasons = [
         valid_text(defect.detail)
         for defect in checkpoint.defects
-        if defect.flaw in (Flaw.UNREADABLE, Flaw.EXTERNAL_LINK)
+        if defect.flaw in (DefectKind.UNREADABLE, DefectKind.EXTERNAL_LINK)
     ]
     reasons += [f"{counted(count, 'tensor')} not read: {reason}" for reason, count in unread.items()]
     return [Skipped(UNREAD, reason) for reason in reasons]

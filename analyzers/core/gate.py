@@ -24,18 +24,18 @@ class Gate(Struct, frozen=True):
 
     def judge(self, report: Report, rules: Iterable[Rule[Subject]], subject: Subject, *, complete: bool) -> None:
         """Fills in the report's findings and all that follows from them."""
-        hearing = _Hearing(self)
+        runner = _RuleRunner(self)
         for each in rules:
-            hearing.run(each, subject)
+            runner.run(each, subject)
         for policy_rule in POLICY_RULES:
-            hearing.run(policy_rule, hearing)
-        report.findings = sorted(hearing.findings, key=lambda f: (bool(f.suppressed), -SEVERITY_RANK[f.severity]))
-        report.skipped += hearing.skipped
+            runner.run(policy_rule, runner)
+        report.findings = sorted(runner.findings, key=lambda f: (bool(f.suppressed), -SEVERITY_RANK[f.severity]))
+        report.skipped += runner.skipped
         report.policy, report.complete = self.policy, complete
-        conclude(report)
+        set_verdict(report)
 
 
-class _Hearing:
+class _RuleRunner:
     """One report's pass through the rules."""
 
     def __init__(self, gate: Gate) -> None:
@@ -117,7 +117,7 @@ def names_of(found: Finding | Hit) -> Sequence[str]:
     return found.tensors or (found.files if found.line else [""])
 
 
-def conclude(report: Report) -> None:
+def set_verdict(report: Report) -> None:
     """Sets the verdict, the exit code and the score from the findings."""
     active, summary = report.active_findings, report.summary
     severities = [finding.severity for finding in active]
@@ -146,7 +146,7 @@ def count_findings(report: Report) -> str:
 
 
 @rule("info")
-def unused_waiver(hearing: _Hearing) -> Iterator[Hit]:
+def unused_waiver(runner: _RuleRunner) -> Iterator[Hit]:
     """A waiver in the policy file matched no finding.
 
     A stale waiver would hide the fault if it came back, and a mistyped one hides nothing. Waivers for rules that did
@@ -154,25 +154,25 @@ def unused_waiver(hearing: _Hearing) -> Iterator[Hit]:
 
     Remedy: correct its patterns, or delete it.
     """
-    for waiver in hearing.policy.waivers:
-        if waiver.rule in hearing.reported and waiver not in hearing.used_waivers:
+    for waiver in runner.policy.waivers:
+        if waiver.rule in runner.reported and waiver not in runner.used_waivers:
             yield Hit(
                 message=f"The waiver of {waiver.rule} for {listed(waiver.tensors) or 'all tensors'} matched nothing.",
                 advice="Correct its patterns, or delete it so that it cannot hide a new fault.",
-                files=[hearing.policy.config] if hearing.policy.config else [],
+                files=[runner.policy.config] if runner.policy.config else [],
                 evidence={"rule": waiver.rule, "reason": waiver.reason},
             )
 
 
 @rule("info")
-def policy_ignored(hearing: _Hearing) -> Iterator[Hit]:
+def policy_ignored(runner: _RuleRunner) -> Iterator[Hit]:
     """A policy file was passed over, because it lies within the folder being judged.
 
     A downloaded model must not be able to configure its own gate.
 
     Remedy: if the file is yours, name it with `--config`.
     """
-    for path in hearing.policy.passed_over:
+    for path in runner.policy.passed_over:
         yield Hit(
             message=f"{path} lies within what is being judged, so it was not used.",
             advice="If you wrote it, name it with --config.",

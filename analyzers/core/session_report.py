@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from msgspec import field
 
 from tfdebug.analyzers.core.catalogue import AnyReport
-from tfdebug.analyzers.core.gate import POLICY_RULES, conclude, count_findings
+from tfdebug.analyzers.core.gate import POLICY_RULES, count_findings, set_verdict
 from tfdebug.analyzers.core.report import SEVERITY_RANK, UNREAD, Policy, Report, Skipped
 from tfdebug.analyzers.core.wording import counted
 
@@ -37,7 +37,7 @@ def join_reports(session_id: str, parts: Sequence[AnyReport], policy: Policy, ga
         rank = max(SEVERITY_RANK[finding.severity], ranks.get(story[0], 0))
         ranks |= dict.fromkeys(story, rank)
     report.findings.sort(key=lambda finding: (bool(finding.suppressed), -ranks[id(finding)]))
-    conclude(report)
+    set_verdict(report)
     checks = counted(len(parts), "analysis", "analyses")
     report.summary.headline = f"{count_findings(report).capitalize()} in {checks}." if parts else "Nothing was checked."
     return report

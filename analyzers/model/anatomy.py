@@ -136,13 +136,13 @@ class Anatomy:
             self._family_sizes[group.pattern] = Counter(self.numbers[i][:-1] for i in self._patterns[group.pattern])
         return self._family_sizes[group.pattern][leading_numbers]
 
-    def recognise_masks(self, figures: Array) -> None:
+    def recognise_masks(self, stats: Array) -> None:
         """Refines the roles once the values are measured."""
-        for number in set(self.group_index[(figures["distinct"] <= 2) & (figures["zeros"] > 0)].tolist()):
+        for number in set(self.group_index[(stats["distinct"] <= 2) & (stats["zeros"] > 0)].tolist()):
             group = self.groups[number]
             if group.role in (Role.MATRIX, Role.INDEX):
-                masks = sum(holds_a_mask(group.pattern, figures[index]) for index in group.members)
-                if 2 * masks > np.count_nonzero(figures["count"][group.members]):
+                masks = sum(holds_a_mask(group.pattern, stats[index]) for index in group.members)
+                if 2 * masks > np.count_nonzero(stats["count"][group.members]):
                     group.role = Role.MASK
 
     def _add_groups(self, pattern: str, members: list[int]) -> None:

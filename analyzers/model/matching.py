@@ -20,7 +20,7 @@ _OLD_SPELLINGS = {"gamma": "weight", "beta": "bias"}
 _DEEPEST_PREFIX = 3
 _MOST_PREFIXES = 4
 
-Respelling = Callable[[str], str]
+Renamer = Callable[[str], str]
 
 _ADAPTER_NAME = re.compile(r"(?<=\.lora_[AB])\.[^.]+(?=\.)|\.modules_to_save\.[^.]+|\.default\b")
 """PEFT leaves these parts out of what it saves."""
@@ -38,7 +38,7 @@ class Matching:
         self.pairs[a] = b, how
         del self.free[0][a], self.free[1][b]
 
-    def join(self, key_a: Respelling, key_b: Respelling, how: MatchedBy) -> None:
+    def join(self, key_a: Renamer, key_b: Renamer, how: MatchedBy) -> None:
         """Pairs the free tensors whose respelt names are equal, unless that is ambiguous on either side."""
         if all(self.free):
             keys_a, keys_b = self._keys(0, key_a), self._keys(1, key_b)
@@ -46,7 +46,7 @@ class Matching:
                 if a is not None and (b := keys_b.get(key)) is not None:
                     self.add(a, b, how)
 
-    def _keys(self, side: int, respell: Respelling) -> dict[str, int | None]:
+    def _keys(self, side: int, respell: Renamer) -> dict[str, int | None]:
         keys: dict[str, int | None] = {}
         for index in self.free[side]:
             key = respell(self.tensors[side][index].name)
@@ -54,13 +54,13 @@ class Matching:
         return keys
 
 
-def plain(name: str) -> str:
+def canonical_name(name: str) -> str:
     """Without wrappers and old spellings."""
     module, dot, leaf = _OTHER_WRAPPERS.sub("", WRAPPER.sub("", name)).rpartition(".")
     return module + dot + _OLD_SPELLINGS.get(leaf, leaf)
 
 
-def parse_renames(renames: Sequence[str]) -> Respelling:
+def parse_renames(renames: Sequence[str]) -> Renamer:
     steps = []
     for rename in renames:
         found = re.fullmatch(r"((?:\(\?<?=|[^=])+)=(.*)", rename, re.DOTALL)  # a look-around's = is no separator
@@ -80,32 +80,32 @@ def parse_renames(renames: Sequence[str]) -> Respelling:
     return respell
 
 
-def match_names(a: Sequence[Tensor], b: Sequence[Tensor], rename: Respelling | None = None) -> Matching:
+def match_names(a: Sequence[Tensor], b: Sequence[Tensor], rename: Renamer | None = None) -> Matching:
     matching = Matching(a, b)
     matching.join(str, str, "name")
-    _join_loosely(matching, plain, plain, "prefix")
+    _join_loosely(matching, canonical_name, canonical_name, "prefix")
     if rename is not None:  # it may have been written for either side
         matching.join(rename, str, "rename")
         matching.join(str, rename, "rename")
-        _join_loosely(matching, lambda name: plain(rename(name)), plain, "rename")
-        _join_loosely(matching, plain, lambda name: plain(rename(name)), "rename")
+        _join_loosely(matching, lambda name: canonical_name(rename(name)), canonical_name, "rename")
+        _join_loosely(matching, canonical_name, lambda name: canonical_name(rename(name)), "rename")
     if all(matching.free):
         _join_llama_cpp(matching)
     return matching
 
 
 def _join_llama_cpp(matching: Matching) -> None:
-    a, b = ([plain(tensor.name) for tensor in side] for side in matching.tensors)
+    a, b = ([canonical_name(tensor.name) for tensor in side] for side in matching.tensors)
     meant = llama_cpp.counterparts(a, b) | llama_cpp.counterparts(b, a)
 
     def respell(name: str) -> str:
-        return meant.get(plain(name), plain(name))
+        return meant.get(canonical_name(name), canonical_name(name))
 
     if meant:
         matching.join(respell, respell, "rename")
 
 
-def _join_loosely(matching: Matching, key_a: Respelling, key_b: Respelling, how: MatchedBy) -> None:
+def _join_loosely(matching: Matching, key_a: Renamer, key_b: Renamer, how: MatchedBy) -> None:
     matching.join(key_a, key_b, how)
     for _ in range(_MOST_PREFIXES):
         if not all(matching.free) or (prefixes := _best_prefixes(matching, key_a, key_b)) is None:
@@ -113,12 +113,12 @@ def _join_loosely(matching: Matching, key_a: Respelling, key_b: Respelling, how:
         matching.join(_under(prefixes[0], key_a, "A"), _under(prefixes[1], key_b, "B"), how)
 
 
-def _under(prefix: str, respell: Respelling, side: str) -> Respelling:
+def _under(prefix: str, respell: Renamer, side: str) -> Renamer:
     """Strips a prefix; a name without it gets a key that the other side cannot have."""
     return lambda name: key[len(prefix) :] if (key := respell(name)).startswith(prefix) else f"\0{side}{key}"
 
 
-def _best_prefixes(matching: Matching, key_a: Respelling, key_b: Respelling) -> tuple[str, str] | None:
+def _best_prefixes(matching: Matching, key_a: Renamer, key_b: Renamer) -> tuple[str, str] | None:
     """The prefixes under which the most free names agree, as `bert.` and nothing for a base model in a task model."""
     under: dict[object, list[str]] = defaultdict(list)
     for index in matching.free[1]:

@@ -31,7 +31,7 @@ class Tie(Struct):
     reason: str
 
 
-class Ledger:
+class ParameterCounts:
     """Its lists have an entry for each of the anatomy's tensors."""
 
     def __init__(self, anatomy: Anatomy, checkpoint: Checkpoint) -> None:

@@ -180,15 +180,15 @@ def _names_a_table(module: str) -> bool:
     return bool(_EMBEDDING.search(module)) and not _NOT_A_TABLE.search(module)
 
 
-def holds_a_mask(pattern: str, figures: Record) -> bool:
+def holds_a_mask(pattern: str, stats: Record) -> bool:
     """Whether the values are only 0 and 1, or 0 and a very negative number, under a name that is not a weight's.
 
     A causal mask is often stored as `attn.bias`, so its content has to tell it from `c_attn.bias`.
     """
-    if leaf_of(pattern) in _WEIGHT_LEAVES or figures["distinct"] > 2 or figures["zeros"] == 0 or figures["count"] < 4:
+    if leaf_of(pattern) in _WEIGHT_LEAVES or stats["distinct"] > 2 or stats["zeros"] == 0 or stats["count"] < 4:
         return False
-    additive = figures["max"] == 0 and (figures["min"] <= _MASKED_OUT or figures["inf"] > 0)
-    return bool(additive or (figures["min"], figures["max"]) == (0, 1))
+    additive = stats["max"] == 0 and (stats["min"] <= _MASKED_OUT or stats["inf"] > 0)
+    return bool(additive or (stats["min"], stats["max"]) == (0, 1))
 
 
 def is_shaped_like_a_mask(tensor: Tensor) -> bool:

@@ -14,7 +14,7 @@ from tfdebug.analyzers.commands.gradients.report import GradientsReport
 from tfdebug.analyzers.commands.gradients.series import GradientSeries, Snapshot, snapshot_of
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core.columns import optional
+from tfdebug.analyzers.core.columns import to_optional_list
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.report import Finding
 from tfdebug.analyzers.model.anatomy import Anatomy
@@ -108,12 +108,14 @@ class OptimizerAnalyzer:
         ]
         with Pool() as pool:
             measured = measure(gradients, pool, [index for index, grad in enumerate(stored) if grad is not None])
-            sizes = measure(list(weights.values()), pool, None if self._config.track_parameter_norms else ()).figures
+            sizes = measure(list(weights.values()), pool, None if self._config.track_parameter_norms else ()).stats
         snapshot = snapshot_of(Dump(IN_MEMORY, step, []), measured, [each for each in gradients if each.unreadable])
         norms = snapshot.norms[[anatomy.index_of[name] for name in pairs]]
-        weight_norms = optional(np.where(sizes["nan"] + sizes["inf"] == 0, sizes["l2"], np.nan))
-        updates = optional(norms * np.array(learning_rates, np.float64))
-        point = GradientFlowPoint(step, optional(norms), weight_norms, updates, None if loss is None else float(loss))
+        weight_norms = to_optional_list(np.where(sizes["nan"] + sizes["inf"] == 0, sizes["l2"], np.nan))
+        updates = to_optional_list(norms * np.array(learning_rates, np.float64))
+        point = GradientFlowPoint(
+            step, to_optional_list(norms), weight_norms, updates, None if loss is None else float(loss)
+        )
         self._history.append((point, snapshot))
         self._steps += 1
 

@@ -134,14 +134,14 @@ class TrainingDynamicsAnalyzer:
 
 
 def _row(metrics: TrainingMetrics) -> dict[str, object]:
-    figures = {
+    stats = {
         "loss": metrics.train_loss,
         "eval_loss": metrics.validation_loss,
         "learning_rate": metrics.learning_rate,
         "grad_norm": metrics.gradient_norm,
         "batch_size": metrics.batch_size,
     }
-    return {"step": int(metrics.step)} | {name: float(value) for name, value in figures.items() if value is not None}
+    return {"step": int(metrics.step)} | {name: float(value) for name, value in stats.items() if value is not None}
 
 
 def _rates(history: History) -> results.LearningRateAnalysis | None:

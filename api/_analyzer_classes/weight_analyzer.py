@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 from tfdebug.analyzers.commands.inspect.analyze import inspect_weights
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.inspect.report import InspectReport
-from tfdebug.analyzers.common.tensor_stats import TensorFigures
+from tfdebug.analyzers.common.tensor_stats import TensorStats
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.report import Finding, Policy, Verdict
@@ -170,12 +170,12 @@ def _inspect(named: Mapping[str, Any], gate: Gate) -> InspectReport:
     return report
 
 
-def _measure(named: Mapping[str, Any]) -> list[TensorFigures]:
+def _measure(named: Mapping[str, Any]) -> list[TensorStats]:
     rows = {row.name: row for row in _inspect(named, Gate(Policy(select=("non-finite",)))).tensors} if named else {}
     return [rows[name] for name in named]
 
 
-def _norm(row: TensorFigures) -> float:
+def _norm(row: TensorStats) -> float:
     if row.nan or row.inf:
         return math.nan if row.nan else math.inf
     return row.l2 if row.l2 is not None else math.inf if row.count else 0.0
@@ -193,7 +193,7 @@ def _exploding_layer(index: int, name: str, norm: float, finite: list[float]) ->
     return ExplodingLayer(index, name, norm, level, "Check this layer's initialisation and inputs, and clip gradients.")
 
 
-def _statistics(row: TensorFigures) -> WeightStatistics:
+def _statistics(row: TensorStats) -> WeightStatistics:
     shape = (row.skewness, row.kurtosis, row.entropy)
     zero_fraction = (row.zeros or 0) / row.count if row.count else None
     return WeightStatistics(
@@ -201,7 +201,7 @@ def _statistics(row: TensorFigures) -> WeightStatistics:
     )
 
 
-def _overall(rows: list[TensorFigures]) -> WeightStatistics:
+def _overall(rows: list[TensorStats]) -> WeightStatistics:
     """All the values as one sample. Entropy is left out, since each layer's bins differ."""
     count, nan, inf, zeros = (sum(getattr(row, key) for row in rows) for key in ("count", "nan", "inf", "zeros"))
     overall = WeightStatistics(
@@ -222,7 +222,7 @@ def _overall(rows: list[TensorFigures]) -> WeightStatistics:
     return overall
 
 
-def _outliers(index: int, row: TensorFigures, array: Any) -> LayerOutliers:
+def _outliers(index: int, row: TensorStats, array: Any) -> LayerOutliers:
     found = LayerOutliers(index, 0, 0, [])
     if row.std and row.mean is not None:
         with Reader() as reader:

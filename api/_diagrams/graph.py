@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Iterator
 from xml.sax.saxutils import escape
 
-from tfdebug.analyzers.commands.graph.report import GraphReport, NodeFigures
+from tfdebug.analyzers.commands.graph.report import GraphReport, NodeStats
 from tfdebug.analyzers.core.wording import printable
 
 _WIDTH, _HEIGHT, _ACROSS, _DOWN = 170, 34, 200, 54
 _LEGEND = "Blue: has FLOPs. Grey: unused. Red line: the longest path."
 
 
-def _drawn(report: GraphReport) -> dict[int, NodeFigures]:
+def _drawn(report: GraphReport) -> dict[int, NodeStats]:
     return {place: node for place, node in enumerate(report.nodes) if node.depth}
 
 
@@ -23,11 +23,11 @@ def _edges(report: GraphReport) -> Iterator[tuple[int, int, str]]:
             yield earlier, place, "#c62828" if before.get(place) == earlier else "#8c939d"
 
 
-def _fill(node: NodeFigures) -> str:
+def _fill(node: NodeStats) -> str:
     return "#d0d4d9" if not node.is_used else "#ffffff" if node.flops == 0 else "#bfe0f2"
 
 
-def _shape(node: NodeFigures) -> str:
+def _shape(node: NodeStats) -> str:
     return "x".join(map(str, node.shape or ()))
 
 

@@ -9,7 +9,7 @@ from typing import ParamSpec, TypedDict, TypeVar
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.policy import GateOptions, build_gate
 from tfdebug.analyzers.core.report import FailOn
-from tfdebug.loaders.io.urls import admitted
+from tfdebug.loaders.io.urls import redact_secrets
 from tfdebug.loaders.types import PathLike
 
 Words = str | Sequence[str]
@@ -33,7 +33,7 @@ def takes_urls(function: Callable[P, R]) -> Callable[P, R]:
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        with admitted([*args, *kwargs.values()]) as shown:
+        with redact_secrets([*args, *kwargs.values()]) as shown:
             kwargs.update(zip(list(kwargs), shown[len(args) :], strict=True))
             return function(*shown[: len(args)], **kwargs)
 

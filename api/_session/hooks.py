@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from tfdebug._recorder.entry import record
 from tfdebug._recorder.settings import Options
 from tfdebug._session.config import DebugConfig
-from tfdebug._session.reports import Ledger
+from tfdebug._session.reports import SessionReports
 from tfdebug.analyzers.commands.run.analyze import analyse_run
 from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.report import RunReport
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 class HookManager:
     """A front on `record`, which writes to the config's `output_dir`, and on `run`, which judges that."""
 
-    def __init__(self, config: DebugConfig, gate: Gate, ledger: Ledger) -> None:
-        self._folder, self._gate, self._ledger = os.fspath(config.output_dir), gate, ledger
+    def __init__(self, config: DebugConfig, gate: Gate, reports: SessionReports) -> None:
+        self._folder, self._gate, self._reports = os.fspath(config.output_dir), gate, reports
         self._recorder: Recorder | None = None
         self.has_recorded = False
 
@@ -39,4 +39,4 @@ class HookManager:
 
     def analyze(self) -> RunReport:
         with Pool() as pool:
-            return self._ledger.add(analyse_run(self._folder, RunOptions(), self._gate, pool), replacing=self)
+            return self._reports.add(analyse_run(self._folder, RunOptions(), self._gate, pool), replacing=self)

@@ -9,7 +9,7 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from tfdebug._functions.arguments import Words, words
-from tfdebug._session.reports import Ledger
+from tfdebug._session.reports import SessionReports
 from tfdebug.analyzers.commands.browse.browser import Browser
 from tfdebug.analyzers.commands.browse.condition import parse_condition
 from tfdebug.analyzers.commands.browse.report import BrowseReport
@@ -17,21 +17,21 @@ from tfdebug.analyzers.commands.browse.values import corner_at
 from tfdebug.analyzers.commands.compare.report import CompareReport
 from tfdebug.analyzers.commands.inspect.report import InspectReport
 from tfdebug.analyzers.commands.run.options import Selection
-from tfdebug.analyzers.common.tensor_stats import TensorFigures
+from tfdebug.analyzers.common.tensor_stats import TensorStats
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.model.anatomy import natural_key
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.io.urls import admitted
+from tfdebug.loaders.io.urls import redact_secrets
 from tfdebug.loaders.types import PathLike
 
 
 class InteractiveDebugger:
     """Each report that it returns also reaches the session's, once however often it is asked for."""
 
-    def __init__(self, gate: Gate, ledger: Ledger) -> None:
-        self._gate, self._ledger = gate, ledger
+    def __init__(self, gate: Gate, reports: SessionReports) -> None:
+        self._gate, self._reports = gate, reports
         self._opened: Browser | None = None
         self._given = ""
 
@@ -45,7 +45,7 @@ class InteractiveDebugger:
         key: str | None = None,
     ) -> Self:
         """Reads no values. In a run, it starts at the newest checkpoint."""
-        with admitted([os.fspath(path)]) as (shown,):
+        with redact_secrets([os.fspath(path)]) as (shown,):
             self._opened = Browser(shown, Selection(words(include), words(exclude), variant, key), self._gate)
         self._given = os.fspath(path)
         return self
@@ -62,10 +62,10 @@ class InteractiveDebugger:
         with self._reading():
             return sorted(filter(globs.matcher([glob]), self._browser.here.tensors), key=natural_key)
 
-    def figures(self, name: str) -> TensorFigures:
+    def figures(self, name: str) -> TensorStats:
         with self._reading() as pool:
             visit = self._browser.here
-            return visit.look(visit.find(name).name, pool, closely=False).figures
+            return visit.look(visit.find(name).name, pool, closely=False).stats
 
     def values(self, name: str, start: Sequence[int] = (), rows: int = 8, columns: int = 8) -> NDArray[Any]:
         """From the index `start`. The last axis gives the columns, and a vector is one column."""
@@ -76,7 +76,7 @@ class InteractiveDebugger:
     def inspect(self) -> InspectReport:
         with self._reading() as pool:
             report = self._browser.here.inspect(pool).report
-        return self._ledger.add(structs.replace(report, tensors=list(report.tensors)), self._key("inspect"))
+        return self._reports.add(structs.replace(report, tensors=list(report.tensors)), self._key("inspect"))
 
     def change(self) -> CompareReport | None:
         """Since the checkpoint before; None at the first."""
@@ -84,7 +84,7 @@ class InteractiveDebugger:
             change = self._browser.here.measure_change(pool)
         if change is None:
             return None
-        return self._ledger.add(
+        return self._reports.add(
             structs.replace(change.report, tensors=list(change.report.tensors)), self._key("change")
         )
 
@@ -104,7 +104,7 @@ class InteractiveDebugger:
             report = self._browser.first(parse_condition(condition), pool)
         if report.first_checkpoint is not None:
             self._browser.place = len(report.checkpoints) - 1
-        return self._ledger.add(report, (self._browser.path, "first", condition))
+        return self._reports.add(report, (self._browser.path, "first", condition))
 
     @property
     def _browser(self) -> Browser:
@@ -115,7 +115,7 @@ class InteractiveDebugger:
     @contextmanager
     def _reading(self) -> Iterator[Pool]:
         """A URL's secrets are known only while a call lasts."""
-        with admitted([self._given]), Pool() as pool:
+        with redact_secrets([self._given]), Pool() as pool:
             yield pool
 
     def _key(self, kind: str) -> tuple[str, str, str]:

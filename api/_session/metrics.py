@@ -7,7 +7,7 @@ from tfdebug._analyzer_classes.dynamics_results import TrainingDynamicsReport
 from tfdebug._analyzer_classes.training_dynamics import TrainingDynamicsAnalyzer, TrainingMetrics
 from tfdebug._functions.arguments import takes_urls
 from tfdebug._functions.dynamics import read_log
-from tfdebug._session.reports import Ledger
+from tfdebug._session.reports import SessionReports
 from tfdebug.analyzers.commands.dynamics.analyze import judge_log
 from tfdebug.analyzers.commands.dynamics.report import DynamicsReport
 from tfdebug.analyzers.core.gate import Gate
@@ -21,9 +21,9 @@ _FEWEST_BETWEEN_LOOKS = 10
 
 
 class SessionDynamics(TrainingDynamicsAnalyzer):
-    def __init__(self, gate: Gate, ledger: Ledger) -> None:
+    def __init__(self, gate: Gate, reports: SessionReports) -> None:
         super().__init__()
-        self._gate, self._ledger = gate, ledger
+        self._gate, self._reports = gate, reports
         self._count = self._looked_at = 0
         self._was_finite = True
 
@@ -39,32 +39,32 @@ class SessionDynamics(TrainingDynamicsAnalyzer):
             math.isfinite(metrics.train_loss),
         )
         is_due = self._count >= max(_GROWTH_BETWEEN_LOOKS * self._looked_at, self._looked_at + _FEWEST_BETWEEN_LOOKS)
-        if self._ledger.is_streaming and (broke or is_due):
+        if self._reports.is_streaming and (broke or is_due):
             self._looked_at = self._count
             self.analyze()
 
     def analyze(self) -> TrainingDynamicsReport:
         result = super().analyze()
-        self._ledger.add(result.report, replacing=self)
+        self._reports.add(result.report, replacing=self)
         return result
 
     def judge_against(self, other: Log, label: str) -> DynamicsReport:
         """The report holds all that `analyze` would find, and so takes its place."""
-        return self._ledger.add(judge_log(self._log(), ["metrics", label], self._gate, other), replacing=self)
+        return self._reports.add(judge_log(self._log(), ["metrics", label], self._gate, other), replacing=self)
 
 
 class AnomalyDetector:
     """Takes a bare loss, and lists the session's errors and warnings in the order of their steps."""
 
-    def __init__(self, dynamics: SessionDynamics, ledger: Ledger, refresh: Callable[[], None]) -> None:
-        self._dynamics, self._ledger, self._refresh = dynamics, ledger, refresh
+    def __init__(self, dynamics: SessionDynamics, reports: SessionReports, refresh: Callable[[], None]) -> None:
+        self._dynamics, self._reports, self._refresh = dynamics, reports, refresh
 
     def check_loss(self, step: int, loss: float) -> None:
         self._dynamics.record_metrics(TrainingMetrics(step=step, train_loss=float(loss)))
 
     def get_anomalies(self) -> list[Finding]:
         self._refresh()
-        findings = (f for report in self._ledger.reports for f in report.active_findings if f.severity != "info")
+        findings = (f for report in self._reports.reports for f in report.active_findings if f.severity != "info")
         return sorted(findings, key=lambda finding: -1 if finding.step is None else finding.step)
 
 

@@ -12,7 +12,7 @@ Result = TypeVar("Result", bound=AnyReport)
 Listener = Callable[[Finding], None]
 
 
-class Ledger:
+class SessionReports:
     def __init__(self, most: int) -> None:
         self._most = most
         self._reports: dict[Hashable, AnyReport] = {}
@@ -53,10 +53,10 @@ def _tell(listener: Listener, told: set[Hashable], report: AnyReport) -> None:
             listener(finding)
 
 
-class Front(Generic[Arguments, Result]):
+class Component(Generic[Arguments, Result]):
     """A component that is one of the package's functions. Its reports also reach the session's."""
 
-    def __init__(self, function: Callable[Arguments, Result], ledger: Ledger) -> None:
+    def __init__(self, function: Callable[Arguments, Result], ledger: SessionReports) -> None:
         self._function, self._ledger = function, ledger
 
     def analyze(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:

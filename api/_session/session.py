@@ -27,9 +27,9 @@ from tfdebug._session.config import DebugConfig
 from tfdebug._session.hooks import HookManager
 from tfdebug._session.interactive import InteractiveDebugger
 from tfdebug._session.metrics import AnomalyDetector, RegressionDetector, SessionDynamics
-from tfdebug._session.reports import Front, Ledger
+from tfdebug._session.reports import Component, SessionReports
 from tfdebug._session.tensors import GradientDebugger, TensorInspector
-from tfdebug.analyzers.common.tensor_stats import TensorFigures
+from tfdebug.analyzers.common.tensor_stats import TensorStats
 from tfdebug.analyzers.core.report import UNREAD, Finding, Skipped
 from tfdebug.analyzers.core.session_report import SessionReport, join_reports
 from tfdebug.analyzers.core.wording import counted
@@ -52,32 +52,32 @@ class DebugSession:
         self.report: SessionReport | None = None
         """What `stop` returned, for after a `with` block."""
         self._gate = gate = gate_for({"fail_on": config.fail_on})
-        self._ledger = ledger = Ledger(config.max_tracked_tensors)
-        self._dynamics = SessionDynamics(gate, ledger)
+        self._reports = reports = SessionReports(config.max_tracked_tensors)
+        self._dynamics = SessionDynamics(gate, reports)
         self._regression: RegressionDetector | None = None
         self._gaps: list[Skipped] = []
         self._is_stopped = False
 
-        self.tensor_inspector = TensorInspector(config, gate, ledger)
-        self.gradient_debugger = GradientDebugger(config, gate, ledger)
+        self.tensor_inspector = TensorInspector(config, gate, reports)
+        self.gradient_debugger = GradientDebugger(config, gate, reports)
         self.training_dynamics_analyzer: TrainingDynamicsAnalyzer = self._dynamics
-        self.anomaly_detector = AnomalyDetector(self._dynamics, ledger, self._refresh)
-        self.hooks = HookManager(config, gate, ledger)
-        self.interactive_debugger = InteractiveDebugger(gate, ledger)
-        self.health_checker = Front(inspect, ledger)
-        self.differential_debugger = Front(compare, ledger)
-        self.model_diagnostics = Front(run, ledger)
-        self.architecture_analyzer = Front(architecture, ledger)
-        self.advanced_ml_debugger = Front(spectrum, ledger)
-        self.transformer_debugger = Front(attention, ledger)
-        self.behavior_analyzer = Front(activations, ledger)
-        self.interpretability_analyzer = Front(saliency, ledger)
-        self.computation_graph_analyzer = Front(graph, ledger)
-        self.distributed_debugger = Front(ranks, ledger)
-        self.profiler = Front(profile, ledger)
-        self.memory_profiler = Front(memory, ledger)
-        self.environmental_monitor = Front(energy, ledger)
-        self.ai_code_analyzer = Front(lint, ledger)
+        self.anomaly_detector = AnomalyDetector(self._dynamics, reports, self._refresh)
+        self.hooks = HookManager(config, gate, reports)
+        self.interactive_debugger = InteractiveDebugger(gate, reports)
+        self.health_checker = Component(inspect, reports)
+        self.differential_debugger = Component(compare, reports)
+        self.model_diagnostics = Component(run, reports)
+        self.architecture_analyzer = Component(architecture, reports)
+        self.advanced_ml_debugger = Component(spectrum, reports)
+        self.transformer_debugger = Component(attention, reports)
+        self.behavior_analyzer = Component(activations, reports)
+        self.interpretability_analyzer = Component(saliency, reports)
+        self.computation_graph_analyzer = Component(graph, reports)
+        self.distributed_debugger = Component(ranks, reports)
+        self.profiler = Component(profile, reports)
+        self.memory_profiler = Component(memory, reports)
+        self.environmental_monitor = Component(energy, reports)
+        self.ai_code_analyzer = Component(lint, reports)
 
     def __enter__(self) -> Self:
         self.start()
@@ -97,7 +97,7 @@ class DebugSession:
         self.report = self.generate_snapshot()
         return self.report
 
-    def debug_tensor(self, tensor: Any, name: str) -> TensorFigures | None:
+    def debug_tensor(self, tensor: Any, name: str) -> TensorStats | None:
         """None if it was not measured: inspection is off, or sampling passed it over."""
         is_on = self.config.enable_tensor_inspection and not self._is_stopped
         return self.tensor_inspector.sample(tensor, name) if is_on else None
@@ -121,13 +121,15 @@ class DebugSession:
             else:
                 print(msgspec.json.encode(finding).decode(), file=target, flush=True)
 
-        self._ledger.listen(send)
+        self._reports.listen(send)
 
     def generate_snapshot(self) -> SessionReport:
         self._refresh()
-        dropped = counted(self._ledger.dropped, "analysis", "analyses")
-        gaps = self._gaps + [Skipped("history", f"max_tracked_tensors left out {dropped}")] * bool(self._ledger.dropped)
-        return join_reports(str(self.id), self._ledger.reports, self._gate.policy, gaps)
+        dropped = counted(self._reports.dropped, "analysis", "analyses")
+        gaps = self._gaps + [Skipped("history", f"max_tracked_tensors left out {dropped}")] * bool(
+            self._reports.dropped
+        )
+        return join_reports(str(self.id), self._reports.reports, self._gate.policy, gaps)
 
     def export(self, path: PathLike) -> None:
         """Saves a snapshot, which `tfdebug report` and `load_report` open."""

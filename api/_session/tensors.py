@@ -9,13 +9,13 @@ import numpy as np
 from msgspec import Struct, structs
 
 from tfdebug._session.config import DebugConfig
-from tfdebug._session.reports import Ledger
+from tfdebug._session.reports import SessionReports
 from tfdebug.analyzers.commands.gradients.analyze import judge_series
 from tfdebug.analyzers.commands.gradients.report import GradientsReport
 from tfdebug.analyzers.commands.gradients.series import GradientSeries, Snapshot
 from tfdebug.analyzers.commands.inspect.analyze import inspect_weights
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
-from tfdebug.analyzers.common.tensor_stats import TensorFigures
+from tfdebug.analyzers.common.tensor_stats import TensorStats
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
@@ -33,18 +33,18 @@ _STEPS_BETWEEN_LOOKS = 20
 class TensorInspector:
     """Measures any tensor. It may be an activation, a mask or a batch, so only NaN and Inf are judged."""
 
-    def __init__(self, config: DebugConfig, gate: Gate, ledger: Ledger) -> None:
-        self._rate, self._ledger = config.sampling_rate, ledger
+    def __init__(self, config: DebugConfig, gate: Gate, reports: SessionReports) -> None:
+        self._rate, self._reports = config.sampling_rate, reports
         self._gate = structs.replace(gate, policy=structs.replace(gate.policy, select=("non-finite",)))
         self._calls: Counter[str] = Counter()
 
-    def inspect_tensor(self, tensor: Any, name: str) -> TensorFigures:
+    def inspect_tensor(self, tensor: Any, name: str) -> TensorStats:
         with Pool() as pool:
             report = inspect_weights({name: tensor}, InspectOptions(), self._gate, pool)
         report = structs.replace(report, inputs=[name], tensors=list(report.tensors))
-        return self._ledger.add(report).tensors[0]
+        return self._reports.add(report).tensors[0]
 
-    def sample(self, tensor: Any, name: str) -> TensorFigures | None:
+    def sample(self, tensor: Any, name: str) -> TensorStats | None:
         """As `inspect_tensor`, for the calls that `sampling_rate` picks."""
         earlier = self._calls[name]
         self._calls[name] += 1
@@ -70,8 +70,8 @@ class _Step(Struct):
 class GradientDebugger:
     """Keeps each gradient's norm and no values, and judges the history with the rules of `gradients`."""
 
-    def __init__(self, config: DebugConfig, gate: Gate, ledger: Ledger) -> None:
-        self._gate, self._ledger = gate, ledger
+    def __init__(self, config: DebugConfig, gate: Gate, reports: SessionReports) -> None:
+        self._gate, self._reports = gate, reports
         self._steps: deque[_Step] = deque(maxlen=config.max_gradient_history)
         self._first_fault: _Step | None = None
         self._tensors: dict[str, Tensor] = {}
@@ -87,18 +87,18 @@ class GradientDebugger:
         if step is None:
             step = 1 if last is None else last.number + any(tensor.name in last.gradients for tensor in tensors)
         if last is None or step != last.number:
-            if last and self._ledger.is_streaming and last.number % _STEPS_BETWEEN_LOOKS == 0:
+            if last and self._reports.is_streaming and last.number % _STEPS_BETWEEN_LOOKS == 0:
                 self.analyze()
             self._steps.append(last := _Step(step, {}))
         with Pool() as pool:
-            measured = measure(tensors, pool).figures
-        for tensor, figures in zip(tensors, measured, strict=True):
+            measured = measure(tensors, pool).stats
+        for tensor, stats in zip(tensors, measured, strict=True):
             self._tensors[tensor.name] = structs.replace(tensor, boxes=())
-            bad = int(figures["nan"] + figures["inf"])
-            last.gradients[tensor.name] = _Gradient(float(figures["l2"]), bad, int(figures["first_non_finite"]))
+            bad = int(stats["nan"] + stats["inf"])
+            last.gradients[tensor.name] = _Gradient(float(stats["l2"]), bad, int(stats["first_non_finite"]))
         if self._first_fault is None and not last.is_finite:
             self._first_fault = last
-            if self._ledger.is_streaming:
+            if self._reports.is_streaming:
                 self.analyze()
 
     def analyze(self) -> GradientsReport:
@@ -114,7 +114,7 @@ class GradientDebugger:
         with Pool() as pool:
             series = GradientSeries(anatomy, [_snapshot(step, anatomy, unread) for step in steps], pool)
             judge_series(report, series, self._gate, complete=not unread)
-        return self._ledger.add(report, replacing=self)
+        return self._reports.add(report, replacing=self)
 
 
 def _snapshot(step: _Step, anatomy: Anatomy, unread: list[Tensor]) -> Snapshot:

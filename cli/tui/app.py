@@ -14,16 +14,16 @@ from textual.widgets import Input
 
 from tfdebug.analyzers.commands.browse.browser import Browser
 from tfdebug.analyzers.commands.browse.condition import parse_condition
-from tfdebug.analyzers.commands.browse.module_tree import Outline, matching
-from tfdebug.analyzers.commands.browse.open_checkpoint import Visit
+from tfdebug.analyzers.commands.browse.module_tree import NameTree, matching
+from tfdebug.analyzers.commands.browse.open_checkpoint import OpenCheckpoint
 from tfdebug.analyzers.commands.browse.report import BrowseReport
-from tfdebug.analyzers.commands.browse.view_state import Mark, Sight
+from tfdebug.analyzers.commands.browse.view_state import Mark, ViewState
 from tfdebug.analyzers.compute.kernels.jit import compile_listeners
 from tfdebug.analyzers.core.report import Finding
 from tfdebug.analyzers.core.wording import byte_size, counted
 from tfdebug.cli.reporters.terminal import Terminal
 from tfdebug.cli.tui import bars
-from tfdebug.cli.tui.background import Lane, NewPool
+from tfdebug.cli.tui.background import BackgroundWorker, NewPool
 from tfdebug.cli.tui.lines import Bar
 from tfdebug.cli.tui.overlays import Help, Prompt
 from tfdebug.cli.tui.pages import Subject
@@ -74,8 +74,10 @@ class BrowseApp(App[BaseException]):
         super().__init__()
         self.theme, self.animation_level = "ansi-dark", "none"  # the terminal's own colours, as in every report
         self._browser, self._terminal = browser, copy(terminal)
-        self._lanes = self._scan, self._search, self._look = [Lane(new_pool, self.call_later) for _ in range(3)]
-        self._sight = Sight(None)
+        self._lanes = self._scan, self._search, self._look = [
+            BackgroundWorker(new_pool, self.call_later) for _ in range(3)
+        ]
+        self._sight = ViewState(None)
         self._marks: dict[int, Mark] = {}
         self._finding: Finding | None = None
         self._has_compiled = False
@@ -127,19 +129,19 @@ class BrowseApp(App[BaseException]):
         """Headers, then their findings, then figures and all findings, then the change; each is shown as it comes."""
         place, self._finding = self._browser.place, None
 
-        def opened(visit: Visit) -> None:
+        def opened(visit: OpenCheckpoint) -> None:
             if (names := list(visit.tensors)) != self._names:
                 self._names = names
                 self._lay_out()
             self._see(visit)
             self._scan.start(visit.judge_headers, lambda _: headers_judged(visit), partial(self._see, visit))
 
-        def headers_judged(visit: Visit) -> None:
+        def headers_judged(visit: OpenCheckpoint) -> None:
             if visit.findings:
                 self._see(visit)
             self._scan.start(visit.inspect, lambda _: inspected(visit), partial(self._see, visit))
 
-        def inspected(visit: Visit) -> None:
+        def inspected(visit: OpenCheckpoint) -> None:
             self._see(visit)
             if visit.before:
                 self._scan.start(visit.measure_change, lambda _: self._see(visit), partial(self._see, visit))
@@ -147,8 +149,8 @@ class BrowseApp(App[BaseException]):
         self._scan.start(lambda _: self._browser.visit(place), opened, partial(self._see, None))
         self._see(None)
 
-    def _see(self, visit: Visit | None, failure: str | None = None) -> None:
-        self._sight = Sight(visit, has_before=self._browser.place > 0, failure=failure)
+    def _see(self, visit: OpenCheckpoint | None, failure: str | None = None) -> None:
+        self._sight = ViewState(visit, has_before=self._browser.place > 0, failure=failure)
         self._marks[self._browser.place] = self._sight.mark
         self._tree.show(self._sight)
         self.on_module_tree_moved()
@@ -218,7 +220,7 @@ class BrowseApp(App[BaseException]):
             names = [name for name in names if name in self._found]
         elif self._wanted:
             names = matching(names, self._wanted)
-        outline = Outline(names, set() if self._is_narrowed else self._opened)
+        outline = NameTree(names, set() if self._is_narrowed else self._opened)
         if self._is_narrowed and len(names) <= _MOST_OPENED:
             outline.open_all()
         if to_first:

@@ -18,7 +18,7 @@ class _UnwantedError(Exception):
     """Ends a scan at its next task."""
 
 
-class Lane:
+class BackgroundWorker:
     """Runs one job at a time. Textual's thread workers are not used, since quitting would wait for them."""
 
     def __init__(self, new_pool: NewPool, post: Post) -> None:

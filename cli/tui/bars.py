@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 
 from tfdebug.analyzers.commands.browse.browser import Browser
-from tfdebug.analyzers.commands.browse.condition import CHANGE_FIGURES, OWN_FIGURES, QUANTILES
-from tfdebug.analyzers.commands.browse.view_state import Mark, Sight
+from tfdebug.analyzers.commands.browse.condition import CHANGE_STATS, OWN_STATS, QUANTILES
+from tfdebug.analyzers.commands.browse.view_state import Mark, ViewState
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.cli.reporters.terminal import Line, Terminal
 from tfdebug.cli.tui.lines import MARK_STYLES, fitted, sign, width_of
@@ -34,7 +34,7 @@ _KEYS = {
 _MOST_CHECKPOINTS_SHOWN = 12
 
 
-def title(browser: Browser, sight: Sight, marks: Mapping[int, Mark], activity: str, terminal: Terminal) -> Line:
+def title(browser: Browser, sight: ViewState, marks: Mapping[int, Mark], activity: str, terminal: Terminal) -> Line:
     """`marks` has those of the checkpoints that were visited."""
     place, count = browser.place, len(browser.saves)
     style = MARK_STYLES["pass" if sight.mark == "info" else sight.mark]
@@ -69,5 +69,5 @@ def help_lines(terminal: Terminal) -> Iterator[Line]:
     yield from terminal.prose(
         "nan > 0 or inf > 0;  rms > 2 and not zeros > 0 in *.mlp.*", lead=("Conditions  ", "bold")
     )
-    yield from terminal.prose(" ".join((*OWN_FIGURES, *QUANTILES)), lead=("Figures     ", "bold"))
-    yield from terminal.prose(" ".join(CHANGE_FIGURES), lead=("Of a change ", "bold"))
+    yield from terminal.prose(" ".join((*OWN_STATS, *QUANTILES)), lead=("Figures     ", "bold"))
+    yield from terminal.prose(" ".join(CHANGE_STATS), lead=("Of a change ", "bold"))

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from tfdebug.analyzers.commands.browse.open_checkpoint import Visit
+from tfdebug.analyzers.commands.browse.open_checkpoint import OpenCheckpoint
 from tfdebug.analyzers.commands.browse.values import Corner, extent, row_index
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.cli.reporters.terminal import Line, Span
@@ -14,7 +14,7 @@ _CELL_WIDTH = 11
 _INTEGER_WIDTH = 21  # a 64-bit one is shown whole
 
 
-def value_lines(subject: Subject, visit: Visit, corner: Corner, height: int, pool: Pool) -> list[Line]:
+def value_lines(subject: Subject, visit: OpenCheckpoint, corner: Corner, height: int, pool: Pool) -> list[Line]:
     tensor, lines = visit.tensors[subject.node.path], heading(subject)
     (top, left), margin = corner, len(_label(tensor.shape, max(extent(tensor.shape)[0] - 1, 0)))
     width = _cell_width(tensor)

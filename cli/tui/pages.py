@@ -9,10 +9,10 @@ from msgspec import Struct, structs
 from rich.cells import chop_cells
 
 from tfdebug.analyzers.commands.browse.module_tree import Node
-from tfdebug.analyzers.commands.browse.open_checkpoint import Change, Inspection, Visit
-from tfdebug.analyzers.commands.browse.view_state import Sight
+from tfdebug.analyzers.commands.browse.open_checkpoint import Change, Inspection, OpenCheckpoint
+from tfdebug.analyzers.commands.browse.view_state import ViewState
 from tfdebug.analyzers.commands.compare.report import TensorChange
-from tfdebug.analyzers.common.tensor_stats import TensorFigures
+from tfdebug.analyzers.common.tensor_stats import TensorStats
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.report import Finding
 from tfdebug.analyzers.core.wording import byte_size, counted, percent, quantity
@@ -39,7 +39,7 @@ _NOT_YET = "Not measured yet."
 
 
 class Subject(Struct, frozen=True):
-    sight: Sight
+    sight: ViewState
     node: Node
     terminal: Terminal
     """As wide as the pane."""
@@ -87,7 +87,7 @@ def page(subject: Subject, tab: Tab, pool: Pool | None) -> list[Line]:
     return lines
 
 
-def _tensor(subject: Subject, visit: Visit, tab: Tab, pool: Pool | None) -> Iterator[Block]:
+def _tensor(subject: Subject, visit: OpenCheckpoint, tab: Tab, pool: Pool | None) -> Iterator[Block]:
     name, sight = subject.node.path, subject.sight
     if tab == "Figures":
         yield from _findings(subject)
@@ -102,14 +102,14 @@ def _tensor(subject: Subject, visit: Visit, tab: Tab, pool: Pool | None) -> Iter
         return
     look = visit.look(name, pool)
     if look.detail is None:
-        yield subject.prose(f"Not read: {look.figures.unread}.", MARK_STYLES["unread"])
+        yield subject.prose(f"Not read: {look.stats.unread}.", MARK_STYLES["unread"])
         return
-    figures, *others = inspect.tensor_sections(look.figures, look.detail)
+    stats, *others = inspect.tensor_sections(look.stats, look.detail)
     others = [section for section in others if not _is_blank(section)]
     maps = [section for section in others if isinstance(section, HeatMap)]
     if tab == "Figures":
-        yield from _drawn([_retitled(figures, "Figures", without=("dtype", "shape")), *others], subject)
-    elif look.figures.count < 2:
+        yield from _drawn([_retitled(stats, "Figures", without=("dtype", "shape")), *others], subject)
+    elif look.stats.count < 2:
         yield subject.prose("A heat map needs several values.", "dim")
     else:
         yield from _drawn(maps, subject) or [subject.prose("Every block holds NaN or Inf.", "red")]
@@ -155,16 +155,16 @@ def _findings(subject: Subject) -> Iterator[Block]:
 def _largest(subject: Subject, inspection: Inspection) -> Iterator[Section]:
     node = subject.node
     names = _top(node, inspection.rms)
-    figures = (inspection.report.tensors[inspection.row_of[name]] for name in names)
+    stats = (inspection.report.tensors[inspection.row_of[name]] for name in names)
     rows: list[list[Cell]] = [
-        [_short_name(row.name, subject), shape_text(row.shape), _bad(row), row.rms, row.min, row.max] for row in figures
+        [_short_name(row.name, subject), shape_text(row.shape), _bad(row), row.rms, row.min, row.max] for row in stats
     ]
     titles = {"Tensor": 0, "Shape": 4, "NaN/Inf": 0, "RMS": 0, "Min": 3, "Max": 3}
     if rows:
         yield Table("Tensors", [Column(*each) for each in titles.items()], rows, _note(node, len(rows), "RMS"))
 
 
-def _change(subject: Subject, visit: Visit, pool: Pool | None) -> Iterator[Block]:
+def _change(subject: Subject, visit: OpenCheckpoint, pool: Pool | None) -> Iterator[Block]:
     change, node = subject.sight.change, subject.node
     if visit.before is None:
         yield subject.prose("No checkpoint comes before this one.", "dim")
@@ -173,10 +173,10 @@ def _change(subject: Subject, visit: Visit, pool: Pool | None) -> Iterator[Block
         (row,) = report.tensors
         yield subject.prose(f"Since {visit.before.name}: {_change_phrase(row)}.")
         if report.detail:
-            figures, *others = compare.pair_sections(row, report.detail)
+            stats, *others = compare.pair_sections(row, report.detail)
             others.sort(key=lambda section: isinstance(section, Histogram))  # where it moved says more
             others = [section for section in others if not _is_blank(section)]
-            yield from _drawn([_retitled(figures, "A is before, and B is here"), *others], subject)
+            yield from _drawn([_retitled(stats, "A is before, and B is here"), *others], subject)
     elif change is None or node.is_tensor:
         yield subject.prose("Not measured." if subject.sight.failure and not node.is_tensor else _NOT_YET, "dim")
     elif node.parent is None:
@@ -204,7 +204,7 @@ def _moved_most(subject: Subject, change: Change) -> Iterator[Section]:
         yield Table("Tensors", columns, rows, _note(node, len(rows), "change"))
 
 
-def _bad(row: TensorFigures) -> int | None:
+def _bad(row: TensorStats) -> int | None:
     return (row.nan or 0) + (row.inf or 0) or None
 
 
@@ -213,8 +213,8 @@ def _short_name(name: str, subject: Subject) -> str:
     return fitted(terminal.clean(name[len(subject.node.path) :]), terminal.width - _ROOM_FOR_FIGURES, terminal)
 
 
-def _top(node: Node, figures: dict[str, float]) -> list[str]:
-    return heapq.nlargest(_MOST_ROWS, filter(figures.__contains__, node.names), key=figures.__getitem__)
+def _top(node: Node, stats: dict[str, float]) -> list[str]:
+    return heapq.nlargest(_MOST_ROWS, filter(stats.__contains__, node.names), key=stats.__getitem__)
 
 
 def _note(node: Node, shown: int, figure: str) -> str:

@@ -11,10 +11,10 @@ from textual.geometry import Size
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from tfdebug.analyzers.commands.browse.open_checkpoint import Look
+from tfdebug.analyzers.commands.browse.open_checkpoint import TensorInDepth
 from tfdebug.analyzers.commands.browse.values import Corner, corner_at, extent
 from tfdebug.cli.reporters.terminal import Line
-from tfdebug.cli.tui.background import Lane
+from tfdebug.cli.tui.background import BackgroundWorker
 from tfdebug.cli.tui.grid import value_lines
 from tfdebug.cli.tui.lines import MARK_STYLES, strip_of, width_of
 from tfdebug.cli.tui.pages import Subject, Tab, heading, name_lines, page
@@ -42,7 +42,7 @@ class Pane(ScrollView, can_focus=True):
         Binding("end", f"move({_FAR}, 0)"),
     ]
 
-    def __init__(self, lane: Lane, subject: Subject) -> None:
+    def __init__(self, lane: BackgroundWorker, subject: Subject) -> None:
         super().__init__()
         self._lane, self._subject = lane, subject
         self.tab: Tab = TABS[0]
@@ -90,9 +90,9 @@ class Pane(ScrollView, can_focus=True):
         if self.tensor is None or (visit := self._subject.sight.visit) is None:
             raise TfdebugError("choose a tensor first")
 
-        def arrive(look: Look) -> None:
+        def arrive(look: TensorInDepth) -> None:
             if look.extreme is not None:
-                what = "first NaN or Inf" if look.figures.nan or look.figures.inf else "largest value"
+                what = "first NaN or Inf" if look.stats.nan or look.stats.inf else "largest value"
                 tell(f"The {what} is at {look.extreme}.")
             self.show_values_at(look.extreme or [])
 

@@ -12,8 +12,8 @@ from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
 
-from tfdebug.analyzers.commands.browse.module_tree import Node, Outline
-from tfdebug.analyzers.commands.browse.view_state import Sight
+from tfdebug.analyzers.commands.browse.module_tree import NameTree, Node
+from tfdebug.analyzers.commands.browse.view_state import ViewState
 from tfdebug.analyzers.core.wording import counted, number, percent
 from tfdebug.cli.reporters.terminal import Line, Span, Terminal
 from tfdebug.cli.tui.lines import fitted, sign, strip_of, symbol
@@ -39,10 +39,10 @@ class ModuleTree(ScrollView, can_focus=True):
     class Moved(Message):
         pass
 
-    def __init__(self, terminal: Terminal, sight: Sight) -> None:
+    def __init__(self, terminal: Terminal, sight: ViewState) -> None:
         super().__init__()
         self._terminal, self._sight = terminal, sight
-        self.outline = Outline([], set())
+        self.outline = NameTree([], set())
         self._cursor = 0
         self._summaries: dict[Node, Line] = {}
 
@@ -50,11 +50,11 @@ class ModuleTree(ScrollView, can_focus=True):
     def node(self) -> Node:
         return self.outline.rows[self._cursor]
 
-    def show(self, sight: Sight) -> None:
+    def show(self, sight: ViewState) -> None:
         self._sight, self._summaries = sight, {}
         self.refresh()
 
-    def show_outline(self, outline: Outline, path: str | None) -> None:
+    def show_outline(self, outline: NameTree, path: str | None) -> None:
         self.outline, self._summaries = outline, {}
         self.go_to(path)
 
@@ -119,14 +119,14 @@ class ModuleTree(ScrollView, can_focus=True):
         if node not in self._summaries:  # which takes as long as the module has tensors
             self._summaries[node] = [sign(self._sight.mark_of(node), terminal)]
             self._summaries[node] += (figure(node) for figure in self._columns.values())
-        mark, *figures = self._summaries[node]
+        mark, *stats = self._summaries[node]
         arrow = "" if node.parent is None else "  " if node.is_tensor else "▾ " if self.outline.is_open(node) else "▸ "
         lead = " " * min(node.depth - 1, _DEEPEST_INDENT) + symbol(arrow, terminal)
-        room = max(width - 2 - len(lead) - _FIGURE_WIDTH * len(figures), 1)
+        room = max(width - 2 - len(lead) - _FIGURE_WIDTH * len(stats), 1)
         label = terminal.clean(node.label) if node.parent else self._root_label
         style = "" if row != self._cursor else "reverse" if self.has_focus else "bold underline"
         name = (lead + set_cell_size(fitted(label, room, terminal), room), style)
-        return strip_of([mark, (" ", ""), name, *((text.rjust(_FIGURE_WIDTH), how) for text, how in figures)], width)
+        return strip_of([mark, (" ", ""), name, *((text.rjust(_FIGURE_WIDTH), how) for text, how in stats)], width)
 
     @property
     def _root_label(self) -> str:

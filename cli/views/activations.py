@@ -3,7 +3,7 @@
 from dataclasses import replace
 from operator import attrgetter
 
-from tfdebug.analyzers.commands.activations.report import ActivationFigures, ActivationsReport, Stream
+from tfdebug.analyzers.commands.activations.report import ActivationsReport, ActivationStats, Stream
 from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.sections import Cell, Column, Page, Section, Sparkline, Table
 
@@ -51,9 +51,9 @@ def _stream_cells(stream: Stream) -> list[Cell]:
     return [stream.stack, *(stream.rms or [None])[:1], *(stream.rms or [None])[-1:], Sparkline(stream.rms), peak]
 
 
-def _cells(row: ActivationFigures) -> list[Cell]:
+def _cells(row: ActivationStats) -> list[Cell]:
     samples, dead, count, saturated, copies = (
         getattr(row.channels, key, None) for key in ("samples", "dead", "count", "saturated", "duplicate")
     )
-    figures = [row.relative_l2, row.max_abs, samples, dead or None, row.rms, row.float16_headroom]
-    return [row.name, row.nan + row.inf or None, *figures, count, saturated or None, copies or None]
+    stats = [row.relative_l2, row.max_abs, samples, dead or None, row.rms, row.float16_headroom]
+    return [row.name, row.nan + row.inf or None, *stats, count, saturated or None, copies or None]

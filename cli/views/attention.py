@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from operator import attrgetter
 
-from tfdebug.analyzers.commands.attention.report import AttentionLayer, AttentionReport, HeadFigures, MapFigures
+from tfdebug.analyzers.commands.attention.report import AttentionLayer, AttentionReport, HeadStats, MapStats
 from tfdebug.analyzers.core.wording import counted
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
@@ -77,7 +77,7 @@ def _sections(report: AttentionReport, presentation: Presentation) -> Iterator[S
         yield Table("Maps", columns, [_map_cells(report.maps[place]) for place in order], note)
 
 
-def _focus(head: MapFigures) -> float | None:
+def _focus(head: MapStats) -> float | None:
     return None if head.relative_entropy is None else max(round(1 - head.relative_entropy, 4), 0)
 
 
@@ -86,7 +86,7 @@ def _own(listing: Listing, can_sort: bool) -> Listing:
     return listing if can_sort else replace(listing, sort=None, top=listing.top or (None if listing.all else _LARGEST))
 
 
-def _examples(maps: list[MapFigures]) -> list[int]:
+def _examples(maps: list[MapStats]) -> list[int]:
     """The two strongest heads by each mass."""
     places = (
         sorted(range(len(maps)), key=lambda place: -(SORT_KEYS[key](maps[place]) or 0))[:2]
@@ -95,11 +95,11 @@ def _examples(maps: list[MapFigures]) -> list[int]:
     return list(dict.fromkeys(place for pair in places for place in pair))
 
 
-def _weight_cells(head: HeadFigures) -> list[Cell]:
+def _weight_cells(head: HeadStats) -> list[Cell]:
     return [head.layer, head.head, *(getattr(head, key) for key in _WEIGHT_COLUMNS)]
 
 
-def _map_cells(head: MapFigures) -> list[Cell]:
+def _map_cells(head: MapStats) -> list[Cell]:
     masses = (head.relative_entropy, head.first_token, head.previous_token, head.local)
     shares = (None if mass is None else Share(mass) for mass in masses)
     return [head.layer, head.head, head.entropy, *shares, head.pattern, head.rows]

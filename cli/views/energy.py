@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from tfdebug.analyzers.commands.energy.costs import energy_text, mass_text, money_text, time_text
-from tfdebug.analyzers.commands.energy.report import Consumption, EnergyReport, Factors, GpuFigures
+from tfdebug.analyzers.commands.energy.report import Consumption, EnergyReport, Factors, GpuStats
 from tfdebug.analyzers.core.wording import counted, listed
 from tfdebug.cli.views import Presentation
 from tfdebug.cli.views.ranking import note_on_rest
@@ -58,7 +58,7 @@ def _at(form: str, factor: float | None) -> str | None:
     return None if factor is None else form.format(factor)
 
 
-def _cells(gpu: GpuFigures) -> list[Cell]:
+def _cells(gpu: GpuStats) -> list[Cell]:
     energy = "unknown" if gpu.kwh is None else energy_text(gpu.kwh)
     missing = time_text(gpu.missing_seconds) if gpu.missing_seconds else None
     return [gpu.name, energy, gpu.mean_watts, gpu.peak_watts, missing, Sparkline(gpu.watts)]

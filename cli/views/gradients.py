@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from operator import attrgetter
 
-from tfdebug.analyzers.commands.gradients.report import GradientFigures, GradientsReport, GradientsSummary
+from tfdebug.analyzers.commands.gradients.report import GradientsReport, GradientsSummary, GradientStats
 from tfdebug.analyzers.core.wording import counted
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
@@ -55,11 +55,11 @@ def _history(summary: GradientsSummary) -> Iterator[Section]:
     columns = [Column(title) for title in ("Over the dumps", "First", "Last", "Course")]
     norms, cosines = [dump.global_norm for dump in dumps], [dump.median_cosine for dump in dumps[1:]]
     lifted = [None if cosine is None else 1 + cosine for cosine in cosines]
-    figures: list[list[Cell]] = [
+    stats: list[list[Cell]] = [
         ["global norm", norms[0], norms[-1], Sparkline(norms)],
         ["median cosine with the dump before", cosines[0], cosines[-1], Sparkline(lifted)],
     ]
-    yield Table("History", columns, figures)
+    yield Table("History", columns, stats)
 
 
 def _tensors(report: GradientsReport, listing: Listing) -> Table:
@@ -83,7 +83,7 @@ def _tensors(report: GradientsReport, listing: Listing) -> Table:
     )
 
 
-def _cells(row: GradientFigures) -> list[Cell]:
+def _cells(row: GradientStats) -> list[Cell]:
     share = None if row.share is None else Share(row.share)
     history: list[Cell] = [row.cosines[-1], Sparkline(row.norms)] if row.cosines and row.norms else [None, None]
     return [

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from operator import attrgetter
 
-from tfdebug.analyzers.commands.graph.report import GraphReport, NodeFigures, OperatorFigures
+from tfdebug.analyzers.commands.graph.report import GraphReport, NodeStats, OperatorStats
 from tfdebug.analyzers.core.wording import byte_size, counted, quantity
 from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.heat_maps import shape_text
@@ -40,10 +40,10 @@ def _size(count: int | None) -> str:
     return "unknown" if count is None else byte_size(count)
 
 
-def _costs(row: NodeFigures | OperatorFigures) -> list[Cell]:
+def _costs(row: NodeStats | OperatorStats) -> list[Cell]:
     flops = "unknown" if row.flops is None else quantity(row.flops) if row.flops else None
     return [flops, None if row.activation_bytes == 0 else _size(row.activation_bytes)]
 
 
-def _node_cells(row: NodeFigures) -> list[Cell]:
+def _node_cells(row: NodeStats) -> list[Cell]:
     return [row.name, *_costs(row), row.operator, None if row.shape is None else shape_text(row.shape), row.depth]

@@ -11,7 +11,7 @@ DepthRow = tuple[str, Mapping[int, float | None]]
 _MOST_BLOCKS = 512  # beyond this, the number in a name is no depth
 _MOST_ROWS = 200
 
-HeadFigure = tuple[str, int | None, float | None]
+HeadStat = tuple[str, int | None, float | None]
 """A layer's name, a head, and its figure."""
 
 _MOST_STACKS = 6
@@ -52,11 +52,11 @@ def grid_map(figure: str, cells: list[list[float | None]], cell_shape: tuple[int
 
 
 def head_maps(
-    title: str, figures: Iterable[HeadFigure], *, as_percent: bool = False, least: float = 0.0
+    title: str, stats: Iterable[HeadStat], *, as_percent: bool = False, least: float = 0.0
 ) -> Iterator[HeatMap]:
     """One for each stack. Blocks run across, as in the other maps of depth, and heads down."""
     stacks: dict[str, dict[str, dict[int | None, float | None]]] = {}
-    for layer, head, value in figures:
+    for layer, head, value in stats:
         stacks.setdefault(stack_of(layer), {}).setdefault(layer, {})[head] = value
     for place, (stack, layers) in enumerate(list(stacks.items())[:_MOST_STACKS], start=1):
         heads = list(dict.fromkeys(head for by_head in layers.values() for head in by_head))

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from operator import attrgetter
 from statistics import median
 
-from tfdebug.analyzers.commands.inspect.report import GroupFigures, InspectReport, InspectSummary, Pooled, TensorDetail
-from tfdebug.analyzers.common.tensor_stats import TensorFigures
+from tfdebug.analyzers.commands.inspect.report import GroupStats, InspectReport, InspectSummary, Pooled, TensorDetail
+from tfdebug.analyzers.common.tensor_stats import TensorStats
 from tfdebug.analyzers.core.wording import byte_size, counted, listed, quantity
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
@@ -29,14 +29,14 @@ _MOST_ROLES = 24
 """With the findings above it, a table this long fits a screen or two."""
 
 
-def _largest(figures: TensorFigures | Pooled) -> float | None:
-    if figures.inf:
+def _largest(stats: TensorStats | Pooled) -> float | None:
+    if stats.inf:
         return math.inf
-    return None if figures.min is None or figures.max is None else max(abs(figures.min), abs(figures.max))
+    return None if stats.min is None or stats.max is None else max(abs(stats.min), abs(stats.max))
 
 
-def _zero_share(figures: TensorFigures | Pooled) -> float | None:
-    return figures.zeros / figures.count if figures.zeros is not None and figures.count else None
+def _zero_share(stats: TensorStats | Pooled) -> float | None:
+    return stats.zeros / stats.count if stats.zeros is not None and stats.count else None
 
 
 _FIGURES = ("count", "nan", "inf", "min", "max", "mean", "std", "rms", "l2", "skewness", "kurtosis", "entropy")
@@ -78,7 +78,7 @@ def _sections(report: InspectReport, presentation: Presentation) -> Iterator[Sec
         yield _tensors(report, listing)
 
 
-def rms_by_depth(groups: list[GroupFigures]) -> Iterator[HeatMap]:
+def rms_by_depth(groups: list[GroupStats]) -> Iterator[HeatMap]:
     rows = []
     for group in groups:
         if known := [rms for rms in group.block_rms if rms]:
@@ -114,7 +114,7 @@ def _roles(summary: InspectSummary, most: int) -> Table:
     return Table("Roles", [Column(*column) for column in titles.items()], rows, note)
 
 
-def _claim_to_a_row(group: GroupFigures) -> tuple[bool, int]:
+def _claim_to_a_row(group: GroupStats) -> tuple[bool, int]:
     return not (group.pooled.nan or group.pooled.inf), -group.count
 
 
@@ -132,14 +132,14 @@ def _tensors(report: InspectReport, listing: Listing) -> Table:
     columns = [Column("Tensor"), Column("Dtype", 4), Column("Shape", 3)]
     columns += [Column(titles.get(figure, figure.capitalize()), priority) for figure, priority in priorities.items()]
 
-    def cells(row: TensorFigures) -> list[Cell]:
-        figures = (_share(_zero_share(row)) if figure == "zeros" else SORT_KEYS[figure](row) for figure in priorities)
-        return [row.name, row.quantization or row.dtype, shape_text(row.shape), *figures]
+    def cells(row: TensorStats) -> list[Cell]:
+        stats = (_share(_zero_share(row)) if figure == "zeros" else SORT_KEYS[figure](row) for figure in priorities)
+        return [row.name, row.quantization or row.dtype, shape_text(row.shape), *stats]
 
     return Table("Tensors", columns, ranking.cells_in_order(report.tensors, order, cells), note)
 
 
-def tensor_sections(row: TensorFigures, detail: TensorDetail) -> Iterator[Section]:
+def tensor_sections(row: TensorStats, detail: TensorDetail) -> Iterator[Section]:
     header: list[tuple[str, Cell]] = [("role", row.role.value), ("dtype", row.dtype), ("shape", shape_text(row.shape))]
     yield Facts(row.name, header + [(figure, getattr(row, figure)) for figure in (*_FIGURES, "zeros")])
     if row.min is None or row.max is None:

@@ -6,7 +6,7 @@ from itertools import groupby
 from operator import attrgetter
 from statistics import median
 
-from tfdebug.analyzers.commands.optimizer.report import OptimizerReport, ParameterFigures
+from tfdebug.analyzers.commands.optimizer.report import OptimizerReport, ParameterStats
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.heat_maps import shape_text
@@ -45,7 +45,7 @@ def _cell(key: str, value: float | None) -> Cell:
     return Share(value) if value is not None and key.endswith("share") else value
 
 
-def _groups(rows: list[ParameterFigures], most: int | None) -> Table:
+def _groups(rows: list[ParameterStats], most: int | None) -> Table:
     cells: list[list[Cell]] = []
     for group, found in groupby(rows, key=attrgetter("group")):
         members = list(found)
@@ -69,7 +69,7 @@ def _parameters(report: OptimizerReport, listing: Listing) -> Table:
     columns = [Column("Parameter"), Column("Shape", 5), Column("Step", 6)]
     columns += [Column(title, priority) for title, priority in zip(_FIGURES.values(), (1, 0, 4, 3), strict=True)]
 
-    def cells(row: ParameterFigures) -> list[Cell]:
+    def cells(row: ParameterStats) -> list[Cell]:
         shape = None if row.shape is None else shape_text(row.shape)
         return [row.label, shape, row.step, *(_cell(key, getattr(row, key)) for key in _FIGURES)]
 

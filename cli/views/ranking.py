@@ -35,8 +35,8 @@ def ranked(rows: Sequence[Row], listing: Listing, keys: SortKeys, default: str) 
     check_sort_key(listing, keys)
     order, key, reverse = list(range(len(rows))), sort_key(listing, default), (listing.sort or "").startswith("-")
     if key != "name":
-        figures = [math.inf if value is None else value if reverse else -value for value in map(keys[key], rows)]
-        order.sort(key=figures.__getitem__)
+        stats = [math.inf if value is None else value if reverse else -value for value in map(keys[key], rows)]
+        order.sort(key=stats.__getitem__)
     elif reverse:
         order.reverse()
     order = order[: listing.top or (None if is_asked_for(listing) else MOST_ROWS_UNASKED)]

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from operator import attrgetter
 
-from tfdebug.analyzers.commands.ranks.report import Drift, RankFigures, RanksReport
+from tfdebug.analyzers.commands.ranks.report import Drift, RanksReport, RankStats
 from tfdebug.analyzers.core.wording import counted, listed
 from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.sections import Cell, Column, Page, Share, Table
@@ -30,7 +30,7 @@ def page(report: RanksReport, presentation: Presentation) -> Page:
     return Page(([_LAYOUTS[summary.layout]] if summary.layout else []) + subtitle * bool(summary.saves), sections)
 
 
-def _rank_cells(row: RankFigures) -> list[Cell]:
+def _rank_cells(row: RankStats) -> list[Cell]:
     faults = row.drifted or None, row.non_finite or None
     return [row.name, row.step, *faults, row.last_logged_step, row.time, row.time_ratio, row.tensors or None]
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
-from tfdebug.analyzers.commands.run.report import CheckpointFigures, RunReport
+from tfdebug.analyzers.commands.run.report import CheckpointStats, RunReport
 from tfdebug.analyzers.core.wording import counted
 from tfdebug.cli.views import Presentation, curves, energy
 from tfdebug.cli.views.sections import Cell, Chart, Column, HeatMap, Page, Section, Share, Table, Trace
@@ -52,7 +52,7 @@ def _sections(report: RunReport, presentation: Presentation) -> Iterator[Section
         )
 
 
-def _with_checkpoints(chart: Chart, checkpoints: Sequence[CheckpointFigures]) -> Chart:
+def _with_checkpoints(chart: Chart, checkpoints: Sequence[CheckpointStats]) -> Chart:
     """One whose loss is NaN, or was not logged, sits on the floor of the chart."""
     floor = min((y for trace in chart.traces for y in trace.ys if y is not None), default=0.0)
     placed = [
@@ -88,8 +88,8 @@ def _checkpoints(report: RunReport, is_roomy: bool, note: str) -> Table:
         ]
         events = _events(report, before, each)
         state = ", ".join(tags if each.state == "good" and "last good" in tags else [each.state, *tags])
-        figures = [each.loss, each.eval_loss, _share(each.change), each.weight_rms, each.update_ratio]
-        rows.append([each.name, each.step, state, *figures, events])
+        stats = [each.loss, each.eval_loss, _share(each.change), each.weight_rms, each.update_ratio]
+        rows.append([each.name, each.step, state, *stats, events])
         noteworthy += [place] if tags or events or before is None or each.state != before.state else []
         before = each
     if not is_roomy and len(rows) > _MOST_ROWS:
@@ -100,7 +100,7 @@ def _checkpoints(report: RunReport, is_roomy: bool, note: str) -> Table:
     return Table("Timeline", [Column(*each) for each in titles.items()], rows, note)
 
 
-def _events(report: RunReport, before: CheckpointFigures | None, own: CheckpointFigures) -> str:
+def _events(report: RunReport, before: CheckpointStats | None, own: CheckpointStats) -> str:
     start = -1 if before is None or before.step is None else before.step
     within = (
         f for f in report.active_findings if f.step is not None and own.step is not None and start < f.step <= own.step

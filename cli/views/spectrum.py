@@ -73,18 +73,18 @@ def _sections(report: SpectrumReport, presentation: Presentation) -> Iterator[Se
     ]
     present = [kind for kind in kinds if kind[1]]
     for title, rows, possible, drawn in present:
-        figures = [figure for figure in possible if _median(rows, figure.key) is not None]
+        stats = [figure for figure in possible if _median(rows, figure.key) is not None]
         roles: dict[str, list[Spectrum]] = defaultdict(list)
         for row in rows:
             roles[row.group].append(row)
         if spacious or not asked:
-            yield _medians(title, roles, figures, None if spacious else _MOST_ROLES)
+            yield _medians(title, roles, stats, None if spacious else _MOST_ROLES)
         has_room = spacious or (not asked and len(present) == 1 and len(roles) <= _MOST_MAPPED)
         if has_room and any(map(SORT_KEYS[drawn], rows)):
             name = "Stable rank" if drawn == "stable_rank" else "Directions that hold 90% of the update"
             yield from depth_maps(name, [(role, _by_block(members, drawn)) for role, members in roles.items()])
         if spacious or asked:
-            yield _each(title, rows, figures, presentation.listing)
+            yield _each(title, rows, stats, presentation.listing)
 
 
 def _median(rows: Sequence[Spectrum], key: str) -> float | None:
@@ -100,7 +100,7 @@ def _by_block(rows: Sequence[Spectrum], key: str) -> dict[int, float | None]:
     return {block: _median(members, key) for block, members in sorted(blocks.items())}
 
 
-def _medians(title: str, roles: dict[str, list[Spectrum]], figures: Sequence[_Figure], most: int | None) -> Table:
+def _medians(title: str, roles: dict[str, list[Spectrum]], stats: Sequence[_Figure], most: int | None) -> Table:
     largest = set(sorted(roles, key=lambda role: -sum(row.shape[0] * row.shape[1] for row in roles[role]))[:most])
     cells: list[list[Cell]] = []
     for role, rows in roles.items():
@@ -111,21 +111,21 @@ def _medians(title: str, roles: dict[str, list[Spectrum]], figures: Sequence[_Fi
                     role + " ~" * any(row.approximate for row in rows),
                     len(rows),
                     shape_text(shapes.pop() if len(shapes) == 1 else None),
-                    *(figure.cell(_median(rows, figure.key)) for figure in figures),
+                    *(figure.cell(_median(rows, figure.key)) for figure in stats),
                 ]
             )
-    columns = [Column(f"{title}, medians of"), Column("n", 5), Column("Shape", 5), *(each.column for each in figures)]
+    columns = [Column(f"{title}, medians of"), Column("n", 5), Column("Shape", 5), *(each.column for each in stats)]
     note = f"The largest {most} of {len(roles):,} roles; --all lists every matrix." if len(largest) < len(roles) else ""
     return Table(f"{title} by role", columns, cells, note)
 
 
-def _each(title: str, rows: Sequence[Spectrum], figures: Sequence[_Figure], listing: Listing) -> Table:
+def _each(title: str, rows: Sequence[Spectrum], stats: Sequence[_Figure], listing: Listing) -> Table:
     order, note = ranking.ranked(rows, listing, SORT_KEYS, "spectral_norm")
     key = ranking.sort_key(listing, "spectral_norm")
 
     def cells(row: Spectrum) -> list[Cell]:
-        values = (figure.cell(SORT_KEYS[figure.key](row)) for figure in figures)
+        values = (figure.cell(SORT_KEYS[figure.key](row)) for figure in stats)
         return [row.label + " ~" * row.approximate, shape_text(row.shape), *values]
 
-    columns = [Column(each.column.title) if each.key == key else each.column for each in figures]
+    columns = [Column(each.column.title) if each.key == key else each.column for each in stats]
     return Table(title, [Column(title), Column("Shape", 5), *columns], ranking.cells_in_order(rows, order, cells), note)

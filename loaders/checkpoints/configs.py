@@ -2,9 +2,9 @@
 
 import os
 
-from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.formats.json_files import read_json_object
-from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component, Defect
 
@@ -14,7 +14,7 @@ PIPELINE_INDEX = "model_index.json"
 SIDECAR_NAMES = (MODEL_CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX, "tokenizer.json", "tokenizer_config.json", "vocab.json")
 
 
-def describe_component(checkpoint: Checkpoint, folder: str | None, *, is_adapter: bool) -> None:
+def attach_config(checkpoint: Checkpoint, folder: str | None, *, is_adapter: bool) -> None:
     """Attaches the config in `folder`, if there is one."""
     component = Component(folder=folder, is_adapter=is_adapter)
     checkpoint.components.append(component)
@@ -23,6 +23,6 @@ def describe_component(checkpoint: Checkpoint, folder: str | None, *, is_adapter
         try:
             component.config = read_json_object(path)
         except DamagedFileError as error:
-            checkpoint.defects.append(damage(path, error))
+            checkpoint.defects.append(defect_from_error(path, error))
         except TfdebugError as error:
-            checkpoint.defects.append(Defect(Flaw.UNREADABLE, (path,), str(error)))
+            checkpoint.defects.append(Defect(DefectKind.UNREADABLE, (path,), str(error)))

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from msgspec import Struct, structs
 
 from tfdebug.loaders.checkpoints import folders
-from tfdebug.loaders.checkpoints.load import load_checkpoint, refuse_optimizer_state
+from tfdebug.loaders.checkpoints.load import load_checkpoint, reject_optimizer_state
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
@@ -34,7 +34,7 @@ def load_dumps(sources: Sequence[Weights], variant: str | None, key: str | None)
         checkpoints.append(checkpoint := load_checkpoint(source, variant, key))
         if checkpoint.is_empty:
             raise TfdebugError(f"{label_of(source)}: holds no tensors")
-        refuse_optimizer_state(checkpoint, label_of(source), "a dump")
+        reject_optimizer_state(checkpoint, label_of(source), "a dump")
         dumps += _split(label_of(source), checkpoint)
     if len(dumps) > 1 and len({dump.step for dump in dumps} - {None}) < len(dumps):
         dumps = [structs.replace(dump, step=place) for place, dump in enumerate(dumps)]

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from tfdebug.loaders import limits
 from tfdebug.loaders.checkpoints import folders
-from tfdebug.loaders.checkpoints.configs import ADAPTER_CONFIG, MODEL_CONFIG, PIPELINE_INDEX, describe_component
+from tfdebug.loaders.checkpoints.configs import ADAPTER_CONFIG, MODEL_CONFIG, PIPELINE_INDEX, attach_config
 from tfdebug.loaders.checkpoints.folders import WeightSet
 from tfdebug.loaders.checkpoints.shards import (
     INDEX_NAME,
@@ -18,9 +18,9 @@ from tfdebug.loaders.checkpoints.shards import (
     load_numbered,
     read_weight_map,
 )
-from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.formats.json_files import read_json_object
-from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.formats.quantized.config import may_be_quantized
 from tfdebug.loaders.formats.registry import load_file, loader_named
 from tfdebug.loaders.io import fs
@@ -57,7 +57,7 @@ def finish_loading(checkpoint: Checkpoint, label: str, *, headers_only: bool = F
     return checkpoint
 
 
-def refuse_optimizer_state(checkpoint: Checkpoint, label: str, wanted: str) -> None:
+def reject_optimizer_state(checkpoint: Checkpoint, label: str, wanted: str) -> None:
     """A file that holds nothing else loads as tensors, which would pass for whatever is `wanted`."""
     if isinstance(checkpoint.tree, dict) and checkpoint.tree.keys() == {"state", "param_groups"}:
         raise TfdebugError(f"{label}: holds an optimizer's state, not {wanted}; try `tfdebug optimizer`")
@@ -87,7 +87,7 @@ def _load_path(path: str, variant: str | None) -> Checkpoint:
     found = folders.split_name(name)
     known = found is not None and found.stem in folders.KNOWN_STEMS
     is_adapter = found is not None and found.stem in folders.ADAPTER_STEMS
-    describe_component(checkpoint, folder if known else None, is_adapter=is_adapter)
+    attach_config(checkpoint, folder if known else None, is_adapter=is_adapter)
     return checkpoint
 
 
@@ -120,8 +120,8 @@ def _load_folder(folder: str, variant: str | None) -> Checkpoint:
         try:
             checkpoint = loader_named(format.loader)(folder)
         except DamagedFileError as error:
-            checkpoint = Checkpoint(defects=[damage(fs.normal(folder), error)])
-        describe_component(checkpoint, None if checkpoint.is_partition else folder, is_adapter=False)
+            checkpoint = Checkpoint(defects=[defect_from_error(fs.normal(folder), error)])
+        attach_config(checkpoint, None if checkpoint.is_partition else folder, is_adapter=False)
         return checkpoint
     if sets:
         return _load_set(folder, sets, folders.choose(folder, sets, variant))
@@ -138,7 +138,7 @@ def _load_set(folder: str, sets: list[WeightSet], chosen: WeightSet) -> Checkpoi
     checkpoint.passed_over += [found.index or found.files[0] for found in sets if found is not chosen]
     only_adapter_config = {MODEL_CONFIG, ADAPTER_CONFIG} & set(list_folder(folder)) == {ADAPTER_CONFIG}
     is_adapter = chosen.stem in folders.ADAPTER_STEMS or (only_adapter_config and len(sets) == 1)
-    describe_component(checkpoint, folder, is_adapter=is_adapter)
+    attach_config(checkpoint, folder, is_adapter=is_adapter)
     return checkpoint
 
 
@@ -149,7 +149,7 @@ def _load_pipeline(folder: str, variant: str | None) -> Checkpoint:
         # An entry is a library and a class; both are null for a component that is left out.
         names = [name for name, entry in read_json_object(index_path).items() if isinstance(entry, list) and any(entry)]
     except DamagedFileError as error:
-        pipeline.defects.append(damage(index_path, error))
+        pipeline.defects.append(defect_from_error(index_path, error))
         names = list_folder(folder)
     subfolders = {name for name in list_folder(folder) if fs.is_folder(os.path.join(folder, name))}
     parts = {name: folders.find_weight_sets(os.path.join(folder, name)) for name in sorted(subfolders & set(names))}
@@ -165,7 +165,7 @@ def _load_pipeline(folder: str, variant: str | None) -> Checkpoint:
             _add_component(pipeline, _load_set(subfolder, sets, chosen), f"{name}/")
         elif fs.is_file(os.path.join(subfolder, MODEL_CONFIG)):
             detail = f"the pipeline's component {name} has a config and no weights that tfdebug reads"
-            pipeline.defects.append(Defect(Flaw.MISSING_SHARD, (subfolder,), detail))
+            pipeline.defects.append(Defect(DefectKind.MISSING_SHARD, (subfolder,), detail))
     pipeline.passed_over += [found.index or found.files[0] for found in folders.find_weight_sets(folder)]
     return pipeline
 

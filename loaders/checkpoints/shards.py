@@ -6,9 +6,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.formats.json_files import read_json_object
-from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.formats.registry import load_part
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.fs import leaves_folder
@@ -26,7 +26,7 @@ def load_indexed(index_path: str, numbered: Sequence[str] = ()) -> Checkpoint:
         weight_map = read_weight_map(index_path)
     except DamagedFileError as error:
         checkpoint = _join(fs.for_each(load_part, numbered))
-        checkpoint.defects.insert(0, damage(index_path, error))
+        checkpoint.defects.insert(0, defect_from_error(index_path, error))
     else:
         checkpoint = _follow(index_path, weight_map)
         read = {stored.file.path for stored in checkpoint.files} | {p for d in checkpoint.defects for p in d.paths}
@@ -50,7 +50,7 @@ def load_numbered(paths: Sequence[str]) -> Checkpoint:
             checkpoint.defects.append(_missing(folder, absent, "by the numbering of the others", ()))
         elif not is_gguf_name(name):  # which never has an index
             detail = f"{len(paths)} shards have no index; they were joined by their numbering"
-            checkpoint.defects.append(Defect(Flaw.NO_INDEX, tuple(paths), detail))
+            checkpoint.defects.append(Defect(DefectKind.NO_INDEX, tuple(paths), detail))
     return checkpoint
 
 
@@ -84,13 +84,13 @@ def _follow(index_path: str, weight_map: dict[str, str]) -> Checkpoint:
     if outside:
         detail = f"{index_name} names a shard outside its folder, {outside[0]!r}, which was not read"
         lost = tuple(name for shard in outside for name in listed[shard])
-        checkpoint.defects.append(Defect(Flaw.BAD_SHARD_NAME, (index_path,), detail, lost))
+        checkpoint.defects.append(Defect(DefectKind.BAD_SHARD_NAME, (index_path,), detail, lost))
     if absent := [shard for shard in inside if shard not in shards]:
         if lost := tuple(name for shard in absent for name in listed[shard] if name not in present):
             checkpoint.defects.append(_missing(folder, absent, f"which {index_name} lists", lost))
         else:
             detail = f"{index_name} lists {absent[0]}, which is absent, but the other shards hold every tensor"
-            checkpoint.defects.append(Defect(Flaw.STALE_INDEX, (index_path,), detail))
+            checkpoint.defects.append(Defect(DefectKind.STALE_INDEX, (index_path,), detail))
     checkpoint.defects += _disagreements(index_path, weight_map, shards, checkpoint)
     return checkpoint
 
@@ -98,7 +98,7 @@ def _follow(index_path: str, weight_map: dict[str, str]) -> Checkpoint:
 def _missing(folder: str, absent: Sequence[str], why: str, lost: tuple[str, ...]) -> Defect:
     shown = ", ".join(absent[:3]) + (f" and {len(absent) - 3:,} more shards" if len(absent) > 3 else "")
     detail = f"{shown}, {why}, {'is' if len(absent) == 1 else 'are'} missing"
-    return Defect(Flaw.MISSING_SHARD, tuple(os.path.join(folder, shard) for shard in absent), detail, lost)
+    return Defect(DefectKind.MISSING_SHARD, tuple(os.path.join(folder, shard) for shard in absent), detail, lost)
 
 
 def _join(shards: Iterable[Checkpoint], assigned: dict[str, str] | None = None) -> Checkpoint:
@@ -133,7 +133,7 @@ def _disagreements(
     if wrong:
         where = f"{holder[wrong[0]]} holds it" if wrong[0] in holder else "no shard holds it"
         detail = f"{index_name} places {wrong[0]} in {weight_map[wrong[0]]}, but {where}"
-        yield Defect(Flaw.STALE_INDEX, (index_path,), detail, tuple(wrong))
+        yield Defect(DefectKind.STALE_INDEX, (index_path,), detail, tuple(wrong))
     if unlisted := [name for name in holder if name not in weight_map]:
         detail = f"{holder[unlisted[0]]} holds {unlisted[0]}, which {index_name} does not list"
-        yield Defect(Flaw.STALE_INDEX, (index_path,), detail, tuple(unlisted))
+        yield Defect(DefectKind.STALE_INDEX, (index_path,), detail, tuple(unlisted))

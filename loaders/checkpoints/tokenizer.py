@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct, field
 
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
-from tfdebug.loaders.formats.json_files import read_json_object, read_sidecar
+from tfdebug.loaders.formats.json_files import read_json_object, read_small_file
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.tensors.checkpoint import Component
 
@@ -57,11 +57,11 @@ def _load(folder: str) -> Tokenizer | None:
         return read_json_object(path) if (path := exists(name)) else {}
 
     if path := exists("tokenizer.json"):
-        file = msgspec.json.decode(read_sidecar(path).removeprefix(b"\xef\xbb\xbf"), type=_TokenizerFile)
+        file = msgspec.json.decode(read_small_file(path).removeprefix(b"\xef\xbb\xbf"), type=_TokenizerFile)
     elif exists("vocab.json"):
         file = _TokenizerFile(_Model(msgspec.convert(json_object("vocab.json"), dict[str, int])))
     elif path := exists("vocab.txt"):
-        lines = read_sidecar(path).decode().removesuffix("\n").split("\n")
+        lines = read_small_file(path).decode().removesuffix("\n").split("\n")
         file = _TokenizerFile(_Model([(line.rstrip("\r"), 0) for line in lines]))
     else:
         return None
@@ -78,7 +78,7 @@ def _load(folder: str) -> Tokenizer | None:
 
     template = str(config.get("chat_template") or "")
     if path := exists("chat_template.jinja"):
-        template += read_sidecar(path).decode()
+        template += read_small_file(path).decode()
     named = {kind: set(_strings(config.get(f"{kind}_token"))) for kind in ("bos", "eos", "pad", "mask")}
     stops = json_object("generation_config.json").get("eos_token_id")
     in_use = {token_id for token_id in (stops if isinstance(stops, list) else [stops]) if isinstance(token_id, int)}

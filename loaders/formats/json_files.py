@@ -7,12 +7,12 @@ import msgspec
 
 from tfdebug.loaders import limits
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
-from tfdebug.loaders.formats.probe import HEAD_BYTES, refuse_stand_in
+from tfdebug.loaders.formats.probe import HEAD_BYTES, reject_placeholder_file
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.sources import read_bytes
 
 
-def read_sidecar(path: str) -> bytes:
+def read_small_file(path: str) -> bytes:
     file = fs.file(path)
     if file.size > limits.MAX_JSON_BYTES:
         raise TfdebugError(f"{path}: {file.size:,} bytes, past the limit of {limits.MAX_JSON_BYTES:,}")
@@ -20,14 +20,14 @@ def read_sidecar(path: str) -> bytes:
 
 
 def read_json_object(path: str) -> dict[str, Any]:
-    data = read_sidecar(path)
+    data = read_small_file(path)
     try:
         try:
             value = msgspec.json.decode(data)
         except (msgspec.DecodeError, UnicodeError):  # Python writes NaN and Infinity, and Windows editors a BOM
             value = json.loads(data)
     except (ValueError, RecursionError) as error:
-        refuse_stand_in(data[:HEAD_BYTES], expects_text=True)
+        reject_placeholder_file(data[:HEAD_BYTES], expects_text=True)
         raise DamagedFileError(f"it is not valid JSON ({error})") from error
     if not isinstance(value, dict):
         raise DamagedFileError("it is not a JSON object")

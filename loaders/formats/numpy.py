@@ -11,8 +11,8 @@ from math import prod
 from msgspec import Struct, structs
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError, bytes_are_missing
-from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError, bytes_are_missing
+from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.formats.registry import load_file
 from tfdebug.loaders.io import fs, zip_archive
 from tfdebug.loaders.io.fs import list_folder
@@ -57,7 +57,7 @@ def load_npy(file: File) -> Checkpoint:
         try:
             header = _read_header(file, start, file.size - start)
         except DamagedFileError as error:
-            checkpoint.defects.append(damage(file.path, error))
+            checkpoint.defects.append(defect_from_error(file.path, error))
             break
         if not count and header.element.dtype.name == "object" and not (pickled := _load_pickle(file, header)).is_empty:
             return pickled
@@ -90,7 +90,7 @@ def load_npz(file: File) -> Checkpoint:
             header = _read_header(member.source, member.offset, member.size)
         except (DamagedFileError, UnreadableDataError) as error:
             cause = error.detail if isinstance(error, UnreadableDataError) else error
-            defect = damage(file.path, DamagedFileError(f"in {member.name}, {cause}"))
+            defect = defect_from_error(file.path, DamagedFileError(f"in {member.name}, {cause}"))
             checkpoint.defects.append(structs.replace(defect, tensors=(name,)))
         else:
             _add_array(checkpoint, name, header, member.source, member.offset, member.size)
@@ -107,7 +107,7 @@ def load_folder(folder: str) -> Checkpoint:
         try:
             part = load_file(path)
         except TfdebugError as error:
-            part = Checkpoint(defects=[Defect(Flaw.UNREADABLE, (path,), str(error))])
+            part = Checkpoint(defects=[Defect(DefectKind.UNREADABLE, (path,), str(error))])
         part.defects = [structs.replace(d, tensors=tuple(_within(stem, n) for n in d.tensors)) for d in part.defects]
         _sort_in(whole, (structs.replace(t, name=_within(stem, t.name)) for t in part.tensors + part.other_tensors))
         whole.files += part.files
@@ -132,7 +132,7 @@ def _check_count(count: int, path: str) -> None:
 
 
 def _read_header(source: Source, start: int, size: int) -> _Header:
-    cut_short = DamagedFileError(f"it ends after {size:,} bytes, within its header", Flaw.TRUNCATED)
+    cut_short = DamagedFileError(f"it ends after {size:,} bytes, within its header", DefectKind.TRUNCATED)
     with SourceIO(source, start, size) as file:
         magic, version = file.read(len(_MAGIC)), file.read(2)
         if not _MAGIC.startswith(magic):
@@ -161,8 +161,8 @@ def _read_header(source: Source, start: int, size: int) -> _Header:
 def _add_array(checkpoint: Checkpoint, name: str, header: _Header, source: Source, start: int, size: int) -> None:
     element, shape, path = header.element, header.shape, source.path
     if header.end > size:
-        error = DamagedFileError(f"{bytes_are_missing(header.end - size)} from the end of {name}", Flaw.TRUNCATED)
-        checkpoint.defects.append(structs.replace(damage(path, error), tensors=(name,)))
+        error = DamagedFileError(f"{bytes_are_missing(header.end - size)} from the end of {name}", DefectKind.TRUNCATED)
+        checkpoint.defects.append(structs.replace(defect_from_error(path, error), tensors=(name,)))
         tensor = Tensor(name, element.dtype, shape, (), path, DAMAGED)
     elif not element.is_known:
         tensor = element.undecoded(name, shape, path)

@@ -3,7 +3,7 @@
 import os
 import re
 
-from tfdebug.loaders.errors import DamagedFileError, Flaw
+from tfdebug.loaders.errors import DamagedFileError, DefectKind
 from tfdebug.loaders.io.sources import File, read_bytes
 from tfdebug.loaders.tensors.checkpoint import Defect
 
@@ -34,23 +34,23 @@ class Probe:
             return first_name.decode("latin-1").endswith(endings)
 
 
-def damage(path: str, error: DamagedFileError) -> Defect:
-    state = {Flaw.TRUNCATED: "is truncated", Flaw.MALFORMED: "is damaged"}.get(error.flaw, "is a stand-in")
+def defect_from_error(path: str, error: DamagedFileError) -> Defect:
+    state = {DefectKind.TRUNCATED: "is truncated", DefectKind.MALFORMED: "is damaged"}.get(error.flaw, "is a stand-in")
     return Defect(error.flaw, (path,), f"{os.path.basename(path)} {state}: {error}")
 
 
-def refuse_stand_in(head: bytes, *, expects_text: bool = False) -> None:
+def reject_placeholder_file(head: bytes, *, expects_text: bool = False) -> None:
     """Names what a failed download or save commonly leaves in a checkpoint's place."""
     if not head:
-        raise DamagedFileError("it is empty (0 bytes)", Flaw.TRUNCATED)
+        raise DamagedFileError("it is empty (0 bytes)", DefectKind.TRUNCATED)
     if head.startswith(b"version https://git-lfs"):
         size = re.search(rb"^size (\d{1,18})", head, re.MULTILINE)
         raise DamagedFileError(
-            f"it is a Git LFS pointer{f' to {int(size[1]):,} bytes' if size else ''}", Flaw.LFS_POINTER
+            f"it is a Git LFS pointer{f' to {int(size[1]):,} bytes' if size else ''}", DefectKind.LFS_POINTER
         )
     if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|error)", head, re.IGNORECASE):
-        raise DamagedFileError("it is an HTML or XML page, as a server sends with an error", Flaw.WEB_PAGE)
+        raise DamagedFileError("it is an HTML or XML page, as a server sends with an error", DefectKind.WEB_PAGE)
     if not expects_text and re.match(rb"[\t\n\r -~]{9,}\Z", head):
-        raise DamagedFileError(f"it is text, starting {head[:60].decode()!r}", Flaw.WEB_PAGE)
+        raise DamagedFileError(f"it is text, starting {head[:60].decode()!r}", DefectKind.WEB_PAGE)
     if not any(head):
         raise DamagedFileError("it starts with zeros, like a file that was allocated and never written")

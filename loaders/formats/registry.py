@@ -8,8 +8,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
-from tfdebug.loaders.formats.probe import Probe, damage, refuse_stand_in
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
+from tfdebug.loaders.formats.probe import Probe, defect_from_error, reject_placeholder_file
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, StoredFile
@@ -101,12 +101,12 @@ def load_file(path: str) -> Checkpoint:
         raise TfdebugError(f"{path}: not a format of tensors that tfdebug reads")
     try:
         if not recognised:
-            refuse_stand_in(probe.head)
+            reject_placeholder_file(probe.head)
         checkpoint = loader_named(format.loader)(file)
     except DamagedFileError as error:
-        checkpoint = Checkpoint(defects=[damage(path, error)])
+        checkpoint = Checkpoint(defects=[defect_from_error(path, error)])
     except UnreadableDataError as error:
-        checkpoint = Checkpoint(defects=[damage(path, DamagedFileError(error.detail))])
+        checkpoint = Checkpoint(defects=[defect_from_error(path, DamagedFileError(error.detail))])
     checkpoint.is_partition |= bool(_RANK_IN_NAME.search("/".join(Path(path).parts[-2:])))
     checkpoint.files.insert(0, StoredFile(file, format.name))
     return checkpoint
@@ -117,7 +117,7 @@ def load_part(path: str, load: Callable[[str], Checkpoint] = load_file) -> Check
     try:
         return load(path)
     except TfdebugError as error:
-        return Checkpoint(defects=[Defect(Flaw.UNREADABLE, (path,), str(error))])
+        return Checkpoint(defects=[Defect(DefectKind.UNREADABLE, (path,), str(error))])
 
 
 class FolderFormat(Struct, frozen=True):

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Raw, Struct, structs
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError, bytes_are_missing
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError, bytes_are_missing
 from tfdebug.loaders.io.sources import File, Unpacked, read_bytes
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
 from tfdebug.loaders.tensors.dtypes import DTYPES, unknown_dtype
@@ -81,7 +81,9 @@ def load(file: File) -> Checkpoint:
     spans.sort()
     unreadable: dict[str, str] = {}
     for flaw, detail, names in _damage(spans, invalid, file.size - data_start):
-        sentence = f"{os.path.basename(file.path)} is {'truncated' if flaw is Flaw.TRUNCATED else 'damaged'}: {detail}"
+        sentence = (
+            f"{os.path.basename(file.path)} is {'truncated' if flaw is DefectKind.TRUNCATED else 'damaged'}: {detail}"
+        )
         checkpoint.defects.append(Defect(flaw, (file.path,), sentence, tuple(names)))
         unreadable |= dict.fromkeys(names, DAMAGED)
     if unreadable:
@@ -96,7 +98,7 @@ def load(file: File) -> Checkpoint:
 
 def _read_header(file: File) -> tuple[dict[str, Raw], int]:
     if file.size < _LENGTH_BYTES:
-        raise DamagedFileError(f"its {file.size} bytes are too few for a header", Flaw.TRUNCATED)
+        raise DamagedFileError(f"its {file.size} bytes are too few for a header", DefectKind.TRUNCATED)
     length = int.from_bytes(read_bytes(file, 0, _LENGTH_BYTES), "little")
     if length > limits.MAX_HEADER_BYTES:
         raise DamagedFileError(
@@ -105,7 +107,7 @@ def _read_header(file: File) -> tuple[dict[str, Raw], int]:
     if length > file.size - _LENGTH_BYTES:
         raise DamagedFileError(
             f"it ends after {file.size:,} bytes, within a header of {length:,}; all of its data is missing",
-            Flaw.TRUNCATED,
+            DefectKind.TRUNCATED,
         )
     header = read_bytes(file, _LENGTH_BYTES, length)
     # Counting keys first bounds the memory that decoding them takes. Escaped ones lie within the metadata's strings.
@@ -159,12 +161,12 @@ def _describe(name: str, raw: Raw, file: File, data_start: int) -> tuple[Tensor,
     return Tensor(name, dtype, shape, (box,), file.path), span
 
 
-def _damage(spans: list[_Span], invalid: dict[str, str], data_size: int) -> Iterator[tuple[Flaw, str, list[str]]]:
+def _damage(spans: list[_Span], invalid: dict[str, str], data_size: int) -> Iterator[tuple[DefectKind, str, list[str]]]:
     """Spans must tile the data exactly. Yields what is wrong, with the tensors that cannot be trusted for it."""
     if invalid:
         name, problem = next(iter(invalid.items()))
         others = f"; {len(invalid) - 1:,} more entries are invalid" if len(invalid) > 1 else ""
-        yield Flaw.MALFORMED, f"in its header, {name} {problem}{others}", list(invalid)
+        yield DefectKind.MALFORMED, f"in its header, {name} {problem}{others}", list(invalid)
     overlapping: dict[str, None] = {}
     unclaimed = covered = 0
     last = ""
@@ -176,11 +178,11 @@ def _damage(spans: list[_Span], invalid: dict[str, str], data_size: int) -> Iter
             covered, last = end, name
     if overlapping:
         first, second, *_ = overlapping
-        yield Flaw.MALFORMED, f"the bytes of {first} and {second} overlap", list(overlapping)
+        yield DefectKind.MALFORMED, f"the bytes of {first} and {second} overlap", list(overlapping)
     if covered > data_size:
         cut = [name for begin, end, name in spans if end > max(data_size, begin)]
         missing = bytes_are_missing(covered - data_size)
-        yield Flaw.TRUNCATED, f"{missing}, which cuts off {len(cut):,} of {len(spans):,} tensors", cut
+        yield DefectKind.TRUNCATED, f"{missing}, which cuts off {len(cut):,} of {len(spans):,} tensors", cut
     elif not invalid and not overlapping and (spare := unclaimed + data_size - covered):
         place = "between its tensors" if unclaimed else "after its last tensor"
-        yield Flaw.MALFORMED, f"{spare:,} bytes {place} belong to none, so loaders refuse the file", []
+        yield DefectKind.MALFORMED, f"{spare:,} bytes {place} belong to none, so loaders refuse the file", []

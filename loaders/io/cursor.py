@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.io.sources import File
 
 _WINDOW_BYTES = 2**14
@@ -31,7 +31,7 @@ class Cursor:
         start = self.position
         if (missing := start + size - self.file.size) > 0:
             detail = f"it ends after {self.file.size:,} bytes, and at least {missing:,} more are missing"
-            raise DamagedFileError(detail, Flaw.TRUNCATED)
+            raise DamagedFileError(detail, DefectKind.TRUNCATED)
         self.position += size
         return start
 

@@ -136,9 +136,9 @@ def for_each(read: Callable[[str], T], paths: Iterable[str]) -> Iterable[T]:
     """`map`, but with several remote files at a time, since each waits on the network."""
     if not any(map(is_url, paths := list(paths))):
         return map(read, paths)
-    from tfdebug.loaders.io.remote.retries import side_by_side
+    from tfdebug.loaders.io.remote.retries import map_concurrently
 
-    return side_by_side(read, paths)
+    return map_concurrently(read, paths)
 
 
 def expecting(source: Source, ranges: Iterable[tuple[int, int]]) -> AbstractContextManager[object]:

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
-from tfdebug.loaders.errors import DamagedFileError, Flaw, RemoteError, TfdebugError
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, RemoteError, TfdebugError
 from tfdebug.loaders.io.isolation_worker import Worker, receive, send, workers
 
 T = TypeVar("T")
@@ -35,7 +35,7 @@ _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal
 class _Reply(Struct):
     value: Raw = Raw(b"\xc0")  # msgpack's nil
     error: str | None = None
-    flaw: Flaw | None = None
+    flaw: DefectKind | None = None
     """Set if the error is damage."""
     is_remote: bool = False
 

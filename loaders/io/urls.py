@@ -44,7 +44,7 @@ def is_url(path: object) -> bool:
 
 
 @contextmanager
-def admitted(arguments: Sequence[Any]) -> Iterator[list[Any]]:
+def redact_secrets(arguments: Sequence[Any]) -> Iterator[list[Any]]:
     """The arguments with each URL as it may be shown. Within the block, `secret_of` has the rest."""
     own: list[str] = []
     try:

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import Struct
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.source_stream import SourceIO
 from tfdebug.loaders.io.sources import Bytes, Checksum, Source, Stream, UnreadableDataError
@@ -46,7 +46,7 @@ def read_archive(source: Source, start: int, size: int) -> dict[str, Member]:
             if "not a zip file" not in str(error):
                 raise DamagedFileError(f"its zip directory cannot be read ({error})") from error
             cause = "the zip has no directory at its end, as after an interrupted save or download"
-            raise DamagedFileError(cause, Flaw.TRUNCATED) from error
+            raise DamagedFileError(cause, DefectKind.TRUNCATED) from error
     headers = sorted(start + entry.header_offset for entry in entries)
     with closing(source.open()) as stream, fs.expecting(source, ((at, at + _LOCAL_HEADER.size) for at in headers)):
         return {entry.filename: _locate(entry, stream, source, start, size) for entry in entries}

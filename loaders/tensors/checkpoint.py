@@ -4,13 +4,13 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from tfdebug.loaders.errors import Flaw
+from tfdebug.loaders.errors import DefectKind
 from tfdebug.loaders.io.sources import Checksum, File
 from tfdebug.loaders.tensors.tensor import Tensor
 
 
 class Defect(Struct, frozen=True):
-    flaw: Flaw
+    flaw: DefectKind
     paths: tuple[str, ...]
     detail: str
     """A sentence that names the file."""
@@ -71,12 +71,12 @@ class Checkpoint(Struct, kw_only=True):
     @property
     def is_damaged(self) -> bool:
         """Whether a file is damaged or absent, so that what is missing from `tensors` proves nothing."""
-        return any(defect.flaw.may_lose_tensors or defect.flaw is Flaw.STALE_INDEX for defect in self.defects)
+        return any(defect.flaw.may_lose_tensors or defect.flaw is DefectKind.STALE_INDEX for defect in self.defects)
 
     @property
     def is_empty(self) -> bool:
         """Whether there is nothing to judge: no tensor, and no fault either."""
-        return not self.tensors and all(defect.flaw is Flaw.UNKNOWN_GLOBALS for defect in self.defects)
+        return not self.tensors and all(defect.flaw is DefectKind.UNKNOWN_GLOBALS for defect in self.defects)
 
     def absorb(self, other: "Checkpoint") -> None:
         """Takes over all that `other` holds but its model tensors, whose names the caller must keep distinct."""

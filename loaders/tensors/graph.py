@@ -36,7 +36,7 @@ class Operator(Struct, eq=False):
     """Whether it calls one of the model's own functions, which are not expanded."""
 
 
-class Computation(Struct, kw_only=True):
+class ComputationGraph(Struct, kw_only=True):
     file: StoredFile
     operators: list[Operator] = field(default_factory=list)
     values: dict[str, Value] = field(default_factory=dict)

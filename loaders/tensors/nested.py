@@ -9,7 +9,7 @@ from msgspec import structs
 from tfdebug.loaders import limits
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, SavedOptimizer
-from tfdebug.loaders.tensors.state_keys import MODEL_KEYS, Keys, Kind, Leaf, Neighbours, names_a_parameter
+from tfdebug.loaders.tensors.state_keys import MODEL_KEYS, Keys, Kind, Leaf, StateKeys, names_a_parameter
 from tfdebug.loaders.tensors.tensor import Tensor
 
 Tree = Any
@@ -30,7 +30,7 @@ def names_an_average(name: str) -> bool:
 def select_model(tree: Tree, path: str) -> Checkpoint:
     """Tensors get their names here: the model's without its wrapper keys, and the others in full."""
     leaves = list(_leaves(tree, path))
-    neighbours = Neighbours(leaves)
+    neighbours = StateKeys(leaves)
     known = [_kind_by_layout(tree, keys) for keys, _ in leaves]
     kinds = [own or neighbours.kind_of(*leaf) for own, leaf in zip(known, leaves, strict=True)]
     is_average = [
@@ -65,7 +65,7 @@ def select_model(tree: Tree, path: str) -> Checkpoint:
 def set_aside_neighbours(checkpoint: Checkpoint) -> Checkpoint:
     """For a file of arrays under paths, which stay their names. A group for each step is a dump, and is left whole."""
     leaves = [(tuple(tensor.name.split("/")), tensor) for tensor in checkpoint.tensors]
-    neighbours, weights, others, optimizer = Neighbours(leaves), list[Tensor](), list[Tensor](), None
+    neighbours, weights, others, optimizer = StateKeys(leaves), list[Tensor](), list[Tensor](), None
     for keys, tensor in leaves:
         kind, under = neighbours.kind_of(keys, tensor)
         is_kept = kind is Kind.WEIGHT or (len(keys) > 1 and _STEP.fullmatch(keys[0]))

@@ -84,7 +84,7 @@ def _hint(key: str) -> _Hint | None:
     return next((hint for hint, match in matches.items() if match), None)
 
 
-class Neighbours:
+class StateKeys:
     """All the tensors of one file, under their keys."""
 
     def __init__(self, leaves: Sequence[Leaf]) -> None:

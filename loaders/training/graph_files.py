@@ -11,12 +11,12 @@ from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.io.sources import File
 from tfdebug.loaders.tensors.checkpoint import StoredFile
 from tfdebug.loaders.tensors.dtypes import DTYPES
-from tfdebug.loaders.tensors.graph import Computation, Operator, Value
+from tfdebug.loaders.tensors.graph import ComputationGraph, Operator, Value
 from tfdebug.loaders.tensors.tensor import checked_shape
 from tfdebug.loaders.training.recording import is_recording, open_recording, read_graph
 
 
-def load_computation(path: str, sizes: Mapping[str, int]) -> Computation:
+def load_graph(path: str, sizes: Mapping[str, int]) -> ComputationGraph:
     """`sizes` are for an ONNX model's symbolic dimensions."""
     if fs.is_folder(path):
         path = _graph_in(path)
@@ -41,7 +41,7 @@ def _no_graph(path: str) -> TfdebugError:
 
 def _graph_in(folder: str) -> str:
     if is_recording(folder):
-        found = [dump.path for dump in open_recording(folder).telling_rank.dumps("graph")[-1:]]
+        found = [dump.path for dump in open_recording(folder).most_relevant_rank.dumps("graph")[-1:]]
     else:
         found = [path for own in (folder, os.path.join(folder, "onnx")) for path in _onnx_files(own)]
     if len(found) > 1:
@@ -56,10 +56,10 @@ def _onnx_files(folder: str) -> list[str]:
     return [os.path.join(folder, name) for name in names if name.endswith(".onnx")]
 
 
-def _recorded(file: File) -> Computation:
+def _recorded(file: File) -> ComputationGraph:
     graph = read_graph(file.path)
     names = {place: value.parameter or f"#{place}" for place, value in enumerate(graph.values)}
-    result = Computation(file=StoredFile(file, "recorded graph"), no_shapes="autograd keeps no frozen operand")
+    result = ComputationGraph(file=StoredFile(file, "recorded graph"), no_shapes="autograd keeps no frozen operand")
     try:
         for name, value in zip(names.values(), graph.values, strict=True):
             result.values[name] = Value(checked_shape(value.shape, file.path), DTYPES[value.dtype].bits)

@@ -13,7 +13,7 @@ from msgspec import Meta, Struct, field
 from tfdebug.loaders import limits
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
 from tfdebug.loaders.formats.pickles.machine import REFERENCES, Machine, Operation
-from tfdebug.loaders.formats.probe import HEAD_BYTES, refuse_stand_in
+from tfdebug.loaders.formats.probe import HEAD_BYTES, reject_placeholder_file
 from tfdebug.loaders.io.sources import File, read_bytes
 
 T = TypeVar("T")
@@ -121,7 +121,7 @@ def load_snapshot(file: File, machine: SnapshotMachine) -> dict[int, DeviceSnaps
             f"{file.path}: it is past the limit of {limits.MAX_PICKLE_BYTES:,} bytes for a pickle; "
             "give _record_memory_history a smaller max_entries"
         )
-    refuse_stand_in(read_bytes(file, 0, min(file.size, HEAD_BYTES)))
+    reject_placeholder_file(read_bytes(file, 0, min(file.size, HEAD_BYTES)))
     top = machine.load(io.BytesIO(read_bytes(file, 0, file.size)))
     top = {"segments": top} if isinstance(top, list) else top  # as `memory_snapshot()` returns it
     if not isinstance(top, dict) or "segments" not in top:

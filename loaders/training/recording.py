@@ -81,7 +81,7 @@ class Recording(Struct, frozen=True):
     """In the order of their ranks; empty if the job ended before it recorded anything."""
 
     @property
-    def telling_rank(self) -> RankRecording:
+    def most_relevant_rank(self) -> RankRecording:
         """The rank where the first fault began, or else the lowest. A bad gradient may have come from another."""
         if not self.ranks:
             raise TfdebugError(f"{self.folder}: the recording holds no step")

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file
 
 import tfdebug
 from tfdebug.loaders.checkpoints.load import load_checkpoint
-from tfdebug.loaders.errors import Flaw, TfdebugError
+from tfdebug.loaders.errors import DefectKind, TfdebugError
 from tfdebug.loaders.tensors.reader import Reader
 
 from support import problems
@@ -28,7 +28,7 @@ def values(tensor):
 
 
 def flaws(folder):
-    return [defect.flaw for defect in load_checkpoint(folder).defects if defect.flaw is not Flaw.UNKNOWN_GLOBALS]
+    return [defect.flaw for defect in load_checkpoint(folder).defects if defect.flaw is not DefectKind.UNKNOWN_GLOBALS]
 
 
 def unread(folder):

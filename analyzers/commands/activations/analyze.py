@@ -3,7 +3,7 @@
 import math
 
 from tfdebug.analyzers.commands.activations.dump import HOW_TO_DUMP, Dump, open_dump
-from tfdebug.analyzers.commands.activations.first_divergence import find_parting
+from tfdebug.analyzers.commands.activations.first_divergence import find_first_divergence
 from tfdebug.analyzers.commands.activations.options import ActivationsOptions
 from tfdebug.analyzers.commands.activations.report import ActivationsReport, ActivationsSummary
 from tfdebug.analyzers.commands.activations.rules import RULES, Activations
@@ -42,7 +42,7 @@ def analyse_activations(
     if other is not None:
         others, _, more = _read(dumps[1], ActivationsOptions(), report, pool)
         unread += more
-        parting = find_parting(rows, tensors, others, parse_renames(options.rename), options.rtol, pool)
+        parting = find_first_divergence(rows, tensors, others, parse_renames(options.rename), options.rtol, pool)
         if not parting.compared and not unread and not any(each.is_damaged for each in checkpoints):
             raise TfdebugError(f"{dumps[1].label}: shares no name with {dump.label}; pair them with --rename")
         summary.compared, summary.parts_at = parting.compared, parting.name
@@ -87,5 +87,5 @@ def _read(
     unread = [tensor for tensor in tensors if tensor.unreadable]
     report.sources += source_files(checkpoint)
     report.skipped += unread_reasons(checkpoint, unread)
-    found.figures, found.measured = found.figures[found.measured], found.measured[found.measured]
+    found.stats, found.measured = found.stats[found.measured], found.measured[found.measured]
     return [tensor for tensor in tensors if not tensor.unreadable], found, len(unread)

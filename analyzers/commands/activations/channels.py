@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 from msgspec import Struct
 
-from tfdebug.analyzers.commands.activations.report import ChannelFigures
+from tfdebug.analyzers.commands.activations.report import ChannelStats
 from tfdebug.analyzers.compute.tasks import Workspace
 from tfdebug.loaders.tensors.dtypes import Array
 from tfdebug.loaders.tensors.tensor import Tensor
@@ -37,7 +37,7 @@ class ChannelScan(Struct, frozen=True):
     def nbytes(self) -> int:
         return self.tensor.nbytes
 
-    def run(self, workspace: Workspace) -> ChannelFigures:
+    def run(self, workspace: Workspace) -> ChannelStats:
         count = self.tensor.shape[self.axis]
         low, high = np.full(count, np.inf), np.full(count, -np.inf)
         at_bound, hashes, magnitudes = np.zeros(count, np.int64), np.zeros(count, np.uint64), np.zeros(2**15, np.int64)
@@ -52,7 +52,7 @@ class ChannelScan(Struct, frozen=True):
                 bits = np.minimum(np.abs(values), np.finfo(np.float32).max).astype(np.float32).view(np.int32)
                 magnitudes += np.bincount(bits.ravel() >> _MAGNITUDE_SHIFT, minlength=len(magnitudes))
         peaks, each, varied = np.maximum(-low, high), self.tensor.count // count, np.sort(hashes[low < high])
-        return ChannelFigures(
+        return ChannelStats(
             count=count,
             samples=each,
             dead=int(np.count_nonzero(peaks <= _DEAD * self.rms)),

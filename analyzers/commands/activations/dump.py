@@ -11,7 +11,7 @@ from msgspec import Struct
 from tfdebug.analyzers.common.dump_steps import how_to_record
 from tfdebug.analyzers.model.anatomy import natural_key
 from tfdebug.analyzers.model.roles import is_parameter
-from tfdebug.loaders.checkpoints.load import load_checkpoint, refuse_optimizer_state
+from tfdebug.loaders.checkpoints.load import load_checkpoint, reject_optimizer_state
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.training.recording import FirstFault, is_recording, open_recording
@@ -37,7 +37,7 @@ def open_dump(source: Weights, step: int | None, variant: str | None, key: str |
     if not isinstance(source, Mapping) and is_recording(os.fspath(source)):
         return _recorded(label, step)
     checkpoint = load_checkpoint(source, variant, key)
-    refuse_optimizer_state(checkpoint, label, "activations")
+    reject_optimizer_state(checkpoint, label, "activations")
     if checkpoint.is_empty or 2 * sum(is_parameter(t.name) for t in checkpoint.tensors) > len(checkpoint.tensors):
         raise TfdebugError(
             f"{label}: holds {'weights' if checkpoint.tensors else 'no tensors'}, not activations; {HOW_TO_DUMP}"
@@ -47,7 +47,7 @@ def open_dump(source: Weights, step: int | None, variant: str | None, key: str |
 
 def _recorded(folder: str, step: int | None) -> Dump:
     """By default the step of the first fault, else the latest dump, else the latest summaries."""
-    rank = open_recording(folder).telling_rank
+    rank = open_recording(folder).most_relevant_rank
     paths = {dump.step: dump.path for dump in rank.dumps("activations")}
     summarised = [row.step for row in rank.summaries("activations")]
     if not paths and not summarised:

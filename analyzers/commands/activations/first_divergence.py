@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from tfdebug.analyzers.commands.activations.report import ActivationFigures
+from tfdebug.analyzers.commands.activations.report import ActivationStats
 from tfdebug.analyzers.compute.measure.differences import measure_differences
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.wording import number
-from tfdebug.analyzers.model.matching import Respelling, match_names
+from tfdebug.analyzers.model.matching import Renamer, match_names
 from tfdebug.loaders.tensors.dtypes import Record
 from tfdebug.loaders.tensors.tensor import Tensor
 
@@ -32,7 +32,7 @@ class _Pair(Struct):
     """A difference that no rounding explains."""
 
 
-class Parting(Struct):
+class FirstDivergence(Struct):
     compared: int
     unpaired: tuple[int, int]
     """How many tensors only the first dump has, and only the second."""
@@ -45,14 +45,14 @@ class Parting(Struct):
     is_gradual: bool = False
 
 
-def find_parting(
-    rows: Sequence[ActivationFigures],
+def find_first_divergence(
+    rows: Sequence[ActivationStats],
     a: Sequence[Tensor],
     b: Sequence[Tensor],
-    rename: Respelling | None,
+    rename: Renamer | None,
     rtol: float | None,
     pool: Pool,
-) -> Parting:
+) -> FirstDivergence:
     """Also fills in each row's `relative_l2`. Masks are passed over, since their depth depends on the dtype."""
     matching = match_names(a, b, rename)
     operands = {i: (a[i], b[j]) for i, (j, _) in sorted(matching.pairs.items()) if not rows[i].is_mask}
@@ -62,7 +62,7 @@ def find_parting(
     }
     alike = [i for i, (x, y) in operands.items() if [n for n in x.shape if n != 1] == [n for n in y.shape if n != 1]]
     found = measure_differences([operands[index] for index in alike], pool)
-    result = Parting(len(pairs), (len(matching.free[0]), len(matching.free[1])), [], rtol is not None)
+    result = FirstDivergence(len(pairs), (len(matching.free[0]), len(matching.free[1])), [], rtol is not None)
     for index, record, error in zip(alike, found.records, found.relative_l2.tolist(), strict=True):
         rows[index].relative_l2 = error if math.isfinite(error) else None
         pairs[index] = _Pair(a[index].name, error, _mismatch(a[index], record))
@@ -80,7 +80,7 @@ def _mismatch(tensor: Tensor, record: Record) -> str:
     return f"{record['changed']:,} of its values differ" if tensor.dtype.kind != "float" and record["changed"] else ""
 
 
-def _locate(result: Parting, pairs: Sequence[_Pair], limit: float, noise: float) -> None:
+def _locate(result: FirstDivergence, pairs: Sequence[_Pair], limit: float, noise: float) -> None:
     """A small fault passes the limit only some modules later, so the last leap before that is the one named."""
     largest, leap = noise, None
     for place, pair in enumerate(pairs):

@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from tfdebug.analyzers.core.report import Report, Summary
 
 
-class ChannelFigures(Struct):
+class ChannelStats(Struct):
     count: int
     samples: int
     """How many values each channel has: tokens, or images times pixels."""
@@ -19,7 +19,7 @@ class ChannelFigures(Struct):
     massive: list[int]
 
 
-class ActivationFigures(Struct):
+class ActivationStats(Struct):
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -31,7 +31,7 @@ class ActivationFigures(Struct):
     max_abs: float | None = None
     float16_headroom: float | None = None
     """65,504 over `max_abs`."""
-    channels: ChannelFigures | None = None
+    channels: ChannelStats | None = None
     relative_l2: float | None = None
     """Of the second dump's difference from this one."""
 
@@ -57,4 +57,4 @@ class ActivationsSummary(Summary, kw_only=True):
 
 class ActivationsReport(Report, kw_only=True, tag="activations"):
     summary: ActivationsSummary = field(default_factory=ActivationsSummary)
-    tensors: list[ActivationFigures] = field(default_factory=list)
+    tensors: list[ActivationStats] = field(default_factory=list)

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Annotated
 
-from tfdebug.analyzers.commands.activations.first_divergence import Parting
-from tfdebug.analyzers.commands.activations.report import ActivationFigures, ActivationsSummary, ChannelFigures
+from tfdebug.analyzers.commands.activations.first_divergence import FirstDivergence
+from tfdebug.analyzers.commands.activations.report import ActivationsSummary, ActivationStats, ChannelStats
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
@@ -23,9 +23,9 @@ _TABLE = re.compile(r"rotary|(?<![a-z])rope|sinusoid", re.IGNORECASE)
 
 @dataclass
 class Activations:
-    rows: list[ActivationFigures]
+    rows: list[ActivationStats]
     summary: ActivationsSummary
-    parting: Parting | None
+    parting: FirstDivergence | None
     is_selection: bool
     fault: FirstFault | None
     checkpoints: list[Checkpoint]
@@ -36,7 +36,7 @@ class Activations:
         return " The file keeps no order, so this is the first by name." * (self.summary.order == "name")
 
     @property
-    def channels(self) -> dict[str, ChannelFigures]:
+    def channels(self) -> dict[str, ChannelStats]:
         return {row.name: row.channels for row in self.rows if row.channels}
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tfdebug.analyzers.commands.activations.channels import MAX_CHANNELS, ChannelScan
-from tfdebug.analyzers.commands.activations.report import ActivationFigures, Stream
+from tfdebug.analyzers.commands.activations.report import ActivationStats, Stream
 from tfdebug.analyzers.compute.measure.scan import Measurements
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.model.anatomy import Anatomy
@@ -24,20 +24,20 @@ _BLOCK_OUTPUT = re.compile(r"([^*]*\*)([./](out(put)?|(hook_)?resid(ual|_post)?)
 
 def measured_rows(
     tensors: Sequence[Tensor], found: Measurements, channel_axis: int | None, pool: Pool
-) -> list[ActivationFigures]:
-    rows, scans = list[ActivationFigures](), dict[int, ChannelScan]()
+) -> list[ActivationStats]:
+    rows, scans = list[ActivationStats](), dict[int, ChannelScan]()
     has_images = 2 * sum(len(tensor.shape) > 3 for tensor in tensors) > len(tensors)
-    for tensor, figures, peak in zip(tensors, found.figures, found.peak.tolist(), strict=True):
-        row = ActivationFigures(tensor.name, tensor.dtype.name, tensor.shape, int(figures["nan"]), int(figures["inf"]))
+    for tensor, stats, peak in zip(tensors, found.stats, found.peak.tolist(), strict=True):
+        row = ActivationStats(tensor.name, tensor.dtype.name, tensor.shape, int(stats["nan"]), int(stats["inf"]))
         if tensor.dtype.kind == "float":
             if row.inf and not row.nan:
                 row.is_mask = row.inf < tensor.count and peak <= _NEAR_OVERFLOW and _has_only_minus_inf(tensor, pool)
             elif not row.nan:
-                row.is_mask = _masks(-float(figures["min"]), row.dtype)
-            _set_scale(row, float(figures["rms"]), peak)
+                row.is_mask = _masks(-float(stats["min"]), row.dtype)
+            _set_scale(row, float(stats["rms"]), peak)
             axis = _channel_axis(tensor, channel_axis, has_images)
             if axis is not None and row.rms is not None and not row.nan + row.inf:
-                scans[len(rows)] = ChannelScan(tensor, axis, row.rms, peak, _bounds(tensor, figures))
+                scans[len(rows)] = ChannelScan(tensor, axis, row.rms, peak, _bounds(tensor, stats))
         rows.append(row)
     pool.expect(sum(scan.nbytes for scan in scans.values()))
     for place, channels in zip(scans, pool.map(scans.values()), strict=True):
@@ -45,9 +45,9 @@ def measured_rows(
     return rows
 
 
-def summarised_row(summary: TensorSummary) -> ActivationFigures:
+def summarised_row(summary: TensorSummary) -> ActivationStats:
     """A summary has no signs, so Inf counts as a mask only where the rest is zero."""
-    row = ActivationFigures(summary.name, summary.dtype, summary.shape, summary.nan, summary.inf)
+    row = ActivationStats(summary.name, summary.dtype, summary.shape, summary.nan, summary.inf)
     finite, peak = math.prod(summary.shape) - summary.nan - summary.inf, summary.max_abs
     if finite > 0 and summary.l2 is not None and peak is not None:
         row.is_mask = not row.nan and (peak == 0 if row.inf else _masks(peak, row.dtype))
@@ -55,7 +55,7 @@ def summarised_row(summary: TensorSummary) -> ActivationFigures:
     return row
 
 
-def _set_scale(row: ActivationFigures, rms: float, peak: float) -> None:
+def _set_scale(row: ActivationStats, rms: float, peak: float) -> None:
     if not row.is_mask and math.isfinite(rms):
         row.rms, row.max_abs, row.float16_headroom = rms, peak, FLOAT16_MAX / peak if peak > 1e-300 else None
 
@@ -76,17 +76,17 @@ def _channel_axis(tensor: Tensor, given: int | None, has_images: bool) -> int | 
     return axis % axes if axes > 1 and -axes <= axis < axes and 0 < tensor.shape[axis] <= MAX_CHANNELS else None
 
 
-def _bounds(tensor: Tensor, figures: Record) -> tuple[float, float] | None:
-    low, high = float(figures["min"]), float(figures["max"])
+def _bounds(tensor: Tensor, stats: Record) -> tuple[float, float] | None:
+    low, high = float(stats["min"]), float(stats["max"])
     if low >= 0 and high == 6:
         return -math.inf, 6
     if low < -1 or high > 1 or max(-low, high) < 0.99:
         return None
-    is_softmax = math.isclose(figures["mean"] * tensor.shape[-1], 1, rel_tol=0.01)
-    return (-1, 1) if low < 0 else None if is_softmax or figures["zeros"] else (0, 1)
+    is_softmax = math.isclose(stats["mean"] * tensor.shape[-1], 1, rel_tol=0.01)
+    return (-1, 1) if low < 0 else None if is_softmax or stats["zeros"] else (0, 1)
 
 
-def streams(rows: Sequence[ActivationFigures]) -> Iterator[Stream]:
+def streams(rows: Sequence[ActivationStats]) -> Iterator[Stream]:
     """A block's output is named for the block, as `layers.3` is."""
     by_name, seen = {row.name: row for row in rows if row.rms is not None or row.nan}, set[str]()
     anatomy = Anatomy([Tensor(name, DTYPES["float32"], (), (), "") for name in by_name])

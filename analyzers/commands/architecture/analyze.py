@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from tfdebug.analyzers.commands.architecture import config_checks
 from tfdebug.analyzers.commands.architecture.module_tree import modules_of
 from tfdebug.analyzers.commands.architecture.report import ArchitectureReport
-from tfdebug.analyzers.commands.architecture.rules import RULES, Blueprint
+from tfdebug.analyzers.commands.architecture.rules import RULES, DescribedModel
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
-from tfdebug.analyzers.common.measured_model import Model, unpartitioned, whole_model
+from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned, needs_whole_model
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.coverage import loses_tensors, source_files, unread_reasons
@@ -17,9 +17,9 @@ from tfdebug.analyzers.core.report import Skipped
 from tfdebug.analyzers.core.wording import counted, quantity, valid_text
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.config import ModelConfig
-from tfdebug.analyzers.model.parameters import Ledger, Size
+from tfdebug.analyzers.model.parameters import ParameterCounts, Size
 from tfdebug.analyzers.model.parts import Part
-from tfdebug.loaders.checkpoints.load import load_checkpoint, refuse_optimizer_state
+from tfdebug.loaders.checkpoints.load import load_checkpoint, reject_optimizer_state
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.types import Weights, label_of
 
@@ -28,81 +28,81 @@ def analyse_architecture(
     source: Weights, variant: str | None, key: str | None, gate: Gate, pool: Pool
 ) -> ArchitectureReport:
     checkpoint = load_checkpoint(source, variant, key, headers_only=True)
-    refuse_optimizer_state(checkpoint, label_of(source), "a model")
+    reject_optimizer_state(checkpoint, label_of(source), "a model")
     if checkpoint.is_empty and not any(component.is_adapter for component in checkpoint.components):
         raise TfdebugError(f"{label_of(source)}: holds no tensors")
     anatomy = Anatomy(checkpoint.tensors, checkpoint.components)
-    ledger = Ledger(anatomy, checkpoint)
+    counts = ParameterCounts(anatomy, checkpoint)
     report = ArchitectureReport(
         inputs=[valid_text(label_of(source))],
         sources=source_files(checkpoint),
-        modules=modules_of(ledger),
-        ties=ledger.ties,
+        modules=modules_of(counts),
+        ties=counts.ties,
         skipped=unread_reasons(checkpoint, ()),
     )
     for component in anatomy.components:
         stacks, vocabularies = (
-            config_checks.stacks_of(ledger, component),
-            config_checks.vocabularies_of(ledger, component),
+            config_checks.stacks_of(counts, component),
+            config_checks.vocabularies_of(counts, component),
         )
         report.stacks += stacks
         report.vocabularies += vocabularies
-        report.config_checks += config_checks.config_checks(ledger, component, stacks, vocabularies)
+        report.config_checks += config_checks.config_checks(counts, component, stacks, vocabularies)
     nothing = measure(anatomy.tensors, pool, ())
     options = InspectOptions(headers_only=True)
-    model = Blueprint(checkpoint, anatomy, nothing, options, pool, config_checks=report.config_checks)
-    _add_sizes(report, ledger)
-    _add_work(report, ledger, model)
+    model = DescribedModel(checkpoint, anatomy, nothing, options, pool, config_checks=report.config_checks)
+    _add_sizes(report, counts)
+    _add_work(report, counts, model)
     report.summary.other_weights = [valid_text(path) for path in checkpoint.passed_over]
     gate.judge(report, RULES, model, complete=not loses_tensors(checkpoint))
-    report.summary.headline = _headline(report, is_whole=not (whole_model(model) or unpartitioned(model)))
+    report.summary.headline = _headline(report, is_whole=not (needs_whole_model(model) or needs_unpartitioned(model)))
     return report
 
 
-def _sizes_by(ledger: Ledger, keys: Iterable[str]) -> dict[str, Size]:
+def _sizes_by(counts: ParameterCounts, keys: Iterable[str]) -> dict[str, Size]:
     members: dict[str, list[int]] = defaultdict(list)
     for index, key in enumerate(keys):
         members[key].append(index)
-    sizes = {key: ledger.size_of(indices) for key, indices in members.items()}
+    sizes = {key: counts.size_of(indices) for key, indices in members.items()}
     return dict(sorted(sizes.items(), key=lambda item: -item[1].bytes))
 
 
-def _add_sizes(report: ArchitectureReport, ledger: Ledger) -> None:
-    summary, tensors = report.summary, ledger.anatomy.tensors
-    summary.tensors, summary.bytes = len(tensors), sum(ledger.bytes)
-    summary.by_component = _sizes_by(ledger, (part.value for part in ledger.parts))
-    summary.by_dtype = _sizes_by(ledger, (tensor.encoding or tensor.dtype.name for tensor in tensors))
+def _add_sizes(report: ArchitectureReport, counts: ParameterCounts) -> None:
+    summary, tensors = report.summary, counts.anatomy.tensors
+    summary.tensors, summary.bytes = len(tensors), sum(counts.bytes)
+    summary.by_component = _sizes_by(counts, (part.value for part in counts.parts))
+    summary.by_dtype = _sizes_by(counts, (tensor.encoding or tensor.dtype.name for tensor in tensors))
     if codes := summary.by_component.get(Part.UNDECODED):
         reason = f"{counted(codes.tensors, 'tensor')} of quantized codes were not decoded"
         report.skipped.append(Skipped("parameters", reason))
     else:
-        summary.parameters = sum(ledger.parameters)
+        summary.parameters = sum(counts.parameters)
     if unknown := sum(tensor.dtype.kind == "unknown" for tensor in tensors):
         report.skipped.append(Skipped("bytes", f"the dtype of {counted(unknown, 'tensor')} has no known size"))
-    if ledger.routed:
-        summary.experts, summary.experts_per_token = max(ledger.routed, key=ledger.routed.__getitem__)
+    if counts.routed:
+        summary.experts, summary.experts_per_token = max(counts.routed, key=counts.routed.__getitem__)
 
 
-def _add_work(report: ArchitectureReport, ledger: Ledger, model: Model) -> None:
+def _add_work(report: ArchitectureReport, counts: ParameterCounts, model: MeasuredModel) -> None:
     """The figures for one token."""
-    summary, idle = report.summary, ledger.idle_parameters
+    summary, idle = report.summary, counts.idle_parameters
     if summary.parameters is None:
         return
     if idle is None:
         reason = "no config says how many experts a token uses"
         report.skipped += [Skipped("active-parameters", reason), Skipped("flops", reason)]
         return
-    summary.active_parameters, linear = summary.parameters - idle, ledger.linear_values()
+    summary.active_parameters, linear = summary.parameters - idle, counts.linear_values()
     if why_not := _why_no_flops(report, model, linear):
         report.skipped.append(Skipped("flops", why_not))
     else:
         summary.estimated_flops_per_token = 2 * (linear - idle)
 
 
-def _why_no_flops(report: ArchitectureReport, model: Model, linear: int) -> str | None:
+def _why_no_flops(report: ArchitectureReport, model: MeasuredModel, linear: int) -> str | None:
     components, parts = model.anatomy.components, report.summary.by_component
     if not parts:
-        return whole_model(model) or "it holds no tensors"
+        return needs_whole_model(model) or "it holds no tensors"
     if any(component.is_adapter for component in components) or set(parts) <= {Part.ADAPTER, Part.BUFFERS}:
         return "an adapter is not a whole model"
     if len(components) > 1:
@@ -113,7 +113,7 @@ def _why_no_flops(report: ArchitectureReport, model: Model, linear: int) -> str 
         return "its stages see different numbers of tokens"
     if 2 * parts.get(Part.CONVOLUTION, Size()).parameters >= linear:
         return "the work of convolutions depends on the size of the input" if linear else "it has no linear layer"
-    return whole_model(model) or unpartitioned(model)
+    return needs_whole_model(model) or needs_unpartitioned(model)
 
 
 def _headline(report: ArchitectureReport, *, is_whole: bool) -> str:

@@ -7,24 +7,24 @@ from tfdebug.analyzers.commands.architecture.report import ConfigCheck, Stack, V
 from tfdebug.analyzers.model.anatomy import Group
 from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.analyzers.model.experts import expert_count
-from tfdebug.analyzers.model.parameters import Ledger
+from tfdebug.analyzers.model.parameters import ParameterCounts
 from tfdebug.analyzers.model.parts import Part
 from tfdebug.analyzers.model.roles import Role, module_of
 from tfdebug.loaders.tensors.checkpoint import Component
 
 
-def stacks_of(ledger: Ledger, component: Component) -> list[Stack]:
+def stacks_of(counts: ParameterCounts, component: Component) -> list[Stack]:
     groups: dict[str, list[Group]] = defaultdict(list)
-    for group in ledger.anatomy.groups_in(component):
-        if group.stack and ledger.anatomy.numbers[group.members[0]]:
+    for group in counts.anatomy.groups_in(component):
+        if group.stack and counts.anatomy.numbers[group.members[0]]:
             groups[group.stack].append(group)
-    stacks = [_stack(ledger, pattern, members) for pattern, members in groups.items()]
+    stacks = [_stack(counts, pattern, members) for pattern, members in groups.items()]
     return [stack for stack in stacks if stack.blocks > 1 or stack.feed_forward]
 
 
-def _stack(ledger: Ledger, pattern: str, groups: list[Group]) -> Stack:
-    anatomy, members = ledger.anatomy, [index for group in groups for index in group.members]
-    linear = _matrices(ledger, groups, Part.ATTENTION, Part.FEED_FORWARD)
+def _stack(counts: ParameterCounts, pattern: str, groups: list[Group]) -> Stack:
+    anatomy, members = counts.anatomy, [index for group in groups for index in group.members]
+    linear = _matrices(counts, groups, Part.ATTENTION, Part.FEED_FORWARD)
     # Every layer of a block reads or writes the residual stream, so the width is the size that most of them have.
     sizes = Counter(size for index in linear for size in set(anatomy.tensors[index].shape))
     norms = {anatomy.tensors[i].count for group in groups if group.role is Role.NORM_GAIN for i in group.members}
@@ -32,8 +32,8 @@ def _stack(ledger: Ledger, pattern: str, groups: list[Group]) -> Stack:
     if width is not None and sizes[width] < 0.6 * len(linear):
         width = None
     dense = [group for group in groups if not any(word in group.pattern for word in ("expert", "shexp", "router"))]
-    experts = {expert_count(anatomy, index) for index in members if ledger.parts[index] is Part.EXPERTS}
-    shapes = {anatomy.tensors[index].shape for index in _matrices(ledger, dense, Part.FEED_FORWARD)}
+    experts = {expert_count(anatomy, index) for index in members if counts.parts[index] is Part.EXPERTS}
+    shapes = {anatomy.tensors[index].shape for index in _matrices(counts, dense, Part.FEED_FORWARD)}
     inner = {size for shape in shapes if width in shape for size in shape} - {width} - experts
     inner -= {2 * size for size in inner if size}  # a gate fused with its projection
     return Stack(
@@ -42,22 +42,22 @@ def _stack(ledger: Ledger, pattern: str, groups: list[Group]) -> Stack:
         width,
         inner.pop() if len(inner) == 1 else None,
         experts.pop() if len(experts) == 1 else None,
-        ledger.size_of(members).parameters,
+        counts.size_of(members).parameters,
     )
 
 
-def _matrices(ledger: Ledger, groups: Sequence[Group], *parts: Part) -> list[int]:
-    chosen = (group for group in groups if group.role is Role.MATRIX and ledger.parts[group.members[0]] in parts)
-    return [index for group in chosen for index in group.members if len(ledger.anatomy.tensors[index].shape) == 2]
+def _matrices(counts: ParameterCounts, groups: Sequence[Group], *parts: Part) -> list[int]:
+    chosen = (group for group in groups if group.role is Role.MATRIX and counts.parts[group.members[0]] in parts)
+    return [index for group in chosen for index in group.members if len(counts.anatomy.tensors[index].shape) == 2]
 
 
-def vocabularies_of(ledger: Ledger, component: Component) -> list[Vocabulary]:
-    tables = (ledger.anatomy.tensors[i] for i in ledger.anatomy.vocabulary_of(component) if ledger.parameters[i])
+def vocabularies_of(counts: ParameterCounts, component: Component) -> list[Vocabulary]:
+    tables = (counts.anatomy.tensors[i] for i in counts.anatomy.vocabulary_of(component) if counts.parameters[i])
     return [Vocabulary(table.name, *table.shape) for table in tables if len(table.shape) == 2]
 
 
 def config_checks(
-    ledger: Ledger, component: Component, stacks: Sequence[Stack], vocabularies: Sequence[Vocabulary]
+    counts: ParameterCounts, component: Component, stacks: Sequence[Stack], vocabularies: Sequence[Vocabulary]
 ) -> Iterator[ConfigCheck]:
     """A model may have several stacks, so a figure agrees if any of them has it."""
     config = ModelConfig(component.config)
@@ -82,6 +82,6 @@ def config_checks(
     for key, size in config.stated_experts.items():
         yield from check(key, size, [stack.experts for stack in stacks])
     if (heads := config.key_value_heads) and (head_size := config.head_size):
-        groups = [group for group in ledger.anatomy.groups_in(component) if module_of(group.pattern) == "k_proj"]
-        keys = {ledger.anatomy.tensors[index].shape[0] for index in _matrices(ledger, groups, Part.ATTENTION)}
+        groups = [group for group in counts.anatomy.groups_in(component) if module_of(group.pattern) == "k_proj"]
+        keys = {counts.anatomy.tensors[index].shape[0] for index in _matrices(counts, groups, Part.ATTENTION)}
         yield from check("num_key_value_heads", heads, [size // head_size for size in keys if size % head_size == 0])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from tfdebug.analyzers.commands.architecture.report import Module
 from tfdebug.analyzers.model.anatomy import Group
-from tfdebug.analyzers.model.parameters import Ledger
+from tfdebug.analyzers.model.parameters import ParameterCounts
 from tfdebug.analyzers.model.roles import STATISTICS, is_parameter, leaf_of
 from tfdebug.loaders.tensors.tensor import Shape
 
@@ -23,9 +23,9 @@ class _Node:
     is_layer: bool = False
 
 
-def modules_of(ledger: Ledger) -> list[Module]:
+def modules_of(counts: ParameterCounts) -> list[Module]:
     root = _Node()
-    for group in ledger.anatomy.groups:
+    for group in counts.anatomy.groups:
         words = re.split(r"(?=[./][^*])", group.pattern, maxsplit=_DEEPEST)
         is_of_a_layer = is_parameter(group.pattern) or group.role in STATISTICS
         if len(words) > 1 and "*" not in words[-1] and (is_of_a_layer or leaf_of(group.pattern).endswith("_tracked")):
@@ -35,24 +35,24 @@ def modules_of(ledger: Ledger) -> list[Module]:
             node = node.children.setdefault(word, _Node())
             node.groups.append(group)
         node.is_layer = True
-    return list(_walk(ledger, root, "", 0))
+    return list(_walk(counts, root, "", 0))
 
 
-def _walk(ledger: Ledger, parent: _Node, prefix: str, depth: int) -> Iterator[Module]:
+def _walk(counts: ParameterCounts, parent: _Node, prefix: str, depth: int) -> Iterator[Module]:
     for name, node in parent.children.items():
         while len(node.children) == 1 and not node.is_layer and "*" not in name:
             ((word, node),) = node.children.items()
             name += word
         path, members = prefix + name, [index for group in node.groups for index in group.members]
         stars = path.count("*")
-        repeats = len({ledger.anatomy.numbers[index][:stars] for index in members})
-        shape = None if node.children else _shape(ledger, node)
-        yield Module(path, name.lstrip("./"), depth, repeats, shape, ledger.size_of(members))
-        yield from _walk(ledger, node, path, depth + 1)
+        repeats = len({counts.anatomy.numbers[index][:stars] for index in members})
+        shape = None if node.children else _shape(counts, node)
+        yield Module(path, name.lstrip("./"), depth, repeats, shape, counts.size_of(members))
+        yield from _walk(counts, node, path, depth + 1)
 
 
-def _shape(ledger: Ledger, node: _Node) -> Shape | None:
-    tensors = ledger.anatomy.tensors
+def _shape(counts: ParameterCounts, node: _Node) -> Shape | None:
+    tensors = counts.anatomy.tensors
     largest = max(node.groups, key=lambda group: tensors[group.members[0]].count)
-    shapes = ledger.anatomy.shape_counts(largest.pattern)
+    shapes = counts.anatomy.shape_counts(largest.pattern)
     return next(iter(shapes)) if len(shapes) == 1 else None

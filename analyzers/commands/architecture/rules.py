@@ -4,19 +4,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tfdebug.analyzers.commands.architecture.report import ConfigCheck
-from tfdebug.analyzers.common.measured_model import Model, unpartitioned, whole_model
+from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned, needs_whole_model
 from tfdebug.analyzers.common.rules import adapters, missing, shapes, vocabulary, wrappers
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
 
 
 @dataclass(frozen=True)
-class Blueprint(Model):
+class DescribedModel(MeasuredModel):
     config_checks: Sequence[ConfigCheck] = ()
 
 
-@rule("warning", needs=[whole_model, unpartitioned])
-def config_mismatch(model: Blueprint) -> Iterator[Hit | Skip]:
+@rule("warning", needs=[needs_whole_model, needs_unpartitioned])
+def config_mismatch(model: DescribedModel) -> Iterator[Hit | Skip]:
     """The config gives another depth, width, feed-forward size, or number of experts or key heads than the shapes.
 
     A loader builds the model from the config. It then fails on the shapes or, where the weights have more blocks or

@@ -3,9 +3,9 @@
 from tfdebug.analyzers.commands.attention.head_weights import MeasureHeads
 from tfdebug.analyzers.commands.attention.maps import MeasuredMaps, MeasureMaps, may_be_maps, without_copies
 from tfdebug.analyzers.commands.attention.options import AttentionOptions
-from tfdebug.analyzers.commands.attention.report import AttentionLayer, AttentionReport, HeadFigures
+from tfdebug.analyzers.commands.attention.report import AttentionLayer, AttentionReport, HeadStats
 from tfdebug.analyzers.commands.attention.rules import RULES, Attention, count_patterns
-from tfdebug.analyzers.common.dump_steps import Dumped, how_to_record, load_step, recording_at
+from tfdebug.analyzers.common.dump_steps import StepDump, how_to_record, load_step, recording_at
 from tfdebug.analyzers.common.qkv_order import Layers, locate_heads
 from tfdebug.analyzers.compute.matrix_tasks import run_readable
 from tfdebug.analyzers.compute.pool import Pool
@@ -29,7 +29,7 @@ _NO_MAPS = (
 def analyse_attention(source: Weights, options: AttentionOptions, gate: Gate, pool: Pool) -> AttentionReport:
     label, maps_source = label_of(source), options.maps
     report = AttentionReport(inputs=[valid_text(label)])
-    checkpoints, layers = list[Checkpoint](), list[tuple[Layer, list[HeadFigures]]]()
+    checkpoints, layers = list[Checkpoint](), list[tuple[Layer, list[HeadStats]]]()
     if maps_source is not None and recording_at(source):
         raise TfdebugError(f"{label}: with --maps, name the weights here, not a recording")
     weights = None if recording_at(source) else load_checkpoint(source, options.variant, options.key)
@@ -75,7 +75,7 @@ def _nothing_in(label: str, weights: Checkpoint | None) -> TfdebugError:
 
 def _measure_weights(
     label: str, weights: Checkpoint, found: Layers, options: AttentionOptions, report: AttentionReport, pool: Pool
-) -> list[tuple[Layer, list[HeadFigures]]]:
+) -> list[tuple[Layer, list[HeadStats]]]:
     found.known = [layer for layer in found.known if options.selects(layer.tensors)]
     found.unknown = [layer for layer in found.unknown if options.selects(layer.tensors)]
     if not found.known and not weights.is_damaged:
@@ -102,7 +102,7 @@ def _measure_weights(
     return measured
 
 
-def _measure_maps(dump: Dumped, options: AttentionOptions, report: AttentionReport, pool: Pool) -> list[MeasuredMaps]:
+def _measure_maps(dump: StepDump, options: AttentionOptions, report: AttentionReport, pool: Pool) -> list[MeasuredMaps]:
     mask = next((t for t in dump.tensors if t.name.endswith("attention_mask") and not t.unreadable), None)
     candidates = sorted(filter(may_be_maps, dump.tensors), key=lambda tensor: natural_key(tensor.name))
     work = [(MeasureMaps(tensor, mask), [tensor]) for tensor in candidates if options.selects([tensor])]

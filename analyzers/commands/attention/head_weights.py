@@ -4,10 +4,10 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from tfdebug.analyzers.commands.attention.report import HeadFigures
+from tfdebug.analyzers.commands.attention.report import HeadStats
 from tfdebug.analyzers.compute.read_ahead import Reads, whole
 from tfdebug.analyzers.compute.tasks import Workspace
-from tfdebug.analyzers.core.columns import optional
+from tfdebug.analyzers.core.columns import to_optional_list
 from tfdebug.analyzers.model.heads.layout import Layer, Projection
 from tfdebug.loaders.tensors.reader import Reader
 
@@ -45,7 +45,7 @@ class MeasureHeads(Struct, frozen=True):
     def reads(self) -> Reads:
         return whole(self.layer.tensors)
 
-    def run(self, workspace: Workspace) -> list[HeadFigures]:
+    def run(self, workspace: Workspace) -> list[HeadStats]:
         layer, reader = self.layer, workspace.reader
         own, shared = np.arange(layer.heads), layer.kv_of
         gain = reader.values(layer.gain, 0, layer.gain.count) if layer.gain else None
@@ -57,10 +57,10 @@ class MeasureHeads(Struct, frozen=True):
             alike = np.minimum.reduce([q.cosines(own), k.cosines(shared), v.cosines(shared)]).clip(-1, 1)
         alike[np.isnan(alike) | np.eye(layer.heads, dtype=np.bool_)] = -np.inf
         scales[:] = np.nan if layer.normalises_qk else scales
-        figures = optional(np.array([q.norms, k.norms[shared], v.norms[shared], o.norms, written, scales]).T)
-        nearest = zip(alike.argmax(axis=1).tolist(), optional(alike.max(axis=1)), strict=True)
+        stats = to_optional_list(np.array([q.norms, k.norms[shared], v.norms[shared], o.norms, written, scales]).T)
+        nearest = zip(alike.argmax(axis=1).tolist(), to_optional_list(alike.max(axis=1)), strict=True)
         return [
-            HeadFigures(layer.name, head, int(shared[head]), *figures[head], None if cosine is None else other, cosine)  # type: ignore[call-arg]
+            HeadStats(layer.name, head, int(shared[head]), *stats[head], None if cosine is None else other, cosine)  # type: ignore[call-arg]
             for head, (other, cosine) in enumerate(nearest)
         ]
 

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from tfdebug.analyzers.commands.attention.report import MapFigures, Pattern
+from tfdebug.analyzers.commands.attention.report import MapStats, Pattern
 from tfdebug.analyzers.compute.tasks import Workspace
 from tfdebug.analyzers.model.heads.declared import is_cross_attention
 from tfdebug.loaders.tensors.reader import Reader
@@ -27,7 +27,7 @@ _ROUNDING = 0.02
 
 class MeasuredMaps(Struct):
     tensor: Tensor
-    heads: list[MapFigures]
+    heads: list[MapStats]
     non_finite: int
     """How many rows hold NaN or Inf."""
     has_dropout: bool
@@ -41,11 +41,11 @@ def may_be_maps(tensor: Tensor) -> bool:
 def without_copies(maps: list[MeasuredMaps]) -> list[MeasuredMaps]:
     """A module may hand on the maps of one within it, as BERT's `attention` does those of `attention.self`."""
 
-    def figures(each: MeasuredMaps) -> object:
+    def stats(each: MeasuredMaps) -> object:
         return each.non_finite, tuple(structs.astuple(head)[1:] for head in each.heads)
 
-    handed_on = {(_module_of(each).rpartition(".")[0], figures(each)) for each in maps}
-    return [each for each in maps if (_module_of(each), figures(each)) not in handed_on]
+    handed_on = {(_module_of(each).rpartition(".")[0], stats(each)) for each in maps}
+    return [each for each in maps if (_module_of(each), stats(each)) not in handed_on]
 
 
 def _module_of(maps: MeasuredMaps) -> str:
@@ -93,9 +93,9 @@ class MeasureMaps(Struct, frozen=True):
                 kept = view.queries[places] & np.isfinite(totals) & (totals > 0)
                 live, mass = live + int(kept.sum()), mass + totals[kept].sum()
                 uneven += int(np.count_nonzero(abs(totals[kept] - 1) > _ROUNDING))
-                figures = _row_figures(values[kept] / totals[kept, None], places[kept], view)
-                sums[head] += figures.sum(axis=1)
-                rows[head] += figures.shape[1]
+                stats = _row_stats(values[kept] / totals[kept, None], places[kept], view)
+                sums[head] += stats.sum(axis=1)
+                rows[head] += stats.shape[1]
         if not (_MEAN_ROW_SUM[0] < mass / live < _MEAN_ROW_SUM[1] if live else non_finite):
             return None
         heads = [self._record(head, int(rows[head]), sums[head]) for head in range(self._heads)]
@@ -134,19 +134,19 @@ class MeasureMaps(Struct, frozen=True):
             mask |= np.count_nonzero(mask) < 2
         return _View(mask if self._is_self_attention else np.ones(queries, np.bool_), mask, is_causal)
 
-    def _record(self, head: int, rows: int, sums: Floats) -> MapFigures:
+    def _record(self, head: int, rows: int, sums: Floats) -> MapStats:
         name, number = self.tensor.name, head if len(self.tensor.shape) == 4 else None
         if not rows:
-            return MapFigures(name, number, 0, None, None, None, None, None, None)
+            return MapStats(name, number, 0, None, None, None, None, None, None)
         entropy, relative, first, previous, local, *even = (sums / rows).tolist()
         if not self._is_self_attention:
             previous = local = None
         masses = zip(_PATTERNS.items(), (first, previous, local), even, strict=True)
         pattern = next((kind for (kind, least), mass, usual in masses if (mass or 0) >= max(least, 2 * usual)), None)
-        return MapFigures(name, number, rows, entropy, relative, first, previous, local, pattern)
+        return MapStats(name, number, rows, entropy, relative, first, previous, local, pattern)
 
 
-def _row_figures(shares: Floats, places: NDArray[np.intp], view: _View) -> Floats:
+def _row_stats(shares: Floats, places: NDArray[np.intp], view: _View) -> Floats:
     """A column a row: its entropy, relative entropy, three masses, and what even attention would give for those."""
     behind = places[:, None] - np.arange(len(view.keys))
     visible = view.keys & ((behind >= 0) | (not view.is_causal))

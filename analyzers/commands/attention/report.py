@@ -23,7 +23,7 @@ class AttentionLayer(Struct):
     """The norm's gain that is folded into `logit_scale`."""
 
 
-class HeadFigures(Struct, gc=False):
+class HeadStats(Struct, gc=False):
     """Norms are Frobenius norms, without biases."""
 
     layer: str
@@ -42,7 +42,7 @@ class HeadFigures(Struct, gc=False):
     """With that head: the least of the cosines of their Q, their K and their V."""
 
 
-class MapFigures(Struct, gc=False):
+class MapStats(Struct, gc=False):
     """Means over the rows that are not padding and can see two keys or more."""
 
     layer: str
@@ -69,5 +69,5 @@ class AttentionSummary(Summary, kw_only=True):
 
 class AttentionReport(Report, kw_only=True, tag="attention"):
     summary: AttentionSummary = field(default_factory=AttentionSummary)
-    heads: list[HeadFigures] = field(default_factory=list)
-    maps: list[MapFigures] = field(default_factory=list)
+    heads: list[HeadStats] = field(default_factory=list)
+    maps: list[MapStats] = field(default_factory=list)

@@ -7,7 +7,7 @@ from statistics import median
 from typing import Annotated, get_args
 
 from tfdebug.analyzers.commands.attention.maps import MeasuredMaps
-from tfdebug.analyzers.commands.attention.report import HeadFigures, Pattern
+from tfdebug.analyzers.commands.attention.report import HeadStats, Pattern
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
@@ -20,7 +20,7 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint
 class Attention:
     checkpoints: list[Checkpoint]
     pool: Pool
-    layers: list[tuple[Layer, list[HeadFigures]]]
+    layers: list[tuple[Layer, list[HeadStats]]]
     maps: list[MeasuredMaps]
     step: int | None
 

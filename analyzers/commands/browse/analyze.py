@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from tfdebug.analyzers.commands.browse.condition import CHANGE_FIGURES, QUANTILES, Condition
-from tfdebug.analyzers.commands.browse.open_checkpoint import Visit
+from tfdebug.analyzers.commands.browse.condition import CHANGE_STATS, QUANTILES, Condition
+from tfdebug.analyzers.commands.browse.open_checkpoint import OpenCheckpoint
 from tfdebug.analyzers.commands.browse.report import BrowseReport, Match, SearchedCheckpoint
 from tfdebug.analyzers.commands.browse.rules import RULES, Search
 from tfdebug.analyzers.commands.compare.report import TensorChange
-from tfdebug.analyzers.common.tensor_stats import TensorFigures, tensor_records
+from tfdebug.analyzers.common.tensor_stats import TensorStats, tensor_records
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
@@ -19,11 +19,16 @@ from tfdebug.analyzers.core.report import UNREAD, Skipped
 from tfdebug.analyzers.core.wording import counted, valid_text
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.training.runs.saved_checkpoint import Save
+from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint
 
 
 def find_first(
-    path: str, saves: Sequence[Save], visit: Callable[[int], Visit], condition: Condition, gate: Gate, pool: Pool
+    path: str,
+    saves: Sequence[SavedCheckpoint],
+    visit: Callable[[int], OpenCheckpoint],
+    condition: Condition,
+    gate: Gate,
+    pool: Pool,
 ) -> BrowseReport:
     """A condition may hold and then stop holding, so no checkpoint before the answer can be left out."""
     if condition.needs_change and len(saves) == 1:
@@ -48,7 +53,7 @@ def find_first(
     return report
 
 
-def _search_one(visit: Visit, condition: Condition, searched: SearchedCheckpoint, search: Search) -> None:
+def _search_one(visit: OpenCheckpoint, condition: Condition, searched: SearchedCheckpoint, search: Search) -> None:
     checkpoint, report, pool = visit.whole(), search.report, search.pool
     is_wanted = globs.matcher(condition.globs or ["*"])
     anatomy = Anatomy([each for each in checkpoint.tensors if each.name in visit.tensors and is_wanted(each.name)])
@@ -69,15 +74,15 @@ def _search_one(visit: Visit, condition: Condition, searched: SearchedCheckpoint
 
     blinded: list[str] = []
     for row in LazyRows(range(len(anatomy.tensors)), partial(tensor_records, anatomy, measurements)):
-        figures = dict(_figures(condition, row, changes.get(row.name)))
+        stats = dict(_figures(condition, row, changes.get(row.name)))
         if row.unread:
             searched.unread += 1
-        elif (truth := condition.test(figures)) is None:
+        elif (truth := condition.test(stats)) is None:
             searched.undefined += 1
             blinded += [row.name] if row.nan or row.inf else []
         elif truth:
             searched.holds += 1
-            report.tensors.append(Match(row.name, figures))
+            report.tensors.append(Match(row.name, stats))
         else:
             searched.fails += 1
     report.skipped += [Skipped(UNREAD, f"in {searched.name}, {gap.reason}") for gap in gaps]
@@ -86,11 +91,9 @@ def _search_one(visit: Visit, condition: Condition, searched: SearchedCheckpoint
         search.blinded = searched, blinded
 
 
-def _figures(
-    condition: Condition, row: TensorFigures, change: TensorChange | None
-) -> Iterator[tuple[str, float | None]]:
-    for figure in condition.figures:
-        holder = change if figure in CHANGE_FIGURES else row.quantiles if figure in QUANTILES else row
+def _figures(condition: Condition, row: TensorStats, change: TensorChange | None) -> Iterator[tuple[str, float | None]]:
+    for figure in condition.stats:
+        holder = change if figure in CHANGE_STATS else row.quantiles if figure in QUANTILES else row
         yield figure, None if holder is None else getattr(holder, figure)
 
 

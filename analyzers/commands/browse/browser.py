@@ -5,14 +5,14 @@ from functools import lru_cache
 
 from tfdebug.analyzers.commands.browse.analyze import find_first
 from tfdebug.analyzers.commands.browse.condition import Condition
-from tfdebug.analyzers.commands.browse.open_checkpoint import Visit
+from tfdebug.analyzers.commands.browse.open_checkpoint import OpenCheckpoint
 from tfdebug.analyzers.commands.browse.report import BrowseReport
 from tfdebug.analyzers.commands.run.options import Selection
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.training.runs.find import find_run
-from tfdebug.loaders.training.runs.saved_checkpoint import Save, weights_of
+from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint, weights_of
 
 _KEPT_VISITS = 3
 """Enough to step back and forth without measuring again. Each holds the figures of every tensor."""
@@ -41,7 +41,7 @@ class Browser:
 
     def _open_as_one(self, *, or_raise: bool) -> bool:
         """A model's folder can hold one numbered thing, such as DeepSpeed's `global_step500`, and be no run."""
-        self.saves = [Save(name=self.path, path=self.path)]
+        self.saves = [SavedCheckpoint(name=self.path, path=self.path)]
         try:
             self.visit(0)
         except TfdebugError:
@@ -50,11 +50,11 @@ class Browser:
             return False
         return True
 
-    def _open(self, place: int) -> Visit:
-        return Visit(self.saves[place], self.saves[place - 1] if place else None, self._selection, self._gate)
+    def _open(self, place: int) -> OpenCheckpoint:
+        return OpenCheckpoint(self.saves[place], self.saves[place - 1] if place else None, self._selection, self._gate)
 
     @property
-    def here(self) -> Visit:
+    def here(self) -> OpenCheckpoint:
         return self.visit(self.place)
 
     def step(self, by: int) -> None:

@@ -17,11 +17,11 @@ from tfdebug.loaders.errors import TfdebugError
 MAX_CHARACTERS = 1000
 MAX_NESTING = 20
 
-OWN_FIGURES = ("count", "nan", "inf", "zeros", *MEASURES, "skewness", "kurtosis", "entropy")
+OWN_STATS = ("count", "nan", "inf", "zeros", *MEASURES, "skewness", "kurtosis", "entropy")
 QUANTILES = Quantiles.__struct_fields__
-CHANGE_FIGURES = ("changed", "relative_l2", "max_abs_diff", "cosine")
+CHANGE_STATS = ("changed", "relative_l2", "max_abs_diff", "cosine")
 """Since the checkpoint before."""
-FIGURES = (*OWN_FIGURES, *QUANTILES, *CHANGE_FIGURES)
+STATS = (*OWN_STATS, *QUANTILES, *CHANGE_STATS)
 
 _COMPARISONS: dict[str, Callable[[float, float], bool]] = {
     "<": operator.lt,
@@ -43,14 +43,14 @@ Test = Callable[[Figures], Truth]
 class Condition(Struct, frozen=True):
     text: str
     test: Test
-    figures: tuple[str, ...]
+    stats: tuple[str, ...]
     """Those that it names."""
     scope: str | None
     """What follows `in`."""
 
     @property
     def needs_change(self) -> bool:
-        return any(figure in CHANGE_FIGURES for figure in self.figures)
+        return any(figure in CHANGE_STATS for figure in self.stats)
 
     @property
     def globs(self) -> list[str]:
@@ -69,7 +69,7 @@ def parse_condition(text: str) -> Condition:
     test = parser.whole()
     if scope and not scope[0].strip():
         raise parser.error("a tensor's name or a glob must follow `in`")
-    return Condition(text.strip(), test, tuple(dict.fromkeys(parser.figures)), scope[0].strip() if scope else None)
+    return Condition(text.strip(), test, tuple(dict.fromkeys(parser.stats)), scope[0].strip() if scope else None)
 
 
 class _Parser:
@@ -77,7 +77,7 @@ class _Parser:
 
     def __init__(self, text: str, tokens: list[str]) -> None:
         self._text, self._tokens = text, tokens[::-1]
-        self.figures: list[str] = []
+        self.stats: list[str] = []
 
     def error(self, cause: str) -> TfdebugError:
         return TfdebugError(f"in the condition {self._text!r}, {cause}")
@@ -86,7 +86,7 @@ class _Parser:
         test = self._either(0)
         if self._tokens:
             raise self._expected("`and`, `or` or `in`")
-        if not self.figures:
+        if not self.stats:
             raise self.error("no figure is named; try `nan > 0`")
         return test
 
@@ -107,7 +107,7 @@ class _Parser:
             raise self.error(f"brackets and `not` nest past the limit of {MAX_NESTING}")
         if self._take("not"):
             inner = self._single(depth + 1)
-            return lambda figures: None if (truth := inner(figures)) is None else not truth
+            return lambda stats: None if (truth := inner(stats)) is None else not truth
         if self._take("("):
             test = self._either(depth + 1)
             if not self._take(")"):
@@ -120,19 +120,19 @@ class _Parser:
         if self._next not in _COMPARISONS:
             raise self._expected(f"one of {' '.join(_COMPARISONS)}")
         compare, right = _COMPARISONS[self._tokens.pop()], self._operand()
-        return lambda figures: None if (a := left(figures)) is None or (b := right(figures)) is None else compare(a, b)
+        return lambda stats: None if (a := left(stats)) is None or (b := right(stats)) is None else compare(a, b)
 
     def _operand(self) -> Callable[[Figures], float | None]:
         token = self._next
         if _NUMBER.fullmatch(token):
             value = float(self._tokens.pop())
             return lambda _: value
-        if token in FIGURES:
-            self.figures.append(self._tokens.pop())
+        if token in STATS:
+            self.stats.append(self._tokens.pop())
             return operator.itemgetter(token)
         if token.isidentifier() and token not in ("and", "or", "not"):
-            nearest = difflib.get_close_matches(token.lower(), FIGURES, n=1)
-            hint = f"did you mean {nearest[0]}?" if nearest else f"they are {', '.join(FIGURES)}"
+            nearest = difflib.get_close_matches(token.lower(), STATS, n=1)
+            hint = f"did you mean {nearest[0]}?" if nearest else f"they are {', '.join(STATS)}"
             raise self.error(f"{token!r} is not a figure; {hint}")
         raise self._expected("a figure or a number")
 
@@ -150,8 +150,8 @@ class _Parser:
 def _joined(tests: list[Test], *, decisive: bool) -> Test:
     """One true part settles an `or`, and one false part an `and`, even if another is undefined."""
 
-    def joined(figures: Figures) -> Truth:
-        truths = [test(figures) for test in tests]
+    def joined(stats: Figures) -> Truth:
+        truths = [test(stats) for test in tests]
         return decisive if decisive in truths else None if None in truths else not decisive
 
     return joined if len(tests) > 1 else tests[0]

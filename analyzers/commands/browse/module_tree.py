@@ -43,7 +43,7 @@ class Node:
         return sorted(nodes, key=lambda node: natural_key(node.path[start:]))
 
 
-class Outline:
+class NameTree:
     """The rows on show. `opened` holds the paths of open modules, and can outlast an outline."""
 
     def __init__(self, names: Iterable[str], opened: set[str]) -> None:

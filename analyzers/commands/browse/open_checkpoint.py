@@ -13,11 +13,11 @@ from tfdebug.analyzers.commands.compare.analyze import compare_weights
 from tfdebug.analyzers.commands.compare.options import CompareOptions
 from tfdebug.analyzers.commands.compare.report import CompareReport, Relation, TensorChange
 from tfdebug.analyzers.commands.inspect.analyze import inspect_checkpoint
-from tfdebug.analyzers.commands.inspect.detail import look_closely
+from tfdebug.analyzers.commands.inspect.detail import measure_detail
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.inspect.report import InspectReport, TensorDetail
 from tfdebug.analyzers.commands.run.options import Selection
-from tfdebug.analyzers.common.tensor_stats import TensorFigures, tensor_records
+from tfdebug.analyzers.common.tensor_stats import TensorStats, tensor_records
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
@@ -31,7 +31,7 @@ from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.tensor import Tensor
-from tfdebug.loaders.training.runs.saved_checkpoint import Save, holds_weights, stated_step, weights_of
+from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint, holds_weights, stated_step, weights_of
 
 _CHANGE_RULES = ("missing-tensor", "shape-mismatch", "layout-changed")
 """The other rules of `compare` repeat those of `inspect`, or would take early training or frozen layers for a fault."""
@@ -62,19 +62,19 @@ class Change(Struct):
         return self.report.tensors[self.row_of[name]] if name in self.row_of else None
 
 
-class Look(Struct):
+class TensorInDepth(Struct):
     """One tensor in depth."""
 
-    figures: TensorFigures
+    stats: TensorStats
     detail: TensorDetail | None
     extreme: list[int] | None
     """The index of its first NaN or Inf, or else of its largest value."""
 
 
-class Visit:
+class OpenCheckpoint:
     """`from_headers`, `inspection` and `change` appear whole, so one thread may read them while another measures."""
 
-    def __init__(self, save: Save, before: Save | None, selection: Selection, gate: Gate) -> None:
+    def __init__(self, save: SavedCheckpoint, before: SavedCheckpoint | None, selection: Selection, gate: Gate) -> None:
         self.save, self.before = save, before
         self._selection, self._gate = selection, gate
         self._path = _weights_of(save)
@@ -90,7 +90,7 @@ class Visit:
         self.from_headers: InspectReport | None = None
         self.inspection: Inspection | None = None
         self.change: Change | None = None
-        self._last_look: Look | None = None
+        self._last_look: TensorInDepth | None = None
 
     def load(self, *, headers_only: bool = False) -> Checkpoint:
         is_chosen_within = self._selection.variant is not None and holds_weights(self._path)
@@ -170,27 +170,27 @@ class Visit:
                     change.relative_l2[name] = row.relative_l2
         return change
 
-    def known_figures(self, name: str) -> TensorFigures | None:
+    def known_stats(self, name: str) -> TensorStats | None:
         if self.inspection is None or name not in self.inspection.row_of:
             return None
         return self.inspection.report.tensors[self.inspection.row_of[name]]
 
-    def look(self, name: str, pool: Pool, *, closely: bool = True) -> Look:
+    def look(self, name: str, pool: Pool, *, closely: bool = True) -> TensorInDepth:
         """Reads this tensor alone, and so need not wait for `inspect`. An unread one has no detail."""
-        if self._last_look is not None and self._last_look.figures.name == name:
+        if self._last_look is not None and self._last_look.stats.name == name:
             return self._last_look
         alone = Anatomy([self.tensors[name]])
         measurements = measure(alone.tensors, pool)
         record_failures(Checkpoint(), alone.tensors, measurements.failures)
-        (row,), (tensor,), (figures,) = tensor_records(alone, measurements, [0]), alone.tensors, measurements.figures
-        if known := self.known_figures(name):
+        (row,), (tensor,), (stats,) = tensor_records(alone, measurements, [0]), alone.tensors, measurements.stats
+        if known := self.known_stats(name):
             row.role, row.group, row.block = known.role, known.group, known.block
         else:
             group = self._anatomy.group_of(index := self._anatomy.index_of[name])
             row.role, row.group, row.block = group.role, group.pattern, self._anatomy.block_of(index)
-        look = Look(row, look_closely(tensor, figures, pool) if closely and not row.unread else None, None)
+        look = TensorInDepth(row, measure_detail(tensor, stats, pool) if closely and not row.unread else None, None)
         if row.nan or row.inf:
-            look.extreme = position(figures["first_non_finite"], tensor.shape)
+            look.extreme = position(stats["first_non_finite"], tensor.shape)
         elif look.detail and look.detail.largest:
             look.extreme = look.detail.largest[0].index
         self._checkpoint.check_unchanged()
@@ -208,7 +208,7 @@ class Visit:
         return Anatomy(self._checkpoint.tensors, self._checkpoint.components)
 
 
-def _weights_of(save: Save) -> str:
+def _weights_of(save: SavedCheckpoint) -> str:
     """A lone path goes to the loader as it is, which knows more layouts than a run has."""
     if save.name == save.path:
         return save.path

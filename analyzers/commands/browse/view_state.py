@@ -6,17 +6,17 @@ from collections.abc import Iterable
 from typing import Literal, get_args
 
 from tfdebug.analyzers.commands.browse.module_tree import Node
-from tfdebug.analyzers.commands.browse.open_checkpoint import Visit
+from tfdebug.analyzers.commands.browse.open_checkpoint import OpenCheckpoint
 from tfdebug.analyzers.core.report import Finding
 
 Mark = Literal["error", "warning", "unread", "pending", "info", "pass"]
 _GRAVEST_FIRST: tuple[Mark, ...] = get_args(Mark)
 
 
-class Sight:
+class ViewState:
     """It stays as it is while measuring goes on. Only a tensor that was measured and judged can pass."""
 
-    def __init__(self, visit: Visit | None, *, has_before: bool = False, failure: str | None = None) -> None:
+    def __init__(self, visit: OpenCheckpoint | None, *, has_before: bool = False, failure: str | None = None) -> None:
         """`visit` is None until the headers are read. `failure` is why the reading stopped, if it did."""
         self.visit, self.has_before, self.failure = visit, has_before, failure
         self.inspection, self.change = (visit.inspection, visit.change) if visit else (None, None)
@@ -67,8 +67,8 @@ class Sight:
         return _largest(self.change.relative_l2, names) or min(relations - {"identical"} or relations, default="")
 
 
-def _largest(figures: dict[str, float], names: list[str]) -> float | None:
-    return max((figure for figure in map(figures.get, names) if figure is not None), default=None)
+def _largest(stats: dict[str, float], names: list[str]) -> float | None:
+    return max((figure for figure in map(stats.get, names) if figure is not None), default=None)
 
 
 def _mark_of(finding: Finding) -> Mark:

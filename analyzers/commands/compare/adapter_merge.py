@@ -5,7 +5,7 @@ import math
 import numpy as np
 from msgspec import Struct, structs
 
-from tfdebug.analyzers.commands.compare.pairs import SAME_VALUES, Merge, Pair, Side
+from tfdebug.analyzers.commands.compare.pairs import SAME_VALUES, ComparedModel, Merge, Pair
 from tfdebug.analyzers.compute.blas import one_blas_thread
 from tfdebug.analyzers.compute.measure.equality import same_values
 from tfdebug.analyzers.compute.pool import Pool
@@ -97,7 +97,7 @@ def _rounded(values: Array, precision: float) -> Array:
     return np.asarray(np.ldexp(np.rint(mantissas / precision) * precision, exponents))
 
 
-def stored_whole(adapter: Side, bases: list[Tensor]) -> frozenset[str]:
+def stored_whole(adapter: ComparedModel, bases: list[Tensor]) -> frozenset[str]:
     """The names among `bases` of the modules that the adapter saves in full."""
     whole = [
         adapter.anatomy.tensors[i] for g in adapter.anatomy.groups if g.role not in ADAPTER_FACTORS for i in g.members
@@ -117,7 +117,7 @@ def tied_to_adapted(pairs: list[Pair], merges: list[Merge], workspace: Workspace
     )
 
 
-def check_merges(adapter: Side, pairs: list[Pair], bases: list[Tensor], pool: Pool) -> list[Merge]:
+def check_merges(adapter: ComparedModel, pairs: list[Pair], bases: list[Tensor], pool: Pool) -> list[Merge]:
     """`bases` are all of A's tensors, so that one which was only left out of the selection is not called absent."""
     updates, selected = _updates(adapter, pool), {pair.name: pair for pair in pairs}
     targets = [
@@ -142,7 +142,7 @@ def check_merges(adapter: Side, pairs: list[Pair], bases: list[Tensor], pool: Po
     return merges
 
 
-def _updates(adapter: Side, pool: Pool) -> dict[str, _Update]:
+def _updates(adapter: ComparedModel, pool: Pool) -> dict[str, _Update]:
     """By the name of the adapted weight."""
     anatomy, component = adapter.anatomy, adapter.anatomy.components[0]
     if defect := next((each for each in adapter.checkpoint.defects if each.flaw.may_lose_tensors), None):

@@ -9,9 +9,9 @@ import numpy as np
 
 from tfdebug.analyzers.commands.compare import auxiliary_weights, content_matching, summary
 from tfdebug.analyzers.commands.compare.adapter_merge import check_merges, stored_whole, tied_to_adapted
-from tfdebug.analyzers.commands.compare.detail import look_closely
+from tfdebug.analyzers.commands.compare.detail import measure_detail
 from tfdebug.analyzers.commands.compare.options import CompareOptions
-from tfdebug.analyzers.commands.compare.pairs import Comparison, Pair, Side, pair_of, set_aside_codes
+from tfdebug.analyzers.commands.compare.pairs import ComparedModel, Comparison, Pair, pair_of, set_aside_codes
 from tfdebug.analyzers.commands.compare.relations import measure_and_explain
 from tfdebug.analyzers.commands.compare.report import CompareReport
 from tfdebug.analyzers.commands.compare.rules import RULES, expectations
@@ -47,7 +47,11 @@ def compare_weights(first: Weights, second: Weights, options: CompareOptions, ga
 
 
 def _compare(
-    sides: tuple[Side, Side], others: tuple[Side, Side], options: CompareOptions, gate: Gate, pool: Pool
+    sides: tuple[ComparedModel, ComparedModel],
+    others: tuple[ComparedModel, ComparedModel],
+    options: CompareOptions,
+    gate: Gate,
+    pool: Pool,
 ) -> CompareReport:
     a, b = sides
     for side in sides:
@@ -84,7 +88,7 @@ def _compare(
     if comparison.beside:
         report.other_tensors = summary.tensor_records(comparison.beside, [*range(len(comparison.beside.pairs))])
     if options.tensor is not None and pairs and pairs[0].operands:
-        report.detail = look_closely(pairs[0].operands, float(comparison.differences.records["largest"][0]), pool)
+        report.detail = measure_detail(pairs[0].operands, float(comparison.differences.records["largest"][0]), pool)
     gate.judge(report, RULES, comparison, complete=not unread and not (a.may_hide_tensors or b.may_hide_tensors))
     for checkpoint in comparison.checkpoints:
         checkpoint.check_unchanged()
@@ -100,7 +104,7 @@ def _check_options(options: CompareOptions) -> None:
     parse_renames(options.rename)
 
 
-def _open_both(first: Weights, second: Weights, options: CompareOptions) -> tuple[Side, Side]:
+def _open_both(first: Weights, second: Weights, options: CompareOptions) -> tuple[ComparedModel, ComparedModel]:
     """A variant chooses within folders and a single key within nested files, so either may suit just one side."""
     if len(options.keys) > 2:
         raise TfdebugError("--key is given more than twice")
@@ -116,10 +120,10 @@ def _open_both(first: Weights, second: Weights, options: CompareOptions) -> tupl
     return _side(first, a), _side(second, b)
 
 
-def _side(source: Weights, checkpoint: Checkpoint) -> Side:
+def _side(source: Weights, checkpoint: Checkpoint) -> ComparedModel:
     if checkpoint.is_empty:
         raise TfdebugError(f"{label_of(source)}: holds no tensors")
-    return Side(
+    return ComparedModel(
         label_of(source), checkpoint, Anatomy(checkpoint.tensors, checkpoint.components), loses_tensors(checkpoint)
     )
 
@@ -128,17 +132,17 @@ def _recognise_masks(anatomy: Anatomy, pool: Pool) -> None:
     """Only its values tell GPT-2's causal `attn.bias` from a weight."""
     groups = (group for group in anatomy.groups if group.role is Role.MATRIX and leaf_of(group.pattern) == "bias")
     if suspects := [index for group in groups for index in group.members]:
-        measured = measure([anatomy.tensors[index] for index in suspects], pool).figures
-        figures = np.zeros(len(anatomy.tensors), measured.dtype)
-        figures[suspects] = measured
-        anatomy.recognise_masks(figures)
+        measured = measure([anatomy.tensors[index] for index in suspects], pool).stats
+        stats = np.zeros(len(anatomy.tensors), measured.dtype)
+        stats[suspects] = measured
+        anatomy.recognise_masks(stats)
 
 
-def _pair_up(sides: tuple[Side, Side], options: CompareOptions, pool: Pool) -> list[Pair]:
+def _pair_up(sides: tuple[ComparedModel, ComparedModel], options: CompareOptions, pool: Pool) -> list[Pair]:
     a, b = (side.anatomy.tensors for side in sides)
     matching = match_names(a, b, parse_renames(options.rename) if options.rename else None)
     if all(matching.free):
-        content_matching.match_by_figures(matching, pool)
+        content_matching.match_by_stats(matching, pool)
     extra = list(content_matching.fused_pairs(sides, matching, pool.workspace.reader))
     content_matching.match_by_resemblance(matching, pool.workspace.reader)
     extra += content_matching.tied_pairs(sides, matching, pool)
@@ -150,7 +154,7 @@ def _pair_up(sides: tuple[Side, Side], options: CompareOptions, pool: Pool) -> l
     return sorted(pairs + extra, key=lambda pair: natural_key(pair.name)) if extra else pairs
 
 
-def _select(pairs: list[Pair], sides: tuple[Side, Side], options: CompareOptions) -> list[Pair]:
+def _select(pairs: list[Pair], sides: tuple[ComparedModel, ComparedModel], options: CompareOptions) -> list[Pair]:
     """A pair answers to its name on either side."""
     label, is_damaged = f"{sides[0].label} and {sides[1].label}", any(side.may_hide_tensors for side in sides)
     if options.include or options.exclude:

@@ -5,7 +5,7 @@ import re
 from msgspec import structs
 
 from tfdebug.analyzers.commands.compare.options import CompareOptions
-from tfdebug.analyzers.commands.compare.pairs import Comparison, Pair, Side, pair_of
+from tfdebug.analyzers.commands.compare.pairs import ComparedModel, Comparison, Pair, pair_of
 from tfdebug.analyzers.commands.compare.relations import measure_and_explain
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
@@ -14,13 +14,13 @@ from tfdebug.analyzers.core.wording import listed, valid_text
 from tfdebug.analyzers.model.anatomy import Anatomy
 
 
-def other_weights(side: Side, options: CompareOptions) -> Side:
+def other_weights(side: ComparedModel, options: CompareOptions) -> ComparedModel:
     tensors = [] if options.tensor is not None else side.checkpoint.other_weights
     chosen = globs.select([tensor.name for tensor in tensors], options.include, options.exclude)
     return structs.replace(side, anatomy=Anatomy([tensors[index] for index in chosen]))
 
 
-def compare_beside(a: Side, b: Side, options: CompareOptions, pool: Pool) -> Comparison | None:
+def compare_beside(a: ComparedModel, b: ComparedModel, options: CompareOptions, pool: Pool) -> Comparison | None:
     """Of the sets that both sides have."""
     shared, pairs = set(_keys(a)) & set(_keys(b)), list[Pair]()
     for index, tensor in enumerate(a.anatomy.tensors):
@@ -36,7 +36,7 @@ def compare_beside(a: Side, b: Side, options: CompareOptions, pool: Pool) -> Com
     return Comparison(a, b, pairs, measure_and_explain(pairs, pool, options.closeness), options, pool)
 
 
-def unpaired(a: Side, b: Side) -> list[Skipped]:
+def unpaired(a: ComparedModel, b: ComparedModel) -> list[Skipped]:
     notes = []
     for letter, side, other in (("A", a, b), ("B", b, a)):
         theirs = set(_keys(other))
@@ -49,5 +49,5 @@ def top_key(name: str) -> str:
     return re.split(r"[./]", name, maxsplit=1)[0]
 
 
-def _keys(side: Side) -> list[str]:
+def _keys(side: ComparedModel) -> list[str]:
     return list(dict.fromkeys(top_key(tensor.name) for tensor in side.anatomy.tensors))

@@ -10,7 +10,7 @@ import numpy as np
 from msgspec import structs
 from numpy.typing import NDArray
 
-from tfdebug.analyzers.commands.compare.pairs import Pair, Side, pair_of
+from tfdebug.analyzers.commands.compare.pairs import ComparedModel, Pair, pair_of
 from tfdebug.analyzers.compute.measure.equality import same_values
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
@@ -37,7 +37,7 @@ _PART = re.compile(rf"(?<![a-z])w?({'|'.join(_PLACES)})(?![a-z])")
 _Rivals = tuple[dict[int, Tensor], dict[int, Tensor]]
 
 
-def match_by_figures(matching: Matching, pool: Pool) -> None:
+def match_by_stats(matching: Matching, pool: Pool) -> None:
     """The figures used do not depend on order, so a tensor that was also transposed is found too."""
     sizes = [{matching.tensors[side][index].count for index in matching.free[side]} for side in (0, 1)]
     (varied_a, constant_a), (varied_b, constant_b) = (
@@ -53,11 +53,11 @@ def _match_equal(matching: Matching, prints_a: dict[int, bytes], prints_b: dict[
     (a, b), before = matching.tensors, len(matching.pairs)
     for with_shape in (True, False):
         waiting: dict[object, list[int]] = defaultdict(list)
-        for index, figures in reversed(prints_b.items()):
+        for index, stats in reversed(prints_b.items()):
             if index in matching.free[1]:
-                waiting[figures, with_shape and b[index].shape].append(index)
-        for index, figures in prints_a.items():
-            if index in matching.free[0] and (equals := waiting.get((figures, with_shape and a[index].shape))):
+                waiting[stats, with_shape and b[index].shape].append(index)
+        for index, stats in prints_a.items():
+            if index in matching.free[0] and (equals := waiting.get((stats, with_shape and a[index].shape))):
                 matching.add(index, equals.pop(), "content")
     return len(matching.pairs) - before
 
@@ -71,8 +71,8 @@ def _fingerprints(
     constant: dict[int, bytes] = {}
     for start in range(0, len(indices), _MEASURED_AT_ONCE):
         batch = indices[start : start + _MEASURED_AT_ONCE]
-        figures = measure([matching.tensors[side][index] for index in batch], pool).figures
-        columns = [figures[name].tolist() for name in ("count", "zeros", "min", "max", "l2", "std")]
+        stats = measure([matching.tensors[side][index] for index in batch], pool).stats
+        columns = [stats[name].tolist() for name in ("count", "zeros", "min", "max", "l2", "std")]
         for index, count, zeros, low, high, l2, std in zip(batch, *columns, strict=True):
             if low <= high:  # adding 0 turns −0 into 0
                 packed = struct.pack("5d", count, zeros, low + 0.0, high + 0.0, float(f"{l2:.7g}"))
@@ -146,7 +146,7 @@ def _sample(tensor: Tensor, reader: Reader) -> NDArray[np.float64]:
     return values / (np.linalg.norm(values) or 1)
 
 
-def tied_pairs(sides: tuple[Side, Side], matching: Matching, pool: Pool) -> Iterator[Pair]:
+def tied_pairs(sides: tuple[ComparedModel, ComparedModel], matching: Matching, pool: Pool) -> Iterator[Pair]:
     """A tensor that equals a paired one of its own model shares that one's counterpart."""
     partners = {a: b for a, (b, _) in matching.pairs.items()}, {b: a for a, (b, _) in matching.pairs.items()}
     for own, side in enumerate(sides):
@@ -172,7 +172,7 @@ def tied_pairs(sides: tuple[Side, Side], matching: Matching, pool: Pool) -> Iter
                 yield pair
 
 
-def fused_pairs(sides: tuple[Side, Side], matching: Matching, reader: Reader) -> Iterator[Pair]:
+def fused_pairs(sides: tuple[ComparedModel, ComparedModel], matching: Matching, reader: Reader) -> Iterator[Pair]:
     """Finds a tensor that is several of the other side's, end to end: a fused QKV, or gate and up together."""
     if not all(matching.free):
         return
@@ -202,7 +202,7 @@ def fused_pairs(sides: tuple[Side, Side], matching: Matching, reader: Reader) ->
                 yield from pairs
 
 
-def _free_by_block(side: Side, free: Iterable[int]) -> dict[object, list[int]]:
+def _free_by_block(side: ComparedModel, free: Iterable[int]) -> dict[object, list[int]]:
     """The vectors and matrices, with biases apart from weights."""
     blocks: dict[object, list[int]] = defaultdict(list)
     for index in free:
@@ -267,14 +267,14 @@ def _slice(whole: Tensor, axis: int, start: int, shape: Shape) -> Tensor:
     return views.window(whole, shape, _along((0,) * len(shape), axis, start))
 
 
-def _joined_pair(side: Side, index: int, whole: Tensor, axis: int, parts: Sequence[Tensor]) -> Pair:
+def _joined_pair(side: ComparedModel, index: int, whole: Tensor, axis: int, parts: Sequence[Tensor]) -> Pair:
     stored, joined = side.anatomy.tensors[index], views.concatenated(parts, axis)
     pair = pair_of(side, index, stored, joined if whole is stored else views.transposed(joined), "fusion")
     pair.explain(f"B stores it in parts: {listed([part.name for part in parts], most=4)}")
     return pair
 
 
-def _sliced_pairs(side: Side, whole: Tensor, axis: int, parts: dict[int, Tensor]) -> Iterator[Pair]:
+def _sliced_pairs(side: ComparedModel, whole: Tensor, axis: int, parts: dict[int, Tensor]) -> Iterator[Pair]:
     start = 0
     for number, (index, part) in enumerate(parts.items(), start=1):
         pair = pair_of(side, index, part, _slice(whole, axis, start, part.shape), "fusion")

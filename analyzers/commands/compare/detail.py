@@ -36,12 +36,12 @@ class _Look(Span, frozen=True):
         return bins_a, bins_b, grid
 
 
-def look_closely(operands: Operands, largest_change: float, pool: Pool) -> ChangeDetail | None:
+def measure_detail(operands: Operands, largest_change: float, pool: Pool) -> ChangeDetail | None:
     """None if neither side has a finite value."""
-    (a, b), figures = operands, measure(operands, pool).figures
-    if not figures["n"].any():
+    (a, b), stats = operands, measure(operands, pool).stats
+    if not stats["n"].any():
         return None
-    low, high = float(np.nanmin(figures["min"])), float(np.nanmax(figures["max"]))
+    low, high = float(np.nanmin(stats["min"])), float(np.nanmax(stats["max"]))
     pool.expect(a.nbytes)
     sights = pool.map(_Look(a, *span, b, low, high, largest_change) for span in spans_of(a, b))
     bins_a, bins_b, grid = next(sights)

@@ -38,7 +38,7 @@ _FLOAT32_NOISE = 1e-6
 _NOT_DECODED = "its quantized codes are not decoded"
 
 
-class Side(Struct):
+class ComparedModel(Struct):
     label: str
     checkpoint: Checkpoint
     anatomy: Anatomy
@@ -112,7 +112,9 @@ class Pair(Struct, gc=False):
         self.explanation = f"{self.explanation}; {text}" if self.explanation else text
 
 
-def pair_of(side: Side, index: int, a: Tensor | None, b: Tensor | None, matched_by: MatchedBy | None = None) -> Pair:
+def pair_of(
+    side: ComparedModel, index: int, a: Tensor | None, b: Tensor | None, matched_by: MatchedBy | None = None
+) -> Pair:
     """`index` is the tensor of `side` whose role and block the pair takes."""
     return Pair(a, b, side.anatomy.group_of(index), side.anatomy.numbers[index], matched_by)
 
@@ -138,8 +140,8 @@ class Merge(Struct):
 class Comparison:
     """What the rules look at. `differences` has an entry for each pair, zero for one that was not measured."""
 
-    a: Side
-    b: Side
+    a: ComparedModel
+    b: ComparedModel
     pairs: list[Pair]
     differences: Differences
     options: CompareOptions
@@ -235,7 +237,7 @@ def related(comparison: Comparison) -> str | None:
     return "the models are unrelated" if comparison.is_unrelated else None
 
 
-def set_aside_codes(sides: tuple[Side, Side], pairs: Sequence[Pair]) -> None:
+def set_aside_codes(sides: tuple[ComparedModel, ComparedModel], pairs: Sequence[Pair]) -> None:
     """Between two models that are quantized alike, the codes are compared as they are stored."""
     in_a, in_b = map(_names_of_codes, sides)
     if not (in_a or in_b) or any(pair.a and pair.b and pair.a.name in in_a and pair.b.name in in_b for pair in pairs):
@@ -247,7 +249,7 @@ def set_aside_codes(sides: tuple[Side, Side], pairs: Sequence[Pair]) -> None:
             pair.b, pair.undecoded = structs.replace(pair.b, unreadable=_NOT_DECODED), "B"
 
 
-def _names_of_codes(side: Side) -> set[str]:
+def _names_of_codes(side: ComparedModel) -> set[str]:
     """A vector with this role is a zero point or a note, which a model in training may hold too."""
     tensors = compress(side.anatomy.tensors, side.anatomy.having(Role.QUANTIZED).tolist())
     return {tensor.name for tensor in tensors if len(tensor.shape) > 1}

@@ -9,7 +9,7 @@ import numpy as np
 from tfdebug.analyzers.commands.compare.headline import headline
 from tfdebug.analyzers.commands.compare.pairs import MOVED, SAME_VALUES, Comparison
 from tfdebug.analyzers.commands.compare.report import CompareSummary, GroupChange, PooledChange, TensorChange
-from tfdebug.analyzers.core.columns import MOST_GROUPS, optional
+from tfdebug.analyzers.core.columns import MOST_GROUPS, to_optional_list
 from tfdebug.analyzers.core.statistics import median
 
 Key = TypeVar("Key", bound=Hashable)
@@ -22,12 +22,12 @@ def tensor_records(comparison: Comparison, indices: list[int]) -> list[TensorCha
     relative_l2, cosine = (
         np.array([column[i] for i in indices]) for column in (comparison.relative_l2, comparison.cosine)
     )
-    figures = zip(
-        optional(records["count"], measured),
-        optional(records["changed"], measured),
-        optional(np.where(measured, records["largest"], np.nan)),
-        optional(np.where(measured, relative_l2, np.nan)),
-        optional(np.where(is_real, cosine, np.nan)),
+    stats = zip(
+        to_optional_list(records["count"], measured),
+        to_optional_list(records["changed"], measured),
+        to_optional_list(np.where(measured, records["largest"], np.nan)),
+        to_optional_list(np.where(measured, relative_l2, np.nan)),
+        to_optional_list(np.where(is_real, cosine, np.nan)),
         strict=True,
     )
     return [
@@ -49,7 +49,7 @@ def tensor_records(comparison: Comparison, indices: list[int]) -> list[TensorCha
             pair.elements,
             pair.rows,
         )
-        for pair, own in zip(pairs, figures, strict=True)
+        for pair, own in zip(pairs, stats, strict=True)
     ]
 
 
@@ -80,8 +80,8 @@ def _pool(comparison: Comparison, keys: Sequence[Key | None]) -> dict[Key, Poole
     largest = np.zeros(len(places))
     np.maximum.at(largest, labels, records["largest"][kept])
     with np.errstate(all="ignore"):
-        figures = (largest, np.where(dd == 0, 0, np.sqrt(dd / aa)), np.clip(ab / np.sqrt(aa) / np.sqrt(bb), -1, 1))
-    return dict(zip(places, map(PooledChange, *map(optional, (*counts, *figures))), strict=True))
+        stats = (largest, np.where(dd == 0, 0, np.sqrt(dd / aa)), np.clip(ab / np.sqrt(aa) / np.sqrt(bb), -1, 1))
+    return dict(zip(places, map(PooledChange, *map(to_optional_list, (*counts, *stats))), strict=True))
 
 
 def summarise(comparison: Comparison) -> CompareSummary:

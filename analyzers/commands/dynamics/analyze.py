@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from tfdebug.analyzers.commands.dynamics.downsample import thin
+from tfdebug.analyzers.commands.dynamics.downsample import downsample
 from tfdebug.analyzers.commands.dynamics.history import History, enough_losses
 from tfdebug.analyzers.commands.dynamics.report import CurveKind, DynamicsReport, StoredCurve
 from tfdebug.analyzers.commands.dynamics.rules import RULES
@@ -47,4 +47,4 @@ def _curves(history: History) -> Iterator[StoredCurve]:
     drawn += [(other.loss if other else None, "other_loss")]
     drawn += [(series, "eval_loss") for series in log.eval_losses[:_MOST_EVAL_CURVES]]
     drawn += [(log.learning_rate, "learning_rate"), (log.grad_norm, "grad_norm"), (log.batch_size, "batch_size")]
-    return (thin(series, kind) for series, kind in drawn if series and len(series.values))
+    return (downsample(series, kind) for series, kind in drawn if series and len(series.values))

@@ -11,7 +11,7 @@ from tfdebug.loaders.training.logs.log import Series
 STRETCHES = 400
 
 
-def thin(series: Series, kind: CurveKind) -> StoredCurve:
+def downsample(series: Series, kind: CurveKind) -> StoredCurve:
     """Keeps both ends and, of each stretch, the lowest point, the highest and the first that is not finite."""
     count = len(series.values)
     kept = np.arange(count)

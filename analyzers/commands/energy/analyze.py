@@ -45,7 +45,7 @@ def _power_logs(paths: Sequence[str]) -> list[str]:
 
 def _measure(report: EnergyReport, meter: Meter, options: EnergyOptions, gate: Gate) -> None:
     summary = report.summary
-    report.sources, report.gpus = meter.sources, [gpu.figures for gpu in meter.gpus]
+    report.sources, report.gpus = meter.sources, [gpu.stats for gpu in meter.gpus]
     summary.total = total = consumption("measured", meter.seconds, meter.kwh, options)
     summary.missing_kwh, summary.remarks = meter.missing_kwh, meter.remarks
     if silent := [gpu.name for gpu in report.gpus if gpu.kwh is None]:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from tfdebug.analyzers.commands.energy.integral import Floats, Integral, integrate
 from tfdebug.analyzers.commands.energy.options import EnergyOptions
-from tfdebug.analyzers.commands.energy.report import GpuFigures
+from tfdebug.analyzers.commands.energy.report import GpuStats
 from tfdebug.analyzers.core.report import SourceFile
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.errors import TfdebugError
@@ -22,7 +22,7 @@ class Metered(Struct):
     log: PowerLog
     label: str
     integral: Integral
-    figures: GpuFigures
+    stats: GpuStats
 
 
 class Meter:
@@ -35,14 +35,14 @@ class Meter:
         prefixes = [f"{name} " * (len(paths) > 1) for name in self._names]
         self.gpus = [each for log, prefix in zip(self.logs, prefixes, strict=True) for each in _metered(log, prefix)]
         _refuse_repeats(self.gpus)
-        self.live = [gpu for gpu in self.gpus if gpu.figures.kwh is not None]
+        self.live = [gpu for gpu in self.gpus if gpu.stats.kwh is not None]
         if not self.live:
-            has_any = any(gpu.figures.readings for gpu in self.gpus)
+            has_any = any(gpu.stats.readings for gpu in self.gpus)
             cause = "no two readings cover any time" if has_any else "no GPU reports its power"
             raise TfdebugError(f"{paths[0]}: {cause}; --watts gives an estimate without a log")
-        self.kwh = sum(gpu.figures.kwh or 0 for gpu in self.live)
+        self.kwh = sum(gpu.stats.kwh or 0 for gpu in self.live)
         self.missing_kwh = (
-            sum(gpu.figures.missing_seconds * (gpu.figures.mean_watts or 0) for gpu in self.live) / JOULES_PER_KWH
+            sum(gpu.stats.missing_seconds * (gpu.stats.mean_watts or 0) for gpu in self.live) / JOULES_PER_KWH
         )
         self.seconds = _seconds_covered([gpu.integral for gpu in self.live])
 
@@ -61,9 +61,9 @@ class Meter:
 def _refuse_repeats(gpus: Sequence[Metered]) -> None:
     """Each rank of a job may have logged all its machine's GPUs. Only a UUID or a copy shows that."""
     latest: dict[object, Metered] = {}
-    for gpu in sorted((gpu for gpu in gpus if gpu.figures.kwh), key=lambda gpu: gpu.integral.span):
+    for gpu in sorted((gpu for gpu in gpus if gpu.stats.kwh), key=lambda gpu: gpu.integral.span):
         is_dated, is_unique = gpu.log.zone != "elapsed", "GPU-" in gpu.label
-        key = gpu.label if is_dated and is_unique else (gpu.label, gpu.integral.span, gpu.figures.kwh)
+        key = gpu.label if is_dated and is_unique else (gpu.label, gpu.integral.span, gpu.stats.kwh)
         if (other := latest.get(key)) and gpu.integral.span[0] < other.integral.span[1]:
             paths = f"{other.log.file.path} and {gpu.log.file.path}"
             raise TfdebugError(f"{paths} log GPU {gpu.label} over the same time; name one of them")
@@ -79,13 +79,13 @@ def _metered(log: PowerLog, prefix: str) -> list[Metered]:
     ]
 
 
-def _figures(name: str, log: PowerLog, gpu: Gpu, integral: Integral, span: tuple[float, float]) -> GpuFigures:
+def _figures(name: str, log: PowerLog, gpu: Gpu, integral: Integral, span: tuple[float, float]) -> GpuStats:
     joules, seconds = float(integral.joules[-1]), float(integral.covered[-1])
     ends = (integral.times[0] - span[0], span[1] - integral.times[-1])
     missing = np.diff(integral.times)[integral.gaps].sum() + sum(end for end in ends if end > integral.longest_wait)
     stretches = zip(*integral.between(np.linspace(*span, _STRETCHES + 1)), strict=True)
     readings = gpu.watts[~np.isnan(gpu.watts)]
-    return GpuFigures(
+    return GpuStats(
         name=valid_text(name),
         file=valid_text(log.file.path),
         model=gpu.model and valid_text(gpu.model),

@@ -33,7 +33,7 @@ class Consumption(Struct, kw_only=True):
     cost: float | None = None
 
 
-class GpuFigures(Struct, kw_only=True):
+class GpuStats(Struct, kw_only=True):
     name: str
     file: str
     model: str | None
@@ -61,7 +61,7 @@ class EnergyReport(Report, kw_only=True, tag="energy"):
     takes_many = True
 
     summary: EnergySummary = field(default_factory=EnergySummary)
-    gpus: list[GpuFigures] = field(default_factory=list)
+    gpus: list[GpuStats] = field(default_factory=list)
 
 
 class Spending(Struct, kw_only=True):

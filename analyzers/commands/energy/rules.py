@@ -22,21 +22,21 @@ def power_gap(
 
     Remedy: if the job ran in the gaps, add the estimate, and start the logger with the job.
     """
-    gapped = [gpu for gpu in meter.live if gpu.figures.missing_seconds]
+    gapped = [gpu for gpu in meter.live if gpu.stats.missing_seconds]
     if not gapped:
         return
-    missing = sum(gpu.figures.missing_seconds for gpu in gapped)
-    part = missing / (missing + sum(gpu.figures.seconds for gpu in meter.live))
-    worst = max(gapped, key=lambda gpu: gpu.figures.missing_seconds)
-    which = f" of GPU {listed([gpu.figures.name for gpu in gapped])}" * (len(gapped) < len(meter.live))
+    missing = sum(gpu.stats.missing_seconds for gpu in gapped)
+    part = missing / (missing + sum(gpu.stats.seconds for gpu in meter.live))
+    worst = max(gapped, key=lambda gpu: gpu.stats.missing_seconds)
+    which = f" of GPU {listed([gpu.stats.name for gpu in gapped])}" * (len(gapped) < len(meter.live))
     yield Hit(
-        message=f"Readings{which} are missing for {time_text(worst.figures.missing_seconds)}, first at "
+        message=f"Readings{which} are missing for {time_text(worst.stats.missing_seconds)}, first at "
         f"{_moment(worst, _first_gap(worst))}. That is {percent(part)} of the GPUs' time, and is not in the total; at "
         f"their mean power it would add an estimated {energy_text(meter.missing_kwh)}.",
         advice="If the job ran meanwhile, add the estimate. Start and stop the logger with the job.",
-        files=[gpu.figures.file for gpu in gapped],
+        files=[gpu.stats.file for gpu in gapped],
         severity="warning" if part >= share else "info",
-        evidence={"share": part, "missing_kwh": meter.missing_kwh, "gpus": [gpu.figures.name for gpu in gapped]},
+        evidence={"share": part, "missing_kwh": meter.missing_kwh, "gpus": [gpu.stats.name for gpu in gapped]},
     )
 
 
@@ -49,14 +49,14 @@ def clock_step(meter: Meter) -> Iterator[Hit]:
 
     Remedy: run the logger with `TZ=UTC`, and give logs as files of their own.
     """
-    for gpu in {gpu.figures.file: gpu for gpu in meter.live if gpu.integral.steps}.values():
+    for gpu in {gpu.stats.file: gpu for gpu in meter.live if gpu.integral.steps}.values():
         first, count = gpu.integral.steps[0], len(gpu.integral.steps)
         again = f", and {counted(count - 1, 'more time')} later" * (count > 1)
         yield Hit(
             message=f"The time goes back by {time_text(first.back_by)} at {_moment(gpu, first.at)}{again}. "
             "What follows was counted as new readings.",
             advice="If the clock was set, the total is right; log with TZ=UTC. Remove any lines pasted twice.",
-            files=[gpu.figures.file],
+            files=[gpu.stats.file],
             evidence={"count": count, "seconds": first.back_by},
         )
 

@@ -16,9 +16,9 @@ from tfdebug.analyzers.commands.gradients.report import (
     DumpSummary,
     FlowEdge,
     FlowNode,
-    GradientFigures,
     GradientsReport,
     GradientsSummary,
+    GradientStats,
     NodeState,
     Slope,
 )
@@ -28,7 +28,7 @@ from tfdebug.analyzers.common.tensor_stats import tensor_records
 from tfdebug.analyzers.compute.measure.scan import Measurements, measure
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
-from tfdebug.analyzers.core.columns import MOST_GROUPS, LazyRows, optional
+from tfdebug.analyzers.core.columns import MOST_GROUPS, LazyRows, to_optional_list
 from tfdebug.analyzers.core.coverage import loses_tensors, record_failures, source_files, unread_reasons
 from tfdebug.analyzers.core.gate import Gate, count_findings
 from tfdebug.analyzers.core.statistics import median
@@ -103,9 +103,11 @@ def judge_series(report: GradientsReport, series: GradientSeries, gate: Gate, *,
     dumps = []
     for each in series.snapshots:
         cosines = each.cosines[~np.isnan(each.cosines)]
-        figures = (each.global_norm, len(each.non_finite), median(cosines) if len(cosines) else None)
-        dumps.append(DumpSummary(valid_text(each.label), each.step, *figures, depths.block_rms(each)))
-    slopes = [Slope(p.group.pattern, p.blocks, optional(p.rms), p.decades, p.r_squared) for p in depths.profiles(last)]
+        stats = (each.global_norm, len(each.non_finite), median(cosines) if len(cosines) else None)
+        dumps.append(DumpSummary(valid_text(each.label), each.step, *stats, depths.block_rms(each)))
+    slopes = [
+        Slope(p.group.pattern, p.blocks, to_optional_list(p.rms), p.decades, p.r_squared) for p in depths.profiles(last)
+    ]
     summary = report.summary = GradientsSummary(global_norm=last.global_norm, dumps=dumps, slopes=slopes[:MOST_GROUPS])
     gate.judge(report, RULES, series, complete=complete)
 
@@ -143,12 +145,12 @@ def _refuse_weights(label: str, checkpoint: Checkpoint) -> None:
 
 
 def _unscale(measurements: Measurements, scale: float) -> None:
-    figures = measurements.figures
+    stats = measurements.stats
     for name in ("min", "max", "mean", "std", "l2", "rms", "quantiles"):
-        figures[name] /= scale
+        stats[name] /= scale
     for axis in ("rows", "columns"):
-        figures[axis]["largest"] /= scale
-        figures[axis]["typical"] /= scale
+        stats[axis]["largest"] /= scale
+        stats[axis]["typical"] /= scale
 
 
 def _measure_weights(
@@ -163,7 +165,7 @@ def _measure_weights(
     chosen = [index for index in selected if index in partners]
     measurements = measure(tensors := [anatomy.tensors[partners[index]] for index in chosen], pool)
     record_failures(weights, tensors, measurements.failures)
-    norms[chosen] = measurements.figures["l2"]
+    norms[chosen] = measurements.stats["l2"]
     trained = {anatomy.group_of(index).pattern for index in partners.values()}
     return [
         anatomy.tensors[index].name
@@ -176,18 +178,19 @@ def _measure_weights(
 
 def _records(
     series: GradientSeries, measurements: Measurements, weight_norms: Column, indices: list[int]
-) -> list[GradientFigures]:
+) -> list[GradientStats]:
     last, is_series = series.snapshots[-1], len(series.snapshots) > 1
     with np.errstate(all="ignore"):
-        shares = optional((last.norms[indices] / (last.global_norm or np.nan)) ** 2)
-        ratios = optional(last.norms[indices] / weight_norms[indices])
+        shares = to_optional_list((last.norms[indices] / (last.global_norm or np.nan)) ** 2)
+        ratios = to_optional_list(last.norms[indices] / weight_norms[indices])
     norms, cosines = (
-        optional(np.array([getattr(each, key)[indices] for each in series.snapshots]).T) for key in ("norms", "cosines")
+        to_optional_list(np.array([getattr(each, key)[indices] for each in series.snapshots]).T)
+        for key in ("norms", "cosines")
     )
     if not is_series:
         norms = cosines = [None] * len(indices)
     return [
-        GradientFigures(
+        GradientStats(
             **structs.asdict(row),
             share=shares[place],
             weight_ratio=ratios[place],

@@ -88,10 +88,10 @@ class RecordedGradients:
         measurements = measure(anatomy.tensors, pool, [])
         for summary in self._latest:
             index, finite = anatomy.index_of[summary.name], math.prod(summary.shape) - summary.nan - summary.inf
-            figures = measurements.figures[index]
-            figures["nan"], figures["inf"], figures["zeros"] = summary.nan, summary.inf, summary.zeros
+            stats = measurements.stats[index]
+            stats["nan"], stats["inf"], stats["zeros"] = summary.nan, summary.inf, summary.zeros
             if finite > 0 and summary.l2 is not None:
-                figures["l2"], figures["rms"], figures["mean"] = (
+                stats["l2"], stats["rms"], stats["mean"] = (
                     summary.l2,
                     summary.l2 / math.sqrt(finite),
                     summary.mean,
@@ -115,4 +115,4 @@ def recorded_gradients(sources: Sequence[Weights], loss_scale: float | None) -> 
         raise TfdebugError(f"{folders[0]}: a recording is a series of its own, so give it alone")
     if loss_scale is not None:
         raise TfdebugError(f"{folders[0]}: the recorder has taken the loss scale out already; drop --loss-scale")
-    return RecordedGradients(open_recording(folders[0]).telling_rank)
+    return RecordedGradients(open_recording(folders[0]).most_relevant_rank)

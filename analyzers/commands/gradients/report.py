@@ -5,13 +5,13 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from tfdebug.analyzers.common.tensor_stats import TensorFigures
+from tfdebug.analyzers.common.tensor_stats import TensorStats
 from tfdebug.analyzers.core.report import Report, Summary
 
 NodeState = Literal["flowing", "exploding", "vanishing", "stopped", "non-finite"]
 
 
-class GradientFigures(TensorFigures, gc=False):
+class GradientStats(TensorStats, gc=False):
     share: float | None = None
     """Of the squared global norm."""
     weight_ratio: float | None = None
@@ -80,4 +80,4 @@ class GradientsReport(Report, kw_only=True, tag="gradients"):
     takes_many = True
 
     summary: GradientsSummary = field(default_factory=GradientsSummary)
-    tensors: Sequence[GradientFigures] = field(default_factory=list)
+    tensors: Sequence[GradientStats] = field(default_factory=list)

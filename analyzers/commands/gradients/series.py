@@ -69,10 +69,10 @@ class GradientSeries:
 
 
 def snapshot_of(dump: Dump, measurements: Measurements, unread: list[Tensor]) -> Snapshot:
-    figures = measurements.figures
-    counts = figures["nan"] + figures["inf"]
-    non_finite = {i: (int(counts[i]), int(figures["first_non_finite"][i])) for i in np.flatnonzero(counts).tolist()}
-    norms = np.where(counts == 0, figures["l2"], np.nan)
+    stats = measurements.stats
+    counts = stats["nan"] + stats["inf"]
+    non_finite = {i: (int(counts[i]), int(stats["first_non_finite"][i])) for i in np.flatnonzero(counts).tolist()}
+    norms = np.where(counts == 0, stats["l2"], np.nan)
     return Snapshot(dump.label, dump.step, norms, np.full(len(norms), np.nan), non_finite, unread)
 
 

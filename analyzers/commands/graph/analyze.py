@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from tfdebug.analyzers.commands.graph.flops import flops_of, formula_of
 from tfdebug.analyzers.commands.graph.fusion import count_fusable
 from tfdebug.analyzers.commands.graph.options import GraphOptions
-from tfdebug.analyzers.commands.graph.report import GraphReport, GraphSummary, NodeFigures, OperatorFigures
+from tfdebug.analyzers.commands.graph.report import GraphReport, GraphSummary, NodeStats, OperatorStats
 from tfdebug.analyzers.commands.graph.rules import RULES, Files, Graph
 from tfdebug.analyzers.commands.graph.structure import Structure
 from tfdebug.analyzers.common.rules.files import damaged_file
@@ -15,9 +15,9 @@ from tfdebug.analyzers.core.gate import Gate, count_findings
 from tfdebug.analyzers.core.report import Skipped, SourceFile
 from tfdebug.analyzers.core.wording import counted, listed, quantity, valid_text
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
-from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
-from tfdebug.loaders.training.graph_files import load_computation
+from tfdebug.loaders.training.graph_files import load_graph
 
 _LARGEST_FIGURE = 2**63 - 1
 """What a reader of JSON can be trusted with."""
@@ -29,9 +29,9 @@ def analyse_graph(path: str, options: GraphOptions, gate: Gate, pool: Pool) -> G
             raise TfdebugError(f"--dim {name} is {size}, and must be a size")
     report = GraphReport(inputs=[valid_text(path)])
     try:
-        structure = Structure(graph := load_computation(path, options.dim))
+        structure = Structure(graph := load_graph(path, options.dim))
     except DamagedFileError as error:
-        damaged = Files([Checkpoint(defects=[damage(path, error)])], pool)
+        damaged = Files([Checkpoint(defects=[defect_from_error(path, error)])], pool)
         gate.judge(report, [damaged_file], damaged, complete=False)
         report.summary.headline = "The graph could not be read."
         return report
@@ -48,16 +48,16 @@ def analyse_graph(path: str, options: GraphOptions, gate: Gate, pool: Pool) -> G
     return report
 
 
-def _nodes(structure: Structure) -> Iterator[NodeFigures]:
+def _nodes(structure: Structure) -> Iterator[NodeStats]:
     values = structure.graph.values
     for place, each in enumerate(structure.operators):
         shape = next((values[name].shape for name in each.outputs[:1] if name in values), None)
         flops, nbytes = _total([flops_of(each, values)]), _total([structure.activation_bytes(place)])
         links = structure.depths[place], structure.after[place], place in structure.used
-        yield NodeFigures(each.name, each.kind, shape, flops, nbytes, *links)
+        yield NodeStats(each.name, each.kind, shape, flops, nbytes, *links)
 
 
-def _gaps(structure: Structure, nodes: list[NodeFigures]) -> Iterator[Skipped]:
+def _gaps(structure: Structure, nodes: list[NodeStats]) -> Iterator[Skipped]:
     no_shapes = structure.graph.no_shapes or "its shapes are unknown"
     kinds: dict[tuple[str, str], list[str]] = defaultdict(list)
     for operator, node in zip(structure.operators, nodes, strict=True):
@@ -69,17 +69,17 @@ def _gaps(structure: Structure, nodes: list[NodeFigures]) -> Iterator[Skipped]:
         yield Skipped(check, f"unknown for {counted(len(own), 'node')} ({listed(list(dict.fromkeys(own)))}): {why}")
 
 
-def _total(figures: Iterable[int | None]) -> int | None:
-    total = sum(_LARGEST_FIGURE + 1 if figure is None else figure for figure in figures)
+def _total(stats: Iterable[int | None]) -> int | None:
+    total = sum(_LARGEST_FIGURE + 1 if figure is None else figure for figure in stats)
     return total if total <= _LARGEST_FIGURE else None
 
 
-def _summary(structure: Structure, nodes: list[NodeFigures]) -> GraphSummary:
-    by_kind: dict[str, list[NodeFigures]] = defaultdict(list)
+def _summary(structure: Structure, nodes: list[NodeStats]) -> GraphSummary:
+    by_kind: dict[str, list[NodeStats]] = defaultdict(list)
     for node in nodes:
         by_kind[node.operator].append(node)
     operators = [
-        OperatorFigures(kind, len(own), _total(n.flops for n in own), _total(n.activation_bytes for n in own))
+        OperatorStats(kind, len(own), _total(n.flops for n in own), _total(n.activation_bytes for n in own))
         for kind, own in by_kind.items()
     ]
     graph, sizes = structure.graph, [node.activation_bytes or 0 for node in nodes]

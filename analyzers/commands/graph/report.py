@@ -5,7 +5,7 @@ from msgspec import Struct, field
 from tfdebug.analyzers.core.report import Report, Summary
 
 
-class NodeFigures(Struct, gc=False):
+class NodeStats(Struct, gc=False):
     name: str
     operator: str
     shape: tuple[int, ...] | None
@@ -19,7 +19,7 @@ class NodeFigures(Struct, gc=False):
     is_used: bool
 
 
-class OperatorFigures(Struct):
+class OperatorStats(Struct):
     operator: str
     count: int
     flops: int | None
@@ -37,10 +37,10 @@ class GraphSummary(Summary, kw_only=True):
     weight_bytes: int = 0
     longest_path: list[int] = field(default_factory=list)
     """Places in `nodes`."""
-    operators: list[OperatorFigures] = field(default_factory=list)
+    operators: list[OperatorStats] = field(default_factory=list)
     fusable: dict[str, int] = field(default_factory=dict)
 
 
 class GraphReport(Report, kw_only=True, tag="graph"):
     summary: GraphSummary = field(default_factory=GraphSummary)
-    nodes: list[NodeFigures] = field(default_factory=list)
+    nodes: list[NodeStats] = field(default_factory=list)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from tfdebug.loaders.errors import DamagedFileError
-from tfdebug.loaders.tensors.graph import Computation, Operator
+from tfdebug.loaders.tensors.graph import ComputationGraph, Operator
 
 VIEWS = re.compile(
     r"Reshape|Flatten|Identity|Squeeze|Unsqueeze|(Unsafe)?View|ReshapeAlias|Alias|T|Transpose|Permute|Expand|AsStrided"
@@ -19,7 +19,7 @@ VIEWS = re.compile(
 class Structure:
     """Operators are numbered in an order in which they can run: the file's own, if that is one."""
 
-    def __init__(self, graph: Computation) -> None:
+    def __init__(self, graph: ComputationGraph) -> None:
         self.graph = graph
         self.operators = _in_order(graph)
         self.maker = {name: place for place, each in enumerate(self.operators) for name in each.outputs if name}
@@ -79,7 +79,7 @@ def _makers(operator: Operator, maker: dict[str, int]) -> list[int]:
     return sorted({maker[name] for name in (*operator.inputs, *operator.captured) if name in maker})
 
 
-def _in_order(graph: Computation) -> list[Operator]:
+def _in_order(graph: ComputationGraph) -> list[Operator]:
     operators = graph.operators
     maker = {name: place for place, each in enumerate(operators) for name in each.outputs if name}
     for place, each in enumerate(operators):

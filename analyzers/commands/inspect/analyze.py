@@ -5,11 +5,11 @@ from functools import partial
 from msgspec import structs
 
 from tfdebug.analyzers.commands.inspect import summary
-from tfdebug.analyzers.commands.inspect.detail import look_closely
+from tfdebug.analyzers.commands.inspect.detail import measure_detail
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.inspect.report import CastLosses, InspectReport, OtherTensor
 from tfdebug.analyzers.commands.inspect.rules import RULES
-from tfdebug.analyzers.common.measured_model import Model
+from tfdebug.analyzers.common.measured_model import MeasuredModel
 from tfdebug.analyzers.common.tensor_stats import tensor_records
 from tfdebug.analyzers.compute import checksums
 from tfdebug.analyzers.compute.measure.scan import measure
@@ -51,8 +51,8 @@ def inspect_checkpoint(
         settings=_settings(options),
     )
     record_failures(checkpoint, anatomy.tensors, measurements.failures)
-    anatomy.recognise_masks(measurements.figures)
-    model = Model(checkpoint, anatomy, measurements, options, pool, _other_weights(checkpoint, options, pool))
+    anatomy.recognise_masks(measurements.stats)
+    model = MeasuredModel(checkpoint, anatomy, measurements, options, pool, _other_weights(checkpoint, options, pool))
 
     report = InspectReport(
         inputs=[valid_text(label)],
@@ -64,7 +64,7 @@ def inspect_checkpoint(
     report.summary.other_weights = [valid_text(path) for path in checkpoint.passed_over]
     report.summary.cast = _cast_losses(model)
     if options.tensor is not None and selected and measurements.measured[index := selected[0]]:
-        report.detail = look_closely(anatomy.tensors[index], measurements.figures[index], pool)
+        report.detail = measure_detail(anatomy.tensors[index], measurements.stats[index], pool)
 
     unread = [anatomy.tensors[index] for index in selected if not measurements.measured[index]]
     unread += [tensor for tensor, _ in model.other_weights if tensor.unreadable]
@@ -103,7 +103,7 @@ def _other_weights(checkpoint: Checkpoint, options: InspectOptions, pool: Pool) 
     tensors = [checkpoint.other_weights[index] for index in globs.select(names, options.include, options.exclude)]
     measurements = measure(tensors, pool)
     record_failures(checkpoint, tensors, measurements.failures)
-    return list(zip(tensors, measurements.figures, strict=True))
+    return list(zip(tensors, measurements.stats, strict=True))
 
 
 def _settings(options: InspectOptions) -> Settings:
@@ -113,14 +113,14 @@ def _settings(options: InspectOptions) -> Settings:
     return Settings(overflow_above=target.overflow_above, flush_up_to=target.flush_up_to)
 
 
-def _cast_losses(model: Model) -> CastLosses | None:
+def _cast_losses(model: MeasuredModel) -> CastLosses | None:
     if model.options.cast is None or model.options.headers_only:
         return None
     cast = model.where(model.would_be_cast)
-    return CastLosses(model.options.cast, *(int(model.figures[name][cast].sum()) for name in ("overflow", "flushed")))
+    return CastLosses(model.options.cast, *(int(model.stats[name][cast].sum()) for name in ("overflow", "flushed")))
 
 
-def _undecoded(model: Model) -> list[Skipped]:
+def _undecoded(model: MeasuredModel) -> list[Skipped]:
     codes = len(model.where(model.measurements.measured, Role.QUANTIZED))
     reason = f"{counted(codes, 'tensor')} of quantized codes {'was' if codes == 1 else 'were'} not decoded"
     return [Skipped("quantized-weights", reason)] if codes else []

@@ -63,19 +63,19 @@ class _CountDigits(Span, frozen=True):
         return counts
 
 
-def look_closely(tensor: Tensor, figures: Record, pool: Pool) -> TensorDetail:
-    if not figures["n"]:
+def measure_detail(tensor: Tensor, stats: Record, pool: Pool) -> TensorDetail:
+    if not stats["n"]:
         return TensorDetail(tensor.name, [], {}, [], [], (1, 1))
     significant_bits = 2 * _DIGIT_BITS if tensor.dtype.is_narrow or tensor.dtype.name == "float32" else 64
     pool.expect(tensor.nbytes * (1 + math.ceil(significant_bits / _DIGIT_BITS)))
-    sights = pool.map(_Look(tensor, *span, float(figures["min"]), float(figures["max"])) for span in spans_of(tensor))
+    sights = pool.map(_Look(tensor, *span, float(stats["min"]), float(stats["max"])) for span in spans_of(tensor))
     whole = next(sights)
     for sight in sights:
         whole.bins.merge(sight.bins)
         whole.grid.merge(sight.grid)
         whole.keep_largest(sight.largest)
     largest = [Element(position(index, tensor.shape), value) for value, index in whole.largest]
-    quantiles = _exact_quantiles(tensor, int(figures["n"]), significant_bits, pool)
+    quantiles = _exact_quantiles(tensor, int(stats["n"]), significant_bits, pool)
     return TensorDetail(tensor.name, whole.bins.counts(), quantiles, largest, whole.grid.rms(), whole.grid.cell_shape)
 
 

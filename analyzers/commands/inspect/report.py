@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct, field
 
-from tfdebug.analyzers.common.tensor_stats import TensorFigures
+from tfdebug.analyzers.common.tensor_stats import TensorStats
 from tfdebug.analyzers.core.report import Report, Summary
 from tfdebug.analyzers.model.roles import Role
 
@@ -30,7 +30,7 @@ class Pooled(Struct, gc=False):
     rms: float | None
 
 
-class GroupFigures(Struct, gc=False):
+class GroupStats(Struct, gc=False):
     """Tensors that do the same job in different blocks."""
 
     group: str
@@ -82,7 +82,7 @@ class InspectSummary(Summary, kw_only=True):
     """Of the learned tensors: masks, indices and statistics are left out."""
     by_role: dict[str, Pooled] = field(default_factory=dict)
     by_dtype: dict[str, Pooled] = field(default_factory=dict)
-    groups: list[GroupFigures] = field(default_factory=list)
+    groups: list[GroupStats] = field(default_factory=list)
     groups_left_out: int = 0
     """Of a model with thousands of groups, only the largest are listed."""
     cast: CastLosses | None = None
@@ -92,4 +92,4 @@ class InspectReport(Report, kw_only=True, tag="inspect"):
     summary: InspectSummary = field(default_factory=InspectSummary)
     detail: TensorDetail | None = None
     other_tensors: list[OtherTensor] = field(default_factory=list)
-    tensors: Sequence[TensorFigures] = field(default_factory=list)
+    tensors: Sequence[TensorStats] = field(default_factory=list)

@@ -6,11 +6,11 @@ from math import prod
 import numpy as np
 from numpy.typing import NDArray
 
-from tfdebug.analyzers.commands.inspect.report import GroupFigures, InspectSummary, Pooled
+from tfdebug.analyzers.commands.inspect.report import GroupStats, InspectSummary, Pooled
 from tfdebug.analyzers.compute.kernels.records import PROFILE_BINS
-from tfdebug.analyzers.compute.measure.pooling import COUNTS, MEASURES, pool_figures
+from tfdebug.analyzers.compute.measure.pooling import COUNTS, MEASURES, pool_stats
 from tfdebug.analyzers.compute.measure.scan import Measurements
-from tfdebug.analyzers.core.columns import MOST_GROUPS, optional
+from tfdebug.analyzers.core.columns import MOST_GROUPS, to_optional_list
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.roles import LEARNED
 
@@ -34,8 +34,8 @@ def summarise(anatomy: Anatomy, measurements: Measurements, selected: Sequence[i
 
 
 def _pooled(measurements: Measurements, labels: NDArray[np.intp], size: int) -> list[Pooled]:
-    columns = pool_figures(measurements.figures, np.where(measurements.measured, labels, -1), size)
-    return list(map(Pooled, *(optional(columns[name]) for name in (*COUNTS, *MEASURES))))
+    columns = pool_stats(measurements.stats, np.where(measurements.measured, labels, -1), size)
+    return list(map(Pooled, *(to_optional_list(columns[name]) for name in (*COUNTS, *MEASURES))))
 
 
 def _pooled_by(keys: list[str], measurements: Measurements) -> dict[str, Pooled]:
@@ -56,7 +56,7 @@ def _largest_groups(anatomy: Anatomy, selected: Sequence[int], counts: list[int]
 
 def _groups(
     anatomy: Anatomy, measurements: Measurements, selected: Sequence[int], numbers: list[int], counts: list[int]
-) -> list[GroupFigures]:
+) -> list[GroupStats]:
     places = np.full(len(anatomy.groups), len(numbers), np.intp)  # the groups left out share a spare last place
     places[numbers] = np.arange(len(numbers))
     labels = places[anatomy.group_index]
@@ -65,18 +65,18 @@ def _groups(
         _profiles(measurements, labels, len(numbers) + 1),
     )
     cells, cell_labels = block_cells(anatomy, selected)
-    cell_rms = optional(pool_figures(measurements.figures, cell_labels, len(cells))["rms"])
+    cell_rms = to_optional_list(pool_stats(measurements.stats, cell_labels, len(cells))["rms"])
     by_block: dict[int, dict[int, float | None]] = {}
     for (number, block), rms in zip(cells, cell_rms, strict=True):
         by_block.setdefault(number, {})[block] = rms
 
     chosen, groups = set(selected), []
-    for number, figures, profile in zip(numbers, pooled, profiles, strict=False):
+    for number, stats, profile in zip(numbers, pooled, profiles, strict=False):
         group, depth = anatomy.groups[number], by_block.get(number, {})
         members = [index for index in group.members if index in chosen]
         shapes = {anatomy.tensors[index].shape for index in members}
         sizes = (shapes.pop() if len(shapes) == 1 else None, len(members), sum(counts[index] for index in members))
-        groups.append(GroupFigures(group.pattern, group.role, *sizes, figures, [*depth], [*depth.values()], profile))
+        groups.append(GroupStats(group.pattern, group.role, *sizes, stats, [*depth], [*depth.values()], profile))
     return groups
 
 
@@ -92,7 +92,7 @@ def block_cells(anatomy: Anatomy, selected: Sequence[int]) -> tuple[list[tuple[i
 
 
 def _profiles(measurements: Measurements, labels: NDArray[np.intp], size: int) -> list[list[int]]:
-    per_tensor = measurements.figures["profile"]
+    per_tensor = measurements.stats["profile"]
     summed = np.stack([np.bincount(labels, per_tensor[:, b], size) for b in range(PROFILE_BINS)], axis=1)
     profiles: list[list[int]] = (
         np.ceil(100 * summed / summed.max(axis=1, keepdims=True, initial=1)).astype(int).tolist()

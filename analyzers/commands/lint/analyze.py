@@ -8,7 +8,7 @@ from msgspec import structs
 from tfdebug.analyzers.commands.lint.report import LintReport
 from tfdebug.analyzers.commands.lint.rules import RULES
 from tfdebug.analyzers.commands.lint.script import Script
-from tfdebug.analyzers.commands.lint.suppressions import Silences
+from tfdebug.analyzers.commands.lint.suppressions import Suppressions
 from tfdebug.analyzers.commands.lint.syntax_tree import PastLimitError
 from tfdebug.analyzers.core.gate import Gate, count_findings
 from tfdebug.analyzers.core.report import SEVERITY_RANK, UNREAD, Skipped, SourceFile
@@ -62,7 +62,7 @@ def _hits(code: Code, report: LintReport) -> Iterator[tuple[str, Hit]]:
         raise TfdebugError(f"{code.file.path}: past the limit of {error}") from error
     report.summary.training_files += bool(script.calls_named["backward"] or script.calls_named["manual_backward"])
     hits = {(rule.name, hit.line or 1): hit for rule in RULES for hit in rule.check(script) if isinstance(hit, Hit)}
-    silences = Silences(code.text if hits else "")
+    silences = Suppressions(code.text if hits else "")
     for (rule, code_line), hit in hits.items():
         if silences.cover(rule, code_line):
             report.summary.silenced += 1

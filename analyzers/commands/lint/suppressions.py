@@ -9,7 +9,7 @@ _COMMENT = re.compile(r"#\s*tfdebug:\s*ignore(?:\s*\[([^\]]*)\]|(?![\w\[-]))")
 _EVERY_RULE = "*"
 
 
-class Silences:
+class Suppressions:
     """A formatter moves a comment about, so it counts for every line of its statement."""
 
     def __init__(self, text: str) -> None:

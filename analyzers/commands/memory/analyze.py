@@ -15,10 +15,10 @@ from tfdebug.analyzers.core.coverage import loses_tensors, source_files, unread_
 from tfdebug.analyzers.core.gate import Gate, count_findings
 from tfdebug.analyzers.core.report import UNREAD, Skipped
 from tfdebug.analyzers.core.wording import byte_size, counted, quantity, valid_text
-from tfdebug.loaders.checkpoints.load import load_checkpoint, refuse_optimizer_state
+from tfdebug.loaders.checkpoints.load import load_checkpoint, reject_optimizer_state
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
 from tfdebug.loaders.formats.pickles.safety import pickle_defects
-from tfdebug.loaders.formats.probe import Probe, damage
+from tfdebug.loaders.formats.probe import Probe, defect_from_error
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.sources import File
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, StoredFile
@@ -32,7 +32,7 @@ def analyse_memory(source: Weights, options: MemoryOptions, gate: Gate, pool: Po
     report = MemoryReport(inputs=[valid_text(label)])
     if isinstance(source, Mapping) or not (recordings := _recordings(label)):
         checkpoint = load_checkpoint(source, options.variant, options.key, headers_only=True)
-        refuse_optimizer_state(checkpoint, label, "a model")
+        reject_optimizer_state(checkpoint, label, "a model")
         _estimate(report, checkpoint, options, gate, pool)
     elif options != MemoryOptions():
         raise TfdebugError(f"{label}: is a {recordings[0].format}, and the options of an estimate need a checkpoint")
@@ -58,7 +58,7 @@ def _measure(report: MemoryReport, opened: Checkpoint, gate: Gate, pool: Pool) -
         try:
             report.devices += _READERS[stored.format](stored.file, opened, pool)
         except DamagedFileError as error:
-            opened.defects.append(damage(stored.file.path, error))
+            opened.defects.append(defect_from_error(stored.file.path, error))
     opened.check_unchanged()
     report.sources = source_files(opened)
     broken = [device.device for device in report.devices if device.events and device.peak_bytes is None]

@@ -7,7 +7,7 @@ from typing import get_args
 
 from tfdebug.analyzers.commands.memory.report import OptimizerKind, TrainingDtype, TrainingEstimate
 from tfdebug.analyzers.model.anatomy import Anatomy
-from tfdebug.analyzers.model.parameters import Ledger
+from tfdebug.analyzers.model.parameters import ParameterCounts
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.dtypes import DTYPES
@@ -54,10 +54,10 @@ class Recipe:
 def estimate_training(checkpoint: Checkpoint, recipe: Recipe) -> TrainingEstimate:
     """Tied weights count once. Buffers and quantized weights stay as they are stored, and are not trained."""
     anatomy = Anatomy(checkpoint.tensors, checkpoint.components)
-    ledger = Ledger(anatomy, checkpoint)
-    tied = {tie.name for tie in ledger.ties}
+    counts = ParameterCounts(anatomy, checkpoint)
+    tied = {tie.name for tie in counts.ties}
     parameters = trained = frozen = state = 0
-    for tensor, count, stored in zip(anatomy.tensors, ledger.parameters, ledger.bytes, strict=True):
+    for tensor, count, stored in zip(anatomy.tensors, counts.parameters, counts.bytes, strict=True):
         if count and tensor.quantization is None and tensor.dtype.kind in ("float", "complex"):
             width = (DTYPES[recipe.dtype] if recipe.dtype else tensor.dtype).itemsize
             has_master = recipe.master_weights and width < _MASTER_BYTES

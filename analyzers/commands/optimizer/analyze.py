@@ -8,7 +8,7 @@ from msgspec import structs
 
 from tfdebug.analyzers.commands.optimizer.options import OptimizerOptions
 from tfdebug.analyzers.commands.optimizer.parameter_names import infer_names
-from tfdebug.analyzers.commands.optimizer.report import OptimizerReport, OptimizerSummary, ParameterFigures
+from tfdebug.analyzers.commands.optimizer.report import OptimizerReport, OptimizerSummary, ParameterStats
 from tfdebug.analyzers.commands.optimizer.rules import RULES, Optimizer, Parameter
 from tfdebug.analyzers.commands.optimizer.updates import algorithm_of, measure_recipes, recipe_for, setting
 from tfdebug.analyzers.compute.measure.scan import measure
@@ -35,17 +35,15 @@ def analyse_optimizer(source: Weights, options: OptimizerOptions, gate: Gate, po
     parameters = [_describe(state) for state in saved.parameters]
     if saved.weights is not None:
         _find_weights(parameters, saved.weights)
-    selected = globs.select([each.figures.label for each in parameters], options.include, options.exclude)
+    selected = globs.select([each.stats.label for each in parameters], options.include, options.exclude)
     if parameters and not selected:
         raise TfdebugError(f"{label_of(source)}: --include and --exclude select none of its parameters")
     optimizer = Optimizer(saved, [parameters[index] for index in selected], pool)
     _measure(optimizer)
 
-    rows = [each.figures for each in optimizer.parameters]
+    rows = [each.stats for each in optimizer.parameters]
     unread = [slot for each in optimizer.parameters for slot in each.state.slots.values() if slot.unreadable]
-    ratios = np.array(
-        [each.figures.update_ratio for each in optimizer.parameters if each.figures.update_ratio is not None]
-    )
+    ratios = np.array([each.stats.update_ratio for each in optimizer.parameters if each.stats.update_ratio is not None])
     report = OptimizerReport(
         inputs=[valid_text(label_of(source))],
         sources=[file for checkpoint in saved.checkpoints for file in source_files(checkpoint)],
@@ -85,7 +83,7 @@ def _shape_of(state: ParameterState) -> Shape | None:
 
 
 def _describe(state: ParameterState) -> Parameter:
-    figures = ParameterFigures(
+    stats = ParameterStats(
         state.id,
         state.name,
         False,
@@ -95,24 +93,23 @@ def _describe(state: ParameterState) -> Parameter:
         state.step,
         setting(state, "lr"),
     )
-    return Parameter(state, figures)
+    return Parameter(state, stats)
 
 
 def _find_weights(parameters: list[Parameter], weights: Checkpoint) -> None:
     anatomy = Anatomy(weights.tensors, weights.components)
     if named := [each for each in parameters if each.state.name and anatomy.tensors]:
         live = [
-            structs.replace(anatomy.tensors[0], name=each.figures.label, shape=each.figures.shape or ())
-            for each in named
+            structs.replace(anatomy.tensors[0], name=each.stats.label, shape=each.stats.shape or ()) for each in named
         ]
         for index, other in match_live_names(live, anatomy.tensors).items():
             named[index].weight = anatomy.tensors[other]
     elif not weights.is_damaged and not weights.is_partition and weights.part_of is None:
         groups = [list(members) for _, members in groupby(parameters, key=lambda each: each.state.group)]
-        found = infer_names([[each.figures.shape for each in group] for group in groups], weights, anatomy)
+        found = infer_names([[each.stats.shape for each in group] for group in groups], weights, anatomy)
         for each, weight in zip(parameters, (tensor for group in found for tensor in group), strict=True):
             if weight is not None:
-                each.weight, each.figures.name, each.figures.name_is_inferred = weight, weight.name, True
+                each.weight, each.stats.name, each.stats.name_is_inferred = weight, weight.name, True
     for each in parameters:
         each.role = anatomy.group_of(anatomy.index_of[each.weight.name]).role if each.weight else None
 
@@ -130,10 +127,10 @@ def _measure(optimizer: Optimizer) -> None:
     ]
     measurements = measure([slot for _, _, slot in others], optimizer.pool)
     _set_damage_aside(optimizer, [others[index][0] for index in measurements.failures])
-    for (each, key, _), figures in zip(others, measurements.figures, strict=True):
-        each.other_slots = (*each.other_slots, (key, figures))
+    for (each, key, _), stats in zip(others, measurements.stats, strict=True):
+        each.other_slots = (*each.other_slots, (key, stats))
     for each in parameters:
-        each.figures.unread = next((slot.unreadable for slot in each.state.slots.values() if slot.unreadable), None)
+        each.stats.unread = next((slot.unreadable for slot in each.state.slots.values() if slot.unreadable), None)
 
 
 def _measure_updates(parameters: list[Parameter], pool: Pool) -> list[Parameter]:
@@ -146,15 +143,15 @@ def _measure_updates(parameters: list[Parameter], pool: Pool) -> list[Parameter]
         if index in failed:
             each.recipe = None
             continue
-        each.update, figures = update, each.figures
+        each.update, stats = update, each.stats
         if recipe.second and recipe.eps and update["active"]:
-            figures.epsilon_share = float(update["under_eps"] / update["active"])
+            stats.epsilon_share = float(update["under_eps"] / update["active"])
         if recipe.rate is not None and not (update["non_finite"] or update["negative"]) and math.isfinite(update["uu"]):
-            figures.update_rms = math.sqrt(update["uu"] / update["count"])
+            stats.update_rms = math.sqrt(update["uu"] / update["count"])
             if 0 < update["ww"] < math.inf:
-                figures.update_ratio = math.sqrt(update["uu"] / update["ww"])
+                stats.update_ratio = math.sqrt(update["uu"] / update["ww"])
             if recipe.tests_rounding and update["moving"]:
-                figures.lost_share = float(update["lost"] / update["moving"])
+                stats.lost_share = float(update["lost"] / update["moving"])
     return [planned[index][0] for index in sorted(failed)]
 
 
@@ -162,7 +159,7 @@ def _set_damage_aside(optimizer: Optimizer, suspects: list[Parameter]) -> None:
     """Reads each of their tensors by itself. One that cannot be decoded is marked, and its file gets a defect."""
     places = [(each, key) for each in suspects for key in each.state.slots]
     owners = [each for each in suspects if each.weight]
-    tensors = [structs.replace(each.state.slots[key], name=f"{key} of {each.figures.label}") for each, key in places]
+    tensors = [structs.replace(each.state.slots[key], name=f"{key} of {each.stats.label}") for each, key in places]
     tensors += [each.weight for each in owners if each.weight]
     if failures := measure(tensors, optimizer.pool).failures:
         record_failures(optimizer.checkpoints[0], tensors, failures)

@@ -9,7 +9,7 @@ from tfdebug.analyzers.core.report import Report, Summary
 Algorithm = Literal["adam", "sgd", "rmsprop", "adafactor", "lion", "muon", "unknown"]
 
 
-class ParameterFigures(Struct, gc=False):
+class ParameterStats(Struct, gc=False):
     id: int | str
     name: str | None
     """None if it cannot be inferred safely."""
@@ -46,4 +46,4 @@ class OptimizerSummary(Summary, kw_only=True):
 
 class OptimizerReport(Report, kw_only=True, tag="optimizer"):
     summary: OptimizerSummary = field(default_factory=OptimizerSummary)
-    parameters: list[ParameterFigures] = field(default_factory=list)
+    parameters: list[ParameterStats] = field(default_factory=list)

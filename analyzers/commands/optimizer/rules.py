@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from msgspec import Struct
 
-from tfdebug.analyzers.commands.optimizer.report import ParameterFigures
+from tfdebug.analyzers.commands.optimizer.report import ParameterStats
 from tfdebug.analyzers.commands.optimizer.updates import Recipe, setting
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.compute.pool import Pool
@@ -42,7 +42,7 @@ _SCALER_SKIPS = 20
 
 class Parameter(Struct):
     state: ParameterState
-    figures: ParameterFigures
+    stats: ParameterStats
     weight: Tensor | None = None
     role: Role | None = None
     recipe: Recipe | None = None
@@ -52,15 +52,15 @@ class Parameter(Struct):
 
     @property
     def is_matrix(self) -> bool:
-        return self.role is Role.MATRIX if self.role else sum(size > 1 for size in self.figures.shape or ()) > 1
+        return self.role is Role.MATRIX if self.role else sum(size > 1 for size in self.stats.shape or ()) > 1
 
     @property
     def is_annealed(self) -> bool:
         peak = max(setting(self.state, key) or 0 for key in ("initial_lr", "max_lr"))
-        return (self.figures.lr or 0) <= _ANNEALED * peak
+        return (self.stats.lr or 0) <= _ANNEALED * peak
 
     def hit(self, predicate: str, advice: str, plural: str, **more: Any) -> Hit:
-        label = self.figures.label
+        label = self.stats.label
         files = [path for path in dict.fromkeys(slot.path for slot in self.state.slots.values()) if path != "<memory>"]
         return Hit(message=f"{label} {predicate}.", advice=advice, tensors=[label], files=files, plural=plural, **more)
 
@@ -79,7 +79,7 @@ class Optimizer:
 
     @property
     def step(self) -> int | None:
-        return max((each.figures.step for each in self.parameters if each.figures.step is not None), default=None)
+        return max((each.stats.step for each in self.parameters if each.stats.step is not None), default=None)
 
 
 def weights(optimizer: Optimizer) -> str | None:
@@ -140,7 +140,7 @@ def _misfits(optimizer: Optimizer) -> Iterator[tuple[Parameter, str]]:
     matrices = {tensor.shape for tensor in (*model.tensors, *model.other_weights) if len(tensor.shape) == 2}
     possible = {(parts * a, b) for shape in matrices for a, b in (shape, shape[::-1]) for parts in (1, 2, 3)}
     for each in optimizer.parameters:
-        if (shape := each.figures.shape) is None or each.figures.algorithm == "unknown":
+        if (shape := each.stats.shape) is None or each.stats.algorithm == "unknown":
             continue
         if each.weight and each.weight.shape != shape:
             yield each, f"has state of shape {list(shape)}, and a weight of {list(each.weight.shape)}"
@@ -150,15 +150,15 @@ def _misfits(optimizer: Optimizer) -> Iterator[tuple[Parameter, str]]:
 
 def _impossibility(each: Parameter) -> str | None:
     slots, update = each.state.slots, each.update
-    if each.figures.algorithm == "adam" and len({slot.shape for slot in slots.values()}) > 1:
+    if each.stats.algorithm == "adam" and len({slot.shape for slot in slots.values()}) > 1:
         return f"has moments of different shapes, {listed([list(slot.shape) for slot in slots.values()])}"
     if isinstance(rate := each.state.settings.get("lr"), float) and not math.isfinite(rate):
         return f"has a learning rate of {rate}"
     if (each.state.step or 0) < 0:
         return f"has taken {each.state.step} steps"
-    for key, figures in each.other_slots:
-        if key in _SQUARES and figures["min"] < 0:
-            return f"has a negative {key}, {number(figures['min'])} at {position(figures['min_at'], slots[key].shape)}"
+    for key, stats in each.other_slots:
+        if key in _SQUARES and stats["min"] < 0:
+            return f"has a negative {key}, {number(stats['min'])} at {position(stats['min_at'], slots[key].shape)}"
     if each.recipe and update["negative"]:
         first = position(update["first_negative"], each.recipe.lead.shape)
         return f"has a negative second moment in {update['negative']:,} places, from {first}"
@@ -222,19 +222,17 @@ def epsilon_dominated(
 
     Remedy: lower epsilon, or find why the gradients are so small.
     """
-    matrices = [each for each in optimizer.parameters if each.is_matrix and each.figures.epsilon_share is not None]
-    dominated = [each for each in matrices if (each.figures.epsilon_share or 0) >= share]
-    is_serious = 4 * len(dominated) > len(matrices) or any(
-        (each.figures.epsilon_share or 0) > 0.99 for each in dominated
-    )
+    matrices = [each for each in optimizer.parameters if each.is_matrix and each.stats.epsilon_share is not None]
+    dominated = [each for each in matrices if (each.stats.epsilon_share or 0) >= share]
+    is_serious = 4 * len(dominated) > len(matrices) or any((each.stats.epsilon_share or 0) > 0.99 for each in dominated)
     for each in dominated:
         yield each.hit(
             f"has √v under epsilon ({setting(each.state, 'eps'):g}) "
-            f"in {percent(each.figures.epsilon_share or 0)} of its elements",
+            f"in {percent(each.stats.epsilon_share or 0)} of its elements",
             "Lower epsilon (to 1e-15, say), or find why the gradients are so small.",
             "matrices have updates that epsilon damps",
             severity="warning" if is_serious else "info",
-            evidence={"share": each.figures.epsilon_share},
+            evidence={"share": each.stats.epsilon_share},
         )
 
 
@@ -251,7 +249,7 @@ def lost_updates(
     """
     for each in optimizer.parameters:
         is_judged = each.weight and not each.is_annealed and (each.is_matrix or each.role is Role.NORM_GAIN)
-        if is_judged and each.weight and (lost := each.figures.lost_share or 0) >= share:
+        if is_judged and each.weight and (lost := each.stats.lost_share or 0) >= share:
             yield each.hit(
                 f"loses {percent(lost)} of its updates to rounding in {each.weight.dtype.name}",
                 "Train with float32 master weights, or with compensated or stochastic rounding.",
@@ -274,10 +272,10 @@ def update_ratio(
     Remedy: change the learning rate.
     """
     for each in optimizer.parameters:
-        ratio, is_settled = each.figures.update_ratio, each.state.step is None or each.state.step >= _SETTLED_STEP
+        ratio, is_settled = each.stats.update_ratio, each.state.step is None or each.state.step >= _SETTLED_STEP
         if ratio and each.is_matrix and is_settled and (ratio > above or (ratio < below and not each.is_annealed)):
             yield each.hit(
-                f"changes by {number(ratio)} of its norm in one step, at a rate of {number(each.figures.lr or 0)}",
+                f"changes by {number(ratio)} of its norm in one step, at a rate of {number(each.stats.lr or 0)}",
                 "Lower the learning rate." if ratio > above else "Raise the learning rate.",
                 f"matrices take {'huge' if ratio > above else 'tiny'} steps",
                 evidence={"ratio": ratio},

@@ -12,7 +12,7 @@ from tfdebug.analyzers.commands.optimizer.report import Algorithm
 from tfdebug.analyzers.compute.kernels import decode
 from tfdebug.analyzers.compute.kernels.records import SMALL_TENSOR, TILE
 from tfdebug.analyzers.compute.kernels.update import ADAPTIVE, LINEAR, SIGN, UPDATE, UPDATE_PLAN, measure_updates
-from tfdebug.analyzers.compute.measure.dtype_dispatch import lane_of
+from tfdebug.analyzers.compute.measure.dtype_dispatch import kernel_dtype
 from tfdebug.analyzers.compute.measure.scan import in_batches
 from tfdebug.analyzers.compute.measure.tasks import spans_of
 from tfdebug.analyzers.compute.pool import Pool
@@ -143,7 +143,7 @@ def _is_measurable(tensor: Tensor, lead: Tensor) -> bool:
 
 
 def _run_kernel(recipe: Recipe, plans: Array, results: Array, stored: Sequence[Array | None]) -> None:
-    lanes = [lane_of(tensor.dtype) if tensor else None for tensor in recipe.tensors]
+    lanes = [kernel_dtype(tensor.dtype) if tensor else None for tensor in recipe.tensors]
     is_native = all(lane is None or decode.TABLE < lane.encoding < decode.FLOAT64 for lane in lanes)
     arrays = [
         None

@@ -28,8 +28,8 @@ def analyse_profile(path: str, against: str | None, gate: Gate, pool: Pool) -> P
     if timing.unread:
         reason = f"{counted(timing.unread.total(), 'span')} of an unknown kind: {listed(list(timing.unread))}"
         report.skipped.append(Skipped("other-spans", reason))
-    has_figures = bool(report.operators or report.kernels)
-    if timing.is_cut and has_figures:
+    has_times = bool(report.operators or report.kernels)
+    if timing.is_cut and has_times:
         report.skipped.append(Skipped("rest-of-trace", "the cut may have taken whole threads; GPU work is left out"))
     is_whole = not any(each.opened.defects for each in timings)
     is_comparable = is_whole and all(map(can_be_judged, timings))
@@ -38,9 +38,9 @@ def analyse_profile(path: str, against: str | None, gate: Gate, pool: Pool) -> P
         if not is_comparable:
             report.skipped.append(Skipped(UNREAD, f"--against needs {FEWEST_STEPS} marked steps in each trace"))
     profiled = Profiled(report, is_comparable, [each.opened for each in timings], pool)
-    rules = RULES if has_figures and not timing.is_cut else [damaged_file]
+    rules = RULES if has_times and not timing.is_cut else [damaged_file]
     gate.judge(report, rules, profiled, complete=is_comparable if others else is_whole)
-    report.summary.headline = _headline(report, is_cut=timing.is_cut) if has_figures else "The trace could not be read."
+    report.summary.headline = _headline(report, is_cut=timing.is_cut) if has_times else "The trace could not be read."
     return report
 
 
@@ -60,5 +60,5 @@ def _headline(report: ProfileReport, *, is_cut: bool) -> str:
     if gpus:
         busy = sum(gpu.busy_seconds for gpu in gpus) / sum(gpu.seconds for gpu in gpus)
         parts.append(f"{'the GPU is' if len(gpus) == 1 else 'the GPUs are'} busy {percent(busy)} of the time")
-    figures = ", and ".join(parts) or f"{counted(len(report.operators), 'operator')} timed"
-    return f"{count_findings(report).capitalize()}; {'before the cut, ' * is_cut}{figures}."
+    stats = ", and ".join(parts) or f"{counted(len(report.operators), 'operator')} timed"
+    return f"{count_findings(report).capitalize()}; {'before the cut, ' * is_cut}{stats}."

@@ -14,7 +14,7 @@ from tfdebug.analyzers.commands.profile.steps import NANOSECONDS, Cover, step_ti
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
-from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, StoredFile
 from tfdebug.loaders.training.traces.spans import having_name
@@ -67,7 +67,7 @@ def time_traces(path: str, pool: Pool) -> Timing:
         try:
             _add(timing, load_trace(each, pool.advance), each)
         except DamagedFileError as error:
-            timing.opened.defects.append(damage(each, error))
+            timing.opened.defects.append(defect_from_error(each, error))
             if isinstance(error, CutTraceError) and len(paths) == 1:
                 _add_part(timing, error.part, each)
     timing.opened.check_unchanged()

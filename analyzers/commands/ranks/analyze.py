@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import get_args
 
-from tfdebug.analyzers.commands.ranks.measurements import Evidence
+from tfdebug.analyzers.commands.ranks.measurements import RankMeasurements
 from tfdebug.analyzers.commands.ranks.options import RanksOptions
 from tfdebug.analyzers.commands.ranks.replicas import compare_replicas
-from tfdebug.analyzers.commands.ranks.report import Layout, RankFigures, RanksReport, RanksSummary
+from tfdebug.analyzers.commands.ranks.report import Layout, RanksReport, RanksSummary, RankStats
 from tfdebug.analyzers.commands.ranks.rules import RULES
 from tfdebug.analyzers.commands.ranks.timing import paces, read_log
 from tfdebug.analyzers.compute.pool import Pool
@@ -30,7 +30,7 @@ def analyse_ranks(paths: Sequence[str], options: RanksOptions, gate: Gate, pool:
     parts = [part for save in job.saves for part in save]
     if options.key is not None and not sum(apply_key(part.content, options.key) for part in parts):
         raise TfdebugError(f"{paths[0]}: no tensor lies under the key {options.key!r}")
-    evidence = Evidence(job, pool, [])
+    evidence = RankMeasurements(job, pool, [])
     report = RanksReport(inputs=list(map(valid_text, paths)), summary=RanksSummary(saves=len(job.saves)))
     held = _read_saves(evidence, options, report.summary)
     if not held and (options.include or options.exclude):
@@ -43,7 +43,7 @@ def analyse_ranks(paths: Sequence[str], options: RanksOptions, gate: Gate, pool:
     logged = Checkpoint(files=[file for log in evidence.logs.values() for file in log.files])
     report.sources = source_files(whole) + source_files(logged)
     report.skipped = unread_reasons(whole, evidence.unread) + unread_logs
-    report.ranks, report.tensors = _rank_figures(evidence), list(evidence.drifts.values())
+    report.ranks, report.tensors = _rank_stats(evidence), list(evidence.drifts.values())
     summary, replicas = report.summary, evidence.replicas
     summary.layout, summary.compared = replicas.layout, len(replicas.compared)
     summary.time_column = evidence.time_column
@@ -60,7 +60,7 @@ def analyse_ranks(paths: Sequence[str], options: RanksOptions, gate: Gate, pool:
     return report
 
 
-def _read_saves(evidence: Evidence, options: RanksOptions, summary: RanksSummary) -> int:
+def _read_saves(evidence: RankMeasurements, options: RanksOptions, summary: RanksSummary) -> int:
     """Returns how many tensors were read."""
     held = 0
     for save in evidence.job.saves:
@@ -76,7 +76,7 @@ def _read_saves(evidence: Evidence, options: RanksOptions, summary: RanksSummary
     return held
 
 
-def _read_logs(evidence: Evidence, time_column: str | None) -> list[Skipped]:
+def _read_logs(evidence: RankMeasurements, time_column: str | None) -> list[Skipped]:
     """Returns why some were not read."""
     unread = []
     for source in evidence.job.logs:
@@ -94,11 +94,11 @@ def _read_logs(evidence: Evidence, time_column: str | None) -> list[Skipped]:
     return unread
 
 
-def _rank_figures(evidence: Evidence) -> list[RankFigures]:
-    rows = {source.label: RankFigures(source.label) for source in evidence.job.logs}
+def _rank_stats(evidence: RankMeasurements) -> list[RankStats]:
+    rows = {source.label: RankStats(source.label) for source in evidence.job.logs}
     for part in (part for save in evidence.job.saves for part in save):
         if part.is_model or part.label not in rows:
-            rows[part.label] = RankFigures(valid_text(part.label), part.step, len(part.content.tensors))
+            rows[part.label] = RankStats(valid_text(part.label), part.step, len(part.content.tensors))
     for rank in (rank for drift in evidence.drifts.values() for rank in drift.ranks):
         rows[rank].drifted += 1
     for fault in evidence.faults:

@@ -33,7 +33,7 @@ class Fault(Struct):
 
 
 @dataclass
-class Evidence:
+class RankMeasurements:
     job: Job
     pool: Pool
     checkpoints: list[Checkpoint]
@@ -56,13 +56,13 @@ class Evidence:
         found = measure(tensors, self.pool, chosen)
         record_failures(content, tensors, found.failures)
         self.unread += [tensors[index] for index in chosen if not found.measured[index]]
-        figures, read = found.figures, [index for index in chosen if found.measured[index]]
+        stats, read = found.stats, [index for index in chosen if found.measured[index]]
         # A mask, or an observer that has seen nothing, holds Inf by design.
         may_hold_inf = {i for i, tensor in enumerate(content.tensors) if not is_parameter(tensor.name)}
-        if bad := [tensors[i].name for i in read if figures["nan"][i] or (figures["inf"][i] and i not in may_hold_inf)]:
+        if bad := [tensors[i].name for i in read if stats["nan"][i] or (stats["inf"][i] and i not in may_hold_inf)]:
             self.faults.append(Fault(part.label, part.step, bad[0], part.path, bad, may_have_spread=True))
         own = {tensors[index].name: index for index in read if index < len(content.tensors)}
-        moments = {name: (float(figures["mean"][i]), float(figures["std"][i])) for name, i in own.items()}
+        moments = {name: (float(stats["mean"][i]), float(stats["std"][i])) for name, i in own.items()}
         return Holding(part, {name: tensors[index] for name, index in own.items()}, moments)
 
     def note_logged_fault(self, source: RankLog) -> None:

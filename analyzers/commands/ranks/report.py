@@ -10,7 +10,7 @@ Layout = Literal["data", "tensor", "partitioned"]
 """Ranks hold whole copies, or slices of the matrices beside copies of the norms, or a part of everything."""
 
 
-class RankFigures(Struct):
+class RankStats(Struct):
     name: str
     step: int | None = None
     """Of its latest save."""
@@ -53,5 +53,5 @@ class RanksReport(Report, kw_only=True, tag="ranks"):
     takes_many = True
 
     summary: RanksSummary = field(default_factory=RanksSummary)
-    ranks: list[RankFigures] = field(default_factory=list)
+    ranks: list[RankStats] = field(default_factory=list)
     tensors: list[Drift] = field(default_factory=list)

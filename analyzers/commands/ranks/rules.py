@@ -7,7 +7,7 @@ from typing import Annotated
 
 import numpy as np
 
-from tfdebug.analyzers.commands.ranks.measurements import Evidence, Fault
+from tfdebug.analyzers.commands.ranks.measurements import Fault, RankMeasurements
 from tfdebug.analyzers.commands.ranks.replicas import may_be_own
 from tfdebug.analyzers.commands.ranks.timing import is_whole_step
 from tfdebug.analyzers.common.rules.files import FILE_RULES
@@ -28,7 +28,7 @@ _GUESSES = {
 
 
 @rule("error")
-def non_finite(evidence: Evidence) -> Iterator[Hit]:
+def non_finite(evidence: RankMeasurements) -> Iterator[Hit]:
     """A rank's log or save holds NaN or Inf.
 
     Averaging the gradients spreads one rank's NaN to all within a step. So the rank named is the one that has it
@@ -59,7 +59,7 @@ def non_finite(evidence: Evidence) -> Iterator[Hit]:
 
 
 @rule("error", "warning")
-def step_mismatch(evidence: Evidence) -> Iterator[Hit]:
+def step_mismatch(evidence: RankMeasurements) -> Iterator[Hit]:
     """The ranks of one save are at different steps, or a rank's log ends before the others.
 
     Such a save mixes two models. A log that ends more than one logging interval early is a warning: that rank died
@@ -92,7 +92,7 @@ def step_mismatch(evidence: Evidence) -> Iterator[Hit]:
 
 
 @rule("error", "warning", "info", unless=["non-finite"])
-def replica_drift(evidence: Evidence) -> Iterator[Hit | Skip]:
+def replica_drift(evidence: RankMeasurements) -> Iterator[Hit | Skip]:
     """Tensors that must be equal on several ranks differ.
 
     Data parallelism copies every parameter. Tensor parallelism copies norms, row-parallel biases, position tables,
@@ -129,7 +129,7 @@ def replica_drift(evidence: Evidence) -> Iterator[Hit | Skip]:
 
 @rule("info")
 def straggler(
-    evidence: Evidence,
+    evidence: RankMeasurements,
     *,
     ratio: Annotated[float, "Well above the jitter of a median over steps."] = 1.5,
     share: Annotated[float, "Of a whole step. A smaller lag is not worth chasing."] = 0.1,

@@ -3,14 +3,14 @@
 import numpy as np
 
 from tfdebug.analyzers.commands.run import summary
-from tfdebug.analyzers.commands.run.causal_chains import tell
+from tfdebug.analyzers.commands.run.causal_chains import order_by_cause
 from tfdebug.analyzers.commands.run.energy_use import add_spending
 from tfdebug.analyzers.commands.run.gather import gather
 from tfdebug.analyzers.commands.run.headline import headline
 from tfdebug.analyzers.commands.run.merge_findings import relays
 from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.report import RunReport, RunSummary
-from tfdebug.analyzers.commands.run.resumability import Standing, assess
+from tfdebug.analyzers.commands.run.resumability import Resumability, assess_resumability
 from tfdebug.analyzers.commands.run.rules import RULES
 from tfdebug.analyzers.commands.run.timeline import Timeline
 from tfdebug.analyzers.compute.pool import Pool
@@ -31,7 +31,7 @@ def analyse_run(path: str, options: RunOptions, gate: Gate, pool: Pool) -> RunRe
 
 def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
     folder, curves = timeline.folder, timeline.curves
-    standing, blocks = assess(timeline, gate.policy), summary.block_names(timeline)
+    standing, blocks = assess_resumability(timeline, gate.policy), summary.block_names(timeline)
     checkpoints = summary.checkpoint_records(timeline, standing, blocks)
     report = RunReport(
         inputs=[valid_text(path), *([timeline.against.path] if timeline.against else [])],
@@ -56,7 +56,7 @@ def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
     complete = timeline.dumps.complete and all(moment.digest.complete for moment in timeline.moments)
     complete &= not any(each.check == UNREAD for each in report.skipped)
     gate.judge(report, (*RULES, *relays(timeline, RULES)), timeline, complete=complete)
-    report.findings = tell(report.findings, *_scale_of_time(timeline))
+    report.findings = order_by_cause(report.findings, *_scale_of_time(timeline))
     _name_ways_back(report, standing)
     report.summary.headline = headline(report, timeline, standing)
     return report
@@ -69,7 +69,7 @@ def _scale_of_time(timeline: Timeline) -> tuple[int, float]:
     return (int(steps[-1]), float(np.median(np.diff(steps)))) if len(steps) > 1 else (0, 1)
 
 
-def _name_ways_back(report: RunReport, standing: Standing) -> None:
+def _name_ways_back(report: RunReport, standing: Resumability) -> None:
     for finding in report.active_findings:
         if finding.rule in _UNDONE_BY_GOING_BACK and finding.step is not None and not finding.follows:
             before = standing.good_before(finding.step)

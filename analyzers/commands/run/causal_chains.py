@@ -14,14 +14,14 @@ _SOON = 0.05
 """Of the run's steps. A loss answers a shock within a few logged points."""
 
 _BREAKDOWN = ("gradient-spike", "exploding-gradients", "loss-spike", "divergence", "non-finite")
-_WRECKAGE = (
+_AFTER_FAILURE = (
     *_BREAKDOWN,
     *("outlier-values", "scale-outlier", "zero-tensor", "zero-run", "negative-variance", "reinitialized"),
     *("invalid-optimizer-state", "epsilon-dominated", "lost-updates", "update-ratio", "weight-growth"),
     *("vanishing-gradients", "no-gradient", "unchanged-tensors", "stalled-weights"),
     *("overfitting", "plateau", "regression"),
 )
-_STANDSTILL = ("stalled-weights", "unchanged-tensors", "update-ratio", "lost-updates", "plateau", "regression")
+_STALL_RULES = ("stalled-weights", "unchanged-tensors", "update-ratio", "lost-updates", "plateau", "regression")
 
 
 class _Effects(Struct, frozen=True):
@@ -37,15 +37,15 @@ class _Effects(Struct, frozen=True):
 _EFFECTS = {
     "optimizer-reset": _Effects(soon=("lr-discontinuity", "optimizer-changed", "ema-reset", *_BREAKDOWN)),
     "lr-discontinuity": _Effects(soon=_BREAKDOWN, later=("update-ratio", "weight-growth", "regression")),
-    "lr-zero": _Effects(later=_STANDSTILL),
+    "lr-zero": _Effects(later=_STALL_RULES),
     "no-gradient": _Effects(later=("stalled-weights", "plateau"), alongside=("unchanged-tensors",)),
     "vanishing-gradients": _Effects(alongside=("unchanged-tensors", "epsilon-dominated")),
     "lost-updates": _Effects(alongside=("untrained-norms", "unchanged-tensors")),
     "gradient-spike": _Effects(soon=_BREAKDOWN),
     "exploding-gradients": _Effects(soon=_BREAKDOWN, later=("divergence", "non-finite")),
     "loss-spike": _Effects(soon=_BREAKDOWN),
-    "divergence": _Effects(later=_WRECKAGE),
-    "non-finite": _Effects(later=_WRECKAGE),
+    "divergence": _Effects(later=_AFTER_FAILURE),
+    "non-finite": _Effects(later=_AFTER_FAILURE),
     "unchanged-tensors": _Effects(alongside=("untrained-norms",)),
     "damaged-file": _Effects(within=("damaged-file", "missing-shard", "index-mismatch")),
     "dead-adapter": _Effects(within=("invalid-optimizer-state", "missing-tensor")),
@@ -54,7 +54,7 @@ _EFFECTS = {
 _PLACES = {rule: place for place, rule in enumerate(_EFFECTS)}
 
 
-def tell(findings: Sequence[Finding], steps: int, logging_interval: float) -> list[Finding]:
+def order_by_cause(findings: Sequence[Finding], steps: int, logging_interval: float) -> list[Finding]:
     """The gravest story comes first. Sets `follows` on each finding that continues one."""
     window = max(_SOON * steps, 2 * logging_interval)
     stories: list[list[Finding]] = []
@@ -94,7 +94,7 @@ def _step(finding: Finding, otherwise: float) -> float:
 
 def _place(finding: Finding) -> tuple[float, float]:
     """What a failure can leave behind is placed after it, so that it is there to be followed."""
-    is_wreckage = finding.rule in _WRECKAGE and finding.rule not in _BREAKDOWN and finding.rule != "no-gradient"
+    is_wreckage = finding.rule in _AFTER_FAILURE and finding.rule not in _BREAKDOWN and finding.rule != "no-gradient"
     place = _PLACES.get(finding.rule, len(_PLACES))
     return place + len(_PLACES) * is_wreckage, _step(finding, math.inf)
 

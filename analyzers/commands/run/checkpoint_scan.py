@@ -8,16 +8,16 @@ from msgspec import structs
 
 from tfdebug.analyzers.commands.run.cache import SummaryCache
 from tfdebug.analyzers.commands.run.checkpoint_change import Change, measure_change
-from tfdebug.analyzers.commands.run.checkpoint_summary import Digest, digest_save
+from tfdebug.analyzers.commands.run.checkpoint_summary import CheckpointSummary, summarise_checkpoint
 from tfdebug.analyzers.commands.run.options import Selection
-from tfdebug.analyzers.commands.run.timeline import Moment
+from tfdebug.analyzers.commands.run.timeline import TimelineEntry
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.checkpoints.configs import ADAPTER_CONFIG, MODEL_CONFIG
 from tfdebug.loaders.formats.registry import SUFFIXES
 from tfdebug.loaders.io import fs
-from tfdebug.loaders.training.runs.saved_checkpoint import TRAINER_STATE, Save
+from tfdebug.loaders.training.runs.saved_checkpoint import TRAINER_STATE, SavedCheckpoint
 
 MOST_REMOVED = 200
 """How many checkpoints a watch remembers after they are rotated away."""
@@ -27,19 +27,21 @@ _TRAINER_ARGUMENTS = "training_args.bin"
 _DIGITS = re.compile(r"[0-9]+")
 
 
-class Survey:
+class CheckpointScan:
     def __init__(self, selection: Selection, gate: Gate, cache: SummaryCache) -> None:
         self._selection, self._gate, self._cache = selection, gate, cache
-        self._known: dict[str, Moment] = {}
+        self._known: dict[str, TimelineEntry] = {}
 
-    def look(self, saves: Sequence[Save], pool: Pool, busy: Collection[str] = ()) -> tuple[list[Moment], list[Moment]]:
+    def look(
+        self, saves: Sequence[SavedCheckpoint], pool: Pool, busy: Collection[str] = ()
+    ) -> tuple[list[TimelineEntry], list[TimelineEntry]]:
         """The series, and the copies beside it. The `busy` paths are being written or deleted, and are left alone."""
         present = {save.path for save in saves}
         removed = [m for path, m in self._known.items() if path not in present and m.save.ordinal is not None]
         removed = [moment for moment in removed if _is_comparable(moment) or moment.errors("non-finite")]
         gone = {moment.save.path for moment in removed[-MOST_REMOVED:]}
         numbered = [moment.save for moment in removed[-MOST_REMOVED:]] + [s for s in saves if s.ordinal is not None]
-        series: list[Moment] = []
+        series: list[TimelineEntry] = []
         for save in sorted(numbered, key=lambda save: save.ordinal or 0):
             if moment := self._moment(save, pool, is_busy=save.path in busy or save.path in gone):
                 moment.is_removed = save.path in gone
@@ -55,7 +57,7 @@ class Survey:
         _find_unfinished(series)
         return series, aside
 
-    def compare(self, before: Moment, after: Moment, pool: Pool) -> Change | None:
+    def compare(self, before: TimelineEntry, after: TimelineEntry, pool: Pool) -> Change | None:
         first, second = before.digest.weights, after.digest.weights
         if first is None or second is None or not _is_comparable(before) or not _is_comparable(after):
             return None
@@ -66,20 +68,20 @@ class Survey:
             lambda change: change.failure is None and all(m.save.identity() == m.identity for m in (before, after)),
         )
 
-    def _moment(self, save: Save, pool: Pool, *, is_busy: bool) -> Moment | None:
+    def _moment(self, save: SavedCheckpoint, pool: Pool, *, is_busy: bool) -> TimelineEntry | None:
         known = self._known.get(save.path)
         if is_busy or (known and known.identity == save.identity() and known.digest.failure is None):
             return known
         identity = save.identity()
         digest = self._cache.fetch(
-            Digest,
+            CheckpointSummary,
             (save.path, fs.absolute(save.path), identity),
-            lambda: digest_save(save, self._selection, self._gate, pool),
+            lambda: summarise_checkpoint(save, self._selection, self._gate, pool),
             lambda digest: digest.failure is None and save.identity() == identity,
         )
-        return Moment(save, identity, digest, valid_text(save.name))
+        return TimelineEntry(save, identity, digest, valid_text(save.name))
 
-    def _extend(self, series: list[Moment], moment: Moment, pool: Pool) -> None:
+    def _extend(self, series: list[TimelineEntry], moment: TimelineEntry, pool: Pool) -> None:
         before = next((each for each in reversed(series) if _is_comparable(each)), None)
         if before and not moment.is_removed and moment.since_identity != before.identity and not before.is_removed:
             moment.since, moment.since_identity = before.name, before.identity
@@ -89,27 +91,27 @@ class Survey:
         series.append(moment)
 
 
-def _is_comparable(moment: Moment) -> bool:
+def _is_comparable(moment: TimelineEntry) -> bool:
     is_finite = not any(finding.rule == "non-finite" and not finding.suppressed for finding in moment.digest.findings)
     return moment.digest.weight_rms is not None and moment.digest.weights_are_whole and is_finite
 
 
-def _progress(moment: Moment) -> int | None:
+def _progress(moment: TimelineEntry) -> int | None:
     digest = moment.digest
     counts = (digest.step, digest.epoch, digest.optimizer.step if digest.optimizer else None, moment.save.step)
     return next((count for count in counts if count is not None), None)
 
 
-def _modified(moment: Moment) -> int:
+def _modified(moment: TimelineEntry) -> int:
     return max((file.modified_ns for file in moment.identity), default=0)
 
 
-def _is_later(moment: Moment, last: Moment) -> bool:
+def _is_later(moment: TimelineEntry, last: TimelineEntry) -> bool:
     own, other = _progress(moment), _progress(last)
     return own is not None and other is not None and own > other
 
 
-def _share(before: Moment, after: Moment) -> None:
+def _share(before: TimelineEntry, after: TimelineEntry) -> None:
     """Long lists mostly repeat from one checkpoint to the next, and one copy of each will do."""
     names = {finding.rule: finding.tensors for finding in before.digest.all_findings}
     for finding in after.digest.all_findings:
@@ -122,7 +124,7 @@ def _share(before: Moment, after: Moment) -> None:
         after.change = structs.replace(after.change, still=before.change.still)
 
 
-def _find_unfinished(series: list[Moment]) -> None:
+def _find_unfinished(series: list[TimelineEntry]) -> None:
     """Only the newest saves can be unfinished: older ones are often thinned on purpose, to save space."""
     for moment in series:
         moment.lacks = ["weights"] if moment.digest.weights is None and moment.digest.failure is None else []
@@ -140,11 +142,11 @@ def _find_unfinished(series: list[Moment]) -> None:
                 moment.lacks = moment.lacks or [TRAINER_STATE]
 
 
-def _holds(moment: Moment, name: str) -> bool:
+def _holds(moment: TimelineEntry, name: str) -> bool:
     return any(file.name == name for file in moment.identity)
 
 
-def _kinds_of_file(moment: Moment) -> dict[str, str]:
+def _kinds_of_file(moment: TimelineEntry) -> dict[str, str]:
     """Shards and ranks may change in number, and a name may hold the step."""
     files = (file.name for file in moment.identity if file.name.endswith(_NEEDED) and file.name != moment.save.name)
     return {_DIGITS.sub("", name).replace("_.", "."): valid_text(name) for name in files}

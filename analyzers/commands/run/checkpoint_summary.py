@@ -28,7 +28,7 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.nested import names_an_average
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.training.runs import saved_checkpoint
-from tfdebug.loaders.training.runs.saved_checkpoint import Save
+from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint
 
 _SAMPLED_MATRICES, _SAMPLED_VALUES = 16, 2**14
 """Only a collapse by orders of magnitude is judged, and any sample shows that."""
@@ -57,7 +57,7 @@ def ema_distance(checkpoint: Checkpoint, reader: Reader) -> float | None:
     return math.sqrt(apart / size) if 0 < size < math.inf and math.isfinite(apart) else None
 
 
-class OptimizerDigest(Struct):
+class OptimizerStateSummary(Struct):
     step: int | None
     scheduler_step: int | None
     update_ratio: float | None
@@ -66,7 +66,7 @@ class OptimizerDigest(Struct):
     findings: list[Finding]
 
 
-class Digest(Struct, kw_only=True):
+class CheckpointSummary(Struct, kw_only=True):
     weights: str | None = None
     """The path of its weights; None if it has none."""
     weights_are_whole: bool = False
@@ -84,16 +84,16 @@ class Digest(Struct, kw_only=True):
     """The RMS of each block's matrices, by role."""
     gain_sizes: dict[str, float] = field(default_factory=dict)
     ema_distance: float | None = None
-    optimizer: OptimizerDigest | None = None
+    optimizer: OptimizerStateSummary | None = None
 
     @property
     def all_findings(self) -> list[Finding]:
         return self.findings + (self.optimizer.findings if self.optimizer else [])
 
 
-def digest_save(save: Save, selection: Selection, gate: Gate, pool: Pool) -> Digest:
+def summarise_checkpoint(save: SavedCheckpoint, selection: Selection, gate: Gate, pool: Pool) -> CheckpointSummary:
     """Never raises for a fault of this checkpoint, so that it cannot stop the rest."""
-    digest = Digest()
+    digest = CheckpointSummary()
     try:
         if (weights := saved_checkpoint.weights_of(save.path)) is None:
             return structs.replace(digest, complete=True)
@@ -122,7 +122,7 @@ def problems_of(report: Report) -> list[Finding]:
 
 
 def _add_weights(
-    digest: Digest, label: str, checkpoint: Checkpoint, selection: Selection, gate: Gate, pool: Pool
+    digest: CheckpointSummary, label: str, checkpoint: Checkpoint, selection: Selection, gate: Gate, pool: Pool
 ) -> None:
     report = inspect_checkpoint(label, checkpoint, InspectOptions(selection.include, selection.exclude), gate, pool)
     digest.findings, digest.skipped, digest.sources = problems_of(report), report.skipped, report.sources
@@ -152,7 +152,7 @@ def _sizes(summary: InspectSummary, *roles: Role) -> Iterator[tuple[str, float]]
 
 
 def _add_optimizer(
-    digest: Digest, state: str | None, weights: str, variant: str | None, gate: Gate, pool: Pool
+    digest: CheckpointSummary, state: str | None, weights: str, variant: str | None, gate: Gate, pool: Pool
 ) -> None:
     # A DeepSpeed folder brings its own master weights, which the copy beside it only rounds.
     is_apart = state is not None and saved_checkpoint.is_optimizer_name(os.path.basename(state))
@@ -164,7 +164,7 @@ def _add_optimizer(
     file_rules = {rule.name for rule in FILE_RULES}
     known = {(f.rule, f.message) for f in digest.findings if f.rule in file_rules}
     summary = report.summary
-    digest.optimizer = OptimizerDigest(
+    digest.optimizer = OptimizerStateSummary(
         summary.step,
         summary.scheduler_step,
         summary.median_update_ratio,

@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from tfdebug.analyzers.commands.run.timeline import Moment
+from tfdebug.analyzers.commands.run.timeline import TimelineEntry
 from tfdebug.loaders.training.logs.column_names import is_epoch
 from tfdebug.loaders.training.logs.log import Log, Series
 
 
-def set_steps(moments: Sequence[Moment], log: Log | None) -> None:
+def set_steps(moments: Sequence[TimelineEntry], log: Log | None) -> None:
     """A step stays None where the files do not tie the checkpoint to the log."""
     epochs = next((each for each in (log.metrics if log else ()) if is_epoch(each.name.rpartition("/")[2])), None)
     counts_epochs = epochs is not None and np.array_equal(epochs.steps, epochs.values)
@@ -25,17 +25,17 @@ def set_steps(moments: Sequence[Moment], log: Log | None) -> None:
         _fall_back(placed, log)
 
 
-def _stated_step(moment: Moment) -> int | None:
+def _stated_step(moment: TimelineEntry) -> int | None:
     return moment.digest.step if moment.save.step is None else moment.save.step
 
 
-def _epoch_of(moment: Moment, names_are_epochs: bool) -> int | None:
+def _epoch_of(moment: TimelineEntry, names_are_epochs: bool) -> int | None:
     if moment.save.epoch is not None:
         return moment.save.epoch
     return moment.save.ordinal if names_are_epochs and moment.save.ordinal is not None else moment.digest.epoch
 
 
-def _offset(epochs: Series, numbers: Collection[int], moment: Moment) -> int:
+def _offset(epochs: Series, numbers: Collection[int], moment: TimelineEntry) -> int:
     """What to add to a name's epoch. Keras logs them from 0 and names its files from 1."""
     first, last = epochs.values[0], epochs.values[-1]
     is_keras = moment.save.path.endswith((".keras", ".h5", ".hdf5"))
@@ -53,7 +53,7 @@ def _end_of_epoch(epochs: Series, number: int) -> int:
     return int(epochs.steps[within[-1]]) + beyond
 
 
-def _fall_back(moments: Sequence[Moment], log: Log | None) -> None:
+def _fall_back(moments: Sequence[TimelineEntry], log: Log | None) -> None:
     """On the optimizer's count, unless it was reset; or on the names, where they reach about as far as the log."""
     numbered = [moment for moment in moments if moment.save.ordinal is not None]
     counts = [m.digest.optimizer.step for m in numbered if m.digest.optimizer and m.digest.optimizer.step is not None]

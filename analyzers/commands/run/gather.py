@@ -10,7 +10,7 @@ from msgspec import structs
 from tfdebug.analyzers.commands.gradients.analyze import analyse_gradients
 from tfdebug.analyzers.commands.gradients.options import GradientOptions
 from tfdebug.analyzers.commands.run.cache import SummaryCache
-from tfdebug.analyzers.commands.run.checkpoint_scan import Survey
+from tfdebug.analyzers.commands.run.checkpoint_scan import CheckpointScan
 from tfdebug.analyzers.commands.run.checkpoint_summary import problems_of
 from tfdebug.analyzers.commands.run.clock import set_steps
 from tfdebug.analyzers.commands.run.curves import judge_curves
@@ -28,7 +28,7 @@ from tfdebug.loaders.training.recording import RankRecording, open_recording
 from tfdebug.loaders.training.runs.find import RunFolder, find_run
 from tfdebug.loaders.training.runs.logs import FoundLog, plan_logs, read_furthest
 from tfdebug.loaders.training.runs.restarts import resumed_from
-from tfdebug.loaders.training.runs.saved_checkpoint import Save, identify
+from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint, identify
 
 _SAME_LOSS = 1e-4
 """One log may be in float32 or rounded to four places, and the other not."""
@@ -42,7 +42,7 @@ class Gatherer:
         # Thresholds and waivers shape what each analysis finds. The rest of the policy acts on the joined findings.
         self._gate = Gate(Policy(rules=gate.policy.rules, waivers=gate.policy.waivers))
         self._cache = SummaryCache((options.selection, self._gate.policy), enabled=options.cache)
-        self._survey: Survey | None = None
+        self._survey: CheckpointScan | None = None
         self._last_log: tuple[object, FoundLog, Curves | None] | None = None
         self._last_dumps: tuple[object, Dumps] | None = None
         self._other: Timeline | None = None
@@ -51,7 +51,7 @@ class Gatherer:
         selection = self._options.selection
         folder, chose_series = find_run(self._path, selection.variant)
         if self._survey is None:
-            self._survey = Survey(
+            self._survey = CheckpointScan(
                 replace(selection, variant=None) if chose_series else selection, self._gate, self._cache
             )
         return folder
@@ -64,7 +64,9 @@ class Gatherer:
             self._other = gather(options.against, replace(options, against=None, log=None), self._gate, pool)
         self._add_log(timeline, rank.metrics if rank else None)
         saves = folder.saves or [  # the recorder takes weights before their step's update
-            Save(name=os.path.relpath(dump.path, folder.path), path=dump.path, ordinal=dump.step, step=dump.step - 1)
+            SavedCheckpoint(
+                name=os.path.relpath(dump.path, folder.path), path=dump.path, ordinal=dump.step, step=dump.step - 1
+            )
             for dump in (rank.dumps("weights") if rank else ())
         ]
         log = timeline.curves.log if timeline.curves else None
@@ -156,7 +158,7 @@ def _of_the_first_step(finding: Finding) -> Finding:
     return structs.replace(finding, severity="info", advice=advice)
 
 
-def _origin(folder: RunFolder, log: Log | None) -> list[Save]:
+def _origin(folder: RunFolder, log: Log | None) -> list[SavedCheckpoint]:
     """The checkpoint in another of Lightning's versions that this one was resumed from, if there is one."""
     if (save := resumed_from(folder.other_versions, log)) is None:
         return []
@@ -174,7 +176,7 @@ def _open_recording(timeline: Timeline) -> RankRecording | None:
         timeline.gaps.append(Skipped(UNREAD, valid_text(str(error))))
         return None
     timeline.gaps += [Skipped("recording", valid_text(gap)) for rank in recording.ranks for gap in rank.gaps]
-    telling = recording.telling_rank if recording.ranks else None
+    telling = recording.most_relevant_rank if recording.ranks else None
     if telling and telling.first_fault:
         timeline.recorded_fault = telling.rank if len(recording.ranks) > 1 else None, telling.first_fault
     return telling

@@ -2,7 +2,7 @@
 
 from tfdebug.analyzers.commands.run.merge_findings import sightings
 from tfdebug.analyzers.commands.run.report import RunReport
-from tfdebug.analyzers.commands.run.resumability import Standing
+from tfdebug.analyzers.commands.run.resumability import Resumability
 from tfdebug.analyzers.commands.run.rules.failures import stored_non_finite
 from tfdebug.analyzers.commands.run.timeline import Timeline
 from tfdebug.analyzers.core.gate import count_findings
@@ -31,7 +31,7 @@ _STATES = {
 _FAILURES = ("divergence", "non-finite")
 
 
-def headline(report: RunReport, timeline: Timeline, standing: Standing) -> str:
+def headline(report: RunReport, timeline: Timeline, standing: Resumability) -> str:
     problems = [finding for finding in report.active_findings if finding.severity != "info"]
     if not problems:
         return " ".join([f"No errors or warnings in {_extent(report, timeline)}.", *_where_next(report, standing)])
@@ -83,7 +83,7 @@ def _extent(report: RunReport, timeline: Timeline) -> str:
     return listed(parts) or "what could be read"
 
 
-def _where_next(report: RunReport, standing: Standing, first: Finding | None = None) -> list[str]:
+def _where_next(report: RunReport, standing: Resumability, first: Finding | None = None) -> list[str]:
     states = [each.state for each in report.checkpoints if each.state != "removed"]
     unread = states.count("unread")
     sentences = [f"{counted(unread, 'checkpoint')} could not be read in full."] * bool(unread)

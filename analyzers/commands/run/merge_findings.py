@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tfdebug.analyzers.commands.run.curves import onset
-from tfdebug.analyzers.commands.run.timeline import Moment, Timeline
+from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
 from tfdebug.analyzers.core.gate import POLICY_RULES
 from tfdebug.analyzers.core.report import Finding
 from tfdebug.analyzers.core.rule import Hit, Rule
 
-Sighting = tuple[Moment, Finding]
+Sighting = tuple[TimelineEntry, Finding]
 
 _OUTGROWN = ("untrained-norms", "untrained-tokens", "duplicate-tensor")
 """True of any model early on, so they count only if they are still there at the end."""
@@ -32,7 +32,7 @@ def sightings(timeline: Timeline, rule: str) -> list[Sighting]:
     return [(moment, finding) for moment, finding in seen if not is_as_initialised(moment, finding)]
 
 
-def is_as_initialised(moment: Moment, finding: Finding) -> bool:
+def is_as_initialised(moment: TimelineEntry, finding: Finding) -> bool:
     return moment.step == 0 and finding.rule in _AS_INITIALISED and moment.save.epoch is None
 
 

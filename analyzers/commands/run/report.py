@@ -12,7 +12,7 @@ State = Literal["good", "after-fault", "faulty", "non-finite", "damaged", "unrea
 """`after-fault` is sound in itself, and was saved after a NaN or a divergence. `faulty` has some other error."""
 
 
-class CheckpointFigures(Struct, kw_only=True):
+class CheckpointStats(Struct, kw_only=True):
     name: str
     path: str
     step: int | None
@@ -67,7 +67,7 @@ class RunReport(Report, kw_only=True, tag="run"):
     """The name of the newest whole checkpoint from before a NaN or a divergence."""
     best_checkpoint: str | None = None
     """Of the sound ones, that with the lowest evaluation loss."""
-    checkpoints: list[CheckpointFigures] = field(default_factory=list)
+    checkpoints: list[CheckpointStats] = field(default_factory=list)
     against: Against | None = None
     spending: Spending | None = None
     """If there is a power log, or watts were stated."""

@@ -6,7 +6,7 @@ from msgspec import Struct
 from tfdebug.analyzers.commands.run.curves import onset
 from tfdebug.analyzers.commands.run.merge_findings import is_as_initialised
 from tfdebug.analyzers.commands.run.report import State
-from tfdebug.analyzers.commands.run.timeline import Moment, Timeline
+from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
 from tfdebug.analyzers.core.report import Finding, Policy
 
 _DAMAGE = ("damaged-file", "missing-shard", "index-mismatch", "empty-tensor")
@@ -14,17 +14,17 @@ _FATAL = ("unsafe-pickle", "invalid-optimizer-state", "dead-adapter")
 """Any other error that every checkpoint has is no reason to prefer none of them."""
 
 
-class Standing(Struct):
-    states: dict[Moment, State]
+class Resumability(Struct):
+    states: dict[TimelineEntry, State]
     fault_step: int | None
-    last_good: Moment | None
+    last_good: TimelineEntry | None
 
-    def good_before(self, step: int) -> Moment | None:
+    def good_before(self, step: int) -> TimelineEntry | None:
         sound = (m for m, state in self.states.items() if state == "good" and m.step is not None and m.step < step)
         return max(sound, key=_recency, default=None)
 
 
-def assess(timeline: Timeline, policy: Policy) -> Standing:
+def assess_resumability(timeline: Timeline, policy: Policy) -> Resumability:
     """Waivers count. Baselines and `--select` do not: they quieten a report, and make no checkpoint fit to resume."""
     failures = [
         (step, finding)
@@ -34,7 +34,7 @@ def assess(timeline: Timeline, policy: Policy) -> Standing:
     safe_until = min((_last_safe_step(timeline, step, finding) for step, finding in failures), default=None)
     poisoned = next((moment for moment in timeline.series if moment.errors("non-finite")), None)
     shared = _errors_of_all(timeline)
-    states: dict[Moment, State] = {}
+    states: dict[TimelineEntry, State] = {}
     for moment in timeline.moments:
         is_past_log = safe_until is not None and (moment.step is None or moment.step > safe_until)
         is_late = is_past_log or (poisoned is not None and _is_after(timeline, moment, poisoned))
@@ -47,14 +47,14 @@ def assess(timeline: Timeline, policy: Policy) -> Standing:
     steps = [step for step, _ in failures] + ([poisoned.step] if poisoned and poisoned.step is not None else [])
     if steps and timeline.recorded_fault:
         steps.append(timeline.recorded_fault[1].step)
-    return Standing(states, min(steps, default=None), max(candidates, key=_recency, default=None))
+    return Resumability(states, min(steps, default=None), max(candidates, key=_recency, default=None))
 
 
-def is_damaged(moment: Moment) -> bool:
+def is_damaged(moment: TimelineEntry) -> bool:
     return bool(moment.lacks or moment.errors(*_DAMAGE))
 
 
-def _recency(moment: Moment) -> tuple[float, bool]:
+def _recency(moment: TimelineEntry) -> tuple[float, bool]:
     return np.inf if moment.step is None else moment.step, moment.save.ordinal is not None
 
 
@@ -72,7 +72,7 @@ def _last_safe_step(timeline: Timeline, step: int, finding: Finding) -> int:
     return int(earlier[-1]) if len(earlier) else step - 1
 
 
-def _is_after(timeline: Timeline, moment: Moment, other: Moment) -> bool:
+def _is_after(timeline: Timeline, moment: TimelineEntry, other: TimelineEntry) -> bool:
     if moment in timeline.series:
         return timeline.series.index(moment) > timeline.series.index(other)
     return moment.step is not None and other.step is not None and moment.step > other.step
@@ -83,7 +83,7 @@ def _errors_of_all(timeline: Timeline) -> set[str]:
     return set.intersection(*judged).difference(_FATAL) if judged else set()
 
 
-def _own_state(moment: Moment, shared: set[str], policy: Policy) -> State:
+def _own_state(moment: TimelineEntry, shared: set[str], policy: Policy) -> State:
     if moment.is_removed:
         return "removed"
     if moment.errors("non-finite"):

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfdebug.analyzers.commands.run.report import CheckpointFigures
-from tfdebug.analyzers.commands.run.resumability import Standing
-from tfdebug.analyzers.commands.run.timeline import Moment, Timeline
+from tfdebug.analyzers.commands.run.report import CheckpointStats
+from tfdebug.analyzers.commands.run.resumability import Resumability
+from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
 from tfdebug.analyzers.core.report import UNREAD, Skipped, SourceFile
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.training.logs.log import Series
@@ -19,12 +19,12 @@ def block_names(timeline: Timeline) -> list[str]:
     return list(dict.fromkeys(block for by_block in changes for block in by_block))
 
 
-def checkpoint_records(timeline: Timeline, standing: Standing, blocks: Sequence[str]) -> list[CheckpointFigures]:
+def checkpoint_records(timeline: Timeline, standing: Resumability, blocks: Sequence[str]) -> list[CheckpointStats]:
     log = timeline.curves.log if timeline.curves else None
     steps = np.unique([moment.step for moment in timeline.moments if moment.step is not None])
     reach = float(np.diff(steps).min()) / 2 if len(steps) > 1 else 1
     return [
-        CheckpointFigures(
+        CheckpointStats(
             name=moment.name,
             path=valid_text(moment.save.path),
             step=moment.step,
@@ -59,7 +59,7 @@ def _nearest(series: Series | None, step: int | None, reach: float) -> float | N
     return value if abs(series.steps[place] - step) < max(reach, 0.5) and np.isfinite(value) else None
 
 
-def best_by_evaluation(records: Sequence[CheckpointFigures]) -> str | None:
+def best_by_evaluation(records: Sequence[CheckpointStats]) -> str | None:
     sound = [each for each in records if each.eval_loss is not None and each.state in ("good", "after-fault")]
     return min(sound, key=lambda each: each.eval_loss or 0).name if sound else None
 
@@ -89,5 +89,5 @@ def what_was_skipped(timeline: Timeline) -> list[Skipped]:
     return list(dict.fromkeys(skipped))
 
 
-def _is_sound(moment: Moment) -> bool:
+def _is_sound(moment: TimelineEntry) -> bool:
     return moment.digest.complete and moment.digest.weights_are_whole and not moment.errors("non-finite")

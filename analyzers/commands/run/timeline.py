@@ -7,22 +7,22 @@ from msgspec import Struct
 
 from tfdebug.analyzers.commands.dynamics.report import DynamicsReport
 from tfdebug.analyzers.commands.run.checkpoint_change import Change
-from tfdebug.analyzers.commands.run.checkpoint_summary import Digest
+from tfdebug.analyzers.commands.run.checkpoint_summary import CheckpointSummary
 from tfdebug.analyzers.commands.run.report import Against
 from tfdebug.analyzers.core.report import Finding, Skipped, SourceFile
 from tfdebug.analyzers.core.wording import counted, listed
 from tfdebug.loaders.training.logs.log import Log, Series
 from tfdebug.loaders.training.recording import FirstFault
 from tfdebug.loaders.training.runs.find import RunFolder
-from tfdebug.loaders.training.runs.saved_checkpoint import FileIdentity, Save
+from tfdebug.loaders.training.runs.saved_checkpoint import FileIdentity, SavedCheckpoint
 
 
-class Moment(Struct, eq=False):
+class TimelineEntry(Struct, eq=False):
     """One checkpoint on the timeline."""
 
-    save: Save
+    save: SavedCheckpoint
     identity: list[FileIdentity]
-    digest: Digest
+    digest: CheckpointSummary
     name: str
     step: int | None = None
     since: str | None = None
@@ -69,9 +69,9 @@ class Curves(Struct):
 @dataclass
 class Timeline:
     folder: RunFolder
-    series: list[Moment] = field(default_factory=list)
+    series: list[TimelineEntry] = field(default_factory=list)
     """Each is a later state of the one before."""
-    aside: list[Moment] = field(default_factory=list)
+    aside: list[TimelineEntry] = field(default_factory=list)
     """Copies, such as `best.pt` and an exported model."""
     curves: Curves | None = None
     dumps: Dumps = field(default_factory=Dumps)
@@ -82,14 +82,14 @@ class Timeline:
     """What is absent, or could not be read."""
 
     @property
-    def moments(self) -> list[Moment]:
+    def moments(self) -> list[TimelineEntry]:
         return self.series + self.aside
 
     @property
     def log_findings(self) -> list[Finding]:
         return [*self.curves.precursors, *self.curves.report.findings] if self.curves else []
 
-    def naming(self, moments: Sequence[Moment]) -> str:
+    def naming(self, moments: Sequence[TimelineEntry]) -> str:
         """As in `checkpoint-120 and later`."""
         judged = [moment for moment in self.series if moment.digest.weight_rms is not None or moment in moments]
         own = [moment for moment in moments if moment not in self.aside]

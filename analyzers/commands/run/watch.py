@@ -9,9 +9,9 @@ from msgspec import Struct
 from tfdebug.analyzers.commands.run.analyze import judge_run
 from tfdebug.analyzers.commands.run.gather import Gatherer
 from tfdebug.analyzers.commands.run.options import RunOptions
-from tfdebug.analyzers.commands.run.report import CheckpointFigures, RunReport
+from tfdebug.analyzers.commands.run.report import CheckpointStats, RunReport
 from tfdebug.analyzers.commands.run.resumability import is_damaged
-from tfdebug.analyzers.commands.run.timeline import Moment, Timeline
+from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.report import UNREAD, Finding
@@ -30,10 +30,10 @@ _RECURRING = ("loss-spike", "gradient-spike", "lr-discontinuity", "batch-size-ch
 _FOR_EACH_CHECKPOINT = ("damaged-file", "missing-shard", "index-mismatch", "optimizer-reset", "optimizer-changed")
 
 
-class News(Struct):
+class WatchUpdate(Struct):
     report: RunReport
     findings: list[Finding]
-    checkpoints: list[CheckpointFigures]
+    checkpoints: list[CheckpointStats]
     unread: list[str]
 
 
@@ -45,7 +45,7 @@ class Watch:
         self._suspected_since: dict[str, float] = {}
         self._told: set[Hashable] = set()
 
-    def poll(self, pool: Pool) -> News | None:
+    def poll(self, pool: Pool) -> WatchUpdate | None:
         """None while the job has yet to make its folder, or if a remote object changed under this look."""
         fs.forget(self._path)
         try:
@@ -53,7 +53,7 @@ class Watch:
         except RemoteChangeError:  # the job is writing or rotating a checkpoint
             return None
 
-    def _look(self, pool: Pool) -> News:
+    def _look(self, pool: Pool) -> WatchUpdate:
         folder = self._gatherer.find()
         timeline = self._gatherer.look(folder, pool, self._busy(folder))
         present = [moment for moment in timeline.series if not moment.is_removed]
@@ -70,7 +70,7 @@ class Watch:
         # A log that is being written is often short or cut, and that passes.
         passing = [*timeline.gaps, *(timeline.curves.report.skipped if timeline.curves else ())]
         gaps = [each.reason for each in report.skipped if each.check == UNREAD and each not in passing]
-        return News(report, findings, fresh, [reason for reason in gaps if self._is_new([reason])])
+        return WatchUpdate(report, findings, fresh, [reason for reason in gaps if self._is_new([reason])])
 
     def _held_rules(self, report: RunReport, timeline: Timeline) -> set[str]:
         """Those whose findings a few more logged points could take back."""
@@ -88,7 +88,7 @@ class Watch:
         }
         return busy
 
-    def _may_be_in_flux(self, moment: Moment) -> bool:
+    def _may_be_in_flux(self, moment: TimelineEntry) -> bool:
         _, since = self._still_since.get(moment.save.path, ([], -np.inf))
         is_broken = is_damaged(moment) or moment.digest.failure is not None
         return is_broken and self._clock() - since < PATIENCE_SECONDS

@@ -3,11 +3,17 @@
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.saliency import importance, vocabulary
 from tfdebug.analyzers.commands.saliency.attribution import Attribute, spell
-from tfdebug.analyzers.commands.saliency.inputs import NAME_THE_MODEL, Given, from_recording, gradients_of, with_dumps
+from tfdebug.analyzers.commands.saliency.dumps import (
+    NAME_THE_MODEL,
+    WeightsAndDumps,
+    from_recording,
+    gradients_of,
+    with_dumps,
+)
 from tfdebug.analyzers.commands.saliency.options import SaliencyOptions
 from tfdebug.analyzers.commands.saliency.report import SaliencyReport
 from tfdebug.analyzers.commands.saliency.rules import RULES, Saliency
-from tfdebug.analyzers.common.dump_steps import Dumped, how_to_record, recording_at
+from tfdebug.analyzers.common.dump_steps import StepDump, how_to_record, recording_at
 from tfdebug.analyzers.common.qkv_order import locate_heads
 from tfdebug.analyzers.compute.matrix_tasks import run_readable
 from tfdebug.analyzers.compute.measure.scan import measure
@@ -75,7 +81,7 @@ def analyse_saliency(source: Weights, options: SaliencyOptions, gate: Gate, pool
     return report
 
 
-def _load(source: Weights, options: SaliencyOptions) -> Given:
+def _load(source: Weights, options: SaliencyOptions) -> WeightsAndDumps:
     if not recording_at(source):
         weights = load_checkpoint(source, options.variant, options.key)
         return with_dumps(weights, options.gradients, options.input_gradients, options.step)
@@ -103,7 +109,7 @@ def _describe_vocabulary(
         subject.report.vocabulary = vocabulary.describe(table, geometry, asked, spellings)
 
 
-def _pair(subject: Saliency, dump: Dumped, selected: list[int]) -> dict[int, Tensor]:
+def _pair(subject: Saliency, dump: StepDump, selected: list[int]) -> dict[int, Tensor]:
     """The gradients of the selected weights. What is left over on either side goes into the report."""
     anatomy, report = subject.anatomy, subject.report
     pairs = gradients_of(anatomy.tensors, dump.tensors)
@@ -124,7 +130,7 @@ def _pair(subject: Saliency, dump: Dumped, selected: list[int]) -> dict[int, Ten
     return partners
 
 
-def _weigh(subject: Saliency, dump: Dumped, selected: list[int], options: SaliencyOptions) -> None:
+def _weigh(subject: Saliency, dump: StepDump, selected: list[int], options: SaliencyOptions) -> None:
     anatomy, report, partners = subject.anatomy, subject.report, _pair(subject, dump, selected)
     layers = locate_heads(subject.checkpoint, anatomy, options.layout, subject.pool)
     report.skipped += [Skipped("importance-by-head", valid_text(reason)) for reason in layers.reasons]
@@ -147,7 +153,7 @@ def _weigh(subject: Saliency, dump: Dumped, selected: list[int], options: Salien
         report.summary.importance = sum(tensor.importance or 0 for tensor in report.tensors)
 
 
-def _attribute(subject: Saliency, dump: Dumped, spellings: dict[int, str]) -> None:
+def _attribute(subject: Saliency, dump: StepDump, spellings: dict[int, str]) -> None:
     report = subject.report
     if not dump.tensors and dump.checkpoints[-1].is_damaged:
         return

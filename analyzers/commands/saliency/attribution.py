@@ -6,9 +6,9 @@ import numpy as np
 from msgspec import Struct
 
 from tfdebug.analyzers.commands.saliency.report import TokenAttribution
-from tfdebug.analyzers.common.dump_steps import Dumped, how_to_record
+from tfdebug.analyzers.common.dump_steps import StepDump, how_to_record
 from tfdebug.analyzers.compute.tasks import Workspace
-from tfdebug.analyzers.core.columns import optional
+from tfdebug.analyzers.core.columns import to_optional_list
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.tensor import Tensor
 
@@ -26,7 +26,7 @@ class Attribute(Struct, frozen=True):
     mask: Tensor | None
 
     @classmethod
-    def of(cls, dump: Dumped) -> "Attribute":
+    def of(cls, dump: StepDump) -> "Attribute":
         named = {tensor.name: tensor for tensor in dump.tensors}
         gradient, embeddings = named.get("gradient"), named.get("embeddings")
         if not gradient or not embeddings or gradient.shape != embeddings.shape or not gradient.count:
@@ -74,9 +74,9 @@ class Attribute(Struct, frozen=True):
             sizes = np.where(kept, abs(scores), 0).reshape(-1, length)
             totals = sizes.sum(axis=1, keepdims=True)
             shares = (sizes / np.where(np.isfinite(totals), totals, np.nan)).ravel()
-        figures = optional(np.array([scores, shares, norms]).T)
+        stats = to_optional_list(np.array([scores, shares, norms]).T)
         return [
-            TokenAttribution(*divmod(at, length), ids[at], None, *figures[at]) for at in np.flatnonzero(kept).tolist()
+            TokenAttribution(*divmod(at, length), ids[at], None, *stats[at]) for at in np.flatnonzero(kept).tolist()
         ]
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tfdebug.analyzers.commands.saliency.report import BlockImportance, HeadImportance, TensorImportance
 from tfdebug.analyzers.compute.read_ahead import Reads, whole
 from tfdebug.analyzers.compute.tasks import Workspace
-from tfdebug.analyzers.core.columns import optional
+from tfdebug.analyzers.core.columns import to_optional_list
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.heads.layout import Layer
 from tfdebug.loaders.tensors.dtypes import to_float64
@@ -76,14 +76,14 @@ def _with_shares(values: Sequence[float]) -> list[tuple[float | None, float | No
     column = np.array(values, np.float64)
     with np.errstate(all="ignore"):
         shares = column / (total if np.isfinite(total := column.sum()) else np.nan)
-    return list(zip(optional(column), optional(shares), strict=True))
+    return list(zip(to_optional_list(column), to_optional_list(shares), strict=True))
 
 
 def by_tensor(anatomy: Anatomy, products: Mapping[int, Products]) -> list[TensorImportance]:
-    figures = _with_shares([each.absolute for each in products.values()])
-    signed = optional(np.array([each.signed for each in products.values()]))
+    stats = _with_shares([each.absolute for each in products.values()])
+    signed = to_optional_list(np.array([each.signed for each in products.values()]))
     return [
-        TensorImportance(anatomy.tensors[index].name, anatomy.tensors[index].count, *figures[place], signed[place])
+        TensorImportance(anatomy.tensors[index].name, anatomy.tensors[index].count, *stats[place], signed[place])
         for place, index in enumerate(products)
     ]
 
@@ -96,8 +96,8 @@ def by_block(anatomy: Anatomy, products: Mapping[int, Products]) -> list[BlockIm
             sums[stack, block] += each.absolute
         else:
             outside += each.absolute
-    figures = _with_shares([*sums.values(), outside])
-    return [BlockImportance(*key, *figures[place]) for place, key in enumerate(sums)]
+    stats = _with_shares([*sums.values(), outside])
+    return [BlockImportance(*key, *stats[place]) for place, key in enumerate(sums)]
 
 
 def by_head(layers: Sequence[Layer], lines: Mapping[str, NDArray[np.float64]]) -> list[HeadImportance]:
@@ -108,4 +108,4 @@ def by_head(layers: Sequence[Layer], lines: Mapping[str, NDArray[np.float64]]) -
             q, k, v, o = (lines[p.tensor.name][p.lines].sum(axis=1) for p in (layer.q, layer.k, layer.v, layer.o))
             sums += (q + o + (k + v)[layer.kv_of] * len(k) / layer.heads).tolist()
             keys += [(layer.name, layer.stack, head) for head in range(layer.heads)]
-    return [HeadImportance(*key, *figures) for key, figures in zip(keys, _with_shares(sums), strict=True)]
+    return [HeadImportance(*key, *stats) for key, stats in zip(keys, _with_shares(sums), strict=True)]

@@ -7,7 +7,7 @@ from typing import Annotated
 import numpy as np
 
 from tfdebug.analyzers.commands.saliency.report import HeadImportance, SaliencyReport
-from tfdebug.analyzers.common.measured_model import Model
+from tfdebug.analyzers.common.measured_model import MeasuredModel
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.common.rules.vocabulary import untrained_tokens
 from tfdebug.analyzers.core.rule import Hit, rule
@@ -16,7 +16,7 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
-class Saliency(Model):
+class Saliency(MeasuredModel):
     """A model of which only the vocabulary was scanned, so that `untrained-tokens` can judge it as `inspect` does."""
 
     report: SaliencyReport
@@ -36,7 +36,7 @@ def non_finite(saliency: Saliency) -> Iterator[Hit]:
     Remedy: find out which with `inspect` and `gradients`, and use an earlier step.
     """
     report = saliency.report
-    tables = saliency.where(saliency.figures["nan"] + saliency.figures["inf"] > 0)
+    tables = saliency.where(saliency.stats["nan"] + saliency.stats["inf"] > 0)
     names = [*(saliency.tensors[i].name for i in tables), *(t.name for t in report.tensors if t.importance is None)]
     for name in dict.fromkeys(names):
         yield Hit(
@@ -65,11 +65,11 @@ def no_gradient(saliency: Saliency) -> Iterator[Hit]:
     Remedy: take the dump after `backward()` and before `zero_grad()`.
     """
     report = saliency.report
-    for kind, figures in (
+    for kind, stats in (
         ("weight", [tensor.importance for tensor in report.tensors]),
         ("input", [token.attribution for token in report.tokens]),
     ):
-        if set(figures) == {0}:
+        if set(stats) == {0}:
             yield Hit(
                 message=f"Every {kind} times its gradient is zero.",
                 advice="Take the dump after backward() and before zero_grad().",

@@ -115,9 +115,9 @@ def describe(table: Tensor, geometry: Geometry, asked: Sequence[int], spellings:
         norm = float(geometry.norms[token])
         return TokenRow(token, spellings.get(token), norm if np.isfinite(norm) else None, distance)
 
-    def lowest(figures: Floats, most: int) -> list[int]:
-        candidates = np.flatnonzero(usable & np.isfinite(figures))
-        tokens: list[int] = candidates[np.argsort(figures[candidates], kind="stable")[:most]].tolist()
+    def lowest(stats: Floats, most: int) -> list[int]:
+        candidates = np.flatnonzero(usable & np.isfinite(stats))
+        tokens: list[int] = candidates[np.argsort(stats[candidates], kind="stable")[:most]].tolist()
         return tokens
 
     neighbours = []

@@ -6,7 +6,7 @@ from statistics import median
 from tfdebug.analyzers.commands.spectrum.memory_budget import run_within
 from tfdebug.analyzers.commands.spectrum.options import SpectrumOptions
 from tfdebug.analyzers.commands.spectrum.plan import Plan
-from tfdebug.analyzers.commands.spectrum.report import MatrixFigures, SpectrumReport, UpdateFigures
+from tfdebug.analyzers.commands.spectrum.report import MatrixStats, SpectrumReport, UpdateStats
 from tfdebug.analyzers.commands.spectrum.rules import RULES, Spectra, is_empty_adapter
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
@@ -16,7 +16,7 @@ from tfdebug.analyzers.core.report import UNREAD, Skipped
 from tfdebug.analyzers.core.wording import counted, listed, number, valid_text
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.loaders.checkpoints.load import load_checkpoint
-from tfdebug.loaders.errors import Flaw, TfdebugError
+from tfdebug.loaders.errors import DefectKind, TfdebugError
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
 from tfdebug.loaders.tensors.tensor import DAMAGED
@@ -43,8 +43,8 @@ def analyse_spectrum(source: Weights, options: SpectrumOptions, gate: Gate, pool
     report = SpectrumReport(
         inputs=[valid_text(label_of(each)) for each in (source, options.base) if each is not None],
         sources=[file for each in checkpoints for file in source_files(each)],
-        matrices=[row for row in plan.rows if isinstance(row, MatrixFigures)],
-        updates=[row for row in plan.rows if isinstance(row, UpdateFigures)],
+        matrices=[row for row in plan.rows if isinstance(row, MatrixStats)],
+        updates=[row for row in plan.rows if isinstance(row, UpdateStats)],
         skipped=[*(reason for each in checkpoints for reason in unread_reasons(each, ())), *_left_out(plan, options)],
     )
     report.summary.memory_mib = memory
@@ -85,7 +85,7 @@ def _measure(plan: Plan, checkpoint: Checkpoint, pool: Pool) -> None:
         if isinstance(result, UnreadableDataError):
             plan.rows[place].unread = DAMAGED
             damaged.setdefault(
-                result.path, Defect(Flaw.MALFORMED, (result.path,), str(result), (plan.rows[place].name,))
+                result.path, Defect(DefectKind.MALFORMED, (result.path,), str(result), (plan.rows[place].name,))
             )
         else:
             plan.rows[place] = result
@@ -97,10 +97,10 @@ def _left_out(plan: Plan, options: SpectrumOptions) -> list[Skipped]:
     skipped = [Skipped(UNREAD, f"{_matrices(count)} not read: {reason}") for reason, count in unread.items()]
     if plan.unpaired:
         skipped.append(Skipped("updates", f"the base has nothing of the name and shape of {listed(plan.unpaired)}"))
-    untried = sum(isinstance(row, MatrixFigures) and row.traps is None and row.non_finite == 0 for row in plan.rows)
+    untried = sum(isinstance(row, MatrixStats) and row.traps is None and row.non_finite == 0 for row in plan.rows)
     if options.traps and untried:
         skipped.append(Skipped("correlation-traps", f"{_matrices(untried)} too large to shuffle within --memory"))
-    if options.traps and not any(isinstance(row, MatrixFigures) for row in plan.rows):
+    if options.traps and not any(isinstance(row, MatrixStats) for row in plan.rows):
         skipped.append(Skipped("correlation-traps", "they are counted in weights, and these are only updates"))
     return skipped
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from msgspec import structs
 
 from tfdebug.analyzers.commands.spectrum.matrix import Matrix, as_matrix, matrix_shape
-from tfdebug.analyzers.commands.spectrum.report import MatrixFigures, Spectrum, UpdateFigures
+from tfdebug.analyzers.commands.spectrum.report import MatrixStats, Spectrum, UpdateStats
 from tfdebug.analyzers.commands.spectrum.tasks import Decompose, Job, Multiply
 from tfdebug.analyzers.model.adapters import find_pairs, ranks_of, scale_of
 from tfdebug.analyzers.model.anatomy import Anatomy
@@ -56,16 +56,14 @@ class Plan:
                 self.unpaired.append(tensor.name)
             for expert in range(tensor.shape[0]) if is_stack and not reason else [None]:
                 place = self._place(index, tensor.name, group.pattern, shape, expert)
-                if figures := self._row(MatrixFigures(**place, unread=reason)):
-                    self._schedule(Decompose(figures, Matrix(as_matrix(tensor, shape, expert)), traps=traps))
-                if before and (update := self._row(UpdateFigures(**place, unread=reason or _why_not(before)))):
+                if stats := self._row(MatrixStats(**place, unread=reason)):
+                    self._schedule(Decompose(stats, Matrix(as_matrix(tensor, shape, expert)), traps=traps))
+                if before and (update := self._row(UpdateStats(**place, unread=reason or _why_not(before)))):
                     self._schedule(Decompose(update, Matrix(*(as_matrix(t, shape, expert) for t in (tensor, before)))))
 
     def add_adapters(self, selected: Sequence[int], base: Sequence[Tensor] | None, reader: Reader) -> None:
         adapted = list(self._adapted(set(selected), reader))
-        targets = [
-            structs.replace(job.left, name=f"{job.figures.name}.weight", shape=job.figures.shape) for job in adapted
-        ]
+        targets = [structs.replace(job.left, name=f"{job.stats.name}.weight", shape=job.stats.shape) for job in adapted]
         counterparts = _counterparts(targets, base or ())
         for index, job in enumerate(adapted):
             before = counterparts.get(index)
@@ -73,8 +71,8 @@ class Plan:
                 shape = matrix_shape(before, is_stack=False)
                 job = structs.replace(job, base=Matrix(as_matrix(before, shape, None)))
             elif base is not None:
-                self.unpaired.append(job.figures.name)
-            if self._row(job.figures):
+                self.unpaired.append(job.stats.name)
+            if self._row(job.stats):
                 self._schedule(job)
 
     def _adapted(self, selected: set[int], reader: Reader) -> Iterator[Multiply]:
@@ -94,13 +92,13 @@ class Plan:
                 shape = (left.shape[0], right.count // right.shape[0]) if fits else (0, 0)
                 pattern = anatomy.group_of(indices[0]).pattern
                 pattern = pattern[: pattern.lower().rindex("lora")].rstrip("._")
-                figures = UpdateFigures(
+                stats = UpdateStats(
                     **self._place(indices[0], pair.module, pattern, shape),
                     lora_rank=ranks[0] if fits else None,
                     unread=reason or (None if fits else "its LoRA factors do not fit each other"),
                 )
-                scale = 1.0 if figures.unread else scale_of(anatomy, component, pair.module, ranks[0], reader)
-                yield Multiply(figures, left, right, scale)
+                scale = 1.0 if stats.unread else scale_of(anatomy, component, pair.module, ranks[0], reader)
+                yield Multiply(stats, left, right, scale)
 
     def _place(
         self, index: int, name: str, pattern: str, shape: tuple[int, int], expert: int | None = None
@@ -110,17 +108,17 @@ class Plan:
         role = Role.MATRIX if role in ADAPTER_FACTORS else role
         return {"name": name, "expert": expert, "shape": shape, "role": role, "group": pattern, "block": block}
 
-    def _row(self, figures: Row) -> Row | None:
+    def _row(self, stats: Row) -> Row | None:
         """Adds the row, and returns it if it can be measured."""
-        self.rows.append(figures)
-        return None if figures.unread else figures
+        self.rows.append(stats)
+        return None if stats.unread else stats
 
     def _schedule(self, job: Job) -> None:
         """For the latest row."""
         if fitting := next((each for each in job.variants() if each.working_bytes <= self.limit), None):
             self.jobs[len(self.rows) - 1] = fitting
         else:
-            job.figures.unread = _TOO_LARGE
+            job.stats.unread = _TOO_LARGE
 
 
 def _is_no_weight(tensor: Tensor) -> bool:

@@ -51,7 +51,7 @@ class PowerLaw(Struct):
     lambda_min: float
 
 
-class MatrixFigures(Spectrum, kw_only=True):
+class MatrixStats(Spectrum, kw_only=True):
     power_law: PowerLaw | None = None
     """Null with too few distinct eigenvalues."""
     int8_error: float | None = None
@@ -62,7 +62,7 @@ class MatrixFigures(Spectrum, kw_only=True):
     """With `--traps`: the eigenvalues that stand out of the random bulk after the values are shuffled."""
 
 
-class UpdateFigures(Spectrum, kw_only=True):
+class UpdateStats(Spectrum, kw_only=True):
     """Of a weight less its base, or of a LoRA's scaled B·A."""
 
     relative_l2: float | None = None
@@ -80,5 +80,5 @@ class SpectrumSummary(Summary, kw_only=True):
 
 class SpectrumReport(Report, kw_only=True, tag="spectrum"):
     summary: SpectrumSummary = field(default_factory=SpectrumSummary)
-    matrices: list[MatrixFigures] = field(default_factory=list)
-    updates: list[UpdateFigures] = field(default_factory=list)
+    matrices: list[MatrixStats] = field(default_factory=list)
+    updates: list[UpdateStats] = field(default_factory=list)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import median, median_high
 from typing import Annotated, Any
 
-from tfdebug.analyzers.commands.spectrum.report import MatrixFigures, Spectrum, UpdateFigures
+from tfdebug.analyzers.commands.spectrum.report import MatrixStats, Spectrum, UpdateStats
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
@@ -20,8 +20,8 @@ from tfdebug.loaders.tensors.tensor import Tensor
 class Spectra:
     checkpoints: Sequence[Checkpoint]
     pool: Pool
-    matrices: Sequence[MatrixFigures]
-    updates: Sequence[UpdateFigures]
+    matrices: Sequence[MatrixStats]
+    updates: Sequence[UpdateStats]
     sources: Mapping[str, Sequence[Tensor]]
     """For a row's name, the tensors behind it."""
     is_selection: bool
@@ -44,7 +44,7 @@ def non_finite(spectra: Spectra) -> Iterator[Hit]:
     for row in (*spectra.matrices, *spectra.updates):
         if row.non_finite and row.label not in reported:
             reported.add(row.label)
-            in_base = isinstance(row, UpdateFigures) and row.lora_rank is None
+            in_base = isinstance(row, UpdateStats) and row.lora_rank is None
             yield spectra.hit(
                 [row],
                 f"{row.label} holds {row.non_finite:,} NaN or Inf{' in the base' if in_base else ''}.",
@@ -69,7 +69,7 @@ def rank_collapse(
 
     Remedy: measure earlier checkpoints to find when it began, and look at the learning rate and weight decay there.
     """
-    families: dict[object, list[tuple[MatrixFigures, int, int]]] = defaultdict(list)
+    families: dict[object, list[tuple[MatrixStats, int, int]]] = defaultdict(list)
     for row in spectra.matrices:
         if row.rank_90 is not None and row.rank_99 is not None:
             families[row.group, row.shape].append((row, row.rank_90, row.rank_99))

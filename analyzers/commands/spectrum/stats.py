@@ -20,19 +20,19 @@ def resolved(eigenvalues: Array) -> Array:
     return eigenvalues[eigenvalues > _RESOLUTION * max(eigenvalues[-1], 0)]
 
 
-def fill_ranks(figures: Spectrum, eigenvalues: Array, squares: float, noise: float) -> None:
+def fill_ranks(stats: Spectrum, eigenvalues: Array, squares: float, noise: float) -> None:
     """`squares` is the sum of the squared values, and `noise` the largest σ that rounding explains."""
-    figures.non_finite, figures.frobenius_norm = 0, math.sqrt(squares)
+    stats.non_finite, stats.frobenius_norm = 0, math.sqrt(squares)
     if not len(eigenvalues := resolved(eigenvalues)):
-        figures.spectral_norm = figures.stable_rank = figures.effective_rank = 0.0
-        figures.rank = figures.rank_90 = figures.rank_99 = 0
+        stats.spectral_norm = stats.stable_rank = stats.effective_rank = 0.0
+        stats.rank = stats.rank_90 = stats.rank_99 = 0
         return
     singular = np.sqrt(eigenvalues)
     shares, held = singular / singular.sum(), np.cumsum(eigenvalues[::-1])
-    figures.spectral_norm, figures.stable_rank = float(singular[-1]), squares / float(eigenvalues[-1])
-    figures.effective_rank = math.exp(-float(shares @ np.log(shares)))
-    figures.rank = int(np.count_nonzero(singular > noise))
-    figures.rank_90, figures.rank_99 = (int(np.searchsorted(held, share * held[-1])) + 1 for share in (0.9, 0.99))
+    stats.spectral_norm, stats.stable_rank = float(singular[-1]), squares / float(eigenvalues[-1])
+    stats.effective_rank = math.exp(-float(shares @ np.log(shares)))
+    stats.rank = int(np.count_nonzero(singular > noise))
+    stats.rank_90, stats.rank_99 = (int(np.searchsorted(held, share * held[-1])) + 1 for share in (0.9, 0.99))
 
 
 def fit_power_law(eigenvalues: Array) -> PowerLaw | None:

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 
 from tfdebug.analyzers.commands.spectrum import estimate
 from tfdebug.analyzers.commands.spectrum.matrix import BLOCK, Matrix, read_rows
-from tfdebug.analyzers.commands.spectrum.report import MatrixFigures, Spectrum, UpdateFigures
+from tfdebug.analyzers.commands.spectrum.report import MatrixStats, Spectrum, UpdateStats
 from tfdebug.analyzers.commands.spectrum.stats import count_traps, fill_ranks, fit_power_law
 from tfdebug.analyzers.compute.kernels.rounding import add_rounding_errors
 from tfdebug.analyzers.compute.read_ahead import Reads, whole
@@ -57,7 +57,7 @@ def _sums_of(matrix: Matrix, reader: Reader) -> _Sums:
 class Decompose(Struct, frozen=True):
     """Finds the eigenvalues of the Gram matrix on the short side, which is several times faster than an SVD."""
 
-    figures: MatrixFigures | UpdateFigures
+    stats: MatrixStats | UpdateStats
     matrix: Matrix
     probes: int = 0
     """If not 0, the eigenvalues are estimated with so many."""
@@ -95,11 +95,11 @@ class Decompose(Struct, frozen=True):
             return self._measure(workspace.reader)
 
     def _measure(self, reader: Reader) -> Spectrum:
-        figures, matrix = structs.replace(self.figures, approximate=bool(self.probes)), self.matrix
+        stats, matrix = structs.replace(self.stats, approximate=bool(self.probes)), self.matrix
         sums, errors, gram = self._scan(reader)
         if not math.isfinite(sums.squares):
-            figures.non_finite, figures.unread = sums.non_finite, None if sums.non_finite else _OUT_OF_RANGE
-            return figures
+            stats.non_finite, stats.unread = sums.non_finite, None if sums.non_finite else _OUT_OF_RANGE
+            return stats
         if not sums.squares:
             eigenvalues = np.zeros(1)
         elif self.probes:
@@ -107,17 +107,17 @@ class Decompose(Struct, frozen=True):
         else:
             eigenvalues = np.linalg.eigvalsh(self._gram_of_columns(reader) if gram is None else gram)
         del gram
-        if isinstance(figures, MatrixFigures):
-            fill_ranks(figures, eigenvalues, sums.squares, sums.noise(matrix.tensor))
-            figures.power_law = fit_power_law(eigenvalues)
-            figures.int8_error, figures.int4_error = np.sqrt(errors / (sums.squares or 1)).tolist()
-            figures.traps = self._count_traps(reader) if self.traps else None
+        if isinstance(stats, MatrixStats):
+            fill_ranks(stats, eigenvalues, sums.squares, sums.noise(matrix.tensor))
+            stats.power_law = fit_power_law(eigenvalues)
+            stats.int8_error, stats.int4_error = np.sqrt(errors / (sums.squares or 1)).tolist()
+            stats.traps = self._count_traps(reader) if self.traps else None
         elif matrix.less:
             base = _sums_of(Matrix(matrix.less), reader)
             noise = math.hypot(base.noise(matrix.tensor, matrix.less), sums.noise(matrix.tensor))
-            fill_ranks(figures, eigenvalues, sums.squares, noise)
-            figures.relative_l2 = _ratio(sums.squares, base.squares)
-        return figures
+            fill_ranks(stats, eigenvalues, sums.squares, noise)
+            stats.relative_l2 = _ratio(sums.squares, base.squares)
+        return stats
 
     def _scan(self, reader: Reader) -> tuple[_Sums, Array, Array | None]:
         """One pass over the rows: the sums, the rounding errors, and the Gram matrix if rows can give it."""
@@ -156,7 +156,7 @@ def _ratio(squares: float, base_squares: float) -> float | None:
 class Multiply(Struct, frozen=True):
     """The singular values of a LoRA's product, from its factors alone."""
 
-    figures: UpdateFigures
+    stats: UpdateStats
     left: Tensor
     right: Tensor
     scale: float
@@ -175,20 +175,20 @@ class Multiply(Struct, frozen=True):
         return 8 * (4 * (self.left.count + self.right.count) + base)
 
     def run(self, workspace: Workspace) -> Spectrum:
-        figures, reader = structs.replace(self.figures), workspace.reader
+        stats, reader = structs.replace(self.stats), workspace.reader
         left, right = (read_rows(reader, factor, 0, factor.shape[0]) for factor in (self.left, self.right))
         with np.errstate(all="ignore"):
             core = self.scale * np.linalg.qr(left).R @ np.linalg.qr(right.T).R.T
             if not math.isfinite(squares := float(np.square(core).sum())):
-                figures.non_finite = sum(int(np.count_nonzero(~np.isfinite(factor))) for factor in (left, right))
-                figures.unread = None if figures.non_finite else "its scale or its product is not finite"
-                return figures
+                stats.non_finite = sum(int(np.count_nonzero(~np.isfinite(factor))) for factor in (left, right))
+                stats.unread = None if stats.non_finite else "its scale or its product is not finite"
+                return stats
             singular = np.linalg.svd(core, compute_uv=False)[::-1]
             precision = max(precision_of(self.left.dtype), precision_of(self.right.dtype))
-            fill_ranks(figures, singular**2, squares, precision * singular[-1])
-            figures.relative_l2 = _ratio(squares, _sums_of(self.base, reader).squares) if self.base else None
-        return figures
+            fill_ranks(stats, singular**2, squares, precision * singular[-1])
+            stats.relative_l2 = _ratio(squares, _sums_of(self.base, reader).squares) if self.base else None
+        return stats
 
 
 Job = Decompose | Multiply
-"""Its `figures` say which matrix it is about, and `run` returns a copy of them that is filled in."""
+"""Its `stats` say which matrix it is about, and `run` returns a copy of them that is filled in."""

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from tfdebug.analyzers.common.measured_model import Model, values, whole_model
+from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values, needs_whole_model
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
 from tfdebug.analyzers.core.wording import counted, listed
 from tfdebug.analyzers.model.adapters import Pair, find_pairs, has_own_ranks, names_module, ranks_of, setting_for
@@ -20,8 +20,8 @@ _HEAD_NAMES = {"classifier", "pre_classifier", "score", "qa_outputs"}
 """PEFT lists these under modules_to_save by itself, whichever of them the model has."""
 
 
-@rule("error", "warning", needs=[whole_model])
-def dead_adapter(model: Model) -> Iterator[Hit | Skip]:
+@rule("error", "warning", needs=[needs_whole_model])
+def dead_adapter(model: MeasuredModel) -> Iterator[Hit | Skip]:
     """An adapter would change nothing: it has no tensors, a factor is absent, or its B factors are still zero.
 
     B starts at zero, so if it is zero throughout a stack of blocks (a UNet, a text encoder), no gradient reached
@@ -42,7 +42,7 @@ def dead_adapter(model: Model) -> Iterator[Hit | Skip]:
                 message = f"{model.tensors[present].name} has no {'B' if pair.b is None else 'A'} factor to go with it."
                 yield model.hit(present, message, _FILTERED, plural="factors lack their partners")
         yield from _unadapted_targets(component, pairs)
-        if pairs and (reason := values(model)):
+        if pairs and (reason := needs_values(model)):
             yield Skip(reason)
         yield from _zero_factors(model, [pair.b for pair in pairs if pair.b is not None])
 
@@ -66,10 +66,10 @@ def _unadapted_targets(component: Component, pairs: list[Pair]) -> Iterator[Hit]
             )
 
 
-def _zero_factors(model: Model, factors: list[int]) -> Iterator[Hit]:
-    figures = model.figures
-    factors = [index for index in factors if figures["count"][index]]
-    zero = {index for index in factors if figures["zeros"][index] == figures["count"][index]}
+def _zero_factors(model: MeasuredModel, factors: list[int]) -> Iterator[Hit]:
+    stats = model.stats
+    factors = [index for index in factors if stats["count"][index]]
+    zero = {index for index in factors if stats["zeros"][index] == stats["count"][index]}
     stacks: dict[str, list[int]] = defaultdict(list)
     for index in factors:
         stacks[model.anatomy.group_of(index).stack or ""].append(index)
@@ -91,7 +91,7 @@ def _zero_factors(model: Model, factors: list[int]) -> Iterator[Hit]:
         )
 
 
-def unsaved_modules(model: Model, component: Component) -> Iterator[Hit]:
+def unsaved_modules(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     """For `missing-tensor`."""
     groups = list(model.anatomy.groups_in(component))
     saved = [model.tensors[i].name for group in groups if group.role not in ADAPTER_FACTORS for i in group.members]
@@ -110,7 +110,7 @@ def unsaved_modules(model: Model, component: Component) -> Iterator[Hit]:
 
 
 @rule("info", "warning")
-def adapter_scale(model: Model) -> Iterator[Hit]:
+def adapter_scale(model: MeasuredModel) -> Iterator[Hit]:
     """A LoRA's strength is left to the loader's guess.
 
     Its update is scaled by alpha over the rank. If no tensor, metadata or config stores alpha, loaders assume that it

@@ -7,11 +7,11 @@ from typing import Protocol
 from tfdebug.analyzers.compute.measure.equality import same_values
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.rule import Hit, rule
-from tfdebug.loaders.errors import Flaw
+from tfdebug.loaders.errors import DefectKind
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 
 
-class Opened(Protocol):
+class OpenedFiles(Protocol):
     @property
     def checkpoints(self) -> Sequence[Checkpoint]: ...
 
@@ -20,19 +20,25 @@ class Opened(Protocol):
 
 
 _DAMAGE_ADVICE = {
-    Flaw.TRUNCATED: "The download or the save was interrupted, or the disk filled up. Fetch or save this file again.",
-    Flaw.LFS_POINTER: "The repository was cloned without its large files. Run `git lfs pull` in it.",
-    Flaw.WEB_PAGE: "A download saved the server's reply. Check the URL and your access, and fetch the file again.",
-    Flaw.CHECKSUM: "Its bytes changed after it was written. Delete it, and fetch or copy it again.",
-    Flaw.MALFORMED: "Fetch or save this file again. If a new copy is the same, the program that wrote it is at fault.",
+    DefectKind.TRUNCATED: (
+        "The download or the save was interrupted, or the disk filled up. Fetch or save this file again."
+    ),
+    DefectKind.LFS_POINTER: "The repository was cloned without its large files. Run `git lfs pull` in it.",
+    DefectKind.WEB_PAGE: (
+        "A download saved the server's reply. Check the URL and your access, and fetch the file again."
+    ),
+    DefectKind.CHECKSUM: "Its bytes changed after it was written. Delete it, and fetch or copy it again.",
+    DefectKind.MALFORMED: (
+        "Fetch or save this file again. If a new copy is the same, the program that wrote it is at fault."
+    ),
 }
 _INDEX_ADVICE = {
-    Flaw.STALE_INDEX: "They come from different saves. Save again into an empty folder, or rebuild the index.",
-    Flaw.BAD_SHARD_NAME: "A shard must lie in the index's folder. Correct the index, and distrust its origin.",
+    DefectKind.STALE_INDEX: "They come from different saves. Save again into an empty folder, or rebuild the index.",
+    DefectKind.BAD_SHARD_NAME: "A shard must lie in the index's folder. Correct the index, and distrust its origin.",
 }
 
 
-def _hits(opened: Opened, advice: dict[Flaw, str]) -> Iterator[Hit]:
+def _hits(opened: OpenedFiles, advice: dict[DefectKind, str]) -> Iterator[Hit]:
     for checkpoint in opened.checkpoints:
         for defect in checkpoint.defects:
             if defect.flaw in advice:
@@ -41,7 +47,7 @@ def _hits(opened: Opened, advice: dict[Flaw, str]) -> Iterator[Hit]:
 
 
 @rule("error")
-def damaged_file(opened: Opened) -> Iterator[Hit]:
+def damaged_file(opened: OpenedFiles) -> Iterator[Hit]:
     """A file is cut short, is not what its name says, or contradicts itself.
 
     This covers an empty or truncated file, a Git LFS pointer or a web page in a checkpoint's place, and a header
@@ -54,18 +60,20 @@ def damaged_file(opened: Opened) -> Iterator[Hit]:
 
 
 @rule("error")
-def missing_shard(opened: Opened) -> Iterator[Hit]:
+def missing_shard(opened: OpenedFiles) -> Iterator[Hit]:
     """A shard that the index or the numbering calls for is absent.
 
     Some loaders skip it without a word, and serve a model that is partly random.
 
     Remedy: fetch the missing file, or go back to a checkpoint whose save finished.
     """
-    return _hits(opened, {Flaw.MISSING_SHARD: "Fetch what is missing. If a save was cut short, use an earlier one."})
+    return _hits(
+        opened, {DefectKind.MISSING_SHARD: "Fetch what is missing. If a save was cut short, use an earlier one."}
+    )
 
 
 @rule("error", "info")
-def index_mismatch(opened: Opened) -> Iterator[Hit]:
+def index_mismatch(opened: OpenedFiles) -> Iterator[Hit]:
     """The shard index disagrees with the shards, or a tensor is stored in two of them.
 
     Loaders differ in which copy wins and in what they do with an unlisted tensor, so the model depends on who loads
@@ -89,13 +97,13 @@ def index_mismatch(opened: Opened) -> Iterator[Hit]:
                 plural=f"tensors are stored twice, and their copies {state}",
             )
     yield from _hits(opened, _INDEX_ADVICE)
-    for hit in _hits(opened, {Flaw.NO_INDEX: "transformers and diffusers need the index to load them."}):
+    for hit in _hits(opened, {DefectKind.NO_INDEX: "transformers and diffusers need the index to load them."}):
         hit.severity = "info"
         yield hit
 
 
 @rule("error", "info")
-def unsafe_pickle(opened: Opened) -> Iterator[Hit]:
+def unsafe_pickle(opened: OpenedFiles) -> Iterator[Hit]:
     """Loading the file with `pickle`, or with `torch.load(weights_only=False)`, would run a known dangerous call.
 
     That means one that starts a process, evaluates code, or opens files or connections. tfdebug itself imports and
@@ -105,15 +113,17 @@ def unsafe_pickle(opened: Opened) -> Iterator[Hit]:
     Remedy: do not load it. If you did, treat that machine as compromised.
     """
     yield from _hits(
-        opened, {Flaw.UNSAFE_PICKLE: "Do not load this file. If you did, treat that machine as compromised."}
+        opened, {DefectKind.UNSAFE_PICKLE: "Do not load this file. If you did, treat that machine as compromised."}
     )
-    for hit in _hits(opened, {Flaw.UNKNOWN_GLOBALS: "Load it with weights_only=True, unless you trust its source."}):
+    for hit in _hits(
+        opened, {DefectKind.UNKNOWN_GLOBALS: "Load it with weights_only=True, unless you trust its source."}
+    ):
         hit.severity = "info"
         yield hit
 
 
 @rule("info")
-def external_link(opened: Opened) -> Iterator[Hit]:
+def external_link(opened: OpenedFiles) -> Iterator[Hit]:
     """A file points to data outside itself or its folder, which was not read.
 
     Following such a link would let a download read any file on the machine. What lies behind it is not checked, so
@@ -121,11 +131,13 @@ def external_link(opened: Opened) -> Iterator[Hit]:
 
     Remedy: inspect the other file by its own name, or save the model as one file.
     """
-    return _hits(opened, {Flaw.EXTERNAL_LINK: "Inspect the other file by its own name, or save the model as one file."})
+    return _hits(
+        opened, {DefectKind.EXTERNAL_LINK: "Inspect the other file by its own name, or save the model as one file."}
+    )
 
 
 @rule("error")
-def bad_scale(opened: Opened) -> Iterator[Hit]:
+def bad_scale(opened: OpenedFiles) -> Iterator[Hit]:
     """A quantized weight's scales are missing, zero or not finite.
 
     Experts that calibration never reached get none, and the model then fails only on the prompts that are routed to
@@ -133,7 +145,9 @@ def bad_scale(opened: Opened) -> Iterator[Hit]:
 
     Remedy: calibrate again on wider data, or leave those modules unquantized.
     """
-    for hit in _hits(opened, {Flaw.BAD_SCALE: "Calibrate again on wider data, or leave these modules unquantized."}):
+    for hit in _hits(
+        opened, {DefectKind.BAD_SCALE: "Calibrate again on wider data, or leave these modules unquantized."}
+    ):
         hit.plural = "quantized weights have bad scales"
         yield hit
 

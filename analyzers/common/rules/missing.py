@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from tfdebug.analyzers.common.measured_model import Model, unpartitioned, whole_model
+from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned, needs_whole_model
 from tfdebug.analyzers.common.rules.adapters import unsaved_modules
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.statistics import FEWEST_PEERS
@@ -22,8 +22,8 @@ _MOST_NAMED = 10_000
 """A config may claim any number of blocks, so the list of absent names is cut here."""
 
 
-@rule("error", "warning", needs=[whole_model, unpartitioned])
-def missing_tensor(model: Model) -> Iterator[Hit]:
+@rule("error", "warning", needs=[needs_whole_model, needs_unpartitioned])
+def missing_tensor(model: MeasuredModel) -> Iterator[Hit]:
     """The config calls for tensors that are absent (an error), or a block lacks what its siblings have (a warning).
 
     The config gives the number of blocks and experts, the size of the feed-forward layers, whether the head is tied,
@@ -54,7 +54,7 @@ def _absent_units(level: Level, units: list[tuple[int, ...]], message: str, *, d
     return Hit(message=message, advice=_DROPPED, tensors=names, severity="error" if demanded else "warning")
 
 
-def _blocks(model: Model, component: Component, levels: list[Level]) -> Iterator[Hit]:
+def _blocks(model: MeasuredModel, component: Component, levels: list[Level]) -> Iterator[Hit]:
     stacks, depths = _stacks(levels), list(ModelConfig(component.config).depths)
     if depths and model.anatomy.vocabulary_of(component) and not any(level.has_matrices for level in levels):
         if not _is_ungathered(model, component):
@@ -76,7 +76,7 @@ def _blocks(model: Model, component: Component, levels: list[Level]) -> Iterator
                 yield _absent_units(level, [(block,) for block in absent], message, demanded=False)
 
 
-def _is_ungathered(model: Model, component: Component) -> bool:
+def _is_ungathered(model: MeasuredModel, component: Component) -> bool:
     """Then the weights are there by name, and `empty-tensor` or `shape-mismatch` says what is wrong with them."""
     anatomy = model.anatomy
     return any(len(model.tensors[index].shape) < 2 for index in anatomy.vocabulary_of(component)) or any(
@@ -89,7 +89,7 @@ def _blocks_named(blocks: list[int]) -> str:
     return f"block{'s' * (len(blocks) > 1)} {ranges(blocks)}"
 
 
-def _short_stack(model: Model, stacks: list[Level], depth: Depth, depths: list[Depth]) -> Level | None:
+def _short_stack(model: MeasuredModel, stacks: list[Level], depth: Depth, depths: list[Depth]) -> Level | None:
     """The stack that a depth in the config is about, if it has too few blocks."""
     candidates = [level for level in stacks if depth.hint in level.prefix.lower() and level.has_matrices]
     if not depth.hint:  # a text tower's stack may be called an encoder, but never after another tower
@@ -121,7 +121,7 @@ def _stages(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
             return
 
 
-def _stacked_experts(model: Model, component: Component) -> Iterator[Hit]:
+def _stacked_experts(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     """Experts that are stored as one tensor, along its first axis."""
     wanted = ModelConfig(component.config).experts
     groups = (g for g in model.anatomy.groups_in(component) if g.role is Role.MATRIX and "experts" in g.pattern)
@@ -152,7 +152,7 @@ def _experts(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
             yield hit
 
 
-def _vocabulary(model: Model, component: Component) -> Iterator[Hit]:
+def _vocabulary(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     anatomy, config = model.anatomy, ModelConfig(component.config)
     if not config.is_text_model or _is_ungathered(model, component):
         return
@@ -176,7 +176,7 @@ def _vocabulary(model: Model, component: Component) -> Iterator[Hit]:
         )
 
 
-def _feed_forward(model: Model, component: Component) -> Iterator[Hit]:
+def _feed_forward(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     """What every block lacks, no sibling can show."""
     config, groups = ModelConfig(component.config), list(model.anatomy.groups_in(component))
     size = config.feed_forward_size

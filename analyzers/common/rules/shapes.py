@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from math import prod
 
-from tfdebug.analyzers.common.measured_model import Model, unpartitioned
+from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.statistics import FEWEST_PEERS
 from tfdebug.analyzers.core.wording import listed
@@ -20,8 +20,8 @@ _ONE_RANK = "This looks like one rank's slice. Merge the sharded checkpoint, or 
 _LINEAR = re.compile(r"(.*_)?(proj|dense|linear|fc|conv)[0-9]?|query|key|value|c_attn|qkv|to_[qkv]|w[qkvo123]")
 
 
-@rule("error", needs=[unpartitioned])
-def empty_tensor(model: Model) -> Iterator[Hit]:
+@rule("error", needs=[needs_unpartitioned])
+def empty_tensor(model: MeasuredModel) -> Iterator[Hit]:
     """A weight has no elements, or is a placeholder of shape [1].
 
     ZeRO-3 and FSDP keep such placeholders on each rank, and a save that does not gather writes them out. Files that
@@ -57,8 +57,8 @@ def _is_within_a_block(pattern: str) -> bool:
     return "*" in pattern and len(re.findall(r"[./]", pattern.rpartition("*")[2])) > 1
 
 
-@rule("error", needs=[unpartitioned], unless=["empty-tensor"])
-def shape_mismatch(model: Model) -> Iterator[Hit]:
+@rule("error", needs=[needs_unpartitioned], unless=["empty-tensor"])
+def shape_mismatch(model: MeasuredModel) -> Iterator[Hit]:
     """A tensor's shape does not fit its role, its peers or the config.
 
     This finds a matrix that was saved flat, one block whose tensor alone differs from all the others, a layer with
@@ -76,12 +76,12 @@ def shape_mismatch(model: Model) -> Iterator[Hit]:
                     yield hit
 
 
-def _sliced(model: Model, index: int, message: str) -> Hit:
+def _sliced(model: MeasuredModel, index: int, message: str) -> Hit:
     shape = list(model.tensors[index].shape)
     return model.hit(index, message, _ONE_RANK, evidence={"shape": shape}, plural="tensors have the wrong shape")
 
 
-def _flattened(model: Model, component: Component) -> Iterator[Hit]:
+def _flattened(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     anatomy, config = model.anatomy, ModelConfig(component.config)
     for group in anatomy.groups_in(component):
         first = group.members[0]
@@ -115,7 +115,7 @@ def _share(count: int, whole: Shape | None) -> str:
     return f", where {list(whole)} belongs" + (f"; that suggests a world size of {ranks}" if ranks > 1 else "")
 
 
-def _odd_one_out(model: Model, component: Component) -> Iterator[Hit]:
+def _odd_one_out(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     anatomy, widths = model.anatomy, ModelConfig(component.config).widths
     odd_by_block: dict[object, list[tuple[int, bool]]] = defaultdict(list)
     for group in anatomy.groups_in(component):
@@ -141,7 +141,7 @@ def _odd_one_out(model: Model, component: Component) -> Iterator[Hit]:
                 yield _sliced(model, index, message)
 
 
-def _against_bias(model: Model, component: Component) -> Iterator[Hit]:
+def _against_bias(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     """Where the stages differ in width, peers prove nothing alone, but a layer's own bias gives its rows."""
     anatomy = model.anatomy
     for group in anatomy.groups_in(component):
@@ -154,7 +154,7 @@ def _against_bias(model: Model, component: Component) -> Iterator[Hit]:
                 yield _sliced(model, index, message)
 
 
-def _against_width(model: Model, component: Component) -> Iterator[Hit]:
+def _against_width(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     anatomy, config = model.anatomy, ModelConfig(component.config)
     if not config.widths or not anatomy.vocabulary_of(component):
         return

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import numpy as np
 
-from tfdebug.analyzers.common.measured_model import Model, unpartitioned, values
+from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned, needs_values
 from tfdebug.analyzers.common.training_state import SPARSE
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
 from tfdebug.analyzers.core.statistics import median
@@ -29,14 +29,14 @@ _MOST_COMPARED = 512
 """Rows are compared in pairs, so their number is capped."""
 
 
-def _tables(model: Model, component: Component) -> list[int]:
+def _tables(model: MeasuredModel, component: Component) -> list[int]:
     """Those that have the form of a table; the others are another rule's business."""
     shapes = {index: model.tensors[index].shape for index in model.anatomy.vocabulary_of(component)}
     return [index for index, shape in shapes.items() if len(shape) == 2 and min(shape) > 1]
 
 
-@rule("error", "info", needs=[unpartitioned])
-def vocab_mismatch(model: Model) -> Iterator[Hit | Skip]:
+@rule("error", "info", needs=[needs_unpartitioned])
+def vocab_mismatch(model: MeasuredModel) -> Iterator[Hit | Skip]:
     """The tokenizer can produce an id that has no embedding row, or the config gives another size than the table has.
 
     Spare rows are fine, since tables are padded for speed. One special token without a row gets only a note, if
@@ -79,7 +79,7 @@ def vocab_mismatch(model: Model) -> Iterator[Hit | Skip]:
             yield from _short_heads(model, component, largest, declared)
 
 
-def _short_heads(model: Model, component: Component, table: int, declared: set[int]) -> Iterator[Hit]:
+def _short_heads(model: MeasuredModel, component: Component, table: int, declared: set[int]) -> Iterator[Hit]:
     """A head with under half the rows predicts something else, such as labels."""
     rows, width = model.tensors[table].shape
     for index in model.anatomy.heads:
@@ -97,9 +97,9 @@ def _fits(rows: int, declared: set[int]) -> bool:
     )
 
 
-@rule("warning", "info", needs=[values], unless=["non-finite", "outlier-values", "zero-tensor", "zero-run"])
+@rule("warning", "info", needs=[needs_values], unless=["non-finite", "outlier-values", "zero-tensor", "zero-run"])
 def untrained_tokens(
-    model: Model,
+    model: MeasuredModel,
     *,
     norm: Annotated[float, "A row's norm over the median. Good models go down to 0.009."] = 1e-6,
     distance: Annotated[float, "Between two output rows, over their norm, below which they count as the same."] = 1e-3,
@@ -130,9 +130,9 @@ def untrained_tokens(
             yield from _twin_rows(model, (heads or tables)[0], tokenizer, distance)
 
 
-def _is_pruned(model: Model, index: int, zero_rows: float) -> bool:
+def _is_pruned(model: MeasuredModel, index: int, zero_rows: float) -> bool:
     """Whether the live rows are sparse too, so that pruning explains the share of rows that are zero."""
-    zeros = model.figures["zeros"][index] / model.figures["count"][index]
+    zeros = model.stats["zeros"][index] / model.stats["count"][index]
     return bool(zeros - zero_rows >= SPARSE * (1 - zero_rows))
 
 
@@ -154,7 +154,7 @@ def _split_by_use(
 
 
 def _dead_rows(
-    model: Model, index: int, rows: list[int], tokenizer: Tokenizer | None, *, in_use: bool
+    model: MeasuredModel, index: int, rows: list[int], tokenizer: Tokenizer | None, *, in_use: bool
 ) -> Iterator[Hit]:
     if rows:
         names = [tokenizer.describe(row) if tokenizer else f"row {row}" for row in rows]
@@ -169,7 +169,7 @@ def _dead_rows(
         )
 
 
-def _twin_rows(model: Model, index: int, tokenizer: Tokenizer, distance: float) -> Iterator[Hit]:
+def _twin_rows(model: MeasuredModel, index: int, tokenizer: Tokenizer, distance: float) -> Iterator[Hit]:
     """Tokens that never occur all get the same gradient in the head, so their rows end up alike."""
     tensor = model.tensors[index]
     if not model.measurements.measured[index] or len(tensor.shape) != 2 or not model.peak[index] > 0:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from tfdebug.analyzers.common.measured_model import Model
+from tfdebug.analyzers.common.measured_model import MeasuredModel
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.wording import counted, listed
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, Role
@@ -11,7 +11,7 @@ from tfdebug.analyzers.model.wrappers import WRAPPER
 
 
 @rule("warning")
-def wrapper_prefix(model: Model) -> Iterator[Hit]:
+def wrapper_prefix(model: MeasuredModel) -> Iterator[Hit]:
     """The names carry a wrapper's prefix: torch.compile, DDP, FSDP, a doubled `model.`, or an unmerged PEFT model.
 
     A strict load fails on every key. A lenient one matches none, and leaves the model random.

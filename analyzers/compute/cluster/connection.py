@@ -14,7 +14,7 @@ from uuid import uuid4
 
 from tfdebug.analyzers.compute.cluster import worker
 from tfdebug.analyzers.compute.cluster.local import local_cluster
-from tfdebug.analyzers.compute.cluster.serialize import UnseenError
+from tfdebug.analyzers.compute.cluster.serialize import FileNotSharedError
 from tfdebug.analyzers.compute.kernels.jit import compile_listeners
 from tfdebug.analyzers.compute.tasks import ClusterError, thread_count
 from tfdebug.loaders.errors import RemoteError, TfdebugError
@@ -117,7 +117,7 @@ class Connection:
             versions = f"runs tfdebug {build}, and this is {worker.build()}"
             raise self._error(f"the worker {address} {versions}; install the same on each, and restart them")
         outcome: list[Any] | Exception = pickle.loads(reply)
-        if isinstance(outcome, UnseenError):
+        if isinstance(outcome, FileNotSharedError):
             cause, file = outcome.args
             if file is not None:
                 file.check_unchanged()  # if it changed here too, the cluster is not to blame

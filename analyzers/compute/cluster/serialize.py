@@ -15,7 +15,7 @@ from tfdebug.loaders.formats.orbax.zarr import Store
 from tfdebug.loaders.io.sources import LocalFile, Memory, Stream
 
 
-class UnseenError(Exception):
+class FileNotSharedError(Exception):
     """A worker does not find what the client found. The arguments are the cause, and the file if it is one."""
 
 
@@ -35,7 +35,7 @@ def pack(tasks: Sequence[Task[Any]]) -> bytes | None:
 
 
 def unpack(parcel: bytes) -> Sequence[Task[Any]]:
-    """Raises `UnseenError` before anything is read, so that a missing mount never passes for damage."""
+    """Raises `FileNotSharedError` before anything is read, so that a missing mount never passes for damage."""
     tasks: Sequence[Task[Any]] = pickle.loads(parcel)
     return tasks
 
@@ -58,9 +58,9 @@ def _find_file(location: str, fields: tuple[Any, ...]) -> LocalFile:
     try:
         found = LocalFile.at(location)
     except TfdebugError as error:
-        raise UnseenError(f"cannot see {error}", file) from error
+        raise FileNotSharedError(f"cannot see {error}", file) from error
     if (found.size, found.modified_ns // 10**9) != (file.size, file.modified_ns // 10**9):  # some mounts keep seconds
-        raise UnseenError(f"sees another file at {location}: its size or its time of change differs", file)
+        raise FileNotSharedError(f"sees another file at {location}: its size or its time of change differs", file)
     return _SharedFile(*fields, found=found)
 
 
@@ -70,7 +70,7 @@ def _send_store(store: Store) -> tuple[Any, ...]:
 
 def _find_store(fields: dict[str, Any]) -> Store:
     if not os.path.isdir(location := fields["location"]):
-        raise UnseenError(f"cannot see {location}: no such folder", None)
+        raise FileNotSharedError(f"cannot see {location}: no such folder", None)
     return Store(**fields)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tfdebug.analyzers.compute.blas import one_blas_thread
-from tfdebug.analyzers.compute.cluster.serialize import UnseenError, unpack
+from tfdebug.analyzers.compute.cluster.serialize import FileNotSharedError, unpack
 from tfdebug.analyzers.compute.kernels.jit import compile_listeners
 from tfdebug.analyzers.compute.read_ahead import reading_ahead
 from tfdebug.analyzers.compute.tasks import Workspace
@@ -46,7 +46,7 @@ def _outcome(parcel: bytes) -> list[Any] | Exception:
     try:
         with one_blas_thread():
             return list(reading_ahead(unpack(parcel), lambda tasks: (task.run(workspace) for task in tasks)))
-    except (TfdebugError, RemoteError, UnseenError, OSError) as error:
+    except (TfdebugError, RemoteError, FileNotSharedError, OSError) as error:
         return error  # raised through Dask, an OSError would pass for a lost scheduler
     finally:
         workspace.close()  # a worker outlives the scan, and an open checkpoint would hold its disk space

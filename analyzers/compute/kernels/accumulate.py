@@ -19,7 +19,7 @@ def tally_block(
     scratches: Array,
     rows: Array,
     columns: Array,
-    figures: Array,
+    stats: Array,
     first_row: int,
     start: int,
     bits: Array,
@@ -27,7 +27,7 @@ def tally_block(
     """Adds the elements from flat index `start` to a piece whose `rows` begin at `first_row`."""
     plan = plans[0]
     rows_from_start = rows[start // plan["width"] - first_row if plan["width"] else 0 :]
-    tally(bits, start, plan, table, tile, scratches[0], rows_from_start, columns, figures[0])
+    tally(bits, start, plan, table, tile, scratches[0], rows_from_start, columns, stats[0])
 
 
 @helper
@@ -40,7 +40,7 @@ def tally(
     scratch: Record,
     rows: Array,
     columns: Array,
-    figures: Record,
+    stats: Record,
 ) -> None:
     encoding, width, scale = plan["encoding"], plan["width"], plan["scale"]
     for at in range(0, len(bits), TILE):
@@ -48,51 +48,51 @@ def tally(
         values = tile[: len(codes)]
         decode(codes, encoding, table, values)
         count_keys(codes, encoding, scratch["counts"])
-        non_finite = _track_extremes(values, start + at, figures) if _leaves_range(values, figures) else 0
-        _track_zero_runs(codes, start + at, figures)
+        non_finite = _track_extremes(values, start + at, stats) if _leaves_range(values, stats) else 0
+        _track_zero_runs(codes, start + at, stats)
         finite = tile[TILE : TILE + _set_finite_aside(values, tile[TILE:])] if non_finite else values
         if width:
             _add_to_norms(values, start % width + at, width, scale, rows, columns)
         if encoding >= FLOAT32 and len(finite):
-            figures["bits_used"] |= _or_together(codes)
-            _add_moments(finite, scale, figures)
+            stats["bits_used"] |= _or_together(codes)
+            _add_moments(finite, scale, stats)
         if plan["overflow_above"]:
-            _count_cast_losses(finite, plan, figures)
+            _count_cast_losses(finite, plan, stats)
         if plan["low"] < plan["high"]:
             count_equal_bins(finite, plan["low"], plan["high"], scale, scratch["equal_bins"])
 
 
 @helper
-def _leaves_range(values: Array, figures: Record) -> bool:
+def _leaves_range(values: Array, stats: Record) -> bool:
     """Whether the tile holds a new extreme, a NaN or an Inf. Few do, so the rest need only this vectorised test."""
-    low, high = values.dtype.type(figures["min"]), values.dtype.type(figures["max"])
+    low, high = values.dtype.type(stats["min"]), values.dtype.type(stats["max"])
     inside = np.int32(0)
     for i in range(len(values)):
         inside = np.int32(inside + np.int32((values[i] >= low) & (values[i] <= high)))
-    return bool(inside != len(values) or figures["count"] == figures["nan"] + figures["inf"])
+    return bool(inside != len(values) or stats["count"] == stats["nan"] + stats["inf"])
 
 
 @helper
-def _track_extremes(values: Array, start: int, figures: Record) -> int:
+def _track_extremes(values: Array, start: int, stats: Record) -> int:
     """Returns how many values are not finite."""
-    before = figures["nan"] + figures["inf"]
-    low, high = (figures["min"], figures["max"]) if figures["count"] > before else (math.inf, -math.inf)
+    before = stats["nan"] + stats["inf"]
+    low, high = (stats["min"], stats["max"]) if stats["count"] > before else (math.inf, -math.inf)
     for i in range(len(values)):
         value = np.float64(values[i])
         if low <= value <= high:
             continue
         if math.isfinite(value):
             if value < low:
-                low, figures["min_at"] = value, start + i
+                low, stats["min_at"] = value, start + i
             if value > high:
-                high, figures["max_at"] = value, start + i
+                high, stats["max_at"] = value, start + i
         else:
-            if figures["nan"] + figures["inf"] == 0:
-                figures["first_non_finite"] = start + i
-            figures["nan"] += math.isnan(value)
-            figures["inf"] += math.isinf(value)
-    figures["min"], figures["max"] = low, high
-    return int(figures["nan"] + figures["inf"] - before)
+            if stats["nan"] + stats["inf"] == 0:
+                stats["first_non_finite"] = start + i
+            stats["nan"] += math.isnan(value)
+            stats["inf"] += math.isinf(value)
+    stats["min"], stats["max"] = low, high
+    return int(stats["nan"] + stats["inf"] - before)
 
 
 @helper
@@ -109,32 +109,32 @@ def _set_finite_aside(values: Array, spare: Array) -> int:
 
 
 @helper
-def _track_zero_runs(codes: Array, start: int, figures: Record) -> None:
+def _track_zero_runs(codes: Array, start: int, stats: Record) -> None:
     """Follows runs of all-zero bits through the ends of tiles, so it sees every run of a tile's length or more."""
     size, leading, trailing = len(codes), 0, 0
     while leading < size and codes[leading] == 0:
         leading += 1
     while leading < size and codes[size - 1 - trailing] == 0:
         trailing += 1
-    _join_zero_runs(figures, start, size, leading, trailing)
+    _join_zero_runs(stats, start, size, leading, trailing)
 
 
 @helper
-def _join_zero_runs(figures: Record, start: int, size: int, leading: int, trailing: int) -> None:
+def _join_zero_runs(stats: Record, start: int, size: int, leading: int, trailing: int) -> None:
     """Appends `size` elements that begin and end with so many zeros."""
-    joined = figures["trailing_zeros"] + leading
-    _keep_longest_run(figures, joined, start - figures["trailing_zeros"])
-    _keep_longest_run(figures, trailing, start + size - trailing)
-    if figures["leading_zeros"] == figures["count"]:
-        figures["leading_zeros"] += leading
-    figures["trailing_zeros"] = joined if leading == size else trailing
-    figures["count"] += size
+    joined = stats["trailing_zeros"] + leading
+    _keep_longest_run(stats, joined, start - stats["trailing_zeros"])
+    _keep_longest_run(stats, trailing, start + size - trailing)
+    if stats["leading_zeros"] == stats["count"]:
+        stats["leading_zeros"] += leading
+    stats["trailing_zeros"] = joined if leading == size else trailing
+    stats["count"] += size
 
 
 @helper
-def _keep_longest_run(figures: Record, length: int, start: int) -> None:
-    if length > figures["zero_run"]:
-        figures["zero_run"], figures["zero_run_at"] = length, start
+def _keep_longest_run(stats: Record, length: int, start: int) -> None:
+    if length > stats["zero_run"]:
+        stats["zero_run"], stats["zero_run_at"] = length, start
 
 
 @helper
@@ -174,7 +174,7 @@ def _or_together(codes: Array) -> np.uint64:
 
 
 @helper
-def _add_moments(values: Array, scale: float, figures: Record) -> None:
+def _add_moments(values: Array, scale: float, stats: Record) -> None:
     """Sums powers about one of the tile's own values, so that a large mean cannot swamp a small spread."""
     n, pivot = float(len(values)), scaled(values[0], scale)
     s1, s2, s3, s4, zeros = _power_sums(values, scale, pivot)
@@ -182,8 +182,8 @@ def _add_moments(values: Array, scale: float, figures: Record) -> None:
     m2 = max(s2 - shift * s1, 0.0)
     m3 = s3 - 3 * shift * s2 + 2 * shift * shift * s1
     m4 = s4 - 4 * shift * s3 + 6 * shift * shift * s2 - 3 * shift * shift * shift * s1
-    figures["zeros"] += zeros
-    _merge_moments(figures, n, pivot + shift, m2, m3, m4)
+    stats["zeros"] += zeros
+    _merge_moments(stats, n, pivot + shift, m2, m3, m4)
 
 
 @summing_helper
@@ -204,34 +204,34 @@ def _deviation(value: float, scale: float, pivot: float) -> float:
 
 
 @helper
-def _merge_moments(figures: Record, nb: float, mean: float, m2: float, m3: float, m4: float) -> None:
+def _merge_moments(stats: Record, nb: float, mean: float, m2: float, m3: float, m4: float) -> None:
     """Pébay's update of central moments by those of another sample."""
-    na, a2, a3 = figures["n"], figures["m2"], figures["m3"]
-    n, delta = na + nb, mean - figures["mean"]
+    na, a2, a3 = stats["n"], stats["m2"], stats["m3"]
+    n, delta = na + nb, mean - stats["mean"]
     a, b = na / n, nb / n
     between = delta * delta * na * b
-    figures["m4"] += (
+    stats["m4"] += (
         m4
         + between * delta * delta * (a * a - a * b + b * b)
         + 6 * delta * delta * (a * a * m2 + b * b * a2)
         + 4 * delta * (a * m3 - b * a3)
     )
-    figures["m3"] += m3 + between * delta * (a - b) + 3 * delta * (a * m2 - b * a2)
-    figures["m2"] += m2 + between
-    figures["mean"] += delta * b
-    figures["n"] = n
+    stats["m3"] += m3 + between * delta * (a - b) + 3 * delta * (a * m2 - b * a2)
+    stats["m2"] += m2 + between
+    stats["mean"] += delta * b
+    stats["n"] = n
 
 
 @helper
-def _count_cast_losses(values: Array, plan: Record, figures: Record) -> None:
+def _count_cast_losses(values: Array, plan: Record, stats: Record) -> None:
     overflow_above, flush_up_to = plan["overflow_above"], plan["flush_up_to"]
     overflow = flushed = 0
     for i in range(len(values)):
         magnitude = abs(np.float64(values[i]))
         overflow += magnitude > overflow_above
         flushed += (magnitude > 0) & (magnitude <= flush_up_to)
-    figures["overflow"] += overflow
-    figures["flushed"] += flushed
+    stats["overflow"] += overflow
+    stats["flushed"] += flushed
 
 
 @helper

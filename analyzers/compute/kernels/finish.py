@@ -34,7 +34,7 @@ def measure_small_tensors(
     table: Array,
     tile: Array,
     scratches: Array,
-    figures: Array,
+    stats: Array,
 ) -> None:
     """Measures tensors that lie end to end in `bits`, from start to finish."""
     plan, scratch, end = plans[0], scratches[0], 0
@@ -44,23 +44,21 @@ def measure_small_tensors(
         width = plan["width"] = widths[index]
         rows, columns = scratch["rows"][: len(codes) // width if width else 0], scratch["columns"][:width]
         rows[:], columns[:], scratch["equal_bins"][:] = 0.0, 0.0, 0.0
-        tally(codes, 0, plan, table, tile, scratch, rows, columns, figures[index])
+        tally(codes, 0, plan, table, tile, scratch, rows, columns, stats[index])
         if plan["encoding"] >= FLOAT32:
-            _count_equal_bins_again(codes, plan, table, tile, scratch["equal_bins"], figures[index])
+            _count_equal_bins_again(codes, plan, table, tile, scratch["equal_bins"], stats[index])
         mark_groups_of(codes, plan["encoding"], scratch["touched"])
         found = drain_marked(scratch, len(table))
         keys, key_counts = scratch["keys"][:found], scratch["key_counts"][:found]
-        _finish(keys, key_counts, plan, table, scratch, rows, columns, figures[index])
+        _finish(keys, key_counts, plan, table, scratch, rows, columns, stats[index])
 
 
 @helper
-def _count_equal_bins_again(
-    codes: Array, plan: Record, table: Array, tile: Array, bins: Array, figures: Record
-) -> None:
+def _count_equal_bins_again(codes: Array, plan: Record, table: Array, tile: Array, bins: Array, stats: Record) -> None:
     for at in range(0, len(codes), TILE):
         part = codes[at : at + TILE]
         decode(part, plan["encoding"], table, tile)
-        count_equal_bins(tile[: len(part)], figures["min"], figures["max"], 1.0, bins)
+        count_equal_bins(tile[: len(part)], stats["min"], stats["max"], 1.0, bins)
 
 
 @kernel
@@ -72,10 +70,10 @@ def finish_tensor(
     scratches: Array,
     rows: Array,
     columns: Array,
-    figures: Array,
+    stats: Array,
 ) -> None:
     """The scratch's equal bins hold the exact counts, or zeros to have them taken from the histogram."""
-    _finish(keys, key_counts, plans[0], table, scratches[0], rows, columns, figures[0])
+    _finish(keys, key_counts, plans[0], table, scratches[0], rows, columns, stats[0])
 
 
 @helper
@@ -87,38 +85,38 @@ def _finish(
     scratch: Record,
     rows: Array,
     columns: Array,
-    figures: Record,
+    stats: Record,
 ) -> None:
-    found = figures["distinct"] = sort_finite_bins(keys, key_counts, table, scratch["values"], scratch["weights"])
+    found = stats["distinct"] = sort_finite_bins(keys, key_counts, table, scratch["values"], scratch["weights"])
     values, weights, scale = scratch["values"][:found], scratch["weights"][:found], plan["scale"]
-    _summarise_norms(rows, scale, figures["rows"])
-    _summarise_norms(columns, scale, figures["columns"])
+    _summarise_norms(rows, scale, stats["rows"])
+    _summarise_norms(columns, scale, stats["columns"])
     if found == 0:
-        _leave_undefined(figures)
+        _leave_undefined(stats)
         return
     if plan["encoding"] < FLOAT32:
-        _moments_from_bins(values, weights, figures)
-    _derive_from_moments(figures, scale)
-    _find_quantiles(values, weights, figures)
-    _measure_tail(values, weights, figures)
+        _moments_from_bins(values, weights, stats)
+    _derive_from_moments(stats, scale)
+    _find_quantiles(values, weights, stats)
+    _measure_tail(values, weights, stats)
     for i in range(found):
-        figures["tallest_bin"] = max(figures["tallest_bin"], weights[i] if values[i] != 0 else 0.0)
-    _measure_shape(values, weights, plan, scratch, figures)
+        stats["tallest_bin"] = max(stats["tallest_bin"], weights[i] if values[i] != 0 else 0.0)
+    _measure_shape(values, weights, plan, scratch, stats)
 
 
 @helper
-def _leave_undefined(figures: Record) -> None:
-    figures["min"] = figures["max"] = figures["mean"] = figures["std"] = figures["l2"] = figures["rms"] = math.nan
-    figures["skewness"] = figures["kurtosis"] = figures["entropy"] = figures["bulk"] = math.nan
-    figures["quantiles"][:] = math.nan
+def _leave_undefined(stats: Record) -> None:
+    stats["min"] = stats["max"] = stats["mean"] = stats["std"] = stats["l2"] = stats["rms"] = math.nan
+    stats["skewness"] = stats["kurtosis"] = stats["entropy"] = stats["bulk"] = math.nan
+    stats["quantiles"][:] = math.nan
 
 
 @helper
-def _moments_from_bins(values: Array, weights: Array, figures: Record) -> None:
-    n = figures["n"] = float(figures["count"] - figures["nan"] - figures["inf"])
-    mean = figures["mean"] = _weighted_sums(values, weights, 0.0)[0] / n
-    _, figures["m2"], figures["m3"], figures["m4"], zeros = _weighted_sums(values, weights, mean)
-    figures["zeros"] = int(zeros)
+def _moments_from_bins(values: Array, weights: Array, stats: Record) -> None:
+    n = stats["n"] = float(stats["count"] - stats["nan"] - stats["inf"])
+    mean = stats["mean"] = _weighted_sums(values, weights, 0.0)[0] / n
+    _, stats["m2"], stats["m3"], stats["m4"], zeros = _weighted_sums(values, weights, mean)
+    stats["zeros"] = int(zeros)
 
 
 @summing_helper
@@ -133,80 +131,80 @@ def _weighted_sums(values: Array, weights: Array, centre: float) -> tuple[float,
 
 
 @helper
-def _derive_from_moments(figures: Record, scale: float) -> None:
-    n, mean, variance = figures["n"], figures["mean"], figures["m2"] / figures["n"]
-    if figures["min"] == figures["max"]:
-        mean, variance = figures["min"] * scale, 0.0
+def _derive_from_moments(stats: Record, scale: float) -> None:
+    n, mean, variance = stats["n"], stats["mean"], stats["m2"] / stats["n"]
+    if stats["min"] == stats["max"]:
+        mean, variance = stats["min"] * scale, 0.0
     std, rms = math.sqrt(variance), math.sqrt(variance + mean * mean)
-    figures["skewness"] = figures["m3"] / n / (variance * std) if variance else math.nan
-    figures["kurtosis"] = figures["m4"] / n / (variance * variance) - 3 if variance else math.nan
-    figures["mean"], figures["std"], figures["rms"] = mean / scale, std / scale, rms / scale
-    figures["l2"] = rms * math.sqrt(n) / scale
+    stats["skewness"] = stats["m3"] / n / (variance * std) if variance else math.nan
+    stats["kurtosis"] = stats["m4"] / n / (variance * variance) - 3 if variance else math.nan
+    stats["mean"], stats["std"], stats["rms"] = mean / scale, std / scale, rms / scale
+    stats["l2"] = rms * math.sqrt(n) / scale
 
 
 @helper
-def _find_quantiles(values: Array, weights: Array, figures: Record) -> None:
+def _find_quantiles(values: Array, weights: Array, stats: Record) -> None:
     """NumPy's inverted_cdf: the first value whose cumulative count reaches the share."""
     index, seen = 0, weights[0]
     for place, share in enumerate(QUANTILES):
-        while seen < share * figures["n"] and index + 1 < len(values):
+        while seen < share * stats["n"] and index + 1 < len(values):
             index += 1
             seen += weights[index]
-        figures["quantiles"][place] = min(max(values[index], figures["min"]), figures["max"])
+        stats["quantiles"][place] = min(max(values[index], stats["min"]), stats["max"])
 
 
 @helper
-def _measure_tail(values: Array, weights: Array, figures: Record) -> None:
+def _measure_tail(values: Array, weights: Array, stats: Record) -> None:
     """Walks down the magnitudes from both ends, as far as the bulk."""
-    non_zero = int(figures["n"]) - figures["zeros"]
+    non_zero = int(stats["n"]) - stats["zeros"]
     tail = max(non_zero // 100, min(_FEW_OUTLIERS, non_zero // 10))
     low, high, above, previous = 0, len(values) - 1, 0.0, 0.0
-    figures["gap"] = 1.0
+    stats["gap"] = 1.0
     while above <= tail and low <= high:
         index = low if -values[low] > values[high] else high
         low, high = low + (index == low), high - (index == high)
         magnitude = abs(values[index])
         if magnitude == 0:
             break
-        if previous > figures["gap"] * magnitude:
-            figures["gap"], figures["beyond_gap"], figures["past_gap"] = previous / magnitude, int(above), previous
+        if previous > stats["gap"] * magnitude:
+            stats["gap"], stats["beyond_gap"], stats["past_gap"] = previous / magnitude, int(above), previous
         above, previous = above + weights[index], magnitude
-    figures["bulk"] = previous
+    stats["bulk"] = previous
 
 
 @helper
-def _measure_shape(values: Array, weights: Array, plan: Record, scratch: Record, figures: Record) -> None:
+def _measure_shape(values: Array, weights: Array, plan: Record, scratch: Record, stats: Record) -> None:
     """Entropy, and the profile that the reports draw."""
-    bins, low, high, scale = scratch["equal_bins"], figures["min"], figures["max"], plan["scale"]
-    if not figures["std"] > 0:
-        figures["entropy"], figures["profile"][PROFILE_BINS // 2] = 0.0, figures["n"]
+    bins, low, high, scale = scratch["equal_bins"], stats["min"], stats["max"], plan["scale"]
+    if not stats["std"] > 0:
+        stats["entropy"], stats["profile"][PROFILE_BINS // 2] = 0.0, stats["n"]
         return
     counted = _total(bins) > 0
     if not counted:
         ignored_bits = 64 - KEY_BITS if plan["encoding"] == FLOAT64 else 16
-        keys_are_values = figures["bits_used"] & np.uint64((1 << ignored_bits) - 1) == 0
+        keys_are_values = stats["bits_used"] & np.uint64((1 << ignored_bits) - 1) == 0
         _spread_over_equal_bins(values, weights, keys_are_values, low, high, scale, bins)
-    figures["entropy"] = _entropy(bins, figures["n"])
+    stats["entropy"] = _entropy(bins, stats["n"])
     if counted:
-        _sharpen_quantiles(bins, figures)
-    if counted and abs(figures["mean"]) > 2 * PROFILE_REACH * figures["std"]:  # leading bits cannot resolve it
+        _sharpen_quantiles(bins, stats)
+    if counted and abs(stats["mean"]) > 2 * PROFILE_REACH * stats["std"]:  # leading bits cannot resolve it
         values, weights = scratch["bin_centres"][:], bins[:]
         for i in range(ENTROPY_BINS):
             values[i] = low + (high - low) * (i + 0.5) / ENTROPY_BINS
-    _fill_profile(values, weights, figures)
+    _fill_profile(values, weights, stats)
 
 
 @helper
-def _sharpen_quantiles(bins: Array, figures: Record) -> None:
+def _sharpen_quantiles(bins: Array, stats: Record) -> None:
     """Where exact equal bins are finer than the leading bits, each quantile must lie within its bin."""
-    width, index, seen = figures["max"] / ENTROPY_BINS - figures["min"] / ENTROPY_BINS, 0, bins[0]
+    width, index, seen = stats["max"] / ENTROPY_BINS - stats["min"] / ENTROPY_BINS, 0, bins[0]
     for place, share in enumerate(QUANTILES):
-        while seen < share * figures["n"] and index + 1 < len(bins):
+        while seen < share * stats["n"] and index + 1 < len(bins):
             index += 1
             seen += bins[index]
-        rough, edge = figures["quantiles"][place], figures["min"] + index * width
+        rough, edge = stats["quantiles"][place], stats["min"] + index * width
         if width < abs(rough) / ENTROPY_BINS:
-            figures["quantiles"][place] = min(max(rough, edge), edge + width, figures["max"])
+            stats["quantiles"][place] = min(max(rough, edge), edge + width, stats["max"])
 
 
 @helper
@@ -246,11 +244,11 @@ def _entropy(bins: Array, n: float) -> float:
 
 
 @helper
-def _fill_profile(values: Array, weights: Array, figures: Record) -> None:
+def _fill_profile(values: Array, weights: Array, stats: Record) -> None:
     profile, mean, bins_per_unit = (
-        figures["profile"],
-        figures["mean"],
-        PROFILE_BINS / 2 / PROFILE_REACH / figures["std"],
+        stats["profile"],
+        stats["mean"],
+        PROFILE_BINS / 2 / PROFILE_REACH / stats["std"],
     )
     for i in range(len(values)):
         position = (values[i] - mean) * bins_per_unit + PROFILE_BINS / 2

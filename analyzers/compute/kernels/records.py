@@ -43,7 +43,7 @@ NORMS = np.dtype(
     align=True,
 )
 
-FIGURES = np.dtype(
+STATS = np.dtype(
     [
         # Gathered tile by tile, and merged piece by piece. Positions are flat indices.
         *((name, "i8") for name in ("count", "nan", "inf", "zeros", "overflow", "flushed")),

@@ -12,7 +12,7 @@ from msgspec import Struct
 from tfdebug.analyzers.compute.kernels import decode
 from tfdebug.analyzers.compute.kernels.difference import DIFFERENCE, DIFFERENCE_PLAN, EXAMPLES, ROUNDING, compare_runs
 from tfdebug.analyzers.compute.kernels.records import SMALL_TENSOR
-from tfdebug.analyzers.compute.measure.dtype_dispatch import Lane, lane_of
+from tfdebug.analyzers.compute.measure.dtype_dispatch import KernelDtype, kernel_dtype
 from tfdebug.analyzers.compute.measure.scan import in_batches, in_file_order
 from tfdebug.analyzers.compute.measure.tasks import PIECE, Span, spans_of
 from tfdebug.analyzers.compute.pool import Pool
@@ -75,10 +75,10 @@ class _Comparer:
 
     def __init__(self, a: DType, b: DType, closeness: Closeness | None, scale: float, results: Array) -> None:
         self._dtypes, self._results = (a, b), results
-        lanes = lane_of(a), lane_of(b)
+        lanes = kernel_dtype(a), kernel_dtype(b)
         if decode.FLOAT64 in (lanes[0].encoding, lanes[1].encoding):
-            lanes = lane_of(DTYPES["float64"]), lane_of(DTYPES["float64"])
-        self._lanes: tuple[Lane, Lane] = lanes
+            lanes = kernel_dtype(DTYPES["float64"]), kernel_dtype(DTYPES["float64"])
+        self._lanes: tuple[KernelDtype, KernelDtype] = lanes
         close = closeness or Closeness()
         encodings = (lanes[0].encoding, lanes[1].encoding, lanes[0].dtype == lanes[1].dtype)
         plan = np.array(

@@ -12,7 +12,7 @@ from tfdebug.loaders.tensors.dtypes import DTYPES, Array, DType, to_float64, val
 _NATIVE_ENCODINGS = {"bfloat16": decode.BFLOAT16, "float16": decode.FLOAT16, "float32": decode.FLOAT32}
 
 
-class Lane(Struct, frozen=True):
+class KernelDtype(Struct, frozen=True):
     """Kernels are compiled for three widths of bit pattern: 16, 32 and 64. Other types are widened to one of them."""
 
     dtype: DType
@@ -38,8 +38,8 @@ class Lane(Struct, frozen=True):
 
 
 @cache
-def lane_of(dtype: DType) -> Lane:
-    return Lane(dtype, _NATIVE_ENCODINGS.get(dtype.name, decode.TABLE if dtype.is_narrow else decode.FLOAT64))
+def kernel_dtype(dtype: DType) -> KernelDtype:
+    return KernelDtype(dtype, _NATIVE_ENCODINGS.get(dtype.name, decode.TABLE if dtype.is_narrow else decode.FLOAT64))
 
 
 @cache

@@ -9,17 +9,17 @@ COUNTS = ("tensors", "count", "nan", "inf", "zeros")
 MEASURES = ("min", "max", "mean", "std", "l2", "rms")
 
 
-def pool_figures(figures: Array, labels: NDArray[np.intp], size: int) -> dict[str, Array]:
+def pool_stats(stats: Array, labels: NDArray[np.intp], size: int) -> dict[str, Array]:
     """Columns of `COUNTS` and `MEASURES`, with an entry for each label below `size`. A negative label is left out."""
     kept = labels >= 0
     pooled = {"tensors": np.bincount(labels[kept], minlength=size)}
     for name in COUNTS[1:]:
         pooled[name] = np.zeros(size, np.int64)
-        np.add.at(pooled[name], labels[kept], figures[name][kept])
+        np.add.at(pooled[name], labels[kept], stats[name][kept])
 
-    kept &= figures["n"] > 0
+    kept &= stats["n"] > 0
     labels = labels[kept]
-    n, low, high, mean, std = (figures[name][kept] for name in ("n", "min", "max", "mean", "std"))
+    n, low, high, mean, std = (stats[name][kept] for name in ("n", "min", "max", "mean", "std"))
     lowest, highest = np.full(size, np.nan), np.full(size, np.nan)
     np.fmin.at(lowest, labels, low)
     np.fmax.at(highest, labels, high)

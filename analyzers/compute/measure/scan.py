@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from tfdebug.analyzers.compute.kernels.records import FIGURES, SMALL_TENSOR
+from tfdebug.analyzers.compute.kernels.records import SMALL_TENSOR, STATS
 from tfdebug.analyzers.compute.measure.bins import unit_scale
 from tfdebug.analyzers.compute.measure.tasks import Batch, Pieces, Settings, Tally, Whole, finish, merge, spans_of
 from tfdebug.analyzers.compute.pool import Pool
@@ -36,7 +36,7 @@ _UNDEFINED = ("min", "max", "mean", "std", "l2", "rms", "skewness", "kurtosis", 
 class Measurements(Struct):
     """Figures in columns, one entry for each tensor that the scan was shown, measured or not."""
 
-    figures: Array
+    stats: Array
     measured: NDArray[np.bool_]
     row_norms: dict[int, NDArray[np.float64]]
     """Only of the tensors for which they were asked."""
@@ -46,7 +46,7 @@ class Measurements(Struct):
     @property
     def peak(self) -> NDArray[np.float64]:
         """The largest finite magnitude."""
-        peak: NDArray[np.float64] = np.maximum(-self.figures["min"], self.figures["max"])
+        peak: NDArray[np.float64] = np.maximum(-self.stats["min"], self.stats["max"])
         return peak
 
 
@@ -59,7 +59,7 @@ def measure(
     settings: Settings = Settings(),  # noqa: B008 - frozen
 ) -> Measurements:
     """Measures the readable tensors among `chosen` (by default, all)."""
-    result = Measurements(np.zeros(len(tensors), FIGURES), np.zeros(len(tensors), np.bool_), {}, {})
+    result = Measurements(np.zeros(len(tensors), STATS), np.zeros(len(tensors), np.bool_), {}, {})
     readable = [i for i in (range(len(tensors)) if chosen is None else chosen) if not tensors[i].unreadable]
     small: list[int] = []
     large: list[int] = []
@@ -70,11 +70,11 @@ def measure(
 
     batches = list(_batches(tensors, small, settings))
     pool.expect(sum(batch.nbytes for _, batch in batches))
-    for (indices, _), figures in zip(batches, pool.map(Attempt(batch) for _, batch in batches), strict=True):
-        if isinstance(figures, UnreadableDataError):  # one at a time then, to find which
+    for (indices, _), stats in zip(batches, pool.map(Attempt(batch) for _, batch in batches), strict=True):
+        if isinstance(stats, UnreadableDataError):  # one at a time then, to find which
             large += (index for index in indices if tensors[index].count)
         else:
-            result.figures[indices] = figures
+            result.stats[indices] = stats
     _measure_large(tensors, dict.fromkeys(large, settings), pool, keep_row_norms, result)
     result.measured[readable] = True
     result.measured[list(result.failures)] = False
@@ -83,7 +83,7 @@ def measure(
     pool.expect(sum(tensors[index].nbytes for index in second_looks))
     _measure_large(tensors, second_looks, pool, keep_row_norms, result)
     for field in _UNDEFINED:
-        result.figures[field][~result.measured] = np.nan
+        result.stats[field][~result.measured] = np.nan
     return result
 
 
@@ -127,7 +127,7 @@ def _measure_large(
         if isinstance(outcome, UnreadableDataError):
             result.failures.setdefault(index, outcome)
         else:
-            result.figures[index : index + 1] = outcome
+            result.stats[index : index + 1] = outcome
     done = set(whole)
     _measure_in_pieces(tensors, {i: work[i] for i in work if i not in done}, pool, keep_row_norms, result)
 
@@ -155,7 +155,7 @@ def _measure_in_pieces(
         tally = next(tallies, None) if len(spans[index]) == 1 else merge(tensor, tallies)
         if tally is None or index in result.failures:
             continue
-        result.figures[index : index + 1] = finish(tensor, tally, settings, pool.workspace)
+        result.stats[index : index + 1] = finish(tensor, tally, settings, pool.workspace)
         if index in keep_row_norms:
             with np.errstate(over="ignore"):
                 result.row_norms[index] = np.sqrt(tally.rows) / settings.scale
@@ -165,12 +165,12 @@ def _second_looks(
     tensors: Sequence[Tensor], large: list[int], result: Measurements, settings: Settings
 ) -> Iterator[tuple[int, Settings]]:
     """The rare wide tensors that one pass cannot measure well, with settings that use what it learned."""
-    peak, figures = result.peak, result.figures
+    peak, stats = result.peak, result.stats
     out_of_range = (peak > _UNSCALED_RANGE[1]) | ((peak > 0) & (peak < _UNSCALED_RANGE[0]))
-    lumpy = figures["tallest_bin"] > _SMOOTH_SHARE * figures["n"]
-    unresolved = (figures["min"] < figures["max"]) & (lumpy | (figures["distinct"] < _SMOOTH_BINS))
+    lumpy = stats["tallest_bin"] > _SMOOTH_SHARE * stats["n"]
+    unresolved = (stats["min"] < stats["max"]) & (lumpy | (stats["distinct"] < _SMOOTH_BINS))
     wide = [index for index in large if not tensors[index].dtype.is_narrow and unresolved[index]]
     for index in sorted({*wide, *np.flatnonzero(out_of_range).tolist()}):
         scale = unit_scale(peak[index]) if out_of_range[index] else 1.0
-        low, high = float(figures["min"][index]), float(figures["max"][index])
+        low, high = float(stats["min"][index]), float(stats["max"][index])
         yield index, structs.replace(settings, scale=scale, low=low, high=high)

@@ -10,8 +10,8 @@ from msgspec import Struct
 from tfdebug.analyzers.compute.kernels.accumulate import merge_tallies, tally_block
 from tfdebug.analyzers.compute.kernels.finish import finish_tensor, measure_small_tensors
 from tfdebug.analyzers.compute.kernels.histogram import drain
-from tfdebug.analyzers.compute.kernels.records import ENTROPY_BINS, FIGURES, PLAN
-from tfdebug.analyzers.compute.measure.dtype_dispatch import lane_of
+from tfdebug.analyzers.compute.kernels.records import ENTROPY_BINS, PLAN, STATS
+from tfdebug.analyzers.compute.measure.dtype_dispatch import kernel_dtype
 from tfdebug.analyzers.compute.read_ahead import Reads, whole
 from tfdebug.analyzers.compute.tasks import Workspace
 from tfdebug.loaders.tensors.dtypes import Array
@@ -35,7 +35,7 @@ class Settings(Struct, frozen=True):
 
     def plan(self, tensor: Tensor) -> Array:
         limits = (self.low, self.high, self.overflow_above, self.flush_up_to)
-        return np.array([(lane_of(tensor.dtype).encoding, row_width(tensor.shape), self.scale, *limits)], PLAN)
+        return np.array([(kernel_dtype(tensor.dtype).encoding, row_width(tensor.shape), self.scale, *limits)], PLAN)
 
 
 @lru_cache(maxsize=4096)
@@ -64,19 +64,19 @@ class Batch(Struct, frozen=True):
         return whole(self.tensors)
 
     def run(self, workspace: Workspace) -> Array:
-        lane = lane_of(self.tensors[0].dtype)
+        lane = kernel_dtype(self.tensors[0].dtype)
         bits = lane.bits(workspace.reader.read_together(self.tensors))
         counts = np.array([prod(tensor.shape) for tensor in self.tensors], np.int64)
         widths = np.array([row_width(tensor.shape) for tensor in self.tensors], np.int64)
-        figures, plan = np.zeros(len(counts), FIGURES), self.settings.plan(self.tensors[0])
-        measure_small_tensors(bits, counts, widths, plan, lane.table, lane.new_tile(), workspace.scratch, figures)
-        return figures
+        stats, plan = np.zeros(len(counts), STATS), self.settings.plan(self.tensors[0])
+        measure_small_tensors(bits, counts, widths, plan, lane.table, lane.new_tile(), workspace.scratch, stats)
+        return stats
 
 
 class Tally(Struct):
     """All that is known of a range of a tensor. Tallies of neighbouring ranges merge."""
 
-    figures: Array
+    stats: Array
     keys: Array
     key_counts: Array
     equal_bins: Array
@@ -127,19 +127,23 @@ class Pieces(Span, frozen=True):
         return merge(self.tensor, (self._tally(at, min(at + PIECE, self.stop), workspace) for at in starts))
 
     def _tally(self, start: int, stop: int, workspace: Workspace) -> Tally:
-        lane, plan, width = lane_of(self.tensor.dtype), self.settings.plan(self.tensor), row_width(self.tensor.shape)
-        table, tile, scratch, figures = lane.table, lane.new_tile(), workspace.scratch, np.zeros(1, FIGURES)
+        lane, plan, width = (
+            kernel_dtype(self.tensor.dtype),
+            self.settings.plan(self.tensor),
+            row_width(self.tensor.shape),
+        )
+        table, tile, scratch, stats = lane.table, lane.new_tile(), workspace.scratch, np.zeros(1, STATS)
         first_row = start // width if width else 0
         rows, columns = np.zeros((stop - 1) // width + 1 - first_row if width else 0), np.zeros(width)
         scratch["equal_bins"] = 0
-        add_block = tally_block.partial(plan, table, tile, scratch, rows, columns, figures, first_row)
+        add_block = tally_block.partial(plan, table, tile, scratch, rows, columns, stats, first_row)
         try:
             for at, stored in workspace.reader.blocks(self.tensor, start, stop):
                 add_block(at, lane.bits(stored))
         finally:  # a failed read must not leave counts for the next tensor
             found = drain(scratch, len(table))
         keys, key_counts = scratch["keys"][0, :found].copy(), scratch["key_counts"][0, :found].copy()
-        return Tally(figures, keys, key_counts, scratch["equal_bins"][0].copy(), first_row, rows, columns)
+        return Tally(stats, keys, key_counts, scratch["equal_bins"][0].copy(), first_row, rows, columns)
 
 
 class Whole(Span, frozen=True):
@@ -155,23 +159,23 @@ class Whole(Span, frozen=True):
 def merge(tensor: Tensor, tallies: Iterable[Tally]) -> Tally:
     """Joins the tallies of all of a tensor's pieces, which come in order."""
     width = row_width(tensor.shape)
-    figures, equal_bins = np.zeros(1, FIGURES), np.zeros(ENTROPY_BINS)
-    counts = np.zeros(len(lane_of(tensor.dtype).table), np.int64)
+    stats, equal_bins = np.zeros(1, STATS), np.zeros(ENTROPY_BINS)
+    counts = np.zeros(len(kernel_dtype(tensor.dtype).table), np.int64)
     rows, columns = np.zeros(tensor.count // width if width else 0), np.zeros(width)
     for piece in tallies:
-        merge_tallies(figures, piece.figures)
+        merge_tallies(stats, piece.stats)
         counts[piece.keys] += piece.key_counts
         equal_bins += piece.equal_bins
         with np.errstate(over="ignore"):  # huge float64 values; the tensor is measured again, scaled
             rows[piece.first_row : piece.first_row + len(piece.rows)] += piece.rows
             columns += piece.columns
     keys = np.flatnonzero(counts > 0)
-    return Tally(figures, keys, counts[keys], equal_bins, 0, rows, columns)
+    return Tally(stats, keys, counts[keys], equal_bins, 0, rows, columns)
 
 
 def finish(tensor: Tensor, tally: Tally, settings: Settings, workspace: Workspace) -> Array:
     """The figures of a whole tensor, as an array of one."""
-    scratch, plan, table = workspace.scratch, settings.plan(tensor), lane_of(tensor.dtype).table
+    scratch, plan, table = workspace.scratch, settings.plan(tensor), kernel_dtype(tensor.dtype).table
     scratch["equal_bins"] = tally.equal_bins
-    finish_tensor(tally.keys, tally.key_counts, plan, table, scratch, tally.rows, tally.columns, tally.figures)
-    return tally.figures
+    finish_tensor(tally.keys, tally.key_counts, plan, table, scratch, tally.rows, tally.columns, tally.stats)
+    return tally.stats

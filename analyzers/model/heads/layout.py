@@ -21,7 +21,7 @@ from tfdebug.analyzers.model.heads.declared import (
     may_offset_gains,
     stack_of,
 )
-from tfdebug.analyzers.model.matching import plain
+from tfdebug.analyzers.model.matching import canonical_name
 from tfdebug.analyzers.model.roles import Role
 from tfdebug.loaders.tensors import views
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
@@ -186,7 +186,7 @@ def _is_attention(name: str, parts: dict[str, _Matrix], parents: set[str]) -> bo
 
 
 def _dotted(name: str) -> str:
-    return plain(name.replace("/", "."))
+    return canonical_name(name.replace("/", "."))
 
 
 def _parent(name: str) -> str:

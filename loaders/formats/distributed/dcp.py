@@ -6,13 +6,13 @@ from typing import Any
 
 from msgspec import structs
 
-from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.formats.distributed import ranks
 from tfdebug.loaders.formats.distributed.dcp_data import FORMAT, DataFiles, NotReadError
 from tfdebug.loaders.formats.distributed.dcp_metadata import Chunk, Entry, Keys, misfit, read_metadata
 from tfdebug.loaders.formats.pickles.machine import Machine
 from tfdebug.loaders.formats.pickles.safety import pickle_defects
-from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.io.sources import File
@@ -98,7 +98,7 @@ class _Save:
         try:
             entries = read_metadata(file, machine)
         except DamagedFileError as error:
-            self.found.defects.append(damage(file.path, error))
+            self.found.defects.append(defect_from_error(file.path, error))
         self._path = self._path or file.path
         self.found.files.append(StoredFile(file, FORMAT))
         self.found.defects += pickle_defects(machine)
@@ -143,7 +143,7 @@ class _Save:
         if self._faults and not self.found.is_damaged:
             name, fault = next(iter(self._faults.items()))
             detail = f"{os.path.basename(self._path)} is damaged: the chunks of {name} {fault}"
-            self.found.defects.append(Defect(Flaw.MALFORMED, (self._path,), detail, tuple(self._faults)))
+            self.found.defects.append(Defect(DefectKind.MALFORMED, (self._path,), detail, tuple(self._faults)))
 
 
 class _Branch(dict[str | int, Any]):

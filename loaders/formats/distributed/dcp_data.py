@@ -4,11 +4,11 @@ import os
 
 from msgspec import Struct, field
 
-from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.formats.distributed import ranks
 from tfdebug.loaders.formats.distributed.dcp_metadata import Chunk
 from tfdebug.loaders.formats.pickles.safety import pickle_defects
-from tfdebug.loaders.formats.probe import HEAD_BYTES, damage, refuse_stand_in
+from tfdebug.loaders.formats.probe import HEAD_BYTES, defect_from_error, reject_placeholder_file
 from tfdebug.loaders.formats.torch.load import TorchReader
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.fs import leaves_folder
@@ -50,9 +50,9 @@ class DataFiles:
             if data.file:
                 return self._read(name, data, data.file, chunk, dtype)
         except DamagedFileError as error:
-            data.defect = data.defect or damage(data.reader.machine.path, error)
+            data.defect = data.defect or defect_from_error(data.reader.machine.path, error)
         except TfdebugError as error:
-            data.defect = data.defect or Defect(Flaw.UNREADABLE, (data.reader.machine.path,), str(error))
+            data.defect = data.defect or Defect(DefectKind.UNREADABLE, (data.reader.machine.path,), str(error))
         data.lost[name] = None
         raise NotReadError(DAMAGED)
 
@@ -61,23 +61,23 @@ class DataFiles:
         data = _DataFile(TorchReader(path))
         if leaves_folder(name):
             detail = f"the metadata names a file outside its folder, {name!r}, which was not read"
-            data.defect = Defect(Flaw.BAD_SHARD_NAME, (self._folder,), detail)
+            data.defect = Defect(DefectKind.BAD_SHARD_NAME, (self._folder,), detail)
         elif fs.exists(path):
             try:
                 file = fs.file(path)
                 head = read_bytes(file, 0, min(file.size, HEAD_BYTES))
-                refuse_stand_in(head)
+                reject_placeholder_file(head)
                 data.file, data.is_safetensors = file, head[8:10] == b'{"'
             except DamagedFileError as error:
-                data.defect = damage(path, error)
+                data.defect = defect_from_error(path, error)
             except TfdebugError as error:
-                data.defect = Defect(Flaw.UNREADABLE, (path,), str(error))
+                data.defect = Defect(DefectKind.UNREADABLE, (path,), str(error))
         return data
 
     def _read(self, name: str, data: _DataFile, file: File, chunk: Chunk, dtype: DType | None) -> Tree:
         extent = chunk.extent
         if extent.offset + extent.size > file.size:
-            raise DamagedFileError(f"it ends at byte {file.size:,}, before the end of {name}", Flaw.TRUNCATED)
+            raise DamagedFileError(f"it ends at byte {file.size:,}, before the end of {name}", DefectKind.TRUNCATED)
         if extent.encoding or data.is_safetensors:
             raise NotReadError(f"its chunks are encoded ({extent.encoding or 'safetensors'})")
         data.bytes_listed += extent.size

@@ -12,7 +12,7 @@ from msgspec import Struct
 from tfdebug.loaders import limits
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
 from tfdebug.loaders.formats.pickles.machine import Machine
-from tfdebug.loaders.formats.probe import HEAD_BYTES, refuse_stand_in
+from tfdebug.loaders.formats.probe import HEAD_BYTES, reject_placeholder_file
 from tfdebug.loaders.formats.torch.tensors import named_dtype
 from tfdebug.loaders.io.sources import File, read_bytes
 from tfdebug.loaders.tensors.dtypes import DType
@@ -58,7 +58,7 @@ def read_metadata(file: File, machine: Machine) -> dict[str, Entry]:
         raise TfdebugError(f"{file.path}: past the limit of {limits.MAX_PICKLE_BYTES:,} bytes")
     data = read_bytes(file, 0, file.size)
     if not data.startswith(b"\x80"):
-        refuse_stand_in(data[:HEAD_BYTES])
+        reject_placeholder_file(data[:HEAD_BYTES])
     saved = machine.load(io.BytesIO(data))
     try:
         return _entries(saved.state, file.path)

@@ -5,7 +5,7 @@ import re
 
 from msgspec import Struct, structs
 
-from tfdebug.loaders.errors import Flaw, TfdebugError
+from tfdebug.loaders.errors import DefectKind, TfdebugError
 from tfdebug.loaders.formats.distributed import ranks
 from tfdebug.loaders.formats.distributed.partitions import MisfitError
 from tfdebug.loaders.formats.distributed.zero import MASTER_KEYS, ZeroSave
@@ -129,8 +129,8 @@ def _joined(folder: str, files: list[_File], *, is_offloaded: bool) -> Checkpoin
     if strays:
         paths = tuple(os.path.join(folder, file.name) for file in strays.values())
         detail = f"{os.path.basename(paths[0])} does not belong with the others, which are from a run of {count} ranks"
-        checkpoint.defects.append(Defect(Flaw.MALFORMED, paths, detail))
-    checkpoint.defects += [Defect(Flaw.MALFORMED, (folder,), detail) for detail in save.misfits[:1]]
+        checkpoint.defects.append(Defect(DefectKind.MALFORMED, paths, detail))
+    checkpoint.defects += [Defect(DefectKind.MALFORMED, (folder,), detail) for detail in save.misfits[:1]]
     return checkpoint
 
 

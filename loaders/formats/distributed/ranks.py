@@ -8,7 +8,7 @@ from itertools import islice, product
 from msgspec import structs
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.errors import Flaw, TfdebugError
+from tfdebug.loaders.errors import DefectKind, TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, SavedOptimizer
 from tfdebug.loaders.tensors.tensor import Tensor
@@ -55,7 +55,7 @@ def without_repeated_notes(defects: Iterable[Defect]) -> list[Defect]:
     """Every rank's pickle names the same classes, and one note on them is enough."""
     kept: dict[object, Defect] = {}
     for place, defect in enumerate(defects):
-        key = defect.detail.partition(": ")[2] if defect.flaw is Flaw.UNKNOWN_GLOBALS else place
+        key = defect.detail.partition(": ")[2] if defect.flaw is DefectKind.UNKNOWN_GLOBALS else place
         kept[key] = structs.replace(kept[key], paths=kept[key].paths + defect.paths) if key in kept else defect
     return list(kept.values())
 
@@ -72,14 +72,14 @@ def absent_ranks(present: Collection[Rank], declared: Sequence[object] = ()) -> 
 def missing(folder: str, absent: Sequence[str], why: str, lost: Iterable[str] = ()) -> Defect:
     shown = ", ".join(absent[:3]) + (f" and {len(absent) - 3:,} more" if len(absent) > 3 else "")
     detail = f"{shown} {'is' if len(absent) == 1 else 'are'} missing, {why}"
-    return Defect(Flaw.MISSING_SHARD, tuple(os.path.join(folder, name) for name in absent), detail, tuple(lost))
+    return Defect(DefectKind.MISSING_SHARD, tuple(os.path.join(folder, name) for name in absent), detail, tuple(lost))
 
 
 def follow_pointer(folder: str, pointer: str, name: str) -> str | Checkpoint:
     """The subfolder that a pointer file names, or else a checkpoint that says what is wrong."""
     if name in ("", ".", "..") or "/" in name or not name.isprintable():
         detail = f"{pointer} is damaged: {name[:60]!r} is not the name of a folder beside it"
-        return Checkpoint(defects=[Defect(Flaw.MALFORMED, (os.path.join(folder, pointer),), detail)])
+        return Checkpoint(defects=[Defect(DefectKind.MALFORMED, (os.path.join(folder, pointer),), detail)])
     if not fs.is_folder(subfolder := os.path.join(folder, name)):
         return Checkpoint(defects=[missing(folder, [name], f"though {pointer} names it")])
     return subfolder

@@ -12,10 +12,10 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from tfdebug.loaders.errors import DamagedFileError, Flaw, bytes_are_missing
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, bytes_are_missing
 from tfdebug.loaders.extras import require
 from tfdebug.loaders.formats.gguf.header import Entry, Header, read_header
-from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.io.sources import File
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
 from tfdebug.loaders.tensors.decoded import Decode, decoded_tensor
@@ -87,7 +87,7 @@ def load(file: File) -> Checkpoint:
     if header.metadata.get("split.count", 1) not in (0, 1):
         checkpoint.part_of = os.path.dirname(file.path) or "."
     for error, names in _damage(stored, file.size):
-        checkpoint.defects.append(structs.replace(damage(file.path, error), tensors=names))
+        checkpoint.defects.append(structs.replace(defect_from_error(file.path, error), tensors=names))
     for tensor in _without_lost_values([each.tensor for each in stored], checkpoint.defects):
         if _ROTARY_TABLE.fullmatch(tensor.name):
             checkpoint.other_tensors.append(tensor)
@@ -151,7 +151,7 @@ def _damage(stored: Sequence[_Stored], file_size: int) -> Iterator[tuple[Damaged
         yield DamagedFileError(f"the bytes of {first} and {second} overlap"), tuple(overlapping)
     if cut := tuple(each.tensor.name for each in stored if each.end > file_size and each.tensor.count):
         detail = f"{bytes_are_missing(covered - file_size)}, which cuts off {len(cut):,} of {len(stored):,} tensors"
-        yield DamagedFileError(detail, Flaw.TRUNCATED), cut
+        yield DamagedFileError(detail, DefectKind.TRUNCATED), cut
 
 
 def _without_lost_values(tensors: Sequence[Tensor], defects: Sequence[Defect]) -> list[Tensor]:

@@ -15,7 +15,7 @@ from msgspec import Struct, field, structs
 
 from tfdebug.loaders.errors import DamagedFileError
 from tfdebug.loaders.formats.hdf5.keras_variables import class_in, variable_names
-from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, SavedOptimizer
 from tfdebug.loaders.tensors.nested import set_aside_neighbours
 from tfdebug.loaders.tensors.numpy_types import is_label
@@ -77,7 +77,7 @@ def arrange(contents: Contents, path: str) -> Checkpoint:
         checkpoint.defects.append(structs.replace(defect, tensors=tuple(names.get(key, key) for key in defect.tensors)))
     if absent and not contents.defects:
         error = DamagedFileError(f"it lists {absent[0]} among its layers and weights, and does not hold it")
-        checkpoint.defects.append(structs.replace(damage(path, error), tensors=tuple(absent)))
+        checkpoint.defects.append(structs.replace(defect_from_error(path, error), tensors=tuple(absent)))
     for key in ("keras_version", "backend"):
         if texts := contents.attribute("", key):
             checkpoint.metadata[key] = texts[0]

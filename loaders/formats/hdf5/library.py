@@ -17,7 +17,7 @@ import numpy as np
 from h5py import h5d, h5g, h5l, h5o, h5s, h5t, h5z
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.errors import DamagedFileError, Flaw, RemoteError, TfdebugError, bytes_are_missing
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, RemoteError, TfdebugError, bytes_are_missing
 from tfdebug.loaders.formats.hdf5.listing import Container, Dataset, Listing, as_text
 from tfdebug.loaders.io.isolation import step
 from tfdebug.loaders.io.source_stream import SourceIO
@@ -90,7 +90,7 @@ def _as_damage() -> Iterator[None]:
     except _LIBRARY_ERRORS as error:
         if cut := re.search(r"truncated file: eof = (\d+).*stored_eof = (\d+)", str(error)):
             detail = f"{bytes_are_missing(int(cut[2]) - int(cut[1]))}, as after an interrupted save or download"
-            raise DamagedFileError(detail, Flaw.TRUNCATED) from error
+            raise DamagedFileError(detail, DefectKind.TRUNCATED) from error
         raise DamagedFileError(f"the HDF5 library cannot read it ({_cause(error)})") from error
     finally:
         if _remote_faults:

@@ -6,11 +6,11 @@ from math import prod
 import numpy as np
 from msgspec import Struct, structs
 
-from tfdebug.loaders.errors import DamagedFileError, Flaw
+from tfdebug.loaders.errors import DamagedFileError, DefectKind
 from tfdebug.loaders.formats.hdf5.chunks import MAX_CHUNK_BYTES, Chunked
 from tfdebug.loaders.formats.hdf5.keras_names import Contents, arrange
 from tfdebug.loaders.formats.hdf5.listing import Container, Dataset, Listing, as_text
-from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.io.sources import Bytes, File, Source, Stream, UnreadableDataError, read_bytes
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
 from tfdebug.loaders.tensors.numpy_types import element_type
@@ -72,12 +72,12 @@ def read_contents(source: Source, start: int, size: int) -> Contents:
     if damaged:
         first, cause = next(iter(damaged.items()))
         detail = f"{first or 'its root group'}{_and_more(len(damaged))} cannot be read ({cause})"
-        defect = damage(path, DamagedFileError(detail))
+        defect = defect_from_error(path, DamagedFileError(detail))
         contents.defects.append(structs.replace(defect, tensors=tuple(filter(None, damaged))))
     if outside := listing.external_links + [name for name, t in contents.tensors.items() if t.unreadable == _ELSEWHERE]:
         names = f"{outside[0]}{_and_more(len(outside))}"
         detail = f"{os.path.basename(path)} points to other files for {names}, and those were not opened"
-        contents.defects.append(Defect(Flaw.EXTERNAL_LINK, (path,), detail, tuple(outside)))
+        contents.defects.append(Defect(DefectKind.EXTERNAL_LINK, (path,), detail, tuple(outside)))
     return contents
 
 
@@ -91,7 +91,7 @@ def _find_container(source: Source, start: int, size: int) -> Container:
     while skipped + len(_SIGNATURE) <= size:
         if read_bytes(source, start + skipped, len(_SIGNATURE)) == _SIGNATURE:
             if size - skipped < _SMALLEST_FILE:
-                raise DamagedFileError(f"it ends after {size:,} bytes, within its header", Flaw.TRUNCATED)
+                raise DamagedFileError(f"it ends after {size:,} bytes, within its header", DefectKind.TRUNCATED)
             return Container(source, start + skipped, size - skipped)
         skipped = 2 * skipped or _SMALLEST_USER_BLOCK
     raise DamagedFileError("it has no HDF5 signature")

@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.formats.hdf5.keras_names import Contents, arrange, optimizer_config
 from tfdebug.loaders.formats.hdf5.load import read_contents
 from tfdebug.loaders.formats.json_files import read_json_object
-from tfdebug.loaders.formats.probe import Probe, damage, refuse_stand_in
+from tfdebug.loaders.formats.probe import Probe, defect_from_error, reject_placeholder_file
 from tfdebug.loaders.io import fs, zip_archive
 from tfdebug.loaders.io.scratch import Seekable
 from tfdebug.loaders.io.sources import File
@@ -51,7 +51,9 @@ def load_archive(file: File) -> Checkpoint:
         except msgspec.ValidationError:
             pass  # a model of the user's own class has whatever config it likes
         except (ValueError, RecursionError) as error:
-            contents.defects.append(damage(file.path, DamagedFileError(f"its config.json is not valid JSON ({error})")))
+            contents.defects.append(
+                defect_from_error(file.path, DamagedFileError(f"its config.json is not valid JSON ({error})"))
+            )
     checkpoint = arrange(contents, file.path)
     checkpoint.optimizer_config = optimizer_config(model) or checkpoint.optimizer_config
     checkpoint.checksums = [member.checksum for member in members.values()]
@@ -78,22 +80,24 @@ def load_sharded(index: File) -> Checkpoint:
         path = os.path.join(folder, shard)
         if not shard.isprintable() or shard in ("", ".", "..") or re.search(r"[/\\]", shard):
             detail = f"{index_name} names a shard outside its folder, {shard!r}, which was not read"
-            whole.defects.append(Defect(Flaw.BAD_SHARD_NAME, (index.path,), detail))
+            whole.defects.append(Defect(DefectKind.BAD_SHARD_NAME, (index.path,), detail))
         elif not fs.exists(path):
-            whole.defects.append(Defect(Flaw.MISSING_SHARD, (path,), f"{shard}, which {index_name} lists, is missing"))
+            whole.defects.append(
+                Defect(DefectKind.MISSING_SHARD, (path,), f"{shard}, which {index_name} lists, is missing")
+            )
         else:
             try:
                 files.append(StoredFile(file := fs.file(path), "hdf5"))
                 _add_shard(whole, file)
             except DamagedFileError as error:
-                whole.defects.append(damage(path, error))
+                whole.defects.append(defect_from_error(path, error))
             except TfdebugError as error:
-                whole.defects.append(Defect(Flaw.UNREADABLE, (path,), str(error)))
+                whole.defects.append(Defect(DefectKind.UNREADABLE, (path,), str(error)))
     if not whole.defects:
         held = {(key.rpartition("/")[0], os.path.basename(tensor.path)) for key, tensor in whole.tensors.items()}
         if lacking := sorted({(group, shard) for group, shards in shards_of.items() for shard in shards} - held):
             detail = "{} places {} in {}, which does not hold it".format(index_name, *lacking[0])
-            whole.defects.append(Defect(Flaw.STALE_INDEX, (index.path,), detail))
+            whole.defects.append(Defect(DefectKind.STALE_INDEX, (index.path,), detail))
     checkpoint = arrange(whole, index.path)
     checkpoint.files = files
     return checkpoint
@@ -115,12 +119,12 @@ def _add_shard(whole: Contents, file: File) -> None:
     try:
         shard = read_contents(file, 0, file.size)
     except DamagedFileError:
-        refuse_stand_in(Probe(file).head)
+        reject_placeholder_file(Probe(file).head)
         raise
     if twice := sorted(whole.tensors.keys() & shard.tensors.keys()):
         files = (whole.tensors[twice[0]].path, file.path)
         detail = f"{twice[0]} is in both {' and '.join(map(os.path.basename, files))}"
-        whole.defects.append(Defect(Flaw.STALE_INDEX, files, detail, tuple(twice)))
+        whole.defects.append(Defect(DefectKind.STALE_INDEX, files, detail, tuple(twice)))
     whole.tensors |= {key: tensor for key, tensor in shard.tensors.items() if key not in whole.tensors}
     whole.defects += shard.defects
     for group, attributes in shard.groups.items():

@@ -8,17 +8,20 @@ from collections.abc import Sequence
 
 from msgspec import structs
 
-from tfdebug.loaders.errors import DamagedFileError, Flaw, bytes_are_missing
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, bytes_are_missing
 from tfdebug.loaders.formats.onnx.graph import Constant, read_graph
 from tfdebug.loaders.formats.onnx.tensors import Locator, Loss, LostError, declare
 from tfdebug.loaders.formats.onnx.weights import Standing, Uses
-from tfdebug.loaders.formats.probe import HEAD_BYTES, damage, refuse_stand_in
+from tfdebug.loaders.formats.probe import HEAD_BYTES, defect_from_error, reject_placeholder_file
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.sources import File, read_bytes
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, StoredFile
 from tfdebug.loaders.tensors.tensor import DAMAGED, Tensor, checked_shape
 
-_REASONS = {Flaw.EXTERNAL_LINK: "its data lies outside the folder", Flaw.MISSING_SHARD: "its data file is missing"}
+_REASONS = {
+    DefectKind.EXTERNAL_LINK: "its data lies outside the folder",
+    DefectKind.MISSING_SHARD: "its data file is missing",
+}
 
 
 def load(file: File) -> Checkpoint:
@@ -56,22 +59,22 @@ def _declared(constant: Constant, file: File) -> Tensor:
 
 def _defect(loss: Loss, missing_bytes: dict[str, int]) -> Defect:
     names = tuple(missing_bytes)
-    if loss.flaw is not Flaw.TRUNCATED:
+    if loss.flaw is not DefectKind.TRUNCATED:
         return Defect(loss.flaw, (loss.path,), loss.detail, names)
     cut_off = f"{len(names):,} tensor{'s' * (len(names) > 1)}"
     error = DamagedFileError(f"{bytes_are_missing(max(missing_bytes.values()))}, which cuts off {cut_off}", loss.flaw)
     data = fs.file(loss.path)
     try:
-        refuse_stand_in(read_bytes(data, 0, min(data.size, HEAD_BYTES)), expects_text=True)
+        reject_placeholder_file(read_bytes(data, 0, min(data.size, HEAD_BYTES)), expects_text=True)
     except DamagedFileError as stand_in:
-        error = error if stand_in.flaw is Flaw.MALFORMED else stand_in  # weights may well start with zeros
-    return structs.replace(damage(loss.path, error), tensors=names)
+        error = error if stand_in.flaw is DefectKind.MALFORMED else stand_in  # weights may well start with zeros
+    return structs.replace(defect_from_error(loss.path, error), tensors=names)
 
 
 def _merge_malformed(defects: Sequence[Defect]) -> list[Defect]:
-    malformed = [defect for defect in defects if defect.flaw is Flaw.MALFORMED]
+    malformed = [defect for defect in defects if defect.flaw is DefectKind.MALFORMED]
     if len(malformed) > 1:
         detail = f"{malformed[0].detail}; {len(malformed) - 1:,} more are invalid"
         names = tuple(name for defect in malformed for name in defect.tensors)
         malformed = [structs.replace(malformed[0], detail=detail, tensors=names)]
-    return malformed + [defect for defect in defects if defect.flaw is not Flaw.MALFORMED]
+    return malformed + [defect for defect in defects if defect.flaw is not DefectKind.MALFORMED]

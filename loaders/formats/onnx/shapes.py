@@ -13,7 +13,7 @@ from tfdebug.loaders.formats.onnx.protobuf import Span, Wire
 from tfdebug.loaders.formats.onnx.tensors import declare
 from tfdebug.loaders.io.sources import File
 from tfdebug.loaders.tensors.checkpoint import StoredFile
-from tfdebug.loaders.tensors.graph import Computation, Operator, Value
+from tfdebug.loaders.tensors.graph import ComputationGraph, Operator, Value
 from tfdebug.loaders.tensors.tensor import checked_shape
 
 _INPUT, _OUTPUT, _VALUE_INFO = 11, 12, 13
@@ -32,8 +32,8 @@ class _Outline(Struct):
     opset: int = 0
 
 
-def load_onnx(file: File, sizes: Mapping[str, int]) -> Computation:
-    graph, result = read_graph(file), Computation(file=StoredFile(file, "onnx"))
+def load_onnx(file: File, sizes: Mapping[str, int]) -> ComputationGraph:
+    graph, result = read_graph(file), ComputationGraph(file=StoredFile(file, "onnx"))
     with Wire(file) as wire:
         outline, functions = _outline(wire), set(_texts(wire, Span(0, file.size), 25, 1))
         nodes = [node for node in graph.nodes if node.span in outline.nodes]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec import Struct, structs
 
-from tfdebug.loaders.errors import Flaw, TfdebugError
+from tfdebug.loaders.errors import DefectKind, TfdebugError
 from tfdebug.loaders.formats.onnx import graph
 from tfdebug.loaders.formats.onnx.graph import Constant
 from tfdebug.loaders.formats.onnx.protobuf import Span, Varints
@@ -44,7 +44,7 @@ _TYPED_FIELDS = {
 class Loss(Struct, frozen=True):
     """Why a tensor's values are out of reach. Tensors that are lost alike share a defect."""
 
-    flaw: Flaw
+    flaw: DefectKind
     path: str
     detail: str = ""
 
@@ -123,7 +123,7 @@ class Locator:
         if isinstance(file := self._by_location[location], Loss):
             raise LostError(file)
         if (missing := int(offset) + size - file.size) > 0:
-            raise LostError(Loss(Flaw.TRUNCATED, file.path), missing)
+            raise LostError(Loss(DefectKind.TRUNCATED, file.path), missing)
         return file, Span(int(offset), int(length) or size)
 
     def _find(self, location: str) -> File | Loss:
@@ -131,17 +131,17 @@ class Locator:
         path = os.path.join(folder, location)
         if leaves_folder(location) or not _stays_with_model(path, self._model.path):
             detail = f"{name} keeps data outside its folder, in {location!r}, which was not read"
-            return Loss(Flaw.EXTERNAL_LINK, self._model.path, detail)
+            return Loss(DefectKind.EXTERNAL_LINK, self._model.path, detail)
         if not fs.exists(path):
-            return Loss(Flaw.MISSING_SHARD, path, f"{location}, which holds data of {name}, is missing")
+            return Loss(DefectKind.MISSING_SHARD, path, f"{location}, which holds data of {name}, is missing")
         try:
             return fs.file(path)
         except TfdebugError as error:
-            return Loss(Flaw.UNREADABLE, path, str(error))
+            return Loss(DefectKind.UNREADABLE, path, str(error))
 
     def _malformed(self, detail: str) -> LostError:
         path = self._model.path
-        return LostError(Loss(Flaw.MALFORMED, path, f"{os.path.basename(path)} is damaged: {detail}"))
+        return LostError(Loss(DefectKind.MALFORMED, path, f"{os.path.basename(path)} is damaged: {detail}"))
 
 
 def _box(tensor: Tensor, source: Source, offset: int, bits: int) -> Box:

@@ -7,10 +7,10 @@ import msgspec
 from msgspec import Struct, field, structs
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.formats.json_files import read_json_object
 from tfdebug.loaders.formats.orbax.zarr import Store, describe
-from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.io.urls import is_url
@@ -55,7 +55,9 @@ def load(folder: str) -> Checkpoint:
         trees = {name: _read_item(path, defects) for name, path in items.items()}
         tree = next(iter(trees.values())) if len(trees) == 1 else trees
     if _UNFINISHED in os.path.basename(fs.absolute(folder)):
-        defects.append(_damage(folder, DamagedFileError("its name shows that the save never finished", Flaw.TRUNCATED)))
+        defects.append(
+            _damage(folder, DamagedFileError("its name shows that the save never finished", DefectKind.TRUNCATED))
+        )
     checkpoint = select_model(tree, folder)
     checkpoint.defects += defects
     paths = sorted(os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
@@ -76,9 +78,13 @@ def _missing_items(folder: str, present: dict[str, str]) -> list[Defect]:
     try:
         handlers = read_json_object(path).get("item_handlers")
     except DamagedFileError as error:
-        return [damage(path, error)]
+        return [defect_from_error(path, error)]
     return [
-        Defect(Flaw.MISSING_SHARD, (os.path.join(folder, name),), f"the item {name}, which the step lists, is missing")
+        Defect(
+            DefectKind.MISSING_SHARD,
+            (os.path.join(folder, name),),
+            f"the item {name}, which the step lists, is missing",
+        )
         for name, handler in (handlers.items() if isinstance(handlers, dict) else ())
         if name not in present and any(word in str(handler) for word in ("PyTree", "Standard"))
     ]
@@ -104,7 +110,7 @@ def _read_item(folder: str, defects: list[Defect]) -> Tree:
         detail = (
             f"{_name(folder)} lacks {len(absent):,} of the {len(listed):,} arrays that it lists, such as {absent[0]}"
         )
-        defects.append(Defect(Flaw.MISSING_SHARD, (folder,), detail, absent))
+        defects.append(Defect(DefectKind.MISSING_SHARD, (folder,), detail, absent))
     tree: dict[str, Tree] = {}
     broken: dict[str, DamagedFileError] = {}
     for name, driver in drivers.items():
@@ -123,9 +129,9 @@ def _read_metadata(folder: str, defects: list[Defect]) -> _Metadata:
     try:
         return msgspec.convert(read_json_object(path), _Metadata) if fs.exists(path) else _Metadata()
     except DamagedFileError as error:
-        defects.append(damage(path, error))
+        defects.append(defect_from_error(path, error))
     except msgspec.ValidationError as error:
-        defects.append(damage(path, DamagedFileError(f"it does not describe a tree ({error})")))
+        defects.append(defect_from_error(path, DamagedFileError(f"it does not describe a tree ({error})")))
     return _Metadata()
 
 
@@ -154,4 +160,4 @@ def _name(folder: str) -> str:
 
 
 def _damage(folder: str, error: DamagedFileError) -> Defect:
-    return structs.replace(damage(fs.absolute(folder), error), paths=(folder,))
+    return structs.replace(defect_from_error(fs.absolute(folder), error), paths=(folder,))

@@ -11,7 +11,7 @@ from typing import IO, Any
 from msgspec import Struct, field
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 
 _PYTHON_2_MODULES = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 _LITERALS = frozenset(
@@ -106,7 +106,7 @@ class Machine:
         ) as error:
             if any(sign in str(error) for sign in ("exhausted", "remain", "not enough data", "no newline")):
                 raise DamagedFileError(
-                    "it ends within its pickle, as after an interrupted save", Flaw.TRUNCATED
+                    "it ends within its pickle, as after an interrupted save", DefectKind.TRUNCATED
                 ) from error
             raise DamagedFileError(f"its pickle is malformed ({type(error).__name__}: {str(error)[:100]})") from error
         finally:

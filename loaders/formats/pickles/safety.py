@@ -7,7 +7,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from tfdebug.loaders.errors import Flaw
+from tfdebug.loaders.errors import DefectKind
 from tfdebug.loaders.formats.pickles.machine import Machine
 from tfdebug.loaders.tensors.checkpoint import Defect
 
@@ -51,10 +51,12 @@ def pickle_defects(machine: Machine) -> Iterator[Defect]:
     unknown = [each for each in machine.globals if not _ORDINARY.fullmatch(each) and each not in dangerous]
     dangerous += [f"getattr(..., {attribute!r})" for attribute in machine.attributes if attribute in _ESCAPES]
     if dangerous:
-        yield Defect(Flaw.UNSAFE_PICKLE, (machine.path,), f"Loading {name} would run {_some(dangerous)}")
+        yield Defect(DefectKind.UNSAFE_PICKLE, (machine.path,), f"Loading {name} would run {_some(dangerous)}")
     if unknown:
         yield Defect(
-            Flaw.UNKNOWN_GLOBALS, (machine.path,), f"{name} names code that was not run or vetted: {_some(unknown)}"
+            DefectKind.UNKNOWN_GLOBALS,
+            (machine.path,),
+            f"{name} names code that was not run or vetted: {_some(unknown)}",
         )
 
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from msgspec import structs
 
-from tfdebug.loaders.errors import Flaw
+from tfdebug.loaders.errors import DefectKind
 from tfdebug.loaders.formats.quantized.config import quantization_config
 from tfdebug.loaders.formats.quantized.parts import Parts, Weight
 from tfdebug.loaders.formats.quantized.recognition import ACTIVATION_PART, Reading, read_payloads
@@ -155,11 +155,11 @@ def _bad_scales(decoded: _Decoded, activations: Sequence[Tensor], reader: Reader
                 if fault := fault_of_divisor(tensor, reader):
                     yield _defect(tensor, tensor.name, f"the activation scale {fault}")
             except UnreadableDataError as error:
-                yield Defect(Flaw.MALFORMED, (tensor.path,), str(error), (tensor.name,))
+                yield Defect(DefectKind.MALFORMED, (tensor.path,), str(error), (tensor.name,))
 
 
 def _defect(stored: Tensor, name: str, detail: str) -> Defect:
-    return Defect(Flaw.BAD_SCALE, (stored.path,), detail, (name,))
+    return Defect(DefectKind.BAD_SCALE, (stored.path,), detail, (name,))
 
 
 def _swap(checkpoint: Checkpoint, replacements: Sequence[tuple[Parts, Tensor]], activations: Sequence[Tensor]) -> None:
@@ -177,5 +177,5 @@ def _swap(checkpoint: Checkpoint, replacements: Sequence[tuple[Parts, Tensor]], 
         if copy.name in moved:
             paths = (moved[copy.name].path, copy.path)
             detail = f"{copy.name} is in both {' and '.join(map(os.path.basename, paths))}"
-            checkpoint.defects.append(Defect(Flaw.STALE_INDEX, paths, detail))
+            checkpoint.defects.append(Defect(DefectKind.STALE_INDEX, paths, detail))
     checkpoint.shadowed = [copy for copy in checkpoint.shadowed if copy.name not in moved]

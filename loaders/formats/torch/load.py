@@ -6,10 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError, bytes_are_missing
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError, bytes_are_missing
 from tfdebug.loaders.formats.pickles.machine import Machine
 from tfdebug.loaders.formats.pickles.safety import pickle_defects
-from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.formats.torch.tensors import Storage, storage_type
 from tfdebug.loaders.formats.torch.tree import Resolver
 from tfdebug.loaders.io import zip_archive
@@ -74,7 +74,7 @@ class TorchReader:
                 known = len(self.machine.persistent)
                 _version, _system, saved, keys = (self.machine.load(file) for _ in range(4))
             except DamagedFileError as error:
-                if error.flaw is Flaw.TRUNCATED and size > limits.MAX_PICKLE_BYTES:
+                if error.flaw is DefectKind.TRUNCATED and size > limits.MAX_PICKLE_BYTES:
                     limit = f"the limit of {limits.MAX_PICKLE_BYTES:,} bytes"
                     raise TfdebugError(f"{source.path}: its pickle is past {limit}") from error
                 raise
@@ -132,17 +132,17 @@ def load(file: File, start: int = 0) -> Checkpoint:
     try:
         checkpoint = select_model(reader.read(file, start, file.size - start), file.path)
     except DamagedFileError as error:  # a call early in a pickle runs before the damage is met
-        return Checkpoint(defects=[*pickle_defects(reader.machine), damage(file.path, error)])
+        return Checkpoint(defects=[*pickle_defects(reader.machine), defect_from_error(file.path, error)])
     checkpoint.defects += pickle_defects(reader.machine)
     checkpoint.checksums, checkpoint.is_partition = reader.checksums, reader.has_local_shards
     name, everything = os.path.basename(file.path), checkpoint.tensors + checkpoint.other_tensors
     lost = tuple(tensor.name for tensor in everything if tensor.unreadable == DAMAGED)
     if reader.missing_bytes:
         detail = f"{name} is truncated: {bytes_are_missing(reader.missing_bytes)}, as after an interrupted save"
-        checkpoint.defects.append(Defect(Flaw.TRUNCATED, (file.path,), detail, lost))
+        checkpoint.defects.append(Defect(DefectKind.TRUNCATED, (file.path,), detail, lost))
     elif lost:
         detail = f"{name} is damaged: the storage of {lost[0]} is absent, or too small for it"
-        checkpoint.defects.append(Defect(Flaw.MALFORMED, (file.path,), detail, lost))
+        checkpoint.defects.append(Defect(DefectKind.MALFORMED, (file.path,), detail, lost))
     return checkpoint
 
 

@@ -69,7 +69,7 @@ class RemoteFile(Struct, frozen=True, cache_hash=True):
                 raise retries.dropped(self.path)
             return data
 
-        return retries.patiently(request)
+        return retries.with_retries(request)
 
     def check_unchanged(self) -> None:
         """Every read checks the version, so one more tells."""

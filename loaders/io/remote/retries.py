@@ -26,7 +26,7 @@ _DEFAULT_TIMEOUT = "30"
 _PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
-class PassingError(RemoteError):
+class TransientError(RemoteError):
     """Worth another try."""
 
 
@@ -45,19 +45,19 @@ def timeout_seconds() -> float:
     return seconds
 
 
-def patiently(request: Callable[[], T]) -> T:
+def with_retries(request: Callable[[], T]) -> T:
     for attempt in range(ATTEMPTS - 1):
         try:
             return request()
-        except PassingError:
+        except TransientError:
             time.sleep(FIRST_PAUSE_SECONDS * 2**attempt * random.uniform(0.75, 1.25))
     try:
         return request()
-    except PassingError as error:
+    except TransientError as error:
         raise RemoteError(f"{error} ({ATTEMPTS} tries)") from None
 
 
-def side_by_side(request: Callable[[str], T], paths: Iterable[str]) -> list[T]:
+def map_concurrently(request: Callable[[str], T], paths: Iterable[str]) -> list[T]:
     threads = ThreadPoolExecutor(REQUESTS_AT_ONCE)
     try:
         return list(threads.map(request, paths))
@@ -75,7 +75,7 @@ def of_status(path: str, status: int) -> RemoteError:
         return RemoteChangeError(f"{path}: the object was deleted while it was read ({status})")
     if status in (412, 416):
         return changed(path)
-    kind = PassingError if status in _PASSING_STATUSES else RemoteError
+    kind = TransientError if status in _PASSING_STATUSES else RemoteError
     return kind(f"{path}: the server answered with status {status}")
 
 
@@ -88,7 +88,7 @@ def ignores_range(path: str) -> RemoteError:
 
 
 def dropped(path: str) -> RemoteError:
-    return PassingError(f"{path}: the connection was dropped before the answer was complete")
+    return TransientError(f"{path}: the connection was dropped before the answer was complete")
 
 
 def of_exception(path: str, error: BaseException) -> RemoteError:
@@ -108,11 +108,11 @@ def of_exception(path: str, error: BaseException) -> RemoteError:
     if is_any("CertVerification", "CertificateError"):
         return RemoteError(f"{path}: the server's certificate is not trusted")
     if is_any("gaierror", "NameResolution"):
-        return PassingError(f"{path}: the server's name is not known")
+        return TransientError(f"{path}: the server's name is not known")
     if is_any("ConnectionRefused", "NewConnection", "EndpointConnection", "ConnectError", "ClientConnector"):
-        return PassingError(f"{path}: could not connect to the server")
+        return TransientError(f"{path}: could not connect to the server")
     if is_any("Timeout"):
-        return PassingError(f"{path}: no answer came within {timeout_seconds():g} s, which TFDEBUG_TIMEOUT sets")
+        return TransientError(f"{path}: no answer came within {timeout_seconds():g} s, which TFDEBUG_TIMEOUT sets")
     if is_any("Connection", "Protocol", "Payload", "Incomplete", "Disconnected", "ReadError", "SSLError", "Streaming"):
         return dropped(path)
     return RemoteError(f"{path}: the request failed ({type(error).__name__})")

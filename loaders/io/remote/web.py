@@ -122,7 +122,7 @@ class Web:
         return entries
 
     def _try_names(self, folder: str, secret: Secret) -> dict[str, Entry | None]:
-        answers = retries.side_by_side(lambda name: self._look_at(f"{folder}/{name}", secret), USUAL_NAMES)
+        answers = retries.map_concurrently(lambda name: self._look_at(f"{folder}/{name}", secret), USUAL_NAMES)
         found = dict(zip(USUAL_NAMES, answers, strict=True))
         # A bucket says 403 for what it lacks, as for all but the one file that a URL is signed for.
         says_when_absent = any(answer in _ABSENT for answer in answers)

@@ -49,7 +49,7 @@ def find_log(folder: str) -> tuple[list[str], list[str]]:
 
 def _recorded_log(folder: str) -> tuple[list[str], list[str]]:
     recording = open_recording(folder)
-    rank, count = recording.telling_rank, len(recording.ranks)
+    rank, count = recording.most_relevant_rank, len(recording.ranks)
     if rank.metrics is None:
         raise TfdebugError(f"{rank.folder}: the recording holds no step")
     return [rank.metrics], [f"Rank {rank.rank} of {count:,} was read."] if count > 1 else []

@@ -25,7 +25,7 @@ from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.training.recording import is_recording
 from tfdebug.loaders.training.runs.restarts import split_superseded
-from tfdebug.loaders.training.runs.saved_checkpoint import Save, holds_weights, is_optimizer_name, weights_of
+from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint, holds_weights, is_optimizer_name, weights_of
 
 MAX_DEPTH = 4
 """Enough for `project/lightning_logs/version_0/checkpoints`."""
@@ -42,7 +42,7 @@ _NOT_OUTPUT = ("__pycache__", "node_modules", "site-packages")
 
 class RunFolder(Struct, kw_only=True):
     path: str
-    saves: list[Save] = field(default_factory=list)
+    saves: list[SavedCheckpoint] = field(default_factory=list)
     """The numbered ones in order, and then the others."""
     gradient_dumps: list[str] = field(default_factory=list)
     recording: str | None = None
@@ -50,7 +50,7 @@ class RunFolder(Struct, kw_only=True):
     """All that is none of the above, and so may be a log."""
     passed_over: list[str] = field(default_factory=list)
     """The newest of each other series of weights."""
-    other_versions: list[Save] = field(default_factory=list)
+    other_versions: list[SavedCheckpoint] = field(default_factory=list)
     """The saves of Lightning's other `version_N`, newest first. This one may have been resumed from one."""
     remarks: list[str] = field(default_factory=list)
 
@@ -223,7 +223,7 @@ def _scope(root: str, series: list[_Entry], families: list[list[_Entry]], remark
     return scope
 
 
-def _numbered(series: list[_Entry], files: list[str]) -> list[Save]:
+def _numbered(series: list[_Entry], files: list[str]) -> list[SavedCheckpoint]:
     if not series:
         return []
     optimizers = {
@@ -234,7 +234,7 @@ def _numbered(series: list[_Entry], files: list[str]) -> list[Save]:
         and os.path.dirname(path) == series[0].parent
     }
     saves = [
-        Save(
+        SavedCheckpoint(
             name=os.path.basename(entry.path),
             path=entry.path,
             ordinal=ordinal,
@@ -247,19 +247,19 @@ def _numbered(series: list[_Entry], files: list[str]) -> list[Save]:
     return sorted(saves, key=lambda save: (save.ordinal, len(save.name), save.name))
 
 
-def _unnumbered(root: str, series: list[_Entry], entries: list[_Entry]) -> list[Save]:
+def _unnumbered(root: str, series: list[_Entry], entries: list[_Entry]) -> list[SavedCheckpoint]:
     """Such as `last.ckpt`, `best.pt` and a final model. A link to a numbered one is left out."""
     named = [e for e in entries if not e.name.is_numbered and _UNNUMBERED_SAVE.search(e.name.template)]
     has_saves = any(e.parent == root and _WHOLE_SAVE.search(e.name.template) for e in named)
     if not series and not has_saves and holds_weights(root) and _is_one_save(root):
-        return [Save(name=os.path.basename(fs.absolute(root)), path=root)]
+        return [SavedCheckpoint(name=os.path.basename(fs.absolute(root)), path=root)]
     versions = [e.parent for e in named if e is named[0] or _is_another_version(e, named[0])]
     places = [root, series[0].parent] if series else sorted(versions, key=natural_order)[-1:]
     taken, saves = {fs.real(entry.path) for entry in series}, []
     for entry in named:
         if entry.parent in places and (real := fs.real(entry.path)) not in taken:
             taken.add(real)
-            save = Save(name=os.path.basename(entry.path), path=entry.path, companions=entry.companions)
+            save = SavedCheckpoint(name=os.path.basename(entry.path), path=entry.path, companions=entry.companions)
             if entry.name.template.partition(".")[0] in folders.KNOWN_STEMS:
                 sidecars = (os.path.join(entry.parent, name) for name in SIDECAR_NAMES)
                 save = structs.replace(save, is_export=bool(series), companions=(*entry.companions, *sidecars))

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 
 from tfdebug.loaders.training.logs.log import Log
-from tfdebug.loaders.training.runs.saved_checkpoint import Save
+from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint
 
 _REPEAT = re.compile(r"-v([0-9]{1,9})(?=\.ckpt$)")
 
 
-def split_superseded(saves: Sequence[Save]) -> tuple[list[Save], list[Save]]:
+def split_superseded(saves: Sequence[SavedCheckpoint]) -> tuple[list[SavedCheckpoint], list[SavedCheckpoint]]:
     """The saves of the latest start, and those of an earlier one whose steps it went back over.
 
     A name that is taken gets a suffix, so a step that was saved twice shows where the job began again.
@@ -20,7 +20,7 @@ def split_superseded(saves: Sequence[Save]) -> tuple[list[Save], list[Save]]:
     restart = min(repeats, key=lambda save: (-_repeat(save), save.step))
     highest = {_REPEAT.sub("", save.name): _repeat(save) for save in sorted(saves, key=_repeat)}
 
-    def is_superseded(save: Save) -> bool:
+    def is_superseded(save: SavedCheckpoint) -> bool:
         if _repeat(save) < highest[_REPEAT.sub("", save.name)]:
             return True
         is_gone_over = (save.step or 0) >= (restart.step or 0) and _repeat(save) < _repeat(restart)
@@ -30,7 +30,7 @@ def split_superseded(saves: Sequence[Save]) -> tuple[list[Save], list[Save]]:
     return [save for save in saves if save not in superseded], superseded
 
 
-def resumed_from(earlier: Sequence[Save], log: Log | None) -> Save | None:
+def resumed_from(earlier: Sequence[SavedCheckpoint], log: Log | None) -> SavedCheckpoint | None:
     """The first of other versions' saves that this log takes up from. A fresh start's log begins near step 0."""
     if log is None or log.loss is None or len(log.loss.steps) < 2:
         return None
@@ -39,9 +39,9 @@ def resumed_from(earlier: Sequence[Save], log: Log | None) -> Save | None:
     return next((save for save in earlier if save.step is not None and 0 < unlogged <= save.step <= first), None)
 
 
-def _repeat(save: Save) -> int:
+def _repeat(save: SavedCheckpoint) -> int:
     return int(found[1]) if (found := _REPEAT.search(save.name)) else 0
 
 
-def _written(save: Save) -> int:
+def _written(save: SavedCheckpoint) -> int:
     return max((file.modified_ns for file in save.identity()), default=0)

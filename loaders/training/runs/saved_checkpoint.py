@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from tfdebug.loaders.checkpoints import folders
 from tfdebug.loaders.checkpoints.configs import PIPELINE_INDEX
-from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
-from tfdebug.loaders.formats.probe import damage
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
+from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.formats.registry import SUFFIXES, load_file
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.fs import list_folder
@@ -37,7 +37,7 @@ class FileIdentity(Struct, frozen=True, array_like=True, gc=False):
     version: str
 
 
-class Save(Struct, frozen=True, kw_only=True):
+class SavedCheckpoint(Struct, frozen=True, kw_only=True):
     name: str
     path: str
     ordinal: int | None = None
@@ -90,7 +90,7 @@ def is_optimizer_name(name: str) -> bool:
     return bool(_OPTIMIZER.fullmatch(name))
 
 
-def optimizer_of(save: Save) -> str | None:
+def optimizer_of(save: SavedCheckpoint) -> str | None:
     """Where the optimizer's state lies apart from the weights, if it does."""
     if not fs.is_folder(save.path):
         return next((path for path in save.companions if is_optimizer_name(os.path.basename(path))), None)
@@ -107,7 +107,7 @@ def count_in(tree: Tree, *keys: str) -> int | None:
     return next((count for count in counts if type(count) is int and 0 <= count < 2**53), None)
 
 
-def stated_step(save: Save, tree: Tree) -> int | None:
+def stated_step(save: SavedCheckpoint, tree: Tree) -> int | None:
     """By the Trainer's state beside the weights, or by a counter among them."""
     if fs.is_file(state := os.path.join(save.path, TRAINER_STATE)):
         with suppress(TfdebugError):
@@ -117,7 +117,7 @@ def stated_step(save: Save, tree: Tree) -> int | None:
     return count_in(tree, *_STEP_KEYS)
 
 
-def resume_defects(save: Save) -> Iterator[Defect]:
+def resume_defects(save: SavedCheckpoint) -> Iterator[Defect]:
     """What is wrong with the small files that a resume reads, and that no analysis does."""
     for name in list_folder(save.path) if fs.is_folder(save.path) else ():
         path = os.path.join(save.path, name)
@@ -125,7 +125,7 @@ def resume_defects(save: Save) -> Iterator[Defect]:
             if _RESUME_STATE.fullmatch(name):
                 yield from load_file(path).defects
             elif name == TRAINER_STATE and not _ends_an_object(fs.file(path)):
-                yield damage(path, DamagedFileError("it ends before its last brace", Flaw.TRUNCATED))
+                yield defect_from_error(path, DamagedFileError("it ends before its last brace", DefectKind.TRUNCATED))
 
 
 def _ends_an_object(file: File) -> bool:

@@ -15,8 +15,8 @@ import msgspec
 from msgspec import Struct, field
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
-from tfdebug.loaders.formats.probe import HEAD_BYTES, refuse_stand_in
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
+from tfdebug.loaders.formats.probe import HEAD_BYTES, reject_placeholder_file
 from tfdebug.loaders.io import fs
 
 BLOCK_BYTES = 2**20
@@ -111,7 +111,7 @@ def _skip_to_events(path: str, read: Callable[[], bytes]) -> tuple[bytes, bool]:
         if re.match(rb'\s*\{\s*"schemaVersion"', head) and head.count(b"{") > head.count(b"}"):
             raise _truncated()
     elif path.endswith((".json", ".json.gz")):
-        refuse_stand_in(head[:HEAD_BYTES], expects_text=True)
+        reject_placeholder_file(head[:HEAD_BYTES], expects_text=True)
     raise TfdebugError(f"{path}: not a Chrome trace; torch.profiler's export_chrome_trace writes one")
 
 
@@ -144,4 +144,4 @@ def _check_size(path: str, pending: bytes, what: str) -> None:
 
 
 def _truncated() -> DamagedFileError:
-    return DamagedFileError("it ends early, as when a job is killed while it writes its trace", Flaw.TRUNCATED)
+    return DamagedFileError("it ends early, as when a job is killed while it writes its trace", DefectKind.TRUNCATED)

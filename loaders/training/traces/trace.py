@@ -13,7 +13,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.errors import DamagedFileError, Flaw, TfdebugError
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.training.traces.events import Arguments, Event, read_events
 
@@ -79,7 +79,7 @@ class CutTraceError(DamagedFileError):
     """The file ends early. `part` has the events before the cut."""
 
     def __init__(self, message: str, part: Trace) -> None:
-        super().__init__(message, Flaw.TRUNCATED)
+        super().__init__(message, DefectKind.TRUNCATED)
         self.part = part
 
 
@@ -103,7 +103,7 @@ def load_trace(path: str, advance: Callable[[int], None] = lambda _: None, *, wi
             if with_allocations:
                 columns.add_allocations([event for event in events if event.name in _FAILED])
     except DamagedFileError as error:
-        if error.flaw is Flaw.TRUNCATED:
+        if error.flaw is DefectKind.TRUNCATED:
             raise CutTraceError(str(error), columns.finish()) from error
         raise
     return columns.finish()
@@ -137,10 +137,10 @@ class _Columns:
     def add_allocations(self, events: list[Event]) -> None:
         for event, time in zip(events, self._since_origin([event.ts for event in events]).tolist(), strict=True):
             said = event.args or Arguments()
-            figures = said.device_type, said.device_id, said.address, said.bytes, said.allocated, said.reserved
-            if not all(type(figure) is int and abs(figure) < 2**63 for figure in figures):
+            stats = said.device_type, said.device_id, said.address, said.bytes, said.allocated, said.reserved
+            if not all(type(figure) is int and abs(figure) < 2**63 for figure in stats):
                 raise DamagedFileError(f"a {event.name} event lacks its figures")
-            self._allocations.extend((self._lane(event), time, _FAILED[event.name], *figures))
+            self._allocations.extend((self._lane(event), time, _FAILED[event.name], *stats))
 
     def finish(self) -> Trace:
         return Trace(

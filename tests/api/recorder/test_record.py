@@ -48,10 +48,8 @@ def test_training_is_bit_identical_and_the_figures_are_the_loops_own(accumulate,
         assert 0 < row["forward_time"] < row["step_time"]
         torch.testing.assert_close(load_file(dump.path), gradients, rtol=0, atol=0)
         for summary, values in zip(summaries.tensors, (each.double() for each in gradients.values()), strict=True):
-            figures = (values.norm(), values.mean(), values.abs().max(), (values == 0).sum())
-            assert (summary.l2, summary.mean, summary.max_abs, summary.zeros) == pytest.approx(
-                list(map(float, figures))
-            )
+            stats = (values.norm(), values.mean(), values.abs().max(), (values == 0).sum())
+            assert (summary.l2, summary.mean, summary.max_abs, summary.zeros) == pytest.approx(list(map(float, stats)))
     names = [summary.name for summary in next(rank.summaries("activations")).tensors]
     assert names == [f"blocks.{n}{part}" for n in range(3) for part in (".0", ".1", ".2", ".3", ".4", "")] + [
         "head",
@@ -237,7 +235,7 @@ def test_two_ranks_each_get_a_folder_and_the_one_at_fault_is_found(tmp_path):
     for rank, own in zip(recording.ranks, seen, strict=True):
         assert [[row["loss"], row["grad_norm"]] for row in rows(rank)[:2]] == list(map(pytest.approx, own))
     assert [rank.first_fault.kind for rank in recording.ranks] == ["gradient", "output"]
-    assert (recording.telling_rank.rank, recording.telling_rank.first_fault.name) == (1, "blocks.1.2")
+    assert (recording.most_relevant_rank.rank, recording.most_relevant_rank.first_fault.name) == (1, "blocks.1.2")
 
 
 @pytest.mark.parametrize(

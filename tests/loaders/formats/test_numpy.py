@@ -13,7 +13,7 @@ from mutation import assert_report_or_plain_error, damaged
 
 import tfdebug
 from tfdebug.loaders.checkpoints.load import load_checkpoint
-from tfdebug.loaders.errors import Flaw
+from tfdebug.loaders.errors import DefectKind
 from tfdebug.loaders.io import zip_archive
 from tfdebug.loaders.io.sources import read_bytes
 from tfdebug.loaders.tensors.reader import Reader
@@ -119,8 +119,8 @@ def test_a_bad_member_costs_an_archive_only_that_array(tmp_path):
     checkpoint = load_checkpoint(tmp_path / "a.npz")
     assert [tensor.name for tensor in checkpoint.tensors if not tensor.unreadable] == ["good"]
     assert [(d.flaw, d.tensors) for d in checkpoint.defects] == [
-        (Flaw.TRUNCATED, ("short",)),
-        (Flaw.MALFORMED, ("junk",)),
+        (DefectKind.TRUNCATED, ("short",)),
+        (DefectKind.MALFORMED, ("junk",)),
     ]
 
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 import tfdebug
 from tfdebug.loaders.checkpoints.load import load_checkpoint
-from tfdebug.loaders.errors import Flaw, TfdebugError
+from tfdebug.loaders.errors import DefectKind, TfdebugError
 from tfdebug.loaders.formats.quantized import matrices
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.reader import Reader
@@ -76,7 +76,7 @@ def assert_decodes_as(path, scheme):
 
 
 def bad_scales(path):
-    return [(d.tensors, d.detail) for d in load_checkpoint(path).defects if d.flaw is Flaw.BAD_SCALE]
+    return [(d.tensors, d.detail) for d in load_checkpoint(path).defects if d.flaw is DefectKind.BAD_SCALE]
 
 
 def assert_not_decoded(path):

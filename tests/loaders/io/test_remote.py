@@ -182,7 +182,7 @@ def test_a_plan_has_more_requests_in_flight_than_readers_and_holds_a_bounded_amo
     monkeypatch.setattr(remote_file, "REQUEST_BYTES", size := 2**18)
     monkeypatch.setattr(remote_file, "MOST_PLANNED_BYTES", 8 * size)
     (tmp_path / "data").write_bytes(data := np.random.default_rng(0).bytes(24 * size))
-    with urls.admitted([f"{web.url}/data"]) as (path,):
+    with urls.redact_secrets([f"{web.url}/data"]) as (path,):
         file, together = fs.file(path), threading.Barrier(8, timeout=20)
         web.requests.clear()
         web.fault = lambda request: together.wait() * 0 or None if request.start < 8 * size else None
@@ -197,7 +197,7 @@ def test_a_wrong_plan_changes_no_byte(web, tmp_path, monkeypatch):
     monkeypatch.setattr(remote_file, "REQUEST_BYTES", 2**13)
     rng = np.random.default_rng(1)
     (tmp_path / "data").write_bytes(data := rng.bytes(2**18))
-    with urls.admitted([f"{web.url}/data"]) as (path,):
+    with urls.redact_secrets([f"{web.url}/data"]) as (path,):
         file = fs.file(path)
         with remote_file.Plan([[(file, at, at + 9000)] for at in rng.integers(0, len(data), 40).tolist()]) as plan:
             for at, size in rng.integers(0, (len(data) - 20_000, 20_000), (40, 2)).tolist():
@@ -209,7 +209,7 @@ def test_a_read_outlasts_the_plan_of_another_thread(web, tmp_path, monkeypatch):
     monkeypatch.setattr(remote_file, "REQUEST_BYTES", size := 2**13)
     monkeypatch.setattr(remote_file, "REQUESTS_AT_ONCE", 1)
     (tmp_path / "data").write_bytes(data := np.random.default_rng(2).bytes(2 * size))
-    with urls.admitted([f"{web.url}/data"]) as (path,), ThreadPoolExecutor(1) as other:
+    with urls.redact_secrets([f"{web.url}/data"]) as (path,), ThreadPoolExecutor(1) as other:
         file, ended, waiting = fs.file(path), threading.Event(), threading.Event()
         web.fault = lambda _: ended.wait(60) and None
         with remote_file.Plan([[(file, 0, len(data))]]) as plan:
@@ -224,7 +224,7 @@ def test_a_read_outlasts_the_plan_of_another_thread(web, tmp_path, monkeypatch):
 def test_a_worker_answers_no_command_from_what_it_kept_of_an_earlier_one(web, model):
     files = []
     for _ in range(2):
-        with urls.admitted([f"{web.url}/model/config.json"]) as (path,):
+        with urls.redact_secrets([f"{web.url}/model/config.json"]) as (path,):
             files.append(fs.file(path))
     assert read_bytes(files[0], 0, 1) == b"{"
     web.fault = lambda _: 403
@@ -274,7 +274,7 @@ def test_an_s3_object_that_is_replaced_is_not_mixed_with_its_successor(s3, model
     save(model, decoder(seed=1))
 
     def read_after_replacing():
-        with urls.admitted([url]):
+        with urls.redact_secrets([url]):
             file = fs.file(url)
             s3.upload(model / "model.safetensors", "replaced.safetensors")
             read_bytes(file, DATA_START, 8)
@@ -350,7 +350,7 @@ def test_secrets_reach_the_server_and_nothing_else(web, tmp_path, monkeypatch):
     ],
 )
 def test_what_is_shown_of_a_url(given, shown):
-    with urls.admitted([given]) as arguments:
+    with urls.redact_secrets([given]) as arguments:
         assert arguments == [shown]
 
 
@@ -363,7 +363,7 @@ def test_urls_that_differ_only_in_their_queries_stay_apart(web, model):
 
 def test_a_file_travels_to_another_process_and_shows_no_secret(web, model):
     web.fault = lambda request: None if request.query == SECRET else 403
-    with urls.admitted([f"{web.url}/model/config.json?{SECRET}"]) as (path,):
+    with urls.redact_secrets([f"{web.url}/model/config.json?{SECRET}"]) as (path,):
         file = fs.file(path)
     assert SECRET not in repr(file)
     code = "import pickle, sys; from tfdebug.loaders.sources import read_bytes as r; "

@@ -10,7 +10,7 @@ from profiler_files import kernel, span, steps_of, write_trace
 
 from tfdebug import TfdebugError
 from tfdebug.loaders import limits
-from tfdebug.loaders.errors import DamagedFileError, Flaw
+from tfdebug.loaders.errors import DamagedFileError, DefectKind
 from tfdebug.loaders.training.traces import events
 from tfdebug.loaders.training.traces.trace import load_trace
 
@@ -43,7 +43,7 @@ def test_a_trace_cut_anywhere_is_never_whole(form):
         Path("trace.json").write_bytes(content[:length])
         with pytest.raises(DamagedFileError) as caught:
             load_trace("trace.json")
-        assert caught.value.flaw is Flaw.TRUNCATED
+        assert caught.value.flaw is DefectKind.TRUNCATED
 
 
 def test_what_kineto_leaves_unescaped_is_read():

@@ -55,12 +55,10 @@ def _non_finite(comparison: Comparison) -> Iterator[Hit]:
         if new and (operands := pairs[index].operands)
     }
     unmeasured = [(index, b) for index in comparison.having("added", "resized") if (b := pairs[index].b)]
-    for (index, b), figures in zip(
-        unmeasured, measure([b for _, b in unmeasured], comparison.pool).figures, strict=True
-    ):
-        if (new := int(figures["nan"] + figures["inf"] - records["nan_a"][index] - records["inf_a"][index])) > 0:
+    for (index, b), stats in zip(unmeasured, measure([b for _, b in unmeasured], comparison.pool).stats, strict=True):
+        if (new := int(stats["nan"] + stats["inf"] - records["nan_a"][index] - records["inf_a"][index])) > 0:
             counts[index] = new
-            firsts[index] = position(int(figures["first_non_finite"]), b.shape)
+            firsts[index] = position(int(stats["first_non_finite"]), b.shape)
     for index, new in sorted(counts.items()):
         pair, record = pairs[index], records[index]
         may_be_infinite = pair.group.role is Role.MASK or unobserved_bound(pair.name) is not None

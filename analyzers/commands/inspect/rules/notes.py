@@ -6,7 +6,7 @@ from typing import Annotated
 import numpy as np
 from numpy.typing import NDArray
 
-from tfdebug.analyzers.common.measured_model import Model, values
+from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.common.training_state import SPARSE
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.wording import byte_size, counted, number, percent
@@ -16,13 +16,13 @@ _FAULTS = ("bad-scale", "non-finite", "outlier-values", "zero-tensor", "zero-run
 _AXES = ("rows", "columns")
 
 
-def _worst_first(model: Model, scores: NDArray[np.float64], least: float) -> list[int]:
+def _worst_first(model: MeasuredModel, scores: NDArray[np.float64], least: float) -> list[int]:
     return sorted(model.where(scores >= least, Role.MATRIX), key=lambda index: -scores[index])
 
 
-@rule("info", needs=[values], unless=_FAULTS)
+@rule("info", needs=[needs_values], unless=_FAULTS)
 def dead_units(
-    model: Model, *, share: Annotated[float, "Of a matrix's rows or columns. A stray one means nothing."] = 0.01
+    model: MeasuredModel, *, share: Annotated[float, "Of a matrix's rows or columns. A stray one means nothing."] = 0.01
 ) -> Iterator[Hit]:
     """Rows or columns of a matrix are zero, or under a millionth of the typical norm.
 
@@ -30,10 +30,10 @@ def dead_units(
 
     Remedy: none is needed. They can be removed to save compute.
     """
-    shares = np.array([model.figures[axis]["dead"] / np.maximum(model.figures[axis]["count"], 1) for axis in _AXES])
+    shares = np.array([model.stats[axis]["dead"] / np.maximum(model.stats[axis]["count"], 1) for axis in _AXES])
     for index in _worst_first(model, np.where(model.peak > 0, shares.max(axis=0), 0), share):
         axis = _AXES[int(shares[:, index].argmax())]
-        dead, count = int(model.figures[axis]["dead"][index]), int(model.figures[axis]["count"][index])
+        dead, count = int(model.stats[axis]["dead"][index]), int(model.stats[axis]["count"][index])
         yield model.hit(
             index,
             f"{model.tensors[index].name} has {dead:,} dead {axis} of {count:,}.",
@@ -43,9 +43,9 @@ def dead_units(
         )
 
 
-@rule("info", needs=[values], unless=_FAULTS)
+@rule("info", needs=[needs_values], unless=_FAULTS)
 def outlier_channels(
-    model: Model, *, ratio: Annotated[float, "A row's or column's norm over the typical one."] = 10
+    model: MeasuredModel, *, ratio: Annotated[float, "A row's or column's norm over the typical one."] = 10
 ) -> Iterator[Hit]:
     """One row or column of a matrix is much larger than the others.
 
@@ -53,7 +53,7 @@ def outlier_channels(
 
     Remedy: none is needed. When quantizing, use a scale for each channel, and do not clip them.
     """
-    norms = [model.figures[axis] for axis in _AXES]
+    norms = [model.stats[axis] for axis in _AXES]
     ratios = np.array([axis["largest"] / np.where(axis["typical"] > 0, axis["typical"], np.inf) for axis in norms])
     for index in _worst_first(model, ratios.max(axis=0), ratio):
         which = int(ratios[:, index].argmax())
@@ -67,9 +67,9 @@ def outlier_channels(
         )
 
 
-@rule("info", needs=[values], unless=_FAULTS)
+@rule("info", needs=[needs_values], unless=_FAULTS)
 def heavy_tails(
-    model: Model, *, kurtosis: Annotated[float, "Excess kurtosis; a normal distribution has 0."] = 100
+    model: MeasuredModel, *, kurtosis: Annotated[float, "Excess kurtosis; a normal distribution has 0."] = 100
 ) -> Iterator[Hit]:
     """A matrix has far heavier tails than a normal distribution.
 
@@ -77,8 +77,8 @@ def heavy_tails(
 
     Remedy: none is needed. Such matrices lose the most when quantized.
     """
-    for index in _worst_first(model, model.figures["kurtosis"], kurtosis):
-        measured = float(model.figures["kurtosis"][index])
+    for index in _worst_first(model, model.stats["kurtosis"], kurtosis):
+        measured = float(model.stats["kurtosis"][index])
         yield model.hit(
             index,
             f"{model.tensors[index].name} has a kurtosis of {number(measured)}.",
@@ -88,9 +88,11 @@ def heavy_tails(
         )
 
 
-@rule("info", needs=[values], unless=_FAULTS)
+@rule("info", needs=[needs_values], unless=_FAULTS)
 def sparsity(
-    model: Model, *, share: Annotated[float, "Of a matrix's values. Training leaves almost no exact zeros."] = SPARSE
+    model: MeasuredModel,
+    *,
+    share: Annotated[float, "Of a matrix's values. Training leaves almost no exact zeros."] = SPARSE,
 ) -> Iterator[Hit]:
     """Many of a matrix's values are exactly zero.
 
@@ -99,7 +101,7 @@ def sparsity(
 
     Remedy: none is needed, if it was meant.
     """
-    shares = model.figures["zeros"] / np.maximum(model.figures["count"], 1)
+    shares = model.stats["zeros"] / np.maximum(model.stats["count"], 1)
     for index in _worst_first(model, np.where((shares < 1) & ~model.anatomy.is_decoded, shares, 0), share):
         yield model.hit(
             index,
@@ -110,16 +112,16 @@ def sparsity(
         )
 
 
-@rule("info", needs=[values])
-def wasted_precision(model: Model) -> Iterator[Hit]:
+@rule("info", needs=[needs_values])
+def wasted_precision(model: MeasuredModel) -> Iterator[Hit]:
     """Matrices are stored in more bits than their values use.
 
     The low bits of every value are zero, so the weights were once cast down, and widening them restored nothing.
 
     Remedy: store them in the narrower dtype, at half the size.
     """
-    figures = model.figures
-    wide = model.where((figures["bits_used"] > 0) & (figures["distinct"] > 16), *MATRICES)
+    stats = model.stats
+    wide = model.where((stats["bits_used"] > 0) & (stats["distinct"] > 16), *MATRICES)
     remaining = [
         index for index in wide if model.tensors[index].dtype.kind == "float" and not model.tensors[index].encoding
     ]
@@ -128,7 +130,7 @@ def wasted_precision(model: Model) -> Iterator[Hit]:
         ("float32", 13, "float16"),
         ("float64", 29, "float32"),
     ):
-        clear = figures["bits_used"] & np.uint64(2**unused_bits - 1) == 0
+        clear = stats["bits_used"] & np.uint64(2**unused_bits - 1) == 0
         if indices := [index for index in remaining if model.tensors[index].dtype.name == stored and clear[index]]:
             remaining = sorted(set(remaining) - set(indices))
             saving = sum(model.tensors[index].nbytes for index in indices) // 2

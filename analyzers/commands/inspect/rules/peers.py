@@ -7,7 +7,7 @@ from typing import Annotated
 import numpy as np
 from numpy.typing import NDArray
 
-from tfdebug.analyzers.common.measured_model import Model, values
+from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.compute.measure.equality import SameValues, same_values, share_storage
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.statistics import FEWEST_PEERS, median
@@ -30,11 +30,11 @@ _ONCE_TIED = 0.9
 @rule(
     "error",
     "warning",
-    needs=[values],
+    needs=[needs_values],
     unless=["bad-scale", "non-finite", "outlier-values", "zero-run", "shape-mismatch"],
 )
 def scale_outlier(
-    model: Model,
+    model: MeasuredModel,
     *,
     above: Annotated[float, "A matrix's RMS over its peers' median, for an error. Good models reach 5."] = 50,
     below: Annotated[float, "That median over its RMS, for a warning. Good models reach 8."] = 50,
@@ -47,8 +47,8 @@ def scale_outlier(
 
     Remedy: compare with an earlier checkpoint or the original, to see whether training or a conversion did it.
     """
-    figures = model.figures
-    rms = figures["rms"] * np.sqrt(figures["n"] / np.maximum(figures["n"] - figures["zeros"], 1))
+    stats = model.stats
+    rms = stats["rms"] * np.sqrt(stats["n"] / np.maximum(stats["n"] - stats["zeros"], 1))
     groups = list(model.anatomy.by_group(model.where(rms > 0, *MATRICES, *ADAPTER_FACTORS, Role.NORM_GAIN)))
     levels = [median(rms[members]) for _, members in groups]
     for (group, members), level in zip(groups, levels, strict=True):
@@ -68,7 +68,7 @@ def scale_outlier(
 
 
 def _above_other_roles(
-    model: Model, roles: list[tuple[float, Group, list[int]]], rms: NDArray[np.float64], ratio: float
+    model: MeasuredModel, roles: list[tuple[float, Group, list[int]]], rms: NDArray[np.float64], ratio: float
 ) -> Iterator[Hit]:
     if len(roles) <= FEWEST_PEERS:
         return
@@ -81,7 +81,7 @@ def _above_other_roles(
                 yield _off_scale(model, index, rms[index], usual, "that of the model's other matrices")
 
 
-def _off_scale(model: Model, index: int, rms: float, usual: float, yardstick: str) -> Hit:
+def _off_scale(model: MeasuredModel, index: int, rms: float, usual: float, yardstick: str) -> Hit:
     rms, usual = float(rms), float(usual)
     factor = f"{number(rms / usual)} times" if rms > usual else f"1/{number(usual / rms)} of"
     return model.hit(
@@ -94,8 +94,8 @@ def _off_scale(model: Model, index: int, rms: float, usual: float, yardstick: st
     )
 
 
-@rule("warning", "info", needs=[values], unless=["bad-scale", "non-finite"])
-def duplicate_tensor(model: Model) -> Iterator[Hit]:
+@rule("warning", "info", needs=[needs_values], unless=["bad-scale", "non-finite"])
+def duplicate_tensor(model: MeasuredModel) -> Iterator[Hit]:
     """Two matrices in one stack of blocks are equal, value for value.
 
     A conversion script that reads the wrong key does this, and so do ranks that save experts under the same local
@@ -121,12 +121,12 @@ def duplicate_tensor(model: Model) -> Iterator[Hit]:
         )
 
 
-def _equal_sets(model: Model) -> Iterator[list[int]]:
+def _equal_sets(model: MeasuredModel) -> Iterator[list[int]]:
     """Equal tensors have equal figures; the bytes then confirm it."""
-    figures = model.figures
-    varied = (figures["std"] > 0) & (figures["count"] >= _SMALLEST_DUPLICATE) & (figures["zeros"] < figures["n"] - 8)
+    stats = model.stats
+    varied = (stats["std"] > 0) & (stats["count"] >= _SMALLEST_DUPLICATE) & (stats["zeros"] < stats["n"] - 8)
     indices = model.where(varied, Role.MATRIX)
-    prints = list(zip(*(figures[name][indices].tolist() for name in ("mean", "std", "max_at")), strict=True))
+    prints = list(zip(*(stats[name][indices].tolist() for name in ("mean", "std", "max_at")), strict=True))
     counts = Counter(prints)
     sets: dict[object, list[int]] = {}
     for index, fingerprint in zip(indices, prints, strict=True):
@@ -145,7 +145,7 @@ def _equal_sets(model: Model) -> Iterator[list[int]]:
             yield [first, *copies]
 
 
-def _shared_by_design(model: Model, copies: Sequence[int]) -> bool:
+def _shared_by_design(model: MeasuredModel, copies: Sequence[int]) -> bool:
     anatomy = model.anatomy
     stacks = Counter(anatomy.group_of(index).stack for index in copies)
     if all(count == 1 or stack is None for stack, count in stacks.items()):
@@ -157,9 +157,9 @@ def _shared_by_design(model: Model, copies: Sequence[int]) -> bool:
     return model.condition(anatomy.group_of(copies[0]).component).is_fresh
 
 
-@rule("warning", needs=[values])
+@rule("warning", needs=[needs_values])
 def untrained_norms(
-    model: Model,
+    model: MeasuredModel,
     *,
     share: Annotated[float, "Of the norm gains. A few frozen or unused norms are common."] = 0.6,
 ) -> Iterator[Hit]:
@@ -175,7 +175,7 @@ def untrained_norms(
         condition = model.condition(component)
         stuck, total = condition.gains_at_init, len(condition.gains)
         if condition.matrices_trained and len(stuck) >= max(share * total, 2):
-            levels = listed(sorted({f"{level:g}" for level in model.figures["max"][stuck]}))
+            levels = listed(sorted({f"{level:g}" for level in model.stats["max"][stuck]}))
             yield model.hit(
                 stuck,
                 f"{len(stuck):,} of {counted(total, 'norm gain')} are still exactly {levels}, "
@@ -187,10 +187,10 @@ def untrained_norms(
 
 @rule(
     "warning",
-    needs=[values],
+    needs=[needs_values],
     unless=["bad-scale", "non-finite", "outlier-values", "zero-tensor", "zero-run", "scale-outlier"],
 )
-def tied_mismatch(model: Model) -> Iterator[Hit]:
+def tied_mismatch(model: MeasuredModel) -> Iterator[Hit]:
     """The head and the embedding should be one matrix, and the file holds two that differ.
 
     On loading, one of them is discarded, so the model is not the one that was trained. Where no config says whether
@@ -200,7 +200,7 @@ def tied_mismatch(model: Model) -> Iterator[Hit]:
     """
     anatomy, measured = model.anatomy, model.measurements.measured
     # A table that is non-finite or zero differs from the head for a reason that is already reported.
-    sound = measured & (model.figures["n"] == model.figures["count"]) & (model.peak > 0)
+    sound = measured & (model.stats["n"] == model.stats["count"]) & (model.peak > 0)
     candidates: dict[tuple[str, Shape], list[int]] = defaultdict(list)
     for index in (index for index in anatomy.token_tables if sound[index]):
         candidates[anatomy.group_of(index).component.prefix, model.tensors[index].shape].append(index)
@@ -222,7 +222,7 @@ def tied_mismatch(model: Model) -> Iterator[Hit]:
             )
 
 
-def _begin_alike(model: Model, a: Tensor, b: Tensor) -> bool:
+def _begin_alike(model: MeasuredModel, a: Tensor, b: Tensor) -> bool:
     count = min(a.count, model.reader.block_count(a))
     x, y = (np.nan_to_num(model.reader.values(tensor, 0, count)).clip(-1e30, 1e30) for tensor in (a, b))
     return bool(np.sum(x * y) > _ONCE_TIED * np.sqrt(np.sum(x * x) * np.sum(y * y)))

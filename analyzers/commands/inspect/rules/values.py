@@ -5,7 +5,7 @@ from typing import Annotated
 
 import numpy as np
 
-from tfdebug.analyzers.common.measured_model import Model, values
+from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.core.casts import float_range
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.wording import counted, listed, number, percent, position
@@ -36,8 +36,8 @@ The gap is how many times larger the bound must be than every other value.
 """
 
 
-@rule("error", needs=[values], unless=["bad-scale"])
-def non_finite(model: Model) -> Iterator[Hit]:
+@rule("error", needs=[needs_values], unless=["bad-scale"])
+def non_finite(model: MeasuredModel) -> Iterator[Hit]:
     """A tensor holds NaN or Inf.
 
     One such weight spreads to every output that it touches. An EMA copy beside the model is checked too.
@@ -46,13 +46,11 @@ def non_finite(model: Model) -> Iterator[Hit]:
 
     Remedy: go back to the last finite checkpoint. If only batch-norm statistics are hit, recompute them.
     """
-    figures = model.figures
-    faulty = [
-        index for index in model.where(figures["nan"] + figures["inf"] > 0) if not _may_be_non_finite(model, index)
-    ]
+    stats = model.stats
+    faulty = [index for index in model.where(stats["nan"] + stats["inf"] > 0) if not _may_be_non_finite(model, index)]
     advice = _non_finite_advice(model, faulty)
     for index in faulty:
-        yield _non_finite_hit(model, model.tensors[index], figures[index], advice)
+        yield _non_finite_hit(model, model.tensors[index], stats[index], advice)
     for tensor, own in model.other_weights:
         if own["nan"] or (
             own["inf"]
@@ -64,8 +62,8 @@ def non_finite(model: Model) -> Iterator[Hit]:
             yield _non_finite_hit(model, tensor, own, cause)
 
 
-def _non_finite_hit(model: Model, tensor: Tensor, figures: Record, advice: str) -> Hit:
-    nan, inf, first = int(figures["nan"]), int(figures["inf"]), position(figures["first_non_finite"], tensor.shape)
+def _non_finite_hit(model: MeasuredModel, tensor: Tensor, stats: Record, advice: str) -> Hit:
+    nan, inf, first = int(stats["nan"]), int(stats["inf"]), position(stats["first_non_finite"], tensor.shape)
     counts = listed([f"{count:,} {kind}" for count, kind in ((nan, "NaN"), (inf, "Inf")) if count])
     place = f", {'at' if nan + inf == 1 else 'starting at'} {first}" if first else ""
     return Hit(
@@ -78,17 +76,17 @@ def _non_finite_hit(model: Model, tensor: Tensor, figures: Record, advice: str) 
     )
 
 
-def _may_be_non_finite(model: Model, index: int) -> bool:
+def _may_be_non_finite(model: MeasuredModel, index: int) -> bool:
     tensor, role = model.tensors[index], model.anatomy.group_of(index).role
     if (bound := unobserved_bound(tensor.name)) is not None:
         return all(np.all(np.isfinite(block) | (block == bound)) for _, block in model.reader.value_blocks(tensor))
-    if role is Role.MASK and not model.figures["nan"][index]:
+    if role is Role.MASK and not model.stats["nan"][index]:
         return not any(np.isposinf(block).any() for _, block in model.reader.value_blocks(tensor))
     return role is Role.QUANTIZED and tensor.dtype.bits > 8
 
 
-def _non_finite_advice(model: Model, faulty: list[int]) -> str:
-    figures, roles = model.figures[faulty], {model.anatomy.group_of(index).role for index in faulty}
+def _non_finite_advice(model: MeasuredModel, faulty: list[int]) -> str:
+    stats, roles = model.stats[faulty], {model.anatomy.group_of(index).role for index in faulty}
     if roles <= STATISTICS:
         return (
             "Only running statistics are hit, as when a batch overflows and its step is skipped. "
@@ -96,9 +94,9 @@ def _non_finite_advice(model: Model, faulty: list[int]) -> str:
         )
     if roles <= {Role.SCALE, Role.QUANTIZED}:
         return "The quantizer produced it. Check the source weights and the calibration data, and quantize again."
-    if np.all((model.peak[faulty] > _GARBAGE) & (figures["zeros"] > 0)):
+    if np.all((model.peak[faulty] > _GARBAGE) & (stats["zeros"] > 0)):
         return "With zeros and huge values beside it, this looks like memory that was never initialised. Initialise it."
-    if not figures["nan"].any() and all(model.tensors[index].dtype.name == "float16" for index in faulty):
+    if not stats["nan"].any() and all(model.tensors[index].dtype.name == "float16" for index in faulty):
         return "Inf alone in float16 suggests a cast that overflowed. Keep these in float32, or use bfloat16."
     return (
         "The file itself is at fault; most often the run diverged and kept saving. "
@@ -106,9 +104,9 @@ def _non_finite_advice(model: Model, faulty: list[int]) -> str:
     )
 
 
-@rule("error", needs=[values], unless=["bad-scale", "non-finite"])
+@rule("error", needs=[needs_values], unless=["bad-scale", "non-finite"])
 def outlier_values(
-    model: Model,
+    model: MeasuredModel,
     *,
     ratio: Annotated[float, "The largest magnitude over the bulk. Good models reach 600."] = 10_000,
     gap: Annotated[float, "The jump from one magnitude to the next. Good models reach 21."] = 150,
@@ -122,11 +120,11 @@ def outlier_values(
 
     Remedy: replace the file from another copy; for the initialiser, draw in float32 with bounds tied to the deviation.
     """
-    figures, peak = model.figures, model.peak
-    at_bound = (peak == _TRUNCATION_BOUND) & (figures["past_gap"] == peak) & (figures["gap"] >= _TRUNCATION_GAP)
-    clipped = model.where(at_bound & (figures["beyond_gap"] > 1), *MATRICES)
+    stats, peak = model.stats, model.peak
+    at_bound = (peak == _TRUNCATION_BOUND) & (stats["past_gap"] == peak) & (stats["gap"] >= _TRUNCATION_GAP)
+    clipped = model.where(at_bound & (stats["beyond_gap"] > 1), *MATRICES)
     for index in clipped:
-        count, bulk = int(figures["beyond_gap"][index]), float(figures["bulk"][index])
+        count, bulk = int(stats["beyond_gap"][index]), float(stats["bulk"][index])
         yield model.hit(
             index,
             f"{model.tensors[index].name} holds {count:,} values of magnitude exactly {_TRUNCATION_BOUND:g}, one at "
@@ -135,14 +133,14 @@ def outlier_values(
             evidence={"count": count, "bulk": bulk},
             plural="tensors hold an initialiser's bounds",
         )
-    extreme = (figures["bulk"] > 0) & ((peak / ratio >= figures["bulk"]) | (figures["gap"] >= gap))
+    extreme = (stats["bulk"] > 0) & ((peak / ratio >= stats["bulk"]) | (stats["gap"] >= gap))
     for index in sorted(set(model.where(extreme, *LEARNED)) - set(clipped)):
         if peak[index] >= _ABOVE_PEERS * model.usual_peak(index):
             yield _describe_outliers(model, index)
 
 
-def _describe_outliers(model: Model, index: int) -> Hit:
-    tensor, peak, bulk = model.tensors[index], float(model.peak[index]), float(model.figures["bulk"][index])
+def _describe_outliers(model: MeasuredModel, index: int) -> Hit:
+    tensor, peak, bulk = model.tensors[index], float(model.peak[index]), float(model.stats["bulk"][index])
     floor = min(max(100 * bulk, model.usual_peak(index)), peak)
     count, first, last = 0, -1, -1
     for start, block in model.reader.value_blocks(tensor):
@@ -164,8 +162,8 @@ def _describe_outliers(model: Model, index: int) -> Hit:
     )
 
 
-@rule("error", needs=[values], unless=["bad-scale", "non-finite"])
-def negative_variance(model: Model) -> Iterator[Hit]:
+@rule("error", needs=[needs_values], unless=["bad-scale", "non-finite"])
+def negative_variance(model: MeasuredModel) -> Iterator[Hit]:
     """A running variance is below zero.
 
     Evaluation takes its square root, so the model trains well and evaluates to NaN. Merging checkpoints by
@@ -173,8 +171,8 @@ def negative_variance(model: Model) -> Iterator[Hit]:
 
     Remedy: reset the running statistics and recompute them on clean data.
     """
-    for index in model.where(model.figures["min"] < 0, Role.RUNNING_VARIANCE):
-        low, place = float(model.figures["min"][index]), model.position(index, model.figures["min_at"][index])
+    for index in model.where(model.stats["min"] < 0, Role.RUNNING_VARIANCE):
+        low, place = float(model.stats["min"][index]), model.position(index, model.stats["min_at"][index])
         yield model.hit(
             index,
             f"{model.tensors[index].name} is {number(low)} at {place}, and a variance cannot be negative.",
@@ -184,8 +182,8 @@ def negative_variance(model: Model) -> Iterator[Hit]:
         )
 
 
-@rule("warning", needs=[values], unless=["bad-scale", "non-finite"])
-def broken_position_ids(model: Model) -> Iterator[Hit]:
+@rule("warning", needs=[needs_values], unless=["bad-scale", "non-finite"])
+def broken_position_ids(model: MeasuredModel) -> Iterator[Hit]:
     """Stored position ids, once truncated to integers, do not count upward in steps of one.
 
     Merging models applies arithmetic to them, and 41 becomes 40.99. A loader that uses the buffer then gives two
@@ -193,7 +191,7 @@ def broken_position_ids(model: Model) -> Iterator[Hit]:
 
     Remedy: restore the range, and leave the buffer out of merges.
     """
-    for index in model.where(model.figures["count"] > 1, Role.INDEX):
+    for index in model.where(model.stats["count"] > 1, Role.INDEX):
         tensor = model.tensors[index]
         if leaf_of(tensor.name) != "position_ids" or max(tensor.shape) != tensor.count:
             continue
@@ -213,7 +211,7 @@ def broken_position_ids(model: Model) -> Iterator[Hit]:
 
 
 @rule("error", unless=["bad-scale", "non-finite", "outlier-values"])
-def cast_overflow(model: Model) -> Iterator[Hit]:
+def cast_overflow(model: MeasuredModel) -> Iterator[Hit]:
     """With `--cast DTYPE`: stored values would round past that dtype's largest.
 
     They would become Inf or NaN, or be clipped. The values are tested as stored, without a scale. Silence means that
@@ -223,8 +221,8 @@ def cast_overflow(model: Model) -> Iterator[Hit]:
     """
     if target := model.options.cast:
         largest = float_range(DTYPES[target]).largest
-        for index in model.where(model.would_be_cast & (model.figures["overflow"] > 0)):
-            count, peak = int(model.figures["overflow"][index]), float(model.peak[index])
+        for index in model.where(model.would_be_cast & (model.stats["overflow"] > 0)):
+            count, peak = int(model.stats["overflow"][index]), float(model.peak[index])
             place = model.peak_position(index)
             yield model.hit(
                 index,
@@ -237,24 +235,22 @@ def cast_overflow(model: Model) -> Iterator[Hit]:
 
 
 @rule("info", "warning")
-def cast_underflow(model: Model) -> Iterator[Hit]:
+def cast_underflow(model: MeasuredModel) -> Iterator[Hit]:
     """With `--cast DTYPE`: non-zero values would round to zero.
 
     A few always do, which is a note. It is a warning if a whole matrix or adapter factor would vanish.
 
     Remedy: keep that tensor in a wider dtype, or apply a scale.
     """
-    figures, target = model.figures, model.options.cast
-    flushing = model.would_be_cast & (figures["flushed"] > 0)
+    stats, target = model.stats, model.options.cast
+    flushing = model.would_be_cast & (stats["flushed"] > 0)
     advice = "If these values matter, keep their tensors in a wider dtype, or apply a scale before the cast."
-    for index in model.where(
-        flushing & (figures["flushed"] == figures["n"] - figures["zeros"]), *MATRICES, *ADAPTER_FACTORS
-    ):
+    for index in model.where(flushing & (stats["flushed"] == stats["n"] - stats["zeros"]), *MATRICES, *ADAPTER_FACTORS):
         message = f"{model.tensors[index].name} would be all zeros; its largest is {number(model.peak[index])}."
         yield model.hit(index, message, advice, severity="warning", plural=f"tensors would vanish in {target}")
     if indices := model.where(flushing):
-        shares = figures["flushed"][indices] / figures["count"][indices]
-        total, worst = int(figures["flushed"][indices].sum()), model.tensors[indices[int(shares.argmax())]]
+        shares = stats["flushed"][indices] / stats["count"][indices]
+        total, worst = int(stats["flushed"][indices].sum()), model.tensors[indices[int(shares.argmax())]]
         yield model.hit(
             indices,
             f"{counted(total, 'value')} in {counted(len(indices), 'tensor')} would flush to zero in {target}; "

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import numpy as np
 
-from tfdebug.analyzers.common.measured_model import Model, values
+from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.common.training_state import SPARSE
 from tfdebug.analyzers.compute.measure.tasks import row_width
 from tfdebug.analyzers.core.rule import Hit, rule
@@ -23,8 +23,8 @@ _NEARLY_ALL = 0.97
 """Pruning by one threshold for the whole model can empty a matrix whose peers are this sparse."""
 
 
-@rule("error", "info", needs=[values], unless=["bad-scale"])
-def zero_tensor(model: Model) -> Iterator[Hit]:
+@rule("error", "info", needs=[needs_values], unless=["bad-scale"])
+def zero_tensor(model: MeasuredModel) -> Iterator[Hit]:
     """A weight is all zeros.
 
     A corrupt download of the right length looks like this, and so does a parameter that was never gathered or
@@ -34,9 +34,9 @@ def zero_tensor(model: Model) -> Iterator[Hit]:
 
     Remedy: fetch or save the file again.
     """
-    figures = model.figures
-    is_zero = (figures["count"] > 1) & (figures["zeros"] == figures["count"])
-    matrices = model.where(figures["count"] > 1, Role.MATRIX)
+    stats = model.stats
+    is_zero = (stats["count"] > 1) & (stats["zeros"] == stats["count"])
+    matrices = model.where(stats["count"] > 1, Role.MATRIX)
     mostly_wiped = 2 * np.count_nonzero(is_zero[matrices]) > len(matrices)
     suspects = model.where(is_zero, *MATRICES, Role.NORM_GAIN, Role.ADAPTER_A, Role.RUNNING_VARIANCE)
     for group, members in model.anatomy.by_group(suspects):
@@ -57,16 +57,16 @@ def zero_tensor(model: Model) -> Iterator[Hit]:
                 yield model.hit(index, message, advice, plural="tensors are all zeros")
 
 
-def _zero_by_design(model: Model, group: Group, zeroed: list[int], live_peers: list[int]) -> set[int]:
+def _zero_by_design(model: MeasuredModel, group: Group, zeroed: list[int], live_peers: list[int]) -> set[int]:
     """Those of a group's zero tensors that an initialiser or pruning explains."""
-    condition, figures = model.condition(group.component), model.figures
+    condition, stats = model.condition(group.component), model.stats
     if model.anatomy.is_token_table(zeroed[0]) or group.role is Role.RUNNING_VARIANCE:
         return set()
     if group.role is Role.NORM_GAIN:
         all_at_init = len(condition.gains_at_init) == len(condition.gains)
         explained = condition.is_fresh or (not live_peers and (len(group.members) > 1 or all_at_init))
         return set(zeroed) if explained else set()
-    if condition.is_pruned and np.all(figures["zeros"][live_peers] >= _NEARLY_ALL * figures["count"][live_peers]):
+    if condition.is_pruned and np.all(stats["zeros"][live_peers] >= _NEARLY_ALL * stats["count"][live_peers]):
         return set(zeroed)
     if condition.is_fresh:  # a head's last layer starts at zero, and the wider ones in its list do not
         live_shapes = {model.tensors[index].shape for index in live_peers}
@@ -78,14 +78,14 @@ def _zero_by_design(model: Model, group: Group, zeroed: list[int], live_peers: l
     return {index for index in zeroed if _has_zero_bias(model, index)}
 
 
-def _has_zero_bias(model: Model, index: int) -> bool:
+def _has_zero_bias(model: MeasuredModel, index: int) -> bool:
     bias = model.anatomy.index_of.get(sibling(model.tensors[index].name, "bias"))
-    return bias is not None and bool(0 < model.figures["zeros"][bias] == model.figures["count"][bias])
+    return bias is not None and bool(0 < model.stats["zeros"][bias] == model.stats["count"][bias])
 
 
-@rule("warning", needs=[values], unless=["bad-scale", "non-finite"])
+@rule("warning", needs=[needs_values], unless=["bad-scale", "non-finite"])
 def zero_run(
-    model: Model,
+    model: MeasuredModel,
     *,
     kib: Annotated[float, "The shortest run, in KiB. Good dense matrices have runs of a few bytes."] = 16,
 ) -> Iterator[Hit]:
@@ -97,12 +97,12 @@ def zero_run(
 
     Remedy: fetch or save the file again.
     """
-    figures = model.figures
-    suspects = model.where((figures["zero_run"] > 0) & (figures["zeros"] < figures["count"]), *MATRICES)
+    stats = model.stats
+    suspects = model.where((stats["zero_run"] > 0) & (stats["zeros"] < stats["count"]), *MATRICES)
     thinned = _thinned_matrices(model) if suspects else Counter()
     for index in suspects:
         tensor = model.tensors[index]
-        start, length = int(figures["zero_run_at"][index]), int(figures["zero_run"][index])
+        start, length = int(stats["zero_run_at"][index]), int(stats["zero_run"][index])
         size = length * tensor.dtype.bits // 8
         if size >= kib * 1024 and not _is_pruning_or_padding(model, index, start, length, thinned):
             first, last = model.position(index, start), model.position(index, start + length - 1)
@@ -115,22 +115,22 @@ def zero_run(
             )
 
 
-def _thinned_matrices(model: Model) -> Counter[object]:
+def _thinned_matrices(model: MeasuredModel) -> Counter[object]:
     """For each pattern and each block, how many of its matrices have dead rows or columns."""
     anatomy = model.anatomy
-    indices = model.where(model.figures["rows"]["dead"] + model.figures["columns"]["dead"] > 0, Role.MATRIX)
+    indices = model.where(model.stats["rows"]["dead"] + model.stats["columns"]["dead"] > 0, Role.MATRIX)
     return Counter(key for index in indices for key in (anatomy.group_of(index).pattern, anatomy.numbers[index]))
 
 
-def _is_pruning_or_padding(model: Model, index: int, start: int, length: int, thinned: Counter[object]) -> bool:
-    figures, group = model.figures[index], model.anatomy.group_of(index)
-    elsewhere = figures["zeros"] - length
-    rest_is_sparse = elsewhere >= SPARSE * (figures["count"] - length)
+def _is_pruning_or_padding(model: MeasuredModel, index: int, start: int, length: int, thinned: Counter[object]) -> bool:
+    stats, group = model.stats[index], model.anatomy.group_of(index)
+    elsewhere = stats["zeros"] - length
+    rest_is_sparse = elsewhere >= SPARSE * (stats["count"] - length)
     if rest_is_sparse and (elsewhere > 3 * length or model.condition(group.component).is_pruned):
         return True
     width = row_width(model.tensors[index].shape)
     if not width or start % width or length % width:
         return False  # pruning and padding take whole rows
-    if group.role is not Role.MATRIX or figures["rows"]["dead"] > length // width:
+    if group.role is not Role.MATRIX or stats["rows"]["dead"] > length // width:
         return True
     return thinned[model.anatomy.group_of(index).pattern] > 1 or thinned[model.anatomy.numbers[index]] > 1

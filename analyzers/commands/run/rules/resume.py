@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from tfdebug.analyzers.commands.run.checkpoint_summary import OptimizerDigest
+from tfdebug.analyzers.commands.run.checkpoint_summary import OptimizerStateSummary
 from tfdebug.analyzers.commands.run.merge_findings import hit_of
-from tfdebug.analyzers.commands.run.timeline import Moment, Timeline
+from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
 from tfdebug.analyzers.core.report import Finding
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.wording import counted, percent
@@ -13,7 +13,7 @@ from tfdebug.analyzers.core.wording import counted, percent
 _RESTORE = "Resume from before that, and restore the optimizer and the scheduler."
 
 
-def _with_state(timeline: Timeline) -> list[tuple[Moment, OptimizerDigest]]:
+def _with_state(timeline: Timeline) -> list[tuple[TimelineEntry, OptimizerStateSummary]]:
     return [(moment, moment.digest.optimizer) for moment in timeline.series if moment.digest.optimizer]
 
 
@@ -26,7 +26,7 @@ def optimizer_reset(timeline: Timeline) -> Iterator[Hit]:
 
     Remedy: resume from before that step, with the optimizer's and the scheduler's state.
     """
-    before: Moment | None = None
+    before: TimelineEntry | None = None
     for moment, _ in _with_state(timeline):
         lag = _lag(moment)
         is_known = lag and before and _lag(before) and (lag.step or 0) <= (before.step or 0)
@@ -45,18 +45,18 @@ def optimizer_reset(timeline: Timeline) -> Iterator[Hit]:
         before = moment
 
 
-def _lag(moment: Moment) -> Finding | None:
+def _lag(moment: TimelineEntry) -> Finding | None:
     """What `optimizer` said, if the count trails the trainer's."""
     return next((finding for finding in moment.digest.all_findings if finding.rule == "optimizer-reset"), None)
 
 
-def _first_step_counted(before: Moment, after: Moment, count: int) -> int | None:
+def _first_step_counted(before: TimelineEntry, after: TimelineEntry, count: int) -> int | None:
     if before.step is None:
         return None
     return max(before.step, (after.step or 0) - count) + 1
 
 
-def _fallen_count(earlier: Moment, later: Moment) -> tuple[str, int, int] | None:
+def _fallen_count(earlier: TimelineEntry, later: TimelineEntry) -> tuple[str, int, int] | None:
     """A scheduler may step only once an epoch, so it must go back, where the optimizer need only stand still."""
     before, after = earlier.digest.optimizer, later.digest.optimizer
     if before is None or after is None or not (later.change and later.change.relative_l2):

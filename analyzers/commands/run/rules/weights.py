@@ -7,8 +7,8 @@ from statistics import median
 from typing import Annotated
 
 from tfdebug.analyzers.commands.run.checkpoint_change import Still
-from tfdebug.analyzers.commands.run.checkpoint_summary import Digest
-from tfdebug.analyzers.commands.run.timeline import Moment, Timeline, two_checkpoints
+from tfdebug.analyzers.commands.run.checkpoint_summary import CheckpointSummary
+from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry, two_checkpoints
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
 from tfdebug.analyzers.core.wording import counted, listed, number
 
@@ -17,7 +17,7 @@ _SLOWING = 0.9
 """A random walk covers 0.77 as much in its last third as in the one before, and weight decay slows it further."""
 
 
-def _moved(timeline: Timeline) -> list[Moment]:
+def _moved(timeline: Timeline) -> list[TimelineEntry]:
     return [moment for moment in timeline.series if moment.change and moment.change.relative_l2]
 
 
@@ -113,7 +113,7 @@ def stalled_weights(
         )
 
 
-def _is_far(before: Moment, after: Moment, steps: float) -> bool:
+def _is_far(before: TimelineEntry, after: TimelineEntry, steps: float) -> bool:
     if before.save.step is None and None not in (before.save.ordinal, after.save.ordinal):  # a count of epochs
         return before.save.ordinal != after.save.ordinal and (before.step is None or before.step != after.step)
     return before.step is not None and after.step is not None and after.step - before.step >= steps
@@ -140,7 +140,10 @@ def weight_growth(
         yield Skip(f"fewer than {_FEWEST_FOR_GROWTH} checkpoints")
         return
     marks = [moments[round(third * (len(moments) - 1) / 3)] for third in range(4)]
-    kinds: Sequence[Callable[[Digest], dict[str, float]]] = (lambda d: d.matrix_sizes, lambda d: d.gain_sizes)
+    kinds: Sequence[Callable[[CheckpointSummary], dict[str, float]]] = (
+        lambda d: d.matrix_sizes,
+        lambda d: d.gain_sizes,
+    )
     growing: dict[str, list[float]] = {}
     for sizes_of in kinds:
         usual = median(sizes_of(marks[0].digest).values() or [0])
@@ -160,12 +163,12 @@ def weight_growth(
         )
 
 
-def _first_past(moments: Sequence[Moment], name: str, size: float) -> int | None:
+def _first_past(moments: Sequence[TimelineEntry], name: str, size: float) -> int | None:
     sizes = ((m.step, m.digest.matrix_sizes.get(name) or m.digest.gain_sizes.get(name, 0)) for m in moments)
     return next((step for step, own in sizes if own >= size), None)
 
 
-def _keeps_pace(sizes: Sequence[float], marks: Sequence[Moment]) -> bool:
+def _keeps_pace(sizes: Sequence[float], marks: Sequence[TimelineEntry]) -> bool:
     spans = [max((after.position or 0) - (before.position or 0), 1) for before, after in pairwise(marks)]
     paces = [(after - before) / span for (before, after), span in zip(pairwise(sizes), spans, strict=True)]
     return paces[1] > 0 and paces[-1] >= _SLOWING * max(paces)

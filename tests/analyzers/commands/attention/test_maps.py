@@ -39,8 +39,8 @@ def test_figures_match_a_loop_over_rows(is_causal, side, saves_mask, monkeypatch
     report = attention({"h.0.attn": maps} | ({"attention_mask": mask.astype(np.int64)} if saves_mask else {}))
     assert (report.findings, report.summary.sequences, len(report.maps)) == ([], 2, 3)
     for h in report.maps:
-        figures = [h.rows, h.entropy, h.relative_entropy, h.first_token, h.previous_token, h.local]
-        assert figures == pytest.approx(by_hand(maps[:, h.head], mask, is_causal))
+        stats = [h.rows, h.entropy, h.relative_entropy, h.first_token, h.previous_token, h.local]
+        assert stats == pytest.approx(by_hand(maps[:, h.head], mask, is_causal))
 
 
 def test_patterns_are_named_and_even_attention_has_none():

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tfdebug import TfdebugError
-from tfdebug.analyzers.commands.browse.condition import FIGURES, parse_condition
+from tfdebug.analyzers.commands.browse.condition import STATS, parse_condition
 
 comparisons = st.builds(
     "{} {} {}".format,
@@ -23,8 +23,8 @@ conditions = st.recursive(
 
 
 @given(conditions, st.fixed_dictionaries(dict.fromkeys(["rms", "nan", "max"], st.sampled_from([0, 2, -3.0, 0.5]))))
-def test_a_condition_means_what_it_would_in_python(text, figures):
-    assert parse_condition(text).test(figures) is eval(text, {}, figures)
+def test_a_condition_means_what_it_would_in_python(text, stats):
+    assert parse_condition(text).test(stats) is eval(text, {}, stats)
 
 
 @pytest.mark.parametrize(
@@ -63,4 +63,4 @@ def test_any_text_parses_or_is_refused(parts):
     except TfdebugError as error:
         assert "condition" in str(error)  # noqa: PT017 - either outcome is right
     else:
-        assert condition.test(dict.fromkeys(FIGURES, 1.0)) in (True, False)
+        assert condition.test(dict.fromkeys(STATS, 1.0)) in (True, False)

@@ -255,8 +255,8 @@ def test_a_truncated_snapshot_is_a_finding(length):
 
 
 def allocation(time, size, total):
-    figures = {"Bytes": size, "Addr": abs(size), "Total Allocated": total, "Device Type": 1, "Device Id": 0}
-    return {"ph": "i", "name": "[memory]", "pid": 100, "tid": 1, "ts": time, "args": figures}
+    stats = {"Bytes": size, "Addr": abs(size), "Total Allocated": total, "Device Type": 1, "Device Id": 0}
+    return {"ph": "i", "name": "[memory]", "pid": 100, "tid": 1, "ts": time, "args": stats}
 
 
 TRACE = [*steps_of(10, 10, 10), allocation(1, 8, 108), allocation(12, 4, 112), allocation(27, -8, 104)]

@@ -18,7 +18,7 @@ from training_runs import (
 
 import tfdebug
 from tfdebug import Finding
-from tfdebug.analyzers.commands.run.causal_chains import tell
+from tfdebug.analyzers.commands.run.causal_chains import order_by_cause
 from tfdebug.analyzers.core.report import Report, SourceFile
 from tfdebug.cli.reporters.phrases import place_phrase
 
@@ -72,7 +72,7 @@ def test_a_nan_that_cannot_reach_the_loss_casts_no_doubt_on_the_log(tmp_path):
 def test_gradients_that_explode_long_after_a_divergence_are_part_of_its_story():
     steps = {"exploding-gradients": 300, "divergence": 250}
     findings = [Finding(rule=rule, severity="error", message="", advice="", step=step) for rule, step in steps.items()]
-    told = [(finding.rule, finding.follows) for finding in tell(findings, 400, 1)]
+    told = [(finding.rule, finding.follows) for finding in order_by_cause(findings, 400, 1)]
     assert told == [("divergence", None), ("exploding-gradients", "divergence")]
 
 

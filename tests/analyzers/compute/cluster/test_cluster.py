@@ -109,11 +109,11 @@ def test_figures_are_the_same_to_the_bit_whole_or_in_pieces(cluster, replies, mo
     path = save(tmp_path / "w.safetensors", {"w": normal(PIECE // 1000 + 50, 1000), "v": normal(300, 300).round(2)})
     tensors, returned = load_checkpoint(path, None, None).tensors, []
     with Pool() as pool:
-        expected = measure(tensors, pool).figures
+        expected = measure(tensors, pool).stats
     for bundle_bytes in (1, 2**28):
         monkeypatch.setattr(executor, "_SMALLEST_BUNDLE_BYTES", bundle_bytes)
         with Pool(cluster=cluster.address) as pool:
-            assert measure(tensors, pool).figures.tobytes() == expected.tobytes()
+            assert measure(tensors, pool).stats.tobytes() == expected.tobytes()
         returned.append(sum(replies))
         replies.clear()
     assert returned[1] < 10_000 < returned[0] < path.stat().st_size / 100

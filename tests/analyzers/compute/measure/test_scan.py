@@ -150,8 +150,8 @@ def test_a_zero_run_is_placed_exactly(start, length):
     array = normal(100_000)
     array[start : start + length] = 0
     with Pool() as pool:
-        figures = scan.measure([describe("w", array)], pool).figures[0]
-    assert (figures["zero_run_at"], figures["zero_run"]) == (start, min(length, 100_000 - start))
+        stats = scan.measure([describe("w", array)], pool).stats[0]
+    assert (stats["zero_run_at"], stats["zero_run"]) == (start, min(length, 100_000 - start))
 
 
 def test_pooled_figures_weigh_by_element_count():

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import tfdebug
 from tfdebug.loaders.checkpoints.load import load_checkpoint
-from tfdebug.loaders.errors import Flaw, TfdebugError
+from tfdebug.loaders.errors import DefectKind, TfdebugError
 from tfdebug.loaders.formats.distributed.dcp_metadata import Chunk, Extent, misfit
 
 from support import FIXTURES, only, problems
@@ -93,14 +93,14 @@ def test_a_missing_file_costs_only_its_tensors(tmp_path):
 def test_a_truncated_file_costs_only_its_last_chunks(tmp_path):
     folder = copy_of(DCP / "grid", tmp_path)
     os.truncate(folder / "__1_0.distcp", (folder / "__1_0.distcp").stat().st_size - 1)
-    assert flaws(folder) == [Flaw.TRUNCATED]
+    assert flaws(folder) == [DefectKind.TRUNCATED]
     assert len(unread(folder)) == 1
 
 
 def test_swapped_files_are_not_joined(tmp_path):
     folder = copy_of(DCP / "fsdp", tmp_path)
     shutil.copy(folder / "__1_0.distcp", folder / "__0_0.distcp")
-    assert flaws(folder) == [Flaw.MALFORMED]
+    assert flaws(folder) == [DefectKind.MALFORMED]
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,7 @@ def test_encoded_chunks_are_unread_and_no_fault(tmp_path):
 
 def test_a_file_outside_the_folder_is_not_opened(tmp_path):
     change_places(folder := copy_of(DCP / "grid", tmp_path), relative_path="../elsewhere.distcp")
-    assert (flaws(folder), unread(folder)) == ([Flaw.BAD_SHARD_NAME], {"count"})
+    assert (flaws(folder), unread(folder)) == ([DefectKind.BAD_SHARD_NAME], {"count"})
 
 
 def test_a_dangerous_call_in_a_value_is_reported_and_not_made(tmp_path):
@@ -149,7 +149,7 @@ def test_a_dangerous_call_in_a_value_is_reported_and_not_made(tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     dcp.save({"weight": torch.randn(4, 4), "extra": MakesAFolder()}, checkpoint_id=tmp_path / "save", no_dist=True)
-    assert flaws(tmp_path / "save") == [Flaw.UNSAFE_PICKLE]
+    assert flaws(tmp_path / "save") == [DefectKind.UNSAFE_PICKLE]
     assert not (tmp_path / "ran").exists()
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import tfdebug
 from tfdebug.loaders.checkpoints.load import load_checkpoint
-from tfdebug.loaders.errors import Flaw, TfdebugError
+from tfdebug.loaders.errors import DefectKind, TfdebugError
 
 from support import FIXTURES, only, problems
 
@@ -91,7 +91,7 @@ def test_a_missing_rank_costs_only_what_it_held(tmp_path, stage, rank):
 
 def test_stage_3_needs_each_model_file_only_for_frozen_weights(tmp_path):
     (folder := step_folder("stage3", tmp_path)).joinpath(f"zero_pp_rank_1_{MODEL}").unlink()
-    assert (flaws(folder), unread(folder)) == ([Flaw.MISSING_SHARD], {"frozen.weight"})
+    assert (flaws(folder), unread(folder)) == ([DefectKind.MISSING_SHARD], {"frozen.weight"})
 
 
 def test_a_missing_model_file_is_reported(tmp_path):
@@ -103,7 +103,7 @@ def test_without_any_partition_the_half_precision_copy_is_checked(tmp_path):
     folder = step_folder("stage2", tmp_path)
     for rank in range(3):
         (folder / optimizer_file(rank)).unlink()
-    assert (flaws(folder), unread(folder)) == ([Flaw.MISSING_SHARD], set())
+    assert (flaws(folder), unread(folder)) == ([DefectKind.MISSING_SHARD], set())
     assert "up.weight" in {tensor.name for tensor in load_checkpoint(folder).tensors}
 
     edit(folder / MODEL, lambda state: state.update(param_shapes=None))  # as without ZeRO
@@ -132,7 +132,7 @@ def test_a_rank_left_by_a_larger_run_is_reported_and_not_joined(tmp_path):
     edit(
         shutil.copy(folder / optimizer_file(1), folder / optimizer_file(3)), lambda s: s.update(partition_count=[4, 4])
     )
-    assert (flaws(folder), unread(folder)) == ([Flaw.MALFORMED], set())
+    assert (flaws(folder), unread(folder)) == ([DefectKind.MALFORMED], set())
     assert_the_rest_is_right("stage2", folder)
 
 
@@ -148,7 +148,7 @@ def test_model_parallel_ranks_are_read_file_by_file(tmp_path, stage):
     for path in list(folder.iterdir()):
         if "model_states" in path.name:
             edit(path, lambda state: state.update(mp_world_size=2))
-    assert flaws(folder) == [Flaw.MISSING_SHARD]
+    assert flaws(folder) == [DefectKind.MISSING_SHARD]
     for path in list(folder.iterdir()):
         shutil.copy(path, folder / path.name.replace("mp_rank_00", "mp_rank_01"))
     checkpoint = load_checkpoint(folder)
@@ -173,7 +173,7 @@ def test_a_lone_rank_draws_no_alarm(path):
     assert problems(tfdebug.inspect(path)) == []
 
 
-@pytest.mark.parametrize(("word", "flaw"), [("global_step9", Flaw.MISSING_SHARD), ("../x", Flaw.MALFORMED)])
+@pytest.mark.parametrize(("word", "flaw"), [("global_step9", DefectKind.MISSING_SHARD), ("../x", DefectKind.MALFORMED)])
 def test_latest_must_name_a_folder_beside_it(tmp_path, word, flaw):
     (tmp_path / "latest").write_text(word)
     assert flaws(tmp_path) == [flaw]

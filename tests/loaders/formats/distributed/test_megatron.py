@@ -12,7 +12,7 @@ from hypothesis import given, settings
 
 import tfdebug
 from tfdebug.loaders.checkpoints.load import load_checkpoint
-from tfdebug.loaders.errors import Flaw
+from tfdebug.loaders.errors import DefectKind
 
 from support import FIXTURES, decoder, only, problems
 
@@ -85,7 +85,7 @@ def test_an_empty_rank_and_a_truncated_one_are_named(tmp_path):
 
 def test_the_latest_iteration_must_exist(tmp_path):
     shutil.rmtree(write(tmp_path))
-    assert flaws(tmp_path) == [Flaw.MISSING_SHARD]
+    assert flaws(tmp_path) == [DefectKind.MISSING_SHARD]
 
 
 def test_torch_dist_is_joined_and_its_training_state_set_aside():
