@@ -4,7 +4,7 @@ SOURCES := $(sort $(shell find api analyzers cli loaders -type f -not -path '*/_
 # A strict editable install links each file, so it is redone whenever the list of files changes.
 INSTALLED := .venv/.installed-$(firstword $(shell echo $(SOURCES) | cksum))
 
-.PHONY: help install demo test lint format picture docs fixtures bench
+.PHONY: help install demo test lint format picture generate fixtures bench
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -31,7 +31,8 @@ format: install ## Apply ruff's fixes and formatting
 picture: install .venv/.test-ready ## Train the example, and draw the README's picture of its diagnosis
 	$(BIN)/python docs/picture.py docs/run.svg
 
-docs: install ## Write the generated pages of docs/
+generate: install ## Write what derives from the commands: the Python functions, the rules' page and the schema
+	$(BIN)/python scripts/write_functions.py > api/_functions.py
 	$(BIN)/tfdebug rules --format markdown > docs/rules.md
 	$(BIN)/tfdebug schema > docs/report.schema.json
 

@@ -6,76 +6,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from tfdebug.analyzers.core.version import VERSION as __version__
+from tfdebug.analyzers.core.command import COMMAND_NAMES as _COMMAND_NAMES
+from tfdebug.analyzers.core.version import VERSION
 
-if TYPE_CHECKING:
-    from tfdebug._analyzer_classes.gradient_flow import GradientFlowVisualizer, VisualizationSettings
-    from tfdebug._analyzer_classes.optimizer_analyzer import AnalyzerConfig, OptimizerAnalyzer
-    from tfdebug._analyzer_classes.training_dynamics import (
-        TrainingDynamicsAnalyzer,
-        TrainingDynamicsConfig,
-        TrainingMetrics,
-    )
-    from tfdebug._analyzer_classes.weight_analyzer import WeightAnalyzer
-    from tfdebug._functions.compare import compare
-    from tfdebug._functions.dynamics import dynamics
-    from tfdebug._functions.gradients import gradients
-    from tfdebug._functions.inspect import inspect
-    from tfdebug._functions.optimizer import optimizer
-    from tfdebug._functions.report import load_report
-    from tfdebug._functions.run import run
-    from tfdebug._recorder.entry import lightning_callback, record, trainer_callback
-    from tfdebug._recorder.settings import Trigger
-    from tfdebug._session.config import DebugConfig
-    from tfdebug._session.session import DebugSession
-    from tfdebug.analyzers.commands.compare.report import CompareReport
-    from tfdebug.analyzers.commands.dynamics.report import DynamicsReport
-    from tfdebug.analyzers.commands.gradients.report import GradientsReport
-    from tfdebug.analyzers.commands.inspect.report import InspectReport
-    from tfdebug.analyzers.commands.optimizer.report import OptimizerReport
-    from tfdebug.analyzers.commands.run.report import RunReport
-    from tfdebug.analyzers.core.report import Finding, Report
-    from tfdebug.analyzers.core.session_report import SessionReport
-    from tfdebug.loaders.errors import TfdebugError
-
-__all__ = [
-    "AnalyzerConfig",
-    "CompareReport",
-    "DebugConfig",
-    "DebugSession",
-    "DynamicsReport",
-    "Finding",
-    "GradientFlowVisualizer",
-    "GradientsReport",
-    "InspectReport",
-    "OptimizerAnalyzer",
-    "OptimizerReport",
-    "Report",
-    "RunReport",
-    "SessionReport",
-    "TfdebugError",
-    "TrainingDynamicsAnalyzer",
-    "TrainingDynamicsConfig",
-    "TrainingMetrics",
-    "Trigger",
-    "VisualizationSettings",
-    "WeightAnalyzer",
-    "__version__",
-    "compare",
-    "dynamics",
-    "gradients",
-    "inspect",
-    "lightning_callback",
-    "load_report",
-    "optimizer",
-    "record",
-    "run",
-    "trainer_callback",
-]
+__version__ = VERSION
 
 _HOMES = {
-    **{f"_functions.{name}": (name,) for name in ("compare", "dynamics", "gradients", "inspect", "optimizer", "run")},
-    "_functions.report": ("load_report",),
+    "_functions": (*_COMMAND_NAMES, *(f"{name.capitalize()}Report" for name in _COMMAND_NAMES)),
+    "_load_report": ("load_report",),
     "_analyzer_classes.gradient_flow": ("GradientFlowVisualizer", "VisualizationSettings"),
     "_analyzer_classes.optimizer_analyzer": ("AnalyzerConfig", "OptimizerAnalyzer"),
     "_analyzer_classes.training_dynamics": ("TrainingDynamicsAnalyzer", "TrainingDynamicsConfig", "TrainingMetrics"),
@@ -84,18 +22,34 @@ _HOMES = {
     "_session.session": ("DebugSession",),
     "_recorder.entry": ("lightning_callback", "record", "trainer_callback"),
     "_recorder.settings": ("Trigger",),
-    "analyzers.commands.compare.report": ("CompareReport",),
-    "analyzers.commands.dynamics.report": ("DynamicsReport",),
-    "analyzers.commands.gradients.report": ("GradientsReport",),
-    "analyzers.commands.optimizer.report": ("OptimizerReport",),
     "analyzers.core.report": ("Finding", "Report"),
-    "analyzers.commands.run.report": ("RunReport",),
     "analyzers.core.session_report": ("SessionReport",),
-    "analyzers.commands.inspect.report": ("InspectReport",),
     "loaders.errors": ("TfdebugError",),
 }
 
-if not TYPE_CHECKING:
+if TYPE_CHECKING:
+    from tfdebug._analyzer_classes.gradient_flow import GradientFlowVisualizer as GradientFlowVisualizer
+    from tfdebug._analyzer_classes.gradient_flow import VisualizationSettings as VisualizationSettings
+    from tfdebug._analyzer_classes.optimizer_analyzer import AnalyzerConfig as AnalyzerConfig
+    from tfdebug._analyzer_classes.optimizer_analyzer import OptimizerAnalyzer as OptimizerAnalyzer
+    from tfdebug._analyzer_classes.training_dynamics import TrainingDynamicsAnalyzer as TrainingDynamicsAnalyzer
+    from tfdebug._analyzer_classes.training_dynamics import TrainingDynamicsConfig as TrainingDynamicsConfig
+    from tfdebug._analyzer_classes.training_dynamics import TrainingMetrics as TrainingMetrics
+    from tfdebug._analyzer_classes.weight_analyzer import WeightAnalyzer as WeightAnalyzer
+    from tfdebug._functions import *  # noqa: F403 - a function and a report type for each command
+    from tfdebug._load_report import load_report as load_report
+    from tfdebug._recorder.entry import lightning_callback as lightning_callback
+    from tfdebug._recorder.entry import record as record
+    from tfdebug._recorder.entry import trainer_callback as trainer_callback
+    from tfdebug._recorder.settings import Trigger as Trigger
+    from tfdebug._session.config import DebugConfig as DebugConfig
+    from tfdebug._session.session import DebugSession as DebugSession
+    from tfdebug.analyzers.core.report import Finding as Finding
+    from tfdebug.analyzers.core.report import Report as Report
+    from tfdebug.analyzers.core.session_report import SessionReport as SessionReport
+    from tfdebug.loaders.errors import TfdebugError as TfdebugError
+else:
+    __all__ = sorted(["__version__", *(name for names in _HOMES.values() for name in names)])
 
     def __getattr__(name):
         for module, names in _HOMES.items():
@@ -103,6 +57,5 @@ if not TYPE_CHECKING:
                 return getattr(import_module(f"{__name__}.{module}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
-
-def __dir__() -> list[str]:
-    return __all__
+    def __dir__():
+        return __all__

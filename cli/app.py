@@ -1,67 +1,70 @@
-"""The table of commands. They import their analyzers when called, so that `--help` answers at once."""
+"""Builds the Typer app from the registry of commands. Analyzers are imported only when one runs."""
 
-from collections.abc import Callable
-from typing import Annotated
+from importlib import import_module
+from typing import Annotated, NamedTuple
 
 import typer
 
 from tfdebug import __version__
-from tfdebug.cli.commands import (
-    activations,
-    architecture,
-    attention,
-    browse,
-    compare,
-    dynamics,
-    energy,
-    gradients,
-    graph,
-    inspect,
-    lint,
-    memory,
-    optimizer,
-    profile,
-    ranks,
-    report,
-    rules,
-    run,
-    saliency,
-    schema,
-    spectrum,
-)
-from tfdebug.cli.options import with_option_groups
+from tfdebug.analyzers.core.command import COMMAND_NAMES, Command, all_commands, command_named
+from tfdebug.analyzers.core.options import Option, Options, declared_options
+from tfdebug.cli.commands import report, rules, schema
+from tfdebug.cli.options import Drawing, Output, RunModes, listing_options
+from tfdebug.cli.parameters import Values, typer_function
 
-app = typer.Typer(
-    context_settings={"help_option_names": ["-h", "--help"]},
-    pretty_exceptions_enable=False,
-    epilog="Exit codes: 0 passed the gate, 1 a finding reached --fail-on, 2 could not judge.",
-)
+_ABOUT_REPORTS = "Reports and rules"
 
-_PANELS: dict[str, tuple[Callable[..., int], ...]] = {
-    "Diagnose": (
-        inspect.inspect,
-        compare.compare,
-        gradients.gradients,
-        optimizer.optimizer,
-        dynamics.dynamics,
-        run.run,
-    ),
-    "Look deeper": (
-        architecture.architecture,
-        spectrum.spectrum,
-        attention.attention,
-        activations.activations,
-        saliency.saliency,
-        graph.graph,
-        ranks.ranks,
-        browse.browse,
-    ),
-    "Cost and code": (profile.profile, memory.memory, energy.energy, lint.lint),
-    "Reports and rules": (report.report, rules.rules, schema.schema),
+
+class _Handler(NamedTuple):
+    """The module of `cli/commands/` that executes an analysis, and the options that it adds."""
+
+    module: str
+    options: type[Options] = Options
+
+
+_HANDLERS = {
+    "run": _Handler("run", RunModes),
+    "browse": _Handler("browse"),
+    "gradients": _Handler("draw", Drawing),
+    "graph": _Handler("draw", Drawing),
 }
-for panel, commands in _PANELS.items():
-    for command in commands:
-        app.command(rich_help_panel=panel)(with_option_groups(command))
+"""For the commands that do more than print a report."""
+
+
+def create_app(only: str | None = None) -> typer.Typer:
+    """Builds the app. If `only` names an analysis, the others are left out, which shortens its start."""
+    app = typer.Typer(
+        context_settings={"help_option_names": ["-h", "--help"]},
+        pretty_exceptions_enable=False,
+        epilog="Exit codes: 0 passed the gate, 1 a finding reached --fail-on, 2 could not judge.",
+    )
+    app.callback()(_tfdebug)
+    for command in [command_named(only)] if only in COMMAND_NAMES else all_commands():
+        _add_analysis(app, command)
+    show_report = typer_function(report.OPTIONS, report.execute)
+    app.command("report", help=report.execute.__doc__, rich_help_panel=_ABOUT_REPORTS)(show_report)
+    app.command(rich_help_panel=_ABOUT_REPORTS)(rules.rules)
+    app.command(rich_help_panel=_ABOUT_REPORTS)(schema.schema)
+    return app
+
+
+def _add_analysis(app: typer.Typer, command: Command) -> None:
+    handler = _HANDLERS.get(command.name, _Handler("analysis"))
+
+    def execute(values: Values) -> int:
+        exit_code: int = import_module(f"tfdebug.cli.commands.{handler.module}").execute(command, values)
+        return exit_code
+
+    classes = (*command.option_classes, handler.options, Output)
+    options = [option for each in classes for option in declared_options(each)] + _listing_options(command)
+    app.command(command.name, help=command.summary, rich_help_panel=command.panel)(typer_function(options, execute))
+
+
+def _listing_options(command: Command) -> list[Option]:
+    if command.rows is None:
+        return []
+    list_all, *sorting = listing_options(command.rows)
+    return [list_all, *sorting] if command.is_sortable else [list_all]
 
 
 def _show_version(wanted: bool) -> None:
@@ -70,8 +73,7 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
-def tfdebug(
+def _tfdebug(
     version: Annotated[
         bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True)
     ] = False,

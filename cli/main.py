@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
+from tfdebug.analyzers.core.options import OptionError
 from tfdebug.cli.text import print_to_stderr
 from tfdebug.loaders.errors import RemoteError, TfdebugError
 from tfdebug.loaders.io.urls import redact_secrets
@@ -41,6 +42,8 @@ def _run(arguments: Sequence[str]) -> int:
         return _dispatch(arguments)
     except KeyboardInterrupt:
         return INTERRUPTED
+    except OptionError as error:
+        print_to_stderr(error.for_flag())
     except TfdebugError as error:
         from tfdebug.cli.redirect import redirected
 
@@ -62,8 +65,9 @@ def _run(arguments: Sequence[str]) -> int:
 def _dispatch(arguments: Sequence[str]) -> int:
     import typer
 
-    from tfdebug.cli.app import app
+    from tfdebug.cli.app import create_app
 
+    app = create_app(only=arguments[0] if arguments else None)
     try:
         return app(list(arguments) or ["--help"], prog_name="tfdebug", standalone_mode=False) or 0
     except typer.TyperException as error:

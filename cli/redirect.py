@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 
-from msgspec import Struct
-
+from tfdebug.analyzers.core.command import InputKind, all_commands
 from tfdebug.loaders.checkpoints import folders
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats.probe import Probe
@@ -21,39 +20,20 @@ from tfdebug.loaders.training.power.load import is_power_log
 from tfdebug.loaders.training.recording import is_recording
 
 
-class Kind(Struct, frozen=True):
-    description: str
-    command: str
-    also_taken_by: tuple[str, ...] = ()
-    """What these say of it stands without a suggestion."""
-
-
-_OF_DUMPS = ("gradients", "attention", "activations", "saliency", "graph")
-_OF_WEIGHTS = ("compare", "optimizer", "architecture", "spectrum", "browse", "memory")
-_OF_RUNS = ("dynamics", "ranks", "browse", "energy", "profile")
-
-_WEIGHTS = Kind("weights", "inspect", (*_OF_WEIGHTS, *_OF_DUMPS, "ranks"))
-_MODEL = Kind("a model", "inspect", (*_OF_WEIGHTS, *_OF_DUMPS, "run"))
-_RUN = Kind("a training run", "run", _OF_RUNS)
-_RECORDING = Kind("a recording", "run", (*_OF_RUNS, *_OF_DUMPS))
-_LOG = Kind("a training log", "dynamics", ("energy", "ranks"))
-_TRACE = Kind("a profiler trace", "profile", ("memory",))
-
-
 def _shows(pattern: bytes) -> Callable[[Probe], object]:
     return lambda probe: re.match(pattern, probe.head, re.DOTALL)
 
 
-_FILE_KINDS: tuple[tuple[Callable[[Probe], object], Kind], ...] = (
-    (lambda probe: is_snapshot("", probe.head), Kind("a memory snapshot", "memory")),
-    (lambda probe: folders.split_name(probe.name), _WEIGHTS),
-    (lambda probe: probe.name.endswith((".py", ".ipynb")), Kind("a script", "lint")),
-    (_shows(rb'\s*\{\s*"command".*"schema_version"'), Kind("a saved report", "report")),
-    (_shows(rb'\s*\{.*"(schemaVersion|traceEvents)"'), _TRACE),
-    (lambda probe: probe.name.endswith("trace.json.gz"), _TRACE),
-    (lambda probe: is_power_log(probe.file.path), Kind("a power log", "energy")),
-    (lambda probe: is_event_file(probe.head) or probe.name == "trainer_state.json", _LOG),
-    (lambda probe: probe.name.endswith((".csv", ".tsv", ".jsonl")) and b"loss" in probe.head.lower(), _LOG),
+_FILE_KINDS: tuple[tuple[Callable[[Probe], object], InputKind], ...] = (
+    (lambda probe: is_snapshot("", probe.head), InputKind.MEMORY_SNAPSHOT),
+    (lambda probe: folders.split_name(probe.name), InputKind.WEIGHTS),
+    (lambda probe: probe.name.endswith((".py", ".ipynb")), InputKind.SCRIPT),
+    (_shows(rb'\s*\{\s*"command".*"schema_version"'), InputKind.REPORT),
+    (_shows(rb'\s*\{.*"(schemaVersion|traceEvents)"'), InputKind.TRACE),
+    (lambda probe: probe.name.endswith("trace.json.gz"), InputKind.TRACE),
+    (lambda probe: is_power_log(probe.file.path), InputKind.POWER_LOG),
+    (lambda probe: is_event_file(probe.head) or probe.name == "trainer_state.json", InputKind.LOG),
+    (lambda probe: probe.name.endswith((".csv", ".tsv", ".jsonl")) and b"loss" in probe.head.lower(), InputKind.LOG),
 )
 
 
@@ -64,12 +44,20 @@ def redirected(message: str, arguments: Sequence[str]) -> str:
         # A flag's value may rightly be of another kind, as with --baseline.
         if not is_about_it or before.startswith("--") or before == "-o":
             continue
-        if (kind := _kind_of(argument)) and arguments[0] not in (kind.command, *kind.also_taken_by):
-            return f"{message}. It looks like {kind.description}: try `tfdebug {kind.command}`"
+        if (kind := _kind_of(argument)) and arguments[0] not in (readers := _readers_of(kind)):
+            return f"{message}. It looks like {kind.value}: try `tfdebug {readers[0]}`"
     return message
 
 
-def _kind_of(path: str) -> Kind | None:
+def _readers_of(kind: InputKind) -> list[str]:
+    """Lists the commands that read this kind of input, the one to suggest first."""
+    if kind is InputKind.REPORT:
+        return ["report"]
+    suggested = [command.name for command in all_commands() if kind in command.suggested_for]
+    return suggested + [command.name for command in all_commands() if kind in command.also_reads]
+
+
+def _kind_of(path: str) -> InputKind | None:
     if is_url(path):  # the error may be the network's, and asking again would double the wait
         return None
     with suppress(TfdebugError, UnreadableDataError, OSError):
@@ -80,12 +68,12 @@ def _kind_of(path: str) -> Kind | None:
     return None
 
 
-def _kind_of_folder(folder: str) -> Kind | None:
+def _kind_of_folder(folder: str) -> InputKind | None:
     if is_recording(folder):
-        return _RECORDING
+        return InputKind.RECORDING
     stems = {found.stem for found in folders.find_weight_sets(folder)}
     if stems & set(folders.KNOWN_STEMS):
-        return _MODEL
+        return InputKind.MODEL
     subfolders = (name for name in list_folder(folder) if fs.is_folder(os.path.join(folder, name)))
     numbered = [name for name in (*stems, *subfolders) if re.search(r"(step|checkpoint|epoch|iter)[_=-]?[0-9]", name)]
-    return _RUN if numbered else None
+    return InputKind.RUN if numbered else None

@@ -9,7 +9,7 @@ import pytest
 import typer
 
 import tfdebug
-from tfdebug.cli.app import app
+from tfdebug.cli.app import create_app
 
 from support import ROOT, cli, decoder
 
@@ -48,7 +48,7 @@ def commands():
 @pytest.mark.parametrize("command", commands())
 def test_each_command_shown_is_one_that_the_program_accepts(command):
     name, *arguments = shlex.split(command, comments=True)
-    context = typer.main.get_command(app).commands[name].make_context(name, arguments)
+    context = typer.main.get_command(create_app()).commands[name].make_context(name, arguments)
     assert context.args == []
 
 

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.common.training_state import TrainingState, training_state_of
 from tfdebug.analyzers.compute.measure.scan import Measurements
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core.coverage import HEADERS_ONLY
+from tfdebug.analyzers.core.inputs import HEADERS_ONLY
 from tfdebug.analyzers.core.rule import Hit
 from tfdebug.analyzers.core.statistics import FEWEST_PEERS, median
 from tfdebug.analyzers.core.wording import position
@@ -30,11 +29,13 @@ class MeasuredModel:
     checkpoint: Checkpoint
     anatomy: Anatomy
     measurements: Measurements
-    options: InspectOptions
     pool: Pool
     """For going back to the bytes, to confirm or place a suspicion."""
     other_weights: Sequence[tuple[Tensor, Record]] = ()
     """Weights beside the model, such as an EMA copy, with their figures."""
+    headers_only: bool = False
+    cast: str | None = None
+    """The dtype against whose range the values were tested."""
     _conditions: dict[str, TrainingState] = field(default_factory=dict)
     _tokenizers: dict[str, Tokenizer | str] = field(default_factory=dict)
     _usual_peaks: dict[int, float] = field(default_factory=dict)
@@ -114,7 +115,7 @@ def _median_of_enough(peaks: NDArray[np.float64]) -> float:
 
 def needs_values(model: MeasuredModel) -> str | None:
     """For a rule's `needs`."""
-    return HEADERS_ONLY if model.options.headers_only else None
+    return HEADERS_ONLY if model.headers_only else None
 
 
 def needs_whole_model(model: MeasuredModel) -> str | None:

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from tfdebug.analyzers.compute.matrix_tasks import attempt_all
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.compute.tasks import Workspace
+from tfdebug.analyzers.core.options import HeadOptions
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.heads.layout import FusedOrder, Layer, Projection, Unknown, find_layers
-from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 
@@ -28,17 +28,6 @@ _SURE, _LEAD = 0.8, 0.15
 
 On 15 stacks of published models, the right order placed from 0.83 and a wrong one up to 0.74.
 """
-
-
-class HeadOptions(Struct, frozen=True):
-    heads: int | None = None
-    qkv_order: FusedOrder | None = None
-
-    def __post_init__(self) -> None:
-        if self.heads is not None and self.heads < 1:
-            raise TfdebugError(f"--heads is {self.heads}, and must be at least 1")
-        if self.qkv_order not in (None, *get_args(FusedOrder)):
-            raise TfdebugError(f"--qkv-order is {self.qkv_order!r}, and must be contiguous or interleaved")
 
 
 class Layers(Struct):

@@ -7,7 +7,7 @@ from msgspec import Struct
 from tfdebug.analyzers.compute.measure.pooling import MEASURES
 from tfdebug.analyzers.compute.measure.scan import Measurements
 from tfdebug.analyzers.core.columns import to_optional_list
-from tfdebug.analyzers.core.coverage import why_unread
+from tfdebug.analyzers.core.inputs import why_unread
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.roles import Role
 from tfdebug.loaders.tensors.dtypes import Array

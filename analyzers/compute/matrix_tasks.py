@@ -2,15 +2,11 @@
 
 from collections.abc import Sequence
 
-import numpy  # noqa: F401 - only a BLAS that is loaded can be limited
-
 from tfdebug.analyzers.compute.blas import one_blas_thread
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.compute.tasks import Attempt, R, Task
-from tfdebug.analyzers.core.coverage import record_failures, unread_reasons
-from tfdebug.analyzers.core.report import Report
+from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.loaders.io.sources import UnreadableDataError
-from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.tensor import Tensor
 
 
@@ -20,10 +16,8 @@ def attempt_all(tasks: Sequence[Task[R]], pool: Pool) -> list[R | UnreadableData
         return list(pool.map(map(Attempt, tasks)))
 
 
-def run_readable(
-    work: Sequence[tuple[Task[R], Sequence[Tensor]]], checkpoint: Checkpoint, report: Report, pool: Pool
-) -> dict[int, R]:
-    """The results by their place in `work`. Damage that a task meets becomes a defect of the checkpoint."""
+def run_readable(work: Sequence[tuple[Task[R], Sequence[Tensor]]], inputs: Inputs, pool: Pool) -> dict[int, R]:
+    """Runs each task whose tensors can be read, and returns the results by their place in `work`."""
     unread = [tensor for _, tensors in work for tensor in tensors if tensor.unreadable]
     places = [place for place, (_, tensors) in enumerate(work) if not any(each.unreadable for each in tensors)]
     results: dict[int, R] = {}
@@ -34,6 +28,6 @@ def run_readable(
             unread.append(next((each for each in work[place][1] if each.path == outcome.path), work[place][1][0]))
         else:
             results[place] = outcome
-    record_failures(checkpoint, unread, failures)
-    report.skipped += unread_reasons(Checkpoint(), unread)
+    inputs.record_failures(unread, failures)
+    inputs.mark_tensors_unread(unread)
     return results

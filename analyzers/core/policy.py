@@ -2,37 +2,21 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import get_args
 
 from msgspec import structs
 
 from tfdebug.analyzers.core.gate import Gate, names_of
-from tfdebug.analyzers.core.report import SEVERITY_RANK, FailOn, Policy, Severity
+from tfdebug.analyzers.core.options import GateOptions
+from tfdebug.analyzers.core.report import SEVERITY_RANK, Policy, Severity
 from tfdebug.analyzers.core.wording import valid_text
-from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.types import PathLike
 
 _OWN_FILE, _PYPROJECT = "tfdebug.toml", "pyproject.toml"
 
 
-@dataclass(frozen=True)
-class GateOptions:
-    """Whatever is set here beats the policy file."""
-
-    fail_on: FailOn | None = None
-    select: Sequence[str] = ()
-    ignore: Sequence[str] = ()
-    config: PathLike | None = None
-    baseline: PathLike | None = None
-    allow_incomplete: bool = False
-
-
 def build_gate(options: GateOptions, judged: Sequence[PathLike]) -> Gate:
-    """`judged` are the paths under examination, which may not bring a policy of their own."""
-    if options.fail_on not in (None, *get_args(FailOn)):
-        raise TfdebugError(f"fail_on is {options.fail_on!r}, and must be one of {', '.join(get_args(FailOn))}")
+    """Builds the gate. `judged` are the paths under examination, which may not bring a policy of their own."""
     path, passed_over = (Path(options.config), []) if options.config is not None else _find_policy_file(judged)
     policy = Policy(passed_over=tuple(valid_text(str(each)) for each in passed_over))
     select, ignore = _split(options.select), _split(options.ignore)
@@ -48,7 +32,7 @@ def build_gate(options: GateOptions, judged: Sequence[PathLike]) -> Gate:
         allow_incomplete=options.allow_incomplete or policy.allow_incomplete,
         select=select or policy.select,
         ignore=(*(name for name in policy.ignore if name not in (*select, *ignore)), *ignore),
-        baseline=None if options.baseline is None else valid_text(os.fspath(options.baseline)),
+        baseline=None if options.baseline is None else valid_text(options.baseline),
     )
     return Gate(policy, {} if options.baseline is None else _accepted_findings(options.baseline))
 

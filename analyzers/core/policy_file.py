@@ -10,7 +10,8 @@ import msgspec
 from msgspec import Meta, Struct, field, structs
 
 from tfdebug.analyzers.core.catalogue import rule_names, rules_named, unknown
-from tfdebug.analyzers.core.report import SEVERITY_RANK, FailOn, Policy, Waiver
+from tfdebug.analyzers.core.options import FailOn
+from tfdebug.analyzers.core.report import SEVERITY_RANK, Policy, Waiver
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.errors import TfdebugError
 

@@ -4,6 +4,7 @@ from typing import Any, ClassVar, Final, Literal
 
 from msgspec import Struct, field
 
+from tfdebug.analyzers.core.options import FailOn
 from tfdebug.analyzers.core.version import VERSION
 
 SCHEMA_VERSION: Final = 1
@@ -11,7 +12,6 @@ SCHEMA_VERSION: Final = 1
 Severity = Literal["info", "warning", "error"]
 SEVERITY_RANK: dict[str, int] = {"info": 0, "warning": 1, "error": 2}
 Verdict = Literal["pass", "warn", "incomplete", "fail"]
-FailOn = Literal["error", "warning", "never"]
 
 UNREAD = "values"
 """The `check` under which a report lists the tensors that went unread."""

@@ -5,9 +5,10 @@ from typing import Any, Self, get_args
 
 from msgspec import Struct, structs
 
+from tfdebug._analysis import with_plain_rows
 from tfdebug._diagrams.gradients import FlowFormat, draw_flow
-from tfdebug.analyzers.commands.gradients.analyze import analyse_gradients
-from tfdebug.analyzers.commands.gradients.options import GradientOptions
+from tfdebug.analyzers.commands.gradients import analyze as gradients_command
+from tfdebug.analyzers.commands.gradients.options import GradientsOptions
 from tfdebug.analyzers.commands.gradients.report import FlowEdge, FlowNode, GradientsReport
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
@@ -44,8 +45,8 @@ class GradientFlowVisualizer:
     def analyze_flow(self, gradients: Mapping[str, Any], weights: Mapping[str, Any] | None = None) -> GradientsReport:
         """A gradient of None, as torch leaves where none arrived, is reported only if `weights` are given."""
         with Pool() as pool:
-            report = analyse_gradients([gradients], GradientOptions(weights=weights), Gate(), pool)
-        self._report = structs.replace(report, tensors=list(report.tensors))
+            report = gradients_command.analyze(GradientsOptions(dumps=[gradients], weights=weights), Gate(), pool)
+        self._report = with_plain_rows(report)
         return self._report
 
     def flow_analysis(self) -> GradientsReport | None:

@@ -16,6 +16,7 @@ from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.columns import to_optional_list
 from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.report import Finding
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.loaders.checkpoints.dumps import Dump
@@ -129,7 +130,9 @@ class OptimizerAnalyzer:
         if self._anatomy is not None and points:
             with Pool() as pool:
                 judge_series(
-                    report, GradientSeries(self._anatomy, [s for _, s in self._history], pool), Gate(), complete=True
+                    report,
+                    GradientSeries(self._anatomy, [s for _, s in self._history], pool),
+                    Inputs(report.inputs, Gate()),
                 )
         sizes = [None if None in p.parameter_norms else math.hypot(*filter(None, p.parameter_norms)) for p in points]
         ratios = [

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from msgspec import Struct, structs
 
-from tfdebug.analyzers.commands.inspect.analyze import inspect_weights
+from tfdebug.analyzers.commands.inspect import analyze as inspect_command
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.inspect.report import InspectReport
 from tfdebug.analyzers.common.tensor_stats import TensorStats
@@ -163,7 +163,7 @@ def _by_name(layers: Layers) -> dict[str, Any]:
 
 def _inspect(named: Mapping[str, Any], gate: Gate) -> InspectReport:
     with Pool() as pool:
-        report = inspect_weights(named, InspectOptions(), gate, pool)
+        report = inspect_command.analyze(InspectOptions(source=named), gate, pool)
     report = structs.replace(report, tensors=list(report.tensors))
     if unread := next((row for row in report.tensors if row.unread), None):
         raise TfdebugError(f"{unread.name}: {unread.unread}")

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from tfdebug.analyzers.core.report import FailOn
+from tfdebug.analyzers.core.options import FailOn
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.types import PathLike
 

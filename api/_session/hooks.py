@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Unpack
 from tfdebug._recorder.entry import record
 from tfdebug._recorder.settings import Options
 from tfdebug._session.config import DebugConfig
-from tfdebug._session.reports import SessionReports
-from tfdebug.analyzers.commands.run.analyze import analyse_run
+from tfdebug._session_reports import SessionReports
+from tfdebug.analyzers.commands.run.analyze import analyze_without_energy
 from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.report import RunReport
 from tfdebug.analyzers.compute.pool import Pool
@@ -39,4 +39,6 @@ class HookManager:
 
     def analyze(self) -> RunReport:
         with Pool() as pool:
-            return self._reports.add(analyse_run(self._folder, RunOptions(), self._gate, pool), replacing=self)
+            return self._reports.add(
+                analyze_without_energy(RunOptions(path=self._folder), self._gate, pool), replacing=self
+            )

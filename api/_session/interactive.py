@@ -5,22 +5,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
-from msgspec import structs
 from numpy.typing import NDArray
 
-from tfdebug._functions.arguments import Words, words
-from tfdebug._session.reports import SessionReports
+from tfdebug._analysis import with_plain_rows
+from tfdebug._session_reports import SessionReports
 from tfdebug.analyzers.commands.browse.browser import Browser
 from tfdebug.analyzers.commands.browse.condition import parse_condition
 from tfdebug.analyzers.commands.browse.report import BrowseReport
 from tfdebug.analyzers.commands.browse.values import corner_at
 from tfdebug.analyzers.commands.compare.report import CompareReport
 from tfdebug.analyzers.commands.inspect.report import InspectReport
-from tfdebug.analyzers.commands.run.options import Selection
 from tfdebug.analyzers.common.tensor_stats import TensorStats
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
 from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.options import Selection
 from tfdebug.analyzers.model.anatomy import natural_key
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io.urls import redact_secrets
@@ -39,14 +38,16 @@ class InteractiveDebugger:
         self,
         path: PathLike,
         *,
-        include: Words = (),
-        exclude: Words = (),
+        include: str | Sequence[str] = (),
+        exclude: str | Sequence[str] = (),
         variant: str | None = None,
         key: str | None = None,
     ) -> Self:
         """Reads no values. In a run, it starts at the newest checkpoint."""
         with redact_secrets([os.fspath(path)]) as (shown,):
-            self._opened = Browser(shown, Selection(words(include), words(exclude), variant, key), self._gate)
+            self._opened = Browser(
+                shown, Selection(include=include, exclude=exclude, variant=variant, key=key), self._gate
+            )
         self._given = os.fspath(path)
         return self
 
@@ -76,7 +77,7 @@ class InteractiveDebugger:
     def inspect(self) -> InspectReport:
         with self._reading() as pool:
             report = self._browser.here.inspect(pool).report
-        return self._reports.add(structs.replace(report, tensors=list(report.tensors)), self._key("inspect"))
+        return self._reports.add(with_plain_rows(report), self._key("inspect"))
 
     def change(self) -> CompareReport | None:
         """Since the checkpoint before; None at the first."""
@@ -84,9 +85,7 @@ class InteractiveDebugger:
             change = self._browser.here.measure_change(pool)
         if change is None:
             return None
-        return self._reports.add(
-            structs.replace(change.report, tensors=list(change.report.tensors)), self._key("change")
-        )
+        return self._reports.add(with_plain_rows(change.report), self._key("change"))
 
     def next(self) -> CompareReport | None:
         """Steps on, and returns `change()`."""

@@ -8,28 +8,16 @@ from typing import Any, Self, TextIO
 import msgspec
 
 from tfdebug._analyzer_classes.training_dynamics import TrainingDynamicsAnalyzer
-from tfdebug._functions.activations import activations
-from tfdebug._functions.architecture import architecture
-from tfdebug._functions.arguments import gate_for
-from tfdebug._functions.attention import attention
-from tfdebug._functions.compare import compare
-from tfdebug._functions.energy import energy
-from tfdebug._functions.graph import graph
-from tfdebug._functions.inspect import inspect
-from tfdebug._functions.lint import lint
-from tfdebug._functions.memory import memory
-from tfdebug._functions.profile import profile
-from tfdebug._functions.ranks import ranks
-from tfdebug._functions.run import run
-from tfdebug._functions.saliency import saliency
-from tfdebug._functions.spectrum import spectrum
+from tfdebug._functions import CommandComponents
 from tfdebug._session.config import DebugConfig
 from tfdebug._session.hooks import HookManager
 from tfdebug._session.interactive import InteractiveDebugger
 from tfdebug._session.metrics import AnomalyDetector, RegressionDetector, SessionDynamics
-from tfdebug._session.reports import Component, SessionReports
 from tfdebug._session.tensors import GradientDebugger, TensorInspector
+from tfdebug._session_reports import SessionReports
 from tfdebug.analyzers.common.tensor_stats import TensorStats
+from tfdebug.analyzers.core.options import GateOptions
+from tfdebug.analyzers.core.policy import build_gate
 from tfdebug.analyzers.core.report import UNREAD, Finding, Skipped
 from tfdebug.analyzers.core.session_report import SessionReport, join_reports
 from tfdebug.analyzers.core.wording import counted
@@ -39,7 +27,7 @@ from tfdebug.loaders.io.atomic import atomic_text_file
 from tfdebug.loaders.types import LogSource, PathLike
 
 
-class DebugSession:
+class DebugSession(CommandComponents):
     """Collects what its components find during a piece of work, and gives one report.
 
     A component named in the table of docs/python.md as a front has one method, `analyze`, which takes the arguments
@@ -51,8 +39,9 @@ class DebugSession:
         self.id = uuid.uuid4()
         self.report: SessionReport | None = None
         """What `stop` returned, for after a `with` block."""
-        self._gate = gate = gate_for({"fail_on": config.fail_on})
+        self._gate = gate = build_gate(GateOptions(fail_on=config.fail_on), [])
         self._reports = reports = SessionReports(config.max_tracked_tensors)
+        super().__init__(reports)
         self._dynamics = SessionDynamics(gate, reports)
         self._regression: RegressionDetector | None = None
         self._gaps: list[Skipped] = []
@@ -64,20 +53,6 @@ class DebugSession:
         self.anomaly_detector = AnomalyDetector(self._dynamics, reports, self._refresh)
         self.hooks = HookManager(config, gate, reports)
         self.interactive_debugger = InteractiveDebugger(gate, reports)
-        self.health_checker = Component(inspect, reports)
-        self.differential_debugger = Component(compare, reports)
-        self.model_diagnostics = Component(run, reports)
-        self.architecture_analyzer = Component(architecture, reports)
-        self.advanced_ml_debugger = Component(spectrum, reports)
-        self.transformer_debugger = Component(attention, reports)
-        self.behavior_analyzer = Component(activations, reports)
-        self.interpretability_analyzer = Component(saliency, reports)
-        self.computation_graph_analyzer = Component(graph, reports)
-        self.distributed_debugger = Component(ranks, reports)
-        self.profiler = Component(profile, reports)
-        self.memory_profiler = Component(memory, reports)
-        self.environmental_monitor = Component(energy, reports)
-        self.ai_code_analyzer = Component(lint, reports)
 
     def __enter__(self) -> Self:
         self.start()

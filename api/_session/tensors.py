@@ -8,18 +8,19 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, structs
 
+from tfdebug._analysis import with_plain_rows
 from tfdebug._session.config import DebugConfig
-from tfdebug._session.reports import SessionReports
+from tfdebug._session_reports import SessionReports
 from tfdebug.analyzers.commands.gradients.analyze import judge_series
 from tfdebug.analyzers.commands.gradients.report import GradientsReport
 from tfdebug.analyzers.commands.gradients.series import GradientSeries, Snapshot
-from tfdebug.analyzers.commands.inspect.analyze import inspect_weights
+from tfdebug.analyzers.commands.inspect import analyze as inspect_command
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.common.tensor_stats import TensorStats
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
-from tfdebug.analyzers.core.report import UNREAD, Skipped
+from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.in_memory import describe
@@ -40,8 +41,8 @@ class TensorInspector:
 
     def inspect_tensor(self, tensor: Any, name: str) -> TensorStats:
         with Pool() as pool:
-            report = inspect_weights({name: tensor}, InspectOptions(), self._gate, pool)
-        report = structs.replace(report, inputs=[name], tensors=list(report.tensors))
+            report = inspect_command.analyze(InspectOptions(source={name: tensor}), self._gate, pool)
+        report = structs.replace(with_plain_rows(report), inputs=[name])
         return self._reports.add(report).tensors[0]
 
     def sample(self, tensor: Any, name: str) -> TensorStats | None:
@@ -108,12 +109,13 @@ class GradientDebugger:
         if self._first_fault is not None and not any(step is self._first_fault for step in steps):
             steps.insert(0, self._first_fault)
         unread = [tensor for tensor in anatomy.tensors if tensor.unreadable]
-        report = GradientsReport(
-            inputs=["gradients"], skipped=[Skipped(UNREAD, f"{each.name}: {each.unreadable}") for each in unread]
-        )
+        inputs = Inputs(["gradients"], self._gate)
+        for tensor in unread:
+            inputs.mark_unread(f"{tensor.name}: {tensor.unreadable}")
+        report = GradientsReport(inputs=inputs.labels)
         with Pool() as pool:
             series = GradientSeries(anatomy, [_snapshot(step, anatomy, unread) for step in steps], pool)
-            judge_series(report, series, self._gate, complete=not unread)
+            judge_series(report, series, inputs)
         return self._reports.add(report, replacing=self)
 
 

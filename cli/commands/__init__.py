@@ -1,1 +1,1 @@
-"""One module a command. Each turns flags into a call, and returns the exit code."""
+"""What each command does at the terminal. `analysis` serves all that only print a report."""

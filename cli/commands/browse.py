@@ -1,46 +1,52 @@
-from typing import Annotated
+"""`tfdebug browse`: opens the screen or says why it cannot, and with `--first` prints a report instead."""
 
-from typer import Argument, BadParameter, Option
+import os
+import sys
+from contextlib import ExitStack
+from importlib.util import find_spec
 
-from tfdebug.cli.options import Gating, Listing, Output, Reading, only_key
+from typer import BadParameter
+
+from tfdebug._analysis import Analysis
+from tfdebug.analyzers.commands.browse.browser import Browser
+from tfdebug.analyzers.commands.browse.options import BrowseOptions
+from tfdebug.analyzers.core.command import Command
+from tfdebug.cli.commands import analysis as plain_report
+from tfdebug.cli.parameters import Values
+from tfdebug.cli.reporters.terminal import Terminal
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.extras import how_to_install
+
+_SWITCH_SECONDS = 0.001
+"""Judging many tensors holds the GIL, and a key needs it back many times before it shows. Python's default is 0.005."""
 
 
-def browse(
-    path: Annotated[str, Argument(metavar="PATH", help="A checkpoint, or the folder that a training job wrote to.")],
-    output: Output,
-    gating: Gating,
-    reading: Reading,
-    first: Annotated[
-        str | None,
-        Option(
-            metavar="CONDITION",
-            help="Open no screen; report the first checkpoint in which this holds, such as 'nan > 0' or 'rms > 2'.",
-        ),
-    ] = None,
-    all: Annotated[
-        bool, Option("--all", help="With --first, list each checkpoint and tensor.", rich_help_panel="Output")
-    ] = False,
-) -> int:
-    """Walk through a checkpoint or a run in the terminal."""
-    from tfdebug.analyzers.commands.browse.browser import Browser
-    from tfdebug.analyzers.commands.browse.condition import parse_condition
-    from tfdebug.analyzers.commands.browse.report import BrowseReport
-    from tfdebug.analyzers.commands.run.options import Selection
-    from tfdebug.cli.session import analyse_each
-    from tfdebug.cli.tui.launch import open_screen
+def execute(command: Command, values: Values) -> int:
+    options = BrowseOptions.from_values(values)
+    if options.first is not None:
+        return plain_report.execute(command, values)
+    if any(values[name] for name in ("format", "output", "fail_on", "all")):
+        raise BadParameter("--format, -o, --fail-on and --all need --first; the screen gives no report")
+    path = options.path
+    if find_spec("textual") is None:
+        raise TfdebugError(f"{path}: browsing it needs textual; use --first, or {how_to_install('tui')}")
+    if not _has_terminal():
+        raise TfdebugError(f"{path}: browsing it needs a terminal; without one, use --first or `tfdebug inspect`")
+    analysis = Analysis(command, [values])
+    browser = Browser(path, options.selection, analysis.gate)
 
-    selection = Selection(reading.include or (), reading.exclude or (), reading.variant, only_key(reading))
-    if first is None:
-        if output.format or output.output or gating.fail_on or all:
-            raise BadParameter("--format, -o, --fail-on and --all need --first; the screen gives no report")
-        return open_screen(path, selection, gating, reading)
-    condition = parse_condition(first)
-    return analyse_each(
-        [[path]],
-        lambda _, gate, pool: Browser(path, selection, gate).first(condition, pool),
-        BrowseReport,
-        gating,
-        output,
-        Listing(all),
-        reading,
-    )
+    from tfdebug.cli.tui.app import BrowseApp
+
+    with analysis, ExitStack() as stack:
+        stack.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        app = BrowseApp(browser, Terminal(sys.stdout), analysis.new_pool)
+        if (error := app.run()) is not None:
+            raise error
+    return 0
+
+
+def _has_terminal() -> bool:
+    """Textual reads stdin and draws on stderr. Whoever redirects stdout expects a report there."""
+    streams = (sys.stdin, sys.stdout, sys.stderr)
+    return all(stream is not None and stream.isatty() for stream in streams) and os.environ.get("TERM") != "dumb"

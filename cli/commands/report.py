@@ -1,17 +1,24 @@
-from typing import Annotated
+"""`tfdebug report`: shows a saved report again."""
 
-from typer import Argument
+from dataclasses import dataclass
 
-from tfdebug.cli.options import Listing, Output
+from tfdebug.analyzers.core.options import argument, declared_options
+from tfdebug.cli.options import Listing, Output, listing_options
+from tfdebug.cli.parameters import Values
 
 
-def report(
-    file: Annotated[str, Argument(metavar="FILE.json", help="A report that --format json saved.")],
-    output: Output,
-    listing: Listing,
-) -> int:
+@dataclass(frozen=True, kw_only=True)
+class _ReportOptions(Output):
+    file: str = argument("A report that --format json saved.", "FILE.json")
+
+
+OPTIONS = [*declared_options(_ReportOptions), *listing_options("tensor, or other row")]
+
+
+def execute(values: Values) -> int:
     """Show a saved report again, in any format. Exits with the report's code."""
     from tfdebug.analyzers.core.saved_reports import read_reports
     from tfdebug.cli.publish import publish
 
-    return publish(read_reports(file), output, listing, protected=[file])
+    options = _ReportOptions.from_values(values)
+    return publish(read_reports(options.file), options, Listing.from_values(values), protected=[options.file])

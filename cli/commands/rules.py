@@ -1,3 +1,5 @@
+"""`tfdebug rules`: lists the rules, or explains one."""
+
 from typing import Annotated, Literal
 
 from typer import Argument, Option
@@ -5,7 +7,9 @@ from typer import Argument, Option
 
 def rules(
     name: Annotated[str | None, Argument(metavar="[NAME]", help="The rule to explain.")] = None,
-    format: Annotated[Literal["table", "markdown"], Option(help="Markdown gives the whole reference.")] = "table",
+    format: Annotated[
+        Literal["table", "markdown"], Option(help="The format. Markdown gives the whole reference.")
+    ] = "table",
 ) -> int:
     """List the rules, or explain one."""
     from tfdebug.analyzers.core.catalogue import rule_names

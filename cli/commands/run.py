@@ -1,74 +1,87 @@
-from dataclasses import asdict
-from typing import Annotated
+"""`tfdebug run`: prints a report, or else a stream of findings, or a path for a restart script."""
 
-from typer import Argument, BadParameter, Option
+import time
+from typing import TextIO
 
-from tfdebug.cli.options import ENERGY, Gating, Listing, Output, Power, Reading, only_key
+from msgspec import structs
+from typer import BadParameter
 
-_WATCHING = "Watching"
+from tfdebug._analysis import Analysis
+from tfdebug.analyzers.commands.run.analyze import analyze_without_energy
+from tfdebug.analyzers.commands.run.options import RunOptions
+from tfdebug.analyzers.commands.run.watch import Watch, WatchUpdate
+from tfdebug.analyzers.core.command import Command
+from tfdebug.cli.commands import analysis as plain_report
+from tfdebug.cli.destination import open_destination
+from tfdebug.cli.options import Output, RunModes
+from tfdebug.cli.parameters import Values
+from tfdebug.cli.progress import Progress
+from tfdebug.cli.reporters import json, table
+from tfdebug.cli.reporters.terminal import Terminal
+from tfdebug.cli.text import print_to_stderr
 
 
-def run(
-    folder: Annotated[str, Argument(metavar="DIR", help="The folder that a training job wrote to.")],
-    output: Output,
-    gating: Gating,
-    reading: Reading,
-    power: Power,
-    log: Annotated[str | None, Option(metavar="FILE", help="The training log, if it lies elsewhere.")] = None,
-    loss: Annotated[str | None, Option(metavar="NAME", help="The metric that is the training loss.")] = None,
-    against: Annotated[str | None, Option(metavar="OTHER", help="Fail on a regression from this run.")] = None,
-    print_last_good: Annotated[
-        bool, Option("--print-last-good", help="Print only the checkpoint to resume from; exit 1 if there is none.")
-    ] = False,
-    all: Annotated[bool, Option("--all", help="List each checkpoint.", rich_help_panel="Output")] = False,
-    no_cache: Annotated[bool, Option("--no-cache", help="Read every checkpoint afresh, and keep nothing.")] = False,
-    watch: Annotated[
-        bool, Option("--watch", help="Follow a live run, and print each new finding.", rich_help_panel=_WATCHING)
-    ] = False,
-    interval: Annotated[
-        float, Option(min=0.01, max=86400, metavar="SECONDS", help="Between looks.", rich_help_panel=_WATCHING)
-    ] = 2,
-    exit_on_fail: Annotated[
-        bool, Option("--exit-on-fail", help="Exit 1 once a finding reaches --fail-on.", rich_help_panel=_WATCHING)
-    ] = False,
-    power_log: Annotated[
-        list[str] | None, Option(metavar="FILE", help="A power log that lies elsewhere.", rich_help_panel=ENERGY)
-    ] = None,
-    utc_offset: Annotated[
-        float | None, Option(metavar="HOURS", help="The time zone of the power log.", rich_help_panel=ENERGY)
-    ] = None,
-) -> int:
-    """What broke first in a training run, and where do I resume?"""
-    from tfdebug.analyzers.commands.energy.options import EnergyOptions
-    from tfdebug.analyzers.commands.run.analyze import analyse_run
-    from tfdebug.analyzers.commands.run.options import RunOptions, Selection
-    from tfdebug.analyzers.commands.run.report import RunReport
-    from tfdebug.cli import following
-    from tfdebug.cli.session import analyse_each
-
-    if exit_on_fail and not watch:
+def execute(command: Command, values: Values) -> int:
+    modes, output = RunModes.from_values(values), Output.from_values(values)
+    if modes.exit_on_fail and not modes.watch:
         raise BadParameter("--exit-on-fail needs --watch")
-    if watch and (print_last_good or output.output or output.format not in (None, "table", "json")):
+    if not (modes.watch or modes.print_last_good):
+        return plain_report.execute(command, values)
+    if modes.watch and (modes.print_last_good or output.output or output.format not in (None, "table", "json")):
         raise BadParameter("--watch prints findings as a table or as JSON lines, and takes no -o or --print-last-good")
-    if print_last_good and (output.output or output.format):
+    if modes.print_last_good and (output.output or output.format):
         raise BadParameter("--print-last-good prints only a path, and takes no -o or --format")
-    energy, has_report = EnergyOptions(**asdict(power), utc_offset=utc_offset), not (watch or print_last_good)
-    if not has_report and (power_log or energy != EnergyOptions()):
+    options = RunOptions.from_values(values)
+    if options.asks_for_energy:
         raise BadParameter("--watch and --print-last-good show no energy, and take none of its options")
-    selection = Selection(
-        tuple(reading.include or ()), tuple(reading.exclude or ()), reading.variant, only_key(reading)
-    )
-    options = RunOptions(selection, log, loss, against, not no_cache, power_log or (), energy if has_report else None)
-    if watch:
-        return following.watch(folder, options, gating, output, reading, interval, exit_on_fail)
-    if print_last_good:
-        return following.print_last_good(folder, options, gating, output, reading)
-    return analyse_each(
-        [[folder] if against is None else [folder, against]],
-        lambda _, gate, pool: analyse_run(folder, options, gate, pool),
-        RunReport,
-        gating,
-        output,
-        Listing(all),
-        reading,
-    )
+    with Analysis(command, [values]) as analysis:
+        return _watch(analysis, options, modes, output) if modes.watch else _print_last_good(analysis, options, output)
+
+
+def _print_last_good(analysis: Analysis, options: RunOptions, output: Output) -> int:
+    with Progress(output.quiet) as progress, analysis.new_pool(progress.update) as pool:
+        report = analyze_without_energy(options, analysis.gate, pool)
+    if (path := report.last_good_path) is None:
+        print_to_stderr(f"{options.path}: {report.summary.headline}")
+        return 1
+    if report.verdict != "pass" and not output.quiet:
+        print_to_stderr(report.summary.headline)
+    with open_destination(None) as stream:
+        stream.write(f"{path}\n")
+    return 0
+
+
+def _watch(analysis: Analysis, options: RunOptions, modes: RunModes, output: Output) -> int:
+    """Prints each new finding. It ends only on a failure, on Ctrl-C, or when nobody reads any more."""
+    watcher, has_failed = Watch(options, analysis.gate), False
+    if not output.quiet:
+        print_to_stderr(f"watching {options.path}; Ctrl-C ends it")
+    with open_destination(None) as stream:
+        while not (has_failed and modes.exit_on_fail):
+            # A pool keeps files open, and an open checkpoint would hold its disk space after it is rotated away.
+            with Progress(output.quiet) as progress, analysis.new_pool(progress.update) as pool:
+                news = watcher.poll(pool)
+            if news is not None:
+                has_failed |= any(map(news.report.fails_gate, news.findings))
+                _show(news, output, stream)
+            time.sleep(0 if has_failed and modes.exit_on_fail else modes.interval)
+    return int(has_failed)
+
+
+def _show(news: WatchUpdate, output: Output, stream: TextIO) -> None:
+    report, terminal = news.report, Terminal(stream)
+    if not output.quiet:
+        for checkpoint in news.checkpoints:
+            print_to_stderr(f"{checkpoint.name}: {checkpoint.state}")
+        for reason in news.unread:
+            print_to_stderr(f"not checked: {reason}")
+    findings = [finding for finding in news.findings if finding.severity != "info" or not output.quiet]
+    for finding in findings:
+        if output.format == "json":
+            line = structs.asdict(finding) | {"last_good_checkpoint": report.last_good_checkpoint}
+            stream.write(f"{json.encode(line)}\n")
+        else:
+            terminal.show([*table.finding_lines(report, structs.replace(finding, follows=None), terminal), []])
+    if output.format != "json" and any(finding.severity != "info" for finding in findings):
+        terminal.show([*terminal.prose(report.summary.headline, "bold"), []])
+    stream.flush()

@@ -1,3 +1,6 @@
+"""`tfdebug schema`: prints the JSON Schema of the reports."""
+
+
 def schema() -> int:
     """Print the JSON Schema of the reports."""
     import json

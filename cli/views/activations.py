@@ -8,7 +8,7 @@ from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.sections import Cell, Column, Page, Section, Sparkline, Table
 
 _MOST_STREAMS, _SHOWN = 8, 6
-_SORT_KEYS: ranking.SortKeys = {
+SORT_KEYS: ranking.SortKeys = {
     **{key: attrgetter(key) for key in ("max_abs", "rms", "nan", "relative_l2")},
     "dead": lambda row: row.channels and row.channels.dead / row.channels.count,
 }
@@ -35,7 +35,7 @@ def page(report: ActivationsReport, presentation: Presentation) -> Page:
         columns = list(map(Column, ("Stack", "First", "Last", "By depth", "Max")))
         sections.append(Table("RMS of the blocks' outputs", columns, list(map(_stream_cells, streams))))
     listing = presentation.listing if is_full else replace(presentation.listing, top=_SHOWN)
-    order, note = ranking.ranked(rows, listing, _SORT_KEYS, default="relative_l2" if summary.compared else "max_abs")
+    order, note = ranking.ranked(rows, listing, SORT_KEYS, default="relative_l2" if summary.compared else "max_abs")
     marks = [i for i, row in enumerate(rows) if row.name == summary.parts_at or (row.nan + row.inf and not row.is_mask)]
     if marks and not is_full:
         order = list(range(len(rows)))[max(marks[0] - _SHOWN // 2, 0) :][:_SHOWN]

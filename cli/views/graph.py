@@ -10,7 +10,7 @@ from tfdebug.cli.views.heat_maps import shape_text
 from tfdebug.cli.views.sections import Cell, Column, Facts, Page, Section, Table
 
 _MOST_OPERATORS, _COSTLIEST = 10, 4
-_SORT_KEYS: ranking.SortKeys = {key: attrgetter(key) for key in ("flops", "activation_bytes", "depth")}
+SORT_KEYS: ranking.SortKeys = {key: attrgetter(key) for key in ("flops", "activation_bytes", "depth")}
 
 
 def page(report: GraphReport, presentation: Presentation) -> Page:
@@ -30,7 +30,7 @@ def page(report: GraphReport, presentation: Presentation) -> Page:
     sections: list[Section] = [Facts("Totals", totals), Table("Operators", columns, rows, note)]
     if is_full or summary.flops:
         listing = presentation.listing if is_full else replace(presentation.listing, top=_COSTLIEST)
-        order, note = ranking.ranked(report.nodes, listing, _SORT_KEYS, default="flops")
+        order, note = ranking.ranked(report.nodes, listing, SORT_KEYS, default="flops")
         columns = list(map(Column, ("Node", "FLOPs", "Activations", "Operator", "Shape", "Depth"), range(6)))
         sections.append(Table("Nodes", columns, ranking.cells_in_order(report.nodes, order, _node_cells), note))
     return Page([], sections)

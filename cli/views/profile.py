@@ -73,7 +73,7 @@ def _gpus(report: ProfileReport) -> Table:
 def _operators(report: ProfileReport, sort: str | None, most: int | None) -> Table:
     by_name = sorted(report.operators, key=attrgetter("name"))
     default = "gpu_seconds" if any(row.gpu_seconds for row in by_name) else "self_seconds"
-    order, note = ranking.ranked(by_name, Listing(True, sort or default, most), SORT_KEYS, default)
+    order, note = ranking.ranked(by_name, Listing(all=True, sort=sort or default, top=most), SORT_KEYS, default)
     rows: list[list[Cell]] = [
         [row.name, _time(row.gpu_seconds), duration(row.self_seconds), duration(row.total_seconds), row.calls]
         for row in map(by_name.__getitem__, order)

@@ -9,7 +9,7 @@ from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.sections import Cell, Column, Page, Share, Table
 
 _MOST_RANKS, _FARTHEST = 16, 8
-_SORT_KEYS: ranking.SortKeys = {key: attrgetter(key) for key in ("relative_l2", "max_abs_diff", "changed")}
+SORT_KEYS: ranking.SortKeys = {key: attrgetter(key) for key in ("relative_l2", "max_abs_diff", "changed")}
 _LAYOUTS = {"data": "data parallel", "tensor": "tensor parallel", "partitioned": "partitioned"}
 
 
@@ -22,7 +22,7 @@ def page(report: RanksReport, presentation: Presentation) -> Page:
     titles = ("Rank", "Step", "Drifted", "NaN/Inf", "Log ends", summary.time_column or "Time", "Over others", "Tensors")
     sections = [Table("Ranks", list(map(Column, titles, range(len(titles)))), list(map(_rank_cells, ranks)), note)]
     listing = presentation.listing if is_full else replace(presentation.listing, top=_FARTHEST)
-    order, note = ranking.ranked(report.tensors, listing, _SORT_KEYS, default="relative_l2")
+    order, note = ranking.ranked(report.tensors, listing, SORT_KEYS, default="relative_l2")
     if order:
         columns = list(map(Column, ("Tensor", "Relative L2", "Max diff", "On", "Step", "Changed"), range(6)))
         sections.append(Table("Drift", columns, ranking.cells_in_order(report.tensors, order, _drift_cells), note))

@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 from tfdebug.analyzers.commands.browse.browser import Browser
-from tfdebug.analyzers.commands.run.options import Selection
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core.policy import GateOptions, build_gate
+from tfdebug.analyzers.core.options import GateOptions, Selection
+from tfdebug.analyzers.core.policy import build_gate
 from tfdebug.analyzers.core.wording import number, percent
 from tfdebug.cli.reporters.terminal import Terminal
 from tfdebug.cli.tui.app import BrowseApp

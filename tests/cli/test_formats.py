@@ -106,7 +106,7 @@ def test_github_annotations_name_the_file_and_escape_it(tmp_path):
 
 def test_reports_follow_the_published_schema(hostile):
     schema = json.loads((ROOT / "docs/report.schema.json").read_text())
-    assert cli("schema").json == schema, "run `make docs`"
+    assert cli("schema").json == schema, "run `make generate`"
     outputs = [
         cli("inspect", DEMO, hostile, "absent", "--format", "json"),
         cli("inspect", DEMO, "--tensor", "lm_head.weight", "--format", "json"),

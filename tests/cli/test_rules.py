@@ -6,7 +6,7 @@ from support import ROOT, cli
 
 
 def test_the_reference_is_up_to_date():
-    assert cli("rules", "--format", "markdown").out == (ROOT / "docs/rules.md").read_text(), "run `make docs`"
+    assert cli("rules", "--format", "markdown").out == (ROOT / "docs/rules.md").read_text(), "run `make generate`"
 
 
 @pytest.mark.parametrize("name", rule_names())

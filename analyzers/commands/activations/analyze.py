@@ -1,7 +1,5 @@
 """Reads, measures and judges a dump of activations, and compares it with a second."""
 
-import math
-
 from tfdebug.analyzers.commands.activations.dump import HOW_TO_DUMP, Dump, open_dump
 from tfdebug.analyzers.commands.activations.first_divergence import find_first_divergence
 from tfdebug.analyzers.commands.activations.options import ActivationsOptions
@@ -11,26 +9,22 @@ from tfdebug.analyzers.commands.activations.stats import measured_rows, streams,
 from tfdebug.analyzers.compute.measure.scan import Measurements, measure
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
-from tfdebug.analyzers.core.coverage import loses_tensors, record_failures, source_files, unread_reasons
 from tfdebug.analyzers.core.gate import Gate, count_findings
-from tfdebug.analyzers.core.wording import counted, valid_text
+from tfdebug.analyzers.core.inputs import Inputs
+from tfdebug.analyzers.core.options import Selection
+from tfdebug.analyzers.core.wording import counted
 from tfdebug.analyzers.model.matching import parse_renames
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.tensor import Tensor
-from tfdebug.loaders.types import Weights
 
 
-def analyse_activations(
-    source: Weights, other: Weights | None, options: ActivationsOptions, gate: Gate, pool: Pool
-) -> ActivationsReport:
-    if options.rtol is not None and not 0 <= options.rtol < math.inf:
-        raise TfdebugError(f"--rtol is {options.rtol}, and must be zero or more")
-    if other is None and (options.rename or options.rtol is not None):
-        raise TfdebugError("--rename and --rtol need a second dump")
-    dumps = _open(source, other, options)
+def analyze(options: ActivationsOptions, gate: Gate, pool: Pool) -> ActivationsReport:
+    inputs = Inputs(options.labels, gate)
+    dumps = _open(options)
     dump, checkpoints = dumps[0], [each.checkpoint for each in dumps]
-    report = ActivationsReport(inputs=[valid_text(each.label) for each in dumps])
-    tensors, found, unread = _read(dump, options, report, pool)
+    inputs.add(*checkpoints)
+    report = ActivationsReport(inputs=inputs.labels)
+    tensors, found, unread = _read(inputs, dump, options, pool)
     rows = measured_rows(tensors, found, options.channel_axis, pool)
     if summaries := dump.summaries:
         chosen = globs.select([each.name for each in summaries], options.include, options.exclude)
@@ -39,29 +33,28 @@ def analyse_activations(
         raise TfdebugError(f"{dump.label}: none of its activations is selected")
     summary = ActivationsSummary(step=dump.step, order=dump.order, streams=list(streams(rows)))
     parting = None
-    if other is not None:
-        others, _, more = _read(dumps[1], ActivationsOptions(), report, pool)
+    if options.other is not None:
+        others, _, more = _read(inputs, dumps[1], Selection(), pool)
         unread += more
         parting = find_first_divergence(rows, tensors, others, parse_renames(options.rename), options.rtol, pool)
         if not parting.compared and not unread and not any(each.is_damaged for each in checkpoints):
             raise TfdebugError(f"{dumps[1].label}: shares no name with {dump.label}; pair them with --rename")
         summary.compared, summary.parts_at = parting.compared, parting.name
     report.summary, report.tensors = summary, rows
-    is_selection = bool(options.include or options.exclude)
-    subject = Activations(rows, summary, parting, is_selection, dump.fault, checkpoints, pool)
-    gate.judge(report, RULES, subject, complete=not unread and not any(map(loses_tensors, checkpoints)))
+    subject = Activations(rows, summary, parting, options.is_filtered, dump.fault, checkpoints, pool)
+    inputs.finish(report, RULES, subject)
     scope = counted(len(rows), "activation")
     summary.headline = f"{count_findings(report).capitalize()} in {scope}{_outcome(summary)}."
-    for checkpoint in checkpoints:
-        checkpoint.check_unchanged()
     return report
 
 
-def _open(source: Weights, other: Weights | None, options: ActivationsOptions) -> list[Dump]:
-    """A second recording is read at the first one's step."""
-    dumps = [first := open_dump(source, options.step, options.variant, options.key)]
-    if other is not None:
-        dumps.append(open_dump(other, options.step if first.step is None else first.step, options.variant, options.key))
+def _open(options: ActivationsOptions) -> list[Dump]:
+    """Opens the one or two dumps. A second recording is read at the first one's step."""
+    dumps = [first := open_dump(options.dump, options.step, options.variant, options.key)]
+    if options.other is not None:
+        dumps.append(
+            open_dump(options.other, options.step if first.step is None else first.step, options.variant, options.key)
+        )
         if lacking := [each.label for each in dumps if each.summaries]:
             raise TfdebugError(f"{lacking[0]}: has only summaries, and comparing needs the values; {HOW_TO_DUMP}")
     if options.step is not None and all(each.step is None for each in dumps):
@@ -75,17 +68,14 @@ def _outcome(summary: ActivationsSummary) -> str:
     return f"; the dumps agree on the {summary.compared:,} compared" if summary.compared else ""
 
 
-def _read(
-    dump: Dump, options: ActivationsOptions, report: ActivationsReport, pool: Pool
-) -> tuple[list[Tensor], Measurements, int]:
+def _read(inputs: Inputs, dump: Dump, options: Selection, pool: Pool) -> tuple[list[Tensor], Measurements, int]:
     """The selected tensors that could be read, their figures, and how many could not."""
     checkpoint = dump.checkpoint
     chosen = globs.select([tensor.name for tensor in checkpoint.tensors], options.include, options.exclude)
     tensors = [checkpoint.tensors[index] for index in chosen if checkpoint.tensors[index].count]
     found = measure(tensors, pool)
-    record_failures(checkpoint, tensors, found.failures)
+    inputs.record_failures(tensors, found.failures)
     unread = [tensor for tensor in tensors if tensor.unreadable]
-    report.sources += source_files(checkpoint)
-    report.skipped += unread_reasons(checkpoint, unread)
+    inputs.mark_tensors_unread(unread)
     found.stats, found.measured = found.stats[found.measured], found.measured[found.measured]
     return [tensor for tensor in tensors if not tensor.unreadable], found, len(unread)

@@ -5,40 +5,36 @@ from collections.abc import Iterable
 
 from tfdebug.analyzers.commands.architecture import config_checks
 from tfdebug.analyzers.commands.architecture.module_tree import modules_of
+from tfdebug.analyzers.commands.architecture.options import ArchitectureOptions
 from tfdebug.analyzers.commands.architecture.report import ArchitectureReport
 from tfdebug.analyzers.commands.architecture.rules import RULES, DescribedModel
-from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned, needs_whole_model
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core.coverage import loses_tensors, source_files, unread_reasons
 from tfdebug.analyzers.core.gate import Gate, count_findings
+from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.report import Skipped
-from tfdebug.analyzers.core.wording import counted, quantity, valid_text
+from tfdebug.analyzers.core.wording import counted, quantity
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.analyzers.model.parameters import ParameterCounts, Size
 from tfdebug.analyzers.model.parts import Part
-from tfdebug.loaders.checkpoints.load import load_checkpoint, reject_optimizer_state
+from tfdebug.loaders.checkpoints.load import reject_optimizer_state
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.types import Weights, label_of
 
 
-def analyse_architecture(
-    source: Weights, variant: str | None, key: str | None, gate: Gate, pool: Pool
-) -> ArchitectureReport:
-    checkpoint = load_checkpoint(source, variant, key, headers_only=True)
-    reject_optimizer_state(checkpoint, label_of(source), "a model")
+def analyze(options: ArchitectureOptions, gate: Gate, pool: Pool) -> ArchitectureReport:
+    inputs = Inputs(options.labels, gate)
+    checkpoint = inputs.open(options.source, options, headers_only=True)
+    reject_optimizer_state(checkpoint, inputs.labels[0], "a model")
     if checkpoint.is_empty and not any(component.is_adapter for component in checkpoint.components):
-        raise TfdebugError(f"{label_of(source)}: holds no tensors")
+        raise TfdebugError(f"{inputs.labels[0]}: holds no tensors")
     anatomy = Anatomy(checkpoint.tensors, checkpoint.components)
     counts = ParameterCounts(anatomy, checkpoint)
     report = ArchitectureReport(
-        inputs=[valid_text(label_of(source))],
-        sources=source_files(checkpoint),
+        inputs=inputs.labels,
         modules=modules_of(counts),
         ties=counts.ties,
-        skipped=unread_reasons(checkpoint, ()),
     )
     for component in anatomy.components:
         stacks, vocabularies = (
@@ -49,12 +45,10 @@ def analyse_architecture(
         report.vocabularies += vocabularies
         report.config_checks += config_checks.config_checks(counts, component, stacks, vocabularies)
     nothing = measure(anatomy.tensors, pool, ())
-    options = InspectOptions(headers_only=True)
-    model = DescribedModel(checkpoint, anatomy, nothing, options, pool, config_checks=report.config_checks)
+    model = DescribedModel(checkpoint, anatomy, nothing, pool, headers_only=True, config_checks=report.config_checks)
     _add_sizes(report, counts)
     _add_work(report, counts, model)
-    report.summary.other_weights = [valid_text(path) for path in checkpoint.passed_over]
-    gate.judge(report, RULES, model, complete=not loses_tensors(checkpoint))
+    inputs.finish(report, RULES, model)
     report.summary.headline = _headline(report, is_whole=not (needs_whole_model(model) or needs_unpartitioned(model)))
     return report
 

@@ -1,1 +1,16 @@
-"""The `attention` command: each head, from its weights and from its maps."""
+"""`tfdebug attention`: judges attention heads, from their weights and their maps."""
+
+from tfdebug.analyzers.commands.attention.options import AttentionOptions
+from tfdebug.analyzers.core.command import Command, InputKind
+
+COMMAND = Command(
+    name="attention",
+    summary="Is any attention head dead, repeated or extreme, and what does each attend to?",
+    panel="Look deeper",
+    options=AttentionOptions,
+    has_workers=True,
+    rows="head",
+    is_sortable=True,
+    also_reads=(InputKind.WEIGHTS, InputKind.MODEL, InputKind.RECORDING),
+    session_component="transformer_debugger",
+)

@@ -1,5 +1,7 @@
 """Reads, measures and judges attention heads."""
 
+from collections.abc import Sequence
+
 from tfdebug.analyzers.commands.attention.head_weights import MeasureHeads
 from tfdebug.analyzers.commands.attention.maps import MeasuredMaps, MeasureMaps, may_be_maps, without_copies
 from tfdebug.analyzers.commands.attention.options import AttentionOptions
@@ -9,16 +11,17 @@ from tfdebug.analyzers.common.dump_steps import StepDump, how_to_record, load_st
 from tfdebug.analyzers.common.qkv_order import Layers, locate_heads
 from tfdebug.analyzers.compute.matrix_tasks import run_readable
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core.coverage import loses_tensors, source_files, unread_reasons
+from tfdebug.analyzers.core import globs
 from tfdebug.analyzers.core.gate import Gate, count_findings
-from tfdebug.analyzers.core.report import UNREAD, Skipped
-from tfdebug.analyzers.core.wording import counted, valid_text
+from tfdebug.analyzers.core.inputs import Inputs
+from tfdebug.analyzers.core.report import Skipped
+from tfdebug.analyzers.core.wording import counted
 from tfdebug.analyzers.model.anatomy import Anatomy, natural_key
 from tfdebug.analyzers.model.heads.layout import Layer
 from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
-from tfdebug.loaders.types import Weights, label_of
+from tfdebug.loaders.tensors.tensor import Tensor
 
 _NO_MAPS = (
     "no attention maps (sequences × heads × queries × keys, in rows that sum to 1); save the outputs of "
@@ -26,17 +29,18 @@ _NO_MAPS = (
 )
 
 
-def analyse_attention(source: Weights, options: AttentionOptions, gate: Gate, pool: Pool) -> AttentionReport:
-    label, maps_source = label_of(source), options.maps
-    report = AttentionReport(inputs=[valid_text(label)])
-    checkpoints, layers = list[Checkpoint](), list[tuple[Layer, list[HeadStats]]]()
+def analyze(options: AttentionOptions, gate: Gate, pool: Pool) -> AttentionReport:
+    inputs = Inputs(options.labels, gate)
+    source, maps_source, label = options.source, options.maps, inputs.labels[0]
+    report = AttentionReport(inputs=[label])
+    layers: list[tuple[Layer, list[HeadStats]]] = []
     if maps_source is not None and recording_at(source):
         raise TfdebugError(f"{label}: with --maps, name the weights here, not a recording")
     weights = None if recording_at(source) else load_checkpoint(source, options.variant, options.key)
-    found = weights and locate_heads(weights, Anatomy(weights.tensors, weights.components), options.layout, pool)
+    found = weights and locate_heads(weights, Anatomy(weights.tensors, weights.components), options, pool)
     if weights and found and (found.known or found.unknown or weights.is_damaged):
-        checkpoints.append(weights)
-        layers = _measure_weights(label, weights, found, options, report, pool)
+        inputs.add(weights)
+        layers = _measure_weights(inputs, weights, found, options, report, pool)
     elif maps_source is None and (weights is None or any(map(may_be_maps, weights.tensors))):
         maps_source = source
     else:
@@ -45,24 +49,30 @@ def analyse_attention(source: Weights, options: AttentionOptions, gate: Gate, po
     maps: list[MeasuredMaps] = []
     if maps_source is not None:
         dump = load_step(maps_source, "attention", options.step)
-        checkpoints += dump.checkpoints
-        maps = _measure_maps(dump, options, report, pool)
-        if not maps and not report.skipped and not any(each.is_damaged for each in dump.checkpoints):
+        inputs.add(*dump.checkpoints)
+        maps = _measure_maps(inputs, dump, options, report, pool)
+        if (
+            not maps
+            and not report.skipped
+            and inputs.is_complete
+            and not any(each.is_damaged for each in dump.checkpoints)
+        ):
             if weights and maps_source is source:
                 raise _nothing_in(label, weights)
             raise TfdebugError(f"{dump.label}: {_NO_MAPS}")
     elif options.step is not None:
         raise TfdebugError("--step chooses among attention maps; give them with --maps")
 
-    subject = Attention(checkpoints, pool, layers, maps, report.summary.step)
-    report.sources = [file for checkpoint in checkpoints for file in source_files(checkpoint)]
-    report.skipped += [reason for checkpoint in checkpoints for reason in unread_reasons(checkpoint, [])]
-    unread = any(each.check == UNREAD for each in report.skipped)
-    gate.judge(report, RULES, subject, complete=not unread and not any(map(loses_tensors, checkpoints)))
+    subject = Attention(inputs.checkpoints, pool, layers, maps, report.summary.step)
+    inputs.finish(report, RULES, subject)
     report.summary.headline = _headline(report, subject)
-    for checkpoint in checkpoints:
-        checkpoint.check_unchanged()
     return report
+
+
+def _is_selected(options: AttentionOptions, tensors: Sequence[Tensor]) -> bool:
+    """Returns whether a layer is read: any of its tensors is included, and none is excluded."""
+    names = [tensor.name for tensor in tensors]
+    return bool(globs.select(names, options.include, ())) and not any(map(globs.matcher(options.exclude), names))
 
 
 def _nothing_in(label: str, weights: Checkpoint | None) -> TfdebugError:
@@ -74,16 +84,18 @@ def _nothing_in(label: str, weights: Checkpoint | None) -> TfdebugError:
 
 
 def _measure_weights(
-    label: str, weights: Checkpoint, found: Layers, options: AttentionOptions, report: AttentionReport, pool: Pool
+    inputs: Inputs, weights: Checkpoint, found: Layers, options: AttentionOptions, report: AttentionReport, pool: Pool
 ) -> list[tuple[Layer, list[HeadStats]]]:
-    found.known = [layer for layer in found.known if options.selects(layer.tensors)]
-    found.unknown = [layer for layer in found.unknown if options.selects(layer.tensors)]
+    found.known = [layer for layer in found.known if _is_selected(options, layer.tensors)]
+    found.unknown = [layer for layer in found.unknown if _is_selected(options, layer.tensors)]
     if not found.known and not weights.is_damaged:
-        raise TfdebugError(f"{label}: {(found.reasons or ['--include and --exclude select no attention layer'])[0]}")
-    report.skipped += [Skipped(UNREAD, valid_text(reason)) for reason in found.reasons]
-    report.summary.other_weights = [valid_text(path) for path in weights.passed_over]
+        if found.reasons:
+            raise TfdebugError(f"{inputs.labels[0]}: {found.reasons[0]}")
+        inputs.reject_empty_selection("no attention layer")
+    for reason in found.reasons:
+        inputs.mark_unread(reason)
     work = [(MeasureHeads(layer), layer.tensors) for layer in found.known]
-    measured = [(found.known[place], heads) for place, heads in run_readable(work, weights, report, pool).items()]
+    measured = [(found.known[place], heads) for place, heads in run_readable(work, inputs, pool).items()]
     report.heads = [head for _, heads in measured for head in heads]
     report.summary.layers = [
         AttentionLayer(
@@ -102,13 +114,15 @@ def _measure_weights(
     return measured
 
 
-def _measure_maps(dump: StepDump, options: AttentionOptions, report: AttentionReport, pool: Pool) -> list[MeasuredMaps]:
+def _measure_maps(
+    inputs: Inputs, dump: StepDump, options: AttentionOptions, report: AttentionReport, pool: Pool
+) -> list[MeasuredMaps]:
     mask = next((t for t in dump.tensors if t.name.endswith("attention_mask") and not t.unreadable), None)
     candidates = sorted(filter(may_be_maps, dump.tensors), key=lambda tensor: natural_key(tensor.name))
-    work = [(MeasureMaps(tensor, mask), [tensor]) for tensor in candidates if options.selects([tensor])]
+    work = [(MeasureMaps(tensor, mask), [tensor]) for tensor in candidates if _is_selected(options, [tensor])]
     if candidates and not work:
-        raise TfdebugError(f"{dump.label}: --include and --exclude select no attention maps")
-    outcomes = run_readable(work, dump.checkpoints[-1], report, pool)
+        inputs.reject_empty_selection("no attention maps", dump.label)
+    outcomes = run_readable(work, inputs, pool)
     maps = without_copies([measured for measured in outcomes.values() if measured])
     if maps and (others := [work[place][0].tensor.name for place, measured in outcomes.items() if not measured]):
         reason = f"{counted(len(others), 'tensor')}, such as {others[0]}, did not hold rows that sum to 1"

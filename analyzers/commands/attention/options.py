@@ -1,25 +1,15 @@
 """The options of `attention`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from tfdebug.analyzers.common.qkv_order import HeadOptions
-from tfdebug.analyzers.core import globs
-from tfdebug.loaders.tensors.tensor import Tensor
+from tfdebug.analyzers.core.options import HeadOptions, Selection, argument, flag
 from tfdebug.loaders.types import Weights
 
 
-@dataclass(frozen=True)
-class AttentionOptions:
-    include: Sequence[str] = ()
-    exclude: Sequence[str] = ()
-    variant: str | None = None
-    key: str | None = None
-    maps: Weights | None = None
-    step: int | None = None
-    layout: HeadOptions = field(default_factory=HeadOptions)
+@dataclass(frozen=True, kw_only=True)
+class AttentionOptions(HeadOptions, Selection):
+    """`source` is weights as for `inspect`, attention maps by name, or a recording."""
 
-    def selects(self, tensors: Sequence[Tensor]) -> bool:
-        """A layer is read whole if any of its tensors is included and none is excluded."""
-        names = [tensor.name for tensor in tensors]
-        return bool(globs.select(names, self.include, ())) and len(globs.select(names, (), self.exclude)) == len(names)
+    source: Weights = argument("Weights, a dump of attention maps, or a recording.", "PATH")
+    maps: Weights | None = flag(None, "Attention maps or a recording, to go with the weights.", "DUMP", is_judged=True)
+    step: int | None = flag(None, "The training step whose maps are read. By default, the latest.", "N")

@@ -3,13 +3,13 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from tfdebug.analyzers.commands.browse.analyze import find_first
 from tfdebug.analyzers.commands.browse.condition import Condition
 from tfdebug.analyzers.commands.browse.open_checkpoint import OpenCheckpoint
 from tfdebug.analyzers.commands.browse.report import BrowseReport
-from tfdebug.analyzers.commands.run.options import Selection
+from tfdebug.analyzers.commands.browse.search import find_first
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.options import Selection
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.training.runs.find import find_run
 from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint, weights_of

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,22 +10,21 @@ from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from tfdebug.analyzers.commands.browse.values import Corner, read_window
-from tfdebug.analyzers.commands.compare.analyze import compare_weights
+from tfdebug.analyzers.commands.compare import analyze as compare
 from tfdebug.analyzers.commands.compare.options import CompareOptions
 from tfdebug.analyzers.commands.compare.report import CompareReport, Relation, TensorChange
-from tfdebug.analyzers.commands.inspect.analyze import inspect_checkpoint
-from tfdebug.analyzers.commands.inspect.detail import measure_detail
+from tfdebug.analyzers.commands.inspect.analyze import analyze_checkpoint, measure_detail
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.inspect.report import InspectReport, TensorDetail
-from tfdebug.analyzers.commands.run.options import Selection
 from tfdebug.analyzers.common.tensor_stats import TensorStats, tensor_records
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
-from tfdebug.analyzers.core.coverage import loses_tensors, record_failures
 from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.inputs import Inputs
+from tfdebug.analyzers.core.options import Selection
 from tfdebug.analyzers.core.report import SEVERITY_RANK, Finding
-from tfdebug.analyzers.core.wording import counted, position, valid_text
+from tfdebug.analyzers.core.wording import position, valid_text
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.roles import LEARNED, Role
 from tfdebug.loaders.checkpoints.load import load_checkpoint
@@ -81,12 +81,10 @@ class OpenCheckpoint:
         self._checkpoint = self.load(headers_only=True)
         self.step = save.step if save.step is not None else stated_step(save, self._checkpoint.tree)
         listed = self._checkpoint.tensors
-        chosen = globs.select([tensor.name for tensor in listed], selection.include, selection.exclude)
+        chosen = self.inputs_of(self._checkpoint).select([tensor.name for tensor in listed], selection)
         self.tensors = {listed[index].name: listed[index] for index in chosen}
         if self._checkpoint.is_empty:
             raise TfdebugError(f"{self._path}: holds no tensors")
-        if listed and not chosen and not loses_tensors(self._checkpoint):
-            raise TfdebugError(f"{self._path}: --include and --exclude select none of {counted(len(listed), 'tensor')}")
         self.from_headers: InspectReport | None = None
         self.inspection: Inspection | None = None
         self.change: Change | None = None
@@ -100,6 +98,12 @@ class OpenCheckpoint:
     def whole(self) -> Checkpoint:
         """A copy for measuring, which adds defects. Only quantized weights have any that headers do not show."""
         return self.load() if any(tensor.quantization for tensor in self._checkpoint.tensors) else self._copy()
+
+    def inputs_of(self, checkpoint: Checkpoint) -> Inputs:
+        """Starts the account of one reading of this checkpoint."""
+        inputs = Inputs([self._path], self._gate)
+        inputs.add(checkpoint)
+        return inputs
 
     def _copy(self) -> Checkpoint:
         return structs.replace(self._checkpoint, defects=list(self._checkpoint.defects))
@@ -130,8 +134,13 @@ class OpenCheckpoint:
             self.from_headers = self._judge(self._copy(), pool, headers_only=True)
 
     def _judge(self, checkpoint: Checkpoint, pool: Pool, *, headers_only: bool = False) -> InspectReport:
-        options = InspectOptions(self._selection.include, self._selection.exclude, headers_only=headers_only)
-        return inspect_checkpoint(self._path, checkpoint, options, self._gate, pool)
+        options = InspectOptions(
+            source=self._path,
+            include=self._selection.include,
+            exclude=self._selection.exclude,
+            headers_only=headers_only,
+        )
+        return analyze_checkpoint(checkpoint, options, self._gate, pool)
 
     def inspect(self, pool: Pool) -> Inspection:
         if self.inspection is None:
@@ -157,10 +166,9 @@ class OpenCheckpoint:
         """Of a part only, if one is given; of one tensor, in depth."""
         if self.before is None:
             raise TfdebugError(f"{self._path}: no checkpoint comes before it")
-        chosen = self._selection
-        keys = () if chosen.key is None else (chosen.key,)
-        options = CompareOptions(include or chosen.include, chosen.exclude, chosen.variant, keys, tensor=tensor)
-        report = compare_weights(_weights_of(self.before), self._path, options, self._gate, pool)
+        options = CompareOptions.of_checkpoints(_weights_of(self.before), self._path, self._selection)
+        options = replace(options, include=include or options.include, tensor=tensor)
+        report = compare.analyze(options, self._gate, pool)
         change = Change(report, {}, {}, {})
         for number, row in enumerate(report.tensors):
             if row.relation != "removed":
@@ -181,7 +189,7 @@ class OpenCheckpoint:
             return self._last_look
         alone = Anatomy([self.tensors[name]])
         measurements = measure(alone.tensors, pool)
-        record_failures(Checkpoint(), alone.tensors, measurements.failures)
+        self.inputs_of(self._copy()).record_failures(alone.tensors, measurements.failures)
         (row,), (tensor,), (stats,) = tensor_records(alone, measurements, [0]), alone.tensors, measurements.stats
         if known := self.known_stats(name):
             row.role, row.group, row.block = known.role, known.group, known.block

@@ -1,7 +1,6 @@
 """Reads, pairs, measures and judges two sets of weights."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
 from functools import partial
 
@@ -11,7 +10,14 @@ from tfdebug.analyzers.commands.compare import auxiliary_weights, content_matchi
 from tfdebug.analyzers.commands.compare.adapter_merge import check_merges, stored_whole, tied_to_adapted
 from tfdebug.analyzers.commands.compare.detail import measure_detail
 from tfdebug.analyzers.commands.compare.options import CompareOptions
-from tfdebug.analyzers.commands.compare.pairs import ComparedModel, Comparison, Pair, pair_of, set_aside_codes
+from tfdebug.analyzers.commands.compare.pairs import (
+    ComparedModel,
+    Comparison,
+    Pair,
+    closeness_of,
+    pair_of,
+    set_aside_codes,
+)
 from tfdebug.analyzers.commands.compare.relations import measure_and_explain
 from tfdebug.analyzers.commands.compare.report import CompareReport
 from tfdebug.analyzers.commands.compare.rules import RULES, expectations
@@ -19,11 +25,11 @@ from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
 from tfdebug.analyzers.core.columns import LazyRows
-from tfdebug.analyzers.core.coverage import loses_tensors, record_failures, source_files, unread_reasons
 from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.inputs import Inputs, loses_tensors
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.analyzers.model.anatomy import Anatomy, natural_key
-from tfdebug.analyzers.model.matching import match_names, parse_renames
+from tfdebug.analyzers.model.matching import Renamer, match_names, parse_renames
 from tfdebug.analyzers.model.roles import Role, leaf_of
 from tfdebug.loaders.checkpoints.load import finish_loading, load_checkpoint, load_stored
 from tfdebug.loaders.errors import TfdebugError
@@ -33,34 +39,36 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.nested import apply_key
 from tfdebug.loaders.types import Weights, label_of
 
+_Both = tuple[ComparedModel, ComparedModel]
 
-def compare_weights(first: Weights, second: Weights, options: CompareOptions, gate: Gate, pool: Pool) -> CompareReport:
-    _check_options(options)
-    sides = _open_both(first, second, options)
+
+def analyze(options: CompareOptions, gate: Gate, pool: Pool) -> CompareReport:
+    renamer = parse_renames(options.rename) if options.rename else None
+    sides = _open_both(options)
     others = auxiliary_weights.other_weights(sides[0], options), auxiliary_weights.other_weights(sides[1], options)
+    inputs = Inputs(options.labels, gate)
+    inputs.add(*(side.checkpoint for side in sides))
     try:
-        return _compare(sides, others, options, gate, pool)
+        return _compare(inputs, sides, others, renamer, options, pool)
     except UnreadableDataError:  # rare, and met in many places: find all of the damage, and start again
+        inputs = Inputs(options.labels, gate)
+        inputs.add(*(side.checkpoint for side in sides))
         for side in (*sides, *others):
-            record_failures(side.checkpoint, side.anatomy.tensors, measure(side.anatomy.tensors, pool).failures)
-        return _compare(sides, others, options, gate, pool)
+            inputs.record_failures(side.anatomy.tensors, measure(side.anatomy.tensors, pool).failures)
+        return _compare(inputs, sides, others, renamer, options, pool)
 
 
 def _compare(
-    sides: tuple[ComparedModel, ComparedModel],
-    others: tuple[ComparedModel, ComparedModel],
-    options: CompareOptions,
-    gate: Gate,
-    pool: Pool,
+    inputs: Inputs, sides: _Both, others: _Both, renamer: Renamer | None, options: CompareOptions, pool: Pool
 ) -> CompareReport:
     a, b = sides
     for side in sides:
         _recognise_masks(side.anatomy, pool)
     adapter = None if options.adapter is None else _side(options.adapter, load_checkpoint(options.adapter))
-    pairs = _pair_up(sides, options, pool)
+    pairs = _pair_up(sides, renamer, pool)
     set_aside_codes(sides, pairs)
-    pairs = _select(pairs, sides, options)
-    comparison = Comparison(a, b, pairs, measure_and_explain(pairs, pool, options.closeness), options, pool)
+    pairs = _select(inputs, pairs, options)
+    comparison = Comparison(a, b, pairs, measure_and_explain(pairs, pool, closeness_of(options)), options, pool)
     if adapter is not None:
         merges = check_merges(adapter, pairs, a.anatomy.tensors, pool)
         may_move = stored_whole(adapter, a.anatomy.tensors) | tied_to_adapted(pairs, merges, pool.workspace)
@@ -71,52 +79,34 @@ def _compare(
     unread = [
         tensor for pair in every_pair if (tensor := next((t for t in (pair.a, pair.b) if t and t.unreadable), None))
     ]
+    inputs.mark_tensors_unread(unread)
     report = CompareReport(
-        inputs=[valid_text(side.label) for side in sides],
-        sources=[file for side in sides for file in source_files(side.checkpoint)],
-        skipped=[
-            *unread_reasons(a.checkpoint, unread),
-            *unread_reasons(b.checkpoint, []),
-            *auxiliary_weights.unpaired(*others),
-        ],
+        inputs=inputs.labels,
+        skipped=auxiliary_weights.unpaired(*others),
         summary=summary.summarise(comparison),
         tensors=LazyRows(range(len(pairs)), partial(summary.tensor_records, comparison)),
     )
-    report.summary.other_weights = [valid_text(path) for side in sides for path in side.checkpoint.passed_over]
-    if options.keys:
+    if options.key:
         report.summary.keys = [valid_text(side.checkpoint.wrapper.rstrip("./")) for side in sides]
     if comparison.beside:
         report.other_tensors = summary.tensor_records(comparison.beside, [*range(len(comparison.beside.pairs))])
     if options.tensor is not None and pairs and pairs[0].operands:
         report.detail = measure_detail(pairs[0].operands, float(comparison.differences.records["largest"][0]), pool)
-    gate.judge(report, RULES, comparison, complete=not unread and not (a.may_hide_tensors or b.may_hide_tensors))
-    for checkpoint in comparison.checkpoints:
-        checkpoint.check_unchanged()
+    inputs.finish(report, RULES, comparison)
     return report
 
 
-def _check_options(options: CompareOptions) -> None:
-    for flag, value in (("--rtol", options.rtol), ("--atol", options.atol)):
-        if value is not None and not 0 <= value < math.inf:
-            raise TfdebugError(f"{flag} is {value}, and must be a number that is not negative")
-        if value is not None and not (options.expect_equal or options.expect_frozen or options.expect_changed):
-            raise TfdebugError(f"{flag} has no effect without --expect-equal, --expect-frozen or --expect-changed")
-    parse_renames(options.rename)
-
-
-def _open_both(first: Weights, second: Weights, options: CompareOptions) -> tuple[ComparedModel, ComparedModel]:
-    """A variant chooses within folders and a single key within nested files, so either may suit just one side."""
-    if len(options.keys) > 2:
-        raise TfdebugError("--key is given more than twice")
-    sources = first, second
+def _open_both(options: CompareOptions) -> _Both:
+    """Loads A and B. A variant chooses within folders and a single key within nested files, so either may suit one."""
+    sources = first, second = options.a, options.b
     variants = [options.variant if not isinstance(each, Mapping) and fs.is_folder(each) else None for each in sources]
-    if len(options.keys) == 1:
+    if len(options.key) == 1:
         stored, labels = list(map(load_stored, sources, variants)), list(map(label_of, sources))
-        if not sum(apply_key(checkpoint, options.keys[0]) for checkpoint in stored):
-            raise TfdebugError(f"{' and '.join(labels)}: no tensor lies under the key {options.keys[0]!r}")
+        if not sum(apply_key(checkpoint, options.key[0]) for checkpoint in stored):
+            raise TfdebugError(f"{' and '.join(labels)}: no tensor lies under the key {options.key[0]!r}")
         a, b = map(finish_loading, stored, labels)
     else:
-        a, b = map(load_checkpoint, sources, variants, options.keys or (None, None))
+        a, b = map(load_checkpoint, sources, variants, options.key or (None, None))
     return _side(first, a), _side(second, b)
 
 
@@ -138,9 +128,9 @@ def _recognise_masks(anatomy: Anatomy, pool: Pool) -> None:
         anatomy.recognise_masks(stats)
 
 
-def _pair_up(sides: tuple[ComparedModel, ComparedModel], options: CompareOptions, pool: Pool) -> list[Pair]:
+def _pair_up(sides: _Both, renamer: Renamer | None, pool: Pool) -> list[Pair]:
     a, b = (side.anatomy.tensors for side in sides)
-    matching = match_names(a, b, parse_renames(options.rename) if options.rename else None)
+    matching = match_names(a, b, renamer)
     if all(matching.free):
         content_matching.match_by_stats(matching, pool)
     extra = list(content_matching.fused_pairs(sides, matching, pool.workspace.reader))
@@ -154,15 +144,14 @@ def _pair_up(sides: tuple[ComparedModel, ComparedModel], options: CompareOptions
     return sorted(pairs + extra, key=lambda pair: natural_key(pair.name)) if extra else pairs
 
 
-def _select(pairs: list[Pair], sides: tuple[ComparedModel, ComparedModel], options: CompareOptions) -> list[Pair]:
-    """A pair answers to its name on either side."""
-    label, is_damaged = f"{sides[0].label} and {sides[1].label}", any(side.may_hide_tensors for side in sides)
-    if options.include or options.exclude:
-        included = set(expectations.matching(pairs, options.include or ["*"])) - set(
-            expectations.matching(pairs, options.exclude)
-        )
-        if not included and not is_damaged:
-            raise TfdebugError(f"{label}: --include and --exclude select none of their tensors")
+def _select(inputs: Inputs, pairs: list[Pair], options: CompareOptions) -> list[Pair]:
+    """Returns the pairs that the options ask for. A pair answers to its name on either side."""
+    label, is_damaged = " and ".join(inputs.labels), inputs.may_have_lost_tensors
+    if options.is_filtered:
+        included = set(expectations.matching(pairs, options.include or ["*"]))
+        included -= set(expectations.matching(pairs, options.exclude))
+        if not included:
+            inputs.reject_empty_selection("none of their tensors", label)
         pairs = [pairs[index] for index in sorted(included)]
     if options.tensor is not None and pairs:
         named = [pair for pair in pairs if options.tensor in pair.names]

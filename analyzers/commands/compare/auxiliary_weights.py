@@ -5,7 +5,7 @@ import re
 from msgspec import structs
 
 from tfdebug.analyzers.commands.compare.options import CompareOptions
-from tfdebug.analyzers.commands.compare.pairs import ComparedModel, Comparison, Pair, pair_of
+from tfdebug.analyzers.commands.compare.pairs import ComparedModel, Comparison, Pair, closeness_of, pair_of
 from tfdebug.analyzers.commands.compare.relations import measure_and_explain
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
@@ -33,7 +33,7 @@ def compare_beside(a: ComparedModel, b: ComparedModel, options: CompareOptions, 
             pairs.append(pair_of(b, index, None, tensor))
     if not pairs:
         return None
-    return Comparison(a, b, pairs, measure_and_explain(pairs, pool, options.closeness), options, pool)
+    return Comparison(a, b, pairs, measure_and_explain(pairs, pool, closeness_of(options)), options, pool)
 
 
 def unpaired(a: ComparedModel, b: ComparedModel) -> list[Skipped]:

@@ -3,26 +3,44 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tfdebug.analyzers.compute.measure.differences import Closeness
+from tfdebug.analyzers.core.options import OptionError, Selection, argument, flag
+from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.types import Weights
 
+_EXPECT = "Expectations"
+_KEY_HELP = "Which model within a nested checkpoint to read, such as ema. Give it twice for A's and B's."
 
-@dataclass(frozen=True)
-class CompareOptions:
-    include: Sequence[str] = ()
-    exclude: Sequence[str] = ()
-    variant: str | None = None
-    keys: Sequence[str] = ()
-    """One for whichever side has it, or one for each."""
-    rename: Sequence[str] = ()
-    tensor: str | None = None
-    adapter: Weights | None = None
-    expect_equal: bool = False
-    rtol: float | None = None
-    atol: float | None = None
-    expect_frozen: Sequence[str] = ()
-    expect_changed: Sequence[str] = ()
 
-    @property
-    def closeness(self) -> Closeness | None:
-        return None if self.rtol is None and self.atol is None else Closeness(self.rtol or 0.0, self.atol or 0.0)
+@dataclass(frozen=True, kw_only=True)
+class CompareOptions(Selection):
+    """`a` and `b` are each a source as for `inspect`."""
+
+    a: Weights = argument("The earlier weights: a file, a model folder or a shard index.", "A")
+    b: Weights = argument("The later weights.", "B")
+    # The one command with two models takes a key for each.
+    key: Sequence[str] = flag((), _KEY_HELP, "KEY", "Reading")  # type: ignore[assignment]
+    tensor: str | None = flag(None, "Show one pair of tensors in depth.", "NAME")
+    rename: Sequence[str] = flag(
+        (), "Rewrite one side's tensor names, so that they pair with the other's.", "REGEX=REPLACEMENT"
+    )
+    expect_equal: bool = flag(False, "Fail unless all values are equal.", panel=_EXPECT)
+    rtol: float | None = flag(None, "The relative tolerance for equality, as in numpy.isclose.", "X", _EXPECT, low=0)
+    atol: float | None = flag(None, "The absolute tolerance for equality, as in numpy.isclose.", "X", _EXPECT, low=0)
+    expect_frozen: Sequence[str] = flag((), "Fail if these tensors moved.", "GLOB", _EXPECT)
+    expect_changed: Sequence[str] = flag((), "Fail if these tensors did not move.", "GLOB", _EXPECT)
+    adapter: Weights | None = flag(None, "Fail unless B is A with this LoRA merged in.", "DIR", _EXPECT)
+
+    @classmethod
+    def of_checkpoints(cls, a: str, b: str, selection: Selection) -> "CompareOptions":
+        """Returns the options that compare two checkpoints of one run, each read under `selection`."""
+        key = () if selection.key is None else (selection.key,)
+        return cls(a=a, b=b, include=selection.include, exclude=selection.exclude, variant=selection.variant, key=key)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if len(self.key) > 2:
+            raise OptionError("key", "is given more than twice")
+        expects = self.expect_equal or self.expect_frozen or self.expect_changed
+        for name, tolerance in (("--rtol", self.rtol), ("--atol", self.atol)):
+            if tolerance is not None and not expects:
+                raise TfdebugError(f"{name} has no effect without --expect-equal, --expect-frozen or --expect-changed")

@@ -11,7 +11,7 @@ from msgspec import Struct, structs
 
 from tfdebug.analyzers.commands.compare.options import CompareOptions
 from tfdebug.analyzers.commands.compare.report import ChangedElement, Relation
-from tfdebug.analyzers.compute.measure.differences import Differences, Operands
+from tfdebug.analyzers.compute.measure.differences import Closeness, Differences, Operands
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.casts import precision_of
 from tfdebug.analyzers.core.rule import Hit
@@ -253,3 +253,10 @@ def _names_of_codes(side: ComparedModel) -> set[str]:
     """A vector with this role is a zero point or a note, which a model in training may hold too."""
     tensors = compress(side.anatomy.tensors, side.anatomy.having(Role.QUANTIZED).tolist())
     return {tensor.name for tensor in tensors if len(tensor.shape) > 1}
+
+
+def closeness_of(options: CompareOptions) -> Closeness | None:
+    """Returns the tolerances within which values count as equal, if any were given."""
+    if options.rtol is None and options.atol is None:
+        return None
+    return Closeness(options.rtol or 0.0, options.atol or 0.0)

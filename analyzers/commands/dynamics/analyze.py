@@ -1,24 +1,36 @@
 """Measures and judges a training log."""
 
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 
 from tfdebug.analyzers.commands.dynamics.downsample import downsample
 from tfdebug.analyzers.commands.dynamics.history import History, enough_losses
+from tfdebug.analyzers.commands.dynamics.options import DynamicsOptions
 from tfdebug.analyzers.commands.dynamics.report import CurveKind, DynamicsReport, StoredCurve
 from tfdebug.analyzers.commands.dynamics.rules import RULES
+from tfdebug.analyzers.commands.dynamics.rules.learning_rate import lr_discontinuity
 from tfdebug.analyzers.commands.dynamics.summary import conclude, summarise
 from tfdebug.analyzers.compute.curve import FEWEST_POINTS
+from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
-from tfdebug.analyzers.core.report import UNREAD, Skipped, SourceFile
-from tfdebug.analyzers.core.wording import valid_text
+from tfdebug.analyzers.core.inputs import Inputs
+from tfdebug.analyzers.core.report import Finding, Report
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.training.logs.load import load_log, log_from_rows
 from tfdebug.loaders.training.logs.log import Log, Series
+from tfdebug.loaders.types import LogSource
 
 _MOST_EVAL_CURVES = 12
 
 
+def analyze(options: DynamicsOptions, gate: Gate, pool: Pool) -> DynamicsReport:
+    log = read_log(options.source, options.loss)
+    other = None if options.against is None else read_log(options.against, options.loss)
+    return judge_log(log, options.labels, gate, other)
+
+
 def judge_log(log: Log, labels: Sequence[str], gate: Gate, other: Log | None = None) -> DynamicsReport:
-    """`labels` name the log and, if there is one, the other run's."""
+    """Judges a log that is already loaded. `labels` name the log and, if there is one, the other run's."""
     history = History(log, other)
     if history.changes == [] and history.breakdown is None:
         raise TfdebugError(f"{' and '.join(labels)}: no loss or score is logged over the same steps in both")
@@ -26,19 +38,34 @@ def judge_log(log: Log, labels: Sequence[str], gate: Gate, other: Log | None = N
 
 
 def judge_history(history: History, labels: Sequence[str], gate: Gate) -> DynamicsReport:
-    files = [*history.log.files, *(history.other.files if history.other else ())]
+    inputs = Inputs(labels, gate)
+    inputs.list_files([*history.log.files, *(history.other.files if history.other else ())])
     report = DynamicsReport(
-        inputs=[valid_text(label) for label in labels],
-        sources=[SourceFile(valid_text(each.file.path), each.format, each.file.size) for each in files],
+        inputs=inputs.labels,
         summary=summarise(history),
         against=history.changes or [],
         curves=list(_curves(history)),
     )
     if shortage := enough_losses(history):
-        report.skipped.append(Skipped(UNREAD, f"{shortage}, and a curve needs {FEWEST_POINTS}"))
-    gate.judge(report, RULES, history, complete=not shortage)
+        inputs.mark_unread(f"{shortage}, and a curve needs {FEWEST_POINTS}")
+    inputs.finish(report, RULES, history)
     conclude(report, history)
     return report
+
+
+def judge_for_run(log: Log, other: Log | None, label: str, gate: Gate) -> tuple[DynamicsReport, History]:
+    """Judges a log for `run`, which names the causes of a failure itself."""
+    history = History(log, other)
+    history.names_causes = False
+    return judge_history(history, [label], gate), history
+
+
+def rate_breaks_before(step: int, history: History, gate: Gate) -> list[Finding]:
+    """Finds the breaks in the learning rate that led up to a failure, which the report folds into that failure."""
+    history.attend_only_to(step)
+    report = Report(inputs=[])
+    Inputs([], gate).finish(report, [lr_discontinuity], history)
+    return [finding for finding in report.findings if finding.rule == lr_discontinuity.name]
 
 
 def _curves(history: History) -> Iterator[StoredCurve]:
@@ -48,3 +75,14 @@ def _curves(history: History) -> Iterator[StoredCurve]:
     drawn += [(series, "eval_loss") for series in log.eval_losses[:_MOST_EVAL_CURVES]]
     drawn += [(log.learning_rate, "learning_rate"), (log.grad_norm, "grad_norm"), (log.batch_size, "batch_size")]
     return (downsample(series, kind) for series, kind in drawn if series and len(series.values))
+
+
+def read_log(source: LogSource, loss: str | None) -> Log:
+    if isinstance(source, str | os.PathLike):
+        return load_log(source, loss)
+    if isinstance(source, Mapping):
+        raise TfdebugError("a log in memory is a list of rows, each a mapping of names to numbers")
+    log = log_from_rows(source, loss)
+    if not log.metrics:
+        raise TfdebugError("the rows hold no metric")
+    return log

@@ -8,9 +8,11 @@ from tfdebug.analyzers.commands.energy.meter import JOULES_PER_KWH, Meter
 from tfdebug.analyzers.commands.energy.options import EnergyOptions
 from tfdebug.analyzers.commands.energy.report import EnergyReport, EnergySummary
 from tfdebug.analyzers.commands.energy.rules import RULES
+from tfdebug.analyzers.commands.energy.spending import measure_spending
+from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
-from tfdebug.analyzers.core.report import UNREAD, Skipped, SourceFile
-from tfdebug.analyzers.core.wording import counted, listed, number, valid_text
+from tfdebug.analyzers.core.inputs import Inputs
+from tfdebug.analyzers.core.wording import counted, listed, number
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.training.logs.load import MAX_FOLDER_DEPTH, load_log
@@ -21,13 +23,16 @@ from tfdebug.loaders.training.recording import open_recording
 from tfdebug.loaders.training.runs.find import find_run
 from tfdebug.loaders.training.runs.logs import plan_logs, read_furthest
 
+__all__ = ["analyze", "consumption_text", "measure_spending"]
 
-def analyse_energy(paths: Sequence[str], options: EnergyOptions, gate: Gate) -> EnergyReport:
-    report = EnergyReport(inputs=list(map(valid_text, paths)), summary=EnergySummary(factors=factors_of(options)))
+
+def analyze(options: EnergyOptions, gate: Gate, pool: Pool) -> EnergyReport:
+    inputs = Inputs(options.labels, gate)
+    report = EnergyReport(inputs=inputs.labels, summary=EnergySummary(factors=factors_of(options)))
     if options.stated_watts is None:
-        _measure(report, Meter(_power_logs(paths), options), options, gate)
+        _measure(inputs, report, Meter(_power_logs(options.paths), options), options)
     else:
-        _estimate(report, paths, options.stated_watts, options, gate)
+        _estimate(inputs, report, options.stated_watts, options)
     return report
 
 
@@ -43,26 +48,28 @@ def _power_logs(paths: Sequence[str]) -> list[str]:
     return list({fs.real(path): path for path in logs}.values())
 
 
-def _measure(report: EnergyReport, meter: Meter, options: EnergyOptions, gate: Gate) -> None:
+def _measure(inputs: Inputs, report: EnergyReport, meter: Meter, options: EnergyOptions) -> None:
     summary = report.summary
-    report.sources, report.gpus = meter.sources, [gpu.stats for gpu in meter.gpus]
+    inputs.sources += meter.sources
+    report.gpus = [gpu.stats for gpu in meter.gpus]
     summary.total = total = consumption("measured", meter.seconds, meter.kwh, options)
     summary.missing_kwh, summary.remarks = meter.missing_kwh, meter.remarks
     if silent := [gpu.name for gpu in report.gpus if gpu.kwh is None]:
-        report.skipped.append(Skipped(UNREAD, f"GPU {listed(silent)} gave no readings that cover any time"))
-    gate.judge(report, RULES, meter, complete=not silent)
+        inputs.mark_unread(f"GPU {listed(silent)} gave no readings that cover any time")
+    inputs.finish(report, RULES, meter)
     count = f"{len(meter.live):,} of " * bool(silent) + counted(len(meter.gpus), "GPU")
     summary.headline = f"{count} drew {consumption_text(total)}."
 
 
-def _estimate(report: EnergyReport, paths: Sequence[str], watts: float, options: EnergyOptions, gate: Gate) -> None:
-    if len(paths) != (options.hours is None):
+def _estimate(inputs: Inputs, report: EnergyReport, watts: float, options: EnergyOptions) -> None:
+    paths = options.paths
+    if len(paths) != (1 if options.hours is None else 0):
         raise TfdebugError("--watts needs a duration: either --hours, or one run's folder or training log")
     log = _training_log(paths[0]) if paths else Log()
     seconds, report.summary.remarks = duration("".join(paths), log.clock, options)
-    report.sources = [SourceFile(valid_text(each.file.path), each.format, each.file.size) for each in log.files]
+    inputs.list_files(log.files)
     report.summary.total = total = consumption("estimated", seconds, watts * seconds / JOULES_PER_KWH, options)
-    gate.judge(report, (), None, complete=True)
+    inputs.finish(report, (), None)
     report.summary.headline = f"A stated {number(watts)} W comes to {consumption_text(total)}."
 
 

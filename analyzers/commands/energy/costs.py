@@ -1,17 +1,17 @@
 """From energy to emissions and money, by the user's own factors; and how such figures read."""
 
-from tfdebug.analyzers.commands.energy.options import EnergyOptions
+from tfdebug.analyzers.commands.energy.options import PowerOptions
 from tfdebug.analyzers.commands.energy.report import Basis, Consumption, Factors
 from tfdebug.analyzers.core.wording import number
 
 
-def factors_of(options: EnergyOptions) -> Factors:
+def factors_of(options: PowerOptions) -> Factors:
     return Factors(
         watts=options.stated_watts, pue=options.pue, grid_intensity=options.grid_intensity, price=options.price
     )
 
 
-def consumption(basis: Basis, seconds: float, kwh: float, options: EnergyOptions) -> Consumption:
+def consumption(basis: Basis, seconds: float, kwh: float, options: PowerOptions) -> Consumption:
     billed = kwh * (options.pue or 1)
     return Consumption(
         basis=basis,

@@ -6,7 +6,7 @@ import numpy as np
 
 from tfdebug.analyzers.commands.energy.integral import Floats
 from tfdebug.analyzers.commands.energy.meter import JOULES_PER_KWH, Meter
-from tfdebug.analyzers.commands.energy.options import EnergyOptions
+from tfdebug.analyzers.commands.energy.options import PowerOptions
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.errors import TfdebugError
@@ -28,7 +28,7 @@ def training_waits(clock: Clock) -> Floats:
     return np.where((moves >= 0) & (waits > 0) & (waits <= longest), waits, 0)
 
 
-def duration(path: str, clock: Clock | None, options: EnergyOptions) -> tuple[float, list[str]]:
+def duration(path: str, clock: Clock | None, options: PowerOptions) -> tuple[float, list[str]]:
     """In seconds, with remarks on where that came from."""
     if options.hours is not None:
         return 3600 * options.hours, []

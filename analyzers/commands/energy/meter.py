@@ -7,12 +7,12 @@ import numpy as np
 from msgspec import Struct
 
 from tfdebug.analyzers.commands.energy.integral import Floats, Integral, integrate
-from tfdebug.analyzers.commands.energy.options import EnergyOptions
+from tfdebug.analyzers.commands.energy.options import PowerOptions
 from tfdebug.analyzers.commands.energy.report import GpuStats
 from tfdebug.analyzers.core.report import SourceFile
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.training.power.load import Gpu, PowerLog, load_power_log
+from tfdebug.loaders.training.power.load import Gpu, Hints, PowerLog, load_power_log
 
 JOULES_PER_KWH = 3.6e6
 _STRETCHES = 40
@@ -28,8 +28,9 @@ class Metered(Struct):
 class Meter:
     """Several logs are those of several machines, or of one job's several starts. Either way they add up."""
 
-    def __init__(self, paths: Sequence[str], options: EnergyOptions) -> None:
-        self.logs = [load_power_log(path, options.hints) for path in paths]
+    def __init__(self, paths: Sequence[str], options: PowerOptions) -> None:
+        hints = Hints(options.columns.split(",") if options.columns else (), options.gpus, options.sample_interval)
+        self.logs = [load_power_log(path, hints) for path in paths]
         names = [os.path.basename(path) for path in paths]
         self._names = names if len(set(names)) == len(names) else list(paths)
         prefixes = [f"{name} " * (len(paths) > 1) for name in self._names]

@@ -1,8 +1,7 @@
 """Reads, measures and judges gradient dumps."""
 
-import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from itertools import pairwise
 
@@ -10,7 +9,7 @@ import numpy as np
 from msgspec import structs
 
 from tfdebug.analyzers.commands.gradients.flow import Depths
-from tfdebug.analyzers.commands.gradients.options import GradientOptions
+from tfdebug.analyzers.commands.gradients.options import GradientsOptions
 from tfdebug.analyzers.commands.gradients.recorded import recorded_gradients
 from tfdebug.analyzers.commands.gradients.report import (
     DumpSummary,
@@ -27,17 +26,15 @@ from tfdebug.analyzers.commands.gradients.series import Column, GradientSeries, 
 from tfdebug.analyzers.common.tensor_stats import tensor_records
 from tfdebug.analyzers.compute.measure.scan import Measurements, measure
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core import globs
 from tfdebug.analyzers.core.columns import MOST_GROUPS, LazyRows, to_optional_list
-from tfdebug.analyzers.core.coverage import loses_tensors, record_failures, source_files, unread_reasons
 from tfdebug.analyzers.core.gate import Gate, count_findings
+from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, number, valid_text
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.matching import match_live_names
 from tfdebug.analyzers.model.roles import LEARNED
 from tfdebug.loaders.checkpoints.dumps import load_dumps
-from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.types import Weights, label_of
@@ -50,24 +47,19 @@ _STATES: dict[str, NodeState] = {
 }
 
 
-def analyse_gradients(sources: Sequence[Weights], options: GradientOptions, gate: Gate, pool: Pool) -> GradientsReport:
-    for flag, value in (("--loss-scale", options.loss_scale), ("--threshold", options.threshold)):
-        if value is not None and not 0 < value < math.inf:
-            raise TfdebugError(f"{flag} is {value}, and must be a positive number")
-    if not sources:
-        raise TfdebugError("no dump was given")
+def analyze(options: GradientsOptions, gate: Gate, pool: Pool) -> GradientsReport:
+    inputs = Inputs(options.labels, gate)
     # torch leaves None where no gradient arrived.
-    sources = [{k: v for k, v in s.items() if v is not None} if isinstance(s, Mapping) else s for s in sources]
+    sources = [{k: v for k, v in s.items() if v is not None} if isinstance(s, Mapping) else s for s in options.dumps]
     recorded = recorded_gradients(sources, options.loss_scale)
     dumps, checkpoints = recorded.load() if recorded else load_dumps(sources, options.variant, options.key)
     if not recorded and options.key is None:
         _refuse_weights(dumps[-1].label, checkpoints[-1])
     anatomy = Anatomy(list({tensor.name: tensor for dump in dumps for tensor in dump.tensors}.values()))
-    selected = globs.select([tensor.name for tensor in anatomy.tensors], options.include, options.exclude)
-    if anatomy.tensors and not selected:
-        raise TfdebugError(f"{label_of(sources[0])}: --include and --exclude select none of its tensors")
+    inputs.add(*checkpoints)
+    selected = inputs.select([tensor.name for tensor in anatomy.tensors], options)
     measure_all = recorded.measure if recorded else measure_series
-    snapshots, measurements = measure_all(dumps, anatomy, selected, checkpoints[-1], pool)
+    snapshots, measurements = measure_all(dumps, anatomy, selected, inputs, pool)
     scale = options.loss_scale or 1.0
     _unscale(measurements, scale)
     for snapshot in snapshots:
@@ -75,29 +67,24 @@ def analyse_gradients(sources: Sequence[Weights], options: GradientOptions, gate
 
     weight_norms, without_gradient = np.full(len(anatomy.tensors), np.nan), list[str]()
     if options.weights is not None:
-        checkpoints.append(weights := load_checkpoint(options.weights))
-        without_gradient = _measure_weights(weights, label_of(options.weights), anatomy, selected, weight_norms, pool)
-    series = GradientSeries(anatomy, snapshots, pool, checkpoints, options.threshold, scale != 1, without_gradient)
-    unread = [tensor for snapshot in snapshots for tensor in snapshot.unread]
+        without_gradient = _measure_weights(inputs, options.weights, anatomy, selected, weight_norms, pool)
+    series = GradientSeries(
+        anatomy, snapshots, pool, inputs.checkpoints, options.threshold, scale != 1, without_gradient
+    )
+    inputs.mark_tensors_unread(tensor for snapshot in snapshots for tensor in snapshot.unread)
     in_last = {tensor.name for tensor in dumps[-1].tensors}
     listed_rows = [index for index in selected if anatomy.tensors[index].name in in_last]
     report = GradientsReport(
-        inputs=[valid_text(label_of(source)) for source in sources],
-        sources=[file for checkpoint in checkpoints for file in source_files(checkpoint)],
-        skipped=[
-            reason for place, each in enumerate(checkpoints) for reason in unread_reasons(each, [] if place else unread)
-        ],
+        inputs=inputs.labels,
         tensors=LazyRows(listed_rows, partial(_records, series, measurements, weight_norms)),
     )
     report.skipped += recorded.skipped if recorded else []
-    judge_series(report, series, gate, complete=not unread and not any(map(loses_tensors, checkpoints)))
+    judge_series(report, series, inputs)
     report.summary.loss_scale = scale
-    for checkpoint in checkpoints:
-        checkpoint.check_unchanged()
     return report
 
 
-def judge_series(report: GradientsReport, series: GradientSeries, gate: Gate, *, complete: bool) -> None:
+def judge_series(report: GradientsReport, series: GradientSeries, inputs: Inputs) -> None:
     """Fills in the summary and the findings."""
     depths, last = Depths(series), series.snapshots[-1]
     dumps = []
@@ -109,7 +96,7 @@ def judge_series(report: GradientsReport, series: GradientSeries, gate: Gate, *,
         Slope(p.group.pattern, p.blocks, to_optional_list(p.rms), p.decades, p.r_squared) for p in depths.profiles(last)
     ]
     summary = report.summary = GradientsSummary(global_norm=last.global_norm, dumps=dumps, slopes=slopes[:MOST_GROUPS])
-    gate.judge(report, RULES, series, complete=complete)
+    inputs.finish(report, RULES, series)
 
     faults = [finding for rule in _STATES for finding in report.active_findings if finding.rule == rule]
     states = {
@@ -154,17 +141,18 @@ def _unscale(measurements: Measurements, scale: float) -> None:
 
 
 def _measure_weights(
-    weights: Checkpoint, label: str, gradients: Anatomy, selected: list[int], norms: Column, pool: Pool
+    inputs: Inputs, source: Weights, gradients: Anatomy, selected: list[int], norms: Column, pool: Pool
 ) -> list[str]:
     """Fills in `norms`, and returns the weights that have no gradient although their peers do."""
+    weights = inputs.open(source)
     anatomy = Anatomy(weights.tensors, weights.components)
     pairs = match_live_names(gradients.tensors, anatomy.tensors)
     partners = {i: j for i, j in pairs.items() if gradients.tensors[i].shape == anatomy.tensors[j].shape}
     if gradients.tensors and not partners and not weights.is_damaged:
-        raise TfdebugError(f"{label}: none of its weights has the name and shape of a gradient")
+        raise TfdebugError(f"{label_of(source)}: none of its weights has the name and shape of a gradient")
     chosen = [index for index in selected if index in partners]
     measurements = measure(tensors := [anatomy.tensors[partners[index]] for index in chosen], pool)
-    record_failures(weights, tensors, measurements.failures)
+    inputs.record_failures(tensors, measurements.failures)
     norms[chosen] = measurements.stats["l2"]
     trained = {anatomy.group_of(index).pattern for index in partners.values()}
     return [

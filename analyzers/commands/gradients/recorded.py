@@ -9,6 +9,7 @@ import numpy as np
 from tfdebug.analyzers.commands.gradients.series import Column, Snapshot, measure_series
 from tfdebug.analyzers.compute.measure.scan import Measurements, measure
 from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.report import Skipped
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.loaders.checkpoints.dumps import Dump
@@ -54,11 +55,11 @@ class RecordedGradients:
         return [dumps[step] for step in sorted(dumps)], [_Growing(files=files), *saved.values()]
 
     def measure(
-        self, dumps: Sequence[Dump], anatomy: Anatomy, selected: list[int], damage: Checkpoint, pool: Pool
+        self, dumps: Sequence[Dump], anatomy: Anatomy, selected: list[int], inputs: Inputs, pool: Pool
     ) -> tuple[list[Snapshot], Measurements]:
         snapshots = [self._snapshot(dump, anatomy, selected) for dump in dumps if dump.step in self._summarised]
         if full := [dump for dump in dumps if dump.step not in self._summarised]:
-            measured, latest = measure_series(full, anatomy, selected, damage, pool)
+            measured, latest = measure_series(full, anatomy, selected, inputs, pool)
             snapshots += measured
         if dumps[-1].step in self._summarised:
             latest = self._figures(anatomy, pool)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from tfdebug.analyzers.compute.measure.differences import measure_differences
 from tfdebug.analyzers.compute.measure.scan import Measurements, measure
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core.coverage import record_failures
+from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.loaders.checkpoints.dumps import Dump
 from tfdebug.loaders.io.sources import UnreadableDataError
@@ -77,9 +77,9 @@ def snapshot_of(dump: Dump, measurements: Measurements, unread: list[Tensor]) ->
 
 
 def measure_series(
-    dumps: Sequence[Dump], anatomy: Anatomy, selected: list[int], damage: Checkpoint, pool: Pool
+    dumps: Sequence[Dump], anatomy: Anatomy, selected: list[int], inputs: Inputs, pool: Pool
 ) -> tuple[list[Snapshot], Measurements]:
-    """The snapshots, and the full figures of the last dump. Data that fails to decode adds a defect to `damage`.
+    """Returns a snapshot of each dump, and the full statistics of the last.
 
     The pass that gives a dump's cosines with the next also gives its norms, so only the last is scanned by itself.
     """
@@ -93,7 +93,7 @@ def measure_series(
         norms = _against_later(own, later, present, snapshots[-1], pool) if snapshots else {}
         tensors = [tensor or stand_in for tensor, stand_in in zip(own, anatomy.tensors, strict=True)]
         measurements = measure(tensors, pool, [index for index in present if index not in norms])
-        record_failures(damage, tensors, measurements.failures)
+        inputs.record_failures(tensors, measurements.failures)
         snapshots.append(snapshot_of(dump, measurements, [tensors[i] for i in present if tensors[i].unreadable]))
         snapshots[-1].norms[list(norms)] = list(norms.values())
         later = [tensor and tensors[index] for index, tensor in enumerate(own)]

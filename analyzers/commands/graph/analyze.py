@@ -12,8 +12,9 @@ from tfdebug.analyzers.commands.graph.structure import Structure
 from tfdebug.analyzers.common.rules.files import damaged_file
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate, count_findings
-from tfdebug.analyzers.core.report import Skipped, SourceFile
-from tfdebug.analyzers.core.wording import counted, listed, quantity, valid_text
+from tfdebug.analyzers.core.inputs import Inputs
+from tfdebug.analyzers.core.report import Skipped
+from tfdebug.analyzers.core.wording import counted, listed, quantity
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
 from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
@@ -23,28 +24,25 @@ _LARGEST_FIGURE = 2**63 - 1
 """What a reader of JSON can be trusted with."""
 
 
-def analyse_graph(path: str, options: GraphOptions, gate: Gate, pool: Pool) -> GraphReport:
-    for name, size in options.dim.items():
-        if not 0 <= size < 2**31:
-            raise TfdebugError(f"--dim {name} is {size}, and must be a size")
-    report = GraphReport(inputs=[valid_text(path)])
+def analyze(options: GraphOptions, gate: Gate, pool: Pool) -> GraphReport:
+    inputs, path = Inputs(options.labels, gate), options.path
+    report = GraphReport(inputs=inputs.labels)
     try:
-        structure = Structure(graph := load_graph(path, options.dim))
+        structure = Structure(graph := load_graph(path, options.dim or {}))
     except DamagedFileError as error:
-        damaged = Files([Checkpoint(defects=[defect_from_error(path, error)])], pool)
-        gate.judge(report, [damaged_file], damaged, complete=False)
+        inputs.add(Checkpoint(defects=[defect_from_error(path, error)]))
+        inputs.finish(report, [damaged_file], Files(inputs.checkpoints, pool))
         report.summary.headline = "The graph could not be read."
         return report
     if not graph.operators:
         raise TfdebugError(f"{path}: its graph has no nodes")
-    report.sources = [SourceFile(valid_text(graph.file.file.path), graph.file.format, graph.file.file.size)]
+    inputs.add(Checkpoint(files=[graph.file]))
     report.nodes = list(_nodes(structure))
     summary = report.summary = _summary(structure, report.nodes)
     report.skipped = list(_gaps(structure, report.nodes))
-    gate.judge(report, RULES, Graph([], pool, structure, summary.fusable), complete=True)
+    inputs.finish(report, RULES, Graph([], pool, structure, summary.fusable))
     flops = "FLOPs unknown" if summary.flops is None else f"{quantity(summary.flops)} FLOPs a forward pass"
     summary.headline = f"{count_findings(report).capitalize()} in {counted(len(report.nodes), 'node')}; {flops}."
-    graph.file.file.check_unchanged()
     return report
 
 

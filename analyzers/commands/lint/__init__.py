@@ -1,1 +1,14 @@
-"""`lint`: does a PyTorch training script make one of the well-known mistakes?"""
+"""`tfdebug lint`: finds well-known mistakes in PyTorch training scripts."""
+
+from tfdebug.analyzers.commands.lint.options import LintOptions
+from tfdebug.analyzers.core.command import Command, InputKind
+
+COMMAND = Command(
+    name="lint",
+    summary="Does a PyTorch script make a well-known mistake? A linter: it runs nothing.",
+    panel="Cost and code",
+    options=LintOptions,
+    rows="finding",
+    suggested_for=(InputKind.SCRIPT,),
+    session_component="ai_code_analyzer",
+)

@@ -1,21 +1,25 @@
 """Runs the rules on each script in turn, and keeps only what they found."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from msgspec import structs
 
+from tfdebug.analyzers.commands.lint.options import LintOptions
 from tfdebug.analyzers.commands.lint.report import LintReport
 from tfdebug.analyzers.commands.lint.rules import RULES
 from tfdebug.analyzers.commands.lint.script import Script
 from tfdebug.analyzers.commands.lint.suppressions import Suppressions
 from tfdebug.analyzers.commands.lint.syntax_tree import PastLimitError
+from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate, count_findings
-from tfdebug.analyzers.core.report import SEVERITY_RANK, UNREAD, Skipped, SourceFile
+from tfdebug.analyzers.core.inputs import Inputs
+from tfdebug.analyzers.core.report import SEVERITY_RANK, Skipped
 from tfdebug.analyzers.core.rule import Hit, Rule
-from tfdebug.analyzers.core.wording import counted, valid_text
+from tfdebug.analyzers.core.wording import counted
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.tensors.checkpoint import StoredFile
 from tfdebug.loaders.training.scripts import Code, find_scripts, load_code
 
 _OF_INTEREST = (("backward",), ("weights_only",), (".step()",), ("state_dict", "save"), ("ntropy", "oftmax"))
@@ -24,12 +28,13 @@ _OF_INTEREST = (("backward",), ("weights_only",), (".step()",), ("state_dict", "
 Found = dict[str, list[Hit]]
 
 
-def analyse_scripts(paths: Sequence[str], gate: Gate) -> LintReport:
+def analyze(options: LintOptions, gate: Gate, pool: Pool) -> LintReport:
+    inputs, paths = Inputs(options.labels, gate), options.paths
     failures: list[str] = []
     scripts = {fs.real(script): script for path in paths for script in find_scripts(path, failures)}
     if not scripts:
         raise TfdebugError(failures[0] if failures else f"{', '.join(paths)}: holds no Python script or notebook")
-    report, found, uses_torch = LintReport(inputs=list(map(valid_text, paths))), defaultdict(list), False
+    report, found, uses_torch = LintReport(inputs=inputs.labels), defaultdict(list), False
     for path in scripts.values():
         try:
             code = load_code(path)
@@ -39,13 +44,14 @@ def analyse_scripts(paths: Sequence[str], gate: Gate) -> LintReport:
             continue
         for rule, hit in hits:
             found[rule].append(hit)
-        report.sources.append(SourceFile(valid_text(path), "notebook" if code.notebook else "Python", code.file.size))
+        inputs.list_files([StoredFile(code.file, "notebook" if code.notebook else "Python")])
         report.summary.lines += code.text.removesuffix("\n").count("\n") + bool(code.text)
         uses_torch = uses_torch or "torch" in code.text
-    report.skipped = [Skipped(UNREAD, valid_text(failure)) for failure in failures]
-    if report.sources and not uses_torch:
+    for failure in failures:
+        inputs.mark_unread(failure)
+    if inputs.sources and not uses_torch:
         report.skipped.append(Skipped("other frameworks", "no file mentions torch, and the rules know only PyTorch"))
-    gate.judge(report, map(_replaying, RULES), found, complete=not failures)
+    inputs.finish(report, map(_replaying, RULES), found)
     report.findings.sort(key=lambda f: (bool(f.suppressed), -SEVERITY_RANK[f.severity], f.files, f.line or 0))
     unread = f"; {len(failures):,} could not be checked" * bool(failures)
     checked = f"{count_findings(report).capitalize()} in {counted(len(report.sources), 'file')}{unread}."

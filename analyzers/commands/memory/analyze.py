@@ -1,7 +1,7 @@
 """Tells a snapshot, a trace and a checkpoint apart, and reports on each."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from tfdebug.analyzers.commands.memory.estimate import estimate_training
 from tfdebug.analyzers.commands.memory.from_snapshot import snapshot_device
@@ -11,11 +11,11 @@ from tfdebug.analyzers.commands.memory.report import DeviceMemory, MemoryReport
 from tfdebug.analyzers.commands.memory.rules import NO_HISTORY, RULES, Usage
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core.coverage import loses_tensors, source_files, unread_reasons
 from tfdebug.analyzers.core.gate import Gate, count_findings
-from tfdebug.analyzers.core.report import UNREAD, Skipped
+from tfdebug.analyzers.core.inputs import Inputs
+from tfdebug.analyzers.core.report import Skipped
 from tfdebug.analyzers.core.wording import byte_size, counted, quantity, valid_text
-from tfdebug.loaders.checkpoints.load import load_checkpoint, reject_optimizer_state
+from tfdebug.loaders.checkpoints.load import reject_optimizer_state
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
 from tfdebug.loaders.formats.pickles.safety import pickle_defects
 from tfdebug.loaders.formats.probe import Probe, defect_from_error
@@ -24,20 +24,20 @@ from tfdebug.loaders.io.sources import File
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, StoredFile
 from tfdebug.loaders.training import memory_snapshot
 from tfdebug.loaders.training.traces import trace
-from tfdebug.loaders.types import Weights, label_of
 
 
-def analyse_memory(source: Weights, options: MemoryOptions, gate: Gate, pool: Pool) -> MemoryReport:
-    label = label_of(source)
-    report = MemoryReport(inputs=[valid_text(label)])
-    if isinstance(source, Mapping) or not (recordings := _recordings(label)):
-        checkpoint = load_checkpoint(source, options.variant, options.key, headers_only=True)
-        reject_optimizer_state(checkpoint, label, "a model")
-        _estimate(report, checkpoint, options, gate, pool)
-    elif options != MemoryOptions():
-        raise TfdebugError(f"{label}: is a {recordings[0].format}, and the options of an estimate need a checkpoint")
+def analyze(options: MemoryOptions, gate: Gate, pool: Pool) -> MemoryReport:
+    inputs, source = Inputs(options.labels, gate), options.source
+    report = MemoryReport(inputs=inputs.labels)
+    recordings = _recordings(source) if isinstance(source, str) else []
+    if not recordings:
+        checkpoint = inputs.open(source, options, headers_only=True)
+        reject_optimizer_state(checkpoint, inputs.labels[0], "a model")
+        _estimate(inputs, report, checkpoint, options, pool)
+    elif options != MemoryOptions(source=source):
+        raise TfdebugError(f"{source}: is a {recordings[0].format}, and the options of an estimate need a checkpoint")
     else:
-        _measure(report, Checkpoint(files=recordings), gate, pool)
+        _measure(inputs, report, Checkpoint(files=recordings), pool)
     return report
 
 
@@ -52,21 +52,21 @@ def _recordings(path: str) -> list[StoredFile]:
     return [StoredFile(probe.file, name) for name, recognises in kinds if recognises(probe.name, probe.head)][:1]
 
 
-def _measure(report: MemoryReport, opened: Checkpoint, gate: Gate, pool: Pool) -> None:
+def _measure(inputs: Inputs, report: MemoryReport, opened: Checkpoint, pool: Pool) -> None:
+    inputs.add(opened)
     pool.expect(sum(stored.file.size for stored in opened.files))
     for stored in opened.files:
         try:
             report.devices += _READERS[stored.format](stored.file, opened, pool)
         except DamagedFileError as error:
             opened.defects.append(defect_from_error(stored.file.path, error))
-    opened.check_unchanged()
-    report.sources = source_files(opened)
-    broken = [device.device for device in report.devices if device.events and device.peak_bytes is None]
-    report.skipped += [Skipped(UNREAD, f"the history of {name} does not lead to its blocks") for name in broken]
+    for device in report.devices:
+        if device.events and device.peak_bytes is None:
+            inputs.mark_unread(f"the history of {device.device} does not lead to its blocks")
     if report.devices and not any(device.events or device.out_of_memory for device in report.devices):
         report.skipped.append(Skipped("peak", NO_HISTORY))
     usage = Usage([opened], pool, report.devices)
-    gate.judge(report, RULES if report.devices else FILE_RULES, usage, complete=not (broken or opened.is_damaged))
+    inputs.finish(report, RULES if report.devices else FILE_RULES, usage)
     report.summary.headline = _headline(report) if report.devices else "The file could not be read."
 
 
@@ -101,20 +101,18 @@ def _headline(report: MemoryReport) -> str:
     return f"{count_findings(report).capitalize()}; {top.device}{where} {held}."
 
 
-def _estimate(report: MemoryReport, checkpoint: Checkpoint, options: MemoryOptions, gate: Gate, pool: Pool) -> None:
+def _estimate(inputs: Inputs, report: MemoryReport, checkpoint: Checkpoint, options: MemoryOptions, pool: Pool) -> None:
     if checkpoint.is_empty:
         raise TfdebugError(f"{report.inputs[0]}: holds no tensors, and is no memory snapshot")
-    report.sources, report.skipped = source_files(checkpoint), unread_reasons(checkpoint, ())
-    report.summary.other_weights = [valid_text(path) for path in checkpoint.passed_over]
     if gap := _what_is_lacking(checkpoint):
-        report.skipped.append(Skipped(UNREAD, valid_text(gap)))
+        inputs.mark_unread(gap)
     if any(component.is_adapter for component in checkpoint.components):
         report.skipped.append(Skipped("base-model", "an adapter does not hold the frozen weights that it needs"))
-    gate.judge(report, FILE_RULES, Usage([checkpoint], pool), complete=not (gap or loses_tensors(checkpoint)))
+    inputs.finish(report, FILE_RULES, Usage([checkpoint], pool))
     if not checkpoint.tensors:
         report.summary.headline = "The checkpoint could not be read."
         return
-    estimate = report.estimate = estimate_training(checkpoint, options.recipe)
+    estimate = report.estimate = estimate_training(checkpoint, options)
     report.summary.headline = (
         f"An estimate{'' if report.complete else ' for a part of the model'}: training "
         f"{quantity(estimate.trained_parameters)} parameters takes {byte_size(estimate.total_bytes)} a device, "

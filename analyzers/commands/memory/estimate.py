@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import get_args
 
-from tfdebug.analyzers.commands.memory.report import OptimizerKind, TrainingDtype, TrainingEstimate
+from tfdebug.analyzers.commands.memory.options import MemoryOptions, OptimizerKind
+from tfdebug.analyzers.commands.memory.report import TrainingEstimate
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.parameters import ParameterCounts
-from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.dtypes import DTYPES
 from tfdebug.loaders.tensors.tensor import Shape
@@ -31,27 +29,7 @@ _STATE_VALUES: dict[OptimizerKind, Callable[[Shape], int]] = {
 _MASTER_BYTES = DTYPES["float32"].itemsize
 
 
-@dataclass(frozen=True)
-class Recipe:
-    dtype: TrainingDtype | None = None
-    optimizer: OptimizerKind = "adamw"
-    master_weights: bool = False
-    shards: int = 1
-    zero_stage: int = 3
-
-    def __post_init__(self) -> None:
-        for name, value, choices in (
-            ("dtype", self.dtype or "float32", get_args(TrainingDtype)),
-            ("optimizer", self.optimizer, get_args(OptimizerKind)),
-            ("zero_stage", self.zero_stage, (1, 2, 3)),
-        ):
-            if value not in choices:
-                raise TfdebugError(f"{name} is {value!r}, and must be one of {', '.join(map(str, choices))}")
-        if not 1 <= self.shards < 2**31:
-            raise TfdebugError(f"shards is {self.shards}, and must be a number of devices")
-
-
-def estimate_training(checkpoint: Checkpoint, recipe: Recipe) -> TrainingEstimate:
+def estimate_training(checkpoint: Checkpoint, options: MemoryOptions) -> TrainingEstimate:
     """Tied weights count once. Buffers and quantized weights stay as they are stored, and are not trained."""
     anatomy = Anatomy(checkpoint.tensors, checkpoint.components)
     counts = ParameterCounts(anatomy, checkpoint)
@@ -59,20 +37,24 @@ def estimate_training(checkpoint: Checkpoint, recipe: Recipe) -> TrainingEstimat
     parameters = trained = frozen = state = 0
     for tensor, count, stored in zip(anatomy.tensors, counts.parameters, counts.bytes, strict=True):
         if count and tensor.quantization is None and tensor.dtype.kind in ("float", "complex"):
-            width = (DTYPES[recipe.dtype] if recipe.dtype else tensor.dtype).itemsize
-            has_master = recipe.master_weights and width < _MASTER_BYTES
-            values = _STATE_VALUES[recipe.optimizer](tensor.shape)
+            width = (DTYPES[options.dtype] if options.dtype else tensor.dtype).itemsize
+            has_master = options.master_weights and width < _MASTER_BYTES
+            values = _STATE_VALUES[options.optimizer](tensor.shape)
             parameters += count
             trained += count * width
             state += (count + values) * _MASTER_BYTES if has_master else values * width
         elif tensor.name not in tied:
             frozen += stored
     state, gradients, weights = (
-        -(-size // recipe.shards) if recipe.zero_stage >= stage else size
+        -(-size // options.shards) if options.zero_stage >= stage else size
         for stage, size in enumerate((state, trained, trained + frozen), 1)
     )
     return TrainingEstimate(
-        **vars(recipe),
+        dtype=options.dtype,
+        optimizer=options.optimizer,
+        master_weights=options.master_weights,
+        shards=options.shards,
+        zero_stage=options.zero_stage,
         trained_parameters=parameters,
         weight_bytes=weights,
         gradient_bytes=gradients,

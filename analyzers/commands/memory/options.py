@@ -1,14 +1,40 @@
 """The options of `memory`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Literal
 
-from tfdebug.analyzers.commands.memory.estimate import Recipe
+from tfdebug.analyzers.core.options import Selection, argument, flag
+from tfdebug.loaders.types import Weights
+
+TrainingDtype = Literal["float32", "bfloat16", "float16"]
+OptimizerKind = Literal["adam", "adamw", "amsgrad", "sgd", "momentum", "rmsprop", "adafactor"]
+
+_ESTIMATE = "Estimate, for a checkpoint"
 
 
-@dataclass(frozen=True)
-class MemoryOptions:
-    """All are for a checkpoint."""
+@dataclass(frozen=True, kw_only=True)
+class MemoryOptions(Selection):
+    """`source` is a CUDA memory snapshot, a trace or weights. The keywords are for weights, and shape the estimate."""
 
-    recipe: Recipe = field(default_factory=Recipe)
-    variant: str | None = None
-    key: str | None = None
+    not_offered = ("include", "exclude")
+
+    source: Weights = argument("A CUDA memory snapshot, a profiler trace or a checkpoint.", "PATH")
+    dtype: TrainingDtype | None = flag(
+        None,
+        "The dtype of weights and gradients: float32, bfloat16 or float16. By default, as stored.",
+        "DTYPE",
+        _ESTIMATE,
+    )
+    optimizer: OptimizerKind = flag(
+        "adamw", "The optimizer: adam, adamw, amsgrad, sgd, momentum, rmsprop or adafactor.", "NAME", _ESTIMATE
+    )
+    master_weights: bool = flag(False, "Count a float32 copy of the weights for the optimizer.", panel=_ESTIMATE)
+    shards: int = flag(1, "The number of devices that share the state.", "N", _ESTIMATE, low=1, high=2**31 - 1)
+    zero_stage: int = flag(
+        3,
+        "What the devices share: 1 optimizer state, 2 gradients too, 3 weights too, as FSDP does.",
+        "STAGE",
+        _ESTIMATE,
+        low=1,
+        high=3,
+    )

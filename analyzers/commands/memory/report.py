@@ -1,13 +1,9 @@
 """The report of `memory`."""
 
-from typing import Literal
-
 from msgspec import Struct, field
 
+from tfdebug.analyzers.commands.memory.options import OptimizerKind, TrainingDtype
 from tfdebug.analyzers.core.report import Report
-
-TrainingDtype = Literal["float32", "bfloat16", "float16"]
-OptimizerKind = Literal["adam", "adamw", "amsgrad", "sgd", "momentum", "rmsprop", "adafactor"]
 
 
 class Holder(Struct):

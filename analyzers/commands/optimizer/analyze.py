@@ -13,41 +13,37 @@ from tfdebug.analyzers.commands.optimizer.rules import RULES, Optimizer, Paramet
 from tfdebug.analyzers.commands.optimizer.updates import algorithm_of, measure_recipes, recipe_for, setting
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core import globs
-from tfdebug.analyzers.core.coverage import loses_tensors, record_failures, source_files, unread_reasons
 from tfdebug.analyzers.core.gate import Gate, count_findings
+from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.report import Skipped
-from tfdebug.analyzers.core.wording import counted, listed, number, valid_text
+from tfdebug.analyzers.core.wording import counted, listed, number
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.matching import match_live_names
 from tfdebug.loaders.checkpoints.optimizers import ParameterState, load_optimizer
-from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.tensor import Shape
-from tfdebug.loaders.types import Weights, label_of
 
 _FULL_SIZE_SLOTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "variance", "slot")
 _NAMES = {"adam": "Adam", "sgd": "SGD", "rmsprop": "RMSprop", "adafactor": "Adafactor", "lion": "Lion", "muon": "Muon"}
 
 
-def analyse_optimizer(source: Weights, options: OptimizerOptions, gate: Gate, pool: Pool) -> OptimizerReport:
-    saved = load_optimizer(source, options.weights, options.variant)
+def analyze(options: OptimizerOptions, gate: Gate, pool: Pool) -> OptimizerReport:
+    inputs = Inputs(options.labels, gate)
+    saved = load_optimizer(options.source, options.weights, options.variant)
+    inputs.add(saved.checkpoints[0])
+    inputs.add(*saved.checkpoints[1:], required=False)  # the weights only add ratios to what the state says
     parameters = [_describe(state) for state in saved.parameters]
     if saved.weights is not None:
         _find_weights(parameters, saved.weights)
-    selected = globs.select([each.stats.label for each in parameters], options.include, options.exclude)
-    if parameters and not selected:
-        raise TfdebugError(f"{label_of(source)}: --include and --exclude select none of its parameters")
+    selected = inputs.select([each.stats.label for each in parameters], options, "parameter")
     optimizer = Optimizer(saved, [parameters[index] for index in selected], pool)
-    _measure(optimizer)
+    _measure(inputs, optimizer)
 
     rows = [each.stats for each in optimizer.parameters]
     unread = [slot for each in optimizer.parameters for slot in each.state.slots.values() if slot.unreadable]
     ratios = np.array([each.stats.update_ratio for each in optimizer.parameters if each.stats.update_ratio is not None])
     report = OptimizerReport(
-        inputs=[valid_text(label_of(source))],
-        sources=[file for checkpoint in saved.checkpoints for file in source_files(checkpoint)],
-        skipped=[*unread_reasons(Checkpoint(defects=[d for c in saved.checkpoints for d in c.defects]), unread)],
+        inputs=inputs.labels,
         summary=OptimizerSummary(
             algorithms=list(dict.fromkeys(row.algorithm for row in rows if row.algorithm)),
             step=optimizer.step,
@@ -66,10 +62,9 @@ def analyse_optimizer(source: Weights, options: OptimizerOptions, gate: Gate, po
     if unmatched and any(each.weight for each in optimizer.parameters):
         reason = f"{counted(unmatched, 'parameter')} could not be matched to a weight with certainty"
         report.skipped += [Skipped(check, reason) for check in ("lost-updates", "update-ratio")]
-    gate.judge(report, RULES, optimizer, complete=not unread and not any(map(loses_tensors, saved.checkpoints[:1])))
+    inputs.mark_tensors_unread(unread)
+    inputs.finish(report, RULES, optimizer)
     report.summary.headline = _headline(report)
-    for checkpoint in saved.checkpoints:
-        checkpoint.check_unchanged()
     return report
 
 
@@ -114,10 +109,10 @@ def _find_weights(parameters: list[Parameter], weights: Checkpoint) -> None:
         each.role = anatomy.group_of(anatomy.index_of[each.weight.name]).role if each.weight else None
 
 
-def _measure(optimizer: Optimizer) -> None:
+def _measure(inputs: Inputs, optimizer: Optimizer) -> None:
     parameters = optimizer.parameters
     if suspects := _measure_updates(parameters, optimizer.pool):
-        _set_damage_aside(optimizer, suspects)
+        _set_damage_aside(inputs, suspects, optimizer.pool)
         _measure_updates(suspects, optimizer.pool)
     others = [
         (each, key, slot)
@@ -126,7 +121,7 @@ def _measure(optimizer: Optimizer) -> None:
         if not (slot.unreadable or (each.recipe and any(slot is tensor for tensor in each.recipe.tensors)))
     ]
     measurements = measure([slot for _, _, slot in others], optimizer.pool)
-    _set_damage_aside(optimizer, [others[index][0] for index in measurements.failures])
+    _set_damage_aside(inputs, [others[index][0] for index in measurements.failures], optimizer.pool)
     for (each, key, _), stats in zip(others, measurements.stats, strict=True):
         each.other_slots = (*each.other_slots, (key, stats))
     for each in parameters:
@@ -155,14 +150,14 @@ def _measure_updates(parameters: list[Parameter], pool: Pool) -> list[Parameter]
     return [planned[index][0] for index in sorted(failed)]
 
 
-def _set_damage_aside(optimizer: Optimizer, suspects: list[Parameter]) -> None:
+def _set_damage_aside(inputs: Inputs, suspects: list[Parameter], pool: Pool) -> None:
     """Reads each of their tensors by itself. One that cannot be decoded is marked, and its file gets a defect."""
     places = [(each, key) for each in suspects for key in each.state.slots]
     owners = [each for each in suspects if each.weight]
     tensors = [structs.replace(each.state.slots[key], name=f"{key} of {each.stats.label}") for each, key in places]
     tensors += [each.weight for each in owners if each.weight]
-    if failures := measure(tensors, optimizer.pool).failures:
-        record_failures(optimizer.checkpoints[0], tensors, failures)
+    if failures := measure(tensors, pool).failures:
+        inputs.record_failures(tensors, failures)
         for (each, key), slot in zip(places, tensors, strict=False):
             each.state.slots[key] = slot
         for each, weight in zip(owners, tensors[len(places) :], strict=True):

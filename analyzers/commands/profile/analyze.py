@@ -1,5 +1,6 @@
 """Reads, measures and judges a profiler's trace."""
 
+from tfdebug.analyzers.commands.profile.options import ProfileOptions
 from tfdebug.analyzers.commands.profile.regression import FEWEST_STEPS, can_be_judged, compare_timings
 from tfdebug.analyzers.commands.profile.report import ProfileReport, ProfileSummary, StepTimes
 from tfdebug.analyzers.commands.profile.rules import RULES, Profiled
@@ -7,18 +8,18 @@ from tfdebug.analyzers.commands.profile.steps import percentiles
 from tfdebug.analyzers.commands.profile.timing import time_traces
 from tfdebug.analyzers.common.rules.files import damaged_file
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core.coverage import source_files
 from tfdebug.analyzers.core.gate import Gate, count_findings
-from tfdebug.analyzers.core.report import UNREAD, Skipped
-from tfdebug.analyzers.core.wording import counted, duration, listed, percent, valid_text
+from tfdebug.analyzers.core.inputs import Inputs
+from tfdebug.analyzers.core.report import Skipped
+from tfdebug.analyzers.core.wording import counted, duration, listed, percent
 
 
-def analyse_profile(path: str, against: str | None, gate: Gate, pool: Pool) -> ProfileReport:
-    paths = [path] if against is None else [path, against]
-    timing, *others = timings = [time_traces(each, pool) for each in paths]
+def analyze(options: ProfileOptions, gate: Gate, pool: Pool) -> ProfileReport:
+    inputs = Inputs(options.labels, gate)
+    timing, *others = timings = [time_traces(path, pool) for path in options.judged]
+    inputs.add(*(each.opened for each in timings))
     report = ProfileReport(
-        inputs=list(map(valid_text, paths)),
-        sources=[file for each in timings for file in source_files(each.opened)],
+        inputs=inputs.labels,
         summary=_summary(timing.steps),
         steps=timing.steps,
         gpus=timing.gpus,
@@ -36,10 +37,10 @@ def analyse_profile(path: str, against: str | None, gate: Gate, pool: Pool) -> P
     if others and is_whole:
         report.against = compare_timings(timing, others[0])
         if not is_comparable:
-            report.skipped.append(Skipped(UNREAD, f"--against needs {FEWEST_STEPS} marked steps in each trace"))
-    profiled = Profiled(report, is_comparable, [each.opened for each in timings], pool)
+            inputs.mark_unread(f"--against needs {FEWEST_STEPS} marked steps in each trace")
+    profiled = Profiled(report, is_comparable, inputs.checkpoints, pool)
     rules = RULES if has_times and not timing.is_cut else [damaged_file]
-    gate.judge(report, rules, profiled, complete=is_comparable if others else is_whole)
+    inputs.finish(report, rules, profiled)
     report.summary.headline = _headline(report, is_cut=timing.is_cut) if has_times else "The trace could not be read."
     return report
 

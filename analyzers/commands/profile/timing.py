@@ -70,7 +70,6 @@ def time_traces(path: str, pool: Pool) -> Timing:
             timing.opened.defects.append(defect_from_error(each, error))
             if isinstance(error, CutTraceError) and len(paths) == 1:
                 _add_part(timing, error.part, each)
-    timing.opened.check_unchanged()
     return timing
 
 

@@ -1,17 +1,14 @@
 """Reads, measures and judges what the ranks of a job wrote."""
 
-from collections.abc import Sequence
-from typing import get_args
-
 from tfdebug.analyzers.commands.ranks.measurements import RankMeasurements
 from tfdebug.analyzers.commands.ranks.options import RanksOptions
 from tfdebug.analyzers.commands.ranks.replicas import compare_replicas
-from tfdebug.analyzers.commands.ranks.report import Layout, RanksReport, RanksSummary, RankStats
+from tfdebug.analyzers.commands.ranks.report import RanksReport, RanksSummary, RankStats
 from tfdebug.analyzers.commands.ranks.rules import RULES
 from tfdebug.analyzers.commands.ranks.timing import paces, read_log
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core.coverage import loses_tensors, source_files, unread_reasons
 from tfdebug.analyzers.core.gate import Gate, count_findings
+from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.report import UNREAD, Skipped
 from tfdebug.analyzers.core.wording import counted, valid_text
 from tfdebug.loaders.errors import TfdebugError
@@ -21,34 +18,28 @@ from tfdebug.loaders.tensors.nested import apply_key
 from tfdebug.loaders.training.per_rank import load_job
 
 
-def analyse_ranks(paths: Sequence[str], options: RanksOptions, gate: Gate, pool: Pool) -> RanksReport:
-    if not paths:
-        raise TfdebugError("no path was given")
-    if options.layout not in (None, *get_args(Layout)):
-        raise TfdebugError(f"--layout is {options.layout!r}, and must be one of {', '.join(get_args(Layout))}")
+def analyze(options: RanksOptions, gate: Gate, pool: Pool) -> RanksReport:
+    inputs, paths = Inputs(options.labels, gate), options.paths
     job = load_job(paths, options.world_size)
     parts = [part for save in job.saves for part in save]
     if options.key is not None and not sum(apply_key(part.content, options.key) for part in parts):
         raise TfdebugError(f"{paths[0]}: no tensor lies under the key {options.key!r}")
-    evidence = RankMeasurements(job, pool, [])
-    report = RanksReport(inputs=list(map(valid_text, paths)), summary=RanksSummary(saves=len(job.saves)))
-    held = _read_saves(evidence, options, report.summary)
-    if not held and (options.include or options.exclude):
-        raise TfdebugError(f"{paths[0]}: --include and --exclude select none of its tensors")
-    unread_logs = _read_logs(evidence, options.time)
     defects = without_repeated_notes([*job.absences, *(defect for part in parts for defect in part.content.defects)])
-    whole = Checkpoint(defects=defects, files=[file for part in parts for file in part.content.files])
-    evidence.checkpoints.append(whole)
+    inputs.add(Checkpoint(defects=defects, files=[file for part in parts for file in part.content.files]))
+    evidence = RankMeasurements(job, pool, inputs)
+    report = RanksReport(inputs=inputs.labels, summary=RanksSummary(saves=len(job.saves)))
+    if not _read_saves(evidence, options, report.summary) and options.is_filtered:
+        inputs.reject_empty_selection("none of its tensors")
+    report.skipped = _read_logs(evidence, options.time)
+    if report.skipped and not parts:  # beside checkpoints, the logs only add timings
+        inputs.mark_incomplete()
+    inputs.list_files(file for log in evidence.logs.values() for file in log.files)
 
-    logged = Checkpoint(files=[file for log in evidence.logs.values() for file in log.files])
-    report.sources = source_files(whole) + source_files(logged)
-    report.skipped = unread_reasons(whole, evidence.unread) + unread_logs
     report.ranks, report.tensors = _rank_stats(evidence), list(evidence.drifts.values())
     summary, replicas = report.summary, evidence.replicas
     summary.layout, summary.compared = replicas.layout, len(replicas.compared)
     summary.time_column = evidence.time_column
-    is_complete = not evidence.unread and not loses_tensors(whole) and not (unread_logs and not parts)
-    gate.judge(report, RULES, evidence, complete=is_complete)
+    inputs.finish(report, RULES, evidence)
     compared = f"{len(evidence.drifts):,} of {counted(summary.compared, 'replicated tensor')} drifted"
     rows = len(report.ranks)
     written = f"{counted(rows, 'file')} that the ranks" if job.is_by_file else f"what {counted(rows, 'rank')}"
@@ -56,7 +47,6 @@ def analyse_ranks(paths: Sequence[str], options: RanksOptions, gate: Gate, pool:
         f"{count_findings(report).capitalize()} in {written} wrote; "
         f"{compared if summary.compared else 'no replicas were compared'}."
     )
-    whole.check_unchanged()
     return report
 
 
@@ -84,7 +74,7 @@ def _read_logs(evidence: RankMeasurements, time_column: str | None) -> list[Skip
             if source.path is not None:
                 evidence.logs[source.label] = read_log(source.path, time_column)
         except TfdebugError as error:
-            unread.append(Skipped(UNREAD, valid_text(str(error))))
+            unread.append(Skipped(UNREAD, str(error)))
         evidence.note_logged_fault(source)
     if len(evidence.logs) > 1:
         evidence.time_column, found = paces(list(evidence.logs.values()), time_column)

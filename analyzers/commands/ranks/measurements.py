@@ -12,10 +12,9 @@ from tfdebug.analyzers.commands.ranks.timing import Pace
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
-from tfdebug.analyzers.core.coverage import record_failures
+from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.model.roles import is_parameter
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
-from tfdebug.loaders.tensors.tensor import Tensor
 from tfdebug.loaders.training.logs.log import Log
 from tfdebug.loaders.training.per_rank import Job, Part, RankLog
 
@@ -36,16 +35,19 @@ class Fault(Struct):
 class RankMeasurements:
     job: Job
     pool: Pool
-    checkpoints: list[Checkpoint]
+    inputs: Inputs
     replicas: Replicas = field(default_factory=Replicas)
     """Of the latest save that had any."""
     drifts: dict[str, Drift] = field(default_factory=dict)
     last_equal_step: int | None = None
     faults: list[Fault] = field(default_factory=list)
-    unread: list[Tensor] = field(default_factory=list)
     logs: dict[str, Log] = field(default_factory=dict)
     time_column: str | None = None
     paces: dict[str, Pace] = field(default_factory=dict)
+
+    @property
+    def checkpoints(self) -> list[Checkpoint]:
+        return self.inputs.checkpoints
 
     def scan(self, part: Part, include: Sequence[str], exclude: Sequence[str]) -> Holding:
         """Reads a part's weights and optimizer state, and notes its NaN and Inf."""
@@ -54,8 +56,8 @@ class RankMeasurements:
         tensors = content.tensors + state
         chosen = [i for i in globs.select([t.name for t in tensors], include, exclude) if tensors[i].count]
         found = measure(tensors, self.pool, chosen)
-        record_failures(content, tensors, found.failures)
-        self.unread += [tensors[index] for index in chosen if not found.measured[index]]
+        self.inputs.record_failures(tensors, found.failures)
+        self.inputs.mark_tensors_unread(tensors[index] for index in chosen if not found.measured[index])
         stats, read = found.stats, [index for index in chosen if found.measured[index]]
         # A mask, or an observer that has seen nothing, holds Inf by design.
         may_hold_inf = {i for i, tensor in enumerate(content.tensors) if not is_parameter(tensor.name)}

@@ -2,15 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from tfdebug.analyzers.commands.ranks.report import Layout
+from tfdebug.analyzers.core.options import Selection, argument, flag
+from tfdebug.loaders.errors import TfdebugError
+
+Layout = Literal["data", "tensor", "partitioned"]
 
 
-@dataclass(frozen=True)
-class RanksOptions:
-    include: Sequence[str] = ()
-    exclude: Sequence[str] = ()
-    key: str | None = None
-    layout: Layout | None = None
-    world_size: int | None = None
-    time: str | None = None
+@dataclass(frozen=True, kw_only=True)
+class RanksOptions(Selection):
+    """Each path is a folder of per-rank files, or else each is the file of one rank."""
+
+    not_offered = ("variant",)
+
+    paths: Sequence[str] = argument("Folders of per-rank files, or each rank's file.", "PATH...")
+    layout: Layout | None = flag(
+        None, "The kind of parallelism: data, tensor or partitioned. By default, what the files suggest.", "KIND"
+    )
+    world_size: int | None = flag(None, "The number of ranks that there should be.", "N", low=1)
+    time: str | None = flag(None, "The logs' column of times, by which stragglers are found.", "COLUMN")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.paths:
+            raise TfdebugError("no path was given")

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from msgspec import Struct, field
 
-from tfdebug.analyzers.commands.ranks.report import Drift, Layout
+from tfdebug.analyzers.commands.ranks.options import Layout
+from tfdebug.analyzers.commands.ranks.report import Drift
 from tfdebug.analyzers.compute.measure.differences import measure_differences
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.statistics import median

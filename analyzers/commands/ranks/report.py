@@ -1,12 +1,10 @@
 """The report of `ranks`."""
 
-from typing import Literal
-
 from msgspec import Struct, field
 
+from tfdebug.analyzers.commands.ranks.options import Layout
 from tfdebug.analyzers.core.report import Report, Summary
 
-Layout = Literal["data", "tensor", "partitioned"]
 """Ranks hold whole copies, or slices of the matrices beside copies of the norms, or a part of everything."""
 
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from tfdebug.analyzers.commands.energy.analyze import consumption_text, measure_spending
 from tfdebug.analyzers.commands.run import summary
 from tfdebug.analyzers.commands.run.causal_chains import order_by_cause
-from tfdebug.analyzers.commands.run.energy_use import add_spending
 from tfdebug.analyzers.commands.run.gather import gather
 from tfdebug.analyzers.commands.run.headline import headline
 from tfdebug.analyzers.commands.run.merge_findings import relays
@@ -15,27 +15,34 @@ from tfdebug.analyzers.commands.run.rules import RULES
 from tfdebug.analyzers.commands.run.timeline import Timeline
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
-from tfdebug.analyzers.core.report import UNREAD
+from tfdebug.analyzers.core.inputs import Inputs
+from tfdebug.analyzers.core.report import UNREAD, Skipped
 from tfdebug.analyzers.core.wording import valid_text
+from tfdebug.loaders.errors import TfdebugError
 
 _UNDONE_BY_GOING_BACK = ("optimizer-reset", "lr-discontinuity", "lr-zero", "stalled-weights", "ema-reset")
 
 
-def analyse_run(path: str, options: RunOptions, gate: Gate, pool: Pool) -> RunReport:
-    timeline = gather(path, options, gate, pool)
-    report = judge_run(path, timeline, gate)
-    if options.energy is not None:
-        add_spending(report, timeline, options.power_logs, options.energy)
+def analyze(options: RunOptions, gate: Gate, pool: Pool) -> RunReport:
+    timeline = gather(options, gate, pool)
+    report = judge_run(options.path, timeline, gate)
+    _add_spending(report, timeline, options)
     return report
+
+
+def analyze_without_energy(options: RunOptions, gate: Gate, pool: Pool) -> RunReport:
+    """Judges the run and looks for no power log, for a caller that would not show one."""
+    return judge_run(options.path, gather(options, gate, pool), gate)
 
 
 def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
     folder, curves = timeline.folder, timeline.curves
     standing, blocks = assess_resumability(timeline, gate.policy), summary.block_names(timeline)
     checkpoints = summary.checkpoint_records(timeline, standing, blocks)
+    inputs = Inputs([path, timeline.against.path] if timeline.against else [path], gate)
+    inputs.sources += summary.source_files(timeline)
     report = RunReport(
-        inputs=[valid_text(path), *([timeline.against.path] if timeline.against else [])],
-        sources=summary.source_files(timeline),
+        inputs=inputs.labels,
         skipped=summary.what_was_skipped(timeline),
         summary=RunSummary(
             first_fault_step=standing.fault_step,
@@ -53,9 +60,10 @@ def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
         against=timeline.against,
         curves=curves.report.curves if curves else [],
     )
-    complete = timeline.dumps.complete and all(moment.digest.complete for moment in timeline.moments)
-    complete &= not any(each.check == UNREAD for each in report.skipped)
-    gate.judge(report, (*RULES, *relays(timeline, RULES)), timeline, complete=complete)
+    is_read = timeline.dumps.complete and all(moment.digest.complete for moment in timeline.moments)
+    if not is_read or any(each.check == UNREAD for each in report.skipped):
+        inputs.mark_incomplete()
+    inputs.finish(report, (*RULES, *relays(timeline, RULES)), timeline)
     report.findings = order_by_cause(report.findings, *_scale_of_time(timeline))
     _name_ways_back(report, standing)
     report.summary.headline = headline(report, timeline, standing)
@@ -74,3 +82,32 @@ def _name_ways_back(report: RunReport, standing: Resumability) -> None:
         if finding.rule in _UNDONE_BY_GOING_BACK and finding.step is not None and not finding.follows:
             before = standing.good_before(finding.step)
             finding.advice += f" The last checkpoint before it is {before.name}." if before else ""
+
+
+def _add_spending(report: RunReport, timeline: Timeline, options: RunOptions) -> None:
+    """Adds the run's energy to its report. A power log that was found unasked is no reason to fail the run."""
+    try:
+        report.spending, sources = measure_spending(
+            timeline.folder,
+            options.power_log,
+            options,
+            clock=timeline.curves.log.clock if timeline.curves else None,
+            step_range=_step_range(timeline),
+            fault_step=report.summary.first_fault_step,
+        )
+        report.sources += sources
+    except TfdebugError as error:
+        if options.asks_for_energy:
+            raise
+        report.skipped.append(Skipped("energy", valid_text(str(error))))
+    if report.spending and report.spending.after_fault:
+        spent, step = consumption_text(report.spending.after_fault), report.summary.first_fault_step
+        report.summary.headline += f" After step {step:,} the run spent {spent}."
+
+
+def _step_range(timeline: Timeline) -> tuple[int, int]:
+    """Returns the step that the run started from, and its last."""
+    loss = timeline.curves.log.loss if timeline.curves else None
+    logged = loss.steps.tolist() if loss else []
+    first = max(2 * logged[0] - logged[1], 0) if len(logged) > 1 else 0
+    return first, max([*logged[-1:], *(moment.step or 0 for moment in timeline.moments)], default=0)

@@ -2,13 +2,13 @@
 
 from msgspec import Struct, field
 
-from tfdebug.analyzers.commands.compare.analyze import compare_weights
+from tfdebug.analyzers.commands.compare import analyze as compare
 from tfdebug.analyzers.commands.compare.options import CompareOptions
 from tfdebug.analyzers.commands.compare.report import CompareReport
 from tfdebug.analyzers.commands.run.checkpoint_summary import problems_of
-from tfdebug.analyzers.commands.run.options import Selection
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.options import Selection
 from tfdebug.analyzers.core.report import Finding
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role
@@ -42,10 +42,9 @@ class Change(Struct, kw_only=True):
 
 
 def measure_change(before: str, after: str, selection: Selection, gate: Gate, pool: Pool) -> Change:
-    keys = () if selection.key is None else (selection.key,)
-    options = CompareOptions(selection.include, selection.exclude, selection.variant, keys)
+    options = CompareOptions.of_checkpoints(before, after, selection)
     try:
-        report = compare_weights(before, after, options, gate, pool)
+        report = compare.analyze(options, gate, pool)
     except TfdebugError as error:
         return Change(failure=valid_text(str(error)))
     summary, problems = report.summary, problems_of(report)

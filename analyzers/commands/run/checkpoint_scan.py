@@ -9,10 +9,10 @@ from msgspec import structs
 from tfdebug.analyzers.commands.run.cache import SummaryCache
 from tfdebug.analyzers.commands.run.checkpoint_change import Change, measure_change
 from tfdebug.analyzers.commands.run.checkpoint_summary import CheckpointSummary, summarise_checkpoint
-from tfdebug.analyzers.commands.run.options import Selection
 from tfdebug.analyzers.commands.run.timeline import TimelineEntry
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.options import Selection
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.checkpoints.configs import ADAPTER_CONFIG, MODEL_CONFIG
 from tfdebug.loaders.formats.registry import SUFFIXES

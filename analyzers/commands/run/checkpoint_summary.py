@@ -7,15 +7,16 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct, field, structs
 
-from tfdebug.analyzers.commands.inspect.analyze import inspect_checkpoint
+from tfdebug.analyzers.commands.inspect.analyze import analyze_checkpoint
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.inspect.report import InspectSummary
-from tfdebug.analyzers.commands.optimizer.analyze import analyse_optimizer
+from tfdebug.analyzers.commands.optimizer import analyze as optimizer
 from tfdebug.analyzers.commands.optimizer.options import OptimizerOptions
-from tfdebug.analyzers.commands.run.options import Selection
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import POLICY_RULES, Gate
+from tfdebug.analyzers.core.inputs import Inputs
+from tfdebug.analyzers.core.options import Selection
 from tfdebug.analyzers.core.report import Finding, Report, Skipped, SourceFile
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.analyzers.model.roles import MATRICES, Role
@@ -124,7 +125,8 @@ def problems_of(report: Report) -> list[Finding]:
 def _add_weights(
     digest: CheckpointSummary, label: str, checkpoint: Checkpoint, selection: Selection, gate: Gate, pool: Pool
 ) -> None:
-    report = inspect_checkpoint(label, checkpoint, InspectOptions(selection.include, selection.exclude), gate, pool)
+    options = InspectOptions(source=label, include=selection.include, exclude=selection.exclude)
+    report = analyze_checkpoint(checkpoint, options, gate, pool)
     digest.findings, digest.skipped, digest.sources = problems_of(report), report.skipped, report.sources
     digest.complete, summary = report.complete, report.summary
     digest.weights_are_whole = not checkpoint.is_damaged
@@ -139,7 +141,8 @@ class _Files(Struct):
 
 
 def _judge_files(checkpoint: Checkpoint, gate: Gate, pool: Pool) -> list[Finding]:
-    gate.judge(report := Report(inputs=[]), FILE_RULES, _Files([checkpoint], pool), complete=True)
+    report = Report(inputs=[])
+    Inputs([], gate).finish(report, FILE_RULES, _Files([checkpoint], pool))
     return problems_of(report)
 
 
@@ -156,9 +159,9 @@ def _add_optimizer(
 ) -> None:
     # A DeepSpeed folder brings its own master weights, which the copy beside it only rounds.
     is_apart = state is not None and saved_checkpoint.is_optimizer_name(os.path.basename(state))
-    options = OptimizerOptions(variant=variant, weights=weights if is_apart else None)
+    options = OptimizerOptions(source=state or weights, variant=variant, weights=weights if is_apart else None)
     try:
-        report = analyse_optimizer(state or weights, options, gate, pool)
+        report = optimizer.analyze(options, gate, pool)
     except NoStateError:
         return
     file_rules = {rule.name for rule in FILE_RULES}

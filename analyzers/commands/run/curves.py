@@ -1,27 +1,21 @@
 """Judges a run's log, and finds what led up to its failure."""
 
-from tfdebug.analyzers.commands.dynamics.analyze import judge_history
-from tfdebug.analyzers.commands.dynamics.history import History
-from tfdebug.analyzers.commands.dynamics.rules.learning_rate import lr_discontinuity
+from tfdebug.analyzers.commands.dynamics.analyze import judge_for_run, rate_breaks_before
 from tfdebug.analyzers.commands.run.timeline import Curves
 from tfdebug.analyzers.core.gate import Gate
-from tfdebug.analyzers.core.report import Finding, Report
+from tfdebug.analyzers.core.report import Finding
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.training.logs.log import Log
 
 
 def judge_curves(label: str, log: Log, other: Log | None, gate: Gate) -> Curves:
-    history = History(log, other)
-    history.names_causes = False
-    report = judge_history(history, [label], gate)
+    report, history = judge_for_run(log, other, label, gate)
     curves = Curves(valid_text(label), log, history.logged_loss, report, [])
     began = [step for finding in report.findings if (step := onset(finding)) is not None]
     if began and history.loss is not None:
         # `dynamics` folds a break in the rate into the failure after it. A story needs it as its first step.
         told = {(finding.rule, finding.step) for finding in report.findings}
-        history.attend_only_to(min(began))
-        gate.judge(alone := Report(inputs=[]), [lr_discontinuity], history, complete=True)
-        breaks = (finding for finding in alone.findings if finding.rule == lr_discontinuity.name)
+        breaks = rate_breaks_before(min(began), history, gate)
         curves.precursors += [finding for finding in breaks if (finding.rule, finding.step) not in told]
     return curves
 

@@ -7,18 +7,19 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
-from tfdebug.analyzers.commands.gradients.analyze import analyse_gradients
-from tfdebug.analyzers.commands.gradients.options import GradientOptions
+from tfdebug.analyzers.commands.gradients import analyze as gradients
+from tfdebug.analyzers.commands.gradients.options import GradientsOptions
 from tfdebug.analyzers.commands.run.cache import SummaryCache
 from tfdebug.analyzers.commands.run.checkpoint_scan import CheckpointScan
 from tfdebug.analyzers.commands.run.checkpoint_summary import problems_of
 from tfdebug.analyzers.commands.run.clock import set_steps
 from tfdebug.analyzers.commands.run.curves import judge_curves
-from tfdebug.analyzers.commands.run.options import RunOptions, Selection
+from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.report import Against, Gap
 from tfdebug.analyzers.commands.run.timeline import Curves, Dumps, Timeline
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.options import Selection
 from tfdebug.analyzers.core.report import UNREAD, Finding, Policy, Skipped
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.errors import TfdebugError
@@ -37,8 +38,8 @@ _SAME_LOSS = 1e-4
 class Gatherer:
     """Remembers its last look, so that a watch reads only what is new."""
 
-    def __init__(self, path: str, options: RunOptions, gate: Gate) -> None:
-        self._path, self._options = path, options
+    def __init__(self, options: RunOptions, gate: Gate) -> None:
+        self._options = options
         # Thresholds and waivers shape what each analysis finds. The rest of the policy acts on the joined findings.
         self._gate = Gate(Policy(rules=gate.policy.rules, waivers=gate.policy.waivers))
         self._cache = SummaryCache((options.selection, self._gate.policy), enabled=options.cache)
@@ -49,7 +50,7 @@ class Gatherer:
 
     def find(self) -> RunFolder:
         selection = self._options.selection
-        folder, chose_series = find_run(self._path, selection.variant)
+        folder, chose_series = find_run(self._options.path, selection.variant)
         if self._survey is None:
             self._survey = CheckpointScan(
                 replace(selection, variant=None) if chose_series else selection, self._gate, self._cache
@@ -61,7 +62,7 @@ class Gatherer:
         timeline, options = Timeline(folder), self._options
         rank = _open_recording(timeline)
         if options.against is not None and self._other is None:
-            self._other = gather(options.against, replace(options, against=None, log=None), self._gate, pool)
+            self._other = gather(replace(options, path=options.against, against=None, log=None), self._gate, pool)
         self._add_log(timeline, rank.metrics if rank else None)
         saves = folder.saves or [  # the recorder takes weights before their step's update
             SavedCheckpoint(
@@ -107,9 +108,9 @@ class Gatherer:
             timeline.gaps += [Skipped(UNREAD, timeline.dumps.failure)] if timeline.dumps.failure else []
 
     def _judge_dumps(self, paths: Sequence[str], pool: Pool) -> Dumps:
-        selection = self._options.selection
+        options = GradientsOptions(dumps=paths, include=self._options.include, exclude=self._options.exclude)
         try:
-            report = analyse_gradients(paths, GradientOptions(selection.include, selection.exclude), self._gate, pool)
+            report = gradients.analyze(options, self._gate, pool)
         except TfdebugError as error:
             return Dumps(complete=False, failure=valid_text(str(error)))
         dumps, findings = report.summary.dumps, problems_of(report)
@@ -135,8 +136,9 @@ class Gatherer:
         return against
 
 
-def gather(path: str, options: RunOptions, gate: Gate, pool: Pool) -> Timeline:
-    gatherer = Gatherer(path, options, gate)
+def gather(options: RunOptions, gate: Gate, pool: Pool) -> Timeline:
+    path = options.path
+    gatherer = Gatherer(options, gate)
     timeline = gatherer.look(gatherer.find(), pool)
     unread = next((gap.reason for gap in timeline.gaps if gap.check == UNREAD), None)
     if timeline.curves is None and (options.log is not None or options.loss is not None):

@@ -1,28 +1,23 @@
-"""What a look at a run can be told."""
+"""The options of `run`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tfdebug.analyzers.commands.energy.options import EnergyOptions
+from tfdebug.analyzers.commands.energy.options import ENERGY_PANEL, PowerOptions
+from tfdebug.analyzers.core.options import Selection, argument, flag
 
 
-@dataclass(frozen=True)
-class Selection:
-    """Which tensors of each checkpoint are read."""
+@dataclass(frozen=True, kw_only=True)
+class RunOptions(PowerOptions, Selection):
+    """`path` is the folder that a training job wrote to."""
 
-    include: Sequence[str] = ()
-    exclude: Sequence[str] = ()
-    variant: str | None = None
-    key: str | None = None
+    path: str = argument("The folder that a training job wrote to.", "DIR")
+    log: str | None = flag(None, "The training log, if it lies outside the folder.", "FILE", is_path=True)
+    loss: str | None = flag(None, "The metric that is the training loss.", "NAME")
+    against: str | None = flag(None, "Fail on a regression from this run.", "OTHER", is_path=True, is_judged=True)
+    cache: bool = flag(True, "Read every checkpoint afresh, and cache nothing.")
+    power_log: Sequence[str] = flag((), "A power log that lies outside the folder.", "FILE", ENERGY_PANEL, is_path=True)
 
-
-@dataclass(frozen=True)
-class RunOptions:
-    selection: Selection = Selection()
-    log: str | None = None
-    loss: str | None = None
-    against: str | None = None
-    cache: bool = True
-    power_logs: Sequence[str] = ()
-    energy: EnergyOptions | None = None
-    """If None, no power log is looked for."""
+    @property
+    def asks_for_energy(self) -> bool:
+        return bool(self.power_log) or self.has_power_options

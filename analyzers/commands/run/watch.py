@@ -38,9 +38,9 @@ class WatchUpdate(Struct):
 
 
 class Watch:
-    def __init__(self, path: str, options: RunOptions, gate: Gate, clock: Callable[[], float] = time.monotonic) -> None:
-        self._path, self._gate, self._clock = path, gate, clock
-        self._gatherer = Gatherer(path, options, gate)
+    def __init__(self, options: RunOptions, gate: Gate, clock: Callable[[], float] = time.monotonic) -> None:
+        self._path, self._gate, self._clock = options.path, gate, clock
+        self._gatherer = Gatherer(options, gate)
         self._still_since: dict[str, tuple[list[FileIdentity], float]] = {}
         self._suspected_since: dict[str, float] = {}
         self._told: set[Hashable] = set()

@@ -1,6 +1,5 @@
 """Reads, measures and judges weights with their gradients, input gradients, and the vocabulary."""
 
-from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.saliency import importance, vocabulary
 from tfdebug.analyzers.commands.saliency.attribution import Attribute, spell
 from tfdebug.analyzers.commands.saliency.dumps import (
@@ -18,10 +17,9 @@ from tfdebug.analyzers.common.qkv_order import locate_heads
 from tfdebug.analyzers.compute.matrix_tasks import run_readable
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core import globs
-from tfdebug.analyzers.core.coverage import loses_tensors, source_files, unread_reasons
 from tfdebug.analyzers.core.gate import Gate, count_findings
-from tfdebug.analyzers.core.report import UNREAD, Skipped
+from tfdebug.analyzers.core.inputs import Inputs
+from tfdebug.analyzers.core.report import Skipped
 from tfdebug.analyzers.core.wording import counted, listed, valid_text
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.roles import LEARNED, Role, is_shaped_like_a_mask
@@ -34,28 +32,27 @@ _NO_GRADIENTS = f"no gradients; give --gradients a dump of them by name, or use 
 _RECORD_WEIGHTS = "if saving renames them, record the weights too, and give the recording alone"
 
 
-def analyse_saliency(source: Weights, options: SaliencyOptions, gate: Gate, pool: Pool) -> SaliencyReport:
-    label = label_of(source)
+def analyze(options: SaliencyOptions, gate: Gate, pool: Pool) -> SaliencyReport:
+    inputs = Inputs(options.labels, gate)
+    source, label = options.source, inputs.labels[0]
     given = _load(source, options)
-    weights, gradients, inputs = given.weights, given.gradients, given.inputs
+    weights, gradients, input_gradients = given.weights, given.gradients, given.inputs
+    dumps = [checkpoint for dump in (gradients, input_gradients) if dump for checkpoint in dump.checkpoints]
+    inputs.add(weights, *dumps)
     anatomy = Anatomy(weights.tensors, weights.components)
-    selected = globs.select([tensor.name for tensor in anatomy.tensors], options.include, options.exclude)
-    if anatomy.tensors and not selected:
-        raise TfdebugError(f"{label}: --include and --exclude select none of its tensors")
+    selected = inputs.select([tensor.name for tensor in anatomy.tensors], options)
     tables = [index for index in anatomy.token_tables if len(anatomy.tensors[index].shape) == 2]
     tables = [index for index in tables if min(anatomy.tensors[index].shape) > 1]
     chosen = sorted(set(selected) & set(tables))
-    if not (chosen or weights.is_damaged) and (options.tokens or not (gradients or inputs)):
+    if not (chosen or weights.is_damaged) and (options.token or not (gradients or input_gradients)):
         lack = "--include and --exclude select no token table" if tables else "no token table"
         remedy = f"; {NAME_THE_MODEL}" if recording_at(source) else ""
-        raise TfdebugError(f"{label}: {lack}{f' for --token{remedy}' if options.tokens else f', and {_NO_GRADIENTS}'}")
+        raise TfdebugError(f"{label}: {lack}{f' for --token{remedy}' if options.token else f', and {_NO_GRADIENTS}'}")
 
-    report = SaliencyReport(inputs=[valid_text(label)])
-    report.summary.other_weights = [valid_text(path) for path in weights.passed_over]
+    report = SaliencyReport(inputs=[label])
     scanned = [*chosen, *(set(selected) & set(anatomy.heads) if chosen else ())]
     measurements = measure(anatomy.tensors, pool, scanned, keep_row_norms=set(chosen))
-    dumps = [checkpoint for dump in (gradients, inputs) if dump for checkpoint in dump.checkpoints]
-    subject = Saliency(weights, anatomy, measurements, InspectOptions(), pool, report=report, dumps=dumps)
+    subject = Saliency(weights, anatomy, measurements, pool, report=report, inputs=inputs)
     table = max(chosen or tables, key=lambda index: anatomy.tensors[index].shape[0], default=None)
     spellings = _spellings(subject, table)
     if chosen and table is not None:
@@ -66,18 +63,13 @@ def analyse_saliency(source: Weights, options: SaliencyOptions, gate: Gate, pool
         _weigh(subject, gradients, selected, options)
     else:
         report.skipped.append(Skipped("importance", given.why_no_gradients))
-    if inputs:
-        _attribute(subject, inputs, spellings)
+    if input_gradients:
+        _attribute(subject, input_gradients, spellings)
     else:
         report.skipped.append(Skipped("attribution", "no input gradients were given; --input-gradients takes them"))
 
-    report.sources = [file for checkpoint in subject.checkpoints for file in source_files(checkpoint)]
-    report.skipped += [reason for checkpoint in subject.checkpoints for reason in unread_reasons(checkpoint, [])]
-    unread = any(each.check == UNREAD for each in report.skipped)
-    gate.judge(report, RULES, subject, complete=not unread and not any(map(loses_tensors, subject.checkpoints)))
+    inputs.finish(report, RULES, subject)
     report.summary.headline = _headline(report)
-    for checkpoint in subject.checkpoints:
-        checkpoint.check_unchanged()
     return report
 
 
@@ -94,7 +86,7 @@ def _spellings(subject: Saliency, table: int | None) -> dict[int, str]:
     component = subject.anatomy.components[0] if table is None else subject.anatomy.group_of(table).component
     if isinstance(tokenizer := subject.tokenizer(component), str):
         if table is not None:
-            subject.report.skipped.append(Skipped("token-strings", valid_text(tokenizer)))
+            subject.report.skipped.append(Skipped("token-strings", tokenizer))
         return {}
     return {token: valid_text(text) for token, text in tokenizer.tokens.items()}
 
@@ -103,9 +95,9 @@ def _describe_vocabulary(
     label: str, subject: Saliency, index: int, spellings: dict[int, str], options: SaliencyOptions
 ) -> None:
     table = subject.tensors[index]
-    asked = tuple(vocabulary.find_token(label, wanted, spellings, table.shape[0]) for wanted in options.tokens)
+    asked = tuple(vocabulary.find_token(label, wanted, spellings, table.shape[0]) for wanted in options.token)
     work = [(vocabulary.MeasureRows(table, asked), [table])]
-    for geometry in run_readable(work, subject.checkpoint, subject.report, subject.pool).values():
+    for geometry in run_readable(work, subject.inputs, subject.pool).values():
         subject.report.vocabulary = vocabulary.describe(table, geometry, asked, spellings)
 
 
@@ -132,8 +124,8 @@ def _pair(subject: Saliency, dump: StepDump, selected: list[int]) -> dict[int, T
 
 def _weigh(subject: Saliency, dump: StepDump, selected: list[int], options: SaliencyOptions) -> None:
     anatomy, report, partners = subject.anatomy, subject.report, _pair(subject, dump, selected)
-    layers = locate_heads(subject.checkpoint, anatomy, options.layout, subject.pool)
-    report.skipped += [Skipped("importance-by-head", valid_text(reason)) for reason in layers.reasons]
+    layers = locate_heads(subject.checkpoint, anatomy, options, subject.pool)
+    report.skipped += [Skipped("importance-by-head", reason) for reason in layers.reasons]
     cut = {part.tensor.name: part for layer in layers.known for part in (layer.q, layer.k, layer.v, layer.o)}
     tasks = [
         importance.Multiply(part.tensor, gradient, part.axis)
@@ -142,7 +134,7 @@ def _weigh(subject: Saliency, dump: StepDump, selected: list[int], options: Sali
         for index, gradient in partners.items()
     ]
     work = [(task, [task.weight, task.gradient]) for task in tasks]
-    results, indices = run_readable(work, dump.checkpoints[-1], report, subject.pool), list(partners)
+    results, indices = run_readable(work, subject.inputs, subject.pool), list(partners)
     products = {indices[place]: each for place, each in results.items()}
     lines = {anatomy.tensors[index].name: each.lines for index, each in products.items() if each.lines is not None}
     report.tensors = importance.by_tensor(anatomy, products)
@@ -163,7 +155,7 @@ def _attribute(subject: Saliency, dump: StepDump, spellings: dict[int, str]) -> 
         reason = f"no token table is {width:,} wide, as the embeddings are, so they may be another model's"
         report.skipped.append(Skipped("token-strings", reason))
         spellings = {}
-    for tokens in run_readable([(task, task.tensors)], dump.checkpoints[-1], report, subject.pool).values():
+    for tokens in run_readable([(task, task.tensors)], subject.inputs, subject.pool).values():
         spell(tokens, spellings)
         report.tokens, report.summary.input_step = tokens, dump.step
     if task.sequences_read < task.sequences:

@@ -10,6 +10,7 @@ from tfdebug.analyzers.commands.saliency.report import HeadImportance, SaliencyR
 from tfdebug.analyzers.common.measured_model import MeasuredModel
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.common.rules.vocabulary import untrained_tokens
+from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.wording import counted, ranges
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
@@ -20,11 +21,11 @@ class Saliency(MeasuredModel):
     """A model of which only the vocabulary was scanned, so that `untrained-tokens` can judge it as `inspect` does."""
 
     report: SaliencyReport
-    dumps: list[Checkpoint]
+    inputs: Inputs
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
-        return [self.checkpoint, *self.dumps]
+        return self.inputs.checkpoints
 
 
 @rule("error")

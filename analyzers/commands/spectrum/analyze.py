@@ -10,51 +10,39 @@ from tfdebug.analyzers.commands.spectrum.report import MatrixStats, SpectrumRepo
 from tfdebug.analyzers.commands.spectrum.rules import RULES, Spectra, is_empty_adapter
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
-from tfdebug.analyzers.core.coverage import loses_tensors, source_files, unread_reasons
 from tfdebug.analyzers.core.gate import Gate, count_findings
-from tfdebug.analyzers.core.report import UNREAD, Skipped
-from tfdebug.analyzers.core.wording import counted, listed, number, valid_text
+from tfdebug.analyzers.core.inputs import Inputs
+from tfdebug.analyzers.core.report import Skipped
+from tfdebug.analyzers.core.wording import counted, listed, number
 from tfdebug.analyzers.model.anatomy import Anatomy
-from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.errors import DefectKind, TfdebugError
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
 from tfdebug.loaders.tensors.tensor import DAMAGED
-from tfdebug.loaders.types import Weights, label_of
-
-DEFAULT_MEMORY_MIB = 1024
-"""Enough to be exact where the short side is under 7,500."""
-_LEAST_MEMORY_MIB = 32
+from tfdebug.loaders.types import label_of
 
 
-def analyse_spectrum(source: Weights, options: SpectrumOptions, gate: Gate, pool: Pool) -> SpectrumReport:
-    memory = DEFAULT_MEMORY_MIB if options.memory is None else options.memory
-    if memory < _LEAST_MEMORY_MIB:
-        raise TfdebugError(f"--memory must be at least {_LEAST_MEMORY_MIB} (MiB), not {memory}")
-    checkpoint = load_checkpoint(source, options.variant, options.key)
-    base = None if options.base is None else load_checkpoint(options.base)
-    checkpoints = [checkpoint] if base is None else [checkpoint, base]
-    plan = _plan(checkpoint, base, options, memory << 20, pool)
-    is_whole = not any(map(loses_tensors, checkpoints))
-    if is_whole and not is_empty_adapter(checkpoint):
-        _refuse_if_empty(label_of(source), plan, options)
+def analyze(options: SpectrumOptions, gate: Gate, pool: Pool) -> SpectrumReport:
+    inputs = Inputs(options.labels, gate)
+    checkpoint = inputs.open(options.source, options)
+    base = None if options.base is None else inputs.open(options.base)
+    plan = _plan(checkpoint, base, options, options.memory << 20, pool)
+    if not inputs.may_have_lost_tensors and not is_empty_adapter(checkpoint):
+        _reject_empty_plan(inputs, plan, options)
     _measure(plan, checkpoint, pool)
+    for reason, count in Counter(row.unread for row in plan.rows if row.unread).items():
+        inputs.mark_unread(f"{_matrices(count)} not read: {reason}")
 
     report = SpectrumReport(
-        inputs=[valid_text(label_of(each)) for each in (source, options.base) if each is not None],
-        sources=[file for each in checkpoints for file in source_files(each)],
+        inputs=inputs.labels,
         matrices=[row for row in plan.rows if isinstance(row, MatrixStats)],
         updates=[row for row in plan.rows if isinstance(row, UpdateStats)],
-        skipped=[*(reason for each in checkpoints for reason in unread_reasons(each, ())), *_left_out(plan, options)],
+        skipped=_left_out(plan, options),
     )
-    report.summary.memory_mib = memory
-    report.summary.other_weights = [valid_text(path) for path in checkpoint.passed_over]
-    is_selection = bool(options.include or options.exclude)
-    subject = Spectra(checkpoints, pool, report.matrices, report.updates, plan.sources, is_selection)
-    gate.judge(report, RULES, subject, complete=is_whole and not any(row.unread for row in plan.rows))
+    report.summary.memory_mib = options.memory
+    subject = Spectra(inputs.checkpoints, pool, report.matrices, report.updates, plan.sources, options.is_filtered)
+    inputs.finish(report, RULES, subject)
     _summarise(report)
-    for each in checkpoints:
-        each.check_unchanged()
     return report
 
 
@@ -67,10 +55,11 @@ def _plan(checkpoint: Checkpoint, base: Checkpoint | None, options: SpectrumOpti
     return plan
 
 
-def _refuse_if_empty(label: str, plan: Plan, options: SpectrumOptions) -> None:
+def _reject_empty_plan(inputs: Inputs, plan: Plan, options: SpectrumOptions) -> None:
+    label = inputs.labels[0]
     if not plan.rows:
-        if options.include or options.exclude:
-            raise TfdebugError(f"{label}: --include and --exclude select no matrix")
+        if options.is_filtered:
+            inputs.reject_empty_selection("no matrix")
         raise TfdebugError(f"{label}: holds no weight of two or more dimensions; `tfdebug inspect` checks what it has")
     if len(plan.unpaired) == len(plan.sources) and options.base is not None:
         raise TfdebugError(
@@ -93,8 +82,7 @@ def _measure(plan: Plan, checkpoint: Checkpoint, pool: Pool) -> None:
 
 
 def _left_out(plan: Plan, options: SpectrumOptions) -> list[Skipped]:
-    unread = Counter(row.unread for row in plan.rows if row.unread)
-    skipped = [Skipped(UNREAD, f"{_matrices(count)} not read: {reason}") for reason, count in unread.items()]
+    skipped = []
     if plan.unpaired:
         skipped.append(Skipped("updates", f"the base has nothing of the name and shape of {listed(plan.unpaired)}"))
     untried = sum(isinstance(row, MatrixStats) and row.traps is None and row.non_finite == 0 for row in plan.rows)

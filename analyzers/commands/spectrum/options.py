@@ -1,17 +1,22 @@
 """The options of `spectrum`."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tfdebug.analyzers.core.options import Selection, argument, flag
 from tfdebug.loaders.types import Weights
 
+_MIN_MEMORY_MIB = 32
+_DEFAULT_MEMORY_MIB = 1024
+"""Enough to be exact where the short side is under 7,500."""
 
-@dataclass(frozen=True)
-class SpectrumOptions:
-    include: Sequence[str] = ()
-    exclude: Sequence[str] = ()
-    variant: str | None = None
-    key: str | None = None
-    base: Weights | None = None
-    memory: int | None = None
-    traps: bool = False
+
+@dataclass(frozen=True, kw_only=True)
+class SpectrumOptions(Selection):
+    """`source` and `base` are as for `inspect`. While it runs, NumPy's BLAS has one thread in the whole process."""
+
+    source: Weights = argument("A model or a LoRA: a file, a folder or a shard index.", "PATH")
+    base: Weights | None = flag(None, "Also measure the update from these weights.", "CKPT", is_judged=True)
+    memory: int = flag(
+        _DEFAULT_MEMORY_MIB, "Working memory in MiB. Matrices that need more are estimated.", "MIB", low=_MIN_MEMORY_MIB
+    )
+    traps: bool = flag(False, "Also shuffle each matrix, to count correlation traps.")

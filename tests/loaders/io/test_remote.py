@@ -16,15 +16,16 @@ from servers import s3_environment, serve_s3, serve_web
 from training_runs import poisoned_from, trainer_run
 
 import tfdebug
-from tfdebug.analyzers.commands.run.options import RunOptions, Selection
+from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.watch import Watch
 from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.command import COMMAND_NAMES
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.loaders.io import fs, urls
 from tfdebug.loaders.io.remote import remote_file, retries
 from tfdebug.loaders.io.sources import read_bytes
 
-from support import FIXTURES, ROOT, cli, decoder, normal, save
+from support import FIXTURES, cli, decoder, normal, save
 
 SECRET = "s3cr3t"
 DATA_START = 2**15
@@ -125,7 +126,7 @@ def test_every_other_command_gives_the_report_that_the_disk_gives(s3, web, tmp_p
 def test_watching_sees_a_new_checkpoint_and_outlasts_a_changing_one(web, tmp_path):
     run = trainer_run(tmp_path / "run")
     (run / "checkpoint-400").rename(tmp_path / "later")
-    watch = Watch(f"{web.url}/run", RunOptions(Selection((), (), None, None), None, None, None, False), Gate())
+    watch = Watch(RunOptions(path=f"{web.url}/run", cache=False), Gate())
     with Pool() as pool:
         assert [len(watch.poll(pool).checkpoints) for _ in range(2)] == [0, 3]
         (tmp_path / "later").rename(run / "checkpoint-400")
@@ -366,7 +367,7 @@ def test_a_file_travels_to_another_process_and_shows_no_secret(web, model):
     with urls.redact_secrets([f"{web.url}/model/config.json?{SECRET}"]) as (path,):
         file = fs.file(path)
     assert SECRET not in repr(file)
-    code = "import pickle, sys; from tfdebug.loaders.sources import read_bytes as r; "
+    code = "import pickle, sys; from tfdebug.loaders.io.sources import read_bytes as r; "
     code += "f = pickle.load(sys.stdin.buffer); sys.stdout.buffer.write(r(f, 0, f.size))"
     read = subprocess.run([sys.executable, "-c", code], input=pickle.dumps(file), capture_output=True, check=True)
     assert read.stdout == Path(model, "config.json").read_bytes()
@@ -378,11 +379,17 @@ def test_a_local_path_imports_nothing_remote_and_no_dask(model):
     assert not {"fsspec", "requests", "dask", "distributed", "tfdebug.loaders.io.remote"} & set(loaded)
 
 
-def test_every_function_that_takes_a_path_takes_a_url():
-    texts = [file.read_text() for file in (ROOT / "api/_functions").glob("*.py") if file.name != "arguments.py"]
-    functions = [each for text in texts for each in text.split("\n\n\n") if "gate_for(" in each]
-    assert len(functions) > 5
-    assert [each[:40] for each in functions if not each.startswith("@takes_urls")] == []
+@pytest.mark.parametrize("name", [*COMMAND_NAMES, "load_report"])
+def test_no_function_shows_the_secret_of_a_url(name, web):
+    url = f"{web.url}/absent?signature=hunter2"
+    arguments = [url, url] if name == "compare" else [url]
+    try:
+        shown = repr(getattr(tfdebug, name)(*arguments, **({"first": "nan > 0"} if name == "browse" else {})))
+    except tfdebug.TfdebugError as error:
+        shown = str(error)
+    assert "absent" in shown
+    assert "hunter2" not in shown
+    assert "only the commands" not in shown
 
 
 def test_a_missing_library_names_the_extra(web, monkeypatch):

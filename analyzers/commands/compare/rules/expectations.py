@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from tfdebug.analyzers.commands.compare.pairs import SAME_VALUES, Comparison, Pair, hit
+from tfdebug.analyzers.commands.compare.pairs import SAME_VALUES, Comparison, Pair, closeness_of, hit
 from tfdebug.analyzers.core import globs
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.wording import number, percent, position
@@ -26,7 +26,7 @@ def _inequality(comparison: Comparison, index: int) -> str | None:
         return f"is {list(pair.a.shape)} in A and {list(pair.b.shape)} in B{pair.aside}"
     if pair.undone or (pair.is_rearranged and pair.relation == "changed"):  # perhaps measured in another layout
         return f"differs{pair.aside}"
-    tolerant = comparison.options.closeness is not None
+    tolerant = closeness_of(comparison.options) is not None
     if not (count := int(record["not_close" if tolerant else "changed"])):
         return None
     largest = f", by up to {number(record['largest'])} at {position(record['largest_at'], pair.a.shape)}"

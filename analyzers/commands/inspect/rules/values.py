@@ -219,7 +219,7 @@ def cast_overflow(model: MeasuredModel) -> Iterator[Hit]:
 
     Remedy: keep these tensors in a wider dtype, clamp masks, or apply a scale.
     """
-    if target := model.options.cast:
+    if target := model.cast:
         largest = float_range(DTYPES[target]).largest
         for index in model.where(model.would_be_cast & (model.stats["overflow"] > 0)):
             count, peak = int(model.stats["overflow"][index]), float(model.peak[index])
@@ -242,7 +242,7 @@ def cast_underflow(model: MeasuredModel) -> Iterator[Hit]:
 
     Remedy: keep that tensor in a wider dtype, or apply a scale.
     """
-    stats, target = model.stats, model.options.cast
+    stats, target = model.stats, model.cast
     flushing = model.would_be_cast & (stats["flushed"] > 0)
     advice = "If these values matter, keep their tensors in a wider dtype, or apply a scale before the cast."
     for index in model.where(flushing & (stats["flushed"] == stats["n"] - stats["zeros"]), *MATRICES, *ADAPTER_FACTORS):

@@ -3,7 +3,7 @@ import pytest
 from recorded_training import Net, arming, recorded
 
 import tfdebug
-from tfdebug._functions.activations import activations
+from tfdebug import activations
 
 from support import FIXTURES, cli, normal, note, only, problems, save
 

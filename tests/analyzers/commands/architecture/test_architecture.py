@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tfdebug._functions.architecture import architecture
+from tfdebug import architecture
 from tfdebug.loaders.tensors.reader import Reader
 
 from support import FIXTURES, cli, decoder, normal, only, problems, save

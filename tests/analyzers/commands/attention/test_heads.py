@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from tfdebug import TfdebugError
-from tfdebug._functions.attention import attention
+from tfdebug import TfdebugError, attention
 from tfdebug.analyzers.model.heads import layout
 
 from support import cli, decoder, normal, note, only, problems, save

@@ -3,8 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from tfdebug import TfdebugError
-from tfdebug._functions.attention import attention
+from tfdebug import TfdebugError, attention
 from tfdebug.analyzers.commands.attention import maps as measuring
 
 from support import normal, note, only, save

@@ -8,8 +8,7 @@ from mutation import damaged
 from power_logs import FIELDS, START, draws, kwh, smi_lines, write
 from pytest import approx  # noqa: PT013
 
-from tfdebug import DebugSession, TfdebugError, load_report
-from tfdebug._functions.energy import energy
+from tfdebug import DebugSession, TfdebugError, energy, load_report
 
 from support import FIXTURES, cli, note, only
 

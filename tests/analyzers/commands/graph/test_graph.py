@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import tfdebug
-from tfdebug._functions.graph import graph
+from tfdebug import graph
 
 from support import FIXTURES, cli, note, only, problems
 

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given, settings
 from mutation import damaged
 
-from tfdebug import DebugSession
-from tfdebug._functions.lint import lint
+from tfdebug import DebugSession, lint
 
 from support import FIXTURES, ROOT, cli
 

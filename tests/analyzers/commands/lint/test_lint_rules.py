@@ -4,7 +4,7 @@ from textwrap import dedent
 
 import pytest
 
-from tfdebug._functions.lint import lint
+from tfdebug import lint
 
 IMPORTS = "import torch\nimport torch.nn.functional as F\nfrom torch import nn\n"
 

@@ -3,8 +3,7 @@ from functools import partial
 import pytest
 import torch
 
-from tfdebug import TfdebugError
-from tfdebug._functions.memory import memory
+from tfdebug import TfdebugError, memory
 
 from support import cli, decoder, save
 

@@ -24,9 +24,8 @@ from profiler_files import (
 from servers import serve_web
 from torch.cuda import _memory_viz
 
-from tfdebug import DebugSession, TfdebugError
-from tfdebug._functions.memory import memory
-from tfdebug.analyzers.commands.memory.analyze import analyse_memory
+from tfdebug import DebugSession, TfdebugError, memory
+from tfdebug.analyzers.commands.memory.analyze import analyze
 from tfdebug.analyzers.commands.memory.options import MemoryOptions
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
@@ -182,7 +181,7 @@ def test_a_snapshot_has_its_own_limit_which_leaves_out_references(monkeypatch):
 def test_a_long_snapshot_shows_progress():
     size, told = Path(training_allocator(steps=2500).save()).stat().st_size, []
     with Pool(1, lambda *progress: told.append(progress)) as pool:
-        analyse_memory("snapshot.pickle", MemoryOptions(), Gate(), pool)
+        analyze(MemoryOptions(source="snapshot.pickle"), Gate(), pool)
     assert {planned for _, planned in told} == {size}
     assert size / 2 < told[-1][0] <= size
 

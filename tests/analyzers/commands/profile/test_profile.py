@@ -11,8 +11,7 @@ from mutation import damaged
 from profiler_files import export_to, kernel, profile_training, span, steps_of, write_trace
 from servers import serve_web
 
-from tfdebug import DebugSession, TfdebugError
-from tfdebug._functions.profile import profile
+from tfdebug import DebugSession, TfdebugError, profile
 
 from support import cli, note, only
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tfdebug
-from tfdebug._functions.ranks import ranks
+from tfdebug import ranks
 
 from support import FIXTURES, ROOT, cli, decoder, normal, note, only, problems, save
 

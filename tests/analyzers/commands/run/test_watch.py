@@ -77,7 +77,7 @@ def test_a_damaged_cache_costs_only_time_and_a_full_one_drops_the_oldest(tmp_pat
 class Watcher:
     def __init__(self, folder):
         self.now = 0
-        self._watch = Watch(str(folder), RunOptions(cache=False), Gate(), lambda: self.now)
+        self._watch = Watch(RunOptions(path=folder, cache=False), Gate(), lambda: self.now)
 
     def news(self, wait=0):
         """Polls twice, since a checkpoint is read only once it has stood still."""
@@ -181,5 +181,5 @@ def test_options_that_cannot_work_are_refused(tmp_path, flags):
 def test_a_log_that_has_only_begun_is_no_news(tmp_path):
     write_jsonl(tmp_path / "log.jsonl", healthy_rows()[:3])
     with Pool() as pool:
-        news = Watch(str(tmp_path), RunOptions(), Gate()).poll(pool)
+        news = Watch(RunOptions(path=tmp_path), Gate()).poll(pool)
     assert (news.findings, news.unread) == ([], [])

@@ -6,9 +6,7 @@ import torch
 import transformers
 
 import tfdebug
-from tfdebug import TfdebugError
-from tfdebug._functions.attention import attention
-from tfdebug._functions.saliency import saliency
+from tfdebug import TfdebugError, attention, saliency
 from tfdebug.analyzers.commands.saliency import importance
 
 from support import cli, decoder, normal, note, only, save

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 import pytest
 
-from tfdebug._functions.spectrum import spectrum
+from tfdebug import spectrum
 from tfdebug.analyzers.compute.tasks import Attempt
 from tfdebug.loaders.errors import TfdebugError
 

@@ -9,11 +9,11 @@ import pytest
 import torch
 import transformers
 
-from tfdebug import TfdebugError
-from tfdebug._functions.attention import attention
+from tfdebug import TfdebugError, attention
 from tfdebug.analyzers.commands.attention.head_weights import MeasureHeads
-from tfdebug.analyzers.common.qkv_order import HeadOptions, locate_heads
+from tfdebug.analyzers.common.qkv_order import locate_heads
 from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.options import HeadOptions
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.loaders.checkpoints.load import load_checkpoint
 

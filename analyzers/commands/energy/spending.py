@@ -1,62 +1,57 @@
-"""What a run drew in all, and after its first fault."""
+"""Works out what a training run drew in all, and after its first fault."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from tfdebug.analyzers.commands.energy.costs import consumption, consumption_text, energy_text, factors_of
+from tfdebug.analyzers.commands.energy.costs import consumption, energy_text, factors_of
 from tfdebug.analyzers.commands.energy.integral import Floats
 from tfdebug.analyzers.commands.energy.log_clock import duration, kwh_within, training_waits
 from tfdebug.analyzers.commands.energy.meter import JOULES_PER_KWH, Meter
-from tfdebug.analyzers.commands.energy.options import EnergyOptions
+from tfdebug.analyzers.commands.energy.options import PowerOptions
 from tfdebug.analyzers.commands.energy.report import Consumption, Spending
-from tfdebug.analyzers.commands.run.report import RunReport
-from tfdebug.analyzers.commands.run.timeline import Timeline
-from tfdebug.analyzers.core.report import Skipped
-from tfdebug.analyzers.core.wording import counted, valid_text
+from tfdebug.analyzers.core.report import SourceFile
+from tfdebug.analyzers.core.wording import counted
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.training.logs.log import Clock
 from tfdebug.loaders.training.power.load import find_power_logs
+from tfdebug.loaders.training.runs.find import RunFolder
 
 
-def add_spending(report: RunReport, timeline: Timeline, power_logs: Sequence[str], options: EnergyOptions) -> None:
-    """A power log that was only come upon is no reason to fail the run."""
-    try:
-        report.spending = _spending(report, timeline, power_logs, options)
-    except TfdebugError as error:
-        if power_logs or options != EnergyOptions():
-            raise
-        report.skipped.append(Skipped("energy", valid_text(str(error))))
-    if report.spending and report.spending.after_fault:
-        spent, step = consumption_text(report.spending.after_fault), report.summary.first_fault_step
-        report.summary.headline += f" After step {step:,} the run spent {spent}."
-
-
-def _spending(report: RunReport, timeline: Timeline, logs: Sequence[str], options: EnergyOptions) -> Spending | None:
-    clock, meter = timeline.curves.log.clock if timeline.curves else None, None
+def measure_spending(
+    folder: RunFolder,
+    power_logs: Sequence[str],
+    options: PowerOptions,
+    *,
+    clock: Clock | None,
+    step_range: tuple[int, int],
+    fault_step: int | None,
+) -> tuple[Spending | None, list[SourceFile]]:
+    """Returns a run's energy and the power logs that were read. Without a log or `watts` there is none."""
+    meter = None
     if options.stated_watts is not None:
-        if logs:
+        if power_logs:
             raise TfdebugError("--watts estimates what --power-log measures; give one of them")
-        seconds, remarks = duration(timeline.folder.path, clock, options)
+        seconds, remarks = duration(folder.path, clock, options)
         total = consumption("estimated", seconds, options.stated_watts * seconds / JOULES_PER_KWH, options)
-    elif logs := logs or find_power_logs(timeline.folder.loose_files):
+    elif logs := power_logs or find_power_logs(folder.loose_files):
         meter = Meter(logs, options)
-        report.sources += meter.sources
         total, remarks = consumption("measured", meter.seconds, meter.kwh, options), meter.remarks + _omissions(meter)
-    elif options != EnergyOptions():
-        raise TfdebugError(f"{timeline.folder.path}: holds no power log; name one with --power-log, or give --watts")
+    elif options.has_power_options:
+        raise TfdebugError(f"{folder.path}: holds no power log; name one with --power-log, or give --watts")
     else:
-        return None
+        return None, []
+
     spending = Spending(total=total, factors=factors_of(options), remarks=remarks)
-    if (fault := report.summary.first_fault_step) is not None:
-        first, last = _extent(timeline)
-        if clock and clock.steps[-1] >= fault and training_waits(clock).any():
-            spending.after_fault = _by_the_clock(spending, clock, fault, meter, options)
+    if fault_step is not None:
+        first, last = step_range
+        if clock and clock.steps[-1] >= fault_step and training_waits(clock).any():
+            spending.after_fault = _by_the_clock(spending, clock, fault_step, meter, options)
         elif last > first:
             remarks.append("No log has times for the steps after the fault, so their part is their share of all steps.")
-            share = min(max((last - fault) / (last - first), 0), 1)
+            share = min(max((last - fault_step) / (last - first), 0), 1)
             spending.after_fault = consumption("estimated", share * total.seconds, share * total.kwh, options)
-    return spending
+    return spending, meter.sources if meter else []
 
 
 def _omissions(meter: Meter) -> list[str]:
@@ -65,16 +60,8 @@ def _omissions(meter: Meter) -> list[str]:
     return [gaps] * bool(meter.missing_kwh) + [f"{counted(silent, 'GPU')} gave no readings."] * bool(silent)
 
 
-def _extent(timeline: Timeline) -> tuple[int, int]:
-    """The step that the run started from, and its last."""
-    loss = timeline.curves.log.loss if timeline.curves else None
-    logged = loss.steps.tolist() if loss else []
-    first = max(2 * logged[0] - logged[1], 0) if len(logged) > 1 else 0
-    return first, max([*logged[-1:], *(moment.step or 0 for moment in timeline.moments)], default=0)
-
-
 def _by_the_clock(
-    spending: Spending, clock: Clock, fault: int, meter: Meter | None, options: EnergyOptions
+    spending: Spending, clock: Clock, fault: int, meter: Meter | None, options: PowerOptions
 ) -> Consumption:
     edges, waits = _from_step(clock, fault)
     seconds, total = float(waits.sum()), spending.total

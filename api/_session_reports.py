@@ -3,11 +3,10 @@
 from collections.abc import Callable, Hashable
 from typing import Generic, ParamSpec, TypeVar
 
-from tfdebug.analyzers.core.catalogue import AnyReport
-from tfdebug.analyzers.core.report import Finding
+from tfdebug.analyzers.core.report import Finding, Report
 
 Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result", bound=AnyReport)
+Result = TypeVar("Result", bound=Report)
 
 Listener = Callable[[Finding], None]
 
@@ -15,12 +14,12 @@ Listener = Callable[[Finding], None]
 class SessionReports:
     def __init__(self, most: int) -> None:
         self._most = most
-        self._reports: dict[Hashable, AnyReport] = {}
+        self._reports: dict[Hashable, Report] = {}
         self._listeners: list[tuple[Listener, set[Hashable]]] = []
         self.dropped = 0
 
     @property
-    def reports(self) -> list[AnyReport]:
+    def reports(self) -> list[Report]:
         return list(self._reports.values())
 
     @property
@@ -44,7 +43,7 @@ class SessionReports:
             _tell(listener, told, report)
 
 
-def _tell(listener: Listener, told: set[Hashable], report: AnyReport) -> None:
+def _tell(listener: Listener, told: set[Hashable], report: Report) -> None:
     for finding in report.active_findings:
         steps = finding.evidence.get("steps") or [finding.message if finding.line else None]
         keys = {(report.command, finding.rule, finding.severity, each) for each in finding.tensors or steps}

@@ -1,6 +1,6 @@
-"""`report` as a function."""
+"""Opens a saved report from Python."""
 
-from tfdebug._functions.arguments import takes_urls
+from tfdebug._analysis import takes_urls
 from tfdebug.analyzers.core.report import Report
 from tfdebug.analyzers.core.saved_reports import read_reports
 from tfdebug.loaders.errors import TfdebugError

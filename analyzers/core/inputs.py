@@ -1,0 +1,141 @@
+"""Keeps account of what an analysis reads, and finishes its report."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from msgspec import structs
+
+from tfdebug.analyzers.core import globs
+from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.options import Selection
+from tfdebug.analyzers.core.report import UNREAD, Report, Skipped, SourceFile
+from tfdebug.analyzers.core.rule import Rule, Subject
+from tfdebug.analyzers.core.wording import counted, valid_text
+from tfdebug.loaders.checkpoints.load import load_checkpoint
+from tfdebug.loaders.errors import DefectKind, TfdebugError
+from tfdebug.loaders.io.sources import UnreadableDataError
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, StoredFile
+from tfdebug.loaders.tensors.tensor import DAMAGED, Tensor
+from tfdebug.loaders.types import Weights
+
+HEADERS_ONLY = "only headers were read"
+
+
+class Inputs:
+    """What one analysis opened, and what of that went unread. Every report gets its verdict from `finish`."""
+
+    def __init__(self, labels: Iterable[str], gate: Gate) -> None:
+        """`labels` name the inputs as the user gave them."""
+        self.labels = [valid_text(label) for label in labels]
+        self.checkpoints: list[Checkpoint] = []
+        self.sources: list[SourceFile] = []
+        self._gate = gate
+        self._required: list[Checkpoint] = []
+        self._unread_tensors: Counter[str] = Counter()
+        self._unread_reasons: list[str] = []
+        self._has_gap = False
+
+    def open(self, source: Weights, selection: Selection | None = None, *, headers_only: bool = False) -> Checkpoint:
+        """Loads a checkpoint, or the variant and key of it that `selection` names, and adds it."""
+        variant, key = (selection.variant, selection.key) if selection else (None, None)
+        checkpoint = load_checkpoint(source, variant, key, headers_only=headers_only)
+        self.add(checkpoint)
+        return checkpoint
+
+    def add(self, *checkpoints: Checkpoint, required: bool = True) -> None:
+        """Adds checkpoints that were loaded elsewhere. The report is incomplete if a required one lost tensors."""
+        for checkpoint in checkpoints:
+            self.checkpoints.append(checkpoint)
+            self.list_files(checkpoint.files)
+        if required:
+            self._required += checkpoints
+
+    def list_files(self, files: Iterable[StoredFile]) -> None:
+        """Lists files in the report without holding them to stay unchanged, since a live job appends to its logs."""
+        self.sources += [SourceFile(valid_text(each.file.path), each.format, each.file.size) for each in files]
+
+    def select(self, names: Sequence[str], selection: Selection, noun: str = "tensor") -> list[int]:
+        """Returns the indices of the names that `include` and `exclude` leave, and raises if they leave none."""
+        selected = globs.select(names, selection.include, selection.exclude)
+        if names and not selected:
+            self.reject_empty_selection(f"none of its {counted(len(names), noun)}")
+        return selected
+
+    def reject_empty_selection(self, outcome: str, label: str | None = None) -> None:
+        """Raises, unless the match may lie in a damaged file, which the report will then name."""
+        if not self.may_have_lost_tensors:
+            raise TfdebugError(f"{label or self.labels[0]}: --include and --exclude select {outcome}")
+
+    def record_failures(self, tensors: list[Tensor], failures: Mapping[int, UnreadableDataError]) -> None:
+        """Marks in `tensors` those whose data could not be decoded, and adds a defect for each file that held one."""
+        by_file: dict[str, list[int]] = {}
+        for index, error in sorted(failures.items()):
+            by_file.setdefault(error.path, []).append(index)
+            tensors[index] = structs.replace(tensors[index], boxes=(), unreadable=DAMAGED)
+        for path, indices in by_file.items():
+            names = tuple(tensors[index].name for index in indices)
+            detail = f"{os.path.basename(path)} is damaged: in {names[0]}, {failures[indices[0]].detail}"
+            self._holder_of(path).defects.append(Defect(DefectKind.MALFORMED, (path,), detail, names))
+            self.mark_incomplete()
+
+    def _holder_of(self, path: str) -> Checkpoint:
+        holders = (each for each in self.checkpoints if any(stored.file.path == path for stored in each.files))
+        return next(holders, self.checkpoints[-1])
+
+    def mark_tensors_unread(self, tensors: Iterable[Tensor]) -> None:
+        self._unread_tensors.update(map(why_unread, tensors))
+
+    def mark_unread(self, reason: str) -> None:
+        """Notes that something other than a tensor went unread."""
+        self._unread_reasons.append(reason)
+
+    def mark_incomplete(self) -> None:
+        """Notes a gap that the report explains in some other place."""
+        self._has_gap = True
+
+    @property
+    def may_have_lost_tensors(self) -> bool:
+        return any(map(loses_tensors, self._required))
+
+    @property
+    def is_complete(self) -> bool:
+        return not (self._unread_tensors or self._unread_reasons or self._has_gap or self.may_have_lost_tensors)
+
+    @property
+    def unread(self) -> list[Skipped]:
+        """What went unread and why: files, then tensors, then all else."""
+        reasons = [
+            defect.detail
+            for checkpoint in self.checkpoints
+            for defect in checkpoint.defects
+            if defect.flaw in (DefectKind.UNREADABLE, DefectKind.EXTERNAL_LINK)
+        ]
+        reasons += [f"{counted(count, 'tensor')} not read: {why}" for why, count in self._unread_tensors.items()]
+        return [Skipped(UNREAD, reason) for reason in reasons + self._unread_reasons]
+
+    def check_unchanged(self) -> None:
+        for checkpoint in self.checkpoints:
+            checkpoint.check_unchanged()
+
+    def finish(self, report: Report, rules: Iterable[Rule[Subject]], subject: Subject) -> None:
+        """Fills in what was and was not read, runs the rules, sets the verdict, and checks that no file changed."""
+        report.sources = self.sources
+        report.skipped = [Skipped(each.check, valid_text(each.reason)) for each in self.unread + report.skipped]
+        report.summary.other_weights += [valid_text(path) for each in self.checkpoints for path in each.passed_over]
+        self._gate.judge(report, rules, subject, complete=self.is_complete)
+        self.check_unchanged()
+
+
+def loses_tensors(checkpoint: Checkpoint) -> bool:
+    """Returns whether a damaged or missing file may hold tensors that were never even listed."""
+    defects = [defect for defect in checkpoint.defects if defect.flaw.may_lose_tensors]
+    if not defects:
+        return False
+    paths = {tensor.path for tensor in checkpoint.tensors}
+    names = {tensor.name for tensor in checkpoint.tensors}
+    return not all(paths.issuperset(defect.paths) and names.issuperset(defect.tensors) for defect in defects)
+
+
+def why_unread(tensor: Tensor) -> str:
+    return tensor.unreadable or HEADERS_ONLY

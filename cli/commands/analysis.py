@@ -1,0 +1,62 @@
+"""Runs an analysis with a progress bar, and publishes its reports."""
+
+from collections.abc import Callable, Iterator
+from importlib import import_module
+
+from tfdebug._analysis import Analysis
+from tfdebug.analyzers.core.command import Command
+from tfdebug.analyzers.core.options import Argument, Options, declared_options
+from tfdebug.analyzers.core.report import UNREAD, Report
+from tfdebug.analyzers.core.wording import valid_text
+from tfdebug.cli.options import Listing, Output
+from tfdebug.cli.parameters import Values
+from tfdebug.cli.progress import Progress
+from tfdebug.cli.publish import publish
+from tfdebug.cli.text import print_to_stderr
+from tfdebug.cli.views.ranking import check_sort_key
+from tfdebug.loaders.errors import RemoteError, TfdebugError
+
+
+def execute(command: Command, values: Values, on_report: Callable[[Report], None] = lambda _: None) -> int:
+    """Publishes a report for each input, and returns the highest exit code."""
+    output, listing = Output.from_values(values), Listing.from_values(values)
+    if listing.sort is not None:  # before the analysis, so that a wrong key costs no time
+        check_sort_key(listing, import_module(f"tfdebug.cli.views.{command.name}").SORT_KEYS)
+    analysis = Analysis(command, _values_for_each_report(command, values))
+
+    def reports() -> Iterator[Report]:
+        for options in analysis.options:
+            report = _report(analysis, options, output)
+            on_report(report)
+            yield report
+
+    policy_file = analysis.gate.policy.config
+    protected = [*analysis.paths, policy_file] if policy_file else analysis.paths
+    with analysis:
+        return publish(reports(), output, listing, protected)
+
+
+def _values_for_each_report(command: Command, values: Values) -> list[Values]:
+    first = declared_options(command.options)[0]
+    if isinstance(first.spec, Argument) and first.spec.report_each:
+        return [values | {first.name: path} for path in values[first.name]]
+    return [values]
+
+
+def _report(analysis: Analysis, options: Options, output: Output) -> Report:
+    """Returns one input's report. Of several inputs, one that cannot be judged gets a report that says so."""
+    try:
+        with Progress(output.quiet) as progress:
+            report = analysis.report(options, progress.update)
+    except (TfdebugError, RemoteError) as error:
+        if len(analysis.options) == 1:
+            raise
+        print_to_stderr(str(error))
+        message, labels = valid_text(str(error)), [valid_text(label) for label in options.labels]
+        report = analysis.command.report_type(inputs=labels, error=message, policy=analysis.gate.policy)
+        report.summary.headline = f"Could not be judged: {message}."
+        return report
+    if report.exit_code == 2:
+        reason = next((each.reason for each in report.skipped if each.check == UNREAD), "a file could not be read")
+        print_to_stderr(f"{', '.join(options.labels)}: incomplete: {reason}; --allow-incomplete accepts that")
+    return report
