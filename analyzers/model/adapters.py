@@ -13,6 +13,8 @@ from tfdebug.loaders.tensors.checkpoint import Component
 from tfdebug.loaders.tensors.reader import Reader
 
 _FACTOR_SUFFIX = re.compile(r"[._]lora[._].*", re.IGNORECASE)
+_ADAPTER_NAME = re.compile(r"(?:(\.lora_(?:embedding_)?[AB])|\.modules_to_save)\.(?!weight$|bias$)[^.]+|\.default\b")
+"""The name of a PEFT adapter: any name after a LoRA factor or `modules_to_save`, and `default` anywhere."""
 
 
 class Pair(Struct):
@@ -21,6 +23,21 @@ class Pair(Struct):
     module: str
     a: int | None = None
     b: int | None = None
+
+
+def has_adapter_name(name: str) -> bool:
+    """Whether a parameter's name holds its PEFT adapter's, as in a live model."""
+    return bool(_ADAPTER_NAME.search(name))
+
+
+def without_adapter_name(name: str) -> str:
+    """Returns the name as PEFT saves it: `lora_A.weight` for the live model's `lora_A.default.weight`."""
+    return _ADAPTER_NAME.sub(r"\1", name)
+
+
+def is_embedding_factor(name: str) -> bool:
+    """Whether this LoRA factor adapts an embedding, whose factors PEFT stores the other way round."""
+    return "lora_embedding" in name
 
 
 def find_pairs(anatomy: Anatomy, component: Component) -> list[Pair]:
@@ -36,7 +53,7 @@ def ranks_of(anatomy: Anatomy, pair: Pair) -> Iterator[int]:
     """The rank by each factor. An embedding's factors are stored the other way round."""
     for index, axis in ((pair.a, 0), (pair.b, 1)):
         if index is not None and len(shape := anatomy.tensors[index].shape) > 1:
-            yield shape[1 - axis if "lora_embedding" in anatomy.tensors[index].name else axis]
+            yield shape[1 - axis if is_embedding_factor(anatomy.tensors[index].name) else axis]
 
 
 def has_own_ranks(component: Component) -> bool:

@@ -15,6 +15,8 @@ from tfdebug.analyzers.model.roles import (
     Role,
     holds_a_mask,
     module_of,
+    names_a_token_table,
+    names_a_vocabulary_head,
     names_quantized_codes,
     role_from_header,
     role_if_quantized,
@@ -31,8 +33,6 @@ _FEWEST_REPEATS = 4
 _POSITIONAL = re.compile(r"(?:^|[./])(?:arr|tensor|variable)_$", re.IGNORECASE)
 """What writers call tensors that were given no name. The number that follows makes no peers of them."""
 
-_TOKEN_TABLE = re.compile(r"embed_tokens|wte|word_emb.*|tok(en)?_emb.*|shared|embed_in|emb(ed|eddings?)?|text_emb.*")
-_HEAD = re.compile(r"lm_head|embed_out|output(_projection|_layer)?|proj_out|vocab_projector|decoder|head|unembed")
 _TALLEST_MATRIX = 16
 """No layer widens its input more than this, so a taller table outside the blocks is a vocabulary."""
 
@@ -167,14 +167,14 @@ class Anatomy:
             for group in self.groups_in(component)
             if len(group.members) == 1 and (group.role in MATRICES or group.role is Role.NORM_GAIN)
         ]
-        tables = [group for group, shape, module in lone if len(shape) <= 2 and _TOKEN_TABLE.fullmatch(module)]
+        tables = [group for group, shape, module in lone if len(shape) <= 2 and names_a_token_table(module)]
         if not tables:
             unnamed = [
                 group
                 for group, shape, module in lone
                 if len(shape) == 2
                 and group.role is Role.MATRIX
-                and not _HEAD.fullmatch(module)
+                and not names_a_vocabulary_head(module)
                 and _is_sized_like_a_vocabulary(shape, vocabulary)
             ]
             tables = unnamed[:1]
@@ -185,7 +185,7 @@ class Anatomy:
             self.token_tables += group.members
         for group, shape, module in lone:
             sized = len(shape) == 2 and (shape in shapes or (shape[0] in vocabulary and shape[0] != shape[1]))
-            named = module == "lm_head" or (sized and _HEAD.fullmatch(module))
+            named = module == "lm_head" or (sized and names_a_vocabulary_head(module))
             unnamed_head = sized and group.role is Role.MATRIX and shape[0] > 2 * shape[1]
             if group.pattern not in patterns and (named or unnamed_head):
                 group.role = Role.HEAD

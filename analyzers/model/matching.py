@@ -8,22 +8,19 @@ from typing import Literal
 from msgspec import structs
 
 from tfdebug.analyzers.model import llama_cpp
-from tfdebug.analyzers.model.wrappers import WRAPPER
+from tfdebug.analyzers.model.adapters import has_adapter_name, without_adapter_name
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.tensors.parameter_names import without_wrappers
 from tfdebug.loaders.tensors.tensor import Tensor
 
 MatchedBy = Literal["name", "prefix", "rename", "content", "similarity", "tie", "fusion"]
 """`similarity` is a guess: the nearest tensor of the same shape."""
 
-_OTHER_WRAPPERS = re.compile(r"(?<![^./])(?:module|base_model\.model|base_layer)\.")
 _OLD_SPELLINGS = {"gamma": "weight", "beta": "bias"}
 _DEEPEST_PREFIX = 3
 _MOST_PREFIXES = 4
 
 Renamer = Callable[[str], str]
-
-_ADAPTER_NAME = re.compile(r"(?<=\.lora_[AB])\.[^.]+(?=\.)|\.modules_to_save\.[^.]+|\.default\b")
-"""PEFT leaves these parts out of what it saves."""
 
 
 class Matching:
@@ -56,8 +53,13 @@ class Matching:
 
 def canonical_name(name: str) -> str:
     """Without wrappers and old spellings."""
-    module, dot, leaf = _OTHER_WRAPPERS.sub("", WRAPPER.sub("", name)).rpartition(".")
+    module, dot, leaf = without_wrappers(name).rpartition(".")
     return module + dot + _OLD_SPELLINGS.get(leaf, leaf)
+
+
+def canonical_saved_name(name: str) -> str:
+    """Returns the canonical name that PEFT would save this parameter under, which lacks the adapter's name."""
+    return canonical_name(without_adapter_name(name))
 
 
 def parse_renames(renames: Sequence[str]) -> Renamer:
@@ -154,6 +156,6 @@ def _splits(name: str) -> Iterator[tuple[str, str]]:
 
 def match_live_names(live: Sequence[Tensor], saved: Sequence[Tensor]) -> dict[int, int]:
     """From indices in `live` to indices in `saved`."""
-    if not any(_ADAPTER_NAME.search(tensor.name) for tensor in saved):
-        live = [structs.replace(tensor, name=_ADAPTER_NAME.sub("", tensor.name)) for tensor in live]
+    if not any(has_adapter_name(tensor.name) for tensor in saved):
+        live = [structs.replace(tensor, name=without_adapter_name(tensor.name)) for tensor in live]
     return {index: other for index, (other, _) in match_names(live, saved).pairs.items()}

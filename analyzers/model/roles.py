@@ -6,10 +6,11 @@ knows a model's name.
 
 import math
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from enum import StrEnum
 
 from tfdebug.loaders.tensors.dtypes import Record
+from tfdebug.loaders.tensors.parameter_names import PARAMETER_LEAVES, RUNNING_MEAN_LEAF, RUNNING_VARIANCE_LEAF
 from tfdebug.loaders.tensors.tensor import Tensor
 
 
@@ -47,14 +48,20 @@ STATISTICS = frozenset({Role.RUNNING_MEAN, Role.RUNNING_VARIANCE})
 LEARNED = MATRICES | VECTORS | ADAPTER_FACTORS
 
 _LEAF = re.compile(r"(?:^|[./])([^./]*?)(?::(?:\d+|\*))?$")
-_WEIGHT_LEAVES = ("weight", "kernel", "w", "embeddings", "embedding")
+_GENERIC_LEAVES = ("weight", "kernel", "w")
+"""The leaves that say nothing of the layer that they belong to."""
+_WEIGHT_LEAVES = (*_GENERIC_LEAVES, "embeddings", "embedding")
+_PARAMETER_LEAVES = frozenset({*PARAMETER_LEAVES, *_WEIGHT_LEAVES})
+_PARAMETER_WORD = re.compile("|".join((*PARAMETER_LEAVES, "scale", "emb", "token", "lora", "param")))
+_UNLEARNED_LEAVES = ("alpha", "final_logits_bias", "e_score_correction_bias")
+"""Buffers that look like parameters: a LoRA's scale, the BART family's row of zeros, and a router's balancing term."""
 
 _BY_LEAF = [
     (role, re.compile(pattern))
     for role, pattern in [
-        (Role.RUNNING_VARIANCE, r"(running|moving)_var(iance)?|_?var(iance)?"),
+        (Role.RUNNING_VARIANCE, rf"{RUNNING_VARIANCE_LEAF}|_?var(iance)?"),
         (Role.MOMENT, r"(max_)?exp_avg(_sq(_row|_col)?)?|exp_inf|momentum_buffer|(square|grad)_avg|(row|col)_var"),
-        (Role.RUNNING_MEAN, r"(running|moving)_mean|_?mean"),
+        (Role.RUNNING_MEAN, rf"{RUNNING_MEAN_LEAF}|_?mean"),
         (Role.INDEX, r".*(_ids|_idx|_index|_indices|_tracked)|(global_)?step|version"),
         (Role.MASK, r"(.*_)?mask|masked_bias|tril"),
         (Role.CONSTANT, r"inv_freqs?|freqs(_cis|_cos|_sin)?|(cos|sin)_cached|.*_?window|mel_filters|pe|.*coords_table"),
@@ -75,6 +82,23 @@ _EMBEDDING = re.compile(
 _NOT_A_TABLE = re.compile(r"proj|linear|dense|mlp|conv|^fc|patch|norm|time|_(in|out)put|embedder|mapping|^emb_layers")
 _GAIN_LEAF = re.compile(r"weight|gamma|scale|g|.*norm(_weight|_scale)?")
 _BIAS_LEAF = re.compile(r"(.*_)?bias(_.*)?|beta|b|offset")
+
+_TOKEN_TABLE = re.compile(r"embed_tokens|wte|word_emb.*|tok(en)?_emb.*|shared|embed_in|emb(ed|eddings?)?|text_emb.*")
+_VOCABULARY_HEAD = re.compile(
+    r"lm_head|embed_out|output(_projection|_layer)?|proj_out|vocab_projector|decoder|head|unembed"
+)
+_LINEAR = re.compile(r"(.*_)?(proj|dense|linear|fc|conv)[0-9]?|query|key|value|c_attn|qkv|to_[qkv]|w[qkvo123]")
+_ATTENTION = re.compile(r"attn|attention")
+_FEED_FORWARD = re.compile(r"mlp|ffn|feed_?forward|intermediate|fc[12]|relu|\*\.output\.|\.ff\.|moe|expert|pwconv")
+_TASK_HEAD = re.compile(r"^[^*]*(head|classifier|predictions|predictor|\bscore\b|\bfc\b|vocab_|qa_outputs)")
+_EXPERT = re.compile(r"experts?[._/]")
+
+_LOCAL_STATE = re.compile(r"running_|queue|cache|amax|observer|fake_quant|(min|max)_val|_extra_state|weight_[uv]$")
+_SLICED_NORM = re.compile(r"mixer\.norm|ssm|group_?norm|sub_?(ln|norm)|(^|\.)[qk]_?(layer)?_?norm")
+_UNSLICED = re.compile(
+    r"(o_proj|down_proj|4h_to_h|fc2|linear_proj|(attention|output)\.dense|(attn|attention)\.out_proj|c_proj|wo|w2)\.bias$"
+    r"|(position_embeddings|wpe|router)\.weight$"
+)
 
 _OBSERVER = re.compile(r"(activation_post_process(_[0-9*]+)?|fake_quant)\.\w+$")
 """What torch.ao adds to a model to find its scales."""
@@ -104,9 +128,92 @@ def sibling(name: str, leaf: str) -> str:
     return re.sub(r"[^./:]*(?=(:[0-9]+)?$)", leaf, name, count=1)
 
 
+def weights_beside(bias: str) -> Iterator[str]:
+    """Yields the names that the weight of this bias's layer may have."""
+    return (sibling(bias, leaf) for leaf in ("weight", "kernel", "gamma", "scale"))
+
+
 def is_parameter(name: str) -> bool:
     """Whether the name is a layer's weight or bias, as opposed to a buffer that may hold anything."""
-    return leaf_of(name) in (*_WEIGHT_LEAVES, "bias", "gamma", "beta")
+    return leaf_of(name) in _PARAMETER_LEAVES
+
+
+def may_name_a_parameter(name: str) -> bool:
+    """Whether the leaf holds any word for a parameter, as `cls_token` does. This is looser than `is_parameter`."""
+    return bool(_PARAMETER_WORD.search(leaf_of(name)))
+
+
+def names_an_unlearned_value(name: str) -> bool:
+    """Whether the name is that of a known buffer which has the shape of a parameter."""
+    return leaf_of(name) in _UNLEARNED_LEAVES
+
+
+def names_frequencies(name: str) -> bool:
+    """Whether the name is that of a table of frequencies, such as a rotary embedding's."""
+    return "freq" in leaf_of(name)
+
+
+def names_a_running_statistic(name: str) -> bool:
+    """Whether the name is that of a running average, such as a batch norm's mean."""
+    return leaf_of(name).startswith(("running_", "moving_"))
+
+
+def names_local_state(name: str) -> bool:
+    """Whether each rank updates this tensor from its own batches, as with a cache or an observer."""
+    return bool(_LOCAL_STATE.search(name))
+
+
+def names_an_expert(name: str) -> bool:
+    """Whether the tensor belongs to an expert, routed or shared."""
+    return bool(_EXPERT.search(name))
+
+
+def names_a_sliced_norm(name: str) -> bool:
+    """Whether this is a norm within a layer, which tensor parallelism may slice along with the layer."""
+    return bool(_SLICED_NORM.search(name))
+
+
+def names_an_unsliced_weight(name: str) -> bool:
+    """Whether tensor parallelism copies this weight or bias to every rank.
+
+    A row-parallel layer adds its bias after the ranks' sum. Positions and routers are too small to slice.
+    """
+    return bool(_UNSLICED.search(name))
+
+
+def names_a_token_table(module: str) -> bool:
+    """Whether a result of `module_of` is a usual name for the token embedding."""
+    return bool(_TOKEN_TABLE.fullmatch(module))
+
+
+def names_a_vocabulary_head(module: str) -> bool:
+    """Whether a result of `module_of` is a usual name for the layer that maps back to the vocabulary."""
+    return bool(_VOCABULARY_HEAD.fullmatch(module))
+
+
+def names_a_linear_layer(module: str) -> bool:
+    """Whether a result of `module_of` is a usual name for a linear layer or a convolution."""
+    return bool(_LINEAR.fullmatch(module))
+
+
+def names_attention(pattern: str) -> bool:
+    """Whether a pattern, in lower case, lies within an attention layer."""
+    return bool(_ATTENTION.search(pattern))
+
+
+def names_feed_forward(pattern: str) -> bool:
+    """Whether a pattern, in lower case, lies within a feed-forward layer."""
+    return bool(_FEED_FORWARD.search(pattern))
+
+
+def names_a_task_head(pattern: str) -> bool:
+    """Whether a pattern, in lower case, lies within a head outside the blocks, such as a classifier."""
+    return bool(_TASK_HEAD.search(pattern))
+
+
+def may_name_a_convolution(pattern: str) -> bool:
+    """Whether a tensor of three axes under this pattern, in lower case, would be a convolution's kernel."""
+    return leaf_of(pattern) in ("weight", "weight_v", "original1") or "conv" in pattern
 
 
 def unobserved_bound(name: str) -> float | None:
@@ -145,7 +252,7 @@ def role_if_quantized(role: Role, pattern: str, tensor: Tensor) -> Role:
 def module_of(name: str) -> str:
     """The last part that says what the tensor belongs to: `q_proj` of `attn.q_proj.weight`, and `cls_token` itself."""
     parts = [part for part in re.split(r"[./]", name.lower()) if not part.isdigit() and part != "*"] or [""]
-    return parts[-2] if len(parts) > 1 and leaf_of(name) in _WEIGHT_LEAVES[:3] else parts[-1]
+    return parts[-2] if len(parts) > 1 and leaf_of(name) in _GENERIC_LEAVES else parts[-1]
 
 
 def role_from_header(pattern: str, tensor: Tensor) -> Role:

@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
-_WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+from tfdebug.loaders.tensors.parameter_names import DATA_PARALLEL, WRAPPERS
+
+_RESERVED = frozenset(wrapper.attribute for wrapper in WRAPPERS if wrapper.is_reserved)
 _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
@@ -13,7 +15,8 @@ def modules_of(model: Any) -> dict[str, Any]:
     names, modules = {"": ""}, {"": model}
     for path, module in list(model.named_modules())[1:]:
         parent, _, own = path.rpartition(".")
-        is_wrapped = own in _WRAPPED or (own == "module" and isinstance(model.get_submodule(parent), _PARALLEL))
+        is_replica = own == DATA_PARALLEL.attribute and isinstance(model.get_submodule(parent), _PARALLEL)
+        is_wrapped = own in _RESERVED or is_replica
         names[path] = names[parent] if is_wrapped else f"{names[parent]}.{own}".removeprefix(".")
         modules[names[path]] = module
     return modules

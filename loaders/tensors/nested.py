@@ -9,7 +9,16 @@ from msgspec import structs
 from tfdebug.loaders import limits
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, SavedOptimizer
-from tfdebug.loaders.tensors.state_keys import MODEL_KEYS, Keys, Kind, Leaf, StateKeys, names_a_parameter
+from tfdebug.loaders.tensors.parameter_names import DATA_PARALLEL
+from tfdebug.loaders.tensors.state_keys import (
+    MODEL_KEYS,
+    STATE_DICT_KEYS,
+    Keys,
+    Kind,
+    Leaf,
+    StateKeys,
+    names_a_parameter,
+)
 from tfdebug.loaders.tensors.tensor import Tensor
 
 Tree = Any
@@ -135,7 +144,7 @@ def _wrapper(leaves: Sequence[Leaf]) -> tuple[str, ...]:
         if key is not None:
             # In a nested tree of parameters, `model` beside `lm_head` is a module and no wrapper.
             is_state_dict = any(len(rest) == 1 and "." in rest[0] for rest in below[key])
-            if key in ("model", "module", "net") and len(below) > 1 and not is_state_dict:
+            if key in ("model", DATA_PARALLEL.attribute, "net") and len(below) > 1 and not is_state_dict:
                 key = key if any(rest[0] in MODEL_KEYS or len(rest) == 1 for rest in below[key]) else None
         elif len(below) == 1 and not has_loose_weights:
             ((only, rests),) = below.items()
@@ -155,9 +164,11 @@ def apply_key(checkpoint: Checkpoint, key: str) -> bool:
         return False
     names = {tensor.name for tensor in chosen}
     inner = [(tuple(t.name[len(prefixes[0]) :].split(".", 1)), t) for t in chosen]
-    wrapped = next(
-        (f"{k}." for k in (*MODEL_KEYS[:3], "module") if all(keys[0] == k and len(keys) > 1 for keys, _ in inner)), ""
-    )
+    wrapped = ""
+    for inner_key in (*STATE_DICT_KEYS, DATA_PARALLEL.attribute):
+        if all(keys[0] == inner_key and len(keys) > 1 for keys, _ in inner):
+            wrapped = f"{inner_key}."
+            break
     checkpoint.wrapper = prefixes[0] + wrapped
     checkpoint.tensors = [structs.replace(t, name=t.name[len(checkpoint.wrapper) :] or t.name) for t in chosen]
     checkpoint.other_tensors = [tensor for tensor in everything if tensor.name not in names]

@@ -5,30 +5,19 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from functools import cached_property, lru_cache
 
+from tfdebug.loaders.tensors.parameter_names import DATA_PARALLEL, is_parameter_key
 from tfdebug.loaders.tensors.tensor import Tensor
 
 Keys = tuple[str, ...]
 Leaf = tuple[Keys, Tensor]
 
-MODEL_KEYS = (
-    "state_dict",
-    "model_state_dict",
-    "model_state",
-    "model",
-    "module",
-    "net",
-    "network",
-    "params",
-    "weights",
-)
+STATE_DICT_KEYS = ("state_dict", "model_state_dict", "model_state")
+MODEL_KEYS = (*STATE_DICT_KEYS, "model", DATA_PARALLEL.attribute, "net", "network", "params", "weights")
+"""The keys that scripts save a model under, the surest first."""
 _DEEPEST_KEY = 2
 """Further down, a key is a module's name, unless it is plainly a figure's."""
 
 _WORD = re.compile(r"m?AP|m?IoU|[fF]1|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_PARAMETER = re.compile(
-    r"(?:^|[._/])(weights?|bias(es)?|kernel|embeddings?|params|log_alpha|logit_scale|w|b)(_\w+|:0)?$|\.(gamma|beta)$",
-    re.I,
-)
 _OPTIMIZER = re.compile(r"\b(optimi[sz]ers?|opt(im)? (\w+ )?states?|param groups)\b")
 _PERHAPS_OPTIMIZER = re.compile(r"\bopt(im)?s?\b")
 _SLOT = re.compile(r"(.*_)?state|[mv]s?|[mn]u|trace|moment.*|velocit.*|exp_avg.*|.*_avg|sum_of_squares", re.I)
@@ -65,7 +54,7 @@ class _Hint(Enum):
 
 
 def names_a_parameter(name: str) -> bool:
-    return bool(_PARAMETER.search(name)) and _hint(name) is not _Hint.FIGURE
+    return is_parameter_key(name) and _hint(name) is not _Hint.FIGURE
 
 
 @lru_cache(maxsize=4096)

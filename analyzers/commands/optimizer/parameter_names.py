@@ -1,11 +1,11 @@
 """Gives positional ids their names, where that is safe. A wrong name is worse than none."""
 
-import re
 from collections import Counter
 from collections.abc import Sequence
 
+from tfdebug.analyzers.model.adapters import without_adapter_name
 from tfdebug.analyzers.model.anatomy import Anatomy
-from tfdebug.analyzers.model.roles import STATISTICS, Role, leaf_of
+from tfdebug.analyzers.model.roles import STATISTICS, Role, names_frequencies
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
@@ -22,8 +22,6 @@ _ORDERS = (
     output.dense output.LayerNorm | pooler.dense classifier""",
 )
 """The order of definition in three families of layouts: before the blocks, within each, and after them."""
-
-_ADAPTER_PART = re.compile(r"\.lora_[AB](\.[^.]+)?$")
 
 
 def infer_names(
@@ -53,7 +51,7 @@ def infer_names(
 
 def _is_parameter(tensor: Tensor, anatomy: Anatomy) -> bool:
     role = anatomy.group_of(anatomy.index_of[tensor.name]).role
-    return role not in (*STATISTICS, Role.MASK, Role.INDEX) and "freq" not in leaf_of(tensor.name)
+    return role not in (*STATISTICS, Role.MASK, Role.INDEX) and not names_frequencies(tensor.name)
 
 
 def _fit(shapes: Sequence[Shape | None], order: Sequence[Tensor]) -> list[Tensor]:
@@ -78,9 +76,9 @@ def _in_known_order(tensors: list[Tensor], anatomy: Anatomy) -> list[Tensor] | N
 
 
 def _place(tensor: Tensor, numbers: tuple[int, ...], sections: list[list[str]]) -> tuple[int, ...] | None:
-    module, _, leaf = tensor.name.rpartition(".")
+    module, _, leaf = without_adapter_name(tensor.name).rpartition(".")
     within = (".lora_B" in module, leaf == "bias")
-    module = "." + _ADAPTER_PART.sub("", module)
+    module = "." + module.removesuffix(".lora_A").removesuffix(".lora_B")
     for section, parts in enumerate(sections):
         if len(numbers) == (section == 1) and leaf in ("weight", "bias"):
             lead = f".{numbers[0]}." if numbers else "."

@@ -13,7 +13,16 @@ from tfdebug.analyzers.compute.measure.differences import measure_differences
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.model.anatomy import Anatomy
-from tfdebug.analyzers.model.roles import LEARNED, MATRICES, Role, leaf_of
+from tfdebug.analyzers.model.roles import (
+    LEARNED,
+    MATRICES,
+    Role,
+    may_name_a_parameter,
+    names_a_sliced_norm,
+    names_an_expert,
+    names_an_unsliced_weight,
+    names_local_state,
+)
 from tfdebug.loaders.tensors.tensor import Tensor
 from tfdebug.loaders.training.per_rank import Part
 
@@ -24,16 +33,6 @@ _COPIES = 0.9
 _LONE_COPIES = 0.99
 """The same for a table outside the blocks. Its halves share their mean row, and reach 0.94 in all-MiniLM-L6-v2."""
 _PROBES = 9
-
-_OWN_STATE = re.compile(r"running_|queue|cache|amax|observer|fake_quant|(min|max)_val|_extra_state|weight_[uv]$")
-_EXPERT = re.compile(r"experts?[._]")
-_PARAMETER = re.compile(r"weight|bias|kernel|gamma|beta|scale|emb|token|lora|param")
-_SLICED_NORM = re.compile(r"mixer\.norm|ssm|group_?norm|sub_?(ln|norm)|(^|\.)[qk]_?(layer)?_?norm")
-_UNSLICED = re.compile(
-    r"(o_proj|down_proj|4h_to_h|fc2|linear_proj|(attention|output)\.dense|(attn|attention)\.out_proj|c_proj|wo|w2)\.bias$"
-    r"|(position_embeddings|wpe|router)\.weight$"
-)
-"""A row-parallel layer adds its bias after the ranks' sum. Positions and routers are too small to slice."""
 
 
 class Holding(Struct, eq=False):
@@ -73,7 +72,7 @@ class _Stage:
         self._roles = {
             tensor.name: role
             for index, tensor in enumerate(anatomy.tensors)
-            if (role := anatomy.group_of(index).role) in LEARNED and not _OWN_STATE.search(tensor.name)
+            if (role := anatomy.group_of(index).role) in LEARNED and not names_local_state(tensor.name)
         }
 
     def compare(self, layout: Layout | None) -> None:
@@ -99,7 +98,7 @@ class _Stage:
             for each in self._members:
                 by_slice[each.part.slice].append(each)
             return list(by_slice.values())
-        names = [name for name in self._roles if not _EXPERT.search(name)]
+        names = [name for name in self._roles if not names_an_expert(name)]
         names = [name for name in names if self._roles[name] in MATRICES] or names
         probes = names[:: max(len(names) // _PROBES, 1)]
         slices: list[list[Holding]] = []
@@ -113,15 +112,16 @@ class _Stage:
         return slices
 
     def _unsliced(self) -> list[str]:
-        """What tensor parallelism copies: the norms over the model's width, and what `_UNSLICED` names."""
+        """Returns what tensor parallelism copies to every rank: the norms over the model's width, and a few weights."""
         sizes = {tensor.name: tensor.count for tensor in self._anatomy.tensors}
-        gains = [name for name, role in self._roles.items() if role is Role.NORM_GAIN and not _SLICED_NORM.search(name)]
+        gains = [name for name, role in self._roles.items() if role is Role.NORM_GAIN and not names_a_sliced_norm(name)]
         widths = [size for size, _ in Counter(sizes[name] for name in gains).most_common(1)]
         norms = {name.removesuffix("weight") for name in gains if sizes[name] in widths}
         return [
             name
             for name in self._roles
-            if (re.sub("(weight|bias)$", "", name) in norms or _UNSLICED.search(name)) and not _EXPERT.search(name)
+            if (re.sub("(weight|bias)$", "", name) in norms or names_an_unsliced_weight(name))
+            and not names_an_expert(name)
         ]
 
     def _evident_copies(self, firsts: list[Holding]) -> Iterator[str]:
@@ -140,7 +140,7 @@ class _Stage:
             if name in each.tensors:
                 by_shape[each.tensors[name].shape].append(each)
         for first, *others in by_shape.values():
-            if _EXPERT.search(name):  # each rank may have experts of its own, under the same names
+            if names_an_expert(name):  # each rank may have experts of its own, under the same names
                 others = [each for each in others if max(self._correlations([name], first, each), default=0) > _COPIES]
             if others:
                 yield [first, *others]
@@ -176,4 +176,4 @@ class _Stage:
 
 def may_be_own(name: str) -> bool:
     """A file does not say which tensors are buffers, nor which experts began as copies and were meant to part."""
-    return bool(_EXPERT.search(name)) or not _PARAMETER.search(leaf_of(name))
+    return bool(names_an_expert(name)) or not may_name_a_parameter(name)

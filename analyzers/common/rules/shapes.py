@@ -12,12 +12,20 @@ from tfdebug.analyzers.core.wording import listed
 from tfdebug.analyzers.model.adapters import has_own_ranks
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.config import ModelConfig
-from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, LEARNED, MATRICES, Role, is_parameter, module_of, sibling
+from tfdebug.analyzers.model.roles import (
+    ADAPTER_FACTORS,
+    LEARNED,
+    MATRICES,
+    Role,
+    is_parameter,
+    module_of,
+    names_a_linear_layer,
+    sibling,
+)
 from tfdebug.loaders.tensors.checkpoint import Component
 from tfdebug.loaders.tensors.tensor import Shape
 
 _ONE_RANK = "This looks like one rank's slice. Merge the sharded checkpoint, or save a full state dict."
-_LINEAR = re.compile(r"(.*_)?(proj|dense|linear|fc|conv)[0-9]?|query|key|value|c_attn|qkv|to_[qkv]|w[qkvo123]")
 
 
 @rule("error", needs=[needs_unpartitioned])
@@ -90,7 +98,7 @@ def _flattened(model: MeasuredModel, component: Component) -> Iterator[Hit]:
             continue
         usual = anatomy.usual_shape(group.pattern)
         peers_are_matrices = len(usual) > 1 and _is_within_a_block(group.pattern)
-        named = is_table or group.role in ADAPTER_FACTORS or _LINEAR.fullmatch(module_of(group.pattern))
+        named = is_table or group.role in ADAPTER_FACTORS or names_a_linear_layer(module_of(group.pattern))
         for index in group.members if (named and is_parameter(group.pattern)) or peers_are_matrices else ():
             tensor = model.tensors[index]
             if len(tensor.shape) != 1 or _bias_shape(anatomy, index) == tensor.shape:

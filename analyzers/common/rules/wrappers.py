@@ -7,7 +7,7 @@ from tfdebug.analyzers.common.measured_model import MeasuredModel
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.wording import counted, listed
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, Role
-from tfdebug.analyzers.model.wrappers import WRAPPER
+from tfdebug.loaders.tensors.parameter_names import DATA_PARALLEL, PEFT_LAYER, PEFT_MODEL, RESERVED_PREFIX
 
 
 @rule("warning")
@@ -21,7 +21,7 @@ def wrapper_prefix(model: MeasuredModel) -> Iterator[Hit]:
     for component in model.anatomy.components:
         groups = list(model.anatomy.groups_in(component))
         names = {index: model.tensors[index].name.removeprefix(component.prefix) for g in groups for index in g.members}
-        unmerged = (g for g in groups if ".base_layer." in g.pattern and g.role is Role.MATRIX and g.stack)
+        unmerged = (g for g in groups if f".{PEFT_LAYER.prefix}" in g.pattern and g.role is Role.MATRIX and g.stack)
         if wrapped := [index for group in unmerged for index in group.members]:
             yield model.hit(
                 wrapped,
@@ -31,12 +31,12 @@ def wrapper_prefix(model: MeasuredModel) -> Iterator[Hit]:
             )
             continue
         patterns = [group.pattern.removeprefix(component.prefix) for group in groups]
-        parts = list(dict.fromkeys(part for pattern in patterns for part in WRAPPER.findall(pattern)))
-        inner = [WRAPPER.sub("", pattern) for pattern in patterns]
+        parts = list(dict.fromkeys(part for pattern in patterns for part in RESERVED_PREFIX.findall(pattern)))
+        inner = [RESERVED_PREFIX.sub("", pattern) for pattern in patterns]
         has_adapter = component.is_adapter or any(group.role in ADAPTER_FACTORS for group in groups)
         lead = _leading_wrapper(inner, has_adapter)
         if parts or lead:
-            renamed = {index: WRAPPER.sub("", name).removeprefix(lead) for index, name in names.items()}
+            renamed = {index: RESERVED_PREFIX.sub("", name).removeprefix(lead) for index, name in names.items()}
             changed = [index for index in sorted(names) if renamed[index] != names[index]]
             clash = next((name for name, count in Counter(renamed.values()).items() if count > 1), None)
             removal = listed([*(repr(part) for part in parts), *([f"the leading {lead!r}"] if lead else [])])
@@ -55,8 +55,8 @@ def _leading_wrapper(patterns: list[str], has_adapter: bool) -> str:
     def all_start_with(prefix: str) -> bool:
         return bool(patterns) and all(pattern.startswith(prefix) for pattern in patterns)
 
-    if all_start_with("module."):
-        return "module."
-    if all_start_with("base_model.model.") and not has_adapter:
-        return "base_model.model."
+    if all_start_with(DATA_PARALLEL.prefix):
+        return DATA_PARALLEL.prefix
+    if all_start_with(PEFT_MODEL.prefix) and not has_adapter:
+        return PEFT_MODEL.prefix
     return "model." if all_start_with("model.") and any(p.startswith("model.model.") for p in patterns) else ""

@@ -7,9 +7,9 @@ from enum import Enum, auto
 from itertools import pairwise
 
 from tfdebug.loaders.formats.onnx.graph import Constant, Graph, Node
+from tfdebug.loaders.tensors.parameter_names import names_a_layer_tensor
 from tfdebug.loaders.tensors.tensor import Tensor
 
-_PARAMETER = re.compile(r"(.*[._/])?(weight|bias|kernel|gamma|beta|running_mean|running_var)|.*_scales?")
 _LITERAL = re.compile(r"Constant(OfShape)?(_[0-9]+)?_output_[0-9]+")
 """What torch calls a value that is written in the model's code."""
 _NUMBERED = re.compile(r"(?P<id>(onnx::[A-Za-z]+_|val_)?[0-9]+)(?P<suffix>_[A-Za-z]\w*)?")
@@ -55,7 +55,7 @@ class Uses:
         dtype, operators = tensor.dtype, self._operators[constant.name]
         if dtype.kind == "bool" or dtype.name == "string" or (dtype.kind == "int" and dtype.bits > 16):
             return Standing.OTHER
-        if _PARAMETER.fullmatch(constant.name):
+        if names_a_layer_tensor(constant.name):
             return Standing.WEIGHT
         if not operators:
             return Standing.WEIGHT if constant.is_initializer and tensor.count > 1 else Standing.OTHER

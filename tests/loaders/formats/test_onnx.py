@@ -227,3 +227,11 @@ def test_mutated_and_truncated_files(tmp_path, data):
     original = data.draw(st.sampled_from([FOLDER / "external" / "model.onnx", write(tmp_path / "typed.onnx", typed)]))
     (tmp_path / "m.onnx").write_bytes(mutated(data, original.read_bytes()))
     check_is_judged_or_declined(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("name", ["bn.running_var", "bn/moving_variance", "bn/moving_mean"])
+def test_a_running_statistic_is_checked_however_small_it_is(tmp_path, name):
+    values = numpy_helper.from_array(np.float32([1, 2, 3, np.nan]), name)
+    weight = numpy_helper.from_array(normal(8, 8), "fc.weight")
+    path = write(tmp_path / "model.onnx", [values, weight], [helper.make_node("Sub", ["x", name], ["y"])])
+    assert list(only(tfdebug.inspect(path), "non-finite", "error").tensors) == [name]
