@@ -6,16 +6,14 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from tfdebug.analyzers.core.statistics import middle as middle
+
 Floats = NDArray[np.float64]
 Steps = NDArray[np.int64]
 
 MAD_TO_DEVIATION = 1.4826
 """For normal noise."""
 _MOST_AUTOCORRELATION = 0.98
-
-
-def middle(values: Floats) -> float:
-    return float(np.median(values))
 
 
 def deviation(values: Floats) -> float:

@@ -1,12 +1,52 @@
-"""Statistics that a few faulty values cannot move."""
+"""Medians, which a few faulty values cannot move.
+
+The three kinds differ only for an even count, as in Python's `statistics`. They take arrays as well as other
+iterables, and integers stay integers. `numpy.median` would import `numpy.ma`, which costs more than it saves.
+"""
+
+import math
+from collections.abc import Iterable
 
 import numpy as np
-from numpy.typing import NDArray
+
+from tfdebug.loaders.tensors.dtypes import Array
 
 FEWEST_PEERS = 3
-"""With fewer, one faulty tensor would be the median."""
+"""The smallest group that a tensor is judged against. With fewer, one faulty tensor would be the median."""
 
 
-def median(values: NDArray[np.float64]) -> float:
-    """The middle value, or the lower of two. NumPy's own would import numpy.ma, which costs more than it saves."""
-    return float(np.partition(values, (len(values) - 1) // 2)[(len(values) - 1) // 2])
+def middle(values: Iterable[float]) -> float:
+    """Returns the middle value, or the mean of the two middle ones; NaN for an array that is empty or holds a NaN."""
+    values = _sized(values)
+    count = len(values)
+    if isinstance(values, np.ndarray) and (not count or np.isnan(values).any()):
+        return math.nan
+    if count % 2:
+        return median(values)
+    low, high = _sorted_at(values, count // 2 - 1, count // 2)
+    return (low + high) / 2
+
+
+def median(values: Iterable[float]) -> float:
+    """Returns the middle value, or the lower of the two middle ones."""
+    values = _sized(values)
+    return _sorted_at(values, (len(values) - 1) // 2)[0]
+
+
+def median_high(values: Iterable[float]) -> float:
+    """Returns the middle value, or the higher of the two middle ones."""
+    values = _sized(values)
+    return _sorted_at(values, len(values) // 2)[0]
+
+
+def _sized(values: Iterable[float]) -> Array | list[float]:
+    return values if isinstance(values, np.ndarray) else list(values)
+
+
+def _sorted_at(values: Array | list[float], *places: int) -> list[float]:
+    """Returns the values that a sort would put at these places. An array takes linear time."""
+    if isinstance(values, np.ndarray):
+        partitioned = np.partition(values, places)
+        return [partitioned.item(place) for place in places]
+    ordered = sorted(values)
+    return [ordered[place] for place in places]

@@ -12,9 +12,13 @@ from tfdebug.analyzers.commands.inspect.analyze import inspect_weights
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.inspect.report import InspectReport
 from tfdebug.analyzers.common.tensor_stats import TensorStats
+from tfdebug.analyzers.compute.kernels.records import STATS
+from tfdebug.analyzers.compute.measure.pooling import pool_stats
 from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.columns import to_optional_list
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.report import Finding, Policy, Verdict
+from tfdebug.analyzers.core.statistics import middle
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.in_memory import describe
 from tfdebug.loaders.tensors.reader import Reader
@@ -186,7 +190,7 @@ def _exploding_layer(index: int, name: str, norm: float, finite: list[float]) ->
         return ExplodingLayer(index, name, norm, "critical", "Skip this step, and find the first non-finite value.")
     others = finite.copy()
     others.remove(norm)
-    usual = statistics.median(others) if others else norm
+    usual = middle(others) if others else norm
     level = next((level for level, times in _LAYER_LEVELS if norm > times * usual), None)
     if level is None:
         return ExplodingLayer(index, name, norm, "low", "Clip the global norm, or lower the learning rate.")
@@ -194,32 +198,44 @@ def _exploding_layer(index: int, name: str, norm: float, finite: list[float]) ->
 
 
 def _statistics(row: TensorStats) -> WeightStatistics:
-    shape = (row.skewness, row.kurtosis, row.entropy)
-    zero_fraction = (row.zeros or 0) / row.count if row.count else None
     return WeightStatistics(
-        row.count, row.nan or 0, row.inf or 0, row.mean, row.std, *shape, row.min, row.max, zero_fraction
+        count=row.count,
+        nan=row.nan or 0,
+        inf=row.inf or 0,
+        mean=row.mean,
+        std_dev=row.std,
+        skewness=row.skewness,
+        kurtosis=row.kurtosis,
+        entropy=row.entropy,
+        min=row.min,
+        max=row.max,
+        zero_fraction=(row.zeros or 0) / row.count if row.count else None,
     )
 
 
 def _overall(rows: list[TensorStats]) -> WeightStatistics:
-    """All the values as one sample. Entropy is left out, since each layer's bins differ."""
-    count, nan, inf, zeros = (sum(getattr(row, key) for row in rows) for key in ("count", "nan", "inf", "zeros"))
-    overall = WeightStatistics(
-        count, nan, inf, None, None, None, None, None, None, None, zeros / count if count else None
+    """Returns the statistics of all the values as one sample. Entropy is left out, since each layer's bins differ."""
+    stats = np.zeros(len(rows), STATS)
+    for key in ("count", "nan", "inf", "zeros", "min", "max", "mean", "std", "skewness", "kurtosis"):
+        stats[key] = [getattr(row, key) or 0 for row in rows]
+    stats["n"] = stats["count"] - stats["nan"] - stats["inf"]
+    columns = pool_stats(stats, np.zeros(len(rows), np.intp), 1, higher_moments=True)
+    pooled = {key: to_optional_list(column)[0] for key, column in columns.items()}
+    if pooled["min"] is not None and pooled["min"] == pooled["max"]:  # rounding must not give a constant a spread
+        pooled.update(mean=pooled["min"], std=0.0, skewness=None, kurtosis=None)
+    return WeightStatistics(
+        count=pooled["count"],
+        nan=pooled["nan"],
+        inf=pooled["inf"],
+        mean=pooled["mean"],
+        std_dev=pooled["std"],
+        skewness=pooled["skewness"],
+        kurtosis=pooled["kurtosis"],
+        entropy=None,
+        min=pooled["min"],
+        max=pooled["max"],
+        zero_fraction=pooled["zeros"] / pooled["count"] if pooled["count"] else None,
     )
-    keys = ("count", "nan", "inf", "min", "max", "mean", "std", "skewness", "kurtosis")
-    table = [[getattr(row, key) or 0 for key in keys] for row in rows if row.mean is not None]
-    if table:
-        sizes, nans, infs, lows, highs, means, stds, skews, kurtoses = np.array(table, np.float64).T
-        overall.min, overall.max = float(lows.min()), float(highs.max())
-        unit, shares = max(-overall.min, overall.max) or 1.0, (sizes - nans - infs) / (count - nan - inf)
-        d, s = means / unit - shares @ (means / unit), stds / unit
-        m2, m3 = shares @ (s**2 + d**2), shares @ (skews * s**3 + 3 * d * s**2 + d**3)
-        m4 = shares @ ((kurtoses + 3) * s**4 + 4 * d * skews * s**3 + 6 * d**2 * s**2 + d**4)
-        overall.mean, overall.std_dev = float(shares @ means), float(np.sqrt(m2) * unit)
-        if overall.min < overall.max:
-            overall.skewness, overall.kurtosis = float(m3 / m2**1.5), float(m4 / m2**2 - 3)
-    return overall
 
 
 def _outliers(index: int, row: TensorStats, array: Any) -> LayerOutliers:

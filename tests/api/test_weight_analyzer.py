@@ -68,3 +68,8 @@ def test_explosions_at_the_edges():
     assert WeightAnalyzer.detect_gradient_explosion([], threshold=1).explosion_ratio is None
     with pytest.raises(tfdebug.TfdebugError, match="unknown dtype"):
         WeightAnalyzer.detect_gradient_explosion([["text"]], threshold=1)
+
+
+def test_constant_layers_pool_to_no_spread():
+    overall = WeightAnalyzer.analyze_weight_distribution([np.full(3, 0.1), np.full(7, 0.1)]).overall_statistics
+    assert (overall.mean, overall.std_dev, overall.skewness, overall.kurtosis) == (0.1, 0, None, None)

@@ -11,7 +11,7 @@ from msgspec import Struct, field
 from tfdebug.analyzers.commands.ranks.report import Drift, Layout
 from tfdebug.analyzers.compute.measure.differences import measure_differences
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core.statistics import median
+from tfdebug.analyzers.core.statistics import median, middle
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.roles import (
     LEARNED,
@@ -104,7 +104,7 @@ class _Stage:
         slices: list[list[Holding]] = []
         for each in self._members:
             for known in slices:
-                if (likeness := self._correlations(probes, known[0], each)) and np.median(likeness) > _RELATED:
+                if (likeness := self._correlations(probes, known[0], each)) and middle(np.array(likeness)) > _RELATED:
                     known.append(each)
                     break
             else:

@@ -13,8 +13,8 @@ from tfdebug.analyzers.compute.kernels.records import SCRATCH
 
 PROGRAM = """
 import sys, numpy as np
-from tfdebug.analyzers.kernels.histogram import drain
-from tfdebug.analyzers.kernels.records import SCRATCH
+from tfdebug.analyzers.compute.kernels.histogram import drain
+from tfdebug.analyzers.compute.kernels.records import SCRATCH
 scratch = np.zeros(1, SCRATCH)
 scratch["counts"][0, [3, 700]] = 1
 print(drain(scratch, 1024), "numba" in sys.modules)
