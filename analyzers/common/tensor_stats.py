@@ -68,6 +68,7 @@ class TensorStats(Struct, gc=False):
 
 
 def tensor_records(anatomy: Anatomy, measurements: Measurements, indices: list[int]) -> list[TensorStats]:
+    """Builds the report's records for the tensors at these indices."""
     stats, measured = measurements.stats[indices], measurements.measured[indices]
     tensors = [anatomy.tensors[index] for index in indices]
     groups = [anatomy.groups[number] for number in anatomy.group_index[indices].tolist()]

@@ -16,11 +16,13 @@ SPARSE = 0.1
 _STANDARD_ERRORS = 6
 """How far a moment may stray from an initialiser's before chance no longer explains it."""
 
-_MOST = 0.8
+_MAJORITY = 0.8
 """The share of tensors that speaks for a model; a few always have an initialiser of their own."""
 
 
 class TrainingState(Struct, frozen=True):
+    """Whether a model looks freshly initialised, trained or pruned."""
+
     gains: list[int]
     """The norm gains that were measured."""
     gains_at_init: list[int]
@@ -33,6 +35,7 @@ class TrainingState(Struct, frozen=True):
 
 
 def training_state_of(anatomy: Anatomy, measurements: Measurements, component: Component) -> TrainingState:
+    """Judges one component's state from the statistics of its tensors."""
     stats = measurements.stats
     inside = np.array([group.component is component for group in anatomy.groups], np.bool_)[anatomy.group_index]
     inside &= stats["n"] > 1
@@ -42,11 +45,11 @@ def training_state_of(anatomy: Anatomy, measurements: Measurements, component: C
     dense = matrices & (stats["zeros"] < SPARSE * stats["count"])
     # A layer's weight starts centred on zero; other matrices, such as decay rates, need not.
     layers = np.array([is_parameter(group.pattern) for group in anatomy.groups], np.bool_)[anatomy.group_index]
-    witnesses = dense & layers if np.any(dense & layers) else dense
-    trained = np.count_nonzero(witnesses & ~_as_drawn(stats)) > (1 - _MOST) * np.count_nonzero(witnesses)
+    judged = dense & layers if np.any(dense & layers) else dense
+    trained = np.count_nonzero(judged & ~_looks_initialised(stats)) > (1 - _MAJORITY) * np.count_nonzero(judged)
     biases = inside & anatomy.having(Role.BIAS)
     zero_biases = np.count_nonzero(biases & (stats["zeros"] == stats["count"]))
-    vectors_at_init = at_init.sum() > _MOST * gains.sum() or zero_biases > max(_MOST * biases.sum(), 2)
+    vectors_at_init = at_init.sum() > _MAJORITY * gains.sum() or zero_biases > max(_MAJORITY * biases.sum(), 2)
     stored = matrices & ~anatomy.is_decoded  # few bits round many values to zero
     return TrainingState(
         gains=np.flatnonzero(gains).tolist(),
@@ -57,8 +60,11 @@ def training_state_of(anatomy: Anatomy, measurements: Measurements, component: C
     )
 
 
-def _as_drawn(stats: Array) -> NDArray[np.bool_]:
-    """Normal, truncated and uniform initialisers are centred, symmetric and no heavier in the tails than a normal."""
+def _looks_initialised(stats: Array) -> NDArray[np.bool_]:
+    """For each tensor, whether its moments fit a random initialiser.
+
+    Normal, truncated and uniform initialisers are centred, symmetric and no heavier in the tails than a normal.
+    """
     error = _STANDARD_ERRORS / np.sqrt(np.maximum(stats["n"], 1))
     rounding = 0.02  # of a sample drawn in 16 bits
     drawn: NDArray[np.bool_] = (

@@ -15,7 +15,10 @@ _lock = threading.Lock()
 
 @contextmanager
 def one_blas_thread() -> Iterator[None]:
-    """The limit is the whole process's, so it lasts until the last of the blocks that overlap has ended."""
+    """Limits BLAS to one thread within the block.
+
+    The limit is the whole process's, so it lasts until the last of the blocks that overlap has ended.
+    """
     global _holders
     with _lock:
         if not _holders:

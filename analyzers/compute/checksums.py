@@ -1,4 +1,4 @@
-"""`--verify`: holds files to the checksums that are known for them."""
+"""Checks files against the checksums that are known for them, for `--verify`."""
 
 import hashlib
 import os
@@ -30,6 +30,8 @@ def _chunks(source: Source, offset: int, size: int, workspace: Workspace) -> Ite
 
 
 class _Sha256(Struct, frozen=True):
+    """A task that checks a whole file's sha256."""
+
     file: File
     expected: str
 
@@ -38,7 +40,7 @@ class _Sha256(Struct, frozen=True):
         return self.file.size
 
     def run(self, workspace: Workspace) -> tuple[str, str] | None:
-        """The path, and what is wrong."""
+        """Returns the path and what is wrong; None if the file is intact."""
         digest = hashlib.sha256()
         for chunk in _chunks(self.file, 0, self.file.size, workspace):
             digest.update(chunk)
@@ -47,6 +49,8 @@ class _Sha256(Struct, frozen=True):
 
 
 class _Crc32(Struct, frozen=True):
+    """A task that checks the CRC of one part of a file."""
+
     checksum: Checksum
 
     @property
@@ -54,7 +58,8 @@ class _Crc32(Struct, frozen=True):
         return self.checksum.size
 
     def run(self, workspace: Workspace) -> tuple[str, str] | None:
-        crc, part = 0, self.checksum
+        crc = 0
+        part = self.checksum
         with suppress(UnreadableDataError):
             for chunk in _chunks(part.source, part.offset, part.size, workspace):
                 crc = zlib.crc32(chunk, crc)
@@ -84,7 +89,10 @@ def verify(checkpoint: Checkpoint, pool: Pool) -> list[Skipped]:
 
 
 def _cached_sha256(path: str) -> str | None:
-    """The Hugging Face cache links a large file to a blob named for its sha256. Later links use other hashes."""
+    """Returns the sha256 that the Hugging Face cache expects of a file, if the file lies in that cache.
+
+    The cache links a large file to a blob named for its sha256. Later links use other hashes.
+    """
     for _ in range(8):
         if found := _BLOB.fullmatch(path):
             return found[1]

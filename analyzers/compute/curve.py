@@ -17,38 +17,48 @@ from tfdebug.analyzers.compute.series import (
 from tfdebug.loaders.training.logs.log import Series
 
 FEWEST_POINTS = 5
-"""Fewer cannot tell a change from noise."""
+"""The shortest series that is judged. Fewer points cannot tell a change from noise."""
 LEVEL_WINDOW = 25
 
 _NOISE_WINDOW = 128
 _BLOCKS = 20
 _NEGLIGIBLE = 0.03
-"""A share of the early level. A loss that moves from 0.0001 to 0.0003 has tripled, and nothing has happened."""
-_LEAST_NOISE = 1e-4
+"""The share of the early level below which changes do not count.
+
+A loss that moves from 0.0001 to 0.0003 has tripled, and nothing has happened.
+"""
+_MIN_NOISE = 1e-4
 _MEDIAN_INEFFICIENCY = 1.25
-_LARGEST = 1e100
-"""Values are held within this, so that their squares can be summed."""
+_MAX_MAGNITUDE = 1e100
+"""The magnitude that values are clipped to, so that their squares can be summed."""
 
 SPIKE_RATIO = 10
 
 
 def finite_part(series: Series) -> Series:
+    """Returns the series without its NaN and Inf points."""
     kept = np.isfinite(series.values)
-    return Series(series.name, series.steps[kept], np.clip(series.values[kept], -_LARGEST, _LARGEST))
+    return Series(series.name, series.steps[kept], np.clip(series.values[kept], -_MAX_MAGNITUDE, _MAX_MAGNITUDE))
 
 
 class Curve:
-    """Finite points, at least one. A difference in `heights` is a relative change, whatever the metric's size."""
+    """A series of one or more finite points, with its running level and noise.
+
+    `heights` are the values on a scale where a difference is a relative change, whatever the metric's size: logarithms,
+    unless a value is negative.
+    """
 
     def __init__(self, series: Series) -> None:
         self.name, self.steps, self.values = series.name, series.steps, series.values
         size = middle(np.abs(self.values[: max(len(self) // 10, 1)])) or float(np.abs(self.values).max()) or 1.0
-        size = max(size, 1 / _LARGEST)
+        size = max(size, 1 / _MAX_MAGNITUDE)
         self.heights: Floats
         if self.values.min() >= 0:
             self.heights = np.log(self.values + _NEGLIGIBLE * size)
         else:
-            self.heights = np.clip(self.values / max(size, middle(np.abs(self.values))), -_LARGEST, _LARGEST)
+            self.heights = np.clip(
+                self.values / max(size, middle(np.abs(self.values))), -_MAX_MAGNITUDE, _MAX_MAGNITUDE
+            )
 
     def __len__(self) -> int:
         return len(self.values)
@@ -58,7 +68,7 @@ class Curve:
 
     @property
     def _hop(self) -> int:
-        """On a long curve, a few neighbours share one level. Each is still held against it."""
+        """How many neighbours share one level, which saves time on a long curve. Each is still compared with it."""
         return min(len(self) // 100_000 + 1, 5)
 
     @property
@@ -80,21 +90,23 @@ class Curve:
 
     @cached_property
     def noise_before(self) -> Floats:
+        """The noise in the window that leads up to each point."""
         return self._noise(-_NOISE_WINDOW)
 
     @cached_property
     def noise_after(self) -> Floats:
+        """The noise in the window that follows each point."""
         return self._noise(1)
 
     @cached_property
     def noise(self) -> float:
-        """Of the whole curve."""
+        """The noise of the whole curve, as a standard deviation of its heights."""
         scatter = MAD_TO_DEVIATION * middle(np.abs(self.heights - self.level))
-        return max(scatter, jitter(self.heights), _LEAST_NOISE)
+        return max(scatter, jitter(self.heights), _MIN_NOISE)
 
     def _noise(self, offset: int) -> Floats:
         quick, slow = (window_medians(each, _NOISE_WINDOW, offset, hop=32) for each in self._deviations)
-        return np.maximum(MAD_TO_DEVIATION * np.maximum(quick, slow), _LEAST_NOISE)
+        return np.maximum(MAD_TO_DEVIATION * np.maximum(quick, slow), _MIN_NOISE)
 
     @cached_property
     def _deviations(self) -> tuple[Floats, Floats]:
@@ -113,7 +125,7 @@ class Curve:
         return redundancy(np.clip(self.heights - self.level, -3 * self.noise, 3 * self.noise))
 
     def error_of(self, count: int) -> float:
-        """The standard error of the median of so many neighbouring heights."""
+        """Returns the standard error of the median of `count` neighbouring heights."""
         return self.noise * min(_MEDIAN_INEFFICIENCY * math.sqrt(self._redundancy / count), 1)
 
     @property
@@ -126,4 +138,5 @@ class Curve:
         return block_medians(self.heights, self.block_width)
 
     def block_start(self, block: int) -> int:
+        """Returns the index of the first point of one of `blocks`."""
         return len(self) % self.block_width + block * self.block_width

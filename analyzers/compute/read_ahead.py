@@ -10,15 +10,19 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 Reads = list[tuple[Tensor, int, int]]
-"""What a task's `reads` holds, if it has one: each tensor that it reads through once, with a start and a stop."""
+"""What a task lists in its optional `reads`: each tensor that it reads through once, with a start and a stop."""
 
 
 def whole(tensors: Iterable[Tensor | None]) -> Reads:
+    """Returns the reads that cover each of these tensors in full."""
     return [(tensor, 0, tensor.count) for tensor in tensors if tensor]
 
 
 def reading_ahead(tasks: Iterable[T], run: Callable[[Iterable[T]], Iterator[R]]) -> Iterator[R]:
-    """`run` gives a result for each task, in order, and reads in this process."""
+    """Returns `run(tasks)`, while remote bytes are fetched ahead of the tasks.
+
+    `run` must give a result for each task, in order, and read in this process.
+    """
     if "tfdebug.loaders.io.remote.remote_file" not in sys.modules:  # then no tensor is remote
         return run(tasks)
     return _with_plan(list(tasks), run)

@@ -12,37 +12,38 @@ Floats = NDArray[np.float64]
 Steps = NDArray[np.int64]
 
 MAD_TO_DEVIATION = 1.4826
-"""For normal noise."""
-_MOST_AUTOCORRELATION = 0.98
+"""The standard deviation of normal noise, over its median absolute deviation."""
+_MAX_AUTOCORRELATION = 0.98
 
 
-def deviation(values: Floats) -> float:
-    """The standard deviation, as the median absolute deviation estimates it."""
+def robust_std(values: Floats) -> float:
+    """Estimates the standard deviation from the median absolute deviation."""
     return MAD_TO_DEVIATION * middle(np.abs(values - middle(values))) if len(values) else 0.0
 
 
 def jitter(values: Floats) -> float:
-    """The noise from one point to the next, which a steady trend does not raise."""
-    return deviation(np.diff(values)) / math.sqrt(2)
+    """Estimates the noise from one point to the next, which a steady trend does not raise."""
+    return robust_std(np.diff(values)) / math.sqrt(2)
 
 
 def autocorrelation(values: Floats) -> float:
-    """At a lag of one point; 0 for a constant."""
+    """Returns the autocorrelation at a lag of one point; 0 for a constant."""
     centred = values - values.mean()
     power = float(np.square(centred).sum())
     return float((centred[1:] * centred[:-1]).sum()) / power if power else 0.0
 
 
 def redundancy(residuals: Floats) -> float:
-    """How many points are worth one independent point, if each remembers the one before it."""
-    memory = min(max(autocorrelation(residuals), 0), _MOST_AUTOCORRELATION)
+    """Returns how many points are worth one independent point, if each is correlated with the one before it."""
+    memory = min(max(autocorrelation(residuals), 0), _MAX_AUTOCORRELATION)
     return (1 + memory) / (1 - memory)
 
 
 def window_medians(values: Floats, width: int, offset: int, hop: int = 1) -> Floats:
-    """For each point, the median of the `width` values that start `offset` points from it.
+    """Returns, for each point, the median of the `width` values that start `offset` points from it.
 
-    A window that would pass an end of the series is moved inside. Only every `hop`-th window is evaluated.
+    A window that would pass an end of the series is moved inside. Only every `hop`-th window is evaluated. An even
+    window gives the higher of its two middle values.
     """
     width = min(width, len(values))
     medians = np.sort(sliding_window_view(values, width)[::hop], axis=1)[:, width // 2]
@@ -50,17 +51,20 @@ def window_medians(values: Floats, width: int, offset: int, hop: int = 1) -> Flo
 
 
 def block_medians(values: Floats, width: int) -> Floats:
-    """Of blocks that end with the series; the few points before the first whole block are left out."""
+    """Returns the median of each run of `width` points.
+
+    The runs end with the series, so a few first points may be left out.
+    """
     medians: Floats = np.median(values[len(values) % width :].reshape(-1, width), axis=1)
     return medians
 
 
 def stretches(mask: NDArray[np.bool_]) -> tuple[Steps, Steps]:
-    """Where each run of true values starts, and where it stops."""
+    """Returns where each run of true values starts, and where it stops."""
     edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
     return edges[::2], edges[1::2]
 
 
 def trailing(mask: NDArray[np.bool_]) -> int:
-    """How many true values the mask ends with."""
+    """Counts the true values that the mask ends with."""
     return len(mask) if mask.all() else int(np.argmin(mask[::-1]))

@@ -13,6 +13,8 @@ CastTarget = Literal["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
 
 
 class FloatRange(Struct, frozen=True):
+    """The precision and the limits of a float dtype."""
+
     mantissa_bits: int
     smallest_normal: float
     largest: float
@@ -32,11 +34,18 @@ def float_range(dtype: DType) -> FloatRange:
         bits, smallest = dtype.minifloat.mantissa_bits, 2.0 ** (1 - dtype.minifloat.bias)
         largest = float(table[np.isfinite(table)].max())
     last_place = math.ldexp(1, math.frexp(largest)[1] - 1 - bits)
-    halfway, tie_rounds_down = largest + last_place / 2, largest / last_place % 2 == 0
+    halfway = largest + last_place / 2
+    tie_rounds_down = largest / last_place % 2 == 0
     overflow_above = halfway if tie_rounds_down else math.nextafter(halfway, 0)
-    return FloatRange(bits, smallest, largest, overflow_above, math.ldexp(smallest, -bits - 1))
+    return FloatRange(
+        mantissa_bits=bits,
+        smallest_normal=smallest,
+        largest=largest,
+        overflow_above=overflow_above,
+        flush_up_to=math.ldexp(smallest, -bits - 1),
+    )
 
 
 def precision_of(dtype: DType) -> float:
-    """The largest relative error of rounding to it; 0 for a type that is not a float."""
+    """Returns the largest relative error of rounding to this dtype; 0 for one that is not a float."""
     return 2.0 ** -(float_range(dtype).mantissa_bits + 1) if dtype.kind == "float" else 0.0

@@ -12,18 +12,23 @@ MOST_GROUPS = 2000
 
 Row = TypeVar("Row")
 
-_CHUNK = 2000
+_CHUNK_ROWS = 2000
 
 
 def to_optional_list(column: Array, defined: NDArray[np.bool_] | None = None) -> list[Any]:
-    """A column as Python numbers, with None for what is undefined."""
+    """Returns a column as Python numbers, with None for what is undefined: by default, NaN and Inf."""
     defined = np.isfinite(column) if defined is None else defined
-    values: list[Any] = (column if defined.all() else np.where(defined, column.astype(object), None)).tolist()  # type: ignore[call-overload]
+    if not defined.all():
+        column = np.where(defined, column.astype(object), None)  # type: ignore[call-overload]
+    values: list[Any] = column.tolist()
     return values
 
 
 class LazyRows(Sequence[Row]):
-    """Records take three times the memory of their columns, and most views of 100,000 tensors need none of them."""
+    """A report's records, built from columns only when they are read.
+
+    Records take three times the memory of their columns, and most views of 100,000 tensors need none of them.
+    """
 
     def __init__(self, indices: Sequence[int], build: Callable[[list[int]], list[Row]]) -> None:
         self._indices = indices
@@ -33,8 +38,8 @@ class LazyRows(Sequence[Row]):
         return len(self._indices)
 
     def __iter__(self) -> Iterator[Row]:
-        for start in range(0, len(self), _CHUNK):
-            yield from self[start : start + _CHUNK]
+        for start in range(0, len(self), _CHUNK_ROWS):
+            yield from self[start : start + _CHUNK_ROWS]
 
     @overload
     def __getitem__(self, key: int) -> Row: ...
@@ -43,4 +48,6 @@ class LazyRows(Sequence[Row]):
     def __getitem__(self, key: slice) -> list[Row]: ...
 
     def __getitem__(self, key: int | slice) -> Row | list[Row]:
-        return self._build(list(self._indices[key])) if isinstance(key, slice) else self._build([self._indices[key]])[0]
+        if isinstance(key, slice):
+            return self._build(list(self._indices[key]))
+        return self._build([self._indices[key]])[0]

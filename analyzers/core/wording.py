@@ -7,12 +7,12 @@ import numpy as np
 
 
 def number(value: float) -> str:
-    """Three significant digits, without an exponent where that is shorter to read."""
+    """Formats a number to three significant digits, or in full where that reads better than an exponent."""
     return f"{value:,.0f}" if math.isfinite(value) and 100 <= abs(value) < 1e6 else f"{value:.3g}"
 
 
 def percent(share: float) -> str:
-    """Never rounds a part to nothing or to the whole."""
+    """Formats a share as a percentage, and never rounds a part to nothing or to the whole."""
     if 0.995 <= share < 1:
         return "over 99%"
     if share >= 100:
@@ -21,40 +21,54 @@ def percent(share: float) -> str:
 
 
 def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
+    """Formats a count with its noun, as in `1 tensor` or `1,200 tensors`."""
+    if count != 1:
+        noun = plural or f"{noun}s"
+    return f"{count:,} {noun}"
 
 
 def listed(items: Sequence[object], most: int = 3) -> str:
-    """`a`, `a and b`, or `a, b, c and 4 more`."""
-    shown = [str(item) for item in items[:most]] + ([f"{len(items) - most:,} more"] if len(items) > most else [])
+    """Joins items as `a`, `a and b`, or `a, b, c and 4 more`."""
+    shown = [str(item) for item in items[:most]]
+    if len(items) > most:
+        shown.append(f"{len(items) - most:,} more")
     return " and ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))
 
 
 def ranges(numbers: Sequence[int]) -> str:
-    """Ascending numbers, as in `0 to 3, 7 and 9`."""
+    """Formats ascending numbers, as in `0 to 3, 7 and 9`."""
     runs: list[list[int]] = []
     for value in numbers:
         if runs and value == runs[-1][-1] + 1:
             runs[-1].append(value)
         else:
             runs.append([value])
-    return listed([text for run in runs for text in ([f"{run[0]} to {run[-1]}"] if len(run) > 2 else run)], most=8)
+    items: list[object] = []
+    for run in runs:
+        items += [f"{run[0]} to {run[-1]}"] if len(run) > 2 else run
+    return listed(items, most=8)
 
 
 def position(flat_index: int, shape: Sequence[int]) -> list[int]:
+    """Returns the index along each axis for a flat index."""
     return [int(index) for index in np.unravel_index(flat_index, shape)]
 
 
 def byte_size(count: float) -> str:
+    """Formats a size in decimal units, as in `1.5 GB`."""
     return "1 byte" if count == 1 else _scaled(count, ("bytes", "kB", "MB", "GB", "TB"))
 
 
 def duration(seconds: float) -> str:
-    scale, unit = next(((s, u) for s, u in ((1, "s"), (1e3, "ms")) if seconds * s >= 0.9995), (1e6, "us"))
-    return f"{number(seconds * scale)} {unit}"
+    """Formats a time in s, ms or us."""
+    for scale, unit in ((1, "s"), (1e3, "ms")):
+        if seconds * scale >= 0.9995:  # which rounds to 1
+            return f"{number(seconds * scale)} {unit}"
+    return f"{number(seconds * 1e6)} us"
 
 
 def quantity(count: float) -> str:
+    """Formats a count, as in `12,000` or `7.24 billion`."""
     return _scaled(count, ("", "thousand", "million", "billion", "trillion")) if count >= 1e6 else f"{count:,.0f}"
 
 
@@ -64,7 +78,7 @@ def _scaled(count: float, units: Sequence[str]) -> str:
 
 
 def valid_text(text: str) -> str:
-    """A path need not be valid Unicode, and JSON must be."""
+    """Escapes what is not valid Unicode. A path may hold such characters, and JSON may not."""
     return text if text.isascii() else text.encode("utf-8", "backslashreplace").decode()
 
 

@@ -1,4 +1,4 @@
-"""A LoRA's factors in pairs, and the scale that its config gives each pair."""
+"""LoRA adapters: their names, their factors in pairs, and the scale that the config gives each pair."""
 
 import math
 import re
@@ -17,7 +17,7 @@ _ADAPTER_NAME = re.compile(r"(?:(\.lora_(?:embedding_)?[AB])|\.modules_to_save)\
 """The name of a PEFT adapter: any name after a LoRA factor or `modules_to_save`, and `default` anywhere."""
 
 
-class Pair(Struct):
+class FactorPair(Struct):
     """The factors that adapt one module, as indices into the model's tensors. Either may be absent."""
 
     module: str
@@ -40,17 +40,24 @@ def is_embedding_factor(name: str) -> bool:
     return "lora_embedding" in name
 
 
-def find_pairs(anatomy: Anatomy, component: Component) -> list[Pair]:
-    pairs: dict[str, Pair] = {}
+def find_pairs(anatomy: Anatomy, component: Component) -> list[FactorPair]:
+    """Finds the A and B factors of each adapted module."""
+    pairs: dict[str, FactorPair] = {}
     for group in anatomy.groups_in(component):
-        for index in group.members if group.role in ADAPTER_FACTORS else ():
+        if group.role not in ADAPTER_FACTORS:
+            continue
+        for index in group.members:
             module = _FACTOR_SUFFIX.sub("", anatomy.tensors[index].name)
-            setattr(pairs.setdefault(module, Pair(module)), "a" if group.role is Role.ADAPTER_A else "b", index)
+            pair = pairs.setdefault(module, FactorPair(module))
+            if group.role is Role.ADAPTER_A:
+                pair.a = index
+            else:
+                pair.b = index
     return list(pairs.values())
 
 
-def ranks_of(anatomy: Anatomy, pair: Pair) -> Iterator[int]:
-    """The rank by each factor. An embedding's factors are stored the other way round."""
+def ranks_of(anatomy: Anatomy, pair: FactorPair) -> Iterator[int]:
+    """Yields the rank that each factor's shape implies. An embedding's factors are stored the other way round."""
     for index, axis in ((pair.a, 0), (pair.b, 1)):
         if index is not None and len(shape := anatomy.tensors[index].shape) > 1:
             yield shape[1 - axis if is_embedding_factor(anatomy.tensors[index].name) else axis]
@@ -62,7 +69,7 @@ def has_own_ranks(component: Component) -> bool:
 
 
 def setting_for(component: Component, module: str, key: str, pattern_key: str) -> float | None:
-    """PEFT's `r` or `lora_alpha` for one module, after its `rank_pattern` or `alpha_pattern`."""
+    """Returns PEFT's `r` or `lora_alpha` for one module, after applying its `rank_pattern` or `alpha_pattern`."""
     overrides = component.config.get(pattern_key)
     value = component.config.get(key)
     if isinstance(overrides, dict):
@@ -71,17 +78,23 @@ def setting_for(component: Component, module: str, key: str, pattern_key: str) -
 
 
 def scale_of(anatomy: Anatomy, component: Component, module: str, rank: int, reader: Reader) -> float:
-    """What B·A is multiplied by: alpha over the rank, or over its square root for rsLoRA; 1 if nothing gives alpha."""
+    """Returns what B·A is multiplied by.
+
+    That is alpha over the rank, or over its square root for rsLoRA. It is 1 if nothing gives alpha.
+    """
     alpha = setting_for(component, module, "lora_alpha", "alpha_pattern")
     if (stored := anatomy.index_of.get(f"{module}.alpha")) is not None and anatomy.tensors[stored].count == 1:
         alpha = float(reader.values(anatomy.tensors[stored], 0, 1)[0])
-    return 1.0 if alpha is None else alpha / (math.sqrt(rank) if component.config.get("use_rslora") else rank)
+    if alpha is None:
+        return 1.0
+    return alpha / (math.sqrt(rank) if component.config.get("use_rslora") else rank)
 
 
 def names_module(ending: object, module: str) -> bool:
-    """PEFT matches the end of a module's name with a regular expression.
+    """Whether a target or pattern in a PEFT config applies to this module.
 
-    One from a file could run for ever, so its common forms are read as a glob: `.*`, `\\.` and `\\d+`.
+    PEFT matches the end of a module's name with a regular expression. One from a file could run for ever, so its common
+    forms are read as a glob: `.*`, `\\.` and `\\d+`.
     """
     glob = str(ending).removeprefix("^").replace(".*", "*").replace("\\.", ".").replace("\\d+", "[0-9]*")
     return fnmatchcase(f".{module}", f"*.{glob}")

@@ -28,13 +28,16 @@ from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
 _NUMBER = re.compile(r"([0-9]{1,9})")
 _SEPARATORS = "./"
-_FEWEST_REPEATS = 4
-"""A number with fewer values, as in `fc1` and `fc2` or `mlp.0` and `mlp.2`, tells different parts apart."""
+_MIN_REPEATS = 4
+"""How many values a number in a name needs to count blocks.
+
+With fewer, as in `fc1` and `fc2` or `mlp.0` and `mlp.2`, it tells different parts apart.
+"""
 _POSITIONAL = re.compile(r"(?:^|[./])(?:arr|tensor|variable)_$", re.IGNORECASE)
 """What writers call tensors that were given no name. The number that follows makes no peers of them."""
 
-_TALLEST_MATRIX = 16
-"""No layer widens its input more than this, so a taller table outside the blocks is a vocabulary."""
+_MAX_WIDENING = 16
+"""The most that any layer widens its input by, so a taller table outside the blocks is a vocabulary."""
 
 
 class Group(Struct):
@@ -55,12 +58,14 @@ class Group(Struct):
 
 
 class Anatomy:
+    """A model's tensors in natural order, in groups of peers that each have a role. It needs only the headers."""
+
     def __init__(self, tensors: Sequence[Tensor], components: Sequence[Component] = ()) -> None:
         split = [_NUMBER.split(tensor.name) for tensor in tensors]
         keys = [_sort_key(parts) for parts in split]
         order = sorted(range(len(tensors)), key=keys.__getitem__)
         self.tensors = [tensors[index] for index in order]
-        """In natural order, so that `layers.2` comes before `layers.10`. All indices refer to this list."""
+        """The tensors in natural order, with `layers.2` before `layers.10`. All indices refer to this list."""
         self.components = list(components) or [Component()]
         self.numbers: list[tuple[int, ...]] = [()] * len(tensors)
         """For each tensor, the numbers under its pattern's stars: the block, then perhaps the expert."""
@@ -104,8 +109,10 @@ class Anatomy:
         return (group for group in self.groups if group.component is component)
 
     def by_group(self, indices: Iterable[int]) -> Iterator[tuple[Group, list[int]]]:
+        """Splits the indices by group, and yields each group with its share of them."""
         members: dict[int, list[int]] = defaultdict(list)
-        for index, number in zip(indices := list(indices), self.group_index[indices].tolist(), strict=True):
+        indices = list(indices)
+        for index, number in zip(indices, self.group_index[indices].tolist(), strict=True):
             members[number].append(index)
         return ((self.groups[number], members[number]) for number in members)
 
@@ -113,31 +120,33 @@ class Anatomy:
         return index in self._token_table_set
 
     def vocabulary_of(self, component: Component) -> list[int]:
+        """Returns the indices of a component's token tables."""
         return [index for index in self.token_tables if self.group_of(index).component is component]
 
     def shape_counts(self, pattern: str) -> Counter[Shape]:
-        """Over all tensors of a pattern, whatever their roles."""
+        """Counts the shapes of all tensors of a pattern, whatever their roles."""
         if pattern not in self._shape_counts:
             self._shape_counts[pattern] = Counter(self.tensors[index].shape for index in self._patterns[pattern])
         return self._shape_counts[pattern]
 
     def usual_shape(self, pattern: str) -> Shape:
+        """Returns the commonest shape among the tensors of a pattern."""
         if pattern not in self._usual_shapes:
             self._usual_shapes[pattern] = self.shape_counts(pattern).most_common(1)[0][0]
         return self._usual_shapes[pattern]
 
     def sizes_in(self, groups: Iterable[Group]) -> set[int]:
-        """Every dimension that these groups' tensors have."""
+        """Returns every dimension that these groups' tensors have."""
         return {size for group in groups for shape in {self.tensors[i].shape for i in group.members} for size in shape}
 
     def family_size(self, group: Group, leading_numbers: tuple[int, ...]) -> int:
-        """How many of a group differ only in their last number: all its blocks, or the experts of one block."""
+        """Counts the members that differ only in their last number: all blocks, or the experts of one block."""
         if group.pattern not in self._family_sizes:
             self._family_sizes[group.pattern] = Counter(self.numbers[i][:-1] for i in self._patterns[group.pattern])
         return self._family_sizes[group.pattern][leading_numbers]
 
     def recognise_masks(self, stats: Array) -> None:
-        """Refines the roles once the values are measured."""
+        """Gives the role of a mask to the groups whose measured values show that they are masks."""
         for number in set(self.group_index[(stats["distinct"] <= 2) & (stats["zeros"] > 0)].tolist()):
             group = self.groups[number]
             if group.role in (Role.MATRIX, Role.INDEX):
@@ -160,7 +169,7 @@ class Anatomy:
         self.groups += [Group(pattern, role, indices, component) for role, indices in by_role.items()]
 
     def _find_vocabulary(self, component: Component) -> None:
-        """The token table and the head are known by their names, or else by the config's size or their shape."""
+        """Finds the token table and the head: by their names, or else by the config's size or their shape."""
         vocabulary = ModelConfig(component.config).vocabulary_sizes
         lone = [
             (group, self.tensors[group.members[0]].shape, module_of(group.pattern))
@@ -193,13 +202,14 @@ class Anatomy:
 
 
 def _is_sized_like_a_vocabulary(shape: Shape, declared: set[int]) -> bool:
-    """A tall table far from the config's size holds something else, such as positions."""
+    """Whether a table has about a row for each token. One far from the config's size holds, say, positions."""
     rows, width = shape
     is_near = not declared or any(size < 2 * rows < 4 * size for size in declared)
-    return rows in declared or (is_near and rows > _TALLEST_MATRIX * width > 0)
+    return rows in declared or (is_near and rows > _MAX_WIDENING * width > 0)
 
 
 def natural_key(name: str) -> str:
+    """Returns a sort key that puts `layers.2` before `layers.10`."""
     return _sort_key(_NUMBER.split(name))
 
 
@@ -232,13 +242,13 @@ def _by_pattern(split: list[list[str]], numbers: list[tuple[int, ...]]) -> dict[
 
 
 def _repeating_places(texts: tuple[str, ...], seen: dict[tuple[str, ...], set[str]]) -> Iterator[int]:
-    """Which of the numbers between `texts` count repeats, as opposed to being part of a name."""
+    """Yields the places of the numbers between `texts` that count repeats, and are not part of a name."""
     first_index = True
     for place in range(1, len(texts)):
         before, after = texts[place - 1], texts[place]
         stands_alone = (before[-1:] in _SEPARATORS and (before or place == 1)) and after[:1] in _SEPARATORS
         in_a_list = before[-2:] in ("s.", "s/", "s_") and after[:1] in "./_"
-        repeats = len(seen[texts[:place]]) >= _FEWEST_REPEATS and not _POSITIONAL.search(before)
+        repeats = len(seen[texts[:place]]) >= _MIN_REPEATS and not _POSITIONAL.search(before)
         if (stands_alone and first_index) or in_a_list or repeats:
             yield place
         first_index = first_index and not stands_alone

@@ -11,7 +11,7 @@ _DEPTH_KEYS = {
     **dict.fromkeys(("decoder_layers", "num_decoder_layers"), "decoder"),
     "num_single_layers": "single",
 }
-"""Each with the word that the names of its stack contain."""
+"""The keys that give a number of blocks, each with the word that the names of its stack contain."""
 
 _WIDTH_KEYS = ("hidden_size", "d_model", "n_embd", "dim", "embed_dim")
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
@@ -22,6 +22,8 @@ _HEADED_ARCHITECTURES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration
 
 
 class Depth(Struct, frozen=True):
+    """A number of blocks that the config states, and the key that states it."""
+
     key: str
     blocks: int
     hint: str
@@ -30,7 +32,7 @@ class Depth(Struct, frozen=True):
 
 
 class ModelConfig(Struct, frozen=True):
-    """A value of the wrong type counts as absent."""
+    """Reads facts from a config and its sections. A value of the wrong type counts as absent."""
 
     values: dict[str, Any]
 
@@ -73,11 +75,15 @@ class ModelConfig(Struct, frozen=True):
     @property
     def head_size(self) -> int | None:
         sizes = self._stated("head_dim", "hidden_size", "num_attention_heads")
-        return sizes.get("head_dim") or sizes.get("hidden_size", 0) // sizes.get("num_attention_heads", 2**31) or None
+        if "head_dim" in sizes:
+            return sizes["head_dim"]
+        if "hidden_size" in sizes and "num_attention_heads" in sizes:
+            return sizes["hidden_size"] // sizes["num_attention_heads"] or None
+        return None
 
     @property
     def prediction_layers(self) -> int:
-        """Blocks for multi-token prediction, which are stored after the others and not counted with them."""
+        """The number of blocks for multi-token prediction, which follow the others and are not counted with them."""
         return next(self._integers("num_nextn_predict_layers"), 0)
 
     @property
@@ -86,10 +92,9 @@ class ModelConfig(Struct, frozen=True):
 
     @property
     def ties_embeddings(self) -> bool | None:
-        """None where the config leaves it to the architecture's default."""
-        flags = {
-            flag for _, section in self._sections() if isinstance(flag := section.get("tie_word_embeddings"), bool)
-        }
+        """Whether the head is tied to the embedding; None where the config leaves it to the architecture."""
+        stated = (section.get("tie_word_embeddings") for _, section in self._sections())
+        flags = {flag for flag in stated if isinstance(flag, bool)}
         return flags.pop() if len(flags) == 1 else None
 
     @property
@@ -99,12 +104,15 @@ class ModelConfig(Struct, frozen=True):
 
     @property
     def is_text_model(self) -> bool:
-        """A speech model's config may give a vocabulary that its weights do not embed."""
+        """Whether the model embeds tokens. A speech model's config may give a vocabulary that it does not embed."""
         return bool(self.vocabulary_sizes) and any(self._integers("max_position_embeddings", "n_positions"))
 
     @property
     def feed_forward_size(self) -> int | None:
-        """Where it is wider than the model; None in a mixture of experts, whose config often gives an unused one."""
+        """The inner size of the feed-forward layers, if it is over twice the model's width.
+
+        None in a mixture of experts, whose config often gives an unused one.
+        """
         size = next(self._integers("intermediate_size", "ffn_dim", "d_ff"), 0)
         return size if not self.experts and size > 2 * max(self.widths, default=size) else None
 
@@ -133,6 +141,7 @@ class ModelConfig(Struct, frozen=True):
 
     @property
     def depths(self) -> Iterator[Depth]:
+        """The number of blocks that the config states for each stack."""
         for name, section in self._sections():
             if any(section.get(key) for key in _SHARED_LAYER_KEYS) or ModelConfig(section).stage_depths:
                 continue  # one number does not count shared layers or stages
@@ -142,7 +151,7 @@ class ModelConfig(Struct, frozen=True):
             for key in keys:
                 hint = _SECTIONS.get(name) or _DEPTH_KEYS[key] or ("encoder" if "decoder" in hints else "")
                 if _DEPTH_KEYS[key] or hint not in hints - {""}:  # else it repeats what a more exact key says
-                    yield Depth(f"{name}.{key}".lstrip("."), section[key], hint, width)
+                    yield Depth(key=f"{name}.{key}".lstrip("."), blocks=section[key], hint=hint, width=width)
 
     def _sections(self) -> Iterator[tuple[str, dict[str, Any]]]:
         yield "", self.values
@@ -151,16 +160,15 @@ class ModelConfig(Struct, frozen=True):
                 yield name, section
 
     def _stated(self, *keys: str) -> dict[str, int]:
-        """By their full keys, such as `text_config.hidden_size`."""
+        """Returns the positive integers under these keys, by full keys such as `text_config.hidden_size`."""
         found = ((f"{name}.{key}", section.get(key)) for name, section in self._sections() for key in keys)
         return {key.lstrip("."): value for key, value in found if _is_integer(value, 1)}
 
     def _integers(self, *keys: str, least: int = 1) -> Iterator[int]:
         for _, section in self._sections():
             for value in map(section.get, keys):
-                yield from (
-                    item for item in (value if isinstance(value, list) else [value]) if _is_integer(item, least)
-                )
+                items = value if isinstance(value, list) else [value]
+                yield from (item for item in items if _is_integer(item, least))
 
 
 def _is_integer(value: object, least: int) -> TypeGuard[int]:

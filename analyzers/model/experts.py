@@ -11,6 +11,7 @@ _STACKED = re.compile(r"(?<!shared_)experts[./]|_exps\.")
 
 
 def is_expert_stack(group: Group, tensor: Tensor) -> bool:
+    """Whether the tensor holds all of a layer's experts, along its first axis."""
     if len(tensor.shape) < 2 or _NUMBERED.search(group.pattern):
         return False
     if len(tensor.shape) == 3 and tensor.shape[0] == ModelConfig(group.component.config).experts:
@@ -19,7 +20,7 @@ def is_expert_stack(group: Group, tensor: Tensor) -> bool:
 
 
 def expert_count(anatomy: Anatomy, index: int) -> int | None:
-    """How many experts the layer has, if this tensor belongs to one or to all of them."""
+    """Returns how many experts the layer has, if this tensor belongs to one or to all of them."""
     group, tensor = anatomy.group_of(index), anatomy.tensors[index]
     if (found := _NUMBERED.search(group.pattern)) and "*" not in group.pattern[found.end() :]:
         return anatomy.family_size(group, anatomy.numbers[index][:-1])

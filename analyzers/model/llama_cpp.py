@@ -38,7 +38,10 @@ _WITHIN_A_BLOCK = {
     "ffn_up_shexp": "mlp.shared_expert.up_proj mlp.shared_experts.up_proj",
     "ffn_down_shexp": "mlp.shared_expert.down_proj mlp.shared_experts.down_proj",
 }
-"""The first that a model has is meant: Llama's `post_attention_layernorm` is its `ffn_norm`, and Gemma 2's is not."""
+"""For each of llama.cpp's modules, its spellings in transformers.
+
+The first that a model has is meant: Llama's `post_attention_layernorm` is its `ffn_norm`, and Gemma 2's is not.
+"""
 
 _LLAMA_CPP = re.compile(r"(?:blk\.(?P<block>[0-9]+)\.)?(?P<module>\w+)\.(?P<leaf>weight|bias)")
 _TRANSFORMERS = re.compile(
@@ -48,7 +51,7 @@ _TRANSFORMERS = re.compile(
 
 
 def counterparts(names: Iterable[str], others: Iterable[str]) -> dict[str, str]:
-    """For each of `names` that is llama.cpp's, the one of `others` that it stands for."""
+    """Maps each of `names` that is llama.cpp's to the one of `others` that it stands for."""
     ours = [found for name in names if (found := _LLAMA_CPP.fullmatch(name))]
     if not any(found["block"] or found["module"] == "token_embd" for found in ours):
         return {}  # `output.weight` alone could be anything

@@ -14,11 +14,12 @@ from tfdebug.loaders.tensors.parameter_names import without_wrappers
 from tfdebug.loaders.tensors.tensor import Tensor
 
 MatchedBy = Literal["name", "prefix", "rename", "content", "similarity", "tie", "fusion"]
-"""`similarity` is a guess: the nearest tensor of the same shape."""
+"""How two tensors were paired. `similarity` is a guess: the nearest tensor of the same shape."""
 
 _OLD_SPELLINGS = {"gamma": "weight", "beta": "bias"}
-_DEEPEST_PREFIX = 3
-_MOST_PREFIXES = 4
+_MAX_PREFIX_DEPTH = 3
+_MAX_PREFIXES = 4
+_MAX_VOTES_PER_NAME = 8
 
 Renamer = Callable[[str], str]
 
@@ -36,23 +37,23 @@ class Matching:
         del self.free[0][a], self.free[1][b]
 
     def join(self, key_a: Renamer, key_b: Renamer, how: MatchedBy) -> None:
-        """Pairs the free tensors whose respelt names are equal, unless that is ambiguous on either side."""
+        """Pairs the free tensors whose normalised names are equal, unless that is ambiguous on either side."""
         if all(self.free):
             keys_a, keys_b = self._keys(0, key_a), self._keys(1, key_b)
             for key, a in keys_a.items():
                 if a is not None and (b := keys_b.get(key)) is not None:
                     self.add(a, b, how)
 
-    def _keys(self, side: int, respell: Renamer) -> dict[str, int | None]:
+    def _keys(self, side: int, normalise: Renamer) -> dict[str, int | None]:
         keys: dict[str, int | None] = {}
         for index in self.free[side]:
-            key = respell(self.tensors[side][index].name)
+            key = normalise(self.tensors[side][index].name)
             keys[key] = None if key in keys else index
         return keys
 
 
 def canonical_name(name: str) -> str:
-    """Without wrappers and old spellings."""
+    """Returns the name without wrapper prefixes, and with `weight` and `bias` for the old `gamma` and `beta`."""
     module, dot, leaf = without_wrappers(name).rpartition(".")
     return module + dot + _OLD_SPELLINGS.get(leaf, leaf)
 
@@ -63,6 +64,7 @@ def canonical_saved_name(name: str) -> str:
 
 
 def parse_renames(renames: Sequence[str]) -> Renamer:
+    """Returns a function that applies each REGEX=REPLACEMENT to a name in turn."""
     steps = []
     for rename in renames:
         found = re.fullmatch(r"((?:\(\?<?=|[^=])+)=(.*)", rename, re.DOTALL)  # a look-around's = is no separator
@@ -74,15 +76,16 @@ def parse_renames(renames: Sequence[str]) -> Renamer:
             raise TfdebugError(f"--rename {rename!r}: {error}") from error
         steps.append((re.compile(found[1]), found[2]))
 
-    def respell(name: str) -> str:
+    def normalise(name: str) -> str:
         for pattern, replacement in steps:
             name = pattern.sub(replacement, name)
         return name
 
-    return respell
+    return normalise
 
 
 def match_names(a: Sequence[Tensor], b: Sequence[Tensor], rename: Renamer | None = None) -> Matching:
+    """Pairs the tensors of two models by name, from the surest way of matching to the loosest."""
     matching = Matching(a, b)
     matching.join(str, str, "name")
     _join_loosely(matching, canonical_name, canonical_name, "prefix")
@@ -100,28 +103,37 @@ def _join_llama_cpp(matching: Matching) -> None:
     a, b = ([canonical_name(tensor.name) for tensor in side] for side in matching.tensors)
     meant = llama_cpp.counterparts(a, b) | llama_cpp.counterparts(b, a)
 
-    def respell(name: str) -> str:
+    def normalise(name: str) -> str:
         return meant.get(canonical_name(name), canonical_name(name))
 
     if meant:
-        matching.join(respell, respell, "rename")
+        matching.join(normalise, normalise, "rename")
 
 
 def _join_loosely(matching: Matching, key_a: Renamer, key_b: Renamer, how: MatchedBy) -> None:
+    """Pairs by normalised names, and then again without the prefixes that keep the most names apart."""
     matching.join(key_a, key_b, how)
-    for _ in range(_MOST_PREFIXES):
+    for _ in range(_MAX_PREFIXES):
         if not all(matching.free) or (prefixes := _best_prefixes(matching, key_a, key_b)) is None:
             return
-        matching.join(_under(prefixes[0], key_a, "A"), _under(prefixes[1], key_b, "B"), how)
+        matching.join(_without_prefix(prefixes[0], key_a, "A"), _without_prefix(prefixes[1], key_b, "B"), how)
 
 
-def _under(prefix: str, respell: Renamer, side: str) -> Renamer:
-    """Strips a prefix; a name without it gets a key that the other side cannot have."""
-    return lambda name: key[len(prefix) :] if (key := respell(name)).startswith(prefix) else f"\0{side}{key}"
+def _without_prefix(prefix: str, normalise: Renamer, side: str) -> Renamer:
+    """Returns a renamer that strips a prefix. A name without it gets a key that the other side cannot have."""
+
+    def strip(name: str) -> str:
+        key = normalise(name)
+        return key[len(prefix) :] if key.startswith(prefix) else f"\0{side}{key}"
+
+    return strip
 
 
 def _best_prefixes(matching: Matching, key_a: Renamer, key_b: Renamer) -> tuple[str, str] | None:
-    """The prefixes under which the most free names agree, as `bert.` and nothing for a base model in a task model."""
+    """Finds the prefix on each side under which the most free names agree.
+
+    For a base model within a task model, they are `bert.` and nothing.
+    """
     under: dict[object, list[str]] = defaultdict(list)
     for index in matching.free[1]:
         tensor = matching.tensors[1][index]
@@ -131,7 +143,7 @@ def _best_prefixes(matching: Matching, key_a: Renamer, key_b: Renamer) -> tuple[
         (prefix, other)
         for tensor in (matching.tensors[0][index] for index in matching.free[0])
         for prefix, rest in _splits(key_a(tensor.name))
-        for other in under.get((rest, tensor.shape), ())[:8]
+        for other in under.get((rest, tensor.shape), ())[:_MAX_VOTES_PER_NAME]
         if prefix != other
     )
     for (prefix, other), count in sorted(votes.items(), key=lambda vote: (-vote[1], len("".join(vote[0])))):
@@ -144,9 +156,12 @@ def _best_prefixes(matching: Matching, key_a: Renamer, key_b: Renamer) -> tuple[
 
 
 def _splits(name: str) -> Iterator[tuple[str, str]]:
-    """Prefixes hold no block number, and leave more than `weight`."""
+    """Yields each way to split a name into a prefix and the rest.
+
+    A prefix holds no block number, and leaves more than `weight`.
+    """
     cut = 0
-    for _ in range(_DEEPEST_PREFIX + 1):
+    for _ in range(_MAX_PREFIX_DEPTH + 1):
         yield name[:cut], name[cut:]
         word, dot, rest = name[cut:].partition(".")
         if "." not in rest or word.isdigit() or rest.partition(".")[0].isdigit():
@@ -155,7 +170,7 @@ def _splits(name: str) -> Iterator[tuple[str, str]]:
 
 
 def match_live_names(live: Sequence[Tensor], saved: Sequence[Tensor]) -> dict[int, int]:
-    """From indices in `live` to indices in `saved`."""
+    """Maps indices in `live`, named as in a running model, to indices in `saved`, named as in a checkpoint."""
     if not any(has_adapter_name(tensor.name) for tensor in saved):
         live = [structs.replace(tensor, name=without_adapter_name(tensor.name)) for tensor in live]
     return {index: other for index, (other, _) in match_names(live, saved).pairs.items()}

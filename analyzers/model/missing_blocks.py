@@ -1,7 +1,7 @@
 """Finds the blocks and experts that lack what their siblings have."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -23,8 +23,9 @@ class Level(Struct):
 
     prefix: str
     groups: dict[str, Group]
-    """By what follows the prefix."""
+    """The group of each part of a unit, by what follows the prefix in its pattern."""
     contents: dict[Unit, set[str]]
+    """The parts that each unit has."""
     is_uniform: bool
     """Whether each part has one shape throughout, as in a transformer and unlike a CNN."""
 
@@ -42,6 +43,7 @@ class Level(Struct):
         return self.prefix.count("*") == 2 and "expert" in self.prefix.split("*")[1] and "shared" not in self.prefix
 
     def name_of(self, unit: Unit, part: str = "") -> str:
+        """Returns the name of a unit, or of one part of it."""
         name = self.prefix
         for number in unit:
             name = name.replace("*", str(number), 1)
@@ -49,6 +51,8 @@ class Level(Struct):
 
 
 class Gap(Struct):
+    """The parts that one block or expert lacks."""
+
     level: Level
     unit: Unit
     parts: list[str]
@@ -58,6 +62,7 @@ class Gap(Struct):
 
 
 def levels_of(anatomy: Anatomy, component: Component) -> list[Level]:
+    """Returns a level for each list of blocks or of experts in the component."""
     levels: dict[str, Level] = {}
     # By pattern, so that a weight which has shrunk to one value still counts as present.
     required = {group.pattern for group in anatomy.groups_in(component) if group.role in _REQUIRED}
@@ -68,8 +73,9 @@ def levels_of(anatomy: Anatomy, component: Component) -> list[Level]:
             continue
         one_shape = len(anatomy.shape_counts(group.pattern)) == 1
         for depth in range(1, stars + 1):
-            prefix, part = "*".join(pieces[:depth]) + "*", "*".join(pieces[depth:])
-            level = levels.setdefault(prefix, Level(prefix, {}, defaultdict(set), True))
+            prefix = "*".join(pieces[:depth]) + "*"
+            part = "*".join(pieces[depth:])
+            level = levels.setdefault(prefix, Level(prefix, groups={}, contents=defaultdict(set), is_uniform=True))
             if part not in level.groups or len(group.members) > len(level.groups[part].members):
                 level.groups[part] = group
             level.is_uniform &= one_shape
@@ -79,6 +85,7 @@ def levels_of(anatomy: Anatomy, component: Component) -> list[Level]:
 
 
 def find_gaps(level: Level) -> Iterator[Gap]:
+    """Finds the units that lack parts which their siblings have, unless that looks deliberate."""
     if not level.is_composite or all(len(parts) == len(level.groups) for parts in level.contents.values()):
         return
     units = sorted(level.contents)
@@ -87,14 +94,15 @@ def find_gaps(level: Level) -> Iterator[Gap]:
     extras = {part for part, group in level.groups.items() if group.role is Role.EMBEDDING and len(group.members) == 1}
     for place, unit in enumerate(units):
         places[frozenset(level.contents[unit] - extras)].append(place)
-    common = [parts for parts, _ in Counter({parts: len(at) for parts, at in places.items()}).most_common(8)]
+    common = sorted(places, key=lambda parts: len(places[parts]), reverse=True)[:8]
     for parts, at in places.items():
         full = next((other for other in common if parts < other), None)
         if full is None:
             continue
-        lacking, siblings = sorted(full - parts), len(places[full])
+        lacking = sorted(full - parts)
+        siblings = len(places[full])
         has_no_matrix = level.is_uniform and not _any_weight(level, parts) and _any_weight(level, full)
-        if has_no_matrix or (siblings > len(at) and not _by_design(level, parts, lacking, at, len(units))):
+        if has_no_matrix or (siblings > len(at) and not _is_by_design(level, parts, lacking, at, len(units))):
             yield from (Gap(level, units[place], lacking, siblings, has_no_matrix) for place in at)
 
 
@@ -102,8 +110,8 @@ def _any_weight(level: Level, parts: frozenset[str]) -> bool:
     return any(level.groups[part].role in _WEIGHTS for part in parts)
 
 
-def _by_design(level: Level, parts: frozenset[str], lacking: list[str], at: list[int], total: int) -> bool:
-    """Architectures leave out whole modules, at the ends of a stack or at a steady beat."""
+def _is_by_design(level: Level, parts: frozenset[str], lacking: list[str], at: list[int], total: int) -> bool:
+    """Whether a gap looks deliberate: architectures omit whole modules, at a stack's ends or at even intervals."""
     if level.holds_experts and level.is_uniform:
         return False  # experts are all alike, wherever they stand
     kept_modules = {_parent(part) for part in parts}
@@ -120,6 +128,7 @@ def _by_design(level: Level, parts: frozenset[str], lacking: list[str], at: list
 
 
 def is_periodic(numbers: Sequence[int]) -> bool:
+    """Whether there are three or more numbers, evenly spaced and not consecutive."""
     steps = {later - earlier for earlier, later in pairwise(numbers)}
     return len(numbers) > 2 and len(steps) == 1 and steps != {1}
 
@@ -129,5 +138,5 @@ def _parent(part: str) -> str:
 
 
 def _child(part: str) -> str:
-    """The module directly under the unit."""
+    """Returns the module directly under the unit."""
     return next((word for word in re.split(r"[./]", part) if word not in ("", "*")), "")

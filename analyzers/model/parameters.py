@@ -32,10 +32,11 @@ class Tie(Struct):
 
 
 class ParameterCounts:
-    """Its lists have an entry for each of the anatomy's tensors."""
+    """Counts a model's parameters and bytes, with tied weights once. Its lists have an entry for each tensor."""
 
     def __init__(self, anatomy: Anatomy, checkpoint: Checkpoint) -> None:
-        self.anatomy, tensors = anatomy, anatomy.tensors
+        self.anatomy = anatomy
+        tensors = anatomy.tensors
         parts = [part_of(anatomy, group) for group in anatomy.groups]
         self.parts = [parts[number] for number in anatomy.group_index.tolist()]
         self.parameters = [
@@ -59,11 +60,15 @@ class ParameterCounts:
 
     def size_of(self, indices: Iterable[int]) -> Size:
         chosen = list(indices)
-        return Size(len(chosen), sum(self.parameters[i] for i in chosen), sum(self.bytes[i] for i in chosen))
+        return Size(
+            tensors=len(chosen),
+            parameters=sum(self.parameters[index] for index in chosen),
+            bytes=sum(self.bytes[index] for index in chosen),
+        )
 
     @property
     def idle_parameters(self) -> int | None:
-        """In the experts that a token is not routed to; None if nothing says how many it is."""
+        """The parameters in the experts that a token is not routed to; None if nothing says how many it uses."""
         idle = Fraction()
         for (experts, used), values in self.routed.items():
             if used is None:
@@ -72,7 +77,7 @@ class ParameterCounts:
         return round(idle)
 
     def linear_values(self) -> int:
-        """The values that each token is multiplied by, were it routed to every expert."""
+        """Counts the values that each token is multiplied by, were it routed to every expert."""
         unused = (Part.EMBEDDING, Part.CONVOLUTION, Part.BUFFERS, Part.UNDECODED)
         tensors = self.anatomy.tensors
         is_linear = self.anatomy.having(Role.MATRIX, Role.HEAD).tolist()
@@ -95,7 +100,8 @@ class ParameterCounts:
             self.ties.append(Tie(self.anatomy.tensors[index].name, self.anatomy.tensors[original].name, reason))
 
     def _tie_shared_storage(self) -> None:
-        tensors, first = self.anatomy.tensors, dict[object, int]()
+        tensors = self.anatomy.tensors
+        first: dict[object, int] = {}
         for index in dict.fromkeys([*self.anatomy.token_tables, *range(len(tensors))]):
             tensor = tensors[index]
             if tensor.boxes and (original := first.setdefault((tensor.boxes, tensor.dtype), index)) != index:
@@ -103,7 +109,8 @@ class ParameterCounts:
                 self._tie(index, original, "they share their bytes")
 
     def _tie_vocabulary(self, component: Component) -> None:
-        anatomy, config = self.anatomy, ModelConfig(component.config)
+        anatomy = self.anatomy
+        config = ModelConfig(component.config)
         if not (tables := anatomy.vocabulary_of(component)) or component.is_adapter:
             return
         shared = [index for index in tables if module_of(anatomy.tensors[index].name) == "shared"]
@@ -119,9 +126,8 @@ class ParameterCounts:
             for head in heads:
                 if anatomy.tensors[head].shape == shape and leaf_of(anatomy.tensors[head].name) != "bias":
                     self._tie(head, table, "by the config's default" if is_default else "by the config")
-        is_gguf_model = "general.architecture" in self._metadata and not any(
-            ".pooling_type" in k for k in self._metadata
-        )
+        is_gguf_embedder = any(".pooling_type" in key for key in self._metadata)
+        is_gguf_model = "general.architecture" in self._metadata and not is_gguf_embedder
         if not heads and config.ties_embeddings is not False and (config.has_vocabulary_head or is_gguf_model):
             self._implied_heads.append(table)
             self.ties.append(Tie(None, anatomy.tensors[table].name, "no head is stored"))
@@ -136,7 +142,7 @@ def _stored_bytes(tensor: Tensor) -> int:
 
 
 def _tensors_in(holder: object) -> Iterator[Tensor]:
-    """A decoder holds the descriptors of all that it reads."""
+    """Yields the tensors in a decoder's fields, which are all that it reads."""
     if isinstance(holder, Tensor):
         yield holder
     elif isinstance(holder, Struct):

@@ -35,8 +35,10 @@ class Part(StrEnum):
 
 
 def part_of(anatomy: Anatomy, group: Group) -> Part:
+    """Returns the part of the model that a group belongs to. A bias goes with its layer's weight."""
     index = group.members[0]
-    tensor, name = anatomy.tensors[index], group.pattern.lower()
+    tensor = anatomy.tensors[index]
+    name = group.pattern.lower()
     if group.role is Role.QUANTIZED:
         return Part.UNDECODED
     is_learned = group.role in LEARNED or (group.role is Role.CONSTANT and tensor.count == 1)

@@ -26,7 +26,7 @@ class Role(StrEnum):
     """Any other learned vector: a class token, a layer scale, a decay rate."""
     ADAPTER_A = "adapter-a"
     ADAPTER_B = "adapter-b"
-    """The factor that starts at zero."""
+    """The LoRA factor that starts at zero."""
     RUNNING_MEAN = "running-mean"
     RUNNING_VARIANCE = "running-variance"
     MASK = "mask"
@@ -38,7 +38,7 @@ class Role(StrEnum):
     """Codes that mean nothing without their scales."""
     SCALE = "scale"
     MOMENT = "moment"
-    """An optimizer's, in a file that holds nothing else."""
+    """An optimizer's moment, in a file that holds nothing else."""
 
 
 MATRICES = frozenset({Role.MATRIX, Role.EMBEDDING, Role.HEAD})
@@ -107,24 +107,24 @@ _SCALE_LEAVES = ("weight_scale", "weight_scale_inv", "scale_weight", "scale", "s
 
 _SCALE_ENDINGS = ("_scale", "_scale_inv", "_scales")
 _PACKED_ENDINGS = (".absmax", ".quant_map", ".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")
-_PAYLOAD_LEAVES = ("w_q", "q_weight", "trellis", "_data", "blocks")
+_CODE_LEAVES = ("w_q", "q_weight", "trellis", "_data", "blocks")
 """What schemes that are not decoded call their codes."""
 _ONNX_CODES = re.compile(r".*_(quantized|q[248]|bnb4)")
-"""ONNX Runtime's quantizers add these to a weight's name."""
+"""The suffixes that ONNX Runtime's quantizers add to a weight's name."""
 
-_SMALLEST_PAYLOAD = 1024
+_MIN_CODES = 1024
 _MASKED_OUT = -1e4
 """The mildest constant that models add to a logit to mask it."""
 
 
 def leaf_of(name: str) -> str:
-    """The last part of a name, in lower case and without Keras's `:0`."""
+    """Returns the last part of a name, in lower case and without Keras's `:0`."""
     found = _LEAF.search(name)
     return found[1].lower() if found else ""
 
 
 def sibling(name: str, leaf: str) -> str:
-    """Another tensor of the same module: from `fc.weight` and `bias`, `fc.bias`."""
+    """Returns the name of another tensor of the same module: from `fc.weight` and `bias`, `fc.bias`."""
     return re.sub(r"[^./:]*(?=(:[0-9]+)?$)", leaf, name, count=1)
 
 
@@ -217,18 +217,22 @@ def may_name_a_convolution(pattern: str) -> bool:
 
 
 def unobserved_bound(name: str) -> float | None:
-    """The infinity that a quantization observer's bound holds until it has seen data."""
+    """Returns the infinity that a quantization observer's bound holds until it has seen data; else None."""
     return {"min_val": math.inf, "max_val": -math.inf}.get(leaf_of(name))
 
 
 def names_quantized_codes(pattern: str, patterns: Container[str], tensor: Tensor) -> bool:
-    """A float dtype does not prove real values: a scale beside the tensor says that they are codes."""
+    """Whether the tensor holds quantized codes that were not decoded.
+
+    A float dtype does not prove real values: a scale beside the tensor says that they are codes.
+    """
     if tensor.encoding:
         return False
     if any(pattern + ending in patterns for ending in _PACKED_ENDINGS):
         return True
-    leaf, is_narrow = leaf_of(pattern), tensor.dtype.bits <= 8
-    if leaf in _PAYLOAD_LEAVES and (is_narrow or tensor.dtype.kind == "int"):
+    leaf = leaf_of(pattern)
+    is_narrow = tensor.dtype.bits <= 8
+    if leaf in _CODE_LEAVES and (is_narrow or tensor.dtype.kind == "int"):
         return len(tensor.shape) > 1
     return is_narrow and (
         any(pattern + ending in patterns for ending in _SCALE_ENDINGS)
@@ -237,27 +241,28 @@ def names_quantized_codes(pattern: str, patterns: Container[str], tensor: Tensor
 
 
 def role_if_quantized(role: Role, pattern: str, tensor: Tensor) -> Role:
-    """The role in a model that is known to be quantized, where what was not decoded may go by any name."""
+    """Corrects a role for a model that is known to be quantized, where undecoded codes may go by any name."""
     leaf = leaf_of(pattern)
     is_named = leaf == "bias" or any(words.fullmatch(leaf) for _, words in _BY_LEAF)
     if tensor.encoding or len(tensor.shape) < 2 or is_named:
         return role
     if leaf in ("scale", "zero", "zeros", "biases", "_scale", "_shift") and role is Role.MATRIX:
         return Role.SCALE
-    is_packed_column = leaf == "weight" and tensor.shape[1:] == (1,) and tensor.count >= _SMALLEST_PAYLOAD
+    is_packed_column = leaf == "weight" and tensor.shape[1:] == (1,) and tensor.count >= _MIN_CODES
     is_codes = tensor.dtype.kind == "int" or (tensor.dtype.kind == "float" and tensor.dtype.bits <= 8)
     return Role.QUANTIZED if is_codes or is_packed_column else role
 
 
 def module_of(name: str) -> str:
-    """The last part that says what the tensor belongs to: `q_proj` of `attn.q_proj.weight`, and `cls_token` itself."""
+    """Returns the last part that says what a tensor belongs to: `q_proj` of `attn.q_proj.weight`, or `cls_token`."""
     parts = [part for part in re.split(r"[./]", name.lower()) if not part.isdigit() and part != "*"] or [""]
     return parts[-2] if len(parts) > 1 and leaf_of(name) in _GENERIC_LEAVES else parts[-1]
 
 
 def role_from_header(pattern: str, tensor: Tensor) -> Role:
-    """`pattern` is the tensor's name with its block numbers starred."""
-    leaf, axes = leaf_of(pattern), [size for size in tensor.shape if size != 1]
+    """Returns a tensor's role by its name, shape and dtype. `pattern` is its name with block numbers starred."""
+    leaf = leaf_of(pattern)
+    axes = [size for size in tensor.shape if size != 1]
     if _OBSERVER.search(pattern) or (leaf.endswith("zero_point") and not axes):
         return Role.SCALE
     if role := next((role for role, words in _BY_LEAF if words.fullmatch(leaf)), None):
@@ -265,7 +270,7 @@ def role_from_header(pattern: str, tensor: Tensor) -> Role:
     if tensor.dtype.kind == "bool":
         return Role.MASK
     if tensor.dtype.kind == "int":
-        is_weight = leaf in _WEIGHT_LEAVES and tensor.count >= _SMALLEST_PAYLOAD
+        is_weight = leaf in _WEIGHT_LEAVES and tensor.count >= _MIN_CODES
         return Role.QUANTIZED if is_weight or (axes and _ONNX_CODES.fullmatch(leaf)) else Role.INDEX
     if len(tensor.shape) > 0 and (_ADAPTER_A.search(pattern.lower()) or _ADAPTER_B.search(pattern.lower())):
         if _BIAS_LEAF.fullmatch(leaf) and len(tensor.shape) == 1:
@@ -299,6 +304,6 @@ def holds_a_mask(pattern: str, stats: Record) -> bool:
 
 
 def is_shaped_like_a_mask(tensor: Tensor) -> bool:
-    """For when no value is read: a `bias` of shape [1, 1, n, n] is a causal mask."""
+    """Whether this is a `bias` of shape [1, 1, n, n], and so a causal mask. For when no value is read."""
     shape = tensor.shape
     return len(shape) == 4 and shape[:3] == (1, 1, shape[3]) and leaf_of(tensor.name) == "bias"

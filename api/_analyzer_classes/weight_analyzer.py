@@ -1,4 +1,4 @@
-"""`WeightAnalyzer`: figures for lists of arrays, in the shape that trustformers-debug gives them."""
+"""`WeightAnalyzer`: statistics for lists of arrays, in the shape that trustformers-debug gives them."""
 
 import math
 import statistics
@@ -28,14 +28,16 @@ Layers = Mapping[str, Any] | Iterable[Any]
 Level = Literal["none", "low", "medium", "high", "critical"]
 
 _LAYER_LEVELS: tuple[tuple[Level, float], ...] = (("critical", 100), ("high", 50), ("medium", 10))
-"""A layer's norm over the median of the others."""
+"""Each severity of a layer, with how many times the median of the others its norm must exceed."""
 _OVERALL_LEVELS: tuple[tuple[Level, float, float], ...] = (("critical", 0.5, 10), ("high", 0.3, 5), ("medium", 0.1, 2))
-"""The share of layers over the threshold, or the largest norm in thresholds."""
-_OUTLIER_SIGMAS, _FAR_OUTLIER_SIGMAS, _LISTED_OUTLIERS = 3, 5, 5
+"""Each overall severity, with the share of exploding layers or the multiple of the threshold that reaches it."""
+_OUTLIER_SIGMAS = 3
+_FAR_OUTLIER_SIGMAS = 5
+_LISTED_OUTLIERS = 5
 
 
 class WeightStatistics(Struct):
-    """Over the finite values; None where undefined."""
+    """The statistics of a layer or of all layers. They are over the finite values, and None where undefined."""
 
     count: int
     nan: int
@@ -51,6 +53,8 @@ class WeightStatistics(Struct):
 
 
 class LayerAnalysis(Struct):
+    """One layer's statistics and findings."""
+
     layer_index: int
     name: str
     statistics: WeightStatistics
@@ -65,6 +69,8 @@ class WeightOutlier(Struct):
 
 
 class LayerOutliers(Struct):
+    """How many of a layer's values lie far from its mean, and the farthest of them."""
+
     layer_index: int
     beyond_3_sigma: int
     beyond_5_sigma: int
@@ -93,7 +99,7 @@ class ExplodingLayer(Struct):
 
 
 class GradientExplosionAnalysis(Struct):
-    """The mean and the deviation are over the layers whose norms are finite."""
+    """The layers whose gradients explode. The mean and the deviation are over the layers whose norms are finite."""
 
     exploding_layers: list[ExplodingLayer]
     max_gradient_norm: float | None
@@ -105,16 +111,19 @@ class GradientExplosionAnalysis(Struct):
 
 
 class WeightAnalyzer:
-    """A front on the kernels and rules of `tfdebug.inspect`. It has no state."""
+    """Analyses arrays with the kernels and rules of `tfdebug.inspect`. It has no state."""
 
     @staticmethod
     def compute_l2_norm(tensor: Any) -> float:
-        """NaN if the tensor holds one, else infinite if it holds an Inf, and 0 if it is empty."""
+        """Returns the L2 norm: NaN if the tensor holds one, else infinite if it holds an Inf, and 0 if empty."""
         return _norm(_measure({"tensor": tensor})[0])
 
     @staticmethod
     def analyze_weight_distribution(weights: Layers) -> WeightDistributionAnalysis:
-        """Names let the rules know each tensor's role and peers, so a mapping is judged better than a list."""
+        """Returns each layer's statistics, findings and outliers, and the statistics of all layers together.
+
+        Names let the rules know each tensor's role and peers, so a mapping is judged better than a list.
+        """
         named = _by_name(weights)
         report = _inspect(named, Gate()) if named else InspectReport(inputs=[])
         rows = {row.name: row for row in report.tensors}
@@ -122,20 +131,30 @@ class WeightAnalyzer:
         for finding in report.findings:
             for name in finding.tensors:
                 issues.setdefault(name, []).append(finding)
-        layers = [
-            LayerAnalysis(
-                index, name, _statistics(rows[name]), found := issues.get(name, []), [f.advice for f in found]
+        layers = []
+        for index, name in enumerate(named):
+            found = issues.get(name, [])
+            layers.append(
+                LayerAnalysis(
+                    layer_index=index,
+                    name=name,
+                    statistics=_statistics(rows[name]),
+                    issues=found,
+                    recommendations=[finding.advice for finding in found],
+                )
             )
-            for index, name in enumerate(named)
-        ]
         outliers = [_outliers(index, rows[name], value) for index, (name, value) in enumerate(named.items())]
-        health = DistributionHealth(report.summary.health_score, report.verdict)
-        overall = _overall(list(rows.values()))
-        return WeightDistributionAnalysis(layers, overall, health, [each for each in outliers if each.largest], report)
+        return WeightDistributionAnalysis(
+            layer_analyses=layers,
+            overall_statistics=_overall(list(rows.values())),
+            distribution_health=DistributionHealth(report.summary.health_score, report.verdict),
+            outlier_detection=[each for each in outliers if each.largest],
+            report=report,
+        )
 
     @staticmethod
     def detect_gradient_explosion(gradients: Layers, threshold: float) -> GradientExplosionAnalysis:
-        """A layer explodes if its L2 norm is above `threshold`, or is not finite."""
+        """Finds the layers whose gradient's L2 norm is above `threshold`, or is not finite."""
         if not threshold >= 0:
             raise TfdebugError(f"threshold is {threshold}, and must be a number that is not negative")
         rows = _measure(_by_name(gradients))
@@ -154,9 +173,15 @@ class WeightAnalyzer:
                 name for name, share, times in _OVERALL_LEVELS if ratio > share or not largest <= times * threshold
             )
             level = next(reached, "low")
-        advice = list(dict.fromkeys(layer.recommended_action for layer in exploding))
-        mean, std = (statistics.fmean(finite), statistics.pstdev(finite)) if finite else (None, None)
-        return GradientExplosionAnalysis(exploding, largest, mean, std, ratio, level, advice)
+        return GradientExplosionAnalysis(
+            exploding_layers=exploding,
+            max_gradient_norm=largest,
+            mean_gradient_norm=statistics.fmean(finite) if finite else None,
+            std_gradient_norm=statistics.pstdev(finite) if finite else None,
+            explosion_ratio=ratio,
+            overall_severity=level,
+            mitigation_recommendations=list(dict.fromkeys(layer.recommended_action for layer in exploding)),
+        )
 
 
 def _by_name(layers: Layers) -> dict[str, Any]:
@@ -175,14 +200,19 @@ def _inspect(named: Mapping[str, Any], gate: Gate) -> InspectReport:
 
 
 def _measure(named: Mapping[str, Any]) -> list[TensorStats]:
-    rows = {row.name: row for row in _inspect(named, Gate(Policy(select=("non-finite",)))).tensors} if named else {}
+    if not named:
+        return []
+    report = _inspect(named, Gate(Policy(select=("non-finite",))))
+    rows = {row.name: row for row in report.tensors}
     return [rows[name] for name in named]
 
 
 def _norm(row: TensorStats) -> float:
     if row.nan or row.inf:
         return math.nan if row.nan else math.inf
-    return row.l2 if row.l2 is not None else math.inf if row.count else 0.0
+    if row.l2 is not None:
+        return row.l2
+    return math.inf if row.count else 0.0  # the norm overflowed, or there are no values
 
 
 def _exploding_layer(index: int, name: str, norm: float, finite: list[float]) -> ExplodingLayer:
@@ -239,7 +269,7 @@ def _overall(rows: list[TensorStats]) -> WeightStatistics:
 
 
 def _outliers(index: int, row: TensorStats, array: Any) -> LayerOutliers:
-    found = LayerOutliers(index, 0, 0, [])
+    found = LayerOutliers(layer_index=index, beyond_3_sigma=0, beyond_5_sigma=0, largest=[])
     if row.std and row.mean is not None:
         with Reader() as reader:
             for start, values in reader.value_blocks(describe(row.name, array)):

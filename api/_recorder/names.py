@@ -11,8 +11,9 @@ _PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
 
 
 def modules_of(model: Any) -> dict[str, Any]:
-    """The model itself is named "". A wrapper yields its name to what it wraps."""
-    names, modules = {"": ""}, {"": model}
+    """Returns the model's modules by name. The model itself is "", and a wrapped module takes its wrapper's name."""
+    names = {"": ""}
+    modules = {"": model}
     for path, module in list(model.named_modules())[1:]:
         parent, _, own = path.rpartition(".")
         is_replica = own == DATA_PARALLEL.attribute and isinstance(model.get_submodule(parent), _PARALLEL)
@@ -23,13 +24,16 @@ def modules_of(model: Any) -> dict[str, Any]:
 
 
 def tensors_of(modules: dict[str, Any], *, buffers: bool = False) -> dict[str, Any]:
-    """Parameters, and if asked the buffers that a checkpoint would hold. A tied one keeps its first name."""
+    """Returns the parameters by name, and if asked the buffers that a checkpoint would hold.
+
+    A tied one keeps its first name.
+    """
     found: dict[int, tuple[str, Any]] = {}
     for prefix, module in modules.items():
-        for name, tensor in (
-            *module.named_parameters(recurse=False),
-            *(module.named_buffers(recurse=False) if buffers else ()),
-        ):
+        own = list(module.named_parameters(recurse=False))
+        if buffers:
+            own += module.named_buffers(recurse=False)
+        for name, tensor in own:
             if name not in module._non_persistent_buffers_set:
                 found.setdefault(id(tensor), (f"{prefix}.{name}".removeprefix("."), tensor))
     return dict(found.values())

@@ -37,11 +37,14 @@ def names_an_average(name: str) -> bool:
 
 
 def select_model(tree: Tree, path: str) -> Checkpoint:
-    """Tensors get their names here: the model's without its wrapper keys, and the others in full."""
+    """Splits a nested checkpoint into the model's tensors and the rest, and names them.
+
+    The model's names lack the keys that lead to it, such as `state_dict`. The others are named in full.
+    """
     leaves = list(_leaves(tree, path))
-    neighbours = StateKeys(leaves)
+    state_keys = StateKeys(leaves)
     known = [_kind_by_layout(tree, keys) for keys, _ in leaves]
-    kinds = [own or neighbours.kind_of(*leaf) for own, leaf in zip(known, leaves, strict=True)]
+    kinds = [own or state_keys.kind_of(*leaf) for own, leaf in zip(known, leaves, strict=True)]
     is_average = [
         kind is not Kind.METRIC and any(map(names_an_average, keys[:-1]))
         for (keys, _), (kind, _) in zip(leaves, kinds, strict=True)
@@ -50,10 +53,11 @@ def select_model(tree: Tree, path: str) -> Checkpoint:
         leaf for leaf, (kind, _), ema in zip(leaves, kinds, is_average, strict=True) if kind is Kind.WEIGHT and not ema
     ]
     weights = weights or [leaf for leaf, ema in zip(leaves, is_average, strict=True) if ema] or leaves
-    wrapper = _wrapper(weights)
+    wrapper = _keys_to_model(weights)
     chosen = {id(leaf) for leaf in weights if leaf[0][: len(wrapper)] == wrapper}
 
-    checkpoint, taken = Checkpoint(wrapper="".join(f"{key}." for key in wrapper), tree=tree), set[str]()
+    checkpoint = Checkpoint(wrapper="".join(f"{key}." for key in wrapper), tree=tree)
+    taken: set[str] = set()
     for leaf, (kind, under), is_known in zip(leaves, kinds, known, strict=True):
         keys, tensor = leaf
         name = ".".join(keys[len(wrapper) :] if id(leaf) in chosen else keys) or "tensor"
@@ -63,7 +67,8 @@ def select_model(tree: Tree, path: str) -> Checkpoint:
             taken.add(name)
             checkpoint.tensors.append(structs.replace(tensor, name=name))
             continue
-        checkpoint.other_tensors.append(named := structs.replace(tensor, name=name))
+        named = structs.replace(tensor, name=name)
+        checkpoint.other_tensors.append(named)
         if _is_other_weight(leaf, kind):
             checkpoint.other_weights.append(named)
         elif kind is Kind.OPTIMIZER and (is_known or checkpoint.optimizer is None):
@@ -72,11 +77,17 @@ def select_model(tree: Tree, path: str) -> Checkpoint:
 
 
 def set_aside_neighbours(checkpoint: Checkpoint) -> Checkpoint:
-    """For a file of arrays under paths, which stay their names. A group for each step is a dump, and is left whole."""
+    """Moves optimizer state, metrics and the like out of the weights, in a file of arrays under paths.
+
+    The paths stay their names. A file with a group for each step is a dump, and is left whole.
+    """
     leaves = [(tuple(tensor.name.split("/")), tensor) for tensor in checkpoint.tensors]
-    neighbours, weights, others, optimizer = StateKeys(leaves), list[Tensor](), list[Tensor](), None
+    state_keys = StateKeys(leaves)
+    weights: list[Tensor] = []
+    others: list[Tensor] = []
+    optimizer = None
     for keys, tensor in leaves:
-        kind, under = neighbours.kind_of(keys, tensor)
+        kind, under = state_keys.kind_of(keys, tensor)
         is_kept = kind is Kind.WEIGHT or (len(keys) > 1 and _STEP.fullmatch(keys[0]))
         (weights if is_kept else others).append(tensor)
         if kind is Kind.OPTIMIZER and not is_kept:
@@ -88,7 +99,10 @@ def set_aside_neighbours(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def _is_other_weight(leaf: Leaf, kind: Kind) -> bool:
-    """A lone number is a counter or a figure, unless it is named as a parameter is."""
+    """Whether a tensor outside the model is a weight too, such as an EMA copy's.
+
+    A lone number is a counter or a metric, unless it is named as a parameter is.
+    """
     keys, tensor = leaf
     is_weight = kind is Kind.WEIGHT or (kind is not Kind.METRIC and any(map(names_an_average, keys)))
     is_number = tensor.count <= 1 and "." not in keys[-1] and not names_a_parameter(keys[-1])
@@ -96,9 +110,9 @@ def _is_other_weight(leaf: Leaf, kind: Kind) -> bool:
 
 
 def _leaves(tree: Tree, path: str) -> Iterator[Leaf]:
-    """In the order saved, which is the order of a model's parameters."""
+    """Yields each tensor with its keys in the order saved, which is the order of a model's parameters."""
     pending: list[tuple[tuple[str, ...], Tree]] = [((), tree)]
-    visits = tensors = 0
+    nodes = tensors = 0
     while pending:
         keys, node = pending.pop()
         if isinstance(node, Tensor):
@@ -110,8 +124,8 @@ def _leaves(tree: Tree, path: str) -> Iterator[Leaf]:
             yield keys, node
         elif isinstance(node, dict | list):
             children = list(node.items() if isinstance(node, dict) else enumerate(node))
-            visits += len(children)  # one container may be shared many times over
-            if visits > limits.MAX_NODES:
+            nodes += len(children)  # one container may be shared many times over
+            if nodes > limits.MAX_NODES:
                 raise TfdebugError(f"{path}: past the limit of {limits.MAX_NODES:,} nested values")
             pending += [
                 ((*keys, str(k)), child) for k, child in reversed(children) if isinstance(child, Tensor | dict | list)
@@ -119,7 +133,10 @@ def _leaves(tree: Tree, path: str) -> Iterator[Leaf]:
 
 
 def _kind_by_layout(tree: Tree, keys: Keys) -> tuple[Kind, Keys] | None:
-    """A torch optimizer's state is known under any key."""
+    """Returns the kind that the tree's structure proves, with the keys that lead to it; else None.
+
+    A torch optimizer's state is known by its `param_groups`, under any key.
+    """
     node = tree
     for depth, key in enumerate(keys):
         if key == BESIDE_MODULE:
@@ -130,8 +147,8 @@ def _kind_by_layout(tree: Tree, keys: Keys) -> tuple[Kind, Keys] | None:
     return None
 
 
-def _wrapper(leaves: Sequence[Leaf]) -> tuple[str, ...]:
-    """The keys that lead to the model, such as `state_dict`."""
+def _keys_to_model(leaves: Sequence[Leaf]) -> tuple[str, ...]:
+    """Returns the keys that lead to the model, such as `state_dict`."""
     wrapper: tuple[str, ...] = ()
     while True:
         depth = len(wrapper)
@@ -155,10 +172,9 @@ def _wrapper(leaves: Sequence[Leaf]) -> tuple[str, ...]:
 
 
 def apply_key(checkpoint: Checkpoint, key: str) -> bool:
-    """`--key`: makes the tensors under this prefix the model. False, and no change, if there are none."""
-    everything = [
-        structs.replace(t, name=checkpoint.wrapper + t.name) for t in checkpoint.tensors
-    ] + checkpoint.other_tensors
+    """Makes the tensors under this prefix the model, for `--key`. Returns False, with no change, if there are none."""
+    everything = [structs.replace(tensor, name=checkpoint.wrapper + tensor.name) for tensor in checkpoint.tensors]
+    everything += checkpoint.other_tensors
     prefixes = tuple(key.rstrip("./") + separator for separator in "./")
     if not (chosen := [tensor for tensor in everything if tensor.name.startswith(prefixes) or tensor.name == key]):
         return False
@@ -172,10 +188,13 @@ def apply_key(checkpoint: Checkpoint, key: str) -> bool:
     checkpoint.wrapper = prefixes[0] + wrapped
     checkpoint.tensors = [structs.replace(t, name=t.name[len(checkpoint.wrapper) :] or t.name) for t in chosen]
     checkpoint.other_tensors = [tensor for tensor in everything if tensor.name not in names]
-    checkpoint.other_weights, checkpoint.shadowed, checkpoint.optimizer = [], [], None
+    checkpoint.other_weights = []
+    checkpoint.shadowed = []
+    checkpoint.optimizer = None
     return True
 
 
 def top_keys(checkpoint: Checkpoint) -> list[str]:
+    """Returns the distinct first parts of the tensors' full names, which `--key` can choose among."""
     names = [checkpoint.wrapper + t.name for t in checkpoint.tensors] + [t.name for t in checkpoint.other_tensors]
     return list(dict.fromkeys(re.split(r"[./]", name, maxsplit=1)[0] for name in names))

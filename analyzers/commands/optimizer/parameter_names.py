@@ -1,4 +1,7 @@
-"""Gives positional ids their names, where that is safe. A wrong name is worse than none."""
+"""Names the parameters that an optimizer knows only by position, where that is safe.
+
+A wrong name is worse than none.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -27,7 +30,7 @@ _ORDERS = (
 def infer_names(
     groups: Sequence[Sequence[Shape | None]], weights: Checkpoint, anatomy: Anatomy
 ) -> list[list[Tensor | None]]:
-    """For each group of parameters, given by their shapes, the weight that each must be.
+    """Returns the weight that each parameter must be, for groups of parameters that are given by their shapes.
 
     A group keeps the model's order, but may skip any weights. A parameter is named only if the earliest and the latest
     way to fit the group into that order agree on it. Without an order, only a shape that occurs once gives a name.
@@ -36,11 +39,13 @@ def infer_names(
     candidates = [t for t in weights.tensors if (not t.boxes or unique[t.boxes] is t) and _is_parameter(t, anatomy)]
     formats = {stored.format for stored in weights.files} - {"shard index"}
     ordered = candidates if formats <= _KEEPS_ORDER else _in_known_order(candidates, anatomy)
-    uses, holders = Counter(shape for group in groups for shape in group), Counter(t.shape for t in candidates)
+    uses = Counter(shape for group in groups for shape in group)
+    holders = Counter(tensor.shape for tensor in candidates)
     by_shape = {tensor.shape: tensor for tensor in candidates if holders[tensor.shape] == uses[tensor.shape] == 1}
     named = []
     for shapes in groups:
-        earliest, latest = _fit(shapes, ordered or []), _fit(shapes[::-1], (ordered or [])[::-1])[::-1]
+        earliest = _fit(shapes, ordered)
+        latest = _fit(shapes[::-1], ordered[::-1])[::-1]
         if len(earliest) < len(shapes):
             named.append([None if shape is None else by_shape.get(shape) for shape in shapes])
         else:
@@ -55,8 +60,9 @@ def _is_parameter(tensor: Tensor, anatomy: Anatomy) -> bool:
 
 
 def _fit(shapes: Sequence[Shape | None], order: Sequence[Tensor]) -> list[Tensor]:
-    """Each shape takes the next tensor that has it. The result is short if they do not all fit."""
-    remaining, found = iter(order), []
+    """Gives each shape the next tensor in `order` that has it. The result is short if they do not all fit."""
+    remaining = iter(order)
+    found = []
     for shape in shapes:
         if (tensor := next((each for each in remaining if shape in (None, each.shape)), None)) is None:
             break
@@ -64,23 +70,28 @@ def _fit(shapes: Sequence[Shape | None], order: Sequence[Tensor]) -> list[Tensor
     return found
 
 
-def _in_known_order(tensors: list[Tensor], anatomy: Anatomy) -> list[Tensor] | None:
-    """safetensors sorts its tensors by name, so their order is known only if a layout accounts for every one."""
+def _in_known_order(tensors: list[Tensor], anatomy: Anatomy) -> list[Tensor]:
+    """Returns the tensors in their order of definition, or nothing unless one layout accounts for every one.
+
+    safetensors sorts its tensors by name, so their order in the file does not tell.
+    """
     for layout in _ORDERS:
         sections = [section.split() for section in layout.split("|")]
         places = [_place(tensor, anatomy.numbers[anatomy.index_of[tensor.name]], sections) for tensor in tensors]
         known = [place for place in places if place is not None]
         if len(set(known)) == len(tensors):
             return [tensor for _, tensor in sorted(zip(known, tensors, strict=True), key=lambda pair: pair[0])]
-    return None
+    return []
 
 
 def _place(tensor: Tensor, numbers: tuple[int, ...], sections: list[list[str]]) -> tuple[int, ...] | None:
+    """Returns a sort key for the tensor's place in a layout; None if it has no place there."""
     module, _, leaf = without_adapter_name(tensor.name).rpartition(".")
     within = (".lora_B" in module, leaf == "bias")
     module = "." + module.removesuffix(".lora_A").removesuffix(".lora_B")
     for section, parts in enumerate(sections):
-        if len(numbers) == (section == 1) and leaf in ("weight", "bias"):
+        block_numbers = 1 if section == 1 else 0  # the second section lies within the blocks
+        if len(numbers) == block_numbers and leaf in ("weight", "bias"):
             lead = f".{numbers[0]}." if numbers else "."
             for order, part in enumerate(parts):
                 if module.endswith(lead + part):

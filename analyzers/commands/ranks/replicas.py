@@ -1,4 +1,4 @@
-"""Decides which tensors of a save must be equal on which ranks, and measures how far apart they are."""
+"""Decides which tensors of a checkpoint must be equal on which ranks, and measures how far apart they are."""
 
 import math
 import re
@@ -26,17 +26,17 @@ from tfdebug.analyzers.model.roles import (
 from tfdebug.loaders.tensors.tensor import Tensor
 from tfdebug.loaders.training.per_rank import Part
 
-_RELATED = 0.5
+_SAME_SLICE_CORRELATION = 0.5
 """The median correlation from which two ranks' matrices began as copies. Halves of a published model's give 0.01."""
-_COPIES = 0.9
+_COPY_CORRELATION = 0.9
 """The correlation from which two norms or experts are taken for copies of one."""
-_LONE_COPIES = 0.99
+_TABLE_COPY_CORRELATION = 0.99
 """The same for a table outside the blocks. Its halves share their mean row, and reach 0.94 in all-MiniLM-L6-v2."""
 _PROBES = 9
 
 
 class Holding(Struct, eq=False):
-    """A part's readable tensors, with the mean and the standard deviation of each."""
+    """One rank's readable tensors, with the mean and the standard deviation of each."""
 
     part: Part
     tensors: dict[str, Tensor]
@@ -44,7 +44,7 @@ class Holding(Struct, eq=False):
 
 
 class Replicas(Struct):
-    """Of one save."""
+    """What comparing the ranks of one checkpoint found."""
 
     layout: Layout | None = None
     is_guessed: bool = False
@@ -53,7 +53,10 @@ class Replicas(Struct):
 
 
 def compare_replicas(holdings: Sequence[Holding], layout: Layout | None, pool: Pool) -> Replicas:
-    """Ranks at different steps differ anyway, so they are not compared."""
+    """Compares the tensors that ranks should hold copies of.
+
+    Ranks at different steps differ anyway, and are not compared.
+    """
     stages: dict[object, list[Holding]] = defaultdict(list)
     for each in holdings:
         if each.part.is_model and each.tensors:
@@ -66,9 +69,12 @@ def compare_replicas(holdings: Sequence[Holding], layout: Layout | None, pool: P
 
 
 class _Stage:
+    """Compares the ranks of one pipeline stage at one step."""
+
     def __init__(self, members: list[Holding], result: Replicas, pool: Pool) -> None:
         self._members, self._result, self._pool = members, result, pool
-        self._anatomy = anatomy = Anatomy(list({n: t for each in members for n, t in each.tensors.items()}.values()))
+        tensors = {name: tensor for each in members for name, tensor in each.tensors.items()}
+        self._anatomy = anatomy = Anatomy(list(tensors.values()))
         self._roles = {
             tensor.name: role
             for index, tensor in enumerate(anatomy.tensors)
@@ -77,12 +83,20 @@ class _Stage:
 
     def compare(self, layout: Layout | None) -> None:
         slices = [self._members] if layout == "data" else self._slices()
-        firsts, unsliced = [each[0] for each in slices], self._unsliced()
+        firsts = [each[0] for each in slices]
+        unsliced = self._unsliced()
         is_guessed = layout is None and self._members[0].part.slice is None
         if layout is None:
-            likeness = self._correlations(unsliced, *firsts[:2]) if is_guessed and len(firsts) > 1 else []
-            has_copies = not is_guessed or (likeness and (max(likeness) == 1 or median(np.array(likeness)) > _COPIES))
-            layout = "data" if len(slices) == 1 else "tensor" if has_copies else "partitioned"
+            correlations = self._correlations(unsliced, *firsts[:2]) if is_guessed and len(firsts) > 1 else []
+            has_copies = not is_guessed or (
+                correlations and (max(correlations) == 1 or median(np.array(correlations)) > _COPY_CORRELATION)
+            )
+            if len(slices) == 1:
+                layout = "data"
+            elif has_copies:
+                layout = "tensor"
+            else:
+                layout = "partitioned"
         self._result.layout, self._result.is_guessed = layout, is_guessed
         everywhere = {*unsliced, *self._evident_copies(firsts)} if layout == "tensor" else set()
         work = []
@@ -92,7 +106,7 @@ class _Stage:
         self._measure(work)
 
     def _slices(self) -> list[list[Holding]]:
-        """The ranks that hold the same slice: by the layout, or else by how alike some of their weights are."""
+        """Groups the ranks that hold the same slice: by the layout, or else by how alike some weights are."""
         if self._members[0].part.slice is not None:
             by_slice: dict[int | None, list[Holding]] = defaultdict(list)
             for each in self._members:
@@ -104,7 +118,9 @@ class _Stage:
         slices: list[list[Holding]] = []
         for each in self._members:
             for known in slices:
-                if (likeness := self._correlations(probes, known[0], each)) and middle(np.array(likeness)) > _RELATED:
+                if (correlations := self._correlations(probes, known[0], each)) and middle(
+                    np.array(correlations)
+                ) > _SAME_SLICE_CORRELATION:
                     known.append(each)
                     break
             else:
@@ -125,28 +141,44 @@ class _Stage:
         ]
 
     def _evident_copies(self, firsts: list[Holding]) -> Iterator[str]:
-        """Slices are never equal, so a tensor whose peers are must be a copy. One without peers speaks for itself."""
-        for group in self._anatomy.groups if len(firsts) > 1 else ():
+        """Yields the tensors whose values show that every slice holds a copy of them.
+
+        Slices are never equal, so a tensor whose peers are must be a copy. One without peers is judged by its own
+        correlation.
+        """
+        if len(firsts) < 2:
+            return
+        for group in self._anatomy.groups:
             names = [self._anatomy.tensors[index].name for index in group.members]
             alike = [name for name in names if firsts[0].moments.get(name) == firsts[1].moments.get(name)]
             if 2 * len(alike) > len(names) and 2 * self._correlations(alike, *firsts[:2]).count(1) > len(names):
                 yield from names
             elif len(names) == 1 and self._roles.get(names[0]) in MATRICES:
-                yield from (names[0] for each in self._correlations(names, *firsts[:2]) if each > _LONE_COPIES)
+                yield from (
+                    names[0] for each in self._correlations(names, *firsts[:2]) if each > _TABLE_COPY_CORRELATION
+                )
 
     def _sharing(self, name: str, group: list[Holding]) -> Iterator[list[Holding]]:
+        """Yields each set of two or more ranks in the group that hold copies of this tensor."""
         by_shape: dict[object, list[Holding]] = defaultdict(list)
         for each in group:
             if name in each.tensors:
                 by_shape[each.tensors[name].shape].append(each)
         for first, *others in by_shape.values():
             if names_an_expert(name):  # each rank may have experts of its own, under the same names
-                others = [each for each in others if max(self._correlations([name], first, each), default=0) > _COPIES]
+                others = [
+                    each
+                    for each in others
+                    if max(self._correlations([name], first, each), default=0) > _COPY_CORRELATION
+                ]
             if others:
                 yield [first, *others]
 
     def _correlations(self, names: Sequence[str], a: Holding, b: Holding) -> list[float]:
-        """Exactly 1 for equal tensors and 0 for other shapes. Constant tensors say nothing, and are left out."""
+        """Returns the correlation between two ranks of each named tensor.
+
+        It is exactly 1 for equal tensors, and 0 for different shapes. Constant tensors say nothing, and are left out.
+        """
         shared = [name for name in names if all(each.moments.get(name, (0, 0))[1] > 0 for each in (a, b))]
         paired = [name for name in shared if a.tensors[name].shape == b.tensors[name].shape]
         records = measure_differences([(a.tensors[name], b.tensors[name]) for name in paired], self._pool).records
@@ -160,14 +192,25 @@ class _Stage:
     def _measure(self, work: list[tuple[str, list[Holding]]]) -> None:
         for name, sharing in work:  # the commonest copy is the reference, so that the odd rank is the one named
             votes = Counter(each.moments[name] for each in sharing)
-            sharing.insert(0, sharing.pop(max(range(len(sharing)), key=lambda at: votes[sharing[at].moments[name]])))
+            copies = [votes[each.moments[name]] for each in sharing]
+            sharing.insert(0, sharing.pop(copies.index(max(copies))))
         pairs = [(name, first, other) for name, (first, *others) in work for other in others]
         found = measure_differences([(a.tensors[name], b.tensors[name]) for name, a, b in pairs], self._pool)
         self._result.compared.update(name for name, _ in work)
         for (name, a, b), record, relative in zip(pairs, found.records, found.relative_l2.tolist(), strict=True):
             if record["changed"]:
-                empty = Drift(name, a.part.step, a.part.label, [], int(record["count"]), 0, None, None)
-                drift = self._result.drifts.setdefault(name, empty)
+                if name not in self._result.drifts:
+                    self._result.drifts[name] = Drift(
+                        name=name,
+                        step=a.part.step,
+                        reference=a.part.label,
+                        ranks=[],
+                        count=int(record["count"]),
+                        changed=0,
+                        max_abs_diff=None,
+                        relative_l2=None,
+                    )
+                drift = self._result.drifts[name]
                 drift.ranks.append(b.part.label)
                 if (largest := float(record["largest"])) >= (drift.max_abs_diff or 0):
                     drift.changed, drift.max_abs_diff = int(record["changed"]), largest
@@ -175,5 +218,8 @@ class _Stage:
 
 
 def may_be_own(name: str) -> bool:
-    """A file does not say which tensors are buffers, nor which experts began as copies and were meant to part."""
+    """Whether this tensor may rightly differ between ranks.
+
+    A file does not say which tensors are buffers, nor which experts began as copies and were meant to diverge.
+    """
     return bool(names_an_expert(name)) or not may_name_a_parameter(name)

@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values, needs_whole_model
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
 from tfdebug.analyzers.core.wording import counted, listed
-from tfdebug.analyzers.model.adapters import Pair, find_pairs, has_own_ranks, names_module, ranks_of, setting_for
+from tfdebug.analyzers.model.adapters import FactorPair, find_pairs, has_own_ranks, names_module, ranks_of, setting_for
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, leaf_of
 from tfdebug.loaders.tensors.checkpoint import Component
 
-_FILTERED = (
+_FILTERED_ADVICE = (
     "The keys were probably filtered twice on saving; remove any override of state_dict. "
     "Look at the run's intermediate checkpoints before training again: they are often intact."
 )
 _TASKS_WITH_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _TASKS_WITHOUT_HEADS = ("CAUSAL_LM", "SEQ_2_SEQ_LM")
 _HEAD_NAMES = {"classifier", "pre_classifier", "score", "qa_outputs"}
-"""PEFT lists these under modules_to_save by itself, whichever of them the model has."""
+"""The task heads that PEFT adds to modules_to_save by itself, whichever of them the model has."""
 
 
 @rule("error", "warning", needs=[needs_whole_model])
@@ -35,26 +35,29 @@ def dead_adapter(model: MeasuredModel) -> Iterator[Hit | Skip]:
         pairs = find_pairs(model.anatomy, component)
         if component.is_adapter and not any(model.anatomy.groups_in(component)):
             files = [stored.file.path for stored in model.checkpoint.files]
-            yield Hit(message="The adapter holds no tensors.", advice=_FILTERED, files=files)
+            yield Hit(message="The adapter holds no tensors.", advice=_FILTERED_ADVICE, files=files)
             continue
         for pair in pairs:
-            if (present := pair.a if pair.b is None else pair.b if pair.a is None else None) is not None:
+            factors = [index for index in (pair.a, pair.b) if index is not None]
+            if len(factors) == 1:
+                (present,) = factors
                 message = f"{model.tensors[present].name} has no {'B' if pair.b is None else 'A'} factor to go with it."
-                yield model.hit(present, message, _FILTERED, plural="factors lack their partners")
+                yield model.hit(present, message, _FILTERED_ADVICE, plural="factors lack their partners")
         yield from _unadapted_targets(component, pairs)
         if pairs and (reason := needs_values(model)):
             yield Skip(reason)
         yield from _zero_factors(model, [pair.b for pair in pairs if pair.b is not None])
 
 
-def _unadapted_targets(component: Component, pairs: list[Pair]) -> Iterator[Hit]:
+def _unadapted_targets(component: Component, pairs: list[FactorPair]) -> Iterator[Hit]:
     targets = component.config.get("target_modules")
     if component.is_adapter and component.config.get("peft_type") == "LORA":
         named = sorted(map(str, targets)) if isinstance(targets, list) else []
         absent = [target for target in named if not any(names_module(target, pair.module) for pair in pairs)]
         if not pairs:
             yield Hit(
-                message="The adapter's config describes a LoRA, and it holds no A and B factors.", advice=_FILTERED
+                message="The adapter's config describes a LoRA, and it holds no A and B factors.",
+                advice=_FILTERED_ADVICE,
             )
         elif absent:
             yield Hit(
@@ -79,7 +82,8 @@ def _zero_factors(model: MeasuredModel, factors: list[int]) -> Iterator[Hit]:
         if zero.issuperset(members) and len({model.anatomy.block_of(index) for index in members}) > 1
     }
     everywhere = bool(zero) and len(zero) == len(factors) and model.measurements.measured.all()
-    if indices := factors if everywhere else [index for members in dead.values() for index in members]:
+    indices = factors if everywhere else [index for members in dead.values() for index in members]
+    if indices:
         scope = "" if everywhere else f" in {listed(list(dead))}"
         yield model.hit(
             indices,
@@ -92,10 +96,11 @@ def _zero_factors(model: MeasuredModel, factors: list[int]) -> Iterator[Hit]:
 
 
 def unsaved_modules(model: MeasuredModel, component: Component) -> Iterator[Hit]:
-    """For `missing-tensor`."""
+    """Finds the task head or the `modules_to_save` that an adapter lacks, for `missing-tensor`."""
     groups = list(model.anatomy.groups_in(component))
     saved = [model.tensors[i].name for group in groups if group.role not in ADAPTER_FACTORS for i in group.members]
-    entries, task = component.config.get("modules_to_save"), component.config.get("task_type")
+    entries = component.config.get("modules_to_save")
+    task = component.config.get("task_type")
     wanted = [str(entry) for entry in entries] if isinstance(entries, list) else []
     absent = [entry for entry in wanted if not any(f"{entry}." in name for name in saved)]
     if _HEAD_NAMES.intersection(wanted) - set(absent) or task in _TASKS_WITHOUT_HEADS:

@@ -12,6 +12,8 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint
 
 
 class OpenedFiles(Protocol):
+    """What a command's subject must offer for these rules to run on it."""
+
     @property
     def checkpoints(self) -> Sequence[Checkpoint]: ...
 
@@ -39,6 +41,7 @@ _INDEX_ADVICE = {
 
 
 def _hits(opened: OpenedFiles, advice: dict[DefectKind, str]) -> Iterator[Hit]:
+    """Yields a hit for each defect of a kind that `advice` covers."""
     for checkpoint in opened.checkpoints:
         for defect in checkpoint.defects:
             if defect.flaw in advice:

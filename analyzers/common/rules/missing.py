@@ -13,13 +13,13 @@ from tfdebug.analyzers.model.missing_blocks import Level, find_gaps, is_periodic
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role, leaf_of
 from tfdebug.loaders.tensors.checkpoint import Component
 
-_DROPPED = (
+_DROPPED_ADVICE = (
     "A load with strict=False would leave these weights random. Saving may have mistaken views of one flat buffer "
     "for tied weights. Save again from a gathered, cloned state dict."
 )
-_LOCAL_EXPERTS = "Ranks may have saved their experts over each other's. Return to an earlier checkpoint."
-_MOST_NAMED = 10_000
-"""A config may claim any number of blocks, so the list of absent names is cut here."""
+_EXPERTS_ADVICE = "Ranks may have saved their experts over each other's. Return to an earlier checkpoint."
+_MAX_NAMED = 10_000
+"""The limit on the absent names in a hit, since a config may claim any number of blocks."""
 
 
 @rule("error", "warning", needs=[needs_whole_model, needs_unpartitioned])
@@ -36,11 +36,16 @@ def missing_tensor(model: MeasuredModel) -> Iterator[Hit]:
         if component.is_adapter:
             yield from unsaved_modules(model, component)
         elif not any(group.role in ADAPTER_FACTORS for group in model.anatomy.groups_in(component)):
-            config, levels = ModelConfig(component.config), levels_of(model.anatomy, component)
-            demanded = [*_blocks(model, component, levels), *_stages(config, levels), *_experts(config, levels)]
-            demanded += [*_stacked_experts(model, component), *_vocabulary(model, component)]
-            yield from demanded or _feed_forward(model, component)
-            yield from _among_siblings(levels, has_depth=any(config.depths))
+            config = ModelConfig(component.config)
+            levels = levels_of(model.anatomy, component)
+            demanded = [
+                *_missing_blocks(model, component, levels),
+                *_short_stages(config, levels),
+                *_missing_experts(config, levels),
+            ]
+            demanded += [*_missing_stacked_experts(model, component), *_missing_vocabulary(model, component)]
+            yield from demanded or _missing_feed_forward(model, component)
+            yield from _missing_among_siblings(levels, has_depth=any(config.depths))
 
 
 def _stacks(levels: list[Level]) -> list[Level]:
@@ -49,21 +54,23 @@ def _stacks(levels: list[Level]) -> list[Level]:
 
 def _absent_units(level: Level, units: list[tuple[int, ...]], message: str, *, demanded: bool) -> Hit:
     names = [
-        level.name_of(unit, part) for unit in units[: _MOST_NAMED // len(level.groups) + 1] for part in level.groups
+        level.name_of(unit, part) for unit in units[: _MAX_NAMED // len(level.groups) + 1] for part in level.groups
     ]
-    return Hit(message=message, advice=_DROPPED, tensors=names, severity="error" if demanded else "warning")
+    return Hit(message=message, advice=_DROPPED_ADVICE, tensors=names, severity="error" if demanded else "warning")
 
 
-def _blocks(model: MeasuredModel, component: Component, levels: list[Level]) -> Iterator[Hit]:
-    stacks, depths = _stacks(levels), list(ModelConfig(component.config).depths)
+def _missing_blocks(model: MeasuredModel, component: Component, levels: list[Level]) -> Iterator[Hit]:
+    """Finds the blocks that the config calls for, or that the numbering skips, and that are absent."""
+    stacks = _stacks(levels)
+    depths = list(ModelConfig(component.config).depths)
     if depths and model.anatomy.vocabulary_of(component) and not any(level.has_matrices for level in levels):
         if not _is_ungathered(model, component):
             message = f"The config's {depths[0].key} is {depths[0].blocks}, and no block holds a matrix."
-            yield Hit(message=message, advice=_DROPPED)
+            yield Hit(message=message, advice=_DROPPED_ADVICE)
         return
     short = {level.prefix: (level, depth) for depth in depths if (level := _short_stack(model, stacks, depth, depths))}
     for level, depth in short.values():
-        absent = [block for block in range(min(depth.blocks, _MOST_NAMED)) if (block,) not in level.contents]
+        absent = [block for block in range(min(depth.blocks, _MAX_NAMED)) if (block,) not in level.contents]
         message = f"The config's {depth.key} is {depth.blocks}, and {level.prefix} lacks {_blocks_named(absent)}."
         yield _absent_units(level, [(block,) for block in absent], message, demanded=True)
     for level in stacks:
@@ -77,20 +84,25 @@ def _blocks(model: MeasuredModel, component: Component, levels: list[Level]) -> 
 
 
 def _is_ungathered(model: MeasuredModel, component: Component) -> bool:
-    """Then the weights are there by name, and `empty-tensor` or `shape-mismatch` says what is wrong with them."""
+    """Whether the weights are ZeRO or FSDP placeholders or flat slices.
+
+    They are then there by name, and `empty-tensor` or `shape-mismatch` says what is wrong with them.
+    """
     anatomy = model.anatomy
-    return any(len(model.tensors[index].shape) < 2 for index in anatomy.vocabulary_of(component)) or any(
+    has_flat_table = any(len(model.tensors[index].shape) < 2 for index in anatomy.vocabulary_of(component))
+    return has_flat_table or any(
         anatomy.usual_shape(group.pattern) in ((0,), (1,)) and leaf_of(group.pattern) == "weight"
         for group in anatomy.groups_in(component)
     )
 
 
 def _blocks_named(blocks: list[int]) -> str:
-    return f"block{'s' * (len(blocks) > 1)} {ranges(blocks)}"
+    noun = "blocks" if len(blocks) > 1 else "block"
+    return f"{noun} {ranges(blocks)}"
 
 
 def _short_stack(model: MeasuredModel, stacks: list[Level], depth: Depth, depths: list[Depth]) -> Level | None:
-    """The stack that a depth in the config is about, if it has too few blocks."""
+    """Returns the stack that a depth in the config is about, if it has too few blocks."""
     candidates = [level for level in stacks if depth.hint in level.prefix.lower() and level.has_matrices]
     if not depth.hint:  # a text tower's stack may be called an encoder, but never after another tower
         taken = {other.hint for other in depths} - {"", "encoder", "decoder"}
@@ -105,8 +117,11 @@ def _short_stack(model: MeasuredModel, stacks: list[Level], depth: Depth, depths
     return largest if len(largest.contents) < depth.blocks else None
 
 
-def _stages(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
-    """Only a stack that agrees with the config in all stages but one is surely the stack that it means."""
+def _short_stages(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
+    """Finds a stage with fewer blocks than the config's `depths` give it.
+
+    Only a stack that agrees with the config in all stages but one is surely the stack that it means.
+    """
     stages = config.stage_depths
     nested = [level for level in levels if level.prefix.count("*") == 2 and level.is_composite and level.has_matrices]
     held = [Counter(stage for stage, _ in level.contents) for level in nested]
@@ -115,24 +130,25 @@ def _stages(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
         return
     for level, counts, (stage, *others) in zip(nested, held, odd, strict=True):
         if not others and counts[stage] < stages[stage]:
-            absent = [block for block in range(min(stages[stage], _MOST_NAMED)) if (stage, block) not in level.contents]
+            absent = [block for block in range(min(stages[stage], _MAX_NAMED)) if (stage, block) not in level.contents]
             message = f"The config's depths are {stages}, and {level.name_of((stage,))} lacks {_blocks_named(absent)}."
             yield _absent_units(level, [(stage, block) for block in absent], message, demanded=True)
             return
 
 
-def _stacked_experts(model: MeasuredModel, component: Component) -> Iterator[Hit]:
-    """Experts that are stored as one tensor, along its first axis."""
+def _missing_stacked_experts(model: MeasuredModel, component: Component) -> Iterator[Hit]:
+    """Finds the tensors that stack fewer experts along their first axis than the config gives."""
     wanted = ModelConfig(component.config).experts
     groups = (g for g in model.anatomy.groups_in(component) if g.role is Role.MATRIX and "experts" in g.pattern)
     for index in (index for group in groups for index in group.members):
         name, shape = model.tensors[index].name, model.tensors[index].shape
         if wanted and len(shape) == 3 and 0 < shape[0] < wanted and "shared" not in name:
             message = f"{name} holds {counted(shape[0], 'expert')}, and the config gives {wanted:,}."
-            yield model.hit(index, message, _LOCAL_EXPERTS, plural="tensors hold too few experts")
+            yield model.hit(index, message, _EXPERTS_ADVICE, plural="tensors hold too few experts")
 
 
-def _experts(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
+def _missing_experts(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
+    """Finds the blocks with fewer numbered experts than the config gives, or than most blocks have."""
     for level in levels:
         if not level.holds_experts:
             continue
@@ -143,17 +159,19 @@ def _experts(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
         if not config.experts and 2 * sum(len(experts) == wanted for experts in held.values()) <= len(held):
             continue
         if short := sorted(block for block, experts in held.items() if len(experts) < wanted):
-            absent = [(b, e) for b in short[:100] for e in range(min(wanted, _MOST_NAMED)) if e not in held[b]]
+            absent = [(b, e) for b in short[:100] for e in range(min(wanted, _MAX_NAMED)) if e not in held[b]]
             source = "The config gives" if config.experts else "Most blocks have"
             found = f"{level.prefix} has {len(held[short[0]]):,} in {_blocks_named(short)}"
             message = f"{source} {wanted:,} experts, and {found}."
             hit = _absent_units(level, list(absent), message, demanded=bool(config.experts))
-            hit.advice = _LOCAL_EXPERTS
+            hit.advice = _EXPERTS_ADVICE
             yield hit
 
 
-def _vocabulary(model: MeasuredModel, component: Component) -> Iterator[Hit]:
-    anatomy, config = model.anatomy, ModelConfig(component.config)
+def _missing_vocabulary(model: MeasuredModel, component: Component) -> Iterator[Hit]:
+    """Finds a token table or an untied head that the config calls for, and that is absent."""
+    anatomy = model.anatomy
+    config = ModelConfig(component.config)
     if not config.is_text_model or _is_ungathered(model, component):
         return
     tables = anatomy.vocabulary_of(component)
@@ -166,7 +184,7 @@ def _vocabulary(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     if not tables and (not has_head or (config.ties_embeddings is False and all(g.role is Role.HEAD for g in sized))):
         yield Hit(
             message=f"The config gives a vocabulary of {max(config.vocabulary_sizes):,}, and no tensor embeds it.",
-            advice=_DROPPED,
+            advice=_DROPPED_ADVICE,
         )
     elif tables and not has_head and config.ties_embeddings is False and config.has_vocabulary_head:
         yield Hit(
@@ -176,9 +194,10 @@ def _vocabulary(model: MeasuredModel, component: Component) -> Iterator[Hit]:
         )
 
 
-def _feed_forward(model: MeasuredModel, component: Component) -> Iterator[Hit]:
-    """What every block lacks, no sibling can show."""
-    config, groups = ModelConfig(component.config), list(model.anatomy.groups_in(component))
+def _missing_feed_forward(model: MeasuredModel, component: Component) -> Iterator[Hit]:
+    """Finds that every block lacks its feed-forward layer, which no comparison of siblings can show."""
+    config = ModelConfig(component.config)
+    groups = list(model.anatomy.groups_in(component))
     size = config.feed_forward_size
     if not size or not config.is_text_model or any(group.role is Role.QUANTIZED for group in groups):
         return
@@ -186,18 +205,19 @@ def _feed_forward(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     fits_config = config.widths & model.anatomy.sizes_in(groups)
     if fits_config and widest <= max(config.widths) and not _is_ungathered(model, component):
         yield Hit(
-            message=f"The config's feed-forward size is {size:,}, and no block has such a layer.", advice=_DROPPED
+            message=f"The config's feed-forward size is {size:,}, and no block has such a layer.",
+            advice=_DROPPED_ADVICE,
         )
 
 
-def _among_siblings(levels: list[Level], *, has_depth: bool) -> Iterator[Hit]:
+def _missing_among_siblings(levels: list[Level], *, has_depth: bool) -> Iterator[Hit]:
     for level in levels:
         for gap in find_gaps(level):
             names = [level.name_of(gap.unit, part) for part in gap.parts]
             yield Hit(
                 message=f"{listed(names, most=2)} {'is' if len(names) == 1 else 'are'} absent, unlike in "
                 f"{counted(gap.siblings, 'other expert' if level.holds_experts else 'other block')}.",
-                advice=_DROPPED,
+                advice=_DROPPED_ADVICE,
                 tensors=names,
                 severity="error" if gap.has_no_matrix and has_depth else "warning",
                 plural="tensors are absent from some blocks",

@@ -25,7 +25,7 @@ from tfdebug.analyzers.model.roles import (
 from tfdebug.loaders.tensors.checkpoint import Component
 from tfdebug.loaders.tensors.tensor import Shape
 
-_ONE_RANK = "This looks like one rank's slice. Merge the sharded checkpoint, or save a full state dict."
+_SLICE_ADVICE = "This looks like one rank's slice. Merge the sharded checkpoint, or save a full state dict."
 
 
 @rule("error", needs=[needs_unpartitioned])
@@ -61,7 +61,7 @@ def empty_tensor(model: MeasuredModel) -> Iterator[Hit]:
 
 
 def _is_within_a_block(pattern: str) -> bool:
-    """In a flat list of layers, `3.weight` and `4.weight` need not be alike."""
+    """Whether the pattern lies in a module of a block. In a flat list, `3.weight` and `4.weight` may differ."""
     return "*" in pattern and len(re.findall(r"[./]", pattern.rpartition("*")[2])) > 1
 
 
@@ -84,13 +84,15 @@ def shape_mismatch(model: MeasuredModel) -> Iterator[Hit]:
                     yield hit
 
 
-def _sliced(model: MeasuredModel, index: int, message: str) -> Hit:
+def _slice_hit(model: MeasuredModel, index: int, message: str) -> Hit:
     shape = list(model.tensors[index].shape)
-    return model.hit(index, message, _ONE_RANK, evidence={"shape": shape}, plural="tensors have the wrong shape")
+    return model.hit(index, message, _SLICE_ADVICE, evidence={"shape": shape}, plural="tensors have the wrong shape")
 
 
 def _flattened(model: MeasuredModel, component: Component) -> Iterator[Hit]:
-    anatomy, config = model.anatomy, ModelConfig(component.config)
+    """Finds the matrices that were saved with one axis."""
+    anatomy = model.anatomy
+    config = ModelConfig(component.config)
     for group in anatomy.groups_in(component):
         first = group.members[0]
         is_table = anatomy.is_token_table(first) or group.role is Role.HEAD
@@ -99,15 +101,20 @@ def _flattened(model: MeasuredModel, component: Component) -> Iterator[Hit]:
         usual = anatomy.usual_shape(group.pattern)
         peers_are_matrices = len(usual) > 1 and _is_within_a_block(group.pattern)
         named = is_table or group.role in ADAPTER_FACTORS or names_a_linear_layer(module_of(group.pattern))
-        for index in group.members if (named and is_parameter(group.pattern)) or peers_are_matrices else ():
+        should_be_matrix = (named and is_parameter(group.pattern)) or peers_are_matrices
+        if not should_be_matrix:
+            continue
+        for index in group.members:
             tensor = model.tensors[index]
             if len(tensor.shape) != 1 or _bias_shape(anatomy, index) == tensor.shape:
                 continue  # with a bias of its own size it is a norm, whatever its name
             whole = usual if peers_are_matrices else None
             if is_table and config.vocabulary_sizes and config.widths:
                 whole = (max(config.vocabulary_sizes), max(config.widths))
-            yield _sliced(
-                model, index, f"{tensor.name} is flat, with {tensor.count:,} values{_share(tensor.count, whole)}."
+            yield _slice_hit(
+                model,
+                index,
+                f"{tensor.name} is flat, with {tensor.count:,} values{_describe_expected(tensor.count, whole)}.",
             )
 
 
@@ -116,7 +123,8 @@ def _bias_shape(anatomy: Anatomy, index: int) -> Shape | None:
     return None if bias is None or bias == index else anatomy.tensors[bias].shape
 
 
-def _share(count: int, whole: Shape | None) -> str:
+def _describe_expected(count: int, whole: Shape | None) -> str:
+    """Describes the shape that a flat tensor should have, and the world size that its length suggests."""
     if whole is None:
         return ", where a matrix belongs"
     ranks = round(prod(whole) / max(count, 1))
@@ -124,7 +132,9 @@ def _share(count: int, whole: Shape | None) -> str:
 
 
 def _odd_one_out(model: MeasuredModel, component: Component) -> Iterator[Hit]:
-    anatomy, widths = model.anatomy, ModelConfig(component.config).widths
+    """Finds a tensor whose shape differs from all its peers', in a block that is otherwise like the rest."""
+    anatomy = model.anatomy
+    widths = ModelConfig(component.config).widths
     odd_by_block: dict[object, list[tuple[int, bool]]] = defaultdict(list)
     for group in anatomy.groups_in(component):
         if group.role in LEARNED - ADAPTER_FACTORS and len(group.members) > 1 and _is_within_a_block(group.pattern):
@@ -134,36 +144,44 @@ def _odd_one_out(model: MeasuredModel, component: Component) -> Iterator[Hit]:
                 alone = len(odd) == 1 and len(group.members) > FEWEST_PEERS
                 at_edge = index in (group.members[0], group.members[-1])
                 is_plain_layer = len(usual) <= 2 and bool(widths.intersection(usual))
-                odd_by_block[group.stack, anatomy.numbers[index]].append(
-                    (index, alone and (is_plain_layer or not at_edge))
-                )
+                is_suspect = alone and (is_plain_layer or not at_edge)
+                odd_by_block[group.stack, anatomy.numbers[index]].append((index, is_suspect))
     for (index, is_suspect), *others in odd_by_block.values():
         if is_suspect and not others:
-            tensor, usual = model.tensors[index], anatomy.usual_shape(anatomy.group_of(index).pattern)
+            tensor = model.tensors[index]
+            usual = anatomy.usual_shape(anatomy.group_of(index).pattern)
             message = f"{tensor.name} has shape {list(tensor.shape)}, where all its peers have {list(usual)}."
             if tensor.shape == usual[::-1]:
                 yield model.hit(
                     index, message, "It was saved transposed. Check the conversion.", plural="tensors are transposed"
                 )
             else:
-                yield _sliced(model, index, message)
+                yield _slice_hit(model, index, message)
 
 
 def _against_bias(model: MeasuredModel, component: Component) -> Iterator[Hit]:
-    """Where the stages differ in width, peers prove nothing alone, but a layer's own bias gives its rows."""
+    """Finds the matrices whose rows do not fit their own bias.
+
+    Where stages differ in width, peers prove nothing alone.
+    """
     anatomy = model.anatomy
     for group in anatomy.groups_in(component):
         if group.role is not Role.MATRIX or len(shapes := anatomy.shape_counts(group.pattern)) == 1:
             continue
-        for index in group.members if is_parameter(group.pattern) else ():
-            tensor, bias = model.tensors[index], _bias_shape(anatomy, index)
+        if not is_parameter(group.pattern):
+            continue
+        for index in group.members:
+            tensor = model.tensors[index]
+            bias = _bias_shape(anatomy, index)
             if bias and len(bias) == 1 and bias[0] not in tensor.shape and (*bias, *tensor.shape[1:]) in shapes:
                 message = f"{tensor.name} has shape {list(tensor.shape)}, and its bias has {bias[0]:,} values."
-                yield _sliced(model, index, message)
+                yield _slice_hit(model, index, message)
 
 
 def _against_width(model: MeasuredModel, component: Component) -> Iterator[Hit]:
-    anatomy, config = model.anatomy, ModelConfig(component.config)
+    """Finds a config whose width no tensor has, and the norms that have a fraction of that width."""
+    anatomy = model.anatomy
+    config = ModelConfig(component.config)
     if not config.widths or not anatomy.vocabulary_of(component):
         return
     groups = list(anatomy.groups_in(component))
@@ -177,10 +195,12 @@ def _against_width(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     head_sizes = {size // heads for size in sizes | config.widths for heads in config.head_counts}
     explained = sizes | head_sizes | config.all_integers
     for group in groups:
-        for index in group.members if group.role is Role.NORM_GAIN else ():
+        if group.role is not Role.NORM_GAIN:
+            continue
+        for index in group.members:
             size = model.tensors[index].count
             if size < 2 or size in explained:
                 continue
             if width := next((width for width in sorted(config.widths) if width % size == 0), None):
                 share = f"1/{width // size} of the config's width ({width:,})"
-                yield _sliced(model, index, f"{model.tensors[index].name} has {size:,} values, {share}.")
+                yield _slice_hit(model, index, f"{model.tensors[index].name} has {size:,} values, {share}.")

@@ -1,4 +1,4 @@
-"""Rules that hold the token table against the tokenizer and the config."""
+"""Rules that check the token table against the tokenizer and the config."""
 
 import re
 from collections.abc import Iterator
@@ -15,22 +15,24 @@ from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.loaders.checkpoints.tokenizer import Tokenizer
 from tfdebug.loaders.tensors.checkpoint import Component
 
-_RESIZE = "Resize the embedding, or restore the tokenizer that belongs to it. Editing the config only moves the error."
-_TRAIN = "Initialise these rows (to the mean of the others, say) and train the embedding and the head."
+_RESIZE_ADVICE = (
+    "Resize the embedding, or restore the tokenizer that belongs to it. Editing the config only moves the error."
+)
+_TRAIN_ADVICE = "Initialise these rows (to the mean of the others, say) and train the embedding and the head."
 _RESERVED = re.compile(r"[<\[].*(unused|reserved|extra_id|pad|dummy|placeholder|0x[0-9a-f]{2}).*[>\]]", re.IGNORECASE)
 
 _ALIGNMENT = 8
 """Tables are padded to a multiple of this or more; fewer spare rows are tokens that the config has not heard of."""
 
 _FIRST_SPECIAL_IDS = 4
-"""Without a tokenizer, a zero row among these is taken for padding."""
+"""How many of the first ids may be padding. Without a tokenizer, a zero row among them is taken for that."""
 
-_MOST_COMPARED = 512
-"""Rows are compared in pairs, so their number is capped."""
+_MAX_COMPARED = 512
+"""The limit on the rows that are compared, since they are compared in pairs."""
 
 
-def _tables(model: MeasuredModel, component: Component) -> list[int]:
-    """Those that have the form of a table; the others are another rule's business."""
+def _token_tables(model: MeasuredModel, component: Component) -> list[int]:
+    """Returns the token tables that are matrices. Those of another shape are left to `shape-mismatch`."""
     shapes = {index: model.tensors[index].shape for index in model.anatomy.vocabulary_of(component)}
     return [index for index, shape in shapes.items() if len(shape) == 2 and min(shape) > 1]
 
@@ -45,11 +47,12 @@ def vocab_mismatch(model: MeasuredModel) -> Iterator[Hit | Skip]:
     Remedy: resize the embedding, or restore the right tokenizer.
     """
     for component in model.anatomy.components:
-        if not (tables := _tables(model, component)):
+        if not (tables := _token_tables(model, component)):
             continue
         largest = max(tables, key=lambda index: model.tensors[index].shape[0])
         name, rows = model.tensors[largest].name, model.tensors[largest].shape[0]
-        declared, tokenizer = ModelConfig(component.config).vocabulary_sizes, model.tokenizer(component)
+        declared = ModelConfig(component.config).vocabulary_sizes
+        tokenizer = model.tokenizer(component)
         sizes = [f"{name} has {rows:,} rows", *(f"the config says {size:,}" for size in sorted(declared))]
         evidence = {"rows": rows, "config": min(declared, default=None)}
         if isinstance(tokenizer, str):
@@ -62,7 +65,7 @@ def vocab_mismatch(model: MeasuredModel) -> Iterator[Hit | Skip]:
                 largest,
                 f"{', '.join(sizes)}, and the tokenizer needs {beyond[-1] + 1:,}: {counted(len(beyond), 'token')} "
                 f"{'has' if len(beyond) == 1 else 'have'} no row ({tokens}).",
-                "It matters only if that token is fed to the model." if harmless else _RESIZE,
+                "It matters only if that token is fed to the model." if harmless else _RESIZE_ADVICE,
                 severity="info" if harmless else "error",
                 evidence=evidence | {"tokenizer": beyond[-1] + 1},
             )
@@ -80,7 +83,7 @@ def vocab_mismatch(model: MeasuredModel) -> Iterator[Hit | Skip]:
 
 
 def _short_heads(model: MeasuredModel, component: Component, table: int, declared: set[int]) -> Iterator[Hit]:
-    """A head with under half the rows predicts something else, such as labels."""
+    """Finds the heads with fewer rows than the token table. One with under half predicts labels or the like."""
     rows, width = model.tensors[table].shape
     for index in model.anatomy.heads:
         head = model.tensors[index]
@@ -92,6 +95,7 @@ def _short_heads(model: MeasuredModel, component: Component, table: int, declare
 
 
 def _fits(rows: int, declared: set[int]) -> bool:
+    """Whether a table's rows equal a vocabulary size in the config, or are that size padded."""
     return any(
         rows == size or (rows > size and (rows % _ALIGNMENT == 0 or rows - size >= _ALIGNMENT)) for size in declared
     )
@@ -113,9 +117,13 @@ def untrained_tokens(
     Remedy: initialise those rows, and train the embedding and the head.
     """
     for component in model.anatomy.components:
-        found = model.tokenizer(component) if (tables := _tables(model, component)) else ""
+        tables = _token_tables(model, component)
+        if not tables:
+            continue
+        found = model.tokenizer(component)
         tokenizer = None if isinstance(found, str) else found
-        config, reported = ModelConfig(component.config), False
+        config = ModelConfig(component.config)
+        reported = False
         for index in tables:
             norms = model.measurements.row_norms.get(index, np.empty(0))
             if len(norms) == model.tensors[index].shape[0] and (usual := median(norms)) > 0:
@@ -127,7 +135,7 @@ def untrained_tokens(
                 yield from _dead_rows(model, index, idle, tokenizer, in_use=False)
         if tokenizer and not reported:
             heads = [index for index in model.anatomy.heads if model.anatomy.group_of(index).component is component]
-            yield from _twin_rows(model, (heads or tables)[0], tokenizer, distance)
+            yield from _duplicate_rows(model, (heads or tables)[0], tokenizer, distance)
 
 
 def _is_pruned(model: MeasuredModel, index: int, zero_rows: float) -> bool:
@@ -139,6 +147,7 @@ def _is_pruned(model: MeasuredModel, index: int, zero_rows: float) -> bool:
 def _split_by_use(
     dead: list[int], rows: int, tokenizer: Tokenizer | None, config: ModelConfig
 ) -> tuple[list[int], list[int]]:
+    """Splits the dead rows into the tokens that are in use, and the spare, reserved or padding ones."""
     if tokenizer:
         idle = {
             t
@@ -148,7 +157,8 @@ def _split_by_use(
         needed = tokenizer.in_use | config.used_token_ids
     else:
         trailing = {token for from_end, token in enumerate(reversed(dead), start=1) if token == rows - from_end}
-        idle, needed = trailing | set(range(_FIRST_SPECIAL_IDS)), config.used_token_ids
+        idle = trailing | set(range(_FIRST_SPECIAL_IDS))
+        needed = config.used_token_ids
     idle = (idle - needed) | config.padding_token_ids | (tokenizer.padding - needed if tokenizer else set())
     return [token for token in dead if token not in idle], [token for token in dead if token in idle]
 
@@ -162,21 +172,24 @@ def _dead_rows(
             index,
             f"{model.tensors[index].name} is at or near zero for "
             f"{counted(len(rows), 'token' if in_use else 'unused row')}: {listed(names, most=5 if in_use else 2)}.",
-            _TRAIN if in_use else "Initialise and train them before putting them to use.",
+            _TRAIN_ADVICE if in_use else "Initialise and train them before putting them to use.",
             severity="warning" if in_use else "info",
             evidence={"count": len(rows), "rows": rows[:1000]},
             plural=f"tables have {'untrained' if in_use else 'unused'} rows",
         )
 
 
-def _twin_rows(model: MeasuredModel, index: int, tokenizer: Tokenizer, distance: float) -> Iterator[Hit]:
-    """Tokens that never occur all get the same gradient in the head, so their rows end up alike."""
+def _duplicate_rows(model: MeasuredModel, index: int, tokenizer: Tokenizer, distance: float) -> Iterator[Hit]:
+    """Finds the added tokens in use whose output row nearly equals another added token's.
+
+    Tokens that never occur all get the same gradient in the head, so their rows end up alike.
+    """
     tensor = model.tensors[index]
     if not model.measurements.measured[index] or len(tensor.shape) != 2 or not model.peak[index] > 0:
         return
     count, width = tensor.shape
-    used = sorted(token for token in tokenizer.in_use & tokenizer.added if 0 <= token < count)[:_MOST_COMPARED]
-    others = sorted(token for token in tokenizer.added - tokenizer.in_use if 0 <= token < count)[-_MOST_COMPARED:]
+    used = sorted(token for token in tokenizer.in_use & tokenizer.added if 0 <= token < count)[:_MAX_COMPARED]
+    others = sorted(token for token in tokenizer.added - tokenizer.in_use if 0 <= token < count)[-_MAX_COMPARED:]
     tokens = used + others
     if not used or width > count:
         return
@@ -191,4 +204,4 @@ def _twin_rows(model: MeasuredModel, index: int, tokenizer: Tokenizer, distance:
     if twins:
         pairs = [f"{tokenizer.describe(token)} from {tokenizer.describe(twin)}" for token, twin in twins]
         message = f"{tensor.name} has the same row for different tokens, so the model cannot tell {listed(pairs)}."
-        yield model.hit(index, message, _TRAIN, evidence={"rows": [token for token, _ in twins]})
+        yield model.hit(index, message, _TRAIN_ADVICE, evidence={"rows": [token for token, _ in twins]})

@@ -39,19 +39,26 @@ def wrapper_prefix(model: MeasuredModel) -> Iterator[Hit]:
             renamed = {index: RESERVED_PREFIX.sub("", name).removeprefix(lead) for index, name in names.items()}
             changed = [index for index in sorted(names) if renamed[index] != names[index]]
             clash = next((name for name, count in Counter(renamed.values()).items() if count > 1), None)
-            removal = listed([*(repr(part) for part in parts), *([f"the leading {lead!r}"] if lead else [])])
+            removed = [repr(part) for part in parts]
+            if lead:
+                removed.append(f"the leading {lead!r}")
+            removal = listed(removed)
+            if clash:
+                advice = f"Removing {removal} would give two tensors the name {clash}. Save the inner module instead."
+            else:
+                advice = f"Remove {removal} from the names; no two of them then collide."
             yield model.hit(
                 changed,
                 f"A wrapper's prefix is in {counted(len(changed), 'name')}: "
                 f"{names[changed[0]]} should be {renamed[changed[0]]}.",
-                f"Removing {removal} would give two tensors the name {clash}. Save the inner module instead."
-                if clash
-                else f"Remove {removal} from the names; no two of them then collide.",
-                evidence={"remove": [*parts, *filter(None, [lead])], "collides": clash is not None},
+                advice,
+                evidence={"remove": [*parts, lead] if lead else parts, "collides": clash is not None},
             )
 
 
 def _leading_wrapper(patterns: list[str], has_adapter: bool) -> str:
+    """Returns the prefix that a wrapper of the whole model put on every name; empty if there is none."""
+
     def all_start_with(prefix: str) -> bool:
         return bool(patterns) and all(pattern.startswith(prefix) for pattern in patterns)
 
@@ -59,4 +66,5 @@ def _leading_wrapper(patterns: list[str], has_adapter: bool) -> str:
         return DATA_PARALLEL.prefix
     if all_start_with(PEFT_MODEL.prefix) and not has_adapter:
         return PEFT_MODEL.prefix
-    return "model." if all_start_with("model.") and any(p.startswith("model.model.") for p in patterns) else ""
+    is_doubled = all_start_with("model.") and any(pattern.startswith("model.model.") for pattern in patterns)
+    return "model." if is_doubled else ""

@@ -1,4 +1,4 @@
-"""A scheduler as the client sees it: parcels go out, results come back, and each failure gets a plain message."""
+"""The client's link to a Dask scheduler: tasks go out, results come back, and each failure gets a plain message."""
 
 import asyncio
 import logging
@@ -22,12 +22,12 @@ from tfdebug.loaders.extras import how_to_install
 
 _ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[0-9a-fA-F:]+\]):(?P<port>[0-9]{1,5})")
 _RECOUNT_SECONDS = 1.0
-_FAREWELL_SECONDS = 0.5
+_CLOSE_SECONDS = 0.5
 
 
 @contextmanager
 def connect(address: str, threads: int | None) -> Iterator["Connection"]:
-    """`threads` is the size of a local cluster."""
+    """Connects to a scheduler, or for the address `local` starts a cluster of `threads` threads."""
     if address != "local" and not _is_address(address):
         raise TfdebugError(f"--cluster is {address!r}, and must be `local` or an address such as tcp://scheduler:8786")
     if find_spec("distributed") is None:
@@ -38,15 +38,15 @@ def connect(address: str, threads: int | None) -> Iterator["Connection"]:
         import distributed
 
         stack.enter_context(_without_logging())
-        patience = dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
+        timeout = dask.utils.parse_timedelta(dask.config.get("distributed.comm.timeouts.connect"))
         try:
-            client = distributed.Client(started() if started else address, timeout=patience, set_as_default=False)
+            client = distributed.Client(started() if started else address, timeout=timeout, set_as_default=False)
         except (OSError, ValueError, TypeError, RuntimeError, ImportError) as error:
-            cause = f"no Dask scheduler answered in {patience:g} s" if isinstance(error, OSError) else error
+            cause = f"no Dask scheduler answered in {timeout:g} s" if isinstance(error, OSError) else error
             raise TfdebugError(f"--cluster {address}: {cause}") from error
         stack.callback(_close, client)
-        client.subscribe_topic(worker.COMPILING, _tell_of_compiling)
-        yield Connection(client, address, patience)
+        client.subscribe_topic(worker.COMPILING, _notify_compile_listeners)
+        yield Connection(client, address, timeout)
 
 
 def _is_address(text: object) -> bool:
@@ -55,14 +55,17 @@ def _is_address(text: object) -> bool:
 
 
 def _close(client: Any) -> None:
-    """Ctrl-C must not wait for a scheduler that hangs. The scheduler drops a client's tasks with its connection."""
+    """Closes the client, and waits only briefly.
+
+    Ctrl-C must not wait for a scheduler that hangs. The scheduler drops a client's tasks with its connection.
+    """
     with suppress(TimeoutError):
-        client.close(timeout=_FAREWELL_SECONDS)
+        client.close(timeout=_CLOSE_SECONDS)
 
 
 @contextmanager
 def _without_logging() -> Iterator[None]:
-    """Dask would log tracebacks for the faults that get one line here."""
+    """Silences Dask, which would log tracebacks for the faults that get one line here."""
     levels = {logger: logger.level for logger in map(logging.getLogger, ("distributed", "distributed.client"))}
     for logger in levels:
         logger.setLevel(logging.CRITICAL)
@@ -73,45 +76,50 @@ def _without_logging() -> Iterator[None]:
             logger.setLevel(level)
 
 
-def _tell_of_compiling(_: object) -> None:
+def _notify_compile_listeners(_: object) -> None:
     for listener in compile_listeners:
         listener()
 
 
 class _Call:
-    """Unpickling it runs the parcel. So the scheduler, which unpickles what it is sent, sees only bytes."""
+    """A call that runs its tasks when it is unpickled. So the scheduler, which unpickles its input, sees only bytes."""
 
-    def __init__(self, parcel: bytes) -> None:
-        self._parcel = parcel
+    def __init__(self, payload: bytes) -> None:
+        self._payload = payload
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return worker.run_parcel, (worker.build(), self._parcel)
+        return worker.run_parcel, (worker.build(), self._payload)
 
 
 class Connection:
-    def __init__(self, client: Any, name: str, patience: float) -> None:
-        """`patience` is how many seconds to wait for a worker while there is none."""
-        self.client, self._name, self._patience = client, name, patience
-        self._threads, self._counted_at = 0, 0.0
+    """Sends packed tasks to a Dask cluster, and receives their results."""
+
+    def __init__(self, client: Any, name: str, timeout: float) -> None:
+        """`timeout` is how many seconds to wait for a worker while there is none."""
+        self.client, self._name, self._timeout = client, name, timeout
+        self._threads = 0
+        self._counted_at = 0.0
 
     def count_threads(self) -> int:
-        """Of all workers, which may come and go. Waits until there is one."""
+        """Returns the number of threads of all workers, which may come and go. Waits until there is a worker."""
         asked_at = time.monotonic()
         while not self._threads or asked_at - self._counted_at > _RECOUNT_SECONDS:
             with self._plain_errors():
-                self._threads, self._counted_at = sum(self.client.nthreads().values()), time.monotonic()
+                self._threads = sum(self.client.nthreads().values())
+                self._counted_at = time.monotonic()
             if not self._threads:
-                if self._counted_at - asked_at > self._patience:
-                    raise self._error(f"the scheduler has had no worker for {self._patience:g} s")
+                if self._counted_at - asked_at > self._timeout:
+                    raise self._error(f"the scheduler has had no worker for {self._timeout:g} s")
                 time.sleep(0.1)
         return self._threads
 
-    def send(self, parcel: bytes) -> Any:
-        """The results wait on the worker for as long as the returned future lives."""
+    def send(self, payload: bytes) -> Any:
+        """Submits packed tasks. The results wait on the worker for as long as the returned future lives."""
         with self._plain_errors():
-            return self.client.submit(pickle.loads, pickle.dumps(_Call(parcel)), key=f"tfdebug-{uuid4().hex}")
+            return self.client.submit(pickle.loads, pickle.dumps(_Call(payload)), key=f"tfdebug-{uuid4().hex}")
 
     def receive(self, future: Any) -> list[Any]:
+        """Waits for the results of `send`, and raises what the worker raised."""
         address, build, reply = self._wait_for(future)
         if build != worker.build():
             versions = f"runs tfdebug {build}, and this is {worker.build()}"
@@ -145,6 +153,7 @@ class Connection:
 
     @contextmanager
     def _plain_errors(self) -> Iterator[None]:
+        """Turns Dask's exceptions into a `ClusterError` that says what happened."""
         from distributed import KilledWorker
 
         try:

@@ -1,4 +1,4 @@
-"""Tasks as they travel to a worker: with paths that hold in any working directory, and never with values."""
+"""Pickles tasks for a worker: with paths that hold in any working directory, and never with values."""
 
 import copyreg
 import io
@@ -24,24 +24,33 @@ class _InMemoryError(Exception):
 
 
 def pack(tasks: Sequence[Task[Any]]) -> bytes | None:
-    """None if they read this process's memory, which is scanned sooner than it is sent."""
-    pickler = pickle.Pickler(parcel := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
-    pickler.dispatch_table = {**copyreg.dispatch_table, LocalFile: _send_file, Store: _send_store, Memory: _refuse}
+    """Pickles the tasks. Returns None if they read this process's memory, which is scanned sooner than it is sent."""
+    payload = io.BytesIO()
+    pickler = pickle.Pickler(payload, pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {
+        **copyreg.dispatch_table,
+        LocalFile: _send_file,
+        Store: _send_store,
+        Memory: _reject_memory,
+    }
     try:
         pickler.dump(tasks)
     except _InMemoryError:
         return None
-    return parcel.getvalue()
+    return payload.getvalue()
 
 
-def unpack(parcel: bytes) -> Sequence[Task[Any]]:
-    """Raises `FileNotSharedError` before anything is read, so that a missing mount never passes for damage."""
-    tasks: Sequence[Task[Any]] = pickle.loads(parcel)
+def unpack(payload: bytes) -> Sequence[Task[Any]]:
+    """Unpickles tasks on a worker, and checks that it sees their files.
+
+    Raises `FileNotSharedError` before anything is read, so that a missing mount never passes for damage.
+    """
+    tasks: Sequence[Task[Any]] = pickle.loads(payload)
     return tasks
 
 
 class _SharedFile(LocalFile, frozen=True, kw_only=True):
-    """Keeps the path that the user gave, since findings quote it."""
+    """A file as a worker found it. It keeps the path that the user gave, since findings quote it."""
 
     found: LocalFile
 
@@ -50,7 +59,7 @@ class _SharedFile(LocalFile, frozen=True, kw_only=True):
 
 
 def _send_file(file: LocalFile) -> tuple[Any, ...]:
-    return _find_file, (_anchored(file.path), structs.astuple(file))
+    return _find_file, (_absolute(file.path), structs.astuple(file))
 
 
 def _find_file(location: str, fields: tuple[Any, ...]) -> LocalFile:
@@ -65,7 +74,7 @@ def _find_file(location: str, fields: tuple[Any, ...]) -> LocalFile:
 
 
 def _send_store(store: Store) -> tuple[Any, ...]:
-    return _find_store, (structs.asdict(store) | {"location": _anchored(store.folder)},)
+    return _find_store, (structs.asdict(store) | {"location": _absolute(store.folder)},)
 
 
 def _find_store(fields: dict[str, Any]) -> Store:
@@ -74,10 +83,10 @@ def _find_store(fields: dict[str, Any]) -> Store:
     return Store(**fields)
 
 
-def _refuse(_: Memory) -> NoReturn:
+def _reject_memory(_: Memory) -> NoReturn:
     raise _InMemoryError
 
 
-def _anchored(path: str) -> str:
-    """Not `abspath`, which takes `link/..` for the folder that holds the link."""
+def _absolute(path: str) -> str:
+    """Makes a path absolute. `abspath` would take `link/..` for the folder that holds the link."""
     return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)

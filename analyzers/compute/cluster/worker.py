@@ -26,26 +26,26 @@ class _PerThread(threading.local):
 
 @cache
 def build() -> str:
-    """Tells apart two checkouts that carry one version number, too."""
+    """Returns the version with a hash of the source, which tells apart two checkouts of one version."""
     package = Path(__file__).parents[3]
     sources = sorted(path for layer in ("analyzers", "loaders") for path in (package / layer).rglob("*.py"))
     return f"{VERSION} (source {sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()[:8]})"
 
 
-def run_parcel(expected_build: str, parcel: bytes) -> tuple[str, str, bytes]:
-    """The worker's address, its build, and the pickled results or error.
+def run_parcel(expected_build: str, payload: bytes) -> tuple[str, str, bytes]:
+    """Runs packed tasks, and returns the worker's address, its build, and the pickled results or error.
 
     Every version must keep this name and signature, and the reply's first two items: they are how a mismatch is told.
     """
-    outcome = pickle.dumps(_outcome(parcel), pickle.HIGHEST_PROTOCOL) if build() == expected_build else b""
+    outcome = pickle.dumps(_outcome(payload), pickle.HIGHEST_PROTOCOL) if build() == expected_build else b""
     return _worker().address, build(), outcome
 
 
-def _outcome(parcel: bytes) -> list[Any] | Exception:
+def _outcome(payload: bytes) -> list[Any] | Exception:
     workspace = _set_up().workspace
     try:
         with one_blas_thread():
-            return list(reading_ahead(unpack(parcel), lambda tasks: (task.run(workspace) for task in tasks)))
+            return list(reading_ahead(unpack(payload), lambda tasks: (task.run(workspace) for task in tasks)))
     except (TfdebugError, RemoteError, FileNotSharedError, OSError) as error:
         return error  # raised through Dask, an OSError would pass for a lost scheduler
     finally:

@@ -12,7 +12,7 @@ from tfdebug.loaders.tensors.dtypes import Array, Record
 
 
 @kernel
-def tally_block(
+def accumulate_block(
     plans: Array,
     table: Array,
     tile: Array,
@@ -27,11 +27,11 @@ def tally_block(
     """Adds the elements from flat index `start` to a piece whose `rows` begin at `first_row`."""
     plan = plans[0]
     rows_from_start = rows[start // plan["width"] - first_row if plan["width"] else 0 :]
-    tally(bits, start, plan, table, tile, scratches[0], rows_from_start, columns, stats[0])
+    accumulate(bits, start, plan, table, tile, scratches[0], rows_from_start, columns, stats[0])
 
 
 @helper
-def tally(
+def accumulate(
     bits: Array,
     start: int,
     plan: Record,
@@ -42,6 +42,7 @@ def tally(
     columns: Array,
     stats: Record,
 ) -> None:
+    """Adds bit patterns to the counts, extremes, norms, histogram and moments, a tile at a time."""
     encoding, width, scale = plan["encoding"], plan["width"], plan["scale"]
     for at in range(0, len(bits), TILE):
         codes = bits[at : at + TILE]
@@ -74,7 +75,7 @@ def _leaves_range(values: Array, stats: Record) -> bool:
 
 @helper
 def _track_extremes(values: Array, start: int, stats: Record) -> int:
-    """Returns how many values are not finite."""
+    """Updates the minimum, the maximum and the counts of NaN and Inf. Returns how many values are not finite."""
     before = stats["nan"] + stats["inf"]
     low, high = (stats["min"], stats["max"]) if stats["count"] > before else (math.inf, -math.inf)
     for i in range(len(values)):
@@ -161,7 +162,7 @@ def _add_squares(values: Array, scale: float, columns: Array) -> float:
 
 @helper
 def scaled(value: float, scale: float) -> float:
-    """Apart from the sums, so that their reordering cannot square a value before it is scaled."""
+    """Multiplies in float64. It is apart from the sums, so that reordering them cannot square an unscaled value."""
     return np.float64(value) * scale
 
 
@@ -205,7 +206,7 @@ def _deviation(value: float, scale: float, pivot: float) -> float:
 
 @helper
 def _merge_moments(stats: Record, nb: float, mean: float, m2: float, m3: float, m4: float) -> None:
-    """Pébay's update of central moments by those of another sample."""
+    """Merges in the central moments of another sample, by Pébay's update."""
     na, a2, a3 = stats["n"], stats["m2"], stats["m3"]
     n, delta = na + nb, mean - stats["mean"]
     a, b = na / n, nb / n
@@ -236,6 +237,7 @@ def _count_cast_losses(values: Array, plan: Record, stats: Record) -> None:
 
 @helper
 def count_equal_bins(values: Array, low: float, high: float, scale: float, bins: Array) -> None:
+    """Counts the finite values in equal bins from `low` to `high`."""
     for i in range(len(values)):
         if math.isfinite(values[i]):
             bins[min(int(bin_position(values[i], low, high, scale)), ENTROPY_BINS - 1)] += 1
@@ -243,14 +245,14 @@ def count_equal_bins(values: Array, low: float, high: float, scale: float, bins:
 
 @helper
 def bin_position(value: float, low: float, high: float, scale: float) -> float:
-    """Where a value falls among the equal bins. Clamped, since a file may change between two reads."""
+    """Returns where a value falls among the equal bins. Clamped, since a file may change between two reads."""
     position = (scaled(value, scale) - low * scale) / (high * scale - low * scale) * ENTROPY_BINS
     return min(position, float(ENTROPY_BINS)) if position > 0 else 0.0
 
 
 @kernel
-def merge_tallies(totals: Array, pieces: Array) -> None:
-    """Appends the tally of the next piece of a tensor to that of all before it."""
+def merge_partial_stats(totals: Array, pieces: Array) -> None:
+    """Appends the partial statistics of a tensor's next piece to those of all before it."""
     total, piece = totals[0], pieces[0]
     start, total_bad, piece_bad = total["count"], total["nan"] + total["inf"], piece["nan"] + piece["inf"]
     if piece_bad < piece["count"]:

@@ -1,4 +1,4 @@
-"""Bit patterns to floats, a tile at a time."""
+"""Decodes bit patterns to floats, a tile at a time."""
 
 import numpy as np
 
@@ -11,6 +11,7 @@ TABLE, BFLOAT16, FLOAT16, FLOAT32, FLOAT64 = range(5)
 
 @helper
 def decode(bits: Array, encoding: int, table: Array, out: Array) -> None:
+    """Writes the value of each bit pattern to `out`."""
     if encoding == BFLOAT16:
         for i in range(len(bits)):
             out[i] = np.uint32(np.uint32(bits[i]) << np.uint32(16)).view(np.float32)

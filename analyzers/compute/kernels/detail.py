@@ -1,4 +1,4 @@
-"""Kernels for a closer look at one tensor. They take float64 values."""
+"""Kernels for the detailed view of one tensor. They take float64 values."""
 
 import math
 

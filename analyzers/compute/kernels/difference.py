@@ -64,7 +64,7 @@ def compare_runs(
     bits_a: Array,
     bits_b: Array,
 ) -> None:
-    """Adds runs that lie end to end, one to each result: whole small tensors, or the next block of a large one."""
+    """Compares ranges that lie end to end, one for each result: whole small tensors, or a block of a large one."""
     plan, end = plans[0], 0
     for index in range(len(counts)):
         result, stop = results[index], min(end + counts[index], len(bits_a))
@@ -146,13 +146,16 @@ def _sums(a: Array, b: Array, scale: float) -> tuple[float, float, float, float]
 
 @helper
 def _minus(y: float, x: float) -> float:
-    """Apart from the sums, so that their reordering cannot expand the square of a difference."""
+    """Subtracts. It is apart from the sums, so that reordering them cannot expand the square of a difference."""
     return y - x
 
 
 @helper
 def _count_changes(a: Array, b: Array, largest: float) -> tuple[int, int]:
-    """In the tile's own precision, which takes twice the values a step. Rounding cannot hide a new largest."""
+    """Counts the values that differ, and those whose difference may be a new largest.
+
+    It works in the tile's own precision, which takes twice the values a step. Rounding cannot hide a new largest.
+    """
     changed = candidates = np.int32(0)
     for i in range(len(a)):
         differs = a[i] != b[i]
@@ -218,7 +221,10 @@ def _count_not_close(a: Array, b: Array, factor: float, rtol: float, atol: float
 
 @helper
 def _test_roundings(a: Array, b: Array, roundings: Array, result: Record) -> None:
-    """A rounding that the first tile contradicts, as nearly all are, costs nothing more."""
+    """Tests whether one side is the other rounded.
+
+    A rounding that the first tile contradicts, as nearly all are, costs nothing more.
+    """
     counted = False
     for place in range(len(roundings)):
         rounding = roundings[place]
@@ -234,7 +240,10 @@ def _test_roundings(a: Array, b: Array, roundings: Array, result: Record) -> Non
 
 @helper
 def _against_rounding(exact: Array, rounded: Array, rounding: Record) -> tuple[int, int, int]:
-    """Past the range, libraries give Inf, NaN or the largest value, and all count as a cast."""
+    """Counts the values that contradict a rounding, that overflow in it, and that it flushes to zero.
+
+    Past the range, libraries give Inf, NaN or the largest value, and all count as a cast.
+    """
     bits, smallest, limit = rounding["mantissa_bits"], rounding["smallest_normal"], rounding["overflow_above"]
     wrong = overflowed = flushed = 0
     for i in range(len(exact)):
@@ -250,7 +259,10 @@ def _against_rounding(exact: Array, rounded: Array, rounding: Record) -> tuple[i
 
 @helper
 def round_to(value: float, mantissa_bits: int, smallest_normal: float) -> float:
-    """To nearest, ties to even: adding a constant whose last place is the target's lets the hardware do it."""
+    """Rounds to a narrower float: to nearest, ties to even.
+
+    Adding a constant whose last place is the target's lets the hardware do it.
+    """
     octave = np.uint64(np.float64(value).view(np.uint64) & np.uint64(0x7FF0000000000000)).view(np.float64)
     constant = max(float(octave), smallest_normal) * (1.5 * float(1 << (52 - mantissa_bits)))
     return (value + constant) - constant

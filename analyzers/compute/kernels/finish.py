@@ -1,10 +1,10 @@
-"""Turns a tensor's tally, histogram and norms into its final figures."""
+"""Turns a tensor's sums, histogram and norms into its final statistics."""
 
 import math
 
 import numpy as np
 
-from tfdebug.analyzers.compute.kernels.accumulate import bin_position, count_equal_bins, tally
+from tfdebug.analyzers.compute.kernels.accumulate import accumulate, bin_position, count_equal_bins
 from tfdebug.analyzers.compute.kernels.decode import FLOAT32, FLOAT64, decode
 from tfdebug.analyzers.compute.kernels.histogram import drain_marked, mark_groups_of, sort_finite_bins
 from tfdebug.analyzers.compute.kernels.jit import helper, kernel, summing_helper
@@ -19,10 +19,10 @@ from tfdebug.analyzers.compute.kernels.records import (
 from tfdebug.loaders.tensors.dtypes import Array, Record
 
 DEAD_NORM = 1e-6
-"""A row or column below this share of the typical norm is dead: decayed weights come near zero without reaching it."""
+"""The share of the typical norm below which a row or column is dead. Decayed weights near zero but never reach it."""
 
 _FEW_OUTLIERS = 32
-"""In a small tensor, 1% is too few values to hold a burst of damage; so up to this many may lie above the bulk."""
+"""How many values may lie above the bulk of a small tensor, where 1% is too few to hold a burst of damage."""
 
 
 @kernel
@@ -44,7 +44,7 @@ def measure_small_tensors(
         width = plan["width"] = widths[index]
         rows, columns = scratch["rows"][: len(codes) // width if width else 0], scratch["columns"][:width]
         rows[:], columns[:], scratch["equal_bins"][:] = 0.0, 0.0, 0.0
-        tally(codes, 0, plan, table, tile, scratch, rows, columns, stats[index])
+        accumulate(codes, 0, plan, table, tile, scratch, rows, columns, stats[index])
         if plan["encoding"] >= FLOAT32:
             _count_equal_bins_again(codes, plan, table, tile, scratch["equal_bins"], stats[index])
         mark_groups_of(codes, plan["encoding"], scratch["touched"])
@@ -72,7 +72,10 @@ def finish_tensor(
     columns: Array,
     stats: Array,
 ) -> None:
-    """The scratch's equal bins hold the exact counts, or zeros to have them taken from the histogram."""
+    """Fills in the final statistics of one tensor whose pieces are all merged.
+
+    The scratch's equal bins hold the exact counts, or zeros to have them taken from the histogram.
+    """
     _finish(keys, key_counts, plans[0], table, scratches[0], rows, columns, stats[0])
 
 
@@ -144,7 +147,7 @@ def _derive_from_moments(stats: Record, scale: float) -> None:
 
 @helper
 def _find_quantiles(values: Array, weights: Array, stats: Record) -> None:
-    """NumPy's inverted_cdf: the first value whose cumulative count reaches the share."""
+    """Finds the quantiles as NumPy's inverted_cdf does: the first value whose cumulative count reaches the share."""
     index, seen = 0, weights[0]
     for place, share in enumerate(QUANTILES):
         while seen < share * stats["n"] and index + 1 < len(values):
@@ -155,7 +158,7 @@ def _find_quantiles(values: Array, weights: Array, stats: Record) -> None:
 
 @helper
 def _measure_tail(values: Array, weights: Array, stats: Record) -> None:
-    """Walks down the magnitudes from both ends, as far as the bulk."""
+    """Finds the bulk and the widest gap above it, by walking down the magnitudes from both ends."""
     non_zero = int(stats["n"]) - stats["zeros"]
     tail = max(non_zero // 100, min(_FEW_OUTLIERS, non_zero // 10))
     low, high, above, previous = 0, len(values) - 1, 0.0, 0.0
@@ -174,7 +177,7 @@ def _measure_tail(values: Array, weights: Array, stats: Record) -> None:
 
 @helper
 def _measure_shape(values: Array, weights: Array, plan: Record, scratch: Record, stats: Record) -> None:
-    """Entropy, and the profile that the reports draw."""
+    """Fills in the entropy, and the profile that the reports draw."""
     bins, low, high, scale = scratch["equal_bins"], stats["min"], stats["max"], plan["scale"]
     if not stats["std"] > 0:
         stats["entropy"], stats["profile"][PROFILE_BINS // 2] = 0.0, stats["n"]
@@ -196,7 +199,7 @@ def _measure_shape(values: Array, weights: Array, plan: Record, scratch: Record,
 
 @helper
 def _sharpen_quantiles(bins: Array, stats: Record) -> None:
-    """Where exact equal bins are finer than the leading bits, each quantile must lie within its bin."""
+    """Moves each quantile into its equal bin, where those exact bins are finer than the leading bits."""
     width, index, seen = stats["max"] / ENTROPY_BINS - stats["min"] / ENTROPY_BINS, 0, bins[0]
     for place, share in enumerate(QUANTILES):
         while seen < share * stats["n"] and index + 1 < len(bins):
@@ -211,7 +214,10 @@ def _sharpen_quantiles(bins: Array, stats: Record) -> None:
 def _spread_over_equal_bins(
     values: Array, weights: Array, are_points: bool, low: float, high: float, scale: float, bins: Array
 ) -> None:
-    """A leading-bit bin reaches from its value to the next key's; its count is shared evenly along that."""
+    """Estimates the equal bins from the histogram of leading bits.
+
+    A leading-bit bin reaches from its value to the next key's; its count is shared evenly along that.
+    """
     for i in range(len(values)):
         begin = end = bin_position(values[i], low, high, scale)
         if not are_points and values[i] != 0:

@@ -17,6 +17,7 @@ def _key_shift(encoding: int) -> np.uint64:
 
 @helper
 def count_keys(bits: Array, encoding: int, counts: Array) -> None:
+    """Adds each bit pattern to the histogram, under its key."""
     if encoding < FLOAT32:
         _count_shifted(bits, np.uint64(0), counts)  # a constant, so that the hottest loop has no shift
     else:
@@ -31,7 +32,7 @@ def _count_shifted(bits: Array, shift: np.uint64, counts: Array) -> None:
 
 @helper
 def mark_groups_of(bits: Array, encoding: int, touched: Array) -> None:
-    """For a small tensor, quicker than a look at every bin."""
+    """Marks the groups of bins that these patterns fall in. For a small tensor, that beats a look at every bin."""
     shift = _key_shift(encoding) + np.uint64(KEY_GROUP_BITS)
     for i in range(len(bits)):
         touched[np.uint64(bits[i]) >> shift] = 1

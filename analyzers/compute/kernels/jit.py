@@ -10,11 +10,13 @@ import ctypes
 import threading
 from collections.abc import Callable
 from functools import cache
+from hashlib import sha256
+from pathlib import Path
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import numpy as np
 
-from tfdebug.analyzers.compute.kernels import code_cache
+from tfdebug.loaders.io.disk_cache import DiskCache
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -43,7 +45,9 @@ _lock = threading.Lock()
 _keep_alive: list[object] = []
 
 compile_listeners: list[Callable[[], None]] = []
-"""Called before each compilation, so that a front end can explain the wait."""
+"""Functions that are called before each compilation, so that a front end can explain the wait."""
+
+_CACHE = DiskCache("kernels")
 
 
 def helper(function: Callable[P, R]) -> Callable[P, R]:
@@ -53,7 +57,7 @@ def helper(function: Callable[P, R]) -> Callable[P, R]:
 
 
 def summing_helper(function: Callable[P, R]) -> Callable[P, R]:
-    """A helper whose sums may be reordered, so that they vectorise."""
+    """Lets kernels call this function, and lets its sums be reordered so that they vectorise."""
     _unregistered.append((function, _SUM_OPTIONS))
     return function
 
@@ -87,10 +91,12 @@ class Kernel(Generic[P, R]):
 
 
 def kernel(function: Callable[P, R]) -> Kernel[P, R]:
+    """Makes this function a kernel, which Python code can call."""
     return Kernel(function)
 
 
 def _flatten(args: tuple[object, ...]) -> tuple[_Signature, list[object]]:
+    """Returns the arguments' signature, and their C form: an address and a length for each array."""
     kinds: list[Any] = []
     flat: list[object] = []
     for arg in args:
@@ -106,16 +112,17 @@ def _flatten(args: tuple[object, ...]) -> tuple[_Signature, list[object]]:
 
 
 def _load(function: Callable[..., Any], signature: _Signature) -> Callable[..., Any]:
+    """Returns the kernel's machine code as a callable, from the cache or else freshly compiled."""
     llvm = _llvm()
     key = (function.__module__, function.__name__, signature, _host(), llvm.llvm_version_info)
-    if (code := code_cache.read(key)) is None:
+    if (code := read_cached_code(key)) is None:
         for listener in compile_listeners:
             listener()
         compiled = _compile(function, signature)
         if (code := _standalone_code(compiled)) is None:
             _keep_alive.append(compiled)
             return _c_function(function, signature, compiled.address)
-        code_cache.write(key, code)
+        write_cached_code(key, code)
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target_machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
@@ -162,7 +169,7 @@ def _compile(function: Callable[..., Any], signature: _Signature) -> Any:
 
 
 def _standalone_code(compiled: Any) -> bytes | None:
-    """The kernel as an object file, or None if it calls into Numba's runtime and so cannot outlive this process."""
+    """Returns the kernel as an object file; None if it needs Numba's runtime, and so cannot outlive this process."""
     module = _llvm().parse_assembly(compiled.inspect_llvm())
     module.link_in(_llvm().parse_assembly("".join(f"define void @{name}() {{ ret void }}" for name in _NEVER_CALLED)))
     if any(needed.is_declaration and needed.name.startswith(("numba_", "NRT_")) for needed in module.functions):
@@ -187,7 +194,21 @@ def _host() -> tuple[str, str]:
 
 
 def _target_machine() -> Any:
-    """A new one each time, since an engine takes ownership of it."""
+    """Returns a new target machine for this CPU. It cannot be shared, since an engine takes ownership of it."""
     target = _llvm().Target.from_triple(_llvm().get_process_triple())
     relocation = "static" if target.name.startswith("x86") else "default"
     return target.create_target_machine(*_host(), opt=3, reloc=relocation, codemodel="jitdefault", jit=True)
+
+
+def read_cached_code(key: object) -> bytes | None:
+    """Returns a compiled kernel from the disk cache, whose keys change with any kernel's source."""
+    return _CACHE.read(_sources_digest() + repr(key).encode())
+
+
+def write_cached_code(key: object, code: bytes) -> None:
+    _CACHE.write(_sources_digest() + repr(key).encode(), code)
+
+
+@cache
+def _sources_digest() -> bytes:
+    return sha256(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))).digest()

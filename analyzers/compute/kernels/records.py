@@ -3,10 +3,10 @@
 import numpy as np
 
 TILE = 2048
-"""Elements handled at a time. Tiles start at multiples of this, so no sum depends on how much was read at once."""
+"""The elements handled at a time. Tiles start at multiples of it, so no sum depends on how much was read at once."""
 
 SMALL_TENSOR = 2**15
-"""Up to this many elements, a call from Python would cost more than the scan, so tensors are measured in batches."""
+"""The most elements of a tensor that is measured in a batch, since a call from Python costs more than its scan."""
 
 KEY_BITS = 19
 """The longest histogram key: a float64's sign, its exponent, and 7 bits of mantissa."""
@@ -15,7 +15,7 @@ KEY_GROUP_BITS = 6
 ENTROPY_BINS = 256
 PROFILE_BINS = 32
 PROFILE_REACH = 4.0
-"""A profile is a histogram from this many standard deviations below the mean to as many above."""
+"""How many standard deviations a profile, which is a coarse histogram, spans on each side of the mean."""
 
 QUANTILES = (0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
 

@@ -7,7 +7,7 @@ from tfdebug.loaders.tensors.dtypes import Array
 
 INT8_STEPS, INT4_STEPS = 127, 7
 INT4_GROUP = 128
-"""The values that share a scale, as in most GPTQ and AWQ files."""
+"""How many values share a scale, as in most GPTQ and AWQ files."""
 
 
 @kernel
@@ -25,7 +25,7 @@ def add_rounding_errors(values: Array, width: int, squares: Array) -> None:
 
 @helper
 def _peak(values: Array) -> float:
-    """Magnitudes sort as their bit patterns do, and a maximum of integers vectorises."""
+    """Returns the largest magnitude. Magnitudes sort as their bit patterns do, and an integer maximum vectorises."""
     largest = np.int64(0)
     for i in range(len(values)):
         largest = max(largest, np.float64(abs(values[i])).view(np.int64))

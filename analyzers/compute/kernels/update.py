@@ -11,7 +11,7 @@ from tfdebug.analyzers.compute.kernels.records import TILE
 from tfdebug.loaders.tensors.dtypes import Array, Record
 
 ADAPTIVE, LINEAR, SIGN = range(3)
-"""The update is rate·m / (√(v·correction) + eps), rate·m, or rate·sign(m)."""
+"""The forms of an update: rate·m / (√(v·correction) + eps), rate·m, or rate·sign(m)."""
 
 UPDATE_PLAN = np.dtype(
     [
@@ -43,7 +43,7 @@ def measure_updates(
     second: Array,
     weights: Array,
 ) -> None:
-    """Adds runs that lie end to end, one to each result. An empty array stands for zeros."""
+    """Measures the updates of ranges that lie end to end, one for each result. An empty array stands for zeros."""
     end, size = 0, max(len(first), len(second))
     for index in range(len(plans)):
         plan, result = plans[index], results[index]
@@ -71,6 +71,7 @@ def _fill(bits: Array, encoding: int, table: Array, out: Array) -> None:
 
 @helper
 def _has_impossible(m: Array, v: Array) -> bool:
+    """Whether a moment is not finite, or a second moment is negative."""
     sound = np.int32(0)
     for i in range(len(m)):
         sound = np.int32(sound + np.int32((m[i] - m[i] == 0) & (v[i] - v[i] == 0) & (v[i] >= 0)))
@@ -92,7 +93,10 @@ def _set_impossible_aside(m: Array, v: Array, result: Record) -> None:
 
 @summing_helper
 def _add(m: Array, v: Array, w: Array, plan: Record, result: Record) -> None:
-    """Roots and quotients take most of the time, so they are worked out in the tile's own type. `m` is overwritten."""
+    """Adds one tile's updates to the result.
+
+    Roots and quotients take most of the time, so they are worked out in the tile's own type. `m` is overwritten.
+    """
     real = m.dtype.type
     form, rate, bits, smallest = plan["form"], plan["rate"], plan["mantissa_bits"], plan["smallest_normal"]
     scale, eps = real(math.sqrt(plan["correction"])), real(plan["eps"])

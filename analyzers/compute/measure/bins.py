@@ -11,11 +11,12 @@ from tfdebug.analyzers.compute.kernels.records import ENTROPY_BINS
 from tfdebug.loaders.tensors.tensor import Shape
 
 HISTOGRAM_BINS = 64
-_MOST_ROWS, _MOST_COLUMNS = 16, 32
+_MAX_GRID_ROWS = 16
+_MAX_GRID_COLUMNS = 32
 
 
 def unit_scale(peak: float) -> float:
-    """A power of two that brings this magnitude near 1, so that its powers stay within a float64."""
+    """Returns a power of two that brings this magnitude near 1, so that its powers stay within a float64."""
     return 2.0 ** -min(max(math.frexp(peak)[1], -1000), 1000)
 
 
@@ -43,7 +44,9 @@ class Grid:
     def __init__(self, shape: Shape, peak: float) -> None:
         axes = [size for size in shape if size != 1]
         rows, self._width = (axes[0], math.prod(axes[1:])) if len(axes) > 1 else (1, math.prod(axes))
-        self.cell_shape = height, width = -(-rows // _MOST_ROWS) or 1, -(-self._width // _MOST_COLUMNS) or 1
+        height = math.ceil(rows / _MAX_GRID_ROWS) or 1
+        width = math.ceil(self._width / _MAX_GRID_COLUMNS) or 1
+        self.cell_shape = height, width
         self._sizes = np.outer(
             np.diff([*range(0, rows, height), rows]), np.diff([*range(0, self._width, width), self._width])
         )
@@ -57,6 +60,6 @@ class Grid:
         self._squares += other._squares
 
     def rms(self) -> list[list[float | None]]:
-        """None for a cell that holds a NaN or an Inf."""
+        """Returns the RMS of each cell, row by row; None for a cell that holds a NaN or an Inf."""
         cells = np.sqrt(self._squares.reshape(self._sizes.shape) / self._sizes) / self._scale
         return [[value if math.isfinite(value) else None for value in row] for row in cells.tolist()]

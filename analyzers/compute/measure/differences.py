@@ -39,11 +39,11 @@ _COUNTS = (
     "flushed",
 )
 _RESCALE = 2.0**600
-_SMALLEST_SUM = 1e-250
+_MIN_SUM = 1e-250
 
 
 class Closeness(Struct, frozen=True):
-    """`numpy.isclose(factor * a, b)`."""
+    """The tolerances for the test `numpy.isclose(factor * a, b)`."""
 
     rtol: float = 0.0
     atol: float = 0.0
@@ -59,7 +59,7 @@ class Rounding(Struct, frozen=True):
 
 @cache
 def roundings_between(a: DType, b: DType) -> tuple[Rounding, ...]:
-    """The casts worth testing: to the other side's dtype, or there and back through 16 bits."""
+    """Returns the casts worth testing: to the other side's dtype, or there and back through 16 bits."""
     if a.kind != "float" or b.kind != "float":
         return ()
     if a == b:
@@ -75,12 +75,12 @@ class _Comparer:
 
     def __init__(self, a: DType, b: DType, closeness: Closeness | None, scale: float, results: Array) -> None:
         self._dtypes, self._results = (a, b), results
-        lanes = kernel_dtype(a), kernel_dtype(b)
-        if decode.FLOAT64 in (lanes[0].encoding, lanes[1].encoding):
-            lanes = kernel_dtype(DTYPES["float64"]), kernel_dtype(DTYPES["float64"])
-        self._lanes: tuple[KernelDtype, KernelDtype] = lanes
+        dtypes = kernel_dtype(a), kernel_dtype(b)
+        if decode.FLOAT64 in (dtypes[0].encoding, dtypes[1].encoding):
+            dtypes = kernel_dtype(DTYPES["float64"]), kernel_dtype(DTYPES["float64"])
+        self._kernel_dtypes: tuple[KernelDtype, KernelDtype] = dtypes
         close = closeness or Closeness()
-        encodings = (lanes[0].encoding, lanes[1].encoding, lanes[0].dtype == lanes[1].dtype)
+        encodings = (dtypes[0].encoding, dtypes[1].encoding, dtypes[0].dtype == dtypes[1].dtype)
         plan = np.array(
             [(*encodings, scale, closeness is not None, close.factor, close.rtol, close.atol)], DIFFERENCE_PLAN
         )
@@ -88,22 +88,23 @@ class _Comparer:
         roundings = np.array(
             [(r.mantissa_bits, r.smallest_normal, r.largest, r.overflow_above, back) for r, back in ranges], ROUNDING
         )
-        self._run = compare_runs.partial(plan, roundings, lanes[0].table, lanes[1].table, lanes[0].new_tile(), results)
+        self._run = compare_runs.partial(
+            plan, roundings, dtypes[0].table, dtypes[1].table, dtypes[0].new_tile(), results
+        )
 
     def add(self, counts: Array, a: Array, b: Array) -> None:
-        if self._lanes[0].encoding == decode.FLOAT64:
+        if self._kernel_dtypes[0].encoding == decode.FLOAT64:
             a, b = _as_float64(a, b, *self._dtypes)
-        self._run(counts, self._lanes[0].bits(a), self._lanes[1].bits(b))
+        self._run(counts, self._kernel_dtypes[0].bits(a), self._kernel_dtypes[1].bits(b))
 
 
 def _as_float64(a: Array, b: Array, dtype_a: DType, dtype_b: DType) -> tuple[Array, Array]:
-    """Real values that differ where the stored ones do."""
+    """Converts both sides to float64 values that differ wherever the stored ones do."""
     x, y = to_float64(a, dtype_a), to_float64(b, dtype_b)
     with np.errstate(invalid="ignore", over="ignore"):
         if "complex" in (dtype_a.kind, dtype_b.kind):  # B's magnitude stands in as A's plus the distance between them
-            a, b = (
-                s.astype(np.complex128) if t.kind == "complex" else v for s, t, v in ((a, dtype_a, x), (b, dtype_b, y))
-            )
+            a = a.astype(np.complex128) if dtype_a.kind == "complex" else x
+            b = b.astype(np.complex128) if dtype_b.kind == "complex" else y
             y = np.where(np.isfinite(x + y), x + np.abs(b - a), y)
         elif dtype_a.kind != "int" or dtype_a != dtype_b:
             return x, y
@@ -112,6 +113,8 @@ def _as_float64(a: Array, b: Array, dtype_a: DType, dtype_b: DType) -> tuple[Arr
 
 
 class _Batch(Struct, frozen=True):
+    """A task that compares pairs of small tensors, all of the same two dtypes."""
+
     pairs: Sequence[Operands]
     closeness: Closeness | None
     nbytes: int
@@ -122,13 +125,16 @@ class _Batch(Struct, frozen=True):
 
     def run(self, workspace: Workspace) -> Array:
         first, second = zip(*self.pairs, strict=True)
-        results, counts = np.zeros(len(first), DIFFERENCE), np.array([math.prod(t.shape) for t in first], np.int64)
+        results = np.zeros(len(first), DIFFERENCE)
+        counts = np.array([math.prod(tensor.shape) for tensor in first], np.int64)
         comparer = _Comparer(first[0].dtype, second[0].dtype, self.closeness, 1.0, results)
         comparer.add(counts, workspace.reader.read_together(first), workspace.second_reader.read_together(second))
         return results
 
 
 class _Pieces(Span, frozen=True):
+    """A task that compares one range of two large tensors."""
+
     other: Tensor
     closeness: Closeness | None
     scale: float
@@ -147,7 +153,8 @@ class _Pieces(Span, frozen=True):
         )
 
     def _piece(self, start: int, stop: int, workspace: Workspace) -> Array:
-        result, whole_block = np.zeros(1, DIFFERENCE), np.array([PIECE], np.int64)
+        result = np.zeros(1, DIFFERENCE)
+        whole_block = np.array([PIECE], np.int64)
         comparer = _Comparer(self.tensor.dtype, self.other.dtype, self.closeness, self.scale, result)
         for _, a, b in workspace.paired_blocks(self.tensor, self.other, start, stop):
             comparer.add(whole_block, a, b)
@@ -160,7 +167,8 @@ def _merge(pieces: Iterable[Array]) -> Array:
     merged = next(remaining)
     total = merged[0]
     for (piece,) in remaining:
-        start, known = total["count"], min(total["changed"], EXAMPLES)
+        start = total["count"]
+        known = min(total["changed"], EXAMPLES)
         total["examples"][known:] = piece["examples"][: EXAMPLES - known] + start
         total["not_rounded"] |= piece["not_rounded"]
         if piece["largest"] > total["largest"]:
@@ -174,7 +182,7 @@ def _merge(pieces: Iterable[Array]) -> Array:
 
 
 class Differences(Struct):
-    """In columns, an entry for each pair."""
+    """How pairs of tensors differ, in columns with an entry for each pair."""
 
     records: Array
     scales: Array
@@ -196,6 +204,7 @@ class Differences(Struct):
 
 
 def measure_differences(pairs: Sequence[Operands], pool: Pool, closeness: Closeness | None = None) -> Differences:
+    """Compares each pair in one pass. With `closeness`, it also counts the elements that are not close."""
     result = Differences(np.zeros(len(pairs), DIFFERENCE), np.ones(len(pairs)))
     firsts = [a for a, _ in pairs]
     small: dict[tuple[DType, DType], list[int]] = defaultdict(list)
@@ -219,11 +228,10 @@ def measure_differences(pairs: Sequence[Operands], pool: Pool, closeness: Closen
 def _in_pieces(
     pairs: Sequence[Operands], indices: list[int], pool: Pool, closeness: Closeness | None, result: Differences
 ) -> None:
-    tasks = {
-        index: [_Pieces(a, *span, b, closeness, float(result.scales[index])) for span in spans_of(a, b)]
-        for index in indices
-        for a, b in [pairs[index]]
-    }
+    tasks: dict[int, list[_Pieces]] = {}
+    for index in indices:
+        a, b = pairs[index]
+        tasks[index] = [_Pieces(a, *span, b, closeness, float(result.scales[index])) for span in spans_of(a, b)]
     pool.expect(sum(task.nbytes for own in tasks.values() for task in own))
     pieces = pool.map(task for own in tasks.values() for task in own)
     for index, own in tasks.items():
@@ -234,13 +242,16 @@ def _rescale(result: Differences) -> Iterator[int]:
     """Sets a scale for the float64 pairs whose squares left the range, and yields them."""
     records = result.records
     too_large = ~np.isfinite(records["aa"]) | ~np.isfinite(records["bb"]) | ~np.isfinite(records["dd"])
-    too_small = (records["largest"] > 0) & (records["dd"] < _SMALLEST_SUM) & (records["aa"] < _SMALLEST_SUM**0.5)
+    too_small = (records["largest"] > 0) & (records["dd"] < _MIN_SUM) & (records["aa"] < _MIN_SUM**0.5)
     result.scales[too_large], result.scales[too_small] = 1 / _RESCALE, _RESCALE
     yield from np.flatnonzero(too_large | too_small).tolist()
 
 
 def rounding_that_holds(a: DType, b: DType, record: np.void) -> Rounding | None:
-    """Only the formats of 8 bits or fewer, some of which lack Inf, make NaN in a cast."""
+    """Returns the cast that turns one side exactly into the other, if there is one.
+
+    Only the formats of 8 bits or fewer, some of which lack Inf, make NaN in a cast.
+    """
     for place, rounding in enumerate(roundings_between(a, b)):
         if not record["not_rounded"][place] and (rounding.dtype.bits <= 8 or record["nan_a"] == record["nan_b"]):
             return rounding

@@ -13,7 +13,10 @@ _NATIVE_ENCODINGS = {"bfloat16": decode.BFLOAT16, "float16": decode.FLOAT16, "fl
 
 
 class KernelDtype(Struct, frozen=True):
-    """Kernels are compiled for three widths of bit pattern: 16, 32 and 64. Other types are widened to one of them."""
+    """A dtype, with the encoding by which the kernels decode it.
+
+    Kernels are compiled for three widths of bit pattern: 16, 32 and 64. Other types are widened to one of them.
+    """
 
     dtype: DType
     encoding: int
@@ -26,10 +29,11 @@ class KernelDtype(Struct, frozen=True):
         return value_table(self.dtype if self.dtype.is_narrow else DTYPES["bfloat16"])
 
     def new_tile(self) -> Array:
-        """Room for a decoded tile and a spare one."""
+        """Returns room for a decoded tile and a spare one."""
         return np.empty(2 * TILE, np.float64 if self.encoding == decode.FLOAT64 else np.float32)
 
     def bits(self, stored: Array) -> Array:
+        """Returns stored values as the unsigned bit patterns that the kernels take."""
         if self.dtype.is_narrow:
             return stored.view(np.uint16) if self.dtype.bits == 16 else stored.view(np.uint8).astype(np.uint16)
         if self.encoding == decode.FLOAT32:

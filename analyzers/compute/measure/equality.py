@@ -15,7 +15,7 @@ def share_storage(a: Tensor, b: Tensor) -> bool:
 
 
 def same_values(a: Tensor, b: Tensor, workspace: Workspace) -> bool:
-    """Stops at the first block that differs. NaN equals NaN, and −0 equals 0."""
+    """Whether two tensors are equal, where NaN equals NaN and −0 equals 0. Stops at the first block that differs."""
     if a.shape != b.shape:
         return False
     if share_storage(a, b):

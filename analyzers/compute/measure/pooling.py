@@ -1,4 +1,4 @@
-"""Figures of several tensors taken as one sample, so that each weighs as much as it has elements."""
+"""Statistics of several tensors taken as one sample, so that each weighs as much as it has elements."""
 
 import numpy as np
 from numpy.typing import NDArray

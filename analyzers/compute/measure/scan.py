@@ -11,7 +11,16 @@ from numpy.typing import NDArray
 
 from tfdebug.analyzers.compute.kernels.records import SMALL_TENSOR, STATS
 from tfdebug.analyzers.compute.measure.bins import unit_scale
-from tfdebug.analyzers.compute.measure.tasks import Batch, Pieces, Settings, Tally, Whole, finish, merge, spans_of
+from tfdebug.analyzers.compute.measure.tasks import (
+    Batch,
+    PartialStats,
+    Pieces,
+    Settings,
+    Whole,
+    finish,
+    merge,
+    spans_of,
+)
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.compute.tasks import Attempt
 from tfdebug.loaders.io.sources import UnreadableDataError
@@ -22,30 +31,33 @@ _BATCH_BYTES = 2**20
 _BATCH_TENSORS = 2048
 
 _UNSCALED_RANGE = (1e-50, 1e50)
-"""Outside this, the fourth power of a float64's last place leaves the range, and the tensor is scaled first."""
+"""The magnitudes that need no scaling. Outside them, the fourth power of a float64's last place leaves the range."""
 
 _SMOOTH_BINS = 1024
-"""With fewer occupied leading-bit bins (8 octaves), values may be discrete, and spreading them would add entropy."""
+"""The occupied leading-bit bins (8 octaves) from which values count as continuous.
+
+With fewer, they may be discrete, and spreading them would add entropy.
+"""
 
 _SMOOTH_SHARE = 0.01
-"""No bin of a normal or uniform sample holds over 0.4% of it; a taller one hides structure within its width."""
+"""The share of values from which one bin may hide structure. No bin of a normal or uniform sample holds over 0.4%."""
 
 _UNDEFINED = ("min", "max", "mean", "std", "l2", "rms", "skewness", "kurtosis", "entropy", "quantiles", "bulk")
 
 
 class Measurements(Struct):
-    """Figures in columns, one entry for each tensor that the scan was shown, measured or not."""
+    """Statistics in columns, with an entry for each tensor that the scan was given, measured or not."""
 
     stats: Array
     measured: NDArray[np.bool_]
     row_norms: dict[int, NDArray[np.float64]]
-    """Only of the tensors for which they were asked."""
+    """The L2 norm of each row, for the tensors in `keep_row_norms`."""
     failures: dict[int, UnreadableDataError]
     """The tensors whose data could not be decoded."""
 
     @property
     def peak(self) -> NDArray[np.float64]:
-        """The largest finite magnitude."""
+        """Each tensor's largest finite magnitude."""
         peak: NDArray[np.float64] = np.maximum(-self.stats["min"], self.stats["max"])
         return peak
 
@@ -59,13 +71,20 @@ def measure(
     settings: Settings = Settings(),  # noqa: B008 - frozen
 ) -> Measurements:
     """Measures the readable tensors among `chosen` (by default, all)."""
-    result = Measurements(np.zeros(len(tensors), STATS), np.zeros(len(tensors), np.bool_), {}, {})
-    readable = [i for i in (range(len(tensors)) if chosen is None else chosen) if not tensors[i].unreadable]
+    result = Measurements(
+        stats=np.zeros(len(tensors), STATS), measured=np.zeros(len(tensors), np.bool_), row_norms={}, failures={}
+    )
+    if chosen is None:
+        chosen = range(len(tensors))
+    readable = [index for index in chosen if not tensors[index].unreadable]
     small: list[int] = []
     large: list[int] = []
     for index in in_file_order(tensors, readable):
         count = math.prod(tensors[index].shape)
-        (small if count <= SMALL_TENSOR and not (count and index in keep_row_norms) else large).append(index)
+        if count > SMALL_TENSOR or (count and index in keep_row_norms):
+            large.append(index)
+        else:
+            small.append(index)
     pool.expect(sum(tensors[index].nbytes for index in large))
 
     batches = list(_batches(tensors, small, settings))
@@ -79,16 +98,16 @@ def measure(
     result.measured[readable] = True
     result.measured[list(result.failures)] = False
 
-    second_looks = dict(_second_looks(tensors, large, result, settings))
-    pool.expect(sum(tensors[index].nbytes for index in second_looks))
-    _measure_large(tensors, second_looks, pool, keep_row_norms, result)
+    second_passes = dict(_second_passes(tensors, large, result, settings))
+    pool.expect(sum(tensors[index].nbytes for index in second_passes))
+    _measure_large(tensors, second_passes, pool, keep_row_norms, result)
     for field in _UNDEFINED:
         result.stats[field][~result.measured] = np.nan
     return result
 
 
 def in_file_order(tensors: Sequence[Tensor], indices: list[int]) -> list[int]:
-    """So that a cold disk reads forward, and small neighbours share a read."""
+    """Sorts the indices by file and offset, so that a cold disk reads forward and small neighbours share a read."""
     places = [(tensor.path, tensor.boxes[0].offset if tensor.boxes else 0) for tensor in tensors]
     return sorted(indices, key=places.__getitem__)
 
@@ -119,7 +138,7 @@ def _measure_large(
     keep_row_norms: Collection[int],
     result: Measurements,
 ) -> None:
-    """Whole or in pieces, the same tallies merge in the same order."""
+    """Measures tensors whole or in pieces. Either way, the same partial statistics merge in the same order."""
     share = pool.share(sum(tensors[index].nbytes for index in work)) if work else 0
     whole = [index for index in work if 0 < tensors[index].nbytes <= share and index not in keep_row_norms]
     tasks = (Attempt(Whole(tensors[index], 0, tensors[index].count, work[index])) for index in whole)
@@ -143,7 +162,7 @@ def _measure_in_pieces(
     tasks = (Pieces(tensors[index], *span, settings) for index, settings in work.items() for span in spans[index])
     outcomes = pool.map(map(Attempt, tasks), lambda attempt: attempt.task.result_bytes)
 
-    def tallies_of(index: int) -> Iterator[Tally]:
+    def partials_of(index: int) -> Iterator[PartialStats]:
         for outcome in islice(outcomes, len(spans[index])):
             if isinstance(outcome, UnreadableDataError):
                 result.failures.setdefault(index, outcome)
@@ -151,20 +170,20 @@ def _measure_in_pieces(
                 yield outcome
 
     for index, settings in work.items():
-        tensor, tallies = tensors[index], tallies_of(index)
-        tally = next(tallies, None) if len(spans[index]) == 1 else merge(tensor, tallies)
-        if tally is None or index in result.failures:
+        tensor, partials = tensors[index], partials_of(index)
+        partial = next(partials, None) if len(spans[index]) == 1 else merge(tensor, partials)
+        if partial is None or index in result.failures:
             continue
-        result.stats[index : index + 1] = finish(tensor, tally, settings, pool.workspace)
+        result.stats[index : index + 1] = finish(tensor, partial, settings, pool.workspace)
         if index in keep_row_norms:
             with np.errstate(over="ignore"):
-                result.row_norms[index] = np.sqrt(tally.rows) / settings.scale
+                result.row_norms[index] = np.sqrt(partial.rows) / settings.scale
 
 
-def _second_looks(
+def _second_passes(
     tensors: Sequence[Tensor], large: list[int], result: Measurements, settings: Settings
 ) -> Iterator[tuple[int, Settings]]:
-    """The rare wide tensors that one pass cannot measure well, with settings that use what it learned."""
+    """Yields the rare wide tensors that one pass cannot measure well, with settings that use what it learned."""
     peak, stats = result.peak, result.stats
     out_of_range = (peak > _UNSCALED_RANGE[1]) | ((peak > 0) & (peak < _UNSCALED_RANGE[0]))
     lumpy = stats["tallest_bin"] > _SMOOTH_SHARE * stats["n"]

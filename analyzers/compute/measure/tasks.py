@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 from msgspec import Struct
 
-from tfdebug.analyzers.compute.kernels.accumulate import merge_tallies, tally_block
+from tfdebug.analyzers.compute.kernels.accumulate import accumulate_block, merge_partial_stats
 from tfdebug.analyzers.compute.kernels.finish import finish_tensor, measure_small_tensors
 from tfdebug.analyzers.compute.kernels.histogram import drain
 from tfdebug.analyzers.compute.kernels.records import ENTROPY_BINS, PLAN, STATS
@@ -18,10 +18,10 @@ from tfdebug.loaders.tensors.dtypes import Array
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
 PIECE = 2**23
-"""Elements in a piece. A constant, so that no figure depends on the number of threads."""
+"""The elements in a piece. A constant, so that no statistic depends on the number of threads."""
 
 MAX_ROWS, MAX_COLUMNS = 2**22, 2**19
-"""Beyond these, the vectors of norms would break the memory bound; the largest vocabularies have 2**18 rows."""
+"""The limits on the vectors of norms, which keep to the memory bound. The largest vocabularies have 2**18 rows."""
 
 
 class Settings(Struct, frozen=True):
@@ -34,13 +34,14 @@ class Settings(Struct, frozen=True):
     flush_up_to: float = 0.0
 
     def plan(self, tensor: Tensor) -> Array:
+        """Returns the kernel's plan for this tensor, as an array of one."""
         limits = (self.low, self.high, self.overflow_above, self.flush_up_to)
         return np.array([(kernel_dtype(tensor.dtype).encoding, row_width(tensor.shape), self.scale, *limits)], PLAN)
 
 
 @lru_cache(maxsize=4096)
 def row_width(shape: Shape) -> int:
-    """Elements in a row, or 0 if the tensor gets no row and column norms.
+    """Returns the elements in a row, or 0 if the tensor gets no row and column norms.
 
     Rows run along the first axis. Where that makes them too long (experts stacked in one tensor), the first two axes
     count as one, and so on.
@@ -53,7 +54,7 @@ def row_width(shape: Shape) -> int:
 
 
 class Batch(Struct, frozen=True):
-    """Small tensors of one dtype."""
+    """A task that measures small tensors of one dtype."""
 
     tensors: Sequence[Tensor]
     settings: Settings
@@ -64,17 +65,18 @@ class Batch(Struct, frozen=True):
         return whole(self.tensors)
 
     def run(self, workspace: Workspace) -> Array:
-        lane = kernel_dtype(self.tensors[0].dtype)
-        bits = lane.bits(workspace.reader.read_together(self.tensors))
+        dtype = kernel_dtype(self.tensors[0].dtype)
+        bits = dtype.bits(workspace.reader.read_together(self.tensors))
         counts = np.array([prod(tensor.shape) for tensor in self.tensors], np.int64)
         widths = np.array([row_width(tensor.shape) for tensor in self.tensors], np.int64)
-        stats, plan = np.zeros(len(counts), STATS), self.settings.plan(self.tensors[0])
-        measure_small_tensors(bits, counts, widths, plan, lane.table, lane.new_tile(), workspace.scratch, stats)
+        stats = np.zeros(len(counts), STATS)
+        plan = self.settings.plan(self.tensors[0])
+        measure_small_tensors(bits, counts, widths, plan, dtype.table, dtype.new_tile(), workspace.scratch, stats)
         return stats
 
 
-class Tally(Struct):
-    """All that is known of a range of a tensor. Tallies of neighbouring ranges merge."""
+class PartialStats(Struct):
+    """The counts and sums of one range of a tensor. Those of neighbouring ranges merge."""
 
     stats: Array
     keys: Array
@@ -82,7 +84,7 @@ class Tally(Struct):
     equal_bins: Array
     first_row: int
     rows: Array
-    """Sums of squares, as are `columns`."""
+    """Each row's sum of squares. `columns` holds each column's."""
     columns: Array
 
 
@@ -103,7 +105,7 @@ class Span(Struct, frozen=True):
 
 
 def spans_of(*tensors: Tensor) -> list[tuple[int, int]]:
-    """The ranges of the tasks that cover these tensors, which have one size. A compressed one is read in one go."""
+    """Returns the ranges of the tasks that cover these tensors of one size. A compressed one is read in one go."""
     count = tensors[0].count
     sequential = any(box.source.sequential for tensor in tensors for box in tensor.boxes)
     step = max(count, 1) if sequential else PIECE
@@ -111,71 +113,81 @@ def spans_of(*tensors: Tensor) -> list[tuple[int, int]]:
 
 
 class Pieces(Span, frozen=True):
-    """Consecutive pieces of a tensor: one, unless its source can only be read from start to end."""
+    """A task that measures consecutive pieces: one, unless the source can only be read from start to end."""
 
     settings: Settings
 
     @property
     def result_bytes(self) -> int:
         width = row_width(self.tensor.shape)
-        return width and 8 * (width + (self.stop - self.start) // width)
+        if not width:
+            return 0
+        rows = (self.stop - self.start) // width
+        return 8 * (width + rows)
 
-    def run(self, workspace: Workspace) -> Tally:
+    def run(self, workspace: Workspace) -> PartialStats:
         if self.stop - self.start <= PIECE:
-            return self._tally(self.start, self.stop, workspace)
+            return self._measure_piece(self.start, self.stop, workspace)
         starts = range(self.start, self.stop, PIECE)
-        return merge(self.tensor, (self._tally(at, min(at + PIECE, self.stop), workspace) for at in starts))
+        return merge(self.tensor, (self._measure_piece(at, min(at + PIECE, self.stop), workspace) for at in starts))
 
-    def _tally(self, start: int, stop: int, workspace: Workspace) -> Tally:
-        lane, plan, width = (
-            kernel_dtype(self.tensor.dtype),
-            self.settings.plan(self.tensor),
-            row_width(self.tensor.shape),
-        )
-        table, tile, scratch, stats = lane.table, lane.new_tile(), workspace.scratch, np.zeros(1, STATS)
+    def _measure_piece(self, start: int, stop: int, workspace: Workspace) -> PartialStats:
+        dtype = kernel_dtype(self.tensor.dtype)
+        plan = self.settings.plan(self.tensor)
+        width = row_width(self.tensor.shape)
+        table = dtype.table
+        tile = dtype.new_tile()
+        scratch = workspace.scratch
+        stats = np.zeros(1, STATS)
         first_row = start // width if width else 0
-        rows, columns = np.zeros((stop - 1) // width + 1 - first_row if width else 0), np.zeros(width)
+        row_count = (stop - 1) // width + 1 - first_row if width else 0
+        rows, columns = np.zeros(row_count), np.zeros(width)
         scratch["equal_bins"] = 0
-        add_block = tally_block.partial(plan, table, tile, scratch, rows, columns, stats, first_row)
+        add_block = accumulate_block.partial(plan, table, tile, scratch, rows, columns, stats, first_row)
         try:
             for at, stored in workspace.reader.blocks(self.tensor, start, stop):
-                add_block(at, lane.bits(stored))
+                add_block(at, dtype.bits(stored))
         finally:  # a failed read must not leave counts for the next tensor
             found = drain(scratch, len(table))
         keys, key_counts = scratch["keys"][0, :found].copy(), scratch["key_counts"][0, :found].copy()
-        return Tally(stats, keys, key_counts, scratch["equal_bins"][0].copy(), first_row, rows, columns)
+        return PartialStats(stats, keys, key_counts, scratch["equal_bins"][0].copy(), first_row, rows, columns)
 
 
 class Whole(Span, frozen=True):
-    """All pieces of a tensor. Only its figures come back, which are a hundredth of a tally."""
+    """A task that measures a whole tensor.
+
+    It returns only the final statistics, a hundredth the size of partial ones.
+    """
 
     settings: Settings
 
     def run(self, workspace: Workspace) -> Array:
-        tally = Pieces(self.tensor, self.start, self.stop, self.settings).run(workspace)
-        return finish(self.tensor, tally, self.settings, workspace)
+        partial = Pieces(self.tensor, self.start, self.stop, self.settings).run(workspace)
+        return finish(self.tensor, partial, self.settings, workspace)
 
 
-def merge(tensor: Tensor, tallies: Iterable[Tally]) -> Tally:
-    """Joins the tallies of all of a tensor's pieces, which come in order."""
+def merge(tensor: Tensor, partials: Iterable[PartialStats]) -> PartialStats:
+    """Joins the partial statistics of all of a tensor's pieces, which come in order."""
     width = row_width(tensor.shape)
     stats, equal_bins = np.zeros(1, STATS), np.zeros(ENTROPY_BINS)
     counts = np.zeros(len(kernel_dtype(tensor.dtype).table), np.int64)
     rows, columns = np.zeros(tensor.count // width if width else 0), np.zeros(width)
-    for piece in tallies:
-        merge_tallies(stats, piece.stats)
+    for piece in partials:
+        merge_partial_stats(stats, piece.stats)
         counts[piece.keys] += piece.key_counts
         equal_bins += piece.equal_bins
         with np.errstate(over="ignore"):  # huge float64 values; the tensor is measured again, scaled
             rows[piece.first_row : piece.first_row + len(piece.rows)] += piece.rows
             columns += piece.columns
     keys = np.flatnonzero(counts > 0)
-    return Tally(stats, keys, counts[keys], equal_bins, 0, rows, columns)
+    return PartialStats(stats, keys, counts[keys], equal_bins, 0, rows, columns)
 
 
-def finish(tensor: Tensor, tally: Tally, settings: Settings, workspace: Workspace) -> Array:
-    """The figures of a whole tensor, as an array of one."""
-    scratch, plan, table = workspace.scratch, settings.plan(tensor), kernel_dtype(tensor.dtype).table
-    scratch["equal_bins"] = tally.equal_bins
-    finish_tensor(tally.keys, tally.key_counts, plan, table, scratch, tally.rows, tally.columns, tally.stats)
-    return tally.stats
+def finish(tensor: Tensor, partial: PartialStats, settings: Settings, workspace: Workspace) -> Array:
+    """Returns the final statistics of a whole tensor, as an array of one."""
+    scratch = workspace.scratch
+    plan = settings.plan(tensor)
+    table = kernel_dtype(tensor.dtype).table
+    scratch["equal_bins"] = partial.equal_bins
+    finish_tensor(partial.keys, partial.key_counts, plan, table, scratch, partial.rows, partial.columns, partial.stats)
+    return partial.stats

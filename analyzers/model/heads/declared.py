@@ -18,17 +18,20 @@ _SIZE_KEYS = ("head_dim", "d_kv", "kv_channels")
 _GGUF_KEYS = {"head_count": "num_heads", "head_count_kv": "n_kv_heads", "key_length": "head_dim"}
 _OFFSET_GAIN_KEYS = ("hidden_activation", "query_pre_attn_scalar")
 _MAIN_TOWERS = ("text_config", "llm_config")
-_STEM = 3
-"""So many letters tie `vision_config` to both `vision_tower` and `visual`."""
+_TOWER_STEM_LENGTH = 3
+"""How many letters of a config section's name a module must start with.
+
+Three tie `vision_config` to both `vision_tower` and `visual`.
+"""
 
 
 def stack_of(layer: str) -> str:
-    """What it shares with the same layer of the other blocks, such as `layers.*.attn`."""
+    """Returns a layer's name with a star for its block, such as `layers.*.attn`."""
     return _BLOCK.sub("*", layer)
 
 
 def block_in(layer: str) -> str:
-    """Its block's number, after its stage's if it has one."""
+    """Returns the block's number in a layer's name, after its stage's if it has one."""
     return ".".join(_BLOCK.findall(layer))
 
 
@@ -36,14 +39,16 @@ def is_cross_attention(layer: str) -> bool:
     return bool(_CROSS.search(layer))
 
 
-class Declared(Struct, frozen=True):
+class DeclaredHeads(Struct, frozen=True):
+    """What the config says about one attention layer's heads; None for what it leaves out."""
+
     heads: int | None = None
     kv_heads: int | None = None
     head_size: int | None = None
 
 
 def gguf_config(metadata: Mapping[str, str]) -> dict[str, Any]:
-    """A GGUF file carries its config within."""
+    """Returns the attention settings in a GGUF file's metadata, under the keys of a config.json."""
     found = ((key.rpartition(".attention.")[2], value) for key, value in metadata.items())
     return {
         _GGUF_KEYS[key]: int(value) for key, value in found if key in _GGUF_KEYS and re.fullmatch(r"\d{1,9}", value)
@@ -52,13 +57,16 @@ def gguf_config(metadata: Mapping[str, str]) -> dict[str, Any]:
 
 def may_offset_gains(config: dict[str, Any]) -> bool:
     """Whether norms may multiply by 1 plus their stored weight. No key says so, but these come with it."""
-    return any(key in section for section in (config, _tower(config, [])) for key in _OFFSET_GAIN_KEYS)
+    return any(key in section for section in (config, _tower_config(config, [])) for key in _OFFSET_GAIN_KEYS)
 
 
-def declared_for(config: dict[str, Any], layer: str, width: int, query_rows: int | None) -> Declared:
-    """Nothing, if the section that would apply describes a stack of another width."""
+def declared_heads(config: dict[str, Any], layer: str, width: int, query_rows: int | None) -> DeclaredHeads:
+    """Returns what the config says about a layer's heads.
+
+    That is nothing, if the section that would apply describes a stack of another width.
+    """
     parts = layer.lower().split(".")
-    section = _tower(config, parts)
+    section = _tower_config(config, parts)
     own = ModelConfig({key: value for key, value in section.items() if not isinstance(value, dict)})
     side = next((side for side in ("decoder", "encoder") if side in parts), None)
     stage = next((int(part) for part in parts if re.fullmatch("[0-9]{1,9}", part)), None)
@@ -72,16 +80,17 @@ def declared_for(config: dict[str, Any], layer: str, width: int, query_rows: int
         return None
 
     if own.widths and width not in own.widths and not own.stage_depths:
-        return Declared()
-    heads = first(*(pattern.format(side) for pattern in ("{}_attention_heads", "{}_num_attention_heads")), *_COUNT_KEYS)
+        return DeclaredHeads()
+    heads = first(f"{side}_attention_heads", f"{side}_num_attention_heads", *_COUNT_KEYS)
     size = first(*_SIZE_KEYS)
     if heads and query_rows and section.get("pruned_heads"):
         size = size or max(width // heads, 1)
-        return Declared(query_rows // size, None, size)
-    return Declared(heads, first(*_SHARED_KEYS), size)
+        return DeclaredHeads(heads=query_rows // size, head_size=size)
+    return DeclaredHeads(heads=heads, kv_heads=first(*_SHARED_KEYS), head_size=size)
 
 
-def _tower(config: dict[str, Any], parts: list[str]) -> dict[str, Any]:
+def _tower_config(config: dict[str, Any], parts: list[str]) -> dict[str, Any]:
+    """Returns the config's section for the tower (text, vision, encoder and so on) that a name lies in."""
     towers = {
         key: section
         for key, section in config.items()
@@ -90,6 +99,6 @@ def _tower(config: dict[str, Any], parts: list[str]) -> dict[str, Any]:
         and not key.startswith(("att", "quant"))
     }
     for place, part in enumerate(parts):
-        if named := [section for key, section in towers.items() if part.startswith(key[:_STEM])]:
-            return _tower(named[0], parts[place + 1 :])
+        if named := [section for key, section in towers.items() if part.startswith(key[:_TOWER_STEM_LENGTH])]:
+            return _tower_config(named[0], parts[place + 1 :])
     return next((towers[key] for key in _MAIN_TOWERS if key in towers), config)

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.heads.declared import (
-    Declared,
-    declared_for,
+    DeclaredHeads,
+    declared_heads,
     gguf_config,
     is_cross_attention,
     may_offset_gains,
@@ -29,7 +29,7 @@ from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor
 
 FusedOrder = Literal["contiguous", "interleaved"]
-"""All of Q, then K, then V; or each group's queries, key and value together."""
+"""The order in a fused QKV matrix: all of Q, then K, then V; or each group's queries, key and value together."""
 
 _WORDS = {
     "q": "q|q_proj|query|q_lin|wq|to_q|attn_q|q_attn|query_proj|linear_q|query_dense",
@@ -51,7 +51,8 @@ _PRE_NORMS = ("input_layernorm", "layernorm_before", "attention_norm", "attn_nor
 """Names that mean the norm before attention. Others, such as `self_attn_layer_norm`, may come before or after."""
 _SUBLAYER = re.compile(r".*\.\d+\.layer\.\d+")
 """A block's part that holds only its attention and the `layer_norm` before it."""
-_MOST_HEADS, _LARGEST_HEAD = 1024, 2048
+_MAX_HEADS = 1024
+_MAX_HEAD_SIZE = 2048
 _CHUNK = 2**21
 
 
@@ -59,10 +60,11 @@ class Projection(Struct, frozen=True):
     """The heads of Q, K, V or O within a matrix."""
 
     tensor: Tensor
-    """Seen as two-dimensional."""
+    """The matrix, seen as two-dimensional."""
     axis: int
-    """The one along which the heads lie."""
+    """The axis along which the heads lie."""
     starts: tuple[int, ...]
+    """Each head's first index along that axis."""
     size: int
 
     @property
@@ -75,28 +77,34 @@ class Projection(Struct, frozen=True):
         return np.add.outer(np.array(self.starts, np.intp), np.arange(self.size))
 
     def chunks(self, reader: Reader) -> Iterator[tuple[int, NDArray[np.float64]]]:
-        """Arrays of heads × size × a stretch of the width, each with where that stretch starts."""
-        low, span = min(self.starts), max(self.starts) + self.size - min(self.starts)
+        """Reads the heads in arrays of heads × size × a slice of the width, each with where its slice starts."""
+        low = min(self.starts)
+        span = max(self.starts) + self.size - low
         step = max(_CHUNK // span, 1)
         for at in range(0, self.width, step):
-            shape, origin = (span, min(step, self.width - at)), (low, at)
-            part = views.window(self.tensor, *((shape[::-1], origin[::-1]) if self.axis else (shape, origin)))
+            shape = (span, min(step, self.width - at))
+            origin = (low, at)
+            if self.axis:
+                shape, origin = shape[::-1], origin[::-1]
+            part = views.window(self.tensor, shape, origin)
             values = reader.values(part, 0, part.count).reshape(part.shape)
             yield at, (values.T if self.axis else values)[self.lines - low]
 
 
 class Layer(Struct, frozen=True):
+    """An attention layer, with its four projections split into heads."""
+
     name: str
     stack: str
-    """What it shares with the same layer of the other blocks."""
+    """Its name with a star for its block."""
     q: Projection
     k: Projection
     v: Projection
     o: Projection
     layout: Literal["separate", "contiguous", "interleaved"] | None
-    """None while the order within a fused matrix is unknown."""
+    """How Q, K and V are stored; None while the order within a fused matrix is unknown."""
     gain: Tensor | None
-    """Of the norm that feeds it, where that is plain from its name."""
+    """The gain of the norm that feeds it, where that is plain from its name."""
     normalises_qk: bool
 
     @property
@@ -113,13 +121,13 @@ class Layer(Struct, frozen=True):
         return list({each.tensor.name: each.tensor for each in (self.q, self.k, self.v, self.o)}.values())
 
     def in_order(self, order: FusedOrder) -> "Layer":
-        """The same fused layer, cut the other way."""
-        q, k, v = _cut_fused(self.q.tensor, self.q.axis, self.heads, len(self.k.starts), self.q.size, order)
+        """Returns the same fused layer, split in the given order."""
+        q, k, v = _split_fused(self.q.tensor, self.q.axis, self.heads, len(self.k.starts), self.q.size, order)
         return structs.replace(self, q=q, k=k, v=v, layout=order)
 
 
 class Unknown(Struct, frozen=True):
-    """An attention layer whose heads cannot be told."""
+    """An attention layer that could not be split into heads, and why."""
 
     name: str
     tensors: list[Tensor]
@@ -127,18 +135,20 @@ class Unknown(Struct, frozen=True):
 
 
 class _Matrix(Struct):
+    """A projection's tensor, with the word (`q_proj`) and the ending (`.weight`) that its name matched."""
+
     tensor: Tensor
     index: int
     word: str
     leaf: str
 
 
-class _UnclearError(Exception):
-    pass
+class _UnknownLayoutError(Exception):
+    """A layer cannot be split into heads. The message says why."""
 
 
 def find_layers(checkpoint: Checkpoint, anatomy: Anatomy, heads: int | None = None) -> Iterator[Layer | Unknown]:
-    """From headers alone, in natural order. `heads` overrides the config."""
+    """Finds the attention layers from the headers alone, in natural order. `heads` overrides the config."""
     by_name = {_dotted(tensor.name): tensor for tensor in anatomy.tensors}
     either_way = {each.file.path for each in checkpoint.files if each.format == "onnx"}
     modules: dict[str, dict[str, _Matrix]] = defaultdict(dict)
@@ -148,7 +158,8 @@ def find_layers(checkpoint: Checkpoint, anatomy: Anatomy, heads: int | None = No
             modules[found["module"] or ""].setdefault(part, _Matrix(tensor, index, found[part], found["leaf"]))
     parents = {_parent(name) for name, parts in modules.items() if parts.keys() != {"o"}}
     # Without `ln_f` at the end, a block's `ln_1` comes after its attention.
-    pre_norms = _PRE_NORMS + ("ln_1",) * any(name.endswith("ln_f.weight") for name in by_name)
+    has_final_norm = any(name.endswith("ln_f.weight") for name in by_name)
+    pre_norms = (*_PRE_NORMS, "ln_1") if has_final_norm else _PRE_NORMS
     for name, parts in modules.items():
         if not _is_attention(name, parts, parents):
             continue
@@ -158,23 +169,38 @@ def find_layers(checkpoint: Checkpoint, anatomy: Anatomy, heads: int | None = No
         group = anatomy.group_of(lead.index)
         try:
             if any(anatomy.group_of(each.index).role is Role.QUANTIZED for each in parts.values()):
-                raise _UnclearError("its weights are quantized codes that were not decoded")
+                raise _UnknownLayoutError("its weights are quantized codes that were not decoded")
             if "qkv" not in parts and lead.tensor.path in either_way:
-                raise _UnclearError("ONNX stores a matrix either way round; give the weights that it was exported from")
+                raise _UnknownLayoutError(
+                    "ONNX stores a matrix either way round; give the weights that it was exported from"
+                )
             config = group.component.config or gguf_config(checkpoint.metadata)
-            q, k, v, o, layout = _cut(name, parts, config, heads)
-        except _UnclearError as error:
+            q, k, v, o, layout = _split_heads(name, parts, config, heads)
+        except _UnknownLayoutError as error:
             yield Unknown(name, [each.tensor for each in parts.values()], str(error))
             continue
         has_plain_gain = lead.leaf != "_weight" and not is_cross_attention(name) and not may_offset_gains(config)
-        gain = _gain(name, by_name, pre_norms, q.width) if has_plain_gain and q.width == k.width else None
+        gain = _pre_norm_gain(name, by_name, pre_norms, q.width) if has_plain_gain and q.width == k.width else None
         normalises = any(f"{name}.{norm}.weight" in by_name for norm in _QK_NORMS) or f"{name}.logit_scale" in by_name
         normalises |= config.get("use_qk_norm") is True
-        yield Layer(name or "(model)", stack_of(name), q, k, v, o, layout, gain, normalises)
+        yield Layer(
+            name=name or "(model)",
+            stack=stack_of(name),
+            q=q,
+            k=k,
+            v=v,
+            o=o,
+            layout=layout,
+            gain=gain,
+            normalises_qk=normalises,
+        )
 
 
 def _is_attention(name: str, parts: dict[str, _Matrix], parents: set[str]) -> bool:
-    """Also true of a layer whose inputs are projected in an unknown way, so that it is reported as unread."""
+    """Whether a module is an attention layer.
+
+    That includes one whose inputs are projected in an unknown way, so that it is reported as unread.
+    """
     if "q" in parts or ("qkv" in parts and parts["qkv"].word + parts["qkv"].leaf != "in_proj.weight"):
         return True
     return (
@@ -193,7 +219,8 @@ def _parent(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def _gain(name: str, tensors: dict[str, Tensor], words: tuple[str, ...], width: int) -> Tensor | None:
+def _pre_norm_gain(name: str, tensors: dict[str, Tensor], words: tuple[str, ...], width: int) -> Tensor | None:
+    """Finds the gain of the norm that comes before this attention layer."""
     for scope in (name, _parent(name), _parent(_parent(name))):
         for word in ("layer_norm",) if _SUBLAYER.fullmatch(scope) else words:
             if (gain := tensors.get(f"{scope}.{word}.weight")) and gain.shape == (width,):
@@ -201,70 +228,74 @@ def _gain(name: str, tensors: dict[str, Tensor], words: tuple[str, ...], width: 
     return None
 
 
-def _cut(
+def _split_heads(
     name: str, parts: dict[str, _Matrix], config: dict[str, Any], given: int | None
 ) -> tuple[Projection, Projection, Projection, Projection, Literal["separate", "contiguous"] | None]:
+    """Splits a layer's matrices into heads, and returns Q, K, V, O and their layout."""
     if "o" not in parts or not ("qkv" in parts or parts.keys() >= {"q", "k", "v"}):
-        raise _UnclearError("it does not have Q, K, V and output matrices under names that tfdebug knows")
-    lead, fused = parts.get("q") or parts["qkv"], parts.get("qkv")
+        raise _UnknownLayoutError("it does not have Q, K, V and output matrices under names that tfdebug knows")
+    lead = parts.get("q") or parts["qkv"]
+    fused = parts.get("qkv")
     # Kernels and Conv1D weights hold inputs first. A fused matrix shows it by being wider than tall.
     is_conv1d = fused is not None and fused.tensor.shape[0] < fused.tensor.shape[1]
     axis = int(lead.leaf == ".kernel" or is_conv1d)
-    matrices = {part: _flat(each, is_output=part == "o") for part, each in parts.items()}
+    matrices = {part: _as_matrix(each, is_output=part == "o") for part, each in parts.items()}
     rows = {part: matrix.shape[1 - axis if part == "o" else axis] for part, matrix in matrices.items()}
-    declared = declared_for(config, name, matrices["q" if "q" in parts else "qkv"].shape[1 - axis], rows.get("q"))
+    declared = declared_heads(config, name, matrices["q" if "q" in parts else "qkv"].shape[1 - axis], rows.get("q"))
     if given or (lead.leaf == ".kernel" and len(lead.tensor.shape) == 3):
-        declared = Declared(given or lead.tensor.shape[1])
+        declared = DeclaredHeads(given or lead.tensor.shape[1])
     if not (heads := declared.heads):
         remedy = "restore the config of these weights" if config else "put config.json beside the weights"
-        raise _UnclearError(f"no config gives its number of heads; {remedy}, or give --heads")
+        raise _UnknownLayoutError(f"no config gives its number of heads; {remedy}, or give --heads")
 
     size = rows.get("q", rows["o"]) // heads
-    key_rows = rows["k"] if fused is None else (rows["qkv"] - ("q" not in parts) * heads * size) // 2
+    fused_query_rows = 0 if "q" in parts else heads * size
+    key_rows = rows["k"] if fused is None else (rows["qkv"] - fused_query_rows) // 2
     kv_heads = key_rows // max(size, 1)
     value_size = rows["o"] // heads
     wanted = {"q": heads * size, "k": kv_heads * size, "v": kv_heads * value_size, "o": heads * value_size}
-    wanted["qkv"] = wanted["k"] + wanted["v"] + ("q" not in parts) * wanted["q"]
+    wanted["qkv"] = wanted["k"] + wanted["v"] + fused_query_rows
     agrees = declared.head_size in (None, size) and declared.kv_heads in (None, kv_heads)
     if min(size, value_size, kv_heads) < 1 or heads % kv_heads or not agrees or any(rows[p] != wanted[p] for p in rows):
         shapes = ", ".join(f"{part.upper()} {'×'.join(map(str, each.shape))}" for part, each in matrices.items())
-        raise _UnclearError(f"its shapes ({shapes}) do not fit {heads:,} heads; --heads gives another number")
-    if heads > _MOST_HEADS or max(size, value_size) > _LARGEST_HEAD:
-        raise _UnclearError(f"it is past the limit of {_MOST_HEADS:,} heads of size {_LARGEST_HEAD:,}")
+        raise _UnknownLayoutError(f"its shapes ({shapes}) do not fit {heads:,} heads; --heads gives another number")
+    if heads > _MAX_HEADS or max(size, value_size) > _MAX_HEAD_SIZE:
+        raise _UnknownLayoutError(f"it is past the limit of {_MAX_HEADS:,} heads of size {_MAX_HEAD_SIZE:,}")
 
-    o = _in_a_row(matrices["o"], 1 - axis, heads, value_size)
+    o = _consecutive_heads(matrices["o"], 1 - axis, heads, value_size)
     if fused is None:
-        q, k = _in_a_row(matrices["q"], axis, heads, size), _in_a_row(matrices["k"], axis, kv_heads, size)
-        return q, k, _in_a_row(matrices["v"], axis, kv_heads, value_size), o, "separate"
+        q = _consecutive_heads(matrices["q"], axis, heads, size)
+        k = _consecutive_heads(matrices["k"], axis, kv_heads, size)
+        return q, k, _consecutive_heads(matrices["v"], axis, kv_heads, value_size), o, "separate"
     # nn.MultiheadAttention and Conv1D's c_attn fix the order, and with one key head both orders are the same.
     is_fixed = fused.leaf == "_weight" or (is_conv1d and fused.word == "c_attn") or kv_heads == 1
     if "q" not in parts:
-        return (
-            *_cut_fused(matrices["qkv"], axis, heads, kv_heads, size, "contiguous"),
-            o,
-            ("contiguous" if is_fixed else None),
-        )
+        q, k, v = _split_fused(matrices["qkv"], axis, heads, kv_heads, size, "contiguous")
+        return q, k, v, o, "contiguous" if is_fixed else None
     if not is_fixed:
-        raise _UnclearError("its keys and values are fused in an order that the files do not give")
-    k, v = (_in_a_row(matrices["qkv"], axis, kv_heads, size, first) for first in (0, key_rows))
-    return _in_a_row(matrices["q"], axis, heads, size), k, v, o, "contiguous"
+        raise _UnknownLayoutError("its keys and values are fused in an order that the files do not give")
+    k, v = (_consecutive_heads(matrices["qkv"], axis, kv_heads, size, first) for first in (0, key_rows))
+    return _consecutive_heads(matrices["q"], axis, heads, size), k, v, o, "contiguous"
 
 
-def _flat(matrix: _Matrix, *, is_output: bool) -> Tensor:
-    """A kernel may keep heads on an axis of their own, and a projection may be a 1×1 convolution."""
+def _as_matrix(matrix: _Matrix, *, is_output: bool) -> Tensor:
+    """Returns a two-dimensional view. A kernel may have an axis for heads, or be that of a 1×1 convolution."""
     tensor, shape = matrix.tensor, matrix.tensor.shape
-    if len(shape) > 2 and not (len(shape) == 3 if matrix.leaf == ".kernel" else max(shape[2:]) == 1):
-        raise _UnclearError(f"{tensor.name} is not a matrix")
-    rows = shape[0] * shape[1] if is_output and len(shape) == 3 and matrix.leaf == ".kernel" else shape[0]
+    is_kernel = matrix.leaf == ".kernel"
+    has_head_axis = is_kernel and len(shape) == 3
+    is_pointwise = not is_kernel and all(size == 1 for size in shape[2:])
+    if len(shape) > 2 and not (has_head_axis or is_pointwise):
+        raise _UnknownLayoutError(f"{tensor.name} is not a matrix")
+    rows = shape[0] * shape[1] if is_output and has_head_axis else shape[0]
     flat = (rows, tensor.count // rows)
     return structs.replace(tensor, shape=flat) if tensor.unreadable or flat == shape else views.reshaped(tensor, flat)
 
 
-def _in_a_row(tensor: Tensor, axis: int, count: int, size: int, first: int = 0) -> Projection:
+def _consecutive_heads(tensor: Tensor, axis: int, count: int, size: int, first: int = 0) -> Projection:
     return Projection(tensor, axis, tuple(range(first, first + count * size, size)), size)
 
 
-def _cut_fused(
+def _split_fused(
     tensor: Tensor, axis: int, heads: int, kv_heads: int, size: int, order: FusedOrder
 ) -> tuple[Projection, Projection, Projection]:
     places = np.arange(heads + 2 * kv_heads) * size

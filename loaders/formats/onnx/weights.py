@@ -16,7 +16,7 @@ _NUMBERED = re.compile(r"(?P<id>(onnx::[A-Za-z]+_|val_)?[0-9]+)(?P<suffix>_[A-Za
 """What torch calls a weight that it has transposed or folded, with the suffix that a quantizer may have added."""
 
 _LAYER = re.compile(r".*(Conv|MatMul|Gemm|Normalization|Attention|DequantizeLinear).*|LSTM|GRU|RNN|PRelu")
-_PLUMBING = frozenset(
+_NON_LAYER_OPERATORS = frozenset(
     {"Where", "Equal", "Less", "Greater", "Min", "Max", "Clip", "Pad", "Pow", "Range", "Resize", "Upsample", "Trilu"}
 )
 """Operators whose constant operands are limits, fills and factors."""
@@ -27,14 +27,16 @@ _WEIGHT_OPERANDS = {
     **dict.fromkeys(("LSTM", "GRU", "RNN"), ("weight_ih", "weight_hh", "bias")),
     "ConvInteger": ("weight",),
 }
-"""What follows each operator's first input."""
+"""For each operator, the names of the parameters that follow its first input."""
 
-_SMALLEST_LOOSE_VECTOR = 16
-"""Below this, a constant that no layer takes is a list of scales or of means for the colours."""
-_LARGEST_LITERAL = 1024
+_MIN_LOOSE_WEIGHT = 16
+"""The size from which a constant that no layer takes is a weight, and not a list of scales or colour means."""
+_MAX_LITERAL = 1024
 
 
 class Standing(Enum):
+    """Whether a constant of the graph is checked as a weight."""
+
     WEIGHT = auto()
     FIXED_OPERAND = auto()
     """A layer takes it, so it must be finite; but it was not learned, and may well be all zeros."""
@@ -42,6 +44,8 @@ class Standing(Enum):
 
 
 class Uses:
+    """Knows which nodes use each constant of a graph."""
+
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._constants = {constant.name for constant in graph.constants}
@@ -52,24 +56,29 @@ class Uses:
         self._operators = {name: {n.op_type for n in self._users.get(name, ())} for name in self._constants}
 
     def standing(self, tensor: Tensor, constant: Constant) -> Standing:
-        dtype, operators = tensor.dtype, self._operators[constant.name]
+        """Classifies a constant by its dtype, its name and the operators that take it."""
+        dtype = tensor.dtype
+        operators = self._operators[constant.name]
         if dtype.kind == "bool" or dtype.name == "string" or (dtype.kind == "int" and dtype.bits > 16):
             return Standing.OTHER
         if names_a_layer_tensor(constant.name):
             return Standing.WEIGHT
         if not operators:
             return Standing.WEIGHT if constant.is_initializer and tensor.count > 1 else Standing.OTHER
-        if operators <= _PLUMBING:
+        if operators <= _NON_LAYER_OPERATORS:
             return Standing.OTHER
         in_a_layer = any(map(_LAYER.fullmatch, operators))
         if _LITERAL.search(constant.name) or not tensor.shape:
-            if in_a_layer and tensor.count > _LARGEST_LITERAL and len(tensor.shape) > 1:
+            if in_a_layer and tensor.count > _MAX_LITERAL and len(tensor.shape) > 1:
                 return Standing.WEIGHT
             return Standing.FIXED_OPERAND if in_a_layer and dtype.kind == "float" else Standing.OTHER
-        return Standing.WEIGHT if in_a_layer or tensor.count >= _SMALLEST_LOOSE_VECTOR else Standing.OTHER
+        return Standing.WEIGHT if in_a_layer or tensor.count >= _MIN_LOOSE_WEIGHT else Standing.OTHER
 
     def better_names(self) -> dict[str, str]:
-        """`onnx::MatMul_812` becomes `encoder.layer.0.output.dense.weight`, so that it has peers and a counterpart."""
+        """Maps the exporter's numbered names to the modules' own, so that each has peers and a counterpart.
+
+        For example, `onnx::MatMul_812` becomes `encoder.layer.0.output.dense.weight`.
+        """
         stems: dict[str, str] = {}
         taken = set(self._constants)
         for number, stem in self._proposals():
@@ -87,13 +96,13 @@ class Uses:
                     yield numbered["id"], f"{module}.{leaf}"
 
     def _module_of_bias(self, node: Node) -> str | None:
-        """A bias needs no transposing, so it keeps its name."""
+        """Returns the module of the bias added to this node's output. A bias is not transposed, so keeps its name."""
         adds = [user for name in node.outputs[:1] for user in self._users.get(name, ())[:1] if user.op_type == "Add"]
         biases = [name for add in adds for name in add.inputs[:2] if name in self._constants and name.endswith(".bias")]
         return biases[0].removesuffix(".bias") if biases else None
 
 
 def _scope(node_name: str) -> str | None:
-    """From `/layer1/layer1.0/conv1/Conv`, `layer1.0.conv1`."""
+    """Returns the module in a node's name: `layer1.0.conv1` from `/layer1/layer1.0/conv1/Conv`."""
     parts = node_name.split("/")[1:-1] if node_name.startswith("/") else []
     return ".".join(part for part, inner in pairwise([*parts, ""]) if not inner.startswith(f"{part}.")) or None

@@ -52,7 +52,7 @@ def web(tmp_path, monkeypatch):
 
 @pytest.fixture
 def small_bundles(monkeypatch):
-    monkeypatch.setattr(executor, "_SMALLEST_BUNDLE_BYTES", 1)
+    monkeypatch.setattr(executor, "_MIN_BUNDLE_BYTES", 1)
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def test_figures_are_the_same_to_the_bit_whole_or_in_pieces(cluster, replies, mo
     with Pool() as pool:
         expected = measure(tensors, pool).stats
     for bundle_bytes in (1, 2**28):
-        monkeypatch.setattr(executor, "_SMALLEST_BUNDLE_BYTES", bundle_bytes)
+        monkeypatch.setattr(executor, "_MIN_BUNDLE_BYTES", bundle_bytes)
         with Pool(cluster=cluster.address) as pool:
             assert measure(tensors, pool).stats.tobytes() == expected.tobytes()
         returned.append(sum(replies))

@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 
-from tfdebug.analyzers.compute.kernels import code_cache
+from tfdebug.analyzers.compute.kernels import jit
 from tfdebug.analyzers.compute.kernels.histogram import drain
 from tfdebug.analyzers.compute.kernels.records import SCRATCH
 
@@ -52,10 +52,10 @@ def test_a_home_that_cannot_be_written_falls_back_to_the_temporary_folder(tmp_pa
 def test_code_is_not_loaded_from_a_folder_that_others_can_write(tmp_path, monkeypatch):
     monkeypatch.setenv("TFDEBUG_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    code_cache.write("key", b"code")
-    assert code_cache.read("key") == b"code"
+    jit.write_cached_code("key", b"code")
+    assert jit.read_cached_code("key") == b"code"
     (tmp_path / "kernels").chmod(0o777)
-    assert code_cache.read("key") is None
+    assert jit.read_cached_code("key") is None
 
 
 def test_a_kernel_refuses_an_array_that_it_would_misread():
