@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tfdebug
-from tfdebug.analyzers.compute import pool as pool_module
+from tfdebug.analyzers.compute import tasks as shared_tasks
 from tfdebug.analyzers.compute.kernels.records import SMALL_TENSOR, TILE
 from tfdebug.analyzers.compute.measure import scan, tasks
 from tfdebug.analyzers.compute.pool import Pool
@@ -141,7 +141,7 @@ def test_complex_values_count_by_magnitude():
 @given(awkward_arrays([np.float32, np.float16]), st.integers(2, 9))
 def test_no_figure_depends_on_threads_or_read_size(array, threads):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pool_module, "CACHED_BLOCK_BYTES", 4 * TILE)
+        patch.setattr(shared_tasks, "CACHED_BLOCK_BYTES", 4 * TILE)
         assert measured(array, 1) == measured(array, threads)
 
 
