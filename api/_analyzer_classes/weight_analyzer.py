@@ -1,4 +1,4 @@
-"""`WeightAnalyzer`: figures for lists of arrays, in the shape that trustformers-debug gives them."""
+"""`WeightAnalyzer`: statistics for lists of arrays, in the shape that trustformers-debug gives them."""
 
 import math
 import statistics
@@ -12,9 +12,13 @@ from tfdebug.analyzers.commands.inspect import analyze as inspect_command
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.inspect.report import InspectReport
 from tfdebug.analyzers.common.tensor_stats import TensorStats
+from tfdebug.analyzers.compute.kernels.records import STATS
+from tfdebug.analyzers.compute.measure.pooling import pool_stats
 from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.columns import to_optional_list
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.report import Finding, Policy, Verdict
+from tfdebug.analyzers.core.statistics import middle
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.in_memory import describe
 from tfdebug.loaders.tensors.reader import Reader
@@ -24,14 +28,16 @@ Layers = Mapping[str, Any] | Iterable[Any]
 Level = Literal["none", "low", "medium", "high", "critical"]
 
 _LAYER_LEVELS: tuple[tuple[Level, float], ...] = (("critical", 100), ("high", 50), ("medium", 10))
-"""A layer's norm over the median of the others."""
+"""Each severity of a layer, with how many times the median of the others its norm must exceed."""
 _OVERALL_LEVELS: tuple[tuple[Level, float, float], ...] = (("critical", 0.5, 10), ("high", 0.3, 5), ("medium", 0.1, 2))
-"""The share of layers over the threshold, or the largest norm in thresholds."""
-_OUTLIER_SIGMAS, _FAR_OUTLIER_SIGMAS, _LISTED_OUTLIERS = 3, 5, 5
+"""Each overall severity, with the share of exploding layers or the multiple of the threshold that reaches it."""
+_OUTLIER_SIGMAS = 3
+_FAR_OUTLIER_SIGMAS = 5
+_LISTED_OUTLIERS = 5
 
 
 class WeightStatistics(Struct):
-    """Over the finite values; None where undefined."""
+    """The statistics of a layer or of all layers. They are over the finite values, and None where undefined."""
 
     count: int
     nan: int
@@ -47,6 +53,8 @@ class WeightStatistics(Struct):
 
 
 class LayerAnalysis(Struct):
+    """One layer's statistics and findings."""
+
     layer_index: int
     name: str
     statistics: WeightStatistics
@@ -61,6 +69,8 @@ class WeightOutlier(Struct):
 
 
 class LayerOutliers(Struct):
+    """How many of a layer's values lie far from its mean, and the farthest of them."""
+
     layer_index: int
     beyond_3_sigma: int
     beyond_5_sigma: int
@@ -89,7 +99,7 @@ class ExplodingLayer(Struct):
 
 
 class GradientExplosionAnalysis(Struct):
-    """The mean and the deviation are over the layers whose norms are finite."""
+    """The layers whose gradients explode. The mean and the deviation are over the layers whose norms are finite."""
 
     exploding_layers: list[ExplodingLayer]
     max_gradient_norm: float | None
@@ -101,16 +111,19 @@ class GradientExplosionAnalysis(Struct):
 
 
 class WeightAnalyzer:
-    """A front on the kernels and rules of `tfdebug.inspect`. It has no state."""
+    """Analyses arrays with the kernels and rules of `tfdebug.inspect`. It has no state."""
 
     @staticmethod
     def compute_l2_norm(tensor: Any) -> float:
-        """NaN if the tensor holds one, else infinite if it holds an Inf, and 0 if it is empty."""
+        """Returns the L2 norm: NaN if the tensor holds one, else infinite if it holds an Inf, and 0 if empty."""
         return _norm(_measure({"tensor": tensor})[0])
 
     @staticmethod
     def analyze_weight_distribution(weights: Layers) -> WeightDistributionAnalysis:
-        """Names let the rules know each tensor's role and peers, so a mapping is judged better than a list."""
+        """Returns each layer's statistics, findings and outliers, and the statistics of all layers together.
+
+        Names let the rules know each tensor's role and peers, so a mapping is judged better than a list.
+        """
         named = _by_name(weights)
         report = _inspect(named, Gate()) if named else InspectReport(inputs=[])
         rows = {row.name: row for row in report.tensors}
@@ -118,20 +131,30 @@ class WeightAnalyzer:
         for finding in report.findings:
             for name in finding.tensors:
                 issues.setdefault(name, []).append(finding)
-        layers = [
-            LayerAnalysis(
-                index, name, _statistics(rows[name]), found := issues.get(name, []), [f.advice for f in found]
+        layers = []
+        for index, name in enumerate(named):
+            found = issues.get(name, [])
+            layers.append(
+                LayerAnalysis(
+                    layer_index=index,
+                    name=name,
+                    statistics=_statistics(rows[name]),
+                    issues=found,
+                    recommendations=[finding.advice for finding in found],
+                )
             )
-            for index, name in enumerate(named)
-        ]
         outliers = [_outliers(index, rows[name], value) for index, (name, value) in enumerate(named.items())]
-        health = DistributionHealth(report.summary.health_score, report.verdict)
-        overall = _overall(list(rows.values()))
-        return WeightDistributionAnalysis(layers, overall, health, [each for each in outliers if each.largest], report)
+        return WeightDistributionAnalysis(
+            layer_analyses=layers,
+            overall_statistics=_overall(list(rows.values())),
+            distribution_health=DistributionHealth(report.summary.health_score, report.verdict),
+            outlier_detection=[each for each in outliers if each.largest],
+            report=report,
+        )
 
     @staticmethod
     def detect_gradient_explosion(gradients: Layers, threshold: float) -> GradientExplosionAnalysis:
-        """A layer explodes if its L2 norm is above `threshold`, or is not finite."""
+        """Finds the layers whose gradient's L2 norm is above `threshold`, or is not finite."""
         if not threshold >= 0:
             raise TfdebugError(f"threshold is {threshold}, and must be a number that is not negative")
         rows = _measure(_by_name(gradients))
@@ -150,9 +173,15 @@ class WeightAnalyzer:
                 name for name, share, times in _OVERALL_LEVELS if ratio > share or not largest <= times * threshold
             )
             level = next(reached, "low")
-        advice = list(dict.fromkeys(layer.recommended_action for layer in exploding))
-        mean, std = (statistics.fmean(finite), statistics.pstdev(finite)) if finite else (None, None)
-        return GradientExplosionAnalysis(exploding, largest, mean, std, ratio, level, advice)
+        return GradientExplosionAnalysis(
+            exploding_layers=exploding,
+            max_gradient_norm=largest,
+            mean_gradient_norm=statistics.fmean(finite) if finite else None,
+            std_gradient_norm=statistics.pstdev(finite) if finite else None,
+            explosion_ratio=ratio,
+            overall_severity=level,
+            mitigation_recommendations=list(dict.fromkeys(layer.recommended_action for layer in exploding)),
+        )
 
 
 def _by_name(layers: Layers) -> dict[str, Any]:
@@ -171,14 +200,19 @@ def _inspect(named: Mapping[str, Any], gate: Gate) -> InspectReport:
 
 
 def _measure(named: Mapping[str, Any]) -> list[TensorStats]:
-    rows = {row.name: row for row in _inspect(named, Gate(Policy(select=("non-finite",)))).tensors} if named else {}
+    if not named:
+        return []
+    report = _inspect(named, Gate(Policy(select=("non-finite",))))
+    rows = {row.name: row for row in report.tensors}
     return [rows[name] for name in named]
 
 
 def _norm(row: TensorStats) -> float:
     if row.nan or row.inf:
         return math.nan if row.nan else math.inf
-    return row.l2 if row.l2 is not None else math.inf if row.count else 0.0
+    if row.l2 is not None:
+        return row.l2
+    return math.inf if row.count else 0.0  # the norm overflowed, or there are no values
 
 
 def _exploding_layer(index: int, name: str, norm: float, finite: list[float]) -> ExplodingLayer:
@@ -186,7 +220,7 @@ def _exploding_layer(index: int, name: str, norm: float, finite: list[float]) ->
         return ExplodingLayer(index, name, norm, "critical", "Skip this step, and find the first non-finite value.")
     others = finite.copy()
     others.remove(norm)
-    usual = statistics.median(others) if others else norm
+    usual = middle(others) if others else norm
     level = next((level for level, times in _LAYER_LEVELS if norm > times * usual), None)
     if level is None:
         return ExplodingLayer(index, name, norm, "low", "Clip the global norm, or lower the learning rate.")
@@ -194,36 +228,48 @@ def _exploding_layer(index: int, name: str, norm: float, finite: list[float]) ->
 
 
 def _statistics(row: TensorStats) -> WeightStatistics:
-    shape = (row.skewness, row.kurtosis, row.entropy)
-    zero_fraction = (row.zeros or 0) / row.count if row.count else None
     return WeightStatistics(
-        row.count, row.nan or 0, row.inf or 0, row.mean, row.std, *shape, row.min, row.max, zero_fraction
+        count=row.count,
+        nan=row.nan or 0,
+        inf=row.inf or 0,
+        mean=row.mean,
+        std_dev=row.std,
+        skewness=row.skewness,
+        kurtosis=row.kurtosis,
+        entropy=row.entropy,
+        min=row.min,
+        max=row.max,
+        zero_fraction=(row.zeros or 0) / row.count if row.count else None,
     )
 
 
 def _overall(rows: list[TensorStats]) -> WeightStatistics:
-    """All the values as one sample. Entropy is left out, since each layer's bins differ."""
-    count, nan, inf, zeros = (sum(getattr(row, key) for row in rows) for key in ("count", "nan", "inf", "zeros"))
-    overall = WeightStatistics(
-        count, nan, inf, None, None, None, None, None, None, None, zeros / count if count else None
+    """Returns the statistics of all the values as one sample. Entropy is left out, since each layer's bins differ."""
+    stats = np.zeros(len(rows), STATS)
+    for key in ("count", "nan", "inf", "zeros", "min", "max", "mean", "std", "skewness", "kurtosis"):
+        stats[key] = [getattr(row, key) or 0 for row in rows]
+    stats["n"] = stats["count"] - stats["nan"] - stats["inf"]
+    columns = pool_stats(stats, np.zeros(len(rows), np.intp), 1, higher_moments=True)
+    pooled = {key: to_optional_list(column)[0] for key, column in columns.items()}
+    if pooled["min"] is not None and pooled["min"] == pooled["max"]:  # rounding must not give a constant a spread
+        pooled.update(mean=pooled["min"], std=0.0, skewness=None, kurtosis=None)
+    return WeightStatistics(
+        count=pooled["count"],
+        nan=pooled["nan"],
+        inf=pooled["inf"],
+        mean=pooled["mean"],
+        std_dev=pooled["std"],
+        skewness=pooled["skewness"],
+        kurtosis=pooled["kurtosis"],
+        entropy=None,
+        min=pooled["min"],
+        max=pooled["max"],
+        zero_fraction=pooled["zeros"] / pooled["count"] if pooled["count"] else None,
     )
-    keys = ("count", "nan", "inf", "min", "max", "mean", "std", "skewness", "kurtosis")
-    table = [[getattr(row, key) or 0 for key in keys] for row in rows if row.mean is not None]
-    if table:
-        sizes, nans, infs, lows, highs, means, stds, skews, kurtoses = np.array(table, np.float64).T
-        overall.min, overall.max = float(lows.min()), float(highs.max())
-        unit, shares = max(-overall.min, overall.max) or 1.0, (sizes - nans - infs) / (count - nan - inf)
-        d, s = means / unit - shares @ (means / unit), stds / unit
-        m2, m3 = shares @ (s**2 + d**2), shares @ (skews * s**3 + 3 * d * s**2 + d**3)
-        m4 = shares @ ((kurtoses + 3) * s**4 + 4 * d * skews * s**3 + 6 * d**2 * s**2 + d**4)
-        overall.mean, overall.std_dev = float(shares @ means), float(np.sqrt(m2) * unit)
-        if overall.min < overall.max:
-            overall.skewness, overall.kurtosis = float(m3 / m2**1.5), float(m4 / m2**2 - 3)
-    return overall
 
 
 def _outliers(index: int, row: TensorStats, array: Any) -> LayerOutliers:
-    found = LayerOutliers(index, 0, 0, [])
+    found = LayerOutliers(layer_index=index, beyond_3_sigma=0, beyond_5_sigma=0, largest=[])
     if row.std and row.mean is not None:
         with Reader() as reader:
             for start, values in reader.value_blocks(describe(row.name, array)):
