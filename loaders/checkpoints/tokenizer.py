@@ -10,6 +10,7 @@ from msgspec import Struct, field
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
 from tfdebug.loaders.formats.json_files import read_json_object, read_small_file
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.text import decode_text
 from tfdebug.loaders.tensors.checkpoint import Component
 
 
@@ -57,11 +58,11 @@ def _load(folder: str) -> Tokenizer | None:
         return read_json_object(path) if (path := exists(name)) else {}
 
     if path := exists("tokenizer.json"):
-        file = msgspec.json.decode(read_small_file(path).removeprefix(b"\xef\xbb\xbf"), type=_TokenizerFile)
+        file = _read_tokenizer_json(path)
     elif exists("vocab.json"):
         file = _TokenizerFile(_Model(msgspec.convert(json_object("vocab.json"), dict[str, int])))
     elif path := exists("vocab.txt"):
-        lines = read_small_file(path).decode().removesuffix("\n").split("\n")
+        lines = decode_text(read_small_file(path)).removesuffix("\n").split("\n")
         file = _TokenizerFile(_Model([(line.rstrip("\r"), 0) for line in lines]))
     else:
         return None
@@ -78,7 +79,7 @@ def _load(folder: str) -> Tokenizer | None:
 
     template = str(config.get("chat_template") or "")
     if path := exists("chat_template.jinja"):
-        template += read_small_file(path).decode()
+        template += decode_text(read_small_file(path))
     named = {kind: set(_strings(config.get(f"{kind}_token"))) for kind in ("bos", "eos", "pad", "mask")}
     stops = json_object("generation_config.json").get("eos_token_id")
     in_use = {token_id for token_id in (stops if isinstance(stops, list) else [stops]) if isinstance(token_id, int)}
@@ -87,6 +88,14 @@ def _load(folder: str) -> Tokenizer | None:
     }
     special = {i for i, token in added.items() if token.special or token.content in named["mask"]}
     return Tokenizer(tokens, set(added), special, in_use, {i for i in added if tokens[i] in named["pad"]})
+
+
+def _read_tokenizer_json(path: str) -> _TokenizerFile:
+    data = read_small_file(path)
+    try:
+        return msgspec.json.decode(data, type=_TokenizerFile)
+    except (msgspec.DecodeError, UnicodeError):  # it may not be plain UTF-8
+        return msgspec.json.decode(decode_text(data), type=_TokenizerFile)
 
 
 def _strings(value: object) -> Iterator[str]:

@@ -10,6 +10,7 @@ from tfdebug.loaders.errors import DamagedFileError, TfdebugError
 from tfdebug.loaders.formats.probe import HEAD_BYTES, reject_placeholder_file
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.sources import read_bytes
+from tfdebug.loaders.io.text import decode_text
 
 
 def read_small_file(path: str) -> bytes:
@@ -24,8 +25,8 @@ def read_json_object(path: str) -> dict[str, Any]:
     try:
         try:
             value = msgspec.json.decode(data)
-        except (msgspec.DecodeError, UnicodeError):  # Python writes NaN and Infinity, and Windows editors a BOM
-            value = json.loads(data)
+        except (msgspec.DecodeError, UnicodeError):  # Python writes NaN and Infinity, and not all editors UTF-8
+            value = json.loads(decode_text(data))
     except (ValueError, RecursionError) as error:
         reject_placeholder_file(data[:HEAD_BYTES], expects_text=True)
         raise DamagedFileError(f"it is not valid JSON ({error})") from error

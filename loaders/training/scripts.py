@@ -16,6 +16,7 @@ from msgspec import Struct, field
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.sources import File, read_bytes
+from tfdebug.loaders.io.text import decode_text
 
 MAX_CODE_BYTES = 2**21
 """Its tree takes a hundred times as much. The longest hand-written modules take a quarter of this."""
@@ -107,7 +108,7 @@ def load_code(path: str) -> Code:
         raise TfdebugError(f"{path}: past the limit of {limit:,} bytes")
     try:
         data = read_bytes(file, 0, file.size)
-        return _notebook(file, data.decode("utf-8-sig")) if is_notebook else _script(file, data)
+        return _notebook(file, decode_text(data)) if is_notebook else _script(file, data)
     except OSError as error:
         raise TfdebugError.from_os_error(path, error) from error
     except SyntaxError as error:
@@ -120,7 +121,7 @@ def load_code(path: str) -> Code:
 
 
 def _script(file: File, data: bytes) -> Code:
-    encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)
+    encoding, _ = tokenize.detect_encoding(io.BytesIO(data).readline)  # Python source declares its own (PEP 263)
     text = _unix_lines(data.decode(encoding))
     return Code(file, text, _parse(text))
 

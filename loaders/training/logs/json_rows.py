@@ -9,6 +9,7 @@ from typing import Any, TextIO
 import msgspec
 
 from tfdebug.loaders.errors import DamagedFileError
+from tfdebug.loaders.io.json_array import JsonArrayStream
 from tfdebug.loaders.training.logs.table import Table
 
 BLOCK = 2**19
@@ -19,7 +20,6 @@ MAX_ROW = 2**24
 
 HISTORY = re.compile(r'"log_history"\s*:\s*\[', re.IGNORECASE)
 
-_BETWEEN_ROWS = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder()
 
 
@@ -48,33 +48,18 @@ def read_list(text: TextIO, table: Table) -> None:
         raise DamagedFileError("more text follows its list of rows")
 
 
-def _read_rows(pending: str, text: TextIO, table: Table) -> str:
-    """Reads the rest of a list without holding it all. Returns what it has read from the closing bracket on."""
-    while True:
-        pending = pending.lstrip(", \t\r\n")
-        # Only a cut between two rows leaves valid JSON.
-        end = pending.rfind("},") + 1
-        rows = decode(f"[{pending[:end]}]") if end else None
-        if rows is None:
-            rows, end = _leading_rows(pending)
-        table.add_rows(row for row in rows if type(row) is dict)
-        pending = pending[end:]
-        if pending.startswith("]"):
-            return pending
-        block = text.read(max(BLOCK, len(pending)))
-        if len(pending) > MAX_ROW or not (block or end):
-            raise DamagedFileError(f"its JSON is cut off or malformed at row {table.length + 1:,}")
-        pending += block
-
-
-def _leading_rows(text: str) -> tuple[list[Any], int]:
-    rows, end = [], 0
-    with suppress(ValueError, RecursionError):
-        while gap := _BETWEEN_ROWS.match(text, end):
-            end = gap.end()
-            row, end = _DECODER.raw_decode(text, end)
-            rows.append(row)
-    return rows, end
+def _read_rows(start: str, text: TextIO, table: Table) -> str:
+    """Adds the rest of a list of rows to the table. Returns what it has read from the closing bracket on."""
+    blocks = iter(lambda: text.read(BLOCK), "")
+    array = JsonArrayStream(
+        start, blocks, decode_batch=decode, decode_item=_DECODER.raw_decode, max_item_length=MAX_ROW
+    )
+    try:
+        for rows in array:
+            table.add_rows(row for row in rows if type(row) is dict)
+    except (ValueError, RecursionError) as error:
+        raise DamagedFileError(f"its JSON is cut off or malformed at row {table.length + 1:,}") from error
+    return array.pending
 
 
 def read_columns(text: TextIO, table: Table) -> None:

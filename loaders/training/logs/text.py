@@ -1,7 +1,5 @@
-"""Recognises a text log's encoding and format by its start."""
+"""Recognises a text log's format by its start, and reads it."""
 
-import codecs
-import io
 import re
 from collections.abc import Callable
 from typing import TextIO
@@ -9,6 +7,7 @@ from typing import TextIO
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.sources import File
+from tfdebug.loaders.io.text import detect_encoding, text_stream
 from tfdebug.loaders.limits import MAX_JSON_BYTES
 from tfdebug.loaders.training.logs import console, csv, json_rows
 from tfdebug.loaders.training.logs.table import Table
@@ -23,7 +22,7 @@ FOREIGN = (
 
 def read_text(file: File, head: bytes, table: Table) -> str:
     """Fills the table, and returns the name of the format."""
-    encoding = encoding_of(head)
+    encoding = detect_encoding(head)
     start = re.sub(r"\r\n?", "\n", head.decode(encoding, "replace"))
     if not start.strip() and file.size <= len(head):
         raise TfdebugError(f"{file.path}: the file is empty")
@@ -34,27 +33,11 @@ def read_text(file: File, head: bytes, table: Table) -> str:
     format, read = _recognise(start)
     if read is json_rows.read_columns and file.size > MAX_JSON_BYTES:
         raise TfdebugError(f"{file.path}: a JSON object of columns may take {MAX_JSON_BYTES:,} bytes; use JSON lines")
-    with io.TextIOWrapper(fs.open_binary(file.path), encoding, errors="replace") as text:
+    with text_stream(fs.open_binary(file.path), encoding) as text:
         read(text, table)
     if read is console.read and not table.length:
         raise TfdebugError(f"{file.path}: {FOREIGN}")
     return format
-
-
-def encoding_of(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if re.match(rb"([^\0]\0){4}", head):
-        return "utf-16-le"
-    if re.match(rb"(\0[^\0]){4}", head):
-        return "utf-16-be"
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(head)
-    except UnicodeDecodeError:
-        return "utf-8-sig" if head.startswith(codecs.BOM_UTF8) else "cp1252"
-    return "utf-8-sig"
 
 
 def _recognise(start: str) -> tuple[str, Callable[[TextIO, Table], None]]:

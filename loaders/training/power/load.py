@@ -1,6 +1,5 @@
 """Reads a power log, and finds those in a folder."""
 
-import io
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,7 +13,7 @@ from msgspec import Struct
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.sources import File, read_bytes
-from tfdebug.loaders.training.logs.text import encoding_of
+from tfdebug.loaders.io.text import detect_encoding, text_stream
 from tfdebug.loaders.training.power import layout as layouts
 from tfdebug.loaders.training.power.gpu_order import Floats, take_turns
 from tfdebug.loaders.training.power.layout import QUERY, Layout, LayoutError
@@ -62,7 +61,7 @@ def load_power_log(path: str, hints: Hints) -> PowerLog:
         encoding, head = _head(file)
         layout, remarks = _layout(head, hints)
         rows = Rows(layout, is_fixed=bool(hints.columns))
-        with io.TextIOWrapper(fs.open_binary(path), encoding, errors="replace") as text:
+        with text_stream(fs.open_binary(path), encoding) as text:
             rows.read(_lines(text))
         return PowerLog(file, fs.status(path).modified_ns / 1e9, rows.zone, _gpus(rows, hints, remarks), remarks)
     except (LayoutError, UnicodeError) as error:
@@ -96,7 +95,7 @@ def _is_telling(path: str) -> bool:
 def _head(file: File) -> tuple[str, list[str]]:
     """The encoding, and the first lines that are not blank."""
     head = read_bytes(file, 0, min(file.size, _HEAD_BYTES))
-    encoding = encoding_of(head)
+    encoding = detect_encoding(head)
     lines = re.split(r"[\r\n]+", head.decode(encoding, "replace"))
     return encoding, [line for line in lines[: -1 if file.size > len(head) else None] if line.strip()]
 

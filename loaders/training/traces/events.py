@@ -1,14 +1,12 @@
-"""Streams the events of a Chrome trace, a block of the file at a time.
+"""Streams the events of a Chrome trace, a block of the file at a time."""
 
-A block is cut where two events seem to meet, and decoded as one array. Only a true boundary gives valid JSON, so a
-wrong guess is noticed, and that block is then read event by event.
-"""
-
+import codecs
 import gzip
 import json
 import re
 import zlib
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -18,14 +16,14 @@ from tfdebug.loaders import limits
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.formats.probe import HEAD_BYTES, reject_placeholder_file
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.json_array import ItemTooLongError, JsonArrayStream, UnclosedArrayError
+from tfdebug.loaders.io.text import detect_encoding
 
 BLOCK_BYTES = 2**20
-_OPENING = re.compile(rb'"traceEvents"\s*:\s*\[')
-_BARE_OPENING = re.compile(rb"\s*\[(?=\s*(?:[{\]]|\Z))")
-_LAST_BOUNDARY = re.compile(rb"(?s).*\}(?=\s*,\s*\{)")
-_SEPARATOR = re.compile(r"[\s,]*")
-_STRING = re.compile(rb'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
-_LONGEST_TOKEN = len("-Infinity")
+_PLAIN_JSON = re.compile(rb"\s*[\[{](?!\0)")
+_OPENING = re.compile(r'"traceEvents"\s*:\s*\[', re.ASCII)
+_BARE_OPENING = re.compile(r"\s*\[(?=\s*(?:[{\]]|\Z))", re.ASCII)
+_STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
 
 
 class Arguments(Struct, gc=False):
@@ -64,11 +62,14 @@ def read_events(path: str, advance: Callable[[int], None] = lambda _: None) -> I
             is_gzipped = file.read(2) == b"\x1f\x8b"
             file.seek(0)
             # Where a file is cut short, gzip's `read` would lose all that it had decompressed in that call.
-            read, told = gzip.GzipFile(fileobj=file).read1 if is_gzipped else file.read, 0
-            for events in _batches(path, lambda: read(BLOCK_BYTES)):
-                advance(file.tell() - told)
-                told = file.tell()
+            read = gzip.GzipFile(fileobj=file).read1 if is_gzipped else file.read
+            reported = 0
+            for events in _batches(path, iter(lambda: read(BLOCK_BYTES), b"")):
+                advance(file.tell() - reported)
+                reported = file.tell()
                 yield events
+    except UnicodeError as error:
+        raise DamagedFileError(f"its text cannot be decoded ({error})") from error
     except EOFError as error:
         raise _truncated() from error
     except (gzip.BadGzipFile, zlib.error) as error:
@@ -77,70 +78,69 @@ def read_events(path: str, advance: Callable[[int], None] = lambda _: None) -> I
         raise TfdebugError.from_os_error(path, error) from error
 
 
-def _batches(path: str, read: Callable[[], bytes]) -> Iterator[list[Event]]:
-    pending, is_bare = _skip_to_events(path, read)
-    while True:
-        block = read()
-        pending += block
-        events, pending = (_up_to_last_boundary(pending) if block else None) or _one_by_one(pending)
-        yield events
-        if pending.startswith(b"]"):
-            break
-        if not block:
-            raise _truncated()
-        _check_size(path, pending, "an event")
-    while block := read():
-        _check_size(path, pending := pending + block, "what follows its events")
-    ending = _STRING.sub(b"", pending[1:]).strip()
-    if not is_bare and ending.count(b"}") <= ending.count(b"{"):
+def _batches(path: str, byte_blocks: Iterator[bytes]) -> Iterator[list[Event]]:
+    head = next(byte_blocks, b"")
+    # JSON as a profiler writes it is UTF-8, even where a name holds bytes that are not.
+    encoding = "utf-8" if _PLAIN_JSON.match(head) else detect_encoding(head)
+    blocks = codecs.iterdecode(chain([head], byte_blocks), encoding, "surrogateescape")
+    opening = _skip_to_events(blocks)
+    if opening is None:
+        if path.endswith((".json", ".json.gz")):
+            reject_placeholder_file(head[:HEAD_BYTES], expects_text=True)
+        raise TfdebugError(f"{path}: not a Chrome trace; torch.profiler's export_chrome_trace writes one")
+    start, is_bare = opening
+    array = JsonArrayStream(
+        start, blocks, decode_batch=_DECODER.decode, decode_item=_decode_event, max_item_length=limits.MAX_EVENT_BYTES
+    )
+    try:
+        yield from array
+    except UnclosedArrayError as error:
+        raise _truncated() from error
+    except ItemTooLongError as error:
+        raise _past_limit(path, "an event") from error
+    except json.JSONDecodeError as error:
+        raise DamagedFileError(f"its JSON breaks off at {error.doc[error.pos :][:30]!a}") from error
+    except (ValueError, RecursionError) as error:
+        raise DamagedFileError(f"an event is malformed ({str(error)[:100]})") from error
+    _check_ending(path, array.pending, blocks, is_bare)
+
+
+def _skip_to_events(blocks: Iterator[str]) -> tuple[str, bool] | None:
+    """Returns the text read past the array's bracket, and whether the array is the whole file. None for no trace."""
+    head = next(blocks, "")
+    if opening := _BARE_OPENING.match(head):
+        return head[opening.end() :], True
+    if not head.lstrip().startswith("{"):
+        return None
+    while not _OPENING.search(head) and len(head) < limits.MAX_EVENT_BYTES and (block := next(blocks, "")):
+        head += block
+    if opening := _OPENING.search(head):
+        return head[opening.end() :], False
+    if re.match(r'\s*\{\s*"schemaVersion"', head) and head.count("{") > head.count("}"):
+        raise _truncated()
+    return None
+
+
+def _decode_event(text: str, start: int) -> tuple[Event, int]:
+    event, end = _LENIENT.raw_decode(text, start)
+    return msgspec.convert(event, Event, strict=False), end
+
+
+def _check_ending(path: str, tail: str, blocks: Iterator[str], is_bare: bool) -> None:
+    """Checks that the document closes after its events. `tail` starts with the array's closing bracket."""
+    for block in blocks:
+        tail += block
+        if len(tail) > limits.MAX_EVENT_BYTES:
+            raise _past_limit(path, "what follows its events")
+    ending = _STRING.sub("", tail[1:]).strip()
+    if not is_bare and ending.count("}") <= ending.count("{"):
         raise _truncated()
     if is_bare and ending:
         raise DamagedFileError("something follows its array of events")
 
 
-def _skip_to_events(path: str, read: Callable[[], bytes]) -> tuple[bytes, bool]:
-    """What was read past the array's bracket, and whether the array is all that there is."""
-    head = read().removeprefix(b"\xef\xbb\xbf")
-    if opening := _BARE_OPENING.match(head):
-        return head[opening.end() :], True
-    if head.lstrip().startswith(b"{"):
-        while not (opening := _OPENING.search(head)) and len(head) < limits.MAX_EVENT_BYTES and (block := read()):
-            head += block
-        if opening:
-            return head[opening.end() :], False
-        if re.match(rb'\s*\{\s*"schemaVersion"', head) and head.count(b"{") > head.count(b"}"):
-            raise _truncated()
-    elif path.endswith((".json", ".json.gz")):
-        reject_placeholder_file(head[:HEAD_BYTES], expects_text=True)
-    raise TfdebugError(f"{path}: not a Chrome trace; torch.profiler's export_chrome_trace writes one")
-
-
-def _up_to_last_boundary(pending: bytes) -> tuple[list[Event], bytes] | None:
-    if not (boundary := _LAST_BOUNDARY.match(pending)):
-        return None
-    try:
-        return _DECODER.decode(b"[%b]" % boundary[0].lstrip(b", \t\r\n")), pending[boundary.end() :]
-    except (ValueError, RecursionError):
-        return None
-
-
-def _one_by_one(pending: bytes) -> tuple[list[Event], bytes]:
-    text, at, found = pending.decode(errors="surrogateescape"), 0, []
-    try:
-        while (at := _SEPARATOR.match(text, at).end()) < len(text) and text[at] != "]":  # type: ignore[union-attr]
-            event, at = _LENIENT.raw_decode(text, at)
-            found.append(msgspec.convert(event, Event, strict=False))
-    except json.JSONDecodeError as error:
-        if error.pos < len(text) - _LONGEST_TOKEN and not error.msg.startswith("Unterminated"):
-            raise DamagedFileError(f"its JSON breaks off at {text[error.pos :][:30]!a}") from error
-    except (ValueError, RecursionError) as error:
-        raise DamagedFileError(f"an event is malformed ({str(error)[:100]})") from error
-    return found, text[at:].encode(errors="surrogateescape")
-
-
-def _check_size(path: str, pending: bytes, what: str) -> None:
-    if len(pending) > limits.MAX_EVENT_BYTES:
-        raise TfdebugError(f"{path}: {what} is past the limit of {limits.MAX_EVENT_BYTES:,} bytes")
+def _past_limit(path: str, what: str) -> TfdebugError:
+    return TfdebugError(f"{path}: {what} is past the limit of {limits.MAX_EVENT_BYTES:,} bytes")
 
 
 def _truncated() -> DamagedFileError:
