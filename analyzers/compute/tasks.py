@@ -1,23 +1,19 @@
 """The unit of work that threads and Dask workers both run, and what each keeps between tasks."""
 
-import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
 from tfdebug.analyzers.compute.kernels.records import SCRATCH
 from tfdebug.analyzers.compute.read_ahead import Reads
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io import posix
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.dtypes import Array
 from tfdebug.loaders.tensors.reader import CACHED_BLOCK_BYTES, Reader
 from tfdebug.loaders.tensors.tensor import Tensor
-
-if TYPE_CHECKING:
-    pass
-
 
 R_co = TypeVar("R_co", covariant=True)
 R = TypeVar("R")
@@ -105,5 +101,4 @@ class Executor(Protocol):
 def thread_count(asked: int | None) -> int:
     if asked is not None and asked < 1:
         raise TfdebugError(f"threads must be at least 1, not {asked}")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return asked or min(cores, MAX_DEFAULT_THREADS)
+    return asked or min(posix.usable_cores(), MAX_DEFAULT_THREADS)

@@ -4,7 +4,6 @@ import io
 import json
 import math
 import os
-import uuid
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ from torch import Tensor
 
 from tfdebug._recorder.settings import FileFormat
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io.atomic import atomic_path
 from tfdebug.loaders.training import recording_format as layout
 from tfdebug.loaders.training.recording import numbered, read_manifest
 from tfdebug.loaders.training.recording_format import Attempt, DumpKind, FirstFault, Graph, Manifest, StepSummaries
@@ -101,12 +101,8 @@ class Store:
 
 def _write(path: Path, write: Callable[[Path], object]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
+    with atomic_path(path) as draft:
         write(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def _write_json(path: Path, record: object) -> None:

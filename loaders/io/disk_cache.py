@@ -1,23 +1,27 @@
 """Entries in the user's cache folder. A missing, damaged or read-only cache costs time and nothing else."""
 
 import os
-import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 
+from tfdebug.loaders.io import posix
+from tfdebug.loaders.io.atomic import atomic_path
+
 _DIGEST_BYTES = sha256().digest_size
 
 
 class DiskCache:
+    """Bytes by key. Entries are machine code and verdicts, so a folder that others can write to is never used."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
     def read(self, key: bytes) -> bytes | None:
         for folder in self._folders():
             with suppress(OSError):
-                if _is_private(folder):
+                if posix.is_private_folder(folder):
                     entry = (folder / _file_name(key)).read_bytes()
                     digest, content = entry[:_DIGEST_BYTES], entry[_DIGEST_BYTES:]
                     if sha256(content).digest() == digest:
@@ -29,25 +33,21 @@ class DiskCache:
     def write(self, key: bytes, content: bytes) -> None:
         """Renames a finished file into place, so that two processes at once cannot mix their bytes."""
         for folder in self._folders():
-            draft = folder / f"{os.urandom(8).hex()}.tmp"
-            try:
+            with suppress(OSError):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-                if _is_private(folder):
-                    draft.write_bytes(sha256(content).digest() + content)
-                    draft.replace(folder / _file_name(key))
+                if posix.is_private_folder(folder):
+                    with atomic_path(folder / _file_name(key)) as draft:
+                        draft.write_bytes(sha256(content).digest() + content)
                     return
-            except OSError:
-                with suppress(OSError):
-                    draft.unlink()
 
     def trim(self, most_bytes: int) -> None:
         """Deletes the entries that have gone unused the longest, and with them the drafts of killed processes."""
         for folder in self._folders():
             with suppress(OSError):
-                entries = [(path.lstat(), path) for path in folder.iterdir()] if _is_private(folder) else []
+                entries = [(path.lstat(), path) for path in folder.iterdir()] if posix.is_private_folder(folder) else []
                 total = 0
                 for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
-                    total += max(status.st_size, 512 * status.st_blocks)
+                    total += max(status.st_size, posix.size_on_disk(status))
                     if total > most_bytes:
                         path.unlink(missing_ok=True)
 
@@ -57,14 +57,7 @@ class DiskCache:
         folder = Path(os.environ.get("TFDEBUG_CACHE_DIR") or Path(user_cache, "tfdebug"), self._name)
         if folder.is_absolute() or "TFDEBUG_CACHE_DIR" in os.environ:  # "~" stays as it is for a user without a home
             yield folder
-        yield Path(os.environ.get("TMPDIR") or "/tmp", f"tfdebug-{self._name}-{os.getuid()}")
-
-
-def _is_private(folder: Path) -> bool:
-    """Entries are machine code and verdicts, so nobody else may be able to put one there."""
-    status = folder.lstat()
-    owned = status.st_uid in (os.getuid(), 0)
-    return stat.S_ISDIR(status.st_mode) and owned and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+        yield Path(posix.user_temporary_path(f"tfdebug-{self._name}"))
 
 
 def _file_name(key: bytes) -> str:

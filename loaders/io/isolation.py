@@ -6,8 +6,6 @@ user's rights.
 
 import os
 import pickle
-import resource
-import signal
 import sys
 import threading
 from contextlib import suppress
@@ -18,6 +16,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, RemoteError, TfdebugError
+from tfdebug.loaders.io import posix
 from tfdebug.loaders.io.isolation_worker import Worker, receive, send, workers
 
 T = TypeVar("T")
@@ -28,8 +27,6 @@ milliseconds."""
 
 MAX_WORKER_BYTES = 2**31
 """Listing a million tensors takes about half of this."""
-
-_CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
 
 
 class _Reply(Struct):
@@ -49,7 +46,7 @@ def call(function: str, *arguments: Any, returns: type[T], library: str, path: s
     with _lock:
         was_used = os.getpid() in workers
         answer = _ask(request, path)
-        if isinstance(answer, int) and was_used and answer != -signal.SIGVTALRM:
+        if isinstance(answer, int) and was_used and not posix.ended_by_cpu_timer(answer):
             answer = _ask(request, path)  # an earlier file may have corrupted its memory
     if isinstance(answer, bytes):
         reply = msgspec.msgpack.decode(answer, type=_Reply)
@@ -58,9 +55,9 @@ def call(function: str, *arguments: Any, returns: type[T], library: str, path: s
         if reply.is_remote:
             raise RemoteError(reply.error)
         raise DamagedFileError(reply.error, reply.flaw) if reply.flaw else TfdebugError(reply.error)
-    if answer == -signal.SIGVTALRM:
+    if posix.ended_by_cpu_timer(answer):
         raise DamagedFileError(f"{library} hangs on it")
-    if -answer in _CRASHES:
+    if posix.ended_by_crash(answer):
         raise DamagedFileError(f"{library} crashes on it")
     raise TfdebugError(f"{path}: the process that runs {library} ended with status {answer}")
 
@@ -85,7 +82,7 @@ _step_seconds = 0.0
 
 def step() -> None:
     """Tells the worker that its call is making progress. The timer's signal ends it even within C code."""
-    signal.setitimer(signal.ITIMER_VIRTUAL, _step_seconds)
+    posix.set_cpu_timer(_step_seconds)
 
 
 def serve() -> None:
@@ -93,9 +90,7 @@ def serve() -> None:
     global _step_seconds
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must not pass for a reply
-    for kind, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, MAX_WORKER_BYTES)):
-        with suppress(ValueError, OSError):  # a lower limit is already set
-            resource.setrlimit(kind, (most, most))
+    posix.limit_own_memory(MAX_WORKER_BYTES)
     with suppress(EOFError, BrokenPipeError):
         while True:
             function, arguments, folder, _step_seconds = pickle.loads(receive(sys.stdin.buffer))
@@ -111,5 +106,5 @@ def _run(function: str, arguments: tuple[Any, ...]) -> _Reply:
         text = str(error).encode(errors="replace").decode()
         return _Reply(error=text, flaw=getattr(error, "flaw", None), is_remote=isinstance(error, RemoteError))
     finally:
-        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        posix.set_cpu_timer(0)
     return _Reply(Raw(msgspec.msgpack.encode(value)))

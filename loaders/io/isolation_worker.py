@@ -2,10 +2,10 @@
 
 import atexit
 import os
-import subprocess
-import sys
 from contextlib import suppress
 from typing import IO
+
+from tfdebug.loaders.io import posix
 
 _LENGTH_BYTES = 8
 
@@ -13,15 +13,8 @@ _LENGTH_BYTES = 8
 class Worker:
     def __init__(self, *preloaded: str) -> None:
         imports = "".join(f"import tfdebug.loaders.{module}; " for module in preloaded)
-        search_path = os.pathsep.join(entry for entry in sys.path if os.path.isabs(entry))
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"{imports}from tfdebug.loaders.io.isolation import serve; serve()"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=None if os.environ.get("TFDEBUG_TRACEBACK") else subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": search_path, "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is for the program, which then stops the worker
-        )
+        code = f"{imports}from tfdebug.loaders.io.isolation import serve; serve()"
+        self._process = posix.start_python(code, OPENBLAS_NUM_THREADS="1")
         atexit.register(self.stop)
 
     def ask(self, request: bytes) -> bytes | int:

@@ -1,6 +1,5 @@
 """Temporary files, for compressed data that is wanted in another order than it decompresses in."""
 
-import os
 import tempfile
 import threading
 import weakref
@@ -10,6 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io import posix
 from tfdebug.loaders.io.sources import Bytes, Source, Stream
 
 _COPY_BYTES = 2**20
@@ -33,7 +33,7 @@ class Scratch:
         unwritten = data.data
         while unwritten.nbytes:
             try:
-                size = os.pwrite(self._file.fileno(), unwritten, self.size)
+                size = posix.write_at(self._file.fileno(), unwritten, self.size)
             except OSError as error:
                 raise self._no_room(error) from error
             unwritten, self.size = unwritten[size:], self.size + size
@@ -42,7 +42,7 @@ class Scratch:
         return self
 
     def read_into(self, offset: int, out: Bytes) -> None:
-        if os.preadv(self._file.fileno(), [out.data], offset) != len(out):
+        if posix.read_at(self._file.fileno(), [out.data], offset) != len(out):
             raise TfdebugError(f"{self.path}: its temporary copy ends before byte {offset + len(out):,}")
 
     def close(self) -> None:

@@ -17,6 +17,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io import posix
 
 Bytes = NDArray[np.uint8]
 
@@ -140,7 +141,7 @@ class _FileStream:
         unfilled = out.data
         while unfilled.nbytes:
             try:
-                size = os.preadv(self._descriptor, [unfilled], offset)
+                size = posix.read_at(self._descriptor, [unfilled], offset)
             except OSError as error:
                 raise TfdebugError.from_os_error(self._file.path, error) from error
             if size == 0:

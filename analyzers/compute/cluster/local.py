@@ -4,16 +4,14 @@ There its scheduler does not compete for the client's GIL, Ctrl-C does not reach
 not import the user's script again.
 """
 
-import os
 import shutil
-import signal
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io import posix
 
 _LOOPBACK = "127.0.0.1"
 
@@ -22,20 +20,12 @@ _LOOPBACK = "127.0.0.1"
 def local_cluster(threads: int) -> Iterator[Callable[[], str]]:
     """Starts it, and gives a function that waits for its address."""
     folder = tempfile.mkdtemp(prefix="tfdebug-cluster-")
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({threads}, {folder!r})"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        stderr=None if os.environ.get("TFDEBUG_TRACEBACK") else subprocess.DEVNULL,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, sys.path))},
-        start_new_session=True,
-        text=True,
-    )
+    process = posix.start_python(f"from {__name__} import serve; serve({threads}, {folder!r})")
 
     def address() -> str:
         assert process.stdout
         if line := process.stdout.readline().strip():
-            return str(line)
+            return line.decode()
         raise TfdebugError("--cluster local: Dask's LocalCluster did not start (TFDEBUG_TRACEBACK=1 shows why)")
 
     try:
@@ -43,8 +33,7 @@ def local_cluster(threads: int) -> Iterator[Callable[[], str]]:
             try:
                 yield address
             finally:
-                with suppress(ProcessLookupError):  # the workers hold nothing that is worth a slow, orderly end
-                    os.killpg(process.pid, signal.SIGTERM)
+                posix.terminate_group(process)  # the workers hold nothing that is worth a slow, orderly end
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -1,0 +1,96 @@
+"""Every call that only POSIX has. All commands import this, so each function imports the slower modules itself."""
+
+import os
+import stat
+import sys
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from subprocess import Popen
+
+read_at = os.preadv
+"""Fills a list of buffers from an offset of a descriptor, without moving its position. Returns the bytes read."""
+
+write_at = os.pwrite
+"""Writes at an offset of a descriptor, without moving its position. Returns the bytes written."""
+
+
+def size_on_disk(status: os.stat_result) -> int:
+    """Returns the bytes of the disk blocks that a file takes."""
+    return 512 * status.st_blocks
+
+
+def is_private_folder(folder: os.PathLike[str]) -> bool:
+    """Whether this is a folder, and no link, that only this user and root can write to."""
+    status = os.lstat(folder)
+    is_owned = status.st_uid in (os.getuid(), 0)
+    return stat.S_ISDIR(status.st_mode) and is_owned and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+
+
+def user_temporary_path(name: str) -> str:
+    """Returns a path in the temporary folder that differs for each user."""
+    return os.path.join(os.environ.get("TMPDIR") or "/tmp", f"{name}-{os.getuid()}")
+
+
+def usable_cores() -> int:
+    """Returns the number of cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def start_python(code: str, **environment: str) -> "Popen[bytes]":
+    """Runs Python code in a process group of its own, with pipes for its standard input and output.
+
+    Ctrl-C does not reach it: that is for this process, which then stops the other.
+    """
+    import subprocess
+
+    search_path = os.pathsep.join(filter(os.path.isabs, sys.path))
+    return subprocess.Popen(
+        [sys.executable, "-P", "-c", code],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=None if os.environ.get("TFDEBUG_TRACEBACK") else subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": search_path, **environment},
+        start_new_session=True,
+    )
+
+
+def terminate_group(process: "Popen[bytes]") -> None:
+    """Ends a process from `start_python`, and all the processes that it started."""
+    import signal
+
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGTERM)
+
+
+def limit_own_memory(max_bytes: int) -> None:
+    """Caps the memory of this process, and turns its core dumps off."""
+    import resource
+
+    for kind, limit in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, max_bytes)):
+        with suppress(ValueError, OSError):  # a lower limit is already set
+            resource.setrlimit(kind, (limit, limit))
+
+
+def set_cpu_timer(seconds: float) -> None:
+    """Ends this process after this much more processor time, even within C code. 0 turns the timer off."""
+    import signal
+
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+
+
+def ended_by_cpu_timer(exit_status: int) -> bool:
+    """Whether a process with this exit status was ended by `set_cpu_timer`."""
+    import signal
+
+    return exit_status == -signal.SIGVTALRM
+
+
+def ended_by_crash(exit_status: int) -> bool:
+    """Whether a process with this exit status crashed, as with a segmentation fault."""
+    import signal
+
+    return -exit_status in (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGFPE, signal.SIGILL)
