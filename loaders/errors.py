@@ -16,7 +16,7 @@ class TfdebugError(Exception):
 class RemoteError(Exception):
     """The network or a store failed, which says nothing about the data.
 
-    It is no `TfdebugError`, so that nothing that carries on past a bad file carries on past this. `urls.admitted`
+    It is no `TfdebugError`, so code that carries on past a bad file does not carry on past this. `urls.redact_secrets`
     turns it into one on the way out.
     """
 
@@ -47,12 +47,13 @@ class DefectKind(Enum):
     UNSAFE_PICKLE = auto()
     UNKNOWN_GLOBALS = auto()
     EXTERNAL_LINK = auto()
-    """It points to data elsewhere, which is not followed."""
+    """The file points to data elsewhere, which is not followed."""
     BAD_SCALE = auto()
     """A quantized weight's scales are missing, zero or not finite."""
 
     @property
     def may_lose_tensors(self) -> bool:
+        """Whether tensors can be missing because of such a defect."""
         return self not in _LOSSLESS
 
 

@@ -1,4 +1,4 @@
-"""Libraries that come with an extra."""
+"""Imports the optional libraries that come with an extra."""
 
 from importlib import import_module
 from typing import Any
@@ -11,6 +11,7 @@ def how_to_install(extra: str) -> str:
 
 
 def require(module: str, *, extra: str, path: str) -> Any:
+    """Imports `module` to read `path`, or raises an error that says which extra to install."""
     try:
         return import_module(module)
     except ImportError as error:

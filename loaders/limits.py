@@ -1,32 +1,37 @@
 """Limits on what a file may claim. Each lies well above anything real, and docs/formats.md lists them."""
 
 MAX_HEADER_BYTES = 100_000_000
-"""The safetensors format's own limit."""
+"""The size of a header. This is the safetensors format's own limit."""
 
 MAX_TENSORS = 1_000_000
-"""The largest published mixtures of experts hold under 200,000."""
+"""Tensors in a checkpoint. The largest published mixtures of experts hold under 200,000."""
 
 MAX_RANK = 32
-"""NumPy's long-standing limit; real weights have at most 6 dimensions."""
+"""Dimensions of a tensor. This is NumPy's long-standing limit; real weights have at most 6."""
 
 MAX_ELEMENTS = 2**48
-"""Keeps every count exact in a float64, and every byte offset within an int64."""
+"""Elements of a tensor. This keeps every count exact in a float64, and every byte offset within an int64."""
 
 MAX_NAME_LENGTH = 4096
-"""Real names stay under 300 characters."""
+"""Characters in a name. Real names stay under 300 characters."""
 
 MAX_JSON_BYTES = 256 * 2**20
-"""For an index, a config or a tokenizer; the largest tokenizers take 35 MB."""
+"""The size of an index, a config or a tokenizer. The largest tokenizers take 35 MB."""
 
 MAX_PICKLE_BYTES = 2**29
-"""A pickle is held in memory. It takes about 200 bytes a tensor, and more only if NumPy arrays lie within it."""
+"""The size of a pickle, which is held in memory.
+
+It takes about 200 bytes a tensor, and more only if NumPy arrays lie within it.
+"""
 
 MAX_OPCODES = 20_000_000
-"""A tensor takes about 30."""
+"""Opcodes in a pickle. A tensor takes about 30."""
 
 MAX_SNAPSHOT_OPCODES = 50_000_000
-"""In a memory snapshot, without those that only refer to an earlier value. Real ones have under 90,000 a megabyte, so
-they reach MAX_PICKLE_BYTES first."""
+"""Opcodes in a memory snapshot, without those that only refer to an earlier value.
+
+Real snapshots have under 90,000 a megabyte, so they reach MAX_PICKLE_BYTES first.
+"""
 
 MAX_NODES = 10_000_000
 """Values in a nested checkpoint, where one that is shared counts each time."""
@@ -35,17 +40,22 @@ MAX_DEPTH = 150
 """Levels of nesting. A saved module takes three for each of its own."""
 
 MAX_SPARSE_VALUES = 2**23
-"""A sparse tensor's indices are sorted in memory."""
+"""Stored values of a sparse tensor, whose indices are sorted in memory."""
 
-MAX_EXPANSION, EXPANSION_ALLOWANCE = 2048, 2**32
-"""Views and compression let a small file stand for any number of values. It may stand for this many times its own
-size, plus this many bytes."""
+MAX_EXPANSION = 2048
+"""How many times its own size a file may decode to.
+
+Views and compression let a small file stand for any number of values.
+"""
+
+EXPANSION_ALLOWANCE = 2**32
+"""The bytes that a file may decode to on top of MAX_EXPANSION."""
 
 MAX_EVENT_BYTES = 2**24
-"""One event of a trace, or what stands before or after its events. Real ones take a few kilobytes."""
+"""The size of one event of a trace, or of the text before or after its events. Real ones take a few kilobytes."""
 
 MAX_EVENTS = 50_000_000
-"""In a trace, which would take about 12 GB."""
+"""Events in a trace. This many would take about 12 GB."""
 
 MAX_TRACE_NAMES = 200_000
 """Distinct names, and distinct threads, in a trace. Real ones have a few thousand."""

@@ -19,8 +19,11 @@ R_co = TypeVar("R_co", covariant=True)
 R = TypeVar("R")
 
 MAX_DEFAULT_THREADS = 32
-"""More threads than this wait on memory, and their buffers would break the memory bound."""
-_LARGEST_BLOCK_BYTES = 2**20
+"""The cap on the default number of threads.
+
+More would wait on memory, and their buffers would break the memory bound.
+"""
+_MAX_BLOCK_BYTES = 2**20
 _ALL_GATHERED_BYTES = 2**24  # shared among the threads
 
 ResultBytes = Callable[[Any], int]
@@ -28,11 +31,11 @@ ResultBytes = Callable[[Any], int]
 
 
 class Workspace:
-    """What one thread reuses from task to task."""
+    """The readers and buffers that one thread reuses from task to task."""
 
     def __init__(self, threads: int) -> None:
         # Each call into a kernel takes the GIL for a moment, so many threads need fewer, larger calls.
-        plain = CACHED_BLOCK_BYTES if threads <= 4 else _LARGEST_BLOCK_BYTES
+        plain = CACHED_BLOCK_BYTES if threads <= 4 else _MAX_BLOCK_BYTES
         gathered = max(_ALL_GATHERED_BYTES >> max(threads - 1, 1).bit_length(), plain)
         self.reader, self.second_reader, self.third_reader = (Reader(plain, gathered) for _ in range(3))
 
@@ -43,7 +46,7 @@ class Workspace:
     def paired_blocks(
         self, a: Tensor, b: Tensor, start: int = 0, stop: int | None = None
     ) -> Iterator[tuple[int, Array, Array]]:
-        """The same ranges of two tensors, each with its first flat index."""
+        """Yields the same blocks of two tensors, after the flat index at which they start."""
         stop = a.count if stop is None else stop
         counts = self.reader.block_count(a), self.reader.block_count(b)
         step = min(counts) // 2 if a.plain_box and b.plain_box else max(counts) // 2  # both share the cache
@@ -84,21 +87,25 @@ class Attempt(Generic[R]):
 
 
 class ClusterError(Exception):
-    """A fault of the cluster. It becomes a `TfdebugError` only as the pool closes, so that no analysis takes it for a
-    fault of one checkpoint and goes on."""
+    """A failure of the cluster.
+
+    It becomes a `TfdebugError` only as the pool closes, so that no analysis takes it for a defect of one checkpoint and
+    goes on.
+    """
 
 
 class Executor(Protocol):
-    """Where tasks run."""
+    """Runs tasks, on threads or on a cluster."""
 
     def share(self, nbytes: int) -> int:
-        """How much of this much work one task may read, without leaving others idle. 0 asks for the smallest tasks."""
+        """Returns how many of `nbytes` one task may read without leaving others idle. 0 asks for the smallest tasks."""
 
     def run(self, tasks: Iterable[Task[R]], result_bytes: ResultBytes) -> Iterator[tuple[Task[R], R]]:
-        """Each task with its result, in order."""
+        """Yields each task with its result, in order."""
 
 
 def thread_count(asked: int | None) -> int:
+    """Returns the number of threads that was asked for, or else one for each core."""
     if asked is not None and asked < 1:
         raise TfdebugError(f"threads must be at least 1, not {asked}")
     return asked or min(posix.usable_cores(), MAX_DEFAULT_THREADS)

@@ -13,7 +13,7 @@ import torch
 
 
 class Listener(Protocol):
-    """None of these may raise."""
+    """Is told of backward passes and of the loss scaler. None of its methods may raise."""
 
     def on_scale(self, scaler: Any) -> None: ...
     def before_backward(self, roots: Any) -> None: ...
@@ -27,24 +27,29 @@ _lock = threading.Lock()
 
 
 def in_backward() -> bool:
-    """True where gradient checkpointing runs a forward pass again, or a backward pass within the real one."""
+    """Whether a backward pass is running.
+
+    Gradient checkpointing runs forward passes, and further backward passes, within it.
+    """
     return bool(torch._C._current_graph_task_id() != -1)
 
 
 def subscribe(listener: Listener) -> None:
+    """Adds a listener, and wraps torch's functions if they are not wrapped yet."""
     with _lock:
         _listeners.append(listener)
-        for owner, name, tap in (
+        for owner, name, replacement in (
             (torch.autograd, "backward", _backward),
             (torch.amp.GradScaler, "scale", _scale),
             (torch.amp.GradScaler, "update", _update),
         ):
             if (owner, name) not in _wrappers:
-                _wrappers[owner, name] = _wrapped(getattr(owner, name), tap)
+                _wrappers[owner, name] = _wrapped(getattr(owner, name), replacement)
                 setattr(owner, name, _wrappers[owner, name])
 
 
 def unsubscribe(listener: Listener) -> None:
+    """Removes a listener. After the last one, torch's functions are restored."""
     with _lock:
         _listeners[:] = [each for each in _listeners if each is not listener]
         for (owner, name), wrapper in list(_wrappers.items()):
@@ -52,10 +57,10 @@ def unsubscribe(listener: Listener) -> None:
                 setattr(owner, name, _wrappers.pop((owner, name)).__wrapped__)
 
 
-def _wrapped(original: Callable[..., Any], tap: Callable[..., Any]) -> Any:
+def _wrapped(original: Callable[..., Any], replacement: Callable[..., Any]) -> Any:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        return tap(original, *args, **kwargs)
+        return replacement(original, *args, **kwargs)
 
     return wrapper
 
@@ -70,12 +75,14 @@ def _backward(original: Callable[..., None], tensors: Any, *args: Any, **kwargs:
 
 
 def _scale(original: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> Any:
-    for listener in list(_listeners) if scaler.is_enabled() else ():
-        listener.on_scale(scaler)
+    if scaler.is_enabled():
+        for listener in list(_listeners):
+            listener.on_scale(scaler)
     return original(scaler, *args, **kwargs)
 
 
 def _update(original: Callable[..., None], scaler: Any, *args: Any, **kwargs: Any) -> None:
     original(scaler, *args, **kwargs)
-    for listener in list(_listeners) if scaler.is_enabled() else ():
-        listener.on_scaler_update()
+    if scaler.is_enabled():
+        for listener in list(_listeners):
+            listener.on_scaler_update()

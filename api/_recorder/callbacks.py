@@ -75,11 +75,12 @@ class _LightningEvents(_Callback):
         self._stop()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Strategies that spawn processes pickle their callbacks."""
+        """Makes the callback picklable, for the strategies that spawn processes."""
         return for_lightning, (self._folder, self._settings)
 
 
 def for_trainer(folder: str | os.PathLike[str], settings: Settings) -> Any:
+    """Returns a callback for the Hugging Face Trainer."""
     if not find_spec("transformers"):
         raise TfdebugError("trainer_callback needs transformers, which is not installed")
     base = import_module("transformers").TrainerCallback
@@ -87,9 +88,10 @@ def for_trainer(folder: str | os.PathLike[str], settings: Settings) -> Any:
 
 
 def for_lightning(folder: str | os.PathLike[str], settings: Settings) -> Any:
-    """Lightning comes under two names, and each accepts only its own callbacks."""
+    """Returns a callback for Lightning, which comes under two names that each accept only their own callbacks."""
     installed = [name for name in _LIGHTNINGS if find_spec(name.partition(".")[0])]
     if not installed:
         raise TfdebugError("lightning_callback needs lightning, which is not installed")
-    bases = [import_module(name).Callback for name in [n for n in installed if n in sys.modules] or installed]
+    imported = [name for name in installed if name in sys.modules]
+    bases = [import_module(name).Callback for name in imported or installed]
     return type("TfdebugCallback", (_LightningEvents, *bases), {})(folder, settings)

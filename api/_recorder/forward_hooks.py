@@ -20,7 +20,10 @@ ROOT_NAME = "(model)"
 
 
 class _Hook:
-    """Does nothing in compiled code, where it would change what is fused, nor in a copy or a pickle of the model."""
+    """A hook that does nothing in compiled code, where it would change what is fused, or in a copy of the model.
+
+    A pickle of the model counts as a copy.
+    """
 
     def __init__(self, call: Callable[..., None] | None = None) -> None:
         self._call = call
@@ -33,28 +36,32 @@ class _Hook:
         return _Hook, ()
 
 
-class ForwardWatch:
-    """What it holds is of the forward passes since the last `reset`."""
+class ForwardHooks:
+    """Collects probes, summaries and dumps from the forward passes since the last `reset`."""
 
     def __init__(self, modules: Mapping[str, Any], names: NameFilter, guard: Guard, max_bytes: int) -> None:
         self._modules, self._guard, self._max_bytes = modules, guard, max_bytes
         self._chosen = {name or ROOT_NAME for name in modules if name in names}
         self._embedding = _input_embedding(modules)
-        self.probes, self.is_probing = Probes(), True
+        self.probes = Probes()
+        self.is_probing = True
         self.reset((), summaries=False)
 
     def reset(self, kinds: Collection[DumpKind], *, summaries: bool) -> None:
+        """Drops what was collected, and sets what to collect next."""
         self.probes.clear()
         self.has_begun = False
         self.summaries: list[TensorSummary] = []
         self.captured: dict[DumpKind, dict[str, Tensor]] = {kind: {} for kind in kinds}
         self.owners: dict[Any, str] = {}
         """The module that made each autograd node."""
-        self._wants_summaries, self._calls, self._held = summaries, Counter[str](), 0
+        self._wants_summaries = summaries
+        self._calls = Counter[str]()
+        self._held_bytes = 0
         self._mask: Tensor | None = None
 
     def attach(self) -> list[Any]:
-        """Returns the hooks' handles."""
+        """Registers the hooks, and returns their handles."""
         handles = [self._modules[""].register_forward_pre_hook(_Hook(self._on_call), with_kwargs=True)]
         for name, module in self._modules.items():
             if not isinstance(module, torch.jit.ScriptModule):  # these take no hooks
@@ -62,7 +69,8 @@ class ForwardWatch:
                 handles.append(module.register_forward_hook(hook, with_kwargs=True))
         return handles
 
-    def see_inputs(self, inputs: Any) -> None:
+    def check_inputs(self, inputs: Any) -> None:
+        """Probes the model's inputs for NaN and Inf, and keeps the attention mask."""
         for name, tensor in tensors_in(inputs):
             if name.endswith("attention_mask"):
                 self._mask = tensor
@@ -71,13 +79,13 @@ class ForwardWatch:
 
     def _is_training(self) -> bool:
         # Either may be off in training: a pretrained model loads in eval mode, and checkpointing runs without grad.
-        may_be = torch.is_grad_enabled() or self._modules[""].training
-        return may_be and not in_backward() and not torch.is_inference_mode_enabled()
+        may_be_training = torch.is_grad_enabled() or self._modules[""].training
+        return may_be_training and not in_backward() and not torch.is_inference_mode_enabled()
 
     def _on_call(self, module: Any, args: Any, kwargs: Any) -> None:
         with self._guard:
             if self._is_training():
-                self.see_inputs({"args": args, **kwargs})
+                self.check_inputs({"args": args, **kwargs})
 
     def _on_output(self, name: str, module: Any, args: Any, kwargs: Any, output: Any) -> None:
         with self._guard:
@@ -85,8 +93,9 @@ class ForwardWatch:
                 return
             self.has_begun = self.has_begun or torch.is_grad_enabled()
             outputs = [(key, tensor) for key, tensor in tensors_in(output) if is_measurable(tensor)]
-            for _, tensor in outputs if self.is_probing else ():
-                self.probes.take("output", name, tensor)
+            if self.is_probing:
+                for _, tensor in outputs:
+                    self.probes.take("output", name, tensor)
             if self._wants_summaries or self.captured:
                 self._capture(name, module, [tensor for _, tensor in tensors_in([*args, *kwargs.values()])], outputs)
 
@@ -96,14 +105,16 @@ class ForwardWatch:
         if "graph" in self.captured and name != ROOT_NAME:
             nodes = nodes_behind((tensor for _, tensor in outputs), self.owners, {each.grad_fn for each in inputs})
             self.owners.update(dict.fromkeys(nodes, name))
-        if self.captured.get("input-gradients") == {} and _shares_table(module, self._embedding):
+        if self.captured.get("input-gradients") == {} and _is_input_embedding(module, self._embedding):
             self._follow_embeddings(inputs[0], outputs[0][1])
-        for place, (key, tensor) in enumerate(outputs if name in self._chosen else ()):
-            label = f"{call}:{key}" if place else call
+        if name not in self._chosen:
+            return
+        for index, (key, tensor) in enumerate(outputs):
+            label = f"{call}:{key}" if index else call
             if self._wants_summaries:
                 self.summaries.append(summarise(label, tensor))
             self._hold("activations", label, tensor)
-        if "attention" in self.captured and name in self._chosen and type(module).__name__.endswith("Attention"):
+        if "attention" in self.captured and type(module).__name__.endswith("Attention"):
             self._hold_attention(name, call, [tensor for key, tensor in outputs if key in ("1", "2")])
 
     def _hold_attention(self, name: str, call: str, outputs: list[Tensor]) -> None:
@@ -128,23 +139,27 @@ class ForwardWatch:
                     self._hold("input-gradients", name, tensor)
 
     def _hold(self, kind: DumpKind, name: str, tensor: Tensor) -> None:
+        """Keeps a copy of a tensor for a dump. A dump that would pass the size cap is dropped whole."""
         if kind in self.captured:
-            self._held += tensor.numel() * tensor.element_size()
-            if self._held <= self._max_bytes:
+            self._held_bytes += tensor.numel() * tensor.element_size()
+            if self._held_bytes <= self._max_bytes:
                 self.captured[kind][name] = copy_to_cpu(tensor)
             else:
-                self._held -= sum(held.nbytes for held in (tensor, *self.captured.pop(kind).values()))
+                self._held_bytes -= sum(held.nbytes for held in (tensor, *self.captured.pop(kind).values()))
                 self._guard.report(f"dumps of {kind} that would pass max_bytes ({self._max_bytes:,}) are left out")
 
 
-def _shares_table(module: Any, embedding: Any) -> bool:
-    """An encoder and a decoder call their own copies of the embedding that their model names."""
+def _is_input_embedding(module: Any, embedding: Any) -> bool:
+    """Whether a module is the input embedding, or shares its weight.
+
+    An encoder and a decoder call their own copies of the embedding that their model names.
+    """
     is_copy = isinstance(module, torch.nn.Embedding) and module.weight is getattr(embedding, "weight", None)
     return is_copy or module is embedding
 
 
 def _input_embedding(modules: Mapping[str, Any]) -> Any:
-    """The one that a Hugging Face model names, or else the first."""
+    """Returns the input embedding that a Hugging Face model names, or else the first embedding."""
     for module in modules.values():
         try:
             return module.get_input_embeddings()

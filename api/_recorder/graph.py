@@ -11,7 +11,9 @@ from tfdebug.loaders.training.recording_format import Graph, GraphOperator, Grap
 
 
 def nodes_behind(tensors: Iterable[Tensor], *stops: Collection[Any]) -> list[Any]:
-    found, pending = dict[Any, None](), [tensor.grad_fn for tensor in tensors]
+    """Returns the autograd nodes that led to these tensors, without going through any node in `stops`."""
+    found: dict[Any, None] = {}
+    pending = [tensor.grad_fn for tensor in tensors]
     while pending:
         node = pending.pop()
         if node is not None and node not in found and not any(node in stop for stop in stops):
@@ -21,28 +23,35 @@ def nodes_behind(tensors: Iterable[Tensor], *stops: Collection[Any]) -> list[Any
 
 
 def graph_of(roots: list[Tensor], owners: Mapping[Any, str], parameters: Mapping[str, Tensor]) -> Graph:
+    """Returns the graph that led to `roots`. `owners` has the module that made each node."""
     names = {id(parameter): name for name, parameter in parameters.items()}
     nodes = sorted(nodes_behind(roots), key=lambda node: -1 if hasattr(node, "variable") else node._sequence_nr())
-    values, places = list[GraphValue](), dict[Any, list[int]]()
+    values: list[GraphValue] = []
+    value_indices: dict[Any, list[int]] = {}
     for node in nodes:
-        name, first = names.get(id(getattr(node, "variable", None))), len(values)
+        name = names.get(id(getattr(node, "variable", None)))
+        first = len(values)
         # What a backward node takes in is what its operator gave out.
         values += (GraphValue(tuple(each.shape), dtype_name(each.dtype), name) for each in node._input_metadata)
-        places[node] = list(range(first, len(values)))
+        value_indices[node] = list(range(first, len(values)))
     operators = [
         GraphOperator(
-            re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2]),
-            owners.get(node, ""),
-            [None if earlier is None else places[earlier][number] for earlier, number in node.next_functions],
-            places[node],
+            operator=re.sub(r"Backward\d*$", "", node.name().rpartition("::")[2]),
+            module=owners.get(node, ""),
+            inputs=[
+                None if earlier is None else value_indices[earlier][number] for earlier, number in node.next_functions
+            ],
+            outputs=value_indices[node],
         )
         for node in nodes
         if not hasattr(node, "variable")
     ]
     used = {value.parameter for value in values}
     return Graph(
-        values,
-        operators,
-        [places[root.grad_fn][root.output_nr] for root in roots if root.grad_fn is not None],
-        [name for name, parameter in parameters.items() if parameter.requires_grad and name not in used],
+        values=values,
+        operators=operators,
+        outputs=[value_indices[root.grad_fn][root.output_nr] for root in roots if root.grad_fn is not None],
+        unused_parameters=[
+            name for name, parameter in parameters.items() if parameter.requires_grad and name not in used
+        ],
     )

@@ -9,7 +9,7 @@ from tfdebug.loaders.errors import TfdebugError
 # Not `warnings`, which a project may have turned into errors.
 LOG = logging.getLogger("tfdebug")
 
-_MOST_REPORTS = 20
+_MAX_REPORTS = 20
 
 
 class Guard:
@@ -32,7 +32,8 @@ class Guard:
         return isinstance(error, Exception)
 
     def report(self, cause: str) -> None:
-        if cause not in self._seen and len(self._seen) < _MOST_REPORTS:
+        """Logs a cause and notes it in the recording, unless it was reported before."""
+        if cause not in self._seen and len(self._seen) < _MAX_REPORTS:
             self._seen.add(cause)
             LOG.warning("tfdebug: %s: %s. Training goes on.", self._folder, cause)
             self._note(cause)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tfdebug._recorder import backward_hooks, non_finite
-from tfdebug._recorder.forward_hooks import ForwardWatch
+from tfdebug._recorder.forward_hooks import ForwardHooks
 from tfdebug._recorder.guard import LOG, Guard
 from tfdebug._recorder.names import modules_of, tensors_of
 from tfdebug._recorder.sampling import Sampler
@@ -23,8 +23,8 @@ from tfdebug.analyzers.core.version import VERSION
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.training.recording_format import Attempt, FirstFault
 
-_LOWEST_SCALE = 1.0
-"""A loss scaler that has backed off this far and still overflows is not at fault: the gradients are."""
+_MIN_LOSS_SCALE = 1.0
+"""The lowest loss scale at which an overflow is blamed on the scaler. Below it, the gradients are at fault."""
 
 
 class Recorder:
@@ -52,15 +52,16 @@ class Recorder:
         self.first_fault: FirstFault | None = None
         self._step = first_step or _steps_taken(self._optimizers) + 1
 
-        rank, world_size = _rank()
+        rank, world_size = _rank_and_world_size()
         attempt = Attempt(self._step, world_size, VERSION, str(torch.__version__))
         self._store = Store(Path(self.folder), rank, attempt, settings.format, settings.max_bytes)
         self._guard = Guard(self.folder, self._store.note_gap)
-        modules, names = modules_of(model), NameFilter(settings.include, settings.exclude)
+        modules = modules_of(model)
+        names = NameFilter(settings.include, settings.exclude)
         self._parameters = tensors_of(modules)
         if not any(name in names for name in (*modules, *self._parameters)):
             raise TfdebugError("include and exclude select none of the model's modules and parameters")
-        self._forward = ForwardWatch(modules, names, self._guard, settings.max_bytes)
+        self._forward = ForwardHooks(modules, names, self._guard, settings.max_bytes)
         self._sampler = Sampler(settings, modules, names, self._forward, self._store, self._guard)
         self._events = _Events(self)
         self._handles: list[Any] = []
@@ -71,20 +72,24 @@ class Recorder:
         self._step_began = self._backward_began = 0.0
 
     def attach(self, *, follow_optimizer: bool = True) -> Self:
-        """Without `follow_optimizer`, only `step` ends a step."""
+        """Starts recording. Without `follow_optimizer`, only `step` ends a step."""
         if not self._handles:
             self._events.ends_steps = follow_optimizer and bool(self._optimizers)
             with self._guard:
                 self._handles += self._forward.attach()
-            for optimizer in self._optimizers if follow_optimizer else ():
-                self._handles.append(optimizer.register_step_post_hook(lambda *_: self.step()))
+            if follow_optimizer:
+                for optimizer in self._optimizers:
+                    self._handles.append(optimizer.register_step_post_hook(lambda *_: self.step()))
             self._hooked: set[str] = set()
             backward_hooks.subscribe(self._events)
             self._begin_step()
         return self
 
     def detach(self) -> None:
-        """A step that was cut short after its backward pass is written too: it may be why the job ended."""
+        """Stops recording.
+
+        A step that was cut short after its backward pass is written too: it may be why the job ended.
+        """
         if self._measured:
             self.step()
         backward_hooks.unsubscribe(self._events)
@@ -124,15 +129,19 @@ class Recorder:
         self._begin_step()
 
     def see_batch(self, batch: Any) -> None:
-        """For a loop that hands its batch to the model's parts, so that a NaN in it is blamed on the data."""
+        """Checks a batch for NaN and Inf, so that one in it is blamed on the data.
+
+        This is for a loop that hands its batch to the model's parts.
+        """
         with self._guard:
-            self._forward.see_inputs({"batch": batch})
+            self._forward.check_inputs({"batch": batch})
 
     def _metrics(self) -> dict[str, float]:
         return {"step": self._step, **self._measured, **self._logged}
 
     def _begin_step(self) -> None:
-        self._measured, self._logged, self._scaler = {}, {}, None
+        self._measured, self._logged = {}, {}
+        self._scaler = None
         self._sampler.prepare(self._step)
         self._step_began = time.perf_counter()
 
@@ -157,22 +166,21 @@ class Recorder:
         losses = [root.item() for _, root in tensors_in(roots) if root.numel() == 1]
         if losses and scale:
             measured["loss"] = measured.get("loss", 0.0) + sum(losses) / scale
-        if rates := [
-            group["lr"] for each in self._optimizers for group in each.param_groups if group.get("lr") is not None
-        ]:
+        rates = [group["lr"] for each in self._optimizers for group in each.param_groups if group.get("lr") is not None]
+        if rates:
             measured["learning_rate"] = float(rates[0])
         measured["grad_norm"] = global_norm(list(gradients.values())) / (scale or math.nan)
         measured.setdefault("forward_time", self._backward_began - self._step_began)
 
         loss_is_finite, norm_is_finite = (math.isfinite(measured.get(name, 0)) for name in ("loss", "grad_norm"))
-        overflowed = self._scaler is not None and loss_is_finite and not norm_is_finite and scale >= _LOWEST_SCALE
+        overflowed = self._scaler is not None and loss_is_finite and not norm_is_finite and scale >= _MIN_LOSS_SCALE
         if self._scaler is not None:
             measured |= {"loss_scale": scale, "overflow": int(overflowed)}
         is_first_fault = not (self.first_fault or overflowed or (loss_is_finite and norm_is_finite))
         if is_first_fault:
             self._report_fault(gradients)
         elif norm_is_finite:
-            self._forward.probes.excuse()
+            self._forward.probes.mark_harmless()
         if overflowed:
             del measured["grad_norm"]
         self._sampler.after_backward(self._metrics(), {} if overflowed else gradients, scale or 1.0, is_first_fault)
@@ -188,10 +196,11 @@ class Recorder:
 
 
 class _Events:
-    """A recorder's `taps.Listener`, kept apart so that its users see none of these methods."""
+    """A recorder's `backward_hooks.Listener`, kept apart so that its users see none of these methods."""
 
     def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self.ends_steps = recorder, False
+        self._recorder = recorder
+        self.ends_steps = False
 
     def on_scale(self, scaler: Any) -> None:
         self._recorder._scaler = scaler
@@ -210,9 +219,11 @@ class _Events:
 
 
 def _optimizers_in(given: Any) -> list[Any]:
-    """Accelerate and Lightning wrap an optimizer, and only the inner one runs hooks."""
+    """Returns the given optimizers, unwrapped. Accelerate and Lightning wrap one, and only the inner one runs hooks."""
+    if given is None:
+        return []
     optimizers = []
-    for each in [] if given is None else given if isinstance(given, list | tuple) else [given]:
+    for each in given if isinstance(given, list | tuple) else [given]:
         while isinstance(getattr(each, "optimizer", None), torch.optim.Optimizer):
             each = each.optimizer
         if not hasattr(each, "param_groups"):
@@ -225,8 +236,7 @@ def _steps_taken(optimizers: list[Any]) -> int:
     return sum(max((int(state.get("step", 0)) for state in each.state.values()), default=0) for each in optimizers)
 
 
-def _rank() -> tuple[int, int]:
-    """And the number of ranks."""
+def _rank_and_world_size() -> tuple[int, int]:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return torch.distributed.get_rank(), torch.distributed.get_world_size()
     rank, size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE", "")

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tfdebug._recorder.forward_hooks import ForwardWatch
+from tfdebug._recorder.forward_hooks import ForwardHooks
 from tfdebug._recorder.graph import graph_of
 from tfdebug._recorder.guard import Guard
 from tfdebug._recorder.names import tensors_of
@@ -20,7 +20,7 @@ _WHY_EMPTY: dict[DumpKind, str] = {
     "attention": 'no module gave out attention maps; load the model with attn_implementation="eager"',
     "input-gradients": "no gradient reached an input embedding; if it is frozen, call enable_input_require_grads()",
 }
-"""For the kinds that the forward pass's hooks collect."""
+"""Why a dump may be empty, for the kinds that the forward hooks collect."""
 
 
 class Sampler:
@@ -29,7 +29,7 @@ class Sampler:
         settings: Settings,
         modules: dict[str, Any],
         names: NameFilter,
-        forward: ForwardWatch,
+        forward: ForwardHooks,
         store: Store,
         guard: Guard,
     ) -> None:
@@ -42,7 +42,10 @@ class Sampler:
         self._fault_step: int | None = None
 
     def prepare(self, step: int) -> None:
-        """Whether a fault or a condition picks a step is known only afterwards, so their forward passes are held."""
+        """Tells the forward hooks what to collect in this step.
+
+        Whether a fault or a condition picks a step is known only afterwards, so their forward passes are always held.
+        """
         kinds = [
             kind
             for kind, trigger in self._settings.dumps.items()
@@ -58,7 +61,10 @@ class Sampler:
     def after_backward(
         self, metrics: Mapping[str, float], gradients: Mapping[str, Tensor], scale: float, is_first_fault: bool
     ) -> None:
-        """A later pass of the step replaces what this one took, unless this one had the fault."""
+        """Takes the summaries and dumps whose triggers fire.
+
+        A later pass of the step replaces what this one took, unless this one had the fault.
+        """
         step = int(metrics["step"])
         if step != self._fault_step:
             self._summaries, self._dumps = {}, {}
@@ -76,6 +82,7 @@ class Sampler:
         self.prepare(step)
 
     def write(self, step: int) -> None:
+        """Writes what was taken in this step, and frees it."""
         for name, tensors in self._summaries.items():
             with self._guard:
                 if tensors:
@@ -84,7 +91,8 @@ class Sampler:
             with self._guard:
                 if content:
                     self._store.write_dump(kind, step, content)
-        self._summaries, self._dumps, self._graph = {}, {}, None
+        self._summaries, self._dumps = {}, {}
+        self._graph = None
 
     def _take(self, kind: DumpKind, gradients: Mapping[str, Tensor], scale: float) -> Mapping[str, Tensor] | Graph:
         if kind == "graph":

@@ -16,6 +16,10 @@ def _is_count(value: object) -> bool:
     return isinstance(value, int) and value >= 1
 
 
+def _is_step_range(value: object) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2 and all(map(_is_count, value)) and value[0] <= value[1]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Trigger:
     """Picks the steps that meet any of its terms. With none, it picks no step."""
@@ -23,24 +27,25 @@ class Trigger:
     every: int | None = None
     """Steps that are a multiple of this."""
     steps: tuple[int, int] | None = None
-    """From the first to the last, both included."""
+    """The steps from a first to a last, both included."""
     non_finite: bool = False
     """The first step whose loss or gradients hold NaN or Inf, a loss scaler's overflows aside."""
     when: Condition | None = None
-    """Called after each backward pass with the step's metrics so far."""
+    """A condition, called after each backward pass with the step's metrics so far."""
 
     def __post_init__(self) -> None:
         if self.every is not None and not _is_count(self.every):
             raise TfdebugError(f"every is {self.every!r}, and must be a whole number from 1")
-        if (steps := self.steps) is not None and not (
-            isinstance(steps, tuple | list) and len(steps) == 2 and all(map(_is_count, steps)) and steps[0] <= steps[1]
-        ):
-            raise TfdebugError(f"steps is {steps!r}, and must be (first, last), counted from 1")
+        if self.steps is not None and not _is_step_range(self.steps):
+            raise TfdebugError(f"steps is {self.steps!r}, and must be (first, last), counted from 1")
         if self.when is not None and not callable(self.when):
             raise TfdebugError(f"when is {self.when!r}, and must be a function of the step's metrics")
 
     def is_scheduled(self, step: int) -> bool:
-        return bool((self.every and step % self.every == 0) or (self.steps and self.steps[0] <= step <= self.steps[1]))
+        """Whether `every` or `steps` picks this step."""
+        if self.every and step % self.every == 0:
+            return True
+        return self.steps is not None and self.steps[0] <= step <= self.steps[1]
 
 
 class NameFilter:
@@ -66,6 +71,8 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
+    """The checked options of a recording. docs/record.md describes each."""
+
     summaries: Trigger = Trigger(every=100, steps=(1, 1), non_finite=True)
     dumps: Mapping[DumpKind, Trigger] = field(default_factory=lambda: {"gradients": Trigger(non_finite=True)})
     include: str | Sequence[str] = ()
@@ -85,4 +92,5 @@ class Settings:
 
 
 def _covering(globs: str | Sequence[str]) -> Callable[[str], object]:
+    """Returns a matcher for the globs, and for every name within a module that they match."""
     return matcher(each for glob in ([globs] if isinstance(globs, str) else globs) for each in (glob, f"{glob}.*"))

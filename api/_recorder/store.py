@@ -21,36 +21,40 @@ from tfdebug.loaders.training.recording import numbered, read_manifest
 from tfdebug.loaders.training.recording_format import Attempt, DumpKind, FirstFault, Graph, Manifest, StepSummaries
 
 _DUMPS_SHARE = 0.9
-"""Of the size cap. The rest is kept for summaries, which say more for their size."""
+"""The share of the size cap that dumps may take. The rest is kept for summaries, which say more for their size."""
 _HEADER_BYTES = 512
 """An allowance for each tensor's entry in a file."""
 
 
 class Store:
-    """Touches the disk only once there is something to write, so a job that takes no step replaces nothing."""
+    """Writes one attempt of one rank.
+
+    It touches the disk only once there is something to write, so a job that takes no step replaces nothing.
+    """
 
     def __init__(self, top: Path, rank: int, attempt: Attempt, format: FileFormat, max_bytes: int) -> None:
         self._top, self._rank, self._attempt = top, rank, attempt
         self._format, self._max_bytes = format, max_bytes
-        self._own = top / f"{layout.RANK_PREFIX}{rank}"
+        self._rank_folder = top / f"{layout.RANK_PREFIX}{rank}"
         self._folder: Path | None = None
-        self._used = 0
+        self._used_bytes = 0
 
     def add_metrics(self, row: Mapping[str, float]) -> None:
         self._open()
         strict = {name: value if math.isfinite(value) else str(value) for name, value in row.items()}
-        _append(self._own / layout.METRICS, msgspec.json.encode(strict) + b"\n")
+        _append(self._rank_folder / layout.METRICS, msgspec.json.encode(strict) + b"\n")
 
     def add_summaries(self, summaries: StepSummaries) -> None:
         line = msgspec.json.encode(summaries) + b"\n"
         self._require_room(len(line), self._max_bytes, "summaries")
         _append(self._open() / layout.SUMMARIES, line)
-        self._used += len(line)
+        self._used_bytes += len(line)
 
     def write_fault(self, fault: FirstFault) -> None:
         _write_json(self._open() / layout.FAULT, fault)
 
     def require_room(self, kind: DumpKind, tensors: Mapping[str, Tensor]) -> None:
+        """Raises `TfdebugError` if a dump of these tensors would pass the size cap."""
         size = sum(tensor.numel() * tensor.element_size() + _HEADER_BYTES for tensor in tensors.values())
         self._require_room(size, _DUMPS_SHARE * self._max_bytes, f"dumps of {kind}")
 
@@ -68,6 +72,7 @@ class Store:
             self._write_step(kind, step, ".safetensors", lambda path: save_file(dict(content), path, metadata))
 
     def note_gap(self, reason: str) -> None:
+        """Records why something that was asked for is missing."""
         self._attempt.gaps.append(reason)
         with suppress(OSError, TfdebugError):  # the gap may be just this
             _write_json(self._open() / layout.ATTEMPT, self._attempt)
@@ -75,25 +80,26 @@ class Store:
     def _write_step(self, kind: str, step: int, suffix: str, write: Callable[[Path], object]) -> None:
         path = self._open() / kind / f"{layout.STEP_PREFIX}{step}{suffix}"
         _write(path, write)
-        self._used += path.stat().st_size
+        self._used_bytes += path.stat().st_size
 
     def _require_room(self, size: int, limit: float, what: str) -> None:
         self._open()
-        if self._used + size > limit:
+        if self._used_bytes + size > limit:
             raise TfdebugError(f"{what} that would pass max_bytes ({self._max_bytes:,}) are left out")
 
     def _open(self) -> Path:
+        """Returns this attempt's folder, and creates it on first use."""
         if self._folder is None:
-            for folder, rank in ((self._top, None), (self._own, self._rank)):
+            for folder, rank in ((self._top, None), (self._rank_folder, self._rank)):
                 if (folder / layout.MANIFEST).exists():
                     read_manifest(str(folder))
                 else:
                     _write_json(folder / layout.MANIFEST, Manifest(layout.FORMAT, layout.VERSION, rank))
-            _drop_cut_line(self._own / layout.METRICS)
-            earlier = numbered(str(self._own), layout.ATTEMPT_PREFIX)
-            self._used = sum(file.stat().st_size for _, path in earlier for file in Path(path).rglob("*.*"))
+            _drop_cut_line(self._rank_folder / layout.METRICS)
+            earlier = numbered(str(self._rank_folder), layout.ATTEMPT_PREFIX)
+            self._used_bytes = sum(file.stat().st_size for _, path in earlier for file in Path(path).rglob("*.*"))
             number = max((number for number, path in earlier if Path(path, layout.ATTEMPT).exists()), default=0) + 1
-            folder = self._own / f"{layout.ATTEMPT_PREFIX}{number}"
+            folder = self._rank_folder / f"{layout.ATTEMPT_PREFIX}{number}"
             _write_json(folder / layout.ATTEMPT, self._attempt)
             self._folder = folder
         return self._folder
@@ -110,8 +116,10 @@ def _write_json(path: Path, record: object) -> None:
 
 
 def _append(path: Path, line: bytes) -> None:
+    """Appends a line whole, or not at all."""
     with path.open("ab", buffering=0) as stream:
-        end, rest = stream.tell(), line
+        end = stream.tell()
+        rest = line
         try:
             while rest:
                 rest = rest[stream.write(rest) :]
@@ -120,9 +128,11 @@ def _append(path: Path, line: bytes) -> None:
             raise
 
 
-def _drop_cut_line(path: Path, longest: int = 2**20) -> None:
+def _drop_cut_line(path: Path, max_line_bytes: int = 2**20) -> None:
+    """Removes the half line that a killed job left at the end of a file."""
     with suppress(FileNotFoundError), path.open("r+b") as stream:
-        start = stream.seek(max(stream.seek(0, os.SEEK_END) - longest, 0))
+        size = stream.seek(0, os.SEEK_END)
+        start = stream.seek(max(size - max_line_bytes, 0))
         stream.truncate(start + stream.read().rfind(b"\n") + 1)
 
 

@@ -15,6 +15,8 @@ from tfdebug.loaders.tensors.checkpoint import Component
 
 
 class Tokenizer(Struct):
+    """A tokenizer's tokens by id, and the ids of each special kind."""
+
     tokens: dict[int, str]
     added: set[int]
     """Tokens that were added by hand, as opposed to learned from text."""
@@ -24,6 +26,7 @@ class Tokenizer(Struct):
     padding: set[int]
 
     def describe(self, token_id: int) -> str:
+        """Returns a token as a message names it."""
         return f"{self.tokens[token_id][:40]!r} ({token_id})" if token_id in self.tokens else f"row {token_id}"
 
 
@@ -43,33 +46,37 @@ class _TokenizerFile(Struct):
 
 
 def tokenizer_or_reason(component: Component) -> Tokenizer | str:
-    """The tokenizer beside a model, or why there is none. A bare SentencePiece model is not read."""
+    """Returns the tokenizer beside a model, or why there is none. A bare SentencePiece model is not read."""
     try:
-        return (component.folder is not None and _load(component.folder)) or "no tokenizer beside the weights"
+        tokenizer = None if component.folder is None else _load(component.folder)
     except (DamagedFileError, TfdebugError, msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         return f"the tokenizer's files could not be read: {error}"
+    return tokenizer or "no tokenizer beside the weights"
 
 
 def _load(folder: str) -> Tokenizer | None:
-    def exists(name: str) -> str | None:
-        return path if fs.is_file(path := os.path.join(folder, name)) else None
+    def path_of(name: str) -> str | None:
+        path = os.path.join(folder, name)
+        return path if fs.is_file(path) else None
 
     def json_object(name: str) -> dict[str, Any]:
-        return read_json_object(path) if (path := exists(name)) else {}
+        return read_json_object(path) if (path := path_of(name)) else {}
 
-    if path := exists("tokenizer.json"):
+    if path := path_of("tokenizer.json"):
         file = _read_tokenizer_json(path)
-    elif exists("vocab.json"):
+    elif path_of("vocab.json"):
         file = _TokenizerFile(_Model(msgspec.convert(json_object("vocab.json"), dict[str, int])))
-    elif path := exists("vocab.txt"):
+    elif path := path_of("vocab.txt"):
         lines = decode_text(read_small_file(path)).removesuffix("\n").split("\n")
         file = _TokenizerFile(_Model([(line.rstrip("\r"), 0) for line in lines]))
     else:
         return None
-    vocab, config = file.model.vocab, json_object("tokenizer_config.json")
-    tokens = dict(
-        zip(vocab.values(), vocab, strict=True) if isinstance(vocab, dict) else enumerate(t for t, _ in vocab)
-    )
+    config = json_object("tokenizer_config.json")
+    vocab = file.model.vocab
+    if isinstance(vocab, dict):
+        tokens = dict(zip(vocab.values(), vocab, strict=True))
+    else:
+        tokens = dict(enumerate(token for token, _ in vocab))
 
     listed = msgspec.convert(json_object("added_tokens.json"), dict[str, int])
     added = {token_id: _AddedToken(content) for content, token_id in listed.items()}
@@ -78,16 +85,16 @@ def _load(folder: str) -> Tokenizer | None:
     tokens |= {token_id: token.content for token_id, token in added.items()}
 
     template = str(config.get("chat_template") or "")
-    if path := exists("chat_template.jinja"):
-        template += decode_text(read_small_file(path))
+    if path := path_of("chat_template.jinja"):
+        template += read_small_file(path).decode()  # transformers reads it only as UTF-8
     named = {kind: set(_strings(config.get(f"{kind}_token"))) for kind in ("bos", "eos", "pad", "mask")}
     stops = json_object("generation_config.json").get("eos_token_id")
     in_use = {token_id for token_id in (stops if isinstance(stops, list) else [stops]) if isinstance(token_id, int)}
-    in_use |= {
-        i for i in added if tokens[i] in named["bos"] | named["eos"] or (tokens[i].strip() and tokens[i] in template)
-    }
+    bos_and_eos = named["bos"] | named["eos"]
+    in_use |= {i for i in added if tokens[i] in bos_and_eos or (tokens[i].strip() and tokens[i] in template)}
     special = {i for i, token in added.items() if token.special or token.content in named["mask"]}
-    return Tokenizer(tokens, set(added), special, in_use, {i for i in added if tokens[i] in named["pad"]})
+    padding = {i for i in added if tokens[i] in named["pad"]}
+    return Tokenizer(tokens=tokens, added=set(added), special=special, in_use=in_use, padding=padding)
 
 
 def _read_tokenizer_json(path: str) -> _TokenizerFile:
@@ -99,7 +106,7 @@ def _read_tokenizer_json(path: str) -> _TokenizerFile:
 
 
 def _strings(value: object) -> Iterator[str]:
-    """A special token is given as a string, or as an object with `content`."""
+    """Yields the text of a special token, which is given as a string, or as an object with `content`."""
     value = value.get("content") if isinstance(value, dict) else value
     if isinstance(value, str):
         yield value

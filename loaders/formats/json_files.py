@@ -14,6 +14,7 @@ from tfdebug.loaders.io.text import decode_text
 
 
 def read_small_file(path: str) -> bytes:
+    """Returns a file's bytes, if it is within the size limit for JSON."""
     file = fs.file(path)
     if file.size > limits.MAX_JSON_BYTES:
         raise TfdebugError(f"{path}: {file.size:,} bytes, past the limit of {limits.MAX_JSON_BYTES:,}")
@@ -21,6 +22,7 @@ def read_small_file(path: str) -> bytes:
 
 
 def read_json_object(path: str) -> dict[str, Any]:
+    """Returns the object in a JSON file. Raises `DamagedFileError` if it holds anything else."""
     data = read_small_file(path)
     try:
         try:
@@ -36,6 +38,6 @@ def read_json_object(path: str) -> dict[str, Any]:
 
 
 def read_pointer(path: str) -> str:
-    """The word in a small text file that says which save is the latest."""
+    """Returns the word in a small text file that names the latest checkpoint."""
     file = fs.file(path)
     return read_bytes(file, 0, min(file.size, limits.MAX_NAME_LENGTH)).decode(errors="replace").strip()

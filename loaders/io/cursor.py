@@ -13,10 +13,14 @@ _WINDOW_BYTES = 2**14
 
 
 class Cursor:
-    """A move past the end of the file raises `DamagedFileError`, before any memory is taken for it."""
+    """A position in a file, with buffered reads from it.
+
+    A move past the end of the file raises `DamagedFileError`, before any memory is taken for it.
+    """
 
     def __init__(self, file: File) -> None:
-        self.file, self.position = file, 0
+        self.file = file
+        self.position = 0
         self._stream = file.open()
         self._window, self._window_start = b"", 0
 
@@ -27,7 +31,7 @@ class Cursor:
         self._stream.close()
 
     def skip(self, size: int) -> int:
-        """Returns where the skipped bytes start."""
+        """Moves past `size` bytes without reading them, and returns where they start."""
         start = self.position
         if (missing := start + size - self.file.size) > 0:
             detail = f"it ends after {self.file.size:,} bytes, and at least {missing:,} more are missing"
@@ -36,6 +40,7 @@ class Cursor:
         return start
 
     def take(self, size: int) -> bytes:
+        """Reads the next `size` bytes."""
         start = self.skip(size)
         if start < self._window_start or start + size > self._window_start + len(self._window):
             window = np.empty(min(max(size, _WINDOW_BYTES), self.file.size - start), np.uint8)
@@ -44,17 +49,18 @@ class Cursor:
         within = start - self._window_start
         return self._window[within : within + size]
 
-    def peek(self, most: int) -> bytes:
-        """Fewer bytes near the end of the file."""
-        ahead = self.take(min(most, self.file.size - self.position))
+    def peek(self, max_size: int) -> bytes:
+        """Returns the next bytes without moving; near the end of the file, fewer than `max_size`."""
+        ahead = self.take(min(max_size, self.file.size - self.position))
         self.position -= len(ahead)
         return ahead
 
     def number(self, code: str) -> Any:
-        """`code` is in the notation of `struct`."""
+        """Reads one number, whose `code` is in the notation of `struct`."""
         return struct.unpack(code, self.take(struct.calcsize(code)))[0]
 
     def name(self, size: int) -> str:
+        """Reads a UTF-8 name of `size` bytes."""
         if limits.MAX_NAME_LENGTH < size <= self.file.size - self.position:
             raise TfdebugError(f"{self.file.path}: a name is past the limit of {limits.MAX_NAME_LENGTH:,} characters")
         return self.take(size).decode(errors="replace")

@@ -19,6 +19,7 @@ class DiskCache:
         self._name = name
 
     def read(self, key: bytes) -> bytes | None:
+        """Returns the entry for `key`, or None if it is absent or damaged."""
         for folder in self._folders():
             with suppress(OSError):
                 if posix.is_private_folder(folder):
@@ -31,7 +32,7 @@ class DiskCache:
         return None
 
     def write(self, key: bytes, content: bytes) -> None:
-        """Renames a finished file into place, so that two processes at once cannot mix their bytes."""
+        """Stores an entry atomically, so that two processes at once cannot mix their bytes."""
         for folder in self._folders():
             with suppress(OSError):
                 folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -40,7 +41,7 @@ class DiskCache:
                         draft.write_bytes(sha256(content).digest() + content)
                     return
 
-    def trim(self, most_bytes: int) -> None:
+    def trim(self, max_bytes: int) -> None:
         """Deletes the entries that have gone unused the longest, and with them the drafts of killed processes."""
         for folder in self._folders():
             with suppress(OSError):
@@ -48,11 +49,11 @@ class DiskCache:
                 total = 0
                 for status, path in sorted(entries, key=lambda entry: -entry[0].st_mtime_ns):
                     total += max(status.st_size, posix.size_on_disk(status))
-                    if total > most_bytes:
+                    if total > max_bytes:
                         path.unlink(missing_ok=True)
 
     def _folders(self) -> Iterator[Path]:
-        """The user's cache folder, then a temporary one for a home that cannot be written."""
+        """Yields the user's cache folder, then a temporary one for a home that cannot be written."""
         user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         folder = Path(os.environ.get("TFDEBUG_CACHE_DIR") or Path(user_cache, "tfdebug"), self._name)
         if folder.is_absolute() or "TFDEBUG_CACHE_DIR" in os.environ:  # "~" stays as it is for a user without a home

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 
 class FileSystem(Protocol):
+    """What the local disk and the remote stores both offer. The functions of this module describe each method."""
+
     def is_folder(self, path: str) -> bool: ...
     def is_file(self, path: str) -> bool: ...
     def exists(self, path: str) -> bool: ...
@@ -63,7 +65,7 @@ class _Local:
 _LOCAL = _Local()
 
 
-def _holder(path: PathLike) -> FileSystem:
+def _file_system(path: PathLike) -> FileSystem:
     if not is_url(path):
         return _LOCAL
     from tfdebug.loaders.io.remote.filesystem import REMOTE
@@ -72,42 +74,43 @@ def _holder(path: PathLike) -> FileSystem:
 
 
 def is_folder(path: PathLike) -> bool:
-    return _holder(path).is_folder(os.fspath(path))
+    return _file_system(path).is_folder(os.fspath(path))
 
 
 def is_file(path: PathLike) -> bool:
-    return _holder(path).is_file(os.fspath(path))
+    return _file_system(path).is_file(os.fspath(path))
 
 
 def exists(path: PathLike) -> bool:
-    return _holder(path).exists(os.fspath(path))
+    return _file_system(path).exists(os.fspath(path))
 
 
 def status(path: PathLike) -> Status:
-    return _holder(path).status(os.fspath(path))
+    return _file_system(path).status(os.fspath(path))
 
 
 def names(folder: str) -> list[str]:
-    return sorted(_holder(folder).names(folder))
+    """Returns the sorted names in a folder."""
+    return sorted(_file_system(folder).names(folder))
 
 
 def shows_all(folder: str) -> bool:
-    """False where `names` can only try the usual ones, as on a web server without index pages."""
-    return _holder(folder).shows_all(folder)
+    """Whether `names` lists all of a folder. On a web server without index pages it can only try the usual names."""
+    return _file_system(folder).shows_all(folder)
 
 
 def file(path: PathLike) -> File:
-    """Raises `TfdebugError` if it is absent, or no regular file."""
-    return _holder(path).file(os.fspath(path))
+    """Returns a file as a source. Raises `TfdebugError` if it is absent, or no regular file."""
+    return _file_system(path).file(os.fspath(path))
 
 
 def open_binary(path: PathLike) -> BinaryIO:
-    return _holder(path).open(os.fspath(path))
+    return _file_system(path).open(os.fspath(path))
 
 
 def forget(path: str) -> None:
-    """What a store said of its folders is kept until the command ends, or until this call."""
-    _holder(path).forget()
+    """Drops the cached listings of remote folders, which are otherwise kept until the command ends."""
+    _file_system(path).forget()
 
 
 def normal(path: str) -> str:
@@ -123,7 +126,10 @@ def real(path: str) -> str:
 
 
 def files_below(folder: str, depth: int) -> Iterator[str]:
-    """Leaves out hidden names, links to folders, and folders that cannot be listed."""
+    """Yields the files in a folder, and in its subfolders down to `depth` levels.
+
+    Leaves out hidden names, links to folders, and folders that cannot be listed.
+    """
     with suppress(OSError):
         for path in (os.path.join(folder, name) for name in names(folder) if not name.startswith(".")):
             if not is_folder(path):
@@ -133,8 +139,9 @@ def files_below(folder: str, depth: int) -> Iterator[str]:
 
 
 def for_each(read: Callable[[str], T], paths: Iterable[str]) -> Iterable[T]:
-    """`map`, but with several remote files at a time, since each waits on the network."""
-    if not any(map(is_url, paths := list(paths))):
+    """Maps `read` over the paths. Remote files are read several at a time, since each waits on the network."""
+    paths = list(paths)
+    if not any(map(is_url, paths)):
         return map(read, paths)
     from tfdebug.loaders.io.remote.retries import map_concurrently
 
@@ -142,7 +149,7 @@ def for_each(read: Callable[[str], T], paths: Iterable[str]) -> Iterable[T]:
 
 
 def expecting(source: Source, ranges: Iterable[tuple[int, int]]) -> AbstractContextManager[object]:
-    """Says which bytes the block will read, each range as a start and a stop, so that a store is asked for all."""
+    """Prefetches the byte ranges, each a start and a stop, that the `with` block will read from a remote source."""
     if not is_url(source.path):
         return nullcontext()
     from tfdebug.loaders.io.remote.remote_file import Plan
@@ -151,6 +158,7 @@ def expecting(source: Source, ranges: Iterable[tuple[int, int]]) -> AbstractCont
 
 
 def list_folder(folder: str) -> list[str]:
+    """Returns the sorted names in a folder, and raises `TfdebugError` if it cannot be listed."""
     try:
         return names(folder)
     except OSError as error:
@@ -158,6 +166,9 @@ def list_folder(folder: str) -> list[str]:
 
 
 def leaves_folder(shard: str) -> bool:
-    """Judged on the name: in the Hugging Face cache every shard is a link to somewhere else."""
+    """Whether a shard's name points outside its folder.
+
+    Only the name is judged: in the Hugging Face cache every shard is a link to somewhere else.
+    """
     paths = PurePosixPath(shard), PureWindowsPath(shard)
     return not shard or not shard.isprintable() or any(path.anchor or ".." in path.parts for path in paths)

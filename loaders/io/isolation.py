@@ -22,11 +22,13 @@ from tfdebug.loaders.io.isolation_worker import Worker, receive, send, workers
 T = TypeVar("T")
 
 MAX_STEP_SECONDS = 5.0
-"""Of processor time between two calls of `step`, so a slow disk or a busy machine does not count. A step takes
-milliseconds."""
+"""The processor time allowed between two calls of `step`, which is normally milliseconds.
+
+A slow disk or a busy machine does not count.
+"""
 
 MAX_WORKER_BYTES = 2**31
-"""Listing a million tensors takes about half of this."""
+"""The worker's memory limit. Listing a million tensors takes about half of this."""
 
 
 class _Reply(Struct):
@@ -54,7 +56,9 @@ def call(function: str, *arguments: Any, returns: type[T], library: str, path: s
             return msgspec.msgpack.decode(reply.value, type=returns)
         if reply.is_remote:
             raise RemoteError(reply.error)
-        raise DamagedFileError(reply.error, reply.flaw) if reply.flaw else TfdebugError(reply.error)
+        if reply.flaw:
+            raise DamagedFileError(reply.error, reply.flaw)
+        raise TfdebugError(reply.error)
     if posix.ended_by_cpu_timer(answer):
         raise DamagedFileError(f"{library} hangs on it")
     if posix.ended_by_crash(answer):
@@ -63,6 +67,7 @@ def call(function: str, *arguments: Any, returns: type[T], library: str, path: s
 
 
 def _ask(request: bytes, path: str) -> bytes | int:
+    """Returns the worker's reply, or else its exit status. Starts a worker if there is none."""
     owner = os.getpid()
     try:
         worker = workers.pop(owner, None) or Worker()
@@ -104,7 +109,8 @@ def _run(function: str, arguments: tuple[Any, ...]) -> _Reply:
         value = getattr(import_module(f"tfdebug.loaders.{module}"), name)(*arguments)
     except (DamagedFileError, TfdebugError, RemoteError) as error:
         text = str(error).encode(errors="replace").decode()
-        return _Reply(error=text, flaw=getattr(error, "flaw", None), is_remote=isinstance(error, RemoteError))
+        flaw = error.flaw if isinstance(error, DamagedFileError) else None
+        return _Reply(error=text, flaw=flaw, is_remote=isinstance(error, RemoteError))
     finally:
         posix.set_cpu_timer(0)
     return _Reply(Raw(msgspec.msgpack.encode(value)))

@@ -11,14 +11,17 @@ _LENGTH_BYTES = 8
 
 
 class Worker:
+    """The subprocess in which isolated calls run."""
+
     def __init__(self, *preloaded: str) -> None:
+        """Starts the process, which at once imports the `preloaded` modules of `tfdebug.loaders`."""
         imports = "".join(f"import tfdebug.loaders.{module}; " for module in preloaded)
         code = f"{imports}from tfdebug.loaders.io.isolation import serve; serve()"
         self._process = posix.start_python(code, OPENBLAS_NUM_THREADS="1")
         atexit.register(self.stop)
 
     def ask(self, request: bytes) -> bytes | int:
-        """The reply, or else the status with which the worker ended."""
+        """Sends a request, and returns the reply, or else the status with which the worker ended."""
         assert self._process.stdin
         assert self._process.stdout
         with suppress(BrokenPipeError, EOFError):
@@ -33,23 +36,25 @@ class Worker:
 
 
 workers: dict[int, Worker] = {}
-"""By the process that started each, since a fork must not share its parent's."""
+"""The idle worker of each process id, since a fork must not share its parent's."""
 
 
 def start_for_hdf5() -> None:
-    """A worker takes as long to start as the program does, so the two can start side by side."""
+    """Starts the HDF5 worker early. It takes as long to start as the program does, so the two start side by side."""
     if os.getpid() not in workers:
         with suppress(OSError):  # the first call tries again, and reports it
             workers[os.getpid()] = Worker("formats.hdf5.library")
 
 
 def send(pipe: IO[bytes], message: bytes) -> None:
+    """Writes one message, after its length."""
     pipe.write(len(message).to_bytes(_LENGTH_BYTES, "little"))
     pipe.write(message)
     pipe.flush()
 
 
 def receive(pipe: IO[bytes]) -> bytes:
+    """Reads one message. Raises `EOFError` if the pipe closes first."""
     length = int.from_bytes(pipe.read(_LENGTH_BYTES), "little")
     if not length or len(message := pipe.read(length)) < length:
         raise EOFError

@@ -16,13 +16,14 @@ _COPY_BYTES = 2**20
 
 
 class Scratch:
-    """A file without a name, which goes when the last reference to it does. It is its own stream."""
+    """A temporary file without a name, deleted with the last reference to it. It is its own stream."""
 
     sequential = False
 
     def __init__(self, path: str) -> None:
         """`path` is the file that the data comes from."""
-        self.path, self.size = path, 0
+        self.path = path
+        self.size = 0
         try:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115 - the finalizer closes it
         except OSError as error:
@@ -36,7 +37,8 @@ class Scratch:
                 size = posix.write_at(self._file.fileno(), unwritten, self.size)
             except OSError as error:
                 raise self._no_room(error) from error
-            unwritten, self.size = unwritten[size:], self.size + size
+            unwritten = unwritten[size:]
+            self.size += size
 
     def open(self) -> Stream:
         return self
@@ -69,7 +71,7 @@ class Seekable(Struct, frozen=True, cache_hash=True):
 
 
 class _Copy:
-    """Shared by all threads that have the source open."""
+    """The decompressed copy of a `Seekable`, made on the first read and shared by all threads that have it open."""
 
     def __init__(self, original: Seekable) -> None:
         self._original = original
@@ -83,10 +85,13 @@ class _Copy:
         self._scratch.read_into(offset, out)
 
     def _copy(self) -> Scratch:
-        size, scratch, buffer = self._original.size, Scratch(self._original.path), np.empty(_COPY_BYTES, np.uint8)
+        size = self._original.size
+        scratch = Scratch(self._original.path)
+        buffer = np.empty(_COPY_BYTES, np.uint8)
         with closing(self._original.source.open()) as stream:
             for offset in range(0, size, len(buffer)):
-                stream.read_into(offset, block := buffer[: size - offset])
+                block = buffer[: size - offset]
+                stream.read_into(offset, block)
                 scratch.append(block)
         return scratch
 

@@ -10,6 +10,8 @@ from tfdebug.loaders.io.sources import Source
 
 
 class SourceIO(io.RawIOBase):
+    """A range of a source as a read-only file object, for the libraries that parse headers."""
+
     def __init__(self, source: Source, start: int, size: int) -> None:
         self._stream = source.open()
         self._start, self._size, self._position = start, size, 0
@@ -24,14 +26,15 @@ class SourceIO(io.RawIOBase):
         return self._position
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        position = offset + (0, self._position, self._size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        position = origins[whence] + offset
         if position < 0:
             raise OSError("a seek before the start of the file")
         self._position = position
         return position
 
     def read(self, size: int | None = -1) -> bytes:
-        """Never allocates more than is there, whatever size a header claims."""
+        """Reads up to `size` bytes. Never allocates more than is there, whatever size a header claims."""
         left = max(self._size - self._position, 0)
         return super().read(left if size is None or size < 0 else min(size, left)) or b""
 

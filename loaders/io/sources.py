@@ -34,6 +34,8 @@ class UnreadableDataError(TfdebugError):
 
 
 class Stream(Protocol):
+    """A source that one thread has opened."""
+
     def read_into(self, offset: int, out: Bytes) -> None:
         """Fills all of `out` with the bytes from `offset`, or raises `TfdebugError`."""
 
@@ -41,7 +43,7 @@ class Stream(Protocol):
 
 
 class Source(Protocol):
-    """Hashable, so that a reader can keep its streams open."""
+    """A description of a run of bytes. It is hashable, so that a reader can keep its streams open."""
 
     @property
     def path(self) -> str:
@@ -62,7 +64,8 @@ class File(Source, Protocol):
     @property
     def size(self) -> int: ...
 
-    def check_unchanged(self) -> None: ...
+    def check_unchanged(self) -> None:
+        """Raises an error if the file has changed since it was first seen."""
 
 
 def read_bytes(source: Source, offset: int, size: int) -> bytes:
@@ -101,22 +104,25 @@ class LocalFile(Struct, frozen=True, cache_hash=True):
 
 
 class _Descriptors:
-    """A thread's streams of one file share a descriptor: each decoded tensor has its own streams, and a process may
-    hold only 1,024. Threads do not share, since the system reads ahead for each descriptor."""
+    """The open file descriptors, one for each thread and file, with a count of their users.
+
+    A thread's streams of one file share a descriptor: each decoded tensor has its own streams, and a process may hold
+    only 1,024. Threads do not share, since the system reads ahead for each descriptor.
+    """
 
     def __init__(self) -> None:
         self._open: dict[tuple[int, LocalFile], int] = {}
         self._users = Counter[int]()
         self._lock = threading.RLock()  # the collector may close a stream while it is held
 
-    def take(self, thread: int, file: LocalFile) -> int:
+    def acquire(self, thread: int, file: LocalFile) -> int:
         with self._lock:
             if (descriptor := self._open.get((thread, file))) is None:
                 descriptor = self._open[thread, file] = os.open(file.path, os.O_RDONLY)
             self._users[descriptor] += 1
             return descriptor
 
-    def give_back(self, thread: int, file: LocalFile) -> None:
+    def release(self, thread: int, file: LocalFile) -> None:
         with self._lock:
             descriptor = self._open[thread, file]
             self._users[descriptor] -= 1
@@ -128,12 +134,12 @@ _descriptors = _Descriptors()
 
 
 class _FileStream:
-    """Positional reads: a file that shrinks gives an error here, where a memory map would kill the process."""
+    """Reads a local file by position. A file that shrinks gives an error, where a memory map would kill the process."""
 
     def __init__(self, file: LocalFile) -> None:
         self._file, self._thread = file, threading.get_ident()
         try:
-            self._descriptor = _descriptors.take(self._thread, file)
+            self._descriptor = _descriptors.acquire(self._thread, file)
         except OSError as error:
             raise TfdebugError.from_os_error(file.path, error) from error
 
@@ -150,7 +156,7 @@ class _FileStream:
             unfilled, offset = unfilled[size:], offset + size
 
     def close(self) -> None:
-        _descriptors.give_back(self._thread, self._file)
+        _descriptors.release(self._thread, self._file)
 
 
 class Memory:
@@ -237,7 +243,9 @@ class Checksum(Struct, frozen=True):
 
 
 class Status(NamedTuple):
+    """A file's size, date and version."""
+
     size: int
     modified_ns: int
     version: str
-    """Differs once the file is rewritten, even under its old date."""
+    """A token that differs once the file is rewritten, even under its old date."""

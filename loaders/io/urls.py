@@ -1,6 +1,6 @@
 """Keeps what is secret in a URL apart from the path that is shown.
 
-The command line and the public functions pass their arguments through `admitted`. All other code sees only paths
+The command line and the public functions pass their arguments through `redact_secrets`. All other code sees only paths
 without a user, a password or a query string, so no report, error or cache entry can hold one.
 """
 
@@ -24,6 +24,8 @@ _URL = re.compile(
 
 
 class Secret(NamedTuple):
+    """The credentials in a URL: its `user:password`, and its query string."""
+
     user: str = ""
     query: str = ""
 
@@ -31,11 +33,11 @@ class Secret(NamedTuple):
         return "Secret(...)"
 
 
-on_leaving: list[Callable[[], None]] = []
-"""Called when a command that was given a URL ends."""
+cleanup_callbacks: list[Callable[[], None]] = []
+"""Functions to call when a command that was given a URL ends."""
 
 _secrets: dict[str, Secret] = {}
-_users: list[str] = []  # calls on several threads may share a path
+_paths_in_use: list[str] = []  # calls on several threads may share a path
 _lock = threading.Lock()
 
 
@@ -45,27 +47,29 @@ def is_url(path: object) -> bool:
 
 @contextmanager
 def redact_secrets(arguments: Sequence[Any]) -> Iterator[list[Any]]:
-    """The arguments with each URL as it may be shown. Within the block, `secret_of` has the rest."""
-    own: list[str] = []
+    """Gives the arguments without the credentials in their URLs. Within the block, `secret_of` has those."""
+    registered: list[str] = []
     try:
         with _lock:
-            shown = [_admit(argument, own) for argument in arguments]
+            shown = [_redact(argument, registered) for argument in arguments]
         yield shown
     except RemoteError as error:
         raise TfdebugError(str(error)) from None
     finally:
         with _lock:
-            for path in own:
-                _users.remove(path)
-                if path not in _users:
+            for path in registered:
+                _paths_in_use.remove(path)
+                if path not in _paths_in_use:
                     del _secrets[path]
-        for forget in on_leaving if own else ():
-            forget()
+        if registered:
+            for callback in cleanup_callbacks:
+                callback()
 
 
-def _admit(argument: Any, own: list[str]) -> Any:
+def _redact(argument: Any, registered: list[str]) -> Any:
+    """Returns one argument without credentials, stores them, and adds their path to `registered`."""
     if type(argument) is list:
-        return [_admit(each, own) for each in argument]
+        return [_redact(each, registered) for each in argument]
     if not isinstance(argument, str) or not (url := _URL.fullmatch(argument)):
         return argument
     secret = Secret(url["user"] or "", url["query"] or "")
@@ -73,17 +77,21 @@ def _admit(argument: Any, own: list[str]) -> Any:
     marks = (f"#{number}" if number > 1 else "" for number in count(1))
     paths = (f"{url['scheme'].lower()}{url['host']}{mark}{url['rest']}" for mark in marks)
     path = next(path for path in paths if _secrets.setdefault(path.rstrip("/"), secret) == secret)
-    own.append(path.rstrip("/"))
-    _users.append(own[-1])
+    registered.append(path.rstrip("/"))
+    _paths_in_use.append(path.rstrip("/"))
     return (url["option"] or "") + path
 
 
 def is_given(path: str) -> bool:
+    """Whether the user passed this very URL."""
     return path in _secrets
 
 
 def secret_of(path: str) -> Secret:
-    """That of the nearest URL that was given: the path itself, a folder above it, or else a file beside it."""
+    """Returns the credentials for `path`, taken from the closest URL that the user passed.
+
+    That is the path itself, a folder above it, or else a file beside it.
+    """
     if path.startswith("http") and (url := _URL.fullmatch(path)) and (url["user"] or url["query"]):
         shown = url["scheme"] + url["host"] + url["rest"]
         raise RemoteError(f"{shown}: only the commands and their functions take a URL with a user or a query string")
@@ -95,5 +103,5 @@ def secret_of(path: str) -> Secret:
 
 
 def address_of(path: str) -> str:
-    """Without the mark that tells two URLs apart."""
+    """Returns the URL to request: `path` without the `#2` that tells two URLs apart."""
     return re.sub(rf"^({_SCHEME}[^/#]*)#[0-9]+", r"\1", path)

@@ -18,12 +18,14 @@ from tfdebug.loaders.io.sources import Bytes, Checksum, Source, Stream, Unreadab
 MAGIC = b"PK\x03\x04"
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
-_CHUNK = 2**18
+_CHUNK_BYTES = 2**18
 _ENCRYPTED = 0x1
-_MOST_INFLATION = 1040  # deflate cannot do better than 1032 to 1
+_MAX_INFLATION = 1040  # deflate cannot do better than 1032 to 1
 
 
 class Member(Struct, frozen=True):
+    """A file in an archive, and where its uncompressed bytes are read from."""
+
     name: str
     source: Source
     offset: int
@@ -37,7 +39,7 @@ class Member(Struct, frozen=True):
 
 @lru_cache(maxsize=1)  # recognising a file and loading it both need the directory
 def read_archive(source: Source, start: int, size: int) -> dict[str, Member]:
-    """The files in the archive that fills this window of a source."""
+    """Returns the files, by name, of the archive that fills this range of a source."""
     with SourceIO(source, start, size) as file:
         try:
             with zipfile.ZipFile(file) as archive:
@@ -53,7 +55,7 @@ def read_archive(source: Source, start: int, size: int) -> dict[str, Member]:
 
 
 def _locate(entry: zipfile.ZipInfo, stream: Stream, source: Source, start: int, size: int) -> Member:
-    """The data follows the local header, whose padding the directory does not record."""
+    """Finds a member's data. It follows the local header, whose padding the directory does not record."""
     if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise TfdebugError(f"{source.path}: {entry.filename} is encrypted, or compressed with something but deflate")
     header = np.zeros(_LOCAL_HEADER.size, np.uint8)
@@ -62,8 +64,8 @@ def _locate(entry: zipfile.ZipInfo, stream: Stream, source: Source, start: int, 
     magic, name_length, extra_length = _LOCAL_HEADER.unpack(header.tobytes())
     offset = entry.header_offset + len(header) + name_length + extra_length
     is_stored = entry.compress_type == zipfile.ZIP_STORED
-    most = entry.compress_size * (1 if is_stored else _MOST_INFLATION)
-    if magic != MAGIC or offset + entry.compress_size > size or entry.file_size > most:
+    max_size = entry.compress_size * (1 if is_stored else _MAX_INFLATION)
+    if magic != MAGIC or offset + entry.compress_size > size or entry.file_size > max_size:
         raise DamagedFileError(f"the zip's directory is wrong about where {entry.filename} lies")
     if is_stored:
         return Member(entry.filename, source, start + offset, entry.file_size, entry.CRC)
@@ -79,12 +81,17 @@ def read_member(member: Member, limit: int = limits.MAX_JSON_BYTES) -> bytes:
 
 
 class Inflated(Struct, frozen=True):
+    """Deflated data, presented as its uncompressed bytes."""
+
     compressed: Source
     offset: int
     size: int
     inflated_size: int
     crc32: int
-    """Checked by the read that reaches the end, since that costs little beside inflating. 0 if none was written."""
+    """The checksum, or 0 if none was written.
+
+    The read that reaches the end checks it, since that costs little beside inflating.
+    """
     sequential: bool = True
 
     @property
@@ -96,12 +103,12 @@ class Inflated(Struct, frozen=True):
 
 
 class _InflatingStream:
-    """A read before the current position starts again from the beginning."""
+    """Inflates as it reads. A read before the current position starts again from the beginning."""
 
     def __init__(self, source: Inflated) -> None:
         self._source = source
         self._compressed = source.compressed.open()
-        self._buffer = np.empty(min(_CHUNK, source.size), np.uint8)
+        self._buffer = np.empty(min(_CHUNK_BYTES, source.size), np.uint8)
         self._rewind()
 
     def _rewind(self) -> None:
@@ -112,14 +119,14 @@ class _InflatingStream:
         if offset < self._position:
             self._rewind()
         while self._position < offset:
-            self._inflate(min(offset - self._position, 4 * _CHUNK))
+            self._inflate(min(offset - self._position, 4 * _CHUNK_BYTES))
         filled = 0
         while filled < len(out):
             data = self._inflate(len(out) - filled)
             out.data[filled : filled + len(data)] = data
             filled += len(data)
 
-    def _inflate(self, most: int) -> bytes:
+    def _inflate(self, max_size: int) -> bytes:
         pending: bytes | memoryview = self._inflater.unconsumed_tail
         if not pending and not self._inflater.eof:
             chunk = self._buffer[: self._source.size - self._consumed]
@@ -127,7 +134,7 @@ class _InflatingStream:
             self._consumed += len(chunk)
             pending = chunk.data
         try:
-            data = self._inflater.decompress(pending, most)
+            data = self._inflater.decompress(pending, max_size)
         except zlib.error as error:
             raise UnreadableDataError(self._source.path, f"its compressed data is corrupt ({error})") from error
         if not data and (not pending or self._inflater.eof):

@@ -10,6 +10,8 @@ from tfdebug.loaders.tensors.tensor import Tensor
 
 
 class Defect(Struct, frozen=True):
+    """Damage that a loader found."""
+
     flaw: DefectKind
     paths: tuple[str, ...]
     detail: str
@@ -18,6 +20,8 @@ class Defect(Struct, frozen=True):
 
 
 class StoredFile(Struct, frozen=True):
+    """A file that was read, and the name of its format."""
+
     file: File
     format: str
 
@@ -26,32 +30,36 @@ class Component(Struct):
     """One model within a checkpoint; a diffusers pipeline has several."""
 
     prefix: str = ""
-    """What the names of its tensors start with."""
+    """The prefix of its tensors' names."""
     folder: str | None = None
-    """Where its config and tokenizer lie, if those describe these weights."""
+    """The folder of its config and tokenizer, if those describe these weights."""
     is_adapter: bool = False
     config: dict[str, Any] = field(default_factory=dict)
     """Its config.json, or an adapter's adapter_config.json."""
 
 
 class SavedOptimizer(Struct, frozen=True):
+    """Marks a checkpoint that holds an optimizer's state."""
+
     key: str | None = None
-    """Where it lies, if its layout is not one that the `optimizer` command knows."""
+    """The key of the state, if its layout is not one that the `optimizer` command knows."""
 
 
 class Checkpoint(Struct, kw_only=True):
+    """The tensors, files and defects of one saved state."""
+
     tensors: list[Tensor] = field(default_factory=list)
-    """The model's, with distinct names."""
+    """The model's tensors, with distinct names."""
     other_tensors: list[Tensor] = field(default_factory=list)
-    """What the files hold beside the model."""
+    """The tensors that the files hold beside the model's."""
     other_weights: list[Tensor] = field(default_factory=list)
     """Those of `other_tensors` that are weights too, such as an EMA copy, and so must be finite."""
     optimizer: SavedOptimizer | None = None
     """Set if `other_tensors` include an optimizer's state."""
     wrapper: str = ""
-    """What the names in `tensors` start with in the file, such as `state_dict.`."""
+    """The prefix that the names in `tensors` have in the file, such as `state_dict.`."""
     tree: Any = None
-    """For a nested format, all that it holds: see `selection.Tree`."""
+    """For a nested format, all that the file holds, as a `nested.Tree`."""
     checksums: list[Checksum] = field(default_factory=list)
     shadowed: list[Tensor] = field(default_factory=list)
     """Second copies of names that are in `tensors`."""
@@ -62,7 +70,7 @@ class Checkpoint(Struct, kw_only=True):
     """A Keras optimizer's `class_name` and settings, as far as the file states them."""
     components: list[Component] = field(default_factory=list)
     passed_over: list[str] = field(default_factory=list)
-    """Other sets of weights in the folder."""
+    """Other sets of weights in the folder, which were not loaded."""
     part_of: str | None = None
     """If this is a lone shard, the folder that holds the whole model."""
     is_partition: bool = False
@@ -75,7 +83,7 @@ class Checkpoint(Struct, kw_only=True):
 
     @property
     def is_empty(self) -> bool:
-        """Whether there is nothing to judge: no tensor, and no fault either."""
+        """Whether there is nothing to judge: no tensor, and no defect either."""
         return not self.tensors and all(defect.flaw is DefectKind.UNKNOWN_GLOBALS for defect in self.defects)
 
     def absorb(self, other: "Checkpoint") -> None:

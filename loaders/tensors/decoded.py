@@ -13,21 +13,23 @@ from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Box, Shape, Tensor
 
 Decode = Callable[[int, int], NDArray[Any]]
-"""From a first unit and the one past the last, to their elements in C order."""
+"""A function that returns the elements, in C order, of the units from a start up to a stop."""
 
 
 class Decoder(Protocol):
-    """Picklable, and holds descriptors only."""
+    """Describes how to compute a tensor's values. It is picklable, and holds descriptors only."""
 
     @property
     def unit(self) -> int:
         """How many consecutive elements decode together: a row, a block, or 1."""
 
     def open(self, reader: Reader) -> Decode:
-        """Called once by each thread that reads the tensor. `reader` is the decoder's own, for the stored parts."""
+        """Returns the decoding function for one thread. `reader` is the decoder's own, for the stored parts."""
 
 
 class Decoded(Struct, frozen=True, eq=False):
+    """A source whose bytes a `Decoder` computes."""
+
     decoder: Decoder
     dtype: DType
     path: str
@@ -43,11 +45,13 @@ class _DecodingStream:
         self._decode = source.decoder.open(self._reader)
 
     def read_into(self, offset: int, out: Bytes) -> None:
-        elements, unit = out.view(self._source.dtype.storage), self._source.decoder.unit
+        elements = out.view(self._source.dtype.storage)
+        unit = self._source.decoder.unit
         first, skipped = divmod(offset // elements.itemsize, unit)
         if len(elements):
             with np.errstate(all="ignore"):  # a bad scale is for the rules to report
-                values = self._decode(first, first - (-(skipped + len(elements)) // unit))
+                units = (skipped + len(elements) + unit - 1) // unit
+                values = self._decode(first, first + units)
                 elements[:] = values.reshape(-1)[skipped : skipped + len(elements)]
 
     def close(self) -> None:
@@ -57,6 +61,6 @@ class _DecodingStream:
 def decoded_tensor(
     name: str, shape: Shape, decoder: Decoder, path: str, encoding: str | None, dtype: DType = DTYPES["float32"]
 ) -> Tensor:
-    """`encoding` names a quantization, for the report."""
+    """Returns a tensor whose values `decoder` computes. `encoding` names a quantization, for the report."""
     box = Box(Decoded(decoder, dtype, path), 0, shape)
     return Tensor(name, dtype, shape, (box,), path, encoding=encoding)

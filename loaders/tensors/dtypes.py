@@ -24,6 +24,8 @@ class Minifloat(Struct, frozen=True):
 
 
 class DType(Struct, frozen=True, cache_hash=True):
+    """An element type."""
+
     name: str
     bits: int
     kind: Kind
@@ -33,7 +35,7 @@ class DType(Struct, frozen=True, cache_hash=True):
 
     @property
     def itemsize(self) -> int:
-        """Bytes an element once read; 4- and 6-bit elements are unpacked to a byte each."""
+        """The bytes of one element once read; 4- and 6-bit elements are unpacked to a byte each."""
         return (self.bits + 7) // 8
 
     @property
@@ -64,13 +66,13 @@ DTYPES: dict[str, DType] = {
 
 
 def unknown_dtype(name: str) -> DType:
-    """Stands for a type that a file names and tfdebug cannot decode."""
+    """Returns a placeholder for a type that a file names and tfdebug cannot decode."""
     return DType(name, 0, "unknown", "u1")
 
 
 @cache
 def value_table(dtype: DType) -> NDArray[np.float64]:
-    """The value of each bit pattern of a narrow type."""
+    """Returns the value of each bit pattern of a narrow type."""
     codes = np.arange(2**dtype.bits, dtype=f"u{dtype.itemsize}")
     if dtype.minifloat:
         return _decode_minifloat(codes.astype(np.int32), dtype.minifloat)
@@ -79,7 +81,7 @@ def value_table(dtype: DType) -> NDArray[np.float64]:
 
 
 def to_float64(stored: NDArray[Any], dtype: DType) -> NDArray[np.float64]:
-    """The values that `stored` stands for; of complex numbers, their magnitudes."""
+    """Returns the values that `stored` stands for; of complex numbers, their magnitudes."""
     if dtype.is_narrow:
         return value_table(dtype).take(stored.view(f"u{dtype.itemsize}"))
     with np.errstate(invalid="ignore", over="ignore"):

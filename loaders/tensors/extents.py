@@ -1,4 +1,4 @@
-"""Which bytes of which files a range of a tensor is read from."""
+"""Finds which bytes of which files hold a range of a tensor, so that they can be prefetched."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -13,8 +13,13 @@ from tfdebug.loaders.tensors.tensor import Box, Tensor
 
 
 def extents_of(tensor: Tensor, start: int, stop: int) -> Iterator[Extent]:
-    """Exact for values in C order, whole or sharded by rows. What is strided is left out."""
-    for box in tensor.boxes if start < stop else ():
+    """Yields the byte ranges that hold the elements from `start` to `stop`.
+
+    They are exact for values in C order, whole or sharded by rows. What is strided is left out.
+    """
+    if start >= stop:
+        return
+    for box in tensor.boxes:
         if isinstance(box.source, Decoded):
             # A quantized weight's codes and scales mostly run in step with its values.
             for part in _tensors_in(box.source.decoder) if tensor.quantization else ():
@@ -25,11 +30,15 @@ def extents_of(tensor: Tensor, start: int, stop: int) -> Iterator[Extent]:
 
 
 def _elements_within(box: Box, tensor: Tensor, start: int, stop: int) -> tuple[int, int]:
-    corner, count = box.origin[0] if box.origin else 0, prod(box.shape)
+    """Returns the range of the box's elements that covers this range of the tensor's."""
+    first_row = box.origin[0] if box.origin else 0
+    count = prod(box.shape)
     row = prod(tensor.shape[1:]) if len(box.shape) == len(tensor.shape) else 1
-    if (own_row := prod(box.shape[1:])) == row or len(tensor.boxes) == 1:
-        return max(start - corner * row, 0), min(stop - corner * row, count)
-    return max(start // row - corner, 0) * own_row, min((-(-stop // row) - corner) * own_row, count)
+    box_row = prod(box.shape[1:])
+    if box_row == row or len(tensor.boxes) == 1:
+        return max(start - first_row * row, 0), min(stop - first_row * row, count)
+    start_row, stop_row = start // row, (stop + row - 1) // row
+    return max(start_row - first_row, 0) * box_row, min((stop_row - first_row) * box_row, count)
 
 
 def _tensors_in(value: object) -> Iterator[Tensor]:
@@ -41,7 +50,7 @@ def _tensors_in(value: object) -> Iterator[Tensor]:
 
 
 def expecting_all_of(tensors: Sequence[Tensor]) -> AbstractContextManager[object]:
-    """As `expecting`, for a block that reads many small tensors in turn."""
+    """Prefetches remote tensors, for a `with` block that reads many small ones in turn."""
     if not tensors or not is_url(tensors[0].path):
         return nullcontext()
     from tfdebug.loaders.io.remote.remote_file import Plan

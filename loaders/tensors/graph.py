@@ -10,6 +10,8 @@ from tfdebug.loaders.tensors.tensor import Shape
 
 
 class Value(Struct, frozen=True, gc=False):
+    """The shape and element size of a tensor in a graph."""
+
     shape: Shape
     bits: int
 
@@ -23,15 +25,17 @@ class Value(Struct, frozen=True, gc=False):
 
 
 class Operator(Struct, eq=False):
+    """One node of a graph."""
+
     name: str
     kind: str
     inputs: list[str]
-    """An empty name stands for an input that is left out, or that was not recorded."""
+    """The names of its inputs. An empty name stands for an input that is left out, or that was not recorded."""
     outputs: list[str]
     equation: str = ""
-    """Of an Einsum."""
+    """The equation, if it is an Einsum."""
     captured: Sequence[str] = ()
-    """What its subgraphs read, whether from inside or from outside."""
+    """The names that its subgraphs read, whether from inside or from outside."""
     is_call: bool = False
     """Whether it calls one of the model's own functions, which are not expanded."""
 
@@ -40,7 +44,7 @@ class ComputationGraph(Struct, kw_only=True):
     file: StoredFile
     operators: list[Operator] = field(default_factory=list)
     values: dict[str, Value] = field(default_factory=dict)
-    """Those whose shape is known."""
+    """The values whose shape is known, by name."""
     inputs: list[str] = field(default_factory=list)
     outputs: list[str] = field(default_factory=list)
     weights: list[str] = field(default_factory=list)

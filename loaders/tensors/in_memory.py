@@ -16,11 +16,12 @@ from tfdebug.loaders.types import IN_MEMORY
 
 
 def load_arrays(arrays: Mapping[str, Any]) -> Checkpoint:
+    """Returns named arrays or torch tensors as a checkpoint."""
     return Checkpoint(tensors=[describe(str(name), value) for name, value in arrays.items()], components=[Component()])
 
 
 def describe(name: str, value: Any) -> Tensor:
-    """Shares the array's memory wherever its layout allows."""
+    """Returns a `Tensor` for an array or a torch tensor. It shares the memory wherever the layout allows."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         return _describe_torch(name, value, torch)
@@ -34,14 +35,19 @@ def describe(name: str, value: Any) -> Tensor:
 
 
 def describe_array(name: str, array: np.ndarray[Any, Any], dtype: DType, path: str = IN_MEMORY) -> Tensor:
-    """`array` has one item for each element, of the size that `dtype` takes once read."""
+    """Returns a `Tensor` of `dtype` over an array's memory.
+
+    `array` has one item for each element, of the size that `dtype` takes once read.
+    """
     if any(stride < 0 or stride % array.itemsize for stride in array.strides):
         array = array.copy()
     strides = tuple(stride // array.itemsize for stride in array.strides)
-    span = array.size and sum((size - 1) * stride for size, stride in zip(array.shape, strides, strict=True)) + 1
+    last = sum((size - 1) * stride for size, stride in zip(array.shape, strides, strict=True))
+    span = last + 1 if array.size else 0
     items = array.view(f"V{array.itemsize}")
     memory = Memory(as_strided(items, (span,), (array.itemsize,)).view(np.uint8), path)
-    box = Box(memory, 0, array.shape, None, strides_unless_c_order(array.shape, strides), not array.dtype.isnative)
+    box_strides = strides_unless_c_order(array.shape, strides)
+    box = Box(memory, 0, array.shape, strides=box_strides, byteswapped=not array.dtype.isnative)
     return Tensor(name, dtype, array.shape, (box,), path)
 
 

@@ -12,29 +12,36 @@ _KINDS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
 _NOT_NUMBERS = {"S": "text", "U": "text", "M": "datetime", "m": "timedelta"}
 
 _GUESSES = {"V2": "bfloat16", "f1": "float8_e5m2"}
-"""What ml_dtypes' types are saved as. Its other small floats all become `V1`, and cannot be told apart."""
+"""The codes that ml_dtypes' types are saved as. Its other small floats all become `V1`, and cannot be told apart."""
 
 
 class ElementType(Struct, frozen=True):
+    """What a type code says of the elements in a file."""
+
     dtype: DType
     itemsize: int | None = None
-    """Bytes an element in the file, where the code says."""
+    """The bytes of one element in the file, where the code says."""
     byteswapped: bool = False
     guess: str | None = None
-    """For `Tensor.encoding`, where the file does not name the type."""
+    """The text for `Tensor.encoding`, if the file does not name the type and it was guessed."""
 
     @property
     def is_known(self) -> bool:
         return self.dtype.kind != "unknown"
 
     def undecoded(self, name: str, shape: Shape, path: str) -> Tensor:
-        is_pickled = self.dtype.name == "object"
-        reason = "an object array is a pickle, which is never run" if is_pickled else f"unknown dtype {self.dtype.name}"
-        return Tensor(name, self.dtype, shape, (), path, "it holds no numbers" if is_label(self.dtype) else reason)
+        """Returns a tensor of this type that is marked unreadable, with the reason."""
+        if is_label(self.dtype):
+            reason = "it holds no numbers"
+        elif self.dtype.name == "object":
+            reason = "an object array is a pickle, which is never run"
+        else:
+            reason = f"unknown dtype {self.dtype.name}"
+        return Tensor(name, self.dtype, shape, (), path, unreadable=reason)
 
 
 def element_type(code: str) -> ElementType:
-    """Also takes the name of a type that has no code."""
+    """Parses a type code, or the name of a type that has no code."""
     if code in DTYPES:
         return ElementType(DTYPES[code], DTYPES[code].itemsize)
     if not (found := _CODE.fullmatch(code)):
@@ -47,9 +54,13 @@ def element_type(code: str) -> ElementType:
     name = guessed or ("bool" if (kind, size) == ("b", 1) else f"{_KINDS.get(kind)}{8 * size}")
     if name not in DTYPES:
         return ElementType(unknown_dtype(_NOT_NUMBERS.get(kind, kind + digits)), size)
-    return ElementType(DTYPES[name], size, order == ">" and size > 1, guessed and f"{name} (guessed from {kind}{size})")
+    guess = f"{name} (guessed from {kind}{size})" if guessed else None
+    return ElementType(DTYPES[name], size, byteswapped=order == ">" and size > 1, guess=guess)
 
 
 def is_label(dtype: DType) -> bool:
-    """Text and dates cannot be weights, so leaving them unread leaves no gap in a verdict."""
+    """Whether a type holds text or dates.
+
+    These cannot be weights, so leaving them unread leaves no gap in a verdict.
+    """
     return dtype.name in _NOT_NUMBERS.values()

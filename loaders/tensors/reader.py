@@ -13,18 +13,19 @@ from tfdebug.loaders.tensors.dtypes import to_float64
 from tfdebug.loaders.tensors.tensor import Box, Shape, Tensor, c_strides
 
 CACHED_BLOCK_BYTES = 2**19
-"""A plain read of this size is still in the core's cache when a kernel gets to it."""
+"""The size of a plain read, which is still in the core's cache when a kernel gets to it."""
 
 GATHERED_BLOCK_BYTES = 2**23
-"""Strided and sharded data costs a read for each run of bytes, so it is fetched in larger blocks."""
+"""The size of a read of strided or sharded data. It is larger, since each run of bytes costs a system call."""
 
-_PAGE, _CACHE_LINE = 4096, 64
+_PAGE = 4096
+_CACHE_LINE = 64
 _MAX_OPEN_STREAMS = 16
 _FREE_GAP_BYTES = 2**13  # reading over a gap this small costs less than another system call
 
 
 class Reader:
-    """One thread's open streams and reusable buffer."""
+    """Reads tensors for one thread, and keeps its open streams and a reusable buffer."""
 
     def __init__(self, block_bytes: int = CACHED_BLOCK_BYTES, gathered_bytes: int = GATHERED_BLOCK_BYTES) -> None:
         self.block_bytes = block_bytes
@@ -44,36 +45,38 @@ class Reader:
             self._streams.popitem()[1].close()
 
     def block_count(self, tensor: Tensor) -> int:
-        """How many elements of this tensor to read at a time: a power of two."""
+        """Returns how many elements of this tensor to read at a time: a power of two."""
         return (self.block_bytes if tensor.plain_box else self._gathered_bytes) // tensor.dtype.itemsize
 
     def read(self, tensor: Tensor, start: int, stop: int) -> NDArray[Any]:
-        """Elements `start` to `stop` of the flattened tensor, valid until this reader's next read."""
+        """Returns elements `start` to `stop` of the flattened tensor, valid until this reader's next read."""
         box, itemsize = tensor.plain_box, tensor.dtype.itemsize
         out = self._reserve((stop - start) * itemsize, box.offset + start * itemsize if box else 0)
         self.read_into(tensor, start, out)
         return out.view(tensor.dtype.storage)
 
     def blocks(self, tensor: Tensor, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, NDArray[Any]]]:
-        """Successive blocks of stored elements, each with the flat index of its first."""
+        """Yields successive blocks of stored elements, each with the flat index of its first."""
         stop = tensor.count if stop is None else stop
         step = self.block_count(tensor)
         for at in range(start, stop, step):
             yield at, self.read(tensor, at, min(at + step, stop))
 
     def values(self, tensor: Tensor, start: int, stop: int) -> NDArray[np.float64]:
+        """Returns elements `start` to `stop` as float64."""
         return to_float64(self.read(tensor, start, stop), tensor.dtype)
 
     def value_blocks(
         self, tensor: Tensor, start: int = 0, stop: int | None = None
     ) -> Iterator[tuple[int, NDArray[np.float64]]]:
+        """Yields successive blocks as float64, each with the flat index of its first element."""
         step = self.block_bytes // 8
         for at, stored in self.blocks(tensor, start, stop):
             for within in range(0, len(stored), step):
                 yield at + within, to_float64(stored[within : within + step], tensor.dtype)
 
     def read_together(self, tensors: Sequence[Tensor]) -> NDArray[Any]:
-        """Whole tensors of one dtype, end to end. Neighbours in a file share a read."""
+        """Returns whole tensors of one dtype, end to end. Neighbours in a file share a read."""
         dtype = tensors[0].dtype
         sizes = [prod(tensor.shape) * dtype.itemsize for tensor in tensors]
         out = self._reserve(sum(sizes))
@@ -127,7 +130,10 @@ class Reader:
         return stream
 
     def _reserve(self, size: int, file_offset: int = 0) -> Bytes:
-        """Half a page out of step with the file: AMD's copy is 7 times slower when its target is a few bytes ahead."""
+        """Returns `size` bytes of the buffer, half a page out of step with the file.
+
+        AMD's copy is 7 times slower when its target is a few bytes ahead of its source.
+        """
         if size + _PAGE > len(self._buffer):
             self._buffer = np.empty(size + _PAGE, np.uint8)
             self._address = self._buffer.ctypes.data

@@ -13,7 +13,7 @@ from tfdebug.loaders.tensors.dtypes import DType
 Shape = tuple[int, ...]
 
 DAMAGED = "its file is damaged"
-"""A reason for being unreadable that a defect of the checkpoint explains."""
+"""The value of `Tensor.unreadable` when a defect of the checkpoint explains it."""
 
 
 class Box(Struct, frozen=True, gc=False):
@@ -24,17 +24,20 @@ class Box(Struct, frozen=True, gc=False):
 
     source: Source
     offset: int
-    """Of the box's first element, in bytes."""
+    """The position of the box's first element in the source, in bytes."""
     shape: Shape
     origin: Shape | None = None
     """Where the box starts in the tensor; None for the corner."""
     strides: Shape | None = None
-    """In elements, none negative; None for C order."""
+    """The strides in elements, none negative; None for C order."""
     byteswapped: bool = False
 
 
 class Tensor(Struct, frozen=True, gc=False):
-    """Picklable, and holds no values: one box is a plain tensor, and several that tile it are a sharded one."""
+    """Describes a tensor, and where its bytes lie.
+
+    It is picklable, and holds no values. One box is a plain tensor, and several that tile it are a sharded one.
+    """
 
     name: str
     dtype: DType
@@ -49,7 +52,7 @@ class Tensor(Struct, frozen=True, gc=False):
 
     @property
     def quantization(self) -> str | None:
-        """Only a quantization decodes to float32."""
+        """The name of its quantization, if it has one. No other encoding decodes to float32."""
         return self.encoding if self.dtype.name == "float32" else None
 
     @property
@@ -69,7 +72,7 @@ class Tensor(Struct, frozen=True, gc=False):
 
 
 def checked_shape(sizes: Any, path: str, *, is_strides: bool = False) -> Shape:
-    """Sizes from a file. Raises ValueError for impossible ones, and `TfdebugError` for too many."""
+    """Returns sizes from a file as a shape. Raises ValueError for impossible ones, and `TfdebugError` for too many."""
     shape = tuple(sizes)
     if len(shape) > limits.MAX_RANK:
         raise TfdebugError(f"{path}: a tensor has {len(shape)} dimensions, past the limit of {limits.MAX_RANK}")
@@ -81,10 +84,11 @@ def checked_shape(sizes: Any, path: str, *, is_strides: bool = False) -> Shape:
 
 
 def c_strides(shape: Shape) -> Shape:
+    """Returns the strides of C order, in elements."""
     return tuple(prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def strides_unless_c_order(shape: Shape, strides: Shape) -> Shape | None:
-    """What `Box.strides` should hold, so that data in C order takes the fast path."""
+    """Returns the value for `Box.strides`: None for data in C order, which then takes the fast path."""
     in_order = all(size == 1 or got == want for size, got, want in zip(shape, strides, c_strides(shape), strict=True))
     return None if in_order or 0 in shape else strides

@@ -51,18 +51,20 @@ def _with_box(tensor: Tensor, box: Box, shape: Shape, strides: Shape, skipped: i
 
 
 def transposed(tensor: Tensor, axes: Sequence[int] | None = None) -> Tensor:
-    """As `numpy.transpose`."""
-    box, order = _whole_box(tensor), range(len(tensor.shape))[::-1] if axes is None else axes
+    """Returns a view with its axes permuted, as `numpy.transpose` does."""
+    box = _whole_box(tensor)
+    order = range(len(tensor.shape))[::-1] if axes is None else axes
     strides = box.strides or c_strides(box.shape)
     return _with_box(tensor, box, tuple(box.shape[axis] for axis in order), tuple(strides[axis] for axis in order))
 
 
 def reshaped(tensor: Tensor, shape: Shape) -> Tensor:
+    """Returns a view of the same elements, in C order, with another shape."""
     return _with_box(tensor, tensor.plain_box or Box(InOrder(tensor), 0, shape), shape, c_strides(shape))
 
 
 def window(tensor: Tensor, shape: Shape, origin: Shape | None = None) -> Tensor:
-    """The rectangle of this shape at `origin`, or at the corner."""
+    """Returns a view of the rectangle of this shape at `origin`, or at the corner."""
     box = _whole_box(tensor)
     strides = box.strides or c_strides(box.shape)
     skipped = sum(start * stride for start, stride in zip(origin or (), strides, strict=False))
@@ -70,7 +72,7 @@ def window(tensor: Tensor, shape: Shape, origin: Shape | None = None) -> Tensor:
 
 
 def concatenated(parts: Sequence[Tensor], axis: int = 0) -> Tensor:
-    """As `numpy.concatenate`, for parts of one dtype."""
+    """Returns a view that joins parts of one dtype, as `numpy.concatenate` does."""
     boxes, length = [], 0
     for part in parts:
         origin = tuple(length if each == axis else 0 for each in range(len(part.shape)))

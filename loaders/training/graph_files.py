@@ -17,14 +17,15 @@ from tfdebug.loaders.training.recording import is_recording, open_recording, rea
 
 
 def load_graph(path: str, sizes: Mapping[str, int]) -> ComputationGraph:
-    """`sizes` are for an ONNX model's symbolic dimensions."""
+    """Loads the graph in a file or a folder. `sizes` are for an ONNX model's symbolic dimensions."""
     if fs.is_folder(path):
-        path = _graph_in(path)
-    probe = Probe(file := fs.file(path))
+        path = _find_graph(path)
+    file = fs.file(path)
+    probe = Probe(file)
     if probe.name.endswith(".json") and b'"values"' in probe.head:
         if sizes:
             raise TfdebugError(f"{path}: a recorded graph has its real shapes; drop --dim")
-        return _recorded(file)
+        return _load_recorded(file)
     if probe.name.endswith(".onnx") or any(each.name == "onnx" and each.recognises(probe) for each in FORMATS):
         from tfdebug.loaders.formats.onnx.shapes import load_onnx
 
@@ -39,7 +40,7 @@ def _no_graph(path: str) -> TfdebugError:
     )
 
 
-def _graph_in(folder: str) -> str:
+def _find_graph(folder: str) -> str:
     if is_recording(folder):
         found = [dump.path for dump in open_recording(folder).most_relevant_rank.dumps("graph")[-1:]]
     else:
@@ -56,18 +57,18 @@ def _onnx_files(folder: str) -> list[str]:
     return [os.path.join(folder, name) for name in names if name.endswith(".onnx")]
 
 
-def _recorded(file: File) -> ComputationGraph:
+def _load_recorded(file: File) -> ComputationGraph:
     graph = read_graph(file.path)
-    names = {place: value.parameter or f"#{place}" for place, value in enumerate(graph.values)}
+    names = {index: value.parameter or f"#{index}" for index, value in enumerate(graph.values)}
     result = ComputationGraph(file=StoredFile(file, "recorded graph"), no_shapes="autograd keeps no frozen operand")
     try:
         for name, value in zip(names.values(), graph.values, strict=True):
             result.values[name] = Value(checked_shape(value.shape, file.path), DTYPES[value.dtype].bits)
         for each in graph.operators:
-            inputs = ["" if place is None else names[place] for place in each.inputs]
-            outputs = [names[place] for place in each.outputs]
+            inputs = ["" if index is None else names[index] for index in each.inputs]
+            outputs = [names[index] for index in each.outputs]
             result.operators.append(Operator(each.module or each.operator, each.operator, inputs, outputs))
-        result.outputs = [names[place] for place in graph.outputs]
+        result.outputs = [names[index] for index in graph.outputs]
     except (KeyError, ValueError) as error:
         raise TfdebugError(f"{file.path} is damaged: it refers to {error}") from error
     result.weights = [value.parameter for value in graph.values if value.parameter] + graph.unused_parameters

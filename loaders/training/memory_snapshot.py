@@ -19,12 +19,15 @@ from tfdebug.loaders.io.sources import File, read_bytes
 T = TypeVar("T")
 Size = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Frames = Any
-"""The pickle's own list, innermost first. Many entries share one, so it is read only when `frames_of` is asked."""
+"""A stack trace as the pickle's own list, innermost first.
+
+Many entries share one, so it is converted only when `frames_of` is asked.
+"""
 
 FORMAT = "cuda memory snapshot"
 _SIGNATURE = re.compile(rb"(?s)\x80[\x02-\x05].*(\x08(\0\0\0)?segments|\x0a(\0\0\0)?total_size)")
-_DEEPEST_STACK = 1000
-"""Python's own limit on recursion."""
+_MAX_STACK_DEPTH = 1000
+"""The frames that are read of a stack. This is Python's own limit on recursion."""
 _PROGRESS_BYTES = 2**18
 
 
@@ -35,6 +38,8 @@ class Frame(Struct):
 
 
 class Block(Struct):
+    """A part of a segment, allocated or free."""
+
     size: Size
     state: str
     requested_size: Size | None = None
@@ -54,6 +59,8 @@ class Block(Struct):
 
 
 class Segment(Struct):
+    """Memory that the caching allocator has reserved from CUDA."""
+
     address: Size
     total_size: Size
     blocks: Any
@@ -83,39 +90,46 @@ class Annotation(Struct):
 
 
 class DeviceSnapshot(Struct):
+    """The segments and the history of one device."""
+
     segments: list[Segment] = field(default_factory=list)
     entries: list[Entry] = field(default_factory=list)
     annotations: list[Annotation] = field(default_factory=list)
 
 
 class SnapshotMachine(Machine):
-    """Most of a snapshot's opcodes refer to a frame or a key seen before. They make no object, and are not counted."""
+    """The pickle reader for snapshots, which reports its progress.
+
+    Most of a snapshot's opcodes refer to a frame or a key seen before. They make no object, and are not counted.
+    """
 
     def __init__(self, path: str, advance: Callable[[int], None]) -> None:
         """`advance` is told how many more bytes were read."""
         super().__init__(path)
-        self._most_opcodes, self._advance = limits.MAX_SNAPSHOT_OPCODES, advance
+        self._most_opcodes = limits.MAX_SNAPSHOT_OPCODES
+        self._advance = advance
 
     def _operations(self, file: IO[bytes]) -> Iterator[Operation]:
-        push, memo, told = self._stack.append, self._memo, 0
+        push, memo = self._stack.append, self._memo
+        reported = 0
         for operation in pickletools.genops(file):
-            opcode, argument, place = operation
+            opcode, argument, position = operation
             if opcode.name in REFERENCES:
                 push(memo[argument])  # type: ignore[index]
                 continue
-            if place and place - told > _PROGRESS_BYTES:
-                self._advance(place - told)
-                told = place
+            if position and position - reported > _PROGRESS_BYTES:
+                self._advance(position - reported)
+                reported = position
             yield operation
 
 
 def is_snapshot(name: str, head: bytes) -> bool:
-    """What has a snapshot's suffix and is no pickle at all is a damaged one."""
+    """Whether a file is a snapshot. One that has a snapshot's suffix and is no pickle at all is a damaged one."""
     return bool(_SIGNATURE.match(head)) or (name.endswith(".pickle") and not head.startswith((b"\x80", b"PK")))
 
 
 def load_snapshot(file: File, machine: SnapshotMachine) -> dict[int, DeviceSnapshot]:
-    """By device, leaving out those that were not used."""
+    """Returns the snapshot of each device that was used."""
     if file.size > limits.MAX_PICKLE_BYTES:
         raise TfdebugError(
             f"{file.path}: it is past the limit of {limits.MAX_PICKLE_BYTES:,} bytes for a pickle; "
@@ -126,7 +140,8 @@ def load_snapshot(file: File, machine: SnapshotMachine) -> dict[int, DeviceSnaps
     top = {"segments": top} if isinstance(top, list) else top  # as `memory_snapshot()` returns it
     if not isinstance(top, dict) or "segments" not in top:
         raise DamagedFileError("it holds no segments")
-    lists, devices = _Lists(file.path), defaultdict[int, DeviceSnapshot](DeviceSnapshot)
+    lists = _ListConverter(file.path)
+    devices: dict[int, DeviceSnapshot] = defaultdict(DeviceSnapshot)
     for segment in lists.typed(top["segments"], list[Segment]):
         segment.blocks = lists.typed(segment.blocks, list[Block])
         if sum(block.size for block in segment.blocks) != segment.total_size:
@@ -148,12 +163,18 @@ def load_snapshot(file: File, machine: SnapshotMachine) -> dict[int, DeviceSnaps
 
 
 def frames_of(frames: Frames) -> Iterator[Frame]:
-    for frame in _typed(frames[:_DEEPEST_STACK] if isinstance(frames, list) else frames or [], list[Frame]):
+    """Yields the frames of a stack trace, innermost first."""
+    if isinstance(frames, list):
+        frames = frames[:_MAX_STACK_DEPTH]
+    for frame in _typed(frames or [], list[Frame]):
         yield Frame(frame.filename[-limits.MAX_NAME_LENGTH :], frame.line, frame.name[: limits.MAX_NAME_LENGTH])
 
 
-class _Lists:
-    """Counts what it converts, since a small pickle can name one long list any number of times."""
+class _ListConverter:
+    """Converts a snapshot's lists to typed ones, up to a limit on their items.
+
+    A small pickle can name one long list any number of times.
+    """
 
     def __init__(self, path: str) -> None:
         self._path, self._count = path, 0

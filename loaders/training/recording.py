@@ -29,11 +29,15 @@ Record = TypeVar("Record")
 
 
 class Dump(Struct, frozen=True):
+    """A file of tensors that were saved at a step."""
+
     step: int
     path: str
 
 
 class RecordedAttempt(Struct, frozen=True):
+    """What one start of the job recorded."""
+
     folder: str
     facts: Attempt
     fault: FirstFault | None
@@ -42,24 +46,29 @@ class RecordedAttempt(Struct, frozen=True):
 
 
 class RankRecording(Struct, frozen=True):
-    """One process's record. As in a log, what a resume went back over is left out; `attempts` still has it."""
+    """What one rank recorded. As in a log, what a resume went back over is left out; `attempts` still has it."""
 
     rank: int
     folder: str
     metrics: str | None
-    """A path for `load_log`; None until a step has been recorded."""
+    """The path of its log, for `load_log`; None until a step has been recorded."""
     attempts: list[RecordedAttempt]
 
     @property
     def first_fault(self) -> FirstFault | None:
-        return next((a.fault for a in self.attempts if a.fault and a.fault.step < a.replaced_from), None)
+        """The first NaN or Inf that no resume went back over."""
+        for attempt in self.attempts:
+            if attempt.fault and attempt.fault.step < attempt.replaced_from:
+                return attempt.fault
+        return None
 
     @property
     def gaps(self) -> list[str]:
-        """Why some of what was asked for is not there."""
+        """The reasons why some of what was asked for is not there."""
         return list(dict.fromkeys(gap for attempt in self.attempts for gap in attempt.facts.gaps))
 
     def dumps(self, kind: DumpKind) -> list[Dump]:
+        """Returns the dumps of one kind, in the order of their steps."""
         return [
             Dump(step, path)
             for attempt in self.attempts
@@ -68,7 +77,7 @@ class RankRecording(Struct, frozen=True):
         ]
 
     def summaries(self, kind: SummaryKind) -> Iterator[StepSummaries]:
-        """In the order of their steps."""
+        """Yields the summaries of one kind, in the order of their steps."""
         for attempt in self.attempts:
             for row in _read_summaries(os.path.join(attempt.folder, layout.SUMMARIES)):
                 if row.kind == kind and row.step < attempt.replaced_from:
@@ -76,9 +85,11 @@ class RankRecording(Struct, frozen=True):
 
 
 class Recording(Struct, frozen=True):
+    """What all the ranks of a job recorded."""
+
     folder: str
     ranks: list[RankRecording]
-    """In the order of their ranks; empty if the job ended before it recorded anything."""
+    """The ranks in order; empty if the job ended before it recorded anything."""
 
     @property
     def most_relevant_rank(self) -> RankRecording:
@@ -86,14 +97,15 @@ class Recording(Struct, frozen=True):
         if not self.ranks:
             raise TfdebugError(f"{self.folder}: the recording holds no step")
 
-        def earliness(rank: RankRecording) -> tuple[float, bool]:
-            return (fault.step, fault.kind == "gradient") if (fault := rank.first_fault) else (math.inf, True)
+        def fault_order(rank: RankRecording) -> tuple[float, bool]:
+            fault = rank.first_fault
+            return (fault.step, fault.kind == "gradient") if fault else (math.inf, True)
 
-        return min(self.ranks, key=earliness)
+        return min(self.ranks, key=fault_order)
 
 
 def is_recording(folder: str) -> bool:
-    """True also for one that is too new to open."""
+    """Whether a folder is a recording, even one that is too new to open."""
     try:
         return _read(os.path.join(folder, layout.MANIFEST), Manifest).format == layout.FORMAT
     except TfdebugError:
@@ -101,13 +113,14 @@ def is_recording(folder: str) -> bool:
 
 
 def open_recording(folder: str) -> Recording:
-    """`folder` is the top folder, or one rank's."""
+    """Opens a recording, given its top folder or one rank's."""
     if (rank := read_manifest(folder).rank) is not None:
         return Recording(folder, [_open_rank(rank, folder)])
     return Recording(folder, [_open_rank(rank, path) for rank, path in numbered(folder, layout.RANK_PREFIX)])
 
 
 def read_manifest(folder: str) -> Manifest:
+    """Returns a folder's manifest, or raises an error if it is not tfdebug's or is too new."""
     manifest = _read(os.path.join(folder, layout.MANIFEST), Manifest)
     if manifest.format != layout.FORMAT:
         raise TfdebugError(f"{folder}: its {layout.MANIFEST} is not tfdebug's")
@@ -124,7 +137,10 @@ def read_graph(path: str) -> Graph:
 
 
 def numbered(folder: str, prefix: str) -> list[tuple[int, str]]:
-    """The entries named by `prefix` and a number, in order. A file that is being written starts with a dot."""
+    """Returns the number and path of each entry that is named by `prefix` and a number, in order.
+
+    A file that is being written starts with a dot, and so is left out.
+    """
     pattern = re.compile(re.escape(prefix) + r"([0-9]{1,15})(\.safetensors|\.h5|\.json)?")
     try:
         names = fs.names(folder)
@@ -136,11 +152,14 @@ def numbered(folder: str, prefix: str) -> list[tuple[int, str]]:
 
 
 def _open_rank(rank: int, folder: str) -> RankRecording:
-    attempts, replaced_from = list[RecordedAttempt](), math.inf
+    attempts: list[RecordedAttempt] = []
+    replaced_from = math.inf
     for _, path in reversed(numbered(folder, layout.ATTEMPT_PREFIX)):
-        if not fs.exists(facts_path := os.path.join(path, layout.ATTEMPT)):  # killed as it began
+        facts_path = os.path.join(path, layout.ATTEMPT)
+        if not fs.exists(facts_path):  # killed as it began
             continue
-        facts, fault_path = _read(facts_path, Attempt), os.path.join(path, layout.FAULT)
+        facts = _read(facts_path, Attempt)
+        fault_path = os.path.join(path, layout.FAULT)
         fault = _read(fault_path, FirstFault) if fs.exists(fault_path) else None
         attempts.append(RecordedAttempt(path, facts, fault, replaced_from))
         replaced_from = min(replaced_from, facts.first_step)

@@ -7,7 +7,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-FORMAT, VERSION = "tfdebug-recording", 1
+FORMAT = "tfdebug-recording"
+VERSION = 1
 
 MANIFEST = "recording.json"
 METRICS = "metrics.jsonl"
@@ -20,14 +21,16 @@ DumpKind = Literal["gradients", "weights", "activations", "attention", "input-gr
 SummaryKind = Literal["gradients", "activations"]
 
 ORDER_KEY = "order"
-"""In a dump's metadata: a JSON list of its tensors' names, in the order in which they were taken."""
+"""The key, in a dump's metadata, of a JSON list of its tensors' names in the order in which they were taken."""
 
 
 class Manifest(Struct, omit_defaults=True):
+    """Marks a folder as a recording."""
+
     format: str
     version: int
     rank: int | None = None
-    """None in the top folder."""
+    """The rank whose folder this is; None in the top folder."""
 
 
 class Attempt(Struct):
@@ -42,7 +45,10 @@ class Attempt(Struct):
 
 
 class TensorSummary(Struct, omit_defaults=True, gc=False):
-    """`l2`, `mean` and `max_abs` are of the finite values. Gradients have had the loss scale taken out."""
+    """The statistics of one tensor at one step.
+
+    `l2`, `mean` and `max_abs` are of the finite values. Gradients have had the loss scale taken out.
+    """
 
     name: str
     dtype: str
@@ -51,18 +57,20 @@ class TensorSummary(Struct, omit_defaults=True, gc=False):
     inf: int = 0
     zeros: int = 0
     first_non_finite: int | None = None
-    """A flat index."""
+    """The flat index of the first NaN or Inf."""
     l2: float | None = None
     mean: float | None = None
     max_abs: float | None = None
 
 
 class StepSummaries(Struct, omit_defaults=True):
+    """The statistics of the gradients or the activations at one step."""
+
     step: int
     kind: str
     """A SummaryKind; a reader passes over the kinds of later releases."""
     tensors: list[TensorSummary]
-    """Activations are in the order of execution, and gradients in the model's order."""
+    """The summaries: activations in the order of execution, and gradients in the model's order."""
 
 
 class FirstFault(Struct):
@@ -70,22 +78,28 @@ class FirstFault(Struct):
 
     step: int
     kind: Literal["weight", "input", "output", "loss", "gradient"]
-    """An `input` of the model, or the `output` of a module."""
+    """Where it was seen. An `input` is the model's, and an `output` a module's."""
     name: str
-    """Of the parameter, the argument or the module; "loss" for the loss."""
+    """The name of the parameter, the argument or the module; "loss" for the loss."""
     nan: int | None
     inf: int | None
-    """None for an input or an output on an accelerator, where counting would hold up every step."""
+    """The count of Inf.
+
+    It and `nan` are None for an input or an output on an accelerator, where counting would hold up every step.
+    """
     count: int
-    """The tensor's elements."""
+    """The number of the tensor's elements."""
     bad_gradients: int = 0
     """How many of that step's gradients held NaN or Inf."""
 
     @property
     def place(self) -> str:
-        """As in `the output of layers.3`."""
-        of = "of " if self.kind in ("output", "gradient") else ""
-        return "the loss" if self.kind == "loss" else f"the {self.kind} {of}{self.name}"
+        """Where it was seen, as a phrase such as `the output of layers.3`."""
+        if self.kind == "loss":
+            return "the loss"
+        if self.kind in ("output", "gradient"):
+            return f"the {self.kind} of {self.name}"
+        return f"the {self.kind} {self.name}"
 
 
 class GraphValue(Struct, omit_defaults=True):
@@ -97,16 +111,18 @@ class GraphValue(Struct, omit_defaults=True):
 
 
 class GraphOperator(Struct):
+    """One node of autograd's graph."""
+
     operator: str
-    """As autograd names it, such as `Addmm`."""
+    """The operator's name in autograd, such as `Addmm`."""
     module: str
     inputs: list[int | None]
-    """None for a tensor that needs no gradient, of which autograd keeps no record."""
+    """Indices of its inputs. None for a tensor that needs no gradient, of which autograd keeps no record."""
     outputs: list[int]
 
 
 class Graph(Struct):
-    """One forward pass. Operators are in the order of execution; each number is a place in `values`."""
+    """One forward pass. Operators are in the order of execution; each number is an index into `values`."""
 
     values: list[GraphValue]
     operators: list[GraphOperator]

@@ -18,7 +18,7 @@ _LOOPBACK = "127.0.0.1"
 
 @contextmanager
 def local_cluster(threads: int) -> Iterator[Callable[[], str]]:
-    """Starts it, and gives a function that waits for its address."""
+    """Starts the cluster, gives a function that waits for its address, and stops it when the block ends."""
     folder = tempfile.mkdtemp(prefix="tfdebug-cluster-")
     process = posix.start_python(f"from {__name__} import serve; serve({threads}, {folder!r})")
 

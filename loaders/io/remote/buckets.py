@@ -5,22 +5,27 @@ from datetime import datetime
 from typing import Any
 
 from tfdebug.loaders.io.remote import retries
-from tfdebug.loaders.io.remote.store import FOLDER, Entry, Listing, library, plain_faults
+from tfdebug.loaders.io.remote.store import FOLDER, Entry, Listing, as_remote_errors, library
 from tfdebug.loaders.io.remote.web import USUAL_NAMES
 from tfdebug.loaders.io.urls import Secret, is_given
 
 
 class FsspecStore:
-    """Finds and lists. Folders are remembered a layer above, so fsspec's own memory of them is turned off."""
+    """The base of stores that find and list through fsspec.
+
+    `filesystem` caches listings, so fsspec's own cache is turned off.
+    """
 
     def __init__(self) -> None:
         self._client: Any = None
         self._lock = threading.Lock()
 
     def connect(self, path: str) -> Any:
+        """Creates the fsspec file system."""
         raise NotImplementedError
 
     def client(self, path: str) -> Any:
+        """Returns the fsspec file system, and connects on first use."""
         with self._lock:
             self._client = self._client or self.connect(path)
             return self._client
@@ -29,14 +34,14 @@ class FsspecStore:
         self._client = None
 
     def find(self, path: str, secret: Secret) -> Entry | None:
-        with plain_faults(path):
+        with as_remote_errors(path):
             try:
                 return entry_of(self.client(path).info(path))
             except FileNotFoundError:
                 return None
 
     def list(self, folder: str, secret: Secret) -> Listing:
-        with plain_faults(folder):
+        with as_remote_errors(folder):
             try:
                 found = self.client(folder).ls(folder, detail=True)
             except FileNotFoundError:
@@ -47,6 +52,7 @@ class FsspecStore:
 
 
 def entry_of(info: dict[str, Any]) -> Entry:
+    """Converts what fsspec says of a path to an `Entry`."""
     if info["type"] == "directory":
         return FOLDER
     modified = info.get("LastModified") or info.get("mtime")
@@ -64,14 +70,19 @@ class S3(FsspecStore):
             "retries": {"total_max_attempts": 1},
         }
         s3fs = library("s3fs", path)
-        own = library("fsspec.config", path).conf.get("s3", {}).get("config_kwargs", {})
-        client = s3fs.S3FileSystem(config_kwargs=settings | own, use_listings_cache=False, skip_instance_cache=True)
+        user_settings = library("fsspec.config", path).conf.get("s3", {}).get("config_kwargs", {})
+        client = s3fs.S3FileSystem(
+            config_kwargs=settings | user_settings, use_listings_cache=False, skip_instance_cache=True
+        )
         client.retries = 1
         client.connect()  # once, where each thread would otherwise race to
         return client
 
     def find(self, path: str, secret: Secret) -> Entry | None:
-        """Without the right to list a folder, S3 answers 403 for what is merely absent from it, such as a config."""
+        """Returns the entry at `path`, or None.
+
+        Without the right to list a folder, S3 answers 403 for what is merely absent from it, such as a config.
+        """
         try:
             return super().find(path, secret)
         except retries.RefusedError:
@@ -88,7 +99,10 @@ class S3(FsspecStore):
         return True
 
     def read(self, path: str, secret: Secret, entry: Entry, start: int, stop: int) -> bytes:
-        """s3fs's own `cat_file` hides which version of the object answered, and whether the range was honoured."""
+        """Reads a byte range through the S3 client.
+
+        s3fs's own `cat_file` hides which version of the object answered, and whether the range was honoured.
+        """
 
         async def get() -> bytes:
             bucket, _, key = path.removeprefix("s3://").partition("/")
@@ -103,7 +117,7 @@ class S3(FsspecStore):
             finally:
                 answer["Body"].close()
 
-        with plain_faults(path):
+        with as_remote_errors(path):
             client = self.client(path)
             data: bytes = library("fsspec.asyn", path).sync(client.loop, get)
         return data
@@ -115,8 +129,8 @@ class GoogleStorage(FsspecStore):
         return library("gcsfs", path).GCSFileSystem(**options, skip_instance_cache=True)
 
     def read(self, path: str, secret: Secret, entry: Entry, start: int, stop: int) -> bytes:
-        """gcsfs does not say which generation answered, so it is asked afterwards."""
-        with plain_faults(path):
+        """Reads a byte range, and then checks the generation, since gcsfs does not say which one answered."""
+        with as_remote_errors(path):
             data: bytes = self.client(path).cat_file(path, start=start, end=stop)
         if self.find(path, secret) != entry:
             raise retries.changed(path)

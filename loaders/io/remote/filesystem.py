@@ -1,4 +1,4 @@
-"""Any store as a `FileSystem`. It remembers what it was told, so that a walk asks once for each folder."""
+"""Any store as a `FileSystem`. It caches entries and listings, so that a walk asks once for each folder."""
 
 import errno
 import io
@@ -18,10 +18,11 @@ class _Remote:
     def __init__(self) -> None:
         self._entries: dict[str, Entry | None] = {}
         self._listings: dict[str, Listing] = {}
-        self._visit = os.urandom(8)
+        self._command_id = os.urandom(8)
 
     def forget(self) -> None:
-        self._entries, self._listings, self._visit = {}, {}, os.urandom(8)
+        self._entries, self._listings = {}, {}
+        self._command_id = os.urandom(8)
         remote_file.forget()
         for each in store.opened:
             each.forget()
@@ -54,7 +55,7 @@ class _Remote:
             raise TfdebugError.from_os_error(path, error) from None
         if entry.is_folder:
             raise TfdebugError(f"{path}: not a regular file")
-        return RemoteFile(path, entry, urls.secret_of(path), self._visit)
+        return RemoteFile(path, entry, urls.secret_of(path), self._command_id)
 
     def open(self, path: str) -> BinaryIO:
         self._require(path)
@@ -67,9 +68,11 @@ class _Remote:
         return entry
 
     def _find(self, path: str) -> Entry | None:
-        path, entries = path.rstrip("/"), self._entries
+        path = path.rstrip("/")
+        entries = self._entries
         if path not in entries:
-            secret, (parent, name) = urls.secret_of(path), os.path.split(path)
+            secret = urls.secret_of(path)
+            parent, name = os.path.split(path)
             listing = self._listings.get(parent)
             if listing and listing.entries.get(name):
                 entries[path] = listing.entries[name]
@@ -80,14 +83,15 @@ class _Remote:
         return entries[path]
 
     def _rules_out(self, listing: Listing, name: str, path: str) -> bool:
-        """An index page may leave out hidden files."""
+        """Whether a listing proves that `name` is absent. An index page may leave out hidden files."""
         return listing.is_whole and name not in listing.entries and not name.startswith(".") and not urls.is_given(path)
 
     def _is_known_file(self, path: str) -> bool:
         return (entry := self._entries.get(path)) is not None and not entry.is_folder
 
     def _list(self, folder: str) -> Listing:
-        folder, listings = folder.rstrip("/"), self._listings
+        folder = folder.rstrip("/")
+        listings = self._listings
         if self._is_known_file(folder):
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), folder)
         if folder not in listings:
@@ -105,4 +109,4 @@ class _Remote:
 
 
 REMOTE = _Remote()
-urls.on_leaving.append(REMOTE.forget)
+urls.cleanup_callbacks.append(REMOTE.forget)

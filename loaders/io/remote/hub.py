@@ -7,13 +7,16 @@ from msgspec import structs
 from tfdebug.loaders.errors import RemoteError
 from tfdebug.loaders.io.remote import retries
 from tfdebug.loaders.io.remote.buckets import FsspecStore
-from tfdebug.loaders.io.remote.store import Entry, Listing, library, plain_faults, status_of
+from tfdebug.loaders.io.remote.store import Entry, Listing, as_remote_errors, library, status_of
 from tfdebug.loaders.io.remote.web import check_range, range_headers
 from tfdebug.loaders.io.urls import Secret
 
 
 class Hub(FsspecStore):
-    """A file's version is its repository's commit. That is what is read, so a push cannot change a file midway."""
+    """The store for `hf://` URLs.
+
+    A file's version is its repository's commit. That commit is what is read, so a push cannot change a file midway.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -29,16 +32,18 @@ class Hub(FsspecStore):
     def find(self, path: str, secret: Secret) -> Entry | None:
         if (pinned := self._pin(path)) is None:
             return None
-        return _at(super().find(pinned[0], secret), pinned[1])
+        return _with_commit(super().find(pinned[0], secret), pinned[1])
 
     def list(self, folder: str, secret: Secret) -> Listing:
         if (pinned := self._pin(folder)) is None:
             return Listing({})
-        return Listing({name: _at(each, pinned[1]) for name, each in super().list(pinned[0], secret).entries.items()})
+        return Listing(
+            {name: _with_commit(each, pinned[1]) for name, each in super().list(pinned[0], secret).entries.items()}
+        )
 
     def read(self, path: str, secret: Secret, entry: Entry, start: int, stop: int) -> bytes:
         hub = library("huggingface_hub", path)
-        with plain_faults(path):
+        with as_remote_errors(path):
             place = self.client(path).resolve_path(path)
             url = hub.hf_hub_url(place.repo_id, place.path_in_repo, repo_type=place.repo_type, revision=entry.version)
             headers = library("huggingface_hub.utils", path).build_hf_headers() | range_headers(start, stop)
@@ -48,16 +53,16 @@ class Hub(FsspecStore):
                 return b"".join(answer.iter_raw())
 
     def _pin(self, path: str) -> tuple[str, str] | None:
-        """The same path at a commit, and that commit."""
+        """Returns the same path at a fixed commit, and that commit. None if there is no such repository."""
         if path.count("/") < 3:
             raise RemoteError(f"{path}: name a repository as hf://org/model, or hf://org/model@revision")
-        with plain_faults(path):
+        with as_remote_errors(path):
             try:
                 place = self.client(path).resolve_path(path)
                 commit = self._commit_of(place, path)
             except Exception as error:
                 if "Gated" in type(error.__cause__ or error).__name__:
-                    raise retries.of_status(path, 403) from None
+                    raise retries.error_for_status(path, 403) from None
                 if isinstance(error, FileNotFoundError) or status_of(error) == 404:
                     return None
                 raise
@@ -71,5 +76,5 @@ class Hub(FsspecStore):
         return self._commits[key]
 
 
-def _at(entry: Entry | None, commit: str) -> Entry | None:
+def _with_commit(entry: Entry | None, commit: str) -> Entry | None:
     return entry if entry is None or entry.is_folder else structs.replace(entry, version=commit)

@@ -16,16 +16,17 @@ from tfdebug.loaders.io.sources import Bytes, Source, Stream
 from tfdebug.loaders.io.urls import Secret
 
 REQUEST_BYTES = 2**22
-MOST_PLANNED_BYTES = REQUESTS_AT_ONCE * REQUEST_BYTES
-"""Fetched and not yet read. A thread that outruns the plan adds one request of its own."""
+MAX_PLANNED_BYTES = REQUESTS_AT_ONCE * REQUEST_BYTES
+"""The bytes that may be fetched and not yet read. A thread that outruns the plan adds one request of its own."""
 
-MOST_WINDOW_BYTES = 2**26
+MAX_WINDOW_BYTES = 2**26
+"""The size of the cache for reads that no plan foresaw."""
 
 _FREE_GAP_BYTES = 2**12  # such as the header between two members of a zip
-_LEAST_CHARGE = 2**18  # so that tiny requests do not queue without end
+_MIN_REQUEST_COST = 2**18  # so that tiny requests do not queue without end
 _FIRST_WINDOW_BYTES = 2**14
 _STRIDE_BYTES = 2**16  # a read this close after a window continues it, as the rows of a transposed matrix do
-_MOST_WINDOWS = 256
+_MAX_WINDOWS = 256
 
 Extent = tuple[Source, int, int]
 """A source, and the start and the stop of some of its bytes."""
@@ -37,10 +38,13 @@ class RemoteFile(Struct, frozen=True, cache_hash=True):
     path: str
     entry: Entry
     secret: Secret
-    """Travels with it to another process. Its repr shows nothing."""
-    visit: bytes
-    """Differs from one command to the next. A worker outlives them, and must not answer from what it kept of an
-    earlier one: the object may since have been refused, or changed on a server that gives no version."""
+    """The credentials, which travel with the file to another process. Their repr shows nothing."""
+    command_id: bytes
+    """A token that differs from one command to the next.
+
+    A worker outlives commands, and must not answer from what it cached for an earlier one: the object may since have
+    been refused, or changed on a server that gives no version.
+    """
     sequential: bool = False
 
     @property
@@ -54,7 +58,8 @@ class RemoteFile(Struct, frozen=True, cache_hash=True):
         pass
 
     def read_into(self, offset: int, out: Bytes) -> None:
-        stop, unfilled = offset + len(out), out.data
+        stop = offset + len(out)
+        unfilled = out.data
         if stop > self.size and len(out):
             raise TfdebugError(f"{self.path}: the file ends before byte {stop:,}")
         while offset < stop:
@@ -63,6 +68,8 @@ class RemoteFile(Struct, frozen=True, cache_hash=True):
             unfilled, offset = unfilled[len(data) :], offset + len(data)
 
     def fetch(self, start: int, stop: int) -> bytes:
+        """Requests a byte range from the store, with retries and without the cache."""
+
         def request() -> bytes:
             data = store_of(self.path, self.secret).read(self.path, self.secret, self.entry, start, stop)
             if len(data) != stop - start:
@@ -72,37 +79,41 @@ class RemoteFile(Struct, frozen=True, cache_hash=True):
         return retries.with_retries(request)
 
     def check_unchanged(self) -> None:
-        """Every read checks the version, so one more tells."""
+        """Raises an error if the object has changed. Every read checks the version, so one byte is enough."""
         if self.size:
             self.fetch(0, 1)
 
 
 class _Request:
+    """One ranged request of a plan, which may serve several steps."""
+
     __slots__ = ("answer", "file", "first_step", "last_step", "start", "stop", "unread")
 
     def __init__(self, file: RemoteFile, start: int, step: int) -> None:
-        self.file, self.start, self.stop, self.unread = file, start, start, 0
+        self.file = file
+        self.start = self.stop = start
+        self.unread = 0
         self.first_step = self.last_step = step
         self.answer: Future[bytes] | None = None
 
     @property
-    def charge(self) -> int:
-        return max(self.stop - self.start, _LEAST_CHARGE)
+    def cost(self) -> int:
+        return max(self.stop - self.start, _MIN_REQUEST_COST)
 
 
 class Plan:
-    """The extents that each of a series of steps will read. A wrong plan costs time, and changes no byte."""
+    """Prefetches the extents that each of a series of steps will read. A wrong plan costs time, and changes no byte."""
 
     def __init__(self, steps: Iterable[Iterable[Extent]]) -> None:
         self._cells: dict[tuple[RemoteFile, int], list[_Request]] = defaultdict(list)  # none crosses a cell's edge
         self._waiting: deque[_Request] = deque()
         self._begun: set[_Request] = set()
-        self._held = self._steps_done = self._planned = 0
+        self._held_bytes = self._steps_done = self._planned_bytes = 0
         self._planned_before: list[int] = []
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(REQUESTS_AT_ONCE)
         for step, extents in enumerate(steps):
-            self._planned_before.append(self._planned)
+            self._planned_before.append(self._planned_bytes)
             for source, start, stop in extents:
                 if isinstance(source, RemoteFile):
                     self._add(source, max(start, 0), min(stop, source.size), step)
@@ -110,7 +121,7 @@ class Plan:
     def __enter__(self) -> Self:
         _plans.append(self)
         with self._lock:
-            self._top_up()
+            self._start_waiting_requests()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -122,18 +133,19 @@ class Plan:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def finish_step(self) -> None:
-        """Lets go of what the steps so far did not read after all."""
+        """Ends a step, and frees what was fetched for the steps so far but never read."""
         with self._lock:
             self._steps_done += 1
             for request in [each for each in self._begun if each.last_step < self._steps_done]:
                 self._drop(request)
-            self._top_up()
+            self._start_waiting_requests()
 
     def take(self, file: RemoteFile, start: int, stop: int) -> memoryview | None:
-        """The first of these bytes, if they are planned."""
+        """Returns the first part of this byte range if it is planned, and else None."""
         with self._lock:
             cell = self._cells.get((file, start // REQUEST_BYTES), ())
-            if (request := next((each for each in cell if each.start <= start < each.stop), None)) is None:
+            request = next((each for each in cell if each.start <= start < each.stop), None)
+            if request is None:
                 return None
             answer = request.answer or self._begin(request)
         try:
@@ -144,7 +156,7 @@ class Plan:
             request.unread -= len(data)
             if request.unread <= 0 and request in self._begun:
                 self._drop(request)
-                self._top_up()
+                self._start_waiting_requests()
         return data
 
     def _add(self, file: RemoteFile, start: int, stop: int, step: int) -> None:
@@ -157,16 +169,19 @@ class Plan:
             request = cell[-1]
             request.stop, request.last_step = max(request.stop, end), step
             request.unread += end - start
-            self._planned += end - start
+            self._planned_bytes += end - start
             start = end
 
     def _can_extend(self, request: _Request, start: int) -> bool:
-        """Not if it would be held for long, between its first reader and this one."""
-        is_recent = self._planned - self._planned_before[request.first_step] <= MOST_PLANNED_BYTES // 2
+        """Whether a request can also cover the bytes from `start`.
+
+        It cannot if it would be held for long, between its first reader and this one.
+        """
+        is_recent = self._planned_bytes - self._planned_before[request.first_step] <= MAX_PLANNED_BYTES // 2
         return is_recent and request.start <= start <= request.stop + _FREE_GAP_BYTES
 
-    def _top_up(self) -> None:
-        while self._waiting and self._held < MOST_PLANNED_BYTES:
+    def _start_waiting_requests(self) -> None:
+        while self._waiting and self._held_bytes < MAX_PLANNED_BYTES:
             request = self._waiting.popleft()
             if request.answer is None and request.unread > 0 and request.last_step >= self._steps_done:
                 self._begin(request)
@@ -174,17 +189,19 @@ class Plan:
     def _begin(self, request: _Request) -> Future[bytes]:
         request.answer = self._threads.submit(request.file.fetch, request.start, request.stop)
         self._begun.add(request)
-        self._held += request.charge
+        self._held_bytes += request.cost
         return request.answer
 
     def _drop(self, request: _Request) -> None:
         self._begun.remove(request)
         self._cells[request.file, request.start // REQUEST_BYTES].remove(request)
-        self._held -= request.charge
+        self._held_bytes -= request.cost
         request.answer, request.unread = None, 0
 
 
 class _Window(NamedTuple):
+    """Cached bytes from a read that no plan foresaw."""
+
     file: RemoteFile
     start: int
     stop: int
@@ -197,7 +214,7 @@ _windows_lock = threading.Lock()
 
 
 def bytes_from(file: RemoteFile, start: int, stop: int) -> memoryview:
-    """At least one byte from `start`, and none from `stop`."""
+    """Returns at least one byte of the range from `start` to `stop`, from a plan, the cache or a new request."""
     for plan in _plans[::-1]:
         if (data := plan.take(file, start, stop)) is not None:
             return data
@@ -206,18 +223,21 @@ def bytes_from(file: RemoteFile, start: int, stop: int) -> memoryview:
     window = next((each for each in near if start < each.stop), None)
     if window is None:
         grown = 2 * max((len(each.data) for each in near), default=0)
-        end = min(start + min(max(stop - start, grown, _FIRST_WINDOW_BYTES), 2 * REQUEST_BYTES), file.size)
-        _keep(window := _Window(file, start, end, file.fetch(start, end)))
+        size = min(max(stop - start, grown, _FIRST_WINDOW_BYTES), 2 * REQUEST_BYTES)
+        end = min(start + size, file.size)
+        window = _Window(file, start, end, file.fetch(start, end))
+        _keep(window)
     return memoryview(window.data)[start - window.start : stop - window.start]
 
 
 def _keep(window: _Window) -> None:
     with _windows_lock:
         _windows.appendleft(window)
-        while len(_windows) > _MOST_WINDOWS or sum(len(each.data) for each in _windows) > MOST_WINDOW_BYTES:
+        while len(_windows) > _MAX_WINDOWS or sum(len(each.data) for each in _windows) > MAX_WINDOW_BYTES:
             _windows.pop()
 
 
 def forget() -> None:
+    """Empties the cache."""
     with _windows_lock:
         _windows.clear()

@@ -17,24 +17,25 @@ T = TypeVar("T")
 
 ATTEMPTS = 5
 FIRST_PAUSE_SECONDS = 0.5
-"""Each pause is twice the last, so a store has about 8 s to recover."""
+"""The pause before the first retry. Each pause is twice the last, so a store has about 8 s to recover."""
 
 REQUESTS_AT_ONCE = 32
-"""At 4 MiB each, enough for 2.5 GB/s from a store that takes 50 ms to answer."""
+"""Concurrent requests. At 4 MiB each, enough for 2.5 GB/s from a store that takes 50 ms to answer."""
 
 _DEFAULT_TIMEOUT = "30"
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
 class TransientError(RemoteError):
-    """Worth another try."""
+    """A failure that is worth another try."""
 
 
 class RefusedError(RemoteError):
-    pass
+    """Access is denied, or there are no credentials."""
 
 
 def timeout_seconds() -> float:
+    """Returns how long to wait for an answer, which TFDEBUG_TIMEOUT sets."""
     text = os.environ.get("TFDEBUG_TIMEOUT") or _DEFAULT_TIMEOUT
     try:
         seconds = float(text)
@@ -46,6 +47,7 @@ def timeout_seconds() -> float:
 
 
 def with_retries(request: Callable[[], T]) -> T:
+    """Calls `request`, and again after each `TransientError`, with growing pauses."""
     for attempt in range(ATTEMPTS - 1):
         try:
             return request()
@@ -65,8 +67,8 @@ def map_concurrently(request: Callable[[str], T], paths: Iterable[str]) -> list[
         threads.shutdown(wait=False, cancel_futures=True)
 
 
-def of_status(path: str, status: int) -> RemoteError:
-    """For an object that was there a moment ago."""
+def error_for_status(path: str, status: int) -> RemoteError:
+    """Returns the error for an HTTP status, for an object that was there a moment ago."""
     if status in (401, 403):
         return RefusedError(
             f"{path}: access is denied ({status}); check the credentials, and that they are not expired"
@@ -75,7 +77,7 @@ def of_status(path: str, status: int) -> RemoteError:
         return RemoteChangeError(f"{path}: the object was deleted while it was read ({status})")
     if status in (412, 416):
         return changed(path)
-    kind = TransientError if status in _PASSING_STATUSES else RemoteError
+    kind = TransientError if status in _TRANSIENT_STATUSES else RemoteError
     return kind(f"{path}: the server answered with status {status}")
 
 
@@ -91,8 +93,11 @@ def dropped(path: str) -> RemoteError:
     return TransientError(f"{path}: the connection was dropped before the answer was complete")
 
 
-def of_exception(path: str, error: BaseException) -> RemoteError:
-    """Five libraries have their own classes for the same few faults, and name them alike."""
+def error_for_exception(path: str, error: BaseException) -> RemoteError:
+    """Returns the error for a client library's exception, by the names of its classes and its causes'.
+
+    Five libraries have their own classes for the same few faults, and name them alike.
+    """
     kinds = ""
     cause: BaseException | None = error
     for _ in range(8):

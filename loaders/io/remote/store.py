@@ -1,4 +1,4 @@
-"""What each kind of store has to do."""
+"""The interface of a remote store, and the choice of one by a URL's scheme."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,35 +23,43 @@ _STORES = {
 
 
 class Entry(Struct, frozen=True):
+    """What a store says of one file or folder."""
+
     is_folder: bool = False
     size: int = 0
     modified_ns: int = 0
     version: str = ""
-    """Such as an ETag. Empty if the store gives nothing of the kind."""
+    """An ETag or the like. Empty if the store gives nothing of the kind."""
 
 
 FOLDER = Entry(is_folder=True)
 
 
 class Listing(Struct, frozen=True):
+    """The contents of a folder."""
+
     entries: dict[str, Entry | None]
-    """None for a name of which nothing more is known yet."""
+    """The entries by name. None for a name of which nothing more is known yet."""
     is_whole: bool = True
+    """False if the folder may hold more than is listed."""
 
 
 class Store(Protocol):
-    """Each call is one try, from any thread. A fault raises `RemoteError`."""
+    """A kind of remote storage. Each call is one try, from any thread, and a failure raises `RemoteError`."""
 
     def find(self, path: str, secret: Secret) -> Entry | None:
-        """None if there is no such thing."""
+        """Returns the entry at `path`, or None if there is none."""
 
     def list(self, folder: str, secret: Secret) -> Listing: ...
 
     def read(self, path: str, secret: Secret, entry: Entry, start: int, stop: int) -> bytes:
-        """Of that version of the object, or not at all."""
+        """Reads a byte range of the version in `entry`, and fails if the object is now another."""
 
     def forget(self) -> None:
-        """The next command may come with other credentials, or to a store that has changed."""
+        """Drops connections and caches.
+
+        The next command may come with other credentials, or to a store that has changed.
+        """
 
 
 opened: list[Store] = []
@@ -75,6 +83,7 @@ def _open(name: str) -> Store:
 
 
 def library(module: str, path: str) -> Any:
+    """Imports a client library, or raises an error that says how to install it."""
     try:
         return import_module(module)
     except ImportError:
@@ -82,19 +91,19 @@ def library(module: str, path: str) -> Any:
 
 
 @contextmanager
-def plain_faults(path: str) -> Iterator[None]:
-    """Whatever a client library raises becomes a `RemoteError`."""
+def as_remote_errors(path: str) -> Iterator[None]:
+    """Turns whatever a client library raises into a `RemoteError`."""
     try:
         yield
     except (RemoteError, MemoryError):
         raise
     except Exception as error:
         status = status_of(error)
-        raise (retries.of_status(path, status) if status else retries.of_exception(path, error)) from None
+        raise (retries.error_for_status(path, status) if status else retries.error_for_exception(path, error)) from None
 
 
 def status_of(error: BaseException) -> int | None:
-    """The HTTP status behind an error of botocore, huggingface_hub, gcsfs or fsspec."""
+    """Returns the HTTP status behind an error of botocore, huggingface_hub, gcsfs or fsspec."""
     for each in filter(None, (error, error.__cause__)):
         response = getattr(each, "response", None)
         if isinstance(response, dict):
@@ -105,4 +114,6 @@ def status_of(error: BaseException) -> int | None:
             status = getattr(response, "status_code", None)
         if isinstance(status, int) and status >= 300:
             return status
-    return 404 if isinstance(error, FileNotFoundError) else 403 if isinstance(error, PermissionError) else None
+    if isinstance(error, FileNotFoundError):
+        return 404
+    return 403 if isinstance(error, PermissionError) else None

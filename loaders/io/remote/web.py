@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote, urljoin
 
 from tfdebug.loaders.errors import RemoteError
 from tfdebug.loaders.io.remote import retries
-from tfdebug.loaders.io.remote.store import FOLDER, Entry, Listing, library, plain_faults
+from tfdebug.loaders.io.remote.store import FOLDER, Entry, Listing, as_remote_errors, library
 from tfdebug.loaders.io.urls import Secret, address_of, is_given
 
 _WEIGHTS = (
@@ -34,15 +34,17 @@ USUAL_NAMES = (
     *("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "added_tokens.json"),
     *("optimizer.pt", "scheduler.pt", "scaler.pt", "trainer_state.json", "metrics.csv"),
 )
-"""What is tried in a folder that has no index page."""
+"""The file names that are tried in a folder that has no index page."""
 
-_MOST_PAGE_BYTES = 2**24
+_MAX_PAGE_BYTES = 2**24
 _CONTENT_RANGE = re.compile(r"bytes (?:([0-9]{1,19})-([0-9]{1,19})|\*)/([0-9]{1,19})")
 _LINK = re.compile(r"""<a\s[^<>]{0,200}?href=["']([^"'?#<>]+)["']""", re.IGNORECASE)
 _ABSENT, _REFUSED = (404, 410), (401, 403)
 
 
 class Web:
+    """The store for `http://` and `https://` URLs."""
+
     def __init__(self) -> None:
         self._session: Any = None
         self._lock = threading.Lock()
@@ -57,14 +59,14 @@ class Web:
         parent, _, name = path.rpartition("/")
         if name in USUAL_NAMES and not is_given(path) and name not in self.list(parent, secret).entries:
             return None
-        if isinstance(found := self._look_at(path, secret), Entry):
+        if isinstance(found := self._probe(path, secret), Entry):
             return found
         if "." not in name or is_given(path) or found == 200:
             listing = self.list(path, secret)
             if listing.entries or listing.is_whole:
                 return FOLDER
         if found in _REFUSED:
-            raise retries.of_status(path, found)
+            raise retries.error_for_status(path, found)
         if found == 200:
             raise RemoteError(f"{path}: the server answers with a web page, not with a file or a list of files")
         return None
@@ -72,7 +74,8 @@ class Web:
     def list(self, folder: str, secret: Secret) -> Listing:
         if folder not in self._listings:
             linked = self._read_index(folder, secret)
-            self._listings[folder] = Listing(linked) if linked else Listing(self._try_names(folder, secret), False)
+            entries = linked or self._try_names(folder, secret)
+            self._listings[folder] = Listing(entries, is_whole=bool(linked))
         return self._listings[folder]
 
     def read(self, path: str, secret: Secret, entry: Entry, start: int, stop: int) -> bytes:
@@ -83,8 +86,11 @@ class Web:
             data: bytes = answer.raw.read(stop - start)
             return data
 
-    def _look_at(self, path: str, secret: Secret) -> Entry | int:
-        """The file, or the status if there is none: 200 for a web page. A URL signed for GET would refuse HEAD."""
+    def _probe(self, path: str, secret: Secret) -> Entry | int:
+        """Returns the file's entry, or the status if there is no file: 200 for a web page.
+
+        It asks for one byte, since a URL signed for GET would refuse HEAD.
+        """
         with self._get(path, secret, range_headers(0, 1)) as answer:
             status, headers = int(answer.status_code), answer.headers
             if _is_short(headers):
@@ -92,29 +98,34 @@ class Web:
         if status in (*_ABSENT, *_REFUSED):
             return status
         if status not in (200, 206, 416):
-            raise retries.of_status(path, status)
+            raise retries.error_for_status(path, status)
         if _is_page(headers) and status != 416 and not path.endswith((".html", ".htm")):
             return 200
         whole = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
-        size = "0" if status == 416 else whole[3] if whole else headers.get("Content-Length", "")
+        size = whole[3] if whole else headers.get("Content-Length", "")
+        if status == 416:  # not even one byte
+            size = "0"
         if not size.isdecimal() or (status == 206 and not whole):
             raise retries.ignores_range(path)
-        return Entry(False, int(size), _modified_ns(headers), _version(headers))
+        return Entry(size=int(size), modified_ns=_modified_ns(headers), version=_version(headers))
 
     def _read_index(self, folder: str, secret: Secret) -> dict[str, Entry | None]:
-        """The names that the folder's page links to, as nginx, Apache and Python's own server write it."""
+        """Returns the names that the folder's page links to, as nginx, Apache and Python's own server write it."""
         with self._get(f"{folder}/", secret, {}) as answer:
             status = answer.status_code
             if status >= 500 or status in (408, 429):
-                raise retries.of_status(folder, status)
+                raise retries.error_for_status(folder, status)
             if status != 200 or not _is_page(answer.headers):
                 return {}
-            page = answer.raw.read(_MOST_PAGE_BYTES + 1, decode_content=True)
-        if len(page) > _MOST_PAGE_BYTES:
-            raise RemoteError(f"{folder}: its index page is past the limit of {_MOST_PAGE_BYTES:,} bytes")
-        base, text = f"{address_of(folder)}/", page.decode(errors="replace")
+            page = answer.raw.read(_MAX_PAGE_BYTES + 1, decode_content=True)
+        if len(page) > _MAX_PAGE_BYTES:
+            raise RemoteError(f"{folder}: its index page is past the limit of {_MAX_PAGE_BYTES:,} bytes")
+        text = page.decode(errors="replace")
+        if not re.search(r"(?i)<title>[^<]*(index of|listing)", text):
+            return {}
+        base = f"{address_of(folder)}/"
         entries: dict[str, Entry | None] = {}
-        for link in _LINK.findall(text) if re.search(r"(?i)<title>[^<]*(index of|listing)", text) else ():
+        for link in _LINK.findall(text):
             with suppress(ValueError):
                 inner = unquote(urljoin(base, html.unescape(link))).removeprefix(unquote(base))
                 if re.fullmatch(r"(?!\.\.?/?$)[^/?]+/?", inner):
@@ -122,7 +133,8 @@ class Web:
         return entries
 
     def _try_names(self, folder: str, secret: Secret) -> dict[str, Entry | None]:
-        answers = retries.map_concurrently(lambda name: self._look_at(f"{folder}/{name}", secret), USUAL_NAMES)
+        """Returns those of the usual names that the folder holds."""
+        answers = retries.map_concurrently(lambda name: self._probe(f"{folder}/{name}", secret), USUAL_NAMES)
         found = dict(zip(USUAL_NAMES, answers, strict=True))
         # A bucket says 403 for what it lacks, as for all but the one file that a URL is signed for.
         says_when_absent = any(answer in _ABSENT for answer in answers)
@@ -138,7 +150,7 @@ class Web:
         user, _, password = secret.user.partition(":")
         login = (unquote(user).encode(), unquote(password).encode()) if secret.user else None
         options = {"headers": headers, "auth": login, "timeout": retries.timeout_seconds(), "stream": True}
-        with plain_faults(path), self._connect(path).get(url, **options) as answer:
+        with as_remote_errors(path), self._connect(path).get(url, **options) as answer:
             yield answer
 
     def _connect(self, path: str) -> Any:
@@ -158,15 +170,20 @@ def range_headers(start: int, stop: int) -> dict[str, str]:
 
 
 def check_range(path: str, status: int, headers: Mapping[str, str], size: int, start: int, stop: int) -> None:
-    """Before the body is read, which might otherwise be the whole object."""
+    """Raises an error unless the headers promise just the range that was asked for.
+
+    Call it before the body is read, which might otherwise be the whole object.
+    """
     if status not in (200, 206):
-        raise retries.of_status(path, status)
+        raise retries.error_for_status(path, status)
     if headers.get("Content-Encoding", "identity") != "identity":
         raise RemoteError(f"{path}: the server sends it compressed, so it cannot be read in place; download it")
     given = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
-    if (given[3] if given else headers.get("Content-Length", str(size))) != str(size):
+    total = given[3] if given else headers.get("Content-Length", str(size))
+    if total != str(size):
         raise retries.changed(path)
-    if (given.group(1, 2) if given else ("0", str(size - 1))) != (str(start), str(stop - 1)):
+    first_and_last = given.group(1, 2) if given else ("0", str(size - 1))
+    if first_and_last != (str(start), str(stop - 1)):
         raise retries.ignores_range(path)
 
 

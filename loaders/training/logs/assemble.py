@@ -1,4 +1,4 @@
-"""From metrics in the order they were logged to a `Log`."""
+"""Builds a `Log` from metrics in the order in which they were logged."""
 
 import re
 from collections.abc import Mapping
@@ -21,19 +21,21 @@ class Track(Struct):
 
     steps: NDArray[np.int64]
     values: NDArray[np.float64]
-    moments: NDArray[np.float64]
+    times: NDArray[np.float64]
     """When each point was logged, by any clock that the log's tracks share."""
 
     def select(self, index: NDArray[np.bool_] | NDArray[np.intp]) -> "Track":
-        return Track(self.steps[index], self.values[index], self.moments[index])
+        return Track(self.steps[index], self.values[index], self.times[index])
 
 
 def log_of_table(table: Table, wanted: str | None, origin: str) -> Log:
+    """Builds a log from a table. `wanted` names the loss, and `origin` the input in messages."""
     columns = table.take_columns()
     metrics = _metric_names({name: len(column.rows) for name, column in columns.items()}, origin)
     loss = column_names.choose_loss(metrics, wanted, origin)
     steps = steps_of_rows(columns, loss, table.length, table.remarks)
-    clock, tracks = clock_of_columns(columns, steps), {}
+    clock = clock_of_columns(columns, steps)
+    tracks = {}
     for name in metrics:
         column = columns.pop(name)
         track = Track(steps[column.rows], column.values, column.rows.astype(np.float64))
@@ -42,14 +44,18 @@ def log_of_table(table: Table, wanted: str | None, origin: str) -> Log:
 
 
 def log_of_tracks(tracks: Mapping[str, Track], wanted: str | None, origin: str, remarks: list[str]) -> Log:
+    """Builds a log from metrics that have their own steps, as TensorBoard's do."""
     metrics = _metric_names({name: len(track.steps) for name, track in tracks.items()}, origin)
     loss = column_names.choose_loss(metrics, wanted, origin)
-    clock = dated_clock("wall time", tracks[loss].steps, tracks[loss].moments)
+    clock = dated_clock("wall time", tracks[loss].steps, tracks[loss].times)
     return _assemble({name: tracks[name] for name in metrics}, loss, clock, remarks)
 
 
 def _metric_names(counts: Mapping[str, int], origin: str) -> list[str]:
-    """Leaves out the Trainer's closing summary, whose `train_loss` is the mean of the whole run."""
+    """Returns the names that are metrics.
+
+    It leaves out steps, clocks and the Trainer's closing summary, whose `train_loss` is the mean of the whole run.
+    """
     leaves = {name: "_".join(column_names.words(name.rpartition("/")[2])) for name in counts}
     summary = {name for name, leaf in leaves.items() if leaf in _SUMMARY}
     means = [counts[name] for name in summary if leaves[name] == "train_loss"]
@@ -70,26 +76,28 @@ def _assemble(tracks: dict[str, Track], loss: str, clock: Clock | None, remarks:
         tracks = {name: track.select(np.argsort(track.steps, kind="stable")) for name, track in tracks.items()}
     logged = tracks[loss]
     resumes = logged.select(np.flatnonzero(logged.steps[1:] < logged.steps[:-1]) + 1)
-    reach = int(logged.steps.max())
+    last_step = int(logged.steps.max())
     series = {}
     for name, track in tracks.items():
         # A TensorBoard tag may count tokens or samples, and then the loss's resumes say nothing of its points.
-        if name != loss and len(resumes.steps) and (track.steps <= 2 * reach).all():
+        if name != loss and len(resumes.steps) and (track.steps <= 2 * last_step).all():
             track = _drop_abandoned(track, resumes)
         if len(track.steps):
-            series[name] = _settle(name, track, keep_first=column_names.is_held_out(name) and name != loss)
+            series[name] = _last_point_per_step(name, track, keep_first=column_names.is_held_out(name) and name != loss)
     if replaced := len(logged.steps) - len(series[loss].steps):
         remarks.append(f"Losses that were replaced because their step came again: {replaced:,}.")
-    own = [name for name in series if column_names.run_of(name) in ("", column_names.run_of(loss)) and name != loss]
+    same_run = [
+        name for name in series if column_names.run_of(name) in ("", column_names.run_of(loss)) and name != loss
+    ]
 
     def pick(pattern: re.Pattern[str]) -> Series | None:
-        name = column_names.best_match(pattern, own)
+        name = column_names.best_match(pattern, same_run)
         return None if name is None else series[name]
 
     return Log(
         metrics=list(series.values()),
         loss=series[loss],
-        eval_losses=[series[name] for name in column_names.eval_losses(own, loss)],
+        eval_losses=[series[name] for name in column_names.eval_losses(same_run, loss)],
         learning_rate=pick(column_names.LEARNING_RATE),
         grad_norm=pick(column_names.GRAD_NORM),
         batch_size=pick(column_names.BATCH_SIZE),
@@ -101,26 +109,32 @@ def _assemble(tracks: dict[str, Track], loss: str, clock: Clock | None, remarks:
 
 
 def _is_out_of_order(steps: NDArray[np.int64]) -> bool:
-    """Rows that were reversed or sorted by another column go back often and, unlike resumes, repeat no step."""
+    """Whether rows were reversed, or sorted by another column.
+
+    Their steps then go back often and, unlike those of resumes, never repeat.
+    """
     falls = np.count_nonzero(steps[1:] < steps[:-1])
     return bool(falls and 5 * falls >= len(steps) and len(np.unique(steps)) == len(steps))
 
 
 def _lowest_from_here(steps: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Has one entry more than `steps`, which lies above every step."""
+    """Returns the lowest step from each position on, and then one more entry that lies above every step."""
     return np.minimum.accumulate(np.append(steps, np.iinfo(np.int64).max)[::-1])[::-1]
 
 
 def _drop_abandoned(track: Track, resumes: Track) -> Track:
     """Drops what a resume went back over, even if this metric was not logged there again."""
-    next_resume = np.searchsorted(resumes.moments, track.moments, side="right")
+    next_resume = np.searchsorted(resumes.times, track.times, side="right")
     return track.select(track.steps < _lowest_from_here(resumes.steps)[next_resume])
 
 
-def _settle(name: str, track: Track, *, keep_first: bool) -> Series:
-    """Later points replace earlier ones. `keep_first` spares an evaluation from a closing one of the best model."""
+def _last_point_per_step(name: str, track: Track, *, keep_first: bool) -> Series:
+    """Returns a series in which later points replace earlier ones.
+
+    `keep_first` keeps an evaluation from being replaced by the closing one of the best model.
+    """
     if keep_first:
         track = track.select(np.append(True, track.steps[1:] != track.steps[:-1]))
-    stands = track.steps < _lowest_from_here(track.steps)[1:]
-    stands[-1] = True
-    return Series(name, track.steps[stands], track.values[stands])
+    is_kept = track.steps < _lowest_from_here(track.steps)[1:]
+    is_kept[-1] = True
+    return Series(name, track.steps[is_kept], track.values[is_kept])

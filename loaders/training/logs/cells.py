@@ -1,4 +1,4 @@
-"""Cells as numbers, however they are spelled."""
+"""Parses a table's cells as numbers, however they are spelled."""
 
 import re
 import unicodedata
@@ -16,10 +16,11 @@ _GROUPED = {
     False: re.compile(r"[-+]?[1-9]\d{0,2}([,' \u2019]\d{2,3})*[,' \u2019]\d{3}(\.\d*)?"),
     True: re.compile(r"[-+]?[1-9]\d{0,2}([.' \u2019]\d{3})+(,\d*)?"),
 }
+"""Numbers with thousands separators, by whether the decimal mark is a comma."""
 
 
 def number(cell: Any, decimal_comma: bool = False) -> float | None:
-    """None stands for nothing logged. Raises ValueError for what is no number."""
+    """Returns a cell's number, or None if nothing was logged. Raises ValueError for what is no number."""
     if isinstance(cell, str):
         return _parse(cell.strip(), decimal_comma)
     if cell is None or isinstance(cell, bool):
@@ -43,14 +44,15 @@ def _parse(text: str, decimal_comma: bool) -> float | None:
 
 
 def numbers(cells: Sequence[Any], decimal_comma: bool) -> tuple[NDArray[np.bool_], NDArray[np.float64], list[Any]]:
-    """Which cells hold a number, those numbers, and the cells that hold something else."""
+    """Returns which cells hold a number, those numbers, and the cells that hold something else."""
     kinds = set(map(type, cells))
     with suppress(ValueError, OverflowError):
         if kinds <= {int, float}:
             return np.ones(len(cells), bool), np.array(cells, np.float64), []
         if kinds == {str}:
             return *_plain_numbers(cells, decimal_comma), []
-    present, values, others = np.zeros(len(cells), bool), [], []
+    present = np.zeros(len(cells), bool)
+    values, others = [], []
     for index, cell in enumerate(cells):
         try:
             value = number(cell, decimal_comma)
@@ -64,6 +66,7 @@ def numbers(cells: Sequence[Any], decimal_comma: bool) -> tuple[NDArray[np.bool_
 
 
 def _plain_numbers(cells: Sequence[str], decimal_comma: bool) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
+    """The fast path of `numbers`. Raises ValueError unless each cell is empty or a plain number."""
     present = np.ones(len(cells), bool)
     if not all(cells):
         present = np.fromiter(map(bool, cells), bool, len(cells))

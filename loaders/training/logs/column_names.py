@@ -1,4 +1,4 @@
-"""What a column's name says that it holds."""
+"""Tells from a column's name what it holds."""
 
 import re
 from collections.abc import Sequence
@@ -24,49 +24,52 @@ GRAD_NORM = re.compile(r"(global |total )?(g|grad|grads|gradient|gradients) ?(2 
 BATCH_SIZE = re.compile(r"(global |effective |total )?(batch ?size|bsz|bs)")
 LOSS_SCALE = re.compile(r"(.* )?(loss|grad|amp|scaler) ?scale")
 
-_NAMES_SHOWN = 12
+_MAX_NAMES_SHOWN = 12
 
 
 def run_of(name: str) -> str:
-    """W&B exports call a column `RUN - METRIC`."""
+    """Returns the run in a name from a W&B export, `RUN - METRIC`. Empty for any other name."""
     return name.rpartition(" - ")[0]
 
 
 @lru_cache(maxsize=4096)
 def words(name: str) -> tuple[str, ...]:
+    """Splits a metric's name into lower-case words and numbers."""
     metric = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name.rpartition(" - ")[2])
     return tuple(re.findall(r"[^\W\d_]+|\d+", metric.casefold()))
 
 
-def _gist(name: str, separator: str = "") -> str:
+def _core_name(name: str, separator: str = "") -> str:
+    """Joins a name's words, without those that say nothing, such as `train`."""
     return separator.join(word for word in words(name) if word not in _FILLERS)
 
 
 def step_columns(names: Sequence[str]) -> list[str]:
-    """The most telling first."""
-    found = [name for name in names if _gist(name) in _STEPS]
+    """Returns the names that may be the step, the likeliest first."""
+    found = [name for name in names if _core_name(name) in _STEPS]
     return sorted(
-        found, key=lambda name: (name.endswith("_step") and words(name) == ("step",), _STEPS.index(_gist(name)))
+        found, key=lambda name: (name.endswith("_step") and words(name) == ("step",), _STEPS.index(_core_name(name)))
     )
 
 
 def is_batch_index(name: str) -> bool:
-    return _gist(name) in _STEPS_IN_EPOCH
+    return _core_name(name) in _STEPS_IN_EPOCH
 
 
 def is_epoch(name: str) -> bool:
-    return _gist(name) in ("epoch", "epochs")
+    return _core_name(name) in ("epoch", "epochs")
 
 
 def is_bookkeeping(name: str) -> bool:
-    """A step, a clock, a data frame's index, or the range that W&B exports beside each metric."""
+    """Whether a column is a step, a clock, a data frame's index, or the range that W&B exports beside a metric."""
     is_index = not name or name.startswith("Unnamed: ")
-    is_clock = _gist(re.sub(r"\(.*\)$", "", name)) in _CLOCKS
-    return is_index or is_clock or _gist(name) in _STEPS or name.upper().endswith(("__MIN", "__MAX"))
+    is_clock = _core_name(re.sub(r"\(.*\)$", "", name)) in _CLOCKS
+    return is_index or is_clock or _core_name(name) in _STEPS or name.upper().endswith(("__MIN", "__MAX"))
 
 
 def is_held_out(name: str) -> bool:
-    return not _HELD_OUT.isdisjoint(words(name)) or _gist(name) in ("valloss", "evalloss", "validloss", "testloss")
+    """Whether a metric is of validation or test data."""
+    return not _HELD_OUT.isdisjoint(words(name)) or _core_name(name) in ("valloss", "evalloss", "validloss", "testloss")
 
 
 def is_phase(name: str) -> bool:
@@ -80,6 +83,7 @@ def is_loss(name: str) -> bool:
 
 
 def eval_losses(names: Sequence[str], loss: str) -> list[str]:
+    """Returns the names of the validation and test losses, the plainest first."""
     found = [name for name in names if name != loss and is_loss(name) and is_held_out(name)]
     # Keras and Lightning log a validation loss twice, once on an axis that is not the training loss's.
     aligned = [name for name in found if words(name)[-1] not in ("iterations", "step")]
@@ -87,16 +91,17 @@ def eval_losses(names: Sequence[str], loss: str) -> list[str]:
 
 
 def best_match(pattern: re.Pattern[str], names: Sequence[str]) -> str | None:
-    """The plainest name that matches, and of several parameter groups the first."""
-    found = [name for name in names if pattern.fullmatch(_gist(name, " ")) and not is_held_out(name)]
+    """Returns the plainest name that matches, and of several parameter groups the first."""
+    found = [name for name in names if pattern.fullmatch(_core_name(name, " ")) and not is_held_out(name)]
     return min(found, key=lambda name: len(words(name)), default=None)
 
 
 def choose_loss(names: Sequence[str], wanted: str | None, origin: str) -> str:
+    """Returns the name of the training loss, or raises an error that lists the choices."""
     if wanted is not None:
-        return _named(names, wanted, origin)
+        return _find_named(names, wanted, origin)
     losses = [name for name in names if is_loss(name) and not is_held_out(name)]
-    tiers = ([name for name in losses if _gist(name) in tier] for tier in _LOSSES)
+    tiers = ([name for name in losses if _core_name(name) in tier] for tier in _LOSSES)
     candidates = next(filter(None, tiers), losses)
     if len(candidates) == 1:
         return candidates[0]
@@ -105,7 +110,7 @@ def choose_loss(names: Sequence[str], wanted: str | None, origin: str) -> str:
     raise TfdebugError(f"{origin}: no column is named like a training loss; choose {_listed(names)} with --loss")
 
 
-def _named(names: Sequence[str], wanted: str, origin: str) -> str:
+def _find_named(names: Sequence[str], wanted: str, origin: str) -> str:
     folded = wanted.strip().casefold()
     found = (
         [name for name in names if name == wanted]
@@ -119,7 +124,7 @@ def _named(names: Sequence[str], wanted: str, origin: str) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    shown = [repr(name) for name in sorted(names, key=lambda name: not is_loss(name))[:_NAMES_SHOWN]]
+    shown = [repr(name) for name in sorted(names, key=lambda name: not is_loss(name))[:_MAX_NAMES_SHOWN]]
     if len(names) > len(shown):
         shown.append(f"one of {len(names) - len(shown):,} more")
     return " or ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))

@@ -19,11 +19,15 @@ _PAIR = re.compile(r"'([^']*)': *(?:'([^']*)'|(\w[\w.]*\([^()]*\)|[^,}]*))")
 
 
 def find_rows(text: str) -> list[tuple[str, str, str]]:
-    """Each row, with the position and the total of the bar after it. A printed config is a dict too, but no row."""
+    """Finds each row, with the position and the total of the bar after it.
+
+    A printed config is a dict too, but no row.
+    """
     return [found for found in _ROW_AND_BAR.findall(text) if "'epoch':" in found[0] or "loss':" in found[0].lower()]
 
 
 def read(text: TextIO, table: Table) -> None:
+    """Adds the rows of console output to the table."""
     positions, totals, is_training = array("q"), array("q"), array("b")
     for block in _blocks(text):
         found = find_rows(block)
@@ -36,7 +40,7 @@ def read(text: TextIO, table: Table) -> None:
 
 
 def _blocks(text: TextIO) -> Iterator[str]:
-    """Blocks that never part a row from the bar after it."""
+    """Yields the text in blocks that never separate a row from the bar after it."""
     pending = ""
     while block := text.read(BLOCK):
         pending += block
@@ -47,16 +51,21 @@ def _blocks(text: TextIO) -> Iterator[str]:
 
 
 def _parse(reprs: list[str]) -> list[dict[str, Any]]:
-    """With other quotes, rows of plain numbers are JSON, which parses much faster."""
+    """Parses dict reprs. With other quotes, rows of plain numbers are JSON, which parses much faster."""
     try:
         return _NUMERIC_ROWS.decode(f"[{','.join(reprs)}]".replace("'", '"'))
     except msgspec.DecodeError:
         return [{key: quoted or bare for key, quoted, bare in _PAIR.findall(row)} for row in reprs]
 
 
-def _take_steps_from_bars(table: Table, positions: "array[int]", totals: "array[int]", training: "array[int]") -> None:
-    """Rows and bars go to two streams, which a redirect may interleave wrongly. Then the bars are not believed."""
-    steps, lengths, is_training = np.array(positions), np.array(totals), np.array(training, bool)
+def _take_steps_from_bars(
+    table: Table, positions: "array[int]", totals: "array[int]", training_flags: "array[int]"
+) -> None:
+    """Sets the step column from the progress bars, if they are consistent.
+
+    Rows and bars go to two streams, which a redirect may interleave wrongly.
+    """
+    steps, lengths, is_training = np.array(positions), np.array(totals), np.array(training_flags, bool)
     if not is_training.any() or table.has("step") or table.has("global_step"):
         return
     total = Counter(lengths[is_training].tolist()).most_common(1)[0][0]

@@ -1,4 +1,4 @@
-"""CSV, TSV and their kin, as programs write them and as spreadsheets save them."""
+"""Reads CSV, TSV and similar tables, as programs write them and as spreadsheets save them."""
 
 import csv
 import re
@@ -24,6 +24,8 @@ _FRACTION = re.compile(r"[-+−]?(?![1-9]\d{0,2}[.,]\d{3}$)(?:\d*|\d{1,3}(?:\D\d
 
 
 class Layout(Struct, frozen=True):
+    """How a table is written: its separator, the rows above its header, and its header."""
+
     separator: str
     title_rows: int
     header: list[str]
@@ -35,16 +37,19 @@ class Layout(Struct, frozen=True):
         try:
             for _ in islice(rows, self.title_rows + 1):
                 pass
-            batch, row_number = list(islice(rows, BATCH_ROWS)), self.title_rows + 2
+            batch = list(islice(rows, BATCH_ROWS))
+            row_number = self.title_rows + 2
             table.decimal_comma = self._has_decimal_commas(batch)
             header = self.header
             while batch:
                 following = list(islice(rows, BATCH_ROWS))
-                if not following and not lines.is_terminated and _is_cut(batch[-1], [header, *batch[-2:-1]][-1]):
+                previous_row = batch[-2] if len(batch) > 1 else header
+                if not following and not lines.is_terminated and _is_cut(batch[-1], previous_row):
                     table.remarks.append("The last line is cut off, and was passed over.")
                     batch.pop()
                 header = _add_rows(table, header, batch, row_number)
-                batch, row_number = following, row_number + len(batch)
+                row_number += len(batch)
+                batch = following
         except csv.Error as error:
             raise DamagedFileError(f"its table cannot be parsed ({error})") from error
 
@@ -61,13 +66,14 @@ class Layout(Struct, frozen=True):
 
 
 def _add_rows(table: Table, header: list[str], rows: list[list[str]], first: int) -> list[str]:
-    """Returns the header in force afterwards: a resumed run may write another, with its columns changed."""
-    known, start = set(filter(None, header)), 0
-    is_plain = known.isdisjoint(chain.from_iterable(rows))
-    for stop in [] if is_plain else [index for index, row in enumerate(rows) if _is_another_header(row, header)]:
-        _add_squared(table, header, rows[start:stop], first + start)
-        header, start = _header(rows[stop]), stop + 1
-    _add_squared(table, header, rows[start:], first + start)
+    """Adds rows, and returns the header in force afterwards: a resumed run may write one with other columns."""
+    start = 0
+    if not set(filter(None, header)).isdisjoint(chain.from_iterable(rows)):
+        for stop in [index for index, row in enumerate(rows) if _is_another_header(row, header)]:
+            _add_padded(table, header, rows[start:stop], first + start)
+            header = _header(rows[stop])
+            start = stop + 1
+    _add_padded(table, header, rows[start:], first + start)
     return header
 
 
@@ -76,7 +82,8 @@ def _is_another_header(row: list[str], header: list[str]) -> bool:
     return len(shared) > 1 and not any(map(_is_number, row))
 
 
-def _add_squared(table: Table, header: list[str], rows: list[list[str]], first: int) -> None:
+def _add_padded(table: Table, header: list[str], rows: list[list[str]], first: int) -> None:
+    """Adds rows, each padded to the width of the header. `first` is the first one's number, for messages."""
     width = len(header)
     if set(map(len, rows)) != {width}:
         for row_number, row in enumerate(rows, first):
@@ -87,10 +94,11 @@ def _add_squared(table: Table, header: list[str], rows: list[list[str]], first: 
 
 
 class _Lines:
-    """Notes whether the last line has its line break, which a CSV reader hides."""
+    """Iterates over lines, and notes whether the last has its line break, which a CSV reader hides."""
 
     def __init__(self, text: TextIO) -> None:
-        self._text, self.is_terminated = text, True
+        self._text = text
+        self.is_terminated = True
 
     def __iter__(self) -> Iterator[str]:
         while lines := self._text.readlines(2**16):
@@ -120,7 +128,7 @@ def find_layout(head: str) -> Layout | None:
             )
             score = (known > 0, len(row) == len(data), sum(map(_is_number, data)), known, index)
             if best is None or score > best[0]:
-                best = score, Layout(separator, index, header, known > 1)
+                best = score, Layout(separator, title_rows=index, header=header, is_named_like_a_log=known > 1)
     return best[1] if best else None
 
 
@@ -131,6 +139,7 @@ def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
 
 
 def _header(row: list[str]) -> list[str]:
+    """Returns a row as distinct column names. A name that repeats gets a prime."""
     seen: Counter[str] = Counter()
     distinct = []
     for name in (cell.strip().lstrip("# ") for cell in row):
@@ -147,9 +156,11 @@ def _is_number(cell: str) -> bool:
 
 
 def _is_cut(row: list[str], previous: list[str]) -> bool:
-    """Many whole files lack a final line break, so a row counts as cut only if it looks it."""
-    if len(row) < len(previous) or not previous:
-        return len(row) < len(previous)
+    """Whether a last row looks cut off. Many whole files lack a final line break, so that alone does not tell."""
+    if len(row) < len(previous):
+        return True
+    if not previous:
+        return False
     last, above = row[-1].strip().lower(), previous[-1].lower()
     lost_exponent = "e-" in above and re.fullmatch(r"[1-9][\d.,]*", last)
     return bool(lost_exponent or re.fullmatch(r"-|-?[\d.,]*([.,]|\de[-+]?|\de-0)", last))

@@ -1,4 +1,4 @@
-"""trainer_state.json, JSON lists of rows, JSON lines, and a JSON object of columns."""
+"""Reads trainer_state.json, JSON lists of rows, JSON lines, and a JSON object of columns."""
 
 import json
 import re
@@ -15,8 +15,8 @@ from tfdebug.loaders.training.logs.table import Table
 BLOCK = 2**19
 """Characters that are parsed at a time."""
 
-MAX_ROW = 2**24
-"""Characters. A row of ten thousand metrics takes under a million."""
+MAX_ROW_LENGTH = 2**24
+"""Characters in a row. One of ten thousand metrics takes under a million."""
 
 HISTORY = re.compile(r'"log_history"\s*:\s*\[', re.IGNORECASE)
 
@@ -24,7 +24,7 @@ _DECODER = json.JSONDecoder()
 
 
 def decode(text: str) -> Any:
-    """None for what is not JSON. msgspec is the faster, but only the standard library reads a bare NaN."""
+    """Parses JSON, or returns None. msgspec is the faster, but only the standard library reads a bare NaN."""
     with suppress(ValueError, RecursionError, msgspec.DecodeError):
         return msgspec.json.decode(text)
     with suppress(ValueError, RecursionError):
@@ -38,7 +38,7 @@ def read_trainer_state(text: TextIO, table: Table) -> None:
     if history is None:
         raise DamagedFileError("it has no log_history")
     tail = _read_rows(head[history.end() :], text, table)
-    if decode(head[head.find("{") : history.end()] + (tail + text.read(MAX_ROW)).rstrip("` \n")) is None:
+    if decode(head[head.find("{") : history.end()] + (tail + text.read(MAX_ROW_LENGTH)).rstrip("` \n")) is None:
         raise DamagedFileError("the JSON around its log_history is cut off or malformed")
 
 
@@ -52,7 +52,7 @@ def _read_rows(start: str, text: TextIO, table: Table) -> str:
     """Adds the rest of a list of rows to the table. Returns what it has read from the closing bracket on."""
     blocks = iter(lambda: text.read(BLOCK), "")
     array = JsonArrayStream(
-        start, blocks, decode_batch=decode, decode_item=_DECODER.raw_decode, max_item_length=MAX_ROW
+        start, blocks, decode_batch=decode, decode_item=_DECODER.raw_decode, max_item_length=MAX_ROW_LENGTH
     )
     try:
         for rows in array:
@@ -63,7 +63,7 @@ def _read_rows(start: str, text: TextIO, table: Table) -> str:
 
 
 def read_columns(text: TextIO, table: Table) -> None:
-    """An object of lists, such as Keras's `history.history`."""
+    """Reads an object of lists, such as Keras's `history.history`."""
     document = decode(text.read())
     if not isinstance(document, dict):
         raise DamagedFileError("its JSON is cut off or malformed")
@@ -79,7 +79,8 @@ def read_columns(text: TextIO, table: Table) -> None:
 
 
 def read_lines(text: TextIO, table: Table) -> None:
-    first, broken = 1, list[int]()
+    first = 1
+    broken: list[int] = []
     while lines := text.readlines(BLOCK):
         rows = decode(f"[{','.join(filter(str.strip, lines))}]")
         table.add_rows(row for row in rows or _salvage(lines, first, broken) if type(row) is dict)
@@ -91,7 +92,10 @@ def read_lines(text: TextIO, table: Table) -> None:
 
 
 def _salvage(lines: list[str], first: int, broken: list[int]) -> Iterator[Any]:
-    """A job that dies leaves half a line, and its successor may write on from there. Other damage is an error."""
+    """Yields the rows of lines that are not all valid, and adds the numbers of the cut ones to `broken`.
+
+    A job that dies leaves half a line, and its successor may write on from there. Other damage is an error.
+    """
     for number, line in enumerate(map(str.strip, lines), first):
         if not line.startswith("{"):
             continue

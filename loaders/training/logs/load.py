@@ -18,18 +18,22 @@ from tfdebug.loaders.training.logs.text import HEAD_BYTES, read_text
 from tfdebug.loaders.training.recording import is_recording, open_recording
 
 MAX_FOLDER_DEPTH = 4
-"""Enough for `project/lightning_logs/version_0` or `logs/fit/DATE/train`, and keeps a wrong path from a long walk."""
+"""How deep a folder is searched for a log.
+
+This is enough for `project/lightning_logs/version_0` or `logs/fit/DATE/train`, and keeps a wrong path from a long walk.
+"""
 
 _STATE = "trainer_state.json"
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")
 
 
 def find_log(folder: str) -> tuple[list[str], list[str]]:
-    """One text log or any number of event files, and remarks on the choice."""
+    """Finds one text log or any number of event files in a folder. Returns them, and remarks on the choice."""
     if is_recording(folder):
         return _recorded_log(folder)
     places = [folder, *(join(folder, name) for name in fs.names(folder) if name.startswith("checkpoint-"))]
-    if states := [path for place in places if fs.is_file(path := join(place, _STATE))]:
+    states = list(filter(fs.is_file, (join(place, _STATE) for place in places)))
+    if states:
         newest = _newest_state(states, folder)
         return [newest], [f"The newest state was read: {relpath(newest, folder)}."] if len(states) > 1 else []
     files = list(fs.files_below(folder, MAX_FOLDER_DEPTH))
@@ -42,21 +46,26 @@ def find_log(folder: str) -> tuple[list[str], list[str]]:
     if logs:
         shown = ", ".join(relpath(path, folder) for path in logs[:5]) + (", ..." if len(logs) > 5 else "")
         raise TfdebugError(f"{folder}: holds {len(logs):,} logs ({shown}); name one")
-    if len(recordings := [path for name in fs.names(folder) if is_recording(path := join(folder, name))]) == 1:
+    recordings = list(filter(is_recording, (join(folder, name) for name in fs.names(folder))))
+    if len(recordings) == 1:
         return _recorded_log(recordings[0])
     raise TfdebugError(f"{folder}: holds no trainer_state.json, TensorBoard events, CSV or JSON lines")
 
 
 def _recorded_log(folder: str) -> tuple[list[str], list[str]]:
     recording = open_recording(folder)
-    rank, count = recording.most_relevant_rank, len(recording.ranks)
+    rank = recording.most_relevant_rank
+    count = len(recording.ranks)
     if rank.metrics is None:
         raise TfdebugError(f"{rank.folder}: the recording holds no step")
     return [rank.metrics], [f"Rank {rank.rank} of {count:,} was read."] if count > 1 else []
 
 
 def _newest_state(states: list[str], folder: str) -> str:
-    """By the step, which a copy keeps. The folder's own state is written last, unless training went on since."""
+    """Returns the state with the highest step, which a copy keeps, unlike a date.
+
+    The folder's own state is written last, unless training went on since.
+    """
 
     def step(path: str) -> int:
         number = basename(dirname(path)).rpartition("-")[2]

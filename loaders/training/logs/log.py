@@ -16,7 +16,7 @@ class Series(Struct, frozen=True):
     """One metric. Steps ascend strictly; a NaN or an Inf is a value that was logged."""
 
     name: str
-    """As the log spells it."""
+    """The name as the log spells it."""
     steps: NDArray[np.int64]
     values: NDArray[np.float64]
 
@@ -32,6 +32,8 @@ class Clock(Struct, frozen=True):
 
 
 class Log(Struct, kw_only=True):
+    """A training log's metrics, with those picked out that have a known meaning."""
+
     files: list[StoredFile] = field(default_factory=list)
     metrics: list[Series] = field(default_factory=list)
     """Every numeric column but the step and the clock, including those picked out below."""

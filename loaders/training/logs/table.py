@@ -14,33 +14,37 @@ from tfdebug.loaders.training.logs import column_names
 from tfdebug.loaders.training.logs.cells import numbers
 
 BATCH_ROWS = 4096
-"""Only this many rows are Python objects at a time."""
+"""The number of rows that are Python objects at a time."""
 
 _PHASE_COLUMNS = ("split", "phase", "mode", "stage")
-_TEXT_ALLOWANCE = 1000
+_MAX_TEXT_CELLS = 1000
 """A column that starts with this many cells of text and no number is not parsed any further."""
 
 
 class Column(Struct):
+    """The rows of a column that hold a number, and those numbers."""
+
     rows: NDArray[np.int64]
     values: NDArray[np.float64]
 
 
 class Table:
+    """Collects a log's rows as numeric columns, with remarks on what was left out."""
+
     def __init__(self) -> None:
         self.length = 0
         self.remarks: list[str] = []
         self.decimal_comma = False
         self._parts: dict[str, list[Column]] = defaultdict(list)
-        self._texts: dict[str, int] = defaultdict(int)
+        self._text_counts: dict[str, int] = defaultdict(int)
 
     def add_rows(self, rows: Iterable[Mapping[Any, Any]]) -> None:
         rows = iter(rows)
         while batch := list(islice(rows, BATCH_ROWS)):
-            alike: dict[tuple[Any, ...], list[int]] = defaultdict(list)
+            rows_by_keys: dict[tuple[Any, ...], list[int]] = defaultdict(list)
             for index, keys in enumerate(map(tuple, batch)):
-                alike[keys].append(index)
-            for keys, indices in alike.items():
+                rows_by_keys[keys].append(index)
+            for keys, indices in rows_by_keys.items():
                 columns = zip(*[batch[index].values() for index in indices], strict=True)
                 flat = (leaf for key, cells in zip(keys, columns, strict=True) for leaf in _flatten(str(key), cells))
                 self._add(dict(flat), self.length + np.array(indices))
@@ -82,10 +86,10 @@ class Table:
 
     def _add_cells(self, name: str, cells: Sequence[Any], rows: NDArray[np.int64]) -> None:
         name = name.strip()
-        if self._texts[name] >= _TEXT_ALLOWANCE and name not in self._parts:
+        if self._text_counts[name] >= _MAX_TEXT_CELLS and name not in self._parts:
             return
         present, values, others = numbers(cells, self.decimal_comma)
-        self._texts[name] += sum(cell != name for cell in others)  # A resumed run may write its header again.
+        self._text_counts[name] += sum(cell != name for cell in others)  # A resumed run may write its header again.
         if len(values):
             self._parts[name].append(Column(rows if len(values) == len(rows) else rows[present], values))
 
@@ -95,10 +99,12 @@ class Table:
         for name in list(self._parts):
             parts = self._parts.pop(name)
             rows = np.concatenate([part.rows for part in parts])
-            if self._texts[name] > len(rows):
+            if self._text_counts[name] > len(rows):
                 continue
-            if self._texts[name]:
-                self.remarks.append(f"Cells of {name!r} that hold no number were passed over: {self._texts[name]:,}.")
+            if self._text_counts[name]:
+                self.remarks.append(
+                    f"Cells of {name!r} that hold no number were passed over: {self._text_counts[name]:,}."
+                )
             order = np.argsort(rows, kind="stable")
             columns[name] = Column(rows[order], np.concatenate([part.values for part in parts])[order])
         return columns

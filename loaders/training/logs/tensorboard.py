@@ -13,22 +13,24 @@ from tfdebug.loaders.tensors.checkpoint import StoredFile
 from tfdebug.loaders.training.logs import column_names
 from tfdebug.loaders.training.logs.assemble import Track, log_of_tracks
 from tfdebug.loaders.training.logs.log import EmptyLogError, Log
-from tfdebug.loaders.training.logs.tensorboard_events import joined, read_events
+from tfdebug.loaders.training.logs.tensorboard_events import concatenate_tracks, read_events
 
 
 class _Attempt(Struct):
-    """What one folder holds. The Trainer and Lightning start a new folder when they resume."""
+    """The events in one folder. The Trainer and Lightning start a new folder when they resume."""
 
     folder: str
     files: list[File] = field(default_factory=list)
     tracks: dict[str, list[Track]] = field(default_factory=dict)
 
     def first_steps(self) -> dict[str, int]:
+        """Returns the first step of each training loss."""
         training = (name for name in self.tracks if column_names.is_loss(name) and not column_names.is_held_out(name))
         return {name: int(self.tracks[name][0].steps[0]) for name in training if not name.endswith("/train_loss")}
 
 
 def load_events(root: str, files: Sequence[File], loss: str | None) -> Log:
+    """Reads the newest run in the event files below `root`."""
     remarks: list[str] = []
     attempts = _attempts(root, files, remarks)
     if not attempts:
@@ -41,18 +43,18 @@ def load_events(root: str, files: Sequence[File], loss: str | None) -> Log:
     for attempt in run:
         for name in list(attempt.tracks):
             pieces[name] += attempt.tracks.pop(name)
-    log = log_of_tracks({name: joined(pieces.pop(name)) for name in list(pieces)}, loss, root, remarks)
+    log = log_of_tracks({name: concatenate_tracks(pieces.pop(name)) for name in list(pieces)}, loss, root, remarks)
     log.files = [StoredFile(file, "TensorBoard") for attempt in run for file in attempt.files]
     return log
 
 
 def _attempts(root: str, files: Sequence[File], remarks: list[str]) -> list[_Attempt]:
-    """Oldest first."""
+    """Reads the files, and returns them grouped by folder, the oldest first."""
     contents = []
     for file in files:
         try:
             if tracks := read_events(file, remarks):
-                contents.append((min(float(track.moments[0]) for track in tracks.values()), file, tracks))
+                contents.append((min(float(track.times[0]) for track in tracks.values()), file, tracks))
         except DamagedFileError as error:
             raise TfdebugError(f"{file.path} is damaged: {error}") from error
     attempts: dict[str, _Attempt] = {}
@@ -68,7 +70,10 @@ def _attempts(root: str, files: Sequence[File], remarks: list[str]) -> list[_Att
 
 
 def _qualified(folder: str, tracks: dict[str, Track]) -> dict[str, Track] | None:
-    """Keras and torch's `add_scalars` give two curves the same tag, and tell them apart by their subfolders."""
+    """Returns the tracks renamed after their subfolder, or None if it is no part of their names.
+
+    Keras and torch's `add_scalars` give two curves the same tag, and tell them apart by their subfolders.
+    """
     if column_names.is_phase(folder):
         return {tag if tag.startswith(f"{folder}/") else f"{folder}/{tag}": track for tag, track in tracks.items()}
     if len(tracks) == 1 and folder.startswith(next(iter(tracks)).replace("/", "_") + "_"):
@@ -77,13 +82,20 @@ def _qualified(folder: str, tracks: dict[str, Track]) -> dict[str, Track] | None
 
 
 def _newest_run(attempts: list[_Attempt]) -> list[_Attempt]:
-    """A folder whose loss starts no later than the run so far is a new run, and any other continues it."""
+    """Returns the attempts of the last run.
+
+    A folder whose loss starts no later than the run so far is a new run, and any other continues it.
+    """
     run: list[_Attempt] = []
-    began: dict[str, int] = {}
+    first_steps_of_run: dict[str, int] = {}
     for attempt in attempts:
         starts = attempt.first_steps()
-        if began and starts and all(name not in began or step <= began[name] for name, step in starts.items()):
-            run, began = [], {}
+        if (
+            first_steps_of_run
+            and starts
+            and all(name not in first_steps_of_run or step <= first_steps_of_run[name] for name, step in starts.items())
+        ):
+            run, first_steps_of_run = [], {}
         run.append(attempt)
-        began = starts | began
+        first_steps_of_run = starts | first_steps_of_run
     return run

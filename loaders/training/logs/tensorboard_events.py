@@ -23,8 +23,11 @@ BLOCK = 2**22
 """Bytes that are decoded at a time. A longer event is a graph or a video, and is skipped."""
 
 _HEADER, _FOOTER = 12, 4
-_ALWAYS_CHECKED = 128
-"""Longer events that hold no scalar, such as images, are not worth their checksum's time."""
+_MAX_ALWAYS_CHECKED_BYTES = 128
+"""Events up to this size always have their checksum checked.
+
+Longer ones that hold no scalar, such as images, are not worth the time.
+"""
 
 
 def is_event_file(head: bytes) -> bool:
@@ -32,6 +35,7 @@ def is_event_file(head: bytes) -> bool:
 
 
 def read_events(file: File, remarks: list[str]) -> dict[str, Track]:
+    """Returns the scalars of an event file, by tag."""
     parts: dict[str, list[tuple[NDArray[np.int64], Track]]] = defaultdict(list)
     with fs.open_binary(file.path) as stream:
         for offsets, records in _records(stream, file, remarks):
@@ -40,20 +44,20 @@ def read_events(file: File, remarks: list[str]) -> dict[str, Track]:
     tracks = {}
     for tag in sorted(parts):
         places, pieces = zip(*parts.pop(tag), strict=True)
-        tracks[tag] = joined(list(pieces)).select(np.argsort(np.concatenate(places), kind="stable"))
+        tracks[tag] = concatenate_tracks(list(pieces)).select(np.argsort(np.concatenate(places), kind="stable"))
     return tracks
 
 
-def joined(tracks: list[Track]) -> Track:
+def concatenate_tracks(tracks: list[Track]) -> Track:
     return Track(
         np.concatenate([track.steps for track in tracks]),
         np.concatenate([track.values for track in tracks]),
-        np.concatenate([track.moments for track in tracks]),
+        np.concatenate([track.times for track in tracks]),
     )
 
 
 def _records(stream: BinaryIO, file: File, remarks: list[str]) -> Iterator[tuple[NDArray[np.int64], Bytes]]:
-    """Records of one length, each an event and its checksum in a row of a matrix, and where they start."""
+    """Yields the offsets of records of one length, and a matrix with an event and its checksum in each row."""
     sizes: dict[bytes, int] = {}
     offset = 0
     while offset < file.size:
@@ -73,8 +77,9 @@ def _records(stream: BinaryIO, file: File, remarks: list[str]) -> Iterator[tuple
 
 
 def _bounds(block: bytes, sizes: dict[bytes, int], offset: int) -> list[int]:
-    """Where the block's records start, and where the last one ends. `sizes` keeps the headers already checked."""
-    bounds, position, last = [0], 0, len(block) - _HEADER
+    """Returns where the block's records start, and where the last one ends. `sizes` caches the checked headers."""
+    bounds = [0]
+    position, last = 0, len(block) - _HEADER
     while position <= last:
         header = block[position : position + _HEADER]
         if header not in sizes:
@@ -88,12 +93,14 @@ def _bounds(block: bytes, sizes: dict[bytes, int], offset: int) -> list[int]:
 
 
 def _event_length(header: bytes) -> int | None:
+    """Returns the length in a record's header, or None if it fails its checksum."""
     is_sound = _checksums_hold(np.frombuffer(header, np.uint8)[None])[0]
     return int.from_bytes(header[:8], "little") if is_sound else None
 
 
 def _decode(offsets: NDArray[np.int64], records: Bytes) -> Iterator[tuple[str, NDArray[np.int64], Track]]:
-    is_short = records.shape[1] <= _ALWAYS_CHECKED
+    """Yields the tag, the offsets and the points of each scalar in records of one length."""
+    is_short = records.shape[1] <= _MAX_ALWAYS_CHECKED_BYTES
     if is_short:
         _check(offsets, records)
     while len(records):
@@ -102,8 +109,8 @@ def _decode(offsets: NDArray[np.int64], records: Bytes) -> Iterator[tuple[str, N
         except ValueError as error:
             raise DamagedFileError(f"the record at byte {offsets[0]:,} is no event") from error
         mask = np.frombuffer(layout.mask, np.uint8)
-        telling = np.flatnonzero(mask)
-        alike = ~((records[:, telling] ^ records[0, telling]) & mask[telling]).any(axis=1)
+        layout_bytes = np.flatnonzero(mask)
+        alike = ~((records[:, layout_bytes] ^ records[0, layout_bytes]) & mask[layout_bytes]).any(axis=1)
         if layout.scalars:
             if not is_short:
                 _check(offsets[alike], records[alike])
@@ -140,7 +147,8 @@ def _check(offsets: NDArray[np.int64], records: Bytes) -> None:
 
 def _checksums_hold(records: Bytes) -> NDArray[np.bool_]:
     """Whether each row ends with the masked CRC-32C of the rest of it."""
-    table, crc = _crc_table(), np.full(len(records), 0xFFFFFFFF, np.uint32)
+    table = _crc_table()
+    crc = np.full(len(records), 0xFFFFFFFF, np.uint32)
     for column in np.ascontiguousarray(records[:, :-_FOOTER].T):
         crc = table.take(crc.astype(np.uint8) ^ column) ^ (crc >> 8)
     masked = (~crc >> 15 | ~crc << 17) + np.uint32(0xA282EAD8)

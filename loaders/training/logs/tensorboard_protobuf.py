@@ -10,13 +10,18 @@ _TENSOR_CONTENT, _FLOAT_VAL, _DOUBLE_VAL = 4, 5, 6
 
 
 class Scalar(Struct, frozen=True):
+    """Where one scalar's tag and value lie in an event."""
+
     tag: slice
     value: slice
     dtype: str
 
 
 class Layout(Struct):
-    """Events of one length that agree in the bits of `mask` have the same layout, and so are decoded together."""
+    """Where the fields of an event lie.
+
+    Events of one length that agree in the bits of `mask` have the same layout, and so are decoded together.
+    """
 
     mask: bytearray
     time: slice | None = None
@@ -25,7 +30,7 @@ class Layout(Struct):
 
 
 def layout_of(event: bytes) -> Layout:
-    """Raises ValueError for what is no protobuf."""
+    """Parses an event for its layout. Raises ValueError for what is no protobuf."""
     layout = Layout(bytearray(len(event)))
     for number, kind, span in _fields(event, slice(0, len(event)), layout.mask):
         if (number, kind) == (1, _FIXED64):
@@ -59,7 +64,7 @@ def _scalar(event: bytes, value: slice, mask: bytearray) -> Scalar | None:
 
 
 def _fields(event: bytes, message: slice, mask: bytearray) -> Iterator[tuple[int, int, slice]]:
-    """Each field's number, wire type and content. Sets in `mask` the bits that decided them."""
+    """Yields each field's number, wire type and content. Sets in `mask` the bits that decided them."""
     position = message.start
     while position < message.stop:
         key, start = _varint(event, position)
@@ -81,6 +86,7 @@ def _fields(event: bytes, message: slice, mask: bytearray) -> Iterator[tuple[int
 
 
 def _varint(event: bytes, start: int) -> tuple[int, int]:
+    """Returns the varint at `start`, and the position after it."""
     value = 0
     for index, byte in enumerate(event[start : start + 10]):
         value |= (byte & 0x7F) << 7 * index

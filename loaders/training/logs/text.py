@@ -41,6 +41,7 @@ def read_text(file: File, head: bytes, table: Table) -> str:
 
 
 def _recognise(start: str) -> tuple[str, Callable[[TextIO, Table], None]]:
+    """Returns the name of the format that a text starts in, and the function that reads it."""
     if json_rows.HISTORY.search(start):
         return "trainer_state.json", json_rows.read_trainer_state
     if re.match(r'\s*\[\s*(\{\s*["}]|\]\s*$)', start):

@@ -27,15 +27,20 @@ _STAMP = re.compile(r"\d{4}[-/]\d\d[-/]\d\d[ T]\d\d:.*")
 _WATTS = re.compile(r"\d+\.\d\d( W)?")
 _IDENTITY = re.compile(r"GPU-[0-9a-f-]{36}|[0-9A-F]{4,8}:[0-9A-F]{2}:[0-9A-F]{2}\.\d")
 _SEPARATORS = "\t;,"
-_IN_TURN = 0.95
-"""Of an index's cells. A temperature that wavers between two values stays far below it."""
+_MIN_IN_TURN_SHARE = 0.95
+"""The share of an index's cells that must follow in turn.
+
+A temperature that wavers between two values stays far below it.
+"""
 
 
 class LayoutError(ValueError):
-    """The message says what is missing, and how to give it."""
+    """A power log cannot be understood. The message says what is missing, and how to give it."""
 
 
 class Layout(Struct, frozen=True):
+    """A power log's separator, its number of columns, and the position of each that is used."""
+
     separator: str
     width: int
     power: int
@@ -48,7 +53,7 @@ class Layout(Struct, frozen=True):
 
 
 def split(line: str, separator: str) -> list[str]:
-    """A line at a time, so that a stray quote spoils only its own."""
+    """Splits one line into cells. Lines are split one at a time, so that a stray quote spoils only its own."""
     if '"' not in line:
         return line.split(separator)
     try:
@@ -62,7 +67,7 @@ def separator_of(line: str) -> str:
 
 
 def from_header(line: str) -> Layout | None:
-    """None if the line names no column of power."""
+    """Returns the layout that a header line gives, or None if it names no column of power."""
     if line[:1].isdigit() and "timestamp" in line:  # a logger was killed in mid-line, and the next one appended
         line = line[line.index("timestamp") :]
     separator = separator_of(line)
@@ -70,6 +75,7 @@ def from_header(line: str) -> Layout | None:
 
 
 def from_names(names: Sequence[str], separator: str) -> Layout | None:
+    """Returns the layout for these column names, or None if none of them is the power."""
     words = [" ".join(re.findall(r"[^\W_]+", name.casefold())) for name in names]
 
     def find(patterns: Sequence[str]) -> int | None:
@@ -79,11 +85,22 @@ def from_names(names: Sequence[str], separator: str) -> Layout | None:
         return None
     time, gpu, host = find(_TIME), find(_GPU), find(_HOST)
     identity = tuple(column for column in (host, gpu) if column is not None)
-    return Layout(separator, len(names), power, time, identity, find(_MODEL), time == find([_SECONDS]))
+    return Layout(
+        separator=separator,
+        width=len(names),
+        power=power,
+        time=time,
+        gpu=identity,
+        model=find(_MODEL),
+        counts_seconds=time == find([_SECONDS]),
+    )
 
 
 def from_rows(lines: Sequence[str]) -> Layout:
-    """For `--format=csv,noheader`. Only power has two decimals there, and a limit, unlike a draw, is fixed."""
+    """Infers the layout of a log written with `--format=csv,noheader`.
+
+    Only power has two decimals there, and a limit, unlike a draw, is fixed.
+    """
     separator = separator_of(lines[len(lines) // 2])
     rows = [[cell.strip() for cell in split(line, separator)] for line in lines]
     widths = list(map(len, rows))
@@ -95,7 +112,7 @@ def from_rows(lines: Sequence[str]) -> Layout:
         return [at for at, cells in enumerate(columns) if 2 * sum(map(bool, map(test, cells))) > len(cells)]
 
     time = next(iter(matching(_STAMP.fullmatch)), None)
-    gpu = matching(_IDENTITY.fullmatch) or [at for at, cells in enumerate(columns) if _counts_round(cells)]
+    gpu = matching(_IDENTITY.fullmatch) or [at for at, cells in enumerate(columns) if _is_cyclic_index(cells)]
     with_unit = matching(lambda cell: cell.endswith(" W"))
     powers = with_unit or matching(_WATTS.fullmatch)
     # Under a name of its own, a number with two decimals may be anything: kilowatts, or degrees.
@@ -110,14 +127,17 @@ def from_rows(lines: Sequence[str]) -> Layout:
     if len(varying) > 1:
         numbers = " or ".join(str(at + 1) for at in varying[:4])
         raise LayoutError(f"it has no header, and the power could be in column {numbers}; name the --columns")
-    return Layout(separator, width, varying[0], time, tuple(gpu[:1]))
+    return Layout(separator=separator, width=width, power=varying[0], time=time, gpu=tuple(gpu[:1]))
 
 
-def _counts_round(cells: Sequence[str]) -> bool:
-    """As an index does: 0, 1, 2, 0, 1, 2. It may start in mid-round, and have lost a few lines."""
+def _is_cyclic_index(cells: Sequence[str]) -> bool:
+    """Whether cells count as a GPU index does: 0, 1, 2, 0, 1, 2.
+
+    It may start in mid-round, and have lost a few lines.
+    """
     count = len(set(cells))
     if not 1 < count <= len(cells) // 2 or not all(cell.isdecimal() and len(cell) < 3 for cell in cells):
         return False
     order = sorted(set(cells), key=int)
     turns = set(pairwise([*order, order[0]]))
-    return sum(pair in turns for pair in pairwise(cells)) >= _IN_TURN * (len(cells) - 1)
+    return sum(pair in turns for pair in pairwise(cells)) >= _MIN_IN_TURN_SHARE * (len(cells) - 1)

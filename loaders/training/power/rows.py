@@ -12,39 +12,41 @@ from tfdebug.loaders.training.power import layout as layouts
 from tfdebug.loaders.training.power.layout import Layout, LayoutError
 
 MAX_READINGS = 30_000_000
-"""Six weeks of eight GPUs, each second."""
+"""Readings in one file: six weeks of eight GPUs, each second."""
 MAX_GPUS = 4096
-"""In one file. A column with more values than this names no GPU."""
+"""GPUs in one file. A column with more values than this names no GPU."""
 MAX_WATTS = 100_000
-"""Far above any board. A failing sensor gives 4,294,967 W."""
+"""The highest reading that is believed, far above any board's. A failing sensor gives 4,294,967 W."""
 
 Zone = Literal["utc", "unstated", "elapsed"]
-"""nvidia-smi writes local time, and does not say of where."""
+"""What a log's times are relative to. nvidia-smi writes local time, and does not say of where."""
 
 _EPOCH = datetime(1970, 1, 1)
 
 
 class Rows:
+    """Collects the readings of a power log, and counts the lines that hold none."""
+
     def __init__(self, layout: Layout, is_fixed: bool) -> None:
-        """A layout that the user gave `is_fixed`. Any other yields to the next header."""
+        """`is_fixed` says that the user gave the layout. Any other is replaced by the next header."""
         self.layout, self._is_fixed = layout, is_fixed
         self.times, self.watts, self.gpus = array("d"), array("d"), array("H")
         self.labels: dict[str, int] = {}
         self.models: list[str | None] = []
         self.zone: Zone = "elapsed"
         self.bad_lines = 0
-        self.first_fault = ""
+        self.example_error = ""
         self.was_cut = False
         self._last_power = ""
 
     def read(self, lines: Iterable[str]) -> None:
-        for count, line in enumerate(lines, 1):
+        for line_number, line in enumerate(lines, 1):
             try:
                 self._add(line)
             except (ValueError, OverflowError) as error:
                 if isinstance(error, LayoutError):
                     raise
-                self._pass_over(count, line, error)
+                self._skip_line(line_number, line, error)
 
     def _add(self, line: str) -> None:
         layout = self.layout
@@ -65,29 +67,34 @@ class Rows:
         self.times.append(time)
         self.watts.append(watts)
         self.gpus.append(gpu)
-        self._last_power = power if watts == watts else self._last_power
+        if watts == watts:  # not NaN
+            self._last_power = power
 
-    def _pass_over(self, count: int, line: str, error: Exception) -> None:
+    def _skip_line(self, line_number: int, line: str, error: Exception) -> None:
+        """Handles a line that is no reading: another header, a cut last line, or a bad one."""
         if layouts.POWER_WORD.search(line) and (header := layouts.from_header(line)):
             if not self._is_fixed:
                 if (header.time is None, len(header.gpu)) != (self.layout.time is None, len(self.layout.gpu)):
-                    raise LayoutError(f"line {count:,} starts a log with other columns; split the file there")
+                    raise LayoutError(f"line {line_number:,} starts a log with other columns; split the file there")
                 self.layout = header
         elif not line.endswith("\n") and self.times:
             self.was_cut = True
         elif line.strip(" \t\n,;\0"):
             self.bad_lines += 1
-            self.first_fault = self.first_fault if self.bad_lines > 2 else f"line {count:,}: {error}"
+            if self.bad_lines <= 2:
+                self.example_error = f"line {line_number:,}: {error}"
 
     def _time(self, text: str) -> float:
         try:
             if ":" not in text:
                 return self._seconds(float(text.replace(",", ".")))
-            moment = datetime.fromisoformat(text.replace("/", "-"))
+            date_time = datetime.fromisoformat(text.replace("/", "-"))
         except ValueError:
             raise ValueError(f"{text[:40]!r} is not a time like 2025/01/31 23:59:59.000, or Unix time") from None
-        self.zone = "utc" if moment.tzinfo else "unstated"
-        return ((moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment) - _EPOCH).total_seconds()
+        self.zone = "utc" if date_time.tzinfo else "unstated"
+        if date_time.tzinfo:
+            date_time = date_time.astimezone(UTC).replace(tzinfo=None)
+        return (date_time - _EPOCH).total_seconds()
 
     def _seconds(self, value: float) -> float:
         first, last = UNIX_SECONDS
@@ -101,7 +108,10 @@ class Rows:
 
 
 def _watts(text: str, decimal_comma: bool) -> float:
-    """NaN for `[N/A]`, `[Not Supported]`, `[GPU is lost]` and the like, and for what no GPU draws."""
+    """Parses a reading.
+
+    It is NaN for `[N/A]`, `[Not Supported]`, `[GPU is lost]` and the like, and for what no GPU draws.
+    """
     try:
         value: float | None = float(text.removesuffix("W"))
     except ValueError:
@@ -114,6 +124,9 @@ def _watts(text: str, decimal_comma: bool) -> float:
 
 
 def _looks_cut(power: str, previous: str) -> bool:
-    """Whether it has fewer decimals than the line before. A whole number cannot show a cut, and so counts as one."""
+    """Whether a last reading is cut off, since it has fewer decimals than the one before.
+
+    A whole number cannot show a cut, and so counts as one.
+    """
     decimals, before = (text.removesuffix(" W").replace(",", ".").partition(".")[2] for text in (power, previous))
     return bool(previous) and not power.endswith(("W", "]")) and len(decimals) < max(len(before), 1)

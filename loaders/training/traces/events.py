@@ -27,7 +27,10 @@ _STRING = re.compile(r'"(?:[^"\\]|\\.)*+"?', re.DOTALL)
 
 
 class Arguments(Struct, gc=False):
-    """An annotation can put anything under these keys, so each is checked where it is used."""
+    """The `args` of an event that are used.
+
+    An annotation can put anything here, so each is checked where it is used.
+    """
 
     correlation: Any = None
     address: Any = field(default=0, name="Addr")
@@ -39,24 +42,32 @@ class Arguments(Struct, gc=False):
 
 
 class Event(Struct, gc=False):
+    """One event, with the fields that the Chrome trace format gives it."""
+
     ph: str = ""
     cat: str = ""
     name: str = ""
     pid: int | str | None = None
     tid: int | str | None = None
     ts: float | None = None
-    """In microseconds, as is `dur`, whatever `displayTimeUnit` says."""
+    """The start in microseconds, which `dur` is in too, whatever `displayTimeUnit` says."""
     dur: float | None = None
     args: Arguments | None = None
 
 
 _DECODER = msgspec.json.Decoder(list[Event], strict=False)
 _LENIENT = json.JSONDecoder(strict=False)
-"""Kineto does not escape what it writes, so real traces hold control characters, NaN and invalid UTF-8."""
+"""The slower decoder.
+
+Kineto does not escape what it writes, so real traces hold control characters, NaN and invalid UTF-8.
+"""
 
 
 def read_events(path: str, advance: Callable[[int], None] = lambda _: None) -> Iterator[list[Event]]:
-    """`advance` is told how many more of the file's bytes were read."""
+    """Yields the events of a plain or gzipped trace, in batches.
+
+    `advance` is told how many more of the file's bytes were read.
+    """
     try:
         with fs.open_binary(path) as file:
             is_gzipped = file.read(2) == b"\x1f\x8b"

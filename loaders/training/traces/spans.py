@@ -15,13 +15,17 @@ NO_PARENT = -1
 
 
 def having_name(trace: Trace, spans: NDArray[np.void], pattern: re.Pattern[str]) -> NDArray[np.bool_]:
+    """Returns a mask of the spans whose name matches."""
     matches = np.array([bool(pattern.fullmatch(label.name)) for label in trace.labels], np.bool_)
     chosen: NDArray[np.bool_] = matches[spans["label"]]
     return chosen
 
 
 def marked_steps(trace: Trace) -> tuple[list[int], NDArray[np.void]]:
-    """Their numbers and spans, in order. The last `step()` opens one more, which is left out if nothing ran in it."""
+    """Returns the numbers and the spans of the profiler's steps, in order.
+
+    The last `step()` opens one more, which is left out if nothing ran in it.
+    """
     is_step = having_name(trace, trace.host, STEP)
     spans = np.sort(trace.host[is_step], order="start")
     if len(spans) > 1 and not (~is_step & (trace.host["start"] >= spans["start"][-1])).any():
@@ -30,7 +34,7 @@ def marked_steps(trace: Trace) -> tuple[list[int], NDArray[np.void]]:
 
 
 def parents_of(spans: NDArray[np.void], slack: int) -> Integers:
-    """For each span, the innermost one that holds it. As in torch, spans that only overlap are not related."""
+    """Returns for each span the innermost one that holds it. As in torch, spans that only overlap are not related."""
     order = np.lexsort((-spans["end"], spans["start"], spans["lane"]))
     columns = (column.data for column in (order, spans["lane"][order], spans["start"][order], spans["end"][order]))
     parents = array("q", [NO_PARENT]) * len(spans)

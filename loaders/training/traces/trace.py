@@ -22,15 +22,23 @@ Key = TypeVar("Key", bound=Hashable)
 FORMAT = "chrome trace"
 
 SPAN = np.dtype([("label", "i4"), ("lane", "i4"), ("start", "i8"), ("end", "i8"), ("correlation", "i8")])
-"""Times are nanoseconds from the first span in the file. A launch and its GPU work share a correlation; else 0."""
+"""One timed event.
+
+Times are nanoseconds from the first span in the file. A launch and its GPU work share a correlation; else 0.
+"""
 ALLOCATION = np.dtype(
     [(name, "i8") for name in ("lane", "time", "failed", "device_type", "device_id")]
     + [(name, "i8") for name in ("address", "bytes", "allocated", "reserved")]
 )
-"""`bytes` is negative for a release. `allocated` and `reserved` are the device's totals afterwards."""
+"""One memory event.
+
+`bytes` is negative for a release. `allocated` and `reserved` are the device's totals afterwards.
+"""
 
 
 class Kind(IntEnum):
+    """The kind of work that a span stands for."""
+
     OPERATOR = 0
     ANNOTATION = 1
     RUNTIME = 2
@@ -49,12 +57,12 @@ _KINDS = {
 _NO_WORK = {"trace", "python_function", "gpu_user_annotation", "cuda_sync", "overhead", "cuda_profiler_range"}
 """Categories that describe other spans, or the profiler itself."""
 _HIDDEN = re.compile(r"profiler::_record_function_(enter|enter_new|exit)|aten::(is_leaf|output_nr|_version)")
-"""torch leaves these out of its tables."""
+"""The operators that torch leaves out of its tables."""
 _FAILED = {"[memory]": 0, "[OutOfMemory]": 1}
-_LONGEST_MICROSECONDS = 2**53 // 1000
-"""104 days, within which nanoseconds are exact in a float64."""
+_MAX_MICROSECONDS = 2**53 // 1000
+"""The longest time in a trace: 104 days, within which nanoseconds are exact in a float64."""
 _FILE_NAME = re.compile(r"trace\.json(\.gz|\.tmp)?$")
-"""A job that is killed while it writes leaves the last of these."""
+"""The endings of a trace's name. A job that is killed while it writes leaves `.tmp`."""
 
 
 class Label(Struct, frozen=True):
@@ -63,6 +71,8 @@ class Label(Struct, frozen=True):
 
 
 class Trace(Struct):
+    """A trace's spans on the host and on GPUs, and its allocations."""
+
     labels: list[Label]
     lanes: list[str]
     """For each thread or stream, its process or device."""
@@ -72,7 +82,7 @@ class Trace(Struct):
     slack: int
     """The nanoseconds by which a time may be off, where timestamps are too large for a float64."""
     unread: Counter[str]
-    """Spans of unknown categories."""
+    """The number of spans in each unknown category."""
 
 
 class CutTraceError(DamagedFileError):
@@ -84,20 +94,24 @@ class CutTraceError(DamagedFileError):
 
 
 def is_trace(name: str, head: bytes) -> bool:
-    """For a command that also takes checkpoints, whose only JSON files are indexes."""
+    """Whether a file is a trace, for a command that also takes checkpoints, whose only JSON files are indexes."""
     is_json = name.endswith((".json", ".json.gz")) and not name.endswith((".index.json", ".weights.json"))
     return is_json or bool(re.match(rb'(?s)\s*\{\s*".*(schemaVersion|traceEvents)"', head))
 
 
 def traces_in(folder: str, depth: int) -> list[str]:
+    """Returns the files below a folder that are named like traces."""
     return [path for path in fs.files_below(folder, depth) if _FILE_NAME.search(path)]
 
 
 def load_trace(path: str, advance: Callable[[int], None] = lambda _: None, *, with_allocations: bool = False) -> Trace:
-    columns, count = _Columns(path), 0
+    """Reads a trace. Raises `CutTraceError` if it ends early. `advance` is told how many more bytes were read."""
+    columns = _Columns(path)
+    count = 0
     try:
         for events in read_events(path, advance):
-            if (count := count + len(events)) > limits.MAX_EVENTS:
+            count += len(events)
+            if count > limits.MAX_EVENTS:
                 raise TfdebugError(f"{path}: it is past the limit of {limits.MAX_EVENTS:,} events")
             columns.add_spans(events)
             if with_allocations:
@@ -110,6 +124,8 @@ def load_trace(path: str, advance: Callable[[int], None] = lambda _: None, *, wi
 
 
 class _Columns:
+    """Builds a `Trace` from batches of events."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         self._origin: int | None = None
@@ -121,24 +137,27 @@ class _Columns:
         self._unread: Counter[str] = Counter()
 
     def add_spans(self, events: list[Event]) -> None:
-        rows: tuple[list[Any], list[Any]] = [], []
+        host_rows: list[Any] = []
+        gpu_rows: list[Any] = []
         for event in events:
             if event.ph == "X":
-                if known := self._known.get((event.cat, event.name)) or self._learn(event):
+                if known := self._known.get((event.cat, event.name)) or self._add_label(event):
                     correlation = event.args.correlation if event.args else None
                     if type(correlation) is not int or not 0 < correlation < 2**63:
                         correlation = 0
-                    rows[known[1]].append((known[0], self._lane(event), event.ts, event.dur, correlation))
+                    label, is_on_gpu = known
+                    rows = gpu_rows if is_on_gpu else host_rows
+                    rows.append((label, self._lane(event), event.ts, event.dur, correlation))
             elif event.ph == "B":
                 self._unread["begin and end pairs"] += 1
-        self._host += self._packed(rows[False])
-        self._gpu += self._packed(rows[True])
+        self._host += self._packed(host_rows)
+        self._gpu += self._packed(gpu_rows)
 
     def add_allocations(self, events: list[Event]) -> None:
         for event, time in zip(events, self._since_origin([event.ts for event in events]).tolist(), strict=True):
-            said = event.args or Arguments()
-            stats = said.device_type, said.device_id, said.address, said.bytes, said.allocated, said.reserved
-            if not all(type(figure) is int and abs(figure) < 2**63 for figure in stats):
+            args = event.args or Arguments()
+            stats = args.device_type, args.device_id, args.address, args.bytes, args.allocated, args.reserved
+            if not all(type(value) is int and abs(value) < 2**63 for value in stats):
                 raise DamagedFileError(f"a {event.name} event lacks its figures")
             self._allocations.extend((self._lane(event), time, _FAILED[event.name], *stats))
 
@@ -153,7 +172,8 @@ class _Columns:
             unread=self._unread,
         )
 
-    def _learn(self, event: Event) -> tuple[int, bool] | None:
+    def _add_label(self, event: Event) -> tuple[int, bool] | None:
+        """Returns a new name's label and whether it ran on a GPU, or None for an event that is left out."""
         category = event.cat.lower()
         if category in _NO_WORK or _HIDDEN.fullmatch(event.name):
             return None
@@ -161,7 +181,8 @@ class _Columns:
             self._unread[_text(category[:40])] += 1
             self._check_count(self._unread)
             return None
-        known = self._labels.setdefault(Label(_text(event.name), kind), len(self._labels)), kind >= Kind.KERNEL
+        label = self._labels.setdefault(Label(_text(event.name), kind), len(self._labels))
+        known = label, kind >= Kind.KERNEL
         if len(event.name) <= limits.MAX_NAME_LENGTH:
             self._known[event.cat, event.name] = known
         self._check_count(self._labels)
@@ -197,7 +218,7 @@ class _Columns:
 
 
 def _nanoseconds(microseconds: NDArray[np.float64]) -> NDArray[np.int64]:
-    if not (np.abs(microseconds) < _LONGEST_MICROSECONDS).all():
+    if not (np.abs(microseconds) < _MAX_MICROSECONDS).all():
         raise DamagedFileError("an event's time is missing or impossible")
     return np.rint(microseconds * 1000).astype(np.int64)
 

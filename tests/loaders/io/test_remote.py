@@ -180,7 +180,7 @@ def test_architecture_fetches_only_headers(web, model):
 
 def test_a_plan_has_more_requests_in_flight_than_readers_and_holds_a_bounded_amount(web, tmp_path, monkeypatch):
     monkeypatch.setattr(remote_file, "REQUEST_BYTES", size := 2**18)
-    monkeypatch.setattr(remote_file, "MOST_PLANNED_BYTES", 8 * size)
+    monkeypatch.setattr(remote_file, "MAX_PLANNED_BYTES", 8 * size)
     (tmp_path / "data").write_bytes(data := np.random.default_rng(0).bytes(24 * size))
     with urls.redact_secrets([f"{web.url}/data"]) as (path,):
         file, together = fs.file(path), threading.Barrier(8, timeout=20)
@@ -366,7 +366,7 @@ def test_a_file_travels_to_another_process_and_shows_no_secret(web, model):
     with urls.redact_secrets([f"{web.url}/model/config.json?{SECRET}"]) as (path,):
         file = fs.file(path)
     assert SECRET not in repr(file)
-    code = "import pickle, sys; from tfdebug.loaders.sources import read_bytes as r; "
+    code = "import pickle, sys; from tfdebug.loaders.io.sources import read_bytes as r; "
     code += "f = pickle.load(sys.stdin.buffer); sys.stdout.buffer.write(r(f, 0, f.size))"
     read = subprocess.run([sys.executable, "-c", code], input=pickle.dumps(file), capture_output=True, check=True)
     assert read.stdout == Path(model, "config.json").read_bytes()
