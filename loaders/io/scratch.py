@@ -1,6 +1,5 @@
 """Temporary files, for compressed data that is wanted in another order than it decompresses in."""
 
-import os
 import tempfile
 import threading
 import weakref
@@ -10,19 +9,21 @@ import numpy as np
 from msgspec import Struct
 
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io import posix
 from tfdebug.loaders.io.sources import Bytes, Source, Stream
 
 _COPY_BYTES = 2**20
 
 
 class Scratch:
-    """A file without a name, which goes when the last reference to it does. It is its own stream."""
+    """A temporary file without a name, deleted with the last reference to it. It is its own stream."""
 
     sequential = False
 
     def __init__(self, path: str) -> None:
         """`path` is the file that the data comes from."""
-        self.path, self.size = path, 0
+        self.path = path
+        self.size = 0
         try:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115 - the finalizer closes it
         except OSError as error:
@@ -33,16 +34,17 @@ class Scratch:
         unwritten = data.data
         while unwritten.nbytes:
             try:
-                size = os.pwrite(self._file.fileno(), unwritten, self.size)
+                size = posix.write_at(self._file.fileno(), unwritten, self.size)
             except OSError as error:
                 raise self._no_room(error) from error
-            unwritten, self.size = unwritten[size:], self.size + size
+            unwritten = unwritten[size:]
+            self.size += size
 
     def open(self) -> Stream:
         return self
 
     def read_into(self, offset: int, out: Bytes) -> None:
-        if os.preadv(self._file.fileno(), [out.data], offset) != len(out):
+        if posix.read_at(self._file.fileno(), [out.data], offset) != len(out):
             raise TfdebugError(f"{self.path}: its temporary copy ends before byte {offset + len(out):,}")
 
     def close(self) -> None:
@@ -69,7 +71,7 @@ class Seekable(Struct, frozen=True, cache_hash=True):
 
 
 class _Copy:
-    """Shared by all threads that have the source open."""
+    """The decompressed copy of a `Seekable`, made on the first read and shared by all threads that have it open."""
 
     def __init__(self, original: Seekable) -> None:
         self._original = original
@@ -83,10 +85,13 @@ class _Copy:
         self._scratch.read_into(offset, out)
 
     def _copy(self) -> Scratch:
-        size, scratch, buffer = self._original.size, Scratch(self._original.path), np.empty(_COPY_BYTES, np.uint8)
+        size = self._original.size
+        scratch = Scratch(self._original.path)
+        buffer = np.empty(_COPY_BYTES, np.uint8)
         with closing(self._original.source.open()) as stream:
             for offset in range(0, size, len(buffer)):
-                stream.read_into(offset, block := buffer[: size - offset])
+                block = buffer[: size - offset]
+                stream.read_into(offset, block)
                 scratch.append(block)
         return scratch
 

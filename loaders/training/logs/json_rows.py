@@ -1,4 +1,4 @@
-"""trainer_state.json, JSON lists of rows, JSON lines, and a JSON object of columns."""
+"""Reads trainer_state.json, JSON lists of rows, JSON lines, and a JSON object of columns."""
 
 import json
 import re
@@ -9,22 +9,22 @@ from typing import Any, TextIO
 import msgspec
 
 from tfdebug.loaders.errors import DamagedFileError
+from tfdebug.loaders.io.json_array import JsonArrayStream
 from tfdebug.loaders.training.logs.table import Table
 
 BLOCK = 2**19
 """Characters that are parsed at a time."""
 
-MAX_ROW = 2**24
-"""Characters. A row of ten thousand metrics takes under a million."""
+MAX_ROW_LENGTH = 2**24
+"""Characters in a row. One of ten thousand metrics takes under a million."""
 
 HISTORY = re.compile(r'"log_history"\s*:\s*\[', re.IGNORECASE)
 
-_BETWEEN_ROWS = re.compile(r"[\s,]*")
 _DECODER = json.JSONDecoder()
 
 
 def decode(text: str) -> Any:
-    """None for what is not JSON. msgspec is the faster, but only the standard library reads a bare NaN."""
+    """Parses JSON, or returns None. msgspec is the faster, but only the standard library reads a bare NaN."""
     with suppress(ValueError, RecursionError, msgspec.DecodeError):
         return msgspec.json.decode(text)
     with suppress(ValueError, RecursionError):
@@ -38,7 +38,7 @@ def read_trainer_state(text: TextIO, table: Table) -> None:
     if history is None:
         raise DamagedFileError("it has no log_history")
     tail = _read_rows(head[history.end() :], text, table)
-    if decode(head[head.find("{") : history.end()] + (tail + text.read(MAX_ROW)).rstrip("` \n")) is None:
+    if decode(head[head.find("{") : history.end()] + (tail + text.read(MAX_ROW_LENGTH)).rstrip("` \n")) is None:
         raise DamagedFileError("the JSON around its log_history is cut off or malformed")
 
 
@@ -48,37 +48,22 @@ def read_list(text: TextIO, table: Table) -> None:
         raise DamagedFileError("more text follows its list of rows")
 
 
-def _read_rows(pending: str, text: TextIO, table: Table) -> str:
-    """Reads the rest of a list without holding it all. Returns what it has read from the closing bracket on."""
-    while True:
-        pending = pending.lstrip(", \t\r\n")
-        # Only a cut between two rows leaves valid JSON.
-        end = pending.rfind("},") + 1
-        rows = decode(f"[{pending[:end]}]") if end else None
-        if rows is None:
-            rows, end = _leading_rows(pending)
-        table.add_rows(row for row in rows if type(row) is dict)
-        pending = pending[end:]
-        if pending.startswith("]"):
-            return pending
-        block = text.read(max(BLOCK, len(pending)))
-        if len(pending) > MAX_ROW or not (block or end):
-            raise DamagedFileError(f"its JSON is cut off or malformed at row {table.length + 1:,}")
-        pending += block
-
-
-def _leading_rows(text: str) -> tuple[list[Any], int]:
-    rows, end = [], 0
-    with suppress(ValueError, RecursionError):
-        while gap := _BETWEEN_ROWS.match(text, end):
-            end = gap.end()
-            row, end = _DECODER.raw_decode(text, end)
-            rows.append(row)
-    return rows, end
+def _read_rows(start: str, text: TextIO, table: Table) -> str:
+    """Adds the rest of a list of rows to the table. Returns what it has read from the closing bracket on."""
+    blocks = iter(lambda: text.read(BLOCK), "")
+    array = JsonArrayStream(
+        start, blocks, decode_batch=decode, decode_item=_DECODER.raw_decode, max_item_length=MAX_ROW_LENGTH
+    )
+    try:
+        for rows in array:
+            table.add_rows(row for row in rows if type(row) is dict)
+    except (ValueError, RecursionError) as error:
+        raise DamagedFileError(f"its JSON is cut off or malformed at row {table.length + 1:,}") from error
+    return array.pending
 
 
 def read_columns(text: TextIO, table: Table) -> None:
-    """An object of lists, such as Keras's `history.history`."""
+    """Reads an object of lists, such as Keras's `history.history`."""
     document = decode(text.read())
     if not isinstance(document, dict):
         raise DamagedFileError("its JSON is cut off or malformed")
@@ -94,7 +79,8 @@ def read_columns(text: TextIO, table: Table) -> None:
 
 
 def read_lines(text: TextIO, table: Table) -> None:
-    first, broken = 1, list[int]()
+    first = 1
+    broken: list[int] = []
     while lines := text.readlines(BLOCK):
         rows = decode(f"[{','.join(filter(str.strip, lines))}]")
         table.add_rows(row for row in rows or _salvage(lines, first, broken) if type(row) is dict)
@@ -106,7 +92,10 @@ def read_lines(text: TextIO, table: Table) -> None:
 
 
 def _salvage(lines: list[str], first: int, broken: list[int]) -> Iterator[Any]:
-    """A job that dies leaves half a line, and its successor may write on from there. Other damage is an error."""
+    """Yields the rows of lines that are not all valid, and adds the numbers of the cut ones to `broken`.
+
+    A job that dies leaves half a line, and its successor may write on from there. Other damage is an error.
+    """
     for number, line in enumerate(map(str.strip, lines), first):
         if not line.startswith("{"):
             continue
