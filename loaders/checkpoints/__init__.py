@@ -1,1 +1,1 @@
-"""From a path to its models, optimizers and side files: shards, variants, configs, and the step in a file's name."""
+"""Finds the models, optimizers and side files at a path: shards, variants, configs and dumps."""

@@ -10,6 +10,8 @@ from tfdebug.loaders.checkpoints import folders
 from tfdebug.loaders.checkpoints.load import load_checkpoint, reject_optimizer_state
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.file_names import has_number, series_steps
+from tfdebug.loaders.io.natural_order import natural_key
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.tensor import Tensor
 from tfdebug.loaders.types import Weights, label_of
@@ -18,7 +20,6 @@ _STEP_GROUP = re.compile(
     r"(?P<word>(?:global_)?(?:step|iter|iteration|epoch|batch)s?[_\-=/. ]?)?(?P<step>[0-9]{1,12})[./](?P<name>.+)",
     re.IGNORECASE,
 )
-_LAST_NUMBER = re.compile(r"(?<![a-z0-9])(?:step|iter|epoch|grads?)?([0-9]{1,12})(?![0-9a-z])[^0-9]*$", re.IGNORECASE)
 
 
 class Dump(Struct):
@@ -28,33 +29,33 @@ class Dump(Struct):
 
 
 def load_dumps(sources: Sequence[Weights], variant: str | None, key: str | None) -> tuple[list[Dump], list[Checkpoint]]:
-    """Several dumps are ordered by their steps; if those are not all known and distinct, they are counted as given."""
+    """Returns the dumps in the order of their steps, and the checkpoints that they were read from.
+
+    If the steps of several dumps are not all known and distinct, the dumps are counted from 0 in the order given.
+    """
     dumps, checkpoints = [], []
     for source in (file for each in sources for file in _expand(each)):
-        checkpoints.append(checkpoint := load_checkpoint(source, variant, key))
+        checkpoint = load_checkpoint(source, variant, key)
         if checkpoint.is_empty:
             raise TfdebugError(f"{label_of(source)}: holds no tensors")
         reject_optimizer_state(checkpoint, label_of(source), "a dump")
+        checkpoints.append(checkpoint)
         dumps += _split(label_of(source), checkpoint)
+    without_step = [dump for dump in dumps if dump.step is None]
+    for dump, step in zip(without_step, series_steps([fs.normal(dump.label) for dump in without_step]), strict=True):
+        dump.step = step
     if len(dumps) > 1 and len({dump.step for dump in dumps} - {None}) < len(dumps):
         dumps = [structs.replace(dump, step=place) for place, dump in enumerate(dumps)]
     return sorted(dumps, key=lambda dump: dump.step or 0), checkpoints
 
 
 def _expand(source: Weights) -> list[Weights]:
-    """A folder of several numbered files is a series."""
+    """Returns the files of a folder that holds several numbered ones, and any other source as it is."""
     if not isinstance(source, Mapping) and fs.is_folder(source):
         files = [found.index or found.files[0] for found in folders.find_weight_sets(os.fspath(source))]
-        if len(files) > 1 and all(
-            _step_in(os.path.basename(file)) is not None and not file.endswith(".npy") for file in files
-        ):
-            return [*files]
+        if len(files) > 1 and all(has_number(os.path.basename(file)) and not file.endswith(".npy") for file in files):
+            return [*sorted(files, key=natural_key)]
     return [source]
-
-
-def _step_in(name: str) -> int | None:
-    found = _LAST_NUMBER.search(os.path.splitext(name)[0])
-    return int(found[1]) if found else None
 
 
 def _split(label: str, checkpoint: Checkpoint) -> list[Dump]:
@@ -67,11 +68,7 @@ def _split(label: str, checkpoint: Checkpoint) -> list[Dump]:
     if by_step := _by_step(checkpoint.wrapper, tensors):
         return [Dump(label, step, own) for step, own in by_step.items()]
     stated = checkpoint.metadata.get("step", "")
-    candidates = (
-        int(stated) if re.fullmatch(r"[0-9]{1,12}", stated) else None,
-        *map(_step_in, fs.normal(label).split(os.sep)[:-3:-1]),
-    )
-    return [Dump(label, next((step for step in candidates if step is not None), None), tensors)]
+    return [Dump(label, int(stated) if re.fullmatch(r"[0-9]{1,12}", stated) else None, tensors)]
 
 
 def _by_step(wrapper: str, tensors: list[Tensor]) -> dict[int, list[Tensor]]:

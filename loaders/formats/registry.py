@@ -11,10 +11,9 @@ from tfdebug.loaders import limits
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.formats.probe import Probe, defect_from_error, reject_placeholder_file
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.file_names import ranks_in
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, StoredFile
-
-_RANK_IN_NAME = re.compile(r"(?<!lora[_-])(?<![a-z])rank[_-]?[0-9]+")
 
 
 class Format(Struct, frozen=True):
@@ -107,7 +106,7 @@ def load_file(path: str) -> Checkpoint:
         checkpoint = Checkpoint(defects=[defect_from_error(path, error)])
     except UnreadableDataError as error:
         checkpoint = Checkpoint(defects=[defect_from_error(path, DamagedFileError(error.detail))])
-    checkpoint.is_partition |= bool(_RANK_IN_NAME.search("/".join(Path(path).parts[-2:])))
+    checkpoint.is_partition |= bool(ranks_in("/".join(Path(path).parts[-2:])))
     checkpoint.files.insert(0, StoredFile(file, format.name))
     return checkpoint
 

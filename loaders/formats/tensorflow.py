@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io.fs import list_folder
+from tfdebug.loaders.io.natural_order import natural_key
 from tfdebug.loaders.io.sources import File
 
 _BUNDLE_SUFFIX = re.compile(r"\.(index|data-[0-9]{5}-of-[0-9]{5})$")
@@ -20,7 +21,7 @@ def decline_folder(folder: str) -> NoReturn:
     if "saved_model.pb" in names:
         raise _declined(folder, "SavedModel", os.path.join(folder, "variables", "variables"))
     prefixes = [_BUNDLE_SUFFIX.sub("", name) for name in names if _BUNDLE_SUFFIX.search(name)]
-    latest = max(prefixes, key=lambda prefix: (len(prefix), prefix), default="")  # ckpt-10 follows ckpt-9
+    latest = max(prefixes, key=natural_key, default="")
     raise _declined(folder, "checkpoint", os.path.join(folder, latest))
 
 

@@ -14,15 +14,15 @@ from tfdebug.loaders.formats.distributed import deepspeed, megatron, ranks
 from tfdebug.loaders.formats.json_files import read_pointer
 from tfdebug.loaders.formats.registry import load_part
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.file_names import labelled_step, parse_path, rank_template, ranks_in, series_steps
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
 from tfdebug.loaders.tensors.nested import Tree
 from tfdebug.loaders.training.recording import FirstFault, is_recording, open_recording
 
-_RANK = re.compile(r"((?<!lora[_-])(?<![a-z])rank[_-]?|^consolidated\.)([0-9]{1,6})", re.IGNORECASE)
+_CONSOLIDATED_RANK = re.compile(r"(?<=^consolidated\.)[0-9]{1,6}", re.IGNORECASE)
 _AXIS = re.compile(r"(?:(?<![a-z])(tp|mp|pp)_rank_|-(model)_)([0-9]{1,6})")
 _WORLD_SIZE = re.compile(r"(?:-of-|world_size_)([0-9]{1,6})")
-_STEP_IN_NAME = re.compile(r"(?:step|iter|iteration|checkpoint)[_=-]?([0-9]{1,12})")
 _STEP_KEYS = ("iteration", "global_steps", "global_step", "step")
 _NOT_A_MODEL = re.compile(r"optim|rng|random|sched|scaler|sampler|extra_state")
 _LOG_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv", ".log")
@@ -67,7 +67,7 @@ def load_job(paths: Sequence[str], world_size: int | None = None) -> Job:
     if len(set(paths)) < len(paths):
         raise TfdebugError(f"{max(paths, key=paths.count)}: is named twice, and would only agree with itself")
     if len(paths) > 1 and not all(fs.is_folder(path) and _holds_ranks(path) for path in paths):
-        numbers = [int(found[-1][1]) for path in paths if (found := _RANK.findall(path))]
+        numbers = [found[-1] for found in map(_ranks_in, paths) if found]
         is_numbered = len(set(numbers)) == len(paths)
         _add_numbered(job, dict(zip(numbers if is_numbered else range(len(paths)), paths, strict=True)), world_size)
     else:
@@ -80,20 +80,42 @@ def load_job(paths: Sequence[str], world_size: int | None = None) -> Job:
             f"{paths[0]}: no saves or logs of several ranks were found; have each rank write rank_N.pt or a folder "
             "rank_N, or use tfdebug.record. A torch.distributed.checkpoint keeps one copy of each replica: inspect it"
         )
+    _add_steps_of_series(job)
     job.saves.sort(key=lambda save: max((part.step or 0 for part in save), default=0))
     return job
 
 
+def _ranks_in(name: str) -> list[int]:
+    """Returns the ranks in a name, with that of Meta's `consolidated.01.pth`."""
+    return [*map(int, _CONSOLIDATED_RANK.findall(name)), *ranks_in(name)]
+
+
+def _add_steps_of_series(job: Job) -> None:
+    """Gives checkpoints that state no step the number that varies in their names, as in `model_100_rank_0.pt`."""
+    by_template: dict[tuple[str, str], list[list[Part]]] = defaultdict(list)
+    for parts in job.saves:
+        if parts and all(part.step is None for part in parts):
+            file, folder = parse_path(parts[0].path)
+            if file.likely_step is not None or folder.likely_step is not None:
+                by_template[file.template, folder.template].append(parts)
+    for series in by_template.values():
+        steps = series_steps([parts[0].path for parts in series])
+        if len(set(steps)) == len(series) > 1:
+            for parts, step in zip(series, steps, strict=True):
+                for part in parts:
+                    part.step = step
+
+
 def _holds_ranks(folder: str) -> bool:
     names = list_folder(folder)
-    return any(_RANK.search(name) or name in _POINTERS for name in names) or bool(_step_folders(folder))
+    return any(_ranks_in(name) or name in _POINTERS for name in names) or bool(_step_folders(folder))
 
 
 def _step_folders(folder: str) -> list[str]:
     """The saves of a run, such as `step_100/rank_0.pt`."""
-    names = [name for name in list_folder(folder) if _STEP_IN_NAME.search(name) and not _RANK.search(name)]
+    names = [name for name in list_folder(folder) if labelled_step(name) is not None and not _ranks_in(name)]
     paths = [os.path.join(folder, name) for name in names]
-    return [path for path in paths if fs.is_folder(path) and any(map(_RANK.search, list_folder(path)))]
+    return [path for path in paths if fs.is_folder(path) and any(map(_ranks_in, list_folder(path)))]
 
 
 def _follow_pointer(folder: str) -> str:
@@ -101,7 +123,7 @@ def _follow_pointer(folder: str) -> str:
         raise TfdebugError(f"{folder}: is one file; name the folder that holds every rank's, or each rank's file")
     names = list_folder(folder)
     for pointer in _POINTERS:
-        if fs.is_file(path := os.path.join(folder, pointer)) and not any(map(_RANK.search, names)):
+        if fs.is_file(path := os.path.join(folder, pointer)) and not any(map(_ranks_in, names)):
             word = read_pointer(path)
             target = ranks.follow_pointer(folder, pointer, word if word in names else f"iter_{word:0>7}")
             if isinstance(target, Checkpoint):
@@ -121,13 +143,13 @@ def _add_folder(job: Job, folder: str, world_size: int | None) -> None:
     else:
         alike: dict[str, list[str]] = defaultdict(list)
         for name in names:
-            if _RANK.search(name) and not name.startswith("."):
-                alike[_RANK.sub(r"\1*", name)].append(name)
+            if _ranks_in(name) and not name.startswith("."):
+                alike[_CONSOLIDATED_RANK.sub("*", rank_template(name))].append(name)
         for pattern, own in alike.items():
             if pattern.count("*") > 1:  # a number for each axis, so that no one number counts the ranks
                 job.saves.append([_part(name, os.path.join(folder, name)) for name in own if _holds(folder, name)])
             else:
-                numbered = {int(_RANK.findall(name)[0][1]): os.path.join(folder, name) for name in own}
+                numbered = {_ranks_in(name)[0]: os.path.join(folder, name) for name in own}
                 _add_numbered(job, numbered, world_size, os.path.join(folder, pattern))
 
 
@@ -169,8 +191,7 @@ def _part(label: str, path: str) -> Part:
 def _described(label: str, path: str, content: Checkpoint) -> Part:
     name = os.path.basename(path)
     axes = {axis or other: int(number) for axis, other, number in _AXIS.findall(name)}
-    named = _STEP_IN_NAME.findall(name) or _STEP_IN_NAME.findall(os.path.basename(os.path.dirname(path)))
-    steps = [*(_number(content, key) for key in _STEP_KEYS), *map(int, named)]
+    steps = [*(_number(content, key) for key in _STEP_KEYS), labelled_step(path)]
     step = next((step for step in steps if step is not None), None)
     tensor_rank = next((axes[axis] for axis in ("tp", "mp", "model") if axis in axes), None)
     stage = "" if "zero_" in name else str(axes.get("pp", ""))  # DeepSpeed's pp counts partitions

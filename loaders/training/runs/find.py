@@ -11,18 +11,12 @@ from msgspec import Struct, field, structs
 
 from tfdebug.loaders.checkpoints import folders
 from tfdebug.loaders.checkpoints.configs import SIDECAR_NAMES
-from tfdebug.loaders.checkpoints.file_names import (
-    Name,
-    names_gradients,
-    natural_order,
-    ordinals,
-    parse_name,
-    shared_depth,
-)
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats.registry import SUFFIXES
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.file_names import Name, names_gradients, ordinals, parse_name, shared_depth
 from tfdebug.loaders.io.fs import list_folder
+from tfdebug.loaders.io.natural_order import natural_key
 from tfdebug.loaders.training.recording import is_recording
 from tfdebug.loaders.training.runs.restarts import split_superseded
 from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint, holds_weights, is_optimizer_name, weights_of
@@ -207,7 +201,7 @@ def _preference(family: list[_Entry]) -> tuple[object, ...]:
     minute = 0
     with suppress(OSError):
         minute = int(max(fs.status(entry.path).modified_ns for entry in family) // 60e9)
-    return family[0].name.likelihood, minute, natural_order(family[0].parent), len(family)
+    return family[0].name.likelihood, minute, natural_key(family[0].parent), len(family)
 
 
 def _scope(root: str, series: list[_Entry], families: list[list[_Entry]], remarks: list[str]) -> str:
@@ -254,7 +248,7 @@ def _unnumbered(root: str, series: list[_Entry], entries: list[_Entry]) -> list[
     if not series and not has_saves and holds_weights(root) and _is_one_save(root):
         return [SavedCheckpoint(name=os.path.basename(fs.absolute(root)), path=root)]
     versions = [e.parent for e in named if e is named[0] or _is_another_version(e, named[0])]
-    places = [root, series[0].parent] if series else sorted(versions, key=natural_order)[-1:]
+    places = [root, series[0].parent] if series else sorted(versions, key=natural_key)[-1:]
     taken, saves = {fs.real(entry.path) for entry in series}, []
     for entry in named:
         if entry.parent in places and (real := fs.real(entry.path)) not in taken:

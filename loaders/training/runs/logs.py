@@ -7,9 +7,10 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
-from tfdebug.loaders.checkpoints.file_names import natural_order, shared_depth
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.file_names import shared_depth
+from tfdebug.loaders.io.natural_order import natural_key
 from tfdebug.loaders.training.logs.load import load_log
 from tfdebug.loaders.training.logs.log import EmptyLogError, Log
 from tfdebug.loaders.training.logs.tensorboard import load_events
@@ -58,7 +59,7 @@ class FoundLog(Struct, frozen=True):
 def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPlan:
     if given is not None:
         return LogPlan(run.path, certain=[_single(given)])
-    files = sorted(run.loose_files, key=lambda path: (_nearness(run, path), natural_order(path)))
+    files = sorted(run.loose_files, key=lambda path: (_nearness(run, path), natural_key(path)))
     by_name = {os.path.basename(path): path for path in files}  # the nearest, and then `version_1` over `version_0`
     states = [os.path.join(save.path, TRAINER_STATE) for save in run.saves if save.ordinal is not None]
     certain = [by_name.get(TRAINER_STATE), by_name.get(_LIGHTNING), recorded]
