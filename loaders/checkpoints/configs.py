@@ -1,4 +1,4 @@
-"""The JSON files that lie beside weights."""
+"""Reads the JSON files that lie beside weights."""
 
 import os
 
@@ -15,7 +15,7 @@ SIDECAR_NAMES = (MODEL_CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX, "tokenizer.json",
 
 
 def attach_config(checkpoint: Checkpoint, folder: str | None, *, is_adapter: bool) -> None:
-    """Attaches the config in `folder`, if there is one."""
+    """Adds a component to the checkpoint, with the config in `folder` if there is one."""
     component = Component(folder=folder, is_adapter=is_adapter)
     checkpoint.components.append(component)
     name = ADAPTER_CONFIG if is_adapter else MODEL_CONFIG

@@ -1,4 +1,4 @@
-"""Dumps of named tensors at steps of training: a file for each step, or a group for each within one file."""
+"""Loads dumps of named tensors at steps of training: a file for each step, or a group for each in one file."""
 
 import os
 import re
@@ -23,6 +23,8 @@ _STEP_GROUP = re.compile(
 
 
 class Dump(Struct):
+    """Named tensors that were saved at one step."""
+
     label: str
     step: int | None
     tensors: list[Tensor]
@@ -59,6 +61,7 @@ def _expand(source: Weights) -> list[Weights]:
 
 
 def _split(label: str, checkpoint: Checkpoint) -> list[Dump]:
+    """Returns the dumps in one file, with a step only where its contents state one."""
     tensors = [
         structs.replace(t, name=t.name.removesuffix(".grad")) if t.name.endswith(".grad") else t
         for t in checkpoint.tensors
@@ -72,7 +75,10 @@ def _split(label: str, checkpoint: Checkpoint) -> list[Dump]:
 
 
 def _by_step(wrapper: str, tensors: list[Tensor]) -> dict[int, list[Tensor]]:
-    """`step_10/fc.weight` is a step. So is `10/fc.weight`, though `10.weight` and `10/weight` are layers."""
+    """Groups tensors by the step that starts their names. Returns nothing unless every name has one.
+
+    `step_10/fc.weight` has a step. So has `10/fc.weight`, though `10.weight` and `10/weight` are layers.
+    """
     steps: dict[int, list[Tensor]] = {}
     for tensor in tensors:
         found = _STEP_GROUP.fullmatch(tensor.name) or _STEP_GROUP.fullmatch(wrapper + tensor.name)

@@ -33,24 +33,29 @@ class WeightSet(Struct):
     files: list[str] = field(default_factory=list)
     sharded: bool = False
     total: int = 0
-    """How many shards their names say there are."""
+    """How many shards there are, according to their names."""
 
     @property
     def label(self) -> str:
         return os.path.basename(self.index or self.files[0])
 
     def answers_to(self, word: str) -> bool:
+        """Whether `--variant` picks this set with this word."""
         return word in (self.variant, self.label, ".".join(filter(None, (self.stem, self.variant))))
 
     @property
     def preference(self) -> tuple[int, ...]:
+        """A sort key that puts first the set that a framework would load."""
         stem_rank = KNOWN_STEMS.index(self.stem) if self.stem in KNOWN_STEMS else len(KNOWN_STEMS)
         kind = self.stem in ADAPTER_STEMS, SUFFIXES.index(self.suffix)
         return bool(self.variant), *kind, stem_rank, self.sharded, self.total - len(self.files)
 
 
 def split_name(name: str) -> WeightSet | None:
-    """`model.fp16-00001-of-00002.safetensors` is a shard of stem `model`, variant `fp16`."""
+    """Parses the name of a file of weights, or returns None for any other name.
+
+    `model.fp16-00001-of-00002.safetensors` is a shard of stem `model`, variant `fp16`.
+    """
     index = INDEX_NAME.fullmatch(name)
     weights = index["weights"] if index else name
     suffix = next((suffix for suffix in SUFFIXES if weights.lower().endswith(suffix)), None)
@@ -67,7 +72,10 @@ def split_name(name: str) -> WeightSet | None:
 
 
 def find_weight_sets(folder: str) -> list[WeightSet]:
-    """Best first. Links are not resolved, since the Hugging Face cache links each file to a nameless blob."""
+    """Returns the sets of weights in a folder, best first.
+
+    Links are not resolved, since the Hugging Face cache links each file to a nameless blob.
+    """
     sets: dict[tuple[object, ...], WeightSet] = {}
     for name in sorted(list_folder(folder), key=lambda name: not INDEX_NAME.fullmatch(name)):
         path = os.path.join(folder, name)
@@ -83,6 +91,7 @@ def find_weight_sets(folder: str) -> list[WeightSet]:
 
 
 def find_folder_format(folder: str, sets: Sequence[WeightSet]) -> FolderFormat | None:
+    """Returns the format that spans the whole folder, if any. Weights under a well-known name win over it."""
     checkpoints = [found for found in sets if found.suffix != ".npy"]  # `model.norm.weight.npy` is no variant
     if any(found.stem in KNOWN_STEMS for found in checkpoints):
         return None
@@ -103,7 +112,10 @@ def _is_zip_or_pickle(folder: str, name: str) -> bool:
 
 
 def _is_stray(folder: str, name: str, names: Sequence[str]) -> bool:
-    """A checkpoint is not outranked by an array beside it, nor by a marker that some other program wrote."""
+    """Whether a name only looks like the marker of a folder format.
+
+    A checkpoint is not outranked by an array beside it, nor by a marker that some other program wrote.
+    """
     if name.endswith(".metadata"):
         return b"torch.distributed" not in _head_of(folder, name)
     if name != "latest":
@@ -115,6 +127,7 @@ def _is_stray(folder: str, name: str, names: Sequence[str]) -> bool:
 
 
 def choose(folder: str, sets: Sequence[WeightSet], variant: str | None) -> WeightSet:
+    """Returns the set that `variant` names, or else the one that a framework would load."""
     labels = ", ".join(found.label for found in sets[:8]) + (", ..." if len(sets) > 8 else "")
     if variant is not None:
         if chosen := next((found for found in sets if found.answers_to(variant)), None):

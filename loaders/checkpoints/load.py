@@ -1,4 +1,4 @@
-"""The way in: from whatever the user names to a `Checkpoint`."""
+"""Loads whatever the user names as a `Checkpoint`: a file, a folder, a URL or arrays in memory."""
 
 import os
 from collections.abc import Mapping
@@ -34,6 +34,11 @@ from tfdebug.loaders.types import Weights, label_of
 def load_checkpoint(
     source: Weights, variant: str | None = None, key: str | None = None, *, headers_only: bool = False
 ) -> Checkpoint:
+    """Describes the tensors of a source, with quantized weights in the place of their stored parts.
+
+    `variant` picks among a folder's sets of weights, and `key` among a file's nested dicts. With `headers_only`,
+    quantization scales are not checked.
+    """
     checkpoint = load_stored(source, variant)
     if key is not None and not apply_key(checkpoint, key) and not checkpoint.is_damaged:
         raise TfdebugError(
@@ -43,12 +48,12 @@ def load_checkpoint(
 
 
 def load_stored(source: Weights, variant: str | None = None) -> Checkpoint:
-    """The tensors as the files store them. A key is applied to these, before `finish_loading`."""
+    """Describes the tensors as the files store them. A key is applied to these, before `finish_loading`."""
     return load_arrays(source) if isinstance(source, Mapping) else _load_path(os.fspath(source), variant)
 
 
 def finish_loading(checkpoint: Checkpoint, label: str, *, headers_only: bool = False) -> Checkpoint:
-    """Holds it to the limits, and puts quantized weights in the place of their parts."""
+    """Checks the limit on expansion, and puts quantized weights in the place of their parts."""
     _check_expansion(checkpoint, label)
     if may_be_quantized(checkpoint):
         from tfdebug.loaders.formats.quantized.replace import replace_quantized
@@ -58,7 +63,7 @@ def finish_loading(checkpoint: Checkpoint, label: str, *, headers_only: bool = F
 
 
 def reject_optimizer_state(checkpoint: Checkpoint, label: str, wanted: str) -> None:
-    """A file that holds nothing else loads as tensors, which would pass for whatever is `wanted`."""
+    """Raises if a file holds only an optimizer's state, whose tensors would pass for whatever is `wanted`."""
     if isinstance(checkpoint.tree, dict) and checkpoint.tree.keys() == {"state", "param_groups"}:
         raise TfdebugError(f"{label}: holds an optimizer's state, not {wanted}; try `tfdebug optimizer`")
 
@@ -92,7 +97,10 @@ def _load_path(path: str, variant: str | None) -> Checkpoint:
 
 
 def _gguf_splits(path: str) -> list[str]:
-    """llama.cpp is given a model's first split, and finds the others by their names."""
+    """Returns all splits of a GGUF model if `path` is its first.
+
+    llama.cpp is given the first split too, and finds the others by their names.
+    """
     folder, name = os.path.split(path)
     found = SHARD_NUMBER.search(name)
     if not found or not is_gguf_name(name) or not int(found["number"]) == 1 < int(found["total"]):
@@ -143,7 +151,7 @@ def _load_set(folder: str, sets: list[WeightSet], chosen: WeightSet) -> Checkpoi
 
 
 def _load_pipeline(folder: str, variant: str | None) -> Checkpoint:
-    """A diffusers pipeline: each component's tensors are named `component/tensor`."""
+    """Loads a diffusers pipeline. Each component's tensors are named `component/tensor`."""
     pipeline, index_path = Checkpoint(), os.path.join(folder, PIPELINE_INDEX)
     try:
         # An entry is a library and a class; both are null for a component that is left out.
@@ -185,7 +193,7 @@ def _add_component(pipeline: Checkpoint, part: Checkpoint, prefix: str) -> None:
 
 
 def _current_snapshot(folder: str) -> str | None:
-    """Within a repository's folder of the Hugging Face cache, the snapshot of its main branch."""
+    """Returns the snapshot of the main branch, if the folder is a repository in the Hugging Face cache."""
     with suppress(OSError, UnicodeError), fs.open_binary(os.path.join(folder, "refs", "main")) as ref:
         commit = ref.read(100).decode("ascii").strip()
         if commit.isalnum() and fs.is_folder(snapshot := os.path.join(folder, "snapshots", commit)):
@@ -203,7 +211,7 @@ def _hint_at_subfolders(folder: str) -> str:
 
 
 def _hint_at_files(folder: str) -> str:
-    """Too much else goes by these names for such a file to be picked unasked."""
+    """Suggests a file that may hold weights. Too much else has these suffixes for it to be picked unasked."""
     endings = (".pkl", ".pickle", ".pt2", ".ptl", ".gz", "latest")
     names = [name for name in list_folder(folder) if name.endswith(endings)]
     return f" under a usual name; name the file, such as {os.path.join(folder, names[0])}" if names else ""

@@ -36,22 +36,28 @@ class NoStateError(TfdebugError):
 
 
 class ParameterState(Struct):
+    """What an optimizer keeps for one parameter."""
+
     id: int | str
     name: str | None
     group: int
     settings: Mapping[str, Any]
-    """Its group's: lr, betas and so on."""
+    """The settings of its parameter group: lr, betas and so on."""
     step: int | None = None
     slots: dict[str, Tensor] = field(default_factory=dict)
-    """Under torch's names, such as `exp_avg`."""
+    """Its state tensors, under torch's names, such as `exp_avg`."""
 
 
 class OptimizerState(Struct):
+    """The state of all optimizers in a checkpoint, with the weights and step counters that were saved with it."""
+
     parameters: list[ParameterState] = field(default_factory=list)
     orphans: list[str] = field(default_factory=list)
     """Ids that have state and belong to no group."""
     optimizers: int = 0
+    """How many optimizers were found."""
     checkpoints: list[Checkpoint] = field(default_factory=list)
+    """All that was loaded, starting with the file or folder that holds the state."""
     weights: Checkpoint | None = None
     counters: dict[Literal["trainer", "scheduler"], int] = field(default_factory=dict)
     has_scaler: bool = False
@@ -59,7 +65,10 @@ class OptimizerState(Struct):
 
 
 def load_optimizer(source: Weights, weights: Weights | None, variant: str | None = None) -> OptimizerState:
-    """`source` is a state file, a checkpoint that holds the state, a folder with either, or a live `state_dict()`."""
+    """Finds the optimizer state in a source, and the weights that go with it.
+
+    `source` is a state file, a checkpoint that holds the state, a folder with either, or a live `state_dict()`.
+    """
     state = OptimizerState()
     if isinstance(source, Mapping):
         tree: Tree = _describe_live(source)
@@ -85,6 +94,7 @@ def load_optimizer(source: Weights, weights: Weights | None, variant: str | None
 
 
 def _add_own_counter(tree: dict[str, Any], state: OptimizerState) -> None:
+    """Records the step counter and the loss scaler that lie in the same file as the state."""
     state.has_scaler |= any(re.search(r"scaler|precision|skipped", key, re.IGNORECASE) for key in tree)
     key = next((key for key in ("global_step", "global_steps", "iteration") if type(tree.get(key)) is int), None)
     if key is None:
@@ -97,6 +107,7 @@ def _add_own_counter(tree: dict[str, Any], state: OptimizerState) -> None:
 
 
 def _open(path: str, variant: str | None, state: OptimizerState) -> Tree:
+    """Loads the file or folder that holds the state and returns its tree. What lies beside it goes into `state`."""
     folder = path if fs.is_folder(path) else os.path.dirname(path)
     names = list_folder(folder) if fs.exists(path) else []
     if fs.is_folder(path):
@@ -127,7 +138,10 @@ def _is_state_file(name: str) -> bool:
 
 
 def _state_within(folder: str, names: Sequence[str]) -> str:
-    """The Trainer saves its weights beside the state, which is a file, or a folder of DCP's or DeepSpeed's."""
+    """Returns the path of the optimizer state in a folder, or else the folder itself.
+
+    The Trainer saves its weights beside the state, which is a file, or a folder of DCP's or DeepSpeed's.
+    """
     own = [name for name in names if _is_state_file(name) and (name.endswith(SUFFIXES) or "." not in name)]
     if len(deepspeed := [name for name in names if re.fullmatch(r"global_step[0-9]+", name)]) == 1:
         own += deepspeed
@@ -135,6 +149,7 @@ def _state_within(folder: str, names: Sequence[str]) -> str:
 
 
 def _describe_live(value: Any, depth: int = 0) -> Tree:
+    """Replaces the arrays of a live `state_dict()` with tensor descriptors."""
     if isinstance(value, Mapping) and depth <= 2 * _DEEPEST:
         return {str(key): _describe_live(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple) and depth <= 2 * _DEEPEST:
@@ -143,6 +158,7 @@ def _describe_live(value: Any, depth: int = 0) -> Tree:
 
 
 def _torch_states(tree: Tree) -> Iterator[dict[str, Any]]:
+    """Yields each dict in the tree that is a torch optimizer's `state_dict()`, shallowest first."""
     level, seen = [tree], set[int]()
     for _ in range(_DEEPEST):
         below: list[Tree] = []
@@ -160,7 +176,7 @@ def _torch_states(tree: Tree) -> Iterator[dict[str, Any]]:
 
 
 def _number(value: Any, reader: Reader) -> Any:
-    """A rate, a beta or a step may be a tensor of one element."""
+    """Reads a tensor of one element, which a rate, a beta or a step may be. Returns anything else as it is."""
     if isinstance(value, Tensor) and value.count == 1 and not value.unreadable:
         return float(reader.values(value, 0, 1)[0])
     return value
@@ -194,7 +210,7 @@ def _add_torch_state(saved: dict[str, Any], state: OptimizerState, reader: Reade
 
 
 class _Codes(Struct, frozen=True):
-    """bitsandbytes' 8-bit state: each byte picks from a table, which a block's largest magnitude scales."""
+    """Decodes bitsandbytes' 8-bit state: each byte picks from a table, scaled by its block's largest magnitude."""
 
     codes: Tensor
     table: Tensor
@@ -212,7 +228,7 @@ class _Codes(Struct, frozen=True):
 
 
 def _dequantize(own: dict[str, Any]) -> dict[str, Any]:
-    """Gives bitsandbytes' states torch's names."""
+    """Gives bitsandbytes' states torch's names, and a decoder to those in 8 bits."""
     nested = own.get("__bnb_optimizer_quant_state__")
     own = own | (nested if isinstance(nested, dict) else {})
     for number, name in ((1, "exp_avg"), (2, "exp_avg_sq")):

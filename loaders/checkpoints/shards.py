@@ -1,4 +1,4 @@
-"""A model cut into files: by an index that maps names to them, or by their numbering alone."""
+"""Loads a model that is cut into shards: by an index that maps names to files, or by their numbering alone."""
 
 import os
 import re
@@ -20,7 +20,10 @@ INDEX_NAME = re.compile(r"(?P<weights>.+)\.index(?:\.(?P<variant>[^.]+))?\.json"
 
 
 def load_indexed(index_path: str, numbered: Sequence[str] = ()) -> Checkpoint:
-    """`numbered` are the shards to fall back on if the index itself is damaged."""
+    """Loads the shards that an index lists.
+
+    `numbered` are the shards to fall back on if the index itself is damaged.
+    """
     index_file = StoredFile(fs.file(index_path), "shard index")
     try:
         weight_map = read_weight_map(index_path)
@@ -36,7 +39,7 @@ def load_indexed(index_path: str, numbered: Sequence[str] = ()) -> Checkpoint:
 
 
 def load_numbered(paths: Sequence[str]) -> Checkpoint:
-    """Shards without an index; all have the same total in their names."""
+    """Loads shards that have no index. All have the same total in their names."""
     present = [path for path in paths if fs.exists(path)]  # a link may lead nowhere
     checkpoint = _join(fs.for_each(load_part, present))
     folder, name = os.path.split(paths[0])
@@ -59,6 +62,7 @@ def is_gguf_name(name: str) -> bool:
 
 
 def read_weight_map(index_path: str) -> dict[str, str]:
+    """Returns the name of the shard for each tensor that an index lists."""
     weight_map = read_json_object(index_path).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(v, str) for v in weight_map.values()):
         raise DamagedFileError("it has no weight_map from tensor names to file names")
@@ -102,7 +106,10 @@ def _missing(folder: str, absent: Sequence[str], why: str, lost: tuple[str, ...]
 
 
 def _join(shards: Iterable[Checkpoint], assigned: dict[str, str] | None = None) -> Checkpoint:
-    """Of a name that is stored twice, keeps the copy in the file that `assigned` gives, else the first."""
+    """Joins shards into one checkpoint.
+
+    Of a name that is stored twice, it keeps the copy in the file that `assigned` gives, or else the first.
+    """
     whole = Checkpoint()
     tensors: dict[str, Tensor] = {}
     for shard in shards:
@@ -121,6 +128,7 @@ def _join(shards: Iterable[Checkpoint], assigned: dict[str, str] | None = None) 
 def _disagreements(
     index_path: str, weight_map: dict[str, str], shards: dict[str, Checkpoint], whole: Checkpoint
 ) -> Iterator[Defect]:
+    """Yields a defect for the tensors that are not where the index says, and one for those that it omits."""
     index_name = os.path.basename(index_path)
     stored_twice = {tensor.name for tensor in whole.shadowed}
     holder = {tensor.name: shard for shard, content in shards.items() for tensor in content.tensors}

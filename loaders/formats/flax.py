@@ -1,4 +1,4 @@
-"""Flax's msgpack: nested maps, with each array in an extension type that holds its shape, dtype and bytes.
+"""Loads Flax's msgpack: nested maps, with each array in an extension type that holds its shape, dtype and bytes.
 
 The msgpack package would load every array. Walking the file gives their offsets instead, and needs no library.
 """
@@ -76,7 +76,7 @@ class _Parser:
         return None
 
     def _head(self) -> tuple[str, Any]:
-        """The kind of the next value, with its size or, for a plain one, the value itself."""
+        """Reads the kind of the next value, with its size or, for a plain one, the value itself."""
         marker = self._cursor.take(1)[0]
         if marker in _SIZE_IN_MARKER:
             return _SIZE_IN_MARKER[marker]
@@ -115,7 +115,10 @@ class _Parser:
         return Tensor("", dtype, shape, (box,), self._file.path)
 
     def _join_chunks(self, mapping: dict[str, Tree]) -> Tensor:
-        """msgpack holds at most 4 GiB in a value, so Flax cuts an array of over 1 GiB into flat chunks."""
+        """Joins the chunks of a large array.
+
+        msgpack holds at most 4 GiB in a value, so Flax cuts an array of over 1 GiB into flat chunks.
+        """
         shape, chunks = self._shape(_numbered(mapping.get("shape"))), _numbered(mapping.get("chunks"))
         if not (
             chunks
@@ -139,5 +142,5 @@ class _Parser:
 
 
 def _numbered(mapping: Tree) -> list[Tree] | None:
-    """Flax writes a tuple as a map from "0", "1" and so on."""
+    """Returns the items of a tuple, which Flax writes as a map from "0", "1" and so on."""
     return [mapping.get(str(index)) for index in range(len(mapping))] if isinstance(mapping, dict) else None

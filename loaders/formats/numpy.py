@@ -1,4 +1,4 @@
-"""NumPy's .npy, its zip of them (.npz), and a folder of them.
+"""Loads NumPy's .npy, its zip of them (.npz), and a folder of them.
 
 The header is parsed here because NumPy's own parser rejects the `<f1` that NumPy writes for an 8-bit float.
 """
@@ -25,7 +25,10 @@ from tfdebug.loaders.tensors.numpy_types import ElementType, element_type, is_la
 from tfdebug.loaders.tensors.tensor import DAMAGED, Box, Shape, Tensor, c_strides, checked_shape, strides_unless_c_order
 
 MAX_HEADER_BYTES = 2**20
-"""NumPy itself stops at 10,000 unless told otherwise; only a record type with many fields needs more than 128."""
+"""The limit on an array's header.
+
+NumPy itself stops at 10,000 unless told otherwise; only a record type with many fields needs more than 128.
+"""
 
 _MAGIC = b"\x93NUMPY"
 _SUFFIX = ".npy"
@@ -45,12 +48,15 @@ class _Header(Struct, frozen=True):
 
     @property
     def end(self) -> int:
-        """Of the array's data, from the start of the header."""
+        """Where the array's data ends, from the start of the header."""
         return self.length + prod(self.shape) * (self.element.itemsize or 0)
 
 
 def load_npy(file: File) -> Checkpoint:
-    """Several calls of `numpy.save` on one open file leave their arrays end to end."""
+    """Loads every array of a .npy file.
+
+    Several calls of `numpy.save` on one open file leave their arrays end to end.
+    """
     checkpoint, start, count = Checkpoint(), 0, 0
     while not count or (start + len(_MAGIC) <= file.size and read_bytes(file, start, len(_MAGIC)) == _MAGIC):
         name = f"{_LONE_NAME}_{count}" if count else _LONE_NAME
@@ -70,7 +76,7 @@ def load_npy(file: File) -> Checkpoint:
 
 
 def _load_pickle(file: File, header: _Header) -> Checkpoint:
-    """`numpy.save` wraps a dict in an array of objects, and pickles that."""
+    """Loads a dict that `numpy.save` has wrapped in an array of objects and pickled."""
     from tfdebug.loaders.formats.torch import load
 
     return load.load(file, header.length)
@@ -98,7 +104,7 @@ def load_npz(file: File) -> Checkpoint:
 
 
 def load_folder(folder: str) -> Checkpoint:
-    """Each array is named for its file."""
+    """Loads a folder of .npy files, and names each array for its file."""
     whole = Checkpoint()
     for name in list_folder(folder):
         path, stem = os.path.join(folder, name), name.removesuffix(_SUFFIX)
@@ -122,6 +128,7 @@ def _within(stem: str, name: str) -> str:
 
 
 def _sort_in(checkpoint: Checkpoint, tensors: Iterable[Tensor]) -> None:
+    """Adds arrays of labels to `other_tensors`, and the rest to the model's tensors."""
     for tensor in tensors:
         (checkpoint.other_tensors if is_label(tensor.dtype) else checkpoint.tensors).append(tensor)
 

@@ -11,7 +11,7 @@ HEAD_BYTES = 1024
 
 
 class Probe:
-    """What a file shows of its format."""
+    """A file with its name in lower case and its first bytes, from which its format is told."""
 
     def __init__(self, file: File) -> None:
         self.file = file
@@ -22,7 +22,7 @@ class Probe:
         return 0 <= offset <= self.file.size - len(magic) and read_bytes(self.file, offset, len(magic)) == magic
 
     def zip_holds(self, *endings: str) -> bool:
-        """If the directory is lost, the first member's name has to do."""
+        """Whether it is a zip with a member whose name ends so. If the directory is lost, only the first is seen."""
         if not self.head.startswith(b"PK"):
             return False
         from tfdebug.loaders.io.zip_archive import read_archive
@@ -35,12 +35,13 @@ class Probe:
 
 
 def defect_from_error(path: str, error: DamagedFileError) -> Defect:
+    """Turns the error of a damaged file into a defect that names the file."""
     state = {DefectKind.TRUNCATED: "is truncated", DefectKind.MALFORMED: "is damaged"}.get(error.flaw, "is a stand-in")
     return Defect(error.flaw, (path,), f"{os.path.basename(path)} {state}: {error}")
 
 
 def reject_placeholder_file(head: bytes, *, expects_text: bool = False) -> None:
-    """Names what a failed download or save commonly leaves in a checkpoint's place."""
+    """Raises if a file starts like what a failed download or save commonly leaves in a checkpoint's place."""
     if not head:
         raise DamagedFileError("it is empty (0 bytes)", DefectKind.TRUNCATED)
     if head.startswith(b"version https://git-lfs"):

@@ -17,16 +17,18 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, StoredFile
 
 
 class Format(Struct, frozen=True):
+    """A file format: how to recognise it, and what loads it."""
+
     name: str
     loader: str
-    """`module:function` within this package, imported on first use. It takes a `File`."""
+    """The loader, as `module:function` within this package. It is imported on first use, and takes a `File`."""
     suffixes: tuple[str, ...]
-    """A file with one of these that no format recognises is damaged, where any other is just not ours."""
+    """Its usual suffixes. If no format recognises such a file it is damaged, where any other is just not ours."""
     recognises: Callable[[Probe], object]
 
 
 def _is_safetensors(probe: Probe) -> bool:
-    """It has no magic number: only a plausible length, followed by the start of a JSON object."""
+    """Looks for a plausible length and then the start of a JSON object, since there is no magic number."""
     length = int.from_bytes(probe.head[:8], "little")
     return 2 <= length <= limits.MAX_HEADER_BYTES and bool(re.match(rb'\s*\{\s*["}]', probe.head[8:]))
 
@@ -37,17 +39,17 @@ def _is_torch(probe: Probe) -> bool:
 
 
 def _is_hdf5(probe: Probe) -> bool:
-    """The signature follows a user block, if there is one."""
+    """Looks for the signature at the start, or after a user block."""
     return any(probe.holds_at(offset, b"\x89HDF\r\n\x1a\n") for offset in (0, *(512 << step for step in range(12))))
 
 
 def _is_onnx(probe: Probe) -> bool:
-    """A protobuf that starts with a small IR version, and then one of a model's other fields."""
+    """Looks for a protobuf that starts with a small IR version, and then one of a model's other fields."""
     return bool(re.match(rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x32\x3a\x42]", probe.head))
 
 
 def _is_flax(probe: Probe) -> bool:
-    """A small msgpack map whose first key is a word."""
+    """Looks for a small msgpack map whose first key is a word."""
     return bool(re.match(rb"([\x81-\x8f]|\xde..)([\xa1-\xbf]|\xd9.)[\w.]", probe.head, re.DOTALL))
 
 
@@ -57,7 +59,7 @@ def _is_tf_bundle(probe: Probe) -> bool:
 
 
 def _is_part_of_dcp(probe: Probe) -> bool:
-    """Only the name tells it from a torch save."""
+    """Goes by the name, since nothing else tells such a file from one of `torch.save`."""
     return bool(re.search(r"\.distcp$|^(__[0-9]+)?\.metadata$", probe.name))
 
 
@@ -81,18 +83,20 @@ FORMATS = (
     Format("flax", "flax:load", (".msgpack",), _is_flax),
     Format("onnx", "onnx.load:load", (".onnx",), _is_onnx),
 )
-"""In the order in which frameworks prefer them, which also puts the weakest signatures last."""
+"""The file formats, in the order in which frameworks prefer them, which also puts the weakest signatures last."""
 
 SUFFIXES: tuple[str, ...] = tuple(suffix for format in FORMATS for suffix in format.suffixes)
 
 
 def loader_named(name: str) -> Callable[..., Checkpoint]:
+    """Imports the loader that a format names."""
     module, _, function = name.partition(":")
     loader: Callable[..., Checkpoint] = getattr(import_module(f"tfdebug.loaders.formats.{module}"), function)
     return loader
 
 
 def load_file(path: str) -> Checkpoint:
+    """Loads one file by its format. Damage becomes a defect of the result, and an unknown format raises."""
     probe = Probe(file := fs.file(path))
     recognised = next((format for format in FORMATS if format.recognises(probe)), None)
     format = recognised or next((format for format in FORMATS if probe.name.endswith(format.suffixes)), None)
@@ -112,7 +116,7 @@ def load_file(path: str) -> Checkpoint:
 
 
 def load_part(path: str, load: Callable[[str], Checkpoint] = load_file) -> Checkpoint:
-    """A shard or a rank's save, whose failure leaves the others to be checked."""
+    """Loads a shard or one rank's file. Any failure becomes a defect, so that the others are still checked."""
     try:
         return load(path)
     except TfdebugError as error:
@@ -123,7 +127,7 @@ class FolderFormat(Struct, frozen=True):
     """A format whose unit is a folder, known by the names in it."""
 
     loader: str
-    """As `Format.loader`, but it takes the folder's path, and lists in `Checkpoint.files` all that it read."""
+    """The loader, named as in `Format`. It takes the folder's path, and lists in `Checkpoint.files` all it read."""
     marker: str
     """A regular expression that one of the names matches."""
 
@@ -137,4 +141,4 @@ FOLDER_FORMATS = (
     FolderFormat("numpy:load_folder", r".*\.npy"),
     FolderFormat("tensorflow:decline_folder", r"saved_model\.pb|.*\.data-[0-9]{5}-of-[0-9]{5}"),
 )
-"""Tried in order, in a folder without a set of weights under a well-known name."""
+"""The folder formats, which are tried in order in a folder without a set of weights under a well-known name."""

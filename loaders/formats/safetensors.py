@@ -1,7 +1,7 @@
-"""safetensors: an 8-byte length, a JSON header, then raw little-endian data.
+"""Loads safetensors: an 8-byte length, a JSON header, then raw little-endian data.
 
-The safetensors package gives no offsets, cannot return 8-bit floats through NumPy, and refuses a whole file for one
-bad entry. So the header is checked here, and every tensor that is still whole stays readable.
+The safetensors package gives no offsets, cannot return 8-bit floats through NumPy, and refuses a whole file for one bad
+entry. So the header is checked here, and every tensor that is still whole stays readable.
 """
 
 import os
@@ -97,6 +97,7 @@ def load(file: File) -> Checkpoint:
 
 
 def _read_header(file: File) -> tuple[dict[str, Raw], int]:
+    """Returns the header's entries, not yet decoded, and the offset at which the data starts."""
     if file.size < _LENGTH_BYTES:
         raise DamagedFileError(f"its {file.size} bytes are too few for a header", DefectKind.TRUNCATED)
     length = int.from_bytes(read_bytes(file, 0, _LENGTH_BYTES), "little")
@@ -162,7 +163,7 @@ def _describe(name: str, raw: Raw, file: File, data_start: int) -> tuple[Tensor,
 
 
 def _damage(spans: list[_Span], invalid: dict[str, str], data_size: int) -> Iterator[tuple[DefectKind, str, list[str]]]:
-    """Spans must tile the data exactly. Yields what is wrong, with the tensors that cannot be trusted for it."""
+    """Yields each way in which the spans fail to tile the data exactly, with the tensors that it affects."""
     if invalid:
         name, problem = next(iter(invalid.items()))
         others = f"; {len(invalid) - 1:,} more entries are invalid" if len(invalid) > 1 else ""

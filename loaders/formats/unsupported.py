@@ -1,4 +1,4 @@
-"""Containers that are recognised and not read. Each error says what to do instead."""
+"""Rejects formats that are recognised and not read. Each error says what to do instead."""
 
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats.registry import SUFFIXES

@@ -1,4 +1,4 @@
-"""What each rank of a job wrote, kept apart: its saves and its log."""
+"""Loads what each rank of a job wrote, kept apart: its checkpoints and its log."""
 
 import os
 import re
@@ -37,7 +37,7 @@ class Part(Struct):
     content: Checkpoint
     step: int | None = None
     stage: str = ""
-    """Parts of different stages hold different layers, even under the same names."""
+    """Its pipeline stage. Parts of different stages hold different layers, even under the same names."""
     slice: int | None = None
     """Its tensor-parallel rank, where the layout says."""
     is_model: bool = True
@@ -45,22 +45,27 @@ class Part(Struct):
 
 
 class RankLog(Struct):
+    """Where one rank's log lies, and the first fault that its recording noted."""
+
     label: str
     path: str | None
     fault: FirstFault | None = None
 
 
 class Job(Struct):
+    """What the ranks of one job wrote."""
+
     saves: list[list[Part]] = field(default_factory=list)
-    """Each holds the parts that were written together."""
+    """The checkpoints in the order of their steps, each as the parts that were written together."""
     logs: list[RankLog] = field(default_factory=list)
     absences: list[Defect] = field(default_factory=list)
+    """The defects that say which ranks' files are missing."""
     is_by_file: bool = False
     """Whether a rank may have written several of the parts, so that they do not count the ranks."""
 
 
 def load_job(paths: Sequence[str], world_size: int | None = None) -> Job:
-    """Each path is a folder of ranks or of such folders, or else each is one rank."""
+    """Loads what a job's ranks wrote. Each path is a folder of ranks or of such folders, or else each is one rank."""
     job = Job()
     if absent := [path for path in paths if not fs.is_folder(path) and not fs.is_file(path)]:
         raise TfdebugError(f"{absent[0]}: no such file or directory")
@@ -112,13 +117,14 @@ def _holds_ranks(folder: str) -> bool:
 
 
 def _step_folders(folder: str) -> list[str]:
-    """The saves of a run, such as `step_100/rank_0.pt`."""
+    """Returns the subfolders that hold the ranks of one step each, such as `step_100/rank_0.pt`."""
     names = [name for name in list_folder(folder) if labelled_step(name) is not None and not _ranks_in(name)]
     paths = [os.path.join(folder, name) for name in names]
     return [path for path in paths if fs.is_folder(path) and any(map(_ranks_in, list_folder(path)))]
 
 
 def _follow_pointer(folder: str) -> str:
+    """Returns the subfolder that a file such as `latest` names, or else the folder itself."""
     if fs.is_file(folder):
         raise TfdebugError(f"{folder}: is one file; name the folder that holds every rank's, or each rank's file")
     names = list_folder(folder)
@@ -160,6 +166,7 @@ def _holds(*path: str) -> bool:
 
 
 def _add_numbered(job: Job, paths: dict[int, str], world_size: int | None, pattern: str = "rank *") -> None:
+    """Adds a checkpoint and the logs from a file or folder for each rank. `pattern` has `*` for the rank."""
     parts, logs = [], []
     for rank, path in sorted(paths.items()):
         names = list_folder(path) if fs.is_folder(path) else [path]
@@ -189,6 +196,7 @@ def _part(label: str, path: str) -> Part:
 
 
 def _described(label: str, path: str, content: Checkpoint) -> Part:
+    """Returns a part with the step, the stage and the tensor-parallel rank that its contents or its name give."""
     name = os.path.basename(path)
     axes = {axis or other: int(number) for axis, other, number in _AXIS.findall(name)}
     steps = [*(_number(content, key) for key in _STEP_KEYS), labelled_step(path)]
@@ -199,6 +207,7 @@ def _described(label: str, path: str, content: Checkpoint) -> Part:
 
 
 def _number(content: Checkpoint, key: str) -> int | None:
+    """Returns the count that a file states under a key, in its tree or its metadata."""
     value: Tree = content.tree.get(key) if isinstance(content.tree, dict) else content.metadata.get(key)
     is_count = type(value) is int or (isinstance(value, str) and re.fullmatch(r"[0-9]{1,15}", value))
     return int(value) if is_count and 0 <= int(value) < 2**53 else None

@@ -1,1 +1,1 @@
-"""Saves that several ranks wrote, read in place without merging."""
+"""Checkpoints that several ranks wrote, read in place without merging."""

@@ -1,4 +1,4 @@
-"""Meta's model-parallel saves: `consolidated.00.pth` and on, a file for each rank. They are read unjoined."""
+"""Loads Meta's model-parallel checkpoints, unjoined: `consolidated.00.pth` and on, a file for each rank."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint, which FSDP and Megatron write: each tensor is presented whole, from its chunks."""
+"""Loads torch.distributed.checkpoint, which FSDP and Megatron write. Each tensor is joined from its chunks."""
 
 import os
 import re
@@ -24,7 +24,7 @@ from tfdebug.loaders.tensors.tensor import DAMAGED, Tensor
 METADATA = ".metadata"
 _RANK_FILE = re.compile(r"__([0-9]{1,6})(\.metadata|_[0-9]+\.distcp)")
 _MEGATRON_STATE = re.compile(r"^(chained_[0-9]+\.)?optimizer\.|/shard_[0-9]")
-"""Megatron's names are flat, so its optimizer and RNG state lie among the model's tensors."""
+"""Matches Megatron's optimizer and RNG state, which lie among the model's tensors since its names are flat."""
 
 
 def load(folder: str) -> Checkpoint:
@@ -49,12 +49,14 @@ def load(folder: str) -> Checkpoint:
 
 
 def decline_part(file: File) -> Checkpoint:
-    """Read alone, a data file would pass for a torch save of its last chunk."""
+    """Rejects a lone file of the folder. A data file would pass for a `torch.save` of its last chunk."""
     folder = os.path.dirname(file.path) or "."
     raise TfdebugError(f"{file.path}: one file of a distributed checkpoint; name its folder, {folder}")
 
 
 class _Save:
+    """Reads the metadata and the chunks of one checkpoint's folder."""
+
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self._entries: dict[str, Entry] = {}
@@ -68,6 +70,7 @@ class _Save:
         """Chunks that a later rank saved again, each with its tensor's name. They need not equal the first."""
 
     def values(self) -> list[tuple[Keys, Tree]]:
+        """Returns each saved value, with the keys that lead to it in the nested state."""
         for name in self._metadata_names():
             self._add_metadata(name)
         values = [(entry.keys, self._value(name, entry)) for name, entry in self._entries.items()]
@@ -79,7 +82,7 @@ class _Save:
         return values
 
     def _metadata_names(self) -> list[str]:
-        """A save without collectives has one for each rank."""
+        """Returns the names of the metadata files. A checkpoint saved without collectives has one for each rank."""
         names = list_folder(self._folder)
         if METADATA in names:
             return [METADATA]
@@ -139,7 +142,7 @@ class _Save:
         return Tensor(name, entry.dtype, entry.shape, tuple(boxes), self._path)
 
     def _report_faults(self) -> None:
-        """One defect names all such tensors. If a rank's metadata is lost, that already explains them."""
+        """Adds one defect for all tensors whose chunks do not fit, unless a rank's lost metadata explains them."""
         if self._faults and not self.found.is_damaged:
             name, fault = next(iter(self._faults.items()))
             detail = f"{os.path.basename(self._path)} is damaged: the chunks of {name} {fault}"
@@ -151,6 +154,7 @@ class _Branch(dict[str | int, Any]):
 
 
 def _nested(values: list[tuple[Keys, Tree]]) -> Tree:
+    """Builds the tree from each value's keys. A key that is already taken gets a prime."""
     root = _Branch()
     for keys, value in values:
         node = root
@@ -166,6 +170,7 @@ def _nested(values: list[tuple[Keys, Tree]]) -> Tree:
 
 
 def _plain(node: Tree) -> Tree:
+    """Turns branches into dicts, or into lists where their keys are 0, 1, 2 and so on."""
     if not isinstance(node, _Branch):
         return node
     if node and node.keys() == set(range(len(node))):

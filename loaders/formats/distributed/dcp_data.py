@@ -1,4 +1,4 @@
-"""The `.distcp` files of a save, in which each chunk is a whole torch save of its own."""
+"""Reads the `.distcp` files of a checkpoint, in which each chunk is a whole `torch.save` of its own."""
 
 import os
 
@@ -22,7 +22,7 @@ FORMAT = "torch distributed"
 
 
 class NotReadError(Exception):
-    """Its argument is a reason for `Tensor.unreadable`."""
+    """A chunk could not be read. The argument is a reason for `Tensor.unreadable`."""
 
 
 class _DataFile(Struct):
@@ -30,8 +30,9 @@ class _DataFile(Struct):
     file: File | None = None
     is_safetensors: bool = False
     defect: Defect | None = None
-    """The first that was met."""
+    """The first defect that was met."""
     lost: dict[str, None] = field(default_factory=dict)
+    """The names of the tensors that could not be read, in order."""
     bytes_listed: int = 0
 
 
@@ -43,7 +44,7 @@ class DataFiles:
         self._files: dict[str, _DataFile] = {}
 
     def read(self, name: str, chunk: Chunk, dtype: DType | None) -> Tree:
-        """What a chunk holds, which given a dtype must be a tensor of the chunk's shape."""
+        """Returns what a chunk holds. If a dtype is given, that must be a tensor of the chunk's shape."""
         file_name = chunk.extent.file
         data = self._files.get(file_name) or self._files.setdefault(file_name, self._open(file_name))
         try:
@@ -96,7 +97,7 @@ class DataFiles:
         return value
 
     def report_to(self, checkpoint: Checkpoint) -> None:
-        """Defects name their tensors by flat name."""
+        """Adds the files, their checksums and their defects to a checkpoint. Defects name tensors by flat name."""
         absent = {}
         for name, data in sorted(self._files.items()):
             checkpoint.checksums += data.reader.checksums

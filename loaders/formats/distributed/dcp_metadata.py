@@ -1,4 +1,4 @@
-"""The `.metadata` of a torch.distributed.checkpoint save: what it holds, and where each chunk lies."""
+"""Reads the `.metadata` of a torch.distributed.checkpoint: what it holds, and where each chunk lies."""
 
 import io
 from collections import Counter
@@ -19,16 +19,22 @@ from tfdebug.loaders.tensors.dtypes import DType
 from tfdebug.loaders.tensors.tensor import Shape, checked_shape
 
 MAX_CHUNKS = 1_000_000
-"""Each is a zip to open. The limit on a pickle's opcodes comes first, unless lists of chunks are shared."""
+"""The limit on a checkpoint's chunks, each of which is a zip to open.
+
+The limit on a pickle's opcodes comes first, unless lists of chunks are shared.
+"""
 
 MAX_CUT_AXES = 6
-"""Checking how chunks fit together doubles in cost with each axis that is cut. Real saves cut up to three."""
+"""The limit on the axes along which a tensor is cut.
+
+Checking how chunks fit together doubles in cost with each. Real checkpoints cut up to three.
+"""
 
 Keys = tuple[str | int, ...]
 
 
 class Extent(Struct, frozen=True, gc=False):
-    """A range of a data file that holds one whole torch save."""
+    """A range of a data file that holds one whole `torch.save`."""
 
     file: str
     offset: int
@@ -37,13 +43,15 @@ class Extent(Struct, frozen=True, gc=False):
 
 
 class Chunk(Struct, frozen=True, gc=False):
+    """A box of a tensor, and where its values are stored."""
+
     origin: Shape
     shape: Shape
     extent: Extent
 
 
 class Entry(Struct):
-    """A tensor, or with no dtype any other value, which is one chunk."""
+    """One saved value: a tensor, or else any other value, which has no dtype and one chunk."""
 
     keys: Keys
     """Where it lies in the nested state."""
@@ -53,7 +61,7 @@ class Entry(Struct):
 
 
 def read_metadata(file: File, machine: Machine) -> dict[str, Entry]:
-    """By flat name."""
+    """Returns the entries by their flat names."""
     if file.size > limits.MAX_PICKLE_BYTES:
         raise TfdebugError(f"{file.path}: past the limit of {limits.MAX_PICKLE_BYTES:,} bytes")
     data = read_bytes(file, 0, file.size)
@@ -103,7 +111,7 @@ def _text(value: Any) -> str:
 
 
 def _keys(value: Any) -> Keys:
-    """A planner of someone's own may keep anything in its data."""
+    """Returns the path of keys, or nothing for any other value, since a custom planner may keep anything there."""
     is_path = isinstance(value, tuple) and len(value) <= limits.MAX_DEPTH and all(type(k) in (str, int) for k in value)
     return value if is_path else ()
 
@@ -117,7 +125,7 @@ def _extent(fields: dict[str, Any]) -> Extent:
 
 
 def misfit(shape: Shape, chunks: Sequence[Chunk], path: str) -> str | None:
-    """How the chunks fail to cover each element exactly once, if they do fail."""
+    """Says how the chunks fail to cover each element exactly once, or returns None if they do cover it."""
     for chunk in chunks:
         if not len(chunk.origin) == len(chunk.shape) == len(shape):
             return "have the wrong number of dimensions"

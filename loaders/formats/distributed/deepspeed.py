@@ -1,4 +1,4 @@
-"""A DeepSpeed save: which ranks' files there are, and whether they can be joined."""
+"""Loads a DeepSpeed checkpoint: finds which ranks' files there are, and joins them where that is possible."""
 
 import os
 import re
@@ -31,18 +31,18 @@ class _File(Struct):
     content: Checkpoint
     is_optimizer: bool
     rank: tuple[int, int] | None
-    """Data-parallel and model-parallel. None for a file of pipeline layers or of experts."""
+    """Its data-parallel and model-parallel ranks. None for a file of pipeline layers or of experts."""
 
     @property
     def state(self) -> dict[str, Tree]:
-        """Empty if the file is damaged."""
+        """The model's or the optimizer's state that it holds. Empty if the file is damaged."""
         tree = self.content.tree
         tree = tree.get("optimizer_state_dict") if self.is_optimizer and isinstance(tree, dict) else tree
         return tree if isinstance(tree, dict) else {}
 
     @property
     def partition_counts(self) -> set[int]:
-        """Groups of experts have other counts than the rest."""
+        """The numbers of partitions that it declares. Groups of experts have other counts than the rest."""
         counts = self.state.get("partition_count")
         return {count for count in (counts if isinstance(counts, list) else [counts]) if type(count) is int}
 
@@ -69,7 +69,7 @@ def load(folder: str) -> Checkpoint:
 
 
 def load_apart(folder: str) -> tuple[dict[str, Checkpoint], list[Defect]]:
-    """Each file by its name, unjoined, and the files that are absent."""
+    """Returns each file by its name, unjoined, and a defect for the files that are missing."""
     files = [_read(folder, name) for name in list_folder(folder) if _STATES.fullmatch(name)]
     return {file.name: file.content for file in files}, _absences(folder, files) if files else []
 
@@ -81,14 +81,14 @@ def _read(folder: str, name: str) -> _File:
 
 
 def _data_ranks(files: list[_File]) -> int:
-    """How many data-parallel ranks saved, by what the files declare; 0 if none does."""
+    """Returns how many data-parallel ranks saved, by what the files declare, or 0 if none declares it."""
     declared = [max(file.partition_counts, default=0) for file in files if file.is_optimizer]
     declared += [file.state.get("dp_world_size", 0) for file in files]
     return next((count for count in declared if type(count) is int and 0 < count <= ranks.MAX_RANKS), 0)
 
 
 def _joined(folder: str, files: list[_File], *, is_offloaded: bool) -> Checkpoint | None:
-    """None for a layout that is not plain data parallelism."""
+    """Joins the ranks' files into one model. Returns None for a layout that is not plain data parallelism."""
     count, sound = _data_ranks(files), [file for file in files if file.state]
     models = {file.rank[0]: file for file in sound if file.rank and not file.is_optimizer}
     optimizers = {file.rank[0]: file for file in sound if file.rank and file.is_optimizer}
@@ -144,7 +144,10 @@ def _prefix(file: _File) -> str:
 
 
 def _file_by_file(files: list[_File]) -> Checkpoint:
-    """The model's files give its tensors. So do the flat master weights in stage 3, which has no other copy."""
+    """Lists the files' tensors unjoined, each under its file's name.
+
+    The model's files give the model's tensors. So do the flat master weights in stage 3, which has no other copy.
+    """
     whole = Checkpoint(is_partition=True)
     for file in files:
         part = file.content
@@ -159,6 +162,7 @@ def _file_by_file(files: list[_File]) -> Checkpoint:
 
 
 def _absences(folder: str, files: list[_File]) -> list[Defect]:
+    """Returns a defect that names the ranks' files that are missing, if any are."""
     models = {file.rank for file in files if file.rank and not file.is_optimizer}
     optimizers = {file.rank for file in files if file.rank and file.is_optimizer and "zero_" in file.name}
     is_stage_3 = any((f.name.startswith("zero_") and not f.is_optimizer) or MASTER_KEYS[1] in f.state for f in files)

@@ -1,4 +1,4 @@
-"""Megatron-LM's folder for each rank. It does not record how a tensor was sliced, so the ranks are not joined."""
+"""Loads Megatron-LM's folder for each rank. It does not record how a tensor was sliced, so ranks are not joined."""
 
 import os
 import re
@@ -66,13 +66,16 @@ def _load_ranks(folder: str, numbered: dict[ranks.Rank, str]) -> Checkpoint:
 
 
 def _add(whole: Checkpoint, part: Checkpoint, folder_name: str, prefix: str) -> None:
-    """Every rank's file has the same name, so a defect must give its folder."""
+    """Adds a rank's file to the whole. Its defects name its folder, since every rank's file has the same name."""
     part.defects = [structs.replace(defect, detail=f"in {folder_name}/, {defect.detail}") for defect in part.defects]
     ranks.add_rank(whole, part, prefix)
 
 
 def _absent_folders(present: set[ranks.Rank], arguments: dict[str, Tree]) -> list[str]:
-    """A name gives the tensor rank, then the pipeline stage if there are several, then likewise the expert rank."""
+    """Returns the names of the rank folders that are missing.
+
+    A name gives the tensor rank, then the pipeline stage if there are several, then likewise the expert rank.
+    """
     tensor, pipeline, expert = (
         arguments.get(f"{axis}_model_parallel_size") for axis in ("tensor", "pipeline", "expert")
     )

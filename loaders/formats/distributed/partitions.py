@@ -1,4 +1,4 @@
-"""How ZeRO cuts a group of parameters into one flat partition for each rank, and how to find them again."""
+"""Finds parameters within the flat partitions, one for each rank, into which ZeRO cuts a parameter group."""
 
 from collections.abc import Iterator, Sequence
 from math import prod
@@ -14,20 +14,22 @@ Run = tuple[int, int, int]
 
 
 class MisfitError(Exception):
-    """Partitions that do not add up to their parameters."""
+    """The partitions do not add up to their parameters."""
 
 
 class Group(Struct, frozen=True):
+    """One parameter group, and how it was partitioned."""
+
     shapes: dict[str, Shape]
     ranks: int
     is_stage_3: bool
-    """Stage 3 cuts each parameter among the ranks. The others lay all parameters end to end, and cut that."""
+    """Whether each parameter is cut among the ranks. The other stages lay them end to end, and cut that."""
     path: str
     paddings: Sequence[int] = ()
-    """What follows each parameter, in stages 1 and 2."""
+    """How many values of padding follow each parameter, in stages 1 and 2."""
 
     def join(self, partitions: dict[int, Tensor]) -> dict[str, Tensor]:
-        """Each parameter in its own shape, from the partitions of the ranks that are present."""
+        """Returns each parameter in its own shape, from the partitions of the ranks that are present."""
         if reason := next((p.unreadable for p in partitions.values() if p.unreadable not in (None, DAMAGED)), None):
             return self.unread(reason)
         size, total = self._sizes()
@@ -53,12 +55,13 @@ class Group(Struct, frozen=True):
         return tensors
 
     def unread(self, reason: str) -> dict[str, Tensor]:
+        """Returns each parameter without values, for this reason."""
         return {
             name: Tensor("", DTYPES["float32"], shape, (), self.path, reason) for name, shape in self.shapes.items()
         }
 
     def _sizes(self) -> tuple[int, int]:
-        """Of one partition, and of the group."""
+        """Returns the number of values in one partition, and in the group."""
         counts = [prod(shape) for shape in self.shapes.values()]
         total = sum(counts) + sum(self.paddings)
         if self.is_stage_3:
@@ -71,6 +74,7 @@ def _divided(count: int, parts: int) -> int:
 
 
 def _runs(start: int, stop: int, size: int) -> Iterator[Run]:
+    """Cuts a range of the flat group at the bounds of its partitions, which have this size."""
     while start < stop:
         rank, within = divmod(start, size)
         count = min(size - within, stop - start)
@@ -79,6 +83,7 @@ def _runs(start: int, stop: int, size: int) -> Iterator[Run]:
 
 
 def _assembled(lost: Tensor, partitions: dict[int, Tensor], runs: Iterator[Run]) -> Tensor:
+    """Returns the tensor that the runs make up, or `lost` if one of their partitions is missing or unreadable."""
     parts = []
     for rank, start, count in runs:
         if rank not in partitions or partitions[rank].unreadable:

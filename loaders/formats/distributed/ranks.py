@@ -1,4 +1,4 @@
-"""What the saves of several ranks share: files that are read one by one, and files that are absent."""
+"""What the distributed formats share: adding each rank's file, and finding the ranks that are missing."""
 
 import os
 import re
@@ -14,13 +14,13 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, SavedOptimize
 from tfdebug.loaders.tensors.tensor import Tensor
 
 MAX_RANKS = 2**18
-"""The largest runs have about 100,000."""
+"""The limit on a job's ranks. The largest runs have about 100,000."""
 
 Rank = tuple[int, ...]
 """A place along each axis of parallelism."""
 
 EXTRA_STATE = re.compile(r"(^|\.)_extra_state\b")
-"""A module's own serialised state, which Transformer Engine stores as a tensor of bytes."""
+"""Matches a module's own serialised state, which Transformer Engine stores as a tensor of bytes."""
 
 
 def add_rank(whole: Checkpoint, part: Checkpoint, prefix: str) -> None:
@@ -52,7 +52,7 @@ def set_aside(checkpoint: Checkpoint, tensors: Iterable[Tensor]) -> None:
 
 
 def without_repeated_notes(defects: Iterable[Defect]) -> list[Defect]:
-    """Every rank's pickle names the same classes, and one note on them is enough."""
+    """Merges the defects that name the same unknown classes, as every rank's pickle does."""
     kept: dict[object, Defect] = {}
     for place, defect in enumerate(defects):
         key = defect.detail.partition(": ")[2] if defect.flaw is DefectKind.UNKNOWN_GLOBALS else place
@@ -61,7 +61,10 @@ def without_repeated_notes(defects: Iterable[Defect]) -> list[Defect]:
 
 
 def absent_ranks(present: Collection[Rank], declared: Sequence[object] = ()) -> list[Rank]:
-    """The holes in a grid. Only a size that a file declares for an axis can show that its last ranks are absent."""
+    """Returns the holes in a grid of ranks.
+
+    Only a size that a file declares for an axis can show that its last ranks are absent.
+    """
     sizes = [max(axis) + 1 for axis in zip(*present, strict=True)]
     for axis, size in enumerate(declared[: len(sizes)]):
         sizes[axis] = max(sizes[axis], size) if type(size) is int else sizes[axis]
@@ -70,13 +73,14 @@ def absent_ranks(present: Collection[Rank], declared: Sequence[object] = ()) -> 
 
 
 def missing(folder: str, absent: Sequence[str], why: str, lost: Iterable[str] = ()) -> Defect:
+    """Returns the defect for files that are missing from a folder, with the tensors that are `lost` with them."""
     shown = ", ".join(absent[:3]) + (f" and {len(absent) - 3:,} more" if len(absent) > 3 else "")
     detail = f"{shown} {'is' if len(absent) == 1 else 'are'} missing, {why}"
     return Defect(DefectKind.MISSING_SHARD, tuple(os.path.join(folder, name) for name in absent), detail, tuple(lost))
 
 
 def follow_pointer(folder: str, pointer: str, name: str) -> str | Checkpoint:
-    """The subfolder that a pointer file names, or else a checkpoint that says what is wrong."""
+    """Returns the subfolder that a pointer file names, or else a checkpoint whose defect says what is wrong."""
     if name in ("", ".", "..") or "/" in name or not name.isprintable():
         detail = f"{pointer} is damaged: {name[:60]!r} is not the name of a folder beside it"
         return Checkpoint(defects=[Defect(DefectKind.MALFORMED, (os.path.join(folder, pointer),), detail)])

@@ -12,29 +12,32 @@ from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import DAMAGED, Shape, Tensor, checked_shape
 
 MASTER_KEYS = ("single_partition_of_fp32_groups", "fp32_flat_groups")
-"""In stages 1 and 2, and in stage 3."""
+"""The keys of the fp32 master weights: in stages 1 and 2, and in stage 3."""
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _LAYOUT_KEYS = ("param_shapes", "frozen_param_shapes", "frozen_param_fragments")
 
 
 class ZeroSave(Struct):
-    """What the files that are present hold, by rank. Its methods raise what any lookup does on a strange layout."""
+    """The contents of the files that are present, by rank.
+
+    On an unexpected layout, its methods raise whatever the failed lookup raises.
+    """
 
     models: dict[int, Tree]
-    """Stages 1 and 2 have only rank 0's."""
+    """The model state of each rank. Stages 1 and 2 have only rank 0's."""
     optimizers: dict[int, Tree]
     ranks: int
     is_stage_3: bool
     path: str
-    """Of the first of `models`."""
+    """The path of the first of `models`."""
     unreadable: str | None = None
     """Why the partitions hold no values, if so."""
     misfits: list[str] = field(default_factory=list)
-    """Sentences on the partitions that did not add up."""
+    """A sentence for each group whose partitions did not add up."""
 
     def tree(self) -> dict[str, Tree]:
-        """The model's own file, with the master weights as `state_dict` and with a torch-style `optimizer`."""
+        """Returns the model file's tree, with the master weights as `state_dict` and a torch-style `optimizer`."""
         model, groups = self._model, self._groups()
         masters: dict[str, Tensor] = {}
         for index, group in enumerate(groups):
@@ -91,7 +94,10 @@ class ZeroSave(Struct):
         return group.unread(DAMAGED)
 
     def _state_dict(self, masters: dict[str, Tensor]) -> dict[str, Tensor]:
-        """As zero_to_fp32.py gives it, in the module's order, and with the frozen weights that it omits in stage 1."""
+        """Returns the weights as zero_to_fp32.py does, in the module's order.
+
+        Unlike that script, it includes the frozen weights in stage 1.
+        """
         model, tensors = self._model, self._frozen() | masters
         for name, source in (model.get("shared_params") or {}).items():
             if source in tensors:
@@ -121,7 +127,10 @@ class ZeroSave(Struct):
         return frozen
 
     def _optimizer(self, groups: list[Group]) -> dict[str, Tree]:
-        """The inner optimizer sees each partition as one parameter, numbered as the groups are."""
+        """Returns the optimizer's state for each parameter, as a torch `state_dict()`.
+
+        The inner optimizer sees each partition as one parameter, numbered as the groups are.
+        """
         inner = {rank: _inner_optimizer(state) for rank, state in self.optimizers.items()}
         first = _inner_optimizer(self._wrapper)
         numbered = {str(index): group for index, group in enumerate(groups)}
@@ -165,6 +174,8 @@ def _only_tensors(values: dict[int, Tree]) -> dict[int, Tensor]:
 
 
 class _Widened(Struct, frozen=True):
+    """Decodes a buffer of narrow floats to float32."""
+
     stored: Tensor
     unit: int = 1
 

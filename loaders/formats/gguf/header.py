@@ -1,4 +1,4 @@
-"""The header of a GGUF file: typed keys and values, then a name, shape, type and offset for each tensor.
+"""Reads the header of a GGUF file: typed keys and values, then a name, shape, type and offset for each tensor.
 
 The gguf package builds an array for every token of the vocabulary, which takes seconds. Here lists are stepped over.
 """
@@ -14,10 +14,10 @@ from tfdebug.loaders.io.sources import File
 from tfdebug.loaders.tensors.tensor import Shape, checked_shape
 
 MAX_KEYS = 10_000
-"""Real files have under a hundred."""
+"""The limit on metadata keys. Real files have under a hundred."""
 
 MAX_STRINGS = 20_000_000
-"""In all lists together. The largest vocabularies have under a million, with their merges."""
+"""The limit on strings in all lists together. The largest vocabularies have under a million, with their merges."""
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _LIST = 8, 9
@@ -29,17 +29,19 @@ Value = str | int | float
 
 
 class Entry(Struct, frozen=True, gc=False):
+    """One tensor, as the header lists it."""
+
     name: str
     shape: Shape
-    """In NumPy's order, the reverse of the file's."""
+    """The shape in NumPy's order, the reverse of the file's."""
     type_id: int
     offset: int
-    """From the start of the data."""
+    """Where its bytes begin, from the start of the data."""
 
 
 class Header(Struct, frozen=True):
     metadata: dict[str, Value]
-    """Without lists and long texts."""
+    """The keys and values, without lists and long texts."""
     entries: list[Entry]
     data_start: int
     is_big_endian: bool
@@ -122,7 +124,10 @@ class _Parser:
                 self._skip_list(depth + 1)
 
     def _skip_strings(self, count: int) -> None:
-        """Nearly all of a header's time goes here, so the inner loop leaves the bounds to `struct`."""
+        """Steps over a list of strings.
+
+        Nearly all of a header's time goes here, so the inner loop leaves the bounds to `struct`.
+        """
         length_at = struct.Struct(self._order + "Q").unpack_from
         while count:
             window, at, done = self._cursor.peek(_STRINGS_WINDOW_BYTES), 0, 0

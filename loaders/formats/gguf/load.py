@@ -1,4 +1,4 @@
-"""GGUF, the format of llama.cpp. Only its quantized types need the gguf package, which knows their blocks."""
+"""Loads GGUF, the format of llama.cpp. Only its quantized types need the gguf package, which knows their blocks."""
 
 import os
 import re
@@ -37,7 +37,7 @@ _BIG_ENDIAN_SCALES = {"Q4_0": (0,), "Q8_0": (0,), "Q4_K": (0, 2), "Q6_K": (208,)
 """The block types that llama.cpp's converter of byte order handles, and where their 16-bit scales lie."""
 
 _ROTARY_TABLE = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight")
-"""The converter computes these from the config."""
+"""Matches the rotary tables, which the converter computes from the config."""
 
 
 class _BlockType(Struct, frozen=True):
@@ -48,12 +48,16 @@ class _BlockType(Struct, frozen=True):
 
 
 class _Stored(Struct, frozen=True, gc=False):
+    """A tensor, with the range of the file that it takes."""
+
     tensor: Tensor
     start: int
     end: int
 
 
 class _Blocks(Struct, frozen=True):
+    """Decodes a quantized tensor, a whole number of blocks at a time."""
+
     stored: Tensor
     """The blocks, as bytes."""
     type: _BlockType
@@ -125,7 +129,7 @@ def _describe(entry: Entry, header: Header, file: File) -> _Stored:
 
 @cache
 def _block_type(gguf: Any, type_id: int) -> _BlockType | None:
-    """Asks the installed library, so that a newer one brings its new types along."""
+    """Looks a quantized type up in the installed library, so that a newer one brings its new types along."""
     if type_id not in gguf.GGML_QUANT_SIZES:
         return None
     ggml_type = gguf.GGMLQuantizationType(type_id)
@@ -138,7 +142,7 @@ def _block_type(gguf: Any, type_id: int) -> _BlockType | None:
 
 
 def _damage(stored: Sequence[_Stored], file_size: int) -> Iterator[tuple[DamagedFileError, tuple[str, ...]]]:
-    """What is wrong, with the tensors that cannot be trusted for it."""
+    """Yields an error for overlapping or truncated data, with the tensors that cannot be trusted for it."""
     overlapping: dict[str, None] = {}
     covered, last = 0, ""
     for each in sorted(stored, key=lambda each: each.start):

@@ -1,4 +1,4 @@
-"""A chunked HDF5 dataset, presented as its elements in C order.
+"""Presents a chunked HDF5 dataset as its elements in C order.
 
 Chunks that start at the same index of the first axis form a band, and each band is decoded once. Deflate and shuffle,
 which nearly all files use, are undone here, so that threads do not queue for the library.
@@ -25,8 +25,10 @@ from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Box, Shape, Tensor, c_strides
 
 MAX_CHUNK_BYTES = 2**27
-"""For a chunk that must be decoded in one piece, which a plain or only deflated one need not be. h5py's own choice
-stays within 1 MiB."""
+"""The limit on a chunk that must be decoded in one piece, which a plain or only deflated one need not be.
+
+h5py's own choice stays within 1 MiB.
+"""
 
 _WINDOW_BYTES = 2**24  # a larger band goes through a temporary file
 _WINDOWS_A_THREAD = 3  # a merge is checked against its base and its adapter
@@ -37,6 +39,8 @@ _DECODED_HERE = (*_STREAMED, (_SHUFFLE,), (_SHUFFLE, _DEFLATE))
 
 
 class Chunked(Struct, frozen=True, eq=False):
+    """A source of the decoded bytes of a chunked dataset."""
+
     container: Container
     dataset: Dataset
     dtype: DType
@@ -56,7 +60,7 @@ class Chunked(Struct, frozen=True, eq=False):
         return self.chunk_bytes > MAX_CHUNK_BYTES and not is_streamed
 
     def table(self) -> NDArray[np.uint64]:
-        """As `Dataset.chunks`, in the order of the first axis."""
+        """Returns the rows of `Dataset.chunks`, in the order of the first axis."""
         rows = np.frombuffer(self.dataset.chunks, np.uint64).reshape(-1, len(self.dataset.shape) + 3)
         return rows[np.argsort(rows[:, 0], kind="stable")]
 
@@ -76,7 +80,7 @@ class Chunked(Struct, frozen=True, eq=False):
 
 
 class _Recent(threading.local):
-    """A reader keeps many streams open, and only the last few of them may keep their windows."""
+    """The streams that this thread read last. A reader keeps many open, and only these may keep their windows."""
 
     def __init__(self) -> None:
         self.streams: deque[weakref.ref[_ChunkStream]] = deque()
@@ -102,6 +106,7 @@ class _ChunkStream:
         self.forget()
 
     def forget(self) -> None:
+        """Frees the decoded window and the temporary file."""
         self._window_start, self._window = 0, np.empty(0, np.uint8)
         self._spilled: tuple[int, Tensor] | None = None
 
@@ -122,7 +127,7 @@ class _ChunkStream:
         self._file.close()
 
     def _window_at(self, offset: int) -> tuple[int, Bytes]:
-        """Decoded bytes that include this offset, and where they start."""
+        """Decodes a window of bytes that includes this offset, and returns its start and the bytes."""
         height = self._dataset.chunk_shape[0]
         top = offset // self._row_bytes // height * height
         shape = (min(height, self._dataset.shape[0] - top), *self._dataset.shape[1:])
@@ -154,12 +159,12 @@ class _ChunkStream:
         return np.zeros(size, np.uint8)
 
     def _extent(self, origin: list[int]) -> Shape:
-        """A chunk at an edge is stored whole, and only this much of it counts."""
+        """Returns the shape of the part of a chunk that lies within the dataset. One at an edge is stored whole."""
         axes = zip(origin, self._dataset.chunk_shape, self._dataset.shape, strict=True)
         return tuple(min(length, size - at) for at, length, size in axes)
 
     def _spill(self, chunks: NDArray[np.uint64], shape: Shape) -> Tensor:
-        """A band as a tensor whose boxes are its chunks, decoded into a temporary file."""
+        """Decodes a band into a temporary file, and returns it as a tensor whose boxes are its chunks."""
         scratch, boxes, strides = Scratch(self._source.path), [], c_strides(self._dataset.chunk_shape)
         for *origin, address, stored_size, skipped in chunks.tolist():
             boxes.append(Box(scratch, scratch.size, self._extent(origin), (0, *origin[1:]), strides))
@@ -168,7 +173,7 @@ class _ChunkStream:
         return Tensor("", self._source.dtype, shape, tuple(boxes), self._source.path)
 
     def _decode(self, origin: list[int], address: int, size: int, skipped: int) -> Iterator[Bytes]:
-        """One whole chunk, in pieces."""
+        """Yields the decoded bytes of one whole chunk, in pieces."""
         if self._dataset.filters not in _DECODED_HERE or not self._dataset.is_located:
             yield self._from_library(origin)
             return
@@ -204,6 +209,7 @@ class _ChunkStream:
             raise self._damage("ends early")
 
     def _counted(self, pieces: Iterator[Bytes]) -> Iterator[Bytes]:
+        """Passes the pieces on, and raises unless they add up to one chunk."""
         left = self._source.chunk_bytes
         for piece in pieces:
             if (left := left - len(piece)) < 0:

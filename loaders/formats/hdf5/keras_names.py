@@ -32,15 +32,15 @@ _TOP_LEVEL = "top_level_model_weights"
 
 
 class Contents(Struct):
-    """One or more HDF5 files, with everything under its path."""
+    """The tensors and groups of one or more HDF5 files, each under its path."""
 
     tensors: dict[str, Tensor] = field(default_factory=dict)
     groups: dict[str, dict[str, list[str]]] = field(default_factory=dict)
-    """With their attributes."""
+    """The attributes of each group."""
     defects: list[Defect] = field(default_factory=list)
 
     def attribute(self, group: str, name: str) -> list[str]:
-        """Keras 2 splits a long list over `name0`, `name1` and so on."""
+        """Returns the texts of an attribute. Keras 2 splits a long list over `name0`, `name1` and so on."""
         attributes = self.groups.get(group, {})
         parts = takewhile(attributes.__contains__, (f"{name}{number}" for number in count()))
         return attributes.get(name) or [text for part in parts for text in attributes[part]]
@@ -53,7 +53,10 @@ class _Variable(Struct, frozen=True):
 
 
 def arrange(contents: Contents, path: str) -> Checkpoint:
-    """A file that is not Keras's keeps its paths as names."""
+    """Names the tensors, and sorts them into the model's and the rest.
+
+    A file that is not Keras's keeps its paths as names.
+    """
     variables: list[_Variable] = []
     root = next((group for group in ("model_weights", "") if contents.attribute(group, "layer_names")), None)
     if root is not None:
@@ -94,7 +97,10 @@ def arrange(contents: Contents, path: str) -> Checkpoint:
 
 
 def optimizer_config(model: Any) -> dict[str, Any]:
-    """From a model's config. Keras 2 keeps no more than a name if it was compiled with one."""
+    """Returns the optimizer's class and settings from a model's config.
+
+    Keras 2 keeps no more than a name if the model was compiled with one.
+    """
     match model:
         case {"compile_config": {"optimizer": saved} | {"optimizer_config": saved}}:
             match saved:
@@ -110,7 +116,7 @@ def _join(*parts: str) -> str:
 
 
 def _listed_variables(contents: Contents, root: str) -> Iterator[_Variable]:
-    """Keras 2's layout, where attributes list the layers and each one's weights."""
+    """Yields the variables of Keras 2's layout, where attributes list the layers and each one's weights."""
     for layer in (*contents.attribute(root, "layer_names"), _TOP_LEVEL):
         group = _join(root, layer)
         if group not in contents.groups and layer != _TOP_LEVEL:
@@ -123,7 +129,10 @@ def _listed_variables(contents: Contents, root: str) -> Iterator[_Variable]:
 
 
 def _within_layer(layer: str, weight: str) -> str:
-    """A weight's own name may start with the model's, and TensorFlow numbers a layer's name that it has seen before."""
+    """Returns a weight's name, starting with its layer's.
+
+    A weight's own name may start with the model's, and TensorFlow numbers a layer's name that it has seen before.
+    """
     if layer == _TOP_LEVEL:
         return weight.rpartition("/")[2]
     _, found, rest = f"/{weight}".partition(f"/{layer}/")
@@ -132,7 +141,10 @@ def _within_layer(layer: str, weight: str) -> str:
 
 
 def _numbered_variables(contents: Contents, maybe_more: bool) -> Iterator[_Variable]:
-    """Keras 3's layout: a path of attributes and classes leads to `vars`, which holds 0, 1, 2 and so on."""
+    """Yields the variables of Keras 3's layout.
+
+    A path of attributes and classes leads to `vars`, which holds 0, 1, 2 and so on.
+    """
     owners: dict[str, list[str]] = defaultdict(list)
     for path in contents.tensors:
         group, _, key = path.rpartition("/")
@@ -160,7 +172,10 @@ def _numbered_variables(contents: Contents, maybe_more: bool) -> Iterator[_Varia
 
 
 def _saved_name(contents: Contents, steps: list[str]) -> str | None:
-    """Early versions of the format do not save names, but Keras's own layers always give their parts the same."""
+    """Returns the name of the layer at this path, if it is known.
+
+    Early versions of the format do not save names, but Keras's own layers always give their parts the same.
+    """
     if saved := contents.attribute(_join(*steps, "vars"), "name"):
         return saved[0]
     owner = class_in(steps[-2]) if len(steps) > 1 else ""
@@ -170,7 +185,7 @@ def _saved_name(contents: Contents, steps: list[str]) -> str | None:
 
 
 def _is_list(contents: Contents, steps: list[str]) -> bool:
-    """Every layer has `vars`, even if it is empty."""
+    """Whether the group at this path is a list of layers. A layer always has `vars`, even if it is empty."""
     return bool(steps) and (steps[-1] in _LAYER_LISTS or _join(*steps, "vars") not in contents.groups)
 
 
@@ -179,14 +194,20 @@ def _is_list_of_named(contents: Contents, steps: list[str], saved_names: list[st
 
 
 def _is_training_state(steps: list[str], saved_names: list[str | None], first: Tensor) -> bool:
-    """An optimizer under any attribute still has its default name, and starts with its count of steps."""
+    """Whether the variables at this path belong to an optimizer or a metric.
+
+    An optimizer under any attribute still has its default name, and starts with its count of steps.
+    """
     counts_steps = first.dtype.kind == "int" and not first.shape
     is_optimizer = bool(steps) and counts_steps and bool(_OPTIMIZER_NAME.fullmatch(class_in(saved_names[-1] or "")))
     return is_optimizer or any(map(_TRAINING_STATE.fullmatch, steps))
 
 
 def _classes(contents: Contents, steps: list[str]) -> list[str]:
-    """A list's members are keyed by class. An attribute's class shows only in a default name, or by its owner."""
+    """Returns the classes that the layer at this path may have.
+
+    A list's members are keyed by class. An attribute's class shows only in a default name, or by its owner.
+    """
     if _is_list(contents, steps[:-1]):
         return [class_in(steps[-1])]
     name = _saved_name(contents, steps) or ""

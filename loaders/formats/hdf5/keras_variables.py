@@ -29,12 +29,15 @@ _LAYOUTS = [
 
 
 def class_in(name: str) -> str:
-    """`dense_3` is both the key and the default name of a fourth Dense layer."""
+    """Returns the class in a layer's name: `dense_3` is both the key and the default name of a fourth Dense layer."""
     return re.sub(r"_[0-9]+$", "", name)
 
 
 def variable_names(classes: Sequence[str], variables: Sequence[Tensor], *, maybe_more: bool) -> list[str | None]:
-    """By the first of `classes` that is known. `maybe_more` says that some variables may be in an unread file."""
+    """Names a layer's variables, which Keras 3 saves by position, where its class makes that certain.
+
+    The first of `classes` that is known decides. `maybe_more` says that some variables may be in an unread file.
+    """
     unnamed: list[str | None] = [None] * len(variables)
     layouts = next((layouts for name in classes for family, layouts in _LAYOUTS if family.fullmatch(name)), [])
     if layouts and variables[0].dtype.kind == "int" and _fits(layouts[0][0], variables[0]):
@@ -46,7 +49,7 @@ def variable_names(classes: Sequence[str], variables: Sequence[Tensor], *, maybe
 
 
 def _fits(name: str, tensor: Tensor) -> bool:
-    """Guards against a class of the user's own that shares a name with one of Keras's."""
+    """Whether a tensor's shape suits the name. A user's own class may share its name with one of Keras's."""
     if name.endswith(("kernel", "embeddings")):
         return len(tensor.shape) >= 2
     return len(tensor.shape) == 1 or not name.startswith("moving_")

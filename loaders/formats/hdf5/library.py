@@ -1,4 +1,4 @@
-"""All that calls h5py. It runs only in `isolation`'s worker, because libhdf5 crashes or hangs on some damaged files.
+"""Every call of h5py. They run only in `isolation`'s worker, since libhdf5 crashes or hangs on some damaged files.
 
 The library sees a file object and never a path, so it has no way to open another file.
 """
@@ -25,7 +25,7 @@ from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.tensor import Shape, checked_shape
 
 MAX_CHUNKS = 2**22
-"""In one file, since their addresses are held in memory. At h5py's chunk sizes, that is over 200 GB."""
+"""The limit on one file's chunks, whose addresses are held in memory. At h5py's chunk sizes, that is over 200 GB."""
 
 _KERAS_ATTRIBUTE = re.compile(r"name|keras_version|backend|training_config|(layer|weight)_names[0-9]*")
 _BFLOAT16_FIELDS = (15, 7, 8, 0, 7)  # the sign's position, then the exponent's and the mantissa's with their widths
@@ -36,7 +36,10 @@ _remote_faults: list[RemoteError] = []
 
 
 class _WatchedIO(SourceIO):
-    """The library may turn a failed read into an error of its own, which would pass for damage."""
+    """A stream that remembers a failed remote read.
+
+    The library may turn one into an error of its own, which would pass for damage.
+    """
 
     def readinto(self, buffer: Any) -> int:
         if _remote_faults:
@@ -55,7 +58,7 @@ def list_file(container: Container) -> Listing:
 
 
 def read_block(container: Container, key: bytes, origin: Shape, shape: Shape) -> bytes:
-    """A rectangle of a dataset, in the file's own type and byte order."""
+    """Reads a rectangle of a dataset, in the file's own type and byte order."""
     with _as_damage():
         dataset = _open_dataset(container, key)
         step()
@@ -83,6 +86,7 @@ def _open_dataset(container: Container, key: bytes) -> Any:
 
 @contextmanager
 def _as_damage() -> Iterator[None]:
+    """Turns the library's errors into `DamagedFileError`, unless a remote read failed."""
     try:
         yield
     except UnreadableDataError as error:
@@ -98,13 +102,16 @@ def _as_damage() -> Iterator[None]:
 
 
 def _cause(error: Exception) -> str:
-    """h5py puts the cause in brackets, after what it was trying to do."""
+    """Returns the cause of an error, which h5py puts in brackets after what it was trying to do."""
     text = as_text(str(error.args[-1])) if error.args else type(error).__name__
     return (found[1] if (found := re.search(r"\((.*)\)$", text)) else text)[:200]
 
 
 class _Walk:
-    """Follows hard links only, and enters each group once. What a soft link points to is found under its own name."""
+    """Lists a file.
+
+    It follows hard links only, and enters each group once. What a soft link points to is found under its own name.
+    """
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -131,7 +138,7 @@ class _Walk:
         return self._listing
 
     def _enter(self, group: Any, key: bytes) -> list[tuple[Any, bytes, bytes, int]]:
-        """Returns its hard links, last first: the group, and each one's name, path and address."""
+        """Lists a group, and returns its hard links, last first: the group, and each one's name, path and address."""
         children = []
 
         def add(name: bytes, link: Any) -> bool | None:
@@ -221,7 +228,10 @@ def _texts(attributes: Any, name: str) -> list[str]:
 
 
 def _type_code(dataset: Any) -> str:
-    """A NumPy code only if the file's bytes are that type's: h5py also maps 12-bit integers and odd floats to one."""
+    """Returns the code of a dataset's type.
+
+    It is a NumPy code only if the file's bytes are that type's: h5py also maps 12-bit integers and odd floats to one.
+    """
     stored = dataset.get_type()
     kind, size = stored.get_class(), stored.get_size()
     if kind == h5t.STRING:

@@ -18,24 +18,29 @@ class Container(Struct, frozen=True):
     size: int
 
     def ask(self, function: str, *arguments: Any, returns: type[T]) -> T:
-        """Calls a function of `hdf5_library` on this file."""
+        """Calls a function of `hdf5.library` on this file, in the worker process."""
         name, path = f"formats.hdf5.library:{function}", self.source.path
         return isolation.call(name, self, *arguments, returns=returns, library="the HDF5 library", path=path)
 
 
 class Dataset(Struct):
+    """Where and how one dataset is stored."""
+
     key: bytes
     """Its path in the file, which need not be valid text."""
     layout: Literal["contiguous", "chunked", "compact", "unwritten", "external", "damaged"]
     type_code: str = "unknown"
-    """For `numpy_types.element_type`."""
+    """The type of its elements, as `numpy_types.element_type` takes it."""
     shape: tuple[int, ...] = ()
     address: int = 0
     chunk_shape: tuple[int, ...] = ()
     chunks: bytes = b""
     """A row of uint64 for each stored chunk: its origin, address, size, and the mask of filters that it skipped."""
     is_located: bool = True
-    """If not, `chunks` holds the origins of the whole grid and nothing else, and only the library can read them."""
+    """Whether the chunks' addresses are known.
+
+    If not, `chunks` holds the origins of the whole grid and nothing else, and only the library can read them.
+    """
     filters: tuple[int, ...] = ()
     fill: bytes = b""
     """The element that stands wherever no chunk is stored."""
@@ -44,6 +49,8 @@ class Dataset(Struct):
 
 
 class Listing(Struct):
+    """All that a file holds."""
+
     datasets: list[Dataset] = field(default_factory=list)
     groups: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     """Each group's path ("" for the root), and those of its attributes that Keras writes."""
@@ -53,5 +60,6 @@ class Listing(Struct):
 
 
 def as_text(name: bytes | str) -> str:
+    """Returns a name as valid text, with escapes for bytes that are not UTF-8."""
     raw = name if isinstance(name, bytes) else name.encode(errors="surrogateescape")
     return raw.decode(errors="backslashreplace")

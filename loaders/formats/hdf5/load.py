@@ -1,4 +1,4 @@
-"""HDF5 files. The library lists the datasets, in a process of its own, and their bytes are then read in place."""
+"""Loads HDF5 files. The library lists the datasets in a process of its own, and their bytes are read in place."""
 
 import os
 from math import prod
@@ -54,7 +54,7 @@ def load(file: File) -> Checkpoint:
 
 
 def read_contents(source: Source, start: int, size: int) -> Contents:
-    """Of the HDF5 file that fills this window of a source. Tensors are named for their paths."""
+    """Describes the HDF5 file that fills this window of a source. Tensors are named for their paths."""
     container, path = _find_container(source, start, size), source.path
     listing = container.ask("list_file", returns=Listing)
     contents, damaged = Contents(groups=listing.groups), listing.damaged
@@ -86,7 +86,7 @@ def _and_more(count: int) -> str:
 
 
 def _find_container(source: Source, start: int, size: int) -> Container:
-    """Skips the user block, which some versions of the library count in a chunk's address and others do not."""
+    """Finds the signature after any user block, which only some versions of the library count in addresses."""
     skipped = 0
     while skipped + len(_SIGNATURE) <= size:
         if read_bytes(source, start + skipped, len(_SIGNATURE)) == _SIGNATURE:

@@ -1,4 +1,4 @@
-"""Keras 3's wrappings of HDF5: the .keras zip, and shards with a .weights.json."""
+"""Loads Keras 3's wrappings of HDF5: the .keras zip, and shards with a .weights.json."""
 
 import json
 import os
@@ -104,7 +104,7 @@ def load_sharded(index: File) -> Checkpoint:
 
 
 def _read_weight_map(path: str) -> dict[str, list[str]]:
-    """From each group of variables to the shards that hold them."""
+    """Returns, for each group of variables, the shards that hold them."""
     weight_map: Any = read_json_object(path).get("weight_map")
     try:
         listed = msgspec.convert(weight_map, dict[str, str | list[str]])

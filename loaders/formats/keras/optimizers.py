@@ -17,7 +17,10 @@ _DEFAULTS = {"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-7}
 
 
 def keras_state(checkpoint: Checkpoint, reader: Reader) -> dict[str, Any] | None:
-    """Keras saves a counter, perhaps the rate, and then the slots. Only the class and its config say what they are."""
+    """Returns the state of a checkpoint's Keras optimizer in torch's form, or None if it has none.
+
+    Keras saves a counter, perhaps the rate, and then the slots. Only the class and its config say what they are.
+    """
     saved = [t for t in checkpoint.other_tensors if t.name.startswith(OPTIMIZER) and not _METRIC.search(t.name)]
     scalars = [t for t in saved if not t.shape and not t.unreadable]
     counters = [int(reader.values(t, 0, 1)[0]) for t in scalars if t.dtype.kind == "int"]
@@ -37,7 +40,7 @@ def keras_state(checkpoint: Checkpoint, reader: Reader) -> dict[str, Any] | None
 
 
 def _known(config: Mapping[str, Any], slots: list[Tensor], step: int) -> tuple[list[Slots], dict[str, Any]] | None:
-    """Each parameter's slots and the settings, if the class is known and the shapes bear that out."""
+    """Returns each parameter's slots and the settings, if the class is known and the shapes bear that out."""
     beta1, beta2, eps = (value if isinstance(value := config.get(k), int | float) else v for k, v in _DEFAULTS.items())
     is_stated = "learning_rate" in config
     columns: dict[str, Sequence[Tensor]]
@@ -74,6 +77,7 @@ def _shapes(slots: Sequence[Tensor]) -> tuple[tuple[int, ...], ...]:
 
 
 def _kind_by_kind(slots: list[Tensor], kinds: list[str]) -> dict[str, Sequence[Tensor]]:
+    """Splits slots that are stored one kind after another."""
     count = len(slots) // len(kinds)
     return {kind: slots[place * count : (place + 1) * count] for place, kind in enumerate(kinds)}
 

@@ -10,10 +10,10 @@ from tfdebug.loaders.formats.onnx.protobuf import Span, Wire
 from tfdebug.loaders.io.sources import File
 
 MAX_OPERANDS = 2_000_000
-"""Nodes with their inputs and outputs, which are held in memory. The largest graphs have a quarter of this."""
+"""The limit on nodes with their inputs and outputs, which are held in memory. The largest graphs have a quarter."""
 
 MAX_SUBGRAPH_DEPTH = 32
-"""protobuf's own parser stops at about this depth."""
+"""The limit on nested subgraphs. protobuf's own parser stops at about this depth."""
 
 RAW_DATA, FLOAT_DATA, INT32_DATA, INT64_DATA, DOUBLE_DATA, UINT64_DATA = 9, 4, 5, 7, 10, 11
 _DATA_FIELDS = (RAW_DATA, FLOAT_DATA, INT32_DATA, INT64_DATA, DOUBLE_DATA, UINT64_DATA)
@@ -28,7 +28,7 @@ class Constant(Struct, gc=False):
     dims: list[int] = field(default_factory=list)
     data_type: int = 0
     data: dict[int, Span] = field(default_factory=dict)
-    """By the number of the field."""
+    """Where its values lie, by the number of the field that holds them."""
     listed: bytes | None = None
     """The values of a Constant node's `value_floats`, which lie apart in the file."""
     is_external: bool = False
@@ -38,6 +38,8 @@ class Constant(Struct, gc=False):
 
 
 class Node(Struct, gc=False):
+    """A NodeProto, without its attributes."""
+
     name: str = ""
     op_type: str = ""
     inputs: list[str] = field(default_factory=list)

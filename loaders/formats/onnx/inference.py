@@ -1,7 +1,7 @@
-"""Shape inference with the onnx library, a node at a time.
+"""Infers shapes with the onnx library, a node at a time.
 
-The library's own pass needs the whole model in memory, and stops where a graph computes a shape for a Reshape. So
-each node is inferred alone, and the small values that shapes are computed from are evaluated on the way.
+The library's own pass needs the whole model in memory, and stops where a graph computes a shape for a Reshape. So each
+node is inferred alone, and the small values that shapes are computed from are evaluated on the way.
 """
 
 import warnings
@@ -18,7 +18,7 @@ from tfdebug.loaders.formats.onnx.protobuf import Span, Wire
 from tfdebug.loaders.tensors.tensor import Shape
 
 _SMALL_VALUES, _SMALL_BYTES = 64, 4096
-"""No list of sizes is larger, so that no weight is read."""
+"""The limits on what is evaluated. Any list of sizes fits within them, and no weight is read."""
 
 _EVALUATED = frozenset(
     """Constant ConstantOfShape Identity Cast Gather Slice Concat Squeeze Unsqueeze Reshape Transpose Expand Range Add
@@ -29,18 +29,21 @@ _KEEPS_SHAPE = ("Gelu", "Normalization")
 
 
 class Typed(Struct, frozen=True):
+    """The element type and the shape of a value."""
+
     data_type: int
     shape: Shape
 
 
 class Inference:
-    """Adds to `types`. The library raises errors of many kinds, and each only leaves a shape unknown."""
+    """Adds inferred shapes to `types`. The library raises many kinds of error, and each only leaves a shape unknown."""
 
     def __init__(self, onnx: Any, wire: Wire, opset: int, types: dict[str, Typed]) -> None:
         self._onnx, self._wire, self._opset, self._types = onnx, wire, opset, types
         self._known: dict[str, Any] = {}
 
     def add_initializer(self, span: Span) -> None:
+        """Reads an initializer's values, if it is small enough to be a list of sizes."""
         if span.size <= _SMALL_BYTES:
             with suppress(Exception):
                 tensor = self._onnx.TensorProto.FromString(self._wire.content(span))
@@ -48,7 +51,7 @@ class Inference:
                     self._known[tensor.name] = self._onnx.numpy_helper.to_array(tensor)
 
     def add_node(self, node: Node) -> bool:
-        """Whether its outputs' shapes are known now."""
+        """Infers the shapes of a node's outputs, and returns whether they are all known now."""
         inputs, outputs = ([name for name in names if name] for names in (node.inputs, node.outputs))
         if node.span.size <= _SMALL_BYTES and all(name in self._types for name in inputs):
             with suppress(Exception), warnings.catch_warnings(action="ignore"):

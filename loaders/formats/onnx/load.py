@@ -1,4 +1,4 @@
-"""ONNX: a protobuf graph, whose constants lie within it or in files beside it.
+"""Loads ONNX: a protobuf graph, whose constants lie within it or in files beside it.
 
 The onnx package parses a whole file into memory. Walking the wire format gives offsets instead, and needs no library.
 """
@@ -58,6 +58,7 @@ def _declared(constant: Constant, file: File) -> Tensor:
 
 
 def _defect(loss: Loss, missing_bytes: dict[str, int]) -> Defect:
+    """Returns the defect for the tensors that one cause affects, given how many bytes each of them lacks."""
     names = tuple(missing_bytes)
     if loss.flaw is not DefectKind.TRUNCATED:
         return Defect(loss.flaw, (loss.path,), loss.detail, names)

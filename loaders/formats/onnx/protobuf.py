@@ -15,7 +15,7 @@ from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor
 
 MAX_FIELDS = 20_000_000
-"""A node of an ONNX graph takes about ten, and the largest graphs have some 100,000 nodes."""
+"""The limit on a file's fields. A node takes about ten, and the largest graphs have some 100,000 nodes."""
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
@@ -31,12 +31,14 @@ class Span(Struct, frozen=True, gc=False):
 
 
 class Wire(Cursor):
+    """A cursor that reads protobuf fields."""
+
     def __init__(self, file: File) -> None:
         super().__init__(file)
         self._fields = 0
 
     def fields(self, message: Span) -> Iterator[tuple[int, int | Span]]:
-        """Each field's number and value. The caller may read elsewhere between two of them."""
+        """Yields each field's number and value. The caller may read elsewhere between two of them."""
         position, end = message.start, message.start + message.size
         while position < end:
             self._fields += 1
@@ -61,7 +63,7 @@ class Wire(Cursor):
         return self.take(span.size)
 
     def integers(self, value: int | Span) -> Iterator[int]:
-        """A repeated field comes a number at a time, or packed."""
+        """Yields the numbers of a repeated field, which comes a number at a time, or packed."""
         if isinstance(value, int):
             yield value
             return

@@ -1,4 +1,4 @@
-"""An ONNX model's main graph with the shapes of its values: those that the file declares, and those inferred."""
+"""Loads an ONNX model's main graph with the shapes of its values: those that it declares, and those inferred."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -26,6 +26,8 @@ class _Declared(Struct):
 
 
 class _Outline(Struct):
+    """The parts of the main graph, as opposed to its subgraphs and functions."""
+
     nodes: set[Span] = field(default_factory=set)
     initializers: list[Span] = field(default_factory=list)
     declared: dict[int, list[_Declared]] = field(default_factory=lambda: {_INPUT: [], _OUTPUT: [], _VALUE_INFO: []})
@@ -33,6 +35,7 @@ class _Outline(Struct):
 
 
 def load_onnx(file: File, sizes: Mapping[str, int]) -> ComputationGraph:
+    """Loads the graph of an ONNX file. `sizes` gives values to its symbolic dimensions."""
     graph, result = read_graph(file), ComputationGraph(file=StoredFile(file, "onnx"))
     with Wire(file) as wire:
         outline, functions = _outline(wire), set(_texts(wire, Span(0, file.size), 25, 1))
@@ -61,7 +64,7 @@ def load_onnx(file: File, sizes: Mapping[str, int]) -> ComputationGraph:
 
 
 def _infer(wire: Wire, outline: _Outline, nodes: list[Node], types: dict[str, Typed]) -> str:
-    """Returns why shapes are still missing, if they are."""
+    """Adds inferred shapes to `types`, and returns why some are still missing, if they are."""
     try:
         onnx = require("onnx", extra="onnx", path=wire.file.path)
     except TfdebugError:
@@ -95,7 +98,10 @@ def _outline(wire: Wire) -> _Outline:
 
 
 def _declared(wire: Wire, info: Span) -> _Declared:
-    """A dimension without a name is called after its value and axis, as in `x:0`."""
+    """Reads a value's name, type and shape.
+
+    A dimension without a name is called after its value and axis, as in `x:0`.
+    """
     declared = _Declared("".join(_texts(wire, info, 1)))
     for tensor in _spans(wire, info, 2, 1):
         declared.data_type = _integer(wire, tensor, 1) or 0
@@ -108,6 +114,7 @@ def _declared(wire: Wire, info: Span) -> _Declared:
 
 
 def _spans(wire: Wire, message: Span, number: int, *deeper: int) -> Iterator[Span]:
+    """Yields the messages at a path of field numbers."""
     for found, span in wire.fields(message):
         if found == number and isinstance(span, Span):
             yield from _spans(wire, span, *deeper) if deeper else [span]

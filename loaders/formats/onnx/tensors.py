@@ -27,7 +27,7 @@ _TYPES = dict(
     )
 )
 _SMALL_INTEGERS = {"uint4": ("uint8", 4), "int4": ("int8", 4), "uint2": ("uint8", 2), "int2": ("int8", 2)}
-"""What each is widened to, and its bits."""
+"""For each integer type under a byte, the type that it is widened to, and its bits."""
 
 _TYPED_FIELDS = {
     "float32": graph.FLOAT_DATA,
@@ -38,11 +38,11 @@ _TYPED_FIELDS = {
     "uint32": graph.UINT64_DATA,
     "uint64": graph.UINT64_DATA,
 }
-"""Every other type lies in `int32_data`, the floats as their bit patterns."""
+"""The field for each type's values. Every other type lies in `int32_data`, the floats as their bit patterns."""
 
 
 class Loss(Struct, frozen=True):
-    """Why a tensor's values are out of reach. Tensors that are lost alike share a defect."""
+    """Why a tensor's values cannot be read. Tensors with the same cause share a defect."""
 
     flaw: DefectKind
     path: str
@@ -50,12 +50,14 @@ class Loss(Struct, frozen=True):
 
 
 class LostError(Exception):
+    """A tensor's values cannot be read."""
+
     def __init__(self, loss: Loss, missing_bytes: int = 0) -> None:
         self.loss, self.missing_bytes = loss, missing_bytes
 
 
 class _LowBits(Struct, frozen=True):
-    """The lowest bits of each byte, with their sign if `codes` is of a signed type."""
+    """Decodes the lowest bits of each byte, with their sign if `codes` is of a signed type."""
 
     codes: Tensor
     bits: int
@@ -67,7 +69,7 @@ class _LowBits(Struct, frozen=True):
 
 
 def declare(constant: Constant, shape: Shape, path: str) -> Tensor:
-    """The tensor, as yet without its box."""
+    """Describes a constant as a tensor, as yet without its box."""
     type_name = _TYPES.get(constant.data_type, f"type {constant.data_type}")
     if type_name in _SMALL_INTEGERS:
         widened = DTYPES[_SMALL_INTEGERS[type_name][0]]
@@ -78,6 +80,8 @@ def declare(constant: Constant, shape: Shape, path: str) -> Tensor:
 
 
 class Locator:
+    """Finds where the values of a model's tensors lie, and opens each external file once."""
+
     def __init__(self, model: File) -> None:
         self._model = model
         self._by_location: dict[str, File | Loss] = {}
@@ -106,7 +110,7 @@ class Locator:
         return structs.replace(tensor, boxes=(_box(tensor, source, span.start, bits),))
 
     def _varint_box(self, tensor: Tensor, span: Span, bits: int) -> Box:
-        """An entry holds one element, or else one byte of packed 2- or 4-bit ones."""
+        """Returns a box over a list of varints. Each holds one element, or one byte of packed 2- or 4-bit ones."""
         count = -(-tensor.count * bits // 8) if bits <= 4 else tensor.count
         if count > span.size:
             raise self._malformed(f"{tensor.name} has too few values for its shape {list(tensor.shape)}")
@@ -161,7 +165,10 @@ def _flat(tensor: Tensor, dtype: DType, source: Source, span: Span) -> Tensor:
 
 
 def _stays_with_model(path: str, model_path: str) -> bool:
-    """A symbolic link may lead within the folder, or to the blobs of the Hugging Face cache that holds the folder."""
+    """Whether a path, with its symbolic links resolved, lies within the model's folder.
+
+    It may also lead to the blobs of the Hugging Face cache that holds the folder.
+    """
     if is_url(path):  # a store has no links
         return True
     folder = Path(os.path.realpath(os.path.dirname(model_path)))

@@ -1,4 +1,4 @@
-"""Orbax: a folder for each item of a step, with a tree in `_METADATA` and a zarr array for each leaf."""
+"""Loads Orbax: a folder for each item of a step, with a tree in `_METADATA` and a zarr array for each leaf."""
 
 import os
 from typing import Any
@@ -124,7 +124,7 @@ def _read_item(folder: str, defects: list[Defect]) -> Tree:
 
 
 def _read_metadata(folder: str, defects: list[Defect]) -> _Metadata:
-    """The arrays can be found without it."""
+    """Reads an item's metadata. If that is absent or damaged it is empty, since arrays can be found without it."""
     path = os.path.join(folder, _ITEM_METADATA)
     try:
         return msgspec.convert(read_json_object(path), _Metadata) if fs.exists(path) else _Metadata()
@@ -146,7 +146,7 @@ def _insert(tree: dict[str, Any], keys: list[str], tensor: Tensor) -> None:
 
 
 def _unwrap_variables(tree: dict[str, Tree]) -> dict[str, Tree]:
-    """Flax NNX wraps each array in a variable, so that `kernel` is saved as `kernel.value`."""
+    """Drops the variable in which Flax NNX wraps each array, so that `kernel.value` becomes `kernel`."""
     inner = {key: _unwrap_variables(node) if isinstance(node, dict) else node for key, node in tree.items()}
     return {key: node["value"] if _is_variable(node) else node for key, node in inner.items()}
 

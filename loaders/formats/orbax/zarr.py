@@ -1,4 +1,4 @@
-"""The zarr arrays of an Orbax checkpoint, read through tensorstore."""
+"""Reads the zarr arrays of an Orbax checkpoint, through tensorstore."""
 
 import os
 import re
@@ -18,10 +18,10 @@ from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Box, Shape, Tensor, checked_shape
 
 MAX_CHUNK_BYTES = 2**32
-"""A chunk is decompressed whole, in memory. Orbax aims at 2 GiB or less."""
+"""The limit on a chunk, which is decompressed whole, in memory. Orbax aims at 2 GiB or less."""
 
 MAX_CHUNKS = 1_000_000
-"""Of one array. Orbax writes about one for each device."""
+"""The limit on one array's chunks. Orbax writes about one for each device."""
 
 _SLAB_BYTES = 2**25
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
@@ -33,12 +33,12 @@ class Store(Struct, frozen=True):
     folder: str
     is_ocdbt: bool
     has_every_chunk: bool
-    """Older saves leave out chunks of zeros, so there a lost chunk cannot be told from one of those."""
+    """Whether chunks of zeros were stored too. Older checkpoints omit them, so a lost chunk reads as zeros."""
     location: str | None = None
     """Where a process with another working directory finds the folder."""
 
     def list_arrays(self) -> dict[str, str]:
-        """The driver for each array's name."""
+        """Returns tensorstore's driver for each array's name."""
         try:
             keys = self._tensorstore().KvStore.open(self._spec()).result().list().result()
         except ValueError as error:
@@ -77,7 +77,7 @@ class _Array(Struct, frozen=True):
 
 
 class _Slabs:
-    """tensorstore decompresses a whole chunk for any read within it, so a slab of about that size is kept."""
+    """Reads an array and keeps the last slab, since tensorstore decompresses a whole chunk for any read within it."""
 
     def __init__(self, array: _Array) -> None:
         self._array = array
@@ -105,6 +105,7 @@ class _Slabs:
 
 
 def describe(store: Store, name: str, driver: str) -> Tensor:
+    """Describes one array as a tensor, without reading its values."""
     try:
         array = store.open_array(name, driver)
         shape = checked_shape(array.shape, store.folder)
@@ -123,7 +124,10 @@ def describe(store: Store, name: str, driver: str) -> Tensor:
 
 
 def _slab_around(index: int, shape: Shape, most: int) -> tuple[int, tuple[int | slice, ...]]:
-    """A run of at most this many elements that is also a rectangle: its first flat index, and its subscript."""
+    """Finds a run of at most `max_count` elements around a flat index that is also a rectangle.
+
+    Returns its first flat index, and its subscript.
+    """
     if not shape:
         return 0, ()
     inner = prod(shape[1:])
@@ -136,5 +140,5 @@ def _slab_around(index: int, shape: Shape, most: int) -> tuple[int, tuple[int | 
 
 
 def _cause(error: Exception) -> str:
-    """Without the specs and source locations that tensorstore appends."""
+    """Returns an error's message, without the specs and source locations that tensorstore appends."""
     return re.split(r" \[[a-z_ ]+=", str(error), maxsplit=1)[0]

@@ -1,4 +1,4 @@
-"""NumPy values within a pickle, whose bytes lie in the pickle itself."""
+"""Reads the NumPy values within a pickle, whose bytes lie in the pickle itself."""
 
 import re
 from math import prod
@@ -16,7 +16,7 @@ _NUMERIC = re.compile(r"b1|[iu][1248]|f[248]|c(8|16)")
 
 
 def as_bytes(value: Any) -> bytes:
-    """Protocol 2 has no bytes: it writes them as a call that encodes a string."""
+    """Returns pickled bytes. Protocol 2 has none, and writes them as a call that encodes a string."""
     if isinstance(value, Record) and value.kind in ("_codecs.encode", "builtins.bytes", "builtins.bytearray"):
         value = value.args[0] if value.args else b""
     if not isinstance(value, str | bytes | bytearray):
@@ -25,7 +25,7 @@ def as_bytes(value: Any) -> bytes:
 
 
 def numpy_value(record: Record, path: str) -> Tensor | float | None:
-    """An array or a number, or None if the record is neither, or holds objects or text."""
+    """Returns a record's array or number, or None if it is neither, or holds objects or text."""
     if not (found := _CORE.fullmatch(record.kind)):
         return None
     if found[1] == "scalar":
@@ -44,7 +44,10 @@ def numpy_value(record: Record, path: str) -> Tensor | float | None:
 
 
 def objects_in(record: Record) -> Any:
-    """What an array of objects holds: a list, or the lone object of an array without axes. None for other records."""
+    """Returns what an array of objects holds: a list, or the lone object of an array without axes.
+
+    Returns None for other records.
+    """
     found = _CORE.fullmatch(record.kind)
     if not found or found[1] != "_reconstruct" or not isinstance(objects := record.state[-1], list):
         return None

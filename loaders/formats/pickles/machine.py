@@ -30,7 +30,7 @@ class Global(Struct, frozen=True):
     """The name of a class or function."""
 
     name: str
-    """In full, such as `collections.OrderedDict`."""
+    """The full name, such as `collections.OrderedDict`."""
 
 
 class Record(Struct, eq=False):
@@ -71,7 +71,7 @@ class Machine:
         self._opcodes, self._most_opcodes = 0, limits.MAX_OPCODES
 
     def load(self, file: IO[bytes]) -> Any:
-        """Leaves the file just after the pickle. Sets come back as lists."""
+        """Reads one pickle, and leaves the file just after it. Sets come back as lists."""
         stack, marks = self._stack, self._marks = list[Any](), list[int]()
         memo = self._memo = dict[int, Any]()
         actions = self._actions()

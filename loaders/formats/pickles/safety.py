@@ -40,12 +40,15 @@ _DANGEROUS = re.compile(
 _HARMLESS = re.compile(
     r"os\.(stat_result|terminal_size|_Environ)|subprocess\.CompletedProcess|urllib\.parse\.\w+|signal\.Signals"
 )
-"""Plain data from modules that are otherwise dangerous."""
+"""Matches plain data from modules that are otherwise dangerous."""
 _ESCAPES = frozenset({"__globals__", "__builtins__", "__subclasses__", "__import__", "system", "popen"})
 
 
 def pickle_defects(machine: Machine) -> Iterator[Defect]:
-    """A dangerous function counts wherever it is named, since a pickle can have other code make the call."""
+    """Yields a defect for the dangerous code that the pickles named, and one for the unknown.
+
+    A dangerous function counts wherever it is named, since a pickle can have other code make the call.
+    """
     name = os.path.basename(machine.path)
     dangerous = [each for each in machine.globals if _DANGEROUS.search(each) and not _HARMLESS.fullmatch(each)]
     unknown = [each for each in machine.globals if not _ORDINARY.fullmatch(each) and each not in dangerous]

@@ -1,4 +1,4 @@
-"""What every scheme comes down to: (code − zero point) × scale, with one scale for each tile of a matrix."""
+"""Decodes what every scheme comes down to: (code − zero point) × scale, with a scale for each tile of a matrix."""
 
 from functools import partial
 from math import prod
@@ -39,11 +39,12 @@ class Tiling(Struct, frozen=True):
         return prod(self.shape[:-2]) * self.tiles_down
 
     def first_row(self, tile_row: int) -> int:
+        """Returns the row of the weight at which a row of tiles starts."""
         matrix, within = divmod(tile_row, self.tiles_down)
         return matrix * self.shape[-2] + within * self.height
 
     def spread(self, reader: Reader, per_tile: Matrix, start: int, stop: int) -> Floats:
-        """Each tile's value, in an array that broadcasts over these rows."""
+        """Returns each tile's value, in an array that broadcasts over these rows."""
         if self.height == 1:
             values = per_tile.rows(reader, start, stop)
         else:
@@ -60,14 +61,14 @@ class Tiling(Struct, frozen=True):
 
 
 class Affine(Struct, frozen=True):
-    """A `Decoder` whose unit is a row."""
+    """A `Decoder` of a quantized weight, whose unit is a row."""
 
     tiling: Tiling
     codes: Matrix
     scales: Matrix
     zero_points: Matrix | None = None
     divisor: Tensor | int = 1
-    """Of every scale."""
+    """What every scale is divided by."""
     blank: float = 0
     """A level besides 0 that the quantizer may write throughout a tile of zeros."""
 
@@ -79,6 +80,7 @@ class Affine(Struct, frozen=True):
         return partial(self._rows, reader)
 
     def unscaled(self, reader: Reader, start: int, stop: int) -> Floats:
+        """Returns these rows of codes, less their zero points."""
         values = self.codes.rows(reader, start, stop)
         if self.zero_points is not None:
             values -= self.tiling.spread(reader, self.zero_points, start, stop)

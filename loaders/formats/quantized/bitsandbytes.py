@@ -71,7 +71,10 @@ def _four_bit(parts: Parts, kind: str, record: Tensor) -> Weight:
 
 
 def _without_non_finite(record: bytes) -> bytes:
-    """One bad scale makes the offset NaN or Infinity, which Python writes although JSON has no such numbers."""
+    """Quotes NaN and Infinity in a JSON record.
+
+    One bad scale makes the offset one of those, which Python writes although JSON has no such numbers.
+    """
     return record.replace(b": NaN", b': "nan"').replace(b": Infinity", b': "inf"')
 
 

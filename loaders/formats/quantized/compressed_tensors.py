@@ -30,12 +30,16 @@ def recognise(parts: Parts) -> Weight | None:
 
 
 def declared_tiles(parts: Parts) -> list[object]:
+    """Returns the [height, width] of the tiles that the config's groups declare."""
     tiles = [each.get("block_structure") or [1, each.get("group_size")] for each in _weight_settings(parts)]
     return [tile for tile in tiles if tile != [1, None]]
 
 
 def _weight_settings(parts: Parts) -> list[dict[str, Any]]:
-    """Of every group in the config. A weight must fit one of them; which, depends on the model's classes."""
+    """Returns the weight settings of every group in the config.
+
+    A weight must fit one of them. Which one depends on the model's classes.
+    """
     groups = parts.config.get("config_groups")
     settings = [each.get("weights") for each in groups.values() if type(each) is dict] if type(groups) is dict else []
     return [each for each in settings if isinstance(each, dict)]

@@ -11,7 +11,7 @@ _TELLTALE_ENDINGS = (
 
 
 def quantization_config(component: Component) -> dict[str, Any]:
-    """Empty unless the model's config says that it is quantized."""
+    """Returns a model's quantization settings, which are empty unless its config says that it is quantized."""
     for config in (component.config, component.config.get("text_config")):
         for key in ("quantization_config", "compression_config"):
             if isinstance(config, dict) and isinstance(found := config.get(key), dict):
@@ -20,6 +20,7 @@ def quantization_config(component: Component) -> dict[str, Any]:
 
 
 def may_be_quantized(checkpoint: Checkpoint) -> bool:
+    """Whether a config or the name of a tensor suggests a quantization scheme."""
     return any(map(quantization_config, checkpoint.components)) or any(
         tensor.name.endswith(_TELLTALE_ENDINGS) for tensor in checkpoint.tensors
     )

@@ -40,7 +40,7 @@ def _has_exponents(scales: Tensor) -> bool:
 
 
 def _tiles(parts: Parts, scales: Tensor) -> list[object]:
-    """The tile sizes that the config or the format's habits allow; none if they are to be inferred."""
+    """Returns the tile sizes that the config or the format's habits allow, or none if they are to be inferred."""
     block = parts.config.get("weight_block_size")
     if tiles := [block] if block else compressed_tensors.declared_tiles(parts):
         return [*tiles, MX_TILE] if _has_exponents(scales) else tiles
@@ -49,7 +49,7 @@ def _tiles(parts: Parts, scales: Tensor) -> list[object]:
 
 
 def _four_bit(codes: Tensor, scales: Tensor) -> Weight:
-    """An FP8 model may hold its experts as MXFP4, two codes to each int8."""
+    """Describes MXFP4 with two codes to each int8, as which an FP8 model may hold its experts."""
     require(codes.shape and scales.shape[-1:] == (codes.shape[-1] // 16,) and len(scales.shape) == len(codes.shape))
     shape = (*codes.shape[:-1], 2 * codes.shape[-1])
     tiling = tiling_of(shape, scales.shape, [MX_TILE])

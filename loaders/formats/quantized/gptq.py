@@ -10,11 +10,11 @@ from tfdebug.loaders.tensors.tensor import Tensor
 from tfdebug.loaders.tensors.views import transposed, window
 
 _SMALLEST_GROUP = 16
-"""Without `g_idx`, smaller groups mean that the shapes of another layout fit by chance."""
+"""The smallest group without `g_idx`. Smaller ones mean that the shapes of another layout fit by chance."""
 
 _SAMPLED_CODES = 2**16
 _OFF_CENTRE = 0.25
-"""In steps of the code. The mean of a sample strays by a few hundredths."""
+"""The mean, in steps of the code, from which weights are off centre. A sample's mean strays by a few hundredths."""
 
 
 def recognise(parts: Parts) -> Weight | None:
@@ -54,7 +54,10 @@ def _tiling(parts: Parts, shape: tuple[int, int], groups: int, column_groups: Te
 
 
 def _is_first_version(parts: Parts, zeros: Tensor, bits: int, as_second: Affine) -> bool:
-    """Writers default to it. With no config, the zero points or the codes have to show the second."""
+    """Whether the zero points are in the first version of the format, to which writers default.
+
+    With no config, the zero points or the codes have to show the second.
+    """
     if parts.config:
         version = parts.config.get("checkpoint_format") or parts.config.get("format") or "gptq"
         require(version in ("gptq", "gptq_v2"))
@@ -67,7 +70,10 @@ def _is_first_version(parts: Parts, zeros: Tensor, bits: int, as_second: Affine)
 
 
 def _is_centred(parts: Parts, decoder: Affine, bits: int) -> bool:
-    """Weights are centred on zero, and the wrong version puts them all a step off. In 8 bits a step is too fine."""
+    """Whether a sample of the weights is centred on zero.
+
+    The wrong version puts them all a step off. In 8 bits a step is too fine to tell.
+    """
     if bits > 4 or any(part.unreadable for part in parts.found.values()) or decoder.unit > _SAMPLED_CODES:
         return False
     try:
@@ -78,7 +84,10 @@ def _is_centred(parts: Parts, decoder: Affine, bits: int) -> bool:
 
 
 def _zero_points(zeros: Tensor, bits: int, is_first_version: bool) -> PackedDown:
-    """The first version stores each less one. GPTQModel subtracts by the word, so a 0 borrows from its neighbour."""
+    """Returns the zero points.
+
+    The first version stores each less one. GPTQModel subtracts by the word, so a 0 borrows from its neighbour.
+    """
     if not is_first_version:
         return PackedDown(zeros, integers(bits))
     if bits == 3:

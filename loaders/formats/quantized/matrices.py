@@ -13,13 +13,13 @@ from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor
 
 _BAND_BYTES = 2**22
-"""A few rows of a transposed tensor cost a read for each column, so up to this much is fetched and kept."""
+"""How much of a transposed tensor is fetched and kept, since even a few rows cost a read for each column."""
 
 _READS_AHEAD = 64
-"""Keeps a band of scales as small beside its band of codes as the scales themselves are."""
+"""How many reads a band may cover, so that a band of scales stays as small beside its codes' as the scales are."""
 
 _KEPT_BYTES = 3 * _BAND_BYTES
-"""Enough for the payloads and scales of both sides of a comparison."""
+"""How much a thread keeps: enough for the payloads and scales of both sides of a comparison."""
 _KEPT_BANDS = 8
 
 Floats = NDArray[np.float32]
@@ -36,7 +36,7 @@ class _Band(Struct):
 
 
 class _Recent(threading.local):
-    """Kept by thread and not by stream, because a thread leaves many streams open."""
+    """The bands that this thread read last. They are not kept by stream, because a thread leaves many streams open."""
 
     def __init__(self) -> None:
         self.bands: dict[tuple[Reader, int], _Band] = {}
@@ -46,7 +46,7 @@ _recent = _Recent()
 
 
 def read_rows(reader: Reader, tensor: Tensor, width: int, start: int, stop: int) -> NDArray[Any]:
-    """Rows of `width` stored elements, not to be written to. What lies past the tensor's end reads as zero."""
+    """Returns rows of `width` stored elements, not to be written to. What lies past the tensor's end reads as zero."""
     if tensor.plain_box:
         return _read(reader, tensor, width, start, stop)
     bands, key = _recent.bands, (reader, id(tensor))
@@ -70,20 +70,23 @@ def _read(reader: Reader, tensor: Tensor, width: int, start: int, stop: int) -> 
 
 
 def integers(bits: int, lowest: int = 0) -> Levels:
+    """Returns the levels of integer codes of this many bits."""
     return tuple(range(lowest, lowest + 2**bits))
 
 
 class Matrix(Protocol):
+    """Stored codes, scales or zero points, read as rows of float32."""
+
     @property
     def tensor(self) -> Tensor:
-        """Where it is stored."""
+        """The tensor that stores it."""
 
     def rows(self, reader: Reader, start: int, stop: int) -> Floats:
-        """A new array, which the caller may overwrite."""
+        """Returns these rows in a new array, which the caller may overwrite."""
 
 
 class Plain(Struct, frozen=True):
-    """One value in each stored element."""
+    """A matrix with one value in each stored element."""
 
     tensor: Tensor
     width: int
@@ -94,7 +97,7 @@ class Plain(Struct, frozen=True):
 
 
 class PackedAcross(Struct, frozen=True):
-    """Each row is a run of codes, lowest bit first, padded to a whole number of stored elements."""
+    """A matrix whose rows are runs of codes, lowest bit first, each padded to a whole number of stored elements."""
 
     tensor: Tensor
     width: int
@@ -114,14 +117,14 @@ class PackedAcross(Struct, frozen=True):
 
 
 class PackedDown(Struct, frozen=True):
-    """Each column is a run of codes, lowest bit first."""
+    """A matrix whose columns are runs of codes, lowest bit first."""
 
     tensor: Tensor
     levels: Levels
     order: tuple[int, ...] = (0,)
     """Where each of a word's rows lies within it, if they are shuffled."""
     added: int = 0
-    """Added to each word before it is unpacked."""
+    """What is added to each word before it is unpacked."""
 
     def rows(self, reader: Reader, start: int, stop: int) -> Floats:
         bits, size = _bits_of(self.levels), self.tensor.dtype.itemsize
@@ -138,7 +141,7 @@ def _bits_of(levels: Levels) -> int:
 
 
 def _unpack_down(words: NDArray[Any], places: NDArray[Any], bits: int) -> NDArray[Any]:
-    """For each place, a row of the codes that start at that bit of each column."""
+    """Returns, for each place, a row of the codes that start at that bit of each column."""
     word_bits = 8 * words.itemsize
     index, shift = np.divmod(places, word_bits)
     shift = shift.astype(words.dtype)[:, None]
@@ -151,7 +154,7 @@ def _unpack_down(words: NDArray[Any], places: NDArray[Any], bits: int) -> NDArra
 
 @lru_cache(maxsize=16)
 def _byte_table(levels: Levels, high_first: bool) -> Floats:
-    """For each byte, the values of the codes in it."""
+    """Returns, for each byte, the values of the codes in it."""
     shifts = np.arange(0, 8, _bits_of(levels))[:: -1 if high_first else 1]
     return np.array(levels, np.float32)[(np.arange(256)[:, None] >> shifts) % len(levels)]
 

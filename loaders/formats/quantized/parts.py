@@ -1,4 +1,4 @@
-"""What a scheme is given, and what it gives back."""
+"""What each scheme's `recognise` is given, and what it returns. A payload is the tensor that stores the codes."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
 _MAX_NOTE_ELEMENTS = 4096
-"""For a shape, a code book or a JSON record that is stored as a tensor. Real ones have at most 256."""
+"""The limit on a shape, a code book or a JSON record that is stored as a tensor. Real ones have at most 256."""
 
 
 class UnknownLayoutError(Exception):
@@ -24,15 +24,18 @@ class UnknownLayoutError(Exception):
 
 
 class MissingScaleError(Exception):
-    """The argument is the name that the scale should have."""
+    """A payload lacks a scale. The argument is the name that the scale should have."""
 
 
 def require(condition: object) -> None:
+    """Raises `UnknownLayoutError` unless the condition holds."""
     if not condition:
         raise UnknownLayoutError
 
 
 class Weight(Struct, frozen=True):
+    """A quantized weight that a scheme has recognised, with its decoder."""
+
     name: str
     shape: Shape
     encoding: str
@@ -61,6 +64,7 @@ class Parts:
         return self.config.get("quant_method") in (None, *methods)
 
     def find(self, leaf: str) -> Tensor | None:
+        """Returns the module's tensor of this name, if there is one."""
         if (tensor := self.tensors.get(self.module + leaf)) is None:
             self.absent.add(leaf)
         else:
@@ -68,12 +72,13 @@ class Parts:
         return tensor
 
     def scale(self, leaf: str) -> Tensor:
+        """Returns the module's tensor of this name, or raises `MissingScaleError`."""
         if (tensor := self.find(leaf)) is None:
             raise MissingScaleError(self.module + leaf)
         return tensor
 
     def read(self, tensor: Tensor) -> NDArray[Any]:
-        """The stored elements of a small tensor that describes the layout."""
+        """Reads the stored elements of a small tensor that describes the layout."""
         require(not tensor.unreadable and 0 < tensor.count <= _MAX_NOTE_ELEMENTS)
         try:
             return self.reader.read(tensor, 0, tensor.count).copy()
@@ -82,7 +87,7 @@ class Parts:
 
 
 def scale_matrix(scales: Tensor, width: int) -> Plain:
-    """A scale that is stored as a byte is a power of two."""
+    """Returns stored scales as a matrix. One that is stored as a byte is a power of two."""
     if scales.dtype.name == "uint8":
         scales = structs.replace(scales, dtype=DTYPES["float8_e8m0fnu"])
     require(scales.dtype.kind == "float")
@@ -90,7 +95,7 @@ def scale_matrix(scales: Tensor, width: int) -> Plain:
 
 
 def tiling_of(shape: Shape, scales: Shape, declared: Collection[Any] = ()) -> Tiling:
-    """The tiles that give a weight scales of this shape. `declared` holds the config's [height, width] pairs."""
+    """Finds the tiles that give a weight scales of this shape. `declared` holds the config's [height, width] pairs."""
     require(len(shape) >= 2 and 0 not in shape + scales)
     *stack, rows, columns = shape
     if prod(scales) == 1:
@@ -114,7 +119,10 @@ def _is_tile(sizes: Any) -> bool:
 
 
 def _tile_size(length: int, tiles: int) -> int:
-    """Tiles are even, or a power of two with a partial one last. Two of them in 192 could be either."""
+    """Returns the size of this many tiles along an axis, and raises if that is ambiguous.
+
+    Tiles are even, or a power of two with a partial one last. Two of them in 192 could be either.
+    """
     if tiles == 1:
         return length
     power_of_two = 1 << (-(-length // tiles) - 1).bit_length()

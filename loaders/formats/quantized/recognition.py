@@ -22,7 +22,7 @@ from tfdebug.loaders.tensors.tensor import Tensor
 _SCHEMES = (gptq, awq, mxfp4, fp8, compressed_tensors, bitsandbytes)
 
 MAX_ROW = 2**22
-"""Rows are decoded whole. Real ones hold under 300,000 values."""
+"""The limit on the values in a row, since rows are decoded whole. Real ones hold under 300,000."""
 
 _OLD_CONFIGS = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 """Where AutoGPTQ and AutoAWQ kept their settings before transformers took them into config.json."""
@@ -36,7 +36,7 @@ _QUANTIZER_WORD = re.compile(r"weight|scale|zero|offset|shift|quant")
 
 
 class Reading(Struct):
-    """What became of a tensor that may be a payload."""
+    """What the schemes made of a tensor that may be a payload."""
 
     parts: Parts
     weight: Weight | None = None
@@ -45,6 +45,7 @@ class Reading(Struct):
 
 
 def read_payloads(checkpoint: Checkpoint, reader: Reader) -> Iterator[Reading]:
+    """Yields a reading of each tensor that may be a payload, unless its layout is unknown."""
     tensors = {tensor.name: tensor for tensor in checkpoint.tensors}
     configs = [(component.prefix, _config_of(component)) for component in checkpoint.components]
     leaves: dict[str, list[str]] = defaultdict(list)
@@ -76,6 +77,7 @@ def _read(payload: Tensor, tensors: Mapping[str, Tensor], config: Mapping[str, A
 
 
 def _has_strangers(reading: Reading, leaves: list[str]) -> bool:
+    """Whether the module has a tensor that is named like a quantizer's, and that no scheme asked for."""
     expected = () if reading.weight else _KNOWN_PARTS  # its scheme may have stopped before it asked for them
     return any(
         _QUANTIZER_WORD.search(leaf) and not ACTIVATION_PART.fullmatch(leaf)

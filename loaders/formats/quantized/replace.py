@@ -24,7 +24,7 @@ from tfdebug.loaders.tensors.tensor import Tensor
 NO_SCALE = "its scales are missing"
 
 _OPTIONAL = ("scale_weight", "weight_format", "g_idx", "weight_g_idx")
-"""Loaders have a default for these."""
+"""The parts that may be absent, since loaders have a default for them."""
 
 _ZERO_POINT = "weight_zero_point"
 
@@ -35,7 +35,10 @@ _Decoded = Sequence[tuple[Parts, Weight]]
 
 
 def replace_quantized(checkpoint: Checkpoint, *, check_scales: bool = True) -> None:
-    """What no scheme is sure of stays as it is stored."""
+    """Replaces the stored parts of each quantized weight with one tensor that decodes them.
+
+    What no scheme is sure of stays as it is stored.
+    """
     is_whole = checkpoint.part_of is None and not checkpoint.is_damaged and not checkpoint.is_partition
     with Reader() as reader:
         readings = list(read_payloads(checkpoint, reader))
@@ -66,7 +69,7 @@ def _is_declared(checkpoint: Checkpoint) -> bool:
 
 
 def _miss_zero_points(readings: Sequence[Reading]) -> None:
-    """With no config to say that a weight is symmetric, it needs the zero point that most of its peers have."""
+    """Marks a weight's zero point as missing if most of its peers have one, and no config says it is symmetric."""
     peers: dict[object, list[Reading]] = defaultdict(list)
     for reading in readings:
         if reading.weight and not reading.parts.config:
@@ -78,7 +81,10 @@ def _miss_zero_points(readings: Sequence[Reading]) -> None:
 
 
 def _with_all_parts(decoded: _Decoded) -> list[tuple[Parts, Weight]]:
-    """In part of a model, a zero point or a column order that other weights have may lie in a file that is not here."""
+    """Keeps the weights that have every part that others of their encoding have.
+
+    In part of a model, a zero point or a column order may lie in a file that is not here.
+    """
     usual = {(weight.encoding, leaf) for parts, weight in decoded for leaf in parts.found}
     return [(parts, weight) for parts, weight in decoded if not {(weight.encoding, x) for x in parts.absent} & usual]
 
@@ -90,14 +96,17 @@ def _logical_tensor(parts: Parts, weight: Weight) -> Tensor:
 
 
 def _is_for_activations(tensor: Tensor) -> bool:
-    """Some models learn a vector that they call `q_scale` or `output_scale`."""
+    """Whether a tensor is a scale or zero point of activations.
+
+    A vector called `q_scale` or `output_scale` is not, since some models learn those.
+    """
     is_vector = len(tensor.shape) == 1 and tensor.count > 1
     leaf = tensor.name.rpartition(".")[2]
     return bool(ACTIVATION_PART.fullmatch(leaf)) and (not is_vector or "input" in leaf or "activation" in leaf)
 
 
 def _without_scales(readings: Sequence[Reading], decoded: _Decoded) -> Iterator[tuple[Parts, str, Tensor | None]]:
-    """Each payload that lacks a scale, the scale's name, and a stand-in for the weight if a peer shows its shape."""
+    """Yields each payload that lacks a scale, the scale's name, and a placeholder if a peer shows the shape."""
 
     def kind_of(payload: Tensor) -> object:
         module, _, leaf = payload.name.rpartition(".")
@@ -115,7 +124,7 @@ def _without_scales(readings: Sequence[Reading], decoded: _Decoded) -> Iterator[
 
 
 def _stand_in(parts: Parts, peer: Parts, weight: Weight) -> Tensor | None:
-    """Under the name of the weight, so that it is not reported as absent too."""
+    """Returns a tensor without values under the name of the weight, so that it is not reported as absent too."""
     name = (parts.module + (weight.name + ".").removeprefix(peer.module)).removesuffix(".")
     if name != parts.payload.name and name in parts.tensors:
         return None
@@ -123,7 +132,10 @@ def _stand_in(parts: Parts, peer: Parts, weight: Weight) -> Tensor | None:
 
 
 def _uncalibrated_experts(decoded: _Decoded, activations: Sequence[Tensor]) -> Iterator[Defect]:
-    """The experts of one layer are quantized alike, so each needs the activation scales that another has."""
+    """Yields a defect for each expert that lacks an activation scale that another of its layer has.
+
+    The experts of one layer are quantized alike.
+    """
     leaves: dict[str, Counter[str]] = defaultdict(Counter)
     for tensor in activations:
         module, _, leaf = tensor.name.rpartition(".")
@@ -163,6 +175,7 @@ def _defect(stored: Tensor, name: str, detail: str) -> Defect:
 
 
 def _swap(checkpoint: Checkpoint, replacements: Sequence[tuple[Parts, Tensor]], activations: Sequence[Tensor]) -> None:
+    """Puts the decoded weights among the model's tensors, and moves their stored parts to `other_tensors`."""
     by_payload = {parts.payload.name: tensor for parts, tensor in replacements}
     moved = {part.name: part for parts, _ in replacements for part in parts.found.values()}
     moved |= {tensor.name: tensor for tensor in activations}

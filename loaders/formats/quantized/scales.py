@@ -13,13 +13,14 @@ from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
 _CHUNK = 2**18
-"""Values held at a time."""
+"""How many values are held at a time."""
 
 _Test = Callable[[Floats, int, int], NDArray[np.bool_]]
-"""From the scales of some rows of a weight, and which rows those are, to the values that are spoilt."""
+"""Marks the values that are spoilt, given the scales of some rows of a weight and which rows those are."""
 
 
 def fault_of_weight(weight: Weight, reader: Reader) -> str | None:
+    """Says how a weight's scales spoil its values, or returns None if they do not."""
     affine = weight.decoder
     if isinstance(affine.divisor, Tensor) and (fault := fault_of_divisor(affine.divisor, reader)):
         return f"{weight.name} cannot be decoded: {fault}"
@@ -45,7 +46,7 @@ def fault_of_weight(weight: Weight, reader: Reader) -> str | None:
 
 
 def fault_of_divisor(scales: Tensor, reader: Reader) -> str | None:
-    """For scales that something is divided by, so that 0 is as bad as NaN."""
+    """Says which value is NaN, Inf or zero among scales that something is divided by, if any is."""
     for start, values in reader.value_blocks(scales):
         if len(bad := np.flatnonzero(~np.isfinite(values) | (values == 0))):
             value = values[bad[0]]
@@ -55,7 +56,7 @@ def fault_of_divisor(scales: Tensor, reader: Reader) -> str | None:
 
 
 def _suspect_rows(affine: Affine, reader: Reader) -> tuple[range, range]:
-    """The rows of the weight within which scales are not finite, and those within which they are zero."""
+    """Returns the rows of the weight within which scales are not finite, and those within which they are zero."""
     tiling, spans = affine.tiling, [range(0), range(0)]
     for start, stop in _chunks(range(tiling.tile_rows), tiling.tiles_across):
         scales = affine.scales.rows(reader, start, stop)
@@ -68,7 +69,7 @@ def _suspect_rows(affine: Affine, reader: Reader) -> tuple[range, range]:
 
 
 def _spoilt(affine: Affine, reader: Reader, rows: range, test: _Test, total: int) -> tuple[int, int] | None:
-    """How many values fail the test, and the flat index of the first. The last row may reach past `total`."""
+    """Returns how many values fail the test, and the flat index of the first. The last row may reach past `total`."""
     count, first, width = 0, 0, affine.unit
     for start, stop in _chunks(rows, width):
         failing = test(affine.tiling.spread(reader, affine.scales, start, stop), start, stop)

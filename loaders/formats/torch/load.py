@@ -1,4 +1,4 @@
-"""The three ways in which torch wraps a pickle: a zip, the legacy stream, and none."""
+"""Loads the three ways in which torch wraps a pickle: a zip, the legacy stream, and none."""
 
 import io
 import os
@@ -24,7 +24,7 @@ _COUNT_BYTES = 8
 
 
 class TorchReader:
-    """Reads the saves within one file, and gathers what their pickles named and what their checksums are."""
+    """Reads each `torch.save` within one file, and gathers what their pickles named and their checksums."""
 
     def __init__(self, path: str) -> None:
         self.machine = Machine(path)
@@ -34,6 +34,7 @@ class TorchReader:
         self._is_nested = False
 
     def read(self, source: Source, start: int, size: int) -> Tree:
+        """Returns the tree of the `torch.save` that fills this window of a source."""
         is_zip = read_bytes(source, start, min(size, len(zip_archive.MAGIC))) == zip_archive.MAGIC
         return (self._read_zip if is_zip else self._read_stream)(source, start, size)
 
@@ -65,7 +66,7 @@ class TorchReader:
         return tree
 
     def _read_stream(self, source: Source, start: int, size: int) -> Tree:
-        """The legacy format is five pickles and then the storages. Anything else is one plain pickle."""
+        """Reads the legacy format, which is five pickles and then the storages, or else one plain pickle."""
         with _PickleIO(SourceIO(source, start, min(size, limits.MAX_PICKLE_BYTES))) as file:
             try:
                 first = self.machine.load(file)
@@ -100,7 +101,7 @@ class TorchReader:
         return self._resolve(saved, storages.get)
 
     def _read_nested(self, data: bytes) -> Tree:
-        """A tensor in a plain pickle holds its storage as a whole legacy save."""
+        """Reads the storage of a tensor in a plain pickle, which is a whole file of the legacy format."""
         if self._is_nested:
             raise DamagedFileError("a storage holds another saved storage")
         self._is_nested = True
@@ -118,7 +119,10 @@ class TorchReader:
 
 class _PickleIO(io.BufferedReader):
     def read(self, size: int | None = -1) -> bytes:
-        """A length in a pickle is only a claim, and the standard reader allocates it before reading."""
+        """Reads no more than the file has.
+
+        A length in a pickle is only a claim, and the standard reader allocates it before reading.
+        """
         if size is None or size <= io.DEFAULT_BUFFER_SIZE:
             return super().read(size)
         position = self.tell()

@@ -35,6 +35,8 @@ _PACKED_FLOAT4 = "float4_e2m1fn_x2"
 
 
 class Storage(Struct, frozen=True):
+    """The bytes of one torch storage, which tensors view."""
+
     source: Source
     offset: int
     nbytes: int
@@ -44,20 +46,24 @@ class Storage(Struct, frozen=True):
 
 
 def storage_type(kind: Any) -> DType:
+    """Returns the dtype of a storage class, such as `torch.FloatStorage`."""
     name = kind.name.rpartition(".")[2].removesuffix("Storage") if isinstance(kind, Global) else "?"
     return DTYPES[_STORAGE_TYPES[name]] if name in _STORAGE_TYPES else structs.replace(unknown_dtype(name), bits=8)
 
 
 def named_dtype(dtype: Global) -> DType:
+    """Returns the dtype for a name such as `torch.float32`."""
     name = dtype.name.removeprefix("torch.")
     return DTYPES.get(name) or unknown_dtype(name)
 
 
 def without_values(dtype: DType, size: Any, path: str, reason: str) -> Tensor:
+    """Describes a tensor whose values cannot be read, for this reason."""
     return Tensor("", dtype, checked_shape(size, path), (), path, reason)
 
 
 def strided(storage: Storage, offset: Any, size: Any, stride: Any, dtype: DType, path: str) -> Tensor:
+    """Describes a view of a storage. Raises ValueError for an impossible one."""
     shape, strides = checked_shape(size, path), checked_shape(stride, path, is_strides=True)
     if type(offset) is not int or offset < 0 or len(shape) != len(strides):
         raise ValueError("an impossible offset or strides")
@@ -76,7 +82,7 @@ def strided(storage: Storage, offset: Any, size: Any, stride: Any, dtype: DType,
 
 
 class _Affine(Struct, frozen=True):
-    """(code − zero point) × scale, with one pair for the tensor or one for each index along an axis."""
+    """Decodes (code − zero point) × scale, with one pair for the tensor or one for each index along an axis."""
 
     codes: Tensor
     scales: Tensor | float
@@ -101,6 +107,7 @@ class _Affine(Struct, frozen=True):
 
 
 def quantized(codes: Tensor, scales: Any, zero_points: Any, axis: int = 0) -> Tensor:
+    """Describes one of torch's quantized tensors, which decodes to floats."""
     parts = [part for part in (codes, scales, zero_points) if isinstance(part, Tensor)]
     if reason := next((part.unreadable for part in parts if part.unreadable), None):
         return structs.replace(codes, boxes=(), unreadable=reason)
@@ -141,6 +148,7 @@ class _Sparse(Struct, frozen=True):
         return decode
 
     def _places(self, reader: Reader) -> Any:
+        """Returns the flat index of each stored value."""
         stored = self.values.shape[0]
         try:
             axes = list(
@@ -159,6 +167,7 @@ class _Sparse(Struct, frozen=True):
 
 
 def sparse(layout: str, parts: list[Any], path: str) -> Tensor:
+    """Describes a sparse tensor as the dense one that it stands for."""
     *indices, values, size = parts[: 3 if layout.endswith("coo") else 4]
     shape = checked_shape(size, path)
     reason = next((part.unreadable for part in (*indices, values) if part.unreadable), None)

@@ -1,4 +1,4 @@
-"""From a pickle's inert records to a tree of dicts, lists, plain values and tensor descriptors."""
+"""Turns a pickle's inert records into a tree of dicts, lists, plain values and tensor descriptors."""
 
 from collections.abc import Callable
 from typing import Any
@@ -23,6 +23,8 @@ _ABSENT = Storage(Memory.of(b""), 0, 0, unreadable=DAMAGED)
 
 
 class Resolver:
+    """Converts the records of one pickle, each only once."""
+
     def __init__(
         self, path: str, storages: Callable[[str], Storage | None], read_nested: Callable[[bytes], Tree]
     ) -> None:
@@ -32,7 +34,10 @@ class Resolver:
         self.has_local_shards = False
 
     def resolve(self, value: Any) -> Tree:
-        """An object becomes a dict of its attributes. A reference back to an enclosing one becomes None."""
+        """Returns the tree for a value.
+
+        An object becomes a dict of its attributes. A reference back to an enclosing one becomes None.
+        """
         if not isinstance(value, Record | Persistent | dict | list | tuple):
             return value.name if isinstance(value, Global) else value
         if id(value) not in self._done:
@@ -133,7 +138,7 @@ class Resolver:
 
 
 def _is_slots_pair(state: Any) -> bool:
-    """An object with `__slots__` saves its dict and its slots as a pair."""
+    """Whether a state is the pair of its dict and its slots that an object with `__slots__` saves."""
     return isinstance(state, tuple) and len(state) == 2 and not state[0] and isinstance(state[1], dict)
 
 
@@ -142,7 +147,10 @@ def _is_sharded_tensor(value: Any) -> bool:
 
 
 def _script_state_dict(module: dict[str, Tree]) -> dict[str, Tree]:
-    """A TorchScript module's children are plain attributes. Flattened, one called `model` is taken for no wrapper."""
+    """Flattens a TorchScript module, whose children are plain attributes.
+
+    That keeps a child called `model` from being taken for a wrapper.
+    """
     entries: dict[str, Tree] = {}
     for name, value in module.items():
         entries |= {f"{name}.{key}": item for key, item in value.items()} if isinstance(value, dict) else {name: value}
@@ -152,7 +160,7 @@ def _script_state_dict(module: dict[str, Tree]) -> dict[str, Tree]:
 
 
 def _state_dict(module: dict[str, Tree]) -> dict[str, Tree]:
-    """What `state_dict()` would give for a module whose children are already state dicts."""
+    """Returns what `state_dict()` would give for a module whose children are already state dicts."""
     transient = module.get("_non_persistent_buffers_set") or []
     stored = {**module["_parameters"], **(module.get("_buffers") or {})}
     entries = {name: tensor for name, tensor in stored.items() if tensor is not None and name not in transient}

@@ -22,34 +22,38 @@ from tfdebug.loaders.training.runs.restarts import split_superseded
 from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint, holds_weights, is_optimizer_name, weights_of
 
 MAX_DEPTH = 4
-"""Enough for `project/lightning_logs/version_0/checkpoints`."""
+"""How many levels of folders are searched. Enough for `project/lightning_logs/version_0/checkpoints`."""
 MAX_FOLDERS = 5000
-"""Keeps a wrong path, such as a home folder, or a data set beside the run, from a long walk."""
+"""How many folders are searched, so that a home folder or a data set beside the run causes no long walk."""
 
 _UNNUMBERED_SAVE = re.compile(r"final|best|last|model|checkpoint|ckpt|weights|lora", re.IGNORECASE)
 _WHOLE_SAVE = re.compile(r"final|best|last|checkpoint|ckpt")
-"""Such a file is a save of its own, and no part of a model that lies beside it."""
+"""Matches a file that is a checkpoint of its own, and no part of a model that lies beside it."""
 _KEPT_FOLDER = re.compile(r"(?<![a-z])(final|best|last|latest)(?![a-z])", re.IGNORECASE)
 _VERSION_FOLDER = re.compile(r"(?<=version_)[0-9]+")
 _NOT_OUTPUT = ("__pycache__", "node_modules", "site-packages")
 
 
 class RunFolder(Struct, kw_only=True):
+    """What a training job's output folder holds."""
+
     path: str
     saves: list[SavedCheckpoint] = field(default_factory=list)
-    """The numbered ones in order, and then the others."""
+    """The checkpoints: the numbered ones in order, and then the others."""
     gradient_dumps: list[str] = field(default_factory=list)
     recording: str | None = None
     loose_files: list[str] = field(default_factory=list)
-    """All that is none of the above, and so may be a log."""
+    """The files that are none of the above, and so may be logs."""
     passed_over: list[str] = field(default_factory=list)
-    """The newest of each other series of weights."""
+    """The path of the newest checkpoint of each other series."""
     other_versions: list[SavedCheckpoint] = field(default_factory=list)
-    """The saves of Lightning's other `version_N`, newest first. This one may have been resumed from one."""
+    """The checkpoints of Lightning's other `version_N`, newest first. This run may have been resumed from one."""
     remarks: list[str] = field(default_factory=list)
 
 
 class _Entry(Struct, frozen=True):
+    """A file or folder that may be a checkpoint or a dump."""
+
     path: str
     name: Name
     companions: tuple[str, ...] = ()
@@ -61,6 +65,8 @@ class _Entry(Struct, frozen=True):
 
 
 class _Contents(Struct):
+    """All that a walk found."""
+
     entries: list[_Entry] = field(default_factory=list)
     dumps: list[_Entry] = field(default_factory=list)
     recordings: list[str] = field(default_factory=list)
@@ -69,7 +75,10 @@ class _Contents(Struct):
 
 
 def find_run(folder: str, variant: str | None = None) -> tuple[RunFolder, bool]:
-    """Also says whether `variant` chose a series, such as `ema` for `ema_100.pt`; if not, it is for each checkpoint."""
+    """Finds the run in a folder, and says whether `variant` chose its series, as `ema` does for `ema_100.pt`.
+
+    If it chose none, `variant` is left to choose among the weights within each checkpoint.
+    """
     if fs.is_file(folder):
         raise TfdebugError(f"{folder}: is a file; give the folder that the training job wrote to")
     folder = fs.normal(folder)
@@ -101,7 +110,10 @@ def find_run(folder: str, variant: str | None = None) -> tuple[RunFolder, bool]:
 def _ownership(
     scope: str, series: list[_Entry], others: list[list[_Entry]], remarks: list[str]
 ) -> Callable[[str], bool]:
-    """A file is the run's own if it is in scope, and no nearer to the checkpoints of an experiment of another kind."""
+    """Returns a test of whether a file is the run's own.
+
+    It is if it lies in scope, and no nearer to the checkpoints of an experiment of another kind.
+    """
     elsewhere = (family[0] for family in others if family[0].parent != series[0].parent)
     rivals = [each.path for each in elsewhere if all(each.name.likelihood) and Path(each.path).is_relative_to(scope)]
     if rivals:
@@ -168,6 +180,7 @@ def _list(folder: str, contents: _Contents, *, is_root: bool) -> list[str]:
 
 
 def _saved_folder(path: str) -> _Entry | None:
+    """Returns an entry if the folder is one checkpoint."""
     base = os.path.basename(path)
     name = parse_name(base.removesuffix(".ckpt"))
     with suppress(TfdebugError):
@@ -188,7 +201,10 @@ def _grouped(entries: list[_Entry]) -> list[list[_Entry]]:
 
 
 def _families(entries: list[_Entry]) -> list[list[_Entry]]:
-    """`step_1` and `step_2` may hold only pictures, but a lone `checkpoint-500` without weights is a failed save."""
+    """Groups the numbered entries into series, and drops those without weights.
+
+    `step_1` and `step_2` may hold only pictures, but a lone `checkpoint-500` without weights is a failed checkpoint.
+    """
     return [
         family
         for family in _grouped([entry for entry in entries if entry.name.is_numbered])
@@ -197,7 +213,10 @@ def _families(entries: list[_Entry]) -> list[list[_Entry]]:
 
 
 def _preference(family: list[_Entry]) -> tuple[object, ...]:
-    """Of several runs, the one that saved last. A copy may have lost its dates, so minutes count and then names."""
+    """Returns a sort key that is highest for the likeliest series: of several runs, the one that saved last.
+
+    A copy may have lost its dates, so only whole minutes count, and then names.
+    """
     minute = 0
     with suppress(OSError):
         minute = int(max(fs.status(entry.path).modified_ns for entry in family) // 60e9)
@@ -205,7 +224,7 @@ def _preference(family: list[_Entry]) -> tuple[object, ...]:
 
 
 def _scope(root: str, series: list[_Entry], families: list[list[_Entry]], remarks: list[str]) -> str:
-    """The folder that holds this run and no other, so that another run's log is not taken for its own."""
+    """Returns the folder that holds this run and no other, so that another run's log is not taken for its own."""
     own = series[0] if series else None
     rivals = [f[0].parent for f in families if own and f[0].name.template == own.name.template and f is not series]
     if own is None or not rivals:
@@ -218,6 +237,7 @@ def _scope(root: str, series: list[_Entry], families: list[list[_Entry]], remark
 
 
 def _numbered(series: list[_Entry], files: list[str]) -> list[SavedCheckpoint]:
+    """Returns the checkpoints of a series in order, each with the optimizer file that has the same numbers."""
     if not series:
         return []
     optimizers = {
@@ -242,7 +262,7 @@ def _numbered(series: list[_Entry], files: list[str]) -> list[SavedCheckpoint]:
 
 
 def _unnumbered(root: str, series: list[_Entry], entries: list[_Entry]) -> list[SavedCheckpoint]:
-    """Such as `last.ckpt`, `best.pt` and a final model. A link to a numbered one is left out."""
+    """Returns checkpoints such as `last.ckpt`, `best.pt` and a final model, but no link to a numbered one."""
     named = [e for e in entries if not e.name.is_numbered and _UNNUMBERED_SAVE.search(e.name.template)]
     has_saves = any(e.parent == root and _WHOLE_SAVE.search(e.name.template) for e in named)
     if not series and not has_saves and holds_weights(root) and _is_one_save(root):

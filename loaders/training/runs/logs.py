@@ -25,21 +25,24 @@ _TEXT = re.compile(r".*\.(log|out|txt|json)", re.IGNORECASE)
 _DATA_FOLDER = re.compile(r"(?<![a-z])(data|datasets?|corpus|inputs?)(?![a-z])", re.IGNORECASE)
 _MOST_GUESSES = 8
 _LARGEST_GUESS_BYTES = 2**29
-"""A larger `train.jsonl` is a data set."""
+"""The size up to which a file is tried as a log. A larger `train.jsonl` is a data set."""
 
 
 class Candidate(Struct, frozen=True):
-    """One log. Several paths are TensorBoard's event files."""
+    """A log that may be read. Several paths are TensorBoard's event files."""
 
     label: str
     paths: tuple[str, ...]
 
 
 class LogPlan(Struct, frozen=True):
+    """The logs to try for a run."""
+
     root: str
     states: list[Candidate] = field(default_factory=list)
-    """The Trainer's, newest first. Each repeats the ones before it."""
+    """The Trainer's state files, newest first. Each repeats the ones before it."""
     certain: list[Candidate] = field(default_factory=list)
+    """Files that are known to be logs, so that a failure to read one is reported."""
     guesses: list[Candidate] = field(default_factory=list)
     """Files that may be logs. They are tried only if there is no other, and failing is no fault."""
 
@@ -49,6 +52,8 @@ class LogPlan(Struct, frozen=True):
 
 
 class FoundLog(Struct, frozen=True):
+    """The log that was chosen, and why others could not be read."""
+
     label: str | None = None
     log: Log | None = None
     failures: list[str] = field(default_factory=list)
@@ -57,6 +62,7 @@ class FoundLog(Struct, frozen=True):
 
 
 def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPlan:
+    """Lists the logs to try: the one that was `given`, or else the run's files and its `recorded` metrics."""
     if given is not None:
         return LogPlan(run.path, certain=[_single(given)])
     files = sorted(run.loose_files, key=lambda path: (_nearness(run, path), natural_key(path)))
@@ -81,18 +87,18 @@ def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPla
 
 
 def _common_path(paths: list[str]) -> str:
-    """`os.path.commonpath` would take a slash from a URL."""
+    """Returns the start that the paths share. `os.path.commonpath` would take a slash from a URL."""
     columns = zip(*(path.split("/") for path in paths), strict=False)
     return "/".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, columns))
 
 
 def _nearness(run: RunFolder, path: str) -> int:
-    """How many folders lead to both this file and the checkpoints."""
+    """Counts the folders that lead to both this file and the checkpoints."""
     return shared_depth(path, run.saves[0].path) if run.saves else 0
 
 
 def _is_data(run: RunFolder, path: str) -> bool:
-    """Whether it lies in a side folder that is named like a data set, whose tables may have a column `loss` too."""
+    """Whether a file lies in a side folder named like a data set, whose tables may have a column `loss` too."""
     aside = Path(path).parts[max(_nearness(run, path), len(Path(run.path).parts)) : -1]
     return any(_DATA_FOLDER.search(part) for part in aside) and not any("log" in part.lower() for part in aside)
 
@@ -102,7 +108,10 @@ def _single(path: str) -> Candidate:
 
 
 def read_furthest(plan: LogPlan, loss: str | None) -> FoundLog:
-    """Of logs that end together, the first is taken: a state has no rounding, and events are float32."""
+    """Reads the planned logs, and returns the one that reaches the highest step.
+
+    Of logs that end together, the first is taken: a state has no rounding, and events are float32.
+    """
     errors: list[TfdebugError] = []
     logs: list[tuple[str, Log]] = []
     for state in plan.states:
@@ -126,6 +135,7 @@ def read_furthest(plan: LogPlan, loss: str | None) -> FoundLog:
 
 
 def _read(root: str, candidate: Candidate, loss: str | None, errors: list[TfdebugError]) -> list[tuple[str, Log]]:
+    """Returns a list of the labelled log, or else an empty list after adding the failure to `errors`."""
     try:
         if len(candidate.paths) == 1:
             return [(candidate.label, load_log(candidate.label, loss))]

@@ -1,4 +1,4 @@
-"""What Lightning leaves when a job is started again: names that end in `-v1`, or a further `version_N`."""
+"""Sorts out what Lightning leaves when a job is restarted: names that end in `-v1`, or a further `version_N`."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ _REPEAT = re.compile(r"-v([0-9]{1,9})(?=\.ckpt$)")
 
 
 def split_superseded(saves: Sequence[SavedCheckpoint]) -> tuple[list[SavedCheckpoint], list[SavedCheckpoint]]:
-    """The saves of the latest start, and those of an earlier one whose steps it went back over.
+    """Returns the checkpoints of the latest start, and those of an earlier one whose steps it went back over.
 
     A name that is taken gets a suffix, so a step that was saved twice shows where the job began again.
     """
@@ -31,7 +31,10 @@ def split_superseded(saves: Sequence[SavedCheckpoint]) -> tuple[list[SavedCheckp
 
 
 def resumed_from(earlier: Sequence[SavedCheckpoint], log: Log | None) -> SavedCheckpoint | None:
-    """The first of other versions' saves that this log takes up from. A fresh start's log begins near step 0."""
+    """Returns the first of other versions' checkpoints that this log continues from, if any.
+
+    The log of a fresh start begins near step 0.
+    """
     if log is None or log.loss is None or len(log.loss.steps) < 2:
         return None
     first, second = map(int, log.loss.steps[:2])
@@ -40,6 +43,7 @@ def resumed_from(earlier: Sequence[SavedCheckpoint], log: Log | None) -> SavedCh
 
 
 def _repeat(save: SavedCheckpoint) -> int:
+    """Returns the N of a name that ends in `-vN.ckpt`, or else 0."""
     return int(found[1]) if (found := _REPEAT.search(save.name)) else 0
 
 

@@ -31,6 +31,8 @@ _PEEK_BYTES = 2**16
 
 
 class FileIdentity(Struct, frozen=True, array_like=True, gc=False):
+    """What shows that a file has changed."""
+
     name: str
     size: int
     modified_ns: int
@@ -38,24 +40,27 @@ class FileIdentity(Struct, frozen=True, array_like=True, gc=False):
 
 
 class SavedCheckpoint(Struct, frozen=True, kw_only=True):
+    """One checkpoint of a run, located and not yet loaded."""
+
     name: str
     path: str
     ordinal: int | None = None
     """The number in its name that orders it. None for a name such as `last.ckpt`."""
     step: int | None = None
-    """If its name says so, as with `epoch`."""
+    """The step that its name states, if any. Likewise `epoch`."""
     epoch: int | None = None
     is_export: bool = False
-    """A final model beside the checkpoints. It may be the best of them, and not the last."""
+    """Whether it is a final model beside the checkpoints. That may be the best of them, and not the last."""
     companions: tuple[str, ...] = ()
     """Files elsewhere that belong to it: the shards of an index, or `optimizer_5.pt` for `model_5.pt`."""
 
     def identity(self) -> list[FileIdentity]:
+        """Returns the identities of all its files."""
         return identify(self.path, *self.companions)
 
 
 def identify(*paths: str) -> list[FileIdentity]:
-    """Of the files at or below the paths. One that vanishes meanwhile is left out."""
+    """Returns the identities of the files at or below the paths. One that vanishes meanwhile is left out."""
     return [found for path in paths for found in _identify(path, os.path.basename(path), _DEEPEST, is_top=True)]
 
 
@@ -69,6 +74,7 @@ def _identify(path: str, name: str, depth: int, *, is_top: bool = False) -> Iter
 
 
 def holds_weights(folder: str) -> bool:
+    """Whether a folder itself holds a checkpoint that can be loaded. Loose `.npy` files do not count."""
     with suppress(TfdebugError):
         sets = folders.find_weight_sets(folder)
         if (format := folders.find_folder_format(folder, sets)) and "npy" not in format.marker:
@@ -78,7 +84,7 @@ def holds_weights(folder: str) -> bool:
 
 
 def weights_of(path: str) -> str | None:
-    """Accelerate, diffusers and Orbax put the weights in a subfolder."""
+    """Returns the path of a checkpoint's weights, which Accelerate, diffusers and Orbax put in a subfolder."""
     if not fs.is_folder(path) or holds_weights(path):
         return path
     names = sorted(list_folder(path), key=lambda name: (not _MODEL.search(name), "ema" in name))
@@ -91,7 +97,7 @@ def is_optimizer_name(name: str) -> bool:
 
 
 def optimizer_of(save: SavedCheckpoint) -> str | None:
-    """Where the optimizer's state lies apart from the weights, if it does."""
+    """Returns the path of the optimizer's state, if it lies apart from the weights."""
     if not fs.is_folder(save.path):
         return next((path for path in save.companions if is_optimizer_name(os.path.basename(path))), None)
     for name in list_folder(save.path):
@@ -103,12 +109,13 @@ def optimizer_of(save: SavedCheckpoint) -> str | None:
 
 
 def count_in(tree: Tree, *keys: str) -> int | None:
+    """Returns the first value under these top-level keys that is a whole number, 0 or more."""
     counts = (tree.get(key) for key in keys) if isinstance(tree, dict) else ()
     return next((count for count in counts if type(count) is int and 0 <= count < 2**53), None)
 
 
 def stated_step(save: SavedCheckpoint, tree: Tree) -> int | None:
-    """By the Trainer's state beside the weights, or by a counter among them."""
+    """Returns the step that the Trainer's state beside the weights gives, or else a counter among them."""
     if fs.is_file(state := os.path.join(save.path, TRAINER_STATE)):
         with suppress(TfdebugError):
             file = fs.file(state)
@@ -118,7 +125,7 @@ def stated_step(save: SavedCheckpoint, tree: Tree) -> int | None:
 
 
 def resume_defects(save: SavedCheckpoint) -> Iterator[Defect]:
-    """What is wrong with the small files that a resume reads, and that no analysis does."""
+    """Yields the defects of the small files that a resume reads, and that no analysis does."""
     for name in list_folder(save.path) if fs.is_folder(save.path) else ():
         path = os.path.join(save.path, name)
         with suppress(TfdebugError):
@@ -129,7 +136,10 @@ def resume_defects(save: SavedCheckpoint) -> Iterator[Defect]:
 
 
 def _ends_an_object(file: File) -> bool:
-    """The state repeats the whole log, so parsing it in every checkpoint would take quadratic time."""
+    """Whether a JSON file ends with its last brace.
+
+    The Trainer's state repeats the whole log, so parsing it in every checkpoint would take quadratic time.
+    """
     size = min(file.size, 64)
     tail = read_bytes(file, file.size - size, size).replace(b"\0", b"").rstrip()
     return tail.endswith(b"}") and not tail.endswith(b" }")  # an indented brace closes one of the log's rows
