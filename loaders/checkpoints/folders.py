@@ -47,8 +47,9 @@ class WeightSet(Struct):
     def preference(self) -> tuple[int, ...]:
         """A sort key that puts first the set that a framework would load."""
         stem_rank = KNOWN_STEMS.index(self.stem) if self.stem in KNOWN_STEMS else len(KNOWN_STEMS)
-        kind = self.stem in ADAPTER_STEMS, SUFFIXES.index(self.suffix)
-        return bool(self.variant), *kind, stem_rank, self.sharded, self.total - len(self.files)
+        is_adapter = self.stem in ADAPTER_STEMS
+        missing_shards = self.total - len(self.files)
+        return bool(self.variant), is_adapter, SUFFIXES.index(self.suffix), stem_rank, self.sharded, missing_shards
 
 
 def split_name(name: str) -> WeightSet | None:
@@ -61,14 +62,15 @@ def split_name(name: str) -> WeightSet | None:
     suffix = next((suffix for suffix in SUFFIXES if weights.lower().endswith(suffix)), None)
     if suffix is None or name.startswith("."):
         return None
-    base, numbered = SHARD_NUMBER.sub("", weights[: -len(suffix)]), SHARD_NUMBER.search(weights)
+    base = SHARD_NUMBER.sub("", weights[: -len(suffix)])
+    numbered = SHARD_NUMBER.search(weights)
     stem, _, variant = base.partition(".")
     if stem not in KNOWN_STEMS:
         stem, variant = base, ""
     total = int(numbered["total"]) if numbered else 0
-    return WeightSet(
-        stem, (index and index["variant"]) or variant, suffix, sharded=bool(index or numbered), total=total
-    )
+    if index and index["variant"]:
+        variant = index["variant"]
+    return WeightSet(stem, variant, suffix, sharded=bool(index or numbered), total=total)
 
 
 def find_weight_sets(folder: str) -> list[WeightSet]:
@@ -83,7 +85,7 @@ def find_weight_sets(folder: str) -> list[WeightSet]:
             key = (found.stem, found.variant, found.suffix, found.sharded)
             if INDEX_NAME.fullmatch(name):
                 sets.setdefault(key, found).index = path
-            else:  # without an index, shards that give different totals come from different saves
+            else:  # without an index, shards that give different totals come from different checkpoints
                 (sets.get(key) or sets.setdefault((*key, found.total), found)).files.append(path)
     keras_indexes = {found.stem for found in sets.values() if found.suffix == ".weights.json"}
     whole = [s for s in sets.values() if s.suffix != ".weights.h5" or s.stem.rpartition("_")[0] not in keras_indexes]
@@ -97,7 +99,7 @@ def find_folder_format(folder: str, sets: Sequence[WeightSet]) -> FolderFormat |
         return None
     names = [name for name in list_folder(folder) if name != "latest" or not _is_zip_or_pickle(folder, name)]
     if checkpoints:
-        names = [name for name in names if not _is_stray(folder, name, names)]
+        names = [name for name in names if not _is_false_marker(folder, name, names)]
     return next((each for each in FOLDER_FORMATS if any(re.fullmatch(each.marker, name) for name in names)), None)
 
 
@@ -111,7 +113,7 @@ def _is_zip_or_pickle(folder: str, name: str) -> bool:
     return _head_of(folder, name).startswith((b"PK\x03\x04", b"\x80"))
 
 
-def _is_stray(folder: str, name: str, names: Sequence[str]) -> bool:
+def _is_false_marker(folder: str, name: str, names: Sequence[str]) -> bool:
     """Whether a name only looks like the marker of a folder format.
 
     A checkpoint is not outranked by an array beside it, nor by a marker that some other program wrote.
@@ -126,7 +128,7 @@ def _is_stray(folder: str, name: str, names: Sequence[str]) -> bool:
     return True
 
 
-def choose(folder: str, sets: Sequence[WeightSet], variant: str | None) -> WeightSet:
+def choose_weight_set(folder: str, sets: Sequence[WeightSet], variant: str | None) -> WeightSet:
     """Returns the set that `variant` names, or else the one that a framework would load."""
     labels = ", ".join(found.label for found in sets[:8]) + (", ..." if len(sets) > 8 else "")
     if variant is not None:

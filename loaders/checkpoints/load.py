@@ -103,7 +103,8 @@ def _gguf_splits(path: str) -> list[str]:
     """
     folder, name = os.path.split(path)
     found = SHARD_NUMBER.search(name)
-    if not found or not is_gguf_name(name) or not int(found["number"]) == 1 < int(found["total"]):
+    is_first_of_several = found and int(found["number"]) == 1 and int(found["total"]) > 1
+    if not is_first_of_several or not is_gguf_name(name):
         return []
     sets = (each.files for each in folders.find_weight_sets(folder))
     return next((files for files in sets if os.path.join(folder, name) in files), [])
@@ -132,7 +133,7 @@ def _load_folder(folder: str, variant: str | None) -> Checkpoint:
         attach_config(checkpoint, None if checkpoint.is_partition else folder, is_adapter=False)
         return checkpoint
     if sets:
-        return _load_set(folder, sets, folders.choose(folder, sets, variant))
+        return _load_set(folder, sets, folders.choose_weight_set(folder, sets, variant))
     if snapshot := _current_snapshot(folder):
         return _load_folder(snapshot, variant)
     raise TfdebugError(f"{folder}: holds no weights{_hint_at_subfolders(folder) or _hint_at_files(folder)}")
@@ -152,7 +153,8 @@ def _load_set(folder: str, sets: list[WeightSet], chosen: WeightSet) -> Checkpoi
 
 def _load_pipeline(folder: str, variant: str | None) -> Checkpoint:
     """Loads a diffusers pipeline. Each component's tensors are named `component/tensor`."""
-    pipeline, index_path = Checkpoint(), os.path.join(folder, PIPELINE_INDEX)
+    pipeline = Checkpoint()
+    index_path = os.path.join(folder, PIPELINE_INDEX)
     try:
         # An entry is a library and a class; both are null for a component that is left out.
         names = [name for name, entry in read_json_object(index_path).items() if isinstance(entry, list) and any(entry)]
@@ -169,7 +171,7 @@ def _load_pipeline(folder: str, variant: str | None) -> Checkpoint:
         subfolder = os.path.join(folder, name)
         if sets:
             has_variant = variant is not None and any(found.answers_to(variant) for found in sets)
-            chosen = folders.choose(subfolder, sets, variant if has_variant else None)
+            chosen = folders.choose_weight_set(subfolder, sets, variant if has_variant else None)
             _add_component(pipeline, _load_set(subfolder, sets, chosen), f"{name}/")
         elif fs.is_file(os.path.join(subfolder, MODEL_CONFIG)):
             detail = f"the pipeline's component {name} has a config and no weights that tfdebug reads"

@@ -26,7 +26,7 @@ from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor
 from tfdebug.loaders.types import Weights, label_of
 
-_DEEPEST = 4
+_MAX_DEPTH = 4
 _STATE_FILE = re.compile(r"optim(izer)?(_state|_0)?")
 _ASSUMED = "this Keras file states no betas or epsilon; Adam's defaults were assumed"
 
@@ -73,7 +73,7 @@ def load_optimizer(source: Weights, weights: Weights | None, variant: str | None
     if isinstance(source, Mapping):
         tree: Tree = _describe_live(source)
     else:
-        tree = _open(os.fspath(source), variant, state)
+        tree = _load_state(os.fspath(source), variant, state)
     if weights is not None:
         state.weights = load_checkpoint(weights, variant)
     if state.weights is not None and all(state.weights is not each for each in state.checkpoints):
@@ -82,9 +82,11 @@ def load_optimizer(source: Weights, weights: Weights | None, variant: str | None
     with Reader() as reader, expecting_all_of(counters):
         for saved in _torch_states(tree):
             _add_torch_state(saved, state, reader)
-        if not state.optimizers and state.checkpoints and (keras := keras_state(state.checkpoints[0], reader)):
+        may_be_keras = not state.optimizers and state.checkpoints
+        if may_be_keras and (keras := keras_state(state.checkpoints[0], reader)):
             _add_torch_state(keras, state, reader)
-    state.assumptions += [_ASSUMED] * any(each.settings.get("is_assumed") for each in state.parameters)
+    if any(each.settings.get("is_assumed") for each in state.parameters):
+        state.assumptions.append(_ASSUMED)
     if not any(each.slots for each in state.parameters) and not any(each.is_damaged for each in state.checkpoints):
         why = "its optimizer keeps no state, or has taken no step" if state.optimizers else "holds no optimizer state"
         raise NoStateError(f"{label_of(source)}: {why}")
@@ -106,13 +108,14 @@ def _add_own_counter(tree: dict[str, Any], state: OptimizerState) -> None:
         state.counters.setdefault("trainer", tree[key])
 
 
-def _open(path: str, variant: str | None, state: OptimizerState) -> Tree:
+def _load_state(path: str, variant: str | None, state: OptimizerState) -> Tree:
     """Loads the file or folder that holds the state and returns its tree. What lies beside it goes into `state`."""
     folder = path if fs.is_folder(path) else os.path.dirname(path)
     names = list_folder(folder) if fs.exists(path) else []
     if fs.is_folder(path):
         path = _state_within(path, names)
-    state.checkpoints.append(checkpoint := load_checkpoint(path))
+    checkpoint = load_checkpoint(path)
+    state.checkpoints.append(checkpoint)
     if not _is_state_file(os.path.basename(path)):
         state.weights = checkpoint if checkpoint.other_tensors else None
         return checkpoint.tree
@@ -124,7 +127,8 @@ def _open(path: str, variant: str | None, state: OptimizerState) -> Tree:
         if type(step := trainer.get("global_step")) is int:
             state.counters["trainer"] = step
     if "scheduler.pt" in names:
-        state.checkpoints.append(scheduler := load_checkpoint(os.path.join(folder, "scheduler.pt")))
+        scheduler = load_checkpoint(os.path.join(folder, "scheduler.pt"))
+        state.checkpoints.append(scheduler)
         match scheduler.tree:
             case {"patience": _}:  # ReduceLROnPlateau counts evaluations
                 pass
@@ -143,16 +147,17 @@ def _state_within(folder: str, names: Sequence[str]) -> str:
     The Trainer saves its weights beside the state, which is a file, or a folder of DCP's or DeepSpeed's.
     """
     own = [name for name in names if _is_state_file(name) and (name.endswith(SUFFIXES) or "." not in name)]
-    if len(deepspeed := [name for name in names if re.fullmatch(r"global_step[0-9]+", name)]) == 1:
+    deepspeed = [name for name in names if re.fullmatch(r"global_step[0-9]+", name)]
+    if len(deepspeed) == 1:
         own += deepspeed
     return os.path.join(folder, own[0]) if own else folder
 
 
 def _describe_live(value: Any, depth: int = 0) -> Tree:
     """Replaces the arrays of a live `state_dict()` with tensor descriptors."""
-    if isinstance(value, Mapping) and depth <= 2 * _DEEPEST:
+    if isinstance(value, Mapping) and depth <= 2 * _MAX_DEPTH:
         return {str(key): _describe_live(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple) and depth <= 2 * _DEEPEST:
+    if isinstance(value, list | tuple) and depth <= 2 * _MAX_DEPTH:
         return [_describe_live(item, depth + 1) for item in value]
     return describe("", value) if hasattr(value, "shape") else value
 
@@ -160,7 +165,7 @@ def _describe_live(value: Any, depth: int = 0) -> Tree:
 def _torch_states(tree: Tree) -> Iterator[dict[str, Any]]:
     """Yields each dict in the tree that is a torch optimizer's `state_dict()`, shallowest first."""
     level, seen = [tree], set[int]()
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         below: list[Tree] = []
         for node in (each for each in level if isinstance(each, dict | list) and id(each) not in seen):
             seen.add(id(node))
@@ -175,7 +180,7 @@ def _torch_states(tree: Tree) -> Iterator[dict[str, Any]]:
         level = below
 
 
-def _number(value: Any, reader: Reader) -> Any:
+def _read_scalar(value: Any, reader: Reader) -> Any:
     """Reads a tensor of one element, which a rate, a beta or a step may be. Returns anything else as it is."""
     if isinstance(value, Tensor) and value.count == 1 and not value.unreadable:
         return float(reader.values(value, 0, 1)[0])
@@ -183,15 +188,16 @@ def _number(value: Any, reader: Reader) -> Any:
 
 
 def _add_torch_state(saved: dict[str, Any], state: OptimizerState, reader: Reader) -> None:
-    prefix, remaining = f"{state.optimizers}:" if state.optimizers else "", dict(saved["state"])
+    prefix = f"{state.optimizers}:" if state.optimizers else ""
+    remaining = dict(saved["state"])
     first_group = state.parameters[-1].group + 1 if state.parameters else 0
     state.optimizers += 1
     for place, group in enumerate(saved["param_groups"], start=first_group):
         if not isinstance(group, dict) or not isinstance(ids := group.get("params"), list):
             continue
-        settings = {key: _number(value, reader) for key, value in group.items() if not key.startswith("param")}
+        settings = {key: _read_scalar(value, reader) for key, value in group.items() if not key.startswith("param")}
         if isinstance(betas := group.get("betas"), list):
-            settings["betas"] = [_number(beta, reader) for beta in betas]
+            settings["betas"] = [_read_scalar(beta, reader) for beta in betas]
         names = group.get("param_names")
         names = names if isinstance(names, list) and len(names) == len(ids) else ids
         for id, name in zip(ids, names, strict=True):
@@ -199,7 +205,7 @@ def _add_torch_state(saved: dict[str, Any], state: OptimizerState, reader: Reade
                 continue
             own = remaining.pop(str(id), None)
             own = _dequantize(own) if isinstance(own, dict) else {}
-            step = _number(own.pop("step", settings.get("step")), reader)
+            step = _read_scalar(own.pop("step", settings.get("step")), reader)
             slots = {key: slot for key, slot in own.items() if isinstance(slot, Tensor)}
             known_step = int(step) if isinstance(step, int | float) and abs(step) < 2**53 else None
             label = f"{prefix}{id}" if prefix else id
@@ -209,7 +215,7 @@ def _add_torch_state(saved: dict[str, Any], state: OptimizerState, reader: Reade
     state.orphans += [f"{prefix}{id}" for id, own in remaining.items() if isinstance(own, dict) and id.isdecimal()]
 
 
-class _Codes(Struct, frozen=True):
+class _QuantizedState(Struct, frozen=True):
     """Decodes bitsandbytes' 8-bit state: each byte picks from a table, scaled by its block's largest magnitude."""
 
     codes: Tensor
@@ -246,6 +252,6 @@ def _dequantize(own: dict[str, Any]) -> dict[str, Any]:
             ):
                 for block in (size for size in (256, 2048) if scales.count == -(-stored.count // size)):
                     own[name] = decoded_tensor(
-                        "", stored.shape, _Codes(stored, table, scales, block), stored.path, "8-bit"
+                        "", stored.shape, _QuantizedState(stored, table, scales, block), stored.path, "8-bit"
                     )
     return own

@@ -31,7 +31,7 @@ def load_indexed(index_path: str, numbered: Sequence[str] = ()) -> Checkpoint:
         checkpoint = _join(fs.for_each(load_part, numbered))
         checkpoint.defects.insert(0, defect_from_error(index_path, error))
     else:
-        checkpoint = _follow(index_path, weight_map)
+        checkpoint = _load_listed_shards(index_path, weight_map)
         read = {stored.file.path for stored in checkpoint.files} | {p for d in checkpoint.defects for p in d.paths}
         checkpoint.passed_over += [path for path in numbered if path not in read]
     checkpoint.files.insert(0, index_file)
@@ -46,7 +46,8 @@ def load_numbered(paths: Sequence[str]) -> Checkpoint:
     numbers = {int(found["number"]) for path in present if (found := SHARD_NUMBER.search(os.path.basename(path)))}
     if (found := SHARD_NUMBER.search(name)) and (int(found["total"]) > 1 or not present):
         first = 0 if 0 in numbers else 1
-        last = int(found["total"]) - (first == 0 and int(found["total"]) not in numbers)
+        total = int(found["total"])
+        last = total - 1 if first == 0 and total not in numbers else total
         head, tail, digits = name[: found.start("number")], name[found.end("number") :], len(found["number"])
         absent = [f"{head}{number:0{digits}}{tail}" for number in range(first, last + 1) if number not in numbers]
         if absent:
@@ -73,7 +74,7 @@ def _load_if_present(path: str) -> Checkpoint | None:
     return load_part(path) if fs.exists(path) else None
 
 
-def _follow(index_path: str, weight_map: dict[str, str]) -> Checkpoint:
+def _load_listed_shards(index_path: str, weight_map: dict[str, str]) -> Checkpoint:
     folder, index_name = os.path.split(index_path)
     listed: dict[str, list[str]] = defaultdict(list)
     for name, shard in weight_map.items():
@@ -95,7 +96,7 @@ def _follow(index_path: str, weight_map: dict[str, str]) -> Checkpoint:
         else:
             detail = f"{index_name} lists {absent[0]}, which is absent, but the other shards hold every tensor"
             checkpoint.defects.append(Defect(DefectKind.STALE_INDEX, (index_path,), detail))
-    checkpoint.defects += _disagreements(index_path, weight_map, shards, checkpoint)
+    checkpoint.defects += _index_defects(index_path, weight_map, shards, checkpoint)
     return checkpoint
 
 
@@ -125,7 +126,7 @@ def _join(shards: Iterable[Checkpoint], assigned: dict[str, str] | None = None) 
     return whole
 
 
-def _disagreements(
+def _index_defects(
     index_path: str, weight_map: dict[str, str], shards: dict[str, Checkpoint], whole: Checkpoint
 ) -> Iterator[Defect]:
     """Yields a defect for the tensors that are not where the index says, and one for those that it omits."""

@@ -51,11 +51,13 @@ def load(file: File) -> Checkpoint:
 
 class _Parser:
     def __init__(self, cursor: Cursor) -> None:
-        self._cursor, self._file, self._values = cursor, cursor.file, 0
+        self._cursor = cursor
+        self._file = cursor.file
+        self._value_count = 0
 
     def value(self, depth: int) -> Tree:
-        self._values += 1
-        if depth > limits.MAX_DEPTH or self._values > limits.MAX_NODES:
+        self._value_count += 1
+        if depth > limits.MAX_DEPTH or self._value_count > limits.MAX_NODES:
             raise TfdebugError(
                 f"{self._file.path}: past the limit of {limits.MAX_NODES:,} values or {limits.MAX_DEPTH} levels"
             )
@@ -97,14 +99,17 @@ class _Parser:
         return str(key)
 
     def _extension(self, size: int, depth: int) -> Tensor | None:
-        kind, start = self._cursor.take(1)[0], self._cursor.skip(size)
+        kind = self._cursor.take(1)[0]
+        start = self._cursor.skip(size)
         if kind not in (_ARRAY, _SCALAR):
             return None
         self._cursor.position = start
         invalid = DamagedFileError(f"the array at byte {start:,} does not hold a shape, a dtype and bytes to match")
         if self._head() != ("list", 3):
             raise invalid
-        shape, name, (content, nbytes) = self._shape(self.value(depth + 1)), self.value(depth + 1), self._head()
+        shape = self._shape(self.value(depth + 1))
+        name = self.value(depth + 1)
+        content, nbytes = self._head()
         if content != "bytes" or not isinstance(name, str) or self._cursor.position + nbytes != start + size:
             raise invalid
         box = Box(self._file, self._cursor.skip(nbytes), shape)
@@ -119,7 +124,8 @@ class _Parser:
 
         msgpack holds at most 4 GiB in a value, so Flax cuts an array of over 1 GiB into flat chunks.
         """
-        shape, chunks = self._shape(_numbered(mapping.get("shape"))), _numbered(mapping.get("chunks"))
+        shape = self._shape(_numbered(mapping.get("shape")))
+        chunks = _numbered(mapping.get("chunks"))
         if not (
             chunks
             and all(isinstance(chunk, Tensor) and chunk.dtype == chunks[0].dtype for chunk in chunks)

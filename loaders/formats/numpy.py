@@ -13,13 +13,13 @@ from msgspec import Struct, structs
 from tfdebug.loaders import limits
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError, bytes_are_missing
 from tfdebug.loaders.formats.probe import defect_from_error
-from tfdebug.loaders.formats.registry import load_file
+from tfdebug.loaders.formats.registry import load_part
 from tfdebug.loaders.io import fs, zip_archive
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.io.scratch import Seekable
 from tfdebug.loaders.io.source_stream import SourceIO
 from tfdebug.loaders.io.sources import File, Source, UnreadableDataError, read_bytes
-from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
+from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.nested import set_aside_neighbours
 from tfdebug.loaders.tensors.numpy_types import ElementType, element_type, is_label
 from tfdebug.loaders.tensors.tensor import DAMAGED, Box, Shape, Tensor, c_strides, checked_shape, strides_unless_c_order
@@ -57,7 +57,8 @@ def load_npy(file: File) -> Checkpoint:
 
     Several calls of `numpy.save` on one open file leave their arrays end to end.
     """
-    checkpoint, start, count = Checkpoint(), 0, 0
+    checkpoint = Checkpoint()
+    start = count = 0
     while not count or (start + len(_MAGIC) <= file.size and read_bytes(file, start, len(_MAGIC)) == _MAGIC):
         name = f"{_LONE_NAME}_{count}" if count else _LONE_NAME
         try:
@@ -65,10 +66,13 @@ def load_npy(file: File) -> Checkpoint:
         except DamagedFileError as error:
             checkpoint.defects.append(defect_from_error(file.path, error))
             break
-        if not count and header.element.dtype.name == "object" and not (pickled := _load_pickle(file, header)).is_empty:
-            return pickled
+        if not count and header.element.dtype.name == "object":
+            pickled = _load_pickle(file, header)
+            if not pickled.is_empty:
+                return pickled
         _add_array(checkpoint, name, header, file, start, file.size - start)
-        start, count = start + header.end, count + 1
+        start += header.end
+        count += 1
         _check_count(count, file.path)
     if count == 1 and checkpoint.other_tensors:  # a lone array of text is all that there is to report on
         checkpoint.tensors, checkpoint.other_tensors = checkpoint.other_tensors, []
@@ -110,12 +114,9 @@ def load_folder(folder: str) -> Checkpoint:
         path, stem = os.path.join(folder, name), name.removesuffix(_SUFFIX)
         if stem == name or name.startswith(".") or fs.is_folder(path):
             continue
-        try:
-            part = load_file(path)
-        except TfdebugError as error:
-            part = Checkpoint(defects=[Defect(DefectKind.UNREADABLE, (path,), str(error))])
+        part = load_part(path)
         part.defects = [structs.replace(d, tensors=tuple(_within(stem, n) for n in d.tensors)) for d in part.defects]
-        _sort_in(whole, (structs.replace(t, name=_within(stem, t.name)) for t in part.tensors + part.other_tensors))
+        _add_tensors(whole, (structs.replace(t, name=_within(stem, t.name)) for t in part.tensors + part.other_tensors))
         whole.files += part.files
         whole.defects += part.defects
         whole.checksums += part.checksums
@@ -127,7 +128,7 @@ def _within(stem: str, name: str) -> str:
     return stem if name == _LONE_NAME else f"{stem}/{name}"
 
 
-def _sort_in(checkpoint: Checkpoint, tensors: Iterable[Tensor]) -> None:
+def _add_tensors(checkpoint: Checkpoint, tensors: Iterable[Tensor]) -> None:
     """Adds arrays of labels to `other_tensors`, and the rest to the model's tensors."""
     for tensor in tensors:
         (checkpoint.other_tensors if is_label(tensor.dtype) else checkpoint.tensors).append(tensor)
@@ -162,7 +163,7 @@ def _read_header(source: Source, start: int, size: int) -> _Header:
         shape = checked_shape(map(int, sizes[1].replace("L", "").replace(",", " ").split()), source.path)
     except ValueError as error:
         raise DamagedFileError("its header gives an impossible shape") from error
-    return _Header(element_type(descr[1] or "record"), shape, order[1] == "True", end)
+    return _Header(element_type(descr[1] or "record"), shape, is_fortran=order[1] == "True", length=end)
 
 
 def _add_array(checkpoint: Checkpoint, name: str, header: _Header, source: Source, start: int, size: int) -> None:
@@ -180,4 +181,4 @@ def _add_array(checkpoint: Checkpoint, name: str, header: _Header, source: Sourc
             source = Seekable(source, start + header.end, sequential=True)
         box = Box(source, start + header.length, shape, None, strides, element.byteswapped)
         tensor = Tensor(name, element.dtype, shape, (box,), path, encoding=element.guess)
-    _sort_in(checkpoint, [tensor])
+    _add_tensors(checkpoint, [tensor])

@@ -46,9 +46,8 @@ def reject_placeholder_file(head: bytes, *, expects_text: bool = False) -> None:
         raise DamagedFileError("it is empty (0 bytes)", DefectKind.TRUNCATED)
     if head.startswith(b"version https://git-lfs"):
         size = re.search(rb"^size (\d{1,18})", head, re.MULTILINE)
-        raise DamagedFileError(
-            f"it is a Git LFS pointer{f' to {int(size[1]):,} bytes' if size else ''}", DefectKind.LFS_POINTER
-        )
+        target = f" to {int(size[1]):,} bytes" if size else ""
+        raise DamagedFileError(f"it is a Git LFS pointer{target}", DefectKind.LFS_POINTER)
     if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|error)", head, re.IGNORECASE):
         raise DamagedFileError("it is an HTML or XML page, as a server sends with an error", DefectKind.WEB_PAGE)
     if not expects_text and re.match(rb"[\t\n\r -~]{9,}\Z", head):

@@ -64,7 +64,7 @@ def _is_part_of_dcp(probe: Probe) -> bool:
 
 
 FORMATS = (
-    Format("torch distributed", "distributed.dcp:decline_part", (), _is_part_of_dcp),
+    Format("torch distributed", "unsupported:reject_dcp_part", (), _is_part_of_dcp),
     Format("safetensors", "safetensors:load", (".safetensors", ".sft"), _is_safetensors),
     Format("torch", "torch.load:load", (".bin", ".pt", ".pth", ".ckpt", ".pth.tar"), _is_torch),
     Format(
@@ -75,11 +75,16 @@ FORMATS = (
     Format("npz", "numpy:load_npz", (".npz",), lambda probe: probe.zip_holds(".npy")),
     Format("npy", "numpy:load_npy", (".npy",), lambda probe: probe.head.startswith(b"\x93NUMPY")),
     Format("gguf", "gguf.load:load", (".gguf",), lambda probe: probe.head.startswith(b"GGUF")),
-    Format("tar", "torch.load:decline_tar", (), lambda probe: probe.head[257:262] == b"ustar"),
-    Format("gzip", "unsupported:gzip", (), lambda probe: probe.head.startswith(b"\x1f\x8b\x08")),
-    Format("torch.export", "unsupported:export", (), lambda p: p.zip_holds("archive_format", "exported_program.json")),
-    Format("zip", "unsupported:archive", (), lambda probe: probe.zip_holds(*SUFFIXES)),
-    Format("tensorflow", "tensorflow:decline", (), _is_tf_bundle),
+    Format("tar", "unsupported:reject_tar", (), lambda probe: probe.head[257:262] == b"ustar"),
+    Format("gzip", "unsupported:reject_gzip", (), lambda probe: probe.head.startswith(b"\x1f\x8b\x08")),
+    Format(
+        "torch.export",
+        "unsupported:reject_torch_export",
+        (),
+        lambda p: p.zip_holds("archive_format", "exported_program.json"),
+    ),
+    Format("zip", "unsupported:reject_zip", (), lambda probe: probe.zip_holds(*SUFFIXES)),
+    Format("tensorflow", "unsupported:reject_tensorflow", (), _is_tf_bundle),
     Format("flax", "flax:load", (".msgpack",), _is_flax),
     Format("onnx", "onnx.load:load", (".onnx",), _is_onnx),
 )
@@ -97,7 +102,8 @@ def loader_named(name: str) -> Callable[..., Checkpoint]:
 
 def load_file(path: str) -> Checkpoint:
     """Loads one file by its format. Damage becomes a defect of the result, and an unknown format raises."""
-    probe = Probe(file := fs.file(path))
+    file = fs.file(path)
+    probe = Probe(file)
     recognised = next((format for format in FORMATS if format.recognises(probe)), None)
     format = recognised or next((format for format in FORMATS if probe.name.endswith(format.suffixes)), None)
     if format is None:
@@ -139,6 +145,6 @@ FOLDER_FORMATS = (
     FolderFormat("distributed.consolidated:load", r"consolidated\.(?!00)[0-9]{2}\.pth"),
     FolderFormat("orbax.load:load", r"_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt"),
     FolderFormat("numpy:load_folder", r".*\.npy"),
-    FolderFormat("tensorflow:decline_folder", r"saved_model\.pb|.*\.data-[0-9]{5}-of-[0-9]{5}"),
+    FolderFormat("unsupported:reject_tensorflow_folder", r"saved_model\.pb|.*\.data-[0-9]{5}-of-[0-9]{5}"),
 )
 """The folder formats, which are tried in order in a folder without a set of weights under a well-known name."""

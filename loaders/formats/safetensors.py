@@ -39,9 +39,9 @@ _DTYPES = {
         "F4": "float4_e2m1fn",
     }.items()
 }
-_LONGEST_ENTRY_BYTES = 2**16  # checked before decoding, so that a shape of millions of numbers takes no memory
-_MOST_OTHER_KEYS = 500_000
-_MOST_INVALID_ENTRIES = 1000
+_MAX_ENTRY_BYTES = 2**16  # checked before decoding, so that a shape of millions of numbers takes no memory
+_MAX_OTHER_KEYS = 500_000
+_MAX_INVALID_ENTRIES = 1000
 
 
 class _Entry(Struct, gc=False):
@@ -73,17 +73,16 @@ def load(file: File) -> Checkpoint:
             checkpoint.tensors.append(tensor)
         except _BadEntryError as error:
             invalid[name] = str(error)
-            if len(invalid) > _MOST_INVALID_ENTRIES:
+            if len(invalid) > _MAX_INVALID_ENTRIES:
                 raise DamagedFileError(
-                    f"in its header, {name} {error}, like {_MOST_INVALID_ENTRIES:,} before it"
+                    f"in its header, {name} {error}, like {_MAX_INVALID_ENTRIES:,} before it"
                 ) from error
 
     spans.sort()
     unreadable: dict[str, str] = {}
     for flaw, detail, names in _damage(spans, invalid, file.size - data_start):
-        sentence = (
-            f"{os.path.basename(file.path)} is {'truncated' if flaw is DefectKind.TRUNCATED else 'damaged'}: {detail}"
-        )
+        state = "truncated" if flaw is DefectKind.TRUNCATED else "damaged"
+        sentence = f"{os.path.basename(file.path)} is {state}: {detail}"
         checkpoint.defects.append(Defect(flaw, (file.path,), sentence, tuple(names)))
         unreadable |= dict.fromkeys(names, DAMAGED)
     if unreadable:
@@ -112,10 +111,11 @@ def _read_header(file: File) -> tuple[dict[str, Raw], int]:
         )
     header = read_bytes(file, _LENGTH_BYTES, length)
     # Counting keys first bounds the memory that decoding them takes. Escaped ones lie within the metadata's strings.
-    entries, keys = header.count(b'"data_offsets"'), header.count(b":") - header.count(b'\\":')
+    entries = header.count(b'"data_offsets"')
+    keys = header.count(b":") - header.count(b'\\":')
     if entries > limits.MAX_TENSORS:
         raise TfdebugError(f"{file.path}: {entries:,} tensors, past the limit of {limits.MAX_TENSORS:,}")
-    if keys > 6 * entries + _MOST_OTHER_KEYS:
+    if keys > 6 * entries + _MAX_OTHER_KEYS:
         raise DamagedFileError(f"its header has about {keys:,} keys, and describes {entries:,} tensors")
     try:
         return msgspec.json.decode(header, type=dict[str, Raw]), _LENGTH_BYTES + length
@@ -124,8 +124,10 @@ def _read_header(file: File) -> tuple[dict[str, Raw], int]:
 
 
 def _read_metadata(raw: Raw | None) -> dict[str, str]:
+    if raw is None:
+        return {}
     try:
-        return {} if raw is None else msgspec.json.decode(raw, type=dict[str, str] | None) or {}
+        return msgspec.json.decode(raw, type=dict[str, str] | None) or {}
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise DamagedFileError(f"its {_METADATA_KEY} does not map strings to strings ({error})") from error
 
@@ -133,7 +135,7 @@ def _read_metadata(raw: Raw | None) -> dict[str, str]:
 def _describe(name: str, raw: Raw, file: File, data_start: int) -> tuple[Tensor, _Span]:
     if len(name) > limits.MAX_NAME_LENGTH:
         raise TfdebugError(f"{file.path}: a tensor's name is past the limit of {limits.MAX_NAME_LENGTH:,} characters")
-    if len(raw) > _LONGEST_ENTRY_BYTES:
+    if len(raw) > _MAX_ENTRY_BYTES:
         raise _BadEntryError(f"takes {len(raw):,} bytes of the header")
     try:
         entry = _decode_entry(raw)

@@ -77,16 +77,17 @@ def load_job(paths: Sequence[str], world_size: int | None = None) -> Job:
         _add_numbered(job, dict(zip(numbers if is_numbered else range(len(paths)), paths, strict=True)), world_size)
     else:
         for path in paths:
-            _add_folder(job, folder := _follow_pointer(path), world_size)
-            for save in _step_folders(folder):
-                _add_folder(job, save, world_size)
-    if not job.absences and len(job.logs) < 2 and all(len(save) < 2 for save in job.saves):
+            folder = _follow_pointer(path)
+            _add_folder(job, folder, world_size)
+            for step_folder in _step_folders(folder):
+                _add_folder(job, step_folder, world_size)
+    if not job.absences and len(job.logs) < 2 and all(len(parts) < 2 for parts in job.saves):
         raise TfdebugError(
             f"{paths[0]}: no saves or logs of several ranks were found; have each rank write rank_N.pt or a folder "
             "rank_N, or use tfdebug.record. A torch.distributed.checkpoint keeps one copy of each replica: inspect it"
         )
     _add_steps_of_series(job)
-    job.saves.sort(key=lambda save: max((part.step or 0 for part in save), default=0))
+    job.saves.sort(key=lambda parts: max((part.step or 0 for part in parts), default=0))
     return job
 
 
@@ -153,13 +154,15 @@ def _add_folder(job: Job, folder: str, world_size: int | None) -> None:
                 alike[_CONSOLIDATED_RANK.sub("*", rank_template(name))].append(name)
         for pattern, own in alike.items():
             if pattern.count("*") > 1:  # a number for each axis, so that no one number counts the ranks
-                job.saves.append([_part(name, os.path.join(folder, name)) for name in own if _holds(folder, name)])
+                job.saves.append(
+                    [_load_part(name, os.path.join(folder, name)) for name in own if _holds_weights(folder, name)]
+                )
             else:
                 numbered = {_ranks_in(name)[0]: os.path.join(folder, name) for name in own}
                 _add_numbered(job, numbered, world_size, os.path.join(folder, pattern))
 
 
-def _holds(*path: str) -> bool:
+def _holds_weights(*path: str) -> bool:
     """Whether a file is named like weights, or a folder has such files."""
     joined = os.path.join(*path)
     return bool(folders.find_weight_sets(joined) if fs.is_folder(joined) else folders.split_name(path[-1]))
@@ -170,43 +173,46 @@ def _add_numbered(job: Job, paths: dict[int, str], world_size: int | None, patte
     parts, logs = [], []
     for rank, path in sorted(paths.items()):
         names = list_folder(path) if fs.is_folder(path) else [path]
-        if _holds(*os.path.split(path)):
-            parts.append(_part(f"rank {rank}", path))
+        if _holds_weights(*os.path.split(path)):
+            parts.append(_load_part(f"rank {rank}", path))
         if any(name.endswith(_LOG_SUFFIXES) or "tfevents" in name or name == "trainer_state.json" for name in names):
             logs.append(RankLog(f"rank {rank}", path))
-    job.saves += [parts] if parts else []
+    if parts:
+        job.saves.append(parts)
     job.logs = job.logs or logs
     if parts or logs:
-        declared = [world_size, *(_number(part.content, "world_size") for part in parts)]
+        declared = [world_size, *(_stated_count(part.content, "world_size") for part in parts)]
         declared += map(int, _WORLD_SIZE.findall(os.path.basename(pattern)))
         written = {each.label for each in parts or logs}
         present = [rank for rank in paths if f"rank {rank}" in written]
-        _note_absent(job, present, next(filter(None, declared), 0), pattern)
+        _add_missing_ranks(job, present, next(filter(None, declared), 0), pattern)
 
 
-def _note_absent(job: Job, present: Sequence[int], size: int, pattern: str) -> None:
+def _add_missing_ranks(job: Job, present: Sequence[int], size: int, pattern: str) -> None:
     if absent := ranks.absent_ranks({(rank,) for rank in present}, [size]):
         folder, name = os.path.split(pattern)
         names = [name.replace("*", str(rank)) for (rank,) in absent]
-        job.absences.append(ranks.missing(folder, names, f"from a job of {len(present) + len(absent):,} ranks"))
+        job.absences.append(
+            ranks.missing_files_defect(folder, names, f"from a job of {len(present) + len(absent):,} ranks")
+        )
 
 
-def _part(label: str, path: str) -> Part:
-    return _described(label, path, load_part(path, load_checkpoint))
+def _load_part(label: str, path: str) -> Part:
+    return _describe_part(label, path, load_part(path, load_checkpoint))
 
 
-def _described(label: str, path: str, content: Checkpoint) -> Part:
+def _describe_part(label: str, path: str, content: Checkpoint) -> Part:
     """Returns a part with the step, the stage and the tensor-parallel rank that its contents or its name give."""
     name = os.path.basename(path)
     axes = {axis or other: int(number) for axis, other, number in _AXIS.findall(name)}
-    steps = [*(_number(content, key) for key in _STEP_KEYS), labelled_step(path)]
+    steps = [*(_stated_count(content, key) for key in _STEP_KEYS), labelled_step(path)]
     step = next((step for step in steps if step is not None), None)
     tensor_rank = next((axes[axis] for axis in ("tp", "mp", "model") if axis in axes), None)
     stage = "" if "zero_" in name else str(axes.get("pp", ""))  # DeepSpeed's pp counts partitions
-    return Part(label, path, content, step, stage, tensor_rank, is_model=not _NOT_A_MODEL.search(name))
+    return Part(label, path, content, step=step, stage=stage, slice=tensor_rank, is_model=not _NOT_A_MODEL.search(name))
 
 
-def _number(content: Checkpoint, key: str) -> int | None:
+def _stated_count(content: Checkpoint, key: str) -> int | None:
     """Returns the count that a file states under a key, in its tree or its metadata."""
     value: Tree = content.tree.get(key) if isinstance(content.tree, dict) else content.metadata.get(key)
     is_count = type(value) is int or (isinstance(value, str) and re.fullmatch(r"[0-9]{1,15}", value))
@@ -214,8 +220,10 @@ def _number(content: Checkpoint, key: str) -> int | None:
 
 
 def _add_deepspeed(job: Job, folder: str) -> None:
-    contents, absences = deepspeed.load_apart(folder)
-    parts = [_described(name.removesuffix(".pt"), os.path.join(folder, name), each) for name, each in contents.items()]
+    contents, absences = deepspeed.load_unjoined(folder)
+    parts = [
+        _describe_part(name.removesuffix(".pt"), os.path.join(folder, name), each) for name, each in contents.items()
+    ]
     for part in parts:
         if layer := re.match(r"layer_[0-9]+(_expert_[0-9]+)?", part.label):  # names start afresh in each layer's file
             part.stage = layer[0]
@@ -226,29 +234,31 @@ def _add_deepspeed(job: Job, folder: str) -> None:
 
 
 def _add_megatron(job: Job, folder: str) -> None:
-    whole, parts = megatron.load(folder), dict[str, Part]()
+    whole = megatron.load(folder)
+    parts: dict[str, Part] = {}
     for name, tree in whole.tree.items():
         tensor_rank, _, stage = name.removeprefix("mp_rank_").partition("_")
         content = Checkpoint(tree=tree)
-        step = _number(content, "iteration")
-        parts[name] = Part(name, os.path.join(folder, name), content, step, stage, int(tensor_rank))
+        step = _stated_count(content, "iteration")
+        parts[name] = Part(name, os.path.join(folder, name), content, step=step, stage=stage, slice=int(tensor_rank))
     for kind in ("tensors", "other_tensors", "other_weights"):
         for tensor in getattr(whole, kind):
             name, _, rest = tensor.name.partition("/")
             if name in parts:
                 getattr(parts[name].content, kind).append(structs.replace(tensor, name=rest))
-    for first in list(parts.values())[:1]:
-        first.content.files = whole.files
+    if parts:
+        next(iter(parts.values())).content.files = whole.files
     job.saves.append(list(parts.values()))
     job.absences += whole.defects
 
 
 def _add_recording(job: Job, folder: str, world_size: int | None) -> None:
-    recorded, by_step = open_recording(folder).ranks, defaultdict[int, list[Part]](list)
+    recorded = open_recording(folder).ranks
+    by_step: dict[int, list[Part]] = defaultdict(list)
     for each in recorded:
         job.logs.append(RankLog(f"rank {each.rank}", each.metrics, each.first_fault))
         for dump in each.dumps("weights"):
-            by_step[dump.step].append(structs.replace(_part(f"rank {each.rank}", dump.path), step=dump.step))
+            by_step[dump.step].append(structs.replace(_load_part(f"rank {each.rank}", dump.path), step=dump.step))
     job.saves += by_step.values()
     size = world_size or max((each.attempts[-1].facts.world_size for each in recorded if each.attempts), default=0)
-    _note_absent(job, [each.rank for each in recorded], size, os.path.join(folder, "rank-*"))
+    _add_missing_ranks(job, [each.rank for each in recorded], size, os.path.join(folder, "rank-*"))

@@ -3,7 +3,12 @@
 import os
 import re
 
-from tfdebug.loaders.formats.distributed.ranks import absent_ranks, add_rank, missing, without_repeated_notes
+from tfdebug.loaders.formats.distributed.ranks import (
+    absent_ranks,
+    add_rank,
+    missing_files_defect,
+    without_repeated_notes,
+)
 from tfdebug.loaders.formats.registry import load_part
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
@@ -17,6 +22,6 @@ def load(folder: str) -> Checkpoint:
     for (rank,), name in names.items():
         add_rank(whole, load_part(os.path.join(folder, name)), f"rank_{rank:02}/")
     if absent := [f"consolidated.{rank:02}.pth" for (rank,) in absent_ranks(names)]:
-        whole.defects.append(missing(folder, absent, "though a later rank is there"))
+        whole.defects.append(missing_files_defect(folder, absent, "though a later rank is there"))
     whole.defects = without_repeated_notes(whole.defects)
     return whole

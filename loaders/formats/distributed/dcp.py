@@ -6,16 +6,15 @@ from typing import Any
 
 from msgspec import structs
 
-from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
+from tfdebug.loaders.errors import DamagedFileError, DefectKind
 from tfdebug.loaders.formats.distributed import ranks
 from tfdebug.loaders.formats.distributed.dcp_data import FORMAT, DataFiles, NotReadError
-from tfdebug.loaders.formats.distributed.dcp_metadata import Chunk, Entry, Keys, misfit, read_metadata
+from tfdebug.loaders.formats.distributed.dcp_metadata import Chunk, Entry, Keys, coverage_error, read_metadata
 from tfdebug.loaders.formats.pickles.machine import Machine
 from tfdebug.loaders.formats.pickles.safety import pickle_defects
 from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.fs import list_folder
-from tfdebug.loaders.io.sources import File
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, StoredFile
 from tfdebug.loaders.tensors.dtypes import DType
 from tfdebug.loaders.tensors.nested import Tree, select_model
@@ -28,16 +27,16 @@ _MEGATRON_STATE = re.compile(r"^(chained_[0-9]+\.)?optimizer\.|/shard_[0-9]")
 
 
 def load(folder: str) -> Checkpoint:
-    save = _Save(folder)
-    checkpoint = select_model(_nested(save.values()), folder)
-    checkpoint.absorb(save.found)
+    reader = _FolderReader(folder)
+    checkpoint = select_model(_nested(reader.values()), folder)
+    checkpoint.absorb(reader.found)
     state = [t for t in checkpoint.tensors if _MEGATRON_STATE.search(t.name) or ranks.EXTRA_STATE.search(t.name)]
     if len(state) < len(checkpoint.tensors):
-        ranks.set_aside(checkpoint, state)
+        ranks.move_to_other_tensors(checkpoint, state)
 
     shown = {checkpoint.wrapper + tensor.name: tensor.name for tensor in checkpoint.tensors}
     weights = {*shown, *(tensor.name for tensor in checkpoint.other_weights)}
-    for name, copy in save.copies:
+    for name, copy in reader.copies:
         checkpoint.other_tensors.append(copy)
         if name in weights and copy.dtype.kind == "float":
             checkpoint.other_weights.append(copy)
@@ -48,13 +47,7 @@ def load(folder: str) -> Checkpoint:
     return checkpoint
 
 
-def decline_part(file: File) -> Checkpoint:
-    """Rejects a lone file of the folder. A data file would pass for a `torch.save` of its last chunk."""
-    folder = os.path.dirname(file.path) or "."
-    raise TfdebugError(f"{file.path}: one file of a distributed checkpoint; name its folder, {folder}")
-
-
-class _Save:
+class _FolderReader:
     """Reads the metadata and the chunks of one checkpoint's folder."""
 
     def __init__(self, folder: str) -> None:
@@ -92,12 +85,13 @@ class _Save:
         present = [name for name in expected if name not in absent]
         if absent or not present:
             lacking = sorted(absent) if present else [METADATA]
-            self.found.defects.append(ranks.missing(self._folder, lacking, "so the save did not finish"))
+            self.found.defects.append(ranks.missing_files_defect(self._folder, lacking, "so the save did not finish"))
         return present
 
     def _add_metadata(self, file_name: str) -> None:
         file = fs.file(os.path.join(self._folder, file_name))
-        machine, entries = Machine(file.path), {}
+        machine = Machine(file.path)
+        entries = {}
         try:
             entries = read_metadata(file, machine)
         except DamagedFileError as error:
@@ -124,14 +118,15 @@ class _Save:
         if entry.dtype and entry.dtype.kind == "unknown":
             return Tensor(name, entry.dtype, entry.shape, (), self._path, f"unknown dtype {entry.dtype.name}")
         parts, reasons = [], []
-        if fault := misfit(entry.shape, entry.chunks, self._path):
+        if fault := coverage_error(entry.shape, entry.chunks, self._path):
             self._faults[name] = fault
             reasons.append(DAMAGED)
-        for chunk in () if fault else entry.chunks:
-            try:
-                parts.append(self._data.read(name, chunk, entry.dtype))
-            except NotReadError as error:  # the other chunks are still read, to find every damaged file
-                reasons.append(str(error))
+        else:
+            for chunk in entry.chunks:
+                try:
+                    parts.append(self._data.read(name, chunk, entry.dtype))
+                except NotReadError as error:  # the other chunks are still read, to find every damaged file
+                    reasons.append(str(error))
         if entry.dtype is None:
             return parts[0] if parts else None
         if reasons or not parts:

@@ -46,7 +46,9 @@ class DataFiles:
     def read(self, name: str, chunk: Chunk, dtype: DType | None) -> Tree:
         """Returns what a chunk holds. If a dtype is given, that must be a tensor of the chunk's shape."""
         file_name = chunk.extent.file
-        data = self._files.get(file_name) or self._files.setdefault(file_name, self._open(file_name))
+        if file_name not in self._files:
+            self._files[file_name] = self._open(file_name)
+        data = self._files[file_name]
         try:
             if data.file:
                 return self._read(name, data, data.file, chunk, dtype)
@@ -68,7 +70,8 @@ class DataFiles:
                 file = fs.file(path)
                 head = read_bytes(file, 0, min(file.size, HEAD_BYTES))
                 reject_placeholder_file(head)
-                data.file, data.is_safetensors = file, head[8:10] == b'{"'
+                data.file = file
+                data.is_safetensors = head[8:10] == b'{"'
             except DamagedFileError as error:
                 data.defect = defect_from_error(path, error)
             except TfdebugError as error:
@@ -110,4 +113,6 @@ class DataFiles:
                 absent[name] = data.lost
         if absent:
             lost = dict.fromkeys(name for names in absent.values() for name in names)
-            checkpoint.defects.append(ranks.missing(self._folder, list(absent), "by the metadata's list", lost))
+            checkpoint.defects.append(
+                ranks.missing_files_defect(self._folder, list(absent), "by the metadata's list", lost)
+            )

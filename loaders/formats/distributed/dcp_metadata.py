@@ -124,7 +124,7 @@ def _extent(fields: dict[str, Any]) -> Extent:
     return Extent(_text(fields["relative_path"]), offset, size, encoding)
 
 
-def misfit(shape: Shape, chunks: Sequence[Chunk], path: str) -> str | None:
+def coverage_error(shape: Shape, chunks: Sequence[Chunk], path: str) -> str | None:
     """Says how the chunks fail to cover each element exactly once, or returns None if they do cover it."""
     for chunk in chunks:
         if not len(chunk.origin) == len(chunk.shape) == len(shape):

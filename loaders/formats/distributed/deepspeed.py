@@ -7,8 +7,8 @@ from msgspec import Struct, structs
 
 from tfdebug.loaders.errors import DefectKind, TfdebugError
 from tfdebug.loaders.formats.distributed import ranks
-from tfdebug.loaders.formats.distributed.partitions import MisfitError
-from tfdebug.loaders.formats.distributed.zero import MASTER_KEYS, ZeroSave
+from tfdebug.loaders.formats.distributed.partitions import PartitionError
+from tfdebug.loaders.formats.distributed.zero import MASTER_KEYS, ZeroCheckpoint
 from tfdebug.loaders.formats.json_files import read_pointer
 from tfdebug.loaders.formats.registry import load_part
 from tfdebug.loaders.io import fs
@@ -60,7 +60,7 @@ def load(folder: str) -> Checkpoint:
         raise TfdebugError(f"{folder}: holds no files of a DeepSpeed save; name it directly if it holds other weights")
     files.sort(key=lambda file: (file.is_optimizer, file.rank or ()))
     checkpoint = _joined(folder, files, is_offloaded=_OFFLOAD_FOLDER in names) or _file_by_file(files)
-    checkpoint.defects = ranks.without_repeated_notes(checkpoint.defects + _absences(folder, files))
+    checkpoint.defects = ranks.without_repeated_notes(checkpoint.defects + _missing_files(folder, files))
     lossy = [place for place, defect in enumerate(checkpoint.defects) if defect.flaw.may_lose_tensors]
     if len(lossy) == 1:
         lost = tuple(tensor.name for tensor in checkpoint.tensors if tensor.unreadable == DAMAGED)
@@ -68,16 +68,16 @@ def load(folder: str) -> Checkpoint:
     return checkpoint
 
 
-def load_apart(folder: str) -> tuple[dict[str, Checkpoint], list[Defect]]:
+def load_unjoined(folder: str) -> tuple[dict[str, Checkpoint], list[Defect]]:
     """Returns each file by its name, unjoined, and a defect for the files that are missing."""
     files = [_read(folder, name) for name in list_folder(folder) if _STATES.fullmatch(name)]
-    return {file.name: file.content for file in files}, _absences(folder, files) if files else []
+    return {file.name: file.content for file in files}, _missing_files(folder, files) if files else []
 
 
 def _read(folder: str, name: str) -> _File:
     found = _NUMBERED.fullmatch(name)
-    rank = found and (int(found["data"] or 0), int(found["model"]))
-    return _File(name, load_part(os.path.join(folder, name)), name.endswith("optim_states.pt"), rank)
+    rank = (int(found["data"] or 0), int(found["model"])) if found else None
+    return _File(name, load_part(os.path.join(folder, name)), is_optimizer=name.endswith("optim_states.pt"), rank=rank)
 
 
 def _data_ranks(files: list[_File]) -> int:
@@ -89,7 +89,8 @@ def _data_ranks(files: list[_File]) -> int:
 
 def _joined(folder: str, files: list[_File], *, is_offloaded: bool) -> Checkpoint | None:
     """Joins the ranks' files into one model. Returns None for a layout that is not plain data parallelism."""
-    count, sound = _data_ranks(files), [file for file in files if file.state]
+    count = _data_ranks(files)
+    sound = [file for file in files if file.state]
     models = {file.rank[0]: file for file in sound if file.rank and not file.is_optimizer}
     optimizers = {file.rank[0]: file for file in sound if file.rank and file.is_optimizer}
     if not models or not all(map(_is_data_parallel, files)) or len(models) + len(optimizers) < len(sound):
@@ -100,27 +101,27 @@ def _joined(folder: str, files: list[_File], *, is_offloaded: bool) -> Checkpoin
         checkpoint = structs.replace(model.content, is_partition=False)
         for file in files:
             if file is not model:
-                ranks.set_aside(file.content, file.content.tensors)
+                ranks.move_to_other_tensors(file.content, file.content.tensors)
                 ranks.add_rank(checkpoint, structs.replace(file.content, is_partition=False), _prefix(file))
         return checkpoint
 
     strays = {rank: file for rank, file in optimizers.items() if file.partition_counts != {count}}
     if not count or max(optimizers.keys() - strays, default=0) >= count:  # replicas of the partitions, as in MiCS
         return None
-    save = ZeroSave(
-        {rank: file.state for rank, file in models.items() if rank < count},
-        {rank: file.state for rank, file in optimizers.items() if rank not in strays},
-        count,
-        is_stage_3,
-        os.path.join(folder, model.name),
-        "its values were offloaded to NVMe files, which are not read" if is_offloaded else None,
+    zero = ZeroCheckpoint(
+        models={rank: file.state for rank, file in models.items() if rank < count},
+        optimizers={rank: file.state for rank, file in optimizers.items() if rank not in strays},
+        ranks=count,
+        is_stage_3=is_stage_3,
+        path=os.path.join(folder, model.name),
+        unreadable="its values were offloaded to NVMe files, which are not read" if is_offloaded else None,
     )
     try:
-        checkpoint = select_model(save.tree(), folder)
-    except (TypeError, ValueError, KeyError, IndexError, AttributeError, MisfitError):
+        checkpoint = select_model(zero.tree(), folder)
+    except (TypeError, ValueError, KeyError, IndexError, AttributeError, PartitionError):
         return None
     # Buffers and frozen weights are the model's own, and are not to be judged twice.
-    untrained = {f"module.{name}" for name in set(model.state["module"]).difference(*save.param_shapes)}
+    untrained = {f"module.{name}" for name in set(model.state["module"]).difference(*zero.param_shapes)}
     checkpoint.other_weights = [tensor for tensor in checkpoint.other_weights if tensor.name not in untrained]
     for file in files:
         checkpoint.files += file.content.files
@@ -130,7 +131,7 @@ def _joined(folder: str, files: list[_File], *, is_offloaded: bool) -> Checkpoin
         paths = tuple(os.path.join(folder, file.name) for file in strays.values())
         detail = f"{os.path.basename(paths[0])} does not belong with the others, which are from a run of {count} ranks"
         checkpoint.defects.append(Defect(DefectKind.MALFORMED, paths, detail))
-    checkpoint.defects += [Defect(DefectKind.MALFORMED, (folder,), detail) for detail in save.misfits[:1]]
+    checkpoint.defects += [Defect(DefectKind.MALFORMED, (folder,), detail) for detail in zero.partition_errors[:1]]
     return checkpoint
 
 
@@ -152,7 +153,7 @@ def _file_by_file(files: list[_File]) -> Checkpoint:
     for file in files:
         part = file.content
         if file.is_optimizer:
-            ranks.set_aside(part, part.tensors)
+            ranks.move_to_other_tensors(part, part.tensors)
             whole_copy, only_copy = (f"optimizer_state_dict.{key}." for key in MASTER_KEYS)
             part.tensors = [tensor for tensor in part.other_tensors if tensor.name.startswith(only_copy)]
             part.other_tensors = [tensor for tensor in part.other_tensors if not tensor.name.startswith(only_copy)]
@@ -161,20 +162,22 @@ def _file_by_file(files: list[_File]) -> Checkpoint:
     return whole
 
 
-def _absences(folder: str, files: list[_File]) -> list[Defect]:
+def _missing_files(folder: str, files: list[_File]) -> list[Defect]:
     """Returns a defect that names the ranks' files that are missing, if any are."""
     models = {file.rank for file in files if file.rank and not file.is_optimizer}
     optimizers = {file.rank for file in files if file.rank and file.is_optimizer and "zero_" in file.name}
     is_stage_3 = any((f.name.startswith("zero_") and not f.is_optimizer) or MASTER_KEYS[1] in f.state for f in files)
     uses_zero = is_stage_3 or optimizers or any(file.state.get("param_shapes") for file in files)
-    declared = _data_ranks(files), next((f.state["mp_world_size"] for f in files if "mp_world_size" in f.state), 1)
+    model_ranks = next((file.state["mp_world_size"] for file in files if "mp_world_size" in file.state), 1)
+    declared = _data_ranks(files), model_ranks
     present = {(0, 0), *models, *optimizers}
     expected = sorted([*present, *ranks.absent_ranks(present, declared)])
     precision = "bf16_" if any(file.name.startswith("bf16_") for file in files) else ""
     absent = []
     for data, model in expected:
         if (data, model) not in models and (is_stage_3 or data == 0):
-            absent.append(f"{f'zero_pp_rank_{data}_' if is_stage_3 else ''}mp_rank_{model:02}_model_states.pt")
+            prefix = f"zero_pp_rank_{data}_" if is_stage_3 else ""
+            absent.append(f"{prefix}mp_rank_{model:02}_model_states.pt")
         if (data, model) not in optimizers and uses_zero:
             absent.append(f"{precision}zero_pp_rank_{data}_mp_rank_{model:02}_optim_states.pt")
-    return [ranks.missing(folder, absent, f"from a save by {len(expected):,} ranks")] if absent else []
+    return [ranks.missing_files_defect(folder, absent, f"from a save by {len(expected):,} ranks")] if absent else []

@@ -44,23 +44,26 @@ def _load_ranks(folder: str, numbered: dict[ranks.Rank, str]) -> Checkpoint:
         model_file = next((file for file in _MODEL_FILES if file in present), None)
         if model_file:
             part = load_part(os.path.join(folder, name, model_file))
-            ranks.set_aside(part, [tensor for tensor in part.tensors if ranks.EXTRA_STATE.search(tensor.name)])
+            ranks.move_to_other_tensors(
+                part, [tensor for tensor in part.tensors if ranks.EXTRA_STATE.search(tensor.name)]
+            )
             part.other_weights += [tensor for tensor in part.other_tensors if _MASTER_WEIGHTS.search(tensor.name)]
             _add(whole, part, name, f"{name}/")
             whole.tree[name] = part.tree
-        for file in filter(present.__contains__, _OPTIMIZER_FILES):
+        for file in (file for file in _OPTIMIZER_FILES if file in present):
             part = load_part(os.path.join(folder, name, file))
-            ranks.set_aside(part, part.tensors)
+            ranks.move_to_other_tensors(part, part.tensors)
             _add(whole, part, name, f"{name}/{file.removesuffix('.pt')}/")
-        if model_file or "optim.pt" not in present:  # older saves give each data-parallel rank's optimizer a folder
+        if model_file or "optim.pt" not in present:  # each data-parallel optimizer once had its own folder
             with_model.add(rank)
-            absent += [] if model_file else [f"{name}/{_MODEL_FILES[0]}"]
+            if not model_file:
+                absent.append(f"{name}/{_MODEL_FILES[0]}")
     arguments: Tree = next(
         (tree["args"] for tree in whole.tree.values() if isinstance(tree, dict) and "args" in tree), {}
     )
     absent += _absent_folders(with_model, arguments if isinstance(arguments, dict) else {})
     if absent:
-        whole.defects.append(ranks.missing(folder, absent, "by the number of ranks that saved"))
+        whole.defects.append(ranks.missing_files_defect(folder, absent, "by the number of ranks that saved"))
     whole.defects = ranks.without_repeated_notes(whole.defects)
     return whole
 

@@ -13,11 +13,11 @@ Run = tuple[int, int, int]
 """A rank, where the run starts in its partition, and how many values it has."""
 
 
-class MisfitError(Exception):
+class PartitionError(Exception):
     """The partitions do not add up to their parameters."""
 
 
-class Group(Struct, frozen=True):
+class ParameterGroup(Struct, frozen=True):
     """One parameter group, and how it was partitioned."""
 
     shapes: dict[str, Shape]
@@ -35,17 +35,19 @@ class Group(Struct, frozen=True):
         size, total = self._sizes()
         first = next(iter(partitions.values()), None)
         for rank, partition in partitions.items():
-            least = size if self.is_stage_3 else min(size, total - rank * size)  # padding at the end may be left out
-            if len(partition.shape) != 1 or not least <= partition.count <= size:
-                raise MisfitError(f"rank {rank} holds {partition.count:,} values, where its share is {max(least, 0):,}")
+            min_size = size if self.is_stage_3 else min(size, total - rank * size)  # padding at the end may be left out
+            if len(partition.shape) != 1 or not min_size <= partition.count <= size:
+                raise PartitionError(
+                    f"rank {rank} holds {partition.count:,} values, where its share is {max(min_size, 0):,}"
+                )
             if first and partition.dtype != first.dtype:
-                raise MisfitError(f"rank {rank} holds {partition.dtype.name}, and another {first.dtype.name}")
+                raise PartitionError(f"rank {rank} holds {partition.dtype.name}, and another {first.dtype.name}")
 
         tensors, start = self.unread(DAMAGED), 0
         for place, (name, shape) in enumerate(self.shapes.items()):
             count = prod(shape)
             if self.is_stage_3:
-                share = _divided(count, self.ranks)
+                share = _ceil_divide(count, self.ranks)
                 runs = ((at // share, start, min(share, count - at)) for at in range(0, count, share or 1))
                 tensors[name] = _assembled(tensors[name], partitions, runs)
                 start += share
@@ -65,11 +67,11 @@ class Group(Struct, frozen=True):
         counts = [prod(shape) for shape in self.shapes.values()]
         total = sum(counts) + sum(self.paddings)
         if self.is_stage_3:
-            return sum(_divided(count, self.ranks) for count in counts), total
-        return 2 * _divided(total, 2 * self.ranks), total  # NCCL wants partitions that start at even places
+            return sum(_ceil_divide(count, self.ranks) for count in counts), total
+        return 2 * _ceil_divide(total, 2 * self.ranks), total  # NCCL wants partitions that start at even places
 
 
-def _divided(count: int, parts: int) -> int:
+def _ceil_divide(count: int, parts: int) -> int:
     return -(-count // parts)
 
 

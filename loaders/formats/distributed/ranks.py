@@ -44,7 +44,7 @@ def add_rank(whole: Checkpoint, part: Checkpoint, prefix: str) -> None:
         raise TfdebugError(f"{part.tensors[0].path}: past the limit of {limits.MAX_TENSORS:,} tensors a model")
 
 
-def set_aside(checkpoint: Checkpoint, tensors: Iterable[Tensor]) -> None:
+def move_to_other_tensors(checkpoint: Checkpoint, tensors: Iterable[Tensor]) -> None:
     """Moves some of the model's tensors to `other_tensors`."""
     moved = {tensor.name: tensor for tensor in tensors}
     checkpoint.tensors = [tensor for tensor in checkpoint.tensors if tensor.name not in moved]
@@ -72,7 +72,7 @@ def absent_ranks(present: Collection[Rank], declared: Sequence[object] = ()) -> 
     return [rank for rank in islice(grid, MAX_RANKS) if rank not in present] if present else []
 
 
-def missing(folder: str, absent: Sequence[str], why: str, lost: Iterable[str] = ()) -> Defect:
+def missing_files_defect(folder: str, absent: Sequence[str], why: str, lost: Iterable[str] = ()) -> Defect:
     """Returns the defect for files that are missing from a folder, with the tensors that are `lost` with them."""
     shown = ", ".join(absent[:3]) + (f" and {len(absent) - 3:,} more" if len(absent) > 3 else "")
     detail = f"{shown} {'is' if len(absent) == 1 else 'are'} missing, {why}"
@@ -85,5 +85,5 @@ def follow_pointer(folder: str, pointer: str, name: str) -> str | Checkpoint:
         detail = f"{pointer} is damaged: {name[:60]!r} is not the name of a folder beside it"
         return Checkpoint(defects=[Defect(DefectKind.MALFORMED, (os.path.join(folder, pointer),), detail)])
     if not fs.is_folder(subfolder := os.path.join(folder, name)):
-        return Checkpoint(defects=[missing(folder, [name], f"though {pointer} names it")])
+        return Checkpoint(defects=[missing_files_defect(folder, [name], f"though {pointer} names it")])
     return subfolder

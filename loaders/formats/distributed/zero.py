@@ -4,7 +4,7 @@ from msgspec import Struct, field
 
 from tfdebug.loaders import limits
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.formats.distributed.partitions import Group, MisfitError
+from tfdebug.loaders.formats.distributed.partitions import ParameterGroup, PartitionError
 from tfdebug.loaders.formats.distributed.ranks import EXTRA_STATE
 from tfdebug.loaders.tensors.decoded import Decode, decoded_tensor
 from tfdebug.loaders.tensors.nested import Tree
@@ -18,7 +18,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 _LAYOUT_KEYS = ("param_shapes", "frozen_param_shapes", "frozen_param_fragments")
 
 
-class ZeroSave(Struct):
+class ZeroCheckpoint(Struct):
     """The contents of the files that are present, by rank.
 
     On an unexpected layout, its methods raise whatever the failed lookup raises.
@@ -33,15 +33,17 @@ class ZeroSave(Struct):
     """The path of the first of `models`."""
     unreadable: str | None = None
     """Why the partitions hold no values, if so."""
-    misfits: list[str] = field(default_factory=list)
+    partition_errors: list[str] = field(default_factory=list)
     """A sentence for each group whose partitions did not add up."""
 
     def tree(self) -> dict[str, Tree]:
         """Returns the model file's tree, with the master weights as `state_dict` and a torch-style `optimizer`."""
-        model, groups = self._model, self._groups()
+        model = self._model
+        groups = self._groups()
         masters: dict[str, Tensor] = {}
+        master_key = MASTER_KEYS[1] if self.is_stage_3 else MASTER_KEYS[0]
         for index, group in enumerate(groups):
-            partitions = {rank: state[MASTER_KEYS[self.is_stage_3]] for rank, state in self.optimizers.items()}
+            partitions = {rank: state[master_key] for rank, state in self.optimizers.items()}
             if any(len(each) != len(groups) for each in partitions.values()):
                 masters |= self._lost(group, "the ranks and the model differ in their number of groups")
             else:
@@ -53,7 +55,7 @@ class ZeroSave(Struct):
 
     @property
     def param_shapes(self) -> Tree:
-        """For each group, the shape of each trained parameter. The oldest saves have one group, and no list."""
+        """For each group, the shape of each trained parameter. The oldest files have one group, and no list."""
         listed = self._model["param_shapes"]
         return [listed] if isinstance(listed, dict) else listed
 
@@ -66,7 +68,7 @@ class ZeroSave(Struct):
         """What ZeRO's own optimizer saved on one rank."""
         return next(iter(self.optimizers.values()), {})
 
-    def _groups(self) -> list[Group]:
+    def _groups(self) -> list[ParameterGroup]:
         listed = self.param_shapes
         if sum(map(len, listed)) > limits.MAX_TENSORS:
             raise TfdebugError(f"{self.path}: past the limit of {limits.MAX_TENSORS:,} tensors")
@@ -75,22 +77,24 @@ class ZeroSave(Struct):
         for shapes, padding in zip(listed, paddings, strict=True):
             if padding and not (len(padding) == len(shapes) and all(type(p) is int and p >= 0 for p in padding)):
                 raise ValueError("paddings that do not fit their parameters")
-            groups.append(Group(self._shapes(shapes), self.ranks, self.is_stage_3, self.path, padding or ()))
+            groups.append(ParameterGroup(self._shapes(shapes), self.ranks, self.is_stage_3, self.path, padding or ()))
         return groups
 
     def _shapes(self, shapes: Tree) -> dict[str, Shape]:
         return {name: checked_shape(shape, self.path) for name, shape in shapes.items()}
 
-    def _join(self, group: Group, partitions: dict[int, Tree]) -> dict[str, Tensor]:
+    def _join(self, group: ParameterGroup, partitions: dict[int, Tree]) -> dict[str, Tensor]:
         if self.unreadable:
             return group.unread(self.unreadable)
         try:
             return group.join(_only_tensors(partitions))
-        except MisfitError as error:
+        except PartitionError as error:
             return self._lost(group, str(error))
 
-    def _lost(self, group: Group, why: str) -> dict[str, Tensor]:
-        self.misfits.append(f"The partitions of the group of {next(iter(group.shapes), '?')} do not add up: {why}")
+    def _lost(self, group: ParameterGroup, why: str) -> dict[str, Tensor]:
+        self.partition_errors.append(
+            f"The partitions of the group of {next(iter(group.shapes), '?')} do not add up: {why}"
+        )
         return group.unread(DAMAGED)
 
     def _state_dict(self, masters: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -98,11 +102,13 @@ class ZeroSave(Struct):
 
         Unlike that script, it includes the frozen weights in stage 1.
         """
-        model, tensors = self._model, self._frozen() | masters
+        model = self._model
+        tensors = self._frozen() | masters
         for name, source in (model.get("shared_params") or {}).items():
             if source in tensors:
                 tensors[name] = tensors[source]
-        buffers, ordered = set(model.get("buffer_names") or ()), {}
+        buffers = set(model.get("buffer_names") or ())
+        ordered = {}
         for name, stored in model["module"].items():
             if name in tensors:
                 ordered[name] = tensors[name]
@@ -121,12 +127,14 @@ class ZeroSave(Struct):
         for name, shape in self._shapes(self._model.get("frozen_param_shapes") or {}).items():
             fragments = {rank: model["frozen_param_fragments"][name] for rank, model in self.models.items()}
             if self.is_stage_3:
-                frozen |= self._join(Group({name: shape}, self.ranks, True, self.path), fragments)
+                frozen |= self._join(
+                    ParameterGroup({name: shape}, self.ranks, is_stage_3=True, path=self.path), fragments
+                )
             else:
                 frozen[name] = _only_tensors(fragments)[0]
         return frozen
 
-    def _optimizer(self, groups: list[Group]) -> dict[str, Tree]:
+    def _optimizer(self, groups: list[ParameterGroup]) -> dict[str, Tree]:
         """Returns the optimizer's state for each parameter, as a torch `state_dict()`.
 
         The inner optimizer sees each partition as one parameter, numbered as the groups are.
@@ -152,8 +160,9 @@ class ZeroSave(Struct):
                 else:
                     try:
                         values = group.join(_only_tensors(parts))
-                    except MisfitError:  # an optimizer may keep state of any size
-                        values, unjoined[f"{index}.{key}"] = {}, {f"rank_{rank}": t for rank, t in parts.items()}
+                    except PartitionError:  # an optimizer may keep state of any size
+                        values = {}
+                        unjoined[f"{index}.{key}"] = {f"rank_{rank}": t for rank, t in parts.items()}
                 for name, each in values.items():
                     state.setdefault(name, {})[key] = each
         scaling = {key: self._wrapper[key] for key in ("loss_scaler", "overflow") if key in self._wrapper}
@@ -169,7 +178,7 @@ def _inner_optimizer(state: Tree) -> Tree:
 
 def _only_tensors(values: dict[int, Tree]) -> dict[int, Tensor]:
     if strange := [rank for rank, value in values.items() if not isinstance(value, Tensor)]:
-        raise MisfitError(f"rank {strange[0]} holds no tensor for it")
+        raise PartitionError(f"rank {strange[0]} holds no tensor for it")
     return values
 
 

@@ -22,7 +22,7 @@ MAX_STRINGS = 20_000_000
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _LIST = 8, 9
 _DEFAULT_ALIGNMENT = 32
-_LONGEST_KEPT_VALUE = 1024  # longer ones are chat templates and whole tokenizers
+_MAX_KEPT_VALUE_BYTES = 1024  # longer ones are chat templates and whole tokenizers
 _STRINGS_WINDOW_BYTES = 2**18
 
 Value = str | int | float
@@ -54,8 +54,10 @@ def read_header(file: File) -> Header:
 
 class _Parser:
     def __init__(self, cursor: Cursor) -> None:
-        self._cursor, self._path = cursor, cursor.file.path
-        self._order, self._strings = "<", 0
+        self._cursor = cursor
+        self._path = cursor.file.path
+        self._order = "<"
+        self._strings = 0
 
     def header(self) -> Header:
         self._read_version()
@@ -71,7 +73,8 @@ class _Parser:
         if not isinstance(alignment, int) or alignment <= 0 or alignment.bit_count() != 1:
             raise DamagedFileError(f"its alignment is {alignment!r}, which is no power of two")
         end = self._cursor.position
-        return Header(metadata, entries, end + -end % alignment, self._order == ">")
+        padding = -end % alignment
+        return Header(metadata, entries, data_start=end + padding, is_big_endian=self._order == ">")
 
     def _read_version(self) -> None:
         if self._cursor.take(4) != b"GGUF":
@@ -91,13 +94,13 @@ class _Parser:
             shape = checked_shape([self._number("Q") for _ in range(rank)][::-1], self._path)
         except ValueError as error:
             raise DamagedFileError(f"in its header, {name} has {error}") from error
-        return Entry(name, shape, self._number("I"), self._number("Q"))
+        return Entry(name, shape, type_id=self._number("I"), offset=self._number("Q"))
 
     def _value(self, kind: int) -> Value | None:
         if kind in _NUMBERS:
             return self._number(_NUMBERS[kind])
         if kind == _STRING:
-            if (size := self._number("Q")) <= _LONGEST_KEPT_VALUE:
+            if (size := self._number("Q")) <= _MAX_KEPT_VALUE_BYTES:
                 return self._cursor.name(size)
             self._cursor.skip(size)
         elif kind == _LIST:

@@ -68,7 +68,8 @@ class _Blocks(Struct, frozen=True):
         return self.type.values
 
     def open(self, reader: Reader) -> Decode:
-        gguf, size = require("gguf", extra="gguf", path=self.stored.path), self.type.nbytes
+        gguf = require("gguf", extra="gguf", path=self.stored.path)
+        size = self.type.nbytes
         ggml_type = gguf.GGMLQuantizationType[self.type.name]
 
         def decode(first: int, stop: int) -> NDArray[Any]:

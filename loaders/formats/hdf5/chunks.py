@@ -31,7 +31,7 @@ h5py's own choice stays within 1 MiB.
 """
 
 _WINDOW_BYTES = 2**24  # a larger band goes through a temporary file
-_WINDOWS_A_THREAD = 3  # a merge is checked against its base and its adapter
+_WINDOWS_PER_THREAD = 3  # a merge is checked against its base and its adapter
 _PIECE_BYTES = 2**20
 _DEFLATE, _SHUFFLE = 1, 2
 _STREAMED = ((), (_DEFLATE,))
@@ -88,7 +88,7 @@ class _Recent(threading.local):
     def add(self, stream: "_ChunkStream") -> None:
         if (reference := weakref.ref(stream)) not in self.streams:
             self.streams.append(reference)
-        if len(self.streams) > _WINDOWS_A_THREAD and (oldest := self.streams.popleft()()):
+        if len(self.streams) > _WINDOWS_PER_THREAD and (oldest := self.streams.popleft()()):
             oldest.forget()
 
 
@@ -165,7 +165,9 @@ class _ChunkStream:
 
     def _spill(self, chunks: NDArray[np.uint64], shape: Shape) -> Tensor:
         """Decodes a band into a temporary file, and returns it as a tensor whose boxes are its chunks."""
-        scratch, boxes, strides = Scratch(self._source.path), [], c_strides(self._dataset.chunk_shape)
+        scratch = Scratch(self._source.path)
+        strides = c_strides(self._dataset.chunk_shape)
+        boxes = []
         for *origin, address, stored_size, skipped in chunks.tolist():
             boxes.append(Box(scratch, scratch.size, self._extent(origin), (0, *origin[1:]), strides))
             for piece in self._decode(origin, address, stored_size, skipped):
@@ -212,7 +214,8 @@ class _ChunkStream:
         """Passes the pieces on, and raises unless they add up to one chunk."""
         left = self._source.chunk_bytes
         for piece in pieces:
-            if (left := left - len(piece)) < 0:
+            left -= len(piece)
+            if left < 0:
                 break
             yield piece
         if left:

@@ -6,7 +6,7 @@ That name is the layers that lead to the variable and then what it is, as in `en
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import count, takewhile
 from typing import Any
@@ -14,12 +14,33 @@ from typing import Any
 from msgspec import Struct, field, structs
 
 from tfdebug.loaders.errors import DamagedFileError
-from tfdebug.loaders.formats.hdf5.keras_variables import class_in, variable_names
 from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, SavedOptimizer
 from tfdebug.loaders.tensors.nested import set_aside_neighbours
 from tfdebug.loaders.tensors.numpy_types import is_label
 from tfdebug.loaders.tensors.tensor import Tensor
+
+_LAYOUTS = [
+    (re.compile(classes), [layout.split() for layout in layouts])
+    for classes, *layouts in [
+        (r"(einsum_)?dense|(depthwise_)?conv[123]d(_transpose)?", "kernel bias", "kernel"),
+        (r"separable_conv[123]d", "depthwise_kernel pointwise_kernel bias", "depthwise_kernel pointwise_kernel"),
+        (r"(lstm|gru|simple_rnn|conv_lstm([123]d)?)_cell", "kernel recurrent_kernel bias", "kernel recurrent_kernel"),
+        (r"(reversible_|position_)?embedding", "embeddings"),
+        # Either of gamma and beta can be switched off, and nothing in the weights says which one was.
+        (
+            r"(sync_)?batch_normalization",
+            "gamma beta moving_mean moving_variance",
+            "? moving_mean moving_variance",
+            "moving_mean moving_variance",
+        ),
+        (r"(layer|group)_normalization", "gamma beta"),
+        (r"rms_normalization", "scale"),
+        (r"normalization", "mean variance count"),
+        (r"p_re_lu", "alpha"),
+    ]
+]
+"""For each family of classes in snake case, the variables that it can have, longest first."""
 
 OPTIMIZER = "optimizer/"
 SHARD_NAME = re.compile(r".*_[0-9]{5}\.weights\.h5")
@@ -29,6 +50,33 @@ _TRAINING_STATE = re.compile(r"(.*_)?(optimizers?|metrics|loss_tracker)")
 _OPTIMIZER_NAME = re.compile(r"adam(w|ax)?|nadam|sgd|rmsprop|ada(delta|grad|factor)|ftrl|lion|lamb|muon", re.IGNORECASE)
 _ATTENTION_PARTS = {f"{part}_dense": part for part in ("query", "key", "value")} | {"output_dense": "attention_output"}
 _TOP_LEVEL = "top_level_model_weights"
+
+
+def _class_in(name: str) -> str:
+    """Returns the class in a layer's name: `dense_3` is both the key and the default name of a fourth Dense layer."""
+    return re.sub(r"_[0-9]+$", "", name)
+
+
+def _variable_names(classes: Sequence[str], variables: Sequence[Tensor], *, maybe_more: bool) -> list[str | None]:
+    """Names a layer's variables, which Keras 3 saves by position, where its class makes that certain.
+
+    The first of `classes` that is known decides. `maybe_more` says that some variables may be in an unread file.
+    """
+    unnamed: list[str | None] = [None] * len(variables)
+    layouts = next((layouts for name in classes for family, layouts in _LAYOUTS if family.fullmatch(name)), [])
+    if layouts and variables[0].dtype.kind == "int" and _fits(layouts[0][0], variables[0]):
+        return [layouts[0][0], *unnamed[1:]]  # quantized: what follows the codes depends on the scheme
+    for layout in layouts[:1] if maybe_more else layouts:
+        if len(layout) == len(variables) and all(map(_fits, layout, variables)):
+            return [None if name == "?" else name for name in layout]
+    return unnamed
+
+
+def _fits(name: str, tensor: Tensor) -> bool:
+    """Whether a tensor's shape suits the name. A user's own class may share its name with one of Keras's."""
+    if name.endswith(("kernel", "embeddings")):
+        return len(tensor.shape) >= 2
+    return len(tensor.shape) == 1 or not name.startswith("moving_")
 
 
 class Contents(Struct):
@@ -52,7 +100,7 @@ class _Variable(Struct, frozen=True):
     is_weight: bool = True
 
 
-def arrange(contents: Contents, path: str) -> Checkpoint:
+def build_checkpoint(contents: Contents, path: str) -> Checkpoint:
     """Names the tensors, and sorts them into the model's and the rest.
 
     A file that is not Keras's keeps its paths as names.
@@ -85,7 +133,7 @@ def arrange(contents: Contents, path: str) -> Checkpoint:
         if texts := contents.attribute("", key):
             checkpoint.metadata[key] = texts[0]
     for name in contents.attribute("optimizer/vars", "name"):
-        checkpoint.optimizer_config = {"class_name": class_in(name)}
+        checkpoint.optimizer_config = {"class_name": _class_in(name)}
     for text in contents.attribute("", "training_config"):
         with suppress(ValueError, RecursionError):
             checkpoint.optimizer_config = optimizer_config({"compile_config": json.loads(text)})
@@ -136,8 +184,11 @@ def _within_layer(layer: str, weight: str) -> str:
     if layer == _TOP_LEVEL:
         return weight.rpartition("/")[2]
     _, found, rest = f"/{weight}".partition(f"/{layer}/")
+    if found:
+        return _join(layer, rest)
     scope, _, leaf = weight.partition("/")
-    return _join(layer, rest if found else leaf if class_in(scope) == layer and leaf and "/" not in leaf else weight)
+    is_in_numbered_scope = _class_in(scope) == layer and leaf and "/" not in leaf
+    return _join(layer, leaf if is_in_numbered_scope else weight)
 
 
 def _numbered_variables(contents: Contents, maybe_more: bool) -> Iterator[_Variable]:
@@ -151,70 +202,71 @@ def _numbered_variables(contents: Contents, maybe_more: bool) -> Iterator[_Varia
         owners[group].append(key)
     for group, keys in owners.items():
         keys.sort(key=lambda key: (len(key), key))
-        paths, steps = [f"{group}/{key}" for key in keys], group.split("/")[:-1]
-        saved_names = [_saved_name(contents, steps[: depth + 1]) for depth in range(len(steps))]
-        if _is_training_state(steps, saved_names, contents.tensors[paths[0]]):
-            owner = _join(*(steps[1:] if steps[0] == "optimizer" else steps))
+        paths = [f"{group}/{key}" for key in keys]
+        segments = group.split("/")[:-1]
+        saved_names = [_saved_name(contents, segments[: depth + 1]) for depth in range(len(segments))]
+        if _is_training_state(segments, saved_names, contents.tensors[paths[0]]):
+            owner = _join(*(segments[1:] if segments[0] == "optimizer" else segments))
             for path, key in zip(paths, keys, strict=True):
                 yield _Variable(path, OPTIMIZER + _join(owner, key), is_weight=False)
             continue
         leaves: list[str | None] = [None] * len(keys)
-        if steps and keys == [str(position) for position in range(len(keys))]:
+        if segments and keys == [str(position) for position in range(len(keys))]:
             tensors = [contents.tensors[path] for path in paths]
-            leaves = variable_names(_classes(contents, steps), tensors, maybe_more=maybe_more)
+            leaves = _variable_names(_classes(contents, segments), tensors, maybe_more=maybe_more)
         layers = [
-            saved or step
-            for depth, (step, saved) in enumerate(zip(steps, saved_names, strict=True))
-            if saved or not (step in _LAYER_LISTS or _is_list_of_named(contents, steps, saved_names, depth))
+            saved or segment
+            for depth, (segment, saved) in enumerate(zip(segments, saved_names, strict=True))
+            if saved or not (segment in _LAYER_LISTS or _is_list_of_named(contents, segments, saved_names, depth))
         ]
         for path, key, leaf in zip(paths, keys, leaves, strict=True):
             yield _Variable(path, _join(*layers, leaf or (f"variable_{key}" if key.isdigit() else key)))
 
 
-def _saved_name(contents: Contents, steps: list[str]) -> str | None:
+def _saved_name(contents: Contents, segments: list[str]) -> str | None:
     """Returns the name of the layer at this path, if it is known.
 
     Early versions of the format do not save names, but Keras's own layers always give their parts the same.
     """
-    if saved := contents.attribute(_join(*steps, "vars"), "name"):
+    if saved := contents.attribute(_join(*segments, "vars"), "name"):
         return saved[0]
-    owner = class_in(steps[-2]) if len(steps) > 1 else ""
-    if owner in ("lstm", "gru", "simple_rnn") and steps[-1] == "cell":
+    owner = _class_in(segments[-2]) if len(segments) > 1 else ""
+    if owner in ("lstm", "gru", "simple_rnn") and segments[-1] == "cell":
         return f"{owner}_cell"
-    return _ATTENTION_PARTS.get(steps[-1].lstrip("_")) if owner == "multi_head_attention" else None
+    return _ATTENTION_PARTS.get(segments[-1].lstrip("_")) if owner == "multi_head_attention" else None
 
 
-def _is_list(contents: Contents, steps: list[str]) -> bool:
+def _is_list(contents: Contents, segments: list[str]) -> bool:
     """Whether the group at this path is a list of layers. A layer always has `vars`, even if it is empty."""
-    return bool(steps) and (steps[-1] in _LAYER_LISTS or _join(*steps, "vars") not in contents.groups)
+    return bool(segments) and (segments[-1] in _LAYER_LISTS or _join(*segments, "vars") not in contents.groups)
 
 
-def _is_list_of_named(contents: Contents, steps: list[str], saved_names: list[str | None], depth: int) -> bool:
-    return _is_list(contents, steps[: depth + 1]) and any(saved_names[depth + 1 :])
+def _is_list_of_named(contents: Contents, segments: list[str], saved_names: list[str | None], depth: int) -> bool:
+    return _is_list(contents, segments[: depth + 1]) and any(saved_names[depth + 1 :])
 
 
-def _is_training_state(steps: list[str], saved_names: list[str | None], first: Tensor) -> bool:
+def _is_training_state(segments: list[str], saved_names: list[str | None], first: Tensor) -> bool:
     """Whether the variables at this path belong to an optimizer or a metric.
 
     An optimizer under any attribute still has its default name, and starts with its count of steps.
     """
     counts_steps = first.dtype.kind == "int" and not first.shape
-    is_optimizer = bool(steps) and counts_steps and bool(_OPTIMIZER_NAME.fullmatch(class_in(saved_names[-1] or "")))
-    return is_optimizer or any(map(_TRAINING_STATE.fullmatch, steps))
+    is_optimizer = bool(segments) and counts_steps and bool(_OPTIMIZER_NAME.fullmatch(_class_in(saved_names[-1] or "")))
+    return is_optimizer or any(map(_TRAINING_STATE.fullmatch, segments))
 
 
-def _classes(contents: Contents, steps: list[str]) -> list[str]:
+def _classes(contents: Contents, segments: list[str]) -> list[str]:
     """Returns the classes that the layer at this path may have.
 
     A list's members are keyed by class. An attribute's class shows only in a default name, or by its owner.
     """
-    if _is_list(contents, steps[:-1]):
-        return [class_in(steps[-1])]
-    name = _saved_name(contents, steps) or ""
-    classes = [class_in(name)]
-    owner = class_in(steps[-2]) if len(steps) > 1 else ""
-    if steps[-1] == "cell":
+    if _is_list(contents, segments[:-1]):
+        return [_class_in(segments[-1])]
+    name = _saved_name(contents, segments) or ""
+    classes = [_class_in(name)]
+    owner = _class_in(segments[-2]) if len(segments) > 1 else ""
+    if segments[-1] == "cell":
         classes.append("lstm_cell" if owner in ("forward_layer", "backward_layer") else f"{owner}_cell")
-    if _ATTENTION_PARTS.get(steps[-1].lstrip("_")) == name:
+    if _ATTENTION_PARTS.get(segments[-1].lstrip("_")) == name:
         classes.append("einsum_dense")
     return classes

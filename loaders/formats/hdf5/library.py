@@ -104,7 +104,8 @@ def _as_damage() -> Iterator[None]:
 def _cause(error: Exception) -> str:
     """Returns the cause of an error, which h5py puts in brackets after what it was trying to do."""
     text = as_text(str(error.args[-1])) if error.args else type(error).__name__
-    return (found[1] if (found := re.search(r"\((.*)\)$", text)) else text)[:200]
+    bracketed = re.search(r"\((.*)\)$", text)
+    return (bracketed[1] if bracketed else text)[:200]
 
 
 class _Walk:
@@ -151,11 +152,12 @@ class _Walk:
                 children.append((group, name, child, link.u))
             elif link.type != h5l.TYPE_SOFT:
                 self._listing.external_links.append(as_text(child))
-            return self._link_count > limits.MAX_TENSORS or len(child) > limits.MAX_NAME_LENGTH or None
+            is_past_limit = self._link_count > limits.MAX_TENSORS or len(child) > limits.MAX_NAME_LENGTH
+            return True if is_past_limit else None  # anything but None stops the iteration
 
         if group.links.iterate(add, info=True)[0]:
-            most = f"{limits.MAX_TENSORS:,} groups and datasets, or of {limits.MAX_NAME_LENGTH:,} characters a name"
-            raise TfdebugError(f"{self._path}: past the limit of {most}")
+            limit = f"{limits.MAX_TENSORS:,} groups and datasets, or of {limits.MAX_NAME_LENGTH:,} characters a name"
+            raise TfdebugError(f"{self._path}: past the limit of {limit}")
         self._listing.groups[as_text(key)] = labels = {}
         try:
             attributes = h5py.Group(group).attrs
@@ -208,12 +210,14 @@ class _Walk:
             self._check_chunk_count(prod(grid))
             for place in np.ndindex(*grid):
                 add(tuple(map(mul, place, found.chunk_shape)))
-        found.layout, found.chunks = "chunked" if table else "unwritten", table.tobytes()
+        found.layout = "chunked" if table else "unwritten"
+        found.chunks = table.tobytes()
         found.filters = tuple(options.get_filter(index)[0] for index in range(options.get_nfilters()))
         if lacking := [number for number in found.filters if not h5z.filter_avail(number)]:
             found.problem = f"h5py lacks HDF5 filter {lacking[0]}; set HDF5_PLUGIN_PATH to a folder that has it"
         if options.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED and found.type_code[1:2] in tuple("fiucb"):
-            options.get_fill_value(fill := np.zeros(1, found.type_code))
+            fill = np.zeros(1, found.type_code)
+            options.get_fill_value(fill)
             found.fill = fill.tobytes()
 
     def _check_chunk_count(self, count: int) -> None:

@@ -8,7 +8,7 @@ from msgspec import Struct, structs
 
 from tfdebug.loaders.errors import DamagedFileError, DefectKind
 from tfdebug.loaders.formats.hdf5.chunks import MAX_CHUNK_BYTES, Chunked
-from tfdebug.loaders.formats.hdf5.keras_names import Contents, arrange
+from tfdebug.loaders.formats.hdf5.keras_names import Contents, build_checkpoint
 from tfdebug.loaders.formats.hdf5.listing import Container, Dataset, Listing, as_text
 from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.io.sources import Bytes, File, Source, Stream, UnreadableDataError, read_bytes
@@ -17,9 +17,9 @@ from tfdebug.loaders.tensors.numpy_types import element_type
 from tfdebug.loaders.tensors.tensor import DAMAGED, Box, Tensor
 
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
-_SMALLEST_USER_BLOCK = 512
-_SMALLEST_FILE = 96  # a superblock, which is what tells the library that a file is cut short
-_MOST_COMPACT_BYTES = 2**16  # the format's own limit
+_MIN_USER_BLOCK_BYTES = 512
+_MIN_FILE_BYTES = 96  # a superblock, which is what tells the library that a file is cut short
+_MAX_COMPACT_BYTES = 2**16  # the format's own limit
 _ELSEWHERE = "its data lies in another file"
 
 
@@ -50,14 +50,16 @@ class _Compact(Struct, frozen=True):
 
 
 def load(file: File) -> Checkpoint:
-    return arrange(read_contents(file, 0, file.size), file.path)
+    return build_checkpoint(read_contents(file, 0, file.size), file.path)
 
 
 def read_contents(source: Source, start: int, size: int) -> Contents:
     """Describes the HDF5 file that fills this window of a source. Tensors are named for their paths."""
-    container, path = _find_container(source, start, size), source.path
+    path = source.path
+    container = _find_container(source, start, size)
     listing = container.ask("list_file", returns=Listing)
-    contents, damaged = Contents(groups=listing.groups), listing.damaged
+    contents = Contents(groups=listing.groups)
+    damaged = listing.damaged
     for dataset in listing.datasets:
         name = as_text(dataset.key)
         try:
@@ -74,7 +76,8 @@ def read_contents(source: Source, start: int, size: int) -> Contents:
         detail = f"{first or 'its root group'}{_and_more(len(damaged))} cannot be read ({cause})"
         defect = defect_from_error(path, DamagedFileError(detail))
         contents.defects.append(structs.replace(defect, tensors=tuple(filter(None, damaged))))
-    if outside := listing.external_links + [name for name, t in contents.tensors.items() if t.unreadable == _ELSEWHERE]:
+    external_data = [name for name, tensor in contents.tensors.items() if tensor.unreadable == _ELSEWHERE]
+    if outside := listing.external_links + external_data:
         names = f"{outside[0]}{_and_more(len(outside))}"
         detail = f"{os.path.basename(path)} points to other files for {names}, and those were not opened"
         contents.defects.append(Defect(DefectKind.EXTERNAL_LINK, (path,), detail, tuple(outside)))
@@ -90,10 +93,10 @@ def _find_container(source: Source, start: int, size: int) -> Container:
     skipped = 0
     while skipped + len(_SIGNATURE) <= size:
         if read_bytes(source, start + skipped, len(_SIGNATURE)) == _SIGNATURE:
-            if size - skipped < _SMALLEST_FILE:
+            if size - skipped < _MIN_FILE_BYTES:
                 raise DamagedFileError(f"it ends after {size:,} bytes, within its header", DefectKind.TRUNCATED)
             return Container(source, start + skipped, size - skipped)
-        skipped = 2 * skipped or _SMALLEST_USER_BLOCK
+        skipped = 2 * skipped or _MIN_USER_BLOCK_BYTES
     raise DamagedFileError("it has no HDF5 signature")
 
 
@@ -120,7 +123,7 @@ def _describe(name: str, dataset: Dataset, container: Container) -> Tensor:
             raise DamagedFileError("its data lies outside the file")
         offset = container.start + dataset.address
     elif dataset.layout == "compact":
-        if nbytes > _MOST_COMPACT_BYTES:
+        if nbytes > _MAX_COMPACT_BYTES:
             raise DamagedFileError("its storage is too small for its shape")
         source = _Compact(container, dataset.key, shape)
     else:

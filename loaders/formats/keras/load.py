@@ -10,7 +10,7 @@ import msgspec
 from msgspec import Struct
 
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
-from tfdebug.loaders.formats.hdf5.keras_names import Contents, arrange, optimizer_config
+from tfdebug.loaders.formats.hdf5.keras_names import Contents, build_checkpoint, optimizer_config
 from tfdebug.loaders.formats.hdf5.load import read_contents
 from tfdebug.loaders.formats.json_files import read_json_object
 from tfdebug.loaders.formats.probe import Probe, defect_from_error, reject_placeholder_file
@@ -47,14 +47,15 @@ def load_archive(file: File) -> Checkpoint:
     model = None
     if config := members.get(weights.name.removesuffix(_WEIGHTS) + "config.json"):
         try:
-            _name_layers(contents, msgspec.convert(model := json.loads(zip_archive.read_member(config)), _Layer), "")
+            model = json.loads(zip_archive.read_member(config))
+            _name_layers(contents, msgspec.convert(model, _Layer), prefix="")
         except msgspec.ValidationError:
             pass  # a model of the user's own class has whatever config it likes
         except (ValueError, RecursionError) as error:
             contents.defects.append(
                 defect_from_error(file.path, DamagedFileError(f"its config.json is not valid JSON ({error})"))
             )
-    checkpoint = arrange(contents, file.path)
+    checkpoint = build_checkpoint(contents, file.path)
     checkpoint.optimizer_config = optimizer_config(model) or checkpoint.optimizer_config
     checkpoint.checksums = [member.checksum for member in members.values()]
     return checkpoint
@@ -75,7 +76,8 @@ def _name_layers(contents: Contents, model: _Layer, prefix: str) -> None:
 def load_sharded(index: File) -> Checkpoint:
     folder, index_name = os.path.split(index.path)
     shards_of = _read_weight_map(index.path)
-    whole, files = Contents(), []
+    whole = Contents()
+    files = []
     for shard in sorted({shard for shards in shards_of.values() for shard in shards}):
         path = os.path.join(folder, shard)
         if not shard.isprintable() or shard in ("", ".", "..") or re.search(r"[/\\]", shard):
@@ -87,7 +89,8 @@ def load_sharded(index: File) -> Checkpoint:
             )
         else:
             try:
-                files.append(StoredFile(file := fs.file(path), "hdf5"))
+                file = fs.file(path)
+                files.append(StoredFile(file, "hdf5"))
                 _add_shard(whole, file)
             except DamagedFileError as error:
                 whole.defects.append(defect_from_error(path, error))
@@ -96,9 +99,10 @@ def load_sharded(index: File) -> Checkpoint:
     if not whole.defects:
         held = {(key.rpartition("/")[0], os.path.basename(tensor.path)) for key, tensor in whole.tensors.items()}
         if lacking := sorted({(group, shard) for group, shards in shards_of.items() for shard in shards} - held):
-            detail = "{} places {} in {}, which does not hold it".format(index_name, *lacking[0])
+            group, shard = lacking[0]
+            detail = f"{index_name} places {group} in {shard}, which does not hold it"
             whole.defects.append(Defect(DefectKind.STALE_INDEX, (index.path,), detail))
-    checkpoint = arrange(whole, index.path)
+    checkpoint = build_checkpoint(whole, index.path)
     checkpoint.files = files
     return checkpoint
 

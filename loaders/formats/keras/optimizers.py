@@ -27,10 +27,11 @@ def keras_state(checkpoint: Checkpoint, reader: Reader) -> dict[str, Any] | None
     rates = [float(reader.values(t, 0, 1)[0]) for t in scalars if t.dtype.kind == "float"]
     if not counters:
         return None
-    config, slots = checkpoint.optimizer_config, [t for t in saved if t.shape]
+    config = checkpoint.optimizer_config
+    slots = [t for t in saved if t.shape]
     # A wrapper or a second optimizer brings another counter, and averaging or accumulation more slots.
     is_plain = len(counters) == 1 and not config.get("use_ema") and not config.get("gradient_accumulation_steps")
-    known = _known(config, slots, counters[0]) if is_plain else None
+    known = _name_slots(config, slots, counters[0]) if is_plain else None
     parameters, settings = known or ([{"slot": slot} for slot in slots], {})
     rate = rates[0] if known and rates else config.get("learning_rate")
     return {
@@ -39,21 +40,25 @@ def keras_state(checkpoint: Checkpoint, reader: Reader) -> dict[str, Any] | None
     }
 
 
-def _known(config: Mapping[str, Any], slots: list[Tensor], step: int) -> tuple[list[Slots], dict[str, Any]] | None:
+def _name_slots(config: Mapping[str, Any], slots: list[Tensor], step: int) -> tuple[list[Slots], dict[str, Any]] | None:
     """Returns each parameter's slots and the settings, if the class is known and the shapes bear that out."""
-    beta1, beta2, eps = (value if isinstance(value := config.get(k), int | float) else v for k, v in _DEFAULTS.items())
+    stated = {key: value for key in _DEFAULTS if isinstance(value := config.get(key), int | float)}
+    beta1, beta2, eps = (_DEFAULTS | stated).values()
     is_stated = "learning_rate" in config
     columns: dict[str, Sequence[Tensor]]
     settings: dict[str, Any]
     match str(config.get("class_name")).lower().replace("_", ""):
         case "adam" | "adamw" if 0 <= beta2 < 1 and step > 0:
-            kinds = ["exp_avg", "exp_avg_sq"] + ["max_exp_avg_sq"] * bool(config.get("amsgrad"))
-            columns, count = _kind_by_kind(slots, kinds), len(slots) // len(kinds)
+            kinds = ["exp_avg", "exp_avg_sq"]
+            if config.get("amsgrad"):
+                kinds.append("max_exp_avg_sq")
+            columns = _kind_by_kind(slots, kinds)
+            count = len(slots) // len(kinds)
             if not (slots and slots[0].name.endswith("/m")):  # since Keras 2.11, the two moments alternate
                 columns |= {"exp_avg": slots[: 2 * count : 2], "exp_avg_sq": slots[1 : 2 * count : 2]}
             # Keras adds epsilon before the bias correction.
             settings = {"betas": [beta1, beta2], "eps": eps / math.sqrt(1 - beta2**step), "is_assumed": not is_stated}
-            if not is_stated and _thirds_agree(slots):
+            if not is_stated and _may_have_third_slot(slots):
                 return None
         case "sgd" if is_stated and not config.get("momentum"):  # Keras 2 saves slots that it never uses
             return [], {}
@@ -82,7 +87,7 @@ def _kind_by_kind(slots: list[Tensor], kinds: list[str]) -> dict[str, Sequence[T
     return {kind: slots[place * count : (place + 1) * count] for place, kind in enumerate(kinds)}
 
 
-def _thirds_agree(slots: list[Tensor]) -> bool:
+def _may_have_third_slot(slots: list[Tensor]) -> bool:
     """Whether Adam may have a third slot for each parameter, before or after its moments."""
     third, shapes = len(slots) // 3, _shapes(slots)
     return len(slots) % 3 == 0 and (shapes[:third] == shapes[third::2] or shapes[:-third:2] == shapes[-third:])

@@ -10,7 +10,7 @@ from tfdebug.loaders.formats.onnx.protobuf import Span, Wire
 from tfdebug.loaders.io.sources import File
 
 MAX_OPERANDS = 2_000_000
-"""The limit on nodes with their inputs and outputs, which are held in memory. The largest graphs have a quarter."""
+"""The limit on nodes with their inputs and outputs, which are held in memory. Real graphs reach a quarter of it."""
 
 MAX_SUBGRAPH_DEPTH = 32
 """The limit on nested subgraphs. protobuf's own parser stops at about this depth."""
@@ -58,7 +58,8 @@ class Graph(Struct):
 
 def read_graph(file: File) -> Graph:
     with Wire(file) as wire:
-        walker, has_graph = _Walker(wire), False
+        walker = _Walker(wire)
+        has_graph = False
         for item in wire.fields(Span(0, file.size)):
             match item:
                 case 7, Span() as graph:
@@ -73,7 +74,9 @@ def read_graph(file: File) -> Graph:
 
 class _Walker:
     def __init__(self, wire: Wire) -> None:
-        self.found, self._wire, self._operands = Graph(), wire, 0
+        self.found = Graph()
+        self._wire = wire
+        self._operands = 0
 
     def graph(self, message: Span, depth: int) -> None:
         if depth > MAX_SUBGRAPH_DEPTH:
@@ -93,7 +96,9 @@ class _Walker:
                 self._node(node, depth=0)
 
     def _node(self, message: Span, depth: int) -> None:
-        node, held, first_inner = Node(span=message), list[tuple[str, Constant]](), len(self.found.nodes)
+        node = Node(span=message)
+        held: list[tuple[str, Constant]] = []
+        first_inner = len(self.found.nodes)
         self._count_operand()
         for item in self._wire.fields(message):
             match item:
@@ -113,7 +118,9 @@ class _Walker:
             constant.name = output if node.op_type == "Constant" else f"{output}.{attribute_name}"
 
     def _attribute(self, message: Span, depth: int) -> list[tuple[str, Constant]]:
-        name, constants, floats = "", [], bytearray()
+        name = ""
+        constants = []
+        floats = bytearray()
         for item in self._wire.fields(message):
             match item:
                 case 1, Span() as text:
@@ -156,7 +163,8 @@ class _Walker:
         return constant
 
     def _sparse_tensor(self, message: Span) -> Constant:
-        values, dims = Constant(), list[int]()
+        values = Constant()
+        dims: list[int] = []
         for item in self._wire.fields(message):
             match item:
                 case 1, Span() as tensor:

@@ -68,7 +68,8 @@ class Inference:
         onnx, types = self._onnx, self._types
         given = {name: onnx.helper.make_tensor_type_proto(types[name].data_type, types[name].shape) for name in inputs}
         data = {name: onnx.numpy_helper.from_array(self._known[name]) for name in inputs if name in self._known}
-        schema, opsets = onnx.defs.get_schema(proto.op_type, self._opset), [onnx.helper.make_opsetid("", self._opset)]
+        schema = onnx.defs.get_schema(proto.op_type, self._opset)
+        opsets = [onnx.helper.make_opsetid("", self._opset)]
         for name, found in onnx.shape_inference.infer_node_outputs(schema, proto, given, data, None, opsets).items():
             tensor = found.tensor_type
             if tensor.HasField("shape") and all(dim.HasField("dim_value") for dim in tensor.shape.dim):

@@ -10,7 +10,7 @@ from msgspec import structs
 
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, bytes_are_missing
 from tfdebug.loaders.formats.onnx.graph import Constant, read_graph
-from tfdebug.loaders.formats.onnx.tensors import Locator, Loss, LostError, declare
+from tfdebug.loaders.formats.onnx.tensors import Locator, MissingData, MissingDataError, declare
 from tfdebug.loaders.formats.onnx.weights import Standing, Uses
 from tfdebug.loaders.formats.probe import HEAD_BYTES, defect_from_error, reject_placeholder_file
 from tfdebug.loaders.io import fs
@@ -25,10 +25,13 @@ _REASONS = {
 
 
 def load(file: File) -> Checkpoint:
-    graph, locator, checkpoint = read_graph(file), Locator(file), Checkpoint()
+    graph = read_graph(file)
+    locator = Locator(file)
+    checkpoint = Checkpoint()
     uses = Uses(graph)
-    better_names, copies = uses.better_names(), Counter[str]()
-    lost: dict[Loss, dict[str, int]] = defaultdict(dict)
+    better_names = uses.better_names()
+    copies = Counter[str]()
+    lost: dict[MissingData, dict[str, int]] = defaultdict(dict)
     for constant in graph.constants:
         name = better_names.get(constant.name, constant.name) or "tensor"
         while copies[name]:  # the branches of an If may each have their own tensor of one name
@@ -38,14 +41,14 @@ def load(file: File) -> Checkpoint:
         tensor = structs.replace(_declared(constant, file), name=name)
         try:
             tensor = tensor if tensor.unreadable else locator.locate(tensor, constant)
-        except LostError as error:
-            lost[error.loss][name] = error.missing_bytes
-            tensor = structs.replace(tensor, unreadable=_REASONS.get(error.loss.flaw, DAMAGED))
+        except MissingDataError as error:
+            lost[error.cause][name] = error.missing_bytes
+            tensor = structs.replace(tensor, unreadable=_REASONS.get(error.cause.flaw, DAMAGED))
         standing = uses.standing(tensor, constant)
         (checkpoint.tensors if standing is Standing.WEIGHT else checkpoint.other_tensors).append(tensor)
         if standing is Standing.FIXED_OPERAND:
             checkpoint.other_weights.append(tensor)
-    checkpoint.defects += _merge_malformed([_defect(loss, tensors) for loss, tensors in lost.items()])
+    checkpoint.defects += _merge_malformed([_defect(cause, tensors) for cause, tensors in lost.items()])
     checkpoint.files += [StoredFile(data, "onnx data") for data in locator.data_files]
     return checkpoint
 
@@ -57,19 +60,20 @@ def _declared(constant: Constant, file: File) -> Tensor:
         raise DamagedFileError(f"{constant.name} has {error}") from error
 
 
-def _defect(loss: Loss, missing_bytes: dict[str, int]) -> Defect:
+def _defect(cause: MissingData, missing_bytes: dict[str, int]) -> Defect:
     """Returns the defect for the tensors that one cause affects, given how many bytes each of them lacks."""
     names = tuple(missing_bytes)
-    if loss.flaw is not DefectKind.TRUNCATED:
-        return Defect(loss.flaw, (loss.path,), loss.detail, names)
-    cut_off = f"{len(names):,} tensor{'s' * (len(names) > 1)}"
-    error = DamagedFileError(f"{bytes_are_missing(max(missing_bytes.values()))}, which cuts off {cut_off}", loss.flaw)
-    data = fs.file(loss.path)
+    if cause.flaw is not DefectKind.TRUNCATED:
+        return Defect(cause.flaw, (cause.path,), cause.detail, names)
+    cut_off = f"{len(names):,} tensors" if len(names) > 1 else "1 tensor"
+    error = DamagedFileError(f"{bytes_are_missing(max(missing_bytes.values()))}, which cuts off {cut_off}", cause.flaw)
+    data = fs.file(cause.path)
     try:
         reject_placeholder_file(read_bytes(data, 0, min(data.size, HEAD_BYTES)), expects_text=True)
-    except DamagedFileError as stand_in:
-        error = error if stand_in.flaw is DefectKind.MALFORMED else stand_in  # weights may well start with zeros
-    return structs.replace(defect_from_error(loss.path, error), tensors=names)
+    except DamagedFileError as placeholder:
+        if placeholder.flaw is not DefectKind.MALFORMED:  # weights may well start with zeros
+            error = placeholder
+    return structs.replace(defect_from_error(cause.path, error), tensors=names)
 
 
 def _merge_malformed(defects: Sequence[Defect]) -> list[Defect]:

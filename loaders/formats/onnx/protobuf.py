@@ -19,7 +19,7 @@ MAX_FIELDS = 20_000_000
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
-_LONGEST_VARINT = 10
+_MAX_VARINT_BYTES = 10
 _PAGE_BYTES = 2**16
 
 
@@ -82,7 +82,7 @@ class Wire(Cursor):
 
     def _varint(self) -> int:
         value = 0
-        for place in range(_LONGEST_VARINT):
+        for place in range(_MAX_VARINT_BYTES):
             byte = self.take(1)[0]
             value |= (byte & 0x7F) << 7 * place
             if byte < 0x80:
@@ -107,8 +107,9 @@ class Varints(Struct, frozen=True):
             if ended_before[-1] != self.count:
                 raise self._damage(f"there are {ended_before[-1]:,} values, and the shape calls for {self.count:,}")
             # From the page where the number before `first` ends, so that `first` itself is whole.
-            low, high = max(int(np.searchsorted(ended_before, first)) - 1, 0), int(np.searchsorted(ended_before, stop))
-            if (high - low - 2) * _PAGE_BYTES > (stop - first) * _LONGEST_VARINT:
+            low = max(int(np.searchsorted(ended_before, first)) - 1, 0)
+            high = int(np.searchsorted(ended_before, stop))
+            if (high - low - 2) * _PAGE_BYTES > (stop - first) * _MAX_VARINT_BYTES:
                 raise self._damage("a number has no end")
             data = reader.read(self.packed, low * _PAGE_BYTES, min(high * _PAGE_BYTES, size))
             bounds = np.concatenate([[0], np.flatnonzero(data < 0x80) + 1])
@@ -118,7 +119,7 @@ class Varints(Struct, frozen=True):
 
     def _values(self, data: Bytes, bounds: NDArray[Any]) -> NDArray[np.uint64]:
         starts, lengths = bounds[:-1], np.diff(bounds)
-        if (longest := int(lengths.max())) > _LONGEST_VARINT:
+        if (longest := int(lengths.max())) > _MAX_VARINT_BYTES:
             raise self._damage("a number has no end")
         values = np.zeros(len(starts), np.uint64)
         for place in range(longest):

@@ -36,15 +36,18 @@ class _Outline(Struct):
 
 def load_onnx(file: File, sizes: Mapping[str, int]) -> ComputationGraph:
     """Loads the graph of an ONNX file. `sizes` gives values to its symbolic dimensions."""
-    graph, result = read_graph(file), ComputationGraph(file=StoredFile(file, "onnx"))
+    graph = read_graph(file)
+    result = ComputationGraph(file=StoredFile(file, "onnx"))
     with Wire(file) as wire:
-        outline, functions = _outline(wire), set(_texts(wire, Span(0, file.size), 25, 1))
+        outline = _outline(wire)
+        functions = set(_texts(wire, Span(0, file.size), 25, 1))
         nodes = [node for node in graph.nodes if node.span in outline.nodes]
         result.operators = [_operator(wire, node, node.op_type in functions) for node in nodes]
         result.weights = [name for span in outline.initializers for name in _texts(wire, span, 8)]
         types = {each.name: Typed(each.data_type, tuple(each.dims)) for each in graph.constants}
         inputs = [each for each in outline.declared[_INPUT] if each.name not in types]
-        result.inputs, result.outputs = ([each.name for each in own] for own in (inputs, outline.declared[_OUTPUT]))
+        result.inputs = [each.name for each in inputs]
+        result.outputs = [each.name for each in outline.declared[_OUTPUT]]
         symbols = list(dict.fromkeys(dim for each in inputs for dim in each.dims or () if isinstance(dim, str)))
         if unknown := [name for name in sizes if name not in symbols]:
             raise TfdebugError(f"{file.path}: --dim {unknown[0]} is none of its dimensions: {', '.join(symbols)}")
@@ -83,7 +86,8 @@ def _operator(wire: Wire, node: Node, is_call: bool) -> Operator:
 
 
 def _outline(wire: Wire) -> _Outline:
-    outline, model = _Outline(), Span(0, wire.file.size)
+    outline = _Outline()
+    model = Span(0, wire.file.size)
     for opset in _spans(wire, model, 8):
         if "".join(_texts(wire, opset, 1)) in ("", "ai.onnx"):
             outline.opset = _integer(wire, opset, 2) or 0
@@ -108,7 +112,8 @@ def _declared(wire: Wire, info: Span) -> _Declared:
         for shape in _spans(wire, tensor, 2):
             declared.dims = []
             for axis, dim in enumerate(_spans(wire, shape, 1)):
-                size, symbol = _integer(wire, dim, 1), "".join(_texts(wire, dim, 2)) or f"{declared.name}:{axis}"
+                size = _integer(wire, dim, 1)
+                symbol = "".join(_texts(wire, dim, 2)) or f"{declared.name}:{axis}"
                 declared.dims.append(symbol if size is None or size >= 2**63 else size)
     return declared
 

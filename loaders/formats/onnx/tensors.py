@@ -41,7 +41,7 @@ _TYPED_FIELDS = {
 """The field for each type's values. Every other type lies in `int32_data`, the floats as their bit patterns."""
 
 
-class Loss(Struct, frozen=True):
+class MissingData(Struct, frozen=True):
     """Why a tensor's values cannot be read. Tensors with the same cause share a defect."""
 
     flaw: DefectKind
@@ -49,11 +49,11 @@ class Loss(Struct, frozen=True):
     detail: str = ""
 
 
-class LostError(Exception):
+class MissingDataError(Exception):
     """A tensor's values cannot be read."""
 
-    def __init__(self, loss: Loss, missing_bytes: int = 0) -> None:
-        self.loss, self.missing_bytes = loss, missing_bytes
+    def __init__(self, cause: MissingData, missing_bytes: int = 0) -> None:
+        self.cause, self.missing_bytes = cause, missing_bytes
 
 
 class _LowBits(Struct, frozen=True):
@@ -84,14 +84,14 @@ class Locator:
 
     def __init__(self, model: File) -> None:
         self._model = model
-        self._by_location: dict[str, File | Loss] = {}
+        self._by_location: dict[str, File | MissingData] = {}
 
     @property
     def data_files(self) -> list[File]:
-        return list(dict.fromkeys(file for file in self._by_location.values() if not isinstance(file, Loss)))
+        return list(dict.fromkeys(file for file in self._by_location.values() if not isinstance(file, MissingData)))
 
     def locate(self, tensor: Tensor, constant: Constant) -> Tensor:
-        """Gives a declared tensor its box, or raises `LostError`."""
+        """Gives a declared tensor its box, or raises `MissingDataError`."""
         bits = _SMALL_INTEGERS[tensor.encoding][1] if tensor.encoding else tensor.dtype.bits
         size = -(-tensor.count * bits // 8)
         field = _TYPED_FIELDS.get(tensor.dtype.name, graph.INT32_DATA)
@@ -119,33 +119,37 @@ class Locator:
         return _narrowed(tensor, source, bits) if bits == 6 else _box(tensor, source, 0, bits)
 
     def _external(self, tensor: Tensor, entries: dict[str, str], size: int) -> tuple[File, Span]:
-        location, offset, length = entries.get("location"), entries.get("offset") or "0", entries.get("length") or "0"
+        location = entries.get("location")
+        offset = entries.get("offset") or "0"
+        length = entries.get("length") or "0"
         if not location or not all(re.fullmatch(r"[0-9]{1,19}", number) for number in (offset, length)):
             raise self._malformed(f"{tensor.name} has no valid location, offset and length for its external data")
         if location not in self._by_location:
             self._by_location[location] = self._find(location)
-        if isinstance(file := self._by_location[location], Loss):
-            raise LostError(file)
+        if isinstance(file := self._by_location[location], MissingData):
+            raise MissingDataError(file)
         if (missing := int(offset) + size - file.size) > 0:
-            raise LostError(Loss(DefectKind.TRUNCATED, file.path), missing)
+            raise MissingDataError(MissingData(DefectKind.TRUNCATED, file.path), missing)
         return file, Span(int(offset), int(length) or size)
 
-    def _find(self, location: str) -> File | Loss:
+    def _find(self, location: str) -> File | MissingData:
         folder, name = os.path.split(self._model.path)
         path = os.path.join(folder, location)
         if leaves_folder(location) or not _stays_with_model(path, self._model.path):
             detail = f"{name} keeps data outside its folder, in {location!r}, which was not read"
-            return Loss(DefectKind.EXTERNAL_LINK, self._model.path, detail)
+            return MissingData(DefectKind.EXTERNAL_LINK, self._model.path, detail)
         if not fs.exists(path):
-            return Loss(DefectKind.MISSING_SHARD, path, f"{location}, which holds data of {name}, is missing")
+            return MissingData(DefectKind.MISSING_SHARD, path, f"{location}, which holds data of {name}, is missing")
         try:
             return fs.file(path)
         except TfdebugError as error:
-            return Loss(DefectKind.UNREADABLE, path, str(error))
+            return MissingData(DefectKind.UNREADABLE, path, str(error))
 
-    def _malformed(self, detail: str) -> LostError:
+    def _malformed(self, detail: str) -> MissingDataError:
         path = self._model.path
-        return LostError(Loss(DefectKind.MALFORMED, path, f"{os.path.basename(path)} is damaged: {detail}"))
+        return MissingDataError(
+            MissingData(DefectKind.MALFORMED, path, f"{os.path.basename(path)} is damaged: {detail}")
+        )
 
 
 def _box(tensor: Tensor, source: Source, offset: int, bits: int) -> Box:

@@ -93,7 +93,7 @@ def _missing_items(folder: str, present: dict[str, str]) -> list[Defect]:
 def _read_item(folder: str, defects: list[Defect]) -> Tree:
     metadata = _read_metadata(folder, defects)
     is_ocdbt = metadata.use_ocdbt or fs.exists(os.path.join(folder, _MANIFEST))
-    store = Store(folder, is_ocdbt, metadata.store_array_data_equal_to_fill_value)
+    store = Store(folder, is_ocdbt, has_every_chunk=metadata.store_array_data_equal_to_fill_value)
     try:
         drivers = store.list_arrays()
     except DamagedFileError as error:
@@ -101,11 +101,11 @@ def _read_item(folder: str, defects: list[Defect]) -> Tree:
         return {}
     if len(drivers) > limits.MAX_TENSORS:
         raise TfdebugError(f"{folder}: {len(drivers):,} arrays, past the limit of {limits.MAX_TENSORS:,}")
-    listed = {
-        ".".join(keys := [str(each.key) for each in leaf.key_metadata]): keys
-        for leaf in metadata.tree_metadata.values()
-        if leaf.value_metadata.value_type in _ARRAY_TYPES and not leaf.value_metadata.skip_deserialize
-    }
+    listed = {}
+    for leaf in metadata.tree_metadata.values():
+        if leaf.value_metadata.value_type in _ARRAY_TYPES and not leaf.value_metadata.skip_deserialize:
+            keys = [str(each.key) for each in leaf.key_metadata]
+            listed[".".join(keys)] = keys
     if absent := tuple(name for name in listed if name not in drivers):
         detail = (
             f"{_name(folder)} lacks {len(absent):,} of the {len(listed):,} arrays that it lists, such as {absent[0]}"
@@ -139,7 +139,8 @@ def _insert(tree: dict[str, Any], keys: list[str], tensor: Tensor) -> None:
     if len(keys) > limits.MAX_DEPTH:
         raise TfdebugError(f"{tensor.path}: past the limit of {limits.MAX_DEPTH} levels of nesting")
     for key in keys[:-1]:
-        if not isinstance(tree := tree.setdefault(key, {}), dict):
+        tree = tree.setdefault(key, {})
+        if not isinstance(tree, dict):
             break
     if not isinstance(tree, dict) or tree.setdefault(keys[-1], tensor) is not tensor:
         raise DamagedFileError(f"{tensor.name} has the same place in the tree as another array")

@@ -95,7 +95,8 @@ class _Slabs:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _fetch(self, index: int) -> None:
-        array, self._values = self._array, np.empty(0)
+        array = self._array
+        self._values = np.empty(0)  # frees the last slab before the next is read
         self._start, region = _slab_around(index, array.shape, array.slab_count)
         try:
             values = array.store.open_array(array.name, array.driver)[region].read(order="C").result()
@@ -118,12 +119,13 @@ def describe(store: Store, name: str, driver: str) -> Tensor:
         )
     if prod(chunk) * dtype.itemsize > MAX_CHUNK_BYTES or prod(shape) > MAX_CHUNKS * prod(chunk):
         return Tensor(name, dtype, shape, (), store.folder, "its chunks are past the limit on their size or number")
-    decoder = _Array(store, name, driver, shape, prod(chunk) * max(_SLAB_BYTES // dtype.itemsize // prod(chunk), 1))
+    chunks_per_slab = max(_SLAB_BYTES // dtype.itemsize // prod(chunk), 1)
+    decoder = _Array(store, name, driver, shape, slab_count=prod(chunk) * chunks_per_slab)
     source = Decoded(decoder, dtype, store.folder, sequential=True)
     return Tensor(name, dtype, shape, (Box(source, 0, shape),), store.folder)
 
 
-def _slab_around(index: int, shape: Shape, most: int) -> tuple[int, tuple[int | slice, ...]]:
+def _slab_around(index: int, shape: Shape, max_count: int) -> tuple[int, tuple[int | slice, ...]]:
     """Finds a run of at most `max_count` elements around a flat index that is also a rectangle.
 
     Returns its first flat index, and its subscript.
@@ -132,10 +134,10 @@ def _slab_around(index: int, shape: Shape, most: int) -> tuple[int, tuple[int | 
         return 0, ()
     inner = prod(shape[1:])
     row, within = divmod(index, inner)
-    if rows := most // inner:
+    if rows := max_count // inner:
         first = row - row % rows
         return first * inner, (slice(first, min(first + rows, shape[0])),)
-    start, region = _slab_around(within, shape[1:], most)
+    start, region = _slab_around(within, shape[1:], max_count)
     return row * inner + start, (row, *region)
 
 

@@ -30,12 +30,16 @@ def numpy_value(record: Record, path: str) -> Tensor | float | None:
         return None
     if found[1] == "scalar":
         dtype = _dtype(record.args[0])
-        return None if dtype is None or dtype.kind == "c" else np.frombuffer(as_bytes(record.args[1]), dtype)[0].item()
+        if dtype is None or dtype.kind == "c":
+            return None
+        number: float = np.frombuffer(as_bytes(record.args[1]), dtype)[0].item()
+        return number
     if found[1] == "_frombuffer":
-        data, dtype, shape, is_fortran = record.args[0], _dtype(record.args[1]), record.args[2], record.args[3] == "F"
+        data, stored_type, shape, order = record.args[:4]
+        is_fortran = order == "F"
     else:
         shape, stored_type, is_fortran, data = record.state[-4:]
-        dtype = _dtype(stored_type)
+    dtype = _dtype(stored_type)
     if dtype is None:
         return None
     shape = checked_shape(shape, path)

@@ -68,11 +68,13 @@ class Machine:
         self.attributes: dict[str, None] = {}
         """The names that were passed to getattr."""
         self.persistent: list[Persistent] = []
-        self._opcodes, self._most_opcodes = 0, limits.MAX_OPCODES
+        self._opcodes = 0
+        self._most_opcodes = limits.MAX_OPCODES
 
     def load(self, file: IO[bytes]) -> Any:
         """Reads one pickle, and leaves the file just after it. Sets come back as lists."""
-        stack, marks = self._stack, self._marks = list[Any](), list[int]()
+        stack = self._stack = list[Any]()
+        marks = self._marks = list[int]()
         memo = self._memo = dict[int, Any]()
         actions = self._actions()
         try:

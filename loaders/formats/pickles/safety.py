@@ -63,7 +63,6 @@ def pickle_defects(machine: Machine) -> Iterator[Defect]:
         )
 
 
-def _some(names: list[str], most: int = 6) -> str:
-    return ", ".join(name[:120] for name in names[:most]) + (
-        f" and {len(names) - most:,} more" if len(names) > most else ""
-    )
+def _some(names: list[str], max_shown: int = 6) -> str:
+    shown = ", ".join(name[:120] for name in names[:max_shown])
+    return f"{shown} and {len(names) - max_shown:,} more" if len(names) > max_shown else shown

@@ -59,10 +59,12 @@ def _four_bit(parts: Parts, kind: str, record: Tensor) -> Weight:
         state = msgspec.json.decode(_without_non_finite(parts.read(record).tobytes()), type=_State, strict=False)
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
         raise UnknownLayoutError from error
-    codes, count = parts.payload, prod(state.shape)
+    codes = parts.payload
+    count = prod(state.shape)
     require(codes.nbytes == (count + 1) // 2 and codes.dtype.bits in (8, 16, 32))  # quant_storage picks the dtype
     tiling = Tiling((-(-count // state.blocksize), state.blocksize), 1, state.blocksize)
-    scales, book = _scales(parts, state, tiling.rows), parts.scale(f"{parts.leaf}.quant_map")
+    scales = _scales(parts, state, tiling.rows)
+    book = parts.scale(f"{parts.leaf}.quant_map")
     require(book.shape == (16,) and book.dtype.name == "float32")
     levels = tuple(parts.read(book).tolist())
     # On a GPU a block of zeros is divided by its scale of 0, and each NaN then gets the first code.

@@ -41,7 +41,9 @@ def _weight_settings(parts: Parts) -> list[dict[str, Any]]:
     A weight must fit one of them. Which one depends on the model's classes.
     """
     groups = parts.config.get("config_groups")
-    settings = [each.get("weights") for each in groups.values() if type(each) is dict] if type(groups) is dict else []
+    if type(groups) is not dict:
+        return []
+    settings = [each.get("weights") for each in groups.values() if type(each) is dict]
     return [each for each in settings if isinstance(each, dict)]
 
 
@@ -98,7 +100,8 @@ def _packed_floats(parts: Parts) -> Weight:
     require(not settings or any((each.get("type"), each.get("num_bits")) == ("float", 4) for each in settings))
     scales = parts.scale("weight_scale")
     require(len(codes.shape) == len(scales.shape) >= 2)
-    shape, is_mx = (*codes.shape[:-1], 2 * codes.shape[-1]), scales.dtype.name in ("uint8", "float8_e8m0fnu")
+    shape = (*codes.shape[:-1], 2 * codes.shape[-1])
+    is_mx = scales.dtype.name in ("uint8", "float8_e8m0fnu")
     tiling = Tiling(shape, 1, MX_TILE[1] if is_mx else _NVFP4_GROUP)
     require(scales.shape == (*shape[:-1], tiling.tiles_across) and scales.dtype.bits == 8)
     divisor = 1 if is_mx else parts.scale("weight_global_scale")

@@ -4,7 +4,7 @@ from typing import Any
 
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component
 
-_TELLTALE_ENDINGS = (
+_QUANTIZED_NAME_ENDINGS = (
     *("qweight", "weight_packed", "blocks", "SCB", ".absmax", "bitsandbytes__nf4", "bitsandbytes__fp4"),
     *("weight_scale", "_scale_inv", "scale_weight"),
 )
@@ -22,5 +22,5 @@ def quantization_config(component: Component) -> dict[str, Any]:
 def may_be_quantized(checkpoint: Checkpoint) -> bool:
     """Whether a config or the name of a tensor suggests a quantization scheme."""
     return any(map(quantization_config, checkpoint.components)) or any(
-        tensor.name.endswith(_TELLTALE_ENDINGS) for tensor in checkpoint.tensors
+        tensor.name.endswith(_QUANTIZED_NAME_ENDINGS) for tensor in checkpoint.tensors
     )

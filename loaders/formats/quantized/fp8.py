@@ -42,7 +42,8 @@ def _has_exponents(scales: Tensor) -> bool:
 def _tiles(parts: Parts, scales: Tensor) -> list[object]:
     """Returns the tile sizes that the config or the format's habits allow, or none if they are to be inferred."""
     block = parts.config.get("weight_block_size")
-    if tiles := [block] if block else compressed_tensors.declared_tiles(parts):
+    tiles = [block] if block else compressed_tensors.declared_tiles(parts)
+    if tiles:
         return [*tiles, MX_TILE] if _has_exponents(scales) else tiles
     in_usual_blocks = scales.shape[-2:] == tuple(-(-size // _USUAL_BLOCK[0]) for size in parts.payload.shape[-2:])
     return [_USUAL_BLOCK] if in_usual_blocks else []

@@ -9,7 +9,7 @@ from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.tensor import Tensor
 from tfdebug.loaders.tensors.views import transposed, window
 
-_SMALLEST_GROUP = 16
+_MIN_GROUP_SIZE = 16
 """The smallest group without `g_idx`. Smaller ones mean that the shapes of another layout fit by chance."""
 
 _SAMPLED_CODES = 2**16
@@ -45,7 +45,7 @@ def _tiling(parts: Parts, shape: tuple[int, int], groups: int, column_groups: Te
     if column_groups is None:
         size = parts.config.get("group_size")
         tiling = tiling_of(shape, (shape[0], groups), [[1, size]] if size else [])
-        require(groups == 1 or (tiling.width >= _SMALLEST_GROUP and not parts.config.get("desc_act")))
+        require(groups == 1 or (tiling.width >= _MIN_GROUP_SIZE and not parts.config.get("desc_act")))
         return tiling
     tiling = Tiling(shape, 1, -(-shape[1] // groups), column_groups)
     require(column_groups.dtype.name in ("int32", "int64") and column_groups.shape == shape[1:])

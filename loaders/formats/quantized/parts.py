@@ -15,7 +15,7 @@ from tfdebug.loaders.tensors.dtypes import DTYPES
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
-_MAX_NOTE_ELEMENTS = 4096
+_MAX_METADATA_ELEMENTS = 4096
 """The limit on a shape, a code book or a JSON record that is stored as a tensor. Real ones have at most 256."""
 
 
@@ -79,7 +79,7 @@ class Parts:
 
     def read(self, tensor: Tensor) -> NDArray[Any]:
         """Reads the stored elements of a small tensor that describes the layout."""
-        require(not tensor.unreadable and 0 < tensor.count <= _MAX_NOTE_ELEMENTS)
+        require(not tensor.unreadable and 0 < tensor.count <= _MAX_METADATA_ELEMENTS)
         try:
             return self.reader.read(tensor, 0, tensor.count).copy()
         except UnreadableDataError as error:

@@ -59,7 +59,7 @@ def read_payloads(checkpoint: Checkpoint, reader: Reader) -> Iterator[Reading]:
                 reading = _read(tensor, tensors, config, reader)
                 parts = reading.parts
                 # A part that no scheme asked for may change what the others mean.
-                require(parts.leaf not in _SOLE_PAYLOADS or not _has_strangers(reading, leaves[parts.module]))
+                require(parts.leaf not in _SOLE_PAYLOADS or not _has_unused_parts(reading, leaves[parts.module]))
                 yield reading
 
 
@@ -76,7 +76,7 @@ def _read(payload: Tensor, tensors: Mapping[str, Tensor], config: Mapping[str, A
     return Reading(Parts(payload, tensors, config, reader))
 
 
-def _has_strangers(reading: Reading, leaves: list[str]) -> bool:
+def _has_unused_parts(reading: Reading, leaves: list[str]) -> bool:
     """Whether the module has a tensor that is named like a quantizer's, and that no scheme asked for."""
     expected = () if reading.weight else _KNOWN_PARTS  # its scheme may have stopped before it asked for them
     return any(

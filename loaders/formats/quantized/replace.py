@@ -42,7 +42,7 @@ def replace_quantized(checkpoint: Checkpoint, *, check_scales: bool = True) -> N
     is_whole = checkpoint.part_of is None and not checkpoint.is_damaged and not checkpoint.is_partition
     with Reader() as reader:
         readings = list(read_payloads(checkpoint, reader))
-        _miss_zero_points(readings)
+        _mark_missing_zero_points(readings)
         decoded = [(reading.parts, reading.weight) for reading in readings if reading.weight]
         if not is_whole:
             decoded = _with_all_parts(decoded)
@@ -51,12 +51,13 @@ def replace_quantized(checkpoint: Checkpoint, *, check_scales: bool = True) -> N
         replacements = [(parts, _logical_tensor(parts, weight)) for parts, weight in decoded]
         activations = [tensor for tensor in checkpoint.tensors if _is_for_activations(tensor)]
         if is_whole:
-            for parts, missing, stand_in in _without_scales(readings, decoded):
-                name = stand_in.name if stand_in else parts.payload.name
+            for parts, missing, placeholder in _without_scales(readings, decoded):
+                name = placeholder.name if placeholder else parts.payload.name
                 checkpoint.defects.append(
                     _defect(parts.payload, name, f"{name} cannot be decoded: {missing} is missing")
                 )
-                replacements += [(parts, stand_in)] if stand_in else []
+                if placeholder:
+                    replacements.append((parts, placeholder))
             checkpoint.defects += _uncalibrated_experts(decoded, activations)
         if check_scales:
             with expecting_all_of([*(weight.decoder.scales.tensor for _, weight in decoded), *activations]):
@@ -68,7 +69,7 @@ def _is_declared(checkpoint: Checkpoint) -> bool:
     return any(map(quantization_config, checkpoint.components))
 
 
-def _miss_zero_points(readings: Sequence[Reading]) -> None:
+def _mark_missing_zero_points(readings: Sequence[Reading]) -> None:
     """Marks a weight's zero point as missing if most of its peers have one, and no config says it is symmetric."""
     peers: dict[object, list[Reading]] = defaultdict(list)
     for reading in readings:
@@ -76,8 +77,10 @@ def _miss_zero_points(readings: Sequence[Reading]) -> None:
             peers[_NUMBER.sub("*", reading.parts.module), reading.weight.encoding].append(reading)
     for family in peers.values():
         lacking = [reading for reading in family if _ZERO_POINT in reading.parts.absent]
-        for reading in lacking if 2 * len(lacking) < len(family) else ():
-            reading.weight, reading.missing = None, reading.parts.module + _ZERO_POINT
+        if 2 * len(lacking) < len(family):
+            for reading in lacking:
+                reading.weight = None
+                reading.missing = reading.parts.module + _ZERO_POINT
 
 
 def _with_all_parts(decoded: _Decoded) -> list[tuple[Parts, Weight]]:
@@ -114,16 +117,17 @@ def _without_scales(readings: Sequence[Reading], decoded: _Decoded) -> Iterator[
 
     peers = {kind_of(parts.payload): (parts, weight) for parts, weight in decoded}
     for reading in readings:
-        parts, missing, stand_in = reading.parts, reading.missing, None
+        parts, missing = reading.parts, reading.missing
+        placeholder = None
         if reading.weight is None and (peer := peers.get(kind_of(parts.payload))):
             lacking = [leaf for leaf in peer[0].found if parts.find(leaf) is None and leaf not in _OPTIONAL]
             missing = missing or next((parts.module + leaf for leaf in lacking), None)
-            stand_in = _stand_in(parts, *peer)
+            placeholder = _placeholder(parts, *peer)
         if missing:
-            yield parts, missing, stand_in
+            yield parts, missing, placeholder
 
 
-def _stand_in(parts: Parts, peer: Parts, weight: Weight) -> Tensor | None:
+def _placeholder(parts: Parts, peer: Parts, weight: Weight) -> Tensor | None:
     """Returns a tensor without values under the name of the weight, so that it is not reported as absent too."""
     name = (parts.module + (weight.name + ".").removeprefix(peer.module)).removesuffix(".")
     if name != parts.payload.name and name in parts.tensors:

@@ -48,16 +48,20 @@ def fault_of_weight(weight: Weight, reader: Reader) -> str | None:
 def fault_of_divisor(scales: Tensor, reader: Reader) -> str | None:
     """Says which value is NaN, Inf or zero among scales that something is divided by, if any is."""
     for start, values in reader.value_blocks(scales):
-        if len(bad := np.flatnonzero(~np.isfinite(values) | (values == 0))):
+        bad = np.flatnonzero(~np.isfinite(values) | (values == 0))
+        if len(bad):
             value = values[bad[0]]
             place = f" at {_position(start + int(bad[0]), scales.shape)}" if scales.count > 1 else ""
-            return f"{scales.name} is {'zero' if value == 0 else 'NaN' if np.isnan(value) else 'Inf'}{place}"
+            if value == 0:
+                return f"{scales.name} is zero{place}"
+            return f"{scales.name} is {'NaN' if np.isnan(value) else 'Inf'}{place}"
     return None
 
 
 def _suspect_rows(affine: Affine, reader: Reader) -> tuple[range, range]:
     """Returns the rows of the weight within which scales are not finite, and those within which they are zero."""
-    tiling, spans = affine.tiling, [range(0), range(0)]
+    tiling = affine.tiling
+    spans = [range(0), range(0)]
     for start, stop in _chunks(range(tiling.tile_rows), tiling.tiles_across):
         scales = affine.scales.rows(reader, start, stop)
         for kind, is_suspect in enumerate((~np.isfinite(scales), scales == 0)):
@@ -70,7 +74,8 @@ def _suspect_rows(affine: Affine, reader: Reader) -> tuple[range, range]:
 
 def _spoilt(affine: Affine, reader: Reader, rows: range, test: _Test, total: int) -> tuple[int, int] | None:
     """Returns how many values fail the test, and the flat index of the first. The last row may reach past `total`."""
-    count, first, width = 0, 0, affine.unit
+    count = first = 0
+    width = affine.unit
     for start, stop in _chunks(rows, width):
         failing = test(affine.tiling.spread(reader, affine.scales, start, stop), start, stop)
         failing = np.broadcast_to(failing, (stop - start, width)).reshape(-1)[: total - start * width]

@@ -54,15 +54,17 @@ class TorchReader:
             is_hollow = members[pickles[0]].crc32 and not any(member.crc32 for member in stored.values())
             reason = "it was saved without its data (skip_data)" if is_hollow else None
             storages = {
-                key: Storage(m.source, m.offset, m.size, is_big_endian, (m.size and reason) or None)
+                key: Storage(m.source, m.offset, m.size, is_big_endian, reason if m.size else None)
                 for key, m in stored.items()
             }
             pickled = zip_archive.read_member(members[f"{folder}{part}.pkl"], limits.MAX_PICKLE_BYTES)
             return self._resolve(self.machine.load(io.BytesIO(pickled)), storages.get)
 
         tree = read_part("data")
-        if f"{folder}constants.pkl" in members and (constants := read_part("constants")) and isinstance(tree, dict):
-            tree["constants"] = constants  # where a frozen TorchScript module keeps its weights
+        if f"{folder}constants.pkl" in members:  # where a frozen TorchScript module keeps its weights
+            constants = read_part("constants")
+            if constants and isinstance(tree, dict):
+                tree["constants"] = constants
         return tree
 
     def _read_stream(self, source: Source, start: int, size: int) -> Tree:
@@ -91,9 +93,8 @@ class TorchReader:
             for key in keys:
                 nbytes = max(sizes[key], 0) if isinstance(key, str) else sizes[""]
                 is_cut = offset + _COUNT_BYTES + nbytes > size
-                storages[key] = Storage(
-                    source, start + offset + _COUNT_BYTES, nbytes, False, DAMAGED if is_cut else None
-                )
+                reason = DAMAGED if is_cut else None
+                storages[key] = Storage(source, start + offset + _COUNT_BYTES, nbytes, unreadable=reason)
                 offset += _COUNT_BYTES + nbytes
         except (TypeError, ValueError, KeyError, IndexError) as error:
             raise DamagedFileError("its list of storages does not agree with its tensors") from error
@@ -138,8 +139,10 @@ def load(file: File, start: int = 0) -> Checkpoint:
     except DamagedFileError as error:  # a call early in a pickle runs before the damage is met
         return Checkpoint(defects=[*pickle_defects(reader.machine), defect_from_error(file.path, error)])
     checkpoint.defects += pickle_defects(reader.machine)
-    checkpoint.checksums, checkpoint.is_partition = reader.checksums, reader.has_local_shards
-    name, everything = os.path.basename(file.path), checkpoint.tensors + checkpoint.other_tensors
+    checkpoint.checksums = reader.checksums
+    checkpoint.is_partition = reader.has_local_shards
+    name = os.path.basename(file.path)
+    everything = checkpoint.tensors + checkpoint.other_tensors
     lost = tuple(tensor.name for tensor in everything if tensor.unreadable == DAMAGED)
     if reader.missing_bytes:
         detail = f"{name} is truncated: {bytes_are_missing(reader.missing_bytes)}, as after an interrupted save"
@@ -148,7 +151,3 @@ def load(file: File, start: int = 0) -> Checkpoint:
         detail = f"{name} is damaged: the storage of {lost[0]} is absent, or too small for it"
         checkpoint.defects.append(Defect(DefectKind.MALFORMED, (file.path,), detail, lost))
     return checkpoint
-
-
-def decline_tar(file: File) -> Checkpoint:
-    raise TfdebugError(f"{file.path}: a tar archive. Unpack it; if it is a save from before torch 0.4, save it again")

@@ -71,12 +71,16 @@ def strided(storage: Storage, offset: Any, size: Any, stride: Any, dtype: DType,
     if dtype.kind == "unknown" and not (dtype.name == _PACKED_FLOAT4 and strides[-1:] == (1,)):
         return without_values(dtype, shape, path, f"unknown dtype {dtype.name}")
     itemsize = max(dtype.itemsize, 1)
-    if 0 not in shape and (reason := storage.unreadable or ((last + 1) * itemsize > storage.nbytes and DAMAGED)):
-        return without_values(dtype, shape, path, reason)
-    source, start = storage.source, storage.offset + offset * itemsize * (0 not in shape)
+    source, start = storage.source, storage.offset
+    if 0 not in shape:
+        if storage.unreadable or (last + 1) * itemsize > storage.nbytes:
+            return without_values(dtype, shape, path, storage.unreadable or DAMAGED)
+        start += offset * itemsize
     if dtype.name == _PACKED_FLOAT4:
-        dtype, source, start = DTYPES["float4_e2m1fn"], Unpacked(source, start, 4), 0
-        shape, strides = (*shape[:-1], 2 * shape[-1]), (*(2 * stride for stride in strides[:-1]), 1)
+        dtype = DTYPES["float4_e2m1fn"]
+        source, start = Unpacked(source, start, 4), 0
+        shape = (*shape[:-1], 2 * shape[-1])
+        strides = (*(2 * stride for stride in strides[:-1]), 1)
     box = Box(source, start, shape, None, strides_unless_c_order(shape, strides), storage.byteswapped and itemsize > 1)
     return Tensor("", dtype, shape, (box,), path)
 
@@ -99,9 +103,8 @@ class _Affine(Struct, frozen=True):
 
         def decode(start: int, stop: int) -> Any:
             channels = np.arange(start, stop) // inner % len(scales) if len(scales) > 1 else 0
-            return (reader.values(self.codes, start, stop) - zero_points[channels]) * scales[channels].astype(
-                np.float32
-            )
+            unscaled = reader.values(self.codes, start, stop) - zero_points[channels]
+            return unscaled * scales[channels].astype(np.float32)
 
         return decode
 
@@ -135,7 +138,8 @@ class _Sparse(Struct, frozen=True):
     unit: int = 1
 
     def open(self, reader: Reader) -> Decode:
-        stored, places = self.values.shape[0], self._places(reader)
+        stored = self.values.shape[0]
+        places = self._places(reader)
         dense = self.values.count // max(stored, 1)  # a hybrid tensor stores a dense block for each index
         places = (places[:, None] + np.arange(dense)).reshape(-1)
         order = np.argsort(places, kind="stable")
@@ -150,18 +154,16 @@ class _Sparse(Struct, frozen=True):
     def _places(self, reader: Reader) -> Any:
         """Returns the flat index of each stored value."""
         stored = self.values.shape[0]
+        if not stored:
+            return np.zeros(0, np.int64)
         try:
-            axes = list(
-                reader.read(self.indices, 0, self.indices.count).astype(np.int64).reshape(-1, stored) if stored else []
-            )
-            if self.pointers is not None and stored:
+            axes = list(reader.read(self.indices, 0, self.indices.count).astype(np.int64).reshape(-1, stored))
+            if self.pointers is not None:
                 ends = reader.read(self.pointers, 0, self.pointers.count).astype(np.int64)
-                axes.insert(self.by_column, np.searchsorted(ends, np.arange(stored), "right") - 1)
-            return (
-                np.ravel_multi_index((*axes, *[0] * (len(self.shape) - len(axes))), self.shape)
-                if stored
-                else np.zeros(0, np.int64)
-            )
+                compressed_axis = 1 if self.by_column else 0
+                axes.insert(compressed_axis, np.searchsorted(ends, np.arange(stored), "right") - 1)
+            dense_axes = [0] * (len(self.shape) - len(axes))
+            return np.ravel_multi_index((*axes, *dense_axes), self.shape)
         except ValueError as error:
             raise UnreadableDataError(self.values.path, "a sparse tensor's indices lie outside it") from error
 
@@ -171,10 +173,11 @@ def sparse(layout: str, parts: list[Any], path: str) -> Tensor:
     *indices, values, size = parts[: 3 if layout.endswith("coo") else 4]
     shape = checked_shape(size, path)
     reason = next((part.unreadable for part in (*indices, values) if part.unreadable), None)
+    index_dimensions = 2 if len(indices) == 1 else 1  # COO, or else compressed; more would be a batch
     if (
         not layout.endswith(("coo", "csr", "csc"))
         or values.dtype.kind == "complex"
-        or len(indices[0].shape) != 3 - len(indices)
+        or len(indices[0].shape) != index_dimensions
     ):
         reason = f"this kind of {layout} is not decoded"
     elif max(part.count for part in (*indices, values)) > limits.MAX_SPARSE_VALUES:
@@ -183,5 +186,6 @@ def sparse(layout: str, parts: list[Any], path: str) -> Tensor:
         raise ValueError("sparse values that do not fit their tensor")
     if reason:
         return without_values(values.dtype, shape, path, reason)
-    decoder = _Sparse(shape, values, indices[-1], indices[0] if len(indices) == 2 else None, layout.endswith("csc"))
+    pointers = indices[0] if len(indices) == 2 else None
+    decoder = _Sparse(shape, values, indices[-1], pointers, by_column=layout.endswith("csc"))
     return decoded_tensor("", shape, decoder, path, None, DTYPES["float32"] if values.dtype.minifloat else values.dtype)

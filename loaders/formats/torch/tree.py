@@ -86,7 +86,7 @@ class Resolver:
             return array
         if (objects := objects_in(record)) is not None:
             return self.resolve(objects)
-        state = record.state[0] or record.state[1] if _is_slots_pair(record.state) else record.state
+        state = record.state[1] if _is_slots_pair(record.state) else record.state
         attributes = self.resolve(state)
         if isinstance(attributes, dict) and isinstance(attributes.get("_parameters"), dict):
             return _state_dict(attributes)
@@ -104,7 +104,8 @@ class Resolver:
         return {key: part for key, part in own.items() if part is not None and part != []} | parts
 
     def _rebuild(self, function: str, args: tuple[Any, ...]) -> Tree:
-        path, values = self._path, self.resolve(args)
+        path = self._path
+        values = self.resolve(args)
         if function.startswith(_PASS_THROUGH):
             return values[0]
         if function.startswith("_rebuild_from_type"):  # a subclass, or a tensor with attributes

@@ -26,8 +26,8 @@ MAX_DEPTH = 4
 MAX_FOLDERS = 5000
 """How many folders are searched, so that a home folder or a data set beside the run causes no long walk."""
 
-_UNNUMBERED_SAVE = re.compile(r"final|best|last|model|checkpoint|ckpt|weights|lora", re.IGNORECASE)
-_WHOLE_SAVE = re.compile(r"final|best|last|checkpoint|ckpt")
+_UNNUMBERED_CHECKPOINT = re.compile(r"final|best|last|model|checkpoint|ckpt|weights|lora", re.IGNORECASE)
+_WHOLE_CHECKPOINT = re.compile(r"final|best|last|checkpoint|ckpt")
 """Matches a file that is a checkpoint of its own, and no part of a model that lies beside it."""
 _KEPT_FOLDER = re.compile(r"(?<![a-z])(final|best|last|latest)(?![a-z])", re.IGNORECASE)
 _VERSION_FOLDER = re.compile(r"(?<=version_)[0-9]+")
@@ -84,22 +84,23 @@ def find_run(folder: str, variant: str | None = None) -> tuple[RunFolder, bool]:
     folder = fs.normal(folder)
     if fs.is_folder(folder) and not fs.shows_all(folder):
         raise TfdebugError(f"{folder}: the server does not list this folder, so a run's checkpoints cannot be found")
-    contents, run = _walk(folder), RunFolder(path=folder)
-    families = sorted(_families(contents.entries), key=_preference, reverse=True)
-    asked = [family for family in families if variant and variant.lower() in family[0].name.template]
-    series = (asked or families or [[]])[0]
-    others = [family for family in families if family is not series]
-    saves = _numbered(series, contents.files) + _unnumbered(folder, series, contents.entries)
-    run.saves, superseded = split_superseded(saves)
-    run.passed_over = [_numbered(family, [])[-1].path for family in others]
-    versions = [family for family in others if _is_another_version(family[0], series[0])]
-    run.other_versions = [save for family in versions for save in reversed(_numbered(family, []))]
+    contents = _walk(folder)
+    run = RunFolder(path=folder)
+    all_series = sorted(_find_series(contents.entries), key=_preference, reverse=True)
+    asked = [group for group in all_series if variant and variant.lower() in group[0].name.template]
+    series = (asked or all_series)[0] if all_series else []
+    others = [group for group in all_series if group is not series]
+    numbered = _numbered_checkpoints(series, contents.files)
+    run.saves, superseded = split_superseded(numbered + _unnumbered_checkpoints(folder, series, contents.entries))
+    run.passed_over = [_numbered_checkpoints(group, [])[-1].path for group in others]
+    versions = [group for group in others if _is_another_version(group[0], series[0])]
+    run.other_versions = [checkpoint for group in versions for checkpoint in reversed(_numbered_checkpoints(group, []))]
     if superseded:
         run.remarks.append("The job was started again in this folder. The saves that it went back over are left out.")
     if contents.unsearched:
         run.remarks.append(f"The search stopped at {contents.unsearched[0]}, for the number of folders.")
 
-    is_own = _ownership(_scope(folder, series, families, run.remarks), series, others, run.remarks)
+    is_own = _ownership(_scope(folder, series, all_series, run.remarks), series, others, run.remarks)
     run.loose_files = list(filter(is_own, contents.files))
     run.recording = next(filter(is_own, contents.recordings), None)
     dumps = [entry for entry in contents.dumps if is_own(entry.path)]
@@ -114,7 +115,7 @@ def _ownership(
 
     It is if it lies in scope, and no nearer to the checkpoints of an experiment of another kind.
     """
-    elsewhere = (family[0] for family in others if family[0].parent != series[0].parent)
+    elsewhere = (group[0] for group in others if group[0].parent != series[0].parent)
     rivals = [each.path for each in elsewhere if all(each.name.likelihood) and Path(each.path).is_relative_to(scope)]
     if rivals:
         remarks.append(f"Other folders hold checkpoints too, such as {rivals[0]}. They were not read.")
@@ -131,13 +132,15 @@ def _is_another_version(entry: _Entry, own: _Entry) -> bool:
 
 
 def _walk(root: str) -> _Contents:
-    contents, level, seen = _Contents(), [root], {fs.real(root)}
+    contents = _Contents()
+    level = [root]
+    seen = {fs.real(root)}
     above = {str(parent) for real in seen for parent in Path(real).parents}  # a link may lead back up
     for _ in range(MAX_DEPTH + 1):
         below = []
         for folder in level:
             try:
-                subfolders = _list(folder, contents, is_root=folder == root)
+                subfolders = _add_folder(folder, contents, is_root=folder == root)
             except TfdebugError:  # a checkpoint that was rotated away, or someone else's folder
                 if folder == root:
                     raise
@@ -155,7 +158,7 @@ def _walk(root: str) -> _Contents:
     return contents
 
 
-def _list(folder: str, contents: _Contents, *, is_root: bool) -> list[str]:
+def _add_folder(folder: str, contents: _Contents, *, is_root: bool) -> list[str]:
     """Adds what one folder holds, and returns the subfolders to go into."""
     names = [name for name in list_folder(folder) if not name.startswith(".") and name not in _NOT_OUTPUT]
     if is_recording(folder):
@@ -166,20 +169,21 @@ def _list(folder: str, contents: _Contents, *, is_root: bool) -> list[str]:
     for found in folders.find_weight_sets(folder):
         if found.suffix != ".npy" and not is_optimizer_name(found.stem):
             parsed = parse_name(".".join(filter(None, (found.stem, found.variant))))
-            entry = _Entry(found.index or found.files[0], parsed, tuple(found.files[not found.index :]))
-            (contents.dumps if holds_dumps or names_gradients(found.stem) else contents.entries).append(entry)
+            path, *companions = [found.index, *found.files] if found.index else found.files
+            is_dump = holds_dumps or names_gradients(found.stem)
+            (contents.dumps if is_dump else contents.entries).append(_Entry(path, parsed, tuple(companions)))
     subfolders = []
     for name in names:
         if not fs.is_folder(path := os.path.join(folder, name)):
             contents.files.append(path)
-        elif not holds_dumps and (saved := _saved_folder(path)):
-            contents.entries.append(saved)
+        elif not holds_dumps and (entry := _checkpoint_folder(path)):
+            contents.entries.append(entry)
         elif folder not in contents.recordings or not is_recording(path):
             subfolders.append(path)
     return subfolders
 
 
-def _saved_folder(path: str) -> _Entry | None:
+def _checkpoint_folder(path: str) -> _Entry | None:
     """Returns an entry if the folder is one checkpoint."""
     base = os.path.basename(path)
     name = parse_name(base.removesuffix(".ckpt"))
@@ -200,54 +204,55 @@ def _grouped(entries: list[_Entry]) -> list[list[_Entry]]:
     return list(groups.values())
 
 
-def _families(entries: list[_Entry]) -> list[list[_Entry]]:
+def _find_series(entries: list[_Entry]) -> list[list[_Entry]]:
     """Groups the numbered entries into series, and drops those without weights.
 
     `step_1` and `step_2` may hold only pictures, but a lone `checkpoint-500` without weights is a failed checkpoint.
     """
     return [
-        family
-        for family in _grouped([entry for entry in entries if entry.name.is_numbered])
-        if any(entry.has_weights for entry in family) or family[0].name.template == "checkpoint-#"
+        group
+        for group in _grouped([entry for entry in entries if entry.name.is_numbered])
+        if any(entry.has_weights for entry in group) or group[0].name.template == "checkpoint-#"
     ]
 
 
-def _preference(family: list[_Entry]) -> tuple[object, ...]:
+def _preference(group: list[_Entry]) -> tuple[object, ...]:
     """Returns a sort key that is highest for the likeliest series: of several runs, the one that saved last.
 
     A copy may have lost its dates, so only whole minutes count, and then names.
     """
     minute = 0
     with suppress(OSError):
-        minute = int(max(fs.status(entry.path).modified_ns for entry in family) // 60e9)
-    return family[0].name.likelihood, minute, natural_key(family[0].parent), len(family)
+        minute = int(max(fs.status(entry.path).modified_ns for entry in group) // 60e9)
+    return group[0].name.likelihood, minute, natural_key(group[0].parent), len(group)
 
 
-def _scope(root: str, series: list[_Entry], families: list[list[_Entry]], remarks: list[str]) -> str:
+def _scope(root: str, series: list[_Entry], all_series: list[list[_Entry]], remarks: list[str]) -> str:
     """Returns the folder that holds this run and no other, so that another run's log is not taken for its own."""
-    own = series[0] if series else None
-    rivals = [f[0].parent for f in families if own and f[0].name.template == own.name.template and f is not series]
-    if own is None or not rivals:
+    if not series:
         return root
-    steps = Path(own.parent).relative_to(root).parts
-    chain = [fs.normal(os.path.join(root, *steps[:count])) for count in range(len(steps) + 1)]
+    own = series[0]
+    firsts = [group[0] for group in all_series if group is not series]
+    rivals = [entry.parent for entry in firsts if entry.name.template == own.name.template]
+    if not rivals:
+        return root
+    parts = Path(own.parent).relative_to(root).parts
+    chain = [fs.normal(os.path.join(root, *parts[:count])) for count in range(len(parts) + 1)]
     scope = next((up for up in chain if not any(Path(r).is_relative_to(up) for r in rivals)), own.parent)
     remarks.append(f"The folder holds {len(rivals) + 1:,} runs. The newest was read: {os.path.relpath(scope, root)}.")
     return scope
 
 
-def _numbered(series: list[_Entry], files: list[str]) -> list[SavedCheckpoint]:
+def _numbered_checkpoints(series: list[_Entry], files: list[str]) -> list[SavedCheckpoint]:
     """Returns the checkpoints of a series in order, each with the optimizer file that has the same numbers."""
     if not series:
         return []
-    optimizers = {
-        parse_name(os.path.splitext(name)[0]).counts: path
-        for path in files
-        if is_optimizer_name(name := os.path.basename(path))
-        and name.endswith(SUFFIXES)
-        and os.path.dirname(path) == series[0].parent
-    }
-    saves = [
+    optimizers = {}
+    for path in files:
+        folder, name = os.path.split(path)
+        if is_optimizer_name(name) and name.endswith(SUFFIXES) and folder == series[0].parent:
+            optimizers[parse_name(os.path.splitext(name)[0]).counts] = path
+    checkpoints = [
         SavedCheckpoint(
             name=os.path.basename(entry.path),
             path=entry.path,
@@ -258,31 +263,41 @@ def _numbered(series: list[_Entry], files: list[str]) -> list[SavedCheckpoint]:
         )
         for entry, ordinal in zip(series, ordinals([entry.name for entry in series]), strict=True)
     ]
-    return sorted(saves, key=lambda save: (save.ordinal, len(save.name), save.name))
+    return sorted(checkpoints, key=lambda checkpoint: (checkpoint.ordinal, len(checkpoint.name), checkpoint.name))
 
 
-def _unnumbered(root: str, series: list[_Entry], entries: list[_Entry]) -> list[SavedCheckpoint]:
+def _unnumbered_checkpoints(root: str, series: list[_Entry], entries: list[_Entry]) -> list[SavedCheckpoint]:
     """Returns checkpoints such as `last.ckpt`, `best.pt` and a final model, but no link to a numbered one."""
-    named = [e for e in entries if not e.name.is_numbered and _UNNUMBERED_SAVE.search(e.name.template)]
-    has_saves = any(e.parent == root and _WHOLE_SAVE.search(e.name.template) for e in named)
-    if not series and not has_saves and holds_weights(root) and _is_one_save(root):
+    named = [e for e in entries if not e.name.is_numbered and _UNNUMBERED_CHECKPOINT.search(e.name.template)]
+    has_checkpoints = any(e.parent == root and _WHOLE_CHECKPOINT.search(e.name.template) for e in named)
+    if not series and not has_checkpoints and holds_weights(root) and _is_one_checkpoint(root):
         return [SavedCheckpoint(name=os.path.basename(fs.absolute(root)), path=root)]
     versions = [e.parent for e in named if e is named[0] or _is_another_version(e, named[0])]
     places = [root, series[0].parent] if series else sorted(versions, key=natural_key)[-1:]
-    taken, saves = {fs.real(entry.path) for entry in series}, []
+    taken = {fs.real(entry.path) for entry in series}
+    checkpoints = []
     for entry in named:
         if entry.parent in places and (real := fs.real(entry.path)) not in taken:
             taken.add(real)
-            save = SavedCheckpoint(name=os.path.basename(entry.path), path=entry.path, companions=entry.companions)
+            checkpoint = SavedCheckpoint(
+                name=os.path.basename(entry.path), path=entry.path, companions=entry.companions
+            )
             if entry.name.template.partition(".")[0] in folders.KNOWN_STEMS:
                 sidecars = (os.path.join(entry.parent, name) for name in SIDECAR_NAMES)
-                save = structs.replace(save, is_export=bool(series), companions=(*entry.companions, *sidecars))
-            saves.append(save)
-    names = Counter(save.name for save in saves)
-    return [structs.replace(s, name=str(Path(s.path).relative_to(root))) if names[s.name] > 1 else s for s in saves]
+                checkpoint = structs.replace(
+                    checkpoint, is_export=bool(series), companions=(*entry.companions, *sidecars)
+                )
+            checkpoints.append(checkpoint)
+    names = Counter(checkpoint.name for checkpoint in checkpoints)
+    return [
+        structs.replace(checkpoint, name=str(Path(checkpoint.path).relative_to(root)))
+        if names[checkpoint.name] > 1
+        else checkpoint
+        for checkpoint in checkpoints
+    ]
 
 
-def _is_one_save(folder: str) -> bool:
+def _is_one_checkpoint(folder: str) -> bool:
     """Whether the folder is itself a checkpoint, with a config or an optimizer beside its weights."""
     sets = folders.find_weight_sets(folder)
     is_known = any(found.stem in folders.KNOWN_STEMS for found in sets)

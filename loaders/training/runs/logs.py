@@ -23,8 +23,8 @@ _TABLE = re.compile(r".*\.(csv|tsv|jsonl|ndjson)", re.IGNORECASE)
 _LOG_WORD = re.compile(r"log|metric|histor|train|result|loss|progress|slurm|nohup|std(out|err)|output", re.IGNORECASE)
 _TEXT = re.compile(r".*\.(log|out|txt|json)", re.IGNORECASE)
 _DATA_FOLDER = re.compile(r"(?<![a-z])(data|datasets?|corpus|inputs?)(?![a-z])", re.IGNORECASE)
-_MOST_GUESSES = 8
-_LARGEST_GUESS_BYTES = 2**29
+_MAX_GUESSES = 8
+_MAX_GUESS_BYTES = 2**29
 """The size up to which a file is tried as a log. A larger `train.jsonl` is a data set."""
 
 
@@ -67,12 +67,14 @@ def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPla
         return LogPlan(run.path, certain=[_single(given)])
     files = sorted(run.loose_files, key=lambda path: (_nearness(run, path), natural_key(path)))
     by_name = {os.path.basename(path): path for path in files}  # the nearest, and then `version_1` over `version_0`
-    states = [os.path.join(save.path, TRAINER_STATE) for save in run.saves if save.ordinal is not None]
+    states = [
+        os.path.join(checkpoint.path, TRAINER_STATE) for checkpoint in run.saves if checkpoint.ordinal is not None
+    ]
     certain = [by_name.get(TRAINER_STATE), by_name.get(_LIGHTNING), recorded]
     plan = LogPlan(
         run.path,
-        [_single(path) for path in reversed(states) if fs.is_file(path)],
-        [_single(path) for path in certain if path],
+        states=[_single(path) for path in reversed(states) if fs.is_file(path)],
+        certain=[_single(path) for path in certain if path],
     )
     if events := [path for path in files if "tfevents" in os.path.basename(path) and ".profile-empty" not in path]:
         events = [path for path in events if _nearness(run, path) == _nearness(run, events[-1])]
@@ -82,7 +84,7 @@ def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPla
         tables = [path for name, path in by_name.items() if _TABLE.fullmatch(name)]
         texts = [path for name, path in by_name.items() if _TEXT.fullmatch(name) and _LOG_WORD.search(name)]
         tables.sort(key=lambda path: (not _LOG_WORD.search(os.path.basename(path)), -_nearness(run, path)))
-        plan.guesses.extend(map(_single, [*tables, *texts][:_MOST_GUESSES]))
+        plan.guesses.extend(map(_single, [*tables, *texts][:_MAX_GUESSES]))
     return plan
 
 
@@ -115,7 +117,8 @@ def read_furthest(plan: LogPlan, loss: str | None) -> FoundLog:
     errors: list[TfdebugError] = []
     logs: list[tuple[str, Log]] = []
     for state in plan.states:
-        if (logs := _read(plan.root, state, loss, errors)) or isinstance(errors[-1], EmptyLogError):
+        logs = _read(plan.root, state, loss, errors)
+        if logs or isinstance(errors[-1], EmptyLogError):
             break
     logs += [read for each in plan.certain for read in _read(plan.root, each, loss, errors)]
     # A job that saves before its first logging step has an empty log, and nothing is wrong with that.
@@ -124,7 +127,7 @@ def read_furthest(plan: LogPlan, loss: str | None) -> FoundLog:
     for guess in plan.guesses:
         if logs or is_power_log(guess.label):
             continue
-        if sum(file.size for file in identify(guess.label)) <= _LARGEST_GUESS_BYTES:
+        if sum(file.size for file in identify(guess.label)) <= _MAX_GUESS_BYTES:
             logs = _read(plan.root, guess, loss, rejections)
     if not logs:
         return FoundLog(failures=failures, rejection=str(rejections[0]) if rejections else None)

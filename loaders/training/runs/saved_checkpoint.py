@@ -20,7 +20,7 @@ from tfdebug.loaders.tensors.nested import Tree
 
 TRAINER_STATE = "trainer_state.json"
 
-_DEEPEST = 4
+_MAX_DEPTH = 4
 _OPTIMIZER = re.compile(r"opt(im(izer)?)?(_state)?([-_.=].*)?", re.IGNORECASE)
 _MODEL = re.compile(r"model|params|weights|state|default|unet|transformer", re.IGNORECASE)
 _ZERO_FOLDER = re.compile(r"global_step[0-9]+")
@@ -61,7 +61,7 @@ class SavedCheckpoint(Struct, frozen=True, kw_only=True):
 
 def identify(*paths: str) -> list[FileIdentity]:
     """Returns the identities of the files at or below the paths. One that vanishes meanwhile is left out."""
-    return [found for path in paths for found in _identify(path, os.path.basename(path), _DEEPEST, is_top=True)]
+    return [found for path in paths for found in _identify(path, os.path.basename(path), _MAX_DEPTH, is_top=True)]
 
 
 def _identify(path: str, name: str, depth: int, *, is_top: bool = False) -> Iterator[FileIdentity]:
@@ -96,12 +96,12 @@ def is_optimizer_name(name: str) -> bool:
     return bool(_OPTIMIZER.fullmatch(name))
 
 
-def optimizer_of(save: SavedCheckpoint) -> str | None:
+def optimizer_of(checkpoint: SavedCheckpoint) -> str | None:
     """Returns the path of the optimizer's state, if it lies apart from the weights."""
-    if not fs.is_folder(save.path):
-        return next((path for path in save.companions if is_optimizer_name(os.path.basename(path))), None)
-    for name in list_folder(save.path):
-        path = os.path.join(save.path, name)
+    if not fs.is_folder(checkpoint.path):
+        return next((path for path in checkpoint.companions if is_optimizer_name(os.path.basename(path))), None)
+    for name in list_folder(checkpoint.path):
+        path = os.path.join(checkpoint.path, name)
         is_stored = fs.is_folder(path) or name.endswith(SUFFIXES)
         if is_stored and (is_optimizer_name(name) or _ZERO_FOLDER.fullmatch(name)):
             return path
@@ -114,9 +114,9 @@ def count_in(tree: Tree, *keys: str) -> int | None:
     return next((count for count in counts if type(count) is int and 0 <= count < 2**53), None)
 
 
-def stated_step(save: SavedCheckpoint, tree: Tree) -> int | None:
+def stated_step(checkpoint: SavedCheckpoint, tree: Tree) -> int | None:
     """Returns the step that the Trainer's state beside the weights gives, or else a counter among them."""
-    if fs.is_file(state := os.path.join(save.path, TRAINER_STATE)):
+    if fs.is_file(state := os.path.join(checkpoint.path, TRAINER_STATE)):
         with suppress(TfdebugError):
             file = fs.file(state)
             if found := _GLOBAL_STEP.search(read_bytes(file, 0, min(file.size, _PEEK_BYTES))):
@@ -124,10 +124,10 @@ def stated_step(save: SavedCheckpoint, tree: Tree) -> int | None:
     return count_in(tree, *_STEP_KEYS)
 
 
-def resume_defects(save: SavedCheckpoint) -> Iterator[Defect]:
+def resume_defects(checkpoint: SavedCheckpoint) -> Iterator[Defect]:
     """Yields the defects of the small files that a resume reads, and that no analysis does."""
-    for name in list_folder(save.path) if fs.is_folder(save.path) else ():
-        path = os.path.join(save.path, name)
+    for name in list_folder(checkpoint.path) if fs.is_folder(checkpoint.path) else ():
+        path = os.path.join(checkpoint.path, name)
         with suppress(TfdebugError):
             if _RESUME_STATE.fullmatch(name):
                 yield from load_file(path).defects

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import tfdebug
 from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.errors import DefectKind, TfdebugError
-from tfdebug.loaders.formats.distributed.dcp_metadata import Chunk, Extent, misfit
+from tfdebug.loaders.formats.distributed.dcp_metadata import Chunk, Extent, coverage_error
 
 from support import FIXTURES, only, problems
 
@@ -118,14 +118,14 @@ def test_chunks_must_tile_their_tensor(tmp_path, change, word):
     assert unread(folder) == {"both.weight"}
 
 
-def test_misfit_agrees_with_counting_each_element():
+def test_coverage_error_agrees_with_counting_each_element():
     spans = [(start, size) for start in range(2) for size in range(1, 3 - start)]
     boxes = [Chunk(*zip(*pair, strict=True), Extent("", 0, 0)) for pair in product(spans, repeat=2)]
     for chunks in (each for count in range(5) for each in product(boxes, repeat=count)):
         covered = np.zeros((2, 2), int)
         for chunk in chunks:
             covered[tuple(slice(at, at + size) for at, size in zip(chunk.origin, chunk.shape, strict=True))] += 1
-        assert (misfit((2, 2), chunks, "") is None) == (covered == 1).all()
+        assert (coverage_error((2, 2), chunks, "") is None) == (covered == 1).all()
 
 
 def change_places(folder, **fields):
