@@ -321,7 +321,7 @@ def test_a_plain_cast_to_fp8_is_left_as_it_is(tmp_path):
 
 def test_an_unquantized_model_imports_no_scheme():
     code = (
-        "import sys; from tfdebug.loaders.load import load_checkpoint; load_checkpoint(sys.argv[1]);"
+        "import sys; from tfdebug.loaders.checkpoints.load import load_checkpoint; load_checkpoint(sys.argv[1]);"
         "print([name for name in sys.modules if '.quantized.' in name])"
     )
     run = subprocess.run([sys.executable, "-c", code, FIXTURES / "demo"], capture_output=True, text=True, check=True)
