@@ -73,10 +73,14 @@ class Name(Struct, frozen=True, kw_only=True):
     """The step, or else the last candidate that is no part of a word, as in `grads_500`."""
 
     @property
+    def is_labelled(self) -> bool:
+        """Whether it states a step or an epoch."""
+        return self.step is not None or self.epoch is not None
+
+    @property
     def is_numbered(self) -> bool:
         """Whether it may be one of a series: `model_50` may, and `resnet50` may not."""
-        is_labelled = self.step is not None or self.epoch is not None
-        return is_labelled or bool(self.counts and re.search(_SEPARATE_BLANK, self.template))
+        return self.is_labelled or bool(self.counts and re.search(_SEPARATE_BLANK, self.template))
 
     @property
     def is_standard(self) -> bool:
