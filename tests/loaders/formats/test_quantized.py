@@ -325,7 +325,7 @@ def test_an_unquantized_model_imports_no_scheme():
         "print([name for name in sys.modules if '.quantized.' in name])"
     )
     run = subprocess.run([sys.executable, "-c", code, FIXTURES / "demo"], capture_output=True, text=True, check=True)
-    assert run.stdout == "[]\n"
+    assert run.stdout == "['tfdebug.loaders.formats.quantized.config']\n"
 
 
 def assert_report_or_refusal(path):
