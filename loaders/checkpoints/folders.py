@@ -33,41 +33,51 @@ class WeightSet(Struct):
     files: list[str] = field(default_factory=list)
     sharded: bool = False
     total: int = 0
-    """How many shards their names say there are."""
+    """How many shards there are, according to their names."""
 
     @property
     def label(self) -> str:
         return os.path.basename(self.index or self.files[0])
 
     def answers_to(self, word: str) -> bool:
+        """Whether `--variant` picks this set with this word."""
         return word in (self.variant, self.label, ".".join(filter(None, (self.stem, self.variant))))
 
     @property
     def preference(self) -> tuple[int, ...]:
+        """A sort key that puts first the set that a framework would load."""
         stem_rank = KNOWN_STEMS.index(self.stem) if self.stem in KNOWN_STEMS else len(KNOWN_STEMS)
-        kind = self.stem in ADAPTER_STEMS, SUFFIXES.index(self.suffix)
-        return bool(self.variant), *kind, stem_rank, self.sharded, self.total - len(self.files)
+        is_adapter = self.stem in ADAPTER_STEMS
+        missing_shards = self.total - len(self.files)
+        return bool(self.variant), is_adapter, SUFFIXES.index(self.suffix), stem_rank, self.sharded, missing_shards
 
 
 def split_name(name: str) -> WeightSet | None:
-    """`model.fp16-00001-of-00002.safetensors` is a shard of stem `model`, variant `fp16`."""
+    """Parses the name of a file of weights, or returns None for any other name.
+
+    `model.fp16-00001-of-00002.safetensors` is a shard of stem `model`, variant `fp16`.
+    """
     index = INDEX_NAME.fullmatch(name)
     weights = index["weights"] if index else name
     suffix = next((suffix for suffix in SUFFIXES if weights.lower().endswith(suffix)), None)
     if suffix is None or name.startswith("."):
         return None
-    base, numbered = SHARD_NUMBER.sub("", weights[: -len(suffix)]), SHARD_NUMBER.search(weights)
+    base = SHARD_NUMBER.sub("", weights[: -len(suffix)])
+    numbered = SHARD_NUMBER.search(weights)
     stem, _, variant = base.partition(".")
     if stem not in KNOWN_STEMS:
         stem, variant = base, ""
     total = int(numbered["total"]) if numbered else 0
-    return WeightSet(
-        stem, (index and index["variant"]) or variant, suffix, sharded=bool(index or numbered), total=total
-    )
+    if index and index["variant"]:
+        variant = index["variant"]
+    return WeightSet(stem, variant, suffix, sharded=bool(index or numbered), total=total)
 
 
 def find_weight_sets(folder: str) -> list[WeightSet]:
-    """Best first. Links are not resolved, since the Hugging Face cache links each file to a nameless blob."""
+    """Returns the sets of weights in a folder, best first.
+
+    Links are not resolved, since the Hugging Face cache links each file to a nameless blob.
+    """
     sets: dict[tuple[object, ...], WeightSet] = {}
     for name in sorted(list_folder(folder), key=lambda name: not INDEX_NAME.fullmatch(name)):
         path = os.path.join(folder, name)
@@ -75,7 +85,7 @@ def find_weight_sets(folder: str) -> list[WeightSet]:
             key = (found.stem, found.variant, found.suffix, found.sharded)
             if INDEX_NAME.fullmatch(name):
                 sets.setdefault(key, found).index = path
-            else:  # without an index, shards that give different totals come from different saves
+            else:  # without an index, shards that give different totals come from different checkpoints
                 (sets.get(key) or sets.setdefault((*key, found.total), found)).files.append(path)
     keras_indexes = {found.stem for found in sets.values() if found.suffix == ".weights.json"}
     whole = [s for s in sets.values() if s.suffix != ".weights.h5" or s.stem.rpartition("_")[0] not in keras_indexes]
@@ -83,12 +93,13 @@ def find_weight_sets(folder: str) -> list[WeightSet]:
 
 
 def find_folder_format(folder: str, sets: Sequence[WeightSet]) -> FolderFormat | None:
+    """Returns the format that spans the whole folder, if any. Weights under a well-known name win over it."""
     checkpoints = [found for found in sets if found.suffix != ".npy"]  # `model.norm.weight.npy` is no variant
     if any(found.stem in KNOWN_STEMS for found in checkpoints):
         return None
     names = [name for name in list_folder(folder) if name != "latest" or not _is_zip_or_pickle(folder, name)]
     if checkpoints:
-        names = [name for name in names if not _is_stray(folder, name, names)]
+        names = [name for name in names if not _is_false_marker(folder, name, names)]
     return next((each for each in FOLDER_FORMATS if any(re.fullmatch(each.marker, name) for name in names)), None)
 
 
@@ -102,8 +113,11 @@ def _is_zip_or_pickle(folder: str, name: str) -> bool:
     return _head_of(folder, name).startswith((b"PK\x03\x04", b"\x80"))
 
 
-def _is_stray(folder: str, name: str, names: Sequence[str]) -> bool:
-    """A checkpoint is not outranked by an array beside it, nor by a marker that some other program wrote."""
+def _is_false_marker(folder: str, name: str, names: Sequence[str]) -> bool:
+    """Whether a name only looks like the marker of a folder format.
+
+    A checkpoint is not outranked by an array beside it, nor by a marker that some other program wrote.
+    """
     if name.endswith(".metadata"):
         return b"torch.distributed" not in _head_of(folder, name)
     if name != "latest":
@@ -114,7 +128,8 @@ def _is_stray(folder: str, name: str, names: Sequence[str]) -> bool:
     return True
 
 
-def choose(folder: str, sets: Sequence[WeightSet], variant: str | None) -> WeightSet:
+def choose_weight_set(folder: str, sets: Sequence[WeightSet], variant: str | None) -> WeightSet:
+    """Returns the set that `variant` names, or else the one that a framework would load."""
     labels = ", ".join(found.label for found in sets[:8]) + (", ..." if len(sets) > 8 else "")
     if variant is not None:
         if chosen := next((found for found in sets if found.answers_to(variant)), None):

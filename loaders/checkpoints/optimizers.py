@@ -26,7 +26,7 @@ from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor
 from tfdebug.loaders.types import Weights, label_of
 
-_DEEPEST = 4
+_MAX_DEPTH = 4
 _STATE_FILE = re.compile(r"optim(izer)?(_state|_0)?")
 _ASSUMED = "this Keras file states no betas or epsilon; Adam's defaults were assumed"
 
@@ -36,22 +36,28 @@ class NoStateError(TfdebugError):
 
 
 class ParameterState(Struct):
+    """What an optimizer keeps for one parameter."""
+
     id: int | str
     name: str | None
     group: int
     settings: Mapping[str, Any]
-    """Its group's: lr, betas and so on."""
+    """The settings of its parameter group: lr, betas and so on."""
     step: int | None = None
     slots: dict[str, Tensor] = field(default_factory=dict)
-    """Under torch's names, such as `exp_avg`."""
+    """Its state tensors, under torch's names, such as `exp_avg`."""
 
 
 class OptimizerState(Struct):
+    """The state of all optimizers in a checkpoint, with the weights and step counters that were saved with it."""
+
     parameters: list[ParameterState] = field(default_factory=list)
     orphans: list[str] = field(default_factory=list)
     """Ids that have state and belong to no group."""
     optimizers: int = 0
+    """How many optimizers were found."""
     checkpoints: list[Checkpoint] = field(default_factory=list)
+    """All that was loaded, starting with the file or folder that holds the state."""
     weights: Checkpoint | None = None
     counters: dict[Literal["trainer", "scheduler"], int] = field(default_factory=dict)
     has_scaler: bool = False
@@ -59,12 +65,15 @@ class OptimizerState(Struct):
 
 
 def load_optimizer(source: Weights, weights: Weights | None, variant: str | None = None) -> OptimizerState:
-    """`source` is a state file, a checkpoint that holds the state, a folder with either, or a live `state_dict()`."""
+    """Finds the optimizer state in a source, and the weights that go with it.
+
+    `source` is a state file, a checkpoint that holds the state, a folder with either, or a live `state_dict()`.
+    """
     state = OptimizerState()
     if isinstance(source, Mapping):
         tree: Tree = _describe_live(source)
     else:
-        tree = _open(os.fspath(source), variant, state)
+        tree = _load_state(os.fspath(source), variant, state)
     if weights is not None:
         state.weights = load_checkpoint(weights, variant)
     if state.weights is not None and all(state.weights is not each for each in state.checkpoints):
@@ -73,9 +82,11 @@ def load_optimizer(source: Weights, weights: Weights | None, variant: str | None
     with Reader() as reader, expecting_all_of(counters):
         for saved in _torch_states(tree):
             _add_torch_state(saved, state, reader)
-        if not state.optimizers and state.checkpoints and (keras := keras_state(state.checkpoints[0], reader)):
+        may_be_keras = not state.optimizers and state.checkpoints
+        if may_be_keras and (keras := keras_state(state.checkpoints[0], reader)):
             _add_torch_state(keras, state, reader)
-    state.assumptions += [_ASSUMED] * any(each.settings.get("is_assumed") for each in state.parameters)
+    if any(each.settings.get("is_assumed") for each in state.parameters):
+        state.assumptions.append(_ASSUMED)
     if not any(each.slots for each in state.parameters) and not any(each.is_damaged for each in state.checkpoints):
         why = "its optimizer keeps no state, or has taken no step" if state.optimizers else "holds no optimizer state"
         raise NoStateError(f"{label_of(source)}: {why}")
@@ -85,6 +96,7 @@ def load_optimizer(source: Weights, weights: Weights | None, variant: str | None
 
 
 def _add_own_counter(tree: dict[str, Any], state: OptimizerState) -> None:
+    """Records the step counter and the loss scaler that lie in the same file as the state."""
     state.has_scaler |= any(re.search(r"scaler|precision|skipped", key, re.IGNORECASE) for key in tree)
     key = next((key for key in ("global_step", "global_steps", "iteration") if type(tree.get(key)) is int), None)
     if key is None:
@@ -96,12 +108,14 @@ def _add_own_counter(tree: dict[str, Any], state: OptimizerState) -> None:
         state.counters.setdefault("trainer", tree[key])
 
 
-def _open(path: str, variant: str | None, state: OptimizerState) -> Tree:
+def _load_state(path: str, variant: str | None, state: OptimizerState) -> Tree:
+    """Loads the file or folder that holds the state and returns its tree. What lies beside it goes into `state`."""
     folder = path if fs.is_folder(path) else os.path.dirname(path)
     names = list_folder(folder) if fs.exists(path) else []
     if fs.is_folder(path):
         path = _state_within(path, names)
-    state.checkpoints.append(checkpoint := load_checkpoint(path))
+    checkpoint = load_checkpoint(path)
+    state.checkpoints.append(checkpoint)
     if not _is_state_file(os.path.basename(path)):
         state.weights = checkpoint if checkpoint.other_tensors else None
         return checkpoint.tree
@@ -113,7 +127,8 @@ def _open(path: str, variant: str | None, state: OptimizerState) -> Tree:
         if type(step := trainer.get("global_step")) is int:
             state.counters["trainer"] = step
     if "scheduler.pt" in names:
-        state.checkpoints.append(scheduler := load_checkpoint(os.path.join(folder, "scheduler.pt")))
+        scheduler = load_checkpoint(os.path.join(folder, "scheduler.pt"))
+        state.checkpoints.append(scheduler)
         match scheduler.tree:
             case {"patience": _}:  # ReduceLROnPlateau counts evaluations
                 pass
@@ -127,24 +142,30 @@ def _is_state_file(name: str) -> bool:
 
 
 def _state_within(folder: str, names: Sequence[str]) -> str:
-    """The Trainer saves its weights beside the state, which is a file, or a folder of DCP's or DeepSpeed's."""
+    """Returns the path of the optimizer state in a folder, or else the folder itself.
+
+    The Trainer saves its weights beside the state, which is a file, or a folder of DCP's or DeepSpeed's.
+    """
     own = [name for name in names if _is_state_file(name) and (name.endswith(SUFFIXES) or "." not in name)]
-    if len(deepspeed := [name for name in names if re.fullmatch(r"global_step[0-9]+", name)]) == 1:
+    deepspeed = [name for name in names if re.fullmatch(r"global_step[0-9]+", name)]
+    if len(deepspeed) == 1:
         own += deepspeed
     return os.path.join(folder, own[0]) if own else folder
 
 
 def _describe_live(value: Any, depth: int = 0) -> Tree:
-    if isinstance(value, Mapping) and depth <= 2 * _DEEPEST:
+    """Replaces the arrays of a live `state_dict()` with tensor descriptors."""
+    if isinstance(value, Mapping) and depth <= 2 * _MAX_DEPTH:
         return {str(key): _describe_live(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple) and depth <= 2 * _DEEPEST:
+    if isinstance(value, list | tuple) and depth <= 2 * _MAX_DEPTH:
         return [_describe_live(item, depth + 1) for item in value]
     return describe("", value) if hasattr(value, "shape") else value
 
 
 def _torch_states(tree: Tree) -> Iterator[dict[str, Any]]:
+    """Yields each dict in the tree that is a torch optimizer's `state_dict()`, shallowest first."""
     level, seen = [tree], set[int]()
-    for _ in range(_DEEPEST):
+    for _ in range(_MAX_DEPTH):
         below: list[Tree] = []
         for node in (each for each in level if isinstance(each, dict | list) and id(each) not in seen):
             seen.add(id(node))
@@ -159,23 +180,24 @@ def _torch_states(tree: Tree) -> Iterator[dict[str, Any]]:
         level = below
 
 
-def _number(value: Any, reader: Reader) -> Any:
-    """A rate, a beta or a step may be a tensor of one element."""
+def _read_scalar(value: Any, reader: Reader) -> Any:
+    """Reads a tensor of one element, which a rate, a beta or a step may be. Returns anything else as it is."""
     if isinstance(value, Tensor) and value.count == 1 and not value.unreadable:
         return float(reader.values(value, 0, 1)[0])
     return value
 
 
 def _add_torch_state(saved: dict[str, Any], state: OptimizerState, reader: Reader) -> None:
-    prefix, remaining = f"{state.optimizers}:" if state.optimizers else "", dict(saved["state"])
+    prefix = f"{state.optimizers}:" if state.optimizers else ""
+    remaining = dict(saved["state"])
     first_group = state.parameters[-1].group + 1 if state.parameters else 0
     state.optimizers += 1
     for place, group in enumerate(saved["param_groups"], start=first_group):
         if not isinstance(group, dict) or not isinstance(ids := group.get("params"), list):
             continue
-        settings = {key: _number(value, reader) for key, value in group.items() if not key.startswith("param")}
+        settings = {key: _read_scalar(value, reader) for key, value in group.items() if not key.startswith("param")}
         if isinstance(betas := group.get("betas"), list):
-            settings["betas"] = [_number(beta, reader) for beta in betas]
+            settings["betas"] = [_read_scalar(beta, reader) for beta in betas]
         names = group.get("param_names")
         names = names if isinstance(names, list) and len(names) == len(ids) else ids
         for id, name in zip(ids, names, strict=True):
@@ -183,7 +205,7 @@ def _add_torch_state(saved: dict[str, Any], state: OptimizerState, reader: Reade
                 continue
             own = remaining.pop(str(id), None)
             own = _dequantize(own) if isinstance(own, dict) else {}
-            step = _number(own.pop("step", settings.get("step")), reader)
+            step = _read_scalar(own.pop("step", settings.get("step")), reader)
             slots = {key: slot for key, slot in own.items() if isinstance(slot, Tensor)}
             known_step = int(step) if isinstance(step, int | float) and abs(step) < 2**53 else None
             label = f"{prefix}{id}" if prefix else id
@@ -193,8 +215,8 @@ def _add_torch_state(saved: dict[str, Any], state: OptimizerState, reader: Reade
     state.orphans += [f"{prefix}{id}" for id, own in remaining.items() if isinstance(own, dict) and id.isdecimal()]
 
 
-class _Codes(Struct, frozen=True):
-    """bitsandbytes' 8-bit state: each byte picks from a table, which a block's largest magnitude scales."""
+class _QuantizedState(Struct, frozen=True):
+    """Decodes bitsandbytes' 8-bit state: each byte picks from a table, scaled by its block's largest magnitude."""
 
     codes: Tensor
     table: Tensor
@@ -212,7 +234,7 @@ class _Codes(Struct, frozen=True):
 
 
 def _dequantize(own: dict[str, Any]) -> dict[str, Any]:
-    """Gives bitsandbytes' states torch's names."""
+    """Gives bitsandbytes' states torch's names, and a decoder to those in 8 bits."""
     nested = own.get("__bnb_optimizer_quant_state__")
     own = own | (nested if isinstance(nested, dict) else {})
     for number, name in ((1, "exp_avg"), (2, "exp_avg_sq")):
@@ -230,6 +252,6 @@ def _dequantize(own: dict[str, Any]) -> dict[str, Any]:
             ):
                 for block in (size for size in (256, 2048) if scales.count == -(-stored.count // size)):
                     own[name] = decoded_tensor(
-                        "", stored.shape, _Codes(stored, table, scales, block), stored.path, "8-bit"
+                        "", stored.shape, _QuantizedState(stored, table, scales, block), stored.path, "8-bit"
                     )
     return own

@@ -1,4 +1,4 @@
-"""A model cut into files: by an index that maps names to them, or by their numbering alone."""
+"""Loads a model that is cut into shards: by an index that maps names to files, or by their numbering alone."""
 
 import os
 import re
@@ -20,7 +20,10 @@ INDEX_NAME = re.compile(r"(?P<weights>.+)\.index(?:\.(?P<variant>[^.]+))?\.json"
 
 
 def load_indexed(index_path: str, numbered: Sequence[str] = ()) -> Checkpoint:
-    """`numbered` are the shards to fall back on if the index itself is damaged."""
+    """Loads the shards that an index lists.
+
+    `numbered` are the shards to fall back on if the index itself is damaged.
+    """
     index_file = StoredFile(fs.file(index_path), "shard index")
     try:
         weight_map = read_weight_map(index_path)
@@ -28,7 +31,7 @@ def load_indexed(index_path: str, numbered: Sequence[str] = ()) -> Checkpoint:
         checkpoint = _join(fs.for_each(load_part, numbered))
         checkpoint.defects.insert(0, defect_from_error(index_path, error))
     else:
-        checkpoint = _follow(index_path, weight_map)
+        checkpoint = _load_listed_shards(index_path, weight_map)
         read = {stored.file.path for stored in checkpoint.files} | {p for d in checkpoint.defects for p in d.paths}
         checkpoint.passed_over += [path for path in numbered if path not in read]
     checkpoint.files.insert(0, index_file)
@@ -36,14 +39,15 @@ def load_indexed(index_path: str, numbered: Sequence[str] = ()) -> Checkpoint:
 
 
 def load_numbered(paths: Sequence[str]) -> Checkpoint:
-    """Shards without an index; all have the same total in their names."""
+    """Loads shards that have no index. All have the same total in their names."""
     present = [path for path in paths if fs.exists(path)]  # a link may lead nowhere
     checkpoint = _join(fs.for_each(load_part, present))
     folder, name = os.path.split(paths[0])
     numbers = {int(found["number"]) for path in present if (found := SHARD_NUMBER.search(os.path.basename(path)))}
     if (found := SHARD_NUMBER.search(name)) and (int(found["total"]) > 1 or not present):
         first = 0 if 0 in numbers else 1
-        last = int(found["total"]) - (first == 0 and int(found["total"]) not in numbers)
+        total = int(found["total"])
+        last = total - 1 if first == 0 and total not in numbers else total
         head, tail, digits = name[: found.start("number")], name[found.end("number") :], len(found["number"])
         absent = [f"{head}{number:0{digits}}{tail}" for number in range(first, last + 1) if number not in numbers]
         if absent:
@@ -59,6 +63,7 @@ def is_gguf_name(name: str) -> bool:
 
 
 def read_weight_map(index_path: str) -> dict[str, str]:
+    """Returns the name of the shard for each tensor that an index lists."""
     weight_map = read_json_object(index_path).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map or not all(isinstance(v, str) for v in weight_map.values()):
         raise DamagedFileError("it has no weight_map from tensor names to file names")
@@ -69,7 +74,7 @@ def _load_if_present(path: str) -> Checkpoint | None:
     return load_part(path) if fs.exists(path) else None
 
 
-def _follow(index_path: str, weight_map: dict[str, str]) -> Checkpoint:
+def _load_listed_shards(index_path: str, weight_map: dict[str, str]) -> Checkpoint:
     folder, index_name = os.path.split(index_path)
     listed: dict[str, list[str]] = defaultdict(list)
     for name, shard in weight_map.items():
@@ -91,7 +96,7 @@ def _follow(index_path: str, weight_map: dict[str, str]) -> Checkpoint:
         else:
             detail = f"{index_name} lists {absent[0]}, which is absent, but the other shards hold every tensor"
             checkpoint.defects.append(Defect(DefectKind.STALE_INDEX, (index_path,), detail))
-    checkpoint.defects += _disagreements(index_path, weight_map, shards, checkpoint)
+    checkpoint.defects += _index_defects(index_path, weight_map, shards, checkpoint)
     return checkpoint
 
 
@@ -102,7 +107,10 @@ def _missing(folder: str, absent: Sequence[str], why: str, lost: tuple[str, ...]
 
 
 def _join(shards: Iterable[Checkpoint], assigned: dict[str, str] | None = None) -> Checkpoint:
-    """Of a name that is stored twice, keeps the copy in the file that `assigned` gives, else the first."""
+    """Joins shards into one checkpoint.
+
+    Of a name that is stored twice, it keeps the copy in the file that `assigned` gives, or else the first.
+    """
     whole = Checkpoint()
     tensors: dict[str, Tensor] = {}
     for shard in shards:
@@ -118,9 +126,10 @@ def _join(shards: Iterable[Checkpoint], assigned: dict[str, str] | None = None) 
     return whole
 
 
-def _disagreements(
+def _index_defects(
     index_path: str, weight_map: dict[str, str], shards: dict[str, Checkpoint], whole: Checkpoint
 ) -> Iterator[Defect]:
+    """Yields a defect for the tensors that are not where the index says, and one for those that it omits."""
     index_name = os.path.basename(index_path)
     stored_twice = {tensor.name for tensor in whole.shadowed}
     holder = {tensor.name: shard for shard, content in shards.items() for tensor in content.tensors}

@@ -1,4 +1,4 @@
-"""What each rank of a job wrote, kept apart: its saves and its log."""
+"""Loads what each rank of a job wrote, kept apart: its checkpoints and its log."""
 
 import os
 import re
@@ -14,15 +14,15 @@ from tfdebug.loaders.formats.distributed import deepspeed, megatron, ranks
 from tfdebug.loaders.formats.json_files import read_pointer
 from tfdebug.loaders.formats.registry import load_part
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.file_names import labelled_step, parse_path, rank_template, ranks_in, series_steps
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
 from tfdebug.loaders.tensors.nested import Tree
 from tfdebug.loaders.training.recording import FirstFault, is_recording, open_recording
 
-_RANK = re.compile(r"((?<!lora[_-])(?<![a-z])rank[_-]?|^consolidated\.)([0-9]{1,6})", re.IGNORECASE)
+_CONSOLIDATED_RANK = re.compile(r"(?<=^consolidated\.)[0-9]{1,6}", re.IGNORECASE)
 _AXIS = re.compile(r"(?:(?<![a-z])(tp|mp|pp)_rank_|-(model)_)([0-9]{1,6})")
 _WORLD_SIZE = re.compile(r"(?:-of-|world_size_)([0-9]{1,6})")
-_STEP_IN_NAME = re.compile(r"(?:step|iter|iteration|checkpoint)[_=-]?([0-9]{1,12})")
 _STEP_KEYS = ("iteration", "global_steps", "global_step", "step")
 _NOT_A_MODEL = re.compile(r"optim|rng|random|sched|scaler|sampler|extra_state")
 _LOG_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv", ".log")
@@ -37,7 +37,7 @@ class Part(Struct):
     content: Checkpoint
     step: int | None = None
     stage: str = ""
-    """Parts of different stages hold different layers, even under the same names."""
+    """Its pipeline stage. Parts of different stages hold different layers, even under the same names."""
     slice: int | None = None
     """Its tensor-parallel rank, where the layout says."""
     is_model: bool = True
@@ -45,63 +45,92 @@ class Part(Struct):
 
 
 class RankLog(Struct):
+    """Where one rank's log lies, and the first fault that its recording noted."""
+
     label: str
     path: str | None
     fault: FirstFault | None = None
 
 
 class Job(Struct):
+    """What the ranks of one job wrote."""
+
     saves: list[list[Part]] = field(default_factory=list)
-    """Each holds the parts that were written together."""
+    """The checkpoints in the order of their steps, each as the parts that were written together."""
     logs: list[RankLog] = field(default_factory=list)
     absences: list[Defect] = field(default_factory=list)
+    """The defects that say which ranks' files are missing."""
     is_by_file: bool = False
     """Whether a rank may have written several of the parts, so that they do not count the ranks."""
 
 
 def load_job(paths: Sequence[str], world_size: int | None = None) -> Job:
-    """Each path is a folder of ranks or of such folders, or else each is one rank."""
+    """Loads what a job's ranks wrote. Each path is a folder of ranks or of such folders, or else each is one rank."""
     job = Job()
     if absent := [path for path in paths if not fs.is_folder(path) and not fs.is_file(path)]:
         raise TfdebugError(f"{absent[0]}: no such file or directory")
     if len(set(paths)) < len(paths):
         raise TfdebugError(f"{max(paths, key=paths.count)}: is named twice, and would only agree with itself")
     if len(paths) > 1 and not all(fs.is_folder(path) and _holds_ranks(path) for path in paths):
-        numbers = [int(found[-1][1]) for path in paths if (found := _RANK.findall(path))]
+        numbers = [found[-1] for found in map(_ranks_in, paths) if found]
         is_numbered = len(set(numbers)) == len(paths)
         _add_numbered(job, dict(zip(numbers if is_numbered else range(len(paths)), paths, strict=True)), world_size)
     else:
         for path in paths:
-            _add_folder(job, folder := _follow_pointer(path), world_size)
-            for save in _step_folders(folder):
-                _add_folder(job, save, world_size)
-    if not job.absences and len(job.logs) < 2 and all(len(save) < 2 for save in job.saves):
+            folder = _follow_pointer(path)
+            _add_folder(job, folder, world_size)
+            for step_folder in _step_folders(folder):
+                _add_folder(job, step_folder, world_size)
+    if not job.absences and len(job.logs) < 2 and all(len(parts) < 2 for parts in job.saves):
         raise TfdebugError(
             f"{paths[0]}: no saves or logs of several ranks were found; have each rank write rank_N.pt or a folder "
             "rank_N, or use tfdebug.record. A torch.distributed.checkpoint keeps one copy of each replica: inspect it"
         )
-    job.saves.sort(key=lambda save: max((part.step or 0 for part in save), default=0))
+    _add_steps_of_series(job)
+    job.saves.sort(key=lambda parts: max((part.step or 0 for part in parts), default=0))
     return job
+
+
+def _ranks_in(name: str) -> list[int]:
+    """Returns the ranks in a name, with that of Meta's `consolidated.01.pth`."""
+    return [*map(int, _CONSOLIDATED_RANK.findall(name)), *ranks_in(name)]
+
+
+def _add_steps_of_series(job: Job) -> None:
+    """Gives checkpoints that state no step the number that varies in their names, as in `model_100_rank_0.pt`."""
+    by_template: dict[tuple[str, str], list[list[Part]]] = defaultdict(list)
+    for parts in job.saves:
+        if parts and all(part.step is None for part in parts):
+            file, folder = parse_path(parts[0].path)
+            if file.likely_step is not None or folder.likely_step is not None:
+                by_template[file.template, folder.template].append(parts)
+    for series in by_template.values():
+        steps = series_steps([parts[0].path for parts in series])
+        if len(set(steps)) == len(series) > 1:
+            for parts, step in zip(series, steps, strict=True):
+                for part in parts:
+                    part.step = step
 
 
 def _holds_ranks(folder: str) -> bool:
     names = list_folder(folder)
-    return any(_RANK.search(name) or name in _POINTERS for name in names) or bool(_step_folders(folder))
+    return any(_ranks_in(name) or name in _POINTERS for name in names) or bool(_step_folders(folder))
 
 
 def _step_folders(folder: str) -> list[str]:
-    """The saves of a run, such as `step_100/rank_0.pt`."""
-    names = [name for name in list_folder(folder) if _STEP_IN_NAME.search(name) and not _RANK.search(name)]
+    """Returns the subfolders that hold the ranks of one step each, such as `step_100/rank_0.pt`."""
+    names = [name for name in list_folder(folder) if labelled_step(name) is not None and not _ranks_in(name)]
     paths = [os.path.join(folder, name) for name in names]
-    return [path for path in paths if fs.is_folder(path) and any(map(_RANK.search, list_folder(path)))]
+    return [path for path in paths if fs.is_folder(path) and any(map(_ranks_in, list_folder(path)))]
 
 
 def _follow_pointer(folder: str) -> str:
+    """Returns the subfolder that a file such as `latest` names, or else the folder itself."""
     if fs.is_file(folder):
         raise TfdebugError(f"{folder}: is one file; name the folder that holds every rank's, or each rank's file")
     names = list_folder(folder)
     for pointer in _POINTERS:
-        if fs.is_file(path := os.path.join(folder, pointer)) and not any(map(_RANK.search, names)):
+        if fs.is_file(path := os.path.join(folder, pointer)) and not any(map(_ranks_in, names)):
             word = read_pointer(path)
             target = ranks.follow_pointer(folder, pointer, word if word in names else f"iter_{word:0>7}")
             if isinstance(target, Checkpoint):
@@ -121,71 +150,80 @@ def _add_folder(job: Job, folder: str, world_size: int | None) -> None:
     else:
         alike: dict[str, list[str]] = defaultdict(list)
         for name in names:
-            if _RANK.search(name) and not name.startswith("."):
-                alike[_RANK.sub(r"\1*", name)].append(name)
+            if _ranks_in(name) and not name.startswith("."):
+                alike[_CONSOLIDATED_RANK.sub("*", rank_template(name))].append(name)
         for pattern, own in alike.items():
             if pattern.count("*") > 1:  # a number for each axis, so that no one number counts the ranks
-                job.saves.append([_part(name, os.path.join(folder, name)) for name in own if _holds(folder, name)])
+                job.saves.append(
+                    [_load_part(name, os.path.join(folder, name)) for name in own if _holds_weights(folder, name)]
+                )
             else:
-                numbered = {int(_RANK.findall(name)[0][1]): os.path.join(folder, name) for name in own}
+                numbered = {_ranks_in(name)[0]: os.path.join(folder, name) for name in own}
                 _add_numbered(job, numbered, world_size, os.path.join(folder, pattern))
 
 
-def _holds(*path: str) -> bool:
+def _holds_weights(*path: str) -> bool:
     """Whether a file is named like weights, or a folder has such files."""
     joined = os.path.join(*path)
     return bool(folders.find_weight_sets(joined) if fs.is_folder(joined) else folders.split_name(path[-1]))
 
 
 def _add_numbered(job: Job, paths: dict[int, str], world_size: int | None, pattern: str = "rank *") -> None:
+    """Adds a checkpoint and the logs from a file or folder for each rank. `pattern` has `*` for the rank."""
     parts, logs = [], []
     for rank, path in sorted(paths.items()):
         names = list_folder(path) if fs.is_folder(path) else [path]
-        if _holds(*os.path.split(path)):
-            parts.append(_part(f"rank {rank}", path))
+        if _holds_weights(*os.path.split(path)):
+            parts.append(_load_part(f"rank {rank}", path))
         if any(name.endswith(_LOG_SUFFIXES) or "tfevents" in name or name == "trainer_state.json" for name in names):
             logs.append(RankLog(f"rank {rank}", path))
-    job.saves += [parts] if parts else []
+    if parts:
+        job.saves.append(parts)
     job.logs = job.logs or logs
     if parts or logs:
-        declared = [world_size, *(_number(part.content, "world_size") for part in parts)]
+        declared = [world_size, *(_stated_count(part.content, "world_size") for part in parts)]
         declared += map(int, _WORLD_SIZE.findall(os.path.basename(pattern)))
         written = {each.label for each in parts or logs}
         present = [rank for rank in paths if f"rank {rank}" in written]
-        _note_absent(job, present, next(filter(None, declared), 0), pattern)
+        _add_missing_ranks(job, present, next(filter(None, declared), 0), pattern)
 
 
-def _note_absent(job: Job, present: Sequence[int], size: int, pattern: str) -> None:
+def _add_missing_ranks(job: Job, present: Sequence[int], size: int, pattern: str) -> None:
     if absent := ranks.absent_ranks({(rank,) for rank in present}, [size]):
         folder, name = os.path.split(pattern)
         names = [name.replace("*", str(rank)) for (rank,) in absent]
-        job.absences.append(ranks.missing(folder, names, f"from a job of {len(present) + len(absent):,} ranks"))
+        job.absences.append(
+            ranks.missing_files_defect(folder, names, f"from a job of {len(present) + len(absent):,} ranks")
+        )
 
 
-def _part(label: str, path: str) -> Part:
-    return _described(label, path, load_part(path, load_checkpoint))
+def _load_part(label: str, path: str) -> Part:
+    return _describe_part(label, path, load_part(path, load_checkpoint))
 
 
-def _described(label: str, path: str, content: Checkpoint) -> Part:
+def _describe_part(label: str, path: str, content: Checkpoint) -> Part:
+    """Returns a part with the step, the stage and the tensor-parallel rank that its contents or its name give."""
     name = os.path.basename(path)
     axes = {axis or other: int(number) for axis, other, number in _AXIS.findall(name)}
-    named = _STEP_IN_NAME.findall(name) or _STEP_IN_NAME.findall(os.path.basename(os.path.dirname(path)))
-    steps = [*(_number(content, key) for key in _STEP_KEYS), *map(int, named)]
+    steps = [*(_stated_count(content, key) for key in _STEP_KEYS), labelled_step(path)]
     step = next((step for step in steps if step is not None), None)
     tensor_rank = next((axes[axis] for axis in ("tp", "mp", "model") if axis in axes), None)
     stage = "" if "zero_" in name else str(axes.get("pp", ""))  # DeepSpeed's pp counts partitions
-    return Part(label, path, content, step, stage, tensor_rank, is_model=not _NOT_A_MODEL.search(name))
+    return Part(label, path, content, step=step, stage=stage, slice=tensor_rank, is_model=not _NOT_A_MODEL.search(name))
 
 
-def _number(content: Checkpoint, key: str) -> int | None:
+def _stated_count(content: Checkpoint, key: str) -> int | None:
+    """Returns the count that a file states under a key, in its tree or its metadata."""
     value: Tree = content.tree.get(key) if isinstance(content.tree, dict) else content.metadata.get(key)
     is_count = type(value) is int or (isinstance(value, str) and re.fullmatch(r"[0-9]{1,15}", value))
     return int(value) if is_count and 0 <= int(value) < 2**53 else None
 
 
 def _add_deepspeed(job: Job, folder: str) -> None:
-    contents, absences = deepspeed.load_apart(folder)
-    parts = [_described(name.removesuffix(".pt"), os.path.join(folder, name), each) for name, each in contents.items()]
+    contents, absences = deepspeed.load_unjoined(folder)
+    parts = [
+        _describe_part(name.removesuffix(".pt"), os.path.join(folder, name), each) for name, each in contents.items()
+    ]
     for part in parts:
         if layer := re.match(r"layer_[0-9]+(_expert_[0-9]+)?", part.label):  # names start afresh in each layer's file
             part.stage = layer[0]
@@ -196,29 +234,31 @@ def _add_deepspeed(job: Job, folder: str) -> None:
 
 
 def _add_megatron(job: Job, folder: str) -> None:
-    whole, parts = megatron.load(folder), dict[str, Part]()
+    whole = megatron.load(folder)
+    parts: dict[str, Part] = {}
     for name, tree in whole.tree.items():
         tensor_rank, _, stage = name.removeprefix("mp_rank_").partition("_")
         content = Checkpoint(tree=tree)
-        step = _number(content, "iteration")
-        parts[name] = Part(name, os.path.join(folder, name), content, step, stage, int(tensor_rank))
+        step = _stated_count(content, "iteration")
+        parts[name] = Part(name, os.path.join(folder, name), content, step=step, stage=stage, slice=int(tensor_rank))
     for kind in ("tensors", "other_tensors", "other_weights"):
         for tensor in getattr(whole, kind):
             name, _, rest = tensor.name.partition("/")
             if name in parts:
                 getattr(parts[name].content, kind).append(structs.replace(tensor, name=rest))
-    for first in list(parts.values())[:1]:
-        first.content.files = whole.files
+    if parts:
+        next(iter(parts.values())).content.files = whole.files
     job.saves.append(list(parts.values()))
     job.absences += whole.defects
 
 
 def _add_recording(job: Job, folder: str, world_size: int | None) -> None:
-    recorded, by_step = open_recording(folder).ranks, defaultdict[int, list[Part]](list)
+    recorded = open_recording(folder).ranks
+    by_step: dict[int, list[Part]] = defaultdict(list)
     for each in recorded:
         job.logs.append(RankLog(f"rank {each.rank}", each.metrics, each.first_fault))
         for dump in each.dumps("weights"):
-            by_step[dump.step].append(structs.replace(_part(f"rank {each.rank}", dump.path), step=dump.step))
+            by_step[dump.step].append(structs.replace(_load_part(f"rank {each.rank}", dump.path), step=dump.step))
     job.saves += by_step.values()
     size = world_size or max((each.attempts[-1].facts.world_size for each in recorded if each.attempts), default=0)
-    _note_absent(job, [each.rank for each in recorded], size, os.path.join(folder, "rank-*"))
+    _add_missing_ranks(job, [each.rank for each in recorded], size, os.path.join(folder, "rank-*"))

@@ -1,4 +1,4 @@
-"""The `.distcp` files of a save, in which each chunk is a whole torch save of its own."""
+"""Reads the `.distcp` files of a checkpoint, in which each chunk is a whole `torch.save` of its own."""
 
 import os
 
@@ -22,7 +22,7 @@ FORMAT = "torch distributed"
 
 
 class NotReadError(Exception):
-    """Its argument is a reason for `Tensor.unreadable`."""
+    """A chunk could not be read. The argument is a reason for `Tensor.unreadable`."""
 
 
 class _DataFile(Struct):
@@ -30,8 +30,9 @@ class _DataFile(Struct):
     file: File | None = None
     is_safetensors: bool = False
     defect: Defect | None = None
-    """The first that was met."""
+    """The first defect that was met."""
     lost: dict[str, None] = field(default_factory=dict)
+    """The names of the tensors that could not be read, in order."""
     bytes_listed: int = 0
 
 
@@ -43,9 +44,11 @@ class DataFiles:
         self._files: dict[str, _DataFile] = {}
 
     def read(self, name: str, chunk: Chunk, dtype: DType | None) -> Tree:
-        """What a chunk holds, which given a dtype must be a tensor of the chunk's shape."""
+        """Returns what a chunk holds. If a dtype is given, that must be a tensor of the chunk's shape."""
         file_name = chunk.extent.file
-        data = self._files.get(file_name) or self._files.setdefault(file_name, self._open(file_name))
+        if file_name not in self._files:
+            self._files[file_name] = self._open(file_name)
+        data = self._files[file_name]
         try:
             if data.file:
                 return self._read(name, data, data.file, chunk, dtype)
@@ -67,7 +70,8 @@ class DataFiles:
                 file = fs.file(path)
                 head = read_bytes(file, 0, min(file.size, HEAD_BYTES))
                 reject_placeholder_file(head)
-                data.file, data.is_safetensors = file, head[8:10] == b'{"'
+                data.file = file
+                data.is_safetensors = head[8:10] == b'{"'
             except DamagedFileError as error:
                 data.defect = defect_from_error(path, error)
             except TfdebugError as error:
@@ -96,7 +100,7 @@ class DataFiles:
         return value
 
     def report_to(self, checkpoint: Checkpoint) -> None:
-        """Defects name their tensors by flat name."""
+        """Adds the files, their checksums and their defects to a checkpoint. Defects name tensors by flat name."""
         absent = {}
         for name, data in sorted(self._files.items()):
             checkpoint.checksums += data.reader.checksums
@@ -109,4 +113,6 @@ class DataFiles:
                 absent[name] = data.lost
         if absent:
             lost = dict.fromkeys(name for names in absent.values() for name in names)
-            checkpoint.defects.append(ranks.missing(self._folder, list(absent), "by the metadata's list", lost))
+            checkpoint.defects.append(
+                ranks.missing_files_defect(self._folder, list(absent), "by the metadata's list", lost)
+            )

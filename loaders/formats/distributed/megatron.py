@@ -1,4 +1,4 @@
-"""Megatron-LM's folder for each rank. It does not record how a tensor was sliced, so the ranks are not joined."""
+"""Loads Megatron-LM's folder for each rank. It does not record how a tensor was sliced, so ranks are not joined."""
 
 import os
 import re
@@ -44,35 +44,41 @@ def _load_ranks(folder: str, numbered: dict[ranks.Rank, str]) -> Checkpoint:
         model_file = next((file for file in _MODEL_FILES if file in present), None)
         if model_file:
             part = load_part(os.path.join(folder, name, model_file))
-            ranks.set_aside(part, [tensor for tensor in part.tensors if ranks.EXTRA_STATE.search(tensor.name)])
+            ranks.move_to_other_tensors(
+                part, [tensor for tensor in part.tensors if ranks.EXTRA_STATE.search(tensor.name)]
+            )
             part.other_weights += [tensor for tensor in part.other_tensors if _MASTER_WEIGHTS.search(tensor.name)]
             _add(whole, part, name, f"{name}/")
             whole.tree[name] = part.tree
-        for file in filter(present.__contains__, _OPTIMIZER_FILES):
+        for file in (file for file in _OPTIMIZER_FILES if file in present):
             part = load_part(os.path.join(folder, name, file))
-            ranks.set_aside(part, part.tensors)
+            ranks.move_to_other_tensors(part, part.tensors)
             _add(whole, part, name, f"{name}/{file.removesuffix('.pt')}/")
-        if model_file or "optim.pt" not in present:  # older saves give each data-parallel rank's optimizer a folder
+        if model_file or "optim.pt" not in present:  # each data-parallel optimizer once had its own folder
             with_model.add(rank)
-            absent += [] if model_file else [f"{name}/{_MODEL_FILES[0]}"]
+            if not model_file:
+                absent.append(f"{name}/{_MODEL_FILES[0]}")
     arguments: Tree = next(
         (tree["args"] for tree in whole.tree.values() if isinstance(tree, dict) and "args" in tree), {}
     )
     absent += _absent_folders(with_model, arguments if isinstance(arguments, dict) else {})
     if absent:
-        whole.defects.append(ranks.missing(folder, absent, "by the number of ranks that saved"))
+        whole.defects.append(ranks.missing_files_defect(folder, absent, "by the number of ranks that saved"))
     whole.defects = ranks.without_repeated_notes(whole.defects)
     return whole
 
 
 def _add(whole: Checkpoint, part: Checkpoint, folder_name: str, prefix: str) -> None:
-    """Every rank's file has the same name, so a defect must give its folder."""
+    """Adds a rank's file to the whole. Its defects name its folder, since every rank's file has the same name."""
     part.defects = [structs.replace(defect, detail=f"in {folder_name}/, {defect.detail}") for defect in part.defects]
     ranks.add_rank(whole, part, prefix)
 
 
 def _absent_folders(present: set[ranks.Rank], arguments: dict[str, Tree]) -> list[str]:
-    """A name gives the tensor rank, then the pipeline stage if there are several, then likewise the expert rank."""
+    """Returns the names of the rank folders that are missing.
+
+    A name gives the tensor rank, then the pipeline stage if there are several, then likewise the expert rank.
+    """
     tensor, pipeline, expert = (
         arguments.get(f"{axis}_model_parallel_size") for axis in ("tensor", "pipeline", "expert")
     )

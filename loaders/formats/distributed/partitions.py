@@ -1,4 +1,4 @@
-"""How ZeRO cuts a group of parameters into one flat partition for each rank, and how to find them again."""
+"""Finds parameters within the flat partitions, one for each rank, into which ZeRO cuts a parameter group."""
 
 from collections.abc import Iterator, Sequence
 from math import prod
@@ -13,37 +13,41 @@ Run = tuple[int, int, int]
 """A rank, where the run starts in its partition, and how many values it has."""
 
 
-class MisfitError(Exception):
-    """Partitions that do not add up to their parameters."""
+class PartitionError(Exception):
+    """The partitions do not add up to their parameters."""
 
 
-class Group(Struct, frozen=True):
+class ParameterGroup(Struct, frozen=True):
+    """One parameter group, and how it was partitioned."""
+
     shapes: dict[str, Shape]
     ranks: int
     is_stage_3: bool
-    """Stage 3 cuts each parameter among the ranks. The others lay all parameters end to end, and cut that."""
+    """Whether each parameter is cut among the ranks. The other stages lay them end to end, and cut that."""
     path: str
     paddings: Sequence[int] = ()
-    """What follows each parameter, in stages 1 and 2."""
+    """How many values of padding follow each parameter, in stages 1 and 2."""
 
     def join(self, partitions: dict[int, Tensor]) -> dict[str, Tensor]:
-        """Each parameter in its own shape, from the partitions of the ranks that are present."""
+        """Returns each parameter in its own shape, from the partitions of the ranks that are present."""
         if reason := next((p.unreadable for p in partitions.values() if p.unreadable not in (None, DAMAGED)), None):
             return self.unread(reason)
         size, total = self._sizes()
         first = next(iter(partitions.values()), None)
         for rank, partition in partitions.items():
-            least = size if self.is_stage_3 else min(size, total - rank * size)  # padding at the end may be left out
-            if len(partition.shape) != 1 or not least <= partition.count <= size:
-                raise MisfitError(f"rank {rank} holds {partition.count:,} values, where its share is {max(least, 0):,}")
+            min_size = size if self.is_stage_3 else min(size, total - rank * size)  # padding at the end may be left out
+            if len(partition.shape) != 1 or not min_size <= partition.count <= size:
+                raise PartitionError(
+                    f"rank {rank} holds {partition.count:,} values, where its share is {max(min_size, 0):,}"
+                )
             if first and partition.dtype != first.dtype:
-                raise MisfitError(f"rank {rank} holds {partition.dtype.name}, and another {first.dtype.name}")
+                raise PartitionError(f"rank {rank} holds {partition.dtype.name}, and another {first.dtype.name}")
 
         tensors, start = self.unread(DAMAGED), 0
         for place, (name, shape) in enumerate(self.shapes.items()):
             count = prod(shape)
             if self.is_stage_3:
-                share = _divided(count, self.ranks)
+                share = _ceil_divide(count, self.ranks)
                 runs = ((at // share, start, min(share, count - at)) for at in range(0, count, share or 1))
                 tensors[name] = _assembled(tensors[name], partitions, runs)
                 start += share
@@ -53,24 +57,26 @@ class Group(Struct, frozen=True):
         return tensors
 
     def unread(self, reason: str) -> dict[str, Tensor]:
+        """Returns each parameter without values, for this reason."""
         return {
             name: Tensor("", DTYPES["float32"], shape, (), self.path, reason) for name, shape in self.shapes.items()
         }
 
     def _sizes(self) -> tuple[int, int]:
-        """Of one partition, and of the group."""
+        """Returns the number of values in one partition, and in the group."""
         counts = [prod(shape) for shape in self.shapes.values()]
         total = sum(counts) + sum(self.paddings)
         if self.is_stage_3:
-            return sum(_divided(count, self.ranks) for count in counts), total
-        return 2 * _divided(total, 2 * self.ranks), total  # NCCL wants partitions that start at even places
+            return sum(_ceil_divide(count, self.ranks) for count in counts), total
+        return 2 * _ceil_divide(total, 2 * self.ranks), total  # NCCL wants partitions that start at even places
 
 
-def _divided(count: int, parts: int) -> int:
+def _ceil_divide(count: int, parts: int) -> int:
     return -(-count // parts)
 
 
 def _runs(start: int, stop: int, size: int) -> Iterator[Run]:
+    """Cuts a range of the flat group at the bounds of its partitions, which have this size."""
     while start < stop:
         rank, within = divmod(start, size)
         count = min(size - within, stop - start)
@@ -79,6 +85,7 @@ def _runs(start: int, stop: int, size: int) -> Iterator[Run]:
 
 
 def _assembled(lost: Tensor, partitions: dict[int, Tensor], runs: Iterator[Run]) -> Tensor:
+    """Returns the tensor that the runs make up, or `lost` if one of their partitions is missing or unreadable."""
     parts = []
     for rank, start, count in runs:
         if rank not in partitions or partitions[rank].unreadable:

@@ -1,4 +1,4 @@
-"""The header of a GGUF file: typed keys and values, then a name, shape, type and offset for each tensor.
+"""Reads the header of a GGUF file: typed keys and values, then a name, shape, type and offset for each tensor.
 
 The gguf package builds an array for every token of the vocabulary, which takes seconds. Here lists are stepped over.
 """
@@ -14,32 +14,34 @@ from tfdebug.loaders.io.sources import File
 from tfdebug.loaders.tensors.tensor import Shape, checked_shape
 
 MAX_KEYS = 10_000
-"""Real files have under a hundred."""
+"""The limit on metadata keys. Real files have under a hundred."""
 
 MAX_STRINGS = 20_000_000
-"""In all lists together. The largest vocabularies have under a million, with their merges."""
+"""The limit on strings in all lists together. The largest vocabularies have under a million, with their merges."""
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _LIST = 8, 9
 _DEFAULT_ALIGNMENT = 32
-_LONGEST_KEPT_VALUE = 1024  # longer ones are chat templates and whole tokenizers
+_MAX_KEPT_VALUE_BYTES = 1024  # longer ones are chat templates and whole tokenizers
 _STRINGS_WINDOW_BYTES = 2**18
 
 Value = str | int | float
 
 
 class Entry(Struct, frozen=True, gc=False):
+    """One tensor, as the header lists it."""
+
     name: str
     shape: Shape
-    """In NumPy's order, the reverse of the file's."""
+    """The shape in NumPy's order, the reverse of the file's."""
     type_id: int
     offset: int
-    """From the start of the data."""
+    """Where its bytes begin, from the start of the data."""
 
 
 class Header(Struct, frozen=True):
     metadata: dict[str, Value]
-    """Without lists and long texts."""
+    """The keys and values, without lists and long texts."""
     entries: list[Entry]
     data_start: int
     is_big_endian: bool
@@ -52,8 +54,10 @@ def read_header(file: File) -> Header:
 
 class _Parser:
     def __init__(self, cursor: Cursor) -> None:
-        self._cursor, self._path = cursor, cursor.file.path
-        self._order, self._strings = "<", 0
+        self._cursor = cursor
+        self._path = cursor.file.path
+        self._order = "<"
+        self._strings = 0
 
     def header(self) -> Header:
         self._read_version()
@@ -69,7 +73,8 @@ class _Parser:
         if not isinstance(alignment, int) or alignment <= 0 or alignment.bit_count() != 1:
             raise DamagedFileError(f"its alignment is {alignment!r}, which is no power of two")
         end = self._cursor.position
-        return Header(metadata, entries, end + -end % alignment, self._order == ">")
+        padding = -end % alignment
+        return Header(metadata, entries, data_start=end + padding, is_big_endian=self._order == ">")
 
     def _read_version(self) -> None:
         if self._cursor.take(4) != b"GGUF":
@@ -89,13 +94,13 @@ class _Parser:
             shape = checked_shape([self._number("Q") for _ in range(rank)][::-1], self._path)
         except ValueError as error:
             raise DamagedFileError(f"in its header, {name} has {error}") from error
-        return Entry(name, shape, self._number("I"), self._number("Q"))
+        return Entry(name, shape, type_id=self._number("I"), offset=self._number("Q"))
 
     def _value(self, kind: int) -> Value | None:
         if kind in _NUMBERS:
             return self._number(_NUMBERS[kind])
         if kind == _STRING:
-            if (size := self._number("Q")) <= _LONGEST_KEPT_VALUE:
+            if (size := self._number("Q")) <= _MAX_KEPT_VALUE_BYTES:
                 return self._cursor.name(size)
             self._cursor.skip(size)
         elif kind == _LIST:
@@ -122,7 +127,10 @@ class _Parser:
                 self._skip_list(depth + 1)
 
     def _skip_strings(self, count: int) -> None:
-        """Nearly all of a header's time goes here, so the inner loop leaves the bounds to `struct`."""
+        """Steps over a list of strings.
+
+        Nearly all of a header's time goes here, so the inner loop leaves the bounds to `struct`.
+        """
         length_at = struct.Struct(self._order + "Q").unpack_from
         while count:
             window, at, done = self._cursor.peek(_STRINGS_WINDOW_BYTES), 0, 0

@@ -15,11 +15,11 @@ from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor
 
 MAX_FIELDS = 20_000_000
-"""A node of an ONNX graph takes about ten, and the largest graphs have some 100,000 nodes."""
+"""The limit on a file's fields. A node takes about ten, and the largest graphs have some 100,000 nodes."""
 
 _VARINT, _DELIMITED = 0, 2
 _FIXED_SIZES = {1: 8, 5: 4}
-_LONGEST_VARINT = 10
+_MAX_VARINT_BYTES = 10
 _PAGE_BYTES = 2**16
 
 
@@ -31,12 +31,14 @@ class Span(Struct, frozen=True, gc=False):
 
 
 class Wire(Cursor):
+    """A cursor that reads protobuf fields."""
+
     def __init__(self, file: File) -> None:
         super().__init__(file)
         self._fields = 0
 
     def fields(self, message: Span) -> Iterator[tuple[int, int | Span]]:
-        """Each field's number and value. The caller may read elsewhere between two of them."""
+        """Yields each field's number and value. The caller may read elsewhere between two of them."""
         position, end = message.start, message.start + message.size
         while position < end:
             self._fields += 1
@@ -61,7 +63,7 @@ class Wire(Cursor):
         return self.take(span.size)
 
     def integers(self, value: int | Span) -> Iterator[int]:
-        """A repeated field comes a number at a time, or packed."""
+        """Yields the numbers of a repeated field, which comes a number at a time, or packed."""
         if isinstance(value, int):
             yield value
             return
@@ -80,7 +82,7 @@ class Wire(Cursor):
 
     def _varint(self) -> int:
         value = 0
-        for place in range(_LONGEST_VARINT):
+        for place in range(_MAX_VARINT_BYTES):
             byte = self.take(1)[0]
             value |= (byte & 0x7F) << 7 * place
             if byte < 0x80:
@@ -105,8 +107,9 @@ class Varints(Struct, frozen=True):
             if ended_before[-1] != self.count:
                 raise self._damage(f"there are {ended_before[-1]:,} values, and the shape calls for {self.count:,}")
             # From the page where the number before `first` ends, so that `first` itself is whole.
-            low, high = max(int(np.searchsorted(ended_before, first)) - 1, 0), int(np.searchsorted(ended_before, stop))
-            if (high - low - 2) * _PAGE_BYTES > (stop - first) * _LONGEST_VARINT:
+            low = max(int(np.searchsorted(ended_before, first)) - 1, 0)
+            high = int(np.searchsorted(ended_before, stop))
+            if (high - low - 2) * _PAGE_BYTES > (stop - first) * _MAX_VARINT_BYTES:
                 raise self._damage("a number has no end")
             data = reader.read(self.packed, low * _PAGE_BYTES, min(high * _PAGE_BYTES, size))
             bounds = np.concatenate([[0], np.flatnonzero(data < 0x80) + 1])
@@ -116,7 +119,7 @@ class Varints(Struct, frozen=True):
 
     def _values(self, data: Bytes, bounds: NDArray[Any]) -> NDArray[np.uint64]:
         starts, lengths = bounds[:-1], np.diff(bounds)
-        if (longest := int(lengths.max())) > _LONGEST_VARINT:
+        if (longest := int(lengths.max())) > _MAX_VARINT_BYTES:
             raise self._damage("a number has no end")
         values = np.zeros(len(starts), np.uint64)
         for place in range(longest):

@@ -27,7 +27,7 @@ _TYPES = dict(
     )
 )
 _SMALL_INTEGERS = {"uint4": ("uint8", 4), "int4": ("int8", 4), "uint2": ("uint8", 2), "int2": ("int8", 2)}
-"""What each is widened to, and its bits."""
+"""For each integer type under a byte, the type that it is widened to, and its bits."""
 
 _TYPED_FIELDS = {
     "float32": graph.FLOAT_DATA,
@@ -38,24 +38,26 @@ _TYPED_FIELDS = {
     "uint32": graph.UINT64_DATA,
     "uint64": graph.UINT64_DATA,
 }
-"""Every other type lies in `int32_data`, the floats as their bit patterns."""
+"""The field for each type's values. Every other type lies in `int32_data`, the floats as their bit patterns."""
 
 
-class Loss(Struct, frozen=True):
-    """Why a tensor's values are out of reach. Tensors that are lost alike share a defect."""
+class MissingData(Struct, frozen=True):
+    """Why a tensor's values cannot be read. Tensors with the same cause share a defect."""
 
     flaw: DefectKind
     path: str
     detail: str = ""
 
 
-class LostError(Exception):
-    def __init__(self, loss: Loss, missing_bytes: int = 0) -> None:
-        self.loss, self.missing_bytes = loss, missing_bytes
+class MissingDataError(Exception):
+    """A tensor's values cannot be read."""
+
+    def __init__(self, cause: MissingData, missing_bytes: int = 0) -> None:
+        self.cause, self.missing_bytes = cause, missing_bytes
 
 
 class _LowBits(Struct, frozen=True):
-    """The lowest bits of each byte, with their sign if `codes` is of a signed type."""
+    """Decodes the lowest bits of each byte, with their sign if `codes` is of a signed type."""
 
     codes: Tensor
     bits: int
@@ -67,7 +69,7 @@ class _LowBits(Struct, frozen=True):
 
 
 def declare(constant: Constant, shape: Shape, path: str) -> Tensor:
-    """The tensor, as yet without its box."""
+    """Describes a constant as a tensor, as yet without its box."""
     type_name = _TYPES.get(constant.data_type, f"type {constant.data_type}")
     if type_name in _SMALL_INTEGERS:
         widened = DTYPES[_SMALL_INTEGERS[type_name][0]]
@@ -78,16 +80,18 @@ def declare(constant: Constant, shape: Shape, path: str) -> Tensor:
 
 
 class Locator:
+    """Finds where the values of a model's tensors lie, and opens each external file once."""
+
     def __init__(self, model: File) -> None:
         self._model = model
-        self._by_location: dict[str, File | Loss] = {}
+        self._by_location: dict[str, File | MissingData] = {}
 
     @property
     def data_files(self) -> list[File]:
-        return list(dict.fromkeys(file for file in self._by_location.values() if not isinstance(file, Loss)))
+        return list(dict.fromkeys(file for file in self._by_location.values() if not isinstance(file, MissingData)))
 
     def locate(self, tensor: Tensor, constant: Constant) -> Tensor:
-        """Gives a declared tensor its box, or raises `LostError`."""
+        """Gives a declared tensor its box, or raises `MissingDataError`."""
         bits = _SMALL_INTEGERS[tensor.encoding][1] if tensor.encoding else tensor.dtype.bits
         size = -(-tensor.count * bits // 8)
         field = _TYPED_FIELDS.get(tensor.dtype.name, graph.INT32_DATA)
@@ -106,7 +110,7 @@ class Locator:
         return structs.replace(tensor, boxes=(_box(tensor, source, span.start, bits),))
 
     def _varint_box(self, tensor: Tensor, span: Span, bits: int) -> Box:
-        """An entry holds one element, or else one byte of packed 2- or 4-bit ones."""
+        """Returns a box over a list of varints. Each holds one element, or one byte of packed 2- or 4-bit ones."""
         count = -(-tensor.count * bits // 8) if bits <= 4 else tensor.count
         if count > span.size:
             raise self._malformed(f"{tensor.name} has too few values for its shape {list(tensor.shape)}")
@@ -115,33 +119,37 @@ class Locator:
         return _narrowed(tensor, source, bits) if bits == 6 else _box(tensor, source, 0, bits)
 
     def _external(self, tensor: Tensor, entries: dict[str, str], size: int) -> tuple[File, Span]:
-        location, offset, length = entries.get("location"), entries.get("offset") or "0", entries.get("length") or "0"
+        location = entries.get("location")
+        offset = entries.get("offset") or "0"
+        length = entries.get("length") or "0"
         if not location or not all(re.fullmatch(r"[0-9]{1,19}", number) for number in (offset, length)):
             raise self._malformed(f"{tensor.name} has no valid location, offset and length for its external data")
         if location not in self._by_location:
             self._by_location[location] = self._find(location)
-        if isinstance(file := self._by_location[location], Loss):
-            raise LostError(file)
+        if isinstance(file := self._by_location[location], MissingData):
+            raise MissingDataError(file)
         if (missing := int(offset) + size - file.size) > 0:
-            raise LostError(Loss(DefectKind.TRUNCATED, file.path), missing)
+            raise MissingDataError(MissingData(DefectKind.TRUNCATED, file.path), missing)
         return file, Span(int(offset), int(length) or size)
 
-    def _find(self, location: str) -> File | Loss:
+    def _find(self, location: str) -> File | MissingData:
         folder, name = os.path.split(self._model.path)
         path = os.path.join(folder, location)
         if leaves_folder(location) or not _stays_with_model(path, self._model.path):
             detail = f"{name} keeps data outside its folder, in {location!r}, which was not read"
-            return Loss(DefectKind.EXTERNAL_LINK, self._model.path, detail)
+            return MissingData(DefectKind.EXTERNAL_LINK, self._model.path, detail)
         if not fs.exists(path):
-            return Loss(DefectKind.MISSING_SHARD, path, f"{location}, which holds data of {name}, is missing")
+            return MissingData(DefectKind.MISSING_SHARD, path, f"{location}, which holds data of {name}, is missing")
         try:
             return fs.file(path)
         except TfdebugError as error:
-            return Loss(DefectKind.UNREADABLE, path, str(error))
+            return MissingData(DefectKind.UNREADABLE, path, str(error))
 
-    def _malformed(self, detail: str) -> LostError:
+    def _malformed(self, detail: str) -> MissingDataError:
         path = self._model.path
-        return LostError(Loss(DefectKind.MALFORMED, path, f"{os.path.basename(path)} is damaged: {detail}"))
+        return MissingDataError(
+            MissingData(DefectKind.MALFORMED, path, f"{os.path.basename(path)} is damaged: {detail}")
+        )
 
 
 def _box(tensor: Tensor, source: Source, offset: int, bits: int) -> Box:
@@ -161,7 +169,10 @@ def _flat(tensor: Tensor, dtype: DType, source: Source, span: Span) -> Tensor:
 
 
 def _stays_with_model(path: str, model_path: str) -> bool:
-    """A symbolic link may lead within the folder, or to the blobs of the Hugging Face cache that holds the folder."""
+    """Whether a path, with its symbolic links resolved, lies within the model's folder.
+
+    It may also lead to the blobs of the Hugging Face cache that holds the folder.
+    """
     if is_url(path):  # a store has no links
         return True
     folder = Path(os.path.realpath(os.path.dirname(model_path)))

@@ -1,4 +1,4 @@
-"""Orbax: a folder for each item of a step, with a tree in `_METADATA` and a zarr array for each leaf."""
+"""Loads Orbax: a folder for each item of a step, with a tree in `_METADATA` and a zarr array for each leaf."""
 
 import os
 from typing import Any
@@ -93,7 +93,7 @@ def _missing_items(folder: str, present: dict[str, str]) -> list[Defect]:
 def _read_item(folder: str, defects: list[Defect]) -> Tree:
     metadata = _read_metadata(folder, defects)
     is_ocdbt = metadata.use_ocdbt or fs.exists(os.path.join(folder, _MANIFEST))
-    store = Store(folder, is_ocdbt, metadata.store_array_data_equal_to_fill_value)
+    store = Store(folder, is_ocdbt, has_every_chunk=metadata.store_array_data_equal_to_fill_value)
     try:
         drivers = store.list_arrays()
     except DamagedFileError as error:
@@ -101,11 +101,11 @@ def _read_item(folder: str, defects: list[Defect]) -> Tree:
         return {}
     if len(drivers) > limits.MAX_TENSORS:
         raise TfdebugError(f"{folder}: {len(drivers):,} arrays, past the limit of {limits.MAX_TENSORS:,}")
-    listed = {
-        ".".join(keys := [str(each.key) for each in leaf.key_metadata]): keys
-        for leaf in metadata.tree_metadata.values()
-        if leaf.value_metadata.value_type in _ARRAY_TYPES and not leaf.value_metadata.skip_deserialize
-    }
+    listed = {}
+    for leaf in metadata.tree_metadata.values():
+        if leaf.value_metadata.value_type in _ARRAY_TYPES and not leaf.value_metadata.skip_deserialize:
+            keys = [str(each.key) for each in leaf.key_metadata]
+            listed[".".join(keys)] = keys
     if absent := tuple(name for name in listed if name not in drivers):
         detail = (
             f"{_name(folder)} lacks {len(absent):,} of the {len(listed):,} arrays that it lists, such as {absent[0]}"
@@ -124,7 +124,7 @@ def _read_item(folder: str, defects: list[Defect]) -> Tree:
 
 
 def _read_metadata(folder: str, defects: list[Defect]) -> _Metadata:
-    """The arrays can be found without it."""
+    """Reads an item's metadata. If that is absent or damaged it is empty, since arrays can be found without it."""
     path = os.path.join(folder, _ITEM_METADATA)
     try:
         return msgspec.convert(read_json_object(path), _Metadata) if fs.exists(path) else _Metadata()
@@ -139,14 +139,15 @@ def _insert(tree: dict[str, Any], keys: list[str], tensor: Tensor) -> None:
     if len(keys) > limits.MAX_DEPTH:
         raise TfdebugError(f"{tensor.path}: past the limit of {limits.MAX_DEPTH} levels of nesting")
     for key in keys[:-1]:
-        if not isinstance(tree := tree.setdefault(key, {}), dict):
+        tree = tree.setdefault(key, {})
+        if not isinstance(tree, dict):
             break
     if not isinstance(tree, dict) or tree.setdefault(keys[-1], tensor) is not tensor:
         raise DamagedFileError(f"{tensor.name} has the same place in the tree as another array")
 
 
 def _unwrap_variables(tree: dict[str, Tree]) -> dict[str, Tree]:
-    """Flax NNX wraps each array in a variable, so that `kernel` is saved as `kernel.value`."""
+    """Drops the variable in which Flax NNX wraps each array, so that `kernel.value` becomes `kernel`."""
     inner = {key: _unwrap_variables(node) if isinstance(node, dict) else node for key, node in tree.items()}
     return {key: node["value"] if _is_variable(node) else node for key, node in inner.items()}
 

@@ -1,4 +1,4 @@
-"""The zarr arrays of an Orbax checkpoint, read through tensorstore."""
+"""Reads the zarr arrays of an Orbax checkpoint, through tensorstore."""
 
 import os
 import re
@@ -18,10 +18,10 @@ from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Box, Shape, Tensor, checked_shape
 
 MAX_CHUNK_BYTES = 2**32
-"""A chunk is decompressed whole, in memory. Orbax aims at 2 GiB or less."""
+"""The limit on a chunk, which is decompressed whole, in memory. Orbax aims at 2 GiB or less."""
 
 MAX_CHUNKS = 1_000_000
-"""Of one array. Orbax writes about one for each device."""
+"""The limit on one array's chunks. Orbax writes about one for each device."""
 
 _SLAB_BYTES = 2**25
 _DRIVERS = {".zarray": "zarr", "zarr.json": "zarr3"}
@@ -33,12 +33,12 @@ class Store(Struct, frozen=True):
     folder: str
     is_ocdbt: bool
     has_every_chunk: bool
-    """Older saves leave out chunks of zeros, so there a lost chunk cannot be told from one of those."""
+    """Whether chunks of zeros were stored too. Older checkpoints omit them, so a lost chunk reads as zeros."""
     location: str | None = None
     """Where a process with another working directory finds the folder."""
 
     def list_arrays(self) -> dict[str, str]:
-        """The driver for each array's name."""
+        """Returns tensorstore's driver for each array's name."""
         try:
             keys = self._tensorstore().KvStore.open(self._spec()).result().list().result()
         except ValueError as error:
@@ -77,7 +77,7 @@ class _Array(Struct, frozen=True):
 
 
 class _Slabs:
-    """tensorstore decompresses a whole chunk for any read within it, so a slab of about that size is kept."""
+    """Reads an array and keeps the last slab, since tensorstore decompresses a whole chunk for any read within it."""
 
     def __init__(self, array: _Array) -> None:
         self._array = array
@@ -95,7 +95,8 @@ class _Slabs:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _fetch(self, index: int) -> None:
-        array, self._values = self._array, np.empty(0)
+        array = self._array
+        self._values = np.empty(0)  # frees the last slab before the next is read
         self._start, region = _slab_around(index, array.shape, array.slab_count)
         try:
             values = array.store.open_array(array.name, array.driver)[region].read(order="C").result()
@@ -105,6 +106,7 @@ class _Slabs:
 
 
 def describe(store: Store, name: str, driver: str) -> Tensor:
+    """Describes one array as a tensor, without reading its values."""
     try:
         array = store.open_array(name, driver)
         shape = checked_shape(array.shape, store.folder)
@@ -117,24 +119,28 @@ def describe(store: Store, name: str, driver: str) -> Tensor:
         )
     if prod(chunk) * dtype.itemsize > MAX_CHUNK_BYTES or prod(shape) > MAX_CHUNKS * prod(chunk):
         return Tensor(name, dtype, shape, (), store.folder, "its chunks are past the limit on their size or number")
-    decoder = _Array(store, name, driver, shape, prod(chunk) * max(_SLAB_BYTES // dtype.itemsize // prod(chunk), 1))
+    chunks_per_slab = max(_SLAB_BYTES // dtype.itemsize // prod(chunk), 1)
+    decoder = _Array(store, name, driver, shape, slab_count=prod(chunk) * chunks_per_slab)
     source = Decoded(decoder, dtype, store.folder, sequential=True)
     return Tensor(name, dtype, shape, (Box(source, 0, shape),), store.folder)
 
 
-def _slab_around(index: int, shape: Shape, most: int) -> tuple[int, tuple[int | slice, ...]]:
-    """A run of at most this many elements that is also a rectangle: its first flat index, and its subscript."""
+def _slab_around(index: int, shape: Shape, max_count: int) -> tuple[int, tuple[int | slice, ...]]:
+    """Finds a run of at most `max_count` elements around a flat index that is also a rectangle.
+
+    Returns its first flat index, and its subscript.
+    """
     if not shape:
         return 0, ()
     inner = prod(shape[1:])
     row, within = divmod(index, inner)
-    if rows := most // inner:
+    if rows := max_count // inner:
         first = row - row % rows
         return first * inner, (slice(first, min(first + rows, shape[0])),)
-    start, region = _slab_around(within, shape[1:], most)
+    start, region = _slab_around(within, shape[1:], max_count)
     return row * inner + start, (row, *region)
 
 
 def _cause(error: Exception) -> str:
-    """Without the specs and source locations that tensorstore appends."""
+    """Returns an error's message, without the specs and source locations that tensorstore appends."""
     return re.split(r" \[[a-z_ ]+=", str(error), maxsplit=1)[0]

@@ -1,4 +1,4 @@
-"""NumPy values within a pickle, whose bytes lie in the pickle itself."""
+"""Reads the NumPy values within a pickle, whose bytes lie in the pickle itself."""
 
 import re
 from math import prod
@@ -16,7 +16,7 @@ _NUMERIC = re.compile(r"b1|[iu][1248]|f[248]|c(8|16)")
 
 
 def as_bytes(value: Any) -> bytes:
-    """Protocol 2 has no bytes: it writes them as a call that encodes a string."""
+    """Returns pickled bytes. Protocol 2 has none, and writes them as a call that encodes a string."""
     if isinstance(value, Record) and value.kind in ("_codecs.encode", "builtins.bytes", "builtins.bytearray"):
         value = value.args[0] if value.args else b""
     if not isinstance(value, str | bytes | bytearray):
@@ -25,17 +25,21 @@ def as_bytes(value: Any) -> bytes:
 
 
 def numpy_value(record: Record, path: str) -> Tensor | float | None:
-    """An array or a number, or None if the record is neither, or holds objects or text."""
+    """Returns a record's array or number, or None if it is neither, or holds objects or text."""
     if not (found := _CORE.fullmatch(record.kind)):
         return None
     if found[1] == "scalar":
         dtype = _dtype(record.args[0])
-        return None if dtype is None or dtype.kind == "c" else np.frombuffer(as_bytes(record.args[1]), dtype)[0].item()
+        if dtype is None or dtype.kind == "c":
+            return None
+        number: float = np.frombuffer(as_bytes(record.args[1]), dtype)[0].item()
+        return number
     if found[1] == "_frombuffer":
-        data, dtype, shape, is_fortran = record.args[0], _dtype(record.args[1]), record.args[2], record.args[3] == "F"
+        data, stored_type, shape, order = record.args[:4]
+        is_fortran = order == "F"
     else:
         shape, stored_type, is_fortran, data = record.state[-4:]
-        dtype = _dtype(stored_type)
+    dtype = _dtype(stored_type)
     if dtype is None:
         return None
     shape = checked_shape(shape, path)
@@ -44,7 +48,10 @@ def numpy_value(record: Record, path: str) -> Tensor | float | None:
 
 
 def objects_in(record: Record) -> Any:
-    """What an array of objects holds: a list, or the lone object of an array without axes. None for other records."""
+    """Returns what an array of objects holds: a list, or the lone object of an array without axes.
+
+    Returns None for other records.
+    """
     found = _CORE.fullmatch(record.kind)
     if not found or found[1] != "_reconstruct" or not isinstance(objects := record.state[-1], list):
         return None

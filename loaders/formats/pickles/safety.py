@@ -40,12 +40,15 @@ _DANGEROUS = re.compile(
 _HARMLESS = re.compile(
     r"os\.(stat_result|terminal_size|_Environ)|subprocess\.CompletedProcess|urllib\.parse\.\w+|signal\.Signals"
 )
-"""Plain data from modules that are otherwise dangerous."""
+"""Matches plain data from modules that are otherwise dangerous."""
 _ESCAPES = frozenset({"__globals__", "__builtins__", "__subclasses__", "__import__", "system", "popen"})
 
 
 def pickle_defects(machine: Machine) -> Iterator[Defect]:
-    """A dangerous function counts wherever it is named, since a pickle can have other code make the call."""
+    """Yields a defect for the dangerous code that the pickles named, and one for the unknown.
+
+    A dangerous function counts wherever it is named, since a pickle can have other code make the call.
+    """
     name = os.path.basename(machine.path)
     dangerous = [each for each in machine.globals if _DANGEROUS.search(each) and not _HARMLESS.fullmatch(each)]
     unknown = [each for each in machine.globals if not _ORDINARY.fullmatch(each) and each not in dangerous]
@@ -60,7 +63,6 @@ def pickle_defects(machine: Machine) -> Iterator[Defect]:
         )
 
 
-def _some(names: list[str], most: int = 6) -> str:
-    return ", ".join(name[:120] for name in names[:most]) + (
-        f" and {len(names) - most:,} more" if len(names) > most else ""
-    )
+def _some(names: list[str], max_shown: int = 6) -> str:
+    shown = ", ".join(name[:120] for name in names[:max_shown])
+    return f"{shown} and {len(names) - max_shown:,} more" if len(names) > max_shown else shown

@@ -24,7 +24,7 @@ from tfdebug.loaders.tensors.tensor import Tensor
 NO_SCALE = "its scales are missing"
 
 _OPTIONAL = ("scale_weight", "weight_format", "g_idx", "weight_g_idx")
-"""Loaders have a default for these."""
+"""The parts that may be absent, since loaders have a default for them."""
 
 _ZERO_POINT = "weight_zero_point"
 
@@ -35,11 +35,14 @@ _Decoded = Sequence[tuple[Parts, Weight]]
 
 
 def replace_quantized(checkpoint: Checkpoint, *, check_scales: bool = True) -> None:
-    """What no scheme is sure of stays as it is stored."""
+    """Replaces the stored parts of each quantized weight with one tensor that decodes them.
+
+    What no scheme is sure of stays as it is stored.
+    """
     is_whole = checkpoint.part_of is None and not checkpoint.is_damaged and not checkpoint.is_partition
     with Reader() as reader:
         readings = list(read_payloads(checkpoint, reader))
-        _miss_zero_points(readings)
+        _mark_missing_zero_points(readings)
         decoded = [(reading.parts, reading.weight) for reading in readings if reading.weight]
         if not is_whole:
             decoded = _with_all_parts(decoded)
@@ -48,12 +51,13 @@ def replace_quantized(checkpoint: Checkpoint, *, check_scales: bool = True) -> N
         replacements = [(parts, _logical_tensor(parts, weight)) for parts, weight in decoded]
         activations = [tensor for tensor in checkpoint.tensors if _is_for_activations(tensor)]
         if is_whole:
-            for parts, missing, stand_in in _without_scales(readings, decoded):
-                name = stand_in.name if stand_in else parts.payload.name
+            for parts, missing, placeholder in _without_scales(readings, decoded):
+                name = placeholder.name if placeholder else parts.payload.name
                 checkpoint.defects.append(
                     _defect(parts.payload, name, f"{name} cannot be decoded: {missing} is missing")
                 )
-                replacements += [(parts, stand_in)] if stand_in else []
+                if placeholder:
+                    replacements.append((parts, placeholder))
             checkpoint.defects += _uncalibrated_experts(decoded, activations)
         if check_scales:
             with expecting_all_of([*(weight.decoder.scales.tensor for _, weight in decoded), *activations]):
@@ -65,20 +69,25 @@ def _is_declared(checkpoint: Checkpoint) -> bool:
     return any(map(quantization_config, checkpoint.components))
 
 
-def _miss_zero_points(readings: Sequence[Reading]) -> None:
-    """With no config to say that a weight is symmetric, it needs the zero point that most of its peers have."""
+def _mark_missing_zero_points(readings: Sequence[Reading]) -> None:
+    """Marks a weight's zero point as missing if most of its peers have one, and no config says it is symmetric."""
     peers: dict[object, list[Reading]] = defaultdict(list)
     for reading in readings:
         if reading.weight and not reading.parts.config:
             peers[_NUMBER.sub("*", reading.parts.module), reading.weight.encoding].append(reading)
     for family in peers.values():
         lacking = [reading for reading in family if _ZERO_POINT in reading.parts.absent]
-        for reading in lacking if 2 * len(lacking) < len(family) else ():
-            reading.weight, reading.missing = None, reading.parts.module + _ZERO_POINT
+        if 2 * len(lacking) < len(family):
+            for reading in lacking:
+                reading.weight = None
+                reading.missing = reading.parts.module + _ZERO_POINT
 
 
 def _with_all_parts(decoded: _Decoded) -> list[tuple[Parts, Weight]]:
-    """In part of a model, a zero point or a column order that other weights have may lie in a file that is not here."""
+    """Keeps the weights that have every part that others of their encoding have.
+
+    In part of a model, a zero point or a column order may lie in a file that is not here.
+    """
     usual = {(weight.encoding, leaf) for parts, weight in decoded for leaf in parts.found}
     return [(parts, weight) for parts, weight in decoded if not {(weight.encoding, x) for x in parts.absent} & usual]
 
@@ -90,14 +99,17 @@ def _logical_tensor(parts: Parts, weight: Weight) -> Tensor:
 
 
 def _is_for_activations(tensor: Tensor) -> bool:
-    """Some models learn a vector that they call `q_scale` or `output_scale`."""
+    """Whether a tensor is a scale or zero point of activations.
+
+    A vector called `q_scale` or `output_scale` is not, since some models learn those.
+    """
     is_vector = len(tensor.shape) == 1 and tensor.count > 1
     leaf = tensor.name.rpartition(".")[2]
     return bool(ACTIVATION_PART.fullmatch(leaf)) and (not is_vector or "input" in leaf or "activation" in leaf)
 
 
 def _without_scales(readings: Sequence[Reading], decoded: _Decoded) -> Iterator[tuple[Parts, str, Tensor | None]]:
-    """Each payload that lacks a scale, the scale's name, and a stand-in for the weight if a peer shows its shape."""
+    """Yields each payload that lacks a scale, the scale's name, and a placeholder if a peer shows the shape."""
 
     def kind_of(payload: Tensor) -> object:
         module, _, leaf = payload.name.rpartition(".")
@@ -105,17 +117,18 @@ def _without_scales(readings: Sequence[Reading], decoded: _Decoded) -> Iterator[
 
     peers = {kind_of(parts.payload): (parts, weight) for parts, weight in decoded}
     for reading in readings:
-        parts, missing, stand_in = reading.parts, reading.missing, None
+        parts, missing = reading.parts, reading.missing
+        placeholder = None
         if reading.weight is None and (peer := peers.get(kind_of(parts.payload))):
             lacking = [leaf for leaf in peer[0].found if parts.find(leaf) is None and leaf not in _OPTIONAL]
             missing = missing or next((parts.module + leaf for leaf in lacking), None)
-            stand_in = _stand_in(parts, *peer)
+            placeholder = _placeholder(parts, *peer)
         if missing:
-            yield parts, missing, stand_in
+            yield parts, missing, placeholder
 
 
-def _stand_in(parts: Parts, peer: Parts, weight: Weight) -> Tensor | None:
-    """Under the name of the weight, so that it is not reported as absent too."""
+def _placeholder(parts: Parts, peer: Parts, weight: Weight) -> Tensor | None:
+    """Returns a tensor without values under the name of the weight, so that it is not reported as absent too."""
     name = (parts.module + (weight.name + ".").removeprefix(peer.module)).removesuffix(".")
     if name != parts.payload.name and name in parts.tensors:
         return None
@@ -123,7 +136,10 @@ def _stand_in(parts: Parts, peer: Parts, weight: Weight) -> Tensor | None:
 
 
 def _uncalibrated_experts(decoded: _Decoded, activations: Sequence[Tensor]) -> Iterator[Defect]:
-    """The experts of one layer are quantized alike, so each needs the activation scales that another has."""
+    """Yields a defect for each expert that lacks an activation scale that another of its layer has.
+
+    The experts of one layer are quantized alike.
+    """
     leaves: dict[str, Counter[str]] = defaultdict(Counter)
     for tensor in activations:
         module, _, leaf = tensor.name.rpartition(".")
@@ -163,6 +179,7 @@ def _defect(stored: Tensor, name: str, detail: str) -> Defect:
 
 
 def _swap(checkpoint: Checkpoint, replacements: Sequence[tuple[Parts, Tensor]], activations: Sequence[Tensor]) -> None:
+    """Puts the decoded weights among the model's tensors, and moves their stored parts to `other_tensors`."""
     by_payload = {parts.payload.name: tensor for parts, tensor in replacements}
     moved = {part.name: part for parts, _ in replacements for part in parts.found.values()}
     moved |= {tensor.name: tensor for tensor in activations}

@@ -1,4 +1,4 @@
-"""The three ways in which torch wraps a pickle: a zip, the legacy stream, and none."""
+"""Loads the three ways in which torch wraps a pickle: a zip, the legacy stream, and none."""
 
 import io
 import os
@@ -24,7 +24,7 @@ _COUNT_BYTES = 8
 
 
 class TorchReader:
-    """Reads the saves within one file, and gathers what their pickles named and what their checksums are."""
+    """Reads each `torch.save` within one file, and gathers what their pickles named and their checksums."""
 
     def __init__(self, path: str) -> None:
         self.machine = Machine(path)
@@ -34,6 +34,7 @@ class TorchReader:
         self._is_nested = False
 
     def read(self, source: Source, start: int, size: int) -> Tree:
+        """Returns the tree of the `torch.save` that fills this window of a source."""
         is_zip = read_bytes(source, start, min(size, len(zip_archive.MAGIC))) == zip_archive.MAGIC
         return (self._read_zip if is_zip else self._read_stream)(source, start, size)
 
@@ -53,19 +54,21 @@ class TorchReader:
             is_hollow = members[pickles[0]].crc32 and not any(member.crc32 for member in stored.values())
             reason = "it was saved without its data (skip_data)" if is_hollow else None
             storages = {
-                key: Storage(m.source, m.offset, m.size, is_big_endian, (m.size and reason) or None)
+                key: Storage(m.source, m.offset, m.size, is_big_endian, reason if m.size else None)
                 for key, m in stored.items()
             }
             pickled = zip_archive.read_member(members[f"{folder}{part}.pkl"], limits.MAX_PICKLE_BYTES)
             return self._resolve(self.machine.load(io.BytesIO(pickled)), storages.get)
 
         tree = read_part("data")
-        if f"{folder}constants.pkl" in members and (constants := read_part("constants")) and isinstance(tree, dict):
-            tree["constants"] = constants  # where a frozen TorchScript module keeps its weights
+        if f"{folder}constants.pkl" in members:  # where a frozen TorchScript module keeps its weights
+            constants = read_part("constants")
+            if constants and isinstance(tree, dict):
+                tree["constants"] = constants
         return tree
 
     def _read_stream(self, source: Source, start: int, size: int) -> Tree:
-        """The legacy format is five pickles and then the storages. Anything else is one plain pickle."""
+        """Reads the legacy format, which is five pickles and then the storages, or else one plain pickle."""
         with _PickleIO(SourceIO(source, start, min(size, limits.MAX_PICKLE_BYTES))) as file:
             try:
                 first = self.machine.load(file)
@@ -90,9 +93,8 @@ class TorchReader:
             for key in keys:
                 nbytes = max(sizes[key], 0) if isinstance(key, str) else sizes[""]
                 is_cut = offset + _COUNT_BYTES + nbytes > size
-                storages[key] = Storage(
-                    source, start + offset + _COUNT_BYTES, nbytes, False, DAMAGED if is_cut else None
-                )
+                reason = DAMAGED if is_cut else None
+                storages[key] = Storage(source, start + offset + _COUNT_BYTES, nbytes, unreadable=reason)
                 offset += _COUNT_BYTES + nbytes
         except (TypeError, ValueError, KeyError, IndexError) as error:
             raise DamagedFileError("its list of storages does not agree with its tensors") from error
@@ -100,7 +102,7 @@ class TorchReader:
         return self._resolve(saved, storages.get)
 
     def _read_nested(self, data: bytes) -> Tree:
-        """A tensor in a plain pickle holds its storage as a whole legacy save."""
+        """Reads the storage of a tensor in a plain pickle, which is a whole file of the legacy format."""
         if self._is_nested:
             raise DamagedFileError("a storage holds another saved storage")
         self._is_nested = True
@@ -118,7 +120,10 @@ class TorchReader:
 
 class _PickleIO(io.BufferedReader):
     def read(self, size: int | None = -1) -> bytes:
-        """A length in a pickle is only a claim, and the standard reader allocates it before reading."""
+        """Reads no more than the file has.
+
+        A length in a pickle is only a claim, and the standard reader allocates it before reading.
+        """
         if size is None or size <= io.DEFAULT_BUFFER_SIZE:
             return super().read(size)
         position = self.tell()
@@ -134,8 +139,10 @@ def load(file: File, start: int = 0) -> Checkpoint:
     except DamagedFileError as error:  # a call early in a pickle runs before the damage is met
         return Checkpoint(defects=[*pickle_defects(reader.machine), defect_from_error(file.path, error)])
     checkpoint.defects += pickle_defects(reader.machine)
-    checkpoint.checksums, checkpoint.is_partition = reader.checksums, reader.has_local_shards
-    name, everything = os.path.basename(file.path), checkpoint.tensors + checkpoint.other_tensors
+    checkpoint.checksums = reader.checksums
+    checkpoint.is_partition = reader.has_local_shards
+    name = os.path.basename(file.path)
+    everything = checkpoint.tensors + checkpoint.other_tensors
     lost = tuple(tensor.name for tensor in everything if tensor.unreadable == DAMAGED)
     if reader.missing_bytes:
         detail = f"{name} is truncated: {bytes_are_missing(reader.missing_bytes)}, as after an interrupted save"
@@ -144,7 +151,3 @@ def load(file: File, start: int = 0) -> Checkpoint:
         detail = f"{name} is damaged: the storage of {lost[0]} is absent, or too small for it"
         checkpoint.defects.append(Defect(DefectKind.MALFORMED, (file.path,), detail, lost))
     return checkpoint
-
-
-def decline_tar(file: File) -> Checkpoint:
-    raise TfdebugError(f"{file.path}: a tar archive. Unpack it; if it is a save from before torch 0.4, save it again")

@@ -7,9 +7,10 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
-from tfdebug.loaders.checkpoints.file_names import natural_order, shared_depth
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.file_names import shared_depth
+from tfdebug.loaders.io.natural_order import natural_key
 from tfdebug.loaders.training.logs.load import load_log
 from tfdebug.loaders.training.logs.log import EmptyLogError, Log
 from tfdebug.loaders.training.logs.tensorboard import load_events
@@ -22,23 +23,26 @@ _TABLE = re.compile(r".*\.(csv|tsv|jsonl|ndjson)", re.IGNORECASE)
 _LOG_WORD = re.compile(r"log|metric|histor|train|result|loss|progress|slurm|nohup|std(out|err)|output", re.IGNORECASE)
 _TEXT = re.compile(r".*\.(log|out|txt|json)", re.IGNORECASE)
 _DATA_FOLDER = re.compile(r"(?<![a-z])(data|datasets?|corpus|inputs?)(?![a-z])", re.IGNORECASE)
-_MOST_GUESSES = 8
-_LARGEST_GUESS_BYTES = 2**29
-"""A larger `train.jsonl` is a data set."""
+_MAX_GUESSES = 8
+_MAX_GUESS_BYTES = 2**29
+"""The size up to which a file is tried as a log. A larger `train.jsonl` is a data set."""
 
 
 class Candidate(Struct, frozen=True):
-    """One log. Several paths are TensorBoard's event files."""
+    """A log that may be read. Several paths are TensorBoard's event files."""
 
     label: str
     paths: tuple[str, ...]
 
 
 class LogPlan(Struct, frozen=True):
+    """The logs to try for a run."""
+
     root: str
     states: list[Candidate] = field(default_factory=list)
-    """The Trainer's, newest first. Each repeats the ones before it."""
+    """The Trainer's state files, newest first. Each repeats the ones before it."""
     certain: list[Candidate] = field(default_factory=list)
+    """Files that are known to be logs, so that a failure to read one is reported."""
     guesses: list[Candidate] = field(default_factory=list)
     """Files that may be logs. They are tried only if there is no other, and failing is no fault."""
 
@@ -48,6 +52,8 @@ class LogPlan(Struct, frozen=True):
 
 
 class FoundLog(Struct, frozen=True):
+    """The log that was chosen, and why others could not be read."""
+
     label: str | None = None
     log: Log | None = None
     failures: list[str] = field(default_factory=list)
@@ -56,16 +62,19 @@ class FoundLog(Struct, frozen=True):
 
 
 def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPlan:
+    """Lists the logs to try: the one that was `given`, or else the run's files and its `recorded` metrics."""
     if given is not None:
         return LogPlan(run.path, certain=[_single(given)])
-    files = sorted(run.loose_files, key=lambda path: (_nearness(run, path), natural_order(path)))
+    files = sorted(run.loose_files, key=lambda path: (_nearness(run, path), natural_key(path)))
     by_name = {os.path.basename(path): path for path in files}  # the nearest, and then `version_1` over `version_0`
-    states = [os.path.join(save.path, TRAINER_STATE) for save in run.saves if save.ordinal is not None]
+    states = [
+        os.path.join(checkpoint.path, TRAINER_STATE) for checkpoint in run.saves if checkpoint.ordinal is not None
+    ]
     certain = [by_name.get(TRAINER_STATE), by_name.get(_LIGHTNING), recorded]
     plan = LogPlan(
         run.path,
-        [_single(path) for path in reversed(states) if fs.is_file(path)],
-        [_single(path) for path in certain if path],
+        states=[_single(path) for path in reversed(states) if fs.is_file(path)],
+        certain=[_single(path) for path in certain if path],
     )
     if events := [path for path in files if "tfevents" in os.path.basename(path) and ".profile-empty" not in path]:
         events = [path for path in events if _nearness(run, path) == _nearness(run, events[-1])]
@@ -75,23 +84,23 @@ def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPla
         tables = [path for name, path in by_name.items() if _TABLE.fullmatch(name)]
         texts = [path for name, path in by_name.items() if _TEXT.fullmatch(name) and _LOG_WORD.search(name)]
         tables.sort(key=lambda path: (not _LOG_WORD.search(os.path.basename(path)), -_nearness(run, path)))
-        plan.guesses.extend(map(_single, [*tables, *texts][:_MOST_GUESSES]))
+        plan.guesses.extend(map(_single, [*tables, *texts][:_MAX_GUESSES]))
     return plan
 
 
 def _common_path(paths: list[str]) -> str:
-    """`os.path.commonpath` would take a slash from a URL."""
+    """Returns the start that the paths share. `os.path.commonpath` would take a slash from a URL."""
     columns = zip(*(path.split("/") for path in paths), strict=False)
     return "/".join(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, columns))
 
 
 def _nearness(run: RunFolder, path: str) -> int:
-    """How many folders lead to both this file and the checkpoints."""
+    """Counts the folders that lead to both this file and the checkpoints."""
     return shared_depth(path, run.saves[0].path) if run.saves else 0
 
 
 def _is_data(run: RunFolder, path: str) -> bool:
-    """Whether it lies in a side folder that is named like a data set, whose tables may have a column `loss` too."""
+    """Whether a file lies in a side folder named like a data set, whose tables may have a column `loss` too."""
     aside = Path(path).parts[max(_nearness(run, path), len(Path(run.path).parts)) : -1]
     return any(_DATA_FOLDER.search(part) for part in aside) and not any("log" in part.lower() for part in aside)
 
@@ -101,11 +110,15 @@ def _single(path: str) -> Candidate:
 
 
 def read_furthest(plan: LogPlan, loss: str | None) -> FoundLog:
-    """Of logs that end together, the first is taken: a state has no rounding, and events are float32."""
+    """Reads the planned logs, and returns the one that reaches the highest step.
+
+    Of logs that end together, the first is taken: a state has no rounding, and events are float32.
+    """
     errors: list[TfdebugError] = []
     logs: list[tuple[str, Log]] = []
     for state in plan.states:
-        if (logs := _read(plan.root, state, loss, errors)) or isinstance(errors[-1], EmptyLogError):
+        logs = _read(plan.root, state, loss, errors)
+        if logs or isinstance(errors[-1], EmptyLogError):
             break
     logs += [read for each in plan.certain for read in _read(plan.root, each, loss, errors)]
     # A job that saves before its first logging step has an empty log, and nothing is wrong with that.
@@ -114,7 +127,7 @@ def read_furthest(plan: LogPlan, loss: str | None) -> FoundLog:
     for guess in plan.guesses:
         if logs or is_power_log(guess.label):
             continue
-        if sum(file.size for file in identify(guess.label)) <= _LARGEST_GUESS_BYTES:
+        if sum(file.size for file in identify(guess.label)) <= _MAX_GUESS_BYTES:
             logs = _read(plan.root, guess, loss, rejections)
     if not logs:
         return FoundLog(failures=failures, rejection=str(rejections[0]) if rejections else None)
@@ -125,6 +138,7 @@ def read_furthest(plan: LogPlan, loss: str | None) -> FoundLog:
 
 
 def _read(root: str, candidate: Candidate, loss: str | None, errors: list[TfdebugError]) -> list[tuple[str, Log]]:
+    """Returns a list of the labelled log, or else an empty list after adding the failure to `errors`."""
     try:
         if len(candidate.paths) == 1:
             return [(candidate.label, load_log(candidate.label, loss))]
