@@ -10,20 +10,20 @@ from tfdebug.cli.views import Presentation, curves, energy
 from tfdebug.cli.views.sections import Cell, Chart, Column, HeatMap, Page, Section, Share, Table, Trace
 from tfdebug.loaders.io import fs
 
-_MOST_ROWS = 12
+_MAX_ROWS = 12
 _ON_THE_CURVE = ("lr-discontinuity", "gradient-spike", "loss-spike", "divergence", "non-finite")
 
 
 def page(report: RunReport, presentation: Presentation) -> Page:
     summary = report.summary
     found = [counted(len(report.checkpoints), "checkpoint")] * bool(report.checkpoints)
-    found += [f"log {_within(report, summary.log)}"] if summary.log else []
-    found += [f"recording {_within(report, summary.recording)}"] if summary.recording else []
+    found += [f"log {_relative_path(report, summary.log)}"] if summary.log else []
+    found += [f"recording {_relative_path(report, summary.recording)}"] if summary.recording else []
     found += [counted(summary.gradient_dumps, "gradient dump")] * bool(summary.gradient_dumps)
     return Page(found, list(_sections(report, presentation)))
 
 
-def _within(report: RunReport, path: str) -> str:
+def _relative_path(report: RunReport, path: str) -> str:
     return path.removeprefix(fs.normal(report.inputs[0]) + os.sep) if report.inputs else path
 
 
@@ -37,16 +37,16 @@ def _sections(report: RunReport, presentation: Presentation) -> Iterator[Section
         elif chart.marks or is_roomy:
             yield chart
     if report.checkpoints:
-        yield _checkpoints(report, is_roomy, "" if report.curves else " ".join(remarks))
+        yield _timeline_table(report, is_roomy, "" if report.curves else " ".join(remarks))
     if spending := report.spending:
         parts = {"Total": spending.total} | ({"After the fault": spending.after_fault} if spending.after_fault else {})
         yield energy.totals(parts, spending.factors, spending.remarks)
-    yield from _changes(report)
+    yield from _change_heat_map(report)
     if report.against and report.against.metrics:
         yield curves.against_table(report.against.metrics)
     if report.against and report.against.gaps:
         columns = [Column("Weights at step"), Column("Apart"), Column("Farthest")]
-        gaps = report.against.gaps[: None if is_roomy else _MOST_ROWS]
+        gaps = report.against.gaps[: None if is_roomy else _MAX_ROWS]
         yield Table(
             "Against, by checkpoint", columns, [[f"{g.step:,}", _share(g.relative_l2), g.farthest] for g in gaps]
         )
@@ -75,7 +75,7 @@ def _share(value: float | None) -> Cell:
     return None if value is None else Share(value)
 
 
-def _checkpoints(report: RunReport, is_roomy: bool, note: str) -> Table:
+def _timeline_table(report: RunReport, is_roomy: bool, note: str) -> Table:
     titles = {"Checkpoint": 0, "Step": 0, "State": 0, "Loss": 1, "Eval": 3, "Change": 2, "RMS": 5, "Update": 6}
     titles |= {"Findings since the one before": 4}
     rows: list[list[Cell]] = []
@@ -86,21 +86,21 @@ def _checkpoints(report: RunReport, is_roomy: bool, note: str) -> Table:
             for tag, name in (("last good", report.last_good_checkpoint), ("best", report.best_checkpoint))
             if name == each.name
         ]
-        events = _events(report, before, each)
+        events = _rules_since(report, before, each)
         state = ", ".join(tags if each.state == "good" and "last good" in tags else [each.state, *tags])
         stats = [each.loss, each.eval_loss, _share(each.change), each.weight_rms, each.update_ratio]
         rows.append([each.name, each.step, state, *stats, events])
         noteworthy += [place] if tags or events or before is None or each.state != before.state else []
         before = each
-    if not is_roomy and len(rows) > _MOST_ROWS:
-        spread = range(len(rows) - 1, -1, -max(len(rows) // _MOST_ROWS, 1))
-        kept = sorted(list(dict.fromkeys([len(rows) - 1, *noteworthy, *spread]))[:_MOST_ROWS])
+    if not is_roomy and len(rows) > _MAX_ROWS:
+        spread = range(len(rows) - 1, -1, -max(len(rows) // _MAX_ROWS, 1))
+        kept = sorted(list(dict.fromkeys([len(rows) - 1, *noteworthy, *spread]))[:_MAX_ROWS])
         note = f"{note} {len(rows) - len(kept):,} more checkpoints; --all lists them.".lstrip()
         rows = [rows[place] for place in kept]
     return Table("Timeline", [Column(*each) for each in titles.items()], rows, note)
 
 
-def _events(report: RunReport, before: CheckpointStats | None, own: CheckpointStats) -> str:
+def _rules_since(report: RunReport, before: CheckpointStats | None, own: CheckpointStats) -> str:
     start = -1 if before is None or before.step is None else before.step
     within = (
         f for f in report.active_findings if f.step is not None and own.step is not None and start < f.step <= own.step
@@ -109,7 +109,7 @@ def _events(report: RunReport, before: CheckpointStats | None, own: CheckpointSt
     return ", ".join(rules[:2]) + (f" +{len(rules) - 2}" if len(rules) > 2 else "")
 
 
-def _changes(report: RunReport) -> Iterator[HeatMap]:
+def _change_heat_map(report: RunReport) -> Iterator[HeatMap]:
     """The shorter side runs down the page."""
     blocks, moved = report.summary.blocks, [each for each in report.checkpoints if each.block_changes]
     if not blocks or not moved:

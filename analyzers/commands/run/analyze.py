@@ -3,11 +3,11 @@
 import numpy as np
 
 from tfdebug.analyzers.commands.energy.analyze import consumption_text, measure_spending
-from tfdebug.analyzers.commands.run import summary
+from tfdebug.analyzers.commands.run import records
 from tfdebug.analyzers.commands.run.causal_chains import order_by_cause
 from tfdebug.analyzers.commands.run.gather import gather
 from tfdebug.analyzers.commands.run.headline import headline
-from tfdebug.analyzers.commands.run.merge_findings import relays
+from tfdebug.analyzers.commands.run.merge_findings import forwarding_rules
 from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.report import RunReport, RunSummary
 from tfdebug.analyzers.commands.run.resumability import Resumability, assess_resumability
@@ -37,15 +37,15 @@ def analyze_without_energy(options: RunOptions, gate: Gate, pool: Pool) -> RunRe
 
 def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
     folder, curves = timeline.folder, timeline.curves
-    standing, blocks = assess_resumability(timeline, gate.policy), summary.block_names(timeline)
-    checkpoints = summary.checkpoint_records(timeline, standing, blocks)
+    resumability, blocks = assess_resumability(timeline, gate.policy), records.block_names(timeline)
+    checkpoints = records.checkpoint_records(timeline, resumability, blocks)
     inputs = Inputs([path, timeline.against.path] if timeline.against else [path], gate)
-    inputs.sources += summary.source_files(timeline)
+    inputs.sources += records.source_files(timeline)
     report = RunReport(
         inputs=inputs.labels,
-        skipped=summary.what_was_skipped(timeline),
+        skipped=records.what_was_skipped(timeline),
         summary=RunSummary(
-            first_fault_step=standing.fault_step,
+            first_fault_step=resumability.fault_step,
             log=curves.label if curves else None,
             recording=folder.recording and valid_text(folder.recording),
             gradient_dumps=timeline.dumps.count,
@@ -54,33 +54,35 @@ def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
             other_weights=[valid_text(each) for each in folder.passed_over],
             dynamics=curves.report.summary if curves else None,
         ),
-        last_good_checkpoint=standing.last_good.name if standing.last_good else None,
-        best_checkpoint=summary.best_by_evaluation(checkpoints),
+        last_good_checkpoint=resumability.last_good.name if resumability.last_good else None,
+        best_checkpoint=records.best_by_evaluation(checkpoints),
         checkpoints=checkpoints,
         against=timeline.against,
         curves=curves.report.curves if curves else [],
     )
-    is_read = timeline.dumps.complete and all(moment.digest.complete for moment in timeline.moments)
+    is_read = timeline.dumps.complete and all(entry.summary.complete for entry in timeline.entries)
     if not is_read or any(each.check == UNREAD for each in report.skipped):
         inputs.mark_incomplete()
-    inputs.finish(report, (*RULES, *relays(timeline, RULES)), timeline)
-    report.findings = order_by_cause(report.findings, *_scale_of_time(timeline))
-    _name_ways_back(report, standing)
-    report.summary.headline = headline(report, timeline, standing)
+    inputs.finish(report, (*RULES, *forwarding_rules(timeline, RULES)), timeline)
+    report.findings = order_by_cause(report.findings, *_length_and_interval(timeline))
+    _advise_rollbacks(report, resumability)
+    report.summary.headline = headline(report, timeline, resumability)
     return report
 
 
-def _scale_of_time(timeline: Timeline) -> tuple[int, float]:
+def _length_and_interval(timeline: Timeline) -> tuple[int, float]:
     """The run's length, and the steps from one observation to the next."""
     loss = timeline.curves.log.loss if timeline.curves else None
-    steps = loss.steps if loss else np.array([m.step for m in timeline.series if m.step is not None], np.int64)
+    steps = (
+        loss.steps if loss else np.array([entry.step for entry in timeline.series if entry.step is not None], np.int64)
+    )
     return (int(steps[-1]), float(np.median(np.diff(steps)))) if len(steps) > 1 else (0, 1)
 
 
-def _name_ways_back(report: RunReport, standing: Resumability) -> None:
+def _advise_rollbacks(report: RunReport, resumability: Resumability) -> None:
     for finding in report.active_findings:
         if finding.rule in _UNDONE_BY_GOING_BACK and finding.step is not None and not finding.follows:
-            before = standing.good_before(finding.step)
+            before = resumability.good_before(finding.step)
             finding.advice += f" The last checkpoint before it is {before.name}." if before else ""
 
 
@@ -110,4 +112,4 @@ def _step_range(timeline: Timeline) -> tuple[int, int]:
     loss = timeline.curves.log.loss if timeline.curves else None
     logged = loss.steps.tolist() if loss else []
     first = max(2 * logged[0] - logged[1], 0) if len(logged) > 1 else 0
-    return first, max([*logged[-1:], *(moment.step or 0 for moment in timeline.moments)], default=0)
+    return first, max([*logged[-1:], *(entry.step or 0 for entry in timeline.entries)], default=0)

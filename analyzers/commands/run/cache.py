@@ -26,7 +26,7 @@ class SummaryCache:
         self._has_grown = False
 
     def fetch(
-        self, kind: type[Entry], files: object, make: Callable[[], Entry], is_lasting: Callable[[Entry], bool]
+        self, kind: type[Entry], files: object, make: Callable[[], Entry], is_cacheable: Callable[[Entry], bool]
     ) -> Entry:
         """`files` holds their paths and identities. A result that a passing error shaped is not lasting."""
         if self._disk is None:
@@ -36,7 +36,7 @@ class SummaryCache:
             with suppress(msgspec.MsgspecError):
                 return msgspec.msgpack.decode(content, type=kind)
         entry = make()
-        if is_lasting(entry):
+        if is_cacheable(entry):
             with suppress(UnicodeError, TypeError, OverflowError):
                 self._disk.write(key, msgspec.msgpack.encode(entry))
                 self._has_grown = True

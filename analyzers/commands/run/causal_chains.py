@@ -57,35 +57,35 @@ _PLACES = {rule: place for place, rule in enumerate(_EFFECTS)}
 def order_by_cause(findings: Sequence[Finding], steps: int, logging_interval: float) -> list[Finding]:
     """The gravest story comes first. Sets `follows` on each finding that continues one."""
     window = max(_SOON * steps, 2 * logging_interval)
-    stories: list[list[Finding]] = []
+    chains: list[list[Finding]] = []
     for finding in sorted((f for f in findings if not f.suppressed), key=_place):
-        if story := _story_leading_to(finding, stories, window):
-            story.append(finding)
+        if chain := _chain_leading_to(finding, chains, window):
+            chain.append(finding)
         else:
-            stories.append([finding])
-    stories = _joined(stories, window)
-    for first, *rest in stories:
+            chains.append([finding])
+    chains = _joined(chains, window)
+    for first, *rest in chains:
         for finding in rest:
             finding.follows = first.rule
-    stories.sort(key=lambda story: (-max(SEVERITY_RANK[f.severity] for f in story), _step(story[0], -math.inf)))
-    stories = [[first, *sorted(rest, key=_place)] for first, *rest in stories]
-    return [finding for story in stories for finding in story] + [f for f in findings if f.suppressed]
+    chains.sort(key=lambda chain: (-max(SEVERITY_RANK[f.severity] for f in chain), _step(chain[0], -math.inf)))
+    chains = [[first, *sorted(rest, key=_place)] for first, *rest in chains]
+    return [finding for chain in chains for finding in chain] + [f for f in findings if f.suppressed]
 
 
-def _joined(stories: list[list[Finding]], window: float) -> list[list[Finding]]:
+def _joined(chains: list[list[Finding]], window: float) -> list[list[Finding]]:
     """What often leads to a failure may also come in its wake, as do gradients that explode long after a divergence."""
     joined: list[list[Finding]] = []
-    for story in sorted(stories, key=lambda story: _step(story[0], math.inf)):
-        if earlier := _story_leading_to(story[0], joined, window):
-            earlier.extend(story)
+    for chain in sorted(chains, key=lambda chain: _step(chain[0], math.inf)):
+        if earlier := _chain_leading_to(chain[0], joined, window):
+            earlier.extend(chain)
         else:
-            joined.append(story)
+            joined.append(chain)
     return joined
 
 
-def _story_leading_to(finding: Finding, stories: list[list[Finding]], window: float) -> list[Finding] | None:
-    told = (story for story in stories if story[0].severity != "info")  # a note continues a story, and starts none
-    return next((story for story in told if any(_leads(cause, finding, window) for cause in story)), None)
+def _chain_leading_to(finding: Finding, chains: list[list[Finding]], window: float) -> list[Finding] | None:
+    told = (chain for chain in chains if chain[0].severity != "info")  # a note continues a story, and starts none
+    return next((chain for chain in told if any(_leads(cause, finding, window) for cause in chain)), None)
 
 
 def _step(finding: Finding, otherwise: float) -> float:

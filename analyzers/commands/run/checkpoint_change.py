@@ -17,12 +17,12 @@ from tfdebug.loaders.errors import TfdebugError
 _STRUCTURAL = ("missing-tensor", "shape-mismatch", "layout-changed")
 _INTACT_COSINE = 0.95
 """Early training from scratch can leave a matrix nothing like its start, so a reset counts only in a settled model."""
-_OUTGROWN = 2
+_MAX_RESET_DISTANCE = 2
 """A new draw lies about √2 of the norm away. A matrix that began near zero leaves its start further behind."""
-_MOST_UNSTACKED = 64
+_MAX_UNSTACKED = 64
 
 
-class Still(Struct, frozen=True, array_like=True, gc=False):
+class UnchangedTensor(Struct, frozen=True, array_like=True, gc=False):
     """A tensor that did not move while its peers did."""
 
     name: str
@@ -35,7 +35,7 @@ class Change(Struct, kw_only=True):
     relative_l2: float | None = None
     by_block: dict[str, float | None] = field(default_factory=dict)
     """For a model without numbered blocks, by matrix."""
-    still: list[Still] = field(default_factory=list)
+    unchanged: list[UnchangedTensor] = field(default_factory=list)
     farthest: str | None = None
     is_unrelated: bool = False
     findings: list[Finding] = field(default_factory=list)
@@ -57,25 +57,29 @@ def measure_change(before: str, after: str, selection: Selection, gate: Gate, po
     by_block = {block: pooled.relative_l2 for block, pooled in summary.by_block.items()}
     return Change(
         relative_l2=summary.model.relative_l2 if summary.model else None,
-        by_block=by_block or {group.group: group.pooled.relative_l2 for group in matrices[:_MOST_UNSTACKED]},
-        still=_still(report, {name for f in problems if f.rule == "unchanged-tensors" for name in f.tensors}),
+        by_block=by_block or {group.group: group.pooled.relative_l2 for group in matrices[:_MAX_UNSTACKED]},
+        unchanged=_unchanged_tensors(
+            report, {name for f in problems if f.rule == "unchanged-tensors" for name in f.tensors}
+        ),
         farthest=max(sizes, key=sizes.__getitem__) if any(sizes.values()) else None,
         is_unrelated=any(finding.rule == "unrelated-models" for finding in problems),
-        findings=[finding for finding in problems if finding.rule in _STRUCTURAL or _is_reset(finding, report)],
+        findings=[
+            finding for finding in problems if finding.rule in _STRUCTURAL or _was_reinitialized(finding, report)
+        ],
     )
 
 
-def _is_reset(finding: Finding, report: CompareReport) -> bool:
+def _was_reinitialized(finding: Finding, report: CompareReport) -> bool:
     if finding.rule != "reinitialized" or finding.evidence.get("median_cosine", 0) <= _INTACT_COSINE:
         return False
     names = set(finding.tensors)
-    return any((row.relative_l2 or 0) < _OUTGROWN for row in report.tensors if row.name in names)
+    return any((row.relative_l2 or 0) < _MAX_RESET_DISTANCE for row in report.tensors if row.name in names)
 
 
-def _still(report: CompareReport, names: set[str]) -> list[Still]:
+def _unchanged_tensors(report: CompareReport, names: set[str]) -> list[UnchangedTensor]:
     """A table outside the blocks, such as sinusoidal positions, has no peers and is often fixed by design."""
     return [
-        Still(
+        UnchangedTensor(
             row.name,
             None if row.block is None else f"{row.group.partition('*')[0]}{row.block}",
             row.role in MATRICES | ADAPTER_FACTORS,

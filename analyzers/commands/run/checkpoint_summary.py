@@ -92,28 +92,28 @@ class CheckpointSummary(Struct, kw_only=True):
         return self.findings + (self.optimizer.findings if self.optimizer else [])
 
 
-def summarise_checkpoint(save: SavedCheckpoint, selection: Selection, gate: Gate, pool: Pool) -> CheckpointSummary:
+def summarise_checkpoint(saved: SavedCheckpoint, selection: Selection, gate: Gate, pool: Pool) -> CheckpointSummary:
     """Never raises for a fault of this checkpoint, so that it cannot stop the rest."""
-    digest = CheckpointSummary()
+    summary = CheckpointSummary()
     try:
-        if (weights := saved_checkpoint.weights_of(save.path)) is None:
-            return structs.replace(digest, complete=True)
-        digest.weights = weights
+        if (weights := saved_checkpoint.weights_of(saved.path)) is None:
+            return structs.replace(summary, complete=True)
+        summary.weights = weights
         variant = selection.variant if fs.is_folder(weights) else None
         checkpoint = load_checkpoint(weights, variant, selection.key)
-        digest.step, digest.epoch = (
-            saved_checkpoint.stated_step(save, checkpoint.tree),
+        summary.step, summary.epoch = (
+            saved_checkpoint.stated_step(saved, checkpoint.tree),
             saved_checkpoint.count_in(checkpoint.tree, "epoch"),
         )
-        _add_weights(digest, weights, checkpoint, selection, gate, pool)
-        digest.findings += _judge_files(Checkpoint(defects=list(saved_checkpoint.resume_defects(save))), gate, pool)
-        if (state := saved_checkpoint.optimizer_of(save)) or (
+        _add_weights(summary, weights, checkpoint, selection, gate, pool)
+        summary.findings += _judge_files(Checkpoint(defects=list(saved_checkpoint.resume_defects(saved))), gate, pool)
+        if (state := saved_checkpoint.optimizer_of(saved)) or (
             checkpoint.optimizer and checkpoint.optimizer.key is None
         ):
-            _add_optimizer(digest, state, weights, variant, gate, pool)
+            _add_optimizer(summary, state, weights, variant, gate, pool)
     except TfdebugError as error:
-        digest.failure, digest.complete = valid_text(str(error)), False
-    return digest
+        summary.failure, summary.complete = valid_text(str(error)), False
+    return summary
 
 
 def problems_of(report: Report) -> list[Finding]:
@@ -123,16 +123,17 @@ def problems_of(report: Report) -> list[Finding]:
 
 
 def _add_weights(
-    digest: CheckpointSummary, label: str, checkpoint: Checkpoint, selection: Selection, gate: Gate, pool: Pool
+    summary: CheckpointSummary, label: str, checkpoint: Checkpoint, selection: Selection, gate: Gate, pool: Pool
 ) -> None:
     options = InspectOptions(source=label, include=selection.include, exclude=selection.exclude)
     report = analyze_checkpoint(checkpoint, options, gate, pool)
-    digest.findings, digest.skipped, digest.sources = problems_of(report), report.skipped, report.sources
-    digest.complete, summary = report.complete, report.summary
-    digest.weights_are_whole = not checkpoint.is_damaged
-    digest.weight_rms = summary.model.rms if summary.model else None
-    digest.matrix_sizes, digest.gain_sizes = dict(_sizes(summary, *MATRICES)), dict(_sizes(summary, Role.NORM_GAIN))
-    digest.ema_distance = ema_distance(checkpoint, pool.workspace.reader)
+    summary.findings, summary.skipped, summary.sources = problems_of(report), report.skipped, report.sources
+    summary.complete = report.complete
+    summary.weights_are_whole = not checkpoint.is_damaged
+    summary.weight_rms = report.summary.model.rms if report.summary.model else None
+    summary.matrix_sizes = dict(_sizes(report.summary, *MATRICES))
+    summary.gain_sizes = dict(_sizes(report.summary, Role.NORM_GAIN))
+    summary.ema_distance = ema_distance(checkpoint, pool.workspace.reader)
 
 
 class _Files(Struct):
@@ -155,7 +156,7 @@ def _sizes(summary: InspectSummary, *roles: Role) -> Iterator[tuple[str, float]]
 
 
 def _add_optimizer(
-    digest: CheckpointSummary, state: str | None, weights: str, variant: str | None, gate: Gate, pool: Pool
+    summary: CheckpointSummary, state: str | None, weights: str, variant: str | None, gate: Gate, pool: Pool
 ) -> None:
     # A DeepSpeed folder brings its own master weights, which the copy beside it only rounds.
     is_apart = state is not None and saved_checkpoint.is_optimizer_name(os.path.basename(state))
@@ -165,17 +166,16 @@ def _add_optimizer(
     except NoStateError:
         return
     file_rules = {rule.name for rule in FILE_RULES}
-    known = {(f.rule, f.message) for f in digest.findings if f.rule in file_rules}
-    summary = report.summary
-    digest.optimizer = OptimizerStateSummary(
-        summary.step,
-        summary.scheduler_step,
-        summary.median_update_ratio,
-        [parameter.shape for parameter in report.parameters],
-        [finding for finding in problems_of(report) if (finding.rule, finding.message) not in known],
+    known = {(f.rule, f.message) for f in summary.findings if f.rule in file_rules}
+    summary.optimizer = OptimizerStateSummary(
+        step=report.summary.step,
+        scheduler_step=report.summary.scheduler_step,
+        update_ratio=report.summary.median_update_ratio,
+        shapes=[parameter.shape for parameter in report.parameters],
+        findings=[finding for finding in problems_of(report) if (finding.rule, finding.message) not in known],
     )
-    digest.complete &= report.complete
-    digest.skipped = [each for each in digest.skipped if each.check != "optimizer-state"]
-    digest.skipped += [each for each in report.skipped if each not in digest.skipped]
-    paths = {source.path for source in digest.sources}
-    digest.sources += [source for source in report.sources if source.path not in paths]
+    summary.complete &= report.complete
+    summary.skipped = [each for each in summary.skipped if each.check != "optimizer-state"]
+    summary.skipped += [each for each in report.skipped if each not in summary.skipped]
+    paths = {source.path for source in summary.sources}
+    summary.sources += [source for source in report.sources if source.path not in paths]

@@ -1,16 +1,16 @@
 """Judges a run's log, and finds what led up to its failure."""
 
 from tfdebug.analyzers.commands.dynamics.analyze import judge_for_run, rate_breaks_before
-from tfdebug.analyzers.commands.run.timeline import Curves
+from tfdebug.analyzers.commands.run.timeline import JudgedLog
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.report import Finding
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.training.logs.log import Log
 
 
-def judge_curves(label: str, log: Log, other: Log | None, gate: Gate) -> Curves:
+def judge_curves(label: str, log: Log, other: Log | None, gate: Gate) -> JudgedLog:
     report, history = judge_for_run(log, other, label, gate)
-    curves = Curves(valid_text(label), log, history.logged_loss, report, [])
+    curves = JudgedLog(valid_text(label), log, history.logged_loss, report, [])
     began = [step for finding in report.findings if (step := onset(finding)) is not None]
     if began and history.loss is not None:
         # `dynamics` folds a break in the rate into the failure after it. A story needs it as its first step.

@@ -12,11 +12,11 @@ from tfdebug.analyzers.commands.gradients.options import GradientsOptions
 from tfdebug.analyzers.commands.run.cache import SummaryCache
 from tfdebug.analyzers.commands.run.checkpoint_scan import CheckpointScan
 from tfdebug.analyzers.commands.run.checkpoint_summary import problems_of
-from tfdebug.analyzers.commands.run.clock import set_steps
 from tfdebug.analyzers.commands.run.curves import judge_curves
 from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.report import Against, Gap
-from tfdebug.analyzers.commands.run.timeline import Curves, Dumps, Timeline
+from tfdebug.analyzers.commands.run.steps import set_steps
+from tfdebug.analyzers.commands.run.timeline import JudgedDumps, JudgedLog, Timeline
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.options import Selection
@@ -43,39 +43,41 @@ class Gatherer:
         # Thresholds and waivers shape what each analysis finds. The rest of the policy acts on the joined findings.
         self._gate = Gate(Policy(rules=gate.policy.rules, waivers=gate.policy.waivers))
         self._cache = SummaryCache((options.selection, self._gate.policy), enabled=options.cache)
-        self._survey: CheckpointScan | None = None
-        self._last_log: tuple[object, FoundLog, Curves | None] | None = None
-        self._last_dumps: tuple[object, Dumps] | None = None
+        self._scan: CheckpointScan | None = None
+        self._last_log: tuple[object, FoundLog, JudgedLog | None] | None = None
+        self._last_dumps: tuple[object, JudgedDumps] | None = None
         self._other: Timeline | None = None
 
     def find(self) -> RunFolder:
         selection = self._options.selection
         folder, chose_series = find_run(self._options.path, selection.variant)
-        if self._survey is None:
-            self._survey = CheckpointScan(
+        if self._scan is None:
+            self._scan = CheckpointScan(
                 replace(selection, variant=None) if chose_series else selection, self._gate, self._cache
             )
         return folder
 
-    def look(self, folder: RunFolder, pool: Pool, busy: Collection[str] = ()) -> Timeline:
-        assert self._survey is not None
+    def update(self, folder: RunFolder, pool: Pool, busy: Collection[str] = ()) -> Timeline:
+        assert self._scan is not None
         timeline, options = Timeline(folder), self._options
         rank = _open_recording(timeline)
         if options.against is not None and self._other is None:
             self._other = gather(replace(options, path=options.against, against=None, log=None), self._gate, pool)
         self._add_log(timeline, rank.metrics if rank else None)
-        saves = folder.saves or [  # the recorder takes weights before their step's update
+        checkpoints = folder.saves or [  # the recorder takes weights before their step's update
             SavedCheckpoint(
                 name=os.path.relpath(dump.path, folder.path), path=dump.path, ordinal=dump.step, step=dump.step - 1
             )
             for dump in (rank.dumps("weights") if rank else ())
         ]
         log = timeline.curves.log if timeline.curves else None
-        timeline.series, timeline.aside = self._survey.look([*_origin(folder, log), *saves], pool, busy)
-        set_steps(timeline.moments, log)
+        timeline.series, timeline.copies = self._scan.update(
+            [*_resumed_checkpoint(folder, log), *checkpoints], pool, busy
+        )
+        set_steps(timeline.entries, log)
         self._add_dumps(timeline, rank, pool)
         if self._other is not None:
-            timeline.against = self._set_against(timeline, self._other, pool)
+            timeline.against = self._compare_runs(timeline, self._other, pool)
         _note_absences(timeline)
         self._cache.trim()
         return timeline
@@ -89,9 +91,9 @@ class Gatherer:
             curves = judge_curves(found.label or "", found.log, other, self._gate) if found.log else None
             self._last_log = files, found, curves
         _, found, timeline.curves = self._last_log
-        timeline.gaps += [Skipped("log" if found.log else UNREAD, valid_text(reason)) for reason in found.failures]
+        timeline.skipped += [Skipped("log" if found.log else UNREAD, valid_text(reason)) for reason in found.failures]
         if found.log is None and not found.failures:
-            timeline.gaps.append(
+            timeline.skipped.append(
                 Skipped("dynamics", valid_text(found.rejection or "no log was found; --log names one"))
             )
 
@@ -100,37 +102,37 @@ class Gatherer:
         files = ([(path, fs.absolute(path)) for path in paths], identify(*paths))
         if paths and (self._last_dumps is None or self._last_dumps[0] != files):
             dumps = self._cache.fetch(
-                Dumps, files, lambda: self._judge_dumps(paths, pool), lambda made: made.failure is None
+                JudgedDumps, files, lambda: self._judge_dumps(paths, pool), lambda made: made.failure is None
             )
             self._last_dumps = files, dumps
         if paths and self._last_dumps:
             timeline.dumps = self._last_dumps[1]
-            timeline.gaps += [Skipped(UNREAD, timeline.dumps.failure)] if timeline.dumps.failure else []
+            timeline.skipped += [Skipped(UNREAD, timeline.dumps.failure)] if timeline.dumps.failure else []
 
-    def _judge_dumps(self, paths: Sequence[str], pool: Pool) -> Dumps:
+    def _judge_dumps(self, paths: Sequence[str], pool: Pool) -> JudgedDumps:
         options = GradientsOptions(dumps=paths, include=self._options.include, exclude=self._options.exclude)
         try:
             report = gradients.analyze(options, self._gate, pool)
         except TfdebugError as error:
-            return Dumps(complete=False, failure=valid_text(str(error)))
+            return JudgedDumps(complete=False, failure=valid_text(str(error)))
         dumps, findings = report.summary.dumps, problems_of(report)
         if dumps and dumps[-1].step == 1 and dumps[-1].global_norm:
-            findings = [_of_the_first_step(finding) for finding in findings]
-        return Dumps(len(dumps), report.complete, None, findings, report.skipped, report.sources)
+            findings = [_excuse_at_first_step(finding) for finding in findings]
+        return JudgedDumps(len(dumps), report.complete, None, findings, report.skipped, report.sources)
 
-    def _set_against(self, timeline: Timeline, other: Timeline, pool: Pool) -> Against:
-        assert self._survey is not None
+    def _compare_runs(self, timeline: Timeline, other: Timeline, pool: Pool) -> Against:
+        assert self._scan is not None
         against = Against(path=valid_text(other.folder.path))
         if timeline.curves and other.curves:
             against.metrics = timeline.curves.report.against
             against.losses_differ_from = _first_difference(timeline.curves.log, other.curves.log)
         if not against.metrics:
-            timeline.gaps.append(Skipped(UNREAD, "no loss or score is logged over the same steps in both runs"))
-        theirs = {moment.position: moment for moment in other.series if moment.position is not None}
-        for moment in timeline.series:
-            twin = None if moment.is_removed or moment.position is None else theirs.get(moment.position)
-            if twin and (change := self._survey.compare(twin, moment, pool)):
-                against.gaps.append(Gap(moment.position or 0, change.relative_l2, change.farthest))
+            timeline.skipped.append(Skipped(UNREAD, "no loss or score is logged over the same steps in both runs"))
+        theirs = {entry.position: entry for entry in other.series if entry.position is not None}
+        for entry in timeline.series:
+            twin = None if entry.is_removed or entry.position is None else theirs.get(entry.position)
+            if twin and (change := self._scan.compare(twin, entry, pool)):
+                against.gaps.append(Gap(entry.position or 0, change.relative_l2, change.farthest))
                 if change.is_unrelated:  # they began apart, and each further pair would only say so again
                     break
         return against
@@ -139,20 +141,20 @@ class Gatherer:
 def gather(options: RunOptions, gate: Gate, pool: Pool) -> Timeline:
     path = options.path
     gatherer = Gatherer(options, gate)
-    timeline = gatherer.look(gatherer.find(), pool)
-    unread = next((gap.reason for gap in timeline.gaps if gap.check == UNREAD), None)
+    timeline = gatherer.update(gatherer.find(), pool)
+    unread = next((gap.reason for gap in timeline.skipped if gap.check == UNREAD), None)
     if timeline.curves is None and (options.log is not None or options.loss is not None):
-        reason = unread or next(gap.reason for gap in timeline.gaps if gap.check == "dynamics")
+        reason = unread or next(gap.reason for gap in timeline.skipped if gap.check == "dynamics")
         raise TfdebugError(reason if unread or options.log else f"{path}: --loss is given, and {reason}")
-    if not (timeline.moments or timeline.curves or timeline.dumps.count or timeline.dumps.findings):
+    if not (timeline.entries or timeline.curves or timeline.dumps.count or timeline.dumps.findings):
         raise TfdebugError(unread or f"{path}: holds no checkpoint, log or gradient dump")
-    failures = [moment.digest.failure for moment in timeline.moments if moment.digest.failure]
-    if options.selection != Selection() and failures and len(failures) == len(timeline.moments):
+    failures = [entry.summary.failure for entry in timeline.entries if entry.summary.failure]
+    if options.selection != Selection() and failures and len(failures) == len(timeline.entries):
         raise TfdebugError(failures[0])  # the option is at fault, and not every checkpoint
     return timeline
 
 
-def _of_the_first_step(finding: Finding) -> Finding:
+def _excuse_at_first_step(finding: Finding) -> Finding:
     """A recording of under 100 steps has only the first one's gradients."""
     if finding.rule != "no-gradient":
         return finding
@@ -160,12 +162,12 @@ def _of_the_first_step(finding: Finding) -> Finding:
     return structs.replace(finding, severity="info", advice=advice)
 
 
-def _origin(folder: RunFolder, log: Log | None) -> list[SavedCheckpoint]:
+def _resumed_checkpoint(folder: RunFolder, log: Log | None) -> list[SavedCheckpoint]:
     """The checkpoint in another of Lightning's versions that this one was resumed from, if there is one."""
-    if (save := resumed_from(folder.other_versions, log)) is None:
+    if (checkpoint := resumed_from(folder.other_versions, log)) is None:
         return []
-    folder.passed_over = [path for path in folder.passed_over if path != save.path]
-    return [structs.replace(save, name=save.path[save.path.rindex("version_") :])]
+    folder.passed_over = [path for path in folder.passed_over if path != checkpoint.path]
+    return [structs.replace(checkpoint, name=checkpoint.path[checkpoint.path.rindex("version_") :])]
 
 
 def _open_recording(timeline: Timeline) -> RankRecording | None:
@@ -175,13 +177,13 @@ def _open_recording(timeline: Timeline) -> RankRecording | None:
     try:
         recording = open_recording(timeline.folder.recording)
     except TfdebugError as error:
-        timeline.gaps.append(Skipped(UNREAD, valid_text(str(error))))
+        timeline.skipped.append(Skipped(UNREAD, valid_text(str(error))))
         return None
-    timeline.gaps += [Skipped("recording", valid_text(gap)) for rank in recording.ranks for gap in rank.gaps]
-    telling = recording.most_relevant_rank if recording.ranks else None
-    if telling and telling.first_fault:
-        timeline.recorded_fault = telling.rank if len(recording.ranks) > 1 else None, telling.first_fault
-    return telling
+    timeline.skipped += [Skipped("recording", valid_text(gap)) for rank in recording.ranks for gap in rank.gaps]
+    relevant = recording.most_relevant_rank if recording.ranks else None
+    if relevant and relevant.first_fault:
+        timeline.recorded_fault = relevant.rank if len(recording.ranks) > 1 else None, relevant.first_fault
+    return relevant
 
 
 def _has_gradients(rank: RankRecording) -> bool:
@@ -200,12 +202,12 @@ def _first_difference(ours: Log, theirs: Log) -> int | None:
 
 
 def _note_absences(timeline: Timeline) -> None:
-    note = timeline.gaps.append
-    if not timeline.moments:
+    note = timeline.skipped.append
+    if not timeline.entries:
         note(Skipped("checkpoints", "none was found"))
-    elif not any(moment.digest.optimizer for moment in timeline.moments):
+    elif not any(entry.summary.optimizer for entry in timeline.entries):
         note(Skipped("optimizer", "no state was saved"))
     if not (timeline.dumps.count or timeline.dumps.failure):
         note(Skipped("gradients", "no dump was found"))
-    if timeline.curves and timeline.series and all(moment.step is None for moment in timeline.series):
+    if timeline.curves and timeline.series and all(entry.step is None for entry in timeline.series):
         note(Skipped("order", "nothing ties the checkpoints to the log's steps; log the epoch, or save the step"))

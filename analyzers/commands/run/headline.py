@@ -1,9 +1,9 @@
 """A run's result in a few sentences: what broke first, and where to resume."""
 
-from tfdebug.analyzers.commands.run.merge_findings import sightings
+from tfdebug.analyzers.commands.run.merge_findings import occurrences
 from tfdebug.analyzers.commands.run.report import RunReport
 from tfdebug.analyzers.commands.run.resumability import Resumability
-from tfdebug.analyzers.commands.run.rules.failures import stored_non_finite
+from tfdebug.analyzers.commands.run.rules.failures import describe_stored_non_finite
 from tfdebug.analyzers.commands.run.timeline import Timeline
 from tfdebug.analyzers.core.gate import count_findings
 from tfdebug.analyzers.core.report import Finding
@@ -31,27 +31,31 @@ _STATES = {
 _FAILURES = ("divergence", "non-finite")
 
 
-def headline(report: RunReport, timeline: Timeline, standing: Resumability) -> str:
+def headline(report: RunReport, timeline: Timeline, resumability: Resumability) -> str:
     problems = [finding for finding in report.active_findings if finding.severity != "info"]
     if not problems:
-        return " ".join([f"No errors or warnings in {_extent(report, timeline)}.", *_where_next(report, standing)])
+        return " ".join(
+            [f"No errors or warnings in {_what_was_read(report, timeline)}.", *_where_to_resume(report, resumability)]
+        )
     first = problems[0]
-    opening = _opening(first, timeline) or f"{count_findings(report).capitalize()} in {_extent(report, timeline)}."
+    opening = (
+        _describe(first, timeline) or f"{count_findings(report).capitalize()} in {_what_was_read(report, timeline)}."
+    )
     failure = next((f for f in problems if f.rule in _FAILURES and f.follows == first.rule), None)
     sentences = [opening]
-    if failure and (sequel := _opening(failure, timeline, "Then ")):
+    if failure and (sequel := _describe(failure, timeline, "Then ")):
         sentences.append(sequel.replace(f" at step {first.step:,}.", ".") if first.step is not None else sequel)
-    seen = [(moment, finding) for moment, finding in sightings(timeline, "non-finite") if not finding.suppressed]
+    seen = [(entry, finding) for entry, finding in occurrences(timeline, "non-finite") if not finding.suppressed]
     if seen and any(finding.rule == "non-finite" for finding in problems):
-        stored = stored_non_finite(timeline, seen)
-        sentences = [stored] if first.rule == "non-finite" and not _opening(first, timeline) else [*sentences, stored]
-    return " ".join([*sentences, *_where_next(report, standing, first)])
+        stored = describe_stored_non_finite(timeline, seen)
+        sentences = [stored] if first.rule == "non-finite" and not _describe(first, timeline) else [*sentences, stored]
+    return " ".join([*sentences, *_where_to_resume(report, resumability, first)])
 
 
-def _opening(finding: Finding, timeline: Timeline, lead: str = "") -> str | None:
+def _describe(finding: Finding, timeline: Timeline, lead: str = "") -> str | None:
     event = _EVENTS.get(finding.rule)
     if finding.rule == "non-finite":
-        event = _first_non_finite(finding, timeline)
+        event = _what_went_non_finite(finding, timeline)
     if event is None:
         names = finding.evidence.get("checkpoints")
         if names and finding.rule == "damaged-file":
@@ -63,7 +67,7 @@ def _opening(finding: Finding, timeline: Timeline, lead: str = "") -> str | None
     return sentence[0].upper() + sentence[1:] if sentence.startswith(("the ", "a ")) else sentence
 
 
-def _first_non_finite(finding: Finding, timeline: Timeline) -> str | None:
+def _what_went_non_finite(finding: Finding, timeline: Timeline) -> str | None:
     if timeline.recorded_fault:
         return f"{timeline.recorded_fault[1].place} went NaN or Inf"
     log, metric = timeline.curves.log if timeline.curves else None, finding.evidence.get("metric")
@@ -75,7 +79,7 @@ def _first_non_finite(finding: Finding, timeline: Timeline) -> str | None:
     return "the gradients went NaN or Inf" if is_dumped else None
 
 
-def _extent(report: RunReport, timeline: Timeline) -> str:
+def _what_was_read(report: RunReport, timeline: Timeline) -> str:
     parts = [counted(len(report.checkpoints), "checkpoint")] * bool(report.checkpoints)
     if (dynamics := report.summary.dynamics) and dynamics.last_step is not None:
         parts.append(f"a log up to step {dynamics.last_step:,}")
@@ -83,16 +87,16 @@ def _extent(report: RunReport, timeline: Timeline) -> str:
     return listed(parts) or "what could be read"
 
 
-def _where_next(report: RunReport, standing: Resumability, first: Finding | None = None) -> list[str]:
+def _where_to_resume(report: RunReport, resumability: Resumability, first: Finding | None = None) -> list[str]:
     states = [each.state for each in report.checkpoints if each.state != "removed"]
     unread = states.count("unread")
     sentences = [f"{counted(unread, 'checkpoint')} could not be read in full."] * bool(unread)
     if not states:
         return []
-    if standing.last_good is None:
+    if resumability.last_good is None:
         return [*sentences, "No checkpoint is fit to resume from."]
     if first and first.rule == "overfitting" and report.best_checkpoint:
         return [*sentences, f"The best checkpoint is {report.best_checkpoint}."]
-    is_setback = standing.fault_step is not None or any(state != "good" for state in states[-1:])
-    name = standing.last_good.name
+    is_setback = resumability.fault_step is not None or any(state != "good" for state in states[-1:])
+    name = resumability.last_good.name
     return [*sentences, f"Resume from {name}." if is_setback else f"The last good checkpoint is {name}."]

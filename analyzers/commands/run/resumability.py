@@ -20,7 +20,11 @@ class Resumability(Struct):
     last_good: TimelineEntry | None
 
     def good_before(self, step: int) -> TimelineEntry | None:
-        sound = (m for m, state in self.states.items() if state == "good" and m.step is not None and m.step < step)
+        sound = (
+            entry
+            for entry, state in self.states.items()
+            if state == "good" and entry.step is not None and entry.step < step
+        )
         return max(sound, key=_recency, default=None)
 
 
@@ -32,30 +36,32 @@ def assess_resumability(timeline: Timeline, policy: Policy) -> Resumability:
         if (step := onset(finding)) is not None and _counts(finding, policy)
     ]
     safe_until = min((_last_safe_step(timeline, step, finding) for step, finding in failures), default=None)
-    poisoned = next((moment for moment in timeline.series if moment.errors("non-finite")), None)
+    first_non_finite = next((entry for entry in timeline.series if entry.errors("non-finite")), None)
     shared = _errors_of_all(timeline)
     states: dict[TimelineEntry, State] = {}
-    for moment in timeline.moments:
-        is_past_log = safe_until is not None and (moment.step is None or moment.step > safe_until)
-        is_late = is_past_log or (poisoned is not None and _is_after(timeline, moment, poisoned))
-        state = _own_state(moment, shared, policy)
-        states[moment] = "after-fault" if state == "good" and is_late else state
+    for entry in timeline.entries:
+        is_past_log = safe_until is not None and (entry.step is None or entry.step > safe_until)
+        is_late = is_past_log or (first_non_finite is not None and _is_after(timeline, entry, first_non_finite))
+        state = _own_state(entry, shared, policy)
+        states[entry] = "after-fault" if state == "good" and is_late else state
 
-    good = [moment for moment in timeline.moments if states[moment] == "good"]
-    candidates = [moment for moment in good if moment in timeline.series][-1:]
-    candidates += [moment for moment in good if moment in timeline.aside and moment.step is not None]
-    steps = [step for step, _ in failures] + ([poisoned.step] if poisoned and poisoned.step is not None else [])
+    good = [entry for entry in timeline.entries if states[entry] == "good"]
+    candidates = [entry for entry in good if entry in timeline.series][-1:]
+    candidates += [entry for entry in good if entry in timeline.copies and entry.step is not None]
+    steps = [step for step, _ in failures] + (
+        [first_non_finite.step] if first_non_finite and first_non_finite.step is not None else []
+    )
     if steps and timeline.recorded_fault:
         steps.append(timeline.recorded_fault[1].step)
     return Resumability(states, min(steps, default=None), max(candidates, key=_recency, default=None))
 
 
-def is_damaged(moment: TimelineEntry) -> bool:
-    return bool(moment.lacks or moment.errors(*_DAMAGE))
+def is_damaged(entry: TimelineEntry) -> bool:
+    return bool(entry.missing_files or entry.errors(*_DAMAGE))
 
 
-def _recency(moment: TimelineEntry) -> tuple[float, bool]:
-    return np.inf if moment.step is None else moment.step, moment.save.ordinal is not None
+def _recency(entry: TimelineEntry) -> tuple[float, bool]:
+    return np.inf if entry.step is None else entry.step, entry.checkpoint.ordinal is not None
 
 
 def _counts(finding: Finding, policy: Policy) -> bool:
@@ -72,25 +78,25 @@ def _last_safe_step(timeline: Timeline, step: int, finding: Finding) -> int:
     return int(earlier[-1]) if len(earlier) else step - 1
 
 
-def _is_after(timeline: Timeline, moment: TimelineEntry, other: TimelineEntry) -> bool:
-    if moment in timeline.series:
-        return timeline.series.index(moment) > timeline.series.index(other)
-    return moment.step is not None and other.step is not None and moment.step > other.step
+def _is_after(timeline: Timeline, entry: TimelineEntry, other: TimelineEntry) -> bool:
+    if entry in timeline.series:
+        return timeline.series.index(entry) > timeline.series.index(other)
+    return entry.step is not None and other.step is not None and entry.step > other.step
 
 
 def _errors_of_all(timeline: Timeline) -> set[str]:
-    judged = [{f.rule for f in moment.errors()} for moment in timeline.series if moment.digest.weights_are_whole]
+    judged = [{f.rule for f in entry.errors()} for entry in timeline.series if entry.summary.weights_are_whole]
     return set.intersection(*judged).difference(_FATAL) if judged else set()
 
 
-def _own_state(moment: TimelineEntry, shared: set[str], policy: Policy) -> State:
-    if moment.is_removed:
+def _own_state(entry: TimelineEntry, shared: set[str], policy: Policy) -> State:
+    if entry.is_removed:
         return "removed"
-    if moment.errors("non-finite"):
+    if entry.errors("non-finite"):
         return "non-finite"
-    if is_damaged(moment):
+    if is_damaged(entry):
         return "damaged"
-    errors = (finding for finding in moment.errors() if not is_as_initialised(moment, finding))
+    errors = (finding for finding in entry.errors() if not is_as_initialised(entry, finding))
     if any(finding.rule not in shared and _counts(finding, policy) for finding in errors):
         return "faulty"
-    return "good" if moment.digest.complete or (policy.allow_incomplete and not moment.digest.failure) else "unread"
+    return "good" if entry.summary.complete or (policy.allow_incomplete and not entry.summary.failure) else "unread"

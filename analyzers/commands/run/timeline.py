@@ -20,16 +20,16 @@ from tfdebug.loaders.training.runs.saved_checkpoint import FileIdentity, SavedCh
 class TimelineEntry(Struct, eq=False):
     """One checkpoint on the timeline."""
 
-    save: SavedCheckpoint
+    checkpoint: SavedCheckpoint
     identity: list[FileIdentity]
-    digest: CheckpointSummary
+    summary: CheckpointSummary
     name: str
     step: int | None = None
-    since: str | None = None
+    previous_name: str | None = None
     """The name of the checkpoint that `change` is measured from."""
-    since_identity: list[FileIdentity] | None = None
+    previous_identity: list[FileIdentity] | None = None
     change: Change | None = None
-    lacks: Sequence[str] = ()
+    missing_files: Sequence[str] = ()
     """What a resume needs, and the save did not get as far as."""
     is_removed: bool = False
     """Whether a watch saw it, and it has been rotated away since."""
@@ -37,15 +37,15 @@ class TimelineEntry(Struct, eq=False):
     @property
     def position(self) -> int | None:
         """The step, or for want of one the number in its name."""
-        return self.save.ordinal if self.step is None else self.step
+        return self.checkpoint.ordinal if self.step is None else self.step
 
     def errors(self, *rules: str) -> list[Finding]:
         """Those that no waiver accepts; of any rule, if none is named."""
-        findings = (f for f in self.digest.all_findings if f.severity == "error" and not f.suppressed)
+        findings = (f for f in self.summary.all_findings if f.severity == "error" and not f.suppressed)
         return [finding for finding in findings if not rules or finding.rule in rules]
 
 
-class Dumps(Struct):
+class JudgedDumps(Struct):
     """What `gradients` said of the run's dumps."""
 
     count: int = 0
@@ -56,7 +56,7 @@ class Dumps(Struct):
     sources: list[SourceFile] = []
 
 
-class Curves(Struct):
+class JudgedLog(Struct):
     label: str
     log: Log
     loss: Series | None
@@ -71,35 +71,35 @@ class Timeline:
     folder: RunFolder
     series: list[TimelineEntry] = field(default_factory=list)
     """Each is a later state of the one before."""
-    aside: list[TimelineEntry] = field(default_factory=list)
+    copies: list[TimelineEntry] = field(default_factory=list)
     """Copies, such as `best.pt` and an exported model."""
-    curves: Curves | None = None
-    dumps: Dumps = field(default_factory=Dumps)
+    curves: JudgedLog | None = None
+    dumps: JudgedDumps = field(default_factory=JudgedDumps)
     recorded_fault: tuple[int | None, FirstFault] | None = None
     """With its rank, if there are several."""
     against: Against | None = None
-    gaps: list[Skipped] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
     """What is absent, or could not be read."""
 
     @property
-    def moments(self) -> list[TimelineEntry]:
-        return self.series + self.aside
+    def entries(self) -> list[TimelineEntry]:
+        return self.series + self.copies
 
     @property
     def log_findings(self) -> list[Finding]:
         return [*self.curves.precursors, *self.curves.report.findings] if self.curves else []
 
-    def naming(self, moments: Sequence[TimelineEntry]) -> str:
+    def name_entries(self, entries: Sequence[TimelineEntry]) -> str:
         """As in `checkpoint-120 and later`."""
-        judged = [moment for moment in self.series if moment.digest.weight_rms is not None or moment in moments]
-        own = [moment for moment in moments if moment not in self.aside]
+        judged = [entry for entry in self.series if entry.summary.weight_rms is not None or entry in entries]
+        own = [entry for entry in entries if entry not in self.copies]
         if len(own) > 1 and own == judged[-len(own) :]:
             return "every checkpoint" if len(own) == len(self.series) else f"{own[0].name} and later"
-        if len(moments) > 2:
-            return f"{moments[0].name} and {counted(len(moments) - 1, 'other checkpoint')}"
-        return listed([moment.name for moment in moments])
+        if len(entries) > 2:
+            return f"{entries[0].name} and {counted(len(entries) - 1, 'other checkpoint')}"
+        return listed([entry.name for entry in entries])
 
 
 def two_checkpoints(timeline: Timeline) -> str | None:
     """For a rule's `needs`."""
-    return None if any(moment.change for moment in timeline.series) else "no two checkpoints could be compared"
+    return None if any(entry.change for entry in timeline.series) else "no two checkpoints could be compared"

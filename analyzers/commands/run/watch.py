@@ -41,7 +41,7 @@ class Watch:
     def __init__(self, options: RunOptions, gate: Gate, clock: Callable[[], float] = time.monotonic) -> None:
         self._path, self._gate, self._clock = options.path, gate, clock
         self._gatherer = Gatherer(options, gate)
-        self._still_since: dict[str, tuple[list[FileIdentity], float]] = {}
+        self._unchanged_since: dict[str, tuple[list[FileIdentity], float]] = {}
         self._suspected_since: dict[str, float] = {}
         self._told: set[Hashable] = set()
 
@@ -49,26 +49,26 @@ class Watch:
         """None while the job has yet to make its folder, or if a remote object changed under this look."""
         fs.forget(self._path)
         try:
-            return self._look(pool) if fs.exists(self._path) else None
+            return self._update(pool) if fs.exists(self._path) else None
         except RemoteChangeError:  # the job is writing or rotating a checkpoint
             return None
 
-    def _look(self, pool: Pool) -> WatchUpdate:
+    def _update(self, pool: Pool) -> WatchUpdate:
         folder = self._gatherer.find()
-        timeline = self._gatherer.look(folder, pool, self._busy(folder))
-        present = [moment for moment in timeline.series if not moment.is_removed]
-        in_flux = [moment for moment in (*present, *timeline.aside) if self._may_be_in_flux(moment)]
-        timeline.series = [moment for moment in timeline.series if moment not in in_flux]
-        timeline.aside = [moment for moment in timeline.aside if moment not in in_flux]
+        timeline = self._gatherer.update(folder, pool, self._busy(folder))
+        present = [entry for entry in timeline.series if not entry.is_removed]
+        changing = [entry for entry in (*present, *timeline.copies) if self._may_be_changing(entry)]
+        timeline.series = [entry for entry in timeline.series if entry not in changing]
+        timeline.copies = [entry for entry in timeline.copies if entry not in changing]
         report = judge_run(self._path, timeline, self._gate)
 
         held = self._held_rules(report, timeline)
         ripe = (finding for finding in report.active_findings if finding.rule not in held)
         findings = [finding for finding in ripe if self._is_new(list(_occasions(finding)))]
-        saves = zip(report.checkpoints, timeline.moments, strict=True)
-        fresh = [row for row, moment in saves if self._is_new([(moment.save.path, tuple(moment.identity))])]
+        checkpoints = zip(report.checkpoints, timeline.entries, strict=True)
+        fresh = [row for row, entry in checkpoints if self._is_new([(entry.checkpoint.path, tuple(entry.identity))])]
         # A log that is being written is often short or cut, and that passes.
-        passing = [*timeline.gaps, *(timeline.curves.report.skipped if timeline.curves else ())]
+        passing = [*timeline.skipped, *(timeline.curves.report.skipped if timeline.curves else ())]
         gaps = [each.reason for each in report.skipped if each.check == UNREAD and each not in passing]
         return WatchUpdate(report, findings, fresh, [reason for reason in gaps if self._is_new([reason])])
 
@@ -80,17 +80,17 @@ class Watch:
 
     def _busy(self, folder: RunFolder) -> set[str]:
         """The checkpoints that have changed since the last poll."""
-        earlier, now = self._still_since, self._clock()
-        identities = {save.path: save.identity() for save in folder.saves}
+        earlier, now = self._unchanged_since, self._clock()
+        identities = {checkpoint.path: checkpoint.identity() for checkpoint in folder.saves}
         busy = {path for path, identity in identities.items() if path not in earlier or earlier[path][0] != identity}
-        self._still_since = {
+        self._unchanged_since = {
             path: (identity, now) if path in busy else earlier[path] for path, identity in identities.items()
         }
         return busy
 
-    def _may_be_in_flux(self, moment: TimelineEntry) -> bool:
-        _, since = self._still_since.get(moment.save.path, ([], -np.inf))
-        is_broken = is_damaged(moment) or moment.digest.failure is not None
+    def _may_be_changing(self, entry: TimelineEntry) -> bool:
+        _, since = self._unchanged_since.get(entry.checkpoint.path, ([], -np.inf))
+        is_broken = is_damaged(entry) or entry.summary.failure is not None
         return is_broken and self._clock() - since < PATIENCE_SECONDS
 
     def _is_new(self, keys: list[Hashable]) -> bool:

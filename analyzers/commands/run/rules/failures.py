@@ -6,7 +6,14 @@ from typing import Annotated
 import numpy as np
 
 from tfdebug.analyzers.commands.run.curves import onset
-from tfdebug.analyzers.commands.run.merge_findings import Sighting, carried, folded, hit_of, sightings, tensors_of
+from tfdebug.analyzers.commands.run.merge_findings import (
+    Occurrence,
+    forwarded_hits,
+    hit_of,
+    merge_occurrences,
+    occurrences,
+    tensors_of,
+)
 from tfdebug.analyzers.commands.run.timeline import Timeline
 from tfdebug.analyzers.compute.curve import LEVEL_WINDOW, SPIKE_RATIO
 from tfdebug.analyzers.core.report import SEVERITY_RANK, Finding
@@ -36,17 +43,17 @@ def non_finite(timeline: Timeline) -> Iterator[Hit]:
 
     Remedy: resume from the last good checkpoint, with a lower rate or in bfloat16, and look at that step's data.
     """
-    seen = sightings(timeline, "non-finite")
+    seen = occurrences(timeline, "non-finite")
     told = [f for f in (*timeline.log_findings, *timeline.dumps.findings) if f.rule == "non-finite"]
-    yield from folded(timeline, [(moment, finding) for moment, finding in seen if finding.suppressed])
+    yield from merge_occurrences(timeline, [(entry, finding) for entry, finding in seen if finding.suppressed])
     yield from (hit_of(finding) for finding in told if finding.suppressed)
-    seen, told = [(m, f) for m, f in seen if not f.suppressed], [f for f in told if not f.suppressed]
+    seen, told = [(entry, f) for entry, f in seen if not f.suppressed], [f for f in told if not f.suppressed]
     if not seen and not told and not timeline.recorded_fault:
         return
 
     findings = [*told, *(finding for _, finding in seen)]
     sentences = [finding.message for finding in told]
-    steps = [finding.step for finding in told] + [moment.step for moment, _ in seen]
+    steps = [finding.step for finding in told] + [entry.step for entry, _ in seen]
     names = [name for finding in told for name in finding.tensors]
     advice = findings[0].advice if findings else ""
     evidence = dict(told[0].evidence) if told else {}
@@ -62,8 +69,8 @@ def non_finite(timeline: Timeline) -> Iterator[Hit]:
         advice = _RECORDED_ADVICE[fault.kind]
         evidence |= {"first_name": fault.name, "first_kind": fault.kind}
     if seen:
-        sentences += [stored_non_finite(timeline, seen), *_unlogged(timeline, seen, told)]
-        evidence["checkpoints"] = list(dict.fromkeys(moment.name for moment, _ in seen))
+        sentences += [describe_stored_non_finite(timeline, seen), *_doubt_about_log(timeline, seen, told)]
+        evidence["checkpoints"] = list(dict.fromkeys(entry.name for entry, _ in seen))
     yield Hit(
         message=" ".join(sentences),
         advice=advice,
@@ -75,12 +82,12 @@ def non_finite(timeline: Timeline) -> Iterator[Hit]:
     )
 
 
-def stored_non_finite(timeline: Timeline, seen: Sequence[Sighting]) -> str:
+def describe_stored_non_finite(timeline: Timeline, seen: Sequence[Occurrence]) -> str:
     """As in `checkpoint-1500 and later hold NaN in 212 tensors.`"""
-    in_weights = [(moment, finding) for moment, finding in seen if any(finding is f for f in moment.digest.findings)]
-    moments = list(dict.fromkeys(moment for moment, _ in in_weights or seen))
-    subject = timeline.naming(moments)
-    verb = "holds" if len(moments) == 1 or subject.startswith("every") else "hold"
+    in_weights = [(entry, finding) for entry, finding in seen if any(finding is f for f in entry.summary.findings)]
+    entries = list(dict.fromkeys(entry for entry, _ in in_weights or seen))
+    subject = timeline.name_entries(entries)
+    verb = "holds" if len(entries) == 1 or subject.startswith("every") else "hold"
     subject = subject.replace("every", "Every") if subject.startswith("every ") else subject
     if not in_weights:
         return f"{subject} {verb} NaN or Inf in the optimizer's state, though not in the weights."
@@ -90,16 +97,16 @@ def stored_non_finite(timeline: Timeline, seen: Sequence[Sighting]) -> str:
     return f"{subject} {verb} {what} in {names[0] if len(names) == 1 else counted(len(names), 'tensor')}."
 
 
-def _unlogged(timeline: Timeline, seen: Sequence[Sighting], told: Sequence[Finding]) -> Iterator[str]:
+def _doubt_about_log(timeline: Timeline, seen: Sequence[Occurrence], told: Sequence[Finding]) -> Iterator[str]:
     """An averaged copy, running statistics and the optimizer's state take no part in the training loss."""
     last = timeline.curves.report.summary.last_step if timeline.curves else None
-    in_weights = ((moment, finding) for moment, finding in seen if finding in moment.digest.findings)
-    step = next((moment.step for moment, finding in in_weights if any(map(_shapes_the_loss, finding.tensors))), None)
+    in_weights = ((entry, finding) for entry, finding in seen if finding in entry.summary.findings)
+    step = next((entry.step for entry, finding in in_weights if any(map(_affects_the_loss, finding.tensors))), None)
     if last is not None and step is not None and last >= step and not any(onset(f) is not None for f in told):
         yield "The log shows no lasting NaN, so it cannot be trusted from there on."
 
 
-def _shapes_the_loss(name: str) -> bool:
+def _affects_the_loss(name: str) -> bool:
     return not names_an_average(name) and not leaf_of(name).startswith(("running_", "moving_"))
 
 
@@ -115,7 +122,7 @@ def gradient_spike(
 
     Remedy: clip the gradients, and look at the data of that step.
     """
-    yield from carried(timeline, "gradient-spike")
+    yield from forwarded_hits(timeline, "gradient-spike")
     norm = timeline.curves.log.grad_norm if timeline.curves else None
     began = [step for finding in timeline.log_findings if (step := onset(finding)) is not None]
     if norm is None or not began:
@@ -143,17 +150,17 @@ def damaged_file(timeline: Timeline) -> Iterator[Hit]:
 
     Remedy: resume from the last good checkpoint, and move the damaged one away.
     """
-    for moment in timeline.series:
-        if moment.lacks:
+    for entry in timeline.series:
+        if entry.missing_files:
             yield Hit(
-                message=f"{moment.name} was not saved to the end: it lacks {listed(moment.lacks, most=4)}.",
+                message=f"{entry.name} was not saved to the end: it lacks {listed(entry.missing_files, most=4)}.",
                 advice="The job was killed during the save, or the disk filled up, or it is still saving. Move it "
                 "away, or an automatic resume will pick it.",
-                files=[moment.save.path],
-                step=moment.step,
-                evidence={"checkpoints": [moment.name], "lacks": list(moment.lacks)},
+                files=[entry.checkpoint.path],
+                step=entry.step,
+                evidence={"checkpoints": [entry.name], "lacks": list(entry.missing_files)},
             )
-    for hit in carried(timeline, "damaged-file"):
+    for hit in forwarded_hits(timeline, "damaged-file"):
         if hit.evidence.get("checkpoints"):
             hit.advice = "The save was interrupted, or the file was damaged since. Move that checkpoint away."
         yield hit

@@ -13,8 +13,8 @@ from tfdebug.analyzers.core.wording import counted, percent
 _RESTORE = "Resume from before that, and restore the optimizer and the scheduler."
 
 
-def _with_state(timeline: Timeline) -> list[tuple[TimelineEntry, OptimizerStateSummary]]:
-    return [(moment, moment.digest.optimizer) for moment in timeline.series if moment.digest.optimizer]
+def _with_optimizer(timeline: Timeline) -> list[tuple[TimelineEntry, OptimizerStateSummary]]:
+    return [(entry, entry.summary.optimizer) for entry in timeline.series if entry.summary.optimizer]
 
 
 @rule("warning")
@@ -27,27 +27,27 @@ def optimizer_reset(timeline: Timeline) -> Iterator[Hit]:
     Remedy: resume from before that step, with the optimizer's and the scheduler's state.
     """
     before: TimelineEntry | None = None
-    for moment, _ in _with_state(timeline):
-        lag = _lag(moment)
-        is_known = lag and before and _lag(before) and (lag.step or 0) <= (before.step or 0)
+    for entry, _ in _with_optimizer(timeline):
+        lag = _lagging_count(entry)
+        is_known = lag and before and _lagging_count(before) and (lag.step or 0) <= (before.step or 0)
         if lag and not is_known:
-            evidence = lag.evidence | {"checkpoints": [moment.name]}
-            yield hit_of(lag, message=f"In {moment.name}: {lag.message}", evidence=evidence)
-        elif before and (fell := _fallen_count(before, moment)):
+            evidence = lag.evidence | {"checkpoints": [entry.name]}
+            yield hit_of(lag, message=f"In {entry.name}: {lag.message}", evidence=evidence)
+        elif before and (fell := _fallen_count(before, entry)):
             what, old, new = fell
             yield Hit(
-                message=f"The {what} has counted {counted(old, 'step')} in {before.name} and {new:,} in {moment.name}, "
+                message=f"The {what} has counted {counted(old, 'step')} in {before.name} and {new:,} in {entry.name}, "
                 "so it was started afresh in between.",
                 advice=_RESTORE,
-                step=_first_step_counted(before, moment, new),
-                evidence={"before": old, "after": new, "checkpoints": [moment.name]},
+                step=_first_step_counted(before, entry, new),
+                evidence={"before": old, "after": new, "checkpoints": [entry.name]},
             )
-        before = moment
+        before = entry
 
 
-def _lag(moment: TimelineEntry) -> Finding | None:
+def _lagging_count(entry: TimelineEntry) -> Finding | None:
     """What `optimizer` said, if the count trails the trainer's."""
-    return next((finding for finding in moment.digest.all_findings if finding.rule == "optimizer-reset"), None)
+    return next((finding for finding in entry.summary.all_findings if finding.rule == "optimizer-reset"), None)
 
 
 def _first_step_counted(before: TimelineEntry, after: TimelineEntry, count: int) -> int | None:
@@ -58,7 +58,7 @@ def _first_step_counted(before: TimelineEntry, after: TimelineEntry, count: int)
 
 def _fallen_count(earlier: TimelineEntry, later: TimelineEntry) -> tuple[str, int, int] | None:
     """A scheduler may step only once an epoch, so it must go back, where the optimizer need only stand still."""
-    before, after = earlier.digest.optimizer, later.digest.optimizer
+    before, after = earlier.summary.optimizer, later.summary.optimizer
     if before is None or after is None or not (later.change and later.change.relative_l2):
         return None
     if before.step and after.step is not None and after.step <= before.step:
@@ -78,7 +78,7 @@ def optimizer_changed(timeline: Timeline) -> Iterator[Hit]:
 
     Remedy: restore the order and the set of trainable parameters, or start a fresh optimizer.
     """
-    for (before, old), (after, new) in pairwise(_with_state(timeline)):
+    for (before, old), (after, new) in pairwise(_with_optimizer(timeline)):
         pairs = enumerate(zip(old.shapes, new.shapes, strict=False))
         clash = next(((place, a, b) for place, (a, b) in pairs if a is not None and b is not None and a != b), None)
         if old.shapes and new.shapes and (clash or len(old.shapes) != len(new.shapes)):

@@ -6,23 +6,23 @@ from itertools import pairwise, takewhile
 from statistics import median
 from typing import Annotated
 
-from tfdebug.analyzers.commands.run.checkpoint_change import Still
+from tfdebug.analyzers.commands.run.checkpoint_change import UnchangedTensor
 from tfdebug.analyzers.commands.run.checkpoint_summary import CheckpointSummary
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry, two_checkpoints
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
 from tfdebug.analyzers.core.wording import counted, listed, number
 
-_FEWEST_FOR_GROWTH = 4
+_MIN_FOR_GROWTH = 4
 _SLOWING = 0.9
 """A random walk covers 0.77 as much in its last third as in the one before, and weight decay slows it further."""
 
 
 def _moved(timeline: Timeline) -> list[TimelineEntry]:
-    return [moment for moment in timeline.series if moment.change and moment.change.relative_l2]
+    return [entry for entry in timeline.series if entry.change and entry.change.relative_l2]
 
 
 def _step_after(timeline: Timeline, name: str | None) -> int | None:
-    step = next((moment.step for moment in timeline.series if moment.name == name), None)
+    step = next((entry.step for entry in timeline.series if entry.name == name), None)
     return None if step is None else step + 1
 
 
@@ -36,50 +36,52 @@ def unchanged_tensors(timeline: Timeline) -> Iterator[Hit]:
     Remedy: check `requires_grad` and the optimizer's groups. If it is meant, waive it.
     """
     moved = _moved(timeline)
-    stopped, gains = _standing_still([moment.change.still for moment in moved if moment.change])
+    stopped, gains = _group_unchanged([entry.change.unchanged for entry in moved if entry.change])
     for span, members in sorted(stopped.items(), reverse=True):
-        first, places = moved[-span], list(dict.fromkeys(str(still.block) for still in members))
-        when = "at all" if span == len(moved) else f"after {first.since}"
+        first, places = moved[-span], list(dict.fromkeys(str(tensor.block) for tensor in members))
+        when = "at all" if span == len(moved) else f"after {first.previous_name}"
         yield Hit(
             message=f"{counted(len(members), 'tensor')} of {listed(places)} did not move {when}, while the other "
             f"blocks trained up to {moved[-1].name}.",
             advice="Check requires_grad and the optimizer's groups. If they are frozen on purpose, waive this.",
-            tensors=[still.name for still in members],
-            step=None if span == len(moved) else _step_after(timeline, first.since),
-            evidence={"since": first.since, "blocks": places},
+            tensors=[tensor.name for tensor in members],
+            step=None if span == len(moved) else _step_after(timeline, first.previous_name),
+            evidence={"since": first.previous_name, "blocks": places},
         )
     if gains:
         yield Hit(
             message=f"{counted(len(gains), 'norm gain or bias', 'norm gains or biases')} stood still from "
-            f"{moved[0].since} to {moved[-1].name}, while the matrices trained.",
+            f"{moved[0].previous_name} to {moved[-1].name}, while the matrices trained.",
             advice="Their updates were probably rounded away, as in pure bfloat16. Train with float32 master weights.",
             tensors=gains,
-            evidence={"since": moved[0].since},
+            evidence={"since": moved[0].previous_name},
         )
 
 
-def _standing_still(intervals: Sequence[Sequence[Still]]) -> tuple[dict[int, list[Still]], list[str]]:
+def _group_unchanged(
+    intervals: Sequence[Sequence[UnchangedTensor]],
+) -> tuple[dict[int, list[UnchangedTensor]], list[str]]:
     """Stopped blocks' tensors, by how many intervals they have stood still; and other gains that never moved."""
-    newest_first = [set(stills) for stills in reversed(intervals)]
-    spans = {still: _span(still, newest_first) for still in (intervals[-1] if intervals else ())}
+    newest_first = [set(unchanged) for unchanged in reversed(intervals)]
+    spans = {tensor: _intervals_unchanged(tensor, newest_first) for tensor in (intervals[-1] if intervals else ())}
     block_spans: dict[str | None, int] = {}
-    for still, span in spans.items():
-        if still.is_matrix:
-            block_spans[still.block] = min(span, block_spans.get(still.block, span))
-    stopped: dict[int, list[Still]] = defaultdict(list)
+    for tensor, span in spans.items():
+        if tensor.is_matrix:
+            block_spans[tensor.block] = min(span, block_spans.get(tensor.block, span))
+    stopped: dict[int, list[UnchangedTensor]] = defaultdict(list)
     gains = []
-    for still, span in spans.items():
-        if still.is_matrix:
-            stopped[span].append(still)
-        elif still.block in block_spans and span >= block_spans[still.block]:
-            stopped[block_spans[still.block]].append(still)
+    for tensor, span in spans.items():
+        if tensor.is_matrix:
+            stopped[span].append(tensor)
+        elif tensor.block in block_spans and span >= block_spans[tensor.block]:
+            stopped[block_spans[tensor.block]].append(tensor)
         elif span == len(intervals):
-            gains.append(still.name)
+            gains.append(tensor.name)
     return stopped, gains
 
 
-def _span(still: Still, newest_first: Sequence[set[Still]]) -> int:
-    return sum(1 for _ in takewhile(lambda stills: still in stills, newest_first))
+def _intervals_unchanged(tensor: UnchangedTensor, newest_first: Sequence[set[UnchangedTensor]]) -> int:
+    return sum(1 for _ in takewhile(lambda unchanged: tensor in unchanged, newest_first))
 
 
 @rule("warning", needs=[two_checkpoints])
@@ -95,12 +97,12 @@ def stalled_weights(
 
     Remedy: stop the job. Check the rate, the loss scale, and that the optimizer was built from this model.
     """
-    by_name = {moment.name: moment for moment in timeline.series}
+    by_name = {entry.name: entry for entry in timeline.series}
     stalls = [
-        (before, moment)
-        for moment in timeline.series
-        if moment.change and moment.change.relative_l2 == 0 and (before := by_name.get(moment.since or ""))
-        if _is_far(before, moment, steps)
+        (before, entry)
+        for entry in timeline.series
+        if entry.change and entry.change.relative_l2 == 0 and (before := by_name.get(entry.previous_name or ""))
+        if _is_far(before, entry, steps)
     ]
     if stalls:
         before, first = stalls[0]
@@ -109,13 +111,18 @@ def stalled_weights(
             message=f"{first.name} holds exactly the weights of {before.name}{more}.",
             advice="Check the learning rate, the loss scale, and that the optimizer was built from the saved model.",
             step=_step_after(timeline, before.name),
-            evidence={"checkpoints": [moment.name for _, moment in stalls]},
+            evidence={"checkpoints": [entry.name for _, entry in stalls]},
         )
 
 
 def _is_far(before: TimelineEntry, after: TimelineEntry, steps: float) -> bool:
-    if before.save.step is None and None not in (before.save.ordinal, after.save.ordinal):  # a count of epochs
-        return before.save.ordinal != after.save.ordinal and (before.step is None or before.step != after.step)
+    if before.checkpoint.step is None and None not in (
+        before.checkpoint.ordinal,
+        after.checkpoint.ordinal,
+    ):  # a count of epochs
+        return before.checkpoint.ordinal != after.checkpoint.ordinal and (
+            before.step is None or before.step != after.step
+        )
     return before.step is not None and after.step is not None and after.step - before.step >= steps
 
 
@@ -134,21 +141,25 @@ def weight_growth(
 
     Remedy: add weight decay, lower the rate, or normalise what the tensor feeds.
     """
-    points = {m.position: m for m in timeline.series if m.position is not None and m.digest.weights_are_whole}
-    moments = [moment for moment in points.values() if not moment.errors("non-finite")]
-    if len(moments) < _FEWEST_FOR_GROWTH:
-        yield Skip(f"fewer than {_FEWEST_FOR_GROWTH} checkpoints")
+    points = {
+        entry.position: entry
+        for entry in timeline.series
+        if entry.position is not None and entry.summary.weights_are_whole
+    }
+    entries = [entry for entry in points.values() if not entry.errors("non-finite")]
+    if len(entries) < _MIN_FOR_GROWTH:
+        yield Skip(f"fewer than {_MIN_FOR_GROWTH} checkpoints")
         return
-    marks = [moments[round(third * (len(moments) - 1) / 3)] for third in range(4)]
+    marks = [entries[round(third * (len(entries) - 1) / 3)] for third in range(4)]
     kinds: Sequence[Callable[[CheckpointSummary], dict[str, float]]] = (
         lambda d: d.matrix_sizes,
         lambda d: d.gain_sizes,
     )
     growing: dict[str, list[float]] = {}
     for sizes_of in kinds:
-        usual = median(sizes_of(marks[0].digest).values() or [0])
-        for name in sizes_of(marks[0].digest):
-            sizes = [sizes_of(mark.digest).get(name, 0) for mark in marks]
+        usual = median(sizes_of(marks[0].summary).values() or [0])
+        for name in sizes_of(marks[0].summary):
+            sizes = [sizes_of(mark.summary).get(name, 0) for mark in marks]
             if sizes[-1] >= ratio * max(sizes[0], usual) > 0 and _keeps_pace(sizes, marks):
                 growing[name] = sizes
     for name, sizes in sorted(growing.items(), key=lambda item: item[1][0] / item[1][-1]):
@@ -157,14 +168,16 @@ def weight_growth(
             f"{marks[-1].name}, and is not slowing down.",
             advice="Add weight decay, lower the rate, or normalise what it feeds.",
             tensors=[name],
-            step=_first_past(moments, name, ratio * sizes[0]),
+            step=_first_step_at_size(entries, name, ratio * sizes[0]),
             evidence={"rms": sizes, "checkpoints": [mark.name for mark in marks]},
             plural="tensors grow without bound",
         )
 
 
-def _first_past(moments: Sequence[TimelineEntry], name: str, size: float) -> int | None:
-    sizes = ((m.step, m.digest.matrix_sizes.get(name) or m.digest.gain_sizes.get(name, 0)) for m in moments)
+def _first_step_at_size(entries: Sequence[TimelineEntry], name: str, size: float) -> int | None:
+    sizes = (
+        (entry.step, entry.summary.matrix_sizes.get(name) or entry.summary.gain_sizes.get(name, 0)) for entry in entries
+    )
     return next((step for step, own in sizes if own >= size), None)
 
 
@@ -187,9 +200,9 @@ def ema_reset(
 
     Remedy: save and restore the average's counter, and restore the live weights after validation.
     """
-    for before, after in pairwise(moment for moment in timeline.series if moment.digest.ema_distance is not None):
-        old, new = before.digest.ema_distance or 0, after.digest.ema_distance or 0
-        earlier, later = (moment.change.relative_l2 if moment.change else None for moment in (before, after))
+    for before, after in pairwise(entry for entry in timeline.series if entry.summary.ema_distance is not None):
+        old, new = before.summary.ema_distance or 0, after.summary.ema_distance or 0
+        earlier, later = (entry.change.relative_l2 if entry.change else None for entry in (before, after))
         slowing = min(later / earlier, 1) if earlier and later is not None else 1
         if later and old * slowing > ratio * new and (earlier or new == 0):
             yield Hit(

@@ -15,34 +15,34 @@ _LOSS_POINTS = 5
 
 
 def block_names(timeline: Timeline) -> list[str]:
-    changes = (moment.change.by_block for moment in timeline.series if moment.change)
+    changes = (entry.change.by_block for entry in timeline.series if entry.change)
     return list(dict.fromkeys(block for by_block in changes for block in by_block))
 
 
-def checkpoint_records(timeline: Timeline, standing: Resumability, blocks: Sequence[str]) -> list[CheckpointStats]:
+def checkpoint_records(timeline: Timeline, resumability: Resumability, blocks: Sequence[str]) -> list[CheckpointStats]:
     log = timeline.curves.log if timeline.curves else None
-    steps = np.unique([moment.step for moment in timeline.moments if moment.step is not None])
+    steps = np.unique([entry.step for entry in timeline.entries if entry.step is not None])
     reach = float(np.diff(steps).min()) / 2 if len(steps) > 1 else 1
     return [
         CheckpointStats(
-            name=moment.name,
-            path=valid_text(moment.save.path),
-            step=moment.step,
-            state=standing.states[moment],
-            bytes=sum(file.size for file in moment.identity),
-            loss=_level_at(timeline.curves.loss if timeline.curves else None, moment.step),
-            eval_loss=_nearest(log.eval_losses[0] if log and log.eval_losses else None, moment.step, reach),
-            weight_rms=None if moment.errors("non-finite") else moment.digest.weight_rms,
-            change=moment.change.relative_l2 if moment.change else None,
-            block_changes=[moment.change.by_block.get(block) for block in blocks] if moment.change else [],
-            optimizer_step=moment.digest.optimizer.step if moment.digest.optimizer else None,
-            update_ratio=moment.digest.optimizer.update_ratio if moment.digest.optimizer else None,
+            name=entry.name,
+            path=valid_text(entry.checkpoint.path),
+            step=entry.step,
+            state=resumability.states[entry],
+            bytes=sum(file.size for file in entry.identity),
+            loss=_loss_at(timeline.curves.loss if timeline.curves else None, entry.step),
+            eval_loss=_nearest(log.eval_losses[0] if log and log.eval_losses else None, entry.step, reach),
+            weight_rms=None if entry.errors("non-finite") else entry.summary.weight_rms,
+            change=entry.change.relative_l2 if entry.change else None,
+            block_changes=[entry.change.by_block.get(block) for block in blocks] if entry.change else [],
+            optimizer_step=entry.summary.optimizer.step if entry.summary.optimizer else None,
+            update_ratio=entry.summary.optimizer.update_ratio if entry.summary.optimizer else None,
         )
-        for moment in timeline.moments
+        for entry in timeline.entries
     ]
 
 
-def _level_at(series: Series | None, step: int | None) -> float | None:
+def _loss_at(series: Series | None, step: int | None) -> float | None:
     if series is None or step is None or not len(series.steps):
         return None
     stop = int(np.searchsorted(series.steps, step, "right"))
@@ -65,29 +65,29 @@ def best_by_evaluation(records: Sequence[CheckpointStats]) -> str | None:
 
 
 def source_files(timeline: Timeline) -> list[SourceFile]:
-    sources = [source for moment in timeline.moments if not moment.is_removed for source in moment.digest.sources]
+    sources = [source for entry in timeline.entries if not entry.is_removed for source in entry.summary.sources]
     sources += timeline.dumps.sources + (timeline.curves.report.sources if timeline.curves else [])
     return list({source.path: source for source in sources}.values())
 
 
 def what_was_skipped(timeline: Timeline) -> list[Skipped]:
     """Checkpoints skip the same checks, so the newest whole one speaks for all. What went unread is listed for each."""
-    skipped = list(timeline.gaps)
-    for moment in timeline.moments:
-        reasons = [each.reason for each in moment.digest.skipped if each.check == UNREAD]
-        skipped += [Skipped(UNREAD, f"in {moment.name}, {reason}") for reason in reasons]
-        skipped += [Skipped(UNREAD, moment.digest.failure)] if moment.digest.failure else []
-        skipped += [Skipped("change", moment.change.failure)] if moment.change and moment.change.failure else []
-    newest = next((moment for moment in reversed(timeline.series) if _is_sound(moment)), None)
-    has_two_states = sum(moment.digest.optimizer is not None for moment in timeline.series) > 1
+    skipped = list(timeline.skipped)
+    for entry in timeline.entries:
+        reasons = [each.reason for each in entry.summary.skipped if each.check == UNREAD]
+        skipped += [Skipped(UNREAD, f"in {entry.name}, {reason}") for reason in reasons]
+        skipped += [Skipped(UNREAD, entry.summary.failure)] if entry.summary.failure else []
+        skipped += [Skipped("change", entry.change.failure)] if entry.change and entry.change.failure else []
+    newest = next((entry for entry in reversed(timeline.series) if _is_sound(entry)), None)
+    has_two_states = sum(entry.summary.optimizer is not None for entry in timeline.series) > 1
     covered = (UNREAD, "optimizer-reset") if has_two_states else (UNREAD,)
-    skipped += [each for each in (newest.digest.skipped if newest else ()) if each.check not in covered]
+    skipped += [each for each in (newest.summary.skipped if newest else ()) if each.check not in covered]
     skipped += timeline.dumps.skipped
     for each in timeline.curves.report.skipped if timeline.curves else ():
         # A log that is too short to judge is no reason to doubt the checkpoints.
-        skipped.append(Skipped("dynamics", each.reason) if each.check == UNREAD and timeline.moments else each)
+        skipped.append(Skipped("dynamics", each.reason) if each.check == UNREAD and timeline.entries else each)
     return list(dict.fromkeys(skipped))
 
 
-def _is_sound(moment: TimelineEntry) -> bool:
-    return moment.digest.complete and moment.digest.weights_are_whole and not moment.errors("non-finite")
+def _is_sound(entry: TimelineEntry) -> bool:
+    return entry.summary.complete and entry.summary.weights_are_whole and not entry.errors("non-finite")
