@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from typing import Generic, ParamSpec, TypeVar
 
 from tfdebug.analyzers.core.report import Finding, Report
+from tfdebug.analyzers.core.report_once import ReportOnce, places_in_session
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result", bound=Report)
@@ -15,7 +16,7 @@ class SessionReports:
     def __init__(self, most: int) -> None:
         self._most = most
         self._reports: dict[Hashable, Report] = {}
-        self._listeners: list[tuple[Listener, set[Hashable]]] = []
+        self._listeners: list[tuple[Listener, ReportOnce]] = []
         self.dropped = 0
 
     @property
@@ -33,22 +34,20 @@ class SessionReports:
             passed = (key for key, each in self._reports.items() if each.verdict == "pass")
             del self._reports[next(passed, next(reversed(self._reports)))]  # the first faults matter most
             self.dropped += 1
-        for listener, told in self._listeners:
-            _tell(listener, told, report)
+        for listener, once in self._listeners:
+            _send_new_findings(listener, once, report)
         return report
 
     def listen(self, listener: Listener) -> None:
-        self._listeners.append((listener, told := set[Hashable]()))
+        once = ReportOnce()
+        self._listeners.append((listener, once))
         for report in self.reports:
-            _tell(listener, told, report)
+            _send_new_findings(listener, once, report)
 
 
-def _tell(listener: Listener, told: set[Hashable], report: Report) -> None:
+def _send_new_findings(listener: Listener, once: ReportOnce, report: Report) -> None:
     for finding in report.active_findings:
-        steps = finding.evidence.get("steps") or [finding.message if finding.line else None]
-        keys = {(report.command, finding.rule, finding.severity, each) for each in finding.tensors or steps}
-        if not told.issuperset(keys):
-            told.update(keys)
+        if once.is_new_finding(report.command, finding, places_in_session(finding)):
             listener(finding)
 
 

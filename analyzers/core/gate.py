@@ -103,7 +103,7 @@ def _merge(rule: str, severity: Severity, suppression: Suppression, hits: Sequen
         line=first.line,
         message=valid_text(message),
         advice=valid_text(first.advice),
-        evidence=first.evidence,
+        evidence=first.evidence | first.facts.as_evidence(),
         suppressed=suppression,
     )
 

@@ -1,8 +1,9 @@
 """The records that every command's report shares. Their fields are the JSON keys, and so a public contract."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar, Final, Literal
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from tfdebug.analyzers.core.options import FailOn
 from tfdebug.analyzers.core.version import VERSION
@@ -17,6 +18,42 @@ UNREAD = "values"
 """The `check` under which a report lists the tensors that went unread."""
 UNPAIRED = "other-weights"
 """The `check` under which `compare` lists the weights that only one side has beside its model."""
+
+
+class Facts(Struct, frozen=True, kw_only=True):
+    """The part of a finding's evidence that other code acts on, with its types.
+
+    Each field that is set is stored under its own name in `evidence`, so the names are JSON keys.
+    """
+
+    metric: str | None = None
+    """The logged metric that shows the fault."""
+    lasts: bool | None = None
+    """Whether the fault goes on to the end of the log. A failure that leaves this unset does."""
+    in_evaluation: bool | None = None
+    """Whether only an evaluation shows the fault, so that the training itself is sound."""
+    diverged_at: int | None = None
+    """The step at which the loss began to climb, if that was before the finding's own."""
+    steps: Sequence[int] | None = None
+    """The steps of a fault that came several times."""
+    nan: int | None = None
+    """The number of NaN values in the first tensor."""
+    inf: int | None = None
+    """The number of infinite values in the first tensor."""
+    median_cosine: float | None = None
+    """The cosine that the model's other matrices keep with their old values."""
+    first_name: str | None = None
+    """The tensor or module in which a recording saw the first NaN or Inf."""
+    first_kind: str | None = None
+    """What `first_name` is: a weight, an input, an output, the loss or a gradient."""
+    blocks: Sequence[str] | None = None
+    """The blocks that show the fault."""
+    checkpoints: Sequence[str] | None = None
+    """The names of the run's checkpoints that show the fault."""
+
+    def as_evidence(self) -> dict[str, Any]:
+        """Returns the fields that are set, by name."""
+        return {name: value for name, value in structs.asdict(self).items() if value is not None}
 
 
 class Finding(Struct, kw_only=True):
@@ -36,6 +73,11 @@ class Finding(Struct, kw_only=True):
     suppressed: Literal["waiver", "baseline"] | None = None
     follows: str | None = None
     """In a run: the rule of the finding that began the story which this one continues."""
+
+    @property
+    def facts(self) -> Facts:
+        """The typed part of `evidence`."""
+        return Facts(**{name: value for name, value in self.evidence.items() if name in Facts.__struct_fields__})
 
 
 class Skipped(Struct, frozen=True):

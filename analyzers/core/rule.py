@@ -10,15 +10,18 @@
         '''
 
 The function's name is the rule's. Its keyword parameters are its thresholds, which a policy file can set.
+If its findings have a part in a training run's chain of causes, it says so with `in_run=RunTraits(...)`.
 """
 
 import inspect
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Generic, TypeVar, get_args
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum, auto
+from typing import Any, Generic, Literal, TypeVar, get_args
 
 from msgspec import Struct, field
 
-from tfdebug.analyzers.core.report import Severity
+from tfdebug.analyzers.core.report import Facts, Finding, Severity
 
 Subject = TypeVar("Subject")
 
@@ -35,8 +38,25 @@ class Hit(Struct, kw_only=True):
     """If not the rule's first."""
     step: int | None = None
     evidence: dict[str, Any] = field(default_factory=dict)
+    facts: Facts = Facts()
+    """The evidence that other code acts on. The gate adds it to `evidence`, where a key in both keeps its place."""
     plural: str | None = None
     """Follows a count of tensors, as in "tensors are all zeros". Hits that share it and their advice merge."""
+
+    @classmethod
+    def from_finding(cls, finding: Finding) -> "Hit":
+        """Returns a hit that repeats a finding, for a command that passes on what another found."""
+        return cls(
+            message=finding.message,
+            advice=finding.advice,
+            tensors=finding.tensors,
+            files=finding.files,
+            line=finding.line,
+            severity=finding.severity,
+            step=finding.step,
+            evidence=finding.evidence,
+            facts=finding.facts,
+        )
 
 
 class Skip(Struct):
@@ -51,6 +71,65 @@ class Threshold(Struct):
     reason: str
 
 
+class Stage(Enum):
+    """A rule's part in a chain of causes. Chains are listed in this order."""
+
+    CAUSE = auto()
+    """A shock to the training, such as a jump in the rate. It explains an instability or a failure soon after."""
+    BLOCKER = auto()
+    """Something that keeps the weights from learning. It explains the rules that name this stage in `follows`."""
+    INSTABILITY = auto()
+    """A spike or the like. It explains another instability or a failure soon after."""
+    FAILURE = auto()
+    """The training is lost. It explains any later instability, failure or consequence.
+
+    If the log shows it, and it lasts, no checkpoint from its step on is fit to resume from.
+    """
+    UNRELATED = auto()
+    """No failure explains it. It is in a chain only through `follows`."""
+    CONSEQUENCE = auto()
+    """Something that a failure can leave behind."""
+
+
+Link = Literal["soon after", "any time after", "same tensors", "same checkpoint"]
+"""How a finding must lie to another, for that one to explain it."""
+
+
+class RunTraits(Struct, frozen=True, kw_only=True):
+    """What `run` does with a rule's findings: how it orders them, what it blames, and where it resumes.
+
+    Rules of several commands that share a name share their traits, so only one of them sets each field.
+    """
+
+    stage: Stage = Stage.UNRELATED
+    order: float = math.inf
+    """The rule's place within its stage, lowest first. Rules without one come last, in the order of their steps."""
+    follows: Mapping[str | Stage, Link] = {}
+    """The rules or whole stages that explain this rule's findings, besides those that `stage` implies."""
+    headline: str | None = None
+    """The clause that opens a run's headline, if the finding comes first.
+
+    It may hold `{at_step}`, which brings its own space, and `{checkpoints}`, with `{are}` to agree with it.
+    """
+    spoils: Literal["damaged", "faulty"] | None = None
+    """The state that an error gives its checkpoint, even if every checkpoint has that error.
+
+    Any other error makes a checkpoint faulty only if some checkpoint lacks it. `--ignore` does not excuse damage.
+    """
+    normal: Literal["at step 0", "early on"] | None = None
+    """When a sound model shows it too. What is normal early on counts only if the last checkpoint still shows it."""
+    recurs: Literal["by step", "by checkpoint", "by block"] | None = None
+    """What makes a finding new to a watch that has already reported the rule."""
+    is_provisional: bool = False
+    """Whether a few more logged points could take a finding back, so that a watch waits for them."""
+    is_undone_by_rollback: bool = False
+    """Whether the advice should name the last good checkpoint before the finding's step."""
+    is_structural: bool = False
+    """For a rule of `compare`: whether what it finds is a fault between two checkpoints of one run."""
+
+
+_NO_TRAITS = RunTraits()
+
 Check = Callable[..., Iterable[Hit | Skip]]
 
 
@@ -62,6 +141,7 @@ class Rule(Struct, Generic[Subject], frozen=True, eq=False):
     """Each returns the reason to skip the rule, or None."""
     unless: Sequence[str] = ()
     """Earlier rules whose fault would trip this one too; their tensors are not reported again."""
+    in_run: RunTraits = _NO_TRAITS
 
     @property
     def documentation(self) -> list[str]:
@@ -77,6 +157,15 @@ class Rule(Struct, Generic[Subject], frozen=True, eq=False):
 
 
 def rule(
-    *severities: Severity, needs: Sequence[Callable[[Any], str | None]] = (), unless: Sequence[str] = ()
+    *severities: Severity,
+    needs: Sequence[Callable[[Any], str | None]] = (),
+    unless: Sequence[str] = (),
+    in_run: RunTraits = _NO_TRAITS,
 ) -> Callable[[Check], Rule[Any]]:
-    return lambda check: Rule(check.__name__.replace("_", "-"), severities, check, needs, unless)
+    """Makes a `Rule` of a function. The first severity is that of a hit that states none."""
+
+    def decorate(check: Check) -> Rule[Any]:
+        name = check.__name__.replace("_", "-")
+        return Rule(name=name, severities=severities, check=check, needs=needs, unless=unless, in_run=in_run)
+
+    return decorate

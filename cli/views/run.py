@@ -5,13 +5,15 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from tfdebug.analyzers.commands.run.report import CheckpointStats, RunReport
+from tfdebug.analyzers.core.command import command_named
+from tfdebug.analyzers.core.report import Finding
+from tfdebug.analyzers.core.rule import Stage
 from tfdebug.analyzers.core.wording import counted
 from tfdebug.cli.views import Presentation, curves, energy
 from tfdebug.cli.views.sections import Cell, Chart, Column, HeatMap, Page, Section, Share, Table, Trace
 from tfdebug.loaders.io import fs
 
 _MAX_ROWS = 12
-_ON_THE_CURVE = ("lr-discontinuity", "gradient-spike", "loss-spike", "divergence", "non-finite")
 
 
 def page(report: RunReport, presentation: Presentation) -> Page:
@@ -30,8 +32,7 @@ def _relative_path(report: RunReport, path: str) -> str:
 def _sections(report: RunReport, presentation: Presentation) -> Iterator[Section]:
     summary, is_roomy = report.summary, presentation.spacious or presentation.listing.all
     remarks = [*summary.remarks, *(summary.dynamics.remarks if summary.dynamics else ())]
-    marked = [finding for finding in report.active_findings if not finding.follows or finding.rule in _ON_THE_CURVE]
-    for chart in curves.charts(report.curves, marked, remarks):
+    for chart in curves.charts(report.curves, _marked_on_curves(report), remarks):
         if not chart.is_minor:
             yield _with_checkpoints(chart, report.checkpoints)
         elif chart.marks or is_roomy:
@@ -50,6 +51,13 @@ def _sections(report: RunReport, presentation: Presentation) -> Iterator[Section
         yield Table(
             "Against, by checkpoint", columns, [[f"{g.step:,}", _share(g.relative_l2), g.farthest] for g in gaps]
         )
+
+
+def _marked_on_curves(report: RunReport) -> list[Finding]:
+    """Returns the first finding of each chain, and the later ones that are sudden events in the log."""
+    stages = (Stage.CAUSE, Stage.INSTABILITY, Stage.FAILURE)
+    events = {rule.name for rule in command_named("dynamics").rules if rule.in_run.stage in stages}
+    return [finding for finding in report.active_findings if not finding.follows or finding.rule in events]
 
 
 def _with_checkpoints(chart: Chart, checkpoints: Sequence[CheckpointStats]) -> Chart:

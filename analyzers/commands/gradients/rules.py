@@ -9,7 +9,7 @@ from tfdebug.analyzers.commands.gradients.flow import FEWEST_BLOCKS, Depths, Pro
 from tfdebug.analyzers.commands.gradients.jumps import find_jumps
 from tfdebug.analyzers.commands.gradients.series import GradientSeries, Snapshot
 from tfdebug.analyzers.common.rules.files import FILE_RULES
-from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, listed, number, position, ranges
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, LEARNED, MATRICES, Role
@@ -115,7 +115,9 @@ def _off_peers(
                         yield snapshot, index, 10 ** min(factor, 300)
 
 
-@rule("error", "warning")
+@rule(
+    "error", "warning", in_run=RunTraits(stage=Stage.INSTABILITY, order=2, headline="the gradients exploded{at_step}")
+)
 def exploding_gradients(
     series: GradientSeries,
     *,
@@ -165,7 +167,11 @@ def exploding_gradients(
             break
 
 
-@rule("warning", unless=["exploding-gradients"])
+@rule(
+    "warning",
+    unless=["exploding-gradients"],
+    in_run=RunTraits(stage=Stage.CONSEQUENCE, order=1, headline="the gradients vanished{at_step}"),
+)
 def vanishing_gradients(
     series: GradientSeries,
     *,

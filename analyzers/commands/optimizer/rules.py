@@ -11,7 +11,7 @@ from tfdebug.analyzers.commands.optimizer.report import ParameterStats
 from tfdebug.analyzers.commands.optimizer.updates import Recipe, setting
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core.rule import Hit, Skip, rule
+from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.wording import listed, number, percent, position
 from tfdebug.analyzers.model.roles import Role
 from tfdebug.loaders.checkpoints.optimizers import OptimizerState, ParameterState
@@ -113,7 +113,11 @@ def non_finite(optimizer: Optimizer) -> Iterator[Hit]:
             )
 
 
-@rule("error", unless=["non-finite"])
+@rule(
+    "error",
+    unless=["non-finite"],
+    in_run=RunTraits(stage=Stage.CONSEQUENCE, follows={"dead-adapter": "same checkpoint"}, spoils="faulty"),
+)
 def invalid_optimizer_state(optimizer: Optimizer) -> Iterator[Hit]:
     """The state could not have come from training this model.
 
@@ -168,7 +172,16 @@ def _impossibility(each: Parameter) -> str | None:
     return None
 
 
-@rule("warning")
+@rule(
+    "warning",
+    in_run=RunTraits(
+        stage=Stage.CAUSE,
+        order=1,
+        headline="the optimizer was reset{at_step}",
+        recurs="by checkpoint",
+        is_undone_by_rollback=True,
+    ),
+)
 def optimizer_reset(
     optimizer: Optimizer,
     *,
@@ -211,7 +224,12 @@ def optimizer_reset(
         )
 
 
-@rule("warning", "info", unless=["non-finite", "invalid-optimizer-state"])
+@rule(
+    "warning",
+    "info",
+    unless=["non-finite", "invalid-optimizer-state"],
+    in_run=RunTraits(stage=Stage.CONSEQUENCE, follows={"vanishing-gradients": "same tensors"}),
+)
 def epsilon_dominated(
     optimizer: Optimizer, *, share: Annotated[float, "Of a matrix's elements that have had a gradient."] = 0.5
 ) -> Iterator[Hit]:
@@ -236,7 +254,14 @@ def epsilon_dominated(
         )
 
 
-@rule("warning", needs=[weights], unless=["non-finite", "invalid-optimizer-state", "epsilon-dominated"])
+@rule(
+    "warning",
+    needs=[weights],
+    unless=["non-finite", "invalid-optimizer-state", "epsilon-dominated"],
+    in_run=RunTraits(
+        stage=Stage.CONSEQUENCE, order=2, follows={"lr-zero": "any time after"}, headline="updates are lost to rounding"
+    ),
+)
 def lost_updates(
     optimizer: Optimizer, *, share: Annotated[float, "Of a parameter's elements that get an update."] = 0.9
 ) -> Iterator[Hit]:
@@ -258,7 +283,14 @@ def lost_updates(
             )
 
 
-@rule("warning", needs=[weights], unless=["non-finite", "invalid-optimizer-state", "epsilon-dominated", "lost-updates"])
+@rule(
+    "warning",
+    needs=[weights],
+    unless=["non-finite", "invalid-optimizer-state", "epsilon-dominated", "lost-updates"],
+    in_run=RunTraits(
+        stage=Stage.CONSEQUENCE, follows={"lr-discontinuity": "any time after", "lr-zero": "any time after"}
+    ),
+)
 def update_ratio(
     optimizer: Optimizer,
     *,

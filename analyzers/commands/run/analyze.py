@@ -13,14 +13,13 @@ from tfdebug.analyzers.commands.run.report import RunReport, RunSummary
 from tfdebug.analyzers.commands.run.resumability import Resumability, assess_resumability
 from tfdebug.analyzers.commands.run.rules import RULES
 from tfdebug.analyzers.commands.run.timeline import Timeline
+from tfdebug.analyzers.commands.run.traits import traits_of
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.report import UNREAD, Skipped
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.errors import TfdebugError
-
-_UNDONE_BY_GOING_BACK = ("optimizer-reset", "lr-discontinuity", "lr-zero", "stalled-weights", "ema-reset")
 
 
 def analyze(options: RunOptions, gate: Gate, pool: Pool) -> RunReport:
@@ -80,10 +79,12 @@ def _length_and_interval(timeline: Timeline) -> tuple[int, float]:
 
 
 def _advise_rollbacks(report: RunReport, resumability: Resumability) -> None:
+    """Names the last good checkpoint before each finding that starts a chain, and that going back would undo."""
     for finding in report.active_findings:
-        if finding.rule in _UNDONE_BY_GOING_BACK and finding.step is not None and not finding.follows:
-            before = resumability.good_before(finding.step)
-            finding.advice += f" The last checkpoint before it is {before.name}." if before else ""
+        if finding.step is None or finding.follows or not traits_of(finding.rule).is_undone_by_rollback:
+            continue
+        if before := resumability.good_before(finding.step):
+            finding.advice += f" The last checkpoint before it is {before.name}."
 
 
 def _add_spending(report: RunReport, timeline: Timeline, options: RunOptions) -> None:

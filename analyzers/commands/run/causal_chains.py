@@ -1,80 +1,57 @@
-"""Orders a run's findings as stories: each begins with what came first, and goes on with what followed it.
+"""Orders a run's findings as chains of causes: each begins with what came first, and goes on with what followed.
 
-The files show only order. So a finding follows another if that could have led to it, and the steps agree.
+The files show only order. So a finding follows another if that could have led to it, and the steps agree. What could
+lead to what comes from the rules' `RunTraits`.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from msgspec import Struct
-
+from tfdebug.analyzers.commands.run.traits import start_step, traits_of
 from tfdebug.analyzers.core.report import SEVERITY_RANK, Finding
+from tfdebug.analyzers.core.rule import Link, Stage
+
+Chain = list[Finding]
 
 _SOON = 0.05
-"""Of the run's steps. A loss answers a shock within a few logged points."""
+"""The share of the run's steps that counts as soon. A loss answers a shock within a few logged points."""
 
-_BREAKDOWN = ("gradient-spike", "exploding-gradients", "loss-spike", "divergence", "non-finite")
-_AFTER_FAILURE = (
-    *_BREAKDOWN,
-    *("outlier-values", "scale-outlier", "zero-tensor", "zero-run", "negative-variance", "reinitialized"),
-    *("invalid-optimizer-state", "epsilon-dominated", "lost-updates", "update-ratio", "weight-growth"),
-    *("vanishing-gradients", "no-gradient", "unchanged-tensors", "stalled-weights"),
-    *("overfitting", "plateau", "regression"),
-)
-_STALL_RULES = ("stalled-weights", "unchanged-tensors", "update-ratio", "lost-updates", "plateau", "regression")
-
-
-class _Effects(Struct, frozen=True):
-    soon: Collection[str] = ()
-    later: Collection[str] = ()
-    """At any later step."""
-    alongside: Collection[str] = ()
-    """At any step, on some of the same tensors."""
-    within: Collection[str] = ()
-    """In the same checkpoint."""
-
-
-_EFFECTS = {
-    "optimizer-reset": _Effects(soon=("lr-discontinuity", "optimizer-changed", "ema-reset", *_BREAKDOWN)),
-    "lr-discontinuity": _Effects(soon=_BREAKDOWN, later=("update-ratio", "weight-growth", "regression")),
-    "lr-zero": _Effects(later=_STALL_RULES),
-    "no-gradient": _Effects(later=("stalled-weights", "plateau"), alongside=("unchanged-tensors",)),
-    "vanishing-gradients": _Effects(alongside=("unchanged-tensors", "epsilon-dominated")),
-    "lost-updates": _Effects(alongside=("untrained-norms", "unchanged-tensors")),
-    "gradient-spike": _Effects(soon=_BREAKDOWN),
-    "exploding-gradients": _Effects(soon=_BREAKDOWN, later=("divergence", "non-finite")),
-    "loss-spike": _Effects(soon=_BREAKDOWN),
-    "divergence": _Effects(later=_AFTER_FAILURE),
-    "non-finite": _Effects(later=_AFTER_FAILURE),
-    "unchanged-tensors": _Effects(alongside=("untrained-norms",)),
-    "damaged-file": _Effects(within=("damaged-file", "missing-shard", "index-mismatch")),
-    "dead-adapter": _Effects(within=("invalid-optimizer-state", "missing-tensor")),
+_AFTER_SHOCK: dict[Stage, Link] = {
+    Stage.CAUSE: "soon after",
+    Stage.INSTABILITY: "soon after",
+    Stage.FAILURE: "any time after",
 }
-"""In the order in which one leads to another."""
-_PLACES = {rule: place for place, rule in enumerate(_EFFECTS)}
+_IMPLIED_LINKS: dict[Stage, dict[Stage, Link]] = {
+    Stage.INSTABILITY: _AFTER_SHOCK,
+    Stage.FAILURE: _AFTER_SHOCK,
+    Stage.CONSEQUENCE: {Stage.FAILURE: "any time after"},
+}
+"""For each stage, the stages that explain it although no rule says so."""
 
 
 def order_by_cause(findings: Sequence[Finding], steps: int, logging_interval: float) -> list[Finding]:
-    """The gravest story comes first. Sets `follows` on each finding that continues one."""
+    """Returns the findings chain by chain, the most severe first. Sets `follows` on each that continues a chain."""
     window = max(_SOON * steps, 2 * logging_interval)
-    chains: list[list[Finding]] = []
-    for finding in sorted((f for f in findings if not f.suppressed), key=_place):
+    chains: list[Chain] = []
+    for finding in sorted((f for f in findings if not f.suppressed), key=_causes_first):
         if chain := _chain_leading_to(finding, chains, window):
             chain.append(finding)
         else:
             chains.append([finding])
-    chains = _joined(chains, window)
-    for first, *rest in chains:
+    ordered = []
+    for first, *rest in sorted(_join_chains(chains, window), key=_most_severe_first):
         for finding in rest:
             finding.follows = first.rule
-    chains.sort(key=lambda chain: (-max(SEVERITY_RANK[f.severity] for f in chain), _step(chain[0], -math.inf)))
-    chains = [[first, *sorted(rest, key=_place)] for first, *rest in chains]
-    return [finding for chain in chains for finding in chain] + [f for f in findings if f.suppressed]
+        ordered += [first, *sorted(rest, key=_causes_first)]
+    return ordered + [finding for finding in findings if finding.suppressed]
 
 
-def _joined(chains: list[list[Finding]], window: float) -> list[list[Finding]]:
-    """What often leads to a failure may also come in its wake, as do gradients that explode long after a divergence."""
-    joined: list[list[Finding]] = []
+def _join_chains(chains: list[Chain], window: float) -> list[Chain]:
+    """Appends each chain to an earlier one that explains its first finding.
+
+    What often leads to a failure may also come after it, as do gradients that explode long after a divergence.
+    """
+    joined: list[Chain] = []
     for chain in sorted(chains, key=lambda chain: _step(chain[0], math.inf)):
         if earlier := _chain_leading_to(chain[0], joined, window):
             earlier.extend(chain)
@@ -83,33 +60,50 @@ def _joined(chains: list[list[Finding]], window: float) -> list[list[Finding]]:
     return joined
 
 
-def _chain_leading_to(finding: Finding, chains: list[list[Finding]], window: float) -> list[Finding] | None:
-    told = (chain for chain in chains if chain[0].severity != "info")  # a note continues a story, and starts none
-    return next((chain for chain in told if any(_leads(cause, finding, window) for cause in chain)), None)
+def _chain_leading_to(finding: Finding, chains: list[Chain], window: float) -> Chain | None:
+    """Returns the first chain that explains a finding. A note can continue a chain, but cannot start one."""
+    for chain in chains:
+        if chain[0].severity != "info" and any(_explains(cause, finding, window) for cause in chain):
+            return chain
+    return None
 
 
 def _step(finding: Finding, otherwise: float) -> float:
     return otherwise if finding.step is None else finding.step
 
 
-def _place(finding: Finding) -> tuple[float, float]:
-    """What a failure can leave behind is placed after it, so that it is there to be followed."""
-    is_wreckage = finding.rule in _AFTER_FAILURE and finding.rule not in _BREAKDOWN and finding.rule != "no-gradient"
-    place = _PLACES.get(finding.rule, len(_PLACES))
-    return place + len(_PLACES) * is_wreckage, _step(finding, math.inf)
+def _causes_first(finding: Finding) -> tuple[int, float, float]:
+    """Sort key: causes first, then failures, then their side effects."""
+    traits = traits_of(finding.rule)
+    return traits.stage.value, traits.order, _step(finding, math.inf)
 
 
-def _leads(cause: Finding, effect: Finding, window: float) -> bool:
-    effects = _EFFECTS.get(cause.rule, _Effects())
-    if effect.rule in effects.alongside and not set(cause.tensors).isdisjoint(effect.tensors):
-        return True
-    if effect.rule in effects.within:
-        return not set(cause.evidence.get("checkpoints", ())).isdisjoint(effect.evidence.get("checkpoints", ()))
-    if cause.step is None or effect.rule == cause.rule:
+def _most_severe_first(chain: Chain) -> tuple[int, float]:
+    """Sort key: by a chain's most severe finding, and then by the step of its first."""
+    return -max(SEVERITY_RANK[finding.severity] for finding in chain), _step(chain[0], -math.inf)
+
+
+def _explains(cause: Finding, effect: Finding, window: float) -> bool:
+    """Returns whether one finding could have led to another, and their steps, tensors or checkpoints agree."""
+    cause_stage = traits_of(cause.rule).stage
+    traits = traits_of(effect.rule)
+    links = (
+        traits.follows.get(cause.rule),
+        traits.follows.get(cause_stage),
+        _IMPLIED_LINKS.get(traits.stage, {}).get(cause_stage),
+    )
+    return any(_are_linked(cause, effect, link, window) for link in links if link)
+
+
+def _are_linked(cause: Finding, effect: Finding, link: Link, window: float) -> bool:
+    if link == "same tensors":
+        return not set(cause.tensors).isdisjoint(effect.tensors)
+    if link == "same checkpoint":
+        return not set(cause.facts.checkpoints or ()).isdisjoint(effect.facts.checkpoints or ())
+    cause_began = start_step(cause)
+    effect_began = start_step(effect)
+    if cause.step is None or cause_began is None or effect_began is None or effect.rule == cause.rule:
         return False
-    began = effect.evidence.get("diverged_at", effect.step)
-    if began is None:
-        return False
-    if effect.rule in effects.soon and -window / 2 <= began - cause.step <= window:
-        return True
-    return effect.rule in effects.later and began >= cause.evidence.get("diverged_at", cause.step)
+    if link == "soon after":
+        return -window / 2 <= effect_began - cause.step <= window
+    return effect_began >= cause_began

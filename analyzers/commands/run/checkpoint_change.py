@@ -6,6 +6,7 @@ from tfdebug.analyzers.commands.compare import analyze as compare
 from tfdebug.analyzers.commands.compare.options import CompareOptions
 from tfdebug.analyzers.commands.compare.report import CompareReport
 from tfdebug.analyzers.commands.run.checkpoint_summary import problems_of
+from tfdebug.analyzers.commands.run.traits import REINITIALIZED, UNCHANGED_TENSORS, UNRELATED_MODELS, traits_of
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.options import Selection
@@ -14,7 +15,6 @@ from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role
 from tfdebug.loaders.errors import TfdebugError
 
-_STRUCTURAL = ("missing-tensor", "shape-mismatch", "layout-changed")
 _INTACT_COSINE = 0.95
 """Early training from scratch can leave a matrix nothing like its start, so a reset counts only in a settled model."""
 _MAX_RESET_DISTANCE = 2
@@ -59,18 +59,20 @@ def measure_change(before: str, after: str, selection: Selection, gate: Gate, po
         relative_l2=summary.model.relative_l2 if summary.model else None,
         by_block=by_block or {group.group: group.pooled.relative_l2 for group in matrices[:_MAX_UNSTACKED]},
         unchanged=_unchanged_tensors(
-            report, {name for f in problems if f.rule == "unchanged-tensors" for name in f.tensors}
+            report, {name for f in problems if f.rule == UNCHANGED_TENSORS for name in f.tensors}
         ),
         farthest=max(sizes, key=sizes.__getitem__) if any(sizes.values()) else None,
-        is_unrelated=any(finding.rule == "unrelated-models" for finding in problems),
+        is_unrelated=any(finding.rule == UNRELATED_MODELS for finding in problems),
         findings=[
-            finding for finding in problems if finding.rule in _STRUCTURAL or _was_reinitialized(finding, report)
+            finding
+            for finding in problems
+            if traits_of(finding.rule).is_structural or _was_reinitialized(finding, report)
         ],
     )
 
 
 def _was_reinitialized(finding: Finding, report: CompareReport) -> bool:
-    if finding.rule != "reinitialized" or finding.evidence.get("median_cosine", 0) <= _INTACT_COSINE:
+    if finding.rule != REINITIALIZED or (finding.facts.median_cosine or 0) <= _INTACT_COSINE:
         return False
     names = set(finding.tensors)
     return any((row.relative_l2 or 0) < _MAX_RESET_DISTANCE for row in report.tensors if row.name in names)

@@ -10,6 +10,7 @@ from tfdebug.analyzers.commands.run.cache import SummaryCache
 from tfdebug.analyzers.commands.run.checkpoint_change import Change, measure_change
 from tfdebug.analyzers.commands.run.checkpoint_summary import CheckpointSummary, summarise_checkpoint
 from tfdebug.analyzers.commands.run.timeline import TimelineEntry
+from tfdebug.analyzers.commands.run.traits import NON_FINITE
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.options import Selection
@@ -40,7 +41,7 @@ class CheckpointScan:
         removed = [
             entry for path, entry in self._known.items() if path not in present and entry.checkpoint.ordinal is not None
         ]
-        removed = [entry for entry in removed if _is_comparable(entry) or entry.errors("non-finite")]
+        removed = [entry for entry in removed if _is_comparable(entry) or entry.errors(NON_FINITE)]
         gone = {entry.checkpoint.path for entry in removed[-MAX_REMOVED:]}
         numbered = [entry.checkpoint for entry in removed[-MAX_REMOVED:]] + [
             s for s in checkpoints if s.ordinal is not None
@@ -103,7 +104,7 @@ class CheckpointScan:
 
 
 def _is_comparable(entry: TimelineEntry) -> bool:
-    is_finite = not any(finding.rule == "non-finite" and not finding.suppressed for finding in entry.summary.findings)
+    is_finite = not any(finding.rule == NON_FINITE and not finding.suppressed for finding in entry.summary.findings)
     return entry.summary.weight_rms is not None and entry.summary.weights_are_whole and is_finite
 
 

@@ -7,16 +7,17 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
+from tfdebug.analyzers.commands.dynamics.analyze import judge_for_run, rate_breaks_before
 from tfdebug.analyzers.commands.gradients import analyze as gradients
 from tfdebug.analyzers.commands.gradients.options import GradientsOptions
 from tfdebug.analyzers.commands.run.cache import SummaryCache
 from tfdebug.analyzers.commands.run.checkpoint_scan import CheckpointScan
 from tfdebug.analyzers.commands.run.checkpoint_summary import problems_of
-from tfdebug.analyzers.commands.run.curves import judge_curves
 from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.report import Against, Gap
 from tfdebug.analyzers.commands.run.steps import set_steps
 from tfdebug.analyzers.commands.run.timeline import JudgedDumps, JudgedLog, Timeline
+from tfdebug.analyzers.commands.run.traits import NO_GRADIENT, first_failure_onset
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.options import Selection
@@ -88,7 +89,7 @@ class Gatherer:
         if self._last_log is None or self._last_log[0] != files:
             found = read_furthest(plan, options.loss)
             other = self._other.curves.log if self._other and self._other.curves else None
-            curves = judge_curves(found.label or "", found.log, other, self._gate) if found.log else None
+            curves = _judge_log(found.label or "", found.log, other, self._gate) if found.log else None
             self._last_log = files, found, curves
         _, found, timeline.curves = self._last_log
         timeline.skipped += [Skipped("log" if found.log else UNREAD, valid_text(reason)) for reason in found.failures]
@@ -154,9 +155,22 @@ def gather(options: RunOptions, gate: Gate, pool: Pool) -> Timeline:
     return timeline
 
 
+def _judge_log(label: str, log: Log, other: Log | None, gate: Gate) -> JudgedLog:
+    """Judges a run's log, and finds the breaks in the learning rate that led up to its failure."""
+    report, history = judge_for_run(log, other, label, gate)
+    precursors = []
+    onset = first_failure_onset(report.findings)
+    if onset is not None and history.loss is not None:
+        # `dynamics` folds a break in the rate into the failure after it. A chain needs it as its first finding.
+        reported = {(finding.rule, finding.step) for finding in report.findings}
+        breaks = rate_breaks_before(onset, history, gate)
+        precursors = [finding for finding in breaks if (finding.rule, finding.step) not in reported]
+    return JudgedLog(label=valid_text(label), log=log, loss=history.logged_loss, report=report, precursors=precursors)
+
+
 def _excuse_at_first_step(finding: Finding) -> Finding:
     """A recording of under 100 steps has only the first one's gradients."""
-    if finding.rule != "no-gradient":
+    if finding.rule != NO_GRADIENT:
         return finding
     advice = f"At the first step that is normal behind a layer that starts at zero. {finding.advice}"
     return structs.replace(finding, severity="info", advice=advice)

@@ -1,82 +1,85 @@
 """A run's result in a few sentences: what broke first, and where to resume."""
 
+from collections.abc import Sequence
+
 from tfdebug.analyzers.commands.run.merge_findings import occurrences
 from tfdebug.analyzers.commands.run.report import RunReport
 from tfdebug.analyzers.commands.run.resumability import Resumability
 from tfdebug.analyzers.commands.run.rules.failures import describe_stored_non_finite
 from tfdebug.analyzers.commands.run.timeline import Timeline
+from tfdebug.analyzers.commands.run.traits import NON_FINITE, OVERFITTING, traits_of
 from tfdebug.analyzers.core.gate import count_findings
 from tfdebug.analyzers.core.report import Finding
+from tfdebug.analyzers.core.rule import Stage
 from tfdebug.analyzers.core.wording import counted, listed
-
-_EVENTS = {
-    "optimizer-reset": "the optimizer was reset",
-    "lr-discontinuity": "the learning rate broke from its schedule",
-    "lr-zero": "the learning rate stopped",
-    "exploding-gradients": "the gradients exploded",
-    "vanishing-gradients": "the gradients vanished",
-    "no-gradient": "the gradients stopped",
-    "loss-spike": "the loss spiked",
-    "divergence": "the loss diverged",
-    "overfitting": "the evaluation loss turned upward",
-    "regression": "the run fell behind the other",
-    "stalled-weights": "the weights stopped moving",
-    "ema-reset": "the averaged weights were reset",
-}
-_STATES = {
-    "unchanged-tensors": "Some weights do not train",
-    "lost-updates": "Updates are lost to rounding",
-    "weight-growth": "Weights grow without bound",
-}
-_FAILURES = ("divergence", "non-finite")
 
 
 def headline(report: RunReport, timeline: Timeline, resumability: Resumability) -> str:
+    """Returns the sentences at the top of a run's report."""
     problems = [finding for finding in report.active_findings if finding.severity != "info"]
     if not problems:
-        return " ".join(
-            [f"No errors or warnings in {_what_was_read(report, timeline)}.", *_where_to_resume(report, resumability)]
-        )
+        opening = f"No errors or warnings in {_what_was_read(report, timeline)}."
+        return " ".join([opening, *_where_to_resume(report, resumability)])
     first = problems[0]
-    opening = (
-        _describe(first, timeline) or f"{count_findings(report).capitalize()} in {_what_was_read(report, timeline)}."
-    )
-    failure = next((f for f in problems if f.rule in _FAILURES and f.follows == first.rule), None)
-    sentences = [opening]
+    description = _describe(first, timeline)
+    sentences = [description or f"{count_findings(report).capitalize()} in {_what_was_read(report, timeline)}."]
+    failures = (f for f in problems if f.follows == first.rule and traits_of(f.rule).stage is Stage.FAILURE)
+    failure = next(failures, None)
     if failure and (sequel := _describe(failure, timeline, "Then ")):
-        sentences.append(sequel.replace(f" at step {first.step:,}.", ".") if first.step is not None else sequel)
-    seen = [(entry, finding) for entry, finding in occurrences(timeline, "non-finite") if not finding.suppressed]
-    if seen and any(finding.rule == "non-finite" for finding in problems):
-        stored = describe_stored_non_finite(timeline, seen)
-        sentences = [stored] if first.rule == "non-finite" and not _describe(first, timeline) else [*sentences, stored]
+        sentences.append(sequel.replace(f"{_at_step(first)}.", "."))  # one step is not named twice
+    seen = [(entry, finding) for entry, finding in occurrences(timeline, NON_FINITE) if not finding.suppressed]
+    if seen and any(finding.rule == NON_FINITE for finding in problems):
+        if first.rule == NON_FINITE and not description:
+            sentences = []
+        sentences.append(describe_stored_non_finite(timeline, seen))
     return " ".join([*sentences, *_where_to_resume(report, resumability, first)])
 
 
 def _describe(finding: Finding, timeline: Timeline, lead: str = "") -> str | None:
-    event = _EVENTS.get(finding.rule)
-    if finding.rule == "non-finite":
+    """Returns a sentence that says what happened and begins with `lead`, or None if the rule has no wording for it."""
+    if finding.rule == NON_FINITE:
         event = _what_went_non_finite(finding, timeline)
-    if event is None:
-        names = finding.evidence.get("checkpoints")
-        if names and finding.rule == "damaged-file":
-            return f"{listed(names)} {'is' if len(names) == 1 else 'are'} damaged."
-        if names and finding.rule == "dead-adapter":
-            return f"The adapter does nothing in {listed(names)}."
-        return f"{_STATES[finding.rule]}." if finding.rule in _STATES else None
-    sentence = f"{lead}{event}{'' if finding.step is None else f' at step {finding.step:,}'}."
-    return sentence[0].upper() + sentence[1:] if sentence.startswith(("the ", "a ")) else sentence
+        if event is None:
+            return None
+        sentence = f"{lead}{event}{_at_step(finding)}."
+        return _capitalised(sentence) if sentence.startswith(("the ", "a ")) else sentence  # a name keeps its case
+    template = traits_of(finding.rule).headline
+    names = finding.facts.checkpoints or ()
+    if template is None or ("{checkpoints}" in template and not names):
+        return None
+    return _capitalised(f"{lead}{template}.").format(
+        at_step=_at_step(finding), checkpoints=listed(names), are="is" if len(names) == 1 else "are"
+    )
+
+
+def _at_step(finding: Finding) -> str:
+    return "" if finding.step is None else f" at step {finding.step:,}"
+
+
+def _capitalised(sentence: str) -> str:
+    return sentence[0].upper() + sentence[1:]
 
 
 def _what_went_non_finite(finding: Finding, timeline: Timeline) -> str | None:
+    """Returns a clause on the first NaN, from the recording, the log or the dumps. None if only checkpoints show it."""
     if timeline.recorded_fault:
-        return f"{timeline.recorded_fault[1].place} went NaN or Inf"
-    log, metric = timeline.curves.log if timeline.curves else None, finding.evidence.get("metric")
-    if log and metric and any(f.rule == "non-finite" and f.step == finding.step for f in timeline.log_findings):
-        names = {"the loss went NaN": log.loss, "the gradient norm went NaN": log.grad_norm}
-        names["the loss scale gave out"] = log.loss_scale
-        return next((words for words, each in names.items() if each and each.name == metric), "the evaluation went NaN")
-    is_dumped = any(f.rule == "non-finite" and f.step == finding.step for f in timeline.dumps.findings)
-    return "the gradients went NaN or Inf" if is_dumped else None
+        _, fault = timeline.recorded_fault
+        return f"{fault.place} went NaN or Inf"
+    metric = finding.facts.metric
+    if timeline.curves and metric and _is_among(finding, timeline.log_findings):
+        log = timeline.curves.log
+        clauses = {
+            "the loss went NaN": log.loss,
+            "the gradient norm went NaN": log.grad_norm,
+            "the loss scale gave out": log.loss_scale,
+        }
+        matching = (clause for clause, series in clauses.items() if series and series.name == metric)
+        return next(matching, "the evaluation went NaN")
+    return "the gradients went NaN or Inf" if _is_among(finding, timeline.dumps.findings) else None
+
+
+def _is_among(finding: Finding, others: Sequence[Finding]) -> bool:
+    return any(other.rule == finding.rule and other.step == finding.step for other in others)
 
 
 def _what_was_read(report: RunReport, timeline: Timeline) -> str:
@@ -95,7 +98,7 @@ def _where_to_resume(report: RunReport, resumability: Resumability, first: Findi
         return []
     if resumability.last_good is None:
         return [*sentences, "No checkpoint is fit to resume from."]
-    if first and first.rule == "overfitting" and report.best_checkpoint:
+    if first and first.rule == OVERFITTING and report.best_checkpoint:
         return [*sentences, f"The best checkpoint is {report.best_checkpoint}."]
     is_setback = resumability.fault_step is not None or any(state != "good" for state in states[-1:])
     name = resumability.last_good.name

@@ -1,39 +1,32 @@
 """Turns what the other commands found in a run's files into hits, one for each cause however often it was seen."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from tfdebug.analyzers.commands.run.curves import onset
+from msgspec import structs
+
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
+from tfdebug.analyzers.commands.run.traits import REINITIALIZED, first_failure_onset, traits_of
 from tfdebug.analyzers.core.gate import POLICY_RULES
-from tfdebug.analyzers.core.report import Finding
+from tfdebug.analyzers.core.report import Facts, Finding
 from tfdebug.analyzers.core.rule import Hit, Rule
 
 Occurrence = tuple[TimelineEntry, Finding]
 
-_OUTGROWN = ("untrained-norms", "untrained-tokens", "duplicate-tensor")
-"""True of any model early on, so they count only if they are still there at the end."""
-_AS_INITIALISED = ("dead-adapter", "zero-tensor", "zero-run", "scale-outlier")
 _MAX_CHECKPOINTS_WITH_FILES = 20
 
 
-def hit_of(finding: Finding, **changes: Any) -> Hit:
-    keys = ("message", "advice", "tensors", "files", "severity", "step", "evidence")
-    return Hit(**{key: getattr(finding, key) for key in keys} | changes)
-
-
 def occurrences(timeline: Timeline, rule: str) -> list[Occurrence]:
+    """Returns a rule's findings in each checkpoint, without those that are normal at the start of training."""
     seen = [(entry, f) for entry in timeline.entries for f in entry.summary.all_findings if f.rule == rule]
     last = next((entry for entry in reversed(timeline.series) if entry.summary.weights_are_whole), None)
-    if rule in _OUTGROWN and not any(entry is last for entry, _ in seen):
+    if traits_of(rule).normal == "early on" and not any(entry is last for entry, _ in seen):
         return []
     return [(entry, finding) for entry, finding in seen if not is_as_initialised(entry, finding)]
 
 
 def is_as_initialised(entry: TimelineEntry, finding: Finding) -> bool:
-    return entry.step == 0 and finding.rule in _AS_INITIALISED and entry.checkpoint.epoch is None
+    return entry.step == 0 and traits_of(finding.rule).normal == "at step 0" and entry.checkpoint.epoch is None
 
 
 def merge_occurrences(timeline: Timeline, seen: Sequence[Occurrence]) -> Iterator[Hit]:
@@ -41,15 +34,16 @@ def merge_occurrences(timeline: Timeline, seen: Sequence[Occurrence]) -> Iterato
     for entry, finding in seen:
         causes[finding.severity, finding.suppressed, finding.advice].append((entry, finding))
     for same in causes.values():
-        (first, finding), entries = same[0], list(dict.fromkeys(entry for entry, _ in same))
-        others = f" So it is in {timeline.name_entries(entries[1:])}." if len(entries) > 1 else ""
-        yield hit_of(
-            finding,
+        first, finding = same[0]
+        entries = list(dict.fromkeys(entry for entry, _ in same))
+        others = f" Also in {timeline.name_entries(entries[1:])}." if len(entries) > 1 else ""
+        yield structs.replace(
+            Hit.from_finding(finding),
             message=f"In {first.name}: {finding.message}{others}",
             tensors=tensors_of(same),
             files=list(dict.fromkeys(path for _, each in same[:_MAX_CHECKPOINTS_WITH_FILES] for path in each.files)),
             step=first.step if finding.step is None else finding.step,
-            evidence=finding.evidence | {"checkpoints": [entry.name for entry in entries]},
+            facts=Facts(checkpoints=[entry.name for entry in entries]),
         )
 
 
@@ -58,21 +52,25 @@ def tensors_of(seen: Sequence[Occurrence]) -> list[str]:
     return list(dict.fromkeys(name for names in distinct.values() for name in names))
 
 
-def hits_outside_checkpoints(timeline: Timeline, rule: str) -> Iterator[Hit]:
-    """The hits of the log, the gradient dumps and the changes between checkpoints."""
-    yield from (hit_of(f) for f in (*timeline.log_findings, *timeline.dumps.findings) if f.rule == rule)
+def _hits_outside_checkpoints(timeline: Timeline, rule: str) -> Iterator[Hit]:
+    """Yields a rule's hits in the log, the gradient dumps and the changes between checkpoints."""
+    yield from (Hit.from_finding(f) for f in (*timeline.log_findings, *timeline.dumps.findings) if f.rule == rule)
     changes = [(entry, f) for entry in timeline.series if entry.change for f in entry.change.findings if f.rule == rule]
-    lost_from = min((step for f in timeline.log_findings if (step := onset(f)) is not None), default=math.inf)
+    onset = first_failure_onset(timeline.log_findings)
     for entry, finding in changes:
-        if rule == "reinitialized" and (entry.step or 0) >= lost_from:  # a divergence scrambles matrices too
-            continue
-        message = f"From {entry.previous_name} (A) to {entry.name} (B): {finding.message}"
-        yield hit_of(finding, message=message, step=entry.step, plural="tensors change so in this run")
+        if rule == REINITIALIZED and onset is not None and (entry.step or 0) >= onset:
+            continue  # a divergence scrambles matrices too
+        yield structs.replace(
+            Hit.from_finding(finding),
+            message=f"From {entry.previous_name} (A) to {entry.name} (B): {finding.message}",
+            step=entry.step,
+            plural="tensors change so in this run",
+        )
 
 
 def forwarded_hits(timeline: Timeline, rule: str) -> Iterator[Hit]:
     yield from merge_occurrences(timeline, occurrences(timeline, rule))
-    yield from hits_outside_checkpoints(timeline, rule)
+    yield from _hits_outside_checkpoints(timeline, rule)
 
 
 def forwarding_rules(timeline: Timeline, own: Sequence[Rule[Timeline]]) -> list[Rule[Timeline]]:

@@ -7,6 +7,7 @@ import numpy as np
 from tfdebug.analyzers.commands.run.report import CheckpointStats
 from tfdebug.analyzers.commands.run.resumability import Resumability
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
+from tfdebug.analyzers.commands.run.traits import NON_FINITE, OPTIMIZER_RESET
 from tfdebug.analyzers.core.report import UNREAD, Skipped, SourceFile
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.training.logs.log import Series
@@ -32,7 +33,7 @@ def checkpoint_records(timeline: Timeline, resumability: Resumability, blocks: S
             bytes=sum(file.size for file in entry.identity),
             loss=_loss_at(timeline.curves.loss if timeline.curves else None, entry.step),
             eval_loss=_nearest(log.eval_losses[0] if log and log.eval_losses else None, entry.step, reach),
-            weight_rms=None if entry.errors("non-finite") else entry.summary.weight_rms,
+            weight_rms=None if entry.errors(NON_FINITE) else entry.summary.weight_rms,
             change=entry.change.relative_l2 if entry.change else None,
             block_changes=[entry.change.by_block.get(block) for block in blocks] if entry.change else [],
             optimizer_step=entry.summary.optimizer.step if entry.summary.optimizer else None,
@@ -80,7 +81,7 @@ def what_was_skipped(timeline: Timeline) -> list[Skipped]:
         skipped += [Skipped("change", entry.change.failure)] if entry.change and entry.change.failure else []
     newest = next((entry for entry in reversed(timeline.series) if _is_sound(entry)), None)
     has_two_states = sum(entry.summary.optimizer is not None for entry in timeline.series) > 1
-    covered = (UNREAD, "optimizer-reset") if has_two_states else (UNREAD,)
+    covered = (UNREAD, OPTIMIZER_RESET) if has_two_states else (UNREAD,)
     skipped += [each for each in (newest.summary.skipped if newest else ()) if each.check not in covered]
     skipped += timeline.dumps.skipped
     for each in timeline.curves.report.skipped if timeline.curves else ():
@@ -90,4 +91,4 @@ def what_was_skipped(timeline: Timeline) -> list[Skipped]:
 
 
 def _is_sound(entry: TimelineEntry) -> bool:
-    return entry.summary.complete and entry.summary.weights_are_whole and not entry.errors("non-finite")
+    return entry.summary.complete and entry.summary.weights_are_whole and not entry.errors(NON_FINITE)

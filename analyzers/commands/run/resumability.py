@@ -3,15 +3,11 @@
 import numpy as np
 from msgspec import Struct
 
-from tfdebug.analyzers.commands.run.curves import onset
 from tfdebug.analyzers.commands.run.merge_findings import is_as_initialised
 from tfdebug.analyzers.commands.run.report import State
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
+from tfdebug.analyzers.commands.run.traits import NON_FINITE, failure_onset, traits_of
 from tfdebug.analyzers.core.report import Finding, Policy
-
-_DAMAGE = ("damaged-file", "missing-shard", "index-mismatch", "empty-tensor")
-_FATAL = ("unsafe-pickle", "invalid-optimizer-state", "dead-adapter")
-"""Any other error that every checkpoint has is no reason to prefer none of them."""
 
 
 class Resumability(Struct):
@@ -33,10 +29,10 @@ def assess_resumability(timeline: Timeline, policy: Policy) -> Resumability:
     failures = [
         (step, finding)
         for finding in timeline.log_findings
-        if (step := onset(finding)) is not None and _counts(finding, policy)
+        if (step := failure_onset(finding)) is not None and _counts(finding, policy)
     ]
     safe_until = min((_last_safe_step(timeline, step, finding) for step, finding in failures), default=None)
-    first_non_finite = next((entry for entry in timeline.series if entry.errors("non-finite")), None)
+    first_non_finite = next((entry for entry in timeline.series if entry.errors(NON_FINITE)), None)
     shared = _errors_of_all(timeline)
     states: dict[TimelineEntry, State] = {}
     for entry in timeline.entries:
@@ -57,7 +53,8 @@ def assess_resumability(timeline: Timeline, policy: Policy) -> Resumability:
 
 
 def is_damaged(entry: TimelineEntry) -> bool:
-    return bool(entry.missing_files or entry.errors(*_DAMAGE))
+    """Returns whether a checkpoint is unfinished, or its files are broken."""
+    return bool(entry.missing_files) or any(traits_of(f.rule).spoils == "damaged" for f in entry.errors())
 
 
 def _recency(entry: TimelineEntry) -> tuple[float, bool]:
@@ -65,14 +62,14 @@ def _recency(entry: TimelineEntry) -> tuple[float, bool]:
 
 
 def _counts(finding: Finding, policy: Policy) -> bool:
-    is_excused = finding.rule in policy.ignore and finding.rule != "non-finite"
+    is_excused = finding.rule in policy.ignore and finding.rule != NON_FINITE
     return finding.severity != "info" and not finding.suppressed and not is_excused
 
 
 def _last_safe_step(timeline: Timeline, step: int, finding: Finding) -> int:
     """Finite weights prove that a NaN came later. A divergence may have begun at any step since the last logged one."""
     loss = timeline.curves.log.loss if timeline.curves else None
-    if loss is None or (finding.rule == "non-finite" and "diverged_at" not in finding.evidence):
+    if loss is None or (finding.rule == NON_FINITE and finding.facts.diverged_at is None):
         return step - 1
     earlier = loss.steps[loss.steps < step]
     return int(earlier[-1]) if len(earlier) else step - 1
@@ -85,14 +82,16 @@ def _is_after(timeline: Timeline, entry: TimelineEntry, other: TimelineEntry) ->
 
 
 def _errors_of_all(timeline: Timeline) -> set[str]:
+    """Returns the rules that fail in every checkpoint. That is no reason to resume from none, unless a rule says so."""
     judged = [{f.rule for f in entry.errors()} for entry in timeline.series if entry.summary.weights_are_whole]
-    return set.intersection(*judged).difference(_FATAL) if judged else set()
+    shared = set.intersection(*judged) if judged else set()
+    return {rule for rule in shared if traits_of(rule).spoils is None}
 
 
 def _own_state(entry: TimelineEntry, shared: set[str], policy: Policy) -> State:
     if entry.is_removed:
         return "removed"
-    if entry.errors("non-finite"):
+    if entry.errors(NON_FINITE):
         return "non-finite"
     if is_damaged(entry):
         return "damaged"

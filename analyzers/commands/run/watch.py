@@ -1,7 +1,7 @@
 """Follows a run that is still training, and gives each new finding once."""
 
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 from msgspec import Struct
@@ -12,9 +12,11 @@ from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.report import CheckpointStats, RunReport
 from tfdebug.analyzers.commands.run.resumability import is_damaged
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
+from tfdebug.analyzers.commands.run.traits import traits_of
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.report import UNREAD, Finding
+from tfdebug.analyzers.core.report_once import ReportOnce, places_in_run
 from tfdebug.loaders.errors import RemoteChangeError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.training.runs.find import RunFolder
@@ -25,9 +27,6 @@ PATIENCE_SECONDS = 120
 
 CONFIRMING_POINTS = 32
 """A spike looks like a divergence until it ends, and a loss scaler may overflow this often as it starts."""
-
-_RECURRING = ("loss-spike", "gradient-spike", "lr-discontinuity", "batch-size-change")
-_FOR_EACH_CHECKPOINT = ("damaged-file", "missing-shard", "index-mismatch", "optimizer-reset", "optimizer-changed")
 
 
 class WatchUpdate(Struct):
@@ -43,7 +42,7 @@ class Watch:
         self._gatherer = Gatherer(options, gate)
         self._unchanged_since: dict[str, tuple[list[FileIdentity], float]] = {}
         self._suspected_since: dict[str, float] = {}
-        self._told: set[Hashable] = set()
+        self._once = ReportOnce()
 
     def poll(self, pool: Pool) -> WatchUpdate | None:
         """None while the job has yet to make its folder, or if a remote object changed under this look."""
@@ -63,14 +62,22 @@ class Watch:
         report = judge_run(self._path, timeline, self._gate)
 
         held = self._held_rules(report, timeline)
-        ripe = (finding for finding in report.active_findings if finding.rule not in held)
-        findings = [finding for finding in ripe if self._is_new(list(_occasions(finding)))]
-        checkpoints = zip(report.checkpoints, timeline.entries, strict=True)
-        fresh = [row for row, entry in checkpoints if self._is_new([(entry.checkpoint.path, tuple(entry.identity))])]
+        findings = [
+            finding
+            for finding in report.active_findings
+            if finding.rule not in held
+            and self._once.is_new_finding(report.command, finding, places_in_run(finding, traits_of(finding.rule)))
+        ]
+        checkpoints = [
+            row
+            for row, entry in zip(report.checkpoints, timeline.entries, strict=True)
+            if self._once.is_new((entry.checkpoint.path, tuple(entry.identity)))
+        ]
         # A log that is being written is often short or cut, and that passes.
-        passing = [*timeline.skipped, *(timeline.curves.report.skipped if timeline.curves else ())]
-        gaps = [each.reason for each in report.skipped if each.check == UNREAD and each not in passing]
-        return WatchUpdate(report, findings, fresh, [reason for reason in gaps if self._is_new([reason])])
+        transient = [*timeline.skipped, *(timeline.curves.report.skipped if timeline.curves else ())]
+        reasons = [each.reason for each in report.skipped if each.check == UNREAD and each not in transient]
+        unread = [reason for reason in reasons if self._once.is_new(reason)]
+        return WatchUpdate(report=report, findings=findings, checkpoints=checkpoints, unread=unread)
 
     def _held_rules(self, report: RunReport, timeline: Timeline) -> set[str]:
         """Those whose findings a few more logged points could take back."""
@@ -93,28 +100,12 @@ class Watch:
         is_broken = is_damaged(entry) or entry.summary.failure is not None
         return is_broken and self._clock() - since < PATIENCE_SECONDS
 
-    def _is_new(self, keys: list[Hashable]) -> bool:
-        is_new = not self._told.issuperset(keys)
-        self._told.update(keys)
-        return is_new
-
 
 def _may_yet_pass(finding: Finding, timeline: Timeline) -> bool:
     """Whether it rests only on the last few points of the log."""
     loss = timeline.curves.log.loss if timeline.curves else None
-    if loss is None or finding.step is None or finding.rule not in ("divergence", "non-finite", "plateau"):
+    if loss is None or finding.step is None or not traits_of(finding.rule).is_provisional:
         return False
-    is_proven = {"checkpoints", "first_name"} & finding.evidence.keys() or not np.isfinite(loss.values[-1])
+    facts = finding.facts
+    is_proven = bool(facts.checkpoints) or facts.first_name is not None or not np.isfinite(loss.values[-1])
     return not is_proven and int(np.count_nonzero(loss.steps >= finding.step)) <= CONFIRMING_POINTS
-
-
-def _occasions(finding: Finding) -> Iterator[Hashable]:
-    """What makes a finding new. Its words and its figures change as the run goes on."""
-    occasions: list[Hashable] = [None]
-    if finding.rule in _RECURRING:
-        occasions = finding.evidence.get("steps") or [finding.step]
-    elif finding.rule in _FOR_EACH_CHECKPOINT:
-        occasions = finding.evidence.get("checkpoints") or [finding.step]
-    elif finding.rule == "unchanged-tensors":
-        occasions = finding.evidence.get("blocks") or [None]
-    return ((finding.rule, finding.severity, occasion) for occasion in occasions)

@@ -18,7 +18,8 @@ from tfdebug.analyzers.commands.compare.pairs import (
 )
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.core import globs
-from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.report import Facts
+from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, listed, position
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, STATISTICS, Role, unobserved_bound
@@ -102,7 +103,9 @@ def unrelated_models(comparison: Comparison) -> Iterator[Hit]:
         )
 
 
-@rule("warning", "info", needs=[related], unless=["not-equal", "expectation-failed"])
+@rule(
+    "warning", "info", needs=[related], unless=["not-equal", "expectation-failed"], in_run=RunTraits(is_structural=True)
+)
 def missing_tensor(comparison: Comparison) -> Iterator[Hit]:
     """A tensor has no counterpart on the other side.
 
@@ -132,7 +135,7 @@ def missing_tensor(comparison: Comparison) -> Iterator[Hit]:
             )
 
 
-@rule("warning", needs=[related], unless=["not-equal"])
+@rule("warning", needs=[related], unless=["not-equal"], in_run=RunTraits(is_structural=True))
 def shape_mismatch(comparison: Comparison) -> Iterator[Hit]:
     """A tensor has another shape in B.
 
@@ -157,7 +160,7 @@ def shape_mismatch(comparison: Comparison) -> Iterator[Hit]:
             )
 
 
-@rule("warning", "info")
+@rule("warning", "info", in_run=RunTraits(is_structural=True))
 def layout_changed(comparison: Comparison) -> Iterator[Hit]:
     """B holds A's values in another order: transposed, in Fortran order, or with rows or columns permuted.
 
@@ -196,7 +199,7 @@ def layout_changed(comparison: Comparison) -> Iterator[Hit]:
             yield hit(pair, f"{pair.name}: {pair.explanation}.", advice, plural="tensors seem to be rearranged")
 
 
-@rule("warning", needs=[related], unless=["non-finite"])
+@rule("warning", needs=[related], unless=["non-finite"], in_run=RunTraits(stage=Stage.CONSEQUENCE))
 def reinitialized(
     comparison: Comparison,
     *,
@@ -233,7 +236,8 @@ def reinitialized(
                 pair,
                 f"{pair.name} has a cosine of {own:.2f} with its old self, where the {others} keeps {usual:.3f}.",
                 "It was probably drawn anew because its key failed to load. That is expected only of a new head.",
-                evidence={"cosine": own, "median_cosine": usual},
+                evidence={"cosine": own},
+                facts=Facts(median_cosine=usual),
                 plural="matrices were reinitialised",
             )
 

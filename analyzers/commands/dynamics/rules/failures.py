@@ -8,7 +8,8 @@ from tfdebug.analyzers.commands.dynamics.non_finite import Breakdown
 from tfdebug.analyzers.commands.dynamics.spikes import Rise, final_level, find_lasting_rise
 from tfdebug.analyzers.compute.curve import FEWEST_POINTS
 from tfdebug.analyzers.compute.series import trailing
-from tfdebug.analyzers.core.rule import Hit, Skip, rule
+from tfdebug.analyzers.core.report import Facts
+from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.wording import counted, number
 
 _SIGMAS, _RATIO = 6, 1.15
@@ -23,7 +24,12 @@ _SIGNS = {
 }
 
 
-@rule("error")
+@rule(
+    "error",
+    in_run=RunTraits(
+        stage=Stage.FAILURE, order=2, follows={"exploding-gradients": "any time after"}, is_provisional=True
+    ),
+)
 def non_finite(history: History) -> Iterator[Hit]:
     """The loss is NaN or Inf, or the gradients overflow step after step.
 
@@ -38,20 +44,25 @@ def non_finite(history: History) -> Iterator[Hit]:
     message = f"{_SIGNS[found.sign].format(metric=found.metric)} {_extent(found)}."
     if found.zeros_from is not None:
         message += f" The loss of 0.0 from step {found.zeros_from:,} is how the Trainer logs a NaN."
-    evidence = {"metric": found.metric, "points": found.points, "last_step": found.last_step, "lasts": found.lasts}
-    evidence["in_evaluation"] = found.sign == "evaluation"
-    began = found.step
-    if found.lasts and found.sign != "evaluation":
+    in_evaluation = found.sign == "evaluation"
+    began, diverged_at = found.step, None
+    if found.lasts and not in_evaluation:
         rise = find_lasting_rise(history.loss, _SIGMAS, _RATIO) if history.loss and not history.is_centred else None
         if history.loss and rise and history.loss.step(rise.start) < found.step:
             began, cause = _cause(history, rise)
-            evidence["diverged_at"] = began
+            diverged_at = began
             if history.names_causes:
                 message += f" The loss had been climbing from {number(rise.before)} since step {began:,}.{cause}"
         history.explain(began if history.names_causes else found.step)
     else:
         history.explain(found.step, found.last_step)
-    yield Hit(message=message, advice=_remedy(found, began), step=found.step, evidence=evidence)
+    yield Hit(
+        message=message,
+        advice=_remedy(found, began),
+        step=found.step,
+        evidence={"metric": found.metric, "points": found.points, "last_step": found.last_step},
+        facts=Facts(metric=found.metric, lasts=found.lasts, in_evaluation=in_evaluation, diverged_at=diverged_at),
+    )
 
 
 def _extent(found: Breakdown) -> str:
@@ -80,7 +91,18 @@ def _cause(history: History, rise: Rise) -> tuple[int, str]:
     return step, ""
 
 
-@rule("error", "warning", needs=[a_loss])
+@rule(
+    "error",
+    "warning",
+    needs=[a_loss],
+    in_run=RunTraits(
+        stage=Stage.FAILURE,
+        order=1,
+        follows={"exploding-gradients": "any time after"},
+        headline="the loss diverged{at_step}",
+        is_provisional=True,
+    ),
+)
 def divergence(
     history: History,
     *,
@@ -119,7 +141,16 @@ def divergence(
     )
 
 
-@rule("warning", needs=[a_gradient_norm])
+@rule(
+    "warning",
+    needs=[a_gradient_norm],
+    in_run=RunTraits(
+        stage=Stage.BLOCKER,
+        order=2,
+        follows={Stage.FAILURE: "any time after"},
+        headline="the gradients stopped{at_step}",
+    ),
+)
 def no_gradient(
     history: History,
     *,

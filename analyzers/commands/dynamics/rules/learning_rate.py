@@ -9,13 +9,19 @@ import numpy as np
 from tfdebug.analyzers.commands.dynamics.history import History, a_rate
 from tfdebug.analyzers.commands.dynamics.schedule import Break, longest_stop
 from tfdebug.analyzers.compute.curve import LEVEL_WINDOW
-from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
 from tfdebug.analyzers.core.wording import counted, number, percent
 
 _FEWEST_ZEROS = 3
 
 
-@rule("warning", needs=[a_rate])
+@rule(
+    "warning",
+    needs=[a_rate],
+    in_run=RunTraits(
+        stage=Stage.BLOCKER, order=1, headline="the learning rate stopped{at_step}", is_undone_by_rollback=True
+    ),
+)
 def lr_zero(
     history: History,
     *,
@@ -44,7 +50,18 @@ def lr_zero(
     )
 
 
-@rule("warning", needs=[a_rate])
+@rule(
+    "warning",
+    needs=[a_rate],
+    in_run=RunTraits(
+        stage=Stage.CAUSE,
+        order=2,
+        follows={"optimizer-reset": "soon after"},
+        headline="the learning rate broke from its schedule{at_step}",
+        recurs="by step",
+        is_undone_by_rollback=True,
+    ),
+)
 def lr_discontinuity(
     history: History,
     *,
@@ -89,7 +106,7 @@ def _does(found: Break) -> str:
     }[found.kind]
 
 
-@rule("info")
+@rule("info", in_run=RunTraits(recurs="by step"))
 def batch_size_change(history: History) -> Iterator[Hit]:
     """The batch size changed during the run.
 

@@ -1,7 +1,7 @@
 """Rules for a run that went on: spikes, overfitting, plateaus, and regressions from another run."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 from msgspec import structs
@@ -12,7 +12,8 @@ from tfdebug.analyzers.commands.dynamics.regression import FEWEST_ALIGNED
 from tfdebug.analyzers.commands.dynamics.spikes import Rise, find_spikes
 from tfdebug.analyzers.compute.curve import FEWEST_POINTS, SPIKE_RATIO, Curve
 from tfdebug.analyzers.compute.series import middle
-from tfdebug.analyzers.core.rule import Hit, Skip, rule
+from tfdebug.analyzers.core.report import Facts
+from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.wording import counted, listed, number, percent
 from tfdebug.loaders.training.logs.log import Series
 
@@ -20,7 +21,12 @@ _MOST_LISTED = 100
 _SLIGHT_UPTURN = 1.03
 
 
-@rule("warning", "info", needs=[a_loss, enough_losses])
+@rule(
+    "warning",
+    "info",
+    needs=[a_loss, enough_losses],
+    in_run=RunTraits(stage=Stage.INSTABILITY, order=3, headline="the loss spiked{at_step}", recurs="by step"),
+)
 def loss_spike(
     history: History,
     *,
@@ -60,7 +66,7 @@ def _is_hard_batch(loss: Curve, spike: Rise, fitted: float, lone_sigmas: float) 
     return bool((0 <= spike.before < fitted * first or is_slight) and peak < first and is_back)
 
 
-@rule("info", needs=[a_gradient_norm])
+@rule("info", needs=[a_gradient_norm], in_run=RunTraits(stage=Stage.INSTABILITY, order=1, recurs="by step"))
 def gradient_spike(
     history: History,
     *,
@@ -99,9 +105,19 @@ def _spike_hit(curve: Curve, spikes: list[Rise], advice: str) -> Hit:
             f" It spikes {counted(len(spikes), 'time')} in all, at most to {number(curve.values[highest.peak])} at"
             f" step {curve.step(highest.peak):,}."
         )
-    evidence: dict[str, Any] = {"metric": curve.name, "before": first.before, "peak": peak, "sigmas": first.sigmas}
-    evidence |= {"spikes": len(spikes), "steps": steps[:_MOST_LISTED]}
-    return Hit(message=message, advice=advice, step=steps[0], evidence=evidence)
+    return Hit(
+        message=message,
+        advice=advice,
+        step=steps[0],
+        evidence={
+            "metric": curve.name,
+            "before": first.before,
+            "peak": peak,
+            "sigmas": first.sigmas,
+            "spikes": len(spikes),
+        },
+        facts=Facts(steps=steps[:_MOST_LISTED]),
+    )
 
 
 def _enough_evaluations(history: History) -> str | None:
@@ -111,7 +127,12 @@ def _enough_evaluations(history: History) -> str | None:
     return f"only {counted(most, 'evaluation')} logged" if most else "the log has no evaluation loss"
 
 
-@rule("warning", "info", needs=[_enough_evaluations])
+@rule(
+    "warning",
+    "info",
+    needs=[_enough_evaluations],
+    in_run=RunTraits(stage=Stage.CONSEQUENCE, headline="the evaluation loss turned upward{at_step}"),
+)
 def overfitting(
     history: History,
     *,
@@ -155,7 +176,11 @@ def overfitting(
     )
 
 
-@rule("info", needs=[a_loss, enough_losses])
+@rule(
+    "info",
+    needs=[a_loss, enough_losses],
+    in_run=RunTraits(stage=Stage.CONSEQUENCE, follows={Stage.BLOCKER: "any time after"}, is_provisional=True),
+)
 def plateau(history: History) -> Iterator[Hit]:
     """The training loss stood still for a quarter of the run or more.
 
@@ -176,7 +201,14 @@ def plateau(history: History) -> Iterator[Hit]:
         )
 
 
-@rule("error")
+@rule(
+    "error",
+    in_run=RunTraits(
+        stage=Stage.CONSEQUENCE,
+        follows={"lr-discontinuity": "any time after", "lr-zero": "any time after"},
+        headline="the run fell behind the other{at_step}",
+    ),
+)
 def regression(
     history: History,
     *,

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.compute.measure.equality import SameValues, same_values, share_storage
-from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
 from tfdebug.analyzers.core.statistics import FEWEST_PEERS, median
 from tfdebug.analyzers.core.wording import counted, listed, number
 from tfdebug.analyzers.model.anatomy import Group
@@ -32,6 +32,7 @@ _ONCE_TIED = 0.9
     "warning",
     needs=[needs_values],
     unless=["bad-scale", "non-finite", "outlier-values", "zero-run", "shape-mismatch"],
+    in_run=RunTraits(stage=Stage.CONSEQUENCE, normal="at step 0"),
 )
 def scale_outlier(
     model: MeasuredModel,
@@ -94,7 +95,7 @@ def _off_scale(model: MeasuredModel, index: int, rms: float, usual: float, yards
     )
 
 
-@rule("warning", "info", needs=[needs_values], unless=["bad-scale", "non-finite"])
+@rule("warning", "info", needs=[needs_values], unless=["bad-scale", "non-finite"], in_run=RunTraits(normal="early on"))
 def duplicate_tensor(model: MeasuredModel) -> Iterator[Hit]:
     """Two matrices in one stack of blocks are equal, value for value.
 
@@ -157,7 +158,11 @@ def _shared_by_design(model: MeasuredModel, copies: Sequence[int]) -> bool:
     return model.condition(anatomy.group_of(copies[0]).component).is_fresh
 
 
-@rule("warning", needs=[needs_values])
+@rule(
+    "warning",
+    needs=[needs_values],
+    in_run=RunTraits(follows={"lost-updates": "same tensors", "unchanged-tensors": "same tensors"}, normal="early on"),
+)
 def untrained_norms(
     model: MeasuredModel,
     *,

@@ -7,7 +7,8 @@ import numpy as np
 
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.core.casts import float_range
-from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.report import Facts
+from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
 from tfdebug.analyzers.core.wording import counted, listed, number, percent, position
 from tfdebug.analyzers.model.roles import (
     ADAPTER_FACTORS,
@@ -72,6 +73,7 @@ def _non_finite_hit(model: MeasuredModel, tensor: Tensor, stats: Record, advice:
         tensors=[tensor.name],
         files=[tensor.path] if model.checkpoint.files else [],
         evidence={"nan": nan, "inf": inf, "first_index": first},
+        facts=Facts(nan=nan, inf=inf),
         plural="tensors hold NaN or Inf",
     )
 
@@ -104,7 +106,7 @@ def _non_finite_advice(model: MeasuredModel, faulty: list[int]) -> str:
     )
 
 
-@rule("error", needs=[needs_values], unless=["bad-scale", "non-finite"])
+@rule("error", needs=[needs_values], unless=["bad-scale", "non-finite"], in_run=RunTraits(stage=Stage.CONSEQUENCE))
 def outlier_values(
     model: MeasuredModel,
     *,
@@ -162,7 +164,7 @@ def _describe_outliers(model: MeasuredModel, index: int) -> Hit:
     )
 
 
-@rule("error", needs=[needs_values], unless=["bad-scale", "non-finite"])
+@rule("error", needs=[needs_values], unless=["bad-scale", "non-finite"], in_run=RunTraits(stage=Stage.CONSEQUENCE))
 def negative_variance(model: MeasuredModel) -> Iterator[Hit]:
     """A running variance is below zero.
 

@@ -9,7 +9,7 @@ import numpy as np
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.common.training_state import SPARSE
 from tfdebug.analyzers.compute.measure.tasks import row_width
-from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
 from tfdebug.analyzers.core.wording import byte_size, counted
 from tfdebug.analyzers.model.anatomy import Group
 from tfdebug.analyzers.model.roles import MATRICES, Role, is_parameter, sibling
@@ -23,7 +23,13 @@ _NEARLY_ALL = 0.97
 """Pruning by one threshold for the whole model can empty a matrix whose peers are this sparse."""
 
 
-@rule("error", "info", needs=[needs_values], unless=["bad-scale"])
+@rule(
+    "error",
+    "info",
+    needs=[needs_values],
+    unless=["bad-scale"],
+    in_run=RunTraits(stage=Stage.CONSEQUENCE, normal="at step 0"),
+)
 def zero_tensor(model: MeasuredModel) -> Iterator[Hit]:
     """A weight is all zeros.
 
@@ -83,7 +89,12 @@ def _has_zero_bias(model: MeasuredModel, index: int) -> bool:
     return bias is not None and bool(0 < model.stats["zeros"][bias] == model.stats["count"][bias])
 
 
-@rule("warning", needs=[needs_values], unless=["bad-scale", "non-finite"])
+@rule(
+    "warning",
+    needs=[needs_values],
+    unless=["bad-scale", "non-finite"],
+    in_run=RunTraits(stage=Stage.CONSEQUENCE, normal="at step 0"),
+)
 def zero_run(
     model: MeasuredModel,
     *,

@@ -4,19 +4,19 @@ from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import numpy as np
+from msgspec import structs
 
-from tfdebug.analyzers.commands.run.curves import onset
 from tfdebug.analyzers.commands.run.merge_findings import (
     Occurrence,
     forwarded_hits,
-    hit_of,
     merge_occurrences,
     occurrences,
     tensors_of,
 )
 from tfdebug.analyzers.commands.run.timeline import Timeline
+from tfdebug.analyzers.commands.run.traits import DAMAGED_FILE, GRADIENT_SPIKE, NON_FINITE, first_failure_onset
 from tfdebug.analyzers.compute.curve import LEVEL_WINDOW, SPIKE_RATIO
-from tfdebug.analyzers.core.report import SEVERITY_RANK, Finding
+from tfdebug.analyzers.core.report import SEVERITY_RANK, Facts, Finding
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.wording import counted, listed, number
 from tfdebug.analyzers.model.roles import leaf_of
@@ -43,42 +43,49 @@ def non_finite(timeline: Timeline) -> Iterator[Hit]:
 
     Remedy: resume from the last good checkpoint, with a lower rate or in bfloat16, and look at that step's data.
     """
-    seen = occurrences(timeline, "non-finite")
-    told = [f for f in (*timeline.log_findings, *timeline.dumps.findings) if f.rule == "non-finite"]
+    seen = occurrences(timeline, NON_FINITE)
+    logged_or_dumped = [f for f in (*timeline.log_findings, *timeline.dumps.findings) if f.rule == NON_FINITE]
     yield from merge_occurrences(timeline, [(entry, finding) for entry, finding in seen if finding.suppressed])
-    yield from (hit_of(finding) for finding in told if finding.suppressed)
-    seen, told = [(entry, f) for entry, f in seen if not f.suppressed], [f for f in told if not f.suppressed]
-    if not seen and not told and not timeline.recorded_fault:
-        return
+    yield from (Hit.from_finding(finding) for finding in logged_or_dumped if finding.suppressed)
+    seen = [(entry, finding) for entry, finding in seen if not finding.suppressed]
+    logged_or_dumped = [finding for finding in logged_or_dumped if not finding.suppressed]
+    if seen or logged_or_dumped or timeline.recorded_fault:
+        yield _join_non_finite(timeline, seen, logged_or_dumped)
 
-    findings = [*told, *(finding for _, finding in seen)]
-    sentences = [finding.message for finding in told]
-    steps = [finding.step for finding in told] + [entry.step for entry, _ in seen]
-    names = [name for finding in told for name in finding.tensors]
+
+def _join_non_finite(timeline: Timeline, seen: Sequence[Occurrence], logged_or_dumped: Sequence[Finding]) -> Hit:
+    """Makes one hit of the NaN in the checkpoints, the log, the dumps and the recording."""
+    findings = [*logged_or_dumped, *(finding for _, finding in seen)]
+    sentences = [finding.message for finding in logged_or_dumped]
+    steps = [finding.step for finding in logged_or_dumped] + [entry.step for entry, _ in seen]
+    names = [name for finding in logged_or_dumped for name in finding.tensors]
     advice = findings[0].advice if findings else ""
-    evidence = dict(told[0].evidence) if told else {}
+    facts = Facts()
     if timeline.recorded_fault:
         rank, fault = timeline.recorded_fault
         place = fault.place + ("" if rank is None else f" on rank {rank}")
         sentences = [f"The first NaN or Inf is in {place}, at step {fault.step:,}."]
-        sentences += [
-            finding.message for finding in told if finding in timeline.log_findings and finding.step != fault.step
-        ]
+        sentences += [f.message for f in logged_or_dumped if f in timeline.log_findings and f.step != fault.step]
         steps.append(fault.step)
         names = [] if fault.kind == "loss" else [fault.name]
         advice = _RECORDED_ADVICE[fault.kind]
-        evidence |= {"first_name": fault.name, "first_kind": fault.kind}
+        facts = Facts(first_name=fault.name, first_kind=fault.kind)
     if seen:
-        sentences += [describe_stored_non_finite(timeline, seen), *_doubt_about_log(timeline, seen, told)]
-        evidence["checkpoints"] = list(dict.fromkeys(entry.name for entry, _ in seen))
-    yield Hit(
+        sentences.append(describe_stored_non_finite(timeline, seen))
+        if _log_hides_the_nan(timeline, seen):
+            sentences.append("The log shows no lasting NaN, so it cannot be trusted from there on.")
+        facts = structs.replace(facts, checkpoints=list(dict.fromkeys(entry.name for entry, _ in seen)))
+    # The evidence of the log, or else of the dumps, is kept.
+    base = Hit.from_finding(logged_or_dumped[0]) if logged_or_dumped else Hit(message="", advice="")
+    return structs.replace(
+        base,
         message=" ".join(sentences),
         advice=advice,
         tensors=list(dict.fromkeys([*names, *tensors_of(seen)])),
         files=seen[0][1].files if seen else [],
         severity=max((finding.severity for finding in findings), key=SEVERITY_RANK.__getitem__, default="error"),
         step=min((step for step in steps if step is not None), default=None),
-        evidence=evidence,
+        facts=facts,
     )
 
 
@@ -91,19 +98,22 @@ def describe_stored_non_finite(timeline: Timeline, seen: Sequence[Occurrence]) -
     subject = subject.replace("every", "Every") if subject.startswith("every ") else subject
     if not in_weights:
         return f"{subject} {verb} NaN or Inf in the optimizer's state, though not in the weights."
-    kinds = {kind for _, finding in in_weights for kind in ("nan", "inf") if finding.evidence.get(kind)}
-    what = "NaN" if kinds == {"nan"} else "Inf" if kinds == {"inf"} else "NaN or Inf"
+    has_nan = any(finding.facts.nan for _, finding in in_weights)
+    has_inf = any(finding.facts.inf for _, finding in in_weights)
+    what = "NaN or Inf"
+    if has_nan != has_inf:
+        what = "NaN" if has_nan else "Inf"
     names = tensors_of(in_weights)
     return f"{subject} {verb} {what} in {names[0] if len(names) == 1 else counted(len(names), 'tensor')}."
 
 
-def _doubt_about_log(timeline: Timeline, seen: Sequence[Occurrence], told: Sequence[Finding]) -> Iterator[str]:
-    """An averaged copy, running statistics and the optimizer's state take no part in the training loss."""
+def _log_hides_the_nan(timeline: Timeline, seen: Sequence[Occurrence]) -> bool:
+    """Returns whether the log goes on without a lasting NaN, past a checkpoint whose weights must have given one."""
     last = timeline.curves.report.summary.last_step if timeline.curves else None
     in_weights = ((entry, finding) for entry, finding in seen if finding in entry.summary.findings)
     step = next((entry.step for entry, finding in in_weights if any(map(_affects_the_loss, finding.tensors))), None)
-    if last is not None and step is not None and last >= step and not any(onset(f) is not None for f in told):
-        yield "The log shows no lasting NaN, so it cannot be trusted from there on."
+    logged = [finding for finding in timeline.log_findings if finding.rule == NON_FINITE and not finding.suppressed]
+    return last is not None and step is not None and last >= step and first_failure_onset(logged) is None
 
 
 def _affects_the_loss(name: str) -> bool:
@@ -122,12 +132,12 @@ def gradient_spike(
 
     Remedy: clip the gradients, and look at the data of that step.
     """
-    yield from forwarded_hits(timeline, "gradient-spike")
+    yield from forwarded_hits(timeline, GRADIENT_SPIKE)
     norm = timeline.curves.log.grad_norm if timeline.curves else None
-    began = [step for finding in timeline.log_findings if (step := onset(finding)) is not None]
-    if norm is None or not began:
+    onset = first_failure_onset(timeline.log_findings)
+    if norm is None or onset is None:
         return
-    start = max(int(np.searchsorted(norm.steps, min(began))) - _NEAR_POINTS, 0)
+    start = max(int(np.searchsorted(norm.steps, onset)) - _NEAR_POINTS, 0)
     before, near = norm.values[max(start - LEVEL_WINDOW, 0) : start], norm.values[start : start + 2 * _NEAR_POINTS]
     level = float(np.median(before[np.isfinite(before)])) if np.isfinite(before).any() else 0.0
     if level and len(high := np.flatnonzero(np.isfinite(near) & (near >= ratio * level))):
@@ -159,8 +169,9 @@ def damaged_file(timeline: Timeline) -> Iterator[Hit]:
                 files=[entry.checkpoint.path],
                 step=entry.step,
                 evidence={"checkpoints": [entry.name], "lacks": list(entry.missing_files)},
+                facts=Facts(checkpoints=[entry.name]),
             )
-    for hit in forwarded_hits(timeline, "damaged-file"):
-        if hit.evidence.get("checkpoints"):
+    for hit in forwarded_hits(timeline, DAMAGED_FILE):
+        if hit.facts.checkpoints:
             hit.advice = "The save was interrupted, or the file was damaged since. Move that checkpoint away."
         yield hit

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
+from msgspec import structs
+
 from tfdebug.analyzers.commands.run.checkpoint_summary import OptimizerStateSummary
-from tfdebug.analyzers.commands.run.merge_findings import hit_of
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
-from tfdebug.analyzers.core.report import Finding
-from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.commands.run.traits import OPTIMIZER_RESET
+from tfdebug.analyzers.core.report import Facts, Finding
+from tfdebug.analyzers.core.rule import Hit, RunTraits, rule
 from tfdebug.analyzers.core.wording import counted, percent
 
 _RESTORE = "Resume from before that, and restore the optimizer and the scheduler."
@@ -31,8 +33,9 @@ def optimizer_reset(timeline: Timeline) -> Iterator[Hit]:
         lag = _lagging_count(entry)
         is_known = lag and before and _lagging_count(before) and (lag.step or 0) <= (before.step or 0)
         if lag and not is_known:
-            evidence = lag.evidence | {"checkpoints": [entry.name]}
-            yield hit_of(lag, message=f"In {entry.name}: {lag.message}", evidence=evidence)
+            yield structs.replace(
+                Hit.from_finding(lag), message=f"In {entry.name}: {lag.message}", facts=Facts(checkpoints=[entry.name])
+            )
         elif before and (fell := _fallen_count(before, entry)):
             what, old, new = fell
             yield Hit(
@@ -40,14 +43,15 @@ def optimizer_reset(timeline: Timeline) -> Iterator[Hit]:
                 "so it was started afresh in between.",
                 advice=_RESTORE,
                 step=_first_step_counted(before, entry, new),
-                evidence={"before": old, "after": new, "checkpoints": [entry.name]},
+                evidence={"before": old, "after": new},
+                facts=Facts(checkpoints=[entry.name]),
             )
         before = entry
 
 
 def _lagging_count(entry: TimelineEntry) -> Finding | None:
     """What `optimizer` said, if the count trails the trainer's."""
-    return next((finding for finding in entry.summary.all_findings if finding.rule == "optimizer-reset"), None)
+    return next((finding for finding in entry.summary.all_findings if finding.rule == OPTIMIZER_RESET), None)
 
 
 def _first_step_counted(before: TimelineEntry, after: TimelineEntry, count: int) -> int | None:
@@ -68,7 +72,7 @@ def _fallen_count(earlier: TimelineEntry, later: TimelineEntry) -> tuple[str, in
     return None
 
 
-@rule("warning", "info")
+@rule("warning", "info", in_run=RunTraits(follows={"optimizer-reset": "soon after"}, recurs="by checkpoint"))
 def optimizer_changed(timeline: Timeline) -> Iterator[Hit]:
     """The optimizer's parameters differ from those in the checkpoint before.
 
@@ -91,7 +95,7 @@ def optimizer_changed(timeline: Timeline) -> Iterator[Hit]:
                 "optimizer.",
                 severity="info" if not clash and len(new.shapes) > len(old.shapes) else "warning",
                 step=None if before.step is None else before.step + 1,
-                evidence={"checkpoints": [after.name]},
+                facts=Facts(checkpoints=[after.name]),
             )
 
 

@@ -9,7 +9,9 @@ from typing import Annotated
 from tfdebug.analyzers.commands.run.checkpoint_change import UnchangedTensor
 from tfdebug.analyzers.commands.run.checkpoint_summary import CheckpointSummary
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry, two_checkpoints
-from tfdebug.analyzers.core.rule import Hit, Skip, rule
+from tfdebug.analyzers.commands.run.traits import NON_FINITE
+from tfdebug.analyzers.core.report import Facts
+from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.wording import counted, listed, number
 
 _MIN_FOR_GROWTH = 4
@@ -26,7 +28,22 @@ def _step_after(timeline: Timeline, name: str | None) -> int | None:
     return None if step is None else step + 1
 
 
-@rule("warning", needs=[two_checkpoints])
+@rule(
+    "warning",
+    needs=[two_checkpoints],
+    in_run=RunTraits(
+        stage=Stage.CONSEQUENCE,
+        order=3,
+        follows={
+            "lr-zero": "any time after",
+            "no-gradient": "same tensors",
+            "vanishing-gradients": "same tensors",
+            "lost-updates": "same tensors",
+        },
+        headline="some weights do not train",
+        recurs="by block",
+    ),
+)
 def unchanged_tensors(timeline: Timeline) -> Iterator[Hit]:
     """A block never moves, or stops for good, while its siblings train.
 
@@ -46,7 +63,8 @@ def unchanged_tensors(timeline: Timeline) -> Iterator[Hit]:
             advice="Check requires_grad and the optimizer's groups. If they are frozen on purpose, waive this.",
             tensors=[tensor.name for tensor in members],
             step=None if span == len(moved) else _step_after(timeline, first.previous_name),
-            evidence={"since": first.previous_name, "blocks": places},
+            evidence={"since": first.previous_name},
+            facts=Facts(blocks=places),
         )
     if gains:
         yield Hit(
@@ -84,7 +102,16 @@ def _intervals_unchanged(tensor: UnchangedTensor, newest_first: Sequence[set[Unc
     return sum(1 for _ in takewhile(lambda unchanged: tensor in unchanged, newest_first))
 
 
-@rule("warning", needs=[two_checkpoints])
+@rule(
+    "warning",
+    needs=[two_checkpoints],
+    in_run=RunTraits(
+        stage=Stage.CONSEQUENCE,
+        follows={Stage.BLOCKER: "any time after"},
+        headline="the weights stopped moving{at_step}",
+        is_undone_by_rollback=True,
+    ),
+)
 def stalled_weights(
     timeline: Timeline,
     *,
@@ -111,7 +138,7 @@ def stalled_weights(
             message=f"{first.name} holds exactly the weights of {before.name}{more}.",
             advice="Check the learning rate, the loss scale, and that the optimizer was built from the saved model.",
             step=_step_after(timeline, before.name),
-            evidence={"checkpoints": [entry.name for _, entry in stalls]},
+            facts=Facts(checkpoints=[entry.name for _, entry in stalls]),
         )
 
 
@@ -126,7 +153,13 @@ def _is_far(before: TimelineEntry, after: TimelineEntry, steps: float) -> bool:
     return before.step is not None and after.step is not None and after.step - before.step >= steps
 
 
-@rule("warning", needs=[two_checkpoints])
+@rule(
+    "warning",
+    needs=[two_checkpoints],
+    in_run=RunTraits(
+        stage=Stage.CONSEQUENCE, follows={"lr-discontinuity": "any time after"}, headline="weights grow without bound"
+    ),
+)
 def weight_growth(
     timeline: Timeline,
     *,
@@ -146,7 +179,7 @@ def weight_growth(
         for entry in timeline.series
         if entry.position is not None and entry.summary.weights_are_whole
     }
-    entries = [entry for entry in points.values() if not entry.errors("non-finite")]
+    entries = [entry for entry in points.values() if not entry.errors(NON_FINITE)]
     if len(entries) < _MIN_FOR_GROWTH:
         yield Skip(f"fewer than {_MIN_FOR_GROWTH} checkpoints")
         return
@@ -169,7 +202,8 @@ def weight_growth(
             advice="Add weight decay, lower the rate, or normalise what it feeds.",
             tensors=[name],
             step=_first_step_at_size(entries, name, ratio * sizes[0]),
-            evidence={"rms": sizes, "checkpoints": [mark.name for mark in marks]},
+            evidence={"rms": sizes},
+            facts=Facts(checkpoints=[mark.name for mark in marks]),
             plural="tensors grow without bound",
         )
 
@@ -187,7 +221,14 @@ def _keeps_pace(sizes: Sequence[float], marks: Sequence[TimelineEntry]) -> bool:
     return paces[1] > 0 and paces[-1] >= _SLOWING * max(paces)
 
 
-@rule("warning")
+@rule(
+    "warning",
+    in_run=RunTraits(
+        follows={"optimizer-reset": "soon after"},
+        headline="the averaged weights were reset{at_step}",
+        is_undone_by_rollback=True,
+    ),
+)
 def ema_reset(
     timeline: Timeline,
     *,
@@ -210,5 +251,6 @@ def ema_reset(
                 f"{number(new)} in {after.name}, although the weights moved by {number(later)}.",
                 advice="Save and restore the average's counter, and restore the live weights after validation.",
                 step=_step_after(timeline, before.name),
-                evidence={"before": old, "after": new, "checkpoints": [after.name]},
+                evidence={"before": old, "after": new},
+                facts=Facts(checkpoints=[after.name]),
             )
