@@ -1,4 +1,4 @@
-"""Where a session's components leave what they found."""
+"""Collects the reports of a session's components, and streams their findings."""
 
 from collections.abc import Callable, Hashable
 from typing import Generic, ParamSpec, TypeVar
@@ -13,8 +13,10 @@ Listener = Callable[[Finding], None]
 
 
 class SessionReports:
-    def __init__(self, most: int) -> None:
-        self._most = most
+    """The reports of one session, up to a limit, and the listeners that hear of each new finding."""
+
+    def __init__(self, max_reports: int) -> None:
+        self._max_reports = max_reports
         self._reports: dict[Hashable, Report] = {}
         self._listeners: list[tuple[Listener, ReportOnce]] = []
         self.dropped = 0
@@ -28,9 +30,12 @@ class SessionReports:
         return bool(self._listeners)
 
     def add(self, report: Result, replacing: Hashable = None) -> Result:
-        """A component that judges a growing history gives a key, so that its new report takes the old one's place."""
+        """Keeps a report, sends its new findings to the listeners, and returns it.
+
+        A component that judges a growing history gives a key, so that its new report takes the old one's place.
+        """
         self._reports[object() if replacing is None else replacing] = report
-        if len(self._reports) > self._most:
+        if len(self._reports) > self._max_reports:
             passed = (key for key, each in self._reports.items() if each.verdict == "pass")
             del self._reports[next(passed, next(reversed(self._reports)))]  # the first faults matter most
             self.dropped += 1
@@ -39,6 +44,7 @@ class SessionReports:
         return report
 
     def listen(self, listener: Listener) -> None:
+        """Sends a listener each finding once, beginning with those made so far."""
         once = ReportOnce()
         self._listeners.append((listener, once))
         for report in self.reports:
@@ -54,8 +60,8 @@ def _send_new_findings(listener: Listener, once: ReportOnce, report: Report) -> 
 class Component(Generic[Arguments, Result]):
     """A component that is one of the package's functions. Its reports also reach the session's."""
 
-    def __init__(self, function: Callable[Arguments, Result], ledger: SessionReports) -> None:
-        self._function, self._ledger = function, ledger
+    def __init__(self, function: Callable[Arguments, Result], reports: SessionReports) -> None:
+        self._function, self._reports = function, reports
 
     def analyze(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return self._ledger.add(self._function(*args, **kwargs))
+        return self._reports.add(self._function(*args, **kwargs))

@@ -14,10 +14,15 @@ from tfdebug.analyzers.core.wording import counted, listed, valid_text
 Suppression = Literal["waiver", "baseline"] | None
 
 _DEDUCTIONS = {"error": 60, "warning": 10}
-"""One error takes the score under half, so that no number of sound tensors can dilute it."""
+"""The points that a finding takes off the health score.
+
+One error takes the score under half, so that no number of sound tensors can dilute it.
+"""
 
 
 class Gate(Struct, frozen=True):
+    """A policy and a baseline, which together turn rules' hits into a verdict."""
+
     policy: Policy = field(default_factory=Policy)
     accepted: Mapping[tuple[str, str], Severity] = field(default_factory=dict)
     """The baseline: for a rule and each of `names_of` a finding, the severity that was accepted."""
@@ -49,6 +54,7 @@ class _RuleRunner:
         self._waivers = [(waiver, globs.matcher(waiver.tensors or ["*"])) for waiver in self.policy.waivers]
 
     def run(self, rule: Rule[Subject], subject: Subject) -> None:
+        """Runs one rule, unless the policy or its needs rule it out, and turns its hits into findings."""
         if rule.name in self.policy.ignore or (self.policy.select and rule.name not in self.policy.select):
             return
         if reason := next(filter(None, (need(subject) for need in rule.needs)), None):
@@ -72,7 +78,7 @@ class _RuleRunner:
         self.findings += [_merge(rule.name, severity, state, same) for (severity, state, _), same in causes.items()]
 
     def _split(self, rule: str, severity: Severity, hit: Hit) -> Iterator[tuple[Suppression, Hit]]:
-        """Parts a hit's tensors by what suppresses them."""
+        """Splits a hit's tensors by what suppresses them."""
         if not self._waivers and not self._accepted:
             yield None, hit
             return
@@ -91,6 +97,7 @@ class _RuleRunner:
 
 
 def _merge(rule: str, severity: Severity, suppression: Suppression, hits: Sequence[Hit]) -> Finding:
+    """Makes one finding of hits that have one cause."""
     first = hits[0]
     tensors = _distinct(hits, lambda hit: hit.tensors)
     message = f"{len(tensors):,} {first.plural}. For one, {first.message}" if len(hits) > 1 else first.message
@@ -113,7 +120,7 @@ def _distinct(hits: Sequence[Hit], items: Callable[[Hit], Sequence[str]]) -> lis
 
 
 def names_of(found: Finding | Hit) -> Sequence[str]:
-    """What waivers and baselines know a finding by: its tensors, or in source code its file, if either."""
+    """Returns the names that waivers and baselines know a finding by: its tensors, or in source code its file."""
     return found.tensors or (found.files if found.line else [""])
 
 
@@ -137,7 +144,7 @@ def set_verdict(report: Report) -> None:
 
 
 def count_findings(report: Report) -> str:
-    """As in `1 error and 2 warnings`."""
+    """Returns a phrase such as `1 error and 2 warnings`."""
     severities = [finding.severity for finding in report.active_findings]
     counts = [
         counted(severities.count(severity), severity) for severity in ("error", "warning") if severity in severities
@@ -181,4 +188,4 @@ def policy_ignored(runner: _RuleRunner) -> Iterator[Hit]:
 
 
 POLICY_RULES = (unused_waiver, policy_ignored)
-"""Every command runs these, after its own."""
+"""The rules on the policy itself. Every command runs these, after its own."""

@@ -65,14 +65,14 @@ class Finding(Struct, kw_only=True):
     step: int | None = None
     files: list[str] = field(default_factory=list)
     line: int | None = None
-    """In the first of `files`, for a finding in source code."""
+    """The line in the first of `files`, for a finding in source code."""
     message: str
     advice: str
     evidence: dict[str, Any] = field(default_factory=dict)
-    """The figures behind the message; of the first tensor, where there are several."""
+    """The statistics behind the message; of the first tensor, where there are several."""
     suppressed: Literal["waiver", "baseline"] | None = None
     follows: str | None = None
-    """In a run: the rule of the finding that began the story which this one continues."""
+    """In a run: the rule of the first finding in the chain of causes that this one continues."""
 
     @property
     def facts(self) -> Facts:
@@ -109,7 +109,7 @@ class Policy(Struct, frozen=True, kw_only=True):
     select: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     rules: dict[str, dict[str, str | float]] = field(default_factory=dict)
-    """For each rule that the policy file mentions: its `severity` and its thresholds."""
+    """The `severity` and the thresholds of each rule that the policy file mentions."""
     waivers: tuple[Waiver, ...] = ()
     config: str | None = None
     baseline: str | None = None
@@ -159,9 +159,10 @@ class Report(Struct, kw_only=True, tag_field="command"):
 
     @property
     def active_findings(self) -> list[Finding]:
-        """Those that no waiver or baseline suppresses."""
+        """The findings that no waiver or baseline suppresses."""
         return [finding for finding in self.findings if not finding.suppressed]
 
     def fails_gate(self, finding: Finding) -> bool:
+        """Returns whether a finding is severe enough to make the exit code 1."""
         floor = SEVERITY_RANK.get(self.policy.fail_on)
         return floor is not None and not finding.suppressed and SEVERITY_RANK[finding.severity] >= floor

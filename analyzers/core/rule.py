@@ -27,7 +27,7 @@ Subject = TypeVar("Subject")
 
 
 class Hit(Struct, kw_only=True):
-    """One thing that a rule saw. Hits with one cause become one finding, once waivers have had their say."""
+    """One thing that a rule saw. Hits with one cause become one finding, after waivers have been applied."""
 
     message: str
     advice: str
@@ -35,13 +35,13 @@ class Hit(Struct, kw_only=True):
     files: Sequence[str] = ()
     line: int | None = None
     severity: Severity | None = None
-    """If not the rule's first."""
+    """The hit's severity, if that is not the rule's first."""
     step: int | None = None
     evidence: dict[str, Any] = field(default_factory=dict)
     facts: Facts = Facts()
     """The evidence that other code acts on. The gate adds it to `evidence`, where a key in both keeps its place."""
     plural: str | None = None
-    """Follows a count of tensors, as in "tensors are all zeros". Hits that share it and their advice merge."""
+    """What follows a count of tensors, as in "tensors are all zeros". Hits that share it and their advice merge."""
 
     @classmethod
     def from_finding(cls, finding: Finding) -> "Hit":
@@ -66,6 +66,8 @@ class Skip(Struct):
 
 
 class Threshold(Struct):
+    """A keyword parameter of a rule, which a policy file can set."""
+
     name: str
     default: float
     reason: str
@@ -134,11 +136,13 @@ Check = Callable[..., Iterable[Hit | Skip]]
 
 
 class Rule(Struct, Generic[Subject], frozen=True, eq=False):
+    """A check, with its name and what the gate needs to run it. `@rule` makes one."""
+
     name: str
     severities: tuple[Severity, ...]
     check: Check
     needs: Sequence[Callable[[Subject], str | None]] = ()
-    """Each returns the reason to skip the rule, or None."""
+    """The rule's preconditions. Each returns the reason to skip the rule, or None."""
     unless: Sequence[str] = ()
     """Earlier rules whose fault would trip this one too; their tensors are not reported again."""
     in_run: RunTraits = _NO_TRAITS

@@ -6,7 +6,7 @@ from msgspec import field
 
 from tfdebug.analyzers.core.catalogue import AnyReport
 from tfdebug.analyzers.core.gate import POLICY_RULES, count_findings, set_verdict
-from tfdebug.analyzers.core.report import SEVERITY_RANK, UNREAD, Policy, Report, Skipped
+from tfdebug.analyzers.core.report import SEVERITY_RANK, UNREAD, Finding, Policy, Report, Skipped
 from tfdebug.analyzers.core.wording import counted
 
 
@@ -16,7 +16,7 @@ class SessionReport(Report, kw_only=True, tag="session"):
 
 
 def join_reports(session_id: str, parts: Sequence[AnyReport], policy: Policy, gaps: Sequence[Skipped]) -> SessionReport:
-    """A session that was shown nothing has checked nothing, and is incomplete."""
+    """Joins a session's reports into one. A session that was shown nothing has checked nothing, and is incomplete."""
     own = {rule.name for rule in POLICY_RULES}
     findings = {(f.rule, f.message): f for part in parts for f in part.findings if f.rule not in own}
     skipped = [*gaps, *(each for part in parts for each in part.skipped)]
@@ -30,14 +30,20 @@ def join_reports(session_id: str, parts: Sequence[AnyReport], policy: Policy, ga
         skipped=list(dict.fromkeys(skipped)) if parts or gaps else [Skipped(UNREAD, "the session was shown nothing")],
         reports=list(parts),
     )
-    # A story stays in one piece, under its gravest finding.
-    ranks, story = dict[int, int](), list[int]()
-    for finding in report.findings:
-        story = [*story, id(finding)] if finding.follows else [id(finding)]
-        rank = max(SEVERITY_RANK[finding.severity], ranks.get(story[0], 0))
-        ranks |= dict.fromkeys(story, rank)
-    report.findings.sort(key=lambda finding: (bool(finding.suppressed), -ranks[id(finding)]))
+    report.findings = _most_severe_first(report.findings)
     set_verdict(report)
     checks = counted(len(parts), "analysis", "analyses")
     report.summary.headline = f"{count_findings(report).capitalize()} in {checks}." if parts else "Nothing was checked."
     return report
+
+
+def _most_severe_first(findings: Sequence[Finding]) -> list[Finding]:
+    """Sorts findings by severity, with the suppressed last. A chain of causes stays whole, under its most severe."""
+    chains: list[list[Finding]] = []
+    for finding in findings:
+        if finding.follows and chains:
+            chains[-1].append(finding)
+        else:
+            chains.append([finding])
+    chains.sort(key=lambda chain: -max(SEVERITY_RANK[finding.severity] for finding in chain))
+    return sorted((finding for chain in chains for finding in chain), key=lambda finding: bool(finding.suppressed))

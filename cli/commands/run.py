@@ -22,7 +22,9 @@ from tfdebug.cli.text import print_to_stderr
 
 
 def execute(command: Command, values: Values) -> int:
-    modes, output = RunModes.from_values(values), Output.from_values(values)
+    """Runs the command in the mode that its flags ask for, and returns the exit code."""
+    modes = RunModes.from_values(values)
+    output = Output.from_values(values)
     if modes.exit_on_fail and not modes.watch:
         raise BadParameter("--exit-on-fail needs --watch")
     if not (modes.watch or modes.print_last_good):
@@ -39,6 +41,7 @@ def execute(command: Command, values: Values) -> int:
 
 
 def _print_last_good(analysis: Analysis, options: RunOptions, output: Output) -> int:
+    """Prints the path to resume from, and returns 1 if there is none."""
     with Progress(output.quiet) as progress, analysis.new_pool(progress.update) as pool:
         report = analyze_without_energy(options, analysis.gate, pool)
     if (path := report.last_good_path) is None:
@@ -53,29 +56,31 @@ def _print_last_good(analysis: Analysis, options: RunOptions, output: Output) ->
 
 def _watch(analysis: Analysis, options: RunOptions, modes: RunModes, output: Output) -> int:
     """Prints each new finding. It ends only on a failure, on Ctrl-C, or when nobody reads any more."""
-    watcher, has_failed = Watch(options, analysis.gate), False
+    watcher = Watch(options, analysis.gate)
+    has_failed = False
     if not output.quiet:
         print_to_stderr(f"watching {options.path}; Ctrl-C ends it")
     with open_destination(None) as stream:
         while not (has_failed and modes.exit_on_fail):
             # A pool keeps files open, and an open checkpoint would hold its disk space after it is rotated away.
             with Progress(output.quiet) as progress, analysis.new_pool(progress.update) as pool:
-                news = watcher.poll(pool)
-            if news is not None:
-                has_failed |= any(map(news.report.fails_gate, news.findings))
-                _show(news, output, stream)
+                update = watcher.poll(pool)
+            if update is not None:
+                has_failed |= any(map(update.report.fails_gate, update.findings))
+                _show(update, output, stream)
             time.sleep(0 if has_failed and modes.exit_on_fail else modes.interval)
     return int(has_failed)
 
 
-def _show(news: WatchUpdate, output: Output, stream: TextIO) -> None:
-    report, terminal = news.report, Terminal(stream)
+def _show(update: WatchUpdate, output: Output, stream: TextIO) -> None:
+    report = update.report
+    terminal = Terminal(stream)
     if not output.quiet:
-        for checkpoint in news.checkpoints:
+        for checkpoint in update.checkpoints:
             print_to_stderr(f"{checkpoint.name}: {checkpoint.state}")
-        for reason in news.unread:
+        for reason in update.unread:
             print_to_stderr(f"not checked: {reason}")
-    findings = [finding for finding in news.findings if finding.severity != "info" or not output.quiet]
+    findings = [finding for finding in update.findings if finding.severity != "info" or not output.quiet]
     for finding in findings:
         if output.format == "json":
             line = structs.asdict(finding) | {"last_good_checkpoint": report.last_good_checkpoint}

@@ -17,11 +17,17 @@ _MAX_ROWS = 12
 
 
 def page(report: RunReport, presentation: Presentation) -> Page:
+    """Returns what was found in the folder, and the report's sections."""
     summary = report.summary
-    found = [counted(len(report.checkpoints), "checkpoint")] * bool(report.checkpoints)
-    found += [f"log {_relative_path(report, summary.log)}"] if summary.log else []
-    found += [f"recording {_relative_path(report, summary.recording)}"] if summary.recording else []
-    found += [counted(summary.gradient_dumps, "gradient dump")] * bool(summary.gradient_dumps)
+    found = []
+    if report.checkpoints:
+        found.append(counted(len(report.checkpoints), "checkpoint"))
+    if summary.log:
+        found.append(f"log {_relative_path(report, summary.log)}")
+    if summary.recording:
+        found.append(f"recording {_relative_path(report, summary.recording)}")
+    if summary.gradient_dumps:
+        found.append(counted(summary.gradient_dumps, "gradient dump"))
     return Page(found, list(_sections(report, presentation)))
 
 
@@ -30,7 +36,8 @@ def _relative_path(report: RunReport, path: str) -> str:
 
 
 def _sections(report: RunReport, presentation: Presentation) -> Iterator[Section]:
-    summary, is_roomy = report.summary, presentation.spacious or presentation.listing.all
+    summary = report.summary
+    is_roomy = presentation.spacious or presentation.listing.all
     remarks = [*summary.remarks, *(summary.dynamics.remarks if summary.dynamics else ())]
     for chart in curves.charts(report.curves, _marked_on_curves(report), remarks):
         if not chart.is_minor:
@@ -61,7 +68,7 @@ def _marked_on_curves(report: RunReport) -> list[Finding]:
 
 
 def _with_checkpoints(chart: Chart, checkpoints: Sequence[CheckpointStats]) -> Chart:
-    """One whose loss is NaN, or was not logged, sits on the floor of the chart."""
+    """Adds the checkpoints to the loss chart. One whose loss is NaN, or was not logged, sits on its floor."""
     floor = min((y for trace in chart.traces for y in trace.ys if y is not None), default=0.0)
     placed = [
         (each.step, floor if each.loss is None else each.loss, each.state)
@@ -75,7 +82,8 @@ def _with_checkpoints(chart: Chart, checkpoints: Sequence[CheckpointStats]) -> C
         if (own := [(step, loss) for step, loss, state in placed if (state == "good") == (verdict == "pass")])
     ]
     steps = [*chart.span, *(step for step, _, _ in placed)]
-    chart.span, chart.traces = (min(steps), max(steps)), [*chart.traces, *points]
+    chart.span = (min(steps), max(steps))
+    chart.traces = [*chart.traces, *points]
     return chart
 
 
@@ -84,10 +92,12 @@ def _share(value: float | None) -> Cell:
 
 
 def _timeline_table(report: RunReport, is_roomy: bool, note: str) -> Table:
+    """Returns a row for each checkpoint. Without room for all, it keeps the noteworthy and an even spread."""
     titles = {"Checkpoint": 0, "Step": 0, "State": 0, "Loss": 1, "Eval": 3, "Change": 2, "RMS": 5, "Update": 6}
     titles |= {"Findings since the one before": 4}
     rows: list[list[Cell]] = []
-    noteworthy, before = [], None
+    noteworthy = []
+    before = None
     for place, each in enumerate(report.checkpoints):
         tags = [
             tag
@@ -98,7 +108,8 @@ def _timeline_table(report: RunReport, is_roomy: bool, note: str) -> Table:
         state = ", ".join(tags if each.state == "good" and "last good" in tags else [each.state, *tags])
         stats = [each.loss, each.eval_loss, _share(each.change), each.weight_rms, each.update_ratio]
         rows.append([each.name, each.step, state, *stats, events])
-        noteworthy += [place] if tags or events or before is None or each.state != before.state else []
+        if tags or events or before is None or each.state != before.state:
+            noteworthy.append(place)
         before = each
     if not is_roomy and len(rows) > _MAX_ROWS:
         spread = range(len(rows) - 1, -1, -max(len(rows) // _MAX_ROWS, 1))
@@ -109,6 +120,7 @@ def _timeline_table(report: RunReport, is_roomy: bool, note: str) -> Table:
 
 
 def _rules_since(report: RunReport, before: CheckpointStats | None, own: CheckpointStats) -> str:
+    """Names the rules with an error or a warning between two checkpoints."""
     start = -1 if before is None or before.step is None else before.step
     within = (
         f for f in report.active_findings if f.step is not None and own.step is not None and start < f.step <= own.step
@@ -118,8 +130,9 @@ def _rules_since(report: RunReport, before: CheckpointStats | None, own: Checkpo
 
 
 def _change_heat_map(report: RunReport) -> Iterator[HeatMap]:
-    """The shorter side runs down the page."""
-    blocks, moved = report.summary.blocks, [each for each in report.checkpoints if each.block_changes]
+    """Yields the map of each block's change at each checkpoint. Its shorter side runs down the page."""
+    blocks = report.summary.blocks
+    moved = [each for each in report.checkpoints if each.block_changes]
     if not blocks or not moved:
         return
     steps = [each.name if each.step is None else f"{each.step:,}" for each in moved]

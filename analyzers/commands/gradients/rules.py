@@ -1,7 +1,7 @@
 """The rules of `gradients`."""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, LEARNED, MATRICES, Ro
 _STEADY_SLOPE = 0.6
 """The r² from which a line describes a role. Noise, as in a key bias, gives less; a sudden step gives about 0.75."""
 _VISIBLE = 100
-"""Gradients count as affected from the block where they are this far from the output's."""
+"""The factor from the output's gradient at which a block's counts as affected."""
 
 
 @rule("error", "info")
@@ -36,7 +36,8 @@ def non_finite(series: GradientSeries) -> Iterator[Hit]:
         indices = sorted(
             snapshot.non_finite, key=lambda i: (i in anatomy.heads, anatomy.numbers[i][:1], i), reverse=True
         )
-        (count, first), tensor = snapshot.non_finite[indices[0]], anatomy.tensors[indices[0]]
+        count, first = snapshot.non_finite[indices[0]]
+        tensor = anatomy.tensors[indices[0]]
         probing = series.is_scaled and place + 1 < len(snapshots) and not snapshots[place + 1].non_finite
         where = f", from {position(first, tensor.shape)}" if tensor.shape and first < tensor.count else ""
         others = f" It is the deepest of {len(indices):,} that do." if len(indices) > 1 else ""
@@ -56,9 +57,22 @@ def non_finite(series: GradientSeries) -> Iterator[Hit]:
             return
 
 
-def _sloping(series: GradientSeries, decades: float, sign: int) -> Iterator[tuple[Snapshot, Profile, list[int], int]]:
-    """For each stack, the first dump in which it slopes this way: the role, the tensors, and the first block."""
-    depths, seen = Depths(series), set[str | None]()
+class _Slope(NamedTuple):
+    """A stack whose gradients grow or shrink steeply with depth, in the first dump that shows it."""
+
+    snapshot: Snapshot
+    profile: Profile
+    """The role that shows it best."""
+    members: list[int]
+    """The affected tensors."""
+    onset: int
+    """The block from which down they are affected."""
+
+
+def _sloping(series: GradientSeries, decades: float, sign: int) -> Iterator[_Slope]:
+    """Finds the stacks whose gradients grow (`sign` 1) or shrink (-1) toward the input by `decades` or more."""
+    depths = Depths(series)
+    seen: set[str | None] = set()
     for snapshot in series.snapshots:
         steep: dict[str | None, list[Profile]] = {}
         for profile in depths.profiles(snapshot):
@@ -74,10 +88,10 @@ def _sloping(series: GradientSeries, decades: float, sign: int) -> Iterator[tupl
             far = [block for block, rms in flowing if (rms / flowing[-1][1]) ** sign >= _VISIBLE]
             onset = max(far, default=flowing[0][0])
             members = [i for each in profiles for i in each.group.members if series.anatomy.numbers[i][0] <= onset]
-            yield snapshot, lead, members, onset
+            yield _Slope(snapshot=snapshot, profile=lead, members=members, onset=onset)
 
 
-def _slope_hit(series: GradientSeries, found: tuple[Snapshot, Profile, list[int], int], verb: str, advice: str) -> Hit:
+def _slope_hit(series: GradientSeries, found: _Slope, verb: str, advice: str) -> Hit:
     snapshot, profile, members, onset = found
     flowing = [(block, rms) for block, rms in zip(profile.blocks, profile.rms.tolist(), strict=True) if rms > 0]
     (first, at_first), (last, at_last) = flowing[0], flowing[-1]
@@ -95,7 +109,10 @@ def _slope_hit(series: GradientSeries, found: tuple[Snapshot, Profile, list[int]
 def _off_peers(
     series: GradientSeries, ratio: float, sign: int, explained: set[str]
 ) -> Iterator[tuple[Snapshot, int, float]]:
-    """Matrices far above or below their role's median, each in the first dump that shows it. Experts vary too much."""
+    """Finds the matrices far above (`sign` 1) or below (-1) their role's median, each in the first dump to show it.
+
+    Yields the dump, the tensor's index and the factor. Experts vary too much, and are left out.
+    """
     anatomy = series.anatomy
     groups = [g for g in anatomy.groups if g.role is Role.MATRIX and len(g.members) >= FEWEST_BLOCKS]
     for snapshot in series.snapshots:
@@ -107,9 +124,8 @@ def _off_peers(
                 factors = sign * (logs - median(logs))
                 # Along a slope, each block is close to its neighbour; a fault of one layer is not.
                 apart = np.minimum(*(np.abs(logs - np.roll(logs, shift)) for shift in (1, -1)))
-                for index, factor in zip(
-                    members.tolist(), np.where(2 * apart > factors, factors, 0).tolist(), strict=True
-                ):
+                isolated = np.where(2 * apart > factors, factors, 0)
+                for index, factor in zip(members.tolist(), isolated.tolist(), strict=True):
                     if factor >= np.log10(ratio) and anatomy.tensors[index].name not in explained:
                         explained.add(anatomy.tensors[index].name)
                         yield snapshot, index, 10 ** min(factor, 300)
@@ -211,7 +227,8 @@ def no_gradient(series: GradientSeries) -> Iterator[Hit]:
 
     Remedy: look for `detach()`, `no_grad` or `requires_grad=False` just above the last such block.
     """
-    anatomy, last = series.anatomy, series.snapshots[-1]
+    anatomy = series.anatomy
+    last = series.snapshots[-1]
     zero = np.flatnonzero((last.norms == 0) & anatomy.having(*LEARNED - {Role.ADAPTER_A})).tolist()
     stopped = dict.fromkeys(key for key, members in Depths(series).blocks.items() if np.all(last.norms[members] == 0))
     weights = MATRICES | ADAPTER_FACTORS

@@ -29,18 +29,21 @@ _SQUARES = (
     "exp_avg_sq_row",
     "exp_avg_sq_col",
 )
+"""The slots that hold squares, and so cannot be negative."""
 _RESTORE = "Resume from an earlier checkpoint, or from these weights with a fresh optimizer and a short warm-up."
 _MODEL_CHANGED = "The model or its set of trainable parameters changed. Restore it, or start a fresh optimizer."
 
 _ANNEALED = 0.05
-"""Under this share of its initial rate, a schedule is starting or ending, and updates are meant to be tiny."""
+"""The share of its initial rate under which a schedule is starting or ending, and updates are meant to be tiny."""
 _SETTLED_STEP = 10
-"""Before this, Adam moves every element by about the whole rate."""
+"""The step before which Adam moves every element by about the whole rate."""
 _SCALER_SKIPS = 20
-"""A loss scaler skips steps while it finds its scale, and then about one in 2,000."""
+"""The steps that a loss scaler may skip while it finds its scale. After that it skips about one in 2,000."""
 
 
 class Parameter(Struct):
+    """One parameter's optimizer state, with its weight and what was measured on them."""
+
     state: ParameterState
     stats: ParameterStats
     weight: Tensor | None = None
@@ -48,7 +51,7 @@ class Parameter(Struct):
     recipe: Recipe | None = None
     update: Record = None
     other_slots: Sequence[tuple[str, Record]] = ()
-    """The figures of the slots that the recipe does not cover."""
+    """The statistics of the slots that the recipe does not cover."""
 
     @property
     def is_matrix(self) -> bool:
@@ -60,6 +63,7 @@ class Parameter(Struct):
         return (self.stats.lr or 0) <= _ANNEALED * peak
 
     def hit(self, predicate: str, advice: str, plural: str, **more: Any) -> Hit:
+        """Returns a hit on this parameter. `predicate` follows its name, and `more` are the other fields of `Hit`."""
         label = self.stats.label
         files = [path for path in dict.fromkeys(slot.path for slot in self.state.slots.values()) if path != "<memory>"]
         return Hit(message=f"{label} {predicate}.", advice=advice, tensors=[label], files=files, plural=plural, **more)
@@ -67,7 +71,7 @@ class Parameter(Struct):
 
 @dataclass(frozen=True)
 class Optimizer:
-    """What the rules look at."""
+    """The saved state and its measured parameters: the subject of the rules."""
 
     saved: OptimizerState
     parameters: list[Parameter]
@@ -82,8 +86,8 @@ class Optimizer:
         return max((each.stats.step for each in self.parameters if each.stats.step is not None), default=None)
 
 
-def weights(optimizer: Optimizer) -> str | None:
-    """For a rule's `needs`."""
+def needs_weights(optimizer: Optimizer) -> str | None:
+    """Returns the reason to skip a rule that needs the model's weights, or None."""
     if optimizer.saved.weights is None:
         return "no weights beside the state; give --weights"
     return None if any(each.weight for each in optimizer.parameters) else "no parameter could be matched to its weight"
@@ -99,18 +103,18 @@ def non_finite(optimizer: Optimizer) -> Iterator[Hit]:
     """
     for each in optimizer.parameters:
         found = [
-            (key, f["nan"] + f["inf"], f["first_non_finite"], each.state.slots[key].shape)
-            for key, f in each.other_slots
+            (key, stats["nan"] + stats["inf"], stats["first_non_finite"], each.state.slots[key].shape)
+            for key, stats in each.other_slots
         ]
         if each.recipe:
-            found.insert(
-                0, ("moments", each.update["non_finite"], each.update["first_non_finite"], each.recipe.lead.shape)
-            )
-        for key, count, first, shape in [entry for entry in found if entry[1]][:1]:
-            predicate = f"has NaN or Inf in its {key}, in {count:,} places from {position(first, shape)}"
-            yield each.hit(
-                predicate, _RESTORE, "parameters have state that is not finite", evidence={"count": int(count)}
-            )
+            moments = ("moments", each.update["non_finite"], each.update["first_non_finite"], each.recipe.lead.shape)
+            found.insert(0, moments)
+        for key, count, first, shape in found:
+            if count:
+                predicate = f"has NaN or Inf in its {key}, in {count:,} places from {position(first, shape)}"
+                plural = "parameters have state that is not finite"
+                yield each.hit(predicate, _RESTORE, plural, evidence={"count": int(count)})
+                break
 
 
 @rule(
@@ -136,6 +140,7 @@ def invalid_optimizer_state(optimizer: Optimizer) -> Iterator[Hit]:
 
 
 def _misfits(optimizer: Optimizer) -> Iterator[tuple[Parameter, str]]:
+    """Finds the parameters whose state has a shape that does not fit the model, each with the reason."""
     model = optimizer.saved.weights
     if model is None or model.is_damaged or model.part_of or any(each.is_partition for each in optimizer.checkpoints):
         return
@@ -153,6 +158,7 @@ def _misfits(optimizer: Optimizer) -> Iterator[tuple[Parameter, str]]:
 
 
 def _impossibility(each: Parameter) -> str | None:
+    """Returns what no training could have left in a parameter's state, as words to follow its name, or None."""
     slots, update = each.state.slots, each.update
     if each.stats.algorithm == "adam" and len({slot.shape for slot in slots.values()}) > 1:
         return f"has moments of different shapes, {listed([list(slot.shape) for slot in slots.values()])}"
@@ -194,7 +200,8 @@ def optimizer_reset(
 
     Remedy: resume from before that step, with the optimizer's and the scheduler's state.
     """
-    counters, advice = optimizer.saved.counters, "Resume from before that, and restore the optimizer and the scheduler."
+    counters = optimizer.saved.counters
+    advice = "Resume from before that, and restore the optimizer and the scheduler."
     measured = [each for each in optimizer.parameters if each.recipe]
     if (
         measured
@@ -204,14 +211,16 @@ def optimizer_reset(
         yield Hit(
             message=f"Every moment is zero, although the optimizer has taken {optimizer.step:,} steps.", advice=advice
         )
-    if (reference := counters.get("trainer")) is None and (scheduler := counters.get("scheduler")) and optimizer.step:
-        reference = None if scheduler % optimizer.step == 0 else scheduler
+    reference = counters.get("trainer")
+    scheduler = counters.get("scheduler")
+    if reference is None and scheduler and optimizer.step and scheduler % optimizer.step != 0:
+        reference = scheduler
     if reference is None:
         if not counters:
             yield Skip("no trainer or scheduler state gives a step count")
         return
-    slack = 1 + lag * reference + _SCALER_SKIPS * optimizer.saved.has_scaler
-    counts = {"optimizer": optimizer.step, "scheduler": counters.get("scheduler") or None}
+    slack = 1 + lag * reference + (_SCALER_SKIPS if optimizer.saved.has_scaler else 0)
+    counts = {"optimizer": optimizer.step, "scheduler": scheduler or None}
     if behind := {name: count for name, count in counts.items() if count is not None and count < reference - slack}:
         began = reference - min(behind.values()) + 1
         yield Hit(
@@ -256,7 +265,7 @@ def epsilon_dominated(
 
 @rule(
     "warning",
-    needs=[weights],
+    needs=[needs_weights],
     unless=["non-finite", "invalid-optimizer-state", "epsilon-dominated"],
     in_run=RunTraits(
         stage=Stage.CONSEQUENCE, order=2, follows={"lr-zero": "any time after"}, headline="updates are lost to rounding"
@@ -285,7 +294,7 @@ def lost_updates(
 
 @rule(
     "warning",
-    needs=[weights],
+    needs=[needs_weights],
     unless=["non-finite", "invalid-optimizer-state", "epsilon-dominated", "lost-updates"],
     in_run=RunTraits(
         stage=Stage.CONSEQUENCE, follows={"lr-discontinuity": "any time after", "lr-zero": "any time after"}
@@ -304,7 +313,8 @@ def update_ratio(
     Remedy: change the learning rate.
     """
     for each in optimizer.parameters:
-        ratio, is_settled = each.stats.update_ratio, each.state.step is None or each.state.step >= _SETTLED_STEP
+        ratio = each.stats.update_ratio
+        is_settled = each.state.step is None or each.state.step >= _SETTLED_STEP
         if ratio and each.is_matrix and is_settled and (ratio > above or (ratio < below and not each.is_annealed)):
             yield each.hit(
                 f"changes by {number(ratio)} of its norm in one step, at a rate of {number(each.stats.lr or 0)}",

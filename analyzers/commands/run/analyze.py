@@ -23,6 +23,7 @@ from tfdebug.loaders.errors import TfdebugError
 
 
 def analyze(options: RunOptions, gate: Gate, pool: Pool) -> RunReport:
+    """Judges the run in a folder, and adds the energy that it spent."""
     timeline = gather(options, gate, pool)
     report = judge_run(options.path, timeline, gate)
     _add_spending(report, timeline, options)
@@ -35,8 +36,11 @@ def analyze_without_energy(options: RunOptions, gate: Gate, pool: Pool) -> RunRe
 
 
 def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
-    folder, curves = timeline.folder, timeline.curves
-    resumability, blocks = assess_resumability(timeline, gate.policy), records.block_names(timeline)
+    """Runs the rules on a timeline, orders their findings by cause, and says where to resume."""
+    folder = timeline.folder
+    curves = timeline.curves
+    resumability = assess_resumability(timeline, gate.policy)
+    blocks = records.block_names(timeline)
     checkpoints = records.checkpoint_records(timeline, resumability, blocks)
     inputs = Inputs([path, timeline.against.path] if timeline.against else [path], gate)
     inputs.sources += records.source_files(timeline)
@@ -70,7 +74,7 @@ def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
 
 
 def _length_and_interval(timeline: Timeline) -> tuple[int, float]:
-    """The run's length, and the steps from one observation to the next."""
+    """Returns the run's length in steps, and the usual number of steps from one observation to the next."""
     loss = timeline.curves.log.loss if timeline.curves else None
     steps = (
         loss.steps if loss else np.array([entry.step for entry in timeline.series if entry.step is not None], np.int64)
@@ -104,7 +108,8 @@ def _add_spending(report: RunReport, timeline: Timeline, options: RunOptions) ->
             raise
         report.skipped.append(Skipped("energy", valid_text(str(error))))
     if report.spending and report.spending.after_fault:
-        spent, step = consumption_text(report.spending.after_fault), report.summary.first_fault_step
+        spent = consumption_text(report.spending.after_fault)
+        step = report.summary.first_fault_step
         report.summary.headline += f" After step {step:,} the run spent {spent}."
 
 

@@ -1,4 +1,4 @@
-"""Keeps what was learned of a run's files, so that a second look reads no tensor."""
+"""Caches what was learned of a run's files, so that judging it again reads no tensor."""
 
 import os
 from collections.abc import Callable
@@ -15,10 +15,12 @@ from tfdebug.loaders.io.disk_cache import DiskCache
 Entry = TypeVar("Entry")
 
 MAX_CACHE_BYTES = 2**28
-"""A checkpoint takes some tens of kilobytes, so this holds thousands."""
+"""The limit on the cache's size. A checkpoint takes some tens of kilobytes, so this holds thousands."""
 
 
 class SummaryCache:
+    """A cache on disk for the summaries of checkpoints, of their changes and of gradient dumps."""
+
     def __init__(self, settings: object, *, enabled: bool) -> None:
         """`settings` is all that changes a result, apart from the files."""
         self._disk = DiskCache("runs") if enabled else None
@@ -28,7 +30,10 @@ class SummaryCache:
     def fetch(
         self, kind: type[Entry], files: object, make: Callable[[], Entry], is_cacheable: Callable[[Entry], bool]
     ) -> Entry:
-        """`files` holds their paths and identities. A result that a passing error shaped is not lasting."""
+        """Returns the cached result for `files`, or else makes it.
+
+        `files` holds their paths and identities. `is_cacheable` keeps out a result that a transient error shaped.
+        """
         if self._disk is None:
             return make()
         key = repr((_installation(), kind.__name__, self._settings, files)).encode(errors="backslashreplace")
@@ -43,6 +48,7 @@ class SummaryCache:
         return entry
 
     def trim(self) -> None:
+        """Drops the least recently used entries, if the cache has grown past its limit."""
         if self._disk and self._has_grown:
             self._disk.trim(MAX_CACHE_BYTES)
             self._has_grown = False
@@ -50,6 +56,6 @@ class SummaryCache:
 
 @cache
 def _installation() -> tuple[str, int]:
-    """An install from git, or an edit, changes the rules and not the version."""
+    """Identifies the installed code. An install from git, or an edit, changes the rules and not the version."""
     package = Path(__file__).parents[3]
     return VERSION, max(os.stat(path).st_mtime_ns for path in package.rglob("*.py"))

@@ -1,4 +1,4 @@
-"""Boils the comparison of two checkpoints down to what the timeline needs."""
+"""Reduces the comparison of two checkpoints to what the timeline needs."""
 
 from msgspec import Struct, field
 
@@ -16,10 +16,17 @@ from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role
 from tfdebug.loaders.errors import TfdebugError
 
 _INTACT_COSINE = 0.95
-"""Early training from scratch can leave a matrix nothing like its start, so a reset counts only in a settled model."""
+"""The cosine above which the other matrices are intact, and only then can one count as reinitialised.
+
+Early training from scratch can leave any matrix nothing like its start.
+"""
 _MAX_RESET_DISTANCE = 2
-"""A new draw lies about √2 of the norm away. A matrix that began near zero leaves its start further behind."""
+"""The relative change under which a matrix may have been drawn anew.
+
+A new draw lies about √2 of the norm away. A matrix that began near zero leaves its start further behind.
+"""
 _MAX_UNSTACKED = 64
+"""The limit on the matrices in `Change.by_block`, for a model without numbered blocks."""
 
 
 class UnchangedTensor(Struct, frozen=True, array_like=True, gc=False):
@@ -31,23 +38,29 @@ class UnchangedTensor(Struct, frozen=True, array_like=True, gc=False):
 
 
 class Change(Struct, kw_only=True):
+    """How the weights differ between two checkpoints."""
+
     failure: str | None = None
+    """Why they could not be compared."""
     relative_l2: float | None = None
     by_block: dict[str, float | None] = field(default_factory=dict)
-    """For a model without numbered blocks, by matrix."""
+    """The relative change of each block, or of each matrix in a model without numbered blocks."""
     unchanged: list[UnchangedTensor] = field(default_factory=list)
     farthest: str | None = None
+    """The matrix that changed most, for its size."""
     is_unrelated: bool = False
     findings: list[Finding] = field(default_factory=list)
 
 
 def measure_change(before: str, after: str, selection: Selection, gate: Gate, pool: Pool) -> Change:
+    """Compares two checkpoints. An error becomes the result's `failure`."""
     options = CompareOptions.of_checkpoints(before, after, selection)
     try:
         report = compare.analyze(options, gate, pool)
     except TfdebugError as error:
         return Change(failure=valid_text(str(error)))
-    summary, problems = report.summary, problems_of(report)
+    summary = report.summary
+    problems = problems_of(report)
     matrices = [group for group in summary.groups if group.role in MATRICES | ADAPTER_FACTORS]
     sizes = {
         group.group.replace("*", str(block), 1): size or 0.0
@@ -72,6 +85,7 @@ def measure_change(before: str, after: str, selection: Selection, gate: Gate, po
 
 
 def _was_reinitialized(finding: Finding, report: CompareReport) -> bool:
+    """Returns whether a finding shows a matrix that was drawn anew, and not one that training moved far."""
     if finding.rule != REINITIALIZED or (finding.facts.median_cosine or 0) <= _INTACT_COSINE:
         return False
     names = set(finding.tensors)
@@ -79,12 +93,15 @@ def _was_reinitialized(finding: Finding, report: CompareReport) -> bool:
 
 
 def _unchanged_tensors(report: CompareReport, names: set[str]) -> list[UnchangedTensor]:
-    """A table outside the blocks, such as sinusoidal positions, has no peers and is often fixed by design."""
+    """Describes the named tensors that lie in a block or are norm gains.
+
+    A table outside the blocks, such as sinusoidal positions, has no peers and is often fixed by design.
+    """
     return [
         UnchangedTensor(
-            row.name,
-            None if row.block is None else f"{row.group.partition('*')[0]}{row.block}",
-            row.role in MATRICES | ADAPTER_FACTORS,
+            name=row.name,
+            block=None if row.block is None else f"{row.group.partition('*')[0]}{row.block}",
+            is_matrix=row.role in MATRICES | ADAPTER_FACTORS,
         )
         for row in (report.tensors if names else ())
         if row.name in names and (row.block is not None or row.role is Role.NORM_GAIN)

@@ -1,4 +1,4 @@
-"""Goes through a run's checkpoints in order, reading only what no earlier look has."""
+"""Goes through a run's checkpoints in order, reading only what no earlier scan has."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -29,6 +29,8 @@ _DIGITS = re.compile(r"[0-9]+")
 
 
 class CheckpointScan:
+    """Summarises each checkpoint, compares it with the one before, and remembers both for the next scan."""
+
     def __init__(self, selection: Selection, gate: Gate, cache: SummaryCache) -> None:
         self._selection, self._gate, self._cache = selection, gate, cache
         self._known: dict[str, TimelineEntry] = {}
@@ -36,27 +38,21 @@ class CheckpointScan:
     def update(
         self, checkpoints: Sequence[SavedCheckpoint], pool: Pool, busy: Collection[str] = ()
     ) -> tuple[list[TimelineEntry], list[TimelineEntry]]:
-        """The series, and the copies beside it. The `busy` paths are being written or deleted, and are left alone."""
-        present = {checkpoint.path for checkpoint in checkpoints}
-        removed = [
-            entry for path, entry in self._known.items() if path not in present and entry.checkpoint.ordinal is not None
-        ]
-        removed = [entry for entry in removed if _is_comparable(entry) or entry.errors(NON_FINITE)]
-        gone = {entry.checkpoint.path for entry in removed[-MAX_REMOVED:]}
-        numbered = [entry.checkpoint for entry in removed[-MAX_REMOVED:]] + [
-            s for s in checkpoints if s.ordinal is not None
-        ]
+        """Returns the series of checkpoints, and the copies beside it.
+
+        The `busy` paths are being written or deleted, and are not read.
+        """
+        removed = self._removed(checkpoints)
+        gone = {each.path for each in removed}
+        numbered = removed + [each for each in checkpoints if each.ordinal is not None]
         series: list[TimelineEntry] = []
-        for checkpoint in sorted(numbered, key=lambda checkpoint: checkpoint.ordinal or 0):
+        for checkpoint in sorted(numbered, key=lambda each: each.ordinal or 0):
             if entry := self._entry(checkpoint, pool, is_busy=checkpoint.path in busy or checkpoint.path in gone):
                 entry.is_removed = checkpoint.path in gone
                 self._extend(series, entry, pool)
-        others = [
-            self._entry(checkpoint, pool, is_busy=checkpoint.path in busy)
-            for checkpoint in checkpoints
-            if checkpoint.ordinal is None
-        ]
-        copies, is_numbered = [], bool(series)
+        is_numbered = bool(series)
+        others = [self._entry(each, pool, is_busy=each.path in busy) for each in checkpoints if each.ordinal is None]
+        copies = []
         for entry in sorted(filter(None, others), key=lambda entry: (_progress(entry) or 0, _modified(entry))):
             if not is_numbered or (not entry.checkpoint.is_export and _is_later(entry, series[-1])):
                 self._extend(series, entry, pool)
@@ -66,7 +62,19 @@ class CheckpointScan:
         _mark_unfinished(series)
         return series, copies
 
+    def _removed(self, checkpoints: Sequence[SavedCheckpoint]) -> list[SavedCheckpoint]:
+        """Returns the checkpoints that an earlier scan saw and that are gone, if they are worth remembering."""
+        present = {each.path for each in checkpoints}
+        removed = [
+            entry.checkpoint
+            for path, entry in self._known.items()
+            if path not in present and entry.checkpoint.ordinal is not None
+            if _is_comparable(entry) or entry.errors(NON_FINITE)
+        ]
+        return removed[-MAX_REMOVED:]
+
     def compare(self, before: TimelineEntry, after: TimelineEntry, pool: Pool) -> Change | None:
+        """Returns the change between two checkpoints, or None if either is not whole and finite."""
         first, second = before.summary.weights, after.summary.weights
         if first is None or second is None or not _is_comparable(before) or not _is_comparable(after):
             return None
@@ -81,6 +89,7 @@ class CheckpointScan:
         )
 
     def _entry(self, checkpoint: SavedCheckpoint, pool: Pool, *, is_busy: bool) -> TimelineEntry | None:
+        """Returns a checkpoint's entry, made anew if its files changed. None if it is busy and was never read."""
         known = self._known.get(checkpoint.path)
         if is_busy or (known and known.identity == checkpoint.identity() and known.summary.failure is None):
             return known
@@ -91,9 +100,12 @@ class CheckpointScan:
             lambda: summarise_checkpoint(checkpoint, self._selection, self._gate, pool),
             lambda summary: summary.failure is None and checkpoint.identity() == identity,
         )
-        return TimelineEntry(checkpoint, identity, summary, valid_text(checkpoint.name))
+        return TimelineEntry(
+            checkpoint=checkpoint, identity=identity, summary=summary, name=valid_text(checkpoint.name)
+        )
 
     def _extend(self, series: list[TimelineEntry], entry: TimelineEntry, pool: Pool) -> None:
+        """Appends an entry to the series, with its change since the last comparable one."""
         before = next((each for each in reversed(series) if _is_comparable(each)), None)
         if before and not entry.is_removed and entry.previous_identity != before.identity and not before.is_removed:
             entry.previous_name, entry.previous_identity = before.name, before.identity
@@ -109,6 +121,7 @@ def _is_comparable(entry: TimelineEntry) -> bool:
 
 
 def _progress(entry: TimelineEntry) -> int | None:
+    """Returns how far training had come at a checkpoint, by the first count of steps or epochs that it has."""
     summary = entry.summary
     counts = (summary.step, summary.epoch, summary.optimizer.step if summary.optimizer else None, entry.checkpoint.step)
     return next((count for count in counts if count is not None), None)
@@ -124,7 +137,7 @@ def _is_later(entry: TimelineEntry, last: TimelineEntry) -> bool:
 
 
 def _share_equal_lists(before: TimelineEntry, after: TimelineEntry) -> None:
-    """Long lists mostly repeat from one checkpoint to the next, and one copy of each will do."""
+    """Saves memory by keeping one copy of the long lists that repeat from one checkpoint to the next."""
     names = {finding.rule: finding.tensors for finding in before.summary.all_findings}
     for finding in after.summary.all_findings:
         if names.get(finding.rule) == finding.tensors:
@@ -137,17 +150,20 @@ def _share_equal_lists(before: TimelineEntry, after: TimelineEntry) -> None:
 
 
 def _mark_unfinished(series: list[TimelineEntry]) -> None:
-    """Only the newest saves can be unfinished: older ones are often thinned on purpose, to save space."""
+    """Sets `missing_files` on the checkpoints whose saving did not finish.
+
+    Only the newest can be unfinished: older ones are often thinned on purpose, to save space.
+    """
     for entry in series:
         entry.missing_files = ["weights"] if entry.summary.weights is None and entry.summary.failure is None else []
     numbered = [entry for entry in series if entry.checkpoint.ordinal is not None and not entry.is_removed]
     if len(numbered) > 1 and numbered[-1].identity:  # of a folder that cannot be listed, nothing is known
         *earlier, newest = numbered
-        model = next((each for each in reversed(earlier) if not each.missing_files), None)
-        has = _kinds_of_file(newest)
-        if model and (missing_files := [name for kind, name in _kinds_of_file(model).items() if kind not in has]):
-            newest.missing_files = missing_files
-    # The Trainer writes its state last. That tells a first save that failed, and several in a row on a full disk.
+        whole = next((each for each in reversed(earlier) if not each.missing_files), None)
+        present = _kinds_of_file(newest)
+        if whole and (missing := [name for kind, name in _kinds_of_file(whole).items() if kind not in present]):
+            newest.missing_files = missing
+    # The Trainer writes its state last. That reveals a first save that failed, and several in a row on a full disk.
     if len(numbered) == 1 or any(_holds(entry, TRAINER_STATE) for entry in numbered):
         for entry in takewhile(lambda entry: not _holds(entry, TRAINER_STATE), reversed(numbered)):
             if entry.checkpoint.name.startswith("checkpoint-") and _holds(entry, _TRAINER_ARGUMENTS):
@@ -159,7 +175,10 @@ def _holds(entry: TimelineEntry, name: str) -> bool:
 
 
 def _kinds_of_file(entry: TimelineEntry) -> dict[str, str]:
-    """Shards and ranks may change in number, and a name may hold the step."""
+    """Returns the files that a resume needs, keyed by their names without digits.
+
+    Shards and ranks may change in number, and a name may hold the step.
+    """
     files = (
         file.name
         for file in entry.identity

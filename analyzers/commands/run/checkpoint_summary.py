@@ -1,4 +1,4 @@
-"""Boils one checkpoint down to the few kilobytes that the timeline needs."""
+"""Reduces one checkpoint to the few kilobytes that the timeline needs."""
 
 import math
 import os
@@ -31,12 +31,16 @@ from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.training.runs import saved_checkpoint
 from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint
 
-_SAMPLED_MATRICES, _SAMPLED_VALUES = 16, 2**14
-"""Only a collapse by orders of magnitude is judged, and any sample shows that."""
+_SAMPLED_MATRICES = 16
+_SAMPLED_VALUES = 2**14
+"""The size of `ema_distance`'s sample. Only a collapse by orders of magnitude is judged, and any sample shows it."""
 
 
 def ema_distance(checkpoint: Checkpoint, reader: Reader) -> float | None:
-    """The norm of their difference over the model's, on the start of some matrices. None without such a copy."""
+    """Returns how far the averaged copy lies from the model, or None if there is no such copy.
+
+    That is the norm of their difference over the model's, measured on the start of some matrices.
+    """
     model = {tensor.name: tensor for tensor in checkpoint.tensors if len(tensor.shape) > 1 and not tensor.unreadable}
     pairs = []
     for copy in checkpoint.other_weights:
@@ -54,20 +58,25 @@ def ema_distance(checkpoint: Checkpoint, reader: Reader) -> float | None:
         except UnreadableDataError:
             return None
         with np.errstate(all="ignore"):
-            apart, size = apart + float(np.square(live - average).sum()), size + float(np.square(live).sum())
+            apart += float(np.square(live - average).sum())
+            size += float(np.square(live).sum())
     return math.sqrt(apart / size) if 0 < size < math.inf and math.isfinite(apart) else None
 
 
 class OptimizerStateSummary(Struct):
+    """What `optimizer` measured and found in one checkpoint."""
+
     step: int | None
     scheduler_step: int | None
     update_ratio: float | None
     shapes: list[tuple[int, ...] | None]
-    """Of the parameters, in order. None for one without state."""
+    """The parameters' shapes, in order. None for a parameter without state."""
     findings: list[Finding]
 
 
 class CheckpointSummary(Struct, kw_only=True):
+    """What `inspect` and `optimizer` measured and found in one checkpoint."""
+
     weights: str | None = None
     """The path of its weights; None if it has none."""
     weights_are_whole: bool = False
@@ -78,12 +87,13 @@ class CheckpointSummary(Struct, kw_only=True):
     skipped: list[Skipped] = field(default_factory=list)
     sources: list[SourceFile] = field(default_factory=list)
     step: int | None = None
-    """As the checkpoint itself states it, and so is `epoch`."""
+    """The step that the checkpoint itself states. The same goes for `epoch`."""
     epoch: int | None = None
     weight_rms: float | None = None
     matrix_sizes: dict[str, float] = field(default_factory=dict)
     """The RMS of each block's matrices, by role."""
     gain_sizes: dict[str, float] = field(default_factory=dict)
+    """The RMS of each block's norm gains, by role."""
     ema_distance: float | None = None
     optimizer: OptimizerStateSummary | None = None
 
@@ -93,7 +103,10 @@ class CheckpointSummary(Struct, kw_only=True):
 
 
 def summarise_checkpoint(saved: SavedCheckpoint, selection: Selection, gate: Gate, pool: Pool) -> CheckpointSummary:
-    """Never raises for a fault of this checkpoint, so that it cannot stop the rest."""
+    """Judges a checkpoint's weights, files and optimizer state.
+
+    It never raises for a fault of this checkpoint, so that one cannot stop the rest.
+    """
     summary = CheckpointSummary()
     try:
         if (weights := saved_checkpoint.weights_of(saved.path)) is None:
@@ -101,23 +114,24 @@ def summarise_checkpoint(saved: SavedCheckpoint, selection: Selection, gate: Gat
         summary.weights = weights
         variant = selection.variant if fs.is_folder(weights) else None
         checkpoint = load_checkpoint(weights, variant, selection.key)
-        summary.step, summary.epoch = (
-            saved_checkpoint.stated_step(saved, checkpoint.tree),
-            saved_checkpoint.count_in(checkpoint.tree, "epoch"),
-        )
+        summary.step = saved_checkpoint.stated_step(saved, checkpoint.tree)
+        summary.epoch = saved_checkpoint.count_in(checkpoint.tree, "epoch")
         _add_weights(summary, weights, checkpoint, selection, gate, pool)
         summary.findings += _judge_files(Checkpoint(defects=list(saved_checkpoint.resume_defects(saved))), gate, pool)
-        if (state := saved_checkpoint.optimizer_of(saved)) or (
-            checkpoint.optimizer and checkpoint.optimizer.key is None
-        ):
+        state = saved_checkpoint.optimizer_of(saved)
+        if state or (checkpoint.optimizer and checkpoint.optimizer.key is None):
             _add_optimizer(summary, state, weights, variant, gate, pool)
     except TfdebugError as error:
-        summary.failure, summary.complete = valid_text(str(error)), False
+        summary.failure = valid_text(str(error))
+        summary.complete = False
     return summary
 
 
 def problems_of(report: Report) -> list[Finding]:
-    """Notes on one checkpoint say nothing of a run, and the run's own gate speaks for the policy."""
+    """Returns a report's errors and warnings, without those about the policy.
+
+    Notes on one checkpoint say nothing of a run, and the run's own gate reports on the policy.
+    """
     own = {rule.name for rule in POLICY_RULES}
     return [finding for finding in report.findings if finding.severity != "info" and finding.rule not in own]
 
@@ -127,7 +141,9 @@ def _add_weights(
 ) -> None:
     options = InspectOptions(source=label, include=selection.include, exclude=selection.exclude)
     report = analyze_checkpoint(checkpoint, options, gate, pool)
-    summary.findings, summary.skipped, summary.sources = problems_of(report), report.skipped, report.sources
+    summary.findings = problems_of(report)
+    summary.skipped = report.skipped
+    summary.sources = report.sources
     summary.complete = report.complete
     summary.weights_are_whole = not checkpoint.is_damaged
     summary.weight_rms = report.summary.model.rms if report.summary.model else None
@@ -137,6 +153,8 @@ def _add_weights(
 
 
 class _Files(Struct):
+    """The subject of the rules on files."""
+
     checkpoints: list[Checkpoint]
     pool: Pool
 
@@ -148,6 +166,7 @@ def _judge_files(checkpoint: Checkpoint, gate: Gate, pool: Pool) -> list[Finding
 
 
 def _sizes(summary: InspectSummary, *roles: Role) -> Iterator[tuple[str, float]]:
+    """Yields the name and the RMS of each tensor that has one of the roles."""
     for group in summary.groups:
         if group.role in roles:
             names = [group.group.replace("*", str(block), 1) for block in group.blocks] or [group.group]
@@ -158,6 +177,7 @@ def _sizes(summary: InspectSummary, *roles: Role) -> Iterator[tuple[str, float]]
 def _add_optimizer(
     summary: CheckpointSummary, state: str | None, weights: str, variant: str | None, gate: Gate, pool: Pool
 ) -> None:
+    """Judges the optimizer's state, which is in the file `state`, or else within the weights' file."""
     # A DeepSpeed folder brings its own master weights, which the copy beside it only rounds.
     is_apart = state is not None and saved_checkpoint.is_optimizer_name(os.path.basename(state))
     options = OptimizerOptions(source=state or weights, variant=variant, weights=weights if is_apart else None)

@@ -33,11 +33,11 @@ from tfdebug.loaders.training.runs.restarts import resumed_from
 from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint, identify
 
 _SAME_LOSS = 1e-4
-"""One log may be in float32 or rounded to four places, and the other not."""
+"""The relative tolerance within which two losses are equal. One log may be in float32 or rounded to four places."""
 
 
 class Gatherer:
-    """Remembers its last look, so that a watch reads only what is new."""
+    """Builds a run's timeline, and remembers what it read, so that a watch reads only what is new."""
 
     def __init__(self, options: RunOptions, gate: Gate) -> None:
         self._options = options
@@ -50,6 +50,7 @@ class Gatherer:
         self._other: Timeline | None = None
 
     def find(self) -> RunFolder:
+        """Lists the run's folder. Call it before `update`."""
         selection = self._options.selection
         folder, chose_series = find_run(self._options.path, selection.variant)
         if self._scan is None:
@@ -59,8 +60,10 @@ class Gatherer:
         return folder
 
     def update(self, folder: RunFolder, pool: Pool, busy: Collection[str] = ()) -> Timeline:
+        """Returns the folder's timeline as it is now. The `busy` checkpoints are not read."""
         assert self._scan is not None
-        timeline, options = Timeline(folder), self._options
+        timeline = Timeline(folder)
+        options = self._options
         rank = _open_recording(timeline)
         if options.against is not None and self._other is None:
             self._other = gather(replace(options, path=options.against, against=None, log=None), self._gate, pool)
@@ -84,10 +87,10 @@ class Gatherer:
         return timeline
 
     def _add_log(self, timeline: Timeline, recorded: str | None) -> None:
-        options, plan = self._options, plan_logs(timeline.folder, recorded, self._options.log)
+        plan = plan_logs(timeline.folder, recorded, self._options.log)
         files = (plan.paths, identify(*plan.paths))
         if self._last_log is None or self._last_log[0] != files:
-            found = read_furthest(plan, options.loss)
+            found = read_furthest(plan, self._options.loss)
             other = self._other.curves.log if self._other and self._other.curves else None
             curves = _judge_log(found.label or "", found.log, other, self._gate) if found.log else None
             self._last_log = files, found, curves
@@ -108,7 +111,8 @@ class Gatherer:
             self._last_dumps = files, dumps
         if paths and self._last_dumps:
             timeline.dumps = self._last_dumps[1]
-            timeline.skipped += [Skipped(UNREAD, timeline.dumps.failure)] if timeline.dumps.failure else []
+            if timeline.dumps.failure:
+                timeline.skipped.append(Skipped(UNREAD, timeline.dumps.failure))
 
     def _judge_dumps(self, paths: Sequence[str], pool: Pool) -> JudgedDumps:
         options = GradientsOptions(dumps=paths, include=self._options.include, exclude=self._options.exclude)
@@ -116,12 +120,20 @@ class Gatherer:
             report = gradients.analyze(options, self._gate, pool)
         except TfdebugError as error:
             return JudgedDumps(complete=False, failure=valid_text(str(error)))
-        dumps, findings = report.summary.dumps, problems_of(report)
+        dumps = report.summary.dumps
+        findings = problems_of(report)
         if dumps and dumps[-1].step == 1 and dumps[-1].global_norm:
             findings = [_excuse_at_first_step(finding) for finding in findings]
-        return JudgedDumps(len(dumps), report.complete, None, findings, report.skipped, report.sources)
+        return JudgedDumps(
+            count=len(dumps),
+            complete=report.complete,
+            findings=findings,
+            skipped=report.skipped,
+            sources=report.sources,
+        )
 
     def _compare_runs(self, timeline: Timeline, other: Timeline, pool: Pool) -> Against:
+        """Sets the run's metrics and weights against those of the run given with `--against`."""
         assert self._scan is not None
         against = Against(path=valid_text(other.folder.path))
         if timeline.curves and other.curves:
@@ -131,8 +143,8 @@ class Gatherer:
             timeline.skipped.append(Skipped(UNREAD, "no loss or score is logged over the same steps in both runs"))
         theirs = {entry.position: entry for entry in other.series if entry.position is not None}
         for entry in timeline.series:
-            twin = None if entry.is_removed or entry.position is None else theirs.get(entry.position)
-            if twin and (change := self._scan.compare(twin, entry, pool)):
+            counterpart = None if entry.is_removed or entry.position is None else theirs.get(entry.position)
+            if counterpart and (change := self._scan.compare(counterpart, entry, pool)):
                 against.gaps.append(Gap(entry.position or 0, change.relative_l2, change.farthest))
                 if change.is_unrelated:  # they began apart, and each further pair would only say so again
                     break
@@ -140,6 +152,7 @@ class Gatherer:
 
 
 def gather(options: RunOptions, gate: Gate, pool: Pool) -> Timeline:
+    """Returns a run's timeline, and raises if the folder holds nothing to judge or an option cannot be met."""
     path = options.path
     gatherer = Gatherer(options, gate)
     timeline = gatherer.update(gatherer.find(), pool)
@@ -169,7 +182,7 @@ def _judge_log(label: str, log: Log, other: Log | None, gate: Gate) -> JudgedLog
 
 
 def _excuse_at_first_step(finding: Finding) -> Finding:
-    """A recording of under 100 steps has only the first one's gradients."""
+    """Makes a lack of gradient a note. A recording of under 100 steps has only the first step's gradients."""
     if finding.rule != NO_GRADIENT:
         return finding
     advice = f"At the first step that is normal behind a layer that starts at zero. {finding.advice}"
@@ -177,7 +190,7 @@ def _excuse_at_first_step(finding: Finding) -> Finding:
 
 
 def _resumed_checkpoint(folder: RunFolder, log: Log | None) -> list[SavedCheckpoint]:
-    """The checkpoint in another of Lightning's versions that this one was resumed from, if there is one."""
+    """Returns the checkpoint in another of Lightning's versions that this one resumed from, if any."""
     if (checkpoint := resumed_from(folder.other_versions, log)) is None:
         return []
     folder.passed_over = [path for path in folder.passed_over if path != checkpoint.path]
@@ -185,7 +198,7 @@ def _resumed_checkpoint(folder: RunFolder, log: Log | None) -> list[SavedCheckpo
 
 
 def _open_recording(timeline: Timeline) -> RankRecording | None:
-    """Of several ranks, the one that met the first fault."""
+    """Opens the run's recording, and returns the rank that met the first fault, or else the most relevant."""
     if timeline.folder.recording is None:
         return None
     try:
@@ -196,7 +209,8 @@ def _open_recording(timeline: Timeline) -> RankRecording | None:
     timeline.skipped += [Skipped("recording", valid_text(gap)) for rank in recording.ranks for gap in rank.gaps]
     relevant = recording.most_relevant_rank if recording.ranks else None
     if relevant and relevant.first_fault:
-        timeline.recorded_fault = relevant.rank if len(recording.ranks) > 1 else None, relevant.first_fault
+        rank_number = relevant.rank if len(recording.ranks) > 1 else None
+        timeline.recorded_fault = rank_number, relevant.first_fault
     return relevant
 
 
@@ -208,6 +222,7 @@ def _has_gradients(rank: RankRecording) -> bool:
 
 
 def _first_difference(ours: Log, theirs: Log) -> int | None:
+    """Returns the first step at which two logs have different losses."""
     if ours.loss is None or theirs.loss is None:
         return None
     steps, here, there = np.intersect1d(ours.loss.steps, theirs.loss.steps, return_indices=True)
@@ -216,6 +231,7 @@ def _first_difference(ours: Log, theirs: Log) -> int | None:
 
 
 def _note_absences(timeline: Timeline) -> None:
+    """Lists as skipped the kinds of file that the run lacks."""
     note = timeline.skipped.append
     if not timeline.entries:
         note(Skipped("checkpoints", "none was found"))

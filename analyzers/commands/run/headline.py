@@ -1,4 +1,4 @@
-"""A run's result in a few sentences: what broke first, and where to resume."""
+"""Words a run's result in a few sentences: what broke first, and where to resume."""
 
 from collections.abc import Sequence
 
@@ -83,23 +83,28 @@ def _is_among(finding: Finding, others: Sequence[Finding]) -> bool:
 
 
 def _what_was_read(report: RunReport, timeline: Timeline) -> str:
-    parts = [counted(len(report.checkpoints), "checkpoint")] * bool(report.checkpoints)
+    """Returns a phrase such as `4 checkpoints and a log up to step 400`."""
+    parts = []
+    if report.checkpoints:
+        parts.append(counted(len(report.checkpoints), "checkpoint"))
     if (dynamics := report.summary.dynamics) and dynamics.last_step is not None:
         parts.append(f"a log up to step {dynamics.last_step:,}")
-    parts += [counted(timeline.dumps.count, "gradient dump")] * bool(timeline.dumps.count)
+    if timeline.dumps.count:
+        parts.append(counted(timeline.dumps.count, "gradient dump"))
     return listed(parts) or "what could be read"
 
 
 def _where_to_resume(report: RunReport, resumability: Resumability, first: Finding | None = None) -> list[str]:
+    """Returns the closing sentences, on which checkpoint to use. `first` is the report's first problem."""
     states = [each.state for each in report.checkpoints if each.state != "removed"]
-    unread = states.count("unread")
-    sentences = [f"{counted(unread, 'checkpoint')} could not be read in full."] * bool(unread)
     if not states:
         return []
+    unread = states.count("unread")
+    sentences = [f"{counted(unread, 'checkpoint')} could not be read in full."] if unread else []
     if resumability.last_good is None:
         return [*sentences, "No checkpoint is fit to resume from."]
     if first and first.rule == OVERFITTING and report.best_checkpoint:
         return [*sentences, f"The best checkpoint is {report.best_checkpoint}."]
-    is_setback = resumability.fault_step is not None or any(state != "good" for state in states[-1:])
+    is_setback = resumability.fault_step is not None or states[-1] != "good"
     name = resumability.last_good.name
     return [*sentences, f"Resume from {name}." if is_setback else f"The last good checkpoint is {name}."]

@@ -12,6 +12,7 @@ from tfdebug.analyzers.core.report import Facts, Finding
 from tfdebug.analyzers.core.rule import Hit, Rule
 
 Occurrence = tuple[TimelineEntry, Finding]
+"""A finding, with the checkpoint that it was made in."""
 
 _MAX_CHECKPOINTS_WITH_FILES = 20
 
@@ -26,10 +27,12 @@ def occurrences(timeline: Timeline, rule: str) -> list[Occurrence]:
 
 
 def is_as_initialised(entry: TimelineEntry, finding: Finding) -> bool:
+    """Returns whether a finding only shows that a checkpoint is from before the first step."""
     return entry.step == 0 and traits_of(finding.rule).normal == "at step 0" and entry.checkpoint.epoch is None
 
 
 def merge_occurrences(timeline: Timeline, seen: Sequence[Occurrence]) -> Iterator[Hit]:
+    """Yields one hit for each cause, which names all the checkpoints that show it."""
     causes: dict[tuple[object, ...], list[Occurrence]] = defaultdict(list)
     for entry, finding in seen:
         causes[finding.severity, finding.suppressed, finding.advice].append((entry, finding))
@@ -48,6 +51,7 @@ def merge_occurrences(timeline: Timeline, seen: Sequence[Occurrence]) -> Iterato
 
 
 def tensors_of(seen: Sequence[Occurrence]) -> list[str]:
+    """Returns the distinct tensors that the findings name, in order."""
     distinct = {id(finding.tensors): finding.tensors for _, finding in seen}  # lists that repeat are shared
     return list(dict.fromkeys(name for names in distinct.values() for name in names))
 
@@ -69,12 +73,16 @@ def _hits_outside_checkpoints(timeline: Timeline, rule: str) -> Iterator[Hit]:
 
 
 def forwarded_hits(timeline: Timeline, rule: str) -> Iterator[Hit]:
+    """Yields all that the other commands found under a rule's name."""
     yield from merge_occurrences(timeline, occurrences(timeline, rule))
     yield from _hits_outside_checkpoints(timeline, rule)
 
 
 def forwarding_rules(timeline: Timeline, own: Sequence[Rule[Timeline]]) -> list[Rule[Timeline]]:
-    """A rule for each other name among the findings, so that the policy acts on them as it does in their command."""
+    """Returns a rule for each name among the other commands' findings that `run` has no rule of its own for.
+
+    The policy then acts on those findings as it does in their command.
+    """
     findings = [*timeline.log_findings, *timeline.dumps.findings]
     for entry in timeline.entries:
         findings += entry.summary.all_findings + (entry.change.findings if entry.change else [])
@@ -83,4 +91,4 @@ def forwarding_rules(timeline: Timeline, own: Sequence[Rule[Timeline]]) -> list[
 
 
 def _forwarding_rule(name: str) -> Rule[Timeline]:
-    return Rule(name, ("info",), lambda timeline: forwarded_hits(timeline, name))
+    return Rule(name=name, severities=("info",), check=lambda timeline: forwarded_hits(timeline, name))

@@ -16,11 +16,13 @@ _LOSS_POINTS = 5
 
 
 def block_names(timeline: Timeline) -> list[str]:
+    """Returns the blocks whose change was measured, in order."""
     changes = (entry.change.by_block for entry in timeline.series if entry.change)
     return list(dict.fromkeys(block for by_block in changes for block in by_block))
 
 
 def checkpoint_records(timeline: Timeline, resumability: Resumability, blocks: Sequence[str]) -> list[CheckpointStats]:
+    """Returns the report's row for each checkpoint."""
     log = timeline.curves.log if timeline.curves else None
     steps = np.unique([entry.step for entry in timeline.entries if entry.step is not None])
     reach = float(np.diff(steps).min()) / 2 if len(steps) > 1 else 1
@@ -44,6 +46,7 @@ def checkpoint_records(timeline: Timeline, resumability: Resumability, blocks: S
 
 
 def _loss_at(series: Series | None, step: int | None) -> float | None:
+    """Returns the median of the last few losses up to a step. None if one is not finite, or the log ends too early."""
     if series is None or step is None or not len(series.steps):
         return None
     stop = int(np.searchsorted(series.steps, step, "right"))
@@ -53,6 +56,7 @@ def _loss_at(series: Series | None, step: int | None) -> float | None:
 
 
 def _nearest(series: Series | None, step: int | None, reach: float) -> float | None:
+    """Returns the value that was logged nearest to a step, if it is finite and under `reach` steps away."""
     if series is None or step is None or not len(series.steps):
         return None
     place = int(np.abs(series.steps - step).argmin())
@@ -61,24 +65,31 @@ def _nearest(series: Series | None, step: int | None, reach: float) -> float | N
 
 
 def best_by_evaluation(records: Sequence[CheckpointStats]) -> str | None:
+    """Returns the name of the sound checkpoint with the lowest evaluation loss."""
     sound = [each for each in records if each.eval_loss is not None and each.state in ("good", "after-fault")]
     return min(sound, key=lambda each: each.eval_loss or 0).name if sound else None
 
 
 def source_files(timeline: Timeline) -> list[SourceFile]:
+    """Returns the files that were read, each once."""
     sources = [source for entry in timeline.entries if not entry.is_removed for source in entry.summary.sources]
     sources += timeline.dumps.sources + (timeline.curves.report.sources if timeline.curves else [])
     return list({source.path: source for source in sources}.values())
 
 
 def what_was_skipped(timeline: Timeline) -> list[Skipped]:
-    """Checkpoints skip the same checks, so the newest whole one speaks for all. What went unread is listed for each."""
+    """Returns the checks that lacked their input, and what went unread in each checkpoint.
+
+    All checkpoints skip the same checks, so only those of the newest whole one are listed.
+    """
     skipped = list(timeline.skipped)
     for entry in timeline.entries:
         reasons = [each.reason for each in entry.summary.skipped if each.check == UNREAD]
         skipped += [Skipped(UNREAD, f"in {entry.name}, {reason}") for reason in reasons]
-        skipped += [Skipped(UNREAD, entry.summary.failure)] if entry.summary.failure else []
-        skipped += [Skipped("change", entry.change.failure)] if entry.change and entry.change.failure else []
+        if entry.summary.failure:
+            skipped.append(Skipped(UNREAD, entry.summary.failure))
+        if entry.change and entry.change.failure:
+            skipped.append(Skipped("change", entry.change.failure))
     newest = next((entry for entry in reversed(timeline.series) if _is_sound(entry)), None)
     has_two_states = sum(entry.summary.optimizer is not None for entry in timeline.series) > 1
     covered = (UNREAD, OPTIMIZER_RESET) if has_two_states else (UNREAD,)

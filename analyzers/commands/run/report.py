@@ -1,4 +1,4 @@
-"""The report of `run`. Steps are on the log's clock; an undefined figure is None."""
+"""The report of `run`. Steps are those of the log, and a statistic that is undefined is None."""
 
 from typing import Literal
 
@@ -9,28 +9,31 @@ from tfdebug.analyzers.commands.energy.report import Spending
 from tfdebug.analyzers.core.report import Report, Summary
 
 State = Literal["good", "after-fault", "faulty", "non-finite", "damaged", "unread", "removed"]
-"""`after-fault` is sound in itself, and was saved after a NaN or a divergence. `faulty` has some other error."""
+"""A checkpoint's fitness to resume from.
+
+`after-fault` is sound in itself, and was saved after a NaN or a divergence. `faulty` has some other error.
+"""
 
 
 class CheckpointStats(Struct, kw_only=True):
     name: str
     path: str
     step: int | None
-    """None if nothing places it, as with an exported model."""
+    """Its step in the log. None if nothing places it, as with an exported model."""
     state: State
     bytes: int
     loss: float | None = None
     """The median of the training losses logged just before it."""
     eval_loss: float | None = None
-    """Of the evaluation nearest to it, if that is nearer than any other checkpoint."""
+    """The loss of the nearest evaluation, if no other checkpoint is nearer to that."""
     weight_rms: float | None = None
     change: float | None = None
     """The norm of the learned tensors' change since the checkpoint before, over their norm there."""
     block_changes: list[float | None] = field(default_factory=list)
-    """The same, for each of the summary's `blocks`."""
+    """The `change` of each of the summary's `blocks`."""
     optimizer_step: int | None = None
     update_ratio: float | None = None
-    """The median of the parameters'."""
+    """The median, over the parameters, of one update's size relative to the weight's."""
 
 
 class Gap(Struct):
@@ -52,7 +55,7 @@ class Against(Struct, kw_only=True):
 
 class RunSummary(Summary, kw_only=True):
     first_fault_step: int | None = None
-    """From here on, the training was lost to a NaN or a divergence."""
+    """The step from which the training was lost to a NaN or a divergence."""
     log: str | None = None
     recording: str | None = None
     gradient_dumps: int = 0
@@ -66,11 +69,11 @@ class RunReport(Report, kw_only=True, tag="run"):
     last_good_checkpoint: str | None = None
     """The name of the newest whole checkpoint from before a NaN or a divergence."""
     best_checkpoint: str | None = None
-    """Of the sound ones, that with the lowest evaluation loss."""
+    """The name of the sound checkpoint with the lowest evaluation loss."""
     checkpoints: list[CheckpointStats] = field(default_factory=list)
     against: Against | None = None
     spending: Spending | None = None
-    """If there is a power log, or watts were stated."""
+    """The energy that the run spent, if there is a power log or watts were stated."""
     curves: list[StoredCurve] = field(default_factory=list)
 
     @property

@@ -1,4 +1,4 @@
-"""Which checkpoints a job can resume from."""
+"""Decides which checkpoints a job can resume from."""
 
 import numpy as np
 from msgspec import Struct
@@ -11,11 +11,15 @@ from tfdebug.analyzers.core.report import Finding, Policy
 
 
 class Resumability(Struct):
+    """The state of each checkpoint, and the one to resume from."""
+
     states: dict[TimelineEntry, State]
     fault_step: int | None
+    """The step from which the training was lost."""
     last_good: TimelineEntry | None
 
     def good_before(self, step: int) -> TimelineEntry | None:
+        """Returns the newest good checkpoint from before a step."""
         sound = (
             entry
             for entry, state in self.states.items()
@@ -25,7 +29,10 @@ class Resumability(Struct):
 
 
 def assess_resumability(timeline: Timeline, policy: Policy) -> Resumability:
-    """Waivers count. Baselines and `--select` do not: they quieten a report, and make no checkpoint fit to resume."""
+    """Gives each checkpoint its state, and picks the last good one.
+
+    Waivers count. Baselines and `--select` do not: they quieten a report, and make no checkpoint fit to resume from.
+    """
     failures = [
         (step, finding)
         for finding in timeline.log_findings
@@ -49,7 +56,8 @@ def assess_resumability(timeline: Timeline, policy: Policy) -> Resumability:
     )
     if steps and timeline.recorded_fault:
         steps.append(timeline.recorded_fault[1].step)
-    return Resumability(states, min(steps, default=None), max(candidates, key=_recency, default=None))
+    last_good = max(candidates, key=_recency, default=None)
+    return Resumability(states=states, fault_step=min(steps, default=None), last_good=last_good)
 
 
 def is_damaged(entry: TimelineEntry) -> bool:
@@ -58,16 +66,21 @@ def is_damaged(entry: TimelineEntry) -> bool:
 
 
 def _recency(entry: TimelineEntry) -> tuple[float, bool]:
+    """Sort key: by step, and at one step the numbered checkpoint last."""
     return np.inf if entry.step is None else entry.step, entry.checkpoint.ordinal is not None
 
 
 def _counts(finding: Finding, policy: Policy) -> bool:
+    """Returns whether a finding counts against a checkpoint. `--ignore` does not excuse a NaN."""
     is_excused = finding.rule in policy.ignore and finding.rule != NON_FINITE
     return finding.severity != "info" and not finding.suppressed and not is_excused
 
 
 def _last_safe_step(timeline: Timeline, step: int, finding: Finding) -> int:
-    """Finite weights prove that a NaN came later. A divergence may have begun at any step since the last logged one."""
+    """Returns the last step whose checkpoint is surely from before a failure that the log shows at `step`.
+
+    Finite weights prove that a NaN came later. Any other failure may have begun at any step since the last logged one.
+    """
     loss = timeline.curves.log.loss if timeline.curves else None
     if loss is None or (finding.rule == NON_FINITE and finding.facts.diverged_at is None):
         return step - 1
@@ -89,6 +102,7 @@ def _errors_of_all(timeline: Timeline) -> set[str]:
 
 
 def _own_state(entry: TimelineEntry, shared: set[str], policy: Policy) -> State:
+    """Returns a checkpoint's state, whatever happened before it. `shared` are the rules that fail in all."""
     if entry.is_removed:
         return "removed"
     if entry.errors(NON_FINITE):

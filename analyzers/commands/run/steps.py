@@ -1,4 +1,4 @@
-"""Puts checkpoints on the log's clock, though their names may count epochs."""
+"""Gives each checkpoint its step in the log, though its name may count epochs."""
 
 from collections.abc import Collection, Sequence
 
@@ -10,7 +10,7 @@ from tfdebug.loaders.training.logs.log import Log, Series
 
 
 def set_steps(entries: Sequence[TimelineEntry], log: Log | None) -> None:
-    """A step stays None where the files do not tie the checkpoint to the log."""
+    """Sets each entry's step. It stays None where the files do not tie the checkpoint to the log."""
     epochs = next((each for each in (log.metrics if log else ()) if is_epoch(each.name.rpartition("/")[2])), None)
     counts_epochs = epochs is not None and np.array_equal(epochs.steps, epochs.values)
     placed = [entry for entry in entries if not entry.checkpoint.is_export]
@@ -38,16 +38,18 @@ def _epoch_of(entry: TimelineEntry, names_are_epochs: bool) -> int | None:
 
 
 def _epoch_offset(epochs: Series, numbers: Collection[int], entry: TimelineEntry) -> int:
-    """What to add to a name's epoch. Keras logs them from 0 and names its files from 1."""
+    """Returns what to add to a name's epoch to get the log's. Keras logs from 0 and names its files from 1."""
     first, last = epochs.values[0], epochs.values[-1]
     is_keras = entry.checkpoint.path.endswith((".keras", ".h5", ".hdf5"))
     if first == 0 and min(numbers) > 0 and (is_keras or max(numbers) == last + 1):
         return -1
-    return int(first > 0 and min(numbers) == 0 and max(numbers) < last)
+    if first > 0 and min(numbers) == 0 and max(numbers) < last:
+        return 1
+    return 0
 
 
 def _end_of_epoch(epochs: Series, number: int) -> int:
-    """An epoch that the log did not reach lies after all that it holds."""
+    """Returns the last step of an epoch. One that the log did not reach lies after all that the log holds."""
     within = np.flatnonzero(epochs.values <= number)
     if not len(within):
         return max(int(epochs.steps[0]) - 1, 0)
@@ -56,7 +58,11 @@ def _end_of_epoch(epochs: Series, number: int) -> int:
 
 
 def _set_fallback_steps(entries: Sequence[TimelineEntry], log: Log | None) -> None:
-    """On the optimizer's count, unless it was reset; or on the names, where they reach about as far as the log."""
+    """Sets the steps of checkpoints that state none, and that no epoch places.
+
+    They come from the names, if those reach about as far as the log; or else from the optimizer's count, unless it was
+    reset.
+    """
     numbered = [entry for entry in entries if entry.checkpoint.ordinal is not None]
     counts = [
         entry.summary.optimizer.step
@@ -64,9 +70,9 @@ def _set_fallback_steps(entries: Sequence[TimelineEntry], log: Log | None) -> No
         if entry.summary.optimizer and entry.summary.optimizer.step is not None
     ]
     last = int(log.loss.steps[-1]) if log and log.loss and len(log.loss.steps) else None
-    reach = max((entry.checkpoint.ordinal or 0 for entry in numbered), default=0)
-    is_bare = all(entry.checkpoint.epoch is None for entry in numbered)
-    if last is not None and last <= 2 * reach + 1 and (is_bare or reach <= last + 1):
+    highest = max((entry.checkpoint.ordinal or 0 for entry in numbered), default=0)
+    names_no_epoch = all(entry.checkpoint.epoch is None for entry in numbered)
+    if last is not None and last <= 2 * highest + 1 and (names_no_epoch or highest <= last + 1):
         for entry in numbered:
             entry.step = entry.checkpoint.ordinal
     elif counts and counts == sorted(set(counts)):

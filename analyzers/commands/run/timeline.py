@@ -22,6 +22,7 @@ class TimelineEntry(Struct, eq=False):
 
     checkpoint: SavedCheckpoint
     identity: list[FileIdentity]
+    """The sizes and times of its files, as they were when it was read."""
     summary: CheckpointSummary
     name: str
     step: int | None = None
@@ -30,23 +31,23 @@ class TimelineEntry(Struct, eq=False):
     previous_identity: list[FileIdentity] | None = None
     change: Change | None = None
     missing_files: Sequence[str] = ()
-    """What a resume needs, and the save did not get as far as."""
+    """The files that a resume needs, and that were never written."""
     is_removed: bool = False
     """Whether a watch saw it, and it has been rotated away since."""
 
     @property
     def position(self) -> int | None:
-        """The step, or for want of one the number in its name."""
+        """Its step, or for want of one the number in its name."""
         return self.checkpoint.ordinal if self.step is None else self.step
 
     def errors(self, *rules: str) -> list[Finding]:
-        """Those that no waiver accepts; of any rule, if none is named."""
+        """Returns its errors that no waiver accepts: those of the named rules, or else of all."""
         findings = (f for f in self.summary.all_findings if f.severity == "error" and not f.suppressed)
         return [finding for finding in findings if not rules or finding.rule in rules]
 
 
 class JudgedDumps(Struct):
-    """What `gradients` said of the run's dumps."""
+    """What `gradients` found in the run's dumps."""
 
     count: int = 0
     complete: bool = True
@@ -57,26 +58,30 @@ class JudgedDumps(Struct):
 
 
 class JudgedLog(Struct):
+    """The run's log, and what `dynamics` found in it."""
+
     label: str
     log: Log
     loss: Series | None
-    """With a NaN wherever the log hid one."""
+    """The training loss, with a NaN wherever the log hid one."""
     report: DynamicsReport
     precursors: list[Finding]
-    """A break in the rate just before a divergence or a NaN, which `dynamics` reports as part of it."""
+    """The breaks in the rate just before a failure, which `dynamics` reports as part of that failure."""
 
 
 @dataclass
 class Timeline:
+    """A run's checkpoints in order, with its log, its gradient dumps and its recording."""
+
     folder: RunFolder
     series: list[TimelineEntry] = field(default_factory=list)
-    """Each is a later state of the one before."""
+    """The checkpoints, each of which is a later state of the one before."""
     copies: list[TimelineEntry] = field(default_factory=list)
-    """Copies, such as `best.pt` and an exported model."""
+    """The checkpoints outside the series, such as `best.pt` and an exported model."""
     curves: JudgedLog | None = None
     dumps: JudgedDumps = field(default_factory=JudgedDumps)
     recorded_fault: tuple[int | None, FirstFault] | None = None
-    """With its rank, if there are several."""
+    """The first NaN or Inf that a recording saw, after its rank if there are several."""
     against: Against | None = None
     skipped: list[Skipped] = field(default_factory=list)
     """What is absent, or could not be read."""
@@ -90,7 +95,7 @@ class Timeline:
         return [*self.curves.precursors, *self.curves.report.findings] if self.curves else []
 
     def name_entries(self, entries: Sequence[TimelineEntry]) -> str:
-        """As in `checkpoint-120 and later`."""
+        """Returns a short phrase for some checkpoints, such as `checkpoint-120 and later`."""
         judged = [entry for entry in self.series if entry.summary.weight_rms is not None or entry in entries]
         own = [entry for entry in entries if entry not in self.copies]
         if len(own) > 1 and own == judged[-len(own) :]:
@@ -101,5 +106,5 @@ class Timeline:
 
 
 def two_checkpoints(timeline: Timeline) -> str | None:
-    """For a rule's `needs`."""
+    """Returns the reason to skip a rule that needs two comparable checkpoints, or None."""
     return None if any(entry.change for entry in timeline.series) else "no two checkpoints could be compared"

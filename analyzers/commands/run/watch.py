@@ -26,10 +26,15 @@ PATIENCE_SECONDS = 120
 """How long a damaged checkpoint must lie untouched before its save, or its deletion, counts as having failed."""
 
 CONFIRMING_POINTS = 32
-"""A spike looks like a divergence until it ends, and a loss scaler may overflow this often as it starts."""
+"""How many logged points must follow a provisional finding before it is reported.
+
+A spike looks like a divergence until it ends, and a loss scaler may overflow this often as it starts.
+"""
 
 
 class WatchUpdate(Struct):
+    """The whole report of one poll, and the findings, checkpoints and unread files that are new in it."""
+
     report: RunReport
     findings: list[Finding]
     checkpoints: list[CheckpointStats]
@@ -37,6 +42,8 @@ class WatchUpdate(Struct):
 
 
 class Watch:
+    """Judges a run's folder again at each poll."""
+
     def __init__(self, options: RunOptions, gate: Gate, clock: Callable[[], float] = time.monotonic) -> None:
         self._path, self._gate, self._clock = options.path, gate, clock
         self._gatherer = Gatherer(options, gate)
@@ -45,7 +52,7 @@ class Watch:
         self._once = ReportOnce()
 
     def poll(self, pool: Pool) -> WatchUpdate | None:
-        """None while the job has yet to make its folder, or if a remote object changed under this look."""
+        """Returns what is new. None if the job has yet to make its folder, or a remote object changed meanwhile."""
         fs.forget(self._path)
         try:
             return self._update(pool) if fs.exists(self._path) else None
@@ -80,13 +87,13 @@ class Watch:
         return WatchUpdate(report=report, findings=findings, checkpoints=checkpoints, unread=unread)
 
     def _held_rules(self, report: RunReport, timeline: Timeline) -> set[str]:
-        """Those whose findings a few more logged points could take back."""
+        """Returns the rules whose findings wait, since a few more logged points could take them back."""
         suspicions = {f.rule for f in report.active_findings if _may_yet_pass(f, timeline)}
         self._suspected_since = {rule: self._suspected_since.get(rule, self._clock()) for rule in suspicions}
         return {rule for rule, since in self._suspected_since.items() if self._clock() - since < PATIENCE_SECONDS}
 
     def _busy(self, folder: RunFolder) -> set[str]:
-        """The checkpoints that have changed since the last poll."""
+        """Returns the paths of the checkpoints that have changed since the last poll."""
         earlier, now = self._unchanged_since, self._clock()
         identities = {checkpoint.path: checkpoint.identity() for checkpoint in folder.saves}
         busy = {path for path, identity in identities.items() if path not in earlier or earlier[path][0] != identity}
@@ -96,13 +103,14 @@ class Watch:
         return busy
 
     def _may_be_changing(self, entry: TimelineEntry) -> bool:
+        """Returns whether a broken checkpoint may only be half saved or half deleted."""
         _, since = self._unchanged_since.get(entry.checkpoint.path, ([], -np.inf))
         is_broken = is_damaged(entry) or entry.summary.failure is not None
         return is_broken and self._clock() - since < PATIENCE_SECONDS
 
 
 def _may_yet_pass(finding: Finding, timeline: Timeline) -> bool:
-    """Whether it rests only on the last few points of the log."""
+    """Returns whether a provisional finding rests only on the last few points of the log."""
     loss = timeline.curves.log.loss if timeline.curves else None
     if loss is None or finding.step is None or not traits_of(finding.rule).is_provisional:
         return False

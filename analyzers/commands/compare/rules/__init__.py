@@ -20,4 +20,4 @@ RULES = (
     notes.cast_losses,
     notes.renamed_tensors,
 )
-"""Causes come before what they would explain."""
+"""The rules in the order in which they run: causes come before what they would explain."""

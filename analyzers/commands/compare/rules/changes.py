@@ -26,10 +26,10 @@ from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, STATISTICS,
 
 _TRAINABLE_MATRICES = MATRICES | ADAPTER_FACTORS
 _QUANTIZABLE = MATRICES | {Role.QUANTIZED, Role.SCALE}
-_INTACT = 0.95
-_FEWEST_INTACT = 0.2
+_INTACT_COSINE = 0.95
+_MIN_INTACT_SHARE = 0.2
 _NEARLY_ALL = 0.8
-"""With this share of the matrices trained, it was a full fine-tune, and no role is left out on purpose."""
+"""The share of trained matrices above which it was a full fine-tune, with no role left out on purpose."""
 
 
 @rule("error", "warning")
@@ -66,11 +66,13 @@ def _non_finite(comparison: Comparison) -> Iterator[Hit]:
         if pair.group.role is Role.QUANTIZED or (may_be_infinite and not record["nan_b"]):
             continue
         if new and pair.relation not in ("transposed", "permuted"):
-            first, overflowed = firsts[index], pair.relation == "cast"
+            first = firsts[index]
+            overflowed = pair.relation == "cast"
+            where = f", from {first}" if first else ""
+            why = f"; {pair.explanation}" if overflowed else ""
             yield hit(
                 pair,
-                f"{pair.name} has {counted(new, 'NaN or Inf', 'NaN or Inf')} in B that A lacks"
-                f"{f', from {first}' if first else ''}{f'; {pair.explanation}' if overflowed else ''}.",
+                f"{pair.name} has {counted(new, 'NaN or Inf', 'NaN or Inf')} in B that A lacks{where}{why}.",
                 "Keep these tensors in a wider dtype." if overflowed else "Go back to A; what made B broke it.",
                 evidence={"count": new, "first_index": first},
                 plural="tensors have new NaN or Inf",
@@ -178,7 +180,8 @@ def layout_changed(comparison: Comparison) -> Iterator[Hit]:
     counts = Counter(pair.group.pattern for pair in moved)
     head_sizes = sorted({pair.rotary_head_size for pair in moved if pair.rotary_head_size})
     for pair in moved:
-        is_rotary, is_transposed = pair.rotary_head_size is not None, pair.reordering == "transposed"
+        is_rotary = pair.rotary_head_size is not None
+        is_transposed = pair.reordering == "transposed"
         is_converted = pair.is_renamed or (is_export and is_transposed and len(pair.tensor.shape) == 2)
         everywhere = counts[pair.group.pattern] == totals[pair.group.pattern]
         advice = "If the same code loads both, B will give wrong results. Check the conversion."
@@ -222,10 +225,13 @@ def reinitialized(
         and records["aa"][index]
     ]
     cosines = np.nan_to_num(np.array([comparison.cosine[index] for index in candidates]))
-    usual, others = median(cosines) if candidates else 0.0, "median matrix"
-    intact, is_shuffled = cosines[cosines > _INTACT], any(pair.is_rearranged for pair in comparison.pairs)
-    if usual <= 2 * cosine and len(intact) > max(1, _FEWEST_INTACT * len(cosines)) and not is_shuffled:
-        usual, others = median(intact), "intact part"  # most of the model failed to load
+    usual = median(cosines) if candidates else 0.0
+    others = "median matrix"
+    intact = cosines[cosines > _INTACT_COSINE]
+    is_shuffled = any(pair.is_rearranged for pair in comparison.pairs)
+    if usual <= 2 * cosine and len(intact) > max(1, _MIN_INTACT_SHARE * len(cosines)) and not is_shuffled:
+        usual = median(intact)  # most of the model failed to load
+        others = "intact part"
     for index, own in zip(candidates, cosines.tolist(), strict=True):
         pair = comparison.pairs[index]
         if not records["bb"][index]:
@@ -265,20 +271,19 @@ def unchanged_tensors(
     ]
     if len(trained) < max(2, share * len(matrices)) or comparison.merges or comparison.undecoded:
         return
-    moving_groups, moving_blocks = {p.group.pattern for p in trained}, {(p.group.stack, p.numbers) for p in trained}
-    is_frozen, fully_trained = (
-        globs.matcher(comparison.options.expect_frozen),
-        len(trained) > _NEARLY_ALL * len(matrices),
-    )
+    moving_groups = {pair.group.pattern for pair in trained}
+    moving_blocks = {(pair.group.stack, pair.numbers) for pair in trained}
+    is_frozen = globs.matcher(comparison.options.expect_frozen)
+    fully_trained = len(trained) > _NEARLY_ALL * len(matrices)
     gains = [pair for pair in learned if pair.group.role is Role.NORM_GAIN]
-    gains_stuck = fully_trained and 2 * sum(map(_stood_still, gains)) > len(gains)
+    gains_stuck = fully_trained and 2 * sum(map(_is_unchanged, gains)) > len(gains)
     causes: dict[str, list[Pair]] = defaultdict(list)
     for pair in learned:
-        if _stood_still(pair) and not any(map(is_frozen, pair.names)):
-            stack, is_matrix = pair.group.stack, pair.group.role in _TRAINABLE_MATRICES
-            if (stack and (stack, pair.numbers) not in moving_blocks) or (
-                is_matrix and pair.group.pattern in moving_groups
-            ):
+        if _is_unchanged(pair) and not any(map(is_frozen, pair.names)):
+            stack = pair.group.stack
+            is_matrix = pair.group.role in _TRAINABLE_MATRICES
+            in_unchanged_block = bool(stack) and (stack, pair.numbers) not in moving_blocks
+            if in_unchanged_block or (is_matrix and pair.group.pattern in moving_groups):
                 causes["frozen"].append(pair)
             elif gains_stuck and pair.group.role is Role.NORM_GAIN:
                 causes["gains"].append(pair)
@@ -290,18 +295,19 @@ def unchanged_tensors(
                 pair,
                 f"{pair.name} {'only shrank, by weight decay' if pair.scale else 'is unchanged'}, while "
                 f"{len(trained):,} of {len(matrices):,} matrices moved.",
-                _STILL_ADVICE[cause],
+                _UNCHANGED_ADVICE[cause],
                 severity="info" if cause == "roles" else "warning",
                 plural="norm gains did not move" if cause == "gains" else "tensors did not move",
             )
 
 
-_STILL_ADVICE = {
+_UNCHANGED_ADVICE = {
     "frozen": "If that was meant, say so with --expect-frozen. Otherwise check requires_grad and the optimizer.",
     "gains": "Their updates were probably rounded away, as in pure bfloat16. Train with float32 master weights.",
     "roles": "That is normal where only some kinds of layer are trained, as with a merged LoRA.",
 }
 
 
-def _stood_still(pair: Pair) -> bool:
+def _is_unchanged(pair: Pair) -> bool:
+    """Returns whether a tensor kept its values, or only shrank as under weight decay."""
     return pair.relation in SAME_VALUES or (pair.scale is not None and 0.5 < pair.scale < 1)

@@ -10,13 +10,13 @@ from tfdebug.analyzers.core.wording import number, percent, position
 
 
 def matching(pairs: Sequence[Pair], patterns: Sequence[str]) -> list[int]:
-    """The pairs that have a matching name on either side."""
+    """Returns the indices of the pairs that have a matching name on either side."""
     matches = globs.matcher(patterns)
     return [index for index, pair in enumerate(pairs) if any(map(matches, pair.names))] if patterns else []
 
 
 def _inequality(comparison: Comparison, index: int) -> str | None:
-    """Completes "NAME ...", or None if the pair is equal within the tolerances."""
+    """Returns how a pair differs, as words to follow its name, or None if it is equal within the tolerances."""
     pair, record = comparison.pairs[index], comparison.differences.records[index]
     if pair.a is None or pair.b is None:
         return f"is only in {'A' if pair.a else 'B'}"
@@ -50,13 +50,13 @@ def not_equal(comparison: Comparison) -> Iterator[Hit]:
             yield from _unequal(part, "`--tensor NAME`" if part is comparison else "`--key KEY`")
 
 
-def _unequal(comparison: Comparison, closer_look: str) -> Iterator[Hit]:
+def _unequal(comparison: Comparison, detail_flag: str) -> Iterator[Hit]:
     changed = comparison.differences.records["changed"].tolist()
     for index, pair in enumerate(comparison.pairs):
         if (changed[index] or pair.relation not in SAME_VALUES) and (difference := _inequality(comparison, index)):
             if pair.relation in ("added", "removed") and (comparison.b if pair.a else comparison.a).may_hide_tensors:
                 continue
-            advice = f"B is not a faithful copy of A. {closer_look} shows where they differ."
+            advice = f"B is not a faithful copy of A. {detail_flag} shows where they differ."
             if pair.relation == "cast":
                 advice = "The cast rounded them. Allow that with --rtol (bfloat16: 0.004, float16: 0.0005) and --atol."
             yield hit(pair, f"{pair.name} {difference}.", advice, plural="tensors are not equal")

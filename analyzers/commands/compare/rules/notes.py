@@ -31,12 +31,10 @@ def isolated_changes(comparison: Comparison) -> Iterator[Hit]:
                 plural="tensors differ in a few elements",
             )
         elif pair.rows:
-            found = (tokenizer_or_reason(side.anatomy.components[0]) for side in (comparison.b, comparison.a))
-            tokenizer = (
-                next((each for each in found if not isinstance(each, str)), None)
-                if comparison.embeds_tokens(pair)
-                else None
-            )
+            tokenizer = None
+            if comparison.embeds_tokens(pair):
+                found = (tokenizer_or_reason(side.anatomy.components[0]) for side in (comparison.b, comparison.a))
+                tokenizer = next((each for each in found if not isinstance(each, str)), None)
             rows = [tokenizer.describe(row) if tokenizer else row for row in pair.rows]
             message = f"{pair.name} differs only in {counted(len(rows), 'row')}: {listed(rows, most=8)}."
             yield hit(
@@ -77,18 +75,16 @@ def cast_losses(comparison: Comparison) -> Iterator[Hit]:
 
     Remedy: if those values matter, keep their tensors in a wider dtype.
     """
-    records, cast = comparison.differences.records, comparison.having("cast")
-    if lossy := [
-        index
-        for index in cast
-        if records["changed"][index] and records["overflowed"][index] + records["flushed"][index]
-    ]:
+    records = comparison.differences.records
+
+    def lost(index: int) -> int:
+        return int(records["overflowed"][index] + records["flushed"][index])
+
+    lossy = [index for index in comparison.having("cast") if records["changed"][index] and lost(index)]
+    if lossy:
         overflowed, flushed = (int(records[key][lossy].sum()) for key in ("overflowed", "flushed"))
-        worst = max(
-            lossy,
-            key=lambda index: (records["overflowed"][index] + records["flushed"][index]) / records["count"][index],
-        )
-        share = (records["overflowed"][worst] + records["flushed"][worst]) / records["count"][worst]
+        worst = max(lossy, key=lambda index: lost(index) / records["count"][index])
+        share = lost(worst) / records["count"][worst]
         yield hit(
             [comparison.pairs[index] for index in lossy],
             f"In the cast, {flushed:,} values flushed to zero and {overflowed:,} overflowed; the largest share is "

@@ -12,7 +12,8 @@ from tfdebug.analyzers.core.report import Facts
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.wording import counted, number
 
-_SIGMAS, _RATIO = 6, 1.15
+_SIGMAS = 6
+_RATIO = 1.15
 
 _SIGNS = {
     "loss": "{metric} is NaN or Inf",
@@ -66,6 +67,7 @@ def non_finite(history: History) -> Iterator[Hit]:
 
 
 def _extent(found: Breakdown) -> str:
+    """Returns the phrase that says over which steps the values are not finite."""
     if found.lasts:
         return f"from step {found.step:,} to the end"
     return f"at {counted(found.points, 'logged step')}, first at step {found.step:,}; the log ends with finite values"
@@ -77,17 +79,18 @@ def _remedy(found: Breakdown, began: int) -> str:
     if not found.lasts:
         return f"Look at the data of step {began:,}, and check a later checkpoint with `tfdebug inspect`."
     is_hidden = found.sign in ("hidden loss", "zero loss") or found.zeros_from is not None
-    hint = " Set logging_nan_inf_filter=False to see the real loss." * is_hidden
+    hint = " Set logging_nan_inf_filter=False to see the real loss." if is_hidden else ""
     return f"Resume from a checkpoint before step {began:,}, with a lower rate or in bfloat16.{hint}"
 
 
 def _cause(history: History, rise: Rise) -> tuple[int, str]:
-    """The step at which a rise began, and a sentence on the rate if that moved first."""
+    """Returns the step at which a rise began, and a sentence on the learning rate if that moved first."""
     assert history.loss is not None
     step = history.loss.step(rise.start)
     if (jump := history.break_before(rise.start)) and jump.after > jump.before:
         rates = f"from {number(jump.before)} to {number(jump.after)}"
-        return min(step, jump.step), f" The learning rate jumped {rates} at step {jump.step:,}." * history.names_causes
+        sentence = f" The learning rate jumped {rates} at step {jump.step:,}." if history.names_causes else ""
+        return min(step, jump.step), sentence
     return step, ""
 
 
@@ -123,16 +126,19 @@ def divergence(
         if reason := enough_losses(history):
             yield Skip(reason)
         return
-    first, final = float(loss.values[0]), final_level(loss, rise)
+    first = float(loss.values[0])
+    final = final_level(loss, rise)
     is_lost = final > first
     step, cause = _cause(history, rise)
     if history.is_explained(loss.step(rise.start)) or (not is_lost and history.follows_restart(rise.start)):
         return
     history.explain(step)
-    ending = f"ends at {number(final)}, above its first value of {number(first)}"
+    ending = f"settles at {number(final)}"
+    if is_lost:
+        ending = f"ends at {number(final)}, above its first value of {number(first)}"
     yield Hit(
         message=f"{loss.name} rises from {number(rise.before)} at step {loss.step(rise.start):,}, reaches "
-        f"{number(loss.values[rise.peak])}, and {ending if is_lost else f'settles at {number(final)}'}.{cause}",
+        f"{number(loss.values[rise.peak])}, and {ending}.{cause}",
         advice=f"Resume from a checkpoint before step {step:,}, "
         + ("with the schedule corrected." if cause else "with a lower rate or with gradient clipping."),
         severity="error" if is_lost else "warning",

@@ -12,7 +12,7 @@ from tfdebug.analyzers.compute.curve import LEVEL_WINDOW
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
 from tfdebug.analyzers.core.wording import counted, number, percent
 
-_FEWEST_ZEROS = 3
+_MIN_ZEROS = 3
 
 
 @rule(
@@ -37,9 +37,10 @@ def lr_zero(
     rate = history.rate
     assert rate is not None
     start, stop = longest_stop(rate) or (0, 0)
-    if stop - start < max(_FEWEST_ZEROS, share * len(rate.values)) or history.is_explained(int(rate.steps[start])):
+    if stop - start < max(_MIN_ZEROS, share * len(rate.values)) or history.is_explained(int(rate.steps[start])):
         return
-    first, last, lost = int(rate.steps[start]), int(rate.steps[stop - 1]), (stop - start) / len(rate.values)
+    first, last = int(rate.steps[start]), int(rate.steps[stop - 1])
+    lost = (stop - start) / len(rate.values)
     history.explain(first, rate.steps[min(stop, len(rate.steps) - 1)])
     yield Hit(
         message=f"The learning rate is 0 from step {first:,} to step {last:,}: {percent(lost)} of the run learns "
@@ -82,21 +83,25 @@ def lr_discontinuity(
     ]
     if not breaks:
         return
-    first, loss = breaks[0], history.loss
+    first = breaks[0]
+    loss = history.loss
     for each in breaks:  # the loss may answer with a spike
         reaction = loss and loss.step(min(int(np.searchsorted(loss.steps, each.step)) + LEVEL_WINDOW, len(loss) - 1))
         history.explain(each.step, max(reaction or 0, each.step))
     resumed = any(first.previous_step <= step <= first.step for step in history.log.resumed_at)
+    where = ", where the run was resumed," if resumed else ""
+    message = f"At step {first.step:,}{where} the learning rate {_describe_break(first)}."
+    if len(breaks) > 1:
+        message += f" It breaks at {counted(len(breaks) - 1, 'later step')} too."
     yield Hit(
-        message=f"At step {first.step:,}{', where the run was resumed,' * resumed} the learning rate {_does(first)}."
-        + f" It breaks at {counted(len(breaks) - 1, 'later step')} too." * (len(breaks) > 1),
+        message=message,
         advice=f"Unless that was meant, resume from before step {first.step:,} with the scheduler's state.",
         step=first.step,
         evidence={"kind": first.kind, "before": first.before, "after": first.after, "breaks": len(breaks)},
     )
 
 
-def _does(found: Break) -> str:
+def _describe_break(found: Break) -> str:
     rates = f"from {number(found.before)} to {number(found.after)}"
     return {
         "jump": f"jumps {rates}",
@@ -125,8 +130,10 @@ def batch_size_change(history: History) -> Iterator[Hit]:
             f" The loss's noise goes from {number(first.noise_before)} to {number(first.noise_after)}, where sampling"
             f" alone would give {number(expected)}."
         )
+    if len(changes) > 1:
+        message += f" It changes {counted(len(changes) - 1, 'more time')}."
     yield Hit(
-        message=message + f" It changes {counted(len(changes) - 1, 'more time')}." * (len(changes) > 1),
+        message=message,
         advice="If that was not planned, restore the global batch size or adjust the learning rate.",
         step=first.step,
         evidence={"before": first.before, "after": first.after, "changes": len(changes)},

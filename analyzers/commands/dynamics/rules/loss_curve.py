@@ -17,7 +17,7 @@ from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.wording import counted, listed, number, percent
 from tfdebug.loaders.training.logs.log import Series
 
-_MOST_LISTED = 100
+_MAX_LISTED_STEPS = 100
 _SLIGHT_UPTURN = 1.03
 
 
@@ -59,8 +59,10 @@ def loss_spike(
 
 
 def _is_hard_batch(loss: Curve, spike: Rise, fitted: float, lone_sigmas: float) -> bool:
-    """A step that harms the model also raises the losses after it."""
-    first, peak, after = loss.values[0], loss.values[spike.peak], loss.values[spike.peak + 1 :][:FEWEST_POINTS]
+    """Returns whether a spike is only a hard batch. A step that harms the model also raises the losses after it."""
+    first = loss.values[0]
+    peak = loss.values[spike.peak]
+    after = loss.values[spike.peak + 1 :][:FEWEST_POINTS]
     is_back = not len(after) or middle(after) < (spike.before + peak) / 2
     is_slight = spike.stop - spike.start == 1 and spike.sigmas < lone_sigmas
     return bool((0 <= spike.before < fitted * first or is_slight) and peak < first and is_back)
@@ -87,17 +89,22 @@ def gradient_spike(
 
 
 def _unexplained(history: History, curve: Curve, spikes: list[Rise]) -> list[Rise]:
+    """Returns the spikes that no earlier rule's finding accounts for."""
     explained = history.are_explained(curve.steps[np.array([spike.peak for spike in spikes], np.int64)])
     return [spike for spike, is_explained in zip(spikes, explained, strict=True) if not is_explained]
 
 
 def _spike_hit(curve: Curve, spikes: list[Rise], advice: str) -> Hit:
-    first, steps = spikes[0], [curve.step(spike.start) for spike in spikes]
+    """Makes one hit of all a curve's spikes, at the step of the first."""
+    first = spikes[0]
+    steps = [curve.step(spike.start) for spike in spikes]
     peak = float(curve.values[first.peak])
-    outcome = "is still up when the log ends" if first.stop == len(curve) else "is back by step {:,}"
+    outcome = "is still up when the log ends"
+    if first.stop != len(curve):
+        outcome = f"is back by step {curve.step(min(first.stop, len(curve) - 1)):,}"
     message = (
         f"{curve.name} jumps from {number(first.before)} to {number(peak)} at step {steps[0]:,}, "
-        f"{first.sigmas:,.0f} times its noise, and {outcome.format(curve.step(min(first.stop, len(curve) - 1)))}."
+        f"{first.sigmas:,.0f} times its noise, and {outcome}."
     )
     if len(spikes) > 1:
         highest = max(spikes, key=lambda spike: curve.values[spike.peak])
@@ -116,7 +123,7 @@ def _spike_hit(curve: Curve, spikes: list[Rise], advice: str) -> Hit:
             "sigmas": first.sigmas,
             "spikes": len(spikes),
         },
-        facts=Facts(steps=steps[:_MOST_LISTED]),
+        facts=Facts(steps=steps[:_MAX_LISTED_STEPS]),
     )
 
 
@@ -161,14 +168,14 @@ def overfitting(
     )
     if history.loss and not history.is_centred:
         then, now = levels_around(history.loss, worst.best_step)
-        if now - then > 3 * history.loss.error_of(history.loss.block_width) * abs(then) and not history.is_explained(
-            history.loss.step(-1)
-        ):
+        training_loss_rose = now - then > 3 * history.loss.error_of(history.loss.block_width) * abs(then)
+        if training_loss_rose and not history.is_explained(history.loss.step(-1)):
             return
         message += f", while the training loss goes from {number(then)} to {number(now)}"
     others = [upturn.metric for upturn in upturns if upturn is not worst]
+    also = f" The same holds for {listed(others)}." if others else ""
     yield Hit(
-        message=f"{message}." + f" The same holds for {listed(others)}." * bool(others),
+        message=f"{message}.{also}",
         advice=f"Use the checkpoint nearest step {worst.best_step:,}. Stop earlier, or add data or regularisation.",
         severity="warning" if worst.ratio >= ratio else "info",
         step=worst.best_step,
@@ -228,14 +235,14 @@ def regression(
         yield Skip(f"the runs share fewer than {FEWEST_ALIGNED} logged steps")
     worse = [c for c in changes if c.is_worse and (c.sigmas or 0) > sigmas and abs(c.relative_change) > change]
     if worse:
-        first, others = worse[0], [each.metric for each in worse[1:]]
+        first = worse[0]
+        others = [each.metric for each in worse[1:]]
+        also = f" Also worse: {listed(others)}." if others else ""
         step = min(each.parted_at for each in worse)
         yield Hit(
             message=f"{first.metric} averages {number(first.value)} over steps {first.first_step:,} to "
             f"{first.last_step:,}, against {number(first.other)} in the other run: "
-            f"{percent(abs(first.relative_change))} worse, or {first.sigmas or 0:,.0f} standard errors."
-            + f" Also worse: {listed(others)}."
-            * bool(others),
+            f"{percent(abs(first.relative_change))} worse, or {first.sigmas or 0:,.0f} standard errors.{also}",
             advice=f"The runs part at about step {step:,}. Look for what differs in their settings, data and code.",
             step=step,
             evidence={"metrics": [first.metric, *others], "relative_change": first.relative_change},

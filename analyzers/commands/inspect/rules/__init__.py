@@ -32,4 +32,4 @@ RULES = (
     notes.sparsity,
     notes.wasted_precision,
 )
-"""Causes come before what they would explain."""
+"""The rules in the order in which they run: causes come before what they would explain."""

@@ -1,4 +1,4 @@
-"""What is common in good models and still worth knowing, before quantizing or pruning them."""
+"""Notes on what is common in good models and still worth knowing, before quantizing or pruning them."""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -17,6 +17,7 @@ _AXES = ("rows", "columns")
 
 
 def _worst_first(model: MeasuredModel, scores: NDArray[np.float64], least: float) -> list[int]:
+    """Returns the matrices whose score is at least `least`, highest first."""
     return sorted(model.where(scores >= least, Role.MATRIX), key=lambda index: -scores[index])
 
 
@@ -57,7 +58,9 @@ def outlier_channels(
     ratios = np.array([axis["largest"] / np.where(axis["typical"] > 0, axis["typical"], np.inf) for axis in norms])
     for index in _worst_first(model, ratios.max(axis=0), ratio):
         which = int(ratios[:, index].argmax())
-        axis, at, factor = _AXES[which][:-1], int(norms[which]["largest_at"][index]), float(ratios[which, index])
+        axis = _AXES[which].removesuffix("s")
+        at = int(norms[which]["largest_at"][index])
+        factor = float(ratios[which, index])
         yield model.hit(
             index,
             f"{model.tensors[index].name} has {number(factor)} times its typical norm in {axis} {at}.",

@@ -1,4 +1,4 @@
-"""Rules that hold a tensor against the others of its model."""
+"""Rules that compare a tensor with the others of its model."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -20,11 +20,11 @@ from tfdebug.loaders.tensors.tensor import Shape, Tensor
 _TOO_LARGE = "A conversion or merge scaled it wrongly, or this layer blew up. Compare with an earlier checkpoint."
 _TOO_SMALL = "A conversion or merge scaled it wrongly, or this layer decayed away. Compare with an earlier checkpoint."
 
-_SMALLEST_DUPLICATE = 64
-"""Fewer values than this can be equal by design: a fixed blur kernel, an identity."""
+_MIN_DUPLICATE_SIZE = 64
+"""The fewest values that count as a duplicate. Less can be equal by design: a fixed blur kernel, an identity."""
 
 _ONCE_TIED = 0.9
-"""Matrices that began as one keep a cosine above this; independent heads stay far below it."""
+"""The cosine above which two matrices began as one. Independent heads stay far below it."""
 
 
 @rule(
@@ -54,11 +54,12 @@ def scale_outlier(
     levels = [median(rms[members]) for _, members in groups]
     for (group, members), level in zip(groups, levels, strict=True):
         if len(members) >= FEWEST_PEERS:
-            is_matrix, yardstick = group.role is Role.MATRIX, f"the median of its {len(members) - 1:,} peers"
+            is_matrix = group.role is Role.MATRIX
+            reference = f"the median of its {len(members) - 1:,} peers"
             for index in np.array(members)[rms[members] / (above if is_matrix else loose) >= level].tolist():
-                yield _off_scale(model, index, rms[index], level, yardstick)
+                yield _off_scale(model, index, rms[index], level, reference)
             for index in np.array(members)[is_matrix & (rms[members] <= level / below)].tolist():
-                yield _off_scale(model, index, rms[index], level, yardstick)
+                yield _off_scale(model, index, rms[index], level, reference)
     for component in model.anatomy.components:
         roles = [
             (level, group, members)
@@ -71,6 +72,7 @@ def scale_outlier(
 def _above_other_roles(
     model: MeasuredModel, roles: list[tuple[float, Group, list[int]]], rms: NDArray[np.float64], ratio: float
 ) -> Iterator[Hit]:
+    """Finds the matrices whose whole role, or which without peers, are `ratio` times larger than other roles."""
     if len(roles) <= FEWEST_PEERS:
         return
     levels = sorted(level for level, _, _ in roles)
@@ -82,12 +84,12 @@ def _above_other_roles(
                 yield _off_scale(model, index, rms[index], usual, "that of the model's other matrices")
 
 
-def _off_scale(model: MeasuredModel, index: int, rms: float, usual: float, yardstick: str) -> Hit:
+def _off_scale(model: MeasuredModel, index: int, rms: float, usual: float, reference: str) -> Hit:
     rms, usual = float(rms), float(usual)
     factor = f"{number(rms / usual)} times" if rms > usual else f"1/{number(usual / rms)} of"
     return model.hit(
         index,
-        f"{model.tensors[index].name} has an RMS of {number(rms)}, {factor} {yardstick} ({number(usual)}).",
+        f"{model.tensors[index].name} has an RMS of {number(rms)}, {factor} {reference} ({number(usual)}).",
         _TOO_LARGE if rms > usual else _TOO_SMALL,
         severity="error" if rms > usual else "warning",
         evidence={"rms": rms, "peer_rms": usual},
@@ -123,14 +125,14 @@ def duplicate_tensor(model: MeasuredModel) -> Iterator[Hit]:
 
 
 def _equal_sets(model: MeasuredModel) -> Iterator[list[int]]:
-    """Equal tensors have equal figures; the bytes then confirm it."""
+    """Finds the sets of equal matrices. Equal statistics pick the candidates, and the bytes then confirm them."""
     stats = model.stats
-    varied = (stats["std"] > 0) & (stats["count"] >= _SMALLEST_DUPLICATE) & (stats["zeros"] < stats["n"] - 8)
+    varied = (stats["std"] > 0) & (stats["count"] >= _MIN_DUPLICATE_SIZE) & (stats["zeros"] < stats["n"] - 8)
     indices = model.where(varied, Role.MATRIX)
-    prints = list(zip(*(stats[name][indices].tolist() for name in ("mean", "std", "max_at")), strict=True))
-    counts = Counter(prints)
+    fingerprints = list(zip(*(stats[name][indices].tolist() for name in ("mean", "std", "max_at")), strict=True))
+    counts = Counter(fingerprints)
     sets: dict[object, list[int]] = {}
-    for index, fingerprint in zip(indices, prints, strict=True):
+    for index, fingerprint in zip(indices, fingerprints, strict=True):
         if counts[fingerprint] > 1:
             sets.setdefault((fingerprint, model.tensors[index].shape), []).append(index)
     checks = {
@@ -147,6 +149,7 @@ def _equal_sets(model: MeasuredModel) -> Iterator[list[int]]:
 
 
 def _shared_by_design(model: MeasuredModel, copies: Sequence[int]) -> bool:
+    """Returns whether equal matrices look like shared layers, an upcycled model or a fresh one."""
     anatomy = model.anatomy
     stacks = Counter(anatomy.group_of(index).stack for index in copies)
     if all(count == 1 or stack is None for stack, count in stacks.items()):
@@ -178,7 +181,8 @@ def untrained_norms(
     """
     for component in model.anatomy.components:
         condition = model.condition(component)
-        stuck, total = condition.gains_at_init, len(condition.gains)
+        stuck = condition.gains_at_init
+        total = len(condition.gains)
         if condition.matrices_trained and len(stuck) >= max(share * total, 2):
             levels = listed(sorted({f"{level:g}" for level in model.stats["max"][stuck]}))
             yield model.hit(
@@ -210,7 +214,8 @@ def tied_mismatch(model: MeasuredModel) -> Iterator[Hit]:
     for index in (index for index in anatomy.token_tables if sound[index]):
         candidates[anatomy.group_of(index).component.prefix, model.tensors[index].shape].append(index)
     for head in anatomy.heads:
-        component, stored = anatomy.group_of(head).component, model.tensors[head]
+        component = anatomy.group_of(head).component
+        stored = model.tensors[head]
         tied = ModelConfig(component.config).ties_embeddings
         tables = candidates[component.prefix, stored.shape]
         if tied is False or not tables or not measured[head]:
@@ -228,6 +233,7 @@ def tied_mismatch(model: MeasuredModel) -> Iterator[Hit]:
 
 
 def _begin_alike(model: MeasuredModel, a: Tensor, b: Tensor) -> bool:
+    """Returns whether the first values of two tensors are so alike that they must once have been tied."""
     count = min(a.count, model.reader.block_count(a))
     x, y = (np.nan_to_num(model.reader.values(tensor, 0, count)).clip(-1e30, 1e30) for tensor in (a, b))
     return bool(np.sum(x * y) > _ONCE_TIED * np.sqrt(np.sum(x * x) * np.sum(y * y)))

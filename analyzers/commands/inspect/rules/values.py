@@ -25,16 +25,19 @@ from tfdebug.loaders.tensors.nested import names_an_average
 from tfdebug.loaders.tensors.tensor import Tensor
 
 _GARBAGE = 1e30
-"""No training leaves a finite value this large beside exact zeros; reused memory does."""
+"""The magnitude that suggests reused memory. No training leaves a finite value this large beside exact zeros."""
 
 _ABOVE_PEERS = 10
-"""A tensor that has nearly all decayed to nothing has a tiny bulk; its few live values are ordinary for the model."""
+"""How many times larger than its peers' largest value an outlier must be.
 
-_TRUNCATION_BOUND, _TRUNCATION_GAP = 2.0, 4
-"""torch's trunc_normal_ clips at ±2 whatever the deviation, and in low precision some draws land on the bound.
-
-The gap is how many times larger the bound must be than every other value.
+A tensor that has nearly all decayed to nothing has a tiny bulk; its few live values are ordinary for the model.
 """
+
+_TRUNCATION_BOUND = 2.0
+"""The bound at which torch's trunc_normal_ clips, whatever the deviation. In low precision some draws land on it."""
+
+_TRUNCATION_GAP = 4
+"""How many times larger that bound must be than every other value."""
 
 
 @rule("error", needs=[needs_values], unless=["bad-scale"])
@@ -64,7 +67,8 @@ def non_finite(model: MeasuredModel) -> Iterator[Hit]:
 
 
 def _non_finite_hit(model: MeasuredModel, tensor: Tensor, stats: Record, advice: str) -> Hit:
-    nan, inf, first = int(stats["nan"]), int(stats["inf"]), position(stats["first_non_finite"], tensor.shape)
+    nan, inf = int(stats["nan"]), int(stats["inf"])
+    first = position(stats["first_non_finite"], tensor.shape)
     counts = listed([f"{count:,} {kind}" for count, kind in ((nan, "NaN"), (inf, "Inf")) if count])
     place = f", {'at' if nan + inf == 1 else 'starting at'} {first}" if first else ""
     return Hit(
@@ -79,7 +83,9 @@ def _non_finite_hit(model: MeasuredModel, tensor: Tensor, stats: Record, advice:
 
 
 def _may_be_non_finite(model: MeasuredModel, index: int) -> bool:
-    tensor, role = model.tensors[index], model.anatomy.group_of(index).role
+    """Returns whether a tensor's NaN or Inf is by design: in an observer's bounds, a mask or packed codes."""
+    tensor = model.tensors[index]
+    role = model.anatomy.group_of(index).role
     if (bound := unobserved_bound(tensor.name)) is not None:
         return all(np.all(np.isfinite(block) | (block == bound)) for _, block in model.reader.value_blocks(tensor))
     if role is Role.MASK and not model.stats["nan"][index]:
@@ -88,7 +94,9 @@ def _may_be_non_finite(model: MeasuredModel, index: int) -> bool:
 
 
 def _non_finite_advice(model: MeasuredModel, faulty: list[int]) -> str:
-    stats, roles = model.stats[faulty], {model.anatomy.group_of(index).role for index in faulty}
+    """Returns the advice that fits where the NaN or Inf lie, and what lies beside them."""
+    stats = model.stats[faulty]
+    roles = {model.anatomy.group_of(index).role for index in faulty}
     if roles <= STATISTICS:
         return (
             "Only running statistics are hit, as when a batch overflows and its step is skipped. "
@@ -142,12 +150,18 @@ def outlier_values(
 
 
 def _describe_outliers(model: MeasuredModel, index: int) -> Hit:
-    tensor, peak, bulk = model.tensors[index], float(model.peak[index]), float(model.stats["bulk"][index])
+    tensor = model.tensors[index]
+    peak = float(model.peak[index])
+    bulk = float(model.stats["bulk"][index])
     floor = min(max(100 * bulk, model.usual_peak(index)), peak)
     count, first, last = 0, -1, -1
     for start, block in model.reader.value_blocks(tensor):
-        if len(found := np.flatnonzero(np.abs(block) >= floor)):
-            count, first, last = count + len(found), first if count else start + int(found[0]), start + int(found[-1])
+        found = np.flatnonzero(np.abs(block) >= floor)
+        if len(found):
+            if not count:
+                first = start + int(found[0])
+            last = start + int(found[-1])
+            count += len(found)
     others = ""
     if count > 1:
         together = f", all within flat offsets {first:,} to {last:,}" if last - first < 8 * count else ""
@@ -174,7 +188,8 @@ def negative_variance(model: MeasuredModel) -> Iterator[Hit]:
     Remedy: reset the running statistics and recompute them on clean data.
     """
     for index in model.where(model.stats["min"] < 0, Role.RUNNING_VARIANCE):
-        low, place = float(model.stats["min"][index]), model.position(index, model.stats["min_at"][index])
+        low = float(model.stats["min"][index])
+        place = model.position(index, model.stats["min_at"][index])
         yield model.hit(
             index,
             f"{model.tensors[index].name} is {number(low)} at {place}, and a variance cannot be negative.",
@@ -252,7 +267,8 @@ def cast_underflow(model: MeasuredModel) -> Iterator[Hit]:
         yield model.hit(index, message, advice, severity="warning", plural=f"tensors would vanish in {target}")
     if indices := model.where(flushing):
         shares = stats["flushed"][indices] / stats["count"][indices]
-        total, worst = int(stats["flushed"][indices].sum()), model.tensors[indices[int(shares.argmax())]]
+        total = int(stats["flushed"][indices].sum())
+        worst = model.tensors[indices[int(shares.argmax())]]
         yield model.hit(
             indices,
             f"{counted(total, 'value')} in {counted(len(indices), 'tensor')} would flush to zero in {target}; "

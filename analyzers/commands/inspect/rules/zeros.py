@@ -17,10 +17,10 @@ from tfdebug.analyzers.model.roles import MATRICES, Role, is_parameter, sibling
 _REPLACE = "Check the file with --verify or against its source, and fetch or save it again."
 
 _FEW_ROWS = 16
-"""A table this short (token types, a mask token) is often never trained."""
+"""The number of rows under which a table (token types, a mask token) is often never trained."""
 
 _NEARLY_ALL = 0.97
-"""Pruning by one threshold for the whole model can empty a matrix whose peers are this sparse."""
+"""The share of zeros in its peers from which pruning by one threshold for the whole model can empty a matrix."""
 
 
 @rule(
@@ -64,7 +64,7 @@ def zero_tensor(model: MeasuredModel) -> Iterator[Hit]:
 
 
 def _zero_by_design(model: MeasuredModel, group: Group, zeroed: list[int], live_peers: list[int]) -> set[int]:
-    """Those of a group's zero tensors that an initialiser or pruning explains."""
+    """Returns those of a group's zero tensors that an initialiser or pruning explains."""
     condition, stats = model.condition(group.component), model.stats
     if model.anatomy.is_token_table(zeroed[0]) or group.role is Role.RUNNING_VARIANCE:
         return set()
@@ -127,13 +127,14 @@ def zero_run(
 
 
 def _thinned_matrices(model: MeasuredModel) -> Counter[object]:
-    """For each pattern and each block, how many of its matrices have dead rows or columns."""
+    """Counts, for each pattern and each block, the matrices that have dead rows or columns."""
     anatomy = model.anatomy
     indices = model.where(model.stats["rows"]["dead"] + model.stats["columns"]["dead"] > 0, Role.MATRIX)
     return Counter(key for index in indices for key in (anatomy.group_of(index).pattern, anatomy.numbers[index]))
 
 
 def _is_pruning_or_padding(model: MeasuredModel, index: int, start: int, length: int, thinned: Counter[object]) -> bool:
+    """Returns whether a run of zeros is what pruning or padding would leave."""
     stats, group = model.stats[index], model.anatomy.group_of(index)
     elsewhere = stats["zeros"] - length
     rest_is_sparse = elsewhere >= SPARSE * (stats["count"] - length)

@@ -90,12 +90,13 @@ def _join_non_finite(timeline: Timeline, seen: Sequence[Occurrence], logged_or_d
 
 
 def describe_stored_non_finite(timeline: Timeline, seen: Sequence[Occurrence]) -> str:
-    """As in `checkpoint-1500 and later hold NaN in 212 tensors.`"""
+    """Returns a sentence such as `checkpoint-1500 and later hold NaN in 212 tensors.`"""
     in_weights = [(entry, finding) for entry, finding in seen if any(finding is f for f in entry.summary.findings)]
     entries = list(dict.fromkeys(entry for entry, _ in in_weights or seen))
     subject = timeline.name_entries(entries)
     verb = "holds" if len(entries) == 1 or subject.startswith("every") else "hold"
-    subject = subject.replace("every", "Every") if subject.startswith("every ") else subject
+    if subject.startswith("every "):
+        subject = subject.replace("every", "Every")
     if not in_weights:
         return f"{subject} {verb} NaN or Inf in the optimizer's state, though not in the weights."
     has_nan = any(finding.facts.nan for _, finding in in_weights)
@@ -117,6 +118,7 @@ def _log_hides_the_nan(timeline: Timeline, seen: Sequence[Occurrence]) -> bool:
 
 
 def _affects_the_loss(name: str) -> bool:
+    """Returns whether a tensor takes part in the training loss. Averaged copies and running statistics do not."""
     return not names_an_average(name) and not leaf_of(name).startswith(("running_", "moving_"))
 
 
@@ -138,10 +140,13 @@ def gradient_spike(
     if norm is None or onset is None:
         return
     start = max(int(np.searchsorted(norm.steps, onset)) - _NEAR_POINTS, 0)
-    before, near = norm.values[max(start - LEVEL_WINDOW, 0) : start], norm.values[start : start + 2 * _NEAR_POINTS]
+    before = norm.values[max(start - LEVEL_WINDOW, 0) : start]
+    near = norm.values[start : start + 2 * _NEAR_POINTS]
     level = float(np.median(before[np.isfinite(before)])) if np.isfinite(before).any() else 0.0
-    if level and len(high := np.flatnonzero(np.isfinite(near) & (near >= ratio * level))):
-        step, peak = int(norm.steps[start + high[0]]), float(near[high[0]])
+    high = np.flatnonzero(np.isfinite(near) & (near >= ratio * level))
+    if level and len(high):
+        step = int(norm.steps[start + high[0]])
+        peak = float(near[high[0]])
         yield Hit(
             message=f"{norm.name} jumps from {number(level)} to {number(peak)} at step {step:,}.",
             advice="Clip the gradients, and look at the data of that step.",

@@ -50,18 +50,22 @@ def optimizer_reset(timeline: Timeline) -> Iterator[Hit]:
 
 
 def _lagging_count(entry: TimelineEntry) -> Finding | None:
-    """What `optimizer` said, if the count trails the trainer's."""
+    """Returns the finding of `optimizer`, if the checkpoint's count of steps trails the trainer's."""
     return next((finding for finding in entry.summary.all_findings if finding.rule == OPTIMIZER_RESET), None)
 
 
 def _first_step_counted(before: TimelineEntry, after: TimelineEntry, count: int) -> int | None:
+    """Returns the step at which a count that reached `count` at `after` must have begun."""
     if before.step is None:
         return None
     return max(before.step, (after.step or 0) - count) + 1
 
 
 def _fallen_count(earlier: TimelineEntry, later: TimelineEntry) -> tuple[str, int, int] | None:
-    """A scheduler may step only once an epoch, so it must go back, where the optimizer need only stand still."""
+    """Returns which counter was started afresh between two checkpoints, with its old and new counts.
+
+    A scheduler may step only once an epoch, so it must go back, where the optimizer need only stand still.
+    """
     before, after = earlier.summary.optimizer, later.summary.optimizer
     if before is None or after is None or not (later.change and later.change.relative_l2):
         return None
@@ -110,13 +114,14 @@ def runs_part(timeline: Timeline) -> Iterator[Hit]:
     """
     if (against := timeline.against) is None:
         return
-    step, gaps = against.losses_differ_from, against.gaps
+    step = against.losses_differ_from
     sentences = [] if step is None else [f"The logged losses differ from step {step:,}."]
-    if apart := next((gap for gap in gaps if gap.relative_l2), None):
-        equal = [gap.step for gap in gaps if gap.relative_l2 == 0 and gap.step < apart.step]
+    if apart := next((gap for gap in against.gaps if gap.relative_l2), None):
+        equal = [gap.step for gap in against.gaps if gap.relative_l2 == 0 and gap.step < apart.step]
+        before = f"equal at step {equal[-1]:,}, and " if equal else ""
+        where = f", most of all in {apart.farthest}" if apart.farthest else ""
         sentences.append(
-            f"The weights are {f'equal at step {equal[-1]:,}, and ' if equal else ''}{percent(apart.relative_l2 or 0)} "
-            f"apart at step {apart.step:,}{f', most of all in {apart.farthest}' if apart.farthest else ''}."
+            f"The weights are {before}{percent(apart.relative_l2 or 0)} apart at step {apart.step:,}{where}."
         )
     if sentences:
         yield Hit(

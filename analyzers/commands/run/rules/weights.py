@@ -16,14 +16,19 @@ from tfdebug.analyzers.core.wording import counted, listed, number
 
 _MIN_FOR_GROWTH = 4
 _SLOWING = 0.9
-"""A random walk covers 0.77 as much in its last third as in the one before, and weight decay slows it further."""
+"""The share of its fastest pace under which growth counts as slowing down.
+
+A random walk covers 0.77 as much in its last third as in the one before, and weight decay slows it further.
+"""
 
 
 def _moved(timeline: Timeline) -> list[TimelineEntry]:
+    """Returns the checkpoints whose weights differ from those of the one before."""
     return [entry for entry in timeline.series if entry.change and entry.change.relative_l2]
 
 
 def _step_after(timeline: Timeline, name: str | None) -> int | None:
+    """Returns the step after that of the named checkpoint."""
     step = next((entry.step for entry in timeline.series if entry.name == name), None)
     return None if step is None else step + 1
 
@@ -55,7 +60,8 @@ def unchanged_tensors(timeline: Timeline) -> Iterator[Hit]:
     moved = _moved(timeline)
     stopped, gains = _group_unchanged([entry.change.unchanged for entry in moved if entry.change])
     for span, members in sorted(stopped.items(), reverse=True):
-        first, places = moved[-span], list(dict.fromkeys(str(tensor.block) for tensor in members))
+        first = moved[-span]
+        places = list(dict.fromkeys(str(tensor.block) for tensor in members))
         when = "at all" if span == len(moved) else f"after {first.previous_name}"
         yield Hit(
             message=f"{counted(len(members), 'tensor')} of {listed(places)} did not move {when}, while the other "
@@ -79,7 +85,7 @@ def unchanged_tensors(timeline: Timeline) -> Iterator[Hit]:
 def _group_unchanged(
     intervals: Sequence[Sequence[UnchangedTensor]],
 ) -> tuple[dict[int, list[UnchangedTensor]], list[str]]:
-    """Stopped blocks' tensors, by how many intervals they have stood still; and other gains that never moved."""
+    """Returns the tensors of stopped blocks, by how many intervals ago they stopped; and gains that never moved."""
     newest_first = [set(unchanged) for unchanged in reversed(intervals)]
     spans = {tensor: _intervals_unchanged(tensor, newest_first) for tensor in (intervals[-1] if intervals else ())}
     block_spans: dict[str | None, int] = {}
@@ -133,7 +139,7 @@ def stalled_weights(
     ]
     if stalls:
         before, first = stalls[0]
-        more = f", and it happens {counted(len(stalls) - 1, 'more time')}" * (len(stalls) > 1)
+        more = f", and it happens {counted(len(stalls) - 1, 'more time')}" if len(stalls) > 1 else ""
         yield Hit(
             message=f"{first.name} holds exactly the weights of {before.name}{more}.",
             advice="Check the learning rate, the loss scale, and that the optimizer was built from the saved model.",
@@ -143,6 +149,7 @@ def stalled_weights(
 
 
 def _is_far(before: TimelineEntry, after: TimelineEntry, steps: float) -> bool:
+    """Returns whether two checkpoints are at least `steps` apart, or are of different epochs."""
     if before.checkpoint.step is None and None not in (
         before.checkpoint.ordinal,
         after.checkpoint.ordinal,
@@ -183,40 +190,42 @@ def weight_growth(
     if len(entries) < _MIN_FOR_GROWTH:
         yield Skip(f"fewer than {_MIN_FOR_GROWTH} checkpoints")
         return
-    marks = [entries[round(third * (len(entries) - 1) / 3)] for third in range(4)]
+    samples = [entries[round(third * (len(entries) - 1) / 3)] for third in range(4)]
     kinds: Sequence[Callable[[CheckpointSummary], dict[str, float]]] = (
         lambda d: d.matrix_sizes,
         lambda d: d.gain_sizes,
     )
     growing: dict[str, list[float]] = {}
     for sizes_of in kinds:
-        usual = median(sizes_of(marks[0].summary).values() or [0])
-        for name in sizes_of(marks[0].summary):
-            sizes = [sizes_of(mark.summary).get(name, 0) for mark in marks]
-            if sizes[-1] >= ratio * max(sizes[0], usual) > 0 and _keeps_pace(sizes, marks):
+        usual = median(sizes_of(samples[0].summary).values() or [0])
+        for name in sizes_of(samples[0].summary):
+            sizes = [sizes_of(sample.summary).get(name, 0) for sample in samples]
+            if sizes[-1] >= ratio * max(sizes[0], usual) > 0 and _keeps_pace(sizes, samples):
                 growing[name] = sizes
     for name, sizes in sorted(growing.items(), key=lambda item: item[1][0] / item[1][-1]):
         yield Hit(
-            message=f"{name} grows from an RMS of {number(sizes[0])} in {marks[0].name} to {number(sizes[-1])} in "
-            f"{marks[-1].name}, and is not slowing down.",
+            message=f"{name} grows from an RMS of {number(sizes[0])} in {samples[0].name} to {number(sizes[-1])} in "
+            f"{samples[-1].name}, and is not slowing down.",
             advice="Add weight decay, lower the rate, or normalise what it feeds.",
             tensors=[name],
             step=_first_step_at_size(entries, name, ratio * sizes[0]),
             evidence={"rms": sizes},
-            facts=Facts(checkpoints=[mark.name for mark in marks]),
+            facts=Facts(checkpoints=[sample.name for sample in samples]),
             plural="tensors grow without bound",
         )
 
 
 def _first_step_at_size(entries: Sequence[TimelineEntry], name: str, size: float) -> int | None:
+    """Returns the step of the first checkpoint in which a tensor's RMS reaches `size`."""
     sizes = (
         (entry.step, entry.summary.matrix_sizes.get(name) or entry.summary.gain_sizes.get(name, 0)) for entry in entries
     )
     return next((step for step, own in sizes if own >= size), None)
 
 
-def _keeps_pace(sizes: Sequence[float], marks: Sequence[TimelineEntry]) -> bool:
-    spans = [max((after.position or 0) - (before.position or 0), 1) for before, after in pairwise(marks)]
+def _keeps_pace(sizes: Sequence[float], samples: Sequence[TimelineEntry]) -> bool:
+    """Returns whether growth is about as fast in the last interval as in any before it."""
+    spans = [max((after.position or 0) - (before.position or 0), 1) for before, after in pairwise(samples)]
     paces = [(after - before) / span for (before, after), span in zip(pairwise(sizes), spans, strict=True)]
     return paces[1] > 0 and paces[-1] >= _SLOWING * max(paces)
 
