@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values, needs_whole_model
-from tfdebug.analyzers.core.rule import Hit, Skip, rule
+from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, rule
 from tfdebug.analyzers.core.wording import counted, listed
 from tfdebug.analyzers.model.adapters import FactorPair, find_pairs, has_own_ranks, names_module, ranks_of, setting_for
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, leaf_of
@@ -20,7 +20,14 @@ _HEAD_NAMES = {"classifier", "pre_classifier", "score", "qa_outputs"}
 """The task heads that PEFT adds to modules_to_save by itself, whichever of them the model has."""
 
 
-@rule("error", "warning", needs=[needs_whole_model])
+@rule(
+    "error",
+    "warning",
+    needs=[needs_whole_model],
+    in_run=RunTraits(
+        order=2, headline="the adapter does nothing in {checkpoints}", spoils="faulty", normal="at step 0"
+    ),
+)
 def dead_adapter(model: MeasuredModel) -> Iterator[Hit | Skip]:
     """An adapter would change nothing: it has no tensors, a factor is absent, or its B factors are still zero.
 

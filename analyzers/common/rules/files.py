@@ -6,7 +6,7 @@ from typing import Protocol
 
 from tfdebug.analyzers.compute.measure.equality import same_values
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.rule import Hit, RunTraits, rule
 from tfdebug.loaders.errors import DefectKind
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 
@@ -49,7 +49,16 @@ def _hits(opened: OpenedFiles, advice: dict[DefectKind, str]) -> Iterator[Hit]:
                 yield Hit(message=message, advice=advice[defect.flaw], tensors=defect.tensors, files=defect.paths)
 
 
-@rule("error")
+@rule(
+    "error",
+    in_run=RunTraits(
+        order=1,
+        follows={"damaged-file": "same checkpoint"},
+        headline="{checkpoints} {are} damaged",
+        spoils="damaged",
+        recurs="by checkpoint",
+    ),
+)
 def damaged_file(opened: OpenedFiles) -> Iterator[Hit]:
     """A file is cut short, is not what its name says, or contradicts itself.
 
@@ -62,7 +71,7 @@ def damaged_file(opened: OpenedFiles) -> Iterator[Hit]:
     return _hits(opened, _DAMAGE_ADVICE)
 
 
-@rule("error")
+@rule("error", in_run=RunTraits(follows={"damaged-file": "same checkpoint"}, spoils="damaged", recurs="by checkpoint"))
 def missing_shard(opened: OpenedFiles) -> Iterator[Hit]:
     """A shard that the index or the numbering calls for is absent.
 
@@ -75,7 +84,11 @@ def missing_shard(opened: OpenedFiles) -> Iterator[Hit]:
     )
 
 
-@rule("error", "info")
+@rule(
+    "error",
+    "info",
+    in_run=RunTraits(follows={"damaged-file": "same checkpoint"}, spoils="damaged", recurs="by checkpoint"),
+)
 def index_mismatch(opened: OpenedFiles) -> Iterator[Hit]:
     """The shard index disagrees with the shards, or a tensor is stored in two of them.
 
@@ -105,7 +118,7 @@ def index_mismatch(opened: OpenedFiles) -> Iterator[Hit]:
         yield hit
 
 
-@rule("error", "info")
+@rule("error", "info", in_run=RunTraits(spoils="faulty"))
 def unsafe_pickle(opened: OpenedFiles) -> Iterator[Hit]:
     """Loading the file with `pickle`, or with `torch.load(weights_only=False)`, would run a known dangerous call.
 

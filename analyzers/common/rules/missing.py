@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned, needs_whole_model
 from tfdebug.analyzers.common.rules.adapters import unsaved_modules
-from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.rule import Hit, RunTraits, rule
 from tfdebug.analyzers.core.statistics import FEWEST_PEERS
 from tfdebug.analyzers.core.wording import counted, listed, ranges
 from tfdebug.analyzers.model.config import Depth, ModelConfig
@@ -22,7 +22,12 @@ _MAX_NAMED = 10_000
 """The limit on the absent names in a hit, since a config may claim any number of blocks."""
 
 
-@rule("error", "warning", needs=[needs_whole_model, needs_unpartitioned])
+@rule(
+    "error",
+    "warning",
+    needs=[needs_whole_model, needs_unpartitioned],
+    in_run=RunTraits(follows={"dead-adapter": "same checkpoint"}),
+)
 def missing_tensor(model: MeasuredModel) -> Iterator[Hit]:
     """The config calls for tensors that are absent (an error), or a block lacks what its siblings have (a warning).
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from math import prod
 
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned
-from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.rule import Hit, RunTraits, rule
 from tfdebug.analyzers.core.statistics import FEWEST_PEERS
 from tfdebug.analyzers.core.wording import listed
 from tfdebug.analyzers.model.adapters import has_own_ranks
@@ -28,7 +28,7 @@ from tfdebug.loaders.tensors.tensor import Shape
 _SLICE_ADVICE = "This looks like one rank's slice. Merge the sharded checkpoint, or save a full state dict."
 
 
-@rule("error", needs=[needs_unpartitioned])
+@rule("error", needs=[needs_unpartitioned], in_run=RunTraits(spoils="damaged"))
 def empty_tensor(model: MeasuredModel) -> Iterator[Hit]:
     """A weight has no elements, or is a placeholder of shape [1].
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned, needs_values
 from tfdebug.analyzers.common.training_state import SPARSE
-from tfdebug.analyzers.core.rule import Hit, Skip, rule
+from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, rule
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, listed
 from tfdebug.analyzers.model.config import ModelConfig
@@ -101,7 +101,13 @@ def _fits(rows: int, declared: set[int]) -> bool:
     )
 
 
-@rule("warning", "info", needs=[needs_values], unless=["non-finite", "outlier-values", "zero-tensor", "zero-run"])
+@rule(
+    "warning",
+    "info",
+    needs=[needs_values],
+    unless=["non-finite", "outlier-values", "zero-tensor", "zero-run"],
+    in_run=RunTraits(normal="early on"),
+)
 def untrained_tokens(
     model: MeasuredModel,
     *,
