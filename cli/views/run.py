@@ -5,55 +5,70 @@ from collections.abc import Iterator, Sequence
 from typing import Literal
 
 from tfdebug.analyzers.commands.run.report import CheckpointStats, RunReport
+from tfdebug.analyzers.core.command import command_named
+from tfdebug.analyzers.core.report import Finding
+from tfdebug.analyzers.core.rule import Stage
 from tfdebug.analyzers.core.wording import counted
 from tfdebug.cli.views import Presentation, curves, energy
 from tfdebug.cli.views.sections import Cell, Chart, Column, HeatMap, Page, Section, Share, Table, Trace
 from tfdebug.loaders.io import fs
 
-_MOST_ROWS = 12
-_ON_THE_CURVE = ("lr-discontinuity", "gradient-spike", "loss-spike", "divergence", "non-finite")
+_MAX_ROWS = 12
 
 
 def page(report: RunReport, presentation: Presentation) -> Page:
+    """Returns what was found in the folder, and the report's sections."""
     summary = report.summary
-    found = [counted(len(report.checkpoints), "checkpoint")] * bool(report.checkpoints)
-    found += [f"log {_within(report, summary.log)}"] if summary.log else []
-    found += [f"recording {_within(report, summary.recording)}"] if summary.recording else []
-    found += [counted(summary.gradient_dumps, "gradient dump")] * bool(summary.gradient_dumps)
+    found = []
+    if report.checkpoints:
+        found.append(counted(len(report.checkpoints), "checkpoint"))
+    if summary.log:
+        found.append(f"log {_relative_path(report, summary.log)}")
+    if summary.recording:
+        found.append(f"recording {_relative_path(report, summary.recording)}")
+    if summary.gradient_dumps:
+        found.append(counted(summary.gradient_dumps, "gradient dump"))
     return Page(found, list(_sections(report, presentation)))
 
 
-def _within(report: RunReport, path: str) -> str:
+def _relative_path(report: RunReport, path: str) -> str:
     return path.removeprefix(fs.normal(report.inputs[0]) + os.sep) if report.inputs else path
 
 
 def _sections(report: RunReport, presentation: Presentation) -> Iterator[Section]:
-    summary, is_roomy = report.summary, presentation.spacious or presentation.listing.all
+    summary = report.summary
+    is_roomy = presentation.spacious or presentation.listing.all
     remarks = [*summary.remarks, *(summary.dynamics.remarks if summary.dynamics else ())]
-    marked = [finding for finding in report.active_findings if not finding.follows or finding.rule in _ON_THE_CURVE]
-    for chart in curves.charts(report.curves, marked, remarks):
+    for chart in curves.charts(report.curves, _marked_on_curves(report), remarks):
         if not chart.is_minor:
             yield _with_checkpoints(chart, report.checkpoints)
         elif chart.marks or is_roomy:
             yield chart
     if report.checkpoints:
-        yield _checkpoints(report, is_roomy, "" if report.curves else " ".join(remarks))
+        yield _timeline_table(report, is_roomy, "" if report.curves else " ".join(remarks))
     if spending := report.spending:
         parts = {"Total": spending.total} | ({"After the fault": spending.after_fault} if spending.after_fault else {})
         yield energy.totals(parts, spending.factors, spending.remarks)
-    yield from _changes(report)
+    yield from _change_heat_map(report)
     if report.against and report.against.metrics:
         yield curves.against_table(report.against.metrics)
     if report.against and report.against.gaps:
         columns = [Column("Weights at step"), Column("Apart"), Column("Farthest")]
-        gaps = report.against.gaps[: None if is_roomy else _MOST_ROWS]
+        gaps = report.against.gaps[: None if is_roomy else _MAX_ROWS]
         yield Table(
             "Against, by checkpoint", columns, [[f"{g.step:,}", _share(g.relative_l2), g.farthest] for g in gaps]
         )
 
 
+def _marked_on_curves(report: RunReport) -> list[Finding]:
+    """Returns the first finding of each chain, and the later ones that are sudden events in the log."""
+    stages = (Stage.CAUSE, Stage.INSTABILITY, Stage.FAILURE)
+    events = {rule.name for rule in command_named("dynamics").rules if rule.in_run.stage in stages}
+    return [finding for finding in report.active_findings if not finding.follows or finding.rule in events]
+
+
 def _with_checkpoints(chart: Chart, checkpoints: Sequence[CheckpointStats]) -> Chart:
-    """One whose loss is NaN, or was not logged, sits on the floor of the chart."""
+    """Adds the checkpoints to the loss chart. One whose loss is NaN, or was not logged, sits on its floor."""
     floor = min((y for trace in chart.traces for y in trace.ys if y is not None), default=0.0)
     placed = [
         (each.step, floor if each.loss is None else each.loss, each.state)
@@ -67,7 +82,8 @@ def _with_checkpoints(chart: Chart, checkpoints: Sequence[CheckpointStats]) -> C
         if (own := [(step, loss) for step, loss, state in placed if (state == "good") == (verdict == "pass")])
     ]
     steps = [*chart.span, *(step for step, _, _ in placed)]
-    chart.span, chart.traces = (min(steps), max(steps)), [*chart.traces, *points]
+    chart.span = (min(steps), max(steps))
+    chart.traces = [*chart.traces, *points]
     return chart
 
 
@@ -75,32 +91,36 @@ def _share(value: float | None) -> Cell:
     return None if value is None else Share(value)
 
 
-def _checkpoints(report: RunReport, is_roomy: bool, note: str) -> Table:
+def _timeline_table(report: RunReport, is_roomy: bool, note: str) -> Table:
+    """Returns a row for each checkpoint. Without room for all, it keeps the noteworthy and an even spread."""
     titles = {"Checkpoint": 0, "Step": 0, "State": 0, "Loss": 1, "Eval": 3, "Change": 2, "RMS": 5, "Update": 6}
     titles |= {"Findings since the one before": 4}
     rows: list[list[Cell]] = []
-    noteworthy, before = [], None
+    noteworthy = []
+    before = None
     for place, each in enumerate(report.checkpoints):
         tags = [
             tag
             for tag, name in (("last good", report.last_good_checkpoint), ("best", report.best_checkpoint))
             if name == each.name
         ]
-        events = _events(report, before, each)
+        events = _rules_since(report, before, each)
         state = ", ".join(tags if each.state == "good" and "last good" in tags else [each.state, *tags])
         stats = [each.loss, each.eval_loss, _share(each.change), each.weight_rms, each.update_ratio]
         rows.append([each.name, each.step, state, *stats, events])
-        noteworthy += [place] if tags or events or before is None or each.state != before.state else []
+        if tags or events or before is None or each.state != before.state:
+            noteworthy.append(place)
         before = each
-    if not is_roomy and len(rows) > _MOST_ROWS:
-        spread = range(len(rows) - 1, -1, -max(len(rows) // _MOST_ROWS, 1))
-        kept = sorted(list(dict.fromkeys([len(rows) - 1, *noteworthy, *spread]))[:_MOST_ROWS])
+    if not is_roomy and len(rows) > _MAX_ROWS:
+        spread = range(len(rows) - 1, -1, -max(len(rows) // _MAX_ROWS, 1))
+        kept = sorted(list(dict.fromkeys([len(rows) - 1, *noteworthy, *spread]))[:_MAX_ROWS])
         note = f"{note} {len(rows) - len(kept):,} more checkpoints; --all lists them.".lstrip()
         rows = [rows[place] for place in kept]
     return Table("Timeline", [Column(*each) for each in titles.items()], rows, note)
 
 
-def _events(report: RunReport, before: CheckpointStats | None, own: CheckpointStats) -> str:
+def _rules_since(report: RunReport, before: CheckpointStats | None, own: CheckpointStats) -> str:
+    """Names the rules with an error or a warning between two checkpoints."""
     start = -1 if before is None or before.step is None else before.step
     within = (
         f for f in report.active_findings if f.step is not None and own.step is not None and start < f.step <= own.step
@@ -109,9 +129,10 @@ def _events(report: RunReport, before: CheckpointStats | None, own: CheckpointSt
     return ", ".join(rules[:2]) + (f" +{len(rules) - 2}" if len(rules) > 2 else "")
 
 
-def _changes(report: RunReport) -> Iterator[HeatMap]:
-    """The shorter side runs down the page."""
-    blocks, moved = report.summary.blocks, [each for each in report.checkpoints if each.block_changes]
+def _change_heat_map(report: RunReport) -> Iterator[HeatMap]:
+    """Yields the map of each block's change at each checkpoint. Its shorter side runs down the page."""
+    blocks = report.summary.blocks
+    moved = [each for each in report.checkpoints if each.block_changes]
     if not blocks or not moved:
         return
     steps = [each.name if each.step is None else f"{each.step:,}" for each in moved]

@@ -1,96 +1,115 @@
-"""Which checkpoints a job can resume from."""
+"""Decides which checkpoints a job can resume from."""
 
 import numpy as np
 from msgspec import Struct
 
-from tfdebug.analyzers.commands.run.curves import onset
 from tfdebug.analyzers.commands.run.merge_findings import is_as_initialised
 from tfdebug.analyzers.commands.run.report import State
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
+from tfdebug.analyzers.commands.run.traits import NON_FINITE, failure_onset, traits_of
 from tfdebug.analyzers.core.report import Finding, Policy
-
-_DAMAGE = ("damaged-file", "missing-shard", "index-mismatch", "empty-tensor")
-_FATAL = ("unsafe-pickle", "invalid-optimizer-state", "dead-adapter")
-"""Any other error that every checkpoint has is no reason to prefer none of them."""
 
 
 class Resumability(Struct):
+    """The state of each checkpoint, and the one to resume from."""
+
     states: dict[TimelineEntry, State]
     fault_step: int | None
+    """The step from which the training was lost."""
     last_good: TimelineEntry | None
 
     def good_before(self, step: int) -> TimelineEntry | None:
-        sound = (m for m, state in self.states.items() if state == "good" and m.step is not None and m.step < step)
+        """Returns the newest good checkpoint from before a step."""
+        sound = (
+            entry
+            for entry, state in self.states.items()
+            if state == "good" and entry.step is not None and entry.step < step
+        )
         return max(sound, key=_recency, default=None)
 
 
 def assess_resumability(timeline: Timeline, policy: Policy) -> Resumability:
-    """Waivers count. Baselines and `--select` do not: they quieten a report, and make no checkpoint fit to resume."""
+    """Gives each checkpoint its state, and picks the last good one.
+
+    Waivers count. Baselines and `--select` do not: they quieten a report, and make no checkpoint fit to resume from.
+    """
     failures = [
         (step, finding)
         for finding in timeline.log_findings
-        if (step := onset(finding)) is not None and _counts(finding, policy)
+        if (step := failure_onset(finding)) is not None and _counts(finding, policy)
     ]
     safe_until = min((_last_safe_step(timeline, step, finding) for step, finding in failures), default=None)
-    poisoned = next((moment for moment in timeline.series if moment.errors("non-finite")), None)
+    first_non_finite = next((entry for entry in timeline.series if entry.errors(NON_FINITE)), None)
     shared = _errors_of_all(timeline)
     states: dict[TimelineEntry, State] = {}
-    for moment in timeline.moments:
-        is_past_log = safe_until is not None and (moment.step is None or moment.step > safe_until)
-        is_late = is_past_log or (poisoned is not None and _is_after(timeline, moment, poisoned))
-        state = _own_state(moment, shared, policy)
-        states[moment] = "after-fault" if state == "good" and is_late else state
+    for entry in timeline.entries:
+        is_past_log = safe_until is not None and (entry.step is None or entry.step > safe_until)
+        is_late = is_past_log or (first_non_finite is not None and _is_after(timeline, entry, first_non_finite))
+        state = _own_state(entry, shared, policy)
+        states[entry] = "after-fault" if state == "good" and is_late else state
 
-    good = [moment for moment in timeline.moments if states[moment] == "good"]
-    candidates = [moment for moment in good if moment in timeline.series][-1:]
-    candidates += [moment for moment in good if moment in timeline.aside and moment.step is not None]
-    steps = [step for step, _ in failures] + ([poisoned.step] if poisoned and poisoned.step is not None else [])
+    good = [entry for entry in timeline.entries if states[entry] == "good"]
+    candidates = [entry for entry in good if entry in timeline.series][-1:]
+    candidates += [entry for entry in good if entry in timeline.copies and entry.step is not None]
+    steps = [step for step, _ in failures] + (
+        [first_non_finite.step] if first_non_finite and first_non_finite.step is not None else []
+    )
     if steps and timeline.recorded_fault:
         steps.append(timeline.recorded_fault[1].step)
-    return Resumability(states, min(steps, default=None), max(candidates, key=_recency, default=None))
+    last_good = max(candidates, key=_recency, default=None)
+    return Resumability(states=states, fault_step=min(steps, default=None), last_good=last_good)
 
 
-def is_damaged(moment: TimelineEntry) -> bool:
-    return bool(moment.lacks or moment.errors(*_DAMAGE))
+def is_damaged(entry: TimelineEntry) -> bool:
+    """Returns whether a checkpoint is unfinished, or its files are broken."""
+    return bool(entry.missing_files) or any(traits_of(f.rule).spoils == "damaged" for f in entry.errors())
 
 
-def _recency(moment: TimelineEntry) -> tuple[float, bool]:
-    return np.inf if moment.step is None else moment.step, moment.save.ordinal is not None
+def _recency(entry: TimelineEntry) -> tuple[float, bool]:
+    """Sort key: by step, and at one step the numbered checkpoint last."""
+    return np.inf if entry.step is None else entry.step, entry.checkpoint.ordinal is not None
 
 
 def _counts(finding: Finding, policy: Policy) -> bool:
-    is_excused = finding.rule in policy.ignore and finding.rule != "non-finite"
+    """Returns whether a finding counts against a checkpoint. `--ignore` does not excuse a NaN."""
+    is_excused = finding.rule in policy.ignore and finding.rule != NON_FINITE
     return finding.severity != "info" and not finding.suppressed and not is_excused
 
 
 def _last_safe_step(timeline: Timeline, step: int, finding: Finding) -> int:
-    """Finite weights prove that a NaN came later. A divergence may have begun at any step since the last logged one."""
+    """Returns the last step whose checkpoint is surely from before a failure that the log shows at `step`.
+
+    Finite weights prove that a NaN came later. Any other failure may have begun at any step since the last logged one.
+    """
     loss = timeline.curves.log.loss if timeline.curves else None
-    if loss is None or (finding.rule == "non-finite" and "diverged_at" not in finding.evidence):
+    if loss is None or (finding.rule == NON_FINITE and finding.facts.diverged_at is None):
         return step - 1
     earlier = loss.steps[loss.steps < step]
     return int(earlier[-1]) if len(earlier) else step - 1
 
 
-def _is_after(timeline: Timeline, moment: TimelineEntry, other: TimelineEntry) -> bool:
-    if moment in timeline.series:
-        return timeline.series.index(moment) > timeline.series.index(other)
-    return moment.step is not None and other.step is not None and moment.step > other.step
+def _is_after(timeline: Timeline, entry: TimelineEntry, other: TimelineEntry) -> bool:
+    if entry in timeline.series:
+        return timeline.series.index(entry) > timeline.series.index(other)
+    return entry.step is not None and other.step is not None and entry.step > other.step
 
 
 def _errors_of_all(timeline: Timeline) -> set[str]:
-    judged = [{f.rule for f in moment.errors()} for moment in timeline.series if moment.digest.weights_are_whole]
-    return set.intersection(*judged).difference(_FATAL) if judged else set()
+    """Returns the rules that fail in every checkpoint. That is no reason to resume from none, unless a rule says so."""
+    judged = [{f.rule for f in entry.errors()} for entry in timeline.series if entry.summary.weights_are_whole]
+    shared = set.intersection(*judged) if judged else set()
+    return {rule for rule in shared if traits_of(rule).spoils is None}
 
 
-def _own_state(moment: TimelineEntry, shared: set[str], policy: Policy) -> State:
-    if moment.is_removed:
+def _own_state(entry: TimelineEntry, shared: set[str], policy: Policy) -> State:
+    """Returns a checkpoint's state, whatever happened before it. `shared` are the rules that fail in all."""
+    if entry.is_removed:
         return "removed"
-    if moment.errors("non-finite"):
+    if entry.errors(NON_FINITE):
         return "non-finite"
-    if is_damaged(moment):
+    if is_damaged(entry):
         return "damaged"
-    errors = (finding for finding in moment.errors() if not is_as_initialised(moment, finding))
+    errors = (finding for finding in entry.errors() if not is_as_initialised(entry, finding))
     if any(finding.rule not in shared and _counts(finding, policy) for finding in errors):
         return "faulty"
-    return "good" if moment.digest.complete or (policy.allow_incomplete and not moment.digest.failure) else "unread"
+    return "good" if entry.summary.complete or (policy.allow_incomplete and not entry.summary.failure) else "unread"

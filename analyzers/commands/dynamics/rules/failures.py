@@ -8,10 +8,12 @@ from tfdebug.analyzers.commands.dynamics.non_finite import Breakdown
 from tfdebug.analyzers.commands.dynamics.spikes import Rise, final_level, find_lasting_rise
 from tfdebug.analyzers.compute.curve import FEWEST_POINTS
 from tfdebug.analyzers.compute.series import trailing
-from tfdebug.analyzers.core.rule import Hit, Skip, rule
+from tfdebug.analyzers.core.report import Facts
+from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.wording import counted, number
 
-_SIGMAS, _RATIO = 6, 1.15
+_SIGMAS = 6
+_RATIO = 1.15
 
 _SIGNS = {
     "loss": "{metric} is NaN or Inf",
@@ -23,7 +25,12 @@ _SIGNS = {
 }
 
 
-@rule("error")
+@rule(
+    "error",
+    in_run=RunTraits(
+        stage=Stage.FAILURE, order=2, follows={"exploding-gradients": "any time after"}, is_provisional=True
+    ),
+)
 def non_finite(history: History) -> Iterator[Hit]:
     """The loss is NaN or Inf, or the gradients overflow step after step.
 
@@ -38,23 +45,29 @@ def non_finite(history: History) -> Iterator[Hit]:
     message = f"{_SIGNS[found.sign].format(metric=found.metric)} {_extent(found)}."
     if found.zeros_from is not None:
         message += f" The loss of 0.0 from step {found.zeros_from:,} is how the Trainer logs a NaN."
-    evidence = {"metric": found.metric, "points": found.points, "last_step": found.last_step, "lasts": found.lasts}
-    evidence["in_evaluation"] = found.sign == "evaluation"
-    began = found.step
-    if found.lasts and found.sign != "evaluation":
+    in_evaluation = found.sign == "evaluation"
+    began, diverged_at = found.step, None
+    if found.lasts and not in_evaluation:
         rise = find_lasting_rise(history.loss, _SIGMAS, _RATIO) if history.loss and not history.is_centred else None
         if history.loss and rise and history.loss.step(rise.start) < found.step:
             began, cause = _cause(history, rise)
-            evidence["diverged_at"] = began
+            diverged_at = began
             if history.names_causes:
                 message += f" The loss had been climbing from {number(rise.before)} since step {began:,}.{cause}"
         history.explain(began if history.names_causes else found.step)
     else:
         history.explain(found.step, found.last_step)
-    yield Hit(message=message, advice=_remedy(found, began), step=found.step, evidence=evidence)
+    yield Hit(
+        message=message,
+        advice=_remedy(found, began),
+        step=found.step,
+        evidence={"metric": found.metric, "points": found.points, "last_step": found.last_step},
+        facts=Facts(metric=found.metric, lasts=found.lasts, in_evaluation=in_evaluation, diverged_at=diverged_at),
+    )
 
 
 def _extent(found: Breakdown) -> str:
+    """Returns the phrase that says over which steps the values are not finite."""
     if found.lasts:
         return f"from step {found.step:,} to the end"
     return f"at {counted(found.points, 'logged step')}, first at step {found.step:,}; the log ends with finite values"
@@ -66,21 +79,33 @@ def _remedy(found: Breakdown, began: int) -> str:
     if not found.lasts:
         return f"Look at the data of step {began:,}, and check a later checkpoint with `tfdebug inspect`."
     is_hidden = found.sign in ("hidden loss", "zero loss") or found.zeros_from is not None
-    hint = " Set logging_nan_inf_filter=False to see the real loss." * is_hidden
+    hint = " Set logging_nan_inf_filter=False to see the real loss." if is_hidden else ""
     return f"Resume from a checkpoint before step {began:,}, with a lower rate or in bfloat16.{hint}"
 
 
 def _cause(history: History, rise: Rise) -> tuple[int, str]:
-    """The step at which a rise began, and a sentence on the rate if that moved first."""
+    """Returns the step at which a rise began, and a sentence on the learning rate if that moved first."""
     assert history.loss is not None
     step = history.loss.step(rise.start)
     if (jump := history.break_before(rise.start)) and jump.after > jump.before:
         rates = f"from {number(jump.before)} to {number(jump.after)}"
-        return min(step, jump.step), f" The learning rate jumped {rates} at step {jump.step:,}." * history.names_causes
+        sentence = f" The learning rate jumped {rates} at step {jump.step:,}." if history.names_causes else ""
+        return min(step, jump.step), sentence
     return step, ""
 
 
-@rule("error", "warning", needs=[a_loss])
+@rule(
+    "error",
+    "warning",
+    needs=[a_loss],
+    in_run=RunTraits(
+        stage=Stage.FAILURE,
+        order=1,
+        follows={"exploding-gradients": "any time after"},
+        headline="the loss diverged{at_step}",
+        is_provisional=True,
+    ),
+)
 def divergence(
     history: History,
     *,
@@ -101,16 +126,19 @@ def divergence(
         if reason := enough_losses(history):
             yield Skip(reason)
         return
-    first, final = float(loss.values[0]), final_level(loss, rise)
+    first = float(loss.values[0])
+    final = final_level(loss, rise)
     is_lost = final > first
     step, cause = _cause(history, rise)
     if history.is_explained(loss.step(rise.start)) or (not is_lost and history.follows_restart(rise.start)):
         return
     history.explain(step)
-    ending = f"ends at {number(final)}, above its first value of {number(first)}"
+    ending = f"settles at {number(final)}"
+    if is_lost:
+        ending = f"ends at {number(final)}, above its first value of {number(first)}"
     yield Hit(
         message=f"{loss.name} rises from {number(rise.before)} at step {loss.step(rise.start):,}, reaches "
-        f"{number(loss.values[rise.peak])}, and {ending if is_lost else f'settles at {number(final)}'}.{cause}",
+        f"{number(loss.values[rise.peak])}, and {ending}.{cause}",
         advice=f"Resume from a checkpoint before step {step:,}, "
         + ("with the schedule corrected." if cause else "with a lower rate or with gradient clipping."),
         severity="error" if is_lost else "warning",
@@ -119,7 +147,16 @@ def divergence(
     )
 
 
-@rule("warning", needs=[a_gradient_norm])
+@rule(
+    "warning",
+    needs=[a_gradient_norm],
+    in_run=RunTraits(
+        stage=Stage.BLOCKER,
+        order=2,
+        follows={Stage.FAILURE: "any time after"},
+        headline="the gradients stopped{at_step}",
+    ),
+)
 def no_gradient(
     history: History,
     *,

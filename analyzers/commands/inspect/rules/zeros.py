@@ -9,7 +9,7 @@ import numpy as np
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.common.training_state import SPARSE
 from tfdebug.analyzers.compute.measure.tasks import row_width
-from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
 from tfdebug.analyzers.core.wording import byte_size, counted
 from tfdebug.analyzers.model.anatomy import Group
 from tfdebug.analyzers.model.roles import MATRICES, Role, is_parameter, sibling
@@ -17,13 +17,19 @@ from tfdebug.analyzers.model.roles import MATRICES, Role, is_parameter, sibling
 _REPLACE = "Check the file with --verify or against its source, and fetch or save it again."
 
 _FEW_ROWS = 16
-"""A table this short (token types, a mask token) is often never trained."""
+"""The number of rows under which a table (token types, a mask token) is often never trained."""
 
 _NEARLY_ALL = 0.97
-"""Pruning by one threshold for the whole model can empty a matrix whose peers are this sparse."""
+"""The share of zeros in its peers from which pruning by one threshold for the whole model can empty a matrix."""
 
 
-@rule("error", "info", needs=[needs_values], unless=["bad-scale"])
+@rule(
+    "error",
+    "info",
+    needs=[needs_values],
+    unless=["bad-scale"],
+    in_run=RunTraits(stage=Stage.CONSEQUENCE, normal="at step 0"),
+)
 def zero_tensor(model: MeasuredModel) -> Iterator[Hit]:
     """A weight is all zeros.
 
@@ -58,7 +64,7 @@ def zero_tensor(model: MeasuredModel) -> Iterator[Hit]:
 
 
 def _zero_by_design(model: MeasuredModel, group: Group, zeroed: list[int], live_peers: list[int]) -> set[int]:
-    """Those of a group's zero tensors that an initialiser or pruning explains."""
+    """Returns those of a group's zero tensors that an initialiser or pruning explains."""
     condition, stats = model.condition(group.component), model.stats
     if model.anatomy.is_token_table(zeroed[0]) or group.role is Role.RUNNING_VARIANCE:
         return set()
@@ -83,7 +89,12 @@ def _has_zero_bias(model: MeasuredModel, index: int) -> bool:
     return bias is not None and bool(0 < model.stats["zeros"][bias] == model.stats["count"][bias])
 
 
-@rule("warning", needs=[needs_values], unless=["bad-scale", "non-finite"])
+@rule(
+    "warning",
+    needs=[needs_values],
+    unless=["bad-scale", "non-finite"],
+    in_run=RunTraits(stage=Stage.CONSEQUENCE, normal="at step 0"),
+)
 def zero_run(
     model: MeasuredModel,
     *,
@@ -116,13 +127,14 @@ def zero_run(
 
 
 def _thinned_matrices(model: MeasuredModel) -> Counter[object]:
-    """For each pattern and each block, how many of its matrices have dead rows or columns."""
+    """Counts, for each pattern and each block, the matrices that have dead rows or columns."""
     anatomy = model.anatomy
     indices = model.where(model.stats["rows"]["dead"] + model.stats["columns"]["dead"] > 0, Role.MATRIX)
     return Counter(key for index in indices for key in (anatomy.group_of(index).pattern, anatomy.numbers[index]))
 
 
 def _is_pruning_or_padding(model: MeasuredModel, index: int, start: int, length: int, thinned: Counter[object]) -> bool:
+    """Returns whether a run of zeros is what pruning or padding would leave."""
     stats, group = model.stats[index], model.anatomy.group_of(index)
     elsewhere = stats["zeros"] - length
     rest_is_sparse = elsewhere >= SPARSE * (stats["count"] - length)

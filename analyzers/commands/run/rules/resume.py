@@ -3,18 +3,20 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
+from msgspec import structs
+
 from tfdebug.analyzers.commands.run.checkpoint_summary import OptimizerStateSummary
-from tfdebug.analyzers.commands.run.merge_findings import hit_of
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
-from tfdebug.analyzers.core.report import Finding
-from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.commands.run.traits import OPTIMIZER_RESET
+from tfdebug.analyzers.core.report import Facts, Finding
+from tfdebug.analyzers.core.rule import Hit, RunTraits, rule
 from tfdebug.analyzers.core.wording import counted, percent
 
 _RESTORE = "Resume from before that, and restore the optimizer and the scheduler."
 
 
-def _with_state(timeline: Timeline) -> list[tuple[TimelineEntry, OptimizerStateSummary]]:
-    return [(moment, moment.digest.optimizer) for moment in timeline.series if moment.digest.optimizer]
+def _with_optimizer(timeline: Timeline) -> list[tuple[TimelineEntry, OptimizerStateSummary]]:
+    return [(entry, entry.summary.optimizer) for entry in timeline.series if entry.summary.optimizer]
 
 
 @rule("warning")
@@ -27,38 +29,44 @@ def optimizer_reset(timeline: Timeline) -> Iterator[Hit]:
     Remedy: resume from before that step, with the optimizer's and the scheduler's state.
     """
     before: TimelineEntry | None = None
-    for moment, _ in _with_state(timeline):
-        lag = _lag(moment)
-        is_known = lag and before and _lag(before) and (lag.step or 0) <= (before.step or 0)
+    for entry, _ in _with_optimizer(timeline):
+        lag = _lagging_count(entry)
+        is_known = lag and before and _lagging_count(before) and (lag.step or 0) <= (before.step or 0)
         if lag and not is_known:
-            evidence = lag.evidence | {"checkpoints": [moment.name]}
-            yield hit_of(lag, message=f"In {moment.name}: {lag.message}", evidence=evidence)
-        elif before and (fell := _fallen_count(before, moment)):
+            yield structs.replace(
+                Hit.from_finding(lag), message=f"In {entry.name}: {lag.message}", facts=Facts(checkpoints=[entry.name])
+            )
+        elif before and (fell := _fallen_count(before, entry)):
             what, old, new = fell
             yield Hit(
-                message=f"The {what} has counted {counted(old, 'step')} in {before.name} and {new:,} in {moment.name}, "
+                message=f"The {what} has counted {counted(old, 'step')} in {before.name} and {new:,} in {entry.name}, "
                 "so it was started afresh in between.",
                 advice=_RESTORE,
-                step=_first_step_counted(before, moment, new),
-                evidence={"before": old, "after": new, "checkpoints": [moment.name]},
+                step=_first_step_counted(before, entry, new),
+                evidence={"before": old, "after": new},
+                facts=Facts(checkpoints=[entry.name]),
             )
-        before = moment
+        before = entry
 
 
-def _lag(moment: TimelineEntry) -> Finding | None:
-    """What `optimizer` said, if the count trails the trainer's."""
-    return next((finding for finding in moment.digest.all_findings if finding.rule == "optimizer-reset"), None)
+def _lagging_count(entry: TimelineEntry) -> Finding | None:
+    """Returns the finding of `optimizer`, if the checkpoint's count of steps trails the trainer's."""
+    return next((finding for finding in entry.summary.all_findings if finding.rule == OPTIMIZER_RESET), None)
 
 
 def _first_step_counted(before: TimelineEntry, after: TimelineEntry, count: int) -> int | None:
+    """Returns the step at which a count that reached `count` at `after` must have begun."""
     if before.step is None:
         return None
     return max(before.step, (after.step or 0) - count) + 1
 
 
 def _fallen_count(earlier: TimelineEntry, later: TimelineEntry) -> tuple[str, int, int] | None:
-    """A scheduler may step only once an epoch, so it must go back, where the optimizer need only stand still."""
-    before, after = earlier.digest.optimizer, later.digest.optimizer
+    """Returns which counter was started afresh between two checkpoints, with its old and new counts.
+
+    A scheduler may step only once an epoch, so it must go back, where the optimizer need only stand still.
+    """
+    before, after = earlier.summary.optimizer, later.summary.optimizer
     if before is None or after is None or not (later.change and later.change.relative_l2):
         return None
     if before.step and after.step is not None and after.step <= before.step:
@@ -68,7 +76,7 @@ def _fallen_count(earlier: TimelineEntry, later: TimelineEntry) -> tuple[str, in
     return None
 
 
-@rule("warning", "info")
+@rule("warning", "info", in_run=RunTraits(follows={"optimizer-reset": "soon after"}, recurs="by checkpoint"))
 def optimizer_changed(timeline: Timeline) -> Iterator[Hit]:
     """The optimizer's parameters differ from those in the checkpoint before.
 
@@ -78,7 +86,7 @@ def optimizer_changed(timeline: Timeline) -> Iterator[Hit]:
 
     Remedy: restore the order and the set of trainable parameters, or start a fresh optimizer.
     """
-    for (before, old), (after, new) in pairwise(_with_state(timeline)):
+    for (before, old), (after, new) in pairwise(_with_optimizer(timeline)):
         pairs = enumerate(zip(old.shapes, new.shapes, strict=False))
         clash = next(((place, a, b) for place, (a, b) in pairs if a is not None and b is not None and a != b), None)
         if old.shapes and new.shapes and (clash or len(old.shapes) != len(new.shapes)):
@@ -91,7 +99,7 @@ def optimizer_changed(timeline: Timeline) -> Iterator[Hit]:
                 "optimizer.",
                 severity="info" if not clash and len(new.shapes) > len(old.shapes) else "warning",
                 step=None if before.step is None else before.step + 1,
-                evidence={"checkpoints": [after.name]},
+                facts=Facts(checkpoints=[after.name]),
             )
 
 
@@ -106,13 +114,14 @@ def runs_part(timeline: Timeline) -> Iterator[Hit]:
     """
     if (against := timeline.against) is None:
         return
-    step, gaps = against.losses_differ_from, against.gaps
+    step = against.losses_differ_from
     sentences = [] if step is None else [f"The logged losses differ from step {step:,}."]
-    if apart := next((gap for gap in gaps if gap.relative_l2), None):
-        equal = [gap.step for gap in gaps if gap.relative_l2 == 0 and gap.step < apart.step]
+    if apart := next((gap for gap in against.gaps if gap.relative_l2), None):
+        equal = [gap.step for gap in against.gaps if gap.relative_l2 == 0 and gap.step < apart.step]
+        before = f"equal at step {equal[-1]:,}, and " if equal else ""
+        where = f", most of all in {apart.farthest}" if apart.farthest else ""
         sentences.append(
-            f"The weights are {f'equal at step {equal[-1]:,}, and ' if equal else ''}{percent(apart.relative_l2 or 0)} "
-            f"apart at step {apart.step:,}{f', most of all in {apart.farthest}' if apart.farthest else ''}."
+            f"The weights are {before}{percent(apart.relative_l2 or 0)} apart at step {apart.step:,}{where}."
         )
     if sentences:
         yield Hit(

@@ -6,27 +6,49 @@ from itertools import pairwise, takewhile
 from statistics import median
 from typing import Annotated
 
-from tfdebug.analyzers.commands.run.checkpoint_change import Still
+from tfdebug.analyzers.commands.run.checkpoint_change import UnchangedTensor
 from tfdebug.analyzers.commands.run.checkpoint_summary import CheckpointSummary
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry, two_checkpoints
-from tfdebug.analyzers.core.rule import Hit, Skip, rule
+from tfdebug.analyzers.commands.run.traits import NON_FINITE
+from tfdebug.analyzers.core.report import Facts
+from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.wording import counted, listed, number
 
-_FEWEST_FOR_GROWTH = 4
+_MIN_FOR_GROWTH = 4
 _SLOWING = 0.9
-"""A random walk covers 0.77 as much in its last third as in the one before, and weight decay slows it further."""
+"""The share of its fastest pace under which growth counts as slowing down.
+
+A random walk covers 0.77 as much in its last third as in the one before, and weight decay slows it further.
+"""
 
 
 def _moved(timeline: Timeline) -> list[TimelineEntry]:
-    return [moment for moment in timeline.series if moment.change and moment.change.relative_l2]
+    """Returns the checkpoints whose weights differ from those of the one before."""
+    return [entry for entry in timeline.series if entry.change and entry.change.relative_l2]
 
 
 def _step_after(timeline: Timeline, name: str | None) -> int | None:
-    step = next((moment.step for moment in timeline.series if moment.name == name), None)
+    """Returns the step after that of the named checkpoint."""
+    step = next((entry.step for entry in timeline.series if entry.name == name), None)
     return None if step is None else step + 1
 
 
-@rule("warning", needs=[two_checkpoints])
+@rule(
+    "warning",
+    needs=[two_checkpoints],
+    in_run=RunTraits(
+        stage=Stage.CONSEQUENCE,
+        order=3,
+        follows={
+            "lr-zero": "any time after",
+            "no-gradient": "same tensors",
+            "vanishing-gradients": "same tensors",
+            "lost-updates": "same tensors",
+        },
+        headline="some weights do not train",
+        recurs="by block",
+    ),
+)
 def unchanged_tensors(timeline: Timeline) -> Iterator[Hit]:
     """A block never moves, or stops for good, while its siblings train.
 
@@ -36,53 +58,66 @@ def unchanged_tensors(timeline: Timeline) -> Iterator[Hit]:
     Remedy: check `requires_grad` and the optimizer's groups. If it is meant, waive it.
     """
     moved = _moved(timeline)
-    stopped, gains = _standing_still([moment.change.still for moment in moved if moment.change])
+    stopped, gains = _group_unchanged([entry.change.unchanged for entry in moved if entry.change])
     for span, members in sorted(stopped.items(), reverse=True):
-        first, places = moved[-span], list(dict.fromkeys(str(still.block) for still in members))
-        when = "at all" if span == len(moved) else f"after {first.since}"
+        first = moved[-span]
+        places = list(dict.fromkeys(str(tensor.block) for tensor in members))
+        when = "at all" if span == len(moved) else f"after {first.previous_name}"
         yield Hit(
             message=f"{counted(len(members), 'tensor')} of {listed(places)} did not move {when}, while the other "
             f"blocks trained up to {moved[-1].name}.",
             advice="Check requires_grad and the optimizer's groups. If they are frozen on purpose, waive this.",
-            tensors=[still.name for still in members],
-            step=None if span == len(moved) else _step_after(timeline, first.since),
-            evidence={"since": first.since, "blocks": places},
+            tensors=[tensor.name for tensor in members],
+            step=None if span == len(moved) else _step_after(timeline, first.previous_name),
+            evidence={"since": first.previous_name},
+            facts=Facts(blocks=places),
         )
     if gains:
         yield Hit(
             message=f"{counted(len(gains), 'norm gain or bias', 'norm gains or biases')} stood still from "
-            f"{moved[0].since} to {moved[-1].name}, while the matrices trained.",
+            f"{moved[0].previous_name} to {moved[-1].name}, while the matrices trained.",
             advice="Their updates were probably rounded away, as in pure bfloat16. Train with float32 master weights.",
             tensors=gains,
-            evidence={"since": moved[0].since},
+            evidence={"since": moved[0].previous_name},
         )
 
 
-def _standing_still(intervals: Sequence[Sequence[Still]]) -> tuple[dict[int, list[Still]], list[str]]:
-    """Stopped blocks' tensors, by how many intervals they have stood still; and other gains that never moved."""
-    newest_first = [set(stills) for stills in reversed(intervals)]
-    spans = {still: _span(still, newest_first) for still in (intervals[-1] if intervals else ())}
+def _group_unchanged(
+    intervals: Sequence[Sequence[UnchangedTensor]],
+) -> tuple[dict[int, list[UnchangedTensor]], list[str]]:
+    """Returns the tensors of stopped blocks, by how many intervals ago they stopped; and gains that never moved."""
+    newest_first = [set(unchanged) for unchanged in reversed(intervals)]
+    spans = {tensor: _intervals_unchanged(tensor, newest_first) for tensor in (intervals[-1] if intervals else ())}
     block_spans: dict[str | None, int] = {}
-    for still, span in spans.items():
-        if still.is_matrix:
-            block_spans[still.block] = min(span, block_spans.get(still.block, span))
-    stopped: dict[int, list[Still]] = defaultdict(list)
+    for tensor, span in spans.items():
+        if tensor.is_matrix:
+            block_spans[tensor.block] = min(span, block_spans.get(tensor.block, span))
+    stopped: dict[int, list[UnchangedTensor]] = defaultdict(list)
     gains = []
-    for still, span in spans.items():
-        if still.is_matrix:
-            stopped[span].append(still)
-        elif still.block in block_spans and span >= block_spans[still.block]:
-            stopped[block_spans[still.block]].append(still)
+    for tensor, span in spans.items():
+        if tensor.is_matrix:
+            stopped[span].append(tensor)
+        elif tensor.block in block_spans and span >= block_spans[tensor.block]:
+            stopped[block_spans[tensor.block]].append(tensor)
         elif span == len(intervals):
-            gains.append(still.name)
+            gains.append(tensor.name)
     return stopped, gains
 
 
-def _span(still: Still, newest_first: Sequence[set[Still]]) -> int:
-    return sum(1 for _ in takewhile(lambda stills: still in stills, newest_first))
+def _intervals_unchanged(tensor: UnchangedTensor, newest_first: Sequence[set[UnchangedTensor]]) -> int:
+    return sum(1 for _ in takewhile(lambda unchanged: tensor in unchanged, newest_first))
 
 
-@rule("warning", needs=[two_checkpoints])
+@rule(
+    "warning",
+    needs=[two_checkpoints],
+    in_run=RunTraits(
+        stage=Stage.CONSEQUENCE,
+        follows={Stage.BLOCKER: "any time after"},
+        headline="the weights stopped moving{at_step}",
+        is_undone_by_rollback=True,
+    ),
+)
 def stalled_weights(
     timeline: Timeline,
     *,
@@ -95,31 +130,43 @@ def stalled_weights(
 
     Remedy: stop the job. Check the rate, the loss scale, and that the optimizer was built from this model.
     """
-    by_name = {moment.name: moment for moment in timeline.series}
+    by_name = {entry.name: entry for entry in timeline.series}
     stalls = [
-        (before, moment)
-        for moment in timeline.series
-        if moment.change and moment.change.relative_l2 == 0 and (before := by_name.get(moment.since or ""))
-        if _is_far(before, moment, steps)
+        (before, entry)
+        for entry in timeline.series
+        if entry.change and entry.change.relative_l2 == 0 and (before := by_name.get(entry.previous_name or ""))
+        if _is_far(before, entry, steps)
     ]
     if stalls:
         before, first = stalls[0]
-        more = f", and it happens {counted(len(stalls) - 1, 'more time')}" * (len(stalls) > 1)
+        more = f", and it happens {counted(len(stalls) - 1, 'more time')}" if len(stalls) > 1 else ""
         yield Hit(
             message=f"{first.name} holds exactly the weights of {before.name}{more}.",
             advice="Check the learning rate, the loss scale, and that the optimizer was built from the saved model.",
             step=_step_after(timeline, before.name),
-            evidence={"checkpoints": [moment.name for _, moment in stalls]},
+            facts=Facts(checkpoints=[entry.name for _, entry in stalls]),
         )
 
 
 def _is_far(before: TimelineEntry, after: TimelineEntry, steps: float) -> bool:
-    if before.save.step is None and None not in (before.save.ordinal, after.save.ordinal):  # a count of epochs
-        return before.save.ordinal != after.save.ordinal and (before.step is None or before.step != after.step)
+    """Returns whether two checkpoints are at least `steps` apart, or are of different epochs."""
+    if before.checkpoint.step is None and None not in (
+        before.checkpoint.ordinal,
+        after.checkpoint.ordinal,
+    ):  # a count of epochs
+        return before.checkpoint.ordinal != after.checkpoint.ordinal and (
+            before.step is None or before.step != after.step
+        )
     return before.step is not None and after.step is not None and after.step - before.step >= steps
 
 
-@rule("warning", needs=[two_checkpoints])
+@rule(
+    "warning",
+    needs=[two_checkpoints],
+    in_run=RunTraits(
+        stage=Stage.CONSEQUENCE, follows={"lr-discontinuity": "any time after"}, headline="weights grow without bound"
+    ),
+)
 def weight_growth(
     timeline: Timeline,
     *,
@@ -134,47 +181,63 @@ def weight_growth(
 
     Remedy: add weight decay, lower the rate, or normalise what the tensor feeds.
     """
-    points = {m.position: m for m in timeline.series if m.position is not None and m.digest.weights_are_whole}
-    moments = [moment for moment in points.values() if not moment.errors("non-finite")]
-    if len(moments) < _FEWEST_FOR_GROWTH:
-        yield Skip(f"fewer than {_FEWEST_FOR_GROWTH} checkpoints")
+    points = {
+        entry.position: entry
+        for entry in timeline.series
+        if entry.position is not None and entry.summary.weights_are_whole
+    }
+    entries = [entry for entry in points.values() if not entry.errors(NON_FINITE)]
+    if len(entries) < _MIN_FOR_GROWTH:
+        yield Skip(f"fewer than {_MIN_FOR_GROWTH} checkpoints")
         return
-    marks = [moments[round(third * (len(moments) - 1) / 3)] for third in range(4)]
+    samples = [entries[round(third * (len(entries) - 1) / 3)] for third in range(4)]
     kinds: Sequence[Callable[[CheckpointSummary], dict[str, float]]] = (
         lambda d: d.matrix_sizes,
         lambda d: d.gain_sizes,
     )
     growing: dict[str, list[float]] = {}
     for sizes_of in kinds:
-        usual = median(sizes_of(marks[0].digest).values() or [0])
-        for name in sizes_of(marks[0].digest):
-            sizes = [sizes_of(mark.digest).get(name, 0) for mark in marks]
-            if sizes[-1] >= ratio * max(sizes[0], usual) > 0 and _keeps_pace(sizes, marks):
+        usual = median(sizes_of(samples[0].summary).values() or [0])
+        for name in sizes_of(samples[0].summary):
+            sizes = [sizes_of(sample.summary).get(name, 0) for sample in samples]
+            if sizes[-1] >= ratio * max(sizes[0], usual) > 0 and _keeps_pace(sizes, samples):
                 growing[name] = sizes
     for name, sizes in sorted(growing.items(), key=lambda item: item[1][0] / item[1][-1]):
         yield Hit(
-            message=f"{name} grows from an RMS of {number(sizes[0])} in {marks[0].name} to {number(sizes[-1])} in "
-            f"{marks[-1].name}, and is not slowing down.",
+            message=f"{name} grows from an RMS of {number(sizes[0])} in {samples[0].name} to {number(sizes[-1])} in "
+            f"{samples[-1].name}, and is not slowing down.",
             advice="Add weight decay, lower the rate, or normalise what it feeds.",
             tensors=[name],
-            step=_first_past(moments, name, ratio * sizes[0]),
-            evidence={"rms": sizes, "checkpoints": [mark.name for mark in marks]},
+            step=_first_step_at_size(entries, name, ratio * sizes[0]),
+            evidence={"rms": sizes},
+            facts=Facts(checkpoints=[sample.name for sample in samples]),
             plural="tensors grow without bound",
         )
 
 
-def _first_past(moments: Sequence[TimelineEntry], name: str, size: float) -> int | None:
-    sizes = ((m.step, m.digest.matrix_sizes.get(name) or m.digest.gain_sizes.get(name, 0)) for m in moments)
+def _first_step_at_size(entries: Sequence[TimelineEntry], name: str, size: float) -> int | None:
+    """Returns the step of the first checkpoint in which a tensor's RMS reaches `size`."""
+    sizes = (
+        (entry.step, entry.summary.matrix_sizes.get(name) or entry.summary.gain_sizes.get(name, 0)) for entry in entries
+    )
     return next((step for step, own in sizes if own >= size), None)
 
 
-def _keeps_pace(sizes: Sequence[float], marks: Sequence[TimelineEntry]) -> bool:
-    spans = [max((after.position or 0) - (before.position or 0), 1) for before, after in pairwise(marks)]
+def _keeps_pace(sizes: Sequence[float], samples: Sequence[TimelineEntry]) -> bool:
+    """Returns whether growth is about as fast in the last interval as in any before it."""
+    spans = [max((after.position or 0) - (before.position or 0), 1) for before, after in pairwise(samples)]
     paces = [(after - before) / span for (before, after), span in zip(pairwise(sizes), spans, strict=True)]
     return paces[1] > 0 and paces[-1] >= _SLOWING * max(paces)
 
 
-@rule("warning")
+@rule(
+    "warning",
+    in_run=RunTraits(
+        follows={"optimizer-reset": "soon after"},
+        headline="the averaged weights were reset{at_step}",
+        is_undone_by_rollback=True,
+    ),
+)
 def ema_reset(
     timeline: Timeline,
     *,
@@ -187,9 +250,9 @@ def ema_reset(
 
     Remedy: save and restore the average's counter, and restore the live weights after validation.
     """
-    for before, after in pairwise(moment for moment in timeline.series if moment.digest.ema_distance is not None):
-        old, new = before.digest.ema_distance or 0, after.digest.ema_distance or 0
-        earlier, later = (moment.change.relative_l2 if moment.change else None for moment in (before, after))
+    for before, after in pairwise(entry for entry in timeline.series if entry.summary.ema_distance is not None):
+        old, new = before.summary.ema_distance or 0, after.summary.ema_distance or 0
+        earlier, later = (entry.change.relative_l2 if entry.change else None for entry in (before, after))
         slowing = min(later / earlier, 1) if earlier and later is not None else 1
         if later and old * slowing > ratio * new and (earlier or new == 0):
             yield Hit(
@@ -197,5 +260,6 @@ def ema_reset(
                 f"{number(new)} in {after.name}, although the weights moved by {number(later)}.",
                 advice="Save and restore the average's counter, and restore the live weights after validation.",
                 step=_step_after(timeline, before.name),
-                evidence={"before": old, "after": new, "checkpoints": [after.name]},
+                evidence={"before": old, "after": new},
+                facts=Facts(checkpoints=[after.name]),
             )
