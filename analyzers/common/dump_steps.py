@@ -1,4 +1,4 @@
-"""One step's tensors of one kind, from a named dump or from a recording."""
+"""Loads one step's tensors of one kind, from a dump or from a recording."""
 
 import os
 from collections.abc import Mapping
@@ -16,6 +16,8 @@ from tfdebug.loaders.types import Weights, label_of
 
 
 class StepDump(Struct):
+    """The tensors dumped at one step, with the checkpoints that they were loaded from."""
+
     label: str
     step: int | None
     tensors: list[Tensor]
@@ -23,23 +25,30 @@ class StepDump(Struct):
 
 
 def recording_at(source: Weights) -> RankRecording | None:
+    """Opens the most relevant rank of the recording at `source`. Returns None if it is not a recording."""
     if isinstance(source, Mapping) or not is_recording(os.fspath(source)):
         return None
     return open_recording(os.fspath(source)).most_relevant_rank
 
 
 def recorded_steps(source: Weights, kind: DumpKind, only: int | None) -> set[int]:
-    """Empty if the source is no recording."""
+    """Returns the steps at which a recording holds a dump of this kind.
+
+    With `only`, no other step is returned. The set is empty if the source is not a recording.
+    """
     recording = recording_at(source)
-    return {dump.step for dump in recording.dumps(kind) if only in (None, dump.step)} if recording else set()
+    if not recording:
+        return set()
+    return {dump.step for dump in recording.dumps(kind) if only is None or dump.step == only}
 
 
 def how_to_record(kind: DumpKind) -> str:
+    """Returns the call that records dumps of this kind, to quote in a message."""
     return f'tfdebug.record(..., dumps={{"{kind}": tfdebug.Trigger(every=100)}})'
 
 
 def load_step(source: Weights, kind: DumpKind, step: int | None) -> StepDump:
-    """The latest step, unless one is asked for."""
+    """Loads the dump of `step`, or of the latest step if that is None."""
     label = label_of(source)
     if recording := recording_at(source):
         paths = {dump.step: dump.path for dump in recording.dumps(kind)}
@@ -49,10 +58,12 @@ def load_step(source: Weights, kind: DumpKind, step: int | None) -> StepDump:
         step = max(paths) if step is None else step
         if step not in paths:
             raise TfdebugError(f"{label}: no {kind} dump of step {step}; there are steps {ranges(sorted(paths))}")
-        (*_, dump), checkpoints = load_dumps([paths[step]], None, None)
-        return StepDump(dump.label, step, dump.tensors, checkpoints)
+        dumps, checkpoints = load_dumps([paths[step]], None, None)
+        return StepDump(dumps[-1].label, step, dumps[-1].tensors, checkpoints)
     dumps, checkpoints = load_dumps([source], None, None)
-    if not (wanted := [dump for dump in dumps if step is None or dump.step == step]):
+    wanted = [dump for dump in dumps if step is None or dump.step == step]
+    if not wanted:
         steps = ranges([dump.step for dump in dumps if dump.step is not None])
-        raise TfdebugError(f"{label}: no dump of step {step}; {f'there are steps {steps}' if steps else 'drop --step'}")
+        hint = f"there are steps {steps}" if steps else "drop --step"
+        raise TfdebugError(f"{label}: no dump of step {step}; {hint}")
     return StepDump(wanted[-1].label, wanted[-1].step, wanted[-1].tensors, checkpoints)

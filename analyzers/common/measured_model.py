@@ -1,4 +1,4 @@
-"""What the weight rules look at."""
+"""The subject of the weight rules: a checkpoint with its anatomy and each tensor's statistics."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -26,17 +26,19 @@ from tfdebug.loaders.tensors.tensor import Tensor
 
 @dataclass(frozen=True)
 class MeasuredModel:
+    """A checkpoint whose tensors have been classified and measured. An index is a place in `tensors`."""
+
     checkpoint: Checkpoint
     anatomy: Anatomy
     measurements: Measurements
     pool: Pool
-    """For going back to the bytes, to confirm or place a suspicion."""
+    """The pool with which a rule reads values again, to confirm or locate what the statistics suggest."""
     other_weights: Sequence[tuple[Tensor, Record]] = ()
-    """Weights beside the model, such as an EMA copy, with their figures."""
+    """Weights stored beside the model, such as an EMA copy, each with its statistics."""
     headers_only: bool = False
     cast: str | None = None
     """The dtype against whose range the values were tested."""
-    _conditions: dict[str, TrainingState] = field(default_factory=dict)
+    _training_states: dict[str, TrainingState] = field(default_factory=dict)
     _tokenizers: dict[str, Tokenizer | str] = field(default_factory=dict)
     _usual_peaks: dict[int, float] = field(default_factory=dict)
 
@@ -58,29 +60,34 @@ class MeasuredModel:
 
     @cached_property
     def peak(self) -> NDArray[np.float64]:
+        """Each tensor's largest magnitude."""
         return self.measurements.peak
 
     @cached_property
     def would_be_cast(self) -> NDArray[np.bool_]:
-        """Casting a model leaves its integers and packed codes alone."""
+        """Which tensors a cast of the model would convert. It leaves integers and packed codes alone."""
         floating = np.array([tensor.dtype.kind == "float" for tensor in self.tensors], np.bool_)
         return floating & ~self.anatomy.having(Role.QUANTIZED)
 
-    def where(self, condition: NDArray[np.bool_], *roles: Role) -> list[int]:
-        """The measured tensors that meet a condition and, if any are given, have one of the roles."""
-        condition = condition & self.measurements.measured
-        indices: list[int] = np.flatnonzero(condition & self.anatomy.having(*roles) if roles else condition).tolist()
+    def where(self, mask: NDArray[np.bool_], *roles: Role) -> list[int]:
+        """Returns the indices of the measured tensors that `mask` picks and that have one of `roles`, if given."""
+        mask = mask & self.measurements.measured
+        if roles:
+            mask &= self.anatomy.having(*roles)
+        indices: list[int] = np.flatnonzero(mask).tolist()
         return indices
 
     def position(self, index: int, flat_index: int) -> list[int]:
+        """Converts a flat index within a tensor to an index along each axis."""
         return position(flat_index, self.tensors[index].shape)
 
     def peak_position(self, index: int) -> list[int]:
+        """Returns the position of a tensor's value of largest magnitude."""
         stats = self.stats[index]
         return self.position(index, stats["min_at" if -stats["min"] > stats["max"] else "max_at"])
 
     def usual_peak(self, index: int) -> float:
-        """The largest magnitude that is ordinary for a tensor's peers and for its model; 0 if it stands alone."""
+        """Returns the largest magnitude that is ordinary for a tensor's peers and its model; 0 if it stands alone."""
         number = int(self.anatomy.group_index[index])
         if number not in self._usual_peaks:
             peers = self.peak[self.anatomy.groups[number].members]
@@ -92,34 +99,37 @@ class MeasuredModel:
         return _median_of_enough(self.peak[self.anatomy.having(*LEARNED)])
 
     def condition(self, component: Component) -> TrainingState:
-        if component.prefix not in self._conditions:
-            self._conditions[component.prefix] = training_state_of(self.anatomy, self.measurements, component)
-        return self._conditions[component.prefix]
+        """Returns what a component's weights show of its training, such as that it is fresh or pruned."""
+        if component.prefix not in self._training_states:
+            self._training_states[component.prefix] = training_state_of(self.anatomy, self.measurements, component)
+        return self._training_states[component.prefix]
 
     def tokenizer(self, component: Component) -> Tokenizer | str:
-        """The one beside the weights, or why there is none."""
+        """Returns the tokenizer stored beside a component's weights, or the reason why there is none."""
         if component.prefix not in self._tokenizers:
             self._tokenizers[component.prefix] = tokenizer_or_reason(component)
         return self._tokenizers[component.prefix]
 
     def hit(self, about: int | Sequence[int], message: str, advice: str, **more: Any) -> Hit:
-        """A hit on one tensor or several; `more` are the other fields of `Hit`."""
-        tensors = [self.tensors[index] for index in ([about] if isinstance(about, int) else about)]
+        """Builds a hit on one tensor or several, given by index. `more` are the other fields of `Hit`."""
+        indices = [about] if isinstance(about, int) else about
+        tensors = [self.tensors[index] for index in indices]
         files = list(dict.fromkeys(tensor.path for tensor in tensors)) if self.checkpoint.files else []
         return Hit(message=message, advice=advice, tensors=[tensor.name for tensor in tensors], files=files, **more)
 
 
 def _median_of_enough(peaks: NDArray[np.float64]) -> float:
+    """Returns the median of the non-zero peaks, or 0 if there are too few to say what is usual."""
     return median(peaks[peaks > 0]) if np.count_nonzero(peaks > 0) >= FEWEST_PEERS else 0.0
 
 
 def needs_values(model: MeasuredModel) -> str | None:
-    """For a rule's `needs`."""
+    """Returns why to skip a rule that reads values, or None. For a rule's `needs`."""
     return HEADERS_ONLY if model.headers_only else None
 
 
 def needs_whole_model(model: MeasuredModel) -> str | None:
-    """For a rule's `needs`."""
+    """Returns why to skip a rule that needs every tensor of the model, or None. For a rule's `needs`."""
     if model.checkpoint.part_of is not None:
         return f"this is one shard; give the folder {model.checkpoint.part_of} to check the whole model"
     if model.checkpoint.is_damaged:
@@ -128,5 +138,5 @@ def needs_whole_model(model: MeasuredModel) -> str | None:
 
 
 def needs_unpartitioned(model: MeasuredModel) -> str | None:
-    """For a rule's `needs`."""
+    """Returns why to skip a rule that cannot judge one rank's part of a model, or None. For a rule's `needs`."""
     return "this is one rank's part of a model" if model.checkpoint.is_partition else None

@@ -1,9 +1,10 @@
-"""Settles how a fused QKV matrix is ordered, which neither its name, its shape nor the config says.
+"""Infers the order of a fused QKV matrix's rows, which neither its name, its shape nor the config gives.
 
-Training gives value rows other magnitudes, input by input, than query and key rows. So under the right order a
-head-sized slab can be told for a value's or not from the other slabs, and under a wrong one it cannot.
+Training gives value rows other magnitudes, input by input, than query and key rows. So under the right order, each slab
+(one head's rows) can be classified as a value head or not from the other slabs. Under a wrong order it cannot.
 """
 
+import math
 from collections import defaultdict
 from typing import get_args
 
@@ -20,35 +21,42 @@ from tfdebug.analyzers.model.heads.layout import FusedOrder, Layer, Projection, 
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 
-_MOST_SAMPLED = 8
-_FEWEST_VALUE_HEADS = 16
-"""With fewer in all, chance could favour an order."""
-_SURE, _LEAD = 0.8, 0.15
-"""The share of slabs that the order must place rightly, and its lead on the other. Chance places half.
+_MAX_SAMPLED_LAYERS = 8
+_MIN_VALUE_HEADS = 16
+"""The value heads needed over all sampled layers. With fewer, chance could favour an order."""
+_MIN_ACCURACY = 0.8
+"""The share of slabs that an order must classify correctly. Chance classifies half.
 
-On 15 stacks of published models, the right order placed from 0.83 and a wrong one up to 0.74.
+On 15 stacks of published models, the right order scored from 0.83 and a wrong one up to 0.74.
 """
+_MIN_MARGIN = 0.15
+"""How far the better order's accuracy must exceed the other's."""
 
 
 class Layers(Struct):
+    """A model's attention layers, split by whether their heads could be located."""
+
     known: list[Layer]
     unknown: list[Unknown]
     inferred: set[str]
-    """The layers whose order was told from their values."""
+    """The names of the layers whose QKV order was inferred from their values."""
 
     @property
     def reasons(self) -> list[str]:
-        """One for each cause."""
+        """Why heads could not be located: one sentence for each cause."""
         names: dict[str, list[str]] = defaultdict(list)
         for each in self.unknown:
             names[each.reason].append(each.name or "the model")
-        return [
-            f"the heads of {first}{f' and {len(rest):,} more' * bool(rest)} cannot be told: {reason}"
-            for reason, (first, *rest) in names.items()
-        ]
+        reasons = []
+        for reason, (first, *rest) in names.items():
+            more = f" and {len(rest):,} more" if rest else ""
+            reasons.append(f"the heads of {first}{more} cannot be told: {reason}")
+        return reasons
 
 
 class ScoreOrders(Struct, frozen=True):
+    """A task that returns, for each `FusedOrder`, how well it separates one layer's value heads from the rest."""
+
     layer: Layer
 
     @property
@@ -62,27 +70,28 @@ class ScoreOrders(Struct, frozen=True):
             energy = np.hstack([np.square(chunk).mean(axis=1) for _, chunk in slabs.chunks(workspace.reader)])
             profiles = np.nan_to_num(np.log(energy), posinf=0, neginf=0)
         orders = (self.layer.in_order(order) for order in get_args(FusedOrder))
-        return [_told_apart(profiles, np.isin(slabs.starts, each.v.starts)) for each in orders]
+        return [_balanced_accuracy(profiles, np.isin(slabs.starts, each.v.starts)) for each in orders]
 
 
-def _told_apart(profiles: NDArray[np.float64], is_value: NDArray[np.bool_]) -> float:
-    """The balanced share of slabs that are nearer, on average, to the others of their own kind."""
+def _balanced_accuracy(profiles: NDArray[np.float64], is_value: NDArray[np.bool_]) -> float:
+    """Returns the balanced share of slabs that are nearer, on average, to the other slabs of their own kind."""
     profiles = profiles - profiles.mean(axis=1, keepdims=True)
     profiles -= profiles.mean(axis=0)
-    likeness = profiles @ profiles.T
-    np.fill_diagonal(likeness, 0)
-    to_values, to_rest = (likeness[:, kind].sum(axis=1) / (kind.sum() - kind) for kind in (is_value, ~is_value))
+    similarity = profiles @ profiles.T
+    np.fill_diagonal(similarity, 0)
+    to_values, to_rest = (similarity[:, kind].sum(axis=1) / (kind.sum() - kind) for kind in (is_value, ~is_value))
     return float(np.mean((to_values > to_rest)[is_value]) + np.mean((to_values < to_rest)[~is_value])) / 2
 
 
 def locate_heads(checkpoint: Checkpoint, anatomy: Anatomy, options: HeadOptions, pool: Pool) -> Layers:
+    """Finds each attention layer's heads, and infers the order of a fused QKV unless the options give it."""
     found = list(find_layers(checkpoint, anatomy, options.heads))
-    open_stacks: dict[str, list[Layer]] = defaultdict(list)
+    unordered_stacks: dict[str, list[Layer]] = defaultdict(list)
     for each in found:
         if isinstance(each, Layer) and each.layout is None:
-            open_stacks[each.stack].append(each)
-    orders = {stack: options.qkv_order or _infer(members, pool) for stack, members in open_stacks.items()}
-    layers = Layers([], [], set())
+            unordered_stacks[each.stack].append(each)
+    orders = {stack: options.qkv_order or _infer_order(members, pool) for stack, members in unordered_stacks.items()}
+    layers = Layers(known=[], unknown=[], inferred=set())
     for each in found:
         if isinstance(each, Unknown):
             layers.unknown.append(each)
@@ -90,7 +99,8 @@ def locate_heads(checkpoint: Checkpoint, anatomy: Anatomy, options: HeadOptions,
             layers.known.append(each)
         elif order := orders[each.stack]:
             layers.known.append(each.in_order(order))
-            layers.inferred.update([] if options.qkv_order else [each.name])
+            if not options.qkv_order:
+                layers.inferred.add(each.name)
         else:
             reason = (
                 "the files do not show the order of its fused Q, K and V; give --qkv-order contiguous or interleaved"
@@ -99,12 +109,14 @@ def locate_heads(checkpoint: Checkpoint, anatomy: Anatomy, options: HeadOptions,
     return layers
 
 
-def _infer(layers: list[Layer], pool: Pool) -> FusedOrder | None:
-    sample = [layer for layer in layers[:: -(-len(layers) // _MOST_SAMPLED)] if not layer.q.tensor.unreadable]
+def _infer_order(layers: list[Layer], pool: Pool) -> FusedOrder | None:
+    """Returns the order that a sample of one stack's layers clearly favours, or None."""
+    stride = math.ceil(len(layers) / _MAX_SAMPLED_LAYERS)
+    sample = [layer for layer in layers[::stride] if not layer.q.tensor.unreadable]
     outcomes = zip(sample, attempt_all([ScoreOrders(layer) for layer in sample], pool), strict=True)
     scored = [(len(layer.v.starts), each) for layer, each in outcomes if not isinstance(each, UnreadableDataError)]
-    if sum(count for count, _ in scored) < _FEWEST_VALUE_HEADS:
+    if sum(count for count, _ in scored) < _MIN_VALUE_HEADS:
         return None
     scores = np.mean([each for _, each in scored], axis=0)
     best: FusedOrder = get_args(FusedOrder)[scores.argmax()]
-    return best if scores.max() >= _SURE and scores.max() - scores.min() >= _LEAD else None
+    return best if scores.max() >= _MIN_ACCURACY and scores.max() - scores.min() >= _MIN_MARGIN else None

@@ -11,6 +11,7 @@ from tfdebug.loaders.tensors.tensor import Tensor
 
 
 def attempt_all(tasks: Sequence[Task[R]], pool: Pool) -> list[R | UnreadableDataError]:
+    """Runs every task, and returns each one's result, or its error if its data could not be read."""
     pool.expect(sum(task.nbytes for task in tasks))
     with one_blas_thread():
         return list(pool.map(map(Attempt, tasks)))
@@ -25,7 +26,8 @@ def run_readable(work: Sequence[tuple[Task[R], Sequence[Tensor]]], inputs: Input
     for place, outcome in zip(places, attempt_all([work[place][0] for place in places], pool), strict=True):
         if isinstance(outcome, UnreadableDataError):
             failures[len(unread)] = outcome
-            unread.append(next((each for each in work[place][1] if each.path == outcome.path), work[place][1][0]))
+            _, tensors = work[place]
+            unread.append(next((each for each in tensors if each.path == outcome.path), tensors[0]))
         else:
             results[place] = outcome
     inputs.record_failures(unread, failures)

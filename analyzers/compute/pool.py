@@ -16,13 +16,15 @@ if TYPE_CHECKING:
 
 
 _TASKS_AHEAD = 4  # for each thread; bounds the results that wait for a slow predecessor
-_MOST_WAITING_BYTES = 2**26
+_MAX_WAITING_BYTES = 2**26
 
 Progress = Callable[[int, int], None]
-"""Told the bytes read so far, and the bytes planned so far."""
+"""A callback that is given the bytes read so far, and the bytes planned so far."""
 
 
 class _Threads:
+    """The executor that runs tasks on this process's threads, each with its own workspace."""
+
     def __init__(self, count: int) -> None:
         self._count = count
         self._executor = ThreadPoolExecutor(count)
@@ -48,14 +50,17 @@ class _Threads:
         return reading_ahead(tasks, lambda each: self._in_order(each, result_bytes))
 
     def _in_order(self, tasks: Iterable[Task[R]], result_bytes: ResultBytes) -> Iterator[tuple[Task[R], R]]:
+        """Yields results in the order of the tasks, and bounds the number and the size of those that wait."""
         pending: deque[tuple[Task[R], Future[R]]] = deque()
-        held = 0
+        waiting_bytes = 0
         for task in tasks:
             pending.append((task, self._executor.submit(self._run, task)))
-            held += result_bytes(task)
-            while len(pending) >= self._count * _TASKS_AHEAD or (held > _MOST_WAITING_BYTES and len(pending) > 1):
+            waiting_bytes += result_bytes(task)
+            while len(pending) >= self._count * _TASKS_AHEAD or (
+                waiting_bytes > _MAX_WAITING_BYTES and len(pending) > 1
+            ):
                 first, future = pending.popleft()
-                held -= result_bytes(first)
+                waiting_bytes -= result_bytes(first)
                 yield first, future.result()
         while pending:
             first, future = pending.popleft()
@@ -66,10 +71,12 @@ class _Threads:
 
 
 class Pool:
+    """Runs tasks in parallel and tracks their progress. Use it as a context manager."""
+
     def __init__(
         self, threads: int | None = None, progress: Progress | None = None, cluster: "str | Connection | None" = None
     ) -> None:
-        """`cluster` is a scheduler's address, `local`, or a connection that outlives the pool."""
+        """Creates the pool. `cluster` is a scheduler's address, `local`, or a connection that outlives the pool."""
         self._threads = _Threads(thread_count(threads))
         self._executor: Executor = self._threads
         self._progress = progress
@@ -94,7 +101,7 @@ class Pool:
 
     @property
     def workspace(self) -> Workspace:
-        """The calling thread's. It reads in this process even on a cluster, so it is for short second looks."""
+        """The calling thread's workspace. It reads in this process even on a cluster, so use it for short reads."""
         return self._threads.workspace
 
     def expect(self, nbytes: int) -> None:
@@ -108,10 +115,11 @@ class Pool:
             self._progress(self._done_bytes, max(self._planned_bytes, self._done_bytes))
 
     def share(self, nbytes: int) -> int:
-        """See `Executor.share`. No figure may depend on it."""
+        """Returns how many of `nbytes` one task may read; see `Executor.share`. No statistic may depend on it."""
         return self._executor.share(nbytes)
 
     def map(self, tasks: Iterable[Task[R]], result_bytes: ResultBytes = lambda _: 0) -> Iterator[R]:
+        """Yields the tasks' results in order. `result_bytes` gives a result's size, to bound those that wait."""
         for task, result in self._executor.run(tasks, result_bytes):
             self.advance(task.nbytes)
             yield result

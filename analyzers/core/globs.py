@@ -9,12 +9,16 @@ from tfdebug.loaders.errors import TfdebugError
 
 
 def matcher(globs: Iterable[str]) -> Callable[[str], object]:
-    """`*` crosses dots. A name always matches itself, even one that holds brackets."""
+    """Returns a function that tests whether a name matches any of the patterns.
+
+    `*` crosses dots. A name always matches itself, even one that holds brackets.
+    """
     patterns = [pattern for glob in globs for pattern in (fnmatch.translate(glob), re.escape(glob) + r"\Z")]
     return re.compile("|".join(patterns) or "(?!)").match
 
 
 def select(names: Sequence[str], include: Sequence[str], exclude: Sequence[str]) -> list[int]:
+    """Returns the indices of the names that `include` matches and `exclude` does not. An empty `include` takes all."""
     if not include and not exclude:
         return list(range(len(names)))
     included, excluded = matcher(include or ["*"]), matcher(exclude)
@@ -22,7 +26,7 @@ def select(names: Sequence[str], include: Sequence[str], exclude: Sequence[str])
 
 
 def find_tensor(label: str, names: list[str], wanted: str) -> int:
-    """By its name, or by a pattern or an ending that only it matches."""
+    """Returns the index of the tensor that `wanted` names in full, or by a pattern or ending that only it matches."""
     if wanted in names:
         return names.index(wanted)
     matches = select(names, [wanted, f"*.{wanted}"], [])
@@ -31,4 +35,5 @@ def find_tensor(label: str, names: list[str], wanted: str) -> int:
     if matches:
         raise TfdebugError(f"{label}: {wanted!r} matches {len(matches):,} tensors, such as {names[matches[0]]}")
     nearest = difflib.get_close_matches(wanted, names[:20_000], n=1)
-    raise TfdebugError(f"{label}: no tensor is named {wanted!r}{f'; did you mean {nearest[0]}?' if nearest else ''}")
+    hint = f"; did you mean {nearest[0]}?" if nearest else ""
+    raise TfdebugError(f"{label}: no tensor is named {wanted!r}{hint}")
