@@ -1,4 +1,4 @@
-"""`--adapter`: is B equal to A plus the adapter's scaled B·A?"""
+"""Checks a merge for `--adapter`: whether model B equals model A plus the adapter's scaled product of factors."""
 
 import math
 
@@ -20,17 +20,21 @@ from tfdebug.loaders.tensors import views
 from tfdebug.loaders.tensors.dtypes import Array
 from tfdebug.loaders.tensors.tensor import Tensor
 
-_BLOCK = 2**17
+_CHUNK_VALUES = 2**17
 _TIEABLE = (Role.EMBEDDING, Role.HEAD)
 _ROUNDINGS = 3
-"""A merge in low precision rounds the product, its scaling and the sum."""
+"""How often a merge in low precision rounds: the product, its scaling and the sum."""
 
 
 class _Fit(Struct):
+    """Sums over one weight that show how well its change, B − A, fits the adapter's update."""
+
     beyond_rounding: int = 0
+    """How many elements differ from the update by more than rounding explains."""
     update_squares: float = 0.0
     change_squares: float = 0.0
     overlap: float = 0.0
+    """The dot product of the change and the update."""
     rounded_overlap: float = 0.0
     """What `overlap` would be after a right merge in the weights' dtype, which rounds small updates away."""
 
@@ -46,6 +50,8 @@ class _Update(Struct, frozen=True):
 
 
 class _CheckMerge(Struct, frozen=True):
+    """A task that compares one weight's change with the adapter's update, a few rows at a time."""
+
     before: Tensor
     after: Tensor
     left: Tensor
@@ -67,14 +73,15 @@ class _CheckMerge(Struct, frozen=True):
             width = tensor.count // tensor.shape[0]
             return workspace.reader.values(tensor, first * width, last * width).reshape(-1, width)
 
-        fit, right = _Fit(), rows_of(self.right, 0, self.right.shape[0]) * self.scale
+        fit = _Fit()
+        right = rows_of(self.right, 0, self.right.shape[0]) * self.scale
         coarsest = max(precision_of(self.before.dtype), precision_of(self.after.dtype), self.passed_through)
         precision = _ROUNDINGS * max(coarsest, precision_of(self.left.dtype))
-        rows, step = self.before.shape[0], max(_BLOCK // right.shape[1], 1)
+        rows = self.before.shape[0]
+        step = max(_CHUNK_VALUES // right.shape[1], 1)
         for first in range(0, rows, step):
-            before, after, left = (
-                rows_of(t, first, min(first + step, rows)) for t in (self.before, self.after, self.left)
-            )
+            last = min(first + step, rows)
+            before, after, left = (rows_of(tensor, first, last) for tensor in (self.before, self.after, self.left))
             with np.errstate(all="ignore"):
                 update, change = left @ right, after - before
                 slack = (
@@ -91,22 +98,25 @@ class _CheckMerge(Struct, frozen=True):
 
 
 def _rounded(values: Array, precision: float) -> Array:
+    """Rounds the values' mantissas to multiples of `precision`; 0 leaves them alone."""
     if not precision:
         return values
     mantissas, exponents = np.frexp(values)
     return np.asarray(np.ldexp(np.rint(mantissas / precision) * precision, exponents))
 
 
-def stored_whole(adapter: ComparedModel, bases: list[Tensor]) -> frozenset[str]:
-    """The names among `bases` of the modules that the adapter saves in full."""
-    whole = [
-        adapter.anatomy.tensors[i] for g in adapter.anatomy.groups if g.role not in ADAPTER_FACTORS for i in g.members
-    ]
-    return frozenset(bases[base].name for base, _ in match_names(whole, bases).pairs.values())
+def saved_in_full(adapter: ComparedModel, bases: list[Tensor]) -> frozenset[str]:
+    """Returns the names among `bases` of the weights that the adapter saves in full."""
+    groups = (group for group in adapter.anatomy.groups if group.role not in ADAPTER_FACTORS)
+    full_weights = [adapter.anatomy.tensors[index] for group in groups for index in group.members]
+    return frozenset(bases[base].name for base, _ in match_names(full_weights, bases).pairs.values())
 
 
 def tied_to_adapted(pairs: list[Pair], merges: list[Merge], workspace: Workspace) -> frozenset[str]:
-    """A head that is stored beside the embedding it is tied to moves when either of them is adapted."""
+    """Returns the names of the weights that equal an adapted embedding or head in both models.
+
+    A head that is stored beside the embedding it is tied to moves when either of them is adapted.
+    """
     adapted = [m.pair.operands for m in merges if m.pair and m.pair.operands and m.pair.group.role in _TIEABLE]
     return frozenset(
         pair.name
@@ -118,8 +128,12 @@ def tied_to_adapted(pairs: list[Pair], merges: list[Merge], workspace: Workspace
 
 
 def check_merges(adapter: ComparedModel, pairs: list[Pair], bases: list[Tensor], pool: Pool) -> list[Merge]:
-    """`bases` are all of A's tensors, so that one which was only left out of the selection is not called absent."""
-    updates, selected = _updates(adapter, pool), {pair.name: pair for pair in pairs}
+    """Returns what became of each weight that the adapter changes.
+
+    `bases` are all of A's tensors, so that one which was only left out of the selection is not called absent.
+    """
+    updates = _updates(adapter, pool)
+    selected = {pair.name: pair for pair in pairs}
     targets = [
         structs.replace(update.left, name=name, shape=(update.left.shape[0], *update.right.shape[1:]))
         for name, update in updates.items()
@@ -129,22 +143,26 @@ def check_merges(adapter: ComparedModel, pairs: list[Pair], bases: list[Tensor],
     merges = [Merge(targets[index].name) for index in matching.free[0]]
     checks = []
     for index, (base, _) in sorted(matching.pairs.items()):
-        if (pair := selected.get(bases[base].name)) and pair.relation != "unread":
-            merges.append(merge := Merge(targets[index].name, pair, "different"))
-            update = updates[merge.module]
-            if pair.operands and (factors := _orient(update, pair.operands[0])):
-                checks.append((merge, _CheckMerge(*pair.operands, *factors, update.scale, passed_through)))
+        pair = selected.get(bases[base].name)
+        if pair is None or pair.relation == "unread":
+            continue
+        merge = Merge(targets[index].name, pair, "different")
+        merges.append(merge)
+        update = updates[merge.module]
+        if pair.operands and (factors := _orient(update, pair.operands[0])):
+            checks.append((merge, _CheckMerge(*pair.operands, *factors, update.scale, passed_through)))
     pool.expect(sum(check.nbytes for _, check in checks))
     with one_blas_thread():
         fits = list(pool.map(check for _, check in checks))
     for (merge, _), fit in zip(checks, fits, strict=True):
-        _conclude(merge, fit)
+        _set_outcome(merge, fit)
     return merges
 
 
 def _updates(adapter: ComparedModel, pool: Pool) -> dict[str, _Update]:
-    """By the name of the adapted weight."""
-    anatomy, component = adapter.anatomy, adapter.anatomy.components[0]
+    """Returns the adapter's updates, by the name of the adapted weight."""
+    anatomy = adapter.anatomy
+    component = anatomy.components[0]
     if defect := next((each for each in adapter.checkpoint.defects if each.flaw.may_lose_tensors), None):
         raise TfdebugError(f"{adapter.label}: {defect.detail}")
     if component.config.get("use_dora"):
@@ -161,9 +179,9 @@ def _updates(adapter: ComparedModel, pool: Pool) -> dict[str, _Update]:
             raise TfdebugError(f"{adapter.label}: {factors.module}: {reason}")
         scale = scale_of(anatomy, component, factors.module, ranks[0], pool.workspace.reader)
         if "lora_embedding" in a.name:
-            update = _Update(views.transposed(b), views.transposed(a), scale, False)
+            update = _Update(views.transposed(b), views.transposed(a), scale, is_transposed=False)
         else:
-            update = _Update(b, a, scale, bool(component.config.get("fan_in_fan_out")))
+            update = _Update(b, a, scale, is_transposed=bool(component.config.get("fan_in_fan_out")))
         updates[f"{factors.module}.weight"] = update
     if not updates:
         raise TfdebugError(f"{adapter.label}: holds no LoRA factors")
@@ -171,7 +189,7 @@ def _updates(adapter: ComparedModel, pool: Pool) -> dict[str, _Update]:
 
 
 def _orient(update: _Update, weight: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The factors whose product has the weight's shape."""
+    """Returns the factors, transposed if need be, whose product has the weight's shape; None if it cannot."""
     left, right = update.left, update.right
     is_transposed = update.is_transposed or weight.shape[:1] != left.shape[:1]
     if is_transposed and len(right.shape) == 2 and weight.shape == (right.shape[1], left.shape[0]):
@@ -185,7 +203,10 @@ def _orient(update: _Update, weight: Tensor) -> tuple[Tensor, Tensor] | None:
 
 
 def _has_right_size(fit: _Fit, count: int) -> bool:
-    """A small update merged twice stays within each element's rounding, and shows only in the sum over them."""
+    """Returns whether the update was applied once, as far as rounding lets that show.
+
+    A small update merged twice stays within each element's rounding, and shows only in the sum over them.
+    """
     if not 0 < fit.update_squares < math.inf:
         return True
     applied, surviving = fit.overlap / fit.update_squares, fit.rounded_overlap / fit.update_squares
@@ -193,7 +214,8 @@ def _has_right_size(fit: _Fit, count: int) -> bool:
     return 0.8 * min(surviving, 1) - noise <= applied <= 1.2 * max(surviving, 1) + noise
 
 
-def _conclude(merge: Merge, fit: _Fit) -> None:
+def _set_outcome(merge: Merge, fit: _Fit) -> None:
+    """Sets a merge's outcome from the fit."""
     assert merge.pair is not None
     merge.applied = fit.overlap / fit.update_squares if 0 < fit.update_squares < math.inf else None
     if merge.pair.relation in SAME_VALUES and fit.update_squares:

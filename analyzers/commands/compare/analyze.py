@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from tfdebug.analyzers.commands.compare import auxiliary_weights, content_matching, summary
-from tfdebug.analyzers.commands.compare.adapter_merge import check_merges, stored_whole, tied_to_adapted
+from tfdebug.analyzers.commands.compare.adapter_merge import check_merges, saved_in_full, tied_to_adapted
 from tfdebug.analyzers.commands.compare.detail import measure_detail
 from tfdebug.analyzers.commands.compare.options import CompareOptions
 from tfdebug.analyzers.commands.compare.pairs import (
@@ -15,8 +15,8 @@ from tfdebug.analyzers.commands.compare.pairs import (
     Comparison,
     Pair,
     closeness_of,
+    mark_codes_unread,
     pair_of,
-    set_aside_codes,
 )
 from tfdebug.analyzers.commands.compare.relations import measure_and_explain
 from tfdebug.analyzers.commands.compare.report import CompareReport
@@ -39,7 +39,7 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.nested import apply_key
 from tfdebug.loaders.types import Weights, label_of
 
-_Both = tuple[ComparedModel, ComparedModel]
+_BothModels = tuple[ComparedModel, ComparedModel]
 
 
 def analyze(options: CompareOptions, gate: Gate, pool: Pool) -> CompareReport:
@@ -59,67 +59,82 @@ def analyze(options: CompareOptions, gate: Gate, pool: Pool) -> CompareReport:
 
 
 def _compare(
-    inputs: Inputs, sides: _Both, others: _Both, renamer: Renamer | None, options: CompareOptions, pool: Pool
+    inputs: Inputs,
+    sides: _BothModels,
+    others: _BothModels,
+    renamer: Renamer | None,
+    options: CompareOptions,
+    pool: Pool,
 ) -> CompareReport:
+    """Compares the two models, and their auxiliary weights in `others`, and builds the report."""
     a, b = sides
     for side in sides:
         _recognise_masks(side.anatomy, pool)
-    adapter = None if options.adapter is None else _side(options.adapter, load_checkpoint(options.adapter))
+    adapter = None if options.adapter is None else _compared_model(options.adapter, load_checkpoint(options.adapter))
     pairs = _pair_up(sides, renamer, pool)
-    set_aside_codes(sides, pairs)
+    mark_codes_unread(sides, pairs)
     pairs = _select(inputs, pairs, options)
-    comparison = Comparison(a, b, pairs, measure_and_explain(pairs, pool, closeness_of(options)), options, pool)
+    differences = measure_and_explain(pairs, pool, closeness_of(options))
+    comparison = Comparison(a=a, b=b, pairs=pairs, differences=differences, options=options, pool=pool)
     if adapter is not None:
         merges = check_merges(adapter, pairs, a.anatomy.tensors, pool)
-        may_move = stored_whole(adapter, a.anatomy.tensors) | tied_to_adapted(pairs, merges, pool.workspace)
+        may_move = saved_in_full(adapter, a.anatomy.tensors) | tied_to_adapted(pairs, merges, pool.workspace)
         comparison = dataclasses.replace(comparison, merges=merges, may_move=may_move)
-    comparison = dataclasses.replace(comparison, beside=auxiliary_weights.compare_beside(*others, options, pool))
+    comparison = dataclasses.replace(comparison, beside=auxiliary_weights.compare_shared(*others, options, pool))
 
-    every_pair = (pair for part in comparison.parts for pair in part.pairs)
-    unread = [
-        tensor for pair in every_pair if (tensor := next((t for t in (pair.a, pair.b) if t and t.unreadable), None))
-    ]
+    unread = []
+    for part in comparison.parts:
+        for pair in part.pairs:
+            if pair.a and pair.a.unreadable:
+                unread.append(pair.a)
+            elif pair.b and pair.b.unreadable:
+                unread.append(pair.b)
     inputs.mark_tensors_unread(unread)
     report = CompareReport(
         inputs=inputs.labels,
-        skipped=auxiliary_weights.unpaired(*others),
+        skipped=auxiliary_weights.unpaired_notes(*others),
         summary=summary.summarise(comparison),
         tensors=LazyRows(range(len(pairs)), partial(summary.tensor_records, comparison)),
     )
     if options.key:
         report.summary.keys = [valid_text(side.checkpoint.wrapper.rstrip("./")) for side in sides]
     if comparison.beside:
-        report.other_tensors = summary.tensor_records(comparison.beside, [*range(len(comparison.beside.pairs))])
+        report.other_tensors = summary.tensor_records(comparison.beside, list(range(len(comparison.beside.pairs))))
     if options.tensor is not None and pairs and pairs[0].operands:
         report.detail = measure_detail(pairs[0].operands, float(comparison.differences.records["largest"][0]), pool)
     inputs.finish(report, RULES, comparison)
     return report
 
 
-def _open_both(options: CompareOptions) -> _Both:
+def _open_both(options: CompareOptions) -> _BothModels:
     """Loads A and B. A variant chooses within folders and a single key within nested files, so either may suit one."""
-    sources = first, second = options.a, options.b
+    sources = options.a, options.b
     variants = [options.variant if not isinstance(each, Mapping) and fs.is_folder(each) else None for each in sources]
     if len(options.key) == 1:
-        stored, labels = list(map(load_stored, sources, variants)), list(map(label_of, sources))
-        if not sum(apply_key(checkpoint, options.key[0]) for checkpoint in stored):
+        stored = list(map(load_stored, sources, variants))
+        labels = list(map(label_of, sources))
+        has_key = [apply_key(checkpoint, options.key[0]) for checkpoint in stored]
+        if not any(has_key):
             raise TfdebugError(f"{' and '.join(labels)}: no tensor lies under the key {options.key[0]!r}")
         a, b = map(finish_loading, stored, labels)
     else:
         a, b = map(load_checkpoint, sources, variants, options.key or (None, None))
-    return _side(first, a), _side(second, b)
+    return _compared_model(options.a, a), _compared_model(options.b, b)
 
 
-def _side(source: Weights, checkpoint: Checkpoint) -> ComparedModel:
+def _compared_model(source: Weights, checkpoint: Checkpoint) -> ComparedModel:
     if checkpoint.is_empty:
         raise TfdebugError(f"{label_of(source)}: holds no tensors")
     return ComparedModel(
-        label_of(source), checkpoint, Anatomy(checkpoint.tensors, checkpoint.components), loses_tensors(checkpoint)
+        label=label_of(source),
+        checkpoint=checkpoint,
+        anatomy=Anatomy(checkpoint.tensors, checkpoint.components),
+        may_hide_tensors=loses_tensors(checkpoint),
     )
 
 
 def _recognise_masks(anatomy: Anatomy, pool: Pool) -> None:
-    """Only its values tell GPT-2's causal `attn.bias` from a weight."""
+    """Measures the biases that are matrices, since only its values tell GPT-2's causal `attn.bias` from a weight."""
     groups = (group for group in anatomy.groups if group.role is Role.MATRIX and leaf_of(group.pattern) == "bias")
     if suspects := [index for group in groups for index in group.members]:
         measured = measure([anatomy.tensors[index] for index in suspects], pool).stats
@@ -128,7 +143,8 @@ def _recognise_masks(anatomy: Anatomy, pool: Pool) -> None:
         anatomy.recognise_masks(stats)
 
 
-def _pair_up(sides: _Both, renamer: Renamer | None, pool: Pool) -> list[Pair]:
+def _pair_up(sides: _BothModels, renamer: Renamer | None, pool: Pool) -> list[Pair]:
+    """Pairs the tensors by name and then by content. One with no counterpart gets a pair of its own."""
     a, b = (side.anatomy.tensors for side in sides)
     matching = match_names(a, b, renamer)
     if all(matching.free):
@@ -146,7 +162,8 @@ def _pair_up(sides: _Both, renamer: Renamer | None, pool: Pool) -> list[Pair]:
 
 def _select(inputs: Inputs, pairs: list[Pair], options: CompareOptions) -> list[Pair]:
     """Returns the pairs that the options ask for. A pair answers to its name on either side."""
-    label, is_damaged = " and ".join(inputs.labels), inputs.may_have_lost_tensors
+    label = " and ".join(inputs.labels)
+    is_damaged = inputs.may_have_lost_tensors
     if options.is_filtered:
         included = set(expectations.matching(pairs, options.include or ["*"]))
         included -= set(expectations.matching(pairs, options.exclude))

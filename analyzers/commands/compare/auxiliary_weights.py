@@ -1,4 +1,4 @@
-"""The weights that lie beside the two models, such as their EMA copies. They are paired by name only."""
+"""Compares the weights stored beside the two models, such as their EMA copies. They are paired by name only."""
 
 import re
 
@@ -15,14 +15,16 @@ from tfdebug.analyzers.model.anatomy import Anatomy
 
 
 def other_weights(side: ComparedModel, options: CompareOptions) -> ComparedModel:
+    """Returns a side's selected auxiliary weights, as a model of their own."""
     tensors = [] if options.tensor is not None else side.checkpoint.other_weights
     chosen = globs.select([tensor.name for tensor in tensors], options.include, options.exclude)
     return structs.replace(side, anatomy=Anatomy([tensors[index] for index in chosen]))
 
 
-def compare_beside(a: ComparedModel, b: ComparedModel, options: CompareOptions, pool: Pool) -> Comparison | None:
-    """Of the sets that both sides have."""
-    shared, pairs = set(_keys(a)) & set(_keys(b)), list[Pair]()
+def compare_shared(a: ComparedModel, b: ComparedModel, options: CompareOptions, pool: Pool) -> Comparison | None:
+    """Compares the sets of auxiliary weights that both checkpoints hold. Returns None if they share none."""
+    shared = set(_top_keys(a)) & set(_top_keys(b))
+    pairs: list[Pair] = []
     for index, tensor in enumerate(a.anatomy.tensors):
         if (other := b.anatomy.index_of.get(tensor.name)) is not None:
             pairs.append(pair_of(a, index, tensor, b.anatomy.tensors[other], "name"))
@@ -33,21 +35,24 @@ def compare_beside(a: ComparedModel, b: ComparedModel, options: CompareOptions, 
             pairs.append(pair_of(b, index, None, tensor))
     if not pairs:
         return None
-    return Comparison(a, b, pairs, measure_and_explain(pairs, pool, closeness_of(options)), options, pool)
+    differences = measure_and_explain(pairs, pool, closeness_of(options))
+    return Comparison(a=a, b=b, pairs=pairs, differences=differences, options=options, pool=pool)
 
 
-def unpaired(a: ComparedModel, b: ComparedModel) -> list[Skipped]:
+def unpaired_notes(a: ComparedModel, b: ComparedModel) -> list[Skipped]:
+    """Returns a note on the sets of auxiliary weights that only one side holds."""
     notes = []
     for letter, side, other in (("A", a, b), ("B", b, a)):
-        theirs = set(_keys(other))
-        if keys := [key for key in _keys(side) if key not in theirs]:
+        theirs = set(_top_keys(other))
+        if keys := [key for key in _top_keys(side) if key not in theirs]:
             notes.append(Skipped(UNPAIRED, valid_text(f"{listed(keys)}, which only {letter} has beside its model")))
     return notes
 
 
 def top_key(name: str) -> str:
+    """Returns the first part of a name, which says what set of weights it belongs to."""
     return re.split(r"[./]", name, maxsplit=1)[0]
 
 
-def _keys(side: ComparedModel) -> list[str]:
+def _top_keys(side: ComparedModel) -> list[str]:
     return list(dict.fromkeys(top_key(tensor.name) for tensor in side.anatomy.tensors))

@@ -1,4 +1,4 @@
-"""Pairs the tensors that names could not: by equal figures, as ties, as fused parts, and last by resemblance."""
+"""Pairs the tensors that names could not: by equal statistics, as ties, as fused parts, and last by resemblance."""
 
 import re
 import struct
@@ -21,43 +21,54 @@ from tfdebug.loaders.tensors import views
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
-_SAMPLE = 512
-_FEWEST_TO_GUESS = 16
-_ALIKE = 0.9
-"""The correlation of two samples. Fine-tuning leaves 0.95 or more, and independent weights give under 0.2."""
-_MOST_RIVALS = 2000  # of one shape; resemblance takes quadratic time
-_SIGNS = 24
-_MEASURED_AT_ONCE = 16384
-_MOST_CANDIDATES = 16
-_MOST_IN_A_BLOCK = 256
-_PLACES = {"q": 0, "query": 0, "k": 1, "key": 1, "v": 2, "value": 2, "gate": 0, "up": 1}
-"""Where nearly every library puts each part of a fused tensor."""
-_PART = re.compile(rf"(?<![a-z])w?({'|'.join(_PLACES)})(?![a-z])")
+_SAMPLE_SIZE = 512
+_MIN_VALUES_TO_GUESS = 16
+_MIN_CORRELATION = 0.9
+"""The correlation from which two samples count as the same weights.
 
-_Rivals = tuple[dict[int, Tensor], dict[int, Tensor]]
+Fine-tuning leaves 0.95 or more, and independent weights give under 0.2.
+"""
+_MAX_GROUP_SIZE = 2000  # of one shape; resemblance takes quadratic time
+_SIGN_COUNT = 24
+_MEASURED_AT_ONCE = 16384
+_MAX_TIE_CANDIDATES = 16
+_MAX_PARTS_IN_A_BLOCK = 256
+_PART_ORDER = {"q": 0, "query": 0, "k": 1, "key": 1, "v": 2, "value": 2, "gate": 0, "up": 1}
+"""Where nearly every library puts each part of a fused tensor."""
+_PART = re.compile(rf"(?<![a-z])w?({'|'.join(_PART_ORDER)})(?![a-z])")
+
+_Candidates = tuple[dict[int, Tensor], dict[int, Tensor]]
+"""Tensors of A and of B, by index, any of which might pair with any on the other side."""
 
 
 def match_by_stats(matching: Matching, pool: Pool) -> None:
-    """The figures used do not depend on order, so a tensor that was also transposed is found too."""
+    """Pairs tensors whose statistics are equal. Those do not depend on order, so a transposed tensor is found too."""
     sizes = [{matching.tensors[side][index].count for index in matching.free[side]} for side in (0, 1)]
-    (varied_a, constant_a), (varied_b, constant_b) = (
-        _fingerprints(matching, side, sizes[0] & sizes[1], pool) for side in (0, 1)
-    )
-    # Any two models hold equal zeros and ones, so those count only once the rest has shown a kinship.
-    if 2 * _match_equal(matching, varied_a, varied_b) > min(len(varied_a), len(varied_b)):
+    shared_sizes = sizes[0] & sizes[1]
+    varied_a, constant_a = _fingerprints(matching, 0, shared_sizes, pool)
+    varied_b, constant_b = _fingerprints(matching, 1, shared_sizes, pool)
+    paired = _match_equal(matching, varied_a, varied_b)
+    # Any two models hold equal zeros and ones, so those count only once the rest has shown them to be related.
+    if 2 * paired > min(len(varied_a), len(varied_b)):
         _match_equal(matching, constant_a, constant_b)
 
 
-def _match_equal(matching: Matching, prints_a: dict[int, bytes], prints_b: dict[int, bytes]) -> int:
-    """Those of one shape first, and equal ones in the order of their names. Returns how many it paired."""
-    (a, b), before = matching.tensors, len(matching.pairs)
+def _match_equal(matching: Matching, fingerprints_a: dict[int, bytes], fingerprints_b: dict[int, bytes]) -> int:
+    """Pairs tensors with equal fingerprints, and returns how many it paired.
+
+    Those of one shape pair first, and equal ones pair in the order of their names.
+    """
+    a, b = matching.tensors
+    before = len(matching.pairs)
     for with_shape in (True, False):
         waiting: dict[object, list[int]] = defaultdict(list)
-        for index, stats in reversed(prints_b.items()):
+        for index, stats in reversed(fingerprints_b.items()):
             if index in matching.free[1]:
-                waiting[stats, with_shape and b[index].shape].append(index)
-        for index, stats in prints_a.items():
-            if index in matching.free[0] and (equals := waiting.get((stats, with_shape and a[index].shape))):
+                waiting[stats, b[index].shape if with_shape else None].append(index)
+        for index, stats in fingerprints_a.items():
+            if index not in matching.free[0]:
+                continue
+            if equals := waiting.get((stats, a[index].shape if with_shape else None)):
                 matching.add(index, equals.pop(), "content")
     return len(matching.pairs) - before
 
@@ -65,7 +76,7 @@ def _match_equal(matching: Matching, prints_a: dict[int, bytes], prints_b: dict[
 def _fingerprints(
     matching: Matching, side: int, sizes: set[int], pool: Pool
 ) -> tuple[dict[int, bytes], dict[int, bytes]]:
-    """Of the tensors whose values vary, and of the constant ones."""
+    """Returns the fingerprints of a side's unpaired tensors of these sizes: the varying ones, and the constant ones."""
     indices = [index for index in matching.free[side] if matching.tensors[side][index].count in sizes]
     varied: dict[int, bytes] = {}
     constant: dict[int, bytes] = {}
@@ -81,11 +92,11 @@ def _fingerprints(
 
 
 def match_by_resemblance(matching: Matching, reader: Reader) -> None:
-    """Pairs tensors whose sampled values agree far better with each other than with any rival's."""
+    """Pairs tensors whose sampled values agree far better with each other than with any other tensor's."""
     for lay_out in (_as_stored, _transposed):
         a = {index: matching.tensors[0][index] for index in matching.free[0]}
         b = {index: view for index in matching.free[1] if a and (view := lay_out(matching.tensors[1][index]))}
-        for index, other in lookalikes(a, b, reader):
+        for index, other in similar_tensors(a, b, reader):
             matching.add(index, other, "similarity")
 
 
@@ -97,39 +108,39 @@ def _transposed(tensor: Tensor) -> Tensor | None:
     return views.transposed(tensor) if len(tensor.shape) == 2 and not tensor.unreadable else None
 
 
-def lookalikes(a: dict[int, Tensor], b: dict[int, Tensor], reader: Reader) -> Iterator[tuple[int, int]]:
-    """The keys of the tensors of one shape that are clearly each other's nearest."""
-    for first, second in _rivals(a, b, reader):
+def similar_tensors(a: dict[int, Tensor], b: dict[int, Tensor], reader: Reader) -> Iterator[tuple[int, int]]:
+    """Yields the keys of each two tensors of one shape whose samples are clearly each other's nearest."""
+    for first, second in _candidate_groups(a, b, reader):
         x, y = (np.array([_sample(tensor, reader) for tensor in side.values()]) for side in (first, second))
         distance = np.maximum(1 - x @ y.T, 1e-12)
         keys_a, keys_b = list(first), list(second)
         for row, column in enumerate(distance.argmin(axis=1).tolist()):
             best = distance[row, column]
             near = np.count_nonzero(distance[row] < 2 * best) + np.count_nonzero(distance[:, column] < 2 * best)
-            if best < 1 - _ALIKE and near == 2:
+            if best < 1 - _MIN_CORRELATION and near == 2:
                 yield keys_a[row], keys_b[column]
 
 
-def _rivals(a: dict[int, Tensor], b: dict[int, Tensor], reader: Reader) -> Iterator[_Rivals]:
-    """By shape. Where that leaves too many, also by the signs of some values, which a cast keeps."""
+def _candidate_groups(a: dict[int, Tensor], b: dict[int, Tensor], reader: Reader) -> Iterator[_Candidates]:
+    """Groups the tensors by shape and, where that leaves too many, by the signs of some values, which a cast keeps."""
 
     def signs(tensor: Tensor) -> bytes:
         middle = tensor.count // 2
-        values = reader.values(tensor, middle, min(middle + _SIGNS, tensor.count))
+        values = reader.values(tensor, middle, min(middle + _SIGN_COUNT, tensor.count))
         return np.packbits(np.signbit(values)).tobytes()
 
-    for crowd in _grouped((a, b), lambda tensor: tensor.shape):
-        groups = _grouped(crowd, signs) if max(map(len, crowd)) > _MOST_RIVALS else [crowd]
-        yield from (group for group in groups if max(map(len, group)) <= _MOST_RIVALS)
+    for same_shape in _grouped((a, b), lambda tensor: tensor.shape):
+        groups = _grouped(same_shape, signs) if max(map(len, same_shape)) > _MAX_GROUP_SIZE else [same_shape]
+        yield from (group for group in groups if max(map(len, group)) <= _MAX_GROUP_SIZE)
 
 
-def _grouped(sides: _Rivals, key: Callable[[Tensor], object]) -> Iterator[_Rivals]:
-    """The groups that have tensors on both sides."""
+def _grouped(sides: _Candidates, key: Callable[[Tensor], object]) -> Iterator[_Candidates]:
+    """Groups the tensors by `key`, and yields the groups that have tensors on both sides."""
     a, b = sides
     members: list[dict[object, list[int]]] = [defaultdict(list), defaultdict(list)]
     for tensors, groups in zip(sides, members, strict=True):
         for index, tensor in tensors.items():
-            if tensor.count >= _FEWEST_TO_GUESS and not tensor.unreadable:
+            if tensor.count >= _MIN_VALUES_TO_GUESS and not tensor.unreadable:
                 groups[key(tensor)].append(index)
     for shared, indices in members[0].items():
         if shared in members[1]:
@@ -137,9 +148,12 @@ def _grouped(sides: _Rivals, key: Callable[[Tensor], object]) -> Iterator[_Rival
 
 
 def _sample(tensor: Tensor, reader: Reader) -> NDArray[np.float64]:
-    """From the middle, past any padding rows; centred and of length 1, so that a product is a correlation."""
-    start = max(tensor.count // 2 - _SAMPLE, 0)
-    values = reader.values(tensor, start, min(start + _SAMPLE, tensor.count))
+    """Reads some of a tensor's values, centred and of length 1, so that a dot product is a correlation.
+
+    They come from the middle, past any padding rows.
+    """
+    start = max(tensor.count // 2 - _SAMPLE_SIZE, 0)
+    values = reader.values(tensor, start, min(start + _SAMPLE_SIZE, tensor.count))
     values = np.where(np.isfinite(values), values, 0.0)
     values /= np.abs(values).max() or 1
     values -= values.mean()
@@ -147,21 +161,26 @@ def _sample(tensor: Tensor, reader: Reader) -> NDArray[np.float64]:
 
 
 def tied_pairs(sides: tuple[ComparedModel, ComparedModel], matching: Matching, pool: Pool) -> Iterator[Pair]:
-    """A tensor that equals a paired one of its own model shares that one's counterpart."""
-    partners = {a: b for a, (b, _) in matching.pairs.items()}, {b: a for a, (b, _) in matching.pairs.items()}
+    """Yields the pairs of tied weights: a tensor that equals a paired one of its own model shares its counterpart."""
+    a_to_b = {a: b for a, (b, _) in matching.pairs.items()}
+    b_to_a = {b: a for a, (b, _) in matching.pairs.items()}
+    partners = a_to_b, b_to_a
     for own, side in enumerate(sides):
-        tensors, numbers = matching.tensors[own], side.anatomy.numbers
+        if not matching.free[own]:
+            continue
+        tensors = matching.tensors[own]
+        numbers = side.anatomy.numbers
         paired: dict[object, list[int]] = defaultdict(list)
-        for index in partners[own] if matching.free[own] else ():
+        for index in partners[own]:
             if not tensors[index].unreadable:
                 paired[tensors[index].boxes].append(index)
                 paired[None if numbers[index] else tensors[index].shape].append(index)
         for index in list(matching.free[own]):
             tensor = tensors[index]
-            if tensor.unreadable or tensor.count < _FEWEST_TO_GUESS:
+            if tensor.unreadable or tensor.count < _MIN_VALUES_TO_GUESS:
                 continue
             alike = () if numbers[index] else paired.get(tensor.shape, ())
-            candidates = islice(chain(paired.get(tensor.boxes, ()), alike), _MOST_CANDIDATES)
+            candidates = islice(chain(paired.get(tensor.boxes, ()), alike), _MAX_TIE_CANDIDATES)
             twin = next((i for i in candidates if same_values(tensor, tensors[i], pool.workspace)), None)
             if twin is not None and _sample(tensor, pool.workspace.reader).any():
                 other = matching.tensors[1 - own][partners[own][twin]]
@@ -180,14 +199,15 @@ def fused_pairs(sides: tuple[ComparedModel, ComparedModel], matching: Matching, 
     for own, other in ((0, 1), (1, 0)):
         for block, indices in blocks[own].items():
             nearby = blocks[other].get(block, [])
-            if not 1 < len(nearby) <= _MOST_IN_A_BLOCK:
+            if not 1 < len(nearby) <= _MAX_PARTS_IN_A_BLOCK:
                 continue
             candidates = {i: matching.tensors[other][i] for i in nearby if i in matching.free[other]}
             samples: dict[int, NDArray[np.float64]] = {}
             for index in indices:
                 if index not in matching.free[own]:
                     continue
-                if not (found := _split(matching.tensors[own][index], candidates, samples, reader)):
+                found = _find_parts(matching.tensors[own][index], candidates, samples, reader)
+                if not found:
                     continue
                 whole, axis, members = found
                 parts = {member: candidates.pop(member) for member in members}
@@ -203,7 +223,7 @@ def fused_pairs(sides: tuple[ComparedModel, ComparedModel], matching: Matching, 
 
 
 def _free_by_block(side: ComparedModel, free: Iterable[int]) -> dict[object, list[int]]:
-    """The vectors and matrices, with biases apart from weights."""
+    """Groups the unpaired vectors and matrices by block, with biases apart from weights."""
     blocks: dict[object, list[int]] = defaultdict(list)
     for index in free:
         tensor = side.anatomy.tensors[index]
@@ -213,28 +233,35 @@ def _free_by_block(side: ComparedModel, free: Iterable[int]) -> dict[object, lis
 
 
 def _check_order(pairs: list[Pair], parts: list[Tensor]) -> None:
-    """Biases are left out: constant ones fit in any order."""
+    """Marks the pairs as rearranged if the parts are fused in an unusual order.
+
+    Biases are left out: constant ones fit in any order.
+    """
     words = [found[-1] for part in parts if len(part.shape) == 2 and (found := _PART.findall(part.name))]
-    if len(words) == len(parts) and words != (usual := sorted(words, key=_PLACES.__getitem__)):
+    usual = sorted(words, key=_PART_ORDER.__getitem__)
+    if len(words) == len(parts) and words != usual:
         for pair in pairs:
             pair.is_rearranged = True
             pair.explain(f"the parts are in the order {', '.join(words)}, where {', '.join(usual)} is usual")
 
 
-def _split(
+def _find_parts(
     fused: Tensor, candidates: dict[int, Tensor], samples: dict[int, NDArray[np.float64]], reader: Reader
 ) -> tuple[Tensor, int, list[int]] | None:
-    """The fused tensor (transposed, if it must be), the axis that it is joined along, and its parts in order.
+    """Finds the candidates that a fused tensor is made of, or returns None.
 
-    `samples` keeps those of the candidates from one call to the next.
+    Returns the fused tensor (transposed, if it must be), the axis that it is joined along, and its parts in order.
+    `samples` caches the candidates' samples from one call to the next.
     """
     layouts = [(fused, axis) for axis in range(len(fused.shape))]
     if len(fused.shape) == 2:
         layouts.append((views.transposed(fused), 0))
     shapes = {part.shape for part in candidates.values()}
     for whole, axis in layouts:
-        across = _along(whole.shape, axis, 0)
-        fitting = {shape for shape in shapes if _along(shape, axis, 0) == across and shape[axis] < whole.shape[axis]}
+        across = _with_size(whole.shape, axis, 0)
+        fitting = {
+            shape for shape in shapes if _with_size(shape, axis, 0) == across and shape[axis] < whole.shape[axis]
+        }
         parts: list[int] = []
         start = 0
         while fitting := {shape for shape in fitting if start + shape[axis] <= whole.shape[axis]}:
@@ -245,7 +272,10 @@ def _split(
                     if index not in samples:
                         samples[index] = _sample(part, reader)
                     scores[index] = _resemblance(samples[index], slices[part.shape])
-            if not scores or scores[best := max(scores, key=scores.__getitem__)] < _ALIKE:
+            if not scores:
+                break
+            best = max(scores, key=scores.__getitem__)
+            if scores[best] < _MIN_CORRELATION:
                 break
             parts.append(best)
             start += candidates[best].shape[axis]
@@ -255,26 +285,33 @@ def _split(
 
 
 def _resemblance(x: NDArray[np.float64], y: NDArray[np.float64]) -> float:
-    """Two constant samples (zero biases) have no correlation, and count as just alike enough."""
-    return float(x @ y) or (0.0 if x.any() or y.any() else _ALIKE)
+    """Returns the correlation of two samples. Two constant ones (zero biases) count as just alike enough."""
+    correlation = float(x @ y)
+    if correlation or x.any() or y.any():
+        return correlation
+    return _MIN_CORRELATION
 
 
-def _along(shape: Shape, axis: int, size: int) -> Shape:
+def _with_size(shape: Shape, axis: int, size: int) -> Shape:
+    """Returns the shape with `size` in place of one axis."""
     return tuple(size if each == axis else other for each, other in enumerate(shape))
 
 
 def _slice(whole: Tensor, axis: int, start: int, shape: Shape) -> Tensor:
-    return views.window(whole, shape, _along((0,) * len(shape), axis, start))
+    return views.window(whole, shape, _with_size((0,) * len(shape), axis, start))
 
 
 def _joined_pair(side: ComparedModel, index: int, whole: Tensor, axis: int, parts: Sequence[Tensor]) -> Pair:
-    stored, joined = side.anatomy.tensors[index], views.concatenated(parts, axis)
+    """Pairs a fused tensor of A with B's parts, concatenated."""
+    stored = side.anatomy.tensors[index]
+    joined = views.concatenated(parts, axis)
     pair = pair_of(side, index, stored, joined if whole is stored else views.transposed(joined), "fusion")
     pair.explain(f"B stores it in parts: {listed([part.name for part in parts], most=4)}")
     return pair
 
 
 def _sliced_pairs(side: ComparedModel, whole: Tensor, axis: int, parts: dict[int, Tensor]) -> Iterator[Pair]:
+    """Pairs each of A's parts with its slice of B's fused tensor."""
     start = 0
     for number, (index, part) in enumerate(parts.items(), start=1):
         pair = pair_of(side, index, part, _slice(whole, axis, start, part.shape), "fusion")

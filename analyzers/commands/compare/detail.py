@@ -1,4 +1,4 @@
-"""One pair in depth: both histograms, and where the change lies."""
+"""Measures one pair in depth: both histograms, and where the change lies."""
 
 import numpy as np
 
@@ -14,7 +14,9 @@ from tfdebug.loaders.tensors.dtypes import to_float64
 from tfdebug.loaders.tensors.tensor import Tensor
 
 
-class _Look(Span, frozen=True):
+class _MeasureSpan(Span, frozen=True):
+    """A task that returns, for one span, A's histogram, B's histogram and the RMS grid of B − A."""
+
     other: Tensor
     low: float
     high: float
@@ -37,16 +39,25 @@ class _Look(Span, frozen=True):
 
 
 def measure_detail(operands: Operands, largest_change: float, pool: Pool) -> ChangeDetail | None:
-    """None if neither side has a finite value."""
-    (a, b), stats = operands, measure(operands, pool).stats
+    """Returns both histograms and the RMS grid of the change; None if neither side has a finite value."""
+    a, b = operands
+    stats = measure(operands, pool).stats
     if not stats["n"].any():
         return None
     low, high = float(np.nanmin(stats["min"])), float(np.nanmax(stats["max"]))
     pool.expect(a.nbytes)
-    sights = pool.map(_Look(a, *span, b, low, high, largest_change) for span in spans_of(a, b))
-    bins_a, bins_b, grid = next(sights)
-    for more_a, more_b, more_grid in sights:
+    spans = pool.map(_MeasureSpan(a, *span, b, low, high, largest_change) for span in spans_of(a, b))
+    bins_a, bins_b, grid = next(spans)
+    for more_a, more_b, more_grid in spans:
         bins_a.merge(more_a)
         bins_b.merge(more_b)
         grid.merge(more_grid)
-    return ChangeDetail(a.name, low, high, bins_a.counts(), bins_b.counts(), grid.rms(), grid.cell_shape)
+    return ChangeDetail(
+        name=a.name,
+        low=low,
+        high=high,
+        histogram_a=bins_a.counts(),
+        histogram_b=bins_b.counts(),
+        block_rms=grid.rms(),
+        block_shape=grid.cell_shape,
+    )

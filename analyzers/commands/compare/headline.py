@@ -1,4 +1,4 @@
-"""The sentence that opens the report."""
+"""Words the sentence that opens the report."""
 
 from collections import Counter
 
@@ -11,11 +11,11 @@ from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, listed, percent, ranges
 from tfdebug.analyzers.model.roles import MATRICES, Role
 
-_MANY = 0.2
-"""When this share of the tensors has moved, the model was trained; fewer are an edit or damage."""
-_FAR = 0.75
+_MIN_TRAINED_SHARE = 0.2
+"""The share of moved tensors from which a model counts as trained; fewer are an edit or damage."""
+_MAX_FINE_TUNING_CHANGE = 0.75
 """A median relative change that fine-tuning does not reach. Independent weights are 1.41 apart."""
-_ASIDES = {
+_COUNTED_RELATIONS = {
     "transposed": "transposed",
     "permuted": "permuted",
     "reshaped": "reshaped",
@@ -24,45 +24,59 @@ _ASIDES = {
     "added": "only in B",
     "unread": "not read",
 }
+"""The relations that the headline counts after its opening, each with its wording."""
 
 
 def headline(comparison: Comparison, summary: CompareSummary) -> str:
+    """Says in one sentence how B relates to A."""
     if comparison.undecoded:
-        return _undecoded(comparison)
+        return _describe_undecoded(comparison)
     if comparison.is_unrelated:
         return "Unrelated models: they have no weights in common."
     compared = len(comparison.having(*SAME_VALUES, *NEW_LAYOUT, *MOVED))
     counts = Counter(summary.relations) + Counter(pair.undone for pair in comparison.pairs if pair.undone)
-    asides = [f"{counts[relation]:,} {words}" for relation, words in _ASIDES.items() if relation in counts]
+    relation_counts = [
+        f"{counts[relation]:,} {words}" for relation, words in _COUNTED_RELATIONS.items() if relation in counts
+    ]
     if rearranged := sum(pair.is_rearranged and pair.relation not in NEW_LAYOUT for pair in comparison.pairs):
-        asides.insert(0, f"{rearranged:,} rearranged")
+        relation_counts.insert(0, f"{rearranged:,} rearranged")
     if compared:
-        opening = _merge(comparison) or _change(comparison, summary, compared) or _sameness(comparison, compared)
+        opening = (
+            _describe_merge(comparison)
+            or _describe_change(comparison, summary, compared)
+            or _describe_sameness(comparison, compared)
+        )
+    elif "unread" in counts:
+        opening = "No tensor could be compared"
     else:
         opening = "No tensor has a counterpart of its size"
-        if "unread" in counts:
-            opening = "No tensor could be compared"
-    if beside := _beside(comparison):
+    if beside := _describe_auxiliary(comparison):
         opening = opening.replace("Same weights", "Same model").replace("the same weights", "the same model")
-    return "; ".join(filter(None, (opening, listed(asides, most=8), beside))) + "."
+    return "; ".join(filter(None, (opening, listed(relation_counts, most=8), beside))) + "."
 
 
-def _beside(comparison: Comparison) -> str | None:
+def _describe_auxiliary(comparison: Comparison) -> str | None:
+    """Describes the auxiliary weights that differ, if any do."""
     pairs = comparison.beside.pairs if comparison.beside else []
-    if not (names := [pair.name for pair in pairs if pair.relation not in (*SAME_VALUES, "unread")]):
+    names = [pair.name for pair in pairs if pair.relation not in (*SAME_VALUES, "unread")]
+    if not names:
         return None
     share = f"{len(names):,} of {counted(len(pairs), 'tensor')} {'differs' if len(names) == 1 else 'differ'}"
-    return f"beside the model, {share} ({listed([*dict.fromkeys(map(top_key, names))])})"
+    keys = list(dict.fromkeys(map(top_key, names)))
+    return f"beside the model, {share} ({listed(keys)})"
 
 
-def _undecoded(comparison: Comparison) -> str:
+def _describe_undecoded(comparison: Comparison) -> str:
     sides = listed(comparison.undecoded)
-    same, compared = len(comparison.having(*SAME_VALUES)), len(comparison.having(*SAME_VALUES, *NEW_LAYOUT, *MOVED))
-    rest = f"; {same:,} of {counted(compared, 'other tensor')} {'is' if same == 1 else 'are'} the same" * (compared > 0)
+    same = len(comparison.having(*SAME_VALUES))
+    compared = len(comparison.having(*SAME_VALUES, *NEW_LAYOUT, *MOVED))
+    verb = "is" if same == 1 else "are"
+    rest = f"; {same:,} of {counted(compared, 'other tensor')} {verb} the same" if compared else ""
     return f"Quantized: the codes in {sides} are not decoded, so those weights could not be compared{rest}."
 
 
-def _merge(comparison: Comparison) -> str | None:
+def _describe_merge(comparison: Comparison) -> str | None:
+    """Describes the result of `--adapter`, if it was given."""
     if not (merges := comparison.merges):
         return None
     if wrong := sum(merge.outcome != "merged" for merge in merges):
@@ -75,18 +89,22 @@ def _merge(comparison: Comparison) -> str | None:
     return f"Merged: {merged}"
 
 
-def _change(comparison: Comparison, summary: CompareSummary, compared: int) -> str | None:
+def _describe_change(comparison: Comparison, summary: CompareSummary, compared: int) -> str | None:
+    """Describes how the values changed, if any did."""
     if not (moved := comparison.having(*MOVED)):
         return None
-    pairs, typical = [comparison.pairs[index] for index in moved], summary.median_relative_l2
-    share, many = f"{len(moved):,} of {compared:,} tensors", max(2, _MANY * compared)
-    size = f", by {percent(typical)}{' at the median' * (len(moved) > 1)}" if typical else ""
-    if damage := _damage(comparison, moved, many):
+    pairs = [comparison.pairs[index] for index in moved]
+    typical = summary.median_relative_l2
+    many = max(2, _MIN_TRAINED_SHARE * compared)
+    share = f"{len(moved):,} of {compared:,} tensors"
+    at_median = " at the median" if len(moved) > 1 else ""
+    size = f", by {percent(typical)}{at_median}" if typical else ""
+    if damage := _describe_damage(comparison, moved, many):
         return damage
     lost = sum(map(comparison.has_lost_resemblance, moved))
     matrices = sum(pair.group.role in MATRICES and pair.operands is not None for pair in comparison.pairs)
-    is_far_apart = lost >= max(2, _MANY * matrices)
-    if not is_far_apart and (quantization := _quantization(comparison, moved, compared)):
+    is_far_apart = lost >= max(2, _MIN_TRAINED_SHARE * matrices)
+    if not is_far_apart and (quantization := _describe_quantization(comparison, moved, compared)):
         return quantization
     if len(moved) == 1:
         how = f" ({pairs[0].explanation})" if pairs[0].explanation else size
@@ -99,58 +117,67 @@ def _change(comparison: Comparison, summary: CompareSummary, compared: int) -> s
         return f"{share} differ only in values that were set to zero, as by pruning"
     if is_far_apart:
         return f"Far apart: {share} differ, and {lost:,} of {matrices:,} matrices are nothing like their namesakes"
-    if sum(map(comparison.seems_trained, moved)) < many or (typical or 0) > _FAR:
+    if sum(map(comparison.seems_trained, moved)) < many or (typical or 0) > _MAX_FINE_TUNING_CHANGE:
         return f"{share} differ{size}"
-    return f"Fine-tuned: {share} moved{size}{_still_blocks(summary)}"
+    return f"Fine-tuned: {share} moved{size}{_describe_unmoved_blocks(summary)}"
 
 
-def _quantization(comparison: Comparison, moved: list[int], compared: int) -> str | None:
+def _describe_quantization(comparison: Comparison, moved: list[int], compared: int) -> str | None:
+    """Describes the change as quantization, if that explains most of the moved tensors."""
     quantized = [index for index in moved if comparison.pairs[index].is_quantized]
     errors = np.array([comparison.relative_l2[index] for index in quantized])
     if 2 * len(quantized) <= len(moved) or not np.isfinite(errors).any():
         return None
     forms = []
-    for side in "ab":
+    for side in ("a", "b"):
         schemes = Counter(getattr(comparison.pairs[index], side).quantization for index in quantized)
         if names := [name for name, _ in schemes.most_common() if name]:
             forms.append(f"{'/'.join(names)} in {side.upper()}")
-    one, others = len(quantized) == 1, len(moved) - len(quantized)
+    verb, article = ("is", "an") if len(quantized) == 1 else ("are", "a median")
+    others = len(moved) - len(quantized)
+    also = f"; {counted(others, 'other')} moved too" if others else ""
     return (
-        f"Quantized: {len(quantized):,} of {counted(compared, 'tensor')} {'is' if one else 'are'} {listed(forms)}, "
-        f"with {'an' if one else 'a median'} error of {percent(median(errors[np.isfinite(errors)]))}"
-        + (f"; {counted(others, 'other')} moved too" if others else "")
+        f"Quantized: {len(quantized):,} of {counted(compared, 'tensor')} {verb} {listed(forms)}, "
+        f"with {article} error of {percent(median(errors[np.isfinite(errors)]))}{also}"
     )
 
 
-def _damage(comparison: Comparison, moved: list[int], many: float) -> str | None:
-    """NaN and zeros leave the other figures meaningless."""
+def _describe_damage(comparison: Comparison, moved: list[int], many: float) -> str | None:
+    """Describes the NaN, Inf or zeroed tensors that only one side has, which make other statistics meaningless."""
     records = comparison.differences.records[[i for i in moved if comparison.pairs[i].group.role is not Role.MASK]]
-    holes = {side: records[f"nan_{side}"] + records[f"inf_{side}"] for side in "ab"}
-    for side, other in ("ba", "ab"):
-        if broken := int(np.count_nonzero(holes[side] > holes[other])):
-            opening = f"{side.upper()} has NaN or Inf that {other.upper()} lacks in {counted(broken, 'tensor')}"
+    non_finite = {"A": records["nan_a"] + records["inf_a"], "B": records["nan_b"] + records["inf_b"]}
+    squares = {"A": records["aa"], "B": records["bb"]}
+    directions = ("B", "A"), ("A", "B")
+    for side, other in directions:
+        if broken := int(np.count_nonzero(non_finite[side] > non_finite[other])):
+            opening = f"{side} has NaN or Inf that {other} lacks in {counted(broken, 'tensor')}"
             return f"{opening}, of {len(moved):,} that differ" if len(moved) > broken else opening
-    for side, other in ("ba", "ab"):
-        if (zeroed := np.count_nonzero((records[side * 2] == 0) & (records[other * 2] > 0))) >= max(many, len(moved)):
-            return f"{counted(int(zeroed), 'tensor')} are all zeros in {side.upper()}"
+    for side, other in directions:
+        zeroed = int(np.count_nonzero((squares[side] == 0) & (squares[other] > 0)))
+        if zeroed >= max(many, len(moved)):
+            return f"{counted(zeroed, 'tensor')} are all zeros in {side}"
     return None
 
 
-def _still_blocks(summary: CompareSummary) -> str:
+def _describe_unmoved_blocks(summary: CompareSummary) -> str:
+    """Returns the clause that names the blocks that did not move; empty if all moved."""
     stacks: dict[str, list[int]] = {}
     for name, pooled in summary.by_block.items():
         stack = name.rstrip("0123456789")
-        stacks.setdefault(stack, []).extend([int(name[len(stack) :])] * (pooled.moved == 0))
-    phrases = [
-        f"block{'s' * (len(blocks) > 1)} {ranges(sorted(blocks))}"
-        + (f" of {stack.rstrip('./_')}" if len(stacks) > 1 else "")
-        for stack, blocks in stacks.items()
-        if blocks
-    ]
+        blocks = stacks.setdefault(stack, [])
+        if pooled.moved == 0:
+            blocks.append(int(name[len(stack) :]))
+    phrases = []
+    for stack, blocks in stacks.items():
+        if blocks:
+            noun = "blocks" if len(blocks) > 1 else "block"
+            of_stack = f" of {stack.rstrip('./_')}" if len(stacks) > 1 else ""
+            phrases.append(f"{noun} {ranges(sorted(blocks))}{of_stack}")
     return f"; {listed(phrases)} did not" if phrases else ""
 
 
-def _sameness(comparison: Comparison, compared: int) -> str:
+def _describe_sameness(comparison: Comparison, compared: int) -> str:
+    """Describes two models in which no compared value moved."""
     pairs, records = comparison.pairs, comparison.differences.records
     same = [pairs[index] for index in comparison.having(*SAME_VALUES)]
     kept = same + [pairs[index] for index in comparison.having(*NEW_LAYOUT)]
@@ -162,9 +189,11 @@ def _sameness(comparison: Comparison, compared: int) -> str:
         opening += " where they could be read"
     if any(records["changed"][i] and not comparison.is_within_rounding(i) for i in comparison.having("resized")):
         opening += " where the shapes agree"
-    if casts := Counter(filter(None, map(_cast, kept))):
+    if casts := Counter(filter(None, map(_describe_cast, kept))):
         how, count = casts.most_common(1)[0]
-        opening += f", {how}" + f" in {count:,} of {compared:,} tensors" * (2 * count < compared)
+        opening += f", {how}"
+        if 2 * count < compared:
+            opening += f" in {count:,} of {compared:,} tensors"
     elif same:
         floats = sum(pair.tensor.dtype.kind == "float" for pair in same)
         kinds = counted(len(same), "tensor")
@@ -176,7 +205,7 @@ def _sameness(comparison: Comparison, compared: int) -> str:
     return opening
 
 
-def _cast(pair: Pair) -> str | None:
+def _describe_cast(pair: Pair) -> str | None:
     if pair.a and pair.b and pair.a.dtype != pair.b.dtype:
         return f"cast from {pair.a.dtype.name} to {pair.b.dtype.name}"
     return f"rounded to {pair.rounded_to.name}" if pair.rounded_to else None

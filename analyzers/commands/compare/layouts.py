@@ -16,22 +16,27 @@ from tfdebug.loaders.tensors import views
 from tfdebug.loaders.tensors.dtypes import Array
 from tfdebug.loaders.tensors.tensor import Tensor
 
-_MOST_AXES = 5
-_PROBE = 256
-_LARGEST_HEAD = 1024
-_SAME_ROW = 0.6
-"""A cosine that a row keeps even in two bits. It only picks the candidates, which are then measured whole."""
+_MAX_AXES = 5
+_PROBE_SIZE = 256
+_MAX_HEAD_SIZE = 1024
+_SAME_ROW_COSINE = 0.6
+"""The cosine from which two rows count as the same, which a row keeps even in two bits.
+
+It only picks the candidates, which are then measured whole.
+"""
 
 
 class Layout(Struct):
+    """A view of B in A's shape, with the words that describe it."""
+
     b: Tensor
     """B, laid out as A."""
     description: str
 
 
 def transpositions(a: Tensor, b: Tensor) -> Iterator[Layout]:
-    """The views of B with A's shape that reorder its elements."""
-    if len(a.shape) == len(b.shape) <= _MOST_AXES:
+    """Yields the views of B with A's shape that reorder its elements."""
+    if len(a.shape) == len(b.shape) <= _MAX_AXES:
         for axes in permutations(range(len(b.shape))):
             long_axes = [axis for axis in axes if b.shape[axis] > 1]
             if tuple(b.shape[axis] for axis in axes) == a.shape and long_axes != sorted(long_axes):
@@ -46,21 +51,26 @@ def transpositions(a: Tensor, b: Tensor) -> Iterator[Layout]:
 
 
 def resembles(a: Tensor, b: Tensor, workspace: Workspace, cosine: float) -> bool:
-    """A look at a few values from the middle, before reading all of a strided view."""
+    """Returns whether a few values from the middle of two tensors reach this cosine.
+
+    It is a cheap test before reading all of a strided view.
+    """
     start = a.count // 3
-    x, y = (workspace.reader.values(tensor, start, min(start + _PROBE, a.count)) for tensor in (a, b))
+    x, y = (workspace.reader.values(tensor, start, min(start + _PROBE_SIZE, a.count)) for tensor in (a, b))
     x, y = (np.nan_to_num(values, posinf=0, neginf=0) for values in (x, y))
     x, y = x / (np.abs(x).max(initial=0) or 1), y / (np.abs(y).max(initial=0) or 1)
     return bool(x @ y >= cosine * np.sqrt((x @ x) * (y @ y)) and x.any() == y.any())
 
 
 class Permutation(Struct):
+    """A reordering of A's rows or columns that gives B."""
+
     description: str
     rotary_head_size: int | None = None
 
 
 class FindPermutation(Struct, frozen=True):
-    """Rows or columns are told apart by 64-bit hashes of their values."""
+    """A task that tests whether B has A's rows or columns in another order, by 64-bit hashes of their values."""
 
     a: Tensor
     b: Tensor
@@ -71,26 +81,27 @@ class FindPermutation(Struct, frozen=True):
 
     @property
     def result_bytes(self) -> int:
-        """Its working memory, in fact."""
+        """The task's working memory, which the pool is to bound as if it were its result."""
         return 48 * self.a.count // (row_width(self.a.shape) or 1)
 
     def run(self, workspace: Workspace) -> Permutation | None:
         width = row_width(self.a.shape) or 1
         if self.a.count // width > MAX_ROWS:
             return None
-        rounding = (
-            next(iter(roundings_between(self.a.dtype, self.b.dtype)), None) if self.a.dtype != self.b.dtype else None
-        )
-        hashes = [_hashes(tensor, width, rounding, workspace) for tensor in (self.a, self.b)]
-        for lines, (a, b) in zip(
-            ("rows" if width > 1 else "elements", "columns"), zip(*hashes, strict=True), strict=True
-        ):
+        rounding = None
+        if self.a.dtype != self.b.dtype:
+            rounding = next(iter(roundings_between(self.a.dtype, self.b.dtype)), None)
+        rows_a, columns_a = _hashes(self.a, width, rounding, workspace)
+        rows_b, columns_b = _hashes(self.b, width, rounding, workspace)
+        row_noun = "rows" if width > 1 else "elements"
+        for lines, a, b in ((row_noun, rows_a, rows_b), ("columns", columns_a, columns_b)):
             if len(a) > 1 and np.array_equal(np.sort(a), np.sort(b)):
                 return _name_permutation(lines, a, b)
         return None
 
 
 def _hashes(tensor: Tensor, width: int, rounding: Rounding | None, workspace: Workspace) -> tuple[Array, Array]:
+    """Returns a hash of each row and of each column, taken after `rounding`."""
     rows, columns = np.zeros(tensor.count // width, np.uint64), np.zeros(width, np.uint64)
     target = float_range(rounding.dtype) if rounding else None
     precision = (target.mantissa_bits, target.smallest_normal) if target else (0, 0.0)
@@ -100,14 +111,18 @@ def _hashes(tensor: Tensor, width: int, rounding: Rounding | None, workspace: Wo
 
 
 def _name_permutation(lines: str, a: Array, b: Array) -> Permutation:
+    """Describes the reordering of hashes `a` into `b`, as a rotary permutation if it is one."""
     for rotary in _rotaries(len(a)):
         if np.array_equal(a.reshape(-1, *rotary.split).transpose(0, 2, 1).ravel(), b):
             return Permutation(rotary.describe(lines), rotary.head_size)
     return Permutation(f"B has A's {lines} in another order; {np.count_nonzero(a != b):,} of {len(a):,} moved")
 
 
-class Rotary(Struct, frozen=True):
-    """Rotary embeddings pair a head's dimensions as neighbours (llama.cpp) or half a head apart (transformers)."""
+class RotaryPermutation(Struct, frozen=True):
+    """The permutation of query and key rows between the two layouts of rotary embeddings.
+
+    Those pair a head's dimensions as neighbours (llama.cpp) or half a head apart (transformers).
+    """
 
     heads: int
     head_size: int
@@ -115,36 +130,40 @@ class Rotary(Struct, frozen=True):
 
     @property
     def split(self) -> tuple[int, int]:
-        """One of A's heads as a grid, which B holds transposed."""
+        """The shape of one of A's heads as a grid, which B holds transposed."""
         return (2, self.head_size // 2) if self.interleaves else (self.head_size // 2, 2)
 
     def describe(self, lines: str) -> str:
-        heads = f"{self.heads} head{'s' * (self.heads > 1)} of {self.head_size}"
+        noun = "heads" if self.heads > 1 else "head"
+        heads = f"{self.heads} {noun} of {self.head_size}"
         change = "halves to interleaved pairs" if self.interleaves else "interleaved pairs to halves"
         return f"B has A's {lines} in the rotary q/k permutation for {heads}, from {change}"
 
     def undo(self, b: Tensor) -> Tensor:
+        """Returns a view of B with its rows back in A's order."""
         grids = views.reshaped(b, (self.heads, *self.split[::-1], b.shape[1]))
         return views.reshaped(views.transposed(grids, (0, 2, 1, 3)), b.shape)
 
 
-def _rotaries(lines: int) -> Iterator[Rotary]:
-    for size in range(4, min(lines, _LARGEST_HEAD) + 1, 2):
+def _rotaries(lines: int) -> Iterator[RotaryPermutation]:
+    """Yields every rotary permutation that fits this many rows or columns."""
+    for size in range(4, min(lines, _MAX_HEAD_SIZE) + 1, 2):
         if lines % size == 0:
-            yield from (Rotary(lines // size, size, interleaves) for interleaves in (True, False))
+            yield from (RotaryPermutation(lines // size, size, interleaves) for interleaves in (True, False))
 
 
-def likely_rotaries(a: Tensor, b: Tensor, workspace: Workspace) -> Iterator[Rotary]:
-    """The permutations of a matrix's rows that two of them bear out, although their values changed."""
+def likely_rotaries(a: Tensor, b: Tensor, workspace: Workspace) -> Iterator[RotaryPermutation]:
+    """Yields the rotary permutations that two probed rows support, even if their values changed."""
     rows, width = a.shape
 
     @cache
     def are_alike(row_a: int, row_b: int) -> bool:
         x, y = (views.window(tensor, (1, width), (row, 0)) for tensor, row in ((a, row_a), (b, row_b)))
-        return resembles(x, y, workspace, _SAME_ROW)
+        return resembles(x, y, workspace, _SAME_ROW_COSINE)
 
     for rotary in _rotaries(rows):
         # Where one of these rows goes is the same for every head size, so two probes rule out most matrices.
-        middle = rotary.head_size // 2
-        if all(are_alike(*each) for each in (((1, 2), (middle, 1)) if rotary.interleaves else ((2, 1), (1, middle)))):
+        half = rotary.head_size // 2
+        probes = ((1, 2), (half, 1)) if rotary.interleaves else ((2, 1), (1, half))
+        if all(are_alike(row_a, row_b) for row_a, row_b in probes):
             yield rotary

@@ -28,17 +28,24 @@ NEW_LAYOUT: frozenset[Relation] = frozenset({"transposed", "permuted", "reshaped
 MOVED: frozenset[Relation] = frozenset({"changed", "scaled"})
 
 _UNRELATED_COSINE = 0.1
-"""Independent matrices have a cosine within a few 1/√n of 0; even long training leaves far more than this."""
+"""The cosine up to which two matrices count as unrelated.
+
+Independent matrices have one within a few 1/√n of 0; even long training leaves far more than this.
+"""
 _UNRELATED_SHARE = 0.1
+"""Models are unrelated if less than this share of the smaller one's matrix values resemble the other's."""
 FEWEST_FOR_A_COSINE = 256
+"""The values that a pair needs for its cosine to be judged."""
 LOST_COSINE = 0.3
-"""Fine-tuning leaves 0.95 or more, and a new draw gives about 0."""
+"""The cosine under which a matrix is nothing like before. Fine-tuning leaves 0.95 or more, and a new draw about 0."""
 _FLOAT32_NOISE = 1e-6
 
 _NOT_DECODED = "its quantized codes are not decoded"
 
 
 class ComparedModel(Struct):
+    """One side of a comparison."""
+
     label: str
     checkpoint: Checkpoint
     anatomy: Anatomy
@@ -53,27 +60,32 @@ class Pair(Struct, gc=False):
     b: Tensor | None
     group: Group
     numbers: tuple[int, ...]
+    """The numbers in its name, of which the first is its block."""
     matched_by: MatchedBy | None = None
     relation: Relation = "unread"
     operands: Operands | None = None
-    """What the figures were measured on: the two, laid out alike."""
+    """The two tensors laid out alike, on which the differences were measured; None if they were not."""
     explanation: str | None = None
     scale: float | None = None
+    """The factor from A to B, if the relation is `scaled`."""
     rounded_to: DType | None = None
     rotary_head_size: int | None = None
     is_rearranged: bool = False
     """Whether B seems to hold A's values in other places, in a way that the relation does not tell."""
     undone: Relation | None = None
-    """The new layout that B was read back from, where its values changed as well."""
+    """The change of layout that was undone to measure B, where its values changed as well."""
     undecoded: Literal["A", "B"] | None = None
-    """The side that holds quantized codes, if the other has none to set against them."""
+    """The side that holds quantized codes, if the other has none to compare them with."""
     is_pruned: bool = False
+    """Whether B differs from A only in values that were set to zero."""
     elements: list[ChangedElement] | None = None
+    """The changed elements, if they are few."""
     rows: list[int] | None = None
+    """The changed rows of an embedding or head, if they are few."""
 
     @property
     def tensor(self) -> Tensor:
-        """The one that gives the pair its name."""
+        """The tensor that gives the pair its name: A's, or else B's."""
         tensor = self.a or self.b
         assert tensor is not None
         return tensor
@@ -101,26 +113,31 @@ class Pair(Struct, gc=False):
 
     @property
     def reordering(self) -> Relation | None:
+        """How B's values were transposed or permuted, whether or not they also changed."""
         return self.relation if self.relation in ("transposed", "permuted") else self.undone
 
     @property
     def aside(self) -> str:
-        """The explanation, to end a sentence with."""
+        """The explanation as a clause that ends a sentence; empty if there is none."""
         return f"; {self.explanation}" if self.explanation else ""
 
     def explain(self, text: str) -> None:
+        """Appends a clause to the explanation."""
         self.explanation = f"{self.explanation}; {text}" if self.explanation else text
 
 
 def pair_of(
     side: ComparedModel, index: int, a: Tensor | None, b: Tensor | None, matched_by: MatchedBy | None = None
 ) -> Pair:
-    """`index` is the tensor of `side` whose role and block the pair takes."""
+    """Builds a pair that takes its role and block from tensor `index` of `side`."""
     return Pair(a, b, side.anatomy.group_of(index), side.anatomy.numbers[index], matched_by)
 
 
 def hit(about: Pair | Sequence[Pair], message: str, advice: str, **more: Any) -> Hit:
-    """A hit on one pair or several, in B's files where they have a side there; `more` are the other fields of `Hit`."""
+    """Builds a hit on one pair or several.
+
+    It names B's file for each pair that has a tensor in B. `more` are the other fields of `Hit`.
+    """
     pairs = [about] if isinstance(about, Pair) else about
     files = [path for path in dict.fromkeys((pair.b or pair.tensor).path for pair in pairs) if path != IN_MEMORY]
     return Hit(message=message, advice=advice, tensors=[pair.name for pair in pairs], files=files, **more)
@@ -138,7 +155,7 @@ class Merge(Struct):
 
 @dataclass(frozen=True)
 class Comparison:
-    """What the rules look at. `differences` has an entry for each pair, zero for one that was not measured."""
+    """The subject of the rules. `differences` has an entry for each pair, zero for one that was not measured."""
 
     a: ComparedModel
     b: ComparedModel
@@ -147,13 +164,15 @@ class Comparison:
     options: CompareOptions
     pool: Pool
     merges: list[Merge] | None = None
+    """With `--adapter`: what became of each module that it changes."""
     may_move: frozenset[str] = frozenset()
     """The names in A of the weights that the adapter replaces outright, or moves through a tie."""
     beside: "Comparison | None" = None
-    """Of the weights that both sides hold beside their models."""
+    """The comparison of the auxiliary weights, such as EMA copies, that both sides hold."""
 
     @property
     def parts(self) -> "list[Comparison]":
+        """This comparison and, if there is one, that of the auxiliary weights."""
         return [self, self.beside] if self.beside else [self]
 
     @property
@@ -162,13 +181,14 @@ class Comparison:
 
     @cached_property
     def relative_l2(self) -> list[float]:
-        return [*self.differences.relative_l2.tolist()]
+        return list(self.differences.relative_l2.tolist())
 
     @cached_property
     def cosine(self) -> list[float]:
-        return [*self.differences.cosine.tolist()]
+        return list(self.differences.cosine.tolist())
 
     def having(self, *relations: Relation) -> list[int]:
+        """Returns the indices of the pairs that have one of the relations."""
         return [index for index, pair in enumerate(self.pairs) if pair.relation in relations]
 
     @cached_property
@@ -177,10 +197,12 @@ class Comparison:
         return sorted({pair.undecoded for pair in self.pairs if pair.undecoded})
 
     def embeds_tokens(self, pair: Pair) -> bool:
+        """Whether a pair is one of A's token embeddings or output heads."""
         anatomy = self.a.anatomy
         return anatomy.index_of.get(pair.name) in anatomy.token_tables + anatomy.heads
 
     def moved_outside_adapter(self) -> list[int]:
+        """Returns the indices of the learned pairs that moved although the adapter does not change them."""
         adapted = {merge.pair.name for merge in self.merges or () if merge.pair} | self.may_move
         return [
             index
@@ -199,14 +221,17 @@ class Comparison:
 
     def is_within_rounding(self, index: int) -> bool:
         """Whether the change is as small as a conversion makes. Training in one 16-bit dtype can move less still."""
-        a, b = self.pairs[index].operands or (None, None)
-        if a is None or b is None or not a.dtype.kind == b.dtype.kind == "float":
+        operands = self.pairs[index].operands
+        if operands is None:
+            return False
+        a, b = operands
+        if a.dtype.kind != "float" or b.dtype.kind != "float":
             return False
         rounding = 0.0 if a.dtype == b.dtype else max(precision_of(a.dtype), precision_of(b.dtype))
         return 0 < self.relative_l2[index] <= max(rounding, _FLOAT32_NOISE)
 
     def seems_trained(self, index: int) -> bool:
-        """Whether it changed throughout, and nothing else explains that."""
+        """Whether a pair changed throughout, and nothing but training explains that."""
         pair = self.pairs[index]
         is_explained = pair.elements or pair.is_pruned or pair.is_quantized or self.is_within_rounding(index)
         return pair.relation == "changed" and not is_explained and not self.has_lost_resemblance(index)
@@ -219,28 +244,37 @@ class Comparison:
         if self.options.include or self.options.tensor:  # a part says nothing of the whole
             return False
         matrices = [index for index, pair in enumerate(self.pairs) if pair.group.role in MATRICES]
-        smaller = min(sum(t.count for i in matrices if (t := getattr(self.pairs[i], side))) for side in "ab")
+        count_a = sum(tensor.count for index in matrices if (tensor := self.pairs[index].a))
+        count_b = sum(tensor.count for index in matrices if (tensor := self.pairs[index].b))
+        smaller = min(count_a, count_b)
         if smaller == 0:
             return not any(pair.a and pair.b for pair in self.pairs)
-        counts, akin = self.differences.records["count"].tolist(), 0
+        counts = self.differences.records["count"].tolist()
+        related_count = 0
         for index in matrices:
-            pair, noise = self.pairs[index], max(_UNRELATED_COSINE, 4 / math.sqrt(max(counts[index], 1)))
+            pair = self.pairs[index]
+            noise = max(_UNRELATED_COSINE, 4 / math.sqrt(max(counts[index], 1)))
             # A side that is all zeros or NaN has no cosine: it is broken, which is no sign of another model.
             is_chance = abs(self.cosine[index]) <= min(noise, 0.9)
             if pair.relation in SAME_VALUES | NEW_LAYOUT or pair.is_rearranged or not is_chance:
-                akin += counts[index]
-        return len(matrices) > 1 and akin < _UNRELATED_SHARE * smaller
+                related_count += counts[index]
+        return len(matrices) > 1 and related_count < _UNRELATED_SHARE * smaller
 
 
 def related(comparison: Comparison) -> str | None:
-    """For a rule's `needs`."""
+    """Returns why to skip a rule that makes sense only for related models, or None. For a rule's `needs`."""
     return "the models are unrelated" if comparison.is_unrelated else None
 
 
-def set_aside_codes(sides: tuple[ComparedModel, ComparedModel], pairs: Sequence[Pair]) -> None:
-    """Between two models that are quantized alike, the codes are compared as they are stored."""
+def mark_codes_unread(sides: tuple[ComparedModel, ComparedModel], pairs: Sequence[Pair]) -> None:
+    """Marks quantized codes as unread, where the other side has none to compare them with.
+
+    Between two models that are quantized alike, the codes are compared as they are stored.
+    """
     in_a, in_b = map(_names_of_codes, sides)
-    if not (in_a or in_b) or any(pair.a and pair.b and pair.a.name in in_a and pair.b.name in in_b for pair in pairs):
+    if not (in_a or in_b):
+        return
+    if any(pair.a and pair.b and pair.a.name in in_a and pair.b.name in in_b for pair in pairs):
         return
     for pair in pairs:
         if pair.a and pair.a.name in in_a:
@@ -250,7 +284,10 @@ def set_aside_codes(sides: tuple[ComparedModel, ComparedModel], pairs: Sequence[
 
 
 def _names_of_codes(side: ComparedModel) -> set[str]:
-    """A vector with this role is a zero point or a note, which a model in training may hold too."""
+    """Returns the names of a side's matrices of quantized codes.
+
+    A vector with this role is a zero point or a note, which a model in training may hold too.
+    """
     tensors = compress(side.anatomy.tensors, side.anatomy.having(Role.QUANTIZED).tolist())
     return {tensor.name for tensor in tensors if len(tensor.shape) > 1}
 

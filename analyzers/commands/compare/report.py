@@ -1,4 +1,4 @@
-"""The report of `compare`. Figures are over the places where both sides are finite; an undefined one is None."""
+"""The report of `compare`. Statistics are over the places where both sides are finite; an undefined one is None."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -22,21 +22,27 @@ Relation = Literal[
     "removed",
     "unread",
 ]
+"""How a tensor of B relates to its counterpart in A."""
 
 
 class ChangedElement(Struct):
+    """One element that differs. A value is None if it is not finite."""
+
     index: list[int]
     a: float | None
     b: float | None
     flipped_bit: int | None
-    """If just one bit differs: its position, from 0 for the last place."""
+    """If just one bit differs: its position, from 0 for the least significant."""
 
 
 class TensorChange(Struct, gc=False):
-    """Where shapes differ, the figures are of B laid out as A, or of the part that they share."""
+    """How one tensor differs between A and B.
+
+    Where shapes differ, the statistics are of B laid out as A, or of the part that they share.
+    """
 
     name: str
-    """A's, or B's if only B stores it."""
+    """The tensor's name in A, or in B if only B stores it."""
     name_b: str | None
     relation: Relation
     matched_by: MatchedBy | None
@@ -50,20 +56,22 @@ class TensorChange(Struct, gc=False):
     count: int | None
     """How many elements were compared."""
     changed: int | None
+    """How many of them differ."""
     max_abs_diff: float | None
     relative_l2: float | None
-    """The norm of B − A over the norm of A."""
+    """The norm of B − A divided by the norm of A."""
     cosine: float | None
     scale: float | None
+    """The factor from A to B, if the relation is `scaled`."""
     explanation: str | None
     elements: list[ChangedElement] | None
-    """If only a few changed."""
+    """The changed elements, if only a few changed."""
     rows: list[int] | None
-    """Of an embedding, if only a few changed."""
+    """The changed rows of an embedding or head, if only a few changed."""
 
 
 class PooledChange(Struct, gc=False):
-    """Several pairs of tensors taken as one."""
+    """The differences of several pairs of tensors, taken as one."""
 
     tensors: int
     moved: int
@@ -76,11 +84,14 @@ class PooledChange(Struct, gc=False):
 
 
 class GroupChange(Struct):
+    """The differences of a group: the tensors that do the same job in different blocks."""
+
     group: str
     role: Role
     pooled: PooledChange
     blocks: list[int]
     block_relative_l2: list[float | None]
+    """The relative change in each of `blocks`."""
 
 
 class ChangeDetail(Struct):
@@ -90,23 +101,25 @@ class ChangeDetail(Struct):
     low: float
     high: float
     histogram_a: list[int]
-    """Over equal bins from `low` to `high`, as is `histogram_b`."""
+    """The counts of A's values in equal bins from `low` to `high`. `histogram_b` has the same bins."""
     histogram_b: list[int]
     block_rms: list[list[float | None]]
     """The RMS of B − A in each cell of a grid laid over the rows and columns."""
     block_shape: tuple[int, int]
+    """The rows and columns in one cell of that grid."""
 
 
 class CompareSummary(Summary, kw_only=True):
     keys: list[str] = field(default_factory=list)
     """With `--key`: the key under which each side's weights were found, empty for a file's top level."""
     relations: dict[str, int] = field(default_factory=dict)
-    """How many tensors have each."""
+    """How many tensors have each relation."""
     matched_by: dict[str, int] = field(default_factory=dict)
+    """How many tensors were paired in each way."""
     median_relative_l2: float | None = None
-    """Of the tensors that moved."""
+    """The median relative change of the tensors that moved."""
     model: PooledChange | None = None
-    """Of the learned tensors."""
+    """The pooled differences of the learned tensors."""
     by_role: dict[str, PooledChange] = field(default_factory=dict)
     by_block: dict[str, PooledChange] = field(default_factory=dict)
     groups: list[GroupChange] = field(default_factory=list)
@@ -115,6 +128,7 @@ class CompareSummary(Summary, kw_only=True):
 class CompareReport(Report, kw_only=True, tag="compare"):
     summary: CompareSummary = field(default_factory=CompareSummary)
     detail: ChangeDetail | None = None
+    """With `--tensor`: that pair in depth."""
     other_tensors: list[TensorChange] = field(default_factory=list)
-    """The weights that both sides hold beside their models, such as EMA copies. No figure of `summary` counts them."""
+    """The weights that both sides hold beside their models, such as EMA copies. `summary` does not count them."""
     tensors: Sequence[TensorChange] = field(default_factory=list)

@@ -16,12 +16,13 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 def tensor_records(comparison: Comparison, indices: list[int]) -> list[TensorChange]:
-    pairs, records = [comparison.pairs[index] for index in indices], comparison.differences.records[indices]
+    """Returns the report's row for each of these pairs."""
+    pairs = [comparison.pairs[index] for index in indices]
+    records = comparison.differences.records[indices]
     measured = np.array([pair.operands is not None for pair in pairs], np.bool_)
     is_real = np.array([all(t.dtype.kind != "complex" for t in pair.operands or ()) for pair in pairs], np.bool_)
-    relative_l2, cosine = (
-        np.array([column[i] for i in indices]) for column in (comparison.relative_l2, comparison.cosine)
-    )
+    relative_l2 = np.array([comparison.relative_l2[index] for index in indices])
+    cosine = np.array([comparison.cosine[index] for index in indices])
     stats = zip(
         to_optional_list(records["count"], measured),
         to_optional_list(records["changed"], measured),
@@ -53,7 +54,7 @@ def tensor_records(comparison: Comparison, indices: list[int]) -> list[TensorCha
     ]
 
 
-def _pool(comparison: Comparison, keys: Sequence[Key | None]) -> dict[Key, PooledChange]:
+def _pooled_by(comparison: Comparison, keys: Sequence[Key | None]) -> dict[Key, PooledChange]:
     """Pools the measured pairs by key, leaving out None."""
     places: dict[Key, int] = {}
     pairs = comparison.pairs
@@ -65,7 +66,9 @@ def _pool(comparison: Comparison, keys: Sequence[Key | None]) -> dict[Key, Poole
         np.intp,
     )
     kept = labels >= 0
-    labels, records, scales = labels[kept], comparison.differences.records, comparison.differences.scales[kept]
+    labels = labels[kept]
+    records = comparison.differences.records
+    scales = comparison.differences.scales[kept]
     unit = np.full(len(places), np.inf)
     np.minimum.at(unit, labels, scales)
     weights = (unit[labels] / scales) ** 2
@@ -80,23 +83,30 @@ def _pool(comparison: Comparison, keys: Sequence[Key | None]) -> dict[Key, Poole
     largest = np.zeros(len(places))
     np.maximum.at(largest, labels, records["largest"][kept])
     with np.errstate(all="ignore"):
-        stats = (largest, np.where(dd == 0, 0, np.sqrt(dd / aa)), np.clip(ab / np.sqrt(aa) / np.sqrt(bb), -1, 1))
-    return dict(zip(places, map(PooledChange, *map(to_optional_list, (*counts, *stats))), strict=True))
+        relative_l2 = np.where(dd == 0, 0, np.sqrt(dd / aa))
+        cosine = np.clip(ab / np.sqrt(aa) / np.sqrt(bb), -1, 1)
+    columns = [to_optional_list(column) for column in (*counts, largest, relative_l2, cosine)]
+    return dict(zip(places, map(PooledChange, *columns), strict=True))
 
 
 def summarise(comparison: Comparison) -> CompareSummary:
+    """Pools the differences over the model, and by role, block and group, and adds the headline."""
     pairs = comparison.pairs
     sizes = np.array([comparison.relative_l2[index] for index in comparison.having(*MOVED)])
-    by_cell = _pool(comparison, [(pair.group.pattern, pair.numbers[0]) if pair.numbers else None for pair in pairs])
+    by_cell = _pooled_by(
+        comparison, [(pair.group.pattern, pair.numbers[0]) if pair.numbers else None for pair in pairs]
+    )
     cells: dict[str, dict[int, float | None]] = {}
     for (pattern, block), pooled in by_cell.items():
         cells.setdefault(pattern, {})[block] = pooled.relative_l2
     roles = {pair.group.pattern: pair.group.role for pair in pairs}
-    largest = Counter(
-        {pair.group.pattern: pair.tensor.count for pair in pairs} if len(roles) > MOST_GROUPS else roles.keys()
+    listed_groups = set(roles)
+    if len(roles) > MOST_GROUPS:
+        counts = Counter({pair.group.pattern: pair.tensor.count for pair in pairs})
+        listed_groups = {pattern for pattern, _ in counts.most_common(MOST_GROUPS)}
+    groups = _pooled_by(
+        comparison, [pair.group.pattern if pair.group.pattern in listed_groups else None for pair in pairs]
     )
-    listed_groups = dict(largest.most_common(MOST_GROUPS))
-    groups = _pool(comparison, [pair.group.pattern if pair.group.pattern in listed_groups else None for pair in pairs])
     blocks = [
         f"{pair.group.stack[:-1]}{pair.numbers[0]}" if pair.is_learned and pair.numbers and pair.group.stack else None
         for pair in pairs
@@ -105,11 +115,17 @@ def summarise(comparison: Comparison) -> CompareSummary:
         relations=dict(Counter(pair.relation for pair in pairs).most_common()),
         matched_by=dict(Counter(pair.matched_by for pair in pairs if pair.matched_by).most_common()),
         median_relative_l2=median(sizes[np.isfinite(sizes)]) if np.isfinite(sizes).any() else None,
-        model=_pool(comparison, [pair.is_learned or None for pair in pairs]).get(True),
-        by_role=_pool(comparison, [pair.group.role.value for pair in pairs]),
-        by_block=_pool(comparison, blocks) if len(set(blocks)) <= MOST_GROUPS else {},
+        model=_pooled_by(comparison, [pair.is_learned or None for pair in pairs]).get(True),
+        by_role=_pooled_by(comparison, [pair.group.role.value for pair in pairs]),
+        by_block=_pooled_by(comparison, blocks) if len(set(blocks)) <= MOST_GROUPS else {},
         groups=[
-            GroupChange(pattern, roles[pattern], pooled, [*cells.get(pattern, {})], [*cells.get(pattern, {}).values()])
+            GroupChange(
+                group=pattern,
+                role=roles[pattern],
+                pooled=pooled,
+                blocks=list(cells.get(pattern, {})),
+                block_relative_l2=list(cells.get(pattern, {}).values()),
+            )
             for pattern, pooled in groups.items()
         ],
     )

@@ -52,13 +52,19 @@ def analyze_checkpoint(checkpoint: Checkpoint, options: InspectOptions, gate: Ga
         pool,
         () if options.headers_only else selected,
         keep_row_norms=set(anatomy.token_tables),
-        settings=_settings(options),
+        settings=_measure_settings(options),
     )
     inputs.record_failures(anatomy.tensors, measurements.failures)
     anatomy.recognise_masks(measurements.stats)
-    other_weights = _other_weights(inputs, checkpoint, options, pool)
+    other_weights = _measure_other_weights(inputs, checkpoint, options, pool)
     model = MeasuredModel(
-        checkpoint, anatomy, measurements, pool, other_weights, headers_only=options.headers_only, cast=options.cast
+        checkpoint=checkpoint,
+        anatomy=anatomy,
+        measurements=measurements,
+        pool=pool,
+        other_weights=other_weights,
+        headers_only=options.headers_only,
+        cast=options.cast,
     )
 
     report = InspectReport(
@@ -68,19 +74,21 @@ def analyze_checkpoint(checkpoint: Checkpoint, options: InspectOptions, gate: Ga
         tensors=LazyRows(selected, partial(tensor_records, anatomy, measurements)),
     )
     report.summary.cast = _cast_losses(model)
-    if options.tensor is not None and selected and measurements.measured[index := selected[0]]:
+    if options.tensor is not None and selected and measurements.measured[selected[0]]:
+        index = selected[0]
         report.detail = measure_detail(anatomy.tensors[index], measurements.stats[index], pool)
 
     unread = [anatomy.tensors[index] for index in selected if not measurements.measured[index]]
     unread += [tensor for tensor, _ in model.other_weights if tensor.unreadable]
     inputs.mark_tensors_unread(unread)
-    report.skipped += [*unverified, *_undecoded(model), *_optimizer(checkpoint)]
+    report.skipped += [*unverified, *_skipped_codes(model), *_skipped_optimizer(checkpoint)]
     inputs.finish(report, RULES, model)
     report.summary.headline = _headline(report, len(unread), options)
     return report
 
 
 def _select(inputs: Inputs, checkpoint: Checkpoint, anatomy: Anatomy, options: InspectOptions) -> list[int]:
+    """Returns the indices of the tensors that the options ask for."""
     label = inputs.labels[0]
     names = [tensor.name for tensor in anatomy.tensors]
     selected = inputs.select(names, options)
@@ -96,7 +104,7 @@ def _select(inputs: Inputs, checkpoint: Checkpoint, anatomy: Anatomy, options: I
     return selected
 
 
-def _other_weights(
+def _measure_other_weights(
     inputs: Inputs, checkpoint: Checkpoint, options: InspectOptions, pool: Pool
 ) -> list[tuple[Tensor, Record]]:
     """Measures the weights that lie beside the model, such as its EMA copy."""
@@ -109,7 +117,7 @@ def _other_weights(
     return list(zip(tensors, measurements.stats, strict=True))
 
 
-def _settings(options: InspectOptions) -> Settings:
+def _measure_settings(options: InspectOptions) -> Settings:
     if options.cast is None:
         return Settings()
     target = float_range(DTYPES[options.cast])
@@ -120,16 +128,20 @@ def _cast_losses(model: MeasuredModel) -> CastLosses | None:
     if model.cast is None or model.headers_only:
         return None
     cast = model.where(model.would_be_cast)
-    return CastLosses(model.cast, *(int(model.stats[name][cast].sum()) for name in ("overflow", "flushed")))
+    return CastLosses(
+        dtype=model.cast,
+        overflow=int(model.stats["overflow"][cast].sum()),
+        flushed=int(model.stats["flushed"][cast].sum()),
+    )
 
 
-def _undecoded(model: MeasuredModel) -> list[Skipped]:
+def _skipped_codes(model: MeasuredModel) -> list[Skipped]:
     codes = len(model.where(model.measurements.measured, Role.QUANTIZED))
     reason = f"{counted(codes, 'tensor')} of quantized codes {'was' if codes == 1 else 'were'} not decoded"
     return [Skipped("quantized-weights", reason)] if codes else []
 
 
-def _optimizer(checkpoint: Checkpoint) -> list[Skipped]:
+def _skipped_optimizer(checkpoint: Checkpoint) -> list[Skipped]:
     if checkpoint.optimizer is None:
         return []
     key = checkpoint.optimizer.key
@@ -147,4 +159,5 @@ def _headline(report: InspectReport, unread: int, options: InspectOptions) -> st
         return f"{findings}; no tensor could be checked."
     if not report.complete and not unread:
         return f"{findings} in the {scope} that could be read."
-    return f"{findings} in {scope}{f'; {unread:,} of them could not be checked' if unread else ''}."
+    unchecked = f"; {unread:,} of them could not be checked" if unread else ""
+    return f"{findings} in {scope}{unchecked}."
