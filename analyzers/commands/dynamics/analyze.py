@@ -20,7 +20,7 @@ from tfdebug.loaders.training.logs.load import load_log, log_from_rows
 from tfdebug.loaders.training.logs.log import Log, Series
 from tfdebug.loaders.types import LogSource
 
-_MOST_EVAL_CURVES = 12
+_MAX_EVAL_CURVES = 12
 
 
 def analyze(options: DynamicsOptions, gate: Gate, pool: Pool) -> DynamicsReport:
@@ -38,6 +38,7 @@ def judge_log(log: Log, labels: Sequence[str], gate: Gate, other: Log | None = N
 
 
 def judge_history(history: History, labels: Sequence[str], gate: Gate) -> DynamicsReport:
+    """Runs the rules on a measured log, and builds the report."""
     inputs = Inputs(labels, gate)
     inputs.list_files([*history.log.files, *(history.other.files if history.other else ())])
     report = DynamicsReport(
@@ -69,15 +70,21 @@ def rate_breaks_before(step: int, history: History, gate: Gate) -> list[Finding]
 
 
 def _curves(history: History) -> Iterator[StoredCurve]:
+    """Yields the report's curves, downsampled for drawing."""
     log, other = history.log, history.other
-    drawn: list[tuple[Series | None, CurveKind]] = [(history.logged_loss, "loss")]
-    drawn += [(other.loss if other else None, "other_loss")]
-    drawn += [(series, "eval_loss") for series in log.eval_losses[:_MOST_EVAL_CURVES]]
-    drawn += [(log.learning_rate, "learning_rate"), (log.grad_norm, "grad_norm"), (log.batch_size, "batch_size")]
+    drawn: list[tuple[Series | None, CurveKind]] = [
+        (history.logged_loss, "loss"),
+        (other.loss if other else None, "other_loss"),
+        *((series, "eval_loss") for series in log.eval_losses[:_MAX_EVAL_CURVES]),
+        (log.learning_rate, "learning_rate"),
+        (log.grad_norm, "grad_norm"),
+        (log.batch_size, "batch_size"),
+    ]
     return (downsample(series, kind) for series, kind in drawn if series and len(series.values))
 
 
 def read_log(source: LogSource, loss: str | None) -> Log:
+    """Loads a log from a path, or from rows in memory. `loss` names the metric to take as the training loss."""
     if isinstance(source, str | os.PathLike):
         return load_log(source, loss)
     if isinstance(source, Mapping):

@@ -1,4 +1,4 @@
-"""How an evaluation loss ends, against its best."""
+"""Measures how far an evaluation loss ends above its best, which is the sign of overfitting."""
 
 import numpy as np
 from msgspec import Struct
@@ -11,6 +11,8 @@ FEWEST_EVALUATIONS = 3
 
 
 class Upturn(Struct, frozen=True):
+    """An evaluation loss's best value, and where it ends."""
+
     metric: str
     best_step: int
     best: float
@@ -20,11 +22,12 @@ class Upturn(Struct, frozen=True):
 
     @property
     def ratio(self) -> float:
+        """The late value as a multiple of the best; over 1 if it is worse, even for a negative loss."""
         return 1 + (self.late - self.best) / max(abs(self.best), 1e-12)
 
 
 def find_upturn(series: Series) -> Upturn | None:
-    """None unless at least two evaluations follow the best."""
+    """Compares an evaluation loss's end with its best. Returns None unless at least two evaluations follow the best."""
     if len(series.values) < FEWEST_EVALUATIONS:
         return None
     best = int(np.argmin(series.values))
@@ -34,10 +37,18 @@ def find_upturn(series: Series) -> Upturn | None:
     late = middle(since[-max(len(series.values) // 20, 3) :])
     # The lowest of many noisy values lies far below their level, so a longer series must rise further.
     noise = jitter(series.values[max(best - len(since), 0) :]) * max(np.log10(len(since)), 1)
-    return Upturn(series.name, int(series.steps[best]), float(series.values[best]), late, float(noise))
+    return Upturn(
+        metric=series.name,
+        best_step=int(series.steps[best]),
+        best=float(series.values[best]),
+        late=late,
+        noise=float(noise),
+    )
 
 
 def levels_around(loss: Curve, step: int) -> tuple[float, float]:
-    """The training loss near a step, and at its end."""
-    index, width = min(int(np.searchsorted(loss.steps, step)), len(loss) - 1), loss.block_width
-    return middle(loss.values[max(index - width // 2, 0) : index + width // 2 + 1]), middle(loss.values[-width:])
+    """Returns the median training loss near a step, and at the end of the run."""
+    index = min(int(np.searchsorted(loss.steps, step)), len(loss) - 1)
+    width = loss.block_width
+    nearby = loss.values[max(index - width // 2, 0) : index + width // 2 + 1]
+    return middle(nearby), middle(loss.values[-width:])

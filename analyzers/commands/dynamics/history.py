@@ -1,4 +1,4 @@
-"""A log with all that was measured on it: the subject of the rules."""
+"""The subject of the rules: a log with all that was measured on it."""
 
 import math
 
@@ -17,13 +17,19 @@ from tfdebug.loaders.training.logs.log import Log, Series
 
 
 class History:
+    """A log's curves, schedule, plateaus and first NaN, and the steps that findings have explained so far."""
+
     def __init__(self, log: Log, other: Log | None = None, least_change: float = LEAST_CHANGE) -> None:
         self.log, self.other = log, other
-        self.logged_loss = log.loss and Series(
-            log.loss.name, log.loss.steps, np.where(false_zeros(log), np.nan, log.loss.values)
-        )
-        """With a NaN wherever the log hid one."""
-        self.loss, self.grad_norm = _curve(self.logged_loss), _curve(log.grad_norm)
+        self.logged_loss: Series | None = None
+        """The training loss, with a NaN wherever the log hid one behind 0.0."""
+        if log.loss:
+            self.logged_loss = Series(
+                log.loss.name, log.loss.steps, np.where(false_zeros(log), np.nan, log.loss.values)
+            )
+        self.loss = _curve(self.logged_loss)
+        """The finite points of the training loss."""
+        self.grad_norm = _curve(log.grad_norm)
         self.rate = _finite(log.learning_rate)
         self.evaluations = [series for series in map(_finite, log.eval_losses) if series]
         self.is_centred = is_centred(log)
@@ -33,23 +39,27 @@ class History:
         self.batch_size = _finite(log.batch_size)
         self.batch_changes = find_batch_changes(self.batch_size, self.loss) if self.batch_size else []
         self.changes = compare_logs(log, other) if other else None
+        """How each metric differs from the other run's; None if there is no other run."""
         self.names_causes = True
-        """Whether a failure's message tells of what led up to it: a break in the rate, or the climb before a NaN. `run`
-        gives each its own finding."""
+        """Whether a failure's message names what led up to it: a break in the rate, or the climb before a NaN.
+
+        `run` turns this off, and gives each its own finding.
+        """
         self._explained: list[tuple[int, float]] = []
 
     def explain(self, first_step: int, last_step: float = math.inf) -> None:
-        """A rule claims the steps that its finding accounts for, so that later rules leave the same cause alone."""
+        """Claims the steps that a finding accounts for, so that later rules leave the same cause alone."""
         self._explained.append((first_step, last_step))
 
     def attend_only_to(self, step: int) -> None:
-        """Forgets what was explained, and has the rules leave alone all but the points around a step."""
+        """Forgets what was explained, and limits the rules to the points around a step."""
         assert self.loss is not None
         index = min(int(np.searchsorted(self.loss.steps, step)), len(self.loss) - 1)
         last = self.loss.step(min(index + LEVEL_WINDOW, len(self.loss) - 1))
         self._explained = [(-(2**62), self.lead_up(index)[0] - 1), (last + 1, math.inf)]
 
     def are_explained(self, steps: Steps) -> NDArray[np.bool_]:
+        """Returns, for each step, whether a finding has claimed it."""
         firsts = np.sort([first for first, _ in self._explained])
         lasts = np.sort([last for _, last in self._explained])
         return np.searchsorted(firsts, steps, "right") > np.searchsorted(lasts, steps)
@@ -58,16 +68,18 @@ class History:
         return any(first <= step <= last for first, last in self._explained)
 
     def lead_up(self, index: int) -> tuple[int, int]:
-        """The steps within which to look for the cause of what the loss does at a point."""
+        """Returns the first and last step within which to look for the cause of what the loss does at an index."""
         assert self.loss is not None
         reach = min(LEVEL_WINDOW, len(self.loss) // 20 + 1)
         return self.loss.step(max(index - reach, 0)), self.loss.step(min(index + 1, len(self.loss) - 1))
 
     def break_before(self, index: int) -> Break | None:
+        """Returns the break in the learning rate that leads up to an index of the loss, if there is one."""
         first, last = self.lead_up(index)
         return next((each for each in self.schedule.breaks if each.previous_step < last and each.step >= first), None)
 
     def follows_restart(self, index: int) -> bool:
+        """Whether a cyclical schedule restarts just before an index of the loss."""
         first, last = self.lead_up(index)
         return any(first <= step <= last for step in self.schedule.restarts)
 
@@ -83,19 +95,23 @@ def _curve(series: Series | None) -> Curve | None:
 
 
 def a_loss(history: History) -> str | None:
+    """Returns why to skip a rule that needs a loss that measures progress, or None. For a rule's `needs`."""
     if history.loss is None:
         return "the log has no finite training loss"
     return "the loss is centred on 0, as in policy-gradient training" if history.is_centred else None
 
 
 def enough_losses(history: History) -> str | None:
+    """Returns why there are too few losses to judge a curve, or None. For a rule's `needs`."""
     count = len(history.loss or ())
     return f"only {counted(count, 'loss', 'losses')} logged" if count < FEWEST_POINTS else None
 
 
 def a_rate(history: History) -> str | None:
+    """Returns why to skip a rule that needs the learning rate, or None. For a rule's `needs`."""
     return None if history.rate else "the log has no learning rate"
 
 
 def a_gradient_norm(history: History) -> str | None:
+    """Returns why to skip a rule that needs the gradient norm, or None. For a rule's `needs`."""
     return None if history.grad_norm else "the log has no finite gradient norm"

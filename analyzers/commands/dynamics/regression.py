@@ -1,4 +1,4 @@
-"""Sets the metrics of a run against those of another, at the same steps."""
+"""Compares the metrics of a run with those of another, at the same steps."""
 
 import math
 import re
@@ -11,62 +11,107 @@ from tfdebug.analyzers.compute.series import Floats, Steps, block_medians, jitte
 from tfdebug.loaders.training.logs.log import Log, Series
 
 FEWEST_ALIGNED = 3
+"""The shared points that are needed to estimate a standard error."""
 
 _BATCHES = 8
-_LOWER = {"loss", "nll", "perplexity", "ppl", "bpb", "error", "err", "wer", "cer", "mae", "mse", "rmse", "fid"}
-_HIGHER = {"accuracy", "acc", "f1", "auc", "auroc", "precision", "recall", "map", "iou", "miou", "dice", "bleu"}
-_HIGHER |= {"rouge", "rougel", "rougelsum", "reward", "psnr", "ssim", "r2", "pearson", "spearmanr", "match", "top"}
-_NEITHER = {"scale", "std", "var", "weight", "coef", "runtime", "second", "time", "norm", "grad"}
+_LOWER_IS_BETTER = {
+    "loss",
+    "nll",
+    "perplexity",
+    "ppl",
+    "bpb",
+    "error",
+    "err",
+    "wer",
+    "cer",
+    "mae",
+    "mse",
+    "rmse",
+    "fid",
+}
+_HIGHER_IS_BETTER = {
+    "accuracy",
+    "acc",
+    "f1",
+    "auc",
+    "auroc",
+    "precision",
+    "recall",
+    "map",
+    "iou",
+    "miou",
+    "dice",
+    "bleu",
+}
+_HIGHER_IS_BETTER |= {
+    "rouge",
+    "rougel",
+    "rougelsum",
+    "reward",
+    "psnr",
+    "ssim",
+    "r2",
+    "pearson",
+    "spearmanr",
+    "match",
+    "top",
+}
+_NO_DIRECTION = {"scale", "std", "var", "weight", "coef", "runtime", "second", "time", "norm", "grad"}
 
 
 def direction_of(name: str) -> Direction | None:
-    """Which way is better, where the metric's name says so."""
+    """Returns whether lower or higher is better for a metric, or None if its name does not say."""
     words = set(re.split(r"[^a-z0-9]+", name.lower()))
     words |= {word.rstrip("0123456789") for word in words}
-    if words & _NEITHER:
+    if words & _NO_DIRECTION:
         return None
-    return "lower" if words & _LOWER else "higher" if words & _HIGHER else None
+    if words & _LOWER_IS_BETTER:
+        return "lower"
+    return "higher" if words & _HIGHER_IS_BETTER else None
 
 
 def compare_logs(log: Log, other: Log) -> list[MetricChange]:
-    """The losses pair whatever each log calls them. Other metrics pair by name, if it gives a direction."""
-    theirs = {_plain(series.name): series for series in other.metrics}
+    """Returns how each metric that both logs have differs between them.
+
+    The losses pair whatever each log calls them. Other metrics pair by name, if it says which way is better.
+    """
+    theirs = {_normalised_name(series.name): series for series in other.metrics}
     pairs: dict[str, tuple[Series, Series, Direction]] = {}
     if log.loss and other.loss:
         pairs[log.loss.name] = log.loss, other.loss, "lower"
     if len(log.eval_losses) == len(other.eval_losses) == 1:
         pairs[log.eval_losses[0].name] = log.eval_losses[0], other.eval_losses[0], "lower"
     for series in log.metrics:
-        if (better := direction_of(series.name)) and (match := theirs.get(_plain(series.name))):
+        if (better := direction_of(series.name)) and (match := theirs.get(_normalised_name(series.name))):
             pairs.setdefault(series.name, (series, match, better))
     changes = (_compare(finite_part(ours), finite_part(match), better) for ours, match, better in pairs.values())
     return [change for change in changes if change]
 
 
-def _plain(name: str) -> str:
-    """The Trainer's `eval_f1` is `eval/f1` in TensorBoard."""
+def _normalised_name(name: str) -> str:
+    """Normalises a metric's name, since the Trainer's `eval_f1` is `eval/f1` in TensorBoard."""
     return re.sub(r"[^a-z0-9]+", "_", name.lower()).removeprefix("train_")
 
 
 def _align(ours: Series, theirs: Series) -> tuple[Steps, Floats, Floats]:
-    """At the steps of the sparser series that lie within both."""
+    """Interpolates both series at the steps of the sparser one that lie within both."""
     low, high = max(ours.steps[0], theirs.steps[0]), min(ours.steps[-1], theirs.steps[-1])
     steps = min((each.steps[(each.steps >= low) & (each.steps <= high)] for each in (ours, theirs)), key=len)
     return steps, np.interp(steps, ours.steps, ours.values), np.interp(steps, theirs.steps, theirs.values)
 
 
 def _compare(ours: Series, theirs: Series, better: Direction) -> MetricChange | None:
-    """Over the last quarter of the steps that both have."""
+    """Compares two series over the last quarter of the steps that both have; None if they share none."""
     if not len(ours.values) or not len(theirs.values):
         return None
     steps, values, others = _align(ours, theirs)
     if not len(steps):
         return None
     count = min(max(len(steps) // 4, FEWEST_ALIGNED), len(steps))
-    harm = (values - others) * (1 if better == "lower" else -1)
+    worse_by = (values - others) * (1 if better == "lower" else -1)
     value, other = float(values[-count:].mean()), float(others[-count:].mean())
     size = abs(other) or abs(value)
-    error = _error_of_mean(harm, count) if count >= FEWEST_ALIGNED else None
+    error = _error_of_mean(worse_by, count) if count >= FEWEST_ALIGNED else None
     return MetricChange(
         metric=ours.name,
         better=better,
@@ -77,12 +122,15 @@ def _compare(ours: Series, theirs: Series, better: Direction) -> MetricChange | 
         other=other,
         relative_change=(value - other) / max(size, 1e-100),
         standard_error=error,
-        parted_at=int(steps[_parting(harm, count)]),
+        parted_at=int(steps[_start_of_gap(worse_by, count)]),
     )
 
 
 def _error_of_mean(differences: Floats, count: int) -> float:
-    """Neighbouring points are not independent. Two estimates allow for that, and the larger is taken."""
+    """Returns the standard error of the mean of the last `count` differences.
+
+    Neighbouring points are not independent. Two estimates allow for that, and the larger is taken.
+    """
     tail = differences[-count:]
     places = np.linspace(-1, 1, count)
     # A gap that widens steadily is an effect, not noise.
@@ -95,10 +143,12 @@ def _error_of_mean(differences: Floats, count: int) -> float:
     return error
 
 
-def _parting(differences: Floats, count: int) -> int:
-    """The index from which the runs are at least half as far apart as they end."""
+def _start_of_gap(differences: Floats, count: int) -> int:
+    """Returns the index from which the runs are at least half as far apart as they end."""
     final = float(differences[-count:].mean())
     width = max(len(differences) // 100, 1)
     blocks = block_medians(differences, width) * math.copysign(1, final)
-    block = int(np.argmax(np.cumsum((np.minimum(blocks, abs(final)) - abs(final) / 2)[::-1])[::-1]))
+    over_half = np.minimum(blocks, abs(final)) - abs(final) / 2
+    sums_to_end = np.cumsum(over_half[::-1])[::-1]
+    block = int(np.argmax(sums_to_end))
     return len(differences) % width + block * width if block else 0

@@ -1,4 +1,4 @@
-"""The report of `dynamics`. An undefined figure is None."""
+"""The report of `dynamics`. An undefined statistic is None."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ from tfdebug.analyzers.core.report import Report, Summary
 
 Trend = Literal["decreasing", "increasing", "plateaued", "oscillating", "unknown"]
 Convergence = Literal["improving", "converged", "stalled", "oscillating", "worsening", "diverged", "unknown"]
-"""`stalled` is flat without ever having fallen, or because the updates stopped."""
+"""What a loss curve does as it ends. `stalled` is flat without ever having fallen, or because the updates stopped."""
 ScheduleShape = Literal[
     "constant",
     "linear",
@@ -23,35 +23,40 @@ ScheduleShape = Literal[
     "other",
     "unknown",
 ]
-"""`warmup` is a log that ends while the rate still rises."""
+"""The shape of a learning-rate schedule. `warmup` is a log that ends while the rate still rises."""
 Direction = Literal["lower", "higher"]
 CurveKind = Literal["loss", "eval_loss", "learning_rate", "grad_norm", "batch_size", "other_loss"]
-"""`other_loss` is the training loss of the run given with `--against`."""
+"""What a stored curve measures. `other_loss` is the training loss of the run given with `--against`."""
 
 
 class StoredCurve(Struct):
-    """A metric, thinned for drawing. The lowest and the highest point of each stretch are kept."""
+    """A metric, downsampled for drawing. The lowest and the highest point of each bucket of steps are kept."""
 
     name: str
     kind: CurveKind
     points: int
-    """How many were logged, and judged."""
+    """How many points were logged and judged, before downsampling."""
     steps: list[int]
     values: list[float | None]
 
 
 class Plateau(Struct):
+    """A range of steps over which the loss moves by no more than its noise."""
+
     first_step: int
     last_step: int
     level: float
+    """The median loss in that range."""
 
 
 class BatchChange(Struct):
+    """A lasting change of the batch size, from `before` to `after`."""
+
     step: int
     before: float
     after: float
     noise_before: float | None
-    """The deviation of the loss from one point to the next, as is `noise_after`."""
+    """The deviation of the loss from one point to the next before the change. `noise_after` is the same after it."""
     noise_after: float | None
 
 
@@ -66,8 +71,9 @@ class MetricChange(Struct, kw_only=True):
     value: float
     other: float
     relative_change: float
+    """The difference `value` − `other`, as a share of the size of `other`."""
     standard_error: float | None
-    """Of the difference, allowing for autocorrelation; None for too few points."""
+    """The standard error of the difference, allowing for autocorrelation; None for too few points."""
     parted_at: int
     """The step from which the runs are at least half as far apart as they end."""
 
@@ -90,7 +96,7 @@ class DynamicsSummary(Summary, kw_only=True):
     first_step: int | None = None
     last_step: int | None = None
     trend: Trend = "unknown"
-    """Of the whole curve."""
+    """The direction of the whole loss curve."""
     convergence: Convergence = "unknown"
     """What the curve does as it ends."""
     first_loss: float | None = None
@@ -101,10 +107,10 @@ class DynamicsSummary(Summary, kw_only=True):
     noise: float | None = None
     """The deviation of the loss about its level, as a share of that level."""
     best_eval_loss: float | None = None
-    """Of the first evaluation set, as is `best_eval_step`."""
+    """The lowest loss on the first evaluation set, reached at `best_eval_step`."""
     best_eval_step: int | None = None
     lr_schedule: ScheduleShape = "unknown"
-    """After any warm-up, and before any break."""
+    """The shape of the learning rate after any warm-up, and before any break."""
     warmup_end: int | None = None
     peak_lr: float | None = None
     median_grad_norm: float | None = None
@@ -114,10 +120,11 @@ class DynamicsSummary(Summary, kw_only=True):
     batch_changes: list[BatchChange] = field(default_factory=list)
     resumed_at: list[int] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
-    """What the reader assumed or passed over."""
+    """What was assumed or passed over in reading the log."""
 
 
 class DynamicsReport(Report, kw_only=True, tag="dynamics"):
     summary: DynamicsSummary = field(default_factory=DynamicsSummary)
     against: list[MetricChange] = field(default_factory=list)
+    """With `--against`: how each metric differs from the other run's."""
     curves: list[StoredCurve] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""The learning rate: its warm-up, its shape, and the places where it breaks."""
+"""Recognises a learning-rate schedule: its warm-up, its shape, and the places where it breaks."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal
@@ -11,17 +11,19 @@ from tfdebug.analyzers.commands.dynamics.report import ScheduleShape
 from tfdebug.analyzers.compute.series import Floats, Steps, middle, stretches, trailing
 from tfdebug.loaders.training.logs.log import Series
 
-_LEAST_JUMP = 1.2
-_ABRUPT = 4
-"""A jump's slope over the slopes beside it."""
-_EARLY = 0.1
+_MIN_JUMP_RATIO = 1.2
+_MIN_SLOPE_RATIO = 4
+"""How many times steeper than the slopes beside it a jump must be."""
+_EARLY_SHARE = 0.1
 """The share of a run within which a first jump upward ends a warm-up."""
-_SPENT = 0.15
-"""A cycle has run its course once the rate is under this share of its peak."""
-_FEWEST_STAIRS = 6
+_CYCLE_END_SHARE = 0.15
+"""The share of its peak under which the rate has finished a cycle."""
+_MIN_STAIRS = 6
 _FIT_POINTS = 256
-_CLOSE_FIT, _LOOSE_FIT = 0.004, 0.02
-"""The RMS error of a shape, as a share of the rate's range."""
+_CLOSE_FIT = 0.004
+"""The RMS error, as a share of the rate's range, under which no more complex shape is tried."""
+_LOOSE_FIT = 0.02
+"""The RMS error, as a share of the rate's range, from which a shape does not fit."""
 
 
 class Break(Struct, frozen=True):
@@ -35,6 +37,8 @@ class Break(Struct, frozen=True):
 
 
 class Schedule(Struct):
+    """What was recognised in a logged learning rate."""
+
     shape: ScheduleShape = "unknown"
     warmup_end: int | None = None
     breaks: list[Break] = field(default_factory=list)
@@ -43,7 +47,7 @@ class Schedule(Struct):
 
 
 def read_schedule(rate: Series, resumed_at: Sequence[int]) -> Schedule:
-    """The shape is that of the part between the warm-up and the first break."""
+    """Finds a rate's warm-up, breaks and restarts, and its shape between the warm-up and the first break."""
     if len(rate.values) < 3 or rate.values.min() < 0 or not rate.values.any():
         return Schedule()
     changes = np.flatnonzero(np.diff(rate.values, prepend=-1))
@@ -71,11 +75,15 @@ def read_schedule(rate: Series, resumed_at: Sequence[int]) -> Schedule:
 
 
 def _are_stairs(changes: Steps) -> bool:
-    return len(changes) >= _FEWEST_STAIRS and bool(np.median(np.diff(changes)) > 1)
+    """Whether a rate that changes at these indices is held for several points at a time."""
+    return len(changes) >= _MIN_STAIRS and bool(np.median(np.diff(changes)) > 1)
 
 
 def longest_stop(rate: Series) -> tuple[int, int] | None:
-    """The longest run of zeros, as indices. Those before a warm-up are steps that a loss scaler skipped."""
+    """Returns the start and stop index of the longest run of zero rates, or None.
+
+    Zeros before a warm-up are left out: they are steps that a loss scaler skipped.
+    """
     starts, stops = stretches(rate.values == 0)
     if len(starts) and starts[0] == 0 and stops[0] < len(rate.values):
         starts, stops = starts[1:], stops[1:]
@@ -86,29 +94,36 @@ def longest_stop(rate: Series) -> tuple[int, int] | None:
 
 
 def _breaks(steps: Steps, values: Floats, resumed_at: Sequence[int]) -> Iterator[Break]:
+    """Yields the jumps, drops and second warm-ups that neither a warm-up nor a cyclical schedule explains."""
     before, after = values[:-1], values[1:]
     slopes = (after - before) / np.diff(steps.astype(np.float64))
     padded = np.pad(np.abs(slopes), 2)
     earlier, later = np.maximum(padded[:-4], padded[1:-3]), padded[3:-1]
-    is_abrupt = np.abs(slopes) > _ABRUPT * earlier
+    is_abrupt = np.abs(slopes) > _MIN_SLOPE_RATIO * earlier
     is_abrupt[0] = False
     peaks = np.maximum.accumulate(values)[:-1]
     resumes = np.sort(np.array(resumed_at, np.int64))
     is_resume = np.searchsorted(resumes, steps[1:], "right") > np.searchsorted(resumes, steps[:-1])
 
-    rises = is_abrupt & (after > _LEAST_JUMP * before) & (slopes > _ABRUPT * later)
-    is_early = steps[1:] - steps[0] <= _EARLY * (steps[-1] - steps[0])
+    rises = is_abrupt & (after > _MIN_JUMP_RATIO * before) & (slopes > _MIN_SLOPE_RATIO * later)
+    is_early = steps[1:] - steps[0] <= _EARLY_SHARE * (steps[-1] - steps[0])
     ends_warmup = (before == peaks) & (is_early | (peaks == 0))
-    returns = rises & (after <= _LEAST_JUMP * peaks)
-    is_restart = returns & ((before < _SPENT * peaks) | (np.count_nonzero(returns) > 1)) & ~is_resume
-    drops = is_abrupt & (before > _LEAST_JUMP * after)
+    returns = rises & (after <= _MIN_JUMP_RATIO * peaks)
+    is_restart = returns & ((before < _CYCLE_END_SHARE * peaks) | (np.count_nonzero(returns) > 1)) & ~is_resume
+    drops = is_abrupt & (before > _MIN_JUMP_RATIO * after)
     climbs_again = drops & np.append(slopes[1:] > 0, False)
     leaves_decay = drops & (np.roll(slopes, 1) < 0) & (np.roll(slopes, 2) < 0) & (after > 0) & ~climbs_again
     is_sawtooth = (np.count_nonzero(climbs_again) > 2) & ~is_resume
 
     def found(kind: Literal["jump", "drop", "second warm-up"], mask: NDArray[np.bool_]) -> Iterator[Break]:
         for index in np.flatnonzero(mask):
-            yield Break(kind, int(steps[index + 1]), int(steps[index]), float(before[index]), float(after[index]))
+            yield Break(
+                kind=kind,
+                step=int(steps[index + 1]),
+                previous_step=int(steps[index]),
+                before=float(before[index]),
+                after=float(after[index]),
+            )
 
     yield from found("jump", rises & ~ends_warmup & ~is_restart)
     yield from found("second warm-up", climbs_again & ~is_sawtooth)
@@ -116,36 +131,41 @@ def _breaks(steps: Steps, values: Floats, resumed_at: Sequence[int]) -> Iterator
 
 
 def _freezes(rate: Series, resumed_at: Sequence[int]) -> Iterator[Break]:
-    """Many schedules end on a floor, so a decay that stops is a fault only where the run was resumed."""
+    """Yields a break if the decay stops where the run was resumed. Elsewhere, it is a schedule's floor."""
     first = len(rate.values) - trailing(rate.values == rate.values[-1])
     if 2 <= first <= len(rate.values) - 5 and 0 < rate.values[first] < rate.values[first - 1] < rate.values[first - 2]:
         previous, step, following = (int(each) for each in rate.steps[first - 1 : first + 2])
         if any(previous <= resume <= following for resume in resumed_at):
-            yield Break("freeze", following, step, float(rate.values[first]), float(rate.values[first]))
+            frozen = float(rate.values[first])
+            yield Break(kind="freeze", step=following, previous_step=step, before=frozen, after=frozen)
 
 
 def _shape(steps: Steps, values: Floats, is_staircase: bool) -> ScheduleShape:
+    """Names the shape of a rate from its peak on."""
     if np.ptp(values) <= 1e-3 * values[0]:
         return "constant"
     moving = np.flatnonzero(np.diff(values))
-    has_few_stairs = len(moving) < _FEWEST_STAIRS and len(values) > 2 * len(moving)
+    has_few_stairs = len(moving) < _MIN_STAIRS and len(values) > 2 * len(moving)
     if has_few_stairs:
         return "step" if values[-1] else "constant"
     held = int(moving[0])
     if held > max(len(values) // 10, 2):
         return "warmup-stable-decay"
     # The peak may have been logged while the rate still rose, and a floor is no part of the decay.
-    start, stop = int(len(moving) > 4), int(moving[-1]) + 1 + (moving[-1] + 2 == len(values) or len(moving) < 5)
+    has_points_to_spare = len(moving) > 4
+    has_floor = moving[-1] + 2 < len(values)
+    start = 1 if has_points_to_spare else 0
+    stop = int(moving[-1]) + (1 if has_floor and has_points_to_spare else 2)
     if stop - start < 3:
         return "unknown"
     picked = np.linspace(start, stop - 1, min(stop - start, _FIT_POINTS)).astype(np.int64)
-    shape = _fit((steps[picked] - steps[0]).astype(np.float64), values[picked] / values.max())
+    shape = _best_fitting_shape((steps[picked] - steps[0]).astype(np.float64), values[picked] / values.max())
     is_steep = middle(values[moving + 1] / np.maximum(values[moving], 1e-300)) < 0.85
     return "step" if is_staircase and is_steep and shape in ("exponential", "other") else shape
 
 
-def _fit(times: Floats, rates: Floats) -> ScheduleShape:
-    """The shape that fits best. A short piece of any is a line, so a line that fits closely wins."""
+def _best_fitting_shape(times: Floats, rates: Floats) -> ScheduleShape:
+    """Returns the shape that fits best. A short piece of any is a line, so a line that fits closely wins."""
 
     def line(x: Floats, y: Floats) -> Floats:
         x = x - x.mean()
@@ -162,7 +182,8 @@ def _fit(times: Floats, rates: Floats) -> ScheduleShape:
         errors["exponential"] = error(np.exp(line(times, np.log(rates))))
         errors["inverse-sqrt"] = error(np.maximum(line(times, rates**-2.0), 1e-9) ** -0.5)
     # The run may have stopped before its schedule, and the peak lies somewhere between two logged steps.
-    lengths, gap = times[-1] * np.geomspace(0.95, 20, 80), times[1] - times[0]
+    lengths = times[-1] * np.geomspace(0.95, 20, 80)
+    gap = times[1] - times[0]
     shifts = (-gap / 2, 0, gap / 2, gap)
     errors["cosine"] = min(error(line(np.cos(np.pi * (times + s) / n), rates)) for n in lengths for s in shifts)
     if min(errors.values()) > _CLOSE_FIT:

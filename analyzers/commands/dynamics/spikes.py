@@ -8,21 +8,24 @@ from msgspec import Struct
 from tfdebug.analyzers.compute.curve import FEWEST_POINTS, LEVEL_WINDOW, Curve
 from tfdebug.analyzers.compute.series import Floats, jitter, middle, window_medians
 
-_LEAD_IN = 3
-"""Points that a jump needs before it, to have a level to leave."""
+_MIN_POINTS_BEFORE = 3
+"""The points that a jump needs before it, to have a level to leave."""
 _ONSET_SIGMAS, _RECOVERY_SIGMAS = 3, 2
-_RECOVERED = 1 / 3
-"""A jump is over once it is down to this share of the least height that makes one."""
-_LONG_ENOUGH = 2 * LEVEL_WINDOW
-"""Points in which a passing spike comes back. In a short log, a quarter of them will do."""
+_RECOVERED_SHARE = 1 / 3
+"""The share of the least jump's height to which a jump must come down to be over."""
+_RECOVERY_POINTS = 2 * LEVEL_WINDOW
+"""The points within which a passing spike comes back. In a short log, a quarter of the log will do."""
 _ORDINARY_PEAKS = 3
-"""So many peaks of half a spike's height or more make it part of the noise's tail."""
-_RUNAWAY = math.log(10)
+"""How many peaks of half a spike's height or more make it part of the noise's tail."""
+_RUNAWAY_HEIGHT = math.log(10)
 """A rise over the first loss that no noise explains, however few the points."""
 
 
 class Rise(Struct, frozen=True):
-    """`start`, `stop` and `peak` index the curve; `stop` is its length if it never comes back."""
+    """A part of a curve that lies above the level before it.
+
+    `start`, `stop` and `peak` index the curve; `stop` is the curve's length if it never comes back.
+    """
 
     start: int
     stop: int
@@ -34,30 +37,36 @@ class Rise(Struct, frozen=True):
 
 
 def find_spikes(curve: Curve, sigmas: float, ratio: float) -> list[Rise]:
-    """Jumps that stand clear of the curve's ordinary peaks, however heavy the tail of its noise."""
+    """Finds the jumps that stand clear of the curve's ordinary peaks, however heavy the tail of its noise."""
     if len(curve) < FEWEST_POINTS:
         return []
     noise = np.maximum(curve.noise_before, curve.noise_after)
     excess = _excess(curve, noise, sigmas, ratio)
     is_peak = (excess > 0.5) & (excess >= np.roll(excess, 1)) & (excess > np.roll(excess, -1))
-    peaks, bar = np.sort(excess[is_peak]), 1.0
+    peaks = np.sort(excess[is_peak])
+    bar = 1.0
     while _is_within_tail(peaks, bar):
         bar *= 1.25
     return _jumps(curve, excess / bar, ratio)
 
 
 def _is_within_tail(peaks: Floats, bar: float) -> bool:
-    """Noise has more peaks just under a height than over it. Spikes that recur do not."""
-    half, whole = np.searchsorted(peaks, (bar / 2, bar))
-    return bool(whole - half >= max(_ORDINARY_PEAKS, (len(peaks) - whole) / 4))
+    """Whether the height `bar` lies within the tail of the noise.
+
+    Noise has more peaks just under a height than over it. Spikes that recur do not.
+    """
+    under_half, under_bar = np.searchsorted(peaks, (bar / 2, bar))
+    just_under = under_bar - under_half
+    over = len(peaks) - under_bar
+    return bool(just_under >= max(_ORDINARY_PEAKS, over / 4))
 
 
 def find_lasting_rise(curve: Curve, sigmas: float, ratio: float) -> Rise | None:
-    """The jump or the climb after which the curve stays above its earlier level."""
+    """Finds the jump or the climb after which the curve stays above its earlier level, if there is one."""
     jumps = _jumps(curve, _excess(curve, curve.noise_before, sigmas, ratio), ratio)
     sudden = None
     if jumps:
-        sudden = jumps[-1] if _is_still_up(curve, jumps[-1], ratio) else _setback(curve, jumps, ratio)
+        sudden = jumps[-1] if _is_still_up(curve, jumps[-1], ratio) else _unrecovered_jump(curve, jumps, ratio)
     start = _start_of_climb(curve, sigmas, ratio)
     if start is None or (sudden and sudden.start <= start + LEVEL_WINDOW):
         return sudden
@@ -65,13 +74,16 @@ def find_lasting_rise(curve: Curve, sigmas: float, ratio: float) -> Rise | None:
     return _rise(curve, nearby, len(curve))
 
 
-def _setback(curve: Curve, jumps: list[Rise], ratio: float) -> Rise | None:
-    """The first jump after which the level, though it had long to, never comes back. It need not stay far above."""
+def _unrecovered_jump(curve: Curve, jumps: list[Rise], ratio: float) -> Rise | None:
+    """Finds the first jump after which the level never comes back, though it had time to.
+
+    It need not stay far above.
+    """
     half = curve.level_width // 2
     levels = curve.level[half:-half]  # of the whole window that starts at each point
     lowest_from = np.minimum.accumulate(levels[::-1])[::-1]
-    margin = max(_ONSET_SIGMAS * curve.error_of(curve.level_width), _RECOVERED * _log(ratio))
-    latest = len(curve) - max(min(_LONG_ENOUGH, len(curve) // 4), FEWEST_POINTS, curve.level_width)
+    margin = max(_ONSET_SIGMAS * curve.error_of(curve.level_width), _RECOVERED_SHARE * _log(ratio))
+    latest = len(curve) - max(min(_RECOVERY_POINTS, len(curve) // 4), FEWEST_POINTS, curve.level_width)
     for jump in jumps:
         if jump.start <= latest and lowest_from[jump.start] - curve.level_before[jump.start] > margin:
             return _rise(curve, jump.start, len(curve))
@@ -79,16 +91,18 @@ def _setback(curve: Curve, jumps: list[Rise], ratio: float) -> Rise | None:
 
 
 def _is_still_up(curve: Curve, jump: Rise, ratio: float) -> bool:
+    """Whether the curve ends within this jump, and more than `ratio` times above the level before it."""
     if jump.stop < len(curve) or len(curve) - jump.start < FEWEST_POINTS:
         return False
-    return bool(middle(curve.heights[_ending(curve, jump)]) - curve.level_before[jump.start] > _log(ratio))
+    return bool(middle(curve.heights[_final_points(curve, jump)]) - curve.level_before[jump.start] > _log(ratio))
 
 
 def final_level(curve: Curve, rise: Rise) -> float:
-    return middle(curve.values[_ending(curve, rise)])
+    """Returns the median value on which the curve ends after a rise."""
+    return middle(curve.values[_final_points(curve, rise)])
 
 
-def _ending(curve: Curve, rise: Rise) -> slice:
+def _final_points(curve: Curve, rise: Rise) -> slice:
     return slice(-max(min(curve.block_width, (len(curve) - rise.start) // 2), 1), None)
 
 
@@ -97,31 +111,36 @@ def _log(ratio: float) -> float:
 
 
 def _excess(curve: Curve, noise: Floats, sigmas: float, ratio: float) -> Floats:
-    """Each point's height over the level before it, where 1 just meets both thresholds."""
+    """Returns each point's height over the level before it, scaled so that 1 just meets both thresholds."""
     excess = (curve.heights - curve.level_before) / np.maximum(max(sigmas, 1) * noise, _log(ratio))
-    excess[:_LEAD_IN] = 0
+    excess[:_MIN_POINTS_BEFORE] = 0
     return excess
 
 
 def _jumps(curve: Curve, excess: Floats, ratio: float) -> list[Rise]:
+    """Finds each rise with an excess over 1, from its onset to its recovery."""
     candidates = np.flatnonzero(excess > 1)
     if not len(candidates):
         return []
     ahead = np.maximum(curve.heights, window_medians(curve.heights, FEWEST_POINTS, 0))
     ahead[-FEWEST_POINTS:] = curve.heights[-FEWEST_POINTS:]
-    jumps, stop = [], _LEAD_IN
+    jumps = []
+    stop = _MIN_POINTS_BEFORE
     while (following := np.searchsorted(candidates, stop)) < len(candidates):
         start = first = int(candidates[following])
         level, noise = curve.level_before[first], curve.noise_before[first]
         while start > max(stop, first - LEVEL_WINDOW) and curve.heights[start - 1] > level + _ONSET_SIGMAS * noise:
             start -= 1
-        stop = _first_below(ahead, first + 1, level + max(_RECOVERY_SIGMAS * noise, _RECOVERED * _log(ratio)))
+        stop = _first_below(ahead, first + 1, level + max(_RECOVERY_SIGMAS * noise, _RECOVERED_SHARE * _log(ratio)))
         jumps.append(_rise(curve, start, stop))
     return jumps
 
 
 def _first_below(heights: Floats, start: int, limit: float) -> int:
-    """Looks ahead in growing strides, so that many short jumps cost no more than one long one."""
+    """Returns the first index from `start` whose height is at most `limit`, or else the length.
+
+    It looks ahead in growing strides, so that many short jumps cost no more than one long one.
+    """
     stride = 64
     while start < len(heights):
         if (below := heights[start : start + stride] <= limit).any():
@@ -131,11 +150,12 @@ def _first_below(heights: Floats, start: int, limit: float) -> int:
 
 
 def _start_of_climb(curve: Curve, sigmas: float, ratio: float) -> int | None:
+    """Returns the index from which the curve climbs to its end, or None if it does not end clearly above its low."""
     blocks = curve.blocks
     lowest = float(blocks.min())
     error = max(curve.error_of(curve.block_width), jitter(blocks))
     is_clear = len(curve) >= FEWEST_POINTS and blocks[-1] - lowest > max(sigmas * error, _log(ratio))
-    if not is_clear and blocks[-1] - max(curve.heights[0], lowest) < _RUNAWAY:
+    if not is_clear and blocks[-1] - max(curve.heights[0], lowest) < _RUNAWAY_HEIGHT:
         return None
     margin = min(_RECOVERY_SIGMAS * curve.error_of(LEVEL_WINDOW), (blocks[-1] - lowest) / 4)
     level = curve.level if len(curve) > LEVEL_WINDOW else curve.heights
@@ -146,6 +166,5 @@ def _start_of_climb(curve: Curve, sigmas: float, ratio: float) -> int | None:
 def _rise(curve: Curve, start: int, stop: int) -> Rise:
     peak = start + int(np.argmax(curve.heights[start:stop]))
     before = middle(curve.values[max(start - min(LEVEL_WINDOW, len(curve) // 4 + 1), 0) : max(start, 1)])
-    return Rise(
-        start, stop, peak, before, float((curve.heights[peak] - curve.level_before[start]) / curve.noise_before[start])
-    )
+    sigmas = float((curve.heights[peak] - curve.level_before[start]) / curve.noise_before[start])
+    return Rise(start=start, stop=stop, peak=peak, before=before, sigmas=sigmas)

@@ -1,4 +1,4 @@
-"""A run's figures, and its result in one sentence."""
+"""Summarises a run: its statistics, and its result in one sentence."""
 
 import numpy as np
 
@@ -19,9 +19,11 @@ _EVENTS = {
     "overfitting": "The model overfits after step {:,}",
     "regression": "The run falls behind the other from step {:,}",
 }
+"""The headline's opening for each rule whose finding can lead it."""
 
 
 def summarise(history: History) -> DynamicsSummary:
+    """Returns the statistics of a run that do not depend on the findings."""
     log, loss = history.log, history.loss
     summary = DynamicsSummary(
         lr_schedule=history.schedule.shape,
@@ -35,15 +37,18 @@ def summarise(history: History) -> DynamicsSummary:
         remarks=[valid_text(remark) for remark in log.remarks],
     )
     if log.loss and len(log.loss.steps):
-        summary.loss_metric, summary.points = valid_text(log.loss.name), len(log.loss.steps)
+        summary.loss_metric = valid_text(log.loss.name)
+        summary.points = len(log.loss.steps)
         summary.first_step, summary.last_step = int(log.loss.steps[0]), int(log.loss.steps[-1])
     if loss:
         best = int(np.argmin(loss.values))
-        summary.first_loss, summary.final_loss = float(loss.values[0]), middle(loss.values[-loss.block_width :])
+        summary.first_loss = float(loss.values[0])
+        summary.final_loss = middle(loss.values[-loss.block_width :])
         summary.best_loss, summary.best_step = float(loss.values[best]), loss.step(best)
         summary.trend = find_trend(loss)
         if not history.is_centred and summary.trend != "unknown":
-            summary.noise, summary.convergence = loss.noise, find_convergence(loss, history.plateaus, summary.trend)
+            summary.noise = loss.noise
+            summary.convergence = find_convergence(loss, history.plateaus, summary.trend)
     if history.evaluations:
         first = history.evaluations[0]
         best = int(np.argmin(first.values))
@@ -52,18 +57,22 @@ def summarise(history: History) -> DynamicsSummary:
 
 
 def conclude(report: DynamicsReport, history: History) -> None:
-    """Adds what follows from the findings."""
-    summary, found = report.summary, history.breakdown
-    if any(f.rule == "divergence" for f in report.findings) or (found and found.lasts and found.sign != "evaluation"):
+    """Corrects the summary's convergence from the findings, and adds the headline."""
+    summary = report.summary
+    rules = {finding.rule for finding in report.findings}
+    onset = history.breakdown
+    stays_non_finite = onset is not None and onset.lasts and onset.sign != "evaluation"
+    if "divergence" in rules or stays_non_finite:
         summary.convergence = "diverged"
-    elif summary.convergence == "converged" and any(f.rule in ("lr-zero", "no-gradient") for f in report.findings):
+    elif summary.convergence == "converged" and rules & {"lr-zero", "no-gradient"}:
         summary.convergence = "stalled"
     first = next((f for f in report.active_findings if f.severity != "info" and f.rule in _EVENTS), None)
-    event = _EVENTS[first.rule].format(first.step) if first else _course(summary, history.is_centred)
+    event = _EVENTS[first.rule].format(first.step) if first else _describe_trend(summary, history.is_centred)
     summary.headline = f"{event}: {count_findings(report)}."
 
 
-def _course(summary: DynamicsSummary, is_centred: bool) -> str:
+def _describe_trend(summary: DynamicsSummary, is_centred: bool) -> str:
+    """Describes the loss's trend, for a headline with no finding to lead it."""
     if summary.first_loss is None or summary.final_loss is None:
         return "There is no training loss to judge"
     if summary.trend == "unknown":

@@ -1,4 +1,4 @@
-"""The direction of a whole curve, and where it stands still."""
+"""Finds the direction of a whole curve, its plateaus, and whether it has converged."""
 
 import math
 
@@ -8,27 +8,30 @@ from tfdebug.analyzers.commands.dynamics.report import Convergence, Plateau, Tre
 from tfdebug.analyzers.compute.curve import FEWEST_POINTS, Curve
 from tfdebug.analyzers.compute.series import autocorrelation, middle
 
-FEWEST_FOR_PLATEAU = 20
+_MIN_PLATEAU_POINTS = 20
 LEAST_CHANGE = 0.01
-"""A smaller relative change is none, even on a curve without noise."""
+"""The smallest relative change that counts as one, even on a curve without noise."""
 
 _SIGMAS = 3
-_HEAD = 10
-_MOST_DRIFT = 0.05
-"""Noise may hide a larger change, but a stretch that shows one is not called flat."""
-_FEWEST_SWINGS = 4
-_SWING_MEMORY = 0.7
-"""Independent noise turns at two points in three, and has no autocorrelation. An oscillation has a strong one."""
+_FIRST_POINTS = 10
+_MAX_DRIFT = 0.05
+"""The largest relative change within a plateau, even where noise could explain more."""
+_MIN_SWINGS = 4
+_MIN_AUTOCORRELATION = 0.7
+"""The autocorrelation that an oscillation must exceed. Independent noise turns at two points in three, and has none."""
 
 
 def find_trend(curve: Curve) -> Trend:
-    """Compares the ends over several widths: a narrow one sees a quick first drop, and a wide one a faint slope."""
+    """Returns the direction of the whole curve.
+
+    It compares the ends over several widths: a narrow one sees a quick first drop, and a wide one a faint slope.
+    """
     if len(curve) < FEWEST_POINTS:
         return "unknown"
     if _oscillates(curve):
         return "oscillating"
     narrow, wide = curve.block_width, max(len(curve) // 3, 1)
-    for head, tail in ((narrow, narrow), (min(narrow, _HEAD), narrow), (wide, wide)):
+    for head, tail in ((narrow, narrow), (min(narrow, _FIRST_POINTS), narrow), (wide, wide)):
         change = middle(curve.heights[-tail:]) - middle(curve.heights[:head])
         if abs(change) > max(_SIGMAS * math.hypot(curve.error_of(head), curve.error_of(tail)), LEAST_CHANGE):
             return "increasing" if change > 0 else "decreasing"
@@ -38,21 +41,22 @@ def find_trend(curve: Curve) -> Trend:
 def _oscillates(curve: Curve) -> bool:
     later = curve.heights[len(curve) // 4 :]
     bottom, low, high, top = np.quantile(later, (0.05, 0.25, 0.75, 0.95))
-    if len(curve) < FEWEST_FOR_PLATEAU or top - bottom < max(abs(curve.level[0] - middle(later)), 2 * LEAST_CHANGE):
+    if len(curve) < _MIN_PLATEAU_POINTS or top - bottom < max(abs(curve.level[0] - middle(later)), 2 * LEAST_CHANGE):
         return False
     outer = later[(later <= low) | (later >= high)]
     swings = np.count_nonzero(np.diff(outer >= high))
     halves = [middle(half) for half in np.array_split(curve.heights, 2)]
     drifts = abs(halves[0] - halves[1]) > (top - bottom) / 2
-    return bool(swings >= _FEWEST_SWINGS and not drifts and abs(autocorrelation(later)) > _SWING_MEMORY)
+    return bool(swings >= _MIN_SWINGS and not drifts and abs(autocorrelation(later)) > _MIN_AUTOCORRELATION)
 
 
 def find_plateaus(curve: Curve, least_change: float = LEAST_CHANGE) -> list[Plateau]:
-    """Stretches of at least a quarter of the curve in which it moves by no more than its noise, in order."""
-    if len(curve) < FEWEST_FOR_PLATEAU:
+    """Finds the parts, each at least a quarter of the curve, in which it moves by no more than its noise, in order."""
+    if len(curve) < _MIN_PLATEAU_POINTS:
         return []
-    count, plateaus = len(curve.blocks), []
-    shortest, stop = max(count // 4, 3), count
+    shortest = max(len(curve.blocks) // 4, 3)
+    stop = len(curve.blocks)
+    plateaus = []
     while stop >= shortest:
         first = next((b for b in range(stop - shortest + 1) if _is_flat(curve, b, stop, least_change)), None)
         if first is None:
@@ -65,17 +69,18 @@ def find_plateaus(curve: Curve, least_change: float = LEAST_CHANGE) -> list[Plat
 
 
 def _is_flat(curve: Curve, first: int, stop: int, least_change: float) -> bool:
-    blocks, error = curve.blocks[first:stop], curve.error_of(curve.block_width)
+    blocks = curve.blocks[first:stop]
+    error = curve.error_of(curve.block_width)
     places = np.linspace(-0.5, 0.5, len(blocks))
     leverage = float(np.square(places).sum())
     change = float((places * blocks).sum()) / leverage
-    is_level = abs(change) <= max(min(2 * error / math.sqrt(leverage), _MOST_DRIFT), least_change)
+    is_level = abs(change) <= max(min(2 * error / math.sqrt(leverage), _MAX_DRIFT), least_change)
     return is_level and float(np.ptp(blocks)) <= max(6 * error, 2 * least_change)
 
 
 def find_convergence(curve: Curve, plateaus: list[Plateau], trend: Trend) -> Convergence:
-    """What the curve is doing as it ends."""
-    if len(curve) < FEWEST_FOR_PLATEAU:
+    """Returns what the curve is doing as it ends."""
+    if len(curve) < _MIN_PLATEAU_POINTS:
         return "unknown"
     if trend == "oscillating":
         return "oscillating"

@@ -22,7 +22,7 @@ from tfdebug.analyzers.commands.gradients.report import (
     Slope,
 )
 from tfdebug.analyzers.commands.gradients.rules import RULES
-from tfdebug.analyzers.commands.gradients.series import Column, GradientSeries, measure_series
+from tfdebug.analyzers.commands.gradients.series import Column, GradientSeries, Snapshot, measure_series
 from tfdebug.analyzers.common.tensor_stats import tensor_records
 from tfdebug.analyzers.compute.measure.scan import Measurements, measure
 from tfdebug.analyzers.compute.pool import Pool
@@ -45,16 +45,16 @@ _STATES: dict[str, NodeState] = {
     "exploding-gradients": "exploding",
     "non-finite": "non-finite",
 }
+"""The state that each rule's finding gives a block, from the mildest to the worst."""
 
 
 def analyze(options: GradientsOptions, gate: Gate, pool: Pool) -> GradientsReport:
     inputs = Inputs(options.labels, gate)
-    # torch leaves None where no gradient arrived.
-    sources = [{k: v for k, v in s.items() if v is not None} if isinstance(s, Mapping) else s for s in options.dumps]
+    sources = [_without_nones(source) for source in options.dumps]
     recorded = recorded_gradients(sources, options.loss_scale)
     dumps, checkpoints = recorded.load() if recorded else load_dumps(sources, options.variant, options.key)
     if not recorded and options.key is None:
-        _refuse_weights(dumps[-1].label, checkpoints[-1])
+        _reject_weights(dumps[-1].label, checkpoints[-1])
     anatomy = Anatomy(list({tensor.name: tensor for dump in dumps for tensor in dump.tensors}.values()))
     inputs.add(*checkpoints)
     selected = inputs.select([tensor.name for tensor in anatomy.tensors], options)
@@ -65,61 +65,108 @@ def analyze(options: GradientsOptions, gate: Gate, pool: Pool) -> GradientsRepor
     for snapshot in snapshots:
         snapshot.norms /= scale
 
-    weight_norms, without_gradient = np.full(len(anatomy.tensors), np.nan), list[str]()
+    weight_norms = np.full(len(anatomy.tensors), np.nan)
+    without_gradient: list[str] = []
     if options.weights is not None:
         without_gradient = _measure_weights(inputs, options.weights, anatomy, selected, weight_norms, pool)
     series = GradientSeries(
-        anatomy, snapshots, pool, inputs.checkpoints, options.threshold, scale != 1, without_gradient
+        anatomy=anatomy,
+        snapshots=snapshots,
+        pool=pool,
+        checkpoints=inputs.checkpoints,
+        threshold=options.threshold,
+        is_scaled=scale != 1,
+        without_gradient=without_gradient,
     )
     inputs.mark_tensors_unread(tensor for snapshot in snapshots for tensor in snapshot.unread)
     in_last = {tensor.name for tensor in dumps[-1].tensors}
     listed_rows = [index for index in selected if anatomy.tensors[index].name in in_last]
     report = GradientsReport(
         inputs=inputs.labels,
-        tensors=LazyRows(listed_rows, partial(_records, series, measurements, weight_norms)),
+        tensors=LazyRows(listed_rows, partial(_gradient_records, series, measurements, weight_norms)),
     )
-    report.skipped += recorded.skipped if recorded else []
+    if recorded:
+        report.skipped += recorded.skipped
     judge_series(report, series, inputs)
     report.summary.loss_scale = scale
     return report
 
 
 def judge_series(report: GradientsReport, series: GradientSeries, inputs: Inputs) -> None:
-    """Fills in the summary and the findings."""
-    depths, last = Depths(series), series.snapshots[-1]
-    dumps = []
-    for each in series.snapshots:
-        cosines = each.cosines[~np.isnan(each.cosines)]
-        stats = (each.global_norm, len(each.non_finite), median(cosines) if len(cosines) else None)
-        dumps.append(DumpSummary(valid_text(each.label), each.step, *stats, depths.block_rms(each)))
+    """Fills in the report's summary and findings."""
+    depths = Depths(series)
+    last = series.snapshots[-1]
     slopes = [
-        Slope(p.group.pattern, p.blocks, to_optional_list(p.rms), p.decades, p.r_squared) for p in depths.profiles(last)
+        Slope(
+            group=each.group.pattern,
+            blocks=each.blocks,
+            block_rms=to_optional_list(each.rms),
+            decades=each.decades,
+            r_squared=each.r_squared,
+        )
+        for each in depths.profiles(last)
     ]
-    summary = report.summary = GradientsSummary(global_norm=last.global_norm, dumps=dumps, slopes=slopes[:MOST_GROUPS])
+    report.summary = GradientsSummary(
+        global_norm=last.global_norm,
+        dumps=[_summarise_dump(snapshot, depths) for snapshot in series.snapshots],
+        slopes=slopes[:MOST_GROUPS],
+    )
     inputs.finish(report, RULES, series)
+    _add_flow_graph(report, series, depths)
+    report.summary.headline = _headline(report, last)
 
+
+def _summarise_dump(snapshot: Snapshot, depths: Depths) -> DumpSummary:
+    cosines = snapshot.cosines[~np.isnan(snapshot.cosines)]
+    return DumpSummary(
+        path=valid_text(snapshot.label),
+        step=snapshot.step,
+        global_norm=snapshot.global_norm,
+        non_finite=len(snapshot.non_finite),
+        median_cosine=median(cosines) if len(cosines) else None,
+        node_rms=depths.block_rms(snapshot),
+    )
+
+
+def _add_flow_graph(report: GradientsReport, series: GradientSeries, depths: Depths) -> None:
+    """Adds a node for each block, in the worst state that the findings give its tensors, and the edges between."""
+    summary = report.summary
     faults = [finding for rule in _STATES for finding in report.active_findings if finding.rule == rule]
     states = {
         name: _STATES[finding.rule] for finding in faults if finding.severity != "info" for name in finding.tensors
     }
-    for ((stack, block), members), rms in zip(depths.blocks.items(), dumps[-1].node_rms, strict=True):
+    for ((stack, block), members), rms in zip(depths.blocks.items(), summary.dumps[-1].node_rms, strict=True):
         found = {states.get(name) for name in series.names(members)}
         state: NodeState = next((state for state in reversed(_STATES.values()) if state in found), "flowing")
-        summary.nodes.append(FlowNode(f"{stack[:-1]}{block}", stack, block, len(members), rms, state))
-    summary.edges = [
-        FlowEdge(later.name, earlier.name, earlier.rms / later.rms if earlier.rms is not None and later.rms else None)
-        for earlier, later in pairwise(summary.nodes)
-        if earlier.stack == later.stack
-    ]
-    tensors = counted(int(np.count_nonzero(~np.isnan(last.norms))) + len(last.non_finite), "gradient")
+        summary.nodes.append(
+            FlowNode(name=f"{stack[:-1]}{block}", stack=stack, block=block, tensors=len(members), rms=rms, state=state)
+        )
+    for earlier, later in pairwise(summary.nodes):
+        if earlier.stack == later.stack:
+            ratio = earlier.rms / later.rms if earlier.rms is not None and later.rms else None
+            summary.edges.append(FlowEdge(source=later.name, target=earlier.name, ratio=ratio))
+
+
+def _headline(report: GradientsReport, last: Snapshot) -> str:
+    gradients = counted(int(np.count_nonzero(~np.isnan(last.norms))) + len(last.non_finite), "gradient")
+    dumps = len(report.summary.dumps)
+    over_dumps = f" over {dumps:,} dumps" if dumps > 1 else ""
     norm = "" if last.global_norm is None else f"; the global norm is {number(last.global_norm)}{last.when}"
-    summary.headline = (
-        f"{count_findings(report).capitalize()} in {tensors}{f' over {len(dumps):,} dumps' * (len(dumps) > 1)}{norm}."
-    )
+    return f"{count_findings(report).capitalize()} in {gradients}{over_dumps}{norm}."
 
 
-def _refuse_weights(label: str, checkpoint: Checkpoint) -> None:
-    """Gradients have their weights' names and shapes, so only what is saved with weights gives them away."""
+def _without_nones(source: Weights) -> Weights:
+    """Drops from a mapping the None that torch leaves where no gradient arrived."""
+    if not isinstance(source, Mapping):
+        return source
+    return {name: gradient for name, gradient in source.items() if gradient is not None}
+
+
+def _reject_weights(label: str, checkpoint: Checkpoint) -> None:
+    """Raises if a dump seems to hold weights and not gradients.
+
+    Gradients have their weights' names and shapes, so only a config or an optimizer's state gives weights away.
+    """
     if not checkpoint.optimizer and not any(component.config for component in checkpoint.components):
         return
     files = [name for each in checkpoint.files for name in each.file.path.split(os.sep)[-2:]]
@@ -132,6 +179,7 @@ def _refuse_weights(label: str, checkpoint: Checkpoint) -> None:
 
 
 def _unscale(measurements: Measurements, scale: float) -> None:
+    """Divides the statistics by the loss scale, in place."""
     stats = measurements.stats
     for name in ("min", "max", "mean", "std", "l2", "rms", "quantiles"):
         stats[name] /= scale
@@ -151,31 +199,30 @@ def _measure_weights(
     if gradients.tensors and not partners and not weights.is_damaged:
         raise TfdebugError(f"{label_of(source)}: none of its weights has the name and shape of a gradient")
     chosen = [index for index in selected if index in partners]
-    measurements = measure(tensors := [anatomy.tensors[partners[index]] for index in chosen], pool)
+    tensors = [anatomy.tensors[partners[index]] for index in chosen]
+    measurements = measure(tensors, pool)
     inputs.record_failures(tensors, measurements.failures)
     norms[chosen] = measurements.stats["l2"]
     trained = {anatomy.group_of(index).pattern for index in partners.values()}
-    return [
-        anatomy.tensors[index].name
-        for index in sorted(set(range(len(anatomy.tensors))) - set(pairs.values()))
-        if (group := anatomy.group_of(index)).role in LEARNED
-        and group.pattern in trained
-        and len(anatomy.numbers[index]) == 1
-    ]
+    without_gradient = []
+    for index in sorted(set(range(len(anatomy.tensors))) - set(pairs.values())):
+        group = anatomy.group_of(index)
+        if group.role in LEARNED and group.pattern in trained and len(anatomy.numbers[index]) == 1:
+            without_gradient.append(anatomy.tensors[index].name)
+    return without_gradient
 
 
-def _records(
+def _gradient_records(
     series: GradientSeries, measurements: Measurements, weight_norms: Column, indices: list[int]
 ) -> list[GradientStats]:
-    last, is_series = series.snapshots[-1], len(series.snapshots) > 1
+    last = series.snapshots[-1]
     with np.errstate(all="ignore"):
         shares = to_optional_list((last.norms[indices] / (last.global_norm or np.nan)) ** 2)
         ratios = to_optional_list(last.norms[indices] / weight_norms[indices])
-    norms, cosines = (
-        to_optional_list(np.array([getattr(each, key)[indices] for each in series.snapshots]).T)
-        for key in ("norms", "cosines")
-    )
-    if not is_series:
+    if len(series.snapshots) > 1:
+        norms = to_optional_list(np.array([each.norms[indices] for each in series.snapshots]).T)
+        cosines = to_optional_list(np.array([each.cosines[indices] for each in series.snapshots]).T)
+    else:
         norms = cosines = [None] * len(indices)
     return [
         GradientStats(

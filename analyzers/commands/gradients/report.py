@@ -1,4 +1,4 @@
-"""The report of `gradients`. Every figure has had the loss scale taken out."""
+"""The report of `gradients`. The loss scale has been divided out of every statistic."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -12,10 +12,12 @@ NodeState = Literal["flowing", "exploding", "vanishing", "stopped", "non-finite"
 
 
 class GradientStats(TensorStats, gc=False):
+    """One gradient's statistics in the latest dump."""
+
     share: float | None = None
-    """Of the squared global norm."""
+    """Its share of the squared global norm."""
     weight_ratio: float | None = None
-    """Its norm over its weight's."""
+    """With `--weights`: its norm divided by its weight's norm."""
     norms: list[float | None] | None = None
     """In a series: its norm in each dump."""
     cosines: list[float | None] | None = None
@@ -23,24 +25,27 @@ class GradientStats(TensorStats, gc=False):
 
 
 class DumpSummary(Struct):
+    """The overall statistics of one dump."""
+
     path: str
     step: int | None
     global_norm: float | None
     non_finite: int
     """How many tensors hold NaN or Inf."""
     median_cosine: float | None
+    """The median of the gradients' cosines with themselves in the dump before."""
     node_rms: list[float | None]
-    """For each of the summary's `nodes`."""
+    """The gradient RMS of each of the summary's `nodes`."""
 
 
 class Slope(Struct):
-    """A straight line through one role's log RMS against depth."""
+    """A straight line fitted to one group's log RMS against depth."""
 
     group: str
     blocks: list[int]
     block_rms: list[float | None]
     decades: float | None
-    """How much larger it makes the first block's gradient than the last's, in powers of ten."""
+    """How much larger the line makes the first block's gradient than the last's, in powers of ten."""
     r_squared: float | None
 
 
@@ -56,19 +61,19 @@ class FlowNode(Struct):
 
 
 class FlowEdge(Struct):
-    """From a block to the one before it, the way that gradients travel."""
+    """A link from a block to the one before it, the way that gradients travel."""
 
     source: str
     target: str
     ratio: float | None
-    """The target's RMS over the source's."""
+    """The target's RMS divided by the source's."""
 
 
 class GradientsSummary(Summary, kw_only=True):
-    """Of the latest dump, apart from `dumps`."""
+    """The overall result. Every field but `dumps` describes the latest dump."""
 
     global_norm: float | None = None
-    """None if a gradient is not finite or was not read."""
+    """The L2 norm of all gradients together; None if one is not finite or was not read."""
     loss_scale: float = 1.0
     dumps: list[DumpSummary] = field(default_factory=list)
     slopes: list[Slope] = field(default_factory=list)

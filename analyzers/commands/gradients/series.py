@@ -19,46 +19,54 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.tensor import Tensor
 
 Column = NDArray[np.float64]
-"""A figure for each of the series' tensors; NaN where a dump lacks it, or it is undefined."""
+"""A number for each of the series' tensors; NaN where a dump lacks the tensor, or the number is undefined."""
 
 
 class Snapshot(Struct):
-    """What is kept of one dump."""
+    """The statistics that are kept of one dump."""
 
     label: str
     step: int | None
     norms: Column
-    """NaN also for a gradient that is not finite."""
+    """Each gradient's L2 norm; NaN also for a gradient that is not finite."""
     cosines: Column
+    """Each gradient's cosine with itself in the dump before."""
     non_finite: dict[int, tuple[int, int]]
-    """For each such tensor, its count of NaN and Inf, and the flat index of the first."""
+    """For each tensor with NaN or Inf, by index: how many, and the flat index of the first."""
     unread: list[Tensor]
 
     @property
     def global_norm(self) -> float | None:
+        """The L2 norm of all gradients together; None if one is not finite or unread, or there is none."""
         known = self.norms[~np.isnan(self.norms)]
-        return None if self.non_finite or self.unread or not len(known) else float(np.hypot.reduce(known))
+        if self.non_finite or self.unread or not len(known):
+            return None
+        return float(np.hypot.reduce(known))
 
     @property
     def when(self) -> str:
+        """The phrase " at step N" for a message; empty if the step is unknown."""
         return "" if self.step is None else f" at step {self.step:,}"
 
 
 @dataclass(frozen=True)
 class GradientSeries:
-    """What the gradient rules look at."""
+    """The subject of the gradient rules: a snapshot of each dump, in order."""
 
     anatomy: Anatomy
     snapshots: Sequence[Snapshot]
     pool: Pool
     checkpoints: Sequence[Checkpoint] = ()
     threshold: float | None = None
+    """The user's limit on each gradient's norm."""
     is_scaled: bool = False
+    """Whether a loss scale was divided out."""
     without_gradient: Sequence[str] = field(default_factory=tuple)
     """Weights that the dumps leave out, although their peers have gradients."""
 
     @cached_property
     def sizes(self) -> Column:
+        """How many values each gradient holds."""
         return np.array([tensor.count for tensor in self.anatomy.tensors], np.float64)
 
     def rms(self, snapshot: Snapshot) -> Column:
@@ -69,11 +77,19 @@ class GradientSeries:
 
 
 def snapshot_of(dump: Dump, measurements: Measurements, unread: list[Tensor]) -> Snapshot:
+    """Builds a dump's snapshot from its measurements. The cosines are left as NaN."""
     stats = measurements.stats
     counts = stats["nan"] + stats["inf"]
     non_finite = {i: (int(counts[i]), int(stats["first_non_finite"][i])) for i in np.flatnonzero(counts).tolist()}
     norms = np.where(counts == 0, stats["l2"], np.nan)
-    return Snapshot(dump.label, dump.step, norms, np.full(len(norms), np.nan), non_finite, unread)
+    return Snapshot(
+        label=dump.label,
+        step=dump.step,
+        norms=norms,
+        cosines=np.full(len(norms), np.nan),
+        non_finite=non_finite,
+        unread=unread,
+    )
 
 
 def measure_series(
@@ -90,8 +106,8 @@ def measure_series(
         for tensor in dump.tensors:
             own[anatomy.index_of[tensor.name]] = tensor
         present = [index for index in selected if own[index] is not None]
-        norms = _against_later(own, later, present, snapshots[-1], pool) if snapshots else {}
-        tensors = [tensor or stand_in for tensor, stand_in in zip(own, anatomy.tensors, strict=True)]
+        norms = _compare_with_next(own, later, present, snapshots[-1], pool) if snapshots else {}
+        tensors = [tensor or placeholder for tensor, placeholder in zip(own, anatomy.tensors, strict=True)]
         measurements = measure(tensors, pool, [index for index in present if index not in norms])
         inputs.record_failures(tensors, measurements.failures)
         snapshots.append(snapshot_of(dump, measurements, [tensors[i] for i in present if tensors[i].unreadable]))
@@ -102,24 +118,21 @@ def measure_series(
     return snapshots[::-1], last
 
 
-def _against_later(
+def _compare_with_next(
     own: list[Tensor | None], later: list[Tensor | None], present: list[int], successor: Snapshot, pool: Pool
 ) -> dict[int, float]:
-    """Sets the successor's cosines, and returns the norms that this pass settles."""
-    pairs = {
-        index: (a, b)
-        for index in present
-        if (a := own[index])
-        and (b := later[index])
-        and a.shape == b.shape
-        and a.count
-        and not (a.unreadable or b.unreadable)
-    }
+    """Compares a dump with the next: sets the successor's cosines, and returns the norms that this pass gives."""
+    pairs: dict[int, tuple[Tensor, Tensor]] = {}
+    for index in present:
+        a, b = own[index], later[index]
+        if a and b and a.shape == b.shape and a.count and not (a.unreadable or b.unreadable):
+            pairs[index] = a, b
     try:
         differences = measure_differences(list(pairs.values()), pool)
     except UnreadableDataError:  # the scan that follows finds which
         return {}
-    records, indices = differences.records, np.array(list(pairs), np.intp)
+    records = differences.records
+    indices = np.array(list(pairs), np.intp)
     finite = records["nan_a"] + records["inf_a"] + records["nan_b"] + records["inf_b"] == 0
     successor.cosines[indices[finite]] = differences.cosine[finite]
     norms = np.sqrt(records["aa"]) / differences.scales

@@ -24,7 +24,14 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.tensor import Shape
 
 _FULL_SIZE_SLOTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "variance", "slot")
-_NAMES = {"adam": "Adam", "sgd": "SGD", "rmsprop": "RMSprop", "adafactor": "Adafactor", "lion": "Lion", "muon": "Muon"}
+_DISPLAY_NAMES = {
+    "adam": "Adam",
+    "sgd": "SGD",
+    "rmsprop": "RMSprop",
+    "adafactor": "Adafactor",
+    "lion": "Lion",
+    "muon": "Muon",
+}
 
 
 def analyze(options: OptimizerOptions, gate: Gate, pool: Pool) -> OptimizerReport:
@@ -32,7 +39,7 @@ def analyze(options: OptimizerOptions, gate: Gate, pool: Pool) -> OptimizerRepor
     saved = load_optimizer(options.source, options.weights, options.variant)
     inputs.add(saved.checkpoints[0])
     inputs.add(*saved.checkpoints[1:], required=False)  # the weights only add ratios to what the state says
-    parameters = [_describe(state) for state in saved.parameters]
+    parameters = [_parameter_of(state) for state in saved.parameters]
     if saved.weights is not None:
         _find_weights(parameters, saved.weights)
     selected = inputs.select([each.stats.label for each in parameters], options, "parameter")
@@ -69,6 +76,7 @@ def analyze(options: OptimizerOptions, gate: Gate, pool: Pool) -> OptimizerRepor
 
 
 def _shape_of(state: ParameterState) -> Shape | None:
+    """Returns the parameter's shape as its slots show it, even where they are factored as Adafactor's are."""
     slots = state.slots
     if "row_var" in slots and "col_var" in slots:
         return (*slots["row_var"].shape[:-1], *slots["col_var"].shape[-1:])
@@ -77,21 +85,22 @@ def _shape_of(state: ParameterState) -> Shape | None:
     return next((slots[key].shape for key in _FULL_SIZE_SLOTS if key in slots), None)
 
 
-def _describe(state: ParameterState) -> Parameter:
+def _parameter_of(state: ParameterState) -> Parameter:
     stats = ParameterStats(
-        state.id,
-        state.name,
-        False,
-        state.group,
-        algorithm_of(state),
-        _shape_of(state),
-        state.step,
-        setting(state, "lr"),
+        id=state.id,
+        name=state.name,
+        name_is_inferred=False,
+        group=state.group,
+        algorithm=algorithm_of(state),
+        shape=_shape_of(state),
+        step=state.step,
+        lr=setting(state, "lr"),
     )
     return Parameter(state, stats)
 
 
 def _find_weights(parameters: list[Parameter], weights: Checkpoint) -> None:
+    """Gives each parameter its weight and role: by name if the state has names, or else by order and shape."""
     anatomy = Anatomy(weights.tensors, weights.components)
     if named := [each for each in parameters if each.state.name and anatomy.tensors]:
         live = [
@@ -104,15 +113,18 @@ def _find_weights(parameters: list[Parameter], weights: Checkpoint) -> None:
         found = infer_names([[each.stats.shape for each in group] for group in groups], weights, anatomy)
         for each, weight in zip(parameters, (tensor for group in found for tensor in group), strict=True):
             if weight is not None:
-                each.weight, each.stats.name, each.stats.name_is_inferred = weight, weight.name, True
+                each.weight = weight
+                each.stats.name = weight.name
+                each.stats.name_is_inferred = True
     for each in parameters:
         each.role = anatomy.group_of(anatomy.index_of[each.weight.name]).role if each.weight else None
 
 
 def _measure(inputs: Inputs, optimizer: Optimizer) -> None:
+    """Measures each parameter's update, and then the slots that the update does not cover."""
     parameters = optimizer.parameters
     if suspects := _measure_updates(parameters, optimizer.pool):
-        _set_damage_aside(inputs, suspects, optimizer.pool)
+        _mark_unreadable(inputs, suspects, optimizer.pool)
         _measure_updates(suspects, optimizer.pool)
     others = [
         (each, key, slot)
@@ -121,7 +133,7 @@ def _measure(inputs: Inputs, optimizer: Optimizer) -> None:
         if not (slot.unreadable or (each.recipe and any(slot is tensor for tensor in each.recipe.tensors)))
     ]
     measurements = measure([slot for _, _, slot in others], optimizer.pool)
-    _set_damage_aside(inputs, [others[index][0] for index in measurements.failures], optimizer.pool)
+    _mark_unreadable(inputs, [others[index][0] for index in measurements.failures], optimizer.pool)
     for (each, key, _), stats in zip(others, measurements.stats, strict=True):
         each.other_slots = (*each.other_slots, (key, stats))
     for each in parameters:
@@ -129,7 +141,7 @@ def _measure(inputs: Inputs, optimizer: Optimizer) -> None:
 
 
 def _measure_updates(parameters: list[Parameter], pool: Pool) -> list[Parameter]:
-    """Returns those that are left without an update, because some data could not be decoded."""
+    """Fills in the statistics of the updates. Returns the parameters left without one, since data was unreadable."""
     for each in parameters:
         each.recipe = recipe_for(each.state, each.weight)
     planned = [(each, each.recipe) for each in parameters if each.recipe]
@@ -138,7 +150,8 @@ def _measure_updates(parameters: list[Parameter], pool: Pool) -> list[Parameter]
         if index in failed:
             each.recipe = None
             continue
-        each.update, stats = update, each.stats
+        each.update = update
+        stats = each.stats
         if recipe.second and recipe.eps and update["active"]:
             stats.epsilon_share = float(update["under_eps"] / update["active"])
         if recipe.rate is not None and not (update["non_finite"] or update["negative"]) and math.isfinite(update["uu"]):
@@ -150,8 +163,8 @@ def _measure_updates(parameters: list[Parameter], pool: Pool) -> list[Parameter]
     return [planned[index][0] for index in sorted(failed)]
 
 
-def _set_damage_aside(inputs: Inputs, suspects: list[Parameter], pool: Pool) -> None:
-    """Reads each of their tensors by itself. One that cannot be decoded is marked, and its file gets a defect."""
+def _mark_unreadable(inputs: Inputs, suspects: list[Parameter], pool: Pool) -> None:
+    """Reads each tensor of these parameters by itself. One that cannot be decoded is marked, and gets a defect."""
     places = [(each, key) for each in suspects for key in each.state.slots]
     owners = [each for each in suspects if each.weight]
     tensors = [structs.replace(each.state.slots[key], name=f"{key} of {each.stats.label}") for each, key in places]
@@ -166,7 +179,9 @@ def _set_damage_aside(inputs: Inputs, suspects: list[Parameter], pool: Pool) -> 
 
 def _headline(report: OptimizerReport) -> str:
     summary = report.summary
-    algorithms = listed([_NAMES.get(each, "an unknown optimizer") for each in summary.algorithms]) or "the optimizer"
+    algorithms = (
+        listed([_DISPLAY_NAMES.get(each, "an unknown optimizer") for each in summary.algorithms]) or "the optimizer"
+    )
     step = "" if summary.step is None else f" at step {summary.step:,}"
     ratio = summary.median_update_ratio
     is_typical = 2 * sum(row.update_ratio is not None for row in report.parameters) > len(report.parameters)

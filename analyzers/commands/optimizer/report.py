@@ -1,4 +1,4 @@
-"""The report of `optimizer`. A figure that the saved state does not determine is None."""
+"""The report of `optimizer`. A statistic that the saved state does not determine is None."""
 
 from typing import Literal
 
@@ -10,25 +10,29 @@ Algorithm = Literal["adam", "sgd", "rmsprop", "adafactor", "lion", "muon", "unkn
 
 
 class ParameterStats(Struct, gc=False):
+    """One parameter's optimizer state, and the size of the update that it gives."""
+
     id: int | str
     name: str | None
-    """None if it cannot be inferred safely."""
+    """The name of its weight; None if that cannot be inferred safely."""
     name_is_inferred: bool
     group: int
+    """The index of its parameter group."""
     algorithm: Algorithm | None
-    """None for a parameter that has no state yet."""
+    """The optimizer that its state belongs to; None for a parameter that has no state yet."""
     shape: tuple[int, ...] | None
     step: int | None
     lr: float | None
     update_rms: float | None = None
-    """Without weight decay. For Adam, of the bias-corrected lr · m / (√v + eps)."""
+    """The RMS of its update, without weight decay. For Adam, that is the bias-corrected lr · m / (√v + eps)."""
     update_ratio: float | None = None
-    """The update's norm over the weight's."""
+    """The update's norm divided by the weight's."""
     epsilon_share: float | None = None
-    """Of the elements that have had a gradient, those whose √v is under eps."""
+    """The share of the elements that have had a gradient whose √v is under eps."""
     lost_share: float | None = None
-    """Of the elements that get an update, those whose weight's dtype rounds it away."""
+    """The share of the non-zero updates that the weight's dtype rounds away."""
     unread: str | None = None
+    """Why its state could not be read, if it could not."""
 
     @property
     def label(self) -> str:
@@ -38,7 +42,7 @@ class ParameterStats(Struct, gc=False):
 class OptimizerSummary(Summary, kw_only=True):
     algorithms: list[Algorithm] = field(default_factory=list)
     step: int | None = None
-    """The highest of the parameters'."""
+    """The highest step of any parameter."""
     trainer_step: int | None = None
     scheduler_step: int | None = None
     median_update_ratio: float | None = None

@@ -26,24 +26,32 @@ from tfdebug.loaders.tensors.tensor import Tensor
 
 _ADAM_SLOTS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
 _LOOK_ALIKES = {"clip_exp", "update_proj_gap"}
-"""Settings of ADOPT and GaLore, which keep other things under the names of Adam's slots."""
+"""Settings that give away ADOPT and GaLore, which keep other things under the names of Adam's slots."""
 _BOUND_SLACK = 1.5
-"""Healthy moments come within 3% of their bound; rounding in 16 bits and a schedule on β₁ need more room."""
+"""How far the first moment may exceed the bound that the second sets.
+
+Healthy moments come within 3% of it; rounding in 16 bits and a schedule on β₁ need more room.
+"""
 
 
 class Recipe(Struct, frozen=True):
-    """What the kernel needs for one parameter."""
+    """The tensors and constants from which the kernel computes one parameter's update."""
 
     first: Tensor | None
+    """The first moment, or the momentum buffer."""
     second: Tensor | None
+    """The second moment."""
     weight: Tensor | None = None
     form: int = ADAPTIVE
     rate: float | None = None
-    """None if the state does not determine the update."""
+    """The learning rate with the first moment's bias correction; None if the state does not determine the update."""
     correction: float = 1.0
+    """The second moment's bias correction, as a factor."""
     eps: float = 0.0
     bound: float = math.inf
+    """The largest m² / v that moments of the same gradients can have, with slack."""
     tests_rounding: bool = False
+    """Whether to count the updates that the weight's dtype rounds away."""
 
     @property
     def tensors(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
@@ -51,28 +59,31 @@ class Recipe(Struct, frozen=True):
 
     @property
     def lead(self) -> Tensor:
+        """The moment whose shape the other tensors must have."""
         lead = self.first or self.second
         assert lead is not None
         return lead
 
     def plan(self) -> tuple[float, ...]:
+        """Returns the kernel's arguments, as a row of `UPDATE_PLAN`."""
         weight = float_range(self.weight.dtype) if self.weight and self.tests_rounding else None
-        rounding = (weight.mantissa_bits, weight.smallest_normal) if weight else (0, 0.0)
+        mantissa_bits, smallest_normal = (weight.mantissa_bits, weight.smallest_normal) if weight else (0, 0.0)
         underflow = 1e3 * float_range(self.second.dtype).smallest_normal if self.second else 1.0
         return (
             self.lead.count,
             self.form,
-            rounding[0],
+            mantissa_bits,
             self.rate or 0,
             self.correction,
             self.eps,
-            rounding[1],
+            smallest_normal,
             self.bound,
             underflow,
         )
 
 
 def setting(state: ParameterState, key: str) -> float | None:
+    """Returns a hyperparameter if it is a finite number, or else None."""
     value = state.settings.get(key)
     return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
 
@@ -85,7 +96,7 @@ def _betas(state: ParameterState) -> tuple[float, float] | None:
 
 
 def algorithm_of(state: ParameterState) -> Algorithm | None:
-    """torch does not save the optimizer's class, so its slots and settings have to tell."""
+    """Infers the optimizer from a parameter's slots and settings, since torch does not save its class."""
     slots = state.slots.keys()
     if slots and _LOOK_ALIKES & state.settings.keys():
         return "unknown"
@@ -103,9 +114,12 @@ def algorithm_of(state: ParameterState) -> Algorithm | None:
 
 
 def recipe_for(state: ParameterState, weight: Tensor | None) -> Recipe | None:
-    """None if the state gives neither an update nor a denominator."""
-    slots, lr, eps = state.slots, setting(state, "lr"), setting(state, "eps") or 0.0
-    buffer, buffer_rate = slots.get("momentum_buffer"), 1.0 if state.settings.get("buffer_holds_rate") else lr
+    """Returns how to compute a parameter's update; None if the state gives neither an update nor a denominator."""
+    slots = state.slots
+    lr = setting(state, "lr")
+    eps = setting(state, "eps") or 0.0
+    buffer = slots.get("momentum_buffer")
+    buffer_rate = 1.0 if state.settings.get("buffer_holds_rate") else lr
     match algorithm_of(state):
         case "adam":
             recipe = _adam(state, lr, eps)
@@ -127,10 +141,13 @@ def recipe_for(state: ParameterState, weight: Tensor | None) -> Recipe | None:
 
 
 def _adam(state: ParameterState, lr: float | None, eps: float) -> Recipe:
-    (beta1, beta2), step, settings = _betas(state) or (0, 0), state.step or 0, state.settings
+    beta1, beta2 = _betas(state) or (0, 0)
+    step = state.step or 0
+    settings = state.settings
     is_corrected = settings.get("correct_bias", settings.get("bias_correction", True)) and step > 0
     corrections = (1 - beta1**step, 1 - beta2**step) if is_corrected else (1.0, 1.0)
-    second, bound = state.slots.get("max_exp_avg_sq", state.slots["exp_avg_sq"]), math.inf
+    second = state.slots.get("max_exp_avg_sq", state.slots["exp_avg_sq"])
+    bound = math.inf
     if beta1**2 < beta2 and not second.encoding and not settings.get("is_assumed"):
         # By Cauchy-Schwarz, over the gradients that both moments average.
         bound = (_BOUND_SLACK * (1 - beta1)) ** 2 / ((1 - beta2) * (1 - beta1**2 / beta2))
@@ -143,25 +160,27 @@ def _is_measurable(tensor: Tensor, lead: Tensor) -> bool:
 
 
 def _run_kernel(recipe: Recipe, plans: Array, results: Array, stored: Sequence[Array | None]) -> None:
-    lanes = [kernel_dtype(tensor.dtype) if tensor else None for tensor in recipe.tensors]
-    is_native = all(lane is None or decode.TABLE < lane.encoding < decode.FLOAT64 for lane in lanes)
-    arrays = [
-        None
-        if lane is None or each is None
-        else lane.bits(each)
-        if is_native
-        else to_float64(each, lane.dtype).view(np.uint64)
-        for lane, each in zip(lanes, stored, strict=True)
-    ]
-    absent = next(array for array in arrays if array is not None)[:0]
-    encodings = np.array([lane.encoding if lane and is_native else decode.FLOAT64 for lane in lanes], np.int64)
+    """Runs the kernel on the stored moments and weight: as they are if it decodes their dtypes, or else as float64."""
+    dtypes = [kernel_dtype(tensor.dtype) if tensor else None for tensor in recipe.tensors]
+    is_native = all(dtype is None or decode.TABLE < dtype.encoding < decode.FLOAT64 for dtype in dtypes)
+    arrays: list[Array | None] = []
+    for dtype, values in zip(dtypes, stored, strict=True):
+        if dtype is None or values is None:
+            arrays.append(None)
+        elif is_native:
+            arrays.append(dtype.bits(values))
+        else:
+            arrays.append(to_float64(values, dtype.dtype).view(np.uint64))
+    empty = next(array for array in arrays if array is not None)[:0]
+    first, second, weight = (empty if array is None else array for array in arrays)
+    encodings = np.array([dtype.encoding if dtype and is_native else decode.FLOAT64 for dtype in dtypes], np.int64)
     tile = np.empty(3 * TILE, np.float32 if is_native else np.float64)
-    measure_updates(
-        encodings, np.empty(0), tile, plans, results, *(absent if array is None else array for array in arrays)
-    )
+    measure_updates(encodings, np.empty(0), tile, plans, results, first, second, weight)
 
 
 class _Batch(Struct, frozen=True):
+    """A task that measures the updates of many small parameters with the same dtypes."""
+
     recipes: Sequence[Recipe]
     nbytes: int
 
@@ -180,6 +199,8 @@ class _Batch(Struct, frozen=True):
 
 
 class _Piece(Struct, frozen=True):
+    """A task that measures the update of one span of a large parameter."""
+
     recipe: Recipe
     start: int
     stop: int
@@ -193,7 +214,8 @@ class _Piece(Struct, frozen=True):
         return [(tensor, self.start, self.stop) for tensor in self.recipe.tensors if tensor]
 
     def run(self, workspace: Workspace) -> Array:
-        result, plan = np.zeros(1, UPDATE), np.array([self.recipe.plan()], UPDATE_PLAN)
+        result = np.zeros(1, UPDATE)
+        plan = np.array([self.recipe.plan()], UPDATE_PLAN)
         readers = (workspace.reader, workspace.second_reader, workspace.third_reader)
         step = max(workspace.reader.block_count(tensor) for tensor in self.recipe.tensors if tensor)
         for at in range(self.start, self.stop, step):
@@ -206,8 +228,12 @@ class _Piece(Struct, frozen=True):
 
 
 def measure_recipes(recipes: Sequence[Recipe], pool: Pool) -> tuple[Array, set[int]]:
-    """A record for each recipe, and the indices of those whose data, or a neighbour's, could not be decoded."""
-    results, leads = np.zeros(len(recipes), UPDATE), [recipe.lead for recipe in recipes]
+    """Returns an `UPDATE` record for each parameter, and the indices of those that could not be measured.
+
+    One fails if its own data, or that of another in its batch, cannot be decoded.
+    """
+    results = np.zeros(len(recipes), UPDATE)
+    leads = [recipe.lead for recipe in recipes]
     small: dict[object, list[int]] = defaultdict(list)
     pieces: dict[int, list[_Piece]] = {}
     for index, recipe in enumerate(recipes):
@@ -238,8 +264,10 @@ def measure_recipes(recipes: Sequence[Recipe], pool: Pool) -> tuple[Array, set[i
 
 
 def _merge(total: np.void, piece: np.void) -> None:
+    """Adds the record of a parameter's next span to its total."""
     for kind in ("non_finite", "negative"):
         if not total[kind]:
             total[f"first_{kind}"] = total["count"] + piece[f"first_{kind}"]
     for name in UPDATE.names or ():
-        total[name] += 0 if name.startswith("first_") else piece[name]
+        if not name.startswith("first_"):
+            total[name] += piece[name]
