@@ -22,19 +22,23 @@ from tfdebug.loaders.io import fs
 from tfdebug.loaders.tensors.checkpoint import StoredFile
 from tfdebug.loaders.training.scripts import Code, find_scripts, load_code
 
-_OF_INTEREST = (("backward",), ("weights_only",), (".step()",), ("state_dict", "save"), ("ntropy", "oftmax"))
-"""No rule can fire in a file unless it has all the words of one of these, and most files have not."""
+_TRIGGER_WORDS = (("backward",), ("weights_only",), (".step()",), ("state_dict", "save"), ("ntropy", "oftmax"))
+"""Sets of words, one of which a file must hold in full for any rule to fire. Most files hold none."""
 
-Found = dict[str, list[Hit]]
+_HitsByRule = dict[str, list[Hit]]
+"""The hits in all files, by the name of their rule."""
 
 
 def analyze(options: LintOptions, gate: Gate, pool: Pool) -> LintReport:
-    inputs, paths = Inputs(options.labels, gate), options.paths
+    inputs = Inputs(options.labels, gate)
+    paths = options.paths
     failures: list[str] = []
     scripts = {fs.real(script): script for path in paths for script in find_scripts(path, failures)}
     if not scripts:
         raise TfdebugError(failures[0] if failures else f"{', '.join(paths)}: holds no Python script or notebook")
-    report, found, uses_torch = LintReport(inputs=inputs.labels), defaultdict(list), False
+    report = LintReport(inputs=inputs.labels)
+    found: _HitsByRule = defaultdict(list)
+    uses_torch = False
     for path in scripts.values():
         try:
             code = load_code(path)
@@ -45,7 +49,8 @@ def analyze(options: LintOptions, gate: Gate, pool: Pool) -> LintReport:
         for rule, hit in hits:
             found[rule].append(hit)
         inputs.list_files([StoredFile(code.file, "notebook" if code.notebook else "Python")])
-        report.summary.lines += code.text.removesuffix("\n").count("\n") + bool(code.text)
+        if code.text:
+            report.summary.lines += code.text.removesuffix("\n").count("\n") + 1
         uses_torch = uses_torch or "torch" in code.text
     for failure in failures:
         inputs.mark_unread(failure)
@@ -53,30 +58,35 @@ def analyze(options: LintOptions, gate: Gate, pool: Pool) -> LintReport:
         report.skipped.append(Skipped("other frameworks", "no file mentions torch, and the rules know only PyTorch"))
     inputs.finish(report, map(_replaying, RULES), found)
     report.findings.sort(key=lambda f: (bool(f.suppressed), -SEVERITY_RANK[f.severity], f.files, f.line or 0))
-    unread = f"; {len(failures):,} could not be checked" * bool(failures)
+    unread = f"; {len(failures):,} could not be checked" if failures else ""
     checked = f"{count_findings(report).capitalize()} in {counted(len(report.sources), 'file')}{unread}."
     report.summary.headline = checked if report.sources else "No file could be checked."
     return report
 
 
 def _hits(code: Code, report: LintReport) -> Iterator[tuple[str, Hit]]:
-    if not any(all(word in code.text for word in words) for words in _OF_INTEREST):
+    """Yields each unsuppressed hit in one file with its rule's name, and updates the summary's counts."""
+    if not any(all(word in code.text for word in words) for words in _TRIGGER_WORDS):
         return
     try:
         script = Script(code.tree)
     except PastLimitError as error:
         raise TfdebugError(f"{code.file.path}: past the limit of {error}") from error
-    report.summary.training_files += bool(script.calls_named["backward"] or script.calls_named["manual_backward"])
+    if script.calls_named["backward"] or script.calls_named["manual_backward"]:
+        report.summary.training_files += 1
     hits = {(rule.name, hit.line or 1): hit for rule in RULES for hit in rule.check(script) if isinstance(hit, Hit)}
-    silences = Suppressions(code.text if hits else "")
+    suppressions = Suppressions(code.text if hits else "")
     for (rule, code_line), hit in hits.items():
-        if silences.cover(rule, code_line):
+        if suppressions.cover(rule, code_line):
             report.summary.silenced += 1
         else:
             place, line = code.locate(code_line)
             yield rule, structs.replace(hit, message=f"{place}: {hit.message}", files=[code.file.path], line=line)
 
 
-def _replaying(rule: Rule[Script]) -> Rule[Found]:
-    """The gate runs each rule once, and by then the trees are gone."""
+def _replaying(rule: Rule[Script]) -> Rule[_HitsByRule]:
+    """Returns a rule that yields the hits that this one has already found.
+
+    The gate runs each rule once, and by then the syntax trees are gone.
+    """
     return Rule(rule.name, rule.severities, lambda found: found[rule.name])

@@ -8,9 +8,9 @@ from tfdebug.analyzers.core.report import Report, Summary
 class LintSummary(Summary, kw_only=True):
     lines: int = 0
     training_files: int = 0
-    """Those with a backward pass."""
+    """How many files have a backward pass."""
     silenced: int = 0
-    """Findings that a comment in the code turned off."""
+    """How many findings a comment in the code turned off."""
 
 
 class LintReport(Report, kw_only=True, tag="lint"):

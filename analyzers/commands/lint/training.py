@@ -22,11 +22,11 @@ WRAPPERS = {
         "torch.nn.parallel.distributed.DistributedDataParallel",
     ),
 }
-"""By the attribute under which each keeps the model, which is the prefix that it gives the names."""
+"""The calls that wrap a model, by the attribute under which they keep it, which is the prefix they give its names."""
 
 
 def wrapping(script: Script, node: ast.expr) -> tuple[str, ast.expr | None]:
-    """The kind of wrapper that an expression builds, if any, and the model within."""
+    """Returns the kind of wrapper that an expression builds (empty if none), and the model within."""
     for kind, names in WRAPPERS.items():
         if isinstance(node, ast.Call) and script.is_call_of(node, *names):
             return kind, argument(node, 0, "module") or argument(node, None, "model")
@@ -34,7 +34,7 @@ def wrapping(script: Script, node: ast.expr) -> tuple[str, ast.expr | None]:
 
 
 def loss_of_backward(call: ast.Call) -> ast.expr | None:
-    """For `loss.backward()`, `scaler.scale(loss).backward()` and `accelerator.backward(loss)`."""
+    """Returns the loss in `loss.backward()`, `scaler.scale(loss).backward()` or `accelerator.backward(loss)`."""
     if callee(call) != "backward" or (owner := receiver(call)) is None:
         return None
     if isinstance(owner, ast.Call) and callee(owner) == "scale":
@@ -43,22 +43,22 @@ def loss_of_backward(call: ast.Call) -> ast.expr | None:
 
 
 def makers(script: Script, node: ast.expr | None) -> list[ast.Call]:
-    """The calls that may have made a value."""
+    """Returns the calls that may have made a value."""
     return [origin for origin in script.origins(node) if isinstance(origin, ast.Call)] if node else []
 
 
 def made_from(script: Script, node: ast.expr | None) -> set[str]:
-    """The names in those calls: the model of an optimizer, or the optimizer of a scheduler."""
+    """Returns the names in the calls that made a value: the model of an optimizer, or the optimizer of a scheduler."""
     return {name for maker in makers(script, node) for name in names_in(maker)}
 
 
 def closures(script: Script, step: ast.Call) -> list[Function]:
-    """For `optimizer.step(closure)`."""
+    """Returns the functions that `optimizer.step(closure)` may be given."""
     return script.functions.get(dotted(argument(step, 0, "closure")), [])
 
 
 def stepped_optimizer(script: Script, call: ast.Call) -> ast.expr | None:
-    """For `optimizer.step()` and `scaler.step(optimizer)`."""
+    """Returns the optimizer in `optimizer.step()` or `scaler.step(optimizer)`; None for any other call."""
     if callee(call) != "step" or _is_scheduler(script, receiver(call)):
         return None
     candidates = filter(None, (receiver(call), argument(call, 0, "optimizer")))
@@ -66,7 +66,10 @@ def stepped_optimizer(script: Script, call: ast.Call) -> ast.expr | None:
 
 
 def is_rate_scheduler(script: Script, node: ast.expr) -> bool:
-    """A schedule of noise or of temperature may well come before the optimizer's step."""
+    """Whether a value is a scheduler of the learning rate.
+
+    A schedule of noise or of temperature may well come before the optimizer's step.
+    """
     has_optimizer = any(map(_OPTIMIZER.search, made_from(script, node)))
     is_of_rate = has_optimizer or _is_named(node, _RATE_SCHEDULER) or is_made_by(script, node, "lr_scheduler")
     return is_of_rate and _is_scheduler(script, node)
@@ -85,11 +88,12 @@ def _is_named(node: ast.expr, pattern: re.Pattern[str]) -> bool:
 
 
 def is_made_by(script: Script, node: ast.expr, module: str) -> bool:
-    return any(module in name for maker in makers(script, node) for name in script.meanings(maker.func))
+    """Whether a value may come from a call whose full name holds `module`."""
+    return any(module in name for maker in makers(script, node) for name in script.full_names(maker.func))
 
 
 def resets_gradients(node: ast.AST) -> bool:
-    """A call such as `zero_grad()`, `step(zero_grad=True)`, `p.grad.zero_()` or `p.grad = None`."""
+    """Whether a node resets gradients: `zero_grad()`, `step(zero_grad=True)`, `p.grad.zero_()` or `p.grad = None`."""
     if isinstance(node, ast.Call):
         names = (callee(node), *(word.arg or "" for word in node.keywords))
         is_zeroing = callee(node) in ("zero_", "_foreach_zero_") or dotted(node.func).endswith(_FILLS)
@@ -98,7 +102,7 @@ def resets_gradients(node: ast.AST) -> bool:
 
 
 def nodes_that(script: Script, does: Callable[[ast.AST], object]) -> set[ast.AST]:
-    """Those that do something, and the calls that lead to one through the file's own functions."""
+    """Returns the nodes for which `does` is true, and the calls that lead to one through the file's own functions."""
     pending = [node for node in script.nodes if does(node)]
     found, scopes = set(pending), set[ast.AST]()
     while pending:

@@ -31,16 +31,23 @@ def analyze(options: SpectrumOptions, gate: Gate, pool: Pool) -> SpectrumReport:
         _reject_empty_plan(inputs, plan, options)
     _measure(plan, checkpoint, pool)
     for reason, count in Counter(row.unread for row in plan.rows if row.unread).items():
-        inputs.mark_unread(f"{_matrices(count)} not read: {reason}")
+        inputs.mark_unread(f"{_count_matrices(count)} not read: {reason}")
 
     report = SpectrumReport(
         inputs=inputs.labels,
         matrices=[row for row in plan.rows if isinstance(row, MatrixStats)],
         updates=[row for row in plan.rows if isinstance(row, UpdateStats)],
-        skipped=_left_out(plan, options),
+        skipped=_skipped(plan, options),
     )
     report.summary.memory_mib = options.memory
-    subject = Spectra(inputs.checkpoints, pool, report.matrices, report.updates, plan.sources, options.is_filtered)
+    subject = Spectra(
+        checkpoints=inputs.checkpoints,
+        pool=pool,
+        matrices=report.matrices,
+        updates=report.updates,
+        sources=plan.sources,
+        is_selection=options.is_filtered,
+    )
     inputs.finish(report, RULES, subject)
     _summarise(report)
     return report
@@ -69,6 +76,7 @@ def _reject_empty_plan(inputs: Inputs, plan: Plan, options: SpectrumOptions) -> 
 
 
 def _measure(plan: Plan, checkpoint: Checkpoint, pool: Pool) -> None:
+    """Runs the plan's jobs and fills in its rows. Each file that could not be decoded gets one defect."""
     damaged: dict[str, Defect] = {}
     for place, result in zip(plan.jobs, run_within(list(plan.jobs.values()), plan.limit, pool), strict=True):
         if isinstance(result, UnreadableDataError):
@@ -81,19 +89,19 @@ def _measure(plan: Plan, checkpoint: Checkpoint, pool: Pool) -> None:
     checkpoint.defects += damaged.values()
 
 
-def _left_out(plan: Plan, options: SpectrumOptions) -> list[Skipped]:
+def _skipped(plan: Plan, options: SpectrumOptions) -> list[Skipped]:
     skipped = []
     if plan.unpaired:
         skipped.append(Skipped("updates", f"the base has nothing of the name and shape of {listed(plan.unpaired)}"))
     untried = sum(isinstance(row, MatrixStats) and row.traps is None and row.non_finite == 0 for row in plan.rows)
     if options.traps and untried:
-        skipped.append(Skipped("correlation-traps", f"{_matrices(untried)} too large to shuffle within --memory"))
+        skipped.append(Skipped("correlation-traps", f"{_count_matrices(untried)} too large to shuffle within --memory"))
     if options.traps and not any(isinstance(row, MatrixStats) for row in plan.rows):
         skipped.append(Skipped("correlation-traps", "they are counted in weights, and these are only updates"))
     return skipped
 
 
-def _matrices(count: int) -> str:
+def _count_matrices(count: int) -> str:
     return counted(count, "matrix", "matrices")
 
 
@@ -101,15 +109,20 @@ def _summarise(report: SpectrumReport) -> None:
     summary = report.summary
     alphas = [row.power_law.alpha for row in report.matrices if row.power_law]
     ranks = [row.stable_rank for row in report.matrices if row.stable_rank is not None]
-    summary.median_alpha, summary.median_stable_rank = (median(each) if each else None for each in (alphas, ranks))
-    scope = [_matrices(len(report.matrices))] if report.matrices else []
-    scope += [counted(len(report.updates), "update")] if report.updates else []
+    summary.median_alpha = median(alphas) if alphas else None
+    summary.median_stable_rank = median(ranks) if ranks else None
+    scope = []
+    if report.matrices:
+        scope.append(_count_matrices(len(report.matrices)))
+    if report.updates:
+        scope.append(counted(len(report.updates), "update"))
     unread = sum(bool(row.unread) for row in (*report.matrices, *report.updates))
     findings = count_findings(report).capitalize()
     if not scope:
         summary.headline = f"{findings}; no matrix could be checked."
         return
-    summary.headline = f"{findings} in {listed(scope)}{f'; {unread:,} could not be checked' * bool(unread)}."
+    unchecked = f"; {unread:,} could not be checked" if unread else ""
+    summary.headline = f"{findings} in {listed(scope)}{unchecked}."
     if used := [row.rank_99 for row in report.updates if row.rank_99]:
         summary.headline += f" At the median, {number(median(used))} directions hold 99% of an update."
     elif report.updates and all(row.frobenius_norm == 0 for row in report.updates):

@@ -1,4 +1,4 @@
-"""A tensor, or the difference of two, read as a matrix a block at a time."""
+"""Reads a tensor, or the difference of two, as a matrix, a chunk at a time."""
 
 from collections.abc import Iterator
 
@@ -11,14 +11,17 @@ from tfdebug.loaders.tensors.dtypes import Array
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor
 
-BLOCK = 2**20
-"""Values in a block. It is the same for any number of threads, since it sets the order of the sums."""
+CHUNK_VALUES = 2**20
+"""The values in a chunk. It is the same for any number of threads, since it sets the order of the sums."""
 
 
 class Matrix(Struct, frozen=True):
+    """A matrix to measure: a tensor, or its difference from another."""
+
     tensor: Tensor
-    """Of two dimensions."""
-    less: Tensor | None = None
+    """A tensor, or a view of one, with two dimensions."""
+    base: Tensor | None = None
+    """The tensor to subtract, if the matrix is an update."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -26,30 +29,35 @@ class Matrix(Struct, frozen=True):
 
     @property
     def nbytes(self) -> int:
-        return self.tensor.nbytes + (self.less.nbytes if self.less else 0)
+        return self.tensor.nbytes + (self.base.nbytes if self.base else 0)
 
-    def row_ranges(self, block: int) -> Iterator[tuple[int, int]]:
-        return _ranges(self.shape[0], block // self.shape[1])
+    def row_ranges(self, chunk: int) -> Iterator[tuple[int, int]]:
+        """Splits the rows into ranges of about `chunk` values."""
+        return _ranges(self.shape[0], chunk // self.shape[1])
 
     def rows(self, reader: Reader, first: int, last: int) -> Array:
+        """Reads the rows from `first` up to `last`, as float64."""
         values = read_rows(reader, self.tensor, first, last)
-        if self.less:
-            values -= read_rows(reader, self.less, first, last)
+        if self.base:
+            values -= read_rows(reader, self.base, first, last)
         return values
 
-    def column_bands(self, reader: Reader, block: int) -> Iterator[Array]:
+    def column_bands(self, reader: Reader, chunk: int) -> Iterator[Array]:
+        """Reads the matrix in bands of whole columns, each of about `chunk` values."""
         height, width = self.shape
-        for first, last in _ranges(width, block // height):
-            place = (height, last - first), (0, first)
-            band = Matrix(views.window(self.tensor, *place), self.less and views.window(self.less, *place))
+        for first, last in _ranges(width, chunk // height):
+            shape, origin = (height, last - first), (0, first)
+            base = views.window(self.base, shape, origin) if self.base else None
+            band = Matrix(views.window(self.tensor, shape, origin), base)
             yield band.rows(reader, 0, height)
 
 
 def read_rows(reader: Reader, tensor: Tensor, first: int, last: int) -> Array:
+    """Reads a tensor's rows from `first` up to `last`, as a float64 matrix."""
     width = tensor.count // tensor.shape[0]
     values = np.empty((last - first) * width)
-    for at, block in reader.value_blocks(tensor, first * width, last * width):
-        values[at - first * width :][: len(block)] = block
+    for at, chunk in reader.value_blocks(tensor, first * width, last * width):
+        values[at - first * width :][: len(chunk)] = chunk
     return values.reshape(-1, width)
 
 
@@ -59,7 +67,10 @@ def _ranges(length: int, step: int) -> Iterator[tuple[int, int]]:
 
 
 def matrix_shape(tensor: Tensor, *, is_stack: bool) -> tuple[int, int]:
-    """PyTorch puts a convolution's filters on the first axis; Keras and Flax, which say `kernel`, on the last."""
+    """Returns the shape of a weight as a matrix, or that of one expert if it is a stack.
+
+    PyTorch puts a convolution's filters on the first axis; Keras and Flax, which say `kernel`, on the last.
+    """
     sizes = tensor.shape[1:] if is_stack else tensor.shape
     count = tensor.count // tensor.shape[0] if is_stack else tensor.count
     if leaf_of(tensor.name) == "kernel":
@@ -69,6 +80,7 @@ def matrix_shape(tensor: Tensor, *, is_stack: bool) -> tuple[int, int]:
 
 
 def as_matrix(tensor: Tensor, shape: tuple[int, int], expert: int | None) -> Tensor:
+    """Returns a view of a tensor, or of one of its experts, in this shape."""
     if expert is not None:
         tensor = views.window(tensor, (1, *tensor.shape[1:]), (expert, 0, 0))
     return tensor if tensor.shape == shape else views.reshaped(tensor, shape)

@@ -11,19 +11,19 @@ from tfdebug.loaders.io.sources import UnreadableDataError
 
 
 def run_within(jobs: Sequence[Job], limit: int, pool: Pool) -> list[Spectrum | UnreadableDataError]:
-    """Runs the jobs in waves that fit the limit together, so that memory does not grow with the threads."""
+    """Runs the jobs in batches that fit the limit together, so that memory does not grow with the threads."""
     needs = [job.working_bytes for job in jobs]
-    waves: list[list[int]] = []
+    batches: list[list[int]] = []
     room = 0
     for index in sorted(range(len(jobs)), key=lambda index: (-needs[index], -jobs[index].nbytes)):
-        if needs[index] > room or not waves:
-            waves.append([])
+        if needs[index] > room or not batches:
+            batches.append([])
             room = limit
-        waves[-1].append(index)
+        batches[-1].append(index)
         room -= needs[index]
     pool.expect(sum(job.nbytes for job in jobs))
     results: dict[int, Spectrum | UnreadableDataError] = {}
     with one_blas_thread():
-        for wave in waves:
-            results.update(zip(wave, pool.map(Attempt(jobs[index]) for index in wave), strict=True))
+        for batch in batches:
+            results.update(zip(batch, pool.map(Attempt(jobs[index]) for index in batch), strict=True))
     return [results[index] for index in range(len(jobs))]

@@ -7,24 +7,26 @@ from tfdebug.analyzers.model.roles import Role
 
 
 class Spectrum(Struct, kw_only=True):
-    """What a matrix's singular values σ say. All is null if it went unread or holds NaN or Inf."""
+    """The statistics of a matrix's singular values σ. All are null if it was not read or holds NaN or Inf."""
 
     name: str
     expert: int | None = None
-    """Which of the matrices, where a tensor stacks experts."""
+    """The index of the expert, where a tensor stacks several."""
     shape: tuple[int, int]
-    """As a matrix: a convolution's kernel is flattened to one vector for each filter."""
+    """Its shape as a matrix: a convolution's kernel is flattened to one vector for each filter."""
     role: Role
     group: str
     block: int | None = None
     approximate: bool = False
     """Whether σ was estimated, since the matrix is too large for the memory limit."""
     unread: str | None = None
+    """Why it could not be measured, if it could not."""
     non_finite: int | None = None
+    """How many of its values are NaN or Inf."""
     frobenius_norm: float | None = None
     spectral_norm: float | None = None
     stable_rank: float | None = None
-    """Σσ² over the largest σ²."""
+    """Σσ² divided by the largest σ²."""
     effective_rank: float | None = None
     """The exponential of the entropy of σ / Σσ."""
     rank: int | None = None
@@ -32,6 +34,7 @@ class Spectrum(Struct, kw_only=True):
     rank_90: int | None = None
     """The fewest σ that hold 90% of Σσ²."""
     rank_99: int | None = None
+    """The fewest σ that hold 99% of Σσ²."""
 
     @property
     def label(self) -> str:
@@ -49,24 +52,27 @@ class PowerLaw(Struct):
     tail: int
     """How many eigenvalues were fitted."""
     lambda_min: float
+    """The smallest eigenvalue that was fitted."""
 
 
 class MatrixStats(Spectrum, kw_only=True):
+    """The spectrum of one weight matrix, and what quantizing it would lose."""
+
     power_law: PowerLaw | None = None
-    """Null with too few distinct eigenvalues."""
+    """The fit to its largest eigenvalues; null if too few are distinct."""
     int8_error: float | None = None
-    """The norm of the rounding error over the matrix's; symmetric, with a scale for each stored row."""
+    """The relative L2 error of symmetric rounding to 8 bits, with a scale for each stored row."""
     int4_error: float | None = None
-    """The same with a scale for each 128 values of a row."""
+    """The relative L2 error of symmetric rounding to 4 bits, with a scale for each 128 values of a row."""
     traps: int | None = None
-    """With `--traps`: the eigenvalues that stand out of the random bulk after the values are shuffled."""
+    """With `--traps`: how many eigenvalues stand out of the random bulk after the values are shuffled."""
 
 
 class UpdateStats(Spectrum, kw_only=True):
-    """Of a weight less its base, or of a LoRA's scaled B·A."""
+    """The spectrum of an update: a weight minus its base, or a LoRA's scaled B·A."""
 
     relative_l2: float | None = None
-    """The update's norm over the base weight's."""
+    """The update's norm divided by the base weight's."""
     lora_rank: int | None = None
     """The rank of its factors; `rank_99` is how much of that is used."""
 

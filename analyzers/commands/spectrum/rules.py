@@ -18,6 +18,8 @@ from tfdebug.loaders.tensors.tensor import Tensor
 
 @dataclass(frozen=True)
 class Spectra:
+    """The subject of the rules: the measured matrices and updates."""
+
     checkpoints: Sequence[Checkpoint]
     pool: Pool
     matrices: Sequence[MatrixStats]
@@ -25,8 +27,10 @@ class Spectra:
     sources: Mapping[str, Sequence[Tensor]]
     """For a row's name, the tensors behind it."""
     is_selection: bool
+    """Whether only some of the tensors were asked for."""
 
     def hit(self, rows: Sequence[Spectrum], message: str, advice: str, **more: Any) -> Hit:
+        """Builds a hit on the tensors behind these rows. `more` are the other fields of `Hit`."""
         tensors = [tensor for row in rows for tensor in self.sources[row.name]]
         files = [tensor.path for tensor in tensors] if self.checkpoints[0].files else []
         return Hit(message=message, advice=advice, tensors=[tensor.name for tensor in tensors], files=files, **more)
@@ -108,7 +112,8 @@ def alpha_range(
     Remedy: none by itself. Compare checkpoints of one run, or models of one family.
     """
     fitted = [(row, row.power_law.alpha) for row in spectra.matrices if row.power_law]
-    below, above = [row for row, alpha in fitted if alpha < low], [row for row, alpha in fitted if alpha > high]
+    below = [row for row, alpha in fitted if alpha < low]
+    above = [row for row, alpha in fitted if alpha > high]
     if below or above:
         sides = [
             f"{side} in {len(rows):,}" for side, rows in ((f"under {low:g}", below), (f"over {high:g}", above)) if rows
@@ -151,14 +156,16 @@ def unused_rank(
     Remedy: a lower rank would hold the same update. Whether it would learn it is another matter.
     """
     used = [(row, row.rank_99, row.lora_rank) for row in spectra.updates if row.rank_99 and row.lora_rank]
-    if idle := [(row, rank, most) for row, rank, most in used if rank <= share * most]:
-        rank, most = median(each[1] for each in idle), median(each[2] for each in idle)
+    idle = [(row, rank, lora_rank) for row, rank, lora_rank in used if rank <= share * lora_rank]
+    if idle:
+        rank = median(each[1] for each in idle)
+        lora_rank = median(each[2] for each in idle)
         yield spectra.hit(
             [row for row, _, _ in idle],
             f"In {len(idle):,} of {counted(len(used), 'module')}, 99% of the update lies in {number(rank)} of "
-            f"{number(most)} directions, at the median.",
+            f"{number(lora_rank)} directions, at the median.",
             "A lower rank would hold the same update.",
-            evidence={"used": rank, "rank": most},
+            evidence={"used": rank, "rank": lora_rank},
         )
 
 

@@ -1,4 +1,4 @@
-"""From a matrix's eigenvalues λ = σ², in ascending order, to the figures of its report."""
+"""Computes a matrix's statistics from its eigenvalues λ = σ², which are given in ascending order."""
 
 import math
 
@@ -8,59 +8,81 @@ from tfdebug.analyzers.commands.spectrum.report import PowerLaw, Spectrum
 from tfdebug.loaders.tensors.dtypes import Array
 
 _RESOLUTION = 1e-13
-"""Of a Gram matrix's eigenvalues in float64, as a share of the largest. Those below are taken as zero."""
+"""The smallest eigenvalue that a float64 Gram matrix resolves, as a share of the largest. Smaller ones are zero."""
 
-_FEWEST_EIGENVALUES = 20
-"""With fewer, the choice of a tail is chance."""
+_MIN_EIGENVALUES = 20
+"""The eigenvalues that a power-law fit needs. With fewer, the choice of a tail is chance."""
 
-_FIT_BLOCK = 2**15  # values at a time, so that they stay in cache
+_FIT_CHUNK = 2**15  # values at a time, so that they stay in cache
 
 
-def resolved(eigenvalues: Array) -> Array:
+def _non_zero(eigenvalues: Array) -> Array:
+    """Returns the eigenvalues that can be told from zero."""
     return eigenvalues[eigenvalues > _RESOLUTION * max(eigenvalues[-1], 0)]
 
 
 def fill_ranks(stats: Spectrum, eigenvalues: Array, squares: float, noise: float) -> None:
-    """`squares` is the sum of the squared values, and `noise` the largest σ that rounding explains."""
-    stats.non_finite, stats.frobenius_norm = 0, math.sqrt(squares)
-    if not len(eigenvalues := resolved(eigenvalues)):
+    """Fills in the norms and the ranks.
+
+    `squares` is the sum of the squared values, and `noise` the largest σ that rounding explains.
+    """
+    stats.non_finite = 0
+    stats.frobenius_norm = math.sqrt(squares)
+    eigenvalues = _non_zero(eigenvalues)
+    if not len(eigenvalues):
         stats.spectral_norm = stats.stable_rank = stats.effective_rank = 0.0
         stats.rank = stats.rank_90 = stats.rank_99 = 0
         return
     singular = np.sqrt(eigenvalues)
-    shares, held = singular / singular.sum(), np.cumsum(eigenvalues[::-1])
-    stats.spectral_norm, stats.stable_rank = float(singular[-1]), squares / float(eigenvalues[-1])
+    shares = singular / singular.sum()
+    cumulative = np.cumsum(eigenvalues[::-1])
+    stats.spectral_norm = float(singular[-1])
+    stats.stable_rank = squares / float(eigenvalues[-1])
     stats.effective_rank = math.exp(-float(shares @ np.log(shares)))
     stats.rank = int(np.count_nonzero(singular > noise))
-    stats.rank_90, stats.rank_99 = (int(np.searchsorted(held, share * held[-1])) + 1 for share in (0.9, 0.99))
+    stats.rank_90, stats.rank_99 = (
+        int(np.searchsorted(cumulative, share * cumulative[-1])) + 1 for share in (0.9, 0.99)
+    )
 
 
 def fit_power_law(eigenvalues: Array) -> PowerLaw | None:
-    """Maximum likelihood for every tail, and the tail with the least Kolmogorov-Smirnov distance.
+    """Fits a power law to the largest eigenvalues; None if too few are distinct.
 
-    The observed distribution is taken just below each eigenvalue, as WeightWatcher takes it.
+    Every tail is fitted by maximum likelihood, and the one with the least Kolmogorov-Smirnov distance is chosen. The
+    observed distribution is taken just below each eigenvalue, as WeightWatcher takes it.
     """
-    eigenvalues = resolved(eigenvalues)
-    if (count := len(eigenvalues)) < _FEWEST_EIGENVALUES:
+    eigenvalues = _non_zero(eigenvalues)
+    count = len(eigenvalues)
+    if count < _MIN_EIGENVALUES:
         return None
-    logs, sizes = np.log(eigenvalues / eigenvalues[-1]), np.arange(count, 0, -1.0)
+    logs = np.log(eigenvalues / eigenvalues[-1])
+    sizes = np.arange(count, 0, -1.0)
     spreads = np.cumsum(logs[::-1])[::-1] / sizes - logs
-    if not (tails := int(np.count_nonzero(spreads > 1e-5))):  # else all are equal, as in an orthogonal matrix
+    tails = int(np.count_nonzero(spreads > 1e-5))
+    if not tails:  # all are equal, as in an orthogonal matrix
         return None
-    exponents, distances = 1 / np.maximum(spreads[:tails], 1e-5), np.empty(tails)
-    step = max(_FIT_BLOCK // count, 1)
+    exponents = 1 / np.maximum(spreads[:tails], 1e-5)
+    distances = np.empty(tails)
+    step = max(_FIT_CHUNK // count, 1)
     for first in range(0, tails, step):
         starts = np.s_[first : min(first + step, tails), None]
         fitted = np.exp(np.minimum(logs[starts] - logs[first:], 0) * exponents[starts])
         fitted -= np.minimum(sizes[first:] / sizes[starts], 1)
         distances[starts[0]] = np.abs(fitted).max(axis=1)
     best = int(distances.argmin())
-    exponent, tail = float(exponents[best]), count - best
-    return PowerLaw(1 + exponent, exponent / math.sqrt(tail), float(distances[best]), tail, float(eigenvalues[best]))
+    exponent = float(exponents[best])
+    tail = count - best
+    return PowerLaw(
+        alpha=1 + exponent,
+        error=exponent / math.sqrt(tail),
+        ks_distance=float(distances[best]),
+        tail=tail,
+        lambda_min=float(eigenvalues[best]),
+    )
 
 
 def count_traps(eigenvalues: Array, long_side: int) -> int:
-    """How many eigenvalues of a shuffled, centred matrix lie beyond the Marchenko-Pastur edge.
+    """Counts the eigenvalues of a shuffled, centred matrix that lie beyond the Marchenko-Pastur edge.
 
     The margin is four times the scale of the largest one's Tracy-Widom law, which chance passes once in a million.
     """

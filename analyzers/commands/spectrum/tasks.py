@@ -1,4 +1,4 @@
-"""The work on one matrix, and how much memory it takes."""
+"""The tasks that find one matrix's or one LoRA's singular values, and how much memory each takes."""
 
 import math
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct, structs
 
 from tfdebug.analyzers.commands.spectrum import estimate
-from tfdebug.analyzers.commands.spectrum.matrix import BLOCK, Matrix, read_rows
+from tfdebug.analyzers.commands.spectrum.matrix import CHUNK_VALUES, Matrix, read_rows
 from tfdebug.analyzers.commands.spectrum.report import MatrixStats, Spectrum, UpdateStats
 from tfdebug.analyzers.commands.spectrum.stats import count_traps, fill_ranks, fit_power_law
 from tfdebug.analyzers.compute.kernels.rounding import add_rounding_errors
@@ -21,15 +21,22 @@ from tfdebug.loaders.tensors.tensor import Tensor
 _OUT_OF_RANGE = "its squares overflow float64"
 
 _ROUNDING_NOISE = 0.6
-"""Rounding errors have an RMS of up to 0.58 of their bound, and a matrix of them has a spectral norm near the norms
-of its longest row and its longest column together."""
+"""The factor in the estimate of the largest singular value that rounding alone can make.
+
+Rounding errors have an RMS of up to 0.58 of their bound, and a matrix of them has a spectral norm near the norms of its
+longest row and its longest column together.
+"""
 
 
 class _Sums:
-    """What one pass over a matrix's rows gives, beside its eigenvalues."""
+    """The sums of squares, and the count of NaN and Inf, from one pass over a matrix's rows."""
 
     def __init__(self, width: int) -> None:
-        self.non_finite, self.longest_row, self.columns = 0, 0.0, np.zeros(width)
+        self.non_finite = 0
+        self.longest_row = 0.0
+        """The largest squared norm of a row."""
+        self.columns = np.zeros(width)
+        """The squared norm of each column."""
 
     def add(self, rows: Array) -> None:
         squares = np.einsum("ij,ij->i", rows, rows)
@@ -43,28 +50,29 @@ class _Sums:
         return float(self.columns.sum())
 
     def noise(self, *tensors: Tensor) -> float:
+        """Returns the largest singular value that rounding to the coarsest of these tensors' dtypes explains."""
         precision = max(precision_of(tensor.dtype) for tensor in tensors)
         return _ROUNDING_NOISE * precision * (math.sqrt(self.longest_row) + math.sqrt(self.columns.max()))
 
 
 def _sums_of(matrix: Matrix, reader: Reader) -> _Sums:
     sums = _Sums(matrix.shape[1])
-    for span in matrix.row_ranges(BLOCK):
+    for span in matrix.row_ranges(CHUNK_VALUES):
         sums.add(matrix.rows(reader, *span))
     return sums
 
 
-class Decompose(Struct, frozen=True):
+class MatrixTask(Struct, frozen=True):
     """Finds the eigenvalues of the Gram matrix on the short side, which is several times faster than an SVD."""
 
     stats: MatrixStats | UpdateStats
     matrix: Matrix
     probes: int = 0
-    """If not 0, the eigenvalues are estimated with so many."""
+    """The number of Lanczos vectors with which to estimate the eigenvalues; 0 to find them exactly."""
     traps: bool = False
 
-    def variants(self) -> Iterator["Decompose"]:
-        """The ways to do it, from the best to the smallest."""
+    def variants(self) -> Iterator["MatrixTask"]:
+        """Yields the ways to run this task, from the most complete to the one that needs least memory."""
         yield self
         yield structs.replace(self, traps=False)
         for probes in estimate.PROBES:
@@ -77,28 +85,33 @@ class Decompose(Struct, frozen=True):
 
     @property
     def reads(self) -> Reads:
-        return whole([self.matrix.tensor, self.matrix.less])
+        return whole([self.matrix.tensor, self.matrix.base])
 
     @property
-    def _block(self) -> int:
-        """Adding to a large Gram matrix is slow unless the block is large too."""
-        return BLOCK if self.probes else max(BLOCK, min(self.matrix.shape) ** 2 // 8)
+    def _chunk(self) -> int:
+        """The values to read at a time. Adding to a large Gram matrix is slow unless the chunk is large too."""
+        return CHUNK_VALUES if self.probes else max(CHUNK_VALUES, min(self.matrix.shape) ** 2 // 8)
 
     @property
     def working_bytes(self) -> int:
-        shape, count = self.matrix.shape, self.matrix.tensor.count
-        blocks = 3 * min(max(self._block, shape[1]), count) + 3 * shape[1] + count * self.traps
-        return 8 * (blocks + (estimate.working_values(shape, self.probes) if self.probes else 2 * min(shape) ** 2))
+        shape = self.matrix.shape
+        count = self.matrix.tensor.count
+        chunks = 3 * min(max(self._chunk, shape[1]), count) + 3 * shape[1]
+        shuffled = count if self.traps else 0
+        solver = estimate.working_values(shape, self.probes) if self.probes else 2 * min(shape) ** 2
+        return 8 * (chunks + shuffled + solver)
 
     def run(self, workspace: Workspace) -> Spectrum:
         with np.errstate(all="ignore"):
             return self._measure(workspace.reader)
 
     def _measure(self, reader: Reader) -> Spectrum:
-        stats, matrix = structs.replace(self.stats, approximate=bool(self.probes)), self.matrix
+        stats = structs.replace(self.stats, approximate=bool(self.probes))
+        matrix = self.matrix
         sums, errors, gram = self._scan(reader)
         if not math.isfinite(sums.squares):
-            stats.non_finite, stats.unread = sums.non_finite, None if sums.non_finite else _OUT_OF_RANGE
+            stats.non_finite = sums.non_finite
+            stats.unread = None if sums.non_finite else _OUT_OF_RANGE
             return stats
         if not sums.squares:
             eigenvalues = np.zeros(1)
@@ -112,20 +125,23 @@ class Decompose(Struct, frozen=True):
             stats.power_law = fit_power_law(eigenvalues)
             stats.int8_error, stats.int4_error = np.sqrt(errors / (sums.squares or 1)).tolist()
             stats.traps = self._count_traps(reader) if self.traps else None
-        elif matrix.less:
-            base = _sums_of(Matrix(matrix.less), reader)
-            noise = math.hypot(base.noise(matrix.tensor, matrix.less), sums.noise(matrix.tensor))
+        elif matrix.base:
+            base = _sums_of(Matrix(matrix.base), reader)
+            noise = math.hypot(base.noise(matrix.tensor, matrix.base), sums.noise(matrix.tensor))
             fill_ranks(stats, eigenvalues, sums.squares, noise)
-            stats.relative_l2 = _ratio(sums.squares, base.squares)
+            stats.relative_l2 = _norm_ratio(sums.squares, base.squares)
         return stats
 
     def _scan(self, reader: Reader) -> tuple[_Sums, Array, Array | None]:
-        """One pass over the rows: the sums, the rounding errors, and the Gram matrix if rows can give it."""
+        """Reads the rows once, and returns the sums, the rounding errors, and the Gram matrix if rows can give it."""
         height, width = self.matrix.shape
-        sums, errors, gram = _Sums(width), np.zeros(2), None
-        for span in self.matrix.row_ranges(self._block):
-            sums.add(rows := self.matrix.rows(reader, *span))
-            if not self.matrix.less:
+        sums = _Sums(width)
+        errors = np.zeros(2)
+        gram = None
+        for span in self.matrix.row_ranges(self._chunk):
+            rows = self.matrix.rows(reader, *span)
+            sums.add(rows)
+            if not self.matrix.base:
                 add_rounding_errors(rows.reshape(-1), width, errors)
             if not self.probes and (height >= width or len(rows) == height):
                 gram = _add_gram(gram, rows if height >= width else rows.T)
@@ -133,7 +149,7 @@ class Decompose(Struct, frozen=True):
 
     def _gram_of_columns(self, reader: Reader) -> Array:
         gram = np.zeros((self.matrix.shape[0],) * 2)
-        for band in self.matrix.column_bands(reader, self._block):
+        for band in self.matrix.column_bands(reader, self._chunk):
             _add_gram(gram, band.T)
         return gram
 
@@ -149,12 +165,12 @@ def _add_gram(gram: Array | None, block: Array) -> Array:
     return block.T @ block if gram is None else np.add(gram, block.T @ block, out=gram)
 
 
-def _ratio(squares: float, base_squares: float) -> float | None:
+def _norm_ratio(squares: float, base_squares: float) -> float | None:
     return math.sqrt(squares / base_squares) if 0 < base_squares < math.inf else None
 
 
-class Multiply(Struct, frozen=True):
-    """The singular values of a LoRA's product, from its factors alone."""
+class AdapterTask(Struct, frozen=True):
+    """Finds the singular values of a LoRA's product from its factors, without forming it."""
 
     stats: UpdateStats
     left: Tensor
@@ -162,7 +178,7 @@ class Multiply(Struct, frozen=True):
     scale: float
     base: Matrix | None = None
 
-    def variants(self) -> Iterator["Multiply"]:
+    def variants(self) -> Iterator["AdapterTask"]:
         yield self
 
     @property
@@ -171,24 +187,26 @@ class Multiply(Struct, frozen=True):
 
     @property
     def working_bytes(self) -> int:
-        base = 2 * min(max(BLOCK, self.base.shape[1]), self.base.tensor.count) if self.base else 0
+        base = 2 * min(max(CHUNK_VALUES, self.base.shape[1]), self.base.tensor.count) if self.base else 0
         return 8 * (4 * (self.left.count + self.right.count) + base)
 
     def run(self, workspace: Workspace) -> Spectrum:
-        stats, reader = structs.replace(self.stats), workspace.reader
+        stats = structs.replace(self.stats)
+        reader = workspace.reader
         left, right = (read_rows(reader, factor, 0, factor.shape[0]) for factor in (self.left, self.right))
         with np.errstate(all="ignore"):
             core = self.scale * np.linalg.qr(left).R @ np.linalg.qr(right.T).R.T
-            if not math.isfinite(squares := float(np.square(core).sum())):
+            squares = float(np.square(core).sum())
+            if not math.isfinite(squares):
                 stats.non_finite = sum(int(np.count_nonzero(~np.isfinite(factor))) for factor in (left, right))
                 stats.unread = None if stats.non_finite else "its scale or its product is not finite"
                 return stats
             singular = np.linalg.svd(core, compute_uv=False)[::-1]
             precision = max(precision_of(self.left.dtype), precision_of(self.right.dtype))
             fill_ranks(stats, singular**2, squares, precision * singular[-1])
-            stats.relative_l2 = _ratio(squares, _sums_of(self.base, reader).squares) if self.base else None
+            stats.relative_l2 = _norm_ratio(squares, _sums_of(self.base, reader).squares) if self.base else None
         return stats
 
 
-Job = Decompose | Multiply
-"""Its `stats` say which matrix it is about, and `run` returns a copy of them that is filled in."""
+Job = MatrixTask | AdapterTask
+"""A task for one row. Its `stats` say which matrix it is about, and `run` returns a filled-in copy of them."""

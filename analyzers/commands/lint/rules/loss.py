@@ -12,8 +12,10 @@ _CROSS_ENTROPY = ("torch.nn.CrossEntropyLoss", "torch.nn.modules.loss.CrossEntro
 _SOFTMAX = ("torch.softmax", "torch.nn.functional.softmax", "torch.special.softmax")
 _REARRANGING = frozenset({"view", "reshape", "permute", "transpose", "contiguous", "flatten", "squeeze", "unsqueeze"})
 _KEEPING_THE_GRAPH = frozenset({"mean", "sum", "float", "cpu", "to", "clone"})
-_MOST_HOPS, _MOST_BINDINGS = 6, 64
-"""They bound the time that a generated file can take."""
+_MAX_HOPS = 6
+"""The calls through which a value is followed. It bounds the time that a generated file can take."""
+_MAX_BINDINGS = 64
+"""The assignments of a total that are looked at, for the same reason."""
 
 
 @rule("error")
@@ -30,7 +32,7 @@ def softmax_before_loss(script: Script) -> Iterator[Hit]:
         return
     for call in script.calls:
         logits = argument(call, 0, "input")
-        if logits and _is_cross_entropy(script, call) and (softmax := _softmax_behind(script, logits, _MOST_HOPS)):
+        if logits and _is_cross_entropy(script, call) and (softmax := _softmax_behind(script, logits, _MAX_HOPS)):
             yield Hit(
                 message=f"Cross-entropy is given the output of {callee(softmax)}, and takes a softmax of it again.",
                 advice="Give it the logits, and apply softmax only to report probabilities.",
@@ -47,14 +49,15 @@ def _is_cross_entropy(script: Script, call: ast.Call) -> bool:
 
 
 def _softmax_behind(script: Script, value: ast.expr, hops: int) -> ast.Call | None:
-    """The softmax that made a value, if one did on every way there."""
+    """Returns the softmax that made a value, if one did on every path to it."""
     origins = script.origins(value) if hops else []
-    return _if_all(_softmax_in(script, each, hops - 1) for each in origins)
+    return _first_if_all(_softmax_in(script, each, hops - 1) for each in origins)
 
 
 def _softmax_in(script: Script, node: ast.expr, hops: int) -> ast.Call | None:
+    """Returns the softmax whose output one origin of a value is, even after a reshape."""
     if not isinstance(node, ast.Call):
-        return _if_all(_softmax_unpacked(script, each.at, dotted(node), hops) for each in script.bindings(node))
+        return _first_if_all(_softmax_unpacked(script, each.at, dotted(node), hops) for each in script.bindings(node))
     owner = receiver(node)
     if script.is_call_of(node, *_SOFTMAX) or (callee(node) == "softmax" and owner and dotted(owner) != "self"):
         return node
@@ -64,7 +67,7 @@ def _softmax_in(script: Script, node: ast.expr, hops: int) -> ast.Call | None:
 
 
 def _softmax_unpacked(script: Script, statement: ast.AST, name: str, hops: int) -> ast.Call | None:
-    """For `score, label = model(x)`."""
+    """Returns the softmax behind one name of an unpacked result, as in `score, label = model(x)`."""
     match statement:
         case ast.Assign(targets=[ast.Tuple(elts=parts)], value=ast.Call(func=model)) if name in map(dotted, parts):
             return _softmax_ending(script, model, hops, list(map(dotted, parts)).index(name))
@@ -72,7 +75,7 @@ def _softmax_unpacked(script: Script, statement: ast.AST, name: str, hops: int) 
 
 
 def _softmax_ending(script: Script, model: ast.expr, hops: int, part: int | None = None) -> ast.Call | None:
-    """The softmax with which a module or a function ends, or with which one `part` of its result does."""
+    """Returns the softmax with which a module or a function ends, or with which one `part` of its result does."""
 
     def ending(origin: ast.expr) -> ast.Call | None:
         if isinstance(origin, ast.Call) and script.is_call_of(origin, "torch.nn.Softmax"):
@@ -82,21 +85,24 @@ def _softmax_ending(script: Script, model: ast.expr, hops: int, part: int | None
         if inner := wrapping(script, origin)[1]:
             return _softmax_ending(script, inner, hops - 1, part)
         results = (_part_of(value, part) for value in _returned(script, origin))
-        return _if_all(_softmax_behind(script, value, hops) if value else None for value in results)
+        return _first_if_all(_softmax_behind(script, value, hops) if value else None for value in results)
 
-    return _if_all(map(ending, script.origins(model))) if hops > 0 else None
+    return _first_if_all(map(ending, script.origins(model))) if hops > 0 else None
 
 
 def _returned(script: Script, called: ast.expr) -> list[ast.expr | None]:
-    """What a call of it returns, if it is this file's `Net()`, `self`, `self.method` or plain function."""
+    """Finds the values that a call returns, for this file's `Net()`, `self`, `self.method` or plain function."""
     head, _, method = dotted(called).partition(".")
     owner: ast.ClassDef | ast.Module | None
     if isinstance(called, ast.Call):
-        owner, name = script.classes.get(dotted(called.func)), "forward"
+        owner = script.classes.get(dotted(called.func))
+        name = "forward"
     elif head == "self":
-        owner, name = script.class_around(called), method or "forward"
+        owner = script.class_around(called)
+        name = method or "forward"
     else:
-        owner, name = None if script.bindings(called) else script.module, dotted(called)
+        owner = None if script.bindings(called) else script.module
+        name = dotted(called)
     own = [each for each in script.functions.get(name, ()) if owner and each in owner.body]
     returns = (node for each in own for node in ast.walk(each) if isinstance(node, ast.Return))
     return [node.value for node in returns if script.scope(node) in own]
@@ -108,7 +114,8 @@ def _part_of(value: ast.expr | None, part: int | None) -> ast.expr | None:
     return value.elts[part] if isinstance(value, ast.Tuple) and part < len(value.elts) else None
 
 
-def _if_all(found: Iterator[ast.Call | None]) -> ast.Call | None:
+def _first_if_all(found: Iterator[ast.Call | None]) -> ast.Call | None:
+    """Returns the first call, unless any is None."""
     first = next(found, None)
     return first if first and all(found) else None
 
@@ -127,7 +134,7 @@ def loss_keeps_graph(script: Script) -> Iterator[Hit]:
     for loop in dict.fromkeys(loop for call in passes for loop in script.loops(call)[:1]):
         scope = script.scope(loop)
         own = {call: loss for call, loss in passes.items() if script.scope(call) is scope}
-        trained = {name for loss in own.values() for name in _feeding(script, loss)}
+        trained = {name for loss in own.values() for name in _names_feeding(script, loss)}
         losses = {name for call, loss in own.items() if loop in script.loops(call)[:1] for name in _terms(loss)}
         for node in ast.walk(loop):
             total, value = _accumulation(node)
@@ -144,19 +151,19 @@ def loss_keeps_graph(script: Script) -> Iterator[Hit]:
 
 
 def _is_dropped_each_step(script: Script, total: str, addition: ast.AST, loop: ast.AST) -> bool:
-    """Then it holds only the parts of one batch, as in gradient accumulation."""
+    """Whether a total starts anew at each optimizer step, and so holds only one batch, as in gradient accumulation."""
     steps = [call for call in script.calls_named["step"] if stepped_optimizer(script, call)]
     stepping = {each for call in steps for each in script.loops(call)[:1]}
     around = next((each for each in (loop, *script.loops(loop)[:1]) if each in stepping), loop)
-    conditions = [script.branches(each).items() for each in (addition, *steps) if script.holds(around, each)]
-    bindings = script.all_bindings(script.scope(loop), total)[:_MOST_BINDINGS]
-    bound = (each.at for each in bindings if script.holds(around, each.at))
+    conditions = [script.branches(each).items() for each in (addition, *steps) if script.contains(around, each)]
+    bindings = script.all_bindings(script.scope(loop), total)[:_MAX_BINDINGS]
+    bound = (each.at for each in bindings if script.contains(around, each.at))
     starts = (at for at in bound if not _accumulation(at)[0] and not isinstance(at, ast.AugAssign))
     return any(script.branches(start).items() <= condition for start in starts for condition in conditions)
 
 
 def _accumulation(node: ast.AST) -> tuple[str, ast.expr | None]:
-    """The total and what is added, in `total += x`, `total = total + x` and `total.append(x)`."""
+    """Returns the total's name and what is added, for `total += x`, `total = total + x` and `total.append(x)`."""
     if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Add):
         return _container(node.target), node.value
     if isinstance(node, ast.Assign) and isinstance(node.value, ast.BinOp):
@@ -172,7 +179,7 @@ def _container(node: ast.expr | None) -> str:
 
 
 def _tensors(value: ast.expr) -> Iterator[ast.expr]:
-    """The names in an expression whose graphs its result would share."""
+    """Yields the names in an expression whose graphs its result would share."""
     pending = [value]
     while pending:
         node = pending.pop()
@@ -187,34 +194,40 @@ def _tensors(value: ast.expr) -> Iterator[ast.expr]:
 
 
 def _terms(value: ast.expr) -> set[str]:
-    """Not a divisor, as in `(loss / steps).backward()`."""
+    """Returns the names of the tensors in an expression, without a divisor as in `(loss / steps).backward()`."""
     while isinstance(value, ast.BinOp) and isinstance(value.op, ast.Div):
         value = value.left
     return set(map(dotted, _tensors(value)))
 
 
-def _feeding(script: Script, loss: ast.expr) -> set[str]:
-    """The names that go into a loss."""
-    found, pending = set[str](), names_in(loss)
+def _names_feeding(script: Script, loss: ast.expr) -> set[str]:
+    """Returns the names that go into a loss, directly or through assignments."""
+    found: set[str] = set()
+    pending = names_in(loss)
     while pending:
-        found.add(name := pending.pop())
+        name = pending.pop()
+        found.add(name)
         pending |= {n for each in script.all_bindings(script.scope(loss), name) for n in names_in(each.at)} - found
     return found
 
 
 def _has_graph(script: Script, loss: ast.expr) -> bool:
+    """Whether a loss still has its autograd graph at this use of it."""
     managers = (item for each in script.ancestors(loss) if isinstance(each, ast.With) for item in each.items)
     if any(name.endswith(("no_grad", "inference_mode")) for item in managers for name in names_in(item)):
         return False
     if any(dotted(receiver(call)) == dotted(loss) and precedes(call, loss) for call in script.calls_named["detach_"]):
         return False
     trained = (loss_of_backward(call) for call in script.calls_in[script.scope(loss)])
-    twins = (term for each in filter(None, trained) for term in _tensors(each) if dotted(term) == dotted(loss))
+    backward_uses = (term for each in filter(None, trained) for term in _tensors(each) if dotted(term) == dotted(loss))
     # It may be bound again after the backward pass, as in `loss = loss.item()`.
     latest = [each.at for each in script.bindings(loss)[:1] if not _is_rescaling(each.at, dotted(loss))]
-    return any(not script.are_exclusive(twin, loss) and not any(precedes(twin, at) for at in latest) for twin in twins)
+    return any(
+        not script.are_exclusive(use, loss) and not any(precedes(use, at) for at in latest) for use in backward_uses
+    )
 
 
 def _is_rescaling(statement: ast.AST, name: str) -> bool:
+    """Whether a statement assigns a name from its own tensor, as `loss = loss / steps` does."""
     is_plain = isinstance(statement, ast.Assign) and name in map(dotted, _tensors(statement.value))
     return is_plain or isinstance(statement, ast.AugAssign)

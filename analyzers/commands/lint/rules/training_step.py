@@ -36,7 +36,9 @@ def missing_zero_grad(script: Script) -> Iterator[Hit]:
     steps = {call: each for call in script.calls_named["step"] if (each := stepped_optimizer(script, call))}
     resets = nodes_that(script, resets_gradients) if steps else set()
     for step, optimizer in steps.items():
-        scope, name, passes = script.scope(step), dotted(optimizer), _passes_for(script, step)
+        scope = script.scope(step)
+        name = dotted(optimizer)
+        passes = _passes_for(script, step)
         around = {loop for call in passes for loop in script.loops(call)}
         loop = next((each for each in script.loops(step) if each in around), None)
         if not (loop or (passes and _is_repeated(script, scope))):
@@ -44,20 +46,20 @@ def missing_zero_grad(script: Script) -> Iterator[Hit]:
         # An optimizer that is made in the loop is most likely for tensors that are made there too.
         if any(loop in script.loops(each.at) for each in script.all_bindings(scope, name)):
             continue
-        others = [each for call, each in steps.items() if script.holds(loop or scope, call)]
+        others = [each for call, each in steps.items() if script.contains(loop or scope, call)]
         foreign = _foreign_names(script, optimizer, others, has_own_pass=len(passes) > 1)
-        within = (reset for reset in resets if script.holds(loop or script.module, reset))
+        within = (reset for reset in resets if script.contains(loop or script.module, reset))
         if all(isinstance(each, ast.Call) and dotted(receiver(each)) in foreign for each in within):
+            where = "at the start of the closure" if step in passes else "after the step, in the same loop"
             yield Hit(
                 message=f"{name} is stepped, and its gradients are never reset in the loop, so they add up.",
-                advice=f"Call {name}.zero_grad() "
-                + ("at the start of the closure." if step in passes else "after the step, in the same loop."),
+                advice=f"Call {name}.zero_grad() {where}.",
                 line=step.lineno,
             )
 
 
 def _passes_for(script: Script, step: ast.Call) -> list[ast.Call]:
-    """The backward passes before a step. One that has a closure with a pass is its own."""
+    """Returns the backward passes that come before a step. A step whose closure has one counts as its own pass."""
     inner = (call for closure in closures(script, step) for call in script.calls_in[closure])
     if any(_accumulates(script, call) for call in inner):
         # An optimizer from elsewhere may reset the gradients before it calls the closure.
@@ -67,8 +69,9 @@ def _passes_for(script: Script, step: ast.Call) -> list[ast.Call]:
 
 
 def _foreign_names(script: Script, optimizer: ast.expr, others: list[ast.expr], has_own_pass: bool) -> set[str]:
-    """The optimizers and models whose reset does nothing for this one, as in a GAN."""
-    name, own = dotted(optimizer), made_from(script, optimizer)
+    """Returns the names of the optimizers and models whose reset does nothing for this optimizer, as in a GAN."""
+    name = dotted(optimizer)
+    own = made_from(script, optimizer)
     foreign = set()
     for other in others:
         theirs = made_from(script, other)
@@ -82,17 +85,22 @@ def _foreign_names(script: Script, optimizer: ast.expr, others: list[ast.expr], 
 
 
 def _models(names: set[str]) -> set[str]:
+    """Returns the models whose `.parameters` are among the names."""
     return {name.removesuffix(".parameters") for name in names if name.endswith(".parameters")}
 
 
 def _accumulates(script: Script, call: ast.Call) -> bool:
-    """A wrapped optimizer's own `backward` may not, and distributed autograd keeps gradients apart for each pass."""
+    """Whether a call is a backward pass that adds to the gradients.
+
+    A wrapped optimizer's own `backward` may not, and distributed autograd keeps gradients apart for each pass.
+    """
     if loss_of_backward(call) is None:
         return callee(call) == "manual_backward"
     return "optim" not in dotted(receiver(call)) and not script.is_call_of(call, "torch.distributed.autograd.backward")
 
 
 def _is_repeated(script: Script, function: ast.AST) -> bool:
+    """Whether a function is a `training_step`, or is called from a loop."""
     return getattr(function, "name", "") == "training_step" or any(map(script.loops, script.calls_of(function)))
 
 
@@ -111,7 +119,8 @@ def clip_before_unscale(script: Script) -> Iterator[Hit]:
         calls = script.calls_in[scope]
         for clip in (call for call in calls if script.is_call_of(call, *_CLIPS) and not _only_measures(call)):
             earlier = [call for call in calls if script.may_run_before(call, clip)]
-            if not (passes := [call for call in earlier if call in scaled]):
+            passes = [call for call in earlier if call in scaled]
+            if not passes:
                 continue
             scaler = scaled[passes[-1]]
             since = (call for call in earlier if precedes(passes[-1], call))
@@ -126,7 +135,7 @@ def clip_before_unscale(script: Script) -> Iterator[Hit]:
 
 
 def _scaler_of(script: Script, backward: ast.Call) -> str:
-    """The name of the scaler that scaled its loss, unless that is made with `enabled=False`."""
+    """Returns the name of the scaler that scaled a backward pass's loss; empty if there is none, or it is disabled."""
     for scaling in makers(script, receiver(backward)):
         if callee(scaling) == "scale":
             flags = [argument(maker, None, "enabled") for maker in makers(script, receiver(scaling))]
@@ -136,10 +145,11 @@ def _scaler_of(script: Script, backward: ast.Call) -> str:
 
 
 def _only_measures(clip: ast.Call) -> bool:
-    """A limit of infinity is a way to get the norm."""
+    """Whether a clip's limit is infinity, which is a way to get the norm."""
     limit = argument(clip, 1, "max_norm")
-    words = (getattr(node, "attr", None) or getattr(node, "value", None) for node in ast.walk(limit)) if limit else ()
-    return "inf" in words
+    if limit is None:
+        return False
+    return "inf" in (getattr(node, "attr", None) or getattr(node, "value", None) for node in ast.walk(limit))
 
 
 def _unscales(node: ast.AST) -> bool:
@@ -162,9 +172,10 @@ def scheduler_before_optimizer(script: Script) -> Iterator[Hit]:
     schedulers = [c for c in script.calls_named["step"] if (each := receiver(c)) and is_rate_scheduler(script, each)]
     stepping = nodes_that(script, is_optimizer_step).difference(schedulers) if schedulers else set()
     for call in (call for call in schedulers if not call.args and not call.keywords):
-        scope, name = script.scope(call), dotted(receiver(call))
-        steps, own = [each for each in script.calls_in[scope] if each in stepping], made_from(script, receiver(call))
-        steps = _of_optimizers(script, steps, own)
+        scope = script.scope(call)
+        name = dotted(receiver(call))
+        steps = [each for each in script.calls_in[scope] if each in stepping]
+        steps = _of_optimizers(script, steps, made_from(script, receiver(call)))
         loops = script.loops(call)
         later = [each for each in steps if script.may_run_before(call, each) and set(loops) <= set(script.loops(each))]
         is_first = bool(later) and not any(script.may_run_before(each, call) for each in steps)
@@ -180,6 +191,11 @@ def scheduler_before_optimizer(script: Script) -> Iterator[Hit]:
 
 
 def _of_optimizers(script: Script, steps: list[ast.Call], names: set[str]) -> list[ast.Call]:
-    """If one is of a named optimizer, those of other optimizers are left out. A function's call stays."""
+    """Leaves out the steps of other optimizers, if any step is of one in `names`.
+
+    A call of a function that steps stays.
+    """
     stepped = {step: dotted(stepped_optimizer(script, step)) for step in steps}
-    return steps if names.isdisjoint(stepped.values()) else [s for s in steps if stepped[s] in names or not stepped[s]]
+    if names.isdisjoint(stepped.values()):
+        return steps
+    return [step for step in steps if stepped[step] in names or not stepped[step]]
