@@ -1,4 +1,4 @@
-"""Describes a model from its headers, and holds that against its config."""
+"""Describes a model from its headers, and checks that against its config."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -37,23 +37,29 @@ def analyze(options: ArchitectureOptions, gate: Gate, pool: Pool) -> Architectur
         ties=counts.ties,
     )
     for component in anatomy.components:
-        stacks, vocabularies = (
-            config_checks.stacks_of(counts, component),
-            config_checks.vocabularies_of(counts, component),
-        )
+        stacks = config_checks.stacks_of(counts, component)
+        vocabularies = config_checks.vocabularies_of(counts, component)
         report.stacks += stacks
         report.vocabularies += vocabularies
         report.config_checks += config_checks.config_checks(counts, component, stacks, vocabularies)
-    nothing = measure(anatomy.tensors, pool, ())
-    model = DescribedModel(checkpoint, anatomy, nothing, pool, headers_only=True, config_checks=report.config_checks)
+    unmeasured = measure(anatomy.tensors, pool, ())
+    model = DescribedModel(
+        checkpoint=checkpoint,
+        anatomy=anatomy,
+        measurements=unmeasured,
+        pool=pool,
+        headers_only=True,
+        config_checks=report.config_checks,
+    )
     _add_sizes(report, counts)
-    _add_work(report, counts, model)
+    _add_cost_per_token(report, counts, model)
     inputs.finish(report, RULES, model)
     report.summary.headline = _headline(report, is_whole=not (needs_whole_model(model) or needs_unpartitioned(model)))
     return report
 
 
 def _sizes_by(counts: ParameterCounts, keys: Iterable[str]) -> dict[str, Size]:
+    """Sums the sizes of the tensors that share a key, largest first. `keys` has one for each tensor."""
     members: dict[str, list[int]] = defaultdict(list)
     for index, key in enumerate(keys):
         members[key].append(index)
@@ -62,8 +68,10 @@ def _sizes_by(counts: ParameterCounts, keys: Iterable[str]) -> dict[str, Size]:
 
 
 def _add_sizes(report: ArchitectureReport, counts: ParameterCounts) -> None:
-    summary, tensors = report.summary, counts.anatomy.tensors
-    summary.tensors, summary.bytes = len(tensors), sum(counts.bytes)
+    summary = report.summary
+    tensors = counts.anatomy.tensors
+    summary.tensors = len(tensors)
+    summary.bytes = sum(counts.bytes)
     summary.by_component = _sizes_by(counts, (part.value for part in counts.parts))
     summary.by_dtype = _sizes_by(counts, (tensor.encoding or tensor.dtype.name for tensor in tensors))
     if codes := summary.by_component.get(Part.UNDECODED):
@@ -77,16 +85,18 @@ def _add_sizes(report: ArchitectureReport, counts: ParameterCounts) -> None:
         summary.experts, summary.experts_per_token = max(counts.routed, key=counts.routed.__getitem__)
 
 
-def _add_work(report: ArchitectureReport, counts: ParameterCounts, model: MeasuredModel) -> None:
-    """The figures for one token."""
-    summary, idle = report.summary, counts.idle_parameters
+def _add_cost_per_token(report: ArchitectureReport, counts: ParameterCounts, model: MeasuredModel) -> None:
+    """Adds the active parameters and the FLOPs for one token, or the reason why they are unknown."""
+    summary = report.summary
+    idle = counts.idle_parameters
     if summary.parameters is None:
         return
     if idle is None:
         reason = "no config says how many experts a token uses"
         report.skipped += [Skipped("active-parameters", reason), Skipped("flops", reason)]
         return
-    summary.active_parameters, linear = summary.parameters - idle, counts.linear_values()
+    summary.active_parameters = summary.parameters - idle
+    linear = counts.linear_values()
     if why_not := _why_no_flops(report, model, linear):
         report.skipped.append(Skipped("flops", why_not))
     else:
@@ -94,7 +104,8 @@ def _add_work(report: ArchitectureReport, counts: ParameterCounts, model: Measur
 
 
 def _why_no_flops(report: ArchitectureReport, model: MeasuredModel, linear: int) -> str | None:
-    components, parts = model.anatomy.components, report.summary.by_component
+    components = model.anatomy.components
+    parts = report.summary.by_component
     if not parts:
         return needs_whole_model(model) or "it holds no tensors"
     if any(component.is_adapter for component in components) or set(parts) <= {Part.ADAPTER, Part.BUFFERS}:

@@ -1,9 +1,9 @@
-"""Depths, widths and vocabularies from the shapes, and beside them what the config says."""
+"""Infers depths, widths and vocabulary sizes from the shapes, and checks them against the config."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from tfdebug.analyzers.commands.architecture.report import ConfigCheck, Stack, Vocabulary
+from tfdebug.analyzers.commands.architecture.report import ConfigCheck, Stack, VocabularySize
 from tfdebug.analyzers.model.anatomy import Group
 from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.analyzers.model.experts import expert_count
@@ -14,6 +14,7 @@ from tfdebug.loaders.tensors.checkpoint import Component
 
 
 def stacks_of(counts: ParameterCounts, component: Component) -> list[Stack]:
+    """Finds a component's stacks of repeated blocks, and the sizes that their shapes show."""
     groups: dict[str, list[Group]] = defaultdict(list)
     for group in counts.anatomy.groups_in(component):
         if group.stack and counts.anatomy.numbers[group.members[0]]:
@@ -23,7 +24,8 @@ def stacks_of(counts: ParameterCounts, component: Component) -> list[Stack]:
 
 
 def _stack(counts: ParameterCounts, pattern: str, groups: list[Group]) -> Stack:
-    anatomy, members = counts.anatomy, [index for group in groups for index in group.members]
+    anatomy = counts.anatomy
+    members = [index for group in groups for index in group.members]
     linear = _matrices(counts, groups, Part.ATTENTION, Part.FEED_FORWARD)
     # Every layer of a block reads or writes the residual stream, so the width is the size that most of them have.
     sizes = Counter(size for index in linear for size in set(anatomy.tensors[index].shape))
@@ -37,35 +39,44 @@ def _stack(counts: ParameterCounts, pattern: str, groups: list[Group]) -> Stack:
     inner = {size for shape in shapes if width in shape for size in shape} - {width} - experts
     inner -= {2 * size for size in inner if size}  # a gate fused with its projection
     return Stack(
-        pattern,
-        len({anatomy.block_of(index) for index in members}),
-        width,
-        inner.pop() if len(inner) == 1 else None,
-        experts.pop() if len(experts) == 1 else None,
-        counts.size_of(members).parameters,
+        pattern=pattern,
+        blocks=len({anatomy.block_of(index) for index in members}),
+        width=width,
+        feed_forward=inner.pop() if len(inner) == 1 else None,
+        experts=experts.pop() if len(experts) == 1 else None,
+        parameters=counts.size_of(members).parameters,
     )
 
 
 def _matrices(counts: ParameterCounts, groups: Sequence[Group], *parts: Part) -> list[int]:
+    """Returns the indices of the groups' matrices that belong to one of these parts of the model."""
     chosen = (group for group in groups if group.role is Role.MATRIX and counts.parts[group.members[0]] in parts)
     return [index for group in chosen for index in group.members if len(counts.anatomy.tensors[index].shape) == 2]
 
 
-def vocabularies_of(counts: ParameterCounts, component: Component) -> list[Vocabulary]:
+def vocabularies_of(counts: ParameterCounts, component: Component) -> list[VocabularySize]:
+    """Returns the size of each of a component's token tables. Tied tables count once."""
     tables = (counts.anatomy.tensors[i] for i in counts.anatomy.vocabulary_of(component) if counts.parameters[i])
-    return [Vocabulary(table.name, *table.shape) for table in tables if len(table.shape) == 2]
+    return [VocabularySize(table.name, *table.shape) for table in tables if len(table.shape) == 2]
 
 
 def config_checks(
-    counts: ParameterCounts, component: Component, stacks: Sequence[Stack], vocabularies: Sequence[Vocabulary]
+    counts: ParameterCounts, component: Component, stacks: Sequence[Stack], vocabularies: Sequence[VocabularySize]
 ) -> Iterator[ConfigCheck]:
-    """A model may have several stacks, so a figure agrees if any of them has it."""
+    """Compares each size in a component's config with what the shapes show.
+
+    A model may have several stacks, so a size agrees if any of them has it.
+    """
     config = ModelConfig(component.config)
 
     def check(key: str, stated: int | None, found: Sequence[int | None], *also: int) -> Iterator[ConfigCheck]:
-        if stated and (shown := sorted({size for size in found if size})):
+        """Yields a check if both sides give a size. `also` are other sizes that count as agreeing."""
+        shown = sorted({size for size in found if size})
+        if stated and shown:
             agreeing = [size for size in shown if size in (stated, *also)]
-            yield ConfigCheck(component.prefix + key, stated, agreeing[:1] or shown, bool(agreeing))
+            yield ConfigCheck(
+                key=component.prefix + key, config=stated, weights=agreeing[:1] or shown, agrees=bool(agreeing)
+            )
 
     blocks = [stack for stack in stacks if stack.width]
     for depth in config.depths:
@@ -73,9 +84,10 @@ def config_checks(
         yield from check(depth.key, depth.blocks, meant, depth.blocks + config.prediction_layers)
     for key, size in config.stated_widths.items():
         yield from check(key, size, [stack.width for stack in blocks], *config.widths)
-    for key, size in config.stated_feed_forward_sizes.items() if not config.experts else ():
-        gated = [size // 2] if size % 2 == 0 else []  # some configs count the gate too
-        yield from check(key, size, [stack.feed_forward for stack in blocks], *gated)
+    if not config.experts:
+        for key, size in config.stated_feed_forward_sizes.items():
+            gated = [size // 2] if size % 2 == 0 else []  # some configs count the gate too
+            yield from check(key, size, [stack.feed_forward for stack in blocks], *gated)
     for key, size in config.stated_vocabularies.items():
         rows = [each.tokens for each in vocabularies]
         yield from check(key, size, rows, *(padded for padded in rows if padded > size))

@@ -9,41 +9,47 @@ from tfdebug.loaders.tensors.tensor import Shape
 
 
 class Module(Struct):
-    """A node of the tree that the names form. Its size is that of all its repeats."""
+    """A node of the tree that the tensors' names form. Its size is that of all its repeats."""
 
     path: str
-    """With a star for each number that repeats."""
+    """Its full name, with a star for each number that repeats."""
     name: str
     """What the path adds to its parent's."""
     depth: int
     repeats: int
     shape: Shape | None
-    """Of a leaf's largest tensor, if that is the same in every repeat."""
+    """The shape of a leaf's largest tensor, if that is the same in every repeat."""
     size: Size
 
 
 class Stack(Struct):
-    """Repeated blocks. A size is null if they disagree on it, or nothing shows it."""
+    """A sequence of repeated blocks. A size is null if they disagree on it, or nothing shows it."""
 
     pattern: str
     blocks: int
     width: int | None
+    """The size of the residual stream."""
     feed_forward: int | None
+    """The inner size of the dense feed-forward layers."""
     experts: int | None
     parameters: int
 
 
-class Vocabulary(Struct):
+class VocabularySize(Struct):
+    """The shape of a table with a row for each token."""
+
     name: str
     tokens: int
     width: int
 
 
 class ConfigCheck(Struct):
+    """One size in the config, compared with what the weights' shapes show."""
+
     key: str
     config: int
     weights: list[int]
-    """What the shapes show."""
+    """The sizes that the shapes show; only the agreeing one, if there is one."""
     agrees: bool
 
     @property
@@ -54,14 +60,20 @@ class ConfigCheck(Struct):
 class ArchitectureSummary(Summary, kw_only=True):
     tensors: int = 0
     parameters: int | None = None
-    """Null if quantized codes could not be decoded, since they hide how many values they pack."""
+    """How many learned values the model has.
+
+    It is null if quantized codes could not be decoded, since they hide how many values they pack.
+    """
     active_parameters: int | None = None
-    """All but the experts that a token is not routed to."""
+    """The parameters that one token uses: all but those of the experts that it is not routed to."""
     bytes: int = 0
     experts: int | None = None
     experts_per_token: int | None = None
     estimated_flops_per_token: int | None = None
-    """Of a forward pass: two for each active value of a linear layer or the head. Attention scores are left out."""
+    """The FLOPs of a forward pass: two for each active value of a linear layer or the head.
+
+    Attention scores are left out.
+    """
     by_component: dict[str, Size] = field(default_factory=dict)
     by_dtype: dict[str, Size] = field(default_factory=dict)
 
@@ -69,8 +81,8 @@ class ArchitectureSummary(Summary, kw_only=True):
 class ArchitectureReport(Report, kw_only=True, tag="architecture"):
     summary: ArchitectureSummary = field(default_factory=ArchitectureSummary)
     modules: list[Module] = field(default_factory=list)
-    """Each is followed by its children."""
+    """The tree of modules, depth first: each is followed by its children."""
     stacks: list[Stack] = field(default_factory=list)
-    vocabularies: list[Vocabulary] = field(default_factory=list)
+    vocabularies: list[VocabularySize] = field(default_factory=list)
     ties: list[Tie] = field(default_factory=list)
     config_checks: list[ConfigCheck] = field(default_factory=list)

@@ -12,6 +12,8 @@ from tfdebug.analyzers.core.rule import Hit, Skip, rule
 
 @dataclass(frozen=True)
 class DescribedModel(MeasuredModel):
+    """The subject of the rules: a model of which only the headers were read, with the checks of its config."""
+
     config_checks: Sequence[ConfigCheck] = ()
 
 
@@ -28,12 +30,12 @@ def config_mismatch(model: DescribedModel) -> Iterator[Hit | Skip]:
     if not model.config_checks:
         has_config = any(each.config and not each.is_adapter for each in model.anatomy.components)
         yield Skip("the config gives no size that the shapes show" if has_config else "no config.json describes it")
-    if odd := [check for check in model.config_checks if not check.agrees]:
-        facts = [f"{each.key} is {each.config:,}, and the weights have {each.weights_text}" for each in odd]
+    if mismatches := [check for check in model.config_checks if not check.agrees]:
+        facts = [f"{each.key} is {each.config:,}, and the weights have {each.weights_text}" for each in mismatches]
         yield Hit(
             message=f"The config's {'; its '.join(facts)}.",
             advice="Restore the config that was saved with these weights. A loader fails, or drops what is extra.",
-            evidence={each.key: {"config": each.config, "weights": each.weights} for each in odd},
+            evidence={each.key: {"config": each.config, "weights": each.weights} for each in mismatches},
         )
 
 
