@@ -22,31 +22,38 @@ HOW_TO_DUMP = f"use {how_to_record('activations')}, or save the outputs by modul
 
 
 class Dump(Struct):
+    """The activations of one forward pass."""
+
     label: str
     checkpoint: Checkpoint
     order: Literal["execution", "file", "name"]
+    """How the checkpoint's tensors are ordered."""
     step: int | None = None
     summaries: list[TensorSummary] | None = None
-    """In place of tensors, for a recorded step without a dump."""
+    """The recorder's statistics, which take the place of tensors at a recorded step without a dump."""
     fault: FirstFault | None = None
     """A NaN in a forward pass that the recorder saw, at a step of which it kept no activations."""
 
 
 def open_dump(source: Weights, step: int | None, variant: str | None, key: str | None) -> Dump:
+    """Opens a file of activations or one step of a recording, and raises if it holds something else."""
     label = label_of(source)
     if not isinstance(source, Mapping) and is_recording(os.fspath(source)):
-        return _recorded(label, step)
+        return _open_recorded_step(label, step)
     checkpoint = load_checkpoint(source, variant, key)
     reject_optimizer_state(checkpoint, label, "activations")
-    if checkpoint.is_empty or 2 * sum(is_parameter(t.name) for t in checkpoint.tensors) > len(checkpoint.tensors):
-        raise TfdebugError(
-            f"{label}: holds {'weights' if checkpoint.tensors else 'no tensors'}, not activations; {HOW_TO_DUMP}"
-        )
-    return Dump(label, checkpoint, _put_in_order(checkpoint))
+    is_mostly_weights = 2 * sum(is_parameter(tensor.name) for tensor in checkpoint.tensors) > len(checkpoint.tensors)
+    if checkpoint.is_empty or is_mostly_weights:
+        content = "weights" if checkpoint.tensors else "no tensors"
+        raise TfdebugError(f"{label}: holds {content}, not activations; {HOW_TO_DUMP}")
+    return Dump(label, checkpoint, order=_sort_tensors(checkpoint))
 
 
-def _recorded(folder: str, step: int | None) -> Dump:
-    """By default the step of the first fault, else the latest dump, else the latest summaries."""
+def _open_recorded_step(folder: str, step: int | None) -> Dump:
+    """Opens one step of a recording.
+
+    By default it is the step of the first fault, else of the latest dump, else of the latest summaries.
+    """
     rank = open_recording(folder).most_relevant_rank
     paths = {dump.step: dump.path for dump in rank.dumps("activations")}
     summarised = [row.step for row in rank.summaries("activations")]
@@ -55,22 +62,24 @@ def _recorded(folder: str, step: int | None) -> Dump:
     fault = rank.first_fault if step is None else None
     if step is None:
         step = fault.step if fault and fault.step in (*paths, *summarised) else max(paths or summarised)
-    elsewhere = fault if fault and fault.step != step and fault.kind in ("weight", "input", "output") else None
+    is_fault_elsewhere = fault and fault.step != step and fault.kind in ("weight", "input", "output")
+    other_fault = fault if is_fault_elsewhere else None
     if step in paths:
         checkpoint = load_checkpoint(paths[step])
-        return Dump(folder, checkpoint, _put_in_order(checkpoint), step, fault=elsewhere)
+        return Dump(folder, checkpoint, order=_sort_tensors(checkpoint), step=step, fault=other_fault)
     for row in rank.summaries("activations"):
         if row.step == step:
-            return Dump(folder, Checkpoint(), "execution", step, row.tensors, elsewhere)
+            return Dump(folder, Checkpoint(), order="execution", step=step, summaries=row.tensors, fault=other_fault)
     nearest = min((*paths, *summarised), key=lambda each: abs(each - step))
     raise TfdebugError(f"{folder}: holds no activations of step {step:,}; the nearest is {nearest:,}")
 
 
-def _put_in_order(checkpoint: Checkpoint) -> Literal["execution", "file", "name"]:
+def _sort_tensors(checkpoint: Checkpoint) -> Literal["execution", "file", "name"]:
+    """Sorts the checkpoint's tensors into the order of execution as far as that is known, and names the order."""
     with suppress(KeyError, msgspec.DecodeError):
         names = msgspec.json.decode(checkpoint.metadata[ORDER_KEY], type=list[str])
-        places = {name: place for place, name in enumerate(names)}
-        checkpoint.tensors.sort(key=lambda tensor: places.get(tensor.name, len(places)))
+        positions = {name: position for position, name in enumerate(names)}
+        checkpoint.tensors.sort(key=lambda tensor: positions.get(tensor.name, len(positions)))
         return "execution"
     if all(each.format in ("torch", "npz") for each in checkpoint.files):  # the other writers sort
         return "file"

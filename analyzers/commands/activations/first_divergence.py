@@ -1,4 +1,4 @@
-"""Where two dumps of the same input first differ by more than rounding explains."""
+"""Finds where two dumps of the same input first differ by more than rounding explains."""
 
 import math
 from collections.abc import Sequence
@@ -13,36 +13,45 @@ from tfdebug.analyzers.model.matching import Renamer, match_names
 from tfdebug.loaders.tensors.dtypes import Record
 from tfdebug.loaders.tensors.tensor import Tensor
 
-_ROUNDING = {"float64": 1e-4, "float32": 1e-4, "float16": 2e-2}
-_COARSE_ROUNDING = 1e-1
-"""The relative error that rounding may build up to through a model: above, by dtype, and here for coarser floats.
+_ROUNDING_ERROR = {"float64": 1e-4, "float32": 1e-4, "float16": 2e-2}
+"""The relative error that rounding may build up through a model, by dtype.
 
 Five published models reach 0.0064 in float16 and 0.063 in bfloat16, and 2e-6 in float32 with another attention kernel.
 """
-_LEAP = 5
+_COARSE_ROUNDING_ERROR = 1e-1
+"""The rounding error allowed for bfloat16 and every coarser float."""
+_JUMP_RATIO = 5
 """An error this many times the largest before it is a module's own doing. In those models rounding gives 2.6."""
-_ONE_MODULE = 1 / 20
-"""The share of the limit that one module's rounding may give, so that a step up from none is no leap."""
+_ONE_MODULE_SHARE = 1 / 20
+"""The share of the limit that one module's rounding may give, so that a rise from no error is not a jump."""
 
 
-class _Pair(Struct):
+class _Difference(Struct):
+    """How one activation differs between the two dumps."""
+
     name: str
     error: float = 0
+    """The relative L2 error."""
     mismatch: str = ""
-    """A difference that no rounding explains."""
+    """Describes a difference that no rounding explains, if there is one."""
 
 
 class FirstDivergence(Struct):
+    """The result of comparing two dumps."""
+
     compared: int
     unpaired: tuple[int, int]
-    """How many tensors only the first dump has, and only the second."""
-    spoilt: list[str]
-    """Those that hold NaN or Inf in the second dump alone."""
+    """How many tensors only the first dump has, and how many only the second."""
+    non_finite_in_second: list[str]
+    """The tensors that hold NaN or Inf in the second dump alone."""
     is_expected_equal: bool
+    """Whether the user set the limit, with `rtol`."""
     name: str | None = None
-    how: str = ""
+    """The tensor at which the dumps diverge. None if they agree."""
+    reason: str = ""
     last_agreeing: str | None = None
     is_gradual: bool = False
+    """Whether the error passed the limit without a jump, as rounding does."""
 
 
 def find_first_divergence(
@@ -53,45 +62,67 @@ def find_first_divergence(
     rtol: float | None,
     pool: Pool,
 ) -> FirstDivergence:
-    """Also fills in each row's `relative_l2`. Masks are passed over, since their depth depends on the dtype."""
+    """Compares dump `a` with dump `b` in order, and fills in the `relative_l2` of each of `a`'s rows.
+
+    Masks are skipped, since the value that they mask with depends on the dtype.
+    """
     matching = match_names(a, b, rename)
-    operands = {i: (a[i], b[j]) for i, (j, _) in sorted(matching.pairs.items()) if not rows[i].is_mask}
-    pairs = {
-        index: _Pair(x.name, mismatch=f"its shape is {list(x.shape)} in one and {list(y.shape)} in the other")
-        for index, (x, y) in operands.items()
+    pairs = {i: (a[i], b[j]) for i, (j, _) in sorted(matching.pairs.items()) if not rows[i].is_mask}
+    # Every pair starts as a mismatch of shapes. Those that can be compared are replaced below.
+    differences = {
+        index: _Difference(x.name, mismatch=f"its shape is {list(x.shape)} in one and {list(y.shape)} in the other")
+        for index, (x, y) in pairs.items()
     }
-    alike = [i for i, (x, y) in operands.items() if [n for n in x.shape if n != 1] == [n for n in y.shape if n != 1]]
-    found = measure_differences([operands[index] for index in alike], pool)
-    result = FirstDivergence(len(pairs), (len(matching.free[0]), len(matching.free[1])), [], rtol is not None)
-    for index, record, error in zip(alike, found.records, found.relative_l2.tolist(), strict=True):
+    comparable = [index for index, (x, y) in pairs.items() if _squeezed_shape(x) == _squeezed_shape(y)]
+    measured = measure_differences([pairs[index] for index in comparable], pool)
+    result = FirstDivergence(
+        compared=len(pairs),
+        unpaired=(len(matching.free[0]), len(matching.free[1])),
+        non_finite_in_second=[],
+        is_expected_equal=rtol is not None,
+    )
+    for index, record, error in zip(comparable, measured.records, measured.relative_l2.tolist(), strict=True):
         rows[index].relative_l2 = error if math.isfinite(error) else None
-        pairs[index] = _Pair(a[index].name, error, _mismatch(a[index], record))
+        differences[index] = _Difference(a[index].name, error, _describe_mismatch(a[index], record))
         if record["nan_b"] + record["inf_b"] and not record["nan_a"] + record["inf_a"]:
-            result.spoilt.append(a[index].name)
-    floats = [tensor.dtype.name for pair in operands.values() for tensor in pair if tensor.dtype.kind == "float"]
-    rounding = max((_ROUNDING.get(name, _COARSE_ROUNDING) for name in floats), default=0)
-    _locate(result, list(pairs.values()), rounding if rtol is None else rtol, rounding * _ONE_MODULE)
+            result.non_finite_in_second.append(a[index].name)
+    dtypes = [tensor.dtype.name for pair in pairs.values() for tensor in pair if tensor.dtype.kind == "float"]
+    rounding = max((_ROUNDING_ERROR.get(name, _COARSE_ROUNDING_ERROR) for name in dtypes), default=0)
+    limit = rounding if rtol is None else rtol
+    _locate_divergence(result, list(differences.values()), limit, noise=rounding * _ONE_MODULE_SHARE)
     return result
 
 
-def _mismatch(tensor: Tensor, record: Record) -> str:
+def _squeezed_shape(tensor: Tensor) -> list[int]:
+    return [size for size in tensor.shape if size != 1]
+
+
+def _describe_mismatch(tensor: Tensor, record: Record) -> str:
+    """Describes a difference that no rounding explains, or returns an empty string."""
     if record["new_non_finite"] or (record["nan_a"], record["inf_a"]) != (record["nan_b"], record["inf_b"]):
         return "their NaN and Inf differ"
-    return f"{record['changed']:,} of its values differ" if tensor.dtype.kind != "float" and record["changed"] else ""
+    if tensor.dtype.kind != "float" and record["changed"]:
+        return f"{record['changed']:,} of its values differ"
+    return ""
 
 
-def _locate(result: FirstDivergence, pairs: Sequence[_Pair], limit: float, noise: float) -> None:
-    """A small fault passes the limit only some modules later, so the last leap before that is the one named."""
-    largest, leap = noise, None
-    for place, pair in enumerate(pairs):
-        if pair.mismatch or pair.error > _LEAP * largest:
-            leap = place
-        if pair.mismatch or pair.error > limit:
-            start = place if leap is None else leap
-            result.name, result.last_agreeing = pairs[start].name, pairs[start - 1].name if start else None
-            result.is_gradual = leap is None and not result.is_expected_equal
-            passing = "past" if start == place else f"and at {pair.name} it passes"
-            error = f"its relative error is {number(pairs[start].error)}, {passing} {number(limit)}"
-            result.how = pair.mismatch or error
+def _locate_divergence(result: FirstDivergence, differences: Sequence[_Difference], limit: float, noise: float) -> None:
+    """Fills in the tensor at which the dumps diverge, if they do.
+
+    A small fault passes the limit only some modules later, so the last jump in the error before that is the one named.
+    """
+    largest_error = noise
+    last_jump = None
+    for index, difference in enumerate(differences):
+        if difference.mismatch or difference.error > _JUMP_RATIO * largest_error:
+            last_jump = index
+        if difference.mismatch or difference.error > limit:
+            start = index if last_jump is None else last_jump
+            result.name = differences[start].name
+            result.last_agreeing = differences[start - 1].name if start else None
+            result.is_gradual = last_jump is None and not result.is_expected_equal
+            passing = "past" if start == index else f"and at {difference.name} it passes"
+            error = f"its relative error is {number(differences[start].error)}, {passing} {number(limit)}"
+            result.reason = difference.mismatch or error
             return
-        largest = max(largest, pair.error)
+        largest_error = max(largest_error, difference.error)

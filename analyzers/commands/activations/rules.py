@@ -15,51 +15,62 @@ from tfdebug.analyzers.core.wording import counted, listed, number
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.training.recording import FirstFault
 
-_FEWEST_SAMPLES = 32
-"""A channel that is on half the time is off in this many independent samples once in four billion."""
-_TABLE = re.compile(r"rotary|(?<![a-z])rope|sinusoid", re.IGNORECASE)
-"""Sines and cosines of the position, which repeat and stay near 1 by design."""
+_MIN_SAMPLES = 32
+"""The fewest samples from which channels are judged.
+
+A channel that is on half the time is off in this many independent samples once in four billion.
+"""
+_POSITION_TABLE = re.compile(r"rotary|(?<![a-z])rope|sinusoid", re.IGNORECASE)
+"""Matches the names of sines and cosines of the position, which repeat and stay near 1 by design."""
 
 
 @dataclass
 class Activations:
+    """What the rules of `activations` judge."""
+
     rows: list[ActivationStats]
     summary: ActivationsSummary
-    parting: FirstDivergence | None
-    is_selection: bool
+    divergence: FirstDivergence | None
+    is_filtered: bool
     fault: FirstFault | None
     checkpoints: list[Checkpoint]
     pool: Pool
 
     @property
-    def caveat(self) -> str:
-        return " The file keeps no order, so this is the first by name." * (self.summary.order == "name")
+    def order_caveat(self) -> str:
+        """A sentence to add to a message that says "first", if the order of execution is unknown."""
+        return " The file keeps no order, so this is the first by name." if self.summary.order == "name" else ""
 
     @property
     def channels(self) -> dict[str, ChannelStats]:
         return {row.name: row.channels for row in self.rows if row.channels}
 
 
-def _has_channels(found: Activations) -> str | None:
-    return None if found.channels else "no tensor's channels were measured, which takes a dump with finite values"
+def _needs_channels(activations: Activations) -> str | None:
+    return None if activations.channels else "no tensor's channels were measured, which takes a dump with finite values"
 
 
-def _enough_samples(found: Activations) -> str | None:
-    if not found.channels:
-        return _has_channels(found)
-    most = max(each.samples for each in found.channels.values())
-    return f"only {counted(most, 'sample')}, and it takes {_FEWEST_SAMPLES}" if most < _FEWEST_SAMPLES else None
+def _needs_samples(activations: Activations) -> str | None:
+    if not activations.channels:
+        return _needs_channels(activations)
+    samples = max(each.samples for each in activations.channels.values())
+    return f"only {counted(samples, 'sample')}, and it takes {_MIN_SAMPLES}" if samples < _MIN_SAMPLES else None
 
 
 @rule("error")
-def non_finite(found: Activations) -> Iterator[Hit]:
+def non_finite(activations: Activations) -> Iterator[Hit]:
     """A module gives out NaN or Inf.
 
     The first is named, since the later ones only pass it on. -Inf among small values is taken for a mask.
 
     Remedy: look at that module's inputs and weights. In float16, run it in float32 or bfloat16.
     """
-    if fault := found.fault:
+    fault = activations.fault
+    rows = activations.rows
+    indices = [index for index, row in enumerate(rows) if row.nan + row.inf and not row.is_mask]
+    in_second = activations.divergence.non_finite_in_second if activations.divergence else []
+    caveat = activations.order_caveat
+    if fault:
         where = "the output of" if fault.kind == "output" else f"the {fault.kind}"
         yield Hit(
             message=f"The recorder saw the first NaN or Inf at step {fault.step:,}, in {where} {fault.name}.",
@@ -67,33 +78,33 @@ def non_finite(found: Activations) -> Iterator[Hit]:
             tensors=[fault.name],
             step=fault.step,
         )
-    elif places := [place for place, row in enumerate(found.rows) if row.nan + row.inf and not row.is_mask]:
-        first = found.rows[places[0]]
+    elif indices:
+        first = rows[indices[0]]
         counts = listed([f"{count:,} {kind}" for count, kind in ((first.nan, "NaN"), (first.inf, "Inf")) if count])
-        before = [row for row in found.rows[: places[0]] if row.max_abs is not None][-1:]
-        reach = "".join(f" Just before, {row.name} reaches {number(row.max_abs or 0)}." for row in before)
+        earlier = [row for row in rows[: indices[0]] if row.max_abs is not None]
+        before = f" Just before, {earlier[-1].name} reaches {number(earlier[-1].max_abs or 0)}." if earlier else ""
         yield Hit(
-            message=f"The first of {len(places):,} to go wrong is {first.name}, with {counts}.{reach}{found.caveat}",
+            message=f"The first of {len(indices):,} to go wrong is {first.name}, with {counts}.{before}{caveat}",
             advice="Run this module in float32 or bfloat16."
             if first.dtype == "float16"
             else "Look at this module's inputs and weights.",
-            tensors=[found.rows[place].name for place in places],
-            step=found.summary.step,
+            tensors=[rows[index].name for index in indices],
+            step=activations.summary.step,
             evidence={"nan": first.nan, "inf": first.inf},
         )
-    elif found.parting and (spoilt := found.parting.spoilt):
-        peak = next(row.max_abs for row in found.rows if row.name == spoilt[0])
+    elif in_second:
+        peak = next(row.max_abs for row in rows if row.name == in_second[0])
         yield Hit(
-            message=f"In the second dump, {spoilt[0]} is the first of {len(spoilt):,} with NaN or Inf. In the first "
-            f"it reaches {number(peak or 0)}.{found.caveat}",
+            message=f"In the second dump, {in_second[0]} is the first of {len(in_second):,} with NaN or Inf. In the first "
+            f"it reaches {number(peak or 0)}.{caveat}",
             advice="Look at this module's inputs and weights. If it ran in float16, use float32 or bfloat16.",
-            tensors=spoilt,
-            step=found.summary.step,
+            tensors=in_second,
+            step=activations.summary.step,
         )
 
 
 @rule("warning", "error", unless=["non-finite"])
-def activations_differ(found: Activations) -> Iterator[Hit | Skip]:
+def activations_differ(activations: Activations) -> Iterator[Hit | Skip]:
     """Two dumps of the same input part at a module.
 
     That is the first whose shape differs, or whose relative error passes what the coarsest dtype explains: 0.0001 for
@@ -102,29 +113,32 @@ def activations_differ(found: Activations) -> Iterator[Hit | Skip]:
 
     Remedy: compare that module's weights, then its code.
     """
-    if (parting := found.parting) is None:
+    divergence = activations.divergence
+    if divergence is None:
         return
+    only_in_first, only_in_second = divergence.unpaired
     # --include and --exclude apply to the first dump's names, so they leave the second's without partners.
-    if unpaired := parting.unpaired[0] + parting.unpaired[1] * (not found.is_selection):
+    unpaired = only_in_first if activations.is_filtered else only_in_first + only_in_second
+    if unpaired:
         yield Skip(f"{counted(unpaired, 'tensor')} in one dump only; --rename pairs them")
-    if parting.name is not None:
+    if divergence.name is not None:
         advice = "Compare that module's weights, then its code: an epsilon, a mask, a transpose, dropout, TF32."
-        if parting.last_agreeing is None:
+        if divergence.last_agreeing is None:
             advice = "This is the first tensor, so check that both runs had the same input."
-        elif parting.is_gradual:
+        elif divergence.is_gradual:
             advice = "The error builds up gradually, as rounding does. Compare the two in a wider dtype."
-        before = f" They agree up to {parting.last_agreeing}." if parting.last_agreeing else ""
+        before = f" They agree up to {divergence.last_agreeing}." if divergence.last_agreeing else ""
         yield Hit(
-            message=f"The dumps part at {parting.name}: {parting.how}.{before}{found.caveat}",
+            message=f"The dumps part at {divergence.name}: {divergence.reason}.{before}{activations.order_caveat}",
             advice=advice,
-            tensors=[parting.name],
-            severity="error" if parting.is_expected_equal else "warning",
+            tensors=[divergence.name],
+            severity="error" if divergence.is_expected_equal else "warning",
         )
 
 
 @rule("warning", "info")
 def float16_headroom(
-    found: Activations, *, factor: Annotated[float, "Another batch may well give values twice as large."] = 2
+    activations: Activations, *, factor: Annotated[float, "Another batch may well give values twice as large."] = 2
 ) -> Iterator[Hit]:
     """An activation is near or past 65,504, the largest float16.
 
@@ -133,7 +147,7 @@ def float16_headroom(
 
     Remedy: use bfloat16, or keep these modules in float32.
     """
-    tight = [row for row in found.rows if row.float16_headroom is not None and row.float16_headroom < factor]
+    tight = [row for row in activations.rows if row.float16_headroom is not None and row.float16_headroom < factor]
     for row in sorted(tight, key=lambda row: row.float16_headroom or 0):
         yield Hit(
             message=f"{row.name} reaches {number(row.max_abs or 0)}, and float16 ends at 65,504.",
@@ -145,11 +159,13 @@ def float16_headroom(
         )
 
 
-def _channel_hits(found: Activations, kind: str, share: float, advice: str) -> Iterator[Hit]:
-    learned = {name: each for name, each in found.channels.items() if not _TABLE.search(name)}
-    sampled = [(name, each) for name, each in learned.items() if each.samples >= _FEWEST_SAMPLES]
+def _channel_hits(activations: Activations, kind: str, share: float, advice: str) -> Iterator[Hit]:
+    """Yields a hit for each activation in which at least `share` of the channels are of this kind, worst first."""
+    learned = {name: each for name, each in activations.channels.items() if not _POSITION_TABLE.search(name)}
+    sampled = [(name, each) for name, each in learned.items() if each.samples >= _MIN_SAMPLES]
     for name, each in sorted(sampled, key=lambda pair: -(getattr(pair[1], kind) or 0) / pair[1].count):
-        if (count := getattr(each, kind)) and count >= share * each.count:
+        count = getattr(each, kind)
+        if count and count >= share * each.count:
             yield Hit(
                 message=f"{name} has {count:,} {kind} of {counted(each.count, 'channel')}, "
                 f"over {each.samples:,} samples.",
@@ -160,9 +176,9 @@ def _channel_hits(found: Activations, kind: str, share: float, advice: str) -> I
             )
 
 
-@rule("info", needs=[_enough_samples])
+@rule("info", needs=[_needs_samples])
 def dead_channels(
-    found: Activations, *, share: Annotated[float, "Good ReLU networks have fewer in most layers."] = 0.25
+    activations: Activations, *, share: Annotated[float, "Good ReLU networks have fewer in most layers."] = 0.25
 ) -> Iterator[Hit]:
     """Many of a module's channels are zero in every sample.
 
@@ -170,12 +186,14 @@ def dead_channels(
 
     Remedy: dump a larger batch. If the share grows in training, lower the learning rate.
     """
-    return _channel_hits(found, "dead", share, "Dump a larger batch. If the share grows, lower the learning rate.")
+    return _channel_hits(
+        activations, "dead", share, "Dump a larger batch. If the share grows, lower the learning rate."
+    )
 
 
-@rule("info", needs=[_enough_samples])
+@rule("info", needs=[_needs_samples])
 def saturated_channels(
-    found: Activations, *, share: Annotated[float, "A few gates that stay open or shut are ordinary."] = 0.05
+    activations: Activations, *, share: Annotated[float, "A few gates that stay open or shut are ordinary."] = 0.05
 ) -> Iterator[Hit]:
     """Channels of a tanh, a sigmoid or a ReLU6 are within 0.01 of a bound in nine samples of ten.
 
@@ -183,36 +201,37 @@ def saturated_channels(
 
     Remedy: normalise that layer's input, or initialise it smaller.
     """
-    return _channel_hits(found, "saturated", share, "Normalise that layer's input, or initialise it smaller.")
+    return _channel_hits(activations, "saturated", share, "Normalise that layer's input, or initialise it smaller.")
 
 
-@rule("info", needs=[_enough_samples])
-def duplicate_channels(found: Activations) -> Iterator[Hit]:
+@rule("info", needs=[_needs_samples])
+def duplicate_channels(activations: Activations) -> Iterator[Hit]:
     """Channels of a module are equal in every sample, though not constant.
 
     Units that start equal get equal gradients, and never part. Rotary tables, which repeat by design, are left out.
 
     Remedy: initialise that layer at random, or add noise after widening it.
     """
-    return _channel_hits(found, "duplicate", 0, "If this layer is learned, initialise it at random.")
+    return _channel_hits(activations, "duplicate", 0, "If this layer is learned, initialise it at random.")
 
 
-@rule("info", needs=[_has_channels])
-def massive_activations(found: Activations) -> Iterator[Hit]:
+@rule("info", needs=[_needs_channels])
+def massive_activations(activations: Activations) -> Iterator[Hit]:
     """A few channels reach over 100, and over 1,000 times the median non-zero magnitude.
 
     Most trained transformers have them (Sun et al., 2024), and need them.
 
     Remedy: keep these channels in higher precision when quantizing activations.
     """
-    if own := {name: each for name, each in found.channels.items() if each.massive}:
-        name, first = next(iter(own.items()))
-        common = [c for c, _ in Counter(c for each in own.values() for c in each.massive).most_common()]
+    if massive := {name: each for name, each in activations.channels.items() if each.massive}:
+        name, first = next(iter(massive.items()))
+        occurrences = Counter(channel for each in massive.values() for channel in each.massive)
+        common = [channel for channel, _ in occurrences.most_common()]
         yield Hit(
-            message=f"Massive values show in {counted(len(own), 'activation')}, first in {name}, over "
+            message=f"Massive values show in {counted(len(massive), 'activation')}, first in {name}, over "
             f"{counted(first.samples, 'sample')}. Channels, the commonest first: {listed(common)}.",
             advice="This is usual. Keep these channels in higher precision when quantizing activations.",
-            tensors=list(own),
+            tensors=list(massive),
             evidence={"channels": first.massive, "samples": first.samples},
         )
 

@@ -30,40 +30,39 @@ _NO_MAPS = (
 
 
 def analyze(options: AttentionOptions, gate: Gate, pool: Pool) -> AttentionReport:
+    """Measures the heads' weights, their attention maps or both, and runs the rules on them."""
     inputs = Inputs(options.labels, gate)
-    source, maps_source, label = options.source, options.maps, inputs.labels[0]
+    source = options.source
+    maps_source = options.maps
+    label = inputs.labels[0]
     report = AttentionReport(inputs=[label])
     layers: list[tuple[Layer, list[HeadStats]]] = []
     if maps_source is not None and recording_at(source):
         raise TfdebugError(f"{label}: with --maps, name the weights here, not a recording")
     weights = None if recording_at(source) else load_checkpoint(source, options.variant, options.key)
-    found = weights and locate_heads(weights, Anatomy(weights.tensors, weights.components), options, pool)
+    found = locate_heads(weights, Anatomy(weights.tensors, weights.components), options, pool) if weights else None
     if weights and found and (found.known or found.unknown or weights.is_damaged):
         inputs.add(weights)
         layers = _measure_weights(inputs, weights, found, options, report, pool)
     elif maps_source is None and (weights is None or any(map(may_be_maps, weights.tensors))):
         maps_source = source
     else:
-        raise _nothing_in(label, weights)
+        raise _no_attention_error(label, weights)
 
     maps: list[MeasuredMaps] = []
     if maps_source is not None:
         dump = load_step(maps_source, "attention", options.step)
         inputs.add(*dump.checkpoints)
         maps = _measure_maps(inputs, dump, options, report, pool)
-        if (
-            not maps
-            and not report.skipped
-            and inputs.is_complete
-            and not any(each.is_damaged for each in dump.checkpoints)
-        ):
+        is_damaged = any(each.is_damaged for each in dump.checkpoints)
+        if not maps and not report.skipped and inputs.is_complete and not is_damaged:
             if weights and maps_source is source:
-                raise _nothing_in(label, weights)
+                raise _no_attention_error(label, weights)
             raise TfdebugError(f"{dump.label}: {_NO_MAPS}")
     elif options.step is not None:
         raise TfdebugError("--step chooses among attention maps; give them with --maps")
 
-    subject = Attention(inputs.checkpoints, pool, layers, maps, report.summary.step)
+    subject = Attention(checkpoints=inputs.checkpoints, pool=pool, layers=layers, maps=maps, step=report.summary.step)
     inputs.finish(report, RULES, subject)
     report.summary.headline = _headline(report, subject)
     return report
@@ -75,7 +74,8 @@ def _is_selected(options: AttentionOptions, tensors: Sequence[Tensor]) -> bool:
     return bool(globs.select(names, options.include, ())) and not any(map(globs.matcher(options.exclude), names))
 
 
-def _nothing_in(label: str, weights: Checkpoint | None) -> TfdebugError:
+def _no_attention_error(label: str, weights: Checkpoint | None) -> TfdebugError:
+    """Returns the error for an input that holds neither attention weights nor maps."""
     if weights and any(component.is_adapter for component in weights.components):
         return TfdebugError(f"{label}: an adapter has no heads of its own; merge it into its base model first")
     return TfdebugError(
@@ -86,6 +86,7 @@ def _nothing_in(label: str, weights: Checkpoint | None) -> TfdebugError:
 def _measure_weights(
     inputs: Inputs, weights: Checkpoint, found: Layers, options: AttentionOptions, report: AttentionReport, pool: Pool
 ) -> list[tuple[Layer, list[HeadStats]]]:
+    """Measures the heads of the selected layers, adds them to the report, and returns them by layer."""
     found.known = [layer for layer in found.known if _is_selected(options, layer.tensors)]
     found.unknown = [layer for layer in found.unknown if _is_selected(options, layer.tensors)]
     if not found.known and not weights.is_damaged:
@@ -95,7 +96,7 @@ def _measure_weights(
     for reason in found.reasons:
         inputs.mark_unread(reason)
     work = [(MeasureHeads(layer), layer.tensors) for layer in found.known]
-    measured = [(found.known[place], heads) for place, heads in run_readable(work, inputs, pool).items()]
+    measured = [(found.known[index], heads) for index, heads in run_readable(work, inputs, pool).items()]
     report.heads = [head for _, heads in measured for head in heads]
     report.summary.layers = [
         AttentionLayer(
@@ -117,6 +118,7 @@ def _measure_weights(
 def _measure_maps(
     inputs: Inputs, dump: StepDump, options: AttentionOptions, report: AttentionReport, pool: Pool
 ) -> list[MeasuredMaps]:
+    """Measures the selected attention maps of a dump, adds them to the report, and returns them."""
     mask = next((t for t in dump.tensors if t.name.endswith("attention_mask") and not t.unreadable), None)
     candidates = sorted(filter(may_be_maps, dump.tensors), key=lambda tensor: natural_key(tensor.name))
     work = [(MeasureMaps(tensor, mask), [tensor]) for tensor in candidates if _is_selected(options, [tensor])]
@@ -124,8 +126,9 @@ def _measure_maps(
         inputs.reject_empty_selection("no attention maps", dump.label)
     outcomes = run_readable(work, inputs, pool)
     maps = without_copies([measured for measured in outcomes.values() if measured])
-    if maps and (others := [work[place][0].tensor.name for place, measured in outcomes.items() if not measured]):
-        reason = f"{counted(len(others), 'tensor')}, such as {others[0]}, did not hold rows that sum to 1"
+    not_maps = [work[index][0].tensor.name for index, measured in outcomes.items() if not measured]
+    if maps and not_maps:
+        reason = f"{counted(len(not_maps), 'tensor')}, such as {not_maps[0]}, did not hold rows that sum to 1"
         report.skipped.append(Skipped("maps", reason))
     if any(each.has_dropout for each in maps):
         reason = "rows were rescaled to sum to 1; if that is dropout, entropy reads low, so record in eval mode"
@@ -142,6 +145,7 @@ def _headline(report: AttentionReport, subject: Attention) -> str:
         scopes.append(f"the weights of {counted(len(report.heads), 'head')}")
     if report.maps:
         patterns = count_patterns(subject)
-        scopes.append(f"the maps of {counted(len(report.maps), 'head')}{f' ({patterns})' * bool(patterns)}")
+        scope = f"the maps of {counted(len(report.maps), 'head')}"
+        scopes.append(f"{scope} ({patterns})" if patterns else scope)
     findings = count_findings(report).capitalize()
     return f"{findings} in {' and '.join(scopes)}." if scopes else f"{findings}; no head could be checked."

@@ -1,4 +1,7 @@
-"""Each head's figures from its weights. All follow from small Gram matrices, so no width × width product is formed."""
+"""Measures each attention head from its weights.
+
+Every statistic follows from small Gram matrices, so no width × width product is formed.
+"""
 
 import numpy as np
 from msgspec import Struct
@@ -14,27 +17,32 @@ from tfdebug.loaders.tensors.reader import Reader
 Floats = NDArray[np.float64]
 
 
-class _Grams:
+class _GramMatrices:
+    """The Gram matrices of the heads of one projection: Q, K, V or O."""
+
     def __init__(self, projection: Projection, reader: Reader, gain: Floats | None = None) -> None:
         count = len(projection.starts)
         self.within = np.zeros((count, projection.size, projection.size))
-        """Of each head's rows, after the gain."""
+        """For each head, the Gram matrix of its rows, after the gain is applied."""
         self.between = np.zeros((count, count))
-        """Of the heads, each as one vector."""
-        for at, chunk in projection.chunks(reader):
+        """The Gram matrix of the heads, each flattened to one vector."""
+        for start, chunk in projection.chunks(reader):
             flat = chunk.reshape(count, -1)
             self.between += flat @ flat.T
             if gain is not None:
-                chunk *= gain[at : at + chunk.shape[2]]
+                chunk *= gain[start : start + chunk.shape[2]]
             self.within += chunk @ chunk.transpose(0, 2, 1)
         self.norms = np.sqrt(self.between.diagonal())
 
     def cosines(self, heads: NDArray[np.intp]) -> Floats:
+        """Returns the cosine similarity of every pair of these heads."""
         cosines: Floats = (self.between / np.outer(self.norms, self.norms))[np.ix_(heads, heads)]
         return cosines
 
 
 class MeasureHeads(Struct, frozen=True):
+    """A task that measures every head of one attention layer."""
+
     layer: Layer
 
     @property
@@ -46,27 +54,48 @@ class MeasureHeads(Struct, frozen=True):
         return whole(self.layer.tensors)
 
     def run(self, workspace: Workspace) -> list[HeadStats]:
-        layer, reader = self.layer, workspace.reader
-        own, shared = np.arange(layer.heads), layer.kv_of
+        layer = self.layer
+        reader = workspace.reader
+        q_heads = np.arange(layer.heads)
+        kv_heads = layer.kv_of
         gain = reader.values(layer.gain, 0, layer.gain.count) if layer.gain else None
         with np.errstate(all="ignore"):
-            q, k = _Grams(layer.q, reader, gain), _Grams(layer.k, reader, gain)
-            v, o = _Grams(layer.v, reader), _Grams(layer.o, reader)
-            written = np.sqrt(np.maximum(np.einsum("hij,hij->h", o.within, v.within[shared]), 0))
-            scales = _largest_singular_values(q.within, k.within[shared]) / np.sqrt(layer.q.size)
-            alike = np.minimum.reduce([q.cosines(own), k.cosines(shared), v.cosines(shared)]).clip(-1, 1)
-        alike[np.isnan(alike) | np.eye(layer.heads, dtype=np.bool_)] = -np.inf
-        scales[:] = np.nan if layer.normalises_qk else scales
-        stats = to_optional_list(np.array([q.norms, k.norms[shared], v.norms[shared], o.norms, written, scales]).T)
-        nearest = zip(alike.argmax(axis=1).tolist(), to_optional_list(alike.max(axis=1)), strict=True)
+            q = _GramMatrices(layer.q, reader, gain)
+            k = _GramMatrices(layer.k, reader, gain)
+            v = _GramMatrices(layer.v, reader)
+            o = _GramMatrices(layer.o, reader)
+            ov_norms = np.sqrt(np.maximum(np.einsum("hij,hij->h", o.within, v.within[kv_heads]), 0))
+            logit_scales = _largest_singular_values(q.within, k.within[kv_heads]) / np.sqrt(layer.q.size)
+            similarity = np.minimum.reduce([q.cosines(q_heads), k.cosines(kv_heads), v.cosines(kv_heads)]).clip(-1, 1)
+        similarity[np.isnan(similarity) | np.eye(layer.heads, dtype=np.bool_)] = -np.inf
+        if layer.normalises_qk:
+            logit_scales[:] = np.nan
+        columns = np.array([q.norms, k.norms[kv_heads], v.norms[kv_heads], o.norms, ov_norms, logit_scales])
+        nearest_heads = similarity.argmax(axis=1).tolist()
+        cosines = to_optional_list(similarity.max(axis=1))
         return [
-            HeadStats(layer.name, head, int(shared[head]), *stats[head], None if cosine is None else other, cosine)  # type: ignore[call-arg]
-            for head, (other, cosine) in enumerate(nearest)
+            HeadStats(
+                layer=layer.name,
+                head=head,
+                kv_head=int(kv_heads[head]),
+                q_norm=q_norm,
+                k_norm=k_norm,
+                v_norm=v_norm,
+                o_norm=o_norm,
+                ov_norm=ov_norm,
+                logit_scale=logit_scale,
+                nearest_head=None if cosines[head] is None else nearest_heads[head],
+                similarity=cosines[head],
+            )
+            for head, (q_norm, k_norm, v_norm, o_norm, ov_norm, logit_scale) in enumerate(to_optional_list(columns.T))
         ]
 
 
 def _largest_singular_values(left: Floats, right: Floats) -> Floats:
-    """Of each AᵀB, from AAᵀ and BBᵀ: its square is the largest eigenvalue of RᵀBBᵀR, where RRᵀ is AAᵀ."""
+    """Returns the largest singular value of each AᵀB, given AAᵀ and BBᵀ.
+
+    Its square is the largest eigenvalue of RᵀBBᵀR, where RRᵀ is AAᵀ.
+    """
     result = np.full(len(left), np.nan)
     finite = np.isfinite(left).all(axis=(1, 2)) & np.isfinite(right).all(axis=(1, 2))
     left, right = left[finite], right[finite]

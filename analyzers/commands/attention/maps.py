@@ -1,4 +1,4 @@
-"""Each head's figures from its attention maps."""
+"""Measures each attention head from its attention maps."""
 
 from collections.abc import Iterator
 
@@ -15,17 +15,23 @@ from tfdebug.loaders.tensors.tensor import Tensor
 Flags = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 
-_BLOCK = 2**18
-_NEAR = 3
-_PATTERNS: dict[Pattern, float] = {"first-token": 0.5, "previous-token": 0.5, "local": 0.7}
-"""The mass that names a head, if it is also twice what even attention would give. The first that applies wins."""
+_CHUNK_VALUES = 2**18
+_LOCAL_WINDOW = 3
+"""How many positions from its query a key may lie, and still count as local."""
+_MIN_PATTERN_MASS: dict[Pattern, float] = {"first-token": 0.5, "previous-token": 0.5, "local": 0.7}
+"""The attention mass from which a head is said to show each pattern.
+
+The mass must also be twice what uniform attention would give. The first pattern that applies wins.
+"""
 _MEAN_ROW_SUM = (0.5, 1.5)
-"""Dropout scatters the sums of a map's rows, but leaves their mean at 1."""
-_ROUNDING = 0.02
+"""The range of the mean row sum of attention maps. Dropout scatters the sums, but leaves their mean at 1."""
+_ROW_SUM_TOLERANCE = 0.02
 """How far from 1 a row's sum can be in bfloat16."""
 
 
 class MeasuredMaps(Struct):
+    """The statistics of one layer's attention maps."""
+
     tensor: Tensor
     heads: list[MapStats]
     non_finite: int
@@ -34,27 +40,31 @@ class MeasuredMaps(Struct):
 
 
 def may_be_maps(tensor: Tensor) -> bool:
+    """Returns whether a tensor's shape, dtype and name allow it to hold attention maps."""
     is_shaped = len(tensor.shape) in (3, 4) and tensor.count > 0 and tensor.shape[-1] > 1
     return is_shaped and tensor.dtype.kind == "float" and not tensor.name.endswith("mask")
 
 
 def without_copies(maps: list[MeasuredMaps]) -> list[MeasuredMaps]:
-    """A module may hand on the maps of one within it, as BERT's `attention` does those of `attention.self`."""
+    """Drops the maps that a module only passes on from a submodule.
+
+    BERT's `attention`, for one, returns the maps of `attention.self`.
+    """
 
     def stats(each: MeasuredMaps) -> object:
         return each.non_finite, tuple(structs.astuple(head)[1:] for head in each.heads)
 
-    handed_on = {(_module_of(each).rpartition(".")[0], stats(each)) for each in maps}
-    return [each for each in maps if (_module_of(each), stats(each)) not in handed_on]
+    returned_by_parent = {(_module_of(each).rpartition(".")[0], stats(each)) for each in maps}
+    return [each for each in maps if (_module_of(each), stats(each)) not in returned_by_parent]
 
 
 def _module_of(maps: MeasuredMaps) -> str:
-    """Without the number of the call."""
+    """Returns the name of the module that gave these maps, without the number of the call."""
     return maps.tensor.name.partition("#")[0]
 
 
-class _View(Struct):
-    """Which places of one sequence count."""
+class _SequenceMask(Struct):
+    """Which queries and keys of one sequence are not padding, and whether its attention is causal."""
 
     queries: Flags
     keys: Flags
@@ -62,7 +72,10 @@ class _View(Struct):
 
 
 class MeasureMaps(Struct, frozen=True):
-    """Of sequences × heads × queries × keys, or the same without heads. The result is None if they are no maps."""
+    """A task that measures one tensor of attention maps, and gives None if its values are not such maps.
+
+    The shape is sequences × heads × queries × keys, or the same without heads.
+    """
 
     tensor: Tensor
     mask: Tensor | None
@@ -80,81 +93,113 @@ class MeasureMaps(Struct, frozen=True):
         return self.tensor.shape[-2] == self.tensor.shape[-1] and not is_cross_attention(self.tensor.name)
 
     def run(self, workspace: Workspace) -> MeasuredMaps | None:
-        reader, sums, rows = workspace.reader, np.zeros((self._heads, 8)), np.zeros(self._heads, np.int64)
-        non_finite = live = uneven = 0
+        reader = workspace.reader
+        sums = np.zeros((self._heads, 8))  # a column for each statistic of `_row_stats`
+        rows = np.zeros(self._heads, np.int64)
+        non_finite_rows = kept_rows = unnormalised_rows = 0
         mass = 0.0
         for sequence in range(self.tensor.shape[0]):
-            if (view := self._view(reader, sequence)) is None:
+            mask = self._find_mask(reader, sequence)
+            if mask is None:
                 return None
-            for head, places, values in self._blocks(reader, sequence):
+            for head, positions, values in self._chunks(reader, sequence):
                 with np.errstate(all="ignore"):
                     totals = values.sum(axis=1)
-                non_finite += int(np.count_nonzero(view.queries[places] & ~np.isfinite(totals)))
-                kept = view.queries[places] & np.isfinite(totals) & (totals > 0)
-                live, mass = live + int(kept.sum()), mass + totals[kept].sum()
-                uneven += int(np.count_nonzero(abs(totals[kept] - 1) > _ROUNDING))
-                stats = _row_stats(values[kept] / totals[kept, None], places[kept], view)
+                non_finite_rows += int(np.count_nonzero(mask.queries[positions] & ~np.isfinite(totals)))
+                kept = mask.queries[positions] & np.isfinite(totals) & (totals > 0)
+                kept_rows += int(kept.sum())
+                mass += totals[kept].sum()
+                unnormalised_rows += int(np.count_nonzero(abs(totals[kept] - 1) > _ROW_SUM_TOLERANCE))
+                stats = _row_stats(values[kept] / totals[kept, None], positions[kept], mask)
                 sums[head] += stats.sum(axis=1)
                 rows[head] += stats.shape[1]
-        if not (_MEAN_ROW_SUM[0] < mass / live < _MEAN_ROW_SUM[1] if live else non_finite):
+        low, high = _MEAN_ROW_SUM
+        are_maps = low < mass / kept_rows < high if kept_rows else non_finite_rows > 0
+        if not are_maps:
             return None
-        heads = [self._record(head, int(rows[head]), sums[head]) for head in range(self._heads)]
-        return MeasuredMaps(self.tensor, heads, non_finite, uneven > 0)
+        heads = [self._head_stats(head, int(rows[head]), sums[head]) for head in range(self._heads)]
+        return MeasuredMaps(self.tensor, heads, non_finite=non_finite_rows, has_dropout=unnormalised_rows > 0)
 
-    def _blocks(self, reader: Reader, sequence: int) -> Iterator[tuple[int, NDArray[np.intp], Floats]]:
-        """A head, some of its queries, and their rows."""
+    def _chunks(self, reader: Reader, sequence: int) -> Iterator[tuple[int, NDArray[np.intp], Floats]]:
+        """Yields a sequence's maps in chunks: a head, the positions of some of its queries, and their rows."""
         queries, keys = self.tensor.shape[-2:]
-        step = max(_BLOCK // keys, 1)
+        step = max(_CHUNK_VALUES // keys, 1)
         for head in range(self._heads):
             first = (sequence * self._heads + head) * queries
-            for at in range(0, queries, step):
-                end = min(at + step, queries)
-                values = reader.values(self.tensor, (first + at) * keys, (first + end) * keys)
-                yield head, np.arange(at, end), values.reshape(-1, keys)
+            for start in range(0, queries, step):
+                end = min(start + step, queries)
+                values = reader.values(self.tensor, (first + start) * keys, (first + end) * keys)
+                yield head, np.arange(start, end), values.reshape(-1, keys)
 
-    def _view(self, reader: Reader, sequence: int) -> _View | None:
-        """A mask is believed only if the maps obey it, since an encoder's mask says nothing of its decoder."""
+    def _find_mask(self, reader: Reader, sequence: int) -> _SequenceMask | None:
+        """Finds a sequence's padding and causality. Returns None if a value is negative, which no map's is.
+
+        The given mask is used only if the maps obey it, since an encoder's mask says nothing of its decoder.
+        """
         queries, keys = self.tensor.shape[-2:]
         mask = np.ones(keys, np.bool_)
-        if has_mask := (self.mask is not None and self.mask.shape == (self.tensor.shape[0], keys)):
+        has_mask = self.mask is not None and self.mask.shape == (self.tensor.shape[0], keys)
+        if has_mask:
             assert self.mask
             mask = reader.values(self.mask, sequence * keys, (sequence + 1) * keys) > 0
         first = int(mask.argmax()) if self._is_self_attention else 0  # the rows of left padding hold anything
-        reached, looks_ahead = np.zeros(keys, np.bool_), False
-        for _, places, values in self._blocks(reader, sequence):
+        reached = np.zeros(keys, np.bool_)
+        looks_ahead = False
+        for _, positions, values in self._chunks(reader, sequence):
             if (values < 0).any():
                 return None
-            weighted = (values > 0) & (places >= first)[:, None]
+            weighted = (values > 0) & (positions >= first)[:, None]
             reached |= weighted.any(axis=0)
-            looks_ahead = looks_ahead or bool(np.triu(weighted, places[0] + 1).any())
+            looks_ahead = looks_ahead or bool(np.triu(weighted, positions[0] + 1).any())
         is_causal = self._is_self_attention and not looks_ahead
         if not has_mask or (mask.any() and (reached & ~mask).any()):
             # Padding lies at the ends. A lone key that is reached is a collapse, and no sign of padding.
             mask = np.maximum.accumulate(reached) & np.maximum.accumulate(reached[::-1])[::-1]
-            mask |= np.count_nonzero(mask) < 2
-        return _View(mask if self._is_self_attention else np.ones(queries, np.bool_), mask, is_causal)
+            if np.count_nonzero(mask) < 2:
+                mask[:] = True
+        query_mask = mask if self._is_self_attention else np.ones(queries, np.bool_)
+        return _SequenceMask(queries=query_mask, keys=mask, is_causal=is_causal)
 
-    def _record(self, head: int, rows: int, sums: Floats) -> MapStats:
-        name, number = self.tensor.name, head if len(self.tensor.shape) == 4 else None
-        if not rows:
-            return MapStats(name, number, 0, None, None, None, None, None, None)
-        entropy, relative, first, previous, local, *even = (sums / rows).tolist()
+    def _head_stats(self, head: int, rows: int, sums: Floats) -> MapStats:
+        """Turns a head's sums over its rows into means, and names its pattern."""
+        means: list[float | None] = (sums / rows).tolist() if rows else [None] * len(sums)
+        entropy, relative_entropy, first_token, previous_token, local, *uniform_masses = means
         if not self._is_self_attention:
-            previous = local = None
-        masses = zip(_PATTERNS.items(), (first, previous, local), even, strict=True)
-        pattern = next((kind for (kind, least), mass, usual in masses if (mass or 0) >= max(least, 2 * usual)), None)
-        return MapStats(name, number, rows, entropy, relative, first, previous, local, pattern)
+            previous_token = local = None
+        return MapStats(
+            layer=self.tensor.name,
+            head=head if len(self.tensor.shape) == 4 else None,
+            rows=rows,
+            entropy=entropy,
+            relative_entropy=relative_entropy,
+            first_token=first_token,
+            previous_token=previous_token,
+            local=local,
+            pattern=_find_pattern([first_token, previous_token, local], uniform_masses),
+        )
 
 
-def _row_stats(shares: Floats, places: NDArray[np.intp], view: _View) -> Floats:
-    """A column a row: its entropy, relative entropy, three masses, and what even attention would give for those."""
-    behind = places[:, None] - np.arange(len(view.keys))
-    visible = view.keys & ((behind >= 0) | (not view.is_causal))
+def _find_pattern(masses: list[float | None], uniform_masses: list[float | None]) -> Pattern | None:
+    """Returns the first pattern that a head shows. Both lists are in the order of `_MIN_PATTERN_MASS`."""
+    for (pattern, min_mass), mass, uniform in zip(_MIN_PATTERN_MASS.items(), masses, uniform_masses, strict=True):
+        if (mass or 0) >= max(min_mass, 2 * (uniform or 0)):
+            return pattern
+    return None
+
+
+def _row_stats(shares: Floats, positions: NDArray[np.intp], mask: _SequenceMask) -> Floats:
+    """Returns eight statistics, with one column for each row that can see two keys or more.
+
+    They are the entropy, the relative entropy, the mass on each of the three patterns, and the three masses that
+    uniform attention would give.
+    """
+    behind = positions[:, None] - np.arange(len(mask.keys))
+    visible = mask.keys & ((behind >= 0) | (not mask.is_causal))
     chosen = visible.sum(axis=1) > 1
     shares, behind, visible = shares[chosen], behind[chosen], visible[chosen]
     choices = visible.sum(axis=1)
     entropy = -(shares * np.log(np.where(shares > 0, shares, 1))).sum(axis=1) + 0.0
-    targets = [np.arange(len(view.keys)) == view.keys.argmax(), behind == 1, abs(behind) <= _NEAR]
+    targets = [np.arange(len(mask.keys)) == mask.keys.argmax(), behind == 1, abs(behind) <= _LOCAL_WINDOW]
     masses = [(shares * target).sum(axis=1) for target in targets]
-    even = [(visible & target).sum(axis=1) / choices for target in targets]
-    return np.array([entropy, entropy / np.log(choices), *masses, *even])
+    uniform_masses = [(visible & target).sum(axis=1) / choices for target in targets]
+    return np.array([entropy, entropy / np.log(choices), *masses, *uniform_masses])

@@ -18,30 +18,33 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint
 
 @dataclass(frozen=True)
 class Attention:
+    """What the rules of `attention` judge."""
+
     checkpoints: list[Checkpoint]
     pool: Pool
     layers: list[tuple[Layer, list[HeadStats]]]
     maps: list[MeasuredMaps]
     step: int | None
 
-    def usual(self, figure: str) -> dict[str, float]:
-        """For each stack, the median of a figure over the heads where it is positive."""
+    def stack_medians(self, statistic: str) -> dict[str, float]:
+        """Returns each stack's median of a field of `HeadStats`, over the heads where it is positive."""
         values: dict[str, list[float]] = defaultdict(list)
         for layer, heads in self.layers:
-            values[layer.stack] += filter(None, (getattr(head, figure) for head in heads))
+            values[layer.stack] += filter(None, (getattr(head, statistic) for head in heads))
         return {stack: median(each) if each else 0 for stack, each in values.items()}
 
 
-def _weights(attention: Attention) -> str | None:
+def _needs_weights(attention: Attention) -> str | None:
     return None if attention.layers else "no attention weights were read; PATH takes them, and --maps the maps"
 
 
-def _maps(attention: Attention) -> str | None:
+def _needs_maps(attention: Attention) -> str | None:
     return None if attention.maps else "no attention maps were read; --maps takes them"
 
 
-def _heads(numbers: list[int]) -> str:
-    return f"head{'s' * (len(numbers) > 1)} {ranges(numbers)}"
+def _heads_text(numbers: list[int]) -> str:
+    noun = "heads" if len(numbers) > 1 else "head"
+    return f"{noun} {ranges(numbers)}"
 
 
 @rule("error")
@@ -58,7 +61,7 @@ def non_finite(attention: Attention) -> Iterator[Hit]:
             if bad := [head.head for head in heads if getattr(head, f"{part}_norm") is None]:
                 name = getattr(layer, part).tensor.name
                 yield Hit(
-                    message=f"{name} holds NaN or Inf in the {part.upper()} of {_heads(bad)}.",
+                    message=f"{name} holds NaN or Inf in the {part.upper()} of {_heads_text(bad)}.",
                     advice="Go back to an earlier checkpoint; `tfdebug inspect` gives the positions.",
                     tensors=[name],
                     evidence={"heads": bad},
@@ -76,7 +79,7 @@ def non_finite(attention: Attention) -> Iterator[Hit]:
             )
 
 
-@rule("warning", "info", needs=[_weights])
+@rule("warning", "info", needs=[_needs_weights])
 def dead_head(
     attention: Attention,
     *,
@@ -89,30 +92,31 @@ def dead_head(
 
     Remedy: unless it was pruned on purpose, look for a conversion or a merge that left a slice unfilled.
     """
-    written, scales = attention.usual("ov_norm"), attention.usual("logit_scale")
+    ov_norms = attention.stack_medians("ov_norm")
+    scales = attention.stack_medians("logit_scale")
     for layer, heads in attention.layers:
         zero = [h.head for h in heads if h.ov_norm == 0]
-        tiny = [h.head for h in heads if h.ov_norm and h.ov_norm < ratio * written[layer.stack]]
+        tiny = [h.head for h in heads if h.ov_norm and h.ov_norm < ratio * ov_norms[layer.stack]]
         flat = [h.head for h in heads if h.logit_scale is not None and h.logit_scale <= ratio * scales[layer.stack]]
-        for numbers, parts, fault in (
+        for numbers, parts, problem in (
             (zero, (layer.v, layer.o), "a V or an O of zeros"),
             (tiny, (layer.v, layer.o), "next to no output"),
             ([head for head in flat if head not in zero + tiny], (layer.q, layer.k), "next to no QK product"),
         ):
             if numbers:
                 yield Hit(
-                    message=f"{layer.name} has {fault} in {_heads(numbers)}.",
+                    message=f"{layer.name} has {problem} in {_heads_text(numbers)}.",
                     advice="Unless they were pruned on purpose, look for a conversion that left a slice unfilled."
                     if numbers is zero
                     else "Good models have such heads too. They are the first candidates for pruning.",
                     tensors=[part.tensor.name for part in parts],
                     severity="warning" if numbers is zero else "info",
                     evidence={"layer": layer.name, "heads": numbers},
-                    plural=f"matrices belong to layers where heads have {fault}",
+                    plural=f"matrices belong to layers where heads have {problem}",
                 )
 
 
-@rule("warning", needs=[_weights])
+@rule("warning", needs=[_needs_weights])
 def duplicate_head(
     attention: Attention,
     *,
@@ -126,22 +130,22 @@ def duplicate_head(
     Remedy: look for a conversion that repeated a slice, or tensor-parallel ranks that were given the same seed.
     """
     for layer, heads in attention.layers:
-        twins = {
+        pairs = {
             (min(h.head, h.nearest_head), max(h.head, h.nearest_head))
             for h in heads
             if h.nearest_head is not None and (h.similarity or 0) >= cosine
         }
-        if twins:
+        if pairs:
             yield Hit(
-                message=f"In {layer.name}, {listed([f'head {b} repeats head {a}' for a, b in sorted(twins)])}.",
+                message=f"In {layer.name}, {listed([f'head {b} repeats head {a}' for a, b in sorted(pairs)])}.",
                 advice="Look for a conversion that repeated a slice, or tensor-parallel ranks with the same seed.",
                 tensors=[layer.q.tensor.name],
-                evidence={"layer": layer.name, "pairs": [list(pair) for pair in sorted(twins)]},
+                evidence={"layer": layer.name, "pairs": [list(pair) for pair in sorted(pairs)]},
                 plural="layers have heads that repeat each other",
             )
 
 
-@rule("info", needs=[_weights])
+@rule("info", needs=[_needs_weights])
 def logit_scale(
     attention: Attention,
     *,
@@ -154,28 +158,29 @@ def logit_scale(
 
     Remedy: compare it across checkpoints. If it keeps growing, normalise queries and keys, or lower the learning rate.
     """
-    usual = attention.usual("logit_scale")
+    medians = attention.stack_medians("logit_scale")
     high = [
-        (head.logit_scale / usual[layer.stack], layer, head)
+        (head.logit_scale / medians[layer.stack], layer, head)
         for layer, heads in attention.layers
         for head in heads
-        if head.logit_scale and head.logit_scale > ratio * usual[layer.stack]
+        if head.logit_scale and head.logit_scale > ratio * medians[layer.stack]
     ]
     if normalised := sum(layer.normalises_qk for layer, _ in attention.layers):
         yield Skip(f"queries and keys are normalised in {counted(normalised, 'layer')}, which voids the bound")
     if high:
         times, layer, head = max(high, key=lambda each: each[0])
+        others = f"; {len(high):,} heads are over {number(ratio)} times" if len(high) > 1 else ""
+        worst_first = [layer, *(each for _, each, _ in high)]
         yield Hit(
             message=f"Head {head.head} of {layer.name} has a logit scale of {number(head.logit_scale or 0)}, "
-            f"{number(times)} times its stack's median"
-            + (f"; {len(high):,} heads are over {number(ratio)} times." if len(high) > 1 else "."),
+            f"{number(times)} times its stack's median{others}.",
             advice="That matters only if it keeps growing from one checkpoint to the next.",
-            tensors=list(dict.fromkeys(each.q.tensor.name for each in (layer, *(each for _, each, _ in high)))),
+            tensors=list(dict.fromkeys(each.q.tensor.name for each in worst_first)),
             evidence={"layer": layer.name, "head": head.head, "ratio": times},
         )
 
 
-@rule("info", needs=[_maps])
+@rule("info", needs=[_needs_maps])
 def attention_collapse(
     attention: Attention,
     *,
@@ -201,6 +206,7 @@ def attention_collapse(
 
 
 def count_patterns(attention: Attention) -> str:
+    """Returns how many heads show each pattern, as a phrase for the headline."""
     found = [head.pattern for maps in attention.maps for head in maps.heads]
     return listed([f"{found.count(kind):,} {kind}" for kind in get_args(Pattern) if kind in found])
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tfdebug.analyzers.commands.energy.costs import consumption, consumption_text, factors_of
-from tfdebug.analyzers.commands.energy.log_clock import duration
+from tfdebug.analyzers.commands.energy.log_clock import training_duration
 from tfdebug.analyzers.commands.energy.meter import JOULES_PER_KWH, Meter
 from tfdebug.analyzers.commands.energy.options import EnergyOptions
 from tfdebug.analyzers.commands.energy.report import EnergyReport, EnergySummary
@@ -27,6 +27,7 @@ __all__ = ["analyze", "consumption_text", "measure_spending"]
 
 
 def analyze(options: EnergyOptions, gate: Gate, pool: Pool) -> EnergyReport:
+    """Reports the energy that a job drew, with its emissions and cost where their factors are given."""
     inputs = Inputs(options.labels, gate)
     report = EnergyReport(inputs=inputs.labels, summary=EnergySummary(factors=factors_of(options)))
     if options.stated_watts is None:
@@ -37,6 +38,7 @@ def analyze(options: EnergyOptions, gate: Gate, pool: Pool) -> EnergyReport:
 
 
 def _power_logs(paths: Sequence[str]) -> list[str]:
+    """Returns the power logs that these paths name or hold, each once."""
     if not paths:
         raise TfdebugError("give a power log or a run's folder, or --watts and --hours")
     logs = []
@@ -49,24 +51,30 @@ def _power_logs(paths: Sequence[str]) -> list[str]:
 
 
 def _measure(inputs: Inputs, report: EnergyReport, meter: Meter, options: EnergyOptions) -> None:
+    """Fills in the report from power logs."""
     summary = report.summary
     inputs.sources += meter.sources
     report.gpus = [gpu.stats for gpu in meter.gpus]
     summary.total = total = consumption("measured", meter.seconds, meter.kwh, options)
-    summary.missing_kwh, summary.remarks = meter.missing_kwh, meter.remarks
+    summary.missing_kwh = meter.missing_kwh
+    summary.remarks = meter.remarks
     if silent := [gpu.name for gpu in report.gpus if gpu.kwh is None]:
         inputs.mark_unread(f"GPU {listed(silent)} gave no readings that cover any time")
     inputs.finish(report, RULES, meter)
-    count = f"{len(meter.live):,} of " * bool(silent) + counted(len(meter.gpus), "GPU")
+    count = counted(len(meter.gpus), "GPU")
+    if silent:
+        count = f"{len(meter.reporting):,} of {count}"
     summary.headline = f"{count} drew {consumption_text(total)}."
 
 
 def _estimate(inputs: Inputs, report: EnergyReport, watts: float, options: EnergyOptions) -> None:
+    """Fills in the report from stated watts and a duration."""
     paths = options.paths
-    if len(paths) != (1 if options.hours is None else 0):
+    paths_needed = 1 if options.hours is None else 0
+    if len(paths) != paths_needed:
         raise TfdebugError("--watts needs a duration: either --hours, or one run's folder or training log")
     log = _training_log(paths[0]) if paths else Log()
-    seconds, report.summary.remarks = duration("".join(paths), log.clock, options)
+    seconds, report.summary.remarks = training_duration(paths[0] if paths else "", log.clock, options)
     inputs.list_files(log.files)
     report.summary.total = total = consumption("estimated", seconds, watts * seconds / JOULES_PER_KWH, options)
     inputs.finish(report, (), None)
@@ -74,6 +82,7 @@ def _estimate(inputs: Inputs, report: EnergyReport, watts: float, options: Energ
 
 
 def _training_log(path: str) -> Log:
+    """Loads the training log at a path, or the one that gets furthest in a run's folder."""
     if is_power_log(path):
         raise TfdebugError(f"{path}: is a power log, so leave out --watts; or leave out the log, and give --hours")
     if not fs.is_folder(path):

@@ -1,4 +1,4 @@
-"""From energy to emissions and money, by the user's own factors; and how such figures read."""
+"""Converts energy to emissions and money, by the user's own factors, and formats such quantities."""
 
 from tfdebug.analyzers.commands.energy.options import PowerOptions
 from tfdebug.analyzers.commands.energy.report import Basis, Consumption, Factors
@@ -6,12 +6,14 @@ from tfdebug.analyzers.core.wording import number
 
 
 def factors_of(options: PowerOptions) -> Factors:
+    """Returns the factors that the user gave, for the report."""
     return Factors(
         watts=options.stated_watts, pue=options.pue, grid_intensity=options.grid_intensity, price=options.price
     )
 
 
 def consumption(basis: Basis, seconds: float, kwh: float, options: PowerOptions) -> Consumption:
+    """Returns an amount of energy with the facility's energy, the emissions and the cost that follow from it."""
     billed = kwh * (options.pue or 1)
     return Consumption(
         basis=basis,
@@ -36,9 +38,13 @@ def money_text(cost: float) -> str:
 
 
 def time_text(seconds: float) -> str:
-    size, unit = (3600, "h") if seconds >= 3600 else (60, "min") if seconds >= 60 else (1, "s")
-    return f"{number(seconds / size)} {unit}"
+    if seconds >= 3600:
+        return f"{number(seconds / 3600)} h"
+    if seconds >= 60:
+        return f"{number(seconds / 60)} min"
+    return f"{number(seconds)} s"
 
 
 def consumption_text(spent: Consumption) -> str:
+    """Formats a consumption, as in "1.2 kWh in 2 h (measured)"."""
     return f"{energy_text(spent.kwh)} in {time_text(spent.seconds)} ({spent.basis})"

@@ -9,80 +9,112 @@ from tfdebug.loaders.training.power.load import Gpu
 
 Floats = NDArray[np.float64]
 
-GAP_INTERVALS, GAP_SECONDS = 5, 5
-"""A wait is a gap once it is past both: a busy machine delays a logger by a few intervals, or by seconds."""
+GAP_INTERVALS = 5
+GAP_SECONDS = 5
+"""An interval between readings is a gap if it is longer than this, and than `GAP_INTERVALS` usual intervals.
+
+A busy machine delays a logger by a few intervals, or by seconds.
+"""
 _NEIGHBOURS = np.arange(-4, 5)
-_SHUFFLED = 0.1
-"""A clock is set back now and then. If time falls in more of the lines than this, they are out of order."""
+_MAX_BACKWARD_SHARE = 0.1
+"""The largest share of lines in which time may go back because the clock was set.
+
+A clock is set back only now and then, so with more than this the lines are taken to be out of order.
+"""
 
 
 class ClockStep(Struct):
+    """A point in a log at which the clock was set back, and by how many seconds."""
+
     at: float
     back_by: float
 
 
 class Integral(Struct):
+    """One GPU's cumulative energy over time."""
+
     times: Floats
-    """Of the readings, ascending."""
+    """The times of the readings, in ascending order."""
     joules: Floats
-    """From the first reading to each."""
+    """The energy from the first reading to each."""
     covered: Floats
-    """Seconds from the first reading to each, less the gaps."""
+    """The seconds from the first reading to each, less the gaps."""
     span: tuple[float, float]
-    """Of all its lines, with a reading or without."""
-    longest_wait: float
-    """That is no gap."""
-    steps: list[ClockStep]
+    """The times of the GPU's first and last line, whether or not they hold a reading."""
+    max_interval: float
+    """The longest interval between readings that does not count as a gap."""
+    clock_steps: list[ClockStep]
 
     @property
     def gaps(self) -> NDArray[np.intp]:
-        """The readings after which one begins."""
+        """The indices of the readings after which a gap begins."""
         return np.flatnonzero(np.diff(self.covered) == 0)
 
     def between(self, edges: Floats) -> tuple[Floats, Floats]:
-        """The joules and the covered seconds from each edge to the next."""
+        """Returns the joules and the covered seconds from each of these times to the next."""
         joules, covered = (np.diff(np.interp(edges, self.times, each)) for each in (self.joules, self.covered))
         return joules, covered
 
 
 def integrate(gpu: Gpu) -> Integral:
-    times, watts, steps = _in_order(gpu.times, gpu.watts)
-    waits = np.diff(times)
-    waits = waits[waits > 0]
-    longest = max(GAP_INTERVALS * _usual(waits), GAP_SECONDS)
+    """Integrates a GPU's power over time, leaving out the gaps."""
+    times, watts, clock_steps = _sort_readings(gpu.times, gpu.watts)
+    intervals = np.diff(times)
+    intervals = intervals[intervals > 0]
+    max_interval = max(GAP_INTERVALS * _median_interval(intervals), GAP_SECONDS)
     is_known = ~np.isnan(watts)
-    known, places = np.unique(times[is_known], return_inverse=True)
+    known, time_indices = np.unique(times[is_known], return_inverse=True)
     span = float(times[0]), float(times[-1])
     if len(known) < 2:
-        return Integral(times[:1], np.zeros(1), np.zeros(1), span, longest, steps)
-    power = np.bincount(places, watts[is_known]) / np.bincount(places)  # whole seconds may have several readings each
+        return Integral(
+            times=times[:1],
+            joules=np.zeros(1),
+            covered=np.zeros(1),
+            span=span,
+            max_interval=max_interval,
+            clock_steps=clock_steps,
+        )
+    power = np.bincount(time_indices, watts[is_known]) / np.bincount(
+        time_indices
+    )  # whole seconds may have several readings each
     widths = np.diff(known)
-    # A logger may have been started again at a slower pace, so a long wait is also set against those around it.
-    long = np.flatnonzero(widths > longest)
+    # A logger may have been started again at a slower pace, so a long interval is also set against those around it.
+    long = np.flatnonzero(widths > max_interval)
     around = np.searchsorted(times[:-1][np.diff(times) > 0], known[long])[:, None] + _NEIGHBOURS
-    pace = np.median(np.pad(waits, len(_NEIGHBOURS), constant_values=_usual(waits))[around + len(_NEIGHBOURS)], axis=1)
-    widths[long[widths[long] > GAP_INTERVALS * pace]] = 0
+    padded = np.pad(intervals, len(_NEIGHBOURS), constant_values=_median_interval(intervals))
+    local_interval = np.median(padded[around + len(_NEIGHBOURS)], axis=1)
+    widths[long[widths[long] > GAP_INTERVALS * local_interval]] = 0
     joules = np.cumsum(widths * (power[:-1] + power[1:]) / 2)
-    return Integral(known, np.append(0, joules), np.append(0, np.cumsum(widths)), span, longest, steps)
+    return Integral(
+        times=known,
+        joules=np.append(0, joules),
+        covered=np.append(0, np.cumsum(widths)),
+        span=span,
+        max_interval=max_interval,
+        clock_steps=clock_steps,
+    )
 
 
-def _usual(waits: Floats) -> float:
-    return median(waits) if len(waits) else 0
+def _median_interval(intervals: Floats) -> float:
+    return median(intervals) if len(intervals) else 0
 
 
-def _in_order(times: Floats, watts: Floats) -> tuple[Floats, Floats, list[ClockStep]]:
-    """Where the clock was set back, the next reading is taken to come one usual interval later."""
-    waits = np.diff(times)
-    usual = _usual(waits[waits > 0])
-    falls = np.flatnonzero(waits < -GAP_INTERVALS * usual)
-    if len(falls) > _SHUFFLED * len(waits):
+def _sort_readings(times: Floats, watts: Floats) -> tuple[Floats, Floats, list[ClockStep]]:
+    """Returns the times and watts in order of time, and the points at which the clock was set back.
+
+    At such a point, the next reading is taken to come one usual interval later.
+    """
+    intervals = np.diff(times)
+    usual = _median_interval(intervals[intervals > 0])
+    falls = np.flatnonzero(intervals < -GAP_INTERVALS * usual)
+    if len(falls) > _MAX_BACKWARD_SHARE * len(intervals):
         falls = falls[:0]
     # A stray line is no step of the clock: the lines on either side of it are in order.
     padded = np.pad(times, 1, constant_values=(np.inf, -np.inf))
     falls = falls[(times[falls + 1] < padded[falls]) & (padded[falls + 3] < times[falls])]
-    steps = [ClockStep(float(times[at]), float(-waits[at])) for at in falls]
+    clock_steps = [ClockStep(float(times[at]), float(-intervals[at])) for at in falls]
     shifts = np.zeros(len(times))
-    shifts[falls + 1] = usual - waits[falls]
+    shifts[falls + 1] = usual - intervals[falls]
     times = times + np.cumsum(shifts)
     order = np.argsort(times, kind="stable")
-    return times[order], watts[order], steps
+    return times[order], watts[order], clock_steps

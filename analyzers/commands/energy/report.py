@@ -1,4 +1,4 @@
-"""The report of `energy`, and its part of the report of `run`. A figure whose factor was not given is None."""
+"""The report of `energy`, and its part of the report of `run`. A quantity is null if its factor was not given."""
 
 from typing import Literal
 
@@ -10,30 +10,36 @@ Basis = Literal["measured", "estimated"]
 
 
 class Factors(Struct, kw_only=True):
-    """As the user gave them."""
+    """The factors that the user gave."""
 
     watts: float | None = None
-    """Of all the GPUs together."""
+    """The stated draw of all the GPUs together."""
     pue: float | None = None
+    """The power usage effectiveness: the facility's power divided by that of its machines."""
     grid_intensity: float | None = None
-    """Grams of CO2e for a kWh."""
+    """The grid's emissions, in grams of CO2e for each kWh."""
     price: float | None = None
-    """Of a kWh, in any currency."""
+    """The price of one kWh, in any currency."""
 
 
 class Consumption(Struct, kw_only=True):
+    """The energy that was drawn over some time, with its emissions and cost."""
+
     basis: Basis
-    """Of `kwh`. The figures after it rest on stated factors, and are always estimates."""
+    """Whether `kwh` was measured. The quantities after it rest on stated factors, and are always estimates."""
     seconds: float
     kwh: float
     facility_kwh: float | None = None
     """`kwh` times the PUE."""
     co2e_kg: float | None = None
-    """Of `facility_kwh`, or without a PUE of `kwh`. So is `cost`."""
+    """The emissions from `facility_kwh`, or from `kwh` if no PUE was given."""
     cost: float | None = None
+    """The price of `facility_kwh`, or of `kwh` if no PUE was given."""
 
 
 class GpuStats(Struct, kw_only=True):
+    """The energy and power of one GPU in a power log."""
+
     name: str
     file: str
     model: str | None
@@ -41,19 +47,20 @@ class GpuStats(Struct, kw_only=True):
     seconds: float
     """The time that its readings cover."""
     missing_seconds: float
+    """The time within its log for which it has no readings."""
     kwh: float | None
-    """None if no two readings cover any time."""
+    """Its energy. Null if no two readings cover any time."""
     mean_watts: float | None
     peak_watts: float | None
     watts: list[float | None]
-    """The mean over each of equal stretches of its log."""
+    """Its mean power in each of a series of equal periods that span its log."""
 
 
 class EnergySummary(Summary, kw_only=True):
     total: Consumption | None = None
     factors: Factors = field(default_factory=Factors)
     missing_kwh: float = 0
-    """An estimate for the gaps, at each GPU's mean power. It is no part of `total`."""
+    """An estimate of the energy in the gaps, at each GPU's mean power. It is not included in `total`."""
     remarks: list[str] = field(default_factory=list)
 
 
@@ -65,10 +72,10 @@ class EnergyReport(Report, kw_only=True, tag="energy"):
 
 
 class Spending(Struct, kw_only=True):
-    """What a run drew."""
+    """The energy that a training run drew."""
 
     total: Consumption
     after_fault: Consumption | None = None
-    """From the first fault to the last step."""
+    """The part from the first fault to the last step."""
     factors: Factors = field(default_factory=Factors)
     remarks: list[str] = field(default_factory=list)

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import Annotated
 
 from tfdebug.analyzers.commands.energy.costs import energy_text, time_text
-from tfdebug.analyzers.commands.energy.meter import Meter, Metered
+from tfdebug.analyzers.commands.energy.meter import Meter, MeteredGpu
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.wording import counted, listed, percent
 
@@ -22,21 +22,21 @@ def power_gap(
 
     Remedy: if the job ran in the gaps, add the estimate, and start the logger with the job.
     """
-    gapped = [gpu for gpu in meter.live if gpu.stats.missing_seconds]
+    gapped = [gpu for gpu in meter.reporting if gpu.stats.missing_seconds]
     if not gapped:
         return
     missing = sum(gpu.stats.missing_seconds for gpu in gapped)
-    part = missing / (missing + sum(gpu.stats.seconds for gpu in meter.live))
+    missing_share = missing / (missing + sum(gpu.stats.seconds for gpu in meter.reporting))
     worst = max(gapped, key=lambda gpu: gpu.stats.missing_seconds)
-    which = f" of GPU {listed([gpu.stats.name for gpu in gapped])}" * (len(gapped) < len(meter.live))
+    which = f" of GPU {listed([gpu.stats.name for gpu in gapped])}" if len(gapped) < len(meter.reporting) else ""
     yield Hit(
         message=f"Readings{which} are missing for {time_text(worst.stats.missing_seconds)}, first at "
-        f"{_moment(worst, _first_gap(worst))}. That is {percent(part)} of the GPUs' time, and is not in the total; at "
+        f"{_timestamp_text(worst, _first_gap(worst))}. That is {percent(missing_share)} of the GPUs' time, and is not in the total; at "
         f"their mean power it would add an estimated {energy_text(meter.missing_kwh)}.",
         advice="If the job ran meanwhile, add the estimate. Start and stop the logger with the job.",
         files=[gpu.stats.file for gpu in gapped],
-        severity="warning" if part >= share else "info",
-        evidence={"share": part, "missing_kwh": meter.missing_kwh, "gpus": [gpu.stats.name for gpu in gapped]},
+        severity="warning" if missing_share >= share else "info",
+        evidence={"share": missing_share, "missing_kwh": meter.missing_kwh, "gpus": [gpu.stats.name for gpu in gapped]},
     )
 
 
@@ -49,11 +49,13 @@ def clock_step(meter: Meter) -> Iterator[Hit]:
 
     Remedy: run the logger with `TZ=UTC`, and give logs as files of their own.
     """
-    for gpu in {gpu.stats.file: gpu for gpu in meter.live if gpu.integral.steps}.values():
-        first, count = gpu.integral.steps[0], len(gpu.integral.steps)
-        again = f", and {counted(count - 1, 'more time')} later" * (count > 1)
+    one_gpu_by_file = {gpu.stats.file: gpu for gpu in meter.reporting if gpu.integral.clock_steps}
+    for gpu in one_gpu_by_file.values():
+        first = gpu.integral.clock_steps[0]
+        count = len(gpu.integral.clock_steps)
+        again = f", and {counted(count - 1, 'more time')} later" if count > 1 else ""
         yield Hit(
-            message=f"The time goes back by {time_text(first.back_by)} at {_moment(gpu, first.at)}{again}. "
+            message=f"The time goes back by {time_text(first.back_by)} at {_timestamp_text(gpu, first.at)}{again}. "
             "What follows was counted as new readings.",
             advice="If the clock was set, the total is right; log with TZ=UTC. Remove any lines pasted twice.",
             files=[gpu.stats.file],
@@ -61,20 +63,23 @@ def clock_step(meter: Meter) -> Iterator[Hit]:
         )
 
 
-def _first_gap(gpu: Metered) -> float:
+def _first_gap(gpu: MeteredGpu) -> float:
+    """Returns the time at which a GPU's readings first go missing."""
     integral = gpu.integral
     start = min(float(each.times.min()) for each in gpu.log.gpus)
-    if integral.times[0] - start > integral.longest_wait:
+    if integral.times[0] - start > integral.max_interval:
         return start
     return float(integral.times[integral.gaps[0] if len(integral.gaps) else -1])
 
 
-def _moment(gpu: Metered, seconds: float) -> str:
+def _timestamp_text(gpu: MeteredGpu, seconds: float) -> str:
+    """Formats a time of a GPU's log as a date, or as elapsed time if the log has no dates."""
     if gpu.log.zone == "elapsed":
         return time_text(seconds)
     latest = (datetime.max - datetime(1970, 1, 2)).total_seconds()
-    moment = datetime(1970, 1, 1) + timedelta(seconds=min(seconds, latest))
-    return f"{moment:%Y-%m-%d %H:%M:%S}" + " UTC" * (gpu.log.zone == "utc")
+    timestamp = datetime(1970, 1, 1) + timedelta(seconds=min(seconds, latest))
+    zone = " UTC" if gpu.log.zone == "utc" else ""
+    return f"{timestamp:%Y-%m-%d %H:%M:%S}{zone}"
 
 
 RULES = (power_gap, clock_step)

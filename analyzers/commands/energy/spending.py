@@ -6,7 +6,7 @@ import numpy as np
 
 from tfdebug.analyzers.commands.energy.costs import consumption, energy_text, factors_of
 from tfdebug.analyzers.commands.energy.integral import Floats
-from tfdebug.analyzers.commands.energy.log_clock import duration, kwh_within, training_waits
+from tfdebug.analyzers.commands.energy.log_clock import kwh_within, training_duration, training_intervals
 from tfdebug.analyzers.commands.energy.meter import JOULES_PER_KWH, Meter
 from tfdebug.analyzers.commands.energy.options import PowerOptions
 from tfdebug.analyzers.commands.energy.report import Consumption, Spending
@@ -32,11 +32,12 @@ def measure_spending(
     if options.stated_watts is not None:
         if power_logs:
             raise TfdebugError("--watts estimates what --power-log measures; give one of them")
-        seconds, remarks = duration(folder.path, clock, options)
+        seconds, remarks = training_duration(folder.path, clock, options)
         total = consumption("estimated", seconds, options.stated_watts * seconds / JOULES_PER_KWH, options)
     elif logs := power_logs or find_power_logs(folder.loose_files):
         meter = Meter(logs, options)
-        total, remarks = consumption("measured", meter.seconds, meter.kwh, options), meter.remarks + _omissions(meter)
+        total = consumption("measured", meter.seconds, meter.kwh, options)
+        remarks = meter.remarks + _omission_remarks(meter)
     elif options.has_power_options:
         raise TfdebugError(f"{folder.path}: holds no power log; name one with --power-log, or give --watts")
     else:
@@ -45,8 +46,8 @@ def measure_spending(
     spending = Spending(total=total, factors=factors_of(options), remarks=remarks)
     if fault_step is not None:
         first, last = step_range
-        if clock and clock.steps[-1] >= fault_step and training_waits(clock).any():
-            spending.after_fault = _by_the_clock(spending, clock, fault_step, meter, options)
+        if clock and clock.steps[-1] >= fault_step and training_intervals(clock).any():
+            spending.after_fault = _consumption_after_fault(spending, clock, fault_step, meter, options)
         elif last > first:
             remarks.append("No log has times for the steps after the fault, so their part is their share of all steps.")
             share = min(max((last - fault_step) / (last - first), 0), 1)
@@ -54,34 +55,41 @@ def measure_spending(
     return spending, meter.sources if meter else []
 
 
-def _omissions(meter: Meter) -> list[str]:
-    gaps = f"Gaps in the power log, of an estimated {energy_text(meter.missing_kwh)}, are left out."
-    silent = len(meter.gpus) - len(meter.live)
-    return [gaps] * bool(meter.missing_kwh) + [f"{counted(silent, 'GPU')} gave no readings."] * bool(silent)
+def _omission_remarks(meter: Meter) -> list[str]:
+    """Returns remarks on what a measured total leaves out."""
+    remarks = []
+    if meter.missing_kwh:
+        remarks.append(f"Gaps in the power log, of an estimated {energy_text(meter.missing_kwh)}, are left out.")
+    if silent := len(meter.gpus) - len(meter.reporting):
+        remarks.append(f"{counted(silent, 'GPU')} gave no readings.")
+    return remarks
 
 
-def _by_the_clock(
-    spending: Spending, clock: Clock, fault: int, meter: Meter | None, options: PowerOptions
+def _consumption_after_fault(
+    spending: Spending, clock: Clock, fault_step: int, meter: Meter | None, options: PowerOptions
 ) -> Consumption:
-    edges, waits = _from_step(clock, fault)
-    seconds, total = float(waits.sum()), spending.total
+    """Returns the energy after a fault: from the readings if they cover that time, or else at the mean power."""
+    edges, intervals = _intervals_from_step(clock, fault_step)
+    seconds = float(intervals.sum())
+    total = spending.total
     if meter and clock.is_dated:
-        kwh = kwh_within(meter, edges, (waits > 0).astype(np.float64), options.utc_offset, spending.remarks)
+        kwh = kwh_within(meter, edges, (intervals > 0).astype(np.float64), options.utc_offset, spending.remarks)
         if kwh is not None:
             return consumption("measured", seconds, kwh, options)
     if meter:
         spending.remarks.append("No readings could be tied to the steps after the fault, so the mean power stands in.")
     if options.hours is not None:
-        seconds *= total.seconds / float(training_waits(clock).sum())
+        seconds *= total.seconds / float(training_intervals(clock).sum())
     return consumption("estimated", seconds, total.kwh * seconds / total.seconds, options)
 
 
-def _from_step(clock: Clock, step: int) -> tuple[Floats, Floats]:
-    """The moments from when the run last passed a step, and the time that it trained from each to the next."""
+def _intervals_from_step(clock: Clock, step: int) -> tuple[Floats, Floats]:
+    """Returns the logged times since the run last passed a step, and how long it trained from each to the next."""
     before = np.flatnonzero(clock.steps < step)
     start = int(before[-1]) if len(before) else 0
-    edges, waits = clock.seconds[start:].copy(), training_waits(clock)[start:]
+    edges = clock.seconds[start:].copy()
+    intervals = training_intervals(clock)[start:]
     if len(before):
-        waits[0] *= (clock.steps[start + 1] - step) / (clock.steps[start + 1] - clock.steps[start])
-        edges[0] = edges[1] - waits[0]
-    return edges, waits
+        intervals[0] *= (clock.steps[start + 1] - step) / (clock.steps[start + 1] - clock.steps[start])
+        edges[0] = edges[1] - intervals[0]
+    return edges, intervals

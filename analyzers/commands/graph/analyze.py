@@ -20,15 +20,18 @@ from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.training.graph_files import load_graph
 
-_LARGEST_FIGURE = 2**63 - 1
-"""What a reader of JSON can be trusted with."""
+_MAX_JSON_INTEGER = 2**63 - 1
+"""The largest integer that a reader of JSON can be trusted with."""
 
 
 def analyze(options: GraphOptions, gate: Gate, pool: Pool) -> GraphReport:
-    inputs, path = Inputs(options.labels, gate), options.path
+    """Counts the FLOPs and activation bytes of each node of a graph, and runs the rules."""
+    inputs = Inputs(options.labels, gate)
+    path = options.path
     report = GraphReport(inputs=inputs.labels)
     try:
-        structure = Structure(graph := load_graph(path, options.dim or {}))
+        graph = load_graph(path, options.dim or {})
+        structure = Structure(graph)
     except DamagedFileError as error:
         inputs.add(Checkpoint(defects=[defect_from_error(path, error)]))
         inputs.finish(report, [damaged_file], Files(inputs.checkpoints, pool))
@@ -37,25 +40,29 @@ def analyze(options: GraphOptions, gate: Gate, pool: Pool) -> GraphReport:
     if not graph.operators:
         raise TfdebugError(f"{path}: its graph has no nodes")
     inputs.add(Checkpoint(files=[graph.file]))
-    report.nodes = list(_nodes(structure))
+    report.nodes = list(_node_stats(structure))
     summary = report.summary = _summary(structure, report.nodes)
-    report.skipped = list(_gaps(structure, report.nodes))
-    inputs.finish(report, RULES, Graph([], pool, structure, summary.fusable))
+    report.skipped = list(_skipped_checks(structure, report.nodes))
+    inputs.finish(report, RULES, Graph(checkpoints=[], pool=pool, structure=structure, fusable=summary.fusable))
     flops = "FLOPs unknown" if summary.flops is None else f"{quantity(summary.flops)} FLOPs a forward pass"
     summary.headline = f"{count_findings(report).capitalize()} in {counted(len(report.nodes), 'node')}; {flops}."
     return report
 
 
-def _nodes(structure: Structure) -> Iterator[NodeStats]:
+def _node_stats(structure: Structure) -> Iterator[NodeStats]:
     values = structure.graph.values
-    for place, each in enumerate(structure.operators):
+    for index, each in enumerate(structure.operators):
         shape = next((values[name].shape for name in each.outputs[:1] if name in values), None)
-        flops, nbytes = _total([flops_of(each, values)]), _total([structure.activation_bytes(place)])
-        links = structure.depths[place], structure.after[place], place in structure.used
-        yield NodeStats(each.name, each.kind, shape, flops, nbytes, *links)
+        flops = _total([flops_of(each, values)])
+        nbytes = _total([structure.activation_bytes(index)])
+        is_used = index in structure.used
+        yield NodeStats(
+            each.name, each.kind, shape, flops, nbytes, structure.depths[index], structure.predecessors[index], is_used
+        )
 
 
-def _gaps(structure: Structure, nodes: list[NodeStats]) -> Iterator[Skipped]:
+def _skipped_checks(structure: Structure, nodes: list[NodeStats]) -> Iterator[Skipped]:
+    """Yields the reasons why some nodes have no FLOPs or no activation bytes."""
     no_shapes = structure.graph.no_shapes or "its shapes are unknown"
     kinds: dict[tuple[str, str], list[str]] = defaultdict(list)
     for operator, node in zip(structure.operators, nodes, strict=True):
@@ -63,13 +70,15 @@ def _gaps(structure: Structure, nodes: list[NodeStats]) -> Iterator[Skipped]:
             kinds["flops", no_shapes if formula_of(operator) else "no formula is known"].append(node.operator)
         if node.activation_bytes is None:
             kinds["activation-bytes", no_shapes].append(node.operator)
-    for (check, why), own in sorted(kinds.items(), reverse=True):
-        yield Skipped(check, f"unknown for {counted(len(own), 'node')} ({listed(list(dict.fromkeys(own)))}): {why}")
+    for (check, reason), affected in sorted(kinds.items(), reverse=True):
+        distinct = list(dict.fromkeys(affected))
+        yield Skipped(check, f"unknown for {counted(len(affected), 'node')} ({listed(distinct)}): {reason}")
 
 
-def _total(stats: Iterable[int | None]) -> int | None:
-    total = sum(_LARGEST_FIGURE + 1 if figure is None else figure for figure in stats)
-    return total if total <= _LARGEST_FIGURE else None
+def _total(counts: Iterable[int | None]) -> int | None:
+    """Returns the sum, or None if a count is unknown or the sum is too large for JSON."""
+    total = sum(_MAX_JSON_INTEGER + 1 if count is None else count for count in counts)
+    return total if total <= _MAX_JSON_INTEGER else None
 
 
 def _summary(structure: Structure, nodes: list[NodeStats]) -> GraphSummary:
@@ -77,10 +86,16 @@ def _summary(structure: Structure, nodes: list[NodeStats]) -> GraphSummary:
     for node in nodes:
         by_kind[node.operator].append(node)
     operators = [
-        OperatorStats(kind, len(own), _total(n.flops for n in own), _total(n.activation_bytes for n in own))
-        for kind, own in by_kind.items()
+        OperatorStats(
+            operator=kind,
+            count=len(members),
+            flops=_total(node.flops for node in members),
+            activation_bytes=_total(node.activation_bytes for node in members),
+        )
+        for kind, members in by_kind.items()
     ]
-    graph, sizes = structure.graph, [node.activation_bytes or 0 for node in nodes]
+    graph = structure.graph
+    sizes = [node.activation_bytes or 0 for node in nodes]
     total_bytes = _total(node.activation_bytes for node in nodes)
     return GraphSummary(
         flops=_total(node.flops for node in nodes),

@@ -1,4 +1,4 @@
-"""FLOPs as torch's FlopCounterMode counts them: two for each multiply-add of a product, and none for the rest."""
+"""Counts FLOPs as torch's FlopCounterMode does: two for each multiply-add of a product, and none for the rest."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -7,24 +7,24 @@ from math import prod
 from tfdebug.loaders.tensors.graph import Operator, Value
 from tfdebug.loaders.tensors.tensor import Shape
 
-_UNCOUNTED = re.compile(
+_WITHOUT_FORMULA = re.compile(
     r".*(Attention|Attn|Rnn|LSTM|MoE|Gemm|Conv(?!ert)).*|.*([a-z]mm|Mm)|If|Loop|Scan|Trilinear|Einsum"
     r"|(?!.*Backward).*(Function|Func|Fn)"
 )
-"""Operators that hold products, or may as a compiled or checkpointed function does, and have no formula here."""
+"""Matches operators that have no formula here but may hold products, such as compiled or checkpointed functions."""
 
 
 class _Shapes:
-    """Raises LookupError for a shape that is unknown."""
+    """The shapes of an operator's inputs, by index, and of its output. Raises LookupError for one that is unknown."""
 
     def __init__(self, operator: Operator, values: Mapping[str, Value]) -> None:
         self.operator, self._values = operator, values
 
-    def __getitem__(self, place: int) -> Shape:
-        return self._values[self.operator.inputs[place]].shape
+    def __getitem__(self, index: int) -> Shape:
+        return self._values[self.operator.inputs[index]].shape
 
-    def has(self, place: int) -> bool:
-        return self.operator.inputs[place] in self._values
+    def has(self, index: int) -> bool:
+        return self.operator.inputs[index] in self._values
 
     @property
     def out(self) -> Shape:
@@ -32,7 +32,9 @@ class _Shapes:
 
 
 def _product(shapes: _Shapes, left: int = 0) -> int:
-    return prod(shapes.out) * (shapes[left][-1] if shapes.has(left) else shapes[left + 1][-2:][0])
+    """Counts the multiply-adds of a matrix product whose left operand is the input at index `left`."""
+    inner_size = shapes[left][-1] if shapes.has(left) else shapes[left + 1][-2:][0]
+    return prod(shapes.out) * inner_size
 
 
 def _convolution(shapes: _Shapes, weight: int = 1) -> int:
@@ -44,9 +46,13 @@ def _transposed_convolution(shapes: _Shapes) -> int:
 
 
 def _recorded_convolution(shapes: _Shapes) -> int:
-    """Autograd has one name for both kinds. Only a transposed one has its inputs first, or adds a kernel's width."""
+    """Counts the multiply-adds of autograd's `Convolution`, which may be plain or transposed.
+
+    Only a transposed one has the input channels first in its weight, or grows its input by a kernel's width.
+    """
     grows = shapes.has(0) and shapes.out[-1] - shapes[0][-1] >= shapes[1][-1]
-    return _transposed_convolution(shapes) if shapes.out[1] != shapes[1][0] or grows else _convolution(shapes)
+    is_transposed = shapes.out[1] != shapes[1][0] or grows
+    return _transposed_convolution(shapes) if is_transposed else _convolution(shapes)
 
 
 def _attention(shapes: _Shapes) -> int:
@@ -55,7 +61,7 @@ def _attention(shapes: _Shapes) -> int:
 
 def _einsum(shapes: _Shapes) -> int:
     terms = shapes.operator.equation.replace(" ", "").partition("->")[0].split(",")
-    sizes = {letter: shapes[place][axis] for place, term in enumerate(terms) for axis, letter in enumerate(term)}
+    sizes = {letter: shapes[index][axis] for index, term in enumerate(terms) for axis, letter in enumerate(term)}
     return prod(sizes.values()) if len(terms) == 2 else 0
 
 
@@ -71,19 +77,25 @@ _MULTIPLY_ADDS: dict[str, Callable[[_Shapes], int]] = {
     r"LSTM|GRU|RNN": lambda shapes: prod(shapes[0][:2]) * (prod(shapes[1]) + prod(shapes[2])),
     r"Einsum": _einsum,
 }
+"""The formula for the operators whose kind matches each pattern."""
 
 
 def formula_of(operator: Operator) -> Callable[[_Shapes], int] | None:
-    """The cost of an Einsum over three operands depends on their order, and with an ellipsis on broadcasting."""
+    """Returns the function that counts an operator's multiply-adds, or None if there is none.
+
+    An Einsum has none if it takes three operands or an ellipsis, since its cost then depends on their order or on
+    broadcasting.
+    """
     if operator.is_call or "." in operator.equation or operator.equation.count(",") > 1:
         return None
     return next((count for kinds, count in _MULTIPLY_ADDS.items() if re.fullmatch(kinds, operator.kind)), None)
 
 
 def flops_of(operator: Operator, values: Mapping[str, Value]) -> int | None:
-    """None if a shape or a formula is lacking."""
-    if (multiply_adds := formula_of(operator)) is None:
-        return None if operator.is_call or _UNCOUNTED.fullmatch(operator.kind) else 0
+    """Returns an operator's FLOPs, or None if a shape or a formula is lacking."""
+    multiply_adds = formula_of(operator)
+    if multiply_adds is None:
+        return None if operator.is_call or _WITHOUT_FORMULA.fullmatch(operator.kind) else 0
     try:
         return 2 * multiply_adds(_Shapes(operator, values))
     except LookupError:

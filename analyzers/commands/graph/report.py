@@ -1,4 +1,4 @@
-"""The report of `graph`. A figure that needs a shape which is unknown is None."""
+"""The report of `graph`. A statistic is null if it needs a shape that is unknown."""
 
 from msgspec import Struct, field
 
@@ -6,20 +6,25 @@ from tfdebug.analyzers.core.report import Report, Summary
 
 
 class NodeStats(Struct, gc=False):
+    """One node of the graph."""
+
     name: str
     operator: str
     shape: tuple[int, ...] | None
-    """Of its first output."""
+    """The shape of its first output."""
     flops: int | None
     activation_bytes: int | None
     depth: int
     """The length of the longest path that ends in it; 0 if it works on weights and shapes alone."""
     after: list[int]
-    """The places in `nodes` of those whose outputs it takes."""
+    """The indices in `nodes` of the nodes whose outputs it takes."""
     is_used: bool
+    """Whether an output of the graph depends on it."""
 
 
 class OperatorStats(Struct):
+    """The totals over all nodes of one kind of operator."""
+
     operator: str
     count: int
     flops: int | None
@@ -28,17 +33,24 @@ class OperatorStats(Struct):
 
 class GraphSummary(Summary, kw_only=True):
     flops: int | None = None
-    """Twice the multiply-adds of matrix products, convolutions, attention and recurrent layers."""
+    """The FLOPs of a forward pass.
+
+    That is twice the multiply-adds of matrix products, convolutions, attention and recurrent layers.
+    """
     activation_bytes: int | None = None
-    """Of every output but views, and what follows from weights and shapes alone."""
+    """The bytes of all nodes' outputs, except views and what follows from weights and shapes alone."""
     peak_activation_bytes: int | None = None
-    """With nodes run in order, each output freed after its last use, and nothing done in place."""
+    """The most activation bytes that are live at once.
+
+    It assumes that nodes run in order, each output is freed after its last use, and nothing is done in place.
+    """
     weights: int = 0
     weight_bytes: int = 0
     longest_path: list[int] = field(default_factory=list)
-    """Places in `nodes`."""
+    """The longest chain of dependent nodes, as indices in `nodes`."""
     operators: list[OperatorStats] = field(default_factory=list)
     fusable: dict[str, int] = field(default_factory=dict)
+    """How often each pattern of operators occurs that could run as one kernel."""
 
 
 class GraphReport(Report, kw_only=True, tag="graph"):

@@ -13,7 +13,7 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint
 
 @dataclass
 class Files:
-    """What `damaged-file` judges."""
+    """What `damaged-file` judges, which is all there is when the graph cannot be read."""
 
     checkpoints: list[Checkpoint]
     pool: Pool
@@ -21,6 +21,8 @@ class Files:
 
 @dataclass
 class Graph(Files):
+    """What the rules of `graph` judge."""
+
     structure: Structure
     fusable: dict[str, int]
 
@@ -57,7 +59,7 @@ def unused_nodes(graph: Graph) -> Iterator[Hit]:
     Remedy: check the outputs that were named at export.
     """
     structure = graph.structure
-    if names := [each.name for place, each in enumerate(structure.operators) if place not in structure.used]:
+    if names := [each.name for index, each in enumerate(structure.operators) if index not in structure.used]:
         yield Hit(
             message=f"No output depends on {counted(len(names), 'node')}: {listed(names)}.",
             advice="Check the outputs that were named at export.",

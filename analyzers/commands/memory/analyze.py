@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 
 from tfdebug.analyzers.commands.memory.estimate import estimate_training
-from tfdebug.analyzers.commands.memory.from_snapshot import snapshot_device
-from tfdebug.analyzers.commands.memory.from_trace import trace_devices
+from tfdebug.analyzers.commands.memory.from_snapshot import measure_snapshot
+from tfdebug.analyzers.commands.memory.from_trace import measure_trace
 from tfdebug.analyzers.commands.memory.options import MemoryOptions
 from tfdebug.analyzers.commands.memory.report import DeviceMemory, MemoryReport
 from tfdebug.analyzers.commands.memory.rules import NO_HISTORY, RULES, Usage
@@ -27,32 +27,38 @@ from tfdebug.loaders.training.traces import trace
 
 
 def analyze(options: MemoryOptions, gate: Gate, pool: Pool) -> MemoryReport:
-    inputs, source = Inputs(options.labels, gate), options.source
+    """Measures the memory in a snapshot or a trace, or estimates what training a checkpoint's model takes."""
+    inputs = Inputs(options.labels, gate)
+    source = options.source
     report = MemoryReport(inputs=inputs.labels)
-    recordings = _recordings(source) if isinstance(source, str) else []
-    if not recordings:
+    files = _find_snapshot_or_traces(source) if isinstance(source, str) else []
+    if not files:
         checkpoint = inputs.open(source, options, headers_only=True)
         reject_optimizer_state(checkpoint, inputs.labels[0], "a model")
         _estimate(inputs, report, checkpoint, options, pool)
     elif options != MemoryOptions(source=source):
-        raise TfdebugError(f"{source}: is a {recordings[0].format}, and the options of an estimate need a checkpoint")
+        raise TfdebugError(f"{source}: is a {files[0].format}, and the options of an estimate need a checkpoint")
     else:
-        _measure(inputs, report, Checkpoint(files=recordings), pool)
+        _measure(inputs, report, Checkpoint(files=files), pool)
     return report
 
 
-def _recordings(path: str) -> list[StoredFile]:
-    """The snapshot or the traces at a path."""
+def _find_snapshot_or_traces(path: str) -> list[StoredFile]:
+    """Returns the snapshot or the traces at a path, or nothing if it holds neither."""
     if fs.is_folder(path):
         return [StoredFile(fs.file(each), trace.FORMAT) for each in trace.traces_in(path, depth=0)]
     if not fs.is_file(path):
         return []
     probe = Probe(fs.file(path))
-    kinds = ((memory_snapshot.FORMAT, memory_snapshot.is_snapshot), (trace.FORMAT, trace.is_trace))
-    return [StoredFile(probe.file, name) for name, recognises in kinds if recognises(probe.name, probe.head)][:1]
+    if memory_snapshot.is_snapshot(probe.name, probe.head):
+        return [StoredFile(probe.file, memory_snapshot.FORMAT)]
+    if trace.is_trace(probe.name, probe.head):
+        return [StoredFile(probe.file, trace.FORMAT)]
+    return []
 
 
 def _measure(inputs: Inputs, report: MemoryReport, opened: Checkpoint, pool: Pool) -> None:
+    """Fills in the report from a snapshot or from traces."""
     inputs.add(opened)
     pool.expect(sum(stored.file.size for stored in opened.files))
     for stored in opened.files:
@@ -78,14 +84,14 @@ def _read_snapshot(file: File, opened: Checkpoint, pool: Pool) -> list[DeviceMem
         opened.defects += pickle_defects(machine)
     if not devices:
         raise TfdebugError(f"{file.path}: the snapshot is empty; it was taken before anything was put on a GPU")
-    return [snapshot_device(number, each, valid_text(file.path)) for number, each in devices.items()]
+    return [measure_snapshot(number, each, valid_text(file.path)) for number, each in devices.items()]
 
 
 def _read_trace(file: File, _: Checkpoint, pool: Pool) -> list[DeviceMemory]:
     loaded = trace.load_trace(file.path, pool.advance, with_allocations=True)
     if not len(loaded.allocations):
         raise TfdebugError(f"{file.path}: the trace has no memory events; profile with profile_memory=True")
-    return list(trace_devices(loaded, valid_text(file.path)))
+    return list(measure_trace(loaded, valid_text(file.path)))
 
 
 _READERS: dict[str, Callable[[File, Checkpoint, Pool], list[DeviceMemory]]] = {
@@ -95,17 +101,18 @@ _READERS: dict[str, Callable[[File, Checkpoint, Pool], list[DeviceMemory]]] = {
 
 
 def _headline(report: MemoryReport) -> str:
-    top = max(report.devices, key=lambda device: device.fullest_bytes)
-    held = f"{'holds' if top.peak_bytes is None else 'peaks at'} {byte_size(top.fullest_bytes)}"
-    where = f" in {os.path.basename(top.file)}" * (len(report.sources) > 1)
-    return f"{count_findings(report).capitalize()}; {top.device}{where} {held}."
+    fullest = max(report.devices, key=lambda device: device.fullest_bytes)
+    verb = "holds" if fullest.peak_bytes is None else "peaks at"
+    where = f" in {os.path.basename(fullest.file)}" if len(report.sources) > 1 else ""
+    return f"{count_findings(report).capitalize()}; {fullest.device}{where} {verb} {byte_size(fullest.fullest_bytes)}."
 
 
 def _estimate(inputs: Inputs, report: MemoryReport, checkpoint: Checkpoint, options: MemoryOptions, pool: Pool) -> None:
+    """Fills in the report from a checkpoint's headers."""
     if checkpoint.is_empty:
         raise TfdebugError(f"{report.inputs[0]}: holds no tensors, and is no memory snapshot")
-    if gap := _what_is_lacking(checkpoint):
-        inputs.mark_unread(gap)
+    if reason := _why_incomplete(checkpoint):
+        inputs.mark_unread(reason)
     if any(component.is_adapter for component in checkpoint.components):
         report.skipped.append(Skipped("base-model", "an adapter does not hold the frozen weights that it needs"))
     inputs.finish(report, FILE_RULES, Usage([checkpoint], pool))
@@ -113,14 +120,16 @@ def _estimate(inputs: Inputs, report: MemoryReport, checkpoint: Checkpoint, opti
         report.summary.headline = "The checkpoint could not be read."
         return
     estimate = report.estimate = estimate_training(checkpoint, options)
+    scope = "" if report.complete else " for a part of the model"
     report.summary.headline = (
-        f"An estimate{'' if report.complete else ' for a part of the model'}: training "
+        f"An estimate{scope}: training "
         f"{quantity(estimate.trained_parameters)} parameters takes {byte_size(estimate.total_bytes)} a device, "
         "before activations."
     )
 
 
-def _what_is_lacking(checkpoint: Checkpoint) -> str | None:
+def _why_incomplete(checkpoint: Checkpoint) -> str | None:
+    """Returns why an estimate from this checkpoint would miss a part of the model, or None."""
     if checkpoint.part_of is not None:
         return f"this is one shard; give the folder {checkpoint.part_of}"
     if checkpoint.is_partition:

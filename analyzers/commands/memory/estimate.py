@@ -1,4 +1,4 @@
-"""What training a checkpoint's model would take, from its headers."""
+"""Estimates the memory that training a checkpoint's model would take, from its headers."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from tfdebug.loaders.tensors.dtypes import DTYPES
 from tfdebug.loaders.tensors.tensor import Shape
 
 
-def _factored(shape: Shape) -> int:
+def _adafactor_state_values(shape: Shape) -> int:
     return math.prod(shape[:-2]) * (shape[-2] + shape[-1]) if len(shape) > 1 else math.prod(shape)
 
 
@@ -23,32 +23,37 @@ _STATE_VALUES: dict[OptimizerKind, Callable[[Shape], int]] = {
     "sgd": lambda _: 0,
     "momentum": math.prod,
     "rmsprop": math.prod,
-    "adafactor": _factored,
+    "adafactor": _adafactor_state_values,
 }
-"""As torch's optimizers keep them, without the step counts, which stay on the CPU."""
+"""How many values of state each of torch's optimizers keeps for a weight of some shape.
+
+The step counts are left out, since they stay on the CPU.
+"""
 _MASTER_BYTES = DTYPES["float32"].itemsize
 
 
 def estimate_training(checkpoint: Checkpoint, options: MemoryOptions) -> TrainingEstimate:
-    """Tied weights count once. Buffers and quantized weights stay as they are stored, and are not trained."""
+    """Estimates the bytes of weights, gradients and optimizer state on one device.
+
+    Tied weights count once. Buffers and quantized weights stay as they are stored, and are not trained.
+    """
     anatomy = Anatomy(checkpoint.tensors, checkpoint.components)
     counts = ParameterCounts(anatomy, checkpoint)
     tied = {tie.name for tie in counts.ties}
-    parameters = trained = frozen = state = 0
+    parameters = trained_bytes = frozen_bytes = state_bytes = 0
     for tensor, count, stored in zip(anatomy.tensors, counts.parameters, counts.bytes, strict=True):
         if count and tensor.quantization is None and tensor.dtype.kind in ("float", "complex"):
-            width = (DTYPES[options.dtype] if options.dtype else tensor.dtype).itemsize
-            has_master = options.master_weights and width < _MASTER_BYTES
-            values = _STATE_VALUES[options.optimizer](tensor.shape)
+            itemsize = (DTYPES[options.dtype] if options.dtype else tensor.dtype).itemsize
+            has_master = options.master_weights and itemsize < _MASTER_BYTES
+            state_values = _STATE_VALUES[options.optimizer](tensor.shape)
             parameters += count
-            trained += count * width
-            state += (count + values) * _MASTER_BYTES if has_master else values * width
+            trained_bytes += count * itemsize
+            state_bytes += (count + state_values) * _MASTER_BYTES if has_master else state_values * itemsize
         elif tensor.name not in tied:
-            frozen += stored
-    state, gradients, weights = (
-        -(-size // options.shards) if options.zero_stage >= stage else size
-        for stage, size in enumerate((state, trained, trained + frozen), 1)
-    )
+            frozen_bytes += stored
+    optimizer_bytes = _bytes_per_device(state_bytes, options, sharded_from_stage=1)
+    gradient_bytes = _bytes_per_device(trained_bytes, options, sharded_from_stage=2)
+    weight_bytes = _bytes_per_device(trained_bytes + frozen_bytes, options, sharded_from_stage=3)
     return TrainingEstimate(
         dtype=options.dtype,
         optimizer=options.optimizer,
@@ -56,8 +61,15 @@ def estimate_training(checkpoint: Checkpoint, options: MemoryOptions) -> Trainin
         shards=options.shards,
         zero_stage=options.zero_stage,
         trained_parameters=parameters,
-        weight_bytes=weights,
-        gradient_bytes=gradients,
-        optimizer_bytes=state,
-        total_bytes=weights + gradients + state,
+        weight_bytes=weight_bytes,
+        gradient_bytes=gradient_bytes,
+        optimizer_bytes=optimizer_bytes,
+        total_bytes=weight_bytes + gradient_bytes + optimizer_bytes,
     )
+
+
+def _bytes_per_device(size: int, options: MemoryOptions, *, sharded_from_stage: int) -> int:
+    """Returns one device's share, rounded up, if the ZeRO stage shards this kind of state, and otherwise all of it."""
+    if options.zero_stage < sharded_from_stage:
+        return size
+    return (size + options.shards - 1) // options.shards

@@ -1,4 +1,4 @@
-"""A device's figures from a snapshot: its blocks as they were, and its history replayed up to them."""
+"""Measures a device's memory from a snapshot: its blocks as they were, and its history replayed up to them."""
 
 import re
 from bisect import bisect_right
@@ -31,17 +31,18 @@ from tfdebug.loaders.training.traces.spans import STEP
 
 _PYTHON = re.compile(r"\.py$|^<.*>$")
 _TORCH = re.compile(r"(^|/)torch/(?!optim/)")
-"""Its optimizers are a site of their own, as they hold much and say what it is."""
+"""Matches torch's own files, except its optimizers: they hold much and say what it is, so they count as sites."""
 _BACKWARD = re.compile(r"autograd::generated::(\w+)::apply")
-_FRAMES_KEPT = 12
+_MAX_FRAMES = 12
 
-_LIVE = {"alloc": 1, "free_completed": -1, "free": -1}
-"""A block is of no use to another until its release is complete."""
-_RESERVED = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+_ALLOCATED_SIGN = {"alloc": 1, "free_completed": -1, "free": -1}
+"""How each action changes the allocated bytes. A block cannot be reused until its release is complete."""
+_RESERVED_SIGN = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+"""How each action changes the reserved bytes."""
 
 
 class Origins:
-    """Reads each stack once. The snapshot must outlive it."""
+    """A cache of the origin of each stack. It is keyed by identity, so the snapshot must outlive it."""
 
     def __init__(self) -> None:
         self._known: dict[int, Origin] = {}
@@ -53,49 +54,62 @@ class Origins:
 
 
 def _origin(frames: list[Frame]) -> Origin:
+    """Returns where a stack allocated: its innermost Python line outside torch, or else the backward pass."""
     python = [Frame(f.filename.replace("\\", "/"), f.line, f.name) for f in frames if _PYTHON.search(f.filename)]
     if python:
-        own = [frame for frame in python if not _TORCH.search(frame.filename)] or python
-        return Origin(_text(own[0], is_brief=True), [_text(frame) for frame in own[:_FRAMES_KEPT]])
+        outside_torch = [frame for frame in python if not _TORCH.search(frame.filename)] or python
+        return Origin(
+            _frame_text(outside_torch[0], is_brief=True), [_frame_text(frame) for frame in outside_torch[:_MAX_FRAMES]]
+        )
     # On a GPU the backward pass has a thread of its own, where no Python runs.
-    if node := next(filter(None, (_BACKWARD.search(frame.name) for frame in frames)), None):
-        return Origin(f"(backward pass: {node[1]})", [])
+    for frame in frames:
+        if node := _BACKWARD.search(frame.name):
+            return Origin(f"(backward pass: {node[1]})", [])
     return Origin("(backward pass)" if any("autograd::Engine" in f.name for f in frames) else "(no stack)", [])
 
 
-def _text(frame: Frame, *, is_brief: bool = False) -> str:
-    """An installed file is named from its package on. Any other is, in brief, its folder and its name."""
+def _frame_text(frame: Frame, *, is_brief: bool = False) -> str:
+    """Formats a frame as `path:line in function`.
+
+    An installed file is named from its package on. With `is_brief`, any other has only its folder and its name.
+    """
     _, is_installed, path = frame.filename.rpartition("-packages/")
     if is_brief and not is_installed:
         path = "/".join(path.split("/")[-2:])
     return valid_text(f"{path}:{frame.line} in {frame.name}")
 
 
-def snapshot_device(number: int, snapshot: DeviceSnapshot, file: str) -> DeviceMemory:
-    """`events` without a `peak_bytes` means that the history does not lead to the blocks."""
-    segments, origins = snapshot.segments, Origins()
+def measure_snapshot(number: int, snapshot: DeviceSnapshot, file: str) -> DeviceMemory:
+    """Measures one device of a snapshot.
+
+    A result with `events` but no `peak_bytes` means that the history does not lead to the blocks.
+    """
+    segments = snapshot.segments
+    origins = Origins()
     device = DeviceMemory(
         device=f"cuda:{number}",
         file=file,
         allocated_bytes=sum(block.requested for each in segments for block in each.blocks if block.is_allocated),
         reserved_bytes=sum(segment.total_size for segment in segments),
-        blocks=_blocks(segments),
-        events=sum(entry.action in _LIVE for entry in snapshot.entries),
+        blocks=_block_stats(segments),
+        events=sum(entry.action in _ALLOCATED_SIGN for entry in snapshot.entries),
     )
     live = {entry.addr: entry for entry in _live_blocks(segments)}
     inherited = _live_before(snapshot.entries, live)
     if inherited is not None and device.events:
-        add_history(device, _history(inherited, snapshot, origins))
+        add_history(device, _build_history(inherited, snapshot, origins))
     elif live:
-        device.holders = _history(list(live.values()), DeviceSnapshot(segments), origins).holders(len(live) - 1)
+        live_only = _build_history(list(live.values()), DeviceSnapshot(segments), origins)
+        device.holders = live_only.holders(len(live) - 1)
     at_start = None if inherited is None else sum(entry.size for entry in inherited)
-    device.out_of_memory = list(_failures(snapshot, origins, at_start))
+    device.out_of_memory = list(_out_of_memory_events(snapshot, origins, at_start))
     return device
 
 
-def _blocks(segments: Sequence[Segment]) -> Blocks:
+def _block_stats(segments: Sequence[Segment]) -> Blocks:
     blocks = [block for segment in segments for block in segment.blocks]
-    free, reserved = [block.size for block in blocks if block.is_free], sum(block.size for block in blocks)
+    free = [block.size for block in blocks if block.is_free]
+    reserved = sum(block.size for block in blocks)
     # An expandable segment can give back its free pages, wherever they lie.
     pinned = [s for s in segments if not s.is_expandable and not all(block.is_free for block in s.blocks)]
     split = sum(block.size for segment in pinned for block in segment.blocks if block.is_free)
@@ -110,6 +124,7 @@ def _blocks(segments: Sequence[Segment]) -> Blocks:
 
 
 def _live_blocks(segments: Sequence[Segment]) -> Iterator[Entry]:
+    """Yields an `alloc` entry for each block that is not free."""
     for segment in segments:
         address = segment.address
         for block in segment.blocks:
@@ -119,10 +134,14 @@ def _live_blocks(segments: Sequence[Segment]) -> Iterator[Entry]:
 
 
 def _live_before(entries: Sequence[Entry], at_end: dict[int, Entry]) -> list[Entry] | None:
-    """Undoes the history, which may have lost its start. None if it contradicts itself or the blocks."""
+    """Returns the allocations that were live when the history began, by undoing it from its end.
+
+    The history may have lost its start. The result is None if it contradicts itself or the blocks.
+    """
     live = dict(at_end)
     for entry in reversed(entries):
-        if (sign := _LIVE.get(entry.action)) == 1:
+        sign = _ALLOCATED_SIGN.get(entry.action)
+        if sign == 1:
             if entry.addr not in live or live.pop(entry.addr).size != entry.size:
                 return None
         elif sign == -1:
@@ -133,53 +152,82 @@ def _live_before(entries: Sequence[Entry], at_end: dict[int, Entry]) -> list[Ent
 
 
 def _reserved_before(snapshot: DeviceSnapshot) -> int:
-    change = sum(_RESERVED.get(entry.action, 0) * entry.size for entry in snapshot.entries)
+    """Returns the bytes that were reserved when the history began."""
+    change = sum(_RESERVED_SIGN.get(entry.action, 0) * entry.size for entry in snapshot.entries)
     return sum(segment.total_size for segment in snapshot.segments) - change
 
 
-def _history(inherited: list[Entry], snapshot: DeviceSnapshot, origins: Origins) -> History:
-    held = _reserved_before(snapshot)
-    events, reserved = list(inherited), [held] * len(inherited)
+def _build_history(inherited: list[Entry], snapshot: DeviceSnapshot, origins: Origins) -> History:
+    """Returns a snapshot's allocations and releases in order, after the `inherited` ones that were live before."""
+    reserved_bytes = _reserved_before(snapshot)
+    events = list(inherited)
+    reserved = [reserved_bytes] * len(inherited)
     for entry in snapshot.entries:
-        held += _RESERVED.get(entry.action, 0) * entry.size
-        if entry.action in _LIVE:
+        reserved_bytes += _RESERVED_SIGN.get(entry.action, 0) * entry.size
+        if entry.action in _ALLOCATED_SIGN:
             events.append(entry)
-            reserved.append(held)
+            reserved.append(reserved_bytes)
 
     def origin_of(event: int) -> Origin:
         frames = events[event].frames
         return origins.of(frames) if frames or event >= len(inherited) else Origin(BEFORE_RECORDING, [])
 
-    sizes = np.array([_LIVE[event.action] * event.size for event in events], np.int64)
+    sizes = np.array([_ALLOCATED_SIGN[event.action] * event.size for event in events], np.int64)
     addresses = np.array([event.addr for event in events], np.int64)
-    steps = _steps(events, len(inherited), snapshot.annotations)
-    return History(addresses, sizes, np.cumsum(sizes), np.array(reserved, np.int64), origin_of, steps, len(inherited))
+    return History(
+        addresses=addresses,
+        sizes=sizes,
+        allocated=np.cumsum(sizes),
+        reserved=np.array(reserved, np.int64),
+        origin_of=origin_of,
+        steps=_steps(events, len(inherited), snapshot.annotations),
+        inherited=len(inherited),
+    )
 
 
 def _steps(events: list[Entry], inherited: int, annotations: Sequence[Annotation]) -> list[Step]:
-    """Each lasts until the profiler's step ends, or else the step of the optimizer that steps most."""
-    names = Counter(each.name for each in annotations if OPTIMIZER_STEP.fullmatch(each.name))
+    """Divides the events into steps.
+
+    Each ends with a step of the profiler or, without those, of the optimizer that steps most.
+    """
+    optimizer_steps = Counter(each.name for each in annotations if OPTIMIZER_STEP.fullmatch(each.name))
     marks = [each for each in annotations if STEP.fullmatch(each.name)]
-    marks = marks or [each for name, _ in names.most_common(1) for each in annotations if each.name == name]
-    ends, depth = [], 0
+    if not marks and optimizer_steps:
+        [(commonest, _)] = optimizer_steps.most_common(1)
+        marks = [each for each in annotations if each.name == commonest]
+    ends = []
+    depth = 0
     for mark in marks:  # a subclass's step may call its parent's under the same name
         depth = max(depth + (1 if mark.stage == "START" else -1), 0)
-        ends += [mark] * (not depth)
+        if not depth:
+            ends.append(mark)
     times = [event.time_us or 0 for event in events[inherited:]]
-    places = [inherited, *(inherited + bisect_right(times, end.time_us) for end in ends)]
-    numbers = (int(found[1]) if (found := STEP.fullmatch(end.name)) else count for count, end in enumerate(ends, 1))
-    return [Step(number, *span) for number, span in zip(numbers, pairwise(places), strict=True)]
+    boundaries = [inherited, *(inherited + bisect_right(times, end.time_us) for end in ends)]
+    steps = []
+    for count, (end, (start, stop)) in enumerate(zip(ends, pairwise(boundaries), strict=True), 1):
+        numbered = STEP.fullmatch(end.name)
+        steps.append(Step(int(numbered[1]) if numbered else count, start, stop))
+    return steps
 
 
-def _failures(snapshot: DeviceSnapshot, origins: Origins, allocated: int | None) -> Iterator[OutOfMemory]:
-    """`allocated` is what was live when the history began, if that is known."""
-    entries, reserved, event = snapshot.entries, _reserved_before(snapshot), 0
-    last_success = max((place for place, entry in enumerate(entries) if entry.action == "alloc"), default=-1)
-    for place, entry in enumerate(entries):
-        reserved += _RESERVED.get(entry.action, 0) * entry.size
-        if entry.action in _LIVE:
+def _out_of_memory_events(snapshot: DeviceSnapshot, origins: Origins, allocated: int | None) -> Iterator[OutOfMemory]:
+    """Yields each allocation that failed. `allocated` is what was live when the history began, if that is known."""
+    entries = snapshot.entries
+    reserved = _reserved_before(snapshot)
+    event = 0
+    last_success = max((index for index, entry in enumerate(entries) if entry.action == "alloc"), default=-1)
+    for index, entry in enumerate(entries):
+        reserved += _RESERVED_SIGN.get(entry.action, 0) * entry.size
+        if entry.action in _ALLOCATED_SIGN:
             event += 1
-            allocated = None if allocated is None else allocated + _LIVE[entry.action] * entry.size
+            allocated = None if allocated is None else allocated + _ALLOCATED_SIGN[entry.action] * entry.size
         elif entry.action == "oom":
-            site = origins.of(entry.frames).site
-            yield OutOfMemory(event, entry.size, allocated, reserved, entry.device_free, site, place > last_success)
+            yield OutOfMemory(
+                event=event,
+                requested_bytes=entry.size,
+                allocated_bytes=allocated,
+                reserved_bytes=reserved,
+                device_free_bytes=entry.device_free,
+                site=origins.of(entry.frames).site,
+                is_last=index > last_success,
+            )

@@ -1,4 +1,4 @@
-"""Each device's figures from the `[memory]` events of a trace."""
+"""Measures each device's memory from the `[memory]` events of a trace."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -13,41 +13,56 @@ from tfdebug.loaders.training.traces.trace import SPAN, Kind, Trace
 
 CPU = "cpu"
 _DEVICE_TYPES = {0: CPU, 1: "cuda", 6: "hip", 12: "xpu", 13: "mps", 19: "mtia"}
-"""c10's numbers."""
-_DEEPEST_NESTING = 200
+"""The names of device types, by the numbers that torch's c10 gives them."""
+_MAX_NESTING = 200
 
 
-def trace_devices(trace: Trace, file: str) -> Iterator[DeviceMemory]:
-    events, origins = trace.allocations, _Origins(trace)
+def measure_trace(trace: Trace, file: str) -> Iterator[DeviceMemory]:
+    """Yields the memory of each device that has events in a trace."""
+    events = trace.allocations
+    origins = _Origins(trace)
     order = np.argsort(events["time"], kind="stable")
-    for kind, number in sorted(set(events[["device_type", "device_id"]].tolist()), key=lambda d: (d[0] == 0, d)):
-        own = order[((events["device_type"] == kind) & (events["device_id"] == number))[order]]
-        name = _DEVICE_TYPES.get(kind, f"device type {kind}") + f":{number}" * (number >= 0 and kind != 0)
-        yield _device(name, file, trace, own, origins)
+    devices = set(events[["device_type", "device_id"]].tolist())
+    for kind, number in sorted(devices, key=lambda device: (device[0] == 0, device)):  # the CPU comes last
+        indices = order[((events["device_type"] == kind) & (events["device_id"] == number))[order]]
+        name = _DEVICE_TYPES.get(kind, f"device type {kind}")
+        if number >= 0 and name != CPU:
+            name += f":{number}"
+        yield _measure_device(name, file, trace, indices, origins)
 
 
 class _Origins:
+    """Finds the operators within which each allocation of a trace was made."""
+
     def __init__(self, trace: Trace) -> None:
         instants = np.zeros(len(trace.allocations), SPAN)
         instants["lane"] = trace.allocations["lane"]
         instants["start"] = instants["end"] = trace.allocations["time"]
-        self._trace, self._parents = trace, parents_of(np.concatenate((trace.host, instants)), trace.slack)
+        self._trace = trace
+        self._parents = parents_of(np.concatenate((trace.host, instants)), trace.slack)
 
     def of(self, allocation: int) -> Origin:
-        """The outermost operator is the one that the program called; the innermost is mostly `aten::empty`."""
-        span, around = len(self._trace.host) + allocation, list[int]()
-        while (span := self._parents[span]) != NO_PARENT and len(around) < _DEEPEST_NESTING:
-            around.append(self._trace.host["label"][span])
-        labels = [label for label in map(self._trace.labels.__getitem__, around) if not STEP.fullmatch(label.name)]
+        """Returns an allocation's origin, whose site is the outermost operator.
+
+        That is the one that the program called. The innermost is mostly `aten::empty`.
+        """
+        enclosing: list[int] = []
+        span = self._parents[len(self._trace.host) + allocation]
+        while span != NO_PARENT and len(enclosing) < _MAX_NESTING:
+            enclosing.append(self._trace.host["label"][span])
+            span = self._parents[span]
+        labels = [label for label in map(self._trace.labels.__getitem__, enclosing) if not STEP.fullmatch(label.name)]
         named = [label for label in labels if label.kind is Kind.OPERATOR] or labels[:1]
         site = named[-1].name.removeprefix("autograd::engine::evaluate_function: ") if named else "(no operator)"
         return Origin(site, [label.name for label in labels])
 
 
-def _device(name: str, file: str, trace: Trace, own: Integers, origins: _Origins) -> DeviceMemory:
-    events: NDArray[np.void] = trace.allocations[own]
-    has_failed, reserves = events["failed"] != 0, name != CPU
-    done, places = events[~has_failed], own[~has_failed]
+def _measure_device(name: str, file: str, trace: Trace, indices: Integers, origins: _Origins) -> DeviceMemory:
+    """Measures one device, whose events are at these indices of `trace.allocations`, in order of time."""
+    events: NDArray[np.void] = trace.allocations[indices]
+    has_failed = events["failed"] != 0
+    reserves = name != CPU
+    done, done_indices = events[~has_failed], indices[~has_failed]
     device = DeviceMemory(
         device=name,
         file=file,
@@ -55,27 +70,44 @@ def _device(name: str, file: str, trace: Trace, own: Integers, origins: _Origins
         reserved_bytes=int(events["reserved"][-1]) if reserves else None,
     )
     if len(done):
-        steps = _steps(trace, done["time"])
-        totals = done["allocated"], done["reserved"] if reserves else None
-        add_history(device, History(done["address"], done["bytes"], *totals, lambda e: origins.of(places[e]), steps))
+        history = History(
+            addresses=done["address"],
+            sizes=done["bytes"],
+            allocated=done["allocated"],
+            reserved=done["reserved"] if reserves else None,
+            origin_of=lambda event: origins.of(done_indices[event]),
+            steps=_steps(trace, done["time"]),
+        )
+        add_history(device, history)
     last_success = np.flatnonzero(~has_failed & (events["bytes"] > 0)).max(initial=-1)
-    for earlier, place in enumerate(np.flatnonzero(has_failed).tolist()):
-        size, allocated, reserved = (int(events[key][place]) for key in ("bytes", "allocated", "reserved"))
-        site, is_last = origins.of(own[place]).site, bool(place > last_success)
-        failure = OutOfMemory(place - earlier, size, allocated, reserved if reserves else None, None, site, is_last)
+    for earlier_failures, position in enumerate(np.flatnonzero(has_failed).tolist()):
+        failure = OutOfMemory(
+            event=position - earlier_failures,
+            requested_bytes=int(events["bytes"][position]),
+            allocated_bytes=int(events["allocated"][position]),
+            reserved_bytes=int(events["reserved"][position]) if reserves else None,
+            device_free_bytes=None,
+            site=origins.of(indices[position]).site,
+            is_last=bool(position > last_success),
+        )
         device.out_of_memory.append(failure)
     return device
 
 
 def _steps(trace: Trace, times: Integers) -> list[Step]:
-    """The profiler's; or else, as in a snapshot, each lasts until a step of the optimizer that steps most ends."""
+    """Divides the events at these times into steps.
+
+    They are the profiler's or else, as in a snapshot, each ends with a step of the optimizer that steps most.
+    """
     numbers, spans = marked_steps(trace)
     if numbers:
-        return list(map(Step, numbers, *(np.searchsorted(times, spans[edge]).tolist() for edge in ("start", "end"))))
+        starts = np.searchsorted(times, spans["start"]).tolist()
+        stops = np.searchsorted(times, spans["end"]).tolist()
+        return list(map(Step, numbers, starts, stops))
     spans = trace.host[having_name(trace, trace.host, OPTIMIZER_STEP)]
     if not len(spans):
         return []
     spans = spans[spans["label"] == np.bincount(spans["label"]).argmax()]
     ends = np.sort(spans["end"][parents_of(spans, trace.slack) == NO_PARENT])
-    places = [0, *np.searchsorted(times, ends).tolist()]
-    return [Step(number, *span) for number, span in enumerate(pairwise(places), 1)]
+    boundaries = [0, *np.searchsorted(times, ends).tolist()]
+    return [Step(number, *span) for number, span in enumerate(pairwise(boundaries), 1)]

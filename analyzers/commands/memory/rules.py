@@ -12,24 +12,29 @@ from tfdebug.analyzers.core.rule import Hit, Skip, rule
 from tfdebug.analyzers.core.wording import byte_size, counted, percent
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 
-_FEWEST_STEPS = 5
-"""Three rises in a row after the first step, which is more than state that is made late would cause."""
+_MIN_STEPS = 5
+"""The fewest steps from which growth is judged.
+
+They give three rises in a row after the first step, which is more than state that is created late would cause.
+"""
 _EXPANDABLE = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 NO_HISTORY = "the snapshot has no history: call torch.cuda.memory._record_memory_history() before the steps"
 
 
 @dataclass
 class Usage:
+    """What the rules of `memory` judge."""
+
     checkpoints: Sequence[Checkpoint]
     pool: Pool
     devices: Sequence[DeviceMemory] = ()
 
 
-def a_history(usage: Usage) -> str | None:
+def _needs_history(usage: Usage) -> str | None:
     return None if any(device.events or device.out_of_memory for device in usage.devices) else NO_HISTORY
 
 
-@rule("error", "warning", needs=[a_history])
+@rule("error", "warning", needs=[_needs_history])
 def out_of_memory(usage: Usage) -> Iterator[Hit]:
     """An allocation failed.
 
@@ -40,10 +45,11 @@ def out_of_memory(usage: Usage) -> Iterator[Hit]:
     for device in usage.devices:
         if failures := device.out_of_memory:
             last = failures[-1]
-            times = f" It failed {len(failures):,} times in all." * (len(failures) > 1)
+            times = f" It failed {len(failures):,} times in all." if len(failures) > 1 else ""
+            outcome = "" if last.is_last else " The job went on."
             yield Hit(
                 message=f"{device.device} could not give {byte_size(last.requested_bytes)} to {last.site}"
-                f"{_state(last)}.{times}{'' if last.is_last else ' The job went on.'}",
+                f"{_sizes_text(last)}.{times}{outcome}",
                 advice=_remedy(last),
                 severity="error" if last.is_last else "warning",
                 files=[device.file],
@@ -51,10 +57,11 @@ def out_of_memory(usage: Usage) -> Iterator[Hit]:
             )
 
 
-def _state(failure: OutOfMemory) -> str:
+def _sizes_text(failure: OutOfMemory) -> str:
     sizes = failure.allocated_bytes, failure.reserved_bytes, failure.device_free_bytes
     named = zip(sizes, ("allocated", "reserved", "free on the device"), strict=True)
-    return f" ({', '.join(f'{byte_size(size)} {name}' for size, name in named if size is not None)})"
+    known = [f"{byte_size(size)} {name}" for size, name in named if size is not None]
+    return f" ({', '.join(known)})"
 
 
 def _remedy(failure: OutOfMemory) -> str:
@@ -65,7 +72,7 @@ def _remedy(failure: OutOfMemory) -> str:
     return "Shrink what holds the peak: use a smaller batch or activation checkpointing, or shard the model."
 
 
-@rule("warning", "info", needs=[a_history])
+@rule("warning", "info", needs=[_needs_history])
 def memory_growth(
     usage: Usage, *, bytes_per_step: Annotated[float, "The least. A list of detached losses grows by less."] = 100_000
 ) -> Iterator[Hit | Skip]:
@@ -76,12 +83,12 @@ def memory_growth(
 
     Remedy: keep `loss.item()` or a detached copy on the CPU, and not the tensor.
     """
-    if all(len(device.steps) < _FEWEST_STEPS for device in usage.devices):
-        yield Skip(f"fewer than {_FEWEST_STEPS} steps are marked, by the profiler or an optimizer")
+    if all(len(device.steps) < _MIN_STEPS for device in usage.devices):
+        yield Skip(f"fewer than {_MIN_STEPS} steps are marked, by the profiler or an optimizer")
     for device in usage.devices:
         growth, steps = device.growth, device.steps
-        if len(steps) >= _FEWEST_STEPS and growth and growth.is_steady and growth.bytes_per_step > bytes_per_step:
-            source = "".join(f", most of all from {holder.site}" for holder in growth.holders[:1])
+        if len(steps) >= _MIN_STEPS and growth and growth.is_steady and growth.bytes_per_step > bytes_per_step:
+            source = f", most of all from {growth.holders[0].site}" if growth.holders else ""
             yield Hit(
                 message=f"{device.device} holds {byte_size(growth.bytes_per_step)} more with each of "
                 f"{counted(len(steps) - 2, 'step')}{source}.",

@@ -1,11 +1,10 @@
 """Reads, measures and judges a profiler's trace."""
 
 from tfdebug.analyzers.commands.profile.options import ProfileOptions
-from tfdebug.analyzers.commands.profile.regression import FEWEST_STEPS, can_be_judged, compare_timings
 from tfdebug.analyzers.commands.profile.report import ProfileReport, ProfileSummary, StepTimes
 from tfdebug.analyzers.commands.profile.rules import RULES, Profiled
 from tfdebug.analyzers.commands.profile.steps import percentiles
-from tfdebug.analyzers.commands.profile.timing import time_traces
+from tfdebug.analyzers.commands.profile.timing import MIN_STEPS, compare_timings, has_enough_steps, time_traces
 from tfdebug.analyzers.common.rules.files import damaged_file
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate, count_findings
@@ -15,8 +14,10 @@ from tfdebug.analyzers.core.wording import counted, duration, listed, percent
 
 
 def analyze(options: ProfileOptions, gate: Gate, pool: Pool) -> ProfileReport:
+    """Times a trace's steps, operators and GPUs, compares it with a second if one is given, and runs the rules."""
     inputs = Inputs(options.labels, gate)
-    timing, *others = timings = [time_traces(path, pool) for path in options.judged]
+    timings = [time_traces(path, pool) for path in options.judged]
+    timing, *others = timings
     inputs.add(*(each.opened for each in timings))
     report = ProfileReport(
         inputs=inputs.labels,
@@ -30,18 +31,20 @@ def analyze(options: ProfileOptions, gate: Gate, pool: Pool) -> ProfileReport:
         reason = f"{counted(timing.unread.total(), 'span')} of an unknown kind: {listed(list(timing.unread))}"
         report.skipped.append(Skipped("other-spans", reason))
     has_times = bool(report.operators or report.kernels)
-    if timing.is_cut and has_times:
+    if timing.is_truncated and has_times:
         report.skipped.append(Skipped("rest-of-trace", "the cut may have taken whole threads; GPU work is left out"))
-    is_whole = not any(each.opened.defects for each in timings)
-    is_comparable = is_whole and all(map(can_be_judged, timings))
-    if others and is_whole:
+    is_undamaged = not any(each.opened.defects for each in timings)
+    is_comparable = is_undamaged and all(map(has_enough_steps, timings))
+    if others and is_undamaged:
         report.against = compare_timings(timing, others[0])
         if not is_comparable:
-            inputs.mark_unread(f"--against needs {FEWEST_STEPS} marked steps in each trace")
-    profiled = Profiled(report, is_comparable, inputs.checkpoints, pool)
-    rules = RULES if has_times and not timing.is_cut else [damaged_file]
+            inputs.mark_unread(f"--against needs {MIN_STEPS} marked steps in each trace")
+    profiled = Profiled(report=report, is_comparable=is_comparable, checkpoints=inputs.checkpoints, pool=pool)
+    rules = RULES if has_times and not timing.is_truncated else [damaged_file]
     inputs.finish(report, rules, profiled)
-    report.summary.headline = _headline(report, is_cut=timing.is_cut) if has_times else "The trace could not be read."
+    report.summary.headline = (
+        _headline(report, is_truncated=timing.is_truncated) if has_times else "The trace could not be read."
+    )
     return report
 
 
@@ -55,11 +58,13 @@ def _summary(steps: list[StepTimes]) -> ProfileSummary:
     return summary
 
 
-def _headline(report: ProfileReport, *, is_cut: bool) -> str:
+def _headline(report: ProfileReport, *, is_truncated: bool) -> str:
     steps, gpus = report.summary.step_seconds, report.gpus
     parts = [f"the median step takes {duration(steps.p50)}"] if steps else []
     if gpus:
         busy = sum(gpu.busy_seconds for gpu in gpus) / sum(gpu.seconds for gpu in gpus)
-        parts.append(f"{'the GPU is' if len(gpus) == 1 else 'the GPUs are'} busy {percent(busy)} of the time")
+        subject = "the GPU is" if len(gpus) == 1 else "the GPUs are"
+        parts.append(f"{subject} busy {percent(busy)} of the time")
     stats = ", and ".join(parts) or f"{counted(len(report.operators), 'operator')} timed"
-    return f"{count_findings(report).capitalize()}; {'before the cut, ' * is_cut}{stats}."
+    scope = "before the cut, " if is_truncated else ""
+    return f"{count_findings(report).capitalize()}; {scope}{stats}."

@@ -6,36 +6,47 @@ from tfdebug.analyzers.core.report import Report, Summary
 
 
 class OperatorTimes(Struct):
-    """On the host. As in torch's `key_averages()`, annotations and calls into CUDA count as operators."""
+    """The calls and times of one operator on the host.
+
+    As in torch's `key_averages()`, annotations and calls into CUDA count as operators.
+    """
 
     name: str
     calls: int
     self_seconds: float
-    """Without the operators that it called."""
+    """Its time without that of the operators that it called."""
     total_seconds: float
     gpu_seconds: float
-    """Of the kernels and copies that it launched itself."""
+    """The time of the kernels and copies that it launched itself."""
 
 
 class KernelTimes(Struct):
+    """The calls and time of one kernel or copy on the GPUs."""
+
     name: str
     calls: int
     seconds: float
 
 
 class StepTimes(Struct):
+    """The times of one step that the profiler marked."""
+
     step: int
     file: str
     seconds: float
-    """As the host saw it."""
+    """The step's duration, as the host saw it."""
     data_wait_seconds: float | None
-    """In a DataLoader; null if the trace shows none."""
+    """The time spent waiting for a DataLoader. Null if the trace shows none."""
     data_stall_seconds: float | None
-    """The part of that wait during which no GPU had work; null too if the trace was cut short."""
+    """The part of that wait during which no GPU had work. Also null if the trace was cut short."""
 
 
 class GpuTimes(Struct):
-    """From a device's first work to its last. The four shares add up to 1."""
+    """How one GPU spent the time from its first work to its last.
+
+    The four shares add up to 1. Each count of seconds takes overlapping streams once, but computing, communicating and
+    copying may overlap each other.
+    """
 
     device: str
     file: str
@@ -44,17 +55,16 @@ class GpuTimes(Struct):
     compute_seconds: float
     communication_seconds: float
     copy_seconds: float
-    """Each of these counts overlapping streams once; the kinds may overlap each other."""
     compute_share: float
     communication_share: float
-    """While nothing was computed."""
+    """The share in which it communicated, and computed nothing."""
     copy_share: float
-    """While nothing was computed or communicated."""
+    """The share in which it copied, and neither computed nor communicated."""
     idle_share: float
 
 
 class StepPercentiles(Struct):
-    """NumPy's `inverted_cdf`, so each is the time of a real step."""
+    """Percentiles of the steps' durations. They follow NumPy's `inverted_cdf`, so each is the time of a real step."""
 
     count: int
     min: float
@@ -67,6 +77,8 @@ class StepPercentiles(Struct):
 
 
 class OperatorChange(Struct):
+    """One operator's times in this trace, and in the other."""
+
     name: str
     self_seconds: float
     other_self_seconds: float
@@ -75,20 +87,23 @@ class OperatorChange(Struct):
 
 
 class ProfileComparison(Struct):
+    """This trace's times, set against those of another."""
+
     other_step_seconds: StepPercentiles | None
     relative_change: float | None
-    """Of the median step."""
+    """The relative change in the median step's duration. Positive if this trace is slower."""
     is_per_step: bool
     """Whether the operators' times are divided by the number of steps, which needs steps in both traces."""
     operators: list[OperatorChange]
-    """The largest change first."""
+    """The operators of both traces, with the largest change first."""
 
 
 class ProfileSummary(Summary, kw_only=True):
     step_seconds: StepPercentiles | None = None
     data_wait_share: float | None = None
+    """The share of the steps' time that was spent waiting for a DataLoader."""
     data_stall_share: float | None = None
-    """Both are shares of the steps' time."""
+    """The share of the steps' time that was spent waiting for a DataLoader while no GPU had work."""
 
 
 class ProfileReport(Report, kw_only=True, tag="profile"):
@@ -98,3 +113,4 @@ class ProfileReport(Report, kw_only=True, tag="profile"):
     operators: list[OperatorTimes] = field(default_factory=list)
     kernels: list[KernelTimes] = field(default_factory=list)
     against: ProfileComparison | None = None
+    """The comparison with the trace given with `--against`."""

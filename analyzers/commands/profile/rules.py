@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
-from tfdebug.analyzers.commands.profile.regression import added_seconds
 from tfdebug.analyzers.commands.profile.report import GpuTimes, ProfileReport
 from tfdebug.analyzers.commands.profile.steps import NO_STEPS
+from tfdebug.analyzers.commands.profile.timing import added_seconds
 from tfdebug.analyzers.common.rules.files import damaged_file
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
@@ -16,17 +16,20 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint
 
 @dataclass
 class Profiled:
+    """What the rules of `profile` judge."""
+
     report: ProfileReport
     is_comparable: bool
+    """Whether every trace is undamaged, and has enough steps to show a regression."""
     checkpoints: Sequence[Checkpoint]
     pool: Pool
 
 
-def steps(profiled: Profiled) -> str | None:
+def _needs_steps(profiled: Profiled) -> str | None:
     return None if profiled.report.steps else NO_STEPS
 
 
-def a_gpu(profiled: Profiled) -> str | None:
+def _needs_gpu(profiled: Profiled) -> str | None:
     return None if profiled.report.gpus else "the trace shows no GPU work"
 
 
@@ -44,10 +47,13 @@ def regression(
 
     Remedy: start with the operators whose time grew most.
     """
-    ours, against = profiled.report.summary.step_seconds, profiled.report.against
-    if not (profiled.is_comparable and ours and against and (theirs := against.other_step_seconds)):
+    ours = profiled.report.summary.step_seconds
+    against = profiled.report.against
+    if not (profiled.is_comparable and ours and against and against.other_step_seconds):
         return
-    if (change := against.relative_change or 0) > slowdown and ours.p25 > theirs.p75:
+    theirs = against.other_step_seconds
+    change = against.relative_change or 0
+    if change > slowdown and ours.p25 > theirs.p75:
         grown = [each for each in against.operators if added_seconds(each) > 0][:3]
         named = [f"{each.name} (+{duration(added_seconds(each))} a step)" for each in grown]
         yield Hit(
@@ -58,7 +64,7 @@ def regression(
         )
 
 
-@rule("info", needs=[steps])
+@rule("info", needs=[_needs_steps])
 def data_wait(
     profiled: Profiled, *, share: Annotated[float, "Of the steps' time. Less is seldom worth the work."] = 0.1
 ) -> Iterator[Hit | Skip]:
@@ -69,7 +75,8 @@ def data_wait(
 
     Remedy: raise `num_workers` and `prefetch_factor`, or prepare the data ahead of time.
     """
-    if (stalled := profiled.report.summary.data_stall_share) is None:
+    stalled = profiled.report.summary.data_stall_share
+    if stalled is None:
         yield Skip("no DataLoader ran in the steps")
     elif stalled > share:
         idle = ", with no work on a GPU" if profiled.report.gpus else ""
@@ -80,7 +87,7 @@ def data_wait(
         )
 
 
-@rule("info", needs=[a_gpu])
+@rule("info", needs=[_needs_gpu])
 def gpu_idle(
     profiled: Profiled, *, share: Annotated[float, "Of its time. Profiling itself leaves some gaps."] = 0.3
 ) -> Iterator[Hit]:
@@ -94,7 +101,7 @@ def gpu_idle(
     return _worst_gpu(profiled, lambda gpu: gpu.idle_share, share, "is idle", advice)
 
 
-@rule("info", needs=[a_gpu])
+@rule("info", needs=[_needs_gpu])
 def exposed_communication(
     profiled: Profiled, *, share: Annotated[float, "Of its time. The last gradients can never be hidden."] = 0.2
 ) -> Iterator[Hit]:
@@ -111,6 +118,7 @@ def exposed_communication(
 def _worst_gpu(
     profiled: Profiled, share_of: Callable[[GpuTimes], float], limit: float, state: str, advice: str
 ) -> Iterator[Hit]:
+    """Yields one hit, which names the worst GPU, if the share of any is over the limit."""
     if over := sorted((gpu for gpu in profiled.report.gpus if share_of(gpu) > limit), key=share_of, reverse=True):
         others = f", and {counted(len(over) - 1, 'other')} for over {percent(limit)}" if len(over) > 1 else ""
         yield Hit(
@@ -121,7 +129,7 @@ def _worst_gpu(
         )
 
 
-@rule("info", needs=[steps])
+@rule("info", needs=[_needs_steps])
 def slow_step(
     profiled: Profiled, *, ratio: Annotated[float, "Over the median step. Batches of uneven length stay below."] = 2
 ) -> Iterator[Hit]:
@@ -133,7 +141,9 @@ def slow_step(
     Remedy: open the trace at that step; if it is the first, give the schedule more warm-up.
     """
     times = profiled.report.summary.step_seconds
-    if times and (slow := [step for step in profiled.report.steps if step.seconds > ratio * times.p50]):
+    if times is None:
+        return
+    if slow := [step for step in profiled.report.steps if step.seconds > ratio * times.p50]:
         numbers = sorted({step.step for step in slow})
         which = f"Steps {ranges(numbers)} take up to" if len(numbers) > 1 else f"Step {numbers[0]} takes"
         yield Hit(

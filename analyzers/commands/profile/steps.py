@@ -1,5 +1,6 @@
 """Times the steps that `profiler.step()` marked, and how long each waited for data."""
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 
@@ -11,17 +12,21 @@ from tfdebug.loaders.training.traces.spans import Integers, having_name, marked_
 from tfdebug.loaders.training.traces.trace import Trace
 
 NO_STEPS = "no step is marked: give the profiler a schedule, and call its step()"
-NANOSECONDS = 1e9
+NANOSECONDS_PER_SECOND = 1e9
 _DATA_WAIT = re.compile(r"enumerate\(DataLoader\)#.*")
 
 
-class Cover:
+class IntervalUnion:
+    """The time that a set of spans covers, in nanoseconds, with overlaps counted once."""
+
     def __init__(self, spans: NDArray[np.void]) -> None:
         order = np.argsort(spans["start"])
-        starts, reach = spans["start"][order], np.maximum.accumulate(spans["end"][order])
+        starts = spans["start"][order]
+        reach = np.maximum.accumulate(spans["end"][order])
         is_first = np.ones(len(starts), np.bool_)
         is_first[1:] = starts[1:] > reach[:-1]
-        self._starts, self._ends = starts[is_first], reach[np.roll(is_first, -1)]
+        self._starts = starts[is_first]
+        self._ends = reach[np.roll(is_first, -1)]
         self._sums = np.concatenate(([0], np.cumsum(self._ends - self._starts)))
 
     @property
@@ -29,10 +34,11 @@ class Cover:
         return int(self._sums[-1])
 
     def within(self, spans: NDArray[np.void]) -> Integers:
-        """How much of each span it covers."""
+        """Returns how much of each of these spans the union covers."""
         return self._before(spans["end"]) - self._before(spans["start"])
 
     def _before(self, times: Integers) -> Integers:
+        """Returns how much the union covers before each of these times."""
         if not len(self._starts):
             return np.zeros(len(times), np.int64)
         begun = np.searchsorted(self._starts, times, side="right")
@@ -41,21 +47,29 @@ class Cover:
 
 
 def step_times(trace: Trace, file: str) -> Iterator[StepTimes]:
+    """Returns the duration and the wait for data of each marked step."""
     numbers, spans = marked_steps(trace)
     # A thread that fetches in the background holds nothing up.
     waits = trace.host[having_name(trace, trace.host, _DATA_WAIT) & np.isin(trace.host["lane"], spans["lane"])]
     waited = stalled = [None] * len(spans)
     if len(waits):
-        waited = (Cover(waits).within(spans) / NANOSECONDS).tolist()
-        beyond_gpu_work = Cover(np.concatenate((waits, trace.gpu))).within(spans) - Cover(trace.gpu).within(spans)
-        stalled = (beyond_gpu_work / NANOSECONDS).tolist()
-    seconds = ((spans["end"] - spans["start"]) / NANOSECONDS).tolist()
+        waited = (IntervalUnion(waits).within(spans) / NANOSECONDS_PER_SECOND).tolist()
+        waiting_or_busy = IntervalUnion(np.concatenate((waits, trace.gpu))).within(spans)
+        beyond_gpu_work = waiting_or_busy - IntervalUnion(trace.gpu).within(spans)
+        stalled = (beyond_gpu_work / NANOSECONDS_PER_SECOND).tolist()
+    seconds = ((spans["end"] - spans["start"]) / NANOSECONDS_PER_SECOND).tolist()
     return map(StepTimes, numbers, [file] * len(spans), seconds, waited, stalled)
 
 
 def percentiles(steps: Sequence[StepTimes]) -> StepPercentiles | None:
+    """Returns the percentiles of the steps' durations, or None if there are no steps."""
     if not steps:
         return None
     seconds = sorted(step.seconds for step in steps)
-    places = (max(-(-percent * len(seconds) // 100) - 1, 0) for percent in (0, 25, 50, 75, 90, 99, 100))
-    return StepPercentiles(len(seconds), *(seconds[place] for place in places))
+
+    def at(percent: int) -> float:
+        return seconds[math.ceil(percent * len(seconds) / 100) - 1]
+
+    return StepPercentiles(
+        count=len(seconds), min=seconds[0], p25=at(25), p50=at(50), p75=at(75), p90=at(90), p99=at(99), max=seconds[-1]
+    )

@@ -5,7 +5,7 @@ from tfdebug.analyzers.commands.ranks.options import RanksOptions
 from tfdebug.analyzers.commands.ranks.replicas import compare_replicas
 from tfdebug.analyzers.commands.ranks.report import RanksReport, RanksSummary, RankStats
 from tfdebug.analyzers.commands.ranks.rules import RULES
-from tfdebug.analyzers.commands.ranks.timing import paces, read_log
+from tfdebug.analyzers.commands.ranks.timing import compare_step_times, read_log
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate, count_findings
 from tfdebug.analyzers.core.inputs import Inputs
@@ -19,82 +19,92 @@ from tfdebug.loaders.training.per_rank import load_job
 
 
 def analyze(options: RanksOptions, gate: Gate, pool: Pool) -> RanksReport:
-    inputs, paths = Inputs(options.labels, gate), options.paths
+    """Compares the checkpoints and the logs of a job's ranks, and runs the rules."""
+    inputs = Inputs(options.labels, gate)
+    paths = options.paths
     job = load_job(paths, options.world_size)
-    parts = [part for save in job.saves for part in save]
+    parts = [part for checkpoint in job.saves for part in checkpoint]
     if options.key is not None and not sum(apply_key(part.content, options.key) for part in parts):
         raise TfdebugError(f"{paths[0]}: no tensor lies under the key {options.key!r}")
     defects = without_repeated_notes([*job.absences, *(defect for part in parts for defect in part.content.defects)])
     inputs.add(Checkpoint(defects=defects, files=[file for part in parts for file in part.content.files]))
-    evidence = RankMeasurements(job, pool, inputs)
+    measured = RankMeasurements(job, pool, inputs)
     report = RanksReport(inputs=inputs.labels, summary=RanksSummary(saves=len(job.saves)))
-    if not _read_saves(evidence, options, report.summary) and options.is_filtered:
+    tensors_read = _compare_checkpoints(measured, options, report.summary)
+    if not tensors_read and options.is_filtered:
         inputs.reject_empty_selection("none of its tensors")
-    report.skipped = _read_logs(evidence, options.time)
+    report.skipped = _read_logs(measured, options.time)
     if report.skipped and not parts:  # beside checkpoints, the logs only add timings
         inputs.mark_incomplete()
-    inputs.list_files(file for log in evidence.logs.values() for file in log.files)
+    inputs.list_files(file for log in measured.logs.values() for file in log.files)
 
-    report.ranks, report.tensors = _rank_stats(evidence), list(evidence.drifts.values())
-    summary, replicas = report.summary, evidence.replicas
-    summary.layout, summary.compared = replicas.layout, len(replicas.compared)
-    summary.time_column = evidence.time_column
-    inputs.finish(report, RULES, evidence)
-    compared = f"{len(evidence.drifts):,} of {counted(summary.compared, 'replicated tensor')} drifted"
-    rows = len(report.ranks)
-    written = f"{counted(rows, 'file')} that the ranks" if job.is_by_file else f"what {counted(rows, 'rank')}"
-    summary.headline = (
-        f"{count_findings(report).capitalize()} in {written} wrote; "
-        f"{compared if summary.compared else 'no replicas were compared'}."
-    )
+    report.ranks = _rank_stats(measured)
+    report.tensors = list(measured.drifts.values())
+    report.summary.layout = measured.replicas.layout
+    report.summary.compared = len(measured.replicas.compared)
+    report.summary.time_column = measured.time_column
+    inputs.finish(report, RULES, measured)
+    report.summary.headline = _headline(report, is_by_file=job.is_by_file)
     return report
 
 
-def _read_saves(evidence: RankMeasurements, options: RanksOptions, summary: RanksSummary) -> int:
-    """Returns how many tensors were read."""
-    held = 0
-    for save in evidence.job.saves:
-        holdings = [evidence.scan(part, options.include, options.exclude) for part in save]
-        names = {name for each in holdings for name in each.tensors}
-        held += len(names)
-        replicas = compare_replicas(holdings, options.layout, evidence.pool)
-        if replicas.compared or not evidence.replicas.layout:
-            evidence.replicas, summary.left_alone = replicas, len(names - replicas.compared)
-        evidence.drifts = replicas.drifts | evidence.drifts
-        if replicas.compared and not evidence.drifts:
-            evidence.last_equal_step = save[0].step
-    return held
+def _headline(report: RanksReport, *, is_by_file: bool) -> str:
+    rows = len(report.ranks)
+    writers = f"{counted(rows, 'file')} that the ranks" if is_by_file else f"what {counted(rows, 'rank')}"
+    if report.summary.compared:
+        outcome = f"{len(report.tensors):,} of {counted(report.summary.compared, 'replicated tensor')} drifted"
+    else:
+        outcome = "no replicas were compared"
+    return f"{count_findings(report).capitalize()} in {writers} wrote; {outcome}."
 
 
-def _read_logs(evidence: RankMeasurements, time_column: str | None) -> list[Skipped]:
-    """Returns why some were not read."""
+def _compare_checkpoints(measured: RankMeasurements, options: RanksOptions, summary: RanksSummary) -> int:
+    """Scans every rank's part of each checkpoint and compares the replicas. Returns how many tensors were read."""
+    tensors_read = 0
+    for parts in measured.job.saves:
+        by_rank = [measured.scan(part, options.include, options.exclude) for part in parts]
+        names = {name for each in by_rank for name in each.tensors}
+        tensors_read += len(names)
+        replicas = compare_replicas(by_rank, options.layout, measured.pool)
+        if replicas.compared or not measured.replicas.layout:
+            measured.replicas = replicas
+            summary.left_alone = len(names - replicas.compared)
+        measured.drifts = replicas.drifts | measured.drifts
+        if replicas.compared and not measured.drifts:
+            measured.last_equal_step = parts[0].step
+    return tensors_read
+
+
+def _read_logs(measured: RankMeasurements, time_column: str | None) -> list[Skipped]:
+    """Reads each rank's log and compares their times. Returns the reasons why some could not be read."""
     unread = []
-    for source in evidence.job.logs:
+    for source in measured.job.logs:
         try:
             if source.path is not None:
-                evidence.logs[source.label] = read_log(source.path, time_column)
+                measured.logs[source.label] = read_log(source.path, time_column)
         except TfdebugError as error:
             unread.append(Skipped(UNREAD, str(error)))
-        evidence.note_logged_fault(source)
-    if len(evidence.logs) > 1:
-        evidence.time_column, found = paces(list(evidence.logs.values()), time_column)
-        evidence.paces = dict(zip(evidence.logs, found, strict=False))
-    if time_column is not None and evidence.time_column is None:
+        measured.note_logged_fault(source)
+    if len(measured.logs) > 1:
+        measured.time_column, timings = compare_step_times(list(measured.logs.values()), time_column)
+        measured.timings = dict(zip(measured.logs, timings, strict=False))
+    if time_column is not None and measured.time_column is None:
         raise TfdebugError(f"--time {time_column}: the ranks' logs do not share five steps of such a column")
     return unread
 
 
-def _rank_stats(evidence: RankMeasurements) -> list[RankStats]:
-    rows = {source.label: RankStats(source.label) for source in evidence.job.logs}
-    for part in (part for save in evidence.job.saves for part in save):
+def _rank_stats(measured: RankMeasurements) -> list[RankStats]:
+    rows = {source.label: RankStats(source.label) for source in measured.job.logs}
+    for part in (part for parts in measured.job.saves for part in parts):
         if part.is_model or part.label not in rows:
-            rows[part.label] = RankStats(valid_text(part.label), part.step, len(part.content.tensors))
-    for rank in (rank for drift in evidence.drifts.values() for rank in drift.ranks):
+            rows[part.label] = RankStats(valid_text(part.label), step=part.step, tensors=len(part.content.tensors))
+    for rank in (rank for drift in measured.drifts.values() for rank in drift.ranks):
         rows[rank].drifted += 1
-    for fault in evidence.faults:
+    for fault in measured.faults:
         rows[fault.rank].non_finite = max(rows[fault.rank].non_finite, len(fault.tensors))
-    for rank in evidence.logs:
-        rows[rank].last_logged_step = evidence.last_step(rank)
-    for rank, pace in evidence.paces.items():
-        rows[rank].time, rows[rank].time_ratio = pace.time, pace.ratio
+    for rank in measured.logs:
+        rows[rank].last_logged_step = measured.last_step(rank)
+    for rank, timing in measured.timings.items():
+        rows[rank].time = timing.time
+        rows[rank].time_ratio = timing.ratio
     return list(rows.values())

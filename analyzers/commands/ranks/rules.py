@@ -7,7 +7,7 @@ from typing import Annotated
 
 import numpy as np
 
-from tfdebug.analyzers.commands.ranks.measurements import Fault, RankMeasurements
+from tfdebug.analyzers.commands.ranks.measurements import RankFault, RankMeasurements
 from tfdebug.analyzers.commands.ranks.replicas import may_be_own
 from tfdebug.analyzers.commands.ranks.timing import is_whole_step
 from tfdebug.analyzers.common.rules.files import FILE_RULES
@@ -20,7 +20,7 @@ _DRIFT_ADVICE = {
     "tensor": "Check that these gradients are all-reduced, and clipped alike, over the tensor-parallel group. Merging "
     "the ranks keeps one copy, so evaluate the merged model.",
 }
-_GUESSES = {
+_GUESSED_LAYOUT_MESSAGES = {
     "tensor": "The ranks' matrices are unrelated and their norms alike, so they were taken for tensor-parallel slices.",
     "partitioned": "The ranks' tensors are unrelated, so they were taken for partitions or pipeline stages. If each "
     "should be the whole model, the ranks are out of step: --layout data shows by how much.",
@@ -28,7 +28,7 @@ _GUESSES = {
 
 
 @rule("error")
-def non_finite(evidence: RankMeasurements) -> Iterator[Hit]:
+def non_finite(measured: RankMeasurements) -> Iterator[Hit]:
     """A rank's log or save holds NaN or Inf.
 
     Averaging the gradients spreads one rank's NaN to all within a step. So the rank named is the one that has it
@@ -37,17 +37,17 @@ def non_finite(evidence: RankMeasurements) -> Iterator[Hit]:
     Remedy: if one rank had it first, look at that rank's batch and device.
     """
 
-    def earliness(fault: Fault) -> tuple[float, bool]:
+    def time_order(fault: RankFault) -> tuple[float, bool]:
         return math.inf if fault.step is None else fault.step, fault.may_have_spread
 
-    if faults := sorted(evidence.faults, key=earliness):
+    if faults := sorted(measured.faults, key=time_order):
         first = faults[0]
-        ranks = list(dict.fromkeys(fault.rank for fault in faults if earliness(fault) == earliness(first)))
+        ranks = list(dict.fromkeys(fault.rank for fault in faults if time_order(fault) == time_order(first)))
         later = len({fault.rank for fault in faults}) - len(ranks)
         when = "" if first.step is None else f" at step {first.step:,}"
+        spread = f" It then reaches {counted(later, 'other rank')}." if later else ""
         yield Hit(
-            message=f"NaN or Inf first shows on {listed(ranks)}{when}, in {first.where}."
-            + f" It then reaches {counted(later, 'other rank')}." * bool(later),
+            message=f"NaN or Inf first shows on {listed(ranks)}{when}, in {first.where}.{spread}",
             advice="Look at that rank's batch and device, and resume from before it."
             if len(ranks) == 1
             else "These files cannot tell where it began. tfdebug.record notes each rank's first fault.",
@@ -59,7 +59,7 @@ def non_finite(evidence: RankMeasurements) -> Iterator[Hit]:
 
 
 @rule("error", "warning")
-def step_mismatch(evidence: RankMeasurements) -> Iterator[Hit]:
+def step_mismatch(measured: RankMeasurements) -> Iterator[Hit]:
     """The ranks of one save are at different steps, or a rank's log ends before the others.
 
     Such a save mixes two models. A log that ends more than one logging interval early is a warning: that rank died
@@ -67,22 +67,23 @@ def step_mismatch(evidence: RankMeasurements) -> Iterator[Hit]:
 
     Remedy: resume from a save that every rank finished.
     """
-    for save in evidence.job.saves:
-        steps = Counter(part.step for part in save if part.step is not None)
+    for parts in measured.job.saves:
+        steps = Counter(part.step for part in parts if part.step is not None)
         if len(steps) > 1:
             usual = max(steps, key=lambda step: (steps[step], step))
-            odd = [part for part in save if part.step not in (None, usual)]
+            odd = [part for part in parts if part.step not in (None, usual)]
             yield Hit(
                 message=f"The save is of step {usual:,}, but {listed([f'{p.label} is at {p.step:,}' for p in odd])}.",
                 advice="A save was cut short over an older one. Resume from one that every rank finished.",
                 files=[part.path for part in odd],
                 evidence={part.label: part.step for part in odd},
             )
-    if ends := {rank: evidence.last_step(rank) for rank in evidence.logs}:
-        interval = max(int(np.diff(log.metrics[0].steps).max(initial=1)) for log in evidence.logs.values())
-        if early := sorted((end, rank) for rank, end in ends.items() if end < max(ends.values()) - interval):
+    if ends := {rank: measured.last_step(rank) for rank in measured.logs}:
+        interval = max(int(np.diff(log.metrics[0].steps).max(initial=1)) for log in measured.logs.values())
+        latest = max(ends.values())
+        if early := sorted((end, rank) for rank, end in ends.items() if end < latest - interval):
             yield Hit(
-                message=f"The logs reach step {max(ends.values()):,}, but "
+                message=f"The logs reach step {latest:,}, but "
                 f"{listed([f'{rank} stops at {end:,}' for end, rank in early])}.",
                 advice="That rank died or hung first. Read its stderr, and its machine's log.",
                 severity="warning",
@@ -92,7 +93,7 @@ def step_mismatch(evidence: RankMeasurements) -> Iterator[Hit]:
 
 
 @rule("error", "warning", "info", unless=["non-finite"])
-def replica_drift(evidence: RankMeasurements) -> Iterator[Hit | Skip]:
+def replica_drift(measured: RankMeasurements) -> Iterator[Hit | Skip]:
     """Tensors that must be equal on several ranks differ.
 
     Data parallelism copies every parameter. Tensor parallelism copies norms, row-parallel biases, position tables,
@@ -103,15 +104,15 @@ def replica_drift(evidence: RankMeasurements) -> Iterator[Hit | Skip]:
 
     Remedy: find the gradient or the update that the ranks do not share, and resume from one rank's copy.
     """
-    replicas = evidence.replicas
+    replicas = measured.replicas
     if not replicas.compared:
-        yield Skip("no tensor was found that two ranks must share" if evidence.job.saves else "there are no saves")
-    if replicas.is_guessed and replicas.layout in _GUESSES:
+        yield Skip("no tensor was found that two ranks must share" if measured.job.saves else "there are no saves")
+    if replicas.is_guessed and replicas.layout in _GUESSED_LAYOUT_MESSAGES:
         advice = "If each rank should hold the whole model, they never agreed: pass --layout data."
-        yield Hit(message=_GUESSES[replicas.layout], advice=advice, severity="info")
-    for drift in sorted(evidence.drifts.values(), key=lambda each: (each.step or 0, -(each.relative_l2 or 0))):
+        yield Hit(message=_GUESSED_LAYOUT_MESSAGES[replicas.layout], advice=advice, severity="info")
+    for drift in sorted(measured.drifts.values(), key=lambda each: (each.step or 0, -(each.relative_l2 or 0))):
         when = "" if drift.step is None else f" at step {drift.step:,}"
-        equal = "" if evidence.last_equal_step is None else f" All were equal at step {evidence.last_equal_step:,}."
+        equal = "" if measured.last_equal_step is None else f" All were equal at step {measured.last_equal_step:,}."
         is_unsure = may_be_own(drift.name)
         yield Hit(
             message=f"{drift.name} on {listed(drift.ranks)} differs from {drift.reference}{when}, in "
@@ -129,7 +130,7 @@ def replica_drift(evidence: RankMeasurements) -> Iterator[Hit | Skip]:
 
 @rule("info")
 def straggler(
-    evidence: RankMeasurements,
+    measured: RankMeasurements,
     *,
     ratio: Annotated[float, "Well above the jitter of a median over steps."] = 1.5,
     share: Annotated[float, "Of a whole step. A smaller lag is not worth chasing."] = 0.1,
@@ -141,19 +142,21 @@ def straggler(
 
     Remedy: look at that rank's data loading, sequence lengths and device clocks.
     """
-    slow = {rank: pace for rank, pace in evidence.paces.items() if pace.ratio >= ratio and pace.excess >= share}
-    if len(evidence.logs) < 2:
+    slow = {
+        rank: timing for rank, timing in measured.timings.items() if timing.ratio >= ratio and timing.excess >= share
+    }
+    if len(measured.logs) < 2:
         yield Skip("it takes the logs of several ranks")
-    elif not evidence.paces:
+    elif not measured.timings:
         yield Skip("no time, such as forward_time, is in every rank's log for five steps; --time names a column")
-    elif not slow and is_whole_step(evidence.time_column or ""):
-        yield Skip(f"{evidence.time_column} includes waiting for other ranks; log data_time or forward_time too")
-    for rank, pace in slow.items():
+    elif not slow and is_whole_step(measured.time_column or ""):
+        yield Skip(f"{measured.time_column} includes waiting for other ranks; log data_time or forward_time too")
+    for rank, timing in slow.items():
         yield Hit(
-            message=f"The {evidence.time_column} of {rank} is {number(pace.ratio)} times the others'. The lag is "
-            f"{percent(pace.excess)} of {'a step' if pace.knows_step else 'that time'}.",
+            message=f"The {measured.time_column} of {rank} is {number(timing.ratio)} times the others'. The lag is "
+            f"{percent(timing.excess)} of {'a step' if timing.has_step_time else 'that time'}.",
             advice="Look at that rank's data loading, sequence lengths and device clocks.",
-            evidence={"rank": rank, "ratio": pace.ratio, "share": pace.excess},
+            evidence={"rank": rank, "ratio": timing.ratio, "share": timing.excess},
         )
 
 

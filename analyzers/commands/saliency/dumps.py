@@ -20,48 +20,54 @@ _ADAPTER_NAME = re.compile(r"(?:(\.lora_(?:embedding_)?[AB])|\.modules_to_save)\
 
 
 class WeightsAndDumps(Struct):
+    """A model's weights, with the dumps of gradients and input gradients that were given for it."""
+
     weights: Checkpoint
     gradients: StepDump | None
-    inputs: StepDump | None
+    input_gradients: StepDump | None
     why_no_gradients: str = "no gradients were given; --gradients takes them"
 
 
-def from_recording(source: Weights, inputs: Weights | None, step: int | None) -> WeightsAndDumps:
-    """The latest step that has both weights and gradients or, failing that, input gradients alone."""
-    paired = recorded_steps(source, "weights", step) & recorded_steps(source, "gradients", step)
-    chosen = max(paired, default=step)
-    if inputs is None:
-        of_inputs = _if_recorded(source, "input-gradients", chosen)
+def load_recording(source: Weights, input_gradients: Weights | None, step: int | None) -> WeightsAndDumps:
+    """Loads a recording's latest step that has both weights and gradients or, failing that, input gradients alone."""
+    paired_steps = recorded_steps(source, "weights", step) & recorded_steps(source, "gradients", step)
+    chosen_step = max(paired_steps, default=step)
+    if input_gradients is None:
+        input_dump = _load_if_recorded(source, "input-gradients", chosen_step)
     else:
-        of_inputs = load_step(inputs, "input-gradients", step)
-    if paired:
-        weights = load_step(source, "weights", chosen).checkpoints[0]
-        return WeightsAndDumps(weights, load_step(source, "gradients", chosen), of_inputs)
-    lacking = f"weights and gradients of {'one step' if step is None else f'step {step}'}; {NAME_THE_MODEL}"
-    if of_inputs is None:
+        input_dump = load_step(input_gradients, "input-gradients", step)
+    if paired_steps:
+        weights = load_step(source, "weights", chosen_step).checkpoints[0]
+        return WeightsAndDumps(weights, load_step(source, "gradients", chosen_step), input_dump)
+    which_step = "one step" if step is None else f"step {step}"
+    lacking = f"weights and gradients of {which_step}; {NAME_THE_MODEL}"
+    if input_dump is None:
         raise TfdebugError(f"{label_of(source)}: the recording holds neither input gradients, nor {lacking}")
-    return WeightsAndDumps(Checkpoint(), None, of_inputs, f"the recording holds no {lacking}")
+    return WeightsAndDumps(Checkpoint(), None, input_dump, f"the recording holds no {lacking}")
 
 
-def with_dumps(
-    weights: Checkpoint, gradients: Weights | None, inputs: Weights | None, step: int | None
+def load_dumps_for(
+    weights: Checkpoint, gradients: Weights | None, input_gradients: Weights | None, step: int | None
 ) -> WeightsAndDumps:
-    """A recording that is given for the gradients serves for whichever of the two kinds it has."""
-    if step is not None and gradients is None and inputs is None:
+    """Loads the dumps that were named beside the weights.
+
+    A recording that is given for the gradients supplies whichever of the two kinds it has.
+    """
+    if step is not None and gradients is None and input_gradients is None:
         raise TfdebugError("--step chooses among dumps; give them with --gradients or --input-gradients")
-    of_inputs = None if inputs is None else load_step(inputs, "input-gradients", step)
+    input_dump = None if input_gradients is None else load_step(input_gradients, "input-gradients", step)
     if gradients is None:
-        return WeightsAndDumps(weights, None, of_inputs)
-    of_inputs = of_inputs or _if_recorded(gradients, "input-gradients", step)
-    if of_inputs and recording_at(gradients) and not recorded_steps(gradients, "gradients", step):
+        return WeightsAndDumps(weights, None, input_dump)
+    input_dump = input_dump or _load_if_recorded(gradients, "input-gradients", step)
+    if input_dump and recording_at(gradients) and not recorded_steps(gradients, "gradients", step):
         lacking = "gradients" if step is None else f"gradients of step {step}"
         return WeightsAndDumps(
-            weights, None, of_inputs, f"the recording holds no {lacking}; use {how_to_record('gradients')}"
+            weights, None, input_dump, f"the recording holds no {lacking}; use {how_to_record('gradients')}"
         )
-    return WeightsAndDumps(weights, load_step(gradients, "gradients", step), of_inputs)
+    return WeightsAndDumps(weights, load_step(gradients, "gradients", step), input_dump)
 
 
-def _if_recorded(source: Weights, kind: DumpKind, step: int | None) -> StepDump | None:
+def _load_if_recorded(source: Weights, kind: DumpKind, step: int | None) -> StepDump | None:
     return load_step(source, kind, step) if recorded_steps(source, kind, step) else None
 
 

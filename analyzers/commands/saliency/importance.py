@@ -16,21 +16,25 @@ from tfdebug.analyzers.model.heads.layout import Layer
 from tfdebug.loaders.tensors.dtypes import to_float64
 from tfdebug.loaders.tensors.tensor import Tensor
 
-_BLOCK = 2**16
+_CHUNK_VALUES = 2**16
 
 
-class Products(Struct):
+class ImportanceSums(Struct):
+    """The sums of weight × gradient over one tensor."""
+
     absolute: float
     signed: float
-    lines: NDArray[np.float64] | None
+    along_axis: NDArray[np.float64] | None
     """The absolute sum at each index of the axis that was asked for."""
 
 
-class Multiply(Struct, frozen=True):
+class MeasureImportance(Struct, frozen=True):
+    """A task that sums the products of one weight with its gradient."""
+
     weight: Tensor
     gradient: Tensor
     axis: int | None = None
-    """Of a weight that is a matrix."""
+    """For a matrix, the axis along which to keep separate sums, so that they can be divided among heads."""
 
     @property
     def nbytes(self) -> int:
@@ -40,28 +44,33 @@ class Multiply(Struct, frozen=True):
     def reads(self) -> Reads:
         return whole([self.weight, self.gradient])
 
-    def run(self, workspace: Workspace) -> Products:
-        lines = None if self.axis is None else np.zeros(self.weight.shape[self.axis])
+    def run(self, workspace: Workspace) -> ImportanceSums:
+        along_axis = None if self.axis is None else np.zeros(self.weight.shape[self.axis])
         absolute = signed = 0.0
-        for at, products in self._products(workspace):
+        for start, products in self._products(workspace):
             with np.errstate(all="ignore"):
                 signed += float(products.sum())
-                absolute += float(np.abs(products, out=products).sum())
-                if lines is not None:
-                    grid = products.reshape(-1, self.weight.shape[1])
-                    if self.axis:
-                        lines += grid.sum(axis=0)
+                magnitudes = np.abs(products, out=products)
+                absolute += float(magnitudes.sum())
+                if along_axis is not None:
+                    rows = magnitudes.reshape(-1, self.weight.shape[1])
+                    if self.axis == 1:
+                        along_axis += rows.sum(axis=0)
                     else:
-                        lines[at // grid.shape[1] :][: len(grid)] = grid.sum(axis=1)
-        return Products(absolute, signed, lines)
+                        first_row = start // rows.shape[1]
+                        along_axis[first_row : first_row + len(rows)] = rows.sum(axis=1)
+        return ImportanceSums(absolute, signed, along_axis)
 
     def _products(self, workspace: Workspace) -> Iterator[tuple[int, NDArray[np.float64]]]:
-        """In whole rows, cut alike whatever the threads, so that the sums do not depend on them."""
+        """Yields weight × gradient in chunks of whole rows, each with the index of its first value.
+
+        The chunks do not depend on the number of threads, and so neither do the sums.
+        """
         width = 1 if self.axis is None else self.weight.shape[1]
-        step = max(_BLOCK // width, 1) * width
-        fetched = step * (1 if self.weight.plain_box and self.gradient.plain_box else 16)
-        for start in range(0, self.weight.count, fetched):
-            stop = min(start + fetched, self.weight.count)
+        step = max(_CHUNK_VALUES // width, 1) * width
+        read_size = step * (1 if self.weight.plain_box and self.gradient.plain_box else 16)
+        for start in range(0, self.weight.count, read_size):
+            stop = min(start + read_size, self.weight.count)
             weights = workspace.reader.read(self.weight, start, stop)
             gradients = workspace.second_reader.read(self.gradient, start, stop)
             for at in range(0, stop - start, step):
@@ -72,40 +81,46 @@ class Multiply(Struct, frozen=True):
 
 
 def _with_shares(values: Sequence[float]) -> list[tuple[float | None, float | None]]:
-    """One value that is not finite leaves every share undefined."""
+    """Pairs each value with its share of the total. One value that is not finite makes every share None."""
     column = np.array(values, np.float64)
     with np.errstate(all="ignore"):
-        shares = column / (total if np.isfinite(total := column.sum()) else np.nan)
+        total = column.sum()
+        shares = column / (total if np.isfinite(total) else np.nan)
     return list(zip(to_optional_list(column), to_optional_list(shares), strict=True))
 
 
-def by_tensor(anatomy: Anatomy, products: Mapping[int, Products]) -> list[TensorImportance]:
-    stats = _with_shares([each.absolute for each in products.values()])
-    signed = to_optional_list(np.array([each.signed for each in products.values()]))
+def by_tensor(anatomy: Anatomy, sums: Mapping[int, ImportanceSums]) -> list[TensorImportance]:
+    """Returns the importance of each tensor. `sums` is keyed by the tensor's index in the anatomy."""
+    stats = _with_shares([each.absolute for each in sums.values()])
+    signed = to_optional_list(np.array([each.signed for each in sums.values()]))
     return [
-        TensorImportance(anatomy.tensors[index].name, anatomy.tensors[index].count, *stats[place], signed[place])
-        for place, index in enumerate(products)
+        TensorImportance(anatomy.tensors[index].name, anatomy.tensors[index].count, *stats[position], signed[position])
+        for position, index in enumerate(sums)
     ]
 
 
-def by_block(anatomy: Anatomy, products: Mapping[int, Products]) -> list[BlockImportance]:
-    sums: dict[tuple[str, int], float] = defaultdict(float)
+def by_block(anatomy: Anatomy, sums: Mapping[int, ImportanceSums]) -> list[BlockImportance]:
+    """Returns the importance of each block. Shares are of all tensors, including those outside the blocks."""
+    totals: dict[tuple[str, int], float] = defaultdict(float)
     outside = 0.0
-    for index, each in products.items():
-        if (stack := anatomy.group_of(index).stack) and (block := anatomy.block_of(index)) is not None:
-            sums[stack, block] += each.absolute
+    for index, each in sums.items():
+        stack = anatomy.group_of(index).stack
+        block = anatomy.block_of(index) if stack else None
+        if stack and block is not None:
+            totals[stack, block] += each.absolute
         else:
             outside += each.absolute
-    stats = _with_shares([*sums.values(), outside])
-    return [BlockImportance(*key, *stats[place]) for place, key in enumerate(sums)]
+    stats = _with_shares([*totals.values(), outside])
+    return [BlockImportance(stack, block, *stats[position]) for position, (stack, block) in enumerate(totals)]
 
 
-def by_head(layers: Sequence[Layer], lines: Mapping[str, NDArray[np.float64]]) -> list[HeadImportance]:
-    """Of the layers whose four projections all have gradients."""
+def by_head(layers: Sequence[Layer], axis_sums: Mapping[str, NDArray[np.float64]]) -> list[HeadImportance]:
+    """Returns the importance of each head, in the layers whose four projections all have gradients."""
     keys, sums = [], []
     for layer in layers:
-        if all(tensor.name in lines for tensor in layer.tensors):
-            q, k, v, o = (lines[p.tensor.name][p.lines].sum(axis=1) for p in (layer.q, layer.k, layer.v, layer.o))
+        if all(tensor.name in axis_sums for tensor in layer.tensors):
+            projections = layer.q, layer.k, layer.v, layer.o
+            q, k, v, o = (axis_sums[each.tensor.name][each.lines].sum(axis=1) for each in projections)
             sums += (q + o + (k + v)[layer.kv_of] * len(k) / layer.heads).tolist()
             keys += [(layer.name, layer.stack, head) for head in range(layer.heads)]
     return [HeadImportance(*key, *stats) for key, stats in zip(keys, _with_shares(sums), strict=True)]

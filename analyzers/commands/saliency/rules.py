@@ -18,7 +18,10 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint
 
 @dataclass(frozen=True, kw_only=True)
 class Saliency(MeasuredModel):
-    """A model of which only the vocabulary was scanned, so that `untrained-tokens` can judge it as `inspect` does."""
+    """What the rules of `saliency` judge.
+
+    Only the model's vocabulary was scanned, so that `untrained-tokens` can judge it as `inspect` does.
+    """
 
     report: SaliencyReport
     inputs: Inputs
@@ -26,6 +29,10 @@ class Saliency(MeasuredModel):
     @property
     def checkpoints(self) -> list[Checkpoint]:
         return self.inputs.checkpoints
+
+
+def _needs_heads(saliency: Saliency) -> str | None:
+    return None if saliency.report.heads else "no importance by head"
 
 
 @rule("error")
@@ -38,7 +45,8 @@ def non_finite(saliency: Saliency) -> Iterator[Hit]:
     """
     report = saliency.report
     tables = saliency.where(saliency.stats["nan"] + saliency.stats["inf"] > 0)
-    names = [*(saliency.tensors[i].name for i in tables), *(t.name for t in report.tensors if t.importance is None)]
+    names = [saliency.tensors[index].name for index in tables]
+    names += [tensor.name for tensor in report.tensors if tensor.importance is None]
     for name in dict.fromkeys(names):
         yield Hit(
             message=f"{name} or its gradient holds NaN or Inf.",
@@ -77,7 +85,7 @@ def no_gradient(saliency: Saliency) -> Iterator[Hit]:
             )
 
 
-@rule("info", needs=[lambda saliency: None if saliency.report.heads else "no importance by head"])
+@rule("info", needs=[_needs_heads])
 def idle_head(
     saliency: Saliency,
     *,
@@ -95,8 +103,8 @@ def idle_head(
     idle: dict[str, list[int]] = {}
     for heads in stacks.values():
         importance = np.array([head.importance for head in heads], np.float64)
-        for place in np.flatnonzero(importance < ratio * np.median(importance)).tolist():
-            idle.setdefault(heads[place].layer, []).append(heads[place].head)
+        for index in np.flatnonzero(importance < ratio * np.median(importance)).tolist():
+            idle.setdefault(heads[index].layer, []).append(heads[index].head)
     if idle:
         layer, numbers = next(iter(idle.items()))
         yield Hit(

@@ -32,7 +32,7 @@ def by_hand(maps, mask, is_causal):
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize(("side", "saves_mask"), [(1, True), (-1, True), (1, False)])
 def test_figures_match_a_loop_over_rows(is_causal, side, saves_mask, monkeypatch):
-    monkeypatch.setattr(measuring, "_BLOCK", 200)
+    monkeypatch.setattr(measuring, "_CHUNK_VALUES", 200)
     mask = (np.arange(LENGTH) < [[LENGTH], [20]])[:, ::side]
     maps = softmax(normal(2, 3, LENGTH, LENGTH, std=2).astype(float), mask[:, None, None] & (CAUSAL | (not is_causal)))
     report = attention({"h.0.attn": maps} | ({"attention_mask": mask.astype(np.int64)} if saves_mask else {}))

@@ -48,7 +48,7 @@ def recorded(tmp_path_factory):
 
 
 def test_a_recording_agrees_with_autograd(recorded, monkeypatch):
-    monkeypatch.setattr(importance, "_BLOCK", 100)
+    monkeypatch.setattr(importance, "_CHUNK_VALUES", 100)
     folder, model, ids, mask, attribution, _ = recorded
     report = saliency(folder / "model", gradients=folder / "run")
     assert (report.findings, report.verdict) == ([], "pass")
