@@ -1,1 +1,1 @@
-"""The classes of the Rust originals, as fronts on the analyzers; see docs/rust-originals.md."""
+"""The classes of the Rust originals, as wrappers of the analyzers; see docs/rust-originals.md."""

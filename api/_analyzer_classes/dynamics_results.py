@@ -1,4 +1,4 @@
-"""What `TrainingDynamicsAnalyzer` returns, under the names of trustformers-debug. An undefined figure is None."""
+"""What `TrainingDynamicsAnalyzer` returns, under the names of trustformers-debug. An undefined statistic is None."""
 
 from msgspec import Struct
 
@@ -17,7 +17,7 @@ class LossStatistics(Struct):
 
 
 class MovingAverages(Struct):
-    """Of the last half window, two windows and ten windows: 5, 20 and 100 records by default."""
+    """The mean loss of the last half window, two windows and ten windows: 5, 20 and 100 records by default."""
 
     short_term: float
     medium_term: float
@@ -25,7 +25,7 @@ class MovingAverages(Struct):
 
 
 class LossCurveAnalysis(Struct, kw_only=True):
-    """Over the finite losses."""
+    """The shape of the loss curve, over the finite losses."""
 
     trend: Trend
     smoothness: float
@@ -35,7 +35,7 @@ class LossCurveAnalysis(Struct, kw_only=True):
     current_loss: float
     loss_reduction_percentage: float | None
     epochs_since_improvement: int
-    """Records since the best loss."""
+    """The number of records since the best loss."""
     moving_averages: MovingAverages
     loss_statistics: LossStatistics
 
@@ -52,7 +52,7 @@ class BatchSizeAnalysis(Struct):
     current_batch_size: int
     batch_size_history: list[BatchChange]
     gradient_noise_level: float | None
-    """The deviation of the gradient norms over their mean."""
+    """The standard deviation of the gradient norms over their mean."""
 
 
 class ConvergenceAnalysis(Struct):
@@ -64,7 +64,7 @@ class PlateauAnalysis(Struct):
 
     plateau_detected: bool
     plateau_duration: int
-    """In records."""
+    """The plateau's length, in records."""
     plateau_level: float | None
 
 
@@ -77,7 +77,7 @@ class TrainingStateSummary(Struct):
 
 
 class TrainingDynamicsReport(Struct, kw_only=True):
-    """A part is None if the config turns it off, or if nothing was recorded for it."""
+    """The result of `analyze`. A part is None if the config turns it off, or if nothing was recorded for it."""
 
     loss_curve_analysis: LossCurveAnalysis | None
     learning_rate_analysis: LearningRateAnalysis | None

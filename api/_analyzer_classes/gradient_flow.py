@@ -20,13 +20,13 @@ class VisualizationSettings(Struct, frozen=True):
 
     output_format: FlowFormat = "svg"
     max_nodes: int = 100
-    """Beyond this, the blocks with a fault are kept first."""
+    """How many blocks are drawn. Beyond that, the blocks with a fault are kept first."""
     min_gradient_threshold: float = 0.0
-    """Sound blocks with a smaller RMS are left out."""
+    """The RMS below which a healthy block is left out."""
 
 
 class GradientFlowVisualizer:
-    """A front on `tfdebug.gradients`."""
+    """Analyses gradients with `tfdebug.gradients`, and draws their flow through the blocks."""
 
     def __init__(self, settings: VisualizationSettings | None = None) -> None:
         self._settings = settings or VisualizationSettings()
@@ -43,40 +43,49 @@ class GradientFlowVisualizer:
         self._settings = settings
 
     def analyze_flow(self, gradients: Mapping[str, Any], weights: Mapping[str, Any] | None = None) -> GradientsReport:
-        """A gradient of None, as torch leaves where none arrived, is reported only if `weights` are given."""
+        """Analyses named gradients, and keeps the report for the other methods.
+
+        A gradient of None, as torch leaves where none arrived, is reported only if `weights` are given.
+        """
         with Pool() as pool:
             report = gradients_command.analyze(GradientsOptions(dumps=[gradients], weights=weights), Gate(), pool)
         self._report = with_plain_rows(report)
         return self._report
 
     def flow_analysis(self) -> GradientsReport | None:
+        """Returns the report of the last `analyze_flow`, if there was one."""
         return self._report
 
     def nodes(self) -> dict[str, FlowNode]:
-        """The blocks by name, in depth order."""
+        """Returns the blocks by name, in depth order."""
         return {node.name: node for node in self._report.summary.nodes} if self._report else {}
 
     def edges(self) -> list[FlowEdge]:
+        """Returns the edges between the blocks."""
         return list(self._report.summary.edges) if self._report else []
 
     def get_health_summary(self) -> str:
-        report = self._analysed()
+        """Returns the verdict and each finding, a line each."""
+        report = self._last_report()
         findings = [f"{finding.severity} {finding.rule}: {finding.message}" for finding in report.findings]
         return "\n".join([f"{report.verdict}: {report.summary.headline}", *findings])
 
     def render(self) -> str:
-        summary, settings = self._analysed().summary, self._settings
+        """Draws the flow as SVG or DOT text, as the settings say."""
+        summary, settings = self._last_report().summary, self._settings
         if settings.output_format not in get_args(FlowFormat):
             raise TfdebugError(f"output_format is {settings.output_format!r}, and must be svg or dot")
         shown = [n for n in summary.nodes if n.state != "flowing" or (n.rms or 0) >= settings.min_gradient_threshold]
         kept = {node.name for node in sorted(shown, key=lambda node: node.state == "flowing")[: settings.max_nodes]}
-        nodes, edges = [n for n in shown if n.name in kept], [e for e in summary.edges if {e.source, e.target} <= kept]
+        nodes = [node for node in shown if node.name in kept]
+        edges = [edge for edge in summary.edges if edge.source in kept and edge.target in kept]
         return draw_flow(structs.replace(summary, nodes=nodes, edges=edges), settings.output_format)
 
     def clear(self) -> None:
+        """Forgets the last analysis."""
         self._report = None
 
-    def _analysed(self) -> GradientsReport:
+    def _last_report(self) -> GradientsReport:
         if self._report is None:
             raise TfdebugError("no gradients have been analysed; call analyze_flow first")
         return self._report

@@ -26,14 +26,19 @@ from tfdebug.loaders.types import IN_MEMORY
 
 
 class AnalyzerConfig(Struct, frozen=True):
+    """The settings of an `OptimizerAnalyzer`."""
+
     max_history_size: int = 10_000
-    """In steps."""
+    """How many steps are kept."""
     moving_average_window: int = 100
     track_parameter_norms: bool = True
 
 
 class GradientFlowPoint(Struct):
-    """One step. Each list has an entry for each parameter, in the order given; None where there is no finite one."""
+    """The norms at one step.
+
+    Each list has an entry for each parameter, in the order given; None where there is no finite one.
+    """
 
     step: int
     gradient_norms: list[float | None]
@@ -44,7 +49,10 @@ class GradientFlowPoint(Struct):
 
 
 class NormStatistics(Struct):
-    """Of the global norm, over the steps where it is finite. The mean and the variance are of the moving window."""
+    """Statistics of a global norm, over the steps where it is finite.
+
+    The mean and the variance are of the moving window.
+    """
 
     norm_history: list[float | None]
     average_norm: float | None
@@ -54,14 +62,18 @@ class NormStatistics(Struct):
 
 
 class ConvergenceTracker(Struct):
+    """How the loss has moved, over the steps where it is finite."""
+
     best_loss: float | None
     steps_since_improvement: int | None
     moving_average: float | None
     loss_slope: float | None
-    """For each step, over the moving window; negative while the loss falls."""
+    """The loss's change a step, over the moving window; negative while the loss falls."""
 
 
 class AnalysisReport(Struct):
+    """The result of `OptimizerAnalyzer.generate_report`."""
+
     total_steps: int
     gradient_stats: NormStatistics
     parameter_stats: NormStatistics
@@ -71,7 +83,10 @@ class AnalysisReport(Struct):
 
 
 class OptimizerAnalyzer:
-    """A front on the kernels and rules of `tfdebug.gradients`. For Adam's real update, use `tfdebug.optimizer`."""
+    """Follows parameters and gradients from step to step, with the kernels and rules of `tfdebug.gradients`.
+
+    For Adam's real update, use `tfdebug.optimizer`.
+    """
 
     def __init__(self, config: AnalyzerConfig | None = None) -> None:
         self._config = config or AnalyzerConfig()
@@ -86,8 +101,9 @@ class OptimizerAnalyzer:
         learning_rates: Sequence[float],
         loss: float | None = None,
     ) -> None:
-        """Each parameter is a torch tensor with its `.grad`, or a pair of arrays: the weight and its gradient.
+        """Measures one step's parameters and gradients.
 
+        Each parameter is a torch tensor with its `.grad`, or a pair of arrays: the weight and its gradient.
         `learning_rates` has one for all, or one for each parameter.
         """
         named = params.items() if isinstance(params, Mapping) else enumerate(params)
@@ -97,9 +113,9 @@ class OptimizerAnalyzer:
         if len(learning_rates) not in (1, len(pairs)):
             raise TfdebugError(f"{len(learning_rates)} learning rates were given for {len(pairs)} parameters")
         weights = {name: describe(name, weight) for name, (weight, _) in pairs.items()}
-        anatomy = self._anatomy = self._anatomy or Anatomy(
-            [structs.replace(each, boxes=()) for each in weights.values()]
-        )
+        if self._anatomy is None:
+            self._anatomy = Anatomy([structs.replace(each, boxes=()) for each in weights.values()])
+        anatomy = self._anatomy
         if {name: each.shape for name, each in weights.items()} != {each.name: each.shape for each in anatomy.tensors}:
             raise TfdebugError(f"step {step}: the parameters are not those of the earlier steps")
         stored = [pairs[each.name][1] for each in anatomy.tensors]
@@ -115,36 +131,39 @@ class OptimizerAnalyzer:
         weight_norms = to_optional_list(np.where(sizes["nan"] + sizes["inf"] == 0, sizes["l2"], np.nan))
         updates = to_optional_list(norms * np.array(learning_rates, np.float64))
         point = GradientFlowPoint(
-            step, to_optional_list(norms), weight_norms, updates, None if loss is None else float(loss)
+            step=step,
+            gradient_norms=to_optional_list(norms),
+            parameter_norms=weight_norms,
+            update_norms=updates,
+            loss=None if loss is None else float(loss),
         )
         self._history.append((point, snapshot))
         self._steps += 1
 
     def get_gradient_flow_data(self, num_steps: int) -> list[GradientFlowPoint]:
-        """The latest steps, newest first."""
+        """Returns the latest steps, newest first."""
         return [point for point, _ in reversed(self._history)][: max(num_steps, 0)]
 
     def generate_report(self) -> AnalysisReport:
-        points, window = [point for point, _ in self._history], max(self._config.moving_average_window, 1)
+        """Sums up the kept steps, and judges them with the rules of `gradients`."""
+        points = [point for point, _ in self._history]
+        window = max(self._config.moving_average_window, 1)
         report = GradientsReport(inputs=[IN_MEMORY])
         if self._anatomy is not None and points:
             with Pool() as pool:
-                judge_series(
-                    report,
-                    GradientSeries(self._anatomy, [s for _, s in self._history], pool),
-                    Inputs(report.inputs, Gate()),
-                )
+                series = GradientSeries(self._anatomy, [snapshot for _, snapshot in self._history], pool)
+                judge_series(report, series, Inputs(report.inputs, Gate()))
         sizes = [None if None in p.parameter_norms else math.hypot(*filter(None, p.parameter_norms)) for p in points]
         ratios = [
             math.hypot(*filter(None, p.update_norms)) / size for p, size in zip(points, sizes, strict=True) if size
         ]
         return AnalysisReport(
-            self._steps,
-            _statistics([snapshot.global_norm for _, snapshot in self._history], window),
-            _statistics(sizes, window),
-            statistics.fmean(ratios[-window:]) if ratios else None,
-            _convergence(points, window),
-            report.findings,
+            total_steps=self._steps,
+            gradient_stats=_statistics([snapshot.global_norm for _, snapshot in self._history], window),
+            parameter_stats=_statistics(sizes, window),
+            average_update_ratio=statistics.fmean(ratios[-window:]) if ratios else None,
+            convergence_tracker=_convergence(points, window),
+            recommendations=report.findings,
         )
 
 
@@ -153,13 +172,25 @@ def _statistics(history: list[float | None], window: int) -> NormStatistics:
     if not known:
         return NormStatistics(history, None, None, None, None)
     recent = known[-window:]
-    return NormStatistics(history, statistics.fmean(recent), statistics.pvariance(recent), min(known), max(known))
+    return NormStatistics(
+        norm_history=history,
+        average_norm=statistics.fmean(recent),
+        recent_variance=statistics.pvariance(recent),
+        min_norm=min(known),
+        max_norm=max(known),
+    )
 
 
 def _convergence(points: list[GradientFlowPoint], window: int) -> ConvergenceTracker:
     losses = [(point.step, point.loss) for point in points if point.loss is not None and math.isfinite(point.loss)]
     if not losses:
         return ConvergenceTracker(None, None, None, None)
-    (best_step, best), (steps, recent) = min(losses, key=lambda pair: pair[1]), zip(*losses[-window:], strict=True)
+    best_step, best = min(losses, key=lambda pair: pair[1])
+    steps, recent = zip(*losses[-window:], strict=True)
     slope = statistics.linear_regression(steps, recent).slope if len(set(steps)) > 1 else None
-    return ConvergenceTracker(best, points[-1].step - best_step, statistics.fmean(recent), slope)
+    return ConvergenceTracker(
+        best_loss=best,
+        steps_since_improvement=points[-1].step - best_step,
+        moving_average=statistics.fmean(recent),
+        loss_slope=slope,
+    )

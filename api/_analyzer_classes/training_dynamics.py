@@ -32,10 +32,12 @@ class TrainingMetrics(Struct, kw_only=True):
     gradient_norm: float | None = None
     accuracy: float | None = None
     timestamp: object = None
-    """Yours to keep; no analysis reads it, or `accuracy`."""
+    """The caller's own note of the time. No analysis reads it, or `accuracy`."""
 
 
 class TrainingDynamicsConfig(Struct, frozen=True, kw_only=True):
+    """The settings of a `TrainingDynamicsAnalyzer`."""
+
     enable_loss_curve_analysis: bool = True
     enable_learning_rate_analysis: bool = True
     enable_batch_size_analysis: bool = True
@@ -45,11 +47,11 @@ class TrainingDynamicsConfig(Struct, frozen=True, kw_only=True):
     convergence_tolerance: float = LEAST_CHANGE
     """The relative change that counts as none at the end of the run, even if it is clear of the noise."""
     plateau_threshold: float = LEAST_CHANGE
-    """The same, for plateaus."""
+    """The relative change that counts as none on a plateau."""
     min_epochs_for_convergence: int = 20
-    """In records. Under 20, the status is `unknown` whatever this says."""
+    """How many records are needed to judge convergence. Under 20, the status is `unknown` whatever this says."""
     max_history_length: int | None = None
-    """By default, every record is kept."""
+    """How many records are kept; by default, all."""
 
     def __post_init__(self) -> None:
         if self.moving_average_window < 1 or (self.max_history_length is not None and self.max_history_length < 1):
@@ -71,14 +73,20 @@ class TrainingDynamicsAnalyzer:
         self._records.clear()
 
     def get_training_summary(self) -> results.TrainingStateSummary:
+        """Returns the latest record's values, and the number of records."""
         if not self._records:
             return results.TrainingStateSummary(None, None, None, None, 0)
         last = self._records[-1]
         return results.TrainingStateSummary(
-            last.epoch, last.step, last.train_loss, last.learning_rate, len(self._records)
+            total_epochs=last.epoch,
+            total_steps=last.step,
+            current_loss=last.train_loss,
+            current_lr=last.learning_rate,
+            metrics_collected=len(self._records),
         )
 
     def analyze(self) -> results.TrainingDynamicsReport:
+        """Judges the records with the rules of `dynamics`, and describes their curves."""
         config = self.config
         history = History(self._log(), least_change=config.plateau_threshold)
         report = judge_history(history, [ROWS], self._gate)
@@ -95,32 +103,45 @@ class TrainingDynamicsAnalyzer:
         )
 
     def generate_report(self) -> results.TrainingDynamicsReport:
-        """The same as `analyze`."""
+        """Returns the same as `analyze`."""
         return self.analyze()
 
     def _log(self) -> Log:
         return log_from_rows(map(_row, self._records))
 
     def _losses(self, loss: Curve, summary: DynamicsSummary) -> results.LossCurveAnalysis:
-        values, window = loss.values, self.config.moving_average_window
-        first, last, mean = float(values[0]), float(values[-1]), float(values.mean())
+        values = loss.values
+        first, last = float(values[0]), float(values[-1])
+        mean = float(values.mean())
+        best = float(values.min())
         moves = np.diff(values) if len(values) > 1 else np.zeros(1)
         low, median, high = np.quantile(values, (0.25, 0.5, 0.75)).tolist()
-        extremes = float(values.min()), float(values.max())
+
+        def mean_of_last(windows: float) -> float:
+            count = math.ceil(self.config.moving_average_window * windows)
+            return float(values[-count:].mean())
+
         return results.LossCurveAnalysis(
             trend=summary.trend,
             smoothness=1 / (1 + float(np.abs(moves).mean()) / max(abs(mean), 1e-8)),
             volatility=float((moves / np.maximum(np.abs(values[: len(moves)]), 1e-8)).std()),
             improvement_rate=(first - last) / len(values),
-            best_loss=extremes[0],
+            best_loss=best,
             current_loss=last,
             loss_reduction_percentage=100 * (first - last) / abs(first) if first else None,
             epochs_since_improvement=int(np.argmin(values[::-1])),
             moving_averages=results.MovingAverages(
-                *(float(values[-math.ceil(window * times) :].mean()) for times in (0.5, 2, 10))
+                short_term=mean_of_last(0.5), medium_term=mean_of_last(2), long_term=mean_of_last(10)
             ),
             loss_statistics=results.LossStatistics(
-                mean, float(values.std()), *extremes, median, low, high, autocorrelation(values)
+                mean=mean,
+                std=float(values.std()),
+                min=best,
+                max=float(values.max()),
+                median=median,
+                percentile_25=low,
+                percentile_75=high,
+                autocorrelation=autocorrelation(values),
             ),
         )
 
@@ -148,7 +169,12 @@ def _rates(history: History) -> results.LearningRateAnalysis | None:
     if (rate := history.rate) is None:
         return None
     points = list(zip(rate.steps.tolist(), rate.values.tolist(), strict=True))
-    return results.LearningRateAnalysis(points[-1][1], history.schedule.shape, history.schedule.warmup_end, points)
+    return results.LearningRateAnalysis(
+        current_lr=points[-1][1],
+        lr_schedule_type=history.schedule.shape,
+        warmup_end=history.schedule.warmup_end,
+        lr_history=points,
+    )
 
 
 def _batches(history: History) -> results.BatchSizeAnalysis | None:
@@ -160,6 +186,8 @@ def _batches(history: History) -> results.BatchSizeAnalysis | None:
 
 
 def _plateau(loss: Curve, summary: DynamicsSummary) -> results.PlateauAnalysis:
-    if not summary.plateaus or (last := summary.plateaus[-1]).last_step != loss.step(-1):
-        return results.PlateauAnalysis(False, 0, None)
-    return results.PlateauAnalysis(True, int(np.count_nonzero(loss.steps >= last.first_step)), last.level)
+    last = summary.plateaus[-1] if summary.plateaus else None
+    if last is None or last.last_step != loss.step(-1):
+        return results.PlateauAnalysis(plateau_detected=False, plateau_duration=0, plateau_level=None)
+    duration = int(np.count_nonzero(loss.steps >= last.first_step))
+    return results.PlateauAnalysis(plateau_detected=True, plateau_duration=duration, plateau_level=last.level)

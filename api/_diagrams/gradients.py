@@ -1,4 +1,4 @@
-"""The flow of gradients through the blocks, as SVG or DOT text."""
+"""Draws the flow of gradients through the blocks, as SVG or DOT text."""
 
 import math
 from typing import Literal
@@ -16,7 +16,9 @@ _COLOURS = {
     "stopped": "#8c939d",
     "non-finite": "#8250df",
 }
-_ROW, _BAR, _CHARACTER = 20, 360, 7.3
+_ROW_HEIGHT = 20
+_MAX_BAR_LENGTH = 360
+_CHARACTER_WIDTH = 7.3
 
 
 def draw_flow(summary: GradientsSummary, format: FlowFormat) -> str:
@@ -24,11 +26,12 @@ def draw_flow(summary: GradientsSummary, format: FlowFormat) -> str:
 
 
 def _caption(node: FlowNode) -> str:
-    return ("no RMS" if node.rms is None else number(node.rms)) + f" ({node.state})" * (node.state != "flowing")
+    rms = "no RMS" if node.rms is None else number(node.rms)
+    return rms if node.state == "flowing" else f"{rms} ({node.state})"
 
 
 def _dot(summary: GradientsSummary) -> str:
-    ids = {node.name: f"n{place}" for place, node in enumerate(summary.nodes)}
+    ids = {node.name: f"n{index}" for index, node in enumerate(summary.nodes)}
     lines = ["digraph gradients {", "  node [shape=box, style=filled, fontcolor=white];"]
     for node in summary.nodes:
         name = printable(node.name).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
@@ -40,19 +43,22 @@ def _dot(summary: GradientsSummary) -> str:
 
 
 def _svg(summary: GradientsSummary) -> str:
-    """A bar for each block, with the output at the top, on a logarithmic scale."""
+    """Draws a bar for each block, with the output at the top, on a logarithmic scale."""
     logs = [math.log10(node.rms) for node in summary.nodes if node.rms]
-    low, high = math.floor(min(logs, default=0) - 0.1), math.ceil(max(logs, default=1))
+    low = math.floor(min(logs, default=0) - 0.1)
+    high = math.ceil(max(logs, default=1))
     names = [printable(node.name) for node in summary.nodes]
-    margin = round(max(map(len, names), default=0) * _CHARACTER) + 20
+    margin = round(max(map(len, names), default=0) * _CHARACTER_WIDTH) + 20
     parts = [f'<text x="10" y="20" font-weight="bold">Gradient RMS by block, from 1e{low} to 1e{high}</text>']
     for row, (name, node) in enumerate(reversed(list(zip(names, summary.nodes, strict=True))), start=2):
-        y, length = row * _ROW, round(_BAR * (math.log10(node.rms) - low) / (high - low)) if node.rms else 2
+        y = row * _ROW_HEIGHT
+        length = round(_MAX_BAR_LENGTH * (math.log10(node.rms) - low) / (high - low)) if node.rms else 2
+        colour = _COLOURS[node.state]
         parts += [
             f'<text x="{margin - 8}" y="{y + 12}" text-anchor="end">{escape(name)}</text>',
-            f'<rect x="{margin}" y="{y}" width="{length}" height="{_ROW - 4}" fill="{_COLOURS[node.state]}"/>',
+            f'<rect x="{margin}" y="{y}" width="{length}" height="{_ROW_HEIGHT - 4}" fill="{colour}"/>',
             f'<text x="{margin + length + 6}" y="{y + 12}">{_caption(node)}</text>',
         ]
-    size = f'width="{margin + _BAR + 180}" height="{(len(names) + 3) * _ROW}"'
+    size = f'width="{margin + _MAX_BAR_LENGTH + 180}" height="{(len(names) + 3) * _ROW_HEIGHT}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="monospace" font-size="12">'
     return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *parts, "</svg>", ""])
