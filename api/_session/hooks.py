@@ -18,10 +18,12 @@ if TYPE_CHECKING:
 
 
 class HookManager:
-    """A front on `record`, which writes to the config's `output_dir`, and on `run`, which judges that."""
+    """Records a training loop to the config's `output_dir` with `record`, and judges the recording with `run`."""
 
     def __init__(self, config: DebugConfig, gate: Gate, reports: SessionReports) -> None:
-        self._folder, self._gate, self._reports = os.fspath(config.output_dir), gate, reports
+        self._folder = os.fspath(config.output_dir)
+        self._gate = gate
+        self._reports = reports
         self._recorder: Recorder | None = None
         self.has_recorded = False
 
@@ -33,12 +35,13 @@ class HookManager:
         return self._recorder
 
     def detach(self) -> None:
+        """Stops recording."""
         if self._recorder is not None:
             self._recorder.detach()
             self._recorder = None
 
     def analyze(self) -> RunReport:
+        """Judges what has been recorded so far."""
         with Pool() as pool:
-            return self._reports.add(
-                analyze_without_energy(RunOptions(path=self._folder), self._gate, pool), replacing=self
-            )
+            report = analyze_without_energy(RunOptions(path=self._folder), self._gate, pool)
+            return self._reports.add(report, replacing=self)

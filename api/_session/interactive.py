@@ -27,12 +27,16 @@ from tfdebug.loaders.types import PathLike
 
 
 class InteractiveDebugger:
-    """Each report that it returns also reaches the session's, once however often it is asked for."""
+    """Walks through a checkpoint or a run.
+
+    Each report that it returns also reaches the session's, once however often it is asked for.
+    """
 
     def __init__(self, gate: Gate, reports: SessionReports) -> None:
-        self._gate, self._reports = gate, reports
+        self._gate = gate
+        self._reports = reports
         self._opened: Browser | None = None
-        self._given = ""
+        self._given_path = ""
 
     def open(
         self,
@@ -43,66 +47,73 @@ class InteractiveDebugger:
         variant: str | None = None,
         key: str | None = None,
     ) -> Self:
-        """Reads no values. In a run, it starts at the newest checkpoint."""
+        """Opens a checkpoint, or a run at its newest checkpoint, without reading any values."""
         with redact_secrets([os.fspath(path)]) as (shown,):
-            self._opened = Browser(
-                shown, Selection(include=include, exclude=exclude, variant=variant, key=key), self._gate
-            )
-        self._given = os.fspath(path)
+            selection = Selection(include=include, exclude=exclude, variant=variant, key=key)
+            self._opened = Browser(shown, selection, self._gate)
+        self._given_path = os.fspath(path)
         return self
 
     @property
     def checkpoints(self) -> list[str]:
-        return [save.name for save in self._browser.saves]
+        """The names of the run's checkpoints, in order."""
+        return [saved.name for saved in self._browser.checkpoints]
 
     @property
     def checkpoint(self) -> str:
-        return self.checkpoints[self._browser.place]
+        """The name of the current checkpoint."""
+        return self.checkpoints[self._browser.position]
 
     def tensors(self, glob: str = "*") -> list[str]:
+        """Returns the names of the tensors that match a glob, in natural order."""
         with self._reading():
-            return sorted(filter(globs.matcher([glob]), self._browser.here.tensors), key=natural_key)
+            return sorted(filter(globs.matcher([glob]), self._browser.current.tensors), key=natural_key)
 
     def figures(self, name: str) -> TensorStats:
+        """Returns one tensor's statistics."""
         with self._reading() as pool:
-            visit = self._browser.here
-            return visit.look(visit.find(name).name, pool, closely=False).stats
+            current = self._browser.current
+            return current.measure_tensor(current.find(name).name, pool, with_detail=False).stats
 
     def values(self, name: str, start: Sequence[int] = (), rows: int = 8, columns: int = 8) -> NDArray[Any]:
-        """From the index `start`. The last axis gives the columns, and a vector is one column."""
+        """Returns a window on a tensor's values, from the index `start`.
+
+        The last axis gives the columns, and a vector is one column.
+        """
         with self._reading() as pool:
-            tensor = self._browser.here.find(name)
-            return self._browser.here.values(tensor.name, corner_at(tensor, start), rows, columns, pool)
+            tensor = self._browser.current.find(name)
+            return self._browser.current.read_values(tensor.name, corner_at(tensor, start), rows, columns, pool)
 
     def inspect(self) -> InspectReport:
+        """Returns the report of `inspect` on the current checkpoint."""
         with self._reading() as pool:
-            report = self._browser.here.inspect(pool).report
+            report = self._browser.current.inspect(pool).report
         return self._reports.add(with_plain_rows(report), self._key("inspect"))
 
     def change(self) -> CompareReport | None:
-        """Since the checkpoint before; None at the first."""
+        """Returns the report of `compare` against the previous checkpoint; None at the first."""
         with self._reading() as pool:
-            change = self._browser.here.measure_change(pool)
+            change = self._browser.current.measure_change(pool)
         if change is None:
             return None
         return self._reports.add(with_plain_rows(change.report), self._key("change"))
 
     def next(self) -> CompareReport | None:
-        """Steps on, and returns `change()`."""
-        self._browser.step(1)
+        """Goes to the next checkpoint, and returns `change()`."""
+        self._browser.move(1)
         return self.change()
 
     def previous(self) -> CompareReport | None:
-        """Steps back, and returns `change()`."""
-        self._browser.step(-1)
+        """Goes to the previous checkpoint, and returns `change()`."""
+        self._browser.move(-1)
         return self.change()
 
     def first(self, condition: str) -> BrowseReport:
-        """Searches from the start, and goes to the checkpoint that it finds."""
+        """Finds the first checkpoint in which the condition holds, and goes to it."""
         with self._reading() as pool:
-            report = self._browser.first(parse_condition(condition), pool)
+            report = self._browser.find_first(parse_condition(condition), pool)
         if report.first_checkpoint is not None:
-            self._browser.place = len(report.checkpoints) - 1
+            self._browser.position = len(report.checkpoints) - 1
         return self._reports.add(report, (self._browser.path, "first", condition))
 
     @property
@@ -113,9 +124,10 @@ class InteractiveDebugger:
 
     @contextmanager
     def _reading(self) -> Iterator[Pool]:
-        """A URL's secrets are known only while a call lasts."""
-        with redact_secrets([self._given]), Pool() as pool:
+        """Gives a pool, with the path's credentials in force. A URL's secrets are known only while a call lasts."""
+        with redact_secrets([self._given_path]), Pool() as pool:
             yield pool
 
     def _key(self, kind: str) -> tuple[str, str, str]:
+        """Returns the key under which a report replaces an earlier one of its kind on this checkpoint."""
         return self._browser.path, kind, self.checkpoint

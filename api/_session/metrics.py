@@ -14,16 +14,23 @@ from tfdebug.analyzers.core.report import Finding
 from tfdebug.loaders.training.logs.log import Log
 from tfdebug.loaders.types import LogSource, label_of_log
 
-_GROWTH_BETWEEN_LOOKS = 1.05
-"""While findings are streamed. Judging the whole log at every step would take quadratic time."""
-_FEWEST_BETWEEN_LOOKS = 10
+_GROWTH_BETWEEN_ANALYSES = 1.05
+"""The factor by which the log grows before it is judged again, while findings are streamed.
+
+Judging the whole log at every step would take quadratic time.
+"""
+_MIN_RECORDS_BETWEEN_ANALYSES = 10
 
 
 class SessionDynamics(TrainingDynamicsAnalyzer):
+    """The session's `TrainingDynamicsAnalyzer`, whose reports also reach the session's."""
+
     def __init__(self, gate: Gate, reports: SessionReports) -> None:
         super().__init__()
-        self._gate, self._reports = gate, reports
-        self._count = self._looked_at = 0
+        self._gate = gate
+        self._reports = reports
+        self._count = 0
+        self._count_at_analysis = 0
         self._was_finite = True
 
     @property
@@ -33,13 +40,13 @@ class SessionDynamics(TrainingDynamicsAnalyzer):
     def record_metrics(self, metrics: TrainingMetrics) -> None:
         super().record_metrics(metrics)
         self._count += 1
-        broke, self._was_finite = (
-            self._was_finite and not math.isfinite(metrics.train_loss),
-            math.isfinite(metrics.train_loss),
-        )
-        is_due = self._count >= max(_GROWTH_BETWEEN_LOOKS * self._looked_at, self._looked_at + _FEWEST_BETWEEN_LOOKS)
-        if self._reports.is_streaming and (broke or is_due):
-            self._looked_at = self._count
+        is_finite = math.isfinite(metrics.train_loss)
+        became_non_finite = self._was_finite and not is_finite
+        self._was_finite = is_finite
+        last = self._count_at_analysis
+        is_due = self._count >= max(_GROWTH_BETWEEN_ANALYSES * last, last + _MIN_RECORDS_BETWEEN_ANALYSES)
+        if self._reports.is_streaming and (became_non_finite or is_due):
+            self._count_at_analysis = self._count
             self.analyze()
 
     def analyze(self) -> TrainingDynamicsReport:
@@ -48,7 +55,10 @@ class SessionDynamics(TrainingDynamicsAnalyzer):
         return result
 
     def judge_against(self, other: Log, label: str) -> DynamicsReport:
-        """The report holds all that `analyze` would find, and so takes its place."""
+        """Judges the metrics against another run's log.
+
+        The report holds all that `analyze` would find, and so takes the place of that one.
+        """
         return self._reports.add(judge_log(self._log(), ["metrics", label], self._gate, other), replacing=self)
 
 
@@ -56,24 +66,30 @@ class AnomalyDetector:
     """Takes a bare loss, and lists the session's errors and warnings in the order of their steps."""
 
     def __init__(self, dynamics: SessionDynamics, reports: SessionReports, refresh: Callable[[], None]) -> None:
-        self._dynamics, self._reports, self._refresh = dynamics, reports, refresh
+        self._dynamics = dynamics
+        self._reports = reports
+        self._refresh = refresh
 
     def check_loss(self, step: int, loss: float) -> None:
+        """Records one step's loss."""
         self._dynamics.record_metrics(TrainingMetrics(step=step, train_loss=float(loss)))
 
     def get_anomalies(self) -> list[Finding]:
+        """Returns the session's errors and warnings, in the order of their steps."""
         self._refresh()
         findings = (f for report in self._reports.reports for f in report.active_findings if f.severity != "info")
         return sorted(findings, key=lambda finding: -1 if finding.step is None else finding.step)
 
 
 class RegressionDetector:
-    """Sets the session's metrics against another run's log, as `dynamics --against` does."""
+    """Compares the session's metrics with another run's log, as `dynamics --against` does."""
 
     @takes_urls
     def __init__(self, baseline: LogSource, dynamics: SessionDynamics) -> None:
-        self._baseline, self._label, self._dynamics = read_log(baseline, None), label_of_log(baseline), dynamics
+        self._baseline = read_log(baseline, None)
+        self._label = label_of_log(baseline)
+        self._dynamics = dynamics
 
     def check(self) -> DynamicsReport:
-        """Raises `TfdebugError` while the two share no step."""
+        """Compares the metrics so far with the baseline. Raises `TfdebugError` while the two share no step."""
         return self._dynamics.judge_against(self._baseline, self._label)

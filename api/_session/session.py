@@ -1,4 +1,4 @@
-"""The session itself."""
+"""`DebugSession`, which holds the components and joins their reports."""
 
 import os
 import uuid
@@ -62,28 +62,31 @@ class DebugSession(CommandComponents):
         self.stop()
 
     def start(self) -> None:
-        """A new session listens already. After `stop`, this has it go on."""
+        """Resumes after `stop`. A new session is started already."""
         self._is_stopped = False
 
     def stop(self) -> SessionReport:
-        """Detaches the hooks. Until `start`, `debug_tensor` and `debug_gradients` do nothing."""
+        """Detaches the hooks, and returns the report.
+
+        Until `start`, `debug_tensor` and `debug_gradients` do nothing.
+        """
         self.hooks.detach()
         self._is_stopped = True
         self.report = self.generate_snapshot()
         return self.report
 
     def debug_tensor(self, tensor: Any, name: str) -> TensorStats | None:
-        """None if it was not measured: inspection is off, or sampling passed it over."""
+        """Measures a tensor, and returns its statistics; None if inspection is off, or sampling passed it over."""
         is_on = self.config.enable_tensor_inspection and not self._is_stopped
         return self.tensor_inspector.sample(tensor, name) if is_on else None
 
     def debug_gradients(self, layer_name: str, gradients: Any) -> None:
-        """A new step begins whenever a name comes again."""
+        """Records one parameter's gradient. A new step begins whenever a name comes again."""
         if self.config.enable_gradient_debugging and not self._is_stopped:
             self.gradient_debugger.record_gradients({layer_name: gradients})
 
     def enable_regression_detection(self, baseline: LogSource) -> RegressionDetector:
-        """From now on, each report sets the recorded metrics against this log, or this run's folder."""
+        """Has each later report compare the recorded metrics with this log, or this run's folder."""
         self._regression = RegressionDetector(baseline, self._dynamics)
         return self._regression
 
@@ -99,11 +102,12 @@ class DebugSession(CommandComponents):
         self._reports.listen(send)
 
     def generate_snapshot(self) -> SessionReport:
+        """Returns the report on everything so far. The session goes on."""
         self._refresh()
-        dropped = counted(self._reports.dropped, "analysis", "analyses")
-        gaps = self._gaps + [Skipped("history", f"max_tracked_tensors left out {dropped}")] * bool(
-            self._reports.dropped
-        )
+        gaps = list(self._gaps)
+        if self._reports.dropped:
+            dropped = counted(self._reports.dropped, "analysis", "analyses")
+            gaps.append(Skipped("history", f"max_tracked_tensors left out {dropped}"))
         return join_reports(str(self.id), self._reports.reports, self._gate.policy, gaps)
 
     def export(self, path: PathLike) -> None:
@@ -119,13 +123,18 @@ class DebugSession(CommandComponents):
 
     def _refresh(self) -> None:
         """Has the components that keep a history judge it. One that cannot is a gap, and does not stop the others."""
-        looks: list[Callable[[], object]] = [self.gradient_debugger.analyze] * (not self.gradient_debugger.is_empty)
-        looks += [self._dynamics.analyze] * (not self._dynamics.is_empty)
-        looks += [self._regression.check] if self._regression else []
-        looks += [self.hooks.analyze] * self.hooks.has_recorded
+        analyses: list[Callable[[], object]] = []
+        if not self.gradient_debugger.is_empty:
+            analyses.append(self.gradient_debugger.analyze)
+        if not self._dynamics.is_empty:
+            analyses.append(self._dynamics.analyze)
+        if self._regression:
+            analyses.append(self._regression.check)
+        if self.hooks.has_recorded:
+            analyses.append(self.hooks.analyze)
         self._gaps = []
-        for look in looks:
+        for analyze in analyses:
             try:
-                look()
+                analyze()
             except TfdebugError as error:
                 self._gaps.append(Skipped(UNREAD, str(error)))

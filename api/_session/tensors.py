@@ -1,4 +1,4 @@
-"""The components that look at live tensors and gradients."""
+"""The components that measure live tensors and gradients."""
 
 import math
 from collections import Counter, deque
@@ -27,26 +27,28 @@ from tfdebug.loaders.tensors.in_memory import describe
 from tfdebug.loaders.tensors.tensor import Tensor
 from tfdebug.loaders.types import IN_MEMORY
 
-_STEPS_BETWEEN_LOOKS = 20
-"""While findings are streamed. A NaN is judged at once."""
+_STEPS_BETWEEN_ANALYSES = 20
+"""How often the gradients are judged while findings are streamed. A NaN is judged at once."""
 
 
 class TensorInspector:
     """Measures any tensor. It may be an activation, a mask or a batch, so only NaN and Inf are judged."""
 
     def __init__(self, config: DebugConfig, gate: Gate, reports: SessionReports) -> None:
-        self._rate, self._reports = config.sampling_rate, reports
+        self._rate = config.sampling_rate
+        self._reports = reports
         self._gate = structs.replace(gate, policy=structs.replace(gate.policy, select=("non-finite",)))
         self._calls: Counter[str] = Counter()
 
     def inspect_tensor(self, tensor: Any, name: str) -> TensorStats:
+        """Measures and judges a tensor, and returns its statistics."""
         with Pool() as pool:
             report = inspect_command.analyze(InspectOptions(source={name: tensor}), self._gate, pool)
         report = structs.replace(with_plain_rows(report), inputs=[name])
         return self._reports.add(report).tensors[0]
 
     def sample(self, tensor: Any, name: str) -> TensorStats | None:
-        """As `inspect_tensor`, for the calls that `sampling_rate` picks."""
+        """Calls `inspect_tensor` for the calls that `sampling_rate` picks, and returns None for the others."""
         earlier = self._calls[name]
         self._calls[name] += 1
         is_due = math.floor(earlier * self._rate) > math.floor((earlier - 1) * self._rate)
@@ -72,9 +74,10 @@ class GradientDebugger:
     """Keeps each gradient's norm and no values, and judges the history with the rules of `gradients`."""
 
     def __init__(self, config: DebugConfig, gate: Gate, reports: SessionReports) -> None:
-        self._gate, self._reports = gate, reports
+        self._gate = gate
+        self._reports = reports
         self._steps: deque[_Step] = deque(maxlen=config.max_gradient_history)
-        self._first_fault: _Step | None = None
+        self._first_non_finite_step: _Step | None = None
         self._tensors: dict[str, Tensor] = {}
 
     @property
@@ -82,32 +85,42 @@ class GradientDebugger:
         return not self._steps
 
     def record_gradients(self, gradients: Mapping[str, Any], step: int | None = None) -> None:
-        """Without `step`, a new one begins whenever a name comes again. A gradient of None is passed over."""
+        """Measures named gradients, and passes over any that is None.
+
+        Without `step`, a new step begins whenever a name comes again.
+        """
         tensors = [describe(name, gradient) for name, gradient in gradients.items() if gradient is not None]
         last = self._steps[-1] if self._steps else None
         if step is None:
-            step = 1 if last is None else last.number + any(tensor.name in last.gradients for tensor in tensors)
+            if last is None:
+                step = 1
+            else:
+                is_repeat = any(tensor.name in last.gradients for tensor in tensors)
+                step = last.number + 1 if is_repeat else last.number
         if last is None or step != last.number:
-            if last and self._reports.is_streaming and last.number % _STEPS_BETWEEN_LOOKS == 0:
+            if last and self._reports.is_streaming and last.number % _STEPS_BETWEEN_ANALYSES == 0:
                 self.analyze()
-            self._steps.append(last := _Step(step, {}))
+            last = _Step(step, {})
+            self._steps.append(last)
         with Pool() as pool:
             measured = measure(tensors, pool).stats
         for tensor, stats in zip(tensors, measured, strict=True):
             self._tensors[tensor.name] = structs.replace(tensor, boxes=())
-            bad = int(stats["nan"] + stats["inf"])
-            last.gradients[tensor.name] = _Gradient(float(stats["l2"]), bad, int(stats["first_non_finite"]))
-        if self._first_fault is None and not last.is_finite:
-            self._first_fault = last
+            non_finite = int(stats["nan"] + stats["inf"])
+            last.gradients[tensor.name] = _Gradient(float(stats["l2"]), non_finite, int(stats["first_non_finite"]))
+        if self._first_non_finite_step is None and not last.is_finite:
+            self._first_non_finite_step = last
             if self._reports.is_streaming:
                 self.analyze()
 
     def analyze(self) -> GradientsReport:
+        """Judges the recorded steps with the rules of `gradients`."""
         if self.is_empty:
             raise TfdebugError("no gradients have been recorded")
-        anatomy, steps = Anatomy(list(self._tensors.values())), list(self._steps)
-        if self._first_fault is not None and not any(step is self._first_fault for step in steps):
-            steps.insert(0, self._first_fault)
+        anatomy = Anatomy(list(self._tensors.values()))
+        steps = list(self._steps)
+        if self._first_non_finite_step is not None and not any(step is self._first_non_finite_step for step in steps):
+            steps.insert(0, self._first_non_finite_step)
         unread = [tensor for tensor in anatomy.tensors if tensor.unreadable]
         inputs = Inputs(["gradients"], self._gate)
         for tensor in unread:
@@ -120,10 +133,14 @@ class GradientDebugger:
 
 
 def _snapshot(step: _Step, anatomy: Anatomy, unread: list[Tensor]) -> Snapshot:
-    norms, non_finite = np.full(len(anatomy.tensors), np.nan), {}
+    norms = np.full(len(anatomy.tensors), np.nan)
+    non_finite = {}
     for name, gradient in step.gradients.items():
         if gradient.non_finite:
             non_finite[anatomy.index_of[name]] = gradient.non_finite, gradient.first_non_finite
         else:
             norms[anatomy.index_of[name]] = gradient.norm
-    return Snapshot(IN_MEMORY, step.number, norms, np.full(len(norms), np.nan), non_finite, unread)
+    cosines = np.full(len(norms), np.nan)
+    return Snapshot(
+        label=IN_MEMORY, step=step.number, norms=norms, cosines=cosines, non_finite=non_finite, unread=unread
+    )

@@ -1,1 +1,1 @@
-"""The screen of `browse`. Nothing else imports Textual, and `launch` does only once it has a terminal."""
+"""The screen of `browse`. Nothing else imports Textual, and the command does so only once it has a terminal."""

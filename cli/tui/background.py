@@ -1,4 +1,4 @@
-"""Work in the background, of which only the latest is wanted."""
+"""Runs jobs in the background, where each new job cancels the one before."""
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +14,7 @@ Post = Callable[[Callable[[], None]], object]
 """Has the screen's thread call a function."""
 
 
-class _UnwantedError(Exception):
+class _CancelledError(Exception):
     """Ends a scan at its next task."""
 
 
@@ -22,30 +22,34 @@ class BackgroundWorker:
     """Runs one job at a time. Textual's thread workers are not used, since quitting would wait for them."""
 
     def __init__(self, new_pool: NewPool, post: Post) -> None:
-        self._new_pool, self._post = new_pool, post
+        self._new_pool = new_pool
+        self._post = post
         self._thread = ThreadPoolExecutor(1, "browse")
-        self._wanted: object = None
+        self._current_job: object = None
         self.read_bytes = self.planned_bytes = 0
 
     @property
     def is_busy(self) -> bool:
-        return self._wanted is not None
+        return self._current_job is not None
 
     def cancel(self) -> None:
-        self._wanted = None
+        self._current_job = None
 
     def close(self) -> None:
         self.cancel()
         self._thread.shutdown(wait=False)
 
     def start(self, job: Callable[[Pool], T], done: Callable[[T], object], failed: Callable[[str], object]) -> None:
-        """Gives up the job before. `done` or `failed` is called on the screen's thread, where a bug is raised too."""
-        self._wanted = ticket = object()
+        """Cancels the running job, and starts this one.
+
+        `done` or `failed` is called on the screen's thread, where a bug is raised too.
+        """
+        self._current_job = job_id = object()
         self.read_bytes = self.planned_bytes = 0
 
         def progress(read: int, planned: int) -> None:
-            if self._wanted is not ticket:
-                raise _UnwantedError
+            if self._current_job is not job_id:
+                raise _CancelledError
             self.read_bytes, self.planned_bytes = read, planned
 
         def work() -> T:
@@ -54,9 +58,9 @@ class BackgroundWorker:
                 return job(pool)
 
         def deliver() -> None:
-            if self._wanted is not ticket:
+            if self._current_job is not job_id:
                 return
-            self._wanted = None
+            self._current_job = None
             try:
                 result = future.result()
             except (TfdebugError, RemoteError) as error:
@@ -64,5 +68,9 @@ class BackgroundWorker:
             else:
                 done(result)
 
+        def post_result(_: object) -> None:
+            if self._current_job is job_id:
+                self._post(deliver)
+
         future = self._thread.submit(work)
-        future.add_done_callback(lambda _: self._wanted is ticket and self._post(deliver))
+        future.add_done_callback(post_result)

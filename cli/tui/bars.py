@@ -7,7 +7,7 @@ from tfdebug.analyzers.commands.browse.condition import CHANGE_STATS, OWN_STATS,
 from tfdebug.analyzers.commands.browse.view_state import Mark, ViewState
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.cli.reporters.terminal import Line, Terminal
-from tfdebug.cli.tui.lines import MARK_STYLES, fitted, sign, width_of
+from tfdebug.cli.tui.lines import MARK_STYLES, mark_symbol, shortened, width_of
 
 _VERDICTS: dict[Mark, str] = {"error": "FAIL", "warning": "WARN", "unread": "INCOMPLETE", "pending": "NOT YET JUDGED"}
 _MEANINGS: dict[Mark, str] = {
@@ -31,30 +31,36 @@ _KEYS = {
     "Esc": "Stop a search, or show every tensor again",
     "q": "Quit",
 }
-_MOST_CHECKPOINTS_SHOWN = 12
+_MAX_CHECKPOINTS_SHOWN = 12
 
 
-def title(browser: Browser, sight: ViewState, marks: Mapping[int, Mark], activity: str, terminal: Terminal) -> Line:
-    """`marks` has those of the checkpoints that were visited."""
-    place, count = browser.place, len(browser.saves)
-    style = MARK_STYLES["pass" if sight.mark == "info" else sight.mark]
-    left: Line = [(f"{_VERDICTS.get(sight.mark, 'PASS')}  ", f"bold {style}")]
+def title(browser: Browser, state: ViewState, marks: Mapping[int, Mark], activity: str, terminal: Terminal) -> Line:
+    """Returns the top line: the verdict, the path, the activity, and the marks of the run's checkpoints.
+
+    `marks` has those of the checkpoints that were opened, by position.
+    """
+    position, count = browser.position, len(browser.checkpoints)
+    style = MARK_STYLES["pass" if state.mark == "info" else state.mark]
+    left: Line = [(f"{_VERDICTS.get(state.mark, 'PASS')}  ", f"bold {style}")]
     right: Line = [(f"  {activity}", "cyan")] if activity else []
     if count > 1:
-        first = max(min(place - _MOST_CHECKPOINTS_SHOWN // 2, count - _MOST_CHECKPOINTS_SHOWN), 0)
-        right.append((f"  {place + 1:,} of {count:,} ", ""))
-        for at in range(first, min(first + _MOST_CHECKPOINTS_SHOWN, count)):
-            text, style = sign(marks.get(at, "pending"), terminal)
-            right.append((text, f"{style} reverse" if at == place else style))
+        first = max(min(position - _MAX_CHECKPOINTS_SHOWN // 2, count - _MAX_CHECKPOINTS_SHOWN), 0)
+        right.append((f"  {position + 1:,} of {count:,} ", ""))
+        for at in range(first, min(first + _MAX_CHECKPOINTS_SHOWN, count)):
+            text, style = mark_symbol(marks.get(at, "pending"), terminal)
+            right.append((text, f"{style} reverse" if at == position else style))
     room = max(terminal.width - width_of(left + right), 8)
-    left.append((fitted(terminal.clean(valid_text(browser.saves[place].path)), room, terminal), "bold"))
+    left.append((shortened(terminal.clean(valid_text(browser.checkpoints[position].path)), room, terminal), "bold"))
     return [*left, (" " * (terminal.width - width_of(left + right)), ""), *right]
 
 
-def key_hints(*, is_run: bool, shows_values: bool, is_narrowed: bool) -> Line:
-    hints = {"n": "finding", "/": "search"} | ({"[ ]": "step"} if is_run else {})
+def key_hints(*, is_run: bool, shows_values: bool, is_filtered: bool) -> Line:
+    """Returns the bottom line, which lists the keys that are most useful now."""
+    hints = {"n": "finding", "/": "search"}
+    if is_run:
+        hints["[ ]"] = "step"
     hints |= {"g": "index", "x": "extreme"} if shows_values else {"f": "first where"}
-    hints |= {"Esc": "all"} if is_narrowed else {"Tab": "pane"}
+    hints |= {"Esc": "all"} if is_filtered else {"Tab": "pane"}
     hints |= {"?": "help", "q": "quit"}
     return [span for key, what in hints.items() for span in ((key, "bold cyan"), (f" {what}  ", "dim"))]
 
@@ -63,7 +69,7 @@ def help_lines(terminal: Terminal) -> Iterator[Line]:
     for keys, what in _KEYS.items():
         yield from terminal.prose(what, lead=(keys.ljust(17), "bold cyan"))
     yield []
-    yield [span for mark, meaning in _MEANINGS.items() for span in (sign(mark, terminal), (f" {meaning}  ", ""))]
+    yield [span for mark, meaning in _MEANINGS.items() for span in (mark_symbol(mark, terminal), (f" {meaning}  ", ""))]
     yield from terminal.prose("A module has the gravest mark of its tensors, and their largest change.")
     yield []
     yield from terminal.prose(

@@ -10,21 +10,22 @@ from tfdebug.analyzers.commands.browse.view_state import Mark
 from tfdebug.cli.reporters.terminal import SEVERITY_STYLES, Line, Span, Terminal
 
 MARK_STYLES = SEVERITY_STYLES | {"unread": "magenta", "pending": "dim", "pass": "green"}
-_SIGNS: dict[Mark, str] = {"error": "✗", "warning": "!", "unread": "?", "pending": "·", "info": "i", "pass": "✓"}
+_MARK_SYMBOLS: dict[Mark, str] = {"error": "✗", "warning": "!", "unread": "?", "pending": "·", "info": "i", "pass": "✓"}
 _IN_ASCII = str.maketrans("✗·✓▸▾…Δ", "x.+>v~d")
 
 
 def symbol(text: str, terminal: Terminal) -> str:
+    """Returns the text with our symbols spelt in ASCII, if the terminal needs that."""
     return text.translate(_IN_ASCII) if terminal.glyphs.plain else text
 
 
-def sign(mark: Mark, terminal: Terminal) -> Span:
-    """Each differs in shape, since colour may be off."""
-    return symbol(_SIGNS[mark], terminal), MARK_STYLES[mark]
+def mark_symbol(mark: Mark, terminal: Terminal) -> Span:
+    """Returns the symbol and the style of a mark. Each differs in shape, since colour may be off."""
+    return symbol(_MARK_SYMBOLS[mark], terminal), MARK_STYLES[mark]
 
 
-def fitted(text: str, width: int, terminal: Terminal) -> str:
-    """At most so wide. The middle goes, since names differ at either end."""
+def shortened(text: str, width: int, terminal: Terminal) -> str:
+    """Shortens text to at most `width` cells. The middle goes, since names differ at either end."""
     if cell_len(text) <= width:
         return text
     start = max(width - 1, 0) // 2
@@ -37,12 +38,13 @@ def width_of(line: Line) -> int:
 
 
 def strip_of(line: Line, width: int, start: int = 0) -> Strip:
+    """Returns `width` cells of a line, from `start` on, as Textual draws them."""
     segments = [Segment(text, Style.parse(style or "none")) for text, style in line]
     return Strip(segments).crop_extend(start, start + width, Style.null())
 
 
 class Bar(Widget):
-    """As tall as its lines."""
+    """A widget that shows a few lines, and is as tall as they are."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What takes the keyboard for a moment: a question, and the help."""
+"""The widgets that take over the keyboard for a while: the prompt, and the help."""
 
 from collections.abc import Callable
 from copy import copy
@@ -15,11 +15,14 @@ from tfdebug.cli.tui.lines import Bar
 
 
 class Help(ModalScreen[None]):
+    """The screen that lists the keys, the marks and the statistics."""
+
     DEFAULT_CSS = "Help VerticalScroll { background: ansi_default; }"
 
     def __init__(self, terminal: Terminal) -> None:
         super().__init__()
-        self._terminal, self._text = copy(terminal), Bar()
+        self._terminal = copy(terminal)
+        self._text = Bar()
 
     def compose(self) -> ComposeResult:
         yield VerticalScroll(self._text)
@@ -45,15 +48,19 @@ class Prompt(Horizontal):
 
     def __init__(self) -> None:
         super().__init__()
-        self._label, self.input = Label(markup=False), Input(compact=True)
+        self._label = Label(markup=False)
+        self.input = Input(compact=True)
         self.answer: Callable[[str], None] = lambda _: None
 
     def compose(self) -> ComposeResult:
         yield from (self._label, self.input)
 
     def ask(self, question: str, answer: Callable[[str], None], text: str, example: str) -> None:
-        self.answer, self.display = answer, True
+        """Shows the question with `text` filled in. `answer` is the function for what the user submits."""
+        self.answer = answer
+        self.display = True
         self._label.update(question)
         with self.input.prevent(Input.Changed):
-            self.input.value, self.input.placeholder = text, example
+            self.input.value = text
+            self.input.placeholder = example
         self.screen.set_focus(self.input)

@@ -10,20 +10,23 @@ _MOST_ROWS = 12
 
 
 def page(report: BrowseReport, presentation: Presentation) -> Page:
-    most = None if presentation.listing.all else ranking.MOST_ROWS_UNASKED if presentation.spacious else _MOST_ROWS
-    sections: list[Section] = [_checkpoints(report, most), *([_tensors(report, most)] if report.tensors else [])]
+    limit: int | None = ranking.MOST_ROWS_UNASKED if presentation.spacious else _MOST_ROWS
+    if presentation.listing.all:
+        limit = None
+    sections: list[Section] = [_checkpoints(report, limit)]
+    if report.tensors:
+        sections.append(_tensors(report, limit))
     return Page([f"{counted(len(report.checkpoints), 'checkpoint')} searched"], sections)
 
 
 def _checkpoints(report: BrowseReport, most: int | None) -> Table:
+    shown = report.checkpoints[-most:] if most else report.checkpoints
     rows: list[list[Cell]] = [
         [c.name, c.step, c.holds, c.fails, c.undefined or None, c.unread or None, None if c.complete else "not in full"]
-        for c in report.checkpoints[-(most or 0) :]
+        for c in shown
     ]
-    titles = ("Checkpoint", "Step", "Holds for", "Not for", "Undefined", "Unread", "Read")
-    return Table(
-        "Checkpoints", list(map(Column, titles)), rows, note_on_rest(len(rows), len(report.checkpoints), "last")
-    )
+    columns = list(map(Column, ("Checkpoint", "Step", "Holds for", "Not for", "Undefined", "Unread", "Read")))
+    return Table("Checkpoints", columns, rows, note_on_rest(len(rows), len(report.checkpoints), "last"))
 
 
 def _tensors(report: BrowseReport, most: int | None) -> Table:

@@ -10,7 +10,8 @@ from tfdebug.analyzers.core.options import OptionError
 
 
 def analyze(options: BrowseOptions, gate: Gate, pool: Pool) -> BrowseReport:
+    """Returns the report on the first checkpoint in which the condition `options.first` holds."""
     if options.first is None:
         raise OptionError("first", "is needed: a condition such as 'nan > 0'")
     condition = parse_condition(options.first)
-    return Browser(options.path, options.selection, gate).first(condition, pool)
+    return Browser(options.path, options.selection, gate).find_first(condition, pool)

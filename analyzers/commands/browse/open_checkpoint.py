@@ -1,4 +1,4 @@
-"""One checkpoint: its headers at once, and its figures as they are asked for."""
+"""One open checkpoint: its headers are read at once, and its statistics as they are asked for."""
 
 import math
 from collections.abc import Sequence
@@ -34,24 +34,29 @@ from tfdebug.loaders.tensors.tensor import Tensor
 from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint, holds_weights, stated_step, weights_of
 
 _CHANGE_RULES = ("missing-tensor", "shape-mismatch", "layout-changed")
-"""The other rules of `compare` repeat those of `inspect`, or would take early training or frozen layers for a fault."""
+"""The rules of `compare` whose findings are shown.
+
+Its others repeat those of `inspect`, or would take early training or frozen layers for a fault.
+"""
 _SMALL_TENSOR_BYTES = 2**16
-"""Tensors that average less are measured so soon that judging their headers first would only delay the verdict."""
+"""Below this mean size, tensors are measured so soon that judging their headers first would only delay the verdict."""
 
 
 class Inspection(Struct):
+    """The report of `inspect` on a checkpoint, indexed by tensor name."""
+
     report: InspectReport
     row_of: dict[str, int]
     unread: set[str]
-    """With quantized codes that were not decoded, whose figures say nothing of the weights."""
+    """The tensors that were not read, or whose quantized codes were not decoded and so say nothing of the weights."""
     rms: dict[str, float]
-    """Infinite for a tensor that holds a NaN or an Inf, so that it ranks first."""
+    """Each tensor's RMS; infinite for one that holds a NaN or an Inf, so that it ranks first."""
     learned_count: dict[str, int]
     """How many values each learned tensor has. Masks and indices do not count towards a module's RMS."""
 
 
 class Change(Struct):
-    """Since the checkpoint before."""
+    """The report of `compare` against the previous checkpoint, indexed by tensor name."""
 
     report: CompareReport
     row_of: dict[str, int]
@@ -63,7 +68,7 @@ class Change(Struct):
 
 
 class TensorInDepth(Struct):
-    """One tensor in depth."""
+    """One tensor's statistics, its detail and the index of its most extreme value."""
 
     stats: TensorStats
     detail: TensorDetail | None
@@ -72,35 +77,47 @@ class TensorInDepth(Struct):
 
 
 class OpenCheckpoint:
-    """`from_headers`, `inspection` and `change` appear whole, so one thread may read them while another measures."""
+    """A checkpoint that is measured on demand, and keeps the results.
 
-    def __init__(self, save: SavedCheckpoint, before: SavedCheckpoint | None, selection: Selection, gate: Gate) -> None:
-        self.save, self.before = save, before
-        self._selection, self._gate = selection, gate
-        self._path = _weights_of(save)
+    `header_report`, `inspection` and `change` are set only once complete, so one thread may read them while another
+    measures.
+    """
+
+    def __init__(
+        self, saved: SavedCheckpoint, previous: SavedCheckpoint | None, selection: Selection, gate: Gate
+    ) -> None:
+        self.previous = previous
+        self._selection = selection
+        self._gate = gate
+        self._path = _weights_of(saved)
         self._checkpoint = self.load(headers_only=True)
-        self.step = save.step if save.step is not None else stated_step(save, self._checkpoint.tree)
+        self.step = saved.step if saved.step is not None else stated_step(saved, self._checkpoint.tree)
         listed = self._checkpoint.tensors
         chosen = self.inputs_of(self._checkpoint).select([tensor.name for tensor in listed], selection)
         self.tensors = {listed[index].name: listed[index] for index in chosen}
         if self._checkpoint.is_empty:
             raise TfdebugError(f"{self._path}: holds no tensors")
-        self.from_headers: InspectReport | None = None
+        self.header_report: InspectReport | None = None
         self.inspection: Inspection | None = None
         self.change: Change | None = None
-        self._last_look: TensorInDepth | None = None
+        self._last_measured: TensorInDepth | None = None
 
     def load(self, *, headers_only: bool = False) -> Checkpoint:
-        is_chosen_within = self._selection.variant is not None and holds_weights(self._path)
-        variant = self._selection.variant if is_chosen_within else None
+        """Loads the checkpoint anew."""
+        variant = self._selection.variant
+        if variant is not None and not holds_weights(self._path):
+            variant = None
         return load_checkpoint(self._path, variant, self._selection.key, headers_only=headers_only)
 
-    def whole(self) -> Checkpoint:
-        """A copy for measuring, which adds defects. Only quantized weights have any that headers do not show."""
+    def copy_for_measuring(self) -> Checkpoint:
+        """Returns a copy to which measuring may add defects.
+
+        Quantized weights are loaded again, since only they have defects that headers do not show.
+        """
         return self.load() if any(tensor.quantization for tensor in self._checkpoint.tensors) else self._copy()
 
     def inputs_of(self, checkpoint: Checkpoint) -> Inputs:
-        """Starts the account of one reading of this checkpoint."""
+        """Returns a new `Inputs`, which records the gaps in one reading of this checkpoint."""
         inputs = Inputs([self._path], self._gate)
         inputs.add(checkpoint)
         return inputs
@@ -109,7 +126,7 @@ class OpenCheckpoint:
         return structs.replace(self._checkpoint, defects=list(self._checkpoint.defects))
 
     def find(self, wanted: str) -> Tensor:
-        """By its name, or by a pattern or an ending that only it matches."""
+        """Finds a tensor by its name, or by a pattern or an ending that only it matches."""
         if wanted not in self.tensors:
             names = list(self.tensors)
             wanted = names[globs.find_tensor(self._path, names, wanted)]
@@ -117,21 +134,23 @@ class OpenCheckpoint:
 
     @property
     def report(self) -> InspectReport | None:
-        """The fullest so far."""
-        return self.inspection.report if self.inspection else self.from_headers
+        """The fullest report of `inspect` so far."""
+        return self.inspection.report if self.inspection else self.header_report
 
     @property
     def findings(self) -> list[Finding]:
-        """Those known so far, the gravest first."""
-        found = list(report.findings) if (report := self.report) else []
-        found += [each for each in self.change.report.findings if each.rule in _CHANGE_RULES] if self.change else []
+        """The findings known so far, the most severe first."""
+        report = self.report
+        found = list(report.findings) if report else []
+        if self.change:
+            found += [finding for finding in self.change.report.findings if finding.rule in _CHANGE_RULES]
         return sorted(found, key=lambda finding: (bool(finding.suppressed), -SEVERITY_RANK[finding.severity]))
 
     def judge_headers(self, pool: Pool) -> None:
-        """So that a missing shard, say, shows without a wait for the values."""
+        """Sets `header_report`, so that a missing shard, say, shows without a wait for the values."""
         is_small = sum(each.nbytes for each in self.tensors.values()) < _SMALL_TENSOR_BYTES * len(self.tensors)
         if self.report is None and (self._checkpoint.defects or not is_small):
-            self.from_headers = self._judge(self._copy(), pool, headers_only=True)
+            self.header_report = self._judge(self._copy(), pool, headers_only=True)
 
     def _judge(self, checkpoint: Checkpoint, pool: Pool, *, headers_only: bool = False) -> InspectReport:
         options = InspectOptions(
@@ -143,83 +162,98 @@ class OpenCheckpoint:
         return analyze_checkpoint(checkpoint, options, self._gate, pool)
 
     def inspect(self, pool: Pool) -> Inspection:
+        """Measures and judges every tensor, on the first call only."""
         if self.inspection is None:
-            report = self._judge(self.whole(), pool)
-            inspection = Inspection(report, {}, set(), {}, {})
+            report = self._judge(self.copy_for_measuring(), pool)
+            inspection = Inspection(report=report, row_of={}, unread=set(), rms={}, learned_count={})
             for number, row in enumerate(report.tensors):
                 inspection.row_of[row.name] = number
                 if row.unread or row.role is Role.QUANTIZED:
                     inspection.unread.add(row.name)
-                elif (rms := math.inf if row.nan or row.inf else row.rms) is not None:
+                    continue
+                rms = math.inf if row.nan or row.inf else row.rms
+                if rms is not None:
                     inspection.rms[row.name] = rms
                     inspection.learned_count[row.name] = row.count if row.role in LEARNED else 0
             self.inspection = inspection
         return self.inspection
 
     def measure_change(self, pool: Pool) -> Change | None:
-        """None for the first checkpoint."""
-        if self.change is None and self.before is not None:
+        """Returns the change since the previous checkpoint, measured on the first call only; None if there is none."""
+        if self.change is None and self.previous is not None:
             self.change = self.compare(pool)
         return self.change
 
     def compare(self, pool: Pool, include: Sequence[str] = (), tensor: str | None = None) -> Change:
-        """Of a part only, if one is given; of one tensor, in depth."""
-        if self.before is None:
+        """Compares with the previous checkpoint: all tensors, those that `include` matches, or one in depth."""
+        if self.previous is None:
             raise TfdebugError(f"{self._path}: no checkpoint comes before it")
-        options = CompareOptions.of_checkpoints(_weights_of(self.before), self._path, self._selection)
+        options = CompareOptions.of_checkpoints(_weights_of(self.previous), self._path, self._selection)
         options = replace(options, include=include or options.include, tensor=tensor)
         report = compare.analyze(options, self._gate, pool)
-        change = Change(report, {}, {}, {})
+        change = Change(report=report, row_of={}, relation={}, relative_l2={})
         for number, row in enumerate(report.tensors):
             if row.relation != "removed":
-                change.row_of[name := row.name_b or row.name] = number
+                name = row.name_b or row.name
+                change.row_of[name] = number
                 change.relation[name] = row.relation
                 if row.relative_l2 is not None:
                     change.relative_l2[name] = row.relative_l2
         return change
 
     def known_stats(self, name: str) -> TensorStats | None:
+        """Returns a tensor's statistics if `inspect` has measured them already."""
         if self.inspection is None or name not in self.inspection.row_of:
             return None
         return self.inspection.report.tensors[self.inspection.row_of[name]]
 
-    def look(self, name: str, pool: Pool, *, closely: bool = True) -> TensorInDepth:
-        """Reads this tensor alone, and so need not wait for `inspect`. An unread one has no detail."""
-        if self._last_look is not None and self._last_look.stats.name == name:
-            return self._last_look
+    def measure_tensor(self, name: str, pool: Pool, *, with_detail: bool = True) -> TensorInDepth:
+        """Measures this tensor alone, and so need not wait for `inspect`. An unread one has no detail."""
+        if self._last_measured is not None and self._last_measured.stats.name == name:
+            return self._last_measured
         alone = Anatomy([self.tensors[name]])
         measurements = measure(alone.tensors, pool)
         self.inputs_of(self._copy()).record_failures(alone.tensors, measurements.failures)
-        (row,), (tensor,), (stats,) = tensor_records(alone, measurements, [0]), alone.tensors, measurements.stats
+        (row,) = tensor_records(alone, measurements, [0])
+        (tensor,) = alone.tensors
+        (stats,) = measurements.stats
         if known := self.known_stats(name):
             row.role, row.group, row.block = known.role, known.group, known.block
         else:
-            group = self._anatomy.group_of(index := self._anatomy.index_of[name])
+            index = self._anatomy.index_of[name]
+            group = self._anatomy.group_of(index)
             row.role, row.group, row.block = group.role, group.pattern, self._anatomy.block_of(index)
-        look = TensorInDepth(row, measure_detail(tensor, stats, pool) if closely and not row.unread else None, None)
+        detail = measure_detail(tensor, stats, pool) if with_detail and not row.unread else None
+        extreme = None
         if row.nan or row.inf:
-            look.extreme = position(stats["first_non_finite"], tensor.shape)
-        elif look.detail and look.detail.largest:
-            look.extreme = look.detail.largest[0].index
+            extreme = position(stats["first_non_finite"], tensor.shape)
+        elif detail and detail.largest:
+            extreme = detail.largest[0].index
         self._checkpoint.check_unchanged()
-        self._last_look = look if closely else self._last_look
-        return look
+        measured = TensorInDepth(stats=row, detail=detail, extreme=extreme)
+        if with_detail:
+            self._last_measured = measured
+        return measured
 
-    def values(self, name: str, corner: Corner, rows: int, columns: int, pool: Pool) -> NDArray[Any]:
+    def read_values(self, name: str, corner: Corner, rows: int, columns: int, pool: Pool) -> NDArray[Any]:
+        """Returns a window on a tensor's values, whose top left is at `corner`."""
         window = read_window(self.tensors[name], corner, rows, columns, pool.workspace.reader)
         self._checkpoint.check_unchanged()
         return window
 
     @cached_property
     def _anatomy(self) -> Anatomy:
-        """A tensor's role depends on the others' names."""
+        """The anatomy of the whole checkpoint, since a tensor's role depends on the others' names."""
         return Anatomy(self._checkpoint.tensors, self._checkpoint.components)
 
 
-def _weights_of(save: SavedCheckpoint) -> str:
-    """A lone path goes to the loader as it is, which knows more layouts than a run has."""
-    if save.name == save.path:
-        return save.path
-    if (path := weights_of(save.path)) is None:
-        raise TfdebugError(f"{valid_text(save.path)}: holds no weights")
+def _weights_of(saved: SavedCheckpoint) -> str:
+    """Returns the path from which to load a checkpoint's weights.
+
+    A lone path goes to the loader as it is, which knows more layouts than a run has.
+    """
+    if saved.name == saved.path:
+        return saved.path
+    if (path := weights_of(saved.path)) is None:
+        raise TfdebugError(f"{valid_text(saved.path)}: holds no weights")
     return path

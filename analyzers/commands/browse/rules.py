@@ -13,12 +13,14 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint
 
 
 class Search(Struct):
+    """What the rules see of a search."""
+
     report: BrowseReport
     checkpoints: list[Checkpoint]
-    """Only those whose files have a defect."""
+    """The searched checkpoints whose files have a defect."""
     pool: Pool
-    blinded: tuple[SearchedCheckpoint, list[str]] | None = None
-    """The first checkpoint with tensors whose NaN or Inf left the condition undefined."""
+    first_undefined: tuple[SearchedCheckpoint, list[str]] | None = None
+    """The first checkpoint with tensors whose NaN or Inf left the condition undefined, and their names."""
 
 
 @rule("error")
@@ -35,12 +37,12 @@ def condition_holds(search: Search) -> Iterator[Hit]:
         return
     *earlier, found = report.checkpoints
     first = report.tensors[0]
-    figures = ", ".join(f"{name} = {_figure(value)}" for name, value in first.figures.items())
+    stats = ", ".join(f"{name} = {_stat_text(value)}" for name, value in first.figures.items())
     advice = "`tfdebug inspect --tensor NAME` shows a tensor in depth."
     if earlier and earlier[-1].complete:
         advice = f"It did not hold in {earlier[-1].name}. `tfdebug run` tells what the log shows between the two."
     yield Hit(
-        message=f"In {found.name} it holds for {counted(found.holds, 'tensor')}. {first.name} has {figures}.",
+        message=f"In {found.name} it holds for {counted(found.holds, 'tensor')}. {first.name} has {stats}.",
         advice=advice,
         tensors=[match.name for match in report.tensors],
         files=[found.path],
@@ -57,9 +59,9 @@ def condition_undefined(search: Search) -> Iterator[Hit]:
 
     Remedy: add `or nan > 0 or inf > 0` to the condition.
     """
-    if search.blinded is None or search.blinded[0].holds:
+    if search.first_undefined is None or search.first_undefined[0].holds:
         return
-    searched, names = search.blinded
+    searched, names = search.first_undefined
     yield Hit(
         message=f"In {searched.name}, NaN or Inf leaves the condition undefined for {counted(len(names), 'tensor')}.",
         advice="Add `or nan > 0 or inf > 0` to the condition.",
@@ -69,8 +71,10 @@ def condition_undefined(search: Search) -> Iterator[Hit]:
     )
 
 
-def _figure(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
+def _stat_text(value: float | None) -> str:
+    if value is None:
+        return "undefined"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.6g}"
 
 
 RULES = (*FILE_RULES, condition_holds, condition_undefined)

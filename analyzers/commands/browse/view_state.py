@@ -1,4 +1,4 @@
-"""What is known of a checkpoint at one moment, for a tensor or a module at a time."""
+"""What is known of a checkpoint so far, summed up for a tensor or a module."""
 
 import math
 from collections import defaultdict
@@ -10,48 +10,63 @@ from tfdebug.analyzers.commands.browse.open_checkpoint import OpenCheckpoint
 from tfdebug.analyzers.core.report import Finding
 
 Mark = Literal["error", "warning", "unread", "pending", "info", "pass"]
-_GRAVEST_FIRST: tuple[Mark, ...] = get_args(Mark)
+"""The status shown beside a tensor, a module or a checkpoint."""
+_WORST_FIRST: tuple[Mark, ...] = get_args(Mark)
 
 
 class ViewState:
-    """It stays as it is while measuring goes on. Only a tensor that was measured and judged can pass."""
+    """A snapshot of what has been measured, which stays as it is while measuring goes on.
 
-    def __init__(self, visit: OpenCheckpoint | None, *, has_before: bool = False, failure: str | None = None) -> None:
-        """`visit` is None until the headers are read. `failure` is why the reading stopped, if it did."""
-        self.visit, self.has_before, self.failure = visit, has_before, failure
-        self.inspection, self.change = (visit.inspection, visit.change) if visit else (None, None)
-        self.report, self.findings = (visit.report, visit.findings) if visit else (None, [])
+    Only a tensor that was measured and judged can pass.
+    """
+
+    def __init__(
+        self, checkpoint: OpenCheckpoint | None, *, has_previous: bool = False, failure: str | None = None
+    ) -> None:
+        """`checkpoint` is None until the headers are read. `failure` is why the reading stopped, if it did."""
+        self.checkpoint = checkpoint
+        self.has_previous = has_previous
+        self.failure = failure
+        self.inspection = checkpoint.inspection if checkpoint else None
+        self.change = checkpoint.change if checkpoint else None
+        self.report = checkpoint.report if checkpoint else None
+        self.findings = checkpoint.findings if checkpoint else []
         self._unjudged: Mark = "unread" if failure or self.inspection else "pending"
-        self._having: dict[Mark, set[str]] = defaultdict(set)
+        self._names_by_mark: dict[Mark, set[str]] = defaultdict(set)
         for finding in self.findings:
-            self._having[_mark_of(finding)].update(finding.tensors)
-        self._having["unread"] = self.inspection.unread if self.inspection else set()
+            self._names_by_mark[_mark_of(finding)].update(finding.tensors)
+        self._names_by_mark["unread"] = self.inspection.unread if self.inspection else set()
 
     @property
     def mark(self) -> Mark:
-        """Of the whole. A finding need not name a tensor, and a damaged file may hide some."""
-        inspection, marks = self.inspection, [_mark_of(finding) for finding in self.findings]
+        """The mark of the whole checkpoint. A finding need not name a tensor, and a damaged file may hide some."""
+        inspection = self.inspection
+        marks = [_mark_of(finding) for finding in self.findings]
         is_whole = inspection and inspection.report.complete and not inspection.unread and not self.failure
-        return _gravest(marks if is_whole else [*marks, self._unjudged])
+        return _worst(marks if is_whole else [*marks, self._unjudged])
 
     def mark_of(self, node: Node) -> Mark:
-        """The gravest among its tensors."""
+        """Returns the worst mark among a node's tensors."""
         if node.parent is None:
             return self.mark
-        found: list[Mark] = [mark for mark, names in self._having.items() if names and not names.isdisjoint(node.names)]
+        found: list[Mark] = [
+            mark for mark, names in self._names_by_mark.items() if names and not names.isdisjoint(node.names)
+        ]
         is_judged = self.inspection and all(map(self.inspection.row_of.__contains__, node.names))
-        return _gravest(found if is_judged else [*found, self._unjudged])
+        return _worst(found if is_judged else [*found, self._unjudged])
 
     def findings_on(self, node: Node) -> list[Finding]:
+        """Returns the findings that name one of a node's tensors; for the root, all of them."""
         wanted = set(node.names)
         return [each for each in self.findings if node.parent is None or not wanted.isdisjoint(each.tensors)]
 
     def rms(self, names: list[str]) -> float | None:
-        """Of their learned values taken together; infinite if any tensor holds a NaN or an Inf."""
+        """Returns the RMS of these tensors' learned values together; infinite if any holds a NaN or an Inf."""
         if self.inspection is None:
             return None
         rms, counts = self.inspection.rms, self.inspection.learned_count
-        if (largest := _largest(rms, names)) in (None, math.inf) or len(names) == 1:
+        largest = _largest(rms, names)
+        if largest in (None, math.inf) or len(names) == 1:
             return largest
         if not self.inspection.unread.isdisjoint(names):  # a part must not stand for the whole
             return None
@@ -60,20 +75,23 @@ class ViewState:
         return math.hypot(*(rms[name] * math.sqrt(counts[name] / total) for name in learned)) if learned else None
 
     def largest_change(self, names: list[str]) -> float | str:
-        """The relative L2 since the checkpoint before; where that says nothing, a relation such as `added`."""
+        """Returns the largest relative L2 since the previous checkpoint, or else a relation such as `added`."""
         if self.change is None:
             return ""
+        if largest := _largest(self.change.relative_l2, names):
+            return largest
         relations = {self.change.relation.get(name, "unread") for name in names}
-        return _largest(self.change.relative_l2, names) or min(relations - {"identical"} or relations, default="")
+        differing = relations - {"identical"}
+        return min(differing or relations, default="")
 
 
 def _largest(stats: dict[str, float], names: list[str]) -> float | None:
-    return max((figure for figure in map(stats.get, names) if figure is not None), default=None)
+    return max((value for value in map(stats.get, names) if value is not None), default=None)
 
 
 def _mark_of(finding: Finding) -> Mark:
     return "info" if finding.suppressed else finding.severity
 
 
-def _gravest(marks: Iterable[Mark]) -> Mark:
-    return min(marks, key=_GRAVEST_FIRST.index, default="pass")
+def _worst(marks: Iterable[Mark]) -> Mark:
+    return min(marks, key=_WORST_FIRST.index, default="pass")
