@@ -14,7 +14,10 @@ from tfdebug.loaders.io.atomic import atomic_text_file
 
 @contextmanager
 def open_destination(path: str | None) -> Iterator[TextIO]:
-    """A reader that has gone away is no error: `tfdebug ... | head` keeps its verdict."""
+    """Opens a file for writing, or standard output if `path` is None or `-`.
+
+    A reader that has gone away is no error: `tfdebug ... | head` keeps its verdict.
+    """
     try:
         if path is None or path == "-":
             with _standard_output() as stream:
@@ -42,14 +45,20 @@ def _standard_output() -> Iterator[TextIO]:
 
 
 def reject_overwriting_inputs(path: str | None, inputs: Iterable[str]) -> None:
-    """Inputs are read-only, and so are the configs and tokenizers beside them."""
+    """Raises `TfdebugError` if writing to `path` would replace an input or a checkpoint.
+
+    The configs and tokenizers beside an input are read-only too.
+    """
     if path is None or not os.path.isfile(path):
         return
     name = os.path.basename(path)
     if split_name(name):
         raise TfdebugError(f"{path}: is named like a checkpoint, so the report will not replace it")
     for each in inputs:
-        for candidate in (each, *([os.path.join(os.path.dirname(each), name)] if name in SIDECAR_NAMES else [])):
+        candidates = [each]
+        if name in SIDECAR_NAMES:
+            candidates.append(os.path.join(os.path.dirname(each), name))
+        for candidate in candidates:
             with suppress(OSError):
                 if os.path.samefile(candidate, path):
                     raise TfdebugError(f"{path}: is one of the inputs, so the report will not replace it")

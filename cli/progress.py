@@ -1,4 +1,4 @@
-"""What stderr shows during a wait."""
+"""Shows progress on stderr."""
 
 import sys
 import time
@@ -10,11 +10,11 @@ from tfdebug.cli.text import print_to_stderr
 if TYPE_CHECKING:
     import rich.progress
 
-_PATIENCE_SECONDS = 0.5
+_BAR_DELAY_SECONDS = 0.5
 
 
 class Progress:
-    """A bar with throughput, once a scan has taken a while; and a line when kernels compile."""
+    """Shows a bar with throughput once a scan has taken a while, and a line when kernels compile."""
 
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
@@ -33,9 +33,10 @@ class Progress:
             self._bar.stop()
 
     def update(self, done: int, total: int) -> None:
+        """Takes the number of bytes read so far, and the number to read."""
         if self._bar is not None:
             self._bar.update(self._bar.task_ids[0], completed=done, total=total)
-        elif self._wants_bar and time.monotonic() - self._started > _PATIENCE_SECONDS:
+        elif self._wants_bar and time.monotonic() - self._started > _BAR_DELAY_SECONDS:
             self._bar = _start_bar(done, total)
 
     def _say_compiling(self) -> None:

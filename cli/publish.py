@@ -15,10 +15,15 @@ _FORMAT_OF_SUFFIX: dict[str, Format] = {".json": "json", ".md": "markdown", ".xm
 
 
 def publish(reports: Iterable[Report], output: Output, listing: Listing, protected: Sequence[str]) -> int:
-    """Returns the highest exit code. `reports` may be lazy: the destination is checked before the first is made."""
-    format = output.format or _FORMAT_OF_SUFFIX.get(os.path.splitext(output.output or "")[1].lower(), "table")
+    """Writes the reports, and returns the highest exit code.
+
+    `reports` may be lazy: the destination is checked before the first is made.
+    """
+    suffix = os.path.splitext(output.output or "")[1].lower()
+    format = output.format or _FORMAT_OF_SUFFIX.get(suffix, "table")
     reporter: Reporter = import_module(f"tfdebug.cli.reporters.{format}")
-    codes, verdicts = [0], []
+    codes = [0]
+    verdicts = []
 
     def noted() -> Iterator[Report]:
         for report in reports:

@@ -1,4 +1,4 @@
-"""`tfdebug rules` and docs/rules.md, both from the rules' docstrings and signatures."""
+"""Writes the output of `tfdebug rules` and docs/rules.md, both from the rules' docstrings and signatures."""
 
 from collections.abc import Sequence
 from typing import TextIO
@@ -19,6 +19,7 @@ _INTRODUCTION = """\
 
 
 def explanation(name: str) -> str:
+    """Returns the Markdown that explains a rule, with its thresholds, in each command that has it."""
     parts = [f"## {name}"]
     for rule, commands in rules_named(name).items():
         summary, *details = rule.documentation
@@ -29,6 +30,7 @@ def explanation(name: str) -> str:
 
 
 def reference() -> str:
+    """Returns the text of docs/rules.md."""
     rows = [
         f"| [{rule.name}](#{rule.name}) | {command} | {', '.join(rule.severities)} | {rule.documentation[0]} |"
         for command, rules in RULES_BY_COMMAND.items()
@@ -43,6 +45,7 @@ def show_explanation(name: str, stream: TextIO) -> None:
 
 
 def show_list(names: Sequence[str], stream: TextIO) -> None:
+    """Prints a table of these rules, with their severities and what they find."""
     table = Table(box=None, pad_edge=False)
     table.add_column("Rule", no_wrap=True, style="bold")
     table.add_column("Severity", no_wrap=True)

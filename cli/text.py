@@ -9,10 +9,11 @@ __all__ = ["defuse_line", "print_to_stderr", "printable"]
 
 
 def defuse_line(line: str) -> str:
-    """GitHub Actions obeys any line of a log that starts with two colons."""
+    """Escapes two colons at the start of a line, since GitHub Actions obeys any such line of a log."""
     return line.replace("::", "\\::", 1) if line.lstrip().startswith("::") else line
 
 
 def print_to_stderr(message: str) -> None:
+    """Prints a message after the program's name, and ignores a stderr that is closed."""
     with suppress(OSError):
         print(f"tfdebug: {printable(message)}", file=sys.stderr)

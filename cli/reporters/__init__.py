@@ -8,4 +8,6 @@ from tfdebug.cli.views import Presentation
 
 
 class Reporter(Protocol):
+    """What each format's module offers."""
+
     def write(self, reports: Iterable[Report], presentation: Presentation, stream: TextIO) -> None: ...

@@ -15,22 +15,24 @@ def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO)
     for report in reports:
         for finding in report.active_findings:
             if finding.severity != "info" or not presentation.quiet:
-                lines, file = phrases.finding_lines(report, finding), [*finding.files, *report.inputs][0]
+                lines = phrases.finding_lines(report, finding)
+                file = (finding.files or report.inputs)[0]
                 stream.write(_command(_LEVELS[finding.severity], finding.rule, file, lines, finding.line))
         if not report.complete and report.verdict != "fail":
             level = "error" if report.exit_code == 2 else "warning"
             stream.write(_command(level, "incomplete", phrases.title(report), phrases.incompleteness(report)))
         if not presentation.quiet:
-            stream.write(f"tfdebug: {_data(f'{phrases.title(report)}: {report.verdict}: {report.summary.headline}')}\n")
+            summary = f"{phrases.title(report)}: {report.verdict}: {report.summary.headline}"
+            stream.write(f"tfdebug: {_data(summary)}\n")
 
 
 def _command(level: str, title: str, file: str, lines: list[str], line: int | None = None) -> str:
-    place = f"file={_property(file)}" + (f",line={line}" if line else "")
-    return f"::{level} {place},title={_property(f'tfdebug {title}')}::{'%0A'.join(map(_data, lines))}\n"
+    location = f"file={_property(file)},line={line}" if line else f"file={_property(file)}"
+    return f"::{level} {location},title={_property(f'tfdebug {title}')}::{'%0A'.join(map(_data, lines))}\n"
 
 
 def _data(text: str) -> str:
-    """A command must start a line, so the colons in the middle of one are harmless."""
+    """Escapes a command's message. A command must start a line, so the colons in the middle of one are harmless."""
     return printable(text).replace("%", "%25")
 
 

@@ -23,7 +23,11 @@ _FILES = Path(__file__).parent
 
 def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO) -> None:
     environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_harmless
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_printable_value,
     )
     environment.globals |= {"phrases": phrases, "glyphs": glyphs, "bars": _bars, "sort_value": _sort_value}
     environment.globals |= {"Plot": Plot, "mark_text": mark_text}
@@ -37,18 +41,22 @@ def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO)
         stream.write(text.encode("ascii", "xmlcharrefreplace").decode())
 
 
-def _harmless(value: object) -> object:
-    """Markup that the template itself made is a subclass of str, and passes."""
+def _printable_value(value: object) -> object:
+    """Makes the text of each template expression safe to print.
+
+    Markup that the template itself made is a subclass of str, and passes.
+    """
     return printable(value).replace("::", ":\u200b:") if type(value) is str else value
 
 
 def _bars(values: Sequence[float | None]) -> str:
-    """An SVG path of bars, one unit wide each and 100 at the tallest."""
+    """Returns an SVG path of bars, one unit wide each and 100 at the tallest."""
     top = max((value for value in values if value is not None), default=0) or 1
     heights = ((x, max(math.ceil(100 * (value / top)), 4)) for x, value in enumerate(values) if value)
     return "".join(f"M{x} 100h.9v-{height}h-.9z" for x, height in heights)
 
 
 def _sort_value(cell: Cell) -> str:
-    figure = cell.value if isinstance(cell, Share | Precise) else cell
-    return repr(figure).replace("inf", "Infinity") if isinstance(figure, int | float) else ""
+    """Returns the number by which the page's script sorts a cell; empty if it holds none."""
+    value = cell.value if isinstance(cell, Share | Precise) else cell
+    return repr(value).replace("inf", "Infinity") if isinstance(value, int | float) else ""

@@ -10,7 +10,7 @@ from tfdebug.cli.reporters import glyphs, phrases
 from tfdebug.cli.reporters.plot import Plot, mark_text
 from tfdebug.cli.text import printable
 from tfdebug.cli.views import Presentation, page_of
-from tfdebug.cli.views.sections import Cell, Chart, Facts, HeatMap, Histogram, Profile, Section, Sparkline, Table
+from tfdebug.cli.views.sections import Cell, Chart, Facts, HeatMap, Histogram, Section, SmallHistogram, Sparkline, Table
 
 # An underscore within a word and a dot within a number start nothing, so names stay readable in the source.
 _MARKUP = re.compile(r"[\\`*\[\]|~#!$]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.)](?= )")
@@ -24,7 +24,7 @@ def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO)
 
 
 def _text(text: str) -> str:
-    """Markup, HTML, bare links and mentions all stay text."""
+    """Escapes text, so that markup, HTML, bare links and mentions all stay text."""
     return _MARKUP.sub(r"\\\g<0>", printable(text)).translate(_ENTITIES)
 
 
@@ -32,16 +32,12 @@ def _blocks(report: Report, presentation: Presentation) -> Iterator[str]:
     page = page_of(report, presentation)
     yield f"## {report.verdict.upper()}: {_text(phrases.title(report))}"
     yield f"**{_text(report.summary.headline or report.verdict)}** {_text(' · '.join(page.subtitle))}".rstrip()
-    items = [
-        "\n  ".join(
-            [
-                f"- {'then ' * bool(f.follows)}**{f.severity}** {_text(f.rule)}:",
-                *map(_text, phrases.finding_lines(report, f)),
-            ]
-        )
-        for f in report.active_findings
-        if f.severity != "info" or not presentation.quiet
-    ]
+    items = []
+    for finding in report.active_findings:
+        if finding.severity != "info" or not presentation.quiet:
+            lead = "- then" if finding.follows else "-"
+            lines = map(_text, phrases.finding_lines(report, finding))
+            items.append("\n  ".join([f"{lead} **{finding.severity}** {_text(finding.rule)}:", *lines]))
     if items:
         yield "\n".join(items)
     for section in page.sections:
@@ -59,23 +55,30 @@ def _section(section: Section) -> str:
         case Facts():
             return _table([name for name, _ in section.pairs], [[value for _, value in section.pairs]])
         case Histogram():
-            bars = glyphs.profile(glyphs.log_counts(section.counts), len(section.counts), glyphs.UNICODE)
+            bars = glyphs.small_histogram(glyphs.log_counts(section.counts), len(section.counts), glyphs.UNICODE)
             return f"{number(section.low)} `{bars}` {number(section.high)} (counts on a log scale)"
         case Chart():
             return _chart(section)
         case HeatMap():
-            scale, text = glyphs.HeatScale(section), phrases.heat_text(section)
-            rows = [
-                f"| {_text(label)} | `{''.join(scale.shade(v, glyphs.UNICODE) for v in glyphs.thin(row, 96))}` |"
-                for label, row in zip(section.row_labels, section.values, strict=False)
-            ]
-            span = _text(" to ".join([*section.column_labels[:1], *section.column_labels[-1:]]))
-            return "\n".join([f"| | {span}; ░ is {text(scale.low)}, █ is {text(scale.high)} |", "|---|---|", *rows])
+            return _heat_map(section)
+
+
+def _heat_map(heat_map: HeatMap) -> str:
+    scale = glyphs.HeatScale(heat_map)
+    text = phrases.heat_text(heat_map)
+    rows = []
+    for label, values in zip(heat_map.row_labels, heat_map.values, strict=False):
+        shades = "".join(scale.shade(value, glyphs.UNICODE) for value in glyphs.downsample(values, 96))
+        rows.append(f"| {_text(label)} | `{shades}` |")
+    span = _text(" to ".join([*heat_map.column_labels[:1], *heat_map.column_labels[-1:]]))
+    return "\n".join([f"| | {span}; ░ is {text(scale.low)}, █ is {text(scale.high)} |", "|---|---|", *rows])
 
 
 def _chart(chart: Chart) -> str:
-    """A sparkline for each curve and a row of pointers for each finding. No-break spaces keep them aligned."""
-    plot, bars, gap = Plot(chart), glyphs.UNICODE.bars, "\u00a0"
+    """Draws a sparkline for each curve and a row of pointers for each finding. No-break spaces keep them aligned."""
+    plot = Plot(chart)
+    bars = glyphs.UNICODE.bars
+    gap = "\u00a0"
     rows = [
         (trace.label, [gap if peak is None else bars[1 + round(7 * peak)] for peak in plot.peaks(trace, _CHART_WIDTH)])
         for trace in chart.traces
@@ -83,7 +86,9 @@ def _chart(chart: Chart) -> str:
     for mark in chart.marks:
         columns = {round(plot.across(x) * (_CHART_WIDTH - 1)) for x in mark.xs}
         rows.append((mark_text(mark), ["^" if column in columns else gap for column in range(_CHART_WIDTH)]))
-    scale = f"▁ is {plot.value_at(0)}, █ is {plot.value_at(1)}{', on a log scale' * plot.is_log}"
+    scale = f"▁ is {plot.value_at(0)}, █ is {plot.value_at(1)}"
+    if plot.is_log:
+        scale += ", on a log scale"
     header = f"| | {chart.unit}s {chart.span[0]:,} to {chart.span[1]:,}; {scale} |"
     return "\n".join([header, "|---|---|", *(f"| {_text(label)} | `{''.join(row)}` |" for label, row in rows)])
 
@@ -96,6 +101,6 @@ def _table(titles: Sequence[str], rows: Sequence[Sequence[Cell]]) -> str:
 def _cell(cell: Cell) -> str:
     if isinstance(cell, Sparkline):
         return f"`{glyphs.sparkline(cell.values, 32, glyphs.UNICODE)}`"
-    if isinstance(cell, Profile):
-        return f"`{glyphs.profile(cell.counts, 16, glyphs.UNICODE)}`"
+    if isinstance(cell, SmallHistogram):
+        return f"`{glyphs.small_histogram(cell.counts, 16, glyphs.UNICODE)}`"
     return _text(cell) if isinstance(cell, str) else phrases.cell_text(cell)

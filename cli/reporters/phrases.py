@@ -13,12 +13,13 @@ _FIRST_NUMBER = re.compile(r"(?<=[./])[0-9]{1,9}(?=[./])")
 
 
 def title(report: Report) -> str:
+    """Returns a report's title: its inputs, or else its command."""
     paths = listed(report.inputs) if report.takes_many else " against ".join(report.inputs)
     return paths or report.command
 
 
 def cell_text(cell: Cell) -> str:
-    """Pictures have no text; a reporter draws those itself."""
+    """Returns a cell as text. A picture has none, since each reporter draws those itself."""
     if isinstance(cell, Share):
         return percent(cell.value)
     if isinstance(cell, Precise):
@@ -31,33 +32,36 @@ def cell_text(cell: Cell) -> str:
 
 
 def fact_text(cell: Cell) -> str:
-    """A figure that stands alone has room for more digits."""
+    """Returns a fact's value as text, with more digits than a table has room for."""
     return f"{cell:.6g}" if isinstance(cell, float) else cell_text(cell) or "undefined"
 
 
 def heat_text(heat_map: HeatMap) -> Callable[[float], str]:
+    """Returns the function that formats a heat map's values."""
     return percent if heat_map.as_percent else number
 
 
 def tensors_phrase(finding: Finding) -> str:
-    """Where a finding lies, if its message does not say: `layers.*.q (blocks 0 to 5) and 3 more`."""
-    if len(finding.tensors) < 4 or len(finding.tensors) == len(
-        {_FIRST_NUMBER.sub("*", n) for n in finding.tensors[:6]}
-    ):
-        return listed(finding.tensors, most=6) if any(name not in finding.message for name in finding.tensors) else ""
+    """Names a finding's tensors, if its message does not: `layers.*.q (blocks 0 to 5) and 3 more`."""
+    tensors = finding.tensors
+    first_patterns = {_FIRST_NUMBER.sub("*", name) for name in tensors[:6]}
+    if len(tensors) < 4 or len(tensors) == len(first_patterns):  # too few or too unlike to group
+        return listed(tensors, most=6) if any(name not in finding.message for name in tensors) else ""
     groups: dict[str, list[str]] = {}
-    for name in finding.tensors:
+    for name in tensors:
         groups.setdefault(_FIRST_NUMBER.sub("*", name), []).append(name)
     phrases = []
     for pattern, names in list(groups.items())[:3]:
         blocks = sorted({int(found[0]) for name in names if (found := _FIRST_NUMBER.search(name))})
-        phrases.append(names[0] if len(names) == 1 else f"{pattern} (block{'s' * (len(blocks) > 1)} {ranges(blocks)})")
-    rest = sum(len(names) for names in list(groups.values())[3:])
-    return listed([*phrases, *([counted(rest, "more tensor")] if rest else [])], most=4)
+        noun = "blocks" if len(blocks) > 1 else "block"
+        phrases.append(names[0] if len(names) == 1 else f"{pattern} ({noun} {ranges(blocks)})")
+    if rest := sum(len(names) for names in list(groups.values())[3:]):
+        phrases.append(counted(rest, "more tensor"))
+    return listed(phrases, most=4)
 
 
 def place_phrase(report: Report, finding: Finding) -> str:
-    """The tensors and, where there are several files to choose from, the files."""
+    """Says where a finding lies: its tensors and, where there are several files to choose from, its files."""
     names = [os.path.basename(path) for path in finding.files]
     ambiguous = len(report.inputs) == 1 and len(report.sources) > 1
     is_told = any(name in finding.message for name in names)
@@ -68,16 +72,18 @@ def place_phrase(report: Report, finding: Finding) -> str:
 
 
 def finding_lines(report: Report, finding: Finding) -> list[str]:
+    """Returns a finding's message, where it lies, and its advice."""
     place = place_phrase(report, finding)
     return [finding.message, *([f"In {place}."] if place else []), finding.advice]
 
 
 def incompleteness(report: Report) -> list[str]:
+    """Returns the headline of an incomplete report, and the reason for each thing that was not read."""
     return [report.summary.headline, *(skipped.reason for skipped in report.skipped if skipped.check == UNREAD)]
 
 
 def footnotes(report: Report) -> list[str]:
-    """What was suppressed, skipped or passed over, so that silence never reads as health."""
+    """Returns notes on what was suppressed, skipped or passed over, so that silence never reads as health."""
     notes = []
     if suppressed := Counter((f.rule, f.suppressed) for f in report.findings if f.suppressed):
         notes.append(f"Suppressed: {', '.join(f'{rule} (by a {how})' for rule, how in suppressed)}.")

@@ -1,4 +1,4 @@
-"""Where a chart's points lie, for every reporter that draws one."""
+"""Works out where a chart's points lie, for every reporter that draws one."""
 
 import math
 from collections.abc import Iterator
@@ -7,77 +7,86 @@ from tfdebug.analyzers.core.wording import number
 from tfdebug.cli.views.sections import Chart, Mark, Trace
 
 Point = tuple[float, float]
-"""From 0 to 1, rightward and upward."""
+"""A position in a chart, from 0 to 1, rightward and upward."""
 
-_LOG_FROM = 30
+_MIN_RATIO_FOR_LOG = 30
 """The largest value over the smallest, from which a linear axis would flatten most of a curve."""
-_LARGEST = 1e300
-_MOST_TICKS = 6
+_MAX_MAGNITUDE = 1e300
+_MAX_TICKS = 6
 
 
 class Plot:
+    """A chart's axes, which turn steps and values into positions."""
+
     def __init__(self, chart: Chart) -> None:
         self._first, self._last = chart.span
         values = [y for trace in chart.traces for _, y in self._within(trace) if y is not None]
         low, high = min(values, default=0.0), max(values, default=0.0)
         positive = min((value for value in values if value > 0), default=high)
-        self.is_log = chart.may_be_log and low >= 0 and high > _LOG_FROM * positive
-        self._floor = positive if self.is_log else -_LARGEST
+        self.is_log = chart.may_be_log and low >= 0 and high > _MIN_RATIO_FOR_LOG * positive
+        self._floor = positive if self.is_log else -_MAX_MAGNITUDE
         self._low, self._high = self._scaled(low), self._scaled(high)
 
     def _within(self, trace: Trace) -> Iterator[tuple[int, float | None]]:
         return ((x, y) for x, y in zip(trace.xs, trace.ys, strict=False) if self._first <= x <= self._last)
 
     def _scaled(self, value: float) -> float:
-        value = min(max(value, self._floor), _LARGEST)
+        value = min(max(value, self._floor), _MAX_MAGNITUDE)
         return math.log10(value) if self.is_log else value
 
     def across(self, x: int) -> float:
+        """Returns the horizontal position of a step, from 0 to 1."""
         return (min(max(x, self._first), self._last) - self._first) / (self._last - self._first or 1)
 
     def _up(self, y: float) -> float:
         return (self._scaled(y) - self._low) / (self._high - self._low) if self._high > self._low else 0.5
 
     def strokes(self, trace: Trace) -> list[list[Point]]:
-        """The trace's unbroken parts."""
+        """Returns the trace's unbroken parts."""
         strokes: list[list[Point]] = [[]]
         for x, y in self._within(trace):
             if y is None:
                 strokes.append([])
             else:
                 strokes[-1].append((self.across(x), self._up(y)))
-                strokes += [[]] if trace.verdict else []
+                if trace.verdict:  # single points, which no line joins
+                    strokes.append([])
         return [stroke for stroke in strokes if stroke]
 
     def value_at(self, height: float) -> str:
+        """Returns the label of the vertical axis at a height from 0 to 1."""
         value = self._low + height * (self._high - self._low)
         return number(10**value if self.is_log else value)
 
     def ticks(self) -> list[tuple[float, str]]:
-        """Round steps along the bottom."""
-        rough = max((self._last - self._first) / _MOST_TICKS, 1)
+        """Returns the position and the label of each round step along the bottom."""
+        rough = max((self._last - self._first) / _MAX_TICKS, 1)
         unit = 10 ** int(math.log10(rough))
         gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
-        return [(self.across(x), f"{x:,}") for x in range(-(-self._first // gap) * gap, self._last + 1, gap)]
+        first_tick = -(-self._first // gap) * gap  # rounded up
+        return [(self.across(x), f"{x:,}") for x in range(first_tick, self._last + 1, gap)]
 
     def path(self, trace: Trace) -> str:
-        """SVG path data, in a square of 1,000 units. A lone point is a line of no length, which round caps show."""
+        """Returns a trace as SVG path data, in a square of 1,000 units.
+
+        A lone point is a line of no length, which round caps show.
+        """
         return "".join(
             "M" + " ".join(f"{1000 * x:.1f},{1000 * (1 - y):.1f}" for x, y in stroke) + "h0"
             for stroke in self.strokes(trace)
         )
 
     def peaks(self, trace: Trace, width: int) -> list[float | None]:
-        """The greatest height in each of `width` columns, so that no spike is lost; None in a gap."""
+        """Returns the greatest height in each of `width` columns, so that no spike is lost; None in a gap."""
         peaks: list[float | None] = [None] * width
         for stroke in self.strokes(trace):
-            for column, height in joined(stroke, width, 1000):
+            for column, height in cells_along(stroke, width, 1000):
                 peaks[column] = max(peaks[column] or 0, height / 999)
         return peaks
 
 
-def joined(stroke: list[Point], width: int, height: int) -> Iterator[tuple[int, int]]:
-    """The cells of a grid that a line through the points passes."""
+def cells_along(stroke: list[Point], width: int, height: int) -> Iterator[tuple[int, int]]:
+    """Yields the cells of a grid that a line through the points passes."""
     cells = [(round(x * (width - 1)), round(y * (height - 1))) for x, y in stroke]
     for (x, y), (next_x, next_y) in zip(cells, [*cells[1:], cells[-1]], strict=True):
         count = max(abs(next_x - x), min(abs(next_y - y), 64), 1)

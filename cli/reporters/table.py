@@ -1,4 +1,4 @@
-"""The default format, for a person at a terminal: the verdict, the findings with their advice, then the figures."""
+"""The default format, for a person at a terminal: the verdict, the findings with their advice, then the sections."""
 
 from collections.abc import Iterable, Iterator
 from typing import TextIO
@@ -10,14 +10,15 @@ from tfdebug.cli.reporters.terminal_sections import draw
 from tfdebug.cli.views import Presentation, page_of
 
 _STYLES = SEVERITY_STYLES | {"fail": "red", "warn": "yellow", "incomplete": "magenta", "pass": "green"}
-_MOST_FINDINGS = 12
+_MAX_FINDINGS = 12
 
 
 def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO) -> None:
     terminal = Terminal(stream)
     shown = (report for report in reports if not presentation.quiet or report.verdict != "pass")
     for number, report in enumerate(shown):
-        terminal.show([[]] if number else [])
+        if number:
+            terminal.show([[]])
         terminal.show(_lines(report, presentation, terminal))
 
 
@@ -30,9 +31,10 @@ def _lines(report: Report, presentation: Presentation, terminal: Terminal) -> It
     yield from terminal.prose(terminal.glyphs.separator.join(page.subtitle), "dim", lead=margin)
 
     problems = [finding for finding in report.active_findings if finding.severity != "info" or finding.follows]
-    limit = None if presentation.listing.all else _MOST_FINDINGS
+    limit = None if presentation.listing.all else _MAX_FINDINGS
     for finding in problems[:limit]:
-        yield from [] if finding.follows else [[]]
+        if not finding.follows:
+            yield []
         yield from finding_lines(report, finding, terminal)
     if hidden := len(problems) - len(problems[:limit]):
         yield []
@@ -54,7 +56,8 @@ def _lines(report: Report, presentation: Presentation, terminal: Terminal) -> It
 
 
 def finding_lines(report: Report, finding: Finding, terminal: Terminal) -> Iterator[Line]:
-    if finding.follows:  # the remedy is the story's, and stands above
+    """Yields a finding's lines. One that follows from another has no advice, since its cause's stands above."""
+    if finding.follows:
         lead = (f"  then {finding.severity} {terminal.clean(finding.rule)}  ", _STYLES[finding.severity])
         yield from terminal.prose(finding.message, lead=lead, indent=4)
         return

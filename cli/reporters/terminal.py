@@ -22,7 +22,7 @@ Line = list[Span]
 SEVERITY_STYLES = {"error": "red", "warning": "yellow", "info": "blue"}
 
 _PIPE_WIDTH = 120
-_WIDEST_PROSE = 120
+_MAX_PROSE_WIDTH = 120
 _GLUE = "\0"  # stands for a space that must not break; cleaned text holds none
 _INDEX = re.compile(r"\[[0-9, ]{1,40}\]")
 
@@ -34,12 +34,15 @@ class _Console(Console):
 
 
 def make_console(stream: TextIO) -> Console:
+    """Returns a Rich console without markup, of a fixed width if the stream is no terminal."""
     width = None if stream.isatty() or os.environ.get("COLUMNS") else _PIPE_WIDTH
     console = _Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
     return _Console(file=stream, width=width, color_system=None, markup=False) if console.no_color else console
 
 
 class Terminal:
+    """A stream, with the width, the characters and the colours that it can show."""
+
     def __init__(self, stream: TextIO) -> None:
         self._console = make_console(stream)
         self.width = max(self._console.width, 40)
@@ -47,15 +50,16 @@ class Terminal:
         self.has_colour = self._console.color_system in ("256", "truecolor")
 
     def clean(self, text: str) -> str:
+        """Returns the text with everything escaped that the terminal cannot show safely."""
         text = self.glyphs.fit(printable(text))
-        return text.encode("ascii", "backslashreplace").decode() if self.glyphs.plain else text
+        return text.encode("ascii", "backslashreplace").decode() if self.glyphs.is_ascii else text
 
     def prose(self, text: str, style: str = "", lead: Span = ("", ""), indent: int = 0) -> Iterator[Line]:
-        """Wraps between words only, so that a name stays whole."""
+        """Yields text wrapped between words only, so that a name stays whole. `lead` starts the first line."""
         indent = indent or cell_len(lead[0])
         lines = textwrap.wrap(
             _INDEX.sub(lambda found: found[0].replace(" ", _GLUE), self.clean(text)),
-            min(self.width, _WIDEST_PROSE),
+            min(self.width, _MAX_PROSE_WIDTH),
             initial_indent=_GLUE * cell_len(lead[0]),
             subsequent_indent=" " * indent,
             break_long_words=False,
@@ -72,7 +76,10 @@ class Terminal:
 
 
 def _is_c_locale() -> bool:
-    """Python writes UTF-8 even there, although the terminal has said that it cannot show it."""
+    """Returns whether the locale is C or POSIX.
+
+    Python writes UTF-8 even there, although the terminal has said that it cannot show it.
+    """
     chosen = os.environ.get("LC_CTYPE", "").removeprefix("C.UTF-8")  # which Python itself sets in that case
     return (os.environ.get("LC_ALL") or chosen or os.environ.get("LANG")) in ("C", "POSIX")
 

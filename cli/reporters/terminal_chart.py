@@ -5,36 +5,41 @@ from itertools import groupby
 
 from rich.cells import cell_len
 
-from tfdebug.cli.reporters.plot import Plot, joined, mark_text
+from tfdebug.cli.reporters.plot import Plot, cells_along, mark_text
 from tfdebug.cli.reporters.terminal import SEVERITY_STYLES, Line, Span, Terminal
 from tfdebug.cli.views.sections import Chart, Trace
 
 _HEIGHT, _MINOR_HEIGHT = 11, 4
-_WIDEST = 120
+_MAX_WIDTH = 120
 _MARGIN = 9
 _BRAILLE = 0x2800
 _DOTS = ((0x40, 0x04, 0x02, 0x01), (0x80, 0x20, 0x10, 0x08))
 """The bit of each dot in a Braille cell, by column and from the bottom up."""
 _VERDICTS = {"pass": ("O", "bold green"), "fail": ("X", "bold red")}
 _MARKERS = (("o", "magenta"), ("x", "green"), ("+", "yellow"), ("#", "blue"), ("%", "red"), ("=", "white"))
-"""For the traces after the first, which must differ without colour too."""
+"""The marker and the style of each trace after the first. They must differ without colour too."""
 
 Cells = dict[tuple[int, int], Span]
-"""By column, and by row from the bottom."""
+"""What is drawn in a chart's cells, by column, and by row from the bottom."""
 
 
 def draw_chart(chart: Chart, terminal: Terminal) -> Iterator[Line]:
-    plot, plain = Plot(chart), terminal.glyphs.plain
-    width, height = min(terminal.width, _WIDEST) - _MARGIN - 2, _MINOR_HEIGHT if chart.is_minor else _HEIGHT
-    upright, tick, corner, level, dotted, sample = "|++-:*" if plain else "│┤└─┊⠒"
+    """Yields a chart's lines: its title, the plot with its axes, and a legend."""
+    plot = Plot(chart)
+    is_ascii = terminal.glyphs.is_ascii
+    width = min(terminal.width, _MAX_WIDTH) - _MARGIN - 2
+    height = _MINOR_HEIGHT if chart.is_minor else _HEIGHT
+    upright, tick, corner, level, dotted, sample = "|++-:*" if is_ascii else "│┤└─┊⠒"
     cells: Cells = {}
     axis: list[Span] = [(level, "dim")] * width
-    legend: list[Span] = [(f"{sample} {trace.label}", "cyan") for trace in chart.traces[:1]]
     others = [(trace, _VERDICTS[trace.verdict]) for trace in chart.traces[1:] if trace.verdict]
     others += zip((trace for trace in chart.traces[1:] if not trace.verdict), _MARKERS, strict=False)
-    legend += [(f"{marker} {trace.label}", style) for trace, (marker, style) in others]
-    legend = legend if others else []
-    legend += [(f"({hidden} more not drawn)", "dim")] if (hidden := len(chart.traces[1:]) - len(others)) else []
+    legend: list[Span] = []
+    if others:
+        legend.append((f"{sample} {chart.traces[0].label}", "cyan"))
+        legend += [(f"{marker} {trace.label}", style) for trace, (marker, style) in others]
+    if hidden := len(chart.traces[1:]) - len(others):
+        legend.append((f"({hidden} more not drawn)", "dim"))
 
     for count, mark in reversed(list(enumerate(chart.marks, 1))):
         style = SEVERITY_STYLES[mark.severity]
@@ -47,11 +52,11 @@ def draw_chart(chart: Chart, terminal: Terminal) -> Iterator[Line]:
     for trace, marker in dense:
         cells |= _markers(plot, trace, marker, width, height)
     for trace in chart.traces[:1]:
-        cells |= _line(plot, trace, width, height, plain)
+        cells |= _line(plot, trace, width, height, is_ascii)
     for trace, marker in reversed([each for each in others if each not in dense]):
         cells |= _markers(plot, trace, marker, width, height)
 
-    yield [(terminal.clean(chart.title), "bold"), (" (log scale)" * plot.is_log, "dim")]
+    yield [(terminal.clean(chart.title), "bold"), (" (log scale)" if plot.is_log else "", "dim")]
     for row in reversed(range(height)):
         is_labelled = row in (0, height - 1) or 2 * row == height - 1
         label = plot.value_at(row / (height - 1)) if is_labelled else ""
@@ -62,12 +67,12 @@ def draw_chart(chart: Chart, terminal: Terminal) -> Iterator[Line]:
     yield from _legend(legend, terminal)
 
 
-def _line(plot: Plot, trace: Trace, width: int, height: int, plain: bool) -> Cells:
-    if plain:
-        return {cell: ("*", "cyan") for stroke in plot.strokes(trace) for cell in joined(stroke, width, height)}
+def _line(plot: Plot, trace: Trace, width: int, height: int, is_ascii: bool) -> Cells:
+    if is_ascii:
+        return {cell: ("*", "cyan") for stroke in plot.strokes(trace) for cell in cells_along(stroke, width, height)}
     bits: dict[tuple[int, int], int] = {}
     for stroke in plot.strokes(trace):
-        for x, y in joined(stroke, 2 * width, 4 * height):
+        for x, y in cells_along(stroke, 2 * width, 4 * height):
             bits[x // 2, y // 4] = bits.get((x // 2, y // 4), 0) | _DOTS[x % 2][y % 4]
     return {cell: (chr(_BRAILLE + dots), "cyan") for cell, dots in bits.items()}
 
@@ -78,14 +83,16 @@ def _markers(plot: Plot, trace: Trace, marker: Span, width: int, height: int) ->
 
 
 def _merged(cells: list[Span]) -> Line:
+    """Joins neighbouring cells of one style, and drops the blanks at the end."""
     spans = [("".join(text for text, _ in same), style) for style, same in groupby(cells, key=lambda cell: cell[1])]
     return spans[:-1] if spans[-1][0].isspace() else spans
 
 
 def _tick_labels(plot: Plot, width: int) -> str:
-    text, left = "", _MARGIN + 2
-    for place, label in plot.ticks():
-        start = min(left + round(place * (width - 1)) - len(label) // 2, left + width - len(label))
+    text = ""
+    left = _MARGIN + 2
+    for position, label in plot.ticks():
+        start = min(left + round(position * (width - 1)) - len(label) // 2, left + width - len(label))
         if start > len(text):
             text = text.ljust(start) + label
     return text
@@ -98,6 +105,8 @@ def _legend(entries: list[Span], terminal: Terminal) -> Iterator[Line]:
         if line and sum(cell_len(text) for text, _ in [*line, entry]) > terminal.width:
             yield line
             line = []
-        line += [entry] if line else [(" " * (_MARGIN - 1), ""), entry]
+        if not line:
+            line.append((" " * (_MARGIN - 1), ""))
+        line.append(entry)
     if line:
         yield line

@@ -10,15 +10,16 @@ from tfdebug.cli.reporters import glyphs
 from tfdebug.cli.reporters.phrases import cell_text, fact_text, heat_text
 from tfdebug.cli.reporters.terminal import Line, Terminal
 from tfdebug.cli.reporters.terminal_chart import draw_chart
-from tfdebug.cli.views.sections import Cell, Chart, Facts, HeatMap, Histogram, Profile, Section, Sparkline, Table
+from tfdebug.cli.views.sections import Cell, Chart, Facts, HeatMap, Histogram, Section, SmallHistogram, Sparkline, Table
 
 _GAP = "  "
 _HISTOGRAM_HEIGHT = 6
-_ESSENTIAL = 2
+_MAX_ESSENTIAL_PRIORITY = 2
 """Columns up to this priority stay even if a long name then needs a line to itself."""
 
 
 def draw(section: Section, terminal: Terminal) -> Iterator[Line]:
+    """Yields the lines of a section, and of its note. A table should have lost its empty columns by now."""
     match section:
         case Table():
             yield from _table(section, terminal)
@@ -35,12 +36,17 @@ def draw(section: Section, terminal: Terminal) -> Iterator[Line]:
 
 
 def _cell(cell: Cell, terminal: Terminal) -> str:
-    roomy = terminal.width >= 120
     if isinstance(cell, Sparkline):
-        return glyphs.sparkline(cell.values, 32 if terminal.width >= 150 else 16 if roomy else 10, terminal.glyphs)
-    if isinstance(cell, Profile):
-        return glyphs.profile(cell.counts, 16 if terminal.width >= 150 else 8, terminal.glyphs)
+        return glyphs.sparkline(cell.values, _sparkline_width(terminal), terminal.glyphs)
+    if isinstance(cell, SmallHistogram):
+        return glyphs.small_histogram(cell.counts, 16 if terminal.width >= 150 else 8, terminal.glyphs)
     return terminal.clean(cell) if isinstance(cell, str) else cell_text(cell)
+
+
+def _sparkline_width(terminal: Terminal) -> int:
+    if terminal.width >= 150:
+        return 32
+    return 16 if terminal.width >= 120 else 10
 
 
 def _table(table: Table, terminal: Terminal) -> Iterator[Line]:
@@ -49,13 +55,13 @@ def _table(table: Table, terminal: Terminal) -> Iterator[Line]:
     widths = [
         max(cell_len(text) for text in texts) for texts in zip([c.title for c in table.columns], *rows, strict=True)
     ]
-    shown = [index for index in range(1, len(table.columns)) if any(row[index] for row in rows)]
+    shown = list(range(1, len(table.columns))) if rows else []
 
     def room_for_names() -> int:
         return terminal.width - sum(widths[index] + len(_GAP) for index in shown)
 
     for index in sorted(shown, key=lambda index: -table.columns[index].priority):
-        if room_for_names() < widths[0] and table.columns[index].priority > _ESSENTIAL:
+        if room_for_names() < widths[0] and table.columns[index].priority > _MAX_ESSENTIAL_PRIORITY:
             shown.remove(index)
     name_width = max(min(widths[0], room_for_names()), 0)
 
@@ -66,7 +72,8 @@ def _table(table: Table, terminal: Terminal) -> Iterator[Line]:
             name = ""
         line = [(name + " " * (name_width - cell_len(name)), style)]
         for index in shown:
-            padding, is_picture = " " * (widths[index] - cell_len(texts[index])), kinds[index] & {Sparkline, Profile}
+            padding = " " * (widths[index] - cell_len(texts[index]))
+            is_picture = kinds[index] & {Sparkline, SmallHistogram}
             text = texts[index] + padding if is_picture or str in kinds[index] else padding + texts[index]
             line.append((_GAP + text, style or ("cyan" if is_picture else "")))
         while len(line) > 1 and not line[-1][0].strip():
@@ -124,7 +131,7 @@ def _heat_map(heat_map: HeatMap, terminal: Terminal) -> Iterator[Line]:
         if cell_len(label) > margin - 2 * len(_GAP):
             yield [(_GAP + label, "")]
             label = ""
-        cells = [paint(value, cell_width) for value in glyphs.thin(row, count)]
+        cells = [paint(value, cell_width) for value in glyphs.downsample(row, count)]
         yield [(_GAP + label + " " * (margin - len(_GAP) - cell_len(label)), ""), *cells]
     text = heat_text(heat_map)
     ramp = [paint(scale.low ** (1 - step / 7) * scale.high ** (step / 7), 1) for step in range(8)]
@@ -133,7 +140,9 @@ def _heat_map(heat_map: HeatMap, terminal: Terminal) -> Iterator[Line]:
 
 
 def _ticks(labels: Sequence[str], count: int, cell_width: int) -> str:
-    """Evenly spaced labels for `count` cells, as many as fit."""
-    step = -(-(max(map(len, labels), default=0) + 1) // cell_width)
-    shown = (labels[index * len(labels) // count] for index in range(0, max(count - step + 1, min(count, 1)), step))
+    """Returns evenly spaced labels for `count` cells, as many as fit."""
+    label_width = max(map(len, labels), default=0) + 1
+    step = math.ceil(label_width / cell_width)
+    stop = max(count - step + 1, min(count, 1))
+    shown = (labels[index * len(labels) // count] for index in range(0, stop, step))
     return "".join(label.ljust(step * cell_width) for label in shown).rstrip()

@@ -16,7 +16,7 @@ _IN_ASCII = str.maketrans("✗·✓▸▾…Δ", "x.+>v~d")
 
 def symbol(text: str, terminal: Terminal) -> str:
     """Returns the text with our symbols spelt in ASCII, if the terminal needs that."""
-    return text.translate(_IN_ASCII) if terminal.glyphs.plain else text
+    return text.translate(_IN_ASCII) if terminal.glyphs.is_ascii else text
 
 
 def mark_symbol(mark: Mark, terminal: Terminal) -> Span:

@@ -24,8 +24,18 @@ from tfdebug.cli.reporters.terminal import Line, Span, Terminal
 from tfdebug.cli.reporters.terminal_sections import draw
 from tfdebug.cli.tui.lines import MARK_STYLES, shortened
 from tfdebug.cli.views import Presentation, compare, inspect, page_of
-from tfdebug.cli.views.heat_maps import shape_text
-from tfdebug.cli.views.sections import Cell, Column, Facts, HeatMap, Histogram, Section, Share, Table
+from tfdebug.cli.views.sections import (
+    Cell,
+    Column,
+    Facts,
+    HeatMap,
+    Histogram,
+    Section,
+    Share,
+    Table,
+    prioritized_columns,
+    shape_text,
+)
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
 Tab = Literal["Figures", "Heat map", "Values", "Change"]
@@ -182,7 +192,7 @@ def _largest_tensors(subject: Subject, inspection: Inspection) -> Iterator[Secti
     ]
     titles = {"Tensor": 0, "Shape": 4, "NaN/Inf": 0, "RMS": 0, "Min": 3, "Max": 3}
     if rows:
-        yield Table("Tensors", [Column(*each) for each in titles.items()], rows, _note(node, len(rows), "RMS"))
+        yield Table("Tensors", prioritized_columns(titles), rows, _note(node, len(rows), "RMS"))
 
 
 def _change_page(subject: Subject, checkpoint: OpenCheckpoint, pool: Pool | None) -> Iterator[Paragraph]:
@@ -266,13 +276,15 @@ def _drawn(sections: Iterable[Section], subject: Subject) -> list[Paragraph]:
 
 
 def _narrowed(section: Section) -> Section:
-    """Shortens a heat map's row labels, so that a tensor's map fits 80 columns beside the tree.
+    """Drops a table's empty columns, and shortens a heat map's row labels.
 
-    Cells that had to merge would hide a gap.
+    A tensor's map then fits 80 columns beside the tree. Cells that had to merge would hide a gap.
     """
-    if not isinstance(section, HeatMap):
-        return section
-    return structs.replace(section, row_labels=[label.removeprefix("row ") for label in section.row_labels])
+    if isinstance(section, Table):
+        return section.without_empty_columns()
+    if isinstance(section, HeatMap):
+        return structs.replace(section, row_labels=[label.removeprefix("row ") for label in section.row_labels])
+    return section
 
 
 def value_lines(subject: Subject, checkpoint: OpenCheckpoint, corner: Corner, height: int, pool: Pool) -> list[Line]:

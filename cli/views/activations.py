@@ -1,13 +1,14 @@
-"""The view of `activations`: the blocks' outputs by depth, and the largest activations or those around a parting."""
+"""The view of `activations`: the blocks' outputs by depth, and the largest activations or those at the first fault."""
 
 from dataclasses import replace
 from operator import attrgetter
 
 from tfdebug.analyzers.commands.activations.report import ActivationsReport, ActivationStats, Stream
 from tfdebug.cli.views import Presentation, ranking
-from tfdebug.cli.views.sections import Cell, Column, Page, Section, Sparkline, Table
+from tfdebug.cli.views.sections import Cell, Column, Page, Section, Sparkline, Table, ranked_columns
 
-_MOST_STREAMS, _SHOWN = 8, 6
+_MAX_STREAMS = 8
+_TOP_ACTIVATIONS = 6
 SORT_KEYS: ranking.SortKeys = {
     **{key: attrgetter(key) for key in ("max_abs", "rms", "nan", "relative_l2")},
     "dead": lambda row: row.channels and row.channels.dead / row.channels.count,
@@ -31,24 +32,28 @@ def page(report: ActivationsReport, presentation: Presentation) -> Page:
     summary, rows = report.summary, report.tensors
     is_full = presentation.spacious or ranking.is_asked_for(presentation.listing)
     sections: list[Section] = []
-    if streams := summary.streams[: None if is_full else _MOST_STREAMS]:
+    if streams := summary.streams[: None if is_full else _MAX_STREAMS]:
         columns = list(map(Column, ("Stack", "First", "Last", "By depth", "Max")))
         sections.append(Table("RMS of the blocks' outputs", columns, list(map(_stream_cells, streams))))
-    listing = presentation.listing if is_full else replace(presentation.listing, top=_SHOWN)
+    listing = presentation.listing if is_full else replace(presentation.listing, top=_TOP_ACTIVATIONS)
     order, note = ranking.ranked(rows, listing, SORT_KEYS, default="relative_l2" if summary.compared else "max_abs")
-    marks = [i for i, row in enumerate(rows) if row.name == summary.parts_at or (row.nan + row.inf and not row.is_mask)]
-    if marks and not is_full:
-        order = list(range(len(rows)))[max(marks[0] - _SHOWN // 2, 0) :][:_SHOWN]
+    faults = [
+        i for i, row in enumerate(rows) if row.name == summary.parts_at or (row.nan + row.inf and not row.is_mask)
+    ]
+    if faults and not is_full:
+        start = max(faults[0] - _TOP_ACTIVATIONS // 2, 0)
+        order = list(range(start, min(start + _TOP_ACTIVATIONS, len(rows))))
         note = "Around the first fault; --all lists every one."
     if order:
-        columns = list(map(Column, _TITLES, range(len(_TITLES))))
+        columns = ranked_columns(*_TITLES)
         sections.append(Table("Activations", columns, ranking.cells_in_order(rows, order, _cells), note))
     return Page([] if summary.step is None else [f"step {summary.step:,}"], sections)
 
 
 def _stream_cells(stream: Stream) -> list[Cell]:
     peak = max(filter(None, stream.max_abs), default=None)
-    return [stream.stack, *(stream.rms or [None])[:1], *(stream.rms or [None])[-1:], Sparkline(stream.rms), peak]
+    rms = stream.rms or [None]
+    return [stream.stack, rms[0], rms[-1], Sparkline(stream.rms), peak]
 
 
 def _cells(row: ActivationStats) -> list[Cell]:

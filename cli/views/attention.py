@@ -10,9 +10,10 @@ from tfdebug.analyzers.core.wording import counted
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.heat_maps import head_maps
-from tfdebug.cli.views.sections import Cell, Column, Page, Section, Share, Table
+from tfdebug.cli.views.sections import Cell, Column, Page, Section, Table, optional_share
 
-_LARGEST, _MOST_LAYOUTS = 6, 3
+_TOP_HEADS = 6
+_MAX_LAYOUTS = 3
 _WEIGHT_COLUMNS = {
     "q_norm": Column("Q", 3),
     "k_norm": Column("K", 3),
@@ -35,7 +36,7 @@ SORT_KEYS: ranking.SortKeys = {key: attrgetter(key) for key in (*_WEIGHT_COLUMNS
 
 def page(report: AttentionReport, presentation: Presentation) -> Page:
     summary = report.summary
-    layouts = Counter(map(_layout, summary.layers)).most_common(_MOST_LAYOUTS)
+    layouts = Counter(map(_layout, summary.layers)).most_common(_MAX_LAYOUTS)
     subtitle = [f"{counted(count, 'layer')} of {layout}" for layout, count in layouts]
     if summary.sequences:
         when = "" if summary.step is None else f" at step {summary.step:,}"
@@ -44,9 +45,14 @@ def page(report: AttentionReport, presentation: Presentation) -> Page:
 
 
 def _layout(layer: AttentionLayer) -> str:
-    shared = f" sharing {counted(layer.kv_heads, 'key')}" * (layer.kv_heads < layer.heads)
-    fused = f", fused and {layer.layout}{' by its values' * layer.layout_is_inferred}" * (layer.layout != "separate")
-    return f"{counted(layer.heads, 'head')}{shared}{fused}"
+    text = counted(layer.heads, "head")
+    if layer.kv_heads < layer.heads:
+        text += f" sharing {counted(layer.kv_heads, 'key')}"
+    if layer.layout != "separate":
+        text += f", fused and {layer.layout}"
+        if layer.layout_is_inferred:
+            text += " by its values"
+    return text
 
 
 def _sections(report: AttentionReport, presentation: Presentation) -> Iterator[Section]:
@@ -62,37 +68,43 @@ def _sections(report: AttentionReport, presentation: Presentation) -> Iterator[S
         yield from head_maps("Focus (1 − relative entropy)", focus, as_percent=True)
         if spacious:
             first = ((h.layer, h.head, h.first_token) for h in report.maps)
-            yield from head_maps("First token", first, as_percent=True, least=0.05)
+            yield from head_maps("First token", first, as_percent=True, floor=0.05)
     key = (listing.sort or "name").removeprefix("-")
     if report.heads:
-        own = replace(listing, top=_LARGEST) if is_brief else _own(listing, key not in _MAP_COLUMNS)
+        own = replace(listing, top=_TOP_HEADS) if is_brief else _listing_for_table(listing, key not in _MAP_COLUMNS)
         order, note = ranking.ranked(report.heads, own, SORT_KEYS, "logit_scale" if has_scales else "ov_norm")
         columns = [Column("Layer"), Column("Head"), *_WEIGHT_COLUMNS.values()]
-        yield Table("Weights", columns, [_weight_cells(report.heads[place]) for place in order], note)
+        yield Table("Weights", columns, [_weight_cells(report.heads[index]) for index in order], note)
     if report.maps:
-        order, note = ranking.ranked(report.maps, _own(listing, key not in _WEIGHT_COLUMNS), SORT_KEYS, "first_token")
-        if is_brief and len(report.maps) > _LARGEST:
-            order, note = _examples(report.maps), f"The clearest of {len(report.maps):,}; --all lists every one."
+        order, note = ranking.ranked(
+            report.maps, _listing_for_table(listing, key not in _WEIGHT_COLUMNS), SORT_KEYS, "first_token"
+        )
+        if is_brief and len(report.maps) > _TOP_HEADS:
+            order = _examples(report.maps)
+            note = f"The clearest of {len(report.maps):,}; --all lists every one."
         columns = [Column("Maps of"), Column("Head"), *_MAP_COLUMNS.values(), Column("Pattern", 1), Column("Rows", 5)]
-        yield Table("Maps", columns, [_map_cells(report.maps[place]) for place in order], note)
+        yield Table("Maps", columns, [_map_cells(report.maps[index]) for index in order], note)
 
 
 def _focus(head: MapStats) -> float | None:
     return None if head.relative_entropy is None else max(round(1 - head.relative_entropy, 4), 0)
 
 
-def _own(listing: Listing, can_sort: bool) -> Listing:
-    """A table that lacks the figure asked for keeps its own order."""
-    return listing if can_sort else replace(listing, sort=None, top=listing.top or (None if listing.all else _LARGEST))
+def _listing_for_table(listing: Listing, can_sort: bool) -> Listing:
+    """Returns the listing for one of the two tables. One that lacks the statistic to sort by keeps its own order."""
+    if can_sort:
+        return listing
+    default_top = None if listing.all else _TOP_HEADS
+    return replace(listing, sort=None, top=listing.top or default_top)
 
 
 def _examples(maps: list[MapStats]) -> list[int]:
-    """The two strongest heads by each mass."""
-    places = (
-        sorted(range(len(maps)), key=lambda place: -(SORT_KEYS[key](maps[place]) or 0))[:2]
-        for key in ("first_token", "previous_token", "local")
-    )
-    return list(dict.fromkeys(place for pair in places for place in pair))
+    """Returns the indices of the two heads that attend most to the first, the previous and the nearby tokens."""
+    chosen: list[int] = []
+    for key in ("first_token", "previous_token", "local"):
+        masses = [SORT_KEYS[key](head) or 0 for head in maps]
+        chosen += sorted(range(len(maps)), key=masses.__getitem__, reverse=True)[:2]
+    return list(dict.fromkeys(chosen))
 
 
 def _weight_cells(head: HeadStats) -> list[Cell]:
@@ -101,5 +113,4 @@ def _weight_cells(head: HeadStats) -> list[Cell]:
 
 def _map_cells(head: MapStats) -> list[Cell]:
     masses = (head.relative_entropy, head.first_token, head.previous_token, head.local)
-    shares = (None if mass is None else Share(mass) for mass in masses)
-    return [head.layer, head.head, head.entropy, *shares, head.pattern, head.rows]
+    return [head.layer, head.head, head.entropy, *map(optional_share, masses), head.pattern, head.rows]

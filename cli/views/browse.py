@@ -6,11 +6,11 @@ from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.ranking import note_on_rest
 from tfdebug.cli.views.sections import Cell, Column, Page, Section, Table
 
-_MOST_ROWS = 12
+_MAX_ROWS = 12
 
 
 def page(report: BrowseReport, presentation: Presentation) -> Page:
-    limit: int | None = ranking.MOST_ROWS_UNASKED if presentation.spacious else _MOST_ROWS
+    limit: int | None = ranking.MAX_ROWS_UNASKED if presentation.spacious else _MAX_ROWS
     if presentation.listing.all:
         limit = None
     sections: list[Section] = [_checkpoints(report, limit)]
@@ -19,8 +19,8 @@ def page(report: BrowseReport, presentation: Presentation) -> Page:
     return Page([f"{counted(len(report.checkpoints), 'checkpoint')} searched"], sections)
 
 
-def _checkpoints(report: BrowseReport, most: int | None) -> Table:
-    shown = report.checkpoints[-most:] if most else report.checkpoints
+def _checkpoints(report: BrowseReport, limit: int | None) -> Table:
+    shown = report.checkpoints[-limit:] if limit else report.checkpoints
     rows: list[list[Cell]] = [
         [c.name, c.step, c.holds, c.fails, c.undefined or None, c.unread or None, None if c.complete else "not in full"]
         for c in shown
@@ -29,7 +29,7 @@ def _checkpoints(report: BrowseReport, most: int | None) -> Table:
     return Table("Checkpoints", columns, rows, note_on_rest(len(rows), len(report.checkpoints), "last"))
 
 
-def _tensors(report: BrowseReport, most: int | None) -> Table:
-    rows: list[list[Cell]] = [[match.name, *match.figures.values()] for match in report.tensors[:most]]
+def _tensors(report: BrowseReport, limit: int | None) -> Table:
+    rows: list[list[Cell]] = [[match.name, *match.figures.values()] for match in report.tensors[:limit]]
     columns = list(map(Column, ("Tensor", *report.tensors[0].figures)))
     return Table("Tensors", columns, rows, note_on_rest(len(rows), len(report.tensors)))

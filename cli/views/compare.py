@@ -9,11 +9,24 @@ from tfdebug.analyzers.core.wording import percent
 from tfdebug.analyzers.model.roles import LEARNED
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
-from tfdebug.cli.views.heat_maps import depth_maps, grid_map, shape_text
-from tfdebug.cli.views.sections import Cell, Column, Facts, Histogram, Page, Precise, Section, Share, Table
+from tfdebug.cli.views.heat_maps import depth_maps, grid_map
+from tfdebug.cli.views.sections import (
+    Cell,
+    Column,
+    Facts,
+    Histogram,
+    Page,
+    Precise,
+    Section,
+    Share,
+    Table,
+    optional_share,
+    prioritized_columns,
+    shape_text,
+)
 
-_MOST_MAP_ROWS = 24
-_MOVED_MOST = 8
+_MAX_MAP_ROWS = 24
+_TOP_TENSORS = 8
 
 SORT_KEYS: ranking.SortKeys = {
     key: attrgetter(key) for key in ("relative_l2", "max_abs_diff", "cosine", "changed", "count")
@@ -33,37 +46,37 @@ def _sections(report: CompareReport, presentation: Presentation) -> Iterator[Sec
     if report.detail is not None and report.tensors:
         yield from pair_sections(report.tensors[0], report.detail)
         return
-    asked, summary = ranking.is_asked_for(presentation.listing), report.summary
+    summary = report.summary
+    asked = ranking.is_asked_for(presentation.listing)
     is_unrelated = any(finding.rule == "unrelated-models" for finding in report.findings)
     moved = sum(pooled.moved for pooled in summary.by_role.values())
     if moved > 1 and not is_unrelated and (presentation.spacious or not asked):
         groups = [group for group in summary.groups if group.role in LEARNED and len(group.blocks) > 1]
-        largest = sorted(groups, key=lambda group: -group.pooled.count)[
-            : None if presentation.spacious else _MOST_MAP_ROWS
-        ]
+        limit = None if presentation.spacious else _MAX_MAP_ROWS
+        largest = sorted(groups, key=lambda group: -group.pooled.count)[:limit]
         kept = {group.group for group in largest}
         rows = [(g.group, dict(zip(g.blocks, g.block_relative_l2, strict=False))) for g in groups if g.group in kept]
         yield from depth_maps("Relative change", rows, as_percent=True)
     if asked or presentation.spacious:
         yield _tensors("Tensors", report, presentation.listing)
     elif moved and not is_unrelated:
-        top = replace(presentation.listing, top=min(moved, _MOVED_MOST))
+        top = replace(presentation.listing, top=min(moved, _TOP_TENSORS))
         yield _tensors("Tensors that moved most", report, top)
 
 
 def _tensors(title: str, report: CompareReport, listing: Listing) -> Table:
     order, note = ranking.ranked(report.tensors, listing, SORT_KEYS, default="relative_l2")
-    titles = {"Tensor": 0, "Relation": 0, "Change": 0, "Cosine": 3, "Largest": 4, "Changed": 5, "In B": 6, "How": 7}
-    return Table(
-        title, [Column(*each) for each in titles.items()], ranking.cells_in_order(report.tensors, order, _cells), note
+    columns = prioritized_columns(
+        {"Tensor": 0, "Relation": 0, "Change": 0, "Cosine": 3, "Largest": 4, "Changed": 5, "In B": 6, "How": 7}
     )
+    return Table(title, columns, ranking.cells_in_order(report.tensors, order, _cells), note)
 
 
 def _cells(row: TensorChange) -> list[Cell]:
     return [
         row.name,
-        row.relation + " (guess)" * (row.matched_by == "similarity"),
-        None if row.relative_l2 is None else Share(row.relative_l2),
+        f"{row.relation} (guess)" if row.matched_by == "similarity" else row.relation,
+        optional_share(row.relative_l2),
         None if row.cosine is None else Precise(row.cosine),
         row.max_abs_diff,
         Share(row.changed / row.count) if row.changed is not None and row.count else None,
@@ -73,11 +86,13 @@ def _cells(row: TensorChange) -> list[Cell]:
 
 
 def pair_sections(row: TensorChange, detail: ChangeDetail) -> Iterator[Section]:
+    """Yields the sections that show one tensor's change in depth."""
     sides: list[tuple[str, Cell]] = [
         ("A", f"{row.dtype} {shape_text(row.shape)}"),
         ("B", f"{row.dtype_b} {shape_text(row.shape_b)}"),
     ]
-    sides += [("name in B", row.name_b)] * (row.name_b != row.name)
+    if row.name_b != row.name:
+        sides.append(("name in B", row.name_b))
     yield Facts(row.name, [*sides, ("relation", row.relation), *((key, getattr(row, key)) for key in SORT_KEYS)])
     if row.elements:
         cells: list[list[Cell]] = [

@@ -1,13 +1,13 @@
-"""A log's charts with the findings marked on them, and its table against another run's."""
+"""The sections that `dynamics` and `run` share: a log's charts, and its table against another run's log."""
 
 from collections.abc import Iterator, Sequence
 
 from tfdebug.analyzers.commands.dynamics.report import CurveKind, MetricChange, StoredCurve
 from tfdebug.analyzers.core.report import Finding
 from tfdebug.analyzers.core.wording import percent
-from tfdebug.cli.views.sections import Cell, Chart, Column, Mark, Table, Trace
+from tfdebug.cli.views.sections import Cell, Chart, Mark, Table, Trace, prioritized_columns
 
-_HOMES: dict[str, CurveKind] = {
+_CHART_OF_RULE: dict[str, CurveKind] = {
     "lr-zero": "learning_rate",
     "lr-discontinuity": "learning_rate",
     "gradient-spike": "grad_norm",
@@ -23,6 +23,7 @@ _SIDE_CHARTS: dict[CurveKind, str] = {
 
 
 def charts(curves: Sequence[StoredCurve], findings: Sequence[Finding], remarks: Sequence[str]) -> Iterator[Chart]:
+    """Yields the loss's chart, and a minor one for each other curve that varies, with the findings marked."""
     ends = [step for curve in curves if curve.kind != "other_loss" for step in curve.steps[:1] + curve.steps[-1:]]
     span = (min(ends, default=0), max(ends, default=0))
     if traces := _traces(curves, "loss", "other_loss", "eval_loss"):
@@ -30,7 +31,8 @@ def charts(curves: Sequence[StoredCurve], findings: Sequence[Finding], remarks: 
     for finding in (each for each in findings if each.rule == "overfitting"):
         # Beside a training loss that falls by decades, its rise would look flat.
         named = finding.evidence.get("metrics")
-        if worst := [t for t in _traces(curves, "eval_loss") if isinstance(named, list) and t.label in named[:1]]:
+        first_named = named[:1] if isinstance(named, list) else []
+        if worst := [trace for trace in _traces(curves, "eval_loss") if trace.label in first_named]:
             marks = [mark for mark in _marks(findings, "loss") if mark.label == "overfitting"]
             yield Chart(f"Evaluation loss ({worst[0].label})", span, worst, marks, is_minor=True)
     for kind, title in _SIDE_CHARTS.items():
@@ -40,8 +42,11 @@ def charts(curves: Sequence[StoredCurve], findings: Sequence[Finding], remarks: 
 
 
 def against_table(changes: Sequence[MetricChange]) -> Table:
-    titles = {"Metric": 0, "Better": 3, "This run": 0, "Other": 0, "Change": 0, "Std errors": 1, "Steps": 4}
-    return Table("Against", [Column(*each) for each in titles.items()], [_cells(each) for each in changes])
+    """Returns the table of how each metric differs from another run's."""
+    columns = prioritized_columns(
+        {"Metric": 0, "Better": 3, "This run": 0, "Other": 0, "Change": 0, "Std errors": 1, "Steps": 4}
+    )
+    return Table("Against", columns, [_cells(each) for each in changes])
 
 
 def _sentence(remark: str) -> str:
@@ -60,12 +65,12 @@ def _marks(findings: Sequence[Finding], kind: CurveKind) -> list[Mark]:
     return [
         Mark(finding.rule, finding.severity, _steps(finding.evidence.get("steps")) or [finding.step])
         for finding in findings
-        if finding.step is not None and _HOMES.get(finding.rule, "loss") == kind
+        if finding.step is not None and _CHART_OF_RULE.get(finding.rule, "loss") == kind
     ]
 
 
 def _steps(listed: object) -> list[int]:
-    """Evidence has no schema, and a saved report may have been edited."""
+    """Returns the steps listed in a finding's evidence, which has no schema and may have been edited in a file."""
     return [step for step in listed if isinstance(step, int)] if isinstance(listed, list) else []
 
 

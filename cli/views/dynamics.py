@@ -1,15 +1,16 @@
-"""The view of `dynamics`: the curves with the findings marked on them, and the run's figures."""
+"""The view of `dynamics`: the curves with the findings marked on them, and the run's statistics."""
 
 from collections.abc import Iterator
 
 from tfdebug.analyzers.commands.dynamics.report import DynamicsReport, DynamicsSummary
 from tfdebug.analyzers.core.wording import counted, number
 from tfdebug.cli.views import Presentation, curves
-from tfdebug.cli.views.sections import Cell, Facts, Page, Section, Share
+from tfdebug.cli.views.sections import Cell, Facts, Page, Section, optional_share
 
 
 def page(report: DynamicsReport, presentation: Presentation) -> Page:
-    summary, subtitle = report.summary, []
+    summary = report.summary
+    subtitle = []
     if summary.first_step is not None and summary.last_step is not None:
         subtitle += [counted(summary.points, "point"), f"steps {summary.first_step:,} to {summary.last_step:,}"]
     if summary.lr_schedule not in ("unknown", "other"):
@@ -21,10 +22,10 @@ def _sections(report: DynamicsReport) -> Iterator[Section]:
     yield from curves.charts(report.curves, report.active_findings, report.summary.remarks)
     if report.against:
         yield curves.against_table(report.against)
-    yield Facts("Figures", [(name, value) for name, value in _figures(report.summary) if value is not None])
+    yield Facts("Figures", [(name, value) for name, value in _facts(report.summary) if value is not None])
 
 
-def _figures(summary: DynamicsSummary) -> list[tuple[str, Cell]]:
+def _facts(summary: DynamicsSummary) -> list[tuple[str, Cell]]:
     def at(value: float | None, step: int | None) -> str | None:
         return None if value is None or step is None else f"{number(value)} at step {step:,}"
 
@@ -33,7 +34,7 @@ def _figures(summary: DynamicsSummary) -> list[tuple[str, Cell]]:
         ("at the end", summary.convergence),
         ("best loss", at(summary.best_loss, summary.best_step)),
         ("best evaluation", at(summary.best_eval_loss, summary.best_eval_step)),
-        ("noise", None if summary.noise is None else Share(summary.noise)),
+        ("noise", optional_share(summary.noise)),
         ("peak rate", None if summary.peak_lr is None else number(summary.peak_lr)),
         ("warm-up to step", summary.warmup_end),
         ("median gradient norm", None if summary.median_grad_norm is None else number(summary.median_grad_norm)),

@@ -7,9 +7,9 @@ from tfdebug.analyzers.commands.energy.report import Consumption, EnergyReport, 
 from tfdebug.analyzers.core.wording import counted, listed
 from tfdebug.cli.views import Presentation
 from tfdebug.cli.views.ranking import note_on_rest
-from tfdebug.cli.views.sections import Cell, Column, Page, Section, Sparkline, Table
+from tfdebug.cli.views.sections import Cell, Column, Page, Section, Sparkline, Table, prioritized_columns
 
-_MOST_GPUS = 16
+_MAX_GPUS = 16
 
 
 def page(report: EnergyReport, presentation: Presentation) -> Page:
@@ -19,42 +19,45 @@ def page(report: EnergyReport, presentation: Presentation) -> Page:
     sections: list[Section] = [totals({"Total": summary.total}, summary.factors, summary.remarks)]
     if not report.gpus:
         return Page([], sections)
-    shown = report.gpus[: None if presentation.spacious or presentation.listing.all else _MOST_GPUS]
+    shown = report.gpus[: None if presentation.spacious or presentation.listing.all else _MAX_GPUS]
     note = note_on_rest(len(shown), len(report.gpus))
-    titles = {"GPU": 0, "Energy": 0, "Mean W": 1, "Peak W": 3, "Missing": 2, "Power over time": 4}
-    sections.append(Table("GPUs", [Column(*each) for each in titles.items()], list(map(_cells, shown)), note))
-    models = list(dict.fromkeys(gpu.model for gpu in report.gpus if gpu.model))
-    return Page(
-        [counted(sum(gpu.readings for gpu in report.gpus), "reading"), *filter(None, [listed(models)])], sections
-    )
+    columns = prioritized_columns({"GPU": 0, "Energy": 0, "Mean W": 1, "Peak W": 3, "Missing": 2, "Power over time": 4})
+    sections.append(Table("GPUs", columns, list(map(_cells, shown)), note))
+    subtitle = [counted(sum(gpu.readings for gpu in report.gpus), "reading")]
+    if models := list(dict.fromkeys(gpu.model for gpu in report.gpus if gpu.model)):
+        subtitle.append(listed(models))
+    return Page(subtitle, sections)
 
 
 def totals(parts: Mapping[str, Consumption], factors: Factors, remarks: Sequence[str]) -> Table:
-    """A column for each of the `parts`."""
+    """Returns the table of time, energy, emissions and cost, with a column for each of the `parts`."""
     rows: list[list[Cell]] = [
         ["time", *(time_text(part.seconds) for part in parts.values()), None],
         [
             "GPUs",
             *(f"{energy_text(part.kwh)} {part.basis}" for part in parts.values()),
-            _at("{:,.10g} W", factors.watts),
+            _factor_text("{:,.10g} W", factors.watts),
         ],
     ]
     derived: list[tuple[str, str, Callable[[float], str], str | None]] = [
-        ("facility", "facility_kwh", energy_text, _at("PUE {:g}", factors.pue)),
-        ("CO2e", "co2e_kg", mass_text, _at("{:g} g/kWh", factors.grid_intensity)),
-        ("cost", "cost", money_text, _at("{:g} a kWh", factors.price)),
+        ("facility", "facility_kwh", energy_text, _factor_text("PUE {:g}", factors.pue)),
+        ("CO2e", "co2e_kg", mass_text, _factor_text("{:g} g/kWh", factors.grid_intensity)),
+        ("cost", "cost", money_text, _factor_text("{:g} a kWh", factors.price)),
     ]
     for title, key, text, factor in derived:
         if factor:
             rows.append([title, *(f"{text(getattr(part, key) or 0)} estimated" for part in parts.values()), factor])
     flags = {"--pue": factors.pue, "--grid-intensity": factors.grid_intensity, "--price": factors.price}
     lacking = [flag for flag, value in flags.items() if value is None]
-    notes = [*remarks, *["CPUs, memory and the rest of the machine are not counted."] * (factors.watts is None)]
-    notes += [f"Not given: {listed(lacking)}."] * bool(lacking)
+    notes = list(remarks)
+    if factors.watts is None:
+        notes.append("CPUs, memory and the rest of the machine are not counted.")
+    if lacking:
+        notes.append(f"Not given: {listed(lacking)}.")
     return Table("Energy", [Column(""), *map(Column, parts), Column("Stated", 1)], rows, " ".join(notes))
 
 
-def _at(form: str, factor: float | None) -> str | None:
+def _factor_text(form: str, factor: float | None) -> str | None:
     return None if factor is None else form.format(factor)
 
 

@@ -10,7 +10,7 @@ from tfdebug.analyzers.common.tensor_stats import TensorStats
 from tfdebug.analyzers.core.wording import byte_size, counted, listed, quantity
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
-from tfdebug.cli.views.heat_maps import depth_maps, grid_map, shape_text
+from tfdebug.cli.views.heat_maps import depth_maps, grid_map
 from tfdebug.cli.views.sections import (
     Cell,
     Column,
@@ -18,14 +18,16 @@ from tfdebug.cli.views.sections import (
     HeatMap,
     Histogram,
     Page,
-    Profile,
     Section,
-    Share,
+    SmallHistogram,
     Sparkline,
     Table,
+    optional_share,
+    prioritized_columns,
+    shape_text,
 )
 
-_MOST_ROLES = 24
+_MAX_ROLES = 24
 """With the findings above it, a table this long fits a screen or two."""
 
 
@@ -39,8 +41,8 @@ def _zero_share(stats: TensorStats | Pooled) -> float | None:
     return stats.zeros / stats.count if stats.zeros is not None and stats.count else None
 
 
-_FIGURES = ("count", "nan", "inf", "min", "max", "mean", "std", "rms", "l2", "skewness", "kurtosis", "entropy")
-SORT_KEYS: ranking.SortKeys = {"largest": _largest, "zeros": _zero_share, **{key: attrgetter(key) for key in _FIGURES}}
+_STATS = ("count", "nan", "inf", "min", "max", "mean", "std", "rms", "l2", "skewness", "kurtosis", "entropy")
+SORT_KEYS: ranking.SortKeys = {"largest": _largest, "zeros": _zero_share, **{key: attrgetter(key) for key in _STATS}}
 
 
 def page(report: InspectReport, presentation: Presentation) -> Page:
@@ -50,7 +52,7 @@ def page(report: InspectReport, presentation: Presentation) -> Page:
 def _subtitle(report: InspectReport) -> Iterator[str]:
     summary = report.summary
     if summary.tensors:
-        yield f"{quantity(summary.count)} value{'s' * (summary.count != 1)}"
+        yield f"{quantity(summary.count)} {'value' if summary.count == 1 else 'values'}"
     dtypes = list(summary.by_dtype) or list(dict.fromkeys(row.dtype for row in report.tensors))
     if dtypes:
         yield listed(dtypes)
@@ -73,12 +75,13 @@ def _sections(report: InspectReport, presentation: Presentation) -> Iterator[Sec
     if presentation.spacious:
         yield from rms_by_depth(summary.groups)
     if presentation.spacious or not ranking.is_asked_for(listing):
-        yield _roles(summary, ranking.MOST_ROWS_UNASKED if presentation.spacious else _MOST_ROLES)
+        yield _roles(summary, ranking.MAX_ROWS_UNASKED if presentation.spacious else _MAX_ROLES)
     if presentation.spacious or ranking.is_asked_for(listing):
         yield _tensors(report, listing)
 
 
 def rms_by_depth(groups: list[GroupStats]) -> Iterator[HeatMap]:
+    """Yields maps of each role's RMS in each block, relative to the role's median."""
     rows = []
     for group in groups:
         if known := [rms for rms in group.block_rms if rms]:
@@ -87,9 +90,9 @@ def rms_by_depth(groups: list[GroupStats]) -> Iterator[HeatMap]:
     return depth_maps("RMS by depth", rows, "Relative to the median of each row.", centre=1)
 
 
-def _roles(summary: InspectSummary, most: int) -> Table:
+def _roles(summary: InspectSummary, limit: int) -> Table:
     groups = summary.groups
-    kept = set(sorted(range(len(groups)), key=lambda number: _claim_to_a_row(groups[number]))[:most])
+    kept = set(sorted(range(len(groups)), key=lambda number: _row_priority(groups[number]))[:limit])
     rows: list[list[Cell]] = [
         [
             group.group,
@@ -99,9 +102,9 @@ def _roles(summary: InspectSummary, most: int) -> Table:
             group.pooled.nan + group.pooled.inf or None,
             group.pooled.rms,
             _largest(group.pooled),
-            _share(_zero_share(group.pooled)),
+            optional_share(_zero_share(group.pooled)),
             Sparkline(group.block_rms) if len(group.blocks) > 1 and group.pooled.tensors else None,
-            Profile(group.profile) if any(group.profile) else None,
+            SmallHistogram(group.profile) if any(group.profile) else None,
         ]
         for number, group in enumerate(groups)
         if number in kept
@@ -111,37 +114,37 @@ def _roles(summary: InspectSummary, most: int) -> Table:
         note = f"{counted(hidden, 'smaller role')} not shown; --all lists each tensor."
     titles = {"Role": 0, "Kind": 6, "n": 4, "Shape": 5, "NaN/Inf": 0, "RMS": 0, "Largest": 3, "Zeros": 7}
     titles |= {"By depth": 1, "Values": 2}
-    return Table("Roles", [Column(*column) for column in titles.items()], rows, note)
+    return Table("Roles", prioritized_columns(titles), rows, note)
 
 
-def _claim_to_a_row(group: GroupStats) -> tuple[bool, int]:
+def _row_priority(group: GroupStats) -> tuple[bool, int]:
+    """Sort key: roles with a NaN or an Inf first, then the largest."""
     return not (group.pooled.nan or group.pooled.inf), -group.count
-
-
-def _share(value: float | None) -> Share | None:
-    return None if value is None else Share(value)
 
 
 def _tensors(report: InspectReport, listing: Listing) -> Table:
     order, note = ranking.ranked(report.tensors, listing, SORT_KEYS, default="largest")
-    key, pooled = ranking.sort_key(listing, default="largest"), report.summary.by_dtype.values()
+    key = ranking.sort_key(listing, default="largest")
+    pooled = report.summary.by_dtype.values()
     priorities = {"rms": 1, "largest": 2, "mean": 5, "std": 6, "min": 8, "max": 8, "zeros": 7, "kurtosis": 9}
-    priorities |= {figure: 0 for figure in ("nan", "inf") if any(getattr(each, figure) for each in pooled)}
-    priorities |= {} if key == "name" else {key: 0}
+    priorities |= {stat: 0 for stat in ("nan", "inf") if any(getattr(each, stat) for each in pooled)}
+    if key != "name":
+        priorities[key] = 0
     titles = {"rms": "RMS", "l2": "L2", "nan": "NaN"}
     columns = [Column("Tensor"), Column("Dtype", 4), Column("Shape", 3)]
-    columns += [Column(titles.get(figure, figure.capitalize()), priority) for figure, priority in priorities.items()]
+    columns += [Column(titles.get(stat, stat.capitalize()), priority) for stat, priority in priorities.items()]
 
     def cells(row: TensorStats) -> list[Cell]:
-        stats = (_share(_zero_share(row)) if figure == "zeros" else SORT_KEYS[figure](row) for figure in priorities)
+        stats = (optional_share(_zero_share(row)) if stat == "zeros" else SORT_KEYS[stat](row) for stat in priorities)
         return [row.name, row.quantization or row.dtype, shape_text(row.shape), *stats]
 
     return Table("Tensors", columns, ranking.cells_in_order(report.tensors, order, cells), note)
 
 
 def tensor_sections(row: TensorStats, detail: TensorDetail) -> Iterator[Section]:
+    """Yields the sections that show one tensor in depth."""
     header: list[tuple[str, Cell]] = [("role", row.role.value), ("dtype", row.dtype), ("shape", shape_text(row.shape))]
-    yield Facts(row.name, header + [(figure, getattr(row, figure)) for figure in (*_FIGURES, "zeros")])
+    yield Facts(row.name, header + [(stat, getattr(row, stat)) for stat in (*_STATS, "zeros")])
     if row.min is None or row.max is None:
         return
     yield Histogram("Values", row.min, row.max, detail.histogram)

@@ -1,4 +1,4 @@
-"""The view of `lint`: its findings say all, but for how much was read."""
+"""The view of `lint`: only how much was read, since its findings say the rest."""
 
 from tfdebug.analyzers.commands.lint.report import LintReport
 from tfdebug.analyzers.core.wording import counted
@@ -9,4 +9,6 @@ from tfdebug.cli.views.sections import Page
 def page(report: LintReport, presentation: Presentation) -> Page:
     summary = report.summary
     subtitle = [counted(summary.lines, "line"), f"{counted(summary.training_files, 'file')} with a backward pass"]
-    return Page(subtitle + [f"{summary.silenced:,} silenced by a comment"] * bool(summary.silenced), [])
+    if summary.silenced:
+        subtitle.append(f"{summary.silenced:,} silenced by a comment")
+    return Page(subtitle, [])

@@ -1,4 +1,4 @@
-"""The view of `memory`: each device's figures, and the curve and the holders of the fullest; or the estimate."""
+"""The view of `memory`: each device's statistics, and the curve and the holders of the fullest; or the estimate."""
 
 import os
 from collections.abc import Iterator
@@ -12,7 +12,8 @@ from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.sections import Cell, Chart, Column, Facts, Page, Section, Share, Table, Trace
 
 SORT_KEYS: ranking.SortKeys = {key: attrgetter(key) for key in ("bytes", "allocations")}
-_HOLDERS, _STACKS = 6, 3
+_TOP_HOLDERS = 6
+_MAX_STACKS = 3
 
 
 def page(report: MemoryReport, presentation: Presentation) -> Page:
@@ -20,18 +21,20 @@ def page(report: MemoryReport, presentation: Presentation) -> Page:
         return _estimate(report.estimate)
     is_full = presentation.spacious or ranking.is_asked_for(presentation.listing)
     fullest = max(report.devices, key=lambda device: (bool(device.out_of_memory), device.fullest_bytes), default=None)
-    listing = presentation.listing if is_full else Listing(top=_HOLDERS)
+    listing = presentation.listing if is_full else Listing(top=_TOP_HOLDERS)
     sections: list[Section] = []
     for device in report.devices:
-        name = device.device + f" in {os.path.basename(device.file)}" * (len(report.sources) > 1)
-        sections.append(Facts(name, list(_figures(device))))
+        name = f"{device.device} in {os.path.basename(device.file)}" if len(report.sources) > 1 else device.device
+        sections.append(Facts(name, list(_facts(device))))
         if is_full or device is fullest:
-            sections += [_chart(device, is_minor=not is_full)] if len(device.curve) > 1 else []
-            sections += _holders(device, listing, with_stacks=is_full) if device.holders else []
+            if len(device.curve) > 1:
+                sections.append(_chart(device, is_minor=not is_full))
+            if device.holders:
+                sections += _holders(device, listing, with_stacks=is_full)
     return Page([], sections)
 
 
-def _figures(device: DeviceMemory) -> Iterator[tuple[str, Cell]]:
+def _facts(device: DeviceMemory) -> Iterator[tuple[str, Cell]]:
     sizes = {
         "peak": device.peak_bytes,
         "peak reserved": device.peak_reserved_bytes,
@@ -44,7 +47,8 @@ def _figures(device: DeviceMemory) -> Iterator[tuple[str, Cell]]:
         yield "fragmentation", percent(device.blocks.fragmentation)
     if device.growth:
         growth = device.growth.bytes_per_step
-        yield "growth a step", f"{'-' * (growth < 0)}{byte_size(round(abs(growth)))}"
+        sign = "-" if growth < 0 else ""
+        yield "growth a step", f"{sign}{byte_size(round(abs(growth)))}"
 
 
 def _chart(device: DeviceMemory, *, is_minor: bool) -> Chart:
@@ -58,20 +62,25 @@ def _chart(device: DeviceMemory, *, is_minor: bool) -> Chart:
 
 
 def _holders(device: DeviceMemory, listing: Listing, *, with_stacks: bool) -> Iterator[Table]:
-    holders, total = sorted(device.holders, key=attrgetter("site")), sum(each.bytes for each in device.holders) or 1
+    holders = sorted(device.holders, key=attrgetter("site"))
+    total = sum(each.bytes for each in holders) or 1
     order, note = ranking.ranked(holders, replace(listing, sort=listing.sort or "bytes"), SORT_KEYS, "bytes")
     shown = [holders[index] for index in order]
     rows: list[list[Cell]] = [[h.site, byte_size(h.bytes), Share(h.bytes / total), h.allocations] for h in shown]
     title = "Held at the end by" if device.peak_bytes is None else "Held at the peak by"
     yield Table("Holders", list(map(Column, (title, "Bytes", "Share", "Allocations"))), rows, note)
-    for holder in [each for each in shown if with_stacks and each.stack][: None if listing.all else _STACKS]:
-        yield Table("Stack", [Column(f"Stack of {holder.site}")], [[frame] for frame in holder.stack])
+    if with_stacks:
+        limit = None if listing.all else _MAX_STACKS
+        for holder in [each for each in shown if each.stack][:limit]:
+            yield Table("Stack", [Column(f"Stack of {holder.site}")], [[frame] for frame in holder.stack])
 
 
 def _estimate(estimate: TrainingEstimate) -> Page:
     subtitle: list[str] = [estimate.dtype or "dtypes as stored", estimate.optimizer]
-    subtitle += ["float32 master weights"] * estimate.master_weights
-    subtitle += [f"ZeRO stage {estimate.zero_stage} on {counted(estimate.shards, 'device')}"] * (estimate.shards > 1)
+    if estimate.master_weights:
+        subtitle.append("float32 master weights")
+    if estimate.shards > 1:
+        subtitle.append(f"ZeRO stage {estimate.zero_stage} on {counted(estimate.shards, 'device')}")
     sizes = {
         "weights": estimate.weight_bytes,
         "gradients": estimate.gradient_bytes,

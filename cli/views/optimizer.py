@@ -1,7 +1,6 @@
 """The view of `optimizer`: each group's settings and updates, and the parameters that move most."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
 from statistics import median
@@ -9,18 +8,18 @@ from statistics import median
 from tfdebug.analyzers.commands.optimizer.report import OptimizerReport, ParameterStats
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
-from tfdebug.cli.views.heat_maps import shape_text
-from tfdebug.cli.views.sections import Cell, Column, Page, Section, Share, Table
+from tfdebug.cli.views.sections import Cell, Column, Page, Section, Share, Table, shape_text
 
-_MOST_GROUPS, _LARGEST = 12, 10
-_FIGURES = {
+_MAX_GROUPS = 12
+_TOP_PARAMETERS = 10
+_STATS = {
     "update_rms": "Update RMS",
     "update_ratio": "Over weight",
     "epsilon_share": "Under eps",
     "lost_share": "Lost",
 }
 
-SORT_KEYS: ranking.SortKeys = {key: attrgetter(key) for key in (*_FIGURES, "step", "lr")}
+SORT_KEYS: ranking.SortKeys = {key: attrgetter(key) for key in (*_STATS, "step", "lr")}
 
 
 def page(report: OptimizerReport, presentation: Presentation) -> Page:
@@ -35,42 +34,37 @@ def page(report: OptimizerReport, presentation: Presentation) -> Page:
 def _sections(report: OptimizerReport, presentation: Presentation) -> Iterator[Section]:
     asked = ranking.is_asked_for(presentation.listing)
     if presentation.spacious or not asked:
-        yield _groups(report.parameters, None if presentation.spacious else _MOST_GROUPS)
-    yield _parameters(
-        report, presentation.listing if asked or presentation.spacious else replace(presentation.listing, top=_LARGEST)
-    )
+        yield _groups(report.parameters, None if presentation.spacious else _MAX_GROUPS)
+    yield _parameters(report, ranking.top_unless_asked(presentation, _TOP_PARAMETERS))
 
 
 def _cell(key: str, value: float | None) -> Cell:
     return Share(value) if value is not None and key.endswith("share") else value
 
 
-def _groups(rows: list[ParameterStats], most: int | None) -> Table:
+def _groups(rows: list[ParameterStats], limit: int | None) -> Table:
+    """Returns the table of each group's medians. A median is shown only if most of the group has the statistic."""
     cells: list[list[Cell]] = []
     for group, found in groupby(rows, key=attrgetter("group")):
         members = list(found)
-        known = {key: [value for row in members if (value := getattr(row, key)) is not None] for key in _FIGURES}
+        known = {key: [value for row in members if (value := getattr(row, key)) is not None] for key in _STATS}
         medians = (
             _cell(key, median(values) if 2 * len(values) > len(members) else None) for key, values in known.items()
         )
         cells.append([f"group {group}", len(members), members[0].lr, *medians])
-    columns = [Column("Medians of"), Column("n"), Column("Rate"), *map(Column, _FIGURES.values())]
-    return Table(
-        "Groups",
-        columns,
-        cells[:most],
-        f"The first {most} of {len(cells):,} groups." if most and len(cells) > most else "",
-    )
+    columns = [Column("Medians of"), Column("n"), Column("Rate"), *map(Column, _STATS.values())]
+    note = f"The first {limit} of {len(cells):,} groups." if limit and len(cells) > limit else ""
+    return Table("Groups", columns, cells[:limit], note)
 
 
 def _parameters(report: OptimizerReport, listing: Listing) -> Table:
     default = "update_ratio" if report.summary.median_update_ratio else "update_rms"
     order, note = ranking.ranked(report.parameters, listing, SORT_KEYS, default)
     columns = [Column("Parameter"), Column("Shape", 5), Column("Step", 6)]
-    columns += [Column(title, priority) for title, priority in zip(_FIGURES.values(), (1, 0, 4, 3), strict=True)]
+    columns += [Column(title, priority) for title, priority in zip(_STATS.values(), (1, 0, 4, 3), strict=True)]
 
     def cells(row: ParameterStats) -> list[Cell]:
         shape = None if row.shape is None else shape_text(row.shape)
-        return [row.label, shape, row.step, *(_cell(key, getattr(row, key)) for key in _FIGURES)]
+        return [row.label, shape, row.step, *(_cell(key, getattr(row, key)) for key in _STATS)]
 
     return Table("Parameters", columns, ranking.cells_in_order(report.parameters, order, cells), note)

@@ -1,7 +1,6 @@
 """The view of `saliency`: where the importance lies, the tokens that move the loss, and the vocabulary."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import groupby
 from operator import attrgetter
 
@@ -9,9 +8,10 @@ from tfdebug.analyzers.commands.saliency.report import SaliencyReport, TokenRow,
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.heat_maps import head_maps
-from tfdebug.cli.views.sections import Cell, Column, Page, Section, Share, Sparkline, Table
+from tfdebug.cli.views.sections import Cell, Column, Page, Section, Sparkline, Table, optional_share
 
-_LARGEST, _MOST_STACKS = 6, 12
+_TOP_ROWS = 6
+_MAX_STACKS = 12
 _REFERENCES = {
     "cluster": ("Least trained", "a cluster of nearly equal rows"),
     "mean": ("Least distinct", "the mean row, a weak sign of little training"),
@@ -28,8 +28,8 @@ def page(report: SaliencyReport, presentation: Presentation) -> Page:
 
 def _sections(report: SaliencyReport, presentation: Presentation) -> Iterator[Section]:
     asked = ranking.is_asked_for(presentation.listing)
-    listing = presentation.listing if asked or presentation.spacious else replace(presentation.listing, top=_LARGEST)
-    most = listing.top or (None if listing.all else ranking.MOST_ROWS_UNASKED if presentation.spacious else _LARGEST)
+    listing = ranking.top_unless_asked(presentation, _TOP_ROWS)
+    limit = ranking.row_limit(listing, ranking.MAX_ROWS_UNASKED if presentation.spacious else _TOP_ROWS)
     if report.blocks:
         yield _blocks(report)
     if presentation.spacious or not asked:
@@ -37,13 +37,9 @@ def _sections(report: SaliencyReport, presentation: Presentation) -> Iterator[Se
     if report.tensors:
         yield _tensors(report, listing)
     if report.tokens:
-        yield _tokens(report, most)
+        yield _tokens(report, limit)
     if report.vocabulary:
-        yield from _vocabulary(report.vocabulary, most)
-
-
-def _share(value: float | None) -> Share | None:
-    return None if value is None else Share(value)
+        yield from _vocabulary(report.vocabulary, limit)
 
 
 def _blocks(report: SaliencyReport) -> Table:
@@ -52,44 +48,57 @@ def _blocks(report: SaliencyReport) -> Table:
         blocks = list(found)
         top = max(blocks, key=lambda block: block.importance or 0)
         total = None if top.share is None else sum(block.share or 0 for block in blocks)
-        rows.append([stack, _share(total), Sparkline([b.importance for b in blocks]), top.block, _share(top.share)])
+        rows.append(
+            [
+                stack,
+                optional_share(total),
+                Sparkline([b.importance for b in blocks]),
+                top.block,
+                optional_share(top.share),
+            ]
+        )
     columns = [Column(title) for title in ("Importance of", "Share", "By block", "Top block", "Its share")]
-    return Table("Blocks", columns, rows[:_MOST_STACKS])
+    return Table("Blocks", columns, rows[:_MAX_STACKS])
 
 
 def _tensors(report: SaliencyReport, listing: Listing) -> Table:
     order, note = ranking.ranked(report.tensors, listing, SORT_KEYS, default="importance")
     columns = [Column("Tensor"), Column("Importance"), Column("Share"), Column("Signed", 3), Column("Values", 4)]
-    shown = (report.tensors[place] for place in order)
-    return Table("Tensors", columns, [[t.name, t.importance, _share(t.share), t.signed, t.count] for t in shown], note)
+    shown = (report.tensors[index] for index in order)
+    return Table(
+        "Tensors", columns, [[t.name, t.importance, optional_share(t.share), t.signed, t.count] for t in shown], note
+    )
 
 
-def _spelt(token: str | None, token_id: int | None) -> str:
-    return repr(token[:40]) if token is not None else "?" if token_id is None else f"id:{token_id}"
+def _token_text(token: str | None, token_id: int | None) -> str:
+    if token is not None:
+        return repr(token[:40])
+    return "?" if token_id is None else f"id:{token_id}"
 
 
-def _tokens(report: SaliencyReport, most: int | None) -> Table:
+def _tokens(report: SaliencyReport, limit: int | None) -> Table:
     tokens = report.tokens
-    if most is not None and most < len(tokens):
-        tokens = sorted(tokens, key=lambda token: -abs(token.attribution or 0))[:most]
+    if limit is not None and limit < len(tokens):
+        tokens = sorted(tokens, key=lambda token: -abs(token.attribution or 0))[:limit]
     columns = [Column(title) for title in ("Input token", "Sequence", "Place", "Attribution", "Share", "Gradient")]
     rows: list[list[Cell]] = [
-        [_spelt(t.token, t.id), t.sequence, t.position, t.attribution, _share(t.share), t.gradient_norm] for t in tokens
+        [_token_text(t.token, t.id), t.sequence, t.position, t.attribution, optional_share(t.share), t.gradient_norm]
+        for t in tokens
     ]
     note = f"A positive attribution raises the loss. {ranking.note_on_rest(len(tokens), len(report.tokens))}".rstrip()
     return Table("Token attribution", columns, rows, note)
 
 
-def _vocabulary(vocabulary: Vocabulary, most: int | None) -> Iterator[Table]:
+def _vocabulary(vocabulary: Vocabulary, limit: int | None) -> Iterator[Table]:
     def table(title: str, rows: list[TokenRow], note: str = "") -> Table:
         columns = [Column(title), Column("Id"), Column("Cosine"), Column("Norm"), Column("Distance")]
-        return Table(
-            title, columns, [[_spelt(r.token, r.id), str(r.id), r.cosine, r.norm, r.distance] for r in rows], note
-        )
+        cells: list[list[Cell]] = [[_token_text(r.token, r.id), str(r.id), r.cosine, r.norm, r.distance] for r in rows]
+        return Table(title, columns, cells, note)
 
-    if shown := vocabulary.least_trained[:most]:
+    if shown := vocabulary.least_trained[:limit]:
         title, reference = _REFERENCES[vocabulary.reference]
         yield table(title, shown, f"By distance from {reference}; a typical token is at 1.")
     for each in vocabulary.neighbours:
-        note = "" if each.nearest else f"{_spelt(each.of.token, each.of.id)} has no direction, and so no neighbours."
-        yield table(f"Nearest to {_spelt(each.of.token, each.of.id)}", each.nearest, note)
+        token = _token_text(each.of.token, each.of.id)
+        note = "" if each.nearest else f"{token} has no direction, and so no neighbours."
+        yield table(f"Nearest to {token}", each.nearest, note)

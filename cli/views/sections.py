@@ -1,6 +1,6 @@
-"""The few shapes that every report is shown in."""
+"""The kinds of section and cell in which every report is shown."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -9,13 +9,13 @@ from tfdebug.analyzers.core.report import Severity
 
 
 class Sparkline(Struct):
-    """Non-negative values in order; None where one is missing."""
+    """A small chart of non-negative values in order; None where one is missing."""
 
     values: Sequence[float | None]
 
 
-class Profile(Struct):
-    """A small histogram."""
+class SmallHistogram(Struct):
+    """A histogram small enough for a cell."""
 
     counts: Sequence[float]
 
@@ -27,31 +27,53 @@ class Share(Struct):
 
 
 class Precise(Struct):
-    """A figure whose interest lies in its later digits, such as a cosine."""
+    """A number that is shown with more digits, such as a cosine."""
 
     value: float
 
 
-Cell = str | int | float | None | Share | Precise | Sparkline | Profile
+Cell = str | int | float | None | Share | Precise | Sparkline | SmallHistogram
+
+
+def optional_share(value: float | None) -> Share | None:
+    return None if value is None else Share(value)
 
 
 class Column(Struct):
     title: str
     priority: int = 0
-    """Where room is short, the columns with the highest numbers go first."""
+    """Decides which columns are dropped where room is short: those with the highest numbers go first."""
+
+
+def prioritized_columns(priorities: Mapping[str, int]) -> list[Column]:
+    """Returns a column for each title, with its priority."""
+    return [Column(title, priority) for title, priority in priorities.items()]
+
+
+def ranked_columns(*titles: str) -> list[Column]:
+    """Returns columns that are dropped from the right where room is short."""
+    return [Column(title, priority) for priority, title in enumerate(titles)]
 
 
 class Table(Struct):
-    """The first column holds names, which are never cut."""
+    """Rows of cells. The first column holds names, which are never cut."""
 
     title: str
     columns: Sequence[Column]
     rows: Sequence[Sequence[Cell]]
     note: str = ""
 
+    def without_empty_columns(self) -> "Table":
+        """Returns the table without the columns that no row fills. The first stays, as do all if there are no rows."""
+        kept = [i for i in range(len(self.columns)) if i == 0 or any(row[i] not in (None, "") for row in self.rows)]
+        if not self.rows or len(kept) == len(self.columns):
+            return self
+        columns = [self.columns[i] for i in kept]
+        return Table(self.title, columns, [[row[i] for i in kept] for row in self.rows], self.note)
+
 
 class HeatMap(Struct):
-    """Non-negative values on a logarithmic scale; None where there is none."""
+    """A grid of non-negative values, coloured on a logarithmic scale; None where there is none."""
 
     title: str
     row_labels: Sequence[str]
@@ -61,8 +83,8 @@ class HeatMap(Struct):
     as_percent: bool = False
     centre: float | None = None
     """The value for the middle of the scale, if one is ordinary."""
-    least: float = 0.0
-    """Smaller values look like this one, so that a few tiny ones do not take up the scale."""
+    floor: float = 0.0
+    """The bottom of the scale. Smaller values look like it, so that a few tiny ones do not take up the scale."""
 
 
 class Histogram(Struct):
@@ -75,6 +97,8 @@ class Histogram(Struct):
 
 
 class Facts(Struct):
+    """Named values, shown side by side."""
+
     title: str
     pairs: Sequence[tuple[str, Cell]]
 
@@ -86,7 +110,7 @@ class Trace(Struct):
     xs: Sequence[int]
     ys: Sequence[float | None]
     verdict: Literal["pass", "fail"] | None = None
-    """If set, these are single points that no line joins, in the verdict's colour."""
+    """The verdict in whose colour the points are drawn, with no line between them; None for a curve."""
 
 
 class Mark(Struct):
@@ -107,7 +131,7 @@ class Chart(Struct):
     marks: Sequence[Mark] = ()
     note: str = ""
     is_minor: bool = False
-    """Drawn less tall."""
+    """Whether it is drawn less tall."""
     may_be_log: bool = True
     """Whether values that span a wide range get a logarithmic axis."""
     unit: str = "step"
@@ -118,6 +142,15 @@ Section = Table | HeatMap | Histogram | Facts | Chart
 
 
 class Page(Struct):
+    """All that a view shows of a report, besides its verdict and findings."""
+
     subtitle: Sequence[str]
     """Short phrases that describe the input."""
     sections: Sequence[Section]
+
+
+def shape_text(shape: Sequence[int] | None) -> str:
+    """Returns a shape as text, such as `4096×1024`. None stands for a group whose shapes differ."""
+    if shape is None:
+        return "mixed"
+    return "×".join(map(str, shape)) or "scalar"

@@ -86,7 +86,7 @@ def test_a_terminal_without_utf8_gets_plain_ascii(view, setting):
 def test_thinning_a_series_keeps_its_spikes():
     series = [1.0] * 1000
     series[123], series[777] = 50.0, 0.001
-    assert sorted(set(glyphs.thin(series, 10))) == [0.001, 1.0, 50.0]
+    assert sorted(set(glyphs.downsample(series, 10))) == [0.001, 1.0, 50.0]
 
 
 def test_a_long_scan_shows_a_bar_with_throughput_on_a_terminal(monkeypatch):
@@ -95,7 +95,7 @@ def test_a_long_scan_shows_a_bar_with_throughput_on_a_terminal(monkeypatch):
             return True
 
     monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress, "_PATIENCE_SECONDS", -1)
+    monkeypatch.setattr(progress, "_BAR_DELAY_SECONDS", -1)
     monkeypatch.setattr("sys.stderr", screen := Screen())
     with progress.Progress(quiet=False) as bar:
         for done in (1, 2, 3):
