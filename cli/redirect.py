@@ -11,6 +11,7 @@ from tfdebug.loaders.checkpoints import folders
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats.probe import Probe
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.file_names import parse_name
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.io.urls import is_url
@@ -75,5 +76,10 @@ def _kind_of_folder(folder: str) -> InputKind | None:
     if stems & set(folders.KNOWN_STEMS):
         return InputKind.MODEL
     subfolders = (name for name in list_folder(folder) if fs.is_folder(os.path.join(folder, name)))
-    numbered = [name for name in (*stems, *subfolders) if re.search(r"(step|checkpoint|epoch|iter)[_=-]?[0-9]", name)]
+    numbered = [name for name in (*stems, *subfolders) if _names_a_checkpoint(name)]
     return InputKind.RUN if numbered else None
+
+
+def _names_a_checkpoint(stem: str) -> bool:
+    name = parse_name(stem)
+    return name.is_labelled or name.checkpoint_number is not None

@@ -70,6 +70,6 @@ _LOSSLESS = (
 class DamagedFileError(Exception):
     """Raised by a format that cannot salvage anything from a file. `detail` completes "FILE is damaged: ..."."""
 
-    def __init__(self, detail: str, flaw: DefectKind = DefectKind.MALFORMED) -> None:
+    def __init__(self, detail: str, kind: DefectKind = DefectKind.MALFORMED) -> None:
         super().__init__(detail)
-        self.flaw = flaw
+        self.kind = kind

@@ -18,9 +18,8 @@ LogSource = PathLike | Iterable[Mapping[str, object]]
 ROWS = "<rows>"
 
 
-def label_of(source: Weights) -> str:
-    return IN_MEMORY if isinstance(source, Mapping) else os.fspath(source)
-
-
-def label_of_log(source: LogSource) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else ROWS
+def label_of(source: object) -> str:
+    """Returns what reports and errors call an input: its path, or a placeholder for data in memory."""
+    if isinstance(source, str | os.PathLike):
+        return os.fsdecode(source)
+    return IN_MEMORY if isinstance(source, Mapping) else ROWS

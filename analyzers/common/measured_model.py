@@ -13,7 +13,7 @@ from tfdebug.analyzers.compute.measure.scan import Measurements
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.inputs import HEADERS_ONLY
 from tfdebug.analyzers.core.rule import Hit
-from tfdebug.analyzers.core.statistics import FEWEST_PEERS, median
+from tfdebug.analyzers.core.statistics import MIN_PEERS, median_low
 from tfdebug.analyzers.core.wording import position
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.roles import LEARNED, Role
@@ -120,7 +120,7 @@ class MeasuredModel:
 
 def _median_of_enough(peaks: NDArray[np.float64]) -> float:
     """Returns the median of the non-zero peaks, or 0 if there are too few to say what is usual."""
-    return median(peaks[peaks > 0]) if np.count_nonzero(peaks > 0) >= FEWEST_PEERS else 0.0
+    return median_low(peaks[peaks > 0]) if np.count_nonzero(peaks > 0) >= MIN_PEERS else 0.0
 
 
 def needs_values(model: MeasuredModel) -> str | None:

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from tfdebug.analyzers.compute.matrix_tasks import attempt_all
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.compute.tasks import Workspace
-from tfdebug.analyzers.core.options import HeadOptions
+from tfdebug.analyzers.core.options import FusedOrder, HeadOptions
 from tfdebug.analyzers.model.anatomy import Anatomy
-from tfdebug.analyzers.model.heads.layout import FusedOrder, Layer, Projection, Unknown, find_layers
+from tfdebug.analyzers.model.heads.layout import Layer, Projection, UnknownLayer, find_layers
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 
@@ -37,7 +37,7 @@ class Layers(Struct):
     """A model's attention layers, split by whether their heads could be located."""
 
     known: list[Layer]
-    unknown: list[Unknown]
+    unknown: list[UnknownLayer]
     inferred: set[str]
     """The names of the layers whose QKV order was inferred from their values."""
 
@@ -93,7 +93,7 @@ def locate_heads(checkpoint: Checkpoint, anatomy: Anatomy, options: HeadOptions,
     orders = {stack: options.qkv_order or _infer_order(members, pool) for stack, members in unordered_stacks.items()}
     layers = Layers(known=[], unknown=[], inferred=set())
     for each in found:
-        if isinstance(each, Unknown):
+        if isinstance(each, UnknownLayer):
             layers.unknown.append(each)
         elif each.layout is not None:
             layers.known.append(each)
@@ -105,7 +105,7 @@ def locate_heads(checkpoint: Checkpoint, anatomy: Anatomy, options: HeadOptions,
             reason = (
                 "the files do not show the order of its fused Q, K and V; give --qkv-order contiguous or interleaved"
             )
-            layers.unknown.append(Unknown(each.name, each.tensors, reason))
+            layers.unknown.append(UnknownLayer(each.name, each.tensors, reason))
     return layers
 
 

@@ -68,7 +68,7 @@ class _Crc32(Struct, frozen=True):
 
 def verify(checkpoint: Checkpoint, pool: Pool) -> list[Skipped]:
     """Adds a defect for each file that fails, and returns what could not be verified."""
-    damaged = {path for defect in checkpoint.defects if defect.flaw.may_lose_tensors for path in defect.paths}
+    damaged = {path for defect in checkpoint.defects if defect.kind.may_lose_tensors for path in defect.paths}
     holders = {box.source.path for tensor in checkpoint.tensors for box in tensor.boxes} - damaged
     hashes = {each.file: _cached_sha256(each.file.path) for each in checkpoint.files if each.file.path in holders}
     tasks: list[_Sha256 | _Crc32] = [_Sha256(file, expected) for file, expected in hashes.items() if expected]

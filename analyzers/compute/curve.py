@@ -5,18 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
-from tfdebug.analyzers.compute.series import (
-    MAD_TO_DEVIATION,
-    Floats,
-    block_medians,
-    jitter,
-    middle,
-    redundancy,
-    window_medians,
-)
+from tfdebug.analyzers.compute.series import MAD_TO_DEVIATION, block_medians, jitter, redundancy, window_medians
+from tfdebug.analyzers.core.statistics import median
+from tfdebug.loaders.tensors.dtypes import Floats
 from tfdebug.loaders.training.logs.log import Series
 
-FEWEST_POINTS = 5
+MIN_POINTS = 5
 """The shortest series that is judged. Fewer points cannot tell a change from noise."""
 LEVEL_WINDOW = 25
 
@@ -50,14 +44,14 @@ class Curve:
 
     def __init__(self, series: Series) -> None:
         self.name, self.steps, self.values = series.name, series.steps, series.values
-        size = middle(np.abs(self.values[: max(len(self) // 10, 1)])) or float(np.abs(self.values).max()) or 1.0
+        size = median(np.abs(self.values[: max(len(self) // 10, 1)])) or float(np.abs(self.values).max()) or 1.0
         size = max(size, 1 / _MAX_MAGNITUDE)
         self.heights: Floats
         if self.values.min() >= 0:
             self.heights = np.log(self.values + _NEGLIGIBLE * size)
         else:
             self.heights = np.clip(
-                self.values / max(size, middle(np.abs(self.values))), -_MAX_MAGNITUDE, _MAX_MAGNITUDE
+                self.values / max(size, median(np.abs(self.values))), -_MAX_MAGNITUDE, _MAX_MAGNITUDE
             )
 
     def __len__(self) -> int:
@@ -101,7 +95,7 @@ class Curve:
     @cached_property
     def noise(self) -> float:
         """The noise of the whole curve, as a standard deviation of its heights."""
-        scatter = MAD_TO_DEVIATION * middle(np.abs(self.heights - self.level))
+        scatter = MAD_TO_DEVIATION * median(np.abs(self.heights - self.level))
         return max(scatter, jitter(self.heights), _MIN_NOISE)
 
     def _noise(self, offset: int) -> Floats:

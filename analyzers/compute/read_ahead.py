@@ -13,7 +13,7 @@ Reads = list[tuple[Tensor, int, int]]
 """What a task lists in its optional `reads`: each tensor that it reads through once, with a start and a stop."""
 
 
-def whole(tensors: Iterable[Tensor | None]) -> Reads:
+def whole_reads(tensors: Iterable[Tensor | None]) -> Reads:
     """Returns the reads that cover each of these tensors in full."""
     return [(tensor, 0, tensor.count) for tensor in tensors if tensor]
 

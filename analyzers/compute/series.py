@@ -6,9 +6,9 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from tfdebug.analyzers.core.statistics import middle as middle
+from tfdebug.analyzers.core.statistics import median
+from tfdebug.loaders.tensors.dtypes import Floats
 
-Floats = NDArray[np.float64]
 Steps = NDArray[np.int64]
 
 MAD_TO_DEVIATION = 1.4826
@@ -18,7 +18,7 @@ _MAX_AUTOCORRELATION = 0.98
 
 def robust_std(values: Floats) -> float:
     """Estimates the standard deviation from the median absolute deviation."""
-    return MAD_TO_DEVIATION * middle(np.abs(values - middle(values))) if len(values) else 0.0
+    return MAD_TO_DEVIATION * median(np.abs(values - median(values))) if len(values) else 0.0
 
 
 def jitter(values: Floats) -> float:
@@ -59,12 +59,12 @@ def block_medians(values: Floats, width: int) -> Floats:
     return medians
 
 
-def stretches(mask: NDArray[np.bool_]) -> tuple[Steps, Steps]:
+def true_runs(mask: NDArray[np.bool_]) -> tuple[Steps, Steps]:
     """Returns where each run of true values starts, and where it stops."""
     edges = np.flatnonzero(np.diff(mask, prepend=False, append=False))
     return edges[::2], edges[1::2]
 
 
-def trailing(mask: NDArray[np.bool_]) -> int:
+def count_trailing(mask: NDArray[np.bool_]) -> int:
     """Counts the true values that the mask ends with."""
     return len(mask) if mask.all() else int(np.argmin(mask[::-1]))

@@ -2,14 +2,11 @@
 
 import math
 from functools import cache
-from typing import Literal
 
 import numpy as np
 from msgspec import Struct
 
 from tfdebug.loaders.tensors.dtypes import DType, value_table
-
-CastTarget = Literal["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
 
 
 class FloatRange(Struct, frozen=True):

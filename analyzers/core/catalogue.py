@@ -28,7 +28,7 @@ def rule_names() -> list[str]:
 
 
 def rules_named(name: str) -> dict[Rule[Any], list[str]]:
-    """Commands may share a rule, or have rules of their own under one name. Each comes with its commands."""
+    """Returns the rules of this name, each with its commands. Commands may share one, or each have their own."""
     found: dict[Rule[Any], list[str]] = {}
     for command, rules in RULES_BY_COMMAND.items():
         for rule in rules:
@@ -38,6 +38,6 @@ def rules_named(name: str) -> dict[Rule[Any], list[str]]:
 
 
 def unknown(kind: str, word: str, known: Iterable[str]) -> str:
-    """The message for a misspelt name, with the nearest known one."""
+    """Returns the message for a misspelt name, with the nearest known one."""
     (nearest,) = difflib.get_close_matches(word, list(known), n=1, cutoff=0)
     return f"unknown {kind} {word!r}; the nearest is {nearest!r}"

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tfdebug.loaders.tensors.dtypes import Array
 
-MOST_GROUPS = 2000
+MAX_GROUPS = 2000
 
 Row = TypeVar("Row")
 

@@ -109,7 +109,7 @@ class Inputs:
             defect.detail
             for checkpoint in self.checkpoints
             for defect in checkpoint.defects
-            if defect.flaw in (DefectKind.UNREADABLE, DefectKind.EXTERNAL_LINK)
+            if defect.kind in (DefectKind.UNREADABLE, DefectKind.EXTERNAL_LINK)
         ]
         reasons += [f"{counted(count, 'tensor')} not read: {why}" for why, count in self._unread_tensors.items()]
         return [Skipped(UNREAD, reason) for reason in reasons + self._unread_reasons]
@@ -129,7 +129,7 @@ class Inputs:
 
 def loses_tensors(checkpoint: Checkpoint) -> bool:
     """Returns whether a damaged or missing file may hold tensors that were never even listed."""
-    defects = [defect for defect in checkpoint.defects if defect.flaw.may_lose_tensors]
+    defects = [defect for defect in checkpoint.defects if defect.kind.may_lose_tensors]
     if not defects:
         return False
     paths = {tensor.path for tensor in checkpoint.tensors}

@@ -11,7 +11,7 @@ from types import NoneType, UnionType
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, Union, get_args, get_origin
 
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.types import IN_MEMORY, ROWS
+from tfdebug.loaders.types import label_of
 
 FailOn = Literal["error", "warning", "never"]
 FusedOrder = Literal["contiguous", "interleaved"]
@@ -126,7 +126,7 @@ class Options:
     @property
     def labels(self) -> list[str]:
         """What a report calls each of `judged`."""
-        return [_label(each) for each in self.judged]
+        return [label_of(each) for each in self.judged]
 
 
 def declared_options(options: type[Options]) -> list[Option]:
@@ -164,12 +164,6 @@ def _check(option: Option, value: Any) -> None:
 
 def _shown(value: float) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
-
-
-def _label(source: object) -> str:
-    if isinstance(source, str):
-        return source
-    return IN_MEMORY if isinstance(source, Mapping) else ROWS
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -14,6 +14,7 @@ from tfdebug.analyzers.core.options import FailOn
 from tfdebug.analyzers.core.report import SEVERITY_RANK, Policy, Waiver
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io.text import decode_text
 
 MAX_TOML_BYTES = 4 * 2**20
 
@@ -27,7 +28,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     if len(data) > MAX_TOML_BYTES:
         raise TfdebugError(f"{path}: past the limit of {MAX_TOML_BYTES:,} bytes for a policy file")
     try:
-        return tomllib.loads(data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"))
+        return tomllib.loads(decode_text(data))
     except (ValueError, RecursionError) as error:
         raise TfdebugError(f"{path}: not valid TOML ({error})") from error
 
@@ -38,7 +39,7 @@ def tfdebug_table(document: dict[str, Any]) -> object:
 
 
 def mentions_tfdebug(pyproject: Path) -> bool:
-    """A broken pyproject.toml matters only if it may hold a policy."""
+    """Returns whether a pyproject.toml holds a policy or, if it is broken, may hold one."""
     try:
         return tfdebug_table(read_toml(pyproject)) is not None
     except TfdebugError:

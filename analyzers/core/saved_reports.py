@@ -10,6 +10,7 @@ from tfdebug.analyzers.core.report import SCHEMA_VERSION, Report
 from tfdebug.analyzers.core.session_report import SessionReport
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.text import decode_text
 
 SavedReport = AnyReport | SessionReport
 
@@ -23,7 +24,7 @@ class _Versioned(msgspec.Struct):
 
 
 def read_reports(path: str | os.PathLike[str]) -> list[Report]:
-    """One JSON document, or one on each line."""
+    """Reads a file that holds one report as JSON, or one on each line."""
     try:
         with fs.open_binary(path) as file:
             if fs.status(path).size > MAX_REPORT_BYTES:
@@ -32,13 +33,11 @@ def read_reports(path: str | os.PathLike[str]) -> list[Report]:
     except OSError as error:
         raise TfdebugError.from_os_error(path, error) from error
     try:
-        if data.startswith((b"\xff\xfe", b"\xfe\xff")):  # as PowerShell redirects
-            data = data.decode("utf-16").encode()
-        data = data.removeprefix(b"\xef\xbb\xbf")
-        headers = msgspec.json.Decoder(_Versioned).decode_lines(data)
+        text = decode_text(data)
+        headers = msgspec.json.Decoder(_Versioned).decode_lines(text)
         if (newest := max((header.schema_version for header in headers), default=0)) > SCHEMA_VERSION:
             raise TfdebugError(f"{path}: the report has schema version {newest}; upgrade tfdebug to read it")
-        reports: list[Report] = [*msgspec.json.Decoder(SavedReport).decode_lines(data)]
+        reports: list[Report] = [*msgspec.json.Decoder(SavedReport).decode_lines(text)]
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise TfdebugError(f"{path}: not a report from --format json ({error})") from error
     if not reports:

@@ -11,23 +11,23 @@ import numpy as np
 
 from tfdebug.loaders.tensors.dtypes import Array
 
-FEWEST_PEERS = 3
+MIN_PEERS = 3
 """The smallest group that a tensor is judged against. With fewer, one faulty tensor would be the median."""
 
 
-def middle(values: Iterable[float]) -> float:
+def median(values: Iterable[float]) -> float:
     """Returns the middle value, or the mean of the two middle ones; NaN for an array that is empty or holds a NaN."""
     values = _sized(values)
     count = len(values)
     if isinstance(values, np.ndarray) and (not count or np.isnan(values).any()):
         return math.nan
     if count % 2:
-        return median(values)
+        return median_low(values)
     low, high = _sorted_at(values, count // 2 - 1, count // 2)
     return (low + high) / 2
 
 
-def median(values: Iterable[float]) -> float:
+def median_low(values: Iterable[float]) -> float:
     """Returns the middle value, or the lower of the two middle ones."""
     values = _sized(values)
     return _sorted_at(values, (len(values) - 1) // 2)[0]

@@ -22,11 +22,11 @@ from tfdebug.analyzers.model.roles import (
     role_if_quantized,
 )
 from tfdebug.loaders.formats.quantized.config import quantization_config
+from tfdebug.loaders.io.natural_order import natural_key_of_parts, split_at_numbers
 from tfdebug.loaders.tensors.checkpoint import Component
 from tfdebug.loaders.tensors.dtypes import Array
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
-_NUMBER = re.compile(r"([0-9]{1,9})")
 _SEPARATORS = "./"
 _MIN_REPEATS = 4
 """How many values a number in a name needs to count blocks.
@@ -61,8 +61,8 @@ class Anatomy:
     """A model's tensors in natural order, in groups of peers that each have a role. It needs only the headers."""
 
     def __init__(self, tensors: Sequence[Tensor], components: Sequence[Component] = ()) -> None:
-        split = [_NUMBER.split(tensor.name) for tensor in tensors]
-        keys = [_sort_key(parts) for parts in split]
+        split = [split_at_numbers(tensor.name) for tensor in tensors]
+        keys = [natural_key_of_parts(parts) for parts in split]
         order = sorted(range(len(tensors)), key=keys.__getitem__)
         self.tensors = [tensors[index] for index in order]
         """The tensors in natural order, with `layers.2` before `layers.10`. All indices refer to this list."""
@@ -206,17 +206,6 @@ def _is_sized_like_a_vocabulary(shape: Shape, declared: set[int]) -> bool:
     rows, width = shape
     is_near = not declared or any(size < 2 * rows < 4 * size for size in declared)
     return rows in declared or (is_near and rows > _MAX_WIDENING * width > 0)
-
-
-def natural_key(name: str) -> str:
-    """Returns a sort key that puts `layers.2` before `layers.10`."""
-    return _sort_key(_NUMBER.split(name))
-
-
-def _sort_key(parts: list[str]) -> str:
-    padded = parts.copy()
-    padded[1::2] = [number.zfill(9) for number in parts[1::2]]
-    return "".join(padded)
 
 
 def _by_pattern(split: list[list[str]], numbers: list[tuple[int, ...]]) -> dict[str, list[int]]:

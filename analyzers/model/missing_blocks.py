@@ -8,14 +8,14 @@ from itertools import pairwise
 from msgspec import Struct
 
 from tfdebug.analyzers.model.anatomy import Anatomy, Group
-from tfdebug.analyzers.model.roles import LEARNED, STATISTICS, Role
+from tfdebug.analyzers.model.roles import LEARNED, RUNNING_STATS, Role
 from tfdebug.loaders.tensors.checkpoint import Component
 
 Unit = tuple[int, ...]
 """The numbers of one block, or of one expert within a block."""
 
 _WEIGHTS = (Role.MATRIX, Role.QUANTIZED)
-_REQUIRED = LEARNED | STATISTICS | {Role.QUANTIZED}
+_REQUIRED = LEARNED | RUNNING_STATS | {Role.QUANTIZED}
 
 
 class Level(Struct):

@@ -44,7 +44,7 @@ class Role(StrEnum):
 MATRICES = frozenset({Role.MATRIX, Role.EMBEDDING, Role.HEAD})
 VECTORS = frozenset({Role.NORM_GAIN, Role.BIAS, Role.VECTOR})
 ADAPTER_FACTORS = frozenset({Role.ADAPTER_A, Role.ADAPTER_B})
-STATISTICS = frozenset({Role.RUNNING_MEAN, Role.RUNNING_VARIANCE})
+RUNNING_STATS = frozenset({Role.RUNNING_MEAN, Role.RUNNING_VARIANCE})
 LEARNED = MATRICES | VECTORS | ADAPTER_FACTORS
 
 _LEAF = re.compile(r"(?:^|[./])([^./]*?)(?::(?:\d+|\*))?$")

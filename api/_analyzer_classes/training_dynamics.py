@@ -10,7 +10,7 @@ from tfdebug._analyzer_classes import dynamics_results as results
 from tfdebug.analyzers.commands.dynamics.analyze import judge_history
 from tfdebug.analyzers.commands.dynamics.history import History
 from tfdebug.analyzers.commands.dynamics.report import DynamicsSummary
-from tfdebug.analyzers.commands.dynamics.trend import LEAST_CHANGE, find_convergence, find_plateaus
+from tfdebug.analyzers.commands.dynamics.trend import MIN_CHANGE, find_convergence, find_plateaus
 from tfdebug.analyzers.compute.curve import Curve
 from tfdebug.analyzers.compute.series import autocorrelation
 from tfdebug.analyzers.core.gate import Gate
@@ -44,9 +44,9 @@ class TrainingDynamicsConfig(Struct, frozen=True, kw_only=True):
     enable_convergence_detection: bool = True
     enable_plateau_identification: bool = True
     moving_average_window: int = 10
-    convergence_tolerance: float = LEAST_CHANGE
+    convergence_tolerance: float = MIN_CHANGE
     """The relative change that counts as none at the end of the run, even if it is clear of the noise."""
-    plateau_threshold: float = LEAST_CHANGE
+    plateau_threshold: float = MIN_CHANGE
     """The relative change that counts as none on a plateau."""
     min_epochs_for_convergence: int = 20
     """How many records are needed to judge convergence. Under 20, the status is `unknown` whatever this says."""

@@ -18,7 +18,7 @@ from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.columns import to_optional_list
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.report import Finding, Policy, Verdict
-from tfdebug.analyzers.core.statistics import middle
+from tfdebug.analyzers.core.statistics import median
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.in_memory import describe
 from tfdebug.loaders.tensors.reader import Reader
@@ -220,7 +220,7 @@ def _exploding_layer(index: int, name: str, norm: float, finite: list[float]) ->
         return ExplodingLayer(index, name, norm, "critical", "Skip this step, and find the first non-finite value.")
     others = finite.copy()
     others.remove(norm)
-    usual = middle(others) if others else norm
+    usual = median(others) if others else norm
     level = next((level for level, times in _LAYER_LEVELS if norm > times * usual), None)
     if level is None:
         return ExplodingLayer(index, name, norm, "low", "Clip the global norm, or lower the learning rate.")

@@ -20,8 +20,8 @@ from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.options import Selection
-from tfdebug.analyzers.model.anatomy import natural_key
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io.natural_order import natural_key
 from tfdebug.loaders.io.urls import redact_secrets
 from tfdebug.loaders.types import PathLike
 

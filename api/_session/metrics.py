@@ -12,7 +12,7 @@ from tfdebug.analyzers.commands.dynamics.report import DynamicsReport
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.report import Finding
 from tfdebug.loaders.training.logs.log import Log
-from tfdebug.loaders.types import LogSource, label_of_log
+from tfdebug.loaders.types import LogSource, label_of
 
 _GROWTH_BETWEEN_ANALYSES = 1.05
 """The factor by which the log grows before it is judged again, while findings are streamed.
@@ -87,7 +87,7 @@ class RegressionDetector:
     @takes_urls
     def __init__(self, baseline: LogSource, dynamics: SessionDynamics) -> None:
         self._baseline = read_log(baseline, None)
-        self._label = label_of_log(baseline)
+        self._label = label_of(baseline)
         self._dynamics = dynamics
 
     def check(self) -> DynamicsReport:

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterator
 from operator import attrgetter
-from statistics import median
 
 from tfdebug.analyzers.commands.inspect.report import GroupStats, InspectReport, InspectSummary, Pooled, TensorDetail
 from tfdebug.analyzers.common.tensor_stats import TensorStats
+from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import byte_size, counted, listed, quantity
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from itertools import groupby
 from operator import attrgetter
-from statistics import median
 
 from tfdebug.analyzers.commands.optimizer.report import OptimizerReport, ParameterStats
+from tfdebug.analyzers.core.statistics import median
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
 from tfdebug.cli.views.sections import Cell, Column, Page, Section, Share, Table, shape_text

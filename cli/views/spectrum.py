@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from statistics import median, median_low
 from typing import Any, NamedTuple
 
 from tfdebug.analyzers.commands.spectrum.report import Spectrum, SpectrumReport
+from tfdebug.analyzers.core.statistics import median, median_low
 from tfdebug.analyzers.core.wording import number
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking

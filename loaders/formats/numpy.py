@@ -20,7 +20,7 @@ from tfdebug.loaders.io.scratch import Seekable
 from tfdebug.loaders.io.source_stream import SourceIO
 from tfdebug.loaders.io.sources import File, Source, UnreadableDataError, read_bytes
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
-from tfdebug.loaders.tensors.nested import set_aside_neighbours
+from tfdebug.loaders.tensors.nested import set_aside_training_state
 from tfdebug.loaders.tensors.numpy_types import ElementType, element_type, is_label
 from tfdebug.loaders.tensors.tensor import DAMAGED, Box, Shape, Tensor, c_strides, checked_shape, strides_unless_c_order
 
@@ -104,7 +104,7 @@ def load_npz(file: File) -> Checkpoint:
             checkpoint.defects.append(structs.replace(defect, tensors=(name,)))
         else:
             _add_array(checkpoint, name, header, member.source, member.offset, member.size)
-    return set_aside_neighbours(checkpoint)
+    return set_aside_training_state(checkpoint)
 
 
 def load_folder(folder: str) -> Checkpoint:
@@ -121,7 +121,7 @@ def load_folder(folder: str) -> Checkpoint:
         whole.defects += part.defects
         whole.checksums += part.checksums
         _check_count(len(whole.tensors), folder)
-    return set_aside_neighbours(whole)
+    return set_aside_training_state(whole)
 
 
 def _within(stem: str, name: str) -> str:

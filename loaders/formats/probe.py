@@ -36,8 +36,8 @@ class Probe:
 
 def defect_from_error(path: str, error: DamagedFileError) -> Defect:
     """Turns the error of a damaged file into a defect that names the file."""
-    state = {DefectKind.TRUNCATED: "is truncated", DefectKind.MALFORMED: "is damaged"}.get(error.flaw, "is a stand-in")
-    return Defect(error.flaw, (path,), f"{os.path.basename(path)} {state}: {error}")
+    state = {DefectKind.TRUNCATED: "is truncated", DefectKind.MALFORMED: "is damaged"}.get(error.kind, "is a stand-in")
+    return Defect(error.kind, (path,), f"{os.path.basename(path)} {state}: {error}")
 
 
 def reject_placeholder_file(head: bytes, *, expects_text: bool = False) -> None:

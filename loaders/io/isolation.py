@@ -34,7 +34,7 @@ MAX_WORKER_BYTES = 2**31
 class _Reply(Struct):
     value: Raw = Raw(b"\xc0")  # msgpack's nil
     error: str | None = None
-    flaw: DefectKind | None = None
+    kind: DefectKind | None = None
     """Set if the error is damage."""
     is_remote: bool = False
 
@@ -56,8 +56,8 @@ def call(function: str, *arguments: Any, returns: type[T], library: str, path: s
             return msgspec.msgpack.decode(reply.value, type=returns)
         if reply.is_remote:
             raise RemoteError(reply.error)
-        if reply.flaw:
-            raise DamagedFileError(reply.error, reply.flaw)
+        if reply.kind:
+            raise DamagedFileError(reply.error, reply.kind)
         raise TfdebugError(reply.error)
     if posix.ended_by_cpu_timer(answer):
         raise DamagedFileError(f"{library} hangs on it")
@@ -109,8 +109,8 @@ def _run(function: str, arguments: tuple[Any, ...]) -> _Reply:
         value = getattr(import_module(f"tfdebug.loaders.{module}"), name)(*arguments)
     except (DamagedFileError, TfdebugError, RemoteError) as error:
         text = str(error).encode(errors="replace").decode()
-        flaw = error.flaw if isinstance(error, DamagedFileError) else None
-        return _Reply(error=text, flaw=flaw, is_remote=isinstance(error, RemoteError))
+        kind = error.kind if isinstance(error, DamagedFileError) else None
+        return _Reply(error=text, kind=kind, is_remote=isinstance(error, RemoteError))
     finally:
         posix.set_cpu_timer(0)
     return _Reply(Raw(msgspec.msgpack.encode(value)))

@@ -11,7 +11,7 @@ from typing import Any
 
 _LAST_BOUNDARY = re.compile(r".*\}(?=\s*,\s*\{)", re.DOTALL | re.ASCII)
 _SEPARATOR = re.compile(r"[\s,]*")
-_LONGEST_TOKEN = len("-Infinity")
+_MAX_TOKEN_LENGTH = len("-Infinity")
 
 
 class UnclosedArrayError(ValueError):
@@ -101,4 +101,4 @@ def _needs_more_text(error: Exception) -> bool:
     """Whether an item may have failed to decode only because the text ends within it."""
     if not isinstance(error, json.JSONDecodeError):
         return False
-    return error.pos >= len(error.doc) - _LONGEST_TOKEN or error.msg.startswith("Unterminated")
+    return error.pos >= len(error.doc) - _MAX_TOKEN_LENGTH or error.msg.startswith("Unterminated")

@@ -12,7 +12,7 @@ from tfdebug.loaders.tensors.tensor import Tensor
 class Defect(Struct, frozen=True):
     """Damage that a loader found."""
 
-    flaw: DefectKind
+    kind: DefectKind
     paths: tuple[str, ...]
     detail: str
     """A sentence that names the file."""
@@ -79,12 +79,12 @@ class Checkpoint(Struct, kw_only=True):
     @property
     def is_damaged(self) -> bool:
         """Whether a file is damaged or absent, so that what is missing from `tensors` proves nothing."""
-        return any(defect.flaw.may_lose_tensors or defect.flaw is DefectKind.STALE_INDEX for defect in self.defects)
+        return any(defect.kind.may_lose_tensors or defect.kind is DefectKind.STALE_INDEX for defect in self.defects)
 
     @property
     def is_empty(self) -> bool:
         """Whether there is nothing to judge: no tensor, and no defect either."""
-        return not self.tensors and all(defect.flaw is DefectKind.UNKNOWN_GLOBALS for defect in self.defects)
+        return not self.tensors and all(defect.kind is DefectKind.UNKNOWN_GLOBALS for defect in self.defects)
 
     def absorb(self, other: "Checkpoint") -> None:
         """Takes over all that `other` holds but its model tensors, whose names the caller must keep distinct."""

@@ -8,6 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 Array = np.ndarray[Any, np.dtype[Any]]
+Floats = NDArray[np.float64]
 Record = Any
 """One element of a structured array."""
 

@@ -27,7 +27,7 @@ Tree = Any
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|averaged?)(?![a-z])", re.IGNORECASE)
 _STEP = re.compile(r"((global_)?(step|iter|iteration|epoch|batch)s?[_\-= ]?)?[0-9]*", re.IGNORECASE)
 
-BESIDE_MODULE = "_attributes"
+MODULE_ATTRIBUTES_KEY = "_attributes"
 """The key under which a saved module's other tensors lie: those that its state dict would leave out."""
 
 
@@ -76,7 +76,7 @@ def select_model(tree: Tree, path: str) -> Checkpoint:
     return checkpoint
 
 
-def set_aside_neighbours(checkpoint: Checkpoint) -> Checkpoint:
+def set_aside_training_state(checkpoint: Checkpoint) -> Checkpoint:
     """Moves optimizer state, metrics and the like out of the weights, in a file of arrays under paths.
 
     The paths stay their names. A file with a group for each step is a dump, and is left whole.
@@ -139,7 +139,7 @@ def _kind_by_layout(tree: Tree, keys: Keys) -> tuple[Kind, Keys] | None:
     """
     node = tree
     for depth, key in enumerate(keys):
-        if key == BESIDE_MODULE:
+        if key == MODULE_ATTRIBUTES_KEY:
             return Kind.BOOKKEEPING, keys[: depth + 1]
         if isinstance(node, dict) and "param_groups" in node:
             return Kind.OPTIMIZER, keys[:depth]

@@ -28,7 +28,7 @@ def values(tensor):
 
 
 def flaws(folder):
-    return [defect.flaw for defect in load_checkpoint(folder).defects if defect.flaw is not DefectKind.UNKNOWN_GLOBALS]
+    return [defect.kind for defect in load_checkpoint(folder).defects if defect.kind is not DefectKind.UNKNOWN_GLOBALS]
 
 
 def unread(folder):

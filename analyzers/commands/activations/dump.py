@@ -9,10 +9,10 @@ import msgspec
 from msgspec import Struct
 
 from tfdebug.analyzers.common.dump_steps import how_to_record
-from tfdebug.analyzers.model.anatomy import natural_key
 from tfdebug.analyzers.model.roles import is_parameter
 from tfdebug.loaders.checkpoints.load import load_checkpoint, reject_optimizer_state
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io.natural_order import natural_key
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.training.recording import FirstFault, is_recording, open_recording
 from tfdebug.loaders.training.recording_format import ORDER_KEY, TensorSummary

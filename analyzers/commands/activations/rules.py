@@ -95,8 +95,8 @@ def non_finite(activations: Activations) -> Iterator[Hit]:
     elif in_second:
         peak = next(row.max_abs for row in rows if row.name == in_second[0])
         yield Hit(
-            message=f"In the second dump, {in_second[0]} is the first of {len(in_second):,} with NaN or Inf. In the first "
-            f"it reaches {number(peak or 0)}.{caveat}",
+            message=f"In the second dump, {in_second[0]} is the first of {len(in_second):,} with NaN or Inf. "
+            f"In the first it reaches {number(peak or 0)}.{caveat}",
             advice="Look at this module's inputs and weights. If it ran in float16, use float32 or bfloat16.",
             tensors=in_second,
             step=activations.summary.step,

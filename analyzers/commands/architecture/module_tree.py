@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from tfdebug.analyzers.commands.architecture.report import Module
 from tfdebug.analyzers.model.anatomy import Group
 from tfdebug.analyzers.model.parameters import ParameterCounts
-from tfdebug.analyzers.model.roles import STATISTICS, is_parameter, leaf_of
+from tfdebug.analyzers.model.roles import RUNNING_STATS, is_parameter, leaf_of
 from tfdebug.loaders.tensors.tensor import Shape
 
 _MAX_DEPTH = 32
@@ -28,7 +28,7 @@ def modules_of(counts: ParameterCounts) -> list[Module]:
     root = _Node()
     for group in counts.anatomy.groups:
         words = re.split(r"(?=[./][^*])", group.pattern, maxsplit=_MAX_DEPTH)
-        is_of_a_layer = is_parameter(group.pattern) or group.role in STATISTICS
+        is_of_a_layer = is_parameter(group.pattern) or group.role in RUNNING_STATS
         if len(words) > 1 and "*" not in words[-1] and (is_of_a_layer or leaf_of(group.pattern).endswith("_tracked")):
             words.pop()
         node = root

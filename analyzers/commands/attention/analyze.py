@@ -16,10 +16,11 @@ from tfdebug.analyzers.core.gate import Gate, count_findings
 from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.report import Skipped
 from tfdebug.analyzers.core.wording import counted
-from tfdebug.analyzers.model.anatomy import Anatomy, natural_key
+from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.heads.layout import Layer
 from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io.natural_order import natural_key
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.tensor import Tensor
 

@@ -8,13 +8,12 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tfdebug.analyzers.commands.attention.report import HeadStats
-from tfdebug.analyzers.compute.read_ahead import Reads, whole
+from tfdebug.analyzers.compute.read_ahead import Reads, whole_reads
 from tfdebug.analyzers.compute.tasks import Workspace
 from tfdebug.analyzers.core.columns import to_optional_list
 from tfdebug.analyzers.model.heads.layout import Layer, Projection
+from tfdebug.loaders.tensors.dtypes import Floats
 from tfdebug.loaders.tensors.reader import Reader
-
-Floats = NDArray[np.float64]
 
 
 class _GramMatrices:
@@ -51,7 +50,7 @@ class MeasureHeads(Struct, frozen=True):
 
     @property
     def reads(self) -> Reads:
-        return whole(self.layer.tensors)
+        return whole_reads(self.layer.tensors)
 
     def run(self, workspace: Workspace) -> list[HeadStats]:
         layer = self.layer

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from statistics import median
 from typing import Annotated, get_args
 
 from tfdebug.analyzers.commands.attention.maps import MeasuredMaps
@@ -11,6 +10,7 @@ from tfdebug.analyzers.commands.attention.report import HeadStats, Pattern
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
+from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, listed, number, percent, ranges
 from tfdebug.analyzers.model.heads.layout import Layer
 from tfdebug.loaders.tensors.checkpoint import Checkpoint

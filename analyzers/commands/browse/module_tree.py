@@ -7,7 +7,7 @@ from functools import cached_property
 from os.path import commonprefix
 
 from tfdebug.analyzers.core import globs
-from tfdebug.analyzers.model.anatomy import natural_key
+from tfdebug.loaders.io.natural_order import natural_key
 
 _SEPARATOR = re.compile(r"[./]")
 

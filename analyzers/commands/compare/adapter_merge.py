@@ -9,10 +9,10 @@ from tfdebug.analyzers.commands.compare.pairs import SAME_VALUES, ComparedModel,
 from tfdebug.analyzers.compute.blas import one_blas_thread
 from tfdebug.analyzers.compute.measure.equality import same_values
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.compute.read_ahead import Reads, whole
+from tfdebug.analyzers.compute.read_ahead import Reads, whole_reads
 from tfdebug.analyzers.compute.tasks import Workspace
 from tfdebug.analyzers.core.casts import precision_of
-from tfdebug.analyzers.model.adapters import find_pairs, ranks_of, scale_of
+from tfdebug.analyzers.model.adapters import find_pairs, is_embedding_factor, ranks_of, scale_of
 from tfdebug.analyzers.model.matching import match_names
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, Role
 from tfdebug.loaders.errors import TfdebugError
@@ -66,7 +66,7 @@ class _CheckMerge(Struct, frozen=True):
 
     @property
     def reads(self) -> Reads:
-        return whole([self.before, self.after, self.left, self.right])
+        return whole_reads([self.before, self.after, self.left, self.right])
 
     def run(self, workspace: Workspace) -> _Fit:
         def rows_of(tensor: Tensor, first: int, last: int) -> Array:
@@ -163,7 +163,7 @@ def _updates(adapter: ComparedModel, pool: Pool) -> dict[str, _Update]:
     """Returns the adapter's updates, by the name of the adapted weight."""
     anatomy = adapter.anatomy
     component = anatomy.components[0]
-    if defect := next((each for each in adapter.checkpoint.defects if each.flaw.may_lose_tensors), None):
+    if defect := next((each for each in adapter.checkpoint.defects if each.kind.may_lose_tensors), None):
         raise TfdebugError(f"{adapter.label}: {defect.detail}")
     if component.config.get("use_dora"):
         raise TfdebugError(
@@ -178,7 +178,7 @@ def _updates(adapter: ComparedModel, pool: Pool) -> dict[str, _Update]:
         if reason := a.unreadable or b.unreadable:
             raise TfdebugError(f"{adapter.label}: {factors.module}: {reason}")
         scale = scale_of(anatomy, component, factors.module, ranks[0], pool.workspace.reader)
-        if "lora_embedding" in a.name:
+        if is_embedding_factor(a.name):
             update = _Update(views.transposed(b), views.transposed(a), scale, is_transposed=False)
         else:
             update = _Update(b, a, scale, is_transposed=bool(component.config.get("fan_in_fan_out")))

@@ -28,12 +28,13 @@ from tfdebug.analyzers.core.columns import LazyRows
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.inputs import Inputs, loses_tensors
 from tfdebug.analyzers.core.wording import valid_text
-from tfdebug.analyzers.model.anatomy import Anatomy, natural_key
+from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.matching import Renamer, match_names, parse_renames
 from tfdebug.analyzers.model.roles import Role, leaf_of
 from tfdebug.loaders.checkpoints.load import finish_loading, load_checkpoint, load_stored
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.natural_order import natural_key
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.nested import apply_key

@@ -7,7 +7,7 @@ import numpy as np
 from tfdebug.analyzers.commands.compare.auxiliary_weights import top_key
 from tfdebug.analyzers.commands.compare.pairs import MOVED, NEW_LAYOUT, SAME_VALUES, Comparison, Pair
 from tfdebug.analyzers.commands.compare.report import CompareSummary
-from tfdebug.analyzers.core.statistics import median
+from tfdebug.analyzers.core.statistics import median_low
 from tfdebug.analyzers.core.wording import counted, listed, percent, ranges
 from tfdebug.analyzers.model.roles import MATRICES, Role
 
@@ -138,7 +138,7 @@ def _describe_quantization(comparison: Comparison, moved: list[int], compared: i
     also = f"; {counted(others, 'other')} moved too" if others else ""
     return (
         f"Quantized: {len(quantized):,} of {counted(compared, 'tensor')} {verb} {listed(forms)}, "
-        f"with {article} error of {percent(median(errors[np.isfinite(errors)]))}{also}"
+        f"with {article} error of {percent(median_low(errors[np.isfinite(errors)]))}{also}"
     )
 
 

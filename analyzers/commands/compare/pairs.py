@@ -34,7 +34,7 @@ Independent matrices have one within a few 1/√n of 0; even long training leave
 """
 _UNRELATED_SHARE = 0.1
 """Models are unrelated if less than this share of the smaller one's matrix values resemble the other's."""
-FEWEST_FOR_A_COSINE = 256
+MIN_VALUES_FOR_COSINE = 256
 """The values that a pair needs for its cosine to be judged."""
 LOST_COSINE = 0.3
 """The cosine under which a matrix is nothing like before. Fine-tuning leaves 0.95 or more, and a new draw about 0."""
@@ -216,7 +216,7 @@ class Comparison:
             abs(self.cosine[index]) < LOST_COSINE
             and self.pairs[index].relation in ("changed", "resized")
             and self.pairs[index].group.role in MATRICES
-            and self.differences.records["count"][index] >= FEWEST_FOR_A_COSINE
+            and self.differences.records["count"][index] >= MIN_VALUES_FOR_COSINE
         )
 
     def is_within_rounding(self, index: int) -> bool:

@@ -14,7 +14,7 @@ from tfdebug.analyzers.commands.compare.layouts import (
     resembles,
     transpositions,
 )
-from tfdebug.analyzers.commands.compare.pairs import FEWEST_FOR_A_COSINE, LOST_COSINE, NEW_LAYOUT, SAME_VALUES, Pair
+from tfdebug.analyzers.commands.compare.pairs import LOST_COSINE, MIN_VALUES_FOR_COSINE, NEW_LAYOUT, SAME_VALUES, Pair
 from tfdebug.analyzers.commands.compare.report import ChangedElement
 from tfdebug.analyzers.compute.kernels.difference import DIFFERENCE, EXAMPLES
 from tfdebug.analyzers.compute.measure.differences import (
@@ -241,7 +241,7 @@ def _undo_rotary_permutations(pairs: Sequence[Pair], result: Differences, pool: 
 def _find_rearrangements(pairs: Sequence[Pair], result: Differences, pool: Pool) -> None:
     """Looks for the old values of the matrices that are nothing like their old selves, before they are called new."""
     records = result.records
-    is_lost = (np.abs(result.cosine) < LOST_COSINE) & (records["count"] >= FEWEST_FOR_A_COSINE)
+    is_lost = (np.abs(result.cosine) < LOST_COSINE) & (records["count"] >= MIN_VALUES_FOR_COSINE)
     lost: dict[int, Tensor] = {}
     for index in np.flatnonzero(is_lost).tolist():
         pair = pairs[index]

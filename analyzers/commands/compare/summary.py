@@ -9,8 +9,8 @@ import numpy as np
 from tfdebug.analyzers.commands.compare.headline import headline
 from tfdebug.analyzers.commands.compare.pairs import MOVED, SAME_VALUES, Comparison
 from tfdebug.analyzers.commands.compare.report import CompareSummary, GroupChange, PooledChange, TensorChange
-from tfdebug.analyzers.core.columns import MOST_GROUPS, to_optional_list
-from tfdebug.analyzers.core.statistics import median
+from tfdebug.analyzers.core.columns import MAX_GROUPS, to_optional_list
+from tfdebug.analyzers.core.statistics import median_low
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -101,9 +101,9 @@ def summarise(comparison: Comparison) -> CompareSummary:
         cells.setdefault(pattern, {})[block] = pooled.relative_l2
     roles = {pair.group.pattern: pair.group.role for pair in pairs}
     listed_groups = set(roles)
-    if len(roles) > MOST_GROUPS:
+    if len(roles) > MAX_GROUPS:
         counts = Counter({pair.group.pattern: pair.tensor.count for pair in pairs})
-        listed_groups = {pattern for pattern, _ in counts.most_common(MOST_GROUPS)}
+        listed_groups = {pattern for pattern, _ in counts.most_common(MAX_GROUPS)}
     groups = _pooled_by(
         comparison, [pair.group.pattern if pair.group.pattern in listed_groups else None for pair in pairs]
     )
@@ -114,10 +114,10 @@ def summarise(comparison: Comparison) -> CompareSummary:
     summary = CompareSummary(
         relations=dict(Counter(pair.relation for pair in pairs).most_common()),
         matched_by=dict(Counter(pair.matched_by for pair in pairs if pair.matched_by).most_common()),
-        median_relative_l2=median(sizes[np.isfinite(sizes)]) if np.isfinite(sizes).any() else None,
+        median_relative_l2=median_low(sizes[np.isfinite(sizes)]) if np.isfinite(sizes).any() else None,
         model=_pooled_by(comparison, [pair.is_learned or None for pair in pairs]).get(True),
         by_role=_pooled_by(comparison, [pair.group.role.value for pair in pairs]),
-        by_block=_pooled_by(comparison, blocks) if len(set(blocks)) <= MOST_GROUPS else {},
+        by_block=_pooled_by(comparison, blocks) if len(set(blocks)) <= MAX_GROUPS else {},
         groups=[
             GroupChange(
                 group=pattern,

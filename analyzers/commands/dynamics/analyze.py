@@ -10,7 +10,7 @@ from tfdebug.analyzers.commands.dynamics.report import CurveKind, DynamicsReport
 from tfdebug.analyzers.commands.dynamics.rules import RULES
 from tfdebug.analyzers.commands.dynamics.rules.learning_rate import lr_discontinuity
 from tfdebug.analyzers.commands.dynamics.summary import conclude, summarise
-from tfdebug.analyzers.compute.curve import FEWEST_POINTS
+from tfdebug.analyzers.compute.curve import MIN_POINTS
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.inputs import Inputs
@@ -48,7 +48,7 @@ def judge_history(history: History, labels: Sequence[str], gate: Gate) -> Dynami
         curves=list(_curves(history)),
     )
     if shortage := enough_losses(history):
-        inputs.mark_unread(f"{shortage}, and a curve needs {FEWEST_POINTS}")
+        inputs.mark_unread(f"{shortage}, and a curve needs {MIN_POINTS}")
     inputs.finish(report, RULES, history)
     conclude(report, history)
     return report

@@ -4,10 +4,11 @@ import numpy as np
 from msgspec import Struct
 
 from tfdebug.analyzers.compute.curve import Curve
-from tfdebug.analyzers.compute.series import jitter, middle
+from tfdebug.analyzers.compute.series import jitter
+from tfdebug.analyzers.core.statistics import median
 from tfdebug.loaders.training.logs.log import Series
 
-FEWEST_EVALUATIONS = 3
+MIN_EVALUATIONS = 3
 
 
 class Upturn(Struct, frozen=True):
@@ -28,13 +29,13 @@ class Upturn(Struct, frozen=True):
 
 def find_upturn(series: Series) -> Upturn | None:
     """Compares an evaluation loss's end with its best. Returns None unless at least two evaluations follow the best."""
-    if len(series.values) < FEWEST_EVALUATIONS:
+    if len(series.values) < MIN_EVALUATIONS:
         return None
     best = int(np.argmin(series.values))
     since = series.values[best + 1 :]
     if len(since) < 2:
         return None
-    late = middle(since[-max(len(series.values) // 20, 3) :])
+    late = median(since[-max(len(series.values) // 20, 3) :])
     # The lowest of many noisy values lies far below their level, so a longer series must rise further.
     noise = jitter(series.values[max(best - len(since), 0) :]) * max(np.log10(len(since)), 1)
     return Upturn(
@@ -51,4 +52,4 @@ def levels_around(loss: Curve, step: int) -> tuple[float, float]:
     index = min(int(np.searchsorted(loss.steps, step)), len(loss) - 1)
     width = loss.block_width
     nearby = loss.values[max(index - width // 2, 0) : index + width // 2 + 1]
-    return middle(nearby), middle(loss.values[-width:])
+    return median(nearby), median(loss.values[-width:])

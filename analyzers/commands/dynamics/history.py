@@ -9,8 +9,8 @@ from tfdebug.analyzers.commands.dynamics.batch_size import find_batch_changes
 from tfdebug.analyzers.commands.dynamics.non_finite import false_zeros, find_breakdown, is_centred
 from tfdebug.analyzers.commands.dynamics.regression import compare_logs
 from tfdebug.analyzers.commands.dynamics.schedule import Break, Schedule, read_schedule
-from tfdebug.analyzers.commands.dynamics.trend import LEAST_CHANGE, find_plateaus
-from tfdebug.analyzers.compute.curve import FEWEST_POINTS, LEVEL_WINDOW, Curve, finite_part
+from tfdebug.analyzers.commands.dynamics.trend import MIN_CHANGE, find_plateaus
+from tfdebug.analyzers.compute.curve import LEVEL_WINDOW, MIN_POINTS, Curve, finite_part
 from tfdebug.analyzers.compute.series import Steps
 from tfdebug.analyzers.core.wording import counted
 from tfdebug.loaders.training.logs.log import Log, Series
@@ -19,7 +19,7 @@ from tfdebug.loaders.training.logs.log import Log, Series
 class History:
     """A log's curves, schedule, plateaus and first NaN, and the steps that findings have explained so far."""
 
-    def __init__(self, log: Log, other: Log | None = None, least_change: float = LEAST_CHANGE) -> None:
+    def __init__(self, log: Log, other: Log | None = None, least_change: float = MIN_CHANGE) -> None:
         self.log, self.other = log, other
         self.logged_loss: Series | None = None
         """The training loss, with a NaN wherever the log hid one behind 0.0."""
@@ -104,7 +104,7 @@ def a_loss(history: History) -> str | None:
 def enough_losses(history: History) -> str | None:
     """Returns why there are too few losses to judge a curve, or None. For a rule's `needs`."""
     count = len(history.loss or ())
-    return f"only {counted(count, 'loss', 'losses')} logged" if count < FEWEST_POINTS else None
+    return f"only {counted(count, 'loss', 'losses')} logged" if count < MIN_POINTS else None
 
 
 def a_rate(history: History) -> str | None:

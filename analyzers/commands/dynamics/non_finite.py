@@ -6,7 +6,8 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from tfdebug.analyzers.compute.series import middle, stretches, trailing
+from tfdebug.analyzers.compute.series import count_trailing, true_runs
+from tfdebug.analyzers.core.statistics import median
 from tfdebug.loaders.training.logs.log import Log, Series
 
 _MIN_FINAL_POINTS = 3
@@ -61,12 +62,12 @@ def false_zeros(log: Log) -> NDArray[np.bool_]:
         beside_nan: NDArray[np.bool_] = is_zero & np.isin(log.loss.steps, norm.steps[~np.isfinite(norm.values)])
         if np.array_equal(beside_nan, is_zero) or not beside_nan.any():
             return beside_nan
-        final = trailing(beside_nan)  # zero is an ordinary loss here, so one beside an overflow means nothing
+        final = count_trailing(beside_nan)  # zero is an ordinary loss here, so one beside an overflow means nothing
     else:
-        final = trailing(is_zero)
+        final = count_trailing(is_zero)
         earlier = values[: len(values) - final]
         earlier = earlier[np.isfinite(earlier)]
-        is_sudden = len(earlier) and earlier.min() > 0 and middle(earlier[-5:]) > _SUDDEN_FALL_SHARE * earlier[0]
+        is_sudden = len(earlier) and earlier.min() > 0 and median(earlier[-5:]) > _SUDDEN_FALL_SHARE * earlier[0]
         final = final if is_sudden and not is_centred(log) else 0
     return _tail_mask(len(values), final)
 
@@ -90,7 +91,7 @@ def find_breakdown(log: Log) -> Breakdown | None:
     if log.grad_norm is not None:
         signs.append(_sign_in("gradient norm", log.grad_norm, _persistent_overflows(log.grad_norm)))
     if (scale := log.loss_scale) is not None and (scale.values > 1).any():
-        is_stuck = _tail_mask(len(scale.values), trailing(scale.values <= 1))
+        is_stuck = _tail_mask(len(scale.values), count_trailing(scale.values <= 1))
         signs.append(_sign_in("loss scale", scale, is_stuck))
     signs += [_sign_in("evaluation", each, ~np.isfinite(each.values)) for each in log.eval_losses]
     first = min(filter(None, signs), key=lambda sign: (not sign.lasts, sign.step), default=None)
@@ -105,7 +106,7 @@ def _persistent_overflows(norm: Series) -> NDArray[np.bool_]:
     By design, a scaler overflows in its search at the start, and now and then after.
     """
     persistent = np.zeros(len(norm.values), np.bool_)
-    starts, stops = stretches(~np.isfinite(norm.values))
+    starts, stops = true_runs(~np.isfinite(norm.values))
     is_long = norm.steps[stops - 1] - norm.steps[starts] >= _SCALER_SEARCH_STEPS
     is_final = (stops == len(persistent)) & (starts > 0)
     chosen = ((stops - starts >= _MIN_FINAL_POINTS) & is_final) | ((stops - starts > _MIN_FINAL_POINTS) & is_long)
@@ -116,7 +117,7 @@ def _persistent_overflows(norm: Series) -> NDArray[np.bool_]:
 
 def _sign_in(sign: Sign, series: Series, is_bad: NDArray[np.bool_]) -> Breakdown | None:
     """Describes the run of bad points that ends the series, or else the first such run."""
-    starts, stops = stretches(is_bad)
+    starts, stops = true_runs(is_bad)
     if not len(starts):
         return None
     lasts = bool(stops[-1] == len(is_bad))

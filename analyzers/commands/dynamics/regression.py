@@ -7,10 +7,11 @@ import numpy as np
 
 from tfdebug.analyzers.commands.dynamics.report import Direction, MetricChange
 from tfdebug.analyzers.compute.curve import finite_part
-from tfdebug.analyzers.compute.series import Floats, Steps, block_medians, jitter, redundancy
+from tfdebug.analyzers.compute.series import Steps, block_medians, jitter, redundancy
+from tfdebug.loaders.tensors.dtypes import Floats
 from tfdebug.loaders.training.logs.log import Log, Series
 
-FEWEST_ALIGNED = 3
+MIN_ALIGNED = 3
 """The shared points that are needed to estimate a standard error."""
 
 _BATCHES = 8
@@ -107,11 +108,11 @@ def _compare(ours: Series, theirs: Series, better: Direction) -> MetricChange | 
     steps, values, others = _align(ours, theirs)
     if not len(steps):
         return None
-    count = min(max(len(steps) // 4, FEWEST_ALIGNED), len(steps))
+    count = min(max(len(steps) // 4, MIN_ALIGNED), len(steps))
     worse_by = (values - others) * (1 if better == "lower" else -1)
     value, other = float(values[-count:].mean()), float(others[-count:].mean())
     size = abs(other) or abs(value)
-    error = _error_of_mean(worse_by, count) if count >= FEWEST_ALIGNED else None
+    error = _error_of_mean(worse_by, count) if count >= MIN_ALIGNED else None
     return MetricChange(
         metric=ours.name,
         better=better,

@@ -8,7 +8,9 @@ from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from tfdebug.analyzers.commands.dynamics.report import ScheduleShape
-from tfdebug.analyzers.compute.series import Floats, Steps, middle, stretches, trailing
+from tfdebug.analyzers.compute.series import Steps, count_trailing, true_runs
+from tfdebug.analyzers.core.statistics import median
+from tfdebug.loaders.tensors.dtypes import Floats
 from tfdebug.loaders.training.logs.log import Series
 
 _MIN_JUMP_RATIO = 1.2
@@ -76,7 +78,7 @@ def read_schedule(rate: Series, resumed_at: Sequence[int]) -> Schedule:
 
 def _are_stairs(changes: Steps) -> bool:
     """Whether a rate that changes at these indices is held for several points at a time."""
-    return len(changes) >= _MIN_STAIRS and bool(np.median(np.diff(changes)) > 1)
+    return len(changes) >= _MIN_STAIRS and median(np.diff(changes)) > 1
 
 
 def longest_stop(rate: Series) -> tuple[int, int] | None:
@@ -84,7 +86,7 @@ def longest_stop(rate: Series) -> tuple[int, int] | None:
 
     Zeros before a warm-up are left out: they are steps that a loss scaler skipped.
     """
-    starts, stops = stretches(rate.values == 0)
+    starts, stops = true_runs(rate.values == 0)
     if len(starts) and starts[0] == 0 and stops[0] < len(rate.values):
         starts, stops = starts[1:], stops[1:]
     if not len(starts):
@@ -132,7 +134,7 @@ def _breaks(steps: Steps, values: Floats, resumed_at: Sequence[int]) -> Iterator
 
 def _freezes(rate: Series, resumed_at: Sequence[int]) -> Iterator[Break]:
     """Yields a break if the decay stops where the run was resumed. Elsewhere, it is a schedule's floor."""
-    first = len(rate.values) - trailing(rate.values == rate.values[-1])
+    first = len(rate.values) - count_trailing(rate.values == rate.values[-1])
     if 2 <= first <= len(rate.values) - 5 and 0 < rate.values[first] < rate.values[first - 1] < rate.values[first - 2]:
         previous, step, following = (int(each) for each in rate.steps[first - 1 : first + 2])
         if any(previous <= resume <= following for resume in resumed_at):
@@ -160,7 +162,7 @@ def _shape(steps: Steps, values: Floats, is_staircase: bool) -> ScheduleShape:
         return "unknown"
     picked = np.linspace(start, stop - 1, min(stop - start, _FIT_POINTS)).astype(np.int64)
     shape = _best_fitting_shape((steps[picked] - steps[0]).astype(np.float64), values[picked] / values.max())
-    is_steep = middle(values[moving + 1] / np.maximum(values[moving], 1e-300)) < 0.85
+    is_steep = median(values[moving + 1] / np.maximum(values[moving], 1e-300)) < 0.85
     return "step" if is_staircase and is_steep and shape in ("exponential", "other") else shape
 
 

@@ -5,8 +5,10 @@ import math
 import numpy as np
 from msgspec import Struct
 
-from tfdebug.analyzers.compute.curve import FEWEST_POINTS, LEVEL_WINDOW, Curve
-from tfdebug.analyzers.compute.series import Floats, jitter, middle, window_medians
+from tfdebug.analyzers.compute.curve import LEVEL_WINDOW, MIN_POINTS, Curve
+from tfdebug.analyzers.compute.series import jitter, window_medians
+from tfdebug.analyzers.core.statistics import median
+from tfdebug.loaders.tensors.dtypes import Floats
 
 _MIN_POINTS_BEFORE = 3
 """The points that a jump needs before it, to have a level to leave."""
@@ -38,7 +40,7 @@ class Rise(Struct, frozen=True):
 
 def find_spikes(curve: Curve, sigmas: float, ratio: float) -> list[Rise]:
     """Finds the jumps that stand clear of the curve's ordinary peaks, however heavy the tail of its noise."""
-    if len(curve) < FEWEST_POINTS:
+    if len(curve) < MIN_POINTS:
         return []
     noise = np.maximum(curve.noise_before, curve.noise_after)
     excess = _excess(curve, noise, sigmas, ratio)
@@ -83,7 +85,7 @@ def _unrecovered_jump(curve: Curve, jumps: list[Rise], ratio: float) -> Rise | N
     levels = curve.level[half:-half]  # of the whole window that starts at each point
     lowest_from = np.minimum.accumulate(levels[::-1])[::-1]
     margin = max(_ONSET_SIGMAS * curve.error_of(curve.level_width), _RECOVERED_SHARE * _log(ratio))
-    latest = len(curve) - max(min(_RECOVERY_POINTS, len(curve) // 4), FEWEST_POINTS, curve.level_width)
+    latest = len(curve) - max(min(_RECOVERY_POINTS, len(curve) // 4), MIN_POINTS, curve.level_width)
     for jump in jumps:
         if jump.start <= latest and lowest_from[jump.start] - curve.level_before[jump.start] > margin:
             return _rise(curve, jump.start, len(curve))
@@ -92,14 +94,14 @@ def _unrecovered_jump(curve: Curve, jumps: list[Rise], ratio: float) -> Rise | N
 
 def _is_still_up(curve: Curve, jump: Rise, ratio: float) -> bool:
     """Whether the curve ends within this jump, and more than `ratio` times above the level before it."""
-    if jump.stop < len(curve) or len(curve) - jump.start < FEWEST_POINTS:
+    if jump.stop < len(curve) or len(curve) - jump.start < MIN_POINTS:
         return False
-    return bool(middle(curve.heights[_final_points(curve, jump)]) - curve.level_before[jump.start] > _log(ratio))
+    return bool(median(curve.heights[_final_points(curve, jump)]) - curve.level_before[jump.start] > _log(ratio))
 
 
 def final_level(curve: Curve, rise: Rise) -> float:
     """Returns the median value on which the curve ends after a rise."""
-    return middle(curve.values[_final_points(curve, rise)])
+    return median(curve.values[_final_points(curve, rise)])
 
 
 def _final_points(curve: Curve, rise: Rise) -> slice:
@@ -122,8 +124,8 @@ def _jumps(curve: Curve, excess: Floats, ratio: float) -> list[Rise]:
     candidates = np.flatnonzero(excess > 1)
     if not len(candidates):
         return []
-    ahead = np.maximum(curve.heights, window_medians(curve.heights, FEWEST_POINTS, 0))
-    ahead[-FEWEST_POINTS:] = curve.heights[-FEWEST_POINTS:]
+    ahead = np.maximum(curve.heights, window_medians(curve.heights, MIN_POINTS, 0))
+    ahead[-MIN_POINTS:] = curve.heights[-MIN_POINTS:]
     jumps = []
     stop = _MIN_POINTS_BEFORE
     while (following := np.searchsorted(candidates, stop)) < len(candidates):
@@ -154,7 +156,7 @@ def _start_of_climb(curve: Curve, sigmas: float, ratio: float) -> int | None:
     blocks = curve.blocks
     lowest = float(blocks.min())
     error = max(curve.error_of(curve.block_width), jitter(blocks))
-    is_clear = len(curve) >= FEWEST_POINTS and blocks[-1] - lowest > max(sigmas * error, _log(ratio))
+    is_clear = len(curve) >= MIN_POINTS and blocks[-1] - lowest > max(sigmas * error, _log(ratio))
     if not is_clear and blocks[-1] - max(curve.heights[0], lowest) < _RUNAWAY_HEIGHT:
         return None
     margin = min(_RECOVERY_SIGMAS * curve.error_of(LEVEL_WINDOW), (blocks[-1] - lowest) / 4)
@@ -165,6 +167,6 @@ def _start_of_climb(curve: Curve, sigmas: float, ratio: float) -> int | None:
 
 def _rise(curve: Curve, start: int, stop: int) -> Rise:
     peak = start + int(np.argmax(curve.heights[start:stop]))
-    before = middle(curve.values[max(start - min(LEVEL_WINDOW, len(curve) // 4 + 1), 0) : max(start, 1)])
+    before = median(curve.values[max(start - min(LEVEL_WINDOW, len(curve) // 4 + 1), 0) : max(start, 1)])
     sigmas = float((curve.heights[peak] - curve.level_before[start]) / curve.noise_before[start])
     return Rise(start=start, stop=stop, peak=peak, before=before, sigmas=sigmas)

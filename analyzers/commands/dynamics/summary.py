@@ -5,8 +5,8 @@ import numpy as np
 from tfdebug.analyzers.commands.dynamics.history import History
 from tfdebug.analyzers.commands.dynamics.report import DynamicsReport, DynamicsSummary
 from tfdebug.analyzers.commands.dynamics.trend import find_convergence, find_trend
-from tfdebug.analyzers.compute.series import middle
 from tfdebug.analyzers.core.gate import count_findings
+from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import number, valid_text
 
 _EVENTS = {
@@ -29,7 +29,7 @@ def summarise(history: History) -> DynamicsSummary:
         lr_schedule=history.schedule.shape,
         warmup_end=history.schedule.warmup_end,
         peak_lr=float(history.rate.values.max()) if history.rate else None,
-        median_grad_norm=middle(history.grad_norm.values) if history.grad_norm else None,
+        median_grad_norm=median(history.grad_norm.values) if history.grad_norm else None,
         overflows=int(np.count_nonzero(~np.isfinite(log.grad_norm.values))) if log.grad_norm else 0,
         plateaus=history.plateaus,
         batch_changes=history.batch_changes,
@@ -43,7 +43,7 @@ def summarise(history: History) -> DynamicsSummary:
     if loss:
         best = int(np.argmin(loss.values))
         summary.first_loss = float(loss.values[0])
-        summary.final_loss = middle(loss.values[-loss.block_width :])
+        summary.final_loss = median(loss.values[-loss.block_width :])
         summary.best_loss, summary.best_step = float(loss.values[best]), loss.step(best)
         summary.trend = find_trend(loss)
         if not history.is_centred and summary.trend != "unknown":

@@ -5,11 +5,12 @@ import math
 import numpy as np
 
 from tfdebug.analyzers.commands.dynamics.report import Convergence, Plateau, Trend
-from tfdebug.analyzers.compute.curve import FEWEST_POINTS, Curve
-from tfdebug.analyzers.compute.series import autocorrelation, middle
+from tfdebug.analyzers.compute.curve import MIN_POINTS, Curve
+from tfdebug.analyzers.compute.series import autocorrelation
+from tfdebug.analyzers.core.statistics import median
 
 _MIN_PLATEAU_POINTS = 20
-LEAST_CHANGE = 0.01
+MIN_CHANGE = 0.01
 """The smallest relative change that counts as one, even on a curve without noise."""
 
 _SIGMAS = 3
@@ -26,14 +27,14 @@ def find_trend(curve: Curve) -> Trend:
 
     It compares the ends over several widths: a narrow one sees a quick first drop, and a wide one a faint slope.
     """
-    if len(curve) < FEWEST_POINTS:
+    if len(curve) < MIN_POINTS:
         return "unknown"
     if _oscillates(curve):
         return "oscillating"
     narrow, wide = curve.block_width, max(len(curve) // 3, 1)
     for head, tail in ((narrow, narrow), (min(narrow, _FIRST_POINTS), narrow), (wide, wide)):
-        change = middle(curve.heights[-tail:]) - middle(curve.heights[:head])
-        if abs(change) > max(_SIGMAS * math.hypot(curve.error_of(head), curve.error_of(tail)), LEAST_CHANGE):
+        change = median(curve.heights[-tail:]) - median(curve.heights[:head])
+        if abs(change) > max(_SIGMAS * math.hypot(curve.error_of(head), curve.error_of(tail)), MIN_CHANGE):
             return "increasing" if change > 0 else "decreasing"
     return "plateaued"
 
@@ -41,16 +42,16 @@ def find_trend(curve: Curve) -> Trend:
 def _oscillates(curve: Curve) -> bool:
     later = curve.heights[len(curve) // 4 :]
     bottom, low, high, top = np.quantile(later, (0.05, 0.25, 0.75, 0.95))
-    if len(curve) < _MIN_PLATEAU_POINTS or top - bottom < max(abs(curve.level[0] - middle(later)), 2 * LEAST_CHANGE):
+    if len(curve) < _MIN_PLATEAU_POINTS or top - bottom < max(abs(curve.level[0] - median(later)), 2 * MIN_CHANGE):
         return False
     outer = later[(later <= low) | (later >= high)]
     swings = np.count_nonzero(np.diff(outer >= high))
-    halves = [middle(half) for half in np.array_split(curve.heights, 2)]
+    halves = [median(half) for half in np.array_split(curve.heights, 2)]
     drifts = abs(halves[0] - halves[1]) > (top - bottom) / 2
     return bool(swings >= _MIN_SWINGS and not drifts and abs(autocorrelation(later)) > _MIN_AUTOCORRELATION)
 
 
-def find_plateaus(curve: Curve, least_change: float = LEAST_CHANGE) -> list[Plateau]:
+def find_plateaus(curve: Curve, least_change: float = MIN_CHANGE) -> list[Plateau]:
     """Finds the parts, each at least a quarter of the curve, in which it moves by no more than its noise, in order."""
     if len(curve) < _MIN_PLATEAU_POINTS:
         return []
@@ -63,7 +64,7 @@ def find_plateaus(curve: Curve, least_change: float = LEAST_CHANGE) -> list[Plat
             stop -= 1
             continue
         start, end = curve.block_start(first), curve.block_start(stop)
-        plateaus.append(Plateau(curve.step(start), curve.step(end - 1), middle(curve.values[start:end])))
+        plateaus.append(Plateau(curve.step(start), curve.step(end - 1), median(curve.values[start:end])))
         stop = first
     return plateaus[::-1]
 
@@ -85,9 +86,9 @@ def find_convergence(curve: Curve, plateaus: list[Plateau], trend: Trend) -> Con
     if trend == "oscillating":
         return "oscillating"
     if not plateaus or plateaus[-1].last_step != curve.step(-1):
-        earlier, later = (middle(half) for half in np.array_split(curve.heights[len(curve) // 2 :], 2))
+        earlier, later = (median(half) for half in np.array_split(curve.heights[len(curve) // 2 :], 2))
         if later < earlier:
             return "improving"
-        if later - earlier > max(_SIGMAS * curve.error_of(len(curve) // 8), LEAST_CHANGE):
+        if later - earlier > max(_SIGMAS * curve.error_of(len(curve) // 8), MIN_CHANGE):
             return "worsening"
     return "converged" if trend == "decreasing" else "stalled"

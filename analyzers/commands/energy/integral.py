@@ -4,10 +4,9 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from tfdebug.analyzers.core.statistics import median
+from tfdebug.analyzers.core.statistics import median_low
+from tfdebug.loaders.tensors.dtypes import Floats
 from tfdebug.loaders.training.power.load import Gpu
-
-Floats = NDArray[np.float64]
 
 GAP_INTERVALS = 5
 GAP_SECONDS = 5
@@ -96,7 +95,7 @@ def integrate(gpu: Gpu) -> Integral:
 
 
 def _median_interval(intervals: Floats) -> float:
-    return median(intervals) if len(intervals) else 0
+    return median_low(intervals) if len(intervals) else 0
 
 
 def _sort_readings(times: Floats, watts: Floats) -> tuple[Floats, Floats, list[ClockStep]]:

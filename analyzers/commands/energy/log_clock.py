@@ -4,12 +4,12 @@ import time
 
 import numpy as np
 
-from tfdebug.analyzers.commands.energy.integral import Floats
 from tfdebug.analyzers.commands.energy.meter import JOULES_PER_KWH, Meter
 from tfdebug.analyzers.commands.energy.options import PowerOptions
-from tfdebug.analyzers.core.statistics import median
+from tfdebug.analyzers.core.statistics import median_low
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.tensors.dtypes import Floats
 from tfdebug.loaders.training.logs.log import Clock
 from tfdebug.loaders.training.power.load import PowerLog
 
@@ -32,7 +32,7 @@ def training_intervals(clock: Clock) -> Floats:
     """Returns the seconds from each logged step to the next, with 0 across a resume or a pause."""
     intervals = np.diff(clock.seconds)
     step_changes = np.diff(clock.steps)
-    longest = max(PAUSE_INTERVALS * median(intervals), PAUSE_SECONDS) if clock.is_dated else np.inf
+    longest = max(PAUSE_INTERVALS * median_low(intervals), PAUSE_SECONDS) if clock.is_dated else np.inf
     return np.where((step_changes >= 0) & (intervals > 0) & (intervals <= longest), intervals, 0)
 
 

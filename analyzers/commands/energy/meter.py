@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec import Struct
 
-from tfdebug.analyzers.commands.energy.integral import Floats, Integral, integrate
+from tfdebug.analyzers.commands.energy.integral import Integral, integrate
 from tfdebug.analyzers.commands.energy.options import PowerOptions
 from tfdebug.analyzers.commands.energy.report import GpuStats
 from tfdebug.analyzers.core.report import SourceFile
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.tensors.dtypes import Floats
 from tfdebug.loaders.training.power.load import Gpu, Hints, PowerLog, load_power_log
 
 JOULES_PER_KWH = 3.6e6

@@ -31,8 +31,8 @@ def power_gap(
     which = f" of GPU {listed([gpu.stats.name for gpu in gapped])}" if len(gapped) < len(meter.reporting) else ""
     yield Hit(
         message=f"Readings{which} are missing for {time_text(worst.stats.missing_seconds)}, first at "
-        f"{_timestamp_text(worst, _first_gap(worst))}. That is {percent(missing_share)} of the GPUs' time, and is not in the total; at "
-        f"their mean power it would add an estimated {energy_text(meter.missing_kwh)}.",
+        f"{_timestamp_text(worst, _first_gap(worst))}. That is {percent(missing_share)} of the GPUs' time, and is "
+        f"not in the total; at their mean power it would add an estimated {energy_text(meter.missing_kwh)}.",
         advice="If the job ran meanwhile, add the estimate. Start and stop the logger with the job.",
         files=[gpu.stats.file for gpu in gapped],
         severity="warning" if missing_share >= share else "info",

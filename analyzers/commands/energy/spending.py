@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfdebug.analyzers.commands.energy.costs import consumption, energy_text, factors_of
-from tfdebug.analyzers.commands.energy.integral import Floats
 from tfdebug.analyzers.commands.energy.log_clock import kwh_within, training_duration, training_intervals
 from tfdebug.analyzers.commands.energy.meter import JOULES_PER_KWH, Meter
 from tfdebug.analyzers.commands.energy.options import PowerOptions
@@ -13,6 +12,7 @@ from tfdebug.analyzers.commands.energy.report import Consumption, Spending
 from tfdebug.analyzers.core.report import SourceFile
 from tfdebug.analyzers.core.wording import counted
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.tensors.dtypes import Floats
 from tfdebug.loaders.training.logs.log import Clock
 from tfdebug.loaders.training.power.load import find_power_logs
 from tfdebug.loaders.training.runs.find import RunFolder

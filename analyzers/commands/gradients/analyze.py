@@ -26,10 +26,10 @@ from tfdebug.analyzers.commands.gradients.series import Column, GradientSeries, 
 from tfdebug.analyzers.common.tensor_stats import tensor_records
 from tfdebug.analyzers.compute.measure.scan import Measurements, measure
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core.columns import MOST_GROUPS, LazyRows, to_optional_list
+from tfdebug.analyzers.core.columns import MAX_GROUPS, LazyRows, to_optional_list
 from tfdebug.analyzers.core.gate import Gate, count_findings
 from tfdebug.analyzers.core.inputs import Inputs
-from tfdebug.analyzers.core.statistics import median
+from tfdebug.analyzers.core.statistics import median_low
 from tfdebug.analyzers.core.wording import counted, number, valid_text
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.matching import match_live_names
@@ -109,7 +109,7 @@ def judge_series(report: GradientsReport, series: GradientSeries, inputs: Inputs
     report.summary = GradientsSummary(
         global_norm=last.global_norm,
         dumps=[_summarise_dump(snapshot, depths) for snapshot in series.snapshots],
-        slopes=slopes[:MOST_GROUPS],
+        slopes=slopes[:MAX_GROUPS],
     )
     inputs.finish(report, RULES, series)
     _add_flow_graph(report, series, depths)
@@ -123,7 +123,7 @@ def _summarise_dump(snapshot: Snapshot, depths: Depths) -> DumpSummary:
         step=snapshot.step,
         global_norm=snapshot.global_norm,
         non_finite=len(snapshot.non_finite),
-        median_cosine=median(cosines) if len(cosines) else None,
+        median_cosine=median_low(cosines) if len(cosines) else None,
         node_rms=depths.block_rms(snapshot),
     )
 

@@ -11,7 +11,7 @@ from tfdebug.analyzers.commands.gradients.series import Column, GradientSeries, 
 from tfdebug.analyzers.model.anatomy import Group
 from tfdebug.analyzers.model.roles import LEARNED
 
-FEWEST_BLOCKS = 4
+MIN_BLOCKS = 4
 """The blocks with a non-zero gradient that are needed to fit a slope."""
 _MAX_BLOCKS = 2000
 
@@ -75,7 +75,7 @@ class Depths:
 def _with_fitted_line(profile: Profile) -> Profile:
     """Fits a line to the log RMS by least squares, if enough blocks have a gradient."""
     flowing = profile.rms > 0
-    if np.count_nonzero(flowing) >= FEWEST_BLOCKS:
+    if np.count_nonzero(flowing) >= MIN_BLOCKS:
         x, y = np.flatnonzero(flowing).astype(np.float64), np.log10(profile.rms[flowing])
         x, y = x - x.mean(), y - y.mean()
         profile.decades = float(-(x @ y) / (x @ x) * (x[-1] - x[0]))

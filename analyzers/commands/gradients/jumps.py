@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from tfdebug.analyzers.commands.gradients.series import Column, GradientSeries
 from tfdebug.analyzers.core.rule import Hit
-from tfdebug.analyzers.core.statistics import median
+from tfdebug.analyzers.core.statistics import median_high
 from tfdebug.analyzers.core.wording import number
 from tfdebug.analyzers.model.roles import Role
 
@@ -31,7 +31,7 @@ def find_jumps(series: GradientSeries, spike: float, blow_up: float) -> Iterator
         earlier = finite[max(place - _TRAILING_DUMPS, 0) : place]
         usual = np.sort([each.norms for each, _ in earlier], axis=0)[len(earlier) // 2]
         rises = np.nan_to_num(snapshot.norms / np.where(usual > 0, usual, np.inf))
-        overall = norm / -median(-np.array([each for _, each in earlier]))
+        overall = norm / median_high(each for _, each in earlier)
         if max(overall, rises[steady].max(initial=0)) < min_ratio:
             continue
         # Once the data is fitted, a hard batch lifts gradients 500 times, but only to a few times their early size.

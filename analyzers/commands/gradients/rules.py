@@ -5,12 +5,12 @@ from typing import Annotated, NamedTuple
 
 import numpy as np
 
-from tfdebug.analyzers.commands.gradients.flow import FEWEST_BLOCKS, Depths, Profile
+from tfdebug.analyzers.commands.gradients.flow import MIN_BLOCKS, Depths, Profile
 from tfdebug.analyzers.commands.gradients.jumps import find_jumps
 from tfdebug.analyzers.commands.gradients.series import GradientSeries, Snapshot
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
-from tfdebug.analyzers.core.statistics import median
+from tfdebug.analyzers.core.statistics import median_low
 from tfdebug.analyzers.core.wording import counted, listed, number, position, ranges
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, LEARNED, MATRICES, Role
 
@@ -114,14 +114,14 @@ def _off_peers(
     Yields the dump, the tensor's index and the factor. Experts vary too much, and are left out.
     """
     anatomy = series.anatomy
-    groups = [g for g in anatomy.groups if g.role is Role.MATRIX and len(g.members) >= FEWEST_BLOCKS]
+    groups = [g for g in anatomy.groups if g.role is Role.MATRIX and len(g.members) >= MIN_BLOCKS]
     for snapshot in series.snapshots:
         rms = series.rms(snapshot)
         for group in (each for each in groups if len(anatomy.numbers[each.members[0]]) == 1):
             members = np.array(group.members)[rms[group.members] > 0]
-            if len(members) >= FEWEST_BLOCKS:
+            if len(members) >= MIN_BLOCKS:
                 logs = np.log10(rms[members])
-                factors = sign * (logs - median(logs))
+                factors = sign * (logs - median_low(logs))
                 # Along a slope, each block is close to its neighbour; a fault of one layer is not.
                 apart = np.minimum(*(np.abs(logs - np.roll(logs, shift)) for shift in (1, -1)))
                 isolated = np.where(2 * apart > factors, factors, 0)

@@ -10,7 +10,7 @@ from tfdebug.analyzers.commands.inspect.report import GroupStats, InspectSummary
 from tfdebug.analyzers.compute.kernels.records import PROFILE_BINS
 from tfdebug.analyzers.compute.measure.pooling import COUNTS, MEASURES, pool_stats
 from tfdebug.analyzers.compute.measure.scan import Measurements
-from tfdebug.analyzers.core.columns import MOST_GROUPS, to_optional_list
+from tfdebug.analyzers.core.columns import MAX_GROUPS, to_optional_list
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.roles import LEARNED
 
@@ -52,7 +52,7 @@ def _largest_groups(anatomy: Anatomy, selected: Sequence[int], counts: list[int]
     """Returns the numbers of the groups to list, and how many more groups have selected tensors."""
     labels = anatomy.group_index[list(selected)]
     sizes = np.bincount(labels, np.array(counts, np.float64)[list(selected)] + 1, len(anatomy.groups))
-    kept = np.argsort(-sizes, kind="stable")[: min(np.count_nonzero(sizes), MOST_GROUPS)]
+    kept = np.argsort(-sizes, kind="stable")[: min(np.count_nonzero(sizes), MAX_GROUPS)]
     return sorted(kept.tolist()), int(np.count_nonzero(sizes)) - len(kept)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from tfdebug.analyzers.commands.lint.script import Script
 from tfdebug.analyzers.commands.lint.syntax_tree import Function, argument, callee, dotted, names_in, receiver
+from tfdebug.loaders.tensors.parameter_names import DATA_PARALLEL, TORCH_COMPILE
 
 _OPTIMIZER = re.compile(r"(?i)optim|(?<![a-z])opt(?![a-z])|(?-i:opt[A-Z])")
 _SCHEDULER = re.compile(r"(?i)sched")
@@ -14,8 +15,8 @@ _RESET = re.compile(r"(?i)(zero|clear|reset)_?grad")
 _FILLS = (".grad.fill_", ".grad.data.fill_")
 
 WRAPPERS = {
-    "_orig_mod": ("torch.compile",),
-    "module": (
+    TORCH_COMPILE.attribute: ("torch.compile",),
+    DATA_PARALLEL.attribute: (
         "torch.nn.DataParallel",
         "torch.nn.parallel.DataParallel",
         "torch.nn.parallel.DistributedDataParallel",

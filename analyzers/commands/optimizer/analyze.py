@@ -16,6 +16,7 @@ from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate, count_findings
 from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.report import Skipped
+from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, listed, number
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.matching import match_live_names
@@ -56,7 +57,7 @@ def analyze(options: OptimizerOptions, gate: Gate, pool: Pool) -> OptimizerRepor
             step=optimizer.step,
             trainer_step=saved.counters.get("trainer"),
             scheduler_step=saved.counters.get("scheduler"),
-            median_update_ratio=float(np.median(ratios)) if len(ratios) else None,
+            median_update_ratio=median(ratios) if len(ratios) else None,
         ),
         parameters=rows,
     )

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tfdebug.analyzers.model.adapters import without_adapter_name
 from tfdebug.analyzers.model.anatomy import Anatomy
-from tfdebug.analyzers.model.roles import STATISTICS, Role, names_frequencies
+from tfdebug.analyzers.model.roles import RUNNING_STATS, Role, names_frequencies
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
@@ -56,7 +56,7 @@ def infer_names(
 
 def _is_parameter(tensor: Tensor, anatomy: Anatomy) -> bool:
     role = anatomy.group_of(anatomy.index_of[tensor.name]).role
-    return role not in (*STATISTICS, Role.MASK, Role.INDEX) and not names_frequencies(tensor.name)
+    return role not in (*RUNNING_STATS, Role.MASK, Role.INDEX) and not names_frequencies(tensor.name)
 
 
 def _fit(shapes: Sequence[Shape | None], order: Sequence[Tensor]) -> list[Tensor]:

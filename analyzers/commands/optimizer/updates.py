@@ -16,7 +16,7 @@ from tfdebug.analyzers.compute.measure.dtype_dispatch import kernel_dtype
 from tfdebug.analyzers.compute.measure.scan import in_batches
 from tfdebug.analyzers.compute.measure.tasks import spans_of
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.compute.read_ahead import Reads, whole
+from tfdebug.analyzers.compute.read_ahead import Reads, whole_reads
 from tfdebug.analyzers.compute.tasks import Attempt, Workspace
 from tfdebug.analyzers.core.casts import float_range
 from tfdebug.loaders.checkpoints.optimizers import ParameterState
@@ -186,7 +186,7 @@ class _Batch(Struct, frozen=True):
 
     @property
     def reads(self) -> Reads:
-        return whole(tensor for recipe in self.recipes for tensor in recipe.tensors)
+        return whole_reads(tensor for recipe in self.recipes for tensor in recipe.tensors)
 
     def run(self, workspace: Workspace) -> Array:
         results = np.zeros(len(self.recipes), UPDATE)

@@ -3,14 +3,12 @@
 from collections import defaultdict
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tfdebug.analyzers.commands.profile.report import KernelTimes, OperatorTimes
 from tfdebug.analyzers.commands.profile.steps import NANOSECONDS_PER_SECOND
+from tfdebug.loaders.tensors.dtypes import Floats
 from tfdebug.loaders.training.traces.spans import NO_PARENT, STEP, Integers, parents_of
 from tfdebug.loaders.training.traces.trace import Kind, Trace
-
-Floats = NDArray[np.float64]
 
 
 class OperatorTotals:

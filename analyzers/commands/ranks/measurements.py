@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from msgspec import Struct
 
-from tfdebug.analyzers.commands.ranks.replicas import Holding, Replicas
+from tfdebug.analyzers.commands.ranks.replicas import RankTensors, Replicas
 from tfdebug.analyzers.commands.ranks.report import Drift
 from tfdebug.analyzers.commands.ranks.timing import RankTiming
 from tfdebug.analyzers.compute.measure.scan import measure
@@ -52,7 +52,7 @@ class RankMeasurements:
     def checkpoints(self) -> list[Checkpoint]:
         return self.inputs.checkpoints
 
-    def scan(self, part: Part, include: Sequence[str], exclude: Sequence[str]) -> Holding:
+    def scan(self, part: Part, include: Sequence[str], exclude: Sequence[str]) -> RankTensors:
         """Scans one rank's weights and optimizer state, notes any NaN or Inf, and returns its readable weights."""
         content = part.content
         other_weights = {tensor.name for tensor in content.other_weights}
@@ -77,7 +77,7 @@ class RankMeasurements:
             )
         weights = {tensors[index].name: index for index in read if index < len(content.tensors)}
         moments = {name: (float(stats["mean"][i]), float(stats["std"][i])) for name, i in weights.items()}
-        return Holding(part, {name: tensors[index] for name, index in weights.items()}, moments)
+        return RankTensors(part, {name: tensors[index] for name, index in weights.items()}, moments)
 
     def note_logged_fault(self, source: RankLog) -> None:
         """Notes a rank's first NaN or Inf as the recorder saw it or, failing that, as its logged loss shows it."""

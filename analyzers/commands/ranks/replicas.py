@@ -12,7 +12,7 @@ from tfdebug.analyzers.commands.ranks.options import Layout
 from tfdebug.analyzers.commands.ranks.report import Drift
 from tfdebug.analyzers.compute.measure.differences import measure_differences
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core.statistics import median, middle
+from tfdebug.analyzers.core.statistics import median, median_low
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.roles import (
     LEARNED,
@@ -36,7 +36,7 @@ _TABLE_COPY_CORRELATION = 0.99
 _PROBES = 9
 
 
-class Holding(Struct, eq=False):
+class RankTensors(Struct, eq=False):
     """One rank's readable tensors, with the mean and the standard deviation of each."""
 
     part: Part
@@ -53,13 +53,13 @@ class Replicas(Struct):
     drifts: dict[str, Drift] = field(default_factory=dict)
 
 
-def compare_replicas(holdings: Sequence[Holding], layout: Layout | None, pool: Pool) -> Replicas:
+def compare_replicas(ranks: Sequence[RankTensors], layout: Layout | None, pool: Pool) -> Replicas:
     """Compares the tensors that ranks should hold copies of.
 
     Ranks at different steps differ anyway, and are not compared.
     """
-    stages: dict[object, list[Holding]] = defaultdict(list)
-    for each in holdings:
+    stages: dict[object, list[RankTensors]] = defaultdict(list)
+    for each in ranks:
         if each.part.is_model and each.tensors:
             stages[each.part.stage, each.part.step].append(each)
     result = Replicas()
@@ -72,7 +72,7 @@ def compare_replicas(holdings: Sequence[Holding], layout: Layout | None, pool: P
 class _Stage:
     """Compares the ranks of one pipeline stage at one step."""
 
-    def __init__(self, members: list[Holding], result: Replicas, pool: Pool) -> None:
+    def __init__(self, members: list[RankTensors], result: Replicas, pool: Pool) -> None:
         self._members, self._result, self._pool = members, result, pool
         tensors = {name: tensor for each in members for name, tensor in each.tensors.items()}
         self._anatomy = anatomy = Anatomy(list(tensors.values()))
@@ -90,7 +90,7 @@ class _Stage:
         if layout is None:
             correlations = self._correlations(unsliced, *firsts[:2]) if is_guessed and len(firsts) > 1 else []
             has_copies = not is_guessed or (
-                correlations and (max(correlations) == 1 or median(np.array(correlations)) > _COPY_CORRELATION)
+                correlations and (max(correlations) == 1 or median_low(np.array(correlations)) > _COPY_CORRELATION)
             )
             if len(slices) == 1:
                 layout = "data"
@@ -106,20 +106,20 @@ class _Stage:
             work += [(name, sharing) for group in groups for sharing in self._sharing(name, group)]
         self._measure(work)
 
-    def _slices(self) -> list[list[Holding]]:
+    def _slices(self) -> list[list[RankTensors]]:
         """Groups the ranks that hold the same slice: by the layout, or else by how alike some weights are."""
         if self._members[0].part.slice is not None:
-            by_slice: dict[int | None, list[Holding]] = defaultdict(list)
+            by_slice: dict[int | None, list[RankTensors]] = defaultdict(list)
             for each in self._members:
                 by_slice[each.part.slice].append(each)
             return list(by_slice.values())
         names = [name for name in self._roles if not names_an_expert(name)]
         names = [name for name in names if self._roles[name] in MATRICES] or names
         probes = names[:: max(len(names) // _PROBES, 1)]
-        slices: list[list[Holding]] = []
+        slices: list[list[RankTensors]] = []
         for each in self._members:
             for known in slices:
-                if (correlations := self._correlations(probes, known[0], each)) and middle(
+                if (correlations := self._correlations(probes, known[0], each)) and median(
                     np.array(correlations)
                 ) > _SAME_SLICE_CORRELATION:
                     known.append(each)
@@ -141,7 +141,7 @@ class _Stage:
             and not names_an_expert(name)
         ]
 
-    def _evident_copies(self, firsts: list[Holding]) -> Iterator[str]:
+    def _evident_copies(self, firsts: list[RankTensors]) -> Iterator[str]:
         """Yields the tensors whose values show that every slice holds a copy of them.
 
         Slices are never equal, so a tensor whose peers are must be a copy. One without peers is judged by its own
@@ -159,9 +159,9 @@ class _Stage:
                     names[0] for each in self._correlations(names, *firsts[:2]) if each > _TABLE_COPY_CORRELATION
                 )
 
-    def _sharing(self, name: str, group: list[Holding]) -> Iterator[list[Holding]]:
+    def _sharing(self, name: str, group: list[RankTensors]) -> Iterator[list[RankTensors]]:
         """Yields each set of two or more ranks in the group that hold copies of this tensor."""
-        by_shape: dict[object, list[Holding]] = defaultdict(list)
+        by_shape: dict[object, list[RankTensors]] = defaultdict(list)
         for each in group:
             if name in each.tensors:
                 by_shape[each.tensors[name].shape].append(each)
@@ -175,7 +175,7 @@ class _Stage:
             if others:
                 yield [first, *others]
 
-    def _correlations(self, names: Sequence[str], a: Holding, b: Holding) -> list[float]:
+    def _correlations(self, names: Sequence[str], a: RankTensors, b: RankTensors) -> list[float]:
         """Returns the correlation between two ranks of each named tensor.
 
         It is exactly 1 for equal tensors, and 0 for different shapes. Constant tensors say nothing, and are left out.
@@ -190,7 +190,7 @@ class _Stage:
             found.append(min(correlation, math.nextafter(1, 0)) if record["changed"] else 1.0)
         return found
 
-    def _measure(self, work: list[tuple[str, list[Holding]]]) -> None:
+    def _measure(self, work: list[tuple[str, list[RankTensors]]]) -> None:
         for name, sharing in work:  # the commonest copy is the reference, so that the odd rank is the one named
             votes = Counter(each.moments[name] for each in sharing)
             copies = [votes[each.moments[name]] for each in sharing]
@@ -218,7 +218,7 @@ class _Stage:
                     drift.relative_l2 = relative if math.isfinite(relative) else None
 
 
-def may_be_own(name: str) -> bool:
+def may_differ_by_rank(name: str) -> bool:
     """Whether this tensor may rightly differ between ranks.
 
     A file does not say which tensors are buffers, nor which experts began as copies and were meant to diverge.

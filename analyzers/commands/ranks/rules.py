@@ -8,7 +8,7 @@ from typing import Annotated
 import numpy as np
 
 from tfdebug.analyzers.commands.ranks.measurements import RankFault, RankMeasurements
-from tfdebug.analyzers.commands.ranks.replicas import may_be_own
+from tfdebug.analyzers.commands.ranks.replicas import may_differ_by_rank
 from tfdebug.analyzers.commands.ranks.timing import is_whole_step
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
@@ -113,7 +113,7 @@ def replica_drift(measured: RankMeasurements) -> Iterator[Hit | Skip]:
     for drift in sorted(measured.drifts.values(), key=lambda each: (each.step or 0, -(each.relative_l2 or 0))):
         when = "" if drift.step is None else f" at step {drift.step:,}"
         equal = "" if measured.last_equal_step is None else f" All were equal at step {measured.last_equal_step:,}."
-        is_unsure = may_be_own(drift.name)
+        is_unsure = may_differ_by_rank(drift.name)
         yield Hit(
             message=f"{drift.name} on {listed(drift.ranks)} differs from {drift.reference}{when}, in "
             f"{drift.changed:,} of {drift.count:,} values and by up to {number(drift.max_abs_diff or 0)}.{equal}",

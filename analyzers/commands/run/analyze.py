@@ -18,6 +18,7 @@ from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.report import UNREAD, Skipped
+from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.errors import TfdebugError
 
@@ -79,7 +80,7 @@ def _length_and_interval(timeline: Timeline) -> tuple[int, float]:
     steps = (
         loss.steps if loss else np.array([entry.step for entry in timeline.series if entry.step is not None], np.int64)
     )
-    return (int(steps[-1]), float(np.median(np.diff(steps)))) if len(steps) > 1 else (0, 1)
+    return (int(steps[-1]), float(median(np.diff(steps)))) if len(steps) > 1 else (0, 1)
 
 
 def _advise_rollbacks(report: RunReport, resumability: Resumability) -> None:

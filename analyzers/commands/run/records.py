@@ -9,6 +9,7 @@ from tfdebug.analyzers.commands.run.resumability import Resumability
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
 from tfdebug.analyzers.commands.run.traits import NON_FINITE, OPTIMIZER_RESET
 from tfdebug.analyzers.core.report import UNREAD, Skipped, SourceFile
+from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.training.logs.log import Series
 
@@ -52,7 +53,7 @@ def _loss_at(series: Series | None, step: int | None) -> float | None:
     stop = int(np.searchsorted(series.steps, step, "right"))
     values = series.values[max(stop - _LOSS_POINTS, 0) : stop]
     is_past_log = step - series.steps[-1] > np.diff(series.steps[-2:]).sum()
-    return float(np.median(values)) if len(values) and np.isfinite(values).all() and not is_past_log else None
+    return median(values) if len(values) and np.isfinite(values).all() and not is_past_log else None
 
 
 def _nearest(series: Series | None, step: int | None, reach: float) -> float | None:

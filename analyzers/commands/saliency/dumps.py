@@ -1,12 +1,11 @@
 """Loads the weights and the dumps that go with them, and pairs each weight with its gradient."""
 
-import re
 from collections.abc import Sequence
 
 from msgspec import Struct
 
 from tfdebug.analyzers.common.dump_steps import StepDump, how_to_record, load_step, recorded_steps, recording_at
-from tfdebug.analyzers.model.matching import canonical_name, match_names
+from tfdebug.analyzers.model.matching import canonical_saved_name, match_names
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.tensor import Tensor
@@ -14,9 +13,6 @@ from tfdebug.loaders.training.recording_format import DumpKind
 from tfdebug.loaders.types import Weights, label_of
 
 NAME_THE_MODEL = "name the model, and give the recording to --gradients"
-
-_ADAPTER_NAME = re.compile(r"(?:(\.lora_(?:embedding_)?[AB])|\.modules_to_save)\.(?!weight$|bias$)[^.]+")
-"""PEFT has an adapter's name, such as `default`, in those of its live parameters, and saves them without it."""
 
 
 class WeightsAndDumps(Struct):
@@ -74,13 +70,9 @@ def _load_if_recorded(source: Weights, kind: DumpKind, step: int | None) -> Step
 def gradients_of(weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> dict[int, Tensor]:
     """By the weight's index. A pair that only llama.cpp's names make is left out, since its converter reorders rows."""
     matching = match_names(weights, gradients)
-    matching.join(_as_saved, _as_saved, "prefix")
+    matching.join(canonical_saved_name, canonical_saved_name, "prefix")
     return {
         index: gradients[other]
         for index, (other, how) in matching.pairs.items()
         if how != "rename" and gradients[other].shape == weights[index].shape
     }
-
-
-def _as_saved(name: str) -> str:
-    return canonical_name(_ADAPTER_NAME.sub(r"\1", name))

@@ -8,7 +8,7 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tfdebug.analyzers.commands.saliency.report import BlockImportance, HeadImportance, TensorImportance
-from tfdebug.analyzers.compute.read_ahead import Reads, whole
+from tfdebug.analyzers.compute.read_ahead import Reads, whole_reads
 from tfdebug.analyzers.compute.tasks import Workspace
 from tfdebug.analyzers.core.columns import to_optional_list
 from tfdebug.analyzers.model.anatomy import Anatomy
@@ -42,7 +42,7 @@ class MeasureImportance(Struct, frozen=True):
 
     @property
     def reads(self) -> Reads:
-        return whole([self.weight, self.gradient])
+        return whole_reads([self.weight, self.gradient])
 
     def run(self, workspace: Workspace) -> ImportanceSums:
         along_axis = None if self.axis is None else np.zeros(self.weight.shape[self.axis])

@@ -12,6 +12,7 @@ from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.common.rules.vocabulary import untrained_tokens
 from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, ranges
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 
@@ -103,7 +104,7 @@ def idle_head(
     idle: dict[str, list[int]] = {}
     for heads in stacks.values():
         importance = np.array([head.importance for head in heads], np.float64)
-        for index in np.flatnonzero(importance < ratio * np.median(importance)).tolist():
+        for index in np.flatnonzero(importance < ratio * median(importance)).tolist():
             idle.setdefault(heads[index].layer, []).append(heads[index].head)
     if idle:
         layer, numbers = next(iter(idle.items()))

@@ -10,15 +10,14 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from msgspec import Struct, structs
-from numpy.typing import NDArray
 
 from tfdebug.analyzers.commands.saliency.report import Neighbours, TokenRow, Vocabulary
 from tfdebug.analyzers.compute.tasks import Workspace
+from tfdebug.analyzers.core.statistics import median
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.tensors.dtypes import Floats
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor
-
-Floats = NDArray[np.float64]
 
 _MAX_LEAST_TRAINED = 100
 _MAX_NEIGHBOURS = 10
@@ -133,7 +132,7 @@ def describe(
     usable = np.isfinite(geometry.distances)
     if token_strings:
         usable &= np.isin(np.arange(len(usable)), [token for token in token_strings if 0 <= token < len(usable)])
-    median_distance = float(np.median(geometry.distances[usable])) if usable.any() else 0
+    median_distance = median(geometry.distances[usable]) if usable.any() else 0
 
     def row(token: int) -> TokenRow:
         distance = float(geometry.distances[token]) / median_distance if median_distance and usable[token] else None

@@ -1,7 +1,6 @@
 """Reads a model, measures its matrices and updates, and judges them."""
 
 from collections import Counter
-from statistics import median
 
 from tfdebug.analyzers.commands.spectrum.memory_budget import run_within
 from tfdebug.analyzers.commands.spectrum.options import SpectrumOptions
@@ -13,6 +12,7 @@ from tfdebug.analyzers.core import globs
 from tfdebug.analyzers.core.gate import Gate, count_findings
 from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.report import Skipped
+from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, listed, number
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.loaders.errors import DefectKind, TfdebugError

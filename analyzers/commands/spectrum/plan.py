@@ -9,7 +9,7 @@ from msgspec import structs
 from tfdebug.analyzers.commands.spectrum.matrix import Matrix, as_matrix, matrix_shape
 from tfdebug.analyzers.commands.spectrum.report import MatrixStats, Spectrum, UpdateStats
 from tfdebug.analyzers.commands.spectrum.tasks import AdapterTask, Job, MatrixTask
-from tfdebug.analyzers.model.adapters import find_pairs, ranks_of, scale_of
+from tfdebug.analyzers.model.adapters import find_pairs, is_embedding_factor, ranks_of, scale_of
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.experts import is_expert_stack
 from tfdebug.analyzers.model.matching import match_names
@@ -104,7 +104,7 @@ class Plan:
                 if ranks == [0, 0]:
                     continue  # training pruned it
                 reason = _why_unmeasurable(left) or _why_unmeasurable(right)
-                if not reason and len(ranks) == 2 and "lora_embedding" in left.name:
+                if not reason and len(ranks) == 2 and is_embedding_factor(left.name):
                     left, right = views.transposed(right), views.transposed(left)
                 fits = len(ranks) == 2 and 0 < left.count == left.shape[0] * right.shape[0] and right.count
                 shape = (left.shape[0], right.count // right.shape[0]) if fits else (0, 0)

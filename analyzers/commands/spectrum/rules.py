@@ -3,14 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import median, median_high
 from typing import Annotated, Any
 
 from tfdebug.analyzers.commands.spectrum.report import MatrixStats, Spectrum, UpdateStats
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
-from tfdebug.analyzers.core.statistics import FEWEST_PEERS
+from tfdebug.analyzers.core.statistics import MIN_PEERS, median, median_high
 from tfdebug.analyzers.core.wording import counted, number
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.tensor import Tensor
@@ -77,9 +76,9 @@ def rank_collapse(
     for row in spectra.matrices:
         if row.rank_90 is not None and row.rank_99 is not None:
             families[row.group, row.shape].append((row, row.rank_90, row.rank_99))
-    peers = [family for family in families.values() if len(family) >= FEWEST_PEERS]
+    peers = [family for family in families.values() if len(family) >= MIN_PEERS]
     if spectra.matrices and not peers:
-        yield Skip(f"no {FEWEST_PEERS} matrices share a role and a shape")
+        yield Skip(f"no {MIN_PEERS} matrices share a role and a shape")
     for family in peers:
         usual_90, usual_99 = median_high(each[1] for each in family), median_high(each[2] for each in family)
         for row, rank_90, rank_99 in family:

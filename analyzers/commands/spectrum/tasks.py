@@ -11,7 +11,7 @@ from tfdebug.analyzers.commands.spectrum.matrix import CHUNK_VALUES, Matrix, rea
 from tfdebug.analyzers.commands.spectrum.report import MatrixStats, Spectrum, UpdateStats
 from tfdebug.analyzers.commands.spectrum.stats import count_traps, fill_ranks, fit_power_law
 from tfdebug.analyzers.compute.kernels.rounding import add_rounding_errors
-from tfdebug.analyzers.compute.read_ahead import Reads, whole
+from tfdebug.analyzers.compute.read_ahead import Reads, whole_reads
 from tfdebug.analyzers.compute.tasks import Workspace
 from tfdebug.analyzers.core.casts import precision_of
 from tfdebug.loaders.tensors.dtypes import Array
@@ -85,7 +85,7 @@ class MatrixTask(Struct, frozen=True):
 
     @property
     def reads(self) -> Reads:
-        return whole([self.matrix.tensor, self.matrix.base])
+        return whole_reads([self.matrix.tensor, self.matrix.base])
 
     @property
     def _chunk(self) -> int:

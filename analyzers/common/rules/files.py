@@ -44,9 +44,9 @@ def _hits(opened: OpenedFiles, advice: dict[DefectKind, str]) -> Iterator[Hit]:
     """Yields a hit for each defect of a kind that `advice` covers."""
     for checkpoint in opened.checkpoints:
         for defect in checkpoint.defects:
-            if defect.flaw in advice:
+            if defect.kind in advice:
                 message = f"{defect.detail}."
-                yield Hit(message=message, advice=advice[defect.flaw], tensors=defect.tensors, files=defect.paths)
+                yield Hit(message=message, advice=advice[defect.kind], tensors=defect.tensors, files=defect.paths)
 
 
 @rule(

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned, needs_whole_model
 from tfdebug.analyzers.common.rules.adapters import unsaved_modules
 from tfdebug.analyzers.core.rule import Hit, RunTraits, rule
-from tfdebug.analyzers.core.statistics import FEWEST_PEERS
+from tfdebug.analyzers.core.statistics import MIN_PEERS
 from tfdebug.analyzers.core.wording import counted, listed, ranges
 from tfdebug.analyzers.model.config import Depth, ModelConfig
 from tfdebug.analyzers.model.missing_blocks import Level, find_gaps, is_periodic, levels_of
@@ -131,7 +131,7 @@ def _short_stages(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
     nested = [level for level in levels if level.prefix.count("*") == 2 and level.is_composite and level.has_matrices]
     held = [Counter(stage for stage, _ in level.contents) for level in nested]
     odd = [[stage for stage, blocks in enumerate(stages) if counts[stage] != blocks] for counts in held]
-    if len(stages) < FEWEST_PEERS or [] in odd:
+    if len(stages) < MIN_PEERS or [] in odd:
         return
     for level, counts, (stage, *others) in zip(nested, held, odd, strict=True):
         if not others and counts[stage] < stages[stage]:

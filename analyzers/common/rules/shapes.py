@@ -7,7 +7,7 @@ from math import prod
 
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned
 from tfdebug.analyzers.core.rule import Hit, RunTraits, rule
-from tfdebug.analyzers.core.statistics import FEWEST_PEERS
+from tfdebug.analyzers.core.statistics import MIN_PEERS
 from tfdebug.analyzers.core.wording import listed
 from tfdebug.analyzers.model.adapters import has_own_ranks
 from tfdebug.analyzers.model.anatomy import Anatomy
@@ -40,7 +40,7 @@ def empty_tensor(model: MeasuredModel) -> Iterator[Hit]:
     tensors = model.tensors
     suspects = [index for index, tensor in enumerate(tensors) if 0 in tensor.shape or tensor.shape == (1,)]
     placeholders = sum(tensors[index].shape == (1,) and tensors[index].name.endswith("weight") for index in suspects)
-    all_placeholders = placeholders > max(FEWEST_PEERS, len(tensors) // 4)
+    all_placeholders = placeholders > max(MIN_PEERS, len(tensors) // 4)
     for index in suspects:
         tensor, group = tensors[index], model.anatomy.group_of(index)
         if len(tensor.shape) == 2 and has_own_ranks(group.component):
@@ -141,7 +141,7 @@ def _odd_one_out(model: MeasuredModel, component: Component) -> Iterator[Hit]:
             usual = anatomy.usual_shape(group.pattern)
             odd = [index for index in group.members if model.tensors[index].shape != usual]
             for index in odd:
-                alone = len(odd) == 1 and len(group.members) > FEWEST_PEERS
+                alone = len(odd) == 1 and len(group.members) > MIN_PEERS
                 at_edge = index in (group.members[0], group.members[-1])
                 is_plain_layer = len(usual) <= 2 and bool(widths.intersection(usual))
                 is_suspect = alone and (is_plain_layer or not at_edge)

@@ -9,7 +9,7 @@ import numpy as np
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned, needs_values
 from tfdebug.analyzers.common.training_state import SPARSE
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, rule
-from tfdebug.analyzers.core.statistics import median
+from tfdebug.analyzers.core.statistics import median_low
 from tfdebug.analyzers.core.wording import counted, listed
 from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.loaders.checkpoints.tokenizer import Tokenizer
@@ -132,7 +132,7 @@ def untrained_tokens(
         reported = False
         for index in tables:
             norms = model.measurements.row_norms.get(index, np.empty(0))
-            if len(norms) == model.tensors[index].shape[0] and (usual := median(norms)) > 0:
+            if len(norms) == model.tensors[index].shape[0] and (usual := median_low(norms)) > 0:
                 emptied = (norms == 0) & _is_pruned(model, index, np.count_nonzero(norms == 0) / len(norms))
                 dead = np.flatnonzero((norms < norm * usual) & ~emptied).tolist()
                 used, idle = _split_by_use(dead, len(norms), tokenizer, config)

@@ -16,7 +16,7 @@ from tfdebug.analyzers.compute.measure.dtype_dispatch import KernelDtype, kernel
 from tfdebug.analyzers.compute.measure.scan import in_batches, in_file_order
 from tfdebug.analyzers.compute.measure.tasks import PIECE, Span, spans_of
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.compute.read_ahead import Reads, whole
+from tfdebug.analyzers.compute.read_ahead import Reads, whole_reads
 from tfdebug.analyzers.compute.tasks import Workspace
 from tfdebug.analyzers.core.casts import float_range
 from tfdebug.loaders.tensors.dtypes import DTYPES, Array, DType, to_float64
@@ -121,7 +121,7 @@ class _Batch(Struct, frozen=True):
 
     @property
     def reads(self) -> Reads:
-        return whole(tensor for pair in self.pairs for tensor in pair)
+        return whole_reads(tensor for pair in self.pairs for tensor in pair)
 
     def run(self, workspace: Workspace) -> Array:
         first, second = zip(*self.pairs, strict=True)

@@ -3,7 +3,7 @@
 import numpy as np
 from msgspec import Struct
 
-from tfdebug.analyzers.compute.read_ahead import Reads, whole
+from tfdebug.analyzers.compute.read_ahead import Reads, whole_reads
 from tfdebug.analyzers.compute.tasks import Workspace
 from tfdebug.loaders.tensors.dtypes import to_float64
 from tfdebug.loaders.tensors.tensor import Tensor
@@ -40,7 +40,7 @@ class SameValues(Struct, frozen=True):
 
     @property
     def reads(self) -> Reads:
-        return whole([self.a, self.b])
+        return whole_reads([self.a, self.b])
 
     def run(self, workspace: Workspace) -> bool:
         return same_values(self.a, self.b, workspace)

@@ -12,7 +12,7 @@ from tfdebug.analyzers.compute.kernels.finish import finish_tensor, measure_smal
 from tfdebug.analyzers.compute.kernels.histogram import drain
 from tfdebug.analyzers.compute.kernels.records import ENTROPY_BINS, PLAN, STATS
 from tfdebug.analyzers.compute.measure.dtype_dispatch import kernel_dtype
-from tfdebug.analyzers.compute.read_ahead import Reads, whole
+from tfdebug.analyzers.compute.read_ahead import Reads, whole_reads
 from tfdebug.analyzers.compute.tasks import Workspace
 from tfdebug.loaders.tensors.dtypes import Array
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
@@ -62,7 +62,7 @@ class Batch(Struct, frozen=True):
 
     @property
     def reads(self) -> Reads:
-        return whole(self.tensors)
+        return whole_reads(self.tensors)
 
     def run(self, workspace: Workspace) -> Array:
         dtype = kernel_dtype(self.tensors[0].dtype)

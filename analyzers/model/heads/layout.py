@@ -12,6 +12,7 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
+from tfdebug.analyzers.core.options import FusedOrder
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.heads.declared import (
     DeclaredHeads,
@@ -27,9 +28,6 @@ from tfdebug.loaders.tensors import views
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor
-
-FusedOrder = Literal["contiguous", "interleaved"]
-"""The order in a fused QKV matrix: all of Q, then K, then V; or each group's queries, key and value together."""
 
 _WORDS = {
     "q": "q|q_proj|query|q_lin|wq|to_q|attn_q|q_attn|query_proj|linear_q|query_dense",
@@ -126,7 +124,7 @@ class Layer(Struct, frozen=True):
         return structs.replace(self, q=q, k=k, v=v, layout=order)
 
 
-class Unknown(Struct, frozen=True):
+class UnknownLayer(Struct, frozen=True):
     """An attention layer that could not be split into heads, and why."""
 
     name: str
@@ -147,7 +145,7 @@ class _UnknownLayoutError(Exception):
     """A layer cannot be split into heads. The message says why."""
 
 
-def find_layers(checkpoint: Checkpoint, anatomy: Anatomy, heads: int | None = None) -> Iterator[Layer | Unknown]:
+def find_layers(checkpoint: Checkpoint, anatomy: Anatomy, heads: int | None = None) -> Iterator[Layer | UnknownLayer]:
     """Finds the attention layers from the headers alone, in natural order. `heads` overrides the config."""
     by_name = {_dotted(tensor.name): tensor for tensor in anatomy.tensors}
     either_way = {each.file.path for each in checkpoint.files if each.format == "onnx"}
@@ -177,7 +175,7 @@ def find_layers(checkpoint: Checkpoint, anatomy: Anatomy, heads: int | None = No
             config = group.component.config or gguf_config(checkpoint.metadata)
             q, k, v, o, layout = _split_heads(name, parts, config, heads)
         except _UnknownLayoutError as error:
-            yield Unknown(name, [each.tensor for each in parts.values()], str(error))
+            yield UnknownLayer(name, [each.tensor for each in parts.values()], str(error))
             continue
         has_plain_gain = lead.leaf != "_weight" and not is_cross_attention(name) and not may_offset_gains(config)
         gain = _pre_norm_gain(name, by_name, pre_norms, q.width) if has_plain_gain and q.width == k.width else None

@@ -108,7 +108,7 @@ class DataFiles:
             if data.file:
                 checkpoint.files.append(StoredFile(data.file, FORMAT))
             if defect := data.defect:
-                checkpoint.defects.append(Defect(defect.flaw, defect.paths, defect.detail, tuple(data.lost)))
+                checkpoint.defects.append(Defect(defect.kind, defect.paths, defect.detail, tuple(data.lost)))
             elif not data.file:
                 absent[name] = data.lost
         if absent:

@@ -61,7 +61,7 @@ def load(folder: str) -> Checkpoint:
     files.sort(key=lambda file: (file.is_optimizer, file.rank or ()))
     checkpoint = _joined(folder, files, is_offloaded=_OFFLOAD_FOLDER in names) or _file_by_file(files)
     checkpoint.defects = ranks.without_repeated_notes(checkpoint.defects + _missing_files(folder, files))
-    lossy = [place for place, defect in enumerate(checkpoint.defects) if defect.flaw.may_lose_tensors]
+    lossy = [place for place, defect in enumerate(checkpoint.defects) if defect.kind.may_lose_tensors]
     if len(lossy) == 1:
         lost = tuple(tensor.name for tensor in checkpoint.tensors if tensor.unreadable == DAMAGED)
         checkpoint.defects[lossy[0]] = structs.replace(checkpoint.defects[lossy[0]], tensors=lost)

@@ -55,7 +55,7 @@ def without_repeated_notes(defects: Iterable[Defect]) -> list[Defect]:
     """Merges the defects that name the same unknown classes, as every rank's pickle does."""
     kept: dict[object, Defect] = {}
     for place, defect in enumerate(defects):
-        key = defect.detail.partition(": ")[2] if defect.flaw is DefectKind.UNKNOWN_GLOBALS else place
+        key = defect.detail.partition(": ")[2] if defect.kind is DefectKind.UNKNOWN_GLOBALS else place
         kept[key] = structs.replace(kept[key], paths=kept[key].paths + defect.paths) if key in kept else defect
     return list(kept.values())
 

@@ -16,7 +16,7 @@ from msgspec import Struct, field, structs
 from tfdebug.loaders.errors import DamagedFileError
 from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, SavedOptimizer
-from tfdebug.loaders.tensors.nested import set_aside_neighbours
+from tfdebug.loaders.tensors.nested import set_aside_training_state
 from tfdebug.loaders.tensors.numpy_types import is_label
 from tfdebug.loaders.tensors.tensor import Tensor
 
@@ -138,7 +138,7 @@ def build_checkpoint(contents: Contents, path: str) -> Checkpoint:
         with suppress(ValueError, RecursionError):
             checkpoint.optimizer_config = optimizer_config({"compile_config": json.loads(text)})
     if not variables:
-        return set_aside_neighbours(checkpoint)
+        return set_aside_training_state(checkpoint)
     if any(tensor.name.startswith(OPTIMIZER) and tensor.shape for tensor in checkpoint.other_tensors):
         checkpoint.optimizer = SavedOptimizer()
     return checkpoint

@@ -44,7 +44,7 @@ _TYPED_FIELDS = {
 class MissingData(Struct, frozen=True):
     """Why a tensor's values cannot be read. Tensors with the same cause share a defect."""
 
-    flaw: DefectKind
+    kind: DefectKind
     path: str
     detail: str = ""
 

@@ -34,7 +34,7 @@ _MIN_LOOSE_WEIGHT = 16
 _MAX_LITERAL = 1024
 
 
-class Standing(Enum):
+class ConstantKind(Enum):
     """Whether a constant of the graph is checked as a weight."""
 
     WEIGHT = auto()
@@ -43,7 +43,7 @@ class Standing(Enum):
     OTHER = auto()
 
 
-class Uses:
+class ConstantUses:
     """Knows which nodes use each constant of a graph."""
 
     def __init__(self, graph: Graph) -> None:
@@ -55,24 +55,24 @@ class Uses:
                 self._users[name].append(node)
         self._operators = {name: {n.op_type for n in self._users.get(name, ())} for name in self._constants}
 
-    def standing(self, tensor: Tensor, constant: Constant) -> Standing:
+    def kind_of(self, tensor: Tensor, constant: Constant) -> ConstantKind:
         """Classifies a constant by its dtype, its name and the operators that take it."""
         dtype = tensor.dtype
         operators = self._operators[constant.name]
         if dtype.kind == "bool" or dtype.name == "string" or (dtype.kind == "int" and dtype.bits > 16):
-            return Standing.OTHER
+            return ConstantKind.OTHER
         if names_a_layer_tensor(constant.name):
-            return Standing.WEIGHT
+            return ConstantKind.WEIGHT
         if not operators:
-            return Standing.WEIGHT if constant.is_initializer and tensor.count > 1 else Standing.OTHER
+            return ConstantKind.WEIGHT if constant.is_initializer and tensor.count > 1 else ConstantKind.OTHER
         if operators <= _NON_LAYER_OPERATORS:
-            return Standing.OTHER
+            return ConstantKind.OTHER
         in_a_layer = any(map(_LAYER.fullmatch, operators))
         if _LITERAL.search(constant.name) or not tensor.shape:
             if in_a_layer and tensor.count > _MAX_LITERAL and len(tensor.shape) > 1:
-                return Standing.WEIGHT
-            return Standing.FIXED_OPERAND if in_a_layer and dtype.kind == "float" else Standing.OTHER
-        return Standing.WEIGHT if in_a_layer or tensor.count >= _MIN_LOOSE_WEIGHT else Standing.OTHER
+                return ConstantKind.WEIGHT
+            return ConstantKind.FIXED_OPERAND if in_a_layer and dtype.kind == "float" else ConstantKind.OTHER
+        return ConstantKind.WEIGHT if in_a_layer or tensor.count >= _MIN_LOOSE_WEIGHT else ConstantKind.OTHER
 
     def better_names(self) -> dict[str, str]:
         """Maps the exporter's numbered names to the modules' own, so that each has peers and a counterpart.

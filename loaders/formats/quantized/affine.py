@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 from msgspec import Struct
 
-from tfdebug.loaders.formats.quantized.matrices import Floats, Matrix, Plain
+from tfdebug.loaders.formats.quantized.matrices import Float32s, Matrix, Plain
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.decoded import Decode
 from tfdebug.loaders.tensors.reader import Reader
@@ -43,7 +43,7 @@ class Tiling(Struct, frozen=True):
         matrix, within = divmod(tile_row, self.tiles_down)
         return matrix * self.shape[-2] + within * self.height
 
-    def spread(self, reader: Reader, per_tile: Matrix, start: int, stop: int) -> Floats:
+    def spread(self, reader: Reader, per_tile: Matrix, start: int, stop: int) -> Float32s:
         """Returns each tile's value, in an array that broadcasts over these rows."""
         if self.height == 1:
             values = per_tile.rows(reader, start, stop)
@@ -79,14 +79,14 @@ class Affine(Struct, frozen=True):
     def open(self, reader: Reader) -> Decode:
         return partial(self._rows, reader)
 
-    def unscaled(self, reader: Reader, start: int, stop: int) -> Floats:
+    def unscaled(self, reader: Reader, start: int, stop: int) -> Float32s:
         """Returns these rows of codes, less their zero points."""
         values = self.codes.rows(reader, start, stop)
         if self.zero_points is not None:
             values -= self.tiling.spread(reader, self.zero_points, start, stop)
         return values
 
-    def _rows(self, reader: Reader, start: int, stop: int) -> Floats:
+    def _rows(self, reader: Reader, start: int, stop: int) -> Float32s:
         values = self.unscaled(reader, start, stop)
         values *= self.tiling.spread(reader, self.scales, start, stop)
         if isinstance(self.divisor, Tensor):

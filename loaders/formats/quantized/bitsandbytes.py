@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from tfdebug.loaders import limits
 from tfdebug.loaders.formats.quantized.affine import Affine, Tiling
-from tfdebug.loaders.formats.quantized.matrices import Floats, Matrix, PackedAcross, Plain
+from tfdebug.loaders.formats.quantized.matrices import Float32s, Matrix, PackedAcross, Plain
 from tfdebug.loaders.formats.quantized.parts import Parts, UnknownLayoutError, Weight, require, scale_matrix
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor
@@ -33,9 +33,9 @@ class _NestedScales(Struct, frozen=True):
     block: int
     offset: float
 
-    def rows(self, reader: Reader, start: int, stop: int) -> Floats:
+    def rows(self, reader: Reader, start: int, stop: int) -> Float32s:
         blocks = np.arange(start, stop) // self.block
-        values: Floats = Plain(self.levels, 1).rows(reader, 0, 256)[reader.read(self.tensor, start, stop)]
+        values: Float32s = Plain(self.levels, 1).rows(reader, 0, 256)[reader.read(self.tensor, start, stop)]
         values *= self.scales.rows(reader, int(blocks[0]), int(blocks[-1]) + 1)[blocks - blocks[0]]
         values += self.offset
         return values

@@ -22,7 +22,7 @@ _KEPT_BYTES = 3 * _BAND_BYTES
 """How much a thread keeps: enough for the payloads and scales of both sides of a comparison."""
 _KEPT_BANDS = 8
 
-Floats = NDArray[np.float32]
+Float32s = NDArray[np.float32]
 Levels = tuple[float, ...]
 """The value of each code."""
 
@@ -81,7 +81,7 @@ class Matrix(Protocol):
     def tensor(self) -> Tensor:
         """The tensor that stores it."""
 
-    def rows(self, reader: Reader, start: int, stop: int) -> Floats:
+    def rows(self, reader: Reader, start: int, stop: int) -> Float32s:
         """Returns these rows in a new array, which the caller may overwrite."""
 
 
@@ -91,7 +91,7 @@ class Plain(Struct, frozen=True):
     tensor: Tensor
     width: int
 
-    def rows(self, reader: Reader, start: int, stop: int) -> Floats:
+    def rows(self, reader: Reader, start: int, stop: int) -> Float32s:
         stored, dtype = read_rows(reader, self.tensor, self.width, start, stop), self.tensor.dtype
         return _float32_table(dtype).take(stored) if dtype.minifloat else stored.astype(np.float32)
 
@@ -105,7 +105,7 @@ class PackedAcross(Struct, frozen=True):
     high_first: bool = False
     """Whether a byte's first code lies in its high bits instead."""
 
-    def rows(self, reader: Reader, start: int, stop: int) -> Floats:
+    def rows(self, reader: Reader, start: int, stop: int) -> Float32s:
         bits = _bits_of(self.levels)
         stored_width = -(-self.width * bits // (8 * self.tensor.dtype.itemsize))
         packed = read_rows(reader, self.tensor, stored_width, start, stop).view(np.uint8)
@@ -126,7 +126,7 @@ class PackedDown(Struct, frozen=True):
     added: int = 0
     """What is added to each word before it is unpacked."""
 
-    def rows(self, reader: Reader, start: int, stop: int) -> Floats:
+    def rows(self, reader: Reader, start: int, stop: int) -> Float32s:
         bits, size = _bits_of(self.levels), self.tensor.dtype.itemsize
         group, within = np.divmod(np.arange(start, stop), len(self.order))
         places = (group * len(self.order) + np.take(self.order, within)) * bits
@@ -153,12 +153,12 @@ def _unpack_down(words: NDArray[Any], places: NDArray[Any], bits: int) -> NDArra
 
 
 @lru_cache(maxsize=16)
-def _byte_table(levels: Levels, high_first: bool) -> Floats:
+def _byte_table(levels: Levels, high_first: bool) -> Float32s:
     """Returns, for each byte, the values of the codes in it."""
     shifts = np.arange(0, 8, _bits_of(levels))[:: -1 if high_first else 1]
     return np.array(levels, np.float32)[(np.arange(256)[:, None] >> shifts) % len(levels)]
 
 
 @cache
-def _float32_table(dtype: DType) -> Floats:
+def _float32_table(dtype: DType) -> Float32s:
     return value_table(dtype).astype(np.float32)

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfdebug.loaders.formats.quantized.affine import Affine
-from tfdebug.loaders.formats.quantized.matrices import Floats
+from tfdebug.loaders.formats.quantized.matrices import Float32s
 from tfdebug.loaders.formats.quantized.parts import Weight
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
@@ -15,7 +15,7 @@ from tfdebug.loaders.tensors.tensor import Shape, Tensor
 _CHUNK = 2**18
 """How many values are held at a time."""
 
-_Test = Callable[[Floats, int, int], NDArray[np.bool_]]
+_Test = Callable[[Float32s, int, int], NDArray[np.bool_]]
 """Marks the values that are spoilt, given the scales of some rows of a weight and which rows those are."""
 
 
@@ -25,7 +25,7 @@ def fault_of_weight(weight: Weight, reader: Reader) -> str | None:
     if isinstance(affine.divisor, Tensor) and (fault := fault_of_divisor(affine.divisor, reader)):
         return f"{weight.name} cannot be decoded: {fault}"
 
-    def erases_codes(scales: Floats, start: int, stop: int) -> NDArray[np.bool_]:
+    def erases_codes(scales: Float32s, start: int, stop: int) -> NDArray[np.bool_]:
         codes = affine.unscaled(reader, start, stop)
         return np.asarray((scales == 0) & (codes != 0) & (codes != affine.blank))
 

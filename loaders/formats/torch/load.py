@@ -77,7 +77,7 @@ class TorchReader:
                 known = len(self.machine.persistent)
                 _version, _system, saved, keys = (self.machine.load(file) for _ in range(4))
             except DamagedFileError as error:
-                if error.flaw is DefectKind.TRUNCATED and size > limits.MAX_PICKLE_BYTES:
+                if error.kind is DefectKind.TRUNCATED and size > limits.MAX_PICKLE_BYTES:
                     limit = f"the limit of {limits.MAX_PICKLE_BYTES:,} bytes"
                     raise TfdebugError(f"{source.path}: its pickle is past {limit}") from error
                 raise

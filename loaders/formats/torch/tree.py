@@ -13,7 +13,7 @@ from tfdebug.loaders.formats.torch import tensors
 from tfdebug.loaders.formats.torch.tensors import Storage
 from tfdebug.loaders.io.sources import Memory
 from tfdebug.loaders.tensors.dtypes import DTYPES
-from tfdebug.loaders.tensors.nested import BESIDE_MODULE, Tree
+from tfdebug.loaders.tensors.nested import MODULE_ATTRIBUTES_KEY, Tree
 from tfdebug.loaders.tensors.tensor import DAMAGED, Tensor
 
 _PASS_THROUGH = ("_rebuild_parameter", "_rebuild_device_tensor", "build_", "restore_type_tag")
@@ -170,10 +170,10 @@ def _state_dict(module: dict[str, Tree]) -> dict[str, Tree]:
     }
     for name, child in (module.get("_modules") or {}).items():
         for key, value in (child or {}).items():
-            if key == BESIDE_MODULE:
+            if key == MODULE_ATTRIBUTES_KEY:
                 beside |= {f"{name}.{inner}": tensor for inner, tensor in value.items()}
             else:
                 entries[f"{name}.{key}"] = value
         if len(entries) + len(beside) > limits.MAX_TENSORS:
             raise ValueError("a module holds more tensors than the limit")
-    return entries | ({BESIDE_MODULE: beside} if beside else {})
+    return entries | ({MODULE_ATTRIBUTES_KEY: beside} if beside else {})

@@ -15,11 +15,10 @@ from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.sources import File, read_bytes
 from tfdebug.loaders.io.text import detect_encoding, text_stream
+from tfdebug.loaders.tensors.dtypes import Floats
 from tfdebug.loaders.training.power import layout as layouts
 from tfdebug.loaders.training.power.layout import QUERY, Layout, LayoutError
 from tfdebug.loaders.training.power.rows import Rows, Zone
-
-Floats = NDArray[np.float64]
 
 MAX_LINE_LENGTH = 2**16
 """Characters in a line. A query of every field takes 4,000."""

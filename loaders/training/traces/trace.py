@@ -117,7 +117,7 @@ def load_trace(path: str, advance: Callable[[int], None] = lambda _: None, *, wi
             if with_allocations:
                 columns.add_allocations([event for event in events if event.name in _FAILED])
     except DamagedFileError as error:
-        if error.flaw is DefectKind.TRUNCATED:
+        if error.kind is DefectKind.TRUNCATED:
             raise CutTraceError(str(error), columns.finish()) from error
         raise
     return columns.finish()

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 import tfdebug
-from tfdebug.analyzers.model.anatomy import Anatomy, natural_key
+from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.loaders.checkpoints.load import load_checkpoint
+from tfdebug.loaders.io.natural_order import natural_key
 
 from support import decoder, normal, save
 

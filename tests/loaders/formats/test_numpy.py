@@ -118,7 +118,7 @@ def test_a_bad_member_costs_an_archive_only_that_array(tmp_path):
             archive.writestr(f"{name}.npy", content)
     checkpoint = load_checkpoint(tmp_path / "a.npz")
     assert [tensor.name for tensor in checkpoint.tensors if not tensor.unreadable] == ["good"]
-    assert [(d.flaw, d.tensors) for d in checkpoint.defects] == [
+    assert [(d.kind, d.tensors) for d in checkpoint.defects] == [
         (DefectKind.TRUNCATED, ("short",)),
         (DefectKind.MALFORMED, ("junk",)),
     ]

@@ -76,7 +76,7 @@ def assert_decodes_as(path, scheme):
 
 
 def bad_scales(path):
-    return [(d.tensors, d.detail) for d in load_checkpoint(path).defects if d.flaw is DefectKind.BAD_SCALE]
+    return [(d.tensors, d.detail) for d in load_checkpoint(path).defects if d.kind is DefectKind.BAD_SCALE]
 
 
 def assert_not_decoded(path):

@@ -43,7 +43,7 @@ def test_a_trace_cut_anywhere_is_never_whole(form):
         Path("trace.json").write_bytes(content[:length])
         with pytest.raises(DamagedFileError) as caught:
             load_trace("trace.json")
-        assert caught.value.flaw is DefectKind.TRUNCATED
+        assert caught.value.kind is DefectKind.TRUNCATED
 
 
 def test_what_kineto_leaves_unescaped_is_read():

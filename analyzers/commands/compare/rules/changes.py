@@ -7,8 +7,8 @@ from typing import Annotated
 import numpy as np
 
 from tfdebug.analyzers.commands.compare.pairs import (
-    FEWEST_FOR_A_COSINE,
     LOST_COSINE,
+    MIN_VALUES_FOR_COSINE,
     MOVED,
     SAME_VALUES,
     Comparison,
@@ -20,9 +20,9 @@ from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.core import globs
 from tfdebug.analyzers.core.report import Facts
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
-from tfdebug.analyzers.core.statistics import median
+from tfdebug.analyzers.core.statistics import median_low
 from tfdebug.analyzers.core.wording import counted, listed, position
-from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, STATISTICS, Role, unobserved_bound
+from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, RUNNING_STATS, Role, unobserved_bound
 
 _TRAINABLE_MATRICES = MATRICES | ADAPTER_FACTORS
 _QUANTIZABLE = MATRICES | {Role.QUANTIZED, Role.SCALE}
@@ -123,7 +123,7 @@ def missing_tensor(comparison: Comparison) -> Iterator[Hit]:
             continue  # they cannot be paired with what stands for them, and the report is incomplete for that
         if not other.may_hide_tensors:
             matters = (
-                pair.is_learned or pair.group.role in STATISTICS or pair.group.role in (Role.QUANTIZED, Role.SCALE)
+                pair.is_learned or pair.group.role in RUNNING_STATS or pair.group.role in (Role.QUANTIZED, Role.SCALE)
             )
             yield hit(
                 pair,
@@ -221,16 +221,16 @@ def reinitialized(
         index
         for index in comparison.having("identical", "cast", "changed", "scaled", "resized")
         if comparison.pairs[index].group.role in MATRICES
-        and records["count"][index] >= FEWEST_FOR_A_COSINE
+        and records["count"][index] >= MIN_VALUES_FOR_COSINE
         and records["aa"][index]
     ]
     cosines = np.nan_to_num(np.array([comparison.cosine[index] for index in candidates]))
-    usual = median(cosines) if candidates else 0.0
+    usual = median_low(cosines) if candidates else 0.0
     others = "median matrix"
     intact = cosines[cosines > _INTACT_COSINE]
     is_shuffled = any(pair.is_rearranged for pair in comparison.pairs)
     if usual <= 2 * cosine and len(intact) > max(1, _MIN_INTACT_SHARE * len(cosines)) and not is_shuffled:
-        usual = median(intact)  # most of the model failed to load
+        usual = median_low(intact)  # most of the model failed to load
         others = "intact part"
     for index, own in zip(candidates, cosines.tolist(), strict=True):
         pair = comparison.pairs[index]

@@ -6,8 +6,8 @@ from typing import Annotated
 from tfdebug.analyzers.commands.dynamics.history import History, a_gradient_norm, a_loss, enough_losses
 from tfdebug.analyzers.commands.dynamics.non_finite import Breakdown
 from tfdebug.analyzers.commands.dynamics.spikes import Rise, final_level, find_lasting_rise
-from tfdebug.analyzers.compute.curve import FEWEST_POINTS
-from tfdebug.analyzers.compute.series import trailing
+from tfdebug.analyzers.compute.curve import MIN_POINTS
+from tfdebug.analyzers.compute.series import count_trailing
 from tfdebug.analyzers.core.report import Facts
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.wording import counted, number
@@ -172,9 +172,9 @@ def no_gradient(
     """
     norm, loss = history.grad_norm, history.loss
     assert norm is not None
-    count = trailing(norm.values == 0)
+    count = count_trailing(norm.values == 0)
     is_placeholder = count == len(norm) and (loss is None or loss.values.any())
-    if count >= max(min(points, len(norm)), FEWEST_POINTS) and not is_placeholder:
+    if count >= max(min(points, len(norm)), MIN_POINTS) and not is_placeholder:
         step = norm.step(-count)
         if not history.is_explained(step):
             history.explain(step)

@@ -6,14 +6,14 @@ from typing import Annotated
 import numpy as np
 from msgspec import structs
 
-from tfdebug.analyzers.commands.dynamics.evaluation import FEWEST_EVALUATIONS, find_upturn, levels_around
+from tfdebug.analyzers.commands.dynamics.evaluation import MIN_EVALUATIONS, find_upturn, levels_around
 from tfdebug.analyzers.commands.dynamics.history import History, a_gradient_norm, a_loss, enough_losses
-from tfdebug.analyzers.commands.dynamics.regression import FEWEST_ALIGNED
+from tfdebug.analyzers.commands.dynamics.regression import MIN_ALIGNED
 from tfdebug.analyzers.commands.dynamics.spikes import Rise, find_spikes
-from tfdebug.analyzers.compute.curve import FEWEST_POINTS, SPIKE_RATIO, Curve
-from tfdebug.analyzers.compute.series import middle
+from tfdebug.analyzers.compute.curve import MIN_POINTS, SPIKE_RATIO, Curve
 from tfdebug.analyzers.core.report import Facts
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
+from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, listed, number, percent
 from tfdebug.loaders.training.logs.log import Series
 
@@ -62,8 +62,8 @@ def _is_hard_batch(loss: Curve, spike: Rise, fitted: float, lone_sigmas: float) 
     """Returns whether a spike is only a hard batch. A step that harms the model also raises the losses after it."""
     first = loss.values[0]
     peak = loss.values[spike.peak]
-    after = loss.values[spike.peak + 1 :][:FEWEST_POINTS]
-    is_back = not len(after) or middle(after) < (spike.before + peak) / 2
+    after = loss.values[spike.peak + 1 :][:MIN_POINTS]
+    is_back = not len(after) or median(after) < (spike.before + peak) / 2
     is_slight = spike.stop - spike.start == 1 and spike.sigmas < lone_sigmas
     return bool((0 <= spike.before < fitted * first or is_slight) and peak < first and is_back)
 
@@ -129,7 +129,7 @@ def _spike_hit(curve: Curve, spikes: list[Rise], advice: str) -> Hit:
 
 def _enough_evaluations(history: History) -> str | None:
     most = max((len(series.values) for series in history.evaluations), default=0)
-    if most >= FEWEST_EVALUATIONS:
+    if most >= MIN_EVALUATIONS:
         return None
     return f"only {counted(most, 'evaluation')} logged" if most else "the log has no evaluation loss"
 
@@ -232,7 +232,7 @@ def regression(
     """
     changes = history.changes or []
     if changes and all(each.sigmas is None for each in changes):
-        yield Skip(f"the runs share fewer than {FEWEST_ALIGNED} logged steps")
+        yield Skip(f"the runs share fewer than {MIN_ALIGNED} logged steps")
     worse = [c for c in changes if c.is_worse and (c.sigmas or 0) > sigmas and abs(c.relative_change) > change]
     if worse:
         first = worse[0]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.compute.measure.equality import SameValues, same_values, share_storage
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
-from tfdebug.analyzers.core.statistics import FEWEST_PEERS, median
+from tfdebug.analyzers.core.statistics import MIN_PEERS, median_low
 from tfdebug.analyzers.core.wording import counted, listed, number
 from tfdebug.analyzers.model.anatomy import Group
 from tfdebug.analyzers.model.config import ModelConfig
@@ -51,9 +51,9 @@ def scale_outlier(
     stats = model.stats
     rms = stats["rms"] * np.sqrt(stats["n"] / np.maximum(stats["n"] - stats["zeros"], 1))
     groups = list(model.anatomy.by_group(model.where(rms > 0, *MATRICES, *ADAPTER_FACTORS, Role.NORM_GAIN)))
-    levels = [median(rms[members]) for _, members in groups]
+    levels = [median_low(rms[members]) for _, members in groups]
     for (group, members), level in zip(groups, levels, strict=True):
-        if len(members) >= FEWEST_PEERS:
+        if len(members) >= MIN_PEERS:
             is_matrix = group.role is Role.MATRIX
             reference = f"the median of its {len(members) - 1:,} peers"
             for index in np.array(members)[rms[members] / (above if is_matrix else loose) >= level].tolist():
@@ -73,13 +73,13 @@ def _above_other_roles(
     model: MeasuredModel, roles: list[tuple[float, Group, list[int]]], rms: NDArray[np.float64], ratio: float
 ) -> Iterator[Hit]:
     """Finds the matrices whose whole role, or which without peers, are `ratio` times larger than other roles."""
-    if len(roles) <= FEWEST_PEERS:
+    if len(roles) <= MIN_PEERS:
         return
     levels = sorted(level for level, _, _ in roles)
     for level, group, members in roles:
         # Tables often start 100 times wider than matrices, so they are held against the widest other role.
         usual = levels[len(levels) // 2] if group.role is Role.MATRIX else levels[-2]
-        if level / ratio >= usual or (len(members) < FEWEST_PEERS and rms[members].max() / ratio >= usual):
+        if level / ratio >= usual or (len(members) < MIN_PEERS and rms[members].max() / ratio >= usual):
             for index in np.array(members)[rms[members] / ratio >= usual].tolist():
                 yield _off_scale(model, index, rms[index], usual, "that of the model's other matrices")
 

@@ -14,7 +14,7 @@ from tfdebug.analyzers.model.roles import (
     ADAPTER_FACTORS,
     LEARNED,
     MATRICES,
-    STATISTICS,
+    RUNNING_STATS,
     Role,
     leaf_of,
     role_from_header,
@@ -97,7 +97,7 @@ def _non_finite_advice(model: MeasuredModel, faulty: list[int]) -> str:
     """Returns the advice that fits where the NaN or Inf lie, and what lies beside them."""
     stats = model.stats[faulty]
     roles = {model.anatomy.group_of(index).role for index in faulty}
-    if roles <= STATISTICS:
+    if roles <= RUNNING_STATS:
         return (
             "Only running statistics are hit, as when a batch overflows and its step is skipped. "
             "Reset them, and recompute them on clean data."

@@ -18,8 +18,9 @@ from tfdebug.analyzers.commands.run.traits import DAMAGED_FILE, GRADIENT_SPIKE, 
 from tfdebug.analyzers.compute.curve import LEVEL_WINDOW, SPIKE_RATIO
 from tfdebug.analyzers.core.report import SEVERITY_RANK, Facts, Finding
 from tfdebug.analyzers.core.rule import Hit, rule
+from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, listed, number
-from tfdebug.analyzers.model.roles import leaf_of
+from tfdebug.analyzers.model.roles import names_a_running_statistic
 from tfdebug.loaders.tensors.nested import names_an_average
 
 _NEAR_POINTS = 5
@@ -119,7 +120,7 @@ def _log_hides_the_nan(timeline: Timeline, seen: Sequence[Occurrence]) -> bool:
 
 def _affects_the_loss(name: str) -> bool:
     """Returns whether a tensor takes part in the training loss. Averaged copies and running statistics do not."""
-    return not names_an_average(name) and not leaf_of(name).startswith(("running_", "moving_"))
+    return not names_an_average(name) and not names_a_running_statistic(name)
 
 
 @rule("info")
@@ -142,7 +143,7 @@ def gradient_spike(
     start = max(int(np.searchsorted(norm.steps, onset)) - _NEAR_POINTS, 0)
     before = norm.values[max(start - LEVEL_WINDOW, 0) : start]
     near = norm.values[start : start + 2 * _NEAR_POINTS]
-    level = float(np.median(before[np.isfinite(before)])) if np.isfinite(before).any() else 0.0
+    level = median(before[np.isfinite(before)]) if np.isfinite(before).any() else 0.0
     high = np.flatnonzero(np.isfinite(near) & (near >= ratio * level))
     if level and len(high):
         step = int(norm.steps[start + high[0]])

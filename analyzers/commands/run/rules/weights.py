@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise, takewhile
-from statistics import median
 from typing import Annotated
 
 from tfdebug.analyzers.commands.run.checkpoint_change import UnchangedTensor
@@ -12,6 +11,7 @@ from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry, two
 from tfdebug.analyzers.commands.run.traits import NON_FINITE
 from tfdebug.analyzers.core.report import Facts
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
+from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, listed, number
 
 _MIN_FOR_GROWTH = 4
