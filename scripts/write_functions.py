@@ -5,12 +5,15 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING
+from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from tfdebug.analyzers.core.command import Command, all_commands
 from tfdebug.analyzers.core.options import Argument, GateOptions, Option, WorkerOptions, declared_options
 from tfdebug.loaders.types import LogSource, Weights
+
+_ROOT = Path(__file__).parents[1]
 
 _MODULE = '''\
 """Each command as a function, which returns the report that the command prints. Its keywords are the flags.
@@ -60,7 +63,7 @@ def module_text() -> str:
     )
     for action in (["check", "--quiet", "--fix-only"], ["format"]):
         ruff = [sys.executable, "-m", "ruff", *action, "--stdin-filename", "api/_functions.py"]
-        text = subprocess.run(ruff, input=text, capture_output=True, text=True, check=True).stdout
+        text = subprocess.run(ruff, input=text, capture_output=True, text=True, check=True, cwd=_ROOT).stdout
     return text
 
 

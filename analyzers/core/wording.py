@@ -1,9 +1,7 @@
-"""Formats numbers, names and text from files for use in a sentence."""
+"""Formats numbers, names and text from files for use in a sentence. `--help` imports this, so NumPy stays out."""
 
 import math
 from collections.abc import Sequence
-
-import numpy as np
 
 
 def number(value: float) -> str:
@@ -51,7 +49,7 @@ def ranges(numbers: Sequence[int]) -> str:
 
 def position(flat_index: int, shape: Sequence[int]) -> list[int]:
     """Returns the index along each axis for a flat index."""
-    return [int(index) for index in np.unravel_index(flat_index, shape)]
+    return [int(flat_index) // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]
 
 
 def byte_size(count: float) -> str:

@@ -4,7 +4,6 @@ import pytest
 from training_runs import trajectory
 
 import tfdebug
-from tfdebug._functions.ranks import ranks
 from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.io.file_names import labelled_step, ordinals, parse_name, rank_template, ranks_in, series_steps
 from tfdebug.loaders.io.natural_order import natural_key
@@ -184,5 +183,5 @@ def test_ranks_reads_the_steps_and_the_ranks(tmp_path, pattern):
         for rank in range(4):
             drifted = {"model.norm.weight": normal(64) + 1} if (step, rank) == (1000, 3) else {}
             save(tmp_path / f"{pattern.format(step, rank)}.safetensors", decoder(1) | drifted)
-    found = only(ranks(tmp_path), "replica-drift", "error")
+    found = only(tfdebug.ranks(tmp_path), "replica-drift", "error")
     assert (found.step, found.evidence["ranks"], "equal at step 900" in found.message) == (1000, ["rank 3"], True)

@@ -132,7 +132,7 @@ def test_summaries_leave_the_channels_unchecked_and_cannot_be_compared(tmp_path)
         (["--rtol", "0.1"], "second dump"),
         (["--include", "none"], "selected"),
         (["other.safetensors"], "--rename"),
-        (["other.safetensors", "--rtol", "nan"], "zero or more"),
+        (["other.safetensors", "--rtol", "nan"], "--rtol is nan, and must be at least 0"),
     ],
 )
 def test_what_cannot_be_judged_is_exit_2(tmp_path, monkeypatch, options, cause):

@@ -65,7 +65,7 @@ def test_a_damaged_side_is_one_finding(tmp_path):
         (["--rename", "no equals sign"], "REGEX=REPLACEMENT"),
         (["--rename", "(=x"], "--rename"),
         (["--rtol", "0.1"], "no effect"),
-        (["--expect-equal", "--atol", "-1"], "not negative"),
+        (["--expect-equal", "--atol", "-1"], "--atol is -1, and must be at least 0"),
         (["--adapter", BASE], "no LoRA factors"),
     ],
 )

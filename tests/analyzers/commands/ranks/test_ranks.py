@@ -171,7 +171,7 @@ def test_a_bad_argument_is_named(tmp_path):
     one = numbered(tmp_path, [decoder(1)] * 2) / "rank_0"
     assert "absent: no such file" in cli("ranks", tmp_path, "absent").err
     assert "named twice" in cli("ranks", one, one).err
-    with pytest.raises(tfdebug.TfdebugError, match="--layout"):
+    with pytest.raises(tfdebug.TfdebugError, match="layout is 'pipeline'"):
         ranks(tmp_path, layout="pipeline")
 
 
