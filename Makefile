@@ -32,9 +32,9 @@ picture: install .venv/.test-ready ## Train the example, and draw the README's p
 	$(BIN)/python docs/picture.py docs/run.svg
 
 generate: install ## Write what derives from the commands: the Python functions, the rules' page and the schema
-	$(BIN)/python scripts/write_functions.py > api/_functions.py
-	$(BIN)/tfdebug rules --format markdown > docs/rules.md
-	$(BIN)/tfdebug schema > docs/report.schema.json
+	$(BIN)/python scripts/write_functions.py > build/generated && cp build/generated api/_functions.py
+	$(BIN)/tfdebug rules --format markdown > build/generated && cp build/generated docs/rules.md
+	$(BIN)/tfdebug schema > build/generated && cp build/generated docs/report.schema.json
 
 fixtures: ## Write fixtures/ again with each format's own library, or only some: ONLY='numpy gguf'
 	$(MAKE) -C fixtures/writers $(ONLY)

@@ -402,12 +402,12 @@ def energy(
     return call_command(EnergyReport, locals())
 
 
-def lint(*paths: PathLike | list[PathLike], **gate: Unpack[GateKeywords]) -> LintReport:
+def lint(path: PathLike | list[PathLike], *more: PathLike, **gate: Unpack[GateKeywords]) -> LintReport:
     """Does a PyTorch script make a well-known mistake? A linter: it runs nothing.
 
     Each path is a Python script, a notebook, or a folder of them.
     """
-    return call_command(LintReport, locals())
+    return call_command(LintReport, locals() | {"paths": (path, *more)})
 
 
 class CommandComponents:

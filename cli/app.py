@@ -10,7 +10,7 @@ from tfdebug.analyzers.core.command import COMMAND_NAMES, Command, all_commands,
 from tfdebug.analyzers.core.options import Option, Options, declared_options
 from tfdebug.cli.commands import report, rules, schema
 from tfdebug.cli.options import Drawing, Output, RunModes, listing_options
-from tfdebug.cli.parameters import Values, typer_function
+from tfdebug.cli.typer_parameters import Values, typer_function
 
 _ABOUT_REPORTS = "Reports and rules"
 

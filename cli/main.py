@@ -7,13 +7,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
+from tfdebug.analyzers.core import exit_codes
 from tfdebug.analyzers.core.options import OptionError
-from tfdebug.cli.text import print_to_stderr
+from tfdebug.cli.safe_text import print_to_stderr
 from tfdebug.loaders.errors import RemoteError, TfdebugError
 from tfdebug.loaders.io.urls import redact_secrets
-
-COULD_NOT_JUDGE = 2
-INTERRUPTED = 130
 
 
 def main() -> NoReturn:
@@ -41,13 +39,13 @@ def _run(arguments: Sequence[str]) -> int:
     try:
         return _dispatch(arguments)
     except KeyboardInterrupt:
-        return INTERRUPTED
+        return exit_codes.INTERRUPTED
     except OptionError as error:
         print_to_stderr(error.for_flag())
     except TfdebugError as error:
-        from tfdebug.cli.redirect import redirected
+        from tfdebug.cli.suggest_command import with_suggested_command
 
-        print_to_stderr(redirected(str(error), arguments))
+        print_to_stderr(with_suggested_command(str(error), arguments))
     except RemoteError as error:
         print_to_stderr(str(error))
     except MemoryError:
@@ -59,7 +57,7 @@ def _run(arguments: Sequence[str]) -> int:
             f"a bug in tfdebug stopped `{' '.join(arguments)}`: {type(error).__name__}: {error}"
             " (TFDEBUG_TRACEBACK=1 shows where)"
         )
-    return COULD_NOT_JUDGE
+    return exit_codes.COULD_NOT_JUDGE
 
 
 def _dispatch(arguments: Sequence[str]) -> int:

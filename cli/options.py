@@ -16,7 +16,7 @@ class Output(Options):
 
     format: Format | None = flag(
         None,
-        "The format: table, json, markdown, junit, github or html. By default, the one of -o's suffix, or table.",
+        "The format: table, json, markdown, junit, github or html. By default, table, or what -o's suffix names.",
         "FORMAT",
         _OUTPUT,
     )
@@ -30,7 +30,10 @@ class Listing(Options):
 
     all: bool = flag(False, "List every {rows}.", panel=_OUTPUT)
     sort: str | None = flag(
-        None, "Sort the rows by a statistic, largest first; -KEY for smallest first.", "KEY", _OUTPUT
+        None,
+        "Sort the rows by a statistic, largest first; -KEY for smallest first. An unknown KEY lists the known.",
+        "KEY",
+        _OUTPUT,
     )
     top: int | None = flag(None, "List only the first N rows.", "N", _OUTPUT, low=1)
 

@@ -5,7 +5,7 @@ import time
 from typing import TYPE_CHECKING, Self
 
 from tfdebug.analyzers.compute.kernels.jit import compile_listeners
-from tfdebug.cli.text import print_to_stderr
+from tfdebug.cli.safe_text import print_to_stderr
 
 if TYPE_CHECKING:
     import rich.progress

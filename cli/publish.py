@@ -8,7 +8,7 @@ from tfdebug.analyzers.core.report import Report
 from tfdebug.cli.destination import open_destination, reject_overwriting_inputs
 from tfdebug.cli.options import Format, Listing, Output
 from tfdebug.cli.reporters import Reporter
-from tfdebug.cli.text import print_to_stderr
+from tfdebug.cli.safe_text import print_to_stderr
 from tfdebug.cli.views import Presentation
 
 _FORMAT_OF_SUFFIX: dict[str, Format] = {".json": "json", ".md": "markdown", ".xml": "junit", ".html": "html"}

@@ -71,7 +71,7 @@ def _function(command: Command) -> str:
     options = declared_options(command.options) + (declared_options(WorkerOptions) if command.has_workers else [])
     arguments = [_parameter(option) for option in options if isinstance(option.spec, Argument)]
     keywords = [_parameter(option) for option in options if not isinstance(option.spec, Argument)]
-    if keywords and not arguments[-1].startswith("*"):
+    if keywords and "*" not in arguments[-1]:
         arguments.append("*")
     parameters = ", ".join([*arguments, *keywords, "**gate: Unpack[GateKeywords]"])
     details = (inspect.getdoc(command.options) or "").replace("\n", "\n    ")
@@ -79,13 +79,23 @@ def _function(command: Command) -> str:
     return (
         f"def {command.name}({parameters}) -> {report}:\n"
         f'    """{command.summary}\n\n    {details}\n    """\n'
-        f"    return call_command({report}, locals())\n"
+        f"    return call_command({report}, {_values(options)})\n"
     )
+
+
+def _values(options: Sequence[Option]) -> str:
+    """Returns the expression for the function's arguments, by the names of their options."""
+    for option in options:
+        if isinstance(option.spec, Argument) and option.spec.first_name:
+            return f'locals() | {{"{option.name}": ({option.spec.first_name}, *more)}}'
+    return "locals()"
 
 
 def _parameter(option: Option) -> str:
     if isinstance(option.spec, Argument) and option.is_sequence:
         item = _type_text(option.value_type, is_path=True)
+        if option.spec.first_name:
+            return f"{option.spec.first_name}: {item} | list[{item}], *more: {item}"
         return f"*{option.name}: {item} | list[{item}]"
     default = "" if option.default is MISSING else f" = {option.default!r}"
     return f"{option.name}: {_annotation(option)}{default}"

@@ -4,7 +4,7 @@ from math import prod
 
 from msgspec import Struct
 
-from tfdebug.analyzers.compute.measure.pooling import MEASURES
+from tfdebug.analyzers.compute.measure.pooled_stats import MEASURES
 from tfdebug.analyzers.compute.measure.scan import Measurements
 from tfdebug.analyzers.core.columns import to_optional_list
 from tfdebug.analyzers.core.inputs import why_unread

@@ -89,6 +89,8 @@ class Command:
     @property
     def report_type(self) -> "type[Report]":
         report_type: type[Report] = getattr(self._module("report"), f"{self.name.capitalize()}Report")
+        if report_type.__struct_config__.tag != self.name:
+            raise TypeError(f'{report_type.__name__} needs tag="{self.name}"')
         return report_type
 
     @property

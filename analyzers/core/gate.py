@@ -6,7 +6,7 @@ from typing import Literal, cast
 
 from msgspec import Struct, field, structs
 
-from tfdebug.analyzers.core import globs
+from tfdebug.analyzers.core import exit_codes, globs
 from tfdebug.analyzers.core.report import SEVERITY_RANK, Deduction, Finding, Policy, Report, Severity, Skipped, Waiver
 from tfdebug.analyzers.core.rule import Hit, Rule, Skip, Subject, rule
 from tfdebug.analyzers.core.wording import counted, listed, valid_text
@@ -135,9 +135,11 @@ def set_verdict(report: Report) -> None:
     else:
         report.verdict = "warn" if "warning" in severities else "pass"
     if any(report.fails_gate(finding) for finding in active):
-        report.exit_code = 1
+        report.exit_code = exit_codes.FAILED
+    elif report.complete or report.policy.allow_incomplete:
+        report.exit_code = exit_codes.PASSED
     else:
-        report.exit_code = 0 if report.complete or report.policy.allow_incomplete else 2
+        report.exit_code = exit_codes.COULD_NOT_JUDGE
     summary.deductions = [Deduction(f.rule, _DEDUCTIONS[f.severity]) for f in active if f.severity in _DEDUCTIONS]
     score = max(100 - sum(deduction.points for deduction in summary.deductions), 0)
     summary.health_score = None if report.verdict == "incomplete" else score

@@ -48,6 +48,8 @@ class Argument(NamedTuple):
     metavar: str
     report_each: bool = False
     """Whether the command line takes several, and gives a report for each."""
+    first_name: str | None = None
+    """For a sequence: the keyword by which Python may pass the first input."""
 
 
 def flag(default: Value, help: str, metavar: str | None = None, panel: str | None = None, **more: Any) -> Value:
@@ -55,9 +57,9 @@ def flag(default: Value, help: str, metavar: str | None = None, panel: str | Non
     return field(default=default, metadata={"spec": Flag(help, metavar, panel, **more)})
 
 
-def argument(help: str, metavar: str, *, default: Any = MISSING, report_each: bool = False) -> Any:
-    """Declares a field as a positional input. A sequence takes any number of them."""
-    return field(default=default, metadata={"spec": Argument(help, metavar, report_each)})
+def argument(help: str, metavar: str, *, default: Any = MISSING, **more: Any) -> Any:
+    """Declares a field as a positional input. A sequence takes any number. `more` are fields of `Argument`."""
+    return field(default=default, metadata={"spec": Argument(help, metavar, **more)})
 
 
 class Option(NamedTuple):
@@ -131,7 +133,11 @@ class Options:
 
 def declared_options(options: type[Options]) -> list[Option]:
     """Lists the options that a class offers, its arguments first."""
-    offered = (each for each in fields(options) if each.name not in options.not_offered)
+    if "__dataclass_fields__" not in vars(options):
+        raise TypeError(f"{options.__name__} needs @dataclass(frozen=True, kw_only=True)")
+    offered = [each for each in fields(options) if each.name not in options.not_offered]
+    if plain := [each.name for each in offered if "spec" not in each.metadata]:
+        raise TypeError(f"{options.__name__}.{plain[0]} must be declared with flag() or argument()")
     declared = [Option(each.name, each.type, each.default, each.metadata["spec"]) for each in offered]
     return sorted(declared, key=lambda option: isinstance(option.spec, Flag))
 
@@ -156,10 +162,19 @@ def _check(option: Option, value: Any) -> None:
         return
     if get_origin(option.value_type) is Literal and value not in (choices := get_args(option.value_type)):
         raise OptionError(option.name, f"is {value!r}, and must be one of {', '.join(choices)}")
-    if spec.low is not None and spec.high is not None and not spec.low <= value <= spec.high:
-        raise OptionError(option.name, f"is {_shown(value)}, and must be from {spec.low:g} to {spec.high:,}")
-    if spec.low is not None and not spec.low <= value < float("inf"):
-        raise OptionError(option.name, f"is {_shown(value)}, and must be at least {spec.low:g}")
+    if (spec.low is not None or spec.high is not None) and (bounds := _broken_bounds(value, spec.low, spec.high)):
+        raise OptionError(option.name, f"is {_shown(value)}, and must be {bounds}")
+
+
+def _broken_bounds(value: float, low: float | None, high: float | None) -> str | None:
+    """Returns what the value must be, if it is not."""
+    if low is not None and high is not None:
+        return None if low <= value <= high else f"from {low:g} to {high:,}"
+    if low is not None and not value >= low:
+        return f"at least {low:g}"
+    if high is not None and not value <= high:
+        return f"at most {high:,}"
+    return "finite" if abs(value) == float("inf") else None
 
 
 def _shown(value: float) -> str:
@@ -205,7 +220,7 @@ class WorkerOptions(Options):
     """Where values are read and measured."""
 
     threads: int | None = flag(
-        None, "The number of threads. By default, one for each core.", "N", _READING, low=1, high=1024
+        None, "The number of threads, up to 1,024. By default, one for each core.", "N", _READING, low=1, high=1024
     )
     cluster: str | None = flag(
         None, "Read on Dask workers: a scheduler such as tcp://host:8786, or local.", "ADDRESS", _READING

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Final, Literal
 
 from msgspec import Struct, field, structs
 
+from tfdebug.analyzers.core import exit_codes
 from tfdebug.analyzers.core.options import FailOn
 from tfdebug.analyzers.core.version import VERSION
 
@@ -142,7 +143,7 @@ class Report(Struct, kw_only=True, tag_field="command"):
     sources: list[SourceFile] = field(default_factory=list)
     verdict: Verdict = "incomplete"
     complete: bool = False
-    exit_code: int = 2
+    exit_code: int = exit_codes.COULD_NOT_JUDGE
     error: str | None = None
     """Why nothing could be judged; only for one of several paths."""
     policy: Policy = field(default_factory=Policy)

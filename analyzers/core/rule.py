@@ -17,7 +17,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import Enum, auto
-from typing import Any, Generic, Literal, TypeVar, get_args
+from typing import Annotated, Any, Generic, Literal, TypeVar, get_args, get_origin
 
 from msgspec import Struct, field
 
@@ -169,6 +169,9 @@ def rule(
     """Makes a `Rule` of a function. The first severity is that of a hit that states none."""
 
     def decorate(check: Check) -> Rule[Any]:
+        for threshold in check.__kwdefaults__ or ():
+            if get_origin(check.__annotations__.get(threshold)) is not Annotated:
+                raise TypeError(f'{check.__name__}: {threshold} needs its reason, as Annotated[float, "Why."]')
         name = check.__name__.replace("_", "-")
         return Rule(name=name, severities=severities, check=check, needs=needs, unless=unless, in_run=in_run)
 

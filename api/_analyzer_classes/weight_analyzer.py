@@ -13,7 +13,7 @@ from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.inspect.report import InspectReport
 from tfdebug.analyzers.common.tensor_stats import TensorStats
 from tfdebug.analyzers.compute.kernels.records import STATS
-from tfdebug.analyzers.compute.measure.pooling import pool_stats
+from tfdebug.analyzers.compute.measure.pooled_stats import pool_stats
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.columns import to_optional_list
 from tfdebug.analyzers.core.gate import Gate

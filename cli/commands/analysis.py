@@ -4,15 +4,16 @@ from collections.abc import Callable, Iterator
 from importlib import import_module
 
 from tfdebug._analysis import Analysis
+from tfdebug.analyzers.core import exit_codes
 from tfdebug.analyzers.core.command import Command
 from tfdebug.analyzers.core.options import Argument, Options, declared_options
 from tfdebug.analyzers.core.report import UNREAD, Report
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.cli.options import Listing, Output
-from tfdebug.cli.parameters import Values
 from tfdebug.cli.progress import Progress
 from tfdebug.cli.publish import publish
-from tfdebug.cli.text import print_to_stderr
+from tfdebug.cli.safe_text import print_to_stderr
+from tfdebug.cli.typer_parameters import Values
 from tfdebug.cli.views.ranking import check_sort_key
 from tfdebug.loaders.errors import RemoteError, TfdebugError
 
@@ -56,7 +57,7 @@ def _report(analysis: Analysis, options: Options, output: Output) -> Report:
         report = analysis.command.report_type(inputs=labels, error=message, policy=analysis.gate.policy)
         report.summary.headline = f"Could not be judged: {message}."
         return report
-    if report.exit_code == 2:
+    if report.exit_code == exit_codes.COULD_NOT_JUDGE:
         reason = next((each.reason for each in report.skipped if each.check == UNREAD), "a file could not be read")
         print_to_stderr(f"{', '.join(options.labels)}: incomplete: {reason}; --allow-incomplete accepts that")
     return report

@@ -12,8 +12,8 @@ from tfdebug.analyzers.commands.browse.browser import Browser
 from tfdebug.analyzers.commands.browse.options import BrowseOptions
 from tfdebug.analyzers.core.command import Command
 from tfdebug.cli.commands import analysis as plain_report
-from tfdebug.cli.parameters import Values
 from tfdebug.cli.reporters.terminal import Terminal
+from tfdebug.cli.typer_parameters import Values
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.extras import how_to_install
 

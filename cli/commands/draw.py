@@ -7,7 +7,7 @@ from tfdebug.analyzers.core.report import Report
 from tfdebug.cli.commands import analysis
 from tfdebug.cli.destination import open_destination, reject_overwriting_inputs
 from tfdebug.cli.options import Drawing
-from tfdebug.cli.parameters import Values
+from tfdebug.cli.typer_parameters import Values
 
 
 def execute(command: Command, values: Values) -> int:

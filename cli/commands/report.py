@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tfdebug.analyzers.core.options import argument, declared_options
 from tfdebug.cli.options import Listing, Output, listing_options
-from tfdebug.cli.parameters import Values
+from tfdebug.cli.typer_parameters import Values
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,15 +10,16 @@ from tfdebug._analysis import Analysis
 from tfdebug.analyzers.commands.run.analyze import analyze_without_energy
 from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.watch import Watch, WatchUpdate
+from tfdebug.analyzers.core import exit_codes
 from tfdebug.analyzers.core.command import Command
 from tfdebug.cli.commands import analysis as plain_report
 from tfdebug.cli.destination import open_destination
 from tfdebug.cli.options import Output, RunModes
-from tfdebug.cli.parameters import Values
 from tfdebug.cli.progress import Progress
 from tfdebug.cli.reporters import json, table
 from tfdebug.cli.reporters.terminal import Terminal
-from tfdebug.cli.text import print_to_stderr
+from tfdebug.cli.safe_text import print_to_stderr
+from tfdebug.cli.typer_parameters import Values
 
 
 def execute(command: Command, values: Values) -> int:
@@ -46,12 +47,12 @@ def _print_last_good(analysis: Analysis, options: RunOptions, output: Output) ->
         report = analyze_without_energy(options, analysis.gate, pool)
     if (path := report.last_good_path) is None:
         print_to_stderr(f"{options.path}: {report.summary.headline}")
-        return 1
+        return exit_codes.FAILED
     if report.verdict != "pass" and not output.quiet:
         print_to_stderr(report.summary.headline)
     with open_destination(None) as stream:
         stream.write(f"{path}\n")
-    return 0
+    return exit_codes.PASSED
 
 
 def _watch(analysis: Analysis, options: RunOptions, modes: RunModes, output: Output) -> int:
@@ -69,7 +70,7 @@ def _watch(analysis: Analysis, options: RunOptions, modes: RunModes, output: Out
                 has_failed |= any(map(update.report.fails_gate, update.findings))
                 _show(update, output, stream)
             time.sleep(0 if has_failed and modes.exit_on_fail else modes.interval)
-    return int(has_failed)
+    return exit_codes.FAILED if has_failed else exit_codes.PASSED
 
 
 def _show(update: WatchUpdate, output: Output, stream: TextIO) -> None:

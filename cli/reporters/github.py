@@ -3,9 +3,10 @@
 from collections.abc import Iterable
 from typing import TextIO
 
+from tfdebug.analyzers.core import exit_codes
 from tfdebug.analyzers.core.report import Report
 from tfdebug.cli.reporters import phrases
-from tfdebug.cli.text import printable
+from tfdebug.cli.safe_text import printable
 from tfdebug.cli.views import Presentation
 
 _LEVELS = {"error": "error", "warning": "warning", "info": "notice"}
@@ -19,7 +20,7 @@ def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO)
                 file = (finding.files or report.inputs)[0]
                 stream.write(_command(_LEVELS[finding.severity], finding.rule, file, lines, finding.line))
         if not report.complete and report.verdict != "fail":
-            level = "error" if report.exit_code == 2 else "warning"
+            level = "error" if report.exit_code == exit_codes.COULD_NOT_JUDGE else "warning"
             stream.write(_command(level, "incomplete", phrases.title(report), phrases.incompleteness(report)))
         if not presentation.quiet:
             summary = f"{phrases.title(report)}: {report.verdict}: {report.summary.headline}"

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 from typing import TextIO
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from tfdebug.analyzers.core import exit_codes
 from tfdebug.analyzers.core.report import Finding, Report
 from tfdebug.cli.reporters import phrases
-from tfdebug.cli.text import defuse_line, printable
+from tfdebug.cli.safe_text import defuse_line, printable
 from tfdebug.cli.views import Presentation
 
 _COUNTED = {"tests": "testcase", "failures": "failure", "errors": "error", "skipped": "skipped"}
@@ -47,7 +48,11 @@ def _suite(report: Report) -> Element:
     if report.complete:
         case("complete")
     else:
-        case("complete", "error" if report.exit_code == 2 else "skipped", phrases.incompleteness(report))
+        case(
+            "complete",
+            "error" if report.exit_code == exit_codes.COULD_NOT_JUDGE else "skipped",
+            phrases.incompleteness(report),
+        )
     return suite
 
 

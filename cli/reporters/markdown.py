@@ -8,7 +8,7 @@ from tfdebug.analyzers.core.report import Report
 from tfdebug.analyzers.core.wording import number
 from tfdebug.cli.reporters import glyphs, phrases
 from tfdebug.cli.reporters.plot import Plot, mark_text
-from tfdebug.cli.text import printable
+from tfdebug.cli.safe_text import printable
 from tfdebug.cli.views import Presentation, page_of
 from tfdebug.cli.views.sections import Cell, Chart, Facts, HeatMap, Histogram, Section, SmallHistogram, Sparkline, Table
 

@@ -13,7 +13,7 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 
 from tfdebug.cli.reporters.glyphs import ASCII, UNICODE
-from tfdebug.cli.text import defuse_line, printable
+from tfdebug.cli.safe_text import defuse_line, printable
 
 Span = tuple[str, str]
 """Text, and the Rich style to show it in."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from tfdebug.analyzers.model.heads.declared import block_in, stack_of
+from tfdebug.analyzers.model.heads.head_config import block_in, stack_of
 from tfdebug.cli.views.sections import HeatMap
 
 DepthRow = tuple[str, Mapping[int, float | None]]

@@ -11,11 +11,13 @@ from msgspec import Struct, field, structs
 
 from tfdebug.loaders.checkpoints import folders
 from tfdebug.loaders.checkpoints.load import load_checkpoint
+from tfdebug.loaders.checkpoints.stated_steps import TRAINER_STATE
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
 from tfdebug.loaders.formats.json_files import read_json_object
 from tfdebug.loaders.formats.keras.optimizers import keras_state
 from tfdebug.loaders.formats.registry import SUFFIXES
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.file_names import names_a_zero_folder
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.decoded import Decode, decoded_tensor
@@ -123,7 +125,7 @@ def _load_state(path: str, variant: str | None, state: OptimizerState) -> Tree:
         state.weights = load_checkpoint(folder or ".", variant)
     state.has_scaler = "scaler.pt" in names
     with suppress(DamagedFileError):
-        trainer = read_json_object(os.path.join(folder, "trainer_state.json")) if "trainer_state.json" in names else {}
+        trainer = read_json_object(os.path.join(folder, TRAINER_STATE)) if TRAINER_STATE in names else {}
         if type(step := trainer.get("global_step")) is int:
             state.counters["trainer"] = step
     if "scheduler.pt" in names:
@@ -147,7 +149,7 @@ def _state_within(folder: str, names: Sequence[str]) -> str:
     The Trainer saves its weights beside the state, which is a file, or a folder of DCP's or DeepSpeed's.
     """
     own = [name for name in names if _is_state_file(name) and (name.endswith(SUFFIXES) or "." not in name)]
-    deepspeed = [name for name in names if re.fullmatch(r"global_step[0-9]+", name)]
+    deepspeed = [name for name in names if names_a_zero_folder(name)]
     if len(deepspeed) == 1:
         own += deepspeed
     return os.path.join(folder, own[0]) if own else folder

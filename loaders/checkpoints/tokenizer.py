@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct, field
 
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
-from tfdebug.loaders.formats.json_files import read_json_object, read_small_file
+from tfdebug.loaders.formats.json_files import decode_json, read_json_object, read_small_file
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.text import decode_text
 from tfdebug.loaders.tensors.checkpoint import Component
@@ -49,7 +49,7 @@ def tokenizer_or_reason(component: Component) -> Tokenizer | str:
     """Returns the tokenizer beside a model, or why there is none. A bare SentencePiece model is not read."""
     try:
         tokenizer = None if component.folder is None else _load(component.folder)
-    except (DamagedFileError, TfdebugError, msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+    except (DamagedFileError, TfdebugError, msgspec.MsgspecError, ValueError, RecursionError) as error:
         return f"the tokenizer's files could not be read: {error}"
     return tokenizer or "no tokenizer beside the weights"
 
@@ -63,7 +63,7 @@ def _load(folder: str) -> Tokenizer | None:
         return read_json_object(path) if (path := path_of(name)) else {}
 
     if path := path_of("tokenizer.json"):
-        file = _read_tokenizer_json(path)
+        file = decode_json(read_small_file(path), _TokenizerFile)
     elif path_of("vocab.json"):
         file = _TokenizerFile(_Model(msgspec.convert(json_object("vocab.json"), dict[str, int])))
     elif path := path_of("vocab.txt"):
@@ -95,14 +95,6 @@ def _load(folder: str) -> Tokenizer | None:
     special = {i for i, token in added.items() if token.special or token.content in named["mask"]}
     padding = {i for i in added if tokens[i] in named["pad"]}
     return Tokenizer(tokens=tokens, added=set(added), special=special, in_use=in_use, padding=padding)
-
-
-def _read_tokenizer_json(path: str) -> _TokenizerFile:
-    data = read_small_file(path)
-    try:
-        return msgspec.json.decode(data, type=_TokenizerFile)
-    except (msgspec.DecodeError, UnicodeError):  # it may not be plain UTF-8
-        return msgspec.json.decode(decode_text(data), type=_TokenizerFile)
 
 
 def _strings(value: object) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Reads the small JSON and text files that formats keep beside their tensors."""
 
 import json
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -12,6 +12,8 @@ from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.sources import read_bytes
 from tfdebug.loaders.io.text import decode_text
 
+Decoded = TypeVar("Decoded")
+
 
 def read_small_file(path: str) -> bytes:
     """Returns a file's bytes, if it is within the size limit for JSON."""
@@ -21,14 +23,19 @@ def read_small_file(path: str) -> bytes:
     return read_bytes(file, 0, file.size)
 
 
+def decode_json(data: bytes, kind: type[Decoded]) -> Decoded:
+    """Decodes JSON as a type. msgspec is the fast way, and Python's parser also takes the NaN that Python writes."""
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (msgspec.DecodeError, UnicodeError):
+        return msgspec.convert(json.loads(decode_text(data)), kind)
+
+
 def read_json_object(path: str) -> dict[str, Any]:
     """Returns the object in a JSON file. Raises `DamagedFileError` if it holds anything else."""
     data = read_small_file(path)
     try:
-        try:
-            value = msgspec.json.decode(data)
-        except (msgspec.DecodeError, UnicodeError):  # Python writes NaN and Infinity, and not all editors UTF-8
-            value = json.loads(decode_text(data))
+        value = decode_json(data, object)
     except (ValueError, RecursionError) as error:
         reject_placeholder_file(data[:HEAD_BYTES], expects_text=True)
         raise DamagedFileError(f"it is not valid JSON ({error})") from error

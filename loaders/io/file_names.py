@@ -1,4 +1,4 @@
-"""Reads the step, the epoch and the rank in the name of a file or a folder.
+"""Reads what the name of a file or a folder says: its step, epoch and rank, and whether it holds gradients.
 
 A number that a step word labels is the step. Without such a word, the step is the number that varies in a series.
 Every command that opens a file needs the rank. The other patterns are left for `re` to compile on first use.
@@ -6,7 +6,7 @@ Every command that opens a file needs the rank. The other patterns are left for 
 
 import re
 from collections.abc import Iterable, Sequence
-from itertools import pairwise, takewhile
+from itertools import pairwise
 from pathlib import PurePath
 
 from msgspec import Struct
@@ -21,9 +21,11 @@ _SERIES_ID = r"(?<![a-z])(?:rank|seed|fold|version|run|trial|shard|[dpt]p|bf|fp)
 _METRIC = r"(?<==)-?[0-9]+\.[0-9]+(?:e[-+]?[0-9]+)?|(?<![0-9.])[0-9]+\.[0-9]+|(?<=[-_=])(?:nan|inf)(?![a-z])"
 _NUMBER = rf"(?P<series_id>{_SERIES_ID})|{_METRIC}|(?P<count>[0-9]+)"
 _SETTING = (
-    r"(?<![a-z])(?:lr|wd|bs|size|v|r|alpha|dim|len|layer|block|head|expert|stage|part|gpu|node|worker|loss|acc)"
+    r"(?<![a-z])(?:lr|wd|bs|size|r|alpha|dim|len|layer|block|head|expert|gpu|node|worker|loss|acc)"
     r"[-_=]?[0-9]+(?:\.[0-9]+)?(?:e[-+]?[0-9]+)?"
 )
+_PHASE = r"(?<![a-z])(?:stage|phase|part|v)[-_=]?[0-9]+"
+"""A number that is no step, but orders checkpoints: the step may start again in each stage."""
 _SCIENTIFIC = r"(?<![0-9])[0-9](?:\.[0-9]+)?e-[0-9]+"
 _MODEL_SIZE = r"(?<![0-9])[0-9]+[bm](?![a-z])"
 _SHARD = r"(?<![0-9])[0-9]+[-_]of[-_][0-9]+"
@@ -37,8 +39,7 @@ _STEP_COUNT = r"([0-9]+(?:\.[0-9]+)?k(?![a-z])|[0-9]+)"
 _COUNT_AFTER_WORD = rf"(?:=(?![0-9]+\.0*[1-9])|[-_]?(?!0\.[0-9])){_STEP_COUNT}"
 """It is no fraction, since Lightning names a metric `loss_step=0.25`."""
 _COUNT_BEFORE_WORD = rf"(?<![0-9])(?<![0-9]\.){_STEP_COUNT}"
-_STEP = rf"(?<!time)(?<!sub)(?<!micro)(?<!multi)step{_COUNT_AFTER_WORD}"
-_ITERATION = rf"(?<![a-z])(?:global|train)?(?:iter|iteration|update|ba){_COUNT_AFTER_WORD}"
+_STEP = rf"(?<![a-z])(?:global|train|grads?)?(?:step|iter|iteration|update|ba){_COUNT_AFTER_WORD}"
 _STEPS_JOINED_TO_COUNT = rf"{_COUNT_BEFORE_WORD}(?:steps|iters)(?![0-9])"
 _STEPS_THEN_COUNT = rf"(?<![a-z])(?:steps|iters|iterations|updates){_COUNT_AFTER_WORD}"
 _COUNT_THEN_STEPS = rf"{_COUNT_BEFORE_WORD}[-_](?:steps|iters)"
@@ -107,8 +108,8 @@ def parse_name(stem: str) -> Name:
 
     template = re.sub(_NUMBER, blank, stem)
     masked = re.sub(_NOT_A_STEP, "~", stem)
-    step = counts[0] if template == "checkpoint-#" and counts else _labelled_step(stem, masked)
-    separate_numbers = _numbers(_SEPARATE_NUMBER, masked)
+    step = counts[0] if template == "checkpoint-#" and counts else _number_at_step_word(stem, masked)
+    separate_numbers = _numbers(_SEPARATE_NUMBER, re.sub(_PHASE, "~", masked))
     return Name(
         template=template,
         counts=tuple(counts),
@@ -120,12 +121,11 @@ def parse_name(stem: str) -> Name:
     )
 
 
-def _labelled_step(stem: str, masked: str) -> int | None:
+def _number_at_step_word(stem: str, masked: str) -> int | None:
     """Returns the number at a step word. A plural comes last, since it often labels a setting: `warmup_steps_100`."""
     return _first_known(
         [
             *_numbers(_STEP, stem),
-            *_numbers(_ITERATION, stem),
             *_numbers(_STEPS_JOINED_TO_COUNT, stem),
             *_numbers(_STEPS_THEN_COUNT, masked),
             *_numbers(_COUNT_THEN_STEPS, stem),
@@ -232,12 +232,11 @@ def rank_template(name: str) -> str:
     return _RANK.sub(r"\1*", name)
 
 
+def names_a_zero_folder(name: str) -> bool:
+    """Whether a folder is named as DeepSpeed names that of its partitioned state."""
+    return bool(re.fullmatch(r"global_step[0-9]+", name))
+
+
 def names_gradients(name: str) -> bool:
     """Whether a name says that gradients are stored under it, as `grads_100` does and `grad_norm` does not."""
     return bool(re.search(_GRADIENTS, name.lower()))
-
-
-def shared_depth(path: str, other: str) -> int:
-    """Counts the parts that two paths begin with in common."""
-    pairs = zip(PurePath(path).parts, PurePath(other).parts, strict=False)
-    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))

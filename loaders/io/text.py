@@ -11,9 +11,9 @@ if TYPE_CHECKING:
 _CANDIDATES = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "latin_1": 2, "utf_16_le": 3, "utf_16_be": 3}
 """Each encoding with its priority, since the later ones fit nearly any bytes. The library settles ties."""
 
-_SAMPLE = re.compile(rb"(?s)[\0-\x7f]*+(?:.*?\n[\0-\x7f]|.*[\0-\x7f])?")
-"""Up to the end of the first line that is not ASCII, and never into a character. The library rejects an encoding for
-one bad byte, and both a first block and a killed job's log can end with half a character."""
+_SAMPLE = re.compile(rb"[\0-\x7f]*+(?:[\x80-\xff]++[\0-\x7f]{1,4})?")
+"""The text up to just past its first bytes that are not ASCII. The library rejects an encoding for one bad byte, and
+both a first block and a killed job's log can end with half a character."""
 
 
 def detect_encoding(head: bytes) -> str:

@@ -9,6 +9,7 @@ from msgspec import Struct, field, structs
 
 from tfdebug.loaders.checkpoints import folders
 from tfdebug.loaders.checkpoints.load import load_checkpoint
+from tfdebug.loaders.checkpoints.stated_steps import STEP_KEYS, TRAINER_STATE
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats.distributed import deepspeed, megatron, ranks
 from tfdebug.loaders.formats.json_files import read_pointer
@@ -23,7 +24,6 @@ from tfdebug.loaders.training.recording import FirstFault, is_recording, open_re
 _CONSOLIDATED_RANK = re.compile(r"(?<=^consolidated\.)[0-9]{1,6}", re.IGNORECASE)
 _AXIS = re.compile(r"(?:(?<![a-z])(tp|mp|pp)_rank_|-(model)_)([0-9]{1,6})")
 _WORLD_SIZE = re.compile(r"(?:-of-|world_size_)([0-9]{1,6})")
-_STEP_KEYS = ("iteration", "global_steps", "global_step", "step")
 _NOT_A_MODEL = re.compile(r"optim|rng|random|sched|scaler|sampler|extra_state")
 _LOG_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv", ".log")
 _POINTERS = ("latest_checkpointed_iteration.txt", "latest")
@@ -175,7 +175,7 @@ def _add_numbered(job: Job, paths: dict[int, str], world_size: int | None, patte
         names = list_folder(path) if fs.is_folder(path) else [path]
         if _holds_weights(*os.path.split(path)):
             parts.append(_load_part(f"rank {rank}", path))
-        if any(name.endswith(_LOG_SUFFIXES) or "tfevents" in name or name == "trainer_state.json" for name in names):
+        if any(name.endswith(_LOG_SUFFIXES) or "tfevents" in name or name == TRAINER_STATE for name in names):
             logs.append(RankLog(f"rank {rank}", path))
     if parts:
         job.saves.append(parts)
@@ -205,7 +205,7 @@ def _describe_part(label: str, path: str, content: Checkpoint) -> Part:
     """Returns a part with the step, the stage and the tensor-parallel rank that its contents or its name give."""
     name = os.path.basename(path)
     axes = {axis or other: int(number) for axis, other, number in _AXIS.findall(name)}
-    steps = [*(_stated_count(content, key) for key in _STEP_KEYS), labelled_step(path)]
+    steps = [*(_stated_count(content, key) for key in STEP_KEYS), labelled_step(path)]
     step = next((step for step in steps if step is not None), None)
     tensor_rank = next((axes[axis] for axis in ("tp", "mp", "model") if axis in axes), None)
     stage = "" if "zero_" in name else str(axes.get("pp", ""))  # DeepSpeed's pp counts partitions

@@ -1,8 +1,10 @@
 """The commands agree with each other, and with their Python functions."""
 
 import inspect
+import math
 import runpy
 from collections import defaultdict
+from dataclasses import dataclass
 from importlib import import_module
 
 import pytest
@@ -11,7 +13,8 @@ import typer
 import tfdebug
 from tfdebug.analyzers.core.catalogue import RULES_BY_COMMAND
 from tfdebug.analyzers.core.command import COMMAND_NAMES, InputKind, all_commands
-from tfdebug.analyzers.core.options import GateOptions, declared_options
+from tfdebug.analyzers.core.options import GateOptions, Options, declared_options, flag
+from tfdebug.analyzers.core.rule import rule
 from tfdebug.cli.app import create_app
 
 from support import FIXTURES, ROOT, cli, decoder
@@ -104,3 +107,44 @@ def test_browse_from_python_needs_a_condition():
     assert tfdebug.browse(FIXTURES / "demo", first="nan > 0").first_checkpoint == str(FIXTURES / "demo")
     with pytest.raises(tfdebug.TfdebugError, match="first is needed"):
         tfdebug.browse(FIXTURES / "demo")
+
+
+def test_lint_takes_its_first_path_by_keyword():
+    script = FIXTURES / "lint/train.py"
+    assert (
+        tfdebug.DebugSession().ai_code_analyzer.analyze(path=script) == tfdebug.lint(script) == tfdebug.lint([script])
+    )
+
+
+def test_memory_takes_the_last_key():
+    assert cli("memory", FIXTURES / "torch/lightning.ckpt", "--key", "x", "--key", "state_dict").code == 0
+
+
+@pytest.mark.parametrize(
+    ("bounds", "value", "problem"),
+    [({"high": 9}, 10, "at most 9"), ({"low": 0}, math.inf, "finite"), ({"low": 0}, math.nan, "at least 0")],
+)
+def test_each_bound_holds_alone(bounds, value, problem):
+    @dataclass(frozen=True, kw_only=True)
+    class Bounded(Options):
+        size: float = flag(5, "A size.", **bounds)
+
+    assert Bounded().size == 5
+    with pytest.raises(tfdebug.TfdebugError, match=f"must be {problem}$"):
+        Bounded(size=value)
+
+
+def test_a_slip_in_a_declaration_is_named():
+    class Undecorated(Options):
+        size: int = flag(5, "A size.")
+
+    @dataclass(frozen=True, kw_only=True)
+    class Plain(Options):
+        size: int = 5
+
+    with pytest.raises(TypeError, match="Undecorated needs @dataclass"):
+        declared_options(Undecorated)
+    with pytest.raises(TypeError, match=r"Plain\.size must be declared with flag"):
+        declared_options(Plain)
+    with pytest.raises(TypeError, match="ratio needs its reason"):
+        rule("error")(lambda subject, *, ratio=2: [])

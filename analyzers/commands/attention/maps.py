@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tfdebug.analyzers.commands.attention.report import MapStats, Pattern
 from tfdebug.analyzers.compute.tasks import Workspace
-from tfdebug.analyzers.model.heads.declared import is_cross_attention
+from tfdebug.analyzers.model.heads.head_config import is_cross_attention
 from tfdebug.loaders.tensors.dtypes import Floats
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor

@@ -29,7 +29,7 @@ class Browser:
         """Returns the checkpoint at a position in `checkpoints`, and keeps it open."""
         try:
             run, variant_chose_series = find_run(path, selection.variant)
-            found, self.remarks = run.saves, run.remarks
+            found, self.remarks = run.checkpoints, run.remarks
         except TfdebugError:  # a file, or a path that the loader will complain of
             found, self.remarks = [], []
             variant_chose_series = False

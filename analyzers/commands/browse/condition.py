@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from msgspec import Struct
 
 from tfdebug.analyzers.common.tensor_stats import Quantiles
-from tfdebug.analyzers.compute.measure.pooling import MEASURES
+from tfdebug.analyzers.compute.measure.pooled_stats import MEASURES
 from tfdebug.loaders.errors import TfdebugError
 
 MAX_CHARACTERS = 1000

@@ -8,7 +8,7 @@ from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.types import Weights
 
 _EXPECT = "Expectations"
-_KEY_HELP = "Which model within a nested checkpoint to read, such as ema. Give it twice for A's and B's."
+_KEY_HELP = "Which model within a nested checkpoint to read, such as ema. If two are given, they are A's and B's."
 
 
 @dataclass(frozen=True, kw_only=True)

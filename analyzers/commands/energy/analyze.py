@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from tfdebug.analyzers.commands.energy.costs import consumption, consumption_text, factors_of
+from tfdebug.analyzers.commands.energy.gpu_energy import JOULES_PER_KWH, Meter
 from tfdebug.analyzers.commands.energy.log_clock import training_duration
-from tfdebug.analyzers.commands.energy.meter import JOULES_PER_KWH, Meter
 from tfdebug.analyzers.commands.energy.options import EnergyOptions
 from tfdebug.analyzers.commands.energy.report import EnergyReport, EnergySummary
 from tfdebug.analyzers.commands.energy.rules import RULES
-from tfdebug.analyzers.commands.energy.spending import measure_spending
+from tfdebug.analyzers.commands.energy.run_energy import measure_spending
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.inputs import Inputs

@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from tfdebug.analyzers.commands.energy.meter import JOULES_PER_KWH, Meter
+from tfdebug.analyzers.commands.energy.gpu_energy import JOULES_PER_KWH, Meter
 from tfdebug.analyzers.commands.energy.options import PowerOptions
 from tfdebug.analyzers.core.statistics import median_low
 from tfdebug.analyzers.core.wording import valid_text

@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import Annotated
 
 from tfdebug.analyzers.commands.energy.costs import energy_text, time_text
-from tfdebug.analyzers.commands.energy.meter import Meter, MeteredGpu
+from tfdebug.analyzers.commands.energy.gpu_energy import Meter, MeteredGpu
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.wording import counted, listed, percent
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tfdebug.analyzers.commands.inspect.report import GroupStats, InspectSummary, Pooled
 from tfdebug.analyzers.compute.kernels.records import PROFILE_BINS
-from tfdebug.analyzers.compute.measure.pooling import COUNTS, MEASURES, pool_stats
+from tfdebug.analyzers.compute.measure.pooled_stats import COUNTS, MEASURES, pool_stats
 from tfdebug.analyzers.compute.measure.scan import Measurements
 from tfdebug.analyzers.core.columns import MAX_GROUPS, to_optional_list
 from tfdebug.analyzers.model.anatomy import Anatomy

@@ -23,7 +23,10 @@ from tfdebug.loaders.tensors.checkpoint import StoredFile
 from tfdebug.loaders.training.scripts import Code, find_scripts, load_code
 
 _TRIGGER_WORDS = (("backward",), ("weights_only",), (".step()",), ("state_dict", "save"), ("ntropy", "oftmax"))
-"""Sets of words, one of which a file must hold in full for any rule to fire. Most files hold none."""
+"""Sets of words, one of which a file must hold in full for any rule to fire. Most files hold none.
+
+Two lack their first letter, to match both `cross_entropy` and `CrossEntropyLoss`.
+"""
 
 _HitsByRule = dict[str, list[Hit]]
 """The hits in all files, by the name of their rule."""

@@ -11,7 +11,7 @@ from tfdebug.loaders.errors import TfdebugError
 class LintOptions(Options):
     """Each path is a Python script, a notebook, or a folder of them."""
 
-    paths: Sequence[str] = argument("Python scripts, notebooks, or folders of them.", "PATH...")
+    paths: Sequence[str] = argument("Python scripts, notebooks, or folders of them.", "PATH...", first_name="path")
 
     def __post_init__(self) -> None:
         super().__post_init__()

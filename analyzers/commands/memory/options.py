@@ -19,6 +19,8 @@ class MemoryOptions(Selection):
     not_offered = ("include", "exclude")
 
     source: Weights = argument("A CUDA memory snapshot, a profiler trace or a checkpoint.", "PATH")
+    # Unlike the shared flag, this may be repeated, and the last one holds.
+    key: str | None = flag(None, "Which model within a nested checkpoint to read, such as ema.", "KEY", "Reading")
     dtype: TrainingDtype | None = flag(
         None,
         "The dtype of weights and gradients: float32, bfloat16 or float16. By default, as stored.",
@@ -32,7 +34,7 @@ class MemoryOptions(Selection):
     shards: int = flag(1, "The number of devices that share the state.", "N", _ESTIMATE, low=1, high=2**31 - 1)
     zero_stage: int = flag(
         3,
-        "What the devices share: 1 optimizer state, 2 gradients too, 3 weights too, as FSDP does.",
+        "The ZeRO stage: 1 shards the optimizer's state, 2 also the gradients, and 3 also the weights, as FSDP does.",
         "STAGE",
         _ESTIMATE,
         low=1,

@@ -3,17 +3,17 @@
 import numpy as np
 
 from tfdebug.analyzers.commands.energy.analyze import consumption_text, measure_spending
-from tfdebug.analyzers.commands.run import records
+from tfdebug.analyzers.commands.run import report_rows
+from tfdebug.analyzers.commands.run.build_timeline import gather
 from tfdebug.analyzers.commands.run.causal_chains import order_by_cause
-from tfdebug.analyzers.commands.run.gather import gather
 from tfdebug.analyzers.commands.run.headline import headline
 from tfdebug.analyzers.commands.run.merge_findings import forwarding_rules
 from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.report import RunReport, RunSummary
 from tfdebug.analyzers.commands.run.resumability import Resumability, assess_resumability
+from tfdebug.analyzers.commands.run.rule_traits import traits_of
 from tfdebug.analyzers.commands.run.rules import RULES
 from tfdebug.analyzers.commands.run.timeline import Timeline
-from tfdebug.analyzers.commands.run.traits import traits_of
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.inputs import Inputs
@@ -41,13 +41,13 @@ def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
     folder = timeline.folder
     curves = timeline.curves
     resumability = assess_resumability(timeline, gate.policy)
-    blocks = records.block_names(timeline)
-    checkpoints = records.checkpoint_records(timeline, resumability, blocks)
+    blocks = report_rows.block_names(timeline)
+    checkpoints = report_rows.checkpoint_records(timeline, resumability, blocks)
     inputs = Inputs([path, timeline.against.path] if timeline.against else [path], gate)
-    inputs.sources += records.source_files(timeline)
+    inputs.sources += report_rows.source_files(timeline)
     report = RunReport(
         inputs=inputs.labels,
-        skipped=records.what_was_skipped(timeline),
+        skipped=report_rows.what_was_skipped(timeline),
         summary=RunSummary(
             first_fault_step=resumability.fault_step,
             log=curves.label if curves else None,
@@ -59,7 +59,7 @@ def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
             dynamics=curves.report.summary if curves else None,
         ),
         last_good_checkpoint=resumability.last_good.name if resumability.last_good else None,
-        best_checkpoint=records.best_by_evaluation(checkpoints),
+        best_checkpoint=report_rows.best_by_evaluation(checkpoints),
         checkpoints=checkpoints,
         against=timeline.against,
         curves=curves.report.curves if curves else [],

@@ -7,7 +7,7 @@ lead to what comes from the rules' `RunTraits`.
 import math
 from collections.abc import Sequence
 
-from tfdebug.analyzers.commands.run.traits import start_step, traits_of
+from tfdebug.analyzers.commands.run.rule_traits import start_step, traits_of
 from tfdebug.analyzers.core.report import SEVERITY_RANK, Finding
 from tfdebug.analyzers.core.rule import Link, Stage
 

@@ -6,7 +6,7 @@ from tfdebug.analyzers.commands.compare import analyze as compare
 from tfdebug.analyzers.commands.compare.options import CompareOptions
 from tfdebug.analyzers.commands.compare.report import CompareReport
 from tfdebug.analyzers.commands.run.checkpoint_summary import problems_of
-from tfdebug.analyzers.commands.run.traits import REINITIALIZED, UNCHANGED_TENSORS, UNRELATED_MODELS, traits_of
+from tfdebug.analyzers.commands.run.rule_traits import REINITIALIZED, UNCHANGED_TENSORS, UNRELATED_MODELS, traits_of
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.options import Selection

@@ -9,16 +9,17 @@ from msgspec import structs
 from tfdebug.analyzers.commands.run.cache import SummaryCache
 from tfdebug.analyzers.commands.run.checkpoint_change import Change, measure_change
 from tfdebug.analyzers.commands.run.checkpoint_summary import CheckpointSummary, summarise_checkpoint
+from tfdebug.analyzers.commands.run.rule_traits import NON_FINITE
 from tfdebug.analyzers.commands.run.timeline import TimelineEntry
-from tfdebug.analyzers.commands.run.traits import NON_FINITE
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.options import Selection
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.checkpoints.configs import ADAPTER_CONFIG, MODEL_CONFIG
+from tfdebug.loaders.checkpoints.stated_steps import TRAINER_STATE
 from tfdebug.loaders.formats.registry import SUFFIXES
 from tfdebug.loaders.io import fs
-from tfdebug.loaders.training.runs.saved_checkpoint import TRAINER_STATE, SavedCheckpoint
+from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint
 
 MAX_REMOVED = 200
 """How many checkpoints a watch remembers after they are rotated away."""

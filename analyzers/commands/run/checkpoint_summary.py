@@ -22,6 +22,7 @@ from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.analyzers.model.roles import MATRICES, Role
 from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.checkpoints.optimizers import NoStateError
+from tfdebug.loaders.checkpoints.stated_steps import count_in
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.sources import UnreadableDataError
@@ -115,7 +116,7 @@ def summarise_checkpoint(saved: SavedCheckpoint, selection: Selection, gate: Gat
         variant = selection.variant if fs.is_folder(weights) else None
         checkpoint = load_checkpoint(weights, variant, selection.key)
         summary.step = saved_checkpoint.stated_step(saved, checkpoint.tree)
-        summary.epoch = saved_checkpoint.count_in(checkpoint.tree, "epoch")
+        summary.epoch = count_in(checkpoint.tree, "epoch")
         _add_weights(summary, weights, checkpoint, selection, gate, pool)
         summary.findings += _judge_files(Checkpoint(defects=list(saved_checkpoint.resume_defects(saved))), gate, pool)
         state = saved_checkpoint.optimizer_of(saved)

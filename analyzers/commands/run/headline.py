@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from tfdebug.analyzers.commands.run.merge_findings import occurrences
 from tfdebug.analyzers.commands.run.report import RunReport
 from tfdebug.analyzers.commands.run.resumability import Resumability
+from tfdebug.analyzers.commands.run.rule_traits import NON_FINITE, OVERFITTING, traits_of
 from tfdebug.analyzers.commands.run.rules.failures import describe_stored_non_finite
 from tfdebug.analyzers.commands.run.timeline import Timeline
-from tfdebug.analyzers.commands.run.traits import NON_FINITE, OVERFITTING, traits_of
 from tfdebug.analyzers.core.gate import count_findings
 from tfdebug.analyzers.core.report import Finding
 from tfdebug.analyzers.core.rule import Stage

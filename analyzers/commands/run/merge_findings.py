@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
+from tfdebug.analyzers.commands.run.rule_traits import REINITIALIZED, first_failure_onset, traits_of
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
-from tfdebug.analyzers.commands.run.traits import REINITIALIZED, first_failure_onset, traits_of
 from tfdebug.analyzers.core.gate import POLICY_RULES
 from tfdebug.analyzers.core.report import Facts, Finding
 from tfdebug.analyzers.core.rule import Hit, Rule

@@ -5,8 +5,8 @@ from msgspec import Struct
 
 from tfdebug.analyzers.commands.run.merge_findings import is_as_initialised
 from tfdebug.analyzers.commands.run.report import State
+from tfdebug.analyzers.commands.run.rule_traits import NON_FINITE, failure_onset, traits_of
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
-from tfdebug.analyzers.commands.run.traits import NON_FINITE, failure_onset, traits_of
 from tfdebug.analyzers.core.report import Finding, Policy
 
 
@@ -51,9 +51,9 @@ def assess_resumability(timeline: Timeline, policy: Policy) -> Resumability:
     good = [entry for entry in timeline.entries if states[entry] == "good"]
     candidates = [entry for entry in good if entry in timeline.series][-1:]
     candidates += [entry for entry in good if entry in timeline.copies and entry.step is not None]
-    steps = [step for step, _ in failures] + (
-        [first_non_finite.step] if first_non_finite and first_non_finite.step is not None else []
-    )
+    steps = [step for step, _ in failures]
+    if first_non_finite and first_non_finite.step is not None:
+        steps.append(first_non_finite.step)
     if steps and timeline.recorded_fault:
         steps.append(timeline.recorded_fault[1].step)
     last_good = max(candidates, key=_recency, default=None)

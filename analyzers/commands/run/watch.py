@@ -7,12 +7,12 @@ import numpy as np
 from msgspec import Struct
 
 from tfdebug.analyzers.commands.run.analyze import judge_run
-from tfdebug.analyzers.commands.run.gather import Gatherer
+from tfdebug.analyzers.commands.run.build_timeline import Gatherer
 from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.report import CheckpointStats, RunReport
 from tfdebug.analyzers.commands.run.resumability import is_damaged
+from tfdebug.analyzers.commands.run.rule_traits import traits_of
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
-from tfdebug.analyzers.commands.run.traits import traits_of
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.report import UNREAD, Finding
@@ -95,7 +95,7 @@ class Watch:
     def _busy(self, folder: RunFolder) -> set[str]:
         """Returns the paths of the checkpoints that have changed since the last poll."""
         earlier, now = self._unchanged_since, self._clock()
-        identities = {checkpoint.path: checkpoint.identity() for checkpoint in folder.saves}
+        identities = {checkpoint.path: checkpoint.identity() for checkpoint in folder.checkpoints}
         busy = {path for path, identity in identities.items() if path not in earlier or earlier[path][0] != identity}
         self._unchanged_since = {
             path: (identity, now) if path in busy else earlier[path] for path, identity in identities.items()

@@ -19,4 +19,6 @@ class SpectrumOptions(Selection):
     memory: int = flag(
         _DEFAULT_MEMORY_MIB, "Working memory in MiB. Matrices that need more are estimated.", "MIB", low=_MIN_MEMORY_MIB
     )
-    traps: bool = flag(False, "Also shuffle each matrix, to count correlation traps.")
+    traps: bool = flag(
+        False, "Also count correlation traps: large singular values that outlast shuffling a matrix's entries."
+    )

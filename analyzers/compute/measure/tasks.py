@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from tfdebug.analyzers.compute.kernels.accumulate import accumulate_block, merge_partial_stats
-from tfdebug.analyzers.compute.kernels.finish import finish_tensor, measure_small_tensors
+from tfdebug.analyzers.compute.kernels.final_stats import finish_tensor, measure_small_tensors
 from tfdebug.analyzers.compute.kernels.histogram import drain
 from tfdebug.analyzers.compute.kernels.records import ENTROPY_BINS, PLAN, STATS
 from tfdebug.analyzers.compute.measure.dtype_dispatch import kernel_dtype

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tfdebug.analyzers.core.options import FusedOrder
 from tfdebug.analyzers.model.anatomy import Anatomy
-from tfdebug.analyzers.model.heads.declared import (
+from tfdebug.analyzers.model.heads.head_config import (
     DeclaredHeads,
     declared_heads,
     gguf_config,

@@ -1,12 +1,13 @@
 """Reads a training log from a file, from the folder that holds it, or from rows in memory."""
 
 import os
-import re
 from collections.abc import Iterable, Mapping
 from os.path import basename, dirname, join, relpath
 
+from tfdebug.loaders.checkpoints.stated_steps import TRAINER_STATE, trainer_step
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.file_names import parse_name
 from tfdebug.loaders.io.sources import File, read_bytes
 from tfdebug.loaders.tensors.checkpoint import StoredFile
 from tfdebug.loaders.training.logs.assemble import log_of_table
@@ -23,7 +24,6 @@ MAX_FOLDER_DEPTH = 4
 This is enough for `project/lightning_logs/version_0` or `logs/fit/DATE/train`, and keeps a wrong path from a long walk.
 """
 
-_STATE = "trainer_state.json"
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")
 
 
@@ -32,14 +32,14 @@ def find_log(folder: str) -> tuple[list[str], list[str]]:
     if is_recording(folder):
         return _recorded_log(folder)
     places = [folder, *(join(folder, name) for name in fs.names(folder) if name.startswith("checkpoint-"))]
-    states = list(filter(fs.is_file, (join(place, _STATE) for place in places)))
+    states = list(filter(fs.is_file, (join(place, TRAINER_STATE) for place in places)))
     if states:
         newest = _newest_state(states, folder)
         return [newest], [f"The newest state was read: {relpath(newest, folder)}."] if len(states) > 1 else []
     files = list(fs.files_below(folder, MAX_FOLDER_DEPTH))
     if events := [path for path in files if "tfevents" in basename(path) and not path.endswith(".profile-empty")]:
         return events, []
-    logs = [path for path in files if basename(path) in (_STATE, "metrics.csv")]
+    logs = [path for path in files if basename(path) in (TRAINER_STATE, "metrics.csv")]
     logs = logs or [path for path in files if path.lower().endswith(_TABLES) and dirname(path) == folder]
     if len(logs) == 1:
         return logs, []
@@ -68,18 +68,15 @@ def _newest_state(states: list[str], folder: str) -> str:
     """
 
     def step(path: str) -> int:
-        number = basename(dirname(path)).rpartition("-")[2]
-        return int(number) if number.isdecimal() else -1
+        found = parse_name(basename(dirname(path))).likely_step
+        return -1 if found is None else found
 
-    own = join(folder, _STATE)
+    own = join(folder, TRAINER_STATE)
     latest = max((path for path in states if path != own), key=step, default=own)
-    return own if own in states and _global_step(own) >= step(latest) else latest
-
-
-def _global_step(state: str) -> int:
-    with fs.open_binary(state) as stream:
-        found = re.search(rb'"global_step"\s*:\s*(\d{1,18})', stream.read(2**16))
-    return int(found[1]) if found else 2**63
+    if own not in states:
+        return latest
+    own_step = trainer_step(own)
+    return own if own_step is None or own_step >= step(latest) else latest
 
 
 def load_log(path: str | os.PathLike[str], loss: str | None = None) -> Log:

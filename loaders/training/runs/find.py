@@ -5,6 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 
 from msgspec import Struct, field, structs
@@ -14,7 +15,7 @@ from tfdebug.loaders.checkpoints.configs import SIDECAR_NAMES
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats.registry import SUFFIXES
 from tfdebug.loaders.io import fs
-from tfdebug.loaders.io.file_names import Name, names_gradients, ordinals, parse_name, shared_depth
+from tfdebug.loaders.io.file_names import Name, names_gradients, ordinals, parse_name
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.io.natural_order import natural_key
 from tfdebug.loaders.training.recording import is_recording
@@ -38,7 +39,7 @@ class RunFolder(Struct, kw_only=True):
     """What a training job's output folder holds."""
 
     path: str
-    saves: list[SavedCheckpoint] = field(default_factory=list)
+    checkpoints: list[SavedCheckpoint] = field(default_factory=list)
     """The checkpoints: the numbered ones in order, and then the others."""
     gradient_dumps: list[str] = field(default_factory=list)
     recording: str | None = None
@@ -91,7 +92,7 @@ def find_run(folder: str, variant: str | None = None) -> tuple[RunFolder, bool]:
     series = (asked or all_series)[0] if all_series else []
     others = [group for group in all_series if group is not series]
     numbered = _numbered_checkpoints(series, contents.files)
-    run.saves, superseded = split_superseded(numbered + _unnumbered_checkpoints(folder, series, contents.entries))
+    run.checkpoints, superseded = split_superseded(numbered + _unnumbered_checkpoints(folder, series, contents.entries))
     run.passed_over = [_numbered_checkpoints(group, [])[-1].path for group in others]
     versions = [group for group in others if _is_another_version(group[0], series[0])]
     run.other_versions = [checkpoint for group in versions for checkpoint in reversed(_numbered_checkpoints(group, []))]
@@ -302,3 +303,9 @@ def _is_one_checkpoint(folder: str) -> bool:
     sets = folders.find_weight_sets(folder)
     is_known = any(found.stem in folders.KNOWN_STEMS for found in sets)
     return is_known or (folders.find_folder_format(folder, sets) is not None and not is_recording(folder))
+
+
+def shared_depth(path: str, other: str) -> int:
+    """Counts the parts that two paths begin with in common."""
+    pairs = zip(Path(path).parts, Path(other).parts, strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))

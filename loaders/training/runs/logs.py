@@ -7,16 +7,16 @@ from pathlib import Path
 
 from msgspec import Struct, field
 
+from tfdebug.loaders.checkpoints.stated_steps import TRAINER_STATE
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
-from tfdebug.loaders.io.file_names import shared_depth
 from tfdebug.loaders.io.natural_order import natural_key
 from tfdebug.loaders.training.logs.load import load_log
 from tfdebug.loaders.training.logs.log import EmptyLogError, Log
 from tfdebug.loaders.training.logs.tensorboard import load_events
 from tfdebug.loaders.training.power.load import is_power_log
-from tfdebug.loaders.training.runs.find import RunFolder
-from tfdebug.loaders.training.runs.saved_checkpoint import TRAINER_STATE, identify
+from tfdebug.loaders.training.runs.find import RunFolder, shared_depth
+from tfdebug.loaders.training.runs.saved_checkpoint import identify
 
 _LIGHTNING = "metrics.csv"
 _TABLE = re.compile(r".*\.(csv|tsv|jsonl|ndjson)", re.IGNORECASE)
@@ -68,7 +68,7 @@ def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPla
     files = sorted(run.loose_files, key=lambda path: (_nearness(run, path), natural_key(path)))
     by_name = {os.path.basename(path): path for path in files}  # the nearest, and then `version_1` over `version_0`
     states = [
-        os.path.join(checkpoint.path, TRAINER_STATE) for checkpoint in run.saves if checkpoint.ordinal is not None
+        os.path.join(checkpoint.path, TRAINER_STATE) for checkpoint in run.checkpoints if checkpoint.ordinal is not None
     ]
     certain = [by_name.get(TRAINER_STATE), by_name.get(_LIGHTNING), recorded]
     plan = LogPlan(
@@ -96,7 +96,7 @@ def _common_path(paths: list[str]) -> str:
 
 def _nearness(run: RunFolder, path: str) -> int:
     """Counts the folders that lead to both this file and the checkpoints."""
-    return shared_depth(path, run.saves[0].path) if run.saves else 0
+    return shared_depth(path, run.checkpoints[0].path) if run.checkpoints else 0
 
 
 def _is_data(run: RunFolder, path: str) -> bool:

@@ -9,25 +9,21 @@ from msgspec import Struct
 
 from tfdebug.loaders.checkpoints import folders
 from tfdebug.loaders.checkpoints.configs import PIPELINE_INDEX
+from tfdebug.loaders.checkpoints.stated_steps import STEP_KEYS, TRAINER_STATE, count_in, trainer_step
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.formats.registry import SUFFIXES, load_file
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.file_names import names_a_zero_folder
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.io.sources import File, read_bytes
 from tfdebug.loaders.tensors.checkpoint import Defect
 from tfdebug.loaders.tensors.nested import Tree
 
-TRAINER_STATE = "trainer_state.json"
-
 _MAX_DEPTH = 4
 _OPTIMIZER = re.compile(r"opt(im(izer)?)?(_state)?([-_.=].*)?", re.IGNORECASE)
 _MODEL = re.compile(r"model|params|weights|state|default|unet|transformer", re.IGNORECASE)
-_ZERO_FOLDER = re.compile(r"global_step[0-9]+")
 _RESUME_STATE = re.compile(r"(scheduler|scaler|rng_state|random_states|training_args).*\.(pt|pth|bin|pkl)")
-_STEP_KEYS = ("global_step", "global_steps", "step", "iteration", "iter_num", "iter")
-_GLOBAL_STEP = re.compile(rb'"global_step"\s*:\s*(\d{1,15})')
-_PEEK_BYTES = 2**16
 
 
 class FileIdentity(Struct, frozen=True, array_like=True, gc=False):
@@ -103,25 +99,18 @@ def optimizer_of(checkpoint: SavedCheckpoint) -> str | None:
     for name in list_folder(checkpoint.path):
         path = os.path.join(checkpoint.path, name)
         is_stored = fs.is_folder(path) or name.endswith(SUFFIXES)
-        if is_stored and (is_optimizer_name(name) or _ZERO_FOLDER.fullmatch(name)):
+        if is_stored and (is_optimizer_name(name) or names_a_zero_folder(name)):
             return path
     return None
-
-
-def count_in(tree: Tree, *keys: str) -> int | None:
-    """Returns the first value under these top-level keys that is a whole number, 0 or more."""
-    counts = (tree.get(key) for key in keys) if isinstance(tree, dict) else ()
-    return next((count for count in counts if type(count) is int and 0 <= count < 2**53), None)
 
 
 def stated_step(checkpoint: SavedCheckpoint, tree: Tree) -> int | None:
     """Returns the step that the Trainer's state beside the weights gives, or else a counter among them."""
     if fs.is_file(state := os.path.join(checkpoint.path, TRAINER_STATE)):
         with suppress(TfdebugError):
-            file = fs.file(state)
-            if found := _GLOBAL_STEP.search(read_bytes(file, 0, min(file.size, _PEEK_BYTES))):
-                return int(found[1])
-    return count_in(tree, *_STEP_KEYS)
+            if (step := trainer_step(state)) is not None:
+                return step
+    return count_in(tree, *STEP_KEYS)
 
 
 def resume_defects(checkpoint: SavedCheckpoint) -> Iterator[Defect]:

@@ -32,6 +32,8 @@ LABELLED = [
     "lora_rank_8_step_{}",
     "GlobalStep{}",
     "ep2-ba{}",
+    "warmupstep100_iter_{}",
+    "iter_{}_step_1",
 ]
 UNLABELLED = [
     "{}",
@@ -45,6 +47,8 @@ UNLABELLED = [
     "20240601_{}",
     "epoch_1_batch_{}",
     "lora_rank_8_{}",
+    "maxstep5000_{}",
+    "{}_stage_2",
 ]
 STEPS = [900, 1000]
 
@@ -108,6 +112,8 @@ def test_steps_of_a_series(paths, steps):
         (["model_lr5e-4_100", "model_lr1e-4_200"], [100, 200]),
         (["model_20240601_100", "model_20240602_200"], [100, 200]),
         (["model_20240601_2359", "model_20240602_0001"], [20240601, 20240602]),
+        (["ckpt_stage1_1000", "ckpt_stage2_100"], [1, 2]),
+        (["model_iter_1_step_100", "model_iter_2_step_50"], [1, 2]),
         (["epoch=0-step=50", "epoch=1-step=50"], [0, 1]),
     ],
 )

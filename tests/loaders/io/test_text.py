@@ -29,7 +29,7 @@ def test_short_western_text(text, encoding):
     assert decode_text(text.encode(encoding)) == text
 
 
-@pytest.mark.parametrize("text", [*ODD, "训练损失\n" + ROWS])
+@pytest.mark.parametrize("text", [*ODD, "训练损失\n" + ROWS, "a = 1  # 😊"])
 @pytest.mark.parametrize("encoding", WITH_MARK)
 def test_a_byte_order_mark_decides_and_is_dropped(text, encoding):
     assert decode_text(f"\ufeff{text}".encode(encoding)) == text
@@ -55,9 +55,9 @@ def test_a_first_block_may_end_anywhere_after_its_first_line(encoding):
         assert data.decode(detect_encoding(data[:length])) == text
 
 
-@pytest.mark.parametrize("start", ["\ufeffstep\n", "Übung ▏\n"])
-def test_a_bad_byte_in_a_later_line_does_not_change_the_encoding(start):
-    data = f"{start}1,2\n".encode() + b"\xe2\x96 \x8f\n"
+@pytest.mark.parametrize("start", ["\ufeffstep\n", "\ufeffstep,", "Übung ▏\n"])
+def test_a_later_bad_byte_does_not_change_the_encoding(start):
+    data = f"{start}1,2".encode() + b"\xe2\x96 \x8f\n"
     assert data.decode(detect_encoding(data), "replace").startswith(start.removeprefix("\ufeff"))
 
 

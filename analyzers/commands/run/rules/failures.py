@@ -13,8 +13,8 @@ from tfdebug.analyzers.commands.run.merge_findings import (
     occurrences,
     tensors_of,
 )
+from tfdebug.analyzers.commands.run.rule_traits import DAMAGED_FILE, GRADIENT_SPIKE, NON_FINITE, first_failure_onset
 from tfdebug.analyzers.commands.run.timeline import Timeline
-from tfdebug.analyzers.commands.run.traits import DAMAGED_FILE, GRADIENT_SPIKE, NON_FINITE, first_failure_onset
 from tfdebug.analyzers.compute.curve import LEVEL_WINDOW, SPIKE_RATIO
 from tfdebug.analyzers.core.report import SEVERITY_RANK, Facts, Finding
 from tfdebug.analyzers.core.rule import Hit, rule

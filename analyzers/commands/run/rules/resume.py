@@ -6,8 +6,8 @@ from itertools import pairwise
 from msgspec import structs
 
 from tfdebug.analyzers.commands.run.checkpoint_summary import OptimizerStateSummary
+from tfdebug.analyzers.commands.run.rule_traits import OPTIMIZER_RESET
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
-from tfdebug.analyzers.commands.run.traits import OPTIMIZER_RESET
 from tfdebug.analyzers.core.report import Facts, Finding
 from tfdebug.analyzers.core.rule import Hit, RunTraits, rule
 from tfdebug.analyzers.core.wording import counted, percent

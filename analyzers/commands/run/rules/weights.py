@@ -7,8 +7,8 @@ from typing import Annotated
 
 from tfdebug.analyzers.commands.run.checkpoint_change import UnchangedTensor
 from tfdebug.analyzers.commands.run.checkpoint_summary import CheckpointSummary
+from tfdebug.analyzers.commands.run.rule_traits import NON_FINITE
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry, two_checkpoints
-from tfdebug.analyzers.commands.run.traits import NON_FINITE
 from tfdebug.analyzers.core.report import Facts
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.statistics import median

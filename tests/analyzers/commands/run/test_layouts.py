@@ -33,7 +33,7 @@ def test_checkpoints_are_found_in_order_among_other_files(tmp_path, names):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     run, _ = find_run(str(tmp_path))
-    assert all(str(tmp_path / name).startswith(save.path) for name, save in zip(names, run.saves, strict=True))
+    assert all(str(tmp_path / name).startswith(save.path) for name, save in zip(names, run.checkpoints, strict=True))
     assert run.passed_over == [str(tmp_path / "ema_3.pt")]
 
 

@@ -88,7 +88,7 @@ def test_a_second_start_in_one_folder_supersedes_the_steps_that_it_went_over(tmp
     write_saves(tmp_path, "step={}-v1.ckpt", (200,), written=2000)
     write_saves(tmp_path, "step={}.ckpt", (250,), written=2000)
     run, _ = find.find_run(str(tmp_path))
-    assert [each.name for each in run.saves] == ["step=100.ckpt", "step=200-v1.ckpt", "step=250.ckpt"]
+    assert [each.name for each in run.checkpoints] == ["step=100.ckpt", "step=200-v1.ckpt", "step=250.ckpt"]
     assert "started again" in run.remarks[0]
 
 
@@ -137,7 +137,7 @@ def test_a_large_data_set_or_a_link_upward_does_not_stop_the_search(tmp_path, mo
     write_saves(tmp_path / "other", "step_{}.pt")
     (tmp_path / "run/up").symlink_to("..")
     run, _ = find.find_run(str(tmp_path / "run"))
-    assert (run.saves[-1].path, run.passed_over) == (str(tmp_path / "run/saves/step_200.pt"), [])
+    assert (run.checkpoints[-1].path, run.passed_over) == (str(tmp_path / "run/saves/step_200.pt"), [])
     assert "images" in run.remarks[0]
 
 

@@ -11,7 +11,7 @@ from training_runs import from_step, healthy_rows, states, trainer_run
 import tfdebug
 from tfdebug.analyzers.commands.dynamics import analyze as dynamics
 from tfdebug.analyzers.commands.dynamics import rules as dynamics_rules
-from tfdebug.analyzers.commands.run import traits
+from tfdebug.analyzers.commands.run import rule_traits
 from tfdebug.analyzers.core.catalogue import RULES_BY_COMMAND, rule_names
 from tfdebug.analyzers.core.report import Facts
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
@@ -20,7 +20,7 @@ from support import ROOT
 
 RUN = ROOT / "analyzers/commands/run"
 SOURCES = [*sorted(RUN.rglob("*.py")), ROOT / "cli/commands/run.py", ROOT / "cli/views/run.py"]
-JOINED_RULES = {each for command in traits.JOINED_COMMANDS for each in RULES_BY_COMMAND[command]}
+JOINED_RULES = {each for command in rule_traits.JOINED_COMMANDS for each in RULES_BY_COMMAND[command]}
 
 
 @pytest.fixture
@@ -35,10 +35,10 @@ def add_rule(monkeypatch):
         rules = (*dynamics_rules.RULES, rule(severity, in_run=in_run)(check))
         monkeypatch.setattr(dynamics_rules, "RULES", rules)
         monkeypatch.setattr(dynamics, "RULES", rules)
-        traits.traits_of.cache_clear()
+        rule_traits.traits_of.cache_clear()
 
     yield add
-    traits.traits_of.cache_clear()
+    rule_traits.traits_of.cache_clear()
 
 
 def chain(report):
@@ -133,7 +133,7 @@ def test_run_spells_no_rule_name_and_reads_no_evidence(path):
     spelt = [
         node.value for node in nodes if isinstance(node, ast.Constant) and node.value in names and node not in declared
     ]
-    if path == RUN / "traits.py":
+    if path == RUN / "rule_traits.py":
         assert len(spelt) == len(set(spelt))
     elif path in (RUN / "report.py", RUN / "resumability.py"):
         assert spelt == ["non-finite"]  # a checkpoint's state

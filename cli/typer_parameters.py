@@ -41,7 +41,7 @@ def _parameter(option: Option) -> inspect.Parameter:
         declaration = typer.Argument(metavar=spec.metavar, help=spec.help)
     else:
         names = [_flag_name(option), spec.short] if spec.short else [_flag_name(option)]
-        declaration = typer.Option(*names, metavar=spec.metavar, help=spec.help, rich_help_panel=spec.panel)
+        declaration = typer.Option(*names, metavar=spec.metavar, help=_help(option), rich_help_panel=spec.panel)
     return inspect.Parameter(
         option.name,
         inspect.Parameter.KEYWORD_ONLY,
@@ -50,8 +50,12 @@ def _parameter(option: Option) -> inspect.Parameter:
     )
 
 
+def _help(option: Option) -> str:
+    return f"{option.spec.help} Repeatable." if option.is_sequence else option.spec.help
+
+
 def _flag_name(option: Option) -> str:
-    """An option that is on by default gets a flag that turns it off."""
+    """Returns an option's flag. One that is on by default gets a flag that turns it off."""
     prefix = "--no-" if option.default is True else "--"
     return prefix + option.name.replace("_", "-")
 

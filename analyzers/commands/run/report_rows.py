@@ -6,8 +6,8 @@ import numpy as np
 
 from tfdebug.analyzers.commands.run.report import CheckpointStats
 from tfdebug.analyzers.commands.run.resumability import Resumability
+from tfdebug.analyzers.commands.run.rule_traits import NON_FINITE, OPTIMIZER_RESET
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
-from tfdebug.analyzers.commands.run.traits import NON_FINITE, OPTIMIZER_RESET
 from tfdebug.analyzers.core.report import UNREAD, Skipped, SourceFile
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import valid_text

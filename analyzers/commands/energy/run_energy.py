@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from tfdebug.analyzers.commands.energy.costs import consumption, energy_text, factors_of
+from tfdebug.analyzers.commands.energy.gpu_energy import JOULES_PER_KWH, Meter
 from tfdebug.analyzers.commands.energy.log_clock import kwh_within, training_duration, training_intervals
-from tfdebug.analyzers.commands.energy.meter import JOULES_PER_KWH, Meter
 from tfdebug.analyzers.commands.energy.options import PowerOptions
 from tfdebug.analyzers.commands.energy.report import Consumption, Spending
 from tfdebug.analyzers.core.report import SourceFile

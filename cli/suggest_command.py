@@ -8,6 +8,7 @@ from itertools import pairwise
 
 from tfdebug.analyzers.core.command import InputKind, all_commands
 from tfdebug.loaders.checkpoints import folders
+from tfdebug.loaders.checkpoints.stated_steps import TRAINER_STATE
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats.probe import Probe
 from tfdebug.loaders.io import fs
@@ -33,12 +34,12 @@ _FILE_KINDS: tuple[tuple[Callable[[Probe], object], InputKind], ...] = (
     (_shows(rb'\s*\{.*"(schemaVersion|traceEvents)"'), InputKind.TRACE),
     (lambda probe: probe.name.endswith("trace.json.gz"), InputKind.TRACE),
     (lambda probe: is_power_log(probe.file.path), InputKind.POWER_LOG),
-    (lambda probe: is_event_file(probe.head) or probe.name == "trainer_state.json", InputKind.LOG),
+    (lambda probe: is_event_file(probe.head) or probe.name == TRAINER_STATE, InputKind.LOG),
     (lambda probe: probe.name.endswith((".csv", ".tsv", ".jsonl")) and b"loss" in probe.head.lower(), InputKind.LOG),
 )
 
 
-def redirected(message: str, arguments: Sequence[str]) -> str:
+def with_suggested_command(message: str, arguments: Sequence[str]) -> str:
     """Adds a suggestion if the error is about an input of a kind that the command does not take."""
     for before, argument in pairwise(arguments):
         is_about_it = message.startswith((f"{argument}:", f"{argument.rstrip('/')}:"))

@@ -15,9 +15,9 @@ from tfdebug.analyzers.commands.run.checkpoint_scan import CheckpointScan
 from tfdebug.analyzers.commands.run.checkpoint_summary import problems_of
 from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.report import Against, Gap
+from tfdebug.analyzers.commands.run.rule_traits import NO_GRADIENT, first_failure_onset
 from tfdebug.analyzers.commands.run.steps import set_steps
 from tfdebug.analyzers.commands.run.timeline import JudgedDumps, JudgedLog, Timeline
-from tfdebug.analyzers.commands.run.traits import NO_GRADIENT, first_failure_onset
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.options import Selection
@@ -68,7 +68,7 @@ class Gatherer:
         if options.against is not None and self._other is None:
             self._other = gather(replace(options, path=options.against, against=None, log=None), self._gate, pool)
         self._add_log(timeline, rank.metrics if rank else None)
-        checkpoints = folder.saves or [  # the recorder takes weights before their step's update
+        checkpoints = folder.checkpoints or [  # the recorder takes weights before their step's update
             SavedCheckpoint(
                 name=os.path.relpath(dump.path, folder.path), path=dump.path, ordinal=dump.step, step=dump.step - 1
             )
