@@ -61,7 +61,7 @@ def training_state_of(anatomy: Anatomy, measurements: Measurements, component: C
 
 
 def _looks_initialised(stats: Array) -> NDArray[np.bool_]:
-    """For each tensor, whether its moments fit a random initialiser.
+    """Returns, for each tensor, whether its moments fit a random initialiser.
 
     Normal, truncated and uniform initialisers are centred, symmetric and no heavier in the tails than a normal.
     """

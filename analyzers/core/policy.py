@@ -42,7 +42,7 @@ def _split(names: Sequence[str]) -> tuple[str, ...]:
 
 
 def _find_policy_file(judged: Sequence[PathLike]) -> tuple[Path | None, list[Path]]:
-    """The nearest one upward from the working directory, and those passed over."""
+    """Returns the nearest policy file upward from the working directory, and those passed over."""
     folders = [Path(os.path.realpath(path)) for path in judged if os.path.isdir(path)]
     beside_files = [Path(os.path.realpath(Path(path).parent)) for path in judged if os.path.isfile(path)]
     passed_over = [found for folder in folders if (found := _policy_file_in(folder))]

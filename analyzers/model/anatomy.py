@@ -102,7 +102,7 @@ class Anatomy:
         return self.numbers[index][0] if self.numbers[index] else None
 
     def having(self, *roles: Role) -> NDArray[np.bool_]:
-        """For each tensor, whether it has one of these roles."""
+        """Returns, for each tensor, whether it has one of these roles."""
         return np.array([group.role in roles for group in self.groups], np.bool_)[self.group_index]
 
     def groups_in(self, component: Component) -> Iterator[Group]:

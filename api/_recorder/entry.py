@@ -31,7 +31,7 @@ def record(
 
 
 def trainer_callback(folder: str | os.PathLike[str], **options: Unpack[Options]) -> Any:
-    """A callback that records a Hugging Face `Trainer`. It takes the options of `record`."""
+    """Returns a callback that records a Hugging Face `Trainer`. It takes the options of `record`."""
     _require_torch()
     from tfdebug._recorder.callbacks import for_trainer
 
@@ -39,7 +39,7 @@ def trainer_callback(folder: str | os.PathLike[str], **options: Unpack[Options])
 
 
 def lightning_callback(folder: str | os.PathLike[str], **options: Unpack[Options]) -> Any:
-    """A callback that records a Lightning `Trainer`. It takes the options of `record`."""
+    """Returns a callback that records a Lightning `Trainer`. It takes the options of `record`."""
     _require_torch()
     from tfdebug._recorder.callbacks import for_lightning
 

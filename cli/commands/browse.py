@@ -47,6 +47,9 @@ def execute(command: Command, values: Values) -> int:
 
 
 def _has_terminal() -> bool:
-    """Textual reads stdin and draws on stderr. Whoever redirects stdout expects a report there."""
+    """Whether all three streams are a terminal.
+
+    Textual reads stdin and draws on stderr. Whoever redirects stdout expects a report there.
+    """
     streams = (sys.stdin, sys.stdout, sys.stderr)
     return all(stream is not None and stream.isatty() for stream in streams) and os.environ.get("TERM") != "dumb"

@@ -29,7 +29,7 @@ _INDEX = re.compile(r"\[[0-9, ]{1,40}\]")
 
 class _Console(Console):
     def on_broken_pipe(self) -> None:
-        """Rich would exit with 1, which here means a finding."""
+        """Lets a closed pipe raise. Rich would exit with 1, which here means a finding."""
         raise BrokenPipeError
 
 

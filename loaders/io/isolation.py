@@ -91,7 +91,7 @@ def step() -> None:
 
 
 def serve() -> None:
-    """The worker's main loop. Requests are pickles that `call` made; replies, which a file shapes, are plain data."""
+    """Answers requests in the worker. They are pickles that `call` made; replies, which a file shapes, are data."""
     global _step_seconds
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # whatever a library prints must not pass for a reply

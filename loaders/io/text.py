@@ -11,8 +11,9 @@ if TYPE_CHECKING:
 _CANDIDATES = {"utf_8": 0, "utf_16": 0, "utf_32": 0, "cp1252": 1, "latin_1": 2, "utf_16_le": 3, "utf_16_be": 3}
 """Each encoding with its priority, since the later ones fit nearly any bytes. The library settles ties."""
 
-_SAMPLE = re.compile(rb"[\0-\x7f]*+(?:[\x80-\xff]++[\0-\x7f]{1,4})?")
-"""The text up to just past its first bytes that are not ASCII. The library rejects an encoding for one bad byte, and
+_PLAIN = rb"[\0-\x7f]++|[\x80-\xff]\0"  # ASCII, or a Western letter in UTF-16
+_SAMPLE = re.compile(rb"(?:%b)*+(?:[\x80-\xff]++[\0-\x7f]{1,4})?" % _PLAIN)
+"""The text up to just past its first bytes that are not plain. The library rejects an encoding for one bad byte, and
 both a first block and a killed job's log can end with half a character."""
 
 

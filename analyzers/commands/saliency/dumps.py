@@ -68,7 +68,10 @@ def _load_if_recorded(source: Weights, kind: DumpKind, step: int | None) -> Step
 
 
 def gradients_of(weights: Sequence[Tensor], gradients: Sequence[Tensor]) -> dict[int, Tensor]:
-    """By the weight's index. A pair that only llama.cpp's names make is left out, since its converter reorders rows."""
+    """Returns each weight's gradient, by the weight's index.
+
+    A pair that only llama.cpp's names make is left out, since its converter reorders rows.
+    """
     matching = match_names(weights, gradients)
     matching.join(canonical_saved_name, canonical_saved_name, "prefix")
     return {

@@ -32,7 +32,7 @@ def add_to_grid(
 
 @kernel
 def count_next_digit(values: Array, prefixes: Array, shift: int, digit_bits: int, counts: Array) -> None:
-    """One pass of a radix selection, over bit patterns that sort as the finite values do.
+    """Makes one pass of a radix selection, over bit patterns that sort as the finite values do.
 
     For each prefix, counts the digit at `shift` of the patterns that have that prefix above it.
     """

@@ -284,7 +284,7 @@ def hash_lines(
 
 @helper
 def _mix(key: np.uint64) -> np.uint64:
-    """The finaliser of SplitMix64."""
+    """Scrambles the bits of a hash, with the finaliser of SplitMix64."""
     key = (key ^ (key >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     key = (key ^ (key >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return key ^ (key >> np.uint64(31))

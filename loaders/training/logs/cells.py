@@ -66,7 +66,7 @@ def numbers(cells: Sequence[Any], decimal_comma: bool) -> tuple[NDArray[np.bool_
 
 
 def _plain_numbers(cells: Sequence[str], decimal_comma: bool) -> tuple[NDArray[np.bool_], NDArray[np.float64]]:
-    """The fast path of `numbers`. Raises ValueError unless each cell is empty or a plain number."""
+    """Parses cells that are all empty or plain numbers, quickly. Raises ValueError for any other."""
     present = np.ones(len(cells), bool)
     if not all(cells):
         present = np.fromiter(map(bool, cells), bool, len(cells))

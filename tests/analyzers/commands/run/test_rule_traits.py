@@ -103,7 +103,7 @@ def test_the_facts_keep_their_released_keys():
 
 def test_traits_and_constants_name_real_rules():
     named = {cause for each in JOINED_RULES for cause in each.in_run.follows if isinstance(cause, str)}
-    named |= {value for name, value in vars(traits).items() if name.isupper() and isinstance(value, str)}
+    named |= {value for name, value in vars(rule_traits).items() if name.isupper() and isinstance(value, str)}
     assert named <= {each.name for each in JOINED_RULES}
 
 
