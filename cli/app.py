@@ -13,6 +13,7 @@ from tfdebug.cli.options import Drawing, Output, RunModes, listing_options
 from tfdebug.cli.typer_parameters import Values, typer_function
 
 _ABOUT_REPORTS = "Reports and rules"
+_RUNS_NO_ANALYSIS = ("-h", "--help", "--version", "report", "rules", "schema")
 
 
 class _Handler(NamedTuple):
@@ -31,16 +32,16 @@ _HANDLERS = {
 """For the commands that do more than print a report."""
 
 
-def create_app(only: str | None = None) -> typer.Typer:
-    """Builds the app. If `only` names an analysis, the others are left out, which shortens its start."""
+def create_app(first_word: str | None = None) -> typer.Typer:
+    """Builds the app. For a quick start, it leaves out what the command line's first word shows to be needless."""
     app = typer.Typer(
         context_settings={"help_option_names": ["-h", "--help"]},
         pretty_exceptions_enable=False,
         epilog="Exit codes: 0 passed the gate, 1 a finding reached --fail-on, 2 could not judge.",
     )
     app.callback()(_tfdebug)
-    for command in [command_named(only)] if only in COMMAND_NAMES else all_commands():
-        _add_analysis(app, command)
+    for command in [command_named(first_word)] if first_word in COMMAND_NAMES else all_commands():
+        _add_analysis(app, command, with_options=first_word not in _RUNS_NO_ANALYSIS)
     show_report = typer_function(report.OPTIONS, report.execute)
     app.command("report", help=report.execute.__doc__, rich_help_panel=_ABOUT_REPORTS)(show_report)
     app.command(rich_help_panel=_ABOUT_REPORTS)(rules.rules)
@@ -48,7 +49,7 @@ def create_app(only: str | None = None) -> typer.Typer:
     return app
 
 
-def _add_analysis(app: typer.Typer, command: Command) -> None:
+def _add_analysis(app: typer.Typer, command: Command, *, with_options: bool) -> None:
     handler = _HANDLERS.get(command.name, _Handler("analysis"))
 
     def execute(values: Values) -> int:
@@ -57,7 +58,8 @@ def _add_analysis(app: typer.Typer, command: Command) -> None:
 
     classes = (*command.option_classes, handler.options, Output)
     options = [option for each in classes for option in declared_options(each)] + _listing_options(command)
-    app.command(command.name, help=command.summary, rich_help_panel=command.panel)(typer_function(options, execute))
+    function = typer_function(options if with_options else [], execute)
+    app.command(command.name, help=command.summary, rich_help_panel=command.panel)(function)
 
 
 def _listing_options(command: Command) -> list[Option]:

@@ -65,7 +65,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
 
     from tfdebug.cli.app import create_app
 
-    app = create_app(only=arguments[0] if arguments else None)
+    app = create_app(arguments[0] if arguments else None)
     try:
         return app(list(arguments) or ["--help"], prog_name="tfdebug", standalone_mode=False) or 0
     except typer.TyperException as error:

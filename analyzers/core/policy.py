@@ -1,6 +1,5 @@
 """Builds a gate from flags, the policy file and a baseline."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,16 +7,15 @@ from msgspec import structs
 
 from tfdebug.analyzers.core.gate import Gate, names_of
 from tfdebug.analyzers.core.options import GateOptions
+from tfdebug.analyzers.core.policy_search import find_policy_file
 from tfdebug.analyzers.core.report import SEVERITY_RANK, Policy, Severity
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.types import PathLike
 
-_OWN_FILE, _PYPROJECT = "tfdebug.toml", "pyproject.toml"
-
 
 def build_gate(options: GateOptions, judged: Sequence[PathLike]) -> Gate:
     """Builds the gate. `judged` are the paths under examination, which may not bring a policy of their own."""
-    path, passed_over = (Path(options.config), []) if options.config is not None else _find_policy_file(judged)
+    path, passed_over = (Path(options.config), []) if options.config is not None else find_policy_file(judged)
     policy = Policy(passed_over=tuple(valid_text(str(each)) for each in passed_over))
     select, ignore = _split(options.select), _split(options.ignore)
     if path or select or ignore:
@@ -39,33 +37,6 @@ def build_gate(options: GateOptions, judged: Sequence[PathLike]) -> Gate:
 
 def _split(names: Sequence[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(part.strip() for name in names for part in name.split(",") if part.strip()))
-
-
-def _find_policy_file(judged: Sequence[PathLike]) -> tuple[Path | None, list[Path]]:
-    """Returns the nearest policy file upward from the working directory, and those passed over."""
-    folders = [Path(os.path.realpath(path)) for path in judged if os.path.isdir(path)]
-    beside_files = [Path(os.path.realpath(Path(path).parent)) for path in judged if os.path.isfile(path)]
-    passed_over = [found for folder in folders if (found := _policy_file_in(folder))]
-    try:
-        here = Path.cwd()
-    except OSError:
-        return None, passed_over
-    for folder in (here, *here.parents):
-        if found := _policy_file_in(folder):
-            if folder not in beside_files and not any(folder.is_relative_to(inside) for inside in folders):
-                return found, list(dict.fromkeys(passed_over))
-            passed_over.append(found)
-    return None, list(dict.fromkeys(passed_over))
-
-
-def _policy_file_in(folder: Path) -> Path | None:
-    if os.path.isfile(folder / _OWN_FILE):
-        return folder / _OWN_FILE
-    if os.path.isfile(folder / _PYPROJECT):
-        from tfdebug.analyzers.core.policy_file import mentions_tfdebug
-
-        return folder / _PYPROJECT if mentions_tfdebug(folder / _PYPROJECT) else None
-    return None
 
 
 def _accepted_findings(baseline: PathLike) -> dict[tuple[str, str], Severity]:

@@ -1,7 +1,6 @@
 """Reads and checks a policy file. Anything unknown is an error, since a typo must not open the gate."""
 
 import math
-import tomllib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,43 +10,10 @@ from msgspec import Meta, Struct, field, structs
 
 from tfdebug.analyzers.core.catalogue import rule_names, rules_named, unknown
 from tfdebug.analyzers.core.options import FailOn
+from tfdebug.analyzers.core.policy_search import read_toml, tfdebug_table
 from tfdebug.analyzers.core.report import SEVERITY_RANK, Policy, Waiver
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.io.text import decode_text
-
-MAX_TOML_BYTES = 4 * 2**20
-
-
-def read_toml(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_TOML_BYTES + 1)
-    except OSError as error:
-        raise TfdebugError.from_os_error(path, error) from error
-    if len(data) > MAX_TOML_BYTES:
-        raise TfdebugError(f"{path}: past the limit of {MAX_TOML_BYTES:,} bytes for a policy file")
-    try:
-        return tomllib.loads(decode_text(data))
-    except (ValueError, RecursionError) as error:
-        raise TfdebugError(f"{path}: not valid TOML ({error})") from error
-
-
-def tfdebug_table(document: dict[str, Any]) -> object:
-    tool = document.get("tool")
-    return tool.get("tfdebug") if isinstance(tool, dict) else None
-
-
-def mentions_tfdebug(pyproject: Path) -> bool:
-    """Returns whether a pyproject.toml holds a policy or, if it is broken, may hold one."""
-    try:
-        return tfdebug_table(read_toml(pyproject)) is not None
-    except TfdebugError:
-        try:
-            with pyproject.open("rb") as file:
-                return b"tool.tfdebug" in file.read(MAX_TOML_BYTES)
-        except OSError:
-            return False
 
 
 class _PolicyFile(Struct, rename="kebab"):

@@ -146,6 +146,13 @@ def test_a_warm_scan_imports_only_what_it_uses():
     assert not imported & {"numba", "torch", "ml_dtypes", "h5py", "jinja2", "pydantic", "dask", "distributed"}
 
 
+def test_a_pyproject_without_a_policy_imports_no_other_command(tmp_path):
+    (tmp_path / "pyproject.toml").write_text("[project]\nname = 'mine'\n")
+    imported = modules_after("inspect", str(DEMO))
+    assert "tomllib" in imported
+    assert {name.split(".")[3] for name in imported if name.startswith("tfdebug.analyzers.commands.")} == {"inspect"}
+
+
 def test_version_and_completion():
     assert cli("--version").out == f"tfdebug {tfdebug.__version__}\n"
     words = {"_TFDEBUG_COMPLETE": "complete_bash", "COMP_WORDS": "tfdebug inspect --hea", "COMP_CWORD": "2"}
