@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -146,8 +147,8 @@ def test_a_warm_scan_imports_only_what_it_uses():
     assert not imported & {"numba", "torch", "ml_dtypes", "h5py", "jinja2", "pydantic", "dask", "distributed"}
 
 
-def test_a_pyproject_without_a_policy_imports_no_other_command(tmp_path):
-    (tmp_path / "pyproject.toml").write_text("[project]\nname = 'mine'\n")
+def test_a_pyproject_without_a_policy_imports_no_other_command():
+    Path("pyproject.toml").write_text("[project]\nname = 'mine'\n")
     imported = modules_after("inspect", str(DEMO))
     assert "tomllib" in imported
     assert {name.split(".")[3] for name in imported if name.startswith("tfdebug.analyzers.commands.")} == {"inspect"}
