@@ -18,6 +18,8 @@ from tfdebug.loaders.tensors.tensor import Tensor
 R_co = TypeVar("R_co", covariant=True)
 R = TypeVar("R")
 
+_MAX_THREADS = 1024
+"""Each thread has buffers of its own, so a mistyped count must not start any number of them."""
 MAX_DEFAULT_THREADS = 32
 """The cap on the default number of threads.
 
@@ -105,7 +107,7 @@ class Executor(Protocol):
 
 
 def thread_count(asked: int | None) -> int:
-    """Returns the number of threads that was asked for, or else one for each core."""
+    """Returns the number of threads that was asked for, up to a limit, or else one for each core."""
     if asked is not None and asked < 1:
         raise TfdebugError(f"threads must be at least 1, not {asked}")
-    return asked or min(posix.usable_cores(), MAX_DEFAULT_THREADS)
+    return min(asked, _MAX_THREADS) if asked else min(posix.usable_cores(), MAX_DEFAULT_THREADS)

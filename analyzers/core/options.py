@@ -219,9 +219,7 @@ class HeadOptions(Options):
 class WorkerOptions(Options):
     """Where values are read and measured."""
 
-    threads: int | None = flag(
-        None, "The number of threads, up to 1,024. By default, one for each core.", "N", _READING, low=1, high=1024
-    )
+    threads: int | None = flag(None, "The number of threads. By default, one for each core.", "N", _READING, low=1)
     cluster: str | None = flag(
         None, "Read on Dask workers: a scheduler such as tcp://host:8786, or local.", "ADDRESS", _READING
     )

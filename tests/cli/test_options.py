@@ -11,6 +11,7 @@ import pytest
 import typer
 
 import tfdebug
+from tfdebug.analyzers.compute.tasks import thread_count
 from tfdebug.analyzers.core.catalogue import RULES_BY_COMMAND
 from tfdebug.analyzers.core.command import COMMAND_NAMES, InputKind, all_commands
 from tfdebug.analyzers.core.options import GateOptions, Options, declared_options, flag
@@ -148,3 +149,8 @@ def test_a_slip_in_a_declaration_is_named():
         declared_options(Plain)
     with pytest.raises(TypeError, match="ratio needs its reason"):
         rule("error")(lambda subject, *, ratio=2: [])
+
+
+def test_a_huge_number_of_threads_is_capped():
+    assert thread_count(2000) == 1024
+    assert tfdebug.inspect(decoder(), threads=2000) == tfdebug.inspect(decoder())
