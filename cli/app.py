@@ -56,10 +56,13 @@ def _add_analysis(app: typer.Typer, command: Command, *, with_options: bool) -> 
         exit_code: int = import_module(f"tfdebug.cli.commands.{handler.module}").execute(command, values)
         return exit_code
 
-    classes = (*command.option_classes, handler.options, Output)
-    options = [option for each in classes for option in declared_options(each)] + _listing_options(command)
-    function = typer_function(options if with_options else [], execute)
+    function = typer_function(_all_options(command, handler) if with_options else [], execute)
     app.command(command.name, help=command.summary, rich_help_panel=command.panel)(function)
+
+
+def _all_options(command: Command, handler: _Handler) -> list[Option]:
+    classes = (*command.option_classes, handler.options, Output)
+    return [option for each in classes for option in declared_options(each)] + _listing_options(command)
 
 
 def _listing_options(command: Command) -> list[Option]:

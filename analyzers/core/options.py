@@ -18,7 +18,8 @@ FusedOrder = Literal["contiguous", "interleaved"]
 
 Value = TypeVar("Value")
 
-_GATE, _READING = "Gate", "Reading"
+_GATE, READING_PANEL = "Gate", "Reading"
+KEY_HELP = "Which model within a nested checkpoint to read, such as ema."
 
 
 class Flag(NamedTuple):
@@ -158,7 +159,11 @@ def _path_as_text(value: Any) -> Any:
 
 
 def _check(option: Option, value: Any) -> None:
-    if value is None or not isinstance(spec := option.spec, Flag):
+    if isinstance(spec := option.spec, Argument):
+        if option.is_sequence and option.default is MISSING and not value:
+            raise TfdebugError(f"no {spec.metavar.removesuffix('...').lower()} was given")
+        return
+    if value is None:
         return
     if get_origin(option.value_type) is Literal and value not in (choices := get_args(option.value_type)):
         raise OptionError(option.name, f"is {value!r}, and must be one of {', '.join(choices)}")
@@ -185,12 +190,12 @@ def _shown(value: float) -> str:
 class Selection(Options):
     """Which of a checkpoint's weights are read."""
 
-    include: Sequence[str] = flag((), "Read only the tensors whose names match.", "GLOB", _READING)
-    exclude: Sequence[str] = flag((), "Leave out the tensors whose names match.", "GLOB", _READING)
-    variant: str | None = flag(None, "Which of a folder's sets of weights to read, such as fp16.", "NAME", _READING)
-    key: str | None = flag(
-        None, "Which model within a nested checkpoint to read, such as ema.", "KEY", _READING, rejects_repeats=True
+    include: Sequence[str] = flag((), "Read only the tensors whose names match.", "GLOB", READING_PANEL)
+    exclude: Sequence[str] = flag((), "Leave out the tensors whose names match.", "GLOB", READING_PANEL)
+    variant: str | None = flag(
+        None, "Which of a folder's sets of weights to read, such as fp16.", "NAME", READING_PANEL
     )
+    key: str | None = flag(None, KEY_HELP, "KEY", READING_PANEL, rejects_repeats=True)
 
     @property
     def selection(self) -> "Selection":
@@ -206,12 +211,14 @@ class Selection(Options):
 class HeadOptions(Options):
     """What the files may not say about a model's attention heads."""
 
-    heads: int | None = flag(None, "The number of query heads in a layer, if no config says.", "N", _READING, low=1)
+    heads: int | None = flag(
+        None, "The number of query heads in a layer, if no config says.", "N", READING_PANEL, low=1
+    )
     qkv_order: FusedOrder | None = flag(
         None,
         "The order of a fused QKV matrix, if the files do not fix it: contiguous, or interleaved by head.",
         "ORDER",
-        _READING,
+        READING_PANEL,
     )
 
 
@@ -219,9 +226,9 @@ class HeadOptions(Options):
 class WorkerOptions(Options):
     """Where values are read and measured."""
 
-    threads: int | None = flag(None, "The number of threads. By default, one for each core.", "N", _READING, low=1)
+    threads: int | None = flag(None, "The number of threads. By default, one for each core.", "N", READING_PANEL, low=1)
     cluster: str | None = flag(
-        None, "Read on Dask workers: a scheduler such as tcp://host:8786, or local.", "ADDRESS", _READING
+        None, "Read on Dask workers: a scheduler such as tcp://host:8786, or local.", "ADDRESS", READING_PANEL
     )
 
 

@@ -47,6 +47,11 @@ def ranges(numbers: Sequence[int]) -> str:
     return listed(items, most=8)
 
 
+def numbered(noun: str, numbers: Sequence[int]) -> str:
+    """Formats ascending numbers after their noun, as in `block 3` or `blocks 0 to 3`."""
+    return f"{noun}{'s' if len(numbers) > 1 else ''} {ranges(numbers)}"
+
+
 def position(flat_index: int, shape: Sequence[int]) -> list[int]:
     """Returns the index along each axis for a flat index."""
     return [int(flat_index) // math.prod(shape[axis + 1 :]) % size for axis, size in enumerate(shape)]

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from tfdebug.analyzers.core.report import UNPAIRED, UNREAD, Finding, Report
-from tfdebug.analyzers.core.wording import counted, listed, number, percent, ranges
+from tfdebug.analyzers.core.wording import counted, listed, number, numbered, percent
 from tfdebug.cli.views.sections import Cell, HeatMap, Precise, Share
 
 _FIRST_NUMBER = re.compile(r"(?<=[./])[0-9]{1,9}(?=[./])")
@@ -53,8 +53,7 @@ def tensors_phrase(finding: Finding) -> str:
     phrases = []
     for pattern, names in list(groups.items())[:3]:
         blocks = sorted({int(found[0]) for name in names if (found := _FIRST_NUMBER.search(name))})
-        noun = "blocks" if len(blocks) > 1 else "block"
-        phrases.append(names[0] if len(names) == 1 else f"{pattern} ({noun} {ranges(blocks)})")
+        phrases.append(names[0] if len(names) == 1 else f"{pattern} ({numbered('block', blocks)})")
     if rest := sum(len(names) for names in list(groups.values())[3:]):
         phrases.append(counted(rest, "more tensor"))
     return listed(phrases, most=4)

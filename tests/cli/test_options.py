@@ -154,3 +154,9 @@ def test_a_slip_in_a_declaration_is_named():
 def test_a_huge_number_of_threads_is_capped():
     assert thread_count(2000) == 1024
     assert tfdebug.inspect(decoder(), threads=2000) == tfdebug.inspect(decoder())
+
+
+@pytest.mark.parametrize(("command", "noun"), [("lint", "path"), ("ranks", "path"), ("gradients", "dump")])
+def test_an_empty_list_of_inputs_is_an_error(command, noun):
+    with pytest.raises(tfdebug.TfdebugError, match=f"^no {noun} was given$"):
+        getattr(tfdebug, command)([])

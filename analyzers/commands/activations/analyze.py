@@ -63,11 +63,11 @@ def analyze(options: ActivationsOptions, gate: Gate, pool: Pool) -> ActivationsR
 
 def _open_dumps(options: ActivationsOptions) -> list[Dump]:
     """Opens the one or two dumps. A second recording is read at the first one's step."""
-    first = open_dump(options.dump, options.step, options.variant, options.key)
+    first = open_dump(options.dump, options.step, variant=options.variant, key=options.key)
     dumps = [first]
     if options.other is not None:
         step = options.step if first.step is None else first.step
-        dumps.append(open_dump(options.other, step, options.variant, options.key))
+        dumps.append(open_dump(options.other, step, variant=options.variant, key=options.key))
         if without_values := [each.label for each in dumps if each.summaries]:
             raise TfdebugError(
                 f"{without_values[0]}: has only summaries, and comparing needs the values; {HOW_TO_DUMP}"

@@ -40,7 +40,7 @@ def analyze(options: AttentionOptions, gate: Gate, pool: Pool) -> AttentionRepor
     layers: list[tuple[Layer, list[HeadStats]]] = []
     if maps_source is not None and recording_at(source):
         raise TfdebugError(f"{label}: with --maps, name the weights here, not a recording")
-    weights = None if recording_at(source) else load_checkpoint(source, options.variant, options.key)
+    weights = None if recording_at(source) else load_checkpoint(source, variant=options.variant, key=options.key)
     found = locate_heads(weights, Anatomy(weights.tensors, weights.components), options, pool) if weights else None
     if weights and found and (found.known or found.unknown or weights.is_damaged):
         inputs.add(weights)

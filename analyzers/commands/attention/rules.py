@@ -11,7 +11,7 @@ from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
 from tfdebug.analyzers.core.statistics import median
-from tfdebug.analyzers.core.wording import counted, listed, number, percent, ranges
+from tfdebug.analyzers.core.wording import counted, listed, number, numbered, percent
 from tfdebug.analyzers.model.heads.layout import Layer
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 
@@ -42,11 +42,6 @@ def _needs_maps(attention: Attention) -> str | None:
     return None if attention.maps else "no attention maps were read; --maps takes them"
 
 
-def _heads_text(numbers: list[int]) -> str:
-    noun = "heads" if len(numbers) > 1 else "head"
-    return f"{noun} {ranges(numbers)}"
-
-
 @rule("error")
 def non_finite(attention: Attention) -> Iterator[Hit]:
     """A head's weights or its attention maps hold NaN or Inf.
@@ -61,7 +56,7 @@ def non_finite(attention: Attention) -> Iterator[Hit]:
             if bad := [head.head for head in heads if getattr(head, f"{part}_norm") is None]:
                 name = getattr(layer, part).tensor.name
                 yield Hit(
-                    message=f"{name} holds NaN or Inf in the {part.upper()} of {_heads_text(bad)}.",
+                    message=f"{name} holds NaN or Inf in the {part.upper()} of {numbered('head', bad)}.",
                     advice="Go back to an earlier checkpoint; `tfdebug inspect` gives the positions.",
                     tensors=[name],
                     evidence={"heads": bad},
@@ -105,7 +100,7 @@ def dead_head(
         ):
             if numbers:
                 yield Hit(
-                    message=f"{layer.name} has {problem} in {_heads_text(numbers)}.",
+                    message=f"{layer.name} has {problem} in {numbered('head', numbers)}.",
                     advice="Unless they were pruned on purpose, look for a conversion that left a slice unfilled."
                     if numbers is zero
                     else "Good models have such heads too. They are the first candidates for pruning.",

@@ -8,7 +8,7 @@ from tfdebug.analyzers.commands.compare.auxiliary_weights import top_key
 from tfdebug.analyzers.commands.compare.pairs import MOVED, NEW_LAYOUT, SAME_VALUES, Comparison, Pair
 from tfdebug.analyzers.commands.compare.report import CompareSummary
 from tfdebug.analyzers.core.statistics import median_low
-from tfdebug.analyzers.core.wording import counted, listed, percent, ranges
+from tfdebug.analyzers.core.wording import counted, listed, numbered, percent
 from tfdebug.analyzers.model.roles import MATRICES, Role
 
 _MIN_TRAINED_SHARE = 0.2
@@ -170,9 +170,8 @@ def _describe_unmoved_blocks(summary: CompareSummary) -> str:
     phrases = []
     for stack, blocks in stacks.items():
         if blocks:
-            noun = "blocks" if len(blocks) > 1 else "block"
             of_stack = f" of {stack.rstrip('./_')}" if len(stacks) > 1 else ""
-            phrases.append(f"{noun} {ranges(sorted(blocks))}{of_stack}")
+            phrases.append(numbered("block", sorted(blocks)) + of_stack)
     return f"; {listed(phrases)} did not" if phrases else ""
 
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tfdebug.analyzers.core.options import OptionError, Selection, argument, flag
+from tfdebug.analyzers.core.options import KEY_HELP, READING_PANEL, OptionError, Selection, argument, flag
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.types import Weights
 
 _EXPECT = "Expectations"
-_KEY_HELP = "Which model within a nested checkpoint to read, such as ema. If two are given, they are A's and B's."
+_KEY_HELP = f"{KEY_HELP} If two are given, they are A's and B's."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,7 +18,7 @@ class CompareOptions(Selection):
     a: Weights = argument("The earlier weights: a file, a model folder or a shard index.", "A")
     b: Weights = argument("The later weights.", "B")
     # The one command with two models takes a key for each.
-    key: Sequence[str] = flag((), _KEY_HELP, "KEY", "Reading")  # type: ignore[assignment]
+    key: Sequence[str] = flag((), _KEY_HELP, "KEY", READING_PANEL)  # type: ignore[assignment]
     tensor: str | None = flag(None, "Show one pair of tensors in depth.", "NAME")
     rename: Sequence[str] = flag(
         (), "Rewrite one side's tensor names, so that they pair with the other's.", "REGEX=REPLACEMENT"

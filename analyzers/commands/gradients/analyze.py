@@ -52,7 +52,7 @@ def analyze(options: GradientsOptions, gate: Gate, pool: Pool) -> GradientsRepor
     inputs = Inputs(options.labels, gate)
     sources = [_without_nones(source) for source in options.dumps]
     recorded = recorded_gradients(sources, options.loss_scale)
-    dumps, checkpoints = recorded.load() if recorded else load_dumps(sources, options.variant, options.key)
+    dumps, checkpoints = recorded.load() if recorded else load_dumps(sources, variant=options.variant, key=options.key)
     if not recorded and options.key is None:
         _reject_weights(dumps[-1].label, checkpoints[-1])
     anatomy = Anatomy(list({tensor.name: tensor for dump in dumps for tensor in dump.tensors}.values()))

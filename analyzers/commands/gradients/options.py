@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tfdebug.analyzers.core.options import OptionError, Selection, argument, flag
-from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.types import Weights
 
 
@@ -25,5 +24,3 @@ class GradientsOptions(Selection):
         for name, value in (("loss_scale", self.loss_scale), ("threshold", self.threshold)):
             if value is not None and not 0 < value < math.inf:
                 raise OptionError(name, f"is {value}, and must be a positive number")
-        if not self.dumps:
-            raise TfdebugError("no dump was given")

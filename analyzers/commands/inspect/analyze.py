@@ -34,7 +34,9 @@ __all__ = ["analyze", "analyze_checkpoint", "measure_detail"]
 
 
 def analyze(options: InspectOptions, gate: Gate, pool: Pool) -> InspectReport:
-    checkpoint = load_checkpoint(options.source, options.variant, options.key, headers_only=options.headers_only)
+    checkpoint = load_checkpoint(
+        options.source, variant=options.variant, key=options.key, headers_only=options.headers_only
+    )
     return analyze_checkpoint(checkpoint, options, gate, pool)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tfdebug.analyzers.core.options import Options, argument
-from tfdebug.loaders.errors import TfdebugError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,8 +11,3 @@ class LintOptions(Options):
     """Each path is a Python script, a notebook, or a folder of them."""
 
     paths: Sequence[str] = argument("Python scripts, notebooks, or folders of them.", "PATH...", first_name="path")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.paths:
-            raise TfdebugError("no path was given")

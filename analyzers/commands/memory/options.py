@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tfdebug.analyzers.core.options import Selection, argument, flag
+from tfdebug.analyzers.core.options import KEY_HELP, READING_PANEL, Selection, argument, flag
 from tfdebug.loaders.types import Weights
 
 TrainingDtype = Literal["float32", "bfloat16", "float16"]
@@ -20,7 +20,7 @@ class MemoryOptions(Selection):
 
     source: Weights = argument("A CUDA memory snapshot, a profiler trace or a checkpoint.", "PATH")
     # Unlike the shared flag, this may be repeated, and the last one holds.
-    key: str | None = flag(None, "Which model within a nested checkpoint to read, such as ema.", "KEY", "Reading")
+    key: str | None = flag(None, KEY_HELP, "KEY", READING_PANEL)
     dtype: TrainingDtype | None = flag(
         None,
         "The dtype of weights and gradients: float32, bfloat16 or float16. By default, as stored.",

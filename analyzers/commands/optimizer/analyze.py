@@ -37,7 +37,7 @@ _DISPLAY_NAMES = {
 
 def analyze(options: OptimizerOptions, gate: Gate, pool: Pool) -> OptimizerReport:
     inputs = Inputs(options.labels, gate)
-    saved = load_optimizer(options.source, options.weights, options.variant)
+    saved = load_optimizer(options.source, weights=options.weights, variant=options.variant)
     inputs.add(*saved.checkpoints[:1])
     inputs.add(*saved.checkpoints[1:], required=False)  # the weights only add ratios to what the state says
     parameters = [_parameter_of(state) for state in saved.parameters]

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tfdebug.analyzers.core.options import Selection, argument, flag
-from tfdebug.loaders.errors import TfdebugError
 
 Layout = Literal["data", "tensor", "partitioned"]
 
@@ -22,8 +21,3 @@ class RanksOptions(Selection):
     )
     world_size: int | None = flag(None, "The number of ranks that there should be.", "N", low=1)
     time: str | None = flag(None, "The logs' column of times, by which stragglers are found.", "COLUMN")
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.paths:
-            raise TfdebugError("no path was given")

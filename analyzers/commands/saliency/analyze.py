@@ -81,7 +81,7 @@ def analyze(options: SaliencyOptions, gate: Gate, pool: Pool) -> SaliencyReport:
 
 def _load(source: Weights, options: SaliencyOptions) -> WeightsAndDumps:
     if not recording_at(source):
-        weights = load_checkpoint(source, options.variant, options.key)
+        weights = load_checkpoint(source, variant=options.variant, key=options.key)
         return load_dumps_for(weights, options.gradients, options.input_gradients, options.step)
     if options.gradients is not None:
         raise TfdebugError(f"{label_of(source)}: with --gradients, name the weights here, not a recording")

@@ -7,7 +7,7 @@ from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unparti
 from tfdebug.analyzers.common.rules.adapters import unsaved_modules
 from tfdebug.analyzers.core.rule import Hit, RunTraits, rule
 from tfdebug.analyzers.core.statistics import MIN_PEERS
-from tfdebug.analyzers.core.wording import counted, listed, ranges
+from tfdebug.analyzers.core.wording import counted, listed, numbered
 from tfdebug.analyzers.model.config import Depth, ModelConfig
 from tfdebug.analyzers.model.missing_blocks import Level, find_gaps, is_periodic, levels_of
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role, leaf_of
@@ -76,7 +76,7 @@ def _missing_blocks(model: MeasuredModel, component: Component, levels: list[Lev
     short = {level.prefix: (level, depth) for depth in depths if (level := _short_stack(model, stacks, depth, depths))}
     for level, depth in short.values():
         absent = [block for block in range(min(depth.blocks, _MAX_NAMED)) if (block,) not in level.contents]
-        message = f"The config's {depth.key} is {depth.blocks}, and {level.prefix} lacks {_blocks_named(absent)}."
+        message = f"The config's {depth.key} is {depth.blocks}, and {level.prefix} lacks {numbered('block', absent)}."
         yield _absent_units(level, [(block,) for block in absent], message, demanded=True)
     for level in stacks:
         present = sorted(block for (block,) in level.contents)
@@ -84,7 +84,9 @@ def _missing_blocks(model: MeasuredModel, component: Component, levels: list[Lev
         if level.prefix not in short and alike and level.has_matrices and present[-1] - present[0] < 1.5 * len(present):
             absent = sorted(set(range(present[0], present[-1])) - set(present))
             if absent and not is_periodic(absent):
-                message = f"{level.prefix} runs from {present[0]} to {present[-1]}, and lacks {_blocks_named(absent)}."
+                message = (
+                    f"{level.prefix} runs from {present[0]} to {present[-1]}, and lacks {numbered('block', absent)}."
+                )
                 yield _absent_units(level, [(block,) for block in absent], message, demanded=False)
 
 
@@ -99,11 +101,6 @@ def _is_ungathered(model: MeasuredModel, component: Component) -> bool:
         anatomy.usual_shape(group.pattern) in ((0,), (1,)) and leaf_of(group.pattern) == "weight"
         for group in anatomy.groups_in(component)
     )
-
-
-def _blocks_named(blocks: list[int]) -> str:
-    noun = "blocks" if len(blocks) > 1 else "block"
-    return f"{noun} {ranges(blocks)}"
 
 
 def _short_stack(model: MeasuredModel, stacks: list[Level], depth: Depth, depths: list[Depth]) -> Level | None:
@@ -136,7 +133,9 @@ def _short_stages(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
     for level, counts, (stage, *others) in zip(nested, held, odd, strict=True):
         if not others and counts[stage] < stages[stage]:
             absent = [block for block in range(min(stages[stage], _MAX_NAMED)) if (stage, block) not in level.contents]
-            message = f"The config's depths are {stages}, and {level.name_of((stage,))} lacks {_blocks_named(absent)}."
+            message = (
+                f"The config's depths are {stages}, and {level.name_of((stage,))} lacks {numbered('block', absent)}."
+            )
             yield _absent_units(level, [(stage, block) for block in absent], message, demanded=True)
             return
 
@@ -166,7 +165,7 @@ def _missing_experts(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
         if short := sorted(block for block, experts in held.items() if len(experts) < wanted):
             absent = [(b, e) for b in short[:100] for e in range(min(wanted, _MAX_NAMED)) if e not in held[b]]
             source = "The config gives" if config.experts else "Most blocks have"
-            found = f"{level.prefix} has {len(held[short[0]]):,} in {_blocks_named(short)}"
+            found = f"{level.prefix} has {len(held[short[0]]):,} in {numbered('block', short)}"
             message = f"{source} {wanted:,} experts, and {found}."
             hit = _absent_units(level, list(absent), message, demanded=bool(config.experts))
             hit.advice = _EXPERTS_ADVICE
