@@ -4,12 +4,13 @@
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING
 
-from tfdebug.analyzers.core.command import COMMAND_NAMES as _COMMAND_NAMES
+from tfdebug.analyzers.core.command_names import COMMAND_NAMES as _COMMAND_NAMES
 from tfdebug.analyzers.core.version import VERSION
 
 __version__ = VERSION
+
+TYPE_CHECKING = False  # importing `typing` would take longer than all else here
 
 _HOMES = {
     "_functions": (*_COMMAND_NAMES, *(f"{name.capitalize()}Report" for name in _COMMAND_NAMES)),

@@ -7,7 +7,7 @@ import time
 
 from tfdebug.analyzers.compute.cluster import connection
 from tfdebug.analyzers.compute.cluster.serialize import pack
-from tfdebug.cli.main import run
+from tfdebug.cli.error_boundary import run
 
 EMPTY_TASKS = 500
 

@@ -6,7 +6,8 @@ from typing import Annotated, NamedTuple
 import typer
 
 from tfdebug import __version__
-from tfdebug.analyzers.core.command import COMMAND_NAMES, Command, all_commands, command_named
+from tfdebug.analyzers.core.command import Command, all_commands, command_named
+from tfdebug.analyzers.core.command_names import COMMAND_NAMES
 from tfdebug.analyzers.core.options import Option, Options, declared_options
 from tfdebug.cli.commands import report, rules, schema
 from tfdebug.cli.options import Drawing, Output, RunModes, listing_options

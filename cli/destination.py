@@ -2,14 +2,13 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TextIO
 
-from tfdebug.loaders.checkpoints.configs import SIDECAR_NAMES
-from tfdebug.loaders.checkpoints.folders import split_name
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io.atomic import atomic_text_file
+from tfdebug.loaders.io.posix import open_descriptor
 
 
 @contextmanager
@@ -21,6 +20,9 @@ def open_destination(path: str | None) -> Iterator[TextIO]:
     try:
         if path is None or path == "-":
             with _standard_output() as stream:
+                yield stream
+        elif (descriptor := open_descriptor(path)) is not None:  # opening its name anew would empty the file behind it
+            with open(descriptor, "w", encoding="utf-8", closefd=False) as stream:
                 yield stream
         elif os.path.exists(path) and not os.path.isfile(path):  # a device or a pipe cannot be replaced
             with open(path, "w", encoding="utf-8") as stream:
@@ -42,23 +44,3 @@ def _standard_output() -> Iterator[TextIO]:
         reconfigure(errors="backslashreplace")
     yield sys.stdout
     sys.stdout.flush()
-
-
-def reject_overwriting_inputs(path: str | None, inputs: Iterable[str]) -> None:
-    """Raises `TfdebugError` if writing to `path` would replace an input or a checkpoint.
-
-    The configs and tokenizers beside an input are read-only too.
-    """
-    if path is None or not os.path.isfile(path):
-        return
-    name = os.path.basename(path)
-    if split_name(name):
-        raise TfdebugError(f"{path}: is named like a checkpoint, so the report will not replace it")
-    for each in inputs:
-        candidates = [each]
-        if name in SIDECAR_NAMES:
-            candidates.append(os.path.join(os.path.dirname(each), name))
-        for candidate in candidates:
-            with suppress(OSError):
-                if os.path.samefile(candidate, path):
-                    raise TfdebugError(f"{path}: is one of the inputs, so the report will not replace it")

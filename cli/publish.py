@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
 
 from tfdebug.analyzers.core.report import Report
-from tfdebug.cli.destination import open_destination, reject_overwriting_inputs
+from tfdebug.cli.destination import open_destination
 from tfdebug.cli.options import Format, Listing, Output
+from tfdebug.cli.overwrite import reject_overwriting_inputs
 from tfdebug.cli.reporters import Reporter
 from tfdebug.cli.safe_text import print_to_stderr
 from tfdebug.cli.views import Presentation

@@ -29,6 +29,10 @@ def bytes_are_missing(count: int) -> str:
     return "1 byte is missing" if count == 1 else f"{count:,} bytes are missing"
 
 
+def bytes_are_unlisted(count: int, listing: str) -> str:
+    return f"it holds {count:,} {'byte' if count == 1 else 'bytes'} that {listing} does not account for"
+
+
 class DefectKind(Enum):
     """What is wrong with a file. Rules decide how much it matters, and what to advise."""
 

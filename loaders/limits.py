@@ -16,7 +16,16 @@ MAX_NAME_LENGTH = 4096
 """Characters in a name. Real names stay under 300 characters."""
 
 MAX_JSON_BYTES = 256 * 2**20
-"""The size of an index, a config or a tokenizer. The largest tokenizers take 35 MB."""
+"""The size of an index or a tokenizer. The largest tokenizers take 35 MB."""
+
+MAX_CONFIG_BYTES = 12 * 2**20
+"""The size of a config, whose values can take 27 times as much memory. One that names 21,000 classes takes 2 MB."""
+
+MAX_FOLDER_DEPTH = 4
+"""Levels of folders that are searched. Enough for `project/lightning_logs/version_0/checkpoints`."""
+
+MAX_FOLDERS = 5000
+"""Folders that are searched, so that a home folder or a data set beside a run causes no long walk."""
 
 MAX_PICKLE_BYTES = 2**29
 """The size of a pickle, which is held in memory.

@@ -35,6 +35,8 @@ class MeasuredModel:
     """The pool with which a rule reads values again, to confirm or locate what the statistics suggest."""
     other_weights: Sequence[tuple[Tensor, Record]] = ()
     """Weights stored beside the model, such as an EMA copy, each with its statistics."""
+    side_files: Checkpoint = field(default_factory=Checkpoint)
+    """The files beside the model's. Damage in them says nothing of the model itself."""
     headers_only: bool = False
     cast: str | None = None
     """The dtype against whose range the values were tested."""
@@ -48,7 +50,7 @@ class MeasuredModel:
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
-        return [self.checkpoint]
+        return [self.checkpoint, self.side_files]
 
     @property
     def tensors(self) -> list[Tensor]:

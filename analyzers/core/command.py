@@ -1,4 +1,4 @@
-"""The record that declares a command, and the registry of all commands.
+"""The record that declares a command.
 
 The Typer command, the Python function, the rule catalogue, the hint for a wrong input and the component of
 `DebugSession` all derive from a `Command`.
@@ -10,33 +10,12 @@ from enum import Enum
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal
 
+from tfdebug.analyzers.core.command_names import COMMAND_NAMES
 from tfdebug.analyzers.core.options import GateOptions, Options, WorkerOptions
 
 if TYPE_CHECKING:
     from tfdebug.analyzers.core.report import Report
     from tfdebug.analyzers.core.rule import Rule
-
-COMMAND_NAMES = (
-    "inspect",
-    "compare",
-    "gradients",
-    "optimizer",
-    "dynamics",
-    "run",
-    "architecture",
-    "spectrum",
-    "attention",
-    "activations",
-    "saliency",
-    "graph",
-    "ranks",
-    "browse",
-    "profile",
-    "memory",
-    "energy",
-    "lint",
-)
-"""The registry: the folders of `analyzers/commands/`, in the order of `--help`."""
 
 
 class InputKind(Enum):

@@ -27,7 +27,7 @@ class Gate(Struct, frozen=True):
     accepted: Mapping[tuple[str, str], Severity] = field(default_factory=dict)
     """The baseline: for a rule and each of `names_of` a finding, the severity that was accepted."""
 
-    def judge(self, report: Report, rules: Iterable[Rule[Subject]], subject: Subject, *, complete: bool) -> None:
+    def judge(self, report: Report, rules: Iterable[Rule[Subject]], subject: Subject) -> None:
         """Fills in the report's findings and all that follows from them."""
         runner = _RuleRunner(self)
         for each in rules:
@@ -36,7 +36,7 @@ class Gate(Struct, frozen=True):
             runner.run(policy_rule, runner)
         report.findings = sorted(runner.findings, key=lambda f: (bool(f.suppressed), -SEVERITY_RANK[f.severity]))
         report.skipped += runner.skipped
-        report.policy, report.complete = self.policy, complete
+        report.policy = self.policy
         set_verdict(report)
 
 
@@ -125,7 +125,8 @@ def names_of(found: Finding | Hit) -> Sequence[str]:
 
 
 def set_verdict(report: Report) -> None:
-    """Sets the verdict, the exit code and the score from the findings."""
+    """Sets `complete` from what went unread, and then the verdict, the exit code and the score from the findings."""
+    report.complete = not report.unread
     active, summary = report.active_findings, report.summary
     severities = [finding.severity for finding in active]
     if "error" in severities:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io import posix
 from tfdebug.loaders.io.text import decode_text
 from tfdebug.loaders.types import PathLike
 
@@ -43,7 +44,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     import tomllib
 
     try:
-        with path.open("rb") as file:
+        with open(path, "rb", opener=posix.open_without_waiting) as file:
             data = file.read(MAX_TOML_BYTES + 1)
     except OSError as error:
         raise TfdebugError.from_os_error(path, error) from error

@@ -16,7 +16,7 @@ SEVERITY_RANK: dict[str, int] = {"info": 0, "warning": 1, "error": 2}
 Verdict = Literal["pass", "warn", "incomplete", "fail"]
 
 UNREAD = "values"
-"""The `check` under which a report lists the tensors that went unread."""
+"""The `check` under which a report lists what went unread: files, tensors, bytes or rows."""
 UNPAIRED = "other-weights"
 """The `check` under which `compare` lists the weights that only one side has beside its model."""
 
@@ -33,6 +33,10 @@ class Facts(Struct, frozen=True, kw_only=True):
     """Whether the fault goes on to the end of the log. A failure that leaves this unset does."""
     in_evaluation: bool | None = None
     """Whether only an evaluation shows the fault, so that the training itself is sound."""
+    in_other_metric: bool | None = None
+    """Whether only a metric beside the losses shows it, which says the same."""
+    lasts_from: int | None = None
+    """The step from which the fault lasts, if it showed before that, briefly or in another metric."""
     diverged_at: int | None = None
     """The step at which the loss began to climb, if that was before the finding's own."""
     steps: Sequence[int] | None = None
@@ -162,6 +166,11 @@ class Report(Struct, kw_only=True, tag_field="command"):
     def active_findings(self) -> list[Finding]:
         """The findings that no waiver or baseline suppresses."""
         return [finding for finding in self.findings if not finding.suppressed]
+
+    @property
+    def unread(self) -> list[str]:
+        """What went unread, and why. A report is complete if nothing did."""
+        return [each.reason for each in self.skipped if each.check == UNREAD]
 
     def fails_gate(self, finding: Finding) -> bool:
         """Returns whether a finding is severe enough to make the exit code 1."""

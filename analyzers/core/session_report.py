@@ -20,14 +20,15 @@ def join_reports(session_id: str, parts: Sequence[AnyReport], policy: Policy, ga
     own = {rule.name for rule in POLICY_RULES}
     findings = {(f.rule, f.message): f for part in parts for f in part.findings if f.rule not in own}
     skipped = [*gaps, *(each for part in parts for each in part.skipped)]
+    if not parts and not any(gap.check == UNREAD for gap in gaps):
+        skipped.append(Skipped(UNREAD, "the session was shown nothing"))
     report = SessionReport(
         session_id=session_id,
         inputs=[f"session {session_id}"],
         sources=list({source.path: source for part in parts for source in part.sources}.values()),
         policy=policy,
-        complete=bool(parts) and all(part.complete for part in parts) and not any(g.check == UNREAD for g in gaps),
         findings=list(findings.values()),
-        skipped=list(dict.fromkeys(skipped)) if parts or gaps else [Skipped(UNREAD, "the session was shown nothing")],
+        skipped=list(dict.fromkeys(skipped)),
         reports=list(parts),
     )
     report.findings = _most_severe_first(report.findings)

@@ -15,6 +15,7 @@ from tfdebug.analyzers.model.roles import (
     Role,
     holds_a_mask,
     module_of,
+    names_a_payload,
     names_a_token_table,
     names_a_vocabulary_head,
     names_quantized_codes,
@@ -26,6 +27,9 @@ from tfdebug.loaders.io.natural_order import natural_key_of_parts, split_at_numb
 from tfdebug.loaders.tensors.checkpoint import Component
 from tfdebug.loaders.tensors.dtypes import Array
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
+
+NOT_DECODED = "its quantized codes are not decoded"
+"""The value of `Tensor.unreadable` for one of `Anatomy.undecoded_codes`."""
 
 _SEPARATORS = "./"
 _MIN_REPEATS = 4
@@ -94,6 +98,12 @@ class Anatomy:
     def is_decoded(self) -> NDArray[np.bool_]:
         """For each tensor, whether its values come from quantized codes."""
         return np.array([tensor.quantization is not None for tensor in self.tensors], np.bool_)
+
+    @property
+    def undecoded_codes(self) -> list[int]:
+        """The indices of the tensors that hold a weight's quantized codes."""
+        groups = (group for group in self.groups if group.role is Role.QUANTIZED and names_a_payload(group.pattern))
+        return [index for group in groups for index in group.members]
 
     def group_of(self, index: int) -> Group:
         return self.groups[int(self.group_index[index])]

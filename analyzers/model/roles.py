@@ -65,7 +65,7 @@ _BY_LEAF = [
         (Role.INDEX, r".*(_ids|_idx|_index|_indices|_tracked)|(global_)?step|version"),
         (Role.MASK, r"(.*_)?mask|masked_bias|tril"),
         (Role.CONSTANT, r"inv_freqs?|freqs(_cis|_cos|_sin)?|(cos|sin)_cached|.*_?window|mel_filters|pe|.*coords_table"),
-        (Role.QUANTIZED, r"qweight|qzeros|weight_packed|.*_blocks|.*zero_point|bitsandbytes__.*|weight_format"),
+        (Role.QUANTIZED, r"qweight|qzeros|weight_packed|.*zero_point|bitsandbytes__.*|weight_format"),
         (Role.QUANTIZED, r"_?weight_qdata"),
         (Role.SCALE, r"_weight_(\w+_)?scale(_and_zero)?|.*_scale_inv"),
         (
@@ -103,7 +103,7 @@ _UNSLICED = re.compile(
 _OBSERVER = re.compile(r"(activation_post_process(_[0-9*]+)?|fake_quant)\.\w+$")
 """What torch.ao adds to a model to find its scales."""
 
-_SCALE_LEAVES = ("weight_scale", "weight_scale_inv", "scale_weight", "scale", "scales")
+_SCALE_LEAVES = ("weight_scale", "weight_scale_inv", "scale_weight", "qscale_weight", "scale", "scales")
 
 _SCALE_ENDINGS = ("_scale", "_scale_inv", "_scales")
 _PACKED_ENDINGS = (".absmax", ".quant_map", ".quant_state.bitsandbytes__nf4", ".quant_state.bitsandbytes__fp4")
@@ -232,12 +232,27 @@ def names_quantized_codes(pattern: str, patterns: Container[str], tensor: Tensor
         return True
     leaf = leaf_of(pattern)
     is_narrow = tensor.dtype.bits <= 8
-    if leaf in _CODE_LEAVES and (is_narrow or tensor.dtype.kind == "int"):
+    may_be_codes = is_narrow or tensor.dtype.kind == "int"
+    if (leaf in _CODE_LEAVES or leaf.endswith("_blocks")) and may_be_codes:
         return len(tensor.shape) > 1
-    return is_narrow and (
-        any(pattern + ending in patterns for ending in _SCALE_ENDINGS)
-        or (is_parameter(pattern) and any(sibling(pattern, leaf) in patterns for leaf in _SCALE_LEAVES))
+    return (
+        may_be_codes
+        and tensor.count > 1
+        and (
+            any(pattern + ending in patterns for ending in _SCALE_ENDINGS)
+            or (is_parameter(pattern) and any(sibling(pattern, leaf) in patterns for leaf in _SCALE_LEAVES))
+        )
     )
+
+
+def names_a_payload(name: str) -> bool:
+    """Whether a tensor with the role of codes stands for a layer's weight.
+
+    A model in training may hold a zero point or a note beside plain weights, and an array named `w` is of no layer.
+    """
+    leaf = leaf_of(name)
+    is_a_note = leaf.endswith("zero_point") or leaf.startswith(("bitsandbytes__", "weight_format"))
+    return not is_a_note and name not in _WEIGHT_LEAVES
 
 
 def role_if_quantized(role: Role, pattern: str, tensor: Tensor) -> Role:

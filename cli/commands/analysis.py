@@ -7,7 +7,7 @@ from tfdebug._analysis import Analysis
 from tfdebug.analyzers.core import exit_codes
 from tfdebug.analyzers.core.command import Command
 from tfdebug.analyzers.core.options import Argument, Options, declared_options
-from tfdebug.analyzers.core.report import UNREAD, Report
+from tfdebug.analyzers.core.report import Report
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.cli.options import Listing, Output
 from tfdebug.cli.progress import Progress
@@ -58,6 +58,6 @@ def _report(analysis: Analysis, options: Options, output: Output) -> Report:
         report.summary.headline = f"Could not be judged: {message}."
         return report
     if report.exit_code == exit_codes.COULD_NOT_JUDGE:
-        reason = next((each.reason for each in report.skipped if each.check == UNREAD), "a file could not be read")
+        reason = report.unread[0]
         print_to_stderr(f"{', '.join(options.labels)}: incomplete: {reason}; --allow-incomplete accepts that")
     return report

@@ -5,8 +5,9 @@ from typing import Literal
 from tfdebug.analyzers.core.command import Command
 from tfdebug.analyzers.core.report import Report
 from tfdebug.cli.commands import analysis
-from tfdebug.cli.destination import open_destination, reject_overwriting_inputs
+from tfdebug.cli.destination import open_destination
 from tfdebug.cli.options import Drawing
+from tfdebug.cli.overwrite import reject_overwriting_inputs
 from tfdebug.cli.typer_parameters import Values
 
 

@@ -45,6 +45,8 @@ def _print_last_good(analysis: Analysis, options: RunOptions, output: Output) ->
     """Prints the path to resume from, and returns 1 if there is none."""
     with Progress(output.quiet) as progress, analysis.new_pool(progress.update) as pool:
         report = analyze_without_energy(options, analysis.gate, pool)
+    for reason in report.unread:
+        print_to_stderr(f"unread: {reason}")
     if (path := report.last_good_path) is None:
         print_to_stderr(f"{options.path}: {report.summary.headline}")
         return exit_codes.FAILED
@@ -79,8 +81,8 @@ def _show(update: WatchUpdate, output: Output, stream: TextIO) -> None:
     if not output.quiet:
         for checkpoint in update.checkpoints:
             print_to_stderr(f"{checkpoint.name}: {checkpoint.state}")
-        for reason in update.unread:
-            print_to_stderr(f"not checked: {reason}")
+    for reason in update.unread:
+        print_to_stderr(f"unread: {reason}")
     findings = [finding for finding in update.findings if finding.severity != "info" or not output.quiet]
     for finding in findings:
         if output.format == "json":

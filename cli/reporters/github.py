@@ -19,7 +19,7 @@ def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO)
                 lines = phrases.finding_lines(report, finding)
                 file = (finding.files or report.inputs)[0]
                 stream.write(_command(_LEVELS[finding.severity], finding.rule, file, lines, finding.line))
-        if not report.complete and report.verdict != "fail":
+        if not report.complete:
             level = "error" if report.exit_code == exit_codes.COULD_NOT_JUDGE else "warning"
             stream.write(_command(level, "incomplete", phrases.title(report), phrases.incompleteness(report)))
         if not presentation.quiet:

@@ -32,7 +32,7 @@ def _blocks(report: Report, presentation: Presentation) -> Iterator[str]:
     page = page_of(report, presentation)
     yield f"## {report.verdict.upper()}: {_text(phrases.title(report))}"
     yield f"**{_text(report.summary.headline or report.verdict)}** {_text(' · '.join(page.subtitle))}".rstrip()
-    items = []
+    items = [f"- **unread** {_text(reason)}" for reason in report.unread]
     for finding in report.active_findings:
         if finding.severity != "info" or not presentation.quiet:
             lead = "- then" if finding.follows else "-"

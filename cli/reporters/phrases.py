@@ -3,13 +3,14 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
-from tfdebug.analyzers.core.report import UNPAIRED, UNREAD, Finding, Report
+from tfdebug.analyzers.core.report import UNPAIRED, UNREAD, Finding, Report, Skipped
 from tfdebug.analyzers.core.wording import counted, listed, number, numbered, percent
 from tfdebug.cli.views.sections import Cell, HeatMap, Precise, Share
 
 _FIRST_NUMBER = re.compile(r"(?<=[./])[0-9]{1,9}(?=[./])")
+_MAX_REASONS = 2
 
 
 def title(report: Report) -> str:
@@ -78,25 +79,37 @@ def finding_lines(report: Report, finding: Finding) -> list[str]:
 
 def incompleteness(report: Report) -> list[str]:
     """Returns the headline of an incomplete report, and the reason for each thing that was not read."""
-    return [report.summary.headline, *(skipped.reason for skipped in report.skipped if skipped.check == UNREAD)]
+    return [report.summary.headline, *report.unread]
 
 
-def footnotes(report: Report) -> list[str]:
-    """Returns notes on what was suppressed, skipped or passed over, so that silence never reads as health."""
+def footnotes(report: Report, *, is_brief: bool = False) -> list[str]:
+    """Returns notes on what was suppressed, skipped or passed over, so that silence never reads as health.
+
+    What went unread is not among them, since each reporter shows that first.
+    """
     notes = []
     if suppressed := Counter((f.rule, f.suppressed) for f in report.findings if f.suppressed):
         notes.append(f"Suppressed: {', '.join(f'{rule} (by a {how})' for rule, how in suppressed)}.")
-    by_reason: dict[str, list[str]] = {}
-    for skipped in report.skipped:
-        if skipped.check == UNPAIRED:
-            notes.append(f"Not compared: {skipped.reason}.")
-        else:
-            by_reason.setdefault(skipped.reason, []).append(skipped.check)
-    notes += [f"Not checked: {listed(checks, most=4)} ({reason})." for reason, checks in by_reason.items()]
+    notes += [f"Not compared: {each.reason}." for each in report.skipped if each.check == UNPAIRED]
+    if routine := [each for each in report.skipped if each.check not in (UNPAIRED, UNREAD)]:
+        notes.append(_not_checked(routine, is_brief=is_brief))
     if report.policy.select:
         notes.append(f"Only these rules ran: {', '.join(report.policy.select)}.")
     if report.policy.ignore:
         notes.append(f"Ignored rules: {', '.join(report.policy.ignore)}.")
-    if others := [os.path.basename(path) for path in report.summary.other_weights]:
+    read = {source.path for source in report.sources}
+    if scanned := [os.path.basename(path) for path in report.summary.other_weights if path in read]:
+        notes.append(f"Checked only for damage, NaN and Inf: {listed(scanned)} (--variant judges one in full).")
+    if others := [os.path.basename(path) for path in report.summary.other_weights if path not in read]:
         notes.append(f"Not judged: {listed(others)} (--variant picks another set of weights).")
     return notes
+
+
+def _not_checked(skipped: Sequence[Skipped], *, is_brief: bool) -> str:
+    """Folds the checks that lacked their input into one note. A brief one gives the reasons only if they are few."""
+    by_reason: dict[str, list[str]] = {}
+    for each in skipped:
+        by_reason.setdefault(each.reason, []).append(each.check)
+    if is_brief and len(by_reason) > _MAX_REASONS:
+        return f"Not checked: {listed(list(dict.fromkeys(each.check for each in skipped)), most=4)} (--all says why)."
+    return f"Not checked: {'; '.join(f'{listed(checks, most=4)} ({why})' for why, checks in by_reason.items())}."

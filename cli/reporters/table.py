@@ -1,4 +1,4 @@
-"""The default format, for a person at a terminal: the verdict, the findings with their advice, then the sections."""
+"""The default format, for a person at a terminal: the verdict, what was not read, the findings, the sections."""
 
 from collections.abc import Iterable, Iterator
 from typing import TextIO
@@ -11,6 +11,7 @@ from tfdebug.cli.views import Presentation, page_of
 
 _STYLES = SEVERITY_STYLES | {"fail": "red", "warn": "yellow", "incomplete": "magenta", "pass": "green"}
 _MAX_FINDINGS = 12
+_MAX_UNREAD = 6
 
 
 def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO) -> None:
@@ -29,6 +30,7 @@ def _lines(report: Report, presentation: Presentation, terminal: Terminal) -> It
     margin = (" " * len(verdict[0]), "")
     yield from terminal.prose(phrases.title(report), lead=margin)
     yield from terminal.prose(terminal.glyphs.separator.join(page.subtitle), "dim", lead=margin)
+    yield from _unread_lines(report, None if presentation.listing.all else _MAX_UNREAD, terminal)
 
     problems = [finding for finding in report.active_findings if finding.severity != "info" or finding.follows]
     limit = None if presentation.listing.all else _MAX_FINDINGS
@@ -49,10 +51,20 @@ def _lines(report: Report, presentation: Presentation, terminal: Terminal) -> It
     for section in page.sections:
         yield []
         yield from draw(section, terminal)
-    if footnotes := phrases.footnotes(report):
+    if footnotes := phrases.footnotes(report, is_brief=not presentation.listing.all):
         yield []
         for note in footnotes:
             yield from terminal.prose(note, "dim", indent=2)
+
+
+def _unread_lines(report: Report, limit: int | None, terminal: Terminal) -> Iterator[Line]:
+    if unread := report.unread:
+        yield []
+        yield [("unread", f"bold {_STYLES['incomplete']}")]
+        for reason in unread[:limit]:
+            yield from terminal.prose(reason, lead=("  ", ""))
+        if hidden := len(unread) - len(unread[:limit]):
+            yield from terminal.prose(f"and {hidden:,} more; --all shows them", lead=("  ", ""))
 
 
 def finding_lines(report: Report, finding: Finding, terminal: Terminal) -> Iterator[Line]:

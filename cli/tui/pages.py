@@ -158,6 +158,7 @@ def _module_page(subject: Subject, tab: Tab) -> Iterator[Paragraph]:
     else:
         if is_root:
             yield subject.prose(inspection.report.summary.headline, "bold")
+            yield from (subject.prose(f"Unread: {reason}.", "magenta") for reason in inspection.report.unread)
         yield from _findings(subject)
         if is_root and subject.terminal.width >= _WIDTH_FOR_ROLES:
             yield from _drawn(page_of(inspection.report, _PLAIN).sections, subject)
@@ -215,6 +216,7 @@ def _change_page(subject: Subject, checkpoint: OpenCheckpoint, pool: Pool | None
         yield subject.prose(f"Since {checkpoint.previous.name}: {', '.join(whole.subtitle)}.")
         yield from _drawn([each for each in whole.sections if isinstance(each, HeatMap)], subject)
         yield from _drawn(_moved_most(subject, change), subject)
+        yield from (subject.prose(f"Unread: {reason}.", "magenta") for reason in change.report.unread)
         yield [line for note in phrases.footnotes(change.report) for line in subject.prose(note, "dim")]
     else:
         yield subject.prose(f"Since {checkpoint.previous.name}:")

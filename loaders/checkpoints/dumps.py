@@ -54,7 +54,7 @@ def load_dumps(sources: Sequence[Weights], variant: str | None, key: str | None)
 def _expand(source: Weights) -> list[Weights]:
     """Returns the files of a folder that holds several numbered ones, and any other source as it is."""
     if not isinstance(source, Mapping) and fs.is_folder(source):
-        files = [found.index or found.files[0] for found in folders.find_weight_sets(os.fspath(source))]
+        files = [found.paths[0] for found in folders.find_weight_sets(os.fspath(source))]
         if len(files) > 1 and all(has_number(os.path.basename(file)) and not file.endswith(".npy") for file in files):
             return [*sorted(files, key=natural_key)]
     return [source]
@@ -68,6 +68,7 @@ def _split(label: str, checkpoint: Checkpoint) -> list[Dump]:
     ]
     if len({tensor.name for tensor in tensors}) < len(tensors):  # weights and their gradients, side by side
         tensors = [new for new, old in zip(tensors, checkpoint.tensors, strict=True) if new is not old]
+        checkpoint.move_to_other_tensors([t for t in checkpoint.tensors if not t.name.endswith(".grad")])
     if by_step := _by_step(checkpoint.wrapper, tensors):
         return [Dump(label, step, own) for step, own in by_step.items()]
     stated = checkpoint.metadata.get("step", "")

@@ -37,7 +37,15 @@ class WeightSet(Struct):
 
     @property
     def label(self) -> str:
-        return os.path.basename(self.index or self.files[0])
+        return os.path.basename(self.paths[0])
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.index, *self.files] if self.index else self.files
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.stem in ADAPTER_STEMS
 
     def answers_to(self, word: str) -> bool:
         """Whether `--variant` picks this set with this word."""
@@ -47,9 +55,8 @@ class WeightSet(Struct):
     def preference(self) -> tuple[int, ...]:
         """A sort key that puts first the set that a framework would load."""
         stem_rank = KNOWN_STEMS.index(self.stem) if self.stem in KNOWN_STEMS else len(KNOWN_STEMS)
-        is_adapter = self.stem in ADAPTER_STEMS
         missing_shards = self.total - len(self.files)
-        return bool(self.variant), is_adapter, SUFFIXES.index(self.suffix), stem_rank, self.sharded, missing_shards
+        return bool(self.variant), self.is_adapter, SUFFIXES.index(self.suffix), stem_rank, self.sharded, missing_shards
 
 
 def split_name(name: str) -> WeightSet | None:

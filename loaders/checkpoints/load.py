@@ -22,7 +22,7 @@ from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.formats.json_files import read_json_object
 from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.formats.quantized.config import may_be_quantized
-from tfdebug.loaders.formats.registry import load_file, loader_named
+from tfdebug.loaders.formats.registry import load_file, load_part, loader_named
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
@@ -91,7 +91,7 @@ def _load_path(path: str, variant: str | None) -> Checkpoint:
     # A config describes only the files that a framework would load with it.
     found = folders.split_name(name)
     known = found is not None and found.stem in folders.KNOWN_STEMS
-    is_adapter = found is not None and found.stem in folders.ADAPTER_STEMS
+    is_adapter = found is not None and found.is_adapter
     attach_config(checkpoint, folder if known else None, is_adapter=is_adapter)
     return checkpoint
 
@@ -139,14 +139,20 @@ def _load_folder(folder: str, variant: str | None) -> Checkpoint:
     raise TfdebugError(f"{folder}: holds no weights{_hint_at_subfolders(folder) or _hint_at_files(folder)}")
 
 
+def load_weight_set(found: WeightSet) -> Checkpoint:
+    """Loads one file or one set of shards, without the config beside it."""
+    if found.index and fs.exists(found.index):
+        return load_indexed(found.index, found.files)
+    if found.sharded and not found.index:
+        return load_numbered(found.files)
+    return load_file(found.paths[0]) if fs.exists(found.paths[0]) else load_part(found.paths[0])
+
+
 def _load_set(folder: str, sets: list[WeightSet], chosen: WeightSet) -> Checkpoint:
-    if chosen.index:
-        checkpoint = load_indexed(chosen.index, chosen.files)
-    else:
-        checkpoint = load_numbered(chosen.files) if chosen.sharded else load_file(chosen.files[0])
-    checkpoint.passed_over += [found.index or found.files[0] for found in sets if found is not chosen]
+    checkpoint = load_weight_set(chosen)
+    checkpoint.passed_over += [found.paths[0] for found in sets if found is not chosen]
     only_adapter_config = {MODEL_CONFIG, ADAPTER_CONFIG} & set(list_folder(folder)) == {ADAPTER_CONFIG}
-    is_adapter = chosen.stem in folders.ADAPTER_STEMS or (only_adapter_config and len(sets) == 1)
+    is_adapter = chosen.is_adapter or (only_adapter_config and len(sets) == 1)
     attach_config(checkpoint, folder, is_adapter=is_adapter)
     return checkpoint
 
@@ -176,7 +182,7 @@ def _load_pipeline(folder: str, variant: str | None) -> Checkpoint:
         elif fs.is_file(os.path.join(subfolder, MODEL_CONFIG)):
             detail = f"the pipeline's component {name} has a config and no weights that tfdebug reads"
             pipeline.defects.append(Defect(DefectKind.MISSING_SHARD, (subfolder,), detail))
-    pipeline.passed_over += [found.index or found.files[0] for found in folders.find_weight_sets(folder)]
+    pipeline.passed_over += [found.paths[0] for found in folders.find_weight_sets(folder)]
     return pipeline
 
 

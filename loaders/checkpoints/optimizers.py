@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct, field, structs
 
 from tfdebug.loaders.checkpoints import folders
+from tfdebug.loaders.checkpoints.file_kinds import names_optimizer_state
 from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.checkpoints.stated_steps import TRAINER_STATE
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
@@ -23,6 +24,7 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.decoded import Decode, decoded_tensor
 from tfdebug.loaders.tensors.extents import expecting_all_of
 from tfdebug.loaders.tensors.in_memory import describe
+from tfdebug.loaders.tensors.learned import floating, optimizer_tensors
 from tfdebug.loaders.tensors.nested import Tree
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor
@@ -56,6 +58,8 @@ class OptimizerState(Struct):
     parameters: list[ParameterState] = field(default_factory=list)
     orphans: list[str] = field(default_factory=list)
     """Ids that have state and belong to no group."""
+    loose_tensors: list[Tensor] = field(default_factory=list)
+    """The state that is no parameter's slot: master weights, preconditioners in lists, or another optimizer's."""
     optimizers: int = 0
     """How many optimizers were found."""
     checkpoints: list[Checkpoint] = field(default_factory=list)
@@ -94,7 +98,16 @@ def load_optimizer(source: Weights, weights: Weights | None, variant: str | None
         raise NoStateError(f"{label_of(source)}: {why}")
     if isinstance(tree, dict) and state.optimizers == 1:
         _add_own_counter(tree, state)
+    if state.checkpoints:
+        state.loose_tensors = _loose_tensors(state.checkpoints[0], state.parameters)
     return state
+
+
+def _loose_tensors(checkpoint: Checkpoint, parameters: Sequence[ParameterState]) -> list[Tensor]:
+    slots = {slot.storage_key for each in parameters for slot in each.slots.values()}
+    is_all_state = any(names_optimizer_state(os.path.basename(each.file.path)) for each in checkpoint.files[:1])
+    stored = floating(checkpoint.tensors + checkpoint.other_tensors) if is_all_state else optimizer_tensors(checkpoint)
+    return [tensor for tensor in stored if tensor.count > 1 and tensor.storage_key not in slots]
 
 
 def _add_own_counter(tree: dict[str, Any], state: OptimizerState) -> None:

@@ -11,15 +11,15 @@ from math import prod
 from msgspec import Struct, structs
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError, bytes_are_missing
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError, bytes_are_missing, bytes_are_unlisted
 from tfdebug.loaders.formats.probe import defect_from_error
-from tfdebug.loaders.formats.registry import load_part
+from tfdebug.loaders.formats.registry import SUFFIXES, load_part
 from tfdebug.loaders.io import fs, zip_archive
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.io.scratch import Seekable
 from tfdebug.loaders.io.source_stream import SourceIO
 from tfdebug.loaders.io.sources import File, Source, UnreadableDataError, read_bytes
-from tfdebug.loaders.tensors.checkpoint import Checkpoint
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
 from tfdebug.loaders.tensors.nested import set_aside_training_state
 from tfdebug.loaders.tensors.numpy_types import ElementType, element_type, is_label
 from tfdebug.loaders.tensors.tensor import DAMAGED, Box, Shape, Tensor, c_strides, checked_shape, strides_unless_c_order
@@ -74,6 +74,8 @@ def load_npy(file: File) -> Checkpoint:
         start += header.end
         count += 1
         _check_count(count, file.path)
+    if not checkpoint.defects and start < file.size and header.element.itemsize and header.element.is_known:
+        checkpoint.defects.append(_unlisted(file, file.size - start, "its header"))
     if count == 1 and checkpoint.other_tensors:  # a lone array of text is all that there is to report on
         checkpoint.tensors, checkpoint.other_tensors = checkpoint.other_tensors, []
     return checkpoint
@@ -91,7 +93,7 @@ def load_npz(file: File) -> Checkpoint:
     _check_count(len(members), file.path)
     checkpoint = Checkpoint(checksums=[member.checksum for member in members.values()])
     for member in members.values():
-        if not member.name.endswith(_SUFFIX) or member.name.startswith("__MACOSX/"):
+        if member.name.startswith("__MACOSX/") or not _is_array(member, checkpoint):
             continue
         if len(member.name) > limits.MAX_NAME_LENGTH:
             raise TfdebugError(f"{file.path}: a name is past the limit of {limits.MAX_NAME_LENGTH:,} characters")
@@ -104,7 +106,24 @@ def load_npz(file: File) -> Checkpoint:
             checkpoint.defects.append(structs.replace(defect, tensors=(name,)))
         else:
             _add_array(checkpoint, name, header, member.source, member.offset, member.size)
+            if header.end < member.size and header.element.itemsize and header.element.is_known:
+                checkpoint.defects.append(_unlisted(file, member.size - header.end, f"the header of {name}"))
     return set_aside_training_state(checkpoint)
+
+
+def _is_array(member: zip_archive.Member, checkpoint: Checkpoint) -> bool:
+    """Whether a member is an array, which NumPy tells by its content. Any other file of tensors gets a defect."""
+    if member.name.endswith(_SUFFIX):
+        return True
+    if member.name.endswith(SUFFIXES):
+        detail = f"{os.path.basename(member.source.path)} also holds {member.name[:200]}; unzip it to check that"
+        checkpoint.defects.append(Defect(DefectKind.UNREADABLE, (member.source.path,), detail))
+        return False
+    return read_bytes(member.source, member.offset, min(member.size, len(_MAGIC))) == _MAGIC
+
+
+def _unlisted(file: File, count: int, listing: str) -> Defect:
+    return defect_from_error(file.path, DamagedFileError(bytes_are_unlisted(count, listing)))
 
 
 def load_folder(folder: str) -> Checkpoint:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 
 from tfdebug.loaders.errors import DamagedFileError, DefectKind
 from tfdebug.loaders.io.sources import File, read_bytes
@@ -33,11 +34,27 @@ class Probe:
             first_name = self.head[30:][: int.from_bytes(self.head[26:28], "little")]
             return first_name.decode("latin-1").endswith(endings)
 
+    def unlisted_zip_bytes(self) -> int:
+        """Counts the bytes of a zip that its directory does not list. 0 for any other file, and if that is lost."""
+        if not self.head.startswith(b"PK"):
+            return 0
+        from tfdebug.loaders.io.zip_archive import unlisted_bytes
+
+        with suppress(DamagedFileError):
+            return unlisted_bytes(self.file, 0, self.file.size)
+        return 0
+
 
 def defect_from_error(path: str, error: DamagedFileError) -> Defect:
     """Turns the error of a damaged file into a defect that names the file."""
     state = {DefectKind.TRUNCATED: "is truncated", DefectKind.MALFORMED: "is damaged"}.get(error.kind, "is a stand-in")
     return Defect(error.kind, (path,), f"{os.path.basename(path)} {state}: {error}")
+
+
+def reject_dangling_link(path: str) -> None:
+    """Raises if the path is a link to nothing, as a copy of a Hugging Face cache's snapshot leaves."""
+    if os.path.islink(path) and not os.path.exists(path):
+        raise DamagedFileError(f"it is a link to {os.readlink(path)[:200]}, which does not exist")
 
 
 def reject_placeholder_file(head: bytes, *, expects_text: bool = False) -> None:

@@ -8,8 +8,8 @@ from pathlib import Path
 from msgspec import Struct
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
-from tfdebug.loaders.formats.probe import Probe, defect_from_error, reject_placeholder_file
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError, bytes_are_unlisted
+from tfdebug.loaders.formats.probe import Probe, defect_from_error, reject_dangling_link, reject_placeholder_file
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.file_names import ranks_in
 from tfdebug.loaders.io.sources import UnreadableDataError
@@ -100,11 +100,16 @@ def loader_named(name: str) -> Callable[..., Checkpoint]:
     return loader
 
 
+def recognise(probe: Probe) -> Format | None:
+    """Returns the format that a file's content shows, if any."""
+    return next((format for format in FORMATS if format.recognises(probe)), None)
+
+
 def load_file(path: str) -> Checkpoint:
     """Loads one file by its format. Damage becomes a defect of the result, and an unknown format raises."""
     file = fs.file(path)
     probe = Probe(file)
-    recognised = next((format for format in FORMATS if format.recognises(probe)), None)
+    recognised = recognise(probe)
     format = recognised or next((format for format in FORMATS if probe.name.endswith(format.suffixes)), None)
     if format is None:
         raise TfdebugError(f"{path}: not a format of tensors that tfdebug reads")
@@ -116,6 +121,9 @@ def load_file(path: str) -> Checkpoint:
         checkpoint = Checkpoint(defects=[defect_from_error(path, error)])
     except UnreadableDataError as error:
         checkpoint = Checkpoint(defects=[defect_from_error(path, DamagedFileError(error.detail))])
+    if not checkpoint.is_damaged and (unlisted := probe.unlisted_zip_bytes()):
+        hidden = DamagedFileError(f"{bytes_are_unlisted(unlisted, 'its zip directory')}, so a member may be hidden")
+        checkpoint.defects.append(defect_from_error(path, hidden))
     checkpoint.is_partition |= bool(ranks_in("/".join(Path(path).parts[-2:])))
     checkpoint.files.insert(0, StoredFile(file, format.name))
     return checkpoint
@@ -124,7 +132,10 @@ def load_file(path: str) -> Checkpoint:
 def load_part(path: str, load: Callable[[str], Checkpoint] = load_file) -> Checkpoint:
     """Loads a shard or one rank's file. Any failure becomes a defect, so that the others are still checked."""
     try:
+        reject_dangling_link(path)
         return load(path)
+    except DamagedFileError as error:
+        return Checkpoint(defects=[defect_from_error(path, error)])
     except TfdebugError as error:
         return Checkpoint(defects=[Defect(DefectKind.UNREADABLE, (path,), str(error))])
 
@@ -136,14 +147,19 @@ class FolderFormat(Struct, frozen=True):
     """The loader, named as in `Format`. It takes the folder's path, and lists in `Checkpoint.files` all it read."""
     marker: str
     """A regular expression that one of the names matches."""
+    owns_every_file: bool = False
+    """Whether all that lies below the folder is the format's, so that there are no side files to look for."""
 
 
 FOLDER_FORMATS = (
     FolderFormat("distributed.dcp:load", r"(__[0-9]+)?\.metadata|.*\.distcp"),
     FolderFormat("distributed.deepspeed:load", r"latest|.*_(optim|model)_states\.pt"),
     FolderFormat("distributed.megatron:load", r"latest_checkpointed_iteration\.txt|mp_rank_[0-9_]+"),
-    FolderFormat("distributed.consolidated:load", r"consolidated\.(?!00)[0-9]{2}\.pth"),
-    FolderFormat("orbax.load:load", r"_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt"),
+    FolderFormat(
+        "distributed.rank_files:load",
+        r"consolidated\.(?!00)[0-9]{2}\.pth|model_world_size_[0-9]{1,6}_rank_[0-9]{1,6}\.pt",
+    ),
+    FolderFormat("orbax.load:load", r"_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt", owns_every_file=True),
     FolderFormat("numpy:load_folder", r".*\.npy"),
     FolderFormat("unsupported:reject_tensorflow_folder", r"saved_model\.pb|.*\.data-[0-9]{5}-of-[0-9]{5}"),
 )

@@ -11,6 +11,7 @@ from pathlib import PurePosixPath, PureWindowsPath
 from typing import BinaryIO, Protocol, TypeVar
 
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io import posix
 from tfdebug.loaders.io.sources import File, LocalFile, Source, Status
 from tfdebug.loaders.io.urls import is_url
 from tfdebug.loaders.types import PathLike
@@ -56,7 +57,7 @@ class _Local:
         return LocalFile.at(path)
 
     def open(self, path: str) -> BinaryIO:
-        return open(path, "rb")
+        return open(path, "rb", opener=posix.open_without_waiting)
 
     def forget(self) -> None:
         pass

@@ -1,8 +1,10 @@
 """Every call that only POSIX has. All commands import this, so each function imports the slower modules itself."""
 
+import math
 import os
 import stat
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
@@ -14,6 +16,25 @@ read_at = os.preadv
 
 write_at = os.pwrite
 """Writes at an offset of a descriptor, without moving its position. Returns the bytes written."""
+
+
+def open_without_waiting(path: str, flags: int) -> int:
+    """Opens a file as `os.open` does, but does not wait for a FIFO's writer. Without one, it reads as empty."""
+    descriptor = os.open(path, flags | os.O_NONBLOCK)
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
+def open_descriptor(path: str) -> int | None:
+    """Returns the descriptor of this process that a path stands for, as `/dev/stdout` does. None for any other path."""
+    folder, name = os.path.split(os.path.abspath(path))
+    if folder in ("/dev/fd", "/proc/self/fd") and name.isdecimal() and len(name) < 10:
+        return int(name)
+    for descriptor in (1, 2):
+        with suppress(OSError):
+            if os.path.samestat(os.stat(path), os.fstat(descriptor)):
+                return descriptor
+    return None
 
 
 def size_on_disk(status: os.stat_result) -> int:
@@ -34,10 +55,30 @@ def user_temporary_path(name: str) -> str:
 
 
 def usable_cores() -> int:
-    """Returns the number of cores that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    """Returns the number of cores that this process may run on, or that a container's CPU quota amounts to."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min([cores, *map(math.ceil, cpu_quotas())])
+
+
+def cpu_quotas(root: str = "/") -> Iterator[float]:
+    """Yields, in cores, the quota of each control group that this process is in or below, in either version."""
+    for line in _text_of(f"{root}proc/self/cgroup").splitlines():
+        controllers, _, group = line.partition(":")[2].partition(":")
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        parts = group.rstrip("/").split("/")
+        for depth in range(len(parts)):  # a container sees its own group as the root
+            folder = f"{root}sys/fs/cgroup/{controllers}{'/'.join(parts[: depth + 1])}"
+            match " ".join(_text_of(f"{folder}/{name}") for name in files).split():
+                case [quota, period] if quota.isdecimal() and period.isdecimal() and int(quota) and int(period):
+                    yield int(quota) / int(period)
+
+
+def _text_of(path: str) -> str:
+    with suppress(OSError), open(path, errors="replace") as file:
+        return file.read()
+    return ""
 
 
 def start_python(code: str, **environment: str) -> "Popen[bytes]":

@@ -1,10 +1,12 @@
 """The members of a zip archive, as sources. A stored member is read in place, and a deflated one is streamed."""
 
+import io
 import struct
 import zipfile
 import zlib
 from contextlib import closing
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 from msgspec import Struct
@@ -20,6 +22,7 @@ MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _CHUNK_BYTES = 2**18
 _ENCRYPTED = 0x1
+_MAX_DESCRIPTOR_BYTES = 24  # the sizes and checksum that a streaming writer puts after a member's data
 _MAX_INFLATION = 1040  # deflate cannot do better than 1032 to 1
 
 
@@ -37,13 +40,28 @@ class Member(Struct, frozen=True):
         return Checksum(self.name, self.source, self.offset, self.size, self.crc32)
 
 
-@lru_cache(maxsize=1)  # recognising a file and loading it both need the directory
+class _Archive(Struct, frozen=True):
+    members: dict[str, Member]
+    unlisted_bytes: int
+
+
 def read_archive(source: Source, start: int, size: int) -> dict[str, Member]:
     """Returns the files, by name, of the archive that fills this range of a source."""
+    return _read_archive(source, start, size).members
+
+
+def unlisted_bytes(source: Source, start: int, size: int) -> int:
+    """Counts the bytes before the directory that belong to no member, as when it omits one or a name is used twice."""
+    return _read_archive(source, start, size).unlisted_bytes
+
+
+@lru_cache(maxsize=1)  # recognising a file and loading it both need the directory
+def _read_archive(source: Source, start: int, size: int) -> _Archive:
     with SourceIO(source, start, size) as file:
         try:
             with zipfile.ZipFile(file) as archive:
-                entries = [entry for entry in archive.infolist() if not entry.filename.endswith("/")]
+                entries = list({entry.filename: entry for entry in archive.infolist()}.values())
+                directory = archive.start_dir
         except (zipfile.BadZipFile, OSError, ValueError, OverflowError, NotImplementedError, struct.error) as error:
             if "not a zip file" not in str(error):
                 raise DamagedFileError(f"its zip directory cannot be read ({error})") from error
@@ -51,11 +69,15 @@ def read_archive(source: Source, start: int, size: int) -> dict[str, Member]:
             raise DamagedFileError(cause, DefectKind.TRUNCATED) from error
     headers = sorted(start + entry.header_offset for entry in entries)
     with closing(source.open()) as stream, fs.expecting(source, ((at, at + _LOCAL_HEADER.size) for at in headers)):
-        return {entry.filename: _locate(entry, stream, source, start, size) for entry in entries}
+        located = [(entry, *_locate(entry, stream, source, start, size)) for entry in entries]
+    extents = sorted((entry.header_offset, end) for entry, _, end in located)
+    gaps = (begin - end for (_, end), (begin, _) in pairwise([(0, 0), *extents, (directory, directory)]))
+    members = {member.name: member for _, member, _ in located if not member.name.endswith("/")}
+    return _Archive(members, unlisted_bytes=sum(gap for gap in gaps if gap > _MAX_DESCRIPTOR_BYTES))
 
 
-def _locate(entry: zipfile.ZipInfo, stream: Stream, source: Source, start: int, size: int) -> Member:
-    """Finds a member's data. It follows the local header, whose padding the directory does not record."""
+def _locate(entry: zipfile.ZipInfo, stream: Stream, source: Source, start: int, size: int) -> tuple[Member, int]:
+    """Returns a member, and where it ends. Its data follows the local header, whose padding the directory omits."""
     if entry.flag_bits & _ENCRYPTED or entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         raise TfdebugError(f"{source.path}: {entry.filename} is encrypted, or compressed with something but deflate")
     header = np.zeros(_LOCAL_HEADER.size, np.uint8)
@@ -65,19 +87,20 @@ def _locate(entry: zipfile.ZipInfo, stream: Stream, source: Source, start: int, 
     offset = entry.header_offset + len(header) + name_length + extra_length
     is_stored = entry.compress_type == zipfile.ZIP_STORED
     max_size = entry.compress_size * (1 if is_stored else _MAX_INFLATION)
-    if magic != MAGIC or offset + entry.compress_size > size or entry.file_size > max_size:
+    end = offset + entry.compress_size
+    if magic != MAGIC or end > size or entry.file_size > max_size:
         raise DamagedFileError(f"the zip's directory is wrong about where {entry.filename} lies")
     if is_stored:
-        return Member(entry.filename, source, start + offset, entry.file_size, entry.CRC)
+        return Member(entry.filename, source, start + offset, entry.file_size, entry.CRC), end
     inflated = Inflated(source, start + offset, entry.compress_size, entry.file_size, entry.CRC)
-    return Member(entry.filename, inflated, 0, entry.file_size, entry.CRC)
+    return Member(entry.filename, inflated, 0, entry.file_size, entry.CRC), end
 
 
 def read_member(member: Member, limit: int = limits.MAX_JSON_BYTES) -> bytes:
     if member.size > limit:
         raise TfdebugError(f"{member.source.path}: {member.name} is past the limit of {limit:,} bytes")
-    with SourceIO(member.source, member.offset, member.size) as file:
-        return file.read()
+    with io.BufferedReader(SourceIO(member.source, member.offset, member.size)) as file:  # which makes no second copy
+        return file.read(member.size)
 
 
 class Inflated(Struct, frozen=True):

@@ -1,8 +1,9 @@
 """What a loader found at a path."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import Struct, field, structs
 
 from tfdebug.loaders.errors import DefectKind
 from tfdebug.loaders.io.sources import Checksum, File
@@ -99,6 +100,12 @@ class Checkpoint(Struct, kw_only=True):
         self.passed_over += other.passed_over
         self.metadata |= other.metadata
         self.is_partition |= other.is_partition
+
+    def move_to_other_tensors(self, tensors: Iterable[Tensor]) -> None:
+        """Moves some of the model's tensors to `other_tensors`."""
+        moved = {tensor.name: tensor for tensor in tensors}
+        self.tensors = [tensor for tensor in self.tensors if tensor.name not in moved]
+        self.other_tensors += [structs.replace(t, name=self.wrapper + t.name) for t in moved.values()]
 
     def check_unchanged(self) -> None:
         for stored in self.files:

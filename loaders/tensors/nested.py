@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
@@ -24,6 +24,7 @@ from tfdebug.loaders.tensors.tensor import Tensor
 Tree = Any
 """Dicts with string keys, lists, plain values and `Tensor` descriptors, nested without cycles."""
 
+_BRANCHES = (Tensor, dict, list)
 _AVERAGE = re.compile(r"(?<![a-z])(ema|swa|averaged?)(?![a-z])", re.IGNORECASE)
 _STEP = re.compile(r"((global_)?(step|iter|iteration|epoch|batch)s?[_\-= ]?)?[0-9]*", re.IGNORECASE)
 
@@ -69,7 +70,7 @@ def select_model(tree: Tree, path: str) -> Checkpoint:
             continue
         named = structs.replace(tensor, name=name)
         checkpoint.other_tensors.append(named)
-        if _is_other_weight(leaf, kind):
+        if _is_other_weight(leaf, kind, state_keys):
             checkpoint.other_weights.append(named)
         elif kind is Kind.OPTIMIZER and (is_known or checkpoint.optimizer is None):
             checkpoint.optimizer = SavedOptimizer(None if is_known else ".".join(under))
@@ -98,37 +99,64 @@ def set_aside_training_state(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint
 
 
-def _is_other_weight(leaf: Leaf, kind: Kind) -> bool:
+def _is_other_weight(leaf: Leaf, kind: Kind, state_keys: StateKeys) -> bool:
     """Whether a tensor outside the model is a weight too, such as an EMA copy's.
 
-    A lone number is a counter or a metric, unless it is named as a parameter is.
+    A lone number is a counter or a metric, unless it is named as a parameter is, or lies in a state dict.
     """
     keys, tensor = leaf
     is_weight = kind is Kind.WEIGHT or (kind is not Kind.METRIC and any(map(names_an_average, keys)))
     is_number = tensor.count <= 1 and "." not in keys[-1] and not names_a_parameter(keys[-1])
+    is_number &= not (len(keys) > 1 and state_keys.holds_parameters(keys[:-1]))
     return is_weight and not is_number and tensor.dtype.kind in ("float", "complex")
+
+
+class _Size(NamedTuple):
+    nodes: int
+    tensors: int
+
+
+def _size_of(tree: Tree, sizes: dict[int, _Size]) -> _Size:
+    """Counts the values and the tensors in a tree, and fills in `sizes` by the id of each container.
+
+    A shared container counts each time and is entered once, so a few bytes that stand for billions take no time.
+    """
+    if not isinstance(tree, dict | list):
+        return _Size(0, isinstance(tree, Tensor))
+    pending = [tree]
+    while pending:
+        node = pending[-1]
+        children = [c for c in (node.values() if isinstance(node, dict) else node) if isinstance(c, _BRANCHES)]
+        if unsized := {id(c): c for c in children if not isinstance(c, Tensor) and id(c) not in sizes}:
+            pending += unsized.values()
+            continue
+        below = [sizes[id(child)] for child in children if not isinstance(child, Tensor)]
+        tensors = len(children) - len(below) + sum(size.tensors for size in below)
+        sizes[id(pending.pop())] = _Size(len(node) + sum(size.nodes for size in below), tensors)
+    return sizes[id(tree)]
 
 
 def _leaves(tree: Tree, path: str) -> Iterator[Leaf]:
     """Yields each tensor with its keys in the order saved, which is the order of a model's parameters."""
+    sizes: dict[int, _Size] = {}
+    size = _size_of(tree, sizes)
+    if size.nodes > limits.MAX_NODES:
+        raise TfdebugError(f"{path}: past the limit of {limits.MAX_NODES:,} nested values")
+    if size.tensors > limits.MAX_TENSORS:
+        raise TfdebugError(f"{path}: past the limit on tensors ({limits.MAX_TENSORS:,})")
     pending: list[tuple[tuple[str, ...], Tree]] = [((), tree)]
-    nodes = tensors = 0
     while pending:
         keys, node = pending.pop()
         if isinstance(node, Tensor):
-            tensors += 1
-            if tensors > limits.MAX_TENSORS or sum(map(len, keys)) > limits.MAX_NAME_LENGTH:
-                raise TfdebugError(
-                    f"{path}: past the limit on tensors ({limits.MAX_TENSORS:,}) or on the length of a name"
-                )
+            if sum(map(len, keys)) > limits.MAX_NAME_LENGTH:
+                raise TfdebugError(f"{path}: past the limit of {limits.MAX_NAME_LENGTH:,} on the length of a name")
             yield keys, node
         elif isinstance(node, dict | list):
             children = list(node.items() if isinstance(node, dict) else enumerate(node))
-            nodes += len(children)  # one container may be shared many times over
-            if nodes > limits.MAX_NODES:
-                raise TfdebugError(f"{path}: past the limit of {limits.MAX_NODES:,} nested values")
             pending += [
-                ((*keys, str(k)), child) for k, child in reversed(children) if isinstance(child, Tensor | dict | list)
+                ((*keys, str(key)), child)
+                for key, child in reversed(children)
+                if isinstance(child, Tensor) or (id(child) in sizes and sizes[id(child)].tensors)
             ]
 
 

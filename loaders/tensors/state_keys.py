@@ -91,6 +91,10 @@ class StateKeys:
         """The containers that hold a parameter: state dicts, and the layers of a nested tree."""
         return {keys[:-1] for keys, _ in self._leaves if keys and names_a_parameter(keys[-1])}
 
+    def holds_parameters(self, keys: Keys) -> bool:
+        """Whether the container under these keys is a state dict, or a layer of a nested tree."""
+        return keys in self._modules
+
     def kind_of(self, keys: Keys, tensor: Tensor) -> tuple[Kind, Keys]:
         """Returns what the tensor is part of, with the keys that decided it."""
         for depth, key in enumerate(keys):

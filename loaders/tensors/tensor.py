@@ -64,6 +64,11 @@ class Tensor(Struct, frozen=True, gc=False):
         return prod(self.shape) * self.dtype.bits // 8
 
     @property
+    def storage_key(self) -> object:
+        """What this descriptor shares with its renamed copies, for as long as either is alive."""
+        return id(self.boxes) if self.boxes else (self.path, self.shape, self.unreadable)
+
+    @property
     def plain_box(self) -> Box | None:
         """The only box, if its bytes are the tensor's elements in order."""
         if len(self.boxes) == 1 and (box := self.boxes[0]).strides is None and not box.byteswapped:

@@ -129,7 +129,7 @@ def test_ctrl_c_exits_130_even_while_compiling(tmp_path):
 
 
 def modules_after(*arguments):
-    program = f"import sys; from tfdebug.cli.main import run; run({list(arguments)}); print(*sys.modules)"
+    program = f"import sys; from tfdebug.cli.error_boundary import run; run({list(arguments)}); print(*sys.modules)"
     return set(subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout.split())
 
 

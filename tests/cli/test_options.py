@@ -13,7 +13,8 @@ import typer
 import tfdebug
 from tfdebug.analyzers.compute.tasks import thread_count
 from tfdebug.analyzers.core.catalogue import RULES_BY_COMMAND
-from tfdebug.analyzers.core.command import COMMAND_NAMES, InputKind, all_commands
+from tfdebug.analyzers.core.command import InputKind, all_commands
+from tfdebug.analyzers.core.command_names import COMMAND_NAMES
 from tfdebug.analyzers.core.options import GateOptions, Options, declared_options, flag
 from tfdebug.analyzers.core.rule import rule
 from tfdebug.cli.app import create_app

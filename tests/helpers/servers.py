@@ -28,7 +28,7 @@ class Request:
 
 @dataclass
 class Web:
-    """`fault` sees each request, and may return a status, "drop", "stall", "ignore-range" or "change"."""
+    """`fault` sees each request, and may return a status, "drop", "drip", "stall", "ignore-range" or "change"."""
 
     root: Path
     url: str = ""
@@ -106,6 +106,12 @@ class _Handler(BaseHTTPRequestHandler):
             self._begin(206, stop - start, headers | {"Content-Range": f"bytes {start}-{stop - 1}/{status.st_size}"})
         if fault == "drop":
             stop, self.close_connection = (start + stop) // 2, True
+        while fault == "drip":  # until the client is gone, or the server
+            self.wfile.write(b"\0")
+            time.sleep(0.02)
+            if self.server.web.fault(request) != "drip":
+                self.close_connection = True
+                return
         request.sent = stop - start
         if request.sent:
             with file.open("rb") as stream:

@@ -88,11 +88,13 @@ def _measure_dump(inputs: Inputs, dump: Dump, options: Selection, pool: Pool) ->
     """Returns the selected tensors that could be read, their statistics, and how many could not be read."""
     checkpoint = dump.checkpoint
     chosen = globs.select([tensor.name for tensor in checkpoint.tensors], options.include, options.exclude)
-    tensors = [checkpoint.tensors[index] for index in chosen if checkpoint.tensors[index].count]
+    chosen = [index for index in chosen if checkpoint.tensors[index].count]
+    inputs.set_aside_unselected(checkpoint.tensors, chosen)
+    tensors = [checkpoint.tensors[index] for index in chosen]
     measurements = measure(tensors, pool)
     inputs.record_failures(tensors, measurements.failures)
     unread = [tensor for tensor in tensors if tensor.unreadable]
-    inputs.mark_tensors_unread(unread)
+    inputs.mark_judged(tensors)
     measurements.stats = measurements.stats[measurements.measured]
     measurements.measured = measurements.measured[measurements.measured]
     return [tensor for tensor in tensors if not tensor.unreadable], measurements, len(unread)

@@ -43,7 +43,7 @@ def analyze(options: AttentionOptions, gate: Gate, pool: Pool) -> AttentionRepor
     weights = None if recording_at(source) else load_checkpoint(source, variant=options.variant, key=options.key)
     found = locate_heads(weights, Anatomy(weights.tensors, weights.components), options, pool) if weights else None
     if weights and found and (found.known or found.unknown or weights.is_damaged):
-        inputs.add(weights)
+        inputs.consult(weights)
         layers = _measure_weights(inputs, weights, found, options, report, pool)
     elif maps_source is None and (weights is None or any(map(may_be_maps, weights.tensors))):
         maps_source = source
@@ -53,7 +53,7 @@ def analyze(options: AttentionOptions, gate: Gate, pool: Pool) -> AttentionRepor
     maps: list[MeasuredMaps] = []
     if maps_source is not None:
         dump = load_step(maps_source, "attention", options.step)
-        inputs.add(*dump.checkpoints)
+        inputs.consult(*dump.checkpoints)
         maps = _measure_maps(inputs, dump, options, report, pool)
         is_damaged = any(each.is_damaged for each in dump.checkpoints)
         if not maps and not report.skipped and inputs.is_complete and not is_damaged:

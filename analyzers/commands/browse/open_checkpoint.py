@@ -26,7 +26,7 @@ from tfdebug.analyzers.core.options import Selection
 from tfdebug.analyzers.core.report import SEVERITY_RANK, Finding
 from tfdebug.analyzers.core.wording import position, valid_text
 from tfdebug.analyzers.model.anatomy import Anatomy
-from tfdebug.analyzers.model.roles import LEARNED, Role
+from tfdebug.analyzers.model.roles import LEARNED
 from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
@@ -119,7 +119,7 @@ class OpenCheckpoint:
     def inputs_of(self, checkpoint: Checkpoint) -> Inputs:
         """Returns a new `Inputs`, which records the gaps in one reading of this checkpoint."""
         inputs = Inputs([self._path], self._gate)
-        inputs.add(checkpoint)
+        inputs.consult(checkpoint)
         return inputs
 
     def _copy(self) -> Checkpoint:
@@ -168,7 +168,7 @@ class OpenCheckpoint:
             inspection = Inspection(report=report, row_of={}, unread=set(), rms={}, learned_count={})
             for number, row in enumerate(report.tensors):
                 inspection.row_of[row.name] = number
-                if row.unread or row.role is Role.QUANTIZED:
+                if row.unread:
                     inspection.unread.add(row.name)
                     continue
                 rms = math.inf if row.nan or row.inf else row.rms

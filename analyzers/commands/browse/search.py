@@ -71,8 +71,6 @@ def _search_one(
     inputs.sources += own.sources
     if checkpoint.defects:
         search.checkpoints.append(checkpoint)
-    if own.may_have_lost_tensors:
-        own.mark_unread("a file is damaged or missing")
 
     changes: dict[str | None, TensorChange] = {}
     if condition.needs_change and opened.previous and anatomy.tensors:

@@ -71,13 +71,16 @@ def _compare(
     a, b = sides
     for side in sides:
         _recognise_masks(side.anatomy, pool)
-    adapter = None if options.adapter is None else _compared_model(options.adapter, load_checkpoint(options.adapter))
+    adapter = None if options.adapter is None else _compared_model(options.adapter, inputs.open(options.adapter))
     pairs = _pair_up(sides, renamer, pool)
+    for side in sides:  # each is now in a pair, or in the note on weights that only one side has
+        inputs.set_aside(side.checkpoint.tensors + side.checkpoint.other_weights)
     mark_codes_unread(sides, pairs)
     pairs = _select(inputs, pairs, options)
     differences = measure_and_explain(pairs, pool, closeness_of(options))
     comparison = Comparison(a=a, b=b, pairs=pairs, differences=differences, options=options, pool=pool)
     if adapter is not None:
+        inputs.mark_judged(adapter.anatomy.tensors)
         merges = check_merges(adapter, pairs, a.anatomy.tensors, pool)
         may_move = saved_in_full(adapter, a.anatomy.tensors) | tied_to_adapted(pairs, merges, pool.workspace)
         comparison = dataclasses.replace(comparison, merges=merges, may_move=may_move)

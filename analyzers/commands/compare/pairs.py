@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import compress
 from typing import Any, Literal
 
 from msgspec import Struct, structs
@@ -15,9 +14,9 @@ from tfdebug.analyzers.compute.measure.differences import Closeness, Differences
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.casts import precision_of
 from tfdebug.analyzers.core.rule import Hit
-from tfdebug.analyzers.model.anatomy import Anatomy, Group
+from tfdebug.analyzers.model.anatomy import NOT_DECODED, Anatomy, Group
 from tfdebug.analyzers.model.matching import MatchedBy
-from tfdebug.analyzers.model.roles import LEARNED, MATRICES, Role
+from tfdebug.analyzers.model.roles import LEARNED, MATRICES
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.dtypes import DType
 from tfdebug.loaders.tensors.tensor import Tensor
@@ -39,8 +38,6 @@ MIN_VALUES_FOR_COSINE = 256
 LOST_COSINE = 0.3
 """The cosine under which a matrix is nothing like before. Fine-tuning leaves 0.95 or more, and a new draw about 0."""
 _FLOAT32_NOISE = 1e-6
-
-_NOT_DECODED = "its quantized codes are not decoded"
 
 
 class ComparedModel(Struct):
@@ -278,18 +275,13 @@ def mark_codes_unread(sides: tuple[ComparedModel, ComparedModel], pairs: Sequenc
         return
     for pair in pairs:
         if pair.a and pair.a.name in in_a:
-            pair.a, pair.undecoded = structs.replace(pair.a, unreadable=_NOT_DECODED), "A"
+            pair.a, pair.undecoded = structs.replace(pair.a, unreadable=NOT_DECODED), "A"
         elif pair.b and pair.b.name in in_b:
-            pair.b, pair.undecoded = structs.replace(pair.b, unreadable=_NOT_DECODED), "B"
+            pair.b, pair.undecoded = structs.replace(pair.b, unreadable=NOT_DECODED), "B"
 
 
 def _names_of_codes(side: ComparedModel) -> set[str]:
-    """Returns the names of a side's matrices of quantized codes.
-
-    A vector with this role is a zero point or a note, which a model in training may hold too.
-    """
-    tensors = compress(side.anatomy.tensors, side.anatomy.having(Role.QUANTIZED).tolist())
-    return {tensor.name for tensor in tensors if len(tensor.shape) > 1}
+    return {side.anatomy.tensors[index].name for index in side.anatomy.undecoded_codes}
 
 
 def closeness_of(options: CompareOptions) -> Closeness | None:

@@ -20,6 +20,9 @@ from tfdebug.loaders.training.logs.load import load_log, log_from_rows
 from tfdebug.loaders.training.logs.log import Log, Series
 from tfdebug.loaders.types import LogSource
 
+TOO_SHORT = f"and a curve needs {MIN_POINTS}"
+"""How the reason ends for which a log with too few losses counts as unread."""
+
 _MAX_EVAL_CURVES = 12
 
 
@@ -32,7 +35,7 @@ def analyze(options: DynamicsOptions, gate: Gate, pool: Pool) -> DynamicsReport:
 def judge_log(log: Log, labels: Sequence[str], gate: Gate, other: Log | None = None) -> DynamicsReport:
     """Judges a log that is already loaded. `labels` name the log and, if there is one, the other run's."""
     history = History(log, other)
-    if history.changes == [] and history.breakdown is None:
+    if history.changes == [] and (history.breakdown is None or history.breakdown.severity != "error"):
         raise TfdebugError(f"{' and '.join(labels)}: no loss or score is logged over the same steps in both")
     return judge_history(history, labels, gate)
 
@@ -40,7 +43,8 @@ def judge_log(log: Log, labels: Sequence[str], gate: Gate, other: Log | None = N
 def judge_history(history: History, labels: Sequence[str], gate: Gate) -> DynamicsReport:
     """Runs the rules on a measured log, and builds the report."""
     inputs = Inputs(labels, gate)
-    inputs.list_files([*history.log.files, *(history.other.files if history.other else ())])
+    for log in filter(None, (history.log, history.other)):
+        inputs.add_log(log)
     report = DynamicsReport(
         inputs=inputs.labels,
         summary=summarise(history),
@@ -48,7 +52,7 @@ def judge_history(history: History, labels: Sequence[str], gate: Gate) -> Dynami
         curves=list(_curves(history)),
     )
     if shortage := enough_losses(history):
-        inputs.mark_unread(f"{shortage}, and a curve needs {MIN_POINTS}")
+        inputs.mark_unread(f"{shortage}, {TOO_SHORT}")
     inputs.finish(report, RULES, history)
     conclude(report, history)
     return report

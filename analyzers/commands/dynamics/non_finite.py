@@ -7,7 +7,9 @@ from msgspec import Struct, structs
 from numpy.typing import NDArray
 
 from tfdebug.analyzers.compute.series import count_trailing, true_runs
+from tfdebug.analyzers.core.report import SEVERITY_RANK, Severity
 from tfdebug.analyzers.core.statistics import median
+from tfdebug.loaders.training.logs import column_names
 from tfdebug.loaders.training.logs.log import Log, Series
 
 _MIN_FINAL_POINTS = 3
@@ -17,13 +19,15 @@ _SCALER_SEARCH_STEPS = 32
 
 It halves the scale at each overflow, and starts from 2**32 at most.
 """
+_MIN_RECURRENCES = 3
+"""How often a metric must come back from NaN to be one that some batches leave undefined, as 0/0 does a precision."""
 _SUDDEN_FALL_SHARE = 0.02
 """The share of the first loss from above which a fall to 0.0 hides a NaN.
 
 A loss that was merely rounded to 0.0 came down to it.
 """
 
-Sign = Literal["loss", "hidden loss", "zero loss", "gradient norm", "loss scale", "evaluation"]
+Sign = Literal["loss", "hidden loss", "zero loss", "gradient norm", "loss scale", "evaluation", "metric"]
 """What in the log shows that the run is no longer finite."""
 
 
@@ -39,8 +43,18 @@ class Breakdown(Struct, frozen=True):
     """How many logged points are bad in all."""
     lasts: bool
     """Whether the metric stays bad until the log ends."""
+    first_step: int
+    """The step of the metric's first bad point, from which it may have recovered."""
+    severity: Severity = "error"
     zeros_from: int | None = None
     """The step from which the loss reads 0.0, if another sign came first."""
+    earlier: "Breakdown | None" = None
+    """The sign that came first in time, if that is before `step`."""
+
+    @property
+    def is_of_training(self) -> bool:
+        """Whether it shows that the training itself broke, and not only a measure of it."""
+        return self.sign not in ("evaluation", "metric")
 
 
 def is_centred(log: Log) -> bool:
@@ -81,7 +95,10 @@ def _tail_mask(length: int, count: int) -> NDArray[np.bool_]:
 
 
 def find_breakdown(log: Log) -> Breakdown | None:
-    """Returns the first sign of NaN or Inf that lasts, or else the first of any; None if there is none."""
+    """Returns the gravest sign of NaN or Inf in any metric, with the earliest if that is another. None if none.
+
+    The gravest is the first of those that last and are of the training, if there are such.
+    """
     signs = []
     hidden = None
     if log.loss is not None:
@@ -93,11 +110,67 @@ def find_breakdown(log: Log) -> Breakdown | None:
     if (scale := log.loss_scale) is not None and (scale.values > 1).any():
         is_stuck = _tail_mask(len(scale.values), count_trailing(scale.values <= 1))
         signs.append(_sign_in("loss scale", scale, is_stuck))
-    signs += [_sign_in("evaluation", each, ~np.isfinite(each.values)) for each in log.eval_losses]
-    first = min(filter(None, signs), key=lambda sign: (not sign.lasts, sign.step), default=None)
-    if first and hidden and hidden.step > first.step:
-        return structs.replace(first, zeros_from=hidden.step)
-    return first
+    known = (log.loss, log.grad_norm)
+    signs += [_sign_in_other(each) for each in log.metrics if not any(each is one for one in known)]
+    found = list(filter(None, signs))
+    if not found:
+        return None
+    gravest = min(
+        found, key=lambda s: (-SEVERITY_RANK[s.severity], not (s.lasts and s.is_of_training), not s.lasts, s.step)
+    )
+    first = min((sign for sign in found if sign.severity == gravest.severity), key=lambda sign: sign.first_step)
+    return structs.replace(
+        gravest,
+        zeros_from=hidden.step if hidden and hidden.step > gravest.step else None,
+        earlier=first if first.first_step < gravest.step else None,
+    )
+
+
+def _sign_in_other(series: Series) -> Breakdown | None:
+    """Returns the sign in a metric that is neither the training loss nor the gradient norm."""
+    if np.isfinite(series.values).all():
+        return None
+    name = series.name
+    if column_names.is_about_gradients(name) and not column_names.is_loss(name):
+        return _sign_in("metric", series, _persistent_overflows(series))
+    series = _without_fillers(series)
+    is_bad = ~np.isfinite(series.values)
+    is_leading = np.logical_and.accumulate(is_bad)
+    is_held_out = column_names.is_held_out(name)
+    if column_names.is_best_so_far(name):
+        is_bad &= ~is_leading
+    elif column_names.is_loss(name):
+        if not is_leading.all() and (is_leading[:2].all() or np.isinf(series.values[0])):
+            is_bad &= ~is_leading  # it was not computed yet: no evaluation had run, or the term joined in later
+        return _sign_in("evaluation" if is_held_out else "loss", series, is_bad)
+    elif not is_leading.all():  # a mean over no episodes yet, or a perplexity that overflows at first
+        is_bad &= ~is_leading
+    if (sign := _sign_in("evaluation" if is_held_out else "metric", series, is_bad)) is None:
+        return None
+    episodes = len(true_runs(is_bad)[0])
+    if is_bad.all() or (episodes >= _MIN_RECURRENCES and not _stays_bad(is_bad)):
+        return structs.replace(sign, severity="info")
+    return sign if sign.lasts else structs.replace(sign, severity="warning")
+
+
+def _stays_bad(is_bad: NDArray[np.bool_]) -> bool:
+    """Whether a series ends on far more bad points in a row than it ever came back from."""
+    starts, stops = true_runs(is_bad)
+    return bool(is_bad[-1] and stops[-1] - starts[-1] >= _MIN_FINAL_POINTS * (stops - starts)[:-1].max(initial=1))
+
+
+def _without_fillers(series: Series) -> Series:
+    """Drops the NaN that only fill the rows between a metric's values, as when a script evaluates every nth step."""
+    is_value = ~np.isnan(series.values)
+    places = np.flatnonzero(is_value)
+    gaps = np.diff(places)
+    pace = int(np.median(gaps)) if len(gaps) > 1 else 1
+    if pace < 2 or (gaps[1:-1] % pace).any():  # the first and the last evaluation may be out of step
+        return series
+    rows = np.arange(len(is_value))
+    since = rows - np.maximum.accumulate(np.where(is_value, rows, 0))
+    is_due = (rows >= places[0]) & (since % pace == 0)
+    return Series(series.name, series.steps[is_due], series.values[is_due])
 
 
 def _persistent_overflows(norm: Series) -> NDArray[np.bool_]:
@@ -123,4 +196,4 @@ def _sign_in(sign: Sign, series: Series, is_bad: NDArray[np.bool_]) -> Breakdown
     lasts = bool(stops[-1] == len(is_bad))
     start, stop = (starts[-1], stops[-1]) if lasts else (starts[0], stops[0])
     first, last = int(series.steps[start]), int(series.steps[stop - 1])
-    return Breakdown(sign=sign, metric=series.name, step=first, last_step=last, points=int(is_bad.sum()), lasts=lasts)
+    return Breakdown(sign, series.name, first, last, int(is_bad.sum()), lasts, first_step=int(series.steps[starts[0]]))

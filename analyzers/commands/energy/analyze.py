@@ -15,7 +15,8 @@ from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.wording import counted, listed, number
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
-from tfdebug.loaders.training.logs.load import MAX_FOLDER_DEPTH, load_log
+from tfdebug.loaders.limits import MAX_FOLDER_DEPTH
+from tfdebug.loaders.training.logs.load import load_log
 from tfdebug.loaders.training.logs.log import Log
 from tfdebug.loaders.training.power.layout import QUERY
 from tfdebug.loaders.training.power.load import find_power_logs, is_power_log

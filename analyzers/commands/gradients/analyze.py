@@ -78,7 +78,6 @@ def analyze(options: GradientsOptions, gate: Gate, pool: Pool) -> GradientsRepor
         is_scaled=scale != 1,
         without_gradient=without_gradient,
     )
-    inputs.mark_tensors_unread(tensor for snapshot in snapshots for tensor in snapshot.unread)
     in_last = {tensor.name for tensor in dumps[-1].tensors}
     listed_rows = [index for index in selected if anatomy.tensors[index].name in in_last]
     report = GradientsReport(

@@ -110,6 +110,8 @@ def measure_series(
         tensors = [tensor or placeholder for tensor, placeholder in zip(own, anatomy.tensors, strict=True)]
         measurements = measure(tensors, pool, [index for index in present if index not in norms])
         inputs.record_failures(tensors, measurements.failures)
+        inputs.set_aside_unselected(tensors, present)
+        inputs.mark_judged([tensors[index] for index in present])
         snapshots.append(snapshot_of(dump, measurements, [tensors[i] for i in present if tensors[i].unreadable]))
         snapshots[-1].norms[list(norms)] = list(norms.values())
         later = [tensor and tensors[index] for index, tensor in enumerate(own)]

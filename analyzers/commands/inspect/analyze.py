@@ -1,5 +1,7 @@
 """Reads, measures and judges one set of weights."""
 
+import os
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from msgspec import structs
@@ -9,7 +11,10 @@ from tfdebug.analyzers.commands.inspect.detail import measure_detail
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.inspect.report import CastLosses, InspectReport, OtherTensor
 from tfdebug.analyzers.commands.inspect.rules import RULES
+from tfdebug.analyzers.commands.inspect.rules.values import non_finite
+from tfdebug.analyzers.common.beside_model import measure_beside_model
 from tfdebug.analyzers.common.measured_model import MeasuredModel
+from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.common.tensor_stats import tensor_records
 from tfdebug.analyzers.compute import checksums
 from tfdebug.analyzers.compute.measure.scan import measure
@@ -20,34 +25,54 @@ from tfdebug.analyzers.core.casts import float_range
 from tfdebug.analyzers.core.columns import LazyRows
 from tfdebug.analyzers.core.gate import Gate, count_findings
 from tfdebug.analyzers.core.inputs import Inputs
-from tfdebug.analyzers.core.report import Skipped
+from tfdebug.analyzers.core.report import Report, Skipped
 from tfdebug.analyzers.core.wording import counted
-from tfdebug.analyzers.model.anatomy import Anatomy
-from tfdebug.analyzers.model.roles import Role
+from tfdebug.analyzers.model.anatomy import NOT_DECODED, Anatomy
 from tfdebug.loaders.checkpoints.load import load_checkpoint
+from tfdebug.loaders.checkpoints.side_files import load_side_files
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.tensors.checkpoint import Checkpoint
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, SavedOptimizer
 from tfdebug.loaders.tensors.dtypes import DTYPES, Record
 from tfdebug.loaders.tensors.tensor import Tensor
 
-__all__ = ["analyze", "analyze_checkpoint", "measure_detail"]
+__all__ = ["analyze", "analyze_checkpoint", "analyze_side_files", "measure_detail"]
 
 
 def analyze(options: InspectOptions, gate: Gate, pool: Pool) -> InspectReport:
     checkpoint = load_checkpoint(
         options.source, variant=options.variant, key=options.key, headers_only=options.headers_only
     )
-    return analyze_checkpoint(checkpoint, options, gate, pool)
+    side_files = None
+    if not isinstance(options.source, Mapping):
+        side_files = load_side_files(os.fspath(options.source), checkpoint, is_variant=options.variant is not None)
+    return analyze_checkpoint(checkpoint, options, gate, pool, side_files)
 
 
-def analyze_checkpoint(checkpoint: Checkpoint, options: InspectOptions, gate: Gate, pool: Pool) -> InspectReport:
-    """Judges a checkpoint that the caller has already loaded from `options.source`."""
+def analyze_side_files(side_files: Checkpoint, options: InspectOptions, gate: Gate, pool: Pool) -> Report:
+    """Checks only for damage, NaN and Inf, in what `load_side_files` found."""
+    inputs = Inputs(options.labels, gate)
+    inputs.add(side_files)
+    weights = _measure_other_weights(inputs, side_files.other_weights, options, pool)
+    report = Report(inputs=inputs.labels)
+    nothing = MeasuredModel(Checkpoint(), Anatomy([]), measure([], pool), pool, weights, side_files)
+    inputs.finish(report, (*FILE_RULES, non_finite), nothing)
+    return report
+
+
+def analyze_checkpoint(
+    checkpoint: Checkpoint, options: InspectOptions, gate: Gate, pool: Pool, side_files: Checkpoint | None = None
+) -> InspectReport:
+    """Judges a checkpoint that the caller has already loaded from `options.source`, and the files beside it."""
+    side_files = side_files or Checkpoint()
     if options.headers_only:
         gate = structs.replace(gate, policy=structs.replace(gate.policy, allow_incomplete=True))
     inputs = Inputs(options.labels, gate)
     inputs.add(checkpoint)
     anatomy = Anatomy(checkpoint.tensors, checkpoint.components)
     selected = _select(inputs, checkpoint, anatomy, options)
+    inputs.add(side_files)
+    inputs.set_aside_unselected(anatomy.tensors, selected)
+    _mark_undecoded_codes(anatomy)
     unverified = checksums.verify(checkpoint, pool) if options.verify else []
     measurements = measure(
         anatomy.tensors,
@@ -58,13 +83,14 @@ def analyze_checkpoint(checkpoint: Checkpoint, options: InspectOptions, gate: Ga
     )
     inputs.record_failures(anatomy.tensors, measurements.failures)
     anatomy.recognise_masks(measurements.stats)
-    other_weights = _measure_other_weights(inputs, checkpoint, options, pool)
+    other_weights = _measure_other_weights(inputs, checkpoint.other_weights + side_files.other_weights, options, pool)
     model = MeasuredModel(
         checkpoint=checkpoint,
         anatomy=anatomy,
         measurements=measurements,
         pool=pool,
         other_weights=other_weights,
+        side_files=side_files,
         headers_only=options.headers_only,
         cast=options.cast,
     )
@@ -81,9 +107,9 @@ def analyze_checkpoint(checkpoint: Checkpoint, options: InspectOptions, gate: Ga
         report.detail = measure_detail(anatomy.tensors[index], measurements.stats[index], pool)
 
     unread = [anatomy.tensors[index] for index in selected if not measurements.measured[index]]
-    unread += [tensor for tensor, _ in model.other_weights if tensor.unreadable]
     inputs.mark_tensors_unread(unread)
-    report.skipped += [*unverified, *_skipped_codes(model), *_skipped_optimizer(checkpoint)]
+    inputs.mark_judged([anatomy.tensors[index] for index in selected if measurements.measured[index]])
+    report.skipped += [*unverified, *_skipped_optimizer(checkpoint.optimizer or side_files.optimizer)]
     inputs.finish(report, RULES, model)
     report.summary.headline = _headline(report, len(unread), options)
     return report
@@ -106,17 +132,21 @@ def _select(inputs: Inputs, checkpoint: Checkpoint, anatomy: Anatomy, options: I
     return selected
 
 
+def _mark_undecoded_codes(anatomy: Anatomy) -> None:
+    """Marks quantized codes as unreadable, since their statistics would say nothing of the weights."""
+    for index in anatomy.undecoded_codes:
+        if not (tensor := anatomy.tensors[index]).unreadable:
+            anatomy.tensors[index] = structs.replace(tensor, unreadable=NOT_DECODED)
+
+
 def _measure_other_weights(
-    inputs: Inputs, checkpoint: Checkpoint, options: InspectOptions, pool: Pool
+    inputs: Inputs, weights: Sequence[Tensor], options: InspectOptions, pool: Pool
 ) -> list[tuple[Tensor, Record]]:
-    """Measures the weights that lie beside the model, such as its EMA copy."""
-    if options.headers_only or options.tensor is not None or not checkpoint.other_weights:
-        return []
-    names = [tensor.name for tensor in checkpoint.other_weights]
-    tensors = [checkpoint.other_weights[index] for index in globs.select(names, options.include, options.exclude)]
-    measurements = measure(tensors, pool)
-    inputs.record_failures(tensors, measurements.failures)
-    return list(zip(tensors, measurements.stats, strict=True))
+    """Measures those that the options ask for of the weights beside the model, such as its EMA copy."""
+    is_left_out = options.headers_only or options.tensor is not None
+    selected = [] if is_left_out else globs.select([each.name for each in weights], options.include, options.exclude)
+    inputs.set_aside_unselected(weights, selected)
+    return measure_beside_model(inputs, [weights[index] for index in selected], pool)
 
 
 def _measure_settings(options: InspectOptions) -> Settings:
@@ -137,16 +167,10 @@ def _cast_losses(model: MeasuredModel) -> CastLosses | None:
     )
 
 
-def _skipped_codes(model: MeasuredModel) -> list[Skipped]:
-    codes = len(model.where(model.measurements.measured, Role.QUANTIZED))
-    reason = f"{counted(codes, 'tensor')} of quantized codes {'was' if codes == 1 else 'were'} not decoded"
-    return [Skipped("quantized-weights", reason)] if codes else []
-
-
-def _skipped_optimizer(checkpoint: Checkpoint) -> list[Skipped]:
-    if checkpoint.optimizer is None:
+def _skipped_optimizer(optimizer: SavedOptimizer | None) -> list[Skipped]:
+    if optimizer is None:
         return []
-    key = checkpoint.optimizer.key
+    key = optimizer.key
     reason = "`tfdebug optimizer` checks it" if key is None else f"`--key {key}` reads it"
     return [Skipped("optimizer-state", reason)]
 

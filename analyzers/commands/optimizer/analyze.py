@@ -11,6 +11,7 @@ from tfdebug.analyzers.commands.optimizer.parameter_names import infer_names
 from tfdebug.analyzers.commands.optimizer.report import OptimizerReport, OptimizerSummary, ParameterStats
 from tfdebug.analyzers.commands.optimizer.rules import RULES, Optimizer, Parameter
 from tfdebug.analyzers.commands.optimizer.updates import algorithm_of, measure_recipes, recipe_for, setting
+from tfdebug.analyzers.common.beside_model import measure_beside_model
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate, count_findings
@@ -38,13 +39,13 @@ _DISPLAY_NAMES = {
 def analyze(options: OptimizerOptions, gate: Gate, pool: Pool) -> OptimizerReport:
     inputs = Inputs(options.labels, gate)
     saved = load_optimizer(options.source, weights=options.weights, variant=options.variant)
-    inputs.add(*saved.checkpoints[:1])
-    inputs.add(*saved.checkpoints[1:], required=False)  # the weights only add ratios to what the state says
+    inputs.consult(*saved.checkpoints)
     parameters = [_parameter_of(state) for state in saved.parameters]
     if saved.weights is not None:
         _find_weights(parameters, saved.weights)
     selected = inputs.select([each.stats.label for each in parameters], options, "parameter")
-    optimizer = Optimizer(saved, [parameters[index] for index in selected], pool)
+    loose = [] if options.is_filtered else measure_beside_model(inputs, saved.loose_tensors, pool)
+    optimizer = Optimizer(saved, [parameters[index] for index in selected], pool, loose)
     _measure(inputs, optimizer)
 
     rows = [each.stats for each in optimizer.parameters]

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from tfdebug.analyzers.commands.optimizer.report import ParameterStats
 from tfdebug.analyzers.commands.optimizer.updates import Recipe, setting
+from tfdebug.analyzers.common.beside_model import has_unexplained_non_finite, non_finite_hit
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
@@ -18,6 +19,7 @@ from tfdebug.loaders.checkpoints.optimizers import OptimizerState, ParameterStat
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.dtypes import Record
 from tfdebug.loaders.tensors.tensor import Tensor
+from tfdebug.loaders.types import IN_MEMORY
 
 _SQUARES = (
     "exp_avg_sq",
@@ -65,7 +67,7 @@ class Parameter(Struct):
     def hit(self, predicate: str, advice: str, plural: str, **more: Any) -> Hit:
         """Returns a hit on this parameter. `predicate` follows its name, and `more` are the other fields of `Hit`."""
         label = self.stats.label
-        files = [path for path in dict.fromkeys(slot.path for slot in self.state.slots.values()) if path != "<memory>"]
+        files = [path for path in dict.fromkeys(slot.path for slot in self.state.slots.values()) if path != IN_MEMORY]
         return Hit(message=f"{label} {predicate}.", advice=advice, tensors=[label], files=files, plural=plural, **more)
 
 
@@ -76,6 +78,8 @@ class Optimizer:
     saved: OptimizerState
     parameters: list[Parameter]
     pool: Pool
+    loose_state: Sequence[tuple[Tensor, Record]] = ()
+    """The tensors of the state that are no parameter's slot, each with its statistics."""
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
@@ -115,6 +119,9 @@ def non_finite(optimizer: Optimizer) -> Iterator[Hit]:
                 plural = "parameters have state that is not finite"
                 yield each.hit(predicate, _RESTORE, plural, evidence={"count": int(count)})
                 break
+    for tensor, stats in optimizer.loose_state:
+        if has_unexplained_non_finite(tensor, stats):
+            yield non_finite_hit(tensor, stats, _RESTORE)
 
 
 @rule(

@@ -9,7 +9,6 @@ from tfdebug.analyzers.commands.ranks.timing import compare_step_times, read_log
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate, count_findings
 from tfdebug.analyzers.core.inputs import Inputs
-from tfdebug.analyzers.core.report import UNREAD, Skipped
 from tfdebug.analyzers.core.wording import counted, valid_text
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats.distributed.ranks import without_repeated_notes
@@ -33,10 +32,7 @@ def analyze(options: RanksOptions, gate: Gate, pool: Pool) -> RanksReport:
     tensors_read = _compare_checkpoints(measured, options, report.summary)
     if not tensors_read and options.is_filtered:
         inputs.reject_empty_selection("none of its tensors")
-    report.skipped = _read_logs(measured, options.time)
-    if report.skipped and not parts:  # beside checkpoints, the logs only add timings
-        inputs.mark_incomplete()
-    inputs.list_files(file for log in measured.logs.values() for file in log.files)
+    _read_logs(measured, options.time)
 
     report.ranks = _rank_stats(measured)
     report.tensors = list(measured.drifts.values())
@@ -75,22 +71,21 @@ def _compare_checkpoints(measured: RankMeasurements, options: RanksOptions, summ
     return tensors_read
 
 
-def _read_logs(measured: RankMeasurements, time_column: str | None) -> list[Skipped]:
-    """Reads each rank's log and compares their times. Returns the reasons why some could not be read."""
-    unread = []
+def _read_logs(measured: RankMeasurements, time_column: str | None) -> None:
+    """Reads each rank's log, and compares their times."""
     for source in measured.job.logs:
         try:
             if source.path is not None:
                 measured.logs[source.label] = read_log(source.path, time_column)
+                measured.inputs.add_log(measured.logs[source.label])
         except TfdebugError as error:
-            unread.append(Skipped(UNREAD, str(error)))
+            measured.inputs.mark_unread(str(error))
         measured.note_logged_fault(source)
     if len(measured.logs) > 1:
         measured.time_column, timings = compare_step_times(list(measured.logs.values()), time_column)
         measured.timings = dict(zip(measured.logs, timings, strict=False))
     if time_column is not None and measured.time_column is None:
         raise TfdebugError(f"--time {time_column}: the ranks' logs do not share five steps of such a column")
-    return unread
 
 
 def _rank_stats(measured: RankMeasurements) -> list[RankStats]:

@@ -15,6 +15,7 @@ from tfdebug.analyzers.core import globs
 from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.model.roles import is_parameter
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
+from tfdebug.loaders.tensors.learned import optimizer_tensors
 from tfdebug.loaders.training.logs.log import Log
 from tfdebug.loaders.training.per_rank import Job, Part, RankLog
 
@@ -55,13 +56,7 @@ class RankMeasurements:
     def scan(self, part: Part, include: Sequence[str], exclude: Sequence[str]) -> RankTensors:
         """Scans one rank's weights and optimizer state, notes any NaN or Inf, and returns its readable weights."""
         content = part.content
-        other_weights = {tensor.name for tensor in content.other_weights}
-        state = [
-            tensor
-            for tensor in content.other_tensors
-            if tensor.dtype.kind == "float" and (tensor.name in other_weights or "opt" in tensor.name)
-        ]
-        tensors = content.tensors + state
+        tensors = content.tensors + content.other_weights + optimizer_tensors(content)
         selected = [i for i in globs.select([t.name for t in tensors], include, exclude) if tensors[i].count]
         scanned = measure(tensors, self.pool, selected)
         self.inputs.record_failures(tensors, scanned.failures)

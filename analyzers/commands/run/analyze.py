@@ -17,7 +17,7 @@ from tfdebug.analyzers.commands.run.timeline import Timeline
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.inputs import Inputs
-from tfdebug.analyzers.core.report import UNREAD, Skipped
+from tfdebug.analyzers.core.report import Skipped
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.errors import TfdebugError
@@ -64,9 +64,6 @@ def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
         against=timeline.against,
         curves=curves.report.curves if curves else [],
     )
-    is_read = timeline.dumps.complete and all(entry.summary.complete for entry in timeline.entries)
-    if not is_read or any(each.check == UNREAD for each in report.skipped):
-        inputs.mark_incomplete()
     inputs.finish(report, (*RULES, *forwarding_rules(timeline, RULES)), timeline)
     report.findings = order_by_cause(report.findings, *_length_and_interval(timeline))
     _advise_rollbacks(report, resumability)

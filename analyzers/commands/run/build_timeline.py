@@ -78,6 +78,8 @@ class Gatherer:
         timeline.series, timeline.copies = self._scan.update(
             [*_resumed_checkpoint(folder, log), *checkpoints], pool, busy
         )
+        timeline.strays = self._scan.update_strays(folder.strays, pool, busy)
+        timeline.skipped += [Skipped(UNREAD, valid_text(reason)) for reason in folder.unread]
         set_steps(timeline.entries, log)
         self._add_dumps(timeline, rank, pool)
         if self._other is not None:
@@ -95,7 +97,7 @@ class Gatherer:
             curves = _judge_log(found.label or "", found.log, other, self._gate) if found.log else None
             self._last_log = files, found, curves
         _, found, timeline.curves = self._last_log
-        timeline.skipped += [Skipped("log" if found.log else UNREAD, valid_text(reason)) for reason in found.failures]
+        timeline.skipped += [Skipped(UNREAD, valid_text(reason)) for reason in found.failures]
         if found.log is None and not found.failures:
             timeline.skipped.append(
                 Skipped("dynamics", valid_text(found.rejection or "no log was found; --log names one"))
@@ -119,14 +121,13 @@ class Gatherer:
         try:
             report = gradients.analyze(options, self._gate, pool)
         except TfdebugError as error:
-            return JudgedDumps(complete=False, failure=valid_text(str(error)))
+            return JudgedDumps(failure=valid_text(str(error)))
         dumps = report.summary.dumps
         findings = problems_of(report)
         if dumps and dumps[-1].step == 1 and dumps[-1].global_norm:
             findings = [_excuse_at_first_step(finding) for finding in findings]
         return JudgedDumps(
             count=len(dumps),
-            complete=report.complete,
             findings=findings,
             skipped=report.skipped,
             sources=report.sources,
@@ -236,7 +237,9 @@ def _note_absences(timeline: Timeline) -> None:
     if not timeline.entries:
         note(Skipped("checkpoints", "none was found"))
     elif not any(entry.summary.optimizer for entry in timeline.entries):
-        note(Skipped("optimizer", "no state was saved"))
+        is_scanned = any(entry.summary.has_other_state for entry in timeline.entries_and_strays)
+        reason = "its state was only checked for NaN and Inf" if is_scanned else "no state was saved"
+        note(Skipped("optimizer", reason))
     if not (timeline.dumps.count or timeline.dumps.failure):
         note(Skipped("gradients", "no dump was found"))
     if timeline.curves and timeline.series and all(entry.step is None for entry in timeline.series):

@@ -35,6 +35,7 @@ class CheckpointScan:
     def __init__(self, selection: Selection, gate: Gate, cache: SummaryCache) -> None:
         self._selection, self._gate, self._cache = selection, gate, cache
         self._known: dict[str, TimelineEntry] = {}
+        self._known_strays: dict[str, TimelineEntry] = {}
 
     def update(
         self, checkpoints: Sequence[SavedCheckpoint], pool: Pool, busy: Collection[str] = ()
@@ -62,6 +63,14 @@ class CheckpointScan:
         self._known = {entry.checkpoint.path: entry for entry in series + copies}
         _mark_unfinished(series)
         return series, copies
+
+    def update_strays(
+        self, strays: Sequence[SavedCheckpoint], pool: Pool, busy: Collection[str] = ()
+    ) -> list[TimelineEntry]:
+        """Returns an entry for each of the folder's other files of tensors."""
+        entries = list(filter(None, (self._entry(each, pool, is_busy=each.path in busy) for each in strays)))
+        self._known_strays = {entry.checkpoint.path: entry for entry in entries}
+        return entries
 
     def _removed(self, checkpoints: Sequence[SavedCheckpoint]) -> list[SavedCheckpoint]:
         """Returns the checkpoints that an earlier scan saw and that are gone, if they are worth remembering."""
@@ -91,13 +100,13 @@ class CheckpointScan:
 
     def _entry(self, checkpoint: SavedCheckpoint, pool: Pool, *, is_busy: bool) -> TimelineEntry | None:
         """Returns a checkpoint's entry, made anew if its files changed. None if it is busy and was never read."""
-        known = self._known.get(checkpoint.path)
+        known = (self._known_strays if checkpoint.is_stray else self._known).get(checkpoint.path)
         if is_busy or (known and known.identity == checkpoint.identity() and known.summary.failure is None):
             return known
         identity = checkpoint.identity()
         summary = self._cache.fetch(
             CheckpointSummary,
-            (checkpoint.path, fs.absolute(checkpoint.path), identity),
+            (checkpoint, fs.absolute(checkpoint.path), identity),
             lambda: summarise_checkpoint(checkpoint, self._selection, self._gate, pool),
             lambda summary: summary.failure is None and checkpoint.identity() == identity,
         )

@@ -3,11 +3,13 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
-from msgspec import Struct, field, structs
+from msgspec import Struct, field
 
-from tfdebug.analyzers.commands.inspect.analyze import analyze_checkpoint
+from tfdebug.analyzers.commands.inspect.analyze import analyze_checkpoint, analyze_side_files
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.inspect.report import InspectSummary
 from tfdebug.analyzers.commands.optimizer import analyze as optimizer
@@ -15,18 +17,20 @@ from tfdebug.analyzers.commands.optimizer.options import OptimizerOptions
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import POLICY_RULES, Gate
-from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.options import Selection
-from tfdebug.analyzers.core.report import Finding, Report, Skipped, SourceFile
+from tfdebug.analyzers.core.report import UNREAD, Finding, Report, Skipped, SourceFile
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.analyzers.model.roles import MATRICES, Role
+from tfdebug.loaders.checkpoints.file_kinds import names_optimizer_state
 from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.checkpoints.optimizers import NoStateError
+from tfdebug.loaders.checkpoints.side_files import load_side_files, load_stray_files
 from tfdebug.loaders.checkpoints.stated_steps import count_in
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
+from tfdebug.loaders.tensors.learned import optimizer_tensors
 from tfdebug.loaders.tensors.nested import names_an_average
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.training.runs import saved_checkpoint
@@ -81,7 +85,6 @@ class CheckpointSummary(Struct, kw_only=True):
     weights: str | None = None
     """The path of its weights; None if it has none."""
     weights_are_whole: bool = False
-    complete: bool = False
     failure: str | None = None
     """Why its weights or its optimizer could not be opened, though they may be sound."""
     findings: list[Finding] = field(default_factory=list)
@@ -97,6 +100,16 @@ class CheckpointSummary(Struct, kw_only=True):
     """The RMS of each block's norm gains, by role."""
     ema_distance: float | None = None
     optimizer: OptimizerStateSummary | None = None
+    has_other_state: bool = False
+    """Whether it has optimizer state in a layout that is not known, which was only scanned for NaN and Inf."""
+
+    @property
+    def unread(self) -> list[str]:
+        return [each.reason for each in self.skipped if each.check == UNREAD]
+
+    @property
+    def complete(self) -> bool:
+        return not (self.failure or self.unread)
 
     @property
     def all_findings(self) -> list[Finding]:
@@ -109,23 +122,32 @@ def summarise_checkpoint(saved: SavedCheckpoint, selection: Selection, gate: Gat
     It never raises for a fault of this checkpoint, so that one cannot stop the rest.
     """
     summary = CheckpointSummary()
-    try:
-        if (weights := saved_checkpoint.weights_of(saved.path)) is None:
-            return structs.replace(summary, complete=True)
-        summary.weights = weights
-        variant = selection.variant if fs.is_folder(weights) else None
-        checkpoint = load_checkpoint(weights, variant, selection.key)
-        summary.step = saved_checkpoint.stated_step(saved, checkpoint.tree)
-        summary.epoch = count_in(checkpoint.tree, "epoch")
-        _add_weights(summary, weights, checkpoint, selection, gate, pool)
-        summary.findings += _judge_files(Checkpoint(defects=list(saved_checkpoint.resume_defects(saved))), gate, pool)
-        state = saved_checkpoint.optimizer_of(saved)
-        if state or (checkpoint.optimizer and checkpoint.optimizer.key is None):
-            _add_optimizer(summary, state, weights, variant, gate, pool)
-    except TfdebugError as error:
-        summary.failure = valid_text(str(error))
-        summary.complete = False
+    model, interpreted = Checkpoint(), None
+    if not saved.is_stray:
+        with _noting_failure(summary):
+            if (weights := saved_checkpoint.weights_of(saved.path)) is None:
+                return summary
+            summary.weights = weights
+            variant = selection.variant if fs.is_folder(weights) else None
+            model = load_checkpoint(weights, variant, selection.key)
+            summary.step = saved_checkpoint.stated_step(saved, model.tree)
+            summary.epoch = count_in(model.tree, "epoch")
+            _add_weights(summary, weights, model, selection, gate, pool)
+            state = saved_checkpoint.optimizer_of(saved)
+            if state or (model.optimizer and model.optimizer.key is None):
+                _add_optimizer(summary, state, weights, variant, gate, pool)
+                interpreted = (state or weights) if summary.optimizer else None
+    with _noting_failure(summary):
+        _add_side_files(summary, saved, model, interpreted, selection, gate, pool)
     return summary
+
+
+@contextmanager
+def _noting_failure(summary: CheckpointSummary) -> Iterator[None]:
+    try:
+        yield
+    except TfdebugError as error:
+        summary.failure = summary.failure or valid_text(str(error))
 
 
 def problems_of(report: Report) -> list[Finding]:
@@ -145,7 +167,6 @@ def _add_weights(
     summary.findings = problems_of(report)
     summary.skipped = report.skipped
     summary.sources = report.sources
-    summary.complete = report.complete
     summary.weights_are_whole = not checkpoint.is_damaged
     summary.weight_rms = report.summary.model.rms if report.summary.model else None
     summary.matrix_sizes = dict(_sizes(report.summary, *MATRICES))
@@ -153,17 +174,53 @@ def _add_weights(
     summary.ema_distance = ema_distance(checkpoint, pool.workspace.reader)
 
 
-class _Files(Struct):
-    """The subject of the rules on files."""
+def _add_side_files(
+    summary: CheckpointSummary,
+    saved: SavedCheckpoint,
+    model: Checkpoint,
+    interpreted: str | None,
+    selection: Selection,
+    gate: Gate,
+    pool: Pool,
+) -> None:
+    """Checks all that is neither the model nor the optimizer's state at `interpreted` for damage, NaN and Inf."""
+    if saved.is_stray or (summary.failure and not fs.is_folder(saved.path)):
+        paths = [saved.path, *saved.companions] if saved.is_stray else [*filter(fs.exists, saved.companions)]
+        side = load_stray_files(paths) if paths else Checkpoint()
+    else:
+        side = load_side_files(
+            saved.path,
+            model,
+            is_variant=selection.variant is not None,
+            is_save=saved.ordinal is not None,
+            companions=saved.companions,
+            known=[interpreted] if interpreted else [],
+        )
+    is_embedded = interpreted is not None and interpreted == summary.weights
+    state = [] if is_embedded or selection.key else optimizer_tensors(model)
+    state += [
+        t for t in side.other_tensors if is_embedded or not interpreted or not Path(t.path).is_relative_to(interpreted)
+    ]
+    side.other_weights += state
+    options = InspectOptions(source=saved.path, include=selection.include, exclude=selection.exclude)
+    report = analyze_side_files(side, options, gate, pool)
+    summary.findings += _new_problems(summary, report)
+    summary.has_other_state = bool(state)
+    _add_gaps_and_sources(summary, report)
 
-    checkpoints: list[Checkpoint]
-    pool: Pool
+
+def _new_problems(summary: CheckpointSummary, report: Report) -> list[Finding]:
+    """Returns a report's problems, without those of a file that was opened before."""
+    file_rules = {rule.name for rule in FILE_RULES}
+    known = {(f.rule, tuple(f.files)) for f in summary.all_findings if f.rule in file_rules}
+    return [finding for finding in problems_of(report) if (finding.rule, tuple(finding.files)) not in known]
 
 
-def _judge_files(checkpoint: Checkpoint, gate: Gate, pool: Pool) -> list[Finding]:
-    report = Report(inputs=[])
-    Inputs([], gate).finish(report, FILE_RULES, _Files([checkpoint], pool))
-    return problems_of(report)
+def _add_gaps_and_sources(summary: CheckpointSummary, report: Report) -> None:
+    kept = [each for each in summary.skipped if each.check != "optimizer-state"]
+    summary.skipped = list(dict.fromkeys(kept + report.skipped))
+    paths = {source.path for source in summary.sources}
+    summary.sources += [source for source in report.sources if source.path not in paths]
 
 
 def _sizes(summary: InspectSummary, *roles: Role) -> Iterator[tuple[str, float]]:
@@ -180,23 +237,17 @@ def _add_optimizer(
 ) -> None:
     """Judges the optimizer's state, which is in the file `state`, or else within the weights' file."""
     # A DeepSpeed folder brings its own master weights, which the copy beside it only rounds.
-    is_apart = state is not None and saved_checkpoint.is_optimizer_name(os.path.basename(state))
+    is_apart = state is not None and names_optimizer_state(os.path.basename(state))
     options = OptimizerOptions(source=state or weights, variant=variant, weights=weights if is_apart else None)
     try:
         report = optimizer.analyze(options, gate, pool)
     except NoStateError:
         return
-    file_rules = {rule.name for rule in FILE_RULES}
-    known = {(f.rule, f.message) for f in summary.findings if f.rule in file_rules}
     summary.optimizer = OptimizerStateSummary(
         step=report.summary.step,
         scheduler_step=report.summary.scheduler_step,
         update_ratio=report.summary.median_update_ratio,
         shapes=[parameter.shape for parameter in report.parameters],
-        findings=[finding for finding in problems_of(report) if (finding.rule, finding.message) not in known],
+        findings=_new_problems(summary, report),
     )
-    summary.complete &= report.complete
-    summary.skipped = [each for each in summary.skipped if each.check != "optimizer-state"]
-    summary.skipped += [each for each in report.skipped if each not in summary.skipped]
-    paths = {source.path for source in summary.sources}
-    summary.sources += [source for source in report.sources if source.path not in paths]
+    _add_gaps_and_sources(summary, report)

@@ -53,7 +53,8 @@ def _describe(finding: Finding, timeline: Timeline, lead: str = "") -> str | Non
 
 
 def _at_step(finding: Finding) -> str:
-    return "" if finding.step is None else f" at step {finding.step:,}"
+    step = finding.facts.lasts_from or finding.step
+    return "" if step is None else f" at step {step:,}"
 
 
 def _capitalised(sentence: str) -> str:
@@ -74,7 +75,7 @@ def _what_went_non_finite(finding: Finding, timeline: Timeline) -> str | None:
             "the loss scale gave out": log.loss_scale,
         }
         matching = (clause for clause, series in clauses.items() if series and series.name == metric)
-        return next(matching, "the evaluation went NaN")
+        return next(matching, "the evaluation went NaN" if finding.facts.in_evaluation else f"{metric} went NaN")
     return "the gradients went NaN or Inf" if _is_among(finding, timeline.dumps.findings) else None
 
 

@@ -19,7 +19,7 @@ _MAX_CHECKPOINTS_WITH_FILES = 20
 
 def occurrences(timeline: Timeline, rule: str) -> list[Occurrence]:
     """Returns a rule's findings in each checkpoint, without those that are normal at the start of training."""
-    seen = [(entry, f) for entry in timeline.entries for f in entry.summary.all_findings if f.rule == rule]
+    seen = [(entry, f) for entry in timeline.entries_and_strays for f in entry.summary.all_findings if f.rule == rule]
     last = next((entry for entry in reversed(timeline.series) if entry.summary.weights_are_whole), None)
     if traits_of(rule).normal == "early on" and not any(entry is last for entry, _ in seen):
         return []
@@ -84,7 +84,7 @@ def forwarding_rules(timeline: Timeline, own: Sequence[Rule[Timeline]]) -> list[
     The policy then acts on those findings as it does in their command.
     """
     findings = [*timeline.log_findings, *timeline.dumps.findings]
-    for entry in timeline.entries:
+    for entry in timeline.entries_and_strays:
         findings += entry.summary.all_findings + (entry.change.findings if entry.change else [])
     taken = {rule.name for rule in (*own, *POLICY_RULES)}
     return [_forwarding_rule(name) for name in dict.fromkeys(finding.rule for finding in findings) if name not in taken]

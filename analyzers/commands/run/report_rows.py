@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tfdebug.analyzers.commands.dynamics.analyze import TOO_SHORT
 from tfdebug.analyzers.commands.run.report import CheckpointStats
 from tfdebug.analyzers.commands.run.resumability import Resumability
 from tfdebug.analyzers.commands.run.rule_traits import NON_FINITE, OPTIMIZER_RESET
@@ -73,7 +74,9 @@ def best_by_evaluation(records: Sequence[CheckpointStats]) -> str | None:
 
 def source_files(timeline: Timeline) -> list[SourceFile]:
     """Returns the files that were read, each once."""
-    sources = [source for entry in timeline.entries if not entry.is_removed for source in entry.summary.sources]
+    sources = [
+        source for entry in timeline.entries_and_strays if not entry.is_removed for source in entry.summary.sources
+    ]
     sources += timeline.dumps.sources + (timeline.curves.report.sources if timeline.curves else [])
     return list({source.path: source for source in sources}.values())
 
@@ -84,9 +87,9 @@ def what_was_skipped(timeline: Timeline) -> list[Skipped]:
     All checkpoints skip the same checks, so only those of the newest whole one are listed.
     """
     skipped = list(timeline.skipped)
-    for entry in timeline.entries:
-        reasons = [each.reason for each in entry.summary.skipped if each.check == UNREAD]
-        skipped += [Skipped(UNREAD, f"in {entry.name}, {reason}") for reason in reasons]
+    for entry in timeline.entries_and_strays:
+        place = "" if entry.checkpoint.is_stray else f"in {entry.name}, "
+        skipped += [Skipped(UNREAD, place + reason) for reason in entry.summary.unread]
         if entry.summary.failure:
             skipped.append(Skipped(UNREAD, entry.summary.failure))
         if entry.change and entry.change.failure:
@@ -96,9 +99,11 @@ def what_was_skipped(timeline: Timeline) -> list[Skipped]:
     covered = (UNREAD, OPTIMIZER_RESET) if has_two_states else (UNREAD,)
     skipped += [each for each in (newest.summary.skipped if newest else ()) if each.check not in covered]
     skipped += timeline.dumps.skipped
-    for each in timeline.curves.report.skipped if timeline.curves else ():
-        # A log that is too short to judge is no reason to doubt the checkpoints.
-        skipped.append(Skipped("dynamics", each.reason) if each.check == UNREAD and timeline.entries else each)
+    if curves := timeline.curves:
+        for each in curves.report.skipped:
+            # A log that is too short to judge is no reason to doubt the checkpoints.
+            is_short = each.check == UNREAD and each.reason.endswith(TOO_SHORT)
+            skipped.append(Skipped("dynamics", each.reason) if is_short and timeline.entries else each)
     return list(dict.fromkeys(skipped))
 
 

@@ -46,7 +46,9 @@ def failure_onset(finding: Finding) -> int | None:
     if traits_of(finding.rule).stage is not Stage.FAILURE:
         return None
     facts = finding.facts
-    return None if facts.lasts is False or facts.in_evaluation else start_step(finding)
+    if facts.lasts is False or facts.in_evaluation or facts.in_other_metric:
+        return None
+    return facts.lasts_from if facts.diverged_at is None and facts.lasts_from is not None else start_step(finding)
 
 
 def first_failure_onset(findings: Iterable[Finding]) -> int | None:

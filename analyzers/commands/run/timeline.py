@@ -50,7 +50,6 @@ class JudgedDumps(Struct):
     """What `gradients` found in the run's dumps."""
 
     count: int = 0
-    complete: bool = True
     failure: str | None = None
     findings: list[Finding] = []
     skipped: list[Skipped] = []
@@ -78,6 +77,8 @@ class Timeline:
     """The checkpoints, each of which is a later state of the one before."""
     copies: list[TimelineEntry] = field(default_factory=list)
     """The checkpoints outside the series, such as `best.pt` and an exported model."""
+    strays: list[TimelineEntry] = field(default_factory=list)
+    """The folder's other files of tensors, which are only checked for damage, NaN and Inf."""
     curves: JudgedLog | None = None
     dumps: JudgedDumps = field(default_factory=JudgedDumps)
     recorded_fault: tuple[int | None, FirstFault] | None = None
@@ -91,13 +92,17 @@ class Timeline:
         return self.series + self.copies
 
     @property
+    def entries_and_strays(self) -> list[TimelineEntry]:
+        return self.entries + self.strays
+
+    @property
     def log_findings(self) -> list[Finding]:
         return [*self.curves.precursors, *self.curves.report.findings] if self.curves else []
 
     def name_entries(self, entries: Sequence[TimelineEntry]) -> str:
         """Returns a short phrase for some checkpoints, such as `checkpoint-120 and later`."""
         judged = [entry for entry in self.series if entry.summary.weight_rms is not None or entry in entries]
-        own = [entry for entry in entries if entry not in self.copies]
+        own = [entry for entry in entries if entry in self.series]
         if len(own) > 1 and own == judged[-len(own) :]:
             return "every checkpoint" if len(own) == len(self.series) else f"{own[0].name} and later"
         if len(entries) > 2:

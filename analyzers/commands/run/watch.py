@@ -63,9 +63,10 @@ class Watch:
         folder = self._gatherer.find()
         timeline = self._gatherer.update(folder, pool, self._busy(folder))
         present = [entry for entry in timeline.series if not entry.is_removed]
-        changing = [entry for entry in (*present, *timeline.copies) if self._may_be_changing(entry)]
+        changing = [entry for entry in (*present, *timeline.copies, *timeline.strays) if self._may_be_changing(entry)]
         timeline.series = [entry for entry in timeline.series if entry not in changing]
         timeline.copies = [entry for entry in timeline.copies if entry not in changing]
+        timeline.strays = [entry for entry in timeline.strays if entry not in changing]
         report = judge_run(self._path, timeline, self._gate)
 
         held = self._held_rules(report, timeline)
@@ -95,7 +96,7 @@ class Watch:
     def _busy(self, folder: RunFolder) -> set[str]:
         """Returns the paths of the checkpoints that have changed since the last poll."""
         earlier, now = self._unchanged_since, self._clock()
-        identities = {checkpoint.path: checkpoint.identity() for checkpoint in folder.checkpoints}
+        identities = {checkpoint.path: checkpoint.identity() for checkpoint in folder.checkpoints + folder.strays}
         busy = {path for path, identity in identities.items() if path not in earlier or earlier[path][0] != identity}
         self._unchanged_since = {
             path: (identity, now) if path in busy else earlier[path] for path, identity in identities.items()

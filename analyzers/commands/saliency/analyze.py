@@ -40,7 +40,7 @@ def analyze(options: SaliencyOptions, gate: Gate, pool: Pool) -> SaliencyReport:
     loaded = _load(source, options)
     weights, gradients, input_gradients = loaded.weights, loaded.gradients, loaded.input_gradients
     dumps = [checkpoint for dump in (gradients, input_gradients) if dump for checkpoint in dump.checkpoints]
-    inputs.add(weights, *dumps)
+    inputs.consult(weights, *dumps)
     anatomy = Anatomy(weights.tensors, weights.components)
     selected = inputs.select([tensor.name for tensor in anatomy.tensors], options)
     tables = [index for index in anatomy.token_tables if len(anatomy.tensors[index].shape) == 2]

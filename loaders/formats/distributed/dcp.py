@@ -32,7 +32,8 @@ def load(folder: str) -> Checkpoint:
     checkpoint.absorb(reader.found)
     state = [t for t in checkpoint.tensors if _MEGATRON_STATE.search(t.name) or ranks.EXTRA_STATE.search(t.name)]
     if len(state) < len(checkpoint.tensors):
-        ranks.move_to_other_tensors(checkpoint, state)
+        checkpoint.move_to_other_tensors(state)
+        checkpoint.other_weights += [t for t in checkpoint.other_tensors if ranks.MASTER_WEIGHTS.search(t.name)]
 
     shown = {checkpoint.wrapper + tensor.name: tensor.name for tensor in checkpoint.tensors}
     weights = {*shown, *(tensor.name for tensor in checkpoint.other_weights)}

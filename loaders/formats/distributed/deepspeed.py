@@ -14,6 +14,7 @@ from tfdebug.loaders.formats.registry import load_part
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
+from tfdebug.loaders.tensors.learned import floating
 from tfdebug.loaders.tensors.nested import Tree, select_model
 from tfdebug.loaders.tensors.tensor import DAMAGED
 
@@ -101,7 +102,7 @@ def _joined(folder: str, files: list[_File], *, is_offloaded: bool) -> Checkpoin
         checkpoint = structs.replace(model.content, is_partition=False)
         for file in files:
             if file is not model:
-                ranks.move_to_other_tensors(file.content, file.content.tensors)
+                file.content.move_to_other_tensors(file.content.tensors)
                 ranks.add_rank(checkpoint, structs.replace(file.content, is_partition=False), _prefix(file))
         return checkpoint
 
@@ -123,6 +124,10 @@ def _joined(folder: str, files: list[_File], *, is_offloaded: bool) -> Checkpoin
     # Buffers and frozen weights are the model's own, and are not to be judged twice.
     untrained = {f"module.{name}" for name in set(model.state["module"]).difference(*zero.param_shapes)}
     checkpoint.other_weights = [tensor for tensor in checkpoint.other_weights if tensor.name not in untrained]
+    for file in (each for each in models.values() if each is not model):  # each rank resumes from its own buffers
+        copies = [structs.replace(t, name=_prefix(file) + t.name) for t in floating(file.content.tensors) if t.count]
+        checkpoint.other_tensors += copies
+        checkpoint.other_weights += copies
     for file in files:
         checkpoint.files += file.content.files
         checkpoint.checksums += file.content.checksums
@@ -153,7 +158,7 @@ def _file_by_file(files: list[_File]) -> Checkpoint:
     for file in files:
         part = file.content
         if file.is_optimizer:
-            ranks.move_to_other_tensors(part, part.tensors)
+            part.move_to_other_tensors(part.tensors)
             whole_copy, only_copy = (f"optimizer_state_dict.{key}." for key in MASTER_KEYS)
             part.tensors = [tensor for tensor in part.other_tensors if tensor.name.startswith(only_copy)]
             part.other_tensors = [tensor for tensor in part.other_tensors if not tensor.name.startswith(only_copy)]

@@ -17,7 +17,6 @@ _POINTER = "latest_checkpointed_iteration.txt"
 _RANK_FOLDER = re.compile(r"mp_rank_([0-9]{1,6}(?:_[0-9]{1,6}){0,2})")
 _MODEL_FILES = ("model_optim_rng.pt", "model_rng.pt")
 _OPTIMIZER_FILES = ("distrib_optim.pt", "optim.pt")
-_MASTER_WEIGHTS = re.compile(r"\.fp32_from_fp16(_params)?\.")
 
 
 def load(folder: str) -> Checkpoint:
@@ -44,15 +43,13 @@ def _load_ranks(folder: str, numbered: dict[ranks.Rank, str]) -> Checkpoint:
         model_file = next((file for file in _MODEL_FILES if file in present), None)
         if model_file:
             part = load_part(os.path.join(folder, name, model_file))
-            ranks.move_to_other_tensors(
-                part, [tensor for tensor in part.tensors if ranks.EXTRA_STATE.search(tensor.name)]
-            )
-            part.other_weights += [tensor for tensor in part.other_tensors if _MASTER_WEIGHTS.search(tensor.name)]
+            part.move_to_other_tensors([tensor for tensor in part.tensors if ranks.EXTRA_STATE.search(tensor.name)])
+            part.other_weights += [tensor for tensor in part.other_tensors if ranks.MASTER_WEIGHTS.search(tensor.name)]
             _add(whole, part, name, f"{name}/")
             whole.tree[name] = part.tree
         for file in (file for file in _OPTIMIZER_FILES if file in present):
             part = load_part(os.path.join(folder, name, file))
-            ranks.move_to_other_tensors(part, part.tensors)
+            part.move_to_other_tensors(part.tensors)
             _add(whole, part, name, f"{name}/{file.removesuffix('.pt')}/")
         if model_file or "optim.pt" not in present:  # each data-parallel optimizer once had its own folder
             with_model.add(rank)

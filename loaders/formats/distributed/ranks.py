@@ -21,6 +21,8 @@ Rank = tuple[int, ...]
 
 EXTRA_STATE = re.compile(r"(^|\.)_extra_state\b")
 """Matches a module's own serialised state, which Transformer Engine stores as a tensor of bytes."""
+MASTER_WEIGHTS = re.compile(r"\.(fp32_from_fp16(_params)?|fp32_param|state\.param)\.")
+"""Matches the float32 copy of the weights that Megatron keeps in its optimizer, and resumes from."""
 
 
 def add_rank(whole: Checkpoint, part: Checkpoint, prefix: str) -> None:
@@ -42,13 +44,6 @@ def add_rank(whole: Checkpoint, part: Checkpoint, prefix: str) -> None:
     )
     if len(whole.tensors) > limits.MAX_TENSORS:
         raise TfdebugError(f"{part.tensors[0].path}: past the limit of {limits.MAX_TENSORS:,} tensors a model")
-
-
-def move_to_other_tensors(checkpoint: Checkpoint, tensors: Iterable[Tensor]) -> None:
-    """Moves some of the model's tensors to `other_tensors`."""
-    moved = {tensor.name: tensor for tensor in tensors}
-    checkpoint.tensors = [tensor for tensor in checkpoint.tensors if tensor.name not in moved]
-    checkpoint.other_tensors += [structs.replace(t, name=checkpoint.wrapper + t.name) for t in moved.values()]
 
 
 def without_repeated_notes(defects: Iterable[Defect]) -> list[Defect]:

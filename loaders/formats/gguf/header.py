@@ -44,6 +44,7 @@ class Header(Struct, frozen=True):
     """The keys and values, without lists and long texts."""
     entries: list[Entry]
     data_start: int
+    alignment: int
     is_big_endian: bool
 
 
@@ -74,7 +75,9 @@ class _Parser:
             raise DamagedFileError(f"its alignment is {alignment!r}, which is no power of two")
         end = self._cursor.position
         padding = -end % alignment
-        return Header(metadata, entries, data_start=end + padding, is_big_endian=self._order == ">")
+        return Header(
+            metadata, entries, data_start=end + padding, alignment=alignment, is_big_endian=self._order == ">"
+        )
 
     def _read_version(self) -> None:
         if self._cursor.take(4) != b"GGUF":

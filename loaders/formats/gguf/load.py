@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -12,7 +13,7 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from tfdebug.loaders.errors import DamagedFileError, DefectKind, bytes_are_missing
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, bytes_are_missing, bytes_are_unlisted
 from tfdebug.loaders.extras import require
 from tfdebug.loaders.formats.gguf.header import Entry, Header, read_header
 from tfdebug.loaders.formats.probe import defect_from_error
@@ -93,6 +94,10 @@ def load(file: File) -> Checkpoint:
         checkpoint.part_of = os.path.dirname(file.path) or "."
     for error, names in _damage(stored, file.size):
         checkpoint.defects.append(structs.replace(defect_from_error(file.path, error), tensors=names))
+    if not checkpoint.defects and (unlisted := _unlisted_bytes(stored, header, file.size)):
+        checkpoint.defects.append(
+            defect_from_error(file.path, DamagedFileError(bytes_are_unlisted(unlisted, "its header")))
+        )
     for tensor in _without_lost_values([each.tensor for each in stored], checkpoint.defects):
         if _ROTARY_TABLE.fullmatch(tensor.name):
             checkpoint.other_tensors.append(tensor)
@@ -157,6 +162,15 @@ def _damage(stored: Sequence[_Stored], file_size: int) -> Iterator[tuple[Damaged
     if cut := tuple(each.tensor.name for each in stored if each.end > file_size and each.tensor.count):
         detail = f"{bytes_are_missing(covered - file_size)}, which cuts off {len(cut):,} of {len(stored):,} tensors"
         yield DamagedFileError(detail, DefectKind.TRUNCATED), cut
+
+
+def _unlisted_bytes(stored: Sequence[_Stored], header: Header, file_size: int) -> int:
+    """Counts the bytes of data that are neither a tensor's nor padding. 0 if some tensor's size is not known."""
+    if any(each.start == each.end and each.tensor.count for each in stored):
+        return 0
+    extents = [(0, header.data_start), *sorted((each.start, each.end) for each in stored), (file_size, file_size)]
+    gaps = (start - end for (_, end), (start, _) in pairwise(extents))
+    return sum(gap for gap in gaps if gap >= header.alignment)
 
 
 def _without_lost_values(tensors: Sequence[Tensor], defects: Sequence[Defect]) -> list[Tensor]:

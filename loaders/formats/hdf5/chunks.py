@@ -134,7 +134,7 @@ class _ChunkStream:
         start, size = top * self._row_bytes, shape[0] * self._row_bytes
         chunks = self._table[slice(*self._first_indices.searchsorted([top, top + 1]))]
         if max(size, self._source.chunk_bytes) <= _WINDOW_BYTES:
-            window = self._blank(size)
+            window = np.empty(size, np.uint8)
             band = window.view(self._element).reshape(shape)
             for *origin, address, stored_size, skipped in chunks.tolist():
                 pieces = list(self._decode(origin, address, stored_size, skipped))
@@ -145,18 +145,12 @@ class _ChunkStream:
                 band[:, *place[1:]] = values[*map(slice, extent)]
             return start, window
         within = (offset - start) // _WINDOW_BYTES * _WINDOW_BYTES
-        window = self._blank(min(_WINDOW_BYTES, size - within))
-        if len(chunks):
-            if self._spilled is None or self._spilled[0] != top:
-                self._spilled = top, self._spill(chunks, shape)
-            with Reader() as reader:
-                reader.read_into(self._spilled[1], within // self._element.itemsize, window)
+        window = np.empty(min(_WINDOW_BYTES, size - within), np.uint8)
+        if self._spilled is None or self._spilled[0] != top:
+            self._spilled = top, self._spill(chunks, shape)
+        with Reader() as reader:
+            reader.read_into(self._spilled[1], within // self._element.itemsize, window)
         return start + within, window
-
-    def _blank(self, size: int) -> Bytes:
-        if fill := self._dataset.fill:
-            return np.tile(np.frombuffer(fill, np.uint8), size // len(fill))
-        return np.zeros(size, np.uint8)
 
     def _extent(self, origin: list[int]) -> Shape:
         """Returns the shape of the part of a chunk that lies within the dataset. One at an edge is stored whole."""

@@ -118,6 +118,7 @@ class _Walk:
         self._path = path
         self._listing = Listing()
         self._entered: set[int] = set()
+        self._soft_links: list[tuple[Any, bytes, bytes]] = []
         self._link_count = self._chunk_count = 0
 
     def run(self, file: Any) -> Listing:
@@ -136,6 +137,12 @@ class _Walk:
                     pending += self._enter(found, key)
             except _LIBRARY_ERRORS as error:
                 self._listing.damaged[as_text(key)] = _cause(error)
+        for parent, name, key in self._soft_links:
+            step()
+            try:
+                h5o.open(parent, name)
+            except _LIBRARY_ERRORS:
+                self._listing.dangling_links.append(as_text(key))
         return self._listing
 
     def _enter(self, group: Any, key: bytes) -> list[tuple[Any, bytes, bytes, int]]:
@@ -150,7 +157,9 @@ class _Walk:
                 self._listing.damaged[as_text(child)] = "a slash within a name"
             elif link.type == h5l.TYPE_HARD:
                 children.append((group, name, child, link.u))
-            elif link.type != h5l.TYPE_SOFT:
+            elif link.type == h5l.TYPE_SOFT:
+                self._soft_links.append((group, name, child))
+            else:
                 self._listing.external_links.append(as_text(child))
             is_past_limit = self._link_count > limits.MAX_TENSORS or len(child) > limits.MAX_NAME_LENGTH
             return True if is_past_limit else None  # anything but None stops the iteration
@@ -203,22 +212,20 @@ class _Walk:
         # libhdf5 (2.0 still) lists wrong origins if the one axis that can grow without limit is not the first.
         unlimited = [size == h5s.UNLIMITED for size in dataset.get_space().get_simple_extent_dims(True)]
         found.is_located = sum(unlimited) != 1 or unlimited[0]
+        grid = [-(-size // max(length, 1)) for size, length in zip(found.shape, found.chunk_shape, strict=True)]
         if found.is_located:
             dataset.chunk_iter(lambda chunk: add(chunk.chunk_offset, chunk.byte_offset, chunk.size, chunk.filter_mask))
         elif dataset.get_storage_size():
-            grid = [-(-size // length) for size, length in zip(found.shape, found.chunk_shape, strict=True)]
             self._check_chunk_count(prod(grid))
             for place in np.ndindex(*grid):
                 add(tuple(map(mul, place, found.chunk_shape)))
         found.layout = "chunked" if table else "unwritten"
         found.chunks = table.tobytes()
         found.filters = tuple(options.get_filter(index)[0] for index in range(options.get_nfilters()))
+        if table and dataset.get_num_chunks() < prod(grid):
+            found.problem = "some of its chunks were never written"
         if lacking := [number for number in found.filters if not h5z.filter_avail(number)]:
             found.problem = f"h5py lacks HDF5 filter {lacking[0]}; set HDF5_PLUGIN_PATH to a folder that has it"
-        if options.fill_value_defined() == h5d.FILL_VALUE_USER_DEFINED and found.type_code[1:2] in tuple("fiucb"):
-            fill = np.zeros(1, found.type_code)
-            options.get_fill_value(fill)
-            found.fill = fill.tobytes()
 
     def _check_chunk_count(self, count: int) -> None:
         if count > MAX_CHUNKS:

@@ -42,8 +42,6 @@ class Dataset(Struct):
     If not, `chunks` holds the origins of the whole grid and nothing else, and only the library can read them.
     """
     filters: tuple[int, ...] = ()
-    fill: bytes = b""
-    """The element that stands wherever no chunk is stored."""
     problem: str | None = None
     """Why its values cannot be read."""
 
@@ -55,6 +53,8 @@ class Listing(Struct):
     groups: dict[str, dict[str, list[str]]] = field(default_factory=dict)
     """Each group's path ("" for the root), and those of its attributes that Keras writes."""
     external_links: list[str] = field(default_factory=list)
+    dangling_links: list[str] = field(default_factory=list)
+    """The soft links that lead to nothing within the file."""
     damaged: dict[str, str] = field(default_factory=dict)
     """The paths that could not be opened or listed, and why."""
 

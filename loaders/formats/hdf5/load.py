@@ -81,6 +81,9 @@ def read_contents(source: Source, start: int, size: int) -> Contents:
         names = f"{outside[0]}{_and_more(len(outside))}"
         detail = f"{os.path.basename(path)} points to other files for {names}, and those were not opened"
         contents.defects.append(Defect(DefectKind.EXTERNAL_LINK, (path,), detail, tuple(outside)))
+    if dangling := listing.dangling_links:
+        detail = f"in {os.path.basename(path)}, the link {dangling[0]}{_and_more(len(dangling))} leads to nothing"
+        contents.defects.append(Defect(DefectKind.UNREADABLE, (path,), detail, tuple(dangling)))
     return contents
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from tfdebug.loaders import limits
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.formats.hdf5.keras_names import Contents, build_checkpoint, optimizer_config
 from tfdebug.loaders.formats.hdf5.load import read_contents
@@ -47,7 +48,7 @@ def load_archive(file: File) -> Checkpoint:
     model = None
     if config := members.get(weights.name.removesuffix(_WEIGHTS) + "config.json"):
         try:
-            model = json.loads(zip_archive.read_member(config))
+            model = json.loads(zip_archive.read_member(config, limits.MAX_CONFIG_BYTES))
             _name_layers(contents, msgspec.convert(model, _Layer), prefix="")
         except msgspec.ValidationError:
             pass  # a model of the user's own class has whatever config it likes

@@ -1,6 +1,8 @@
 """Loads Orbax: a folder for each item of a step, with a tree in `_METADATA` and a zarr array for each leaf."""
 
 import os
+import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -8,7 +10,7 @@ from msgspec import Struct, field, structs
 
 from tfdebug.loaders import limits
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
-from tfdebug.loaders.formats.json_files import read_json_object
+from tfdebug.loaders.formats.json_files import check_json, read_json_object, read_small_file
 from tfdebug.loaders.formats.orbax.zarr import Store, describe
 from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.io import fs
@@ -20,6 +22,7 @@ from tfdebug.loaders.tensors.tensor import Tensor
 
 _STEP_METADATA, _ITEM_METADATA, _MANIFEST = "_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"
 _UNFINISHED = ".orbax-checkpoint-tmp"
+_NOTE = re.compile(rf"/({_STEP_METADATA}|_sharding|metadata|array_metadatas/process_[0-9]+)$")
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
 
 
@@ -46,6 +49,9 @@ class _Metadata(Struct):
 def load(folder: str) -> Checkpoint:
     if is_url(folder):  # tensorstore raises the same error for a fault of the network as for a damaged chunk
         raise TfdebugError(f"{folder}: an Orbax checkpoint is not read from a URL; copy or mount the folder")
+    paths = sorted(os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    # This comes first, since it refuses a FIFO, on which tensorstore would wait.
+    files = [StoredFile(fs.file(path), "orbax") for path in paths if fs.exists(path)]
     defects: list[Defect] = []
     if _is_item(folder):
         tree = _read_item(folder, defects)
@@ -59,10 +65,22 @@ def load(folder: str) -> Checkpoint:
             _damage(folder, DamagedFileError("its name shows that the save never finished", DefectKind.TRUNCATED))
         )
     checkpoint = select_model(tree, folder)
-    checkpoint.defects += defects
-    paths = sorted(os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
-    checkpoint.files += [StoredFile(fs.file(path), "orbax") for path in paths if fs.is_file(path)]
+    reported = {path for defect in defects for path in defect.paths}
+    checkpoint.defects += [
+        *defects,
+        *_damaged_notes(each.file.path for each in files if each.file.path not in reported),
+    ]
+    checkpoint.files += files
     return checkpoint
+
+
+def _damaged_notes(paths: Iterable[str]) -> Iterator[Defect]:
+    """Yields a defect for each of Orbax's JSON files that is not whole, since a restore reads them."""
+    for path in filter(_NOTE.search, paths):
+        try:
+            check_json(read_small_file(path))
+        except DamagedFileError as error:
+            yield defect_from_error(path, error)
 
 
 def _is_item(folder: str) -> bool:

@@ -2,11 +2,11 @@
 
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError, bytes_are_missing
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError, bytes_are_missing, bytes_are_unlisted
 from tfdebug.loaders.formats.pickles.machine import Machine
 from tfdebug.loaders.formats.pickles.safety import pickle_defects
 from tfdebug.loaders.formats.probe import defect_from_error
@@ -30,6 +30,9 @@ class TorchReader:
         self.machine = Machine(path)
         self.checksums: list[Checksum] = []
         self.missing_bytes = 0
+        self.spare_bytes = 0
+        """The bytes after the end of the last save that was read."""
+        self.unused_storages: list[str] = []
         self.has_local_shards = False
         self._is_nested = False
 
@@ -58,7 +61,12 @@ class TorchReader:
                 for key, m in stored.items()
             }
             pickled = zip_archive.read_member(members[f"{folder}{part}.pkl"], limits.MAX_PICKLE_BYTES)
-            return self._resolve(self.machine.load(io.BytesIO(pickled)), storages.get)
+            known = len(self.machine.persistent)
+            saved = self.machine.load(io.BytesIO(pickled), len(pickled))
+            ids = (each.id for each in self.machine.persistent[known:] if isinstance(each.id, tuple))
+            used = {str(id[2]) for id in ids if len(id) > 2 and isinstance(id[2], str | int)}
+            self.unused_storages += [m.name for key, m in stored.items() if key.isdecimal() and key not in used]
+            return self._resolve(saved, storages.get)
 
         tree = read_part("data")
         if f"{folder}constants.pkl" in members:  # where a frozen TorchScript module keeps its weights
@@ -71,11 +79,13 @@ class TorchReader:
         """Reads the legacy format, which is five pickles and then the storages, or else one plain pickle."""
         with _PickleIO(SourceIO(source, start, min(size, limits.MAX_PICKLE_BYTES))) as file:
             try:
-                first = self.machine.load(file)
+                first = self.machine.load(file, size)
                 if type(first) is not int or first != _LEGACY_MAGIC:
-                    return self._resolve(first, lambda _: None)
+                    tree = self._resolve(first, lambda _: None)
+                    self.spare_bytes = size - file.tell()
+                    return tree
                 known = len(self.machine.persistent)
-                _version, _system, saved, keys = (self.machine.load(file) for _ in range(4))
+                _version, _system, saved, keys = (self.machine.load(file, size) for _ in range(4))
             except DamagedFileError as error:
                 if error.kind is DefectKind.TRUNCATED and size > limits.MAX_PICKLE_BYTES:
                     limit = f"the limit of {limits.MAX_PICKLE_BYTES:,} bytes"
@@ -99,7 +109,9 @@ class TorchReader:
         except (TypeError, ValueError, KeyError, IndexError) as error:
             raise DamagedFileError("its list of storages does not agree with its tensors") from error
         self.missing_bytes += max(offset - size, 0)
-        return self._resolve(saved, storages.get)
+        tree = self._resolve(saved, storages.get)
+        self.spare_bytes = max(size - offset, 0)
+        return tree
 
     def _read_nested(self, data: bytes) -> Tree:
         """Reads the storage of a tensor in a plain pickle, which is a whole file of the legacy format."""
@@ -150,4 +162,20 @@ def load(file: File, start: int = 0) -> Checkpoint:
     elif lost:
         detail = f"{name} is damaged: the storage of {lost[0]} is absent, or too small for it"
         checkpoint.defects.append(Defect(DefectKind.MALFORMED, (file.path,), detail, lost))
+    else:
+        checkpoint.defects += _unlisted_data(file, reader)
     return checkpoint
+
+
+def _unlisted_data(file: File, reader: TorchReader) -> Iterator[Defect]:
+    """Yields a defect for what the file holds and its pickle does not account for."""
+    if reader.unused_storages:
+        yield defect_from_error(
+            file.path, DamagedFileError(f"its pickle does not list {reader.unused_storages[0][:200]}")
+        )
+    if spare := reader.spare_bytes:
+        if read_bytes(file, file.size - spare, 1) == b"\x80":  # several calls of `dump` on one open file
+            detail = f"{os.path.basename(file.path)} holds more than one pickle, and only the first was read"
+            yield Defect(DefectKind.UNREADABLE, (file.path,), detail)
+        else:
+            yield defect_from_error(file.path, DamagedFileError(bytes_are_unlisted(spare, "its pickle")))

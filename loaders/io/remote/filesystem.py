@@ -79,7 +79,7 @@ class _Remote:
             elif (listing and self._rules_out(listing, name, path)) or self._is_known_file(parent):
                 entries[path] = None
             else:
-                entries[path] = retries.with_retries(lambda: store_of(path, secret).find(path, secret))
+                entries[path] = retries.with_retries(lambda: store_of(path, secret).find(path, secret), path)
         return entries[path]
 
     def _rules_out(self, listing: Listing, name: str, path: str) -> bool:
@@ -99,7 +99,7 @@ class _Remote:
             if urls.is_given(folder):
                 self._require(folder)
             try:
-                listings[folder] = retries.with_retries(lambda: store_of(folder, secret).list(folder, secret))
+                listings[folder] = retries.with_retries(lambda: store_of(folder, secret).list(folder, secret), folder)
             except retries.RefusedError:
                 if not any(os.path.dirname(path) == folder and urls.is_given(path) for path in list(self._entries)):
                     raise

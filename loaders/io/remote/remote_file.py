@@ -76,7 +76,7 @@ class RemoteFile(Struct, frozen=True, cache_hash=True):
                 raise retries.dropped(self.path)
             return data
 
-        return retries.with_retries(request)
+        return retries.with_retries(request, self.path)
 
     def check_unchanged(self) -> None:
         """Raises an error if the object has changed. Every read checks the version, so one byte is enough."""

@@ -6,9 +6,10 @@ A library's own message is never passed on, since it may quote a signed URL.
 import math
 import os
 import random
+import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from tfdebug.loaders.errors import RemoteChangeError, RemoteError
@@ -21,6 +22,11 @@ FIRST_PAUSE_SECONDS = 0.5
 
 REQUESTS_AT_ONCE = 32
 """Concurrent requests. At 4 MiB each, enough for 2.5 GB/s from a store that takes 50 ms to answer."""
+
+DEADLINE_TIMEOUTS = 10
+"""How many timeouts a whole answer may take. By default that lets all requests share a line of 0.5 MB/s."""
+MIN_DEADLINE_SECONDS = 10
+"""The first request also imports its library and finds its credentials."""
 
 _DEFAULT_TIMEOUT = "30"
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
@@ -46,17 +52,39 @@ def timeout_seconds() -> float:
     return seconds
 
 
-def with_retries(request: Callable[[], T]) -> T:
+def with_retries(request: Callable[[], T], path: str) -> T:
     """Calls `request`, and again after each `TransientError`, with growing pauses."""
     for attempt in range(ATTEMPTS - 1):
         try:
-            return request()
+            return _within_deadline(request, path)
         except TransientError:
             time.sleep(FIRST_PAUSE_SECONDS * 2**attempt * random.uniform(0.75, 1.25))
     try:
-        return request()
+        return _within_deadline(request, path)
     except TransientError as error:
         raise RemoteError(f"{error} ({ATTEMPTS} tries)") from None
+
+
+def _within_deadline(request: Callable[[], T], path: str) -> T:
+    """Calls `request` on a thread of its own, and gives it up at the deadline.
+
+    The libraries time out only on silence, so a server that sends a byte now and then would hold them for ever.
+    """
+    outcome: Future[T] = Future()
+
+    def attempt() -> None:
+        try:
+            outcome.set_result(request())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    seconds = max(DEADLINE_TIMEOUTS * timeout_seconds(), MIN_DEADLINE_SECONDS)
+    threading.Thread(target=attempt, daemon=True).start()
+    if not wait([outcome], seconds).done:
+        raise RemoteError(
+            f"{path}: the answer was not whole within {seconds:g} s; a larger TFDEBUG_TIMEOUT waits longer"
+        )
+    return outcome.result()
 
 
 def map_concurrently(request: Callable[[str], T], paths: Iterable[str]) -> list[T]:

@@ -1,5 +1,6 @@
 """Builds a `Log` from metrics in the order in which they were logged."""
 
+import os
 import re
 from collections.abc import Mapping
 
@@ -8,12 +9,15 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from tfdebug.loaders.training.logs import column_names
+from tfdebug.loaders.training.logs.blank_losses import find_blanks, rows_due, with_nan
 from tfdebug.loaders.training.logs.clock import clock_of_columns, dated_clock
 from tfdebug.loaders.training.logs.log import Clock, EmptyLogError, Log, Series
 from tfdebug.loaders.training.logs.steps import NO_STEP, steps_of_rows
-from tfdebug.loaders.training.logs.table import Table
+from tfdebug.loaders.training.logs.table import Column, Table
 
 _SUMMARY = ("train_loss", "train_runtime", "train_samples_per_second", "train_steps_per_second", "total_flos")
+_MAX_BLANK_EVALUATIONS = 12
+"""How many evaluation losses are searched for blanks, since each search goes through the whole table."""
 
 
 class Track(Struct):
@@ -33,14 +37,29 @@ def log_of_table(table: Table, wanted: str | None, origin: str) -> Log:
     columns = table.take_columns()
     metrics = _metric_names({name: len(column.rows) for name, column in columns.items()}, origin)
     loss = column_names.choose_loss(metrics, wanted, origin)
-    steps = steps_of_rows(columns, loss, table.length, table.remarks)
+    steps = steps_of_rows(columns, loss, table)
     clock = clock_of_columns(columns, steps)
+    _note_text_losses(table, loss, columns)
+    blanks = {}
+    for name in (loss, *column_names.eval_losses(metrics, loss)[:_MAX_BLANK_EVALUATIONS]):
+        rows = rows_due(name, table.blank_rows(name), columns, table.length)
+        blanks[name] = Track(steps[rows], np.full(len(rows), np.nan), rows.astype(np.float64))
     tracks = {}
     for name in metrics:
         column = columns.pop(name)
         track = Track(steps[column.rows], column.values, column.rows.astype(np.float64))
         tracks[name] = track.select(track.steps != NO_STEP)
-    return _assemble(tracks, loss, clock, table.remarks)
+    log = _assemble(tracks, loss, clock, table.remarks, blanks)
+    log.unread = [f"in {os.path.basename(origin)}, {reason}" for reason in table.unread + log.unread]
+    return log
+
+
+def _note_text_losses(table: Table, loss: str, columns: Mapping[str, Column]) -> None:
+    """Notes the rows that have text for a loss. One without any number is a title, or a row of units."""
+    if len(rows := table.text_rows(loss)):
+        has_numbers = np.logical_or.reduce([np.isin(rows, column.rows) for column in columns.values()])
+        if count := int(has_numbers.sum()):
+            table.unread.append(f"{loss!r} is no number in {count:,} {'row' if count == 1 else 'rows'}")
 
 
 def log_of_tracks(tracks: Mapping[str, Track], wanted: str | None, origin: str, remarks: list[str]) -> Log:
@@ -48,7 +67,7 @@ def log_of_tracks(tracks: Mapping[str, Track], wanted: str | None, origin: str, 
     metrics = _metric_names({name: len(track.steps) for name, track in tracks.items()}, origin)
     loss = column_names.choose_loss(metrics, wanted, origin)
     clock = dated_clock("wall time", tracks[loss].steps, tracks[loss].times)
-    return _assemble({name: tracks[name] for name in metrics}, loss, clock, remarks)
+    return _assemble({name: tracks[name] for name in metrics}, loss, clock, remarks, {})
 
 
 def _metric_names(counts: Mapping[str, int], origin: str) -> list[str]:
@@ -70,7 +89,10 @@ def _metric_names(counts: Mapping[str, int], origin: str) -> list[str]:
     return metrics
 
 
-def _assemble(tracks: dict[str, Track], loss: str, clock: Clock | None, remarks: list[str]) -> Log:
+def _assemble(
+    tracks: dict[str, Track], loss: str, clock: Clock | None, remarks: list[str], blanks: Mapping[str, Track]
+) -> Log:
+    """Builds the log. `blanks` are the rows in which a loss is empty, though they are like those that hold it."""
     if _is_out_of_order(tracks[loss].steps):
         remarks.append("The rows are not in the order of their steps, and were sorted.")
         tracks = {name: track.select(np.argsort(track.steps, kind="stable")) for name, track in tracks.items()}
@@ -86,6 +108,10 @@ def _assemble(tracks: dict[str, Track], loss: str, clock: Clock | None, remarks:
             series[name] = _last_point_per_step(name, track, keep_first=column_names.is_held_out(name) and name != loss)
     if replaced := len(logged.steps) - len(series[loss].steps):
         remarks.append(f"Losses that were replaced because their step came again: {replaced:,}.")
+    unread: list[str] = []
+    for name in filter(series.__contains__, blanks):
+        blank_steps = _drop_abandoned(blanks[name], resumes).steps
+        series[name] = _read_blanks(series[name], blank_steps, remarks, unread, is_training=name == loss)
     same_run = [
         name for name in series if column_names.run_of(name) in ("", column_names.run_of(loss)) and name != loss
     ]
@@ -104,8 +130,27 @@ def _assemble(tracks: dict[str, Track], loss: str, clock: Clock | None, remarks:
         loss_scale=pick(column_names.LOSS_SCALE),
         clock=clock,
         resumed_at=resumes.steps.tolist(),
+        unread=unread,
         remarks=remarks,
     )
+
+
+def _read_blanks(
+    series: Series, blank_steps: NDArray[np.int64], remarks: list[str], unread: list[str], *, is_training: bool
+) -> Series:
+    """Returns a loss with NaN where it went blank. An evaluation may be left out, unless it never was before."""
+    found = find_blanks(series, blank_steps)
+    skipped = blank_steps[(blank_steps > series.steps[0]) & (blank_steps < series.steps[-1])]
+    if not is_training and not np.isin(skipped, series.steps).all():
+        return series
+    if is_training and len(found.doubtful):
+        more = f" and at {len(found.doubtful) - 1:,} more" if len(found.doubtful) > 1 else ""
+        unread.append(f"{series.name!r} is blank at step {found.doubtful[0]:,}{more}, which may stand for NaN")
+    if len(found.nan):
+        remarks.append(
+            f"Blank cells of {series.name!r} were read as NaN, as pandas and JSON save it: {len(found.nan):,}."
+        )
+    return with_nan(series, found.nan)
 
 
 def _is_out_of_order(steps: NDArray[np.int64]) -> bool:

@@ -1,5 +1,6 @@
 """Parses a table's cells as numbers, however they are spelled."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -12,6 +13,9 @@ from numpy.typing import NDArray
 
 _ABSENT = frozenset({"", "-", "--", "–", "—", "na", "n/a", "#n/a", "<na>", "none", "null", "no log"})
 _TENSOR = re.compile(r"(?:tensor|np\.float\d+)\(([^,()]+).*\)")
+_NAN = re.compile(r"[-+]?([qs]?nan[qs]?(\(\w*\))?|\.nan|1[.,]#([qs]nan|ind)0*(e[-+]0+)?)", re.IGNORECASE)
+_INF = re.compile(r"([-+]?)(\.inf|1[.,]#inf0*(e[-+]0+)?)", re.IGNORECASE)
+"""NaN and Inf as C's `printf` writes them on Windows and AIX, and as YAML does."""
 _GROUPED = {
     False: re.compile(r"[-+]?[1-9]\d{0,2}([,' \u2019]\d{2,3})*[,' \u2019]\d{3}(\.\d*)?"),
     True: re.compile(r"[-+]?[1-9]\d{0,2}([.' \u2019]\d{3})+(,\d*)?"),
@@ -37,14 +41,18 @@ def _parse(text: str, decimal_comma: bool) -> float | None:
     text = unicodedata.normalize("NFKC", text).replace("−", "-").replace("∞", "inf").removeprefix("'")
     if wrapped := _TENSOR.fullmatch(text):
         return float(wrapped[1])
+    if _NAN.fullmatch(text):
+        return math.nan
+    if infinite := _INF.fullmatch(text):
+        return float(f"{infinite[1]}inf")
     digits = text.removesuffix("%").rstrip()
     if _GROUPED[decimal_comma].fullmatch(digits):
         digits = re.sub(r"[^-\d,]" if decimal_comma else r"[^-\d.]", "", digits)
     return float(digits.replace(",", ".")) / (100 if text.endswith("%") else 1)
 
 
-def numbers(cells: Sequence[Any], decimal_comma: bool) -> tuple[NDArray[np.bool_], NDArray[np.float64], list[Any]]:
-    """Returns which cells hold a number, those numbers, and the cells that hold something else."""
+def numbers(cells: Sequence[Any], decimal_comma: bool) -> tuple[NDArray[np.bool_], NDArray[np.float64], list[int]]:
+    """Returns which cells hold a number, those numbers, and the places of the cells that hold something else."""
     kinds = set(map(type, cells))
     with suppress(ValueError, OverflowError):
         if kinds <= {int, float}:
@@ -57,7 +65,7 @@ def numbers(cells: Sequence[Any], decimal_comma: bool) -> tuple[NDArray[np.bool_
         try:
             value = number(cell, decimal_comma)
         except ValueError:
-            others.append(cell)
+            others.append(index)
         else:
             if value is not None:
                 present[index] = True

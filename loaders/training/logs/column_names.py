@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.training.logs.log import NoLossError
 
 _TRAINING = frozenset({"train", "training", "trainer", "trn", "tr"})
 _HELD_OUT = frozenset({"eval", "evaluation", "val", "valid", "validation", "dev", "test", "testing"})
@@ -82,6 +83,16 @@ def is_loss(name: str) -> bool:
     return any(word.endswith("loss") for word in words(name)) and not is_about_loss
 
 
+def is_best_so_far(name: str) -> bool:
+    """Whether a metric is a running extreme, which a script starts at Inf."""
+    return not {"best", "min", "max", "lowest", "highest"}.isdisjoint(words(name))
+
+
+def is_about_gradients(name: str) -> bool:
+    """Whether a metric is measured on the gradients, and so overflows whenever a loss scaler does."""
+    return any(word.startswith(("grad", "gnorm")) or word in ("norm", "overflow") for word in words(name))
+
+
 def eval_losses(names: Sequence[str], loss: str) -> list[str]:
     """Returns the names of the validation and test losses, the plainest first."""
     found = [name for name in names if name != loss and is_loss(name) and is_held_out(name)]
@@ -106,8 +117,10 @@ def choose_loss(names: Sequence[str], wanted: str | None, origin: str) -> str:
     if len(candidates) == 1:
         return candidates[0]
     if candidates:
-        raise TfdebugError(f"{origin}: the training loss could be {_listed(candidates)}; choose one with --loss")
-    raise TfdebugError(f"{origin}: no column is named like a training loss; choose {_listed(names)} with --loss")
+        problem = f"the training loss could be {_listed(candidates)}; choose one with --loss"
+        raise NoLossError(f"{origin}: {problem}", candidates)
+    problem = f"no column is named like a training loss; choose {_listed(names)} with --loss"
+    raise NoLossError(f"{origin}: {problem}", names)
 
 
 def _find_named(names: Sequence[str], wanted: str, origin: str) -> str:

@@ -9,11 +9,13 @@ from typing import Any, TextIO
 import msgspec
 import numpy as np
 
-from tfdebug.loaders.training.logs.json_rows import BLOCK
+from tfdebug.loaders.training.logs.lines import BLOCK, line_blocks
 from tfdebug.loaders.training.logs.table import Table
 
 # tqdm draws its bar again right after each row, and that bar shows the row's step.
 _ROW_AND_BAR = re.compile(r"(\{'[^{}\n]*+\})(?:\s*+[^\n{|]*+\|[^|\n]*+\| *+(\d{1,15}+)/(\d{1,15}+))?")
+_CUT_ROW = re.compile(r"\{'loss': *+'?[-\dni][^{}\n]*+(?!\}|(?<=': )\{(?!'loss'))")
+"""Matches a row that never closes. One that goes on into a nested dict is a printed config."""
 _NUMERIC_ROWS = msgspec.json.Decoder(list[dict[str, float]], strict=False)
 _PAIR = re.compile(r"'([^']*)': *(?:'([^']*)'|(\w[\w.]*\([^()]*\)|[^,}]*))")
 
@@ -29,20 +31,28 @@ def find_rows(text: str) -> list[tuple[str, str, str]]:
 def read(text: TextIO, table: Table) -> None:
     """Adds the rows of console output to the table."""
     positions, totals, is_training = array("q"), array("q"), array("b")
-    for block in _blocks(text):
+    cut, ends_cut = 0, False
+    for block in _blocks(text, table):
         found = find_rows(block)
+        cut += len(_CUT_ROW.findall(block))
+        if (last := block.rfind("{'loss'")) >= 0:
+            ends_cut = bool(_CUT_ROW.match(block, last))
         rows = _parse([match[0] for match in found])
         table.add_rows(rows)
         is_training.extend(["loss" in row for row in rows])
         positions.extend([int(match[1] or 0) for match in found])
         totals.extend([int(match[2] or 0) for match in found])
+    if cut == 1 and ends_cut:
+        table.note_cut_last_line()
+    elif cut:
+        table.note_dropped_lines(cut)
     _take_steps_from_bars(table, positions, totals, is_training)
 
 
-def _blocks(text: TextIO) -> Iterator[str]:
+def _blocks(text: TextIO, table: Table) -> Iterator[str]:
     """Yields the text in blocks that never separate a row from the bar after it."""
     pending = ""
-    while block := text.read(BLOCK):
+    for block in line_blocks(text, table.unread):
         pending += block
         start = pending.rfind("{'", -BLOCK // 2)
         yield pending[:start]

@@ -1,6 +1,7 @@
 """Reads CSV, TSV and similar tables, as programs write them and as spreadsheets save them."""
 
 import csv
+import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -13,6 +14,7 @@ from msgspec import Struct
 from tfdebug.loaders.errors import DamagedFileError
 from tfdebug.loaders.training.logs import column_names
 from tfdebug.loaders.training.logs.cells import number
+from tfdebug.loaders.training.logs.lines import line_blocks
 from tfdebug.loaders.training.logs.table import BATCH_ROWS, Table
 
 MAX_TITLE_ROWS = 100
@@ -32,7 +34,7 @@ class Layout(Struct, frozen=True):
     is_named_like_a_log: bool
 
     def read(self, text: TextIO, table: Table) -> None:
-        lines = _Lines(text)
+        lines = _Lines(text, table)
         rows = _rows(lines, self.separator)
         try:
             for _ in islice(rows, self.title_rows + 1):
@@ -41,17 +43,28 @@ class Layout(Struct, frozen=True):
             row_number = self.title_rows + 2
             table.decimal_comma = self._has_decimal_commas(batch)
             header = self.header
+            quoted = 0
             while batch:
+                if lines.has_quotes:
+                    quoted += self._count_quoted_rows(batch, len(header))
                 following = list(islice(rows, BATCH_ROWS))
                 previous_row = batch[-2] if len(batch) > 1 else header
                 if not following and not lines.is_terminated and _is_cut(batch[-1], previous_row):
-                    table.remarks.append("The last line is cut off, and was passed over.")
+                    table.note_cut_last_line()
                     batch.pop()
                 header = _add_rows(table, header, batch, row_number)
                 row_number += len(batch)
                 batch = following
         except csv.Error as error:
             raise DamagedFileError(f"its table cannot be parsed ({error})") from error
+        if quoted:
+            table.unread.append(f"a stray quote makes one cell of {quoted:,} {'row' if quoted == 1 else 'rows'}")
+
+    def _count_quoted_rows(self, rows: list[list[str]], width: int) -> int:
+        """Counts the lines within cells that look like rows. A cell may also hold lines of ordinary text."""
+        cells = (cell for cell in chain.from_iterable(rows) if "\n" in cell)
+        lines = (line.split(self.separator) for cell in cells for line in cell.split("\n")[1:])
+        return sum(len(line) == width and any(map(_is_number, line)) for line in lines)
 
     def _has_decimal_commas(self, rows: list[list[str]]) -> bool:
         cells = [cell.strip() for row in rows[:MAX_TITLE_ROWS] for cell in row]
@@ -94,16 +107,18 @@ def _add_padded(table: Table, header: list[str], rows: list[list[str]], first: i
 
 
 class _Lines:
-    """Iterates over lines, and notes whether the last has its line break, which a CSV reader hides."""
+    """Iterates over lines, and notes what a CSV reader hides: any quote, and whether the last has its line break."""
 
-    def __init__(self, text: TextIO) -> None:
-        self._text = text
+    def __init__(self, text: TextIO, table: Table) -> None:
+        self._blocks = line_blocks(text, table.unread)
         self.is_terminated = True
+        self.has_quotes = False
 
     def __iter__(self) -> Iterator[str]:
-        while lines := self._text.readlines(2**16):
-            self.is_terminated = lines[-1].endswith("\n")
-            yield from lines
+        for block in filter(None, self._blocks):
+            self.is_terminated = block.endswith("\n")
+            self.has_quotes |= '"' in block
+            yield from io.StringIO(block)
 
 
 def find_layout(head: str) -> Layout | None:
@@ -163,4 +178,8 @@ def _is_cut(row: list[str], previous: list[str]) -> bool:
         return False
     last, above = row[-1].strip().lower(), previous[-1].lower()
     lost_exponent = "e-" in above and re.fullmatch(r"[1-9][\d.,]*", last)
-    return bool(lost_exponent or re.fullmatch(r"-|-?[\d.,]*([.,]|\de[-+]?|\de-0)", last))
+    return bool(
+        lost_exponent
+        or (above and not last and not any(row[1:]))
+        or re.fullmatch(r"-|-?[\d.,]*([.,]|\de[-+]?|\de-0)", last)
+    )

@@ -1,6 +1,7 @@
 """Reads trainer_state.json, JSON lists of rows, JSON lines, and a JSON object of columns."""
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -10,17 +11,16 @@ import msgspec
 
 from tfdebug.loaders.errors import DamagedFileError
 from tfdebug.loaders.io.json_array import JsonArrayStream
+from tfdebug.loaders.training.logs.lines import BLOCK, MAX_ROW_LENGTH, line_blocks, split_lines
 from tfdebug.loaders.training.logs.table import Table
-
-BLOCK = 2**19
-"""Characters that are parsed at a time."""
-
-MAX_ROW_LENGTH = 2**24
-"""Characters in a row. One of ten thousand metrics takes under a million."""
 
 HISTORY = re.compile(r'"log_history"\s*:\s*\[', re.IGNORECASE)
 
 _DECODER = json.JSONDecoder()
+_C_NON_FINITE = re.compile(r"(?<=[:,\[]) *([-+]?(?:nan(?:\(\w*\))?|inf|1\.#\w+))(?= *[,}\]])", re.IGNORECASE)
+"""NaN and Inf as `printf` and Python's f-strings write them, which are no JSON."""
+_PART_OF_A_ROW = re.compile(r'loss[^"]{0,99}" *: *[-\dNIn]|^(?=[^{]*+$)(?=.*" *:).*\}$', re.IGNORECASE)
+"""Matches a line that is no row but holds a loss, or is a row's end. Other text among the rows is passed over."""
 
 
 def decode(text: str) -> Any:
@@ -71,6 +71,9 @@ def read_columns(text: TextIO, table: Table) -> None:
     length = max(map(len, columns.values()), default=0)
     if uneven := [name for name, cells in columns.items() if len(cells) < length]:
         table.remarks.append(f"Lists that are shorter than the others have no known steps: {', '.join(uneven)}.")
+    for name in uneven:
+        if any(type(cell) is float and not math.isfinite(cell) for cell in columns[name]):
+            table.unread.append(f"{name!r} holds NaN or Inf, and is shorter than the other lists, so it has no steps")
     whole = {name: cells for name, cells in columns.items() if len(cells) == length}
     if len(whole) == 1 and all(type(row) is dict for cells in whole.values() for row in cells):
         table.add_rows(*whole.values())
@@ -79,31 +82,37 @@ def read_columns(text: TextIO, table: Table) -> None:
 
 
 def read_lines(text: TextIO, table: Table) -> None:
-    first = 1
+    first = last = 1
     broken: list[int] = []
-    while lines := text.readlines(BLOCK):
+    for lines in map(split_lines, line_blocks(text, table.unread)):
         rows = decode(f"[{','.join(filter(str.strip, lines))}]")
-        table.add_rows(row for row in rows or _salvage(lines, first, broken) if type(row) is dict)
+        table.add_rows(row for row in rows or _salvage(lines, first, broken, table.remarks) if type(row) is dict)
+        last = next((first + at for at in reversed(range(len(lines))) if lines[at].strip()), last)
         first += len(lines)
-    if broken == [first - 1]:
-        table.remarks.append("The last line is cut off, and was passed over.")
+    if broken == [last]:
+        table.note_cut_last_line()
     elif broken:
-        table.remarks.append(f"Lines that are cut off were passed over: {len(broken):,}, from line {broken[0]:,} on.")
+        table.note_dropped_lines(len(broken), broken[0])
 
 
-def _salvage(lines: list[str], first: int, broken: list[int]) -> Iterator[Any]:
-    """Yields the rows of lines that are not all valid, and adds the numbers of the cut ones to `broken`.
+def _salvage(lines: list[str], first: int, broken: list[int], remarks: list[str]) -> Iterator[Any]:
+    """Yields the rows of lines that are not all valid, and adds the numbers of the lost ones to `broken`.
 
     A job that dies leaves half a line, and its successor may write on from there. Other damage is an error.
     """
     for number, line in enumerate(map(str.strip, lines), first):
         if not line.startswith("{"):
+            if _PART_OF_A_ROW.search(line[:BLOCK]):
+                broken.append(number)
             continue
-        row = decode(line.removesuffix(","))
+        line = line.removesuffix(",")
+        row = decode(line) or decode(_C_NON_FINITE.sub(r'"\1"', line))
         if row is None:
-            broken.append(number)
             if line.endswith("}") and line.count("{") == 1:
                 raise DamagedFileError(f"line {number:,} is not valid JSON")
             restart = line.rfind(line[: line.find(":") + 1] or "{", 1)
-            row = decode(line[restart:]) if restart > 0 else None
+            if restart > 0 and (row := decode(line[restart:])):
+                remarks.append(f"Line {number:,} starts with the cut last line of an earlier job.")
+            else:
+                broken.append(number)
         yield row

@@ -9,6 +9,7 @@ from tfdebug.loaders.errors import DamagedFileError, TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.file_names import parse_name
 from tfdebug.loaders.io.sources import File, read_bytes
+from tfdebug.loaders.limits import MAX_FOLDER_DEPTH
 from tfdebug.loaders.tensors.checkpoint import StoredFile
 from tfdebug.loaders.training.logs.assemble import log_of_table
 from tfdebug.loaders.training.logs.log import Log
@@ -17,12 +18,6 @@ from tfdebug.loaders.training.logs.tensorboard import load_events
 from tfdebug.loaders.training.logs.tensorboard_events import is_event_file
 from tfdebug.loaders.training.logs.text import HEAD_BYTES, read_text
 from tfdebug.loaders.training.recording import is_recording, open_recording
-
-MAX_FOLDER_DEPTH = 4
-"""How deep a folder is searched for a log.
-
-This is enough for `project/lightning_logs/version_0` or `logs/fit/DATE/train`, and keeps a wrong path from a long walk.
-"""
 
 _TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")
 
@@ -109,4 +104,5 @@ def _load_text(file: File, head: bytes, loss: str | None, remarks: list[str]) ->
         raise TfdebugError(f"{file.path} is damaged: {error}") from error
     log = log_of_table(table, loss, file.path)
     log.files = [StoredFile(file, format)]
+    log.note_shrunken_files()
     return log

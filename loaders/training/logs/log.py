@@ -1,15 +1,27 @@
 """What a training log holds, whatever its format."""
 
+import os
+from collections.abc import Sequence
+
 import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.io import fs
 from tfdebug.loaders.tensors.checkpoint import StoredFile
 
 
 class EmptyLogError(TfdebugError):
     """The log is sound, and nothing has been logged in it yet."""
+
+
+class NoLossError(TfdebugError):
+    """The log is sound, and no column or several could be its training loss."""
+
+    def __init__(self, message: str, choices: Sequence[str] = ()) -> None:
+        super().__init__(message)
+        self.choices = choices
 
 
 class Series(Struct, frozen=True):
@@ -47,5 +59,13 @@ class Log(Struct, kw_only=True):
     clock: Clock | None = None
     resumed_at: list[int] = field(default_factory=list)
     """The steps to which the log jumped back. What it logged later replaces what it had logged from there on."""
+    unread: list[str] = field(default_factory=list)
+    """The rows, columns and bytes that could not be read, each as a phrase that names the file."""
     remarks: list[str] = field(default_factory=list)
     """What the reader assumed or passed over, such as a cut last line, or steps counted for want of a column."""
+
+    def note_shrunken_files(self) -> None:
+        """Marks as unread each file that is now smaller than it was. A live job only appends."""
+        for file in (each.file for each in self.files):
+            if not fs.is_file(file.path) or fs.file(file.path).size < file.size:
+                self.unread.append(f"{os.path.basename(file.path)} shrank while it was read")

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfdebug.loaders.training.logs import column_names
-from tfdebug.loaders.training.logs.table import Column
+from tfdebug.loaders.training.logs.table import Column, Table
 
 Steps = NDArray[np.int64]
 
@@ -15,12 +15,12 @@ MAX_STEP = 2**53
 """The highest step. Steps pass through a float64, which counts exactly up to here."""
 
 
-def steps_of_rows(columns: dict[str, Column], loss: str, length: int, remarks: list[str]) -> Steps:
+def steps_of_rows(columns: dict[str, Column], loss: str, table: Table) -> Steps:
     """Returns each row's step.
 
     A row with none of its own takes the one before it, unless it holds a loss: then it has NO_STEP.
     """
-    loss_rows = columns[loss].rows
+    loss_rows, length, remarks = columns[loss].rows, table.length, table.remarks
     same_run = [
         name for name in columns if column_names.run_of(name) in ("", column_names.run_of(loss)) and name != loss
     ]
@@ -40,14 +40,24 @@ def steps_of_rows(columns: dict[str, Column], loss: str, length: int, remarks: l
         elif _number_through_epochs(steps, _forward_filled(epochs), loss_rows[~np.isnan(at_loss)]):
             remarks.append(f"{name!r} starts again in each epoch, so steps were numbered through.")
         result = np.nan_to_num(_forward_filled(steps)).astype(np.int64)
-        if stepless := len(at_loss) - len(known):
+        if len(known) < len(at_loss):
             result[loss_rows[np.isnan(at_loss)]] = NO_STEP
-            remarks.append(f"Rows with a loss and no step were passed over: {stepless:,}.")
+            _note_stepless(np.isnan(at_loss), columns[loss].values, table)
         return result
     remarks.append("There is no step column, so steps count the logged losses from 1.")
     counted = np.full(length, np.nan)
     counted[loss_rows] = _count_steps(epochs[loss_rows])
     return np.nan_to_num(_forward_filled(counted)).astype(np.int64)
+
+
+def _note_stepless(is_stepless: NDArray[np.bool_], losses: NDArray[np.float64], table: Table) -> None:
+    """Notes the losses without a step. One here and there is an epoch's mean, but a stretch of them is the curve."""
+    count = int(is_stepless.sum())
+    is_a_stretch = (is_stepless[2:] & is_stepless[1:-1] & is_stepless[:-2]).any()
+    if is_a_stretch or not np.isfinite(losses[is_stepless]).all():
+        table.unread.append(f"{count:,} {'row has' if count == 1 else 'rows have'} a loss and no step")
+    else:
+        table.remarks.append(f"Rows with a loss and no step were passed over: {count:,}.")
 
 
 def _repeats_often(epochs: NDArray[np.float64]) -> bool:

@@ -20,11 +20,13 @@ _PHASE_COLUMNS = ("split", "phase", "mode", "stage")
 _MAX_TEXT_CELLS = 1000
 """A column that starts with this many cells of text and no number is not parsed any further."""
 
+Rows = NDArray[np.int64]
+
 
 class Column(Struct):
     """The rows of a column that hold a number, and those numbers."""
 
-    rows: NDArray[np.int64]
+    rows: Rows
     values: NDArray[np.float64]
 
 
@@ -34,9 +36,12 @@ class Table:
     def __init__(self) -> None:
         self.length = 0
         self.remarks: list[str] = []
+        self.unread: list[str] = []
+        """The rows that were lost, which cost the pass where a remark does not."""
         self.decimal_comma = False
         self._parts: dict[str, list[Column]] = defaultdict(list)
-        self._text_counts: dict[str, int] = defaultdict(int)
+        self._text_rows: dict[str, list[int]] = defaultdict(list)
+        self._blanks: dict[str, list[tuple[Rows, NDArray[np.uint8]]]] = defaultdict(list)
 
     def add_rows(self, rows: Iterable[Mapping[Any, Any]]) -> None:
         rows = iter(rows)
@@ -86,12 +91,34 @@ class Table:
 
     def _add_cells(self, name: str, cells: Sequence[Any], rows: NDArray[np.int64]) -> None:
         name = name.strip()
-        if self._text_counts[name] >= _MAX_TEXT_CELLS and name not in self._parts:
+        if len(self._text_rows[name]) >= _MAX_TEXT_CELLS and name not in self._parts:
             return
         present, values, others = numbers(cells, self.decimal_comma)
-        self._text_counts[name] += sum(cell != name for cell in others)  # A resumed run may write its header again.
+        if others:  # a resumed run may write its header again
+            self._text_rows[name] += rows[[index for index in others if cells[index] != name]].tolist()
+        if len(values) + len(others) < len(rows):
+            is_blank = ~present
+            is_blank[others] = False
+            self._blanks[name].append((rows, np.packbits(is_blank)))
         if len(values):
             self._parts[name].append(Column(rows if len(values) == len(rows) else rows[present], values))
+
+    def text_rows(self, name: str) -> Rows:
+        """Returns the rows in which a column holds something that is no number."""
+        return np.array(self._text_rows[name], np.int64)
+
+    def blank_rows(self, name: str) -> Rows:
+        """Returns the rows that have this column, and leave it empty or `null`."""
+        parts = [rows[np.unpackbits(bits, count=len(rows)).view(np.bool_)] for rows, bits in self._blanks[name]]
+        return np.concatenate([np.empty(0, np.int64), *parts])
+
+    def note_dropped_lines(self, count: int, first: int | None = None) -> None:
+        """Notes lines that hold a part of a row. `first` is the number of the first, if that is known."""
+        lines = "1 line is" if count == 1 else f"{count:,} lines are"
+        self.unread.append(f"{lines} cut off or malformed" + (f", from line {first:,} on" if first else ""))
+
+    def note_cut_last_line(self) -> None:
+        self.remarks.append("The last line is cut off, and was passed over.")
 
     def take_columns(self) -> dict[str, Column]:
         """Empties the table, and returns the columns that hold more numbers than text."""
@@ -99,12 +126,10 @@ class Table:
         for name in list(self._parts):
             parts = self._parts.pop(name)
             rows = np.concatenate([part.rows for part in parts])
-            if self._text_counts[name] > len(rows):
+            if (texts := len(self._text_rows[name])) > len(rows):
                 continue
-            if self._text_counts[name]:
-                self.remarks.append(
-                    f"Cells of {name!r} that hold no number were passed over: {self._text_counts[name]:,}."
-                )
+            if texts:
+                self.remarks.append(f"Cells of {name!r} that hold no number were passed over: {texts:,}.")
             order = np.argsort(rows, kind="stable")
             columns[name] = Column(rows[order], np.concatenate([part.values for part in parts])[order])
         return columns

@@ -45,6 +45,7 @@ def load_events(root: str, files: Sequence[File], loss: str | None) -> Log:
             pieces[name] += attempt.tracks.pop(name)
     log = log_of_tracks({name: concatenate_tracks(pieces.pop(name)) for name in list(pieces)}, loss, root, remarks)
     log.files = [StoredFile(file, "TensorBoard") for attempt in run for file in attempt.files]
+    log.note_shrunken_files()
     return log
 
 

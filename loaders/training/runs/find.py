@@ -3,35 +3,40 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
 from msgspec import Struct, field, structs
 
-from tfdebug.loaders.checkpoints import folders
+from tfdebug.loaders.checkpoints import file_kinds, folders
 from tfdebug.loaders.checkpoints.configs import SIDECAR_NAMES
+from tfdebug.loaders.checkpoints.file_kinds import names_optimizer_state
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats.registry import SUFFIXES
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.file_names import Name, names_gradients, ordinals, parse_name
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.io.natural_order import natural_key
+from tfdebug.loaders.limits import MAX_FOLDER_DEPTH, MAX_FOLDERS
 from tfdebug.loaders.training.recording import is_recording
 from tfdebug.loaders.training.runs.restarts import split_superseded
-from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint, holds_weights, is_optimizer_name, weights_of
+from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint, holds_weights, weights_of
 
-MAX_DEPTH = 4
-"""How many levels of folders are searched. Enough for `project/lightning_logs/version_0/checkpoints`."""
-MAX_FOLDERS = 5000
-"""How many folders are searched, so that a home folder or a data set beside the run causes no long walk."""
+MAX_STRAY_FILES = 1000
+"""How many files of tensors outside the checkpoints are opened. More are a data set, and are reported as unread."""
 
 _UNNUMBERED_CHECKPOINT = re.compile(r"final|best|last|model|checkpoint|ckpt|weights|lora", re.IGNORECASE)
 _WHOLE_CHECKPOINT = re.compile(r"final|best|last|checkpoint|ckpt")
 """Matches a file that is a checkpoint of its own, and no part of a model that lies beside it."""
 _KEPT_FOLDER = re.compile(r"(?<![a-z])(final|best|last|latest)(?![a-z])", re.IGNORECASE)
+_ATTEMPT = re.compile(r"(?<![a-z])(seed|fold|version|run|trial)[-_=]?[0-9]")
+"""Matches a series that another training wrote, where any other is a second model of the same one."""
 _VERSION_FOLDER = re.compile(r"(?<=version_)[0-9]+")
+DATA_FOLDER = re.compile(
+    r"(?<![a-z])(data|datasets?|corpus|inputs?|images|cache|latents|features)(?![a-z])", re.IGNORECASE
+)
 _NOT_OUTPUT = ("__pycache__", "node_modules", "site-packages")
 
 
@@ -41,6 +46,8 @@ class RunFolder(Struct, kw_only=True):
     path: str
     checkpoints: list[SavedCheckpoint] = field(default_factory=list)
     """The checkpoints: the numbered ones in order, and then the others."""
+    strays: list[SavedCheckpoint] = field(default_factory=list)
+    """The other files and folders that may hold weights or an optimizer's state."""
     gradient_dumps: list[str] = field(default_factory=list)
     recording: str | None = None
     loose_files: list[str] = field(default_factory=list)
@@ -50,6 +57,8 @@ class RunFolder(Struct, kw_only=True):
     other_versions: list[SavedCheckpoint] = field(default_factory=list)
     """The checkpoints of Lightning's other `version_N`, newest first. This run may have been resumed from one."""
     remarks: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
+    """Where a limit stopped the search."""
 
 
 class _Entry(Struct, frozen=True):
@@ -91,22 +100,52 @@ def find_run(folder: str, variant: str | None = None) -> tuple[RunFolder, bool]:
     asked = [group for group in all_series if variant and variant.lower() in group[0].name.template]
     series = (asked or all_series)[0] if all_series else []
     others = [group for group in all_series if group is not series]
-    numbered = _numbered_checkpoints(series, contents.files)
+    twins = [] if asked else [entry for group in others for entry in group]
+    numbered = _numbered_checkpoints(series, contents.files, twins)
     run.checkpoints, superseded = split_superseded(numbered + _unnumbered_checkpoints(folder, series, contents.entries))
-    run.passed_over = [_numbered_checkpoints(group, [])[-1].path for group in others]
+    run.passed_over = [_numbered_checkpoints(group)[-1].path for group in others]
     versions = [group for group in others if _is_another_version(group[0], series[0])]
-    run.other_versions = [checkpoint for group in versions for checkpoint in reversed(_numbered_checkpoints(group, []))]
+    run.other_versions = [checkpoint for group in versions for checkpoint in reversed(_numbered_checkpoints(group))]
     if superseded:
         run.remarks.append("The job was started again in this folder. The saves that it went back over are left out.")
     if contents.unsearched:
         run.remarks.append(f"The search stopped at {contents.unsearched[0]}, for the number of folders.")
+    for path in contents.unsearched:
+        if not DATA_FOLDER.search(os.path.relpath(path, folder)):
+            run.unread.append(f"{path} was not searched, since the run is past the limit of {MAX_FOLDERS:,} folders")
 
     is_own = _ownership(_scope(folder, series, all_series, run.remarks), series, others, run.remarks)
     run.loose_files = list(filter(is_own, contents.files))
     run.recording = next(filter(is_own, contents.recordings), None)
     dumps = [entry for entry in contents.dumps if is_own(entry.path)]
     run.gradient_dumps = [entry.path for entry in max(_grouped(dumps), key=len, default=[])]
+    if not asked:  # the other series are then variants that were not chosen
+        strays = [each for each in _strays(run, contents, superseded) if is_own(each.path)]
+        run.strays = strays[:MAX_STRAY_FILES]
+        if left := strays[MAX_STRAY_FILES:]:
+            run.unread.append(
+                f"{left[0].path} and what follows it lie past the limit of {MAX_STRAY_FILES:,} other files"
+            )
     return run, bool(asked)
+
+
+def _strays(run: RunFolder, contents: _Contents, superseded: list[SavedCheckpoint]) -> Iterator[SavedCheckpoint]:
+    """Yields what may hold weights or an optimizer's state, and is no part of a checkpoint or of a data set."""
+    known = [*run.checkpoints, *run.other_versions, *superseded]
+    taken = {fs.real(path) for each in known for path in (each.path, *each.companions)}
+    found = {entry.path: entry.companions for entry in contents.entries if entry.has_weights}
+    for path in contents.files:
+        name = os.path.basename(path)
+        is_state = names_optimizer_state(name) or file_kinds.names_resume_state(name)
+        is_pickled_model = name.endswith(file_kinds.PICKLE_SUFFIXES) and file_kinds.names_weights(name)
+        if (is_state and file_kinds.has_tensor_suffix(name)) or is_pickled_model:
+            found[path] = ()
+    for path, companions in found.items():
+        relative = os.path.relpath(path, run.path)
+        is_data = any(map(DATA_FOLDER.search, Path(relative).parts[:-1]))
+        if not is_data and taken.isdisjoint((fs.real(path), fs.real(os.path.dirname(path) or "."))):
+            taken.add(fs.real(path))
+            yield SavedCheckpoint(name=relative, path=path, companions=companions, is_stray=True)
 
 
 def _ownership(
@@ -137,7 +176,7 @@ def _walk(root: str) -> _Contents:
     level = [root]
     seen = {fs.real(root)}
     above = {str(parent) for real in seen for parent in Path(real).parents}  # a link may lead back up
-    for _ in range(MAX_DEPTH + 1):
+    for _ in range(MAX_FOLDER_DEPTH + 1):
         below = []
         for folder in level:
             try:
@@ -168,9 +207,9 @@ def _add_folder(folder: str, contents: _Contents, *, is_root: bool) -> list[str]
             return []
     holds_dumps = not is_root and names_gradients(os.path.basename(folder))
     for found in folders.find_weight_sets(folder):
-        if found.suffix != ".npy" and not is_optimizer_name(found.stem):
+        if found.suffix != ".npy" and not names_optimizer_state(found.stem):
             parsed = parse_name(".".join(filter(None, (found.stem, found.variant))))
-            path, *companions = [found.index, *found.files] if found.index else found.files
+            path, *companions = found.paths
             is_dump = holds_dumps or names_gradients(found.stem)
             (contents.dumps if is_dump else contents.entries).append(_Entry(path, parsed, tuple(companions)))
     subfolders = []
@@ -244,15 +283,23 @@ def _scope(root: str, series: list[_Entry], all_series: list[list[_Entry]], rema
     return scope
 
 
-def _numbered_checkpoints(series: list[_Entry], files: list[str]) -> list[SavedCheckpoint]:
-    """Returns the checkpoints of a series in order, each with the optimizer file that has the same numbers."""
+def _numbered_checkpoints(
+    series: list[_Entry], files: Sequence[str] = (), twins: Sequence[_Entry] = ()
+) -> list[SavedCheckpoint]:
+    """Returns the checkpoints of a series in order.
+
+    Each has with it the optimizer files and the `twins`, of other series, that lie beside it under the same numbers.
+    """
     if not series:
         return []
-    optimizers = {}
+    beside = defaultdict(list)
     for path in files:
         folder, name = os.path.split(path)
-        if is_optimizer_name(name) and name.endswith(SUFFIXES) and folder == series[0].parent:
-            optimizers[parse_name(os.path.splitext(name)[0]).counts] = path
+        if names_optimizer_state(name) and name.endswith(SUFFIXES) and folder == series[0].parent:
+            beside[parse_name(os.path.splitext(name)[0]).counts].append(path)
+    for twin in twins:
+        if twin.parent == series[0].parent and twin.has_weights and not _ATTEMPT.search(twin.name.template):
+            beside[twin.name.counts] += [twin.path, *twin.companions]
     checkpoints = [
         SavedCheckpoint(
             name=os.path.basename(entry.path),
@@ -260,7 +307,7 @@ def _numbered_checkpoints(series: list[_Entry], files: list[str]) -> list[SavedC
             ordinal=ordinal,
             step=entry.name.step if entry.name.step == ordinal else None,
             epoch=entry.name.epoch if ordinal in (entry.name.step, entry.name.epoch) else None,
-            companions=(*entry.companions, *filter(None, [optimizers.get(entry.name.counts)])),
+            companions=(*entry.companions, *beside.get(entry.name.counts, ())),
         )
         for entry, ordinal in zip(series, ordinals([entry.name for entry in series]), strict=True)
     ]
@@ -269,7 +316,13 @@ def _numbered_checkpoints(series: list[_Entry], files: list[str]) -> list[SavedC
 
 def _unnumbered_checkpoints(root: str, series: list[_Entry], entries: list[_Entry]) -> list[SavedCheckpoint]:
     """Returns checkpoints such as `last.ckpt`, `best.pt` and a final model, but no link to a numbered one."""
-    named = [e for e in entries if not e.name.is_numbered and _UNNUMBERED_CHECKPOINT.search(e.name.template)]
+    # kohya names its final file as the series without the number.
+    final = re.sub(r"[-_=.]?(step|epoch)?[-_=]?#", "", series[0].name.template) if series else None
+    named = [
+        e
+        for e in entries
+        if not e.name.is_numbered and (_UNNUMBERED_CHECKPOINT.search(e.name.template) or e.name.template == final)
+    ]
     has_checkpoints = any(e.parent == root and _WHOLE_CHECKPOINT.search(e.name.template) for e in named)
     if not series and not has_checkpoints and holds_weights(root) and _is_one_checkpoint(root):
         return [SavedCheckpoint(name=os.path.basename(fs.absolute(root)), path=root)]

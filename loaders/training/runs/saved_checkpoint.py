@@ -9,21 +9,18 @@ from msgspec import Struct
 
 from tfdebug.loaders.checkpoints import folders
 from tfdebug.loaders.checkpoints.configs import PIPELINE_INDEX
+from tfdebug.loaders.checkpoints.file_kinds import names_data, names_optimizer_state, names_resume_state
 from tfdebug.loaders.checkpoints.stated_steps import STEP_KEYS, TRAINER_STATE, count_in, trainer_step
-from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
-from tfdebug.loaders.formats.probe import defect_from_error
-from tfdebug.loaders.formats.registry import SUFFIXES, load_file
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.formats.registry import SUFFIXES, load_part
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.file_names import names_a_zero_folder
 from tfdebug.loaders.io.fs import list_folder
-from tfdebug.loaders.io.sources import File, read_bytes
-from tfdebug.loaders.tensors.checkpoint import Defect
+from tfdebug.loaders.limits import MAX_FOLDER_DEPTH
+from tfdebug.loaders.tensors.learned import learned_tensors
 from tfdebug.loaders.tensors.nested import Tree
 
-_MAX_DEPTH = 4
-_OPTIMIZER = re.compile(r"opt(im(izer)?)?(_state)?([-_.=].*)?", re.IGNORECASE)
-_MODEL = re.compile(r"model|params|weights|state|default|unet|transformer", re.IGNORECASE)
-_RESUME_STATE = re.compile(r"(scheduler|scaler|rng_state|random_states|training_args).*\.(pt|pth|bin|pkl)")
+_MODEL = re.compile(r"model|params|weights|state|default|unet|transformer|actor", re.IGNORECASE)
 
 
 class FileIdentity(Struct, frozen=True, array_like=True, gc=False):
@@ -48,7 +45,9 @@ class SavedCheckpoint(Struct, frozen=True, kw_only=True):
     is_export: bool = False
     """Whether it is a final model beside the checkpoints. That may be the best of them, and not the last."""
     companions: tuple[str, ...] = ()
-    """Files elsewhere that belong to it: the shards of an index, or `optimizer_5.pt` for `model_5.pt`."""
+    """Files elsewhere that belong to it: an index's shards, or `optimizer_5.pt` and `ema_5.pt` for `model_5.pt`."""
+    is_stray: bool = False
+    """Whether it is no state of the run's model, but some other file of tensors in the run's folder."""
 
     def identity(self) -> list[FileIdentity]:
         """Returns the identities of all its files."""
@@ -57,7 +56,7 @@ class SavedCheckpoint(Struct, frozen=True, kw_only=True):
 
 def identify(*paths: str) -> list[FileIdentity]:
     """Returns the identities of the files at or below the paths. One that vanishes meanwhile is left out."""
-    return [found for path in paths for found in _identify(path, os.path.basename(path), _MAX_DEPTH, is_top=True)]
+    return [found for path in paths for found in _identify(path, os.path.basename(path), MAX_FOLDER_DEPTH, is_top=True)]
 
 
 def _identify(path: str, name: str, depth: int, *, is_top: bool = False) -> Iterator[FileIdentity]:
@@ -81,25 +80,35 @@ def holds_weights(folder: str) -> bool:
 
 def weights_of(path: str) -> str | None:
     """Returns the path of a checkpoint's weights, which Accelerate, diffusers and Orbax put in a subfolder."""
-    if not fs.is_folder(path) or holds_weights(path):
+    if not fs.is_folder(path):
+        return path
+    sets = folders.find_weight_sets(path)
+    is_held = holds_weights(path)
+    if is_held and (not sets or any(each.stem in folders.KNOWN_STEMS for each in sets)):
         return path
     names = sorted(list_folder(path), key=lambda name: (not _MODEL.search(name), "ema" in name))
-    inner = (os.path.join(path, name) for name in names if not is_optimizer_name(name))
-    return next((each for each in inner if fs.is_folder(each) and holds_weights(each)), None)
+    inner = (os.path.join(path, name) for name in names if not names_optimizer_state(name))
+    subfolder = next((each for each in inner if fs.is_folder(each) and holds_weights(each)), None)
+    return path if is_held and (subfolder is None or not all(map(_is_bookkeeping, sets))) else subfolder
 
 
-def is_optimizer_name(name: str) -> bool:
-    return bool(_OPTIMIZER.fullmatch(name))
+def _is_bookkeeping(found: folders.WeightSet) -> bool:
+    """Whether a file that has a checkpoint's suffix is not the model, as with a data loader's state."""
+    name = found.label
+    if names_resume_state(name) or names_optimizer_state(name) or names_data(name):
+        return True
+    part = load_part(found.paths[0])
+    return not (found.sharded or part.is_damaged or learned_tensors(part))
 
 
 def optimizer_of(checkpoint: SavedCheckpoint) -> str | None:
     """Returns the path of the optimizer's state, if it lies apart from the weights."""
     if not fs.is_folder(checkpoint.path):
-        return next((path for path in checkpoint.companions if is_optimizer_name(os.path.basename(path))), None)
+        return next((path for path in checkpoint.companions if names_optimizer_state(os.path.basename(path))), None)
     for name in list_folder(checkpoint.path):
         path = os.path.join(checkpoint.path, name)
         is_stored = fs.is_folder(path) or name.endswith(SUFFIXES)
-        if is_stored and (is_optimizer_name(name) or names_a_zero_folder(name)):
+        if is_stored and (names_optimizer_state(name) or names_a_zero_folder(name)):
             return path
     return None
 
@@ -111,24 +120,3 @@ def stated_step(checkpoint: SavedCheckpoint, tree: Tree) -> int | None:
             if (step := trainer_step(state)) is not None:
                 return step
     return count_in(tree, *STEP_KEYS)
-
-
-def resume_defects(checkpoint: SavedCheckpoint) -> Iterator[Defect]:
-    """Yields the defects of the small files that a resume reads, and that no analysis does."""
-    for name in list_folder(checkpoint.path) if fs.is_folder(checkpoint.path) else ():
-        path = os.path.join(checkpoint.path, name)
-        with suppress(TfdebugError):
-            if _RESUME_STATE.fullmatch(name):
-                yield from load_file(path).defects
-            elif name == TRAINER_STATE and not _ends_an_object(fs.file(path)):
-                yield defect_from_error(path, DamagedFileError("it ends before its last brace", DefectKind.TRUNCATED))
-
-
-def _ends_an_object(file: File) -> bool:
-    """Whether a JSON file ends with its last brace.
-
-    The Trainer's state repeats the whole log, so parsing it in every checkpoint would take quadratic time.
-    """
-    size = min(file.size, 64)
-    tail = read_bytes(file, file.size - size, size).replace(b"\0", b"").rstrip()
-    return tail.endswith(b"}") and not tail.endswith(b" }")  # an indented brace closes one of the log's rows

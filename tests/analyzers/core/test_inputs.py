@@ -3,12 +3,15 @@
 import re
 
 import pytest
+from msgspec import structs
 
 import tfdebug
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.options import Selection
 from tfdebug.analyzers.core.report import Report
+from tfdebug.loaders.checkpoints.load import load_checkpoint
+from tfdebug.loaders.training.logs.log import Log
 
 from support import ROOT, decoder, save
 
@@ -30,7 +33,8 @@ def test_what_was_opened_is_listed_and_passes(tmp_path):
     "gap",
     [
         lambda inputs: inputs.mark_unread("a log"),
-        lambda inputs: inputs.mark_incomplete(),
+        lambda inputs: inputs.add(load_checkpoint(decoder())),
+        lambda inputs: inputs.add_log(Log(unread=["a row"])),
         lambda inputs: inputs.mark_tensors_unread(inputs.checkpoints[0].tensors[:1]),
     ],
 )
@@ -40,6 +44,17 @@ def test_any_gap_costs_the_pass(gap):
     gap(inputs)
     report = finished(inputs)
     assert (report.verdict, report.exit_code) == ("incomplete", 2)
+
+
+def test_a_tensor_is_unread_until_it_is_judged_or_set_aside():
+    inputs = Inputs(["model"], Gate())
+    inputs.add(checkpoint := load_checkpoint(decoder()))
+    first, second, *rest = checkpoint.tensors
+    inputs.mark_judged(rest)
+    inputs.set_aside([structs.replace(second, name="renamed")])
+    assert finished(inputs).unread == [f"1 tensor not read: no check covers {first.name}"]
+    inputs.mark_judged([first])
+    assert finished(inputs).verdict == "pass"
 
 
 def test_a_file_that_changed_is_an_error(tmp_path):

@@ -97,11 +97,11 @@ def test_small_reads_inflate_each_chunk_once(path, monkeypatch, window):
 
 
 @pytest.mark.parametrize("window", [2**24, 64])
-def test_absent_chunks_hold_the_fill_value_and_a_chunk_may_skip_its_filter(path, monkeypatch, window):
+def test_a_chunk_may_skip_its_filter(path, monkeypatch, window):
     monkeypatch.setattr(chunks, "_WINDOW_BYTES", window)
     with h5py.File(path, "w") as file:
         dataset = file.create_dataset("w", (12, 8), ">f4", chunks=(4, 4), fillvalue=1.5, compression="gzip")
-        dataset[5, 5] = 3
+        dataset[:] = 3
         dataset.id.write_direct_chunk((0, 0), np.arange(16, dtype=">f4").tobytes(), filter_mask=1)
     with h5py.File(path) as file:
         np.testing.assert_array_equal(read_whole(tensors_of(path)["w"]), file["w"][:])
@@ -160,8 +160,25 @@ def test_other_files_are_not_followed(path):
 def test_cycles_end_and_a_tied_dataset_keeps_both_names(path):
     with h5py.File(path, "w") as file:
         file["a/b/w"] = normal(4)
-        file.update({"a/b/root": file["/"], "a/b/up": file["a"], "tied": file["a/b/w"], "loop": h5py.SoftLink("/loop")})
+        file.update({"a/b/root": file["/"], "a/b/up": file["a"], "tied": file["a/b/w"], "link": h5py.SoftLink("/a/b")})
     assert (list(tensors_of(path)), load_checkpoint(path).defects) == (["a/b/w", "tied"], [])
+
+
+@pytest.mark.parametrize("target", ["/gone", "/link", "a/gone"])
+def test_a_soft_link_to_nothing_is_unread(path, target):
+    with h5py.File(path, "w") as file:
+        file.update({"a/w": normal(4), "link": h5py.SoftLink(target)})
+    report = tfdebug.inspect(path)
+    assert (report.verdict, report.unread) == ("incomplete", ["in model.h5, the link link leads to nothing"])
+
+
+@pytest.mark.parametrize("layout", ["chunked", "growable", "gzip"])
+def test_chunks_that_were_never_written_are_unread(path, layout):
+    with h5py.File(path, "w") as file:
+        file.create_dataset("w", (30, 11, 3), **{"dtype": "f4"} | LAYOUTS[layout])[:, :4] = normal(30, 4, 3)
+    report = tfdebug.inspect(path)
+    assert (report.verdict, report.tensors[0].rms) == ("incomplete", None)
+    assert "never written" in report.unread[0]
 
 
 @pytest.mark.parametrize("options", [{}, {"userblock_size": 512}], ids=str)

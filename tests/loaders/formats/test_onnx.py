@@ -79,7 +79,7 @@ def test_integer_weights_are_reported_as_not_decoded(tmp_path, name, operator):
     codes = numpy_helper.from_array(np.random.default_rng(0).integers(0, 256, (16, 16), np.uint8), name)
     report = tfdebug.inspect(write(tmp_path / "m.onnx", [codes], [helper.make_node(operator, ["x", name], ["y"])]))
     assert [row.role for row in report.tensors] == ["quantized"]
-    assert "quantized-weights" in [skipped.check for skipped in report.skipped]
+    assert report.verdict == "incomplete"
 
 
 def test_a_weight_takes_its_name_from_its_bias_where_nodes_have_no_scope(tmp_path):

@@ -2,6 +2,11 @@ import re
 import subprocess
 import sys
 
+import pytest
+
+from tfdebug.analyzers.compute.tasks import thread_count
+from tfdebug.loaders.io import posix
+
 from support import ROOT
 
 POSIX_ONLY = re.compile(
@@ -25,3 +30,29 @@ def test_starting_the_isolation_worker_imports_nothing_slow():
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     ).stdout.split()
     assert not {"numpy", "msgspec", "charset_normalizer"}.intersection(imported)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "quotas"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, [1.5]),
+        ("0::/", {"cpu.max": "max 100000"}, []),
+        ("0::/job/step", {"job/cpu.max": "400000 100000", "job/step/cpu.max": "max 100000"}, [4]),
+        (
+            "5:memory:/docker/1\n4:cpu,cpuacct:/docker/1",
+            {"cpu,cpuacct/cpu.cfs_quota_us": "50000", "cpu,cpuacct/cpu.cfs_period_us": "100000"},
+            [0.5],
+        ),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
+    ],
+)
+def test_a_containers_quota_is_read(tmp_path, groups, files, quotas):
+    for name, text in {"proc/self/cgroup": groups, **{f"sys/fs/cgroup/{k}": v for k, v in files.items()}}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert list(posix.cpu_quotas(f"{tmp_path}/")) == quotas
+
+
+def test_the_default_thread_count_keeps_to_the_quota(monkeypatch):
+    monkeypatch.setattr(posix, "cpu_quotas", lambda: [0.5, 8])
+    assert (thread_count(None), thread_count(3)) == (1, 3)

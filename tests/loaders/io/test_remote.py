@@ -19,7 +19,7 @@ import tfdebug
 from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.watch import Watch
 from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core.command import COMMAND_NAMES
+from tfdebug.analyzers.core.command_names import COMMAND_NAMES
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.loaders.io import fs, urls
 from tfdebug.loaders.io.remote import remote_file, retries
@@ -258,6 +258,15 @@ def test_each_fault_has_its_own_message(web, model, monkeypatch, scheme, fault, 
     outcome = cli("inspect", url, "--allow-incomplete")
     assert_fault(outcome, words)
     assert SECRET not in outcome.err
+
+
+def test_a_server_that_drips_meets_a_deadline(web, model, monkeypatch):
+    monkeypatch.setenv("TFDEBUG_TIMEOUT", "1")
+    monkeypatch.setattr(retries, "DEADLINE_TIMEOUTS", 2)
+    monkeypatch.setattr(retries, "MIN_DEADLINE_SECONDS", 0)
+    web.fault = in_data("drip")
+    assert_fault(cli("inspect", f"{web.url}/model/model.safetensors"), "the answer was not whole within 2 s")
+    web.fault = lambda _: None
 
 
 def test_what_is_absent_refused_or_unknown_is_named(web, s3, model):

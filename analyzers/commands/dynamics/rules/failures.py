@@ -22,21 +22,28 @@ _SIGNS = {
     "gradient norm": "{metric} is NaN or Inf, for longer than a loss scaler would explain,",
     "loss scale": "{metric} is stuck at its floor, as when every step overflows and is skipped,",
     "evaluation": "{metric} is NaN or Inf",
+    "metric": "{metric} is NaN or Inf",
 }
 
 
 @rule(
     "error",
+    "warning",
+    "info",
     in_run=RunTraits(
         stage=Stage.FAILURE, order=2, follows={"exploding-gradients": "any time after"}, is_provisional=True
     ),
 )
 def non_finite(history: History) -> Iterator[Hit]:
-    """The loss is NaN or Inf, or the gradients overflow step after step.
+    """A logged metric is NaN or Inf, or the gradients overflow step after step.
 
     The Trainer hides a NaN loss: it logs 0.0, or the mean so far, beside a NaN gradient norm. A loss scaler overflows
     by design at the start and now and then, so a gradient norm counts only if it stays non-finite to the end, or for
     over 32 steps. A loss of 0.0 beside a finite norm, as in GRPO, is sound.
+
+    Every numeric column is checked, and the step is that of the first bad value. It is an error in any loss, and in
+    another metric that stays so. It is a warning if that metric recovers, and a note if it was never defined or is
+    often not. A metric may start at NaN or Inf, as a best-so-far does, and NaN may fill the rows between evaluations.
 
     Remedy: resume from a checkpoint before the step, with a lower rate or in bfloat16, and look at that step's data.
     """
@@ -45,9 +52,11 @@ def non_finite(history: History) -> Iterator[Hit]:
     message = f"{_SIGNS[found.sign].format(metric=found.metric)} {_extent(found)}."
     if found.zeros_from is not None:
         message += f" The loss of 0.0 from step {found.zeros_from:,} is how the Trainer logs a NaN."
-    in_evaluation = found.sign == "evaluation"
+    first = found.earlier or found
+    if found.earlier:
+        message += f" The first is in {first.metric}, at step {first.first_step:,}."
     began, diverged_at = found.step, None
-    if found.lasts and not in_evaluation:
+    if found.lasts and found.is_of_training:
         rise = find_lasting_rise(history.loss, _SIGMAS, _RATIO) if history.loss and not history.is_centred else None
         if history.loss and rise and history.loss.step(rise.start) < found.step:
             began, cause = _cause(history, rise)
@@ -55,14 +64,22 @@ def non_finite(history: History) -> Iterator[Hit]:
             if history.names_causes:
                 message += f" The loss had been climbing from {number(rise.before)} since step {began:,}.{cause}"
         history.explain(began if history.names_causes else found.step)
-    else:
+    elif found.sign != "metric" and found.severity == "error":
         history.explain(found.step, found.last_step)
     yield Hit(
         message=message,
         advice=_remedy(found, began),
-        step=found.step,
+        severity=found.severity,
+        step=first.first_step,
         evidence={"metric": found.metric, "points": found.points, "last_step": found.last_step},
-        facts=Facts(metric=found.metric, lasts=found.lasts, in_evaluation=in_evaluation, diverged_at=diverged_at),
+        facts=Facts(
+            metric=found.metric,
+            lasts=found.lasts,
+            in_evaluation=found.sign == "evaluation",
+            in_other_metric=found.sign == "metric" or None,
+            diverged_at=diverged_at,
+            lasts_from=found.step if found.earlier and found.lasts else None,
+        ),
     )
 
 
@@ -76,6 +93,8 @@ def _extent(found: Breakdown) -> str:
 def _remedy(found: Breakdown, began: int) -> str:
     if found.sign == "evaluation":
         return "Look for an evaluation batch with no labels, or an overflow in the dtype used for evaluation."
+    if found.sign == "metric":
+        return "Look at how this metric is computed: an empty batch or a division by 0 leaves it undefined."
     if not found.lasts:
         return f"Look at the data of step {began:,}, and check a later checkpoint with `tfdebug inspect`."
     is_hidden = found.sign in ("hidden loss", "zero loss") or found.zeros_from is not None

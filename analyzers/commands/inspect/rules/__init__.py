@@ -24,6 +24,7 @@ RULES = (
     peers.untrained_norms,
     vocabulary.untrained_tokens,
     values.broken_position_ids,
+    notes.partial_model,
     adapters.adapter_scale,
     values.cast_underflow,
     notes.dead_units,

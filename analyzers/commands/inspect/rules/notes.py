@@ -1,5 +1,6 @@
-"""Notes on what is common in good models and still worth knowing, before quantizing or pruning them."""
+"""Notes on what is common in good models and still worth knowing, as before quantizing or pruning them."""
 
+import os
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -19,6 +20,25 @@ _AXES = ("rows", "columns")
 def _worst_first(model: MeasuredModel, scores: NDArray[np.float64], least: float) -> list[int]:
     """Returns the matrices whose score is at least `least`, highest first."""
     return sorted(model.where(scores >= least, Role.MATRIX), key=lambda index: -scores[index])
+
+
+@rule("info")
+def partial_model(model: MeasuredModel) -> Iterator[Hit]:
+    """The file is one rank's or one shard of a save, so the verdict covers only that part of the model.
+
+    A fault in another rank's file is not seen, and nor is a tensor that is missing.
+
+    Remedy: give the folder that holds all the parts, to `inspect` or to `ranks`.
+    """
+    checkpoint = model.checkpoint
+    if len(checkpoint.files) == 1 and (checkpoint.is_partition or checkpoint.part_of is not None):
+        path = checkpoint.files[0].file.path
+        part = "one rank's file" if checkpoint.is_partition else "one shard"
+        yield Hit(
+            message=f"{os.path.basename(path)} is {part}, and only a part of the save. The others were not read.",
+            advice=f"For them all, give the folder to `tfdebug {'ranks' if checkpoint.is_partition else 'inspect'}`.",
+            files=[path],
+        )
 
 
 @rule("info", needs=[needs_values], unless=_FAULTS)

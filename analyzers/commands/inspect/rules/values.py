@@ -5,11 +5,11 @@ from typing import Annotated
 
 import numpy as np
 
+from tfdebug.analyzers.common.beside_model import has_unexplained_non_finite, non_finite_hit
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.core.casts import float_range
-from tfdebug.analyzers.core.report import Facts
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
-from tfdebug.analyzers.core.wording import counted, listed, number, percent, position
+from tfdebug.analyzers.core.wording import counted, number, percent
 from tfdebug.analyzers.model.roles import (
     ADAPTER_FACTORS,
     LEARNED,
@@ -17,10 +17,10 @@ from tfdebug.analyzers.model.roles import (
     RUNNING_STATS,
     Role,
     leaf_of,
-    role_from_header,
     unobserved_bound,
 )
-from tfdebug.loaders.tensors.dtypes import DTYPES, Record
+from tfdebug.loaders.tensors.dtypes import DTYPES
+from tfdebug.loaders.tensors.learned import names_an_optimizer_tensor
 from tfdebug.loaders.tensors.nested import names_an_average
 from tfdebug.loaders.tensors.tensor import Tensor
 
@@ -44,9 +44,9 @@ _TRUNCATION_GAP = 4
 def non_finite(model: MeasuredModel) -> Iterator[Hit]:
     """A tensor holds NaN or Inf.
 
-    One such weight spreads to every output that it touches. An EMA copy beside the model is checked too.
-    An attention mask may hold −Inf, but not NaN, and a quantization observer's bounds start at Inf.
-    Packed codes that are stored under a float dtype are not numbers, and are left alone.
+    One such weight spreads to every output that it touches. Weights beside the model are checked too, such as an EMA
+    copy or a second model in the same save. An attention mask may hold −Inf, but not NaN, and a quantization observer's
+    bounds start at Inf.
 
     Remedy: go back to the last finite checkpoint. If only batch-norm statistics are hit, recompute them.
     """
@@ -54,43 +54,28 @@ def non_finite(model: MeasuredModel) -> Iterator[Hit]:
     faulty = [index for index in model.where(stats["nan"] + stats["inf"] > 0) if not _may_be_non_finite(model, index)]
     advice = _non_finite_advice(model, faulty)
     for index in faulty:
-        yield _non_finite_hit(model, model.tensors[index], stats[index], advice)
+        yield non_finite_hit(model.tensors[index], stats[index], advice)
     for tensor, own in model.other_weights:
-        if own["nan"] or (
-            own["inf"]
-            and role_from_header(tensor.name, tensor) is not Role.MASK
-            and (own["distinct"] > 1 or len(tensor.shape) > 1)
-        ):
-            remedy = "Rebuild the average from finite weights." if names_an_average(tensor.name) else "Restore them."
-            cause = advice if faulty else f"These weights lie beside the model, which is finite. {remedy}"
-            yield _non_finite_hit(model, tensor, own, cause)
+        if has_unexplained_non_finite(tensor, own):
+            yield non_finite_hit(tensor, own, advice if faulty else _advice_beside_model(tensor))
 
 
-def _non_finite_hit(model: MeasuredModel, tensor: Tensor, stats: Record, advice: str) -> Hit:
-    nan, inf = int(stats["nan"]), int(stats["inf"])
-    first = position(stats["first_non_finite"], tensor.shape)
-    counts = listed([f"{count:,} {kind}" for count, kind in ((nan, "NaN"), (inf, "Inf")) if count])
-    place = f", {'at' if nan + inf == 1 else 'starting at'} {first}" if first else ""
-    return Hit(
-        message=f"{tensor.name} holds {counts}{place}.",
-        advice=advice,
-        tensors=[tensor.name],
-        files=[tensor.path] if model.checkpoint.files else [],
-        evidence={"nan": nan, "inf": inf, "first_index": first},
-        facts=Facts(nan=nan, inf=inf),
-        plural="tensors hold NaN or Inf",
-    )
+def _advice_beside_model(tensor: Tensor) -> str:
+    if names_an_optimizer_tensor(tensor.name):
+        return "The optimizer holds it, so a resumed run breaks at its first step. Resume from an earlier checkpoint."
+    remedy = "Rebuild the average from finite weights." if names_an_average(tensor.name) else "Restore them."
+    return f"These weights lie beside the model, which is finite. {remedy}"
 
 
 def _may_be_non_finite(model: MeasuredModel, index: int) -> bool:
-    """Returns whether a tensor's NaN or Inf is by design: in an observer's bounds, a mask or packed codes."""
+    """Returns whether a tensor's NaN or Inf is by design: in an observer's bounds or a mask."""
     tensor = model.tensors[index]
     role = model.anatomy.group_of(index).role
     if (bound := unobserved_bound(tensor.name)) is not None:
         return all(np.all(np.isfinite(block) | (block == bound)) for _, block in model.reader.value_blocks(tensor))
     if role is Role.MASK and not model.stats["nan"][index]:
         return not any(np.isposinf(block).any() for _, block in model.reader.value_blocks(tensor))
-    return role is Role.QUANTIZED and tensor.dtype.bits > 8
+    return False
 
 
 def _non_finite_advice(model: MeasuredModel, faulty: list[int]) -> str:

@@ -21,6 +21,7 @@ from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, listed, number
 from tfdebug.analyzers.model.roles import names_a_running_statistic
+from tfdebug.loaders.tensors.learned import names_an_optimizer_tensor
 from tfdebug.loaders.tensors.nested import names_an_average
 
 _NEAR_POINTS = 5
@@ -34,7 +35,7 @@ _RECORDED_ADVICE = {
 }
 
 
-@rule("error")
+@rule("error", "warning", "info")
 def non_finite(timeline: Timeline) -> Iterator[Hit]:
     """The log, the gradients, the weights or the optimizer's state hold NaN or Inf.
 
@@ -46,10 +47,11 @@ def non_finite(timeline: Timeline) -> Iterator[Hit]:
     """
     seen = occurrences(timeline, NON_FINITE)
     logged_or_dumped = [f for f in (*timeline.log_findings, *timeline.dumps.findings) if f.rule == NON_FINITE]
+    apart = [finding for finding in logged_or_dumped if finding.suppressed or finding.severity != "error"]
     yield from merge_occurrences(timeline, [(entry, finding) for entry, finding in seen if finding.suppressed])
-    yield from (Hit.from_finding(finding) for finding in logged_or_dumped if finding.suppressed)
+    yield from map(Hit.from_finding, apart)
     seen = [(entry, finding) for entry, finding in seen if not finding.suppressed]
-    logged_or_dumped = [finding for finding in logged_or_dumped if not finding.suppressed]
+    logged_or_dumped = [finding for finding in logged_or_dumped if finding not in apart]
     if seen or logged_or_dumped or timeline.recorded_fault:
         yield _join_non_finite(timeline, seen, logged_or_dumped)
 
@@ -119,8 +121,8 @@ def _log_hides_the_nan(timeline: Timeline, seen: Sequence[Occurrence]) -> bool:
 
 
 def _affects_the_loss(name: str) -> bool:
-    """Returns whether a tensor takes part in the training loss. Averaged copies and running statistics do not."""
-    return not names_an_average(name) and not names_a_running_statistic(name)
+    """Returns whether a tensor takes part in the training loss. Averages and an optimizer's state do not."""
+    return not (names_an_average(name) or names_a_running_statistic(name) or names_an_optimizer_tensor(name))
 
 
 @rule("info")
@@ -160,8 +162,8 @@ def gradient_spike(
 def damaged_file(timeline: Timeline) -> Iterator[Hit]:
     """A checkpoint is damaged, or its save did not finish.
 
-    Besides what `inspect` finds, the newest checkpoint must have each kind of file that the one before it has, and a
-    resume's small files must be whole. A job that is killed during a save leaves such a folder, and an automatic
+    Besides what `inspect` finds, the newest checkpoint must have each kind of file that the one before it has, and
+    every file of a save must be whole. A job that is killed during a save leaves such a folder, and an automatic
     resume then picks it and crashes. Older checkpoints may have been thinned to save space.
 
     Remedy: resume from the last good checkpoint, and move the damaged one away.
