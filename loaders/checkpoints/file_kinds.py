@@ -74,6 +74,11 @@ def names_data(name: str) -> bool:
     return bool(_DATA.search(name) or names_gradients(name)) and not names_weights(name)
 
 
+def names_bookkeeping(name: str) -> bool:
+    """Whether a file with a checkpoint's suffix is plainly not the model, as with a data loader's state."""
+    return names_resume_state(name) or names_optimizer_state(name) or names_data(name)
+
+
 def names_logs(name: str) -> bool:
     return bool(_LOGS.search(name))
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec import structs
 
 from tfdebug.loaders import limits
-from tfdebug.loaders.checkpoints import folders
+from tfdebug.loaders.checkpoints import file_kinds, folders
 from tfdebug.loaders.checkpoints.configs import ADAPTER_CONFIG, MODEL_CONFIG, PIPELINE_INDEX, attach_config
 from tfdebug.loaders.checkpoints.folders import WeightSet
 from tfdebug.loaders.checkpoints.shards import (
@@ -132,7 +132,8 @@ def _load_folder(folder: str, variant: str | None) -> Checkpoint:
             checkpoint = Checkpoint(defects=[defect_from_error(fs.normal(folder), error)])
         attach_config(checkpoint, None if checkpoint.is_partition else folder, is_adapter=False)
         return checkpoint
-    if sets:
+    is_bookkeeping = variant is None and all(file_kinds.names_bookkeeping(found.label) for found in sets)
+    if sets and not (is_bookkeeping and _hint_at_subfolders(folder)):
         return _load_set(folder, sets, folders.choose_weight_set(folder, sets, variant))
     if snapshot := _current_snapshot(folder):
         return _load_folder(snapshot, variant)

@@ -202,6 +202,7 @@ def _add_side_files(
         t for t in side.other_tensors if is_embedded or not interpreted or not Path(t.path).is_relative_to(interpreted)
     ]
     side.other_weights += state
+    side.defects = [defect for defect in side.defects if defect.detail != summary.failure]
     options = InspectOptions(source=saved.path, include=selection.include, exclude=selection.exclude)
     report = analyze_side_files(side, options, gate, pool)
     summary.findings += _new_problems(summary, report)

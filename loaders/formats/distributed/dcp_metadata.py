@@ -67,7 +67,8 @@ def read_metadata(file: File, machine: Machine) -> dict[str, Entry]:
     data = read_bytes(file, 0, file.size)
     if not data.startswith(b"\x80"):
         reject_placeholder_file(data[:HEAD_BYTES])
-    saved = machine.load(io.BytesIO(data), len(data))
+    machine.check_length(io.BytesIO(data), len(data))
+    saved = machine.load(io.BytesIO(data))
     try:
         return _entries(saved.state, file.path)
     except (TypeError, ValueError, IndexError, KeyError, AttributeError) as error:

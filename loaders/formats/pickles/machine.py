@@ -72,14 +72,16 @@ class Machine:
         self._opcodes = 0
         self._most_opcodes = limits.MAX_OPCODES
 
-    def load(self, file: IO[bytes], size: int = 0) -> Any:
-        """Reads one pickle, and leaves the file just after it. Sets come back as lists.
-
-        `size` is the most bytes that it may take. If they leave room for too many opcodes, those are counted first.
-        """
-        past_limit = TfdebugError(f"{self.path}: its pickle is past the limit of {self._most_opcodes:,} opcodes")
+    def check_length(self, file: IO[bytes], size: int) -> None:
+        """Raises at once if the pickle that is next in a file has too many opcodes. It takes at most `size` bytes."""
         if size > self._most_opcodes and has_more_opcodes(file, self._most_opcodes):
-            raise past_limit
+            raise self._past_limit()
+
+    def _past_limit(self) -> TfdebugError:
+        return TfdebugError(f"{self.path}: its pickle is past the limit of {self._most_opcodes:,} opcodes")
+
+    def load(self, file: IO[bytes]) -> Any:
+        """Reads one pickle, and leaves the file just after it. Sets come back as lists."""
         stack = self._stack = list[Any]()
         marks = self._marks = list[int]()
         memo = self._memo = dict[int, Any]()
@@ -88,7 +90,7 @@ class Machine:
             for opcode, argument, _ in self._operations(file):
                 self._opcodes += 1
                 if self._opcodes > self._most_opcodes:
-                    raise past_limit
+                    raise self._past_limit()
                 name = opcode.name
                 if name in _LITERALS:
                     stack.append(argument if type(argument) is not int or argument.bit_length() < 512 else None)

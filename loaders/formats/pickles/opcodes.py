@@ -9,6 +9,8 @@ from collections import defaultdict
 from functools import cache
 from typing import IO
 
+from tfdebug.loaders import limits
+
 _BLOCK_BYTES = 2**20
 _RUNS = (4096, 64, 1)
 _LENGTH_BYTES = {
@@ -21,14 +23,16 @@ _LENGTH_BYTES = {
 
 def has_more_opcodes(file: IO[bytes], most: int) -> bool:
     """Whether the pickle at the file's position has more than `most` opcodes. The position is left as it was."""
-    start = position = file.tell()
-    count = 0
+    start = file.tell()
+    count, rest = 0, b""
     while count <= most:
-        file.seek(position)
-        length, found = _step_over(file.read(_BLOCK_BYTES))
+        block = rest + file.read(_BLOCK_BYTES)
+        length, found = _step_over(block)
         if not found:  # the end, or damage that the reader will report
             break
-        position, count = min(position + length, 2**62), count + found
+        count, rest = count + found, block[length:]
+        if length > len(block):  # only ever forward, since going back in a compressed member starts it again
+            file.seek(min(file.tell() + length - len(block), limits.MAX_PICKLE_BYTES))
     file.seek(start)
     return count > most
 

@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import IO, Any
 
 from tfdebug.loaders import limits
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError, bytes_are_missing, bytes_are_unlisted
@@ -60,9 +60,13 @@ class TorchReader:
                 key: Storage(m.source, m.offset, m.size, is_big_endian, reason if m.size else None)
                 for key, m in stored.items()
             }
-            pickled = zip_archive.read_member(members[f"{folder}{part}.pkl"], limits.MAX_PICKLE_BYTES)
+            member = members[f"{folder}{part}.pkl"]
+            if member.size > limits.MAX_OPCODES:  # checked before it is all in memory
+                with io.BufferedReader(SourceIO(member.source, member.offset, member.size)) as file:
+                    self.machine.check_length(file, member.size)
+            pickled = zip_archive.read_member(member, limits.MAX_PICKLE_BYTES)
             known = len(self.machine.persistent)
-            saved = self.machine.load(io.BytesIO(pickled), len(pickled))
+            saved = self.machine.load(io.BytesIO(pickled))
             ids = (each.id for each in self.machine.persistent[known:] if isinstance(each.id, tuple))
             used = {str(id[2]) for id in ids if len(id) > 2 and isinstance(id[2], str | int)}
             self.unused_storages += [m.name for key, m in stored.items() if key.isdecimal() and key not in used]
@@ -79,13 +83,13 @@ class TorchReader:
         """Reads the legacy format, which is five pickles and then the storages, or else one plain pickle."""
         with _PickleIO(SourceIO(source, start, min(size, limits.MAX_PICKLE_BYTES))) as file:
             try:
-                first = self.machine.load(file, size)
+                first = self._load_next(file, size)
                 if type(first) is not int or first != _LEGACY_MAGIC:
                     tree = self._resolve(first, lambda _: None)
                     self.spare_bytes = size - file.tell()
                     return tree
                 known = len(self.machine.persistent)
-                _version, _system, saved, keys = (self.machine.load(file, size) for _ in range(4))
+                _version, _system, saved, keys = (self._load_next(file, size) for _ in range(4))
             except DamagedFileError as error:
                 if error.kind is DefectKind.TRUNCATED and size > limits.MAX_PICKLE_BYTES:
                     limit = f"the limit of {limits.MAX_PICKLE_BYTES:,} bytes"
@@ -112,6 +116,10 @@ class TorchReader:
         tree = self._resolve(saved, storages.get)
         self.spare_bytes = max(size - offset, 0)
         return tree
+
+    def _load_next(self, file: IO[bytes], size: int) -> Any:
+        self.machine.check_length(file, size)
+        return self.machine.load(file)
 
     def _read_nested(self, data: bytes) -> Tree:
         """Reads the storage of a tensor in a plain pickle, which is a whole file of the legacy format."""

@@ -9,7 +9,10 @@ from msgspec import Struct
 
 from tfdebug.loaders.checkpoints import folders
 from tfdebug.loaders.checkpoints.configs import PIPELINE_INDEX
-from tfdebug.loaders.checkpoints.file_kinds import names_data, names_optimizer_state, names_resume_state
+from tfdebug.loaders.checkpoints.file_kinds import (
+    names_bookkeeping,
+    names_optimizer_state,
+)
 from tfdebug.loaders.checkpoints.stated_steps import STEP_KEYS, TRAINER_STATE, count_in, trainer_step
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats.registry import SUFFIXES, load_part
@@ -93,9 +96,8 @@ def weights_of(path: str) -> str | None:
 
 
 def _is_bookkeeping(found: folders.WeightSet) -> bool:
-    """Whether a file that has a checkpoint's suffix is not the model, as with a data loader's state."""
-    name = found.label
-    if names_resume_state(name) or names_optimizer_state(name) or names_data(name):
+    """Whether a set of weights is not the model: by its name, or since it holds nothing that is learned."""
+    if names_bookkeeping(found.label):
         return True
     part = load_part(found.paths[0])
     return not (found.sharded or part.is_damaged or learned_tensors(part))

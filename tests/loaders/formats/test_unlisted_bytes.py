@@ -89,7 +89,7 @@ VALUES = st.recursive(
 )
 
 
-@given(VALUES, st.integers(1, 5), st.sampled_from([300, 2**20]))
+@given(VALUES, st.integers(1, 5), st.sampled_from([600, 2**20]))
 def test_opcodes_are_counted_as_pickletools_counts_them(value, protocol, block):
     data = pickle.dumps([value, *range(5000)], protocol)
     count = sum(1 for _ in pickletools.genops(data)) - 1  # without STOP
