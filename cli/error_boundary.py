@@ -10,7 +10,7 @@ from tfdebug.loaders.errors import RemoteError, TfdebugError
 from tfdebug.loaders.io.urls import redact_secrets
 
 
-def run(arguments: Sequence[str], was_interrupted: Callable[[], bool] = bool) -> int:
+def run(arguments: Sequence[str], was_interrupted: Callable[[], bool] = lambda: False) -> int:
     with redact_secrets(arguments) as shown:
         return _run(shown, was_interrupted)
 

@@ -4,8 +4,9 @@ import re
 
 from tfdebug.loaders.formats.registry import SUFFIXES
 from tfdebug.loaders.io.file_names import names_gradients
+from tfdebug.loaders.tensors.state_keys import names_a_metric
 
-PICKLE_SUFFIXES = (".pkl", ".pickle")
+PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib")
 
 
 def _words(pattern: str) -> re.Pattern[str]:
@@ -19,19 +20,26 @@ _SETTINGS = re.compile(
     r"(.*[_-])?config\.json|(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|tekken)\.json"
     r"|(vocab|merges)\.txt|chat_template\.jinja|(tokenizer|spiece|spm|sentencepiece(\.bpe)?)\.model"
 )
+_LOADED_JSON = re.compile(
+    r"((generation|tokenizer|adapter|\w*processor|scheduler|quantiz\w+)_)?config\.json"
+    r"|(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|tekken|trainer_state)\.json"
+)
 _WEIGHTS = _words(
     r"model|weight|param|ckpt|checkpoint|snapshot|net|network|ema|swa|lora|adapter|head|embed|projector|encoder|decoder"
     r"|generator|discriminator|actor|critic|policy|best|last|final"
 )
-_DATA = _words(
-    r"data|dataset|corpus|input|output|target|label|batch|sample|pred|prediction|logit|latent|feature|cache|buffer"
-    r"|rollout|activation|metric|result|stat|history"
+_DATA_SET = _words(r"data|dataset|corpus|input|image|cache|latent|feature")
+_RESULTS = _words(
+    r"output|target|label|batch|sample|pred|prediction|logit|buffer|rollout|activation|metric|result|stat|history"
 )
-_LOGS = _words(r"log|run|wandb|mlrun|tensorboard|tb|profiler?|trace")
+_SOURCE_CODE = _words(r"code|src|source")
+_LOG = _words(r"log|profiler?|trace|report|tfdebug")
+_LOG_FOLDER = _words(r"run|wandb|mlrun|tensorboard|tb")
+_MARKER = _words(r"done|success|completed?|finished")
 _WITHOUT_WEIGHTS = re.compile(
     r".*(tfevents.*|\.(md|rst|txt|log|out|err|csv|tsv|jsonl|ndjson|ya?ml|toml|ini|cfg|xml|html|pdf|ipynb|py|pyc|sh|lock"
     r"|png|jpe?g|gif|webp|bmp|tiff?|svg|wav|mp3|flac|ogg|mp4|webm|avi|mov|parquet|arrow|feather|xlsx?|db|sqlite3?"
-    r"|wandb|model|spm|tiktoken|vocab|jinja)(\.gz)?)",
+    r"|wandb|spm|tiktoken|vocab|jinja)(\.gz)?)",
     re.IGNORECASE,
 )
 _EXPORT = re.compile(
@@ -64,14 +72,29 @@ def names_settings(name: str) -> bool:
     return bool(_SETTINGS.fullmatch(name))
 
 
+def names_loaded_json(name: str) -> bool:
+    """Whether a framework parses it as JSON. A script's own `.json` may hold comments, or a Python `repr`."""
+    return bool(_LOADED_JSON.fullmatch(name))
+
+
 def names_weights(name: str) -> bool:
     """Whether a word in the name says that it holds what training has changed."""
     return bool(_WEIGHTS.search(name)) or names_optimizer_state(name)
 
 
+def names_a_data_set(name: str) -> bool:
+    return bool(_DATA_SET.search(name))
+
+
 def names_data(name: str) -> bool:
-    """Whether it is named for a model's inputs or outputs, in which NaN may be ordinary."""
-    return bool(_DATA.search(name) or names_gradients(name)) and not names_weights(name)
+    """Whether it is named for a model's inputs, outputs, scores or source code, in which NaN may be ordinary."""
+    is_named = any(words.search(name) for words in (_DATA_SET, _RESULTS, _SOURCE_CODE))
+    return (is_named or names_gradients(name) or names_a_metric(name.partition(".")[0])) and not names_weights(name)
+
+
+def names_a_file_of_weights(name: str) -> bool:
+    """Whether both its suffix and a word say so, which is enough to open it even among a data set's files."""
+    return names_weights(name) and has_tensor_suffix(name)
 
 
 def names_bookkeeping(name: str) -> bool:
@@ -79,12 +102,22 @@ def names_bookkeeping(name: str) -> bool:
     return names_resume_state(name) or names_optimizer_state(name) or names_data(name)
 
 
-def names_logs(name: str) -> bool:
-    return bool(_LOGS.search(name))
+def names_a_log(name: str) -> bool:
+    """Whether it is a log, a trace or a report, which may still be written to."""
+    return bool(_LOG.search(name))
+
+
+def names_a_log_folder(name: str) -> bool:
+    return names_a_log(name) or bool(_LOG_FOLDER.search(name))
+
+
+def names_a_marker(name: str) -> bool:
+    """Whether it says by its presence that a save is finished, and so may be empty."""
+    return bool(_MARKER.search(name))
 
 
 def cannot_hold_weights(name: str) -> bool:
-    """Whether its suffix is that of a document, a log, a table, a picture, a sound or a tokenizer."""
+    """Whether its suffix is that of a document, a log, a table, a picture, a sound or a list of tokens."""
     return bool(_WITHOUT_WEIGHTS.fullmatch(name))
 
 

@@ -24,6 +24,7 @@ from tfdebug.loaders.formats.registry import load_file, recognise
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.file_names import names_a_zero_folder, parse_name
 from tfdebug.loaders.io.fs import list_folder
+from tfdebug.loaders.io.posix import open_descriptor
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, SavedOptimizer
 from tfdebug.loaders.tensors.learned import learned_tensors, names_an_optimizer_tensor, optimizer_tensors
 from tfdebug.loaders.tensors.nested import names_an_average
@@ -51,9 +52,10 @@ def load_side_files(
     a trainer saved the folder, whatever it holds. `companions` belong to it though they lie elsewhere, and the `known`
     files are judged by the caller.
     """
-    walk = _Walk(path if fs.is_folder(path) else os.path.dirname(path), model, known, is_variant=is_variant)
+    is_save = fs.is_folder(path) and (is_save or _is_save(path, model))
+    root = path if fs.is_folder(path) else os.path.dirname(path)
+    walk = _Walk(root, model, known, is_variant=is_variant, is_save=is_save)
     if fs.is_folder(path):
-        walk.is_save = is_save or _is_save(path, model)
         walk.add_folder(path, limits.MAX_FOLDER_DEPTH)
     for folder in (component.folder for component in model.components if component.folder is not None):
         if fs.is_folder(path):
@@ -85,10 +87,17 @@ def _is_save(folder: str, model: Checkpoint) -> bool:
 class _Walk:
     """Goes through a checkpoint's folders, and takes each file that nothing has accounted for yet."""
 
-    def __init__(self, root: str, model: Checkpoint, known: Collection[str] = (), *, is_variant: bool = False) -> None:
+    def __init__(
+        self,
+        root: str,
+        model: Checkpoint,
+        known: Collection[str] = (),
+        *,
+        is_variant: bool = False,
+        is_save: bool = False,
+    ) -> None:
         self.found = Checkpoint()
-        self.is_save = False
-        self._root, self._is_variant = root, is_variant
+        self._root, self._is_variant, self.is_save = root, is_variant, is_save
         self._accounted = set(map(fs.normal, known))
         self._account_for(model)
         self._model_files = [fs.normal(each.file.path) for each in model.files]
@@ -99,16 +108,21 @@ class _Walk:
         self._entered: set[str] = set()
 
     def add_paths(self, paths: Iterable[str]) -> None:
+        """Takes files, and folders as saves of their own."""
         for path in paths:
             if fs.is_folder(path):
-                self.is_save = True
+                was_save, self.is_save = self.is_save, True
                 self.add_folder(path, limits.MAX_FOLDER_DEPTH)
+                self.is_save = was_save
             else:
                 self._take(path, self._add_file)
 
     def add_settings(self, folder: str) -> None:
         """Checks only the configs and the tokenizer in a folder."""
-        self._take(folder, lambda _: self.add_paths(_paths(folder, file_kinds.names_settings)))
+        self._take(folder, partial(self._add_named, file_kinds.names_settings))
+
+    def _add_named(self, is_wanted: Callable[[str], bool], folder: str) -> None:
+        self.add_paths(_paths(folder, is_wanted))
 
     def add_folder(self, folder: str, depth: int) -> None:
         if (real := fs.real(folder or ".")) not in self._entered:
@@ -128,13 +142,15 @@ class _Walk:
         self._accounted.add(fs.normal(path))
 
     def _add_contents(self, folder: str, depth: int) -> None:
-        if depth < 0 or len(self._entered) > limits.MAX_FOLDERS:
-            raise TfdebugError(f"{self._root}: holds folders past the limit on their depth or number")
+        if depth < 0:
+            raise TfdebugError(f"{folder}: lies past the limit of {limits.MAX_FOLDER_DEPTH} levels of folders")
+        if len(self._entered) > limits.MAX_FOLDERS:
+            raise TfdebugError(f"{self._root}: holds folders past the limit of {limits.MAX_FOLDERS:,}")
         sets = folders.find_weight_sets(folder)
         is_pipeline = fs.is_file(os.path.join(folder, PIPELINE_INDEX))
         holds_model = str(Path(folder)) in self._model_folders
         format = folders.find_folder_format(folder, sets)
-        if format and "npy" not in format.marker and not holds_model:
+        if format and not format.is_loose and not holds_model:
             self._add_tensors(folder, load_stored(folder))
         if format and format.owns_every_file:
             return
@@ -150,6 +166,8 @@ class _Walk:
                 self.add_folder(path, depth - 1)
             elif is_pipeline:
                 self.add_settings(path)
+            elif self.is_save and file_kinds.names_data(os.path.basename(path)):  # `target/` may be a second network
+                self._take(path, partial(self._add_named, file_kinds.names_a_file_of_weights))
 
     def _is_same_model(self, found: WeightSet) -> bool:
         """Whether a set of weights is the model in another format or precision: a variant that was not chosen."""
@@ -171,20 +189,22 @@ class _Walk:
             return True
         if names_a_zero_folder(name):
             return sum(map(names_a_zero_folder, list_folder(parent))) == 1
-        numbered = parse_name(name)
-        is_checkpoint = numbered.is_standard or numbered.template == "#"
-        return not (is_checkpoint or file_kinds.names_logs(name) or file_kinds.names_data(name))
+        if name.isdecimal():  # ranks count from 0 without a gap, and steps do not
+            numbers = set(filter(str.isdecimal, list_folder(parent)))
+            return numbers == set(map(str, range(len(numbers))))
+        return not (parse_name(name).is_standard or file_kinds.names_a_log_folder(name) or file_kinds.names_data(name))
 
     def _add_shards(self, found: WeightSet, path: str) -> None:
-        if not file_kinds.names_an_export(found.label):
+        if self.is_save or not file_kinds.names_an_export(found.label):
             self._add_tensors(path, load_weight_set(found))
 
     def _add_file(self, path: str) -> None:
         name = os.path.basename(path)
-        is_json = name.endswith(".json") and not file_kinds.names_logs(name)
+        is_json = name.endswith(".json") and not (file_kinds.names_a_log(name) or file_kinds.names_a_marker(name))
         is_settings = file_kinds.names_settings(name) or (self.is_save and is_json)
         may_hold_weights = file_kinds.has_tensor_suffix(name) and not file_kinds.names_arguments(name)
-        if file_kinds.names_an_export(name) or not (self.is_save or is_settings or may_hold_weights):
+        is_wanted = self.is_save or is_settings or (may_hold_weights and not file_kinds.names_an_export(name))
+        if not is_wanted or open_descriptor(path) is not None:  # the shell may have put the report here
             return
         reject_dangling_link(path)
         if is_settings:
@@ -200,14 +220,25 @@ class _Walk:
         is_ambiguous = name.endswith((".bin", *file_kinds.PICKLE_SUFFIXES)) and not any(mark(name) for mark in marks)
         if not probe.head and not is_named:  # a marker, or the part of a rank that had nothing to save
             return
-        if recognise(probe) or (is_named and not is_ambiguous):
-            if is_named and not recognise(probe):
+        format = recognise(probe)
+        # In a form that is not read, these are still known to hold no weights of their own.
+        is_explained = file_kinds.names_data(name) or file_kinds.names_an_export(name) or name.endswith(".model")
+        if is_explained and not (format.suffixes if format else is_named and not is_ambiguous):
+            return
+        if format or (is_named and not is_ambiguous):
+            if is_named and not format:
                 reject_placeholder_file(probe.head)
+                if (
+                    not self.is_save
+                    and name.endswith(file_kinds.PICKLE_SUFFIXES)
+                    and not file_kinds.names_weights(name)
+                ):
+                    return  # a scikit-learn scaler that joblib compressed
             part = load_file(path)
             if is_named or not part.is_damaged:  # some formats' signatures are weak
                 self._add_tensors(path, part)
                 return
-        if self.is_save and (is_named or not _TEXT.fullmatch(probe.head)):
+        if self.is_save and not is_explained and (is_named or not _TEXT.fullmatch(probe.head)):
             raise TfdebugError(f"{path}: not a format that tfdebug reads, so it is not known what it holds")
 
     def _add_tensors(self, path: str, part: Checkpoint) -> None:
@@ -215,10 +246,11 @@ class _Walk:
         self._account_for(part)
         finish_loading(part, path)
         name = os.path.basename(path)
-        self._add_defects(path, [defect for defect in part.defects if defect.kind is not DefectKind.UNKNOWN_GLOBALS])
-        learned = learned_tensors(part)
-        if file_kinds.names_resume_state(name) or not self._looks_learned(name, learned):
+        learned, harmless = learned_tensors(part), [DefectKind.UNKNOWN_GLOBALS]
+        if not self._looks_learned(name, learned):
             learned = []
+            harmless += [DefectKind.UNREADABLE]  # such as a second pickle of predictions
+        self._add_defects(path, [defect for defect in part.defects if defect.kind not in harmless])
         prefix = f"{self._relative(path)}/"
         is_optimizer = any(map(file_kinds.names_optimizer_state, prefix.split("/")))
         weights = {tensor.name for tensor in part.other_weights}
@@ -235,6 +267,8 @@ class _Walk:
         """Whether a file's tensors are weights or state. Outside a save, some name has to say so."""
         if any(names_a_parameter(each.name) or names_an_optimizer_tensor(each.name) for each in tensors):
             return True
+        if file_kinds.names_resume_state(name):
+            return False
         return file_kinds.names_weights(name) or (self.is_save and not file_kinds.names_data(name))
 
     def _add_defects(self, path: str, defects: list[Defect]) -> None:

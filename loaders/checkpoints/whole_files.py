@@ -3,6 +3,7 @@
 import os
 import re
 
+from tfdebug.loaders.checkpoints.file_kinds import names_loaded_json
 from tfdebug.loaders.checkpoints.stated_steps import TRAINER_STATE
 from tfdebug.loaders.errors import DamagedFileError, DefectKind
 from tfdebug.loaders.formats.json_files import check_json, read_small_file
@@ -24,9 +25,18 @@ def check_whole(file: File) -> None:
     if os.path.basename(file.path) == TRAINER_STATE and file.size > _MAX_PARSED_STATE_BYTES:
         _check_last_brace(file)
     elif probe.name.endswith(".json"):
-        check_json(read_small_file(file.path))
+        data = read_small_file(file.path)
+        if names_loaded_json(probe.name) or not _has_balanced_brackets(data):
+            check_json(data)
     elif probe.name.endswith(".model") and _SENTENCEPIECE.match(probe.head):
         _check_sentencepiece(read_small_file(file.path))
+
+
+def _has_balanced_brackets(data: bytes) -> bool:
+    """Whether a text closes all that it opens, and has no zeroed block. That shows a dialect of JSON to be whole."""
+    counts = [data.count(byte) for byte in b"{}[]\0"]
+    is_closed = data.rstrip().endswith((b"}", b"]", b")"))
+    return is_closed and counts[0] == counts[1] and counts[2] == counts[3] and not counts[4]
 
 
 def _check_last_brace(file: File) -> None:

@@ -149,6 +149,8 @@ class FolderFormat(Struct, frozen=True):
     """A regular expression that one of the names matches."""
     owns_every_file: bool = False
     """Whether all that lies below the folder is the format's, so that there are no side files to look for."""
+    is_loose: bool = False
+    """Whether its files are each whole, and may as well be unrelated ones that lie in any folder."""
 
 
 FOLDER_FORMATS = (
@@ -160,7 +162,7 @@ FOLDER_FORMATS = (
         r"consolidated\.(?!00)[0-9]{2}\.pth|model_world_size_[0-9]{1,6}_rank_[0-9]{1,6}\.pt",
     ),
     FolderFormat("orbax.load:load", r"_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt", owns_every_file=True),
-    FolderFormat("numpy:load_folder", r".*\.npy"),
+    FolderFormat("numpy:load_folder", r".*\.npy", is_loose=True),
     FolderFormat("unsupported:reject_tensorflow_folder", r"saved_model\.pb|.*\.data-[0-9]{5}-of-[0-9]{5}"),
 )
 """The folder formats, which are tried in order in a folder without a set of weights under a well-known name."""

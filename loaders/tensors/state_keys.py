@@ -36,7 +36,7 @@ _PERHAPS_METRIC = re.compile(
     r".*\b(metrics?|history|results?|scores?|errors?|rewards?|precisions?|dice)|stats|logs?|map"
 )
 """Words that could name a parameter as well."""
-_EVALUATION = re.compile(r"\b(best|val|valid|validation|eval|test)\b")
+_EVALUATION = re.compile(r"\b(best|val|valid|validation|eval|test|per class)\b")
 
 
 class Kind(Enum):
@@ -62,6 +62,10 @@ class _Hint(Enum):
 def names_a_parameter(name: str) -> bool:
     """Whether a key is named like a parameter, and not like a metric such as `weight_norm`."""
     return is_parameter_key(name) and _hint(name) is not _Hint.METRIC
+
+
+def names_a_metric(name: str) -> bool:
+    return _hint(name) in (_Hint.METRIC, _Hint.PERHAPS_METRIC)
 
 
 @lru_cache(maxsize=4096)

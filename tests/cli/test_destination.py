@@ -21,6 +21,9 @@ DEMO = FIXTURES / "demo"
         ("", "checkpoint-100/README.md"),
         ("", "latest"),
         ("", "train.log"),
+        ("", "report.txt"),
+        ("checkpoint-200", "train.log"),
+        ("checkpoint-200", "all_results.json"),
         ("checkpoint-200", "checkpoint-100/trainer_state.json"),
         ("checkpoint-200/model.safetensors", "checkpoint-200/tokenizer_config.json"),
         ("checkpoint-200/model.safetensors", "checkpoint-200/rng_state.pth"),
@@ -29,7 +32,7 @@ DEMO = FIXTURES / "demo"
 @pytest.mark.parametrize("is_link", [False, True])
 def test_no_file_of_a_run_is_replaced(tmp_path, given, target, is_link):
     run = saves.trainer(tmp_path / "run").parent
-    for name in ("latest", "train.log"):
+    for name in ("latest", "train.log", "report.txt", "all_results.json"):
         (run / name).write_text("global_step200")
     before = (run / target).read_bytes()
     (tmp_path / "link").symlink_to(run / target)

@@ -8,6 +8,7 @@ COMMAND = Command(
     summary="Did the loss converge, plateau, spike, diverge or overfit?",
     panel="Diagnose",
     options=DynamicsOptions,
+    rows="finding",
     suggested_for=(InputKind.LOG,),
     also_reads=(InputKind.RUN, InputKind.RECORDING),
 )

@@ -20,9 +20,6 @@ from tfdebug.loaders.training.logs.load import load_log, log_from_rows
 from tfdebug.loaders.training.logs.log import Log, Series
 from tfdebug.loaders.types import LogSource
 
-TOO_SHORT = f"and a curve needs {MIN_POINTS}"
-"""How the reason ends for which a log with too few losses counts as unread."""
-
 _MAX_EVAL_CURVES = 12
 
 
@@ -51,11 +48,17 @@ def judge_history(history: History, labels: Sequence[str], gate: Gate) -> Dynami
         against=history.changes or [],
         curves=list(_curves(history)),
     )
-    if shortage := enough_losses(history):
-        inputs.mark_unread(f"{shortage}, {TOO_SHORT}")
+    if reason := why_too_short(history):
+        inputs.mark_unread(reason)
     inputs.finish(report, RULES, history)
     conclude(report, history)
     return report
+
+
+def why_too_short(history: History) -> str | None:
+    """Returns the reason for which a log with too few losses counts as unread, or None if it has enough."""
+    shortage = enough_losses(history)
+    return shortage and f"{shortage}, and a curve needs {MIN_POINTS}"
 
 
 def judge_for_run(log: Log, other: Log | None, label: str, gate: Gate) -> tuple[DynamicsReport, History]:

@@ -70,9 +70,9 @@ def is_centred(log: Log) -> bool:
 def false_zeros(log: Log) -> NDArray[np.bool_]:
     """Returns a mask of the losses that the Trainer logged as 0.0 in place of a NaN."""
     assert log.loss is not None
-    values, norm = log.loss.values, log.grad_norm
+    values = log.loss.values
     is_zero = values == 0
-    if norm is not None and len(norm.values):
+    if (norm := _norm_beside_zeros(log)) is not None:
         beside_nan: NDArray[np.bool_] = is_zero & np.isin(log.loss.steps, norm.steps[~np.isfinite(norm.values)])
         if np.array_equal(beside_nan, is_zero) or not beside_nan.any():
             return beside_nan
@@ -84,6 +84,16 @@ def false_zeros(log: Log) -> NDArray[np.bool_]:
         is_sudden = len(earlier) and earlier.min() > 0 and median(earlier[-5:]) > _SUDDEN_FALL_SHARE * earlier[0]
         final = final if is_sudden and not is_centred(log) else 0
     return _tail_mask(len(values), final)
+
+
+def _norm_beside_zeros(log: Log) -> Series | None:
+    """Returns the gradient norm, unless it stops where a last run of zero losses starts, as when NaN is saved blank."""
+    assert log.loss is not None
+    if log.grad_norm is None or not len(log.grad_norm.steps):
+        return None
+    zeros = count_trailing(log.loss.values == 0)
+    has_stopped = zeros and log.grad_norm.steps[-1] < log.loss.steps[-zeros]
+    return None if has_stopped else log.grad_norm
 
 
 def _tail_mask(length: int, count: int) -> NDArray[np.bool_]:
@@ -103,7 +113,7 @@ def find_breakdown(log: Log) -> Breakdown | None:
     hidden = None
     if log.loss is not None:
         signs.append(_sign_in("loss", log.loss, ~np.isfinite(log.loss.values)))
-        hidden = _sign_in("hidden loss" if log.grad_norm else "zero loss", log.loss, false_zeros(log))
+        hidden = _sign_in("hidden loss" if _norm_beside_zeros(log) else "zero loss", log.loss, false_zeros(log))
         signs.append(hidden)
     if log.grad_norm is not None:
         signs.append(_sign_in("gradient norm", log.grad_norm, _persistent_overflows(log.grad_norm)))
@@ -128,29 +138,48 @@ def find_breakdown(log: Log) -> Breakdown | None:
 
 def _sign_in_other(series: Series) -> Breakdown | None:
     """Returns the sign in a metric that is neither the training loss nor the gradient norm."""
-    if np.isfinite(series.values).all():
+    is_finite, name = np.isfinite(series.values), series.name
+    if is_finite.all() or _is_unset_extreme(series):
         return None
-    name = series.name
-    if column_names.is_about_gradients(name) and not column_names.is_loss(name):
+    if column_names.is_loss(name) and not column_names.is_best_so_far(name):
+        return _sign_in_other_loss(_without_fillers(series))
+    if column_names.is_about_gradients(name) and is_finite.any():
         return _sign_in("metric", series, _persistent_overflows(series))
     series = _without_fillers(series)
     is_bad = ~np.isfinite(series.values)
+    if not is_bad.all():  # a best-so-far, a mean over no episodes yet, or a perplexity that overflows at first
+        is_bad &= ~np.logical_and.accumulate(is_bad)
+    severity: Severity = "error" if count_trailing(is_bad) >= _MIN_FINAL_POINTS else "warning"
+    if is_bad.all() or _is_often_undefined(is_bad):
+        severity = "info"
+    return _sign_in("evaluation" if column_names.is_held_out(name) else "metric", series, is_bad, severity)
+
+
+def _sign_in_other_loss(series: Series) -> Breakdown | None:
+    """Returns the sign in an evaluation loss, or in a term of the training loss."""
+    is_bad = ~np.isfinite(series.values)
     is_leading = np.logical_and.accumulate(is_bad)
-    is_held_out = column_names.is_held_out(name)
-    if column_names.is_best_so_far(name):
+    is_held_out = column_names.is_held_out(series.name)
+    sign: Sign = "evaluation" if is_held_out else "loss"
+    if not is_leading.all() and (is_leading[:2].all() or np.isinf(series.values[0])):
+        # It was not computed yet: no evaluation had run, or the term joined in later.
+        if np.array_equal(is_bad, is_leading):
+            return _sign_in(sign if is_held_out else "metric", series, np.isnan(series.values), "info")
         is_bad &= ~is_leading
-    elif column_names.is_loss(name):
-        if not is_leading.all() and (is_leading[:2].all() or np.isinf(series.values[0])):
-            is_bad &= ~is_leading  # it was not computed yet: no evaluation had run, or the term joined in later
-        return _sign_in("evaluation" if is_held_out else "loss", series, is_bad)
-    elif not is_leading.all():  # a mean over no episodes yet, or a perplexity that overflows at first
-        is_bad &= ~is_leading
-    if (sign := _sign_in("evaluation" if is_held_out else "metric", series, is_bad)) is None:
-        return None
-    episodes = len(true_runs(is_bad)[0])
-    if is_bad.all() or (episodes >= _MIN_RECURRENCES and not _stays_bad(is_bad)):
-        return structs.replace(sign, severity="info")
-    return sign if sign.lasts else structs.replace(sign, severity="warning")
+    if not is_held_out and _is_often_undefined(is_bad):  # a batch without objects has no box loss
+        return _sign_in("metric", series, is_bad, "info")
+    return _sign_in(sign, series, is_bad)
+
+
+def _is_unset_extreme(series: Series) -> bool:
+    """Whether it is a best-so-far that never left the Inf at which it started. No maximum starts at +Inf."""
+    is_maximum = "max" in column_names.words(series.name)
+    is_start = np.isneginf(series.values) if is_maximum else np.isinf(series.values)
+    return column_names.is_best_so_far(series.name) and bool(is_start.all())
+
+
+def _is_often_undefined(is_bad: NDArray[np.bool_]) -> bool:
+    return len(true_runs(is_bad)[0]) >= _MIN_RECURRENCES and not _stays_bad(is_bad)
 
 
 def _stays_bad(is_bad: NDArray[np.bool_]) -> bool:
@@ -188,7 +217,7 @@ def _persistent_overflows(norm: Series) -> NDArray[np.bool_]:
     return persistent
 
 
-def _sign_in(sign: Sign, series: Series, is_bad: NDArray[np.bool_]) -> Breakdown | None:
+def _sign_in(sign: Sign, series: Series, is_bad: NDArray[np.bool_], severity: Severity = "error") -> Breakdown | None:
     """Describes the run of bad points that ends the series, or else the first such run."""
     starts, stops = true_runs(is_bad)
     if not len(starts):
@@ -196,4 +225,4 @@ def _sign_in(sign: Sign, series: Series, is_bad: NDArray[np.bool_]) -> Breakdown
     lasts = bool(stops[-1] == len(is_bad))
     start, stop = (starts[-1], stops[-1]) if lasts else (starts[0], stops[0])
     first, last = int(series.steps[start]), int(series.steps[stop - 1])
-    return Breakdown(sign, series.name, first, last, int(is_bad.sum()), lasts, first_step=int(series.steps[starts[0]]))
+    return Breakdown(sign, series.name, first, last, int(is_bad.sum()), lasts, int(series.steps[starts[0]]), severity)

@@ -55,7 +55,7 @@ def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
             gradient_dumps=timeline.dumps.count,
             blocks=blocks,
             remarks=[valid_text(remark) for remark in folder.remarks],
-            other_weights=[valid_text(each) for each in folder.passed_over],
+            other_weights=report_rows.other_weights(timeline),
             dynamics=curves.report.summary if curves else None,
         ),
         last_good_checkpoint=resumability.last_good.name if resumability.last_good else None,

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
-from tfdebug.analyzers.commands.dynamics.analyze import judge_for_run, rate_breaks_before
+from tfdebug.analyzers.commands.dynamics.analyze import judge_for_run, rate_breaks_before, why_too_short
 from tfdebug.analyzers.commands.gradients import analyze as gradients
 from tfdebug.analyzers.commands.gradients.options import GradientsOptions
 from tfdebug.analyzers.commands.run.cache import SummaryCache
@@ -179,7 +179,7 @@ def _judge_log(label: str, log: Log, other: Log | None, gate: Gate) -> JudgedLog
         reported = {(finding.rule, finding.step) for finding in report.findings}
         breaks = rate_breaks_before(onset, history, gate)
         precursors = [finding for finding in breaks if (finding.rule, finding.step) not in reported]
-    return JudgedLog(label=valid_text(label), log=log, loss=history.logged_loss, report=report, precursors=precursors)
+    return JudgedLog(valid_text(label), log, history.logged_loss, report, precursors, shortage=why_too_short(history))
 
 
 def _excuse_at_first_step(finding: Finding) -> Finding:

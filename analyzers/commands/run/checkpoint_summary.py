@@ -88,6 +88,10 @@ class CheckpointSummary(Struct, kw_only=True):
     failure: str | None = None
     """Why its weights or its optimizer could not be opened, though they may be sound."""
     findings: list[Finding] = field(default_factory=list)
+    model_findings: int = 0
+    """How many of the findings, which come first, are of the model. The rest are of the files beside it."""
+    passed_over: list[str] = field(default_factory=list)
+    """The paths of the model's other variants, which were not opened."""
     skipped: list[Skipped] = field(default_factory=list)
     sources: list[SourceFile] = field(default_factory=list)
     step: int | None = None
@@ -165,6 +169,8 @@ def _add_weights(
     options = InspectOptions(source=label, include=selection.include, exclude=selection.exclude)
     report = analyze_checkpoint(checkpoint, options, gate, pool)
     summary.findings = problems_of(report)
+    summary.model_findings = len(summary.findings)
+    summary.passed_over = report.summary.other_weights
     summary.skipped = report.skipped
     summary.sources = report.sources
     summary.weights_are_whole = not checkpoint.is_damaged

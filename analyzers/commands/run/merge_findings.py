@@ -40,9 +40,10 @@ def merge_occurrences(timeline: Timeline, seen: Sequence[Occurrence]) -> Iterato
         first, finding = same[0]
         entries = list(dict.fromkeys(entry for entry, _ in same))
         others = f" Also in {timeline.name_entries(entries[1:])}." if len(entries) > 1 else ""
+        place = "" if finding.message.startswith(first.name) else f"In {first.name}: "
         yield structs.replace(
             Hit.from_finding(finding),
-            message=f"In {first.name}: {finding.message}{others}",
+            message=f"{place}{finding.message}{others}",
             tensors=tensors_of(same),
             files=list(dict.fromkeys(path for _, each in same[:_MAX_CHECKPOINTS_WITH_FILES] for path in each.files)),
             step=first.step if finding.step is None else finding.step,

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tfdebug.analyzers.commands.dynamics.analyze import TOO_SHORT
 from tfdebug.analyzers.commands.run.report import CheckpointStats
 from tfdebug.analyzers.commands.run.resumability import Resumability
 from tfdebug.analyzers.commands.run.rule_traits import NON_FINITE, OPTIMIZER_RESET
@@ -102,9 +101,15 @@ def what_was_skipped(timeline: Timeline) -> list[Skipped]:
     if curves := timeline.curves:
         for each in curves.report.skipped:
             # A log that is too short to judge is no reason to doubt the checkpoints.
-            is_short = each.check == UNREAD and each.reason.endswith(TOO_SHORT)
+            is_short = each.check == UNREAD and each.reason == curves.shortage
             skipped.append(Skipped("dynamics", each.reason) if is_short and timeline.entries else each)
     return list(dict.fromkeys(skipped))
+
+
+def other_weights(timeline: Timeline) -> list[str]:
+    """Returns the newest checkpoint of each other series, and the other sets of weights in the run's last."""
+    within = [path for entry in timeline.series[-1:] for path in entry.summary.passed_over]
+    return [*map(valid_text, timeline.folder.passed_over), *within]
 
 
 def _is_sound(entry: TimelineEntry) -> bool:

@@ -66,6 +66,8 @@ class JudgedLog(Struct):
     report: DynamicsReport
     precursors: list[Finding]
     """The breaks in the rate just before a failure, which `dynamics` reports as part of that failure."""
+    shortage: str | None = None
+    """If the log is too short to judge, the reason that `report` gives."""
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import IO, Any
 
 from tfdebug.loaders import limits
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError, bytes_are_missing, bytes_are_unlisted
-from tfdebug.loaders.formats.pickles.machine import Machine
+from tfdebug.loaders.formats.pickles.joblib import JoblibMachine
 from tfdebug.loaders.formats.pickles.safety import pickle_defects
 from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.formats.torch.tensors import Storage, storage_type
@@ -27,7 +27,7 @@ class TorchReader:
     """Reads each `torch.save` within one file, and gathers what their pickles named and their checksums."""
 
     def __init__(self, path: str) -> None:
-        self.machine = Machine(path)
+        self.machine = JoblibMachine(path)
         self.checksums: list[Checksum] = []
         self.missing_bytes = 0
         self.spare_bytes = 0

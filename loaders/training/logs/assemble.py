@@ -42,7 +42,7 @@ def log_of_table(table: Table, wanted: str | None, origin: str) -> Log:
     _note_text_losses(table, loss, columns)
     blanks = {}
     for name in (loss, *column_names.eval_losses(metrics, loss)[:_MAX_BLANK_EVALUATIONS]):
-        rows = rows_due(name, table.blank_rows(name), columns, table.length)
+        rows = rows_due(name, columns, table)
         blanks[name] = Track(steps[rows], np.full(len(rows), np.nan), rows.astype(np.float64))
     tracks = {}
     for name in metrics:

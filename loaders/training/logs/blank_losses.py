@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tfdebug.loaders.training.logs import column_names
 from tfdebug.loaders.training.logs.log import Series
-from tfdebug.loaders.training.logs.table import Column, Rows
+from tfdebug.loaders.training.logs.table import Column, Rows, Table
 
 MIN_BLANKS = 3
 """How many losses in a row must be blank to be read as NaN. Fewer may be rows that were written for another reason."""
@@ -28,19 +28,29 @@ class Blanks(Struct, frozen=True):
     """Those that are too few to be read as NaN."""
 
 
-def rows_due(name: str, blank_rows: Rows, columns: Mapping[str, Column], length: int) -> Rows:
-    """Returns those of a loss's blank rows that are like its others: no evaluation's, and no other logger's."""
-    if not len(blank_rows):
+def rows_due(name: str, columns: Mapping[str, Column], table: Table) -> Rows:
+    """Returns those of a loss's blank rows that are like its others: no evaluation's, message's or other logger's."""
+    if not len(blank_rows := table.blank_rows(name)):
         return blank_rows
-    has_loss = np.zeros(length, np.bool_)
+    has_loss = np.zeros(table.length, np.bool_)
     has_loss[columns[name].rows] = True
-    is_foreign = np.zeros(length, np.bool_)
+    is_foreign = np.zeros(table.length, np.bool_)
     for other, column in columns.items():
         shared = int(np.count_nonzero(has_loss[column.rows]))
         is_evaluation = column_names.is_held_out(other) and 2 * shared < len(columns[name].rows)
         if not shared or is_evaluation or column_names.run_of(other) not in ("", column_names.run_of(name)):
             is_foreign[column.rows] = True
+    for other in table.text_columns() - columns.keys():
+        rows = table.text_rows(other)
+        if 2 * np.count_nonzero(has_loss[rows]) < min(len(rows), len(columns[name].rows)):
+            is_foreign[rows] = True
     return blank_rows[~is_foreign[blank_rows]]
+
+
+def rows_with_a_loss(loss: Column, blank_rows: Rows) -> Rows:
+    """Returns the rows that hold a loss, and those in which it was due by the rows' own order."""
+    found = find_blanks(Series("", loss.rows, loss.values), blank_rows)
+    return np.sort(np.concatenate([loss.rows, found.nan, found.doubtful]))
 
 
 def find_blanks(series: Series, blank_steps: NDArray[np.int64]) -> Blanks:

@@ -90,7 +90,9 @@ def is_best_so_far(name: str) -> bool:
 
 def is_about_gradients(name: str) -> bool:
     """Whether a metric is measured on the gradients, and so overflows whenever a loss scaler does."""
-    return any(word.startswith(("grad", "gnorm")) or word in ("norm", "overflow") for word in words(name))
+    return any(
+        word.startswith(("grad", "gnorm")) or word in ("norm", "gn", "update", "overflow") for word in words(name)
+    )
 
 
 def eval_losses(names: Sequence[str], loss: str) -> list[str]:

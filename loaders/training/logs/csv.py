@@ -45,9 +45,11 @@ class Layout(Struct, frozen=True):
             header = self.header
             quoted = 0
             while batch:
-                if lines.has_quotes:
-                    quoted += self._count_quoted_rows(batch, len(header))
                 following = list(islice(rows, BATCH_ROWS))
+                if lines.quotes:
+                    is_open = not following and lines.quotes % 2  # so the last cell holds the rest of the file
+                    quoted += self._count_quoted_rows(batch[:-1], len(header))
+                    quoted += self._count_quoted_rows(batch[-1:], None if is_open else len(header))
                 previous_row = batch[-2] if len(batch) > 1 else header
                 if not following and not lines.is_terminated and _is_cut(batch[-1], previous_row):
                     table.note_cut_last_line()
@@ -60,11 +62,11 @@ class Layout(Struct, frozen=True):
         if quoted:
             table.unread.append(f"a stray quote makes one cell of {quoted:,} {'row' if quoted == 1 else 'rows'}")
 
-    def _count_quoted_rows(self, rows: list[list[str]], width: int) -> int:
-        """Counts the lines within cells that look like rows. A cell may also hold lines of ordinary text."""
+    def _count_quoted_rows(self, rows: list[list[str]], width: int | None) -> int:
+        """Counts the lines within cells that look like rows of this width, or of any. A cell may also hold text."""
         cells = (cell for cell in chain.from_iterable(rows) if "\n" in cell)
         lines = (line.split(self.separator) for cell in cells for line in cell.split("\n")[1:])
-        return sum(len(line) == width and any(map(_is_number, line)) for line in lines)
+        return sum(width in (None, len(line)) and any(map(_is_number, line)) for line in lines)
 
     def _has_decimal_commas(self, rows: list[list[str]]) -> bool:
         cells = [cell.strip() for row in rows[:MAX_TITLE_ROWS] for cell in row]
@@ -107,17 +109,17 @@ def _add_padded(table: Table, header: list[str], rows: list[list[str]], first: i
 
 
 class _Lines:
-    """Iterates over lines, and notes what a CSV reader hides: any quote, and whether the last has its line break."""
+    """Iterates over lines, and notes what a CSV reader hides: its quotes, and whether the last has its line break."""
 
     def __init__(self, text: TextIO, table: Table) -> None:
         self._blocks = line_blocks(text, table.unread)
         self.is_terminated = True
-        self.has_quotes = False
+        self.quotes = 0
 
     def __iter__(self) -> Iterator[str]:
         for block in filter(None, self._blocks):
             self.is_terminated = block.endswith("\n")
-            self.has_quotes |= '"' in block
+            self.quotes += block.count('"')
             yield from io.StringIO(block)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tfdebug.loaders.training.logs import column_names
+from tfdebug.loaders.training.logs.blank_losses import rows_due, rows_with_a_loss
 from tfdebug.loaders.training.logs.table import Column, Table
 
 Steps = NDArray[np.int64]
@@ -46,6 +47,7 @@ def steps_of_rows(columns: dict[str, Column], loss: str, table: Table) -> Steps:
         return result
     remarks.append("There is no step column, so steps count the logged losses from 1.")
     counted = np.full(length, np.nan)
+    loss_rows = rows_with_a_loss(columns[loss], rows_due(loss, columns, table))
     counted[loss_rows] = _count_steps(epochs[loss_rows])
     return np.nan_to_num(_forward_filled(counted)).astype(np.int64)
 

@@ -103,6 +103,9 @@ class Table:
         if len(values):
             self._parts[name].append(Column(rows if len(values) == len(rows) else rows[present], values))
 
+    def text_columns(self) -> set[str]:
+        return {name for name, rows in self._text_rows.items() if rows}
+
     def text_rows(self, name: str) -> Rows:
         """Returns the rows in which a column holds something that is no number."""
         return np.array(self._text_rows[name], np.int64)

@@ -34,9 +34,6 @@ _KEPT_FOLDER = re.compile(r"(?<![a-z])(final|best|last|latest)(?![a-z])", re.IGN
 _ATTEMPT = re.compile(r"(?<![a-z])(seed|fold|version|run|trial)[-_=]?[0-9]")
 """Matches a series that another training wrote, where any other is a second model of the same one."""
 _VERSION_FOLDER = re.compile(r"(?<=version_)[0-9]+")
-DATA_FOLDER = re.compile(
-    r"(?<![a-z])(data|datasets?|corpus|inputs?|images|cache|latents|features)(?![a-z])", re.IGNORECASE
-)
 _NOT_OUTPUT = ("__pycache__", "node_modules", "site-packages")
 
 
@@ -111,7 +108,7 @@ def find_run(folder: str, variant: str | None = None) -> tuple[RunFolder, bool]:
     if contents.unsearched:
         run.remarks.append(f"The search stopped at {contents.unsearched[0]}, for the number of folders.")
     for path in contents.unsearched:
-        if not DATA_FOLDER.search(os.path.relpath(path, folder)):
+        if not file_kinds.names_a_data_set(os.path.relpath(path, folder)):
             run.unread.append(f"{path} was not searched, since the run is past the limit of {MAX_FOLDERS:,} folders")
 
     is_own = _ownership(_scope(folder, series, all_series, run.remarks), series, others, run.remarks)
@@ -137,12 +134,13 @@ def _strays(run: RunFolder, contents: _Contents, superseded: list[SavedCheckpoin
     for path in contents.files:
         name = os.path.basename(path)
         is_state = names_optimizer_state(name) or file_kinds.names_resume_state(name)
-        is_pickled_model = name.endswith(file_kinds.PICKLE_SUFFIXES) and file_kinds.names_weights(name)
-        if (is_state and file_kinds.has_tensor_suffix(name)) or is_pickled_model:
+        is_in_no_set = name.endswith((".npy", *file_kinds.PICKLE_SUFFIXES)) and file_kinds.names_weights(name)
+        if (is_state and file_kinds.has_tensor_suffix(name)) or is_in_no_set:
             found[path] = ()
     for path, companions in found.items():
         relative = os.path.relpath(path, run.path)
-        is_data = any(map(DATA_FOLDER.search, Path(relative).parts[:-1]))
+        *parents, name = Path(relative).parts
+        is_data = any(map(file_kinds.names_a_data_set, parents)) and not file_kinds.names_weights(name)
         if not is_data and taken.isdisjoint((fs.real(path), fs.real(os.path.dirname(path) or "."))):
             taken.add(fs.real(path))
             yield SavedCheckpoint(name=relative, path=path, companions=companions, is_stray=True)

@@ -2,38 +2,42 @@
 
 import os
 import re
+from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
 from msgspec import Struct, field
 
+from tfdebug.loaders.checkpoints.file_kinds import names_a_data_set
 from tfdebug.loaders.checkpoints.stated_steps import TRAINER_STATE
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.natural_order import natural_key
 from tfdebug.loaders.io.sources import read_bytes
 from tfdebug.loaders.io.text import detect_encoding
-from tfdebug.loaders.training.logs.column_names import is_loss
+from tfdebug.loaders.training.logs.column_names import is_epoch, is_loss, step_columns
 from tfdebug.loaders.training.logs.csv import find_layout
 from tfdebug.loaders.training.logs.load import load_log
 from tfdebug.loaders.training.logs.log import EmptyLogError, Log, NoLossError
 from tfdebug.loaders.training.logs.tensorboard import load_events
 from tfdebug.loaders.training.logs.text import HEAD_BYTES
 from tfdebug.loaders.training.power.load import is_power_log
-from tfdebug.loaders.training.runs.find import DATA_FOLDER, RunFolder, shared_depth
+from tfdebug.loaders.training.runs.find import RunFolder, shared_depth
 from tfdebug.loaders.training.runs.saved_checkpoint import identify
 
 _LIGHTNING = "metrics.csv"
 _TABLE = re.compile(r".*\.(csv|tsv|jsonl|ndjson)", re.IGNORECASE)
 _LOG_WORD = re.compile(r"log|metric|histor|train|result|loss|progress|slurm|nohup|std(out|err)|output", re.IGNORECASE)
+_PLAIN_LOG_WORD = re.compile(r"log(?!it)|histor|progress|metric", re.IGNORECASE)
+"""Words that make a table a log, where `results.csv` or `train.csv` may have a row for each sample."""
 _TEXT = re.compile(r".*\.(log|out|err|txt|json)", re.IGNORECASE)
 _PRINTED = re.compile(r".*\.(log|out|err)", re.IGNORECASE)
 _OTHER_STORE = re.compile(
     r".*(\.wandb|/mlflow\.db|/mlruns/.*/meta\.yaml|(log|metric|histor|loss)[^/]*\.gz)", re.IGNORECASE
 )
 """The paths of logs in formats that are not read: a tracker's store, or a compressed file."""
-_LOGGED_LOSS = re.compile(r"loss[\w/]{0,30}[\s\"']{0,3}[:=|]?[\s\"']{0,9}(-?\d*\.\d|nan)", re.IGNORECASE)
+_LOGGED_LOSS = re.compile(r"loss[\w/]{0,30}[\s\"']{0,3}[:=|]?[\s\"']{0,9}(-?\d*\.\d|-?nan)", re.IGNORECASE)
 _MIN_LOGGED_LOSSES = 3
 """How many times a text must give a loss to be a log. A printed config or a final score gives one or two."""
 _MAX_GUESSES = 64
@@ -57,7 +61,7 @@ class LogPlan(Struct, frozen=True):
     certain: list[Candidate] = field(default_factory=list)
     """Files that are known to be logs, so that a failure to read one is reported."""
     guesses: list[Candidate] = field(default_factory=list)
-    """Files that may be logs, tried only if there is no other. Failing is no fault, unless one holds losses."""
+    """Files that may be logs, judged only if there is no other. Failing is no fault, unless one holds losses."""
     other_stores: list[str] = field(default_factory=list)
     """Logs in formats that are not read."""
 
@@ -95,13 +99,12 @@ def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPla
     if events := [path for path in files if "tfevents" in os.path.basename(path) and ".profile-empty" not in path]:
         events = [path for path in events if _nearness(run, path) == _nearness(run, events[-1])]
         plan.certain.append(Candidate(_common_path(events) or run.path, tuple(events)))
-    if not plan.states and not plan.certain:
-        by_name = {name: path for name, path in by_name.items() if not _is_data(run, path)}
-        tables = [path for name, path in by_name.items() if _TABLE.fullmatch(name)]
-        texts = [path for name, path in by_name.items() if _is_named_like_output(name)]
-        tables.sort(key=lambda path: (not _LOG_WORD.search(os.path.basename(path)), -_nearness(run, path)))
-        plan.guesses.extend(map(_single, [*tables, *texts][:_MAX_GUESSES]))
-        plan.other_stores.extend(filter(_OTHER_STORE.fullmatch, by_name.values()))
+    by_name = {name: path for name, path in by_name.items() if path not in certain and not _is_data(run, path)}
+    tables = [path for name, path in by_name.items() if _TABLE.fullmatch(name)]
+    texts = [path for name, path in by_name.items() if _is_named_like_output(name)]
+    tables.sort(key=lambda path: (not _LOG_WORD.search(os.path.basename(path)), -_nearness(run, path)))
+    plan.guesses.extend(map(_single, [*tables, *texts][:_MAX_GUESSES]))
+    plan.other_stores.extend(filter(_OTHER_STORE.fullmatch, by_name.values()))
     return plan
 
 
@@ -123,7 +126,7 @@ def _nearness(run: RunFolder, path: str) -> int:
 def _is_data(run: RunFolder, path: str) -> bool:
     """Whether a file lies in a side folder named like a data set, whose tables may have a column `loss` too."""
     aside = Path(path).parts[max(_nearness(run, path), len(Path(run.path).parts)) : -1]
-    return any(DATA_FOLDER.search(part) for part in aside) and not any("log" in part.lower() for part in aside)
+    return any(map(names_a_data_set, aside)) and not any("log" in part.lower() for part in aside)
 
 
 def _single(path: str) -> Candidate:
@@ -147,58 +150,82 @@ def read_furthest(plan: LogPlan, loss: str | None) -> FoundLog:
     harmless = (EmptyLogError, NoLossError) if logs else EmptyLogError
     failures = [str(error) for error in errors if not isinstance(error, harmless)]
     rejections: list[TfdebugError] = [error for error in errors if isinstance(error, EmptyLogError)]
-    if not logs:
+    if not plan.states and not plan.certain:
         logs = _read_guesses(plan, loss, failures, rejections)
     if not logs:
-        failures += [f"{path}: a log in a format that tfdebug does not read" for path in plan.other_stores[:1]]
+        failures = failures or [
+            f"{path}: a log in a format that tfdebug does not read" for path in plan.other_stores[:1]
+        ]
         return FoundLog(failures=failures, rejection=str(rejections[0]) if rejections else None)
     label, log = max(logs, key=lambda read: _last_step(read[1]))
     clocks = (each.clock for _, each in logs if each.clock)  # the Trainer's state has no dates, and its events do
     log.clock = max(clocks, key=lambda clock: (clock.is_dated, clock.steps[-1]), default=None)
+    if not _non_finite_loss(log):
+        failures += _faults_of_other_logs([each.label for each in plan.guesses if each.label != label])
     return FoundLog(label, log, failures)
 
 
 def _read_guesses(
     plan: LogPlan, loss: str | None, failures: list[str], rejections: list[TfdebugError]
 ) -> list[tuple[str, Log]]:
-    """Returns the first guess that is a log, and adds to `failures` the others that hold losses which it may lack.
-
-    Once a log is read, what the job printed is taken for a copy of it.
-    """
+    """Returns the first guess that is a log. If none can be read, adds to `failures` those that look like one."""
     rejected: dict[str, str] = {}
     for guess in plan.guesses:
         path, errors = guess.label, list[TfdebugError]()
         if sum(file.size for file in identify(path)) > _MAX_GUESS_BYTES:
             rejected[path] = f"{path}: is over {_MAX_GUESS_BYTES:,} bytes, so it is read only with --log"
         elif not is_power_log(path) and (logs := _read(plan.root, guess, loss, errors)):
-            others = (each.label for each in plan.guesses if each is not guess and _TABLE.fullmatch(each.label))
-            failures += filter(None, map(_fault_of_second_log, filter(_holds_losses, others)))
             return logs
         rejections += errors
         if errors and not isinstance(errors[0], EmptyLogError):
             rejected[path] = str(errors[0])
-    failures += [reason for path, reason in rejected.items() if _holds_losses(path)]
+    failures += [reason for path, reason in rejected.items() if _looks_like_a_log(path)]
     return []
 
 
-def _holds_losses(path: str) -> bool:
-    """Whether a file's start or end gives losses, or its header names one. One that cannot be opened may."""
-    try:
-        file = fs.file(path)
-        size = min(file.size, HEAD_BYTES)
-        head, tail = read_bytes(file, 0, size), read_bytes(file, file.size - size, size)
-    except TfdebugError:
-        return bool(_LOG_WORD.search(os.path.basename(path)))
+def _start_and_end(path: str) -> tuple[str, str]:
+    file = fs.file(path)
+    size = min(file.size, HEAD_BYTES)
+    head, tail = read_bytes(file, 0, size), read_bytes(file, file.size - size, size)
     encoding = detect_encoding(head)
-    start, end = head.decode(encoding, "replace"), tail.decode(encoding, "replace")
-    if path.lower().endswith((".csv", ".tsv")):
-        layout = find_layout(start)
-        return layout is not None and any(map(is_loss, layout.header))
-    return max(len(_LOGGED_LOSS.findall(text)) for text in (start, end)) >= _MIN_LOGGED_LOSSES
+    return head.decode(encoding, "replace"), tail.decode(encoding, "replace")
 
 
-def _fault_of_second_log(path: str) -> str | None:
-    """Returns why a log beside the one that is judged cannot be passed over: it is damaged, or a loss in it is NaN."""
+def _looks_like_a_log(path: str) -> bool:
+    """Whether a file's start or end gives losses, or its header is a log's. One that cannot be opened may be one."""
+    name = os.path.basename(path)
+    try:
+        start, end = _start_and_end(path)
+    except TfdebugError:
+        return bool(_LOG_WORD.search(name))
+    if not name.lower().endswith((".csv", ".tsv")):
+        return max(len(_LOGGED_LOSS.findall(text)) for text in (start, end)) >= _MIN_LOGGED_LOSSES
+    header = layout.header if (layout := find_layout(start)) else []
+    signs = (
+        any(map(is_loss, header)),
+        step_columns(header) or any(map(is_epoch, header)),
+        _PLAIN_LOG_WORD.search(name),
+    )
+    return sum(map(bool, signs)) > 1
+
+
+def _faults_of_other_logs(paths: list[str]) -> list[str]:
+    """Returns why the logs beside the one that is judged cannot be taken for copies of it.
+
+    Of what jobs printed only the newest counts, since an earlier attempt may have failed and been resumed.
+    """
+    logs = list(filter(_looks_like_a_log, paths))
+    faults = [_fault_of_table(path) for path in logs if _TABLE.fullmatch(path)]
+    if printed := [path for path in logs if not _TABLE.fullmatch(path)]:
+        newest = max(printed, key=lambda path: ([file.modified_ns for file in identify(path)], natural_key(path)))
+        with suppress(TfdebugError):
+            if "nan" in "".join(_LOGGED_LOSS.findall(_start_and_end(newest)[1])[-1:]).lower():
+                faults.append(f"{newest}: ends on a loss of NaN, and was not judged")
+    return list(filter(None, faults))
+
+
+def _fault_of_table(path: str) -> str | None:
+    """Returns why a second log cannot be passed over: it is damaged, or a loss in it is NaN."""
     try:
         try:
             log = load_log(path)
@@ -208,12 +235,18 @@ def _fault_of_second_log(path: str) -> str | None:
         return None
     except TfdebugError as error:
         return str(error)
-    bad = [each.name for each in log.metrics if is_loss(each.name) and not np.isfinite(each.values).all()]
-    return (
-        f"{path}: {bad[0]} holds NaN or Inf, and was not judged; --log reads it"
-        if bad
-        else next(iter(log.unread), None)
-    )
+    if name := _non_finite_loss(log):
+        return f"{path}: {name} holds NaN or Inf, and was not judged; --log reads it"
+    return next(iter(log.unread), None)
+
+
+def _non_finite_loss(log: Log) -> str | None:
+    """Returns the name of a loss that ends on NaN or Inf, or of the training loss if it holds one anywhere."""
+    for each in log.metrics:
+        values = each.values if each is log.loss else each.values[-1:]
+        if is_loss(each.name) and not np.isfinite(values).all():
+            return each.name
+    return None
 
 
 def _read(root: str, candidate: Candidate, loss: str | None, errors: list[TfdebugError]) -> list[tuple[str, Log]]:

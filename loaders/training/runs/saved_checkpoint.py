@@ -75,7 +75,7 @@ def holds_weights(folder: str) -> bool:
     """Whether a folder itself holds a checkpoint that can be loaded. Loose `.npy` files do not count."""
     with suppress(TfdebugError):
         sets = folders.find_weight_sets(folder)
-        if (format := folders.find_folder_format(folder, sets)) and "npy" not in format.marker:
+        if (format := folders.find_folder_format(folder, sets)) and not format.is_loose:
             return True
         return any(each.suffix != ".npy" for each in sets) or fs.is_file(os.path.join(folder, PIPELINE_INDEX))
     return False

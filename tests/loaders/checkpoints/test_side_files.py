@@ -99,6 +99,29 @@ def test_a_save_with_a_file_of_no_known_kind_is_never_good(tmp_path):
     assert "critic.pdparams" in report.unread[0]
 
 
+def test_a_scripts_own_files_in_a_save_make_no_noise(tmp_path):
+    last = saves.trainer(tmp_path)
+    (last / "args.json").write_text("{'lr': 1e-4, 'betas': (0.9, 0.99), 'resume': None}")
+    (last / "done.json").write_text("")
+    (last / "profiler_trace.json").write_text('[{"name": "step"},')
+    (last / "code").mkdir()
+    (last / "code/kernel.so").write_bytes(bytes(range(256)))
+    np.save(last / "iou_per_class.npy", np.full(9, np.nan))
+    assert tfdebug.run(tmp_path, cache=False).verdict == "pass"
+    (last / "args.json").write_text("{'lr': 1e-4, 'betas': (0.9,")
+    assert states(tfdebug.run(tmp_path, cache=False)) == ["good", "damaged"]
+
+
+@pytest.mark.parametrize("name", ["0/shard.pt", "target/model.pt", "rng_head.pt", "consolidated.00.pth"])
+def test_weights_anywhere_in_a_save_are_scanned(tmp_path, name):
+    path = saves.trainer(tmp_path) / name
+    path.parent.mkdir(exist_ok=True)
+    torch.save(tensors(second_model(spoilt=True)), path)
+    report = tfdebug.run(tmp_path, cache=False)
+    assert states(report) == ["good", "non-finite"]
+    assert "log" not in only(report, "non-finite", "error").message
+
+
 def test_a_data_loaders_state_is_not_taken_for_the_model(tmp_path):
     actor = saves.verl(tmp_path)
     assert tfdebug.run(tmp_path, cache=False).checkpoints[1].change > 0
@@ -127,6 +150,14 @@ def test_a_stray_file_fails_the_run_and_spoils_no_checkpoint(tmp_path):
     assert states(report) == ["good", "good"]
 
 
+@pytest.mark.parametrize("name", ["ema_weights.npy", "cache/final_model.npz"])
+def test_a_stray_is_known_by_its_name(tmp_path, name):
+    saves.trainer(tmp_path)
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (np.save if name.endswith("npy") else np.savez)(tmp_path / name, np.full((4, 4), np.nan))
+    assert name in only(tfdebug.run(tmp_path, cache=False), "non-finite", "error").message
+
+
 def test_state_in_an_unknown_layout_is_scanned_and_said_to_be(tmp_path):
     torch.save({"model": tensors(decoder(layers=2)), "opt_state": {"mu": torch.ones(4, 4)}}, tmp_path / "step_1.pt")
     reasons = {each.check: each.reason for each in tfdebug.run(tmp_path, cache=False).skipped}
@@ -151,6 +182,8 @@ def test_a_printed_log_that_is_not_read_makes_a_run_incomplete(tmp_path, name):
     assert (report.verdict, name in report.unread[0]) == ("incomplete", True)
     write_jsonl(tmp_path / "metrics.jsonl", healthy_rows())  # of which the printed lines are then a copy
     assert tfdebug.run(tmp_path, cache=False).verdict == "pass"
+    (tmp_path / name).write_text("".join(f"iter {step}: loss nan, time 3ms\n" for step in range(9)))
+    assert "ends on a loss of NaN" in tfdebug.run(tmp_path, cache=False).unread[0]
 
 
 @pytest.mark.parametrize("name", ["wandb/run-1/run-a.wandb", "mlflow.db", "train.log.gz"])

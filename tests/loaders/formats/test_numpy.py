@@ -33,7 +33,7 @@ def npy_bytes(array):
     return buffer.getvalue()
 
 
-@pytest.mark.parametrize("name", ["stored.npz", "compressed.npz", "arrays"])
+@pytest.mark.parametrize("name", ["stored.npz", "compressed.npz", "arrays", "model.joblib"])
 def test_each_form_is_identical_with_safetensors(name):
     report = tfdebug.compare(NUMPY / "reference.safetensors", NUMPY / name)
     assert [row.relation for row in report.tensors] == ["identical"] * 4

@@ -42,8 +42,9 @@ def non_finite(history: History) -> Iterator[Hit]:
     over 32 steps. A loss of 0.0 beside a finite norm, as in GRPO, is sound.
 
     Every numeric column is checked, and the step is that of the first bad value. It is an error in any loss, and in
-    another metric that stays so. It is a warning if that metric recovers, and a note if it was never defined or is
-    often not. A metric may start at NaN or Inf, as a best-so-far does, and NaN may fill the rows between evaluations.
+    another metric that ends on three or more. It is a warning if that metric has fewer or recovers, and a note if it
+    was never defined. A metric or a term of the loss that comes back again and again gets a note too. A metric may
+    start at NaN or Inf, as a best-so-far does, and NaN may fill the rows between evaluations.
 
     Remedy: resume from a checkpoint before the step, with a lower rate or in bfloat16, and look at that step's data.
     """

@@ -14,7 +14,7 @@ from tfdebug.analyzers.commands.run.merge_findings import (
     tensors_of,
 )
 from tfdebug.analyzers.commands.run.rule_traits import DAMAGED_FILE, GRADIENT_SPIKE, NON_FINITE, first_failure_onset
-from tfdebug.analyzers.commands.run.timeline import Timeline
+from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
 from tfdebug.analyzers.compute.curve import LEVEL_WINDOW, SPIKE_RATIO
 from tfdebug.analyzers.core.report import SEVERITY_RANK, Facts, Finding
 from tfdebug.analyzers.core.rule import Hit, rule
@@ -114,10 +114,15 @@ def describe_stored_non_finite(timeline: Timeline, seen: Sequence[Occurrence]) -
 def _log_hides_the_nan(timeline: Timeline, seen: Sequence[Occurrence]) -> bool:
     """Returns whether the log goes on without a lasting NaN, past a checkpoint whose weights must have given one."""
     last = timeline.curves.report.summary.last_step if timeline.curves else None
-    in_weights = ((entry, finding) for entry, finding in seen if finding in entry.summary.findings)
+    in_weights = ((entry, finding) for entry, finding in seen if _is_in_the_model(entry, finding))
     step = next((entry.step for entry, finding in in_weights if any(map(_affects_the_loss, finding.tensors))), None)
     logged = [finding for finding in timeline.log_findings if finding.rule == NON_FINITE and not finding.suppressed]
     return last is not None and step is not None and last >= step and first_failure_onset(logged) is None
+
+
+def _is_in_the_model(entry: TimelineEntry, finding: Finding) -> bool:
+    """Returns whether a finding is of the weights that the log is about, and not of a second model or an optimizer."""
+    return finding in entry.summary.findings[: entry.summary.model_findings]
 
 
 def _affects_the_loss(name: str) -> bool:

@@ -43,6 +43,7 @@ def test_a_stray_quote_is_counted_and_quoted_text_is_not(judge):
     assert "one cell of 79 rows" in gap(judge(replaced(ROWS, 121, 121, lambda _, row: row.replace("ok", '"ok'))))
     assert "of 9 rows" in gap(judge([row.replace("ok", '"ok') if row[:3] in ("50,", "59,") else row for row in ROWS]))
     assert judge([row.replace("ok", '"a cat,\non 2 mats"') for row in ROWS]).verdict == "pass"
+    assert "of 80 rows" in gap(judge([*ROWS[:119], '120,2.5,"ok', *(f"{step},nan" for step in range(121, 201))]))
 
 
 @pytest.mark.parametrize(("rows", "header"), [(ROWS, "step,loss,note\n"), (JSON_ROWS, ""), (CONSOLE_ROWS, "")])
@@ -115,6 +116,22 @@ def test_the_rows_of_other_metrics_and_runs_are_no_blank_losses(judge):
     assert tfdebug.dynamics("export.csv", loss="a - loss").verdict == "pass"
 
 
+def test_a_row_with_only_a_message_is_no_blank_loss(judge):
+    rows = [f"{step},{loss}," for step, loss in enumerate(LOSS, 1)]
+    assert judge([*rows, "201,,saving", "202,,uploading", "203,,done"]).verdict == "pass"
+
+
+def test_a_blank_loss_needs_no_step_column(judge):
+    rows = [f"{loss if step <= 120 else ''},0.001" for step, loss in enumerate(LOSS, 1)]
+    assert only(judge(rows, "loss,lr\n"), "non-finite", "error").step == 121
+
+
+def test_zero_losses_beside_a_norm_that_went_null():
+    rows = rows_of(loss=from_step(121, LOSS, 0), grad_norm=norms(200))
+    rows[120:] = [row | {"grad_norm": None} for row in rows[120:]]
+    assert only(tfdebug.dynamics(rows), "non-finite", "error").step == 121
+
+
 def test_an_evaluation_that_goes_blank(judge):
     rows = [f"{step},{loss},{loss if step < 150 else ''}" for step, loss in enumerate(LOSS, 1)]
     assert only(judge(rows, "epoch,loss,val_loss\n"), "non-finite", "error").facts.metric == "val_loss"
@@ -156,6 +173,7 @@ EVERY_TENTH = np.where(np.arange(1, 201) % 10, nan, LOSS)
         ({"best_loss": from_step(60, ONES, nan)}, "error", 60),
         ({"grad_norm/layer_1": from_step(60, ONES, inf)}, "error", 60),
         ({"accuracy": np.where(np.arange(200) == 59, nan, 1)}, "warning", 60),
+        ({"accuracy": from_step(200, ONES, nan)}, "warning", 200),
     ],
 )
 def test_every_column_is_checked(columns, severity, step):
@@ -171,6 +189,8 @@ def test_every_column_is_checked(columns, severity, step):
         {"perplexity": from_step(3, ONES * inf, 9)},
         {"episode_reward": from_step(9, ONES * nan, 1)},
         {"val_loss": EVERY_TENTH},
+        {"val_loss": from_step(50, ONES * inf, 2)},
+        {"gn": np.where(np.arange(200) == 70, inf, 1)},
         {
             "grad_norm": np.where(np.arange(200) % 70 < 2, inf, norms(200)),
             "grad_max": np.where(np.arange(200) < 9, inf, 1),
@@ -181,10 +201,22 @@ def test_what_starts_undefined_or_overflows_briefly_is_healthy(columns):
     assert "non-finite" not in [finding.rule for finding in with_column(**columns).findings]
 
 
-@pytest.mark.parametrize("values", [ONES * nan, np.where(np.arange(200) % 7 == 3, nan, 1)])
-def test_a_metric_that_is_often_or_always_undefined_gets_a_note(values):
-    report = with_column(iou_unlabeled=values)
-    assert (problems(report), note(report, "non-finite").facts.metric) == ([], "iou_unlabeled")
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("iou_unlabeled", ONES * nan),
+        ("iou_unlabeled", np.where(np.arange(200) % 7 == 3, nan, 1)),
+        ("mask_loss", np.where(np.arange(200) % 7 == 3, nan, 1)),
+        ("val_loss", from_step(50, ONES * nan, 2)),
+        ("min_val_loss", ONES * nan),
+        ("max_grad_norm", ONES * inf),
+        ("max_logit", ONES * inf),
+        ("weight_norm", ONES * nan),
+    ],
+)
+def test_a_metric_that_is_often_or_always_undefined_gets_a_note(name, values):
+    report = with_column(**{name: values})
+    assert (problems(report), note(report, "non-finite").facts.metric) == ([], name)
 
 
 def test_the_first_in_time_is_named_and_a_run_resumes_from_before_the_one_that_lasts(tmp_path):
