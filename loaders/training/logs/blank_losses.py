@@ -56,7 +56,7 @@ def rows_with_a_loss(loss: Column, blank_rows: Rows) -> Rows:
 def find_blanks(series: Series, blank_steps: NDArray[np.int64]) -> Blanks:
     """Picks the blank steps at which the series, by the pace of its other points, should have one."""
     steps = series.steps
-    blank = np.setdiff1d(blank_steps[blank_steps > steps[0]], steps)
+    blank = np.setdiff1d(np.unique(blank_steps[blank_steps > steps[0]]), steps, assume_unique=True)
     if len(steps) < 2 or not len(blank):
         return Blanks(blank[:0], blank[:0])
     gaps = np.diff(steps)
