@@ -87,8 +87,9 @@ def what_was_skipped(timeline: Timeline) -> list[Skipped]:
     """
     skipped = list(timeline.skipped)
     for entry in timeline.entries_and_strays:
-        place = "" if entry.checkpoint.is_stray else f"in {entry.name}, "
-        skipped += [Skipped(UNREAD, place + reason) for reason in entry.summary.unread]
+        for reason in entry.summary.unread:
+            is_named = entry.checkpoint.is_stray or reason.startswith(entry.checkpoint.path)
+            skipped.append(Skipped(UNREAD, reason if is_named else f"in {entry.name}, {reason}"))
         if entry.summary.failure:
             skipped.append(Skipped(UNREAD, entry.summary.failure))
         if entry.change and entry.change.failure:

@@ -96,7 +96,7 @@ def test_a_save_with_a_file_of_no_known_kind_is_never_good(tmp_path):
     report = tfdebug.run(tmp_path, cache=False)
     assert (report.verdict, states(report)) == ("incomplete", ["good", "unread"])
     assert report.last_good_checkpoint == "checkpoint-100"
-    assert "critic.pdparams" in report.unread[0]
+    assert report.unread[0].startswith(f"{last / 'critic.pdparams'}: not a format")
 
 
 def test_a_scripts_own_files_in_a_save_make_no_noise(tmp_path):
