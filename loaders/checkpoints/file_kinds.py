@@ -16,13 +16,14 @@ def _words(pattern: str) -> re.Pattern[str]:
 _OPTIMIZER = re.compile(r"opt(im(izer)?)?(_state)?([-_.=].*)?", re.IGNORECASE)
 _RESUME_STATE = _words(r"scheduler|scaler|rng|random_state|sampler|data_?loader|dl_state|extra_state")
 _ARGUMENTS = _words(r"arg|argument|hparam")
+_TOKENIZER_JSON = r"(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|tekken)\.json"
 _SETTINGS = re.compile(
-    r"(.*[_-])?config\.json|(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|tekken)\.json"
+    rf"(.*[_-])?config\.json|{_TOKENIZER_JSON}"
     r"|(vocab|merges)\.txt|chat_template\.jinja|(tokenizer|spiece|spm|sentencepiece(\.bpe)?)\.model"
 )
 _LOADED_JSON = re.compile(
     r"((generation|tokenizer|adapter|\w*processor|scheduler|quantiz\w+)_)?config\.json"
-    r"|(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|tekken|trainer_state)\.json"
+    rf"|{_TOKENIZER_JSON}|trainer_state\.json"
 )
 _WEIGHTS = _words(
     r"model|weight|param|ckpt|checkpoint|snapshot|net|network|ema|swa|lora|adapter|head|embed|projector|encoder|decoder"
@@ -95,6 +96,13 @@ def names_data(name: str) -> bool:
 def names_a_file_of_weights(name: str) -> bool:
     """Whether both its suffix and a word say so, which is enough to open it even among a data set's files."""
     return names_weights(name) and has_tensor_suffix(name)
+
+
+def names_a_saved_state(name: str) -> bool:
+    """Whether it must be a part of a checkpoint. Raw data is often `.bin` or `.pkl`, so there a word has to say so."""
+    if name.endswith((".bin", *PICKLE_SUFFIXES)):
+        return names_weights(name) or names_resume_state(name) or names_arguments(name)
+    return has_tensor_suffix(name)
 
 
 def names_bookkeeping(name: str) -> bool:

@@ -97,7 +97,7 @@ class _Walk:
         is_save: bool = False,
     ) -> None:
         self.found = Checkpoint()
-        self._root, self._is_variant, self.is_save = root, is_variant, is_save
+        self._root, self._is_variant, self._is_save = root, is_variant, is_save
         self._accounted = set(map(fs.normal, known))
         self._account_for(model)
         self._model_files = [fs.normal(each.file.path) for each in model.files]
@@ -111,9 +111,9 @@ class _Walk:
         """Takes files, and folders as saves of their own."""
         for path in paths:
             if fs.is_folder(path):
-                was_save, self.is_save = self.is_save, True
+                was_save, self._is_save = self._is_save, True
                 self.add_folder(path, limits.MAX_FOLDER_DEPTH)
-                self.is_save = was_save
+                self._is_save = was_save
             else:
                 self._take(path, self._add_file)
 
@@ -166,7 +166,7 @@ class _Walk:
                 self.add_folder(path, depth - 1)
             elif is_pipeline:
                 self.add_settings(path)
-            elif self.is_save and file_kinds.names_data(os.path.basename(path)):  # `target/` may be a second network
+            elif self._is_save and file_kinds.names_data(os.path.basename(path)):  # `target/` may be a second network
                 self._take(path, partial(self._add_named, file_kinds.names_a_file_of_weights))
 
     def _is_same_model(self, found: WeightSet) -> bool:
@@ -178,12 +178,12 @@ class _Walk:
         if self._is_variant:
             return True
         is_alike = found.stem in folders.KNOWN_STEMS and found.is_adapter == own.is_adapter
-        return (is_alike or found.stem == own.stem) and not (self.is_save and names_an_average(found.variant))
+        return (is_alike or found.stem == own.stem) and not (self._is_save and names_an_average(found.variant))
 
     def _belongs(self, subfolder: str) -> bool:
         """Whether a subfolder is a part of this checkpoint, and not its logs, its data or another checkpoint."""
         parent, name = os.path.split(subfolder)
-        if not self.is_save:
+        if not self._is_save:
             return bool(_MODULE_FOLDER.fullmatch(name))
         if str(Path(subfolder)) in self._model_folders:
             return True
@@ -195,15 +195,15 @@ class _Walk:
         return not (parse_name(name).is_standard or file_kinds.names_a_log_folder(name) or file_kinds.names_data(name))
 
     def _add_shards(self, found: WeightSet, path: str) -> None:
-        if self.is_save or not file_kinds.names_an_export(found.label):
+        if self._is_save or not file_kinds.names_an_export(found.label):
             self._add_tensors(path, load_weight_set(found))
 
     def _add_file(self, path: str) -> None:
         name = os.path.basename(path)
         is_json = name.endswith(".json") and not (file_kinds.names_a_log(name) or file_kinds.names_a_marker(name))
-        is_settings = file_kinds.names_settings(name) or (self.is_save and is_json)
+        is_settings = file_kinds.names_settings(name) or (self._is_save and is_json)
         may_hold_weights = file_kinds.has_tensor_suffix(name) and not file_kinds.names_arguments(name)
-        is_wanted = self.is_save or is_settings or (may_hold_weights and not file_kinds.names_an_export(name))
+        is_wanted = self._is_save or is_settings or (may_hold_weights and not file_kinds.names_an_export(name))
         if not is_wanted or open_descriptor(path) is not None:  # the shell may have put the report here
             return
         reject_dangling_link(path)
@@ -215,30 +215,23 @@ class _Walk:
     def _add_by_content(self, probe: Probe) -> None:
         path, name = probe.file.path, probe.name
         is_named = file_kinds.has_tensor_suffix(name)
-        # Many programs call their raw data `.bin`, so only the rest of the name makes that a checkpoint's.
-        marks = (file_kinds.names_weights, file_kinds.names_resume_state, file_kinds.names_arguments)
-        is_ambiguous = name.endswith((".bin", *file_kinds.PICKLE_SUFFIXES)) and not any(mark(name) for mark in marks)
         if not probe.head and not is_named:  # a marker, or the part of a rank that had nothing to save
             return
         format = recognise(probe)
+        if format is None and file_kinds.names_a_saved_state(name):
+            reject_placeholder_file(probe.head)
+            # Outside a save, a pickle may be a scikit-learn scaler that joblib compressed.
+            if self._is_save or file_kinds.names_weights(name) or not name.endswith(file_kinds.PICKLE_SUFFIXES):
+                self._add_tensors(path, load_file(path))
+            return
         # In a form that is not read, these are still known to hold no weights of their own.
         is_explained = file_kinds.names_data(name) or file_kinds.names_an_export(name) or name.endswith(".model")
-        if is_explained and not (format.suffixes if format else is_named and not is_ambiguous):
-            return
-        if format or (is_named and not is_ambiguous):
-            if is_named and not format:
-                reject_placeholder_file(probe.head)
-                if (
-                    not self.is_save
-                    and name.endswith(file_kinds.PICKLE_SUFFIXES)
-                    and not file_kinds.names_weights(name)
-                ):
-                    return  # a scikit-learn scaler that joblib compressed
+        if format and (format.suffixes or not is_explained):
             part = load_file(path)
             if is_named or not part.is_damaged:  # some formats' signatures are weak
                 self._add_tensors(path, part)
                 return
-        if self.is_save and not is_explained and (is_named or not _TEXT.fullmatch(probe.head)):
+        if self._is_save and not is_explained and (is_named or not _TEXT.fullmatch(probe.head)):
             raise TfdebugError(f"{path}: not a format that tfdebug reads, so it is not known what it holds")
 
     def _add_tensors(self, path: str, part: Checkpoint) -> None:
@@ -269,7 +262,7 @@ class _Walk:
             return True
         if file_kinds.names_resume_state(name):
             return False
-        return file_kinds.names_weights(name) or (self.is_save and not file_kinds.names_data(name))
+        return file_kinds.names_weights(name) or (self._is_save and not file_kinds.names_data(name))
 
     def _add_defects(self, path: str, defects: list[Defect]) -> None:
         folder = self._relative(path) if fs.is_folder(path) else os.path.dirname(self._relative(path))

@@ -28,7 +28,7 @@ from tfdebug.loaders.io import fs
 from tfdebug.loaders.training.logs.log import Log
 from tfdebug.loaders.training.recording import RankRecording, open_recording
 from tfdebug.loaders.training.runs.find import RunFolder, find_run
-from tfdebug.loaders.training.runs.logs import FoundLog, plan_logs, read_furthest
+from tfdebug.loaders.training.runs.logs import FoundLog, faults_of_other_logs, plan_logs, read_furthest
 from tfdebug.loaders.training.runs.restarts import resumed_from
 from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint, identify
 
@@ -93,6 +93,7 @@ class Gatherer:
         files = (plan.paths, identify(*plan.paths))
         if self._last_log is None or self._last_log[0] != files:
             found = read_furthest(plan, self._options.loss)
+            found.failures.extend(faults_of_other_logs(plan, found))
             other = self._other.curves.log if self._other and self._other.curves else None
             curves = _judge_log(found.label or "", found.log, other, self._gate) if found.log else None
             self._last_log = files, found, curves

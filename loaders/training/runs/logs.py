@@ -160,8 +160,6 @@ def read_furthest(plan: LogPlan, loss: str | None) -> FoundLog:
     label, log = max(logs, key=lambda read: _last_step(read[1]))
     clocks = (each.clock for _, each in logs if each.clock)  # the Trainer's state has no dates, and its events do
     log.clock = max(clocks, key=lambda clock: (clock.is_dated, clock.steps[-1]), default=None)
-    if not _non_finite_loss(log):
-        failures += _faults_of_other_logs([each.label for each in plan.guesses if each.label != label])
     return FoundLog(label, log, failures)
 
 
@@ -209,12 +207,14 @@ def _looks_like_a_log(path: str) -> bool:
     return sum(map(bool, signs)) > 1
 
 
-def _faults_of_other_logs(paths: list[str]) -> list[str]:
+def faults_of_other_logs(plan: LogPlan, found: FoundLog) -> list[str]:
     """Returns why the logs beside the one that is judged cannot be taken for copies of it.
 
     Of what jobs printed only the newest counts, since an earlier attempt may have failed and been resumed.
     """
-    logs = list(filter(_looks_like_a_log, paths))
+    if found.log is None or _non_finite_loss(found.log):
+        return []
+    logs = [each.label for each in plan.guesses if each.label != found.label and _looks_like_a_log(each.label)]
     faults = [_fault_of_table(path) for path in logs if _TABLE.fullmatch(path)]
     if printed := [path for path in logs if not _TABLE.fullmatch(path)]:
         newest = max(printed, key=lambda path: ([file.modified_ns for file in identify(path)], natural_key(path)))
