@@ -92,6 +92,7 @@ _ATTENTION = re.compile(r"attn|attention")
 _FEED_FORWARD = re.compile(r"mlp|ffn|feed_?forward|intermediate|fc[12]|relu|\*\.output\.|\.ff\.|moe|expert|pwconv")
 _TASK_HEAD = re.compile(r"^[^*]*(head|classifier|predictions|predictor|\bscore\b|\bfc\b|vocab_|qa_outputs)")
 _EXPERT = re.compile(r"experts?[._/]")
+_OPTIONAL_PART = re.compile(r"(^|\.)(pooler|seq_relationship|sop_classifier|masked_spec_embed|mask_token)(\.|$)")
 
 _LOCAL_STATE = re.compile(r"running_|queue|cache|amax|observer|fake_quant|(min|max)_val|_extra_state|weight_[uv]$")
 _SLICED_NORM = re.compile(r"mixer\.norm|ssm|group_?norm|sub_?(ln|norm)|(^|\.)[qk]_?(layer)?_?norm")
@@ -209,6 +210,11 @@ def names_feed_forward(pattern: str) -> bool:
 def names_a_task_head(pattern: str) -> bool:
     """Whether a pattern, in lower case, lies within a head outside the blocks, such as a classifier."""
     return bool(_TASK_HEAD.search(pattern))
+
+
+def names_an_optional_part(name: str) -> bool:
+    """Whether working models come both with and without it: a pooler, a mask embedding or a next-sentence head."""
+    return bool(_OPTIONAL_PART.search(name))
 
 
 def may_name_a_convolution(pattern: str) -> bool:

@@ -24,6 +24,10 @@ class Tokenizer(Struct):
     in_use: set[int]
     """Added tokens that start or stop generation, or that the chat template writes."""
     padding: set[int]
+    named: dict[str, str]
+    """The text of the `bos`, `eos`, `pad` and `mask` tokens, as far as the tokenizer's config gives them."""
+    chat_template: str
+    """The Jinja source; empty if there is none."""
 
     def describe(self, token_id: int) -> str:
         """Returns a token as a message names it."""
@@ -87,14 +91,22 @@ def _load(folder: str) -> Tokenizer | None:
     template = str(config.get("chat_template") or "")
     if path := path_of("chat_template.jinja"):
         template += read_small_file(path).decode()  # transformers reads it only as UTF-8
-    named = {kind: set(_strings(config.get(f"{kind}_token"))) for kind in ("bos", "eos", "pad", "mask")}
+    named = {kind: text for kind in ("bos", "eos", "pad", "mask") for text in _strings(config.get(f"{kind}_token"))}
     stops = json_object("generation_config.json").get("eos_token_id")
     in_use = {token_id for token_id in (stops if isinstance(stops, list) else [stops]) if isinstance(token_id, int)}
-    bos_and_eos = named["bos"] | named["eos"]
+    bos_and_eos = {named.get("bos"), named.get("eos")}
     in_use |= {i for i in added if tokens[i] in bos_and_eos or (tokens[i].strip() and tokens[i] in template)}
-    special = {i for i, token in added.items() if token.special or token.content in named["mask"]}
-    padding = {i for i in added if tokens[i] in named["pad"]}
-    return Tokenizer(tokens=tokens, added=set(added), special=special, in_use=in_use, padding=padding)
+    special = {i for i, token in added.items() if token.special or token.content == named.get("mask")}
+    padding = {i for i in added if tokens[i] == named.get("pad")}
+    return Tokenizer(
+        tokens=tokens,
+        added=set(added),
+        special=special,
+        in_use=in_use,
+        padding=padding,
+        named=named,
+        chat_template=template,
+    )
 
 
 def _strings(value: object) -> Iterator[str]:

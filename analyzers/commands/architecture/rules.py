@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from tfdebug.analyzers.commands.architecture.report import ConfigCheck
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned, needs_whole_model
-from tfdebug.analyzers.common.rules import adapters, missing, shapes, vocabulary, wrappers
+from tfdebug.analyzers.common.rules import adapters
 from tfdebug.analyzers.common.rules.files import FILE_RULES
+from tfdebug.analyzers.common.rules.structure import STRUCTURE_RULES
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
 
 
@@ -41,11 +42,7 @@ def config_mismatch(model: DescribedModel) -> Iterator[Hit | Skip]:
 
 RULES = (
     *FILE_RULES,
-    shapes.empty_tensor,
-    shapes.shape_mismatch,
-    missing.missing_tensor,
-    vocabulary.vocab_mismatch,
+    *STRUCTURE_RULES,
     adapters.dead_adapter,
     config_mismatch,
-    wrappers.wrapper_prefix,
 )

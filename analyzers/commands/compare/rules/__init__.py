@@ -1,12 +1,12 @@
 """The rules of `compare`."""
 
-from tfdebug.analyzers.commands.compare.rules import changes, expectations, notes
+from tfdebug.analyzers.commands.compare.rules import changes, expectations, merges, notes
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 
 RULES = (
     *FILE_RULES,
     changes.non_finite,
-    expectations.merge_mismatch,
+    merges.merge_mismatch,
     expectations.expectation_failed,
     expectations.not_equal,
     changes.unrelated_models,

@@ -1,16 +1,14 @@
 """The rules of `inspect`."""
 
 from tfdebug.analyzers.commands.inspect.rules import notes, peers, values, zeros
-from tfdebug.analyzers.common.rules import adapters, missing, shapes, vocabulary, wrappers
+from tfdebug.analyzers.common.rules import adapters, vocabulary
 from tfdebug.analyzers.common.rules.files import FILE_RULES
+from tfdebug.analyzers.common.rules.structure import STRUCTURE_RULES
 
 RULES = (
     *FILE_RULES,
     values.non_finite,
-    shapes.empty_tensor,
-    shapes.shape_mismatch,
-    missing.missing_tensor,
-    vocabulary.vocab_mismatch,
+    *STRUCTURE_RULES,
     adapters.dead_adapter,
     zeros.zero_tensor,
     values.outlier_values,
@@ -18,7 +16,6 @@ RULES = (
     peers.scale_outlier,
     values.negative_variance,
     values.cast_overflow,
-    wrappers.wrapper_prefix,
     peers.duplicate_tensor,
     peers.tied_mismatch,
     peers.untrained_norms,

@@ -1,0 +1,12 @@
+"""The rules on a model's structure, which `inspect` and `architecture` share. They need only its headers."""
+
+from tfdebug.analyzers.common.rules import missing, shapes, vocabulary, wrappers
+
+STRUCTURE_RULES = (
+    shapes.empty_tensor,
+    wrappers.wrapper_prefix,
+    shapes.shape_mismatch,
+    missing.missing_tensor,
+    vocabulary.vocab_mismatch,
+)
+"""In the order in which they run: causes come before what they would explain."""
