@@ -20,6 +20,9 @@ from tfdebug.loaders.tensors import views
 from tfdebug.loaders.tensors.dtypes import Array
 from tfdebug.loaders.tensors.tensor import Tensor
 
+MAX_ROUNDED_AWAY = 0.1
+"""The share of an update that a merge may lose to rounding."""
+
 _CHUNK_VALUES = 2**17
 _TIEABLE = (Role.EMBEDDING, Role.HEAD)
 _ROUNDINGS = 3
@@ -157,6 +160,12 @@ def check_merges(adapter: ComparedModel, pairs: list[Pair], bases: list[Tensor],
     for (merge, _), fit in zip(checks, fits, strict=True):
         _set_outcome(merge, fit)
     return merges
+
+
+def rounded_away(merges: list[Merge]) -> float:
+    """Returns the share of the update that rounding took, on average over the weights that were merged rightly."""
+    kept = [merge.applied for merge in merges if merge.outcome == "merged" and merge.applied is not None]
+    return max(1 - sum(kept) / len(kept), 0.0) if kept else 0.0
 
 
 def _updates(adapter: ComparedModel, pool: Pool) -> dict[str, _Update]:

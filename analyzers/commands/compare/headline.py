@@ -4,6 +4,7 @@ from collections import Counter
 
 import numpy as np
 
+from tfdebug.analyzers.commands.compare.adapter_merge import MAX_ROUNDED_AWAY, rounded_away
 from tfdebug.analyzers.commands.compare.auxiliary_weights import top_key
 from tfdebug.analyzers.commands.compare.pairs import MOVED, NEW_LAYOUT, SAME_VALUES, Comparison, Pair
 from tfdebug.analyzers.commands.compare.report import CompareSummary
@@ -86,6 +87,8 @@ def _describe_merge(comparison: Comparison) -> str | None:
     merged = f"B is A plus the adapter in {counted(len(merges), 'weight')}"
     if others := len(comparison.moved_outside_adapter()):
         return f"More than a merge: {merged}, and {counted(others, 'other tensor')} moved"
+    if (lost := rounded_away(merges)) > MAX_ROUNDED_AWAY:
+        return f"Rounding ate {percent(lost)} of the adapter's update in {counted(len(merges), 'weight')}"
     return f"Merged: {merged}"
 
 

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Iterator
+from typing import Annotated
 
+from tfdebug.analyzers.commands.compare.adapter_merge import MAX_ROUNDED_AWAY, rounded_away
 from tfdebug.analyzers.commands.compare.pairs import Comparison, hit
 from tfdebug.analyzers.core.rule import Hit, rule
-from tfdebug.analyzers.core.wording import number, percent
+from tfdebug.analyzers.core.wording import counted, number, percent
 
 _MERGE_ADVICE = {
     "not applied": "The merge applied nothing. Keep the adapter, and merge again into an unquantized base.",
@@ -15,14 +17,22 @@ _MERGE_ADVICE = {
 }
 
 
-@rule("error", unless=["damaged-file", "non-finite"])
-def merge_mismatch(comparison: Comparison) -> Iterator[Hit]:
+@rule("error", "warning", unless=["damaged-file", "non-finite"])
+def merge_mismatch(
+    comparison: Comparison,
+    *,
+    lost: Annotated[float, "The share of the update that rounding may take."] = MAX_ROUNDED_AWAY,
+) -> Iterator[Hit]:
     """With `--adapter DIR`: B is not A plus the adapter's update, or differs where the adapter has nothing.
 
     The update is B·A times alpha over the rank (or its square root, for rsLoRA), and each element must agree to
     within the rounding of a merge in that dtype. Weights that the adapter stores whole are not checked.
 
-    Remedy: keep the adapter, and merge again into an unquantized base whose names match.
+    A right merge into a coarse dtype still drops each change that is under half a step of its weight. It is a warning
+    if that takes much of the update, since B is then nearer to A than the trained model was.
+
+    Remedy: keep the adapter, and merge again into an unquantized base whose names match. Against rounding, merge and
+    save in a finer dtype, or serve the adapter unmerged.
     """
     if comparison.merges is None:
         return
@@ -42,8 +52,25 @@ def merge_mismatch(comparison: Comparison) -> Iterator[Hit]:
                 evidence={"outcome": merge.outcome, "applied": merge.applied},
                 plural="adapted weights are wrong",
             )
+    if (share := rounded_away(comparison.merges)) > lost:
+        yield _rounding_hit(comparison, share)
     for index in comparison.moved_outside_adapter():
         pair, size = comparison.pairs[index], comparison.relative_l2[index]
         moved = f"moved by {percent(size)}" if math.isfinite(size) else "moved"
         message = f"{pair.name} {moved}, and the adapter does not touch it."
         yield hit(pair, message, _MERGE_ADVICE["different"], plural="tensors moved outside the adapter")
+
+
+def _rounding_hit(comparison: Comparison, share: float) -> Hit:
+    names = {merge.pair.name for merge in comparison.merges or () if merge.pair and merge.outcome == "merged"}
+    indices = [index for index, pair in enumerate(comparison.pairs) if pair.name in names]
+    records = comparison.differences.records[indices]
+    unchanged = 1 - int(records["changed"].sum()) / max(int(records["count"].sum()), 1)
+    return hit(
+        [comparison.pairs[index] for index in indices],
+        f"The merge lost {percent(share)} of the adapter's update to rounding, and left {percent(unchanged)} of the "
+        f"elements of {counted(len(indices), 'adapted weight')} as they were.",
+        "Load the base in float32, merge, and save in float16 or float32; or serve the adapter unmerged.",
+        severity="warning",
+        evidence={"outcome": "rounded away", "applied": 1 - share, "unchanged": unchanged},
+    )

@@ -1,0 +1,34 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tfdebug
+
+from support import normal, only, save
+
+UP = "model.layers.0.mlp.up_proj"
+
+
+def merge(folder, dtype, size):
+    """Returns the report on a right merge in this dtype, the update, and the change that was stored."""
+    left, right, old = normal(256, 4, std=size), normal(4, 64, std=0.5), normal(256, 64).astype(dtype)
+    new = (old.astype(np.float32) + left @ right).astype(dtype)
+    factors = {f"base_model.model.{UP}.lora_A.weight": right, f"base_model.model.{UP}.lora_B.weight": left}
+    save(folder, factors, adapter_config={"peft_type": "LORA", "r": 4, "lora_alpha": 4})
+    report = tfdebug.compare({f"{UP}.weight": old}, {f"{UP}.weight": new}, adapter=folder)
+    return report, left @ right, new.astype(np.float64) - old.astype(np.float64)
+
+
+def test_rounding_eats_a_small_update(tmp_path):
+    report, update, change = merge(tmp_path, ml_dtypes.bfloat16, 1e-5)
+    finding = only(report, "merge-mismatch", "warning")
+    assert finding.evidence["applied"] == pytest.approx((change * update).sum() / (update**2).sum(), rel=1e-4)
+    assert finding.evidence["unchanged"] == pytest.approx((change == 0).mean())
+    assert "rounding" in finding.message
+    assert report.summary.headline.startswith("Rounding ate")
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(ml_dtypes.bfloat16, 1e-3), (np.float32, 1e-5)])
+def test_a_larger_update_or_a_finer_dtype_survives(tmp_path, dtype, size):
+    report, *_ = merge(tmp_path, dtype, size)
+    assert (report.verdict, report.summary.headline[:7]) == ("pass", "Merged:")
