@@ -118,6 +118,7 @@ def compare(
     atol: float | None = None,
     expect_frozen: str | Sequence[str] = (),
     expect_changed: str | Sequence[str] = (),
+    max_error: float | None = None,
     adapter: Weights | None = None,
     threads: int | None = None,
     cluster: str | None = None,

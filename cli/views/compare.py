@@ -4,7 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from operator import attrgetter
 
-from tfdebug.analyzers.commands.compare.report import ChangeDetail, CompareReport, TensorChange
+from tfdebug.analyzers.commands.compare.report import (
+    ChangeDetail,
+    CompareReport,
+    QuantizationType,
+    SettingChange,
+    TensorChange,
+)
 from tfdebug.analyzers.core.wording import percent
 from tfdebug.analyzers.model.roles import LEARNED
 from tfdebug.cli.options import Listing
@@ -27,6 +33,7 @@ from tfdebug.cli.views.sections import (
 
 _MAX_MAP_ROWS = 24
 _TOP_TENSORS = 8
+_TOP_SETTINGS = 12
 
 SORT_KEYS: ranking.SortKeys = {
     key: attrgetter(key) for key in ("relative_l2", "max_abs_diff", "cosine", "changed", "count")
@@ -49,6 +56,8 @@ def _sections(report: CompareReport, presentation: Presentation) -> Iterator[Sec
     summary = report.summary
     asked = ranking.is_asked_for(presentation.listing)
     is_unrelated = any(finding.rule == "unrelated-models" for finding in report.findings)
+    if settings := [change for change in report.settings if not change.is_note or asked or presentation.spacious]:
+        yield _settings(settings, None if presentation.spacious or asked else _TOP_SETTINGS)
     moved = sum(pooled.moved for pooled in summary.by_role.values())
     if moved > 1 and not is_unrelated and (presentation.spacious or not asked):
         groups = [group for group in summary.groups if group.role in LEARNED and len(group.blocks) > 1]
@@ -57,6 +66,8 @@ def _sections(report: CompareReport, presentation: Presentation) -> Iterator[Sec
         kept = {group.group for group in largest}
         rows = [(g.group, dict(zip(g.blocks, g.block_relative_l2, strict=False))) for g in groups if g.group in kept]
         yield from depth_maps("Relative change", rows, as_percent=True)
+    if summary.quantization and not is_unrelated:
+        yield _quantization(summary.quantization)
     if asked or presentation.spacious:
         yield _tensors("Tensors", report, presentation.listing)
     elif moved and not is_unrelated:
@@ -64,10 +75,50 @@ def _sections(report: CompareReport, presentation: Presentation) -> Iterator[Sec
         yield _tensors("Tensors that moved most", report, top)
 
 
+def _settings(changes: list[SettingChange], limit: int | None) -> Table:
+    rows: list[list[Cell]] = []
+    for change in sorted(changes, key=attrgetter("is_note"))[:limit]:
+        values = ["unset" if value is None else str(value).removesuffix(".0") for value in (change.a, change.b)]
+        has_values = (change.a, change.b) != (None, None)
+        rows.append([change.key, change.part, *((*values, None) if has_values else (None, None, change.message))])
+    note = f"{len(rows):,} of {len(changes):,}; --all lists every one" if len(rows) < len(changes) else ""
+    return Table(
+        "Settings that differ", prioritized_columns({"Setting": 0, "In": 1, "A": 0, "B": 0, "How": 2}), rows, note
+    )
+
+
+def _quantization(types: list[QuantizationType]) -> Table:
+    columns = prioritized_columns(
+        {
+            "Type": 0,
+            "Tensors": 0,
+            "Median error": 0,
+            "Expected": 0,
+            "Worst tensor": 3,
+            "Its error": 1,
+            "Expected of it": 2,
+        }
+    )
+    rows: list[list[Cell]] = [
+        [
+            each.type,
+            each.tensors,
+            Share(each.median_error),
+            optional_share(each.median_expected_error),
+            each.worst,
+            Share(each.worst_error),
+            optional_share(each.worst_expected_error),
+        ]
+        for each in types
+    ]
+    return Table("Quantization", columns, rows)
+
+
 def _tensors(title: str, report: CompareReport, listing: Listing) -> Table:
     order, note = ranking.ranked(report.tensors, listing, SORT_KEYS, default="relative_l2")
     columns = prioritized_columns(
-        {"Tensor": 0, "Relation": 0, "Change": 0, "Cosine": 3, "Largest": 4, "Changed": 5, "In B": 6, "How": 7}
+        {"Tensor": 0, "Relation": 0, "Type": 1, "Change": 0, "Expected": 2}
+        | {"Cosine": 3, "Largest": 4, "Changed": 5, "In B": 6, "How": 7}
     )
     return Table(title, columns, ranking.cells_in_order(report.tensors, order, _cells), note)
 
@@ -76,23 +127,29 @@ def _cells(row: TensorChange) -> list[Cell]:
     return [
         row.name,
         f"{row.relation} (guess)" if row.matched_by == "similarity" else row.relation,
+        " to ".join(filter(None, (row.quantization, row.quantization_b))),
         optional_share(row.relative_l2),
+        optional_share(row.expected_error),
         None if row.cosine is None else Precise(row.cosine),
         row.max_abs_diff,
         Share(row.changed / row.count) if row.changed is not None and row.count else None,
         row.name_b if row.name_b != row.name else None,
-        row.explanation,
+        "; ".join(filter(None, (row.convention, row.explanation))),
     ]
 
 
 def pair_sections(row: TensorChange, detail: ChangeDetail) -> Iterator[Section]:
     """Yields the sections that show one tensor's change in depth."""
     sides: list[tuple[str, Cell]] = [
-        ("A", f"{row.dtype} {shape_text(row.shape)}"),
-        ("B", f"{row.dtype_b} {shape_text(row.shape_b)}"),
+        ("A", f"{row.quantization or row.dtype} {shape_text(row.shape)}"),
+        ("B", f"{row.quantization_b or row.dtype_b} {shape_text(row.shape_b)}"),
     ]
     if row.name_b != row.name:
         sides.append(("name in B", row.name_b))
+    if row.convention:
+        sides.append(("measured after", row.convention))
+    if row.expected_error is not None:
+        sides.append(("expected_error", row.expected_error))
     yield Facts(row.name, [*sides, ("relation", row.relation), *((key, getattr(row, key)) for key in SORT_KEYS)])
     if row.elements:
         cells: list[list[Cell]] = [

@@ -52,13 +52,15 @@ class _TokenizerFile(Struct):
 def tokenizer_or_reason(component: Component) -> Tokenizer | str:
     """Returns the tokenizer beside a model, or why there is none. A bare SentencePiece model is not read."""
     try:
-        tokenizer = None if component.folder is None else _load(component.folder)
+        tokenizer = None if component.folder is None else read_tokenizer(component.folder)
     except (DamagedFileError, TfdebugError, msgspec.MsgspecError, ValueError, RecursionError) as error:
         return f"the tokenizer's files could not be read: {error}"
     return tokenizer or "no tokenizer beside the weights"
 
 
-def _load(folder: str) -> Tokenizer | None:
+def read_tokenizer(folder: str) -> Tokenizer | None:
+    """Returns the tokenizer in a folder, if there is one. `tokenizer_or_reason` lists what it may raise."""
+
     def path_of(name: str) -> str | None:
         path = os.path.join(folder, name)
         return path if fs.is_file(path) else None
@@ -91,7 +93,7 @@ def _load(folder: str) -> Tokenizer | None:
     template = str(config.get("chat_template") or "")
     if path := path_of("chat_template.jinja"):
         template += read_small_file(path).decode()  # transformers reads it only as UTF-8
-    named = {kind: text for kind in ("bos", "eos", "pad", "mask") for text in _strings(config.get(f"{kind}_token"))}
+    named = {kind: text for kind in ("bos", "eos", "pad", "mask") for text in token_texts(config.get(f"{kind}_token"))}
     stops = json_object("generation_config.json").get("eos_token_id")
     in_use = {token_id for token_id in (stops if isinstance(stops, list) else [stops]) if isinstance(token_id, int)}
     bos_and_eos = {named.get("bos"), named.get("eos")}
@@ -109,7 +111,7 @@ def _load(folder: str) -> Tokenizer | None:
     )
 
 
-def _strings(value: object) -> Iterator[str]:
+def token_texts(value: object) -> Iterator[str]:
     """Yields the text of a special token, which is given as a string, or as an object with `content`."""
     value = value.get("content") if isinstance(value, dict) else value
     if isinstance(value, str):

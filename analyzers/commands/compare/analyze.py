@@ -6,8 +6,9 @@ from functools import partial
 
 import numpy as np
 
-from tfdebug.analyzers.commands.compare import auxiliary_weights, content_matching, summary
+from tfdebug.analyzers.commands.compare import auxiliary_weights, content_matching, quantization, summary
 from tfdebug.analyzers.commands.compare.adapter_merge import check_merges, saved_in_full, tied_to_adapted
+from tfdebug.analyzers.commands.compare.conversion.check import Layout, check_conversion, conversion_layout
 from tfdebug.analyzers.commands.compare.detail import measure_detail
 from tfdebug.analyzers.commands.compare.options import CompareOptions
 from tfdebug.analyzers.commands.compare.pairs import (
@@ -21,6 +22,7 @@ from tfdebug.analyzers.commands.compare.pairs import (
 from tfdebug.analyzers.commands.compare.relations import measure_and_explain
 from tfdebug.analyzers.commands.compare.report import CompareReport
 from tfdebug.analyzers.commands.compare.rules import RULES, expectations
+from tfdebug.analyzers.commands.compare.settings.collect import compare_settings
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
@@ -72,19 +74,29 @@ def _compare(
     for side in sides:
         _recognise_masks(side.anatomy, pool)
     adapter = None if options.adapter is None else _compared_model(options.adapter, inputs.open(options.adapter))
-    pairs = _pair_up(sides, renamer, pool)
+    layout = None if options.weights_only else conversion_layout(sides, pool.workspace)
+    conversion = layout.conversion if layout else None
+    pairs = _pair_up(sides, renamer, layout, pool)
     for side in sides:  # each is now in a pair, or in the note on weights that only one side has
         inputs.set_aside(side.checkpoint.tensors + side.checkpoint.other_weights)
     mark_codes_unread(sides, pairs)
     pairs = _select(inputs, pairs, options)
     differences = measure_and_explain(pairs, pool, closeness_of(options))
-    comparison = Comparison(a=a, b=b, pairs=pairs, differences=differences, options=options, pool=pool)
+    comparison = Comparison(
+        a=a, b=b, pairs=pairs, differences=differences, options=options, pool=pool, conversion=conversion
+    )
+    if not options.weights_only:
+        quantization.estimate_errors(comparison)
+    if conversion is not None and conversion.is_known and not comparison.is_unrelated:
+        check_conversion(conversion, comparison)
     if adapter is not None:
         inputs.mark_judged(adapter.anatomy.tensors)
         merges = check_merges(adapter, pairs, a.anatomy.tensors, pool)
         may_move = saved_in_full(adapter, a.anatomy.tensors) | tied_to_adapted(pairs, merges, pool.workspace)
         comparison = dataclasses.replace(comparison, merges=merges, may_move=may_move)
     comparison = dataclasses.replace(comparison, beside=auxiliary_weights.compare_shared(*others, options, pool))
+    if not options.weights_only and options.tensor is None and not comparison.is_unrelated:
+        comparison = dataclasses.replace(comparison, settings=compare_settings(a, b, conversion))
 
     unread = []
     for part in comparison.parts:
@@ -98,6 +110,7 @@ def _compare(
         inputs=inputs.labels,
         skipped=auxiliary_weights.unpaired_notes(*others),
         summary=summary.summarise(comparison),
+        settings=comparison.settings.changes,
         tensors=LazyRows(range(len(pairs)), partial(summary.tensor_records, comparison)),
     )
     if options.key:
@@ -147,20 +160,24 @@ def _recognise_masks(anatomy: Anatomy, pool: Pool) -> None:
         anatomy.recognise_masks(stats)
 
 
-def _pair_up(sides: _BothModels, renamer: Renamer | None, pool: Pool) -> list[Pair]:
+def _pair_up(sides: _BothModels, renamer: Renamer | None, layout: Layout | None, pool: Pool) -> list[Pair]:
     """Pairs the tensors by name and then by content. One with no counterpart gets a pair of its own."""
     a, b = (side.anatomy.tensors for side in sides)
     matching = match_names(a, b, renamer)
-    if all(matching.free):
-        content_matching.match_by_stats(matching, pool)
-    extra = list(content_matching.fused_pairs(sides, matching, pool.workspace.reader))
-    content_matching.match_by_resemblance(matching, pool.workspace.reader)
+    extra = layout.pair_parts(matching) if layout else []
+    if layout is None or layout.pairs_by_content:
+        if all(matching.free):
+            content_matching.match_by_stats(matching, pool)
+        extra += content_matching.fused_pairs(sides, matching, pool.workspace.reader)
+        content_matching.match_by_resemblance(matching, pool.workspace.reader)
     extra += content_matching.tied_pairs(sides, matching, pool)
     extra += (pair_of(sides[0], index, a[index], None) for index in matching.free[0])
     extra += (pair_of(sides[1], index, None, b[index]) for index in matching.free[1])
     pairs = [
         pair_of(sides[0], index, a[index], b[other], how) for index, (other, how) in sorted(matching.pairs.items())
     ]
+    if layout:
+        layout.apply_conventions(pairs + extra)
     return sorted(pairs + extra, key=lambda pair: natural_key(pair.name)) if extra else pairs
 
 

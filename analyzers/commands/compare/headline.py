@@ -9,7 +9,7 @@ from tfdebug.analyzers.commands.compare.auxiliary_weights import top_key
 from tfdebug.analyzers.commands.compare.pairs import MOVED, NEW_LAYOUT, SAME_VALUES, Comparison, Pair
 from tfdebug.analyzers.commands.compare.report import CompareSummary
 from tfdebug.analyzers.core.statistics import median_low
-from tfdebug.analyzers.core.wording import counted, listed, numbered, percent
+from tfdebug.analyzers.core.wording import counted, listed, numbered, percent, valid_text
 from tfdebug.analyzers.model.roles import MATRICES, Role
 
 _MIN_TRAINED_SHARE = 0.2
@@ -34,8 +34,13 @@ def headline(comparison: Comparison, summary: CompareSummary) -> str:
         return _describe_undecoded(comparison)
     if comparison.is_unrelated:
         return "Unrelated models: they have no weights in common."
+    if (conversion := comparison.conversion) and conversion.faults and not conversion.has_other_weights:
+        others = len(conversion.faults) - 1
+        more = f"; and {counted(others, 'more fault')}" if others else ""
+        return valid_text(f"Wrong conversion to {conversion.format}: {conversion.faults[0].cause}{more}.")
     compared = len(comparison.having(*SAME_VALUES, *NEW_LAYOUT, *MOVED))
-    counts = Counter(summary.relations) + Counter(pair.undone for pair in comparison.pairs if pair.undone)
+    counts = Counter[str](pair.relation for pair in comparison.pairs if not pair.is_left_out)
+    counts.update(pair.undone for pair in comparison.pairs if pair.undone)
     relation_counts = [
         f"{counts[relation]:,} {words}" for relation, words in _COUNTED_RELATIONS.items() if relation in counts
     ]
@@ -53,7 +58,33 @@ def headline(comparison: Comparison, summary: CompareSummary) -> str:
         opening = "No tensor has a counterpart of its size"
     if beside := _describe_auxiliary(comparison):
         opening = opening.replace("Same weights", "Same model").replace("the same weights", "the same model")
-    return "; ".join(filter(None, (opening, listed(relation_counts, most=8), beside))) + "."
+    clauses = listed(relation_counts, most=8), _describe_conversion(comparison), beside, _describe_settings(comparison)
+    return "; ".join(filter(None, (opening, *clauses))) + "."
+
+
+def _describe_conversion(comparison: Comparison) -> str | None:
+    """Says how many tensors a format's conventions explain, and whether the conversion went unchecked."""
+    if (conversion := comparison.conversion) is None:
+        return None
+    if not conversion.is_known:
+        return f"the conversion to {conversion.format} is not checked"
+    changed = sum(pair.stored is not None for pair in comparison.pairs)
+    left_out = sum(pair.is_left_out for pair in comparison.pairs)
+    clauses = (
+        changed and f"{changed:,} converted as {conversion.format} requires",
+        left_out and f"{left_out:,} on one side only, by design",
+        conversion.not_checked and "the conversion is only partly checked",
+    )
+    return "; ".join(map(str, filter(None, clauses)))
+
+
+def _describe_settings(comparison: Comparison) -> str | None:
+    """Names what differs beside the weights, if anything does."""
+    parts = list(dict.fromkeys(change.part for change in comparison.settings.changes if not change.is_note))
+    if not parts:
+        return None
+    subject = f"the {listed(parts, most=len(parts))} {'differs' if len(parts) == 1 else 'differ'}"
+    return f"{subject} too" if comparison.having(*MOVED) else f"but {subject}"
 
 
 def _describe_auxiliary(comparison: Comparison) -> str | None:
@@ -208,6 +239,7 @@ def _describe_sameness(comparison: Comparison, compared: int) -> str:
 
 
 def _describe_cast(pair: Pair) -> str | None:
-    if pair.a and pair.b and pair.a.dtype != pair.b.dtype:
-        return f"cast from {pair.a.dtype.name} to {pair.b.dtype.name}"
+    a, b = pair.stored or (pair.a, pair.b)
+    if a and b and a.dtype != b.dtype:
+        return f"cast from {a.dtype.name} to {b.dtype.name}"
     return f"rounded to {pair.rounded_to.name}" if pair.rounded_to else None

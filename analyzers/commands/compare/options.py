@@ -28,13 +28,28 @@ class CompareOptions(Selection):
     atol: float | None = flag(None, "The absolute tolerance for equality, as in numpy.isclose.", "X", _EXPECT, low=0)
     expect_frozen: Sequence[str] = flag((), "Fail if these tensors moved.", "GLOB", _EXPECT)
     expect_changed: Sequence[str] = flag((), "Fail if these tensors did not move.", "GLOB", _EXPECT)
+    max_error: float | None = flag(
+        None, "Fail if a tensor's relative error is above this, such as 0.1 for 10%.", "X", _EXPECT, low=0
+    )
     adapter: Weights | None = flag(None, "Fail unless B is A with this LoRA merged in.", "DIR", _EXPECT)
+    weights_only: bool = False
+    """Whether to leave out side files, conversions and quantization errors. Commands that compose this one do."""
+
+    not_offered = ("weights_only",)
 
     @classmethod
     def of_checkpoints(cls, a: str, b: str, selection: Selection) -> "CompareOptions":
         """Returns the options that compare two checkpoints of one run, each read under `selection`."""
         key = () if selection.key is None else (selection.key,)
-        return cls(a=a, b=b, include=selection.include, exclude=selection.exclude, variant=selection.variant, key=key)
+        return cls(
+            a=a,
+            b=b,
+            include=selection.include,
+            exclude=selection.exclude,
+            variant=selection.variant,
+            key=key,
+            weights_only=True,
+        )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct, structs
 
 from tfdebug.analyzers.commands.compare.options import CompareOptions
-from tfdebug.analyzers.commands.compare.report import ChangedElement, Relation
+from tfdebug.analyzers.commands.compare.report import ChangedElement, Relation, SettingChange
 from tfdebug.analyzers.compute.measure.differences import Closeness, Differences, Operands
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.casts import precision_of
@@ -17,10 +17,13 @@ from tfdebug.analyzers.core.rule import Hit
 from tfdebug.analyzers.model.anatomy import NOT_DECODED, Anatomy, Group
 from tfdebug.analyzers.model.matching import MatchedBy
 from tfdebug.analyzers.model.roles import LEARNED, MATRICES
+from tfdebug.loaders.formats.gguf.header import Metadata, read_metadata
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.dtypes import DType
 from tfdebug.loaders.tensors.tensor import Tensor
 from tfdebug.loaders.types import IN_MEMORY
+
+Either = TypeVar("Either")
 
 SAME_VALUES: frozenset[Relation] = frozenset({"identical", "cast"})
 NEW_LAYOUT: frozenset[Relation] = frozenset({"transposed", "permuted", "reshaped"})
@@ -48,6 +51,31 @@ class ComparedModel(Struct):
     anatomy: Anatomy
     may_hide_tensors: bool
     """Whether it has a damaged or missing file, in which a tensor that seems absent may lie."""
+
+    def is_in(self, format: str) -> bool:
+        return any(each.format == format for each in self.checkpoint.files)
+
+    def gguf_metadata(self) -> Metadata:
+        """Reads all of a GGUF model's metadata, which its first split holds."""
+        files = (each.file for each in self.checkpoint.files if each.format == "gguf")
+        return read_metadata(min(files, key=lambda file: file.path))
+
+
+class Settings(Struct):
+    """How the two sides differ beside their weights, and why some of that could not be compared."""
+
+    changes: list[SettingChange] = []
+    unread_configs: list[str] = []
+    unread_tokenizers: list[str] = []
+
+
+class Convention(Struct, frozen=True):
+    """Something that a conversion must do to a tensor."""
+
+    name: str
+    """A noun phrase, such as `the rotary permutation`."""
+    relation: Relation | None = None
+    """The relation that it makes between the stored tensors, if it reorders their values."""
 
 
 class Pair(Struct, gc=False):
@@ -79,6 +107,23 @@ class Pair(Struct, gc=False):
     """The changed elements, if they are few."""
     rows: list[int] | None = None
     """The changed rows of an embedding or head, if they are few."""
+    convention: Convention | None = None
+    """What a conversion must do to it. The source's side is then a view with that done, or the other is absent."""
+    stored: tuple[Tensor, Tensor] | None = None
+    """A's and B's tensors before the convention was applied."""
+    expected_error: float | None = None
+    """The relative error that its quantization gives on such values."""
+
+    @property
+    def reported_relation(self) -> Relation:
+        """The relation between the stored tensors. `relation` is between those that were measured."""
+        reordering = self.convention.relation if self.convention else None
+        return reordering if reordering and self.relation in SAME_VALUES else self.relation
+
+    @property
+    def is_left_out(self) -> bool:
+        """Whether only one side has it, as a conversion's convention has it."""
+        return self.convention is not None and (self.a is None or self.b is None)
 
     @property
     def tensor(self) -> Tensor:
@@ -150,6 +195,61 @@ class Merge(Struct):
     """The multiple of the adapter's update that fits B − A best."""
 
 
+class Fault(Struct):
+    """One cause for which a conversion is wrong."""
+
+    cause: str
+    """A clause that can open a sentence."""
+    remedy: str
+    pairs: Sequence[Pair] = ()
+    example: str | None = None
+
+
+class Conversion(Struct, kw_only=True):
+    """Two sides of which one, the target, is the other converted to GGUF or ONNX."""
+
+    format: Literal["GGUF", "ONNX"]
+    sides: tuple[ComparedModel, ComparedModel]
+    source_side: int
+    """0 if A is the source, and 1 if B is."""
+    architecture: str | None = None
+    is_known: bool = True
+    """Whether its conventions are known. If not, nothing is checked."""
+    not_checked: list[str] = []
+    faults: list[Fault] = []
+    has_other_weights: bool = False
+    """Whether the target seems to be made from another checkpoint of the source, such as a fine-tune."""
+    notes: list[SettingChange] = []
+
+    @property
+    def source(self) -> ComparedModel:
+        return self.sides[self.source_side]
+
+    @property
+    def target(self) -> ComparedModel:
+        return self.sides[1 - self.source_side]
+
+    def ordered(self, first: Either, second: Either) -> tuple[Either, Either]:
+        """Turns A's and B's into the source's and the target's, or back."""
+        return (second, first) if self.source_side else (first, second)
+
+    def give_up(self, reason: str) -> None:
+        self.is_known = False
+        self.not_checked.append(reason)
+
+    def pair(self, source_index: int, source: Tensor, target_index: int, target: Tensor, how: MatchedBy) -> Pair:
+        """Pairs views of two tensors, which are given with their indices on their own sides."""
+        index, _ = self.ordered(source_index, target_index)
+        return pair_of(self.sides[0], index, *self.ordered(source, target), how)
+
+    def apply(self, pair: Pair, convention: Convention, converted_source: Tensor) -> None:
+        """Puts the source as the convention turns it in the place of the stored one."""
+        _, target = self.ordered(pair.a, pair.b)
+        assert pair.a is not None and pair.b is not None  # noqa: PT018
+        pair.stored, pair.convention = (pair.a, pair.b), convention
+        pair.a, pair.b = self.ordered(converted_source, target)
+
+
 @dataclass(frozen=True)
 class Comparison:
     """The subject of the rules. `differences` has an entry for each pair, zero for one that was not measured."""
@@ -166,6 +266,8 @@ class Comparison:
     """The names in A of the weights that the adapter replaces outright, or moves through a tie."""
     beside: "Comparison | None" = None
     """The comparison of the auxiliary weights, such as EMA copies, that both sides hold."""
+    settings: Settings = field(default_factory=Settings)
+    conversion: Conversion | None = None
 
     @property
     def parts(self) -> "list[Comparison]":
@@ -187,6 +289,16 @@ class Comparison:
     def having(self, *relations: Relation) -> list[int]:
         """Returns the indices of the pairs that have one of the relations."""
         return [index for index, pair in enumerate(self.pairs) if pair.relation in relations]
+
+    def error(self, index: int) -> float:
+        """Returns the norm of a pair's difference over that of its original, which is B if only A is a copy."""
+        pair, record = self.pairs[index], self.differences.records[index]
+        if self.conversion:
+            is_b_original = self.conversion.source_side == 1
+        else:
+            is_b_original = bool(pair.a and pair.a.quantization and pair.b and not pair.b.quantization)
+        squares = float(record["bb" if is_b_original else "aa"])
+        return math.sqrt(record["dd"] / squares) if squares else math.inf if record["dd"] else 0.0
 
     @cached_property
     def undecoded(self) -> list[str]:

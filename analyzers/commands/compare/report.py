@@ -24,6 +24,22 @@ Relation = Literal[
 ]
 """How a tensor of B relates to its counterpart in A."""
 
+SettingPart = Literal["config", "generation config", "GGUF metadata", "tokenizer", "chat template"]
+SettingValue = bool | int | float | str | None
+
+
+class SettingChange(Struct):
+    """One difference in what lies beside the weights."""
+
+    part: SettingPart
+    key: str
+    a: SettingValue
+    """The value in force, with a list as JSON text and a long text cut short. None if unset, or if `message` says."""
+    b: SettingValue
+    message: str
+    is_note: bool
+    """Whether it is not known to change what the model does, as for a file that only one side has."""
+
 
 class ChangedElement(Struct):
     """One element that differs. A value is None if it is not finite."""
@@ -68,6 +84,13 @@ class TensorChange(Struct, gc=False):
     """The changed elements, if only a few changed."""
     rows: list[int] | None
     """The changed rows of an embedding or head, if only a few changed."""
+    convention: str | None = None
+    """What a conversion must do to this tensor. The statistics are against the source with that done."""
+    quantization: str | None = None
+    """The type that A's values are decoded from, such as `Q4_K`."""
+    quantization_b: str | None = None
+    expected_error: float | None = None
+    """The `relative_l2` that this quantization gives on such values, if tfdebug knows the type."""
 
 
 class PooledChange(Struct, gc=False):
@@ -109,6 +132,35 @@ class ChangeDetail(Struct):
     """The rows and columns in one cell of that grid."""
 
 
+class QuantizationType(Struct):
+    """The errors of the tensors that are quantized in one way."""
+
+    type: str
+    """Such as `Q4_K`, or `Q8_0 to Q4_K` if both sides are quantized."""
+    tensors: int
+    median_error: float
+    median_expected_error: float | None
+    worst: str
+    """The tensor whose error is largest beside the expected one, or else largest."""
+    worst_error: float
+    worst_expected_error: float | None
+
+
+class ConversionSummary(Struct):
+    """What the check of a conversion to GGUF or ONNX found."""
+
+    format: Literal["GGUF", "ONNX"]
+    source: Literal["A", "B"]
+    architecture: str | None
+    """The architecture that a GGUF file declares."""
+    not_checked: list[str]
+    """What could not be checked, and why."""
+    conventions: dict[str, int]
+    """How many tensors each convention applies to."""
+    faults: list[str]
+    """What is wrong, cause first."""
+
+
 class CompareSummary(Summary, kw_only=True):
     keys: list[str] = field(default_factory=list)
     """With `--key`: the key under which each side's weights were found, empty for a file's top level."""
@@ -123,6 +175,9 @@ class CompareSummary(Summary, kw_only=True):
     by_role: dict[str, PooledChange] = field(default_factory=dict)
     by_block: dict[str, PooledChange] = field(default_factory=dict)
     groups: list[GroupChange] = field(default_factory=list)
+    quantization: list[QuantizationType] = field(default_factory=list)
+    conversion: ConversionSummary | None = None
+    """Set if just one side is GGUF or ONNX."""
 
 
 class CompareReport(Report, kw_only=True, tag="compare"):
@@ -131,4 +186,6 @@ class CompareReport(Report, kw_only=True, tag="compare"):
     """With `--tensor`: that pair in depth."""
     other_tensors: list[TensorChange] = field(default_factory=list)
     """The weights that both sides hold beside their models, such as EMA copies. `summary` does not count them."""
+    settings: list[SettingChange] = field(default_factory=list)
+    """What differs in the configs, the tokenizer, the chat template or GGUF's metadata."""
     tensors: Sequence[TensorChange] = field(default_factory=list)

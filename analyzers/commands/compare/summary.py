@@ -8,9 +8,17 @@ import numpy as np
 
 from tfdebug.analyzers.commands.compare.headline import headline
 from tfdebug.analyzers.commands.compare.pairs import MOVED, SAME_VALUES, Comparison
-from tfdebug.analyzers.commands.compare.report import CompareSummary, GroupChange, PooledChange, TensorChange
+from tfdebug.analyzers.commands.compare.quantization import errors_by_type
+from tfdebug.analyzers.commands.compare.report import (
+    CompareSummary,
+    ConversionSummary,
+    GroupChange,
+    PooledChange,
+    TensorChange,
+)
 from tfdebug.analyzers.core.columns import MAX_GROUPS, to_optional_list
 from tfdebug.analyzers.core.statistics import median_low
+from tfdebug.analyzers.core.wording import valid_text
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -35,22 +43,27 @@ def tensor_records(comparison: Comparison, indices: list[int]) -> list[TensorCha
         TensorChange(
             pair.name,
             pair.b.name if pair.b else None,
-            pair.relation,
+            pair.reported_relation,
             pair.matched_by,
             pair.group.role,
             pair.group.pattern,
             pair.numbers[0] if pair.numbers else None,
-            pair.a.dtype.name if pair.a else None,
-            pair.b.dtype.name if pair.b else None,
-            pair.a.shape if pair.a else None,
-            pair.b.shape if pair.b else None,
+            a.dtype.name if a else None,
+            b.dtype.name if b else None,
+            a.shape if a else None,
+            b.shape if b else None,
             *own,
             pair.scale,
             pair.explanation,
             pair.elements,
             pair.rows,
+            pair.convention.name if pair.convention else None,
+            a.quantization if a else None,
+            b.quantization if b else None,
+            pair.expected_error,
         )
         for pair, own in zip(pairs, stats, strict=True)
+        for a, b in [pair.stored or (pair.a, pair.b)]
     ]
 
 
@@ -112,7 +125,7 @@ def summarise(comparison: Comparison) -> CompareSummary:
         for pair in pairs
     ]
     summary = CompareSummary(
-        relations=dict(Counter(pair.relation for pair in pairs).most_common()),
+        relations=dict(Counter(pair.reported_relation for pair in pairs).most_common()),
         matched_by=dict(Counter(pair.matched_by for pair in pairs if pair.matched_by).most_common()),
         median_relative_l2=median_low(sizes[np.isfinite(sizes)]) if np.isfinite(sizes).any() else None,
         model=_pooled_by(comparison, [pair.is_learned or None for pair in pairs]).get(True),
@@ -128,6 +141,21 @@ def summarise(comparison: Comparison) -> CompareSummary:
             )
             for pattern, pooled in groups.items()
         ],
+        quantization=errors_by_type(comparison),
+        conversion=_summarise_conversion(comparison),
     )
     summary.headline = headline(comparison, summary)
     return summary
+
+
+def _summarise_conversion(comparison: Comparison) -> ConversionSummary | None:
+    if (conversion := comparison.conversion) is None or comparison.is_unrelated:
+        return None
+    return ConversionSummary(
+        format=conversion.format,
+        source="B" if conversion.source_side else "A",
+        architecture=conversion.architecture,
+        not_checked=[valid_text(reason) for reason in conversion.not_checked],
+        conventions=dict(Counter(pair.convention.name for pair in comparison.pairs if pair.convention)),
+        faults=[valid_text(fault.cause) for fault in conversion.faults],
+    )

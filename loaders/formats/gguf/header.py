@@ -19,6 +19,11 @@ MAX_KEYS = 10_000
 MAX_STRINGS = 20_000_000
 """The limit on strings in all lists together. The largest vocabularies have under a million, with their merges."""
 
+MAX_KEPT_ITEMS = 4_000_000
+"""The limit on the items of all lists, where they are kept. The largest vocabularies have 1.5 million in all."""
+
+ARCHITECTURE, TOKENS = "general.architecture", "tokenizer.ggml.tokens"
+
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _LIST = 8, 9
 _DEFAULT_ALIGNMENT = 32
@@ -26,6 +31,7 @@ _MAX_KEPT_VALUE_BYTES = 1024  # longer ones are chat templates and whole tokeniz
 _STRINGS_WINDOW_BYTES = 2**18
 
 Value = str | int | float
+Metadata = dict[str, Value | list[Value]]
 
 
 class Entry(Struct, frozen=True, gc=False):
@@ -53,20 +59,22 @@ def read_header(file: File) -> Header:
         return _Parser(cursor).header()
 
 
+def read_metadata(file: File) -> Metadata:
+    """Returns all keys and values, with the vocabulary and the chat template. Lists of lists are left out."""
+    with Cursor(file) as cursor:
+        return _Parser(cursor).metadata()
+
+
 class _Parser:
     def __init__(self, cursor: Cursor) -> None:
         self._cursor = cursor
         self._path = cursor.file.path
         self._order = "<"
         self._strings = 0
+        self._kept_items = 0
 
     def header(self) -> Header:
-        self._read_version()
-        tensors, keys = self._number("Q"), self._number("Q")
-        if tensors > limits.MAX_TENSORS or keys > MAX_KEYS:
-            if tensors + keys > self._cursor.file.size:
-                raise DamagedFileError(f"its header claims {tensors:,} tensors and {keys:,} keys")
-            raise TfdebugError(f"{self._path}: past the limit of {limits.MAX_TENSORS:,} tensors or {MAX_KEYS:,} keys")
+        tensors, keys = self._counts()
         pairs = [(self._name(), self._value(self._number("I"))) for _ in range(keys)]
         metadata = {key: value for key, value in pairs if value is not None}
         entries = [self._entry() for _ in range(tensors)]
@@ -78,6 +86,21 @@ class _Parser:
         return Header(
             metadata, entries, data_start=end + padding, alignment=alignment, is_big_endian=self._order == ">"
         )
+
+    def metadata(self) -> Metadata:
+        _, keys = self._counts()
+        pairs = [(self._name(), self._whole_value(self._number("I"))) for _ in range(keys)]
+        return {key: value for key, value in pairs if value is not None}
+
+    def _counts(self) -> tuple[int, int]:
+        """Reads the start of the file, and returns its numbers of tensors and of keys."""
+        self._read_version()
+        tensors, keys = self._number("Q"), self._number("Q")
+        if tensors > limits.MAX_TENSORS or keys > MAX_KEYS:
+            if tensors + keys > self._cursor.file.size:
+                raise DamagedFileError(f"its header claims {tensors:,} tensors and {keys:,} keys")
+            raise TfdebugError(f"{self._path}: past the limit of {limits.MAX_TENSORS:,} tensors or {MAX_KEYS:,} keys")
+        return tensors, keys
 
     def _read_version(self) -> None:
         if self._cursor.take(4) != b"GGUF":
@@ -111,6 +134,30 @@ class _Parser:
         else:
             raise DamagedFileError(f"its header has a value of the unknown type {kind}")
         return None
+
+    def _whole_value(self, kind: int) -> Value | list[Value] | None:
+        if kind == _STRING:
+            return self._text()
+        if kind != _LIST:
+            return self._value(kind)
+        start = self._cursor.position
+        kind, count = self._number("I"), self._number("Q")
+        if kind != _STRING and kind not in _NUMBERS:
+            self._cursor.position = start
+            return self._value(_LIST)
+        self._kept_items += count
+        if self._kept_items > MAX_KEPT_ITEMS:
+            raise TfdebugError(f"{self._path}: its lists are past the limit of {MAX_KEPT_ITEMS:,} items")
+        if kind == _STRING:
+            return [self._text() for _ in range(count)]
+        code = f"{self._order}{count}{_NUMBERS[kind]}"
+        return list(struct.unpack(code, self._cursor.take(struct.calcsize(code))))
+
+    def _text(self) -> str:
+        size = self._number("Q")
+        if self._cursor.position + size > limits.MAX_HEADER_BYTES:
+            raise TfdebugError(f"{self._path}: its metadata is past the limit of {limits.MAX_HEADER_BYTES:,} bytes")
+        return self._cursor.take(size).decode(errors="replace")
 
     def _skip_list(self, depth: int) -> None:
         kind, count = self._number("I"), self._number("Q")

@@ -38,7 +38,7 @@ class Constant(Struct, gc=False):
 
 
 class Node(Struct, gc=False):
-    """A NodeProto, without its attributes."""
+    """A NodeProto, with the one attribute that says how a weight is laid out."""
 
     name: str = ""
     op_type: str = ""
@@ -47,6 +47,7 @@ class Node(Struct, gc=False):
     span: Span = Span(0, 0)
     captured: list[str] = field(default_factory=list)
     """The inputs of its subgraphs' nodes."""
+    transposes_b: bool = False
 
 
 class Graph(Struct):
@@ -110,14 +111,14 @@ class _Walker:
                 case 4, Span() as name:
                     node.op_type = self._wire.text(name)
                 case 5, Span() as attribute:
-                    held += self._attribute(attribute, depth)
+                    held += self._attribute(node, attribute, depth)
         node.captured = [name for inner in self.found.nodes[first_inner:] for name in inner.inputs]
         self.found.nodes.append(node)
         output = node.outputs[0] if node.outputs else node.name
         for attribute_name, constant in held:
             constant.name = output if node.op_type == "Constant" else f"{output}.{attribute_name}"
 
-    def _attribute(self, message: Span, depth: int) -> list[tuple[str, Constant]]:
+    def _attribute(self, node: Node, message: Span, depth: int) -> list[tuple[str, Constant]]:
         name = ""
         constants = []
         floats = bytearray()
@@ -125,6 +126,8 @@ class _Walker:
             match item:
                 case 1, Span() as text:
                     name = self._wire.text(text)
+                case 3, int(value) if name == "transB":
+                    node.transposes_b = value != 0
                 case 5 | 10, Span() as tensor:
                     constants.append(self._add(self._tensor(tensor)))
                 case 22 | 23, Span() as tensor:

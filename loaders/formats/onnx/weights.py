@@ -21,6 +21,8 @@ _NON_LAYER_OPERATORS = frozenset(
 )
 """Operators whose constant operands are limits, fills and factors."""
 
+_LINEAR = frozenset({"MatMul", "FusedMatMul", "Gemm"})
+
 _WEIGHT_OPERANDS = {
     **dict.fromkeys(("MatMul", "FusedMatMul", "MatMulInteger", "MatMulNBits", "DynamicQuantizeMatMul"), ("weight",)),
     **dict.fromkeys(("Conv", "ConvTranspose", "Gemm"), ("weight", "bias")),
@@ -87,6 +89,22 @@ class ConstantUses:
                 taken.add(stem)
         numbered = filter(None, map(_NUMBERED.fullmatch, self._constants))
         return {each.string: stems[each["id"]] + (each["suffix"] or "") for each in numbered if each["id"] in stems}
+
+    def takes_inputs_first(self) -> dict[str, bool]:
+        """For each matrix that linear layers take directly, whether they take it as [inputs, outputs]."""
+        names, found = self.better_names(), {}
+        for name in self._constants:
+            users = self._users.get(name, ())
+            layouts = {not n.transposes_b for n in users if n.op_type in _LINEAR and n.inputs[1:2] == [name]}
+            if len(layouts) == 1 and self._operators[name] <= _LINEAR:
+                found[names.get(name, name)] = layouts.pop()
+        return found
+
+    def aliases(self) -> dict[str, str]:
+        """Maps the name of each weight that the exporter stored once, for being equal to another, to that other's."""
+        names = self.better_names()
+        copies = (node for node in self._graph.nodes if node.op_type == "Identity" and node.inputs and node.outputs)
+        return {n.outputs[0]: names.get(n.inputs[0], n.inputs[0]) for n in copies if n.inputs[0] in self._constants}
 
     def _proposals(self) -> Iterator[tuple[str, str]]:
         for node in self._graph.nodes:

@@ -53,10 +53,10 @@ def test_an_export_is_healthy_and_holds_its_sources_weights(monkeypatch, path):
         assert relation == ("transposed" if name.endswith(("up.weight", "down.weight")) else "identical")
 
 
-def test_the_transposes_of_an_export_are_only_a_note():
+def test_the_transposes_of_an_export_are_no_difference():
     pair = FOLDER / "source.safetensors", FOLDER / "model.onnx"
-    for report in (tfdebug.compare(*pair), tfdebug.compare(*pair[::-1])):
-        assert (problems(report), len(note(report, "layout-changed").tensors)) == ([], 8)
+    for report in (tfdebug.compare(*pair, expect_equal=True), tfdebug.compare(*pair[::-1], expect_equal=True)):
+        assert (problems(report), report.summary.conversion.conventions) == ([], {"the transposition": 8})
 
 
 def test_a_transpose_between_two_exports_is_a_warning(tmp_path):

@@ -106,7 +106,11 @@ def unrelated_models(comparison: Comparison) -> Iterator[Hit]:
 
 
 @rule(
-    "warning", "info", needs=[related], unless=["not-equal", "expectation-failed"], in_run=RunTraits(is_structural=True)
+    "warning",
+    "info",
+    needs=[related],
+    unless=["conversion-error", "not-equal", "expectation-failed"],
+    in_run=RunTraits(is_structural=True),
 )
 def missing_tensor(comparison: Comparison) -> Iterator[Hit]:
     """A tensor has no counterpart on the other side.
@@ -121,7 +125,7 @@ def missing_tensor(comparison: Comparison) -> Iterator[Hit]:
         has, lacks, other = ("A", "B", comparison.b) if pair.a else ("B", "A", comparison.a)
         if comparison.undecoded and pair.group.role in _QUANTIZABLE:
             continue  # they cannot be paired with what stands for them, and the report is incomplete for that
-        if not other.may_hide_tensors:
+        if not other.may_hide_tensors and not pair.is_left_out:
             matters = (
                 pair.is_learned or pair.group.role in RUNNING_STATS or pair.group.role in (Role.QUANTIZED, Role.SCALE)
             )
@@ -137,7 +141,7 @@ def missing_tensor(comparison: Comparison) -> Iterator[Hit]:
             )
 
 
-@rule("warning", needs=[related], unless=["not-equal"], in_run=RunTraits(is_structural=True))
+@rule("warning", needs=[related], unless=["conversion-error", "not-equal"], in_run=RunTraits(is_structural=True))
 def shape_mismatch(comparison: Comparison) -> Iterator[Hit]:
     """A tensor has another shape in B.
 
@@ -162,20 +166,21 @@ def shape_mismatch(comparison: Comparison) -> Iterator[Hit]:
             )
 
 
-@rule("warning", "info", in_run=RunTraits(is_structural=True))
+@rule("warning", "info", unless=["conversion-error"], in_run=RunTraits(is_structural=True))
 def layout_changed(comparison: Comparison) -> Iterator[Hit]:
     """B holds A's values in another order: transposed, in Fortran order, or with rows or columns permuted.
 
     Statistics cannot show this, and a square matrix still loads. Between two libraries it is often right, so it is
     only a note when the names differ too, or one side is an ONNX export, and it is done consistently: to every block,
     and with one head size.
+    A layout that GGUF or ONNX is known to require is not reported.
     Matrices that took each other's names, and the parts of a fused tensor in an unusual order, are reported here too.
 
     Remedy: check that the code that loads B expects this layout. For a rotary permutation, check the head count.
     """
     moved = [pair for pair in comparison.pairs if pair.reordering]
     # An export keeps the names, and stores a linear layer as MatMul takes it.
-    is_export = sum(any(each.format == "onnx" for each in side.files) for side in comparison.checkpoints) == 1
+    is_export = comparison.a.is_in("onnx") != comparison.b.is_in("onnx")
     totals = Counter(pair.group.pattern for pair in comparison.pairs)
     counts = Counter(pair.group.pattern for pair in moved)
     head_sizes = sorted({pair.rotary_head_size for pair in moved if pair.rotary_head_size})
@@ -202,7 +207,7 @@ def layout_changed(comparison: Comparison) -> Iterator[Hit]:
             yield hit(pair, f"{pair.name}: {pair.explanation}.", advice, plural="tensors seem to be rearranged")
 
 
-@rule("warning", needs=[related], unless=["non-finite"], in_run=RunTraits(stage=Stage.CONSEQUENCE))
+@rule("warning", needs=[related], unless=["non-finite", "conversion-error"], in_run=RunTraits(stage=Stage.CONSEQUENCE))
 def reinitialized(
     comparison: Comparison,
     *,
@@ -270,6 +275,8 @@ def unchanged_tensors(
         if pair.group.role in _TRAINABLE_MATRICES and pair.rows is None and comparison.seems_trained(index)
     ]
     if len(trained) < max(2, share * len(matrices)) or comparison.merges or comparison.undecoded:
+        return
+    if comparison.conversion and comparison.conversion.faults:
         return
     moving_groups = {pair.group.pattern for pair in trained}
     moving_blocks = {(pair.group.stack, pair.numbers) for pair in trained}

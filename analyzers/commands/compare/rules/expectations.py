@@ -35,12 +35,13 @@ def _inequality(comparison: Comparison, index: int) -> str | None:
     )
 
 
-@rule("error", unless=["damaged-file", "non-finite"])
+@rule("error", unless=["damaged-file", "non-finite", "conversion-error"])
 def not_equal(comparison: Comparison) -> Iterator[Hit]:
     """With `--expect-equal`: a tensor differs, has no counterpart, or could not be read.
 
     Names and dtypes may differ, as long as the values are equal. `--rtol` and `--atol` allow what
-    `numpy.isclose(a, b)` does, element by element; a lossy cast needs them.
+    `numpy.isclose(a, b)` does, element by element; a lossy cast needs them. Against GGUF or ONNX, what the format
+    requires, such as the rotary permutation, is no difference.
 
     Remedy: if the difference is rounding, give a tolerance. Otherwise the other findings say what kind it is.
     """
@@ -52,6 +53,8 @@ def not_equal(comparison: Comparison) -> Iterator[Hit]:
 def _unequal(comparison: Comparison, detail_flag: str) -> Iterator[Hit]:
     changed = comparison.differences.records["changed"].tolist()
     for index, pair in enumerate(comparison.pairs):
+        if pair.is_left_out:
+            continue
         if (changed[index] or pair.relation not in SAME_VALUES) and (difference := _inequality(comparison, index)):
             if pair.relation in ("added", "removed") and (comparison.b if pair.a else comparison.a).may_hide_tensors:
                 continue

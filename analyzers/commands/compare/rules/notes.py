@@ -10,7 +10,7 @@ from tfdebug.analyzers.core.wording import counted, listed, percent
 from tfdebug.loaders.checkpoints.tokenizer import tokenizer_or_reason
 
 
-@rule("info", unless=["non-finite"])
+@rule("info", unless=["non-finite", "conversion-error"])
 def isolated_changes(comparison: Comparison) -> Iterator[Hit]:
     """Only a few elements of a tensor changed, or only a few rows of an embedding.
 
@@ -48,7 +48,7 @@ def _describe(element: ChangedElement) -> str:
     return f"{element.index} from {old} to {new}{bit}"
 
 
-@rule("info", unless=["unchanged-tensors"])
+@rule("info", unless=["conversion-error", "unchanged-tensors"])
 def scaled_tensors(comparison: Comparison) -> Iterator[Hit]:
     """A tensor in B is A's times one number, to within rounding.
 

@@ -1,5 +1,7 @@
 """A model against its quantized copy."""
 
+import re
+
 import gguf
 import ml_dtypes
 import numpy as np
@@ -10,7 +12,7 @@ from gguf import GGMLQuantizationType as Type
 import tfdebug
 from tfdebug.analyzers.core.wording import percent
 
-from support import FIXTURES, decoder, normal, note, only, problems
+from support import FIXTURES, cli, decoder, normal, note, only, problems, save
 
 NAMES = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 6)
 
@@ -98,7 +100,7 @@ def test_the_rotary_permutation_is_undone_before_the_error_is_measured(tmp_path,
     for report in (forward, backward):
         assert problems(report) == []
         assert report.summary.headline.startswith(f"Quantized: 37 of 56 tensors are {kind.name}")
-        assert report.summary.headline.endswith("; 12 permuted.")
+        assert report.summary.headline.endswith("; 12 permuted; the conversion to GGUF is not checked.")
         assert len(note(report, "layout-changed").tensors) == 12
         assert "paired by llama.cpp's names" in note(report, "renamed-tensors").message
 
@@ -111,9 +113,10 @@ def test_a_quantized_conversion_can_still_be_wrong(tmp_path):
     assert ("reinitialized", "warning") in problems(report)
 
 
-def test_an_undone_permutation_is_never_equal():
+def test_a_permutation_is_equal_only_if_it_is_known_to_be_required(tmp_path):
     source, quantized = FIXTURES / "safetensors/sharded", FIXTURES / "gguf/llama-q8_0.gguf"
-    report = tfdebug.compare(source, quantized, expect_equal=True, atol=1)
+    assert problems(tfdebug.compare(source, quantized, expect_equal=True, atol=1)) == []
+    report = tfdebug.compare(decoder(), in_gguf(tmp_path / "m.gguf", decoder(), Type.Q8_0), expect_equal=True, atol=1)
     assert {name.split(".")[-2] for name in only(report, "not-equal", "error").tensors} == {"q_proj", "k_proj"}
 
 
@@ -143,3 +146,81 @@ def test_the_shape_of_codes_is_no_mismatch():
     report = tfdebug.compare(decoder(), {k: v[:, ::2] if is_linear(k) else v for k, v in stored.items()})
     assert report.verdict == "incomplete"
     assert "shape-mismatch" not in dict(problems(report))
+
+
+UP = "model.layers.2.mlp.up_proj.weight"
+
+
+@pytest.mark.parametrize(
+    "kind", [Type.Q8_0, Type.Q5_1, Type.Q5_0, Type.Q4_1, Type.Q4_0, Type.MXFP4], ids=lambda k: k.name
+)
+@pytest.mark.parametrize("tails", [3, 100], ids=["heavy tails", "normal"])
+def test_the_expected_error_is_what_the_librarys_quantizer_gives(tmp_path, kind, tails):
+    original = {UP: np.random.default_rng(0).standard_t(tails, (128, 256)).astype(np.float32)}
+    (row,) = tfdebug.compare(original, in_gguf(tmp_path / "m.gguf", original, kind)).tensors
+    assert (row.quantization, row.quantization_b) == (None, kind.name)
+    assert row.expected_error == pytest.approx(error_of(original[UP], kind), rel=0.15)
+
+
+@pytest.mark.parametrize(
+    "scheme",
+    [
+        "awq",
+        "bnb-fp4",
+        "bnb-int8",
+        "bnb-nf4",
+        "ct-int3",
+        "ct-int4-asymmetric",
+        "ct-int8",
+        "ct-mxfp4",
+        "ct-nvfp4",
+        "fp8-block",
+        "gptq-2",
+        "gptq-4",
+    ],
+)
+def test_each_scheme_is_as_good_as_expected(scheme):
+    report = tfdebug.compare(FIXTURES / "quantized/original.safetensors", FIXTURES / "quantized" / scheme)
+    assert problems(report) == []
+    assert report.tensors[0].relative_l2 == pytest.approx(report.tensors[0].expected_error, rel=0.15)
+
+
+@pytest.mark.parametrize("side", "AB")
+def test_a_tensor_far_worse_than_its_type_is_a_warning(side):
+    stored = in_int8(decoder())
+    stored[UP] = stored[UP] // 8 * 8
+    report = tfdebug.compare(*((stored, decoder()) if side == "A" else (decoder(), stored)))
+    finding = only(report, "quantization-error", "warning")
+    error = np.linalg.norm(stored[UP] * stored[f"{UP}_scale"] - decoder()[UP]) / np.linalg.norm(decoder()[UP])
+    assert (finding.tensors, finding.evidence["error"]) == ([UP], pytest.approx(error, rel=1e-4))
+    (summary,) = report.summary.quantization
+    assert (summary.type, summary.tensors, summary.worst) == ("ct-int8", 36, UP)
+
+
+def test_an_outlier_that_the_sample_misses_is_no_alarm():
+    weight = normal(2048, 512)
+    weight[:40, 0] = 5  # which costs these rows nearly all their other values
+    report = tfdebug.compare({UP: weight}, in_int8({UP: weight}))
+    assert report.tensors[0].expected_error == pytest.approx(report.tensors[0].relative_l2, rel=0.05)
+
+
+def test_weights_that_were_rescaled_first_are_not_judged():
+    original, scales = decoder(), 1 + normal(64, std=0.2)
+    smoothed = {k: v / scales if "input_layernorm" in k else v for k, v in original.items()}
+    smoothed |= {k: v * scales for k, v in original.items() if k.split(".")[-2] in ("q_proj", "k_proj", "v_proj")}
+    report = tfdebug.compare(original, in_int8(smoothed))
+    assert (problems(report), [each.check for each in report.skipped]) == ([], ["quantization-error"])
+    assert (
+        len(only(tfdebug.compare(original, in_int8(smoothed), max_error=0.05), "quantization-error", "error").tensors)
+        == 24
+    )
+
+
+def test_max_error_sets_a_limit(tmp_path):
+    source, path = save(tmp_path / "m.safetensors", decoder()), in_gguf(tmp_path / "m.gguf", decoder(), Type.Q4_0)
+    errors = {name: error_of(value, Type.Q4_0) for name, value in decoder().items() if value.ndim == 2}
+    limit = np.mean(sorted(errors.values())[-4:-2])
+    finding = only(tfdebug.compare(source, path, max_error=limit), "quantization-error", "error")
+    assert set(finding.tensors) == {name for name, error in errors.items() if error > limit}
+    assert [cli("compare", source, path, "--max-error", limit).code for limit in (0.05, 0.1, -1)] == [1, 0, 2]
+    assert re.search(r"Q4_0 +37 +8.\d% +\d.\d%", cli("compare", source, path).out)

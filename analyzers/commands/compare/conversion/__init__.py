@@ -1,0 +1,1 @@
+"""Checks a conversion to GGUF or ONNX against its source."""

@@ -1,0 +1,48 @@
+"""Recognises a conversion, and checks it. The modules that do the work are imported only if there is one."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from tfdebug.analyzers.commands.compare.pairs import ComparedModel, Comparison, Conversion, Pair
+from tfdebug.analyzers.compute.tasks import Workspace
+from tfdebug.analyzers.model.matching import Matching
+
+
+class Layout(Protocol):
+    """Knows how a format lays out a source's tensors."""
+
+    conversion: Conversion
+
+    @property
+    def pairs_by_content(self) -> bool:
+        """Whether tensors that names left over may be paired by content. Where names are fixed, that hides a fault."""
+
+    def pair_parts(self, matching: Matching) -> list[Pair]:
+        """Pairs what the format stores in other pieces, and takes those tensors out of `matching.free`."""
+
+    def apply_conventions(self, pairs: Sequence[Pair]) -> None:
+        """Turns each pair's source into what the target should hold, and marks the tensors that are left out."""
+
+
+def conversion_layout(sides: tuple[ComparedModel, ComparedModel], workspace: Workspace) -> Layout | None:
+    """Returns the layout of the side that is GGUF or ONNX, if just one is."""
+    a, b = sides
+    if a.is_in("gguf") != b.is_in("gguf"):
+        from tfdebug.analyzers.commands.compare.conversion.gguf_layout import GgufLayout
+
+        return GgufLayout(Conversion(format="GGUF", sides=sides, source_side=int(a.is_in("gguf"))))
+    if a.is_in("onnx") != b.is_in("onnx"):
+        from tfdebug.analyzers.commands.compare.conversion.onnx_layout import OnnxLayout
+
+        return OnnxLayout(Conversion(format="ONNX", sides=sides, source_side=int(a.is_in("onnx"))), workspace)
+    return None
+
+
+def check_conversion(conversion: Conversion, comparison: Comparison) -> None:
+    """Fills in the conversion's faults: those of the weights, and then those of the metadata."""
+    from tfdebug.analyzers.commands.compare.conversion.faults import weight_faults
+    from tfdebug.analyzers.commands.compare.conversion.metadata import metadata_faults
+
+    conversion.faults += weight_faults(conversion, comparison)
+    if conversion.format == "GGUF" and comparison.options.tensor is None:
+        conversion.faults += metadata_faults(conversion, comparison.pool.workspace.reader)

@@ -1,0 +1,119 @@
+"""Lays a source's tensors out as an ONNX graph takes them.
+
+The graph says whether it takes a matrix as [inputs, outputs]. The source does not say how it stores one, so for a
+square matrix the oblong ones in its stack decide.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from tfdebug.analyzers.commands.compare.conversion import conventions
+from tfdebug.analyzers.commands.compare.layouts import resembles
+from tfdebug.analyzers.commands.compare.pairs import Conversion, Pair
+from tfdebug.analyzers.compute.tasks import Workspace
+from tfdebug.analyzers.core.wording import counted
+from tfdebug.analyzers.model.matching import Matching
+from tfdebug.analyzers.model.roles import LEARNED, RUNNING_STATS, Role
+from tfdebug.loaders.formats.onnx.graph import read_graph
+from tfdebug.loaders.formats.onnx.weights import ConstantUses
+from tfdebug.loaders.tensors import views
+from tfdebug.loaders.tensors.tensor import Tensor
+
+_ALIKE_COSINE = 0.9
+_UNUSED = re.compile(r"(.*\.)?pooler\..*")
+"""Matches the weights that feed only an output that exports leave out."""
+_NEVER_LEFT_OUT = LEARNED | RUNNING_STATS | {Role.QUANTIZED, Role.SCALE}
+
+
+class OnnxLayout:
+    """A `Layout` for any model, since it follows the graph."""
+
+    pairs_by_content = True
+
+    def __init__(self, conversion: Conversion, workspace: Workspace) -> None:
+        self.conversion, self._workspace = conversion, workspace
+        self._inputs_first: dict[str, bool] = {}
+        self._aliases: dict[str, str] = {}
+        if conversion.target.checkpoint.is_damaged:
+            conversion.give_up("the ONNX file is damaged")
+        elif conversion.target.anatomy.undecoded_codes:
+            conversion.give_up("the quantized codes in the ONNX file are not decoded")
+        else:
+            for stored in conversion.target.checkpoint.files:
+                if stored.format == "onnx":
+                    uses = ConstantUses(read_graph(stored.file))
+                    self._inputs_first |= uses.takes_inputs_first()
+                    self._aliases |= uses.aliases()
+
+    def pair_parts(self, matching: Matching) -> list[Pair]:
+        return self._stored_once(matching) + self._tied_head(matching) if self.conversion.is_known else []
+
+    def _stored_once(self, matching: Matching) -> list[Pair]:
+        """Pairs the source's tensors that the graph gets by copying an equal one."""
+        conversion, pairs = self.conversion, []
+        free, _ = conversion.ordered(*matching.free)
+        source, target = conversion.source.anatomy, conversion.target.anatomy
+        for index in list(free):
+            tensor = source.tensors[index]
+            if (other := target.index_of.get(self._aliases.get(tensor.name, ""))) is not None:
+                copy = structs.replace(target.tensors[other], name=tensor.name)
+                pairs.append(conversion.pair(index, tensor, other, copy, "tie"))
+                pairs[-1].explain(f"equal to {target.tensors[other].name}, and stored once in the graph")
+                del free[index]
+        return pairs
+
+    def _tied_head(self, matching: Matching) -> list[Pair]:
+        """Pairs a head that is the source's embedding, transposed, where the source stores it once."""
+        conversion = self.conversion
+        in_source, free = conversion.ordered(*matching.free)
+        source = conversion.source.anatomy
+        for table in () if in_source.keys() & set(source.heads) else source.token_tables:
+            embedding = source.tensors[table]
+            for index in free:
+                head = conversion.target.anatomy.tensors[index]
+                if self._inputs_first.get(head.name) and self._is_transposed(embedding, head):
+                    pair = conversion.pair(table, structs.replace(embedding, name=head.name), index, head, "tie")
+                    pair.explain(f"tied to {embedding.name}, and stored once in the source")
+                    del free[index]
+                    return [pair]
+        return []
+
+    def apply_conventions(self, pairs: Sequence[Pair]) -> None:
+        conversion = self.conversion
+        if not conversion.is_known:
+            return
+        matrices: list[tuple[Pair, Tensor, Tensor]] = []
+        for pair in pairs:
+            source, target = conversion.ordered(pair.a, pair.b)
+            if source and target:
+                if len(source.shape) == 2 and source.count and not (source.unreadable or target.unreadable):
+                    matrices.append((pair, source, target))
+            elif pair.group.role not in _NEVER_LEFT_OUT or (source and _UNUSED.fullmatch(source.name)):
+                pair.convention = conventions.LEFT_OUT if source else conventions.COMPUTED
+        stored_inputs_first: dict[str | None, set[bool]] = defaultdict(set)
+        for pair, source, target in matrices:
+            if source.shape != source.shape[::-1] and target.name in self._inputs_first:
+                stored_inputs_first[pair.group.stack].add(
+                    self._inputs_first[target.name] == (source.shape == target.shape)
+                )
+        for pair, source, target in matrices:
+            if self._needs_transposing(source, target, stored_inputs_first[pair.group.stack]):
+                conversion.apply(pair, conventions.TRANSPOSED, views.transposed(source))
+        if nameless := sum(pair.matched_by in ("content", "similarity") for pair, _, _ in matrices):
+            count = counted(nameless, "matrix", "matrices")
+            conversion.not_checked.append(f"the graph does not name {count}, so a swap among them would not show")
+
+    def _needs_transposing(self, source: Tensor, target: Tensor, peers_inputs_first: set[bool]) -> bool:
+        if source.shape != source.shape[::-1]:
+            return target.shape == source.shape[::-1]
+        if target.name in self._inputs_first and len(peers_inputs_first) == 1 and source.name.endswith(".weight"):
+            return self._inputs_first[target.name] not in peers_inputs_first
+        return self._is_transposed(source, target) and not resembles(source, target, self._workspace, _ALIKE_COSINE)
+
+    def _is_transposed(self, source: Tensor, target: Tensor) -> bool:
+        if source.shape[::-1] != target.shape or source.unreadable or target.unreadable:
+            return False
+        return resembles(views.transposed(source), target, self._workspace, _ALIKE_COSINE)

@@ -1,0 +1,1 @@
+"""Compares what lies beside the weights: configs, tokenizers and GGUF's metadata."""
