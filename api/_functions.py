@@ -90,6 +90,8 @@ def inspect(
     cast: Literal["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"] | None = None,
     headers_only: bool = False,
     verify: bool = False,
+    load: bool = False,
+    base: Weights | None = None,
     threads: int | None = None,
     cluster: str | None = None,
     **gate: Unpack[GateKeywords],

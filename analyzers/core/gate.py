@@ -55,7 +55,7 @@ class _RuleRunner:
 
     def run(self, rule: Rule[Subject], subject: Subject) -> None:
         """Runs one rule, unless the policy or its needs rule it out, and turns its hits into findings."""
-        if rule.name in self.policy.ignore or (self.policy.select and rule.name not in self.policy.select):
+        if not self.policy.runs(rule.name):
             return
         if reason := next(filter(None, (need(subject) for need in rule.needs)), None):
             self.skipped.append(Skipped(rule.name, reason))

@@ -19,6 +19,7 @@ from tfdebug.loaders.errors import TfdebugError
 class _PolicyFile(Struct, rename="kebab"):
     fail_on: FailOn = "error"
     allow_incomplete: bool = False
+    load: bool = False
     select: Annotated[tuple[str, ...], Meta(min_length=1)] = ()
     ignore: tuple[str, ...] = ()
     rules: dict[str, dict[str, Any]] = field(default_factory=dict)

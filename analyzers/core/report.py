@@ -111,6 +111,8 @@ class Policy(Struct, frozen=True, kw_only=True):
 
     fail_on: FailOn = "error"
     allow_incomplete: bool = False
+    load: bool = False
+    """Whether `inspect` has the model's own library load it, as with `--load`."""
     select: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     rules: dict[str, dict[str, str | float]] = field(default_factory=dict)
@@ -120,6 +122,10 @@ class Policy(Struct, frozen=True, kw_only=True):
     baseline: str | None = None
     passed_over: tuple[str, ...] = ()
     """Policy files that were not used, because they lie within what is being judged."""
+
+    def runs(self, rule: str) -> bool:
+        """Returns whether `select` and `ignore` leave this rule in force."""
+        return rule not in self.ignore and (not self.select or rule in self.select)
 
 
 class Deduction(Struct):

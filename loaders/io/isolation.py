@@ -1,12 +1,11 @@
-"""Runs a C library in a process of its own, so that a file on which it crashes or hangs is only a damaged file.
+"""Runs a library in a process of its own, so that a file on which it crashes or hangs does not end the program.
 
-One worker serves the whole program, a call at a time. This contains accidents, and is no sandbox: the worker has the
-user's rights.
+One worker of each profile serves the whole program, a call at a time. This contains accidents, and is no sandbox: the
+worker has the user's rights.
 """
 
 import os
 import pickle
-import sys
 import threading
 from contextlib import suppress
 from importlib import import_module
@@ -17,7 +16,7 @@ from msgspec import Raw, Struct
 
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, RemoteError, TfdebugError
 from tfdebug.loaders.io import posix
-from tfdebug.loaders.io.isolation_worker import Worker, receive, send, workers
+from tfdebug.loaders.io.isolation_worker import FILE_READER, Profile, Worker, receive, send, workers
 
 T = TypeVar("T")
 
@@ -26,9 +25,6 @@ MAX_STEP_SECONDS = 5.0
 
 A slow disk or a busy machine does not count.
 """
-
-MAX_WORKER_BYTES = 2**31
-"""The worker's memory limit. Listing a million tensors takes about half of this."""
 
 
 class _Reply(Struct):
@@ -42,14 +38,22 @@ class _Reply(Struct):
 _lock = threading.Lock()
 
 
-def call(function: str, *arguments: Any, returns: type[T], library: str, path: str) -> T:
-    """Calls `module:function` of this package in the worker. `library` and `path` are for messages."""
-    request = pickle.dumps((function, arguments, os.getcwd(), MAX_STEP_SECONDS))
+def call(
+    function: str, *arguments: Any, returns: type[T], library: str, path: str, profile: Profile = FILE_READER
+) -> T:
+    """Calls `module:function` of this package in the worker. `library` and `path` are for messages.
+
+    Raises `DamagedFileError` if the library hangs or crashes.
+    """
+    request = pickle.dumps((function, arguments, os.getcwd(), profile.max_call_seconds or MAX_STEP_SECONDS))
     with _lock:
-        was_used = os.getpid() in workers
-        answer = _ask(request, path)
-        if isinstance(answer, int) and was_used and not posix.ended_by_cpu_timer(answer):
-            answer = _ask(request, path)  # an earlier file may have corrupted its memory
+        was_used = (os.getpid(), profile) in workers
+        try:
+            answer = _ask(request, path, profile)
+            if isinstance(answer, int) and was_used and not posix.ended_by_cpu_timer(answer):
+                answer = _ask(request, path, profile)  # an earlier file may have corrupted its memory
+        except TimeoutError:
+            raise DamagedFileError(f"{library} hangs on it") from None
     if isinstance(answer, bytes):
         reply = msgspec.msgpack.decode(answer, type=_Reply)
         if reply.error is None:
@@ -66,11 +70,11 @@ def call(function: str, *arguments: Any, returns: type[T], library: str, path: s
     raise TfdebugError(f"{path}: the process that runs {library} ended with status {answer}")
 
 
-def _ask(request: bytes, path: str) -> bytes | int:
+def _ask(request: bytes, path: str, profile: Profile) -> bytes | int:
     """Returns the worker's reply, or else its exit status. Starts a worker if there is none."""
-    owner = os.getpid()
+    owner = os.getpid(), profile
     try:
-        worker = workers.pop(owner, None) or Worker()
+        worker = workers.pop(owner, None) or Worker(profile)
     except OSError as error:
         raise TfdebugError(f"{path}: could not start a process to read it ({error.strerror})") from error
     try:
@@ -90,15 +94,16 @@ def step() -> None:
     posix.set_cpu_timer(_step_seconds)
 
 
-def serve() -> None:
+def serve(max_bytes: int) -> None:
     """Answers requests in the worker. They are pickles that `call` made; replies, which a file shapes, are data."""
     global _step_seconds
-    replies = os.fdopen(os.dup(1), "wb")
+    requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # a library's question must not wait for an answer
     os.dup2(2, 1)  # whatever a library prints must not pass for a reply
-    posix.limit_own_memory(MAX_WORKER_BYTES)
+    posix.limit_own_memory(max_bytes)
     with suppress(EOFError, BrokenPipeError):
         while True:
-            function, arguments, folder, _step_seconds = pickle.loads(receive(sys.stdin.buffer))
+            function, arguments, folder, _step_seconds = pickle.loads(receive(requests))
             os.chdir(folder)
             send(replies, msgspec.msgpack.encode(_run(function, arguments)))
 

@@ -6,7 +6,7 @@ import stat
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING
 
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -97,6 +97,15 @@ def start_python(code: str, **environment: str) -> "Popen[bytes]":
         env=os.environ | {"PYTHONPATH": search_path, **environment},
         start_new_session=True,
     )
+
+
+def wait_until_readable(pipe: IO[bytes], seconds: float | None) -> bool:
+    """Waits until a pipe has data or is closed, and returns whether that came in time. None waits for ever."""
+    import selectors
+
+    with selectors.DefaultSelector() as selector:
+        selector.register(pipe, selectors.EVENT_READ)
+        return bool(selector.select(seconds))
 
 
 def terminate_group(process: "Popen[bytes]") -> None:

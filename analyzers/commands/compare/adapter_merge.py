@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from tfdebug.analyzers.commands.compare.pairs import SAME_VALUES, ComparedModel, Merge, Pair
 from tfdebug.analyzers.compute.blas import one_blas_thread
@@ -12,7 +12,16 @@ from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.compute.read_ahead import Reads, whole_reads
 from tfdebug.analyzers.compute.tasks import Workspace
 from tfdebug.analyzers.core.casts import precision_of
-from tfdebug.analyzers.model.adapters import find_pairs, is_embedding_factor, ranks_of, scale_of
+from tfdebug.analyzers.model.adapter_targets import BaseModel, find_targets
+from tfdebug.analyzers.model.adapters import (
+    Strengths,
+    adapts_experts,
+    find_pairs,
+    is_embedding_factor,
+    left_and_right,
+    ranks_of,
+)
+from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.matching import match_names
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, Role
 from tfdebug.loaders.errors import TfdebugError
@@ -20,8 +29,12 @@ from tfdebug.loaders.tensors import views
 from tfdebug.loaders.tensors.dtypes import Array
 from tfdebug.loaders.tensors.tensor import Tensor
 
-MAX_ROUNDED_AWAY = 0.1
-"""The share of an update that a merge may lose to rounding."""
+MAX_ROUNDED_AWAY = 0.25
+"""The share of an update that a merge may lose to rounding.
+
+In real merges into bfloat16, losing 14% took 2% off the adapter's effect on the logits. Losing 39% took 7%, and losing
+69% took 26%.
+"""
 
 _CHUNK_VALUES = 2**17
 _TIEABLE = (Role.EMBEDDING, Role.HEAD)
@@ -137,21 +150,17 @@ def check_merges(adapter: ComparedModel, pairs: list[Pair], bases: list[Tensor],
     """
     updates = _updates(adapter, pool)
     selected = {pair.name: pair for pair in pairs}
-    targets = [
-        structs.replace(update.left, name=name, shape=(update.left.shape[0], *update.right.shape[1:]))
-        for name, update in updates.items()
-    ]
     passed_through = max((precision_of(pair.rounded_to) for pair in pairs if pair.rounded_to), default=0.0)
-    matching = match_names(targets, bases)
-    merges = [Merge(targets[index].name) for index in matching.free[0]]
+    base = Anatomy(bases, list({id(pair.group.component): pair.group.component for pair in pairs if pair.a}.values()))
+    targets = find_targets(adapter.anatomy, find_pairs(adapter.anatomy, adapter.anatomy.components[0]), BaseModel(base))
+    merges = [Merge(f"{module}.weight") for module in updates if module not in targets]
     checks = []
-    for index, (base, _) in sorted(matching.pairs.items()):
-        pair = selected.get(bases[base].name)
+    for module, update in updates.items():
+        pair = selected.get(base.tensors[targets[module].weights[0]].name) if module in targets else None
         if pair is None or pair.relation == "unread":
             continue
-        merge = Merge(targets[index].name, pair, "different")
+        merge = Merge(f"{module}.weight", pair, "different")
         merges.append(merge)
-        update = updates[merge.module]
         if pair.operands and (factors := _orient(update, pair.operands[0])):
             checks.append((merge, _CheckMerge(*pair.operands, *factors, update.scale, passed_through)))
     pool.expect(sum(check.nbytes for _, check in checks))
@@ -169,7 +178,7 @@ def rounded_away(merges: list[Merge]) -> float:
 
 
 def _updates(adapter: ComparedModel, pool: Pool) -> dict[str, _Update]:
-    """Returns the adapter's updates, by the name of the adapted weight."""
+    """Returns the adapter's updates, by module."""
     anatomy = adapter.anatomy
     component = anatomy.components[0]
     if defect := next((each for each in adapter.checkpoint.defects if each.kind.may_lose_tensors), None):
@@ -179,19 +188,19 @@ def _updates(adapter: ComparedModel, pool: Pool) -> dict[str, _Update]:
             f"{adapter.label}: this is a DoRA, which also rescales its weights; only LoRA merges are checked"
         )
     updates = {}
+    strengths = Strengths(anatomy, component, adapter.checkpoint.metadata)
     for factors in find_pairs(anatomy, component):
+        if adapts_experts(factors.module):
+            raise TfdebugError(f"{adapter.label}: it adapts stacks of experts, and such a merge is not checked")
         ranks = list(ranks_of(anatomy, factors))
         if factors.a is None or factors.b is None or len(ranks) != 2 or ranks[0] != ranks[1] or not ranks[0]:
             raise TfdebugError(f"{adapter.label}: the factors of {factors.module} do not fit; inspect the adapter")
         a, b = anatomy.tensors[factors.a], anatomy.tensors[factors.b]
         if reason := a.unreadable or b.unreadable:
             raise TfdebugError(f"{adapter.label}: {factors.module}: {reason}")
-        scale = scale_of(anatomy, component, factors.module, ranks[0], pool.workspace.reader)
-        if is_embedding_factor(a.name):
-            update = _Update(views.transposed(b), views.transposed(a), scale, is_transposed=False)
-        else:
-            update = _Update(b, a, scale, is_transposed=bool(component.config.get("fan_in_fan_out")))
-        updates[f"{factors.module}.weight"] = update
+        scale = strengths.scale(factors.module, ranks[0], pool.workspace.reader)
+        is_transposed = bool(component.config.get("fan_in_fan_out")) and not is_embedding_factor(a.name)
+        updates[factors.module] = _Update(*left_and_right(a, b), scale, is_transposed)
     if not updates:
         raise TfdebugError(f"{adapter.label}: holds no LoRA factors")
     return updates

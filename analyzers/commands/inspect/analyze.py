@@ -8,6 +8,7 @@ from msgspec import structs
 
 from tfdebug.analyzers.commands.inspect import summary
 from tfdebug.analyzers.commands.inspect.detail import measure_detail
+from tfdebug.analyzers.commands.inspect.fitness import Fitness, InspectedModel, check_fitness
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.inspect.report import CastLosses, InspectReport, OtherTensor
 from tfdebug.analyzers.commands.inspect.rules import RULES
@@ -39,13 +40,16 @@ __all__ = ["analyze", "analyze_checkpoint", "analyze_side_files", "measure_detai
 
 
 def analyze(options: InspectOptions, gate: Gate, pool: Pool) -> InspectReport:
+    gate = structs.replace(gate, policy=structs.replace(gate.policy, load=options.load or gate.policy.load))
     checkpoint = load_checkpoint(
         options.source, variant=options.variant, key=options.key, headers_only=options.headers_only
     )
     side_files = None
     if not isinstance(options.source, Mapping):
         side_files = load_side_files(os.fspath(options.source), checkpoint, is_variant=options.variant is not None)
-    return analyze_checkpoint(checkpoint, options, gate, pool, side_files)
+    return analyze_checkpoint(
+        checkpoint, options, gate, pool, side_files, check_fitness(checkpoint, options, gate.policy)
+    )
 
 
 def analyze_side_files(side_files: Checkpoint, options: InspectOptions, gate: Gate, pool: Pool) -> Report:
@@ -60,17 +64,24 @@ def analyze_side_files(side_files: Checkpoint, options: InspectOptions, gate: Ga
 
 
 def analyze_checkpoint(
-    checkpoint: Checkpoint, options: InspectOptions, gate: Gate, pool: Pool, side_files: Checkpoint | None = None
+    checkpoint: Checkpoint,
+    options: InspectOptions,
+    gate: Gate,
+    pool: Pool,
+    side_files: Checkpoint | None = None,
+    fitness: Fitness | None = None,
 ) -> InspectReport:
     """Judges a checkpoint that the caller has already loaded from `options.source`, and the files beside it."""
-    side_files = side_files or Checkpoint()
-    if options.headers_only:
+    side_files, fitness = side_files or Checkpoint(), fitness or Fitness()
+    if options.headers_only and not fitness.unchecked:  # which excuses unread values, and no check that was asked for
         gate = structs.replace(gate, policy=structs.replace(gate.policy, allow_incomplete=True))
     inputs = Inputs(options.labels, gate)
     inputs.add(checkpoint)
     anatomy = Anatomy(checkpoint.tensors, checkpoint.components)
     selected = _select(inputs, checkpoint, anatomy, options)
     inputs.add(side_files)
+    for reason in fitness.unchecked:
+        inputs.mark_unread(reason)
     inputs.set_aside_unselected(anatomy.tensors, selected)
     _mark_undecoded_codes(anatomy)
     unverified = checksums.verify(checkpoint, pool) if options.verify else []
@@ -84,7 +95,7 @@ def analyze_checkpoint(
     inputs.record_failures(anatomy.tensors, measurements.failures)
     anatomy.recognise_masks(measurements.stats)
     other_weights = _measure_other_weights(inputs, checkpoint.other_weights + side_files.other_weights, options, pool)
-    model = MeasuredModel(
+    model = InspectedModel(
         checkpoint=checkpoint,
         anatomy=anatomy,
         measurements=measurements,
@@ -93,6 +104,7 @@ def analyze_checkpoint(
         side_files=side_files,
         headers_only=options.headers_only,
         cast=options.cast,
+        fitness=fitness,
     )
 
     report = InspectReport(
@@ -111,7 +123,8 @@ def analyze_checkpoint(
     inputs.mark_judged([anatomy.tensors[index] for index in selected if measurements.measured[index]])
     report.skipped += [*unverified, *_skipped_optimizer(checkpoint.optimizer or side_files.optimizer)]
     inputs.finish(report, RULES, model)
-    report.summary.headline = _headline(report, len(unread), options)
+    report.skipped.sort(key=lambda each: each.reason not in fitness.unchecked)  # what was asked for comes first
+    report.summary.headline = _headline(report, len(unread), options, fitness)
     return report
 
 
@@ -175,15 +188,16 @@ def _skipped_optimizer(optimizer: SavedOptimizer | None) -> list[Skipped]:
     return [Skipped("optimizer-state", reason)]
 
 
-def _headline(report: InspectReport, unread: int, options: InspectOptions) -> str:
+def _headline(report: InspectReport, unread: int, options: InspectOptions, fitness: Fitness) -> str:
     total, selected = report.summary.tensors, len(report.tensors)
     scope = counted(total, "tensor") if selected == total else f"{selected:,} of {total:,} tensors"
     findings = count_findings(report).capitalize()
     if options.headers_only:
-        return f"{findings} in the headers of {scope}; no value was checked."
-    if not total:
-        return f"{findings}; no tensor could be checked."
-    if not report.complete and not unread:
-        return f"{findings} in the {scope} that could be read."
-    unchecked = f"; {unread:,} of them could not be checked" if unread else ""
-    return f"{findings} in {scope}{unchecked}."
+        sentence = f"{findings} in the headers of {scope}; no value was checked."
+    elif not total:
+        sentence = f"{findings}; no tensor could be checked."
+    elif len(report.unread) > len(fitness.unchecked) and not unread:
+        sentence = f"{findings} in the {scope} that could be read."
+    else:
+        sentence = f"{findings} in {scope}{f'; {unread:,} of them could not be checked' if unread else ''}."
+    return " ".join([sentence, *fitness.conclusions(report)])

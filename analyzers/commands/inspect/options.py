@@ -23,3 +23,5 @@ class InspectOptions(Selection):
     )
     headers_only: bool = flag(False, "Check files and structure; read no values.")
     verify: bool = flag(False, "Check the files' checksums, where they have any.")
+    load: bool = flag(False, "Ask transformers, diffusers or PEFT whether it loads. Needs the extra `load`.")
+    base: Weights | None = flag(None, "For an adapter: the model that it must fit.", "MODEL", is_judged=True)

@@ -58,7 +58,7 @@ def _plan(checkpoint: Checkpoint, base: Checkpoint | None, options: SpectrumOpti
     selected = globs.select([tensor.name for tensor in plan.anatomy.tensors], options.include, options.exclude)
     before = None if base is None else base.tensors
     plan.add_matrices(selected, before, traps=options.traps)
-    plan.add_adapters(selected, before, pool.workspace.reader)
+    plan.add_adapters(selected, before, checkpoint.metadata, pool.workspace.reader)
     return plan
 
 

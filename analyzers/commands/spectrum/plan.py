@@ -1,6 +1,6 @@
 """Decides which matrices and updates to measure."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,12 +9,11 @@ from msgspec import structs
 from tfdebug.analyzers.commands.spectrum.matrix import Matrix, as_matrix, matrix_shape
 from tfdebug.analyzers.commands.spectrum.report import MatrixStats, Spectrum, UpdateStats
 from tfdebug.analyzers.commands.spectrum.tasks import AdapterTask, Job, MatrixTask
-from tfdebug.analyzers.model.adapters import find_pairs, is_embedding_factor, ranks_of, scale_of
+from tfdebug.analyzers.model.adapters import Strengths, find_pairs, left_and_right, ranks_of
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.experts import is_expert_stack
 from tfdebug.analyzers.model.matching import match_names
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role, leaf_of
-from tfdebug.loaders.tensors import views
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor
 
@@ -74,9 +73,11 @@ class Plan:
                         difference = Matrix(as_matrix(tensor, shape, expert), as_matrix(before, shape, expert))
                         self._schedule(MatrixTask(update, difference))
 
-    def add_adapters(self, selected: Sequence[int], base: Sequence[Tensor] | None, reader: Reader) -> None:
+    def add_adapters(
+        self, selected: Sequence[int], base: Sequence[Tensor] | None, metadata: Mapping[str, str], reader: Reader
+    ) -> None:
         """Adds a row for the update of each selected LoRA module."""
-        adapted = list(self._adapter_jobs(set(selected), reader))
+        adapted = list(self._adapter_jobs(set(selected), metadata, reader))
         targets = [structs.replace(job.left, name=f"{job.stats.name}.weight", shape=job.stats.shape) for job in adapted]
         counterparts = _counterparts(targets, base or ())
         for index, job in enumerate(adapted):
@@ -90,10 +91,11 @@ class Plan:
             if not job.stats.unread:
                 self._schedule(job)
 
-    def _adapter_jobs(self, selected: set[int], reader: Reader) -> Iterator[AdapterTask]:
+    def _adapter_jobs(self, selected: set[int], metadata: Mapping[str, str], reader: Reader) -> Iterator[AdapterTask]:
         """Yields a job for each LoRA module with a selected factor. One that cannot be measured is marked unread."""
         anatomy = self.anatomy
         for component in anatomy.components:
+            strengths = Strengths(anatomy, component, metadata)
             for pair in find_pairs(anatomy, component):
                 indices = [index for index in (pair.b, pair.a) if index is not None]
                 if selected.isdisjoint(indices):
@@ -104,8 +106,8 @@ class Plan:
                 if ranks == [0, 0]:
                     continue  # training pruned it
                 reason = _why_unmeasurable(left) or _why_unmeasurable(right)
-                if not reason and len(ranks) == 2 and is_embedding_factor(left.name):
-                    left, right = views.transposed(right), views.transposed(left)
+                if not reason and len(ranks) == 2:
+                    left, right = left_and_right(right, left)
                 fits = len(ranks) == 2 and 0 < left.count == left.shape[0] * right.shape[0] and right.count
                 shape = (left.shape[0], right.count // right.shape[0]) if fits else (0, 0)
                 pattern = anatomy.group_of(indices[0]).pattern
@@ -115,7 +117,7 @@ class Plan:
                     lora_rank=ranks[0] if fits else None,
                     unread=reason or (None if fits else "its LoRA factors do not fit each other"),
                 )
-                scale = 1.0 if stats.unread else scale_of(anatomy, component, pair.module, ranks[0], reader)
+                scale = 1.0 if stats.unread else strengths.scale(pair.module, ranks[0], reader)
                 yield AdapterTask(stats, left, right, scale)
 
     def _identifying_fields(

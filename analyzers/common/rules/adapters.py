@@ -6,7 +6,16 @@ from collections.abc import Iterator
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values, needs_whole_model
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, rule
 from tfdebug.analyzers.core.wording import counted, listed
-from tfdebug.analyzers.model.adapters import FactorPair, find_pairs, has_own_ranks, names_module, ranks_of, setting_for
+from tfdebug.analyzers.model.adapters import (
+    FactorPair,
+    Strengths,
+    adapts_experts,
+    find_pairs,
+    has_own_ranks,
+    names_module,
+    ranks_of,
+    setting_for,
+)
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, leaf_of
 from tfdebug.loaders.tensors.checkpoint import Component
 
@@ -29,13 +38,15 @@ _HEAD_NAMES = {"classifier", "pre_classifier", "score", "qa_outputs"}
     ),
 )
 def dead_adapter(model: MeasuredModel) -> Iterator[Hit | Skip]:
-    """An adapter would change nothing: it has no tensors, a factor is absent, or its B factors are still zero.
+    """An adapter would change nothing: it has no tensors, a factor is absent, alpha is 0, or its B factors are zero.
 
     B starts at zero, so if it is zero throughout a stack of blocks (a UNet, a text encoder), no gradient reached
     that stack. One zero block is normal where its output is unused. A configured target that has no factors, beside
-    others that do, is a warning.
+    others that do, is a warning. An alpha of 0 counts wherever it is stated: in the config or its `alpha_pattern`, in
+    `.alpha` tensors, in the metadata, or as MLX's scale.
 
-    Remedy: for an empty file, look for an intact intermediate checkpoint. Zero factors cannot be repaired: check
+    Remedy: set alpha to its value in training.
+    For an empty file, look for an intact intermediate checkpoint. Zero factors cannot be repaired: check
     `requires_grad`, the optimizer's parameters, and input gradients under gradient checkpointing.
     """
     for component in model.anatomy.components:
@@ -50,17 +61,21 @@ def dead_adapter(model: MeasuredModel) -> Iterator[Hit | Skip]:
                 (present,) = factors
                 message = f"{model.tensors[present].name} has no {'B' if pair.b is None else 'A'} factor to go with it."
                 yield model.hit(present, message, _FILTERED_ADVICE, plural="factors lack their partners")
-        yield from _unadapted_targets(component, pairs)
+        yield from _unadapted_targets(model, component, pairs)
+        yield from _zero_alphas(model, component, pairs)
         if pairs and (reason := needs_values(model)):
             yield Skip(reason)
         yield from _zero_factors(model, [pair.b for pair in pairs if pair.b is not None])
 
 
-def _unadapted_targets(component: Component, pairs: list[FactorPair]) -> Iterator[Hit]:
+def _unadapted_targets(model: MeasuredModel, component: Component, pairs: list[FactorPair]) -> Iterator[Hit]:
     targets = component.config.get("target_modules")
     if component.is_adapter and component.config.get("peft_type") == "LORA":
         named = sorted(map(str, targets)) if isinstance(targets, list) else []
-        absent = [target for target in named if not any(names_module(target, pair.module) for pair in pairs)]
+        # `all-linear` also lists a head's layers, which PEFT then saves whole.
+        whole = [tensor.name.removesuffix(".weight") for tensor in model.tensors if tensor.name.endswith(".weight")]
+        modules = [pair.module for pair in pairs] + whole
+        absent = [target for target in named if not any(names_module(target, module) for module in modules)]
         if not pairs:
             yield Hit(
                 message="The adapter's config describes a LoRA, and it holds no A and B factors.",
@@ -74,6 +89,25 @@ def _unadapted_targets(component: Component, pairs: list[FactorPair]) -> Iterato
                 severity="error" if len(absent) == len(named) else "warning",
                 evidence={"targets": absent},
             )
+
+
+def _zero_alphas(model: MeasuredModel, component: Component, pairs: list[FactorPair]) -> Iterator[Hit]:
+    strengths = Strengths(model.anatomy, component, model.checkpoint.metadata)
+    by_source: dict[str, list[FactorPair]] = defaultdict(list)
+    for pair in pairs:
+        if (index := strengths.alpha_tensor(pair.module)) is not None:
+            if model.measurements.measured[index] and model.stats["zeros"][index]:
+                by_source["the .alpha tensor"].append(pair)
+        elif (stated := strengths.stated(pair.module)) and stated.value == 0:
+            by_source[stated.source].append(pair)
+    for source, dead in by_source.items():
+        yield model.hit(
+            [index for pair in dead for index in (pair.a, pair.b) if index is not None],
+            f"The adapter changes nothing in {len(dead):,} of {counted(len(pairs), 'module')}: {source} is 0, and "
+            "multiplies the update.",
+            "Set it to its value in training. If it was 0 then too, no gradient reached the factors; train again.",
+            evidence={"source": source, "modules": len(dead)},
+        )
 
 
 def _zero_factors(model: MeasuredModel, factors: list[int]) -> Iterator[Hit]:
@@ -139,7 +173,8 @@ def adapter_scale(model: MeasuredModel) -> Iterator[Hit]:
         has_alphas = any(leaf_of(group.pattern) == "alpha" for group in model.anatomy.groups_in(component))
         metadata = [text for key, text in model.checkpoint.metadata.items() if "alpha" in key or "lora_alpha" in text]
         alpha = component.config.get("lora_alpha")
-        if every_rank and not (has_alphas or metadata or alpha is not None):
+        strengths = Strengths(model.anatomy, component, model.checkpoint.metadata)
+        if every_rank and not (has_alphas or metadata or any(strengths.stated(pair.module) for pair in pairs)):
             yield Hit(
                 message=f"The factors have rank {listed(every_rank, most=6)}, and nothing stores alpha; a loader will "
                 f"{'guess one for all of them' if len(every_rank) > 1 else 'assume a scale of 1'}.",
@@ -155,7 +190,11 @@ def adapter_scale(model: MeasuredModel) -> Iterator[Hit]:
                 severity="warning",
             )
         for pair in pairs:
-            configured = None if has_own_ranks(component) else setting_for(component, pair.module, "r", "")
+            configured = (
+                None
+                if has_own_ranks(component) or adapts_experts(pair.module)
+                else setting_for(component.config, pair.module, "r", "")
+            )
             if len(ranks[pair.module] | ({configured} if configured else set())) > 1:
                 said = f", and the config says {configured:g}" if configured else ""
                 message = f"{pair.module} has factors of rank {listed(sorted(ranks[pair.module]))}{said}."

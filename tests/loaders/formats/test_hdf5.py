@@ -239,7 +239,7 @@ def test_a_worker_that_died_is_replaced(path):
     with h5py.File(path, "w") as file:
         file["w"] = normal(4)
     load_checkpoint(path)
-    isolation_worker.workers[os.getpid()]._process.send_signal(signal.SIGSEGV)
+    isolation_worker.workers[os.getpid(), isolation_worker.FILE_READER]._process.send_signal(signal.SIGSEGV)
     assert list(tensors_of(path)) == ["w"]
 
 

@@ -21,7 +21,9 @@ _MERGE_ADVICE = {
 def merge_mismatch(
     comparison: Comparison,
     *,
-    lost: Annotated[float, "The share of the update that rounding may take."] = MAX_ROUNDED_AWAY,
+    lost: Annotated[
+        float, "The share of the update that rounding may take. More weakens a real adapter noticeably."
+    ] = MAX_ROUNDED_AWAY,
 ) -> Iterator[Hit]:
     """With `--adapter DIR`: B is not A plus the adapter's update, or differs where the adapter has nothing.
 
@@ -70,7 +72,7 @@ def _rounding_hit(comparison: Comparison, share: float) -> Hit:
         [comparison.pairs[index] for index in indices],
         f"The merge lost {percent(share)} of the adapter's update to rounding, and left {percent(unchanged)} of the "
         f"elements of {counted(len(indices), 'adapted weight')} as they were.",
-        "Load the base in float32, merge, and save in float16 or float32; or serve the adapter unmerged.",
+        "Load the base in float32, merge, and save in a finer dtype; or serve the adapter unmerged.",
         severity="warning",
         evidence={"outcome": "rounded away", "applied": 1 - share, "unchanged": unchanged},
     )

@@ -1,6 +1,6 @@
 """The rules of `inspect`."""
 
-from tfdebug.analyzers.commands.inspect.rules import notes, peers, values, zeros
+from tfdebug.analyzers.commands.inspect.rules import adapter_fit, loading, notes, peers, values, zeros
 from tfdebug.analyzers.common.rules import adapters, vocabulary
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.common.rules.structure import STRUCTURE_RULES
@@ -10,6 +10,8 @@ RULES = (
     values.non_finite,
     *STRUCTURE_RULES,
     adapters.dead_adapter,
+    adapter_fit.adapter_mismatch,
+    loading.will_not_load,
     zeros.zero_tensor,
     values.outlier_values,
     zeros.zero_run,

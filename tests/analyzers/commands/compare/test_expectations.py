@@ -127,7 +127,7 @@ def lora(folder, name, left, right, **config):
     return save(folder, factors, adapter_config={"peft_type": "LORA", "r": 4, "lora_alpha": 8} | config)
 
 
-@pytest.mark.parametrize(("times", "verdict"), [(1, "warn"), (2, "fail")])
+@pytest.mark.parametrize(("times", "verdict"), [(1, "pass"), (2, "fail")])
 def test_an_update_that_is_smaller_than_the_slack_for_rounding(tmp_path, times, verdict):
     left, right = abs(normal(256, 4, std=0.015)), abs(normal(4, 64, std=0.03))
     old = (1 + normal(256, 64)).astype(ml_dtypes.bfloat16)

@@ -1,5 +1,8 @@
+import json
+
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 import tfdebug
 
@@ -56,6 +59,11 @@ def test_a_target_without_factors(judge):
     assert finding.evidence["targets"] == ["v_proj"]
 
 
+def test_a_target_that_is_saved_whole(judge):
+    head = {"base_model.model.pre_classifier.weight": normal(64, 64)}
+    assert problems(judge(lora() | head, target_modules=["q_proj", "pre_classifier"])) == []
+
+
 def test_a_classifier_needs_its_head(judge):
     config = {"task_type": "SEQ_CLS", "modules_to_save": ["classifier", "score", "pre_classifier"]}
     assert problems(judge(lora() | {"base_model.model.score.weight": normal(2, 64)}, **config)) == []
@@ -75,3 +83,35 @@ def test_an_unstored_alpha_matters_with_mixed_ranks():
 def test_ranks_follow_the_config_unless_training_chose_them(judge):
     only(judge(lora(), r=16), "adapter-scale", "warning")
     assert problems(judge(lora(ranks=(12, 0, 3, 3)), peft_type="ADALORA", init_r=12)) == []
+
+
+def test_an_alpha_of_zero_in_the_config(judge):
+    assert len(only(judge(lora(), lora_alpha=0), "dead-adapter", "error").tensors) == 8
+    finding = only(judge(lora(), alpha_pattern={r"layers\.(1|2)\.q_proj": 0}), "dead-adapter", "error")
+    assert finding.evidence == {"source": "alpha_pattern in the config", "modules": 2}
+    assert problems(judge(lora(), lora_alpha=0, alpha_pattern={"q_proj": 8})) == []
+
+
+@pytest.mark.parametrize(
+    ("metadata", "tensor", "is_dead"),
+    [
+        ({}, 0.0, True),
+        ({"ss_network_alpha": "0"}, 8.0, False),
+        ({"ss_network_alpha": "0.0"}, None, True),
+        ({"lora_adapter_metadata": json.dumps({"unet.lora_alpha": 0})}, None, True),
+        ({"lora_adapter_metadata": json.dumps({"lora_alpha": 0})}, None, True),
+        ({"lora_adapter_metadata": json.dumps({"unet.lora_alpha": 8, "text_encoder.lora_alpha": 0})}, None, False),
+        ({"lora_adapter_metadata": "[", "lora_alpha": "many"}, None, False),
+    ],
+)
+def test_an_alpha_of_zero_in_the_file(tmp_path, metadata, tensor, is_dead):
+    alphas = {} if tensor is None else {f"unet.{block}.q_proj.alpha": np.array(tensor) for block in range(4)}
+    save_file(lora("unet") | alphas, tmp_path / "style.safetensors", metadata)
+    assert problems(tfdebug.inspect(tmp_path / "style.safetensors")) == [("dead-adapter", "error")] * is_dead
+
+
+@pytest.mark.parametrize(("scale", "expected"), [(20.0, []), (0, ["dead-adapter"])])
+def test_mlx_states_a_scale_and_transposes_its_factors(tmp_path, scale, expected):
+    factors = {"layers.0.up_proj.lora_a": normal(64, 8), "layers.0.up_proj.lora_b": normal(8, 256)}
+    save(tmp_path / "adapters.safetensors", factors, adapter_config={"lora_parameters": {"rank": 8, "scale": scale}})
+    assert [finding.rule for finding in tfdebug.inspect(tmp_path).findings] == expected

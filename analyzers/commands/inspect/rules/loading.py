@@ -1,0 +1,226 @@
+"""The rule on what transformers, diffusers or PEFT made of the checkpoint."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tfdebug.analyzers.commands.inspect.fitness import InspectedModel
+from tfdebug.analyzers.core.rule import Hit, Skip, rule
+from tfdebug.analyzers.core.wording import counted, listed
+from tfdebug.analyzers.model.renames import Rename, guess_renames
+from tfdebug.analyzers.model.roles import (
+    Role,
+    is_shaped_like_a_mask,
+    names_a_task_head,
+    names_an_optional_part,
+    role_from_header,
+)
+from tfdebug.loaders.formats.quantized.config import quantization_config
+from tfdebug.loaders.io.natural_order import natural_key
+from tfdebug.loaders.tensors.dtypes import DTYPES
+from tfdebug.loaders.tensors.tensor import Shape, Tensor
+
+if TYPE_CHECKING:
+    from tfdebug.analyzers.commands.inspect.load_attempts import LoadAttempt
+
+_UNLEARNED = (Role.INDEX, Role.MASK, Role.CONSTANT)
+_PRETRAINING_HEAD = re.compile(
+    r"(^|\.)(cls|lm_head|mlm\w*|\w*predictions|vocab_\w+|quantizer|project_(q|hid)|mtp\w*|generator_lm_head)\."
+)
+_READS_THE_POOLER = re.compile(r"For(SequenceClassification|MultipleChoice)$")
+_SIZE_KEY = re.compile(r"(_size|dim|channels|embd|_embeddings|_experts|_rank)$|^d_|^r$")
+_BLOCK = re.compile(r"(?:^|\.)layers\.([0-9]{1,9})\.")
+
+
+@rule("error", "warning", "info")
+def will_not_load(model: InspectedModel) -> Iterator[Hit | Skip]:
+    """With `--load`: the model's own library refuses it, leaves weights random, or drops stored ones.
+
+    transformers, diffusers or PEFT builds the model on the meta device and is offered the stored names and shapes.
+    Names that only need renaming, missing weights, weights with no place and wrong shapes are one finding each. A
+    pooler, a mask embedding, a spare pre-training head or a computed buffer is a note, since working models come both
+    with and without them. A spare task head is a warning, and so is a missing pooler that a classifier reads.
+
+    Remedy: apply the rename, or save again with the config that the weights were trained with.
+    """
+    for attempt in model.fitness.attempts:
+        outcome = attempt.outcome
+        if outcome.not_checked:
+            yield Skip(outcome.not_checked)
+            continue
+        yield from _refusal(attempt) if outcome.refusal else _faults(attempt)
+        if quantization_config(attempt.component):
+            yield Skip("its quantizer; the weights were offered in the shapes that they decode to")
+        if attempt.has_own_code:
+            yield Skip("the repository's own code; the library's class was used")
+
+
+def _hit(attempt: "LoadAttempt", cause: str, names: Sequence[str], message: str, advice: str, **more: Any) -> Hit:
+    """Builds a hit on tensors that are named as the library does. `more` is its severity or further evidence."""
+    outcome, prefix = attempt.outcome, attempt.component.prefix
+    stored = [attempt.tensors[name] for name in names if name in attempt.tensors] or list(attempt.tensors.values())[:1]
+    return Hit(
+        message=f"In {prefix}, {message}" if prefix else message,
+        advice=advice,
+        tensors=[prefix + name for name in names],
+        files=list(dict.fromkeys(tensor.path for tensor in stored)),
+        severity=more.pop("severity", None),
+        evidence={"cause": cause, "loader": outcome.loader, "class": outcome.class_name, **more},
+    )
+
+
+def _some(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else f"{len(names):,} tensors, such as {names[0]}"
+
+
+def _refusal(attempt: "LoadAttempt") -> Iterator[Hit]:
+    outcome = attempt.outcome
+    if names := outcome.unconverted:
+        message = f"{outcome.loader} cannot join {counted(len(names), 'weight')} from their parts, such as {names[0]}."
+        yield _hit(
+            attempt, "unconverted", names, message, "Look for an expert or a part that is missing or has another shape."
+        )
+    else:
+        advice = "Correct what it names, or deploy with the version of the library that saved the model."
+        yield _hit(attempt, "refused", [], f"{outcome.loader} refuses it: {outcome.refusal}.", advice)
+
+
+def _faults(attempt: "LoadAttempt") -> Iterator[Hit]:
+    outcome = attempt.outcome
+    stored = {name: attempt.tensors[name].shape if name in attempt.tensors else None for name in outcome.unexpected}
+    renames = [each for each in guess_renames(stored, outcome.missing) if not _is_chance(attempt, each)]
+    renamed = {old: new for each in renames for old, new in each.names.items()}
+    missing = sorted(outcome.missing.keys() - set(renamed.values()), key=natural_key)
+    spare = sorted(stored.keys() - renamed.keys(), key=natural_key)
+    harmless = dict.fromkeys(
+        [n for n in missing if _may_be_missing(attempt, n)] + [n for n in spare if _may_be_spare(attempt, n)]
+    )
+    if renames:
+        yield _renamed(attempt, renames)
+    if mismatched := [name for name in sorted(outcome.mismatched, key=natural_key) if not _is_own_head(attempt, name)]:
+        yield _mismatched(attempt, mismatched)
+    if missing := [name for name in missing if name not in harmless]:
+        yield _missing(attempt, missing)
+    if spare := [name for name in spare if name not in harmless]:
+        yield _spare(attempt, spare)
+    if harmless:
+        yield _hit(
+            attempt,
+            "optional",
+            list(harmless),
+            f"{outcome.class_name} and the files differ in {counted(len(harmless), 'tensor')} that "
+            "working models come with and without.",
+            "Nothing, unless you use that part: the library drops what is spare, and makes up what is missing.",
+            severity="info",
+        )
+
+
+def _is_chance(attempt: "LoadAttempt", rename: Rename) -> bool:
+    """Whether a rename would only fill what a working model may lack, from whatever has its shape."""
+    return all(
+        names_an_optional_part(new) or _is_unlearned(new, attempt.outcome.missing[new]) for new in rename.names.values()
+    )
+
+
+def _is_unlearned(name: str, shape: Shape, stored: Tensor | None = None) -> bool:
+    tensor = stored or Tensor(name, DTYPES["float32"], shape, (), "")
+    return role_from_header(name, tensor) in _UNLEARNED or is_shaped_like_a_mask(tensor)
+
+
+def _may_be_missing(attempt: "LoadAttempt", name: str) -> bool:
+    outcome = attempt.outcome
+    if names_an_optional_part(name):
+        return not _READS_THE_POOLER.search(outcome.class_name) or "pooler" not in name
+    return name in outcome.missing_buffers and _is_unlearned(name, outcome.missing[name])
+
+
+def _may_be_spare(attempt: "LoadAttempt", name: str) -> bool:
+    if attempt.component.is_adapter:
+        return False
+    stored = attempt.tensors.get(name)
+    is_buffer = stored is not None and _is_unlearned(name, stored.shape, stored)
+    is_for_pretraining = _PRETRAINING_HEAD.search(name) or _predicts_further_tokens(attempt.component.config, name)
+    return bool(is_buffer or is_for_pretraining or names_an_optional_part(name))
+
+
+def _predicts_further_tokens(config: dict[str, Any], name: str) -> bool:
+    """Whether this is in a block of a multi-token head, which is stored after the last block that generation runs."""
+    depth, extra = config.get("num_hidden_layers"), config.get("num_nextn_predict_layers")
+    block = _BLOCK.search(name)
+    return bool(block and isinstance(depth, int) and isinstance(extra, int) and 0 <= int(block[1]) - depth < extra)
+
+
+def _is_own_head(attempt: "LoadAttempt", name: str) -> bool:
+    """Whether this is an adapter's task head, whose number of labels its user passes to the base."""
+    stored, built = attempt.outcome.mismatched[name]
+    is_head = attempt.component.is_adapter and names_a_task_head(name) and "lm_head" not in name
+    return is_head and stored[1:] == built[1:]
+
+
+def _renamed(attempt: "LoadAttempt", renames: list[Rename]) -> Hit:
+    def step(rename: Rename) -> str:
+        if not rename.new:
+            return f"remove {rename.old + '.'!r}"
+        return f"replace {rename.old!r} with {rename.new!r}" if rename.old else f"insert {rename.new + '.'!r}"
+
+    names = [name for rename in renames for name in rename.names]
+    return _hit(
+        attempt,
+        "renamed",
+        names,
+        f"{attempt.outcome.class_name} does not know {counted(len(names), 'name')}, and would leave as many weights "
+        f"random: {names[0]} is probably its {renames[0].names[names[0]]}.",
+        f"In the names, {listed([step(each) for each in renames], most=4)}.",
+        renames=[{"from": each.old, "to": each.new, "tensors": len(each.names)} for each in renames],
+    )
+
+
+def _mismatched(attempt: "LoadAttempt", names: list[str]) -> Hit:
+    stored, built = attempt.outcome.mismatched[names[0]]
+    sizes = {size for size, other in zip(built, stored, strict=False) if size != other}
+    keys = _keys_with(attempt.component.config, sizes)
+    hint = f" The model's size may come from {listed(keys)}." if keys else ""
+    origin = "base and config" if attempt.component.is_adapter else "config"
+    return _hit(
+        attempt,
+        "mismatched",
+        names,
+        f"{attempt.outcome.class_name} has another shape for {counted(len(names), 'tensor')}: {names[0]} is stored as "
+        f"{list(stored)}, and the model's is {list(built)}.",
+        f"Use the {origin} that these weights were trained with.{hint}",
+        stored=list(stored),
+        expected=list(built),
+    )
+
+
+def _keys_with(config: dict[str, Any], sizes: set[int]) -> list[str]:
+    """Returns the keys of a config, or of its parts, that state one of these sizes."""
+    sections = [config, *(value for value in config.values() if isinstance(value, dict))]
+    stated = ((key, size) for each in sections for key, size in each.items() if _SIZE_KEY.search(key))
+    return list(dict.fromkeys(key for key, size in stated if type(size) is int and size in sizes))
+
+
+def _missing(attempt: "LoadAttempt", names: list[str]) -> Hit:
+    return _hit(
+        attempt,
+        "missing",
+        names,
+        f"{attempt.outcome.class_name} finds no values for {_some(names)}, and would run with untrained ones.",
+        "Save the whole model again, or correct the config if it declares parts that were never trained.",
+        severity="warning" if all(map(names_an_optional_part, names)) else "error",
+    )
+
+
+def _spare(attempt: "LoadAttempt", names: list[str]) -> Hit:
+    is_a_head = not attempt.component.is_adapter and all(
+        names_a_task_head(re.sub(r"\.[0-9]+\.", ".*.", n, count=1)) for n in names
+    )
+    return _hit(
+        attempt,
+        "unexpected",
+        names,
+        f"{attempt.outcome.class_name} has no place for {_some(names)}, and "
+        f"would drop {'it' if len(names) == 1 else 'them'}.",
+        "Correct the config if it names another class, or fewer blocks or parts than were trained.",
+        severity="warning" if is_a_head else "error",
+    )
