@@ -187,6 +187,8 @@ def _updates(adapter: ComparedModel, pool: Pool) -> dict[str, _Update]:
         raise TfdebugError(
             f"{adapter.label}: this is a DoRA, which also rescales its weights; only LoRA merges are checked"
         )
+    if component.config.get("lora_bias") or component.config.get("peft_type") == "ADALORA":
+        raise TfdebugError(f"{adapter.label}: its update is more than B·A; only plain LoRA merges are checked")
     updates = {}
     strengths = Strengths(anatomy, component, adapter.checkpoint.metadata)
     for factors in find_pairs(anatomy, component):

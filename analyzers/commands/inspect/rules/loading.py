@@ -29,7 +29,7 @@ _PRETRAINING_HEAD = re.compile(
 )
 _READS_THE_POOLER = re.compile(r"For(SequenceClassification|MultipleChoice)$")
 _SIZE_KEY = re.compile(r"(_size|dim|channels|embd|_embeddings|_experts|_rank)$|^d_|^r$")
-_BLOCK = re.compile(r"(?:^|\.)layers\.([0-9]{1,9})\.")
+_BLOCK = re.compile(r".*?layers\.[0-9]+\.")
 
 
 @rule("error", "warning", "info")
@@ -139,15 +139,14 @@ def _may_be_spare(attempt: "LoadAttempt", name: str) -> bool:
         return False
     stored = attempt.tensors.get(name)
     is_buffer = stored is not None and _is_unlearned(name, stored.shape, stored)
-    is_for_pretraining = _PRETRAINING_HEAD.search(name) or _predicts_further_tokens(attempt.component.config, name)
+    is_for_pretraining = _PRETRAINING_HEAD.search(name) or _predicts_further_tokens(attempt, name)
     return bool(is_buffer or is_for_pretraining or names_an_optional_part(name))
 
 
-def _predicts_further_tokens(config: dict[str, Any], name: str) -> bool:
-    """Whether this is in a block of a multi-token head, which is stored after the last block that generation runs."""
-    depth, extra = config.get("num_hidden_layers"), config.get("num_nextn_predict_layers")
-    block = _BLOCK.search(name)
-    return bool(block and isinstance(depth, int) and isinstance(extra, int) and 0 <= int(block[1]) - depth < extra)
+def _predicts_further_tokens(attempt: "LoadAttempt", name: str) -> bool:
+    """Whether this is in a multi-token head, whose `eh_proj` tells it from a block that the config left out."""
+    block = _BLOCK.match(name)
+    return block is not None and f"{block[0]}eh_proj.weight" in attempt.tensors
 
 
 def _is_own_head(attempt: "LoadAttempt", name: str) -> bool:

@@ -32,3 +32,14 @@ def test_rounding_eats_a_small_update(tmp_path):
 def test_a_larger_update_or_a_finer_dtype_survives(tmp_path, dtype, size):
     report, *_ = merge(tmp_path, dtype, size)
     assert (report.verdict, report.summary.headline[:7]) == ("pass", "Merged:")
+
+
+@pytest.mark.parametrize(
+    ("module", "config"),
+    [(UP, {"lora_bias": True}), (UP, {"peft_type": "ADALORA"}), ("model.layers.0.mlp.experts", {})],
+)
+def test_an_update_that_is_not_computed_is_never_a_failed_merge(tmp_path, module, config):
+    factors = {f"{module}.lora_A.weight": normal(4, 64), f"{module}.lora_B.weight": normal(256, 4)}
+    base = {f"{UP}.weight": normal(256, 64)}
+    with pytest.raises(tfdebug.TfdebugError, match="checked"):
+        tfdebug.compare(base, base, adapter=save(tmp_path, factors, adapter_config=config))

@@ -87,7 +87,9 @@ def test_a_block_that_the_config_leaves_out(load, weights):
 
 
 def test_a_block_of_a_multi_token_head_is_spare(load, weights):
-    fault(load(weights, num_hidden_layers=3, num_nextn_predict_layers=1), "optional", "info")
+    config = {"num_hidden_layers": 3, "num_nextn_predict_layers": 1}
+    fault(load(weights, **config), "unexpected")
+    fault(load(weights | {"model.layers.3.eh_proj.weight": normal(WIDTH, 2 * WIDTH)}, **config), "optional", "info")
 
 
 def test_another_size(load, weights):
