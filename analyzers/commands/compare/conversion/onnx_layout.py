@@ -91,8 +91,12 @@ class OnnxLayout:
             if source and target:
                 if len(source.shape) == 2 and source.count and not (source.unreadable or target.unreadable):
                     matrices.append((pair, source, target))
-            elif pair.group.role not in _NEVER_LEFT_OUT or (source and _UNUSED.fullmatch(source.name)):
-                pair.convention = conventions.LEFT_OUT if source else conventions.COMPUTED
+            elif source and (pair.group.role not in _NEVER_LEFT_OUT or _UNUSED.fullmatch(source.name)):
+                pair.convention = conventions.LEFT_OUT
+            elif target and (pair.group.role not in _NEVER_LEFT_OUT or self._is_computed(target)):
+                pair.convention = conventions.COMPUTED
+        if any(pair.group.role in RUNNING_STATS and not (pair.a and pair.b) for pair in pairs):
+            conversion.not_checked.append("batch norms seem to be folded into the weights, which is not undone")
         stored_inputs_first: dict[str | None, set[bool]] = defaultdict(set)
         for pair, source, target in matrices:
             if source.shape != source.shape[::-1] and target.name in self._inputs_first:
@@ -105,6 +109,10 @@ class OnnxLayout:
         if nameless := sum(pair.matched_by in ("content", "similarity") for pair, _, _ in matrices):
             count = counted(nameless, "matrix", "matrices")
             conversion.not_checked.append(f"the graph does not name {count}, so a swap among them would not show")
+
+    def _is_computed(self, constant: Tensor) -> bool:
+        """Whether the exporter worked a constant out, such as a mask: no module's, and no linear layer's."""
+        return "." not in constant.name and constant.name not in self._inputs_first
 
     def _needs_transposing(self, source: Tensor, target: Tensor, peers_inputs_first: set[bool]) -> bool:
         if source.shape != source.shape[::-1]:

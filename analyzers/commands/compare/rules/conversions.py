@@ -1,5 +1,6 @@
 """Rules on a converted or quantized copy."""
 
+import re
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -10,6 +11,8 @@ from tfdebug.analyzers.core.wording import listed, percent, valid_text
 from tfdebug.analyzers.model.roles import Role
 
 _MAX_LISTED_FAULTS = 5
+_MAY_BE_CALIBRATED = re.compile(r"gptq|awq|ct-int|(nv|mx)fp4")
+"""Matches the types whose quantizer may move weights from their nearest levels, to keep a layer's outputs."""
 _RESCALED_SHARE = 0.2
 """The share of changed norms from which the weights were rescaled or trained. AWQ changes a third or more."""
 
@@ -51,6 +54,9 @@ def quantization_error(
     ratio: Annotated[
         float, "To the expected error. llama-quantize stays under 1.4, with an importance matrix too."
     ] = FAR_WORSE,
+    calibrated_ratio: Annotated[
+        float, "The same for formats that GPTQ writes. It reaches 2.9 on purpose; a zero point off by one gives 3.6."
+    ] = 3.25,
 ) -> Iterator[Hit | Skip]:
     """A quantized tensor is far worse than its type explains, or a tensor's error is above `--max-error`.
 
@@ -84,7 +90,8 @@ def quantization_error(
     }
     for index in sorted(ratios, key=ratios.__getitem__, reverse=True):
         is_explained = comparison.has_lost_resemblance(index) or pairs[index].is_rearranged  # by other rules
-        if ratios[index] > ratio and not is_explained:
+        most = calibrated_ratio if _MAY_BE_CALIBRATED.search(type_of(pairs[index])) else ratio
+        if ratios[index] > most and not is_explained:
             yield hit(
                 pairs[index],
                 f"{_describe(comparison, index)}.",

@@ -90,3 +90,12 @@ def test_matrices_without_names_are_said_to_be_partly_checked(compare):
     report = compare(decoder(), transposed(decoder()), has_scopes=False, expect_equal=True)
     assert problems(report) == []
     assert report.summary.headline.endswith("the conversion is only partly checked.")
+
+
+def test_a_computed_constant_is_no_added_weight(compare):
+    assert problems(compare(decoder(), transposed(decoder()) | {"val_7": normal(1, 8, 8)}, expect_equal=True)) == []
+
+
+def test_folded_batch_norms_are_not_checked(compare):
+    report = compare(decoder() | {"stem.bn.running_mean": normal(64)}, transposed(decoder()))
+    assert "batch norms seem to be folded" in report.summary.conversion.not_checked[0]

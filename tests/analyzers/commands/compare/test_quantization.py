@@ -224,3 +224,11 @@ def test_max_error_sets_a_limit(tmp_path):
     assert set(finding.tensors) == {name for name, error in errors.items() if error > limit}
     assert [cli("compare", source, path, "--max-error", limit).code for limit in (0.05, 0.1, -1)] == [1, 0, 2]
     assert re.search(r"Q4_0 +37 +8.\d% +\d.\d%", cli("compare", source, path).out)
+
+
+@pytest.mark.parametrize(("steps", "expected"), [(0.7, []), (1.2, [("quantization-error", "warning")])])
+def test_gptq_may_move_weights_on_purpose(steps, expected):
+    weight = normal(256, 256)
+    step = np.abs(weight).max(axis=1, keepdims=True) / 127
+    moved = weight + step * normal(256, 256, std=steps, seed=1)  # rounding alone gives 0.29 of a step
+    assert problems(tfdebug.compare({UP: weight}, in_int8({UP: moved}))) == expected
