@@ -7,7 +7,7 @@ writes it.
 import re
 from collections.abc import Iterator
 from functools import cache
-from importlib import resources
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -191,5 +191,5 @@ def _sections(config: dict[str, Any], prefix: str = "", depth: int = 0) -> Itera
 
 @cache
 def _model_types() -> dict[str, ModelType]:
-    table = resources.files(__package__).joinpath("config_defaults.json").read_bytes()
+    table = Path(__file__).with_name("config_defaults.json").read_bytes()
     return msgspec.json.decode(table, type=dict[str, ModelType])

@@ -22,7 +22,6 @@ from tfdebug.analyzers.commands.compare.pairs import (
 from tfdebug.analyzers.commands.compare.relations import measure_and_explain
 from tfdebug.analyzers.commands.compare.report import CompareReport
 from tfdebug.analyzers.commands.compare.rules import RULES, expectations
-from tfdebug.analyzers.commands.compare.settings.collect import compare_settings
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
@@ -96,6 +95,8 @@ def _compare(
         comparison = dataclasses.replace(comparison, merges=merges, may_move=may_move)
     comparison = dataclasses.replace(comparison, beside=auxiliary_weights.compare_shared(*others, options, pool))
     if not options.weights_only and options.tensor is None and not comparison.is_unrelated:
+        from tfdebug.analyzers.commands.compare.settings.collect import compare_settings
+
         comparison = dataclasses.replace(comparison, settings=compare_settings(a, b, conversion))
 
     unread = []

@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 import tfdebug
 from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.formats.gguf import header
+from tfdebug.loaders.io import fs
 
 from support import FIXTURES, normal, only, problems
 
@@ -109,6 +111,22 @@ def test_versions(tmp_path):
     patch(path, b"GGUF\2", b"GGUF\1")
     with pytest.raises(TfdebugError, match="version 1 of GGUF"):
         tfdebug.inspect(path)
+
+
+@pytest.mark.parametrize("order", [gguf.GGUFEndian.LITTLE, gguf.GGUFEndian.BIG], ids=["little", "big"])
+def test_all_metadata_is_read_on_request_and_within_a_limit(tmp_path, monkeypatch, order):
+    stated = {"text": "é" * 2000, "tokens": ["a", "", "b c"], "scores": [0.5, -2.0], "flag": True}
+
+    def prepare(writer):
+        for key, value in (stated | {"nested": [[1], [2]], "last": 7}).items():
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+
+    file = fs.file(write_gguf(tmp_path / "m.gguf", {"w": np.ones(4, np.float32)}, prepare, endianess=order))
+    assert header.read_metadata(file) == {"general.architecture": "test", **stated, "last": 7}
+    assert set(header.read_header(file).metadata) == {"general.architecture", "flag", "last"}
+    monkeypatch.setattr(header, "MAX_KEPT_ITEMS", 4)
+    with pytest.raises(TfdebugError, match="past the limit of 4 items"):
+        header.read_metadata(file)
 
 
 def test_lossless_conversion_differs_only_by_the_rotary_permutation():

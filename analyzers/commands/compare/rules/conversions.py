@@ -83,6 +83,9 @@ def quantization_error(
     if _have_norms_changed(comparison):
         yield Skip("the norms changed too, so the weights were rescaled or trained before they were quantized")
         return
+    if any(pair.name.endswith(".scale") and not (pair.a and pair.b) for pair in pairs):
+        yield Skip("one side keeps scales in tensors of their own, which are not applied")
+        return
     if unknown := sorted({type_of(pairs[index]) for index in quantized if pairs[index].expected_error is None}):
         yield Skip(f"the error that {listed(unknown)} gives is not known")
     ratios = {

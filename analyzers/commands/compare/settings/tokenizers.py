@@ -16,6 +16,8 @@ from tfdebug.analyzers.core.wording import listed
 from tfdebug.loaders.checkpoints.tokenizer_files import DEFAULT_TEMPLATE, TokenizerDefinition, TokenizerFiles
 from tfdebug.loaders.tensors.checkpoint import Component
 
+_USUAL_SIDE = "right"
+"""The side on which texts are padded and cut, unless a config says otherwise."""
 _SCORE_TOLERANCE = 1e-4
 """Scores are logarithms of about −10, which writers round to float32 or not."""
 
@@ -30,13 +32,13 @@ def tokenizer_changes(a: Component, b: Component) -> Iterator[SettingChange]:
         yield one_sided("tokenizer", "a vocabulary", first.has_vocabulary)
     if not first.has_same_vocabulary(second):
         old, new = first.definition(), second.definition()
-        yield from _vocabulary_changes(old, new)
+        yield from _vocabulary_changes(old, new, is_resaved=first.writer != second.writer)
         yield from _pipeline_changes(old, new, is_rebuilt=(first.writer == 5) != (second.writer == 5))
     yield from _option_changes(first, second)
     yield from _template_changes(first, second)
 
 
-def _vocabulary_changes(a: TokenizerDefinition, b: TokenizerDefinition) -> Iterator[SettingChange]:
+def _vocabulary_changes(a: TokenizerDefinition, b: TokenizerDefinition, is_resaved: bool) -> Iterator[SettingChange]:
     if a.sentencepiece and b.sentencepiece and a.sentencepiece != b.sentencepiece:
         yield described("tokenizer", "vocabulary", "the SentencePiece models differ")
     elif (a.sentencepiece and b.tokens) or (b.sentencepiece and a.tokens):
@@ -48,7 +50,10 @@ def _vocabulary_changes(a: TokenizerDefinition, b: TokenizerDefinition) -> Itera
     if a.tokens == b.tokens and any(abs(x - y) > _SCORE_TOLERANCE for x, y in zip(a.scores, b.scores, strict=False)):
         yield from list_change("tokenizer", "scores", a.scores, b.scores)
     if tokens := [token for token, flags in a.flags.items() if b.flags.get(token, flags) != flags]:
-        yield changed("tokenizer", f"the handling of {listed(tokens)}", a.flags[tokens[0]], b.flags[tokens[0]])
+        # A tokenizer's class decides whether its mask token takes the space before it.
+        is_note = is_resaved and all({*a.flags[token]} ^ {*b.flags[token]} == {"lstrip"} for token in tokens)
+        key = f"the handling of {listed(tokens)}"
+        yield changed("tokenizer", key, a.flags[tokens[0]], b.flags[tokens[0]], is_note=is_note)
 
 
 def _option_changes(a: TokenizerFiles, b: TokenizerFiles) -> Iterator[SettingChange]:
@@ -65,7 +70,7 @@ def _option_changes(a: TokenizerFiles, b: TokenizerFiles) -> Iterator[SettingCha
         if key in first and key in second and (names_a_token or None not in (old, new)):
             if old != new:
                 yield changed("tokenizer", key, old, new)
-        elif has_one_writer and (old or new):
+        elif has_one_writer and (old or new) and (old or new) != _USUAL_SIDE:
             yield changed("tokenizer", key, old, new, is_note=not names_a_token)
 
 

@@ -6,8 +6,8 @@ import pytest
 from format_checks import write_gguf
 
 import tfdebug
-from tfdebug.analyzers.commands.compare import analyze
 from tfdebug.analyzers.commands.compare.report import SettingChange
+from tfdebug.analyzers.commands.compare.settings import collect
 
 from support import cli, decoder, note, only, problems, save
 
@@ -182,8 +182,17 @@ def test_changes_are_shown_and_saved(compare, tmp_path):
 
 
 def test_a_run_compares_only_the_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr(analyze, "compare_settings", lambda *_: pytest.fail("the side files were compared"))
+    monkeypatch.setattr(collect, "compare_settings", lambda *_: pytest.fail("the side files were compared"))
     for step in (1, 2):
         tensors = {name: value * (1 + step / 100) for name, value in WEIGHTS.items()}
         save(tmp_path / f"checkpoint-{step}", tensors, config={"rope_theta": step})
     assert "config-changed" not in dict(problems(tfdebug.run(tmp_path)))
+
+
+def test_what_transformers_5_rebuilds_is_a_note(compare):
+    digits = {"type": "Sequence", "pretokenizers": [{"type": "Digits"}, BYTES]}
+    old = TOKENIZER | {"pre_tokenizer": digits, "added_tokens": [END | {"lstrip": True}]}
+    new = {"tokenizer": TOKENIZER, "tokenizer_config": TOKENIZER_CONFIG | {"backend": "tokenizers"}}
+    report = compare({"tokenizer": old, "tokenizer_config": TOKENIZER_CONFIG}, new)
+    assert problems(report) == []
+    assert note(report, "tokenizer-changed").evidence == {"keys": ["the handling of </s>", "pre_tokenizer"]}
