@@ -9,6 +9,8 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from tfdebug.analyzers.model.architectures.declared import declared_architecture
+from tfdebug.analyzers.model.architectures.fit import Fit
 from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.analyzers.model.roles import (
     MATRICES,
@@ -77,6 +79,7 @@ class Anatomy:
         self._patterns = _by_pattern([split[index] for index in order], self.numbers)
         self._shape_counts: dict[str, Counter[Shape]] = {}
         self._usual_shapes: dict[str, Shape] = {}
+        self._fits: dict[str, Fit | str] = {}
         self._family_sizes: dict[str, Counter[tuple[int, ...]]] = {}
         for pattern, members in self._patterns.items():
             self._add_groups(pattern, members)
@@ -104,6 +107,14 @@ class Anatomy:
         """The indices of the tensors that hold a weight's quantized codes."""
         groups = (group for group in self.groups if group.role is Role.QUANTIZED and names_a_payload(group.pattern))
         return [index for group in groups for index in group.members]
+
+    def fit_of(self, component: Component) -> Fit | str:
+        """Returns how a component fits the architecture that its config declares, or why that is not known."""
+        if component.prefix not in self._fits:
+            declared = declared_architecture(component)
+            tensors = ((index, self.tensors[index]) for group in self.groups_in(component) for index in group.members)
+            self._fits[component.prefix] = declared if isinstance(declared, str) else Fit(component, tensors, *declared)
+        return self._fits[component.prefix]
 
     def group_of(self, index: int) -> Group:
         return self.groups[int(self.group_index[index])]

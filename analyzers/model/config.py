@@ -1,9 +1,12 @@
 """What a config.json promises about its weights, under the many names that frameworks give each fact."""
 
+import re
 from collections.abc import Iterator
 from typing import Any, TypeGuard
 
 from msgspec import Struct
+
+from tfdebug.loaders.checkpoints.configs import GGUF_ARCHITECTURE
 
 _DEPTH_KEYS = {
     **dict.fromkeys(("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth"), ""),
@@ -15,7 +18,12 @@ _DEPTH_KEYS = {
 
 _WIDTH_KEYS = ("hidden_size", "d_model", "n_embd", "dim", "embed_dim")
 _EXPERT_KEYS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
-_ROUTED_KEYS = ("num_experts_per_tok", "experts_per_token", "num_selected_experts", "moe_top_k", "moe_topk", "moe_k")
+_ROUTED_KEYS = (
+    *("num_experts_per_tok", "experts_per_token", "num_selected_experts", "moe_top_k", "moe_topk", "moe_k"),
+    "expert_used_count",
+)
+_PREDICTION_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "nextn_predict_layers")
+_DERIVING_KEY = re.compile(r"multiple_of|(ff|ffn|mlp)_(dim_)?(multiplier|ratio)|adjust_ff")
 _SHARED_LAYER_KEYS = ("num_hidden_groups", "num_mem_blocks", "share_layers", "num_shared_layers")
 _SECTIONS = {"text_config": "", "llm_config": "", "vision_config": "vis", "encoder": "encoder", "decoder": "decoder"}
 _HEADED_ARCHITECTURES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
@@ -35,6 +43,27 @@ class ModelConfig(Struct, frozen=True):
     """Reads facts from a config and its sections. A value of the wrong type counts as absent."""
 
     values: dict[str, Any]
+
+    @property
+    def architecture(self) -> str | None:
+        return self.class_name or self.gguf_architecture
+
+    @property
+    def class_name(self) -> str | None:
+        """The class that transformers or diffusers builds from it."""
+        names = self.values.get("architectures")
+        name = names[0] if isinstance(names, list) and names else self.values.get("_class_name")
+        return name if isinstance(name, str) else None
+
+    @property
+    def gguf_architecture(self) -> str | None:
+        name = self.values.get(GGUF_ARCHITECTURE)
+        return name if isinstance(name, str) else None
+
+    @property
+    def noun(self) -> str:
+        """What a message calls it."""
+        return "metadata" if self.gguf_architecture else "config"
 
     @property
     def vocabulary_sizes(self) -> set[int]:
@@ -84,7 +113,7 @@ class ModelConfig(Struct, frozen=True):
     @property
     def prediction_layers(self) -> int:
         """The number of blocks for multi-token prediction, which follow the others and are not counted with them."""
-        return next(self._integers("num_nextn_predict_layers"), 0)
+        return next(self._integers(*_PREDICTION_KEYS), 0)
 
     @property
     def shares_layers(self) -> bool:
@@ -101,6 +130,21 @@ class ModelConfig(Struct, frozen=True):
     def has_vocabulary_head(self) -> bool:
         names = self.values.get("architectures")
         return isinstance(names, list) and any(str(name).endswith(_HEADED_ARCHITECTURES) for name in names)
+
+    @property
+    def architecture_is_text_only(self) -> bool:
+        """Whether the class is a plain language model, which leaves out any tower that the config describes."""
+        return "auto_map" not in self.values and (self.architecture or "").endswith("ForCausalLM")
+
+    @property
+    def counting_keys(self) -> set[str]:
+        """The keys that give a number of blocks, experts or tokens."""
+        return {*(depth.key for depth in self.depths), *self.stated_experts, *self.stated_vocabularies}
+
+    @property
+    def derives_feed_forward_size(self) -> bool:
+        """Whether other keys scale or round the feed-forward size, so that the stated one is not the layer's."""
+        return any(value and _DERIVING_KEY.search(key) for _, part in self._sections() for key, value in part.items())
 
     @property
     def is_text_model(self) -> bool:
@@ -124,9 +168,14 @@ class ModelConfig(Struct, frozen=True):
     def all_integers(self) -> set[int]:
         return set(self._integers(*(key for _, section in self._sections() for key in section)))
 
+    def token_ids(self, kind: str) -> set[int]:
+        """Returns the ids of a kind of token, such as `eos` or `pad`."""
+        return set(self._integers(f"{kind}_token_id", least=0))
+
     @property
-    def padding_token_ids(self) -> set[int]:
-        return set(self._integers("pad_token_id", least=0))
+    def towers(self) -> list[str]:
+        """The sections that describe a tower beside the text model, such as `vision_config`."""
+        return [name for name in ("vision_config", "audio_config") if isinstance(self.values.get(name), dict)]
 
     @property
     def used_token_ids(self) -> set[int]:

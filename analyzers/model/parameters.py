@@ -11,7 +11,7 @@ from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.analyzers.model.experts import expert_count
 from tfdebug.analyzers.model.parts import Part, part_of
 from tfdebug.analyzers.model.roles import Role, leaf_of, module_of
-from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component
+from tfdebug.loaders.tensors.checkpoint import Component
 from tfdebug.loaders.tensors.decoded import Decoded
 from tfdebug.loaders.tensors.tensor import Tensor
 
@@ -34,7 +34,7 @@ class Tie(Struct):
 class ParameterCounts:
     """Counts a model's parameters and bytes, with tied weights once. Its lists have an entry for each tensor."""
 
-    def __init__(self, anatomy: Anatomy, checkpoint: Checkpoint) -> None:
+    def __init__(self, anatomy: Anatomy) -> None:
         self.anatomy = anatomy
         tensors = anatomy.tensors
         parts = [part_of(anatomy, group) for group in anatomy.groups]
@@ -46,7 +46,6 @@ class ParameterCounts:
         self.bytes = list(map(_stored_bytes, tensors))
         self.ties: list[Tie] = []
         self._implied_heads: list[int] = []
-        self._metadata = checkpoint.metadata
         self._tie_shared_storage()
         for component in anatomy.components:
             self._tie_vocabulary(component)
@@ -54,7 +53,7 @@ class ParameterCounts:
         """The values in experts, by how many experts their layer has and how many of them a token uses."""
         for group, part in zip(anatomy.groups, parts, strict=True):
             if part is Part.EXPERTS:
-                used = self._experts_per_token(group.component)
+                used = ModelConfig(group.component.config).experts_per_token
                 for index in group.members:
                     self.routed[expert_count(anatomy, index) or 1, used] += tensors[index].count
 
@@ -89,11 +88,6 @@ class ParameterCounts:
         factors = self.size_of(index for index, part in enumerate(self.parts) if part is Part.ADAPTER).parameters
         return sum(values) + factors + sum(tensors[index].count for index in self._implied_heads)
 
-    def _experts_per_token(self, component: Component) -> int | None:
-        stated = (value for key, value in self._metadata.items() if key.endswith(".expert_used_count"))  # GGUF
-        counts = (int(value) for value in stated if value.isdecimal() and len(value) < 10)
-        return ModelConfig(component.config).experts_per_token or next(counts, None)
-
     def _tie(self, index: int, original: int, reason: str) -> None:
         if self.parameters[index]:
             self.parameters[index] = 0
@@ -126,8 +120,7 @@ class ParameterCounts:
             for head in heads:
                 if anatomy.tensors[head].shape == shape and leaf_of(anatomy.tensors[head].name) != "bias":
                     self._tie(head, table, "by the config's default" if is_default else "by the config")
-        is_gguf_embedder = any(".pooling_type" in key for key in self._metadata)
-        is_gguf_model = "general.architecture" in self._metadata and not is_gguf_embedder
+        is_gguf_model = config.gguf_architecture and "pooling_type" not in config.values  # an embedder has no head
         if not heads and config.ties_embeddings is not False and (config.has_vocabulary_head or is_gguf_model):
             self._implied_heads.append(table)
             self.ties.append(Tie(None, anatomy.tensors[table].name, "no head is stored"))

@@ -92,6 +92,8 @@ _ATTENTION = re.compile(r"attn|attention")
 _FEED_FORWARD = re.compile(r"mlp|ffn|feed_?forward|intermediate|fc[12]|relu|\*\.output\.|\.ff\.|moe|expert|pwconv")
 _TASK_HEAD = re.compile(r"^[^*]*(head|classifier|predictions|predictor|\bscore\b|\bfc\b|vocab_|qa_outputs)")
 _EXPERT = re.compile(r"experts?[._/]")
+_TOWER = re.compile(r"vis|vit|image|audio|speech|clip")
+_PREDICTION_HEAD = re.compile(r"mtp|nextn|eh_proj")
 _OPTIONAL_PART = re.compile(r"(^|\.)(pooler|seq_relationship|sop_classifier|masked_spec_embed|mask_token)(\.|$)")
 
 _LOCAL_STATE = re.compile(r"running_|queue|cache|amax|observer|fake_quant|(min|max)_val|_extra_state|weight_[uv]$")
@@ -210,6 +212,16 @@ def names_feed_forward(pattern: str) -> bool:
 def names_a_task_head(pattern: str) -> bool:
     """Whether a pattern, in lower case, lies within a head outside the blocks, such as a classifier."""
     return bool(_TASK_HEAD.search(pattern))
+
+
+def names_a_tower(name: str) -> bool:
+    """Whether the tensor belongs to the encoder of images or sound in a multimodal model."""
+    return bool(_TOWER.search(name.lower()))
+
+
+def names_a_prediction_head(name: str) -> bool:
+    """Whether the tensor belongs to the layers for multi-token prediction."""
+    return bool(_PREDICTION_HEAD.search(name.lower()))
 
 
 def names_an_optional_part(name: str) -> bool:

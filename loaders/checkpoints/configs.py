@@ -1,6 +1,8 @@
 """Reads the JSON files that lie beside weights."""
 
 import os
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
@@ -13,13 +15,22 @@ MODEL_CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 PIPELINE_INDEX = "model_index.json"
+GGUF_ARCHITECTURE = "general.architecture"
 SIDECAR_NAMES = (MODEL_CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX, "tokenizer.json", "tokenizer_config.json", "vocab.json")
+
+_NATIVE_FILE = re.compile(r"(diffusion_pytorch_|adapter_)?model\b.*\.safetensors|(.*pytorch|adapter)_model\b.*\.bin")
+_SIZE = re.compile(r"[0-9]{1,9}")
 
 
 def attach_config(checkpoint: Checkpoint, folder: str | None, *, is_adapter: bool) -> None:
-    """Adds a component to the checkpoint, with the config in `folder` if there is one."""
+    """Adds a component to the checkpoint, with its GGUF metadata or else the config in `folder` if there is one."""
     component = Component(folder=folder, is_adapter=is_adapter)
     checkpoint.components.append(component)
+    if architecture := checkpoint.metadata.get(GGUF_ARCHITECTURE):
+        component.config = _gguf_config(checkpoint.metadata, architecture)
+        component.follows_config = checkpoint.metadata.get("general.type", "model") == "model"
+        return
+    component.follows_config = _is_native(checkpoint)
     name = ADAPTER_CONFIG if is_adapter else MODEL_CONFIG
     if folder is not None and fs.is_file(path := os.path.join(folder, name)):
         try:
@@ -28,6 +39,18 @@ def attach_config(checkpoint: Checkpoint, folder: str | None, *, is_adapter: boo
             checkpoint.defects.append(defect_from_error(path, error))
         except TfdebugError as error:
             checkpoint.defects.append(Defect(DefectKind.UNREADABLE, (path,), str(error)))
+
+
+def _is_native(checkpoint: Checkpoint) -> bool:
+    """Whether the files are those that `from_pretrained` reads. MLX writes the same files, with its own layout."""
+    names = [os.path.basename(each.file.path) for each in checkpoint.files]
+    return any(map(_NATIVE_FILE.fullmatch, names)) and checkpoint.metadata.get("format", "pt") == "pt"
+
+
+def _gguf_config(metadata: Mapping[str, str], architecture: str) -> dict[str, Any]:
+    """Returns the architecture's name, and its whole numbers under keys such as `attention.head_count`."""
+    own = {key.removeprefix(f"{architecture}."): text for key, text in metadata.items() if key.startswith(architecture)}
+    return {GGUF_ARCHITECTURE: architecture} | {key: int(text) for key, text in own.items() if _SIZE.fullmatch(text)}
 
 
 def read_generation_config(component: Component) -> dict[str, Any] | None:

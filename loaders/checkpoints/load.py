@@ -55,6 +55,8 @@ def load_stored(source: Weights, variant: str | None = None) -> Checkpoint:
 def finish_loading(checkpoint: Checkpoint, label: str, *, headers_only: bool = False) -> Checkpoint:
     """Checks the limit on expansion, and puts quantized weights in the place of their parts."""
     _check_expansion(checkpoint, label)
+    for component in checkpoint.components:
+        component.follows_config &= not checkpoint.wrapper
     if may_be_quantized(checkpoint):
         from tfdebug.loaders.formats.quantized.replace import replace_quantized
 

@@ -36,7 +36,9 @@ class Component(Struct):
     """The folder of its config and tokenizer, if those describe these weights."""
     is_adapter: bool = False
     config: dict[str, Any] = field(default_factory=dict)
-    """Its config.json, or an adapter's adapter_config.json."""
+    """Its config.json, an adapter's adapter_config.json, or a GGUF file's metadata."""
+    follows_config: bool = False
+    """Whether these are the files that the config's own library would load, so that it decides their names."""
 
 
 class SavedOptimizer(Struct, frozen=True):

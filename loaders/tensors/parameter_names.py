@@ -4,6 +4,7 @@ What else a name says about a tensor is in `analyzers.model.roles`.
 """
 
 import re
+from collections.abc import Iterator
 
 from msgspec import Struct
 
@@ -43,6 +44,18 @@ RESERVED_PREFIX = _any_prefix(is_reserved=True)
 """Matches the prefix of a reserved wrapper, at any depth."""
 _UNRESERVED_PREFIX = _any_prefix(is_reserved=False)
 
+_ADAPTER_WORDS = re.compile(r"(?<=\.)(modules_to_save\.[^.]+|default)\.")
+_REPEATED_WORD = re.compile(r"(?<![^.])([^.]+\.)\1+")
+_MAX_FOREIGN_WORDS = 3
+"""How many leading words may be a training script's own, as in `state_dict.student.net.`."""
+
+_OLD_ENDINGS = {
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+    ".weight_g": ".parametrizations.weight.original0",
+    ".weight_v": ".parametrizations.weight.original1",
+}
+
 PARAMETER_LEAVES = ("weight", "kernel", "bias", "gamma", "beta")
 """The last part of a layer's parameter's name, in torch, Keras and Flax."""
 RUNNING_MEAN_LEAF = r"(running|moving)_mean"
@@ -64,6 +77,21 @@ def without_wrappers(name: str) -> str:
     A model may have a `module` of its own, so the result is for matching names, and not for showing them.
     """
     return _UNRESERVED_PREFIX.sub("", RESERVED_PREFIX.sub("", name))
+
+
+def unwrapped_names(name: str) -> Iterator[tuple[str, str]]:
+    """Yields what a name may have been before something wrapped its module, each after a label for that guess."""
+    plain = _ADAPTER_WORDS.sub("", without_wrappers(name))
+    yield "wrappers", plain
+    yield "repeats", _REPEATED_WORD.sub(r"\1", plain)
+    words = plain.split(".")
+    for count in range(1, min(_MAX_FOREIGN_WORDS + 1, len(words))):
+        yield ".".join(words[:count]), ".".join(words[count:])
+
+
+def modern_name(name: str) -> str:
+    """Returns today's name for one that older torch or TensorFlow wrote, and that loaders still take."""
+    return next((name.removesuffix(old) + new for old, new in _OLD_ENDINGS.items() if name.endswith(old)), name)
 
 
 def names_a_layer_tensor(name: str) -> bool:

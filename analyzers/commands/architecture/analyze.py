@@ -3,11 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from tfdebug.analyzers.commands.architecture import config_checks
 from tfdebug.analyzers.commands.architecture.module_tree import modules_of
 from tfdebug.analyzers.commands.architecture.options import ArchitectureOptions
 from tfdebug.analyzers.commands.architecture.report import ArchitectureReport
-from tfdebug.analyzers.commands.architecture.rules import RULES, DescribedModel
+from tfdebug.analyzers.commands.architecture.rules import RULES
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned, needs_whole_model
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
@@ -15,6 +14,7 @@ from tfdebug.analyzers.core.gate import Gate, count_findings
 from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.report import Skipped
 from tfdebug.analyzers.core.wording import counted, quantity
+from tfdebug.analyzers.model import config_checks
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.analyzers.model.parameters import ParameterCounts, Size
@@ -30,27 +30,17 @@ def analyze(options: ArchitectureOptions, gate: Gate, pool: Pool) -> Architectur
     if checkpoint.is_empty and not any(component.is_adapter for component in checkpoint.components):
         raise TfdebugError(f"{inputs.labels[0]}: holds no tensors")
     anatomy = Anatomy(checkpoint.tensors, checkpoint.components)
-    counts = ParameterCounts(anatomy, checkpoint)
+    counts = ParameterCounts(anatomy)
     report = ArchitectureReport(
         inputs=inputs.labels,
         modules=modules_of(counts),
         ties=counts.ties,
     )
     for component in anatomy.components:
-        stacks = config_checks.stacks_of(counts, component)
-        vocabularies = config_checks.vocabularies_of(counts, component)
-        report.stacks += stacks
-        report.vocabularies += vocabularies
-        report.config_checks += config_checks.config_checks(counts, component, stacks, vocabularies)
-    unmeasured = measure(anatomy.tensors, pool, ())
-    model = DescribedModel(
-        checkpoint=checkpoint,
-        anatomy=anatomy,
-        measurements=unmeasured,
-        pool=pool,
-        headers_only=True,
-        config_checks=report.config_checks,
-    )
+        report.stacks += config_checks.stacks_of(counts, component)
+        report.vocabularies += config_checks.vocabularies_of(counts, component)
+        report.config_checks += config_checks.config_checks(anatomy, component)
+    model = MeasuredModel(checkpoint, anatomy, measure(anatomy.tensors, pool, ()), pool, headers_only=True)
     _add_sizes(report, counts)
     _add_cost_per_token(report, counts, model)
     inputs.finish(report, RULES, model)

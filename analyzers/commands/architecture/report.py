@@ -3,7 +3,7 @@
 from msgspec import Struct, field
 
 from tfdebug.analyzers.core.report import Report, Summary
-from tfdebug.analyzers.core.wording import listed
+from tfdebug.analyzers.model.config_checks import ConfigCheck, Stack, VocabularySize
 from tfdebug.analyzers.model.parameters import Size, Tie
 from tfdebug.loaders.tensors.tensor import Shape
 
@@ -20,41 +20,6 @@ class Module(Struct):
     shape: Shape | None
     """The shape of a leaf's largest tensor, if that is the same in every repeat."""
     size: Size
-
-
-class Stack(Struct):
-    """A sequence of repeated blocks. A size is null if they disagree on it, or nothing shows it."""
-
-    pattern: str
-    blocks: int
-    width: int | None
-    """The size of the residual stream."""
-    feed_forward: int | None
-    """The inner size of the dense feed-forward layers."""
-    experts: int | None
-    parameters: int
-
-
-class VocabularySize(Struct):
-    """The shape of a table with a row for each token."""
-
-    name: str
-    tokens: int
-    width: int
-
-
-class ConfigCheck(Struct):
-    """One size in the config, compared with what the weights' shapes show."""
-
-    key: str
-    config: int
-    weights: list[int]
-    """The sizes that the shapes show; only the agreeing one, if there is one."""
-    agrees: bool
-
-    @property
-    def weights_text(self) -> str:
-        return listed([f"{size:,}" for size in self.weights])
 
 
 class ArchitectureSummary(Summary, kw_only=True):

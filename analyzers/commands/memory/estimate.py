@@ -38,7 +38,7 @@ def estimate_training(checkpoint: Checkpoint, options: MemoryOptions) -> Trainin
     Tied weights count once. Buffers and quantized weights stay as they are stored, and are not trained.
     """
     anatomy = Anatomy(checkpoint.tensors, checkpoint.components)
-    counts = ParameterCounts(anatomy, checkpoint)
+    counts = ParameterCounts(anatomy)
     tied = {tie.name for tie in counts.ties}
     parameters = trained_bytes = frozen_bytes = state_bytes = 0
     for tensor, count, stored in zip(anatomy.tensors, counts.parameters, counts.bytes, strict=True):

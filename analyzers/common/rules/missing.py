@@ -5,9 +5,11 @@ from collections.abc import Iterator
 
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned, needs_whole_model
 from tfdebug.analyzers.common.rules.adapters import unsaved_modules
+from tfdebug.analyzers.common.rules.missing_kinds import absent_by_role, absent_from_architecture
 from tfdebug.analyzers.core.rule import Hit, RunTraits, rule
 from tfdebug.analyzers.core.statistics import MIN_PEERS
 from tfdebug.analyzers.core.wording import counted, listed, numbered
+from tfdebug.analyzers.model.architectures.fit import Fit
 from tfdebug.analyzers.model.config import Depth, ModelConfig
 from tfdebug.analyzers.model.missing_blocks import Level, find_gaps, is_periodic, levels_of
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role, leaf_of
@@ -31,8 +33,10 @@ _MAX_NAMED = 10_000
 def missing_tensor(model: MeasuredModel) -> Iterator[Hit]:
     """The config calls for tensors that are absent (an error), or a block lacks what its siblings have (a warning).
 
-    The config gives the number of blocks and experts, the size of the feed-forward layers, whether the head is tied,
-    and an adapter's `modules_to_save`. Among siblings, a block that has other tensors instead (a hybrid stack) is
+    For a known class of transformers, every tensor that it needs is looked for. Any other architecture that a config
+    or a GGUF file declares needs an output projection in its attention, both halves of its feed-forward layers and a
+    final norm. The config also gives the number of blocks and experts, whether the head is tied, and an adapter's
+    `modules_to_save`. Among siblings, a block that has other tensors instead (a hybrid stack) is
     fine, and so are modules that are left out at the ends of a stack or at a steady beat.
 
     Remedy: save a gathered, cloned state dict, or recover the tensors from a full checkpoint.
@@ -41,16 +45,30 @@ def missing_tensor(model: MeasuredModel) -> Iterator[Hit]:
         if component.is_adapter:
             yield from unsaved_modules(model, component)
         elif not any(group.role in ADAPTER_FACTORS for group in model.anatomy.groups_in(component)):
-            config = ModelConfig(component.config)
-            levels = levels_of(model.anatomy, component)
-            demanded = [
-                *_missing_blocks(model, component, levels),
-                *_short_stages(config, levels),
-                *_missing_experts(config, levels),
-            ]
-            demanded += [*_missing_stacked_experts(model, component), *_missing_vocabulary(model, component)]
-            yield from demanded or _missing_feed_forward(model, component)
-            yield from _missing_among_siblings(levels, has_depth=any(config.depths))
+            yield from _missing_from_model(model, component)
+
+
+def _missing_from_model(model: MeasuredModel, component: Component) -> Iterator[Hit]:
+    """Asks the declared architecture first, and then what all models share."""
+    config, fit = ModelConfig(component.config), model.anatomy.fit_of(component)
+    levels = levels_of(model.anatomy, component)
+    is_in_table = isinstance(fit, Fit) and not config.gguf_architecture
+    demanded = list(_missing_experts(config, levels))
+    if isinstance(fit, Fit):
+        if not _is_ungathered(model, component) and (known := list(absent_from_architecture(component, fit))):
+            yield from known
+            return
+        demanded += (hit for hit in _missing_vocabulary(model, component) if hit.tensors and fit.may_lack_head)
+    else:
+        demanded += [*_missing_blocks(model, component, levels), *_missing_stacked_experts(model, component)]
+        demanded += _missing_vocabulary(model, component)
+        demanded = demanded or list(_missing_feed_forward(model, component))
+    demanded += _short_stages(config, levels)
+    is_whole_gguf = isinstance(fit, Fit) and config.gguf_architecture
+    if is_whole_gguf or (isinstance(fit, str) and component.follows_config and config.class_name):
+        demanded = demanded or list(absent_by_role(model, component))
+    yield from demanded
+    yield from _missing_among_siblings(levels, has_depth=any(config.depths), is_known=is_in_table)
 
 
 def _stacks(levels: list[Level]) -> list[Level]:
@@ -176,7 +194,8 @@ def _missing_vocabulary(model: MeasuredModel, component: Component) -> Iterator[
     """Finds a token table or an untied head that the config calls for, and that is absent."""
     anatomy = model.anatomy
     config = ModelConfig(component.config)
-    if not config.is_text_model or _is_ungathered(model, component):
+    is_one_tower = bool(config.towers) and not config.has_vocabulary_head  # such as CLIP's image encoder, by itself
+    if not config.is_text_model or is_one_tower or _is_ungathered(model, component):
         return
     tables = anatomy.vocabulary_of(component)
     groups = list(anatomy.groups_in(component))
@@ -214,9 +233,13 @@ def _missing_feed_forward(model: MeasuredModel, component: Component) -> Iterato
         )
 
 
-def _missing_among_siblings(levels: list[Level], *, has_depth: bool) -> Iterator[Hit]:
+def _missing_among_siblings(levels: list[Level], *, has_depth: bool, is_known: bool) -> Iterator[Hit]:
+    """`is_known` says that the architecture allows each block's parts, so that only a lone odd block is suspect."""
     for level in levels:
-        for gap in find_gaps(level):
+        gaps = list(find_gaps(level))
+        if is_known and not level.holds_experts and (len(gaps) > 1 or not level.is_uniform):
+            gaps = [gap for gap in gaps if gap.has_no_matrix]
+        for gap in gaps:
             names = [level.name_of(gap.unit, part) for part in gap.parts]
             yield Hit(
                 message=f"{listed(names, most=2)} {'is' if len(names) == 1 else 'are'} absent, unlike in "

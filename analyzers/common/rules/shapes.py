@@ -8,9 +8,10 @@ from math import prod
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned
 from tfdebug.analyzers.core.rule import Hit, RunTraits, rule
 from tfdebug.analyzers.core.statistics import MIN_PEERS
-from tfdebug.analyzers.core.wording import listed
+from tfdebug.analyzers.core.wording import listed, numbered
 from tfdebug.analyzers.model.adapters import has_own_ranks
 from tfdebug.analyzers.model.anatomy import Anatomy
+from tfdebug.analyzers.model.architectures.fit import Fit
 from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.analyzers.model.roles import (
     ADAPTER_FACTORS,
@@ -71,13 +72,16 @@ def shape_mismatch(model: MeasuredModel) -> Iterator[Hit]:
 
     This finds a matrix that was saved flat, one block whose tensor alone differs from all the others, a layer with
     fewer rows than its bias, a norm with a fraction of the model's width, and a config for another model. Blocks that
-    differ as a whole (pruned heads, a first or last stage) are left alone.
+    differ as a whole (pruned heads, a first or last stage) are left alone, unless a known architecture rules them out.
 
     Remedy: merge the sharded checkpoint, or save a full state dict.
     """
     seen: set[str] = set()
     for component in model.anatomy.components:
-        for check in (_flattened, _odd_one_out, _against_bias, _against_width):
+        fit = model.anatomy.fit_of(component)
+        is_known = isinstance(fit, Fit)
+        seen |= fit.verified if isinstance(fit, Fit) else set()
+        for check in (_flattened, _odd_one_out, _against_bias, _odd_blocks if is_known else _against_width):
             for hit in check(model, component):
                 if not hit.tensors or not seen.issuperset(hit.tensors):
                     seen.update(hit.tensors)
@@ -157,6 +161,18 @@ def _odd_one_out(model: MeasuredModel, component: Component) -> Iterator[Hit]:
                 )
             else:
                 yield _slice_hit(model, index, message)
+
+
+def _odd_blocks(model: MeasuredModel, component: Component) -> Iterator[Hit]:
+    """Finds the tensors that do not fit a known architecture, although the same part of other blocks does."""
+    fit = model.anatomy.fit_of(component)
+    if isinstance(fit, Fit) and (odd := [each for each in fit.shapes if each.is_odd]):
+        blocks = sorted({each.placed.block or 0 for each in odd})
+        yield model.hit(
+            [each.placed.index for each in odd],
+            f"The config does not fit {numbered('block', blocks)}, as it does the others: {fit.describe(odd[0])}.",
+            "A loader refuses these shapes. The blocks come from another model, or were pruned or saved in slices.",
+        )
 
 
 def _against_bias(model: MeasuredModel, component: Component) -> Iterator[Hit]:

@@ -1,6 +1,7 @@
 """Rules that check the token table against the tokenizer and the config."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -11,7 +12,9 @@ from tfdebug.analyzers.common.training_state import SPARSE
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, rule
 from tfdebug.analyzers.core.statistics import median_low
 from tfdebug.analyzers.core.wording import counted, listed
+from tfdebug.analyzers.model.architectures.fit import Fit
 from tfdebug.analyzers.model.config import ModelConfig
+from tfdebug.loaders.checkpoints.configs import GENERATION_CONFIG, MODEL_CONFIG, read_generation_config
 from tfdebug.loaders.checkpoints.tokenizer import Tokenizer
 from tfdebug.loaders.tensors.checkpoint import Component
 
@@ -37,49 +40,95 @@ def _token_tables(model: MeasuredModel, component: Component) -> list[int]:
     return [index for index, shape in shapes.items() if len(shape) == 2 and min(shape) > 1]
 
 
-@rule("error", "info", needs=[needs_unpartitioned])
+@rule("error", "warning", "info", needs=[needs_unpartitioned])
 def vocab_mismatch(model: MeasuredModel) -> Iterator[Hit | Skip]:
     """The tokenizer can produce an id that has no embedding row, or the config gives another size than the table has.
 
-    Spare rows are fine, since tables are padded for speed. One special token without a row gets only a note, if
-    nothing uses it to start, stop or pad, and the config agrees with the table.
+    Rows that the tokenizer does not use are fine, since tables are padded for speed. One special token without a row
+    gets only a note, if nothing uses it to start, stop or pad, and the config agrees with the table. A start or stop
+    id that a config puts beyond the table is a warning, and the model's own padding id an error.
 
     Remedy: resize the embedding, or restore the right tokenizer.
     """
     for component in model.anatomy.components:
-        if not (tables := _token_tables(model, component)):
-            continue
-        largest = max(tables, key=lambda index: model.tensors[index].shape[0])
-        name, rows = model.tensors[largest].name, model.tensors[largest].shape[0]
-        declared = ModelConfig(component.config).vocabulary_sizes
-        tokenizer = model.tokenizer(component)
-        sizes = [f"{name} has {rows:,} rows", *(f"the config says {size:,}" for size in sorted(declared))]
-        evidence = {"rows": rows, "config": min(declared, default=None)}
-        if isinstance(tokenizer, str):
-            yield Skip(tokenizer)
-        elif beyond := sorted(token for token in tokenizer.tokens if token >= rows):
-            idle = tokenizer.special - tokenizer.in_use - tokenizer.padding
-            harmless = len(beyond) == 1 and beyond[0] in idle and declared <= {rows}
-            tokens = listed([tokenizer.describe(token) for token in beyond[:3]]) + (", ..." if len(beyond) > 3 else "")
-            yield model.hit(
-                largest,
-                f"{', '.join(sizes)}, and the tokenizer needs {beyond[-1] + 1:,}: {counted(len(beyond), 'token')} "
-                f"{'has' if len(beyond) == 1 else 'have'} no row ({tokens}).",
-                "It matters only if that token is fed to the model." if harmless else _RESIZE_ADVICE,
-                severity="info" if harmless else "error",
-                evidence=evidence | {"tokenizer": beyond[-1] + 1},
-            )
-            continue
-        if declared and not any(_fits(model.tensors[index].shape[0], declared) for index in tables):
-            yield model.hit(
-                largest,
-                f"{name} has {rows:,} rows, and the config's vocabulary size is {listed(sorted(declared))}.",
-                "Loading will fail. Restore the config that belongs to these weights.",
-                evidence=evidence,
-            )
-            continue
-        if rows in declared:
-            yield from _short_heads(model, component, largest, declared)
+        if tables := _token_tables(model, component):
+            results = list(_against_sizes(model, component, tables))
+            yield from results
+            if not any(isinstance(each, Hit) and each.severity != "info" for each in results):
+                yield from _against_architecture(model, component) or _special_ids(model, component, tables)
+
+
+def _against_sizes(model: MeasuredModel, component: Component, tables: list[int]) -> Iterator[Hit | Skip]:
+    largest = max(tables, key=lambda index: model.tensors[index].shape[0])
+    name, rows = model.tensors[largest].name, model.tensors[largest].shape[0]
+    declared = ModelConfig(component.config).vocabulary_sizes
+    tokenizer = model.tokenizer(component)
+    sizes = [f"{name} has {rows:,} rows", *(f"the config says {size:,}" for size in sorted(declared))]
+    evidence = {"rows": rows, "config": min(declared, default=None)}
+    if isinstance(tokenizer, str):
+        yield Skip(tokenizer)
+    elif beyond := sorted(token for token in tokenizer.tokens if token >= rows):
+        idle = tokenizer.special - tokenizer.in_use - tokenizer.padding
+        harmless = len(beyond) == 1 and beyond[0] in idle and declared <= {rows}
+        tokens = listed([tokenizer.describe(token) for token in beyond[:3]]) + (", ..." if len(beyond) > 3 else "")
+        yield model.hit(
+            largest,
+            f"{', '.join(sizes)}, and the tokenizer needs {beyond[-1] + 1:,}: {counted(len(beyond), 'token')} "
+            f"{'has' if len(beyond) == 1 else 'have'} no row ({tokens}).",
+            "It matters only if that token is fed to the model." if harmless else _RESIZE_ADVICE,
+            severity="info" if harmless else "error",
+            evidence=evidence | {"tokenizer": beyond[-1] + 1},
+        )
+        return
+    fit = model.anatomy.fit_of(component)
+    if isinstance(fit, Fit) and not fit.shapes and not ModelConfig(component.config).gguf_architecture:
+        return  # some architectures embed more or fewer tokens than `vocab_size`
+    if declared and not any(_fits(model.tensors[index].shape[0], declared) for index in tables):
+        yield model.hit(
+            largest,
+            f"{name} has {rows:,} rows, and the config's vocabulary size is {listed(sorted(declared))}.",
+            "Loading will fail. Restore the config that belongs to these weights.",
+            evidence=evidence,
+        )
+        return
+    if rows in declared:
+        yield from _short_heads(model, component, largest, declared)
+
+
+def _against_architecture(model: MeasuredModel, component: Component) -> list[Hit]:
+    """Finds a table that is padded beyond the config's size, which a known architecture does not allow."""
+    fit = model.anatomy.fit_of(component)
+    if not isinstance(fit, Fit) or not fit.has_only_wrong_vocabulary:
+        return []
+    key, rows = next(iter(fit.wrong_keys.items()))
+    message = f"The config's {key} is {fit.sizes.of(key):,}, and {fit.describe(fit.shapes[0])}."
+    advice = f"Loading will fail. If the table was resized or padded on purpose, set {key} to {rows}."
+    return [model.hit([each.placed.index for each in fit.shapes], message, advice, evidence={"rows": rows})]
+
+
+def _special_ids(model: MeasuredModel, component: Component, tables: list[int]) -> Iterator[Hit]:
+    """Finds the ids that a language model's configs give for starting, stopping and padding, and that have no row."""
+    config = ModelConfig(component.config)
+    if not config.has_vocabulary_head:
+        return
+    rows = max(*(max(model.tensors[index].shape[:1]) for index in tables), *config.vocabulary_sizes, 0)
+    configs = {MODEL_CONFIG: config, GENERATION_CONFIG: ModelConfig(read_generation_config(component) or {})}
+    # Models that were built in a test keep the default of their class, which only matters beside a tokenizer.
+    kinds = ("pad", "bos", "eos", *(() if isinstance(model.tokenizer(component), str) else ("decoder_start",)))
+    beyond: dict[tuple[str, int], list[str]] = defaultdict(list)
+    for file, each in configs.items():
+        for kind in kinds:
+            for token in sorted(token for token in each.token_ids(kind) if token >= rows):
+                beyond[f"{kind}_token_id", token].append(file)
+    if beyond:
+        facts = [f"{key} is {token:,} in {listed(files)}" for (key, token), files in beyond.items()]
+        pads_beyond = any(token >= rows for token in config.token_ids("pad"))
+        yield Hit(
+            message=f"The vocabulary has {rows:,} tokens, and {listed(facts)}.",
+            advice="Set the ids that the tokenizer has. The model cannot take in such a token, and never stops on one.",
+            severity="error" if pads_beyond else "warning",
+            evidence={"rows": rows} | dict(beyond.keys()),
+        )
 
 
 def _short_heads(model: MeasuredModel, component: Component, table: int, declared: set[int]) -> Iterator[Hit]:
@@ -165,7 +214,7 @@ def _split_by_use(
         trailing = {token for from_end, token in enumerate(reversed(dead), start=1) if token == rows - from_end}
         idle = trailing | set(range(_FIRST_SPECIAL_IDS))
         needed = config.used_token_ids
-    idle = (idle - needed) | config.padding_token_ids | (tokenizer.padding - needed if tokenizer else set())
+    idle = (idle - needed) | config.token_ids("pad") | (tokenizer.padding - needed if tokenizer else set())
     return [token for token in dead if token not in idle], [token for token in dead if token in idle]
 
 

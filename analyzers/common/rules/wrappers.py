@@ -1,59 +1,104 @@
 """The rule on names that a wrapper has changed."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from tfdebug.analyzers.common.measured_model import MeasuredModel
+from tfdebug.analyzers.core.report import Severity
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.wording import counted, listed
+from tfdebug.analyzers.model.adapters import without_adapter_name
+from tfdebug.analyzers.model.architectures.fit import Fit
+from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, Role
+from tfdebug.loaders.tensors.checkpoint import Component
 from tfdebug.loaders.tensors.parameter_names import DATA_PARALLEL, PEFT_LAYER, PEFT_MODEL, RESERVED_PREFIX
 
+_DOUBLED = "model."
 
-@rule("warning")
+
+@rule("warning", "error")
 def wrapper_prefix(model: MeasuredModel) -> Iterator[Hit]:
     """The names carry a wrapper's prefix: torch.compile, DDP, FSDP, a doubled `model.`, or an unmerged PEFT model.
 
-    A strict load fails on every key. A lenient one matches none, and leaves the model random.
+    A strict load fails on every key. A lenient one matches none, and leaves the model random. It is an error where a
+    config declares the architecture or a PEFT adapter, and so decides the names. For a known architecture, any prefix
+    that hides its names is found.
 
     Remedy: remove the prefix, or save the inner module. A PEFT model has to be merged, not renamed.
     """
     for component in model.anatomy.components:
-        groups = list(model.anatomy.groups_in(component))
-        names = {index: model.tensors[index].name.removeprefix(component.prefix) for g in groups for index in g.members}
-        unmerged = (g for g in groups if f".{PEFT_LAYER.prefix}" in g.pattern and g.role is Role.MATRIX and g.stack)
-        if wrapped := [index for group in unmerged for index in group.members]:
-            yield model.hit(
-                wrapped,
-                f"A PEFT model was saved unmerged, with {counted(len(wrapped), 'weight')} under base_layer, "
-                f"such as {names[wrapped[0]]}.",
-                "Renaming would drop the adapter. Call merge_and_unload() and save again.",
-            )
-            continue
-        patterns = [group.pattern.removeprefix(component.prefix) for group in groups]
-        parts = list(dict.fromkeys(part for pattern in patterns for part in RESERVED_PREFIX.findall(pattern)))
-        inner = [RESERVED_PREFIX.sub("", pattern) for pattern in patterns]
-        has_adapter = component.is_adapter or any(group.role in ADAPTER_FACTORS for group in groups)
-        lead = _leading_wrapper(inner, has_adapter)
-        if parts or lead:
-            renamed = {index: RESERVED_PREFIX.sub("", name).removeprefix(lead) for index, name in names.items()}
-            changed = [index for index in sorted(names) if renamed[index] != names[index]]
-            clash = next((name for name, count in Counter(renamed.values()).items() if count > 1), None)
-            removed = [repr(part) for part in parts]
-            if lead:
-                removed.append(f"the leading {lead!r}")
-            removal = listed(removed)
-            if clash:
-                advice = f"Removing {removal} would give two tensors the name {clash}. Save the inner module instead."
-            else:
-                advice = f"Remove {removal} from the names; no two of them then collide."
-            yield model.hit(
-                changed,
-                f"A wrapper's prefix is in {counted(len(changed), 'name')}: "
-                f"{names[changed[0]]} should be {renamed[changed[0]]}.",
-                advice,
-                evidence={"remove": [*parts, lead] if lead else parts, "collides": clash is not None},
-            )
+        yield from _wrapped_names(model, component)
+
+
+def _wrapped_names(model: MeasuredModel, component: Component) -> Iterator[Hit]:
+    groups = list(model.anatomy.groups_in(component))
+    names = {index: model.tensors[index].name.removeprefix(component.prefix) for g in groups for index in g.members}
+    is_peft = component.is_adapter and "peft_type" in component.config
+    is_declared = component.follows_config and (is_peft or ModelConfig(component.config).architecture is not None)
+    severity: Severity = "error" if is_declared else "warning"
+    unmerged = (g for g in groups if f".{PEFT_LAYER.prefix}" in g.pattern and g.role is Role.MATRIX and g.stack)
+    if wrapped := [index for group in unmerged for index in group.members]:
+        yield model.hit(
+            wrapped,
+            f"A PEFT model was saved unmerged, with {counted(len(wrapped), 'weight')} under base_layer, "
+            f"such as {names[wrapped[0]]}.",
+            "Renaming would drop the adapter. Call merge_and_unload() and save again.",
+            severity="warning" if component.is_adapter else severity,
+        )
+        return
+    patterns = [group.pattern.removeprefix(component.prefix) for group in groups]
+    parts = list(dict.fromkeys(part for pattern in patterns for part in RESERVED_PREFIX.findall(pattern)))
+    has_adapter = component.is_adapter or any(group.role in ADAPTER_FACTORS for group in groups)
+    lead = _leading_wrapper([RESERVED_PREFIX.sub("", pattern) for pattern in patterns], has_adapter)
+    if isinstance(fit := model.anatomy.fit_of(component), Fit) and not fit.renamed and lead == _DOUBLED:
+        lead = ""  # the architecture's own
+    elif lead == _DOUBLED and isinstance(fit, str):
+        severity = "warning"
+    if parts or lead:
+        renamed = {index: RESERVED_PREFIX.sub("", name).removeprefix(lead) for index, name in names.items()}
+        yield _rename_hit(model, names, renamed, parts, lead, severity)
+    elif isinstance(fit, Fit) and fit.renamed:
+        index = min(fit.renamed)
+        lead = names[index].removesuffix(fit.renamed[index]) if names[index].endswith(f".{fit.renamed[index]}") else ""
+        parts = [] if lead else _dropped_words(names[index], fit.renamed[index])
+        yield _rename_hit(model, names, names | fit.renamed, parts, lead, severity)
+    elif is_peft and is_declared:
+        factors = [index for group in groups if group.role in ADAPTER_FACTORS for index in group.members]
+        renamed = {index: without_adapter_name(names[index]) for index in factors}
+        if named := [index for index in factors if renamed[index] != names[index]]:
+            parts = _dropped_words(names[named[0]], renamed[named[0]])
+            yield _rename_hit(model, names, names | renamed, parts, "", severity)
+
+
+def _dropped_words(name: str, shorter: str) -> list[str]:
+    return [f"{word}." for word in Counter(name.split(".")) - Counter(shorter.split("."))]
+
+
+def _rename_hit(
+    model: MeasuredModel,
+    names: Mapping[int, str],
+    renamed: Mapping[int, str],
+    parts: list[str],
+    lead: str,
+    severity: Severity,
+) -> Hit:
+    """Builds the hit on names that lose `parts` at any depth, and `lead` at their start."""
+    changed = [index for index in sorted(names) if renamed[index] != names[index]]
+    first = changed[0]
+    clash = next((name for name, count in Counter(renamed.values()).items() if count > 1), None)
+    removal = listed([*(repr(part) for part in parts), *([f"the leading {lead!r}"] if lead else [])])
+    if clash:
+        advice = f"Removing {removal} would give two tensors the name {clash}. Save the inner module instead."
+    else:
+        advice = f"Remove {removal} from the names; no two of them then collide."
+    return model.hit(
+        changed,
+        f"A wrapper's prefix is in {counted(len(changed), 'name')}: {names[first]} should be {renamed[first]}.",
+        advice,
+        severity=severity,
+        evidence={"remove": [*parts, lead] if lead else parts, "collides": clash is not None},
+    )
 
 
 def _leading_wrapper(patterns: list[str], has_adapter: bool) -> str:
@@ -64,7 +109,7 @@ def _leading_wrapper(patterns: list[str], has_adapter: bool) -> str:
 
     if all_start_with(DATA_PARALLEL.prefix):
         return DATA_PARALLEL.prefix
-    if all_start_with(PEFT_MODEL.prefix) and not has_adapter:
+    if all_start_with(PEFT_MODEL.prefix * (2 if has_adapter else 1)):
         return PEFT_MODEL.prefix
-    is_doubled = all_start_with("model.") and any(pattern.startswith("model.model.") for pattern in patterns)
-    return "model." if is_doubled else ""
+    is_doubled = all_start_with(_DOUBLED) and any(pattern.startswith(2 * _DOUBLED) for pattern in patterns)
+    return _DOUBLED if is_doubled else ""

@@ -1,7 +1,6 @@
 """What an attention layer's name and the model's config say about its heads."""
 
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
@@ -12,10 +11,12 @@ _BLOCK = re.compile(r"(?<![^./_])(?<![0-9]\.layer\.)[0-9]+(?![^./])")
 """A number that counts blocks or stages. In `block.3.layer.1`, the last tells the parts of a block apart."""
 _CROSS = re.compile(r"cross|enc_?dec|encoder_att|multihead_attn|attn2", re.IGNORECASE)
 
-_COUNT_KEYS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", "nhead", "heads")
-_SHARED_KEYS = ("num_key_value_heads", "n_kv_heads", "kv_n_heads")
-_SIZE_KEYS = ("head_dim", "d_kv", "kv_channels")
-_GGUF_KEYS = {"head_count": "num_heads", "head_count_kv": "n_kv_heads", "key_length": "head_dim"}
+_COUNT_KEYS = (
+    *("num_attention_heads", "n_head", "n_heads", "num_heads", "attention_heads", "nhead", "heads"),
+    "attention.head_count",
+)
+_SHARED_KEYS = ("num_key_value_heads", "n_kv_heads", "kv_n_heads", "attention.head_count_kv")
+_SIZE_KEYS = ("head_dim", "d_kv", "kv_channels", "attention.key_length")
 _OFFSET_GAIN_KEYS = ("hidden_activation", "query_pre_attn_scalar")
 _MAIN_TOWERS = ("text_config", "llm_config")
 _TOWER_STEM_LENGTH = 3
@@ -45,14 +46,6 @@ class DeclaredHeads(Struct, frozen=True):
     heads: int | None = None
     kv_heads: int | None = None
     head_size: int | None = None
-
-
-def gguf_config(metadata: Mapping[str, str]) -> dict[str, Any]:
-    """Returns the attention settings in a GGUF file's metadata, under the keys of a config.json."""
-    found = ((key.rpartition(".attention.")[2], value) for key, value in metadata.items())
-    return {
-        _GGUF_KEYS[key]: int(value) for key, value in found if key in _GGUF_KEYS and re.fullmatch(r"\d{1,9}", value)
-    }
 
 
 def may_offset_gains(config: dict[str, Any]) -> bool:

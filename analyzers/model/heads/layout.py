@@ -17,7 +17,6 @@ from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.heads.head_config import (
     DeclaredHeads,
     declared_heads,
-    gguf_config,
     is_cross_attention,
     may_offset_gains,
     stack_of,
@@ -172,7 +171,7 @@ def find_layers(checkpoint: Checkpoint, anatomy: Anatomy, heads: int | None = No
                 raise _UnknownLayoutError(
                     "ONNX stores a matrix either way round; give the weights that it was exported from"
                 )
-            config = group.component.config or gguf_config(checkpoint.metadata)
+            config = group.component.config
             q, k, v, o, layout = _split_heads(name, parts, config, heads)
         except _UnknownLayoutError as error:
             yield UnknownLayer(name, [each.tensor for each in parts.values()], str(error))

@@ -24,3 +24,13 @@ def may_be_quantized(checkpoint: Checkpoint) -> bool:
     return any(map(quantization_config, checkpoint.components)) or any(
         tensor.name.endswith(_QUANTIZED_NAME_ENDINGS) for tensor in checkpoint.tensors
     )
+
+
+def has_static_activations(component: Component) -> bool:
+    """Whether the config says that activations are quantized with stored scales, and not with each batch's own."""
+    settings = quantization_config(component)
+    groups = settings.get("config_groups")
+    groups = groups.values() if isinstance(groups, dict) else ()
+    inputs = [each.get("input_activations") for each in groups if isinstance(each, dict)]
+    is_static = any(isinstance(each, dict) and each.get("dynamic") is not True for each in inputs)
+    return is_static or settings.get("activation_scheme") == "static"

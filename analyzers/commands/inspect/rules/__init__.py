@@ -1,6 +1,6 @@
 """The rules of `inspect`."""
 
-from tfdebug.analyzers.commands.inspect.rules import adapter_fit, loading, notes, peers, values, zeros
+from tfdebug.analyzers.commands.inspect.rules import adapter_fit, calibration, loading, notes, peers, values, zeros
 from tfdebug.analyzers.common.rules import adapters, vocabulary
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.common.rules.structure import STRUCTURE_RULES
@@ -23,6 +23,7 @@ RULES = (
     peers.untrained_norms,
     vocabulary.untrained_tokens,
     values.broken_position_ids,
+    calibration.uncalibrated_scale,
     notes.partial_model,
     adapters.adapter_scale,
     values.cast_underflow,

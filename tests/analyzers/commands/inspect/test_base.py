@@ -62,7 +62,6 @@ def test_an_adapter_that_peft_made():
         (lora(shape=(64, 256)), "other width"),
         (lora(blocks=range(4, 8)), "fewer blocks"),
         (lora("blocks.{}.attn.to_q"), "other model"),
-        (lora(f"base_model.model.{UP}"), "other prefix"),
         (lora(f"model.{UP}"), "other prefix"),
         (lora("model.language_model.layers.{}.mlp.up_proj"), "other prefix"),
         (lora("layers.{}.mlp.up_proj"), "other prefix"),
@@ -72,8 +71,14 @@ def test_the_likely_cause(fit, adapter, expected):
     assert cause(fit(adapter)) == expected
 
 
-def test_a_wrapper_within_the_names(fit):
-    assert fit(lora(f"_orig_mod.{UP}")).findings[0].evidence["cause"] == "other prefix"
+@pytest.mark.parametrize("wrapper", ["_orig_mod.", "base_model.model."])
+def test_a_wrapper_within_the_names(fit, wrapper):
+    cause, effect = fit(lora(wrapper + UP)).findings[:2]
+    assert (cause.rule, cause.evidence["remove"], effect.evidence["cause"]) == (
+        "wrapper-prefix",
+        [wrapper],
+        "other prefix",
+    )
 
 
 def test_only_the_factors_that_do_not_fit_are_named(fit):

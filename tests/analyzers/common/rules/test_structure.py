@@ -157,7 +157,9 @@ def test_one_tower_does_not_stand_in_for_another(judge):
 )
 def test_a_wrapper_is_one_finding(judge, old, new):
     tensors = {name.replace(old, new): value for name, value in decoder().items()}
-    assert only(judge(tensors), "wrapper-prefix", "warning").evidence["collides"] is False
+    assert only(tfdebug.inspect(tensors), "wrapper-prefix", "warning").evidence["collides"] is False
+    # An architecture that is not known may have a `model` within its `model`.
+    only(judge(tensors), "wrapper-prefix", "warning" if new == "model.model." else "error")
 
 
 def test_a_rename_that_would_collide():
@@ -167,4 +169,4 @@ def test_a_rename_that_would_collide():
 
 def test_an_unmerged_peft_model(judge):
     tensors = {name.replace("q_proj.", "q_proj.base_layer."): value for name, value in decoder().items()}
-    assert "merge_and_unload" in only(judge(tensors), "wrapper-prefix", "warning").advice
+    assert "merge_and_unload" in only(judge(tensors), "wrapper-prefix", "error").advice

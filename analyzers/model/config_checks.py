@@ -1,16 +1,54 @@
 """Infers depths, widths and vocabulary sizes from the shapes, and checks them against the config."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from tfdebug.analyzers.commands.architecture.report import ConfigCheck, Stack, VocabularySize
-from tfdebug.analyzers.model.anatomy import Group
+from msgspec import Struct
+
+from tfdebug.analyzers.core.wording import listed
+from tfdebug.analyzers.model.anatomy import Anatomy, Group
+from tfdebug.analyzers.model.architectures.fit import Fit
 from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.analyzers.model.experts import expert_count
 from tfdebug.analyzers.model.parameters import ParameterCounts
 from tfdebug.analyzers.model.parts import Part
 from tfdebug.analyzers.model.roles import Role, module_of
 from tfdebug.loaders.tensors.checkpoint import Component
+
+
+class Stack(Struct):
+    """A sequence of repeated blocks. A size is null if they disagree on it, or nothing shows it."""
+
+    pattern: str
+    blocks: int
+    width: int | None
+    """The size of the residual stream."""
+    feed_forward: int | None
+    """The inner size of the dense feed-forward layers."""
+    experts: int | None
+    parameters: int
+
+
+class VocabularySize(Struct):
+    """The shape of a table with a row for each token."""
+
+    name: str
+    tokens: int
+    width: int
+
+
+class ConfigCheck(Struct):
+    """One size in the config, compared with what the weights' shapes show."""
+
+    key: str
+    config: int
+    weights: list[int]
+    """The sizes that the shapes show; only the agreeing one, if there is one."""
+    agrees: bool
+
+    @property
+    def weights_text(self) -> str:
+        return listed([f"{size:,}" for size in self.weights])
 
 
 def stacks_of(counts: ParameterCounts, component: Component) -> list[Stack]:
@@ -36,13 +74,14 @@ def _stack(counts: ParameterCounts, pattern: str, groups: list[Group]) -> Stack:
     dense = [group for group in groups if not any(word in group.pattern for word in ("expert", "shexp", "router"))]
     experts = {expert_count(anatomy, index) for index in members if counts.parts[index] is Part.EXPERTS}
     shapes = {anatomy.tensors[index].shape for index in _matrices(counts, dense, Part.FEED_FORWARD)}
+    is_uniform = all(len(anatomy.shape_counts(group.pattern)) == 1 for group in dense if group.role is Role.MATRIX)
     inner = {size for shape in shapes if width in shape for size in shape} - {width} - experts
     inner -= {2 * size for size in inner if size}  # a gate fused with its projection
     return Stack(
         pattern=pattern,
         blocks=len({anatomy.block_of(index) for index in members}),
         width=width,
-        feed_forward=inner.pop() if len(inner) == 1 else None,
+        feed_forward=inner.pop() if len(inner) == 1 and is_uniform else None,
         experts=experts.pop() if len(experts) == 1 else None,
         parameters=counts.size_of(members).parameters,
     )
@@ -60,13 +99,30 @@ def vocabularies_of(counts: ParameterCounts, component: Component) -> list[Vocab
     return [VocabularySize(table.name, *table.shape) for table in tables if len(table.shape) == 2]
 
 
-def config_checks(
+def config_checks(anatomy: Anatomy, component: Component) -> list[ConfigCheck]:
+    """Compares the sizes in a component's config with its shapes. A known architecture has the last word."""
+    counts = ParameterCounts(anatomy)
+    stacks = stacks_of(counts, component)
+    checks = list(_common_sizes(counts, component, stacks, vocabularies_of(counts, component)))
+    if not isinstance(fit := anatomy.fit_of(component), Fit):
+        # With towers or stages, a key may be about a stack that was not recognised.
+        config = ModelConfig(component.config)
+        is_plain = sum(stack.blocks > 1 for stack in stacks) <= 1 and not (config.stage_depths or config.towers)
+        return [each for each in checks if each.agrees or (is_plain and len(each.weights) == 1)]
+    wrong = fit.wrong_keys | {depth.key: depth.held for depth in fit.depths}
+    agreeing = [each for each in checks if each.agrees and each.key.removeprefix(component.prefix) not in wrong]
+    return agreeing + failed_checks(component, fit, wrong)
+
+
+def failed_checks(component: Component, fit: Fit, held: Mapping[str, int]) -> list[ConfigCheck]:
+    """Returns a check for each key of a known architecture for which the weights hold another size."""
+    return [ConfigCheck(component.prefix + key, fit.sizes.of(key) or 0, [held[key]], agrees=False) for key in held]
+
+
+def _common_sizes(
     counts: ParameterCounts, component: Component, stacks: Sequence[Stack], vocabularies: Sequence[VocabularySize]
 ) -> Iterator[ConfigCheck]:
-    """Compares each size in a component's config with what the shapes show.
-
-    A model may have several stacks, so a size agrees if any of them has it.
-    """
+    """Compares the keys that most configs share. A model may have several stacks, so any of them may have a size."""
     config = ModelConfig(component.config)
 
     def check(key: str, stated: int | None, found: Sequence[int | None], *also: int) -> Iterator[ConfigCheck]:
@@ -84,9 +140,11 @@ def config_checks(
         yield from check(depth.key, depth.blocks, meant, depth.blocks + config.prediction_layers)
     for key, size in config.stated_widths.items():
         yield from check(key, size, [stack.width for stack in blocks], *config.widths)
-    if not config.experts:
+    if not config.experts and not config.derives_feed_forward_size:
+        # Some configs count the gate too, but none of a model whose layers are named as Llama's.
+        is_plain = any(module_of(group.pattern) == "up_proj" for group in counts.anatomy.groups_in(component))
         for key, size in config.stated_feed_forward_sizes.items():
-            gated = [size // 2] if size % 2 == 0 else []  # some configs count the gate too
+            gated = [size // 2] if size % 2 == 0 and not is_plain else []
             yield from check(key, size, [stack.feed_forward for stack in blocks], *gated)
     for key, size in config.stated_vocabularies.items():
         rows = [each.tokens for each in vocabularies]

@@ -1,0 +1,185 @@
+"""Boils the observations of a class down to what was true in all of them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import combinations
+
+from probing import Observation, Probed
+
+from tfdebug.analyzers.model.architectures.formulas import Sizes
+from tfdebug.analyzers.model.architectures.table import OUTSIDE, Architecture, ExpectedStack, PartSet, split_name
+from tfdebug.analyzers.model.roles import names_an_optional_part
+
+_UNTRACED = re.compile(r"(?<![\w.])([5-9]|[0-9]{2,})")
+"""A constant that is probably a setting which escaped the trace, and not a count of fused parts."""
+_PRETRAINING = ("ForMaskedLM", "ForPreTraining")
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """One block of one observation."""
+
+    observation: Observation
+    number: int | None
+    parts: dict[str, list[str]]
+    """The names of each part's tensors."""
+
+
+def summarise(name: str, probed: Probed, base: Probed | None) -> Architecture:
+    """`base` is the class without a head."""
+    observations = probed.observations
+    ties: dict[str, set[str]] = defaultdict(set)
+    for observation in observations:
+        for target, source in observation.ties.items():
+            ties[source] |= {source, target}
+    optional = {each for observation in observations for each in observation.optional}
+    optional |= {each for each in observations[0].layouts[0] if names_an_optional_part(each)}
+    optional |= {each for names in ties.values() for each in names if any(split_name(n)[0] for n in names)}
+    # Encoders are often published without the head that they were pre-trained with, under the same class.
+    headless = base.observations[0].kinds if base and name.endswith(_PRETRAINING) else None
+    layouts = [_layout(probed, form, {split_name(each)[::2] for each in optional}, headless) for form in (0, 1)]
+    head = observations[0].head
+    untied = [each for each in observations if each.config.get("tie_word_embeddings") is False]
+    can_be_untied = bool(untied) and not any(head in each.ties for each in untied)
+    is_composite = sum(key.endswith("model_type") for key in probed.requires) > 1
+    formulas = [stack.depth for layout in layouts for stack in layout.values()] + list(_formulas(layouts))
+    return Architecture(
+        naming=probed.naming,
+        layouts=layouts[: 1 if layouts[0] == layouts[1] else 2],
+        requires=probed.requires,
+        fallbacks=_needed(probed.fallbacks, formulas),
+        ties=sorted(sorted(names) for names in ties.values() if not names & optional),
+        head=head if can_be_untied and headless is None else "",
+        is_untied_by_default=observations[0] in untied[:1] and not is_composite,
+        outside_base=sorted(_modules(probed) - _modules(base)) if base else [],
+    )
+
+
+def _modules(probed: Probed) -> set[str]:
+    return {name.partition(".")[0] for each in probed.observations for name in each.layouts[0]}
+
+
+def _formulas(layouts: list[dict[str, ExpectedStack]]) -> Iterator[str]:
+    for part_set in (each for layout in layouts for stack in layout.values() for each in stack.sets):
+        yield from (formula for shapes in part_set.parts.values() for shape in shapes for formula in shape)
+
+
+def _needed(fallbacks: dict[str, list[str]], formulas: list[str]) -> dict[str, list[str]]:
+    needed: dict[str, list[str]] = {}
+    for formula in formulas:  # grows as it goes
+        for key in re.findall(r"[\w.]+", formula):
+            if key in fallbacks and key not in needed:
+                needed[key] = [each for each in dict.fromkeys(fallbacks[key]) if not _UNTRACED.search(each)]
+                formulas += needed[key]
+    return {key: needed[key] for key in sorted(needed) if needed[key]}
+
+
+def _layout(
+    probed: Probed, form: int, optional: set[tuple[str, str]], headless: set[tuple[str, str]] | None
+) -> dict[str, ExpectedStack]:
+    stacks: dict[str, list[Block]] = defaultdict(list)
+    for observation in probed.observations:
+        blocks: dict[tuple[str, int | None], Block] = {}
+        for name in observation.layouts[form]:
+            stack, number, part = split_name(name)
+            blocks.setdefault((stack, number), Block(observation, number, defaultdict(list))).parts[part].append(name)
+        for (stack, _), block in blocks.items():
+            stacks[stack].append(block)
+    layout = {}
+    for stack, members in sorted(stacks.items()):
+        holders: dict[str, list[Block]] = defaultdict(list)
+        for block in members:
+            for part in block.parts:
+                holders[part].append(block)
+        together: dict[tuple[bool, tuple[Block, ...]], list[str]] = defaultdict(list)
+        for part, having in sorted(holders.items()):
+            if (stack, part) not in optional:
+                together[headless is not None and (stack, part) not in headless, tuple(having)].append(part)
+        sets = [
+            PartSet(
+                parts={part: [] if part.endswith("bias") else _shapes(probed, form, part, having) for part in parts},
+                always=len(having) == len(members) and not is_head,
+                switch=None if is_head else _switch(members, set(having)),
+            )
+            for (is_head, having), parts in together.items()
+        ]
+        depth = _depth(probed, members) if stack != OUTSIDE else ""
+        seen = {id(block.observation) for block in members}
+        layout[stack] = ExpectedStack(
+            sets=sets,
+            depth=depth,
+            may_be_absent=bool(depth) and any(id(o) not in seen and o.config[depth] for o in probed.observations),
+            one_of=list(_partitions([set(having) for _, having in together], len(members))) if depth else [],
+            optional=sorted(part for part in holders if (stack, part) in optional),
+        )
+    return layout
+
+
+def _partitions(holders: list[set[Block]], total: int) -> Iterator[list[int]]:
+    """Yields the twos and threes of sets that share out all the blocks among them."""
+    for size in (2, 3):
+        for chosen in combinations(range(len(holders)), size):
+            shares = [holders[index] for index in chosen]
+            if sum(map(len, shares)) == total == len(set().union(*shares)):
+                yield list(chosen)
+
+
+def _switch(blocks: list[Block], having: set[Block]) -> tuple[str, bool] | None:
+    """Returns the boolean key that alone decides whether a block has some parts, and the value with which it does."""
+    for key in sorted({block.observation.changed for block in blocks}):
+        for value in (True, False):
+            if all((block.observation.config.get(key) is value) == (block in having) for block in blocks):
+                return key, value
+    return None
+
+
+def _depth(probed: Probed, blocks: list[Block]) -> str:
+    """Returns the key that always equals the number of blocks."""
+    numbers: dict[int, set[int | None]] = defaultdict(set)
+    for block in blocks:
+        numbers[id(block.observation)].add(block.number)
+    seen = [each for each in probed.observations if id(each) in numbers]
+    for key in sorted({each.changed for each in seen} - {""}):
+        sizes = [Sizes(each.config, probed.fallbacks).of(key) for each in seen]
+        if len(set(sizes)) > 1 and all(numbers[id(o)] == set(range(n or 0)) for o, n in zip(seen, sizes, strict=True)):
+            return key
+    return ""
+
+
+def _shapes(probed: Probed, form: int, part: str, blocks: tuple[Block, ...]) -> list[list[str]]:
+    """Returns the shapes that a part may have.
+
+    A switch may bring in another. A number that changes a formula shows that the trace missed something, and so do two
+    switches, which were never tried together.
+    """
+    shapes: list[list[str]] = []
+    switches: set[str] = set()
+    is_unsettled = False
+    for block in blocks:
+        observation = block.observation
+        sizes = Sizes(observation.config, probed.fallbacks)
+        for name in block.parts[part]:
+            formulas = observation.layouts[form][name]
+            shape = ["" if not each or _UNTRACED.search(each) else each for each in formulas]
+            # A null only spells out a fallback, and a size that happens to equal another only hides its formula.
+            adds_nothing = None in formulas or observation.config.get(observation.changed, 0) is None
+            if shape in shapes or (adds_nothing and any(sizes.fit(e, observation.sizes[form][name]) for e in shapes)):
+                continue
+            shapes.append(shape)
+            if observation is not blocks[0].observation:
+                switches.add(observation.changed)
+                is_unsettled |= not _is_switch(observation)
+    if is_unsettled or len(switches) > 1:
+        shapes = [_agreed(shape, [other for other in shapes if len(other) == len(shape)]) for shape in shapes]
+    return [list(shape) for shape in dict.fromkeys(map(tuple, shapes))]
+
+
+def _agreed(shape: list[str], shapes: list[list[str]]) -> list[str]:
+    return [formula if all(other[axis] == formula for other in shapes) else "" for axis, formula in enumerate(shape)]
+
+
+def _is_switch(observation: Observation) -> bool:
+    values = [each.config.get(observation.changed) for each in (observation, observation.before) if each]
+    return any(not value or isinstance(value[0] if isinstance(value, list) else value, bool | str) for value in values)
