@@ -25,7 +25,6 @@ Shapes = dict[str, tuple[str | None, ...]]
 
 _DEPTH_KEY = re.compile(r"(layers?|depth|blocks)$")
 _BESIDE_THE_POINT = re.compile(r"(^|\.)_|id2label|label2id|per_layer_config|model_type|token_i[nd]|_eps|initializer")
-_MAX_TENSORS = 1200
 _SMALL = 8
 """The number of experts that are built, and the size that is tried for a key whose default is null."""
 
@@ -81,7 +80,7 @@ class ConfigProbe:
         self._fallbacks: dict[str, list[str]] | None = None
 
     def probe_all(self) -> Iterator[tuple[str, Probed]]:
-        """Yields each class that its default config can build, at a size that is quick to build again."""
+        """Yields each class that its default config can build."""
         baseline = None
         for model_class in self._classes:
             self._class = model_class
@@ -121,8 +120,6 @@ class ConfigProbe:
 
     def _probe(self, config: Config) -> Probed:
         model, trace = build(self._class, config)
-        if len(model.state_dict()) > _MAX_TENSORS:
-            raise ValueError("it is too large to build a hundred times")
         is_first = self._fallbacks is None
         if self._fallbacks is None:
             self._fallbacks, self._read = _fallbacks(self._class, config), trace.read

@@ -37,6 +37,9 @@ def summarise(name: str, probed: Probed, base: Probed | None) -> Architecture:
     optional = {each for observation in observations for each in observation.optional}
     optional |= {each for each in observations[0].layouts[0] if names_an_optional_part(each)}
     optional |= {each for names in ties.values() for each in names if any(split_name(n)[0] for n in names)}
+    saved, live = observations[0].sizes
+    for names in (names for names in ties.values() if not names <= saved.keys()):  # they are saved under other names
+        optional |= names | {each for each in saved if saved[each] in map(live.get, names)}
     # Encoders are often published without the head that they were pre-trained with, under the same class.
     headless = base.observations[0].kinds if base and name.endswith(_PRETRAINING) else None
     layouts = [_layout(probed, form, {split_name(each)[::2] for each in optional}, headless) for form in (0, 1)]

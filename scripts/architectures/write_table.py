@@ -4,6 +4,7 @@ import gc
 import hashlib
 import multiprocessing
 import os
+import signal
 import sys
 import warnings
 from collections import defaultdict
@@ -24,6 +25,8 @@ _TASKS = (
     *("IMAGE_CLASSIFICATION", "ZERO_SHOT_IMAGE_CLASSIFICATION"),
 )
 """The classes for these tasks are probed, with their base models."""
+_MAX_SECONDS = 60
+"""The processor time for one model type. Most take under five seconds, and a few would take an hour."""
 
 
 def classes_by_model_type() -> dict[str, list[str]]:
@@ -50,7 +53,23 @@ def probe(names: list[str]) -> dict[str, Probed]:
         with suppress(ImportError, AttributeError):  # it needs another package, such as timm
             model_class = getattr(transformers, name)
             by_config[model_class.config_class].append(model_class)
-    return dict(each for classes in by_config.values() for each in ConfigProbe(classes).probe_all())
+    signal.signal(signal.SIGVTALRM, _give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, _MAX_SECONDS)
+    try:
+        return dict(each for classes in by_config.values() for each in ConfigProbe(classes).probe_all())
+    except _TooSlow:
+        print(f"left out, since it is slow to build: {names[0]}", file=sys.stderr)
+        return {}
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
+class _TooSlow(BaseException):
+    """No `Exception`, which the probe would take for the library refusing a setting."""
+
+
+def _give_up(*_: object) -> None:
+    raise _TooSlow
 
 
 def summarise_all(probed: dict[str, Probed]) -> dict[str, Architecture]:

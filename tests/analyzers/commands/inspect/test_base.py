@@ -74,11 +74,8 @@ def test_the_likely_cause(fit, adapter, expected):
 @pytest.mark.parametrize("wrapper", ["_orig_mod.", "base_model.model."])
 def test_a_wrapper_within_the_names(fit, wrapper):
     cause, effect = fit(lora(wrapper + UP)).findings[:2]
-    assert (cause.rule, cause.evidence["remove"], effect.evidence["cause"]) == (
-        "wrapper-prefix",
-        [wrapper],
-        "other prefix",
-    )
+    assert (cause.rule, cause.evidence["remove"]) == ("wrapper-prefix", [wrapper])
+    assert effect.evidence["cause"] == "other prefix"
 
 
 def test_only_the_factors_that_do_not_fit_are_named(fit):
