@@ -113,7 +113,9 @@ class Anatomy:
         if component.prefix not in self._fits:
             declared = declared_architecture(component)
             tensors = ((index, self.tensors[index]) for group in self.groups_in(component) for index in group.members)
-            self._fits[component.prefix] = declared if isinstance(declared, str) else Fit(component, tensors, *declared)
+            has_codes = any(group.role is Role.QUANTIZED for group in self.groups_in(component))
+            fit = declared if isinstance(declared, str) else Fit(component, tensors, *declared, has_codes=has_codes)
+            self._fits[component.prefix] = fit
         return self._fits[component.prefix]
 
     def group_of(self, index: int) -> Group:

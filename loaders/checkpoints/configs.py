@@ -31,6 +31,7 @@ def attach_config(checkpoint: Checkpoint, folder: str | None, *, is_adapter: boo
         component.follows_config = checkpoint.metadata.get("general.type", "model") == "model"
         return
     component.follows_config = _is_native(checkpoint)
+    component.is_embedder = folder is not None and fs.is_file(os.path.join(folder, "modules.json"))
     name = ADAPTER_CONFIG if is_adapter else MODEL_CONFIG
     if folder is not None and fs.is_file(path := os.path.join(folder, name)):
         try:

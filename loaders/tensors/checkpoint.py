@@ -39,6 +39,8 @@ class Component(Struct):
     """Its config.json, an adapter's adapter_config.json, or a GGUF file's metadata."""
     follows_config: bool = False
     """Whether these are the files that the config's own library would load, so that it decides their names."""
+    is_embedder: bool = False
+    """Whether sentence-transformers saved it, which loads only the base of the class that the config names."""
 
 
 class SavedOptimizer(Struct, frozen=True):

@@ -204,12 +204,13 @@ def _missing_vocabulary(model: MeasuredModel, component: Component) -> Iterator[
         g for g in others if g.role in (*MATRICES, Role.QUANTIZED) and anatomy.sizes_in([g]) & config.vocabulary_sizes
     ]
     has_head = bool(sized) or any(group.role is Role.HEAD or "lm_head" in group.pattern for group in others)
+    needs_head = config.has_vocabulary_head and not component.is_embedder
     if not tables and (not has_head or (config.ties_embeddings is False and all(g.role is Role.HEAD for g in sized))):
         yield Hit(
             message=f"The config gives a vocabulary of {max(config.vocabulary_sizes):,}, and no tensor embeds it.",
             advice=_DROPPED_ADVICE,
         )
-    elif tables and not has_head and config.ties_embeddings is False and config.has_vocabulary_head:
+    elif tables and not has_head and config.ties_embeddings is False and needs_head:
         yield Hit(
             message="The config says that the head is not tied to the embedding, and no head is stored.",
             advice="If they were tied in training, set tie_word_embeddings to true. Otherwise the head is lost.",

@@ -83,16 +83,22 @@ class Fit:
     """How one component's tensors depart from its architecture."""
 
     def __init__(
-        self, component: Component, tensors: Iterable[tuple[int, Tensor]], architecture: Architecture, sizes: Sizes
+        self,
+        component: Component,
+        tensors: Iterable[tuple[int, Tensor]],
+        architecture: Architecture,
+        sizes: Sizes,
+        *,
+        has_codes: bool,
     ) -> None:
-        """`tensors` are the component's, each after its index in the model."""
+        """`tensors` are the component's, each after its index in the model. With `has_codes`, some are quantized."""
         self.sizes = sizes
         self.renamed: dict[int, str] = {}
         """The names under which the loader would find the tensors that a wrapper has hidden from it."""
         self._component, self._architecture = component, architecture
         self._config = ModelConfig(component.config)
         self._tensors = {index: each for index, each in tensors if not _LATER_EXPERT.search(each.name)}
-        self._is_quantized = bool(quantization_config(component) or component.config.get("quantization"))
+        self._is_quantized = has_codes or bool(quantization_config(component))
         self._examine()
         if (self.absent or any(each.absent for each in self.depths)) and (renamed := self._unwrapped()):
             self.renamed = renamed
@@ -136,6 +142,8 @@ class Fit:
         self._spellings = {(each.stack, each.part): each for each in placed}
         self.depths = list(self._wrong_depths())
         self.absent = [each for stack in self._layout for each in self._absent_from(stack)]
+        if self._component.is_embedder and not self._has_prefix:  # it is loaded without its head
+            self.absent = [each for each in self.absent if self._is_in_base(each.stack or each.part)]
         self.shapes = list(self._wrong_shapes())
 
     def _name(self, index: int) -> str:
@@ -173,6 +181,8 @@ class Fit:
             # Blocks for multi-token prediction follow the others, and have parts of their own.
             if self._config.prediction_layers:
                 extra = [each for each in extra if (each.block or 0) >= depth + self._config.prediction_layers]
+                is_draft = bool(blocks) and len(absent) == depth  # llama.cpp takes them from a file of their own
+                absent = [] if is_draft and self._config.gguf_architecture else absent
             if absent or extra:
                 key = self.sizes.keys_of(expected.depth)[0]
                 parts = [part for each in expected.sets if each.always for part in each.parts] or [""]
@@ -230,7 +240,9 @@ class Fit:
         """Returns the parts that a block has. Each quantization scheme has its own names for a weight's codes."""
         stored, known = {each.part for each in placed}, self._layout[stack].parts
         codes = stored - known.keys() if self._is_quantized else ()
-        return stored | {part for part in known if any(each.startswith(part.removesuffix("weight")) for each in codes)}
+        # By its module, since a quantizer may also split stacked experts into layers of their own.
+        layers = (part for part in known if not part.endswith("bias") or ".experts." in part)
+        return stored | {part for part in layers if any(each.startswith(part[: part.rfind(".") + 1]) for each in codes)}
 
     def _tied_to(self, stored: set[str]) -> set[str]:
         """Returns the parts that the loader fills from the stored ones."""
@@ -258,6 +270,8 @@ class Fit:
                 is_codes = each.tensor.dtype.kind != "float" or (self._is_quantized and each.tensor.shape[1:] == (1,))
                 if not shapes or is_codes or not each.tensor.count:
                     continue
+                if each.tensor.encoding and not self._config.gguf_architecture:  # GPT-2's are quantized transposed
+                    shapes += [[*shape[:-2], *shape[:-3:-1]] for shape in shapes]
                 self._demands[stack, each.part, each.tensor.shape] = (shapes, each.tensor.shape)
                 if fitting := [shape for shape in shapes if self.sizes.fit(shape, each.tensor.shape)]:
                     right.add(each.part)
@@ -279,9 +293,11 @@ class Fit:
         return self._component.prefix + split_name(self._name(peer.index))[0] if peer else self._with_prefix(stack)
 
     def _with_prefix(self, name: str) -> str:
-        prefix = self._architecture.naming.prefix
-        is_within = name.partition(".")[0] not in self._architecture.outside_base
-        return self._component.prefix + (prefix if self._has_prefix and is_within else "") + name
+        prefix = self._architecture.naming.prefix if self._has_prefix and self._is_in_base(name) else ""
+        return self._component.prefix + prefix + name
+
+    def _is_in_base(self, name: str) -> bool:
+        return name.partition(".")[0] not in self._architecture.outside_base
 
 
 def _is_known(layout: Layout, placed: Placed) -> bool:

@@ -27,7 +27,7 @@ def judge(tmp_path):
 
 @pytest.fixture
 def judge_gguf(tmp_path):
-    def inspect(tensors, changes=(), kind="model"):
+    def inspect(tensors, changes=(), kind="model", blocks="blk."):
         def add_metadata(writer):
             writer.add_type(kind)
             for key, value in (METADATA | dict(changes)).items():
@@ -35,6 +35,7 @@ def judge_gguf(tmp_path):
 
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 6)
         converted = {names.get_name(name, (".weight", ".bias")): value for name, value in tensors.items()}
+        converted = {name.replace("blk.", blocks): value for name, value in converted.items()}
         return tfdebug.inspect(write_gguf(tmp_path / "zork.gguf", converted, add_metadata))
 
     return inspect
@@ -67,6 +68,11 @@ def test_metadata_counts_as_the_config(judge_gguf, key, stated):
 def test_sizes_that_differ_by_block_are_not_held_against_one(judge_gguf):
     assert problems(judge_gguf(decoder(), {"attention.head_count_kv": [1, 2] * 3})) == []
     assert problems(judge_gguf(decoder(), {"block_count": 7, "nextn_predict_layers": 1})) == []
+
+
+def test_an_encoder_and_a_draft_model_in_gguf(judge_gguf):
+    assert problems(judge_gguf(decoder(), blocks="enc.blk.")) == []
+    assert problems(judge_gguf(without(decoder(), r"layers\.[0-4]"), {"nextn_predict_layers": 1})) == []
 
 
 def test_common_sizes_are_a_warning(judge):

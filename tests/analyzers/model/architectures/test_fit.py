@@ -5,6 +5,7 @@ import re
 import warnings
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -249,3 +250,20 @@ def test_any_value_in_a_config_gives_a_report(saved, judge, key, value):
     tensors, config = saved()
     del config["head_dim"]
     assert judge(tensors, config | {key: value}).complete
+
+
+def test_an_embedding_model_needs_no_head(saved, judge, tmp_path):
+    tensors, config = saved()
+    base = renamed(dropped(tensors, "lm_head"), r"^model\.", "")
+    only(judge(base, config), "missing-tensor", "error")
+    (tmp_path / "modules.json").write_text("[]")
+    assert problems(judge(base, config)) == []
+
+
+def test_codes_stand_for_their_weights(saved, judge):
+    tensors, config = saved()
+    packed = renamed(tensors, r"_proj\.weight", "_proj.trellis")
+    packed |= {name: np.ones((4, 4, 8), np.int16) for name in packed if name.endswith("trellis")}
+    settings = {"quant_method": "exl3"}
+    assert problems(judge(packed, config, quantization_config=settings)) == []
+    only(judge(dropped(packed, "o_proj"), config, quantization_config=settings), "missing-tensor", "error")
