@@ -196,7 +196,7 @@ def names_a_vocabulary_head(module: str) -> bool:
 
 def names_a_linear_layer(module: str) -> bool:
     """Whether a result of `module_of` is a usual name for a linear layer or a convolution."""
-    return bool(_LINEAR.fullmatch(module))
+    return bool(_LINEAR.fullmatch(module)) and not module.startswith("norm_")
 
 
 def names_attention(pattern: str) -> bool:

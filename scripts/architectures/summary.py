@@ -9,7 +9,14 @@ from itertools import combinations
 from probing import Observation, Probed
 
 from tfdebug.analyzers.model.architectures.formulas import Sizes
-from tfdebug.analyzers.model.architectures.table import OUTSIDE, Architecture, ExpectedStack, PartSet, split_name
+from tfdebug.analyzers.model.architectures.table import (
+    OUTSIDE,
+    Architecture,
+    ExpectedStack,
+    PartSet,
+    module_in_block,
+    split_name,
+)
 from tfdebug.analyzers.model.roles import names_an_optional_part
 
 _UNTRACED = re.compile(r"(?<![\w.])([5-9]|[0-9]{2,})")
@@ -37,6 +44,7 @@ def summarise(name: str, probed: Probed, base: Probed | None) -> Architecture:
     optional = {each for observation in observations for each in observation.optional}
     optional |= {each for each in observations[0].layouts[0] if names_an_optional_part(each)}
     optional |= {each for names in ties.values() for each in names if any(split_name(n)[0] for n in names)}
+    optional |= {each for names in ties.values() for each in names if names & optional}
     saved, live = observations[0].sizes
     for names in (names for names in ties.values() if not names <= saved.keys()):  # they are saved under other names
         optional |= names | {each for each in saved if saved[each] in map(live.get, names)}
@@ -104,7 +112,7 @@ def _layout(
             PartSet(
                 parts={part: [] if part.endswith("bias") else _shapes(probed, form, part, having) for part in parts},
                 always=len(having) == len(members) and not is_head,
-                switch=None if is_head else _switch(members, set(having)),
+                switch=_switch(members, set(having)) if not is_head and _has_home(parts, members) else None,
             )
             for (is_head, having), parts in together.items()
         ]
@@ -127,6 +135,13 @@ def _partitions(holders: list[set[Block]], total: int) -> Iterator[list[int]]:
             shares = [holders[index] for index in chosen]
             if sum(map(len, shares)) == total == len(set().union(*shares)):
                 yield list(chosen)
+
+
+def _has_home(parts: list[str], blocks: list[Block]) -> bool:
+    """Whether these parts are modules of their own, or lie in modules that every block has."""
+    modules = {module_in_block(part) for part in parts}
+    shared = [{module_in_block(part) for part in block.parts if part not in parts} & modules for block in blocks]
+    return all(each == shared[0] for each in shared)
 
 
 def _switch(blocks: list[Block], having: set[Block]) -> tuple[str, bool] | None:

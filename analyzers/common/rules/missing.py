@@ -240,6 +240,8 @@ def _missing_among_siblings(levels: list[Level], *, has_depth: bool, is_known: b
         gaps = list(find_gaps(level))
         if is_known and not level.holds_experts and (len(gaps) > 1 or not level.is_uniform):
             gaps = [gap for gap in gaps if gap.has_no_matrix]
+        elif is_known:
+            gaps = [gap for gap in gaps if any(level.groups[part].role is not Role.VECTOR for part in gap.parts)]
         for gap in gaps:
             names = [level.name_of(gap.unit, part) for part in gap.parts]
             yield Hit(

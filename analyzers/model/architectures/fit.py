@@ -15,6 +15,7 @@ from tfdebug.analyzers.model.architectures.table import (
     ExpectedStack,
     Formula,
     PartSet,
+    module_in_block,
     split_name,
 )
 from tfdebug.analyzers.model.architectures.wrong_keys import Demand, wrong_keys
@@ -204,12 +205,12 @@ class Fit:
 
     def _absent_from(self, stack: str) -> Iterator[Absence]:
         expected = self._layout[stack]
-        modules = {_module(part) for part in expected.parts}
+        modules = {module_in_block(part) for part in expected.parts}
         for block, placed in self._blocks_in(stack):
             stored = self._stored_parts(stack, placed)
             held = stored | self._tied_to(stored) if stack == OUTSIDE else stored
             strangers = [each for each in placed if each.part not in expected.parts]
-            is_new_kind = stack != OUTSIDE and any(_module(each.part) not in modules for each in strangers)
+            is_new_kind = stack != OUTSIDE and any(module_in_block(each.part) not in modules for each in strangers)
             for part_set in self._demanded(expected, stored, strangers):
                 for part in (part for part in part_set.parts if part not in held):
                     stand_in = self._stand_in(part, part_set.parts[part], strangers)
@@ -302,8 +303,3 @@ class Fit:
 
 def _is_known(layout: Layout, placed: Placed) -> bool:
     return placed.stack in layout and placed.part in layout[placed.stack].parts
-
-
-def _module(part: str) -> str:
-    """Returns the module of a block that a part lies in."""
-    return part.lstrip(".").partition(".")[0]

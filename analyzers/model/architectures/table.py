@@ -18,7 +18,7 @@ OUTSIDE = ""
 Formula = str
 """A size in terms of a config's keys, such as `num_key_value_heads*head_dim`. It is empty if it is not known."""
 
-_NUMBER = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
+_NUMBER = re.compile(r"(?:(?<![^.])|(?<=\.expert_))[0-9]{1,9}(?![^.])")
 _MAX_RENAMED_LENGTH = 500
 """Longer names are left as they are, since some renames take quadratic time."""
 
@@ -104,6 +104,11 @@ def split_name(name: str) -> tuple[str, int | None, str]:
     if (found := _NUMBER.search(name)) is None:
         return OUTSIDE, None, name
     return name[: found.start()] + "*", int(found[0]), _NUMBER.sub("*", name[found.end() :])
+
+
+def module_in_block(part: str) -> str:
+    """Returns the module directly under its block that a part lies in, such as `mlp`."""
+    return part.lstrip(".").partition(".")[0]
 
 
 def flat_config(config: Mapping[str, object], prefix: str = "") -> dict[str, object]:
