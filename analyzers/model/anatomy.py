@@ -111,12 +111,22 @@ class Anatomy:
     def fit_of(self, component: Component) -> Fit | str:
         """Returns how a component fits the architecture that its config declares, or why that is not known."""
         if component.prefix not in self._fits:
-            declared = declared_architecture(component)
-            tensors = ((index, self.tensors[index]) for group in self.groups_in(component) for index in group.members)
-            has_codes = any(group.role is Role.QUANTIZED for group in self.groups_in(component))
-            fit = declared if isinstance(declared, str) else Fit(component, tensors, *declared, has_codes=has_codes)
-            self._fits[component.prefix] = fit
+            self._fits[component.prefix] = self._fit(component)
         return self._fits[component.prefix]
+
+    def _fit(self, component: Component) -> Fit | str:
+        if isinstance(declared := declared_architecture(component), str):
+            return declared
+        groups = list(self.groups_in(component))
+        tensors = {index: self.tensors[index] for group in groups for index in self._without_repeated_experts(group)}
+        return Fit(component, tensors, declared, has_codes=any(group.role is Role.QUANTIZED for group in groups))
+
+    def _without_repeated_experts(self, group: Group) -> list[int]:
+        """Returns a group's members, of which one stands for all experts of a block that have its shape."""
+        if "experts.*" not in group.pattern:
+            return group.members
+        firsts = {(self.numbers[i][:-1], self.tensors[i].shape): i for i in reversed(group.members)}
+        return sorted(firsts.values())
 
     def group_of(self, index: int) -> Group:
         return self.groups[int(self.group_index[index])]

@@ -186,7 +186,7 @@ def names_an_unsliced_weight(name: str) -> bool:
 
 def names_a_token_table(module: str) -> bool:
     """Whether a result of `module_of` is a usual name for the token embedding."""
-    return bool(_TOKEN_TABLE.fullmatch(module))
+    return bool(_TOKEN_TABLE.fullmatch(module)) and "norm" not in module
 
 
 def names_a_vocabulary_head(module: str) -> bool:

@@ -14,11 +14,16 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component, Defect
 MODEL_CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
-PIPELINE_INDEX = "model_index.json"
 GGUF_ARCHITECTURE = "general.architecture"
+PIPELINE_INDEX = "model_index.json"
 SIDECAR_NAMES = (MODEL_CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX, "tokenizer.json", "tokenizer_config.json", "vocab.json")
 
 _NATIVE_FILE = re.compile(r"(diffusion_pytorch_|adapter_)?model\b.*\.safetensors|(.*pytorch|adapter)_model\b.*\.bin")
+_GGUF_TOKEN_KEYS = {
+    "bos_token_id": "tokenizer.ggml.bos_token_id",
+    "eos_token_id": "tokenizer.ggml.eos_token_id",
+    "pad_token_id": "tokenizer.ggml.padding_token_id",
+}
 _SIZE = re.compile(r"[0-9]{1,9}")
 
 
@@ -43,14 +48,15 @@ def attach_config(checkpoint: Checkpoint, folder: str | None, *, is_adapter: boo
 
 
 def _is_native(checkpoint: Checkpoint) -> bool:
-    """Whether the files are those that `from_pretrained` reads. MLX writes the same files, with its own layout."""
+    """Whether the files are those that `from_pretrained` reads. MLX and others write them too, in their own layout."""
     names = [os.path.basename(each.file.path) for each in checkpoint.files]
-    return any(map(_NATIVE_FILE.fullmatch, names)) and checkpoint.metadata.get("format", "pt") == "pt"
+    return any(map(_NATIVE_FILE.fullmatch, names)) and checkpoint.metadata.get("format") not in ("mlx", "tf", "flax")
 
 
 def _gguf_config(metadata: Mapping[str, str], architecture: str) -> dict[str, Any]:
     """Returns the architecture's name, and its whole numbers under keys such as `attention.head_count`."""
     own = {key.removeprefix(f"{architecture}."): text for key, text in metadata.items() if key.startswith(architecture)}
+    own |= {key: metadata[theirs] for key, theirs in _GGUF_TOKEN_KEYS.items() if theirs in metadata}
     return {GGUF_ARCHITECTURE: architecture} | {key: int(text) for key, text in own.items() if _SIZE.fullmatch(text)}
 
 

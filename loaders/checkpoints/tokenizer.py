@@ -90,7 +90,7 @@ def read_tokenizer(folder: str) -> Tokenizer | None:
     added |= msgspec.convert(config.get("added_tokens_decoder") or {}, dict[int, _AddedToken], str_keys=True)
     tokens |= {token_id: token.content for token_id, token in added.items()}
 
-    template = str(config.get("chat_template") or "")
+    template = str(config.get("chat_template") or json_object("chat_template.json").get("chat_template") or "")
     if path := path_of("chat_template.jinja"):
         template += read_small_file(path).decode()  # transformers reads it only as UTF-8
     named = {kind: text for kind in ("bos", "eos", "pad", "mask") for text in token_texts(config.get(f"{kind}_token"))}

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations
 
+import transformers
 from probing import Observation, Probed
 
 from tfdebug.analyzers.model.architectures.formulas import Sizes
@@ -37,6 +38,8 @@ class Block:
 def summarise(name: str, probed: Probed, base: Probed | None) -> Architecture:
     """`base` is the class without a head."""
     observations = probed.observations
+    if base and name.endswith("Classification"):
+        _count_labels(observations, base)
     ties: dict[str, set[str]] = defaultdict(set)
     for observation in observations:
         for target, source in observation.ties.items():
@@ -59,13 +62,30 @@ def summarise(name: str, probed: Probed, base: Probed | None) -> Architecture:
     return Architecture(
         naming=probed.naming,
         layouts=layouts[: 1 if layouts[0] == layouts[1] else 2],
-        requires=probed.requires,
+        requires={key: tried for key, tried in probed.requires.items() if not _is_fixed_section(name, key)},
         fallbacks=_needed(probed.fallbacks, formulas),
         ties=sorted(sorted(names) for names in ties.values() if not names & optional),
         head=head if can_be_untied and headless is None else "",
         is_untied_by_default=observations[0] in untied[:1] and not is_composite,
         outside_base=sorted(_modules(probed) - _modules(base)) if base else [],
     )
+
+
+def _is_fixed_section(name: str, key: str) -> bool:
+    """Whether this is the `model_type` of a section that has one class whatever it says. Old ones say other things."""
+    *sections, leaf = key.split(".")
+    config_class = getattr(transformers, name).config_class
+    for section in sections:
+        config_class = getattr(config_class, "sub_configs", {}).get(section, transformers.AutoConfig)
+    return leaf == "model_type" and bool(sections) and bool(getattr(config_class, "model_type", None))
+
+
+def _count_labels(observations: list[Observation], base: Probed) -> None:
+    """Gives a formula to the rows of a classifier, which come from a property and so escape the trace."""
+    for shapes, sizes in (each for o in observations for each in zip(o.layouts, o.sizes, strict=True)):
+        for name in shapes.keys() - base.observations[0].layouts[0].keys():
+            if not split_name(name)[0] and len(sizes[name]) == 2 and (sizes[name][0], shapes[name][0]) == (2, ""):
+                shapes[name] = ("num_labels", *shapes[name][1:])
 
 
 def _modules(probed: Probed) -> set[str]:
@@ -158,10 +178,11 @@ def _depth(probed: Probed, blocks: list[Block]) -> str:
     numbers: dict[int, set[int | None]] = defaultdict(set)
     for block in blocks:
         numbers[id(block.observation)].add(block.number)
-    seen = [each for each in probed.observations if id(each) in numbers]
-    for key in sorted({each.changed for each in seen} - {""}):
+    for key in sorted({each.changed for each in probed.observations} - {""}):
+        seen = [each for each in probed.observations if id(each) in numbers or each.config.get(key) == 0]
         sizes = [Sizes(each.config, probed.fallbacks).of(key) for each in seen]
-        if len(set(sizes)) > 1 and all(numbers[id(o)] == set(range(n or 0)) for o, n in zip(seen, sizes, strict=True)):
+        held = [numbers.get(id(each), set()) for each in seen]
+        if len(set(sizes)) > 1 and held == [set(range(size or 0)) for size in sizes]:
             return key
     return ""
 
@@ -175,18 +196,23 @@ def _shapes(probed: Probed, form: int, part: str, blocks: tuple[Block, ...]) -> 
     shapes: list[list[str]] = []
     switches: set[str] = set()
     is_unsettled = False
-    for block in blocks:
+    # A size that happens to equal another hides its formula, so such observations come last.
+    ordered = sorted(blocks, key=lambda each: any(None in each.observation.layouts[form][n] for n in each.parts[part]))
+    for block in ordered:
         observation = block.observation
+        keys = re.findall(r"[\w.]+", " ".join(formula for shape in shapes for formula in shape))
+        if observation.changed in keys and observation.config[observation.changed] == 0:
+            continue  # no real config has a size of 0
         sizes = Sizes(observation.config, probed.fallbacks)
         for name in block.parts[part]:
             formulas = observation.layouts[form][name]
             shape = ["" if not each or _UNTRACED.search(each) else each for each in formulas]
-            # A null only spells out a fallback, and a size that happens to equal another only hides its formula.
+            # A null only spells out a fallback.
             adds_nothing = None in formulas or observation.config.get(observation.changed, 0) is None
             if shape in shapes or (adds_nothing and any(sizes.fit(e, observation.sizes[form][name]) for e in shapes)):
                 continue
             shapes.append(shape)
-            if observation is not blocks[0].observation:
+            if observation is not ordered[0].observation:
                 switches.add(observation.changed)
                 is_unsettled |= not _is_switch(observation)
     if is_unsettled or len(switches) > 1:

@@ -84,7 +84,10 @@ def architectures_of(names: list[str]) -> dict[str, Architecture]:
 
 def table_text(architectures: dict[str, Architecture]) -> str:
     """Returns the table as JSON, with an entry a line so that a new release of transformers gives a readable diff."""
-    sections: dict[str, dict[str, str]] = {"classes": {}, "namings": {}, "stacks": {}}
+    sections: dict[str, dict[str, str]] = {"base_classes": {}, "classes": {}, "namings": {}, "stacks": {}}
+    for model_type, base in modeling_auto.MODEL_MAPPING_NAMES.items():
+        if base in architectures:
+            sections["base_classes"][model_type] = f'"{base}"'
 
     def shared(section: str, value: object) -> str:
         text = msgspec.json.encode(value)

@@ -9,7 +9,8 @@ from tfdebug.analyzers.core.wording import counted, listed, numbered
 from tfdebug.analyzers.model.architectures.fit import Fit
 from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.analyzers.model.config_checks import ConfigCheck, config_checks, failed_checks
-from tfdebug.analyzers.model.roles import MATRICES, Role, names_a_prediction_head, names_a_tower
+from tfdebug.analyzers.model.experts import expert_count
+from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role, names_a_prediction_head, names_a_tower
 from tfdebug.loaders.formats.quantized.config import quantization_config
 from tfdebug.loaders.tensors.checkpoint import Component
 
@@ -28,7 +29,8 @@ def config_mismatch(model: MeasuredModel) -> Iterator[Hit | Skip]:
     """The config, or a GGUF file's metadata, gives other sizes than the weights have, or parts that they lack.
 
     A loader builds the model from the config. It then fails on the shapes or, where the weights have more blocks,
-    drops the rest with only a line in its log. That is an error for an architecture whose tensors are known. For any
+    drops the rest with only a line in its log, as it does biases that are switched off and stray LoRA factors.
+    That is an error for an architecture whose tensors are known. For any
     other it is a warning, since it may give a key a meaning of its own. A `quantization_config` over plain weights is
     found too. A multi-token head that is declared and not stored gets a note, because transformers loads without it.
 
@@ -38,6 +40,7 @@ def config_mismatch(model: MeasuredModel) -> Iterator[Hit | Skip]:
         fit = model.anatomy.fit_of(component)
         if isinstance(fit, Fit):
             yield from _against_architecture(model, component, fit)
+            yield from _dropped_weights(model, component, fit)
         elif component.config and not component.is_adapter:
             yield Skip(f"{component.prefix and f'in {component.prefix}, '}{fit}")
             yield from _against_common_sizes(model, component)
@@ -85,6 +88,33 @@ def _against_architecture(model: MeasuredModel, component: Component, fit: Fit) 
     )
 
 
+def _dropped_weights(model: MeasuredModel, component: Component, fit: Fit) -> Iterator[Hit]:
+    """Finds stored weights that matter, and that the config leaves no place for."""
+    if fit.switched_off:
+        first, key = fit.switched_off[0]
+        yield model.hit(
+            [placed.index for placed, _ in fit.switched_off],
+            f"The config's {key} is {str(fit.sizes.values[key]).lower()}, so {fit.name} has no place for "
+            f"{counted(len(fit.switched_off), 'stored tensor')}, such as {first.tensor.name}.",
+            _advice(component, "A loader drops them, with only a line in its log."),
+        )
+    anatomy = model.anatomy
+    factors = [each.index for each in fit.strangers if anatomy.group_of(each.index).role in ADAPTER_FACTORS]
+    if factors and not fit.renamed:
+        yield model.hit(
+            factors,
+            f"{fit.name} has no place for {counted(len(factors), 'LoRA factor')}, such as "
+            f"{model.tensors[factors[0]].name}.",
+            "A loader drops them, and the training with them. Merge the adapter, or save it as an adapter.",
+        )
+    stated = ModelConfig(component.config).experts
+    held = {expert_count(anatomy, g.members[0]) or 0 for g in anatomy.groups_in(component) if "experts.*" in g.pattern}
+    # A multiple has a wrong router too, or else a set of experts for each kind of input.
+    if stated and (more := [count for count in held if count > stated and count % stated]):
+        message = f"The config gives {stated:,} experts, and the weights have {max(more):,}."
+        yield Hit(message=message, advice=_advice(component, "A loader refuses them."))
+
+
 def _against_common_sizes(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     """Compares the sizes that most configs give, but for what the rules on shapes and absent tensors say."""
     config = ModelConfig(component.config)
@@ -107,6 +137,7 @@ def _plain_weights(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     """Finds a `quantization_config` that was left behind when the weights were dequantized or merged."""
     settings = quantization_config(component)
     is_for_other_things = settings.get("format") == "dense" or settings.get("quantization_mode") == "online"
+    is_for_other_things |= "config_groups" in settings and not settings["config_groups"]  # the key-value cache alone
     if not settings or is_for_other_things or component.is_adapter:
         return
     groups = list(model.anatomy.groups_in(component))

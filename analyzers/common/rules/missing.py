@@ -14,6 +14,7 @@ from tfdebug.analyzers.model.config import Depth, ModelConfig
 from tfdebug.analyzers.model.missing_blocks import Level, find_gaps, is_periodic, levels_of
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role, leaf_of
 from tfdebug.loaders.tensors.checkpoint import Component
+from tfdebug.loaders.tensors.parameter_names import PEFT_LAYER
 
 _DROPPED_ADVICE = (
     "A load with strict=False would leave these weights random. Saving may have mistaken views of one flat buffer "
@@ -44,8 +45,16 @@ def missing_tensor(model: MeasuredModel) -> Iterator[Hit]:
     for component in model.anatomy.components:
         if component.is_adapter:
             yield from unsaved_modules(model, component)
-        elif not any(group.role in ADAPTER_FACTORS for group in model.anatomy.groups_in(component)):
+        elif _is_meant_to_be_whole(model, component):
             yield from _missing_from_model(model, component)
+
+
+def _is_meant_to_be_whole(model: MeasuredModel, component: Component) -> bool:
+    """A file with LoRA factors may hold only what was trained, unless it stands for a known architecture."""
+    groups = list(model.anatomy.groups_in(component))
+    is_unmerged = any(PEFT_LAYER.prefix in group.pattern for group in groups)
+    is_known = isinstance(model.anatomy.fit_of(component), Fit) and not is_unmerged
+    return is_known or not any(group.role in ADAPTER_FACTORS for group in groups)
 
 
 def _missing_from_model(model: MeasuredModel, component: Component) -> Iterator[Hit]:
@@ -243,12 +252,13 @@ def _missing_among_siblings(levels: list[Level], *, has_depth: bool, is_known: b
         elif is_known:
             gaps = [gap for gap in gaps if any(level.groups[part].role is not Role.VECTOR for part in gap.parts)]
         for gap in gaps:
+            is_demanded = (gap.has_no_matrix and has_depth) or (is_known and level.holds_experts)
             names = [level.name_of(gap.unit, part) for part in gap.parts]
             yield Hit(
                 message=f"{listed(names, most=2)} {'is' if len(names) == 1 else 'are'} absent, unlike in "
                 f"{counted(gap.siblings, 'other expert' if level.holds_experts else 'other block')}.",
                 advice=_DROPPED_ADVICE,
                 tensors=names,
-                severity="error" if gap.has_no_matrix and has_depth else "warning",
+                severity="error" if is_demanded else "warning",
                 plural="tensors are absent from some blocks",
             )

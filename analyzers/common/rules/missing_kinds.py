@@ -22,6 +22,8 @@ _CONVERT_ADVICE = "llama.cpp refuses this file. Convert the model again, from a 
 
 _QUERY = re.compile(r"(attn_|to_|w)?q(kv)?|q(kv)?_proj|query(_key_value)?")
 _KEY_OR_VALUE = re.compile(r"(attn_|to_|w)?[kv]|[kv]_proj|key|value")
+_WITHIN_BLOCK = re.compile(r"(?<=[*0-9]\.)(?!.*\.[*0-9]+\.).*")
+"""Matches what follows the innermost block in a name."""
 _PAIRS = (("up_proj", "down_proj"), ("ffn_up", "ffn_down"), ("ffn_up_exps", "ffn_down_exps"))
 """The layers into a feed-forward layer's inner size, each with the one that leads back out."""
 _WIDENING = re.compile(r"gate|up")
@@ -36,7 +38,7 @@ def absent_from_architecture(component: Component, fit: Fit) -> Iterator[Hit]:
     short = [depth for depth in fit.depths if depth.absent]
     if not fit.known_count:
         yield Hit(
-            message=f"None of the tensors has a name that {config.architecture} knows, such as "
+            message=f"None of the tensors has a name that {fit.name} knows, such as "
             f"{next((each.name for each in fit.absent), short[0].stack if short else 'any')}.",
             advice="A lenient loader leaves the whole model random. Convert the names, or restore the right config.",
             tensors=[each.name for each in fit.absent],
@@ -57,10 +59,10 @@ def absent_from_architecture(component: Component, fit: Fit) -> Iterator[Hit]:
         )
     for is_certain in (True, False):
         if some := [each for each in absent if each.is_certain == is_certain]:
-            yield _absent_hit(config, some, advice)
+            yield _absent_hit(fit.name, some, advice)
 
 
-def _absent_hit(config: ModelConfig, absent: list[Absence], advice: str) -> Hit:
+def _absent_hit(architecture: str, absent: list[Absence], advice: str) -> Hit:
     by_kind: dict[tuple[str, str], list[Absence]] = defaultdict(list)
     for each in absent:
         by_kind[each.stack, each.part].append(each)
@@ -68,8 +70,8 @@ def _absent_hit(config: ModelConfig, absent: list[Absence], advice: str) -> Hit:
         same[0].name + (f" (and the same in {counted(len(same) - 1, 'more block')})" if len(same) > 1 else "")
         for same in by_kind.values()
     ]
-    message = f"{config.architecture} needs {listed(kinds)}, which the weights lack."
-    evidence = {"architecture": config.architecture}
+    message = f"{architecture} needs {listed(kinds)}, which the weights lack."
+    evidence = {"architecture": architecture}
     if renamed := next((each for each in absent if each.stand_in), None):
         assert renamed.stand_in
         message += f" {renamed.stand_in.name} may be {'it' if len(kinds) == 1 else renamed.name} under another name."
@@ -114,9 +116,12 @@ def _lacking_in(stack: str, groups: list[Group]) -> Iterator[str]:
         return
     weights = [group.pattern.lower() for group in groups if group.role in MATRICES]
     inner = {module_of(pattern) for pattern in weights if names_feed_forward(pattern) and not names_attention(pattern)}
-    mixing = {module_of(pattern) for pattern in weights if names_attention(pattern) or not names_feed_forward(pattern)}
-    if any(map(_QUERY.fullmatch, mixing)) and all(_QUERY.fullmatch(m) or _KEY_OR_VALUE.fullmatch(m) for m in mixing):
-        yield f"the attention in {stack} has no output projection"
+    queries = (each for each in weights if _QUERY.fullmatch(module_of(each)))
+    for block in sorted({_WITHIN_BLOCK.sub("", each, count=1) for each in queries}):
+        within = (each for each in weights if each.startswith(block))
+        mixing = {module_of(p) for p in within if names_attention(p[len(block) :]) or not names_feed_forward(p)}
+        if all(_QUERY.fullmatch(module) or _KEY_OR_VALUE.fullmatch(module) for module in mixing):
+            yield f"the attention in {block.rstrip('.')} has no output projection"
     for up, down in _PAIRS:
         if up in inner and all(_WIDENING.search(module) for module in inner):
             yield f"{stack} has {up} and no {down}"

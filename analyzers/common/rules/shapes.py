@@ -170,7 +170,7 @@ def _odd_blocks(model: MeasuredModel, component: Component) -> Iterator[Hit]:
         blocks = sorted({each.placed.block or 0 for each in odd})
         yield model.hit(
             [each.placed.index for each in odd],
-            f"The config does not fit {numbered('block', blocks)}, as it does the others: {fit.describe(odd[0])}.",
+            f"In {numbered('block', blocks)}, {fit.describe(odd[0])}. Its peers elsewhere fit the config.",
             "A loader refuses these shapes. The blocks come from another model, or were pruned or saved in slices.",
         )
 

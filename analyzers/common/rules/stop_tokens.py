@@ -12,7 +12,10 @@ from tfdebug.loaders.checkpoints.configs import GENERATION_CONFIG, MODEL_CONFIG,
 from tfdebug.loaders.checkpoints.tokenizer import Tokenizer
 
 _ENDS_A_TURN = re.compile(r"(?<![a-z])(end|eo[ts]|return)|end(?![a-z])|</s>|turn\|>", re.IGNORECASE)
-_ENDS_A_SPAN = re.compile(r"header|role|vision|image|img|video|audio|think|tool|box|ref|quad|response", re.IGNORECASE)
+_ENDS_SOMETHING_ELSE = re.compile(
+    r"header|role|vision|image|img|video|audio|think|tool|box|ref|quad|response|user|system|developer", re.IGNORECASE
+)
+_STARTS_THE_NEXT_TURN = re.compile(r"user|human|start_of_turn|im_start", re.IGNORECASE)
 _COMMENT = re.compile(r"\{#[^{]*?#\}")
 
 
@@ -22,7 +25,7 @@ def stop_token_mismatch(model: MeasuredModel) -> Iterator[Hit]:
 
     The model then writes on past its answer, until it reaches the limit on length. The stop tokens are the
     `eos_token_id` of the generation config, or else of the config. The template is searched, never run, and passes if
-    it writes any stop token. A base model that ships a chat template draws this too.
+    a stop token ends a turn in it or starts the next. A base model that ships a chat template draws this too.
 
     Remedy: add the token to `eos_token_id` in generation_config.json.
     """
@@ -35,7 +38,9 @@ def stop_token_mismatch(model: MeasuredModel) -> Iterator[Hit]:
         stops = stated or config.token_ids("eos")
         written = _written_tokens(tokenizer)
         ends = [token for token in written if _ends_a_turn(tokenizer, token)]
-        if stops and ends and stops.isdisjoint(written):
+        ends.sort(key=lambda token: "return" not in tokenizer.tokens[token])  # it ends the last of several messages
+        starts = [token for token in written if _STARTS_THE_NEXT_TURN.search(tokenizer.tokens[token])]
+        if stops and ends and stops.isdisjoint(ends + starts):
             yield Hit(
                 message=f"The chat template ends a turn with {tokenizer.describe(ends[0])}, and generation stops only "
                 f"on {listed([tokenizer.describe(token) for token in sorted(stops)])}, as "
@@ -47,8 +52,9 @@ def stop_token_mismatch(model: MeasuredModel) -> Iterator[Hit]:
 
 
 def _written_tokens(tokenizer: Tokenizer) -> list[int]:
-    """Returns the added tokens that the template writes, by their text or as `eos_token`, the commonest first."""
+    """Returns the added tokens that the turns hold, by their text or as `eos_token`, the commonest first."""
     template = _COMMENT.sub("", tokenizer.chat_template)
+    template = template.rpartition("endfor")[0] or template  # what follows the messages ends no turn
     counts: Counter[int] = Counter()
     for token in sorted(tokenizer.in_use & tokenizer.added):
         text = tokenizer.tokens[token]
@@ -58,4 +64,5 @@ def _written_tokens(tokenizer: Tokenizer) -> list[int]:
 
 def _ends_a_turn(tokenizer: Tokenizer, token: int) -> bool:
     text = tokenizer.tokens[token]
-    return text == tokenizer.named.get("eos") or bool(_ENDS_A_TURN.search(text) and not _ENDS_A_SPAN.search(text))
+    is_named_so = _ENDS_A_TURN.search(text) and not _ENDS_SOMETHING_ELSE.search(text)
+    return bool(is_named_so) or text == tokenizer.named.get("eos")

@@ -80,13 +80,13 @@ def _against_sizes(model: MeasuredModel, component: Component, tables: list[int]
             evidence=evidence | {"tokenizer": beyond[-1] + 1},
         )
         return
-    fit = model.anatomy.fit_of(component)
+    fit, noun = model.anatomy.fit_of(component), ModelConfig(component.config).noun
     if isinstance(fit, Fit) and not fit.shapes and not ModelConfig(component.config).gguf_architecture:
         return  # some architectures embed more or fewer tokens than `vocab_size`
     if declared and not any(_fits(model.tensors[index].shape[0], declared) for index in tables):
         yield model.hit(
             largest,
-            f"{name} has {rows:,} rows, and the config's vocabulary size is {listed(sorted(declared))}.",
+            f"{name} has {rows:,} rows, and the {noun}'s vocabulary size is {listed(sorted(declared))}.",
             "Loading will fail. Restore the config that belongs to these weights.",
             evidence=evidence,
         )
@@ -109,12 +109,15 @@ def _against_architecture(model: MeasuredModel, component: Component) -> list[Hi
 def _special_ids(model: MeasuredModel, component: Component, tables: list[int]) -> Iterator[Hit]:
     """Finds the ids that a language model's configs give for starting, stopping and padding, and that have no row."""
     config = ModelConfig(component.config)
-    if not config.has_vocabulary_head:
+    generates = config.has_vocabulary_head or config.gguf_architecture
+    if not (generates or config.is_text_model):
         return
-    rows = max(*(max(model.tensors[index].shape[:1]) for index in tables), *config.vocabulary_sizes, 0)
-    configs = {MODEL_CONFIG: config, GENERATION_CONFIG: ModelConfig(read_generation_config(component) or {})}
-    # Models that were built in a test keep the default of their class, which only matters beside a tokenizer.
-    kinds = ("pad", "bos", "eos", *(() if isinstance(model.tokenizer(component), str) else ("decoder_start",)))
+    rows = max(*(model.tensors[index].shape[0] for index in tables), *config.vocabulary_sizes, 0)
+    own_file = "the metadata" if config.gguf_architecture else MODEL_CONFIG
+    configs = {own_file: config, GENERATION_CONFIG: ModelConfig(read_generation_config(component) or {})}
+    kinds = ["pad", "bos", "eos"] if generates else ["pad"]
+    if generates and not isinstance(model.tokenizer(component), str):
+        kinds.append("decoder_start")  # a model built in a test keeps its class's default, and has no tokenizer
     beyond: dict[tuple[str, int], list[str]] = defaultdict(list)
     for file, each in configs.items():
         for kind in kinds:
@@ -122,7 +125,7 @@ def _special_ids(model: MeasuredModel, component: Component, tables: list[int]) 
                 beyond[f"{kind}_token_id", token].append(file)
     if beyond:
         facts = [f"{key} is {token:,} in {listed(files)}" for (key, token), files in beyond.items()]
-        pads_beyond = any(token >= rows for token in config.token_ids("pad"))
+        pads_beyond = not config.gguf_architecture and any(token >= rows for token in config.token_ids("pad"))
         yield Hit(
             message=f"The vocabulary has {rows:,} tokens, and {listed(facts)}.",
             advice="Set the ids that the tokenizer has. The model cannot take in such a token, and never stops on one.",

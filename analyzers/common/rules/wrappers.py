@@ -35,7 +35,9 @@ def _wrapped_names(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     groups = list(model.anatomy.groups_in(component))
     names = {index: model.tensors[index].name.removeprefix(component.prefix) for g in groups for index in g.members}
     is_peft = component.is_adapter and "peft_type" in component.config
-    is_declared = component.follows_config and (is_peft or ModelConfig(component.config).architecture is not None)
+    fit = model.anatomy.fit_of(component)
+    has_architecture = isinstance(fit, Fit) or ModelConfig(component.config).architecture is not None
+    is_declared = component.follows_config and (is_peft or has_architecture)
     severity: Severity = "error" if is_declared else "warning"
     unmerged = (g for g in groups if f".{PEFT_LAYER.prefix}" in g.pattern and g.role is Role.MATRIX and g.stack)
     if wrapped := [index for group in unmerged for index in group.members]:
@@ -51,7 +53,7 @@ def _wrapped_names(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     parts = list(dict.fromkeys(part for pattern in patterns for part in RESERVED_PREFIX.findall(pattern)))
     has_adapter = component.is_adapter or any(group.role in ADAPTER_FACTORS for group in groups)
     lead = _leading_wrapper([RESERVED_PREFIX.sub("", pattern) for pattern in patterns], has_adapter)
-    if isinstance(fit := model.anatomy.fit_of(component), Fit) and not fit.renamed and lead == _DOUBLED:
+    if isinstance(fit, Fit) and not fit.renamed and lead == _DOUBLED:
         lead = ""  # the architecture's own
     elif lead == _DOUBLED and isinstance(fit, str):
         severity = "warning"
@@ -68,7 +70,7 @@ def _wrapped_names(model: MeasuredModel, component: Component) -> Iterator[Hit]:
         renamed = {index: without_adapter_name(names[index]) for index in factors}
         if named := [index for index in factors if renamed[index] != names[index]]:
             parts = _dropped_words(names[named[0]], renamed[named[0]])
-            yield _rename_hit(model, names, names | renamed, parts, "", severity)
+            yield _rename_hit(model, names, names | renamed, parts, "", "warning")  # only newer PEFT takes them
 
 
 def _dropped_words(name: str, shorter: str) -> list[str]:

@@ -1,16 +1,27 @@
 """Finds the architecture that a config declares, and the sizes that it gives."""
 
+from msgspec import Struct
+
 from tfdebug.analyzers.model.architectures.formulas import Sizes
 from tfdebug.analyzers.model.architectures.gguf import gguf_architecture
-from tfdebug.analyzers.model.architectures.table import Architecture, architecture_named, flat_config
+from tfdebug.analyzers.model.architectures.table import Architecture, architecture_named, base_class_of, flat_config
 from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.loaders.tensors.checkpoint import Component
 
 
-def declared_architecture(component: Component) -> tuple[Architecture, Sizes] | str:
-    """Returns the architecture and the sizes that a component must have, or the reason why they are not known."""
+class Declared(Struct, frozen=True):
+    """An architecture, with the sizes that one config gives it."""
+
+    name: str
+    architecture: Architecture
+    sizes: Sizes
+
+
+def declared_architecture(component: Component) -> Declared | str:
+    """Returns what a component must be, or the reason why that is not known."""
     config = ModelConfig(component.config)
-    name = config.architecture
+    model_type = component.config.get("model_type")
+    name = config.architecture or (base_class_of(model_type) if isinstance(model_type, str) else None)
     if name is None or component.is_adapter:
         return "no config declares the architecture"
     if not component.follows_config:
@@ -20,11 +31,11 @@ def declared_architecture(component: Component) -> tuple[Architecture, Sizes] | 
         if not {"block_count", "embedding_length"} <= values.keys():
             return f"the metadata of {name} gives no depth and width"
         architecture = gguf_architecture(config)
-        return architecture, Sizes(values, architecture.fallbacks)
+        return Declared(name, architecture, Sizes(values, architecture.fallbacks))
     if "auto_map" in component.config:
         return f"{name} comes with code of its own"
     found = architecture_named(name)
-    if found is None or "model_type" not in values:
+    if found is None or model_type is None:
         return f"the tensors of {name} are not known; --load asks its library"
     for key, tried in found.requires.items():
         if values.get(key) not in (None, *tried):
@@ -33,4 +44,6 @@ def declared_architecture(component: Component) -> tuple[Architecture, Sizes] | 
         section, is_override, override = key.partition("per_layer_config.")
         if is_override:
             values[section + override.partition(".")[2]] = ""
-    return found, Sizes(values, found.fallbacks)
+    if isinstance(labels := component.config.get("id2label"), dict) and labels:
+        values.setdefault("num_labels", len(labels))
+    return Declared(name, found, Sizes(values, found.fallbacks))

@@ -2,16 +2,16 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import product
 
 from msgspec import Struct
 
-from tfdebug.analyzers.model.architectures.formulas import Sizes
+from tfdebug.analyzers.core.wording import counted
+from tfdebug.analyzers.model.architectures.declared import Declared
 from tfdebug.analyzers.model.architectures.table import (
     OUTSIDE,
-    Architecture,
     ExpectedStack,
     Formula,
     PartSet,
@@ -20,6 +20,7 @@ from tfdebug.analyzers.model.architectures.table import (
 )
 from tfdebug.analyzers.model.architectures.wrong_keys import Demand, wrong_keys
 from tfdebug.analyzers.model.config import ModelConfig
+from tfdebug.analyzers.model.roles import names_a_prediction_head
 from tfdebug.loaders.formats.quantized.config import quantization_config
 from tfdebug.loaders.tensors.checkpoint import Component
 from tfdebug.loaders.tensors.parameter_names import modern_name, unwrapped_names
@@ -31,8 +32,8 @@ MAX_BLOCKS = 10_000
 """The limit on the blocks that are looked for, since a config may claim any number."""
 _MAX_NAMED_BLOCKS = 500
 
-_LATER_EXPERT = re.compile(r"experts\.[1-9]")
-"""The first expert stands for the others, which are compared with it as its peers."""
+
+_BESIDE_CODES = re.compile(r"(scales?|zeros|zero_point|g_idx|bias|biases)$")
 
 
 class Placed(Struct, frozen=True):
@@ -84,21 +85,14 @@ class Fit:
     """How one component's tensors depart from its architecture."""
 
     def __init__(
-        self,
-        component: Component,
-        tensors: Iterable[tuple[int, Tensor]],
-        architecture: Architecture,
-        sizes: Sizes,
-        *,
-        has_codes: bool,
+        self, component: Component, tensors: Mapping[int, Tensor], declared: Declared, *, has_codes: bool
     ) -> None:
-        """`tensors` are the component's, each after its index in the model. With `has_codes`, some are quantized."""
-        self.sizes = sizes
+        """`tensors` are the component's, by their indices in the model. With `has_codes`, some are quantized."""
+        self.name, self.sizes = declared.name, declared.sizes
         self.renamed: dict[int, str] = {}
         """The names under which the loader would find the tensors that a wrapper has hidden from it."""
-        self._component, self._architecture = component, architecture
+        self._component, self._architecture, self._tensors = component, declared.architecture, tensors
         self._config = ModelConfig(component.config)
-        self._tensors = {index: each for index, each in tensors if not _LATER_EXPERT.search(each.name)}
         self._is_quantized = has_codes or bool(quantization_config(component))
         self._examine()
         if (self.absent or any(each.absent for each in self.depths)) and (renamed := self._unwrapped()):
@@ -123,19 +117,23 @@ class Fit:
     def describe(self, wrong: WrongShape) -> str:
         """Says what shape a tensor has, and what shape belongs there."""
         tensor = wrong.placed.tensor
+        if len(wrong.shapes[0]) != len(tensor.shape):
+            axes = counted(len(wrong.shapes[0]), "axis", "axes")
+            return f"{tensor.name} has shape {list(tensor.shape)}, and needs {axes}"
         sizes = (self.sizes.of(formula) for formula in wrong.shapes[0])
         wanted = [stored if size is None else size for size, stored in zip(sizes, tensor.shape, strict=True)]
         return f"{tensor.name} has shape {list(tensor.shape)}, where {wanted} belongs"
 
     def _examine(self) -> None:
         placed = [self._place(index, self._name(index)) for index in self._tensors]
-        self._layout = max(self._architecture.layouts, key=lambda each: sum(_is_known(each, p) for p in placed))
+        layouts = self._architecture.layouts
+        self._layout = layouts[0] if len(layouts) == 1 else max(layouts, key=lambda each: self._agreement(each, placed))
         self._blocks: dict[str, dict[int | None, list[Placed]]] = defaultdict(lambda: defaultdict(list))
         self._blocks[OUTSIDE][None] = []
         for each in placed:
             self._blocks[each.stack][each.block].append(each)
-        self._strangers = [each for each in placed if not _is_known(self._layout, each)]
-        self.known_count = len(placed) - len(self._strangers)
+        self.strangers = [each for each in placed if not _is_known(self._layout, each)]
+        self.known_count = len(placed) - len(self.strangers)
         self._has_prefix = any(self._name(each.index).startswith(self._architecture.naming.prefix) for each in placed)
         self.verified: set[str] = set()
         """The names of the tensors whose every axis has the size that the config gives."""
@@ -146,6 +144,14 @@ class Fit:
         if self._component.is_embedder and not self._has_prefix:  # it is loaded without its head
             self.absent = [each for each in self.absent if self._is_in_base(each.stack or each.part)]
         self.shapes = list(self._wrong_shapes())
+        self.shapes += self._wrong_biases()
+        self.switched_off = [] if self._is_quantized else list(self._switched_off())
+        """The tensors that a switch in the config leaves no place for, each with that switch."""
+
+    def _agreement(self, layout: Layout, placed: Sequence[Placed]) -> tuple[int, int]:
+        """Counts the tensors that a layout knows, and those that have its shapes."""
+        known = [(each.tensor.shape, layout[each.stack].parts[each.part]) for each in placed if _is_known(layout, each)]
+        return len(known), sum(any(self.sizes.fit(each, shape) for each in shapes) for shape, shapes in known)
 
     def _name(self, index: int) -> str:
         return self.renamed.get(index) or self._tensors[index].name.removeprefix(self._component.prefix)
@@ -158,7 +164,7 @@ class Fit:
         taken = {(p.stack, p.block, p.part) for blocks in self._blocks.values() for ps in blocks.values() for p in ps}
         found: dict[str, dict[int, str]] = defaultdict(dict)
         balance: Counter[str] = Counter()
-        for stranger in self._strangers:
+        for stranger in self.strangers:
             for way, name in unwrapped_names(self._name(stranger.index)):
                 placed = self._place(stranger.index, name)
                 if any(_is_known(layout, placed) for layout in self._architecture.layouts):
@@ -180,10 +186,12 @@ class Fit:
             absent = [block for block in range(depth) if block not in blocks]
             extra = [p for block, placed in blocks.items() if block is not None and block >= depth for p in placed]
             # Blocks for multi-token prediction follow the others, and have parts of their own.
-            if self._config.prediction_layers:
-                extra = [each for each in extra if (each.block or 0) >= depth + self._config.prediction_layers]
-                is_draft = bool(blocks) and len(absent) == depth  # llama.cpp takes them from a file of their own
-                absent = [] if is_draft and self._config.gguf_architecture else absent
+            predicting = {each.block for each in extra if names_a_prediction_head(each.part)}
+            extra = [each for each in extra if each.block not in predicting]
+            is_draft = predicting and len(absent) == depth and self._config.gguf_architecture  # in a file of its own
+            held = depth - len(absent)
+            if is_draft or (expected.may_loop and held and depth % held == 0 and absent[:1] == [held]):
+                absent = []
             if absent or extra:
                 key = self.sizes.keys_of(expected.depth)[0]
                 parts = [part for each in expected.sets if each.always for part in each.parts] or [""]
@@ -209,7 +217,8 @@ class Fit:
         for block, placed in self._blocks_in(stack):
             stored = self._stored_parts(stack, placed)
             held = stored | self._tied_to(stored) if stack == OUTSIDE else stored
-            strangers = [each for each in placed if each.part not in expected.parts]
+            is_listed_whole = not self._config.gguf_architecture  # else an unknown part means nothing
+            strangers = [each for each in placed if is_listed_whole and each.part not in expected.parts]
             is_new_kind = stack != OUTSIDE and any(module_in_block(each.part) not in modules for each in strangers)
             for part_set in self._demanded(expected, stored, strangers):
                 for part in (part for part in part_set.parts if part not in held):
@@ -222,9 +231,7 @@ class Fit:
         demanded = [
             each
             for each in expected.sets
-            if each.always
-            or (each.switch and self.sizes.values.get(each.switch[0]) is each.switch[1])
-            or not held.isdisjoint(each.parts)
+            if each.always or (not held.isdisjoint(each.parts) if self._is_on(each) is None else self._is_on(each))
         ]
 
         def likelihood(candidate: PartSet) -> tuple[float, bool]:
@@ -233,14 +240,27 @@ class Fit:
             return found / len(candidate.parts), not any(part in candidate.parts for _, part in self._spellings)
 
         for choices in ([expected.sets[index] for index in indices] for indices in expected.one_of):
-            if not any(each in demanded for each in choices):
+            if not any(each in demanded or not held.isdisjoint(each.parts) for each in choices):
                 demanded.append(max(choices, key=likelihood))
         return demanded
+
+    def _is_on(self, part_set: PartSet) -> bool | None:
+        """Returns whether the config switches these parts on; None if it does not say."""
+        stated = self.sizes.values.get(part_set.switch[0]) if part_set.switch else None
+        return stated is part_set.switch[1] if part_set.switch and isinstance(stated, bool) else None
+
+    def _switched_off(self) -> Iterator[tuple[Placed, str]]:
+        for stack, expected in self._layout.items():
+            for each in expected.sets:
+                # Outside the blocks, and in a stack that is switched off whole, published models keep spare parts.
+                if each.switch and self._is_on(each) is False and stack != OUTSIDE and not each.always:
+                    stored = (p for _, placed in self._blocks_in(stack) for p in placed if p.part in each.parts)
+                    yield from ((placed, each.switch[0]) for placed in stored)
 
     def _stored_parts(self, stack: str, placed: Sequence[Placed]) -> set[str]:
         """Returns the parts that a block has. Each quantization scheme has its own names for a weight's codes."""
         stored, known = {each.part for each in placed}, self._layout[stack].parts
-        codes = stored - known.keys() if self._is_quantized else ()
+        codes = [part for part in stored - known.keys() if self._is_quantized and not _BESIDE_CODES.search(part)]
         # By its module, since a quantizer may also split stacked experts into layers of their own.
         layers = (part for part in known if not part.endswith("bias") or ".experts." in part)
         return stored | {part for part in layers if any(each.startswith(part[: part.rfind(".") + 1]) for each in codes)}
@@ -266,10 +286,14 @@ class Fit:
         for stack, expected in self._layout.items():
             wrong, right = [], set()
             for each in (each for _, placed in self._blocks_in(stack) for each in placed):
-                # Another rank is a flat or a packed tensor, and integers are codes.
+                # Integers are codes, and a flat tensor is a slice, which `shape-mismatch` explains.
                 shapes = [shape for shape in expected.parts.get(each.part, ()) if len(shape) == len(each.tensor.shape)]
                 is_codes = each.tensor.dtype.kind != "float" or (self._is_quantized and each.tensor.shape[1:] == (1,))
-                if not shapes or is_codes or not each.tensor.count:
+                if is_codes or not each.tensor.count:
+                    continue
+                if not shapes:
+                    if len(each.tensor.shape) > 1 and not self._is_quantized and expected.parts.get(each.part):
+                        wrong.append((each, expected.parts[each.part]))
                     continue
                 if each.tensor.encoding and not self._config.gguf_architecture:  # GPT-2's are quantized transposed
                     shapes += [[*shape[:-2], *shape[:-3:-1]] for shape in shapes]
@@ -281,6 +305,19 @@ class Fit:
                 else:
                     wrong.append((each, shapes))
             yield from (WrongShape(each, shapes, is_odd=each.part in right) for each, shapes in wrong)
+
+    def _wrong_biases(self) -> list[WrongShape]:
+        """Finds the biases that fit no axis of their layer's matrix, unless that is at fault."""
+        if self._is_quantized or self.shapes:
+            return []
+        shapes = {each.name: each.shape for each in self._tensors.values()}
+        stored = (each for blocks in self._blocks.values() for placed in blocks.values() for each in placed)
+        wrong = []
+        for bias in (each for each in stored if each.part.endswith(".bias") and _is_known(self._layout, each)):
+            matrix = shapes.get(bias.tensor.name.removesuffix("bias") + "weight", ())
+            if len(matrix) == 2 and len(bias.tensor.shape) == 1 and bias.tensor.count not in matrix:
+                wrong.append(WrongShape(bias, [[str(matrix[0])]], is_odd=False))
+        return wrong
 
     def _stored_name(self, stack: str, block: int | None, part: str) -> str:
         """Spells a canonical name as the file would: like the same part of another block, if it has one."""

@@ -40,8 +40,10 @@ class ExpectedStack(Struct, omit_defaults=True, dict=True):
     depth: Formula = ""
     """The key that counts the blocks."""
     may_be_absent: bool = False
+    may_loop: bool = False
+    """Whether the depth may count several passes through the stored blocks."""
     one_of: list[list[int]] = []
-    """Indices of sets of which every block has just one, as with attention or a state-space layer in a hybrid."""
+    """Indices of sets of which every block has one, as with attention or a state-space layer in a hybrid."""
     optional: list[str] = []
     """Further parts that are no strangers, such as buffers."""
 
@@ -94,6 +96,7 @@ class Architecture(Struct, frozen=True, omit_defaults=True):
 
 
 class _Table(Struct):
+    base_classes: dict[str, str]
     classes: dict[str, Raw]
     namings: dict[str, Raw]
     stacks: dict[str, Raw]
@@ -117,6 +120,11 @@ def flat_config(config: Mapping[str, object], prefix: str = "") -> dict[str, obj
     for key, value in config.items():
         flat |= flat_config(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
+
+
+def base_class_of(model_type: str) -> str | None:
+    """Returns the class without a head that transformers builds for a `model_type`, if the table has it."""
+    return _table().base_classes.get(model_type)
 
 
 def architecture_named(name: str) -> Architecture | None:

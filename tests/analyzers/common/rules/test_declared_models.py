@@ -27,15 +27,17 @@ def judge(tmp_path):
 
 @pytest.fixture
 def judge_gguf(tmp_path):
-    def inspect(tensors, changes=(), kind="model", blocks="blk."):
+    def inspect(tensors, changes=(), kind="model", blocks="blk.", name="test", eos=2):
         def add_metadata(writer):
             writer.add_type(kind)
+            writer.add_string("general.architecture", name)
+            writer.add_eos_token_id(eos)
             for key, value in (METADATA | dict(changes)).items():
-                (writer.add_array if isinstance(value, list) else writer.add_uint32)(f"test.{key}", value)
+                (writer.add_array if isinstance(value, list) else writer.add_uint32)(f"{name}.{key}", value)
 
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 6)
-        converted = {names.get_name(name, (".weight", ".bias")): value for name, value in tensors.items()}
-        converted = {name.replace("blk.", blocks): value for name, value in converted.items()}
+        converted = {names.get_name(key, (".weight", ".bias")) or key: value for key, value in tensors.items()}
+        converted = {key.replace("blk.", blocks): value for key, value in converted.items()}
         return tfdebug.inspect(write_gguf(tmp_path / "zork.gguf", converted, add_metadata))
 
     return inspect
@@ -70,9 +72,29 @@ def test_sizes_that_differ_by_block_are_not_held_against_one(judge_gguf):
     assert problems(judge_gguf(decoder(), {"block_count": 7, "nextn_predict_layers": 1})) == []
 
 
+@pytest.mark.parametrize("kind", ["v_proj", "mlp", "post_attention_layernorm", r"2\.self_attn\.o_proj"])
+def test_what_a_plain_transformer_needs_in_gguf(judge_gguf, kind):
+    assert problems(judge_gguf(decoder(), name="llama")) == []
+    only(judge_gguf(without(decoder(), kind), name="llama"), "missing-tensor", "error")
+
+
+def test_a_depth_that_counts_passes_through_the_blocks(judge_gguf):
+    assert problems(judge_gguf(decoder(), {"block_count": 24})) == []
+    only(judge_gguf(decoder(), {"block_count": 24}, name="llama"), "missing-tensor", "error")
+
+
+def test_a_stop_token_beyond_a_gguf_vocabulary(judge_gguf):
+    assert "the metadata" in only(judge_gguf(decoder(), eos=1200), "vocab-mismatch", "warning").message
+
+
+def test_a_norm_that_is_named_after_the_embedding(judge):
+    assert problems(judge(decoder() | {"model.token_embd_norm.weight": 1 + normal(64)})) == []
+
+
 def test_an_encoder_and_a_draft_model_in_gguf(judge_gguf):
     assert problems(judge_gguf(decoder(), blocks="enc.blk.")) == []
-    assert problems(judge_gguf(without(decoder(), r"layers\.[0-4]"), {"nextn_predict_layers": 1})) == []
+    draft = without(decoder(), r"layers\.[0-4]") | {"blk.5.nextn.eh_proj.weight": normal(64, 128)}
+    assert problems(judge_gguf(draft, {"nextn_predict_layers": 1})) == []
 
 
 def test_common_sizes_are_a_warning(judge):
@@ -92,6 +114,11 @@ def test_a_quantization_config_over_plain_weights(judge, method, severity):
     only(judge(decoder(), quantization_config={"quant_method": method}), "config-mismatch", severity)
 
 
+def test_a_config_that_quantizes_only_the_cache(judge):
+    settings = {"quant_method": "compressed-tensors", "config_groups": {}, "kv_cache_scheme": {"num_bits": 8}}
+    assert problems(judge(decoder(), quantization_config=settings)) == []
+
+
 def test_quantized_weights_fit_their_config():
     folders = [each.parent for each in (FIXTURES / "quantized").glob("*/config.json")]
     assert len(folders) > 5
@@ -108,7 +135,8 @@ def test_names_that_peft_does_not_find(tmp_path, stem, leaf, remove):
         config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8}
         return tfdebug.inspect(save(tmp_path / "adapter_model.safetensors", factors, adapter_config=config))
 
-    assert only(judge(stem, leaf), "wrapper-prefix", "error").evidence["remove"] == [remove]
+    finding = only(judge(stem, leaf), "wrapper-prefix", "error" if leaf == "weight" else "warning")
+    assert finding.evidence["remove"] == [remove]
     assert problems(judge("base_model.model.", "weight")) == []
 
 

@@ -28,6 +28,7 @@ def judge(tmp_path):
     [
         (CHATML, "<|im_end|>", TURN_END),
         (CHATML, "<|endoftext|>", TURN_END),
+        (CHATML + "{{ eos_token }}", "<|endoftext|>", TURN_END),
         ("{{ m.content + eos_token }}", "<|im_end|>", TURN_END),
         ("{# not <|endoftext|> #}<|end_header_id|>{{ m.content }}<end_of_turn>", "<|endoftext|>", GEMMA_END),
     ],

@@ -267,3 +267,37 @@ def test_codes_stand_for_their_weights(saved, judge):
     settings = {"quant_method": "exl3"}
     assert problems(judge(packed, config, quantization_config=settings)) == []
     only(judge(dropped(packed, "o_proj"), config, quantization_config=settings), "missing-tensor", "error")
+
+
+def test_a_model_type_alone_declares_the_base_model(saved, judge):
+    tensors, config = saved()
+    del config["architectures"]
+    assert problems(judge(tensors, config)) == []
+    only(judge(dropped(tensors, "o_proj"), config), "missing-tensor", "error")
+
+
+def test_experts_after_the_first(saved, judge):
+    tensors, config = saved("MixtralForCausalLM")
+    second = {name: value for name, value in tensors.items() if "experts.2." in name}
+    only(judge(tensors | {name: np.tile(each, 2) for name, each in second.items()}, config), "shape-mismatch", "error")
+    only(judge(tensors | renamed(second, r"experts\.2", "experts.4"), config), "config-mismatch", "error")
+    only(judge(dropped(tensors, r"1\.block_sparse_moe\.experts\.2\.w2"), config), "missing-tensor", "error")
+
+
+def test_weights_that_a_loader_would_drop(saved, judge):
+    tensors, config = saved(attention_bias=True)
+    assert len(only(judge(tensors, config, attention_bias=False), "config-mismatch", "error").tensors) == 4 * 4
+    stem = "model.layers.0.mlp.up_proj.lora_"
+    factors = {f"{stem}A.weight": normal(4, 32), f"{stem}B.weight": normal(80, 4)}
+    assert only(judge(tensors | factors, config), "config-mismatch", "error").tensors == list(factors)
+
+
+@pytest.mark.parametrize(("name", "shape"), [("bert.embeddings.LayerNorm.weight", (1, 32)), ("classifier.bias", (3,))])
+def test_another_rank_or_a_bias_of_another_length(saved, judge, name, shape):
+    tensors, config = saved("BertForSequenceClassification")
+    assert only(judge(tensors | {name: 1 + normal(*shape)}, config), "config-mismatch", "error").tensors == [name]
+
+
+def test_a_classifier_for_other_labels(saved, judge):
+    report = judge(*saved("BertForSequenceClassification"), id2label=dict(enumerate("abc")))
+    assert only(report, "config-mismatch", "error").evidence == {"num_labels": {"config": 3, "weights": [2]}}
