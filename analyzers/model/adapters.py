@@ -25,6 +25,8 @@ _MLX_FACTOR = re.compile(r"(?<!\.weight)\.lora_[ab]$")
 """MLX's names. GGUF's end alike, after the name of the weight."""
 _ALTERNATIVES = re.compile(r"\((?:\?:)?([^()]*)\)")
 _MAX_ALTERNATIVES = 256
+_READABLE_PATTERN = re.compile(r"\^?(?:\.\*|\\\.|\\d\+|[\w.]|\((?:\?:)?[\w|]*\))*\$?")
+"""Matches the regular expressions that `names_module` understands."""
 _ALPHA_KEYS = ("lora_alpha", "alpha", "ss_network_alpha")
 """Where a file's metadata holds one alpha for all modules. GGUF's is left out, since 0 means "unset" there."""
 _DIFFUSERS_KEY = "lora_adapter_metadata"
@@ -119,6 +121,34 @@ def has_task_head(component: Component) -> bool:
 def has_own_ranks(component: Component) -> bool:
     """Whether modules may differ from the config's `r`: by a pattern, or because training chose their ranks."""
     return bool(component.config.get("rank_pattern") or component.config.get("init_r"))
+
+
+def is_left_out(config: Mapping[str, Any], module: str) -> bool:
+    """Whether PEFT would surely give this module no factors under this config. `module` has no wrapper's prefix."""
+    targets, excluded, blocks = map(config.get, ("target_modules", "exclude_modules", "layers_to_transform"))
+    numbers = [word for word in module.split(".") if word.isdecimal()]
+    if config.get("target_parameters") or (config.get("ensure_weight_tying") and not numbers):
+        return False  # these adapt modules that the config does not name
+
+    def is_among(names: list[Any]) -> bool:
+        return any(f".{module}".endswith(f".{name}") for name in names)
+
+    if isinstance(excluded, list) and is_among(excluded):
+        return True
+    if isinstance(targets, str):
+        is_readable = _READABLE_PATTERN.fullmatch(targets) and 2 ** targets.count("|") <= _MAX_ALTERNATIVES
+        return bool(is_readable) and not names_module(targets, module)
+    if not isinstance(targets, list) or module in targets:
+        return False
+    chosen = [blocks] if type(blocks) is int else blocks if isinstance(blocks, list) else []
+    return not is_among(targets) or (bool(chosen) and set(map(str, chosen)).isdisjoint(numbers))
+
+
+def stated_ranks(config: Mapping[str, Any]) -> list[int]:
+    """Returns the ranks that a PEFT config gives to any module: `r`, and those in `rank_pattern`."""
+    pattern = config.get("rank_pattern")
+    ranks = [config.get("r"), *(pattern.values() if isinstance(pattern, dict) else ())]
+    return [rank for rank in ranks if type(rank) is int] if type(ranks[0]) is int else []
 
 
 def setting_for(config: Mapping[str, Any], module: str, key: str, pattern_key: str) -> float | None:

@@ -26,10 +26,15 @@ class Rename(Struct):
 
 
 def guess_renames(stored: Mapping[str, Shape | None], wanted: Mapping[str, Shape]) -> list[Rename]:
-    """Pairs names of one shape and the same block numbers, the widest rename first. A shape of None fits any."""
+    """Pairs names of one shape and the same block numbers, the widest rename first.
+
+    A name whose shape is None, for unknown, is paired only with one that ends in the same module and parameter.
+    """
     candidates: dict[_Edit, dict[str, str]] = defaultdict(dict)
     for (kind, names), (other, others) in product(_by_kind(stored), _by_kind(wanted)):
-        if stored[next(iter(names.values()))] in (None, wanted[next(iter(others.values()))]):
+        shape = stored[next(iter(names.values()))]
+        ends_alike = kind.split(".")[-2:] == other.split(".")[-2:]
+        if shape == wanted[next(iter(others.values()))] or (shape is None and ends_alike):
             candidates[_edit(kind, other)] |= {name: others[at] for at, name in names.items() if at in others}
     renames = []
     free_stored, free_wanted = set(stored), set(wanted)

@@ -13,8 +13,10 @@ from tfdebug.analyzers.model.adapters import (
     adapts_experts,
     find_pairs,
     has_task_head,
+    is_left_out,
     matrix_shape,
     ranks_of,
+    stated_ranks,
 )
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.diffusion_names import split_part
@@ -30,10 +32,12 @@ from tfdebug.analyzers.model.roles import (
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats.quantized.config import quantization_config
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
-from tfdebug.loaders.tensors.parameter_names import PEFT_MODEL
+from tfdebug.loaders.tensors.parameter_names import PEFT_LAYER, PEFT_MODEL
 from tfdebug.loaders.tensors.tensor import Shape
 
-Cause = Literal["other prefix", "other width", "other vocabulary", "fewer blocks", "other model"]
+ConfigCause = Literal["no prefix", "not targeted", "other rank", "other method"]
+"""The causes for which PEFT would not load factors that do fit the base."""
+Cause = Literal["other prefix", "other width", "other vocabulary", "fewer blocks", "other model"] | ConfigCause
 
 _CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc")
 """GPT-2's layers, whose weights are inputs by outputs."""
@@ -53,8 +57,11 @@ class ModuleFit(Struct):
     base_shape: Shape | None = None
 
 
-def fit_adapter(checkpoint: Checkpoint, base: Checkpoint, label: str) -> list[ModuleFit]:
-    """Returns how each module fits; none for an adapter that is damaged, or is no LoRA."""
+def fit_adapter(checkpoint: Checkpoint, base: Checkpoint, label: str, *, is_loaded: bool) -> list[ModuleFit]:
+    """Returns how each module fits; none for an adapter that is damaged, or is no LoRA.
+
+    `is_loaded` says that PEFT itself has been asked, so that what it would make of the config need not be inferred.
+    """
     adapter = Anatomy(checkpoint.tensors, checkpoint.components)
     pairs = [pair for component in adapter.components for pair in find_pairs(adapter, component)]
     if not pairs:
@@ -62,7 +69,12 @@ def fit_adapter(checkpoint: Checkpoint, base: Checkpoint, label: str) -> list[Mo
             return []
         raise TfdebugError(f"{label}: holds no LoRA factors; --base is for an adapter, and `compare` for two models")
     fitter = _Fitter(adapter, BaseModel(Anatomy(base.tensors, base.components)), pairs)
-    return [fitter.fit(pair) for pair in pairs] + fitter.resized_tables()
+    fits = [fitter.fit(pair) for pair in pairs]
+    if not is_loaded and fitter.component.follows_config and fitter.component.config.get("peft_type") == "LORA":
+        for fit, pair in zip(fits, pairs, strict=True):
+            fit.cause = fit.cause or fitter.against_config(pair)
+        fits += fitter.misshapen_weights()
+    return fits + fitter.resized_tables()
 
 
 class _Fitter:
@@ -85,6 +97,32 @@ class _Fitter:
         else:
             self._explain_absence(fit)
         return fit
+
+    def against_config(self, pair: FactorPair) -> ConfigCause | None:
+        """Returns why PEFT, which builds the adapter from its config, would have no place for these factors."""
+        config = self.component.config
+        if not pair.module.startswith(PEFT_MODEL.prefix):
+            return "no prefix"
+        if adapts_experts(pair.module):
+            return None
+        # In a MultiheadAttention, the output's factors lie within the layer that is targeted.
+        if is_left_out(config, bare_module(pair.module.partition(f".{PEFT_LAYER.prefix}")[0])):
+            return "not targeted"
+        if (ranks := stated_ranks(config)) and not set(ranks_of(self.adapter, pair)).issubset(ranks):
+            return "other rank"
+        return "other method" if bool(config.get("use_dora")) != (pair.module in self._with_magnitudes) else None
+
+    def misshapen_weights(self) -> list[ModuleFit]:
+        """Returns the tensors in the blocks that the adapter saves whole, with another shape than the base's."""
+        anatomy, fits = self.base.anatomy, []
+        for tensor in self.adapter.tensors:
+            index = anatomy.index_of.get(tensor.name.removeprefix(PEFT_MODEL.prefix))
+            if index is None or not anatomy.numbers[index] or names_a_task_head(anatomy.group_of(index).pattern):
+                continue
+            if (shape := self._decoded_shape(index)) and shape != tensor.shape:
+                name = anatomy.tensors[index].name
+                fits.append(ModuleFit(tensor.name, [tensor.name], tensor.shape, "other width", None, name, shape))
+        return fits
 
     def resized_tables(self) -> list[ModuleFit]:
         """Returns the token tables and heads that the adapter saves whole, with another vocabulary than the base's."""
@@ -188,6 +226,12 @@ class _Fitter:
         """Whether the base has this module under other block numbers."""
         keys = {(part, _without_numbers(name)) for part, name in keys_of(module, self.base)}
         return _without_numbers(module) in self._found_kinds or not keys.isdisjoint(self._base_kinds)
+
+    @cached_property
+    def _with_magnitudes(self) -> set[str]:
+        """The modules that have DoRA's vector."""
+        splits = (tensor.name.partition(".lora_magnitude_vector") for tensor in self.adapter.tensors)
+        return {module for module, found, _ in splits if found}
 
     @cached_property
     def _found_parts(self) -> set[str | None]:

@@ -40,7 +40,7 @@ class Fitness:
             yield f"It loads in {listed(list(dict.fromkeys(outcome.loader for outcome in outcomes)))}."
         if unknown := sum(bool(fit.why_unknown) for fit in self.fits):
             yield f"{unknown:,} of {counted(len(self.fits), 'module')} could not be held against the base."
-        elif self.fits and BASE_RULE not in failed:
+        elif self.fits and failed.isdisjoint((BASE_RULE, LOAD_RULE)):
             yield f"It fits the base in {counted(len(self.fits), 'module')}."
 
 
@@ -67,7 +67,8 @@ def check_fitness(checkpoint: Checkpoint, options: InspectOptions, policy: Polic
     if base is not None and policy.runs(BASE_RULE):
         from tfdebug.analyzers.commands.inspect.adapter_fit import fit_adapter
 
-        fitness.fits = fit_adapter(checkpoint, base, options.labels[0])
+        is_loaded = any(not each.outcome.not_checked for each in fitness.attempts)
+        fitness.fits = fit_adapter(checkpoint, base, options.labels[0], is_loaded=is_loaded)
         if fitness.attempts and all(each.outcome.is_clean for each in fitness.attempts):
             for fit in fitness.fits:  # PEFT took every factor, and knows better than the headers
                 fit.cause = fit.why_unknown = None

@@ -4,8 +4,8 @@ from msgspec import Struct
 
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.model.anatomy import Anatomy
-from tfdebug.analyzers.model.roles import Role
-from tfdebug.loaders.checkpoints.dry_run.load import dry_run, is_named_for_a_library, require_libraries
+from tfdebug.analyzers.model.roles import Role, sibling
+from tfdebug.loaders.checkpoints.dry_run.load import absent_parts, dry_run, is_named_for_a_library, require_libraries
 from tfdebug.loaders.checkpoints.dry_run.messages import Outcome
 from tfdebug.loaders.checkpoints.load import load_stored
 from tfdebug.loaders.formats.quantized.config import may_be_quantized, quantization_config
@@ -29,6 +29,13 @@ class LoadAttempt(Struct):
         classes = self.component.config.get("auto_map")
         return isinstance(classes, dict) and any("Model" in name for name in classes)
 
+    @property
+    def has_gptq_biases(self) -> bool:
+        """Whether GPTQ quantized it and each such layer has a bias, as old AutoGPTQ gave one to those without too."""
+        if quantization_config(self.component).get("quant_method") != "gptq":
+            return False
+        return all(sibling(name, "bias") in self.tensors for name, t in self.tensors.items() if t.quantization)
+
 
 def attempt_loading(checkpoint: Checkpoint, base: Checkpoint | None, options: InspectOptions) -> list[LoadAttempt]:
     """Has each model of the checkpoint loaded by its library."""
@@ -39,7 +46,8 @@ def attempt_loading(checkpoint: Checkpoint, base: Checkpoint | None, options: In
     if why := _why_not_whole(checkpoint):
         return [LoadAttempt(Component(), Outcome(not_checked=why))]
     stored = load_stored(options.source, options.variant) if _is_decoded(checkpoint) else checkpoint
-    return [
+    attempts = [LoadAttempt(Component(), refusal)] if (refusal := absent_parts(checkpoint)) else []
+    return attempts + [
         _attempt(checkpoint, stored, each, base, options.labels[0]) for each in checkpoint.components or [Component()]
     ]
 

@@ -155,7 +155,7 @@ def unsaved_modules(model: MeasuredModel, component: Component) -> Iterator[Hit]
         )
 
 
-@rule("info", "warning")
+@rule("info", "warning", unless=["adapter-mismatch", "will-not-load"])
 def adapter_scale(model: MeasuredModel) -> Iterator[Hit]:
     """A LoRA's strength is left to the loader's guess.
 

@@ -9,6 +9,7 @@ import re
 import sys
 import tempfile
 import traceback
+from collections.abc import Collection
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -33,7 +34,8 @@ _AUTO_CLASS_OF_TASK = {
 }
 _NEEDS_VALUES = re.compile(r"\bmeta\b", re.IGNORECASE)
 """What torch says when code asks an empty tensor for its values."""
-_WRAPPED_BIAS = re.compile(r"\.(modules_to_save|original_module)\.(.+\.)?bias$")
+_WRAPPER_OF_SAVED = re.compile(r"\.(modules_to_save|original_module)(?=\.)")
+_TASK = re.compile(r"(For[A-Z]\w+|LMHeadModel)$")
 _MAX_ERROR_LENGTH = 300
 
 
@@ -93,15 +95,21 @@ def _load_transformers(blueprint: Blueprint, state: _State, outcome: Outcome) ->
     import transformers
 
     model_class = _transformers_class(blueprint)
-    outcome.class_name = model_class.__name__
-    config = _transformers_config(model_class, blueprint)
     model_type = str(blueprint.config.get("model_type"))
+    outcome.class_name = model_class.__name__
+    if (picked := _picked_by_auto(model_class, blueprint)) is None:
+        outcome.refusal = _one_line(f"its Auto classes have nothing like {outcome.class_name} for a {model_type} model")
+        return
+    if picked is not model_class:
+        model_class, outcome.saved_as, outcome.class_name = picked, outcome.class_name, picked.__name__
+    config = _transformers_config(model_class, blueprint)
     is_known = model_type in transformers.CONFIG_MAPPING or model_type == type(config).model_type
     if not is_known and blueprint.class_name is None:
         outcome.refusal = _one_line(f"its Auto classes do not know the model_type {model_type}")
         return
     if blueprint.generation_config is not None and model_class.can_generate():
         transformers.GenerationConfig.from_dict(blueprint.generation_config)
+    outcome.is_saved_as_base = not any(name.startswith(f"{model_class.base_model_prefix}.") for name in state)
     model, faults = model_class.from_pretrained(
         None,
         config=config,
@@ -112,8 +120,42 @@ def _load_transformers(blueprint: Blueprint, state: _State, outcome: Outcome) ->
         ignore_mismatched_sizes=True,
     )
     _note_missing(outcome, model, faults["missing_keys"])
+    outcome.missing_head = _missing_head(model, outcome.missing)
     outcome.unexpected = list(faults["unexpected_keys"])
     outcome.mismatched = {name: (tuple(stored), tuple(built)) for name, stored, built in faults["mismatched_keys"]}
+
+
+def _missing_head(model: Any, missing: Collection[str]) -> frozenset[str]:
+    """Returns the missing tensors outside the base model, unless one there was stored. A tied one is the base's."""
+    in_base = set(map(id, model.base_model.state_dict(keep_vars=True).values()))
+    head = {name: id(tensor) for name, tensor in model.state_dict(keep_vars=True).items() if id(tensor) not in in_base}
+    absent = frozenset(name for name in head if name in missing)
+    return absent if {head[name] for name in absent} == set(head.values()) else frozenset()
+
+
+def _picked_by_auto(model_class: Any, blueprint: Blueprint) -> Any:
+    """Returns the class that the Auto classes build for this one's task and the config's `model_type`, or None."""
+    import transformers
+    from transformers.models.auto import modeling_auto
+
+    model_type, own = str(blueprint.config.get("model_type")), model_class.config_class
+    if blueprint.class_name or blueprint.config.get("auto_map") or model_type not in transformers.CONFIG_MAPPING:
+        return model_class
+    stated = transformers.CONFIG_MAPPING[model_type]
+    if own is stated or own.model_type == model_type or own in stated.sub_configs.values():  # as for CLIP's one tower
+        return model_class
+
+    def names_in(entry: str | tuple[str, ...]) -> tuple[str, ...]:
+        return (entry,) if isinstance(entry, str) else entry
+
+    name = model_class.__name__
+    tables = (table for key, table in vars(modeling_auto).items() if re.fullmatch(r"MODEL_\w*MAPPING_NAMES", key))
+    tasks = [table for table in tables if any(name in names_in(entry) for entry in table.values())]
+    others = [other for table in tasks for other in names_in(table.get(model_type, ()))]
+    if not tasks or name in others:
+        return model_class
+    others.sort(key=lambda other: _TASK.findall(other) != _TASK.findall(name))
+    return getattr(transformers, others[0]) if others else None
 
 
 def _transformers_class(blueprint: Blueprint) -> Any:
@@ -127,7 +169,7 @@ def _transformers_class(blueprint: Blueprint) -> Any:
     names = [name] if name else []
     if model_type in transformers.CONFIG_MAPPING and not config.get("auto_map"):
         family = transformers.CONFIG_MAPPING[model_type].__name__.removesuffix("Config")
-        task = re.search(r"(For[A-Z]\w+|LMHeadModel)$", name or "")
+        task = _TASK.search(name or "")
         names += [family + task[0]] if task else [] if name else [f"{family}Model"]
     for candidate in names:
         if found := _subclass_in(_module_of(blueprint), candidate, transformers.PreTrainedModel):
@@ -208,18 +250,24 @@ def _load_peft(blueprint: Blueprint, state: _State, outcome: Outcome) -> None:
         _compare(outcome, model, renamed)
         renamed.clear()
 
+    stored = set(state)
     model.register_load_state_dict_pre_hook(compare_and_load_nothing)
     peft.set_peft_model_state_dict(model, state, _ADAPTER_NAME)
     saved = peft.get_peft_model_state_dict(model, adapter_name=_ADAPTER_NAME, save_embedding_layers=False)
 
     def as_saved(name: str) -> str:
-        return re.sub(rf"(\.modules_to_save)?\.{_ADAPTER_NAME}\b", "", name)
+        name = re.sub(rf"(\.modules_to_save)?\.{_ADAPTER_NAME}\b", "", name)
+        return name.replace("lora_magnitude_vector.weight", "lora_magnitude_vector")
+
+    def is_a_copy(name: str, among: Collection[str]) -> bool:
+        """PEFT saves a resized table, or a head's bias, twice more under the names of its wrapper."""
+        return (plain := _WRAPPER_OF_SAVED.sub("", name)) != name and plain in among
 
     own = (name for name in outcome.missing if name != as_saved(name) and as_saved(name) in saved)
     outcome.missing = {as_saved(name): outcome.missing[name] for name in own}
-    # With bias="all", PEFT saves a head's bias twice more, under the names of its wrapper.
-    outcome.unexpected = [name for name in map(as_saved, outcome.unexpected) if not _WRAPPED_BIAS.search(name)]
-    outcome.mismatched = {as_saved(name): shapes for name, shapes in outcome.mismatched.items()}
+    outcome.unexpected = [name for name in map(as_saved, outcome.unexpected) if not is_a_copy(name, stored)]
+    mismatched = {as_saved(name): shapes for name, shapes in outcome.mismatched.items()}
+    outcome.mismatched = {name: shapes for name, shapes in mismatched.items() if not is_a_copy(name, mismatched)}
 
 
 def _build_base(base: Blueprint, adapter_config: dict[str, Any]) -> Any:
@@ -228,7 +276,8 @@ def _build_base(base: Blueprint, adapter_config: dict[str, Any]) -> Any:
 
     if base.library == "diffusers":
         return _build_diffusers(base)
-    model_class = _transformers_class(base)
+    saved_as = _transformers_class(base)
+    model_class = _picked_by_auto(saved_as, base) or saved_as
     config = _transformers_config(model_class, base)
     stated = adapter_config.get("auto_mapping")
     name = str(stated.get("base_model_class")) if isinstance(stated, dict) else ""

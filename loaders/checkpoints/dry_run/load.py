@@ -7,9 +7,9 @@ from tfdebug.loaders import extras
 from tfdebug.loaders.checkpoints import folders
 from tfdebug.loaders.checkpoints.configs import PIPELINE_INDEX, read_generation_config
 from tfdebug.loaders.checkpoints.dry_run.messages import Blueprint, Library, Outcome
+from tfdebug.loaders.checkpoints.pipeline_parts import Pipeline, read_pipeline
 from tfdebug.loaders.checkpoints.shards import INDEX_NAME
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
-from tfdebug.loaders.formats.json_files import read_json_object
 from tfdebug.loaders.io import isolation
 from tfdebug.loaders.io.isolation_worker import Profile
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component
@@ -57,7 +57,7 @@ def dry_run(
 ) -> Outcome:
     """Returns what a component's library makes of its `tensors`. `base` is the model that an adapter adapts."""
     try:
-        blueprint = _blueprint(component, base)
+        blueprint = _blueprint(component, base, read_pipeline(checkpoint))
         if refusal := _why_not_found(checkpoint, component, blueprint.library):
             return Outcome(loader=blueprint.library, refusal=refusal)
     except _NotCheckedError as error:
@@ -78,6 +78,14 @@ def dry_run(
         raise TfdebugError(f"{label}: --load got no answer: {error}") from error
 
 
+def absent_parts(checkpoint: Checkpoint) -> Outcome | None:
+    """Returns diffusers' refusal of a pipeline that lacks a part which its index names, or None."""
+    parts = (read_pipeline(checkpoint) or Pipeline()).parts
+    if absent := [f"{name}/{part.config_name}" for name, part in parts.items() if part.is_absent]:
+        return Outcome(loader="diffusers", refusal=f"{PIPELINE_INDEX} calls for {', '.join(absent)}, which it lacks")
+    return None
+
+
 def _library_of(component: Component) -> Library | None:
     config = component.config
     if component.is_adapter:
@@ -87,7 +95,7 @@ def _library_of(component: Component) -> Library | None:
     return "transformers" if "model_type" in config or "architectures" in config else None
 
 
-def _blueprint(component: Component, base: Checkpoint | None) -> Blueprint:
+def _blueprint(component: Component, base: Checkpoint | None, pipeline: Pipeline | None) -> Blueprint:
     if (library := _library_of(component)) is None:
         if component.is_adapter:
             raise _NotCheckedError("only PEFT's adapters are loaded; --base alone checks this one")
@@ -95,10 +103,8 @@ def _blueprint(component: Component, base: Checkpoint | None) -> Blueprint:
     if library == "peft":
         return Blueprint(library, component.config, base=_blueprint_of_base(base))
     blueprint = Blueprint(library, component.config, generation_config=read_generation_config(component))
-    if component.prefix and component.folder:  # a pipeline loads each part with the class that its index names
-        index = read_json_object(os.path.join(os.path.dirname(component.folder), PIPELINE_INDEX))
-        entry = index[component.prefix.removesuffix("/")]
-        module, blueprint.class_name = str(entry[0]), str(entry[-1])
+    if pipeline and (part := pipeline.parts.get(component.prefix.removesuffix("/"))):  # which names the class to load
+        module, blueprint.class_name = part.module, part.class_name
         if module in _FILE_STEMS:
             blueprint.library = "diffusers" if module == "diffusers" else "transformers"
         else:
@@ -113,7 +119,7 @@ def _blueprint_of_base(base: Checkpoint | None) -> Blueprint:
         raise _NotCheckedError("PEFT adapts one model; give --base the folder of that part of the pipeline")
     if _library_of(base.components[0]) not in ("transformers", "diffusers"):
         raise _NotCheckedError("no config of transformers or diffusers goes with the base")
-    return _blueprint(base.components[0], None)
+    return _blueprint(base.components[0], None, read_pipeline(base))
 
 
 def _why_not_found(checkpoint: Checkpoint, component: Component, library: Library) -> str | None:

@@ -29,6 +29,8 @@ class Outcome(Struct, kw_only=True):
     loader: str = ""
     """The library and its version."""
     class_name: str = ""
+    saved_as: str | None = None
+    """The class in `architectures`, if the config's `model_type` makes the Auto classes build another."""
     not_checked: str | None = None
     """Why the library could not say, if so."""
     refusal: str | None = None
@@ -36,6 +38,10 @@ class Outcome(Struct, kw_only=True):
     missing: dict[str, Shape] = field(default_factory=dict)
     missing_buffers: frozenset[str] = frozenset()
     """Those of `missing` that are no parameters."""
+    missing_head: frozenset[str] = frozenset()
+    """Those of `missing` that make up the head, if nothing of it is stored."""
+    is_saved_as_base: bool = False
+    """Whether the names are those of the model under the head, without the prefix that a task's class gives them."""
     unexpected: list[str] = field(default_factory=list)
     mismatched: dict[str, tuple[Shape, Shape]] = field(default_factory=dict)
     """The stored shape and the model's."""

@@ -29,6 +29,22 @@ _WORDING = {
         "The base has nothing like {count}, such as {module}; the adapter seems made for another model.",
         _OTHER_BASE,
     ),
+    "no prefix": (
+        "The names of {count} do not start with 'base_model.model.', such as {module}.",
+        "PeftModel would match none of them. Add that prefix, or save the adapter with save_pretrained.",
+    ),
+    "not targeted": (
+        "The config does not target {count}, such as {module}, so PEFT would drop their factors.",
+        "Restore target_modules, exclude_modules and layers_to_transform to their values in training.",
+    ),
+    "other rank": (
+        "The config states another rank than the factors have in {count}, such as {module}.",
+        "PEFT refuses that. Restore r and rank_pattern to their values in training.",
+    ),
+    "other method": (
+        "The config's use_dora disagrees with the magnitude vectors that are stored in {count}, such as {module}.",
+        "Restore use_dora to its value in training. If it was true, save the adapter again with its vectors.",
+    ),
 }
 
 
@@ -38,9 +54,10 @@ def adapter_mismatch(model: InspectedModel) -> Iterator[Hit]:
 
     A loader refuses a wrong shape, and passes over a name that it does not know, so that the adapter does nothing.
     Each likely cause is one finding: another prefix, another width, fewer blocks, or another model. A vocabulary of
-    another size is a warning, since resizing the base's embedding mends it.
+    another size is a warning, since resizing the base's embedding mends it. A PEFT adapter must also agree with its
+    own config: in its prefix, its targets, its rank and its use of DoRA.
 
-    Remedy: use the base that the adapter was trained on, or rename its factors.
+    Remedy: use the base and the config that the adapter was trained with, or rename its factors.
     """
     fits = model.fitness.fits
     trained_on = model.anatomy.components[0].config.get("base_model_name_or_path")

@@ -11,9 +11,11 @@ from tfdebug.analyzers.model.renames import Rename, guess_renames
 from tfdebug.analyzers.model.roles import (
     Role,
     is_shaped_like_a_mask,
+    leaf_of,
     names_a_task_head,
     names_an_optional_part,
     role_from_header,
+    sibling,
 )
 from tfdebug.loaders.formats.quantized.config import quantization_config
 from tfdebug.loaders.io.natural_order import natural_key
@@ -28,6 +30,7 @@ _PRETRAINING_HEAD = re.compile(
     r"(^|\.)(cls|lm_head|mlm\w*|\w*predictions|vocab_\w+|quantizer|project_(q|hid)|mtp\w*|generator_lm_head)\."
 )
 _READS_THE_POOLER = re.compile(r"For(SequenceClassification|MultipleChoice)$")
+_IS_FOR_PRETRAINING = re.compile(r"For(MaskedLM|PreTraining|MaskedImageModeling)$")
 _SIZE_KEY = re.compile(r"(_size|dim|channels|embd|_embeddings|_experts|_rank)$|^d_|^r$")
 _BLOCK = re.compile(r".*?layers\.[0-9]+\.")
 
@@ -38,8 +41,9 @@ def will_not_load(model: InspectedModel) -> Iterator[Hit | Skip]:
 
     transformers, diffusers or PEFT builds the model on the meta device and is offered the stored names and shapes.
     Names that only need renaming, missing weights, weights with no place and wrong shapes are one finding each. A
-    pooler, a mask embedding, a spare pre-training head or a computed buffer is a note, since working models come both
-    with and without them. A spare task head is a warning, and so is a missing pooler that a classifier reads.
+    pooler, a mask embedding, a pre-training head or a computed buffer is a note, since working models come both with
+    and without them. A spare task head is a warning, and so is a missing pooler that a classifier reads. The class is
+    the one that the Auto classes build, which goes by `model_type`. A pipeline needs each part that its index names.
 
     Remedy: apply the rename, or save again with the config that the weights were trained with.
     """
@@ -48,7 +52,8 @@ def will_not_load(model: InspectedModel) -> Iterator[Hit | Skip]:
         if outcome.not_checked:
             yield Skip(outcome.not_checked)
             continue
-        yield from _refusal(attempt) if outcome.refusal else _faults(attempt)
+        hits = list(_refusal(attempt) if outcome.refusal else _faults(attempt))
+        yield from [_other_class(attempt, hits)] if outcome.saved_as else hits
         if quantization_config(attempt.component):
             yield Skip("its quantizer; the weights were offered in the shapes that they decode to")
         if attempt.has_own_code:
@@ -85,6 +90,22 @@ def _refusal(attempt: "LoadAttempt") -> Iterator[Hit]:
         yield _hit(attempt, "refused", [], f"{outcome.loader} refuses it: {outcome.refusal}.", advice)
 
 
+def _other_class(attempt: "LoadAttempt", effects: list[Hit]) -> Hit:
+    """Builds the one hit on a `model_type` that contradicts `architectures`, with the first error that follows."""
+    outcome = attempt.outcome
+    error = next((each for each in effects if each.severity in (None, "error")), None)
+    return _hit(
+        attempt,
+        "other class",
+        [],
+        f"The config's model_type, {attempt.component.config.get('model_type')}, makes the Auto classes build "
+        f"{outcome.class_name}, and it was saved from {outcome.saved_as}. "
+        + (error.message if error else "The tensors fit, but that class may compute something else."),
+        "Correct model_type or architectures, whichever is wrong.",
+        severity="error" if error else "warning",
+    )
+
+
 def _faults(attempt: "LoadAttempt") -> Iterator[Hit]:
     outcome = attempt.outcome
     stored = {name: attempt.tensors[name].shape if name in attempt.tensors else None for name in outcome.unexpected}
@@ -94,7 +115,7 @@ def _faults(attempt: "LoadAttempt") -> Iterator[Hit]:
     spare = sorted(stored.keys() - renamed.keys(), key=natural_key)
     harmless = dict.fromkeys(
         [n for n in missing if _may_be_missing(attempt, n)] + [n for n in spare if _may_be_spare(attempt, n)]
-    )
+    ) | dict.fromkeys(_spare_gptq_biases(attempt, spare))
     if renames:
         yield _renamed(attempt, renames)
     if mismatched := [name for name in sorted(outcome.mismatched, key=natural_key) if not _is_own_head(attempt, name)]:
@@ -116,9 +137,10 @@ def _faults(attempt: "LoadAttempt") -> Iterator[Hit]:
 
 
 def _is_chance(attempt: "LoadAttempt", rename: Rename) -> bool:
-    """Whether a rename would only fill what a working model may lack, from whatever has its shape."""
+    """Whether a rename would only pair what a working model may lack or carry with whatever has its shape."""
     return all(
-        names_an_optional_part(new) or _is_unlearned(new, attempt.outcome.missing[new]) for new in rename.names.values()
+        names_an_optional_part(old) or names_an_optional_part(new) or _is_unlearned(new, attempt.outcome.missing[new])
+        for old, new in rename.names.items()
     )
 
 
@@ -131,7 +153,21 @@ def _may_be_missing(attempt: "LoadAttempt", name: str) -> bool:
     outcome = attempt.outcome
     if names_an_optional_part(name):
         return not _READS_THE_POOLER.search(outcome.class_name) or "pooler" not in name
+    if name in outcome.missing_head and outcome.is_saved_as_base:  # and so meant to be loaded without a head
+        return attempt.component.is_embedder or _is_in_pretraining_head(attempt, name)
     return name in outcome.missing_buffers and _is_unlearned(name, outcome.missing[name])
+
+
+def _is_in_pretraining_head(attempt: "LoadAttempt", name: str) -> bool:
+    """Whether this is in a pre-training head that is wholly missing."""
+    return name in attempt.outcome.missing_head and bool(_IS_FOR_PRETRAINING.search(attempt.outcome.class_name))
+
+
+def _spare_gptq_biases(attempt: "LoadAttempt", spare: list[str]) -> list[str]:
+    """Returns the biases that old AutoGPTQ gave to layers that have none. Loaders skip them."""
+    weights = {name: attempt.tensors.get(sibling(name, "weight")) for name in spare if leaf_of(name) == "bias"}
+    biases = [name for name, weight in weights.items() if weight and weight.quantization]
+    return biases if biases and attempt.has_gptq_biases else []
 
 
 def _may_be_spare(attempt: "LoadAttempt", name: str) -> bool:
@@ -200,13 +236,14 @@ def _keys_with(config: dict[str, Any], sizes: set[int]) -> list[str]:
 
 
 def _missing(attempt: "LoadAttempt", names: list[str]) -> Hit:
+    may_go_unused = all(names_an_optional_part(name) or _is_in_pretraining_head(attempt, name) for name in names)
     return _hit(
         attempt,
         "missing",
         names,
         f"{attempt.outcome.class_name} finds no values for {_some(names)}, and would run with untrained ones.",
         "Save the whole model again, or correct the config if it declares parts that were never trained.",
-        severity="warning" if all(map(names_an_optional_part, names)) else "error",
+        severity="warning" if may_go_unused else "error",
     )
 
 

@@ -71,6 +71,46 @@ def test_the_likely_cause(fit, adapter, expected):
     assert cause(fit(adapter)) == expected
 
 
+MAGNITUDES = {
+    f"base_model.model.{UP.format(block)}.lora_magnitude_vector": normal(256, seed=block) for block in range(2)
+}
+
+
+@pytest.mark.parametrize(
+    ("adapter", "settings", "expected"),
+    [
+        (lora(style="plain"), {}, "no prefix"),
+        (lora() | lora(UP.replace("up", "down"), (64, 256)), {"target_modules": ["up_proj"]}, "not targeted"),
+        (lora(), {"target_modules": r".*\.(q|v)_proj"}, "not targeted"),
+        (lora(), {"target_modules": ["up_proj"], "layers_to_transform": [0]}, "not targeted"),
+        (lora(), {"target_modules": ["up_proj"], "exclude_modules": ["1.mlp.up_proj"]}, "not targeted"),
+        (lora(), {"r": 8}, "other rank"),
+        (lora(), {"use_dora": True}, "other method"),
+        (lora() | MAGNITUDES, {}, "other method"),
+        (lora() | {"base_model.model.model.layers.0.input_layernorm.weight": normal(128)}, {}, "other width"),
+    ],
+)
+def test_what_peft_would_not_load_does_not_fit(fit, adapter, settings, expected):
+    report = fit(adapter, **settings)
+    assert cause(report) == expected
+    assert "It fits" not in report.summary.headline
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": "all-linear"},
+        {"target_modules": r"model\.layers\.\d+\.mlp\.(up|down)_proj"},
+        {"target_modules": r"^(?!.*vision).+[ud]\w+_proj$"},
+        {"target_modules": ["mlp.up_proj"], "layers_to_transform": [0, 1]},
+        {"r": 8, "rank_pattern": {"u[p]_proj": 4}},
+        {"use_dora": True},
+    ],
+)
+def test_a_config_that_covers_its_factors(fit, settings):
+    assert problems(fit(lora() | (MAGNITUDES if "use_dora" in settings else {}), **settings)) == []
+
+
 @pytest.mark.parametrize("wrapper", ["_orig_mod.", "base_model.model."])
 def test_a_wrapper_within_the_names(fit, wrapper):
     cause, effect = fit(lora(wrapper + UP)).findings[:2]

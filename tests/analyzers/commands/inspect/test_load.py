@@ -17,6 +17,7 @@ from safetensors.numpy import load_file
 from servers import serve_web
 
 import tfdebug
+from tfdebug.analyzers.model.renames import guess_renames
 from tfdebug.loaders import extras
 from tfdebug.loaders.checkpoints.dry_run import load as dry_run
 from tfdebug.loaders.io import isolation_worker
@@ -135,6 +136,71 @@ def test_a_missing_expert(load, weights):
     assert fault(load(tensors, **mixtral), "unconverted").tensors == ["model.layers.1.mlp.experts.gate_up_proj"]
 
 
+def test_experts_are_not_renamed_to_a_dense_layer():
+    stored = {"layers.1.mlp.experts.down_proj": None, "net.layers.1.norm.weight": None}
+    wanted = {"layers.1.mlp.down_proj.weight": (8, 4), "layers.1.norm.weight": (8,)}
+    assert [(each.old, each.new) for each in guess_renames(stored, wanted)] == [("net", "")]
+
+
+def bert(folder, architecture, tensors, prefix="bert."):
+    base = {f"embeddings.{kind}_embeddings.weight": normal(8, 8) for kind in ("word", "position", "token_type")}
+    base |= {"embeddings.LayerNorm.gamma": normal(8), "embeddings.LayerNorm.beta": normal(8)}
+    sizes = ("vocab_size", "hidden_size", "max_position_embeddings", "type_vocab_size", "num_labels")
+    config = dict.fromkeys(sizes, 8) | {"num_hidden_layers": 0, "num_attention_heads": 1}
+    config |= {"model_type": "bert", "architectures": [architecture]}
+    save(folder, {prefix + name: value for name, value in base.items()} | tensors, config=config)
+    return tfdebug.inspect(folder, load=True)
+
+
+def dense(name):
+    return {f"{name}.weight": normal(8, 8), f"{name}.bias": normal(8)}
+
+
+@pytest.mark.parametrize("architecture", ["BertForMaskedLM", "BertForPreTraining"])
+def test_a_pretraining_head_may_be_wholly_missing(tmp_path, architecture):
+    fault(bert(tmp_path, architecture, dense("pooler.dense"), prefix=""), "optional", "info")
+    assert ("missing", "warning") in faults(bert(tmp_path, architecture, {}))
+    assert ("missing", "error") in faults(bert(tmp_path, architecture, dense("cls.predictions.transform.dense")))
+
+
+def test_only_an_embedder_may_lack_any_head(tmp_path, load, weights):
+    headless = {name: value for name, value in weights.items() if name != "lm_head.weight"}
+    base = {name.removeprefix("model."): value for name, value in headless.items()}
+    fault(load(base, tie_word_embeddings=False), "missing")
+    (tmp_path / "modules.json").write_text("[]")
+    fault(load(base, tie_word_embeddings=False), "optional", "info")
+    fault(load(headless, tie_word_embeddings=False), "missing")
+
+
+def test_the_auto_classes_go_by_the_model_type(load, weights):
+    assert "build Gemma2ForCausalLM" in fault(load(weights, model_type="gemma2"), "other class").message
+    fault(load(weights, model_type="mistral"), "other class", "warning")
+    assert "nothing like LlamaForCausalLM" in fault(load(weights, model_type="vit"), "refused").message
+
+
+@pytest.mark.parametrize("part", ["vqvae", "scheduler"])
+def test_a_pipeline_needs_each_part_that_it_names(tmp_path, part):
+    copy = shutil.copytree(PIPELINE, tmp_path / "copy")
+    shutil.rmtree(copy / part)
+    assert f"{part}/" in fault(tfdebug.inspect(copy, load=True), "refused").message
+    edit_json(copy / "model_index.json", **{part: [None, None]})
+    assert faults(tfdebug.inspect(copy, load=True)) == []
+
+
+def test_gptq_may_give_each_layer_a_bias(load, weights):
+    layers = [name.removesuffix("weight") for name in OUTPUTS]
+    for layer in layers:
+        del weights[f"{layer}weight"]
+        weights[f"{layer}qweight"] = np.random.default_rng(0).integers(2**31, size=(WIDTH // 8, WIDTH), dtype=np.int32)
+        weights[f"{layer}qzeros"] = np.full((1, WIDTH // 8), 0x77777777, np.int32)
+        weights[f"{layer}scales"] = np.full((1, WIDTH), 0.01, np.float16)
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": WIDTH}
+    biases = {f"{layer}bias": np.zeros(WIDTH, np.float16) for layer in layers}
+    assert fault(load(weights | biases, quantization_config=settings), "optional", "info").tensors == list(biases)
+    biases.popitem()
+    fault(load(weights | biases, quantization_config=settings), "unexpected")
+
+
 @pytest.mark.parametrize(
     ("architecture", "head", "expected"),
     [
@@ -143,13 +209,7 @@ def test_a_missing_expert(load, weights):
     ],
 )
 def test_a_pooler_matters_only_to_a_classifier(tmp_path, architecture, head, expected):
-    tensors = {f"bert.embeddings.{kind}_embeddings.weight": normal(8, 8) for kind in ("word", "position", "token_type")}
-    tensors |= {"bert.embeddings.LayerNorm.gamma": normal(8), "bert.embeddings.LayerNorm.beta": normal(8)}
-    tensors |= {f"{head}.weight": normal(8, 8), f"{head}.bias": normal(8)}
-    sizes = ("vocab_size", "hidden_size", "max_position_embeddings", "type_vocab_size", "num_labels")
-    config = dict.fromkeys(sizes, 8) | {"num_hidden_layers": 0, "num_attention_heads": 1}
-    save(tmp_path, tensors, config=config | {"model_type": "bert", "architectures": [architecture]})
-    assert faults(tfdebug.inspect(tmp_path, load=True)) == expected
+    assert faults(bert(tmp_path, architecture, dense(head))) == expected
 
 
 def test_a_fault_in_one_part_of_a_pipeline(tmp_path):
@@ -221,12 +281,31 @@ def test_an_adapter_on_its_base(tmp_path):
     assert tfdebug.inspect(ADAPTER, base=SHARDED, load=True).verdict == "pass"
     config = shutil.copytree(ADAPTER, tmp_path / "copy") / "adapter_config.json"
     for changes, cause in [
-        ({"target_modules": ["q_proj"]}, "unexpected"),
+        ({"use_dora": True}, "missing"),
+        ({"target_modules": ["q_proj"], "use_dora": False}, "unexpected"),
         ({"target_modules": ["q_proj", "k_proj", "v_proj"]}, "missing"),
         ({"target_modules": ["q_proj", "v_proj"], "r": 3}, "mismatched"),
     ]:
         edit_json(config, **changes)
-        fault(tfdebug.inspect(config.parent, base=SHARDED, load=True), cause)
+        report = tfdebug.inspect(config.parent, base=SHARDED, load=True)
+        fault(report, cause)
+        assert "It fits" not in report.summary.headline
+        assert "adapter-mismatch" not in [finding.rule for finding in report.findings]
+
+
+def test_the_copies_of_a_table_that_peft_saves_are_not_spare(tmp_path):
+    config = json.loads((ADAPTER / "adapter_config.json").read_text()) | {"modules_to_save": ["embed_tokens"]}
+    factors, table = load_file(ADAPTER / "adapter_model.safetensors"), "base_model.model.model.embed_tokens"
+
+    def inspect(rows):
+        copies = {
+            f"{table}.{within}weight": normal(rows, WIDTH) for within in ("", "modules_to_save.", "original_module.")
+        }
+        save(tmp_path / "adapter_model.safetensors", factors | copies, adapter_config=config)
+        return tfdebug.inspect(tmp_path, base=SHARDED, load=True)
+
+    assert faults(inspect(CONFIG["vocab_size"])) == []
+    assert fault(inspect(CONFIG["vocab_size"] + 8), "mismatched").tensors == [f"{table}.weight"]
 
 
 def test_an_adapter_brings_its_own_classifier(tmp_path):
