@@ -25,30 +25,34 @@ class Architecture(Struct, frozen=True):
     """Whether the embedding loses the rows that pad it beyond the tokenizer."""
     leaves_out: str | None = None
     """A pattern for the names of further tensors that are not converted."""
+    needs_key: str | None = None
+    """A key of the metadata that llama.cpp must have here if the source states it, and can do without elsewhere."""
 
+
+_WINDOW = "attention.sliding_window"
 
 ARCHITECTURES = {
     "arcee": Architecture("arcee", permutes_rotary=True),
     "bert": Architecture("bert", leaves_out=r"(bert\.)?(pooler|cls)\..*"),
     "bloom": Architecture("bloom", regroups_qkv=True),
-    "cohere2": Architecture("cohere2", leaves_out=r".*\.bias"),
+    "cohere2": Architecture("cohere2", leaves_out=r".*\.bias", needs_key=_WINDOW),
     "command-r": Architecture("cohere"),
     "ernie4_5": Architecture("ernie4_5"),
     "exaone4": Architecture("exaone4"),
     "gemma": Architecture("gemma", adds_one_to_norms=True),
     "gemma2": Architecture("gemma2", adds_one_to_norms=True),
-    "gemma3": Architecture("gemma3 gemma3_text", adds_one_to_norms=True, cuts_vocabulary=True),
+    "gemma3": Architecture("gemma3 gemma3_text", adds_one_to_norms=True, cuts_vocabulary=True, needs_key=_WINDOW),
     "glm4": Architecture("glm4"),
-    "gpt-oss": Architecture("gpt_oss", interleaves_experts=True),
+    "gpt-oss": Architecture("gpt_oss", interleaves_experts=True, needs_key=_WINDOW),
     "gpt2": Architecture("gpt2", transposes_linear=True),
-    "gptneox": Architecture("gpt_neox", regroups_qkv=True),
+    "gptneox": Architecture("gpt_neox", regroups_qkv=True, needs_key="use_parallel_residual"),
     "granite": Architecture("granite", permutes_rotary=True),
     "granitemoe": Architecture("granitemoe", permutes_rotary=True),
     "llama": Architecture("llama mistral mixtral", permutes_rotary=True),
     "mistral3": Architecture("mistral ministral3", permutes_rotary=True),
     "nemotron": Architecture("nemotron", adds_one_to_norms=True),
-    "olmo": Architecture("olmo", permutes_rotary=True),
-    "olmo2": Architecture("olmo2 olmo3"),
+    "olmo": Architecture("olmo", permutes_rotary=True, needs_key="attention.clamp_kqv"),
+    "olmo2": Architecture("olmo2 olmo3", needs_key=_WINDOW),
     "olmoe": Architecture("olmoe"),
     "phi2": Architecture("phi"),
     "phi3": Architecture("phi3"),

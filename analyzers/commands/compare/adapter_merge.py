@@ -38,6 +38,8 @@ In real merges into bfloat16, losing 14% took 2% off the adapter's effect on the
 
 _CHUNK_VALUES = 2**17
 _TIEABLE = (Role.EMBEDDING, Role.HEAD)
+_MORE_THAN_FACTORS = ("lora_bias", "trainable_token_indices", "kasa_config", "use_bdlora", "use_qalora")
+"""PEFT's settings under which a merge is not just the product of two factors."""
 _ROUNDINGS = 3
 """How often a merge in low precision rounds: the product, its scaling and the sum."""
 
@@ -143,15 +145,20 @@ def tied_to_adapted(pairs: list[Pair], merges: list[Merge], workspace: Workspace
     )
 
 
-def check_merges(adapter: ComparedModel, pairs: list[Pair], bases: list[Tensor], pool: Pool) -> list[Merge]:
+def verified_weights(pairs: list[Pair], merges: list[Merge], workspace: Workspace) -> frozenset[str]:
+    """Returns the names of the weights that were merged rightly, and of those that are tied to them."""
+    right = [merge for merge in merges if merge.outcome == "merged"]
+    return frozenset(merge.pair.name for merge in right if merge.pair) | tied_to_adapted(pairs, right, workspace)
+
+
+def check_merges(adapter: ComparedModel, pairs: list[Pair], base: Anatomy, pool: Pool) -> list[Merge]:
     """Returns what became of each weight that the adapter changes.
 
-    `bases` are all of A's tensors, so that one which was only left out of the selection is not called absent.
+    `base` is all of A, so that a tensor which was only left out of the selection is not called absent.
     """
     updates = _updates(adapter, pool)
     selected = {pair.name: pair for pair in pairs}
     passed_through = max((precision_of(pair.rounded_to) for pair in pairs if pair.rounded_to), default=0.0)
-    base = Anatomy(bases, list({id(pair.group.component): pair.group.component for pair in pairs if pair.a}.values()))
     targets = find_targets(adapter.anatomy, find_pairs(adapter.anatomy, adapter.anatomy.components[0]), BaseModel(base))
     merges = [Merge(f"{module}.weight") for module in updates if module not in targets]
     checks = []
@@ -187,7 +194,7 @@ def _updates(adapter: ComparedModel, pool: Pool) -> dict[str, _Update]:
         raise TfdebugError(
             f"{adapter.label}: this is a DoRA, which also rescales its weights; only LoRA merges are checked"
         )
-    if component.config.get("lora_bias") or component.config.get("peft_type") == "ADALORA":
+    if any(map(component.config.get, _MORE_THAN_FACTORS)) or component.config.get("peft_type") == "ADALORA":
         raise TfdebugError(f"{adapter.label}: its update is more than B·A; only plain LoRA merges are checked")
     updates = {}
     strengths = Strengths(anatomy, component, adapter.checkpoint.metadata)

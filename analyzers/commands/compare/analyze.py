@@ -7,8 +7,18 @@ from functools import partial
 import numpy as np
 
 from tfdebug.analyzers.commands.compare import auxiliary_weights, content_matching, quantization, summary
-from tfdebug.analyzers.commands.compare.adapter_merge import check_merges, saved_in_full, tied_to_adapted
-from tfdebug.analyzers.commands.compare.conversion.check import Layout, check_conversion, conversion_layout
+from tfdebug.analyzers.commands.compare.adapter_merge import (
+    check_merges,
+    saved_in_full,
+    tied_to_adapted,
+    verified_weights,
+)
+from tfdebug.analyzers.commands.compare.conversion.check import (
+    Layout,
+    check_conversion,
+    conversion_layout,
+    why_undecided,
+)
 from tfdebug.analyzers.commands.compare.detail import measure_detail
 from tfdebug.analyzers.commands.compare.options import CompareOptions
 from tfdebug.analyzers.commands.compare.pairs import (
@@ -22,6 +32,7 @@ from tfdebug.analyzers.commands.compare.pairs import (
 from tfdebug.analyzers.commands.compare.relations import measure_and_explain
 from tfdebug.analyzers.commands.compare.report import CompareReport
 from tfdebug.analyzers.commands.compare.rules import RULES, expectations
+from tfdebug.analyzers.commands.compare.rules.conversions import conversion_error
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
@@ -51,13 +62,13 @@ def analyze(options: CompareOptions, gate: Gate, pool: Pool) -> CompareReport:
     inputs = Inputs(options.labels, gate)
     inputs.add(*(side.checkpoint for side in sides))
     try:
-        return _compare(inputs, sides, others, renamer, options, pool)
+        return _compare(inputs, sides, others, renamer, options, gate, pool)
     except UnreadableDataError:  # rare, and met in many places: find all of the damage, and start again
         inputs = Inputs(options.labels, gate)
         inputs.add(*(side.checkpoint for side in sides))
         for side in (*sides, *others):
             inputs.record_failures(side.anatomy.tensors, measure(side.anatomy.tensors, pool).failures)
-        return _compare(inputs, sides, others, renamer, options, pool)
+        return _compare(inputs, sides, others, renamer, options, gate, pool)
 
 
 def _compare(
@@ -66,6 +77,7 @@ def _compare(
     others: _BothModels,
     renamer: Renamer | None,
     options: CompareOptions,
+    gate: Gate,
     pool: Pool,
 ) -> CompareReport:
     """Compares the two models, and their auxiliary weights in `others`, and builds the report."""
@@ -88,11 +100,14 @@ def _compare(
         quantization.estimate_errors(comparison)
     if conversion is not None and conversion.is_known and not comparison.is_unrelated:
         check_conversion(conversion, comparison)
+    if gate.policy.runs(conversion_error.name) and (reason := why_undecided(comparison)):
+        inputs.mark_unread(reason)
     if adapter is not None:
         inputs.mark_judged(adapter.anatomy.tensors)
-        merges = check_merges(adapter, pairs, a.anatomy.tensors, pool)
+        merges = check_merges(adapter, pairs, a.anatomy, pool)
         may_move = saved_in_full(adapter, a.anatomy.tensors) | tied_to_adapted(pairs, merges, pool.workspace)
-        comparison = dataclasses.replace(comparison, merges=merges, may_move=may_move)
+        verified = verified_weights(pairs, merges, pool.workspace)
+        comparison = dataclasses.replace(comparison, merges=merges, may_move=may_move, verified=verified)
     comparison = dataclasses.replace(comparison, beside=auxiliary_weights.compare_shared(*others, options, pool))
     if not options.weights_only and options.tensor is None and not comparison.is_unrelated:
         from tfdebug.analyzers.commands.compare.settings.collect import compare_settings

@@ -264,6 +264,8 @@ class Comparison:
     """With `--adapter`: what became of each module that it changes."""
     may_move: frozenset[str] = frozenset()
     """The names in A of the weights that the adapter replaces outright, or moves through a tie."""
+    verified: frozenset[str] = frozenset()
+    """The names of the weights whose change is the adapter's update, however large that is."""
     beside: "Comparison | None" = None
     """The comparison of the auxiliary weights, such as EMA copies, that both sides hold."""
     settings: Settings = field(default_factory=Settings)

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Protocol
 
-from tfdebug.analyzers.commands.compare.pairs import ComparedModel, Comparison, Conversion, Pair
+from tfdebug.analyzers.commands.compare.pairs import SAME_VALUES, ComparedModel, Comparison, Conversion, Pair
+from tfdebug.analyzers.commands.compare.quantization import FAR_WORSE
 from tfdebug.analyzers.compute.tasks import Workspace
+from tfdebug.analyzers.core.wording import counted
 from tfdebug.analyzers.model.matching import Matching
 
 
@@ -36,6 +38,31 @@ def conversion_layout(sides: tuple[ComparedModel, ComparedModel], workspace: Wor
 
         return OnnxLayout(Conversion(format="ONNX", sides=sides, source_side=int(a.is_in("onnx"))), workspace)
     return None
+
+
+def why_undecided(comparison: Comparison) -> str | None:
+    """Returns why a conversion whose conventions are not known cannot pass; None if it only copied the tensors."""
+    conversion = comparison.conversion
+    if conversion is None or conversion.is_known or comparison.is_unrelated:
+        return None
+    if names := [pair.name for index, pair in enumerate(comparison.pairs) if _is_in_doubt(comparison, index)]:
+        return (
+            f"the conversion to {conversion.format} may be right or wrong in {counted(len(names), 'tensor')}, "
+            f"such as {names[0]}: its conventions are not known"
+        )
+    return None
+
+
+def _is_in_doubt(comparison: Comparison, index: int) -> bool:
+    """Whether a pair is not known to be the same up to rounding. Pairing by content would hide a swap."""
+    pair = comparison.pairs[index]
+    if not (pair.a and pair.b):
+        return pair.is_learned
+    if pair.matched_by in ("content", "fusion", "similarity") or pair.reordering or pair.is_rearranged:
+        return True
+    if pair.relation in (*SAME_VALUES, "unread") or comparison.is_within_rounding(index):
+        return False
+    return pair.expected_error is None or not comparison.error(index) <= FAR_WORSE * pair.expected_error
 
 
 def check_conversion(conversion: Conversion, comparison: Comparison) -> None:

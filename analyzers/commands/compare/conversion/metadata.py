@@ -14,6 +14,7 @@ from tfdebug.analyzers.commands.compare.settings.changes import described, excer
 from tfdebug.analyzers.commands.compare.settings.gguf import as_written
 from tfdebug.analyzers.core.wording import counted
 from tfdebug.analyzers.model.config_settings import ROPE_TYPE, ConfigSettings, read_settings
+from tfdebug.analyzers.model.gguf_architectures import ARCHITECTURES
 from tfdebug.loaders.checkpoints.configs import read_generation_config
 from tfdebug.loaders.checkpoints.tokenizer_files import (
     DEFAULT_TEMPLATE,
@@ -57,8 +58,17 @@ _CONFIG_KEYS = {
 }
 """For each of GGUF's keys, after the architecture's name, the keys of a config that it may be made from."""
 
-_DEFAULT_ROPE_BASE = 10_000
-"""What llama.cpp assumes."""
+_DEFAULTS = {
+    "rope.freq_base": 10_000,
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "embedding_scale": 1,
+    "residual_scale": 1,
+    "logit_scale": 1,
+}
+"""What llama.cpp takes for a key that the file lacks. It derives some more from other keys."""
+_REQUIRED = ("block_count", "embedding_length", "attention.head_count")
+_EPSILONS = ("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon")
 _STATED_SCALINGS = ("linear", "yarn")
 _FLOAT32_TOLERANCE = 1e-6
 _ROPE_TABLE_TOLERANCE = 1e-3
@@ -67,11 +77,12 @@ _SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _BYTE = re.compile(r"<0x[0-9A-Fa-f]{2}>")
 
 _REMEDY = "Convert again from this source, or correct the key with gguf-set-metadata."
+_ABSENCE_REMEDY = "Convert again from this source, with a converter that writes this key."
 _TOKENIZER_REMEDY = "Convert again, with this source's tokenizer."
 
 
 def metadata_faults(conversion: Conversion, reader: Reader) -> list[Fault]:
-    """Returns where the metadata disagrees with the source. What only one side states becomes a note."""
+    """Returns where the metadata disagrees with the source, also by what llama.cpp makes of an absent key."""
     try:
         check = _Check(conversion)
     except (DamagedFileError, TfdebugError) as error:
@@ -81,7 +92,7 @@ def metadata_faults(conversion: Conversion, reader: Reader) -> list[Fault]:
         conversion.not_checked.append("the source has no config to hold the metadata against")
     faults = [*check.numbers(), *check.rope(), *check.rope_table(reader)]
     try:
-        faults += check.tokenizer()
+        faults += list(check.tokenizer()) or check.token_count()
     except TfdebugError as error:
         conversion.not_checked.append(str(error))
     return faults
@@ -95,24 +106,51 @@ class _Check:
         self.config: ConfigSettings = read_settings(self._component.config)
 
     def numbers(self) -> Iterator[Fault]:
+        required, defaults = self._required_keys(), self._defaults()
         for key, spellings in _CONFIG_KEYS.items():
             values = {each: value for each in spellings if _is_number(value := self.config.of_text_model(each))}
             stated = self._stated(key)
-            if values and _is_number(stated) and not any(_are_close(stated, value) for value in values.values()):
-                yield self._disagreement(key, stated, *next(iter(values.items())))
+            used: Any = defaults.get(key) if stated is None else stated
+            if values and stated is None and key in required:
+                yield Fault(
+                    f"{self._conversion.architecture}.{key}, which llama.cpp needs, is missing", _ABSENCE_REMEDY
+                )
+            elif values and _is_number(used) and not any(_are_close(used, value) for value in values.values()):
+                yield self._disagreement(key, used, *next(iter(values.items())))
+
+    def _required_keys(self) -> list[str | None]:
+        """Returns the keys without which llama.cpp refuses the file or drops a feature."""
+        keys = [*_REQUIRED, ARCHITECTURES[str(self._conversion.architecture)].needs_key]
+        if self._stated("expert_feed_forward_length") is None:
+            keys.append("feed_forward_length")
+        if all(self._stated(key) is None for key in _EPSILONS):
+            keys.append(_EPSILONS[self.config.of_text_model("rms_norm_eps") is None])
+        return keys
+
+    def _defaults(self) -> dict[str, Any]:
+        """Returns what llama.cpp takes for each key that it can do without."""
+        width, heads = self._stated("embedding_length"), self._stated("attention.head_count")
+        defaults: dict[str, Any] = _DEFAULTS | {"attention.head_count_kv": heads}
+        if type(width) is int and type(heads) is int and 0 < heads <= width:
+            defaults |= dict.fromkeys(("attention.key_length", "attention.value_length"), size := width // heads)
+            defaults["attention.scale"] = size**-0.5
+        if self.config.of_text_model(ROPE_TYPE) in _STATED_SCALINGS:
+            defaults["rope.scaling.factor"] = self._stated("rope.scale_linear") or 1
+        if self._stated("rope.scaling.type") == "yarn":
+            defaults["rope.scaling.original_context_length"] = self._stated("context_length")
+        return defaults
 
     def rope(self) -> Iterator[Fault]:
         config = self.config
-        base = config.of_text_model("rope_theta")
-        if base not in (None, _DEFAULT_ROPE_BASE) and self._stated("rope.freq_base") is None:
-            self._note("GGUF metadata", "rope.freq_base", f"the source's rope_theta is {shown(base)}")
         kind, stated = config.of_text_model(ROPE_TYPE), self._stated("rope.scaling.type")
-        if stated is None and kind in _STATED_SCALINGS:
-            self._note("GGUF metadata", "rope.scaling.type", f"the source's is {kind}")
+        if stated is None and kind == "yarn":
+            yield self._disagreement("rope.scaling.type", "linear", "rope_type", kind)
         elif config.stated and stated not in (None, kind) and (kind in _STATED_SCALINGS or stated in _STATED_SCALINGS):
             yield self._disagreement("rope.scaling.type", stated, "rope_type", kind)
         size, share = config.of_text_model("head_dim"), config.of_text_model("partial_rotary_factor")
         stated = self._stated("rope.dimension_count")
+        if stated is None:
+            stated = size  # llama.cpp then rotates the whole head
         if _is_number(size) and _is_number(share) and _is_number(stated) and abs(stated - size * share) >= 1:
             yield self._disagreement("rope.dimension_count", stated, "rotary size", int(size * share))
 
@@ -152,6 +190,16 @@ class _Check:
         elif template and (text := as_jinja_reads(str(stated))) != template:
             own, theirs = map(shown, excerpts(text, template))
             yield Fault("the chat template is not the source's", _TOKENIZER_REMEDY, example=f"{own} for {theirs}")
+
+    def token_count(self) -> list[Fault]:
+        """Checks that the embedding has a row for each token and no more, without which llama.cpp refuses the file."""
+        tokens, anatomy = self._metadata.get(TOKENS), self._conversion.target.anatomy
+        index = anatomy.index_of.get("token_embd.weight")
+        shape = () if index is None else anatomy.tensors[index].shape
+        if not isinstance(tokens, list) or len(shape) != 2 or shape[0] == len(tokens):
+            return []
+        cause = f"the vocabulary has {counted(len(tokens), 'token')}, and the embedding {counted(shape[0], 'row')}"
+        return [Fault(cause, _TOKENIZER_REMEDY)]
 
     def _vocabulary(self, source: TokenizerDefinition, tokens: list[str]) -> Iterator[Fault]:
         is_wordpiece = self._metadata.get("tokenizer.ggml.model") == "bert"
@@ -195,9 +243,12 @@ class _Check:
     def _stated(self, key: str) -> Any:
         return self._metadata.get(f"{self._conversion.architecture}.{key}")
 
-    def _disagreement(self, key: str, stated: object, source_key: str, value: object) -> Fault:
-        own = f"{self._conversion.architecture}.{key} is {shown(as_written(stated))}"
-        return Fault(f"{own}, where the source's {source_key} is {shown(value)}", _REMEDY)
+    def _disagreement(self, key: str, used: object, source_key: str, value: object) -> Fault:
+        """Builds the fault of a key whose value in llama.cpp, stated or not, is not the source's."""
+        is_absent = self._stated(key) is None
+        state, remedy = ("missing, so llama.cpp takes ", _ABSENCE_REMEDY) if is_absent else ("", _REMEDY)
+        own = f"{self._conversion.architecture}.{key} is {state}{shown(as_written(used))}"
+        return Fault(f"{own}, where the source's {source_key} is {shown(value)}", remedy)
 
     def _note(self, part: SettingPart, key: str, reason: str, *, is_in_gguf: bool = False) -> None:
         message = f"the GGUF file {'has' if is_in_gguf else 'lacks'} {key}, and {reason}"

@@ -228,6 +228,7 @@ def reinitialized(
         if comparison.pairs[index].group.role in MATRICES
         and records["count"][index] >= MIN_VALUES_FOR_COSINE
         and records["aa"][index]
+        and comparison.pairs[index].name not in comparison.verified
     ]
     cosines = np.nan_to_num(np.array([comparison.cosine[index] for index in candidates]))
     usual = median_low(cosines) if candidates else 0.0

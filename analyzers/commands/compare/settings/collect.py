@@ -9,13 +9,15 @@ from tfdebug.analyzers.commands.compare.pairs import ComparedModel, Conversion, 
 from tfdebug.analyzers.commands.compare.report import SettingChange
 from tfdebug.analyzers.commands.compare.settings.configs import config_changes, generation_changes
 from tfdebug.analyzers.commands.compare.settings.gguf import metadata_changes
+from tfdebug.analyzers.commands.compare.settings.pipelines import index_changes, scheduler_changes
 from tfdebug.analyzers.commands.compare.settings.tokenizers import tokenizer_changes
+from tfdebug.loaders.checkpoints.pipeline_parts import SCHEDULER_CONFIG, TOKENIZER_CONFIG, read_pipeline
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
 from tfdebug.loaders.tensors.checkpoint import Component
 
 
 def compare_settings(a: ComparedModel, b: ComparedModel, conversion: Conversion | None) -> Settings:
-    """Compares the side files of each component, or two GGUF files' metadata.
+    """Compares the side files of each component and the other parts of two pipelines, or two GGUF files' metadata.
 
     A GGUF file against another format is a conversion, whose metadata `conversion.metadata` checks.
     """
@@ -31,6 +33,20 @@ def compare_settings(a: ComparedModel, b: ComparedModel, conversion: Conversion 
         else:
             result.changes += [_within(prefix, change) for change in found]
 
+    def gather_pipelines() -> Iterable[SettingChange]:
+        if not (first := read_pipeline(a.checkpoint)) or not (second := read_pipeline(b.checkpoint)):
+            return ()
+        for name, own in first.parts.items():
+            other = second.parts.get(name)
+            if other is None or own.is_absent or other.is_absent:
+                continue
+            if own.config_name == other.config_name == SCHEDULER_CONFIG:
+                gather(partial(scheduler_changes, own, other), result.unread_configs, f"{name}/")
+            elif own.config_name == other.config_name == TOKENIZER_CONFIG:
+                folders = Component(folder=own.folder), Component(folder=other.folder)
+                gather(partial(tokenizer_changes, *folders), result.unread_tokenizers, f"{name}/")
+        return index_changes(first, second)
+
     if a.is_in("gguf") and b.is_in("gguf"):
         gather(lambda: metadata_changes(a.gguf_metadata(), b.gguf_metadata()), result.unread_configs)
         result.unread_tokenizers += result.unread_configs
@@ -42,6 +58,7 @@ def compare_settings(a: ComparedModel, b: ComparedModel, conversion: Conversion 
                 (tokenizer_changes, result.unread_tokenizers),
             ):
                 gather(partial(find, first, second), unread, first.prefix)
+        gather(gather_pipelines, result.unread_configs)
     return result
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import tfdebug
 
-from support import normal, only, save
+from support import decoder, normal, only, problems, save
 
 UP = "model.layers.0.mlp.up_proj"
 
@@ -36,10 +36,26 @@ def test_a_larger_update_or_a_finer_dtype_survives(tmp_path, dtype, size):
 
 @pytest.mark.parametrize(
     ("module", "config"),
-    [(UP, {"lora_bias": True}), (UP, {"peft_type": "ADALORA"}), ("model.layers.0.mlp.experts", {})],
+    [
+        (UP, {"lora_bias": True}),
+        (UP, {"trainable_token_indices": [3]}),
+        (UP, {"peft_type": "ADALORA"}),
+        ("model.layers.0.mlp.experts", {}),
+    ],
 )
 def test_an_update_that_is_not_computed_is_never_a_failed_merge(tmp_path, module, config):
     factors = {f"{module}.lora_A.weight": normal(4, 64), f"{module}.lora_B.weight": normal(256, 4)}
     base = {f"{UP}.weight": normal(256, 64)}
     with pytest.raises(tfdebug.TfdebugError, match="checked"):
         tfdebug.compare(base, base, adapter=save(tmp_path, factors, adapter_config=config))
+
+
+def test_a_large_update_that_was_merged_is_no_new_draw(tmp_path):
+    base, table = decoder(), "model.embed_tokens"
+    a, b = normal(4, 1200, std=1), normal(64, 4, std=1)
+    factors = {f"base_model.model.{table}.lora_embedding_A": a, f"base_model.model.{table}.lora_embedding_B": b}
+    save(tmp_path, factors, adapter_config={"peft_type": "LORA", "r": 4, "lora_alpha": 4})
+    base["lm_head.weight"] = base[f"{table}.weight"]
+    merged = base | dict.fromkeys((f"{table}.weight", "lm_head.weight"), base[f"{table}.weight"] + (b @ a).T)
+    assert ("reinitialized", "warning") in problems(tfdebug.compare(base, merged))
+    assert problems(tfdebug.compare(base, merged, adapter=tmp_path)) == []

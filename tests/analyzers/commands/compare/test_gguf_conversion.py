@@ -14,7 +14,8 @@ from support import cli, decoder, normal, note, only, problems, save
 CONFIG = {"model_type": "llama", "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4}
 CONFIG |= {"num_key_value_heads": 2, "rope_theta": 500000.0, "rms_norm_eps": 1e-5, "eos_token_id": 2, "vocab_size": 96}
 METADATA = {"block_count": 4, "attention.head_count": 4, "attention.head_count_kv": 2, "rope.freq_base": 5e5}
-METADATA |= {"attention.layer_norm_rms_epsilon": 1e-5}
+CONFIG |= {"head_dim": 16, "intermediate_size": 256}
+METADATA |= {"attention.layer_norm_rms_epsilon": 1e-5, "embedding_length": 64, "feed_forward_length": 256}
 FAMILIES = {name: family for family, name in gguf.MODEL_ARCH_NAMES.items()}
 TYPES = pytest.mark.parametrize("kind", [Type.F32, Type.F16, Type.BF16, Type.Q4_0], ids=lambda kind: kind.name)
 
@@ -159,6 +160,24 @@ def test_an_unknown_convention_is_not_checked(compare, architecture, model_type)
     assert report.summary.headline.endswith("; the conversion to GGUF is not checked.")
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        permuted,
+        lambda t: swapped(t, "output_extra.weight", O_PROJ),
+        lambda t: t | {O_PROJ: 2 * t[O_PROJ]},
+        lambda t: without(t, O_PROJ),
+    ],
+    ids=["permuted", "paired by content", "changed", "absent"],
+)
+def test_an_unknown_convention_passes_only_a_copy(compare, edit):
+    assert compare(llama(), llama(), "novel", kind=Type.Q8_0).verdict == "pass"
+    report = compare(llama(), edit(llama()), "novel")
+    assert (report.verdict, report.exit_code) == ("incomplete", 2)
+    assert "conventions are not known" in report.unread[0]
+    assert compare(llama(), edit(llama()), "novel", ignore=["conversion-error"]).complete
+
+
 def test_unknown_names_are_not_checked(compare):
     report = compare(swapped(llama(), "o_proj", "wo_out"), permuted(llama()))
     assert ("conversion-error", "error") not in problems(report)
@@ -177,7 +196,10 @@ def test_gemma_3_loses_its_vision_tower_and_its_padding_rows(compare):
     source = {table: normal(96, 64), "model.layers.0.mlp.up_proj.weight": normal(32, 64)}
     whole = {f"language_model.{k}": v for k, v in source.items()} | {"vision_tower.fc.weight": normal(8, 8)}
     config = {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}}
-    report = compare(whole, source | {table: source[table][:90]}, "gemma3", config=config, expect_equal=True)
+    metadata = {"attention.sliding_window": 4096}
+    report = compare(
+        whole, source | {table: source[table][:90]}, "gemma3", config=config, metadata=metadata, expect_equal=True
+    )
     assert (problems(report), len(report.summary.conversion.conventions)) == ([], 2)
 
 
@@ -196,7 +218,8 @@ def test_a_fused_qkv_is_regrouped(compare):
     name, fused = "gpt_neox.layers.0.attention.query_key_value.weight", normal(192, 64)
     source = {"gpt_neox.embed_in.weight": normal(96, 64), name: fused}
     right = source | {name: np.concatenate([fused.reshape(4, 3, 16, 64)[:, part].reshape(64, 64) for part in range(3)])}
-    neox = {"architecture": "gptneox", "config": {"model_type": "gpt_neox"}}
+    neox = {"architecture": "gptneox", "config": {"model_type": "gpt_neox", "rotary_pct": 1.0}}
+    neox |= {"metadata": {"use_parallel_residual": True}}
     assert problems(compare(source, right, **neox, expect_equal=True)) == []
     assert fault_of(compare(source, source, **neox)).startswith("the regrouping of heads")
 
@@ -232,7 +255,10 @@ def test_experts_are_stacked(compare, storage, kind):
     }[storage]
     source = table | {block + name: value for name, value in experts.items()}
     right = table | {f"blk.0.ffn_{name}_exps.weight": w for name, w in {"gate": gate, "up": up, "down": down}.items()}
-    settings = {"architecture": architecture, "kind": kind, "config": {"model_type": storage}}
+    config = {"model_type": storage, "rope_parameters": {"rope_type": "default"}, "sliding_window": None}
+    config |= {"num_local_experts": 4, "num_experts": 4, "num_experts_per_tok": 2}
+    metadata = {"expert_count": 4, "expert_used_count": 2}
+    settings = {"architecture": architecture, "kind": kind, "config": config, "metadata": metadata}
     assert problems(compare(source, right, **settings, expect_equal=kind is Type.F32)) == []
     assert fault_of(compare(source, swapped(right, "gate", "up"), **settings)).endswith("are swapped")
     assert fault_of(compare(source, right | {"blk.0.ffn_down_exps.weight": down[::-1]}, **settings))
@@ -275,6 +301,7 @@ STATED = {"tokenizer.ggml.tokens": TOKENS, "tokenizer.ggml.eos_token_id": 2, "to
         ({"tokenizer.ggml.eos_token_id": 7}, "eos_token_id is 7, where the source's eos_token_id is 2"),
         ({"tokenizer.ggml.tokens": TOKENS[::-1]}, "another token than the source's has 96 ids"),
         ({"tokenizer.ggml.tokens": TOKENS[:-2]}, "lacks the source's last 2 tokens"),
+        ({"tokenizer.ggml.tokens": [*TOKENS, "a", "b"]}, "has 98 tokens, and the embedding 96 rows"),
         ({"tokenizer.chat_template": "{{ b }}"}, "the chat template is not the source's"),
     ],
 )
@@ -286,9 +313,36 @@ def test_metadata_that_agrees_or_is_absent(compare):
     files = TOKENIZER | {"generation_config": {"eos_token_id": [2, 7]}}
     report = compare(llama(), permuted(llama()), metadata=STATED | {"tokenizer.ggml.eos_token_id": 7}, files=files)
     assert (problems(report), report.settings) == ([], [])
-    report = compare(llama(), permuted(llama()), metadata={"rope.freq_base": None}, files=files)
+    report = compare(
+        llama(), permuted(llama()), config={"rope_theta": 1e4}, metadata={"rope.freq_base": None}, files=files
+    )
     assert problems(report) == []
-    assert "lacks rope.freq_base, and the source's rope_theta is 500000" in note(report, "config-changed").message
+    assert "lacks tokenizer.ggml.tokens" in note(report, "tokenizer-changed").message
+
+
+@pytest.mark.parametrize(
+    ("key", "config", "fault"),
+    [
+        ("attention.head_count_kv", {}, "so llama.cpp takes 4, where the source's num_key_value_heads is 2"),
+        ("rope.freq_base", {}, "so llama.cpp takes 10000, where the source's rope_theta is 500000"),
+        ("rope.scaling.factor", {"rope_scaling": {"type": "linear", "factor": 4}}, "so llama.cpp takes 1,"),
+        ("rope.scaling.type", {"rope_scaling": {"type": "yarn"}}, 'so llama.cpp takes "linear",'),
+        ("rope.dimension_count", {"partial_rotary_factor": 0.5}, "so llama.cpp takes 16,"),
+        ("expert_used_count", {"num_experts_per_tok": 2}, "so llama.cpp takes 0,"),
+        ("attention.layer_norm_rms_epsilon", {}, "which llama.cpp needs, is missing"),
+        ("block_count", {}, "which llama.cpp needs, is missing"),
+    ],
+)
+def test_an_absent_key_counts_as_llama_cpp_takes_it(compare, key, config, fault):
+    found = fault_of(compare(llama(), permuted(llama()), config=config, metadata={key: None}))
+    assert found.startswith(f"llama.{key}")
+    assert fault in found
+
+
+def test_a_window_is_needed_only_where_llama_cpp_uses_it(compare):
+    assert problems(compare(llama(), permuted(llama()), config={"model_type": "mistral", "sliding_window": 8})) == []
+    report = compare(llama(), llama(), "olmo2", config={"model_type": "olmo3", "sliding_window": 8})
+    assert fault_of(report).startswith("olmo2.attention.sliding_window")
 
 
 def test_llama_3s_rope_scaling_is_a_table(compare):
@@ -311,7 +365,7 @@ def test_llama_3s_rope_scaling_is_a_table(compare):
 def test_a_config_of_nonsense_is_judged(compare, tmp_path, value):
     keys = (*CONFIG.keys() - {"model_type"}, "head_dim", "rope_scaling", "text_config", "partial_rotary_factor")
     compare(llama(), permuted(llama()), config=dict.fromkeys(keys, value), metadata={"rope.dimension_count": 16})
-    outcome = cli("compare", tmp_path / "source", tmp_path / "model.gguf", "--format", "json")
+    outcome = cli("compare", tmp_path / "source", tmp_path / "model.gguf", "--format", "json", "--allow-incomplete")
     assert outcome.code in (0, 1), outcome.err
 
 

@@ -222,7 +222,8 @@ def test_max_error_sets_a_limit(tmp_path):
     limit = np.mean(sorted(errors.values())[-4:-2])
     finding = only(tfdebug.compare(source, path, max_error=limit), "quantization-error", "error")
     assert set(finding.tensors) == {name for name, error in errors.items() if error > limit}
-    assert [cli("compare", source, path, "--max-error", limit).code for limit in (0.05, 0.1, -1)] == [1, 0, 2]
+    command = "compare", source, path, "--allow-incomplete"  # the conventions of this architecture are not known
+    assert [cli(*command, "--max-error", limit).code for limit in (0.05, 0.1, -1)] == [1, 0, 2]
     assert re.search(r"Q4_0 +37 +8.\d% +\d.\d%", cli("compare", source, path).out)
 
 

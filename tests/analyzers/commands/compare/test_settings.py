@@ -196,3 +196,33 @@ def test_what_transformers_5_rebuilds_is_a_note(compare):
     report = compare({"tokenizer": old, "tokenizer_config": TOKENIZER_CONFIG}, new)
     assert problems(report) == []
     assert note(report, "tokenizer-changed").evidence == {"keys": ["the handling of </s>", "pre_tokenizer"]}
+
+
+def pipeline(folder, scheduler="DDIMScheduler", settings=None, vocabulary=("a", "b"), **index):
+    save(folder / "unet/diffusion_pytorch_model.safetensors", WEIGHTS, config={"_class_name": "UNet2DModel"})
+    parts = {"unet": ["diffusers", "UNet2DModel"], "scheduler": ["diffusers", scheduler], "vae": [None, None]}
+    files = {
+        "model_index": parts | {"tokenizer": ["transformers", "CLIPTokenizer"], "force_zeros": True} | index,
+        "scheduler/scheduler_config": {"beta_end": 0.02} | (settings or {}),
+        "tokenizer/vocab": {token: number for number, token in enumerate(vocabulary)},
+    }
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("edit", "keys"),
+    [
+        ({"settings": {"prediction_type": "epsilon", "_diffusers_version": "1"}, "_diffusers_version": "1"}, []),
+        ({"settings": {"prediction_type": "v_prediction"}}, ["scheduler/prediction_type"]),
+        ({"settings": {"beta_end": 0.012}}, ["scheduler/beta_end"]),
+        ({"scheduler": "PNDMScheduler"}, ["scheduler/class"]),
+        ({"vocabulary": ("b", "a")}, ["tokenizer/token ids"]),
+        ({"force_zeros": False}, ["force_zeros"]),
+    ],
+)
+def test_a_pipelines_parts_without_weights(tmp_path, edit, keys):
+    report = tfdebug.compare(pipeline(tmp_path / "a"), pipeline(tmp_path / "b", **edit), expect_equal=True)
+    assert ([each.key for each in report.settings], report.verdict) == (keys, "warn" if keys else "pass")
