@@ -45,6 +45,8 @@ def why_undecided(comparison: Comparison) -> str | None:
     conversion = comparison.conversion
     if conversion is None or conversion.is_known or comparison.is_unrelated:
         return None
+    if comparison.undecoded or conversion.target.checkpoint.is_damaged:  # which the report gives as the cause
+        return None
     if names := [pair.name for index, pair in enumerate(comparison.pairs) if _is_in_doubt(comparison, index)]:
         return (
             f"the conversion to {conversion.format} may be right or wrong in {counted(len(names), 'tensor')}, "
