@@ -33,6 +33,7 @@ from tfdebug.loaders.tensors.tensor import Shape, Tensor
 NOT_DECODED = "its quantized codes are not decoded"
 """The value of `Tensor.unreadable` for one of `Anatomy.undecoded_codes`."""
 
+_NUMBERED_EXPERT = "experts.*"
 _SEPARATORS = "./"
 _MIN_REPEATS = 4
 """How many values a number in a name needs to count blocks.
@@ -123,10 +124,20 @@ class Anatomy:
 
     def _without_repeated_experts(self, group: Group) -> list[int]:
         """Returns a group's members, of which one stands for all experts of a block that have its shape."""
-        if "experts.*" not in group.pattern:
+        if _NUMBERED_EXPERT not in group.pattern:
             return group.members
         firsts = {(self.numbers[i][:-1], self.tensors[i].shape): i for i in reversed(group.members)}
         return sorted(firsts.values())
+
+    def with_experts_of_one_block(self) -> "Anatomy":
+        """Returns the model without the numbered experts of later blocks, which are most tensors and no new sizes."""
+        kept = [
+            self.tensors[index]
+            for group in self.groups
+            for index in group.members
+            if _NUMBERED_EXPERT not in group.pattern or self.block_of(index) == self.block_of(group.members[0])
+        ]
+        return self if len(kept) == len(self.tensors) else Anatomy(kept, self.components)
 
     def group_of(self, index: int) -> Group:
         return self.groups[int(self.group_index[index])]

@@ -101,7 +101,7 @@ def vocabularies_of(counts: ParameterCounts, component: Component) -> list[Vocab
 
 def config_checks(anatomy: Anatomy, component: Component) -> list[ConfigCheck]:
     """Compares the sizes in a component's config with its shapes. A known architecture has the last word."""
-    counts = ParameterCounts(anatomy)
+    counts = ParameterCounts(anatomy.with_experts_of_one_block())
     stacks = stacks_of(counts, component)
     checks = list(_common_sizes(counts, component, stacks, vocabularies_of(counts, component)))
     if not isinstance(fit := anatomy.fit_of(component), Fit):

@@ -1,7 +1,8 @@
 """What llama.cpp's converter does to the tensors of each architecture, besides renaming them.
 
 An architecture belongs here once its class in the converter has been read, and the converter's output compares as
-right. Those with state-space layers or latent attention rearrange more than this can say.
+right. Those with state-space layers or latent attention rearrange more than this can say. `inspect` takes each of
+these for a plain transformer, with attention and a feed-forward layer in every block.
 """
 
 from msgspec import Struct

@@ -108,7 +108,8 @@ def _dropped_weights(model: MeasuredModel, component: Component, fit: Fit) -> It
             "A loader drops them, and the training with them. Merge the adapter, or save it as an adapter.",
         )
     stated = ModelConfig(component.config).experts
-    held = {expert_count(anatomy, g.members[0]) or 0 for g in anatomy.groups_in(component) if "experts.*" in g.pattern}
+    numbered_experts = (group for group in anatomy.groups_in(component) if group.pattern.count("*") > 1)
+    held = {expert_count(anatomy, group.members[0]) or 0 for group in numbered_experts}
     # A multiple has a wrong router too, or else a set of experts for each kind of input.
     if stated and (more := [count for count in held if count > stated and count % stated]):
         message = f"The config gives {stated:,} experts, and the weights have {max(more):,}."
