@@ -16,7 +16,10 @@ ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
 GGUF_ARCHITECTURE = "general.architecture"
 PIPELINE_INDEX = "model_index.json"
-SIDECAR_NAMES = (MODEL_CONFIG, ADAPTER_CONFIG, PIPELINE_INDEX, "tokenizer.json", "tokenizer_config.json", "vocab.json")
+SIDECAR_NAMES = (
+    *(MODEL_CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, PIPELINE_INDEX),
+    *("tokenizer.json", "tokenizer_config.json", "vocab.json", "chat_template.jinja"),
+)
 
 _NATIVE_FILE = re.compile(r"(diffusion_pytorch_|adapter_)?model\b.*\.safetensors|(.*pytorch|adapter)_model\b.*\.bin")
 _GGUF_TOKEN_KEYS = {

@@ -32,6 +32,7 @@ USUAL_NAMES = (
     *("adapter_model.safetensors", "adapter_model.bin", "model.onnx", ".metadata", "model_index.json"),
     *("config.json", "adapter_config.json", "quantize_config.json", "quant_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "vocab.json", "vocab.txt", "added_tokens.json"),
+    *("generation_config.json", "chat_template.jinja", "chat_template.json", "modules.json"),
     *("optimizer.pt", "scheduler.pt", "scaler.pt", "trainer_state.json", "metrics.csv"),
 )
 """The file names that are tried in a folder that has no index page."""

@@ -10,7 +10,6 @@ from tfdebug.analyzers.core.inputs import HEADERS_ONLY
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
 from tfdebug.loaders.formats.quantized.config import has_static_activations
 from tfdebug.loaders.io.sources import UnreadableDataError
-from tfdebug.loaders.tensors.extents import expecting_all_of
 
 _INPUT_SCALE = re.compile(r"(input_(global_)?scale|activation_scale|scale_input)$")
 _MAX_VALUES = 4096
@@ -33,9 +32,11 @@ def uncalibrated_scale(model: MeasuredModel) -> Iterator[Hit | Skip]:
         if "scale" in tensor.name[-12:] and _INPUT_SCALE.search(tensor.name)
         if tensor.dtype.kind == "float" and 0 < tensor.count <= _MAX_VALUES and not tensor.unreadable
     ]
-    if scales and model.headers_only:
-        yield Skip(HEADERS_ONLY)
+    if not scales or model.headers_only:
+        yield from [Skip(HEADERS_ONLY)] if scales else []
         return
+    from tfdebug.loaders.tensors.extents import expecting_all_of  # imports the remote stores
+
     values: dict[str, list[float]] = {}
     with expecting_all_of(scales):
         for tensor in scales:
