@@ -6,7 +6,7 @@ from typing import Any, TypeGuard
 
 from msgspec import Struct
 
-from tfdebug.loaders.checkpoints.configs import GGUF_ARCHITECTURE
+from tfdebug.loaders.formats import gguf
 
 _DEPTH_KEYS = {
     **dict.fromkeys(("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth"), ""),
@@ -57,7 +57,7 @@ class ModelConfig(Struct, frozen=True):
 
     @property
     def gguf_architecture(self) -> str | None:
-        name = self.values.get(GGUF_ARCHITECTURE)
+        name = self.values.get(gguf.ARCHITECTURE)
         return name if isinstance(name, str) else None
 
     @property

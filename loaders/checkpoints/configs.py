@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
+from tfdebug.loaders.formats import gguf
 from tfdebug.loaders.formats.json_files import read_json_object
 from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.io import fs
@@ -14,7 +15,6 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component, Defect
 MODEL_CONFIG = "config.json"
 ADAPTER_CONFIG = "adapter_config.json"
 GENERATION_CONFIG = "generation_config.json"
-GGUF_ARCHITECTURE = "general.architecture"
 PIPELINE_INDEX = "model_index.json"
 SIDECAR_NAMES = (
     *(MODEL_CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG, PIPELINE_INDEX),
@@ -34,7 +34,7 @@ def attach_config(checkpoint: Checkpoint, folder: str | None, *, is_adapter: boo
     """Adds a component to the checkpoint, with its GGUF metadata or else the config in `folder` if there is one."""
     component = Component(folder=folder, is_adapter=is_adapter)
     checkpoint.components.append(component)
-    if architecture := checkpoint.metadata.get(GGUF_ARCHITECTURE):
+    if architecture := checkpoint.metadata.get(gguf.ARCHITECTURE):
         component.config = _gguf_config(checkpoint.metadata, architecture)
         component.follows_config = checkpoint.metadata.get("general.type", "model") == "model"
         return
@@ -60,7 +60,7 @@ def _gguf_config(metadata: Mapping[str, str], architecture: str) -> dict[str, An
     """Returns the architecture's name, and its whole numbers under keys such as `attention.head_count`."""
     own = {key.removeprefix(f"{architecture}."): text for key, text in metadata.items() if key.startswith(architecture)}
     own |= {key: metadata[theirs] for key, theirs in _GGUF_TOKEN_KEYS.items() if theirs in metadata}
-    return {GGUF_ARCHITECTURE: architecture} | {key: int(text) for key, text in own.items() if _SIZE.fullmatch(text)}
+    return {gguf.ARCHITECTURE: architecture} | {key: int(text) for key, text in own.items() if _SIZE.fullmatch(text)}
 
 
 def read_generation_config(component: Component) -> dict[str, Any] | None:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct, field
 
+from tfdebug.loaders.checkpoints.configs import GENERATION_CONFIG
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
 from tfdebug.loaders.formats.json_files import decode_json, read_json_object, read_small_file
 from tfdebug.loaders.io import fs
@@ -94,7 +95,7 @@ def read_tokenizer(folder: str) -> Tokenizer | None:
     if path := path_of("chat_template.jinja"):
         template += read_small_file(path).decode()  # transformers reads it only as UTF-8
     named = {kind: text for kind in ("bos", "eos", "pad", "mask") for text in token_texts(config.get(f"{kind}_token"))}
-    stops = json_object("generation_config.json").get("eos_token_id")
+    stops = json_object(GENERATION_CONFIG).get("eos_token_id")
     in_use = {token_id for token_id in (stops if isinstance(stops, list) else [stops]) if isinstance(token_id, int)}
     bos_and_eos = {named.get("bos"), named.get("eos")}
     in_use |= {i for i in added if tokens[i] in bos_and_eos or (tokens[i].strip() and tokens[i] in template)}

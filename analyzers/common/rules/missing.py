@@ -67,7 +67,8 @@ def _missing_from_model(model: MeasuredModel, component: Component) -> Iterator[
         if not _is_ungathered(model, component) and (known := list(absent_from_architecture(component, fit))):
             yield from known
             return
-        demanded += (hit for hit in _missing_vocabulary(model, component) if hit.tensors and fit.may_lack_head)
+        if fit.may_lack_head:
+            demanded += (hit for hit in _missing_vocabulary(model, component) if hit.tensors)
     else:
         demanded += [*_missing_blocks(model, component, levels), *_missing_stacked_experts(model, component)]
         demanded += _missing_vocabulary(model, component)

@@ -79,13 +79,16 @@ def shape_mismatch(model: MeasuredModel) -> Iterator[Hit]:
     seen: set[str] = set()
     for component in model.anatomy.components:
         fit = model.anatomy.fit_of(component)
-        is_known = isinstance(fit, Fit)
-        seen |= fit.verified if isinstance(fit, Fit) else set()
-        for check in (_flattened, _odd_one_out, _against_bias, _odd_blocks if is_known else _against_width):
-            for hit in check(model, component):
-                if not hit.tensors or not seen.issuperset(hit.tensors):
-                    seen.update(hit.tensors)
-                    yield hit
+        hits = [hit for check in (_flattened, _odd_one_out, _against_bias) for hit in check(model, component)]
+        if isinstance(fit, Fit):
+            seen |= fit.verified
+            hits += _odd_blocks(model, fit)
+        else:
+            hits += _against_width(model, component)
+        for hit in hits:
+            if not hit.tensors or not seen.issuperset(hit.tensors):
+                seen.update(hit.tensors)
+                yield hit
 
 
 def _slice_hit(model: MeasuredModel, index: int, message: str) -> Hit:
@@ -163,10 +166,9 @@ def _odd_one_out(model: MeasuredModel, component: Component) -> Iterator[Hit]:
                 yield _slice_hit(model, index, message)
 
 
-def _odd_blocks(model: MeasuredModel, component: Component) -> Iterator[Hit]:
+def _odd_blocks(model: MeasuredModel, fit: Fit) -> Iterator[Hit]:
     """Finds the tensors that do not fit a known architecture, although the same part of other blocks does."""
-    fit = model.anatomy.fit_of(component)
-    if isinstance(fit, Fit) and (odd := [each for each in fit.shapes if each.is_odd]):
+    if odd := [each for each in fit.shapes if each.is_odd]:
         blocks = sorted({each.placed.block or 0 for each in odd})
         yield model.hit(
             [each.placed.index for each in odd],

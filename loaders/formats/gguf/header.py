@@ -22,8 +22,6 @@ MAX_STRINGS = 20_000_000
 MAX_KEPT_ITEMS = 4_000_000
 """The limit on the items of all lists, where they are kept. The largest vocabularies have 1.5 million in all."""
 
-ARCHITECTURE, TOKENS = "general.architecture", "tokenizer.ggml.tokens"
-
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _LIST = 8, 9
 _DEFAULT_ALIGNMENT = 32

@@ -11,7 +11,7 @@ from tfdebug.analyzers.model.config_settings import read_settings
 from tfdebug.analyzers.model.gguf_architectures import ARCHITECTURES, Architecture
 from tfdebug.analyzers.model.matching import Matching, canonical_name
 from tfdebug.analyzers.model.roles import LEARNED, Role
-from tfdebug.loaders.formats.gguf.header import ARCHITECTURE
+from tfdebug.loaders.formats.gguf import ARCHITECTURE
 from tfdebug.loaders.tensors import views
 from tfdebug.loaders.tensors.tensor import Tensor
 

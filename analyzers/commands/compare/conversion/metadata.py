@@ -23,7 +23,8 @@ from tfdebug.loaders.checkpoints.tokenizer_files import (
     as_jinja_reads,
 )
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
-from tfdebug.loaders.formats.gguf.header import TOKENS, Metadata
+from tfdebug.loaders.formats.gguf import TOKENS
+from tfdebug.loaders.formats.gguf.header import Metadata
 from tfdebug.loaders.tensors.reader import Reader
 
 _EPSILON_KEYS = ("rms_norm_eps", "layer_norm_eps", "layer_norm_epsilon", "norm_eps", "norm_epsilon")

@@ -12,7 +12,8 @@ from tfdebug.analyzers.commands.compare.settings.changes import (
     token_changes,
 )
 from tfdebug.loaders.checkpoints.tokenizer_files import as_jinja_reads
-from tfdebug.loaders.formats.gguf.header import TOKENS, Metadata
+from tfdebug.loaders.formats.gguf import TOKENS
+from tfdebug.loaders.formats.gguf.header import Metadata
 
 _WITHOUT_EFFECT = re.compile(r"general\.(?!architecture$|sampling\.).*|(quantize|split|imatrix)\..*")
 """Matches the keys that say where a file came from and how it is stored."""

@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
-from tfdebug.analyzers.common.measured_model import MeasuredModel
-from tfdebug.analyzers.core.inputs import HEADERS_ONLY
+from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
 from tfdebug.loaders.formats.quantized.config import has_static_activations
 from tfdebug.loaders.io.sources import UnreadableDataError
@@ -32,8 +31,10 @@ def uncalibrated_scale(model: MeasuredModel) -> Iterator[Hit | Skip]:
         if "scale" in tensor.name[-12:] and _INPUT_SCALE.search(tensor.name)
         if tensor.dtype.kind == "float" and 0 < tensor.count <= _MAX_VALUES and not tensor.unreadable
     ]
-    if not scales or model.headers_only:
-        yield from [Skip(HEADERS_ONLY)] if scales else []
+    if not scales:
+        return
+    if reason := needs_values(model):
+        yield Skip(reason)
         return
     from tfdebug.loaders.tensors.extents import expecting_all_of  # imports the remote stores
 
