@@ -4,7 +4,7 @@ SOURCES := $(sort $(shell find api analyzers cli loaders -type f -not -path '*/_
 # A strict editable install links each file, so it is redone whenever the list of files changes.
 INSTALLED := .venv/.installed-$(firstword $(shell echo $(SOURCES) | cksum))
 
-.PHONY: help install demo test lint format picture generate tables fixtures bench
+.PHONY: help install demo test lint format picture generate kernels tables fixtures bench
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-10s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -35,6 +35,10 @@ generate: install ## Write what derives from the commands: the Python functions,
 	$(BIN)/python scripts/write_functions.py > build/generated && cp build/generated api/_functions.py
 	$(BIN)/tfdebug rules --format markdown > build/generated && cp build/generated docs/rules.md
 	$(BIN)/tfdebug schema > build/generated && cp build/generated docs/report.schema.json
+
+kernels: install ## Compile the kernels to the bitcode that ships with the package; needed after any edit to them
+	$(BIN)/python scripts/write_kernels.py analyzers/compute/jit/bitcode
+	@$(MAKE) --no-print-directory install
 
 tables: install .venv/.test-ready ## Write what derives from the installed transformers (takes half an hour on two cores)
 	$(BIN)/python scripts/write_config_defaults.py > build/generated && cp build/generated analyzers/model/config_defaults.json

@@ -4,7 +4,7 @@ import sys
 import time
 from typing import TYPE_CHECKING, Self
 
-from tfdebug.analyzers.compute.kernels.jit import compile_listeners
+from tfdebug.analyzers.compute.jit.kernel import compile_listeners
 from tfdebug.cli.safe_text import print_to_stderr
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ class Progress:
     def __init__(self, quiet: bool) -> None:
         self._quiet = quiet
         self._wants_bar = not quiet and sys.stderr is not None and sys.stderr.isatty()
-        self._said_compiling = False
+        self._said: set[str] = set()
         self._started = time.monotonic()
         self._bar: rich.progress.Progress | None = None
 
@@ -39,10 +39,10 @@ class Progress:
         elif self._wants_bar and time.monotonic() - self._started > _BAR_DELAY_SECONDS:
             self._bar = _start_bar(done, total)
 
-    def _say_compiling(self) -> None:
-        if not self._quiet and not self._said_compiling:
-            self._said_compiling = True
-            print_to_stderr("compiling kernels for this CPU; later runs reuse them")
+    def _say_compiling(self, message: str) -> None:
+        if not self._quiet and message not in self._said:
+            self._said.add(message)
+            print_to_stderr(message)
 
 
 def _start_bar(done: int, total: int) -> "rich.progress.Progress":

@@ -25,7 +25,6 @@ MAX_DEFAULT_THREADS = 32
 
 More would wait on memory, and their buffers would break the memory bound.
 """
-_MAX_BLOCK_BYTES = 2**20
 _ALL_GATHERED_BYTES = 2**24  # shared among the threads
 
 ResultBytes = Callable[[Any], int]
@@ -36,10 +35,8 @@ class Workspace:
     """The readers and buffers that one thread reuses from task to task."""
 
     def __init__(self, threads: int) -> None:
-        # Each call into a kernel takes the GIL for a moment, so many threads need fewer, larger calls.
-        plain = CACHED_BLOCK_BYTES if threads <= 4 else _MAX_BLOCK_BYTES
-        gathered = max(_ALL_GATHERED_BYTES >> max(threads - 1, 1).bit_length(), plain)
-        self.reader, self.second_reader, self.third_reader = (Reader(plain, gathered) for _ in range(3))
+        gathered = max(_ALL_GATHERED_BYTES >> max(threads - 1, 1).bit_length(), CACHED_BLOCK_BYTES)
+        self.reader, self.second_reader, self.third_reader = (Reader(CACHED_BLOCK_BYTES, gathered) for _ in range(3))
 
     @cached_property
     def scratch(self) -> Array:
@@ -49,12 +46,11 @@ class Workspace:
         self, a: Tensor, b: Tensor, start: int = 0, stop: int | None = None
     ) -> Iterator[tuple[int, Array, Array]]:
         """Yields the same blocks of two tensors, after the flat index at which they start."""
-        stop = a.count if stop is None else stop
         counts = self.reader.block_count(a), self.reader.block_count(b)
-        step = min(counts) // 2 if a.plain_box and b.plain_box else max(counts) // 2  # both share the cache
-        for at in range(start, stop, step):
-            end = min(at + step, stop)
-            yield at, self.reader.read(a, at, end), self.second_reader.read(b, at, end)
+        step = min(counts) if a.plain_box and b.plain_box else max(counts) // 2
+        both = self.reader.blocks(a, start, stop, step), self.second_reader.blocks(b, start, stop, step)
+        for (at, block_a), (_, block_b) in zip(*both, strict=False):
+            yield at, block_a, block_b
 
     def close(self) -> None:
         for reader in (self.reader, self.second_reader, self.third_reader):

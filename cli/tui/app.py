@@ -18,7 +18,7 @@ from tfdebug.analyzers.commands.browse.module_tree import NameTree, matching_nam
 from tfdebug.analyzers.commands.browse.open_checkpoint import OpenCheckpoint
 from tfdebug.analyzers.commands.browse.report import BrowseReport
 from tfdebug.analyzers.commands.browse.view_state import Mark, ViewState
-from tfdebug.analyzers.compute.kernels.jit import compile_listeners
+from tfdebug.analyzers.compute.jit.kernel import compile_listeners
 from tfdebug.analyzers.core.report import Finding
 from tfdebug.analyzers.core.wording import byte_size, counted
 from tfdebug.cli.reporters.terminal import Terminal
@@ -114,7 +114,7 @@ class BrowseApp(App[BaseException]):
         self._open_current()
         self.set_interval(0.2, self._draw_bars)
 
-    def _note_compiling(self) -> None:
+    def _note_compiling(self, _message: str) -> None:
         self._has_compiled = True
 
     def on_unmount(self) -> None:
@@ -375,7 +375,7 @@ class BrowseApp(App[BaseException]):
             return f"searching, {byte_size(self._search_worker.read_bytes)} read"
         self._has_compiled &= self.is_busy
         if self._has_compiled and not 0 < self._scan_worker.read_bytes < self._scan_worker.planned_bytes:
-            return "compiling kernels, once"
+            return "compiling kernels"
         if not self._scan_worker.is_busy:
             return ""
         doing = "comparing" if self._view_state.inspection else "measuring"

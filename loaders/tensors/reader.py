@@ -12,8 +12,8 @@ from tfdebug.loaders.io.sources import Bytes, Source, Stream
 from tfdebug.loaders.tensors.dtypes import to_float64
 from tfdebug.loaders.tensors.tensor import Box, Shape, Tensor, c_strides
 
-CACHED_BLOCK_BYTES = 2**19
-"""The size of a plain read, which is still in the core's cache when a kernel gets to it."""
+CACHED_BLOCK_BYTES = 2**20
+"""The size of a plain read. A larger one leaves the cache before a kernel gets to it; a smaller needs more calls."""
 
 GATHERED_BLOCK_BYTES = 2**23
 """The size of a read of strided or sharded data. It is larger, since each run of bytes costs a system call."""
@@ -55,10 +55,21 @@ class Reader:
         self.read_into(tensor, start, out)
         return out.view(tensor.dtype.storage)
 
-    def blocks(self, tensor: Tensor, start: int = 0, stop: int | None = None) -> Iterator[tuple[int, NDArray[Any]]]:
+    def blocks(
+        self, tensor: Tensor, start: int = 0, stop: int | None = None, step: int | None = None
+    ) -> Iterator[tuple[int, NDArray[Any]]]:
         """Yields successive blocks of stored elements, each with the flat index of its first."""
         stop = tensor.count if stop is None else stop
-        step = self.block_count(tensor)
+        step = step or self.block_count(tensor)
+        if (box := tensor.plain_box) and stop - start > step:
+            # The loop that most bytes take. It holds the GIL and runs from a cold cache, so it does the least it can.
+            itemsize = tensor.dtype.itemsize
+            out = self._reserve(step * itemsize, box.offset + start * itemsize)
+            block = out.view(tensor.dtype.storage)
+            while stop - start >= step:
+                self._stream(box.source).read_into(box.offset + start * itemsize, out)
+                yield start, block
+                start += step
         for at in range(start, stop, step):
             yield at, self.read(tensor, at, min(at + step, stop))
 

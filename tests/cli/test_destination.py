@@ -9,7 +9,7 @@ import sys
 import pytest
 import saves
 
-from support import COMMAND, FIXTURES, cli, decoder, save
+from support import COMMAND, COMPILING_COMMAND, FIXTURES, cli, decoder, save
 
 DEMO = FIXTURES / "demo"
 
@@ -73,7 +73,7 @@ def test_a_descriptor_is_written_through(tmp_path, name):
 
 def test_sigterm_leaves_no_draft(tmp_path):
     environment = os.environ | {"TFDEBUG_CACHE_DIR": str(tmp_path), "TMPDIR": str(tmp_path)}
-    command = [*COMMAND, "inspect", DEMO, "-o", tmp_path / "out.json"]
+    command = [*COMPILING_COMMAND, "inspect", DEMO, "-o", tmp_path / "out.json"]
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         assert "compiling kernels" in process.stderr.readline()
         process.terminate()

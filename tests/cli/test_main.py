@@ -13,7 +13,7 @@ import pytest
 
 import tfdebug
 
-from support import COMMAND, FIXTURES, cli, decoder, entry, normal, raw_safetensors, save
+from support import COMMAND, COMPILING_COMMAND, FIXTURES, cli, decoder, entry, normal, raw_safetensors, save
 
 DEMO, HEALTHY = FIXTURES / "demo", FIXTURES / "safetensors/sharded"
 
@@ -120,7 +120,7 @@ def test_a_closed_pipe_keeps_the_verdict(tmp_path, format):
 
 def test_ctrl_c_exits_130_even_while_compiling(tmp_path):
     environment = os.environ | {"TFDEBUG_CACHE_DIR": str(tmp_path), "TMPDIR": str(tmp_path)}
-    command = [*COMMAND, "inspect", DEMO, "-o", tmp_path / "out.json"]
+    command = [*COMPILING_COMMAND, "inspect", DEMO, "-o", tmp_path / "out.json"]
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         assert "compiling kernels" in process.stderr.readline()
         process.send_signal(signal.SIGINT)

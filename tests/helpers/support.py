@@ -16,6 +16,9 @@ from tfdebug.cli.error_boundary import run
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "fixtures"
 COMMAND = [sys.executable, "-m", "tfdebug"]
+WITHOUT_BITCODE = "from tfdebug.analyzers.compute.jit import shipped; shipped.usable_stamp = lambda llvm: None\n"
+"""Code that has Numba compile the kernels, as it does once one is edited."""
+COMPILING_COMMAND = [sys.executable, "-c", f"{WITHOUT_BITCODE}from tfdebug.cli.main import main; main()"]
 
 
 @dataclass
@@ -36,8 +39,7 @@ def cli(*arguments):
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         code = run([str(argument) for argument in arguments])
-    lines = [line for line in err.getvalue().splitlines(keepends=True) if "compiling kernels" not in line]
-    return Outcome(code, out.getvalue(), "".join(lines))
+    return Outcome(code, out.getvalue(), err.getvalue())
 
 
 def save(path, tensors, **sidecars):

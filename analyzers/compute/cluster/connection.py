@@ -15,7 +15,7 @@ from uuid import uuid4
 from tfdebug.analyzers.compute.cluster import worker
 from tfdebug.analyzers.compute.cluster.local import local_cluster
 from tfdebug.analyzers.compute.cluster.serialize import FileNotSharedError
-from tfdebug.analyzers.compute.kernels.jit import compile_listeners
+from tfdebug.analyzers.compute.jit.kernel import compile_listeners
 from tfdebug.analyzers.compute.tasks import ClusterError, thread_count
 from tfdebug.loaders.errors import RemoteError, TfdebugError
 from tfdebug.loaders.extras import how_to_install
@@ -76,9 +76,10 @@ def _without_logging() -> Iterator[None]:
             logger.setLevel(level)
 
 
-def _notify_compile_listeners(_: object) -> None:
+def _notify_compile_listeners(event: tuple[float, str]) -> None:
+    _, message = event
     for listener in compile_listeners:
-        listener()
+        listener(message)
 
 
 class _Call:

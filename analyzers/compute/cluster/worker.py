@@ -9,7 +9,7 @@ from typing import Any
 
 from tfdebug.analyzers.compute.blas import one_blas_thread
 from tfdebug.analyzers.compute.cluster.serialize import FileNotSharedError, unpack
-from tfdebug.analyzers.compute.kernels.jit import compile_listeners
+from tfdebug.analyzers.compute.jit.kernel import compile_listeners
 from tfdebug.analyzers.compute.read_ahead import reading_ahead
 from tfdebug.analyzers.compute.tasks import Workspace
 from tfdebug.analyzers.core.version import VERSION
@@ -54,7 +54,7 @@ def _outcome(payload: bytes) -> list[Any] | Exception:
 
 @cache
 def _set_up() -> _PerThread:
-    compile_listeners.append(lambda: _worker().log_event(COMPILING, None))
+    compile_listeners.append(lambda message: _worker().log_event(COMPILING, message))
     return _PerThread()
 
 

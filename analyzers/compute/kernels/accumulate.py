@@ -4,22 +4,33 @@ import math
 
 import numpy as np
 
-from tfdebug.analyzers.compute.kernels.decode import FLOAT32, decode
-from tfdebug.analyzers.compute.kernels.histogram import count_keys
-from tfdebug.analyzers.compute.kernels.jit import helper, kernel, summing_helper
-from tfdebug.analyzers.compute.kernels.records import ENTROPY_BINS, TILE
+from tfdebug.analyzers.compute.jit.declarations import helper, summing_helper
+from tfdebug.analyzers.compute.jit.intrinsics import pattern_of, signed, value_of
+from tfdebug.analyzers.compute.jit.kernel import kernel
+from tfdebug.analyzers.compute.kernels.decode import decode, is_native, scale_for
+from tfdebug.analyzers.compute.kernels.norms import count_and_add_norms
+from tfdebug.analyzers.compute.kernels.records import (
+    ENTROPY_BINS,
+    STRIPE_BYTES,
+    TILE,
+    WIDTHS,
+    Floats,
+    Plans,
+    Scratches,
+    Stats,
+)
 from tfdebug.loaders.tensors.dtypes import Array, Record
 
 
-@kernel
+@kernel(*WIDTHS)
 def accumulate_block(
-    plans: Array,
-    table: Array,
+    plans: Plans,
+    table: Floats,
     tile: Array,
-    scratches: Array,
-    rows: Array,
-    columns: Array,
-    stats: Array,
+    scratches: Scratches,
+    rows: Floats,
+    columns: Floats,
+    stats: Stats,
     first_row: int,
     start: int,
     bits: Array,
@@ -42,35 +53,69 @@ def accumulate(
     columns: Array,
     stats: Record,
 ) -> None:
-    """Adds bit patterns to the counts, extremes, norms, histogram and moments, a tile at a time."""
-    encoding, width, scale = plan["encoding"], plan["width"], plan["scale"]
-    for at in range(0, len(bits), TILE):
-        codes = bits[at : at + TILE]
-        values = tile[: len(codes)]
-        decode(codes, encoding, table, values)
-        count_keys(codes, encoding, scratch["counts"])
-        non_finite = _track_extremes(values, start + at, stats) if _leaves_range(values, stats) else 0
-        _track_zero_runs(codes, start + at, stats)
-        finite = tile[TILE : TILE + _set_finite_aside(values, tile[TILE:])] if non_finite else values
-        if width:
-            _add_to_norms(values, start % width + at, width, scale, rows, columns)
-        if encoding >= FLOAT32 and len(finite):
-            stats["bits_used"] |= _or_together(codes)
-            _add_moments(finite, scale, stats)
-        if plan["overflow_above"]:
-            _count_cast_losses(finite, plan, stats)
-        if plan["low"] < plan["high"]:
-            count_equal_bins(finite, plan["low"], plan["high"], scale, scratch["equal_bins"])
+    """Adds bit patterns to the counts, extremes, norms, histogram and moments.
+
+    Finite values of a native encoding, which are nearly all, are read where they lie. Others are decoded to the tile.
+    """
+    scale, offset = scale_for(tile, plan["scale"]), start % len(columns) if len(columns) else 0
+    for begin in range(0, len(bits), STRIPE_BYTES // bits.itemsize):
+        end = min(begin + STRIPE_BYTES // bits.itemsize, len(bits))
+        at = begin
+        while at < end and is_native(plan["encoding"]):
+            codes = bits[at : at + TILE]
+            low, high = _range_of(codes)
+            if not (math.isfinite(low) and math.isfinite(high)):
+                break
+            if _leaves_range(low, high, stats):
+                _track_extremes(codes, start + at, stats)
+            _add_tile(codes, codes, start + at, plan, scale, scratch, stats)
+            at += len(codes)
+        count_and_add_norms(bits[begin:at], bits[begin:at], offset + begin, scale, scratch["counts"], rows, columns)
+        while at < end:
+            codes = bits[at : at + TILE]
+            values = tile[: len(codes)]
+            decode(codes, plan["encoding"], table, values)
+            low, high = _range_of(values)
+            non_finite = _track_extremes(values, start + at, stats) if _leaves_range(low, high, stats) else 0
+            finite = tile[TILE : TILE + _set_finite_aside(values, tile[TILE:])] if non_finite else values
+            _add_tile(codes, finite, start + at, plan, scale, scratch, stats)
+            count_and_add_norms(codes, values, offset + at, scale, scratch["counts"], rows, columns)
+            at += len(codes)
 
 
 @helper
-def _leaves_range(values: Array, stats: Record) -> bool:
-    """Whether the tile holds a new extreme, a NaN or an Inf. Few do, so the rest need only this vectorised test."""
-    low, high = values.dtype.type(stats["min"]), values.dtype.type(stats["max"])
-    inside = np.int32(0)
+def _add_tile(
+    codes: Array, finite: Array, start: int, plan: Record, scale: float, scratch: Record, stats: Record
+) -> None:
+    """Adds a tile's runs of zeros, and whatever the plan takes from its finite values."""
+    _track_zero_runs(codes, start, stats)
+    if codes.itemsize > 2 and len(finite):
+        _add_moments(finite, scale, stats)
+    if plan["overflow_above"]:
+        _count_cast_losses(finite, plan, stats)
+    if plan["low"] < plan["high"]:
+        count_equal_bins(finite, plan["low"], plan["high"], scale, scratch["equal_bins"])
+
+
+@helper
+def _range_of(values: Array) -> tuple[float, float]:
+    """Returns the smallest and the largest value, of which one is not finite if any value is not.
+
+    Within each sign, floats sort as their bit patterns do, and the extremes of integers vectorise.
+    """
+    least = most = pattern_of(values[0])
+    most_positive = signed(most)
     for i in range(len(values)):
-        inside = np.int32(inside + np.int32((values[i] >= low) & (values[i] <= high)))
-    return bool(inside != len(values) or stats["count"] == stats["nan"] + stats["inf"])
+        pattern = pattern_of(values[i])
+        least, most, most_positive = min(least, pattern), max(most, pattern), max(most_positive, signed(pattern))
+    low = value_of(most if signed(most) < 0 else least)
+    return low, value_of(pattern_of(most_positive) if most_positive >= 0 else least)
+
+
+@helper
+def _leaves_range(low: float, high: float, stats: Record) -> bool:
+    """Whether a tile with this range holds a new extreme, a NaN or an Inf. Few do."""
+    return not (stats["min"] <= low and high <= stats["max"]) or stats["count"] == stats["nan"] + stats["inf"]
 
 
 @helper
@@ -79,7 +124,7 @@ def _track_extremes(values: Array, start: int, stats: Record) -> int:
     before = stats["nan"] + stats["inf"]
     low, high = (stats["min"], stats["max"]) if stats["count"] > before else (math.inf, -math.inf)
     for i in range(len(values)):
-        value = np.float64(values[i])
+        value = np.float64(value_of(values[i]))
         if low <= value <= high:
             continue
         if math.isfinite(value):
@@ -139,64 +184,38 @@ def _keep_longest_run(stats: Record, length: int, start: int) -> None:
 
 
 @helper
-def _add_to_norms(values: Array, position: int, width: int, scale: float, rows: Array, columns: Array) -> None:
-    row, column, done = position // width, position % width, 0
-    while done < len(values):
-        part = values[done : done + width - column]
-        if scale == 1:  # nearly always; the constant takes a multiplication out of the loop
-            rows[row] += _add_squares(part, 1.0, columns[column:])
-        else:
-            rows[row] += _add_squares(part, scale, columns[column:])
-        row, column, done = row + 1, 0, done + len(part)
-
-
-@summing_helper
-def _add_squares(values: Array, scale: float, columns: Array) -> float:
-    total = 0.0
-    for i in range(len(values)):
-        value = scaled(values[i], scale)
-        columns[i] += value * value
-        total += value * value
-    return total
-
-
-@helper
 def scaled(value: float, scale: float) -> float:
     """Multiplies in float64. It is apart from the sums, so that reordering them cannot square an unscaled value."""
     return np.float64(value) * scale
 
 
 @helper
-def _or_together(codes: Array) -> np.uint64:
-    used = codes[0]
-    for i in range(len(codes)):
-        used = codes.dtype.type(used | codes[i])
-    return np.uint64(used)
-
-
-@helper
 def _add_moments(values: Array, scale: float, stats: Record) -> None:
     """Sums powers about one of the tile's own values, so that a large mean cannot swamp a small spread."""
-    n, pivot = float(len(values)), scaled(values[0], scale)
-    s1, s2, s3, s4, zeros = _power_sums(values, scale, pivot)
+    n, pivot = float(len(values)), scaled(value_of(values[0]), scale)
+    s1, s2, s3, s4, zeros, used = _power_sums(values, scale, pivot)
     shift = s1 / n
     m2 = max(s2 - shift * s1, 0.0)
     m3 = s3 - 3 * shift * s2 + 2 * shift * shift * s1
     m4 = s4 - 4 * shift * s3 + 6 * shift * shift * s2 - 3 * shift * shift * shift * s1
     stats["zeros"] += zeros
+    stats["bits_used"] |= used
     _merge_moments(stats, n, pivot + shift, m2, m3, m4)
 
 
 @summing_helper
-def _power_sums(values: Array, scale: float, pivot: float) -> tuple[float, float, float, float, int]:
+def _power_sums(values: Array, scale: float, pivot: float) -> tuple[float, float, float, float, int, np.uint64]:
+    """Returns the sums of the first four powers, the number of zeros, and all bit patterns ORed together."""
     s1 = s2 = s3 = s4 = 0.0
-    zeros = 0
+    zeros, used = np.int32(0), pattern_of(values[0])
     for i in range(len(values)):
-        d = _deviation(values[i], scale, pivot)
+        value = value_of(values[i])
+        d = _deviation(value, scale, pivot)
         square = d * d
         s1, s2, s3, s4 = s1 + d, s2 + square, s3 + square * d, s4 + square * square
-        zeros += np.float64(values[i]) == 0
-    return s1, s2, s3, s4, zeros
+        zeros = np.int32(zeros + np.int32(value == 0))
+        used = type(used)(used | pattern_of(value))  # kept narrow, or Numba would widen it to 64 bits
+    return s1, s2, s3, s4, int(zeros), np.uint64(used)
 
 
 @helper
@@ -228,7 +247,7 @@ def _count_cast_losses(values: Array, plan: Record, stats: Record) -> None:
     overflow_above, flush_up_to = plan["overflow_above"], plan["flush_up_to"]
     overflow = flushed = 0
     for i in range(len(values)):
-        magnitude = abs(np.float64(values[i]))
+        magnitude = abs(np.float64(value_of(values[i])))
         overflow += magnitude > overflow_above
         flushed += (magnitude > 0) & (magnitude <= flush_up_to)
     stats["overflow"] += overflow
@@ -239,8 +258,9 @@ def _count_cast_losses(values: Array, plan: Record, stats: Record) -> None:
 def count_equal_bins(values: Array, low: float, high: float, scale: float, bins: Array) -> None:
     """Counts the finite values in equal bins from `low` to `high`."""
     for i in range(len(values)):
-        if math.isfinite(values[i]):
-            bins[min(int(bin_position(values[i], low, high, scale)), ENTROPY_BINS - 1)] += 1
+        value = value_of(values[i])
+        if math.isfinite(value):
+            bins[min(int(bin_position(value, low, high, scale)), ENTROPY_BINS - 1)] += 1
 
 
 @helper
@@ -250,8 +270,8 @@ def bin_position(value: float, low: float, high: float, scale: float) -> float:
     return min(position, float(ENTROPY_BINS)) if position > 0 else 0.0
 
 
-@kernel
-def merge_partial_stats(totals: Array, pieces: Array) -> None:
+@kernel()
+def merge_partial_stats(totals: Stats, pieces: Stats) -> None:
     """Appends the partial statistics of a tensor's next piece to those of all before it."""
     total, piece = totals[0], pieces[0]
     start, total_bad, piece_bad = total["count"], total["nan"] + total["inf"], piece["nan"] + piece["inf"]

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tfdebug.analyzers.compute.kernels.jit import helper
+from tfdebug.analyzers.compute.jit.declarations import helper
+from tfdebug.analyzers.compute.jit.intrinsics import value_of
 from tfdebug.loaders.tensors.dtypes import Array
 
 TABLE, BFLOAT16, FLOAT16, FLOAT32, FLOAT64 = range(5)
@@ -10,20 +11,26 @@ TABLE, BFLOAT16, FLOAT16, FLOAT32, FLOAT64 = range(5)
 
 
 @helper
+def is_native(encoding: int) -> bool:
+    """Whether `value_of` and `load_vector` read this encoding's patterns, so that they need no decoding."""
+    return encoding == BFLOAT16 or encoding >= FLOAT32
+
+
+@helper
+def scale_for(tile: Array, scale: float) -> float:
+    """Returns the scale for a tile's values. Only float64 ever needs one, and a constant 1 leaves the loops."""
+    return scale if tile.itemsize == 8 else 1.0
+
+
+@helper
 def decode(bits: Array, encoding: int, table: Array, out: Array) -> None:
     """Writes the value of each bit pattern to `out`."""
-    if encoding == BFLOAT16:
+    if bits.itemsize > 2 or encoding == BFLOAT16:
         for i in range(len(bits)):
-            out[i] = np.uint32(np.uint32(bits[i]) << np.uint32(16)).view(np.float32)
-    elif encoding == FLOAT32:
-        for i in range(len(bits)):
-            out[i] = np.uint32(bits[i]).view(np.float32)
+            out[i] = value_of(bits[i])
     elif encoding == FLOAT16:
         for i in range(len(bits)):
             out[i] = _float16_value(np.uint32(bits[i]))
-    elif encoding == FLOAT64:
-        for i in range(len(bits)):
-            out[i] = np.uint64(bits[i]).view(np.float64)
     else:
         for i in range(len(bits)):
             out[i] = table[bits[i]]

@@ -4,19 +4,19 @@ import math
 
 import numpy as np
 
+from tfdebug.analyzers.compute.jit.kernel import kernel
 from tfdebug.analyzers.compute.kernels.accumulate import count_equal_bins
-from tfdebug.analyzers.compute.kernels.jit import kernel
-from tfdebug.loaders.tensors.dtypes import Array
+from tfdebug.analyzers.compute.kernels.records import Floats, Integers, Patterns
 
 
-@kernel
-def add_to_equal_bins(values: Array, low: float, high: float, scale: float, bins: Array) -> None:
+@kernel()
+def add_to_equal_bins(values: Floats, low: float, high: float, scale: float, bins: Floats) -> None:
     count_equal_bins(values, low, high, scale, bins)
 
 
-@kernel
+@kernel()
 def add_to_grid(
-    values: Array, start: int, width: int, cell_height: int, cell_width: int, scale: float, squares: Array
+    values: Floats, start: int, width: int, cell_height: int, cell_width: int, scale: float, squares: Floats
 ) -> None:
     """Adds each scaled square to the cell that holds it."""
     across, done = (width + cell_width - 1) // cell_width, 0
@@ -30,8 +30,8 @@ def add_to_grid(
         done += len(part)
 
 
-@kernel
-def count_next_digit(values: Array, prefixes: Array, shift: int, digit_bits: int, counts: Array) -> None:
+@kernel()
+def count_next_digit(values: Floats, prefixes: Patterns, shift: int, digit_bits: int, counts: Integers) -> None:
     """Makes one pass of a radix selection, over bit patterns that sort as the finite values do.
 
     For each prefix, counts the digit at `shift` of the patterns that have that prefix above it.

@@ -1,14 +1,24 @@
 """One fused pass over two tensors. It sums the differences themselves, so one last-place bit is never lost."""
 
 import math
+from typing import Annotated, Any
 
 import numpy as np
 
+from tfdebug.analyzers.compute.jit.declarations import helper, summing_helper
+from tfdebug.analyzers.compute.jit.intrinsics import (
+    load_pair,
+    pattern_of,
+    value_of,
+)
+from tfdebug.analyzers.compute.jit.kernel import kernel
 from tfdebug.analyzers.compute.kernels.accumulate import scaled
-from tfdebug.analyzers.compute.kernels.decode import decode
-from tfdebug.analyzers.compute.kernels.jit import helper, kernel, summing_helper
-from tfdebug.analyzers.compute.kernels.records import TILE
+from tfdebug.analyzers.compute.kernels.decode import decode, is_native, scale_for
+from tfdebug.analyzers.compute.kernels.records import TILE, Floats, Integers, Patterns
 from tfdebug.loaders.tensors.dtypes import Array, Record
+
+_Sums = tuple[float, float, float, float, Any, Any]
+"""The sums of a², b², a·b and (b − a)², the number of changes, and the bit pattern of the widest difference."""
 
 EXAMPLES = 16
 ROUNDINGS = 2
@@ -52,34 +62,37 @@ DIFFERENCE = np.dtype(
 )
 
 
-@kernel
+@kernel(
+    *({"bits_a": a, "bits_b": b, "tile": np.float32} for a in (np.uint16, np.uint32) for b in (np.uint16, np.uint32)),
+    {"bits_a": np.uint64, "bits_b": np.uint64, "tile": np.float64},
+)
 def compare_runs(
-    plans: Array,
-    roundings: Array,
-    table_a: Array,
-    table_b: Array,
+    plans: Annotated[Array, DIFFERENCE_PLAN],
+    roundings: Annotated[Array, ROUNDING],
+    table_a: Floats,
+    table_b: Floats,
     tile: Array,
-    results: Array,
-    counts: Array,
+    results: Annotated[Array, DIFFERENCE],
+    counts: Integers,
     bits_a: Array,
     bits_b: Array,
 ) -> None:
     """Compares ranges that lie end to end, one for each result: whole small tensors, or a block of a large one."""
     plan, end = plans[0], 0
+    scale = scale_for(tile, plan["scale"])
+    is_plain = bits_a.itemsize == bits_b.itemsize and plan["same_dtype"] and is_native(plan["encoding_a"])
     for index in range(len(counts)):
         result, stop = results[index], min(end + counts[index], len(bits_a))
         for at in range(end, stop, TILE):
             codes_a, codes_b = bits_a[at : min(at + TILE, stop)], bits_b[at : min(at + TILE, stop)]
-            a, b = tile[: len(codes_a)], tile[TILE : TILE + len(codes_a)]
-            decode(codes_a, plan["encoding_a"], table_a, a)
-            if plan["same_dtype"] and plan["factor"] == 1 and _same_bits(codes_a, codes_b):
-                _test_roundings(a, a, roundings, result)
-                _add_equal(a, plan["scale"], result)
-            else:
-                decode(codes_b, plan["encoding_b"], table_b, b)
-                _test_roundings(a, b, roundings, result)
-                _add_unequal(a, b, plan, result)
-            result["count"] += len(a)
+            is_same = plan["same_dtype"] and plan["factor"] == 1 and _same_bits(codes_a, codes_b)
+            if not (is_plain and _add_plain(codes_a, codes_b, is_same, plan, scale, roundings, result)):
+                a, b = tile[: len(codes_a)], tile[TILE : TILE + len(codes_a)]
+                decode(codes_a, plan["encoding_a"], table_a, a)
+                if not is_same:
+                    decode(codes_b, plan["encoding_b"], table_b, b)
+                _add_decoded(a, a if is_same else b, is_same, plan, scale, roundings, result)
+            result["count"] += len(codes_a)
         end = stop
 
 
@@ -94,54 +107,81 @@ def _same_bits(a: Array, b: Array) -> bool:
 
 
 @helper
-def _add_equal(a: Array, scale: float, result: Record) -> None:
-    squares = _sum_of_squares(a, 1.0) if scale == 1 else _sum_of_squares(a, scale)
-    if not math.isfinite(squares):
-        _set_non_finite_aside(a, a, result)
-        squares = _sum_of_squares(a, scale)
-    result["aa"] += squares
-    result["bb"] += squares
-    result["ab"] += squares
+def _add_plain(a: Array, b: Array, is_same: bool, plan: Record, scale: float, roundings: Array, result: Record) -> bool:
+    """Adds a tile straight from its patterns. Adds nothing, and returns False, if it needs a closer look."""
+    for place in range(len(roundings)):
+        if not result["not_rounded"][place]:
+            return False
+    if not is_same and (result["changed"] < EXAMPLES or plan["check_close"]):
+        return False
+    return _add_finite(a, b, is_same, scale, result, False)
+
+
+@helper
+def _add_decoded(
+    a: Array, b: Array, is_same: bool, plan: Record, scale: float, roundings: Array, result: Record
+) -> None:
+    _test_roundings(a, b, roundings, result)
+    if not is_same and result["changed"] < EXAMPLES:
+        _note_examples(a, b, result)
+    is_cleared = False
+    while not _add_finite(a, b, is_same, scale, result, is_cleared):
+        _set_non_finite_aside(a, b, result)
+        is_cleared = True
+    if not is_same and plan["check_close"]:
+        result["not_close"] += _count_not_close(a, b, plan["factor"], plan["rtol"], plan["atol"])
+
+
+@helper
+def _add_finite(a: Array, b: Array, is_same: bool, scale: float, result: Record, is_cleared: bool) -> bool:
+    """Adds a tile's sums and changes. Returns False instead if the sums are not finite and a value may be the cause."""
+    if is_same:
+        aa = bb = ab = _sum_of_squares(a, scale)
+        dd, changed, may_be_largest = 0.0, 0, False
+    else:
+        aa, bb, ab, dd, changed, widest = _sums(a, b, scale)
+        may_be_largest = changed > 0 and value_of(widest) >= type(value_of(widest))(result["largest"])
+    if not (is_cleared or math.isfinite(aa + bb)):
+        return False
+    result["aa"] += aa
+    result["bb"] += bb
+    result["ab"] += ab
+    result["dd"] += dd
+    result["changed"] += changed
+    if may_be_largest:
+        _track_largest(a, b, result)
+    return True
 
 
 @summing_helper
 def _sum_of_squares(values: Array, scale: float) -> float:
     total = 0.0
     for i in range(len(values)):
-        value = scaled(values[i], scale)
+        value = scaled(value_of(values[i]), scale)
         total += value * value
     return total
 
 
 @helper
-def _add_unequal(a: Array, b: Array, plan: Record, result: Record) -> None:
-    scale = plan["scale"]
-    aa, bb, ab, dd = _sums(a, b, 1.0) if scale == 1 else _sums(a, b, scale)
-    if result["changed"] < EXAMPLES:
-        _note_examples(a, b, result)
-    if not math.isfinite(aa + bb):
-        _set_non_finite_aside(a, b, result)
-        aa, bb, ab, dd = _sums(a, b, scale)
-    result["aa"] += aa
-    result["bb"] += bb
-    result["ab"] += ab
-    result["dd"] += dd
-    changed, may_be_larger = _count_changes(a, b, a.dtype.type(result["largest"]))
-    result["changed"] += changed
-    if may_be_larger:
-        _track_largest(a, b, result)
-    if plan["check_close"]:
-        result["not_close"] += _count_not_close(a, b, plan["factor"], plan["rtol"], plan["atol"])
+def _sums(a: Array, b: Array, scale: float) -> _Sums:
+    sums = (0.0, 0.0, 0.0, 0.0, np.int32(0), pattern_of(abs(value_of(a[0]) - value_of(a[0]))))
+    paired = len(a) & -2 if a.itemsize == 2 else 0
+    for i in range(paired // 2):  # two bfloat16 values from one load take half the shuffling
+        x, y = load_pair(a, 2 * i), load_pair(b, 2 * i)
+        sums = _with_place(_with_place(sums, x[0], y[0], scale), x[1], y[1], scale)
+    for i in range(len(a) - paired):
+        sums = _with_place(sums, value_of(a[np.uint64(paired + i)]), value_of(b[np.uint64(paired + i)]), scale)
+    return sums
 
 
 @summing_helper
-def _sums(a: Array, b: Array, scale: float) -> tuple[float, float, float, float]:
-    aa = bb = ab = dd = 0.0
-    for i in range(len(a)):
-        x, y = scaled(a[i], scale), scaled(b[i], scale)
-        d = _minus(y, x)
-        aa, bb, ab, dd = aa + x * x, bb + y * y, ab + x * y, dd + d * d
-    return aa, bb, ab, dd
+def _with_place(sums: _Sums, a: float, b: float, scale: float) -> _Sums:
+    """Adds one place. The widest difference is in the values' own precision, whose rounding cannot hide a new one."""
+    aa, bb, ab, dd, changed, widest = sums
+    x, y = scaled(a, scale), scaled(b, scale)
+    d = _minus(y, x)
+    widest = max(widest, pattern_of(abs(_minus(b, a))))  # magnitudes sort as their patterns do
+    return aa + x * x, bb + y * y, ab + x * y, dd + d * d, np.int32(changed + np.int32(a != b)), widest
 
 
 @helper
@@ -151,24 +191,10 @@ def _minus(y: float, x: float) -> float:
 
 
 @helper
-def _count_changes(a: Array, b: Array, largest: float) -> tuple[int, int]:
-    """Counts the values that differ, and those whose difference may be a new largest.
-
-    It works in the tile's own precision, which takes twice the values a step. Rounding cannot hide a new largest.
-    """
-    changed = candidates = np.int32(0)
-    for i in range(len(a)):
-        differs = a[i] != b[i]
-        changed = np.int32(changed + np.int32(differs))
-        candidates = np.int32(candidates + np.int32(differs & (abs(b[i] - a[i]) >= largest)))
-    return int(changed), int(candidates)
-
-
-@helper
 def _track_largest(a: Array, b: Array, result: Record) -> None:
     largest = result["largest"]
     for i in range(len(a)):
-        size = abs(np.float64(b[i]) - np.float64(a[i]))
+        size = abs(np.float64(value_of(b[i])) - np.float64(value_of(a[i])))
         if size > largest:
             largest, result["largest_at"] = size, result["count"] + i
     result["largest"] = largest
@@ -268,9 +294,9 @@ def round_to(value: float, mantissa_bits: int, smallest_normal: float) -> float:
     return (value + constant) - constant
 
 
-@kernel
+@kernel()
 def hash_lines(
-    values: Array, start: int, mantissa_bits: int, smallest_normal: float, rows: Array, columns: Array
+    values: Floats, start: int, mantissa_bits: int, smallest_normal: float, rows: Patterns, columns: Patterns
 ) -> None:
     """Adds to a hash of each row and each column. A row's depends on the order within it, and not on where it is."""
     row, column = start // len(columns), start % len(columns)

@@ -4,37 +4,45 @@ import math
 
 import numpy as np
 
+from tfdebug.analyzers.compute.jit.declarations import helper, summing_helper
+from tfdebug.analyzers.compute.jit.kernel import kernel
 from tfdebug.analyzers.compute.kernels.accumulate import accumulate, bin_position, count_equal_bins
-from tfdebug.analyzers.compute.kernels.decode import FLOAT32, FLOAT64, decode
+from tfdebug.analyzers.compute.kernels.decode import FLOAT32, FLOAT64
 from tfdebug.analyzers.compute.kernels.histogram import drain_marked, mark_groups_of, sort_finite_bins
-from tfdebug.analyzers.compute.kernels.jit import helper, kernel, summing_helper
 from tfdebug.analyzers.compute.kernels.records import (
     ENTROPY_BINS,
     KEY_BITS,
     PROFILE_BINS,
     PROFILE_REACH,
     QUANTILES,
-    TILE,
+    WIDTHS,
+    Floats,
+    Integers,
+    Plans,
+    Scratches,
+    Stats,
 )
 from tfdebug.loaders.tensors.dtypes import Array, Record
 
 DEAD_NORM = 1e-6
 """The share of the typical norm below which a row or column is dead. Decayed weights near zero but never reach it."""
 
+_SHARES = np.array(QUANTILES)  # indexing a tuple could raise
+
 _FEW_OUTLIERS = 32
 """How many values may lie above the bulk of a small tensor, where 1% is too few to hold a burst of damage."""
 
 
-@kernel
+@kernel(*WIDTHS)
 def measure_small_tensors(
     bits: Array,
-    counts: Array,
-    widths: Array,
-    plans: Array,
-    table: Array,
+    counts: Integers,
+    widths: Integers,
+    plans: Plans,
+    table: Floats,
     tile: Array,
-    scratches: Array,
-    stats: Array,
+    scratches: Scratches,
+    stats: Stats,
 ) -> None:
     """Measures tensors that lie end to end in `bits`, from start to finish."""
     plan, scratch, end = plans[0], scratches[0], 0
@@ -45,32 +53,24 @@ def measure_small_tensors(
         rows, columns = scratch["rows"][: len(codes) // width if width else 0], scratch["columns"][:width]
         rows[:], columns[:], scratch["equal_bins"][:] = 0.0, 0.0, 0.0
         accumulate(codes, 0, plan, table, tile, scratch, rows, columns, stats[index])
-        if plan["encoding"] >= FLOAT32:
-            _count_equal_bins_again(codes, plan, table, tile, scratch["equal_bins"], stats[index])
-        mark_groups_of(codes, plan["encoding"], scratch["touched"])
+        if codes.itemsize > 2:
+            count_equal_bins(codes, stats[index]["min"], stats[index]["max"], 1.0, scratch["equal_bins"])
+        mark_groups_of(codes, scratch["touched"])
         found = drain_marked(scratch, len(table))
         keys, key_counts = scratch["keys"][:found], scratch["key_counts"][:found]
         _finish(keys, key_counts, plan, table, scratch, rows, columns, stats[index])
 
 
-@helper
-def _count_equal_bins_again(codes: Array, plan: Record, table: Array, tile: Array, bins: Array, stats: Record) -> None:
-    for at in range(0, len(codes), TILE):
-        part = codes[at : at + TILE]
-        decode(part, plan["encoding"], table, tile)
-        count_equal_bins(tile[: len(part)], stats["min"], stats["max"], 1.0, bins)
-
-
-@kernel
+@kernel()
 def finish_tensor(
-    keys: Array,
-    key_counts: Array,
-    plans: Array,
-    table: Array,
-    scratches: Array,
-    rows: Array,
-    columns: Array,
-    stats: Array,
+    keys: Integers,
+    key_counts: Integers,
+    plans: Plans,
+    table: Floats,
+    scratches: Scratches,
+    rows: Floats,
+    columns: Floats,
+    stats: Stats,
 ) -> None:
     """Fills in the final statistics of one tensor whose pieces are all merged.
 
@@ -149,8 +149,8 @@ def _derive_from_moments(stats: Record, scale: float) -> None:
 def _find_quantiles(values: Array, weights: Array, stats: Record) -> None:
     """Finds the quantiles as NumPy's inverted_cdf does: the first value whose cumulative count reaches the share."""
     index, seen = 0, weights[0]
-    for place, share in enumerate(QUANTILES):
-        while seen < share * stats["n"] and index + 1 < len(values):
+    for place in range(len(_SHARES)):
+        while seen < _SHARES[place] * stats["n"] and index + 1 < len(values):
             index += 1
             seen += weights[index]
         stats["quantiles"][place] = min(max(values[index], stats["min"]), stats["max"])
@@ -201,8 +201,8 @@ def _measure_shape(values: Array, weights: Array, plan: Record, scratch: Record,
 def _sharpen_quantiles(bins: Array, stats: Record) -> None:
     """Moves each quantile into its equal bin, where those exact bins are finer than the leading bits."""
     width, index, seen = stats["max"] / ENTROPY_BINS - stats["min"] / ENTROPY_BINS, 0, bins[0]
-    for place, share in enumerate(QUANTILES):
-        while seen < share * stats["n"] and index + 1 < len(bins):
+    for place in range(len(_SHARES)):
+        while seen < _SHARES[place] * stats["n"] and index + 1 < len(bins):
             index += 1
             seen += bins[index]
         rough, edge = stats["quantiles"][place], stats["min"] + index * width

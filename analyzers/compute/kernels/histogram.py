@@ -4,38 +4,87 @@ import math
 
 import numpy as np
 
-from tfdebug.analyzers.compute.kernels.decode import FLOAT32, FLOAT64
-from tfdebug.analyzers.compute.kernels.jit import helper, kernel
-from tfdebug.analyzers.compute.kernels.records import KEY_BITS, KEY_GROUP_BITS
+from tfdebug.analyzers.compute.jit.declarations import helper
+from tfdebug.analyzers.compute.jit.intrinsics import load_word
+from tfdebug.analyzers.compute.jit.kernel import kernel
+from tfdebug.analyzers.compute.kernels.records import (
+    KEY_BITS,
+    KEY_GROUP_BITS,
+    Scratches,
+)
 from tfdebug.loaders.tensors.dtypes import Array, Record
 
-
-@helper
-def _key_shift(encoding: int) -> np.uint64:
-    return np.uint64(64 - KEY_BITS if encoding == FLOAT64 else 16 if encoding == FLOAT32 else 0)
+_Keys = tuple[np.uint64, np.uint64, np.uint64, np.uint64]
 
 
 @helper
-def count_keys(bits: Array, encoding: int, counts: Array) -> None:
-    """Adds each bit pattern to the histogram, under its key."""
-    if encoding < FLOAT32:
-        _count_shifted(bits, np.uint64(0), counts)  # a constant, so that the hottest loop has no shift
+def _key(bits: Array, at: int) -> np.uint64:
+    return np.uint64(bits[np.uint64(at)]) >> np.uint64(64 - KEY_BITS if bits.itemsize == 8 else 8 * bits.itemsize - 16)
+
+
+@helper
+def count_one(bits: Array, at: int, counts: Array) -> None:
+    counts[_key(bits, at)] += 1
+
+
+@helper
+def count_eight(bits: Array, at: int, stride: int, counts: Array) -> None:
+    """Counts two runs of four patterns, `stride` apart.
+
+    All are loaded before any is counted. Where a load must wait for the address of every earlier store, as it does on
+    hosts that guard against Spectre v4, that is several times faster than one at a time.
+    """
+    first, second = _four_keys(bits, at), _four_keys(bits, at + stride)
+    _count_four(first, counts)
+    _count_four(second, counts)
+
+
+@helper
+def count_sixteen(bits: Array, at: int, stride: int, counts: Array) -> None:
+    """Counts four runs of four patterns, `stride` apart."""
+    if bits.itemsize > 2:  # their keys would not fit in the registers
+        count_eight(bits, at, stride, counts)
+        count_eight(bits, at + 2 * stride, stride, counts)
     else:
-        _count_shifted(bits, _key_shift(encoding), counts)
+        first, second = _four_keys(bits, at), _four_keys(bits, at + stride)
+        third, fourth = _four_keys(bits, at + 2 * stride), _four_keys(bits, at + 3 * stride)
+        _count_four(first, counts)
+        _count_four(second, counts)
+        _count_four(third, counts)
+        _count_four(fourth, counts)
 
 
 @helper
-def _count_shifted(bits: Array, shift: np.uint64, counts: Array) -> None:
-    for i in range(len(bits)):
-        counts[np.uint64(bits[i]) >> shift] += 1
+def _count_four(keys: _Keys, counts: Array) -> None:
+    counts[keys[0]] += 1
+    counts[keys[1]] += 1
+    counts[keys[2]] += 1
+    counts[keys[3]] += 1
 
 
 @helper
-def mark_groups_of(bits: Array, encoding: int, touched: Array) -> None:
+def _four_keys(bits: Array, at: int) -> _Keys:
+    if bits.itemsize > 2:
+        return _key(bits, at), _key(bits, at + 1), _key(bits, at + 2), _key(bits, at + 3)
+    word, mask = load_word(bits, at), np.uint64(0xFFFF)
+    return word & mask, word >> np.uint64(16) & mask, word >> np.uint64(32) & mask, word >> np.uint64(48)
+
+
+@helper
+def count_keys(bits: Array, counts: Array) -> None:
+    """Adds each bit pattern to the histogram, under its key."""
+    whole = len(bits) & -8
+    for i in range(0, whole, 8):
+        count_eight(bits, i, 4, counts)
+    for i in range(whole, len(bits)):
+        count_one(bits, i, counts)
+
+
+@helper
+def mark_groups_of(bits: Array, touched: Array) -> None:
     """Marks the groups of bins that these patterns fall in. For a small tensor, that beats a look at every bin."""
-    shift = _key_shift(encoding) + np.uint64(KEY_GROUP_BITS)
     for i in range(len(bits)):
-        touched[np.uint64(bits[i]) >> shift] = 1
+        touched[_key(bits, i) >> np.uint64(KEY_GROUP_BITS)] = 1
 
 
 @helper
@@ -54,8 +103,8 @@ def drain_marked(scratch: Record, key_count: int) -> int:
     return int(np.int64(found))
 
 
-@kernel
-def drain(scratches: Array, key_count: int) -> int:
+@kernel()
+def drain(scratches: Scratches, key_count: int) -> int:
     """Empties a piece's histogram into `keys` and `key_counts`, and returns the number of occupied bins."""
     scratch = scratches[0]
     for group in range(max(key_count >> KEY_GROUP_BITS, 1)):

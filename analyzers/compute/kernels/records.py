@@ -1,9 +1,17 @@
 """The records that the measuring kernels read and fill, as NumPy structured types."""
 
+from typing import Annotated
+
 import numpy as np
+
+from tfdebug.analyzers.compute.jit.declarations import Variant
+from tfdebug.loaders.tensors.dtypes import Array
 
 TILE = 2048
 """The elements handled at a time. Tiles start at multiples of it, so no sum depends on how much was read at once."""
+
+STRIPE_BYTES = 2**18
+"""The bytes of patterns within which rows are summed side by side. Reads are multiples of it, for the same reason."""
 
 SMALL_TENSOR = 2**15
 """The most elements of a tensor that is measured in a batch, since a call from Python costs more than its scan."""
@@ -49,7 +57,7 @@ STATS = np.dtype(
         *((name, "i8") for name in ("count", "nan", "inf", "zeros", "overflow", "flushed")),
         *((name, "i8") for name in ("first_non_finite", "min_at", "max_at")),
         *((name, "i8") for name in ("leading_zeros", "trailing_zeros", "zero_run", "zero_run_at")),
-        ("bits_used", "u8"),  # all bit patterns of a wide type, ORed together
+        ("bits_used", "u8"),  # the finite bit patterns of a wide type, ORed together
         *((name, "f8") for name in ("min", "max", "n", "mean", "m2", "m3", "m4")),
         # Derived at the end. NaN stands for undefined.
         *((name, "f8") for name in ("std", "l2", "rms", "skewness", "kurtosis", "entropy")),
@@ -83,3 +91,19 @@ SCRATCH = np.dtype(
     align=True,
 )
 """One thread's working memory. Only the pages that a kernel touches are ever resident."""
+
+
+# The arrays that kernels take, for their annotations.
+Floats = Annotated[Array, np.float64]
+Integers = Annotated[Array, np.int64]
+Patterns = Annotated[Array, np.uint64]
+Plans = Annotated[Array, PLAN]
+Scratches = Annotated[Array, SCRATCH]
+Stats = Annotated[Array, STATS]
+
+WIDTHS: tuple[Variant, ...] = (
+    {"bits": np.uint16, "tile": np.float32},
+    {"bits": np.uint32, "tile": np.float32},
+    {"bits": np.uint64, "tile": np.float64},
+)
+"""The variants of a kernel that takes bit patterns, and a tile to decode them to. Other types are widened to one."""

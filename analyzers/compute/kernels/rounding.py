@@ -2,7 +2,9 @@
 
 import numpy as np
 
-from tfdebug.analyzers.compute.kernels.jit import helper, kernel, summing_helper
+from tfdebug.analyzers.compute.jit.declarations import helper, summing_helper
+from tfdebug.analyzers.compute.jit.kernel import kernel
+from tfdebug.analyzers.compute.kernels.records import Floats
 from tfdebug.loaders.tensors.dtypes import Array
 
 INT8_STEPS, INT4_STEPS = 127, 7
@@ -10,11 +12,11 @@ INT4_GROUP = 128
 """How many values share a scale, as in most GPTQ and AWQ files."""
 
 
-@kernel
-def add_rounding_errors(values: Array, width: int, squares: Array) -> None:
+@kernel()
+def add_rounding_errors(values: Floats, width: int, squares: Floats) -> None:
     """Adds the squared errors of int8 with a scale for each row, and of int4 with one for each group within a row."""
-    for start in range(0, len(values), width):
-        row, row_peak = values[start : start + width], 0.0
+    for index in range(len(values) // width):
+        row, row_peak = values[index * width : (index + 1) * width], 0.0
         for first in range(0, width, INT4_GROUP):
             group = row[first : first + INT4_GROUP]
             peak = _peak(group)

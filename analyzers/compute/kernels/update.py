@@ -1,13 +1,16 @@
 """One fused pass over an optimizer's moments and the weights that they move."""
 
 import math
+from itertools import product
+from typing import Annotated
 
 import numpy as np
 
+from tfdebug.analyzers.compute.jit.declarations import helper, summing_helper
+from tfdebug.analyzers.compute.jit.kernel import kernel
 from tfdebug.analyzers.compute.kernels.decode import decode
 from tfdebug.analyzers.compute.kernels.difference import round_to
-from tfdebug.analyzers.compute.kernels.jit import helper, kernel, summing_helper
-from tfdebug.analyzers.compute.kernels.records import TILE
+from tfdebug.analyzers.compute.kernels.records import TILE, Floats, Integers
 from tfdebug.loaders.tensors.dtypes import Array, Record
 
 ADAPTIVE, LINEAR, SIGN = range(3)
@@ -32,13 +35,19 @@ UPDATE = np.dtype(
 )
 
 
-@kernel
+@kernel(
+    *(
+        {"first": m, "second": v, "weights": w, "tile": np.float32}
+        for m, v, w in product((np.uint16, np.uint32), repeat=3)
+    ),
+    {"first": np.uint64, "second": np.uint64, "weights": np.uint64, "tile": np.float64},
+)
 def measure_updates(
-    encodings: Array,
-    table: Array,
+    encodings: Integers,
+    table: Floats,
     tile: Array,
-    plans: Array,
-    results: Array,
+    plans: Annotated[Array, UPDATE_PLAN],
+    results: Annotated[Array, UPDATE],
     first: Array,
     second: Array,
     weights: Array,

@@ -59,6 +59,19 @@ def test_every_figure(pair, rtol):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
+def test_tiles_that_need_no_decoding_give_every_figure(dtype):
+    """Without --expect-equal, and once the first changes are noted, values are compared where they lie."""
+    a, b = normal(6 * TILE + 3).astype(dtype), np.random.default_rng(1).standard_normal(6 * TILE + 3).astype(dtype)
+    b[TILE : 2 * TILE] = a[TILE : 2 * TILE]
+    a[3 * TILE], b[3 * TILE] = 0.0, -0.0
+    a[4 * TILE + 1], b[-1] = np.nan, 64
+    row, (x, y) = compared(a, b), (np.delete(side, 4 * TILE + 1).astype(np.float64) for side in (a, b))
+    assert (row.changed, row.max_abs_diff) == (np.count_nonzero(x != y) + 1, abs(y[-1] - x[-1]))
+    assert row.relative_l2 == pytest.approx(np.linalg.norm(y - x) / np.linalg.norm(x), rel=1e-12)
+    assert row.cosine == pytest.approx(x @ y / np.linalg.norm(x) / np.linalg.norm(y), rel=1e-10)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_one_last_place_bit(dtype):
     a = (normal(300, 301) + 1000).astype(dtype)
     b = a.copy()

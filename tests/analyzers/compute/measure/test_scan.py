@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import tfdebug
 from tfdebug.analyzers.compute import tasks as shared_tasks
-from tfdebug.analyzers.compute.kernels.records import SMALL_TENSOR, TILE
+from tfdebug.analyzers.compute.kernels.records import SMALL_TENSOR, STRIPE_BYTES, TILE
 from tfdebug.analyzers.compute.measure import scan, tasks
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.loaders.checkpoints.load import load_checkpoint
@@ -137,12 +137,29 @@ def test_complex_values_count_by_magnitude():
     assert (row.count, row.nan, row.inf, row.zeros, row.max, row.l2) == (4, 1, 1, 1, 5, pytest.approx(5))
 
 
-@settings(max_examples=30)
-@given(awkward_arrays([np.float32, np.float16]), st.integers(2, 9))
-def test_no_figure_depends_on_threads_or_read_size(array, threads):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(shared_tasks, "CACHED_BLOCK_BYTES", 4 * TILE)
-        assert measured(array, 1) == measured(array, threads)
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float32, np.float64, np.int8, np.complex128])
+@pytest.mark.parametrize("shape", [(1203, 1001), (17, 70_003), (400_000, 3)])
+def test_no_figure_depends_on_threads_or_read_size(dtype, shape, monkeypatch):
+    array = normal(*shape, std=20).astype(dtype)
+    if dtype is not np.int8:
+        array.reshape(-1)[[200_001, 700_000]] = np.nan, -np.inf
+    monkeypatch.setattr(tasks, "PIECE", 2**19)
+    row = measured(array, 1)
+    if dtype is not np.complex128:
+        verify(row, array)
+    for threads, block_bytes in ((2, 2 * STRIPE_BYTES), (9, 16 * STRIPE_BYTES)):
+        monkeypatch.setattr(shared_tasks, "CACHED_BLOCK_BYTES", block_bytes)
+        assert measured(array, threads) == row
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float32, np.float64])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_extremes_are_placed_among_values_of_one_sign(dtype, sign):
+    array = (sign * (2 + np.random.default_rng(0).random(20 * TILE))).astype(dtype)
+    array[[5 * TILE + 3, 7 * TILE]], array[[9 * TILE + 1, 11 * TILE]] = sign * 1.0, sign * 4.0
+    with Pool() as pool:
+        stats = scan.measure([describe("w", array)], pool).stats[0]
+    assert (stats["min_at"], stats["max_at"]) == (array.argmin(), array.argmax())
 
 
 @given(st.integers(0, 90_000), st.integers(TILE, 40_000))
