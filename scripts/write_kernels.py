@@ -3,6 +3,7 @@
 import os
 import pkgutil
 import sys
+import sysconfig
 from concurrent.futures import ProcessPoolExecutor
 from importlib import import_module
 from importlib.metadata import version
@@ -34,7 +35,9 @@ def main(folder: Path) -> None:
     names = list(all_specializations())
     with ProcessPoolExecutor() as pool:
         files = dict(zip(map(shipped.file_name, names), pool.map(compile_one, names), strict=True))
-    stamp = shipped.Stamp(shipped.sources_digest(), version("numba"), machine_code.LLVM_VERSION[0])
+    stamp = shipped.Stamp(
+        shipped.sources_digest(), sysconfig.get_python_version(), version("numba"), machine_code.LLVM_VERSION[0]
+    )
     files[shipped.STAMP_FILE] = msgspec.json.format(msgspec.json.encode(stamp)) + b"\n"
     for outdated in folder.glob(shipped.file_name("*")):
         if outdated.name not in files:

@@ -9,13 +9,9 @@ from tfdebug.loaders.tensors.state_keys import names_a_metric
 PICKLE_SUFFIXES = (".pkl", ".pickle", ".joblib")
 
 
-def _words(pattern: str) -> re.Pattern[str]:
-    return re.compile(rf"(?<![a-z])({pattern})s?(?![a-z])", re.IGNORECASE)
-
-
 _OPTIMIZER = re.compile(r"opt(im(izer)?)?(_state)?([-_.=].*)?", re.IGNORECASE)
-_RESUME_STATE = _words(r"scheduler|scaler|rng|random_state|sampler|data_?loader|dl_state|extra_state")
-_ARGUMENTS = _words(r"arg|argument|hparam")
+_RESUME_STATE = r"scheduler|scaler|rng|random_state|sampler|data_?loader|dl_state|extra_state"
+_ARGUMENTS = r"arg|argument|hparam"
 _TOKENIZER_JSON = r"(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|tekken)\.json"
 _SETTINGS = re.compile(
     rf"(.*[_-])?config\.json|{_TOKENIZER_JSON}"
@@ -25,18 +21,18 @@ _LOADED_JSON = re.compile(
     r"((generation|tokenizer|adapter|\w*processor|scheduler|quantiz\w+)_)?config\.json"
     rf"|{_TOKENIZER_JSON}|trainer_state\.json"
 )
-_WEIGHTS = _words(
+_WEIGHTS = (
     r"model|weight|param|ckpt|checkpoint|snapshot|net|network|ema|swa|lora|adapter|head|embed|projector|encoder|decoder"
     r"|generator|discriminator|actor|critic|policy|best|last|final"
 )
-_DATA_SET = _words(r"data|dataset|corpus|input|image|cache|latent|feature")
-_RESULTS = _words(
+_DATA_SET = r"data|dataset|corpus|input|image|cache|latent|feature"
+_RESULTS = (
     r"output|target|label|batch|sample|pred|prediction|logit|buffer|rollout|activation|metric|result|stat|history"
 )
-_SOURCE_CODE = _words(r"code|src|source")
-_LOG = _words(r"log|profiler?|trace|report|tfdebug")
-_LOG_FOLDER = _words(r"run|wandb|mlrun|tensorboard|tb")
-_MARKER = _words(r"done|success|completed?|finished")
+_SOURCE_CODE = r"code|src|source"
+_LOG = r"log|profiler?|trace|report|tfdebug"
+_LOG_FOLDER = r"run|wandb|mlrun|tensorboard|tb"
+_MARKER = r"done|success|completed?|finished"
 _WITHOUT_WEIGHTS = re.compile(
     r".*(tfevents.*|\.(md|rst|txt|log|out|err|csv|tsv|jsonl|ndjson|ya?ml|toml|ini|cfg|xml|html|pdf|ipynb|py|pyc|sh|lock"
     r"|png|jpe?g|gif|webp|bmp|tiff?|svg|wav|mp3|flac|ogg|mp4|webm|avi|mov|parquet|arrow|feather|xlsx?|db|sqlite3?"
@@ -50,6 +46,11 @@ _EXPORT = re.compile(
 _POINTERS = ("latest", "latest_checkpointed_iteration.txt", "last_checkpoint", "checkpoint")
 
 
+def _has_word(name: str, words: str) -> bool:
+    """Whether a name holds one of these words. Most runs ask for few, so each pattern is compiled on first use."""
+    return bool(re.search(rf"(?<![a-z])({words})s?(?![a-z])", name, re.IGNORECASE))
+
+
 def has_tensor_suffix(name: str) -> bool:
     return name.lower().endswith(SUFFIXES + PICKLE_SUFFIXES)
 
@@ -60,12 +61,12 @@ def names_optimizer_state(name: str) -> bool:
 
 def names_resume_state(name: str) -> bool:
     """Whether it is what a resume needs besides the weights and the optimizer, such as `rng_state.pth`."""
-    return bool(_RESUME_STATE.search(name)) and has_tensor_suffix(name)
+    return _has_word(name, _RESUME_STATE) and has_tensor_suffix(name)
 
 
 def names_arguments(name: str) -> bool:
     """Whether it is a trainer's pickled settings, which are often published with the model."""
-    return bool(_ARGUMENTS.search(name)) and has_tensor_suffix(name)
+    return _has_word(name, _ARGUMENTS) and has_tensor_suffix(name)
 
 
 def names_settings(name: str) -> bool:
@@ -80,16 +81,16 @@ def names_loaded_json(name: str) -> bool:
 
 def names_weights(name: str) -> bool:
     """Whether a word in the name says that it holds what training has changed."""
-    return bool(_WEIGHTS.search(name)) or names_optimizer_state(name)
+    return _has_word(name, _WEIGHTS) or names_optimizer_state(name)
 
 
 def names_a_data_set(name: str) -> bool:
-    return bool(_DATA_SET.search(name))
+    return _has_word(name, _DATA_SET)
 
 
 def names_data(name: str) -> bool:
     """Whether it is named for a model's inputs, outputs, scores or source code, in which NaN may be ordinary."""
-    is_named = any(words.search(name) for words in (_DATA_SET, _RESULTS, _SOURCE_CODE))
+    is_named = any(_has_word(name, words) for words in (_DATA_SET, _RESULTS, _SOURCE_CODE))
     return (is_named or names_gradients(name) or names_a_metric(name.partition(".")[0])) and not names_weights(name)
 
 
@@ -112,16 +113,16 @@ def names_bookkeeping(name: str) -> bool:
 
 def names_a_log(name: str) -> bool:
     """Whether it is a log, a trace or a report, which may still be written to."""
-    return bool(_LOG.search(name))
+    return _has_word(name, _LOG)
 
 
 def names_a_log_folder(name: str) -> bool:
-    return names_a_log(name) or bool(_LOG_FOLDER.search(name))
+    return names_a_log(name) or _has_word(name, _LOG_FOLDER)
 
 
 def names_a_marker(name: str) -> bool:
     """Whether it says by its presence that a save is finished, and so may be empty."""
-    return bool(_MARKER.search(name))
+    return _has_word(name, _MARKER)
 
 
 def cannot_hold_weights(name: str) -> bool:

@@ -51,11 +51,10 @@ class Kernel(Generic[P, R]):
         bound: dict[Signature, _Loaded] = {}
 
         def call_with(*rest: object) -> R:
-            if (signature := _signature(rest)) not in bound:
+            if (loaded := bound.get(signature := _signature(rest))) is None:
                 call, convert = self._for(_signature(leading) + signature)
-                bound[signature] = _Loaded(partial(call, *convert(leading)), convert)
-            call, convert = bound[signature]
-            result: R = call(*convert(rest))
+                loaded = bound[signature] = _Loaded(partial(call, *convert(leading)), convert)
+            result: R = loaded.call(*loaded.convert(rest))
             return result
 
         return call_with

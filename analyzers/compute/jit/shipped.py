@@ -16,6 +16,7 @@ class Stamp(msgspec.Struct, frozen=True):
     """What the bitcode was made from, and with."""
 
     sources: str
+    python: str
     numba: str
     llvm: int
 

@@ -17,8 +17,8 @@ from tfdebug.analyzers.compute.kernels.decode import decode, is_native, scale_fo
 from tfdebug.analyzers.compute.kernels.records import TILE, Floats, Integers, Patterns
 from tfdebug.loaders.tensors.dtypes import Array, Record
 
-_Sums = tuple[float, float, float, float, Any, Any]
-"""The sums of a², b², a·b and (b − a)², the number of changes, and the bit pattern of the widest difference."""
+_Sums = tuple[float, float, float, Any, Any]
+"""The sums of a², b² and (b − a)², the number of changes, and the bit pattern of the widest difference."""
 
 EXAMPLES = 16
 ROUNDINGS = 2
@@ -136,10 +136,12 @@ def _add_decoded(
 def _add_finite(a: Array, b: Array, is_same: bool, scale: float, result: Record, is_cleared: bool) -> bool:
     """Adds a tile's sums and changes. Returns False instead if the sums are not finite and a value may be the cause."""
     if is_same:
-        aa = bb = ab = _sum_of_squares(a, scale)
+        aa = bb = ab = _dot(a, a, scale)
         dd, changed, may_be_largest = 0.0, 0, False
     else:
-        aa, bb, ab, dd, changed, widest = _sums(a, b, scale)
+        aa, bb, dd, changed, widest = _sums(a, b, scale)
+        # Between tensors that are alike, a·b follows from the other sums without cancellation.
+        ab = aa / 2 + bb / 2 - dd / 2 if dd <= aa / 2 + bb / 2 else _dot(a, b, scale)
         may_be_largest = changed > 0 and value_of(widest) >= type(value_of(widest))(result["largest"])
     if not (is_cleared or math.isfinite(aa + bb)):
         return False
@@ -154,17 +156,16 @@ def _add_finite(a: Array, b: Array, is_same: bool, scale: float, result: Record,
 
 
 @summing_helper
-def _sum_of_squares(values: Array, scale: float) -> float:
+def _dot(a: Array, b: Array, scale: float) -> float:
     total = 0.0
-    for i in range(len(values)):
-        value = scaled(value_of(values[i]), scale)
-        total += value * value
+    for i in range(len(a)):
+        total += scaled(value_of(a[i]), scale) * scaled(value_of(b[i]), scale)
     return total
 
 
 @helper
 def _sums(a: Array, b: Array, scale: float) -> _Sums:
-    sums = (0.0, 0.0, 0.0, 0.0, np.int32(0), pattern_of(abs(value_of(a[0]) - value_of(a[0]))))
+    sums = (0.0, 0.0, 0.0, np.int32(0), pattern_of(abs(value_of(a[0]) - value_of(a[0]))))
     paired = len(a) & -2 if a.itemsize == 2 else 0
     for i in range(paired // 2):  # two bfloat16 values from one load take half the shuffling
         x, y = load_pair(a, 2 * i), load_pair(b, 2 * i)
@@ -177,11 +178,11 @@ def _sums(a: Array, b: Array, scale: float) -> _Sums:
 @summing_helper
 def _with_place(sums: _Sums, a: float, b: float, scale: float) -> _Sums:
     """Adds one place. The widest difference is in the values' own precision, whose rounding cannot hide a new one."""
-    aa, bb, ab, dd, changed, widest = sums
+    aa, bb, dd, changed, widest = sums
     x, y = scaled(a, scale), scaled(b, scale)
     d = _minus(y, x)
     widest = max(widest, pattern_of(abs(_minus(b, a))))  # magnitudes sort as their patterns do
-    return aa + x * x, bb + y * y, ab + x * y, dd + d * d, np.int32(changed + np.int32(a != b)), widest
+    return aa + x * x, bb + y * y, dd + d * d, np.int32(changed + np.int32(a != b)), widest
 
 
 @helper

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
+from typing import Any
 
 import numpy as np
 from msgspec import Struct, structs
@@ -13,7 +14,6 @@ from tfdebug.analyzers.compute.kernels.records import SMALL_TENSOR, STATS
 from tfdebug.analyzers.compute.measure.bins import unit_scale
 from tfdebug.analyzers.compute.measure.tasks import (
     Batch,
-    PartialStats,
     Pieces,
     Settings,
     Whole,
@@ -140,44 +140,34 @@ def _measure_large(
 ) -> None:
     """Measures tensors whole or in pieces. Either way, the same partial statistics merge in the same order."""
     share = pool.share(sum(tensors[index].nbytes for index in work)) if work else 0
-    whole = [index for index in work if 0 < tensors[index].nbytes <= share and index not in keep_row_norms]
-    tasks = (Attempt(Whole(tensors[index], 0, tensors[index].count, work[index])) for index in whole)
-    for index, outcome in zip(whole, pool.map(tasks), strict=True):
-        if isinstance(outcome, UnreadableDataError):
-            result.failures.setdefault(index, outcome)
+    tasks: dict[int, list[Whole] | list[Pieces]] = {}
+    for index, settings in work.items():
+        tensor, spans = tensors[index], spans_of(tensors[index])
+        if index not in keep_row_norms and (len(spans) == 1 or tensor.nbytes <= share):
+            tasks[index] = [Whole(tensor, 0, tensor.count, settings)]
         else:
-            result.stats[index : index + 1] = outcome
-    done = set(whole)
-    _measure_in_pieces(tensors, {i: work[i] for i in work if i not in done}, pool, keep_row_norms, result)
+            tasks[index] = [Pieces(tensor, *span, settings) for span in spans]
+    attempts = (Attempt[Any](task) for own in tasks.values() for task in own)
+    outcomes = pool.map(attempts, lambda attempt: attempt.task.result_bytes)
 
-
-def _measure_in_pieces(
-    tensors: Sequence[Tensor],
-    work: dict[int, Settings],
-    pool: Pool,
-    keep_row_norms: Collection[int],
-    result: Measurements,
-) -> None:
-    spans = {index: spans_of(tensors[index]) for index in work}
-    tasks = (Pieces(tensors[index], *span, settings) for index, settings in work.items() for span in spans[index])
-    outcomes = pool.map(map(Attempt, tasks), lambda attempt: attempt.task.result_bytes)
-
-    def partials_of(index: int) -> Iterator[PartialStats]:
-        for outcome in islice(outcomes, len(spans[index])):
+    def results_of(index: int) -> Iterator[Any]:
+        for outcome in islice(outcomes, len(tasks[index])):
             if isinstance(outcome, UnreadableDataError):
                 result.failures.setdefault(index, outcome)
             elif index not in result.failures:
                 yield outcome
 
     for index, settings in work.items():
-        tensor, partials = tensors[index], partials_of(index)
-        partial = next(partials, None) if len(spans[index]) == 1 else merge(tensor, partials)
-        if partial is None or index in result.failures:
+        if isinstance(tasks[index][0], Whole):
+            for stats in results_of(index):
+                result.stats[index : index + 1] = stats
             continue
-        result.stats[index : index + 1] = finish(tensor, partial, settings, pool.workspace)
-        if index in keep_row_norms:
-            with np.errstate(over="ignore"):
-                result.row_norms[index] = np.sqrt(partial.rows) / settings.scale
+        partial = merge(tensors[index], results_of(index))
+        if index not in result.failures:
+            result.stats[index : index + 1] = finish(tensors[index], partial, settings, pool.workspace)
+            if index in keep_row_norms:
+                with np.errstate(over="ignore"):
+                    result.row_norms[index] = np.sqrt(partial.rows) / settings.scale
 
 
 def _second_passes(

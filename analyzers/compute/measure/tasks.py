@@ -161,6 +161,10 @@ class Whole(Span, frozen=True):
 
     settings: Settings
 
+    @property
+    def result_bytes(self) -> int:
+        return STATS.itemsize
+
     def run(self, workspace: Workspace) -> Array:
         partial = Pieces(self.tensor, self.start, self.stop, self.settings).run(workspace)
         return finish(self.tensor, partial, self.settings, workspace)

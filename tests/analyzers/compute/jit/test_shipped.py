@@ -3,6 +3,7 @@
 import platform
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import ml_dtypes
@@ -30,7 +31,8 @@ def test_every_kernel_compiles_to_standalone_code_and_that_is_what_ships(tmp_pat
     subprocess.run([sys.executable, ROOT / "scripts/write_kernels.py", tmp_path], check=True)
     fresh, kept = ({path.name: path.read_bytes() for path in folder.iterdir()} for folder in (tmp_path, shipped.FOLDER))
     assert fresh.keys() == kept.keys()
-    assert [name for name in fresh if fresh[name] != kept[name]] == [], "run `make kernels`"
+    if shipped.usable_stamp(LLVM).python == sysconfig.get_python_version():  # Numba starts from its bytecode
+        assert [name for name in fresh if fresh[name] != kept[name]] == [], "run `make kernels`"
 
 
 def test_a_kernel_that_allocates_is_refused():
