@@ -36,8 +36,8 @@ generate: install ## Write what derives from the commands: the Python functions,
 	$(BIN)/tfdebug rules --format markdown > build/generated && cp build/generated docs/rules.md
 	$(BIN)/tfdebug schema > build/generated && cp build/generated docs/report.schema.json
 
-kernels: install ## Compile the kernels to the bitcode that ships with the package; needed after any edit to them
-	$(BIN)/python scripts/write_kernels.py analyzers/compute/jit/bitcode
+kernels: install ## Compile the kernels to the files that ship with the package; needed after any edit to them
+	$(BIN)/python scripts/write_kernels.py analyzers/compute/jit/compiled
 	@$(MAKE) --no-print-directory install
 
 tables: install .venv/.test-ready ## Write what derives from the installed transformers (takes half an hour on two cores)

@@ -1,19 +1,23 @@
-"""Times whole processes, in turns and with the files in the page cache, and prints the ratios as Markdown."""
+"""Times whole processes in turns, and prints the ratios as Markdown."""
 
 import argparse
 import json
+import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import inputs
 import remote
 import runs
 import scale
+import torch
 import training
 
 HERE = Path(__file__).parent
@@ -58,10 +62,18 @@ def timed(*command: object) -> tuple[float, float]:
     return float(seconds), float(peak)
 
 
-def race(*commands: list[object]) -> list[tuple[float, float]]:
-    """For each command, its median time and its highest peak. The first runs once beforehand, to warm the caches."""
-    timed(*commands[0])
-    rounds = [[timed(*command) for command in commands] for _ in range(ROUNDS)]
+def race(*commands: list[object], before: Callable[[], object] = lambda: None) -> list[tuple[float, float]]:
+    """For each command, its median time and its highest peak.
+
+    The first runs once beforehand, to warm the caches. `before` precedes every run, and may empty one of them.
+    """
+
+    def turn(command: list[object]) -> tuple[float, float]:
+        before()
+        return timed(*command)
+
+    turn(commands[0])
+    rounds = [[turn(command) for command in commands] for _ in range(ROUNDS)]
     return [(statistics.median(s for s, _ in own), max(m for _, m in own)) for own in zip(*rounds, strict=True)]
 
 
@@ -75,6 +87,49 @@ def against_torch(tfdebug: str, cases: list[Case]) -> None:
         (ours, peak), (loop, loop_peak), (read, _) = race([tfdebug, case.command, *files], *scripts)
         times = f"{ours:.2f} s | {loop:.1f} s | {loop / ours:.1f}x | {read:.2f} s"
         print(f"| `{case.command}` {case.name} | {times} | {peak:.0f} MiB ({loop_peak:,.0f}) |", flush=True)
+
+
+def on_first_runs(tfdebug: str) -> None:
+    """A first run starts with an empty cache folder, as a CI job does."""
+    print("\n| Work | First run | Later runs | torch loop | First run faster by |\n|---|---|---|---|---|")
+    small, tuned = (inputs.published(f"HuggingFaceTB/SmolLM2-135M{kind}") for kind in ("", "-Instruct"))
+    dump = training.dump(torch.bfloat16, 1)
+    works: dict[str, list[object]] = {
+        "`inspect` SmolLM2-135M, bfloat16": ["inspect", small],
+        "`inspect` GPT-2, float32": ["inspect", inputs.published("openai-community/gpt2")],
+        "`compare` SmolLM2-135M with its Instruct": ["compare", small, tuned],
+        "`gradients`, 0.5 GB bfloat16": ["gradients", dump],
+        "`optimizer`, 1.6 GB float32": ["optimizer", training.adam(torch.float32)],
+        "`run`, 2 × 0.5 GB bfloat16": ["run", runs.linked("run-short", 2, dump), "--no-cache"],
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        cache = Path(scratch, "cache")
+        for name, (command, *rest) in works.items():
+            usual = [tfdebug, command, *rest]
+            timed(*usual)
+            rivals = [[sys.executable, HERE / "torch_loop.py", *rest]] if command in ("inspect", "compare") else []
+            cold = ["env", f"TFDEBUG_CACHE_DIR={cache}", *usual]
+            results = race(cold, usual, *rivals, before=partial(shutil.rmtree, cache, ignore_errors=True))
+            first, later, *loop = (seconds for seconds, _ in results)
+            against = f"{loop[0]:.1f} s | {loop[0] / first:.1f}x" if loop else "|"
+            print(f"| {name} | {first:.2f} s | {later:.2f} s | {against} |", flush=True)
+
+
+def drop_from_page_cache(files: list[Path]) -> None:
+    for path in files:
+        with path.open("rb") as file:
+            os.fsync(file.fileno())  # a page that is still to be written would stay
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def from_disk(tfdebug: str) -> None:
+    print("\n| From the disk | tfdebug | Plain read | Ratio |\n|---|---|---|---|")
+    for case in CASES:
+        if "GB" in case.name:
+            files = case.files()
+            commands = [tfdebug, case.command, *files], [sys.executable, HERE / "plain_read.py", *files]
+            (ours, _), (read, _) = race(*commands, before=partial(drop_from_page_cache, files))
+            print(f"| `{case.command}` {case.name} | {ours:.2f} s | {read:.2f} s | {ours / read:.2f} |", flush=True)
 
 
 def across_formats(tfdebug: str) -> None:
@@ -144,27 +199,28 @@ def against_weightwatcher(tfdebug: str) -> None:
         sys.exit("tfdebug and WeightWatcher disagree")
 
 
+TABLES: dict[str, Callable[[str], None]] = {
+    "first": on_first_runs,
+    "disk": from_disk,
+    "formats": across_formats,
+    "spectrum": against_weightwatcher,
+    "training": on_training_files,
+    "runs": on_runs,
+    "scale": partial(scale.print_tables, race=race),
+    "remote": on_remote_files,
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tfdebug", required=True, help="the command to time")
-    parser.add_argument(
-        "-k", default="", help="text in a command or a name, or `formats`, `training`, `runs`, `remote`, `scale`"
-    )
+    parser.add_argument("-k", default="", help=f"text in a command or a name, or one of {', '.join(TABLES)}")
     options = parser.parse_args()
     if cases := [case for case in CASES if options.k in f"{case.command} {case.name}"]:
         against_torch(options.tfdebug, cases)
-    if options.k in "formats":
-        across_formats(options.tfdebug)
-    if options.k in "spectrum":
-        against_weightwatcher(options.tfdebug)
-    if options.k in "training":
-        on_training_files(options.tfdebug)
-    if options.k in "runs":
-        on_runs(options.tfdebug)
-    if options.k in "scale":
-        scale.print_tables(options.tfdebug, race)
-    if options.k in "remote":
-        on_remote_files(options.tfdebug)
+    for name, print_table in TABLES.items():
+        if options.k in name:
+            print_table(options.tfdebug)
 
 
 if __name__ == "__main__":

@@ -95,7 +95,7 @@ class Pool:
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         with self._owned:
-            self._threads.close(wait=not isinstance(error, KeyboardInterrupt))  # compiling takes a thread seconds
+            self._threads.close(wait=not isinstance(error, KeyboardInterrupt))  # a thread may be compiling
         if isinstance(error, ClusterError):
             raise TfdebugError(str(error)) from error
 

@@ -40,7 +40,7 @@ class Workspace:
 
     @cached_property
     def scratch(self) -> Array:
-        return np.zeros(1, SCRATCH)
+        return np.frombuffer(posix.sparse_memory(SCRATCH.itemsize), SCRATCH)
 
     def paired_blocks(
         self, a: Tensor, b: Tensor, start: int = 0, stop: int | None = None

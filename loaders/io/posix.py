@@ -1,6 +1,7 @@
 """Every call that only POSIX has. All commands import this, so each function imports the slower modules itself."""
 
 import math
+import mmap
 import os
 import stat
 import sys
@@ -16,6 +17,14 @@ read_at = os.preadv
 
 write_at = os.pwrite
 """Writes at an offset of a descriptor, without moving its position. Returns the bytes written."""
+
+
+def sparse_memory(size: int) -> mmap.mmap:
+    """Returns zeroed memory of which only the touched pages are resident. NumPy's would come in pages of 2 MiB."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):  # a system without huge pages
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return memory
 
 
 def open_without_waiting(path: str, flags: int) -> int:

@@ -16,7 +16,9 @@ from tfdebug.cli.error_boundary import run
 ROOT = Path(__file__).resolve().parents[2]
 FIXTURES = ROOT / "fixtures"
 COMMAND = [sys.executable, "-m", "tfdebug"]
-WITHOUT_BITCODE = "from tfdebug.analyzers.compute.jit import shipped; shipped.usable_stamp = lambda llvm: None\n"
+WITHOUT_LIBRARY = "from tfdebug.analyzers.compute.jit import shipped; shipped.library = lambda: None\n"
+"""Code that has the kernels loaded from their bitcode, as they are on any machine but x86-64 Linux."""
+WITHOUT_BITCODE = "from tfdebug.analyzers.compute.jit import shipped; shipped.current_stamp = lambda: None\n"
 """Code that has Numba compile the kernels, as it does once one is edited."""
 COMPILING_COMMAND = [sys.executable, "-c", f"{WITHOUT_BITCODE}from tfdebug.cli.main import main; main()"]
 

@@ -1,5 +1,6 @@
 """What a kernel declares: the types of its arguments, and the helpers that it may call."""
 
+import ctypes
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
@@ -43,6 +44,22 @@ class Specialization(NamedTuple):
     @property
     def returns_int(self) -> bool:
         return self.function.__annotations__["return"] is int
+
+    @property
+    def symbol(self) -> str:
+        """The name of its C function."""
+        return f"tfdebug_{self.name.replace('-', '_')}"
+
+    @property
+    def c_function(self) -> Any:
+        """The ctypes type of its C function, which takes an address and a length for each array, and frees the GIL."""
+        parameters: list[Any] = []
+        for kind in self.signature:
+            if isinstance(kind, np.dtype):
+                parameters += (ctypes.c_void_p, ctypes.c_int64)
+            else:
+                parameters.append(ctypes.c_double if kind is float else ctypes.c_int64)
+        return ctypes.CFUNCTYPE(ctypes.c_int64 if self.returns_int else None, *parameters)
 
 
 def specialize(function: Callable[..., Any], variant: Variant) -> Specialization:

@@ -108,14 +108,20 @@ def _load(kernel: Specialization) -> _Loaded:
 
 
 def _standalone(kernel: Specialization) -> Callable[..., Any]:
-    """Returns the kernel's C function: from the cache, or else from the shipped bitcode, or else from its source."""
+    """Returns the kernel's C function: from the shipped library, or else the cache, the bitcode or its source."""
+    if library := shipped.library():
+        function: Callable[..., Any] = kernel.c_function((kernel.symbol, library))
+        return function
     from tfdebug.analyzers.compute.jit import machine_code
 
-    stamp = shipped.usable_stamp(machine_code.LLVM_VERSION[0])
+    stamp = shipped.current_stamp()
+    if stamp and stamp.llvm > machine_code.LLVM_VERSION[0]:  # LLVM reads older bitcode, but no newer
+        stamp = None
     numba_version, cpu = stamp.numba if stamp else _installed_numba(), machine_code.host_cpu()
     key = repr((kernel.name, shipped.sources_digest(), numba_version, machine_code.LLVM_VERSION, cpu)).encode()
     if (code := _CACHE.read(key)) is None:
-        code = machine_code.to_object_file(shipped.read(kernel.name) if stamp else _compile(kernel), cpu)
+        bitcode = shipped.read_bitcode(kernel.name) if stamp else _compile(kernel)
+        code = machine_code.to_object_file(bitcode, cpu)
         _CACHE.write(key, code)
     return machine_code.link(kernel, code)
 

@@ -11,10 +11,8 @@ from numba.extending import register_jitable
 
 import tfdebug.analyzers.compute.jit.intrinsic_lowering  # noqa: F401 - registers them
 from tfdebug.analyzers.compute.jit.declarations import Specialization, unregistered
-from tfdebug.analyzers.compute.jit.machine_code import ENTRY, target
-
-_PORTABLE_X86 = "x86-64-v3"
-"""The CPU whose costs shape the loops: one with 256-bit vectors. LLVM splits those for a CPU with narrower ones."""
+from tfdebug.analyzers.compute.jit.machine_code import target
+from tfdebug.analyzers.compute.jit.shipped import LIBRARY_CPU
 
 _NO_REFERENCE_COUNTS = "".join(f"define void @{name}(ptr %m) {{ ret void }}" for name in ("NRT_incref", "NRT_decref"))
 _C_LIBRARY = {"sqrt", "sqrtf"}
@@ -30,9 +28,9 @@ def to_bitcode(kernel: Specialization) -> bytes:
         compiled = _c_entry_point(kernel)
     module = llvm.parse_assembly(compiled.inspect_llvm(), llvm.create_context())
     module.link_in(llvm.parse_assembly(_NO_REFERENCE_COUNTS, module._context))  # the caller owns every array
-    module.get_function(compiled.native_name).name = ENTRY
+    module.get_function(compiled.native_name).name = kernel.symbol
     for symbol in (*module.functions, *module.global_variables):
-        if not symbol.is_declaration and symbol.name != ENTRY:
+        if not symbol.is_declaration and symbol.name != kernel.symbol:
             symbol.linkage = "internal"
     for function in module.functions:
         if not function.is_declaration:  # so constants reach every loop, and the branches for other dtypes fold away
@@ -89,7 +87,8 @@ def _number(kind: type) -> Any:
 
 
 def _optimise(module: Any) -> None:
-    machine = target().create_target_machine(_PORTABLE_X86 if target().name.startswith("x86") else "", opt=3)
+    # That CPU's costs shape the loops, for vectors of 256 bits. LLVM splits those for a CPU with narrower ones.
+    machine = target().create_target_machine(LIBRARY_CPU if target().name.startswith("x86") else "", opt=3)
     tuning = llvm.create_pipeline_tuning_options(speed_level=3)
     tuning.loop_vectorization = tuning.loop_interleaving = True
     tuning.loop_unrolling = tuning.slp_vectorization = False  # more code to compile on a first run, and no faster

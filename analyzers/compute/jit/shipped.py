@@ -1,24 +1,30 @@
-"""The bitcode that ships with the package. `make kernels` writes it, and it serves only the source it came from."""
+"""The compiled kernels in the package. `make kernels` writes them, and they serve only the source they came from."""
 
+import ctypes
 import sys
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
 
 import msgspec
+import numpy as np
 
 _COMPUTE = Path(__file__).parent.parent
-FOLDER = _COMPUTE / "jit" / "bitcode"
+FOLDER = _COMPUTE / "jit" / "compiled"
 STAMP_FILE = "stamp.json"
+LIBRARY_FILE = "kernels-linux-x86_64.so"
+LIBRARY_CPU = "x86-64-v3"
+"""The CPU that the library is for: any with AVX2, which Intel's have had since 2013 and AMD's since 2015."""
 
 
 class Stamp(msgspec.Struct, frozen=True):
-    """What the bitcode was made from, and with."""
+    """What the files were made from, and with."""
 
     sources: str
     python: str
     numba: str
     llvm: int
+    linker: str
 
 
 @cache
@@ -29,16 +35,30 @@ def sources_digest() -> str:
 
 
 @cache
-def usable_stamp(llvm: int) -> Stamp | None:
-    """Returns the stamp, or None if a kernel has been edited since or this machine cannot use the bitcode."""
+def current_stamp() -> Stamp | None:
+    """Returns the stamp, or None if a kernel has been edited since, or this machine lays memory out in another way."""
     stamp = msgspec.json.decode((FOLDER / STAMP_FILE).read_bytes(), type=Stamp)
     has_same_layout = sys.byteorder == "little" and sys.maxsize == 2**63 - 1
-    return stamp if stamp.sources == sources_digest() and stamp.llvm <= llvm and has_same_layout else None
+    return stamp if stamp.sources == sources_digest() and has_same_layout else None
 
 
-def file_name(kernel: str) -> str:
+@cache
+def library() -> ctypes.CDLL | None:
+    """Returns the shared library of all kernels, or None if it is outdated or this machine cannot run it."""
+    extensions = np.show_config("dicts").get("SIMD Extensions", {})
+    available = {*extensions.get("baseline", ()), *extensions.get("found", ())}
+    is_library_cpu = "X86_V3" in available or {"AVX2", "FMA3"} <= available  # NumPy 2.4 renamed them
+    if sys.platform != "linux" or not is_library_cpu or not current_stamp():
+        return None
+    try:
+        return ctypes.CDLL(str(FOLDER / LIBRARY_FILE))
+    except OSError:  # some packagers remove the binaries that they did not build
+        return None
+
+
+def bitcode_file(kernel: str) -> str:
     return f"{kernel}.bc"
 
 
-def read(kernel: str) -> bytes:
-    return (FOLDER / file_name(kernel)).read_bytes()
+def read_bitcode(kernel: str) -> bytes:
+    return (FOLDER / bitcode_file(kernel)).read_bytes()

@@ -8,13 +8,19 @@ from tfdebug.analyzers.compute.jit.declarations import helper, summing_helper
 from tfdebug.analyzers.compute.jit.kernel import kernel
 from tfdebug.analyzers.compute.kernels.accumulate import accumulate, bin_position, count_equal_bins
 from tfdebug.analyzers.compute.kernels.decode import FLOAT32, FLOAT64
-from tfdebug.analyzers.compute.kernels.histogram import drain_marked, mark_groups_of, sort_finite_bins
+from tfdebug.analyzers.compute.kernels.histogram import (
+    drain_marked,
+    mark_groups_of,
+    mark_occupied_groups,
+    sort_finite_bins,
+)
 from tfdebug.analyzers.compute.kernels.records import (
     ENTROPY_BINS,
     KEY_BITS,
     PROFILE_BINS,
     PROFILE_REACH,
     QUANTILES,
+    SMALL_TENSOR,
     WIDTHS,
     Floats,
     Integers,
@@ -34,7 +40,7 @@ _FEW_OUTLIERS = 32
 
 
 @kernel(*WIDTHS)
-def measure_small_tensors(
+def measure_batch(
     bits: Array,
     counts: Integers,
     widths: Integers,
@@ -53,9 +59,12 @@ def measure_small_tensors(
         rows, columns = scratch["rows"][: len(codes) // width if width else 0], scratch["columns"][:width]
         rows[:], columns[:], scratch["equal_bins"][:] = 0.0, 0.0, 0.0
         accumulate(codes, 0, plan, table, tile, scratch, rows, columns, stats[index])
-        if codes.itemsize > 2:
-            count_equal_bins(codes, stats[index]["min"], stats[index]["max"], 1.0, scratch["equal_bins"])
-        mark_groups_of(codes, scratch["touched"])
+        if len(codes) > SMALL_TENSOR:
+            mark_occupied_groups(scratch, len(table))
+        else:
+            mark_groups_of(codes, scratch["touched"])
+            if codes.itemsize > 2:
+                count_equal_bins(codes, stats[index]["min"], stats[index]["max"], 1.0, scratch["equal_bins"])
         found = drain_marked(scratch, len(table))
         keys, key_counts = scratch["keys"][:found], scratch["key_counts"][:found]
         _finish(keys, key_counts, plan, table, scratch, rows, columns, stats[index])

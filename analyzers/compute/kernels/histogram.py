@@ -88,6 +88,17 @@ def mark_groups_of(bits: Array, touched: Array) -> None:
 
 
 @helper
+def mark_occupied_groups(scratch: Record, key_count: int) -> None:
+    """Marks the groups of bins that hold a count, by a look at every bin."""
+    for group in range(max(key_count >> KEY_GROUP_BITS, 1)):
+        bins = scratch["counts"][group << KEY_GROUP_BITS :]
+        occupied = np.uint32(0)
+        for i in range(1 << KEY_GROUP_BITS):
+            occupied = np.uint32(occupied | bins[i])
+        scratch["touched"][group] = occupied != 0
+
+
+@helper
 def drain_marked(scratch: Record, key_count: int) -> int:
     """Moves the occupied bins of the marked groups to `keys` and `key_counts`, and returns their number."""
     counts, touched, keys, key_counts = scratch["counts"], scratch["touched"], scratch["keys"], scratch["key_counts"]
@@ -106,14 +117,8 @@ def drain_marked(scratch: Record, key_count: int) -> int:
 @kernel()
 def drain(scratches: Scratches, key_count: int) -> int:
     """Empties a piece's histogram into `keys` and `key_counts`, and returns the number of occupied bins."""
-    scratch = scratches[0]
-    for group in range(max(key_count >> KEY_GROUP_BITS, 1)):
-        bins = scratch["counts"][group << KEY_GROUP_BITS :]
-        occupied = np.uint32(0)
-        for i in range(1 << KEY_GROUP_BITS):
-            occupied = np.uint32(occupied | bins[i])
-        scratch["touched"][group] = occupied != 0
-    return drain_marked(scratch, key_count)
+    mark_occupied_groups(scratches[0], key_count)
+    return drain_marked(scratches[0], key_count)
 
 
 @helper

@@ -14,7 +14,7 @@ STRIPE_BYTES = 2**18
 """The bytes of patterns within which rows are summed side by side. Reads are multiples of it, for the same reason."""
 
 SMALL_TENSOR = 2**15
-"""The most elements of a tensor that is measured in a batch, since a call from Python costs more than its scan."""
+"""The most elements of a tensor that always goes in a batch, since a call from Python costs more than its scan."""
 
 KEY_BITS = 19
 """The longest histogram key: a float64's sign, its exponent, and 7 bits of mantissa."""
@@ -90,7 +90,7 @@ SCRATCH = np.dtype(
     ],
     align=True,
 )
-"""One thread's working memory. Only the pages that a kernel touches are ever resident."""
+"""One thread's working memory, of which the kernels touch little."""
 
 
 # The arrays that kernels take, for their annotations.

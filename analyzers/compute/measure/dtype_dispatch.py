@@ -28,6 +28,11 @@ class KernelDtype(Struct, frozen=True):
             return _float64_key_values()
         return value_table(self.dtype if self.dtype.is_narrow else DTYPES["bfloat16"])
 
+    @property
+    def is_taken_as_stored(self) -> bool:
+        """Whether `bits` makes no copy."""
+        return self.dtype.bits == 16 or (self.dtype.kind == "float" and not self.dtype.is_narrow)
+
     def new_tile(self) -> Array:
         """Returns room for a decoded tile and a spare one."""
         return np.empty(2 * TILE, np.float64 if self.encoding == decode.FLOAT64 else np.float32)

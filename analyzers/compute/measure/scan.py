@@ -1,6 +1,5 @@
 """One pass over every value of the chosen tensors."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
@@ -13,13 +12,16 @@ from numpy.typing import NDArray
 from tfdebug.analyzers.compute.kernels.records import SMALL_TENSOR, STATS
 from tfdebug.analyzers.compute.measure.bins import unit_scale
 from tfdebug.analyzers.compute.measure.tasks import (
+    LONG_READ_BYTES,
     Batch,
     Pieces,
     Settings,
     Whole,
     finish,
+    fits_in_batch,
     merge,
     spans_of,
+    takes_long_reads,
 )
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.compute.tasks import Attempt
@@ -77,30 +79,27 @@ def measure(
     if chosen is None:
         chosen = range(len(tensors))
     readable = [index for index in chosen if not tensors[index].unreadable]
-    small: list[int] = []
-    large: list[int] = []
+    batched: list[int] = []
+    alone: list[int] = []
     for index in in_file_order(tensors, readable):
-        count = math.prod(tensors[index].shape)
-        if count > SMALL_TENSOR or (count and index in keep_row_norms):
-            large.append(index)
-        else:
-            small.append(index)
-    pool.expect(sum(tensors[index].nbytes for index in large))
+        needs_rows = index in keep_row_norms and tensors[index].count > 0
+        (batched if fits_in_batch(tensors[index]) and not needs_rows else alone).append(index)
+    pool.expect(sum(tensors[index].nbytes for index in alone))
 
-    batches = list(_batches(tensors, small, settings))
+    batches = list(_batches(tensors, batched, settings))
     pool.expect(sum(batch.nbytes for _, batch in batches))
     for (indices, _), stats in zip(batches, pool.map(Attempt(batch) for _, batch in batches), strict=True):
         if isinstance(stats, UnreadableDataError):  # one at a time then, to find which
-            large += (index for index in indices if tensors[index].count)
+            alone += (index for index in indices if tensors[index].count)
         else:
             result.stats[indices] = stats
-    _measure_large(tensors, dict.fromkeys(large, settings), pool, keep_row_norms, result)
+    _measure_alone(tensors, dict.fromkeys(alone, settings), pool, keep_row_norms, result)
     result.measured[readable] = True
     result.measured[list(result.failures)] = False
 
-    second_passes = dict(_second_passes(tensors, large, result, settings))
+    second_passes = dict(_second_passes(tensors, alone, result, settings))
     pool.expect(sum(tensors[index].nbytes for index in second_passes))
-    _measure_large(tensors, second_passes, pool, keep_row_norms, result)
+    _measure_alone(tensors, second_passes, pool, keep_row_norms, result)
     for field in _UNDEFINED:
         result.stats[field][~result.measured] = np.nan
     return result
@@ -113,25 +112,30 @@ def in_file_order(tensors: Sequence[Tensor], indices: list[int]) -> list[int]:
 
 
 def _batches(tensors: Sequence[Tensor], indices: list[int], settings: Settings) -> Iterator[tuple[list[int], Batch]]:
-    by_dtype: dict[DType, list[int]] = defaultdict(list)
+    alike: dict[tuple[DType, bool], list[int]] = defaultdict(list)
     for index in indices:
-        by_dtype[tensors[index].dtype].append(index)
-    for members in by_dtype.values():
-        for batch, nbytes in in_batches(tensors, members):
+        alike[tensors[index].dtype, takes_long_reads(tensors[index])].append(index)
+    for (_, is_long), members in alike.items():
+        for batch, nbytes in in_batches(tensors, members, LONG_READ_BYTES if is_long else _BATCH_BYTES):
             yield batch, Batch([tensors[index] for index in batch], settings, nbytes)
 
 
-def in_batches(tensors: Sequence[Tensor], indices: list[int]) -> Iterator[tuple[list[int], int]]:
+def in_batches(
+    tensors: Sequence[Tensor], indices: list[int], max_bytes: int = _BATCH_BYTES
+) -> Iterator[tuple[list[int], int]]:
     """Cuts small tensors into batches, each with its size in bytes."""
     begin = nbytes = 0
-    for end, index in enumerate(indices, start=1):
-        nbytes += tensors[index].nbytes
-        if nbytes >= _BATCH_BYTES or end - begin == _BATCH_TENSORS or end == len(indices):
+    for end, index in enumerate(indices):
+        size = tensors[index].nbytes
+        if end > begin and (nbytes + size > max_bytes or end - begin == _BATCH_TENSORS):
             yield indices[begin:end], nbytes
             begin, nbytes = end, 0
+        nbytes += size
+    if indices:
+        yield indices[begin:], nbytes
 
 
-def _measure_large(
+def _measure_alone(
     tensors: Sequence[Tensor],
     work: dict[int, Settings],
     pool: Pool,
@@ -171,14 +175,17 @@ def _measure_large(
 
 
 def _second_passes(
-    tensors: Sequence[Tensor], large: list[int], result: Measurements, settings: Settings
+    tensors: Sequence[Tensor], alone: list[int], result: Measurements, settings: Settings
 ) -> Iterator[tuple[int, Settings]]:
     """Yields the rare wide tensors that one pass cannot measure well, with settings that use what it learned."""
     peak, stats = result.peak, result.stats
     out_of_range = (peak > _UNSCALED_RANGE[1]) | ((peak > 0) & (peak < _UNSCALED_RANGE[0]))
     lumpy = stats["tallest_bin"] > _SMOOTH_SHARE * stats["n"]
     unresolved = (stats["min"] < stats["max"]) & (lumpy | (stats["distinct"] < _SMOOTH_BINS))
-    wide = [index for index in large if not tensors[index].dtype.is_narrow and unresolved[index]]
+    lacks_equal_bins = stats["count"] > SMALL_TENSOR  # a batch counts those of its small tensors
+    lacks_equal_bins[alone] = True
+    candidates = np.flatnonzero(unresolved & lacks_equal_bins).tolist()
+    wide = [index for index in candidates if not tensors[index].dtype.is_narrow]
     for index in sorted({*wide, *np.flatnonzero(out_of_range).tolist()}):
         scale = unit_scale(peak[index]) if out_of_range[index] else 1.0
         low, high = float(stats["min"][index]), float(stats["max"][index])

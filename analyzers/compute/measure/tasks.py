@@ -1,4 +1,4 @@
-"""The units of measuring: a batch of small tensors, a piece of a larger one, and all of its pieces."""
+"""The units of measuring: a batch of whole tensors, a piece of a larger one, and all of its pieces."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -8,17 +8,21 @@ import numpy as np
 from msgspec import Struct
 
 from tfdebug.analyzers.compute.kernels.accumulate import accumulate_block, merge_partial_stats
-from tfdebug.analyzers.compute.kernels.final_stats import finish_tensor, measure_small_tensors
+from tfdebug.analyzers.compute.kernels.final_stats import finish_tensor, measure_batch
 from tfdebug.analyzers.compute.kernels.histogram import drain
-from tfdebug.analyzers.compute.kernels.records import ENTROPY_BINS, PLAN, STATS
+from tfdebug.analyzers.compute.kernels.records import ENTROPY_BINS, PLAN, SMALL_TENSOR, STATS
 from tfdebug.analyzers.compute.measure.dtype_dispatch import kernel_dtype
 from tfdebug.analyzers.compute.read_ahead import Reads, whole_reads
 from tfdebug.analyzers.compute.tasks import Workspace
+from tfdebug.loaders.io.sources import LocalFile
 from tfdebug.loaders.tensors.dtypes import Array
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
 PIECE = 2**23
 """The elements in a piece. A constant, so that no statistic depends on the number of threads."""
+
+LONG_READ_BYTES = 2**22
+"""The bytes for one call of a kernel, where they need no copy. Between calls a thread waits for the GIL."""
 
 MAX_ROWS, MAX_COLUMNS = 2**22, 2**19
 """The limits on the vectors of norms, which keep to the memory bound. The largest vocabularies have 2**18 rows."""
@@ -53,8 +57,23 @@ def row_width(shape: Shape) -> int:
     return 0
 
 
+def takes_long_reads(tensor: Tensor) -> bool:
+    """Whether the kernels take its bytes as a local file has them. Else each read is copied, and must stay short."""
+    box = tensor.plain_box
+    return box is not None and isinstance(box.source, LocalFile) and kernel_dtype(tensor.dtype).is_taken_as_stored
+
+
+def fits_in_batch(tensor: Tensor) -> bool:
+    """Whether one read holds the tensor, and the scratch its norms."""
+    if (count := prod(tensor.shape)) <= SMALL_TENSOR:
+        return True
+    width = row_width(tensor.shape)
+    has_few_norms = width == 0 or max(width, count // width) <= SMALL_TENSOR
+    return has_few_norms and tensor.nbytes <= LONG_READ_BYTES and takes_long_reads(tensor)
+
+
 class Batch(Struct, frozen=True):
-    """A task that measures small tensors of one dtype."""
+    """A task that measures whole tensors of one dtype, in one call."""
 
     tensors: Sequence[Tensor]
     settings: Settings
@@ -71,7 +90,7 @@ class Batch(Struct, frozen=True):
         widths = np.array([row_width(tensor.shape) for tensor in self.tensors], np.int64)
         stats = np.zeros(len(counts), STATS)
         plan = self.settings.plan(self.tensors[0])
-        measure_small_tensors(bits, counts, widths, plan, dtype.table, dtype.new_tile(), workspace.scratch, stats)
+        measure_batch(bits, counts, widths, plan, dtype.table, dtype.new_tile(), workspace.scratch, stats)
         return stats
 
 
@@ -144,8 +163,9 @@ class Pieces(Span, frozen=True):
         rows, columns = np.zeros(row_count), np.zeros(width)
         scratch["equal_bins"] = 0
         add_block = accumulate_block.partial(plan, table, tile, scratch, rows, columns, stats, first_row)
+        step = LONG_READ_BYTES // self.tensor.dtype.itemsize if takes_long_reads(self.tensor) else None
         try:
-            for at, stored in workspace.reader.blocks(self.tensor, start, stop):
+            for at, stored in workspace.reader.blocks(self.tensor, start, stop, step):
                 add_block(at, dtype.bits(stored))
         finally:  # a failed read must not leave counts for the next tensor
             found = drain(scratch, len(table))

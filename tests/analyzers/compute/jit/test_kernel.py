@@ -8,11 +8,12 @@ import sys
 import numpy as np
 import pytest
 
+from tfdebug.analyzers.compute.jit import machine_code
 from tfdebug.analyzers.compute.kernels.histogram import drain
 from tfdebug.analyzers.compute.kernels.records import SCRATCH
 from tfdebug.loaders.io.disk_cache import DiskCache
 
-from support import COMMAND, FIXTURES, WITHOUT_BITCODE, cli
+from support import COMMAND, FIXTURES, WITHOUT_BITCODE, WITHOUT_LIBRARY, cli
 
 PROGRAM = """
 import sys, numpy as np
@@ -20,9 +21,10 @@ from tfdebug.analyzers.compute.kernels.histogram import drain
 from tfdebug.analyzers.compute.kernels.records import SCRATCH
 scratch = np.zeros(1, SCRATCH)
 scratch["counts"][0, [3, 700]] = 1
-print(drain(scratch, 1024), "numba" in sys.modules)
+print(drain(scratch, 1024), next((name for name in ("numba", "llvmlite") if name in sys.modules), None))
 """
-BROKEN_LLVMLITE = "import llvmlite.binding as llvm; del llvm.ObjectFileRef\n"
+BROKEN_LLVMLITE = WITHOUT_LIBRARY + "import llvmlite.binding as llvm; del llvm.ObjectFileRef\n"
+OLDER_LLVM = WITHOUT_LIBRARY + "from tfdebug.analyzers.compute.jit import machine_code as m; m.LLVM_VERSION = (20,)\n"
 
 
 def run(command, cache, **variables):
@@ -30,39 +32,57 @@ def run(command, cache, **variables):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
-def imports_numba(cache, before="", **variables):
-    found, has_numba = run([sys.executable, "-c", before + PROGRAM], cache, **variables).stdout.split()
+def compiler(cache, before="", **variables):
+    """Runs a kernel in a new process, and returns the heaviest of Numba and llvmlite that it took."""
+    found, name = run([sys.executable, "-c", before + PROGRAM], cache, **variables).stdout.split()
     assert found == "2"
-    return has_numba == "True"
+    return name
 
 
-def test_a_first_run_needs_no_numba_and_leaves_machine_code_that_is_checked_before_use(tmp_path):
-    assert not imports_numba(tmp_path)
+@pytest.mark.skipif(sys.platform != "linux" or "+avx2" not in machine_code.host_cpu().features, reason="has no library")
+def test_the_common_machine_needs_no_compiler_and_no_cache(tmp_path):
+    assert compiler(tmp_path) == "None"
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        "import numpy; numpy.show_config = lambda _: {'SIMD Extensions': {'found': ['AVX']}}\n",
+        "from tfdebug.analyzers.compute.jit import shipped; shipped.LIBRARY_FILE = 'removed.so'\n",
+    ],
+    ids=["older CPU", "library removed"],
+)
+def test_another_needs_no_numba_and_keeps_machine_code_that_is_checked_before_use(tmp_path, before):
+    assert compiler(tmp_path, before) == "llvmlite"
     (entry,) = (tmp_path / "kernels").iterdir()
     whole = entry.read_bytes()
     entry.write_bytes(whole[:-9])
-    assert not imports_numba(tmp_path)
+    assert compiler(tmp_path, before) == "llvmlite"
     assert entry.read_bytes() == whole
 
 
-def test_without_bitcode_numba_compiles_once_for_each_of_its_versions(tmp_path):
+@pytest.mark.parametrize("before", [WITHOUT_BITCODE, OLDER_LLVM], ids=["edited", "older LLVM"])
+def test_without_usable_bitcode_numba_compiles_once_for_each_of_its_versions(tmp_path, before):
     upgraded = "import importlib.metadata as m; m.version = lambda _, real=m.version: real(_) + '.post1'\n"
-    assert imports_numba(tmp_path, WITHOUT_BITCODE)
-    assert not imports_numba(tmp_path, WITHOUT_BITCODE)
-    assert imports_numba(tmp_path, WITHOUT_BITCODE + upgraded)
+    assert [compiler(tmp_path, code) for code in (before, before, before + upgraded)] == ["numba", "llvmlite", "numba"]
 
 
 def test_a_home_that_cannot_be_written_falls_back_to_the_temporary_folder(tmp_path):
     unwritable = tmp_path / "a file"
     unwritable.touch()
-    assert not imports_numba(unwritable)
-    assert imports_numba(unwritable, WITHOUT_BITCODE, TMPDIR=str(tmp_path))
-    assert not imports_numba(unwritable, WITHOUT_BITCODE, TMPDIR=str(tmp_path))
+    assert compiler(unwritable, WITHOUT_LIBRARY) == "llvmlite"
+    assert compiler(unwritable, WITHOUT_BITCODE, TMPDIR=str(tmp_path)) == "numba"
+    assert compiler(unwritable, WITHOUT_BITCODE, TMPDIR=str(tmp_path)) == "llvmlite"
 
 
-@pytest.mark.parametrize("before", ["", WITHOUT_BITCODE, BROKEN_LLVMLITE], ids=["bitcode", "numba", "njit"])
-def test_every_way_works_with_numba_disable_jit(tmp_path, before):
-    assert imports_numba(tmp_path, before, NUMBA_DISABLE_JIT="1") == bool(before)
+@pytest.mark.parametrize(
+    ("before", "expected"),
+    [(WITHOUT_LIBRARY, "llvmlite"), (WITHOUT_BITCODE, "numba"), (BROKEN_LLVMLITE, "numba")],
+    ids=["bitcode", "numba", "njit"],
+)
+def test_every_way_works_with_numba_disable_jit(tmp_path, before, expected):
+    assert compiler(tmp_path, before, NUMBA_DISABLE_JIT="1") == expected
 
 
 def test_a_first_run_is_silent_and_gives_the_same_report(tmp_path):

@@ -1,9 +1,12 @@
-"""The bitcode in the package: that it is current, that it serves any CPU, and that it computes what the source says."""
+"""The compiled kernels in the package: that they are current, serve any CPU, and compute what the source says."""
 
+import pickle
 import platform
+import runpy
 import subprocess
 import sys
 import sysconfig
+from importlib.metadata import version
 from pathlib import Path
 
 import ml_dtypes
@@ -17,22 +20,35 @@ from tfdebug.analyzers.compute.kernels.records import Floats
 
 from support import normal
 
-ROOT = Path(__file__).parents[4]
-LLVM = machine_code.LLVM_VERSION[0]
+SCRIPTS = Path(__file__).parents[4] / "scripts"
 on_x86 = pytest.mark.skipif(platform.machine() != "x86_64", reason="the bitcode is written for x86-64")
 
 
-def test_the_bitcode_is_current():
-    assert shipped.usable_stamp(LLVM), "run `make kernels`"
+def shipped_bitcode():
+    return {path.name: path.read_bytes() for path in shipped.FOLDER.glob("*.bc")}
+
+
+def test_the_files_are_current():
+    assert shipped.current_stamp(), "run `make kernels`"
+
+
+def test_every_kernel_compiles_to_standalone_code_and_that_is_what_ships():
+    program = "import pickle, sys, write_kernels; pickle.dump(write_kernels.compile_all(), sys.stdout.buffer)"
+    fresh = pickle.loads(subprocess.check_output([sys.executable, "-c", program], cwd=SCRIPTS))
+    kept, stamp = shipped_bitcode(), shipped.current_stamp()
+    assert fresh.keys() == kept.keys()
+    tools = sysconfig.get_platform(), sysconfig.get_python_version(), version("numba")
+    if tools == ("linux-x86_64", stamp.python, stamp.numba):  # others give other bytes
+        assert [name for name in fresh if fresh[name] != kept[name]] == [], "run `make kernels`"
 
 
 @on_x86
-def test_every_kernel_compiles_to_standalone_code_and_that_is_what_ships(tmp_path):
-    subprocess.run([sys.executable, ROOT / "scripts/write_kernels.py", tmp_path], check=True)
-    fresh, kept = ({path.name: path.read_bytes() for path in folder.iterdir()} for folder in (tmp_path, shipped.FOLDER))
-    assert fresh.keys() == kept.keys()
-    if shipped.usable_stamp(LLVM).python == sysconfig.get_python_version():  # Numba starts from its bytecode
-        assert [name for name in fresh if fresh[name] != kept[name]] == [], "run `make kernels`"
+def test_the_library_is_the_bitcode_compiled():
+    script = runpy.run_path(str(SCRIPTS / "write_kernels.py"))
+    if script["linker_version"]() != shipped.current_stamp().linker:
+        pytest.skip("another linker gives other bytes")
+    bitcodes = map(shipped.read_bitcode, sorted(script["all_specializations"]()))
+    assert script["link_library"](bitcodes) == (shipped.FOLDER / shipped.LIBRARY_FILE).read_bytes()
 
 
 def test_a_kernel_that_allocates_is_refused():
@@ -43,12 +59,10 @@ def test_a_kernel_that_allocates_is_refused():
         lowering.to_bitcode(specialize(kernel.helper(allocates), {}))
 
 
-def test_the_bitcode_is_not_used_after_an_edit_or_with_an_older_llvm(monkeypatch):
-    usable_stamp = shipped.usable_stamp.__wrapped__
-    assert usable_stamp(LLVM + 1)
-    assert not usable_stamp(LLVM - 1)
+def test_nothing_that_ships_is_used_after_an_edit(monkeypatch):
     monkeypatch.setattr(shipped, "sources_digest", lambda: "edited")
-    assert not usable_stamp(LLVM)
+    monkeypatch.setattr(shipped, "current_stamp", shipped.current_stamp.__wrapped__)
+    assert (shipped.current_stamp(), shipped.library.__wrapped__()) == (None, None)
 
 
 def figures():
@@ -77,13 +91,13 @@ def assert_same_figures_with(monkeypatch, load):
     monkeypatch.setattr(kernel.Kernel, "_for", load_once)
     assert figures() == pytest.approx(expected, rel=1e-11)
     names = [each.function.__name__ for each in loaded]
-    assert [names.count(name) for name in ("accumulate_block", "measure_small_tensors", "compare_runs")] == [3, 3, 3]
+    assert [names.count(name) for name in ("accumulate_block", "measure_batch", "compare_runs")] == [3, 3, 3]
 
 
 @on_x86
 def test_the_oldest_x86_64_gets_the_same_figures(monkeypatch):
     def load(specialization):
-        code = machine_code.to_object_file(shipped.read(specialization.name), machine_code.Cpu("x86-64", ""))
+        code = machine_code.to_object_file(shipped.read_bitcode(specialization.name), machine_code.Cpu("x86-64", ""))
         return kernel._Loaded(machine_code.link(specialization, code), kernel._c_arguments)
 
     assert_same_figures_with(monkeypatch, load)

@@ -16,7 +16,7 @@ from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.tensors.in_memory import describe
 
-from support import FIXTURES, normal
+from support import FIXTURES, normal, save
 
 NARROW = [np.float16, ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float8_e4m3fnuz]
 INTEGERS = [np.bool_, np.int8, np.uint8, np.int16, np.uint16, np.int32, np.uint32, np.int64]
@@ -150,6 +150,34 @@ def test_no_figure_depends_on_threads_or_read_size(dtype, shape, monkeypatch):
     for threads, block_bytes in ((2, 2 * STRIPE_BYTES), (9, 16 * STRIPE_BYTES)):
         monkeypatch.setattr(shared_tasks, "CACHED_BLOCK_BYTES", block_bytes)
         assert measured(array, threads) == row
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float32, np.float64, np.int16])
+@pytest.mark.parametrize("read_bytes", [STRIPE_BYTES, tasks.LONG_READ_BYTES])
+def test_a_local_file_in_long_reads_gives_the_figures_of_memory(dtype, read_bytes, tmp_path, monkeypatch):
+    shapes = [
+        (301, 577),
+        (7,),
+        (SMALL_TENSOR + 1, 3),
+        (3, SMALL_TENSOR + 1),
+        (SMALL_TENSOR, 2),
+        (70_001,),
+        (2100, 1001),
+    ]
+    arrays = {f"w{index}": normal(*shape, std=20).astype(dtype) for index, shape in enumerate(shapes)}
+    arrays["discrete"] = normal(300, 300, std=3).round().astype(dtype)  # which a wide type measures twice
+    if dtype is not np.int16:
+        arrays["w0"][200, 5] = np.nan
+    if dtype is np.float64:
+        arrays["huge"] = normal(300, 300).astype(dtype) * 1e200
+    monkeypatch.setattr(tasks, "PIECE", 2**23)
+    monkeypatch.setattr(tasks, "LONG_READ_BYTES", read_bytes)
+    path = save(tmp_path / "model.safetensors", arrays)
+    assert sum(tasks.fits_in_batch(each) for each in load_checkpoint(path).tensors) > (read_bytes > STRIPE_BYTES)
+    on_disk, in_memory = ({row.name: row for row in tfdebug.inspect(each).tensors} for each in (path, arrays))
+    for name, array in arrays.items():
+        verify(on_disk[name], array)
+        assert on_disk[name] == in_memory[name]
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float16, np.float32, np.float64])
