@@ -33,7 +33,8 @@ class Column(Struct):
 class Table:
     """Collects a log's rows as numeric columns, with remarks on what was left out."""
 
-    def __init__(self) -> None:
+    def __init__(self, run: str | None = None) -> None:
+        self.run = run
         self.length = 0
         self.remarks: list[str] = []
         self.unread: list[str] = []

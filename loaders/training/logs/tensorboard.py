@@ -12,7 +12,7 @@ from tfdebug.loaders.io.sources import File
 from tfdebug.loaders.tensors.checkpoint import StoredFile
 from tfdebug.loaders.training.logs import column_names
 from tfdebug.loaders.training.logs.assemble import Track, log_of_tracks
-from tfdebug.loaders.training.logs.log import EmptyLogError, Log
+from tfdebug.loaders.training.logs.log import EmptyLogError, Log, LogChoice
 from tfdebug.loaders.training.logs.tensorboard_events import concatenate_tracks, read_events
 
 
@@ -29,7 +29,7 @@ class _Attempt(Struct):
         return {name: int(self.tracks[name][0].steps[0]) for name in training if not name.endswith("/train_loss")}
 
 
-def load_events(root: str, files: Sequence[File], loss: str | None) -> Log:
+def load_events(root: str, files: Sequence[File], choice: LogChoice) -> Log:
     """Reads the newest run in the event files below `root`."""
     remarks: list[str] = []
     attempts = _attempts(root, files, remarks)
@@ -43,7 +43,8 @@ def load_events(root: str, files: Sequence[File], loss: str | None) -> Log:
     for attempt in run:
         for name in list(attempt.tracks):
             pieces[name] += attempt.tracks.pop(name)
-    log = log_of_tracks({name: concatenate_tracks(pieces.pop(name)) for name in list(pieces)}, loss, root, remarks)
+    tracks = {name: concatenate_tracks(pieces.pop(name)) for name in list(pieces)}
+    log = log_of_tracks(tracks, choice.loss, root, remarks)
     log.files = [StoredFile(file, "TensorBoard") for attempt in run for file in attempt.files]
     log.note_shrunken_files()
     return log
