@@ -13,6 +13,7 @@ from tfdebug.loaders.tensors.checkpoint import StoredFile
 from tfdebug.loaders.training.logs import column_names
 from tfdebug.loaders.training.logs.assemble import Track, log_of_tracks
 from tfdebug.loaders.training.logs.log import EmptyLogError, Log, LogChoice
+from tfdebug.loaders.training.logs.run_choice import NamedRun, choice_remarks, matching_runs
 from tfdebug.loaders.training.logs.tensorboard_events import concatenate_tracks, read_events
 
 
@@ -23,29 +24,41 @@ class _Attempt(Struct):
     files: list[File] = field(default_factory=list)
     tracks: dict[str, list[Track]] = field(default_factory=dict)
 
-    def first_steps(self) -> dict[str, int]:
-        """Returns the first step of each training loss."""
-        training = (name for name in self.tracks if column_names.is_loss(name) and not column_names.is_held_out(name))
-        return {name: int(self.tracks[name][0].steps[0]) for name in training if not name.endswith("/train_loss")}
+    def first_steps(self, *, of_losses: bool) -> dict[str, int]:
+        """Returns the first step of each training loss, or of each metric of training."""
+        training = (name for name in self.tracks if not column_names.is_held_out(name))
+        chosen = (name for name in training if column_names.is_loss(name) or not of_losses)
+        return {name: int(self.tracks[name][0].steps[0]) for name in chosen if not name.endswith("/train_loss")}
+
+
+class _Run(NamedRun, kw_only=True):
+    """A run, which is named after its first folder. Events that lie in the given folder itself are `.`."""
+
+    attempts: list[_Attempt]
 
 
 def load_events(root: str, files: Sequence[File], choice: LogChoice) -> Log:
-    """Reads the newest run in the event files below `root`."""
+    """Reads the chosen run, or the newest, in the event files below `root`."""
     remarks: list[str] = []
     attempts = _attempts(root, files, remarks)
     if not attempts:
         raise EmptyLogError(f"{root}: holds no TensorBoard scalars")
-    run = _newest_run(attempts)
-    if len(run) < len(attempts):
-        newest = os.path.relpath(run[0].folder or ".", root)
-        remarks.append(f"The folder holds several runs. The newest was read, from {newest}.")
+    runs = [_named(root, each) for each in _split_into_runs(attempts)]
+    if len(runs) == 1 and runs[0].name == ".":
+        runs[0].name = ""
+    run = matching_runs(runs, choice.run, root)[0]
+    if choice.run is None and len(runs) > 1:
+        remarks.append(f"The folder holds several runs. The newest was read, from {run.name}.")
+    else:
+        remarks += choice_remarks(run, runs, choice.run, "the newest")
     pieces: dict[str, list[Track]] = defaultdict(list)
-    for attempt in run:
+    for attempt in run.attempts:
         for name in list(attempt.tracks):
             pieces[name] += attempt.tracks.pop(name)
     tracks = {name: concatenate_tracks(pieces.pop(name)) for name in list(pieces)}
     log = log_of_tracks(tracks, choice.loss, root, remarks)
-    log.files = [StoredFile(file, "TensorBoard") for attempt in run for file in attempt.files]
+    log.files = [StoredFile(file, "TensorBoard") for attempt in run.attempts for file in attempt.files]
+    log.run = run.name or None
     log.note_shrunken_files()
     return log
 
@@ -83,21 +96,33 @@ def _qualified(folder: str, tracks: dict[str, Track]) -> dict[str, Track] | None
     return None
 
 
-def _newest_run(attempts: list[_Attempt]) -> list[_Attempt]:
-    """Returns the attempts of the last run.
+def _named(root: str, attempts: list[_Attempt]) -> _Run:
+    """Returns a run that can be chosen by the path of any of its folders, or by any name within those paths."""
+    paths = [
+        "." if attempt.files[0].path == root else os.path.relpath(attempt.folder or ".", root) for attempt in attempts
+    ]
+    names = [part for path in paths for part in path.split("/")]
+    return _Run(name=paths[0], aliases=(*paths, *names), attempts=attempts)
 
-    A folder whose loss starts no later than the run so far is a new run, and any other continues it.
+
+def _split_into_runs(attempts: list[_Attempt]) -> list[list[_Attempt]]:
+    """Returns the attempts of each run, the oldest first.
+
+    A folder whose loss starts no later than the run so far is a new run, and any other continues it. Where no folder
+    has a loss, the other metrics decide.
     """
-    run: list[_Attempt] = []
+    of_losses = any(attempt.first_steps(of_losses=True) for attempt in attempts)
+    runs: list[list[_Attempt]] = [[]]
     first_steps_of_run: dict[str, int] = {}
     for attempt in attempts:
-        starts = attempt.first_steps()
+        starts = attempt.first_steps(of_losses=of_losses)
         if (
             first_steps_of_run
             and starts
             and all(name not in first_steps_of_run or step <= first_steps_of_run[name] for name, step in starts.items())
         ):
-            run, first_steps_of_run = [], {}
-        run.append(attempt)
+            runs.append([])
+            first_steps_of_run = {}
+        runs[-1].append(attempt)
         first_steps_of_run = starts | first_steps_of_run
-    return run
+    return runs
