@@ -1,0 +1,1 @@
+"""Reads the stores that W&B, MLflow and trackio keep on disk."""
