@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 from tfdebug.loaders.limits import MAX_DEPTH
 from tfdebug.loaders.training.logs import column_names
 from tfdebug.loaders.training.logs.cells import numbers
+from tfdebug.loaders.training.logs.chart_export import exported_run
+from tfdebug.loaders.training.logs.long_table import PHASE_COLUMNS, LongLayout, LongRows, long_layout
 
 BATCH_ROWS = 4096
 """The number of rows that are Python objects at a time."""
 
-_PHASE_COLUMNS = ("split", "phase", "mode", "stage")
 _MAX_TEXT_CELLS = 1000
 """A column that starts with this many cells of text and no number is not parsed any further."""
 
@@ -31,10 +32,14 @@ class Column(Struct):
 
 
 class Table:
-    """Collects a log's rows as numeric columns, with remarks on what was left out."""
+    """Collects a log's rows as numeric columns, with remarks on what was left out.
+
+    Rows that each hold one metric's name and value are pivoted.
+    """
 
     def __init__(self, run: str | None = None) -> None:
         self.run = run
+        """The run to keep, of a table that names its runs. After `take_columns`, the one that was kept."""
         self.length = 0
         self.remarks: list[str] = []
         self.unread: list[str] = []
@@ -43,6 +48,8 @@ class Table:
         self._parts: dict[str, list[Column]] = defaultdict(list)
         self._text_rows: dict[str, list[int]] = defaultdict(list)
         self._blanks: dict[str, list[tuple[Rows, NDArray[np.uint8]]]] = defaultdict(list)
+        self._layouts: dict[tuple[str, ...], LongLayout | None] = {}
+        self._long: LongRows | None = None
 
     def add_rows(self, rows: Iterable[Mapping[Any, Any]]) -> None:
         rows = iter(rows)
@@ -69,7 +76,11 @@ class Table:
         self._parts[name] = [Column(rows, values)]
 
     def _add(self, columns: Mapping[str, Sequence[Any]], rows: NDArray[np.int64]) -> None:
-        phases = next((cells for name, cells in columns.items() if name.casefold() in _PHASE_COLUMNS), None)
+        if layout := self._long_layout(columns):
+            self._long = self._long or LongRows(layout)
+            self._long.add(layout, columns, self.decimal_comma)
+            return
+        phases = next((cells for name, cells in columns.items() if name.casefold() in PHASE_COLUMNS), None)
         if phases is None:
             for name, cells in columns.items():
                 self._add_cells(name, cells, rows)
@@ -89,6 +100,15 @@ class Table:
                     column_names.is_bookkeeping(name) or column_names.is_epoch(name) or column_names.is_held_out(name)
                 )
                 self._add_cells(name if is_shared else prefix + name, list(compress(cells, chosen)), rows[chosen])
+
+    def _long_layout(self, columns: Mapping[str, Sequence[Any]]) -> LongLayout | None:
+        """Returns the layout of rows that each hold one metric. The first rows with these columns decide for all."""
+        header = tuple(columns)
+        if header not in self._layouts:
+            if (layout := long_layout(header)) is None:
+                return None
+            self._layouts[header] = layout if layout.fits(columns, self.decimal_comma) else None
+        return self._layouts[header]
 
     def _add_cells(self, name: str, cells: Sequence[Any], rows: NDArray[np.int64]) -> None:
         name = name.strip()
@@ -124,8 +144,16 @@ class Table:
     def note_cut_last_line(self) -> None:
         self.remarks.append("The last line is cut off, and was passed over.")
 
-    def take_columns(self) -> dict[str, Column]:
-        """Empties the table, and returns the columns that hold more numbers than text."""
+    def take_columns(self, origin: str = "the table", loss: str | None = None) -> dict[str, Column]:
+        """Empties the table, and returns one run's columns that hold more numbers than text.
+
+        `origin` names the table in messages. `loss` is the column that was asked for, whose name may include its run.
+        """
+        if self._long:
+            self._pivot(self._long, origin)
+            self._long = None
+        else:
+            self._keep_exported_run(origin, loss)
         columns = {}
         for name in list(self._parts):
             parts = self._parts.pop(name)
@@ -137,6 +165,34 @@ class Table:
             order = np.argsort(rows, kind="stable")
             columns[name] = Column(rows[order], np.concatenate([part.values for part in parts])[order])
         return columns
+
+    def _pivot(self, long: LongRows, origin: str) -> None:
+        """Turns the long rows into wide ones, which follow any that the table already has."""
+        first = self.length if self._parts or self.text_columns() else 0
+        for column in long.pivot(self.run, origin, self.remarks, self.unread):
+            if len(column.rows):
+                self._parts[column.name].append(Column(first + column.rows, column.values))
+            if column.text_rows is not None:
+                self._text_rows[column.name] += (first + column.text_rows).tolist()
+            if column.blank_rows is not None:
+                self._set_blanks(column.name, np.append(self.blank_rows(column.name), first + column.blank_rows))
+        self.run, self.length = long.run, first + long.length
+
+    def _keep_exported_run(self, origin: str, loss: str | None) -> None:
+        self.run = exported_run(self._parts, self.run, loss, origin, self.remarks)
+        others = [name for name in self._parts if self.run and column_names.run_of(name) not in ("", self.run)]
+        if not others:
+            return
+        is_anothers = np.zeros(self.length, np.bool_)
+        for name in others:
+            for part in self._parts.pop(name):
+                is_anothers[part.rows] = True
+        for name in self._parts:  # A run is blank where only another logged, and that is no NaN.
+            rows = self.blank_rows(name)
+            self._set_blanks(name, rows[~is_anothers[rows]])
+
+    def _set_blanks(self, name: str, rows: Rows) -> None:
+        self._blanks[name] = [(rows, np.packbits(np.ones(len(rows), np.bool_)))]
 
 
 def _flatten(name: str, cells: Sequence[Any], depth: int = 0) -> Iterator[tuple[str, Sequence[Any]]]:
