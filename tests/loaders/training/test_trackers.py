@@ -422,6 +422,18 @@ def test_a_malformed_row_is_unread(tmp_path, store, script):
     assert load(path).unread == [f"in {path.name}, rows are malformed: 1"]
 
 
+@pytest.mark.parametrize("store", NEXT_STEP)
+def test_rows_that_the_index_has_lost_are_still_read(tmp_path, store):
+    path = copied(tmp_path, store)
+    run, schema = "run_id" if store == "trackio" else "run_uuid", "PRAGMA writable_schema = ON; UPDATE sqlite_master"
+    with closing(sqlite3.connect(path)) as database:
+        names = database.execute("SELECT name FROM sqlite_master WHERE tbl_name = 'metrics' AND sql LIKE '%INDEX%'")
+        database.executescript("".join(f"DROP INDEX {name};" for (name,) in names.fetchall()))
+    whole = f"CREATE INDEX short ON metrics ({run})"
+    execute(path, f"{whole} WHERE step < 100; {schema} SET sql = '{whole}' WHERE name = 'short'")
+    assert load(path).loss.steps[-1] == 120
+
+
 def test_trackio_before_it_had_run_ids(tmp_path):
     rows = """('2025-07-01T10:00:00', 'a', 0, '{"loss": 2}'), ('2025-07-01T10:00:01', 'a', 1, '{"loss": NaN}')"""
     table = "CREATE TABLE metrics (timestamp, run_name, step, metrics)"

@@ -26,8 +26,8 @@ LOCK_SECONDS = 20.0
 MAX_CELL_BYTES = 2**26
 """The size of one value, which is held in memory. A step of 10,000 metrics takes under 1 MB."""
 
-PAGE_ROWS = 20_000
-"""Rows of a query. They take some 20 ms, for which a writer waits."""
+PAGE_ROWS = 4096
+"""Rows that one query searches. They take a few milliseconds, for which a writer waits."""
 
 _PAGE_BYTES = 2**23
 """The text at which a query ends sooner, so that wide rows do not fill the memory."""
@@ -59,23 +59,27 @@ class Database:
     def rows_of_run(self, columns: str, run_column: str, run: object, *, has_text: bool = False) -> Iterator[Any]:
         """Yields a run's rows of the table `metrics` in the order of writing, each with its row id first.
 
-        `has_text` says that the last column is bytes of any length. SQLite has no checksums, so the rows that the
-        table gives are counted against its index.
+        `has_text` says that the last column is bytes of any length. SQLite has no checksums, so the whole table is
+        searched without its index, and must give as many rows as the index lists.
         """
-        where = f"WHERE {run_column} = ?"
-        [(count, start, last)] = self.query(f"SELECT count(*), min(rowid), max(rowid) FROM metrics {where}", run)
-        sql = (
-            f"SELECT rowid, {columns} FROM metrics NOT INDEXED {where} AND rowid BETWEEN ? AND ? ORDER BY rowid LIMIT ?"
-        )
+        [(count,)] = self.query(f"SELECT count(*) FROM metrics WHERE {run_column} = ?", run)
+        if not count:
+            return
+        where = f"{run_column} = ? AND rowid BETWEEN ? AND ?"
+        sql = f"SELECT rowid, {columns} FROM metrics NOT INDEXED WHERE {where} ORDER BY rowid"
+        [(start,)], [(last,)] = (self.query(f"SELECT {end}(rowid) FROM metrics") for end in ("min", "max"))
         found = 0
-        while found < count and start <= last:
-            with _reporting(self.path), closing(self._connection.execute(sql, (run, start, last, PAGE_ROWS))) as cursor:
+        while None not in (start, last) and start <= last:
+            stop = min(start + PAGE_ROWS - 1, last)
+            with _reporting(self.path), closing(self._connection.execute(sql, (run, start, stop))) as cursor:
                 page = list(_up_to_a_page(cursor)) if has_text else cursor.fetchall()
-            if not page or page[-1][0] < start:
-                break
-            found, start = found + len(page), page[-1][0] + 1
+            found += len(page)
             yield from page
-        if found != count:
+            done = max(page[-1][0], start) if has_text and page else stop
+            [(start,)] = self.query("SELECT min(rowid) FROM metrics WHERE rowid > ?", done)
+            if start is not None and start <= done:
+                raise TfdebugError(f"{self.path} is damaged: the rows of its table are out of order")
+        if found < count:  # There are more if a job has written since they were counted.
             raise TfdebugError(
                 f"{self.path} is damaged: its index lists {count:,} rows of the run, and {found:,} exist"
             )

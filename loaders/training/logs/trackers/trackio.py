@@ -23,7 +23,7 @@ _NUMBERS = msgspec.json.Decoder(dict[str, float])
 def list_runs(database: Database) -> list[StoredRun]:
     """Returns the runs that have logged. Early versions have no ids, and know a run by its name."""
     key = "run_id" if "run_id" in database.columns("metrics") else "run_name"
-    firsts = f"SELECT min(rowid) FROM metrics GROUP BY {key}"
+    firsts = f"SELECT min(rowid) FROM metrics NOT INDEXED GROUP BY {key}"  # A damaged index could hide a run.
     return [
         StoredRun(
             name=str(name),
