@@ -172,7 +172,15 @@ def optimizer(
 
 
 def dynamics(
-    source: LogSource, *, loss: str | None = None, against: LogSource | None = None, **gate: Unpack[GateKeywords]
+    source: LogSource,
+    *,
+    loss: str | None = None,
+    run: str | None = None,
+    pattern: str | Sequence[str] = (),
+    metric: str | Sequence[str] = (),
+    against: LogSource | None = None,
+    all: bool = False,
+    **gate: Unpack[GateKeywords],
 ) -> DynamicsReport:
     """Did the loss converge, plateau, spike, diverge or overfit?
 
@@ -188,6 +196,10 @@ def run(
     exclude: str | Sequence[str] = (),
     variant: str | None = None,
     key: str | None = None,
+    loss: str | None = None,
+    run: str | None = None,
+    pattern: str | Sequence[str] = (),
+    metric: str | Sequence[str] = (),
     pue: float | None = None,
     grid_intensity: float | None = None,
     price: float | None = None,
@@ -198,7 +210,6 @@ def run(
     sample_interval: float | None = None,
     utc_offset: float | None = None,
     log: PathLike | None = None,
-    loss: str | None = None,
     against: PathLike | None = None,
     cache: bool = True,
     power_log: PathLike | Sequence[PathLike] = (),

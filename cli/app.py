@@ -63,7 +63,9 @@ def _add_analysis(app: typer.Typer, command: Command, *, with_options: bool) -> 
 
 def _all_options(command: Command, handler: _Handler) -> list[Option]:
     classes = (*command.option_classes, handler.options, Output)
-    return [option for each in classes for option in declared_options(each)] + _listing_options(command)
+    own = [option for each in classes for option in declared_options(each)]
+    # `dynamics` declares `--all` itself, since it also changes what is measured.
+    return own + [option for option in _listing_options(command) if option.name not in {each.name for each in own}]
 
 
 def _listing_options(command: Command) -> list[Option]:

@@ -13,6 +13,7 @@ from tfdebug.loaders.checkpoints.stated_steps import TRAINER_STATE
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io.file_names import parse_name
 from tfdebug.loaders.io.posix import open_descriptor
+from tfdebug.loaders.training.logs.file_names import has_log_suffix
 
 _REPORT_START = re.compile(
     rb"""(\x1b\[[0-9;]*m)*(\#\#\ )?(PASS|WARN|FAIL|INCOMPLETE)(:|\ \ )  # the terminal's, and Markdown
@@ -26,7 +27,6 @@ _REPORT_START = re.compile(
 )
 _HEAD_BYTES = 1024
 _TRAINING_RECORD = re.compile(r"(all|train|eval|test|predict)_results\.json|\.metadata|.*(\.distcp|tfevents.*)")
-_LOG_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson", ".log", ".out", ".err")
 
 
 def reject_overwriting_inputs(path: str | None, inputs: Iterable[str]) -> None:
@@ -48,7 +48,7 @@ def reject_overwriting_inputs(path: str | None, inputs: Iterable[str]) -> None:
         return
     elif any(_is_named_for_training(os.path.basename(each)) for each in names):
         problem = "is named like a file of a checkpoint or a run"
-    elif any(name.lower().endswith(_LOG_SUFFIXES) and _lies_beside(name, each) for name in names for each in inputs):
+    elif any(has_log_suffix(name) and _lies_beside(name, each) for name in names for each in inputs):
         problem = "is named like a log of the same run"
     elif not os.path.getsize(path):  # what -q leaves of a pass
         return

@@ -208,6 +208,21 @@ class Selection(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
+class LogOptions(Options):
+    """How a training log is read, and which of its metrics are charted."""
+
+    loss: str | None = flag(None, "The metric that is the training loss.", "NAME")
+    run: str | None = flag(None, "Which of a tracker's runs to read. By default, the newest.", "NAME")
+    pattern: Sequence[str] = flag((), "Read the printed lines that match; named groups are the metrics.", "REGEX")
+    metric: Sequence[str] = flag((), "Also chart the metrics whose names match.", "GLOB")
+
+    @property
+    def given_flag(self) -> str | None:
+        """The first of these flags that was given."""
+        return next((f"--{each.name}" for each in fields(LogOptions) if getattr(self, each.name)), None)
+
+
+@dataclass(frozen=True, kw_only=True)
 class HeadOptions(Options):
     """What the files may not say about a model's attention heads."""
 

@@ -11,7 +11,7 @@ from tfdebug.analyzers.commands.dynamics.analyze import judge_log, read_log
 from tfdebug.analyzers.commands.dynamics.report import DynamicsReport
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.report import Finding
-from tfdebug.loaders.training.logs.log import Log
+from tfdebug.loaders.training.logs.log import Log, LogChoice
 from tfdebug.loaders.types import LogSource, label_of
 
 _GROWTH_BETWEEN_ANALYSES = 1.05
@@ -86,7 +86,7 @@ class RegressionDetector:
 
     @takes_urls
     def __init__(self, baseline: LogSource, dynamics: SessionDynamics) -> None:
-        self._baseline = read_log(baseline, None)
+        self._baseline = read_log(baseline, LogChoice())
         self._label = label_of(baseline)
         self._dynamics = dynamics
 

@@ -1,13 +1,16 @@
 """The sections that `dynamics` and `run` share: a log's charts, and its table against another run's log."""
 
 from collections.abc import Iterator, Sequence
+from typing import get_args
 
-from tfdebug.analyzers.commands.dynamics.report import CurveKind, MetricChange, StoredCurve
+from tfdebug.analyzers.commands.dynamics.report import CurveKind, DynamicsSummary, MetricChange, StoredCurve
 from tfdebug.analyzers.core.report import Finding
-from tfdebug.analyzers.core.wording import percent
+from tfdebug.analyzers.core.wording import counted, listed, percent
 from tfdebug.cli.views.sections import Cell, Chart, Mark, Table, Trace, prioritized_columns
+from tfdebug.loaders.training.logs.roles import Role
 
 _CHART_OF_RULE: dict[str, CurveKind] = {
+    "reward-collapse": "reward",
     "lr-zero": "learning_rate",
     "lr-discontinuity": "learning_rate",
     "gradient-spike": "grad_norm",
@@ -16,18 +19,38 @@ _CHART_OF_RULE: dict[str, CurveKind] = {
 }
 """The chart on which a rule's findings are marked, if not on the loss's."""
 _SIDE_CHARTS: dict[CurveKind, str] = {
+    "reward": "Reward",
+    "loss_term": "Loss terms",
+    "accuracy": "Accuracy",
+    "score": "Score",
+    "entropy": "Entropy",
+    "kl": "KL",
     "learning_rate": "Learning rate",
     "grad_norm": "Gradient norm",
     "batch_size": "Batch size",
 }
+_MAX_KINDS_OF_LINE = 2
 
 
-def charts(curves: Sequence[StoredCurve], findings: Sequence[Finding], remarks: Sequence[str]) -> Iterator[Chart]:
-    """Yields the loss's chart, and a minor one for each other curve that varies, with the findings marked."""
+def charts(
+    curves: Sequence[StoredCurve],
+    findings: Sequence[Finding],
+    summary: DynamicsSummary | None,
+    remarks: Sequence[str] = (),
+) -> Iterator[Chart]:
+    """Yields the chart of the judged curve, and a minor one for each other that varies, with the findings marked."""
     ends = [step for curve in curves if curve.kind != "other_loss" for step in curve.steps[:1] + curve.steps[-1:]]
     span = (min(ends, default=0), max(ends, default=0))
+    note = " ".join(map(_sentence, [*remarks, *(_how_it_was_read(summary) if summary else ())]))
+    titles = _SIDE_CHARTS
+    judged = [curve for curve in curves if summary and not summary.loss_metric and curve.name == summary.judged_metric]
+    if traces := _traces(judged, "reward"):
+        marks = [*_marks(findings, "reward"), *_marks(findings, "loss")]
+        yield Chart("Reward", span, traces, marks, note=note, may_be_log=False)
+        curves = [curve for curve in curves if curve not in judged]
+        titles = titles | {"reward": "Other rewards"}
     if traces := _traces(curves, "loss", "other_loss", "eval_loss"):
-        yield Chart("Loss", span, traces, _marks(findings, "loss"), note=" ".join(map(_sentence, remarks)))
+        yield Chart("Loss", span, traces, _marks(findings, "loss"), note="" if judged else note, is_minor=bool(judged))
     for finding in (each for each in findings if each.rule == "overfitting"):
         # Beside a training loss that falls by decades, its rise would look flat.
         named = finding.evidence.get("metrics")
@@ -35,10 +58,26 @@ def charts(curves: Sequence[StoredCurve], findings: Sequence[Finding], remarks: 
         if worst := [trace for trace in _traces(curves, "eval_loss") if trace.label in first_named]:
             marks = [mark for mark in _marks(findings, "loss") if mark.label == "overfitting"]
             yield Chart(f"Evaluation loss ({worst[0].label})", span, worst, marks, is_minor=True)
-    for kind, title in _SIDE_CHARTS.items():
+    for kind, title in titles.items():
         traces = _traces(curves, kind)
-        if traces and len(set(traces[0].ys)) > 1:
+        if any(len(set(trace.ys)) > 1 for trace in traces):
+            title = f"{title} ({traces[0].label})" if kind in get_args(Role) and _has_own_name(traces, kind) else title
             yield Chart(title, span, traces, _marks(findings, kind), is_minor=True, may_be_log=kind == "grad_norm")
+    for trace in _traces(curves, "metric"):
+        yield Chart(trace.label, span, [trace], is_minor=True)
+
+
+def _has_own_name(traces: Sequence[Trace], kind: str) -> bool:
+    """Whether a lone curve, which gets no legend, is named other than its kind."""
+    return len(traces) == 1 and traces[0].label.casefold() != kind
+
+
+def _how_it_was_read(summary: DynamicsSummary) -> list[str]:
+    kinds = [f"{counted(each.count, 'line')} like '{each.example}'" for each in summary.lines[:_MAX_KINDS_OF_LINE]]
+    if len(summary.lines) > len(kinds):
+        kinds.append(counted(len(summary.lines) - len(kinds), "more kind"))
+    used = [f"Read from {listed(kinds)}."] if kinds else []
+    return [*used, *summary.remarks]
 
 
 def against_table(changes: Sequence[MetricChange]) -> Table:
@@ -69,9 +108,9 @@ def _marks(findings: Sequence[Finding], kind: CurveKind) -> list[Mark]:
     ]
 
 
-def _steps(listed: object) -> list[int]:
+def _steps(steps: object) -> list[int]:
     """Returns the steps listed in a finding's evidence, which has no schema and may have been edited in a file."""
-    return [step for step in listed if isinstance(step, int)] if isinstance(listed, list) else []
+    return [step for step in steps if isinstance(step, int)] if isinstance(steps, list) else []
 
 
 def _cells(change: MetricChange) -> list[Cell]:

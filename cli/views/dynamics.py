@@ -10,7 +10,7 @@ from tfdebug.cli.views.sections import Cell, Facts, Page, Section, optional_shar
 
 def page(report: DynamicsReport, presentation: Presentation) -> Page:
     summary = report.summary
-    subtitle = []
+    subtitle = [f"run {summary.run}"] if summary.run else []
     if summary.first_step is not None and summary.last_step is not None:
         subtitle += [counted(summary.points, "point"), f"steps {summary.first_step:,} to {summary.last_step:,}"]
     if summary.lr_schedule not in ("unknown", "other"):
@@ -19,7 +19,7 @@ def page(report: DynamicsReport, presentation: Presentation) -> Page:
 
 
 def _sections(report: DynamicsReport) -> Iterator[Section]:
-    yield from curves.charts(report.curves, report.active_findings, report.summary.remarks)
+    yield from curves.charts(report.curves, report.active_findings, report.summary)
     if report.against:
         yield curves.against_table(report.against)
     yield Facts("Figures", [(name, value) for name, value in _facts(report.summary) if value is not None])

@@ -39,10 +39,11 @@ def _sections(report: RunReport, presentation: Presentation) -> Iterator[Section
     summary = report.summary
     is_roomy = presentation.spacious or presentation.listing.all
     remarks = [*summary.remarks, *(summary.dynamics.remarks if summary.dynamics else ())]
-    for chart in curves.charts(report.curves, _marked_on_curves(report), remarks):
+    asked_for = [curve.name for curve in report.curves if curve.kind == "metric"]
+    for chart in curves.charts(report.curves, _marked_on_curves(report), summary.dynamics, summary.remarks):
         if not chart.is_minor:
             yield _with_checkpoints(chart, report.checkpoints)
-        elif chart.marks or is_roomy:
+        elif chart.marks or is_roomy or chart.title in asked_for:
             yield chart
     if report.checkpoints:
         yield _timeline_table(report, is_roomy, "" if report.curves else " ".join(remarks))

@@ -142,7 +142,7 @@ def test_help_imports_neither_numba_nor_numpy():
 def test_a_warm_scan_imports_only_what_it_uses():
     cli("inspect", DEMO)
     imported = modules_after("inspect", str(DEMO))
-    assert "llvmlite" in imported
+    assert "tfdebug.analyzers.compute.kernels.accumulate" in imported
     assert "textual" not in imported
     assert not imported & {"numba", "torch", "ml_dtypes", "h5py", "jinja2", "pydantic", "dask", "distributed"}
 

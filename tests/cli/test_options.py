@@ -54,7 +54,7 @@ def test_a_functions_keywords_are_its_commands_flags(command):
     parameters = inspect.signature(getattr(tfdebug, command)).parameters
     keywords = {name for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
     flags = {each.opts[0].removeprefix("--").removeprefix("no-").replace("-", "_") for each in options_of(command)}
-    assert keywords == flags - OF_THE_TERMINAL - GATE_KEYWORDS
+    assert keywords == (flags - OF_THE_TERMINAL - GATE_KEYWORDS) | ({"all"} if command == "dynamics" else set())
 
 
 def test_a_misspelt_keyword_is_refused():

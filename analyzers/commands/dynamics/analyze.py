@@ -1,12 +1,14 @@
 """Measures and judges a training log."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from tfdebug.analyzers.commands.dynamics.downsample import downsample
+from msgspec import structs
+
+from tfdebug.analyzers.commands.dynamics.curves import stored_curves
 from tfdebug.analyzers.commands.dynamics.history import History, enough_losses
 from tfdebug.analyzers.commands.dynamics.options import DynamicsOptions
-from tfdebug.analyzers.commands.dynamics.report import CurveKind, DynamicsReport, StoredCurve
+from tfdebug.analyzers.commands.dynamics.report import DynamicsReport
 from tfdebug.analyzers.commands.dynamics.rules import RULES
 from tfdebug.analyzers.commands.dynamics.rules.learning_rate import lr_discontinuity
 from tfdebug.analyzers.commands.dynamics.summary import conclude, summarise
@@ -14,31 +16,32 @@ from tfdebug.analyzers.compute.curve import MIN_POINTS
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.inputs import Inputs
+from tfdebug.analyzers.core.options import LogOptions
 from tfdebug.analyzers.core.report import Finding, Report
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.training.logs.load import load_log, log_from_rows
-from tfdebug.loaders.training.logs.log import Log, Series
+from tfdebug.loaders.training.logs.log import Log, LogChoice
 from tfdebug.loaders.types import LogSource
-
-_MAX_EVAL_CURVES = 12
 
 
 def analyze(options: DynamicsOptions, gate: Gate, pool: Pool) -> DynamicsReport:
-    log = read_log(options.source, options.loss)
-    other = None if options.against is None else read_log(options.against, options.loss)
-    return judge_log(log, options.labels, gate, other)
+    log = read_log(options.source, choice := log_choice(options))
+    other = None if options.against is None else read_log(options.against, structs.replace(choice, run=None))
+    return judge_log(log, options.labels, gate, other, ["*"] if options.all else options.metric)
 
 
-def judge_log(log: Log, labels: Sequence[str], gate: Gate, other: Log | None = None) -> DynamicsReport:
+def judge_log(
+    log: Log, labels: Sequence[str], gate: Gate, other: Log | None = None, charted: Sequence[str] = ()
+) -> DynamicsReport:
     """Judges a log that is already loaded. `labels` name the log and, if there is one, the other run's."""
     history = History(log, other)
     if history.changes == [] and (history.breakdown is None or history.breakdown.severity != "error"):
         raise TfdebugError(f"{' and '.join(labels)}: no loss or score is logged over the same steps in both")
-    return judge_history(history, labels, gate)
+    return judge_history(history, labels, gate, charted)
 
 
-def judge_history(history: History, labels: Sequence[str], gate: Gate) -> DynamicsReport:
-    """Runs the rules on a measured log, and builds the report."""
+def judge_history(history: History, labels: Sequence[str], gate: Gate, charted: Sequence[str] = ()) -> DynamicsReport:
+    """Runs the rules on a measured log, and builds the report. `charted` are globs of further metrics to chart."""
     inputs = Inputs(labels, gate)
     for log in filter(None, (history.log, history.other)):
         inputs.add_log(log)
@@ -46,7 +49,7 @@ def judge_history(history: History, labels: Sequence[str], gate: Gate) -> Dynami
         inputs=inputs.labels,
         summary=summarise(history),
         against=history.changes or [],
-        curves=list(_curves(history)),
+        curves=stored_curves(history, charted),
     )
     if reason := why_too_short(history):
         inputs.mark_unread(reason)
@@ -61,11 +64,13 @@ def why_too_short(history: History) -> str | None:
     return shortage and f"{shortage}, and a curve needs {MIN_POINTS}"
 
 
-def judge_for_run(log: Log, other: Log | None, label: str, gate: Gate) -> tuple[DynamicsReport, History]:
+def judge_for_run(
+    log: Log, other: Log | None, label: str, gate: Gate, charted: Sequence[str]
+) -> tuple[DynamicsReport, History]:
     """Judges a log for `run`, which names the causes of a failure itself."""
     history = History(log, other)
     history.names_causes = False
-    return judge_history(history, [label], gate), history
+    return judge_history(history, [label], gate, charted), history
 
 
 def rate_breaks_before(step: int, history: History, gate: Gate) -> list[Finding]:
@@ -76,27 +81,17 @@ def rate_breaks_before(step: int, history: History, gate: Gate) -> list[Finding]
     return [finding for finding in report.findings if finding.rule == lr_discontinuity.name]
 
 
-def _curves(history: History) -> Iterator[StoredCurve]:
-    """Yields the report's curves, downsampled for drawing."""
-    log, other = history.log, history.other
-    drawn: list[tuple[Series | None, CurveKind]] = [
-        (history.logged_loss, "loss"),
-        (other.loss if other else None, "other_loss"),
-        *((series, "eval_loss") for series in log.eval_losses[:_MAX_EVAL_CURVES]),
-        (log.learning_rate, "learning_rate"),
-        (log.grad_norm, "grad_norm"),
-        (log.batch_size, "batch_size"),
-    ]
-    return (downsample(series, kind) for series, kind in drawn if series and len(series.values))
+def log_choice(options: LogOptions) -> LogChoice:
+    return LogChoice(options.loss, options.run, tuple(options.pattern))
 
 
-def read_log(source: LogSource, loss: str | None) -> Log:
-    """Loads a log from a path, or from rows in memory. `loss` names the metric to take as the training loss."""
+def read_log(source: LogSource, choice: LogChoice) -> Log:
+    """Loads a log from a path, or from rows in memory."""
     if isinstance(source, str | os.PathLike):
-        return load_log(source, loss)
+        return load_log(source, choice)
     if isinstance(source, Mapping):
         raise TfdebugError("a log in memory is a list of rows, each a mapping of names to numbers")
-    log = log_from_rows(source, loss)
+    log = log_from_rows(source, choice)
     if not log.metrics:
         raise TfdebugError("the rows hold no metric")
     return log

@@ -29,6 +29,7 @@ class History:
             )
         self.loss = _curve(self.logged_loss)
         """The finite points of the training loss."""
+        self.reward = _curve(log.reward)
         self.grad_norm = _curve(log.grad_norm)
         self.rate = _finite(log.learning_rate)
         self.evaluations = [series for series in map(_finite, log.eval_losses) if series]
@@ -98,13 +99,17 @@ def a_loss(history: History) -> str | None:
     """Returns why to skip a rule that needs a loss that measures progress, or None. For a rule's `needs`."""
     if history.loss is None:
         return "the log has no finite training loss"
+    if history.log.objective == "adversarial":
+        return "a GAN's losses do not measure progress"
     return "the loss is centred on 0, as in policy-gradient training" if history.is_centred else None
 
 
 def enough_losses(history: History) -> str | None:
     """Returns why there are too few losses to judge a curve, or None. For a rule's `needs`."""
-    count = len(history.loss or ())
-    return f"only {counted(count, 'loss', 'losses')} logged" if count < MIN_POINTS else None
+    is_reward = history.log.objective == "reward"
+    count = len((history.reward if is_reward else history.loss) or ())
+    points = counted(count, "reward") if is_reward else counted(count, "loss", "losses")
+    return f"only {points} logged" if count < MIN_POINTS else None
 
 
 def a_rate(history: History) -> str | None:

@@ -58,8 +58,8 @@ class Breakdown(Struct, frozen=True):
 
 
 def is_centred(log: Log) -> bool:
-    """Whether the loss is a policy-gradient objective, such as GRPO's, which starts at 0 and measures no progress."""
-    if any(series.name.lower().rsplit("/", 1)[-1] == "reward" for series in log.metrics):
+    """Whether the loss measures no progress: a policy's, such as GRPO's, which starts at 0, or a GAN's."""
+    if log.reward is not None or log.objective == "adversarial":
         return True
     head = log.loss.values[:10] if log.loss else np.empty(0)
     head = head[np.isfinite(head)]
@@ -111,7 +111,7 @@ def find_breakdown(log: Log) -> Breakdown | None:
     """
     signs = []
     hidden = None
-    if log.loss is not None:
+    if log.loss is not None and log.objective != "parts":  # the parts are among the metrics, under their own names
         signs.append(_sign_in("loss", log.loss, ~np.isfinite(log.loss.values)))
         hidden = _sign_in("hidden loss" if _norm_beside_zeros(log) else "zero loss", log.loss, false_zeros(log))
         signs.append(hidden)

@@ -5,70 +5,17 @@ import re
 
 import numpy as np
 
-from tfdebug.analyzers.commands.dynamics.report import Direction, MetricChange
+from tfdebug.analyzers.commands.dynamics.report import MetricChange
 from tfdebug.analyzers.compute.curve import finite_part
 from tfdebug.analyzers.compute.series import Steps, block_medians, jitter, redundancy
 from tfdebug.loaders.tensors.dtypes import Floats
 from tfdebug.loaders.training.logs.log import Log, Series
+from tfdebug.loaders.training.logs.roles import Direction, direction_of
 
 MIN_ALIGNED = 3
 """The shared points that are needed to estimate a standard error."""
 
 _BATCHES = 8
-_LOWER_IS_BETTER = {
-    "loss",
-    "nll",
-    "perplexity",
-    "ppl",
-    "bpb",
-    "error",
-    "err",
-    "wer",
-    "cer",
-    "mae",
-    "mse",
-    "rmse",
-    "fid",
-}
-_HIGHER_IS_BETTER = {
-    "accuracy",
-    "acc",
-    "f1",
-    "auc",
-    "auroc",
-    "precision",
-    "recall",
-    "map",
-    "iou",
-    "miou",
-    "dice",
-    "bleu",
-}
-_HIGHER_IS_BETTER |= {
-    "rouge",
-    "rougel",
-    "rougelsum",
-    "reward",
-    "psnr",
-    "ssim",
-    "r2",
-    "pearson",
-    "spearmanr",
-    "match",
-    "top",
-}
-_NO_DIRECTION = {"scale", "std", "var", "weight", "coef", "runtime", "second", "time", "norm", "grad"}
-
-
-def direction_of(name: str) -> Direction | None:
-    """Returns whether lower or higher is better for a metric, or None if its name does not say."""
-    words = set(re.split(r"[^a-z0-9]+", name.lower()))
-    words |= {word.rstrip("0123456789") for word in words}
-    if words & _NO_DIRECTION:
-        return None
-    if words & _LOWER_IS_BETTER:
-        return "lower"
-    return "higher" if words & _HIGHER_IS_BETTER else None
 
 
 def compare_logs(log: Log, other: Log) -> list[MetricChange]:
@@ -78,8 +25,10 @@ def compare_logs(log: Log, other: Log) -> list[MetricChange]:
     """
     theirs = {_normalised_name(series.name): series for series in other.metrics}
     pairs: dict[str, tuple[Series, Series, Direction]] = {}
-    if log.loss and other.loss:
+    if log.loss and other.loss and (log.objective == "evaluation") == (other.objective == "evaluation"):
         pairs[log.loss.name] = log.loss, other.loss, "lower"
+    if log.reward and other.reward:
+        pairs[log.reward.name] = log.reward, other.reward, "higher"
     if len(log.eval_losses) == len(other.eval_losses) == 1:
         pairs[log.eval_losses[0].name] = log.eval_losses[0], other.eval_losses[0], "lower"
     for series in log.metrics:

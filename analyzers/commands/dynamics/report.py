@@ -5,6 +5,8 @@ from typing import Literal
 from msgspec import Struct, field
 
 from tfdebug.analyzers.core.report import Report, Summary
+from tfdebug.loaders.training.logs.log import PrintedLines
+from tfdebug.loaders.training.logs.roles import Direction, Role
 
 Trend = Literal["decreasing", "increasing", "plateaued", "oscillating", "unknown"]
 Convergence = Literal["improving", "converged", "stalled", "oscillating", "worsening", "diverged", "unknown"]
@@ -24,9 +26,11 @@ ScheduleShape = Literal[
     "unknown",
 ]
 """The shape of a learning-rate schedule. `warmup` is a log that ends while the rate still rises."""
-Direction = Literal["lower", "higher"]
-CurveKind = Literal["loss", "eval_loss", "learning_rate", "grad_norm", "batch_size", "other_loss"]
-"""What a stored curve measures. `other_loss` is the training loss of the run given with `--against`."""
+CurveKind = Literal[
+    "loss", "eval_loss", "learning_rate", "grad_norm", "batch_size", "other_loss", "loss_term", Role, "metric"
+]
+"""What a stored curve measures. `other_loss` is the training loss of the run given with `--against`,
+and a `metric` is one that was asked for."""
 
 
 class StoredCurve(Struct):
@@ -90,13 +94,16 @@ class MetricChange(Struct, kw_only=True):
 
 
 class DynamicsSummary(Summary, kw_only=True):
+    run: str | None = None
+    """The run that was read, where the input names its runs."""
     loss_metric: str | None = None
+    judged_metric: str | None = None
+    """The curve that `points`, the steps and `trend` are of: the loss, or the reward in a log without one."""
     points: int = 0
-    """How many training losses were logged."""
     first_step: int | None = None
     last_step: int | None = None
     trend: Trend = "unknown"
-    """The direction of the whole loss curve."""
+    """The direction of the whole curve."""
     convergence: Convergence = "unknown"
     """What the curve does as it ends."""
     first_loss: float | None = None
@@ -119,6 +126,10 @@ class DynamicsSummary(Summary, kw_only=True):
     plateaus: list[Plateau] = field(default_factory=list)
     batch_changes: list[BatchChange] = field(default_factory=list)
     resumed_at: list[int] = field(default_factory=list)
+    metrics: list[str] = field(default_factory=list)
+    """The names of all metrics in the log."""
+    lines: list[PrintedLines] = field(default_factory=list)
+    """For a printed log, the lines that were used."""
     remarks: list[str] = field(default_factory=list)
     """What was assumed or passed over in reading the log."""
 

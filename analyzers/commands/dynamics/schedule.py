@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
+from tfdebug.analyzers.commands.dynamics.precision import rounding_unit
 from tfdebug.analyzers.commands.dynamics.report import ScheduleShape
 from tfdebug.analyzers.compute.series import Steps, count_trailing, true_runs
 from tfdebug.analyzers.core.statistics import median
@@ -14,6 +15,8 @@ from tfdebug.loaders.tensors.dtypes import Floats
 from tfdebug.loaders.training.logs.log import Series
 
 _MIN_JUMP_RATIO = 1.2
+_MIN_JUMP_UNITS = 1.5
+"""In units of the rate's last decimal. Rounding makes a jump of one out of any slope."""
 _MIN_SLOPE_RATIO = 4
 """How many times steeper than the slopes beside it a jump must be."""
 _EARLY_SHARE = 0.1
@@ -56,7 +59,9 @@ def read_schedule(rate: Series, resumed_at: Sequence[int]) -> Schedule:
     is_staircase = _are_stairs(changes) or _are_stairs(np.flatnonzero(np.diff(rate.values) < 0))
     # A rate that is set once an epoch and logged at every step is judged by its stairs.
     steps, values = (rate.steps[changes], rate.values[changes]) if is_staircase else (rate.steps, rate.values)
-    breaks = sorted([*_breaks(steps, values, resumed_at), *_freezes(rate, resumed_at)], key=lambda each: each.step)
+    least = _MIN_JUMP_UNITS * rounding_unit(rate.values)
+    jumps = [each for each in _breaks(steps, values, resumed_at) if abs(each.after - each.before) > least]
+    breaks = sorted([*jumps, *_freezes(rate, resumed_at)], key=lambda each: each.step)
     if breaks:
         steps, values = steps[steps < breaks[0].step], values[steps < breaks[0].step]
     moves = np.diff(values)

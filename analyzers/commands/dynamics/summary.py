@@ -3,8 +3,9 @@
 import numpy as np
 
 from tfdebug.analyzers.commands.dynamics.history import History
-from tfdebug.analyzers.commands.dynamics.report import DynamicsReport, DynamicsSummary
-from tfdebug.analyzers.commands.dynamics.trend import find_convergence, find_trend
+from tfdebug.analyzers.commands.dynamics.report import DynamicsReport, DynamicsSummary, Trend
+from tfdebug.analyzers.commands.dynamics.trend import find_convergence, find_trend, levels_at_ends
+from tfdebug.analyzers.compute.curve import MIN_POINTS, Curve
 from tfdebug.analyzers.core.gate import count_findings
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import number, valid_text
@@ -12,6 +13,7 @@ from tfdebug.analyzers.core.wording import number, valid_text
 _EVENTS = {
     "non-finite": "The run stops being finite at step {:,}",
     "divergence": "The loss diverges at step {:,}",
+    "reward-collapse": "The reward collapses at step {:,}",
     "no-gradient": "The gradients stop at step {:,}",
     "lr-zero": "The learning rate stops at step {:,}",
     "lr-discontinuity": "The learning rate breaks at step {:,}",
@@ -34,12 +36,18 @@ def summarise(history: History) -> DynamicsSummary:
         plateaus=history.plateaus,
         batch_changes=history.batch_changes,
         resumed_at=log.resumed_at,
+        run=log.run and valid_text(log.run),
+        metrics=[valid_text(series.name) for series in log.metrics],
+        lines=log.lines,
         remarks=[valid_text(remark) for remark in log.remarks],
     )
-    if log.loss and len(log.loss.steps):
-        summary.loss_metric = valid_text(log.loss.name)
-        summary.points = len(log.loss.steps)
-        summary.first_step, summary.last_step = int(log.loss.steps[0]), int(log.loss.steps[-1])
+    if (judged := log.judged) and len(judged.steps):
+        summary.judged_metric = valid_text(judged.name)
+        summary.loss_metric = summary.judged_metric if log.loss else None
+        summary.points = len(judged.steps)
+        summary.first_step, summary.last_step = int(judged.steps[0]), int(judged.steps[-1])
+    if history.reward and not log.loss:
+        summary.trend = find_trend(history.reward)
     if loss:
         best = int(np.argmin(loss.values))
         summary.first_loss = float(loss.values[0])
@@ -67,22 +75,30 @@ def conclude(report: DynamicsReport, history: History) -> None:
     elif summary.convergence == "converged" and rules & {"lr-zero", "no-gradient"}:
         summary.convergence = "stalled"
     first = next((f for f in report.active_findings if f.severity != "info" and f.rule in _EVENTS), None)
-    event = _EVENTS[first.rule].format(first.step) if first else _describe_trend(summary, history.is_centred)
+    event = _EVENTS[first.rule].format(first.step) if first else _describe_trend(summary, history)
     summary.headline = f"{event}: {count_findings(report)}."
 
 
-def _describe_trend(summary: DynamicsSummary, is_centred: bool) -> str:
-    """Describes the loss's trend, for a headline with no finding to lead it."""
-    if summary.first_loss is None or summary.final_loss is None:
+def _describe_trend(summary: DynamicsSummary, history: History) -> str:
+    """Describes the trend of the reward or the loss, for a headline with no finding to lead it."""
+    if history.reward and len(history.reward) >= MIN_POINTS:
+        return _describe_curve("The reward", history.reward, find_trend(history.reward))
+    if history.loss is None:
         return "There is no training loss to judge"
     if summary.trend == "unknown":
         return "Too few losses are logged to tell a trend"
-    if is_centred:
+    if history.log.objective == "adversarial":
+        return "The losses are a GAN's, and do not measure progress"
+    if history.is_centred:
         return "The loss is centred on 0, and does not measure progress"
-    first, final = number(summary.first_loss), number(summary.final_loss)
-    return {
-        "decreasing": f"The loss falls from {first} to {final}",
-        "increasing": f"The loss rises from {first} to {final}",
-        "plateaued": f"The loss stays at about {final}",
-        "oscillating": "The loss oscillates without a trend",
-    }[summary.trend]
+    subject = "The evaluation loss" if history.log.objective == "evaluation" else "The loss"
+    return _describe_curve(subject, history.loss, summary.trend)
+
+
+def _describe_curve(subject: str, curve: Curve, trend: Trend) -> str:
+    if trend == "oscillating":
+        return f"{subject} oscillates without a trend"
+    if trend == "plateaued":
+        return f"{subject} stays at about {number(median(curve.values))}"
+    first, final = map(number, levels_at_ends(curve, trend))
+    return f"{subject} {'falls' if trend == 'decreasing' else 'rises'} from {first} to {final}"

@@ -15,6 +15,8 @@ MIN_CHANGE = 0.01
 
 _SIGMAS = 3
 _FIRST_POINTS = 10
+_LEVEL_ERROR, _MAX_LEVEL_POINTS = 0.05, 500
+"""The relative error that a level in a headline may have, and the most points that are taken to get there."""
 _MAX_DRIFT = 0.05
 """The largest relative change within a plateau, even where noise could explain more."""
 _MIN_SWINGS = 4
@@ -37,6 +39,17 @@ def find_trend(curve: Curve) -> Trend:
         if abs(change) > max(_SIGMAS * math.hypot(curve.error_of(head), curve.error_of(tail)), MIN_CHANGE):
             return "increasing" if change > 0 else "decreasing"
     return "plateaued"
+
+
+def levels_at_ends(curve: Curve, trend: Trend) -> tuple[float, float]:
+    """Returns where a curve that falls or rises starts and ends, each over enough points that noise cannot sway it."""
+    width = next((n for n in range(1, _MAX_LEVEL_POINTS) if curve.error_of(n) <= _LEVEL_ERROR), _MAX_LEVEL_POINTS)
+    wide = max(len(curve) // 3, 1)
+    first = median(curve.values[: min(width, wide, _FIRST_POINTS)])
+    final = median(curve.values[-min(max(width, curve.block_width), wide) :])
+    if (final > first) == (trend == "increasing"):
+        return first, final
+    return median(curve.values[:wide]), median(curve.values[-wide:])
 
 
 def _oscillates(curve: Curve) -> bool:

@@ -17,7 +17,7 @@ from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.limits import MAX_FOLDER_DEPTH
 from tfdebug.loaders.training.logs.load import load_log
-from tfdebug.loaders.training.logs.log import Log
+from tfdebug.loaders.training.logs.log import Log, LogChoice
 from tfdebug.loaders.training.power.layout import QUERY
 from tfdebug.loaders.training.power.load import find_power_logs, is_power_log
 from tfdebug.loaders.training.recording import open_recording
@@ -90,4 +90,4 @@ def _training_log(path: str) -> Log:
         return load_log(path)
     folder, _ = find_run(path)
     ranks = open_recording(folder.recording).ranks if folder.recording else []
-    return read_furthest(plan_logs(folder, ranks[0].metrics if ranks else None, None), None).log or Log()
+    return read_furthest(plan_logs(folder, ranks[0].metrics if ranks else None, None), LogChoice()).log or Log()

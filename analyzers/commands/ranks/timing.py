@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.training.logs.load import load_log
-from tfdebug.loaders.training.logs.log import Log
+from tfdebug.loaders.training.logs.log import Log, LogChoice
 
 _MIN_STEPS = 5
 _JITTER = 0.1
@@ -46,7 +46,7 @@ def read_log(path: str, time_column: str | None) -> Log:
         return load_log(path)
     except TfdebugError:
         with suppress(TfdebugError):
-            log = load_log(path, time_column or "step_time")
+            log = load_log(path, LogChoice(time_column or "step_time"))
             log.loss = None
             return log
         raise

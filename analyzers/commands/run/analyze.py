@@ -73,7 +73,7 @@ def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
 
 def _length_and_interval(timeline: Timeline) -> tuple[int, float]:
     """Returns the run's length in steps, and the usual number of steps from one observation to the next."""
-    loss = timeline.curves.log.loss if timeline.curves else None
+    loss = timeline.curves.log.judged if timeline.curves else None
     steps = (
         loss.steps if loss else np.array([entry.step for entry in timeline.series if entry.step is not None], np.int64)
     )
@@ -113,7 +113,7 @@ def _add_spending(report: RunReport, timeline: Timeline, options: RunOptions) ->
 
 def _step_range(timeline: Timeline) -> tuple[int, int]:
     """Returns the step that the run started from, and its last."""
-    loss = timeline.curves.log.loss if timeline.curves else None
+    loss = timeline.curves.log.judged if timeline.curves else None
     logged = loss.steps.tolist() if loss else []
     first = max(2 * logged[0] - logged[1], 0) if len(logged) > 1 else 0
     return first, max([*logged[-1:], *(entry.step or 0 for entry in timeline.entries)], default=0)

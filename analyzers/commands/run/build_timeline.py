@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from msgspec import structs
 
-from tfdebug.analyzers.commands.dynamics.analyze import judge_for_run, rate_breaks_before, why_too_short
+from tfdebug.analyzers.commands.dynamics.analyze import judge_for_run, log_choice, rate_breaks_before, why_too_short
 from tfdebug.analyzers.commands.gradients import analyze as gradients
 from tfdebug.analyzers.commands.gradients.options import GradientsOptions
 from tfdebug.analyzers.commands.run.cache import SummaryCache
@@ -66,7 +66,9 @@ class Gatherer:
         options = self._options
         rank = _open_recording(timeline)
         if options.against is not None and self._other is None:
-            self._other = gather(replace(options, path=options.against, against=None, log=None), self._gate, pool)
+            self._other = gather(
+                replace(options, path=options.against, against=None, log=None, run=None, metric=()), self._gate, pool
+            )
         self._add_log(timeline, rank.metrics if rank else None)
         checkpoints = folder.checkpoints or [  # the recorder takes weights before their step's update
             SavedCheckpoint(
@@ -92,10 +94,12 @@ class Gatherer:
         plan = plan_logs(timeline.folder, recorded, self._options.log)
         files = (plan.paths, identify(*plan.paths))
         if self._last_log is None or self._last_log[0] != files:
-            found = read_furthest(plan, self._options.loss)
+            found = read_furthest(plan, log_choice(self._options))
             found.failures.extend(faults_of_other_logs(plan, found))
             other = self._other.curves.log if self._other and self._other.curves else None
-            curves = _judge_log(found.label or "", found.log, other, self._gate) if found.log else None
+            curves = (
+                _judge_log(found.label or "", found.log, other, self._gate, self._options.metric) if found.log else None
+            )
             self._last_log = files, found, curves
         _, found, timeline.curves = self._last_log
         timeline.skipped += [Skipped(UNREAD, valid_text(reason)) for reason in found.failures]
@@ -159,9 +163,9 @@ def gather(options: RunOptions, gate: Gate, pool: Pool) -> Timeline:
     gatherer = Gatherer(options, gate)
     timeline = gatherer.update(gatherer.find(), pool)
     unread = next((gap.reason for gap in timeline.skipped if gap.check == UNREAD), None)
-    if timeline.curves is None and (options.log is not None or options.loss is not None):
+    if timeline.curves is None and (options.log is not None or options.given_flag):
         reason = unread or next(gap.reason for gap in timeline.skipped if gap.check == "dynamics")
-        raise TfdebugError(reason if unread or options.log else f"{path}: --loss is given, and {reason}")
+        raise TfdebugError(reason if unread or options.log else f"{path}: {options.given_flag} is given, and {reason}")
     if not (timeline.entries or timeline.curves or timeline.dumps.count or timeline.dumps.findings):
         raise TfdebugError(unread or f"{path}: holds no checkpoint, log or gradient dump")
     failures = [entry.summary.failure for entry in timeline.entries if entry.summary.failure]
@@ -170,9 +174,9 @@ def gather(options: RunOptions, gate: Gate, pool: Pool) -> Timeline:
     return timeline
 
 
-def _judge_log(label: str, log: Log, other: Log | None, gate: Gate) -> JudgedLog:
+def _judge_log(label: str, log: Log, other: Log | None, gate: Gate, charted: Sequence[str]) -> JudgedLog:
     """Judges a run's log, and finds the breaks in the learning rate that led up to its failure."""
-    report, history = judge_for_run(log, other, label, gate)
+    report, history = judge_for_run(log, other, label, gate, charted)
     precursors = []
     onset = first_failure_onset(report.findings)
     if onset is not None and history.loss is not None:

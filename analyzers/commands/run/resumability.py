@@ -81,7 +81,7 @@ def _last_safe_step(timeline: Timeline, step: int, finding: Finding) -> int:
 
     Finite weights prove that a NaN came later. Any other failure may have begun at any step since the last logged one.
     """
-    loss = timeline.curves.log.loss if timeline.curves else None
+    loss = timeline.curves.log.judged if timeline.curves else None
     if loss is None or (finding.rule == NON_FINITE and finding.facts.diverged_at is None):
         return step - 1
     earlier = loss.steps[loss.steps < step]

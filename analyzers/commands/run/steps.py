@@ -69,7 +69,7 @@ def _set_fallback_steps(entries: Sequence[TimelineEntry], log: Log | None) -> No
         for entry in numbered
         if entry.summary.optimizer and entry.summary.optimizer.step is not None
     ]
-    last = int(log.loss.steps[-1]) if log and log.loss and len(log.loss.steps) else None
+    last = int(log.judged.steps[-1]) if log and log.judged and len(log.judged.steps) else None
     highest = max((entry.checkpoint.ordinal or 0 for entry in numbered), default=0)
     names_no_epoch = all(entry.checkpoint.epoch is None for entry in numbered)
     if last is not None and last <= 2 * highest + 1 and (names_no_epoch or highest <= last + 1):

@@ -112,7 +112,7 @@ class Watch:
 
 def _may_yet_pass(finding: Finding, timeline: Timeline) -> bool:
     """Returns whether a provisional finding rests only on the last few points of the log."""
-    loss = timeline.curves.log.loss if timeline.curves else None
+    loss = timeline.curves.log.judged if timeline.curves else None
     if loss is None or finding.step is None or not traits_of(finding.rule).is_provisional:
         return False
     facts = finding.facts

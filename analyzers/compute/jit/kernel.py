@@ -114,9 +114,7 @@ def _standalone(kernel: Specialization) -> Callable[..., Any]:
         return function
     from tfdebug.analyzers.compute.jit import machine_code
 
-    stamp = shipped.current_stamp()
-    if stamp and stamp.llvm > machine_code.LLVM_VERSION[0]:  # LLVM reads older bitcode, but no newer
-        stamp = None
+    stamp = shipped.current_stamp() if shipped.has_bitcode(kernel.name, machine_code.LLVM_VERSION[0]) else None
     numba_version, cpu = stamp.numba if stamp else _installed_numba(), machine_code.host_cpu()
     key = repr((kernel.name, shipped.sources_digest(), numba_version, machine_code.LLVM_VERSION, cpu)).encode()
     if (code := _CACHE.read(key)) is None:

@@ -1,4 +1,4 @@
-"""Compiles a kernel with Numba, to LLVM bitcode that needs no runtime and suits any CPU. Only this imports Numba."""
+"""Compiles a kernel with Numba, to LLVM bitcode that needs no runtime and suits any CPU."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +16,7 @@ from tfdebug.analyzers.compute.jit.shipped import LIBRARY_CPU
 
 _NO_REFERENCE_COUNTS = "".join(f"define void @{name}(ptr %m) {{ ret void }}" for name in ("NRT_incref", "NRT_decref"))
 _C_LIBRARY = {"sqrt", "sqrtf"}
+"""The C functions that Numba may call by name. Others, such as `log` and `memset`, come as LLVM's intrinsics."""
 
 
 class NotStandaloneError(Exception):
@@ -44,7 +45,7 @@ def to_bitcode(kernel: Specialization) -> bytes:
 
 
 def plain_njit(kernel: Specialization) -> Callable[..., Any]:
-    """Returns the kernel as `numba.njit` compiles it, through Numba's public interface alone."""
+    """Returns the kernel as `numba.njit` compiles and loads it. Only the intrinsics then use Numba's low levels."""
     types = [numba.from_dtype(kind)[::1] if isinstance(kind, np.dtype) else _number(kind) for kind in kernel.signature]
     with _numba_ready():
         compiled: Callable[..., Any] = numba.njit(tuple(types), nogil=True, error_model="numpy")(kernel.function)

@@ -37,6 +37,8 @@ def sources_digest() -> str:
 @cache
 def current_stamp() -> Stamp | None:
     """Returns the stamp, or None if a kernel has been edited since, or this machine lays memory out in another way."""
+    if not (FOLDER / STAMP_FILE).is_file():
+        return None
     stamp = msgspec.json.decode((FOLDER / STAMP_FILE).read_bytes(), type=Stamp)
     has_same_layout = sys.byteorder == "little" and sys.maxsize == 2**63 - 1
     return stamp if stamp.sources == sources_digest() and has_same_layout else None
@@ -58,6 +60,12 @@ def library() -> ctypes.CDLL | None:
 
 def bitcode_file(kernel: str) -> str:
     return f"{kernel}.bc"
+
+
+def has_bitcode(kernel: str, llvm: int) -> bool:
+    """Whether a kernel's bitcode is there and current, and this version of LLVM reads it. None reads a newer one's."""
+    stamp = current_stamp()
+    return stamp is not None and stamp.llvm <= llvm and (FOLDER / bitcode_file(kernel)).is_file()
 
 
 def read_bitcode(kernel: str) -> bytes:

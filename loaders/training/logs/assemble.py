@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import reduce
 
 import numpy as np
 from msgspec import Struct
@@ -12,12 +13,15 @@ from tfdebug.loaders.training.logs import column_names
 from tfdebug.loaders.training.logs.blank_losses import find_blanks, rows_due, with_nan
 from tfdebug.loaders.training.logs.clock import clock_of_columns, dated_clock
 from tfdebug.loaders.training.logs.log import Clock, EmptyLogError, Log, Series
+from tfdebug.loaders.training.logs.objective import Objective, ambiguous_parts, choose_objective
+from tfdebug.loaders.training.logs.roles import total_rewards
 from tfdebug.loaders.training.logs.steps import NO_STEP, steps_of_rows
 from tfdebug.loaders.training.logs.table import Column, Table
 
 _SUMMARY = ("train_loss", "train_runtime", "train_samples_per_second", "train_steps_per_second", "total_flos")
-_MAX_BLANK_EVALUATIONS = 12
-"""How many evaluation losses are searched for blanks, since each search goes through the whole table."""
+_MAX_BLANK_LOSSES = 12
+"""How many training and how many evaluation losses are searched for blanks, since each search takes the table."""
+_MAX_NAMED_TERMS = 3
 
 
 class Track(Struct):
@@ -32,16 +36,17 @@ class Track(Struct):
         return Track(self.steps[index], self.values[index], self.times[index])
 
 
-def log_of_table(table: Table, wanted: str | None, origin: str) -> Log:
-    """Builds a log from a table. `wanted` names the loss, and `origin` the input in messages."""
-    columns = table.take_columns()
+def log_of_table(table: Table, wanted: str | None, origin: str, main: Sequence[str] = ()) -> Log:
+    """Builds a log from a table. `origin` names the input in messages; `choose_objective` explains the others."""
+    columns = table.take_columns(origin, wanted)
     metrics = _metric_names({name: len(column.rows) for name, column in columns.items()}, origin)
-    loss = column_names.choose_loss(metrics, wanted, origin)
+    objective = choose_objective({name: len(columns[name].rows) for name in metrics}, wanted, origin, main)
+    loss = objective.names[0]
     steps = steps_of_rows(columns, loss, table)
     clock = clock_of_columns(columns, steps)
     _note_text_losses(table, loss, columns)
     blanks = {}
-    for name in (loss, *column_names.eval_losses(metrics, loss)[:_MAX_BLANK_EVALUATIONS]):
+    for name in (*objective.names[:_MAX_BLANK_LOSSES], *column_names.eval_losses(metrics, loss)[:_MAX_BLANK_LOSSES]):
         rows = rows_due(name, columns, table)
         blanks[name] = Track(steps[rows], np.full(len(rows), np.nan), rows.astype(np.float64))
     tracks = {}
@@ -49,7 +54,8 @@ def log_of_table(table: Table, wanted: str | None, origin: str) -> Log:
         column = columns.pop(name)
         track = Track(steps[column.rows], column.values, column.rows.astype(np.float64))
         tracks[name] = track.select(track.steps != NO_STEP)
-    log = _assemble(tracks, loss, clock, table.remarks, blanks)
+    log = _assemble(tracks, objective, origin, clock, table.remarks, blanks)
+    log.run = table.run
     log.unread = [f"in {os.path.basename(origin)}, {reason}" for reason in table.unread + log.unread]
     return log
 
@@ -65,9 +71,10 @@ def _note_text_losses(table: Table, loss: str, columns: Mapping[str, Column]) ->
 def log_of_tracks(tracks: Mapping[str, Track], wanted: str | None, origin: str, remarks: list[str]) -> Log:
     """Builds a log from metrics that have their own steps, as TensorBoard's do."""
     metrics = _metric_names({name: len(track.steps) for name, track in tracks.items()}, origin)
-    loss = column_names.choose_loss(metrics, wanted, origin)
-    clock = dated_clock("wall time", tracks[loss].steps, tracks[loss].times)
-    return _assemble({name: tracks[name] for name in metrics}, loss, clock, remarks, {})
+    objective = choose_objective({name: len(tracks[name].steps) for name in metrics}, wanted, origin)
+    judged = tracks[objective.names[0]]
+    clock = dated_clock("wall time", judged.steps, judged.times)
+    return _assemble({name: tracks[name] for name in metrics}, objective, origin, clock, remarks, {})
 
 
 def _metric_names(counts: Mapping[str, int], origin: str) -> list[str]:
@@ -82,6 +89,7 @@ def _metric_names(counts: Mapping[str, int], origin: str) -> list[str]:
     metrics = [
         name for name in counts if not column_names.is_bookkeeping(name) and not (has_summary and name in summary)
     ]
+    metrics = [name for name in metrics if not column_names.is_on_another_axis(name)] or metrics
     if has_summary and means and all(map(column_names.is_epoch, metrics)):
         raise EmptyLogError(f"{origin}: holds only the Trainer's closing summary; lower logging_steps to get a curve")
     if not metrics:
@@ -90,9 +98,15 @@ def _metric_names(counts: Mapping[str, int], origin: str) -> list[str]:
 
 
 def _assemble(
-    tracks: dict[str, Track], loss: str, clock: Clock | None, remarks: list[str], blanks: Mapping[str, Track]
+    tracks: dict[str, Track],
+    objective: Objective,
+    origin: str,
+    clock: Clock | None,
+    remarks: list[str],
+    blanks: Mapping[str, Track],
 ) -> Log:
     """Builds the log. `blanks` are the rows in which a loss is empty, though they are like those that hold it."""
+    loss = objective.names[0]
     if _is_out_of_order(tracks[loss].steps):
         remarks.append("The rows are not in the order of their steps, and were sorted.")
         tracks = {name: track.select(np.argsort(track.steps, kind="stable")) for name, track in tracks.items()}
@@ -111,7 +125,7 @@ def _assemble(
     unread: list[str] = []
     for name in filter(series.__contains__, blanks):
         blank_steps = _drop_abandoned(blanks[name], resumes).steps
-        series[name] = _read_blanks(series[name], blank_steps, remarks, unread, is_training=name == loss)
+        series[name] = _read_blanks(series[name], blank_steps, remarks, unread, is_training=name in objective.names)
     same_run = [
         name for name in series if column_names.run_of(name) in ("", column_names.run_of(loss)) and name != loss
     ]
@@ -120,9 +134,11 @@ def _assemble(
         name = column_names.best_match(pattern, same_run)
         return None if name is None else series[name]
 
-    return Log(
+    log = Log(
         metrics=list(series.values()),
+        objective=objective.kind,
         loss=series[loss],
+        reward=next((series[name] for name in total_rewards(same_run, or_scores=False)), None),
         eval_losses=[series[name] for name in column_names.eval_losses(same_run, loss)],
         learning_rate=pick(column_names.LEARNING_RATE),
         grad_norm=pick(column_names.GRAD_NORM),
@@ -133,6 +149,39 @@ def _assemble(
         unread=unread,
         remarks=remarks,
     )
+    _stand_in_for_loss(log, objective, series, origin)
+    return log
+
+
+def _stand_in_for_loss(log: Log, objective: Objective, series: Mapping[str, Series], origin: str) -> None:
+    """Sets what is judged in a log that has no single training loss."""
+    judged = series[objective.names[0]]
+    log.loss_terms = [series[name] for name in objective.names[1:] if name in series]
+    if objective.kind == "reward":
+        log.loss, log.reward = None, judged
+        losses = filter(column_names.is_loss, series)
+        log.loss_terms = [series[name] for name in losses if not column_names.is_held_out(name)]
+    elif objective.kind == "evaluation":
+        log.remarks.append(f"There is no training loss, so {judged.name!r} is judged.")
+    elif objective.kind == "parts":
+        log.loss_terms.insert(0, judged)
+        log.loss = _sum_of(log.loss_terms)
+        if log.loss is None:
+            raise ambiguous_parts(objective, origin)
+        log.remarks.append(f"The loss is logged in {len(log.loss_terms)} parts, and their sum is judged.")
+        if len(log.eval_losses) == len(log.loss_terms) and (total := _sum_of(log.eval_losses)):
+            log.eval_losses = [total]
+
+
+def _sum_of(terms: Sequence[Series]) -> Series | None:
+    """Adds up the terms of a loss. None if most of their points are not at the same steps."""
+    steps = reduce(np.intersect1d, (term.steps for term in terms))
+    if 2 * len(steps) <= len(terms[0].steps):
+        return None
+    with np.errstate(over="ignore", invalid="ignore"):
+        values = np.sum([term.values[np.searchsorted(term.steps, steps)] for term in terms], axis=0)
+    names = [term.name for term in terms]
+    return Series(" + ".join(names if len(names) <= _MAX_NAMED_TERMS else [*names[:2], "..."]), steps, values)
 
 
 def _read_blanks(

@@ -4,28 +4,27 @@ import re
 from collections.abc import Sequence
 from functools import lru_cache
 
-from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.training.logs.log import NoLossError
-
 _TRAINING = frozenset({"train", "training", "trainer", "trn", "tr"})
 _HELD_OUT = frozenset({"eval", "evaluation", "val", "valid", "validation", "dev", "test", "testing"})
+_HELD_OUT |= {"evaluating", "validating", "validate"}
 _FILLERS = _TRAINING | {"metric", "metrics", "optim", "optimizer", "stats", "charts", "losses", "current"}
 
 # Each list is in the order of preference. W&B's own `_step` counts logging calls, and so yields to any other.
-_STEPS = ("globalstep", "step", "steps", "iteration", "iter", "iterations", "iters", "it", "numupdates", "update")
+_STEPS = (
+    *("globalstep", "step", "steps", "iteration", "iter", "iterations", "iters", "it", "numupdates", "update"),
+    *("globalsteps", "globaliter", "itr", "niter", "totaltimesteps", "timesteps"),
+)
 _STEPS_IN_EPOCH = ("batch", "batchidx")
 _CLOCKS = ("time", "timestamp", "walltime", "runtime", "relativetime", "elapsed", "elapsedtime", "date", "datetime")
-_LOSSES = (
-    ("loss", "totalloss", "losstotal", "lossstep", "steploss"),
-    ("lossepoch", "epochloss"),
-    ("batchloss", "lossbatch", "avgloss", "lossavg", "meanloss", "lossmean", "lmloss"),
-)
+_ABBREVIATIONS = {"trl": "train loss", "tel": "val loss", "norm": "grad norm"}
+_ABBREVIATIONS |= {"dloss": "d loss", "gloss": "g loss", "lossd": "loss d", "lossg": "loss g"}
+"""Whole names that are short for others. The first three are llm.c's."""
 LEARNING_RATE = re.compile(r"(?!.*(momentum|decay|scale|mult|ratio))(.* )?(lr|learning ?rate)( .*)?")
-GRAD_NORM = re.compile(r"(global |total )?(g|grad|grads|gradient|gradients) ?(2 0 |l 2 |global |total )?norm( total)?")
+GRAD_NORM = re.compile(
+    r"(global |total |actor )?(g|grad|grads|gradient|gradients) ?(2 0 |l 2 |global |total )?norm( total)?"
+)
 BATCH_SIZE = re.compile(r"(global |effective |total )?(batch ?size|bsz|bs)")
 LOSS_SCALE = re.compile(r"(.* )?(loss|grad|amp|scaler) ?scale")
-
-_MAX_NAMES_SHOWN = 12
 
 
 def run_of(name: str) -> str:
@@ -36,13 +35,17 @@ def run_of(name: str) -> str:
 @lru_cache(maxsize=4096)
 def words(name: str) -> tuple[str, ...]:
     """Splits a metric's name into lower-case words and numbers."""
-    metric = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name.rpartition(" - ")[2])
-    return tuple(re.findall(r"[^\W\d_]+|\d+", metric.casefold()))
+    metric = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name.rpartition(" - ")[2]).casefold()
+    return tuple(re.findall(r"[^\W\d_]+|\d+", _ABBREVIATIONS.get(metric, metric)))
+
+
+def core_words(name: str) -> tuple[str, ...]:
+    """Returns a name's words, without those that say nothing, such as `train`."""
+    return tuple(word for word in words(name) if word not in _FILLERS)
 
 
 def _core_name(name: str, separator: str = "") -> str:
-    """Joins a name's words, without those that say nothing, such as `train`."""
-    return separator.join(word for word in words(name) if word not in _FILLERS)
+    return separator.join(core_words(name))
 
 
 def step_columns(names: Sequence[str]) -> list[str]:
@@ -68,6 +71,11 @@ def is_bookkeeping(name: str) -> bool:
     return is_index or is_clock or _core_name(name) in _STEPS or name.upper().endswith(("__MIN", "__MAX"))
 
 
+def is_on_another_axis(name: str) -> bool:
+    """Whether a metric is the twin of another, with samples or tokens for its steps, as Megatron logs them."""
+    return words(name)[-2:] in (("vs", "samples"), ("vs", "tokens"), ("vs", "gigaflos"))
+
+
 def is_held_out(name: str) -> bool:
     """Whether a metric is of validation or test data."""
     return not _HELD_OUT.isdisjoint(words(name)) or _core_name(name) in ("valloss", "evalloss", "validloss", "testloss")
@@ -79,7 +87,7 @@ def is_phase(name: str) -> bool:
 
 
 def is_loss(name: str) -> bool:
-    is_about_loss = not {"scale", "scaler", "weight", "coef", "std", "best"}.isdisjoint(words(name))
+    is_about_loss = not {"scale", "scaler", "weight", "coef", "std", "best", "time"}.isdisjoint(words(name))
     return any(word.endswith("loss") for word in words(name)) and not is_about_loss
 
 
@@ -107,39 +115,3 @@ def best_match(pattern: re.Pattern[str], names: Sequence[str]) -> str | None:
     """Returns the plainest name that matches, and of several parameter groups the first."""
     found = [name for name in names if pattern.fullmatch(_core_name(name, " ")) and not is_held_out(name)]
     return min(found, key=lambda name: len(words(name)), default=None)
-
-
-def choose_loss(names: Sequence[str], wanted: str | None, origin: str) -> str:
-    """Returns the name of the training loss, or raises an error that lists the choices."""
-    if wanted is not None:
-        return _find_named(names, wanted, origin)
-    losses = [name for name in names if is_loss(name) and not is_held_out(name)]
-    tiers = ([name for name in losses if _core_name(name) in tier] for tier in _LOSSES)
-    candidates = next(filter(None, tiers), losses)
-    if len(candidates) == 1:
-        return candidates[0]
-    if candidates:
-        problem = f"the training loss could be {_listed(candidates)}; choose one with --loss"
-        raise NoLossError(f"{origin}: {problem}", candidates)
-    problem = f"no column is named like a training loss; choose {_listed(names)} with --loss"
-    raise NoLossError(f"{origin}: {problem}", names)
-
-
-def _find_named(names: Sequence[str], wanted: str, origin: str) -> str:
-    folded = wanted.strip().casefold()
-    found = (
-        [name for name in names if name == wanted]
-        or [name for name in names if name.casefold() == folded]
-        or [name for name in names if words(name) == words(wanted) and not run_of(wanted)]
-    )
-    if len(found) == 1:
-        return found[0]
-    problem = "several columns are" if found else "no numeric column is"
-    raise TfdebugError(f"{origin}: {problem} named {wanted!r}; choose {_listed(found or names)} with --loss")
-
-
-def _listed(names: Sequence[str]) -> str:
-    shown = [repr(name) for name in sorted(names, key=lambda name: not is_loss(name))[:_MAX_NAMES_SHOWN]]
-    if len(names) > len(shown):
-        shown.append(f"one of {len(names) - len(shown):,} more")
-    return " or ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))

@@ -32,6 +32,8 @@ class Layout(Struct, frozen=True):
     title_rows: int
     header: list[str]
     is_named_like_a_log: bool
+    fits: bool
+    """Whether most of the first rows below the header are rows of numbers, as wide as it is."""
 
     def read(self, text: TextIO, table: Table) -> None:
         lines = _Lines(text, table)
@@ -145,8 +147,16 @@ def find_layout(head: str) -> Layout | None:
             )
             score = (known > 0, len(row) == len(data), sum(map(_is_number, data)), known, index)
             if best is None or score > best[0]:
-                best = score, Layout(separator, title_rows=index, header=header, is_named_like_a_log=known > 1)
+                below = [_fits(cells, header, separator) for _, cells, _ in filled[position + 1 :]]
+                best = score, Layout(separator, index, header, known > 1, fits=2 * sum(below) >= len(below))
     return best[1] if best else None
+
+
+def _fits(row: list[str], header: list[str], separator: str) -> bool:
+    """Whether a row has numbers below the header. Spaces also part a sentence, so then most cells must be numbers."""
+    if len(row) != len(header):
+        return False
+    return 2 * sum(map(_is_number, row)) > len(row) if separator == " " else any(map(_is_number, row))
 
 
 def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:

@@ -11,7 +11,8 @@ import msgspec
 
 from tfdebug.loaders.errors import DamagedFileError
 from tfdebug.loaders.io.json_array import JsonArrayStream
-from tfdebug.loaders.training.logs.lines import BLOCK, MAX_ROW_LENGTH, line_blocks, split_lines
+from tfdebug.loaders.limits import MAX_JSON_BYTES
+from tfdebug.loaders.training.logs.lines import BLOCK, MAX_ROW_LENGTH, PastLimitError, line_blocks, split_lines
 from tfdebug.loaders.training.logs.table import Table
 
 HISTORY = re.compile(r'"log_history"\s*:\s*\[', re.IGNORECASE)
@@ -64,7 +65,9 @@ def _read_rows(start: str, text: TextIO, table: Table) -> str:
 
 def read_columns(text: TextIO, table: Table) -> None:
     """Reads an object of lists, such as Keras's `history.history`."""
-    document = decode(text.read())
+    if len(whole_text := text.read(MAX_JSON_BYTES + 1)) > MAX_JSON_BYTES:
+        raise PastLimitError(f"a JSON object of columns may take {MAX_JSON_BYTES:,} bytes; use JSON lines")
+    document = decode(whole_text)
     if not isinstance(document, dict):
         raise DamagedFileError("its JSON is cut off or malformed")
     columns = {name: cells for name, cells in document.items() if isinstance(cells, list) and cells}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import TextIO
 
-from tfdebug.loaders.errors import DamagedFileError
+from tfdebug.loaders.errors import TfdebugError
 
 BLOCK = 2**19
 """Characters that are parsed at a time."""
@@ -14,6 +14,11 @@ MAX_ROW_LENGTH = 2**24
 
 _ZEROED_LINE = re.compile(r"^.*?\0{16}.*", re.MULTILINE)
 """A line with a run of NULs, which is how lost blocks read after a power cut. A program may print a stray one."""
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\n]*+\x07?)")
+
+
+class PastLimitError(TfdebugError):
+    """A log may be sound, and is past a limit. The message lacks the file's name."""
 
 
 def line_blocks(text: TextIO, unread: list[str]) -> Iterator[str]:
@@ -21,7 +26,7 @@ def line_blocks(text: TextIO, unread: list[str]) -> Iterator[str]:
     zeroed = 0
     while block := text.read(BLOCK):
         if len(rest := text.readline(MAX_ROW_LENGTH)) == MAX_ROW_LENGTH:
-            raise DamagedFileError(f"a line is past the limit of {MAX_ROW_LENGTH:,} characters")
+            raise PastLimitError(f"a line is past the limit of {MAX_ROW_LENGTH:,} characters")
         block += rest
         if "\0" in block:
             before = block.count("\0")
@@ -30,6 +35,11 @@ def line_blocks(text: TextIO, unread: list[str]) -> Iterator[str]:
         yield block
     if zeroed:
         unread.append(f"{zeroed:,} NUL characters stand where rows were lost, as after a crash or a full disk")
+
+
+def without_escapes(block: str) -> str:
+    """Returns printed text without its colours and cursor movements."""
+    return (_ESCAPE.sub("", block) if "\x1b" in block else block).replace("\b", "")
 
 
 def split_lines(block: str) -> list[str]:

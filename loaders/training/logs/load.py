@@ -1,29 +1,34 @@
-"""Reads a training log from a file, from the folder that holds it, or from rows in memory."""
+"""Reads a training log from a file, from the folder that holds it, from standard input or from rows in memory."""
 
 import os
+import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from os.path import basename, dirname, join, relpath
 
 from tfdebug.loaders.checkpoints.stated_steps import TRAINER_STATE, trainer_step
-from tfdebug.loaders.errors import DamagedFileError, TfdebugError
+from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.file_names import parse_name
-from tfdebug.loaders.io.sources import File, read_bytes
+from tfdebug.loaders.io.sources import read_bytes
 from tfdebug.loaders.limits import MAX_FOLDER_DEPTH
 from tfdebug.loaders.tensors.checkpoint import StoredFile
 from tfdebug.loaders.training.logs.assemble import log_of_table
-from tfdebug.loaders.training.logs.log import Log
+from tfdebug.loaders.training.logs.file_names import is_event_name, is_printed_name, is_table_name, newest_first
+from tfdebug.loaders.training.logs.log import Log, LogChoice, NoLogError
+from tfdebug.loaders.training.logs.streams import HEAD_BYTES
 from tfdebug.loaders.training.logs.table import Table
 from tfdebug.loaders.training.logs.tensorboard import load_events
 from tfdebug.loaders.training.logs.tensorboard_events import is_event_file
-from tfdebug.loaders.training.logs.text import HEAD_BYTES, read_text
+from tfdebug.loaders.training.logs.text import read_text
+from tfdebug.loaders.training.logs.trackers.stores import find_stores, is_store, load_stores, names_a_store
 from tfdebug.loaders.training.recording import is_recording, open_recording
 
-_TABLES = (".csv", ".tsv", ".jsonl", ".ndjson")
+STDIN = "-"
 
 
-def find_log(folder: str) -> tuple[list[str], list[str]]:
-    """Finds one text log or any number of event files in a folder. Returns them, and remarks on the choice."""
+def _find_log(folder: str) -> tuple[list[str], list[str]]:
+    """Finds one text log or any number of event files in a folder. Returns them, if any, and remarks on the choice."""
     if is_recording(folder):
         return _recorded_log(folder)
     places = [folder, *(join(folder, name) for name in fs.names(folder) if name.startswith("checkpoint-"))]
@@ -32,19 +37,15 @@ def find_log(folder: str) -> tuple[list[str], list[str]]:
         newest = _newest_state(states, folder)
         return [newest], [f"The newest state was read: {relpath(newest, folder)}."] if len(states) > 1 else []
     files = list(fs.files_below(folder, MAX_FOLDER_DEPTH))
-    if events := [path for path in files if "tfevents" in basename(path) and not path.endswith(".profile-empty")]:
+    if events := list(filter(is_event_name, files)):
         return events, []
     logs = [path for path in files if basename(path) in (TRAINER_STATE, "metrics.csv")]
-    logs = logs or [path for path in files if path.lower().endswith(_TABLES) and dirname(path) == folder]
-    if len(logs) == 1:
-        return logs, []
-    if logs:
+    logs = logs or [path for path in files if is_table_name(path) and dirname(path) == folder]
+    if len(logs) > 1:
         shown = ", ".join(relpath(path, folder) for path in logs[:5]) + (", ..." if len(logs) > 5 else "")
         raise TfdebugError(f"{folder}: holds {len(logs):,} logs ({shown}); name one")
-    recordings = list(filter(is_recording, (join(folder, name) for name in fs.names(folder))))
-    if len(recordings) == 1:
-        return _recorded_log(recordings[0])
-    raise TfdebugError(f"{folder}: holds no trainer_state.json, TensorBoard events, CSV or JSON lines")
+    recordings = [] if logs else list(filter(is_recording, (join(folder, name) for name in fs.names(folder))))
+    return _recorded_log(recordings[0]) if len(recordings) == 1 else (logs, [])
 
 
 def _recorded_log(folder: str) -> tuple[list[str], list[str]]:
@@ -74,35 +75,59 @@ def _newest_state(states: list[str], folder: str) -> str:
     return own if own_step is None or own_step >= step(latest) else latest
 
 
-def load_log(path: str | os.PathLike[str], loss: str | None = None) -> Log:
-    """Reads a log file, or the log in a folder. `loss` names the column of the training loss."""
+def load_log(path: str | os.PathLike[str], choice: LogChoice = LogChoice()) -> Log:  # noqa: B008 - frozen
+    """Reads a log file, the log in a folder, or for `-` standard input."""
     path = os.fspath(path).rstrip("/") or os.fspath(path)
     try:
-        paths, remarks = find_log(path) if fs.is_folder(path) else ([path], [])
-        files = list(map(fs.file, paths))
-        head = read_bytes(files[0], 0, min(files[0].size, HEAD_BYTES))
-        if len(files) > 1 or is_event_file(head) or head[10:].startswith(b"brain.Event", 13):
-            return load_events(path, files, loss)
-        return _load_text(files[0], head, loss, remarks)
+        if path == STDIN:
+            log = _load_stdin(choice)
+        else:
+            log = _load_folder(path, choice) if fs.is_folder(path) else _load_files(path, [path], choice, [])
     except OSError as error:
         raise TfdebugError.from_os_error(error.filename or path, error) from error
+    if choice.run is not None and log.run is None:
+        raise TfdebugError(f"{path}: --run is given, and this log names no runs")
+    return log
 
 
-def log_from_rows(rows: Iterable[Mapping[str, object]], loss: str | None = None) -> Log:
+def log_from_rows(rows: Iterable[Mapping[str, object]], choice: LogChoice = LogChoice()) -> Log:  # noqa: B008 - frozen
     """Reads rows such as the Trainer's `state.log_history`. No rows give an empty log."""
-    table = Table()
+    table = Table(choice.run)
     table.add_rows(rows)
-    return log_of_table(table, loss, "the rows") if table.length else Log()
+    return log_of_table(table, choice.loss, "the rows") if table.length else Log()
 
 
-def _load_text(file: File, head: bytes, loss: str | None, remarks: list[str]) -> Log:
-    table = Table()
-    table.remarks += remarks
-    try:
-        format = read_text(file, head, table)
-    except DamagedFileError as error:
-        raise TfdebugError(f"{file.path} is damaged: {error}") from error
-    log = log_of_table(table, loss, file.path)
-    log.files = [StoredFile(file, format)]
+def _load_stdin(choice: LogChoice) -> Log:
+    if sys.stdin is None or sys.stdin.isatty():
+        raise TfdebugError(f"{STDIN}: nothing is piped in")
+    return read_text(sys.stdin.buffer, STDIN, choice, [])[0]
+
+
+def _load_folder(folder: str, choice: LogChoice) -> Log:
+    if not choice.patterns:
+        paths, remarks = _find_log(folder)
+        is_named = choice.run is not None and not any(map(is_event_name, paths))  # only a tracker can say which
+        if (not paths or is_named) and (stores := find_stores(folder)):
+            return load_stores(folder, stores, choice)
+        if paths:
+            return _load_files(folder, paths, choice, remarks)
+    for path in newest_first(filter(is_printed_name, fs.files_below(folder, 1))):
+        with suppress(NoLogError):
+            return _load_files(path, [path], choice, [f"The newest printed log was read: {relpath(path, folder)}."])
+    raise TfdebugError(
+        f"{folder}: holds no trainer_state.json, TensorBoard events, tracker's store, table or printed log"
+    )
+
+
+def _load_files(root: str, paths: list[str], choice: LogChoice, remarks: list[str]) -> Log:
+    files = list(map(fs.file, paths))
+    head = read_bytes(files[0], 0, min(files[0].size, HEAD_BYTES))
+    if len(files) > 1 or is_event_file(head) or head[10:].startswith(b"brain.Event", 13):
+        return load_events(root, files, choice)
+    if is_store(head) or names_a_store(paths[0]):
+        return load_stores(root, paths, choice)
+    with fs.open_binary(paths[0]) as stream:
+        log, format = read_text(stream, paths[0], choice, remarks)
+    log.files = [StoredFile(files[0], format)]
     log.note_shrunken_files()
     return log

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from typing import Literal, Self
 
 import numpy as np
 from msgspec import Struct, field
@@ -11,9 +12,40 @@ from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.tensors.checkpoint import StoredFile
 
+ObjectiveKind = Literal["loss", "parts", "adversarial", "evaluation", "reward"]
+"""What a log is judged on: its training loss, the sum of a loss's parts, a GAN's generator loss, or, for want of a
+training loss, an evaluation loss or a reward."""
+
+_EXAMPLE_LENGTH = 160
+
+
+class LogChoice(Struct, frozen=True):
+    """What the user says of a log, where its files leave a choice."""
+
+    loss: str | None = None
+    run: str | None = None
+    patterns: tuple[str, ...] = ()
+
+
+class PrintedLines(Struct, frozen=True):
+    """One kind of printed line that metrics were read from."""
+
+    count: int
+    example: str
+    """The first such line, shortened."""
+
+    @classmethod
+    def of(cls, count: int, line: str) -> Self:
+        line = " ".join(line.split())
+        return cls(count, line if len(line) <= _EXAMPLE_LENGTH else f"{line[:_EXAMPLE_LENGTH]}...")
+
 
 class EmptyLogError(TfdebugError):
     """The log is sound, and nothing has been logged in it yet."""
+
+
+class NoLogError(TfdebugError):
+    """The file is empty or of another kind, or no line of it prints a metric."""
 
 
 class NoLossError(TfdebugError):
@@ -49,8 +81,16 @@ class Log(Struct, kw_only=True):
     files: list[StoredFile] = field(default_factory=list)
     metrics: list[Series] = field(default_factory=list)
     """Every numeric column but the step and the clock, including those picked out below."""
+    run: str | None = None
+    """The run that was read, where the input names its runs."""
+    lines: list[PrintedLines] = field(default_factory=list)
+    """For a printed log, the lines that were used."""
+    objective: ObjectiveKind = "loss"
     loss: Series | None = None
-    """The training loss."""
+    """The training loss, or the loss that stands in for it by `objective`."""
+    loss_terms: list[Series] = field(default_factory=list)
+    """The training losses of a log that has several, and none that is the whole."""
+    reward: Series | None = None
     eval_losses: list[Series] = field(default_factory=list)
     learning_rate: Series | None = None
     grad_norm: Series | None = None
@@ -63,6 +103,11 @@ class Log(Struct, kw_only=True):
     """The rows, columns and bytes that could not be read, each as a phrase that names the file."""
     remarks: list[str] = field(default_factory=list)
     """What the reader assumed or passed over, such as a cut last line, or steps counted for want of a column."""
+
+    @property
+    def judged(self) -> Series | None:
+        """The curve that the log is judged on, and whose steps are the run's."""
+        return self.loss or self.reward
 
     def note_shrunken_files(self) -> None:
         """Marks as unread each file that is now smaller than it was. A live job only appends."""

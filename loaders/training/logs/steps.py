@@ -38,9 +38,9 @@ def steps_of_rows(columns: dict[str, Column], loss: str, table: Table) -> Steps:
             if _repeats_often(known):
                 continue
             remarks.append(f"There is no step column, so {name!r} stands for the step.")
-        elif _number_through_epochs(steps, _forward_filled(epochs), loss_rows[~np.isnan(at_loss)]):
+        elif _number_through_epochs(steps, forward_filled(epochs), loss_rows[~np.isnan(at_loss)]):
             remarks.append(f"{name!r} starts again in each epoch, so steps were numbered through.")
-        result = np.nan_to_num(_forward_filled(steps)).astype(np.int64)
+        result = np.nan_to_num(forward_filled(steps)).astype(np.int64)
         if len(known) < len(at_loss):
             result[loss_rows[np.isnan(at_loss)]] = NO_STEP
             _note_stepless(np.isnan(at_loss), columns[loss].values, table)
@@ -49,7 +49,7 @@ def steps_of_rows(columns: dict[str, Column], loss: str, table: Table) -> Steps:
     counted = np.full(length, np.nan)
     loss_rows = rows_with_a_loss(columns[loss], rows_due(loss, columns, table))
     counted[loss_rows] = _count_steps(epochs[loss_rows])
-    return np.nan_to_num(_forward_filled(counted)).astype(np.int64)
+    return np.nan_to_num(forward_filled(counted)).astype(np.int64)
 
 
 def _note_stepless(is_stepless: NDArray[np.bool_], losses: NDArray[np.float64], table: Table) -> None:
@@ -73,7 +73,7 @@ def _dense(column: Column, length: int) -> NDArray[np.float64]:
     return dense
 
 
-def _forward_filled(values: NDArray[np.float64]) -> NDArray[np.float64]:
+def forward_filled(values: NDArray[np.float64]) -> NDArray[np.float64]:
     """Returns the values with each NaN replaced by the last number before it."""
     return values[np.maximum.accumulate(np.where(np.isnan(values), 0, np.arange(len(values))))]
 

@@ -1,5 +1,6 @@
 """Chooses a run's log. A job often writes the same curve several times, and some copies end sooner than others."""
 
+import io
 import os
 import re
 from contextlib import suppress
@@ -18,38 +19,40 @@ from tfdebug.loaders.io.sources import read_bytes
 from tfdebug.loaders.io.text import detect_encoding
 from tfdebug.loaders.training.logs.column_names import is_epoch, is_loss, step_columns
 from tfdebug.loaders.training.logs.csv import find_layout
+from tfdebug.loaders.training.logs.file_names import (
+    LOG_WORD,
+    is_event_name,
+    is_printed_name,
+    is_table_name,
+    newest_first,
+)
 from tfdebug.loaders.training.logs.load import load_log
-from tfdebug.loaders.training.logs.log import EmptyLogError, Log, NoLossError
+from tfdebug.loaders.training.logs.log import EmptyLogError, Log, LogChoice, NoLossError
+from tfdebug.loaders.training.logs.run_choice import UnknownRunError
+from tfdebug.loaders.training.logs.streams import HEAD_BYTES, open_log
 from tfdebug.loaders.training.logs.tensorboard import load_events
-from tfdebug.loaders.training.logs.text import HEAD_BYTES
+from tfdebug.loaders.training.logs.trackers.stores import find_stores, load_stores, names_a_store
 from tfdebug.loaders.training.power.load import is_power_log
 from tfdebug.loaders.training.runs.find import RunFolder, shared_depth
 from tfdebug.loaders.training.runs.saved_checkpoint import identify
 
 _LIGHTNING = "metrics.csv"
-_TABLE = re.compile(r".*\.(csv|tsv|jsonl|ndjson)", re.IGNORECASE)
-_LOG_WORD = re.compile(r"log|metric|histor|train|result|loss|progress|slurm|nohup|std(out|err)|output", re.IGNORECASE)
 _PLAIN_LOG_WORD = re.compile(r"log(?!it)|histor|progress|metric", re.IGNORECASE)
 """Words that make a table a log, where `results.csv` or `train.csv` may have a row for each sample."""
-_TEXT = re.compile(r".*\.(log|out|err|txt|json)", re.IGNORECASE)
-_PRINTED = re.compile(r".*\.(log|out|err)", re.IGNORECASE)
-_OTHER_STORE = re.compile(
-    r".*(\.wandb|/mlflow\.db|/mlruns/.*/meta\.yaml|(log|metric|histor|loss)[^/]*\.gz)", re.IGNORECASE
-)
-"""The paths of logs in formats that are not read: a tracker's store, or a compressed file."""
 _LOGGED_LOSS = re.compile(r"loss[\w/]{0,30}[\s\"']{0,3}[:=|]?[\s\"']{0,9}(-?\d*\.\d|-?nan)", re.IGNORECASE)
 _MIN_LOGGED_LOSSES = 3
 """How many times a text must give a loss to be a log. A printed config or a final score gives one or two."""
 _MAX_GUESSES = 64
 _MAX_GUESS_BYTES = 2**29
-"""The size up to which a file is tried as a log. A larger `train.jsonl` is a data set."""
+"""The size up to which a table is tried as a log. A larger `train.jsonl` is a data set."""
 
 
 class Candidate(Struct, frozen=True):
-    """A log that may be read. Several paths are TensorBoard's event files."""
+    """A log that may be read. Several paths are TensorBoard's event files, or trackers' stores."""
 
     label: str
     paths: tuple[str, ...]
+    is_store: bool = False
 
 
 class LogPlan(Struct, frozen=True):
@@ -62,12 +65,12 @@ class LogPlan(Struct, frozen=True):
     """Files that are known to be logs, so that a failure to read one is reported."""
     guesses: list[Candidate] = field(default_factory=list)
     """Files that may be logs, judged only if there is no other. Failing is no fault, unless one holds losses."""
-    other_stores: list[str] = field(default_factory=list)
-    """Logs in formats that are not read."""
+    stores: list[Candidate] = field(default_factory=list)
+    """What trackers keep in the folder. They may hold other jobs' runs too, so the run's own files go first."""
 
     @property
     def paths(self) -> list[str]:
-        return [path for each in (*self.states[:2], *self.certain, *self.guesses) for path in each.paths]
+        return [path for each in (*self.states[:2], *self.certain, *self.stores, *self.guesses) for path in each.paths]
 
 
 class FoundLog(Struct, frozen=True):
@@ -96,20 +99,18 @@ def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPla
         states=[_single(path) for path in reversed(states) if fs.is_file(path)],
         certain=[_single(path) for path in certain if path],
     )
-    if events := [path for path in files if "tfevents" in os.path.basename(path) and ".profile-empty" not in path]:
+    if events := list(filter(is_event_name, files)):
         events = [path for path in events if _nearness(run, path) == _nearness(run, events[-1])]
         plan.certain.append(Candidate(_common_path(events) or run.path, tuple(events)))
     by_name = {name: path for name, path in by_name.items() if path not in certain and not _is_data(run, path)}
-    tables = [path for name, path in by_name.items() if _TABLE.fullmatch(name)]
-    texts = [path for name, path in by_name.items() if _is_named_like_output(name)]
-    tables.sort(key=lambda path: (not _LOG_WORD.search(os.path.basename(path)), -_nearness(run, path)))
-    plan.guesses.extend(map(_single, [*tables, *texts][:_MAX_GUESSES]))
-    plan.other_stores.extend(filter(_OTHER_STORE.fullmatch, by_name.values()))
+    tables = list(filter(is_table_name, by_name.values()))
+    tables.sort(key=lambda path: (not LOG_WORD.search(os.path.basename(path)), -_nearness(run, path)))
+    plan.guesses.extend(
+        map(_single, [*tables, *newest_first(filter(is_printed_name, by_name.values()))][:_MAX_GUESSES])
+    )
+    if any(map(names_a_store, files)) and (stores := find_stores(run.path)):
+        plan.stores.append(Candidate(_common_path(stores) or run.path, tuple(stores), is_store=True))
     return plan
-
-
-def _is_named_like_output(name: str) -> bool:
-    return bool(_PRINTED.fullmatch(name) or (_TEXT.fullmatch(name) and _LOG_WORD.search(name)))
 
 
 def _common_path(paths: list[str]) -> str:
@@ -133,58 +134,77 @@ def _single(path: str) -> Candidate:
     return Candidate(path, (path,))
 
 
-def read_furthest(plan: LogPlan, loss: str | None) -> FoundLog:
+def read_furthest(plan: LogPlan, choice: LogChoice) -> FoundLog:
     """Reads the planned logs, and returns the one that reaches the highest step.
 
     Of logs that end together, the first is taken: a state has no rounding, and events are float32.
     """
     errors: list[TfdebugError] = []
     logs: list[tuple[str, Log]] = []
-    for state in plan.states:
-        logs = _read(plan.root, state, loss, errors)
+    states, certain = _own_logs(plan, choice)
+    for state in states:
+        logs = _read(plan.root, state, choice, errors)
         if logs or isinstance(errors[-1], EmptyLogError):
             break
-    logs += [read for each in plan.certain for read in _read(plan.root, each, loss, errors)]
+    logs += [read for each in certain for read in _read(plan.root, each, choice, errors)]
+    if not states and not certain and not choice.patterns:
+        logs = [read for each in plan.stores for read in _read(plan.root, each, choice, errors)]
     # A job that saves before its first logging step has an empty log, and nothing is wrong with that. Nor is it a
     # fault that a second logger got other metrics than the loss.
-    harmless = (EmptyLogError, NoLossError) if logs else EmptyLogError
-    failures = [str(error) for error in errors if not isinstance(error, harmless)]
     rejections: list[TfdebugError] = [error for error in errors if isinstance(error, EmptyLogError)]
-    if not plan.states and not plan.certain:
-        logs = _read_guesses(plan, loss, failures, rejections)
+    doubts: list[str] = []
+    if not states and not certain and not logs:
+        logs = _read_guesses(plan, choice, doubts, rejections)
+    harmless = (EmptyLogError, NoLossError, UnknownRunError) if logs else EmptyLogError
+    failures = [str(error) for error in errors if not isinstance(error, harmless)] + doubts
     if not logs:
-        failures = failures or [
-            f"{path}: a log in a format that tfdebug does not read" for path in plan.other_stores[:1]
-        ]
         return FoundLog(failures=failures, rejection=str(rejections[0]) if rejections else None)
-    label, log = max(logs, key=lambda read: _last_step(read[1]))
+    label, log = max(logs, key=lambda read: (read[1].objective != "evaluation", _last_step(read[1])))
     clocks = (each.clock for _, each in logs if each.clock)  # the Trainer's state has no dates, and its events do
     log.clock = max(clocks, key=lambda clock: (clock.is_dated, clock.steps[-1]), default=None)
     return FoundLog(label, log, failures)
 
 
+def _own_logs(plan: LogPlan, choice: LogChoice) -> tuple[list[Candidate], list[Candidate]]:
+    """Returns the states and the certain logs, unless the user's choice is about a printed log or a tracker."""
+    is_elsewhere = (choice.patterns and plan.guesses) or (choice.run is not None and plan.stores)
+    return ([], []) if is_elsewhere else (plan.states, plan.certain)
+
+
 def _read_guesses(
-    plan: LogPlan, loss: str | None, failures: list[str], rejections: list[TfdebugError]
+    plan: LogPlan, choice: LogChoice, failures: list[str], rejections: list[TfdebugError]
 ) -> list[tuple[str, Log]]:
-    """Returns the first guess that is a log. If none can be read, adds to `failures` those that look like one."""
+    """Returns the first guess that is a log of the training, or else the first of an evaluation.
+
+    If none can be read, adds to `failures` those that look like a log.
+    """
     rejected: dict[str, str] = {}
+    evaluations: list[tuple[str, Log]] = []
     for guess in plan.guesses:
         path, errors = guess.label, list[TfdebugError]()
-        if sum(file.size for file in identify(path)) > _MAX_GUESS_BYTES:
+        if is_table_name(path) and sum(file.size for file in identify(path)) > _MAX_GUESS_BYTES:
             rejected[path] = f"{path}: is over {_MAX_GUESS_BYTES:,} bytes, so it is read only with --log"
-        elif not is_power_log(path) and (logs := _read(plan.root, guess, loss, errors)):
-            return logs
+        elif not is_power_log(path) and (logs := _read(plan.root, guess, choice, errors)):
+            log = logs[0][1]
+            is_slight = log.objective == "evaluation" or bool(log.lines)
+            if is_slight and log.judged and len(log.judged.steps) < _MIN_LOGGED_LOSSES and not _non_finite_loss(log):
+                continue
+            if log.objective != "evaluation":
+                return logs
+            evaluations += logs
         rejections += errors
         if errors and not isinstance(errors[0], EmptyLogError):
             rejected[path] = str(errors[0])
     failures += [reason for path, reason in rejected.items() if _looks_like_a_log(path)]
-    return []
+    return evaluations[:1]
 
 
 def _start_and_end(path: str) -> tuple[str, str]:
     file = fs.file(path)
     size = min(file.size, HEAD_BYTES)
     head, tail = read_bytes(file, 0, size), read_bytes(file, file.size - size, size)
+    if path.lower().endswith(".gz"):  # whose end takes all of it to reach
+        head = tail = open_log(io.BytesIO(head), []).head
     encoding = detect_encoding(head)
     return head.decode(encoding, "replace"), tail.decode(encoding, "replace")
 
@@ -195,8 +215,10 @@ def _looks_like_a_log(path: str) -> bool:
     try:
         start, end = _start_and_end(path)
     except TfdebugError:
-        return bool(_LOG_WORD.search(name))
-    if not name.lower().endswith((".csv", ".tsv")):
+        return bool(LOG_WORD.search(name))
+    if name.lower().endswith(".gz") and (not start or "\0" in start):
+        return bool(LOG_WORD.search(name))
+    if not name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
         return max(len(_LOGGED_LOSS.findall(text)) for text in (start, end)) >= _MIN_LOGGED_LOSSES
     header = layout.header if (layout := find_layout(start)) else []
     signs = (
@@ -215,11 +237,12 @@ def faults_of_other_logs(plan: LogPlan, found: FoundLog) -> list[str]:
     if found.log is None or _non_finite_loss(found.log):
         return []
     logs = [each.label for each in plan.guesses if each.label != found.label and _looks_like_a_log(each.label)]
-    faults = [_fault_of_table(path) for path in logs if _TABLE.fullmatch(path)]
-    if printed := [path for path in logs if not _TABLE.fullmatch(path)]:
-        newest = max(printed, key=lambda path: ([file.modified_ns for file in identify(path)], natural_key(path)))
+    faults = [_fault_of_table(path) for path in logs if is_table_name(path)]
+    if printed := [path for path in logs if not is_table_name(path)]:
+        newest = newest_first(printed)[0]
+        is_superseded = found.log.lines and newest_first([newest, found.label or ""])[0] != newest
         with suppress(TfdebugError):
-            if "nan" in "".join(_LOGGED_LOSS.findall(_start_and_end(newest)[1])[-1:]).lower():
+            if not is_superseded and "nan" in "".join(_LOGGED_LOSS.findall(_start_and_end(newest)[1])[-1:]).lower():
                 faults.append(f"{newest}: ends on a loss of NaN, and was not judged")
     return list(filter(None, faults))
 
@@ -230,7 +253,7 @@ def _fault_of_table(path: str) -> str | None:
         try:
             log = load_log(path)
         except NoLossError as error:
-            log = load_log(path, error.choices[0])
+            log = load_log(path, LogChoice(error.choices[0]))
     except EmptyLogError:
         return None
     except TfdebugError as error:
@@ -249,16 +272,18 @@ def _non_finite_loss(log: Log) -> str | None:
     return None
 
 
-def _read(root: str, candidate: Candidate, loss: str | None, errors: list[TfdebugError]) -> list[tuple[str, Log]]:
+def _read(root: str, candidate: Candidate, choice: LogChoice, errors: list[TfdebugError]) -> list[tuple[str, Log]]:
     """Returns a list of the labelled log, or else an empty list after adding the failure to `errors`."""
     try:
+        if candidate.is_store:
+            return [(candidate.label, load_stores(root, candidate.paths, choice))]
         if len(candidate.paths) == 1:
-            return [(candidate.label, load_log(candidate.label, loss))]
-        return [(candidate.label, load_events(root, list(map(fs.file, candidate.paths)), loss))]
+            return [(candidate.label, load_log(candidate.label, choice))]
+        return [(candidate.label, load_events(root, list(map(fs.file, candidate.paths)), choice))]
     except TfdebugError as error:
         errors.append(error)
         return []
 
 
 def _last_step(log: Log) -> int:
-    return int(log.loss.steps[-1]) if log.loss and len(log.loss.steps) else -1
+    return int(log.judged.steps[-1]) if log.judged and len(log.judged.steps) else -1

@@ -173,11 +173,13 @@ def test_optimizer_scans_the_state_that_is_in_no_slot(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["train.log", "slurm-1.out", "job.err"])
-def test_a_printed_log_that_is_not_read_makes_a_run_incomplete(tmp_path, name):
+def test_a_printed_log_is_read_or_makes_a_run_incomplete(tmp_path, name):
     saves.kohya(tmp_path)
     (tmp_path / name).write_text("loaded 5 files\nloss_weight: 0.5\n")
     assert tfdebug.run(tmp_path, cache=False).verdict == "pass"
     (tmp_path / name).write_text("".join(f"iter {step}: loss 2.{step}, time 3ms\n" for step in range(9)))
+    assert tfdebug.run(tmp_path, cache=False).summary.log.endswith(name)
+    (tmp_path / name).write_text("".join(f"loss2.{step}\n" for step in range(9)))
     report = tfdebug.run(tmp_path, cache=False)
     assert (report.verdict, name in report.unread[0]) == ("incomplete", True)
     write_jsonl(tmp_path / "metrics.jsonl", healthy_rows())  # of which the printed lines are then a copy
@@ -187,7 +189,7 @@ def test_a_printed_log_that_is_not_read_makes_a_run_incomplete(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["wandb/run-1/run-a.wandb", "mlflow.db", "train.log.gz"])
-def test_so_does_a_store_that_is_not_read(tmp_path, name):
+def test_so_does_a_store_that_cannot_be_read(tmp_path, name):
     saves.kohya(tmp_path)
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / name).write_bytes(b"\0\1")

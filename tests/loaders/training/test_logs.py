@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.training.logs import console, json_rows, tensorboard_events
+from tfdebug.loaders.training.logs import json_rows, lines, tensorboard_events
 from tfdebug.loaders.training.logs.load import load_log, log_from_rows
 
 from support import FIXTURES
@@ -45,7 +45,7 @@ def csv_rows(path):
 @pytest.mark.parametrize("block", [None, 1000])
 def test_each_log_of_a_resumed_trainer_run_agrees(name, format, precision, resumed_at, block, monkeypatch):
     if block:
-        for module in (console, tensorboard_events, json_rows):
+        for module in (lines, tensorboard_events, json_rows):
             monkeypatch.setattr(module, "BLOCK", block)
     log = load_log(LOGS / "trainer" / name)
     found = [log.loss, log.learning_rate, log.grad_norm, *sorted(log.eval_losses, key=lambda series: series.name)]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.training.logs.load import load_log, log_from_rows
+from tfdebug.loaders.training.logs.log import LogChoice
 
 LOSS = {500: 2.5, 1000: 1.25, 1500: 0.75}
 CLEAN = "step,loss,lr\n500,2.5,1e-05\n1000,1.25,2e-05\n1500,0.75,3e-05\n"
@@ -20,7 +21,7 @@ LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
 def load(tmp_path):
     def load(content, loss=None):
         (tmp_path / "run.log").write_bytes(content.encode() if isinstance(content, str) else content)
-        return load_log(tmp_path / "run.log", loss)
+        return load_log(tmp_path / "run.log", LogChoice(loss))
 
     return load
 
@@ -84,10 +85,9 @@ def test_nan_is_a_value_and_an_empty_cell_is_none(load, text):
 def test_a_wandb_export_of_two_runs(load):
     twins = [f'"{run} - train/loss{twin}"' for run in "ab" for twin in ("", "__MIN", "__MAX")]
     text = f'"Step",{",".join(twins)}\n"1","3","3","3","","",""\n"2","2","2","2","5","5","5"\n'
-    with pytest.raises(TfdebugError, match=r"run.log: .* 'a - train/loss' or 'b - train/loss'; choose one with --loss"):
-        load(text)
+    assert (load(text).run, points(load(text).loss)) == ("a", {1: 3, 2: 2})
     log = load(text, "B - Train/Loss")
-    assert (points(log.loss), len(log.metrics)) == ({2: 5}, 2)
+    assert (points(log.loss), len(log.metrics)) == ({2: 5}, 1)
 
 
 @pytest.mark.parametrize(
@@ -131,7 +131,7 @@ def test_a_column_may_name_the_phase(load):
 
 
 def test_console_rows_without_bars_are_counted_and_never_evaluated(load):
-    rows = [("3.0", 0.1), ("9", 0.2), ("9", 0.3), ("'2.0'", 0.2), ("nan", 0.3), ("1 + 1", 0.4)]
+    rows = [("3.0", 0.1), ("9", 0.2), ("9", 0.3), ("'2.0'", 0.2), ("nan", 0.3), ("abs(-1)", 0.4)]
     log = load("{'lr': 5}\n" + "".join(f"[INFO] {{'loss': {loss}, 'epoch': {epoch}}}\n" for loss, epoch in rows))
     assert points(log.loss) == pytest.approx({1: 3, 2: 2, 3: math.nan}, nan_ok=True)
     assert (log.resumed_at, log.learning_rate) == ([2], None)
@@ -170,8 +170,8 @@ def test_a_long_log_keeps_every_point(load, format):
         ('{"log_history": [{"train_loss": 1, "train_runtime": 2, "step": 3}]}', "only the Trainer's closing summary"),
         (LINES.replace("1.25", "1..25"), "line 2 is not valid JSON"),
         (CLEAN + "2000,0,5,4e-05\n", "row 5 has 4 cells"),
-        ("step,Value,val_loss\n1,2,3\n", "choose 'val_loss' or 'Value' with --loss"),
-        ("step,g_loss,d_loss\n1,2,3\n", "could be 'g_loss' or 'd_loss'"),
+        ("step,Value,reward_std,a_reward\n1,2,3,4\n", "choose 'Value' or 'reward_std' with --loss"),
+        ("step,a_loss,b_loss\n1,2,\n2,,3\n", "could be 'a_loss' or 'b_loss'"),
     ],
 )
 def test_what_cannot_be_read_is_named_with_its_cause(load, content, cause):

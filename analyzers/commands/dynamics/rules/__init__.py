@@ -9,10 +9,12 @@ from tfdebug.analyzers.commands.dynamics.rules.loss_curve import (
     plateau,
     regression,
 )
+from tfdebug.analyzers.commands.dynamics.rules.reward import reward_collapse
 
 RULES = (
     non_finite,
     divergence,
+    reward_collapse,
     no_gradient,
     lr_zero,
     lr_discontinuity,

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from tfdebug.analyzers.commands.dynamics.history import History, a_gradient_norm, a_loss, enough_losses
 from tfdebug.analyzers.commands.dynamics.non_finite import Breakdown
+from tfdebug.analyzers.commands.dynamics.precision import are_rounded_zeros
 from tfdebug.analyzers.commands.dynamics.spikes import Rise, final_level, find_lasting_rise
 from tfdebug.analyzers.compute.curve import MIN_POINTS
 from tfdebug.analyzers.compute.series import count_trailing
@@ -194,7 +195,8 @@ def no_gradient(
     assert norm is not None
     count = count_trailing(norm.values == 0)
     is_placeholder = count == len(norm) and (loss is None or loss.values.any())
-    if count >= max(min(points, len(norm)), MIN_POINTS) and not is_placeholder:
+    is_rounded = are_rounded_zeros(norm.values, len(norm) - count, len(norm))
+    if count >= max(min(points, len(norm)), MIN_POINTS) and not (is_placeholder or is_rounded):
         step = norm.step(-count)
         if not history.is_explained(step):
             history.explain(step)

@@ -7,9 +7,11 @@ from typing import Annotated
 import numpy as np
 
 from tfdebug.analyzers.commands.dynamics.history import History, a_rate
+from tfdebug.analyzers.commands.dynamics.precision import are_rounded_zeros
 from tfdebug.analyzers.commands.dynamics.schedule import Break, longest_stop
+from tfdebug.analyzers.commands.dynamics.trend import find_trend
 from tfdebug.analyzers.compute.curve import LEVEL_WINDOW
-from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
+from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.wording import counted, number, percent
 
 _MIN_ZEROS = 3
@@ -26,11 +28,11 @@ def lr_zero(
     history: History,
     *,
     share: Annotated[float, "Of the logged steps. A sound schedule may end on 0."] = 0.01,
-) -> Iterator[Hit]:
+) -> Iterator[Hit | Skip]:
     """The learning rate is 0 while training goes on.
 
     Those steps cost as much as any, and change nothing. The schedule was built for too few steps, or is stepped once
-    for each GPU or for each accumulated batch.
+    for each GPU or for each accumulated batch. A rate that is only too small for the log's decimals is left alone.
 
     Remedy: give the scheduler the real number of optimizer steps, and resume from before the step.
     """
@@ -38,6 +40,9 @@ def lr_zero(
     assert rate is not None
     start, stop = longest_stop(rate) or (0, 0)
     if stop - start < max(_MIN_ZEROS, share * len(rate.values)) or history.is_explained(int(rate.steps[start])):
+        return
+    if are_rounded_zeros(rate.values, start, stop) or (start == 0 and _learns(history)):
+        yield Skip(f"from step {rate.steps[start]:,}, {rate.name} is too small for the decimals that it is logged with")
         return
     first, last = int(rate.steps[start]), int(rate.steps[stop - 1])
     lost = (stop - start) / len(rate.values)
@@ -49,6 +54,13 @@ def lr_zero(
         step=first,
         evidence={"last_step": last, "share": lost},
     )
+
+
+def _learns(history: History) -> bool:
+    """Whether a run shows progress, which a rate of 0 throughout could not give."""
+    if history.reward:
+        return find_trend(history.reward) == "increasing"
+    return history.loss is not None and find_trend(history.loss) == "decreasing"
 
 
 @rule(

@@ -10,6 +10,7 @@ from tfdebug.analyzers.commands.dynamics.evaluation import MIN_EVALUATIONS, find
 from tfdebug.analyzers.commands.dynamics.history import History, a_gradient_norm, a_loss, enough_losses
 from tfdebug.analyzers.commands.dynamics.regression import MIN_ALIGNED
 from tfdebug.analyzers.commands.dynamics.spikes import Rise, find_spikes
+from tfdebug.analyzers.commands.dynamics.stall import is_stall
 from tfdebug.analyzers.compute.curve import MIN_POINTS, SPIKE_RATIO, Curve
 from tfdebug.analyzers.core.report import Facts
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
@@ -189,20 +190,22 @@ def overfitting(
     in_run=RunTraits(stage=Stage.CONSEQUENCE, follows={Stage.BLOCKER: "any time after"}, is_provisional=True),
 )
 def plateau(history: History) -> Iterator[Hit]:
-    """The training loss stood still for a quarter of the run or more.
+    """Training stood still for a quarter of the run or more, while the learning rate was high.
 
-    Over that stretch it moves by less than its noise can explain, or by under 1%. Most schedules end this way.
+    Over that stretch the loss moves by less than its noise can explain, or by under 1%, and no evaluation or score
+    improves. The flat end of a schedule is left alone: one where the rate has fallen to under half its peak or, in a
+    log without a rate, one that is under half of the run. So is a curve so noisy that a slow fall would not show.
 
-    Remedy: none at the end of a schedule. Otherwise try another learning rate, or stop earlier.
+    Remedy: lower the rate, which often lets the loss fall again; or stop earlier.
     """
     stretches = [each for each in history.plateaus if not history.is_explained(each.last_step)]
-    if history.loss and stretches:
-        found = max(stretches, key=lambda each: each.last_step - each.first_step)
+    if history.loss and (stalls := [each for each in stretches if is_stall(each, history)]):
+        found = max(stalls, key=lambda each: each.last_step - each.first_step)
         until = "the end" if found.last_step == history.loss.step(-1) else f"step {found.last_step:,}"
         yield Hit(
             message=f"{history.loss.name} stays at about {number(found.level)} from step {found.first_step:,} to "
             f"{until}, within its noise.",
-            advice="That is ordinary as a schedule ends. Otherwise try another learning rate, or stop earlier.",
+            advice="Lower the learning rate, which often lets the loss fall again; or stop earlier.",
             step=found.first_step,
             evidence={"last_step": found.last_step, "level": found.level},
         )

@@ -75,7 +75,8 @@ def outlier_channels(
     Remedy: none is needed. When quantizing, use a scale for each channel, and do not clip them.
     """
     norms = [model.stats[axis] for axis in _AXES]
-    ratios = np.array([axis["largest"] / np.where(axis["typical"] > 0, axis["typical"], np.inf) for axis in norms])
+    with np.errstate(invalid="ignore"):  # the norms of a huge float64 overflow
+        ratios = np.array([axis["largest"] / np.where(axis["typical"] > 0, axis["typical"], np.inf) for axis in norms])
     for index in _worst_first(model, ratios.max(axis=0), ratio):
         which = int(ratios[:, index].argmax())
         axis = _AXES[which].removesuffix("s")

@@ -141,7 +141,7 @@ def test_a_log_that_shrinks_while_it_is_read(judge, monkeypatch):
     read_text = load.read_text
 
     def shrinking(file, *arguments):
-        os.truncate(file.path, len("step,loss,note\n" + "\n".join(ROWS[:100])) + 1)
+        os.truncate(file.name, len("step,loss,note\n" + "\n".join(ROWS[:100])) + 1)
         return read_text(file, *arguments)
 
     monkeypatch.setattr(load, "read_text", shrinking)

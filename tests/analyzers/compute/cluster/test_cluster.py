@@ -134,7 +134,7 @@ def test_arrays_in_memory_are_measured_here(cluster, replies):
 
 
 def test_progress_reaches_the_total_and_workers_close_their_files(cluster, small_bundles, tmp_path):
-    tensors, steps = load_checkpoint(save(tmp_path, decoder()), None, None).tensors, []
+    tensors, steps = load_checkpoint(save(tmp_path, decoder(width=192)), None, None).tensors, []
     with Pool(None, lambda *step: steps.append(step), cluster.address) as pool:
         measure(tensors, pool)
     assert steps == sorted(steps)

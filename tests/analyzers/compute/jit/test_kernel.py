@@ -2,13 +2,14 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
 
-from tfdebug.analyzers.compute.jit import machine_code
+from tfdebug.analyzers.compute.jit import machine_code, shipped
 from tfdebug.analyzers.compute.kernels.histogram import drain
 from tfdebug.analyzers.compute.kernels.records import SCRATCH
 from tfdebug.loaders.io.disk_cache import DiskCache
@@ -66,6 +67,14 @@ def test_another_needs_no_numba_and_keeps_machine_code_that_is_checked_before_us
 def test_without_usable_bitcode_numba_compiles_once_for_each_of_its_versions(tmp_path, before):
     upgraded = "import importlib.metadata as m; m.version = lambda _, real=m.version: real(_) + '.post1'\n"
     assert [compiler(tmp_path, code) for code in (before, before, before + upgraded)] == ["numba", "llvmlite", "numba"]
+
+
+@pytest.mark.parametrize("kept", ["", "stamp.json"])
+def test_files_that_a_packager_removed_are_compiled_once(tmp_path, kept):
+    if kept:
+        shutil.copy(shipped.FOLDER / kept, tmp_path)
+    before = f"from tfdebug.analyzers.compute.jit import shipped; shipped.FOLDER = shipped.Path({str(tmp_path)!r})\n"
+    assert [compiler(tmp_path, before), compiler(tmp_path, before)] == ["numba", "llvmlite"]
 
 
 def test_a_home_that_cannot_be_written_falls_back_to_the_temporary_folder(tmp_path):
