@@ -11,11 +11,15 @@ _FILLERS = _TRAINING | {"metric", "metrics", "optim", "optimizer", "stats", "cha
 
 # Each list is in the order of preference. W&B's own `_step` counts logging calls, and so yields to any other.
 _STEPS = (
-    *("globalstep", "step", "steps", "iteration", "iter", "iterations", "iters", "it", "numupdates", "update"),
-    *("globalsteps", "globaliter", "itr", "niter", "totaltimesteps", "timesteps"),
+    *("globalstep", "globalsteps", "globaliter", "step", "steps", "totaltimesteps", "timesteps"),
+    *("iteration", "iter", "iterations", "iters", "it", "itr", "niter", "numupdates", "update"),
 )
 _STEPS_IN_EPOCH = ("batch", "batchidx")
 _CLOCKS = ("time", "timestamp", "walltime", "runtime", "relativetime", "elapsed", "elapsedtime", "date", "datetime")
+_ABOUT_A_LOSS = frozenset({"scale", "scaler", "weight", "weights", "coef", "std", "best", "time", "ppl", "perplexity"})
+_ABOUT_A_LOSS |= {"decreased", "improved", "improve"}  # as a callback says when it saves
+_GAN_TERMS = ("gan", "adv", "real", "fake", "a", "b", "l")
+"""What follows `G_` or `D_` in the name of a GAN's loss, as in `G_L1` and `D_real`."""
 _ABBREVIATIONS = {"trl": "train loss", "tel": "val loss", "norm": "grad norm"}
 _ABBREVIATIONS |= {"dloss": "d loss", "gloss": "g loss", "lossd": "loss d", "lossg": "loss g"}
 """Whole names that are short for others. The first three are llm.c's."""
@@ -87,8 +91,9 @@ def is_phase(name: str) -> bool:
 
 
 def is_loss(name: str) -> bool:
-    is_about_loss = not {"scale", "scaler", "weight", "coef", "std", "best", "time"}.isdisjoint(words(name))
-    return any(word.endswith("loss") for word in words(name)) and not is_about_loss
+    own = words(name)
+    is_gan_term = len(own) > 1 and own[0] in ("g", "d") and own[1] in _GAN_TERMS
+    return is_gan_term or (any(word.endswith("loss") for word in own) and _ABOUT_A_LOSS.isdisjoint(own))
 
 
 def is_best_so_far(name: str) -> bool:
@@ -103,12 +108,20 @@ def is_about_gradients(name: str) -> bool:
     )
 
 
+def _without_phase(name: str) -> tuple[str, ...]:
+    return tuple(word for word in core_words(name) if word not in _HELD_OUT)
+
+
 def eval_losses(names: Sequence[str], loss: str) -> list[str]:
     """Returns the names of the validation and test losses, the plainest first."""
     found = [name for name in names if name != loss and is_loss(name) and is_held_out(name)]
     # Keras and Lightning log a validation loss twice, once on an axis that is not the training loss's.
     aligned = [name for name in found if words(name)[-1] not in ("iterations", "step")]
-    return sorted(aligned or found, key=lambda name: (words(name)[:1] == ("test",), len(words(name))))
+    found = aligned or found
+    if any(_without_phase(name) == _without_phase(loss) for name in found):  # then those of its terms add nothing
+        terms = {_without_phase(name) for name in names if not is_held_out(name)} - {_without_phase(loss)}
+        found = [name for name in found if _without_phase(name) not in terms]
+    return sorted(found, key=lambda name: (words(name)[:1] == ("test",), len(words(name))))
 
 
 def best_match(pattern: re.Pattern[str], names: Sequence[str]) -> str | None:

@@ -72,7 +72,9 @@ def _recognise(start: str, choice: LogChoice) -> tuple[str, _Reader] | None:
     json_lines = _JSON_LINE.findall(start)
     starts_as_json = re.match(r'\s*\{\s*"', start)
     layout = None if starts_as_json else csv.find_layout(start)
-    if layout and layout.fits and (layout.is_named_like_a_log or layout.separator != " ") and not json_lines:
+    is_table = layout and layout.fits and not json_lines
+    # Prose has spaces, and a printed box has bars.
+    if layout and is_table and (layout.is_named_like_a_log or layout.separator not in " |"):
         return _as_table(layout)
     # Printed lines may follow a config in JSON, or a title that looks like a header.
     printed = _count_printed_losses(_JSON_LINE.sub("", start), choice)
@@ -84,7 +86,7 @@ def _recognise(start: str, choice: LogChoice) -> tuple[str, _Reader] | None:
         starts_as_json and 2 * len(json_lines) > start.count("\n")
     ):
         return "JSON lines", json_rows.read_lines
-    if layout and layout.is_named_like_a_log and layout.separator != " " and not printed:
+    if layout and (is_table or layout.is_named_like_a_log) and layout.separator != " " and not printed:
         return _as_table(layout)
     return None
 

@@ -14,7 +14,7 @@ NUMBER = re.compile(
     r"""(?=[-+.\dnNiI]) (?<![\w.@]) (?<![A-Za-z]-) (?<![A-Za-z]\d\d-)  # no part of top1, Acc@5, top-1 or mAP50-95
     (?!\de-\d\)[:=])                                                   # nor a unit, as in lr(1e-4):
     ([-+]?(?: \d++ (?: (?:,\d{3})++(?!\d) | ,\d++(?![.,]\d) )? (?:\.\d++|\.(?=[eE]))? | \.\d++ ) (?:[eE][-+]?\d++)?
-    | [-+]?(?i:nan|inf(?:inity)?)\b)""",
+    | (?<!of[ ]) [-+]?(?i:nan|inf(?:inity)?)\b)""",
     re.VERBOSE,
 )
 
@@ -45,6 +45,8 @@ class Kind(NamedTuple):
     """Whether it is a progress bar, which draws a step several times."""
     is_open: bool = False
     """Whether it is a dict that lacks its end."""
+    has_means: bool = False
+    """Whether it is an evaluation's, and gives the means of its batches so far, as in `Loss: 0.8 (1.3)`."""
 
 
 class Fields(NamedTuple):
@@ -69,10 +71,17 @@ def fields_of(texts: tuple[str, ...]) -> Fields:
     for name, counter in ((STEP_TOTAL, STEP), (BATCH_TOTAL, BATCH)):
         if any(each.place == places.get(counter) and each.has_total for each in numbers):
             places[name] = places[counter] + 1
-    places |= _metrics(numbers, set(places.values()))
+    metrics = _metrics(numbers, set(places.values()))
+    means = {name: place + 1 for name, place in metrics.items() if _has_mean(place, texts)}
+    has_means = bool(means) and all(map(column_names.is_held_out, metrics))
+    places |= means if has_means else metrics
     text = "".join(texts)
     is_open = text.count("{") > text.count("}")
-    return Fields(Kind(tuple(places), bool(_BAR.search(text)), is_open), tuple(places.values()))
+    return Fields(Kind(tuple(places), bool(_BAR.search(text)), is_open, has_means), tuple(places.values()))
+
+
+def _has_mean(place: int, texts: Sequence[str]) -> bool:
+    return place + 2 < len(texts) and texts[place + 1].strip() == "(" and texts[place + 2].startswith(")")
 
 
 def _numbers(texts: Sequence[str]) -> Iterator[_Number]:

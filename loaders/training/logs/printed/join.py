@@ -116,7 +116,7 @@ class _Joiner:
         self._rows: Rows = rows[self._order]
         self._steps: Floats | None = None
         self._bar_total = np.nan
-        self._cut_row = -1
+        self._cut_row, self._cut_lines = -1, 0
 
     def _column(self, name: str) -> Floats:
         """Returns one number of each training line that is kept."""
@@ -194,9 +194,10 @@ class _Joiner:
         before = np.searchsorted(self._rows, part.rows) - 1
         own_steps = self._own_steps(lines, before)
         if own_steps is None:
-            if _is_inner_loop(lines, before):
-                return []
             is_kept = before >= 0 if EPOCH not in lines.names else np.ones(len(lines), np.bool_)
+            if _is_inner_loop(lines, before):  # only the means on its last line are of the whole loop
+                counts = lines.column(BATCH if BATCH in lines.names else STEP)
+                is_kept &= lines.kind.has_means & (counts == counts.max())
         else:
             is_kept = np.isfinite(own_steps) | (before >= 0)
         is_kept &= part.rows != self._cut_row
@@ -232,9 +233,8 @@ class _Joiner:
         is_during = (rows > self._rows[0]) & (rows != self._cut_row)
         if lines.kind.is_open:
             if self._loss in lines.names and "{" in main.example:
-                if is_during.any():
-                    self._table.note_dropped_lines(int(is_during.sum()))
-                elif rows[-1] == self._cut_row:
+                self._cut_lines += int(is_during.sum())
+                if rows[-1] == self._cut_row:
                     self._table.note_cut_last_line()
             return
         for name in filter(column_names.is_loss, metric_names(lines)):
@@ -252,6 +252,8 @@ class _Joiner:
 
     def finish(self) -> None:
         self._table.length = self._length
+        if self._cut_lines:
+            self._table.note_dropped_lines(self._cut_lines)
         for name in list(self._columns):
             parts = self._columns.pop(name)
             rows, values = (

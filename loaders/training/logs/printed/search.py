@@ -26,9 +26,10 @@ MAX_KINDS = 4096
 NEAR_STEP, NEAR_EPOCH, BAR, BAR_TOTAL = CONTEXT = ("near step", "near epoch", "bar", "bar total")
 """What other lines say of one without a counter: the step and the epoch last named, and the bar drawn after it."""
 
-_STEMS = b"loss trl tel nll entropy xent ppl perplex bpb rew return score acc map psnr".split()
+_STEMS = b"loss trl tel nll entropy xent ppl perplex bpb rew return score acc map psnr g_".split()
 _WORD = re.compile(
-    rb"loss|t[re]l[:=]|perplexity|entropy|reward|(nll|xent|ppl|bpb|rew|returns?|scores?|acc(uracy)?|map|psnr)(?![a-z])"
+    rb"loss|t[re]l[:=]|(?<![a-z])g_(gan|a)\b|perplexity|entropy|reward"
+    rb"|(nll|xent|ppl|bpb|rew|returns?|scores?|acc(uracy)?|map|psnr)(?![a-z])"
 )
 """What must stand where a stem is found."""
 
