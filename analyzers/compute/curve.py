@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 
+from tfdebug.analyzers.compute.precision import rounding_unit
 from tfdebug.analyzers.compute.series import MAD_TO_DEVIATION, block_medians, jitter, redundancy, window_medians
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.loaders.tensors.dtypes import Floats
@@ -22,6 +23,8 @@ _NEGLIGIBLE = 0.03
 A loss that moves from 0.0001 to 0.0003 has tripled, and nothing has happened.
 """
 _MIN_NOISE = 1e-4
+_ROUNDING_NOISE = 1 / math.sqrt(12)
+"""The deviation of a rounding error, in units of the last decimal. A rounded curve that looks level has that much."""
 _MEDIAN_INEFFICIENCY = 1.25
 _MAX_MAGNITUDE = 1e100
 """The magnitude that values are clipped to, so that their squares can be summed."""
@@ -50,9 +53,10 @@ class Curve:
         if self.values.min() >= 0:
             self.heights = np.log(self.values + _NEGLIGIBLE * size)
         else:
-            self.heights = np.clip(
-                self.values / max(size, median(np.abs(self.values))), -_MAX_MAGNITUDE, _MAX_MAGNITUDE
-            )
+            size = max(size, median(np.abs(self.values)))
+            self.heights = np.clip(self.values / size, -_MAX_MAGNITUDE, _MAX_MAGNITUDE)
+        typical = median(self.values) + _NEGLIGIBLE * size if self.values.min() >= 0 else size
+        self._least_noise = max(_ROUNDING_NOISE * rounding_unit(self.values) / typical, _MIN_NOISE)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -96,11 +100,11 @@ class Curve:
     def noise(self) -> float:
         """The noise of the whole curve, as a standard deviation of its heights."""
         scatter = MAD_TO_DEVIATION * median(np.abs(self.heights - self.level))
-        return max(scatter, jitter(self.heights), _MIN_NOISE)
+        return max(scatter, jitter(self.heights), self._least_noise)
 
     def _noise(self, offset: int) -> Floats:
         quick, slow = (window_medians(each, _NOISE_WINDOW, offset, hop=32) for each in self._deviations)
-        return np.maximum(MAD_TO_DEVIATION * np.maximum(quick, slow), _MIN_NOISE)
+        return np.maximum(MAD_TO_DEVIATION * np.maximum(quick, slow), self._least_noise)
 
     @cached_property
     def _deviations(self) -> tuple[Floats, Floats]:

@@ -9,6 +9,7 @@ from tfdebug.analyzers.commands.dynamics.batch_size import find_batch_changes
 from tfdebug.analyzers.commands.dynamics.non_finite import false_zeros, find_breakdown, is_centred
 from tfdebug.analyzers.commands.dynamics.regression import compare_logs
 from tfdebug.analyzers.commands.dynamics.schedule import Break, Schedule, read_schedule
+from tfdebug.analyzers.commands.dynamics.spikes import end_of_low_start
 from tfdebug.analyzers.commands.dynamics.trend import MIN_CHANGE, find_plateaus
 from tfdebug.analyzers.compute.curve import LEVEL_WINDOW, MIN_POINTS, Curve, finite_part
 from tfdebug.analyzers.compute.series import Steps
@@ -47,6 +48,8 @@ class History:
         `run` turns this off, and gives each its own finding.
         """
         self._explained: list[tuple[int, float]] = []
+        if self.loss and (top := end_of_low_start(self.loss)):
+            self.explain(self.loss.step(0), self.loss.step(top))
 
     def explain(self, first_step: int, last_step: float = math.inf) -> None:
         """Claims the steps that a finding accounts for, so that later rules leave the same cause alone."""

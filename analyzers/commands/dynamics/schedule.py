@@ -7,8 +7,8 @@ import numpy as np
 from msgspec import Struct, field
 from numpy.typing import NDArray
 
-from tfdebug.analyzers.commands.dynamics.precision import rounding_unit
 from tfdebug.analyzers.commands.dynamics.report import ScheduleShape
+from tfdebug.analyzers.compute.precision import rounding_unit
 from tfdebug.analyzers.compute.series import Steps, count_trailing, true_runs
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.loaders.tensors.dtypes import Floats

@@ -10,6 +10,8 @@ from tfdebug.analyzers.compute.series import jitter, window_medians
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.loaders.tensors.dtypes import Floats
 
+LASTING_RATIO = 1.15
+"""The level after a rise over the level before it, from which the rise counts as lasting."""
 _MIN_POINTS_BEFORE = 3
 """The points that a jump needs before it, to have a level to leave."""
 _ONSET_SIGMAS, _RECOVERY_SIGMAS = 3, 2
@@ -97,6 +99,18 @@ def _is_still_up(curve: Curve, jump: Rise, ratio: float) -> bool:
     if jump.stop < len(curve) or len(curve) - jump.start < MIN_POINTS:
         return False
     return bool(median(curve.heights[_final_points(curve, jump)]) - curve.level_before[jump.start] > _log(ratio))
+
+
+def end_of_low_start(curve: Curve) -> int | None:
+    """Returns where a moving average that started too low has reached its level. None if the curve is no such one.
+
+    It climbs ever more slowly from its first point, and the curve ends about as low as it started.
+    """
+    climbs = np.diff(curve.values[: MIN_POINTS + 1])
+    is_settling = len(climbs) == MIN_POINTS and (climbs > 0).all() and (np.diff(climbs) < 0).all()
+    if not is_settling or curve.blocks[-1] - curve.heights[0] > _log(LASTING_RATIO):
+        return None
+    return int(np.argmax(curve.values[: 2 * LEVEL_WINDOW]))
 
 
 def final_level(curve: Curve, rise: Rise) -> float:

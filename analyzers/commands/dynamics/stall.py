@@ -13,21 +13,24 @@ from tfdebug.loaders.training.logs.roles import direction_of
 
 _HIGH_RATE = 0.5
 """The share of its peak above which a rate has not been annealed."""
-_LONG_END = 0.5
-"""The share of a run from which a flat end is more than a schedule's."""
+_LONG = 0.45
+"""The share of a run, about half, from which a flat stretch is more than a pause or a schedule's end."""
 _MAX_ERROR = 0.02
 """The standard error of the level in each half of the stretch. With more, a fall of 5% would go unseen."""
 
 
 def is_stall(plateau: Plateau, history: History) -> bool:
-    """Whether a flat stretch is known to be flat, is not the end of a schedule, and improves no other metric."""
+    """Whether a flat stretch lasts, is known to be flat, is no schedule's end, and improves no other metric."""
     loss = history.loss
     assert loss is not None
     count = len(_within(loss, plateau).values)
+    is_long = count >= _LONG * len(loss)
+    if plateau.last_step != loss.step(-1) and not is_long:
+        return False
     if history.rate and len(rates := _within(history.rate, plateau).values):
         is_annealed = median(rates) < _HIGH_RATE * history.rate.values.max()
     else:
-        is_annealed = plateau.last_step == loss.step(-1) and count < _LONG_END * len(loss)
+        is_annealed = not is_long
     others = (each for each in (*history.log.eval_losses, *history.log.metrics) if each.name != loss.name)
     is_precise = loss.error_of(max(count // 2, 1)) <= _MAX_ERROR
     return is_precise and not is_annealed and not any(_improves(each, plateau) for each in others)

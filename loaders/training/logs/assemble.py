@@ -14,7 +14,7 @@ from tfdebug.loaders.training.logs.blank_losses import find_blanks, rows_due, wi
 from tfdebug.loaders.training.logs.clock import clock_of_columns, dated_clock
 from tfdebug.loaders.training.logs.log import Clock, EmptyLogError, Log, Series
 from tfdebug.loaders.training.logs.objective import Objective, ambiguous_parts, choose_objective
-from tfdebug.loaders.training.logs.roles import total_rewards
+from tfdebug.loaders.training.logs.roles import evaluation_losses, total_rewards
 from tfdebug.loaders.training.logs.steps import NO_STEP, steps_of_rows
 from tfdebug.loaders.training.logs.table import Column, Table
 
@@ -139,7 +139,7 @@ def _assemble(
         objective=objective.kind,
         loss=series[loss],
         reward=next((series[name] for name in total_rewards(same_run, or_scores=False)), None),
-        eval_losses=[series[name] for name in column_names.eval_losses(same_run, loss)],
+        eval_losses=[series[name] for name in evaluation_losses(same_run, loss)],
         learning_rate=pick(column_names.LEARNING_RATE),
         grad_norm=pick(column_names.GRAD_NORM),
         batch_size=pick(column_names.BATCH_SIZE),

@@ -93,7 +93,8 @@ def is_phase(name: str) -> bool:
 def is_loss(name: str) -> bool:
     own = words(name)
     is_gan_term = len(own) > 1 and own[0] in ("g", "d") and own[1] in _GAN_TERMS
-    return is_gan_term or (any(word.endswith("loss") for word in own) and _ABOUT_A_LOSS.isdisjoint(own))
+    is_abbreviated = is_gan_term or name.startswith("l_")  # as in `l_pix`
+    return is_abbreviated or (any(word.endswith("loss") for word in own) and _ABOUT_A_LOSS.isdisjoint(own))
 
 
 def is_best_so_far(name: str) -> bool:
@@ -118,7 +119,7 @@ def eval_losses(names: Sequence[str], loss: str) -> list[str]:
     # Keras and Lightning log a validation loss twice, once on an axis that is not the training loss's.
     aligned = [name for name in found if words(name)[-1] not in ("iterations", "step")]
     found = aligned or found
-    if any(_without_phase(name) == _without_phase(loss) for name in found):  # then those of its terms add nothing
+    if ("loss",) in map(_without_phase, found):  # then those of its terms add nothing
         terms = {_without_phase(name) for name in names if not is_held_out(name)} - {_without_phase(loss)}
         found = [name for name in found if _without_phase(name) not in terms]
     return sorted(found, key=lambda name: (words(name)[:1] == ("test",), len(words(name))))

@@ -32,8 +32,8 @@ class Layout(Struct, frozen=True):
     title_rows: int
     header: list[str]
     is_named_like_a_log: bool
-    fits: bool
-    """Whether most of the first rows below the header are rows of numbers, as wide as it is."""
+    fit: float
+    """The share of the first rows below the header that are rows of numbers."""
 
     def read(self, text: TextIO, table: Table) -> None:
         lines = _Lines(text, table)
@@ -142,21 +142,22 @@ def find_layout(head: str) -> Layout | None:
             if best and follows_rows and best[1].separator == separator and _is_another_header(row, best[1].header):
                 continue  # a resumed run's, and the rows above it count too
             header = _header(row)
-            known = len(column_names.step_columns(header)) + sum(
-                column_names.is_loss(n) or column_names.is_epoch(n) for n in header
+            names = [name for name in header if ": " not in name]  # that would be a printed line
+            known = len(column_names.step_columns(names)) + sum(
+                column_names.is_loss(n) or column_names.is_epoch(n) for n in names
             )
             score = (known > 0, len(row) == len(data), sum(map(_is_number, data)), known, index)
             if best is None or score > best[0]:
                 below = [_fits(cells, header, separator) for _, cells, _ in filled[position + 1 :]]
-                best = score, Layout(separator, index, header, known > 1, fits=2 * sum(below) >= len(below))
+                best = score, Layout(separator, index, header, known > 1, fit=sum(below) / len(below))
     return best[1] if best else None
 
 
 def _fits(row: list[str], header: list[str], separator: str) -> bool:
     """Whether a row has numbers below the header. Spaces also part a sentence, so then most cells must be numbers."""
-    if len(row) != len(header):
-        return False
-    return 2 * sum(map(_is_number, row)) > len(row) if separator == " " else any(map(_is_number, row))
+    if separator == " ":
+        return len(row) == len(header) and 2 * sum(map(_is_number, row)) > len(row)
+    return any(map(_is_number, row))
 
 
 def _rows(lines: Iterable[str], separator: str) -> Iterator[list[str]]:

@@ -4,13 +4,14 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
-from tfdebug.loaders.training.logs.column_names import core_words, is_held_out, is_loss, words
+from tfdebug.loaders.training.logs.column_names import core_words, eval_losses, is_held_out, is_loss, words
 
 Role = Literal["reward", "accuracy", "score", "entropy", "kl"]
 Direction = Literal["lower", "higher"]
 
 _LIKELIHOODS = ("nll", "ce", "xent", "crossentropy", "bpb", "bpc", "ppl", "perplexity")
 """Names for a language model's loss, the nearest to it first."""
+_PERPLEXITIES = {"ppl", "perplexity"}
 _ERRORS = {"error", "err", "wer", "cer", "mae", "mse", "rmse", "fid"}
 _ACCURACIES = {"accuracy", "acc", "top"}
 _SCORES = {"f1", "auc", "auroc", "precision", "recall", "map", "iou", "miou", "dice", "bleu", "rouge", "rougel"}
@@ -42,6 +43,8 @@ def role_of(name: str) -> Role | None:
     parts = _parts(name)
     if is_loss(name) or parts & _NO_ROLE:
         return None
+    if is_held_out(name) and parts & _PERPLEXITIES:  # that of training is only the loss again
+        return "score"
     return next((role for role, own in _ROLES.items() if parts & own), None)
 
 
@@ -50,7 +53,7 @@ def direction_of(name: str) -> Direction | None:
     parts = _parts(name)
     if parts & _NO_DIRECTION:
         return None
-    if parts & {"loss", "nll", "perplexity", "ppl", "bpb", *_ERRORS}:
+    if parts & {"loss", "nll", "bpb", *_PERPLEXITIES, *_ERRORS}:
         return "lower"
     return "higher" if parts & {"reward", *_ACCURACIES, *_SCORES} else None
 
@@ -60,6 +63,12 @@ def likelihoods(names: Sequence[str]) -> list[str]:
     bare = {name: "".join(word for word in core_words(name) if not is_held_out(word)) for name in names}
     found = [name for name in names if bare[name] in _LIKELIHOODS]
     return sorted(found, key=lambda name: _LIKELIHOODS.index(bare[name]))
+
+
+def evaluation_losses(names: Sequence[str], loss: str) -> list[str]:
+    """Returns the evaluation losses, or else the likelihoods that are on a loss's scale, as `val_bpb` is."""
+    held_out = [name for name in names if is_held_out(name) and name != loss and not _parts(name) & _PERPLEXITIES]
+    return eval_losses(names, loss) or likelihoods(held_out)[:1]
 
 
 def total_rewards(names: Sequence[str], *, or_scores: bool) -> list[str]:

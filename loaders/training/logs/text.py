@@ -11,6 +11,7 @@ from tfdebug.loaders.training.logs import csv, json_rows
 from tfdebug.loaders.training.logs.assemble import log_of_table
 from tfdebug.loaders.training.logs.lines import PastLimitError, line_blocks, without_escapes
 from tfdebug.loaders.training.logs.log import Log, LogChoice, NoLogError
+from tfdebug.loaders.training.logs.long_table import long_layout
 from tfdebug.loaders.training.logs.printed.join import MIN_REPEATS, find_training_lines, join
 from tfdebug.loaders.training.logs.printed.patterns import EXAMPLE, read_by_patterns
 from tfdebug.loaders.training.logs.printed.search import Search
@@ -26,7 +27,7 @@ _BINARY = (
 )
 _NO_METRICS = (
     "not a training log, or none that has a loss yet; tfdebug reads lines such as 'iter 10: loss 2.31', and others "
-    f"with --pattern '{EXAMPLE}'"
+    f"with --loss NAME or --pattern '{EXAMPLE}'"
 )
 _JSON_LINE = re.compile(r'^[ \t]*\{ *".*', re.MULTILINE)
 
@@ -72,9 +73,8 @@ def _recognise(start: str, choice: LogChoice) -> tuple[str, _Reader] | None:
     json_lines = _JSON_LINE.findall(start)
     starts_as_json = re.match(r'\s*\{\s*"', start)
     layout = None if starts_as_json else csv.find_layout(start)
-    is_table = layout and layout.fits and not json_lines
-    # Prose has spaces, and a printed box has bars.
-    if layout and is_table and (layout.is_named_like_a_log or layout.separator not in " |"):
+    is_named = layout and (layout.is_named_like_a_log or long_layout(tuple(layout.header)))
+    if layout and is_named and layout.fit >= 0.5 and not json_lines:
         return _as_table(layout)
     # Printed lines may follow a config in JSON, or a title that looks like a header.
     printed = _count_printed_losses(_JSON_LINE.sub("", start), choice)
@@ -86,9 +86,14 @@ def _recognise(start: str, choice: LogChoice) -> tuple[str, _Reader] | None:
         starts_as_json and 2 * len(json_lines) > start.count("\n")
     ):
         return "JSON lines", json_rows.read_lines
-    if layout and (is_table or layout.is_named_like_a_log) and layout.separator != " " and not printed:
+    if layout and layout.separator != " " and not printed and _is_plainly_a_table(layout):
         return _as_table(layout)
     return None
+
+
+def _is_plainly_a_table(layout: csv.Layout) -> bool:
+    """Whether a table with unknown names has nothing of other output, in which some lines are bound to have commas."""
+    return layout.title_rows < 10 and layout.fit > 0.9
 
 
 def _as_table(layout: csv.Layout) -> tuple[str, _Reader]:

@@ -5,16 +5,15 @@ from typing import Annotated
 
 from tfdebug.analyzers.commands.dynamics.history import History, a_gradient_norm, a_loss, enough_losses
 from tfdebug.analyzers.commands.dynamics.non_finite import Breakdown
-from tfdebug.analyzers.commands.dynamics.precision import are_rounded_zeros
-from tfdebug.analyzers.commands.dynamics.spikes import Rise, final_level, find_lasting_rise
+from tfdebug.analyzers.commands.dynamics.spikes import LASTING_RATIO, Rise, final_level, find_lasting_rise
 from tfdebug.analyzers.compute.curve import MIN_POINTS
+from tfdebug.analyzers.compute.precision import are_rounded_zeros
 from tfdebug.analyzers.compute.series import count_trailing
 from tfdebug.analyzers.core.report import Facts
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.wording import counted, number
 
 _SIGMAS = 6
-_RATIO = 1.15
 
 _SIGNS = {
     "loss": "{metric} is NaN or Inf",
@@ -59,7 +58,9 @@ def non_finite(history: History) -> Iterator[Hit]:
         message += f" The first is in {first.metric}, at step {first.first_step:,}."
     began, diverged_at = found.step, None
     if found.lasts and found.is_of_training:
-        rise = find_lasting_rise(history.loss, _SIGMAS, _RATIO) if history.loss and not history.is_centred else None
+        rise = (
+            find_lasting_rise(history.loss, _SIGMAS, LASTING_RATIO) if history.loss and not history.is_centred else None
+        )
         if history.loss and rise and history.loss.step(rise.start) < found.step:
             began, cause = _cause(history, rise)
             diverged_at = began
@@ -131,13 +132,14 @@ def divergence(
     history: History,
     *,
     sigmas: Annotated[float, "The rise, in deviations of the curve's noise."] = _SIGMAS,
-    ratio: Annotated[float, "The rise, over the level before it."] = _RATIO,
+    ratio: Annotated[float, "The rise, over the level before it."] = LASTING_RATIO,
 ) -> Iterator[Hit | Skip]:
     """The training loss rose, and did not come back.
 
     It is an error if the loss ends above its first value, since all progress is lost, and a warning if it settles above
     its level before the rise; after a jump that is long past, a third of `ratio`'s excess is enough. A jump in the
-    learning rate that came first is named here, and not again. The rise that follows a warm restart is left alone.
+    learning rate that came first is named here, and not again. The rise that follows a warm restart is left alone,
+    and so is that of a smoothed loss from too low a start.
 
     Remedy: resume from a checkpoint before the step, with a lower rate or with gradient clipping.
     """

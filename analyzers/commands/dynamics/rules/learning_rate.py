@@ -7,10 +7,10 @@ from typing import Annotated
 import numpy as np
 
 from tfdebug.analyzers.commands.dynamics.history import History, a_rate
-from tfdebug.analyzers.commands.dynamics.precision import are_rounded_zeros
 from tfdebug.analyzers.commands.dynamics.schedule import Break, longest_stop
 from tfdebug.analyzers.commands.dynamics.trend import find_trend
 from tfdebug.analyzers.compute.curve import LEVEL_WINDOW
+from tfdebug.analyzers.compute.precision import are_rounded_zeros
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.wording import counted, number, percent
 

@@ -190,7 +190,7 @@ def overfitting(
     in_run=RunTraits(stage=Stage.CONSEQUENCE, follows={Stage.BLOCKER: "any time after"}, is_provisional=True),
 )
 def plateau(history: History) -> Iterator[Hit]:
-    """Training stood still for a quarter of the run or more, while the learning rate was high.
+    """Training stood still for the last quarter of the run, or for about half of it, while the learning rate was high.
 
     Over that stretch the loss moves by less than its noise can explain, or by under 1%, and no evaluation or score
     improves. The flat end of a schedule is left alone: one where the rate has fallen to under half its peak or, in a
@@ -198,8 +198,8 @@ def plateau(history: History) -> Iterator[Hit]:
 
     Remedy: lower the rate, which often lets the loss fall again; or stop earlier.
     """
-    stretches = [each for each in history.plateaus if not history.is_explained(each.last_step)]
-    if history.loss and (stalls := [each for each in stretches if is_stall(each, history)]):
+    stalls = [each for each in history.plateaus if not history.is_explained(each.last_step) and is_stall(each, history)]
+    if history.loss and stalls:
         found = max(stalls, key=lambda each: each.last_step - each.first_step)
         until = "the end" if found.last_step == history.loss.step(-1) else f"step {found.last_step:,}"
         yield Hit(

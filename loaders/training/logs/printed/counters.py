@@ -68,7 +68,6 @@ def _through_epochs(
     counts: Floats, totals: Floats, epochs: Floats | None, remarks: list[str], *, is_named: bool
 ) -> Floats:
     """Numbers a counter through, if it starts again in each epoch."""
-    length = float(np.fmax(usual_total(totals), counts.max() + (counts.min() == 0 and not (totals > 0).any())))
     falls = counts[1:] < counts[:-1]
     if epochs is not None and (new_epoch := np.diff(np.floor(epochs)) > 0).any():
         if np.mean(counts[1:][new_epoch] <= counts[:-1][new_epoch]) <= _NEAR_END or not falls[new_epoch].any():
@@ -82,5 +81,13 @@ def _through_epochs(
         finished = np.cumsum(np.append(0, wraps))
     remarks.append("The step starts again in each epoch, so steps were numbered through.")
     with np.errstate(over="ignore", invalid="ignore"):
-        steps: Floats = finished * length + counts
+        steps: Floats = finished * _epoch_lengths(counts, totals) + counts
     return steps
+
+
+def _epoch_lengths(counts: Floats, totals: Floats) -> Floats:
+    """Returns the steps in each line's epoch. Epochs of about one length count as equal, so that none overlap."""
+    if np.isnan(usual := usual_total(totals)) or counts.max() > 2 * np.nanmax(totals):
+        return np.full(len(counts), counts.max() + (counts.min() == 0))
+    is_of_another_job = np.abs(totals / usual - 1) > 1 - _NEAR_END
+    return np.where(is_of_another_job, totals, np.nanmax(totals[~is_of_another_job]))

@@ -24,7 +24,7 @@ STEP_TOTAL, BATCH_TOTAL = "step total", "batch total"
 COUNTERS = (STEP, BATCH, EPOCH, STEP_TOTAL, BATCH_TOTAL)
 
 _UNIT = re.compile(r"[^\W\d][\w/]*+(?!\s*[:=])|%|\s+(?i:[mnu]?s|secs?|seconds|min|[kmg]i?b|[a-z]+/s(ec)?|s/it)\s")
-_WRAPPER = re.compile(r"(?i:\w*(tensor|array|float\d*)\(\[?|\s(is|of|was|value)[\s:=]*)$")
+_WRAPPER = re.compile(r"(?i)(\s(is|of|was|value)[\s:=]*)?(\b\w*(tensor|array|float\d*)\(\[?)?$")
 _BEFORE_VALUE = " \t:=\"'([|│>"
 _NAME_START = re.compile(r"""[|│,;:=\[\]{}"'\t<>*#\n━]|\s\s|(?<!\S)-++\s|\.\s|\b(INFO|DEBUG|WARNING)\b|\brank_?\d+""")
 _OUT_OF = re.compile(r"\s*(/|of)\s*")
@@ -102,7 +102,7 @@ def _numbers(texts: Sequence[str]) -> Iterator[_Number]:
 
 def _split_name(text: str) -> tuple[str, str]:
     """Returns the name that a text ends on, which may be empty, and the text before it."""
-    text = _WRAPPER.sub("", text).rstrip(_BEFORE_VALUE)
+    text = _WRAPPER.sub("", text, count=1).rstrip(_BEFORE_VALUE)
     start = max((found.end() for found in _NAME_START.finditer(text)), default=0)
     name = text[start:]
     if name.count("(") != name.count(")"):

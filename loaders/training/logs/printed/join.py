@@ -12,7 +12,7 @@ from tfdebug.loaders.training.logs.log import PrintedLines
 from tfdebug.loaders.training.logs.objective import judged_names
 from tfdebug.loaders.training.logs.printed.counters import Floats, find_epochs, find_steps, usual_total
 from tfdebug.loaders.training.logs.printed.fields import BATCH, BATCH_TOTAL, COUNTERS, EPOCH, STEP
-from tfdebug.loaders.training.logs.printed.search import BAR, BAR_TOTAL, Lines, Search
+from tfdebug.loaders.training.logs.printed.search import BAR, BAR_TOTAL, NEAR_STEP, Lines, Search
 from tfdebug.loaders.training.logs.table import Column, Rows, Table
 
 MIN_REPEATS = 3
@@ -63,7 +63,7 @@ def find_training_lines(search: Search, wanted: str | None = None) -> tuple[Line
     return max(candidates, key=lambda each: each[0])[1:] if candidates else None
 
 
-def _repeats(lines: Lines) -> bool:
+def _repeats(lines: Lines, times: int = MIN_REPEATS) -> bool:
     """Whether the lines come with other numbers, as those of a log do and those of a config or a script do not."""
     if lines.kind.is_open:
         return False
@@ -71,7 +71,7 @@ def _repeats(lines: Lines) -> bool:
         return STEP in lines.kind.names or EPOCH in lines.kind.names
     is_counted = any(name in lines.kind.names for name in (STEP, BATCH, EPOCH))
     distinct = max(len(np.unique(lines.column(name)[:100_000])) for name in lines.kind.names)
-    return distinct >= (1 if is_counted else MIN_REPEATS)
+    return distinct >= (1 if is_counted else times)
 
 
 def join(search: Search, table: Table, wanted: str | None) -> Joined | None:
@@ -115,6 +115,7 @@ class _Joiner:
         self._order = np.argsort(rows := np.concatenate([np.asarray(lines.order) for lines in family]), kind="stable")
         self._rows: Rows = rows[self._order]
         self._steps: Floats | None = None
+        self._epochs: Floats | None = None
         self._bar_total = np.nan
         self._cut_row, self._cut_lines = -1, 0
 
@@ -142,7 +143,7 @@ class _Joiner:
         if main.kind.is_bar and BATCH in main.kind.names:
             self._drop_other_bars()
         self._bar_total = usual_total(self._column(BAR_TOTAL))
-        epochs = find_epochs(self._column)
+        epochs = self._epochs = find_epochs(self._column)
         steps = self._steps = find_steps(self._column, epochs, self._table.remarks)
         if steps is None and main.kind.is_bar and epochs is not None:
             steps = self._steps = epochs
@@ -187,9 +188,10 @@ class _Joiner:
 
     def add_other_lines(self, lines: Lines) -> list[str]:
         """Adds lines such as an evaluation's, and returns their metrics. None are added if they are not of the log."""
-        if not _repeats(lines):
-            return []
         names = metric_names(lines)
+        is_evaluation = any(map(column_names.is_held_out, names))
+        if not _repeats(lines, 2 if is_evaluation else MIN_REPEATS):
+            return []
         part = _Part(np.asarray(lines.order), {name: lines.column(name) for name in names})
         before = np.searchsorted(self._rows, part.rows) - 1
         own_steps = self._own_steps(lines, before)
@@ -201,11 +203,14 @@ class _Joiner:
         else:
             is_kept = np.isfinite(own_steps) | (before >= 0)
         is_kept &= part.rows != self._cut_row
-        if not is_kept.any() or (len(lines) == 1 and not any(map(column_names.is_held_out, names))):
+        if not is_kept.any() or (len(lines) == 1 and not is_evaluation):
             return []
-        if own_steps is not None:
-            has_step = is_kept & np.isfinite(own_steps)
-            self._add(STEP, part.rows[has_step], own_steps[has_step])
+        for name, of_training in ((STEP, self._steps), (EPOCH, self._epochs)):
+            if of_training is not None:
+                counts = np.where(before >= 0, of_training[before], min(of_training[0], 0))
+                if name == STEP and own_steps is not None:
+                    counts = np.where(np.isfinite(own_steps), own_steps, counts)
+                self._add(name, part.rows[is_kept], counts[is_kept])
         part = part.select(is_kept)
         taken = {name for each in self._family for name in each.kind.names}
         renamed = []
@@ -220,6 +225,8 @@ class _Joiner:
         if self._steps is None:
             return None
         own = np.where(lines.column(BAR_TOTAL) == self._bar_total, lines.column(BAR), lines.column(STEP))
+        if STEP not in lines.names and np.array_equal(self._column(NEAR_STEP), self._steps):
+            own = lines.column(NEAR_STEP)
         if not (is_known := np.isfinite(own)).any():
             return None
         distinct = np.unique(self._steps)

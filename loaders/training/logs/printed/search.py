@@ -1,6 +1,6 @@
 """Finds the lines that print a metric, and gathers their numbers by kind of line.
 
-Most of a job's output holds no metric, so it is only searched for a few words. That takes the bytes in bulk.
+Most of a job's output holds no metric, so it is only searched for a few words.
 """
 
 import math
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from tfdebug.loaders.training.logs import column_names
 from tfdebug.loaders.training.logs.cells import number
 from tfdebug.loaders.training.logs.printed.fields import BATCH, EPOCH, NUMBER, STEP, Kind, fields_of
+from tfdebug.loaders.training.logs.printed.metric_words import find_metric_words
 from tfdebug.loaders.training.logs.roles import tells_progress
 
 MAX_LINE_BYTES = 2**16
@@ -25,13 +26,6 @@ MAX_KINDS = 4096
 
 NEAR_STEP, NEAR_EPOCH, BAR, BAR_TOTAL = CONTEXT = ("near step", "near epoch", "bar", "bar total")
 """What other lines say of one without a counter: the step and the epoch last named, and the bar drawn after it."""
-
-_STEMS = b"loss trl tel nll entropy xent ppl perplex bpb rew return score acc map psnr g_".split()
-_WORD = re.compile(
-    rb"loss|t[re]l[:=]|(?<![a-z])g_(gan|a)\b|perplexity|entropy|reward"
-    rb"|(nll|xent|ppl|bpb|rew|returns?|scores?|acc(uracy)?|map|psnr)(?![a-z])"
-)
-"""What must stand where a stem is found."""
 
 _BAR_AFTER = re.compile(rb"\s*+[^\n{|]*+\|[^|\n]*+\| *+(\d{1,15}+)/(\d{1,15}+)")
 """tqdm draws its bar again right after a line is printed through it, and that bar shows the line's step."""
@@ -89,7 +83,7 @@ class Search:
         """Reads the lines that start before `stop`, and returns where the unread ones start."""
         lower = data.lower()
         stop = _box_start(data, stop, 0)
-        places: Iterator[int] = iter(sorted(self._places(lower, stop)))
+        places = self._places(lower, stop)
         has_rows, done = False, 0
         while True:
             if self._header and not has_rows:
@@ -111,14 +105,11 @@ class Search:
         return max(done, stop)
 
     def _places(self, lower: bytes, stop: int) -> Iterator[int]:
-        """Yields the places of the words that name a metric, at most one for each word and line."""
-        for stem in filter(None, (*_STEMS, self._wanted)):
-            place = lower.find(stem, 0, stop)
-            while place >= 0:
-                if stem is self._wanted or _WORD.match(lower, place):
-                    yield place
-                    place = lower.find(b"\n", place) % (len(lower) + 1)
-                place = lower.find(stem, place + 1, stop)
+        """Gives the places of the words that name a metric, in order."""
+        places = find_metric_words(lower[:stop])
+        if not self._wanted:
+            return iter(places)
+        return merge(places, (found.start() for found in re.compile(re.escape(self._wanted)).finditer(lower, 0, stop)))
 
     def _note_counters(self, lower: bytes, start: int, stop: int) -> None:
         """Keeps the last step and the last epoch that some lines without a metric name."""
@@ -133,7 +124,7 @@ class Search:
             line = _with_names(line, self._header)
         parts = NUMBER.split(line)
         if len(parts) == 1:
-            self._header = _as_header(line) or self._header
+            self._header = _as_header(line, self._wanted.decode()) or self._header
             return False
         kind, places = fields_of(tuple(parts[::2]))
         if (lines := self.lines.get(kind)) is None and (lines := self._new_kind(kind, shown)) is None:
@@ -188,18 +179,20 @@ def _lenient(cell: str) -> float:
     return float(cell.partition(",")[0])
 
 
-def _as_header(line: str) -> list[str]:
+def _as_header(line: str, wanted: str) -> list[str]:
     """Returns the names in a line that heads a table of losses. Empty for any other line."""
     names = line.replace("|", " ").split()
     is_spaced_out = len(re.findall(r"\S(?:\s\s|\t|\s\|)", line)) >= len(names) - 1
     has_counter = bool(names) and (column_names.is_epoch(names[0]) or bool(column_names.step_columns(names[:1])))
-    return names if is_spaced_out and has_counter and any(map(column_names.is_loss, names)) else []
+    has_loss = any(column_names.is_loss(name) or wanted in column_names.words(name) for name in names)
+    return names if is_spaced_out and has_counter and has_loss else []
 
 
 def _with_names(line: str, header: list[str]) -> str:
     """Returns a row of a table as names and values, and any other line as it is."""
-    cells = line.replace("|", " ").split()[: len(header)]
+    cells = line.replace("|", " ").split(maxsplit=len(header))
+    cells, rest = cells[: len(header)], "".join(cells[len(header) :])
     if len(cells) < len(header) or not all(map(NUMBER.match, cells)):
         return line
     # A row that is drawn again for each batch is a mean over the epoch so far, so only its last drawing counts.
-    return " | ".join(map(": ".join, zip(header, cells, strict=True))) + (" █" if "%|" in line else "")
+    return " | ".join(map(": ".join, zip(header, cells, strict=True))) + (" █" if "%" in rest else "")
