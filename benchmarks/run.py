@@ -150,9 +150,13 @@ def on_training_files(tfdebug: str) -> None:
     for name, arguments, rival in training.scans():
         (ours, peak), (theirs, _) = race([tfdebug, *arguments], [tfdebug, *rival])
         print(f"| {name} | {ours:.2f} s | {theirs:.2f} s | {ours / theirs:.2f} | {peak:.0f} MiB |", flush=True)
-    for suffix in ("csv", "jsonl", "json"):
-        ((ours, peak),) = race([tfdebug, "dynamics", training.log(suffix)])
-        print(f"| `dynamics`, a million steps in {suffix} | {ours:.2f} s | | | {peak:.0f} MiB |", flush=True)
+    logs = {f"a million steps in {suffix}": training.log(suffix) for suffix in ("csv", "jsonl", "json")}
+    logs["a million printed steps"] = training.printed(training.STEPS, 0)
+    noisy = training.printed(110_000, 100)
+    logs[f"{noisy.stat().st_size / 1e9:.1f} GB printed, a metric in 1% of the lines"] = noisy
+    for name, log in logs.items():
+        ((ours, peak),) = race([tfdebug, "dynamics", log])
+        print(f"| `dynamics`, {name} | {ours:.2f} s | | | {peak:.0f} MiB |", flush=True)
 
 
 def on_runs(tfdebug: str) -> None:

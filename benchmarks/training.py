@@ -74,3 +74,22 @@ def log(suffix: str) -> Path:
             path.write_text("".join(json.dumps(record) + "\n" for record in records))
 
     return inputs.cached(f"million-steps.{suffix}", write)
+
+
+def printed(steps: int, other_lines: int) -> Path:
+    """What a job printed: a line for each step, and before each so many lines without a metric."""
+    chatter = [
+        "node3:{0} [3] NCCL INFO Channel 02/0 : 3[{0:x}] -> 4 via P2P/IPC/read comm 0x7f3a{0:08x}\n",
+        "[2025-01-01 10:00:00,123] [INFO] [accelerate.checkpointing] Loading shard model_global_{0}, returned ok\n",
+        "\r 34%|███▍      | {0}/100000 [00:01<00:02, 31.2it/s]",
+        "\x1b[36m(Worker pid={0})\x1b[0m torch/module.py:71: UserWarning: the default will change in a future version\n",
+    ]
+
+    def write(path: Path) -> None:
+        losses = (2 + 4 * np.exp(-12 * np.linspace(0, 1, steps))) * np.random.default_rng(0).normal(1, 0.03, steps)
+        with path.open("w") as file:
+            for step, loss in enumerate(losses, 1):
+                file.writelines(chatter[line % 4].format(step + line) for line in range(other_lines))
+                file.write(f"\niter {step}: loss {loss:.4f}, lr 3.0e-4, grad_norm {loss / 3:.3f}, time 31.2ms\n")
+
+    return inputs.cached(f"printed-{steps}-{other_lines}.log", write)

@@ -58,7 +58,7 @@ def read_text(source: Any, origin: str, choice: LogChoice, remarks: list[str]) -
 def _reject_other_files(start: str, origin: str, table: Table, *, is_whole: bool) -> None:
     if not start.strip() and is_whole:
         raise NoLogError(f"{origin}: {table.unread[0] if table.unread else 'the file is empty'}")
-    if "\0" in start.rstrip("\0")[:1024]:
+    if start.rstrip("\0")[:1024].count("\0") > 2:  # a program may print a stray one
         raise NoLogError(f"{origin}: {_BINARY}")
     if re.fullmatch(r"[^\n{.]{0,999}", start.strip()) and re.search(r"(?i)loss", start):
         raise TfdebugError(f"{origin}: holds a header, but no rows")
