@@ -82,7 +82,7 @@ def printed(steps: int, other_lines: int) -> Path:
         "node3:{0} [3] NCCL INFO Channel 02/0 : 3[{0:x}] -> 4 via P2P/IPC/read comm 0x7f3a{0:08x}\n",
         "[2025-01-01 10:00:00,123] [INFO] [accelerate.checkpointing] Loading shard model_global_{0}, returned ok\n",
         "\r 34%|███▍      | {0}/100000 [00:01<00:02, 31.2it/s]",
-        "\x1b[36m(Worker pid={0})\x1b[0m torch/module.py:71: UserWarning: the default will change in a future version\n",
+        "\x1b[36m(Worker pid={0})\x1b[0m torch/module.py:71: UserWarning: the default will change in future\n",
     ]
 
     def write(path: Path) -> None:

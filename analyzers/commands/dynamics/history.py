@@ -51,6 +51,11 @@ class History:
         if self.loss and (top := end_of_low_start(self.loss)):
             self.explain(self.loss.step(0), self.loss.step(top))
 
+    @property
+    def all_losses(self) -> list[Curve]:
+        """The training loss and its terms."""
+        return list(filter(None, (self.loss, *map(_curve, self.log.loss_terms))))
+
     def explain(self, first_step: int, last_step: float = math.inf) -> None:
         """Claims the steps that a finding accounts for, so that later rules leave the same cause alone."""
         self._explained.append((first_step, last_step))

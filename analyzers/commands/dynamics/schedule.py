@@ -120,6 +120,8 @@ def _breaks(steps: Steps, values: Floats, resumed_at: Sequence[int]) -> Iterator
     drops = is_abrupt & (before > _MIN_JUMP_RATIO * after)
     climbs_again = drops & np.append(slopes[1:] > 0, False)
     leaves_decay = drops & (np.roll(slopes, 1) < 0) & (np.roll(slopes, 2) < 0) & (after > 0) & ~climbs_again
+    factors = after / np.maximum(np.maximum(before, after), np.finfo(float).tiny)
+    leaves_decay &= ~np.isclose(factors, np.roll(factors, 1), rtol=0.05)  # one more halving, sooner than the last
     is_sawtooth = (np.count_nonzero(climbs_again) > 2) & ~is_resume
 
     def found(kind: Literal["jump", "drop", "second warm-up"], mask: NDArray[np.bool_]) -> Iterator[Break]:

@@ -9,6 +9,7 @@ from tfdebug.analyzers.compute.curve import MIN_POINTS, Curve
 from tfdebug.analyzers.core.gate import count_findings
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import number, valid_text
+from tfdebug.loaders.training.logs.roles import total_rewards
 
 _EVENTS = {
     "non-finite": "The run stops being finite at step {:,}",
@@ -82,7 +83,9 @@ def conclude(report: DynamicsReport, history: History) -> None:
 def _describe_trend(summary: DynamicsSummary, history: History) -> str:
     """Describes the trend of the reward or the loss, for a headline with no finding to lead it."""
     if history.reward and len(history.reward) >= MIN_POINTS:
-        return _describe_curve("The reward", history.reward, find_trend(history.reward))
+        is_reward = total_rewards([history.reward.name], or_scores=True)  # --loss may have named an accuracy
+        subject = "The reward" if is_reward else valid_text(history.reward.name)
+        return _describe_curve(subject, history.reward, find_trend(history.reward))
     if history.loss is None:
         return "There is no training loss to judge"
     if summary.trend == "unknown":

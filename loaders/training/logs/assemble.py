@@ -121,7 +121,9 @@ def _assemble(
         if len(track.steps):
             series[name] = _last_point_per_step(name, track, keep_first=column_names.is_held_out(name) and name != loss)
     if replaced := len(logged.steps) - len(series[loss].steps):
-        remarks.append(f"Losses that were replaced because their step came again: {replaced:,}.")
+        bad = np.count_nonzero(~np.isfinite(logged.values)) - np.count_nonzero(~np.isfinite(series[loss].values))
+        of_them = f", of which {bad:,} NaN or Inf" if bad else ""
+        remarks.append(f"Losses that were replaced because their step came again: {replaced:,}{of_them}.")
     unread: list[str] = []
     for name in filter(series.__contains__, blanks):
         blank_steps = _drop_abandoned(blanks[name], resumes).steps

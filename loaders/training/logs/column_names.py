@@ -92,8 +92,8 @@ def is_phase(name: str) -> bool:
 
 def is_loss(name: str) -> bool:
     own = words(name)
-    is_gan_term = len(own) > 1 and own[0] in ("g", "d") and own[1] in _GAN_TERMS
-    is_abbreviated = is_gan_term or name.startswith("l_")  # as in `l_pix`
+    is_gan_term = len(own) > 1 and name.rpartition("/")[2].startswith(("G_", "D_")) and own[1] in _GAN_TERMS
+    is_abbreviated = is_gan_term or (name.startswith("l_") and "rate" not in own)  # as in `l_pix`
     return is_abbreviated or (any(word.endswith("loss") for word in own) and _ABOUT_A_LOSS.isdisjoint(own))
 
 

@@ -6,6 +6,7 @@ from os.path import basename
 
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.natural_order import natural_key
+from tfdebug.loaders.training.logs.column_names import is_held_out
 
 LOG_WORD = re.compile(r"log|metric|histor|train|result|loss|progress|slurm|nohup|std(out|err)|output", re.IGNORECASE)
 
@@ -34,10 +35,15 @@ def is_printed_name(path: str) -> bool:
     return bool(_PRINTED.fullmatch(name) or (_TEXT.fullmatch(name) and LOG_WORD.search(name)))
 
 
+def modified_seconds(path: str) -> int:
+    return getattr(fs.file(path), "modified_ns", 0) // 10**9 if fs.is_file(path) else 0
+
+
 def newest_first(paths: Iterable[str]) -> list[str]:
     """Sorts files by their last change. A copy may have given all one time, so within a second their names decide."""
+    return sorted(paths, key=lambda path: (modified_seconds(path), natural_key(path)), reverse=True)
 
-    def age(path: str) -> int:
-        return getattr(fs.file(path), "modified_ns", 0) // 10**9 if fs.is_file(path) else 0
 
-    return sorted(paths, key=lambda path: (age(path), natural_key(path)), reverse=True)
+def likeliest_printed(paths: Iterable[str]) -> list[str]:
+    """Returns those named as printed logs: the newest first, but those named for an evaluation last."""
+    return sorted(newest_first(filter(is_printed_name, paths)), key=lambda path: is_held_out(basename(path)))

@@ -39,7 +39,8 @@ def line_blocks(text: TextIO, unread: list[str]) -> Iterator[str]:
 
 def without_escapes(block: str) -> str:
     """Returns printed text without its colours and cursor movements."""
-    return (_ESCAPE.sub("", block) if "\x1b" in block else block).replace("\b", "")
+    block = _ESCAPE.sub("", block) if "\x1b" in block else block
+    return re.sub("\b+", "\n", block) if "\b" in block else block  # backspaces start a bar's next drawing
 
 
 def split_lines(block: str) -> list[str]:

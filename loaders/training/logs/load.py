@@ -14,8 +14,9 @@ from tfdebug.loaders.io.sources import read_bytes
 from tfdebug.loaders.limits import MAX_FOLDER_DEPTH
 from tfdebug.loaders.tensors.checkpoint import StoredFile
 from tfdebug.loaders.training.logs.assemble import log_of_table
-from tfdebug.loaders.training.logs.file_names import is_event_name, is_printed_name, is_table_name, newest_first
-from tfdebug.loaders.training.logs.log import Log, LogChoice, NoLogError
+from tfdebug.loaders.training.logs.beside import failures_in_printed_logs, non_finite_loss
+from tfdebug.loaders.training.logs.file_names import is_event_name, is_table_name, likeliest_printed
+from tfdebug.loaders.training.logs.log import Log, LogChoice, NoLogError, NoLossError
 from tfdebug.loaders.training.logs.streams import HEAD_BYTES
 from tfdebug.loaders.training.logs.table import Table
 from tfdebug.loaders.training.logs.tensorboard import load_events
@@ -104,17 +105,29 @@ def _load_stdin(choice: LogChoice) -> Log:
 
 
 def _load_folder(folder: str, choice: LogChoice) -> Log:
+    printed = likeliest_printed(fs.files_below(folder, 1))
+    log = _load_best(folder, printed, choice)
+    if not non_finite_loss(log):
+        log.unread += failures_in_printed_logs(printed, log.files[0].file.path if log.files else folder)
+    return log
+
+
+def _load_best(folder: str, printed: list[str], choice: LogChoice) -> Log:
+    refusal = None
     if not choice.patterns:
         paths, remarks = _find_log(folder)
         is_named = choice.run is not None and not any(map(is_event_name, paths))  # only a tracker can say which
         if (not paths or is_named) and (stores := find_stores(folder)):
             return load_stores(folder, stores, choice)
-        if paths:
-            return _load_files(folder, paths, choice, remarks)
-    for path in newest_first(filter(is_printed_name, fs.files_below(folder, 1))):
+        try:
+            if paths:
+                return _load_files(folder, paths, choice, remarks)
+        except (NoLogError, NoLossError) as error:  # the table may be of anything
+            refusal = error
+    for path in printed:
         with suppress(NoLogError):
             return _load_files(path, [path], choice, [f"The newest printed log was read: {relpath(path, folder)}."])
-    raise TfdebugError(
+    raise refusal or TfdebugError(
         f"{folder}: holds no trainer_state.json, TensorBoard events, tracker's store, table or printed log"
     )
 

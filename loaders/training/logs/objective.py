@@ -1,5 +1,6 @@
 """Chooses the curve that a log is judged on: its training loss, or what stands in for one."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
@@ -7,7 +8,7 @@ from msgspec import Struct
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.training.logs.column_names import core_words, eval_losses, is_held_out, is_loss, run_of, words
 from tfdebug.loaders.training.logs.log import NoLossError, ObjectiveKind
-from tfdebug.loaders.training.logs.roles import likelihoods, role_of, total_rewards
+from tfdebug.loaders.training.logs.roles import direction_of, likelihoods, role_of, total_rewards
 
 _WHOLE_LOSSES = (
     *("loss", "totalloss", "losstotal", "lossstep", "steploss"),
@@ -18,8 +19,9 @@ _WHOLE_LOSSES = (
 _EXTREMES = {"max", "min"}
 _AVERAGES = {"avg", "avr", "average", "mean", "running", "smooth", "smoothed", "ema", "global", "raw", "step", "epoch"}
 """Words by which several forms of one loss differ."""
-_RL_LOSSES = {"policy", "pg", "actor", "surrogate", "value", "vf", "critic", "q", "qf", "td"}
+_POLICY, _CRITIC = {"policy", "pg", "actor", "surrogate"}, {"value", "vf", "critic", "q", "qf", "td"}
 _GENERATOR, _DISCRIMINATOR = {"g", "gen", "generator"}, {"d", "dis", "disc", "discriminator", "critic"}
+_DIMENSIONS = re.compile(r"\d[dD]")  # `loss_2d` is no discriminator's
 _MAX_NAMES_SHOWN = 12
 
 
@@ -50,7 +52,7 @@ def choose_objective(counts: Mapping[str, int], wanted: str | None, origin: str,
     names = list(counts)
     if wanted is not None:
         name = _find_named(names, wanted, origin)
-        return Objective("reward" if role_of(name) == "reward" else "loss", [name])
+        return Objective("reward" if role_of(name) == "reward" or direction_of(name) == "higher" else "loss", [name])
     losses, _, _ = judged_names([name for name in main if name in counts] or names)
     _, rewards, evaluations = judged_names(names)
     losses = [name for name in losses if _EXTREMES.isdisjoint(words(name))] or losses
@@ -59,9 +61,7 @@ def choose_objective(counts: Mapping[str, int], wanted: str | None, origin: str,
     if losses and _rank_as_whole_loss(losses[0]) < len(_WHOLE_LOSSES):
         alike = [name for name in losses if core_words(name) == core_words(losses[0])]
         return Objective("loss", [max(alike, key=counts.__getitem__)])
-    has_rl_losses = any(_RL_LOSSES.intersection(words(name)) for name in losses)
-    is_a_score = bool(rewards and evaluations) and role_of(rewards[0]) != "reward"  # as `val_score` beside `val_loss`
-    if rewards and (has_rl_losses or not (losses or is_a_score)):
+    if rewards and _is_reinforcement_learning(rewards[0], losses, evaluations):
         return Objective("reward", rewards[:1])
     if losses:
         return _of_several_losses(losses, counts, origin)
@@ -72,13 +72,24 @@ def choose_objective(counts: Mapping[str, int], wanted: str | None, origin: str,
     raise NoLossError(f"{origin}: no column is named like a training loss{advice}", choices or names)
 
 
+def _is_reinforcement_learning(reward: str, losses: Sequence[str], evaluations: Sequence[str]) -> bool:
+    """Whether the reward is what shows progress. A bare `score` is one only beside a policy's loss, or beside none."""
+    is_named = role_of(reward) == "reward"
+    if not losses:
+        return is_named or not evaluations
+    return any((_POLICY | _CRITIC if is_named else _POLICY).intersection(words(name)) for name in losses)
+
+
 def _of_several_losses(losses: list[str], counts: Mapping[str, int], origin: str) -> Objective:
     """Tells apart the forms of one loss, the two sides of a GAN, and the terms of a sum."""
     forms: dict[tuple[str, ...], list[str]] = {}
     for name in losses:
         forms.setdefault(tuple(word for word in core_words(name) if word not in _AVERAGES), []).append(name)
     losses = [min(own, key=lambda name: (-counts[name], len(words(name)))) for own in forms.values()]
-    sides = [[name for name in losses if side.intersection(words(name))] for side in (_GENERATOR, _DISCRIMINATOR)]
+    sides = [
+        [name for name in losses if side.intersection(words(_DIMENSIONS.sub("", name)))]
+        for side in (_GENERATOR, _DISCRIMINATOR)
+    ]
     if all(sides):
         plainest = (min(side, key=lambda name: ("total" not in words(name), len(words(name)))) for side in sides)
         return Objective("adversarial", list(plainest))

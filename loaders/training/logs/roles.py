@@ -9,8 +9,8 @@ from tfdebug.loaders.training.logs.column_names import core_words, eval_losses, 
 Role = Literal["reward", "accuracy", "score", "entropy", "kl"]
 Direction = Literal["lower", "higher"]
 
-_LIKELIHOODS = ("nll", "ce", "xent", "crossentropy", "bpb", "bpc", "ppl", "perplexity")
-"""Names for a language model's loss, the nearest to it first."""
+_LIKELIHOODS = ("nll", "ce", "xent", "crossentropy", "cost", "bpb", "bpc", "ppl", "perplexity")
+"""Other names for a loss, the nearest to it first."""
 _PERPLEXITIES = {"ppl", "perplexity"}
 _ERRORS = {"error", "err", "wer", "cer", "mae", "mse", "rmse", "fid"}
 _ACCURACIES = {"accuracy", "acc", "top"}
@@ -23,7 +23,7 @@ _ROLES: dict[Role, set[str]] = {
     "kl": {"kl", "kld"},
     "entropy": {"entropy"},
     "accuracy": _ACCURACIES | {"accuracies"},
-    "score": _SCORES | _ERRORS | set(_RL_SCORES),
+    "score": _SCORES | set(_RL_SCORES),
 }
 _NO_DIRECTION = {"scale", "std", "var", "weight", "coef", "runtime", "second", "time", "norm", "grad"}
 _NO_ROLE = _NO_DIRECTION | {"min", "max", "best", "coeff", "target", "timing", "frac", "cross", "steps", "num"}
@@ -43,7 +43,7 @@ def role_of(name: str) -> Role | None:
     parts = _parts(name)
     if is_loss(name) or parts & _NO_ROLE:
         return None
-    if is_held_out(name) and parts & _PERPLEXITIES:  # that of training is only the loss again
+    if parts & _ERRORS or (is_held_out(name) and parts & _PERPLEXITIES):  # that of training is only the loss again
         return "score"
     return next((role for role, own in _ROLES.items() if parts & own), None)
 

@@ -12,7 +12,8 @@ from tfdebug.loaders.training.logs.assemble import log_of_table
 from tfdebug.loaders.training.logs.lines import PastLimitError, line_blocks, without_escapes
 from tfdebug.loaders.training.logs.log import Log, LogChoice, NoLogError
 from tfdebug.loaders.training.logs.long_table import long_layout
-from tfdebug.loaders.training.logs.printed.join import MIN_REPEATS, find_training_lines, join
+from tfdebug.loaders.training.logs.printed.join import join
+from tfdebug.loaders.training.logs.printed.kinds import MIN_REPEATS, find_training_lines
 from tfdebug.loaders.training.logs.printed.patterns import EXAMPLE, read_by_patterns
 from tfdebug.loaders.training.logs.printed.search import Search
 from tfdebug.loaders.training.logs.streams import HEAD_BYTES, open_log

@@ -1,9 +1,7 @@
 """Chooses a run's log. A job often writes the same curve several times, and some copies end sooner than others."""
 
-import io
 import os
 import re
-from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
@@ -15,21 +13,18 @@ from tfdebug.loaders.checkpoints.stated_steps import TRAINER_STATE
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.natural_order import natural_key
-from tfdebug.loaders.io.sources import read_bytes
-from tfdebug.loaders.io.text import detect_encoding
+from tfdebug.loaders.training.logs.beside import failures_in_printed_logs, non_finite_loss, start_and_end
 from tfdebug.loaders.training.logs.column_names import is_epoch, is_loss, step_columns
 from tfdebug.loaders.training.logs.csv import find_layout
 from tfdebug.loaders.training.logs.file_names import (
     LOG_WORD,
     is_event_name,
-    is_printed_name,
     is_table_name,
-    newest_first,
+    likeliest_printed,
 )
 from tfdebug.loaders.training.logs.load import load_log
 from tfdebug.loaders.training.logs.log import EmptyLogError, Log, LogChoice, NoLossError
 from tfdebug.loaders.training.logs.run_choice import UnknownRunError
-from tfdebug.loaders.training.logs.streams import HEAD_BYTES, open_log
 from tfdebug.loaders.training.logs.tensorboard import load_events
 from tfdebug.loaders.training.logs.trackers.stores import find_stores, load_stores, names_a_store
 from tfdebug.loaders.training.power.load import is_power_log
@@ -42,6 +37,10 @@ _PLAIN_LOG_WORD = re.compile(r"log(?!it)|histor|progress|metric", re.IGNORECASE)
 _LOGGED_LOSS = re.compile(r"loss[\w/]{0,30}[\s\"']{0,3}[:=|]?[\s\"']{0,9}(-?\d*\.\d|-?nan)", re.IGNORECASE)
 _MIN_LOGGED_LOSSES = 3
 """How many times a text must give a loss to be a log. A printed config or a final score gives one or two."""
+_SAME_CURVE = 0.05
+"""How far a printed loss may lie from a logged one, since it is rounded, and may be of other ranks."""
+_MAX_CONTINUATION_BYTES = 2**26
+"""The size up to which a printed log is read beside a better one, which takes a second or a few."""
 _MAX_GUESSES = 64
 _MAX_GUESS_BYTES = 2**29
 """The size up to which a table is tried as a log. A larger `train.jsonl` is a data set."""
@@ -65,6 +64,8 @@ class LogPlan(Struct, frozen=True):
     """Files that are known to be logs, so that a failure to read one is reported."""
     guesses: list[Candidate] = field(default_factory=list)
     """Files that may be logs, judged only if there is no other. Failing is no fault, unless one holds losses."""
+    printed: list[str] = field(default_factory=list)
+    """All files that are named as printed logs, the likeliest first."""
     stores: list[Candidate] = field(default_factory=list)
     """What trackers keep in the folder. They may hold other jobs' runs too, so the run's own files go first."""
 
@@ -105,11 +106,12 @@ def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPla
     by_name = {name: path for name, path in by_name.items() if path not in certain and not _is_data(run, path)}
     tables = list(filter(is_table_name, by_name.values()))
     tables.sort(key=lambda path: (not LOG_WORD.search(os.path.basename(path)), -_nearness(run, path)))
-    plan.guesses.extend(
-        map(_single, [*tables, *newest_first(filter(is_printed_name, by_name.values()))][:_MAX_GUESSES])
-    )
+    plan.printed.extend(likeliest_printed(by_name.values()))
+    plan.guesses.extend(map(_single, [*tables, *plan.printed][:_MAX_GUESSES]))
     if any(map(names_a_store, files)) and (stores := find_stores(run.path)):
-        plan.stores.append(Candidate(_common_path(stores) or run.path, tuple(stores), is_store=True))
+        plan.stores.append(
+            Candidate(_common_path(stores).removesuffix("/meta.yaml") or run.path, tuple(stores), is_store=True)
+        )
     return plan
 
 
@@ -155,6 +157,8 @@ def read_furthest(plan: LogPlan, choice: LogChoice) -> FoundLog:
     doubts: list[str] = []
     if not states and not certain and not logs:
         logs = _read_guesses(plan, choice, doubts, rejections)
+    if logs and not logs[0][1].lines and choice.run is None:
+        logs += _printed_continuation(plan, max((log for _, log in logs), key=_last_step), choice)
     harmless = (EmptyLogError, NoLossError, UnknownRunError) if logs else EmptyLogError
     failures = [str(error) for error in errors if not isinstance(error, harmless)] + doubts
     if not logs:
@@ -163,6 +167,20 @@ def read_furthest(plan: LogPlan, choice: LogChoice) -> FoundLog:
     clocks = (each.clock for _, each in logs if each.clock)  # the Trainer's state has no dates, and its events do
     log.clock = max(clocks, key=lambda clock: (clock.is_dated, clock.steps[-1]), default=None)
     return FoundLog(label, log, failures)
+
+
+def _printed_continuation(plan: LogPlan, log: Log, choice: LogChoice) -> list[tuple[str, Log]]:
+    """Returns the printed log, if it has the same curve and goes on for longer. A state ends at the last save."""
+    for path in plan.printed[:2]:  # a job's output and its errors
+        if sum(file.size for file in identify(path)) > _MAX_CONTINUATION_BYTES:
+            continue
+        for label, printed in _read(plan.root, _single(path), choice, []):
+            ours, theirs = log.judged, printed.judged
+            if ours and theirs and np.count_nonzero(theirs.steps > ours.steps[-1]) >= _MIN_LOGGED_LOSSES:
+                _, here, there = np.intersect1d(ours.steps, theirs.steps, return_indices=True)
+                if 2 * np.isclose(ours.values[here], theirs.values[there], rtol=_SAME_CURVE).sum() > len(here):
+                    return [(label, printed)]
+    return []
 
 
 def _own_logs(plan: LogPlan, choice: LogChoice) -> tuple[list[Candidate], list[Candidate]]:
@@ -187,7 +205,7 @@ def _read_guesses(
         elif not is_power_log(path) and (logs := _read(plan.root, guess, choice, errors)):
             log = logs[0][1]
             is_slight = log.objective == "evaluation" or bool(log.lines)
-            if is_slight and log.judged and len(log.judged.steps) < _MIN_LOGGED_LOSSES and not _non_finite_loss(log):
+            if is_slight and log.judged and len(log.judged.steps) < _MIN_LOGGED_LOSSES and not non_finite_loss(log):
                 continue
             if log.objective != "evaluation":
                 return logs
@@ -199,24 +217,14 @@ def _read_guesses(
     return evaluations[:1]
 
 
-def _start_and_end(path: str) -> tuple[str, str]:
-    file = fs.file(path)
-    size = min(file.size, HEAD_BYTES)
-    head, tail = read_bytes(file, 0, size), read_bytes(file, file.size - size, size)
-    if path.lower().endswith(".gz"):  # whose end takes all of it to reach
-        head = tail = open_log(io.BytesIO(head), []).head
-    encoding = detect_encoding(head)
-    return head.decode(encoding, "replace"), tail.decode(encoding, "replace")
-
-
 def _looks_like_a_log(path: str) -> bool:
     """Whether a file's start or end gives losses, or its header is a log's. One that cannot be opened may be one."""
     name = os.path.basename(path)
     try:
-        start, end = _start_and_end(path)
+        start, end = start_and_end(path)
     except TfdebugError:
         return bool(LOG_WORD.search(name))
-    if name.lower().endswith(".gz") and (not start or "\0" in start):
+    if name.lower().endswith(".gz") and "\n" not in start:
         return bool(LOG_WORD.search(name))
     if not name.lower().removesuffix(".gz").endswith((".csv", ".tsv")):
         return max(len(_LOGGED_LOSS.findall(text)) for text in (start, end)) >= _MIN_LOGGED_LOSSES
@@ -230,21 +238,12 @@ def _looks_like_a_log(path: str) -> bool:
 
 
 def faults_of_other_logs(plan: LogPlan, found: FoundLog) -> list[str]:
-    """Returns why the logs beside the one that is judged cannot be taken for copies of it.
-
-    Of what jobs printed only the newest counts, since an earlier attempt may have failed and been resumed.
-    """
-    if found.log is None or _non_finite_loss(found.log):
+    """Returns why the logs beside the one that is judged cannot be taken for copies of it."""
+    if found.log is None or non_finite_loss(found.log):
         return []
-    logs = [each.label for each in plan.guesses if each.label != found.label and _looks_like_a_log(each.label)]
-    faults = [_fault_of_table(path) for path in logs if is_table_name(path)]
-    if printed := [path for path in logs if not is_table_name(path)]:
-        newest = newest_first(printed)[0]
-        is_superseded = found.log.lines and newest_first([newest, found.label or ""])[0] != newest
-        with suppress(TfdebugError):
-            if not is_superseded and "nan" in "".join(_LOGGED_LOSS.findall(_start_and_end(newest)[1])[-1:]).lower():
-                faults.append(f"{newest}: ends on a loss of NaN, and was not judged")
-    return list(filter(None, faults))
+    tables = [each.label for each in plan.guesses if is_table_name(each.label) and each.label != found.label]
+    faults = [_fault_of_table(path) for path in filter(_looks_like_a_log, tables)]
+    return [*filter(None, faults), *failures_in_printed_logs(plan.printed, found.label or "")]
 
 
 def _fault_of_table(path: str) -> str | None:
@@ -258,18 +257,9 @@ def _fault_of_table(path: str) -> str | None:
         return None
     except TfdebugError as error:
         return str(error)
-    if name := _non_finite_loss(log):
+    if name := non_finite_loss(log):
         return f"{path}: {name} holds NaN or Inf, and was not judged; --log reads it"
     return next(iter(log.unread), None)
-
-
-def _non_finite_loss(log: Log) -> str | None:
-    """Returns the name of a loss that ends on NaN or Inf, or of the training loss if it holds one anywhere."""
-    for each in log.metrics:
-        values = each.values if each is log.loss else each.values[-1:]
-        if is_loss(each.name) and not np.isfinite(values).all():
-            return each.name
-    return None
 
 
 def _read(root: str, candidate: Candidate, choice: LogChoice, errors: list[TfdebugError]) -> list[tuple[str, Log]]:

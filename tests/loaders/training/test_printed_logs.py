@@ -8,6 +8,7 @@ import math
 import subprocess
 from contextlib import suppress
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -37,6 +38,8 @@ STYLES = {
     "[04/12 13:00:01 d2.utils.events]:  eta: 1 day, 2:03:04  iter: {step}  total_loss: {loss}  loss_cls: 0.1": "total_loss",
     "09/13 04:47:31 - mmengine - INFO - Epoch(train) [1][{step}/60]  lr: 2.0e-05  eta: 1 day, 2:26:19  loss: {loss}": "loss",
     "Finished step {step}, the loss is tensor({loss}, device='cuda:0', grad_fn=<NllLossBackward0>)": "the loss",
+    "dev-box root - Epoch{step} loss = {loss}": "loss",
+    "Epoch 0 Update {step} Cost {loss} PD 0.42": "Cost",
     "[1, {step:5d}] loss: {loss}": "loss",
     "Epoch {step}/60\n100/100 - 2s - loss: {loss} - 2s/epoch - 20ms/step": "loss",
     "### Learning iteration {step}/60\n  Mean value loss: {loss}\n  Total steps: 49152": "Mean value loss",
@@ -164,10 +167,78 @@ def test_a_resume_replaces_what_it_goes_back_over(load):
     assert (points(log.loss), log.resumed_at) == (LOSS, [21])
 
 
-def test_a_message_of_nan_is_a_point(load, path):
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Loss is inf, stopping training",
+        "ERROR:tensorflow:Model diverged with loss = NaN.",
+        "FloatingPointError: Loss became infinite or NaN at iteration=601!",
+        "WARNING: non-finite loss, ending training",
+        "Batch 601: Invalid loss, terminating training",
+    ],
+)
+def test_a_message_of_nan_counts_if_no_step_follows(load, path, message):
     lines = printed("iter {step}0: loss {loss}")
-    load([*lines, "Loss is nan, stopping training"])
+    load([*lines, message])
     assert only(tfdebug.dynamics(path), "non-finite", "error").step == 601
+    load([*lines[:30], message, *lines[30:], NOISE, "loss scale is inf"])
+    assert tfdebug.dynamics(path).verdict == "pass"
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        "iter {step}: lr 0.1, loss scale 1",
+        "iter {step}: loss None, lr 0.1",
+        "iter {step}: loss 1.#QNAN, lr 0.1",
+        "iter {step}: loss:nanlr:0.1",
+        "finetune epoch {step} | train_loss {loss}",
+    ],
+)
+def test_later_lines_of_another_kind_hide_no_failure(load, path, later):
+    lines = printed("iter {step}: loss {loss}, lr 0.1")
+    load([*lines, *printed(later, {step: 1.2**step for step in range(61, 80)})])
+    assert tfdebug.dynamics(path).exit_code != 0
+
+
+def test_a_later_loop_that_looks_sound_is_a_remark(load):
+    log = load([*printed("iter {step}: loss {loss}"), *printed("finetune epoch {step} | train_loss {loss}")[:20]])
+    assert (log.unread, log.remarks) == (
+        [],
+        ["20 later losses, of 'train_loss', are in lines of another kind, and were not judged."],
+    )
+
+
+def test_ranks_that_write_in_blocks_are_no_resumes(load):
+    broken = printed("[rank0] step {step} loss {loss}", {s: loss if s < 50 else math.nan for s, loss in LOSS.items()})
+    sound = printed("[rank1] step {step} loss {loss}")
+    log = load([line for start in (0, 20, 40) for rank in (broken, sound) for line in rank[start : start + 20]])
+    assert (log.resumed_at, log.loss.steps[np.isnan(log.loss.values)].tolist()) == ([], list(range(50, 61)))
+
+
+def test_a_pattern_that_misses_the_nan_is_no_pass(load):
+    lines = [*printed("iter {step}: loss {loss}"), "iter 61: loss nan"]
+    assert "NaN or Inf" in load(lines, patterns=(r"iter (?P<step>\d+): loss (?P<loss>[\d.]+)",)).unread[0]
+
+
+@pytest.mark.parametrize(
+    ("judged", "other", "verdict"),
+    [
+        ("slurm-1.out", "slurm-1.err", "incomplete"),
+        ("rank1.log", "rank0.log", "incomplete"),
+        ("slurm-2.out", "slurm-1.err", "pass"),
+    ],
+)
+def test_a_failure_in_another_log_of_the_same_job(tmp_path, judged, other, verdict):
+    (tmp_path / other).write_text("Loss is nan, stopping training\n")
+    (tmp_path / judged).write_text("\n".join([*printed("iter {step}: loss {loss}"), ""]))
+    assert tfdebug.dynamics(tmp_path).verdict == tfdebug.run(tmp_path, cache=False).verdict == verdict
+
+
+def test_a_run_takes_the_printed_log_where_its_table_ends_early(tmp_path):
+    (tmp_path / "log.csv").write_text("\n".join(["step,loss", *printed("{step},{loss}")[:30], ""]))
+    (tmp_path / "train.log").write_text("\n".join([*printed("iter {step}: loss {loss:.2f}"), ""]))
+    assert tfdebug.run(tmp_path, cache=False).summary.dynamics.last_step == 60
 
 
 def test_a_cut_last_line_is_passed_over(load):
@@ -185,8 +256,8 @@ def test_the_report_says_which_lines_it_used(load, path):
 
 def test_loss_and_pattern_settle_the_rest(load):
     with pytest.raises(TfdebugError, match=r"lines such as 'iter 10: loss 2\.31'.*--pattern"):
-        load(printed("it {step} cost {loss}"))
-    assert points(load(printed("it {step} cost {loss}"), loss="cost").loss) == LOSS
+        load(printed("it {step} energy {loss}"))
+    assert points(load(printed("it {step} energy {loss}"), loss="energy").loss) == LOSS
     lines = [*printed("#{step} {loss} avg"), "held out: 2.5"]
     log = load(lines, patterns=(r"#(?P<step>\d+) (?P<loss>\S+)", r"out: (?P<val_loss>\S+)"))
     assert (points(log.loss), points(log.eval_losses[0])) == (LOSS, {60: 2.5})

@@ -1,19 +1,25 @@
 """Rules for a run that broke: its numbers stopped, or its loss left for good."""
 
+import math
 from collections.abc import Iterator
 from typing import Annotated
+
+import numpy as np
 
 from tfdebug.analyzers.commands.dynamics.history import History, a_gradient_norm, a_loss, enough_losses
 from tfdebug.analyzers.commands.dynamics.non_finite import Breakdown
 from tfdebug.analyzers.commands.dynamics.spikes import LASTING_RATIO, Rise, final_level, find_lasting_rise
-from tfdebug.analyzers.compute.curve import MIN_POINTS
+from tfdebug.analyzers.compute.curve import MIN_POINTS, Curve
 from tfdebug.analyzers.compute.precision import are_rounded_zeros
 from tfdebug.analyzers.compute.series import count_trailing
 from tfdebug.analyzers.core.report import Facts
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
+from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, number
 
 _SIGMAS = 6
+_RUNAWAY = 1e5
+"""A critic's loss grows with the square of the returns, so a thousand times can be sound."""
 
 _SIGNS = {
     "loss": "{metric} is NaN or Inf",
@@ -119,7 +125,6 @@ def _cause(history: History, rise: Rise) -> tuple[int, str]:
 @rule(
     "error",
     "warning",
-    needs=[a_loss],
     in_run=RunTraits(
         stage=Stage.FAILURE,
         order=1,
@@ -139,10 +144,14 @@ def divergence(
     It is an error if the loss ends above its first value, since all progress is lost, and a warning if it settles above
     its level before the rise; after a jump that is long past, a third of `ratio`'s excess is enough. A jump in the
     learning rate that came first is named here, and not again. The rise that follows a warm restart is left alone,
-    and so is that of a smoothed loss from too low a start.
+    and so is that of a smoothed loss from too low a start. A policy's or a GAN's loss may rise in a sound run, so it
+    counts only if it grows 100,000 times.
 
     Remedy: resume from a checkpoint before the step, with a lower rate or with gradient clipping.
     """
+    if reason := a_loss(history):
+        yield next(filter(None, (_runaway(each, history) for each in history.all_losses)), Skip(reason))
+        return
     loss = history.loss
     assert loss is not None
     if (rise := find_lasting_rise(loss, sigmas, ratio)) is None:
@@ -167,6 +176,22 @@ def divergence(
         severity="error" if is_lost else "warning",
         step=step,
         evidence={"before": rise.before, "peak": float(loss.values[rise.peak]), "final": final, "first": first},
+    )
+
+
+def _runaway(loss: Curve, history: History) -> Hit | None:
+    """Returns the finding for a loss that measures no progress, if it ends far beyond any size that it could need."""
+    sizes = np.abs(loss.values)
+    early, final = max(median(sizes[: loss.block_width]), 1), median(sizes[-loss.block_width :])
+    step = loss.step(int(np.argmax(sizes > math.sqrt(_RUNAWAY) * early)))
+    if final <= _RUNAWAY * early or history.is_explained(step):
+        return None
+    history.explain(step)
+    return Hit(
+        message=f"{loss.name} runs away at step {step:,}, and ends at {number(loss.values[-1])}.",
+        advice=f"Resume from a checkpoint before step {step:,}, with a lower rate or with gradient clipping.",
+        step=step,
+        evidence={"final": final, "first": float(loss.values[0])},
     )
 
 

@@ -16,6 +16,7 @@ from tfdebug.analyzers.core.report import Facts
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, listed, number, percent
+from tfdebug.loaders.training.logs.column_names import is_loss
 from tfdebug.loaders.training.logs.log import Series
 
 _MAX_LISTED_STEPS = 100
@@ -229,13 +230,17 @@ def regression(
 
     The runs are set side by side over the last quarter of the steps that both have. The metric's name says which way
     is better. The standard error allows for autocorrelation, but two logs cannot show how far seeds differ: set
-    `change` above that.
+    `change` above that. A policy's or a GAN's losses are left out, since a lower one is no better.
 
     Remedy: look for what differs between the runs' settings, data and code, around the finding's step.
     """
     changes = history.changes or []
     if changes and all(each.sigmas is None for each in changes):
         yield Skip(f"the runs share fewer than {MIN_ALIGNED} logged steps")
+    if history.is_centred and changes:
+        changes = [each for each in changes if not is_loss(each.metric)]
+        if not changes:
+            yield Skip("the runs share only losses that do not measure progress")
     worse = [c for c in changes if c.is_worse and (c.sigmas or 0) > sigmas and abs(c.relative_change) > change]
     if worse:
         first = worse[0]

@@ -13,8 +13,10 @@ Floats = NDArray[np.float64]
 Columns = Callable[[str], Floats]
 """Gives one number of each training line, by its name."""
 
-_NEAR_END = 0.8
-"""The share of an epoch after which a counter that starts again has finished it. Before, the job was restarted."""
+_MOST = 0.8
+"""The share of the lines, or of the epochs, that must show a pattern. A resume breaks it now and then."""
+_NEAR = 0.2
+"""The share of an epoch's length within which a count is at its start or its end, and another length is the same."""
 
 
 def find_epochs(column: Columns) -> Floats | None:
@@ -37,7 +39,7 @@ def find_steps(column: Columns, epochs: Floats | None, remarks: list[str]) -> Fl
         remarks.append("Steps were taken from the progress bar.")
         return _through_epochs(steps, column(BAR_TOTAL), epochs, remarks, is_named=True)
     steps = np.nan_to_num(column(NEAR_STEP))
-    if len(steps) > 1 and np.mean(np.diff(steps) != 0) > _NEAR_END:
+    if len(steps) > 1 and np.mean(np.diff(steps) != 0) > _MOST:
         return _through_epochs(steps, column(STEP_TOTAL), epochs, remarks, is_named=True)
     return None
 
@@ -70,11 +72,11 @@ def _through_epochs(
     """Numbers a counter through, if it starts again in each epoch."""
     falls = counts[1:] < counts[:-1]
     if epochs is not None and (new_epoch := np.diff(np.floor(epochs)) > 0).any():
-        if np.mean(counts[1:][new_epoch] <= counts[:-1][new_epoch]) <= _NEAR_END or not falls[new_epoch].any():
+        if np.mean(counts[1:][new_epoch] <= counts[:-1][new_epoch]) <= _MOST or not falls[new_epoch].any():
             return counts
         finished = np.floor(epochs) - min(np.floor(epochs.min()), 1)
     else:
-        wraps = falls & (counts[:-1] >= _NEAR_END * counts.max()) & (counts[1:] <= (1 - _NEAR_END) * counts.max())
+        wraps = falls & (counts[:-1] >= (1 - _NEAR) * counts.max()) & (counts[1:] <= _NEAR * counts.max())
         # A step that starts again once is a second run. A bar that does is a second epoch.
         if np.count_nonzero(wraps) <= is_named:
             return counts
@@ -89,5 +91,5 @@ def _epoch_lengths(counts: Floats, totals: Floats) -> Floats:
     """Returns the steps in each line's epoch. Epochs of about one length count as equal, so that none overlap."""
     if np.isnan(usual := usual_total(totals)) or counts.max() > 2 * np.nanmax(totals):
         return np.full(len(counts), counts.max() + (counts.min() == 0))
-    is_of_another_job = np.abs(totals / usual - 1) > 1 - _NEAR_END
+    is_of_another_job = np.abs(totals / usual - 1) > _NEAR
     return np.where(is_of_another_job, totals, np.nanmax(totals[~is_of_another_job]))

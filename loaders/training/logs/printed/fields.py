@@ -11,9 +11,11 @@ from typing import NamedTuple
 from tfdebug.loaders.training.logs import column_names
 
 NUMBER = re.compile(
-    r"""(?=[-+.\dnNiI]) (?<![\w.@]) (?<![A-Za-z]-) (?<![A-Za-z]\d\d-)  # no part of top1, Acc@5, top-1 or mAP50-95
+    r"""(?=[-+.\dnNiI]) (?: (?<![\w.@]) | (?<=[Ee]poch) | (?<=[Ss]tep|[Ii]ter|[Rr]ank) | (?<=default) )
+    (?<![A-Za-z]-) (?<![A-Za-z]\d\d-)                                  # no part of top1, Acc@5, top-1 or mAP50-95
     (?!\de-\d\)[:=])                                                   # nor a unit, as in lr(1e-4):
-    ([-+]?(?: \d++ (?: (?:,\d{3})++(?!\d) | ,\d++(?![.,]\d) )? (?:\.\d++|\.(?=[eE]))? | \.\d++ ) (?:[eE][-+]?\d++)?
+    ([-+]?1\.\#(?:[QS]NAN|IND|INF)\d* | (?<=[:=])nan(?=[a-z_]{2,}[:=])  # as Windows prints it; glued to a name
+    | [-+]?(?: \d++ (?: (?:,\d{3})++(?!\d) | ,\d++(?![.,]\d) )? (?:\.\d++|\.(?=[eE]))? | \.\d++ ) (?:[eE][-+]?\d++)?
     | (?<!of[ ]) [-+]?(?i:nan|inf(?:inity)?)\b)""",
     re.VERBOSE,
 )
@@ -21,15 +23,18 @@ NUMBER = re.compile(
 STEP, BATCH, EPOCH = "step", "batch", "epoch"
 """The names of a line's counters. A batch counter is one that has no name, or is named for batches."""
 STEP_TOTAL, BATCH_TOTAL = "step total", "batch total"
-COUNTERS = (STEP, BATCH, EPOCH, STEP_TOTAL, BATCH_TOTAL)
+RANK = "rank"
+_NOT_METRICS = (STEP, BATCH, EPOCH, STEP_TOTAL, BATCH_TOTAL, RANK)
 
 _UNIT = re.compile(r"[^\W\d][\w/]*+(?!\s*[:=])|%|\s+(?i:[mnu]?s|secs?|seconds|min|[kmg]i?b|[a-z]+/s(ec)?|s/it)\s")
 _WRAPPER = re.compile(r"(?i)(\s(is|of|was|value)[\s:=]*)?(\b\w*(tensor|array|float\d*)\(\[?)?$")
-_BEFORE_VALUE = " \t:=\"'([|│>"
-_NAME_START = re.compile(r"""[|│,;:=\[\]{}"'\t<>*#\n━]|\s\s|(?<!\S)-++\s|\.\s|\b(INFO|DEBUG|WARNING)\b|\brank_?\d+""")
+_BEFORE_VALUE = " \t:\uff1a=\"'([|│>"
+_NAME_START = re.compile(r"""[|│,;:=\uff0c\uff1a\[\]{}"'\t<>*#\n━]|\s\s|(?<!\S)-++\s|\.\s|\b(INFO|DEBUG|WARNING)\b""")
 _OUT_OF = re.compile(r"\s*(/|of)\s*")
 _BAR = re.compile(r"%\s?\||\[[=>.]{4}|━|█")
-_PATH = re.compile(r"\S*(/\w|\.py)\S*")
+_PATH_OR_HOST = re.compile(r"\S*(/\w|\.py)\S*|\w+(-[a-z]\w*)+")
+_RANK = re.compile(r"(?i)(rank[ _:=]*|\[default)$")
+_SECONDS = re.compile(r"\s?(m?s|sec|min)\b")
 _NO_METRIC = frozenset({"pid", "ip", "rank", "line", "v_num", "eta"})
 _MAX_NAME_WORDS = 6
 _MAX_TEXT = 400
@@ -40,13 +45,21 @@ class Kind(NamedTuple):
     """What the lines have in common that print the same things."""
 
     names: tuple[str, ...]
-    """Of its metrics, and of those of `COUNTERS` that it has."""
+    """Of its metrics, and of the counters and the rank that it has."""
     is_bar: bool = False
     """Whether it is a progress bar, which draws a step several times."""
     is_open: bool = False
     """Whether it is a dict that lacks its end."""
     has_means: bool = False
     """Whether it is an evaluation's, and gives the means of its batches so far, as in `Loss: 0.8 (1.3)`."""
+
+    @property
+    def metrics(self) -> list[str]:
+        return [name for name in self.names if name not in _NOT_METRICS]
+
+    @property
+    def counters(self) -> tuple[str, ...]:
+        return tuple(name for name in (STEP, BATCH, EPOCH) if name in self.names)
 
 
 class Fields(NamedTuple):
@@ -71,6 +84,8 @@ def fields_of(texts: tuple[str, ...]) -> Fields:
     for name, counter in ((STEP_TOTAL, STEP), (BATCH_TOTAL, BATCH)):
         if any(each.place == places.get(counter) and each.has_total for each in numbers):
             places[name] = places[counter] + 1
+    if (rank := next((place for place, text in enumerate(texts[:-1]) if _RANK.search(text[-20:])), None)) is not None:
+        places[RANK] = rank
     metrics = _metrics(numbers, set(places.values()))
     means = {name: place + 1 for name, place in metrics.items() if _has_mean(place, texts)}
     has_means = bool(means) and all(map(column_names.is_held_out, metrics))
@@ -94,6 +109,7 @@ def _numbers(texts: Sequence[str]) -> Iterator[_Number]:
         if place and (unit := _UNIT.match(text)):
             text = text[unit.end() :]
         name, label = _split_name(text[-_MAX_TEXT:])
+        is_time |= name.casefold() == "cost" and bool(_SECONDS.match(after[place]))
         if is_time or is_date or _BAR.match(after[place]) or (place and _OUT_OF.fullmatch(texts[place])):
             yield _Number(-1, "", text, False)
         else:
@@ -161,14 +177,14 @@ def _metrics(numbers: Sequence[_Number], taken: set[int]) -> dict[str, int]:
         is_metric = bool(each.name) and each.place not in taken and not _is_counter(each.name)
         is_metric = is_metric and each.name.casefold() not in _NO_METRIC and not column_names.is_phase(each.name)
         if metrics or not is_training:  # before a learning rate, "test" is a part of some name
-            phase = _last_phase(_PATH.sub("", each.label) + " " + ("" if is_metric else each.name)) or phase
+            phase = _last_phase(_PATH_OR_HOST.sub("", each.label) + " " + ("" if is_metric else each.name)) or phase
         if not is_metric:
             continue
         named_phase = (own_phase := _last_phase(each.name)) or named_phase
         prefix = named_phase if each.name in metrics and not column_names.is_held_out(phase) else phase
         is_prefixed = not own_phase and column_names.is_held_out(prefix)
         metrics.setdefault(f"{prefix}/{each.name}" if is_prefixed else each.name, each.place)
-    return {name: place for name, place in metrics.items() if name not in COUNTERS}
+    return {name: place for name, place in metrics.items() if name not in _NOT_METRICS}
 
 
 def _last_phase(text: str) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _ANYWHERE = (b"loss", b"reward", b"entropy", b"perplexity", b" l_", b" g_gan", b" g_a:")
-_WHOLE = tuple(b"trl tel nll xent ppl bpb rew return returns score scores acc accuracy map psnr".split())
+_WHOLE = tuple(b"cost trl tel nll xent ppl bpb rew return returns score scores acc accuracy map psnr".split())
 """These count only with no letter on either side, since `accelerate` and `returned` are in many lines."""
 
 _STEM = 3

@@ -6,6 +6,7 @@ Most of a job's output holds no metric, so it is only searched for a few words.
 import math
 import re
 from array import array
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from heapq import merge
@@ -33,6 +34,7 @@ _COUNTER = re.compile(rb"(?<![a-z_])(?:epoch|(?:global.)?step|iter(?:ation)?)[ \
 _BOX_ROW = re.compile(rb"\|[^|\n]*+\|[ \t]*+[^|\s:=]*+[ \t]*+\|[ \t]*+\n")
 """One name and its value, in a box that holds one step's."""
 _TABLE_ROW = re.compile(rb"^[ \t|]*+\d", re.MULTILINE)
+_LAST_LINES = 256
 _HELD_BACK_BYTES = 2**14
 """The end of a block that waits for the next, so that a box or a line with its bar is seen whole."""
 
@@ -67,6 +69,8 @@ class Search:
         self.count = 0
         self.cut_line: str | None = None
         """The last line, if it prints a metric and has no line break."""
+        self.last_lines: deque[tuple[int, str]] = deque(maxlen=_LAST_LINES)
+        """The last lines that name a metric, each after the count of the lines that were gathered before it."""
         self._wanted = max(column_names.words(wanted or ""), key=len, default="").encode()
         self._near_step = self._near_epoch = math.nan
         self._header: list[str] = []
@@ -118,8 +122,9 @@ class Search:
             self._near_step = _last_counter(lower, (b"step", b"iter"), start, stop, self._near_step)
 
     def _add(self, line: str, data: bytes, end: int) -> bool:
-        """Adds a line that ends at `end` of the data. Returns whether it has a metric that can tell of the run."""
+        """Adds a line that ends at `end` of the data. Returns whether it has a metric or a step."""
         shown = line
+        self.last_lines.append((self.count, line))
         if self._header:
             line = _with_names(line, self._header)
         parts = NUMBER.split(line)
@@ -135,8 +140,7 @@ class Search:
         except ValueError:  # thousands, or a decimal comma
             values = [_lenient(cells[place]) for place in places]
         if lines.has_context:
-            is_counted = STEP in kind.names or BATCH in kind.names
-            bar = None if is_counted else _BAR_AFTER.match(data, end)
+            bar = None if STEP in kind.names or BATCH in kind.names else _BAR_AFTER.match(data, end)
             values += self._near_step, self._near_epoch, *(map(float, bar.groups()) if bar else (math.nan, math.nan))
         if not shown.endswith("\n"):
             self.cut_line = shown
@@ -147,7 +151,8 @@ class Search:
 
     def _new_kind(self, kind: Kind, example: str) -> Lines | None:
         wanted = self._wanted.decode()
-        if not any(tells_progress(name) or wanted in column_names.words(name) for name in kind.names):
+        has_metric = any(tells_progress(name) or wanted in column_names.words(name) for name in kind.metrics)
+        if not has_metric and STEP not in kind.names and not (EPOCH in kind.names and "loss" in example.lower()):
             return None
         if len(self.lines) == MAX_KINDS:
             most_common = sorted(self.lines.values(), key=len, reverse=True)[: MAX_KINDS // 2]

@@ -36,6 +36,9 @@ def rules(report):
         (["actor/pg_loss", "critic/vf_loss", "critic/score/max", "critic/score/mean"], "critic/score/mean"),
         (["lm loss vs samples", "lm loss"], "lm loss"),
         (["loss", "score"], "loss"),
+        (["value_loss", "score"], "value_loss"),
+        (["mse_loss", "l_rate", "d_a", "g_l"], "mse_loss"),
+        (["loss_2d", "loss_g"], "loss_2d + loss_g"),
     ],
 )
 def test_the_curve_that_is_judged(names, judged):
@@ -57,6 +60,19 @@ def test_parts_are_added_up_and_a_nan_is_named_by_its_part():
 def test_a_generators_rising_loss_is_no_divergence():
     assert problems(judge(g_loss=LOSS[::-1], d_loss=LOSS)) == []
     only(judge(loss=LOSS[::-1]), "divergence", "error")
+
+
+def test_a_loss_that_measures_no_progress_may_not_run_away_and_is_not_compared():
+    runaway = LOSS * np.exp(np.maximum(np.arange(STEPS) - 300, 0) / 4)
+    only(judge(g_loss=runaway, d_loss=LOSS), "divergence", "error")
+    only(judge(reward=REWARD, policy_loss=LOSS, value_loss=runaway), "divergence", "error")
+    assert problems(judge(reward=REWARD, policy_loss=LOSS, value_loss=np.linspace(0.01, 500, STEPS))) == []
+    assert problems(judge({"against": rows_of(g_loss=LOSS, d_loss=LOSS)}, g_loss=2 * LOSS, d_loss=LOSS)) == []
+
+
+def test_halvings_at_uneven_intervals_are_a_schedule():
+    rate = np.repeat(0.1 / 2.0 ** np.arange(8), [100, 100, 100, 10, 40, 20, 20, 10])
+    assert problems(judge(loss=LOSS, lr=rate)) == []
 
 
 def test_an_evaluation_loss_alone_is_judged():
