@@ -125,8 +125,9 @@ def _load_best(folder: str, printed: list[str], choice: LogChoice) -> Log:
         except (NoLogError, NoLossError) as error:  # the table may be of anything
             refusal = error
     for path in printed:
+        remarks = [f"The newest printed log was read: {relpath(path, folder)}."]
         with suppress(NoLogError):
-            return _load_files(path, [path], choice, [f"The newest printed log was read: {relpath(path, folder)}."])
+            return _load_files(path, [path], choice, [*remarks, f"Passed over: {refusal}"] if refusal else remarks)
     raise refusal or TfdebugError(
         f"{folder}: holds no trainer_state.json, TensorBoard events, tracker's store, table or printed log"
     )
