@@ -13,7 +13,6 @@ from tfdebug.loaders.checkpoints.stated_steps import TRAINER_STATE
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io.file_names import parse_name
 from tfdebug.loaders.io.posix import open_descriptor
-from tfdebug.loaders.training.logs.file_names import has_log_suffix
 
 _REPORT_START = re.compile(
     rb"""(\x1b\[[0-9;]*m)*(\#\#\ )?(PASS|WARN|FAIL|INCOMPLETE)(:|\ \ )  # the terminal's, and Markdown
@@ -36,6 +35,8 @@ def reject_overwriting_inputs(path: str | None, inputs: Iterable[str]) -> None:
     """
     if path is None or not os.path.isfile(path):
         return
+    from tfdebug.loaders.training.logs.file_names import has_log_suffix
+
     names = (path, os.path.realpath(path))
     inputs = list(inputs)
     if any(_is_same_file(each, path) for each in inputs):

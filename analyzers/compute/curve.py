@@ -55,8 +55,10 @@ class Curve:
         else:
             size = max(size, median(np.abs(self.values)))
             self.heights = np.clip(self.values / size, -_MAX_MAGNITUDE, _MAX_MAGNITUDE)
-        typical = median(self.values) + _NEGLIGIBLE * size if self.values.min() >= 0 else size
-        self._least_noise = max(_ROUNDING_NOISE * rounding_unit(self.values) / typical, _MIN_NOISE)
+        self._least_noise = _MIN_NOISE
+        if unit := rounding_unit(self.values):
+            typical = median(self.values) + _NEGLIGIBLE * size if self.values.min() >= 0 else size
+            self._least_noise = max(_ROUNDING_NOISE * unit / typical, _MIN_NOISE)
 
     def __len__(self) -> int:
         return len(self.values)

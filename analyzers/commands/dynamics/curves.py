@@ -10,13 +10,12 @@ from tfdebug.analyzers.core import globs
 from tfdebug.analyzers.core.wording import listed
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.training.logs.column_names import words
-from tfdebug.loaders.training.logs.log import Log, Series
+from tfdebug.loaders.training.logs.log import MAX_CHOICES_SHOWN, Log, Series
 from tfdebug.loaders.training.logs.roles import Role, role_of
 
 _MAX_EVAL_CURVES = 12
 _MAX_CURVES_OF_A_ROLE = 4
 """How many share a chart by default. A detector logs a score for each of 80 classes."""
-_MAX_NAMES_SHOWN = 12
 
 
 def stored_curves(history: History, asked: Sequence[str]) -> list[StoredCurve]:
@@ -49,8 +48,7 @@ def _matching(log: Log, asked: Sequence[str]) -> list[Series]:
     for glob in asked:
         is_match = globs.matcher([glob.casefold()])
         if not (own := [series for series in log.metrics if is_match(series.name.casefold())]):
-            names = [repr(series.name) for series in log.metrics]
-            more = [f"{len(names) - _MAX_NAMES_SHOWN:,} more"] if len(names) > _MAX_NAMES_SHOWN else []
-            raise TfdebugError(f"--metric {glob!r} matches none of {listed(names[:_MAX_NAMES_SHOWN] + more)}")
+            names = listed([repr(series.name) for series in log.metrics], most=MAX_CHOICES_SHOWN)
+            raise TfdebugError(f"--metric {glob!r} matches none of {names}")
         matches += own
     return matches

@@ -13,7 +13,7 @@ from tfdebug.loaders.training.logs import column_names
 from tfdebug.loaders.training.logs.blank_losses import find_blanks, rows_due, with_nan
 from tfdebug.loaders.training.logs.clock import clock_of_columns, dated_clock
 from tfdebug.loaders.training.logs.log import Clock, EmptyLogError, Log, Series
-from tfdebug.loaders.training.logs.objective import Objective, ambiguous_parts, choose_objective
+from tfdebug.loaders.training.logs.objective import Objective, ambiguous_loss, choose_objective
 from tfdebug.loaders.training.logs.roles import evaluation_losses, total_rewards
 from tfdebug.loaders.training.logs.steps import NO_STEP, steps_of_rows
 from tfdebug.loaders.training.logs.table import Column, Table
@@ -169,7 +169,7 @@ def _stand_in_for_loss(log: Log, objective: Objective, series: Mapping[str, Seri
         log.loss_terms.insert(0, judged)
         log.loss = _sum_of(log.loss_terms)
         if log.loss is None:
-            raise ambiguous_parts(objective, origin)
+            raise ambiguous_loss(objective.names, origin)
         log.remarks.append(f"The loss is logged in {len(log.loss_terms)} parts, and their sum is judged.")
         if len(log.eval_losses) == len(log.loss_terms) and (total := _sum_of(log.eval_losses)):
             log.eval_losses = [total]

@@ -16,6 +16,7 @@ ObjectiveKind = Literal["loss", "parts", "adversarial", "evaluation", "reward"]
 """What a log is judged on: its training loss, the sum of a loss's parts, a GAN's generator loss, or, for want of a
 training loss, an evaluation loss or a reward."""
 
+MAX_CHOICES_SHOWN = 12
 _EXAMPLE_LENGTH = 160
 
 
@@ -114,3 +115,11 @@ class Log(Struct, kw_only=True):
         for file in (each.file for each in self.files):
             if not fs.is_file(file.path) or fs.file(file.path).size < file.size:
                 self.unread.append(f"{os.path.basename(file.path)} shrank while it was read")
+
+
+def alternatives(choices: Sequence[str]) -> str:
+    """Returns what an option could be given, as a phrase such as `a, b or c`. Of many, only the first are shown."""
+    shown = list(choices[:MAX_CHOICES_SHOWN])
+    if len(choices) > len(shown):
+        shown.append(f"one of {len(choices) - len(shown):,} more")
+    return " or ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))

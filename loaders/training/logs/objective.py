@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.training.logs.column_names import core_words, eval_losses, is_held_out, is_loss, run_of, words
-from tfdebug.loaders.training.logs.log import NoLossError, ObjectiveKind
+from tfdebug.loaders.training.logs.log import NoLossError, ObjectiveKind, alternatives
 from tfdebug.loaders.training.logs.roles import direction_of, likelihoods, role_of, total_rewards
 
 _WHOLE_LOSSES = (
@@ -22,7 +22,6 @@ _AVERAGES = {"avg", "avr", "average", "mean", "running", "smooth", "smoothed", "
 _POLICY, _CRITIC = {"policy", "pg", "actor", "surrogate"}, {"value", "vf", "critic", "q", "qf", "td"}
 _GENERATOR, _DISCRIMINATOR = {"g", "gen", "generator"}, {"d", "dis", "disc", "discriminator", "critic"}
 _DIMENSIONS = re.compile(r"\d[dD]")  # `loss_2d` is no discriminator's
-_MAX_NAMES_SHOWN = 12
 
 
 class Objective(Struct, frozen=True):
@@ -57,7 +56,7 @@ def choose_objective(counts: Mapping[str, int], wanted: str | None, origin: str,
     _, rewards, evaluations = judged_names(names)
     losses = [name for name in losses if _EXTREMES.isdisjoint(words(name))] or losses
     if len({run_of(name) for name in losses or rewards or evaluations}) > 1:
-        raise _ambiguity(losses or rewards or evaluations, origin)
+        raise ambiguous_loss(losses or rewards or evaluations, origin)
     if losses and _rank_as_whole_loss(losses[0]) < len(_WHOLE_LOSSES):
         alike = [name for name in losses if core_words(name) == core_words(losses[0])]
         return Objective("loss", [max(alike, key=counts.__getitem__)])
@@ -98,16 +97,12 @@ def _of_several_losses(losses: list[str], counts: Mapping[str, int], origin: str
     if totals := [name for name in losses if {"total", "sum", "all"}.intersection(words(name))]:
         losses = totals
     if len({counts[name] for name in losses}) > 1 and min(counts[name] for name in losses) < 0.9 * most:
-        raise _ambiguity(losses, origin)
+        raise ambiguous_loss(losses, origin)
     return Objective("loss" if len(losses) == 1 else "parts", losses)
 
 
-def ambiguous_parts(objective: Objective, origin: str) -> NoLossError:
-    """Returns the error for losses that turn out not to be logged at the same steps."""
-    return _ambiguity(objective.names, origin)
-
-
-def _ambiguity(candidates: Sequence[str], origin: str) -> NoLossError:
+def ambiguous_loss(candidates: Sequence[str], origin: str) -> NoLossError:
+    """Returns the error for a log in which several metrics could be the training loss."""
     return NoLossError(
         f"{origin}: the training loss could be {_listed(candidates)}; choose one with --loss", candidates
     )
@@ -128,7 +123,4 @@ def _find_named(names: Sequence[str], wanted: str, origin: str) -> str:
 
 
 def _listed(names: Sequence[str]) -> str:
-    shown = [repr(name) for name in sorted(names, key=lambda name: not is_loss(name))[:_MAX_NAMES_SHOWN]]
-    if len(names) > len(shown):
-        shown.append(f"one of {len(names) - len(shown):,} more")
-    return " or ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+    return alternatives([repr(name) for name in sorted(names, key=lambda name: not is_loss(name))])

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Literal
 
 from tfdebug.loaders.training.logs.column_names import core_words, eval_losses, is_held_out, is_loss, words
@@ -82,6 +83,7 @@ def total_rewards(names: Sequence[str], *, or_scores: bool) -> list[str]:
     return sorted(found, key=lambda name: (is_held_out(name), known.index(bare[name]), len(words(name))))
 
 
+@lru_cache(maxsize=4096)
 def tells_progress(name: str) -> bool:
     """Whether a metric is a loss, stands for one, or has a role."""
     return is_loss(name) or role_of(name) is not None or bool(likelihoods([name]))

@@ -1,13 +1,13 @@
 """Picks one of the runs that an input holds, and words what the report says about that."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import TypeVar
 
 from msgspec import Struct
 
 from tfdebug.loaders.errors import TfdebugError
-
-_MAX_RUNS_SHOWN = 12
+from tfdebug.loaders.training.logs.log import alternatives
 
 
 class UnknownRunError(TfdebugError):
@@ -45,14 +45,10 @@ def matching_runs(runs: Sequence[R], wanted: str | None, origin: str) -> list[R]
 
 def listed_runs(runs: Sequence[NamedRun]) -> str:
     """Returns the runs as alternatives in a sentence. Those that share a name come with their ids."""
-    names = [run.name for run in runs]
-    shown = [
-        f"{run.name!r} ({run.aliases[0]})" if run.aliases and names.count(run.name) > 1 else repr(run.name)
-        for run in runs[:_MAX_RUNS_SHOWN]
-    ]
-    if len(runs) > len(shown):
-        shown.append(f"one of {len(runs) - len(shown):,} more")
-    return " or ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+    counts = Counter(run.name for run in runs)
+    return alternatives(
+        [f"{run.name!r} ({run.aliases[0]})" if run.aliases and counts[run.name] > 1 else repr(run.name) for run in runs]
+    )
 
 
 def choice_remarks(chosen: NamedRun, runs: Sequence[NamedRun], wanted: str | None, default: str) -> list[str]:

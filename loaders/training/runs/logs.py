@@ -24,6 +24,7 @@ from tfdebug.loaders.training.logs.file_names import (
 )
 from tfdebug.loaders.training.logs.load import load_log
 from tfdebug.loaders.training.logs.log import EmptyLogError, Log, LogChoice, NoLossError
+from tfdebug.loaders.training.logs.printed.last_words import LOSS_BEFORE_VALUE
 from tfdebug.loaders.training.logs.run_choice import UnknownRunError
 from tfdebug.loaders.training.logs.tensorboard import load_events
 from tfdebug.loaders.training.logs.trackers.stores import find_stores, load_stores, names_a_store
@@ -34,7 +35,7 @@ from tfdebug.loaders.training.runs.saved_checkpoint import identify
 _LIGHTNING = "metrics.csv"
 _PLAIN_LOG_WORD = re.compile(r"log(?!it)|histor|progress|metric", re.IGNORECASE)
 """Words that make a table a log, where `results.csv` or `train.csv` may have a row for each sample."""
-_LOGGED_LOSS = re.compile(r"loss[\w/]{0,30}[\s\"']{0,3}[:=|]?[\s\"']{0,9}(-?\d*\.\d|-?nan)", re.IGNORECASE)
+_LOGGED_LOSS = re.compile(rf"{LOSS_BEFORE_VALUE}(-?\d*\.\d|-?nan)", re.IGNORECASE)
 _MIN_LOGGED_LOSSES = 3
 """How many times a text must give a loss to be a log. A printed config or a final score gives one or two."""
 _SAME_CURVE = 0.05

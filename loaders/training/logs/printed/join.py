@@ -9,7 +9,7 @@ from tfdebug.loaders.training.logs import column_names
 from tfdebug.loaders.training.logs.log import PrintedLines
 from tfdebug.loaders.training.logs.objective import judged_names
 from tfdebug.loaders.training.logs.printed import kinds
-from tfdebug.loaders.training.logs.printed.counters import Floats, usual_total
+from tfdebug.loaders.training.logs.printed.counters import Floats
 from tfdebug.loaders.training.logs.printed.fields import BATCH, EPOCH, STEP
 from tfdebug.loaders.training.logs.printed.kinds import MIN_REPEATS
 from tfdebug.loaders.training.logs.printed.last_words import says_not_finite
@@ -44,7 +44,7 @@ def join(search: Search, table: Table, wanted: str | None) -> Joined | None:
     training = TrainingLines(main, variants, loss, cut_row)
     joiner = _Joiner(table, training, cut_row)
     count = len(main) + sum(map(len, variants))
-    joined = Joined([PrintedLines.of(count, main.example)], training.metrics)
+    joined = Joined([PrintedLines.of(count, main.example)], list(training.metrics))
     for lines in sorted(others, key=len, reverse=True):
         if names := joiner.add_other_lines(lines):
             joined.used.append(PrintedLines.of(len(lines), lines.example))
@@ -112,16 +112,14 @@ class _Joiner:
         training = self._training
         if training.steps is None:
             return None
-        is_main_bar = lines.column(BAR_TOTAL) == usual_total(training.column(BAR_TOTAL))
+        is_main_bar = lines.column(BAR_TOTAL) == training.bar_total
         own = np.where(is_main_bar, lines.column(BAR), lines.column(STEP))
-        if STEP not in lines.names and np.array_equal(training.column(NEAR_STEP), training.steps):
+        if STEP not in lines.names and training.has_steps_from_above:
             own = lines.column(NEAR_STEP)
         if not (is_known := np.isfinite(own)).any():
             return None
-        distinct = np.unique(training.steps)
-        gap = np.median(np.diff(distinct)) if len(distinct) > 1 else np.inf
         distances = (own - training.steps[np.maximum(before, 0)])[is_known]
-        return own if np.median(-distances if may_run_on else np.abs(distances)) <= 2 * gap else None
+        return own if np.median(-distances if may_run_on else np.abs(distances)) <= 2 * training.gap else None
 
     def check_for_lost_losses(self, lines: Lines, *, is_used: bool) -> None:
         """Notes the lines that should have been on the curve, or that go on with another after it."""

@@ -8,7 +8,8 @@ _LOSS = r"(?<![a-z])(?:loss(?:es)?|cost)\b(?![ _]?scal)"
 _BAD = r"\b(?:nan|inf|infinite|infinity|non-?finite|not finite|invalid)\b(?! time)"
 _SAYS_NOT_FINITE = re.compile(rf"{_LOSS}[^|,\d\n]{{0,30}}{_BAD}|{_BAD}[ a-z]{{1,12}}{_LOSS}", re.IGNORECASE)
 _SOURCE_OR_SETTING = re.compile(r"^\s*(#|if |elif |assert )|float\(|best|\bif the\b", re.IGNORECASE)
-_FINITE_LOSS = re.compile(r"loss[\w/]{0,30}[\s\"']{0,3}[:=|]?[\s\"']{0,9}-?\d*\.\d", re.IGNORECASE)
+LOSS_BEFORE_VALUE = r"loss[\w/]{0,30}[\s\"']{0,3}[:=|]?[\s\"']{0,9}"
+_FINITE_LOSS = re.compile(rf"{LOSS_BEFORE_VALUE}-?\d*\.\d", re.IGNORECASE)
 _MAX_LINE = 4096
 
 

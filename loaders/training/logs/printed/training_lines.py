@@ -1,6 +1,7 @@
 """Puts a printed log's training lines on their steps, with one value of each metric for each step."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 from tfdebug.loaders.training.logs.printed.counters import Floats, find_epochs, find_steps, usual_total
 from tfdebug.loaders.training.logs.printed.fields import BATCH, BATCH_TOTAL, EPOCH, RANK, STEP
 from tfdebug.loaders.training.logs.printed.kinds import MIN_REPEATS
-from tfdebug.loaders.training.logs.printed.search import Lines
+from tfdebug.loaders.training.logs.printed.search import BAR_TOTAL, NEAR_STEP, Lines
 from tfdebug.loaders.training.logs.table import Column, Rows
 
 _LAG = 4
@@ -33,9 +34,25 @@ class TrainingLines:
         if self.steps is None and main.kind.is_bar:
             self.steps = self.epochs
 
-    @property
+    @cached_property
     def metrics(self) -> list[str]:
         return list(dict.fromkeys(name for lines in self._kinds for name in lines.kind.metrics))
+
+    @cached_property
+    def gap(self) -> float:
+        """The usual number of steps from one logged step to the next. Infinite for fewer than two."""
+        distinct = np.unique(() if self.steps is None else self.steps)
+        return float(np.median(np.diff(distinct))) if len(distinct) > 1 else np.inf
+
+    @cached_property
+    def bar_total(self) -> float:
+        """The total of the progress bar that is drawn after these lines, or NaN."""
+        return usual_total(self.column(BAR_TOTAL))
+
+    @cached_property
+    def has_steps_from_above(self) -> bool:
+        """Whether the steps are those that lines above these name."""
+        return self.steps is not None and np.array_equal(self.column(NEAR_STEP), self.steps)
 
     def column(self, name: str) -> Floats:
         """Returns one number of each line."""
@@ -91,7 +108,7 @@ class TrainingLines:
         has_repeats = self.main.kind.is_bar or np.ptp(ranks) > 0 or 3 * len(distinct) <= 2 * len(steps)
         if len(distinct) < 2 or not has_repeats:
             return each_alone
-        attempts = _attempts(steps, ranks, _LAG * float(np.median(np.diff(distinct))))
+        attempts = _attempts(steps, ranks, _LAG * self.gap)
         by_step = np.lexsort((steps, attempts))
         is_new = np.append(True, (np.diff(steps[by_step]) != 0) | (np.diff(attempts[by_step]) != 0))
         groups = np.empty(len(steps), np.int64)

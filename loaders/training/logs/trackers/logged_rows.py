@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.training.logs.assemble import log_of_table
-from tfdebug.loaders.training.logs.log import EmptyLogError, Log, NoLossError
+from tfdebug.loaders.training.logs.log import Log
 from tfdebug.loaders.training.logs.table import BATCH_ROWS, Table
+from tfdebug.loaders.training.logs.trackers.stored_run import blaming_what_was_lost
 
 MEDIA_MARK = "_type"
 """The key that makes a dict a picture, a table or a histogram. Its numbers, such as a width, are no metrics."""
@@ -44,12 +44,8 @@ class LoggedRows:
 
     def log(self, loss: str | None, origin: str) -> Log:
         self._flush()
-        try:
+        with blaming_what_was_lost(self.unread, origin):
             log = log_of_table(self._table, loss, origin)
-        except (EmptyLogError, NoLossError) as error:
-            if self.unread:  # What seems absent may be what was lost.
-                raise TfdebugError(f"{origin}: its metrics cannot be read: {self.unread[0]}") from error
-            raise
         log.remarks += self.remarks
         log.unread += self.unread
         return log

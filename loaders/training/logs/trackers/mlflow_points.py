@@ -4,10 +4,10 @@ from array import array
 
 import numpy as np
 
-from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.training.logs.assemble import Track, log_of_tracks
-from tfdebug.loaders.training.logs.log import EmptyLogError, Log, NoLossError
+from tfdebug.loaders.training.logs.log import Log
 from tfdebug.loaders.training.logs.steps import MAX_STEP
+from tfdebug.loaders.training.logs.trackers.stored_run import blaming_what_was_lost
 
 SYSTEM_PREFIX = "system/"
 """The start of the names of MLflow's own measurements of the machine, whose steps count its samples."""
@@ -49,11 +49,7 @@ def log_of_points(
     if stepless:
         more = f" and {len(stepless) - 1:,} more" if len(stepless) > 1 else ""
         remarks.append(f"No step was logged with {stepless[0]!r}{more}, so steps count the values from 1.")
-    try:
+    with blaming_what_was_lost(unread, origin):
         log = log_of_tracks(tracks, loss, origin, remarks)
-    except (EmptyLogError, NoLossError) as error:
-        if unread:  # What seems absent may be what was lost.
-            raise TfdebugError(f"{origin}: its metrics cannot be read: {unread[0]}") from error
-        raise
     log.unread += unread
     return log

@@ -1,8 +1,10 @@
 """A run in a tracker's store, as it is known before its metrics are read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
-from tfdebug.loaders.training.logs.log import Log
+from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.training.logs.log import EmptyLogError, Log, NoLossError
 from tfdebug.loaders.training.logs.run_choice import NamedRun
 
 
@@ -12,3 +14,14 @@ class StoredRun(NamedRun, kw_only=True):
     read: Callable[[str | None], Log]
     """Reads the run, given the name of its loss or None. Raises `EmptyLogError` if it has no metrics."""
     is_deleted: bool = False
+
+
+@contextmanager
+def blaming_what_was_lost(unread: Sequence[str], origin: str) -> Iterator[None]:
+    """Reports a lack of metrics as damage, if anything was lost. What seems absent may have been in it."""
+    try:
+        yield
+    except (EmptyLogError, NoLossError) as error:
+        if unread:
+            raise TfdebugError(f"{origin}: its metrics cannot be read: {unread[0]}") from error
+        raise
