@@ -14,6 +14,12 @@ from tfdebug.loaders.training.logs.roles import total_rewards
 _EVENTS = {
     "non-finite": "The run stops being finite at step {:,}",
     "divergence": "The loss diverges at step {:,}",
+    "not-learning": "Nothing is learned from step {:,}",
+    "resume-jump": "The loss jumps at the resume at step {:,}",
+    "suspicious-loss": "The loss is too low to be true from step {:,}",
+    "logit-growth": "The attention logits grow from step {:,}",
+    "adversarial-imbalance": "One side of the GAN wins from step {:,}",
+    "policy-collapse": "The policy collapses at step {:,}",
     "reward-collapse": "The reward collapses at step {:,}",
     "no-gradient": "The gradients stop at step {:,}",
     "lr-zero": "The learning rate stops at step {:,}",

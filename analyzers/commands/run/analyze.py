@@ -4,14 +4,14 @@ import numpy as np
 
 from tfdebug.analyzers.commands.energy.analyze import consumption_text, measure_spending
 from tfdebug.analyzers.commands.run import report_rows
+from tfdebug.analyzers.commands.run.advice import fit_advice
 from tfdebug.analyzers.commands.run.build_timeline import gather
 from tfdebug.analyzers.commands.run.causal_chains import order_by_cause
 from tfdebug.analyzers.commands.run.headline import headline
 from tfdebug.analyzers.commands.run.merge_findings import forwarding_rules
 from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.report import RunReport, RunSummary
-from tfdebug.analyzers.commands.run.resumability import Resumability, assess_resumability
-from tfdebug.analyzers.commands.run.rule_traits import traits_of
+from tfdebug.analyzers.commands.run.resumability import assess_resumability
 from tfdebug.analyzers.commands.run.rules import RULES
 from tfdebug.analyzers.commands.run.timeline import Timeline
 from tfdebug.analyzers.compute.pool import Pool
@@ -49,6 +49,7 @@ def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
         inputs=inputs.labels,
         skipped=report_rows.what_was_skipped(timeline),
         summary=RunSummary(
+            ending=timeline.ending,
             first_fault_step=resumability.fault_step,
             log=curves.label if curves else None,
             recording=folder.recording and valid_text(folder.recording),
@@ -66,7 +67,7 @@ def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
     )
     inputs.finish(report, (*RULES, *forwarding_rules(timeline, RULES)), timeline)
     report.findings = order_by_cause(report.findings, *_length_and_interval(timeline))
-    _advise_rollbacks(report, resumability)
+    fit_advice(report, timeline, resumability)
     report.summary.headline = headline(report, timeline, resumability)
     return report
 
@@ -78,15 +79,6 @@ def _length_and_interval(timeline: Timeline) -> tuple[int, float]:
         loss.steps if loss else np.array([entry.step for entry in timeline.series if entry.step is not None], np.int64)
     )
     return (int(steps[-1]), float(median(np.diff(steps)))) if len(steps) > 1 else (0, 1)
-
-
-def _advise_rollbacks(report: RunReport, resumability: Resumability) -> None:
-    """Names the last good checkpoint before each finding that starts a chain, and that going back would undo."""
-    for finding in report.active_findings:
-        if finding.step is None or finding.follows or not traits_of(finding.rule).is_undone_by_rollback:
-            continue
-        if before := resumability.good_before(finding.step):
-            finding.advice += f" The last checkpoint before it is {before.name}."
 
 
 def _add_spending(report: RunReport, timeline: Timeline, options: RunOptions) -> None:

@@ -85,6 +85,7 @@ class Gatherer:
         set_steps(timeline.entries, log)
         self._add_dumps(timeline, rank, pool)
         if self._other is not None:
+            timeline.other = self._other.folder
             timeline.against = self._compare_runs(timeline, self._other, pool)
         _note_absences(timeline)
         self._cache.trim()
@@ -110,10 +111,11 @@ class Gatherer:
 
     def _add_dumps(self, timeline: Timeline, rank: RankRecording | None, pool: Pool) -> None:
         paths = timeline.folder.gradient_dumps or ([rank.folder] if rank and _has_gradients(rank) else [])
-        files = ([(path, fs.absolute(path)) for path in paths], identify(*paths))
+        weights = _weights_beside_dumps(timeline)
+        files = ([(path, fs.absolute(path)) for path in paths], identify(*paths), weights)
         if paths and (self._last_dumps is None or self._last_dumps[0] != files):
             dumps = self._cache.fetch(
-                JudgedDumps, files, lambda: self._judge_dumps(paths, pool), lambda made: made.failure is None
+                JudgedDumps, files, lambda: self._judge_dumps(paths, weights, pool), lambda made: made.failure is None
             )
             self._last_dumps = files, dumps
         if paths and self._last_dumps:
@@ -121,11 +123,15 @@ class Gatherer:
             if timeline.dumps.failure:
                 timeline.skipped.append(Skipped(UNREAD, timeline.dumps.failure))
 
-    def _judge_dumps(self, paths: Sequence[str], pool: Pool) -> JudgedDumps:
-        options = GradientsOptions(dumps=paths, include=self._options.include, exclude=self._options.exclude)
+    def _judge_dumps(self, paths: Sequence[str], weights: str | None, pool: Pool) -> JudgedDumps:
+        options = GradientsOptions(
+            dumps=paths, weights=weights, include=self._options.include, exclude=self._options.exclude
+        )
         try:
             report = gradients.analyze(options, self._gate, pool)
         except TfdebugError as error:
+            if weights is not None:  # the dumps may be of another model
+                return self._judge_dumps(paths, None, pool)
             return JudgedDumps(failure=valid_text(str(error)))
         dumps = report.summary.dumps
         findings = problems_of(report)
@@ -185,6 +191,12 @@ def _judge_log(label: str, log: Log, other: Log | None, gate: Gate, charted: Seq
         breaks = rate_breaks_before(onset, history, gate)
         precursors = [finding for finding in breaks if (finding.rule, finding.step) not in reported]
     return JudgedLog(valid_text(label), log, history.logged_loss, report, precursors, shortage=why_too_short(history))
+
+
+def _weights_beside_dumps(timeline: Timeline) -> str | None:
+    """Returns weights that show which tensors the dumps lack. The oldest will do, and is the same at the next poll."""
+    sound = (entry for entry in timeline.series if entry.summary.complete and not (entry.is_removed or entry.errors()))
+    return next((entry.summary.weights for entry in sound), None)
 
 
 def _excuse_at_first_step(finding: Finding) -> Finding:

@@ -6,6 +6,7 @@ from msgspec import Struct, field
 
 from tfdebug.analyzers.commands.dynamics.report import DynamicsSummary, MetricChange, StoredCurve
 from tfdebug.analyzers.commands.energy.report import Spending
+from tfdebug.analyzers.commands.run.ending.report import Ending
 from tfdebug.analyzers.core.report import Report, Summary
 
 State = Literal["good", "after-fault", "faulty", "non-finite", "damaged", "unread", "removed"]
@@ -54,6 +55,7 @@ class Against(Struct, kw_only=True):
 
 
 class RunSummary(Summary, kw_only=True):
+    ending: Ending = field(default_factory=Ending)
     first_fault_step: int | None = None
     """The step from which the training was lost to a NaN or a divergence."""
     log: str | None = None

@@ -8,6 +8,7 @@ from msgspec import Struct
 from tfdebug.analyzers.commands.dynamics.report import DynamicsReport
 from tfdebug.analyzers.commands.run.checkpoint_change import Change
 from tfdebug.analyzers.commands.run.checkpoint_summary import CheckpointSummary
+from tfdebug.analyzers.commands.run.ending.report import Ending
 from tfdebug.analyzers.commands.run.report import Against
 from tfdebug.analyzers.core.report import Finding, Skipped, SourceFile
 from tfdebug.analyzers.core.wording import counted, listed
@@ -85,7 +86,10 @@ class Timeline:
     dumps: JudgedDumps = field(default_factory=JudgedDumps)
     recorded_fault: tuple[int | None, FirstFault] | None = None
     """The first NaN or Inf that a recording saw, after its rank if there are several."""
+    ending: Ending = field(default_factory=Ending)
     against: Against | None = None
+    other: RunFolder | None = None
+    """The folder of the run given with `--against`."""
     skipped: list[Skipped] = field(default_factory=list)
     """What is absent, or could not be read."""
 

@@ -1,5 +1,6 @@
 """The rules of `dynamics`. Causes come before their effects, since a rule leaves alone what an earlier one explains."""
 
+from tfdebug.analyzers.commands.dynamics.rules.against import regression
 from tfdebug.analyzers.commands.dynamics.rules.failures import divergence, no_gradient, non_finite
 from tfdebug.analyzers.commands.dynamics.rules.learning_rate import batch_size_change, lr_discontinuity, lr_zero
 from tfdebug.analyzers.commands.dynamics.rules.loss_curve import (
@@ -7,9 +8,8 @@ from tfdebug.analyzers.commands.dynamics.rules.loss_curve import (
     loss_spike,
     overfitting,
     plateau,
-    regression,
 )
-from tfdebug.analyzers.commands.dynamics.rules.reward import reward_collapse
+from tfdebug.analyzers.commands.dynamics.rules.reinforcement import reward_collapse
 
 RULES = (
     non_finite,

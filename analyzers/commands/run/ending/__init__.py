@@ -1,0 +1,1 @@
+"""How a job ended: finished, still running, cut short or crashed."""
