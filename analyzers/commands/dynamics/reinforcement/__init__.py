@@ -1,0 +1,1 @@
+"""Measures a log of reinforcement learning or preference training: its signals, their shifts, and a collapse."""
