@@ -41,6 +41,8 @@ class Facts(Struct, frozen=True, kw_only=True):
     """The step at which the loss began to climb, if that was before the finding's own."""
     steps: Sequence[int] | None = None
     """The steps of a fault that came several times."""
+    classes: int | None = None
+    """The number of classes or tokens for which the loss is at chance."""
     nan: int | None = None
     """The number of NaN values in the first tensor."""
     inf: int | None = None

@@ -126,6 +126,8 @@ class RunTraits(Struct, frozen=True, kw_only=True):
     """Whether a few more logged points could take a finding back, so that a watch waits for them."""
     is_undone_by_rollback: bool = False
     """Whether the advice should name the last good checkpoint before the finding's step."""
+    shows_no_gradient: bool = False
+    """Whether a run that never had a gradient is bound to show it, so that it adds nothing to `not-learning`."""
     is_structural: bool = False
     """For a rule of `compare`: whether what it finds is a fault between two checkpoints of one run."""
 

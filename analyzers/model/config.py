@@ -7,6 +7,7 @@ from typing import Any, TypeGuard
 from msgspec import Struct
 
 from tfdebug.loaders.formats import gguf
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component
 
 _DEPTH_KEYS = {
     **dict.fromkeys(("num_hidden_layers", "num_layers", "n_layer", "n_layers", "depth"), ""),
@@ -27,6 +28,32 @@ _DERIVING_KEY = re.compile(r"multiple_of|(ff|ffn|mlp)_(dim_)?(multiplier|ratio)|
 _SHARED_LAYER_KEYS = ("num_hidden_groups", "num_mem_blocks", "share_layers", "num_shared_layers")
 _SECTIONS = {"text_config": "", "llm_config": "", "vision_config": "vis", "encoder": "encoder", "decoder": "decoder"}
 _HEADED_ARCHITECTURES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
+_CAUSAL_ARCHITECTURES = ("ForCausalLM", "LMHeadModel")
+_SAVED_CONFIG_KEYS = (
+    "model_args",
+    "model_config",
+    "model_kwargs",
+    "hyper_parameters",
+    "hparams",
+    "config",
+    "cfg",
+    "args",
+)
+"""The keys under which a training loop saves its model's sizes beside the weights, the surest first."""
+
+
+def config_of(component: Component, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Returns a component's config or, for want of one, the settings that were saved in the checkpoint itself.
+
+    Those are a script's own, and so give hints such as a number of heads, but promise nothing of the tensors.
+    """
+    if component.config or not isinstance(checkpoint.tree, dict):
+        return component.config
+    saved = [each for key in _SAVED_CONFIG_KEYS if isinstance(each := checkpoint.tree.get(key), dict)]
+    inner = [
+        part for each in saved for key in ("model", *_SAVED_CONFIG_KEYS) if isinstance(part := each.get(key), dict)
+    ]
+    return {key: value for each in reversed(saved + inner) for key, value in each.items()}
 
 
 class Depth(Struct, frozen=True):
@@ -68,6 +95,19 @@ class ModelConfig(Struct, frozen=True):
     @property
     def vocabulary_sizes(self) -> set[int]:
         return set(self._integers("vocab_size", "padded_vocab_size"))
+
+    @property
+    def class_counts(self) -> list[int]:
+        labels = self.values.get("id2label")
+        stated = self._integers("num_labels", "num_classes", "n_classes")
+        return [*stated, *([len(labels)] if isinstance(labels, dict) and labels else [])]
+
+    @property
+    def is_causal_language_model(self) -> bool | None:
+        """Whether the model or its adapter predicts the next token; None if the config names no class or task."""
+        if isinstance(task := self.values.get("task_type"), str):
+            return task == "CAUSAL_LM"
+        return None if self.class_name is None else self.class_name.endswith(_CAUSAL_ARCHITECTURES)
 
     @property
     def widths(self) -> set[int]:

@@ -21,6 +21,13 @@ def count_in(tree: Tree, *keys: str) -> int | None:
     return next((count for count in counts if type(count) is int and 0 <= count < 2**53), None)
 
 
+def lightning_batches(tree: Tree) -> int | None:
+    """Returns the step as Lightning's loggers count it. Its `global_step` counts the steps of every optimizer."""
+    for key in ("loops", "fit_loop", "epoch_loop.state_dict"):
+        tree = tree.get(key) if isinstance(tree, dict) else None
+    return count_in(tree, "_batches_that_stepped")
+
+
 def trainer_step(state_path: str) -> int | None:
     """Returns the step in the Trainer's state. Only its start is read, since the whole log follows."""
     file = fs.file(state_path)

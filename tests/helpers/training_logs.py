@@ -1,5 +1,7 @@
 """Made-up training runs, as columns, as rows and as reports."""
 
+import struct
+
 import numpy as np
 
 from tfdebug.analyzers.commands.dynamics.analyze import judge_log
@@ -45,3 +47,23 @@ def judged(loss, against=None, gate=None, **columns):
 def rows_of(**columns):
     rows = zip(*(np.asarray(values).tolist() for values in columns.values()), strict=True)
     return [{"step": step, **dict(zip(columns, row, strict=True))} for step, row in enumerate(rows, 1)]
+
+
+def scalar_event(tag, step, value):
+    """One record of a TensorBoard event file, for a step under 16,384."""
+
+    def field(number, data):
+        return bytes([number << 3 | 2, len(data)]) + data
+
+    def checked(data):
+        crc = 0xFFFFFFFF
+        for byte in data:
+            crc ^= byte
+            for _ in range(8):
+                crc = crc >> 1 ^ 0x82F63B78 * (crc & 1)
+        crc ^= 0xFFFFFFFF
+        return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+    summary = field(1, field(1, tag.encode()) + struct.pack("<Bf", 0x15, value))
+    event = struct.pack("<BdBBB", 0x09, 1.7e9 + step, 0x10, step & 127 | 128, step >> 7) + field(5, summary)
+    return checked(struct.pack("<Q", len(event))) + checked(event)

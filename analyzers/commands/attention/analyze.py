@@ -1,19 +1,20 @@
 """Reads, measures and judges attention heads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tfdebug.analyzers.commands.attention.head_weights import MeasureHeads
 from tfdebug.analyzers.commands.attention.maps import MeasuredMaps, MeasureMaps, may_be_maps, without_copies
 from tfdebug.analyzers.commands.attention.options import AttentionOptions
-from tfdebug.analyzers.commands.attention.report import AttentionLayer, AttentionReport, HeadStats
+from tfdebug.analyzers.commands.attention.report import AttentionLayer, AttentionReport, HeadStats, LargestLogitScale
 from tfdebug.analyzers.commands.attention.rules import RULES, Attention, count_patterns
 from tfdebug.analyzers.common.dump_steps import StepDump, how_to_record, load_step, recording_at
 from tfdebug.analyzers.common.qkv_order import Layers, locate_heads
-from tfdebug.analyzers.compute.matrix_tasks import run_readable
+from tfdebug.analyzers.compute.matrix_tasks import attempt_all, run_readable
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
 from tfdebug.analyzers.core.gate import Gate, count_findings
 from tfdebug.analyzers.core.inputs import Inputs
+from tfdebug.analyzers.core.options import HeadOptions
 from tfdebug.analyzers.core.report import Skipped
 from tfdebug.analyzers.core.wording import counted
 from tfdebug.analyzers.model.anatomy import Anatomy
@@ -24,6 +25,7 @@ from tfdebug.loaders.io.natural_order import natural_key
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.tensor import Tensor
 
+_SAMPLED_LAYERS = 2
 _NO_MAPS = (
     "no attention maps (sequences × heads × queries × keys, in rows that sum to 1); save the outputs of "
     f"output_attentions=True by name, or use {how_to_record('attention')}"
@@ -67,6 +69,23 @@ def analyze(options: AttentionOptions, gate: Gate, pool: Pool) -> AttentionRepor
     inputs.finish(report, RULES, subject)
     report.summary.headline = _headline(report, subject)
     return report
+
+
+def largest_logit_scale(
+    weights: Checkpoint, anatomy: Anatomy, sizes: Mapping[str, float], pool: Pool
+) -> LargestLogitScale | None:
+    """Returns the largest logit scale in the layers whose Q and K have the largest RMS, which `sizes` gives by name.
+
+    That is cheap enough for each checkpoint of a run. None if no layer's logits are bounded by its weights.
+    """
+    found = locate_heads(weights, anatomy, HeadOptions(), pool)
+    layers = [each for each in found.known if not (each.normalises_qk or any(t.unreadable for t in each.tensors))]
+    layers.sort(key=lambda each: sizes.get(each.q.tensor.name, 0) * sizes.get(each.k.tensor.name, 0))
+    measured = attempt_all([MeasureHeads(layer) for layer in layers[-_SAMPLED_LAYERS:]], pool)
+    heads = [head for each in measured if isinstance(each, list) for head in each if head.logit_scale]
+    if largest := max(heads, key=lambda head: head.logit_scale or 0, default=None):
+        return LargestLogitScale(largest.logit_scale or 0, largest.layer)
+    return LargestLogitScale(failure=found.reasons[0].partition(";")[0]) if found.reasons else None
 
 
 def _is_selected(options: AttentionOptions, tensors: Sequence[Tensor]) -> bool:

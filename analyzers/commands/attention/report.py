@@ -51,6 +51,14 @@ class HeadStats(Struct, gc=False):
     """The similarity to `nearest_head`: the smallest of the cosines of their Q, their K and their V."""
 
 
+class LargestLogitScale(Struct, frozen=True):
+    """What `run` keeps of a checkpoint's heads: the largest `logit_scale` and its layer, or why there is none."""
+
+    scale: float = 0
+    layer: str = ""
+    failure: str | None = None
+
+
 class MapStats(Struct, gc=False):
     """The statistics of one head's attention maps.
 

@@ -151,7 +151,7 @@ def logit_scale(
     Logits that keep growing make attention collapse and training diverge (Wortsman et al., arXiv 2309.14322). The
     bound has no agreed healthy range, and says nothing where queries and keys are normalised.
 
-    Remedy: compare it across checkpoints. If it keeps growing, normalise queries and keys, or lower the learning rate.
+    Remedy: `tfdebug run` follows it across checkpoints. If it grows, normalise queries and keys, or lower the rate.
     """
     medians = attention.stack_medians("logit_scale")
     high = [

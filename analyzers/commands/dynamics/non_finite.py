@@ -21,7 +21,7 @@ It halves the scale at each overflow, and starts from 2**32 at most.
 """
 _MIN_RECURRENCES = 3
 """How often a metric must come back from NaN to be one that some batches leave undefined, as 0/0 does a precision."""
-_SUDDEN_FALL_SHARE = 0.02
+SUDDEN_FALL_SHARE = 0.02
 """The share of the first loss from above which a fall to 0.0 hides a NaN.
 
 A loss that was merely rounded to 0.0 came down to it.
@@ -81,7 +81,7 @@ def false_zeros(log: Log) -> NDArray[np.bool_]:
         final = count_trailing(is_zero)
         earlier = values[: len(values) - final]
         earlier = earlier[np.isfinite(earlier)]
-        is_sudden = len(earlier) and earlier.min() > 0 and median(earlier[-5:]) > _SUDDEN_FALL_SHARE * earlier[0]
+        is_sudden = len(earlier) and earlier.min() > 0 and median(earlier[-5:]) > SUDDEN_FALL_SHARE * earlier[0]
         final = final if is_sudden and not is_centred(log) else 0
     return _tail_mask(len(values), final)
 

@@ -101,6 +101,24 @@ def _is_still_up(curve: Curve, jump: Rise, ratio: float) -> bool:
     return bool(median(curve.heights[_final_points(curve, jump)]) - curve.level_before[jump.start] > _log(ratio))
 
 
+def find_jump_at(curve: Curve, step: int, sigmas: float, ratio: float) -> Rise | None:
+    """Finds a jump that starts at a given step. Since the place is known beforehand, a smaller one is sure."""
+    start = int(np.searchsorted(curve.steps, step))
+    if not _MIN_POINTS_BEFORE <= start < len(curve):
+        return None
+    level = median(curve.heights[max(start - 2 * MIN_POINTS, 0) : start])
+    noise = min(curve.noise_before[start], max(jitter(curve.heights[:start][-4 * LEVEL_WINDOW :]), curve.noise / 2))
+    # The first loss after a resume may come before any update, and so be sound although the optimizer was lost.
+    first = curve.heights[start : start + MIN_POINTS] - level
+    is_high = first > max(sigmas * noise, _log(ratio))
+    if not is_high[:_MIN_POINTS_BEFORE].any() or (len(first) > 1 and np.sort(first)[-2] < _ONSET_SIGMAS * noise):
+        return None
+    stop = _first_below(curve.level, start + MIN_POINTS, level + _RECOVERY_SIGMAS * noise)
+    peak = start + int(np.argmax(curve.heights[start:stop]))
+    before = median(curve.values[max(start - 2 * MIN_POINTS, 0) : start])
+    return Rise(start=start, stop=stop, peak=peak, before=before, sigmas=float((curve.heights[peak] - level) / noise))
+
+
 def end_of_low_start(curve: Curve) -> int | None:
     """Returns where a moving average that started too low has reached its level. None if the curve is no such one.
 

@@ -1,15 +1,11 @@
 """Tells a flat loss that means that training has stalled from one that is ordinary."""
 
-import numpy as np
-
 from tfdebug.analyzers.commands.dynamics.history import History
 from tfdebug.analyzers.commands.dynamics.report import Plateau
-from tfdebug.analyzers.commands.dynamics.trend import MIN_CHANGE
-from tfdebug.analyzers.compute.curve import Curve, finite_part
-from tfdebug.analyzers.compute.series import jitter
+from tfdebug.analyzers.common.chance import improves
+from tfdebug.analyzers.compute.curve import Curve
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.loaders.training.logs.log import Series
-from tfdebug.loaders.training.logs.roles import direction_of
 
 _HIGH_RATE = 0.5
 """The share of its peak above which a rate has not been annealed."""
@@ -33,19 +29,13 @@ def is_stall(plateau: Plateau, history: History) -> bool:
         is_annealed = not is_long
     others = (each for each in (*history.log.eval_losses, *history.log.metrics) if each.name != loss.name)
     is_precise = loss.error_of(max(count // 2, 1)) <= _MAX_ERROR
-    return is_precise and not is_annealed and not any(_improves(each, plateau) for each in others)
+    return (
+        is_precise
+        and not is_annealed
+        and not any(improves(each, plateau.first_step, plateau.last_step) for each in others)
+    )
 
 
 def _within(series: Series | Curve, plateau: Plateau) -> Series:
     is_within = (series.steps >= plateau.first_step) & (series.steps <= plateau.last_step)
     return Series(series.name, series.steps[is_within], series.values[is_within])
-
-
-def _improves(series: Series, plateau: Plateau) -> bool:
-    """Whether a metric is better in the last third of the stretch than in the first, by more than its noise."""
-    if (better := direction_of(series.name)) is None or len(values := finite_part(_within(series, plateau)).values) < 2:
-        return False
-    third = max(len(values) // 3, 1)
-    first, last = median(values[:third]), median(values[-third:])
-    noise = 2 * jitter(values) * np.sqrt(2 / third) if len(values) >= 5 else 0
-    return bool((first - last if better == "lower" else last - first) > max(MIN_CHANGE * abs(first), noise))

@@ -70,6 +70,7 @@ def analyze_checkpoint(
     pool: Pool,
     side_files: Checkpoint | None = None,
     fitness: Fitness | None = None,
+    anatomy: Anatomy | None = None,
 ) -> InspectReport:
     """Judges a checkpoint that the caller has already loaded from `options.source`, and the files beside it."""
     side_files, fitness = side_files or Checkpoint(), fitness or Fitness()
@@ -77,7 +78,7 @@ def analyze_checkpoint(
         gate = structs.replace(gate, policy=structs.replace(gate.policy, allow_incomplete=True))
     inputs = Inputs(options.labels, gate)
     inputs.add(checkpoint)
-    anatomy = Anatomy(checkpoint.tensors, checkpoint.components)
+    anatomy = anatomy or Anatomy(checkpoint.tensors, checkpoint.components)
     selected = _select(inputs, checkpoint, anatomy, options)
     inputs.add(side_files)
     for reason in fitness.unchecked:

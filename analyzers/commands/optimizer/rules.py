@@ -93,7 +93,7 @@ class Optimizer:
 def needs_weights(optimizer: Optimizer) -> str | None:
     """Returns the reason to skip a rule that needs the model's weights, or None."""
     if optimizer.saved.weights is None:
-        return "no weights beside the state; give --weights"
+        return "no weights lie beside the state; `optimizer --weights` names them"
     return None if any(each.weight for each in optimizer.parameters) else "no parameter could be matched to its weight"
 
 
@@ -192,6 +192,7 @@ def _impossibility(each: Parameter) -> str | None:
         order=1,
         headline="the optimizer was reset{at_step}",
         recurs="by checkpoint",
+        shows_no_gradient=True,
         is_undone_by_rollback=True,
     ),
 )
@@ -208,7 +209,6 @@ def optimizer_reset(
     Remedy: resume from before that step, with the optimizer's and the scheduler's state.
     """
     counters = optimizer.saved.counters
-    advice = "Resume from before that, and restore the optimizer and the scheduler."
     measured = [each for each in optimizer.parameters if each.recipe]
     if (
         measured
@@ -216,7 +216,9 @@ def optimizer_reset(
         and not any(e.update["active"] or e.update["non_finite"] or e.update["negative"] for e in measured)
     ):
         yield Hit(
-            message=f"Every moment is zero, although the optimizer has taken {optimizer.step:,} steps.", advice=advice
+            message=f"Every moment is zero, although the optimizer has taken {optimizer.step:,} steps.",
+            advice="Either every gradient was zero, as when all labels are masked, or the moments were not saved. "
+            "Look at the logged gradient norm.",
         )
     reference = counters.get("trainer")
     scheduler = counters.get("scheduler")
@@ -234,7 +236,8 @@ def optimizer_reset(
             message=f"The {'trainer' if 'trainer' in counters else 'scheduler'} is at step {reference:,}, and "
             f"{listed([f'the {name} at {count:,}' for name, count in behind.items()])}, "
             f"as after a reset at about step {began:,}.",
-            advice=advice,
+            advice="Resume from before that, and restore the optimizer"
+            + (" and the scheduler." if "scheduler" in counters else "."),
             step=began,
             evidence={"reference": reference, **behind},
         )
@@ -244,7 +247,7 @@ def optimizer_reset(
     "warning",
     "info",
     unless=["non-finite", "invalid-optimizer-state"],
-    in_run=RunTraits(stage=Stage.CONSEQUENCE, follows={"vanishing-gradients": "same tensors"}),
+    in_run=RunTraits(stage=Stage.CONSEQUENCE, follows={"vanishing-gradients": "same tensors"}, shows_no_gradient=True),
 )
 def epsilon_dominated(
     optimizer: Optimizer, *, share: Annotated[float, "Of a matrix's elements that have had a gradient."] = 0.5

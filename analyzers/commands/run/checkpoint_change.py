@@ -12,6 +12,7 @@ from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.options import Selection
 from tfdebug.analyzers.core.report import Finding
 from tfdebug.analyzers.core.wording import valid_text
+from tfdebug.analyzers.model.averages import is_average
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role
 from tfdebug.loaders.errors import TfdebugError
 
@@ -95,7 +96,8 @@ def _was_reinitialized(finding: Finding, report: CompareReport) -> bool:
 def _unchanged_tensors(report: CompareReport, names: set[str]) -> list[UnchangedTensor]:
     """Describes the named tensors that lie in a block or are norm gains.
 
-    A table outside the blocks, such as sinusoidal positions, has no peers and is often fixed by design.
+    A table outside the blocks, such as sinusoidal positions, has no peers and is often fixed by design. An averaged
+    copy has a rule of its own.
     """
     return [
         UnchangedTensor(
@@ -104,5 +106,5 @@ def _unchanged_tensors(report: CompareReport, names: set[str]) -> list[Unchanged
             is_matrix=row.role in MATRICES | ADAPTER_FACTORS,
         )
         for row in (report.tensors if names else ())
-        if row.name in names and (row.block is not None or row.role is Role.NORM_GAIN)
+        if row.name in names and not is_average(row.name) and (row.block is not None or row.role is Role.NORM_GAIN)
     ]

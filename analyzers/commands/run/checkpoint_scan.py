@@ -152,6 +152,8 @@ def _share_equal_lists(before: TimelineEntry, after: TimelineEntry) -> None:
     for finding in after.summary.all_findings:
         if names.get(finding.rule) == finding.tensors:
             finding.tensors = names[finding.rule]
+    if (earlier := before.summary.average) and (later := after.summary.average) and earlier.tensors == later.tensors:
+        later.tensors = earlier.tensors
     old, new = before.summary.optimizer, after.summary.optimizer
     if old and new and old.shapes == new.shapes:
         new.shapes = old.shapes

@@ -1,71 +1,40 @@
 """Reduces one checkpoint to the few kilobytes that the timeline needs."""
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 from msgspec import Struct, field
 
+from tfdebug.analyzers.commands.attention.analyze import largest_logit_scale
+from tfdebug.analyzers.commands.attention.report import LargestLogitScale
 from tfdebug.analyzers.commands.inspect.analyze import analyze_checkpoint, analyze_side_files
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.inspect.report import InspectSummary
 from tfdebug.analyzers.commands.optimizer import analyze as optimizer
 from tfdebug.analyzers.commands.optimizer.options import OptimizerOptions
+from tfdebug.analyzers.commands.run.average_sample import AverageSample, sample_average
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import POLICY_RULES, Gate
 from tfdebug.analyzers.core.options import Selection
 from tfdebug.analyzers.core.report import UNREAD, Finding, Report, Skipped, SourceFile
 from tfdebug.analyzers.core.wording import valid_text
+from tfdebug.analyzers.model.anatomy import Anatomy
+from tfdebug.analyzers.model.outputs import Outputs, find_outputs
 from tfdebug.analyzers.model.roles import MATRICES, Role
 from tfdebug.loaders.checkpoints.file_kinds import names_optimizer_state
 from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.checkpoints.optimizers import NoStateError
 from tfdebug.loaders.checkpoints.side_files import load_side_files, load_stray_files
-from tfdebug.loaders.checkpoints.stated_steps import count_in
+from tfdebug.loaders.checkpoints.stated_steps import count_in, lightning_batches
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
-from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.learned import optimizer_tensors
-from tfdebug.loaders.tensors.nested import names_an_average
-from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.training.runs import saved_checkpoint
 from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint
-
-_SAMPLED_MATRICES = 16
-_SAMPLED_VALUES = 2**14
-"""The size of `ema_distance`'s sample. Only a collapse by orders of magnitude is judged, and any sample shows it."""
-
-
-def ema_distance(checkpoint: Checkpoint, reader: Reader) -> float | None:
-    """Returns how far the averaged copy lies from the model, or None if there is no such copy.
-
-    That is the norm of their difference over the model's, measured on the start of some matrices.
-    """
-    model = {tensor.name: tensor for tensor in checkpoint.tensors if len(tensor.shape) > 1 and not tensor.unreadable}
-    pairs = []
-    for copy in checkpoint.other_weights:
-        parts = copy.name.split(".")
-        suffixes = (".".join(parts[start:]) for start in range(1, len(parts)))
-        original = next((model[suffix] for suffix in suffixes if suffix in model), None)
-        if original and original.shape == copy.shape and not copy.unreadable and names_an_average(copy.name):
-            pairs.append((original, copy))
-    apart = size = 0.0
-    for original, copy in pairs[:: len(pairs) // _SAMPLED_MATRICES + 1]:
-        try:
-            live, average = (
-                reader.values(each, 0, min(each.count, _SAMPLED_VALUES)).copy() for each in (original, copy)
-            )
-        except UnreadableDataError:
-            return None
-        with np.errstate(all="ignore"):
-            apart += float(np.square(live - average).sum())
-            size += float(np.square(live).sum())
-    return math.sqrt(apart / size) if 0 < size < math.inf and math.isfinite(apart) else None
 
 
 class OptimizerStateSummary(Struct):
@@ -97,12 +66,17 @@ class CheckpointSummary(Struct, kw_only=True):
     step: int | None = None
     """The step that the checkpoint itself states. The same goes for `epoch`."""
     epoch: int | None = None
+    batches: int | None = None
+    """The step by the count of Lightning's loggers."""
+    scales_loss: bool = False
     weight_rms: float | None = None
     matrix_sizes: dict[str, float] = field(default_factory=dict)
     """The RMS of each block's matrices, by role."""
     gain_sizes: dict[str, float] = field(default_factory=dict)
     """The RMS of each block's norm gains, by role."""
-    ema_distance: float | None = None
+    average: AverageSample | None = None
+    logits: LargestLogitScale | None = None
+    outputs: Outputs = Outputs()
     optimizer: OptimizerStateSummary | None = None
     has_other_state: bool = False
     """Whether it has optimizer state in a layout that is not known, which was only scanned for NaN and Inf."""
@@ -135,6 +109,8 @@ def summarise_checkpoint(saved: SavedCheckpoint, selection: Selection, gate: Gat
             variant = selection.variant if fs.is_folder(weights) else None
             model = load_checkpoint(weights, variant, selection.key)
             summary.step = saved_checkpoint.stated_step(saved, model.tree)
+            summary.batches = lightning_batches(model.tree)
+            summary.scales_loss = saved_checkpoint.holds_a_loss_scaler(saved, model.tree)
             summary.epoch = count_in(model.tree, "epoch")
             _add_weights(summary, weights, model, selection, gate, pool)
             state = saved_checkpoint.optimizer_of(saved)
@@ -167,7 +143,8 @@ def _add_weights(
     summary: CheckpointSummary, label: str, checkpoint: Checkpoint, selection: Selection, gate: Gate, pool: Pool
 ) -> None:
     options = InspectOptions(source=label, include=selection.include, exclude=selection.exclude)
-    report = analyze_checkpoint(checkpoint, options, gate, pool)
+    anatomy = Anatomy(checkpoint.tensors, checkpoint.components)
+    report = analyze_checkpoint(checkpoint, options, gate, pool, anatomy=anatomy)
     summary.findings = problems_of(report)
     summary.model_findings = len(summary.findings)
     summary.passed_over = report.summary.other_weights
@@ -177,7 +154,9 @@ def _add_weights(
     summary.weight_rms = report.summary.model.rms if report.summary.model else None
     summary.matrix_sizes = dict(_sizes(report.summary, *MATRICES))
     summary.gain_sizes = dict(_sizes(report.summary, Role.NORM_GAIN))
-    summary.ema_distance = ema_distance(checkpoint, pool.workspace.reader)
+    summary.outputs = find_outputs(checkpoint, anatomy)
+    if summary.weights_are_whole and not (selection.include or selection.exclude):
+        summary.logits = largest_logit_scale(checkpoint, anatomy, summary.matrix_sizes, pool)
 
 
 def _add_side_files(
@@ -202,6 +181,7 @@ def _add_side_files(
             companions=saved.companions,
             known=[interpreted] if interpreted else [],
         )
+    summary.average = sample_average(model, side, pool.workspace.reader)
     is_embedded = interpreted is not None and interpreted == summary.weights
     state = [] if is_embedded or selection.key else optimizer_tensors(model)
     state += [

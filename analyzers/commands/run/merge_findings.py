@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
-from tfdebug.analyzers.commands.run.rule_traits import REINITIALIZED, first_failure_onset, traits_of
+from tfdebug.analyzers.commands.run.rule_traits import REINITIALIZED, STALE_EMA, first_failure_onset, traits_of
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry
 from tfdebug.analyzers.core.gate import POLICY_RULES
 from tfdebug.analyzers.core.report import Facts, Finding
@@ -92,4 +92,6 @@ def forwarding_rules(timeline: Timeline, own: Sequence[Rule[Timeline]]) -> list[
 
 
 def _forwarding_rule(name: str) -> Rule[Timeline]:
-    return Rule(name=name, severities=("info",), check=lambda timeline: forwarded_hits(timeline, name))
+    # One checkpoint may not show that an average is stale, and then its tensors look damaged or untrained.
+    unless = [] if traits_of(name).spoils or name == STALE_EMA else [STALE_EMA]
+    return Rule(name=name, severities=("info",), check=lambda timeline: forwarded_hits(timeline, name), unless=unless)

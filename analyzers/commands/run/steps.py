@@ -26,7 +26,11 @@ def set_steps(entries: Sequence[TimelineEntry], log: Log | None) -> None:
 
 
 def _stated_step(entry: TimelineEntry) -> int | None:
-    return entry.summary.step if entry.checkpoint.step is None else entry.checkpoint.step
+    step = entry.summary.step if entry.checkpoint.step is None else entry.checkpoint.step
+    if step and (batches := entry.summary.batches) and step > batches + 1:
+        # A GAN steps two optimizers for each batch. A save within an epoch comes before its batch is counted.
+        return batches if step % batches == 0 else batches + 1
+    return step
 
 
 def _epoch_of(entry: TimelineEntry, names_are_epochs: bool) -> int | None:

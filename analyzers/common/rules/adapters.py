@@ -34,7 +34,11 @@ _HEAD_NAMES = {"classifier", "pre_classifier", "score", "qa_outputs"}
     "warning",
     needs=[needs_whole_model],
     in_run=RunTraits(
-        order=2, headline="the adapter does nothing in {checkpoints}", spoils="faulty", normal="at step 0"
+        order=2,
+        headline="the adapter does nothing in {checkpoints}",
+        spoils="faulty",
+        normal="at step 0",
+        shows_no_gradient=True,
     ),
 )
 def dead_adapter(model: MeasuredModel) -> Iterator[Hit | Skip]:

@@ -36,10 +36,10 @@ def declared_architecture(component: Component) -> Declared | str:
         return f"{name} comes with code of its own"
     found = architecture_named(name)
     if found is None or model_type is None:
-        return f"the tensors of {name} are not known; --load asks its library"
+        return f"the tensors of {name} are not known; `inspect --load` asks its library"
     for key, tried in found.requires.items():
         if values.get(key) not in (None, *tried):
-            return f"the tensors of {name} are not known for its {key}; --load asks its library"
+            return f"the tensors of {name} are not known for its {key}; `inspect --load` asks its library"
     for key in list(values):  # a size that some blocks override is no size of the stack
         section, is_override, override = key.partition("per_layer_config.")
         if is_override:

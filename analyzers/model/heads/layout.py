@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tfdebug.analyzers.core.options import FusedOrder
 from tfdebug.analyzers.model.anatomy import Anatomy
+from tfdebug.analyzers.model.config import config_of
 from tfdebug.analyzers.model.heads.head_config import (
     DeclaredHeads,
     declared_heads,
@@ -171,7 +172,7 @@ def find_layers(checkpoint: Checkpoint, anatomy: Anatomy, heads: int | None = No
                 raise _UnknownLayoutError(
                     "ONNX stores a matrix either way round; give the weights that it was exported from"
                 )
-            config = group.component.config
+            config = config_of(group.component, checkpoint)
             q, k, v, o, layout = _split_heads(name, parts, config, heads)
         except _UnknownLayoutError as error:
             yield UnknownLayer(name, [each.tensor for each in parts.values()], str(error))
@@ -265,7 +266,9 @@ def _split_heads(
         k = _consecutive_heads(matrices["k"], axis, kv_heads, size)
         return q, k, _consecutive_heads(matrices["v"], axis, kv_heads, value_size), o, "separate"
     # nn.MultiheadAttention and Conv1D's c_attn fix the order, and with one key head both orders are the same.
-    is_fixed = fused.leaf == "_weight" or (is_conv1d and fused.word == "c_attn") or kv_heads == 1
+    # So does nanoGPT's c_attn, whose settings are known by their `block_size`.
+    is_gpt2 = fused.word == "c_attn" and (is_conv1d or "block_size" in config)
+    is_fixed = fused.leaf == "_weight" or is_gpt2 or kv_heads == 1
     if "q" not in parts:
         q, k, v = _split_fused(matrices["qkv"], axis, heads, kv_heads, size, "contiguous")
         return q, k, v, o, "contiguous" if is_fixed else None

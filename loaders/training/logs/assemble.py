@@ -55,6 +55,9 @@ def log_of_table(table: Table, wanted: str | None, origin: str, main: Sequence[s
         track = Track(steps[column.rows], column.values, column.rows.astype(np.float64))
         tracks[name] = track.select(track.steps != NO_STEP)
     log = _assemble(tracks, objective, origin, clock, table.remarks, blanks)
+    judged = tracks[loss]
+    firsts = np.searchsorted(judged.times, table.resumed_rows)
+    log.note_resumes(judged.steps[firsts[firsts < len(judged.steps)]].tolist())
     log.run = table.run
     log.unread = [f"in {os.path.basename(origin)}, {reason}" for reason in table.unread + log.unread]
     return log

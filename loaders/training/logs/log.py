@@ -1,7 +1,7 @@
 """What a training log holds, whatever its format."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, Self
 
 import numpy as np
@@ -99,7 +99,7 @@ class Log(Struct, kw_only=True):
     loss_scale: Series | None = None
     clock: Clock | None = None
     resumed_at: list[int] = field(default_factory=list)
-    """The steps to which the log jumped back. What it logged later replaces what it had logged from there on."""
+    """The first step logged after each resume. What is logged again replaces what had been logged from there on."""
     unread: list[str] = field(default_factory=list)
     """The rows, columns and bytes that could not be read, each as a phrase that names the file."""
     remarks: list[str] = field(default_factory=list)
@@ -109,6 +109,12 @@ class Log(Struct, kw_only=True):
     def judged(self) -> Series | None:
         """The curve that the log is judged on, and whose steps are the run's."""
         return self.loss or self.reward
+
+    def note_resumes(self, steps: Iterable[int]) -> None:
+        """Adds resumes at which the steps need not have gone back. One before the first point is the log's start."""
+        if self.judged:
+            later = {step for step in steps if step > self.judged.steps[0]}
+            self.resumed_at += sorted(later.difference(self.resumed_at))
 
     def note_shrunken_files(self) -> None:
         """Marks as unread each file that is now smaller than it was. A live job only appends."""

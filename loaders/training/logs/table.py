@@ -44,6 +44,8 @@ class Table:
         self.remarks: list[str] = []
         self.unread: list[str] = []
         """The rows that were lost, which cost the pass where a remark does not."""
+        self.resumed_rows: list[int] = []
+        """The rows before which the log says that the job was resumed."""
         self.decimal_comma = False
         self._parts: dict[str, list[Column]] = defaultdict(list)
         self._text_rows: dict[str, list[int]] = defaultdict(list)

@@ -1,6 +1,7 @@
 """Joins TensorBoard event files into one run."""
 
 import os
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,6 +17,8 @@ from tfdebug.loaders.training.logs.log import EmptyLogError, Log, LogChoice
 from tfdebug.loaders.training.logs.run_choice import NamedRun, choice_remarks, matching_runs
 from tfdebug.loaders.training.logs.tensorboard_events import concatenate_tracks, read_events
 
+_WRITER = re.compile(r".*tfevents\.\d+\.(.*?)(\.\d{1,6}(\.v2)?)?")
+
 
 class _Attempt(Struct):
     """The events in one folder. The Trainer and Lightning start a new folder when they resume."""
@@ -23,6 +26,8 @@ class _Attempt(Struct):
     folder: str
     files: list[File] = field(default_factory=list)
     tracks: dict[str, list[Track]] = field(default_factory=dict)
+    starts: dict[tuple[str, str], int] = field(default_factory=dict)
+    """The first step of each metric, by its name and by the process that wrote it."""
 
     def first_steps(self, *, of_losses: bool) -> dict[str, int]:
         """Returns the first step of each training loss, or of each metric of training."""
@@ -59,6 +64,8 @@ def load_events(root: str, files: Sequence[File], choice: LogChoice) -> Log:
     log = log_of_tracks(tracks, choice.loss, root, remarks)
     log.files = [StoredFile(file, "TensorBoard") for attempt in run.attempts for file in attempt.files]
     log.run = run.name or None
+    starts = (start for attempt in run.attempts for start in attempt.starts.items())
+    log.note_resumes(step for (name, _), step in starts if log.judged and name == log.judged.name)
     log.note_shrunken_files()
     return log
 
@@ -81,7 +88,13 @@ def _attempts(root: str, files: Sequence[File], remarks: list[str]) -> list[_Att
         attempt.files.append(file)
         for name, track in tracks.items():
             attempt.tracks.setdefault(name, []).append(track)
+            attempt.starts.setdefault((name, _process_of(file)), int(track.steps[0]))
     return list(attempts.values())
+
+
+def _process_of(file: File) -> str:
+    """Returns the host and the process in a file's name. Some scripts open a new file in each epoch."""
+    return found[1] if (found := _WRITER.fullmatch(os.path.basename(file.path))) else ""
 
 
 def _qualified(folder: str, tracks: dict[str, Track]) -> dict[str, Track] | None:

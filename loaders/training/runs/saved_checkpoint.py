@@ -24,6 +24,7 @@ from tfdebug.loaders.tensors.learned import learned_tensors
 from tfdebug.loaders.tensors.nested import Tree
 
 _MODEL = re.compile(r"model|params|weights|state|default|unet|transformer|actor", re.IGNORECASE)
+_LOSS_SCALER = re.compile(r"(grad_|loss_|amp_|native_amp_)?scal(er|ing)(_state(_dict)?)?|MixedPrecision(Plugin)?")
 
 
 class FileIdentity(Struct, frozen=True, array_like=True, gc=False):
@@ -122,3 +123,10 @@ def stated_step(checkpoint: SavedCheckpoint, tree: Tree) -> int | None:
             if (step := trainer_step(state)) is not None:
                 return step
     return count_in(tree, *STEP_KEYS)
+
+
+def holds_a_loss_scaler(checkpoint: SavedCheckpoint, tree: Tree) -> bool:
+    """Whether it has the state of a loss scaler, which only float16 needs. One that is switched off saves nothing."""
+    states = tree.items() if isinstance(tree, dict) else ()
+    is_within = any(_LOSS_SCALER.fullmatch(key) and isinstance(state, dict) and state for key, state in states)
+    return is_within or fs.is_file(os.path.join(checkpoint.path, "scaler.pt"))

@@ -13,13 +13,17 @@ from tfdebug.analyzers.compute.curve import MIN_POINTS, Curve
 from tfdebug.analyzers.compute.precision import are_rounded_zeros
 from tfdebug.analyzers.compute.series import count_trailing
 from tfdebug.analyzers.core.report import Facts
-from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
+from tfdebug.analyzers.core.rule import Hit, Link, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, number
 
 _SIGMAS = 6
 _RUNAWAY = 1e5
 """A critic's loss grows with the square of the returns, so a thousand times can be sound."""
+
+_AFTER_A_SLOW_CAUSE: dict[str | Stage, Link] = dict.fromkeys(
+    ("exploding-gradients", "logit-growth", "adversarial-imbalance"), "any time after"
+)
 
 _SIGNS = {
     "loss": "{metric} is NaN or Inf",
@@ -36,9 +40,7 @@ _SIGNS = {
     "error",
     "warning",
     "info",
-    in_run=RunTraits(
-        stage=Stage.FAILURE, order=2, follows={"exploding-gradients": "any time after"}, is_provisional=True
-    ),
+    in_run=RunTraits(stage=Stage.FAILURE, order=2, follows=_AFTER_A_SLOW_CAUSE, is_provisional=True),
 )
 def non_finite(history: History) -> Iterator[Hit]:
     """A logged metric is NaN or Inf, or the gradients overflow step after step.
@@ -52,9 +54,12 @@ def non_finite(history: History) -> Iterator[Hit]:
     was never defined. A metric or a term of the loss that comes back again and again gets a note too. A metric may
     start at NaN or Inf, as a best-so-far does, and NaN may fill the rows between evaluations.
 
-    Remedy: resume from a checkpoint before the step, with a lower rate or in bfloat16, and look at that step's data.
+    Remedy: resume from a checkpoint before the step with a lower rate, and look at that step's data. In float16, try
+    bfloat16.
     """
     if (found := history.breakdown) is None:
+        return
+    if not found.is_of_training and history.is_explained(found.step):  # an evaluation without labels divides 0 by 0
         return
     message = f"{_SIGNS[found.sign].format(metric=found.metric)} {_extent(found)}."
     if found.zeros_from is not None:
@@ -77,7 +82,7 @@ def non_finite(history: History) -> Iterator[Hit]:
         history.explain(found.step, found.last_step)
     yield Hit(
         message=message,
-        advice=_remedy(found, began),
+        advice=_remedy(found, began, in_float16=history.log.loss_scale is not None),
         severity=found.severity,
         step=first.first_step,
         evidence={"metric": found.metric, "points": found.points, "last_step": found.last_step},
@@ -99,7 +104,7 @@ def _extent(found: Breakdown) -> str:
     return f"at {counted(found.points, 'logged step')}, first at step {found.step:,}; the log ends with finite values"
 
 
-def _remedy(found: Breakdown, began: int) -> str:
+def _remedy(found: Breakdown, began: int, *, in_float16: bool) -> str:
     if found.sign == "evaluation":
         return "Look for an evaluation batch with no labels, or an overflow in the dtype used for evaluation."
     if found.sign == "metric":
@@ -108,7 +113,8 @@ def _remedy(found: Breakdown, began: int) -> str:
         return f"Look at the data of step {began:,}, and check a later checkpoint with `tfdebug inspect`."
     is_hidden = found.sign in ("hidden loss", "zero loss") or found.zeros_from is not None
     hint = " Set logging_nan_inf_filter=False to see the real loss." if is_hidden else ""
-    return f"Resume from a checkpoint before step {began:,}, with a lower rate or in bfloat16.{hint}"
+    other_way = "in bfloat16" if in_float16 else "with gradient clipping"
+    return f"Resume from a checkpoint before step {began:,}, with a lower rate or {other_way}.{hint}"
 
 
 def _cause(history: History, rise: Rise) -> tuple[int, str]:
@@ -128,7 +134,7 @@ def _cause(history: History, rise: Rise) -> tuple[int, str]:
     in_run=RunTraits(
         stage=Stage.FAILURE,
         order=1,
-        follows={"exploding-gradients": "any time after"},
+        follows=_AFTER_A_SLOW_CAUSE,
         headline="the loss diverged{at_step}",
         is_provisional=True,
     ),
@@ -164,15 +170,20 @@ def divergence(
     step, cause = _cause(history, rise)
     if history.is_explained(loss.step(rise.start)) or (not is_lost and history.follows_restart(rise.start)):
         return
+    at_resume = any(
+        loss.step(max(rise.start - 3, 0)) < each <= loss.step(rise.start) for each in history.log.resumed_at
+    )
+    if at_resume and not (is_lost or cause) and history.names_causes:
+        return  # `resume-jump` says more
     history.explain(step)
+    remedy = "with all the saved state" if at_resume else "with a lower rate or with gradient clipping"
     ending = f"settles at {number(final)}"
     if is_lost:
         ending = f"ends at {number(final)}, above its first value of {number(first)}"
     yield Hit(
         message=f"{loss.name} rises from {number(rise.before)} at step {loss.step(rise.start):,}, reaches "
         f"{number(loss.values[rise.peak])}, and {ending}.{cause}",
-        advice=f"Resume from a checkpoint before step {step:,}, "
-        + ("with the schedule corrected." if cause else "with a lower rate or with gradient clipping."),
+        advice=f"Resume from a checkpoint before step {step:,}, {'with the schedule corrected' if cause else remedy}.",
         severity="error" if is_lost else "warning",
         step=step,
         evidence={"before": rise.before, "peak": float(loss.values[rise.peak]), "final": final, "first": first},
@@ -203,6 +214,7 @@ def _runaway(loss: Curve, history: History) -> Hit | None:
         order=2,
         follows={Stage.FAILURE: "any time after"},
         headline="the gradients stopped{at_step}",
+        shows_no_gradient=True,
     ),
 )
 def no_gradient(

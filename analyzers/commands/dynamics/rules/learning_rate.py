@@ -85,7 +85,7 @@ def lr_discontinuity(
     The scheduler's state was not restored, or it was built anew with other settings. The drops of a step schedule are
     left alone, and so are warm restarts: a return to the peak from the end of a cycle, or several such returns.
 
-    Remedy: resume from before the step, with the scheduler's state.
+    Remedy: resume from before the step. Restore the scheduler's state, or compute the rate from the global step.
     """
     breaks = [
         each
@@ -107,7 +107,8 @@ def lr_discontinuity(
         message += f" It breaks at {counted(len(breaks) - 1, 'later step')} too."
     yield Hit(
         message=message,
-        advice=f"Unless that was meant, resume from before step {first.step:,} with the scheduler's state.",
+        advice=f"Unless that was meant, go back to before step {first.step:,}, and "
+        + ("resume with the schedule at its own step." if resumed else "check how the rate is set there."),
         step=first.step,
         evidence={"kind": first.kind, "before": first.before, "after": first.after, "breaks": len(breaks)},
     )

@@ -1,4 +1,4 @@
-"""Rules for a run that went on: spikes, overfitting and plateaus."""
+"""Rules for a run that went on: jumps at a resume, spikes, overfitting and plateaus."""
 
 from collections.abc import Iterator
 from typing import Annotated
@@ -8,7 +8,7 @@ from msgspec import structs
 
 from tfdebug.analyzers.commands.dynamics.evaluation import MIN_EVALUATIONS, find_upturn, levels_around
 from tfdebug.analyzers.commands.dynamics.history import History, a_gradient_norm, a_loss, enough_losses
-from tfdebug.analyzers.commands.dynamics.spikes import Rise, find_spikes
+from tfdebug.analyzers.commands.dynamics.spikes import Rise, find_jump_at, find_spikes
 from tfdebug.analyzers.commands.dynamics.stall import is_stall
 from tfdebug.analyzers.compute.curve import MIN_POINTS, SPIKE_RATIO, Curve
 from tfdebug.analyzers.core.report import Facts
@@ -19,6 +19,63 @@ from tfdebug.loaders.training.logs.log import Series
 
 _MAX_LISTED_STEPS = 100
 _SLIGHT_UPTURN = 1.03
+_AFTERMATH = 10
+"""The points for which gradients stay large after the loss is back."""
+_LOST_STATE = "optimizer's moments, the step of the schedule and every weight were restored"
+
+
+@rule(
+    "warning",
+    in_run=RunTraits(
+        stage=Stage.INSTABILITY,
+        order=2,
+        headline="the loss jumped at a resume{at_step}",
+        recurs="by step",
+        is_undone_by_rollback=True,
+    ),
+)
+def resume_jump(
+    history: History,
+    *,
+    sigmas: Annotated[float, "The height over the level before, in deviations of the noise."] = 5,
+    ratio: Annotated[float, "The loss over that level. A sound resume changes only the order of the data."] = 1.03,
+) -> Iterator[Hit]:
+    """The loss jumps where the job was resumed, so some state was not restored.
+
+    A resume is where the log's steps go back, where a new process starts an event file, or where the output says so.
+    If the loss goes back to where it began, the weights were lost. A smaller jump comes from the optimizer's moments,
+    the schedule, or a part of the model.
+
+    Remedy: resume again from before the step, with all the state, and load the weights with strict=True.
+    """
+    if (loss := history.loss) is None or history.is_centred:
+        return
+    found = (find_jump_at(loss, step, sigmas, ratio) for step in sorted(set(history.log.resumed_at)))
+    jumps = [jump for jump in found if jump and not history.follows_restart(jump.start)]
+    if history.breakdown and history.breakdown.is_of_training and history.names_causes:
+        jumps = [jump for jump in jumps if not history.is_explained(loss.step(jump.start))]
+    if not jumps:
+        return
+    for jump in jumps:
+        history.explain(loss.step(jump.start), loss.step(min(jump.stop + _AFTERMATH, len(loss) - 1)))
+    first, steps = jumps[0], [loss.step(jump.start) for jump in jumps]
+    peak, began = float(loss.values[first.peak]), float(loss.values[0])
+    is_from_scratch = began > 2 * first.before and abs(peak - began) < (began - first.before) / 4
+    lost = "weights were loaded: the loss is back where it began" if is_from_scratch else _LOST_STATE
+    again = f" It does so at {counted(len(jumps) - 1, 'later resume')} too." if len(jumps) > 1 else ""
+    yield Hit(
+        message=f"The job was resumed at step {steps[0]:,}. There {loss.name} jumps from {number(first.before)} to "
+        f"{number(peak)}, and {_outcome(loss, first)}.{again}",
+        advice=f"State was lost, and the data is not to blame. Check that the {lost}. Then resume again from before "
+        f"step {steps[0]:,}.",
+        step=steps[0],
+        evidence={"metric": loss.name, "before": first.before, "peak": peak, "sigmas": first.sigmas},
+        facts=Facts(steps=steps[:_MAX_LISTED_STEPS]),
+    )
+
+
+def _outcome(curve: Curve, rise: Rise) -> str:
+    return "is still up when the log ends" if rise.stop == len(curve) else f"is back by step {curve.step(rise.stop):,}"
 
 
 @rule(
@@ -48,8 +105,8 @@ def loss_spike(
     assert loss is not None
     found = _unexplained(history, loss, find_spikes(loss, sigmas, ratio))
     spikes = [spike for spike in found if not history.follows_restart(spike.start)]
-    for spike in spikes:  # gradients stay large for a while after the loss is back
-        history.explain(history.lead_up(spike.start)[0], loss.step(min(spike.stop + 10, len(loss) - 1)))
+    for spike in spikes:
+        history.explain(history.lead_up(spike.start)[0], loss.step(min(spike.stop + _AFTERMATH, len(loss) - 1)))
     if serious := [spike for spike in spikes if not _is_hard_batch(loss, spike, fitted, lone_sigmas)]:
         advice = "Look at the data of those steps. If spikes recur, lower the rate or Adam's beta2, or clip gradients."
         yield _spike_hit(loss, serious, advice)
@@ -99,12 +156,9 @@ def _spike_hit(curve: Curve, spikes: list[Rise], advice: str) -> Hit:
     first = spikes[0]
     steps = [curve.step(spike.start) for spike in spikes]
     peak = float(curve.values[first.peak])
-    outcome = "is still up when the log ends"
-    if first.stop != len(curve):
-        outcome = f"is back by step {curve.step(min(first.stop, len(curve) - 1)):,}"
     message = (
         f"{curve.name} jumps from {number(first.before)} to {number(peak)} at step {steps[0]:,}, "
-        f"{first.sigmas:,.0f} times its noise, and {outcome}."
+        f"{first.sigmas:,.0f} times its noise, and {_outcome(curve, first)}."
     )
     if len(spikes) > 1:
         highest = max(spikes, key=lambda spike: curve.values[spike.peak])

@@ -1,6 +1,15 @@
 """The rules of `inspect`."""
 
-from tfdebug.analyzers.commands.inspect.rules import adapter_fit, calibration, loading, notes, peers, values, zeros
+from tfdebug.analyzers.commands.inspect.rules import (
+    adapter_fit,
+    averages,
+    calibration,
+    loading,
+    notes,
+    peers,
+    values,
+    zeros,
+)
 from tfdebug.analyzers.common.rules import adapters, vocabulary
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.common.rules.structure import STRUCTURE_RULES
@@ -12,6 +21,7 @@ RULES = (
     adapters.dead_adapter,
     adapter_fit.adapter_mismatch,
     loading.will_not_load,
+    averages.stale_ema,
     zeros.zero_tensor,
     values.outlier_values,
     zeros.zero_run,

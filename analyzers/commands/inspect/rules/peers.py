@@ -164,7 +164,12 @@ def _shared_by_design(model: MeasuredModel, copies: Sequence[int]) -> bool:
 @rule(
     "warning",
     needs=[needs_values],
-    in_run=RunTraits(follows={"lost-updates": "same tensors", "unchanged-tensors": "same tensors"}, normal="early on"),
+    unless=["stale-ema"],
+    in_run=RunTraits(
+        follows={"lost-updates": "same tensors", "unchanged-tensors": "same tensors"},
+        normal="early on",
+        shows_no_gradient=True,
+    ),
 )
 def untrained_norms(
     model: MeasuredModel,

@@ -93,9 +93,10 @@ def _non_finite_advice(model: MeasuredModel, faulty: list[int]) -> str:
         return "With zeros and huge values beside it, this looks like memory that was never initialised. Initialise it."
     if not stats["nan"].any() and all(model.tensors[index].dtype.name == "float16" for index in faulty):
         return "Inf alone in float16 suggests a cast that overflowed. Keep these in float32, or use bfloat16."
+    is_float16 = any(model.tensors[index].dtype.name == "float16" for index in faulty)
     return (
-        "The file itself is at fault; most often the run diverged and kept saving. "
-        "Go back to the last finite checkpoint. Lower the learning rate, or train in bfloat16 instead of float16."
+        "The file itself is at fault; most often the run diverged and kept saving. Go back to the last finite "
+        f"checkpoint. Lower the learning rate, or {'train in bfloat16' if is_float16 else 'clip the gradients'}."
     )
 
 

@@ -14,7 +14,7 @@ from tfdebug.analyzers.core.wording import byte_size, counted
 from tfdebug.analyzers.model.anatomy import Group
 from tfdebug.analyzers.model.roles import MATRICES, Role, is_parameter, sibling
 
-_REPLACE = "Check the file with --verify or against its source, and fetch or save it again."
+_REPLACE = "Check the file with `tfdebug inspect --verify` or against its source, and fetch or save it again."
 
 _FEW_ROWS = 16
 """The number of rows under which a table (token types, a mask token) is often never trained."""
@@ -27,7 +27,7 @@ _NEARLY_ALL = 0.97
     "error",
     "info",
     needs=[needs_values],
-    unless=["bad-scale"],
+    unless=["bad-scale", "stale-ema"],
     in_run=RunTraits(stage=Stage.CONSEQUENCE, normal="at step 0"),
 )
 def zero_tensor(model: MeasuredModel) -> Iterator[Hit]:

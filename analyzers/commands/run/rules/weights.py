@@ -5,14 +5,17 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise, takewhile
 from typing import Annotated
 
+from tfdebug.analyzers.commands.run.average_sample import AverageSample
 from tfdebug.analyzers.commands.run.checkpoint_change import UnchangedTensor
 from tfdebug.analyzers.commands.run.checkpoint_summary import CheckpointSummary
-from tfdebug.analyzers.commands.run.rule_traits import NON_FINITE
+from tfdebug.analyzers.commands.run.merge_findings import forwarded_hits
+from tfdebug.analyzers.commands.run.rule_traits import NON_FINITE, STALE_EMA
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry, two_checkpoints
 from tfdebug.analyzers.core.report import Facts
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, listed, number
+from tfdebug.analyzers.model.averages import STALE_ADVICE
 
 _MIN_FOR_GROWTH = 4
 _SLOWING = 0.9
@@ -47,6 +50,7 @@ def _step_after(timeline: Timeline, name: str | None) -> int | None:
         },
         headline="some weights do not train",
         recurs="by block",
+        shows_no_gradient=True,
     ),
 )
 def unchanged_tensors(timeline: Timeline) -> Iterator[Hit]:
@@ -115,6 +119,7 @@ def _intervals_unchanged(tensor: UnchangedTensor, newest_first: Sequence[set[Unc
         stage=Stage.CONSEQUENCE,
         follows={Stage.BLOCKER: "any time after"},
         headline="the weights stopped moving{at_step}",
+        shows_no_gradient=True,
         is_undone_by_rollback=True,
     ),
 )
@@ -164,7 +169,9 @@ def _is_far(before: TimelineEntry, after: TimelineEntry, steps: float) -> bool:
     "warning",
     needs=[two_checkpoints],
     in_run=RunTraits(
-        stage=Stage.CONSEQUENCE, follows={"lr-discontinuity": "any time after"}, headline="weights grow without bound"
+        stage=Stage.CONSEQUENCE,
+        follows={"lr-discontinuity": "any time after", "logit-growth": "any time after"},
+        headline="weights grow without bound",
     ),
 )
 def weight_growth(
@@ -250,8 +257,8 @@ def ema_reset(
 
     Remedy: save and restore the average's counter, and restore the live weights after validation.
     """
-    for before, after in pairwise(entry for entry in timeline.series if entry.summary.ema_distance is not None):
-        old, new = before.summary.ema_distance or 0, after.summary.ema_distance or 0
+    distances = [(entry, sample.distance) for entry, sample in _averages(timeline) if sample.distance is not None]
+    for (before, old), (after, new) in pairwise(distances):
         earlier, later = (entry.change.relative_l2 if entry.change else None for entry in (before, after))
         slowing = min(later / earlier, 1) if earlier and later is not None else 1
         if later and old * slowing > ratio * new and (earlier or new == 0):
@@ -263,3 +270,41 @@ def ema_reset(
                 evidence={"before": old, "after": new},
                 facts=Facts(checkpoints=[after.name]),
             )
+
+
+@rule("warning")
+def stale_ema(
+    timeline: Timeline,
+    *,
+    share: Annotated[float, "Of the values that moved in the model. A sound average moves in nearly all."] = 0.02,
+) -> Iterator[Hit]:
+    """The averaged copy of the weights stands still from one checkpoint to the next, while the model trains.
+
+    Its update is never called, was lost at a resume, or is rounded away in 16 bits. The average may lie within the
+    checkpoint or in a file beside it, and a sample of its matrices is compared.
+
+    Remedy: use the live weights. Update the average after each optimizer step, and keep it in float32.
+    """
+    samples = _averages(timeline)
+    since = None
+    for (before, old), (_, new) in reversed(list(pairwise(samples))):
+        if (following := new.share_following(old)) is not None:
+            if following >= share:
+                break
+            since = before
+    if since is None:
+        yield from forwarded_hits(timeline, STALE_EMA)
+        return
+    last, sample = samples[-1]
+    yield Hit(
+        message=f"The average stands still from {since.name} to {last.name}, while the model trains.",
+        advice=STALE_ADVICE,
+        tensors=sample.tensors,
+        step=None if since is samples[0][0] else _step_after(timeline, since.name),
+        evidence={"since": since.name, "distance": sample.distance},
+    )
+
+
+def _averages(timeline: Timeline) -> list[tuple[TimelineEntry, AverageSample]]:
+    finite = (entry for entry in timeline.series if not entry.errors(NON_FINITE))
+    return [(entry, entry.summary.average) for entry in finite if entry.summary.average]

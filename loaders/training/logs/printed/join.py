@@ -156,6 +156,7 @@ class _Joiner:
     def finish(self, search: Search) -> None:
         table, training = self._table, self._training
         table.length = search.count
+        table.resumed_rows = sorted(search.resumed_rows)
         last_lines = (line for count, line in search.last_lines if count > training.rows[-1])
         if any(map(says_not_finite, last_lines)):  # a job that gives up says so, and prints no more steps
             row = np.array([table.length])

@@ -34,6 +34,12 @@ _COUNTER = re.compile(rb"(?<![a-z_])(?:epoch|(?:global.)?step|iter(?:ation)?)[ \
 _BOX_ROW = re.compile(rb"\|[^|\n]*+\|[ \t]*+[^|\s:=]*+[ \t]*+\|[ \t]*+\n")
 """One name and its value, in a box that holds one step's."""
 _TABLE_ROW = re.compile(rb"^[ \t|]*+\d", re.MULTILINE)
+_RESUMES = re.compile(
+    rb"resum(?:ing|ed)\b|continuing training from|restor(?:ing|ed) [^\n]{0,40}checkpoint"
+    rb"|load(?:ing|ed) (?:the )?checkpoint (?:from|at)"
+)
+_RESUME_WORDS = (b"resum", b"continuing tr", b"checkpoint")
+"""One of these is in each match of `_RESUMES`, and they are far quicker to look for."""
 _LAST_LINES = 256
 _HELD_BACK_BYTES = 2**14
 """The end of a block that waits for the next, so that a box or a line with its bar is seen whole."""
@@ -71,6 +77,9 @@ class Search:
         """The last line, if it prints a metric and has no line break."""
         self.last_lines: deque[tuple[int, str]] = deque(maxlen=_LAST_LINES)
         """The last lines that name a metric, each after the count of the lines that were gathered before it."""
+        self.resumed_rows: set[int] = set()
+        """For each line that tells of a resume, the count of the lines that were gathered before it."""
+        self._may_resume = False
         self._wanted = max(column_names.words(wanted or ""), key=len, default="").encode()
         self._near_step = self._near_epoch = math.nan
         self._header: list[str] = []
@@ -87,6 +96,7 @@ class Search:
         """Reads the lines that start before `stop`, and returns where the unread ones start."""
         lower = data.lower()
         stop = _box_start(data, stop, 0)
+        self._may_resume = any(word in lower for word in _RESUME_WORDS)
         places = self._places(lower, stop)
         has_rows, done = False, 0
         while True:
@@ -116,8 +126,10 @@ class Search:
         return merge(places, (found.start() for found in re.compile(re.escape(self._wanted)).finditer(lower, 0, stop)))
 
     def _note_counters(self, lower: bytes, start: int, stop: int) -> None:
-        """Keeps the last step and the last epoch that some lines without a metric name."""
+        """Keeps the last step and the last epoch that some lines without a metric name, and notes a resume."""
         if start < stop:
+            if self._may_resume and _RESUMES.search(lower, start, stop):
+                self.resumed_rows.add(self.count)
             self._near_epoch = _last_counter(lower, (b"epoch",), start, stop, self._near_epoch)
             self._near_step = _last_counter(lower, (b"step", b"iter"), start, stop, self._near_step)
 
