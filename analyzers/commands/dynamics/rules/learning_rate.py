@@ -107,8 +107,8 @@ def lr_discontinuity(
         message += f" It breaks at {counted(len(breaks) - 1, 'later step')} too."
     yield Hit(
         message=message,
-        advice=f"Unless that was meant, go back to before step {first.step:,}, and "
-        + ("resume with the schedule at its own step." if resumed else "check how the rate is set there."),
+        advice=f"Unless that was meant, resume from before step {first.step:,}, with the rate that the schedule gives "
+        "for that step.",
         step=first.step,
         evidence={"kind": first.kind, "before": first.before, "after": first.after, "breaks": len(breaks)},
     )
