@@ -8,7 +8,7 @@ from tfdebug.analyzers.core import exit_codes
 from tfdebug.analyzers.core.command import Command
 from tfdebug.analyzers.core.options import Argument, Options, declared_options
 from tfdebug.analyzers.core.report import Report
-from tfdebug.analyzers.core.wording import valid_text
+from tfdebug.analyzers.core.wording import listed, valid_text
 from tfdebug.cli.options import Listing, Output
 from tfdebug.cli.progress import Progress
 from tfdebug.cli.publish import publish
@@ -16,6 +16,9 @@ from tfdebug.cli.safe_text import print_to_stderr
 from tfdebug.cli.typer_parameters import Values
 from tfdebug.cli.views.ranking import check_sort_key
 from tfdebug.loaders.errors import RemoteError, TfdebugError
+
+_MAX_NAMED = 4
+"""How many inputs an error names. A shell pattern may give hundreds."""
 
 
 def execute(command: Command, values: Values, on_report: Callable[[Report], None] = lambda _: None) -> int:
@@ -59,5 +62,7 @@ def _report(analysis: Analysis, options: Options, output: Output) -> Report:
         return report
     if report.exit_code == exit_codes.COULD_NOT_JUDGE:
         reason = report.unread[0]
-        print_to_stderr(f"{', '.join(options.labels)}: incomplete: {reason}; --allow-incomplete accepts that")
+        labels = options.labels
+        named = ", ".join(labels) if len(labels) <= _MAX_NAMED else listed(labels)
+        print_to_stderr(f"{named}: incomplete: {reason}; --allow-incomplete accepts that")
     return report

@@ -16,9 +16,11 @@ from tfdebug.cli.reporters import glyphs, phrases
 from tfdebug.cli.reporters.plot import Plot, mark_text
 from tfdebug.cli.safe_text import printable
 from tfdebug.cli.views import Presentation, page_of
-from tfdebug.cli.views.sections import Cell, Precise, Share
+from tfdebug.cli.views.sections import Cell, Precise, Share, Trace
 
 _FILES = Path(__file__).parent
+_COLOURS, _DASHES = 7, 3
+"""How many of each the style sheet has for curves."""
 
 
 def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO) -> None:
@@ -30,7 +32,7 @@ def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO)
         finalize=_printable_value,
     )
     environment.globals |= {"phrases": phrases, "glyphs": glyphs, "bars": _bars, "sort_value": _sort_value}
-    environment.globals |= {"Plot": Plot, "mark_text": mark_text}
+    environment.globals |= {"Plot": Plot, "mark_text": mark_text, "line_class": _line_class}
     environment.filters |= {"number": number, "kind": lambda value: type(value).__name__}
     style, script, template = ((_FILES / f"report.{suffix}").read_text("utf-8") for suffix in ("css", "js", "html"))
     pages = [(report, page_of(report, replace(presentation, spacious=True))) for report in reports]
@@ -54,6 +56,12 @@ def _bars(values: Sequence[float | None]) -> str:
     top = max((value for value in values if value is not None), default=0) or 1
     heights = ((x, max(math.ceil(100 * (value / top)), 4)) for x, value in enumerate(values) if value)
     return "".join(f"M{x} 100h.9v-{height}h-.9z" for x, height in heights)
+
+
+def _line_class(trace: Trace, place: int) -> str:
+    """Returns the classes of a curve. Once the colours are used up, they come again with dashes."""
+    dash, colour = divmod(place if trace.colour is None else trace.colour, _COLOURS)
+    return f"trace-{colour} dash-{dash % _DASHES}" if dash % _DASHES else f"trace-{colour}"
 
 
 def _sort_value(cell: Cell) -> str:

@@ -43,6 +43,8 @@ def _suite(report: Report) -> Element:
             element = case(_case_name(finding), "system-out", [f"{finding.severity}: {lines[0]}", *lines[1:]])
         if finding.line and finding.files:
             element.attrib |= {"file": printable(finding.files[0]), "line": str(finding.line)}
+    for row in phrases.other_runs(report):
+        case(f"other run: {row.name}", "system-out", [f"{row.verdict}: {row.headline}"])
     for skipped in report.skipped:
         case(f"{skipped.check} (not checked)", "skipped", [skipped.reason])
     if report.complete:

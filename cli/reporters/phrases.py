@@ -4,10 +4,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from tfdebug.analyzers.core.report import UNPAIRED, UNREAD, Finding, Report, Skipped
 from tfdebug.analyzers.core.wording import counted, listed, number, numbered, percent
 from tfdebug.cli.views.sections import Cell, HeatMap, Precise, Share
+
+if TYPE_CHECKING:
+    from tfdebug.analyzers.commands.run.report import RunRow
 
 _FIRST_NUMBER = re.compile(r"(?<=[./])[0-9]{1,9}(?=[./])")
 _MAX_REASONS = 2
@@ -17,6 +21,11 @@ def title(report: Report) -> str:
     """Returns a report's title: its inputs, or else its command."""
     paths = listed(report.inputs) if report.takes_many else " against ".join(report.inputs)
     return paths or report.command
+
+
+def other_runs(report: Report) -> list["RunRow"]:
+    """Returns the runs that a report shows beside its own, and that do not count for its verdict."""
+    return [row for row in getattr(report, "runs", ()) if not row.gates]
 
 
 def cell_text(cell: Cell) -> str:
@@ -100,7 +109,9 @@ def footnotes(report: Report, *, is_brief: bool = False) -> list[str]:
     read = {source.path for source in report.sources}
     if scanned := [os.path.basename(path) for path in report.summary.other_weights if path in read]:
         notes.append(f"Checked only for damage, NaN and Inf: {listed(scanned)} (--variant judges one in full).")
-    if others := [os.path.basename(path) for path in report.summary.other_weights if path not in read]:
+    in_rows = tuple(f"{row.path}/" for row in other_runs(report))
+    unjudged = [path for path in report.summary.other_weights if path not in read and not path.startswith(in_rows)]
+    if others := list(map(os.path.basename, unjudged)):
         notes.append(f"Not judged: {listed(others)} (--variant picks another set of weights).")
     return notes
 

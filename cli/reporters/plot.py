@@ -21,7 +21,8 @@ class Plot:
     def __init__(self, chart: Chart) -> None:
         self._first, self._last = chart.span
         values = [y for trace in chart.traces for _, y in self._within(trace) if y is not None]
-        low, high = min(values, default=0.0), max(values, default=0.0)
+        self._ceiling = min(chart.ceiling or _MAX_MAGNITUDE, _MAX_MAGNITUDE)
+        low, high = min(values, default=0.0), min(max(values, default=0.0), self._ceiling)
         positive = min((value for value in values if value > 0), default=high)
         self.is_log = chart.may_be_log and low >= 0 and high > _MIN_RATIO_FOR_LOG * positive
         self._floor = positive if self.is_log else -_MAX_MAGNITUDE
@@ -31,7 +32,7 @@ class Plot:
         return ((x, y) for x, y in zip(trace.xs, trace.ys, strict=False) if self._first <= x <= self._last)
 
     def _scaled(self, value: float) -> float:
-        value = min(max(value, self._floor), _MAX_MAGNITUDE)
+        value = min(max(value, self._floor), self._ceiling)
         return math.log10(value) if self.is_log else value
 
     def across(self, x: int) -> float:

@@ -16,11 +16,15 @@ _MAX_UNREAD = 6
 
 def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO) -> None:
     terminal = Terminal(stream)
-    shown = (report for report in reports if not presentation.quiet or report.verdict != "pass")
+    shown = (report for report in reports if not presentation.quiet or _has_news(report))
     for number, report in enumerate(shown):
         if number:
             terminal.show([[]])
         terminal.show(_lines(report, presentation, terminal))
+
+
+def _has_news(report: Report) -> bool:
+    return report.verdict != "pass" or any(row.verdict == "fail" for row in phrases.other_runs(report))
 
 
 def _lines(report: Report, presentation: Presentation, terminal: Terminal) -> Iterator[Line]:

@@ -10,7 +10,18 @@ from tfdebug.cli.reporters import glyphs
 from tfdebug.cli.reporters.phrases import cell_text, fact_text, heat_text
 from tfdebug.cli.reporters.terminal import Line, Terminal
 from tfdebug.cli.reporters.terminal_chart import draw_chart
-from tfdebug.cli.views.sections import Cell, Chart, Facts, HeatMap, Histogram, Section, SmallHistogram, Sparkline, Table
+from tfdebug.cli.views.sections import (
+    Cell,
+    Chart,
+    Column,
+    Facts,
+    HeatMap,
+    Histogram,
+    Section,
+    SmallHistogram,
+    Sparkline,
+    Table,
+)
 
 _GAP = "  "
 _HISTOGRAM_HEIGHT = 6
@@ -21,6 +32,8 @@ _MAX_ESSENTIAL_PRIORITY = 2
 def draw(section: Section, terminal: Terminal) -> Iterator[Line]:
     """Yields the lines of a section, and of its note. A table should have lost its empty columns by now."""
     match section:
+        case Table(wraps=True):
+            yield from _wrapped_table(section, terminal)
         case Table():
             yield from _table(section, terminal)
         case HeatMap():
@@ -83,6 +96,28 @@ def _table(table: Table, terminal: Terminal) -> Iterator[Line]:
     yield from lines([column.title for column in table.columns], "bold")
     for row in rows:
         yield from lines(row)
+
+
+def _wrapped_table(table: Table, terminal: Terminal) -> Iterator[Line]:
+    """Yields a table in as many parts as its essential columns need, each with the names again."""
+    texts = [[terminal.clean(column.title) for column in table.columns]]
+    texts += [[_cell(cell, terminal) for cell in row] for row in table.rows]
+    widths = [max(map(cell_len, column)) for column in zip(*texts, strict=True)]
+    shown = list(range(1, len(widths)))
+    for index in sorted(shown, key=lambda index: -table.columns[index].priority):
+        is_too_wide = widths[0] + sum(widths[each] + len(_GAP) for each in shown) > terminal.width
+        if is_too_wide and table.columns[index].priority > _MAX_ESSENTIAL_PRIORITY:
+            shown.remove(index)
+    parts = [[0]]
+    for index in shown:
+        if len(parts[-1]) > 1 and sum(widths[each] + len(_GAP) for each in parts[-1]) + widths[index] > terminal.width:
+            parts.append([0])
+        parts[-1].append(index)
+    for part in parts:
+        if part is not parts[0]:
+            yield []
+        columns = [Column(texts[0][index]) for index in part]
+        yield from _table(Table(table.title, columns, [[row[index] for index in part] for row in table.rows]), terminal)
 
 
 def _facts(facts: Facts, terminal: Terminal) -> Iterator[Line]:

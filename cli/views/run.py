@@ -4,12 +4,14 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+from msgspec import structs
+
 from tfdebug.analyzers.commands.run.report import CheckpointStats, RunReport
 from tfdebug.analyzers.core.command import command_named
 from tfdebug.analyzers.core.report import Finding
 from tfdebug.analyzers.core.rule import Stage
 from tfdebug.analyzers.core.wording import counted
-from tfdebug.cli.views import Presentation, curves, energy
+from tfdebug.cli.views import Presentation, curves, energy, several_runs
 from tfdebug.cli.views.sections import Cell, Chart, Column, HeatMap, Page, Section, Share, Table, Trace
 from tfdebug.loaders.io import fs
 
@@ -19,7 +21,15 @@ _MAX_ROWS = 12
 def page(report: RunReport, presentation: Presentation) -> Page:
     """Returns what was found in the folder, and the report's sections."""
     summary = report.summary
-    found = []
+    is_roomy = presentation.spacious or presentation.listing.all
+    side_by_side = []
+    if report.runs:
+        side_by_side = list(several_runs.sections(report, is_roomy=is_roomy, with_curves=presentation.spacious))
+    found = [counted(len(report.runs) + report.runs_left_out, "run")] if report.runs else []
+    if report.takes_many:
+        return Page(found, side_by_side)
+    if newest := next((row.name for row in report.runs if row.gates), None):
+        found.append(f"newest {newest}")
     if report.checkpoints:
         found.append(counted(len(report.checkpoints), "checkpoint"))
     if summary.log:
@@ -28,16 +38,19 @@ def page(report: RunReport, presentation: Presentation) -> Page:
         found.append(f"recording {_relative_path(report, summary.recording)}")
     if summary.gradient_dumps:
         found.append(counted(summary.gradient_dumps, "gradient dump"))
-    return Page(found, list(_sections(report, presentation)))
+    own = list(_sections(report, is_roomy))
+    if newest:
+        own = [structs.replace(section, title=f"{newest}: {section.title}") for section in own]
+    # A page is read from its top, and a terminal leaves its end on the screen.
+    return Page(found, side_by_side + own if presentation.spacious else own + side_by_side)
 
 
 def _relative_path(report: RunReport, path: str) -> str:
     return path.removeprefix(fs.normal(report.inputs[0]) + os.sep) if report.inputs else path
 
 
-def _sections(report: RunReport, presentation: Presentation) -> Iterator[Section]:
+def _sections(report: RunReport, is_roomy: bool) -> Iterator[Section]:
     summary = report.summary
-    is_roomy = presentation.spacious or presentation.listing.all
     remarks = [*summary.remarks, *(summary.dynamics.remarks if summary.dynamics else ())]
     asked_for = [curve.name for curve in report.curves if curve.kind == "metric"]
     for chart in curves.charts(report.curves, _marked_on_curves(report), summary.dynamics, summary.remarks):
@@ -51,6 +64,8 @@ def _sections(report: RunReport, presentation: Presentation) -> Iterator[Section
         parts = {"Total": spending.total} | ({"After the fault": spending.after_fault} if spending.after_fault else {})
         yield energy.totals(parts, spending.factors, spending.remarks)
     yield from _change_heat_map(report)
+    if report.against and report.against.settings:
+        yield several_runs.against_settings(report.against, is_roomy=is_roomy)
     if report.against and report.against.metrics:
         yield curves.against_table(report.against.metrics)
     if report.against and report.against.gaps:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tfdebug.analyzers.core.report import Severity
 
@@ -62,6 +62,8 @@ class Table(Struct):
     columns: Sequence[Column]
     rows: Sequence[Sequence[Cell]]
     note: str = ""
+    wraps: bool = False
+    """Whether essential columns that do not fit go on below, where they would otherwise crowd out the names."""
 
     def without_empty_columns(self) -> "Table":
         """Returns the table without the columns that no row fills. The first stays, as do all if there are no rows."""
@@ -69,7 +71,7 @@ class Table(Struct):
         if not self.rows or len(kept) == len(self.columns):
             return self
         columns = [self.columns[i] for i in kept]
-        return Table(self.title, columns, [[row[i] for i in kept] for row in self.rows], self.note)
+        return structs.replace(self, columns=columns, rows=[[row[i] for i in kept] for row in self.rows])
 
 
 class HeatMap(Struct):
@@ -111,6 +113,8 @@ class Trace(Struct):
     ys: Sequence[float | None]
     verdict: Literal["pass", "fail"] | None = None
     """The verdict in whose colour the points are drawn, with no line between them; None for a curve."""
+    colour: int | None = None
+    """Its place in the palette, if it must look the same in several charts. By default, its place in the chart."""
 
 
 class Mark(Struct):
@@ -136,6 +140,8 @@ class Chart(Struct):
     """Whether values that span a wide range get a logarithmic axis."""
     unit: str = "step"
     """What is counted along the bottom."""
+    ceiling: float | None = None
+    """The top of the axis. Larger values are drawn there, so that one curve that explodes does not flatten the rest."""
 
 
 Section = Table | HeatMap | Histogram | Facts | Chart

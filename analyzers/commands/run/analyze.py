@@ -13,6 +13,8 @@ from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.report import RunReport, RunSummary
 from tfdebug.analyzers.commands.run.resumability import assess_resumability
 from tfdebug.analyzers.commands.run.rules import RULES
+from tfdebug.analyzers.commands.run.several.against import add_settings
+from tfdebug.analyzers.commands.run.several.table import judge_folder, judge_paths
 from tfdebug.analyzers.commands.run.timeline import Timeline
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
@@ -24,11 +26,16 @@ from tfdebug.loaders.errors import TfdebugError
 
 
 def analyze(options: RunOptions, gate: Gate, pool: Pool) -> RunReport:
-    """Judges the run in a folder, and adds the energy that it spent."""
-    timeline = gather(options, gate, pool)
-    report = judge_run(options.path, timeline, gate)
-    _add_spending(report, timeline, options)
-    return report
+    """Judges the run in a folder with the energy that it spent, or several runs side by side."""
+
+    def judge(options: RunOptions, *, with_energy: bool) -> tuple[RunReport, Timeline]:
+        timeline = gather(options, gate, pool)
+        report = judge_run(options.path, timeline, gate, options.run)
+        if with_energy:
+            _add_spending(report, timeline, options)
+        return report, timeline
+
+    return judge_paths(options, judge, gate) if options.more else judge_folder(options, judge)
 
 
 def analyze_without_energy(options: RunOptions, gate: Gate, pool: Pool) -> RunReport:
@@ -36,7 +43,7 @@ def analyze_without_energy(options: RunOptions, gate: Gate, pool: Pool) -> RunRe
     return judge_run(options.path, gather(options, gate, pool), gate)
 
 
-def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
+def judge_run(path: str, timeline: Timeline, gate: Gate, stored_run: str | None = None) -> RunReport:
     """Runs the rules on a timeline, orders their findings by cause, and says where to resume."""
     folder = timeline.folder
     curves = timeline.curves
@@ -67,6 +74,8 @@ def judge_run(path: str, timeline: Timeline, gate: Gate) -> RunReport:
     )
     inputs.finish(report, (*RULES, *forwarding_rules(timeline, RULES)), timeline)
     report.findings = order_by_cause(report.findings, *_length_and_interval(timeline))
+    if timeline.other:
+        add_settings(report, timeline.folder, timeline.other, stored_run)
     fit_advice(report, timeline, resumability)
     report.summary.headline = headline(report, timeline, resumability)
     return report

@@ -23,9 +23,12 @@ from tfdebug.loaders.limits import MAX_FOLDER_DEPTH, MAX_FOLDERS
 from tfdebug.loaders.training.recording import is_recording
 from tfdebug.loaders.training.runs.restarts import split_superseded
 from tfdebug.loaders.training.runs.saved_checkpoint import SavedCheckpoint, holds_weights, weights_of
+from tfdebug.loaders.training.runs.several import RunPlace, Save, holds_a_job, split_runs
 
 MAX_STRAY_FILES = 1000
 """How many files of tensors outside the checkpoints are opened. More are a data set, and are reported as unread."""
+_MAX_DATED_FILES = 100
+"""How many of a run's files are asked for their date, to tell the newest run."""
 
 _UNNUMBERED_CHECKPOINT = re.compile(r"final|best|last|model|checkpoint|ckpt|weights|lora", re.IGNORECASE)
 _WHOLE_CHECKPOINT = re.compile(r"final|best|last|checkpoint|ckpt")
@@ -56,6 +59,14 @@ class RunFolder(Struct, kw_only=True):
     remarks: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
     """Where a limit stopped the search."""
+    runs: list[RunPlace] = field(default_factory=list)
+    """If the folder holds several runs, all of them. Everything else here is of the `newest`."""
+    newest: RunPlace | None = None
+
+    @property
+    def scope(self) -> str:
+        """The folder that holds this run and no other."""
+        return self.newest.path if self.newest else self.path
 
 
 class _Entry(Struct, frozen=True):
@@ -96,6 +107,11 @@ def find_run(folder: str, variant: str | None = None) -> tuple[RunFolder, bool]:
     all_series = sorted(_find_series(contents.entries), key=_preference, reverse=True)
     asked = [group for group in all_series if variant and variant.lower() in group[0].name.template]
     series = (asked or all_series)[0] if all_series else []
+    run.runs = split_runs(folder, _saves(all_series, contents.entries), contents.files, contents.recordings)
+    if run.runs and not series:
+        return _newest_without_series(run, contents, variant)
+    run.newest = next((place for place in run.runs if series[0].path.startswith(place.prefixes)), None)
+    run.runs = run.runs if run.newest else []
     others = [group for group in all_series if group is not series]
     twins = [] if asked else [entry for group in others for entry in group]
     numbered = _numbered_checkpoints(series, contents.files, twins)
@@ -111,7 +127,7 @@ def find_run(folder: str, variant: str | None = None) -> tuple[RunFolder, bool]:
         if not file_kinds.names_a_data_set(os.path.relpath(path, folder)):
             run.unread.append(f"{path} was not searched, since the run is past the limit of {MAX_FOLDERS:,} folders")
 
-    is_own = _ownership(_scope(folder, series, all_series, run.remarks), series, others, run.remarks)
+    is_own = _ownership(run, series, all_series)
     run.loose_files = list(filter(is_own, contents.files))
     run.recording = next(filter(is_own, contents.recordings), None)
     dumps = [entry for entry in contents.dumps if is_own(entry.path)]
@@ -124,6 +140,40 @@ def find_run(folder: str, variant: str | None = None) -> tuple[RunFolder, bool]:
                 f"{left[0].path} and what follows it lie past the limit of {MAX_STRAY_FILES:,} other files"
             )
     return run, bool(asked)
+
+
+def _saves(all_series: list[list[_Entry]], entries: list[_Entry]) -> Iterator[Save]:
+    for first, *_ in all_series:
+        yield Save(first.parent, first.name.template, "series")
+    for entry in entries:
+        if not entry.name.is_numbered and _UNNUMBERED_CHECKPOINT.search(template := entry.name.template):
+            yield Save(entry.parent, template, "checkpoint" if _WHOLE_CHECKPOINT.search(template) else "model")
+
+
+def _newest_without_series(run: RunFolder, contents: _Contents, variant: str | None) -> tuple[RunFolder, bool]:
+    """Finds, of runs that have no numbered checkpoints, the one that saved last, or else the one that logged last."""
+
+    def preference(place: RunPlace) -> tuple[object, ...]:
+        saved = [entry.path for entry in contents.entries if entry.path.startswith(place.prefixes)]
+        written = saved or [path for path in contents.files if path.startswith(place.prefixes)][:_MAX_DATED_FILES]
+        return bool(saved), place.is_certain, _last_minute(written), natural_key(place.path)
+
+    newest = max(run.runs, key=preference)
+    found, is_chosen = find_run(newest.path, variant)
+    found.loose_files += [path for path in contents.files if path.startswith(newest.prefixes[1:])]
+    if _VERSION_FOLDER.search(os.path.basename(newest.path)):  # what Lightning's job printed lies above its versions
+        taken = tuple(prefix for place in run.runs for prefix in place.prefixes)
+        found.loose_files += [path for path in contents.files if not path.startswith(taken)]
+        found.recording = found.recording or next(
+            (path for path in contents.recordings if not path.startswith(taken)), None
+        )
+    found.runs, found.newest = run.runs, newest
+    found.remarks.insert(0, _remark_on_newest(len(run.runs), newest.path, run.path))
+    return found, is_chosen
+
+
+def _remark_on_newest(count: int, newest: str, root: str) -> str:
+    return f"The folder holds {count:,} runs. The newest was read: {os.path.relpath(newest, root)}."
 
 
 def _strays(run: RunFolder, contents: _Contents, superseded: list[SavedCheckpoint]) -> Iterator[SavedCheckpoint]:
@@ -146,21 +196,24 @@ def _strays(run: RunFolder, contents: _Contents, superseded: list[SavedCheckpoin
             yield SavedCheckpoint(name=relative, path=path, companions=companions, is_stray=True)
 
 
-def _ownership(
-    scope: str, series: list[_Entry], others: list[list[_Entry]], remarks: list[str]
-) -> Callable[[str], bool]:
+def _ownership(run: RunFolder, series: list[_Entry], all_series: list[list[_Entry]]) -> Callable[[str], bool]:
     """Returns a test of whether a file is the run's own.
 
-    It is if it lies in scope, and no nearer to the checkpoints of an experiment of another kind.
+    It is if it lies in scope, in no other run, and no nearer to the checkpoints of an experiment of another kind.
     """
-    elsewhere = (group[0] for group in others if group[0].parent != series[0].parent)
+    scope = _scope(run, series, all_series)
+    elsewhere = (group[0] for group in all_series if group[0].parent != series[0].parent)
     rivals = [each.path for each in elsewhere if all(each.name.likelihood) and Path(each.path).is_relative_to(scope)]
-    if rivals:
-        remarks.append(f"Other folders hold checkpoints too, such as {rivals[0]}. They were not read.")
+    if rivals and not run.runs:
+        run.remarks.append(f"Other folders hold checkpoints too, such as {rivals[0]}. They were not read.")
+    own = run.newest.prefixes if run.newest else ()
+    others = tuple(prefix for place in run.runs if place is not run.newest for prefix in place.prefixes)
 
     def is_own(path: str) -> bool:
+        if path.startswith(others):
+            return False
         is_theirs = any(shared_depth(path, rival) > shared_depth(path, series[0].path) for rival in rivals)
-        return Path(path).is_relative_to(scope) and not is_theirs
+        return not is_theirs and (Path(path).is_relative_to(scope) or path.startswith(own))
 
     return is_own
 
@@ -214,14 +267,14 @@ def _add_folder(folder: str, contents: _Contents, *, is_root: bool) -> list[str]
     for name in names:
         if not fs.is_folder(path := os.path.join(folder, name)):
             contents.files.append(path)
-        elif not holds_dumps and (entry := _checkpoint_folder(path)):
+        elif not holds_dumps and (entry := _checkpoint_folder(path, names)):
             contents.entries.append(entry)
         elif folder not in contents.recordings or not is_recording(path):
             subfolders.append(path)
     return subfolders
 
 
-def _checkpoint_folder(path: str) -> _Entry | None:
+def _checkpoint_folder(path: str, names_beside: Sequence[str]) -> _Entry | None:
     """Returns an entry if the folder is one checkpoint."""
     base = os.path.basename(path)
     name = parse_name(base.removesuffix(".ckpt"))
@@ -229,7 +282,9 @@ def _checkpoint_folder(path: str) -> _Entry | None:
         if name.is_standard:
             return _Entry(path, name, has_weights=weights_of(path) is not None)
         if (name.is_numbered or _KEPT_FOLDER.search(base)) and not names_gradients(base):
-            is_a_run = any(parse_name(os.path.splitext(n)[0]).is_standard for n in list_folder(path))
+            names = list_folder(path)
+            is_a_run = any(parse_name(os.path.splitext(n)[0]).is_standard for n in names)
+            is_a_run |= name.is_numbered and not name.likelihood[1] and holds_a_job(names, names_beside)
             is_whole = weights_of(path) is not None if name.template == "#" else holds_weights(path)
             return _Entry(path, name) if is_whole and not is_a_run else None
     return _Entry(path, name, has_weights=False) if name.is_standard else None  # it could not be listed
@@ -255,18 +310,23 @@ def _find_series(entries: list[_Entry]) -> list[list[_Entry]]:
 
 
 def _preference(group: list[_Entry]) -> tuple[object, ...]:
-    """Returns a sort key that is highest for the likeliest series: of several runs, the one that saved last.
-
-    A copy may have lost its dates, so only whole minutes count, and then names.
-    """
-    minute = 0
-    with suppress(OSError):
-        minute = int(max(fs.status(entry.path).modified_ns for entry in group) // 60e9)
+    """Returns a sort key that is highest for the likeliest series: of several runs, the one that saved last."""
+    minute = _last_minute([entry.path for entry in group])
     return group[0].name.likelihood, minute, natural_key(group[0].parent), len(group)
 
 
-def _scope(root: str, series: list[_Entry], all_series: list[list[_Entry]], remarks: list[str]) -> str:
+def _last_minute(paths: Sequence[str]) -> int:
+    """Returns when the last of some files changed. A copy may have lost its dates, so only whole minutes count."""
+    with suppress(OSError):
+        return int(max((fs.status(path).modified_ns for path in paths), default=0) // 60e9)
+    return 0
+
+
+def _scope(run: RunFolder, series: list[_Entry], all_series: list[list[_Entry]]) -> str:
     """Returns the folder that holds this run and no other, so that another run's log is not taken for its own."""
+    root = run.path
+    if run.newest:
+        run.remarks.append(_remark_on_newest(len(run.runs), run.newest.path, root))
     if not series:
         return root
     own = series[0]
@@ -277,7 +337,8 @@ def _scope(root: str, series: list[_Entry], all_series: list[list[_Entry]], rema
     parts = Path(own.parent).relative_to(root).parts
     chain = [fs.normal(os.path.join(root, *parts[:count])) for count in range(len(parts) + 1)]
     scope = next((up for up in chain if not any(Path(r).is_relative_to(up) for r in rivals)), own.parent)
-    remarks.append(f"The folder holds {len(rivals) + 1:,} runs. The newest was read: {os.path.relpath(scope, root)}.")
+    if not run.newest:
+        run.remarks.append(_remark_on_newest(len(rivals) + 1, scope, root))
     return scope
 
 

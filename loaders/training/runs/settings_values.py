@@ -12,7 +12,9 @@ Setting = str | int | float | bool | None
 """A setting's value. A list is its text, such as `[0.9, 0.95]`."""
 
 MAX_VALUES = 5000
-"""Values that are read from one config. The Trainer has about 150, and verl about 1,000."""
+"""Values that are read of one run. The Trainer has about 150, and verl about 1,000."""
+_MAX_SECTION = 500
+"""The entries of a section within a config. A larger one is a table, such as `id2label`, and only its size counts."""
 _MAX_DEPTH = 8
 _MAX_KEY_LENGTH = 200
 _MAX_TEXT_LENGTH = 200
@@ -56,8 +58,10 @@ def _walk(section: dict[str, Tree], prefix: str, depth: int) -> Iterator[tuple[s
         key, value = f"{prefix}{name}"[:_MAX_KEY_LENGTH], _unwrapped(stored)
         if isinstance(value, list) and any(isinstance(_unwrapped(item), dict) for item in value[:_MAX_DEPTH]):
             value = {str(place): item for place, item in enumerate(value[:MAX_VALUES])}
-        if _is_secret(key) or isinstance(value, Tensor | bytes | bytearray):
+        if _is_secret(key, value) or isinstance(value, Tensor | bytes | bytearray):
             yield None
+        elif isinstance(value, dict) and len(value) > _MAX_SECTION:
+            yield key, f"{len(value):,} entries"
         elif isinstance(value, dict):
             yield None
             if depth:  # `<<` is YAML's merge of another section into this one
@@ -66,8 +70,11 @@ def _walk(section: dict[str, Tree], prefix: str, depth: int) -> Iterator[tuple[s
             yield key, _list_text(value, is_set=name in _SETS) if isinstance(value, list) else _scalar(value)
 
 
-def _is_secret(key: str) -> bool:
-    return bool(_SECRET_KEY.search(key) or (_TOKEN_KEY.search(key) and not _VOCABULARY_TOKEN.search(key)))
+def _is_secret(key: str, value: Tree) -> bool:
+    """Whether a key names a credential. A `token` that is a number or a truth value is a model's."""
+    is_token = _TOKEN_KEY.search(key) and not _VOCABULARY_TOKEN.search(key)
+    is_plain = isinstance(value, str | int | float) and not isinstance(_scalar(value), str)
+    return bool(_SECRET_KEY.search(key) or (is_token and not is_plain))
 
 
 def _unwrapped(value: Tree) -> Tree:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
@@ -21,6 +21,21 @@ def load_run(root: str, paths: Sequence[str], choice: LogChoice) -> Log:
             return _read_chosen(root, _list_runs(paths, connections), choice)
     except OSError as error:
         raise TfdebugError.from_os_error(error.filename or root, error) from error
+
+
+def live_runs(paths: Sequence[str]) -> list[StoredRun]:
+    """Returns the runs that are not deleted, oldest first. They describe themselves, and can no longer be read."""
+    with suppress(TfdebugError, OSError), ExitStack() as connections:
+        return [run for run in matching_runs(_list_runs(paths, connections), None, "")[::-1] if not run.is_deleted]
+    return []
+
+
+def load_config(paths: Sequence[str], wanted: str | None) -> dict[str, object]:
+    """Returns the settings of the wanted run, or of the newest. There are none if they cannot be read."""
+    with suppress(TfdebugError, OSError, ValueError, RecursionError), ExitStack() as connections:
+        runs = matching_runs(_list_runs(paths, connections), wanted, "")
+        return next((run.read_config() for run in runs if wanted or not run.is_deleted), {})
+    return {}
 
 
 def _list_runs(paths: Sequence[str], connections: ExitStack) -> list[StoredRun]:

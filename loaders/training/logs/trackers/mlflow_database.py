@@ -37,9 +37,17 @@ def list_runs(database: Database) -> list[StoredRun]:
             started=(started or 0) / 1000,
             is_deleted=stage == "deleted",
             read=partial(_read, database, run_id),
+            read_config=partial(_read_params, database, run_id),
         )
         runs.append(run)
     return runs
+
+
+def _read_params(database: Database, run_id: str) -> dict[str, object]:
+    if not database.columns("params") >= {"key", "value", "run_uuid"}:
+        return {}
+    query = "SELECT CAST(key AS TEXT), substr(value, 1, 8000) FROM params WHERE run_uuid = ? LIMIT 5000"
+    return dict(database.query(query, run_id))
 
 
 def _read(database: Database, run_id: str, loss: str | None) -> Log:

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
@@ -21,6 +22,8 @@ _SETTING = re.compile(r"^(\w+): *(['\"]?)(.*)\2\r?$", re.MULTILINE)
 """A line of `meta.yaml`, which is flat."""
 _MAX_META_BYTES = 2**16
 """How much of a `meta.yaml` or a tag is read. They take a few hundred bytes."""
+_MAX_PARAMS = 2000
+"""How many of a run's settings are read, each from its own file. The Trainer logs about 200."""
 _TIME_DIGITS = 13
 """The digits of Unix time in milliseconds."""
 
@@ -41,7 +44,14 @@ def find_run(meta_path: str) -> StoredRun | None:
         started=float(start) / 1000 if start.isdecimal() else fs.status(meta_path).modified_ns / 1e9,
         is_deleted=settings.get("lifecycle_stage") == "deleted",
         read=partial(_read, folder),
+        read_config=partial(_read_params, os.path.join(folder, "params")),
+        folder=folder,
     )
+
+
+def _read_params(folder: str) -> dict[str, object]:
+    files = islice(_files_by_name(folder, ""), _MAX_PARAMS) if fs.is_folder(folder) else ()
+    return {name: _start_of(path) for name, path in files}
 
 
 def _start_of(path: str) -> str:
@@ -50,7 +60,7 @@ def _start_of(path: str) -> str:
 
 
 def _read(folder: str, loss: str | None) -> Log:
-    paths = dict(_metric_files(os.path.join(folder, MLFLOW_METRICS), ""))
+    paths = dict(_files_by_name(os.path.join(folder, MLFLOW_METRICS), ""))
     files = {name: fs.file(path) for name, path in paths.items() if not name.startswith(SYSTEM_PREFIX)}
     remarks: list[str] = []
     unread: list[str] = []
@@ -61,8 +71,8 @@ def _read(folder: str, loss: str | None) -> Log:
     return log
 
 
-def _metric_files(folder: str, prefix: str) -> Iterator[tuple[str, str]]:
-    """Yields each metric's name and path. A slash in a name is a folder, and one that cannot be listed is an error."""
+def _files_by_name(folder: str, prefix: str) -> Iterator[tuple[str, str]]:
+    """Yields each file's name and path. A slash in a name is a folder, and one that cannot be listed is an error."""
     for name in fs.list_folder(folder):
         path = os.path.join(folder, name)
         if name.startswith("."):
@@ -70,7 +80,7 @@ def _metric_files(folder: str, prefix: str) -> Iterator[tuple[str, str]]:
         if not fs.is_folder(path):
             yield prefix + name, path
         elif not os.path.islink(path) and prefix.count("/") < MAX_DEPTH:
-            yield from _metric_files(path, f"{prefix}{name}/")
+            yield from _files_by_name(path, f"{prefix}{name}/")
 
 
 def _read_points(label: str, file: File, remarks: list[str], unread: list[str]) -> Points:

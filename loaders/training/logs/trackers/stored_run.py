@@ -13,7 +13,11 @@ class StoredRun(NamedRun, kw_only=True):
 
     read: Callable[[str | None], Log]
     """Reads the run, given the name of its loss or None. Raises `EmptyLogError` if it has no metrics."""
+    read_config: Callable[[], dict[str, object]] = dict
+    """Reads the settings that the job gave the tracker. They may hold secrets."""
     is_deleted: bool = False
+    folder: str | None = None
+    """The folder that holds this run and no other, if there is one."""
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.limits import MAX_CONFIG_BYTES
 from tfdebug.loaders.tensors.checkpoint import StoredFile
 from tfdebug.loaders.training.logs.log import Log
 from tfdebug.loaders.training.logs.trackers.logged_rows import LoggedRows, without_media
@@ -30,11 +31,22 @@ def list_runs(database: Database) -> list[StoredRun]:
             aliases=(str(run),),
             started=_unix_time(started) or 0.0,
             read=partial(_read, database, key, run),
+            read_config=partial(_read_config, database, key, run),
         )
         for run, name, started in database.query(
             f"SELECT {key}, run_name, timestamp FROM metrics WHERE rowid IN ({firsts}) ORDER BY rowid"
         )
     ]
+
+
+def _read_config(database: Database, key: str, run: object) -> dict[str, object]:
+    """Returns a run's config, without the keys that trackio adds, such as `_Username`."""
+    if not database.columns("configs") >= {key, "config"}:
+        return {}
+    query = f"SELECT CAST(config AS BLOB) FROM configs WHERE {key} = ? AND length(config) <= ? LIMIT 1"
+    rows = database.query(query, run, MAX_CONFIG_BYTES)
+    config = json.loads(rows[0][0]) if rows else None
+    return {name: value for name, value in config.items() if name[:1] != "_"} if type(config) is dict else {}
 
 
 def _read(database: Database, key: str, run: object, loss: str | None) -> Log:

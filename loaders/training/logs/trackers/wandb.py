@@ -15,7 +15,14 @@ from tfdebug.loaders.training.logs.log import Log
 from tfdebug.loaders.training.logs.trackers.logged_rows import LoggedRows
 from tfdebug.loaders.training.logs.trackers.signatures import WANDB_SUFFIX
 from tfdebug.loaders.training.logs.trackers.stored_run import StoredRun
-from tfdebug.loaders.training.logs.trackers.wandb_messages import HISTORY, HistoryDecoder, content_of, decode_run
+from tfdebug.loaders.training.logs.trackers.wandb_messages import (
+    HISTORY,
+    RUN,
+    HistoryDecoder,
+    content_of,
+    decode_config,
+    decode_run,
+)
 from tfdebug.loaders.training.logs.trackers.wandb_records import Records
 
 
@@ -42,6 +49,8 @@ def list_runs(paths: Sequence[str]) -> list[StoredRun]:
             aliases=(run_id, *names, *folders),
             started=attempts[-1].started,
             read=partial(_read, [attempt.path for attempt in attempts]),
+            read_config=partial(_read_config, attempts[-1].path),
+            folder=_own_folder(attempts[-1].path),
         )
         runs.append(run)
     return runs
@@ -56,11 +65,28 @@ def _describe(path: str) -> _Attempt:
         for kind, message in filter(None, map(content_of, Records(fs.file(path)))):
             if kind == HISTORY:
                 break
+            if kind != RUN:
+                continue
             run = decode_run(message)  # A script that names its run after `init` writes a second record.
             attempt.run_id, attempt.name = run.id or attempt.run_id, run.name or attempt.name
             started = started or run.started
     attempt.started = started or attempt.started
     return attempt
+
+
+def _own_folder(path: str) -> str | None:
+    folder = os.path.dirname(path)
+    return folder if "run-" in os.path.basename(folder) else None
+
+
+def _read_config(path: str) -> dict[str, object]:
+    """Reads the config as it stood at the first step. An offline run has it nowhere else."""
+    config: dict[str, object] = {}
+    for kind, message in filter(None, map(content_of, Records(fs.file(path)))):
+        if kind == HISTORY:
+            break
+        config |= decode_config(kind, message)
+    return {name: value for name, value in config.items() if not name.startswith("_wandb")}
 
 
 def _read(paths: list[str], loss: str | None) -> Log:

@@ -1,4 +1,4 @@
-"""Decodes the two kinds of W&B record that matter: a step's values, and the run's name.
+"""Decodes the kinds of W&B record that matter: a step's values, the run's name, and its config.
 
 The fields' numbers are those of `wandb_internal.proto`. Each function raises ValueError for what is no protobuf.
 """
@@ -12,12 +12,12 @@ from msgspec import Struct
 from tfdebug.loaders.training.logs.protobuf import BYTES, VARINT, fields, varint
 from tfdebug.loaders.training.logs.trackers.logged_rows import MEDIA_MARK, without_media
 
-HISTORY, RUN = 2, 17
+HISTORY, CONFIG, RUN = 2, 5, 17
 
 _ITEM, _STEP = 1, 2
 _KEY, _NESTED_KEY, _VALUE_JSON = 1, 2, 16
 _VALUE_TAG = b"\x82\x01"
-_RUN_ID, _DISPLAY_NAME, _START_TIME = 1, 8, 17
+_RUN_ID, _RUN_CONFIG, _DISPLAY_NAME, _START_TIME = 1, 4, 8, 17
 _FREQUENT_OTHER = re.compile(rb"(?:\x08[\x80-\xff]*+.)?[\x1a\x22\x3a\x6a]", re.DOTALL)
 """The start of a summary, of console output or of system statistics, which are most of a file."""
 _MAX_CACHED_NAMES = 100_000
@@ -33,10 +33,10 @@ class RunRecord(Struct, frozen=True):
 
 
 def content_of(record: bytes) -> tuple[int, bytes] | None:
-    """Returns `HISTORY` or `RUN` with its message, or None for any other record."""
+    """Returns `HISTORY`, `CONFIG` or `RUN` with its message, or None for any other record."""
     if not _FREQUENT_OTHER.match(record):
         for number, kind, span in fields(record):
-            if number in (HISTORY, RUN) and kind == BYTES:
+            if number in (HISTORY, CONFIG, RUN) and kind == BYTES:
                 return number, record[span]
     return None
 
@@ -49,6 +49,21 @@ def decode_run(message: bytes) -> RunRecord:
         started = units.get(1, 0) + units.get(2, 0) / 1e9
     run_id, name = (parts.get(number, b"").decode(errors="replace") for number in (_RUN_ID, _DISPLAY_NAME))
     return RunRecord(run_id, name, started)
+
+
+def decode_config(kind: int, message: bytes) -> dict[str, object]:
+    """Returns the settings that a `CONFIG` or a `RUN` message sets."""
+    if kind == RUN:
+        message = b"".join(_parts_numbered(message, _RUN_CONFIG))
+    config = {}
+    for item in _parts_numbered(message, _ITEM):
+        name = b".".join(_parts_numbered(item, _NESTED_KEY) or _parts_numbered(item, _KEY))
+        config[name.decode(errors="replace")] = json.loads(b"".join(_parts_numbered(item, _VALUE_JSON)) or b"null")
+    return config
+
+
+def _parts_numbered(message: bytes, wanted: int) -> list[bytes]:
+    return [message[span] for number, kind, span in fields(message) if number == wanted and kind == BYTES]
 
 
 def _integers(message: bytes) -> dict[int, int]:

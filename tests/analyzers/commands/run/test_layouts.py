@@ -143,3 +143,54 @@ def test_distributed_saves_with_a_lost_rank(tmp_path, source):
     assert report.checkpoints[1].optimizer_step
     max((tmp_path / "global_step2").iterdir(), key=lambda path: ("optim" in path.name, path.name)).unlink()
     assert tfdebug.run(tmp_path).last_good_checkpoint == "global_step1"
+
+
+EVENTS = "events.out.tfevents.1.host"
+
+
+def runs_among(folder, names):
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    return [os.path.relpath(place.path, folder) for place in find_run(str(folder))[0].runs]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["checkpoints/step_1.pt", "logs/train.log", "eval/results.csv"],
+        ["checkpoint-1/model.safetensors", f"runs/Jan01_host/{EVENTS}", f"runs/Jan02_host/{EVENTS}"],
+        ["out/checkpoint-1/model.safetensors", f"logs/Jan01_host/{EVENTS}", f"logs/Jan02_host/{EVENTS}"],
+        ["out/checkpoint-1/model.safetensors", "cluster_stuff/slurm-1.out", "base/model.safetensors"],
+        ["my_saves/step_1.pt", f"my_board/{EVENTS}"],
+        [f"logs/train/{EVENTS}", f"logs/validation/{EVENTS}"],
+        ["rank_0/train.log", "rank_1/train.log"],
+        ["generator/epoch_1.pt", "discriminator/epoch_1.pt", "log.csv"],
+        ["csv/version_0/metrics.csv", f"tb/version_0/{EVENTS}", "tb/version_0/checkpoints/last.ckpt"],
+        ["100/model.safetensors", "100/metrics.csv", "200/model.safetensors", "200/metrics.csv", "train.log"],
+        ["ckpt.pt", "wandb/run-1/files/output.log", "wandb/run-2/files/output.log"],
+        ["unet/model.safetensors", "vae/model.safetensors"],
+    ],
+    ids=lambda names: "+".join(names[:2]),
+)
+def test_the_parts_of_one_run_are_not_several(tmp_path, names):
+    assert runs_among(tmp_path, names) == []
+
+
+@pytest.mark.parametrize(
+    ("runs", "inside"),
+    [
+        (["lr1/seed0", "lr1/seed1", "lr2/seed0"], ["ckpt.pt", "log.csv"]),
+        (["runs/detect/train", "runs/detect/train2"], ["weights/last.pt", "results.csv"]),
+        (["lightning_logs/version_2", "lightning_logs/version_10"], ["metrics.csv"]),
+        (["bs_32", "bs_64"], ["model.safetensors", f"runs/Jan01/{EVENTS}"]),
+        (["baseline", "ema"], [f"logs/train/{EVENTS}", f"logs/validation/{EVENTS}"]),
+        (["a", "b"], ["checkpoint-1/model.safetensors", f"runs/Jan01/{EVENTS}", f"runs/Jan02/{EVENTS}"]),
+        (["a", "b"], ["my_saves/step_1.pt", "my_notes/train.log"]),
+        (["a", "b"], ["epoch_1.pt"]),
+    ],
+    ids=lambda names: names[0],
+)
+def test_runs_are_told_apart(tmp_path, runs, inside):
+    names = [f"{run}/{name}" for run in runs for name in inside]
+    assert runs_among(tmp_path, [*names, "slurm-1.out", "results.csv", "base/model.safetensors"]) == runs

@@ -1,0 +1,1 @@
+"""Sets several runs side by side: those in a folder, those that were named, or the two of `--against`."""
