@@ -19,7 +19,7 @@ def page(report: DynamicsReport, presentation: Presentation) -> Page:
 
 
 def _sections(report: DynamicsReport) -> Iterator[Section]:
-    yield from curves.charts(report.curves, report.active_findings, report.summary)
+    yield from curves.charts(report.curves, report.active_findings, report.summary, reward_leads=True)
     if report.against:
         yield curves.against_table(report.against)
     yield Facts("Figures", [(name, value) for name, value in _facts(report.summary) if value is not None])
@@ -29,10 +29,14 @@ def _facts(summary: DynamicsSummary) -> list[tuple[str, Cell]]:
     def at(value: float | None, step: int | None) -> str | None:
         return None if value is None or step is None else f"{number(value)} at step {step:,}"
 
-    return [
+    of_the_curve: list[tuple[str, Cell]] = [
         ("trend", summary.trend),
         ("at the end", summary.convergence),
         ("best loss", at(summary.best_loss, summary.best_step)),
+    ]
+    is_policy_loss = summary.reward_metric and summary.loss_metric
+    return [
+        *([] if is_policy_loss else of_the_curve),
         ("best evaluation", at(summary.best_eval_loss, summary.best_eval_step)),
         ("noise", optional_share(summary.noise)),
         ("peak rate", None if summary.peak_lr is None else number(summary.peak_lr)),

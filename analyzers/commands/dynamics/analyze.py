@@ -49,11 +49,11 @@ def judge_history(history: History, labels: Sequence[str], gate: Gate, charted: 
         inputs=inputs.labels,
         summary=summarise(history),
         against=history.changes or [],
-        curves=stored_curves(history, charted),
     )
     if reason := why_too_short(history):
         inputs.mark_unread(reason)
     inputs.finish(report, RULES, history)
+    report.curves = stored_curves(history, charted, report.active_findings)
     conclude(report, history)
     return report
 

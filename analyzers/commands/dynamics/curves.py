@@ -1,13 +1,14 @@
 """Chooses the metrics that a report charts."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import get_args
 
 from tfdebug.analyzers.commands.dynamics.downsample import downsample
 from tfdebug.analyzers.commands.dynamics.history import History
-from tfdebug.analyzers.commands.dynamics.report import CurveKind, StoredCurve
+from tfdebug.analyzers.commands.dynamics.report import CurveKind, StoredCurve, marked_steps
 from tfdebug.analyzers.core import globs
-from tfdebug.analyzers.core.wording import listed
+from tfdebug.analyzers.core.report import Finding
+from tfdebug.analyzers.core.wording import listed, valid_text
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.training.logs.column_names import words
 from tfdebug.loaders.training.logs.log import MAX_CHOICES_SHOWN, Log, Series
@@ -16,27 +17,39 @@ from tfdebug.loaders.training.logs.roles import Role, role_of
 _MAX_EVAL_CURVES = 12
 _MAX_CURVES_OF_A_ROLE = 4
 """How many share a chart by default. A detector logs a score for each of 80 classes."""
+_ONLY_IF_NAMED = ("reward_spread", "truncation", "clipping", "mismatch")
+"""The signals of a policy that say little until they are part of a finding."""
 
 
-def stored_curves(history: History, asked: Sequence[str]) -> list[StoredCurve]:
-    """Returns the curves that have a role, and those whose names match one of the `asked` globs, downsampled."""
+def stored_curves(history: History, asked: Sequence[str], findings: Sequence[Finding] = ()) -> list[StoredCurve]:
+    """Returns the curves that have a role, that a finding names, or that match an `asked` glob, downsampled."""
+    named = {name for finding in findings for name in marked_steps(finding)}
+    others = [series for series in history.log.metrics if valid_text(series.name) in named]
+    others += _matching(history.log, asked)
     drawn: dict[tuple[str, bool], StoredCurve] = {}
-    for series, kind in (*_with_a_role(history), *((series, "metric") for series in _matching(history.log, asked))):
-        if series and len(series.values) and (key := (series.name, kind == "other_loss")) not in drawn:
+    for series, kind in (*_with_a_role(history, named), *((series, "metric") for series in others)):
+        if series and len(series.values) and (key := (series.name, kind.startswith("other_"))) not in drawn:
             drawn[key] = downsample(series, kind)
     return list(drawn.values())
 
 
-def _with_a_role(history: History) -> Iterator[tuple[Series | None, CurveKind]]:
+def _with_a_role(history: History, named: Collection[str]) -> Iterator[tuple[Series | None, CurveKind]]:
     log, other = history.log, history.other
     yield history.logged_loss, "loss"
-    yield other.loss if other else None, "other_loss"
+    if other and log.reward and other.reward:
+        yield other.reward, "other_reward"
+    elif other:
+        yield other.loss, "other_loss"
     yield from ((series, "eval_loss") for series in log.eval_losses[:_MAX_EVAL_CURVES])
     yield log.learning_rate, "learning_rate"
     yield log.grad_norm, "grad_norm"
     yield log.batch_size, "batch_size"
     yield log.reward, "reward"
     yield from ((series, "loss_term") for series in log.loss_terms[:_MAX_CURVES_OF_A_ROLE])
+    for signal, curves in history.signals.items():
+        most = 0 if signal.chart in _ONLY_IF_NAMED else _MAX_CURVES_OF_A_ROLE
+        for series in (*curves[:most], *(each for each in curves if valid_text(each.name) in named)):
+            yield series, signal.chart
     for role in get_args(Role):
         own = sorted((each for each in log.metrics if role_of(each.name) == role), key=lambda s: len(words(s.name)))
         yield from ((series, role) for series in own[:_MAX_CURVES_OF_A_ROLE])

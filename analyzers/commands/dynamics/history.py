@@ -8,11 +8,13 @@ from numpy.typing import NDArray
 from tfdebug.analyzers.commands.dynamics.batch_size import find_batch_changes
 from tfdebug.analyzers.commands.dynamics.non_finite import false_zeros, find_breakdown, is_centred
 from tfdebug.analyzers.commands.dynamics.regression import compare_logs
+from tfdebug.analyzers.commands.dynamics.reinforcement.collapse import solved_from
+from tfdebug.analyzers.commands.dynamics.reinforcement.signals import find_signals
 from tfdebug.analyzers.commands.dynamics.schedule import Break, Schedule, read_schedule
 from tfdebug.analyzers.commands.dynamics.spikes import end_of_low_start
 from tfdebug.analyzers.commands.dynamics.trend import MIN_CHANGE, find_plateaus
 from tfdebug.analyzers.compute.curve import LEVEL_WINDOW, MIN_POINTS, Curve, finite_part
-from tfdebug.analyzers.compute.series import Steps
+from tfdebug.analyzers.compute.series import Steps, count_trailing
 from tfdebug.analyzers.core.wording import counted
 from tfdebug.loaders.training.logs.log import Log, Series
 
@@ -31,6 +33,8 @@ class History:
         self.loss = _curve(self.logged_loss)
         """The finite points of the training loss."""
         self.reward = _curve(log.reward)
+        self.signals = find_signals(log)
+        """The curves of reinforcement learning or preference training; empty for any other log."""
         self.grad_norm = _curve(log.grad_norm)
         self.rate = _finite(log.learning_rate)
         self.evaluations = [series for series in map(_finite, log.eval_losses) if series]
@@ -40,7 +44,7 @@ class History:
         self.plateaus = find_plateaus(self.loss, least_change) if self.loss and not self.is_centred else []
         self.batch_size = _finite(log.batch_size)
         self.batch_changes = find_batch_changes(self.batch_size, self.loss) if self.batch_size else []
-        self.changes = compare_logs(log, other) if other else None
+        self.changes = compare_logs(log, other, self.signals) if other else None
         """How each metric differs from the other run's; None if there is no other run."""
         self.names_causes = True
         """Whether a failure's message names what led up to it: a break in the rate, or the climb before a NaN.
@@ -48,13 +52,28 @@ class History:
         `run` turns this off, and gives each its own finding.
         """
         self._explained: list[tuple[int, float]] = []
-        if self.loss and (top := end_of_low_start(self.loss)):
+        if self.loss and not self.reward and (top := end_of_low_start(self.loss)):
             self.explain(self.loss.step(0), self.loss.step(top))
+        self.solved_at = solved_from(self.signals)
+        """The step by which the reward had risen to its highest for good. From then on, no gradient is no fault."""
+        if self.solved_at is not None and self.grad_norm and (zeros := count_trailing(self.grad_norm.values == 0)):
+            self.explain(max(self.solved_at, self.grad_norm.step(-zeros)))
 
     @property
     def all_losses(self) -> list[Curve]:
         """The training loss and its terms."""
         return list(filter(None, (self.loss, *map(_curve, self.log.loss_terms))))
+
+    @property
+    def _judged(self) -> Curve:
+        """The curve that indices refer to: the loss, or the reward in a log without one."""
+        curve = self.loss or self.reward
+        assert curve is not None
+        return curve
+
+    def index_of(self, step: int) -> int:
+        """Returns the index of the first judged point from a step on, or else of the last."""
+        return min(int(np.searchsorted(self._judged.steps, step)), len(self._judged) - 1)
 
     def explain(self, first_step: int, last_step: float = math.inf) -> None:
         """Claims the steps that a finding accounts for, so that later rules leave the same cause alone."""
@@ -62,9 +81,8 @@ class History:
 
     def attend_only_to(self, step: int) -> None:
         """Forgets what was explained, and limits the rules to the points around a step."""
-        assert self.loss is not None
-        index = min(int(np.searchsorted(self.loss.steps, step)), len(self.loss) - 1)
-        last = self.loss.step(min(index + LEVEL_WINDOW, len(self.loss) - 1))
+        index = self.index_of(step)
+        last = self._judged.step(min(index + LEVEL_WINDOW, len(self._judged) - 1))
         self._explained = [(-(2**62), self.lead_up(index)[0] - 1), (last + 1, math.inf)]
 
     def are_explained(self, steps: Steps) -> NDArray[np.bool_]:
@@ -78,9 +96,9 @@ class History:
 
     def lead_up(self, index: int) -> tuple[int, int]:
         """Returns the first and last step within which to look for the cause of what the loss does at an index."""
-        assert self.loss is not None
-        reach = min(LEVEL_WINDOW, len(self.loss) // 20 + 1)
-        return self.loss.step(max(index - reach, 0)), self.loss.step(min(index + 1, len(self.loss) - 1))
+        judged = self._judged
+        reach = min(LEVEL_WINDOW, len(judged) // 20 + 1)
+        return judged.step(max(index - reach, 0)), judged.step(min(index + 1, len(judged) - 1))
 
     def break_before(self, index: int) -> Break | None:
         """Returns the break in the learning rate that leads up to an index of the loss, if there is one."""

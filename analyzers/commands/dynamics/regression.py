@@ -5,10 +5,18 @@ import re
 
 import numpy as np
 
+from tfdebug.analyzers.commands.dynamics.reinforcement.signals import (
+    EVALUATION,
+    PAIR_ACCURACY,
+    REWARD_PART,
+    Signals,
+    is_no_measure,
+)
 from tfdebug.analyzers.commands.dynamics.report import MetricChange
 from tfdebug.analyzers.compute.curve import finite_part
 from tfdebug.analyzers.compute.series import Steps, block_medians, jitter, redundancy
 from tfdebug.loaders.tensors.dtypes import Floats
+from tfdebug.loaders.training.logs.column_names import is_loss
 from tfdebug.loaders.training.logs.log import Log, Series
 from tfdebug.loaders.training.logs.roles import Direction, direction_of
 
@@ -18,10 +26,11 @@ MIN_ALIGNED = 3
 _BATCHES = 8
 
 
-def compare_logs(log: Log, other: Log) -> list[MetricChange]:
+def compare_logs(log: Log, other: Log, signals: Signals) -> list[MetricChange]:
     """Returns how each metric that both logs have differs between them.
 
     The losses pair whatever each log calls them. Other metrics pair by name, if it says which way is better.
+    Where the log has the `signals` of a policy, its losses are left out, unless the runs share nothing else.
     """
     theirs = {_normalised_name(series.name): series for series in other.metrics}
     pairs: dict[str, tuple[Series, Series, Direction]] = {}
@@ -31,11 +40,14 @@ def compare_logs(log: Log, other: Log) -> list[MetricChange]:
         pairs[log.reward.name] = log.reward, other.reward, "higher"
     if len(log.eval_losses) == len(other.eval_losses) == 1:
         pairs[log.eval_losses[0].name] = log.eval_losses[0], other.eval_losses[0], "lower"
+    scores = {each.name for signal in (EVALUATION, PAIR_ACCURACY, REWARD_PART) for each in signals.get(signal, ())}
     for series in log.metrics:
-        if (better := direction_of(series.name)) and (match := theirs.get(_normalised_name(series.name))):
+        better = "higher" if series.name in scores else direction_of(series.name)
+        if better and (match := theirs.get(_normalised_name(series.name))) and not is_no_measure(series.name, signals):
             pairs.setdefault(series.name, (series, match, better))
-    changes = (_compare(finite_part(ours), finite_part(match), better) for ours, match, better in pairs.values())
-    return [change for change in changes if change]
+    compared = (_compare(finite_part(ours), finite_part(match), better) for ours, match, better in pairs.values())
+    changes = [change for change in compared if change]
+    return [change for change in changes if not (signals and is_loss(change.metric))] or changes
 
 
 def _normalised_name(name: str) -> str:

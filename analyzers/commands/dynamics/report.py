@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from tfdebug.analyzers.core.report import Report, Summary
+from tfdebug.analyzers.core.report import Finding, Report, Summary
 from tfdebug.loaders.training.logs.log import PrintedLines
 from tfdebug.loaders.training.logs.roles import Direction, Role
 
@@ -26,11 +26,25 @@ ScheduleShape = Literal[
     "unknown",
 ]
 """The shape of a learning-rate schedule. `warmup` is a log that ends while the rate still rises."""
-CurveKind = Literal[
-    "loss", "eval_loss", "learning_rate", "grad_norm", "batch_size", "other_loss", "loss_term", Role, "metric"
+SignalKind = Literal[
+    "margin", "log_probability", "equal_groups", "reward_spread", "length", "truncation", "clipping", "mismatch"
 ]
-"""What a stored curve measures. `other_loss` is the training loss of the run given with `--against`,
-and a `metric` is one that was asked for."""
+"""What a curve of reinforcement learning or preference training measures, where no role says it."""
+CurveKind = Literal[
+    "loss",
+    "eval_loss",
+    "learning_rate",
+    "grad_norm",
+    "batch_size",
+    "other_loss",
+    "other_reward",
+    "loss_term",
+    Role,
+    SignalKind,
+    "metric",
+]
+"""What a stored curve measures. `other_loss` and `other_reward` are of the run given with `--against`,
+and a `metric` is one that was asked for, or that a finding names."""
 
 
 class StoredCurve(Struct):
@@ -99,6 +113,8 @@ class DynamicsSummary(Summary, kw_only=True):
     loss_metric: str | None = None
     judged_metric: str | None = None
     """The curve that `points`, the steps and `trend` are of: the loss, or the reward in a log without one."""
+    reward_metric: str | None = None
+    """The whole reward, in a log of reinforcement learning."""
     points: int = 0
     first_step: int | None = None
     last_step: int | None = None
@@ -132,6 +148,18 @@ class DynamicsSummary(Summary, kw_only=True):
     """For a printed log, the lines that were used."""
     remarks: list[str] = field(default_factory=list)
     """What was assumed or passed over in reading the log."""
+
+
+def marked_steps(finding: Finding) -> dict[str, int]:
+    """Returns the metrics in a finding's evidence, each with the step at which to mark it.
+
+    Evidence has no schema, and may have been edited in a file.
+    """
+    signals = finding.evidence.get("signals")
+    entries = [{"metric": finding.evidence.get("metric"), "step": finding.step}]
+    entries += [each for each in signals if isinstance(each, dict)] if isinstance(signals, list) else []
+    pairs = ((each.get("metric"), each.get("step")) for each in entries)
+    return {metric: step for metric, step in pairs if isinstance(metric, str) and isinstance(step, int)}
 
 
 class DynamicsReport(Report, kw_only=True, tag="dynamics"):

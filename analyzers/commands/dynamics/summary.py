@@ -3,12 +3,15 @@
 import numpy as np
 
 from tfdebug.analyzers.commands.dynamics.history import History
+from tfdebug.analyzers.commands.dynamics.reinforcement.levels import mean_ends
+from tfdebug.analyzers.commands.dynamics.reinforcement.signals import MARGIN, PAIR_ACCURACY, REWARD_PART
 from tfdebug.analyzers.commands.dynamics.report import DynamicsReport, DynamicsSummary, Trend
 from tfdebug.analyzers.commands.dynamics.trend import find_convergence, find_trend, levels_at_ends
 from tfdebug.analyzers.compute.curve import MIN_POINTS, Curve
 from tfdebug.analyzers.core.gate import count_findings
 from tfdebug.analyzers.core.statistics import median
-from tfdebug.analyzers.core.wording import number, valid_text
+from tfdebug.analyzers.core.wording import listed, number, percent, valid_text
+from tfdebug.loaders.tensors.dtypes import Floats
 from tfdebug.loaders.training.logs.roles import total_rewards
 
 _EVENTS = {
@@ -46,13 +49,14 @@ def summarise(history: History) -> DynamicsSummary:
         run=log.run and valid_text(log.run),
         metrics=[valid_text(series.name) for series in log.metrics],
         lines=log.lines,
-        remarks=[valid_text(remark) for remark in log.remarks],
+        remarks=[valid_text(remark) for remark in (*log.remarks, *_idle_parts(history))],
     )
     if (judged := log.judged) and len(judged.steps):
         summary.judged_metric = valid_text(judged.name)
         summary.loss_metric = summary.judged_metric if log.loss else None
         summary.points = len(judged.steps)
         summary.first_step, summary.last_step = int(judged.steps[0]), int(judged.steps[-1])
+    summary.reward_metric = valid_text(history.reward.name) if history.reward else None
     if history.reward and not log.loss:
         summary.trend = find_trend(history.reward)
     if loss:
@@ -71,6 +75,13 @@ def summarise(history: History) -> DynamicsSummary:
     return summary
 
 
+def _idle_parts(history: History) -> list[str]:
+    """Returns a remark on the parts of the reward that never vary. Sound runs have them too, so it is no finding."""
+    parts = history.signals.get(REWARD_PART, ())
+    idle = [part.name for part in parts if len(part.values) >= 2 * MIN_POINTS and not np.ptp(part.values)]
+    return [f"nothing is learned from {listed(idle)}, which never {'vary' if idle[1:] else 'varies'}"] if idle else []
+
+
 def conclude(report: DynamicsReport, history: History) -> None:
     """Corrects the summary's convergence from the findings, and adds the headline."""
     summary = report.summary
@@ -87,11 +98,14 @@ def conclude(report: DynamicsReport, history: History) -> None:
 
 
 def _describe_trend(summary: DynamicsSummary, history: History) -> str:
-    """Describes the trend of the reward or the loss, for a headline with no finding to lead it."""
+    """Describes the trend of the reward, the margin or the loss, for a headline with no finding to lead it."""
     if history.reward and len(history.reward) >= MIN_POINTS:
         is_reward = total_rewards([history.reward.name], or_scores=True)  # --loss may have named an accuracy
         subject = "The reward" if is_reward else valid_text(history.reward.name)
-        return _describe_curve(subject, history.reward, find_trend(history.reward))
+        return _describe_means(subject, history.reward.values)
+    for margin in history.signals.get(MARGIN, ()):
+        if len(margin.values) >= MIN_POINTS:
+            return _describe_preferences(margin.values, history)
     if history.loss is None:
         return "There is no training loss to judge"
     if summary.trend == "unknown":
@@ -102,6 +116,22 @@ def _describe_trend(summary: DynamicsSummary, history: History) -> str:
         return "The loss is centred on 0, and does not measure progress"
     subject = "The evaluation loss" if history.log.objective == "evaluation" else "The loss"
     return _describe_curve(subject, history.loss, summary.trend)
+
+
+def _describe_preferences(margins: Floats, history: History) -> str:
+    sentence = _describe_means("The margin", margins)
+    for accuracy in history.signals.get(PAIR_ACCURACY, [])[:1]:
+        share = float(accuracy.values[-max(len(accuracy.values) // 10, 1) :].mean())
+        if 0 <= share <= 1:
+            sentence += f", and {percent(share)} of the last pairs are ranked right"
+    return sentence
+
+
+def _describe_means(subject: str, values: Floats) -> str:
+    if (ends := mean_ends(values)) is None:
+        return f"{subject} stays at about {number(float(values.mean()))}"
+    first, final = ends
+    return f"{subject} {'falls' if final < first else 'rises'} from {number(first)} to {number(final)}"
 
 
 def _describe_curve(subject: str, curve: Curve, trend: Trend) -> str:

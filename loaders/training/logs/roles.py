@@ -76,8 +76,12 @@ def total_rewards(names: Sequence[str], *, or_scores: bool) -> list[str]:
     """Returns the names of the whole reward, as opposed to its parts, the likeliest first.
 
     A bare `score` is the reward before any penalty in reinforcement learning, and anything at all elsewhere.
+    The mean reward of a reward model in training, which TRL logs beside its `margin`, is free to drift, and is none.
     """
-    known = (*_RL_SCORES, *_REWARDS) if or_scores else _REWARDS
+    cores = {core_words(name) for name in names}
+    if {("mean", "reward"), ("margin",)} <= cores:
+        return []
+    known = (*_RL_SCORES, *_REWARDS) if or_scores or ("objective", "scores") in cores else _REWARDS
     bare = {name: "".join(word for word in core_words(name) if word not in _ABOUT_THE_MEAN) for name in names}
     found = [name for name in names if bare[name] in known]
     return sorted(found, key=lambda name: (is_held_out(name), known.index(bare[name]), len(words(name))))

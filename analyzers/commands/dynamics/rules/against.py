@@ -5,6 +5,7 @@ from typing import Annotated
 
 from tfdebug.analyzers.commands.dynamics.history import History
 from tfdebug.analyzers.commands.dynamics.regression import MIN_ALIGNED
+from tfdebug.analyzers.commands.dynamics.reinforcement.signals import REWARD_PART
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.wording import listed, number, percent
 from tfdebug.loaders.training.logs.column_names import is_loss
@@ -28,19 +29,22 @@ def regression(
 
     The runs are set side by side over the last quarter of the steps that both have. The metric's name says which way
     is better. The standard error allows for autocorrelation, but two logs cannot show how far seeds differ: set
-    `change` above that. A policy's or a GAN's losses are left out, since a lower one is no better.
+    `change` above that. A policy's or a GAN's losses are left out, since a lower one is no better: reinforcement
+    learning is judged on its rewards, and preference training on the share of pairs that it ranks right.
 
-    Remedy: look for what differs between the runs' settings, data and code, around the finding's step.
+    Remedy: list the settings that differ with `tfdebug run DIR --against OTHER`, and look at the data and code around
+    the finding's step.
     """
     changes = history.changes or []
     if changes and all(each.sigmas is None for each in changes):
         yield Skip(f"the runs share fewer than {MIN_ALIGNED} logged steps")
-    if history.is_centred and changes:
+    if (history.is_centred or history.signals) and changes:
         changes = [each for each in changes if not is_loss(each.metric)]
         if not changes:
             yield Skip("the runs share only losses that do not measure progress")
     worse = [c for c in changes if c.is_worse and (c.sigmas or 0) > sigmas and abs(c.relative_change) > change]
-    if worse:
+    parts = {each.name for each in history.signals.get(REWARD_PART, ())}
+    if any(each.metric not in parts for each in worse):  # one part may be traded for another
         first = worse[0]
         others = [each.metric for each in worse[1:]]
         also = f" Also worse: {listed(others)}." if others else ""
@@ -49,7 +53,8 @@ def regression(
             message=f"{first.metric} averages {number(first.value)} over steps {first.first_step:,} to "
             f"{first.last_step:,}, against {number(first.other)} in the other run: "
             f"{percent(abs(first.relative_change))} worse, or {first.sigmas or 0:,.0f} standard errors.{also}",
-            advice=f"The runs part at about step {step:,}. Look for what differs in their settings, data and code.",
+            advice=f"The runs part at about step {step:,}. `tfdebug run DIR --against OTHER` lists the settings "
+            "that differ.",
             step=step,
             evidence={"metrics": [first.metric, *others], "relative_change": first.relative_change},
         )

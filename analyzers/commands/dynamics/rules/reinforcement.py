@@ -1,35 +1,30 @@
-"""Rules for the reward of reinforcement learning."""
+"""Rules for reinforcement learning and preference training."""
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Annotated
 
-import numpy as np
-
 from tfdebug.analyzers.commands.dynamics.history import History
-from tfdebug.analyzers.commands.dynamics.reinforcement.signals import find_signals
+from tfdebug.analyzers.commands.dynamics.reinforcement.collapse import (
+    ABRUPT_STEPS,
+    Collapse,
+    Symptom,
+    find_collapse,
+    is_large,
+)
+from tfdebug.analyzers.commands.dynamics.reinforcement.shifts import SIGMAS, Shift, find_shift
+from tfdebug.analyzers.commands.dynamics.reinforcement.signals import CHOSEN, MARGIN, MISMATCH, REWARD, REWARD_PART
+from tfdebug.analyzers.commands.dynamics.rules.no_signal import no_signal
+from tfdebug.analyzers.commands.dynamics.spikes import LASTING_RATIO
 from tfdebug.analyzers.compute.curve import MIN_POINTS
-from tfdebug.analyzers.compute.series import block_medians, jitter
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
-from tfdebug.analyzers.core.wording import number
+from tfdebug.analyzers.core.wording import listed, number
 
+__all__ = ["no_signal", "policy_collapse", "reward_collapse"]
 
-def no_signal(history: History) -> Hit | None:
-    """Returns the hit for a reward that never varies, or for preference training that gains no margin."""
-    reward, margin = history.reward, find_signals(history.log).get("margin")
-    if reward and len(reward) >= MIN_POINTS and not np.ptp(reward.values):
-        return Hit(
-            message=f"{reward.name} is {number(reward.values[0])} at every step, so there is nothing to learn from.",
-            advice="Print a few completions with their rewards, and check that the reward function can fire.",
-            step=reward.step(0),
-        )
-    if margin and len(margin.values) >= MIN_POINTS and np.abs(margin.values).max() < 1e-4:
-        return Hit(
-            message=f"{margin.name} stays at 0, so the chosen answers are never preferred.",
-            advice="Print one tokenized pair, and check that its two answers differ.",
-            step=int(margin.steps[0]),
-        )
-    return None
+_Sigmas = Annotated[float, "A signal's move, in standard errors. The best of twenty levels lies about 2 out."]
+_MAX_NAMED = 4
+"""The signals that a message names. The evidence has them all."""
 
 
 @rule(
@@ -42,58 +37,154 @@ def no_signal(history: History) -> Hit | None:
         is_undone_by_rollback=True,
     ),
 )
-def policy_collapse(history: History) -> Iterator[Hit]:
-    """The policy lost nearly all its entropy, and a second signal agrees.
+def policy_collapse(
+    history: History,
+    *,
+    sigmas: _Sigmas = SIGMAS,
+    steps: Annotated[float, "Entropy lost within this many steps is a collapse at any reward."] = ABRUPT_STEPS,
+) -> Iterator[Hit]:
+    """The policy was damaged for good, and a second signal agrees.
+
+    The damage is a reward or an evaluation that falls, a chosen log-probability that falls to five times its size, a
+    margin that is lost, or answers that turn empty, endless or random with no gain in reward. The second signal is a
+    large move at about that time in the entropy, KL, clipping, length, gradient norm, variance within groups, or the
+    gap between the rollout's and the trainer's log-probabilities. A policy that ends with no entropy and no variance
+    has collapsed if that came at once or left the reward short; otherwise it has solved its task. The finding's step
+    is the first signal's onset. Order is not cause.
 
     Remedy: go back to before the step. Lower the rate, or hold the policy closer to its reference.
     """
-    signals = find_signals(history.log)
-    entropy, groups, chosen = map(signals.get, ("entropy", "equal groups", "chosen"))
-    if entropy is None or entropy.values[-1] >= entropy.values[0] / 10:
+    collapse = find_collapse(history.signals, sigmas, steps)
+    if collapse is None or history.is_explained(collapse.step):
         return
-    is_locked = groups and groups.values[-MIN_POINTS:].min() == 1
-    second = groups if is_locked else chosen if chosen and chosen.values[-1] < 5 * chosen.values[0] else None
-    step = int(entropy.steps[np.argmax(entropy.values < 0.75 * entropy.values[0])])
-    if second and not history.is_explained(step):
+    step, cause = _cause(history, collapse.step)
+    if not _loss_is_lost(history):
         history.explain(step)
-        yield Hit(
-            message=f"{entropy.name} collapses from step {step:,}, and {second.name} follows.",
-            advice=f"Go back to before step {step:,}. Lower the rate, or hold the policy closer to its reference.",
-            step=step,
-        )
+    yield Hit(
+        message=f"{_story(collapse.symptoms)}{_meaning(collapse)}{cause}",
+        advice=_remedy(history, step, collapse.symptoms, is_rate=bool(cause)),
+        step=step,
+        evidence=_evidence(collapse.symptoms),
+    )
 
 
 @rule(
     "error",
-    in_run=RunTraits(stage=Stage.CONSEQUENCE, headline="the reward collapsed{at_step}", is_provisional=True),
+    in_run=RunTraits(
+        stage=Stage.FAILURE,
+        order=0.5,
+        headline="the reward collapsed{at_step}",
+        is_provisional=True,
+        is_undone_by_rollback=True,
+    ),
 )
 def reward_collapse(
     history: History,
     *,
     share: Annotated[float, "The fall, over the best level or over what training had gained, if that is more."] = 0.5,
-    sigmas: Annotated[float, "The fall, in standard errors of the level. The best of twenty lies about 2 high."] = 6,
+    sigmas: _Sigmas = SIGMAS,
 ) -> Iterator[Hit]:
     """The reward lost most of what it had reached, and ends there.
 
-    Levels are medians of a twentieth of the run. The finding's step is where the level left its best for good.
+    Levels are means of a twentieth of the run, or of more where the reward is noisy. The finding names the other
+    signals that moved, in order, and its step is the first one's onset. A fall from the log's very first points counts
+    only if another signal agrees, since those may have been lucky.
 
     Remedy: use a checkpoint from before the step. Lower the rate, or hold the policy closer to its reference.
     """
-    if (reward := history.reward) is None or len(reward) < 2 * MIN_POINTS:
+    if REWARD not in history.signals:
         return
-    levels = block_medians(reward.values, reward.block_width)
-    best, final = float(levels.max()), float(levels[-2:].mean())
-    fall = best - final
-    error = max(jitter(reward.values) / math.sqrt(reward.block_width), jitter(levels))
-    if fall <= max(share * max(abs(best), best - levels[0]), sigmas * error):
+    collapse = find_collapse(history.signals, sigmas)
+    (reward,) = history.signals[REWARD]
+    fall = find_shift(reward, -1, sigmas, trusts_start=collapse is not None)
+    if fall is None or not is_large(fall, share) or _follows_nan(history, fall.step):
         return
-    last_high = int(np.flatnonzero(levels[:-1] >= min(best - fall / 4, levels[:-1].max()))[-1])
-    step = reward.step(reward.block_start(last_high + 1))
-    if not history.is_explained(step):
-        yield Hit(
-            message=f"{reward.name} falls from {number(best)} at about step {step:,}, and ends at {number(final)}.",
-            advice=f"Use a checkpoint from before step {step:,}. Lower the rate, or hold the policy closer to its "
-            "reference.",
-            step=step,
-            evidence={"metric": reward.name, "best": best, "final": final},
-        )
+    if collapse is None and fall.step < reward.steps[MIN_POINTS - 1]:
+        return
+    # Where `policy-collapse` gives the signals as a finding of its own, they are not given twice.
+    is_told_apart = collapse and (history.is_explained(collapse.step) or not history.names_causes)
+    symptoms = collapse.symptoms if collapse and not is_told_apart else []
+    others = [each for each in symptoms if each.signal is not REWARD]
+    onset = min([fall.step, *(each.shift.step for each in others)])
+    step, cause = (onset, "") if is_told_apart else _cause(history, onset)
+    if not is_told_apart:
+        history.explain(step)
+    story = f" {_story(others, leads=onset < fall.step)}" if others else ""
+    yield Hit(
+        message=f"{fall.metric} falls from {number(fall.furthest)} at about step {fall.step:,}, and ends at "
+        f"{number(fall.after)}.{story}{cause}",
+        advice=_remedy(history, min(step, collapse.step), collapse.symptoms, is_rate=bool(cause))
+        if collapse
+        else _remedy(history, step, [], is_rate=bool(cause)),
+        step=step,
+        evidence=_evidence(symptoms) | {"metric": fall.metric, "best": fall.furthest, "final": fall.after},
+    )
+
+
+def _follows_nan(history: History, step: int) -> bool:
+    found = history.breakdown
+    return bool(found and found.lasts and found.is_of_training and found.step <= step)
+
+
+def _loss_is_lost(history: History) -> bool:
+    """Whether a preference loss ends far above its start. That is an error, which a warning must not hide."""
+    loss = None if history.is_centred else history.loss
+    return bool(loss and loss.values[-loss.block_width :].mean() > LASTING_RATIO * loss.values[0])
+
+
+def _cause(history: History, step: int) -> tuple[int, str]:
+    """Returns the step at which a collapse began, and a sentence on the learning rate if that moved first."""
+    jump = history.break_before(history.index_of(step))
+    if jump is None or jump.after <= jump.before:
+        return step, ""
+    sentence = f" The learning rate jumped from {number(jump.before)} to {number(jump.after)} at step {jump.step:,}."
+    return min(step, jump.step), sentence if history.names_causes or history.loss is None else ""
+
+
+def _story(symptoms: Sequence[Symptom], *, leads: bool = True) -> str:
+    """Tells the signals' moves in the order of their onsets. Of a long list, the first and the damage are kept."""
+    by_weight = sorted(symptoms[1:], key=lambda each: (each.move.harm != "always", each.signal is REWARD_PART))
+    kept = by_weight[: _MAX_NAMED - 1]
+    shifts = sorted((each.shift for each in (symptoms[0], *kept)), key=lambda shift: shift.step)
+    clauses = [
+        f"at step {step:,}, {listed(list(map(_movement, own)), most=_MAX_NAMED)}"
+        for step, own in groupby(shifts, key=lambda shift: shift.step)
+    ]
+    opening = "First," if leads else "With it,"
+    return f"{opening} {clauses[0]}." + (f" Then {'; '.join(clauses[1:])}." if clauses[1:] else "")
+
+
+def _movement(shift: Shift) -> str:
+    verb = "rises" if shift.after > shift.before else "falls"
+    return f"{shift.metric} {verb} from {number(shift.before)} to {number(shift.after)}"
+
+
+def _meaning(collapse: Collapse) -> str:
+    if collapse.is_locked_in:
+        return " The policy now gives each prompt one answer, and learns no more."
+    if any(each.signal is CHOSEN for each in collapse.symptoms):
+        return " The model has become unlikely to give even the chosen answers."
+    return ""
+
+
+def _remedy(history: History, step: int, symptoms: Sequence[Symptom], *, is_rate: bool) -> str:
+    """Returns advice that fits the method, and the signal that moved first."""
+    if is_rate:
+        remedy = "Correct the schedule."
+    elif MARGIN in history.signals:
+        remedy = "Lower the rate, raise beta, or add a supervised loss on the chosen answers."
+    elif symptoms and symptoms[0].signal is MISMATCH:
+        remedy = "Check that the rollout engine has the trainer's weights and precision, or correct for the gap."
+    elif not symptoms:
+        remedy = "Check that the reward function and the data did not change there. If not, lower the rate."
+    else:
+        remedy = "Read some samples from after it. Lower the rate, or hold the policy closer to its reference."
+    return f"Go back to before step {step:,}. {remedy}"
+
+
+def _evidence(symptoms: Sequence[Symptom]) -> dict[str, object]:
+    shifts = [each.shift for each in symptoms]
+    signals = [
+        {"metric": each.metric, "step": each.step, "before": each.before, "after": each.after} for each in shifts
+    ]
+    return {"signals": signals} if signals else {}
