@@ -23,13 +23,14 @@ class _Callback:
         self.recorder: Recorder | None = None
 
     def _start(self, model: Any, optimizer: Any, steps_done: int, *, follow_optimizer: bool) -> None:
-        self._stop()  # the Trainer tells no callback of a run that crashed
+        if self.recorder:  # the Trainer tells no callback of a run that crashed
+            self.recorder.detach()
         self.recorder = Recorder(model, self._folder, self._settings, optimizer=optimizer, first_step=steps_done + 1)
         self.recorder.attach(follow_optimizer=follow_optimizer)
 
-    def _stop(self) -> None:
+    def _stop(self, error: BaseException | None = None) -> None:
         if self.recorder:
-            self.recorder.detach()
+            self.recorder.finish(error)
             self.recorder = None
 
     def _log(self, metrics: dict[str, Any]) -> None:
@@ -72,7 +73,7 @@ class _LightningEvents(_Callback):
         self._stop()
 
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
-        self._stop()
+        self._stop(exception)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Makes the callback picklable, for the strategies that spawn processes."""

@@ -1,7 +1,7 @@
 """Watches forward passes through hooks on the model's modules."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -95,7 +95,7 @@ class ForwardHooks:
             outputs = [(key, tensor) for key, tensor in tensors_in(output) if is_measurable(tensor)]
             if self.is_probing:
                 for _, tensor in outputs:
-                    self.probes.take("output", name, tensor)
+                    self.probes.take("output", name, tensor, _inputs_as_given(module, args, kwargs, tensor))
             if self._wants_summaries or self.captured:
                 self._capture(name, module, [tensor for _, tensor in tensors_in([*args, *kwargs.values()])], outputs)
 
@@ -147,6 +147,17 @@ class ForwardHooks:
             else:
                 self._held_bytes -= sum(held.nbytes for held in (tensor, *self.captured.pop(kind).values()))
                 self._guard.report(f"dumps of {kind} that would pass max_bytes ({self._max_bytes:,}) are left out")
+
+
+def _inputs_as_given(module: Any, args: Any, kwargs: Any, output: Tensor) -> Iterator[Tensor]:
+    """Yields a module's floating inputs, but none that it may have spoilt itself, by working in place.
+
+    PyTorch's own modules that do so, which have the attribute `inplace`, make no NaN of finite values.
+    """
+    for _, tensor in tensors_in([*args, *kwargs.values()]):
+        may_be_changed = tensor is output and tensor._version > 0 and not hasattr(module, "inplace")
+        if is_measurable(tensor) and not (may_be_changed or tensor.is_inference()):
+            yield tensor
 
 
 def _is_input_embedding(module: Any, embedding: Any) -> bool:

@@ -2,11 +2,11 @@
 
 import math
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 import torch
-from msgspec import Struct
+from msgspec import Struct, field
 from torch import Tensor
 
 from tfdebug._recorder.stats import floats, summarise
@@ -25,6 +25,9 @@ class _Probe(Struct):
     total: Tensor
     nan: int | None = None
     inf: int | None = None
+    inputs: list[tuple[Tensor, bool]] = field(default_factory=list)
+    """The sum of each input that no module gave out, and whether that input has a gradient."""
+    module_before: str | None = None
 
 
 class Probes:
@@ -34,27 +37,42 @@ class Probes:
         self._taken: list[_Probe] = []
         self._seen: dict[int, tuple[weakref.ref[Tensor], int]] = {}
         self._harmless: set[tuple[str, str]] = set()
+        self._last_module: str | None = None
 
-    def take(self, kind: Place, name: str, tensor: Tensor) -> None:
-        """Probes a tensor, unless it was probed before and has not changed since."""
-        earlier, version = self._seen.get(id(tensor), (None, 0))
-        is_passed_on = version == tensor._version and earlier is not None and earlier() is tensor
-        if is_passed_on or max(len(self._seen), len(self._taken)) >= _MAX_PROBES:
+    def take(self, kind: Place, name: str, tensor: Tensor, inputs: Iterable[Tensor] = ()) -> None:
+        """Probes a tensor, unless it was probed before and has not changed since.
+
+        `inputs` are those of the module that gave it out. They are looked at only if it may not be finite.
+        """
+        before, self._last_module = self._last_module, name if kind == "output" else None
+        if self._is_known(tensor) or max(len(self._seen), len(self._taken)) >= _MAX_PROBES:
             return
-        self._seen[id(tensor)] = weakref.ref(tensor), tensor._version
         values = tensor.detach()
-        total = values.sum(dtype=torch.float32 if values.dtype is torch.float16 else None)
-        if not values.is_cpu:  # to look now would make the accelerator wait, so its values go uncounted
-            self._taken.append(_Probe(kind, name, values.numel(), total))
-        elif not math.isfinite(total.item()):
+        probe = _Probe(kind, name, values.numel(), _total(values), module_before=before)
+        is_suspect = not values.is_cpu  # to look now would make the accelerator wait, so its values go uncounted
+        if values.is_cpu and not math.isfinite(probe.total.item()):
             found = summarise(name, values)
-            if found.first_non_finite is not None:
-                self._taken.append(_Probe(kind, name, values.numel(), total, found.nan, found.inf))
+            is_suspect, probe.nan, probe.inf = found.first_non_finite is not None, found.nan, found.inf
+        if is_suspect:
+            probe.inputs = [(_total(each.detach()), each.requires_grad) for each in inputs if not self._is_known(each)]
+            self._taken.append(probe)
+        self._seen[id(tensor)] = weakref.ref(tensor), tensor._version
+
+    def _is_known(self, tensor: Tensor) -> bool:
+        earlier, version = self._seen.get(id(tensor), (None, 0))
+        return version == tensor._version and earlier is not None and earlier() is tensor
 
     def first_bad(self, step: int) -> FirstFault | None:
         """Returns the first input or output that is not finite, unless it is known to be harmless."""
-        bad = (probe for key, probe in self._non_finite() if key not in self._harmless)
-        return next((FirstFault(step, each.kind, each.name, each.nan, each.inf, each.count) for each in bad), None)
+        probe = next((probe for key, probe in self._non_finite() if key not in self._harmless), None)
+        if probe is None:
+            return None
+        fault = FirstFault(step, probe.kind, probe.name, probe.nan, probe.inf, probe.count)
+        for total, has_gradient in probe.inputs:
+            is_a_mask = total.item() == -math.inf and not has_gradient
+            if not (math.isfinite(total.item()) or is_a_mask):
+                fault.was_handed_in, fault.module_before = True, probe.module_before
+        return fault
 
     def mark_harmless(self) -> None:
         """Notes what is not finite in a healthy pass, such as a mask of −Inf, so that it is not blamed later."""
@@ -63,10 +81,15 @@ class Probes:
     def clear(self) -> None:
         self._taken.clear()
         self._seen.clear()
+        self._last_module = None
 
     def _non_finite(self) -> list[tuple[tuple[str, str], _Probe]]:
         totals = zip(self._taken, floats([probe.total for probe in self._taken]), strict=True)
         return [((probe.name, str(total)), probe) for probe, total in totals if not math.isfinite(total)]
+
+
+def _total(values: Tensor) -> Tensor:
+    return values.sum(dtype=torch.float32 if values.dtype is torch.float16 else None)
 
 
 def locate(
@@ -93,4 +116,5 @@ def _faults_in(step: int, kind: Literal["weight", "gradient"], tensors: Mapping[
 
 
 def describe(fault: FirstFault) -> str:
-    return f"the first NaN or Inf is at step {fault.step:,}, in {fault.place}"
+    after = f", after {fault.module_before}" if fault.module_before else ""
+    return f"the first NaN or Inf is at step {fault.step:,}, in {fault.place}{after}"

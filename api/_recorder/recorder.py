@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from tfdebug._recorder import backward_hooks, non_finite
+from tfdebug._recorder import backward_hooks, ending, non_finite
 from tfdebug._recorder.forward_hooks import ForwardHooks
 from tfdebug._recorder.guard import LOG, Guard
 from tfdebug._recorder.names import modules_of, tensors_of
@@ -82,6 +82,7 @@ class Recorder:
                     self._handles.append(optimizer.register_step_post_hook(lambda *_: self.step()))
             self._hooked: set[str] = set()
             backward_hooks.subscribe(self._events)
+            ending.subscribe(self._events)
             self._begin_step()
         return self
 
@@ -93,6 +94,7 @@ class Recorder:
         if self._measured:
             self.step()
         backward_hooks.unsubscribe(self._events)
+        ending.unsubscribe(self._events)
         while self._handles:
             self._handles.pop().remove()
         self._forward.reset((), summaries=False)
@@ -100,8 +102,15 @@ class Recorder:
     def __enter__(self) -> Self:
         return self.attach()
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.finish(error)
+
+    def finish(self, error: BaseException | None = None) -> None:
+        """Stops recording, and notes that the training came to its end, or the exception that ended it."""
         self.detach()
+        if not isinstance(error, SystemExit) or error.code:  # a plain exit may be the end, or the answer to a signal
+            with self._guard:
+                self._store.write_ending(ending.describe(self._step - 1, error))
 
     def log(self, metrics: Mapping[str, Any] | None = None, /, **more: Any) -> None:
         """Adds numbers to the step under way; between two steps, to the one that has just ended."""
@@ -196,7 +205,7 @@ class Recorder:
 
 
 class _Events:
-    """A recorder's `backward_hooks.Listener`, kept apart so that its users see none of these methods."""
+    """What a recorder listens with, kept apart so that its users see none of these methods."""
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -212,6 +221,9 @@ class _Events:
     def after_backward(self, roots: Any) -> None:
         with self._recorder._guard, torch.no_grad():
             self._recorder._after_backward(roots)
+
+    def on_uncaught(self, error: BaseException) -> None:
+        self._recorder.finish(error)
 
     def on_scaler_update(self) -> None:
         if self.ends_steps and "loss_scale" in self._recorder._measured:  # the scaler skipped the optimizer's step

@@ -18,7 +18,15 @@ from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io.atomic import atomic_path
 from tfdebug.loaders.training import recording_format as layout
 from tfdebug.loaders.training.recording import numbered, read_manifest
-from tfdebug.loaders.training.recording_format import Attempt, DumpKind, FirstFault, Graph, Manifest, StepSummaries
+from tfdebug.loaders.training.recording_format import (
+    Attempt,
+    DumpKind,
+    Ended,
+    FirstFault,
+    Graph,
+    Manifest,
+    StepSummaries,
+)
 
 _DUMPS_SHARE = 0.9
 """The share of the size cap that dumps may take. The rest is kept for summaries, which say more for their size."""
@@ -52,6 +60,11 @@ class Store:
 
     def write_fault(self, fault: FirstFault) -> None:
         _write_json(self._open() / layout.FAULT, fault)
+
+    def write_ending(self, ended: Ended) -> None:
+        """Records how the attempt ended. One without a step does so only if it failed, and replaces no other."""
+        if self._folder or (ended.error and not self._rank_folder.exists()):
+            _write_json(self._open() / layout.ENDED, ended)
 
     def require_room(self, kind: DumpKind, tensors: Mapping[str, Tensor]) -> None:
         """Raises `TfdebugError` if a dump of these tensors would pass the size cap."""

@@ -16,6 +16,7 @@ from tfdebug.loaders.training import recording_format as layout
 from tfdebug.loaders.training.recording_format import (
     Attempt,
     DumpKind,
+    Ended,
     FirstFault,
     Graph,
     Manifest,
@@ -43,6 +44,16 @@ class RecordedAttempt(Struct, frozen=True):
     fault: FirstFault | None
     replaced_from: float
     """The step from which a later attempt replaces this one; infinite if none does."""
+    ended: Ended | None = None
+
+
+class RankEnding(Struct, frozen=True):
+    """How a rank's last attempt left its loop."""
+
+    rank: int | None
+    """None in a job of one rank."""
+    folder: str
+    ended: Ended
 
 
 class RankRecording(Struct, frozen=True):
@@ -90,6 +101,17 @@ class Recording(Struct, frozen=True):
     folder: str
     ranks: list[RankRecording]
     """The ranks in order; empty if the job ended before it recorded anything."""
+
+    @property
+    def endings(self) -> list[RankEnding]:
+        """How the ranks' last attempts ended, the first first. A rank that was killed, or still runs, has none."""
+        endings = [
+            RankEnding(rank.rank if last.facts.world_size > 1 else None, rank.folder, last.ended)
+            for rank in self.ranks
+            for last in rank.attempts[-1:]
+            if last.ended
+        ]
+        return sorted(endings, key=lambda each: each.ended.time)
 
     @property
     def most_relevant_rank(self) -> RankRecording:
@@ -161,7 +183,9 @@ def _open_rank(rank: int, folder: str) -> RankRecording:
         facts = _read(facts_path, Attempt)
         fault_path = os.path.join(path, layout.FAULT)
         fault = _read(fault_path, FirstFault) if fs.exists(fault_path) else None
-        attempts.append(RecordedAttempt(path, facts, fault, replaced_from))
+        ended_path = os.path.join(path, layout.ENDED)
+        ended = _read(ended_path, Ended) if fs.exists(ended_path) else None
+        attempts.append(RecordedAttempt(path, facts, fault, replaced_from, ended))
         replaced_from = min(replaced_from, facts.first_step)
     metrics = os.path.join(folder, layout.METRICS)
     has_metrics = fs.is_file(metrics) and fs.status(metrics).size > 0

@@ -15,6 +15,7 @@ METRICS = "metrics.jsonl"
 ATTEMPT = "attempt.json"
 SUMMARIES = "summaries.jsonl"
 FAULT = "first-fault.json"
+ENDED = "ended.json"
 RANK_PREFIX, ATTEMPT_PREFIX, STEP_PREFIX = "rank-", "attempt-", "step-"
 
 DumpKind = Literal["gradients", "weights", "activations", "attention", "input-gradients", "graph"]
@@ -42,6 +43,19 @@ class Attempt(Struct):
     torch_version: str = ""
     gaps: list[str] = field(default_factory=list)
     """Why some of what was asked for is not there, such as the size cap."""
+
+
+class Ended(Struct, omit_defaults=True):
+    """How an attempt left its training loop. One that was killed, or is still running, has no such record."""
+
+    step: int
+    """The last step that it recorded."""
+    time: float
+    """Unix time, which orders the ranks' failures."""
+    error: str | None = None
+    """The first line of the exception, with its class. None if the loop came to its end."""
+    place: str | None = None
+    """The innermost frame of the user's own code, such as `train.py:62 in main`."""
 
 
 class TensorSummary(Struct, omit_defaults=True, gc=False):
@@ -91,12 +105,18 @@ class FirstFault(Struct):
     """The number of the tensor's elements."""
     bad_gradients: int = 0
     """How many of that step's gradients held NaN or Inf."""
+    was_handed_in: bool = False
+    """For an output: whether the module's input was not finite either, so that the fault arose before it."""
+    module_before: str | None = None
+    """If so, the module that ran last before it, and gave a finite output."""
 
     @property
     def place(self) -> str:
         """Where it was seen, as a phrase such as `the output of layers.3`."""
         if self.kind == "loss":
             return "the loss"
+        if self.was_handed_in:
+            return f"the input of {self.name}"
         if self.kind in ("output", "gradient"):
             return f"the {self.kind} of {self.name}"
         return f"the {self.kind} {self.name}"

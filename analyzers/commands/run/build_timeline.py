@@ -1,6 +1,7 @@
 """Collects a run's timeline from its checkpoints, its log, its gradient dumps and its recording."""
 
 import os
+import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
@@ -13,11 +14,16 @@ from tfdebug.analyzers.commands.gradients.options import GradientsOptions
 from tfdebug.analyzers.commands.run.cache import SummaryCache
 from tfdebug.analyzers.commands.run.checkpoint_scan import CheckpointScan
 from tfdebug.analyzers.commands.run.checkpoint_summary import problems_of
+from tfdebug.analyzers.commands.run.ending.decide import decide_ending
+from tfdebug.analyzers.commands.run.ending.report import CRASHED
+from tfdebug.analyzers.commands.run.ending.silence import dates_of
+from tfdebug.analyzers.commands.run.ending.sources import EndingSources
+from tfdebug.analyzers.commands.run.ending.traces import Save, Traces
 from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.report import Against, Gap
 from tfdebug.analyzers.commands.run.rule_traits import NO_GRADIENT, first_failure_onset
 from tfdebug.analyzers.commands.run.steps import set_steps
-from tfdebug.analyzers.commands.run.timeline import JudgedDumps, JudgedLog, Timeline
+from tfdebug.analyzers.commands.run.timeline import JudgedDumps, JudgedLog, Timeline, TimelineEntry
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.options import Selection
@@ -48,6 +54,7 @@ class Gatherer:
         self._last_log: tuple[object, FoundLog, JudgedLog | None] | None = None
         self._last_dumps: tuple[object, JudgedDumps] | None = None
         self._other: Timeline | None = None
+        self._ending = EndingSources(options.log)
 
     def find(self) -> RunFolder:
         """Lists the run's folder. Call it before `update`."""
@@ -69,6 +76,7 @@ class Gatherer:
             self._other = gather(
                 replace(options, path=options.against, against=None, log=None, run=None, metric=()), self._gate, pool
             )
+        self._ending.update(folder)
         self._add_log(timeline, rank.metrics if rank else None)
         checkpoints = folder.checkpoints or [  # the recorder takes weights before their step's update
             SavedCheckpoint(
@@ -84,6 +92,7 @@ class Gatherer:
         timeline.skipped += [Skipped(UNREAD, valid_text(reason)) for reason in folder.unread]
         set_steps(timeline.entries, log)
         self._add_dumps(timeline, rank, pool)
+        self._add_ending(timeline)
         if self._other is not None:
             timeline.other = self._other.folder
             timeline.against = self._compare_runs(timeline, self._other, pool)
@@ -92,10 +101,15 @@ class Gatherer:
         return timeline
 
     def _add_log(self, timeline: Timeline, recorded: str | None) -> None:
-        plan = plan_logs(timeline.folder, recorded, self._options.log)
-        files = (plan.paths, identify(*plan.paths))
+        plans = [plan_logs(timeline.folder, recorded, self._options.log)]
+        if self._ending.given_log_is_output:  # it may hold only errors, and leave the curves to the folder
+            plans.append(plan_logs(timeline.folder, recorded, None))
+        paths = [path for plan in plans for path in plan.paths]
+        files = (paths, identify(*paths))
         if self._last_log is None or self._last_log[0] != files:
-            found = read_furthest(plan, log_choice(self._options))
+            for plan in plans:
+                if not (found := read_furthest(plan, log_choice(self._options))).is_no_log:
+                    break
             found.failures.extend(faults_of_other_logs(plan, found))
             other = self._other.curves.log if self._other and self._other.curves else None
             curves = (
@@ -108,6 +122,19 @@ class Gatherer:
             timeline.skipped.append(
                 Skipped("dynamics", valid_text(found.rejection or "no log was found; --log names one"))
             )
+
+    def _add_ending(self, timeline: Timeline) -> None:
+        traces = Traces(
+            plan=self._ending.plan,
+            outputs=self._ending.outputs,
+            log=timeline.curves.log if timeline.curves else None,
+            saves=_saves(timeline.series),
+            copies=_saves(timeline.copies),
+            recorded=timeline.recorded_endings,
+        )
+        dates = dates_of(traces)
+        timeline.ending = decide_ending(traces, dates, time.time())
+        timeline.last_write = dates.last
 
     def _add_dumps(self, timeline: Timeline, rank: RankRecording | None, pool: Pool) -> None:
         paths = timeline.folder.gradient_dumps or ([rank.folder] if rank and _has_gradients(rank) else [])
@@ -169,15 +196,30 @@ def gather(options: RunOptions, gate: Gate, pool: Pool) -> Timeline:
     gatherer = Gatherer(options, gate)
     timeline = gatherer.update(gatherer.find(), pool)
     unread = next((gap.reason for gap in timeline.skipped if gap.check == UNREAD), None)
-    if timeline.curves is None and (options.log is not None or options.given_flag):
+    has_cause = timeline.ending.cause is not None
+    if timeline.curves is None and ((options.log is not None and not has_cause) or options.given_flag):
         reason = unread or next(gap.reason for gap in timeline.skipped if gap.check == "dynamics")
         raise TfdebugError(reason if unread or options.log else f"{path}: {options.given_flag} is given, and {reason}")
-    if not (timeline.entries or timeline.curves or timeline.dumps.count or timeline.dumps.findings):
+    if not (
+        timeline.entries
+        or timeline.curves
+        or timeline.dumps.count
+        or timeline.dumps.findings
+        or timeline.ending.status == CRASHED
+    ):
         raise TfdebugError(unread or f"{path}: holds no checkpoint, log or gradient dump")
     failures = [entry.summary.failure for entry in timeline.entries if entry.summary.failure]
     if options.selection != Selection() and failures and len(failures) == len(timeline.entries):
         raise TfdebugError(failures[0])  # the option is at fault, and not every checkpoint
     return timeline
+
+
+def _saves(entries: Sequence[TimelineEntry]) -> list[Save]:
+    return [
+        Save(entry.checkpoint, entry.step, max(file.modified_ns for file in entry.identity) / 1e9)
+        for entry in entries
+        if entry.identity
+    ]
 
 
 def _judge_log(label: str, log: Log, other: Log | None, gate: Gate, charted: Sequence[str]) -> JudgedLog:
@@ -225,6 +267,7 @@ def _open_recording(timeline: Timeline) -> RankRecording | None:
         timeline.skipped.append(Skipped(UNREAD, valid_text(str(error))))
         return None
     timeline.skipped += [Skipped("recording", valid_text(gap)) for rank in recording.ranks for gap in rank.gaps]
+    timeline.recorded_endings = recording.endings
     relevant = recording.most_relevant_rank if recording.ranks else None
     if relevant and relevant.first_fault:
         rank_number = relevant.rank if len(recording.ranks) > 1 else None

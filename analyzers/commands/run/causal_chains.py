@@ -7,13 +7,14 @@ lead to what comes from the rules' `RunTraits`.
 import math
 from collections.abc import Sequence
 
+from tfdebug.analyzers.commands.run.ending.report import CRASHED
 from tfdebug.analyzers.commands.run.rule_traits import start_step, traits_of
 from tfdebug.analyzers.core.report import SEVERITY_RANK, Finding
 from tfdebug.analyzers.core.rule import Link, Stage
 
 Chain = list[Finding]
 
-_SOON = 0.05
+SOON = 0.05
 """The share of the run's steps that counts as soon. A loss answers a shock within a few logged points."""
 
 _AFTER_SHOCK: dict[Stage, Link] = {
@@ -31,7 +32,7 @@ _IMPLIED_LINKS: dict[Stage, dict[Stage, Link]] = {
 
 def order_by_cause(findings: Sequence[Finding], steps: int, logging_interval: float) -> list[Finding]:
     """Returns the findings chain by chain, the most severe first. Sets `follows` on each that continues a chain."""
-    window = max(_SOON * steps, 2 * logging_interval)
+    window = max(SOON * steps, 2 * logging_interval)
     chains: list[Chain] = []
     for finding in sorted((f for f in findings if not f.suppressed), key=_causes_first):
         if chain := _chain_leading_to(finding, chains, window):
@@ -86,6 +87,8 @@ def _most_severe_first(chain: Chain) -> tuple[int, float]:
 def _explains(cause: Finding, effect: Finding, window: float) -> bool:
     """Returns whether one finding could have led to another, and their steps, tensors or checkpoints agree."""
     cause_stage = traits_of(cause.rule).stage
+    if effect.rule == CRASHED and effect.facts.diverged_at is None:  # its kind or its step rules that out
+        return False
     traits = traits_of(effect.rule)
     links = (
         traits.follows.get(cause.rule),

@@ -1,7 +1,9 @@
-"""Words a run's result in a few sentences: what broke first, and where to resume."""
+"""Words a run's result in a few sentences: how the job ended, what broke first, and where to resume."""
 
 from collections.abc import Sequence
 
+from tfdebug.analyzers.commands.run.ending.report import CRASHED, UNFINISHED
+from tfdebug.analyzers.commands.run.ending.wording import opening
 from tfdebug.analyzers.commands.run.merge_findings import occurrences
 from tfdebug.analyzers.commands.run.report import RunReport
 from tfdebug.analyzers.commands.run.resumability import Resumability
@@ -16,12 +18,21 @@ from tfdebug.analyzers.core.wording import counted, listed
 
 def headline(report: RunReport, timeline: Timeline, resumability: Resumability) -> str:
     """Returns the sentences at the top of a run's report."""
-    problems = [finding for finding in report.active_findings if finding.severity != "info"]
+    return " ".join(filter(None, (opening(timeline.ending), _what_broke(report, timeline, resumability))))
+
+
+def _what_broke(report: RunReport, timeline: Timeline, resumability: Resumability) -> str:
+    """Returns the sentences on all but the job's ending."""
+    serious = [finding for finding in report.active_findings if finding.severity != "info"]
+    problems = [finding for finding in serious if finding.rule not in (CRASHED, UNFINISHED)]
+    if serious and not (problems or timeline.entries or timeline.curves):
+        return "It left no checkpoint or log here."
     if not problems:
-        opening = f"No errors or warnings in {_what_was_read(report, timeline)}."
-        return " ".join([opening, *_where_to_resume(report, resumability)])
+        summary = f"No {'other ' * bool(serious)}errors or warnings in {_what_was_read(report, timeline)}."
+        return " ".join([summary, *_where_to_resume(report, resumability)])
     first = problems[0]
-    description = _describe(first, timeline)
+    led_to_the_crash = any(finding.rule == CRASHED and finding.follows == first.rule for finding in serious)
+    description = _describe(first, timeline, "Before that, " * led_to_the_crash)
     sentences = [description or f"{count_findings(report).capitalize()} in {_what_was_read(report, timeline)}."]
     failures = (f for f in problems if f.follows == first.rule and traits_of(f.rule).stage is Stage.FAILURE)
     failure = next(failures, None)
@@ -107,5 +118,6 @@ def _where_to_resume(report: RunReport, resumability: Resumability, first: Findi
     if first and first.rule == OVERFITTING and report.best_checkpoint:
         return [*sentences, f"The best checkpoint is {report.best_checkpoint}."]
     is_setback = resumability.fault_step is not None or states[-1] != "good"
+    is_setback |= report.summary.ending.status in (CRASHED, UNFINISHED)
     name = resumability.last_good.name
     return [*sentences, f"Resume from {name}." if is_setback else f"The last good checkpoint is {name}."]

@@ -13,7 +13,7 @@ from tfdebug.analyzers.commands.run.report import Against
 from tfdebug.analyzers.core.report import Finding, Skipped, SourceFile
 from tfdebug.analyzers.core.wording import counted, listed
 from tfdebug.loaders.training.logs.log import Log, Series
-from tfdebug.loaders.training.recording import FirstFault
+from tfdebug.loaders.training.recording import FirstFault, RankEnding
 from tfdebug.loaders.training.runs.find import RunFolder
 from tfdebug.loaders.training.runs.saved_checkpoint import FileIdentity, SavedCheckpoint
 
@@ -86,7 +86,10 @@ class Timeline:
     dumps: JudgedDumps = field(default_factory=JudgedDumps)
     recorded_fault: tuple[int | None, FirstFault] | None = None
     """The first NaN or Inf that a recording saw, after its rank if there are several."""
+    recorded_endings: list[RankEnding] = field(default_factory=list)
     ending: Ending = field(default_factory=Ending)
+    last_write: float = 0
+    """When its checkpoints, its log or its output last changed, in Unix time."""
     against: Against | None = None
     other: RunFolder | None = None
     """The folder of the run given with `--against`."""

@@ -8,6 +8,8 @@ from msgspec import Struct
 
 from tfdebug.analyzers.commands.run.analyze import judge_run
 from tfdebug.analyzers.commands.run.build_timeline import Gatherer
+from tfdebug.analyzers.commands.run.ending.report import CRASHED, UNFINISHED
+from tfdebug.analyzers.commands.run.ending.silence import Pace, date_text
 from tfdebug.analyzers.commands.run.options import RunOptions
 from tfdebug.analyzers.commands.run.report import CheckpointStats, RunReport
 from tfdebug.analyzers.commands.run.resumability import is_damaged
@@ -50,6 +52,7 @@ class Watch:
         self._unchanged_since: dict[str, tuple[list[FileIdentity], float]] = {}
         self._suspected_since: dict[str, float] = {}
         self._once = ReportOnce()
+        self._pace = Pace()
 
     def poll(self, pool: Pool) -> WatchUpdate | None:
         """Returns what is new. None if the job has yet to make its folder, or a remote object changed meanwhile."""
@@ -67,6 +70,7 @@ class Watch:
         timeline.series = [entry for entry in timeline.series if entry not in changing]
         timeline.copies = [entry for entry in timeline.copies if entry not in changing]
         timeline.strays = [entry for entry in timeline.strays if entry not in changing]
+        self._follow_pace(timeline)
         report = judge_run(self._path, timeline, self._gate)
 
         held = self._held_rules(report, timeline)
@@ -86,6 +90,13 @@ class Watch:
         reasons = [each.reason for each in report.skipped if each.check == UNREAD and each not in transient]
         unread = [reason for reason in reasons if self._once.is_new(reason)]
         return WatchUpdate(report=report, findings=findings, checkpoints=checkpoints, unread=unread)
+
+    def _follow_pace(self, timeline: Timeline) -> None:
+        """Marks the job as unfinished once it has gone quiet for the pace that this watch has seen."""
+        self._pace.note(timeline.last_write, timeline.ending.step, self._clock())
+        ending = timeline.ending
+        if ending.status in ("running", "unknown") and self._pace.has_gone_quiet(self._clock()):
+            ending.status, ending.silent_since = UNFINISHED, date_text(timeline.last_write)
 
     def _held_rules(self, report: RunReport, timeline: Timeline) -> set[str]:
         """Returns the rules whose findings wait, since a few more logged points could take them back."""
@@ -111,7 +122,9 @@ class Watch:
 
 
 def _may_yet_pass(finding: Finding, timeline: Timeline) -> bool:
-    """Returns whether a provisional finding rests only on the last few points of the log."""
+    """Returns whether a provisional finding rests only on the last few points of the log, or lines of output."""
+    if finding.rule == CRASHED and timeline.ending.cause:
+        return not timeline.ending.cause.is_certain
     loss = timeline.curves.log.judged if timeline.curves else None
     if loss is None or finding.step is None or not traits_of(finding.rule).is_provisional:
         return False

@@ -1,10 +1,8 @@
 """Makes sure that the printed logs beside the one that is judged hide no failure."""
 
 import io
-import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from os.path import basename
 
 import numpy as np
 
@@ -13,15 +11,10 @@ from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.sources import read_bytes
 from tfdebug.loaders.io.text import detect_encoding
 from tfdebug.loaders.training.logs.column_names import is_loss
-from tfdebug.loaders.training.logs.file_names import modified_seconds, newest_first
+from tfdebug.loaders.training.logs.last_job import of_the_last_job
 from tfdebug.loaders.training.logs.log import Log
 from tfdebug.loaders.training.logs.printed.last_words import ends_not_finite
 from tfdebug.loaders.training.logs.streams import HEAD_BYTES, open_log
-
-_SAME_JOB_SECONDS = 3600
-"""How much older than the newest a file may be, and still be of the same job."""
-_OF_A_RANK = re.compile(r"rank|node|worker|gpu|proc", re.IGNORECASE)
-_MAX_FILES = 1024
 
 
 def start_and_end(path: str) -> tuple[str, str]:
@@ -46,18 +39,7 @@ def non_finite_loss(log: Log) -> str | None:
 
 def failures_in_printed_logs(paths: Iterable[str], judged: str) -> Iterator[str]:
     """Yields a reason for each printed log of the last job, other than the judged one, that ends on NaN or Inf."""
-    for path in _of_the_last_job(newest_first(paths)[:_MAX_FILES], judged):
+    for path in of_the_last_job(paths, judged):
         with suppress(TfdebugError):
             if path != judged and ends_not_finite(start_and_end(path)[1]):
                 yield f"{path}: ends on a loss of NaN or Inf, and was not judged"
-
-
-def _of_the_last_job(paths: list[str], judged: str) -> Iterator[str]:
-    """Leaves out earlier attempts, which may have failed and been resumed: old files, and lower job numbers."""
-    newest = max(map(modified_seconds, [*paths[:1], judged]))
-    latest_stems: dict[str, str] = {}
-    for path in paths:
-        stem = re.sub(r"(\.[a-z]+)+$", "", basename(path))
-        is_latest = latest_stems.setdefault(re.sub(r"\d+", "", stem), stem) == stem or _OF_A_RANK.search(stem)
-        if is_latest and (path == paths[0] or newest - modified_seconds(path) < _SAME_JOB_SECONDS):
-            yield path

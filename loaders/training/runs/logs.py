@@ -23,7 +23,7 @@ from tfdebug.loaders.training.logs.file_names import (
     likeliest_printed,
 )
 from tfdebug.loaders.training.logs.load import load_log
-from tfdebug.loaders.training.logs.log import EmptyLogError, Log, LogChoice, NoLossError
+from tfdebug.loaders.training.logs.log import EmptyLogError, Log, LogChoice, NoLogError, NoLossError
 from tfdebug.loaders.training.logs.printed.last_words import LOSS_BEFORE_VALUE
 from tfdebug.loaders.training.logs.run_choice import UnknownRunError
 from tfdebug.loaders.training.logs.tensorboard import load_events
@@ -84,6 +84,8 @@ class FoundLog(Struct, frozen=True):
     """Why each log that was found went unread."""
     rejection: str | None = None
     """If no log was read: why it was empty, or why the likeliest guess was none."""
+    is_no_log: bool = False
+    """Whether the files that had to be logs are sound, and print no metric."""
 
 
 def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPlan:
@@ -104,7 +106,7 @@ def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPla
     if events := list(filter(is_event_name, files)):
         events = [path for path in events if _nearness(run, path) == _nearness(run, events[-1])]
         plan.certain.append(Candidate(_common_path(events) or run.path, tuple(events)))
-    by_name = {name: path for name, path in by_name.items() if path not in certain and not _is_data(run, path)}
+    by_name = {name: path for name, path in by_name.items() if path not in certain and not is_in_a_data_set(run, path)}
     tables = list(filter(is_table_name, by_name.values()))
     tables.sort(key=lambda path: (not LOG_WORD.search(os.path.basename(path)), -_nearness(run, path)))
     plan.printed.extend(likeliest_printed(by_name.values()))
@@ -127,7 +129,7 @@ def _nearness(run: RunFolder, path: str) -> int:
     return shared_depth(path, run.checkpoints[0].path) if run.checkpoints else 0
 
 
-def _is_data(run: RunFolder, path: str) -> bool:
+def is_in_a_data_set(run: RunFolder, path: str) -> bool:
     """Whether a file lies in a side folder named like a data set, whose tables may have a column `loss` too."""
     aside = Path(path).parts[max(_nearness(run, path), len(Path(run.path).parts)) : -1]
     return any(map(names_a_data_set, aside)) and not any("log" in part.lower() for part in aside)
@@ -163,7 +165,8 @@ def read_furthest(plan: LogPlan, choice: LogChoice) -> FoundLog:
     harmless = (EmptyLogError, NoLossError, UnknownRunError) if logs else EmptyLogError
     failures = [str(error) for error in errors if not isinstance(error, harmless)] + doubts
     if not logs:
-        return FoundLog(failures=failures, rejection=str(rejections[0]) if rejections else None)
+        is_no_log = bool(errors) and all(isinstance(error, NoLogError) for error in errors)
+        return FoundLog(failures=failures, rejection=str(rejections[0]) if rejections else None, is_no_log=is_no_log)
     label, log = max(logs, key=lambda read: (read[1].objective != "evaluation", _last_step(read[1])))
     clocks = (each.clock for _, each in logs if each.clock)  # the Trainer's state has no dates, and its events do
     log.clock = max(clocks, key=lambda clock: (clock.is_dated, clock.steps[-1]), default=None)

@@ -1,6 +1,8 @@
 """The rules of `run` itself. It also reports what `inspect`, `optimizer`, `gradients` and `dynamics` find."""
 
+from tfdebug.analyzers.commands.run.rules.ending import crashed, unfinished
 from tfdebug.analyzers.commands.run.rules.failures import damaged_file, gradient_spike, non_finite
+from tfdebug.analyzers.commands.run.rules.learning import LEARNING_RULES
 from tfdebug.analyzers.commands.run.rules.resume import optimizer_changed, optimizer_reset, runs_part
 from tfdebug.analyzers.commands.run.rules.weights import ema_reset, stalled_weights, unchanged_tensors, weight_growth
 
@@ -15,4 +17,7 @@ RULES = (
     ema_reset,
     gradient_spike,
     runs_part,
+    *LEARNING_RULES,
+    crashed,
+    unfinished,
 )

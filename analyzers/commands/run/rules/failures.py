@@ -23,6 +23,7 @@ from tfdebug.analyzers.core.wording import counted, listed, number
 from tfdebug.analyzers.model.roles import names_a_running_statistic
 from tfdebug.loaders.tensors.learned import names_an_optimizer_tensor
 from tfdebug.loaders.tensors.nested import names_an_average
+from tfdebug.loaders.training.recording import FirstFault
 
 _NEAR_POINTS = 5
 
@@ -71,7 +72,7 @@ def _join_non_finite(timeline: Timeline, seen: Sequence[Occurrence], logged_or_d
         sentences += [f.message for f in logged_or_dumped if f in timeline.log_findings and f.step != fault.step]
         steps.append(fault.step)
         names = [] if fault.kind == "loss" else [fault.name]
-        advice = _RECORDED_ADVICE[fault.kind]
+        advice = _advice_on_input(fault) if fault.was_handed_in else _RECORDED_ADVICE[fault.kind]
         facts = Facts(first_name=fault.name, first_kind=fault.kind)
     if seen:
         sentences.append(describe_stored_non_finite(timeline, seen))
@@ -89,6 +90,14 @@ def _join_non_finite(timeline: Timeline, seen: Sequence[Occurrence], logged_or_d
         severity=max((finding.severity for finding in findings), key=SEVERITY_RANK.__getitem__, default="error"),
         step=min((step for step in steps if step is not None), default=None),
         facts=facts,
+    )
+
+
+def _advice_on_input(fault: FirstFault) -> str:
+    before = f"between {fault.module_before} and it" if fault.module_before else "before it, the first module to run"
+    return (
+        f"{fault.name} was handed it, and is not to blame. Look at the code {before}, for an overflow, or a division, "
+        "logarithm or root at 0."
     )
 
 

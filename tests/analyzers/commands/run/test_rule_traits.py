@@ -137,5 +137,7 @@ def test_run_spells_no_rule_name_and_reads_no_evidence(path):
         assert len(spelt) == len(set(spelt))
     elif path in (RUN / "report.py", RUN / "resumability.py"):
         assert spelt == ["non-finite"]  # a checkpoint's state
+    elif path == RUN / "ending/report.py":
+        assert set(spelt) == {"crashed", "unfinished"}  # a job's status
     else:
         assert spelt == []

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from job_outputs import backdate, steps, traceback, write
 from training_logs import falling
 from training_runs import from_step, healthy_rows, poisoned_from, trainer_run, trajectory, write_checkpoint, write_jsonl
 
@@ -130,6 +131,28 @@ def test_a_spike_in_progress_is_not_yet_a_divergence(tmp_path, recovers):
         told += watcher.news(1)
     assert ("divergence" in told) != recovers
     assert len(told) == len(set(told))
+
+
+def test_a_watch_tells_each_crash_once_and_waits_on_an_error_that_may_only_be_logged(tmp_path):
+    watcher, text = Watcher(tmp_path), ""
+    for more, wait, expected in [
+        (steps(1, 50) + traceback(outermost="load"), 1, []),
+        (steps(51, 90) + traceback(), 1, ["crashed"]),
+        ("", 1000, []),
+        (steps(81, 131) + traceback("KeyError: 1", outermost="main"), 1, []),
+        ("", PATIENCE_SECONDS, ["crashed"]),
+    ]:
+        write(tmp_path, {"a.out": (text := text + more)})
+        assert watcher.news(wait) == expected
+
+
+@pytest.mark.parametrize(("pause", "last", "expected"), [(10, 131, ["unfinished"]), (200, 131, []), (10, 200, [])])
+def test_a_watch_tells_of_a_run_that_goes_quiet_for_its_own_pace(tmp_path, pause, last, expected):
+    watcher = Watcher(tmp_path)
+    for step in range(last - 5, last + 1):
+        backdate(write(tmp_path, {"a.out": steps(1, step)}), last - step)
+        assert watcher.news(pause) == []
+    assert (watcher.news(100), watcher.news(100), watcher.news(100)) == ([], expected, [])
 
 
 def test_the_command_streams_json_and_exits_on_a_failure(tmp_path):
