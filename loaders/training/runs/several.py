@@ -26,6 +26,8 @@ _PART_WORD = (
 )
 _PART = re.compile(rf"(({_PART_WORD})[-_. ]?){{1,3}}", re.IGNORECASE)
 """Matches the name of a folder that holds one kind of a run's files."""
+_TRACKERS_RUN = re.compile(r"/((offline-)?run-[0-9]{8}_[0-9]{6}-[^/]+/|latest-run/|[0-9a-f]{32}/meta\.yaml$)")
+"""Matches a run within a tracker's store. The tracker's reader tells those apart, since one may span two folders."""
 _TRACKERS_FOLDER = re.compile(r"/(wandb|mlruns)/")
 _OWN_LOG = re.compile(
     r".*\.log|.*tfevents.*|.*(log(?!it)|histor|progress|metrics).*\.(csv|tsv|jsonl)|log\.txt"
@@ -117,8 +119,9 @@ def split_runs(root: str, saves: Iterable[Save], files: Iterable[str], recording
     for folder in recordings:
         piece_at(folder if folder == root else os.path.dirname(folder)).logs.add(_RECORDING)
     for path in files:
-        if tracker := _TRACKERS_FOLDER.search(path, max(len(root) - len("/mlruns"), 0)):
-            piece_at(max(path[: tracker.end() - 1], root, key=len)).logs.add(_STORE)
+        start = len(root.rstrip("/"))
+        if tracker := _TRACKERS_FOLDER.search(path, start) or _TRACKERS_RUN.search(path, start):
+            piece_at(path[: tracker.start()] or root).logs.add(_STORE)
         elif name := _log_name(path):
             piece_at(os.path.dirname(path)).logs.add(name)
 

@@ -109,7 +109,7 @@ class _Table:
 
     def add(self, path: str, name: str) -> tuple[RunReport, str]:
         """Adds the runs in a folder, and returns the report and the name of the newest that can be judged."""
-        options = replace(self._options, path=path, more=())
+        options = _with_log_of_chosen_run(replace(self._options, path=path, more=()))
         report, timeline, places, newest = self._judge_newest(options)
         if not places and not self._options.more:
             return report, name
@@ -167,6 +167,14 @@ class _Table:
     @property
     def is_of_several(self) -> bool:
         return len(self.entries) + self._left_out > 1
+
+
+def _with_log_of_chosen_run(options: RunOptions) -> RunOptions:
+    """Lets `--run` choose among all the logs of a folder of runs, as among TensorBoard's, and not only the newest's."""
+    if options.run is None or options.log is not None:
+        return options
+    folder, _ = find_run(options.path, options.variant)
+    return replace(options, log=options.path) if folder.runs and not folder.checkpoints else options
 
 
 def _options_for(place: RunPlace, options: RunOptions) -> RunOptions:

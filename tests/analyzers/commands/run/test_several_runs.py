@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from training_logs import falling
+from training_logs import falling, scalar_event
 from training_runs import from_step, healthy_rows, tensors, trainer_run, trajectory, write_jsonl
 
 import tfdebug
@@ -131,6 +131,20 @@ def test_a_trackers_runs_get_a_row_each(tmp_path, store):
     for row in report.runs:
         assert row.final_loss == tfdebug.dynamics(tmp_path, run=row.name).summary.final_loss
     assert tfdebug.run(tmp_path, run="first").runs == []
+
+
+def test_an_experiments_folder_is_a_store_too():
+    [experiment] = (FIXTURES / "trackers/mlruns").glob("[0-9]*")
+    assert [row.name for row in tfdebug.run(experiment).runs] == ["first", "second"]
+
+
+def test_run_still_chooses_among_tensorboards_folders(tmp_path):
+    for name, losses in (("a", DIVERGING["loss"]), ("b", falling())):
+        (tmp_path / name).mkdir()
+        events = (scalar_event("loss", step, loss) for step, loss in enumerate(losses, 1))
+        (tmp_path / name / "events.out.tfevents.1.host").write_bytes(b"".join(events))
+    assert verdicts(tfdebug.run(tmp_path)) == {"a": "fail", "b": "pass"}
+    assert tfdebug.run(tmp_path, run="a").verdict == "fail"
 
 
 def test_against_names_the_settings_that_differ(sweep):
