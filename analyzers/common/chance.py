@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from tfdebug.analyzers.compute.curve import MIN_POINTS, Curve, finite_part
-from tfdebug.analyzers.compute.series import jitter
+from tfdebug.analyzers.compute.series import block_medians, jitter
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.loaders.training.logs.column_names import is_epoch
 from tfdebug.loaders.training.logs.log import Log, Series
@@ -26,6 +26,9 @@ _ABOVE = 0.05
 """How far over ln N it may lie. A model that learns nothing still follows the noise of its last batches."""
 _FAR_START = 1.25
 """A first loss over ln 2 from which the curve must end within `_BELOW` of it. One output may be a regression's."""
+_BLOW_UP = 2
+"""The level over the first loss from which a run has blown up. It may then fall to its end, and only regain chance."""
+_ABOVE_AFTER_BLOW_UP = 0.25
 _DRIFT = 0.003
 """The fall from the third quarter of a run to the last that shows slow learning, if it is also clear of the noise."""
 _LEAST_GAIN = 0.01
@@ -33,14 +36,15 @@ _LEAST_GAIN = 0.01
 
 
 class FlatLoss(Struct, frozen=True):
-    """A training loss that ends level, while no other metric improves."""
+    """A training loss that ends level while no other metric improves, or that has only come back from a blow-up."""
 
     name: str
     first_step: int
     last_step: int
     first: float
     level: float
-    """The median of the second half."""
+    """The median of the second half. After a blow-up, that of the end."""
+    blew_up_to: float | None
     lowest: float
     """The lowest level that it ever had, raised by what noise could explain."""
     noise: float
@@ -50,6 +54,7 @@ class FlatLoss(Struct, frozen=True):
         """Whether the loss never fell below ln `classes`, and ends there."""
         chance = math.log(classes)
         above = _BELOW if classes == 2 and self.first > _FAR_START * chance else _ABOVE
+        above = _ABOVE_AFTER_BLOW_UP if self.blew_up_to and classes > 2 else above
         return (1 - _BELOW) * chance <= min(self.lowest, self.level) and self.level <= (1 + above) * chance
 
     def nearest_chance(self, sizes: Iterable[int]) -> int | None:
@@ -66,24 +71,29 @@ def find_flat_loss(log: Log) -> FlatLoss | None:
     if len(finite.values) < MIN_POINTS or finite.values.min() <= 0 or _is_too_early(log, finite):
         return None
     loss = Curve(finite)
-    third, last = np.array_split(loss.heights[len(loss) // 2 :], 2)
-    if median(third) - median(last) > max(3 * math.sqrt(2) * loss.error_of(len(last)), _DRIFT):
+    levels = block_medians(loss.values, loss.block_width)
+    blew_up_to = float(levels.max()) if levels[: len(levels) // 2].max() > _BLOW_UP * loss.values[0] else None
+    if not blew_up_to and _still_improves(loss, log):
         return None
-    later = len(loss) // 2  # a loss that starts above chance improves on its way there
-    others = (each for each in log.metrics if each is not log.loss)
-    if any(improves(each, loss.step(later), loss.step(-1)) for each in others):
-        return None
-    level = median(loss.values[len(loss) // 2 :])
-    lowest = level * math.exp(loss.blocks.min() - median(loss.heights[len(loss) // 2 :]))
+    level = float(levels[-1]) if blew_up_to else median(loss.values[len(loss) // 2 :])
     return FlatLoss(
         name=loss.name,
         first_step=loss.step(0),
         last_step=loss.step(-1),
         first=float(loss.values[0]),
         level=level,
-        lowest=lowest * (1 + 4 * loss.error_of(loss.block_width)),
+        blew_up_to=blew_up_to,
+        lowest=float(levels.min()) * (1 + 4 * loss.error_of(loss.block_width)),
         noise=loss.noise,
     )
+
+
+def _still_improves(loss: Curve, log: Log) -> bool:
+    """Whether any metric improves in the second half. In the first, a loss may only be coming down to chance."""
+    half = len(loss) // 2
+    third, last = np.array_split(loss.heights[half:], 2)
+    falls = median(third) - median(last) > max(3 * math.sqrt(2) * loss.error_of(len(last)), _DRIFT)
+    return falls or any(improves(each, loss.step(half), loss.step(-1)) for each in log.metrics if each is not log.loss)
 
 
 def _is_too_early(log: Log, loss: Series) -> bool:

@@ -85,7 +85,7 @@ def _masked_labels(history: History) -> Hit | None:
 
 def _at_usual_chance(history: History) -> Hit | None:
     """Returns the hit for a loss that stays at ln N for a usual N. It has `classes` among its facts."""
-    if (flat := find_flat_loss(history.log)) is None or flat.noise > _GUESSING_NOISE:
+    if (flat := find_flat_loss(history.log)) is None or flat.blew_up_to or flat.noise > _GUESSING_NOISE:
         return None
     tokens = round(math.exp(min(flat.level, 100)))
     is_vocabulary = _VOCABULARIES[0] <= tokens <= _VOCABULARIES[1]

@@ -42,8 +42,9 @@ def _outputs(timeline: Timeline) -> Outputs:
 def not_learning(timeline: Timeline) -> Iterator[Hit | Skip]:
     """The loss stays at chance for the vocabulary or the classes in the checkpoint.
 
-    Chance is ln N. The loss must never fall 1% below that, and no other metric may improve. A run is left alone for its
-    first 50 steps, and while it warms up. What the log shows by itself is reported too, as `dynamics` does.
+    Chance is ln N. The loss must never fall 1% below that, and no other metric may improve, unless the loss blew
+    up first. A run is left alone for its first 50 steps, and while it warms up. What the log shows by itself is
+    reported too, as `dynamics` does.
 
     Remedy: check that each label belongs to its input, and the rate. Then try to fit one batch.
     """
@@ -54,10 +55,13 @@ def not_learning(timeline: Timeline) -> Iterator[Hit | Skip]:
         yield from logged
     elif (flat := find_flat_loss(timeline.curves.log)) and (size := flat.nearest_chance(sizes)):
         choices = "tokens" if size == outputs.vocabulary else "classes"
+        course = (
+            f"blows up to {number(flat.blew_up_to)} and only comes back to" if flat.blew_up_to else "stays at about"
+        )
         yield Hit(
-            message=f"{flat.name} stays at about {number(flat.level)} up to step {flat.last_step:,}. Guessing among "
-            f"the checkpoint's {size:,} {choices} gives {number(math.log(size))}.",
-            advice=AT_CHANCE_ADVICE,
+            message=f"{flat.name} {course} {number(flat.level)} by step {flat.last_step:,}. Guessing among the "
+            f"checkpoint's {size:,} {choices} gives {number(math.log(size))}.",
+            advice="Start again with a far lower rate, and a warm-up." if flat.blew_up_to else AT_CHANCE_ADVICE,
             step=flat.first_step,
             evidence={"level": flat.level, "chance": math.log(size)},
             facts=Facts(metric=flat.name, classes=size),

@@ -57,6 +57,13 @@ def test_a_loss_at_chance_for_the_vocabulary(tmp_path):
     assert len(report.findings) == 1
 
 
+@pytest.mark.parametrize(("end", "is_lost"), [(4.5, True), (2.5, False)])
+def test_a_loss_that_blows_up_at_once_and_only_regains_chance(tmp_path, end, is_lost):
+    loss = np.append(np.linspace(40, 130, 20), np.geomspace(130, end, 340))
+    report = tfdebug.run(trainer_run(tmp_path, healthy_rows(loss=np.append(loss, level(end)[:40]))))
+    assert (("not-learning", "error") in problems(report)) == is_lost
+
+
 @pytest.mark.parametrize(("outputs", "classes"), [(1, 2), (2, 2), (37, 37)])
 def test_a_loss_at_chance_for_the_last_layer(tmp_path, outputs, classes):
     report = tfdebug.run(loop_run(tmp_path, classifier(outputs), loss=level(math.log(classes))))
