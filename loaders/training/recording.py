@@ -52,7 +52,7 @@ class RankEnding(Struct, frozen=True):
 
     rank: int | None
     """None in a job of one rank."""
-    folder: str
+    path: str
     ended: Ended
 
 
@@ -106,7 +106,9 @@ class Recording(Struct, frozen=True):
     def endings(self) -> list[RankEnding]:
         """How the ranks' last attempts ended, the first first. A rank that was killed, or still runs, has none."""
         endings = [
-            RankEnding(rank.rank if last.facts.world_size > 1 else None, rank.folder, last.ended)
+            RankEnding(
+                rank.rank if last.facts.world_size > 1 else None, os.path.join(last.folder, layout.ENDED), last.ended
+            )
             for rank in self.ranks
             for last in rank.attempts[-1:]
             if last.ended

@@ -13,7 +13,7 @@ _STEP = re.compile(
     rf"(?<![a-z_/])(?:(?:global|train)[_ ]?)?(?:step|iter|iteration|num_updates)[ \t:=#\[('\"]*{_OUT_OF}"
 )
 _EPOCH = re.compile(rf"(?<![a-z_/])epoch(?:\(train\))?[ \t:=#\[(]*{_OUT_OF}")
-_BAR = re.compile(r"(.*?) *\d+%\|[^|]*\| *(\d{1,15})/(\d{1,15})")
+_BAR = re.compile(r"\d{1,3}%\|[^|]*\| *(\d{1,15})/(\d{1,15})")
 _UNNAMED = re.compile(r"(?<![\w./:-])(\d{1,15}) ?/ *(\d{1,15})(?![./]?\d)")
 _METRIC = re.compile(rf"{LOSS_BEFORE_VALUE}(\{{|tensor\(|-?\d*\.\d|-?nan|inf)|reward[\w/]{{0,30}}['\" :=]+-?\d*\.\d")
 _EVALUATION = re.compile(r"(?<![a-z])(val(id(at\w+)?)?|eval\w*|test(ing)?|sanity)(?![a-z])")
@@ -59,19 +59,19 @@ class Progress(Struct, frozen=True, kw_only=True):
 def progress_in(line: str) -> Progress | None:
     """Returns the counters of a line in lower case, or None if it is no line of training."""
     metric = _METRIC.search(line) if "loss" in line or "reward" in line else None
-    bar = _BAR.match(line) if "%|" in line else None
+    bar = _BAR.search(line) if "%|" in line else None
     if metric is None and bar is None and "/" not in line:
         return None
-    label = bar[1] if bar else line[: metric.end()] if metric else line
+    label = line[: bar.start()].strip() if bar else line[: metric.end()] if metric else line
     if _EVALUATION.search(label[-_LABEL_LENGTH:]) or (bar and _OTHER_BAR.search(label)):
         return None
     step: int | None
     total: int | None
     epoch, epochs = _counts(_EPOCH.search(line))
     if bar:
-        if label.strip() and not (metric or _TRAINING_LOOP.search(label)):
+        if label and not (metric or _TRAINING_LOOP.search(label)):
             return None
-        step, total = int(bar[2]), int(bar[3])
+        step, total = int(bar[1]), int(bar[2])
         if "epoch" in label and epoch is None:
             return Progress(epoch=step, epochs=total)
         return Progress(

@@ -25,6 +25,8 @@ MAX_GZIPPED_BYTES = 2**30
 _FIRST_BYTES = 2**17
 """The most that is read at first. More is read only if this holds no line of training before its first error."""
 _MIN_BYTES = 2**14
+_MAX_BYTES_WITHOUT_ERROR = 2**20
+_MAX_LINES = 200_000
 _MAX_LINE = 4096
 _MAX_LINES_AFTER = 50
 """How many other lines may follow a traceback that may only have been logged. After more, the job lived on."""
@@ -37,7 +39,8 @@ _PREFIX = re.compile(
 """What srun, MPI, Ray, torchrun and PyTorch put before each line of a process."""
 _HOST = re.compile(r"^([\w.-]{1,64}(?:: | +\| ))(?:\[rank\d+\]: )?Traceback \(most", re.MULTILINE)
 """What pdsh and Docker Compose put there."""
-_GLUED = re.compile(r"(?<=\S)(?=\[rank\d+\]: ?(?:Traceback|\[[EF]\d))")
+_GLUED = re.compile(r"(?<=\S)(?=\[rank\d+\]: ?(?:Traceback|\[[EF]\d))|(?<=\])(?=Traceback \(most)")
+"""Where an error begins in the line of a progress bar."""
 _LAUNCHER_RANK = re.compile(r"  rank +: (\d{1,6}) \(local_rank: (\d{1,4})\)")
 _STOP_TIME = re.compile(r"CANCELLED AT [\d-]+T\d\d:\d\d")
 _DIGITS = re.compile(r"[-+\d.\s]+")
@@ -79,7 +82,7 @@ def _read_output(path: str, most: int, planned_steps: int | None) -> Output | No
         except (TfdebugError, OSError):
             return None
         scan = _Scan(text, planned_steps)
-        if is_whole or size == most or scan.has_training_first():
+        if is_whole or size == most or scan.is_enough(size):
             return scan.output(path)
         size = min(8 * size, most)
 
@@ -116,10 +119,10 @@ def _unpacked_tail(path: str, size: int) -> tuple[bytes, bytes, int]:
 def _lines(text: str) -> Iterator[tuple[str, str, int | None]]:
     """Yields each line without its prefix, then that prefix, and the rank that it names."""
     text = without_escapes(text).replace("\0", "").replace("\r", "\n")
-    if "[rank" in text:
+    if "[rank" in text or "]Traceback" in text:
         text = _GLUED.sub("\n", text)
     hosts = tuple(set(_HOST.findall(text))) if "Traceback" in text else ()
-    for line in filter(None, text.split("\n")):
+    for line in filter(None, text.rsplit("\n", _MAX_LINES)[-_MAX_LINES:]):
         host = next(filter(line.startswith, hosts)) if line.startswith(hosts) else ""
         prefix = _PREFIX.match(line, len(host))
         assert prefix is not None
@@ -139,11 +142,13 @@ class _Scan:
         self._other_lines: list[tuple[int, str]] = []
         self._ranks: set[int] = set()
         tracebacks = Tracebacks(self._failures)
+        number = 0
         for number, (line, process, rank) in enumerate(_lines(text)):
             if rank is not None:
                 self._ranks.add(rank)
             if not tracebacks.take(number, line, process, rank):
                 self._take(number, line, rank)
+        tracebacks.finish(number)
         self._drop_other_bars(planned_steps)
 
     def _take(self, number: int, line: str, rank: int | None) -> None:
@@ -179,8 +184,11 @@ class _Scan:
         kept = planned_steps if planned_steps in spans else longest
         self._progress = [(n, each) for n, each in self._progress if each.source != "bare bar" or each.total == kept]
 
-    def has_training_first(self) -> bool:
-        return bool(self._progress) and all(self._progress[0][0] < each.line for each in self._failures[:1])
+    def is_enough(self, size: int) -> bool:
+        """Returns whether the text reaches back to the training before its first error, or far enough without one."""
+        if not self._failures:
+            return bool(self._progress) or size >= _MAX_BYTES_WITHOUT_ERROR
+        return bool(self._progress) and self._progress[0][0] < self._failures[0].line
 
     def output(self, path: str) -> Output:
         closings = self._last_closings()

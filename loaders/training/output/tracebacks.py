@@ -8,7 +8,7 @@ from msgspec import Struct, field
 from tfdebug.loaders.training.output.failures import MAX_ERROR_LENGTH, Failure, kind_of, rank_in
 
 _HEADER = re.compile(r"Traceback \(most recent call last\)(:| [─-]+.)\s*$")
-_FRAME = re.compile(r'\s+File "(.*)", line (\d+)(?:, in (\S+))?|│ (\S+\.py):(\d+) in (\S+)')
+_FRAME = re.compile(r'\s+File "(.*)", line (\d+)(?:,? in (\S+))?|│ (\S+\.py):(\d+) in (\S+)')
 _NAME = r"(?:[\w<>]+\.)*"
 _EXCEPTION = re.compile(rf"{_NAME}([A-Z]\w*(Error|Exception)|Exception|KeyboardInterrupt)(\([\w.]+\))?(: |:?$)")
 _ANY_CLASS = re.compile(rf"{_NAME}(_?[A-Z]+[a-z]\w*|error|timeout|gaierror)(: |:?$)")
@@ -21,6 +21,10 @@ _DECISIVE = ("gpu-memory", "host-memory", "disk-full", "loss-scale", "worker-kil
 _HYDRA = "Error executing job with overrides"
 _RUNPY = "_run_module_as_main"
 _OUTERMOST = ("<module>", _RUNPY, "_bootstrap")
+_MAX_SOURCE_LINES = 8
+"""The lines of source code and of carets that Python prints under a frame."""
+_MAX_STRAY_LINES = 20
+"""After this many lines of anything else, a traceback is over."""
 _LIBRARY = re.compile(r"(site|dist)-packages|[/\\][Ll]ib[/\\](python|runpy|multiproc)|^<|\.pyx$|/bin/[\w-]+$")
 
 
@@ -37,8 +41,11 @@ class _Chain(Struct):
     """Whether the next traceback is a part of this chain."""
     is_open: bool = False
     """Whether frames are being printed."""
+    has_header: bool = False
+    """Without one, frames may be a stack that a warning shows."""
     has_frames: bool = False
-    follows_frame: bool = False
+    lines_since: int = 0
+    """How many lines have come since its last frame or its last error."""
     place: str | None = None
 
 
@@ -51,38 +58,39 @@ class Tracebacks:
 
     def take(self, number: int, text: str, process: str, rank: int | None) -> bool:
         """Returns whether a line is part of a traceback. `process` is the prefix that was taken from it."""
-        chain = self._chains.get(process)
-        if _HARMLESS.search(text) or text.startswith(_HYDRA):
-            is_hydra = text.startswith(_HYDRA)  # it leaves out the outer frames
-            self._chains[process] = _Chain(
-                is_harmless=not is_hydra, is_uncaught=is_hydra, precedes_flush=is_hydra, goes_on=True
-            )
+        chain = self._chains.get(process) or _Chain()
+        is_under_way = (chain.is_open or chain.goes_on) and chain.lines_since < _MAX_STRAY_LINES
+        if _HARMLESS.search(text):
+            chain = _Chain(is_harmless=True, goes_on=True)
+        elif text.startswith(_HYDRA):  # it leaves out the outer frames
+            chain = _Chain(is_uncaught=True, precedes_flush=True, goes_on=True)
         elif _HEADER.search(text):
-            if chain is None or not (chain.goes_on or chain.is_open):
-                chain = self._chains[process] = _Chain()
-            chain.is_open, chain.goes_on, chain.has_frames = True, False, False
-        elif chain and text.startswith(_CHAINS):
+            chain = chain if is_under_way and (chain.goes_on or chain.has_header) else _Chain()
+            chain.is_open, chain.has_header, chain.goes_on, chain.has_frames = True, True, False, False
+        elif text.startswith(_CHAINS):
             chain.goes_on = True
         elif frame := _FRAME.match(text):
-            if chain is None or not (chain.is_open or chain.goes_on):  # a syntax error has no header
-                chain = self._chains[process] = _Chain(is_uncaught=frame[3] is None and frame[6] is None)
+            chain = chain if is_under_way else _Chain()
             _add_frame(chain, *(frame.groups()[:3] if frame[2] else frame.groups()[3:]))
-        elif chain and chain.is_open and text.startswith(("  ", "│", "╰")):
-            return True
-        elif _EXCEPTION.match(text) or (chain and chain.follows_frame and _ANY_CLASS.match(text)):
-            if chain is None or not (chain.is_open or chain.goes_on):
-                if kind_of(text) == "exception":  # a script may print an error that it has dealt with
-                    return False
-                chain = self._chains[process] = _Chain()
+        elif _names_an_exception(text, chain if is_under_way else None):
+            chain = chain if is_under_way else _Chain()
             self._add_error(chain, number, text[:MAX_ERROR_LENGTH].strip(), rank)
         else:
-            if chain and text:
-                chain.follows_frame = False
-            return False
+            return is_under_way and _take_other_line(chain, text)
+        chain.lines_since = 0
+        self._chains[process] = chain
         return True
 
+    def finish(self, number: int) -> None:
+        """Adds an uncaught exception's traceback if the output ends within it."""
+        for chain in self._chains.values():
+            is_cut = chain.is_open and chain.has_header and chain.lines_since <= _MAX_SOURCE_LINES
+            if is_cut and chain.is_uncaught and not chain.is_harmless and not self._failures:
+                error = "a traceback, which is cut off before its error"
+                self._failures.append(Failure(kind="exception", error=error, place=chain.place, line=number))
+
     def _add_error(self, chain: _Chain, number: int, error: str, rank: int | None) -> None:
-        chain.is_open = chain.follows_frame = False
+        chain.is_open = False
         chain.goes_on = wraps_a_traceback(error)
         chain.errors.append((error, chain.place))
         chain.place = None
@@ -101,11 +109,29 @@ class Tracebacks:
         failure.line, failure.is_fatal, failure.precedes_flush = number, is_fatal, chain.precedes_flush
 
 
+def _names_an_exception(text: str, chain: _Chain | None) -> bool:
+    """Without a traceback above it, only an error of a known kind counts. A script may print one that it dealt with."""
+    if _EXCEPTION.match(text):
+        return chain is not None or kind_of(text) not in ("exception", "numerical")
+    follows_frame = chain is not None and chain.has_header and chain.is_open and chain.lines_since <= _MAX_SOURCE_LINES
+    return follows_frame and bool(_ANY_CLASS.match(text))
+
+
+def _take_other_line(chain: _Chain, text: str) -> bool:
+    """Returns whether a line amid a traceback is source code, and so belongs to it."""
+    if text.startswith(("│", "╰")):  # rich draws a box around many lines of it
+        return True
+    chain.lines_since += 1
+    if chain.failure and chain.failure.rank is None and text.startswith("-- Process"):  # as torch's spawn names it
+        chain.failure.rank = rank_in(text)
+    return chain.is_open and chain.lines_since <= _MAX_SOURCE_LINES and text.startswith("    ")
+
+
 def _add_frame(chain: _Chain, path: str, line: str, function: str | None) -> None:
     if not chain.has_frames:
-        chain.is_uncaught |= function in _OUTERMOST
+        chain.is_uncaught |= function in _OUTERMOST or function is None  # a syntax error is in no function
         chain.precedes_flush |= function == _RUNPY
-    chain.is_open = chain.has_frames = chain.follows_frame = True
+    chain.is_open = chain.has_frames = True
     chain.goes_on = False
     chain.place = own_place(path, line, function) or chain.place
 

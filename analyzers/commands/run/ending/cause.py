@@ -99,7 +99,7 @@ def _recorded_failures(traces: Traces, length: Length) -> Iterator[Seen]:
     """Yields the exceptions that the recorder noted, the first first, unless the run has gone further since."""
     for each in traces.recorded:
         if (error := each.ended.error) is not None and (length.step or 0) <= each.ended.step + 1:
-            yield Failure(kind=kind_of(error), error=error, place=each.ended.place, rank=each.rank), each.folder
+            yield Failure(kind=kind_of(error), error=error, place=each.ended.place, rank=each.rank), each.path
 
 
 def _quoted(error: str) -> str:

@@ -53,7 +53,17 @@ def printed_step(output: Output, log: Log | None, plan: Plan) -> Progress | None
         return last if len({each.epoch for each in counters}) > 1 and not _starts_again(counters) else None
     if any(each.epoch is not None for each in output.progress) and _starts_again(counters):
         return None
-    return last if is_at_log or (last.source == "step" and not _starts_again(counters)) else None
+    is_trainers_bar = last.source == "bare bar" and _is_trainers_output(output, log)
+    is_global = (last.source == "step" or is_trainers_bar) and not _starts_again(counters)
+    return last if is_at_log or is_global else None
+
+
+def _is_trainers_output(output: Output, log: Log | None) -> bool:
+    """Returns whether the losses are printed as the Trainer does: with a part of an epoch, and no step."""
+    if log is None:
+        return any(each.source == "none" and each.epoch is None for each in output.progress)
+    epochs = _logged_epochs(log)
+    return _counts_rows(log) and epochs is not None and bool((epochs.values % 1).any())
 
 
 def _starts_again(counters: Sequence[Progress]) -> bool:

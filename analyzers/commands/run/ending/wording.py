@@ -5,6 +5,7 @@ from os.path import basename
 from tfdebug.analyzers.commands.run.ending.report import UNFINISHED, Cause, Ending
 from tfdebug.analyzers.core.wording import numbered
 from tfdebug.loaders.training.output.failures import WAITING, Kind
+from tfdebug.loaders.training.recording_format import ENDED
 
 _EVENTS: dict[Kind, str] = {
     "gpu-memory": "ran out of GPU memory",
@@ -89,7 +90,8 @@ def cause_message(cause: Cause) -> str:
     waited = cause.kind in WAITING
     on_rank = "" if cause.rank is None or waited else f", rank {cause.rank}"
     place = f", at {cause.place}" if cause.place else ""
-    sentences = [f"In {basename(cause.file)}{on_rank}{place}: {_closed(cause.error)}"]
+    source = "the recording" if basename(cause.file) == ENDED else basename(cause.file)
+    sentences = [f"In {source}{on_rank}{place}: {_closed(cause.error)}"]
     if cause.led_to:
         sentences.append(f"That led to {_closed(cause.led_to)}")
     if cause.waiting_ranks:

@@ -30,6 +30,8 @@ PEER = "RuntimeError: [gloo/transport/tcp/pair.cc:553] Connection closed by peer
 OOM_KILL = (
     "slurmstepd: error: Detected 1 oom_kill event in StepId=4711.0. Some of the step tasks have been OOM Killed.\n"
 )
+CALL_STACK = 'Call stack:\n  File "train.py", line 9, in <module>\n    log.info("%d", None)\nMessage: "%d"\n'
+SPAWNED = "torch.multiprocessing.spawn.ProcessRaisedException: \n\n-- Process 2 terminated with the following error:"
 RAY = (
     "Error executing job with overrides: ['trainer.total_epochs=1']\n"
     + traceback("ray.exceptions.RayTaskError(ValueError): \x1b[36mray::TaskRunner.run()\x1b[39m (pid=7)", "main")
@@ -50,6 +52,8 @@ def ranked(rank, error=BAD_INDEX):
     [
         (traceback(), "exception", "model.py:7 in forward: IndexError"),
         (traceback("my.BadBatch: no labels"), "exception", "my.BadBatch: no labels"),
+        (traceback().partition("IndexError")[0], "exception", "cut off"),
+        ('  File "train.py", line 3\n    x = (\n        ^\nSyntaxError: never closed\n', "exception", "train.py:3"),
         (traceback(outermost="main"), "exception", "printed this itself"),
         (traceback() + "Training finished\n", "exception", "IndexError"),
         (
@@ -112,6 +116,7 @@ def test_a_crash_gives_its_step_its_first_real_error_and_advice_for_its_kind(tmp
         (nccl_timeout(0) + nccl_timeout(1), "collective-timeout", None, [0, 1]),
         (ranked(0, PEER) + torchrun_summary(1, -9, rank=9), "signal", 9, [0]),
         (traceback() + torchrun_summary(3, 1), "exception", 3, []),
+        (traceback(SPAWNED) + traceback(GPU_MEMORY, "_wrap"), "gpu-memory", 2, []),
         (traceback(prefix=" 5: ") + "srun: error: n: task 2: Exited with exit code 1\n", "exception", 5, []),
         (
             "".join(chain(*zip(ranked(0, PEER).splitlines(True), ranked(1).splitlines(True), strict=True))),
@@ -120,7 +125,7 @@ def test_a_crash_gives_its_step_its_first_real_error_and_advice_for_its_kind(tmp
             [0],
         ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_of_many_ranks_the_first_to_fail_is_named(tmp_path, end, kind, rank, waiting):
     cause = ending_of(tmp_path, {"train.log": steps(1, 131) + end}).cause
@@ -144,6 +149,8 @@ def test_a_rank_is_named_by_its_file(tmp_path, name):
         {"a.out": steps(1, 131) + "Exception in thread Thread-3:\n" + traceback(outermost="_bootstrap_inner")},
         {"a.out": steps(1, 131) + "Ran out of memory with exception: CUDA out of memory. Skipping the batch\n"},
         {"a.out": steps(1, 200) + "Exception ignored in: <function __del__>\n" + traceback(outermost="__del__")},
+        {"a.out": steps(1, 131) + "--- Logging error ---\n" + traceback(outermost="emit") + CALL_STACK},
+        {"a.out": steps(1, 131) + "ValueError: skipped a NaN sample\n"},
         {"a.out": steps(1, 200) + "Segmentation fault (core dumped)\n"},
         {"a.out": steps(1, 131, None), "a.err": traceback(outermost="load")},
         {"a.out": steps(1, 131) + slurm_stop(" DUE TO PREEMPTION") + steps(132, 150)},
@@ -158,7 +165,7 @@ def test_a_rank_is_named_by_its_file(tmp_path, name):
             "wandb/run-20260518_130000-aa/files/output.log": steps(121, 128),
         },
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_an_error_that_ended_nothing_or_that_a_restart_got_past_is_no_failure(tmp_path, files):
     report = tfdebug.run(write(tmp_path, files))
@@ -192,6 +199,12 @@ def test_a_crash_is_history_if_checkpoints_were_saved_long_after_it(tmp_path):
 def test_the_last_attempt_counts_and_what_trails_a_crash_is_no_restart(tmp_path, text):
     ending = ending_of(tmp_path, {"nohup.out": text})
     assert (ending.status, ending.cause.error) == ("crashed", BAD_INDEX)
+
+
+def test_the_trainers_bar_gives_the_step_before_any_save(tmp_path):
+    losses = "".join(f"{{'loss': {3 - n / 10:.2f}, 'learning_rate': 0.001, 'epoch': {n / 20}}}\n" for n in range(1, 14))
+    ending = ending_of(tmp_path, {"a.out": losses, "a.err": bar(1, 131) + traceback()})
+    assert (ending.status, ending.step, ending.planned_steps) == ("crashed", 131, 200)
 
 
 def test_a_failed_last_save_is_a_crash(tmp_path):
