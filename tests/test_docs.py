@@ -71,5 +71,5 @@ def test_the_picture_is_drawn_from_the_example(tmp_path):
     subprocess.run([sys.executable, ROOT / "docs/picture.py", tmp_path / "run.svg"], check=True)
     for picture in (tmp_path / "run.svg", ROOT / "docs/run.svg"):
         words = " ".join(" ".join(ElementTree.parse(picture).getroot().itertext()).split())
-        assert re.search(r"FAIL The loss went NaN or Inf at step \d+\. .* Resume from step_\d+\.pt", words)
+        assert re.search(r"FAIL The job finished .* went NaN or Inf at step \d+\. .* Resume from step_\d+\.pt", words)
         assert 'url("' not in picture.read_text()

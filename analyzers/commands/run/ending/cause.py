@@ -67,7 +67,7 @@ def _rank_at_fault(first: Failure, seen: Sequence[Seen], ranks: set[int], waitin
 
 def _counts(failure: Failure, output: Output, length: Length, *, has_finished: bool) -> bool:
     """Returns whether a failure ended the job, and was not merely logged, or a part of shutting down."""
-    if has_finished:
+    if has_finished or output.closed_before_failing:
         last = output.progress[-1] if output.progress else None
         came_after = output.closed_before_failing or (last is not None and last.step == length.step is not None)
         return came_after and failure.is_fatal and failure.kind in OWN_ERRORS

@@ -151,6 +151,7 @@ def test_a_rank_is_named_by_its_file(tmp_path, name):
         {"a.out": steps(1, 200) + "Exception ignored in: <function __del__>\n" + traceback(outermost="__del__")},
         {"a.out": steps(1, 131) + "--- Logging error ---\n" + traceback(outermost="emit") + CALL_STACK},
         {"a.out": steps(1, 131) + "ValueError: skipped a NaN sample\n"},
+        {"a.out": steps(1, 131, None) + "Training finished\n" + nccl_timeout(0) + "Aborted (core dumped)\n"},
         {"a.out": steps(1, 200) + "Segmentation fault (core dumped)\n"},
         {"a.out": steps(1, 131, None), "a.err": traceback(outermost="load")},
         {"a.out": steps(1, 131) + slurm_stop(" DUE TO PREEMPTION") + steps(132, 150)},
@@ -165,7 +166,7 @@ def test_a_rank_is_named_by_its_file(tmp_path, name):
             "wandb/run-20260518_130000-aa/files/output.log": steps(121, 128),
         },
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_an_error_that_ended_nothing_or_that_a_restart_got_past_is_no_failure(tmp_path, files):
     report = tfdebug.run(write(tmp_path, files))
