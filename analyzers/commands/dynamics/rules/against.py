@@ -49,10 +49,11 @@ def regression(
         others = [each.metric for each in worse[1:]]
         also = f" Also worse: {listed(others)}." if others else ""
         step = min(each.parted_at for each in worse)
+        errors = f"{first.sigmas:,.0f}" if first.sigmas and first.sigmas < 1000 else "over 1,000"
         yield Hit(
             message=f"{first.metric} averages {number(first.value)} over steps {first.first_step:,} to "
             f"{first.last_step:,}, against {number(first.other)} in the other run: "
-            f"{percent(abs(first.relative_change))} worse, or {first.sigmas or 0:,.0f} standard errors.{also}",
+            f"{percent(abs(first.relative_change))} worse, or {errors} standard errors.{also}",
             advice=f"The runs part at about step {step:,}. `tfdebug run DIR --against OTHER` lists the settings "
             "that differ.",
             step=step,

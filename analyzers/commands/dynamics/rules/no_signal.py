@@ -21,6 +21,8 @@ _ALL_GROUPS = 0.98
 _ROUNDING = 1e-4
 _MAX_MARGIN = 0.01
 """A margin that lowers the loss by under 1%."""
+_WITH_NO_MARGIN = {math.log(2): "ln 2 = 0.693", 0.5: "0.5"}
+"""The loss of DPO, and that of KTO, where the policy is still its reference."""
 _MIN_NOISY_POINTS, _MIN_NOISY_STEPS = 20, 50
 """How long after the warm-up a noisy margin must have stayed at 0. A sound one takes tens of steps to show."""
 _ANNEALED = 0.1
@@ -82,8 +84,8 @@ def _no_margin(margin: Series, history: History) -> Hit | None:
     if loss is None:
         return None
     level = float(loss.values[len(loss) // 2 :].mean())
-    is_at_chance = abs(level - math.log(2)) < _MAX_MARGIN / 2
-    stays = f"{loss.name} stays at {'ln 2 = 0.693' if is_at_chance else number(level)}"
+    at_chance = next((text for value, text in _WITH_NO_MARGIN.items() if abs(level - value) < _MAX_MARGIN / 2), None)
+    stays = f"{loss.name} stays at {at_chance or number(level)}"
     step, evidence = int(margin.steps[0]), {"metric": margin.name, "level": level}
     if np.abs(margin.values).max() < _ROUNDING and np.ptp(loss.values) <= 10 * _ROUNDING:
         return Hit(
@@ -93,7 +95,7 @@ def _no_margin(margin: Series, history: History) -> Hit | None:
             step=step,
             evidence=evidence,
         )
-    if is_at_chance and _is_only_noise(margin, history):
+    if at_chance and _is_only_noise(margin, history):
         is_over = history.rate and history.rate.values[-1] < _ANNEALED * history.rate.values.max()
         return Hit(
             message=f"{margin.name} stays at 0 within its noise, and {stays}. So the chosen answer is not preferred.",

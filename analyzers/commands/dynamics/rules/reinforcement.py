@@ -49,8 +49,8 @@ def policy_collapse(
     margin that is lost, or answers that turn empty, endless or random with no gain in reward. The second signal is a
     large move at about that time in the entropy, KL, clipping, length, gradient norm, variance within groups, or the
     gap between the rollout's and the trainer's log-probabilities. A policy that ends with no entropy and no variance
-    has collapsed if that came at once or left the reward short; otherwise it has solved its task. The finding's step
-    is the first signal's onset. Order is not cause.
+    has collapsed if that came at once, before the reward had risen, or left the reward short; otherwise it has solved
+    its task. The finding's step is the first signal's onset. Order is not cause.
 
     Remedy: go back to before the step. Lower the rate, or hold the policy closer to its reference.
     """
@@ -161,7 +161,7 @@ def _movement(shift: Shift) -> str:
 
 def _meaning(collapse: Collapse) -> str:
     if collapse.is_locked_in:
-        return " The policy now gives each prompt one answer, and learns no more."
+        return " All answers to a prompt now score the same, so the policy learns no more."
     if any(each.signal is CHOSEN for each in collapse.symptoms):
         return " The model has become unlikely to give even the chosen answers."
     return ""

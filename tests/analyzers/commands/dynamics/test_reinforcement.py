@@ -125,6 +125,11 @@ def test_answers_that_turn_empty_are_damage_unless_the_reward_gains_by_it():
     assert problems(policy(reward=moved(SOUND["reward"], 250, 0.95), **changes)) == []
 
 
+def test_an_early_move_that_the_reward_asked_for_is_not_the_onset_of_a_later_collapse():
+    report = policy(**COLLAPSED, truncated=towards(0.1, 0.95, 20))
+    assert min(finding.step for finding in report.findings) == 250
+
+
 def test_an_evaluation_that_falls_under_a_rising_reward_is_damage():
     changes = {"val-core/gsm8k/reward/mean@1": moved(SOUND["reward"], 250, 0.1), "kl": moved(SOUND["kl"], 240, 5)}
     assert only(policy(VERL, **changes), "policy-collapse", "warning").step == 240
@@ -152,6 +157,25 @@ def test_a_policy_that_locks_in_at_once_has_collapsed_and_one_that_solves_its_ta
     found = only(run(pace=3), "policy-collapse", "warning")
     assert (found.step, set(onsets(found))) == (2, {"entropy", groups})
     assert problems(run(pace=40)) == []
+
+
+def test_a_lock_in_counts_although_the_entropy_drifts_back():
+    columns = locking(2)
+    columns["entropy"] = moved(columns["entropy"], 30, 1, pace=50)
+    assert only(policy(**columns), "policy-collapse", "warning").step == 2
+
+
+def test_entropy_may_go_at_once_when_the_task_is_all_but_solved():
+    entropy = moved(ZEROS + 1, 100, 0.02)
+    columns = {"reward": np.minimum(0.3 + STEPS / 150, 1), "entropy": entropy, "frac_reward_zero_std": 1 - entropy}
+    assert problems(policy(**columns)) == []
+
+
+def test_a_collapse_dates_from_a_fall_that_the_reward_came_part_way_back_from():
+    reward = np.select([STEPS < 150, STEPS < 260], [0.7, 0.1], 0.6) + 0.1 * NOISE[0]
+    entropy = moved(ZEROS + 1, 260, 0.02)
+    found = only(policy(reward=reward, entropy=entropy, frac_reward_zero_std=1 - entropy), "policy-collapse", "warning")
+    assert found.step == 150
 
 
 def test_a_policy_that_locks_in_slowly_with_prompts_unsolved_has_collapsed():
