@@ -104,7 +104,9 @@ class MetricChange(Struct, kw_only=True):
         """The size of the difference in standard errors."""
         if self.standard_error is None:
             return None
-        return abs(self.value - self.other) / max(self.standard_error, 1e-6 * max(abs(self.value), abs(self.other)), 1e-100)
+        return abs(self.value - self.other) / max(
+            self.standard_error, 1e-6 * max(abs(self.value), abs(self.other)), 1e-100
+        )
 
 
 class DynamicsSummary(Summary, kw_only=True):
