@@ -64,7 +64,8 @@ class Watch:
 
     def _update(self, pool: Pool) -> WatchUpdate:
         folder = self._gatherer.find()
-        timeline = self._gatherer.update(folder, pool, self._busy(folder))
+        busy = self._busy(folder)
+        timeline = self._gatherer.update(folder, pool, busy)
         present = [entry for entry in timeline.series if not entry.is_removed]
         changing = [entry for entry in (*present, *timeline.copies, *timeline.strays) if self._may_be_changing(entry)]
         timeline.series = [entry for entry in timeline.series if entry not in changing]
@@ -74,6 +75,8 @@ class Watch:
         report = judge_run(self._path, timeline, self._gate)
 
         held = self._held_rules(report, timeline)
+        if busy:  # an ending is told with the checkpoint to resume from, which may be yet to be read
+            held |= {CRASHED, UNFINISHED}
         findings = [
             finding
             for finding in report.active_findings

@@ -1,46 +1,28 @@
 """Reads the end of one file of a job's output, and keeps the failures that training did not get past."""
 
 import re
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 from msgspec import Struct
 
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
-from tfdebug.loaders.io.sources import read_bytes
-from tfdebug.loaders.io.text import detect_encoding
 from tfdebug.loaders.training.logs.last_job import rank_of_file
-from tfdebug.loaders.training.logs.lines import without_escapes
-from tfdebug.loaders.training.logs.streams import open_log
 from tfdebug.loaders.training.output.failures import OWN_ERRORS, STOPS, Failure, fatal_message
 from tfdebug.loaders.training.output.progress import Closing, Progress, closing_in, progress_in
+from tfdebug.loaders.training.output.tail import read_tail, split_output
 from tfdebug.loaders.training.output.tracebacks import Tracebacks
 
 MAX_BYTES = 2**24
 """How much is read of the ends of all a job's files. A traceback from each of 2,000 ranks fits."""
-MAX_GZIPPED_BYTES = 2**30
-"""How much of a gzipped file is unpacked to reach its end."""
 _FIRST_BYTES = 2**17
 """The most that is read at first. More is read only if this holds no line of training before its first error."""
 _MIN_BYTES = 2**14
 _MAX_BYTES_WITHOUT_ERROR = 2**20
-_MAX_LINES = 200_000
-_MAX_LINE = 4096
 _MAX_LINES_AFTER = 50
 """How many other lines may follow a traceback that may only have been logged. After more, the job lived on."""
 
-_PREFIX = re.compile(
-    r"(?:\d{4}-\d\d-\d\dT[\d:.]+Z )?"  # Kubernetes, CI
-    r"(?: {0,4}(?P<task>\d{1,5}): |\[\d+,(?P<mpi>\d{1,6})\]<std\w+>: ?|\([\w.: ]{0,80}pid=\d+[^)]{0,40}\) )?"
-    r"(?:\[default(?P<local>\d{1,4})\]:)?(?:\[rank(?P<rank>\d{1,6})\]: ?)?"
-)
-"""What srun, MPI, Ray, torchrun and PyTorch put before each line of a process."""
-_HOST = re.compile(r"^([\w.-]{1,64}(?:: | +\| ))(?:\[rank\d+\]: )?Traceback \(most", re.MULTILINE)
-"""What pdsh and Docker Compose put there."""
-_GLUED = re.compile(r"(?<=\S)(?=\[rank\d+\]: ?(?:Traceback|\[[EF]\d))|(?<=\])(?=Traceback \(most)")
-"""Where an error begins in the line of a progress bar."""
 _LAUNCHER_RANK = re.compile(r"  rank +: (\d{1,6}) \(local_rank: (\d{1,4})\)")
 _STOP_TIME = re.compile(r"CANCELLED AT [\d-]+T\d\d:\d\d")
 _DIGITS = re.compile(r"[-+\d.\s]+")
@@ -78,57 +60,13 @@ def _read_output(path: str, most: int, planned_steps: int | None) -> Output | No
     size = min(_FIRST_BYTES, most)
     while True:
         try:
-            text, is_whole = _tail(path, size)
+            text, is_whole = read_tail(path, size)
         except (TfdebugError, OSError):
             return None
         scan = _Scan(text, planned_steps)
         if is_whole or size == most or scan.is_enough(size):
             return scan.output(path)
         size = min(8 * size, most)
-
-
-def _tail(path: str, size: int) -> tuple[str, bool]:
-    """Returns the text of a file's last bytes, and whether that is all of it."""
-    if path.lower().endswith(".gz"):
-        head, data, length = _unpacked_tail(path, size)
-    else:
-        file = fs.file(path)
-        length = file.size
-        start = max(length - size, 0) // 4 * 4  # on a whole unit of UTF-16 and UTF-32
-        data = read_bytes(file, start, length - start)
-        head = read_bytes(file, 0, _MIN_BYTES) if length > size else data[:_MIN_BYTES]
-    encoding = "utf_8" if head.isascii() and b"\0" not in head else detect_encoding(head)
-    if length > size and encoding in ("utf_16", "utf_32"):
-        data = head[: 2 if encoding == "utf_16" else 4] + data  # the byte order mark
-    return data.decode(encoding, "replace"), length <= size
-
-
-def _unpacked_tail(path: str, size: int) -> tuple[bytes, bytes, int]:
-    """Returns a gzipped file's first and last bytes, and its length."""
-    blocks: deque[bytes] = deque(maxlen=size // _MIN_BYTES + 2)
-    length = 0
-    with fs.open_binary(path) as raw:
-        stream = open_log(raw, [])
-        while block := stream.read(_MIN_BYTES):
-            blocks.append(block)
-            if (length := length + len(block)) > MAX_GZIPPED_BYTES:
-                raise TfdebugError(f"{path}: unpacks to over {MAX_GZIPPED_BYTES:,} bytes")
-    return stream.head[:_MIN_BYTES], b"".join(blocks)[-size:], length
-
-
-def _lines(text: str) -> Iterator[tuple[str, str, int | None]]:
-    """Yields each line without its prefix, then that prefix, and the rank that it names."""
-    text = without_escapes(text).replace("\0", "").replace("\r", "\n")
-    if "[rank" in text or "]Traceback" in text:
-        text = _GLUED.sub("\n", text)
-    hosts = tuple(set(_HOST.findall(text))) if "Traceback" in text else ()
-    for line in filter(None, text.rsplit("\n", _MAX_LINES)[-_MAX_LINES:]):
-        host = next(filter(line.startswith, hosts)) if line.startswith(hosts) else ""
-        prefix = _PREFIX.match(line, len(host))
-        assert prefix is not None
-        rank = prefix["rank"] or prefix["local"] or prefix["mpi"] or prefix["task"] or host.removesuffix(": ")
-        process = host + re.sub(r"^\S+Z ", "", prefix[0]).strip() if prefix[0] else host
-        yield line[prefix.end() :][:_MAX_LINE].rstrip(), process, int(rank) if rank.isdecimal() else None
 
 
 class _Scan:
@@ -143,7 +81,7 @@ class _Scan:
         self._ranks: set[int] = set()
         tracebacks = Tracebacks(self._failures)
         number = 0
-        for number, (line, process, rank) in enumerate(_lines(text)):
+        for number, (line, process, rank) in enumerate(split_output(text)):
             if rank is not None:
                 self._ranks.add(rank)
             if not tracebacks.take(number, line, process, rank):

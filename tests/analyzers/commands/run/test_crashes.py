@@ -19,7 +19,7 @@ from training_logs import falling
 from training_runs import from_step, healthy_rows, trainer_run, trajectory, write_jsonl
 
 import tfdebug
-from tfdebug.loaders.training.output import read
+from tfdebug.loaders.training.output import tail
 
 from support import cli
 
@@ -236,8 +236,8 @@ def test_output_is_read_however_it_was_saved(tmp_path, name, encode):
 
 
 def test_only_the_end_of_a_long_output_is_read_and_more_if_errors_fill_it(tmp_path, monkeypatch):
-    sizes, original = [], read.read_bytes
-    monkeypatch.setattr(read, "read_bytes", lambda *where: sizes.append(where[2]) or original(*where))
+    sizes, original = [], tail.read_bytes
+    monkeypatch.setattr(tail, "read_bytes", lambda *where: sizes.append(where[2]) or original(*where))
     waiting = "".join(ranked(rank, PEER) for rank in range(1, 500))
     write(trainer_run(tmp_path), {"a.err": "chatter\n" * 500_000 + steps(1, 400, None) + ranked(0) + waiting})
     cause = tfdebug.run(tmp_path).summary.ending.cause

@@ -146,6 +146,13 @@ def test_a_watch_tells_each_crash_once_and_waits_on_an_error_that_may_only_be_lo
         assert watcher.news(wait) == expected
 
 
+def test_a_crash_is_told_once_the_checkpoints_have_been_read(tmp_path):
+    write(trainer_run(tmp_path), {"a.err": traceback()})
+    outcome = cli("run", tmp_path, "--watch", "--exit-on-fail", "--format", "json", "--interval", "0.05")
+    told = json.loads(outcome.out)
+    assert (outcome.code, told["rule"], told["last_good_checkpoint"]) == (1, "crashed", "checkpoint-400")
+
+
 @pytest.mark.parametrize(("pause", "last", "expected"), [(10, 131, ["unfinished"]), (200, 131, []), (10, 200, [])])
 def test_a_watch_tells_of_a_run_that_goes_quiet_for_its_own_pace(tmp_path, pause, last, expected):
     watcher = Watcher(tmp_path)
