@@ -149,7 +149,7 @@ def test_a_watch_tells_each_crash_once_and_waits_on_an_error_that_may_only_be_lo
 def test_a_crash_is_told_once_the_checkpoints_have_been_read(tmp_path):
     write(trainer_run(tmp_path), {"a.err": traceback()})
     outcome = cli("run", tmp_path, "--watch", "--exit-on-fail", "--format", "json", "--interval", "0.05")
-    told = json.loads(outcome.out)
+    told = json.loads(outcome.out.splitlines()[-1])
     assert (outcome.code, told["rule"], told["last_good_checkpoint"]) == (1, "crashed", "checkpoint-400")
 
 
