@@ -191,7 +191,7 @@ def dynamics(
 
 def run(
     path: PathLike,
-    *,
+    *more: PathLike | list[PathLike],
     include: str | Sequence[str] = (),
     exclude: str | Sequence[str] = (),
     variant: str | None = None,
@@ -211,6 +211,7 @@ def run(
     utc_offset: float | None = None,
     log: PathLike | None = None,
     against: PathLike | None = None,
+    max_runs: int = 50,
     cache: bool = True,
     power_log: PathLike | Sequence[PathLike] = (),
     threads: int | None = None,
@@ -219,7 +220,7 @@ def run(
 ) -> RunReport:
     """What broke first in a training run, and where do I resume?
 
-    `path` is the folder that a training job wrote to.
+    `path` is the folder that a training job wrote to, or a folder of runs. Several get a row each in `runs`.
     """
     return call_command(RunReport, locals())
 

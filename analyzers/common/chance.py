@@ -9,7 +9,7 @@ from msgspec import Struct
 from tfdebug.analyzers.compute.curve import MIN_POINTS, Curve, finite_part
 from tfdebug.analyzers.compute.series import block_medians, jitter
 from tfdebug.analyzers.core.statistics import median
-from tfdebug.loaders.training.logs.column_names import is_epoch
+from tfdebug.loaders.training.logs.column_names import is_epoch, is_loss
 from tfdebug.loaders.training.logs.log import Log, Series
 from tfdebug.loaders.training.logs.roles import direction_of
 
@@ -50,16 +50,17 @@ class FlatLoss(Struct, frozen=True):
     noise: float
     """The deviation from one point to the next, as a share of the level."""
 
-    def is_chance_for(self, classes: int) -> bool:
-        """Whether the loss never fell below ln `classes`, and ends there."""
-        chance = math.log(classes)
-        above = _BELOW if classes == 2 and self.first > _FAR_START * chance else _ABOVE
-        above = _ABOVE_AFTER_BLOW_UP if self.blew_up_to and classes > 2 else above
+    def is_chance_for(self, outputs: int) -> bool:
+        """Whether the loss never fell below chance for a number of outputs, and ends there."""
+        chance = math.log(max(outputs, 2))
+        above = _ABOVE_AFTER_BLOW_UP if self.blew_up_to else _ABOVE
+        if outputs == 1 and (self.blew_up_to or self.first > _FAR_START * chance):
+            above = _BELOW
         return (1 - _BELOW) * chance <= min(self.lowest, self.level) and self.level <= (1 + above) * chance
 
     def nearest_chance(self, sizes: Iterable[int]) -> int | None:
-        """Returns the number of classes, among `sizes`, that best explains the loss as guessing. None if none does."""
-        fitting = (size for size in sizes if size > 1 and self.is_chance_for(size))
+        """Returns the number of classes, by one of `sizes` of output, that best explains the loss as guessing."""
+        fitting = (max(size, 2) for size in sizes if self.is_chance_for(size))
         return min(fitting, key=lambda size: abs(math.log(size) - self.level), default=None)
 
 
@@ -89,11 +90,16 @@ def find_flat_loss(log: Log) -> FlatLoss | None:
 
 
 def _still_improves(loss: Curve, log: Log) -> bool:
-    """Whether any metric improves in the second half. In the first, a loss may only be coming down to chance."""
+    """Whether the loss or a score improves in the second half. In the first, a loss may only be coming down to chance."""
     half = len(loss) // 2
     third, last = np.array_split(loss.heights[half:], 2)
     falls = median(third) - median(last) > max(3 * math.sqrt(2) * loss.error_of(len(last)), _DRIFT)
-    return falls or any(improves(each, loss.step(half), loss.step(-1)) for each in log.metrics if each is not log.loss)
+    scores = (each for each in log.metrics if not is_loss(each.name))
+    if falls or any(improves(each, loss.step(half), loss.step(-1)) for each in scores):
+        return True
+    # With dropout or mixed labels, the evaluation may be well under a training loss that looks like chance.
+    evaluations = (each.values[each.steps >= loss.step(half)] for each in map(finite_part, log.eval_losses))
+    return any(len(each) and median(each) < (1 - _ABOVE) * median(loss.values[half:]) for each in evaluations)
 
 
 def _is_too_early(log: Log, loss: Series) -> bool:

@@ -86,6 +86,10 @@ class Finding(Struct, kw_only=True):
         """The typed part of `evidence`."""
         return Facts(**{name: value for name, value in self.evidence.items() if name in Facts.__struct_fields__})
 
+    def of_run(self, name: str) -> "Finding":
+        """Returns a copy that names its run, for a report of several."""
+        return structs.replace(self, message=f"{name}: {self.message}", evidence=self.evidence | {"run": name})
+
 
 class Skipped(Struct, frozen=True):
     """A check that lacked its input."""

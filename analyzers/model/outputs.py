@@ -13,7 +13,7 @@ class Outputs(Struct, frozen=True):
     vocabulary: int | None = None
     """The number of tokens that it embeds or predicts. None for an adapter, whose base has them."""
     classes: tuple[int, ...] = ()
-    """What the number of classes may be. A single output counts as two classes."""
+    """What the number of classes may be. It is 1 for a single output, which tells two classes apart or is a number."""
     predicts_next_token: bool = False
     """Whether it is a causal language model, or nothing says that it is not."""
 
@@ -33,7 +33,7 @@ def find_outputs(checkpoint: Checkpoint, anatomy: Anatomy) -> Outputs:
         for tensors in (checkpoint.tensors, anatomy.tensors):
             heads += [tensor for tensor in tensors if len(tensor.shape) > 1][-1:]
     sizes = () if is_causal else (*config.class_counts, *map(_output_size, heads))
-    return Outputs(vocabulary, tuple(dict.fromkeys(max(size, 2) for size in sizes)), is_causal)
+    return Outputs(vocabulary, tuple(dict.fromkeys(filter(None, sizes))), is_causal)
 
 
 def _output_size(matrix: Tensor) -> int:

@@ -9,8 +9,8 @@ import weakref
 from typing import Protocol
 
 from tfdebug.analyzers.core.wording import valid_text
+from tfdebug.loaders.io.secrets import without_secrets
 from tfdebug.loaders.training.output.failures import MAX_ERROR_LENGTH
-from tfdebug.loaders.training.output.secrets import without_secrets
 from tfdebug.loaders.training.output.tracebacks import own_place, wraps_a_traceback
 from tfdebug.loaders.training.recording_format import Ended
 

@@ -16,6 +16,9 @@ from tfdebug.analyzers.core.wording import counted, listed, percent
 from tfdebug.cli.views.sections import Cell, Chart, Mark, Table, Trace, prioritized_columns
 from tfdebug.loaders.training.logs.roles import Role
 
+REWARD = "Reward"
+"""The title of the main chart of a run that has a reward."""
+
 _CHART_OF_RULE: dict[str, CurveKind] = {
     "reward-collapse": "reward",
     "lr-zero": "learning_rate",
@@ -57,13 +60,8 @@ def charts(
     findings: Sequence[Finding],
     summary: DynamicsSummary | None,
     remarks: Sequence[str] = (),
-    *,
-    reward_leads: bool = False,
 ) -> Iterator[Chart]:
-    """Yields the chart of the judged curve, and a minor one for each other that varies, with the findings marked.
-
-    With `reward_leads`, the reward has the main chart even where a policy's loss is logged.
-    """
+    """Yields the chart of the judged curve, and a minor one for each other that varies, with the findings marked."""
     ends = [step for curve in curves if curve.kind not in _OF_THE_OTHER for step in curve.steps[:1] + curve.steps[-1:]]
     span = (min(ends, default=0), max(ends, default=0))
     note = " ".join(map(_sentence, [*remarks, *(_how_it_was_read(summary) if summary else ())]))
@@ -72,16 +70,14 @@ def charts(
     rewards = _traces([curve for curve in curves if curve.name == reward], "reward")
     rewards += _traces(curves, "other_reward") if rewards else []
     losses = _traces(curves, "loss", "other_loss", "eval_loss")
-    leads = bool(rewards) and summary is not None and (reward_leads or not summary.loss_metric)
+    leads = bool(rewards)  # a policy's loss says little
     if leads:
         marks = _marks(findings, rewards, "reward", "loss")
-        yield Chart("Reward", span, rewards, marks, note=note, may_be_log=False)
+        yield Chart(REWARD, span, rewards, marks, note=note, may_be_log=False)
     if losses:
         marks = _marks([f for f in findings if not (leads and f.rule in _OF_POLICIES)], losses, "loss")
         yield Chart("Loss", span, losses, marks, note="" if leads else note, is_minor=leads)
     if rewards:
-        if not leads:
-            yield Chart("Reward", span, rewards, _marks(findings, rewards, "reward"), is_minor=True, may_be_log=False)
         curves = [curve for curve in curves if curve.kind != "reward" or curve.values != rewards[0].ys]
         titles = titles | {"reward": "Other rewards"}
     for finding in (each for each in findings if each.rule == "overfitting"):

@@ -19,7 +19,7 @@ def page(report: DynamicsReport, presentation: Presentation) -> Page:
 
 
 def _sections(report: DynamicsReport) -> Iterator[Section]:
-    yield from curves.charts(report.curves, report.active_findings, report.summary, reward_leads=True)
+    yield from curves.charts(report.curves, report.active_findings, report.summary)
     if report.against:
         yield curves.against_table(report.against)
     yield Facts("Figures", [(name, value) for name, value in _facts(report.summary) if value is not None])

@@ -84,11 +84,12 @@ def _marked_on_curves(report: RunReport) -> list[Finding]:
 
 
 def _with_checkpoints(chart: Chart, checkpoints: Sequence[CheckpointStats]) -> Chart:
-    """Adds the checkpoints to the loss chart. One whose loss is NaN, or was not logged, sits on its floor."""
+    """Adds the checkpoints to the main chart. One whose value is NaN, or was not logged, sits on its floor."""
     floor = min((y for trace in chart.traces for y in trace.ys if y is not None), default=0.0)
+    heights = [_height(chart, each) for each in checkpoints]
     placed = [
-        (each.step, floor if each.loss is None else each.loss, each.state)
-        for each in checkpoints
+        (each.step, floor if height is None else height, each.state)
+        for each, height in zip(checkpoints, heights, strict=True)
         if each.step is not None
     ]
     kinds: dict[Literal["pass", "fail"], str] = {"pass": "good checkpoint", "fail": "bad checkpoint"}
@@ -101,6 +102,14 @@ def _with_checkpoints(chart: Chart, checkpoints: Sequence[CheckpointStats]) -> C
     chart.span = (min(steps), max(steps))
     chart.traces = [*chart.traces, *points]
     return chart
+
+
+def _height(chart: Chart, checkpoint: CheckpointStats) -> float | None:
+    """Returns a checkpoint's loss or, on the chart of a reward, the last value up to its step."""
+    if chart.title != curves.REWARD:
+        return checkpoint.loss
+    points = zip(chart.traces[0].xs, chart.traces[0].ys, strict=True)
+    return next(reversed([y for x, y in points if x <= (checkpoint.step or 0)]), None)
 
 
 def _share(value: float | None) -> Cell:

@@ -108,6 +108,11 @@ class Timeline:
     def log_findings(self) -> list[Finding]:
         return [*self.curves.precursors, *self.curves.report.findings] if self.curves else []
 
+    def step_after(self, name: str | None) -> int | None:
+        """Returns the step after that of the named checkpoint."""
+        step = next((entry.step for entry in self.series if entry.name == name), None)
+        return None if step is None else step + 1
+
     def name_entries(self, entries: Sequence[TimelineEntry]) -> str:
         """Returns a short phrase for some checkpoints, such as `checkpoint-120 and later`."""
         judged = [entry for entry in self.series if entry.summary.weight_rms is not None or entry in entries]

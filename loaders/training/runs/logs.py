@@ -111,7 +111,7 @@ def plan_logs(run: RunFolder, recorded: str | None, given: str | None) -> LogPla
     tables.sort(key=lambda path: (not LOG_WORD.search(os.path.basename(path)), -_nearness(run, path)))
     plan.printed.extend(likeliest_printed(by_name.values()))
     plan.guesses.extend(map(_single, [*tables, *plan.printed][:_MAX_GUESSES]))
-    if any(map(names_a_store, files)) and (stores := find_stores(run.path)):
+    if any(map(names_a_store, files)) and (stores := find_stores(run.scope)):
         plan.stores.append(
             Candidate(_common_path(stores).removesuffix("/meta.yaml") or run.path, tuple(stores), is_store=True)
         )

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Iterator
 from itertools import islice
 
+from tfdebug.loaders.io.secrets import without_secrets
 from tfdebug.loaders.tensors.nested import Tree
 from tfdebug.loaders.tensors.tensor import Tensor
 
@@ -28,13 +29,7 @@ _SECRET_KEY = re.compile(
 )
 _TOKEN_KEY = re.compile(r"token$|(^|\.)key$", re.IGNORECASE)
 _VOCABULARY_TOKEN = re.compile(r"(?<![a-z])([be]o[stv]|pad|unk|sep|cls|mask|stop|image|placeholder|per)_?token$")
-_SECRET_TEXT = re.compile(
-    r"(?<=://)[^\s/@]*(?::[^\s@]*)?(?=@)"  # a URL's user and password
-    r"|(?<![\w-])(?:hf_|sk-|gh[pousr]_|github_pat_|xox[a-z]-|glpat-|wandb_v1_|AKIA|eyJ)[\w.-]{16,}"
-    r"|(?<=Bearer )\S+"
-)
 _SECRET_ARGUMENT = re.compile(r"((?:token|secret|passw(?:or)?d|key)[\"']?(?:[=:] ?|,? )[\"']?)[^\s,\"'\]}]{6,}", re.I)
-_URL_QUERY = re.compile(r"(://[^\s?]*\?)\S+")
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9_]{0,17})")
 _FLOAT = re.compile(r"[-+]?([0-9]{1,30}\.[0-9]*|\.[0-9]+|[0-9]{1,30}(?=[eE]))([eE][-+]?[0-9]{1,3})?")
@@ -115,7 +110,7 @@ def _list_text(items: list[Tree], *, is_set: bool) -> str:
 def _short_text(text: str) -> str:
     """Returns text without credentials or an object's address, and of a length that can be shown."""
     shown = _ADDRESS.sub("", text[: 4 * _MAX_TEXT_LENGTH])
-    shown = _SECRET_ARGUMENT.sub(r"\1***", _URL_QUERY.sub(r"\1***", _SECRET_TEXT.sub("***", shown)))
+    shown = _SECRET_ARGUMENT.sub(r"\1***", without_secrets(shown))
     if len(shown) <= _MAX_TEXT_LENGTH:
         return shown
     checksum = zlib.crc32((shown + text[4 * _MAX_TEXT_LENGTH : 2**16]).encode(errors="replace"))

@@ -26,6 +26,8 @@ _PART_WORD = (
 )
 _PART = re.compile(rf"(({_PART_WORD})[-_. ]?){{1,3}}", re.IGNORECASE)
 """Matches the name of a folder that holds one kind of a run's files."""
+_ATTEMPT = re.compile(r"attempt_[0-9]+")
+"""Matches the folder in which torchrun gives each rank a numbered folder for its output."""
 _TRACKERS_RUN = re.compile(r"/((offline-)?run-[0-9]{8}_[0-9]{6}-[^/]+/|latest-run/|[0-9a-f]{32}/meta\.yaml$)")
 """Matches a run within a tracker's store. The tracker's reader tells those apart, since one may span two folders."""
 _TRACKERS_FOLDER = re.compile(r"/(wandb|mlruns)/")
@@ -168,7 +170,8 @@ def _combine(own: _Piece, below: list[_Piece]) -> list[_Piece]:
 
 
 def _is_named_as_part(piece: _Piece, parent: str) -> bool:
-    return all(map(_PART.fullmatch, _steps_down(parent, piece.path)))
+    is_a_rank = _ATTEMPT.fullmatch(os.path.basename(os.path.dirname(piece.path))) is not None
+    return is_a_rank or all(map(_PART.fullmatch, _steps_down(parent, piece.path)))
 
 
 def _steps_down(root: str, path: str) -> list[str]:

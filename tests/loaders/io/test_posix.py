@@ -1,3 +1,4 @@
+import ast
 import re
 import subprocess
 import sys
@@ -19,9 +20,18 @@ POSIX_ONLY = re.compile(
 )
 
 
+def code_of(path):
+    """The source, without the names of signals in its strings, which quote what a job prints."""
+    tree = ast.parse(path.read_text())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Constant) and isinstance(node.value, str):
+            node.value = re.sub(r"SIG[A-Z]+", "", node.value)
+    return ast.unparse(tree)
+
+
 def test_only_one_module_names_what_only_posix_has():
     sources = [path for folder in ("api", "analyzers", "cli", "loaders") for path in (ROOT / folder).rglob("*.py")]
-    assert [path for path in sources if POSIX_ONLY.search(path.read_text())] == [ROOT / "loaders/io/posix.py"]
+    assert [path for path in sources if POSIX_ONLY.search(code_of(path))] == [ROOT / "loaders/io/posix.py"]
 
 
 def test_starting_the_isolation_worker_imports_nothing_slow():

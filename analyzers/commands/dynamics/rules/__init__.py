@@ -17,8 +17,8 @@ from tfdebug.analyzers.commands.dynamics.rules.reinforcement import policy_colla
 RULES = (
     not_learning,
     non_finite,
-    policy_collapse,
     reward_collapse,
+    policy_collapse,
     divergence,
     no_gradient,
     lr_zero,

@@ -9,7 +9,7 @@ import numpy as np
 
 from tfdebug.analyzers.commands.dynamics.history import History
 from tfdebug.analyzers.commands.dynamics.non_finite import SUDDEN_FALL_SHARE
-from tfdebug.analyzers.commands.dynamics.rules.reinforcement import no_signal
+from tfdebug.analyzers.commands.dynamics.rules.no_signal import no_signal
 from tfdebug.analyzers.common.chance import AT_CHANCE_ADVICE, find_flat_loss, improves
 from tfdebug.analyzers.compute.curve import MIN_POINTS, Curve, finite_part
 from tfdebug.analyzers.compute.series import block_medians, count_trailing
@@ -55,7 +55,7 @@ def not_learning(history: History) -> Iterator[Hit]:
     if hit := no_signal(history) or _masked_labels(history):
         history.explain(hit.step or 0)
         yield hit
-    elif hit := _at_usual_chance(history):
+    elif not history.signals and (hit := _at_usual_chance(history)):
         history.explain(history.loss.step(-1) if history.loss else 0)  # that is its plateau
         yield hit
 

@@ -14,13 +14,10 @@ from tfdebug.analyzers.commands.dynamics.reinforcement.collapse import (
 )
 from tfdebug.analyzers.commands.dynamics.reinforcement.shifts import SIGMAS, Shift, find_shift
 from tfdebug.analyzers.commands.dynamics.reinforcement.signals import CHOSEN, MARGIN, MISMATCH, REWARD, REWARD_PART
-from tfdebug.analyzers.commands.dynamics.rules.no_signal import no_signal
 from tfdebug.analyzers.commands.dynamics.spikes import LASTING_RATIO
 from tfdebug.analyzers.compute.curve import MIN_POINTS
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
 from tfdebug.analyzers.core.wording import listed, number
-
-__all__ = ["no_signal", "policy_collapse", "reward_collapse"]
 
 _Sigmas = Annotated[float, "A signal's move, in standard errors. The best of twenty levels lies about 2 out."]
 _MAX_NAMED = 4

@@ -6,11 +6,11 @@ from tfdebug.analyzers.commands.run.ending.length import Length, printed_step
 from tfdebug.analyzers.commands.run.ending.report import Cause
 from tfdebug.analyzers.commands.run.ending.traces import Traces
 from tfdebug.analyzers.core.wording import valid_text
+from tfdebug.loaders.io.secrets import without_secrets
 from tfdebug.loaders.training.logs.file_names import modified_seconds
 from tfdebug.loaders.training.logs.last_job import job_of
 from tfdebug.loaders.training.output.failures import DELIBERATE, OWN_ERRORS, WAITING, Failure, first_to_fail, kind_of
 from tfdebug.loaders.training.output.read import Output
-from tfdebug.loaders.training.output.secrets import without_secrets
 
 _FROM_OUTSIDE = ("signal", "terminated", "exit-code", "worker-killed")
 """The kinds whose traceback shows only where the process happened to be."""

@@ -8,7 +8,6 @@ import numpy as np
 
 from tfdebug.analyzers.commands.run.merge_findings import forwarded_hits
 from tfdebug.analyzers.commands.run.rule_traits import LOGIT_GROWTH, NOT_LEARNING
-from tfdebug.analyzers.commands.run.rules.weights import stale_ema
 from tfdebug.analyzers.commands.run.timeline import Timeline
 from tfdebug.analyzers.common.chance import AT_CHANCE_ADVICE, find_flat_loss
 from tfdebug.analyzers.compute.curve import MIN_POINTS, Curve, finite_part
@@ -174,6 +173,3 @@ def logit_growth(
             evidence={"scales": [logits.scale for _, logits in known], "layer": high.layer},
             facts=Facts(checkpoints=[entry.name for entry, _ in known]),
         )
-
-
-LEARNING_RULES = (not_learning, suspicious_loss, logit_growth, stale_ema)

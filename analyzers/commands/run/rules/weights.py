@@ -5,17 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise, takewhile
 from typing import Annotated
 
-from tfdebug.analyzers.commands.run.average_sample import AverageSample
 from tfdebug.analyzers.commands.run.checkpoint_change import UnchangedTensor
 from tfdebug.analyzers.commands.run.checkpoint_summary import CheckpointSummary
-from tfdebug.analyzers.commands.run.merge_findings import forwarded_hits
-from tfdebug.analyzers.commands.run.rule_traits import NON_FINITE, STALE_EMA
+from tfdebug.analyzers.commands.run.rule_traits import NON_FINITE
 from tfdebug.analyzers.commands.run.timeline import Timeline, TimelineEntry, two_checkpoints
 from tfdebug.analyzers.core.report import Facts
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, listed, number
-from tfdebug.analyzers.model.averages import STALE_ADVICE
 
 _MIN_FOR_GROWTH = 4
 _SLOWING = 0.9
@@ -28,12 +25,6 @@ A random walk covers 0.77 as much in its last third as in the one before, and we
 def _moved(timeline: Timeline) -> list[TimelineEntry]:
     """Returns the checkpoints whose weights differ from those of the one before."""
     return [entry for entry in timeline.series if entry.change and entry.change.relative_l2]
-
-
-def _step_after(timeline: Timeline, name: str | None) -> int | None:
-    """Returns the step after that of the named checkpoint."""
-    step = next((entry.step for entry in timeline.series if entry.name == name), None)
-    return None if step is None else step + 1
 
 
 @rule(
@@ -72,7 +63,7 @@ def unchanged_tensors(timeline: Timeline) -> Iterator[Hit]:
             f"blocks trained up to {moved[-1].name}.",
             advice="Check requires_grad and the optimizer's groups. If they are frozen on purpose, waive this.",
             tensors=[tensor.name for tensor in members],
-            step=None if span == len(moved) else _step_after(timeline, first.previous_name),
+            step=None if span == len(moved) else timeline.step_after(first.previous_name),
             evidence={"since": first.previous_name},
             facts=Facts(blocks=places),
         )
@@ -148,7 +139,7 @@ def stalled_weights(
         yield Hit(
             message=f"{first.name} holds exactly the weights of {before.name}{more}.",
             advice="Check the learning rate, the loss scale, and that the optimizer was built from the saved model.",
-            step=_step_after(timeline, before.name),
+            step=timeline.step_after(before.name),
             facts=Facts(checkpoints=[entry.name for _, entry in stalls]),
         )
 
@@ -235,76 +226,3 @@ def _keeps_pace(sizes: Sequence[float], samples: Sequence[TimelineEntry]) -> boo
     spans = [max((after.position or 0) - (before.position or 0), 1) for before, after in pairwise(samples)]
     paces = [(after - before) / span for (before, after), span in zip(pairwise(sizes), spans, strict=True)]
     return paces[1] > 0 and paces[-1] >= _SLOWING * max(paces)
-
-
-@rule(
-    "warning",
-    in_run=RunTraits(
-        follows={"optimizer-reset": "soon after"},
-        headline="the averaged weights were reset{at_step}",
-        is_undone_by_rollback=True,
-    ),
-)
-def ema_reset(
-    timeline: Timeline,
-    *,
-    ratio: Annotated[float, "By how much more the distance must fall than the weights' own movement does."] = 20,
-) -> Iterator[Hit]:
-    """The averaged copy of the weights suddenly lies on top of the model.
-
-    Its counter was not restored at a resume, so the average began again; or it was copied over the live weights for
-    validation and never swapped back. The distance is measured on a sample of the matrices.
-
-    Remedy: save and restore the average's counter, and restore the live weights after validation.
-    """
-    distances = [(entry, sample.distance) for entry, sample in _averages(timeline) if sample.distance is not None]
-    for (before, old), (after, new) in pairwise(distances):
-        earlier, later = (entry.change.relative_l2 if entry.change else None for entry in (before, after))
-        slowing = min(later / earlier, 1) if earlier and later is not None else 1
-        if later and old * slowing > ratio * new and (earlier or new == 0):
-            yield Hit(
-                message=f"The average lies {number(old)} of the model's norm away from it in {before.name}, and "
-                f"{number(new)} in {after.name}, although the weights moved by {number(later)}.",
-                advice="Save and restore the average's counter, and restore the live weights after validation.",
-                step=_step_after(timeline, before.name),
-                evidence={"before": old, "after": new},
-                facts=Facts(checkpoints=[after.name]),
-            )
-
-
-@rule("warning")
-def stale_ema(
-    timeline: Timeline,
-    *,
-    share: Annotated[float, "Of the values that moved in the model. A sound average moves in nearly all."] = 0.02,
-) -> Iterator[Hit]:
-    """The averaged copy of the weights stands still from one checkpoint to the next, while the model trains.
-
-    Its update is never called, was lost at a resume, or is rounded away in 16 bits. The average may lie within the
-    checkpoint or in a file beside it, and a sample of its matrices is compared.
-
-    Remedy: use the live weights. Update the average after each optimizer step, and keep it in float32.
-    """
-    samples = _averages(timeline)
-    since = None
-    for (before, old), (_, new) in reversed(list(pairwise(samples))):
-        if (following := new.share_following(old)) is not None:
-            if following >= share:
-                break
-            since = before
-    if since is None:
-        yield from forwarded_hits(timeline, STALE_EMA)
-        return
-    last, sample = samples[-1]
-    yield Hit(
-        message=f"The average stands still from {since.name} to {last.name}, while the model trains.",
-        advice=STALE_ADVICE,
-        tensors=sample.tensors,
-        step=None if since is samples[0][0] else _step_after(timeline, since.name),
-        evidence={"since": since.name, "distance": sample.distance},
-    )
-
-
-def _averages(timeline: Timeline) -> list[tuple[TimelineEntry, AverageSample]]:
-    finite = (entry for entry in timeline.series if not entry.errors(NON_FINITE))
-    return [(entry, entry.summary.average) for entry in finite if entry.summary.average]

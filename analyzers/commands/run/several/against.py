@@ -1,17 +1,12 @@
 """Names the settings that differ from those of the run given with `--against`."""
 
-import re
-
 from tfdebug.analyzers.commands.run.report import Against, RunReport, SettingChange, setting_text
+from tfdebug.analyzers.commands.run.rule_traits import REGRESSION, RUNS_PART
 from tfdebug.analyzers.commands.run.several.differences import find_differences
 from tfdebug.analyzers.core.report import Skipped
 from tfdebug.analyzers.core.wording import counted, listed
 from tfdebug.loaders.training.runs.find import RunFolder
 from tfdebug.loaders.training.runs.settings import read_settings
-
-_RULES = ("regression", "runs-part")
-_ADVICE_TO_SEARCH = re.compile(r" ?[^.]*what differs[^.]*\.")
-"""Matches the sentence with which those rules send the user to look, since they see no settings themselves."""
 
 
 def add_settings(report: RunReport, folder: RunFolder, other: RunFolder, stored_run: str | None) -> None:
@@ -24,15 +19,12 @@ def add_settings(report: RunReport, folder: RunFolder, other: RunFolder, stored_
     against.settings_compared = differences.compared
     if not differences.compared:
         report.skipped.append(Skipped("settings", "no setting was found in both runs"))
-        return
-    if differences.unmatched:
+    elif differences.unmatched:
         report.skipped.append(Skipped("settings", f"only one of the runs states {differences.unmatched:,} of them"))
     for finding in report.findings:
-        if finding.rule in _RULES:
-            finding.message += f" {_what_differs(against)}"
-            finding.advice = _ADVICE_TO_SEARCH.sub("", finding.advice).lstrip()
-            finding.advice = f"{finding.advice} {_what_to_try(against)}".lstrip()
-            finding.evidence["settings"] = differences.names
+        if finding.rule in (REGRESSION, RUNS_PART):
+            finding.message += f" {_what_differs(against)}" if differences.compared else ""
+            finding.advice = _what_to_try(against)
 
 
 def _what_differs(against: Against) -> str:
@@ -45,6 +37,8 @@ def _what_differs(against: Against) -> str:
 
 
 def _what_to_try(against: Against) -> str:
+    if not against.settings_compared:
+        return "Neither folder states a setting that the other does, so compare the commands, the data and the code."
     if not against.settings:
         return "If they were meant to be the same, the cause lies in the data, the code or the hardware."
     first, *rest = against.settings

@@ -84,7 +84,7 @@ def _problems(report: RunReport, name: str) -> list[Finding]:
     """Returns a run's findings without its notes, each marked with the run."""
     leading = {finding.follows for finding in report.findings}
     return [
-        structs.replace(finding, message=f"{name}: {finding.message}", evidence=finding.evidence | {"run": name})
+        finding.of_run(name)
         for finding in report.findings
         if finding.severity != "info" or finding.follows or finding.rule in leading
     ]
