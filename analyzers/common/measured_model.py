@@ -1,6 +1,6 @@
 """The subject of the weight rules: a checkpoint with its anatomy and each tensor's statistics."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tfdebug.analyzers.common.slices import Slices
 from tfdebug.analyzers.common.training_state import TrainingState, training_state_of
 from tfdebug.analyzers.compute.measure.scan import Measurements
 from tfdebug.analyzers.compute.pool import Pool
@@ -40,6 +41,8 @@ class MeasuredModel:
     headers_only: bool = False
     cast: str | None = None
     """The dtype against whose range the values were tested."""
+    slices: Mapping[int, Slices] = field(default_factory=dict)
+    """The layers or experts within each tensor that stacks them."""
     _training_states: dict[str, TrainingState] = field(default_factory=dict)
     _tokenizers: dict[str, Tokenizer | str] = field(default_factory=dict)
     _usual_peaks: dict[int, float] = field(default_factory=dict)
@@ -112,10 +115,10 @@ class MeasuredModel:
             self._tokenizers[component.prefix] = tokenizer_or_reason(component)
         return self._tokenizers[component.prefix]
 
-    def hit(self, about: int | Sequence[int], message: str, advice: str, **more: Any) -> Hit:
-        """Builds a hit on one tensor or several, given by index. `more` are the other fields of `Hit`."""
+    def hit(self, about: int | Sequence[int | Tensor], message: str, advice: str, **more: Any) -> Hit:
+        """Builds a hit on one tensor or several, given by index or as slices. `more` are the other fields of `Hit`."""
         indices = [about] if isinstance(about, int) else about
-        tensors = [self.tensors[index] for index in indices]
+        tensors = [each if isinstance(each, Tensor) else self.tensors[each] for each in indices]
         files = list(dict.fromkeys(tensor.path for tensor in tensors)) if self.checkpoint.files else []
         return Hit(message=message, advice=advice, tensors=[tensor.name for tensor in tensors], files=files, **more)
 

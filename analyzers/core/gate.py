@@ -12,6 +12,8 @@ from tfdebug.analyzers.core.rule import Hit, Rule, Skip, Subject, rule
 from tfdebug.analyzers.core.wording import counted, listed, valid_text
 
 Suppression = Literal["waiver", "baseline"] | None
+Case = tuple[Iterable[Rule[Subject]], Subject]
+"""Rules, and what they judge."""
 
 _DEDUCTIONS = {"error": 60, "warning": 10}
 """The points that a finding takes off the health score.
@@ -27,11 +29,12 @@ class Gate(Struct, frozen=True):
     accepted: Mapping[tuple[str, str], Severity] = field(default_factory=dict)
     """The baseline: for a rule and each of `names_of` a finding, the severity that was accepted."""
 
-    def judge(self, report: Report, rules: Iterable[Rule[Subject]], subject: Subject) -> None:
-        """Fills in the report's findings and all that follows from them."""
+    def judge(self, report: Report, rules: Iterable[Rule[Subject]], subject: Subject, *further: Case[Subject]) -> None:
+        """Fills in the report's findings and all that follows from them. `further` subjects bring their own rules."""
         runner = _RuleRunner(self)
-        for each in rules:
-            runner.run(each, subject)
+        for own_rules, own in ((rules, subject), *further):
+            for each in own_rules:
+                runner.run(each, own)
         for policy_rule in POLICY_RULES:
             runner.run(policy_rule, runner)
         report.findings = sorted(runner.findings, key=lambda f: (bool(f.suppressed), -SEVERITY_RANK[f.severity]))
@@ -66,12 +69,12 @@ class _RuleRunner:
         results = list(rule.check(subject, **{key.replace("-", "_"): v for key, v in settings.items() if key in own}))
         hits = [result for result in results if isinstance(result, Hit)]
         self.skipped += dict.fromkeys(Skipped(rule.name, r.reason) for r in results if isinstance(r, Skip))
-        self.reported[rule.name] = {name for hit in hits for name in hit.tensors}
+        self.reported[rule.name] = {globs.stored_name(name) for hit in hits for name in hit.tensors}
 
         explained = set().union(*(self.reported.get(cause, ()) for cause in rule.unless))
         causes: dict[tuple[Severity, Suppression, object], list[Hit]] = defaultdict(list)
         for number, hit in enumerate(hits):
-            if not hit.tensors or not explained.issuperset(hit.tensors):
+            if not hit.tensors or not explained.issuperset(map(globs.stored_name, hit.tensors)):
                 severity = set_severity or hit.severity or rule.severities[0]
                 for suppression, part in self._split(rule.name, severity, hit):
                     causes[severity, suppression, (hit.plural, hit.advice) if hit.plural else number].append(part)
@@ -89,7 +92,8 @@ class _RuleRunner:
             yield suppression, structs.replace(hit, tensors=names) if hit.tensors else hit
 
     def _suppression(self, rule: str, severity: Severity, name: str) -> Suppression:
-        if waivers := [waiver for waiver, matches in self._waivers if waiver.rule == rule and matches(name)]:
+        names = (name, globs.stored_name(name))
+        if waivers := [each for each, matches in self._waivers if each.rule == rule and any(map(matches, names))]:
             self.used_waivers.update(waivers)
             return "waiver"
         accepted = self._accepted.get((rule, name))

@@ -7,6 +7,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 from tfdebug.loaders.errors import TfdebugError
 
+_INDEX = re.compile(r"\[[0-9:, ]+\]\Z")
+
+
+def stored_name(name: str) -> str:
+    """Returns a finding's name of a tensor without the index of a slice: `w` for `w[3]`."""
+    return _INDEX.sub("", name) if name.endswith("]") else name
+
 
 def matcher(globs: Iterable[str]) -> Callable[[str], object]:
     """Returns a function that tests whether a name matches any of the patterns.

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec import structs
 
 from tfdebug.analyzers.core import globs
-from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.gate import Case, Gate
 from tfdebug.analyzers.core.options import Selection
 from tfdebug.analyzers.core.report import UNREAD, Report, Skipped, SourceFile
 from tfdebug.analyzers.core.rule import Rule, Subject
@@ -142,12 +142,12 @@ class Inputs:
         for checkpoint in self.checkpoints:
             checkpoint.check_unchanged()
 
-    def finish(self, report: Report, rules: Iterable[Rule[Subject]], subject: Subject) -> None:
+    def finish(self, report: Report, rules: Iterable[Rule[Subject]], subject: Subject, *further: Case[Subject]) -> None:
         """Fills in what was and was not read, runs the rules, sets the verdict, and checks that no file changed."""
         report.sources = self.sources
         report.skipped = [Skipped(each.check, valid_text(each.reason)) for each in self.unread + report.skipped]
         report.summary.other_weights += [valid_text(path) for each in self.checkpoints for path in each.passed_over]
-        self._gate.judge(report, rules, subject)
+        self._gate.judge(report, rules, subject, *further)
         self.check_unchanged()
 
 

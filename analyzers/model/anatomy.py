@@ -24,6 +24,7 @@ from tfdebug.analyzers.model.roles import (
     role_from_header,
     role_if_quantized,
 )
+from tfdebug.analyzers.model.stacked_layers import find_layer_axes, role_of_layer
 from tfdebug.loaders.formats.quantized.config import quantization_config
 from tfdebug.loaders.io.natural_order import natural_key_of_parts, split_at_numbers
 from tfdebug.loaders.tensors.checkpoint import Component
@@ -82,6 +83,8 @@ class Anatomy:
         self._usual_shapes: dict[str, Shape] = {}
         self._fits: dict[str, Fit | str] = {}
         self._family_sizes: dict[str, Counter[tuple[int, ...]]] = {}
+        self.layer_axes = find_layer_axes({pattern: self.tensors[own[0]] for pattern, own in self._patterns.items()})
+        """For each pattern whose tensor stacks all layers, the axis that counts them."""
         for pattern, members in self._patterns.items():
             self._add_groups(pattern, members)
         self.groups.sort(key=lambda group: group.members[0])
@@ -208,6 +211,8 @@ class Anatomy:
             if (key := (tensor.shape, tensor.dtype, tensor.encoding)) not in roles:
                 is_codes = names_quantized_codes(pattern, self._patterns, tensor)
                 role = Role.QUANTIZED if is_codes else role_from_header(pattern, tensor)
+                if not is_codes and pattern in self.layer_axes:
+                    role = role_of_layer(pattern, tensor, self.layer_axes[pattern])
                 roles[key] = role_if_quantized(role, pattern, tensor) if is_quantized else role
             by_role[roles[key]].append(index)
         self.groups += [Group(pattern, role, indices, component) for role, indices in by_role.items()]
@@ -219,6 +224,7 @@ class Anatomy:
             (group, self.tensors[group.members[0]].shape, module_of(group.pattern))
             for group in self.groups_in(component)
             if len(group.members) == 1 and (group.role in MATRICES or group.role is Role.NORM_GAIN)
+            if group.pattern not in self.layer_axes
         ]
         tables = [group for group, shape, module in lone if len(shape) <= 2 and names_a_token_table(module)]
         if not tables:

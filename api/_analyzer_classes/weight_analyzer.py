@@ -17,6 +17,7 @@ from tfdebug.analyzers.compute.measure.pooled_stats import pool_stats
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.columns import to_optional_list
 from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.globs import stored_name
 from tfdebug.analyzers.core.report import Finding, Policy, Verdict
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.loaders.errors import TfdebugError
@@ -130,7 +131,7 @@ class WeightAnalyzer:
         issues: dict[str, list[Finding]] = {}
         for finding in report.findings:
             for name in finding.tensors:
-                issues.setdefault(name, []).append(finding)
+                issues.setdefault(stored_name(name), []).append(finding)
         layers = []
         for index, name in enumerate(named):
             found = issues.get(name, [])

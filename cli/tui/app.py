@@ -19,6 +19,7 @@ from tfdebug.analyzers.commands.browse.open_checkpoint import OpenCheckpoint
 from tfdebug.analyzers.commands.browse.report import BrowseReport
 from tfdebug.analyzers.commands.browse.view_state import Mark, ViewState
 from tfdebug.analyzers.compute.jit.kernel import compile_listeners
+from tfdebug.analyzers.core.globs import stored_name
 from tfdebug.analyzers.core.report import Finding
 from tfdebug.analyzers.core.wording import byte_size, counted
 from tfdebug.cli.reporters.terminal import Terminal
@@ -203,7 +204,7 @@ class BrowseApp(App[BaseException]):
             at = 0 if by > 0 else len(findings) - 1
         self._finding = finding = findings[at]
         present = set(self._names)
-        names = [name for name in finding.tensors if name in present]
+        names = [name for name in dict.fromkeys(map(stored_name, finding.tensors)) if name in present]
         if names and names[0] not in self._tree.name_tree.root.names:
             self._show_all()
         self._tree.go_to(names[0] if names else None)

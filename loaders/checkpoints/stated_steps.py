@@ -1,6 +1,7 @@
 """Reads the step that a checkpoint states in its contents. The step in its name is for `io.file_names`."""
 
 import re
+from collections.abc import Mapping
 
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.sources import read_bytes
@@ -19,6 +20,11 @@ def count_in(tree: Tree, *keys: str) -> int | None:
     """Returns the first value under these top-level keys that is a whole number, 0 or more."""
     counts = (tree.get(key) for key in keys) if isinstance(tree, dict) else ()
     return next((count for count in counts if type(count) is int and 0 <= count < 2**53), None)
+
+
+def count_in_header(metadata: Mapping[str, str], key: str) -> int | None:
+    """Returns a count from a safetensors header, in which kohya's scripts save the step as text."""
+    return int(text) if re.fullmatch(r"[0-9]{1,15}", text := metadata.get(key, "")) else None
 
 
 def lightning_batches(tree: Tree) -> int | None:

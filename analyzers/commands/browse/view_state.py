@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 from tfdebug.analyzers.commands.browse.module_tree import Node
 from tfdebug.analyzers.commands.browse.open_checkpoint import OpenCheckpoint
+from tfdebug.analyzers.core.globs import stored_name
 from tfdebug.analyzers.core.report import Finding
 
 Mark = Literal["error", "warning", "unread", "pending", "info", "pass"]
@@ -34,7 +35,7 @@ class ViewState:
         self._unjudged: Mark = "unread" if failure or self.inspection else "pending"
         self._names_by_mark: dict[Mark, set[str]] = defaultdict(set)
         for finding in self.findings:
-            self._names_by_mark[_mark_of(finding)].update(finding.tensors)
+            self._names_by_mark[_mark_of(finding)].update(map(stored_name, finding.tensors))
         self._names_by_mark["unread"] = self.inspection.unread if self.inspection else set()
 
     @property

@@ -13,9 +13,11 @@ from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.inspect.report import CastLosses, InspectReport, OtherTensor
 from tfdebug.analyzers.commands.inspect.rules import RULES
 from tfdebug.analyzers.commands.inspect.rules.values import non_finite
+from tfdebug.analyzers.commands.inspect.second_models import second_models
 from tfdebug.analyzers.common.beside_model import measure_beside_model
 from tfdebug.analyzers.common.measured_model import MeasuredModel
 from tfdebug.analyzers.common.rules.files import FILE_RULES
+from tfdebug.analyzers.common.slices import find_stacks, measure_slices, row_groups
 from tfdebug.analyzers.common.tensor_stats import tensor_records
 from tfdebug.analyzers.compute import checksums
 from tfdebug.analyzers.compute.measure.scan import measure
@@ -52,14 +54,18 @@ def analyze(options: InspectOptions, gate: Gate, pool: Pool) -> InspectReport:
     )
 
 
-def analyze_side_files(side_files: Checkpoint, options: InspectOptions, gate: Gate, pool: Pool) -> Report:
-    """Checks only for damage, NaN and Inf, in what `load_side_files` found."""
+def analyze_side_files(
+    side_files: Checkpoint, options: InspectOptions, gate: Gate, pool: Pool, *, is_save: bool
+) -> Report:
+    """Checks what `load_side_files` found for damage, NaN and Inf, and the values of a save's further models."""
     inputs = Inputs(options.labels, gate)
     inputs.add(side_files)
     weights = _measure_other_weights(inputs, side_files.other_weights, options, pool)
     report = Report(inputs=inputs.labels)
     nothing = MeasuredModel(Checkpoint(), Anatomy([]), measure([], pool), pool, weights, side_files)
-    inputs.finish(report, (*FILE_RULES, non_finite), nothing)
+    inputs.finish(
+        report, (*FILE_RULES, non_finite), nothing, *(second_models(side_files, weights, pool) if is_save else ())
+    )
     return report
 
 
@@ -86,11 +92,12 @@ def analyze_checkpoint(
     inputs.set_aside_unselected(anatomy.tensors, selected)
     _mark_undecoded_codes(anatomy)
     unverified = checksums.verify(checkpoint, pool) if options.verify else []
+    stacks = find_stacks(anatomy)
     measurements = measure(
         anatomy.tensors,
         pool,
         () if options.headers_only else selected,
-        keep_row_norms=set(anatomy.token_tables),
+        keep_row_norms=dict.fromkeys(anatomy.token_tables) | row_groups(stacks),
         settings=_measure_settings(options),
     )
     inputs.record_failures(anatomy.tensors, measurements.failures)
@@ -105,12 +112,13 @@ def analyze_checkpoint(
         side_files=side_files,
         headers_only=options.headers_only,
         cast=options.cast,
+        slices=measure_slices(stacks, measurements, pool),
         fitness=fitness,
     )
 
     report = InspectReport(
         inputs=inputs.labels,
-        summary=summary.summarise(anatomy, measurements, selected),
+        summary=summary.summarise(anatomy, measurements, selected, model.slices),
         other_tensors=[OtherTensor(tensor.name, tensor.shape) for tensor in checkpoint.other_tensors],
         tensors=LazyRows(selected, partial(tensor_records, anatomy, measurements)),
     )
@@ -123,7 +131,7 @@ def analyze_checkpoint(
     inputs.mark_tensors_unread(unread)
     inputs.mark_judged([anatomy.tensors[index] for index in selected if measurements.measured[index]])
     report.skipped += [*unverified, *_skipped_optimizer(checkpoint.optimizer or side_files.optimizer)]
-    inputs.finish(report, RULES, model)
+    inputs.finish(report, RULES, model, *second_models(side_files, other_weights, pool))
     report.skipped.sort(key=lambda each: each.reason not in fitness.unchecked)  # what was asked for comes first
     report.summary.headline = _headline(report, len(unread), options, fitness)
     return report

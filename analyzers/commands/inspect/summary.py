@@ -1,12 +1,13 @@
 """Pools the tensors' statistics into the report's summary."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tfdebug.analyzers.commands.inspect.report import GroupStats, InspectSummary, Pooled
+from tfdebug.analyzers.common.slices import Slices
 from tfdebug.analyzers.compute.kernels.records import PROFILE_BINS
 from tfdebug.analyzers.compute.measure.pooled_stats import COUNTS, MEASURES, pool_stats
 from tfdebug.analyzers.compute.measure.scan import Measurements
@@ -15,7 +16,9 @@ from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.roles import LEARNED
 
 
-def summarise(anatomy: Anatomy, measurements: Measurements, selected: Sequence[int]) -> InspectSummary:
+def summarise(
+    anatomy: Anatomy, measurements: Measurements, selected: Sequence[int], slices: Mapping[int, Slices] = {}
+) -> InspectSummary:
     """Pools the statistics over the model, and by role, dtype and group."""
     tensors = anatomy.tensors
     counts = [prod(tensor.shape) for tensor in tensors]
@@ -29,7 +32,7 @@ def summarise(anatomy: Anatomy, measurements: Measurements, selected: Sequence[i
         model=learned if learned.tensors else None,
         by_role=_pooled_by([roles[number] for number in anatomy.group_index.tolist()], measurements),
         by_dtype=_pooled_by([tensor.encoding or tensor.dtype.name for tensor in tensors], measurements),
-        groups=_groups(anatomy, measurements, selected, numbers, counts),
+        groups=_groups(anatomy, measurements, selected, numbers, counts, slices),
         groups_left_out=left_out,
     )
 
@@ -57,7 +60,12 @@ def _largest_groups(anatomy: Anatomy, selected: Sequence[int], counts: list[int]
 
 
 def _groups(
-    anatomy: Anatomy, measurements: Measurements, selected: Sequence[int], numbers: list[int], counts: list[int]
+    anatomy: Anatomy,
+    measurements: Measurements,
+    selected: Sequence[int],
+    numbers: list[int],
+    counts: list[int],
+    slices: Mapping[int, Slices],
 ) -> list[GroupStats]:
     places = np.full(len(anatomy.groups), len(numbers), np.intp)  # the groups left out share a spare last place
     places[numbers] = np.arange(len(numbers))
@@ -69,6 +77,9 @@ def _groups(
     by_block: dict[int, dict[int, float | None]] = {}
     for (number, block), rms in zip(cells, cell_rms, strict=True):
         by_block.setdefault(number, {})[block] = rms
+    for index, own in slices.items():
+        if own.stack.holds_layers:
+            by_block[int(anatomy.group_index[index])] = dict(enumerate(to_optional_list(own.layer_rms)))
 
     chosen = set(selected)
     groups = []

@@ -28,7 +28,7 @@ from tfdebug.loaders.checkpoints.file_kinds import names_optimizer_state
 from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.checkpoints.optimizers import NoStateError
 from tfdebug.loaders.checkpoints.side_files import load_side_files, load_stray_files
-from tfdebug.loaders.checkpoints.stated_steps import count_in, lightning_batches
+from tfdebug.loaders.checkpoints.stated_steps import count_in, count_in_header, lightning_batches
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
@@ -109,6 +109,8 @@ def summarise_checkpoint(saved: SavedCheckpoint, selection: Selection, gate: Gat
             variant = selection.variant if fs.is_folder(weights) else None
             model = load_checkpoint(weights, variant, selection.key)
             summary.step = saved_checkpoint.stated_step(saved, model.tree)
+            if summary.step is None:
+                summary.step = count_in_header(model.metadata, "ss_steps")
             summary.batches = lightning_batches(model.tree)
             summary.scales_loss = saved_checkpoint.holds_a_loss_scaler(saved, model.tree)
             summary.epoch = count_in(model.tree, "epoch")
@@ -190,7 +192,7 @@ def _add_side_files(
     side.other_weights += state
     side.defects = [defect for defect in side.defects if defect.detail != summary.failure]
     options = InspectOptions(source=saved.path, include=selection.include, exclude=selection.exclude)
-    report = analyze_side_files(side, options, gate, pool)
+    report = analyze_side_files(side, options, gate, pool, is_save=not saved.is_stray)
     summary.findings += _new_problems(summary, report)
     summary.has_other_state = bool(state)
     _add_gaps_and_sources(summary, report)
@@ -214,7 +216,8 @@ def _sizes(summary: InspectSummary, *roles: Role) -> Iterator[tuple[str, float]]
     """Yields the name and the RMS of each tensor that has one of the roles."""
     for group in summary.groups:
         if group.role in roles:
-            names = [group.group.replace("*", str(block), 1) for block in group.blocks] or [group.group]
+            pattern = group.group if "*" in group.group else f"{group.group}[*]"  # the layers are stacked
+            names = [pattern.replace("*", str(block), 1) for block in group.blocks] or [group.group]
             sizes = group.block_rms or [group.pooled.rms]
             yield from ((name, size) for name, size in zip(names, sizes, strict=True) if size is not None)
 

@@ -57,7 +57,7 @@ def analyze(options: SaliencyOptions, gate: Gate, pool: Pool) -> SaliencyReport:
     report = SaliencyReport(inputs=[label])
     output_heads = set(selected) & set(anatomy.heads) if selected_tables else set()
     scanned = [*selected_tables, *output_heads]
-    measurements = measure(anatomy.tensors, pool, scanned, keep_row_norms=set(selected_tables))
+    measurements = measure(anatomy.tensors, pool, scanned, keep_row_norms=dict.fromkeys(selected_tables))
     subject = Saliency(weights, anatomy, measurements, pool, report=report, inputs=inputs)
     table = max(selected_tables or tables, key=lambda index: anatomy.tensors[index].shape[0], default=None)
     token_strings = _token_strings(subject, table)

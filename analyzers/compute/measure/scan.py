@@ -1,7 +1,7 @@
 """One pass over every value of the chosen tensors."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -53,7 +53,7 @@ class Measurements(Struct):
     stats: Array
     measured: NDArray[np.bool_]
     row_norms: dict[int, NDArray[np.float64]]
-    """The L2 norm of each row, for the tensors in `keep_row_norms`."""
+    """The L2 norm of each row, or of each equal group of rows, for the tensors in `keep_row_norms`."""
     failures: dict[int, UnreadableDataError]
     """The tensors whose data could not be decoded."""
 
@@ -69,10 +69,13 @@ def measure(
     pool: Pool,
     chosen: Iterable[int] | None = None,
     *,
-    keep_row_norms: Collection[int] = (),
+    keep_row_norms: Mapping[int, int | None] = {},
     settings: Settings = Settings(),  # noqa: B008 - frozen
 ) -> Measurements:
-    """Measures the readable tensors among `chosen` (by default, all)."""
+    """Measures the readable tensors among `chosen` (by default, all).
+
+    `keep_row_norms` gives, by index, the number of groups to join a tensor's rows into, or None to keep them all.
+    """
     result = Measurements(
         stats=np.zeros(len(tensors), STATS), measured=np.zeros(len(tensors), np.bool_), row_norms={}, failures={}
     )
@@ -139,7 +142,7 @@ def _measure_alone(
     tensors: Sequence[Tensor],
     work: dict[int, Settings],
     pool: Pool,
-    keep_row_norms: Collection[int],
+    keep_row_norms: Mapping[int, int | None],
     result: Measurements,
 ) -> None:
     """Measures tensors whole or in pieces. Either way, the same partial statistics merge in the same order."""
@@ -171,7 +174,9 @@ def _measure_alone(
             result.stats[index : index + 1] = finish(tensors[index], partial, settings, pool.workspace)
             if index in keep_row_norms:
                 with np.errstate(over="ignore"):
-                    result.row_norms[index] = np.sqrt(partial.rows) / settings.scale
+                    groups = keep_row_norms[index]
+                    squares = partial.rows.reshape(groups, -1).sum(axis=1) if groups else partial.rows
+                    result.row_norms[index] = np.sqrt(squares) / settings.scale
 
 
 def _second_passes(

@@ -7,14 +7,18 @@ from typing import Annotated
 import numpy as np
 from numpy.typing import NDArray
 
+from tfdebug.analyzers.commands.inspect.rules.slices import equal_slices, slices_apart
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.compute.measure.equality import SameValues, same_values, share_storage
+from tfdebug.analyzers.core.globs import stored_name
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
 from tfdebug.analyzers.core.statistics import MIN_PEERS, median_low
 from tfdebug.analyzers.core.wording import counted, listed, number
 from tfdebug.analyzers.model.anatomy import Group
 from tfdebug.analyzers.model.config import ModelConfig
+from tfdebug.analyzers.model.experts import expert_count
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role
+from tfdebug.loaders.tensors.dtypes import Array, Record
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
 _TOO_LARGE = "A conversion or merge scaled it wrongly, or this layer blew up. Compare with an earlier checkpoint."
@@ -45,11 +49,15 @@ def scale_outlier(
 
     Sizes are the RMS of the non-zero values, so pruning does not move them. No absolute size fits all models. A
     matrix without peers, or a whole role, is held against the model's other roles. Biases vary too much to judge.
+    Layers or experts that are stacked in one tensor are judged one by one.
 
     Remedy: compare with an earlier checkpoint or the original, to see whether training or a conversion did it.
     """
-    stats = model.stats
-    rms = stats["rms"] * np.sqrt(stats["n"] / np.maximum(stats["n"] - stats["zeros"], 1))
+    rms = _rms_of_non_zero(model.stats)
+    slices = list(_off_scale_slices(model, above, below, loose))
+    yield from slices
+    # One slice that blew up makes its whole tensor large.
+    rms[[model.anatomy.index_of[stored_name(hit.tensors[0])] for hit in slices]] = 0
     groups = list(model.anatomy.by_group(model.where(rms > 0, *MATRICES, *ADAPTER_FACTORS, Role.NORM_GAIN)))
     levels = [median_low(rms[members]) for _, members in groups]
     for (group, members), level in zip(groups, levels, strict=True):
@@ -57,9 +65,9 @@ def scale_outlier(
             is_matrix = group.role is Role.MATRIX
             reference = f"the median of its {len(members) - 1:,} peers"
             for index in np.array(members)[rms[members] / (above if is_matrix else loose) >= level].tolist():
-                yield _off_scale(model, index, rms[index], level, reference)
+                yield _off_scale(model, model.tensors[index], rms[index], level, reference)
             for index in np.array(members)[is_matrix & (rms[members] <= level / below)].tolist():
-                yield _off_scale(model, index, rms[index], level, reference)
+                yield _off_scale(model, model.tensors[index], rms[index], level, reference)
     for component in model.anatomy.components:
         roles = [
             (level, group, members)
@@ -67,6 +75,19 @@ def scale_outlier(
             if group.component is component and group.role in MATRICES
         ]
         yield from _above_other_roles(model, roles, rms, loose)
+
+
+def _rms_of_non_zero(stats: Array | Record) -> NDArray[np.float64]:
+    rms: NDArray[np.float64] = stats["rms"] * np.sqrt(stats["n"] / np.maximum(stats["n"] - stats["zeros"], 1))
+    return rms
+
+
+def _off_scale_slices(model: MeasuredModel, above: float, below: float, loose: float) -> Iterator[Hit]:
+    for each in slices_apart(model, lambda share: (share >= min(above, loose)) | (share <= 1 / below)):
+        rms, is_matrix = float(_rms_of_non_zero(each.stats)), each.role is Role.MATRIX
+        is_large = each.stats["rms"] >= each.level * (above if is_matrix else loose)
+        if each.peers >= MIN_PEERS and (is_large or (is_matrix and 0 < rms <= each.level / below)):
+            yield _off_scale(model, each.tensor, rms, each.level, f"the median of its {each.peers - 1:,} peers")
 
 
 def _above_other_roles(
@@ -81,15 +102,15 @@ def _above_other_roles(
         usual = levels[len(levels) // 2] if group.role is Role.MATRIX else levels[-2]
         if level / ratio >= usual or (len(members) < MIN_PEERS and rms[members].max() / ratio >= usual):
             for index in np.array(members)[rms[members] / ratio >= usual].tolist():
-                yield _off_scale(model, index, rms[index], usual, "that of the model's other matrices")
+                yield _off_scale(model, model.tensors[index], rms[index], usual, "that of the model's other matrices")
 
 
-def _off_scale(model: MeasuredModel, index: int, rms: float, usual: float, reference: str) -> Hit:
+def _off_scale(model: MeasuredModel, tensor: Tensor, rms: float, usual: float, reference: str) -> Hit:
     rms, usual = float(rms), float(usual)
     factor = f"{number(rms / usual)} times" if rms > usual else f"1/{number(usual / rms)} of"
     return model.hit(
-        index,
-        f"{model.tensors[index].name} has an RMS of {number(rms)}, {factor} {reference} ({number(usual)}).",
+        [tensor],
+        f"{tensor.name} has an RMS of {number(rms)}, {factor} {reference} ({number(usual)}).",
         _TOO_LARGE if rms > usual else _TOO_SMALL,
         severity="error" if rms > usual else "warning",
         evidence={"rms": rms, "peer_rms": usual},
@@ -107,14 +128,19 @@ def duplicate_tensor(model: MeasuredModel) -> Iterator[Hit]:
 
     Remedy: check the mapping of names in the script that converted or merged the model.
     """
-    for copies in _equal_sets(model):
-        by_design = _shared_by_design(model, copies)
+    sets = [
+        ([model.tensors[index] for index in copies], _shared_by_design(model, copies)) for copies in _equal_sets(model)
+    ]
+    for copies, are_all in equal_slices(model):
+        index = model.anatomy.index_of[stored_name(copies[0].name)]
+        sets.append((copies, are_all or model.condition(model.anatomy.group_of(index).component).is_fresh))
+    for copies, by_design in sets:
         advice = "That is normal for shared layers and at step 0; after training, they should differ."
         if not by_design:
             advice = "A conversion or merge probably wrote one weight under two names. Check its mapping of names."
-            if len(model.anatomy.numbers[copies[0]]) > 1:
+            if expert_count(model.anatomy, model.anatomy.index_of[stored_name(copies[0].name)]):
                 advice = "Ranks may have saved experts under their local numbers. Return to an earlier checkpoint."
-        names = [model.tensors[index].name for index in copies]
+        names = [tensor.name for tensor in copies]
         yield model.hit(
             copies,
             f"{listed(names[1:])} {'is a copy' if len(copies) == 2 else 'are copies'} of {names[0]}.",

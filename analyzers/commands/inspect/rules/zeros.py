@@ -6,6 +6,7 @@ from typing import Annotated
 
 import numpy as np
 
+from tfdebug.analyzers.commands.inspect.rules.slices import slices_apart
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.common.training_state import SPARSE
 from tfdebug.analyzers.compute.measure.tasks import row_width
@@ -15,6 +16,7 @@ from tfdebug.analyzers.model.anatomy import Group
 from tfdebug.analyzers.model.roles import MATRICES, Role, is_parameter, sibling
 
 _REPLACE = "Check the file with `tfdebug inspect --verify` or against its source, and fetch or save it again."
+_CORRUPT = f"The file is corrupt, or the weight was never gathered or loaded. {_REPLACE}"
 
 _FEW_ROWS = 16
 """The number of rows under which a table (token types, a mask token) is often never trained."""
@@ -36,7 +38,7 @@ def zero_tensor(model: MeasuredModel) -> Iterator[Hit]:
     A corrupt download of the right length looks like this, and so does a parameter that was never gathered or
     loaded. Biases and short tables may be zero. A layer whose peers are all zero too gets only a note if the model is
     freshly initialised or pruned, or if its bias is zero as well: that is how output layers and ControlNet's
-    convolutions start.
+    convolutions start. Layers or experts that are stacked in one tensor are judged one by one.
 
     Remedy: fetch or save the file again.
     """
@@ -59,8 +61,13 @@ def zero_tensor(model: MeasuredModel) -> Iterator[Hit]:
             else:
                 contrast = f", unlike {counted(len(peers), 'peer')}" if peers else ""
                 message = f"{tensor.name} is zero in all {tensor.count:,} values{contrast}."
-                advice = f"The file is corrupt, or the weight was never gathered or loaded. {_REPLACE}"
-                yield model.hit(index, message, advice, plural="tensors are all zeros")
+                yield model.hit(index, message, _CORRUPT, plural="tensors are all zeros")
+    for each in slices_apart(model, lambda share: share == 0):
+        if each.stats["zeros"] == each.stats["count"]:
+            message = (
+                f"{each.tensor.name} is zero in all {each.tensor.count:,} values, unlike {counted(each.peers, 'peer')}."
+            )
+            yield model.hit([each.tensor], message, _CORRUPT, plural="tensors are all zeros")
 
 
 def _zero_by_design(model: MeasuredModel, group: Group, zeroed: list[int], live_peers: list[int]) -> set[int]:
@@ -92,7 +99,7 @@ def _has_zero_bias(model: MeasuredModel, index: int) -> bool:
 @rule(
     "warning",
     needs=[needs_values],
-    unless=["bad-scale", "non-finite"],
+    unless=["bad-scale", "non-finite", "zero-tensor"],
     in_run=RunTraits(stage=Stage.CONSEQUENCE, normal="at step 0"),
 )
 def zero_run(
