@@ -19,6 +19,8 @@ def analyze(options: ProfileOptions, gate: Gate, pool: Pool) -> ProfileReport:
     timings = [time_traces(path, pool) for path in options.judged]
     timing, *others = timings
     inputs.add(*(each.opened for each in timings))
+    for failure in (failure for each in timings for failure in each.failures):
+        inputs.mark_unread(failure)
     report = ProfileReport(
         inputs=inputs.labels,
         summary=_summary(timing.steps),
@@ -30,16 +32,24 @@ def analyze(options: ProfileOptions, gate: Gate, pool: Pool) -> ProfileReport:
     if timing.unread:
         reason = f"{counted(timing.unread.total(), 'span')} of an unknown kind: {listed(list(timing.unread))}"
         report.skipped.append(Skipped("other-spans", reason))
+    if names := [name for each in timings for name in each.passed_over]:
+        report.skipped.append(Skipped("other-files", f"no trace, or an empty one, is in {listed(names)}"))
     has_times = bool(report.operators or report.kernels)
     if timing.is_truncated and has_times:
         report.skipped.append(Skipped("rest-of-trace", "the cut may have taken whole threads; GPU work is left out"))
-    is_undamaged = not any(each.opened.defects for each in timings)
+    is_undamaged = not any(each.opened.defects or each.failures for each in timings)
     is_comparable = is_undamaged and all(map(has_enough_steps, timings))
     if others and is_undamaged:
         report.against = compare_timings(timing, others[0])
         if not is_comparable:
             inputs.mark_unread(f"--against needs {MIN_STEPS} marked steps in each trace")
-    profiled = Profiled(report=report, is_comparable=is_comparable, checkpoints=inputs.checkpoints, pool=pool)
+    profiled = Profiled(
+        report=report,
+        is_comparable=is_comparable,
+        shows_all_gpu_work=timing.shows_all_gpu_work,
+        checkpoints=inputs.checkpoints,
+        pool=pool,
+    )
     rules = RULES if has_times and not timing.is_truncated else [damaged_file]
     inputs.finish(report, rules, profiled)
     report.summary.headline = (

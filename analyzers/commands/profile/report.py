@@ -38,11 +38,11 @@ class StepTimes(Struct):
     data_wait_seconds: float | None
     """The time spent waiting for a DataLoader. Null if the trace shows none."""
     data_stall_seconds: float | None
-    """The part of that wait during which no GPU had work. Also null if the trace was cut short."""
+    """The part of that wait during which no GPU had work. Also null if the trace lacks some of their work."""
 
 
 class GpuTimes(Struct):
-    """How one GPU spent the time from its first work to its last.
+    """How one GPU spent the time of the steps, or of the whole trace if it marks none.
 
     The four shares add up to 1. Each count of seconds takes overlapping streams once, but computing, communicating and
     copying may overlap each other.

@@ -21,6 +21,7 @@ class Profiled:
     report: ProfileReport
     is_comparable: bool
     """Whether every trace is undamaged, and has enough steps to show a regression."""
+    shows_all_gpu_work: bool
     checkpoints: Sequence[Checkpoint]
     pool: Pool
 
@@ -29,8 +30,12 @@ def _needs_steps(profiled: Profiled) -> str | None:
     return None if profiled.report.steps else NO_STEPS
 
 
+def _needs_all_gpu_work(profiled: Profiled) -> str | None:
+    return None if profiled.shows_all_gpu_work else "hpu_op spans mix the device's work with the host's"
+
+
 def _needs_gpu(profiled: Profiled) -> str | None:
-    return None if profiled.report.gpus else "the trace shows no GPU work"
+    return None if profiled.report.gpus else _needs_all_gpu_work(profiled) or "the trace shows no GPU work"
 
 
 @rule("error")
@@ -64,7 +69,7 @@ def regression(
         )
 
 
-@rule("info", needs=[_needs_steps])
+@rule("info", needs=[_needs_steps, _needs_all_gpu_work])
 def data_wait(
     profiled: Profiled, *, share: Annotated[float, "Of the steps' time. Less is seldom worth the work."] = 0.1
 ) -> Iterator[Hit | Skip]:
@@ -91,7 +96,7 @@ def data_wait(
 def gpu_idle(
     profiled: Profiled, *, share: Annotated[float, "Of its time. Profiling itself leaves some gaps."] = 0.3
 ) -> Iterator[Hit]:
-    """A GPU has nothing to do for much of the time between its first work and its last.
+    """A GPU has nothing to do for much of the steps' time.
 
     The host does not launch work fast enough: it waits for data, stops to read a result, or runs many small kernels.
 

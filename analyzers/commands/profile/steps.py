@@ -1,19 +1,17 @@
 """Times the steps that `profiler.step()` marked, and how long each waited for data."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tfdebug.analyzers.commands.profile.report import StepPercentiles, StepTimes
-from tfdebug.loaders.training.traces.spans import Integers, having_name, marked_steps
+from tfdebug.loaders.training.traces.spans import DATA_WAIT, Integers, having_name, marked_steps
 from tfdebug.loaders.training.traces.trace import Trace
 
 NO_STEPS = "no step is marked: give the profiler a schedule, and call its step()"
 NANOSECONDS_PER_SECOND = 1e9
-_DATA_WAIT = re.compile(r"enumerate\(DataLoader\)#.*")
 
 
 class IntervalUnion:
@@ -50,10 +48,11 @@ def step_times(trace: Trace, file: str) -> Iterator[StepTimes]:
     """Returns the duration and the wait for data of each marked step."""
     numbers, spans = marked_steps(trace)
     # A thread that fetches in the background holds nothing up.
-    waits = trace.host[having_name(trace, trace.host, _DATA_WAIT) & np.isin(trace.host["lane"], spans["lane"])]
+    waits = trace.host[having_name(trace, trace.host, DATA_WAIT) & np.isin(trace.host["lane"], spans["lane"])]
     waited = stalled = [None] * len(spans)
     if len(waits):
         waited = (IntervalUnion(waits).within(spans) / NANOSECONDS_PER_SECOND).tolist()
+    if len(waits) and trace.shows_all_gpu_work:
         waiting_or_busy = IntervalUnion(np.concatenate((waits, trace.gpu))).within(spans)
         beyond_gpu_work = waiting_or_busy - IntervalUnion(trace.gpu).within(spans)
         stalled = (beyond_gpu_work / NANOSECONDS_PER_SECOND).tolist()

@@ -1,5 +1,6 @@
 """Times a trace, or a folder's traces together, and compares one such timing with another."""
 
+import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -14,11 +15,12 @@ from tfdebug.analyzers.commands.profile.steps import NANOSECONDS_PER_SECOND, Int
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
-from tfdebug.loaders.formats.probe import defect_from_error
+from tfdebug.loaders.formats.probe import defect_from_error, reject_dangling_link
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, StoredFile
-from tfdebug.loaders.training.traces.spans import having_name
-from tfdebug.loaders.training.traces.trace import FORMAT, CutTraceError, Kind, Trace, load_trace, traces_in
+from tfdebug.loaders.training.traces.recognition import sort_files
+from tfdebug.loaders.training.traces.spans import having_name, marked_steps
+from tfdebug.loaders.training.traces.trace import FORMAT, CutTraceError, Kind, Trace, load_trace
 
 _COMMUNICATION = re.compile(r"(void )?(nccl|rccl|msccl)\w*Kernel.*")
 
@@ -30,6 +32,8 @@ MIN_STEPS = 3
 
 def gpu_times(trace: Trace, file: str) -> Iterator[GpuTimes]:
     """Yields how each GPU of a trace divided its time among computing, communicating, copying and idling."""
+    if not len(trace.gpu) or not trace.shows_all_gpu_work or not (window := _profiled_time(trace)):
+        return
     streams = defaultdict(list)
     for lane in sorted(set(trace.gpu["lane"].tolist())):
         streams[trace.lanes[lane]].append(lane)
@@ -37,9 +41,6 @@ def gpu_times(trace: Trace, file: str) -> Iterator[GpuTimes]:
     is_communication = having_name(trace, trace.gpu, _COMMUNICATION) & ~is_copy
     for device in sorted(streams, key=lambda name: (len(name), name)):
         on_device = np.isin(trace.gpu["lane"], streams[device])
-        window = int(trace.gpu["end"][on_device].max() - trace.gpu["start"][on_device].min())
-        if not window:
-            continue
         busy = IntervalUnion(trace.gpu[on_device]).total
         kernels = IntervalUnion(trace.gpu[on_device & ~is_copy]).total
         compute = IntervalUnion(trace.gpu[on_device & ~is_copy & ~is_communication]).total
@@ -60,6 +61,20 @@ def gpu_times(trace: Trace, file: str) -> Iterator[GpuTimes]:
         )
 
 
+def _profiled_time(trace: Trace) -> int:
+    """Returns the nanoseconds that the steps cover, or all the host's spans if no step is marked.
+
+    A GPU runs behind the host, so the time is widened to hold all its work.
+    """
+    steps = marked_steps(trace)[1]
+    parts = [spans for spans in (steps if len(steps) else trace.host, trace.gpu) if len(spans)]
+    return int(max(spans["end"].max() for spans in parts) - min(spans["start"].min() for spans in parts))
+
+
+class _EmptyTraceError(TfdebugError):
+    """A sound trace with nothing in it."""
+
+
 @dataclass
 class Timing:
     """The times of one trace, or of a folder's traces together."""
@@ -73,6 +88,11 @@ class Timing:
     """How many spans there were of each unknown kind."""
     is_truncated: bool = False
     """Whether the times cover only the start of a trace that was cut short."""
+    shows_all_gpu_work: bool = True
+    passed_over: list[str] = field(default_factory=list)
+    """The names of a folder's JSON files that are no traces, or empty ones."""
+    failures: list[str] = field(default_factory=list)
+    """Why each of a folder's traces that is not damaged could still not be read."""
 
 
 def time_traces(path: str, pool: Pool) -> Timing:
@@ -80,28 +100,41 @@ def time_traces(path: str, pool: Pool) -> Timing:
 
     A trace that was cut short is timed only if it is the only one, since its part would skew the others' sums.
     """
-    paths = traces_in(path, _MAX_FOLDER_DEPTH) if fs.is_folder(path) else [path]
+    paths, others = sort_files(list(fs.files_below(path, _MAX_FOLDER_DEPTH))) if fs.is_folder(path) else ([path], [])
     if not paths:
-        raise TfdebugError(f"{path}: holds no *trace.json or *trace.json.gz, as tensorboard_trace_handler writes")
-    timing = Timing(Checkpoint(files=[StoredFile(fs.file(each), FORMAT) for each in paths]))
-    pool.expect(sum(stored.file.size for stored in timing.opened.files))
+        raise TfdebugError(f"{path}: holds no Chrome trace, as torch.profiler's tensorboard_trace_handler writes")
+    timing = Timing(passed_over=[os.path.basename(each) for each in others])
+    pool.expect(sum(fs.status(each).size for each in paths if fs.is_file(each)))
+    errors: list[TfdebugError] = []
     for each in paths:
         try:
+            reject_dangling_link(each)
+            timing.opened.files.append(StoredFile(fs.file(each), FORMAT))
             _add_trace(timing, load_trace(each, pool.advance), each)
         except DamagedFileError as error:
             timing.opened.defects.append(defect_from_error(each, error))
             if isinstance(error, CutTraceError) and len(paths) == 1:
                 _add_truncated_trace(timing, error.part, each)
+        except _EmptyTraceError as error:
+            errors.append(error)
+            timing.passed_over.append(os.path.basename(each))
+        except TfdebugError as error:
+            errors.append(error)
+            timing.failures.append(str(error))
+    if len(errors) == len(paths):
+        raise errors[0]
     return timing
 
 
 def _add_trace(timing: Timing, trace: Trace, path: str) -> None:
     if not trace.labels:
-        raise TfdebugError(f"{path}: holds no operator or kernel; was the profiler ever in its active phase?")
+        kind = TfdebugError if trace.unread else _EmptyTraceError
+        raise kind(f"{path}: holds no operator or kernel; was the profiler ever in its active phase?")
     timing.steps += step_times(trace, valid_text(path))
     timing.gpus += gpu_times(trace, valid_text(path))
     timing.totals.add(trace)
     timing.unread += trace.unread
+    timing.shows_all_gpu_work &= trace.shows_all_gpu_work
 
 
 def _add_truncated_trace(timing: Timing, part: Trace, path: str) -> None:

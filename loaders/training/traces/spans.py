@@ -6,9 +6,15 @@ from array import array
 import numpy as np
 from numpy.typing import NDArray
 
-from tfdebug.loaders.training.traces.trace import Trace
+from tfdebug.loaders.training.traces.trace import Kind, Trace
 
 STEP = re.compile(r"ProfilerStep#([0-9]{1,18})")
+DATA_WAIT = re.compile(r"enumerate\(DataLoader\)#.*")
+
+_MAX_STUB_WORK = 10
+"""The most operators and launches in a stub of a step: enough to read a few losses, and too few to train."""
+_STUB_RATIO = 10
+"""A real step also has over this many times a stub's work, so that the steps of a tiny program all count."""
 
 Integers = NDArray[np.int64]
 NO_PARENT = -1
@@ -22,15 +28,36 @@ def having_name(trace: Trace, spans: NDArray[np.void], pattern: re.Pattern[str])
 
 
 def marked_steps(trace: Trace) -> tuple[list[int], NDArray[np.void]]:
-    """Returns the numbers and the spans of the profiler's steps, in order.
+    """Returns the numbers and the spans of the profiler's steps, in order, and without stubs.
 
-    The last `step()` opens one more, which is left out if nothing ran in it.
+    The last `step()` opens one more step, which ends with the profiler. A loop that calls `step()` first leaves such a
+    stub at the start.
     """
     is_step = having_name(trace, trace.host, STEP)
     spans = np.sort(trace.host[is_step], order="start")
     if len(spans) > 1 and not (~is_step & (trace.host["start"] >= spans["start"][-1])).any():
         spans = spans[:-1]
+    if len(spans) > 1:
+        work = _work_within(trace, spans)
+        usual = work[1:-1].min() if len(spans) > 2 else work.max()
+        spans = spans[(work > _MAX_STUB_WORK) | (work * _STUB_RATIO >= usual)]
     return [int(trace.labels[label].name.partition("#")[2]) for label in spans["label"].tolist()], spans
+
+
+def _work_within(trace: Trace, steps: NDArray[np.void]) -> Integers:
+    """Counts the operators and launches that start in each step.
+
+    A DataLoader's are left out, since a loop fetches one more batch before it breaks.
+    """
+    host = trace.host
+    is_operator = np.array([label.kind is Kind.OPERATOR for label in trace.labels], np.bool_)[host["label"]]
+    is_operator &= ~having_name(trace, host, STEP)  # older versions of torch give annotations no category of their own
+    is_launch = (host["correlation"] != 0) & np.isin(host["correlation"], trace.gpu["correlation"])
+    starts = np.sort(host["start"][is_operator | is_launch])
+    fetches = host[having_name(trace, host, DATA_WAIT) & np.isin(host["lane"], steps["lane"])]
+    begun, ended = (np.searchsorted(np.sort(fetches[edge]), starts, side="right") for edge in ("start", "end"))
+    starts = starts[begun == ended]
+    return np.searchsorted(starts, steps["end"]) - np.searchsorted(starts, steps["start"])
 
 
 def parents_of(spans: NDArray[np.void], slack: int) -> Integers:

@@ -16,6 +16,7 @@ from tfdebug.loaders import limits
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.training.traces.events import Arguments, Event, read_events
+from tfdebug.loaders.training.traces.recognition import sort_files
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -47,22 +48,27 @@ class Kind(IntEnum):
     COPY = 4
 
 
+_GAUDI = "hpu_op"
+"""The one category in which Intel Gaudi puts both its calls on the host and a part of its device's work."""
 _KINDS = {
     **dict.fromkeys(("cpu_op", "operator", ""), Kind.OPERATOR),
     "user_annotation": Kind.ANNOTATION,
-    **dict.fromkeys(("runtime", "cuda_runtime", "cuda_driver", "xpu_runtime", "mtia_runtime"), Kind.RUNTIME),
+    **dict.fromkeys(("runtime", "cuda_runtime", "xpu_runtime", "mtia_runtime", "glow_runtime"), Kind.RUNTIME),
+    **dict.fromkeys(("cuda_driver", "xpu_driver", "privateuse1_runtime", "privateuse1_driver"), Kind.RUNTIME),
+    **dict.fromkeys(("collective_comm", _GAUDI), Kind.RUNTIME),
     "kernel": Kind.KERNEL,
     **dict.fromkeys(("gpu_memcpy", "gpu_memset", "memcpy", "memset"), Kind.COPY),
 }
-_NO_WORK = {"trace", "python_function", "gpu_user_annotation", "cuda_sync", "overhead", "cuda_profiler_range"}
+_NO_WORK = {
+    *("trace", "python_function", "gpu_user_annotation", "overhead", "external_correlation"),
+    *("cuda_sync", "cuda_event", "cuda_profiler_range", "xpu_sync", "xpu_scope_profiler", "mtia_counters"),
+}
 """Categories that describe other spans, or the profiler itself."""
 _HIDDEN = re.compile(r"profiler::_record_function_(enter|enter_new|exit)|aten::(is_leaf|output_nr|_version)")
 """The operators that torch leaves out of its tables."""
 _FAILED = {"[memory]": 0, "[OutOfMemory]": 1}
 _MAX_MICROSECONDS = 2**53 // 1000
 """The longest time in a trace: 104 days, within which nanoseconds are exact in a float64."""
-_FILE_NAME = re.compile(r"trace\.json(\.gz|\.tmp)?$")
-"""The endings of a trace's name. A job that is killed while it writes leaves `.tmp`."""
 
 
 class Label(Struct, frozen=True):
@@ -83,6 +89,8 @@ class Trace(Struct):
     """The nanoseconds by which a time may be off, where timestamps are too large for a float64."""
     unread: Counter[str]
     """The number of spans in each unknown category."""
+    shows_all_gpu_work: bool
+    """False if some of a device's work cannot be told from the host's, and so is among the host's spans."""
 
 
 class CutTraceError(DamagedFileError):
@@ -100,8 +108,8 @@ def is_trace(name: str, head: bytes) -> bool:
 
 
 def traces_in(folder: str, depth: int) -> list[str]:
-    """Returns the files below a folder that are named like traces."""
-    return [path for path in fs.files_below(folder, depth) if _FILE_NAME.search(path)]
+    """Returns the traces below a folder, damaged ones included."""
+    return sort_files(list(fs.files_below(folder, depth)))[0]
 
 
 def load_trace(path: str, advance: Callable[[int], None] = lambda _: None, *, with_allocations: bool = False) -> Trace:
@@ -135,6 +143,7 @@ class _Columns:
         self._lanes: dict[tuple[object, object], int] = {}
         self._host, self._gpu, self._allocations = bytearray(), bytearray(), array("q")
         self._unread: Counter[str] = Counter()
+        self._shows_all_gpu_work = True
 
     def add_spans(self, events: list[Event]) -> None:
         host_rows: list[Any] = []
@@ -170,6 +179,7 @@ class _Columns:
             allocations=np.frombuffer(self._allocations, ALLOCATION),
             slack=int(1000 * math.ulp(self._origin or 0)),
             unread=self._unread,
+            shows_all_gpu_work=self._shows_all_gpu_work,
         )
 
     def _add_label(self, event: Event) -> tuple[int, bool] | None:
@@ -181,6 +191,7 @@ class _Columns:
             self._unread[_text(category[:40])] += 1
             self._check_count(self._unread)
             return None
+        self._shows_all_gpu_work &= category != _GAUDI
         label = self._labels.setdefault(Label(_text(event.name), kind), len(self._labels))
         known = label, kind >= Kind.KERNEL
         if len(event.name) <= limits.MAX_NAME_LENGTH:

@@ -110,8 +110,8 @@ def test_gpu_shares_agree_with_counting_microseconds(work):
     events = [kernel(names[k][0], at, at + n, names[k][1], stream=place) for place, (k, at, n) in enumerate(work)]
     compute, talk, copy = ({t for k, at, n in work if k == kind for t in range(at, at + n)} for kind in "knc")
     busy = compute | talk | copy
-    window = max(busy) + 1 - min(busy)
-    gpu, other = profile_of([*events, kernel("gemm", 0, 500, device=1)]).gpus
+    window = 500
+    gpu, other = profile_of([*events, kernel("gemm", 0, window, device=1)]).gpus
     seconds = gpu.seconds, gpu.busy_seconds, gpu.compute_seconds, gpu.communication_seconds, gpu.copy_seconds
     assert [1e6 * each for each in seconds] == pytest.approx([window, *map(len, (busy, compute, talk, copy))])
     shares = gpu.compute_share, gpu.communication_share, gpu.copy_share, gpu.idle_share
@@ -144,7 +144,7 @@ def test_gpu_time_goes_to_the_operator_that_launched_it():
 def test_a_wait_for_data_counts_where_it_holds_up_the_gpu(thread, gpu_until, stall):
     report = profile_of([*steps_of(100), span(LOADER, 0, 40, "user_annotation", tid=thread), kernel("k", 0, gpu_until)])
     assert report.summary.data_stall_share == pytest.approx(stall)
-    assert rules_of(report) == ["data-wait"] * bool(stall)
+    assert ("data-wait" in rules_of(report)) == bool(stall)
 
 
 @pytest.mark.parametrize(
@@ -157,6 +157,69 @@ def test_a_wait_for_data_counts_where_it_holds_up_the_gpu(thread, gpu_until, sta
 )
 def test_notes_on_the_gpu(work, expected):
     assert rules_of(profile_of(work)) == expected
+
+
+@pytest.mark.parametrize(
+    ("events", "seconds", "busy"),
+    [
+        ([*steps_of(1000), kernel("k", 10, 12)], 1000e-6, "0.2%"),
+        ([span("aten::mm", 0, 1000), kernel("k", 10, 12)], 1000e-6, "0.2%"),
+        (
+            [*steps_of(100, 100), span("cudaDeviceSynchronize", 900, 999, "cuda_runtime"), kernel("k", 0, 100)],
+            200e-6,
+            "50%",
+        ),
+        ([*steps_of(10, 10), kernel("k", 5, 500)], 500e-6, "99%"),
+    ],
+    ids=["one short kernel", "no steps", "after the steps", "behind the host"],
+)
+def test_busy_is_a_share_of_the_steps(events, seconds, busy):
+    report = profile_of(events)
+    assert report.gpus[0].seconds == pytest.approx(seconds)
+    assert f"busy {busy} of" in report.summary.headline
+
+
+@pytest.mark.parametrize("calls_step_first", [False, True])
+@pytest.mark.parametrize("steps", [1, 3])
+def test_what_a_loop_leaves_before_and_after_its_steps_is_no_step(steps, calls_step_first):
+    model = torch.nn.Linear(16, 4)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.ones(400, 16)), 40)
+    with torch.profiler.profile(schedule=lambda _: torch.profiler.ProfilerAction.RECORD, acc_events=True) as profiler:
+        for number, (batch,) in enumerate(loader):
+            if calls_step_first:
+                profiler.step()
+            if number == steps:
+                break
+            (loss := model(batch).square().mean()).backward()
+            if not calls_step_first:
+                profiler.step()
+        loss.item()
+    profiler.export_chrome_trace("trace.json")
+    assert [step.step - calls_step_first for step in profile("trace.json").steps] == list(range(steps))
+
+
+def test_a_stub_that_only_synchronizes_is_no_step_but_a_light_step_is_one():
+    stub = [span("ProfilerStep#2", 900, 905, "user_annotation"), span("hipDeviceSynchronize", 901, 902, "cuda_runtime")]
+    assert profile_of([*steps_of(900), *stub]).summary.step_seconds.p50 == pytest.approx(900e-6)
+    compiling = [span("aten::empty", at, at + 1) for at in range(900)]
+    compiled = [span("triton_poi", at, at + 1) for at in range(901, 921)]
+    assert len(profile_of([*steps_of(900, 30), *compiling, *compiled]).steps) == 2
+
+
+@pytest.mark.parametrize("category", ["xpu_driver", "privateuse1_runtime", "privateuse1_driver", "collective_comm"])
+def test_other_backends_calls_are_timed(category):
+    events = [span("aten::mm", 0, 9), span("launch", 1, 2, category, correlation=4), kernel("k", 3, 9, correlation=4)]
+    report = profile_of([*events, kernel("Event Record", 0, 90, "cuda_event")])
+    assert {row.name: row.gpu_seconds for row in report.operators} == {"aten::mm": 6e-6, "launch": 0}
+    assert (report.gpus[0].seconds, "other-spans" in str(report.skipped)) == (9e-6, False)
+
+
+def test_gaudi_is_not_called_idle_while_its_matrix_engine_works():
+    work = [kernel("relu", 0, 5), kernel("GEMM", 5, 100, "hpu_op", stream=8), span(LOADER, 0, 40, "user_annotation")]
+    report = profile_of([*steps_of(100), *work])
+    assert (report.gpus, report.findings, report.summary.data_stall_share) == ([], [], None)
+    assert {each.check for each in report.skipped if "hpu_op" in each.reason} >= {"gpu-idle", "data-wait"}
+    assert "GEMM" in [row.name for row in report.operators]
 
 
 def test_a_slow_step_is_noted_and_the_empty_last_one_is_no_step():
@@ -200,9 +263,11 @@ def test_a_regression_reaches_the_session_and_every_format():
 )
 def test_what_is_no_trace_is_a_plain_error(content, cause):
     Path("other.json").write_text(content)
-    for path, expected in (("other.json", cause), (".", "holds no *trace.json"), ("absent", "no such file")):
+    Path("empty").mkdir()
+    for path, expected in (("other.json", cause), ("empty", "holds no Chrome trace"), ("absent", "no such file")):
         outcome = cli("profile", path)
         assert (outcome.code, outcome.err.startswith(f"tfdebug: {path}: "), expected in outcome.err) == (2, True, True)
+    assert cli("profile", ".").code == 2
 
 
 SAMPLE = json.dumps([*steps_of(10, 20, 30), span(LOADER, 1, 2, correlation=3), kernel(NCCL, 3, 9, correlation=3)])
