@@ -28,7 +28,10 @@ def _shows(pattern: bytes) -> Callable[[Probe], object]:
 
 _FILE_KINDS: tuple[tuple[Callable[[Probe], object], InputKind], ...] = (
     (lambda probe: is_snapshot("", probe.head), InputKind.MEMORY_SNAPSHOT),
-    (lambda probe: folders.split_name(probe.name), InputKind.WEIGHTS),
+    (
+        lambda probe: folders.split_name(probe.name.removesuffix(".gz")) or probe.name.endswith(".nemo"),
+        InputKind.WEIGHTS,
+    ),
     (lambda probe: probe.name.endswith((".py", ".ipynb")), InputKind.SCRIPT),
     (_shows(rb'\s*\{\s*"command".*"schema_version"'), InputKind.REPORT),
     (_shows(rb'\s*\{.*"(schemaVersion|traceEvents)"'), InputKind.TRACE),

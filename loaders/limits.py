@@ -60,6 +60,18 @@ Views and compression let a small file stand for any number of values.
 EXPANSION_ALLOWANCE = 2**32
 """The bytes that a file may decode to on top of MAX_EXPANSION."""
 
+MAX_ARCHIVE_EXPANSION = 64
+"""How many times its own size an archive may unpack to, on top of EXPANSION_ALLOWANCE.
+
+This is lower than MAX_EXPANSION because it takes room on disk. Weights seldom compress to under half.
+"""
+
+MAX_ARCHIVE_MEMBERS = 100_000
+"""Members of an archive, and likewise its folders. A save has a few for each rank."""
+
+MAX_ARCHIVE_DEPTH = 2
+"""Archives within each other. Enough for a `.nemo` in SageMaker's `model.tar.gz`."""
+
 MAX_EVENT_BYTES = 2**24
 """The size of one event of a trace, or of the text before or after its events. Real ones take a few kilobytes."""
 

@@ -1,8 +1,10 @@
-"""Loads whatever the user names as a `Checkpoint`: a file, a folder, a URL or arrays in memory."""
+"""Loads whatever the user names as a `Checkpoint`: a file, a folder, an archive, a URL or arrays in memory."""
 
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from itertools import islice
 
 from msgspec import structs
 
@@ -20,15 +22,30 @@ from tfdebug.loaders.checkpoints.shards import (
 )
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.formats.json_files import read_json_object
-from tfdebug.loaders.formats.probe import defect_from_error
+from tfdebug.loaders.formats.probe import Probe, defect_from_error
 from tfdebug.loaders.formats.quantized.config import may_be_quantized
-from tfdebug.loaders.formats.registry import load_file, load_part, loader_named
+from tfdebug.loaders.formats.registry import (
+    ARCHIVE_SUFFIXES,
+    archive_kind,
+    load_file,
+    load_part,
+    load_probed,
+    loader_named,
+)
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
 from tfdebug.loaders.tensors.in_memory import load_arrays
 from tfdebug.loaders.tensors.nested import apply_key, top_keys
 from tfdebug.loaders.types import Weights, label_of
+
+_MODEL_ARCHIVE = re.compile(r"[^.].*\.(nemo|(pt|pth|ckpt|safetensors)\.gz)|(best_)?model\.(tar|tar\.gz|tgz|zip)")
+"""The archives whose names say that they hold a model. One is opened unasked, if its folder holds no other weights."""
+
+_MODELS_BY_MARKER = {"pytorch_variables.pth": "policy.pth", "model_config.yaml": "model_weights.ckpt"}
+"""The file that is the model among several, by a file that its library saves too: Stable-Baselines3's, and NeMo's."""
+
+_NEMO_FOLDER = "model_weights"
 
 
 def load_checkpoint(
@@ -77,11 +94,14 @@ def _check_expansion(checkpoint: Checkpoint, label: str) -> None:
         raise TfdebugError(f"{label}: its {stored:,} bytes stand for {claimed:,}, past the limit on expansion")
 
 
-def _load_path(path: str, variant: str | None) -> Checkpoint:
+def _load_path(path: str, variant: str | None, within: str = "") -> Checkpoint:
+    """Loads a file, a folder or an archive. `within` is the archive on the way to it that is open already."""
+    if probe := _archive_on(path, within):
+        return _load_archive(probe, path, variant)
     if fs.is_folder(path):
         return _load_folder(path, variant)
     if variant is not None and fs.exists(path):
-        raise TfdebugError(f"{path}: --variant chooses among the weights of a folder, and this is a file")
+        raise _variant_of_file_error(path)
     folder, name = os.path.split(path)
     if INDEX_NAME.fullmatch(name):
         checkpoint = load_indexed(path)
@@ -90,12 +110,60 @@ def _load_path(path: str, variant: str | None) -> Checkpoint:
     else:
         checkpoint = load_file(path)
         checkpoint.part_of = (folder or ".") if _is_shard(folder, name) else None
-    # A config describes only the files that a framework would load with it.
+    return _with_config(checkpoint, folder, name)
+
+
+def _variant_of_file_error(path: str) -> TfdebugError:
+    return TfdebugError(f"{path}: --variant chooses among the weights of a folder, and this is a file")
+
+
+def _with_config(checkpoint: Checkpoint, folder: str, name: str) -> Checkpoint:
+    """Attaches the folder's config, which describes only the files that a framework would load with it."""
     found = folders.split_name(name)
     known = found is not None and found.stem in folders.KNOWN_STEMS
     is_adapter = found is not None and found.is_adapter
     attach_config(checkpoint, folder if known else None, is_adapter=is_adapter)
     return checkpoint
+
+
+@contextmanager
+def archive_as_folder(source: Weights) -> Iterator[None]:
+    """Makes the archive that a source names a folder within the block, for code that looks before it loads."""
+    if not isinstance(source, Mapping) and (probe := _archive_on(os.fspath(source))):
+        from tfdebug.loaders.checkpoints import archives
+
+        archive = archives.open_archive(probe)
+        fs.mount(probe.file.path, archive)
+    yield
+
+
+def _archive_on(path: str, within: str = "") -> Probe | None:
+    """Returns the first archive after `within` that a path names, or leads into as `model.tar/critic` does."""
+    places = [path[: found.start()] for found in re.finditer(r"[/\\]", path)]
+    places = [place for place in places if place.lower().endswith(ARCHIVE_SUFFIXES)]
+    for place in (place for place in (*places, path) if len(place) > len(within)):
+        with suppress(TfdebugError):  # loading it as a file gives the same error, or a finding
+            if fs.holder_of(place).is_file(place) and archive_kind(probe := Probe(fs.file(place))):
+                return probe
+        fs.unmount(place)  # it was an archive when it was last opened, if ever
+    return None
+
+
+def _load_archive(probe: Probe, path: str, variant: str | None, *, is_named: bool = True) -> Checkpoint:
+    """Loads `path`, which is the probed archive or lies in it."""
+    from tfdebug.loaders.checkpoints import archives
+
+    archive, root = archives.open_archive(probe), probe.file.path
+    is_one_file = fs.normal(path) == fs.normal(root) and archive.listing.is_one_file and archive.listing.members
+    if not (is_one_file and is_named):  # as a folder, it would have the files beside it scanned too
+        fs.mount(root, archive)
+    if not is_one_file:
+        return archives.load_from(archive, lambda: _load_path(path, variant, within=root))
+    if variant is not None:
+        raise _variant_of_file_error(path)
+    (name,) = archive.listing.members
+    checkpoint = archives.load_from(archive, lambda: load_probed(Probe(archive.file(os.path.join(root, name)))))
+    return _with_config(checkpoint, os.path.dirname(root), name)
 
 
 def _gguf_splits(path: str) -> list[str]:
@@ -128,6 +196,8 @@ def _load_folder(folder: str, variant: str | None) -> Checkpoint:
         return _load_pipeline(folder, variant)
     sets = folders.find_weight_sets(folder)
     if variant is None and (format := folders.find_folder_format(folder, sets)):
+        if format.needs_real_files and fs.mount_of(folder):
+            raise TfdebugError(f"{folder}: this kind of checkpoint is not read within an archive; unpack it")
         try:
             checkpoint = loader_named(format.loader)(folder)
         except DamagedFileError as error:
@@ -135,11 +205,32 @@ def _load_folder(folder: str, variant: str | None) -> Checkpoint:
         attach_config(checkpoint, None if checkpoint.is_partition else folder, is_adapter=False)
         return checkpoint
     is_bookkeeping = variant is None and all(file_kinds.names_bookkeeping(found.label) for found in sets)
+    if (is_bookkeeping or not sets) and (probe := _model_archive_in(folder)):
+        return _load_archive(probe, probe.file.path, variant, is_named=False)
     if sets and not (is_bookkeeping and _hint_at_subfolders(folder)):
-        return _load_set(folder, sets, folders.choose_weight_set(folder, sets, variant))
+        chosen = _marked_model(folder, sets) if variant is None else None
+        return _load_set(folder, sets, chosen or folders.choose_weight_set(folder, sets, variant))
     if snapshot := _current_snapshot(folder):
         return _load_folder(snapshot, variant)
+    inner = list(islice(_subfolders_with_weights(folder), 2))
+    if len(inner) == 1 and (fs.mount_of(folder) or os.path.basename(inner[0]) == _NEMO_FOLDER):
+        return _load_folder(inner[0], variant)
     raise TfdebugError(f"{folder}: holds no weights{_hint_at_subfolders(folder) or _hint_at_files(folder)}")
+
+
+def _model_archive_in(folder: str) -> Probe | None:
+    """Returns the folder's archive of a model, if it has just one."""
+    names = [name for name in list_folder(folder) if _MODEL_ARCHIVE.fullmatch(name)]
+    names = [name for name in names if not file_kinds.names_bookkeeping(name)]
+    return _archive_on(os.path.join(folder, names[0]), within=folder) if len(names) == 1 else None
+
+
+def _marked_model(folder: str, sets: list[WeightSet]) -> WeightSet | None:
+    """Returns the set that the library which wrote the folder takes for the model, if it has no well-known name."""
+    if any(found.stem in folders.KNOWN_STEMS for found in sets):
+        return None
+    labels = {_MODELS_BY_MARKER.get(name) for name in list_folder(folder)}
+    return next((found for found in sets if found.label in labels), None)
 
 
 def load_weight_set(found: WeightSet) -> Checkpoint:
@@ -152,6 +243,8 @@ def load_weight_set(found: WeightSet) -> Checkpoint:
 
 
 def _load_set(folder: str, sets: list[WeightSet], chosen: WeightSet) -> Checkpoint:
+    if not chosen.sharded and (probe := _archive_on(chosen.paths[0], within=folder)):  # a `.pth.tar` may be a real tar
+        return _load_archive(probe, probe.file.path, None, is_named=False)
     checkpoint = load_weight_set(chosen)
     checkpoint.passed_over += [found.paths[0] for found in sets if found is not chosen]
     only_adapter_config = {MODEL_CONFIG, ADAPTER_CONFIG} & set(list_folder(folder)) == {ADAPTER_CONFIG}
@@ -213,16 +306,20 @@ def _current_snapshot(folder: str) -> str | None:
 
 
 def _hint_at_subfolders(folder: str) -> str:
+    subfolder = next(_subfolders_with_weights(folder), None)
+    return f"; name a folder that does, such as {subfolder}" if subfolder else ""
+
+
+def _subfolders_with_weights(folder: str) -> Iterator[str]:
     for name in list_folder(folder)[:100]:
         with suppress(TfdebugError):  # as for a file, which cannot be listed
             subfolder = os.path.join(folder, name)
             if folders.find_weight_sets(subfolder) or folders.find_folder_format(subfolder, ()):
-                return f"; name a folder that does, such as {subfolder}"
-    return ""
+                yield subfolder
 
 
 def _hint_at_files(folder: str) -> str:
     """Suggests a file that may hold weights. Too much else has these suffixes for it to be picked unasked."""
-    endings = (".pkl", ".pickle", ".pt2", ".ptl", ".gz", "latest")
+    endings = (".pkl", ".pickle", ".pt2", ".ptl", ".gz", ".nemo", ".zip", ".tar", ".tgz", ".tflite", "latest")
     names = [name for name in list_folder(folder) if name.endswith(endings)]
     return f" under a usual name; name the file, such as {os.path.join(folder, names[0])}" if names else ""

@@ -63,8 +63,23 @@ def _is_part_of_dcp(probe: Probe) -> bool:
     return bool(re.search(r"\.distcp$|^(__[0-9]+)?\.metadata$", probe.name))
 
 
+def _is_zip_of_files(probe: Probe) -> bool:
+    """Looks for a zip around files of weights, which may also hold what would make it pass for another format."""
+    own_members = ("/data.pkl", "model.weights.h5", "archive_format", "exported_program.json")
+    if probe.name.endswith(".npz") or probe.zip_holds(*own_members):
+        return False
+    return probe.zip_holds(".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".distcp", ".onnx")
+
+
+def _is_otherwise_compressed(probe: Probe) -> bool:
+    """Looks for bzip2, xz, Zstandard and 7-Zip."""
+    return bool(re.match(rb"BZh[1-9]1AY&SY|\xfd7zXZ\0|\x28\xb5\x2f\xfd|7z\xbc\xaf\x27\x1c", probe.head))
+
+
 FORMATS = (
     Format("torch distributed", "unsupported:reject_dcp_part", (), _is_part_of_dcp),
+    Format("tar", "unsupported:reject_archive", (), lambda probe: probe.head[257:263] in (b"ustar\0", b"ustar ")),
+    Format("zip", "unsupported:reject_archive", (), _is_zip_of_files),
     Format("safetensors", "safetensors:load", (".safetensors", ".sft"), _is_safetensors),
     Format("torch", "torch.load:load", (".bin", ".pt", ".pth", ".ckpt", ".pth.tar"), _is_torch),
     Format(
@@ -75,15 +90,15 @@ FORMATS = (
     Format("npz", "numpy:load_npz", (".npz",), lambda probe: probe.zip_holds(".npy")),
     Format("npy", "numpy:load_npy", (".npy",), lambda probe: probe.head.startswith(b"\x93NUMPY")),
     Format("gguf", "gguf.load:load", (".gguf",), lambda probe: probe.head.startswith(b"GGUF")),
-    Format("tar", "unsupported:reject_tar", (), lambda probe: probe.head[257:262] == b"ustar"),
-    Format("gzip", "unsupported:reject_gzip", (), lambda probe: probe.head.startswith(b"\x1f\x8b\x08")),
+    Format("gzip", "unsupported:reject_archive", (), lambda probe: probe.head.startswith(b"\x1f\x8b\x08")),
+    Format("compressed", "unsupported:reject_compressed", (), _is_otherwise_compressed),
+    Format("tflite", "unsupported:reject_tflite", (), lambda probe: probe.head[4:8] == b"TFL3"),
     Format(
         "torch.export",
         "unsupported:reject_torch_export",
         (),
         lambda p: p.zip_holds("archive_format", "exported_program.json"),
     ),
-    Format("zip", "unsupported:reject_zip", (), lambda probe: probe.zip_holds(*SUFFIXES)),
     Format("tensorflow", "unsupported:reject_tensorflow", (), _is_tf_bundle),
     Format("flax", "flax:load", (".msgpack",), _is_flax),
     Format("onnx", "onnx.load:load", (".onnx",), _is_onnx),
@@ -91,6 +106,7 @@ FORMATS = (
 """The file formats, in the order in which frameworks prefer them, which also puts the weakest signatures last."""
 
 SUFFIXES: tuple[str, ...] = tuple(suffix for format in FORMATS for suffix in format.suffixes)
+ARCHIVE_SUFFIXES = (".nemo", ".zip", ".tar", ".tar.gz", ".tgz", *(f"{suffix}.gz" for suffix in SUFFIXES))
 
 
 def loader_named(name: str) -> Callable[..., Checkpoint]:
@@ -105,10 +121,28 @@ def recognise(probe: Probe) -> Format | None:
     return next((format for format in FORMATS if format.recognises(probe)), None)
 
 
+def archive_kind(probe: Probe) -> str | None:
+    """Returns `tar`, `gzip` or `zip` if a file is an archive, and `damaged` if only its name says that it is one."""
+    if format := recognise(probe):
+        return format.name if format.name in ("tar", "gzip", "zip") else None
+    if probe.head.startswith(b"PK\x03\x04") and not probe.name.endswith(SUFFIXES):
+        return "zip"
+    return "damaged" if probe.name.endswith(ARCHIVE_SUFFIXES) and not probe.name.endswith(SUFFIXES) else None
+
+
 def load_file(path: str) -> Checkpoint:
     """Loads one file by its format. Damage becomes a defect of the result, and an unknown format raises."""
     file = fs.file(path)
-    probe = Probe(file)
+    try:
+        return load_probed(Probe(file))
+    except UnreadableDataError as error:  # a compressed member of an archive
+        defect = defect_from_error(path, DamagedFileError(error.detail))
+        return Checkpoint(defects=[defect], files=[StoredFile(file, "unknown")])
+
+
+def load_probed(probe: Probe) -> Checkpoint:
+    """Does the same for a file that is already open."""
+    file, path = probe.file, probe.file.path
     recognised = recognise(probe)
     format = recognised or next((format for format in FORMATS if probe.name.endswith(format.suffixes)), None)
     if format is None:
@@ -151,6 +185,8 @@ class FolderFormat(Struct, frozen=True):
     """Whether all that lies below the folder is the format's, so that there are no side files to look for."""
     is_loose: bool = False
     """Whether its files are each whole, and may as well be unrelated ones that lie in any folder."""
+    needs_real_files: bool = False
+    """Whether a library reads it by its paths, so that it cannot lie in an archive."""
 
 
 FOLDER_FORMATS = (
@@ -161,7 +197,12 @@ FOLDER_FORMATS = (
         "distributed.rank_files:load",
         r"consolidated\.(?!00)[0-9]{2}\.pth|model_world_size_[0-9]{1,6}_rank_[0-9]{1,6}\.pt",
     ),
-    FolderFormat("orbax.load:load", r"_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt", owns_every_file=True),
+    FolderFormat(
+        "orbax.load:load",
+        r"_CHECKPOINT_METADATA|_METADATA|manifest\.ocdbt",
+        owns_every_file=True,
+        needs_real_files=True,
+    ),
     FolderFormat("numpy:load_folder", r".*\.npy", is_loose=True),
     FolderFormat("unsupported:reject_tensorflow_folder", r"saved_model\.pb|.*\.data-[0-9]{5}-of-[0-9]{5}"),
 )

@@ -5,17 +5,27 @@ import re
 from typing import NoReturn
 
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.formats.registry import SUFFIXES
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.io.natural_order import natural_key
 from tfdebug.loaders.io.sources import File
-from tfdebug.loaders.io.zip_archive import read_archive
 
 _BUNDLE_SUFFIX = re.compile(r"\.(index|data-[0-9]{5}-of-[0-9]{5})$")
 
 
-def reject_gzip(file: File) -> NoReturn:
-    raise TfdebugError(f"{file.path}: compressed with gzip. Unpack it with gunzip, and name the file that this gives")
+def reject_archive(file: File) -> NoReturn:
+    """Rejects an archive that lies among a checkpoint's files. One that the user names is opened before this."""
+    raise TfdebugError(f"{file.path}: an archive, which is only opened when it is named; run `tfdebug inspect` on it")
+
+
+def reject_compressed(file: File) -> NoReturn:
+    raise TfdebugError(f"{file.path}: compressed with bzip2, xz, Zstandard or 7-Zip, which are not read. Unpack it")
+
+
+def reject_tflite(file: File) -> NoReturn:
+    raise TfdebugError(
+        f"{file.path}: a TFLite (LiteRT) model, which tfdebug does not read. Give the weights that it was converted "
+        "from, or convert it to ONNX: python -m tf2onnx.convert --tflite PATH --output model.onnx"
+    )
 
 
 def reject_torch_export(file: File) -> NoReturn:
@@ -23,16 +33,6 @@ def reject_torch_export(file: File) -> NoReturn:
         f"{file.path}: a torch.export archive, which is not read. "
         "Save its weights with torch.save(torch.export.load(PATH).state_dict, 'weights.pt')"
     )
-
-
-def reject_zip(file: File) -> NoReturn:
-    members = [member for member in read_archive(file, 0, file.size).values() if member.name.endswith(SUFFIXES)]
-    best = max(members, key=lambda member: ("optimizer" not in member.name, member.size))
-    raise TfdebugError(f"{file.path}: a zip that holds {best.name[:200]}. Unzip it, and name that file")
-
-
-def reject_tar(file: File) -> NoReturn:
-    raise TfdebugError(f"{file.path}: a tar archive. Unpack it; if it is a save from before torch 0.4, save it again")
 
 
 def reject_dcp_part(file: File) -> NoReturn:

@@ -1,10 +1,12 @@
-"""The one way to files and folders, on this machine or behind a URL.
+"""The one way to files and folders, on this machine, behind a URL or in an open archive.
 
 A path is a string, and `os.path.join`, `split` and `basename` serve both kinds. `Path`, `normpath` and `abspath`
 would spoil a URL. As in `os`, what is absent raises `OSError`; a failure of the network raises `RemoteError`.
 """
 
 import os
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import PurePosixPath, PureWindowsPath
@@ -20,7 +22,7 @@ T = TypeVar("T")
 
 
 class FileSystem(Protocol):
-    """What the local disk and the remote stores both offer. The functions of this module describe each method."""
+    """What the local disk, the remote stores and archives offer. The functions of this module describe each method."""
 
     def is_folder(self, path: str) -> bool: ...
     def is_file(self, path: str) -> bool: ...
@@ -66,7 +68,42 @@ class _Local:
 _LOCAL = _Local()
 
 
+_mounts: weakref.WeakValueDictionary[str, FileSystem] = weakref.WeakValueDictionary()
+_mounts_lock = threading.Lock()
+
+
+def mount(path: str, archive: FileSystem) -> None:
+    """Makes an archive's path a folder. That lasts while the archive is held, as it is by each of its files."""
+    with _mounts_lock:
+        _mounts[absolute(path)] = archive
+
+
+def unmount(path: str) -> None:
+    with _mounts_lock:
+        _mounts.pop(absolute(path), None)
+
+
+def mount_of(path: PathLike) -> FileSystem | None:
+    """Returns the innermost open archive that a path names or lies in."""
+    if not _mounts:
+        return None
+    with _mounts_lock:
+        mounts = dict(_mounts.items())
+    whole = absolute(os.fspath(path))
+    roots = [root for root in mounts if whole == root or whole.startswith((root + os.sep, f"{root}/"))]
+    return mounts[max(roots, key=len)] if roots else None
+
+
+def holder_of(path: str) -> FileSystem:
+    """Returns the file system that holds a path's last part. There an open archive is still a file."""
+    return mount_of(os.path.dirname(absolute(path))) or _store_of(path)
+
+
 def _file_system(path: PathLike) -> FileSystem:
+    return mount_of(path) or _store_of(path)
+
+
+def _store_of(path: PathLike) -> FileSystem:
     if not is_url(path):
         return _LOCAL
     from tfdebug.loaders.io.remote.filesystem import REMOTE

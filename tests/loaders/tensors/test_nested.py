@@ -1,6 +1,5 @@
 """What is the model, what is other weights, and what is neither."""
 
-import gzip
 import pickle
 import zipfile
 
@@ -209,14 +208,12 @@ def test_a_dict_saved_as_npy(tmp_path):
     assert problems(tfdebug.compare(ARRAYS, tmp_path / "model.npy", expect_equal=True)) == []
 
 
-def test_containers_that_are_not_read_say_what_to_do(tmp_path):
-    (tmp_path / "model.pt.gz").write_bytes(gzip.compress(saved(tmp_path, GOOD).read_bytes()))
-    for name, member in (("agent.zip", "policy.pth"), ("model.pt2", "model/archive_format")):
-        with zipfile.ZipFile(tmp_path / name, "w") as archive:
-            archive.write(tmp_path / "model.pt", member)
-    for name, advice in (("model.pt.gz", "gunzip"), ("agent.zip", "policy.pth. Unzip"), ("model.pt2", "export.load")):
-        with pytest.raises(tfdebug.TfdebugError, match=advice):
-            tfdebug.inspect(tmp_path / name)
+def test_an_exported_program_says_what_to_do(tmp_path):
+    with zipfile.ZipFile(tmp_path / "model.pt2", "w") as archive:
+        archive.write(saved(tmp_path, GOOD), "model/archive_format")
+        archive.write(tmp_path / "model.pt", "model/data/weights/model.pt")
+    with pytest.raises(tfdebug.TfdebugError, match=r"export\.load"):
+        tfdebug.inspect(tmp_path / "model.pt2")
 
 
 def test_one_missing_byte(tmp_path):
