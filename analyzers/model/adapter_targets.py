@@ -3,12 +3,12 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 
 from msgspec import Struct, structs
 
-from tfdebug.analyzers.model.adapters import FactorPair, has_task_head, matrix_shape
+from tfdebug.analyzers.model.adapters import bare_module, has_task_head
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.diffusion_names import DENOISER, TEXT_ENCODER, flat_name, split_part
 from tfdebug.analyzers.model.matching import match_names
@@ -22,7 +22,9 @@ from tfdebug.analyzers.model.roles import (
 )
 from tfdebug.analyzers.model.transformers_renames import Conversion, conversions_for
 from tfdebug.loaders.tensors.checkpoint import Component
-from tfdebug.loaders.tensors.parameter_names import PEFT_LAYER, PEFT_MODEL, without_wrappers
+from tfdebug.loaders.tensors.dtypes import DTYPES
+from tfdebug.loaders.tensors.parameter_names import PEFT_MODEL, without_wrappers
+from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
 _TRUNKS = ("model", "transformer", "backbone")
 """What task classes call the model under their head, where they do not use its own name."""
@@ -42,6 +44,8 @@ class Target(Struct):
     """Indices into the base's tensors. There are several for a layer's experts, or if the name is ambiguous."""
     has_other_prefix: bool = False
     """Whether the names agree only without a prefix that no loader would remove or add."""
+    is_renamed: bool = False
+    """Whether one of the two names is llama.cpp's for the other."""
 
 
 class BaseModel:
@@ -50,10 +54,17 @@ class BaseModel:
     def __init__(self, anatomy: Anatomy) -> None:
         self.anatomy = anatomy
         self.config = anatomy.components[0].config if len(anatomy.components) == 1 else {}
+        self.shapes: dict[int, Shape] = {}
+        """The shapes that weights were given before the adapter was trained, by index."""
         self._names: list[tuple[str | None, str, int]] = []
         for group in anatomy.groups:
             if group.role in MATRICES or group.role is Role.QUANTIZED:
                 self._names += [(*self._locate(anatomy.tensors[i].name, group.component), i) for i in group.members]
+
+    def weight(self, index: int) -> Tensor:
+        """Returns a tensor's descriptor, in the shape that the adapter knows it in."""
+        tensor = self.anatomy.tensors[index]
+        return structs.replace(tensor, shape=self.shapes[index]) if index in self.shapes else tensor
 
     @staticmethod
     def _locate(name: str, component: Component) -> tuple[str | None, str]:
@@ -103,12 +114,6 @@ class BaseModel:
         return [index for index, name in zip(indices, names, strict=True) if leaf_of(name) == "weight"] or indices
 
 
-def bare_module(module: str) -> str:
-    """Returns a module's name without what PEFT, or GGUF's naming by weight, adds to it."""
-    layer = f".{PEFT_LAYER.attribute}"
-    return module.removeprefix(PEFT_MODEL.prefix).replace(layer, "").removesuffix(".weight")
-
-
 def keys_of(module: str, base: BaseModel) -> Iterator[Key]:
     """Yields the keys under which the base may have a module: as it is named, and then within the part it names."""
     bare = bare_module(module)
@@ -117,19 +122,23 @@ def keys_of(module: str, base: BaseModel) -> Iterator[Key]:
         yield split[0], flat_name(split[1])
 
 
-def find_targets(adapter: Anatomy, pairs: Sequence[FactorPair], base: BaseModel) -> dict[str, Target]:
-    """Returns the target of each module that has one, by the surest way of naming it that finds one."""
+def find_targets(adapter: Component, shapes: Mapping[str, Shape], base: BaseModel) -> dict[str, Target]:
+    """Returns the target of each module that has one, by the surest way of naming it that finds one.
+
+    `shapes` has the modules, each with the shape of its update, or an empty one if that is not known.
+    """
     targets: dict[str, Target] = {}
-    for respell_base, respell_adapter in _respellings(adapter.components[0], base):
-        if not (left := [pair.module for pair in pairs if pair.module not in targets]):
+    for respell_base, respell_adapter in _respellings(adapter, base):
+        if not (left := [module for module in shapes if module not in targets]):
             return targets
         modules = base.modules(respell_base)
         for module in left:
             keys = keys_of(respell_adapter(module), base)
             if weights := next(filter(None, map(modules.get, keys)), None):
                 targets[module] = Target(weights)
-    targets |= _tied([pair for pair in pairs if pair.module not in targets], base)
-    return targets | _by_loose_names(adapter, [pair for pair in pairs if pair.module not in targets], base, targets)
+    targets |= _tied([module for module in shapes if module not in targets], base)
+    rest = {module: shape for module, shape in shapes.items() if shape and module not in targets}
+    return targets | _by_loose_names(rest, base, targets)
 
 
 def _respellings(adapter: Component, base: BaseModel) -> Iterator[tuple[Callable[[str], str], Callable[[str], str]]]:
@@ -156,14 +165,14 @@ def _respellings(adapter: Component, base: BaseModel) -> Iterator[tuple[Callable
         yield without_containers, without_containers
 
 
-def _tied(pairs: Sequence[FactorPair], base: BaseModel) -> dict[str, Target]:
+def _tied(modules: Iterable[str], base: BaseModel) -> dict[str, Target]:
     """Finds the head, or an encoder's own embedding, in the one table that the base stores for all of them."""
     tables = base.anatomy.token_tables
     if len(tables) != 1:
         return {}
     is_head_tied = not base.anatomy.heads and base.config.get("tie_word_embeddings") is not False
     is_shared = module_of(base.anatomy.tensors[tables[0]].name) == "shared"
-    words = {pair.module: leaf_of(pair.module) for pair in pairs if not re.search(r"\.[0-9]+\.", pair.module)}
+    words = {module: leaf_of(module) for module in modules if not re.search(r"\.[0-9]+\.", module)}
     return {
         module: Target(tables)
         for module, word in words.items()
@@ -171,17 +180,14 @@ def _tied(pairs: Sequence[FactorPair], base: BaseModel) -> dict[str, Target]:
     }
 
 
-def _by_loose_names(
-    adapter: Anatomy, pairs: Sequence[FactorPair], base: BaseModel, found: dict[str, Target]
-) -> dict[str, Target]:
+def _by_loose_names(shapes: Mapping[str, Shape], base: BaseModel, found: dict[str, Target]) -> dict[str, Target]:
     """Pairs what is left as `compare` pairs two models: through llama.cpp's names, or without any common prefix."""
-    sought = {
-        pair.module: structs.replace(adapter.tensors[pair.a], name=f"{bare_module(pair.module)}.weight", shape=shape)
-        for pair in pairs
-        if pair.a is not None and (shape := matrix_shape(adapter, pair))
-    }
+    sought = [Tensor(f"{bare_module(name)}.weight", DTYPES["float32"], shape, (), "") for name, shape in shapes.items()]
     taken = {index for target in found.values() for index in target.weights}
     free = [index for index in range(len(base.anatomy.tensors)) if index not in taken] if sought else []
-    modules = list(sought)
-    matching = match_names(list(sought.values()), [base.anatomy.tensors[index] for index in free])
-    return {modules[index]: Target([free[other]], how == "prefix") for index, (other, how) in matching.pairs.items()}
+    modules = list(shapes)
+    matching = match_names(sought, [base.anatomy.tensors[index] for index in free])
+    return {
+        modules[index]: Target([free[other]], has_other_prefix=how == "prefix", is_renamed=how == "rename")
+        for index, (other, how) in matching.pairs.items()
+    }

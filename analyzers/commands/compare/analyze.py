@@ -7,12 +7,6 @@ from functools import partial
 import numpy as np
 
 from tfdebug.analyzers.commands.compare import auxiliary_weights, content_matching, quantization, summary
-from tfdebug.analyzers.commands.compare.adapter_merge import (
-    check_merges,
-    saved_in_full,
-    tied_to_adapted,
-    verified_weights,
-)
 from tfdebug.analyzers.commands.compare.conversion.check import (
     Layout,
     check_conversion,
@@ -103,11 +97,12 @@ def _compare(
     if gate.policy.runs(conversion_error.name) and (reason := why_undecided(comparison)):
         inputs.mark_unread(reason)
     if adapter is not None:
+        from tfdebug.analyzers.commands.compare.adapter_merge import why_unchecked, with_merges
+
         inputs.mark_judged(adapter.anatomy.tensors)
-        merges = check_merges(adapter, pairs, a.anatomy, pool)
-        may_move = saved_in_full(adapter, a.anatomy.tensors) | tied_to_adapted(pairs, merges, pool.workspace)
-        verified = verified_weights(pairs, merges, pool.workspace)
-        comparison = dataclasses.replace(comparison, merges=merges, may_move=may_move, verified=verified)
+        comparison = with_merges(comparison, adapter)
+        for reason in why_unchecked(comparison.merges or []):
+            inputs.mark_unread(reason)
     comparison = dataclasses.replace(comparison, beside=auxiliary_weights.compare_shared(*others, options, pool))
     if not options.weights_only and options.tensor is None and not comparison.is_unrelated:
         from tfdebug.analyzers.commands.compare.settings.collect import compare_settings

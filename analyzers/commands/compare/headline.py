@@ -4,9 +4,16 @@ from collections import Counter
 
 import numpy as np
 
-from tfdebug.analyzers.commands.compare.adapter_merge import MAX_ROUNDED_AWAY, rounded_away
 from tfdebug.analyzers.commands.compare.auxiliary_weights import top_key
-from tfdebug.analyzers.commands.compare.pairs import MOVED, NEW_LAYOUT, SAME_VALUES, Comparison, Pair
+from tfdebug.analyzers.commands.compare.pairs import (
+    MAX_ROUNDED_AWAY,
+    MOVED,
+    NEW_LAYOUT,
+    SAME_VALUES,
+    Comparison,
+    Pair,
+    rounded_away,
+)
 from tfdebug.analyzers.commands.compare.report import CompareSummary
 from tfdebug.analyzers.core.statistics import median_low
 from tfdebug.analyzers.core.wording import counted, listed, numbered, percent, valid_text
@@ -111,15 +118,19 @@ def _describe_merge(comparison: Comparison) -> str | None:
     """Describes the result of `--adapter`, if it was given."""
     if not (merges := comparison.merges):
         return None
-    if wrong := sum(merge.outcome != "merged" for merge in merges):
+    if wrong := sum(merge.is_wrong for merge in merges):
         if not comparison.having(*MOVED):
             return "The merge applied nothing: B has A's weights"
         return f"Not a faithful merge: B is not A plus the adapter in {wrong:,} of {counted(len(merges), 'weight')}"
-    merged = f"B is A plus the adapter in {counted(len(merges), 'weight')}"
+    right = sum(merge.outcome == "merged" for merge in merges)
+    merged = f"B is A plus the adapter in {counted(right, 'weight')}"
     if others := len(comparison.moved_outside_adapter()):
-        return f"More than a merge: {merged}, and {counted(others, 'other tensor')} moved"
+        moved = f"{counted(others, 'other tensor')} moved"
+        return f"More than a merge: {merged}, and {moved}" if right else f"More than a merge: {moved}"
+    if why := next((merge.why for merge in merges if merge.why), None):
+        return valid_text(f"Merge partly checked: {merged}" if right else f"Merge not checked: {why}")
     if (lost := rounded_away(merges)) > MAX_ROUNDED_AWAY:
-        return f"Rounding ate {percent(lost)} of the adapter's update in {counted(len(merges), 'weight')}"
+        return f"Rounding ate {percent(lost)} of the adapter's update in {counted(right, 'weight')}"
     return f"Merged: {merged}"
 
 

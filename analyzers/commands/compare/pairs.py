@@ -41,6 +41,12 @@ MIN_VALUES_FOR_COSINE = 256
 LOST_COSINE = 0.3
 """The cosine under which a matrix is nothing like before. Fine-tuning leaves 0.95 or more, and a new draw about 0."""
 _FLOAT32_NOISE = 1e-6
+MAX_ROUNDED_AWAY = 0.25
+"""The share of an update that a merge may lose to rounding.
+
+In real merges into bfloat16, losing 14% took 2% off the adapter's effect on the logits. Losing 39% took 7%, and losing
+69% took 26%.
+"""
 
 
 class ComparedModel(Struct):
@@ -186,13 +192,29 @@ def hit(about: Pair | Sequence[Pair], message: str, advice: str, **more: Any) ->
 
 
 class Merge(Struct):
-    """What became of one module that an adapter changes."""
+    """What became of one weight that an adapter changes."""
 
     module: str
     pair: Pair | None = None
-    outcome: Literal["merged", "not applied", "misscaled", "different", "no such module"] = "no such module"
+    outcome: Literal[
+        "merged", "not checked", "not applied", "misscaled", "no magnitudes", "different", "no such module", "not saved"
+    ] = "no such module"
     applied: float | None = None
     """The multiple of the adapter's update that fits B − A best."""
+    has_factors: bool = False
+    """Whether LoRA factors adapt it, as opposed to a bias, trainable tokens or a saved copy."""
+    why: str | None = None
+    """Why it is not checked."""
+
+    @property
+    def is_wrong(self) -> bool:
+        return self.outcome not in ("merged", "not checked")
+
+
+def rounded_away(merges: list[Merge]) -> float:
+    """Returns the share of the update that rounding took, on average over the weights that were merged rightly."""
+    kept = [m.applied for m in merges if m.outcome == "merged" and m.has_factors and m.applied is not None]
+    return max(1 - sum(kept) / len(kept), 0.0) if kept else 0.0
 
 
 class Fault(Struct):
@@ -263,7 +285,7 @@ class Comparison:
     merges: list[Merge] | None = None
     """With `--adapter`: what became of each module that it changes."""
     may_move: frozenset[str] = frozenset()
-    """The names in A of the weights that the adapter replaces outright, or moves through a tie."""
+    """The names in A of the weights that the adapter moves through a tie."""
     verified: frozenset[str] = frozenset()
     """The names of the weights whose change is the adapter's update, however large that is."""
     beside: "Comparison | None" = None
@@ -314,11 +336,14 @@ class Comparison:
 
     def moved_outside_adapter(self) -> list[int]:
         """Returns the indices of the learned pairs that moved although the adapter does not change them."""
+        if any(merge.outcome == "not checked" and merge.pair is None for merge in self.merges or ()):
+            return []  # it is not known which weights that part of the adapter changes
         adapted = {merge.pair.name for merge in self.merges or () if merge.pair} | self.may_move
         return [
             index
             for index in self.having(*MOVED)
             if (pair := self.pairs[index]).name not in adapted and pair.is_learned and pair.matched_by != "tie"
+            if not pair.is_quantized
         ]
 
     def has_lost_resemblance(self, index: int) -> bool:

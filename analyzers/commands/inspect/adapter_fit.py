@@ -1,34 +1,19 @@
 """Holds each pair of an adapter's factors against the base, by names and shapes, for `--base`."""
 
-import re
-from functools import cached_property
 from math import prod
 from typing import Literal
 
 from msgspec import Struct
 
-from tfdebug.analyzers.model.adapter_targets import BaseModel, Key, Target, bare_module, find_targets, keys_of
-from tfdebug.analyzers.model.adapters import (
-    FactorPair,
-    adapts_experts,
-    find_pairs,
-    has_task_head,
-    is_left_out,
-    matrix_shape,
-    ranks_of,
-    stated_ranks,
-)
+from tfdebug.analyzers.model.adapter_absences import Absences
+from tfdebug.analyzers.model.adapter_placement import place_updates
+from tfdebug.analyzers.model.adapter_settings import is_left_out, stated_ranks
+from tfdebug.analyzers.model.adapter_targets import BaseModel, Target, find_targets
+from tfdebug.analyzers.model.adapter_updates import Update, find_updates
+from tfdebug.analyzers.model.adapters import FactorPair, adapts_experts, bare_module, ranks_of
 from tfdebug.analyzers.model.anatomy import Anatomy
-from tfdebug.analyzers.model.diffusion_names import split_part
 from tfdebug.analyzers.model.experts import expert_count
-from tfdebug.analyzers.model.roles import (
-    Role,
-    leaf_of,
-    names_a_task_head,
-    names_an_expert,
-    names_an_optional_part,
-    sibling,
-)
+from tfdebug.analyzers.model.roles import Role, leaf_of, names_a_task_head, sibling
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats.quantized.config import quantization_config
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
@@ -41,7 +26,6 @@ Cause = Literal["other prefix", "other width", "other vocabulary", "fewer blocks
 
 _CONV1D = ("c_attn", "q_attn", "c_proj", "c_fc")
 """GPT-2's layers, whose weights are inputs by outputs."""
-_PROJECTION = re.compile(r"[._](qkv|out|to_[qkv]|to_out[._]0)$")
 
 
 class ModuleFit(Struct):
@@ -63,16 +47,16 @@ def fit_adapter(checkpoint: Checkpoint, base: Checkpoint, label: str, *, is_load
     `is_loaded` says that PEFT itself has been asked, so that what it would make of the config need not be inferred.
     """
     adapter = Anatomy(checkpoint.tensors, checkpoint.components)
-    pairs = [pair for component in adapter.components for pair in find_pairs(adapter, component)]
-    if not pairs:
+    updates = [each for part in adapter.components for each in find_updates(adapter, part, checkpoint.metadata)]
+    if not updates:
         if checkpoint.is_damaged or any(component.is_adapter for component in checkpoint.components):
             return []
         raise TfdebugError(f"{label}: holds no LoRA factors; --base is for an adapter, and `compare` for two models")
-    fitter = _Fitter(adapter, BaseModel(Anatomy(base.tensors, base.components)), pairs)
-    fits = [fitter.fit(pair) for pair in pairs]
+    fitter = _Fitter(adapter, BaseModel(Anatomy(base.tensors, base.components)), updates)
+    fits = [fitter.fit(update) for update in updates]
     if not is_loaded and fitter.component.follows_config and fitter.component.config.get("peft_type") == "LORA":
-        for fit, pair in zip(fits, pairs, strict=True):
-            fit.cause = fit.cause or fitter.against_config(pair)
+        for fit, update in zip(fits, updates, strict=True):
+            fit.cause = fit.cause or fitter.against_config(update)
         fits += fitter.misshapen_weights()
     return fits + fitter.resized_tables()
 
@@ -80,27 +64,31 @@ def fit_adapter(checkpoint: Checkpoint, base: Checkpoint, label: str, *, is_load
 class _Fitter:
     """An adapter and a base, with the weights that its modules have there."""
 
-    def __init__(self, adapter: Anatomy, base: BaseModel, pairs: list[FactorPair]) -> None:
+    def __init__(self, adapter: Anatomy, base: BaseModel, updates: list[Update]) -> None:
         self.adapter, self.base = adapter, base
         self.component = adapter.components[0]
-        self.targets = find_targets(adapter, pairs, base)
+        self.targets = find_targets(self.component, {update.module: update.shape for update in updates}, base)
+        self.absences = Absences(self.component, base, self.targets)
+        elsewhere = place_updates([each for each in updates if each.module not in self.targets], self.component, base)
+        self.in_stacks = {each.update.module for each in elsewhere if each.is_in_a_stack}
+        """The modules of single experts that fit the stack in which the base holds them."""
 
-    def fit(self, pair: FactorPair) -> ModuleFit:
-        names = [self.adapter.tensors[index].name for index in (pair.a, pair.b) if index is not None]
-        fit = ModuleFit(pair.module, names, matrix_shape(self.adapter, pair) or ())
+    def fit(self, update: Update) -> ModuleFit:
+        fit = ModuleFit(
+            update.module, [self.adapter.tensors[index].name for index in update.pair.indices], update.shape
+        )
         if not fit.shape:
             fit.why_unknown = "the factors do not make a matrix"
-        elif self.component.config.get("layer_replication") and pair.module not in self.targets:
-            fit.why_unknown = "the adapter repeats blocks of the base"
-        elif target := self.targets.get(pair.module):
-            self._hold_against(fit, pair, target)
-        else:
-            self._explain_absence(fit)
+        elif target := self.targets.get(update.module):
+            self._hold_against(fit, update.pair, target)
+        elif update.module not in self.in_stacks:
+            absence = self.absences.explain(update.module, update.shape)
+            fit.cause, fit.why_unknown = absence.cause, absence.why_unknown
         return fit
 
-    def against_config(self, pair: FactorPair) -> ConfigCause | None:
+    def against_config(self, update: Update) -> ConfigCause | None:
         """Returns why PEFT, which builds the adapter from its config, would have no place for these factors."""
-        config = self.component.config
+        config, pair = self.component.config, update.pair
         if not pair.module.startswith(PEFT_MODEL.prefix):
             return "no prefix"
         if adapts_experts(pair.module):
@@ -110,7 +98,7 @@ class _Fitter:
             return "not targeted"
         if (ranks := stated_ranks(config)) and not set(ranks_of(self.adapter, pair)).issubset(ranks):
             return "other rank"
-        return "other method" if bool(config.get("use_dora")) != (pair.module in self._with_magnitudes) else None
+        return "other method" if bool(config.get("use_dora")) != ("magnitude" in update.extras) else None
 
     def misshapen_weights(self) -> list[ModuleFit]:
         """Returns the tensors in the blocks that the adapter saves whole, with another shape than the base's."""
@@ -191,70 +179,3 @@ class _Fitter:
         sizes += [sorted((2 * weight[0], weight[1])) for weight in weights if len(weight) == 2]  # gate and up, fused
         experts = expert_count(self.base.anatomy, first) or 1
         return sorted(shape) in sizes and all(rank % experts == 0 for rank in ranks_of(self.adapter, pair))
-
-    def _explain_absence(self, fit: ModuleFit) -> None:
-        """Sets the likely cause for a module that the base lacks, unless a loader may yet find it."""
-        bare = bare_module(fit.module)
-        part = None if fit.module.startswith(PEFT_MODEL.prefix) else split_part(bare)[0]
-        is_outside_blocks = not re.search(r"[._][0-9]+[._]", bare)
-        is_new_head = has_task_head(self.component) and names_a_task_head(bare) and "lm_head" not in bare
-        if is_outside_blocks and self.targets and (is_new_head or names_an_optional_part(bare)):
-            return  # the task's class adds it to the base
-        if self._is_of_a_known_kind(fit.module):
-            fit.cause = "fewer blocks"
-        elif any(leaf_of(bare) in conversion.rebuilt for conversion in self.base.conversions):
-            fit.why_unknown = "transformers builds such a weight from others as it loads; --load checks it"
-        elif (names_an_expert(bare) or "switch_mlp" in bare) and self._has_experts:
-            fit.why_unknown = "the base stores its experts in another layout"
-        elif part and part not in self.base.parts and len(self.base.anatomy.components) == 1 and self.targets:
-            fit.why_unknown = f"the base has no {part}; give --base the whole pipeline"
-        elif self._may_be_converted(bare, part) and self._widths.issuperset(fit.shape[1:2]):
-            fit.why_unknown = "the base names its modules in another layout, which some loaders convert"
-        else:
-            fit.cause = "other model"
-
-    def _may_be_converted(self, module: str, part: str | None) -> bool:
-        """Whether this may be the name that a diffusion model's authors use, where the base has diffusers', or back.
-
-        Such layouts share no name, or differ only in how they fuse and name the attention's projections.
-        """
-        if part not in self.base.parts or "peft_type" in self.component.config:
-            return False
-        return part not in self._found_parts or bool(_PROJECTION.search(module))
-
-    def _is_of_a_known_kind(self, module: str) -> bool:
-        """Whether the base has this module under other block numbers."""
-        keys = {(part, _without_numbers(name)) for part, name in keys_of(module, self.base)}
-        return _without_numbers(module) in self._found_kinds or not keys.isdisjoint(self._base_kinds)
-
-    @cached_property
-    def _with_magnitudes(self) -> set[str]:
-        """The modules that have DoRA's vector."""
-        splits = (tensor.name.partition(".lora_magnitude_vector") for tensor in self.adapter.tensors)
-        return {module for module, found, _ in splits if found}
-
-    @cached_property
-    def _found_parts(self) -> set[str | None]:
-        return {split_part(module)[0] for module in self.targets}
-
-    @cached_property
-    def _found_kinds(self) -> set[str]:
-        return set(map(_without_numbers, self.targets))
-
-    @cached_property
-    def _base_kinds(self) -> set[Key]:
-        return {(part, _without_numbers(name)) for part, name in self.base.modules()}
-
-    @cached_property
-    def _has_experts(self) -> bool:
-        return any(
-            names_an_expert(group.pattern) or "switch_mlp" in group.pattern for group in self.base.anatomy.groups
-        )
-
-    @cached_property
-    def _widths(self) -> set[int]:
-        return self.base.anatomy.sizes_in(self.base.anatomy.groups)
-
-
-def _without_numbers(name: str) -> str:
-    return re.sub(r"(?<![^._])[0-9]+(?![^._])", "*", name)

@@ -26,7 +26,7 @@ def analyze(options: SpectrumOptions, gate: Gate, pool: Pool) -> SpectrumReport:
     inputs = Inputs(options.labels, gate)
     checkpoint = inputs.open(options.source, options)
     base = None if options.base is None else inputs.open(options.base)
-    plan = _plan(checkpoint, base, options, options.memory << 20, pool)
+    plan = _plan(checkpoint, base, options, options.memory << 20)
     if not inputs.may_have_lost_tensors and not is_empty_adapter(checkpoint):
         _reject_empty_plan(inputs, plan, options)
     _measure(plan, checkpoint, pool)
@@ -53,12 +53,12 @@ def analyze(options: SpectrumOptions, gate: Gate, pool: Pool) -> SpectrumReport:
     return report
 
 
-def _plan(checkpoint: Checkpoint, base: Checkpoint | None, options: SpectrumOptions, limit: int, pool: Pool) -> Plan:
+def _plan(checkpoint: Checkpoint, base: Checkpoint | None, options: SpectrumOptions, limit: int) -> Plan:
     plan = Plan(Anatomy(checkpoint.tensors, checkpoint.components), limit)
     selected = globs.select([tensor.name for tensor in plan.anatomy.tensors], options.include, options.exclude)
     before = None if base is None else base.tensors
     plan.add_matrices(selected, before, traps=options.traps)
-    plan.add_adapters(selected, before, checkpoint.metadata, pool.workspace.reader)
+    plan.add_adapters(selected, None if base is None else Anatomy(base.tensors, base.components), checkpoint.metadata)
     return plan
 
 
@@ -93,6 +93,10 @@ def _skipped(plan: Plan, options: SpectrumOptions) -> list[Skipped]:
     skipped = []
     if plan.unpaired:
         skipped.append(Skipped("updates", f"the base has nothing of the name and shape of {listed(plan.unpaired)}"))
+    for caveat, modules in plan.caveats.items():
+        skipped.append(
+            Skipped("updates", f"the figures of {counted(len(modules), 'module')} are of B·A alone: {caveat}")
+        )
     untried = sum(isinstance(row, MatrixStats) and row.traps is None and row.non_finite == 0 for row in plan.rows)
     if options.traps and untried:
         skipped.append(Skipped("correlation-traps", f"{_count_matrices(untried)} too large to shuffle within --memory"))

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from msgspec import Struct
 
+from tfdebug.analyzers.model.adapter_updates import read_rows
 from tfdebug.analyzers.model.roles import leaf_of
 from tfdebug.loaders.tensors import views
 from tfdebug.loaders.tensors.dtypes import Array
@@ -46,19 +47,30 @@ class Matrix(Struct, frozen=True):
         """Reads the matrix in bands of whole columns, each of about `chunk` values."""
         height, width = self.shape
         for first, last in _ranges(width, chunk // height):
-            shape, origin = (height, last - first), (0, first)
-            base = views.window(self.base, shape, origin) if self.base else None
-            band = Matrix(views.window(self.tensor, shape, origin), base)
-            yield band.rows(reader, 0, height)
+            yield self.columns(first, last).rows(reader, 0, height)
+
+    def columns(self, first: int, last: int) -> "Matrix":
+        """Returns the matrix of the columns from `first` up to `last`."""
+        shape, origin = (self.shape[0], last - first), (0, first)
+        base = views.window(self.base, shape, origin) if self.base else None
+        return Matrix(views.window(self.tensor, shape, origin), base)
 
 
-def read_rows(reader: Reader, tensor: Tensor, first: int, last: int) -> Array:
-    """Reads a tensor's rows from `first` up to `last`, as a float64 matrix."""
-    width = tensor.count // tensor.shape[0]
-    values = np.empty((last - first) * width)
-    for at, chunk in reader.value_blocks(tensor, first * width, last * width):
-        values[at - first * width :][: len(chunk)] = chunk
-    return values.reshape(-1, width)
+class DoraUpdate(Matrix, frozen=True, kw_only=True):
+    """The change that DoRA makes to the weight in `tensor`: it adds a product, and rescales each row or column."""
+
+    left: Array
+    right: Array
+    gains: Array
+    """The factor of each element, as a view that repeats that of its row or column."""
+
+    def rows(self, reader: Reader, first: int, last: int) -> Array:
+        weight = read_rows(reader, self.tensor, first, last)
+        return np.asarray((weight + self.left[first:last] @ self.right) * self.gains[first:last] - weight)
+
+    def columns(self, first: int, last: int) -> "DoraUpdate":
+        band = Matrix.columns(self, first, last).tensor
+        return DoraUpdate(band, left=self.left, right=self.right[:, first:last], gains=self.gains[:, first:last])
 
 
 def _ranges(length: int, step: int) -> Iterator[tuple[int, int]]:

@@ -1,24 +1,24 @@
 """Decides which matrices and updates to measure."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec import structs
-
 from tfdebug.analyzers.commands.spectrum.matrix import Matrix, as_matrix, matrix_shape
 from tfdebug.analyzers.commands.spectrum.report import MatrixStats, Spectrum, UpdateStats
-from tfdebug.analyzers.commands.spectrum.tasks import AdapterTask, Job, MatrixTask
-from tfdebug.analyzers.model.adapters import Strengths, find_pairs, left_and_right, ranks_of
+from tfdebug.analyzers.commands.spectrum.tasks import AdapterTask, DoraTask, Job, MatrixTask
+from tfdebug.analyzers.model.adapter_placement import Placed, Placement, block_of, place_updates
+from tfdebug.analyzers.model.adapter_targets import BaseModel
+from tfdebug.analyzers.model.adapter_updates import Update, find_updates
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.experts import is_expert_stack
 from tfdebug.analyzers.model.matching import match_names
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role, leaf_of
-from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor
 
 _UNDECODED = "its quantized codes are not decoded"
 _TOO_LARGE = "it does not fit in --memory even as an estimate"
+_DORA_ALONE = "DoRA also rescales its weights, which is measured only against a --base that has them"
 _MAX_STACKED_EXPERTS = 2**14
 
 
@@ -36,6 +36,8 @@ class Plan:
     """For a row's name, the model's tensors behind it."""
     unpaired: list[str] = field(default_factory=list)
     """The names of the weights that have no counterpart of their shape in the base."""
+    caveats: dict[str, list[str]] = field(default_factory=dict)
+    """Each reason for which a LoRA's B·A is not its whole update, with the modules that it applies to."""
 
     def add_matrices(self, selected: Sequence[int], base: Sequence[Tensor] | None, *, traps: bool) -> None:
         """Adds a row for each selected matrix or expert, and one for its update if the base has a counterpart."""
@@ -73,52 +75,54 @@ class Plan:
                         difference = Matrix(as_matrix(tensor, shape, expert), as_matrix(before, shape, expert))
                         self._schedule(MatrixTask(update, difference))
 
-    def add_adapters(
-        self, selected: Sequence[int], base: Sequence[Tensor] | None, metadata: Mapping[str, str], reader: Reader
-    ) -> None:
-        """Adds a row for the update of each selected LoRA module."""
-        adapted = list(self._adapter_jobs(set(selected), metadata, reader))
-        targets = [structs.replace(job.left, name=f"{job.stats.name}.weight", shape=job.stats.shape) for job in adapted]
-        counterparts = _counterparts(targets, base or ())
-        for index, job in enumerate(adapted):
-            before = counterparts.get(index)
-            if before and before.count == targets[index].count and not _why_unmeasurable(before):
-                shape = matrix_shape(before, is_stack=False)
-                job = structs.replace(job, base=Matrix(as_matrix(before, shape, None)))
-            elif base is not None:
-                self.unpaired.append(job.stats.name)
-            self.rows.append(job.stats)
-            if not job.stats.unread:
-                self._schedule(job)
+    def add_adapters(self, selected: Sequence[int], base: Anatomy | None, metadata: Mapping[str, str]) -> None:
+        """Adds a row for the update of each LoRA module with a selected factor, or for each of its experts."""
+        chosen = set(selected)
+        for component in self.anatomy.components:
+            updates = find_updates(self.anatomy, component, metadata)
+            updates = [each for each in updates if each.stacked or each.why_unknown]  # training pruned the others
+            placed = [Placed(update, []) for update in updates]
+            if base and updates:
+                placed = place_updates(updates, component, BaseModel(base))
+            for each in placed:
+                if not chosen.isdisjoint(each.update.pair.indices):
+                    self._add_adapter(each, base)
 
-    def _adapter_jobs(self, selected: set[int], metadata: Mapping[str, str], reader: Reader) -> Iterator[AdapterTask]:
-        """Yields a job for each LoRA module with a selected factor. One that cannot be measured is marked unread."""
-        anatomy = self.anatomy
-        for component in anatomy.components:
-            strengths = Strengths(anatomy, component, metadata)
-            for pair in find_pairs(anatomy, component):
-                indices = [index for index in (pair.b, pair.a) if index is not None]
-                if selected.isdisjoint(indices):
-                    continue
-                factors = self.sources[pair.module] = [anatomy.tensors[index] for index in indices]
-                left, right = factors[0], factors[-1]
-                ranks = list(ranks_of(anatomy, pair))
-                if ranks == [0, 0]:
-                    continue  # training pruned it
-                reason = _why_unmeasurable(left) or _why_unmeasurable(right)
-                if not reason and len(ranks) == 2:
-                    left, right = left_and_right(right, left)
-                fits = len(ranks) == 2 and 0 < left.count == left.shape[0] * right.shape[0] and right.count
-                shape = (left.shape[0], right.count // right.shape[0]) if fits else (0, 0)
-                pattern = anatomy.group_of(indices[0]).pattern
-                pattern = pattern[: pattern.lower().rindex("lora")].rstrip("._")
-                stats = UpdateStats(
-                    **self._identifying_fields(indices[0], pair.module, pattern, shape),
-                    lora_rank=ranks[0] if fits else None,
-                    unread=reason or (None if fits else "its LoRA factors do not fit each other"),
-                )
-                scale = 1.0 if stats.unread else strengths.scale(pair.module, ranks[0], reader)
-                yield AdapterTask(stats, left, right, scale)
+    def _add_adapter(self, placed: Placed, base: Anatomy | None) -> None:
+        update = placed.update
+        self.sources[update.module] = [self.anatomy.tensors[index] for index in reversed(update.pair.indices)]
+        if update.stacked is None or (update.experts or 0) > _MAX_STACKED_EXPERTS:
+            self._add_update_row(update, None).unread = update.why_unknown or "it has too many experts"
+            return
+        blocks: dict[int | None, list[tuple[Placement, Tensor]]] = {}
+        for each in placed.placements:
+            if base and not _why_unmeasurable(weight := base.tensors[each.weight]):
+                block = block_of(weight, each.layer, each.origin, each.product.shape)
+                blocks.setdefault(each.expert, []).append((each, block))
+        if base and not blocks:
+            self.unpaired.append(update.module)
+        is_whole_dora = update.stacked.magnitude is not None and bool(blocks) and not (update.doubt or placed.doubt)
+        caveat = _DORA_ALONE if update.stacked.magnitude and not is_whole_dora else None
+        if caveat := update.doubt or caveat:
+            self.caveats.setdefault(caveat, []).append(update.module)
+        for expert in range(update.experts) if update.experts else [None]:
+            stats, own = self._add_update_row(update, expert), blocks.get(expert, [])
+            if is_whole_dora:
+                ((placement, block),) = own
+                self._schedule(DoraTask(MatrixTask(stats, Matrix(block, block)), placement.product))
+            else:
+                self._schedule(AdapterTask(stats, update.product(expert or 0), [Matrix(block) for _, block in own]))
+
+    def _add_update_row(self, update: Update, expert: int | None) -> UpdateStats:
+        index = update.pair.indices[-1]
+        pattern = self.anatomy.group_of(index).pattern
+        pattern = pattern[: pattern.lower().rindex("lora")].rstrip("._")
+        shape = update.product().shape if update.stacked else (0, 0)
+        stats = UpdateStats(
+            **self._identifying_fields(index, update.module, pattern, shape, expert), lora_rank=update.rank or None
+        )
+        self.rows.append(stats)
+        return stats
 
     def _identifying_fields(
         self, index: int, name: str, pattern: str, shape: tuple[int, int], expert: int | None = None

@@ -7,13 +7,14 @@ import numpy as np
 from msgspec import Struct, structs
 
 from tfdebug.analyzers.commands.spectrum import estimate
-from tfdebug.analyzers.commands.spectrum.matrix import CHUNK_VALUES, Matrix, read_rows
+from tfdebug.analyzers.commands.spectrum.matrix import CHUNK_VALUES, DoraUpdate, Matrix
 from tfdebug.analyzers.commands.spectrum.report import MatrixStats, Spectrum, UpdateStats
 from tfdebug.analyzers.commands.spectrum.stats import count_traps, fill_ranks, fit_power_law
 from tfdebug.analyzers.compute.kernels.rounding import add_rounding_errors
 from tfdebug.analyzers.compute.read_ahead import Reads, whole_reads
 from tfdebug.analyzers.compute.tasks import Workspace
 from tfdebug.analyzers.core.casts import precision_of
+from tfdebug.analyzers.model.adapter_updates import Product, read_whole
 from tfdebug.loaders.tensors.dtypes import Array
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor
@@ -173,40 +174,75 @@ class AdapterTask(Struct, frozen=True):
     """Finds the singular values of a LoRA's product from its factors, without forming it."""
 
     stats: UpdateStats
-    left: Tensor
-    right: Tensor
-    scale: float
-    base: Matrix | None = None
+    product: Product
+    base: list[Matrix] = []
+    """The blocks of the base that the product is added to, if there is a base."""
 
     def variants(self) -> Iterator["AdapterTask"]:
         yield self
 
     @property
     def nbytes(self) -> int:
-        return self.left.nbytes + self.right.nbytes + (self.base.nbytes if self.base else 0)
+        return sum(each.nbytes for each in self.product.tensors) + sum(each.nbytes for each in self.base)
 
     @property
     def working_bytes(self) -> int:
-        base = 2 * min(max(CHUNK_VALUES, self.base.shape[1]), self.base.tensor.count) if self.base else 0
-        return 8 * (4 * (self.left.count + self.right.count) + base)
+        base = 2 * max((min(max(CHUNK_VALUES, each.shape[1]), each.tensor.count) for each in self.base), default=0)
+        return 8 * (4 * (self.product.left.count + self.product.right.count) + base)
 
     def run(self, workspace: Workspace) -> Spectrum:
         stats = structs.replace(self.stats)
-        reader = workspace.reader
-        left, right = (read_rows(reader, factor, 0, factor.shape[0]) for factor in (self.left, self.right))
+        reader, product = workspace.reader, self.product
         with np.errstate(all="ignore"):
-            core = self.scale * np.linalg.qr(left).R @ np.linalg.qr(right.T).R.T
+            core = np.linalg.qr(read_whole(reader, product.left)).R @ np.linalg.qr(product.read_right(reader).T).R.T
             squares = float(np.square(core).sum())
             if not math.isfinite(squares):
-                stats.non_finite = sum(int(np.count_nonzero(~np.isfinite(factor))) for factor in (left, right))
+                stats.non_finite = _count_non_finite(product, reader)
                 stats.unread = None if stats.non_finite else "its scale or its product is not finite"
                 return stats
             singular = np.linalg.svd(core, compute_uv=False)[::-1]
-            precision = max(precision_of(self.left.dtype), precision_of(self.right.dtype))
+            precision = max(precision_of(product.left.dtype), precision_of(product.right.dtype))
             fill_ranks(stats, singular**2, squares, precision * singular[-1])
-            stats.relative_l2 = _norm_ratio(squares, _sums_of(self.base, reader).squares) if self.base else None
+            stats.relative_l2 = _norm_ratio(squares, sum(_sums_of(each, reader).squares for each in self.base))
         return stats
 
 
-Job = MatrixTask | AdapterTask
+def _count_non_finite(product: Product, reader: Reader) -> int:
+    factors = (tensor for tensor in product.tensors if tensor is not product.alpha)
+    return sum(int(np.count_nonzero(~np.isfinite(read_whole(reader, factor)))) for factor in factors)
+
+
+class DoraTask(Struct, frozen=True):
+    """Finds the singular values of DoRA's whole update, which depends on the weight and has no low rank."""
+
+    of_weight: MatrixTask
+    """The task for the weight's difference from itself, which is run on the update instead."""
+    product: Product
+
+    @property
+    def stats(self) -> MatrixStats | UpdateStats:
+        return self.of_weight.stats
+
+    def variants(self) -> Iterator["DoraTask"]:
+        return (DoraTask(task, self.product) for task in self.of_weight.variants())
+
+    @property
+    def nbytes(self) -> int:
+        return self.of_weight.nbytes
+
+    @property
+    def working_bytes(self) -> int:
+        return self.of_weight.working_bytes + 16 * sum(tensor.count for tensor in self.product.tensors)
+
+    def run(self, workspace: Workspace) -> Spectrum:
+        reader, product, weight = workspace.reader, self.product, self.of_weight.matrix.tensor
+        assert product.magnitude is not None
+        with np.errstate(all="ignore"):
+            gains = product.spread(read_whole(reader, product.magnitude).ravel() / product.read_norms(reader, weight))
+            left, right = read_whole(reader, product.left), product.read_right(reader)
+        update = DoraUpdate(weight, weight, left=left, right=right, gains=gains)
+        return structs.replace(self.of_weight, matrix=update).run(workspace)
+
+
+Job = MatrixTask | AdapterTask | DoraTask
 """A task for one row. Its `stats` say which matrix it is about, and `run` returns a filled-in copy of them."""

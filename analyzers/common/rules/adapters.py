@@ -2,22 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values, needs_whole_model
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, rule
 from tfdebug.analyzers.core.wording import counted, listed
-from tfdebug.analyzers.model.adapters import (
-    FactorPair,
-    Strengths,
-    adapts_experts,
-    find_pairs,
-    has_own_ranks,
-    names_module,
-    ranks_of,
-    setting_for,
-)
+from tfdebug.analyzers.model.adapters import adapts_experts, ends_with_any, has_own_ranks, ranks_of
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, leaf_of
 from tfdebug.loaders.tensors.checkpoint import Component
+
+if TYPE_CHECKING:
+    from tfdebug.analyzers.model.adapter_updates import Update
 
 _FILTERED_ADVICE = (
     "The keys were probably filtered twice on saving; remove any override of state_dict. "
@@ -27,6 +22,15 @@ _TASKS_WITH_HEADS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 _TASKS_WITHOUT_HEADS = ("CAUSAL_LM", "SEQ_2_SEQ_LM")
 _HEAD_NAMES = {"classifier", "pre_classifier", "score", "qa_outputs"}
 """The task heads that PEFT adds to modules_to_save by itself, whichever of them the model has."""
+
+
+def _updates(model: MeasuredModel, component: Component) -> "list[Update]":
+    """Returns the updates of a component's LoRA modules. Most models have none, and are spared the import."""
+    if not any(group.role in ADAPTER_FACTORS for group in model.anatomy.groups_in(component)):
+        return []
+    from tfdebug.analyzers.model.adapter_updates import find_updates
+
+    return find_updates(model.anatomy, component, model.checkpoint.metadata)
 
 
 @rule(
@@ -45,42 +49,43 @@ def dead_adapter(model: MeasuredModel) -> Iterator[Hit | Skip]:
     """An adapter would change nothing: it has no tensors, a factor is absent, alpha is 0, or its B factors are zero.
 
     B starts at zero, so if it is zero throughout a stack of blocks (a UNet, a text encoder), no gradient reached
-    that stack. One zero block is normal where its output is unused. A configured target that has no factors, beside
-    others that do, is a warning. An alpha of 0 counts wherever it is stated: in the config or its `alpha_pattern`, in
-    `.alpha` tensors, in the metadata, or as MLX's scale.
+    that stack. In AdaLoRA it is E that starts at zero. One zero block is normal where its output is unused. A
+    configured target that has no factors, beside others that do, is a warning. An alpha of 0 counts wherever it is
+    stated: in the config or its `alpha_pattern`, in `.alpha` tensors, in the metadata, or as MLX's scale.
 
     Remedy: set alpha to its value in training.
     For an empty file, look for an intact intermediate checkpoint. Zero factors cannot be repaired: check
     `requires_grad`, the optimizer's parameters, and input gradients under gradient checkpointing.
     """
     for component in model.anatomy.components:
-        pairs = find_pairs(model.anatomy, component)
+        updates = _updates(model, component)
         if component.is_adapter and not any(model.anatomy.groups_in(component)):
             files = [stored.file.path for stored in model.checkpoint.files]
             yield Hit(message="The adapter holds no tensors.", advice=_FILTERED_ADVICE, files=files)
             continue
-        for pair in pairs:
-            factors = [index for index in (pair.a, pair.b) if index is not None]
-            if len(factors) == 1:
-                (present,) = factors
+        for pair in (update.pair for update in updates):
+            if len(pair.indices) == 1:
+                (present,) = pair.indices
                 message = f"{model.tensors[present].name} has no {'B' if pair.b is None else 'A'} factor to go with it."
                 yield model.hit(present, message, _FILTERED_ADVICE, plural="factors lack their partners")
-        yield from _unadapted_targets(model, component, pairs)
-        yield from _zero_alphas(model, component, pairs)
-        if pairs and (reason := needs_values(model)):
+        yield from _unadapted_targets(model, component, updates)
+        yield from _zero_alphas(model, updates)
+        if updates and (reason := needs_values(model)):
             yield Skip(reason)
-        yield from _zero_factors(model, [pair.b for pair in pairs if pair.b is not None])
+        yield from _zero_factors(model, [update.pair.b for update in updates if update.pair.b is not None], "B")
+        diagonals = (update.extras["singular_values"] for update in updates if "singular_values" in update.extras)
+        yield from _zero_factors(model, [model.anatomy.index_of[tensor.name] for tensor in diagonals], "E")
 
 
-def _unadapted_targets(model: MeasuredModel, component: Component, pairs: list[FactorPair]) -> Iterator[Hit]:
+def _unadapted_targets(model: MeasuredModel, component: Component, updates: "list[Update]") -> Iterator[Hit]:
     targets = component.config.get("target_modules")
     if component.is_adapter and component.config.get("peft_type") == "LORA":
         named = sorted(map(str, targets)) if isinstance(targets, list) else []
         # `all-linear` also lists a head's layers, which PEFT then saves whole.
         whole = [tensor.name.removesuffix(".weight") for tensor in model.tensors if tensor.name.endswith(".weight")]
-        modules = [pair.module for pair in pairs] + whole
-        absent = [target for target in named if not any(names_module(target, module) for module in modules)]
-        if not pairs:
+        modules = [update.module for update in updates] + whole
+        absent = [target for target in named if not any(ends_with_any(module, [target]) for module in modules)]
+        if not updates:
             yield Hit(
                 message="The adapter's config describes a LoRA, and it holds no A and B factors.",
                 advice=_FILTERED_ADVICE,
@@ -95,26 +100,26 @@ def _unadapted_targets(model: MeasuredModel, component: Component, pairs: list[F
             )
 
 
-def _zero_alphas(model: MeasuredModel, component: Component, pairs: list[FactorPair]) -> Iterator[Hit]:
-    strengths = Strengths(model.anatomy, component, model.checkpoint.metadata)
-    by_source: dict[str, list[FactorPair]] = defaultdict(list)
-    for pair in pairs:
-        if (index := strengths.alpha_tensor(pair.module)) is not None:
+def _zero_alphas(model: MeasuredModel, updates: "list[Update]") -> Iterator[Hit]:
+    by_source: dict[str, list[Update]] = defaultdict(list)
+    for update in updates:
+        if alpha := update.extras.get("alpha"):
+            index = model.anatomy.index_of[alpha.name]
             if model.measurements.measured[index] and model.stats["zeros"][index]:
-                by_source["the .alpha tensor"].append(pair)
-        elif (stated := strengths.stated(pair.module)) and stated.value == 0:
-            by_source[stated.source].append(pair)
+                by_source["the .alpha tensor"].append(update)
+        elif update.strength and update.strength.value == 0:
+            by_source[update.strength.source].append(update)
     for source, dead in by_source.items():
         yield model.hit(
-            [index for pair in dead for index in (pair.a, pair.b) if index is not None],
-            f"The adapter changes nothing in {len(dead):,} of {counted(len(pairs), 'module')}: {source} is 0, and "
+            [index for update in dead for index in update.pair.indices],
+            f"The adapter changes nothing in {len(dead):,} of {counted(len(updates), 'module')}: {source} is 0, and "
             "multiplies the update.",
             "Set it to its value in training. If it was 0 then too, no gradient reached the factors; train again.",
             evidence={"source": source, "modules": len(dead)},
         )
 
 
-def _zero_factors(model: MeasuredModel, factors: list[int]) -> Iterator[Hit]:
+def _zero_factors(model: MeasuredModel, factors: list[int], letter: str) -> Iterator[Hit]:
     stats = model.stats
     factors = [index for index in factors if stats["count"][index]]
     zero = {index for index in factors if stats["zeros"][index] == stats["count"][index]}
@@ -132,8 +137,8 @@ def _zero_factors(model: MeasuredModel, factors: list[int]) -> Iterator[Hit]:
         scope = "" if everywhere else f" in {listed(list(dead))}"
         yield model.hit(
             indices,
-            f"Every B factor{scope} is still zero ({counted(len(indices), 'tensor')}), so the adapter changes nothing"
-            f"{'' if everywhere else ' there'}.",
+            f"Every {letter} factor{scope} is still zero ({counted(len(indices), 'tensor')}), so the adapter changes "
+            f"nothing{'' if everywhere else ' there'}.",
             "No gradient reached them. Check requires_grad, the optimizer's parameters, and input gradients under "
             "gradient checkpointing; then train again.",
             evidence={"zero": len(indices), "factors": len(factors)},
@@ -171,14 +176,15 @@ def adapter_scale(model: MeasuredModel) -> Iterator[Hit]:
     """
     advice = "Store alpha and each module's rank with the adapter, so that every loader applies the same strength."
     for component in model.anatomy.components:
-        pairs = find_pairs(model.anatomy, component)
+        updates = _updates(model, component)
+        pairs = [update.pair for update in updates]
         ranks = {pair.module: set(ranks_of(model.anatomy, pair)) for pair in pairs}
         every_rank = sorted(set().union(*ranks.values()))
         has_alphas = any(leaf_of(group.pattern) == "alpha" for group in model.anatomy.groups_in(component))
         metadata = [text for key, text in model.checkpoint.metadata.items() if "alpha" in key or "lora_alpha" in text]
         alpha = component.config.get("lora_alpha")
-        strengths = Strengths(model.anatomy, component, model.checkpoint.metadata)
-        if every_rank and not (has_alphas or metadata or any(strengths.stated(pair.module) for pair in pairs)):
+        is_stated = has_alphas or metadata or alpha is not None or any(update.strength for update in updates)
+        if every_rank and not is_stated:
             yield Hit(
                 message=f"The factors have rank {listed(every_rank, most=6)}, and nothing stores alpha; a loader will "
                 f"{'guess one for all of them' if len(every_rank) > 1 else 'assume a scale of 1'}.",
@@ -193,14 +199,11 @@ def adapter_scale(model: MeasuredModel) -> Iterator[Hit]:
                 advice=advice,
                 severity="warning",
             )
-        for pair in pairs:
-            configured = (
-                None
-                if has_own_ranks(component) or adapts_experts(pair.module)
-                else setting_for(component.config, pair.module, "r", "")
-            )
+        rank = None if has_own_ranks(component) else component.config.get("r")
+        for update, pair in zip(updates, pairs, strict=True):
+            configured = rank if type(rank) is int and not (update.experts or adapts_experts(pair.module)) else None
             if len(ranks[pair.module] | ({configured} if configured else set())) > 1:
-                said = f", and the config says {configured:g}" if configured else ""
+                said = f", and the config says {configured}" if configured else ""
                 message = f"{pair.module} has factors of rank {listed(sorted(ranks[pair.module]))}{said}."
-                factors = [index for index in (pair.a, pair.b) if index is not None]
-                yield model.hit(factors, message, advice, severity="warning", plural="factors have an unexpected rank")
+                plural = "factors have an unexpected rank"
+                yield model.hit(pair.indices, message, advice, severity="warning", plural=plural)

@@ -125,7 +125,7 @@ def missing_tensor(comparison: Comparison) -> Iterator[Hit]:
         has, lacks, other = ("A", "B", comparison.b) if pair.a else ("B", "A", comparison.a)
         if comparison.undecoded and pair.group.role in _QUANTIZABLE:
             continue  # they cannot be paired with what stands for them, and the report is incomplete for that
-        if not other.may_hide_tensors and not pair.is_left_out:
+        if not other.may_hide_tensors and not pair.is_left_out and pair.name not in comparison.verified:
             matters = (
                 pair.is_learned or pair.group.role in RUNNING_STATS or pair.group.role in (Role.QUANTIZED, Role.SCALE)
             )
@@ -156,6 +156,7 @@ def shape_mismatch(comparison: Comparison) -> Iterator[Hit]:
             and pair.a.shape != pair.b.shape
             and pair.reordering != "transposed"
             and not pair.undecoded
+            and pair.name not in comparison.verified
         ):
             yield hit(
                 pair,

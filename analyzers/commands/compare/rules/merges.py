@@ -4,14 +4,16 @@ import math
 from collections.abc import Iterator
 from typing import Annotated
 
-from tfdebug.analyzers.commands.compare.adapter_merge import MAX_ROUNDED_AWAY, rounded_away
-from tfdebug.analyzers.commands.compare.pairs import Comparison, hit
+from tfdebug.analyzers.commands.compare.pairs import MAX_ROUNDED_AWAY, Comparison, hit, rounded_away
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.wording import counted, number, percent
 
 _MERGE_ADVICE = {
     "not applied": "The merge applied nothing. Keep the adapter, and merge again into an unquantized base.",
     "misscaled": "It was merged twice, or with another alpha or rank. Merge again from the base.",
+    "no magnitudes": "It was merged as a plain LoRA. Merge again with a tool that knows DoRA, such as PEFT.",
+    "not saved": "Merge into a model of the class that was trained, and with tie_word_embeddings off if the head "
+    "was trained apart from the embedding.",
     "different": "B comes from another base or adapter, or was trained further. Merge again from the base.",
     "no such module": "The adapter was made for another model, or its names need converting.",
 }
@@ -27,8 +29,9 @@ def merge_mismatch(
 ) -> Iterator[Hit]:
     """With `--adapter DIR`: B is not A plus the adapter's update, or differs where the adapter has nothing.
 
-    The update is B·A times alpha over the rank (or its square root, for rsLoRA), and each element must agree to
-    within the rounding of a merge in that dtype. Weights that the adapter stores whole are not checked.
+    The update is B·A times alpha over the rank, or what rsLoRA, AdaLoRA and DoRA make of that, with the biases,
+    trainable tokens and whole weights that the adapter holds. Each element must agree to within the rounding of a merge
+    in that dtype. An update that cannot be computed leaves the report incomplete, and is never a finding.
 
     A right merge into a coarse dtype still drops each change that is under half a step of its weight. It is a warning
     if that takes much of the update, since B is then nearer to A than the trained model was.
@@ -39,11 +42,13 @@ def merge_mismatch(
     if comparison.merges is None:
         return
     for merge in comparison.merges:
-        if merge.outcome != "merged":
+        if merge.is_wrong:
             name = merge.pair.name if merge.pair else merge.module
             state = {
                 "not applied": "is the same in A and B, although the adapter changes it",
                 "misscaled": f"got {number(merge.applied or 0)} times the adapter's update",
+                "no magnitudes": "got B·A without DoRA's magnitudes",
+                "not saved": "is trained and saved in the adapter, and B has no such weight",
                 "different": "in B is not A plus the adapter's update",
                 "no such module": "is adapted, and A has no such weight",
             }[merge.outcome]
@@ -64,7 +69,8 @@ def merge_mismatch(
 
 
 def _rounding_hit(comparison: Comparison, share: float) -> Hit:
-    names = {merge.pair.name for merge in comparison.merges or () if merge.pair and merge.outcome == "merged"}
+    right = (merge for merge in comparison.merges or () if merge.outcome == "merged" and merge.has_factors)
+    names = {merge.pair.name for merge in right if merge.pair}
     indices = [index for index, pair in enumerate(comparison.pairs) if pair.name in names]
     records = comparison.differences.records[indices]
     unchanged = 1 - int(records["changed"].sum()) / max(int(records["count"].sum()), 1)
