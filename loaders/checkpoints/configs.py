@@ -10,6 +10,7 @@ from tfdebug.loaders.formats import gguf
 from tfdebug.loaders.formats.json_files import read_json_object
 from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.file_names import ranks_in
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component, Defect
 
 MODEL_CONFIG = "config.json"
@@ -32,6 +33,7 @@ _SIZE = re.compile(r"[0-9]{1,9}")
 
 def attach_config(checkpoint: Checkpoint, folder: str | None, *, is_adapter: bool) -> None:
     """Adds a component to the checkpoint, with its GGUF metadata or else the config in `folder` if there is one."""
+    folder = folder and _config_folder(checkpoint, folder)
     component = Component(folder=folder, is_adapter=is_adapter)
     checkpoint.components.append(component)
     if architecture := checkpoint.metadata.get(gguf.ARCHITECTURE):
@@ -48,6 +50,13 @@ def attach_config(checkpoint: Checkpoint, folder: str | None, *, is_adapter: boo
             checkpoint.defects.append(defect_from_error(path, error))
         except TfdebugError as error:
             checkpoint.defects.append(Defect(DefectKind.UNREADABLE, (path,), str(error)))
+
+
+def _config_folder(checkpoint: Checkpoint, folder: str) -> str:
+    """Returns the folder of the config and the tokenizer. verl keeps them in `huggingface/`, beside its rank files."""
+    path = checkpoint.files[0].file.path if checkpoint.files else ""
+    beside = os.path.join(os.path.dirname(path), "huggingface")
+    return beside if ranks_in(os.path.basename(path)) and fs.is_file(os.path.join(beside, MODEL_CONFIG)) else folder
 
 
 def _is_native(checkpoint: Checkpoint) -> bool:

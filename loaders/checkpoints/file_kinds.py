@@ -43,7 +43,7 @@ _EXPORT = re.compile(
     r"(consolidated|openvino_|open_clip_|ggml).*|.*\.(gguf|onnx(_data|\.data)?|tflite|ot|mlmodel|engine|pte)",
     re.IGNORECASE,
 )
-_POINTERS = ("latest", "latest_checkpointed_iteration.txt", "last_checkpoint", "checkpoint")
+_POINTERS = ("latest", "latest_universal", "latest_checkpointed_iteration.txt", "last_checkpoint", "checkpoint")
 
 
 def _has_word(name: str, words: str) -> bool:

@@ -13,6 +13,7 @@ from tfdebug.loaders.formats.json_files import read_pointer
 from tfdebug.loaders.formats.probe import Probe
 from tfdebug.loaders.formats.registry import FOLDER_FORMATS, SUFFIXES, FolderFormat
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.file_names import ranks_in
 from tfdebug.loaders.io.fs import list_folder
 
 ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights")
@@ -21,6 +22,19 @@ KNOWN_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "tf_model", 
 
 _NOT_WEIGHTS = re.compile(r"(optimizer|scheduler|scaler|training_args|rng_state|random_states|sampler)([._-].*)?")
 """What a trainer saves beside the weights, under the same suffixes."""
+_VERL_STEP = re.compile(r"global_step_[0-9]+")
+_VERL_DATA_LOADER = re.compile(r"data(_[0-9]+)?\.pt")
+
+RANK_FILES = FolderFormat("distributed.rank_files:load", r"actor|.*[0-9].*")
+"""A file for each rank. Its marker only says where to look, since what the files hold decides."""
+_FOLDER_FORMATS = (
+    *FOLDER_FORMATS,
+    FolderFormat("distributed.deepspeed:load", r"latest_universal"),
+    FolderFormat("distributed.accelerate:load", r"pytorch_model_fsdp_0"),
+    FolderFormat(
+        "distributed.safetensors_chunks:load", r"shard-[0-9]{1,6}-model-[0-9]{1,6}-of-[0-9]{1,6}\.safetensors"
+    ),
+)
 
 
 class WeightSet(Struct):
@@ -86,7 +100,10 @@ def find_weight_sets(folder: str) -> list[WeightSet]:
     Links are not resolved, since the Hugging Face cache links each file to a nameless blob.
     """
     sets: dict[tuple[object, ...], WeightSet] = {}
-    for name in sorted(list_folder(folder), key=lambda name: not INDEX_NAME.fullmatch(name)):
+    names = list_folder(folder)
+    if _VERL_STEP.fullmatch(os.path.basename(fs.absolute(folder))):
+        names = [name for name in names if not _VERL_DATA_LOADER.fullmatch(name)]
+    for name in sorted(names, key=lambda name: not INDEX_NAME.fullmatch(name)):
         path = os.path.join(folder, name)
         if (found := split_name(name)) and not _NOT_WEIGHTS.fullmatch(found.stem) and not fs.is_folder(path):
             key = (found.stem, found.variant, found.suffix, found.sharded)
@@ -102,12 +119,29 @@ def find_weight_sets(folder: str) -> list[WeightSet]:
 def find_folder_format(folder: str, sets: Sequence[WeightSet]) -> FolderFormat | None:
     """Returns the format that spans the whole folder, if any. Weights under a well-known name win over it."""
     checkpoints = [found for found in sets if found.suffix != ".npy"]  # `model.norm.weight.npy` is no variant
-    if any(found.stem in KNOWN_STEMS for found in checkpoints):
-        return None
+    if known := [found for found in checkpoints if found.stem in KNOWN_STEMS]:
+        is_by_rank = all(ranks_in(found.variant) for found in known) and _holds_rank_files(folder, has_sets=True)
+        return RANK_FILES if is_by_rank else None
     names = [name for name in list_folder(folder) if name != "latest" or not _is_zip_or_pickle(folder, name)]
     if checkpoints:
         names = [name for name in names if not _is_false_marker(folder, name, names)]
-    return next((each for each in FOLDER_FORMATS if any(re.fullmatch(each.marker, name) for name in names)), None)
+    if "latest_checkpointed_iteration.txt" in names and any(map(_VERL_STEP.fullmatch, names)):
+        return RANK_FILES  # verl's pointer has the name of Megatron's
+    format = next((each for each in _FOLDER_FORMATS if _is_marked(each, names)), None)
+    may_hold_ranks = (format is None or format.is_loose) and _is_marked(RANK_FILES, names)
+    return RANK_FILES if may_hold_ranks and _holds_rank_files(folder, has_sets=bool(checkpoints)) else format
+
+
+def _is_marked(format: FolderFormat, names: Sequence[str]) -> bool:
+    return any(re.fullmatch(format.marker, name) for name in names)
+
+
+def _holds_rank_files(folder: str, *, has_sets: bool) -> bool:
+    """Whether the folder holds a model's rank files or, if it has no weights of its own, its `actor/` does."""
+    from tfdebug.loaders.formats.distributed.rank_groups import model_group
+
+    actor = os.path.join(folder, "actor")
+    return bool(model_group(folder) or (not has_sets and fs.is_folder(actor) and model_group(actor)))
 
 
 def _head_of(folder: str, name: str) -> bytes:

@@ -22,7 +22,7 @@ from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.formats.probe import Probe, defect_from_error, reject_dangling_link, reject_placeholder_file
 from tfdebug.loaders.formats.registry import load_file, recognise
 from tfdebug.loaders.io import fs
-from tfdebug.loaders.io.file_names import names_a_zero_folder, parse_name
+from tfdebug.loaders.io.file_names import names_a_zero_folder, parse_name, ranks_in
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.io.posix import open_descriptor
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, SavedOptimizer
@@ -78,7 +78,9 @@ def _is_save(folder: str, model: Checkpoint) -> bool:
     """Whether a trainer wrote the folder to resume from, as opposed to a model that was exported or published."""
     names = list_folder(folder)
     has_optimizer = any(file_kinds.names_optimizer_state(name) and not name.endswith(".json") for name in names)
-    is_distributed = model.is_partition or any(each.format == "torch distributed" for each in model.files)
+    is_distributed = model.is_partition or any(
+        each.format == "torch distributed" or ranks_in(os.path.relpath(each.file.path, folder)) for each in model.files
+    )
     is_numbered = parse_name(os.path.basename(fs.absolute(folder))).is_standard
     marks = (file_kinds.names_resume_state, file_kinds.names_a_pointer, names_a_zero_folder)
     return has_optimizer or is_distributed or is_numbered or any(mark(name) for name in names for mark in marks)
@@ -98,7 +100,8 @@ class _Walk:
     ) -> None:
         self.found = Checkpoint()
         self._root, self._is_variant, self._is_save = root, is_variant, is_save
-        self._accounted = set(map(fs.normal, known))
+        self._known = frozenset(map(fs.normal, known))
+        self._accounted = set(self._known)
         self._account_for(model)
         self._model_files = [fs.normal(each.file.path) for each in model.files]
         named = [*self._model_files, *(path for defect in model.defects for path in defect.paths)]
@@ -154,6 +157,8 @@ class _Walk:
             self._add_tensors(folder, load_stored(folder))
         if format and format.owns_every_file:
             return
+        if self._is_save and any(ranks_in(found.label) for found in sets):
+            self._add_rank_files(folder)
         for found in sets:
             if holds_model and (is_pipeline or self._is_same_model(found)):
                 self._accounted.update(map(fs.normal, found.paths))
@@ -168,6 +173,19 @@ class _Walk:
                 self.add_settings(path)
             elif self._is_save and file_kinds.names_data(os.path.basename(path)):  # `target/` may be a second network
                 self._take(path, partial(self._add_named, file_kinds.names_a_file_of_weights))
+
+    def _add_rank_files(self, folder: str) -> None:
+        """Takes the files that each rank wrote one of, such as the optimizer's, together. So a missing one is seen."""
+        from tfdebug.loaders.formats.distributed import rank_files, rank_groups
+
+        judged = rank_groups.optimizer_group(folder) if fs.normal(folder) in self._known else None
+        for group in rank_groups.find_groups(folder):
+            paths = {fs.normal(path) for path in group.paths}
+            if group != judged and paths.isdisjoint(self._accounted):
+                self._add_tensors(group.path, rank_files.load_group(group))
+                self._accounted |= paths
+            elif group == judged:
+                self._accounted |= paths
 
     def _is_same_model(self, found: WeightSet) -> bool:
         """Whether a set of weights is the model in another format or precision: a variant that was not chosen."""

@@ -5,8 +5,10 @@ entry. So the header is checked here, and every tensor that is still whole stays
 """
 
 import os
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 from math import prod
+from typing import Annotated
 
 import msgspec
 from msgspec import Raw, Struct, structs
@@ -16,8 +18,12 @@ from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError, b
 from tfdebug.loaders.io.sources import File, Unpacked, read_bytes
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
 from tfdebug.loaders.tensors.dtypes import DTYPES, unknown_dtype
-from tfdebug.loaders.tensors.tensor import DAMAGED, Box, Tensor
+from tfdebug.loaders.tensors.tensor import DAMAGED, Box, Shape, Tensor
 
+RANK_FILE = r"shard-[0-9]{1,6}-model-(?P<number>[0-9]{1,6})-of-(?P<total>[0-9]{1,6})\.safetensors"
+"""The name that torch's `HuggingFaceStorageWriter` gives one rank's file."""
+
+_CHUNKS_KEY = "DCP_SHARDING_INFO"
 _LENGTH_BYTES = 8
 _METADATA_KEY = "__metadata__"
 _DTYPES = {
@@ -50,6 +56,10 @@ class _Entry(Struct, gc=False):
     data_offsets: tuple[int, int]
 
 
+class _Chunk(Struct, gc=False):
+    saved_offsets: tuple[Annotated[int, msgspec.Meta(ge=0, le=limits.MAX_ELEMENTS)], ...]
+
+
 class _BadEntryError(Exception):
     pass
 
@@ -60,10 +70,12 @@ _Span = tuple[int, int, str]
 _decode_entry = msgspec.json.Decoder(_Entry).decode
 
 
-def load(file: File) -> Checkpoint:
-    entries, data_start = _read_header(file)
+def load(file: File, start: int = 0) -> Checkpoint:
+    entries, data_start = _read_header(file, start)
     checkpoint = Checkpoint(metadata=_read_metadata(entries.pop(_METADATA_KEY, None)))
-    checkpoint.is_partition = "DCP_SHARDING_INFO" in checkpoint.metadata
+    if _CHUNKS_KEY in checkpoint.metadata:  # which a whole model has too, if one process saved it
+        is_of_a_rank = bool(re.fullmatch(RANK_FILE, os.path.basename(file.path)))
+        checkpoint.is_partition = is_of_a_rank or any(map(any, chunk_origins(checkpoint.metadata).values()))
     spans: list[_Span] = []
     invalid: dict[str, str] = {}
     for name, raw in entries.items():
@@ -95,21 +107,30 @@ def load(file: File) -> Checkpoint:
     return checkpoint
 
 
-def _read_header(file: File) -> tuple[dict[str, Raw], int]:
+def chunk_origins(metadata: Mapping[str, str]) -> dict[str, Shape]:
+    """Returns where each tensor starts in a larger one, if torch.distributed.checkpoint wrote the file and says so."""
+    try:
+        chunks = msgspec.json.decode(metadata.get(_CHUNKS_KEY, "{}"), type=dict[str, _Chunk])
+    except (msgspec.MsgspecError, UnicodeError, RecursionError):
+        return {}
+    return {name: chunk.saved_offsets for name, chunk in chunks.items()}
+
+
+def _read_header(file: File, start: int) -> tuple[dict[str, Raw], int]:
     """Returns the header's entries, not yet decoded, and the offset at which the data starts."""
-    if file.size < _LENGTH_BYTES:
+    if file.size - start < _LENGTH_BYTES:
         raise DamagedFileError(f"its {file.size} bytes are too few for a header", DefectKind.TRUNCATED)
-    length = int.from_bytes(read_bytes(file, 0, _LENGTH_BYTES), "little")
+    length = int.from_bytes(read_bytes(file, start, _LENGTH_BYTES), "little")
     if length > limits.MAX_HEADER_BYTES:
         raise DamagedFileError(
             f"it claims a header of {length:,} bytes, and the format allows {limits.MAX_HEADER_BYTES:,}"
         )
-    if length > file.size - _LENGTH_BYTES:
+    if length > file.size - start - _LENGTH_BYTES:
         raise DamagedFileError(
             f"it ends after {file.size:,} bytes, within a header of {length:,}; all of its data is missing",
             DefectKind.TRUNCATED,
         )
-    header = read_bytes(file, _LENGTH_BYTES, length)
+    header = read_bytes(file, start + _LENGTH_BYTES, length)
     # Counting keys first bounds the memory that decoding them takes. Escaped ones lie within the metadata's strings.
     entries = header.count(b'"data_offsets"')
     keys = header.count(b":") - header.count(b'\\":')
@@ -118,7 +139,7 @@ def _read_header(file: File) -> tuple[dict[str, Raw], int]:
     if keys > 6 * entries + _MAX_OTHER_KEYS:
         raise DamagedFileError(f"its header has about {keys:,} keys, and describes {entries:,} tensors")
     try:
-        return msgspec.json.decode(header, type=dict[str, Raw]), _LENGTH_BYTES + length
+        return msgspec.json.decode(header, type=dict[str, Raw]), start + _LENGTH_BYTES + length
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise DamagedFileError(f"its header is not a JSON object ({error})") from error
 

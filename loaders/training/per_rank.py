@@ -11,7 +11,9 @@ from tfdebug.loaders.checkpoints import folders
 from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.checkpoints.stated_steps import STEP_KEYS, TRAINER_STATE
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.formats.distributed import deepspeed, megatron, ranks
+from tfdebug.loaders.formats.distributed import deepspeed, megatron, ranks, verl
+from tfdebug.loaders.formats.distributed.rank_groups import NOT_A_MODEL
+from tfdebug.loaders.formats.distributed.shard_join import mesh_size
 from tfdebug.loaders.formats.json_files import read_pointer
 from tfdebug.loaders.formats.registry import load_part
 from tfdebug.loaders.io import fs
@@ -24,7 +26,6 @@ from tfdebug.loaders.training.recording import FirstFault, is_recording, open_re
 _CONSOLIDATED_RANK = re.compile(r"(?<=^consolidated\.)[0-9]{1,6}", re.IGNORECASE)
 _AXIS = re.compile(r"(?:(?<![a-z])(tp|mp|pp)_rank_|-(model)_)([0-9]{1,6})")
 _WORLD_SIZE = re.compile(r"(?:-of-|world_size_)([0-9]{1,6})")
-_NOT_A_MODEL = re.compile(r"optim|rng|random|sched|scaler|sampler|extra_state")
 _LOG_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv", ".log")
 _POINTERS = ("latest_checkpointed_iteration.txt", "latest")
 
@@ -114,7 +115,7 @@ def _add_steps_of_series(job: Job) -> None:
 
 def _holds_ranks(folder: str) -> bool:
     names = list_folder(folder)
-    return any(_ranks_in(name) or name in _POINTERS for name in names) or bool(_step_folders(folder))
+    return any(_ranks_in(name) or name in (*_POINTERS, *verl.ROLES) for name in names) or bool(_step_folders(folder))
 
 
 def _step_folders(folder: str) -> list[str]:
@@ -132,7 +133,8 @@ def _follow_pointer(folder: str) -> str:
     for pointer in _POINTERS:
         if fs.is_file(path := os.path.join(folder, pointer)) and not any(map(_ranks_in, names)):
             word = read_pointer(path)
-            target = ranks.follow_pointer(folder, pointer, word if word in names else f"iter_{word:0>7}")
+            name = next((name for name in (word, verl.step_folder(word)) if name in names), f"iter_{word:0>7}")
+            target = ranks.follow_pointer(folder, pointer, name)
             if isinstance(target, Checkpoint):
                 raise TfdebugError(f"{path}: names {word[:60]!r}, which is no folder beside it; name a save's folder")
             return target
@@ -147,6 +149,9 @@ def _add_folder(job: Job, folder: str, world_size: int | None) -> None:
         _add_deepspeed(job, folder)
     elif any(re.fullmatch(r"mp_rank_[0-9_]+", name) for name in names):
         _add_megatron(job, folder)
+    elif not any(map(_ranks_in, names)):
+        for role in (path for path in (os.path.join(folder, name) for name in verl.ROLES) if fs.is_folder(path)):
+            _add_folder(job, role, world_size)
     else:
         alike: dict[str, list[str]] = defaultdict(list)
         for name in names:
@@ -183,6 +188,7 @@ def _add_numbered(job: Job, paths: dict[int, str], world_size: int | None, patte
     if parts or logs:
         declared = [world_size, *(_stated_count(part.content, "world_size") for part in parts)]
         declared += map(int, _WORLD_SIZE.findall(os.path.basename(pattern)))
+        declared.append(mesh_size(part.content for part in parts))
         written = {each.label for each in parts or logs}
         present = [rank for rank in paths if f"rank {rank}" in written]
         _add_missing_ranks(job, present, next(filter(None, declared), 0), pattern)
@@ -209,7 +215,7 @@ def _describe_part(label: str, path: str, content: Checkpoint) -> Part:
     step = next((step for step in steps if step is not None), None)
     tensor_rank = next((axes[axis] for axis in ("tp", "mp", "model") if axis in axes), None)
     stage = "" if "zero_" in name else str(axes.get("pp", ""))  # DeepSpeed's pp counts partitions
-    return Part(label, path, content, step=step, stage=stage, slice=tensor_rank, is_model=not _NOT_A_MODEL.search(name))
+    return Part(label, path, content, step=step, stage=stage, slice=tensor_rank, is_model=not NOT_A_MODEL.search(name))
 
 
 def _stated_count(content: Checkpoint, key: str) -> int | None:

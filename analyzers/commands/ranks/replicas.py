@@ -24,6 +24,7 @@ from tfdebug.analyzers.model.roles import (
     names_an_unsliced_weight,
     names_local_state,
 )
+from tfdebug.loaders.tensors.placement import LocalShard
 from tfdebug.loaders.tensors.tensor import Tensor
 from tfdebug.loaders.training.per_rank import Part
 
@@ -83,6 +84,26 @@ class _Stage:
         }
 
     def compare(self, layout: Layout | None) -> None:
+        declared = {} if layout else {name: found for name in self._roles if (found := self._declared_copies(name))}
+        work = [(name, sharing) for name, groups in declared.items() for sharing in groups if len(sharing) > 1]
+        if not declared or len(declared) < len(self._roles):
+            work += self._likely_copies([name for name in self._roles if name not in declared], layout)
+        if declared:
+            self._result.layout, self._result.is_guessed = _layout_of(declared, work), False
+        self._measure(work)
+
+    def _declared_copies(self, name: str) -> list[list[RankTensors]]:
+        """Groups the ranks by the part of a DTensor that they hold. Returns nothing unless all are on one mesh."""
+        by_part: dict[object, list[RankTensors]] = defaultdict(list)
+        for each in (each for each in self._members if name in each.tensors):
+            placement = shard.placement if isinstance(shard := each.tensors[name], LocalShard) else None
+            if placement is None or math.prod(placement.mesh) < len(self._members):
+                return []
+            by_part[each if placement.is_partial else placement.pieces].append(each)
+        return list(by_part.values())
+
+    def _likely_copies(self, names: list[str], layout: Layout | None) -> list[tuple[str, list[RankTensors]]]:
+        """Returns each of these tensors with the ranks that share it, by the layout that is given or else guessed."""
         slices = [self._members] if layout == "data" else self._slices()
         firsts = [each[0] for each in slices]
         unsliced = self._unsliced()
@@ -101,10 +122,10 @@ class _Stage:
         self._result.layout, self._result.is_guessed = layout, is_guessed
         everywhere = {*unsliced, *self._evident_copies(firsts)} if layout == "tensor" else set()
         work = []
-        for name in self._roles:
+        for name in names:
             groups = [self._members] if name in everywhere else slices
             work += [(name, sharing) for group in groups for sharing in self._sharing(name, group)]
-        self._measure(work)
+        return work
 
     def _slices(self) -> list[list[RankTensors]]:
         """Groups the ranks that hold the same slice: by the layout, or else by how alike some weights are."""
@@ -216,6 +237,13 @@ class _Stage:
                 if (largest := float(record["largest"])) >= (drift.max_abs_diff or 0):
                     drift.changed, drift.max_abs_diff = int(record["changed"]), largest
                     drift.relative_l2 = relative if math.isfinite(relative) else None
+
+
+def _layout_of(declared: dict[str, list[list[RankTensors]]], work: list[tuple[str, list[RankTensors]]]) -> Layout:
+    """Names the layout that DTensors declare: whether every shard has copies, only some tensors do, or none."""
+    if not work:
+        return "partitioned"
+    return "data" if all(len(sharing) > 1 for groups in declared.values() for sharing in groups) else "tensor"
 
 
 def may_differ_by_rank(name: str) -> bool:

@@ -1,10 +1,15 @@
-"""Reads the `.distcp` files of a checkpoint, in which each chunk is a whole `torch.save` of its own."""
+"""Reads the `.distcp` files of a checkpoint.
+
+Each chunk is a whole `torch.save` of its own, or else a file's tensors lie together at its end, as safetensors.
+"""
 
 import os
+import re
 
 from msgspec import Struct, field
 
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
+from tfdebug.loaders.formats import safetensors
 from tfdebug.loaders.formats.distributed import ranks
 from tfdebug.loaders.formats.distributed.dcp_metadata import Chunk
 from tfdebug.loaders.formats.pickles.safety import pickle_defects
@@ -16,9 +21,11 @@ from tfdebug.loaders.io.sources import File, UnreadableDataError, read_bytes
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, StoredFile
 from tfdebug.loaders.tensors.dtypes import DType
 from tfdebug.loaders.tensors.nested import Tree
-from tfdebug.loaders.tensors.tensor import DAMAGED, Tensor
+from tfdebug.loaders.tensors.tensor import DAMAGED, Shape, Tensor
 
 FORMAT = "torch distributed"
+_SAFETENSORS_START = re.compile(rb'.{4}\0{4}\{"', re.DOTALL)
+_START_BYTES = 10
 
 
 class NotReadError(Exception):
@@ -28,7 +35,10 @@ class NotReadError(Exception):
 class _DataFile(Struct):
     reader: TorchReader
     file: File | None = None
-    is_safetensors: bool = False
+    is_torch: bool = False
+    """Whether a tensor of it was found to be a `torch.save`, as all then are."""
+    safetensors: dict[tuple[str, Shape | None], Tensor] | None = None
+    """Its chunks by name and origin, if they are stored as safetensors."""
     defect: Defect | None = None
     """The first defect that was met."""
     lost: dict[str, None] = field(default_factory=dict)
@@ -71,7 +81,6 @@ class DataFiles:
                 head = read_bytes(file, 0, min(file.size, HEAD_BYTES))
                 reject_placeholder_file(head)
                 data.file = file
-                data.is_safetensors = head[8:10] == b'{"'
             except DamagedFileError as error:
                 data.defect = defect_from_error(path, error)
             except TfdebugError as error:
@@ -82,15 +91,20 @@ class DataFiles:
         extent = chunk.extent
         if extent.offset + extent.size > file.size:
             raise DamagedFileError(f"it ends at byte {file.size:,}, before the end of {name}", DefectKind.TRUNCATED)
-        if extent.encoding or data.is_safetensors:
-            raise NotReadError(f"its chunks are encoded ({extent.encoding or 'safetensors'})")
+        if extent.encoding:
+            raise NotReadError(f"its chunks are encoded ({extent.encoding})")
         data.bytes_listed += extent.size
         if data.bytes_listed > file.size:
             raise DamagedFileError("the metadata gives the same bytes of it to several chunks")
-        try:
-            value = data.reader.read(file, extent.offset, extent.size)
-        except (DamagedFileError, UnreadableDataError) as error:
-            raise DamagedFileError(f"the chunk of {name} at byte {extent.offset:,} is not a torch save") from error
+        if dtype and data.safetensors is None and not data.is_torch:
+            _find_safetensors(data, file, extent.offset)
+        if dtype and data.safetensors is not None:
+            value = data.safetensors.get((name, chunk.origin))
+        else:
+            try:
+                value = data.reader.read(file, extent.offset, extent.size)
+            except (DamagedFileError, UnreadableDataError) as error:
+                raise DamagedFileError(f"the chunk of {name} at byte {extent.offset:,} is not a torch save") from error
         if dtype is None:
             return value
         if isinstance(value, Tensor) and value.unreadable not in (None, DAMAGED):
@@ -116,3 +130,14 @@ class DataFiles:
             checkpoint.defects.append(
                 ranks.missing_files_defect(self._folder, list(absent), "by the metadata's list", lost)
             )
+
+
+def _find_safetensors(data: _DataFile, file: File, offset: int) -> None:
+    """Notes how a file stores its tensors. The metadata gives all of them the offset at which the safetensors start."""
+    data.is_torch = not _SAFETENSORS_START.match(read_bytes(file, offset, min(_START_BYTES, file.size - offset)))
+    if not data.is_torch:
+        data.safetensors = {}  # so that a damaged header is parsed only once
+        stored = safetensors.load(file, offset)
+        origins = safetensors.chunk_origins(stored.metadata)
+        data.safetensors = {(tensor.name, origins.get(tensor.name)): tensor for tensor in stored.tensors}
+        data.defect = data.defect or next(iter(stored.defects), None)

@@ -16,6 +16,7 @@ from tfdebug.loaders.formats.probe import HEAD_BYTES, reject_placeholder_file
 from tfdebug.loaders.formats.torch.tensors import named_dtype
 from tfdebug.loaders.io.sources import File, read_bytes
 from tfdebug.loaders.tensors.dtypes import DType
+from tfdebug.loaders.tensors.placement import Piece
 from tfdebug.loaders.tensors.tensor import Shape, checked_shape
 
 MAX_CHUNKS = 1_000_000
@@ -125,7 +126,7 @@ def _extent(fields: dict[str, Any]) -> Extent:
     return Extent(_text(fields["relative_path"]), offset, size, encoding)
 
 
-def coverage_error(shape: Shape, chunks: Sequence[Chunk], path: str) -> str | None:
+def coverage_error(shape: Shape, chunks: Sequence[Chunk | Piece], path: str) -> str | None:
     """Says how the chunks fail to cover each element exactly once, or returns None if they do cover it."""
     for chunk in chunks:
         if not len(chunk.origin) == len(chunk.shape) == len(shape):

@@ -6,7 +6,7 @@ import re
 from msgspec import Struct, structs
 
 from tfdebug.loaders.errors import DefectKind, TfdebugError
-from tfdebug.loaders.formats.distributed import ranks
+from tfdebug.loaders.formats.distributed import ranks, universal
 from tfdebug.loaders.formats.distributed.partitions import PartitionError
 from tfdebug.loaders.formats.distributed.zero import MASTER_KEYS, ZeroCheckpoint
 from tfdebug.loaders.formats.json_files import read_pointer
@@ -18,7 +18,7 @@ from tfdebug.loaders.tensors.learned import floating
 from tfdebug.loaders.tensors.nested import Tree, select_model
 from tfdebug.loaders.tensors.tensor import DAMAGED
 
-_POINTER = "latest"
+_POINTERS = ("latest", "latest_universal")
 _STATES = re.compile(r".*[_-](model|optim)_states\.pt")
 _NUMBERED = re.compile(
     r"(bf16_)?(zero_pp_rank_(?P<data>[0-9]{1,6})_?)?mp_rank_(?P<model>[0-9]{1,6})_(model|optim)_states\.pt"
@@ -51,17 +51,22 @@ class _File(Struct):
 def load(folder: str) -> Checkpoint:
     names = list_folder(folder)
     if not any(map(_STATES.fullmatch, names)):
-        if not fs.is_file(pointer := os.path.join(folder, _POINTER)):
+        name = next((name for name in _POINTERS if name in names), _POINTERS[0])
+        if not fs.is_file(pointer := os.path.join(folder, name)):
             raise TfdebugError(f"{folder}: holds no weights; name a folder that does, such as {pointer}")
-        if isinstance(target := ranks.follow_pointer(folder, _POINTER, read_pointer(pointer)), Checkpoint):
+        if isinstance(target := ranks.follow_pointer(folder, name, read_pointer(pointer)), Checkpoint):
             return target
         folder, names = target, list_folder(target)
     files = [_read(folder, name) for name in names if _STATES.fullmatch(name)]
     if not files:
         raise TfdebugError(f"{folder}: holds no files of a DeepSpeed save; name it directly if it holds other weights")
     files.sort(key=lambda file: (file.is_optimizer, file.rank or ()))
-    checkpoint = _joined(folder, files, is_offloaded=_OFFLOAD_FOLDER in names) or _file_by_file(files)
-    checkpoint.defects = ranks.without_repeated_notes(checkpoint.defects + _missing_files(folder, files))
+    if fs.is_folder(os.path.join(folder, universal.FOLDER)) and not any(file.is_optimizer for file in files):
+        checkpoint = _universal(folder, files)
+    else:
+        checkpoint = _joined(folder, files, is_offloaded=_OFFLOAD_FOLDER in names) or _file_by_file(files)
+        checkpoint.defects += _missing_files(folder, files)
+    checkpoint.defects = ranks.without_repeated_notes(checkpoint.defects)
     lossy = [place for place, defect in enumerate(checkpoint.defects) if defect.kind.may_lose_tensors]
     if len(lossy) == 1:
         lost = tuple(tensor.name for tensor in checkpoint.tensors if tensor.unreadable == DAMAGED)
@@ -72,7 +77,9 @@ def load(folder: str) -> Checkpoint:
 def load_unjoined(folder: str) -> tuple[dict[str, Checkpoint], list[Defect]]:
     """Returns each file by its name, unjoined, and a defect for the files that are missing."""
     files = [_read(folder, name) for name in list_folder(folder) if _STATES.fullmatch(name)]
-    return {file.name: file.content for file in files}, _missing_files(folder, files) if files else []
+    has_optimizers = not fs.is_folder(os.path.join(folder, universal.FOLDER))
+    absences = _missing_files(folder, files, has_optimizers=has_optimizers) if files else []
+    return {file.name: file.content for file in files}, absences
 
 
 def _read(folder: str, name: str) -> _File:
@@ -140,6 +147,23 @@ def _joined(folder: str, files: list[_File], *, is_offloaded: bool) -> Checkpoin
     return checkpoint
 
 
+def _universal(folder: str, files: list[_File]) -> Checkpoint:
+    """Loads a universal checkpoint. `files` are the model's, which its converter copies from the original save."""
+    models = {file.rank[0]: file.state for file in files if file.rank and file.state}
+    zero = None
+    if models and all(map(_is_data_parallel, files)):
+        zero = ZeroCheckpoint(
+            models=models,
+            optimizers={},
+            ranks=_data_ranks(files) or len(files),
+            is_stage_3=files[0].name.startswith("zero_"),
+            path=os.path.join(folder, files[0].name),
+        )
+    checkpoint = universal.load(folder, {_prefix(file): file.content for file in files}, zero)
+    checkpoint.defects += _missing_files(folder, files, has_optimizers=False)
+    return checkpoint
+
+
 def _is_data_parallel(file: _File) -> bool:
     has_experts = len(file.partition_counts) > 1 or any(file.state.get(key) for key in _EXPERT_KEYS)
     return file.rank is not None and file.rank[1] == 0 and file.state.get("mp_world_size", 1) == 1 and not has_experts
@@ -167,7 +191,7 @@ def _file_by_file(files: list[_File]) -> Checkpoint:
     return whole
 
 
-def _missing_files(folder: str, files: list[_File]) -> list[Defect]:
+def _missing_files(folder: str, files: list[_File], *, has_optimizers: bool = True) -> list[Defect]:
     """Returns a defect that names the ranks' files that are missing, if any are."""
     models = {file.rank for file in files if file.rank and not file.is_optimizer}
     optimizers = {file.rank for file in files if file.rank and file.is_optimizer and "zero_" in file.name}
@@ -183,6 +207,6 @@ def _missing_files(folder: str, files: list[_File]) -> list[Defect]:
         if (data, model) not in models and (is_stage_3 or data == 0):
             prefix = f"zero_pp_rank_{data}_" if is_stage_3 else ""
             absent.append(f"{prefix}mp_rank_{model:02}_model_states.pt")
-        if (data, model) not in optimizers and uses_zero:
+        if (data, model) not in optimizers and uses_zero and has_optimizers:
             absent.append(f"{precision}zero_pp_rank_{data}_mp_rank_{model:02}_optim_states.pt")
     return [ranks.missing_files_defect(folder, absent, f"from a save by {len(expected):,} ranks")] if absent else []

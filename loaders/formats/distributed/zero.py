@@ -15,6 +15,7 @@ MASTER_KEYS = ("single_partition_of_fp32_groups", "fp32_flat_groups")
 """The keys of the fp32 master weights: in stages 1 and 2, and in stage 3."""
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_ELASTIC_STEP = "base_optimizer_state_step"
 _LAYOUT_KEYS = ("param_shapes", "frozen_param_shapes", "frozen_param_fragments")
 
 
@@ -51,7 +52,7 @@ class ZeroCheckpoint(Struct):
         tree = {key: value for key, value in model.items() if key not in _LAYOUT_KEYS}
         if self.is_stage_3:  # its parameters are empty placeholders there
             tree["module"] = {name: t for name, t in model["module"].items() if not isinstance(t, Tensor) or t.count}
-        return tree | {"state_dict": self._state_dict(masters), "optimizer": self._optimizer(groups)}
+        return tree | {"state_dict": self.state_dict(masters), "optimizer": self._optimizer(groups)}
 
     @property
     def param_shapes(self) -> Tree:
@@ -97,7 +98,7 @@ class ZeroCheckpoint(Struct):
         )
         return group.unread(DAMAGED)
 
-    def _state_dict(self, masters: dict[str, Tensor]) -> dict[str, Tensor]:
+    def state_dict(self, masters: dict[str, Tensor]) -> dict[str, Tensor]:
         """Returns the weights as zero_to_fp32.py does, in the module's order.
 
         Unlike that script, it includes the frozen weights in stage 1.
@@ -171,8 +172,10 @@ class ZeroCheckpoint(Struct):
 
 def _inner_optimizer(state: Tree) -> Tree:
     inner = state.get("base_optimizer_state") or state.get("optimizer_state_dict") or []
-    if isinstance(inner, list):  # an elastic checkpoint keeps no settings
-        return {"state": {str(index): each for index, each in enumerate(inner)}, "param_groups": []}
+    if isinstance(inner, list):  # an elastic checkpoint keeps no settings but a fused optimizer's step
+        step = {"step": state[_ELASTIC_STEP]} if _ELASTIC_STEP in state else {}
+        groups = [step | {"params": [index]} for index in range(len(inner))]
+        return {"state": {str(index): each for index, each in enumerate(inner)}, "param_groups": groups}
     return inner
 
 

@@ -112,13 +112,20 @@ class Resolver:
             inner = self.resolve(Record(args[0], args[2]))
             states = values[3] if isinstance(values[3], list) else [values[3]]
             local = next((s["_local_tensor"] for s in states if isinstance(s, dict) and "_local_tensor" in s), None)
-            self.has_local_shards |= local is not None
+            is_sharded_tensor = _is_sharded_tensor(args[1])
+            if (isinstance(local, Tensor) or is_sharded_tensor) and isinstance(inner, Tensor):
+                from tfdebug.loaders.formats.torch.dtensors import from_dtensor, from_sharded_tensor
+
+                self.has_local_shards = True
+                if isinstance(local, Tensor):
+                    return from_dtensor(inner, local, args[3], self.resolve)
+                return from_sharded_tensor(inner, values[3])
             if isinstance(values[1], str) and values[1].startswith("torchao.") and isinstance(inner, Tensor):
                 from tfdebug.loaders.formats.quantized.torchao import from_subclass
 
                 attributes = {key: each for state in states if isinstance(state, dict) for key, each in state.items()}
                 return from_subclass(values[1], inner, attributes)
-            return inner if local is None else local
+            return inner
         if function in ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_qtensor"):
             dtype = tensors.named_dtype(args[6]) if function.endswith("v3") else values[0].dtype
             tensor = tensors.strided(values[0], values[1], values[2], values[3], dtype, path)

@@ -17,7 +17,7 @@ from tfdebug.loaders.checkpoints.stated_steps import STEP_KEYS, TRAINER_STATE, c
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats.registry import SUFFIXES, load_part
 from tfdebug.loaders.io import fs
-from tfdebug.loaders.io.file_names import names_a_zero_folder
+from tfdebug.loaders.io.file_names import names_a_zero_folder, ranks_in
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.limits import MAX_FOLDER_DEPTH
 from tfdebug.loaders.tensors.learned import learned_tensors
@@ -108,12 +108,24 @@ def optimizer_of(checkpoint: SavedCheckpoint) -> str | None:
     """Returns the path of the optimizer's state, if it lies apart from the weights."""
     if not fs.is_folder(checkpoint.path):
         return next((path for path in checkpoint.companions if names_optimizer_state(os.path.basename(path))), None)
+    if folder := _folder_of_optimizer_ranks(checkpoint.path):
+        return folder
     for name in list_folder(checkpoint.path):
         path = os.path.join(checkpoint.path, name)
         is_stored = fs.is_folder(path) or name.endswith(SUFFIXES)
         if is_stored and (names_optimizer_state(name) or names_a_zero_folder(name)):
             return path
     return None
+
+
+def _folder_of_optimizer_ranks(path: str) -> str | None:
+    """Returns the folder of the weights, if it holds the optimizer's state too, as a file for each rank."""
+    folder = weights_of(path)
+    if folder is None or not any(map(ranks_in, list_folder(folder))):
+        return None
+    from tfdebug.loaders.formats.distributed.rank_groups import optimizer_group
+
+    return folder if optimizer_group(folder) else None
 
 
 def stated_step(checkpoint: SavedCheckpoint, tree: Tree) -> int | None:
