@@ -38,6 +38,7 @@ cleanup_callbacks: list[Callable[[], None]] = []
 
 _secrets: dict[str, Secret] = {}
 _paths_in_use: list[str] = []  # calls on several threads may share a path
+_was_any_given = False
 _lock = threading.Lock()
 
 
@@ -68,6 +69,7 @@ def redact_secrets(arguments: Sequence[Any]) -> Iterator[list[Any]]:
 
 def _redact(argument: Any, registered: list[str]) -> Any:
     """Returns one argument without credentials, stores them, and adds their path to `registered`."""
+    global _was_any_given
     if type(argument) is list:
         return [_redact(each, registered) for each in argument]
     if not isinstance(argument, str) or not (url := _URL.fullmatch(argument)):
@@ -79,12 +81,18 @@ def _redact(argument: Any, registered: list[str]) -> Any:
     path = next(path for path in paths if _secrets.setdefault(path.rstrip("/"), secret) == secret)
     registered.append(path.rstrip("/"))
     _paths_in_use.append(path.rstrip("/"))
+    _was_any_given = True
     return (url["option"] or "") + path
 
 
 def is_given(path: str) -> bool:
     """Whether the user passed this very URL."""
     return path in _secrets
+
+
+def have_commands_ended() -> bool:
+    """Whether all commands that were given a URL have ended. Never true on a worker, which runs only their tasks."""
+    return _was_any_given and not _paths_in_use
 
 
 def secret_of(path: str) -> Secret:

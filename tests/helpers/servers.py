@@ -27,8 +27,18 @@ class Request:
 
 
 @dataclass
+class Reply:
+    status: int
+    headers: dict = field(default_factory=dict)
+    body: bytes = b""
+
+
+@dataclass
 class Web:
-    """`fault` sees each request, and may return a status, "drop", "drip", "stall", "ignore-range" or "change"."""
+    """`fault` sees each request, and may return a status, "drop", "drip", "stall", "ignore-range" or "change".
+
+    It may also return a whole `Reply`, which is all that a HEAD request heeds.
+    """
 
     root: Path
     url: str = ""
@@ -53,7 +63,7 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def do_GET(self):
+    def _receive(self):
         web = self.server.web
         path, _, query = self.path.partition("?")
         request = Request(unquote(path), query, dict(self.headers))
@@ -61,10 +71,17 @@ class _Handler(BaseHTTPRequestHandler):
             request.start, request.stop = int(asked[1]), int(asked[2]) + 1
         web.requests.append(request)
         time.sleep(web.latency)
-        fault, file = web.fault(request), web.root / request.path.lstrip("/")
+        return request, web.fault(request), web.root / request.path.lstrip("/")
+
+    def do_GET(self):
+        web = self.server.web
+        request, fault, file = self._receive()
         if fault == "stall":
             self.rfile.read(1)  # until the client gives up
             self.close_connection = True
+        elif isinstance(fault, Reply):
+            self._begin(fault.status, len(fault.body), fault.headers)
+            self.wfile.write(fault.body)
         elif isinstance(fault, int):
             self._begin(fault, 0)
         elif file.is_file():
@@ -74,9 +91,16 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self._begin(web.status_if_absent, 0)
 
+    def do_POST(self):
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self.do_GET()
+
     def do_HEAD(self):
         """Enough for an S3 client to take this for a store, and meet the faults."""
-        if (file := self.server.web.root / self.path.lstrip("/")).is_file():
+        _, fault, file = self._receive()
+        if isinstance(fault, Reply):
+            self._begin(fault.status, len(fault.body), fault.headers)
+        elif file.is_file():
             self._begin(200, file.stat().st_size, {"ETag": _etag(file.stat())})
         else:
             self._begin(self.server.web.status_if_absent, 0)

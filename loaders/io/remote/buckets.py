@@ -16,6 +16,8 @@ class FsspecStore:
     `filesystem` caches listings, so fsspec's own cache is turned off.
     """
 
+    listing_wait_seconds = 0.0
+
     def __init__(self) -> None:
         self._client: Any = None
         self._lock = threading.Lock()
@@ -57,7 +59,8 @@ def entry_of(info: dict[str, Any]) -> Entry:
         return FOLDER
     modified = info.get("LastModified") or info.get("mtime")
     seconds = int(modified.timestamp()) if isinstance(modified, datetime) else 0
-    return Entry(False, info["size"], seconds * 10**9, str(info.get("ETag") or info.get("generation") or "").strip('"'))
+    version = info.get("ETag") or info.get("generation") or info.get("xet_hash") or ""
+    return Entry(False, info["size"], seconds * 10**9, str(version).strip('"'))
 
 
 class S3(FsspecStore):
@@ -70,9 +73,13 @@ class S3(FsspecStore):
             "retries": {"total_max_attempts": 1},
         }
         s3fs = library("s3fs", path)
-        user_settings = library("fsspec.config", path).conf.get("s3", {}).get("config_kwargs", {})
+        user_settings = library("fsspec.config", path).conf.get("s3", {})
         client = s3fs.S3FileSystem(
-            config_kwargs=settings | user_settings, use_listings_cache=False, skip_instance_cache=True
+            config_kwargs=settings | user_settings.get("config_kwargs", {}),
+            # It costs money, and s3fs would take the text "False" for a yes.
+            requester_pays=str(user_settings.get("requester_pays")).lower() in ("true", "1"),
+            use_listings_cache=False,
+            skip_instance_cache=True,
         )
         client.retries = 1
         client.connect()  # once, where each thread would otherwise race to
@@ -107,7 +114,7 @@ class S3(FsspecStore):
         async def get() -> bytes:
             bucket, _, key = path.removeprefix("s3://").partition("/")
             s3 = await client.get_s3(bucket)
-            answer = await s3.get_object(Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}")
+            answer = await s3.get_object(Bucket=bucket, Key=key, Range=f"bytes={start}-{stop - 1}", **client.req_kw)
             try:
                 if entry.version and answer.get("ETag", "").strip('"') != entry.version:
                     raise retries.changed(path)

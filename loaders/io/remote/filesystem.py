@@ -3,15 +3,18 @@
 import errno
 import io
 import os
-from typing import BinaryIO
+from collections.abc import Callable
+from typing import BinaryIO, TypeVar
 
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import urls
 from tfdebug.loaders.io.remote import remote_file, retries, store
 from tfdebug.loaders.io.remote.remote_file import RemoteFile
-from tfdebug.loaders.io.remote.store import Entry, Listing, store_of
+from tfdebug.loaders.io.remote.store import Entry, Listing, Store, store_of
 from tfdebug.loaders.io.source_stream import SourceIO
 from tfdebug.loaders.io.sources import Status
+
+T = TypeVar("T")
 
 
 class _Remote:
@@ -71,7 +74,6 @@ class _Remote:
         path = path.rstrip("/")
         entries = self._entries
         if path not in entries:
-            secret = urls.secret_of(path)
             parent, name = os.path.split(path)
             listing = self._listings.get(parent)
             if listing and listing.entries.get(name):
@@ -79,7 +81,7 @@ class _Remote:
             elif (listing and self._rules_out(listing, name, path)) or self._is_known_file(parent):
                 entries[path] = None
             else:
-                entries[path] = retries.with_retries(lambda: store_of(path, secret).find(path, secret), path)
+                entries[path] = _ask(path, lambda remote, secret: remote.find(path, secret))
         return entries[path]
 
     def _rules_out(self, listing: Listing, name: str, path: str) -> bool:
@@ -95,17 +97,23 @@ class _Remote:
         if self._is_known_file(folder):
             raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), folder)
         if folder not in listings:
-            secret = urls.secret_of(folder)
             if urls.is_given(folder):
                 self._require(folder)
             try:
-                listings[folder] = retries.with_retries(lambda: store_of(folder, secret).list(folder, secret), folder)
+                listings[folder] = _ask(folder, lambda remote, secret: remote.list(folder, secret))
             except retries.RefusedError:
                 if not any(os.path.dirname(path) == folder and urls.is_given(path) for path in list(self._entries)):
                     raise
                 # The right to read a file is not that to list its folder.
                 listings[folder] = Listing({}, is_whole=False)
         return listings[folder]
+
+
+def _ask(path: str, question: Callable[[Store, urls.Secret], T]) -> T:
+    """Puts a question about a path to its store, with retries."""
+    secret = urls.secret_of(path)
+    remote = store_of(path, secret)
+    return retries.with_retries(lambda: question(remote, secret), path, remote.listing_wait_seconds)
 
 
 REMOTE = _Remote()

@@ -1,33 +1,40 @@
 """The Hugging Face Hub, through its own fsspec file system and client."""
 
 from typing import Any
+from urllib.parse import quote
 
 from msgspec import structs
 
 from tfdebug.loaders.errors import RemoteError
-from tfdebug.loaders.io.remote import retries
+from tfdebug.loaders.io.remote import rate_limits, retries
 from tfdebug.loaders.io.remote.buckets import FsspecStore
+from tfdebug.loaders.io.remote.hub_download import HubDownload
 from tfdebug.loaders.io.remote.store import Entry, Listing, as_remote_errors, library, status_of
-from tfdebug.loaders.io.remote.web import check_range, range_headers
 from tfdebug.loaders.io.urls import Secret
+
+_BUCKETS = "hf://buckets/"
 
 
 class Hub(FsspecStore):
     """The store for `hf://` URLs.
 
     A file's version is its repository's commit. That commit is what is read, so a push cannot change a file midway.
+    A bucket has no commits, and there the version is the hash of the file's content.
     """
+
+    listing_wait_seconds = rate_limits.MAX_WAIT_SECONDS
 
     def __init__(self) -> None:
         super().__init__()
         self._commits: dict[tuple[str, str, str], str] = {}
+        self._downloads: dict[tuple[str, Entry], HubDownload] = {}
 
     def connect(self, path: str) -> Any:
         return library("huggingface_hub", path).HfFileSystem(skip_instance_cache=True)
 
     def forget(self) -> None:
         super().forget()
-        self._commits = {}
+        self._commits, self._downloads = {}, {}
 
     def find(self, path: str, secret: Secret) -> Entry | None:
         if (pinned := self._pin(path)) is None:
@@ -42,18 +49,26 @@ class Hub(FsspecStore):
         )
 
     def read(self, path: str, secret: Secret, entry: Entry, start: int, stop: int) -> bytes:
-        hub = library("huggingface_hub", path)
         with as_remote_errors(path):
-            place = self.client(path).resolve_path(path)
-            url = hub.hf_hub_url(place.repo_id, place.path_in_repo, repo_type=place.repo_type, revision=entry.version)
-            headers = library("huggingface_hub.utils", path).build_hf_headers() | range_headers(start, stop)
-            options = {"headers": headers, "timeout": retries.timeout_seconds(), "follow_redirects": True}
-            with hub.get_session().stream("GET", url, **options) as answer:
-                check_range(path, answer.status_code, answer.headers, entry.size, start, stop)
-                return b"".join(answer.iter_raw())
+            if (download := self._downloads.get((path, entry))) is None:
+                download = self._downloads.setdefault((path, entry), self._new_download(path, entry))
+            return download.read(start, stop)
 
-    def _pin(self, path: str) -> tuple[str, str] | None:
+    def _new_download(self, path: str, entry: Entry) -> HubDownload:
+        client = self.client(path)
+        place = client.resolve_path(path)
+        if path.startswith(_BUCKETS):
+            url = f"{client.endpoint}/buckets/{place.bucket_id}/resolve/{quote(place.path, safe='')}"
+            return HubDownload(path, url, entry.size, xet_hash=entry.version)
+        hub = library("huggingface_hub", path)
+        url = hub.hf_hub_url(place.repo_id, place.path_in_repo, repo_type=place.repo_type, revision=entry.version)
+        return HubDownload(path, url, entry.size)
+
+    def _pin(self, path: str) -> tuple[str, str | None] | None:
         """Returns the same path at a fixed commit, and that commit. None if there is no such repository."""
+        if f"{path}/".startswith(_BUCKETS):
+            _check_bucket_path(path)
+            return path, None
         if path.count("/") < 3:
             raise RemoteError(f"{path}: name a repository as hf://org/model, or hf://org/model@revision")
         with as_remote_errors(path):
@@ -76,5 +91,12 @@ class Hub(FsspecStore):
         return self._commits[key]
 
 
-def _with_commit(entry: Entry | None, commit: str) -> Entry | None:
-    return entry if entry is None or entry.is_folder else structs.replace(entry, version=commit)
+def _check_bucket_path(path: str) -> None:
+    if path.count("/") < 4:
+        raise RemoteError(f"{path}: name a bucket as {_BUCKETS}owner/name")
+    if not hasattr(library("huggingface_hub", path).HfApi, "bucket_info"):
+        raise RemoteError(f"{path}: this version of huggingface_hub has no buckets; upgrade it")
+
+
+def _with_commit(entry: Entry | None, commit: str | None) -> Entry | None:
+    return structs.replace(entry, version=commit) if commit and entry and not entry.is_folder else entry

@@ -8,11 +8,13 @@ import os
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import TypeVar
 
 from tfdebug.loaders.errors import RemoteChangeError, RemoteError
+from tfdebug.loaders.io import urls
+from tfdebug.loaders.io.remote import rate_limits
 
 T = TypeVar("T")
 
@@ -30,6 +32,10 @@ MIN_DEADLINE_SECONDS = 10
 
 _DEFAULT_TIMEOUT = "30"
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_REQUESTER_PAYS = "; for a requester-pays bucket, FSSPEC_S3_REQUESTER_PAYS=true accepts the cost"
+
+_last_answer = 0.0
+"""When any request last succeeded."""
 
 
 class TransientError(RemoteError):
@@ -52,20 +58,34 @@ def timeout_seconds() -> float:
     return seconds
 
 
-def with_retries(request: Callable[[], T], path: str) -> T:
-    """Calls `request`, and again after each `TransientError`, with growing pauses."""
-    for attempt in range(ATTEMPTS - 1):
+def with_retries(request: Callable[[], T], path: str, extra_seconds: float = 0) -> T:
+    """Calls `request`, and again after each `TransientError`, with growing pauses, and after a rate limit is lifted.
+
+    `extra_seconds` puts off the deadline of each try.
+    """
+    global _last_answer
+    failures = waits = 0
+    last_wait = time.monotonic()
+    while True:
         try:
-            return _within_deadline(request, path)
-        except TransientError:
-            time.sleep(FIRST_PAUSE_SECONDS * 2**attempt * random.uniform(0.75, 1.25))
-    try:
-        return _within_deadline(request, path)
-    except TransientError as error:
-        raise RemoteError(f"{error} ({ATTEMPTS} tries)") from None
+            answer = _within_deadline(request, path, extra_seconds)
+        except rate_limits.RateLimitError as limit:
+            # While other requests get through, this one has only lost the race for a window.
+            waits = 1 if _last_answer > last_wait else waits + 1
+            if waits > rate_limits.MAX_WAITS:
+                raise RemoteError(f"{limit} ({waits} tries)") from None
+            last_wait = time.monotonic()
+            rate_limits.wait_out(limit, is_abandoned=urls.have_commands_ended)
+        except TransientError as error:
+            if (failures := failures + 1) == ATTEMPTS:
+                raise RemoteError(f"{error} ({ATTEMPTS} tries)") from None
+            time.sleep(FIRST_PAUSE_SECONDS * 2 ** (failures - 1) * random.uniform(0.75, 1.25))
+        else:
+            _last_answer = time.monotonic()
+            return answer
 
 
-def _within_deadline(request: Callable[[], T], path: str) -> T:
+def _within_deadline(request: Callable[[], T], path: str, extra_seconds: float) -> T:
     """Calls `request` on a thread of its own, and gives it up at the deadline.
 
     The libraries time out only on silence, so a server that sends a byte now and then would hold them for ever.
@@ -78,7 +98,7 @@ def _within_deadline(request: Callable[[], T], path: str) -> T:
         except BaseException as error:
             outcome.set_exception(error)
 
-    seconds = max(DEADLINE_TIMEOUTS * timeout_seconds(), MIN_DEADLINE_SECONDS)
+    seconds = max(DEADLINE_TIMEOUTS * timeout_seconds(), MIN_DEADLINE_SECONDS) + extra_seconds
     threading.Thread(target=attempt, daemon=True).start()
     if not wait([outcome], seconds).done:
         raise RemoteError(
@@ -95,11 +115,14 @@ def map_concurrently(request: Callable[[str], T], paths: Iterable[str]) -> list[
         threads.shutdown(wait=False, cancel_futures=True)
 
 
-def error_for_status(path: str, status: int) -> RemoteError:
-    """Returns the error for an HTTP status, for an object that was there a moment ago."""
+def error_for_status(path: str, status: int, headers: Mapping[str, str] | None = None) -> RemoteError:
+    """Returns the error for an HTTP status, for an object that was there a moment ago. `headers` ignore case."""
+    if status == 429 and headers and (error := rate_limits.error_for_headers(path, headers)):
+        return error
     if status in (401, 403):
+        hint = _REQUESTER_PAYS if status == 403 and path.startswith("s3://") else ""
         return RefusedError(
-            f"{path}: access is denied ({status}); check the credentials, and that they are not expired"
+            f"{path}: access is denied ({status}); check the credentials, and that they are not expired{hint}"
         )
     if status in (404, 410):
         return RemoteChangeError(f"{path}: the object was deleted while it was read ({status})")

@@ -47,6 +47,9 @@ class Listing(Struct, frozen=True):
 class Store(Protocol):
     """A kind of remote storage. Each call is one try, from any thread, and a failure raises `RemoteError`."""
 
+    listing_wait_seconds: float
+    """How long its library may wait out a rate limit by itself, within `find` or `list`."""
+
     def find(self, path: str, secret: Secret) -> Entry | None:
         """Returns the entry at `path`, or None if there is none."""
 
@@ -98,8 +101,10 @@ def as_remote_errors(path: str) -> Iterator[None]:
     except (RemoteError, MemoryError):
         raise
     except Exception as error:
-        status = status_of(error)
-        raise (retries.error_for_status(path, status) if status else retries.error_for_exception(path, error)) from None
+        if status := status_of(error):
+            headers = getattr(getattr(error, "response", None), "headers", None)
+            raise retries.error_for_status(path, status, headers) from None
+        raise retries.error_for_exception(path, error) from None
 
 
 def status_of(error: BaseException) -> int | None:

@@ -46,6 +46,8 @@ _ABSENT, _REFUSED = (404, 410), (401, 403)
 class Web:
     """The store for `http://` and `https://` URLs."""
 
+    listing_wait_seconds = 0.0
+
     def __init__(self) -> None:
         self._session: Any = None
         self._lock = threading.Lock()
@@ -99,7 +101,7 @@ class Web:
         if status in (*_ABSENT, *_REFUSED):
             return status
         if status not in (200, 206, 416):
-            raise retries.error_for_status(path, status)
+            raise retries.error_for_status(path, status, headers)
         if _is_page(headers) and status != 416 and not path.endswith((".html", ".htm")):
             return 200
         whole = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))
@@ -115,7 +117,7 @@ class Web:
         with self._get(f"{folder}/", secret, {}) as answer:
             status = answer.status_code
             if status >= 500 or status in (408, 429):
-                raise retries.error_for_status(folder, status)
+                raise retries.error_for_status(folder, status, answer.headers)
             if status != 200 or not _is_page(answer.headers):
                 return {}
             page = answer.raw.read(_MAX_PAGE_BYTES + 1, decode_content=True)
@@ -176,7 +178,7 @@ def check_range(path: str, status: int, headers: Mapping[str, str], size: int, s
     Call it before the body is read, which might otherwise be the whole object.
     """
     if status not in (200, 206):
-        raise retries.error_for_status(path, status)
+        raise retries.error_for_status(path, status, headers)
     if headers.get("Content-Encoding", "identity") != "identity":
         raise RemoteError(f"{path}: the server sends it compressed, so it cannot be read in place; download it")
     given = _CONTENT_RANGE.fullmatch(headers.get("Content-Range", ""))

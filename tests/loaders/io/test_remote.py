@@ -8,11 +8,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import fsspec.config
 import numpy as np
 import pytest
 import torch
 from every_command import READING_VALUES, report_of, write_inputs
-from servers import s3_environment, serve_s3, serve_web
+from servers import Reply, s3_environment, serve_s3, serve_web
 from training_runs import poisoned_from, trainer_run
 
 import tfdebug
@@ -22,7 +23,7 @@ from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.command_names import COMMAND_NAMES
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.loaders.io import fs, urls
-from tfdebug.loaders.io.remote import remote_file, retries
+from tfdebug.loaders.io.remote import rate_limits, remote_file, retries
 from tfdebug.loaders.io.sources import read_bytes
 
 from support import FIXTURES, cli, decoder, normal, save
@@ -153,6 +154,37 @@ def test_a_file_on_s3_needs_no_right_to_list_its_folder(web, model, monkeypatch)
     assert (there.findings, there.skipped) == (here.findings, here.skipped)
     assert web.bytes_sent("config.json")
     assert_fault(cli("inspect", "s3://model/pytorch_model.bin"), "access is denied (403)")
+
+
+@pytest.mark.parametrize(("setting", "pays"), [("true", True), ("True", True), ("False", False), (None, False)])
+def test_a_requester_pays_only_when_asked_to(web, model, monkeypatch, setting, pays):
+    for name, value in s3_environment(web.url).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(fsspec.config, "conf", {})
+    fsspec.config.set_conf_env(fsspec.config.conf, {"FSSPEC_S3_REQUESTER_PAYS": setting} if setting else {})
+    web.status_if_absent = 403
+    web.fault = lambda each: (
+        Reply(403) if "list-type" in each.query or "x-amz-request-payer" not in each.headers else None
+    )
+    outcome = cli("inspect", "s3://model/model.safetensors", "--fail-on", "never")
+    assert {each.headers.get("x-amz-request-payer") for each in web.requests} == {"requester" if pays else None}
+    assert (outcome.code, "FSSPEC_S3_REQUESTER_PAYS=true" in outcome.err) == ((0, False) if pays else (2, True))
+
+
+@pytest.mark.parametrize(
+    ("headers", "waits", "code"),
+    [
+        ({"RateLimit": '"resolvers";r=0;t=55', "Retry-After": "7"}, [55], 0),
+        ({"RateLimit": '"resolvers";r=10;t=55', "Retry-After": "7"}, [7], 0),
+        ({"Retry-After": "Wed, 21 Oct 2015 07:28:00 GMT"}, [], 0),
+        ({"Retry-After": "86400"}, [], 2),
+    ],
+)
+def test_a_429_is_waited_out_for_as_long_as_it_asks(web, model, monkeypatch, headers, waits, code):
+    replies, waited = [Reply(429, headers)], []
+    monkeypatch.setattr(rate_limits, "wait_out", lambda limit, is_abandoned: waited.append(limit.seconds))
+    web.fault = lambda _: replies.pop() if replies else None
+    assert (cli("inspect", f"{web.url}/model", "--fail-on", "never").code, waited) == (code, waits)
 
 
 def test_a_missing_shard_and_a_cut_file_are_findings_as_on_disk(web, tmp_path):
