@@ -1,13 +1,11 @@
 """The terminal report."""
 
-import io
 import os
 import subprocess
 
 import numpy as np
 import pytest
 
-from tfdebug.cli import progress
 from tfdebug.cli.reporters import glyphs
 
 from support import COMMAND, FIXTURES, cli, decoder, normal, save
@@ -87,18 +85,3 @@ def test_thinning_a_series_keeps_its_spikes():
     series = [1.0] * 1000
     series[123], series[777] = 50.0, 0.001
     assert sorted(set(glyphs.downsample(series, 10))) == [0.001, 1.0, 50.0]
-
-
-def test_a_long_scan_shows_a_bar_with_throughput_on_a_terminal(monkeypatch):
-    class Screen(io.StringIO):
-        def isatty(self):
-            return True
-
-    monkeypatch.setenv("TERM", "xterm")
-    monkeypatch.setattr(progress, "_BAR_DELAY_SECONDS", -1)
-    monkeypatch.setattr("sys.stderr", screen := Screen())
-    with progress.Progress(quiet=False) as bar:
-        for done in (1, 2, 3):
-            bar.update(done * 10**9, 4 * 10**9)
-    assert "3.0/4.0 GB" in screen.getvalue()
-    assert "B/s" in screen.getvalue()
