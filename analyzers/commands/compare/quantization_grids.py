@@ -3,12 +3,11 @@
 import numpy as np
 
 from tfdebug.analyzers.compute.measure.rounding_error import Grid
-from tfdebug.loaders.formats.quantized.affine import Affine
+from tfdebug.loaders.formats.quantized.affine import affine_of
+from tfdebug.loaders.formats.quantized.config import TORCHAO
 from tfdebug.loaders.formats.quantized.matrices import E2M1, PackedAcross, PackedDown, integers
-from tfdebug.loaders.tensors.decoded import Decoded
 from tfdebug.loaders.tensors.dtypes import value_table
 from tfdebug.loaders.tensors.tensor import Tensor
-from tfdebug.loaders.tensors.views import InOrder
 
 _FP4 = tuple(sorted(set(E2M1)))
 _NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
@@ -49,22 +48,20 @@ def grid_of(tensor: Tensor) -> Grid | None:
     """Returns the grid of a quantized tensor or of a view of one, or None if its type has no known grid."""
     if grid := _GGUF_GRIDS.get(tensor.quantization or ""):
         return grid
-    source = tensor.boxes[0].source
-    while isinstance(source, InOrder):
-        source = source.tensor.boxes[0].source
-    if not isinstance(source, Decoded) or not isinstance(decoder := source.decoder, Affine):
+    decoder = affine_of(tensor)
+    if decoder is None or any(factor.is_by_column for factor in decoder.factors):  # then each has a grid of its own
         return None
-    codes, tiling = decoder.codes, decoder.tiling
+    codes, tiling, encoding = decoder.codes, decoder.tiling, str(tensor.quantization)
     stored = codes.levels if isinstance(codes, PackedAcross | PackedDown) else value_table(codes.tensor.dtype)
-    levels = np.unique(np.asarray(stored, float))
+    levels = np.unique(np.asarray(decoder.levels or stored, float))
     levels = levels[np.isfinite(levels)]
-    # GPTQ stores zero points even where it centres the levels, as it does by default.
-    has_offset = decoder.zero_points is not None and not str(tensor.quantization).startswith("gptq")
+    # GPTQ and torchao store zero points even where they centre the levels, as they do by default.
+    has_zero_points = decoder.zero_points is not None and not encoding.startswith(("gptq", TORCHAO))
     if levels[0] == 0:
         levels -= len(levels) // 2
     return Grid(
         tuple(levels.tolist()),
         group=tiling.height * tiling.width if 1 in (tiling.height, tiling.width) else None,
-        has_offset=has_offset,
-        has_exponent_scale=tensor.quantization == "mxfp4",
+        has_offset=has_zero_points or decoder.offsets is not None,
+        has_exponent_scale=encoding.endswith(("mxfp4", "mxfp8")),
     )

@@ -1,4 +1,4 @@
-"""Decodes what every scheme comes down to: (code − zero point) × scale, with a scale for each tile of a matrix."""
+"""Decodes what every scheme comes down to: (code − zero point) × scale + offset, for each tile of a matrix."""
 
 from functools import partial
 from math import prod
@@ -6,11 +6,12 @@ from math import prod
 import numpy as np
 from msgspec import Struct
 
-from tfdebug.loaders.formats.quantized.matrices import Float32s, Matrix, Plain
+from tfdebug.loaders.formats.quantized.matrices import Float32s, Levels, Matrix, Plain
 from tfdebug.loaders.io.sources import UnreadableDataError
-from tfdebug.loaders.tensors.decoded import Decode
+from tfdebug.loaders.tensors.decoded import Decode, Decoded
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
+from tfdebug.loaders.tensors.views import InOrder
 
 
 class Tiling(Struct, frozen=True):
@@ -60,6 +61,17 @@ class Tiling(Struct, frozen=True):
         return values.take(groups, axis=1)
 
 
+class Factor(Struct, frozen=True):
+    """A second scale on top of the tiles' own: one for the whole weight, for each expert, or for each column."""
+
+    tiling: Tiling
+    values: Plain
+
+    @property
+    def is_by_column(self) -> bool:
+        return self.tiling.tiles_across > 1
+
+
 class Affine(Struct, frozen=True):
     """A `Decoder` of a quantized weight, whose unit is a row."""
 
@@ -71,6 +83,11 @@ class Affine(Struct, frozen=True):
     """What every scale is divided by."""
     blank: float = 0
     """A level besides 0 that the quantizer may write throughout a tile of zeros."""
+    offsets: Matrix | None = None
+    """What is added to each tile once it is scaled."""
+    factors: tuple[Factor, ...] = ()
+    levels: Levels | None = None
+    """The codes that the quantizer uses, if they are fewer than their dtype holds."""
 
     @property
     def unit(self) -> int:
@@ -89,8 +106,20 @@ class Affine(Struct, frozen=True):
     def _rows(self, reader: Reader, start: int, stop: int) -> Float32s:
         values = self.unscaled(reader, start, stop)
         values *= self.tiling.spread(reader, self.scales, start, stop)
+        if self.offsets is not None:
+            values += self.tiling.spread(reader, self.offsets, start, stop)
+        for factor in self.factors:
+            values *= factor.tiling.spread(reader, factor.values, start, stop)
         if isinstance(self.divisor, Tensor):
             values /= Plain(self.divisor, 1).rows(reader, 0, 1)
         elif self.divisor != 1:
             values /= self.divisor
         return values
+
+
+def affine_of(tensor: Tensor) -> Affine | None:
+    """Returns the decoder of a quantized weight or of a view of one, or None if it has no such decoder."""
+    source = tensor.boxes[0].source if tensor.boxes else None
+    while isinstance(source, InOrder):
+        source = source.tensor.boxes[0].source
+    return source.decoder if isinstance(source, Decoded) and isinstance(source.decoder, Affine) else None

@@ -6,12 +6,18 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component
 
 _QUANTIZED_NAME_ENDINGS = (
     *("qweight", "weight_packed", "blocks", "SCB", ".absmax", "bitsandbytes__nf4", "bitsandbytes__fp4"),
-    *("weight_scale", "_scale_inv", "scale_weight"),
+    *("weight_scale", "_scale_inv", "scale_weight", "qscale_weight", ".scales", ".biases", "_qdata", "comfy_quant"),
 )
+
+TORCHAO = "torchao-"
+"""The start of the encoding of each weight that torchao quantized."""
 
 
 def quantization_config(component: Component) -> dict[str, Any]:
     """Returns a model's quantization settings, which are empty unless its config says that it is quantized."""
+    mlx = component.config.get("quantization")  # MLX reads this first, and may leave its source's settings beside it
+    if isinstance(mlx, dict) and mlx.keys() >= {"bits", "group_size"}:
+        return mlx
     for config in (component.config, component.config.get("text_config")):
         for key in ("quantization_config", "compression_config"):
             if isinstance(config, dict) and isinstance(found := config.get(key), dict):
@@ -20,9 +26,10 @@ def quantization_config(component: Component) -> dict[str, Any]:
 
 
 def may_be_quantized(checkpoint: Checkpoint) -> bool:
-    """Whether a config or the name of a tensor suggests a quantization scheme."""
+    """Whether a config or a tensor suggests a quantization scheme."""
     return any(map(quantization_config, checkpoint.components)) or any(
-        tensor.name.endswith(_QUANTIZED_NAME_ENDINGS) for tensor in checkpoint.tensors
+        tensor.name.endswith(_QUANTIZED_NAME_ENDINGS) or (tensor.encoding and tensor.encoding.startswith(TORCHAO))
+        for tensor in checkpoint.tensors
     )
 
 

@@ -6,6 +6,7 @@ from tfdebug.loaders.formats.quantized.matrices import E2M1, PackedAcross, Plain
 from tfdebug.loaders.formats.quantized.mxfp4 import MX_TILE
 from tfdebug.loaders.formats.quantized.parts import Parts, Weight, require, scale_matrix, tiling_of
 from tfdebug.loaders.tensors.tensor import Tensor
+from tfdebug.loaders.tensors.views import reshaped
 
 _USUAL_BLOCK = [128, 128]
 
@@ -20,18 +21,27 @@ def recognise(parts: Parts) -> Weight | None:
     require("weight_scale_semantics" not in parts.config)  # GPTQModel's own layout, which divides
     if not is_float:
         return _four_bit(codes, scales) if _has_exponents(scales) or scales.name.endswith("_scale_inv") else None
+    if len(codes.shape) == 2 and scales.shape[1::2] == (1, 1) and len(scales.shape) == 4 and not scales.unreadable:
+        scales = reshaped(scales, scales.shape[::2])  # ModelOpt keeps an axis of 1 for each side of a block
     tiling = tiling_of(codes.shape, scales.shape, _tiles(parts, scales))
     zeros = parts.find("weight_zero_point") if parts.leaf == "weight" else None
     require(zeros is None or (zeros.shape == scales.shape and zeros.dtype.kind in ("int", "float")))
     zero_points = Plain(zeros, tiling.tiles_across) if zeros else None
     decoder = Affine(tiling, Plain(codes, codes.shape[-1]), scale_matrix(scales, tiling.tiles_across), zero_points)
-    return Weight(codes.name, codes.shape, "fp8-e5m2" if "e5m2" in codes.dtype.name else "fp8-e4m3", decoder)
+    return Weight(codes.name, codes.shape, encoding_of(codes), decoder)
+
+
+def encoding_of(codes: Tensor) -> str:
+    return "fp8-e5m2" if "e5m2" in codes.dtype.name else "fp8-e4m3"
 
 
 def _find_scales(parts: Parts) -> Tensor | None:
     leaves = [f"{parts.leaf}_scale_inv", f"{parts.leaf}_scale"]
     if parts.leaf == "weight":
-        leaves += ["scale_weight", "scale"] if parts.config else ["scale_weight"]  # ComfyUI's and DeepSeek's names
+        leaves += ["scale_weight", "qscale_weight"]  # ComfyUI's and Mistral's names
+        leaves += ["scale"] if parts.config else []  # DeepSeek's
+    else:
+        leaves.append(f"{parts.leaf}_weight_scale")  # ModelOpt's, for stacked experts
     return next((parts.find(leaf) for leaf in leaves if parts.module + leaf in parts.tensors), None)
 
 

@@ -27,6 +27,10 @@ Levels = tuple[float, ...]
 """The value of each code."""
 
 E2M1: Levels = tuple(value_table(DTYPES["float4_e2m1fn"]).tolist())
+INT4: Levels = (*range(8), *range(-8, 0))
+"""Four bits in two's complement."""
+
+_SWIZZLED_ROWS, _SWIZZLED_COLUMNS = 128, 4
 
 
 class _Band(Struct):
@@ -92,8 +96,27 @@ class Plain(Struct, frozen=True):
     width: int
 
     def rows(self, reader: Reader, start: int, stop: int) -> Float32s:
-        stored, dtype = read_rows(reader, self.tensor, self.width, start, stop), self.tensor.dtype
-        return _float32_table(dtype).take(stored) if dtype.minifloat else stored.astype(np.float32)
+        return _as_float32(read_rows(reader, self.tensor, self.width, start, stop), self.tensor.dtype)
+
+
+class Swizzled(Struct, frozen=True):
+    """A matrix of scales in the order that cuBLAS takes: padded tiles of 128 × 4, with their rows interleaved."""
+
+    tensor: Tensor
+    width: int
+
+    def stored_count(self, rows: int) -> int:
+        """Returns how many elements this many rows take, with their padding."""
+        return (rows + -rows % _SWIZZLED_ROWS) * (self.width + -self.width % _SWIZZLED_COLUMNS)
+
+    def rows(self, reader: Reader, start: int, stop: int) -> Float32s:
+        first, last = start // _SWIZZLED_ROWS, -(-stop // _SWIZZLED_ROWS)
+        stored = read_rows(reader, self.tensor, self.stored_count(1), first, last)
+        tiles = stored.reshape(last - first, -1, _SWIZZLED_ROWS // 4, 4, _SWIZZLED_COLUMNS)
+        band, within = np.divmod(np.arange(start, stop), _SWIZZLED_ROWS)
+        quarter, row = np.divmod(within, _SWIZZLED_ROWS // 4)
+        chosen = tiles[band - first, :, row, quarter].reshape(stop - start, -1)
+        return _as_float32(chosen[:, : self.width], self.tensor.dtype)
 
 
 class PackedAcross(Struct, frozen=True):
@@ -134,6 +157,10 @@ class PackedDown(Struct, frozen=True):
         words = read_rows(reader, self.tensor, self.tensor.shape[-1], first, last + 1).view(f"u{size}")
         codes = _unpack_down(words + self.added if self.added else words, places - first * 8 * size, bits)
         return np.array(self.levels, np.float32).take(codes)
+
+
+def _as_float32(stored: NDArray[Any], dtype: DType) -> Float32s:
+    return _float32_table(dtype).take(stored) if dtype.minifloat else stored.astype(np.float32)
 
 
 def _bits_of(levels: Levels) -> int:

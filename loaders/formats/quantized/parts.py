@@ -3,17 +3,22 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from math import prod
-from typing import Any
+from typing import Any, TypeVar
 
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from tfdebug.loaders.formats.quantized.affine import Affine, Tiling
-from tfdebug.loaders.formats.quantized.matrices import Plain
+from tfdebug.loaders.formats.quantized.affine import Affine, Factor, Tiling
+from tfdebug.loaders.formats.quantized.matrices import Matrix, Plain, Swizzled
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.dtypes import DTYPES
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
+
+_Entry = TypeVar("_Entry")
+
+MAX_ROW = 2**22
+"""The limit on the values in a row, since rows are decoded whole. Real ones hold under 300,000."""
 
 _MAX_METADATA_ELEMENTS = 4096
 """The limit on a shape, a code book or a JSON record that is stored as a tensor. Real ones have at most 256."""
@@ -51,6 +56,8 @@ class Parts:
     config: Mapping[str, Any]
     """The quantization_config; empty for a file that came alone."""
     reader: Reader
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    """What the files' headers say beside their tensors."""
     found: dict[str, Tensor] = field(default_factory=dict)
     absent: set[str] = field(default_factory=set)
 
@@ -92,6 +99,41 @@ def scale_matrix(scales: Tensor, width: int) -> Plain:
         scales = structs.replace(scales, dtype=DTYPES["float8_e8m0fnu"])
     require(scales.dtype.kind == "float")
     return Plain(scales, width)
+
+
+def stated_for(name: str, entries: Mapping[str, _Entry]) -> _Entry | None:
+    """Returns a file's entry for a tensor or module, or None. The file knows it without a pipeline's prefix."""
+    while name and name not in entries:
+        name = name.partition("/" if "/" in name else ".")[2]
+    return entries.get(name)
+
+
+def block_scales(scales: Tensor, tiling: Tiling, dtype: str, *, is_swizzled: bool = False) -> Matrix:
+    """Returns the 8-bit scales of MX or NVFP4 blocks as a matrix. Some writers store them as plain bytes."""
+    require(scales.dtype.name in (dtype, "uint8") and tiling.rows and tiling.shape[-1] % tiling.width == 0)
+    scales = structs.replace(scales, dtype=DTYPES[dtype])
+    if is_swizzled:
+        swizzled = Swizzled(scales, tiling.tiles_across)
+        require(scales.count == swizzled.stored_count(tiling.rows) > 0)
+        return swizzled
+    require(scales.shape[-1:] == (tiling.tiles_across,) and scales.count == tiling.tile_rows * tiling.tiles_across > 0)
+    return Plain(scales, tiling.tiles_across)
+
+
+def global_factor(scale: Tensor, shape: Shape) -> Factor:
+    """Describes a second scale that a weight has as a whole, or that each matrix of a stack has."""
+    require(scale.dtype.kind == "float" and scale.count in (1, prod(shape[:-2])) and 0 not in shape)
+    return Factor(Tiling((prod(shape[:-1]), shape[-1]), prod(shape[:-1]) // scale.count, shape[-1]), Plain(scale, 1))
+
+
+def with_input_factor(decoder: Affine, scales: Tensor | None) -> Affine:
+    """Folds in what AWQ and SmoothQuant multiply a layer's inputs by, which gives the weight that the layer applies."""
+    if scales is None:
+        return decoder
+    rows, columns = decoder.tiling.rows, decoder.unit
+    require(scales.dtype.kind == "float" and scales.count == columns)
+    factor = Factor(Tiling((rows, columns), rows, 1), Plain(scales, columns))
+    return structs.replace(decoder, factors=(*decoder.factors, factor))
 
 
 def tiling_of(shape: Shape, scales: Shape, declared: Collection[Any] = ()) -> Tiling:

@@ -9,7 +9,9 @@ from contextlib import suppress
 from msgspec import structs
 
 from tfdebug.loaders.errors import DefectKind
-from tfdebug.loaders.formats.quantized.config import quantization_config
+from tfdebug.loaders.formats.quantized.affine import affine_of
+from tfdebug.loaders.formats.quantized.comfyui import MARKERS
+from tfdebug.loaders.formats.quantized.config import TORCHAO, quantization_config
 from tfdebug.loaders.formats.quantized.parts import Parts, Weight
 from tfdebug.loaders.formats.quantized.recognition import ACTIVATION_PART, Reading, read_payloads
 from tfdebug.loaders.formats.quantized.scales import fault_of_divisor, fault_of_weight
@@ -23,7 +25,7 @@ from tfdebug.loaders.tensors.tensor import Tensor
 
 NO_SCALE = "its scales are missing"
 
-_OPTIONAL = ("scale_weight", "weight_format", "g_idx", "weight_g_idx")
+_OPTIONAL = ("scale_weight", "weight_format", "g_idx", "weight_g_idx", "pre_quant_scale")
 """The parts that may be absent, since loaders have a default for them."""
 
 _ZERO_POINT = "weight_zero_point"
@@ -41,6 +43,8 @@ def replace_quantized(checkpoint: Checkpoint, *, check_scales: bool = True) -> N
     """
     is_whole = checkpoint.part_of is None and not checkpoint.is_damaged and not checkpoint.is_partition
     with Reader() as reader:
+        if check_scales:
+            checkpoint.defects += _bad_pickled_scales(checkpoint.tensors, reader)
         readings = list(read_payloads(checkpoint, reader))
         _mark_missing_zero_points(readings)
         decoded = [(reading.parts, reading.weight) for reading in readings if reading.weight]
@@ -62,7 +66,8 @@ def replace_quantized(checkpoint: Checkpoint, *, check_scales: bool = True) -> N
         if check_scales:
             with expecting_all_of([*(weight.decoder.scales.tensor for _, weight in decoded), *activations]):
                 checkpoint.defects += _bad_scales(decoded, activations, reader)
-    _swap(checkpoint, replacements, activations)
+    markers = [tensor for tensor in checkpoint.tensors if tensor.name.rpartition(".")[2] in MARKERS]
+    _swap(checkpoint, replacements, activations + markers)
 
 
 def _is_declared(checkpoint: Checkpoint) -> bool:
@@ -105,7 +110,7 @@ def _is_for_activations(tensor: Tensor) -> bool:
     """
     is_vector = len(tensor.shape) == 1 and tensor.count > 1
     leaf = tensor.name.rpartition(".")[2]
-    return bool(ACTIVATION_PART.fullmatch(leaf)) and (not is_vector or "input" in leaf or "activation" in leaf)
+    return bool(ACTIVATION_PART.fullmatch(leaf)) and (not is_vector or "input" in leaf or "act" in leaf)
 
 
 def _without_scales(readings: Sequence[Reading], decoded: _Decoded) -> Iterator[tuple[Parts, str, Tensor | None]]:
@@ -156,6 +161,15 @@ def _uncalibrated_experts(decoded: _Decoded, activations: Sequence[Tensor]) -> I
             yield _defect(parts.payload, parts.module + lacking[0], detail)
 
 
+def _bad_pickled_scales(tensors: Sequence[Tensor], reader: Reader) -> Iterator[Defect]:
+    """Checks torchao's weights from a pickle, which come from their loader with a decoder."""
+    for tensor in tensors:
+        if tensor.encoding and tensor.encoding.startswith(TORCHAO) and (decoder := affine_of(tensor)):
+            with suppress(UnreadableDataError):
+                if fault := fault_of_weight(Weight(tensor.name, tensor.shape, tensor.encoding, decoder), reader):
+                    yield _defect(tensor, tensor.name, fault)
+
+
 def _bad_scales(decoded: _Decoded, activations: Sequence[Tensor], reader: Reader) -> Iterator[Defect]:
     reported = set()
     for parts, weight in decoded:
@@ -178,11 +192,11 @@ def _defect(stored: Tensor, name: str, detail: str) -> Defect:
     return Defect(DefectKind.BAD_SCALE, (stored.path,), detail, (name,))
 
 
-def _swap(checkpoint: Checkpoint, replacements: Sequence[tuple[Parts, Tensor]], activations: Sequence[Tensor]) -> None:
-    """Puts the decoded weights among the model's tensors, and moves their stored parts to `other_tensors`."""
+def _swap(checkpoint: Checkpoint, replacements: Sequence[tuple[Parts, Tensor]], aside: Sequence[Tensor]) -> None:
+    """Puts the decoded weights among the model's tensors, and moves their parts and `aside` to `other_tensors`."""
     by_payload = {parts.payload.name: tensor for parts, tensor in replacements}
     moved = {part.name: part for parts, _ in replacements for part in parts.found.values()}
-    moved |= {tensor.name: tensor for tensor in activations}
+    moved |= {tensor.name: tensor for tensor in aside}
     checkpoint.tensors = [
         by_payload.get(tensor.name, tensor)
         for tensor in checkpoint.tensors

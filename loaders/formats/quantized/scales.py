@@ -22,8 +22,9 @@ _Test = Callable[[Float32s, int, int], NDArray[np.bool_]]
 def fault_of_weight(weight: Weight, reader: Reader) -> str | None:
     """Says how a weight's scales spoil its values, or returns None if they do not."""
     affine = weight.decoder
-    if isinstance(affine.divisor, Tensor) and (fault := fault_of_divisor(affine.divisor, reader)):
-        return f"{weight.name} cannot be decoded: {fault}"
+    for shared in (affine.divisor, *(factor.values.tensor for factor in affine.factors)):
+        if isinstance(shared, Tensor) and (fault := fault_of_divisor(shared, reader)):
+            return f"{weight.name} cannot be decoded: {fault}"
 
     def erases_codes(scales: Float32s, start: int, stop: int) -> NDArray[np.bool_]:
         codes = affine.unscaled(reader, start, stop)

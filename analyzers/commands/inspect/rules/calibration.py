@@ -10,7 +10,8 @@ from tfdebug.analyzers.core.rule import Hit, Skip, rule
 from tfdebug.loaders.formats.quantized.config import has_static_activations
 from tfdebug.loaders.io.sources import UnreadableDataError
 
-_INPUT_SCALE = re.compile(r"(input_(global_)?scale|activation_scale|scale_input)$")
+_INPUT_SCALE = re.compile(r"(input_(global_)?scale|activation_scale|scale_input|(?<!_fake_quantizer\.)qscale_act)$")
+"""Mistral's `qscale_act` is the key-value cache's where it lies under a `fake_quantizer`."""
 _MAX_VALUES = 4096
 """A scale has one value, or one for each expert. A longer tensor of this name is something else."""
 
