@@ -1,4 +1,4 @@
-"""Infers the order of a fused QKV matrix's rows, which neither its name, its shape nor the config gives.
+"""Infers the order of a fused QKV matrix's rows, where the config names no family that is known to fix it.
 
 Training gives value rows other magnitudes, input by input, than query and key rows. So under the right order, each slab
 (one head's rows) can be classified as a value head or not from the other slabs. Under a wrong order it cannot.
@@ -17,7 +17,8 @@ from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.compute.tasks import Workspace
 from tfdebug.analyzers.core.options import FusedOrder, HeadOptions
 from tfdebug.analyzers.model.anatomy import Anatomy
-from tfdebug.analyzers.model.heads.layout import Layer, Projection, UnknownLayer, find_layers
+from tfdebug.analyzers.model.heads.find import find_layers
+from tfdebug.analyzers.model.heads.layout import Layer, Projection, UnknownLayer
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 
@@ -83,23 +84,34 @@ def _balanced_accuracy(profiles: NDArray[np.float64], is_value: NDArray[np.bool_
     return float(np.mean((to_values > to_rest)[is_value]) + np.mean((to_values < to_rest)[~is_value])) / 2
 
 
-def locate_heads(checkpoint: Checkpoint, anatomy: Anatomy, options: HeadOptions, pool: Pool) -> Layers:
-    """Finds each attention layer's heads, and infers the order of a fused QKV unless the options give it."""
+def locate_heads(
+    checkpoint: Checkpoint, anatomy: Anatomy, options: HeadOptions, pool: Pool, *, with_shared_rows: bool = False
+) -> Layers:
+    """Finds each attention layer's heads. A fused QKV's order is inferred, unless the options or the config give it.
+
+    Layers that reuse rows are only located `with_shared_rows`, since a sum over heads would count those rows twice.
+    """
     found = list(find_layers(checkpoint, anatomy, options.heads))
     unordered_stacks: dict[str, list[Layer]] = defaultdict(list)
     for each in found:
         if isinstance(each, Layer) and each.layout is None:
             unordered_stacks[each.stack].append(each)
-    orders = {stack: options.qkv_order or _infer_order(members, pool) for stack, members in unordered_stacks.items()}
+    orders = {
+        stack: options.qkv_order or members[0].stated_order or _infer_order(members, pool)
+        for stack, members in unordered_stacks.items()
+    }
     layers = Layers(known=[], unknown=[], inferred=set())
     for each in found:
         if isinstance(each, UnknownLayer):
             layers.unknown.append(each)
+        elif each.shares_rows and not with_shared_rows:
+            reason = "its keys or values come from rows that serve another purpose too"
+            layers.unknown.append(UnknownLayer(each.name, each.tensors, reason))
         elif each.layout is not None:
             layers.known.append(each)
         elif order := orders[each.stack]:
             layers.known.append(each.in_order(order))
-            if not options.qkv_order:
+            if not (options.qkv_order or each.stated_order):
                 layers.inferred.add(each.name)
         else:
             reason = (

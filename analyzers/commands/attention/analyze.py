@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from tfdebug.analyzers.commands.attention.head_weights import MeasureHeads
+from tfdebug.analyzers.commands.attention.head_weights import IsFinite, MeasureHeads
 from tfdebug.analyzers.commands.attention.maps import MeasuredMaps, MeasureMaps, may_be_maps, without_copies
 from tfdebug.analyzers.commands.attention.options import AttentionOptions
 from tfdebug.analyzers.commands.attention.report import AttentionLayer, AttentionReport, HeadStats, LargestLogitScale
@@ -43,7 +43,11 @@ def analyze(options: AttentionOptions, gate: Gate, pool: Pool) -> AttentionRepor
     if maps_source is not None and recording_at(source):
         raise TfdebugError(f"{label}: with --maps, name the weights here, not a recording")
     weights = None if recording_at(source) else load_checkpoint(source, variant=options.variant, key=options.key)
-    found = locate_heads(weights, Anatomy(weights.tensors, weights.components), options, pool) if weights else None
+    found = None
+    if weights:
+        found = locate_heads(
+            weights, Anatomy(weights.tensors, weights.components), options, pool, with_shared_rows=True
+        )
     if weights and found and (found.known or found.unknown or weights.is_damaged):
         inputs.consult(weights)
         layers = _measure_weights(inputs, weights, found, options, report, pool)
@@ -65,7 +69,16 @@ def analyze(options: AttentionOptions, gate: Gate, pool: Pool) -> AttentionRepor
     elif options.step is not None:
         raise TfdebugError("--step chooses among attention maps; give them with --maps")
 
-    subject = Attention(checkpoints=inputs.checkpoints, pool=pool, layers=layers, maps=maps, step=report.summary.step)
+    unsplit = [tensor for layer, _ in layers for tensor in layer.unsplit]
+    are_finite = run_readable([(IsFinite(tensor), [tensor]) for tensor in unsplit], inputs, pool)
+    subject = Attention(
+        checkpoints=inputs.checkpoints,
+        pool=pool,
+        layers=layers,
+        maps=maps,
+        step=report.summary.step,
+        non_finite_matrices=[unsplit[index].name for index, is_finite in are_finite.items() if not is_finite],
+    )
     inputs.finish(report, RULES, subject)
     report.summary.headline = _headline(report, subject)
     return report
@@ -78,8 +91,8 @@ def largest_logit_scale(
 
     That is cheap enough for each checkpoint of a run. None if no layer's logits are bounded by its weights.
     """
-    found = locate_heads(weights, anatomy, HeadOptions(), pool)
-    layers = [each for each in found.known if not (each.normalises_qk or any(t.unreadable for t in each.tensors))]
+    found = locate_heads(weights, anatomy, HeadOptions(), pool, with_shared_rows=True)
+    layers = [each for each in found.known if not (each.normalises_qk or any(t.unreadable for t in each.all_tensors))]
     layers.sort(key=lambda each: sizes.get(each.q.tensor.name, 0) * sizes.get(each.k.tensor.name, 0))
     measured = attempt_all([MeasureHeads(layer) for layer in layers[-_SAMPLED_LAYERS:]], pool)
     heads = [head for each in measured if isinstance(each, list) for head in each if head.logit_scale]
@@ -107,7 +120,7 @@ def _measure_weights(
     inputs: Inputs, weights: Checkpoint, found: Layers, options: AttentionOptions, report: AttentionReport, pool: Pool
 ) -> list[tuple[Layer, list[HeadStats]]]:
     """Measures the heads of the selected layers, adds them to the report, and returns them by layer."""
-    found.known = [layer for layer in found.known if _is_selected(options, layer.tensors)]
+    found.known = [layer for layer in found.known if _is_selected(options, layer.all_tensors)]
     found.unknown = [layer for layer in found.unknown if _is_selected(options, layer.tensors)]
     if not found.known and not weights.is_damaged:
         if found.reasons:
@@ -115,14 +128,16 @@ def _measure_weights(
         inputs.reject_empty_selection("no attention layer")
     for reason in found.reasons:
         inputs.mark_unread(reason)
-    work = [(MeasureHeads(layer), layer.tensors) for layer in found.known]
+    if any(".linear_attn." in tensor.name for tensor in weights.tensors):
+        report.skipped.append(Skipped("linear-attention", "only layers of softmax attention are split into heads"))
+    work = [(MeasureHeads(layer), layer.all_tensors) for layer in found.known]
     measured = [(found.known[index], heads) for index, heads in run_readable(work, inputs, pool).items()]
     report.heads = [head for _, heads in measured for head in heads]
     report.summary.layers = [
         AttentionLayer(
             name=layer.name,
             stack=layer.stack,
-            tensors=[tensor.name for tensor in layer.tensors],
+            tensors=[tensor.name for tensor in layer.all_tensors],
             heads=layer.heads,
             kv_heads=len(layer.k.starts),
             head_size=layer.q.size,

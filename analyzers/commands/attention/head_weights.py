@@ -14,12 +14,14 @@ from tfdebug.analyzers.core.columns import to_optional_list
 from tfdebug.analyzers.model.heads.layout import Layer, Projection
 from tfdebug.loaders.tensors.dtypes import Floats
 from tfdebug.loaders.tensors.reader import Reader
+from tfdebug.loaders.tensors.tensor import Tensor
 
 
 class _GramMatrices:
     """The Gram matrices of the heads of one projection: Q, K, V or O."""
 
-    def __init__(self, projection: Projection, reader: Reader, gain: Floats | None = None) -> None:
+    def __init__(self, projection: Projection, reader: Reader, norm: Tensor | None = None) -> None:
+        gain = reader.values(norm, 0, norm.count) if norm else None
         count = len(projection.starts)
         self.within = np.zeros((count, projection.size, projection.size))
         """For each head, the Gram matrix of its rows, after the gain is applied."""
@@ -32,6 +34,11 @@ class _GramMatrices:
                 chunk *= gain[start : start + chunk.shape[2]]
             self.within += chunk @ chunk.transpose(0, 2, 1)
         self.norms = np.sqrt(self.between.diagonal())
+
+    def extend(self, shared: Floats) -> None:
+        """Adds to each head's `within` the Gram matrix of further rows, which take other inputs than its own."""
+        self.within = np.pad(self.within, ((0, 0), (0, len(shared)), (0, len(shared))))
+        self.within[:, -len(shared) :, -len(shared) :] = shared
 
     def cosines(self, heads: NDArray[np.intp]) -> Floats:
         """Returns the cosine similarity of every pair of these heads."""
@@ -57,10 +64,12 @@ class MeasureHeads(Struct, frozen=True):
         reader = workspace.reader
         q_heads = np.arange(layer.heads)
         kv_heads = layer.kv_of
-        gain = reader.values(layer.gain, 0, layer.gain.count) if layer.gain else None
+        latent = layer.latent
         with np.errstate(all="ignore"):
-            q = _GramMatrices(layer.q, reader, gain)
-            k = _GramMatrices(layer.k, reader, gain)
+            q = _GramMatrices(layer.q, reader, layer.gain)
+            k = _GramMatrices(layer.k, reader, latent.key_gain if latent else layer.gain)
+            if latent:
+                k.extend(_GramMatrices(latent.rotary_key, reader, latent.rotary_gain).within[0])
             v = _GramMatrices(layer.v, reader)
             o = _GramMatrices(layer.o, reader)
             ov_norms = np.sqrt(np.maximum(np.einsum("hij,hij->h", o.within, v.within[kv_heads]), 0))
@@ -88,6 +97,23 @@ class MeasureHeads(Struct, frozen=True):
             )
             for head, (q_norm, k_norm, v_norm, o_norm, ov_norm, logit_scale) in enumerate(to_optional_list(columns.T))
         ]
+
+
+class IsFinite(Struct, frozen=True):
+    """A task that tells whether a matrix is free of NaN and Inf. It is for those with rows of no head."""
+
+    tensor: Tensor
+
+    @property
+    def nbytes(self) -> int:
+        return self.tensor.nbytes
+
+    @property
+    def reads(self) -> Reads:
+        return whole_reads([self.tensor])
+
+    def run(self, workspace: Workspace) -> bool:
+        return all(np.isfinite(values).all() for _, values in workspace.reader.value_blocks(self.tensor))
 
 
 def _largest_singular_values(left: Floats, right: Floats) -> Floats:

@@ -25,6 +25,8 @@ class Attention:
     layers: list[tuple[Layer, list[HeadStats]]]
     maps: list[MeasuredMaps]
     step: int | None
+    non_finite_matrices: list[str]
+    """Of the matrices with rows of no head, those that hold NaN or Inf."""
 
     def stack_medians(self, statistic: str) -> dict[str, float]:
         """Returns each stack's median of a field of `HeadStats`, over the heads where it is positive."""
@@ -51,10 +53,12 @@ def non_finite(attention: Attention) -> Iterator[Hit]:
 
     Remedy: for weights, go back to an earlier checkpoint. For maps, look at the first such layer's inputs and mask.
     """
+    elsewhere = dict.fromkeys(attention.non_finite_matrices)
     for layer, heads in attention.layers:
         for part in "qkvo":
             if bad := [head.head for head in heads if getattr(head, f"{part}_norm") is None]:
                 name = getattr(layer, part).tensor.name
+                elsewhere.pop(name, None)
                 yield Hit(
                     message=f"{name} holds NaN or Inf in the {part.upper()} of {numbered('head', bad)}.",
                     advice="Go back to an earlier checkpoint; `tfdebug inspect` gives the positions.",
@@ -62,6 +66,13 @@ def non_finite(attention: Attention) -> Iterator[Hit]:
                     evidence={"heads": bad},
                     plural="attention matrices hold NaN or Inf",
                 )
+    for name in elsewhere:
+        yield Hit(
+            message=f"{name} holds NaN or Inf, in a gate or in rows that all heads share.",
+            advice="Go back to an earlier checkpoint; `tfdebug inspect` gives the positions.",
+            tensors=[name],
+            plural="attention matrices hold NaN or Inf",
+        )
     for maps in attention.maps:
         if maps.non_finite:
             yield Hit(

@@ -8,14 +8,10 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from live_heads import layers_of
 
 from tfdebug import TfdebugError, attention
 from tfdebug.analyzers.commands.attention.head_weights import MeasureHeads
-from tfdebug.analyzers.common.qkv_order import locate_heads
-from tfdebug.analyzers.compute.pool import Pool
-from tfdebug.analyzers.core.options import HeadOptions
-from tfdebug.analyzers.model.anatomy import Anatomy
-from tfdebug.loaders.checkpoints.load import load_checkpoint
 
 from support import normal, save
 
@@ -31,14 +27,6 @@ FAMILIES = {
     "t5": ({"d_kv": 5, "d_ff": 16, "num_decoder_layers": 1}, None),
     "bart": ({"decoder_attention_heads": 3, "decoder_layers": 1, "encoder_ffn_dim": 8, "decoder_ffn_dim": 8}, None),
 }
-
-
-def layers_of(source, **options):
-    checkpoint = load_checkpoint(source)
-    with Pool(1) as pool:
-        return locate_heads(
-            checkpoint, Anatomy(checkpoint.tensors, checkpoint.components), HeadOptions(**options), pool
-        )
 
 
 def run_without(model, forward, projection=None, heads=()):
@@ -176,7 +164,7 @@ def test_kernels_with_an_axis_of_heads_need_no_config():
     assert [h.o_norm for h in heads] == pytest.approx(np.linalg.norm(output, axis=(1, 2)))
 
 
-def test_latent_attention_is_reported_as_unread():
+def test_latent_attention_under_unknown_names_is_unread():
     tensors = {f"h.0.self_attn.{part}_proj.weight": normal(8, 8) for part in ("q_a", "q_b", "kv_a", "kv_b", "o")}
     with pytest.raises(TfdebugError, match=r"h\.0\.self_attn cannot be told"):
         attention(tensors, heads=2)
