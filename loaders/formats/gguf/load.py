@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 from math import prod
@@ -13,11 +14,13 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from tfdebug.loaders.errors import DamagedFileError, DefectKind, bytes_are_missing, bytes_are_unlisted
+from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError, bytes_are_missing, bytes_are_unlisted
 from tfdebug.loaders.extras import require
+from tfdebug.loaders.formats.gguf import ARCHITECTURE, scales
 from tfdebug.loaders.formats.gguf.header import Entry, Header, read_header
 from tfdebug.loaders.formats.probe import defect_from_error
-from tfdebug.loaders.io.sources import File
+from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.sources import File, UnreadableDataError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect
 from tfdebug.loaders.tensors.decoded import Decode, decoded_tensor
 from tfdebug.loaders.tensors.dtypes import DTYPES, unknown_dtype
@@ -33,12 +36,15 @@ _PLAIN_TYPES = {
     27: "int64",
     28: "float64",
     30: "bfloat16",
+    43: "float8_e4m3fn",
 }
 _BIG_ENDIAN_SCALES = {"Q4_0": (0,), "Q8_0": (0,), "Q4_K": (0, 2), "Q6_K": (208,), "MXFP4": (), "NVFP4": ()}
 """The block types that llama.cpp's converter of byte order handles, and where their 16-bit scales lie."""
 
 _ROTARY_TABLE = re.compile(r"rope_(freqs|factors_long|factors_short)\.weight")
 """Matches the rotary tables, which the converter computes from the config."""
+
+_SPLIT_NAME = re.compile(r"(?P<stem>.*)-[0-9]{5}(?P<ending>-of-[0-9]{5}\.gguf)", re.IGNORECASE)
 
 
 class _BlockType(Struct, frozen=True):
@@ -84,6 +90,42 @@ class _Blocks(Struct, frozen=True):
 
 
 def load(file: File) -> Checkpoint:
+    checkpoint = _load_stored(file)
+    if any(scales.needs_scale(tensor) or tensor.name.endswith(".scale") for tensor in checkpoint.tensors):
+        _apply_scales(checkpoint, _other_splits(file) if checkpoint.part_of else [])
+    return checkpoint
+
+
+def _apply_scales(checkpoint: Checkpoint, others: Sequence[Checkpoint]) -> None:
+    """Multiplies weights by their scales, which then go to `other_tensors`. The two may lie in different splits."""
+    splits = [checkpoint, *others]
+    tensors = {tensor.name: tensor for split in reversed(splits) for tensor in split.tensors}
+    architecture = next(filter(None, (split.metadata.get(ARCHITECTURE) for split in splits)), "")
+    found = {name: scale for name, each in tensors.items() if (scale := scales.scale_of(each, tensors, architecture))}
+    is_whole = checkpoint.part_of is None or checkpoint.metadata["split.count"] == str(len(splits))
+    for index, tensor in enumerate(checkpoint.tensors):
+        if tensor.name in found:
+            checkpoint.tensors[index] = scales.scaled(tensor, found[tensor.name])
+        elif scales.needs_scale(tensor) and not is_whole:
+            checkpoint.tensors[index] = scales.without_values(tensor, "its scale may be in a split that was not read")
+    applied = {scale.name for scale in found.values()}
+    checkpoint.move_to_other_tensors([tensor for tensor in checkpoint.tensors if tensor.name in applied])
+
+
+def _other_splits(file: File) -> list[Checkpoint]:
+    """Returns those of the model's other splits that can be read. Loading the whole model reports the rest."""
+    folder, own_name = os.path.split(file.path)
+    splits = []
+    own = _SPLIT_NAME.fullmatch(own_name)
+    with suppress(TfdebugError):  # a web server may list no folder
+        for name in fs.list_folder(folder) if own else ():
+            if own and name != own_name and (other := _SPLIT_NAME.fullmatch(name)) and other.groups() == own.groups():
+                with suppress(TfdebugError, DamagedFileError, UnreadableDataError):
+                    splits.append(_load_stored(fs.file(os.path.join(folder, name))))
+    return splits
+
+
+def _load_stored(file: File) -> Checkpoint:
     header = read_header(file)
     for name, count in Counter(entry.name for entry in header.entries).most_common(1):
         if count > 1:
@@ -99,7 +141,7 @@ def load(file: File) -> Checkpoint:
             defect_from_error(file.path, DamagedFileError(bytes_are_unlisted(unlisted, "its header")))
         )
     for tensor in _without_lost_values([each.tensor for each in stored], checkpoint.defects):
-        if _ROTARY_TABLE.fullmatch(tensor.name):
+        if _ROTARY_TABLE.fullmatch(tensor.name) or scales.ACTIVATION_SCALE.fullmatch(tensor.name):
             checkpoint.other_tensors.append(tensor)
             checkpoint.other_weights.append(tensor)
         else:

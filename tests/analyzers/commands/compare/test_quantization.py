@@ -235,9 +235,9 @@ def test_gptq_may_move_weights_on_purpose(steps, expected):
     assert problems(tfdebug.compare({UP: weight}, in_int8({UP: moved}))) == expected
 
 
-def test_a_scale_that_is_not_applied_is_no_bad_quantization(tmp_path):
+def test_a_scale_beside_a_gguf_weight_is_applied(tmp_path):
     weight, name = normal(64, 64), "blk.0.ffn_up"
     plain = write_gguf(tmp_path / "a.gguf", {f"{name}.weight": weight})
     stored = {f"{name}.weight": (gguf.quantize(4 * weight, Type.Q8_0), Type.Q8_0), f"{name}.scale": np.float32([0.25])}
     report = tfdebug.compare(plain, write_gguf(tmp_path / "b.gguf", stored))
-    assert (problems(report), [each.check for each in report.skipped]) == ([], ["quantization-error"])
+    assert (problems(report), report.skipped) == ([], [])
