@@ -18,6 +18,7 @@ MAX_SUBGRAPH_DEPTH = 32
 RAW_DATA, FLOAT_DATA, INT32_DATA, INT64_DATA, DOUBLE_DATA, UINT64_DATA = 9, 4, 5, 7, 10, 11
 _DATA_FIELDS = (RAW_DATA, FLOAT_DATA, INT32_DATA, INT64_DATA, DOUBLE_DATA, UINT64_DATA)
 _EXTERNAL_KEYS = ("location", "offset", "length")
+_LAYOUT_ATTRIBUTES = ("transB", "axis", "quantize_axis", "block_size", "bits", "K", "N", "weight_prepacked")
 _FLOAT = 1
 
 
@@ -35,10 +36,12 @@ class Constant(Struct, gc=False):
     external: dict[str, str] = field(default_factory=dict)
     unreadable: str | None = None
     is_initializer: bool = False
+    scope: Span = Span(0, 0)
+    """The graph or function within which its name holds."""
 
 
 class Node(Struct, gc=False):
-    """A NodeProto, with the one attribute that says how a weight is laid out."""
+    """A NodeProto, with the attributes that say how a weight is laid out."""
 
     name: str = ""
     op_type: str = ""
@@ -47,7 +50,13 @@ class Node(Struct, gc=False):
     span: Span = Span(0, 0)
     captured: list[str] = field(default_factory=list)
     """The inputs of its subgraphs' nodes."""
-    transposes_b: bool = False
+    scope: Span = Span(0, 0)
+    """The graph or function that holds it."""
+    attributes: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def transposes_b(self) -> bool:
+        return bool(self.attributes.get("transB"))
 
 
 class Graph(Struct):
@@ -85,19 +94,19 @@ class _Walker:
         for item in self._wire.fields(message):
             match item:
                 case 1, Span() as node:
-                    self._node(node, depth)
+                    self._node(node, message, depth)
                 case 5, Span() as tensor:
-                    self._add(self._tensor(tensor)).is_initializer = True
+                    self._add(self._tensor(tensor), message).is_initializer = True
                 case 15, Span() as tensor:
-                    self._add(self._sparse_tensor(tensor)).is_initializer = True
+                    self._add(self._sparse_tensor(tensor), message).is_initializer = True
 
     def function(self, message: Span) -> None:
         for number, node in self._wire.fields(message):
             if number == 7 and isinstance(node, Span):
-                self._node(node, depth=0)
+                self._node(node, message, depth=0)
 
-    def _node(self, message: Span, depth: int) -> None:
-        node = Node(span=message)
+    def _node(self, message: Span, scope: Span, depth: int) -> None:
+        node = Node(span=message, scope=scope)
         held: list[tuple[str, Constant]] = []
         first_inner = len(self.found.nodes)
         self._count_operand()
@@ -126,12 +135,12 @@ class _Walker:
             match item:
                 case 1, Span() as text:
                     name = self._wire.text(text)
-                case 3, int(value) if name == "transB":
-                    node.transposes_b = value != 0
+                case 3, int(value) if name in _LAYOUT_ATTRIBUTES:
+                    node.attributes[name] = value - 2**64 if value >= 2**63 else value
                 case 5 | 10, Span() as tensor:
-                    constants.append(self._add(self._tensor(tensor)))
+                    constants.append(self._add(self._tensor(tensor), node.scope))
                 case 22 | 23, Span() as tensor:
-                    constants.append(self._add(self._sparse_tensor(tensor)))
+                    constants.append(self._add(self._sparse_tensor(tensor), node.scope))
                 case 6 | 11, Span() as graph:
                     self.graph(graph, depth + 1)
                 case 7, Span() as values if name == "value_floats":
@@ -139,7 +148,8 @@ class _Walker:
                         raise self._past_limit(f"{limits.MAX_HEADER_BYTES:,} bytes in a list of floats")
                     floats += self._wire.content(values)
         if floats:
-            constants.append(self._add(Constant(dims=[len(floats) // 4], data_type=_FLOAT, listed=bytes(floats))))
+            listed = Constant(dims=[len(floats) // 4], data_type=_FLOAT, listed=bytes(floats))
+            constants.append(self._add(listed, node.scope))
         return [(name, constant) for constant in constants]
 
     def _tensor(self, message: Span) -> Constant:
@@ -185,7 +195,8 @@ class _Walker:
         texts = {n: self._wire.text(text) for n, text in self._wire.fields(message) if n < 3 and isinstance(text, Span)}
         return {texts[1]: texts.get(2, "")} if texts.get(1) in _EXTERNAL_KEYS else {}
 
-    def _add(self, constant: Constant) -> Constant:
+    def _add(self, constant: Constant, scope: Span) -> Constant:
+        constant.scope = scope
         self.found.constants.append(constant)
         if len(self.found.constants) > limits.MAX_TENSORS:
             raise self._past_limit(f"{limits.MAX_TENSORS:,} tensors")

@@ -27,16 +27,19 @@ class Layout(Protocol):
 
 
 def conversion_layout(sides: tuple[ComparedModel, ComparedModel], workspace: Workspace) -> Layout | None:
-    """Returns the layout of the side that is GGUF or ONNX, if just one is."""
+    """Returns the layout of the side that is GGUF or ONNX, if just one is, or of an ONNX file's quantized copy."""
     a, b = sides
     if a.is_in("gguf") != b.is_in("gguf"):
         from tfdebug.analyzers.commands.compare.conversion.gguf_layout import GgufLayout
 
         return GgufLayout(Conversion(format="GGUF", sides=sides, source_side=int(a.is_in("gguf"))))
-    if a.is_in("onnx") != b.is_in("onnx"):
+    targets = [side.is_in("onnx") for side in sides]
+    if all(targets):
+        targets = [bool(side.anatomy.is_decoded.any()) for side in sides]
+    if targets[0] != targets[1]:
         from tfdebug.analyzers.commands.compare.conversion.onnx_layout import OnnxLayout
 
-        return OnnxLayout(Conversion(format="ONNX", sides=sides, source_side=int(a.is_in("onnx"))), workspace)
+        return OnnxLayout(Conversion(format="ONNX", sides=sides, source_side=int(targets[0])), workspace)
     return None
 
 

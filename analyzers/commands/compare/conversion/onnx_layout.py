@@ -6,18 +6,19 @@ square matrix the oblong ones in its stack decide.
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from msgspec import structs
 
 from tfdebug.analyzers.commands.compare.conversion import conventions
 from tfdebug.analyzers.commands.compare.layouts import resembles
-from tfdebug.analyzers.commands.compare.pairs import Conversion, Pair
+from tfdebug.analyzers.commands.compare.pairs import ComparedModel, Conversion, Pair
 from tfdebug.analyzers.compute.tasks import Workspace
 from tfdebug.analyzers.core.wording import counted
 from tfdebug.analyzers.model.matching import Matching
 from tfdebug.analyzers.model.roles import LEARNED, RUNNING_STATS, Role
 from tfdebug.loaders.formats.onnx.graph import read_graph
+from tfdebug.loaders.formats.onnx.quantization import QuantizedGraph
 from tfdebug.loaders.formats.onnx.weights import ConstantUses
 from tfdebug.loaders.tensors import views
 from tfdebug.loaders.tensors.tensor import Tensor
@@ -28,6 +29,14 @@ _UNUSED = re.compile(r"(.*\.)?pooler\..*")
 _NEVER_LEFT_OUT = LEARNED | RUNNING_STATS | {Role.QUANTIZED, Role.SCALE}
 
 
+def _float_graphs(model: ComparedModel) -> Iterator[ConstantUses]:
+    """Yields each of a model's graphs, as it was before any quantization."""
+    for stored in model.checkpoint.files:
+        if stored.format == "onnx":
+            graph = QuantizedGraph(read_graph(stored.file))
+            yield ConstantUses(graph.as_float(use.codes for use in graph.uses()))
+
+
 class OnnxLayout:
     """A `Layout` for any model, since it follows the graph."""
 
@@ -36,17 +45,18 @@ class OnnxLayout:
     def __init__(self, conversion: Conversion, workspace: Workspace) -> None:
         self.conversion, self._workspace = conversion, workspace
         self._inputs_first: dict[str, bool] = {}
+        self._inputs_first_in_source: dict[str, bool] = {}
         self._aliases: dict[str, str] = {}
-        if conversion.target.checkpoint.is_damaged:
+        if any(side.is_in("onnx") and side.checkpoint.is_damaged for side in conversion.sides):
             conversion.give_up("the ONNX file is damaged")
         elif conversion.target.anatomy.undecoded_codes:
             conversion.give_up("the quantized codes in the ONNX file are not decoded")
         else:
-            for stored in conversion.target.checkpoint.files:
-                if stored.format == "onnx":
-                    uses = ConstantUses(read_graph(stored.file))
-                    self._inputs_first |= uses.takes_inputs_first()
-                    self._aliases |= uses.aliases()
+            for uses in _float_graphs(conversion.target):
+                self._inputs_first |= uses.takes_inputs_first()
+                self._aliases |= uses.aliases()
+            for uses in _float_graphs(conversion.source):
+                self._inputs_first_in_source |= uses.takes_inputs_first()
 
     def pair_parts(self, matching: Matching) -> list[Pair]:
         return self._stored_once(matching) + self._tied_head(matching) if self.conversion.is_known else []
@@ -117,6 +127,8 @@ class OnnxLayout:
     def _needs_transposing(self, source: Tensor, target: Tensor, peers_inputs_first: set[bool]) -> bool:
         if source.shape != source.shape[::-1]:
             return target.shape == source.shape[::-1]
+        if target.name in self._inputs_first and source.name in self._inputs_first_in_source:
+            return self._inputs_first[target.name] != self._inputs_first_in_source[source.name]
         if target.name in self._inputs_first and len(peers_inputs_first) == 1 and source.name.endswith(".weight"):
             return self._inputs_first[target.name] not in peers_inputs_first
         return self._is_transposed(source, target) and not resembles(source, target, self._workspace, _ALIKE_COSINE)
