@@ -9,9 +9,10 @@ from tfdebug.loaders.formats.quantized.matrices import E2M1, Matrix, PackedAcros
 from tfdebug.loaders.formats.quantized.mxfp4 import MX_TILE
 from tfdebug.loaders.formats.quantized.parts import Parts, Weight, require, scale_matrix, tiling_of
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
-from tfdebug.loaders.tensors.views import window
+from tfdebug.loaders.tensors.views import reshaped, window
 
 _NVFP4_GROUP = 16
+_SAMPLED_CODES = 4096
 
 
 def recognise(parts: Parts) -> Weight | None:
@@ -23,9 +24,7 @@ def recognise(parts: Parts) -> Weight | None:
         case "weight_packed", "uint8":
             return _packed_floats(parts)
         case "weight", "int8" if parts.find("weight_scale"):
-            shape = parts.payload.shape
-            require(shape)
-            return _integers(parts, shape, Plain(parts.payload, shape[-1]), 8)
+            return _integers_in_bytes(parts)
     return None
 
 
@@ -47,6 +46,29 @@ def _weight_settings(parts: Parts) -> list[dict[str, Any]]:
     return [each for each in settings if isinstance(each, dict)]
 
 
+def _declared_bits(parts: Parts) -> list[object]:
+    return [each.get("num_bits") for each in _weight_settings(parts) if each.get("type", "int") == "int"]
+
+
+def _integers_in_bytes(parts: Parts) -> Weight:
+    """Describes codes that take a byte each, as W4A8's do although they have 4 bits.
+
+    Of the widths that the config allows, the narrowest that holds the first codes is meant. Without a config, only
+    a weight with groups may be narrow, since a few codes then span whole groups.
+    """
+    codes = parts.payload
+    require(codes.shape)
+    has_groups = parts.scale("weight_scale").count > codes.count // codes.shape[-1]
+    widths = [bits for bits in range(1, 9) if bits in _declared_bits(parts)] or ([4, 8] if has_groups else [8])
+    if len(widths) > 1 and not codes.unreadable:
+        first = parts.read(window(reshaped(codes, (codes.count,)), (min(codes.count, _SAMPLED_CODES),)))
+        needed = max(int(first.max()), -1 - int(first.min())).bit_length() + 1
+        widths = [bits for bits in widths if bits >= needed][:1] or widths
+    bits = widths[-1]
+    weight = _integers(parts, codes.shape, Plain(codes, codes.shape[-1]), bits)
+    return structs.replace(weight, decoder=structs.replace(weight.decoder, levels=integers(bits, -(2 ** (bits - 1)))))
+
+
 def _packed_integers(parts: Parts) -> Weight | None:
     codes, stored_shape = parts.payload, parts.find("weight_shape")
     if stored_shape is None:
@@ -54,9 +76,8 @@ def _packed_integers(parts: Parts) -> Weight | None:
     require(stored_shape.dtype.kind == "int")
     shape = tuple(parts.read(stored_shape).tolist())
     require(len(shape) == len(codes.shape) >= 2 and shape[:-1] == codes.shape[:-1] and shape[-1] > 0)
-    declared = [each.get("num_bits") for each in _weight_settings(parts) if each.get("type", "int") == "int"]
     fitting = [bits for bits in range(1, 9) if -(-shape[-1] * bits // 32) == codes.shape[-1]]
-    fitting = [bits for bits in fitting if bits in declared or not _weight_settings(parts)]
+    fitting = [bits for bits in fitting if bits in _declared_bits(parts) or not _weight_settings(parts)]
     require(len(fitting) == 1)
     bits = fitting[0]
     return _integers(parts, shape, PackedAcross(codes, shape[-1], integers(bits, -(2 ** (bits - 1)))), bits)
@@ -104,7 +125,8 @@ def _packed_floats(parts: Parts) -> Weight:
     is_mx = scales.dtype.name in ("uint8", "float8_e8m0fnu")
     tiling = Tiling(shape, 1, MX_TILE[1] if is_mx else _NVFP4_GROUP)
     require(scales.shape == (*shape[:-1], tiling.tiles_across) and scales.dtype.bits == 8)
-    divisor = 1 if is_mx else parts.scale("weight_global_scale")
+    is_global = not settings or any(each.get("strategy") != "group" for each in settings)
+    divisor = parts.scale("weight_global_scale") if is_global and not is_mx else 1
     require(isinstance(divisor, int) or (divisor.count == 1 and divisor.dtype.kind == "float"))
     decoder = Affine(
         tiling, PackedAcross(codes, shape[-1], E2M1), scale_matrix(scales, tiling.tiles_across), divisor=divisor

@@ -1,13 +1,29 @@
 """GPTQ: `qweight` [in × bits / 32, out], `qzeros` [groups, out × bits / 32], `scales` [groups, out] and `g_idx`."""
 
+import re
+
+import numpy as np
 from msgspec import structs
 
 from tfdebug.loaders.formats.quantized.affine import Affine, Tiling
-from tfdebug.loaders.formats.quantized.matrices import PackedAcross, PackedDown, integers
-from tfdebug.loaders.formats.quantized.parts import Parts, Weight, require, scale_matrix, tiling_of
+from tfdebug.loaders.formats.quantized.gptq_words import PLANES, with_added, with_planes_joined
+from tfdebug.loaders.formats.quantized.matrices import Levels, PackedAcross, PackedDown, integers
+from tfdebug.loaders.formats.quantized.parts import (
+    MAX_ROW,
+    Parts,
+    UnknownLayoutError,
+    Weight,
+    require,
+    scale_matrix,
+    tiling_of,
+)
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.tensor import Tensor
 from tfdebug.loaders.tensors.views import transposed, window
+
+_WORDS = ("int32", "int16", "int8")
+_EMBEDDING = re.compile(r"(^|[./])(embed_tokens(_per_layer)?|embed_in|wte|(word_|tok_)?embeddings?)\.$")
+"""Matches the modules that are tables of tokens. GPTQModel packs one as a layer that takes the tokens as inputs."""
 
 _MIN_GROUP_SIZE = 16
 """The smallest group without `g_idx`. Smaller ones mean that the shapes of another layout fit by chance."""
@@ -26,19 +42,47 @@ def recognise(parts: Parts) -> Weight | None:
     groups, outputs = scales.shape
     if codes.shape[1] != outputs:
         return None
-    bits = zeros.shape[1] * 32 // outputs
-    require(codes.dtype.name == zeros.dtype.name == "int32" and bits in (2, 3, 4, 8))
-    require(zeros.shape == (groups, -(-outputs * bits // 32)) and codes.shape[0] * 32 % bits == 0)
-    shape = (outputs, codes.shape[0] * 32 // bits)
+    require(codes.dtype == zeros.dtype and codes.dtype.name in _WORDS and zeros.shape[0] == groups)
+    bits, inputs = _bits_and_inputs(parts, zeros, column_groups)
+    rows, version = transposed(codes), _stated_version(parts) or _evident_version(parts, zeros, bits)
+    if is_planar := bits in PLANES and (bits > 4 or version == "gptq_p"):
+        require(codes.dtype.bits == 32 and inputs % 32 == outputs % 32 == 0)
+        rows, zeros = with_planes_joined(rows, bits), with_planes_joined(zeros, bits)
     decoder = Affine(
-        _tiling(parts, shape, groups, column_groups),
-        PackedAcross(transposed(codes), shape[1], integers(bits)),
+        _tiling(parts, (outputs, inputs), groups, column_groups),
+        PackedAcross(rows, inputs, integers(bits)),
         scale_matrix(transposed(scales), groups),
-        _zero_points(transposed(zeros), bits, is_first_version=False),
+        PackedDown(transposed(zeros), integers(bits)),
     )
-    if _is_first_version(parts, zeros, bits, decoder):
-        decoder = structs.replace(decoder, zero_points=_zero_points(transposed(zeros), bits, is_first_version=True))
-    return Weight(parts.module + "weight", shape, f"gptq-int{bits}", decoder)
+    is_first_version = version == "gptq" if version else bits not in (5, 6, 7) and not _is_centred(parts, decoder, bits)
+    levels, added = _first_version(bits, zeros.dtype.bits) if is_first_version else (integers(bits), 0)
+    if _EMBEDDING.search(parts.module):  # whose rows are the inputs
+        decoder = Affine(
+            Tiling((inputs, outputs), _rows_in_a_group(parts, decoder.tiling), 1),
+            PackedDown(codes, integers(bits)),
+            scale_matrix(scales, outputs),
+            PackedAcross(with_added(zeros, added), outputs, levels),
+        )
+        require(decoder.tiling.tiles_down == groups and not is_planar)
+    else:
+        decoder = structs.replace(decoder, zero_points=PackedDown(transposed(zeros), levels, added=added))
+    return Weight(parts.module + "weight", decoder.tiling.shape, f"gptq-int{bits}", decoder)
+
+
+def _bits_and_inputs(parts: Parts, zeros: Tensor, column_groups: Tensor | None) -> tuple[int, int]:
+    """Returns the one width of a code that fits the shapes, and the number of inputs. A last word may be padded."""
+    (words, outputs), word_bits = parts.payload.shape, zeros.dtype.bits
+    fitting = {}
+    for bits in range(2, 9):
+        inputs = column_groups.count if column_groups else words * word_bits // bits
+        if (-(-inputs * bits // word_bits), -(-outputs * bits // word_bits)) == (words, zeros.shape[1]):
+            fitting[bits] = inputs
+    if len(fitting) > 1:
+        fitting = {bits: inputs for bits, inputs in fitting.items() if bits == parts.config.get("bits")}
+    require(len(fitting) == 1)
+    ((bits, inputs),) = fitting.items()
+    require(word_bits % bits == 0 or (word_bits == 32 and inputs % 32 == 0))
+    return bits, inputs
 
 
 def _tiling(parts: Parts, shape: tuple[int, int], groups: int, column_groups: Tensor | None) -> Tiling:
@@ -53,20 +97,39 @@ def _tiling(parts: Parts, shape: tuple[int, int], groups: int, column_groups: Te
     return tiling
 
 
-def _is_first_version(parts: Parts, zeros: Tensor, bits: int, as_second: Affine) -> bool:
-    """Whether the zero points are in the first version of the format, to which writers default.
+def _rows_in_a_group(parts: Parts, tiling: Tiling) -> int:
+    """Returns the size of an embedding's groups, which have to be in order."""
+    if (stated := tiling.column_groups) is None:
+        return tiling.width
+    require(not stated.unreadable and stated.count <= MAX_ROW)
+    try:
+        groups = parts.reader.read(stated, 0, stated.count)
+    except UnreadableDataError as error:
+        raise UnknownLayoutError from error
+    size = int(np.count_nonzero(groups == 0))
+    require(size and np.array_equal(groups, np.arange(len(groups)) // size))
+    return size
 
-    With no config, the zero points or the codes have to show the second.
-    """
-    if parts.config:
-        version = parts.config.get("checkpoint_format") or parts.config.get("format") or "gptq"
-        require(version in ("gptq", "gptq_v2"))
-        return version == "gptq"
+
+def _stated_version(parts: Parts) -> str | None:
+    """Returns the version of the format by the config. Writers default to the first, `gptq`."""
+    if not parts.config:
+        return None
+    version = str(parts.config.get("checkpoint_format") or parts.config.get("format") or "gptq").lower()
+    require(version in ("gptq", "gptq_v2", "gptq_p"))
+    return version
+
+
+def _evident_version(parts: Parts, zeros: Tensor, bits: int) -> str | None:
+    """Returns the version that symmetric zero points show, or None if they are not symmetric."""
     first = parts.read(window(zeros, (1, min(zeros.shape[1], 16 * bits))))
-    middle = sum(1 << (place + bits - 1) for place in range(0, 32 * len(first), bits))
-    if int.from_bytes(first.tobytes(), "little") == middle % (1 << 32 * len(first)):
-        return False  # symmetric, and stored as it is
-    return len(set(first.tolist())) == 1 or not _is_centred(parts, as_second, bits)
+    length = min(8 * first.nbytes, parts.payload.shape[1] * bits)
+    middle = sum(1 << (place + bits - 1) for place in range(0, length, bits))
+    if (int.from_bytes(first.tobytes(), "little") - middle) % (1 << length) == 0:
+        return "gptq_v2"
+    if bits == 3 and first[:3].tolist() == [0, 0, -1]:  # the low plane of 32 fours, and their high one
+        return "gptq_p"
+    return "gptq" if len(first) > 1 and len(set(first.tolist())) == 1 else None
 
 
 def _is_centred(parts: Parts, decoder: Affine, bits: int) -> bool:
@@ -83,13 +146,11 @@ def _is_centred(parts: Parts, decoder: Affine, bits: int) -> bool:
     return bool(abs(steps.mean()) < _OFF_CENTRE)
 
 
-def _zero_points(zeros: Tensor, bits: int, is_first_version: bool) -> PackedDown:
-    """Returns the zero points.
+def _first_version(bits: int, word_bits: int) -> tuple[Levels, int]:
+    """Returns the levels of the first version's zero points, and what to add to each word.
 
-    The first version stores each less one. GPTQModel subtracts by the word, so a 0 borrows from its neighbour.
+    It stores each less one. GPTQModel subtracts by the word where it can, so a 0 borrows from its neighbour.
     """
-    if not is_first_version:
-        return PackedDown(zeros, integers(bits))
-    if bits == 3:
-        return PackedDown(zeros, (*integers(bits)[1:], 0))
-    return PackedDown(zeros, integers(bits), added=(2**32 - 1) // (2**bits - 1))
+    if word_bits % bits:
+        return (*integers(bits)[1:], 0), 0
+    return integers(bits), (2**word_bits - 1) // (2**bits - 1)

@@ -278,6 +278,34 @@ def test_packed_bytes_under_a_float_dtype_are_never_taken_for_nan(tmp_path):
     assert_not_decoded(write(tmp_path, named(parts)))
 
 
+@pytest.mark.parametrize("scheme", ["gptq-4", "gptq-v2", "gptq-8", "gptq-int16", "gptq-padded"])
+def test_a_gptq_embedding_has_a_row_for_each_token(scheme, tmp_path):
+    path = write(tmp_path, named(parts_of(scheme), "model.embed_tokens."), config_of(scheme))
+    (tensor,) = load_checkpoint(path).tensors
+    np.testing.assert_allclose(values_of(tensor), expected_of(scheme)[1].T, rtol=1e-6)
+
+
+def test_a_gptq_embedding_in_activation_order_is_not_decoded(tmp_path):
+    assert_not_decoded(write(tmp_path, named(parts_of("gptq-4-act-order"), "model.embed_tokens.")))
+
+
+@pytest.mark.parametrize("has_config", [True, False])
+@pytest.mark.parametrize(("scheme", "bits"), [("ct-int4-in-bytes", 4), ("ct-int8", 8)])
+def test_codes_in_bytes_are_held_to_the_error_of_their_own_width(scheme, bits, has_config, tmp_path):
+    groups = {name: config_of(name)["config_groups"]["group_0"] for name in ("ct-int4-in-bytes", "ct-int8")}
+    path = write(tmp_path, named(parts_of(scheme)), has_config and config_of(scheme, config_groups=groups))
+    report = tfdebug.compare(QUANTIZED / "original.safetensors", path)
+    assert (problems(report), report.summary.quantization[0].type) == ([], f"ct-int{bits}")
+
+
+def test_fp4_by_plain_groups_needs_no_global_scale(tmp_path):
+    parts, config = parts_of("ct-nvfp4"), config_of("ct-nvfp4")
+    config["config_groups"]["group_0"]["weights"]["strategy"] = "group"
+    factor = parts.pop("weight_global_scale").item()
+    (tensor,) = load_checkpoint(write(tmp_path, named(parts), config)).tensors
+    np.testing.assert_allclose(values_of(tensor), factor * expected_of("ct-nvfp4")[1], rtol=2**-7)
+
+
 def test_awq_gemv_is_not_decoded(tmp_path):
     assert_not_decoded(QUANTIZED / "awq-gemv")
     assert_not_decoded(write(tmp_path, named(parts_of("awq-gemv"))))
@@ -286,8 +314,8 @@ def test_awq_gemv_is_not_decoded(tmp_path):
 @pytest.mark.parametrize(
     ("scheme", "config", "changed"),
     [
-        ("gptq-3", {"checkpoint_format": "gptq_p"}, {}),
-        ("gptq-4", {}, {"g_idx": torch.zeros(95, dtype=torch.int32)}),
+        ("gptq-4", {"checkpoint_format": "marlin"}, {}),
+        ("gptq-4", {}, {"g_idx": torch.zeros(88, dtype=torch.int32)}),
         ("awq", {"version": "marlin"}, {}),
         ("bnb-int8", {}, {"weight_format": torch.tensor(2, dtype=torch.uint8)}),
         ("fp8-block", {}, {"weight_scale_inv": torch.ones(6, 2)}),
