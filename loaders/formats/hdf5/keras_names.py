@@ -14,6 +14,7 @@ from typing import Any
 from msgspec import Struct, field, structs
 
 from tfdebug.loaders.errors import DamagedFileError
+from tfdebug.loaders.formats.hdf5.keras_quantization import NOT_DECODED, is_codes, own_variables
 from tfdebug.loaders.formats.probe import defect_from_error
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, SavedOptimizer
 from tfdebug.loaders.tensors.nested import set_aside_training_state
@@ -23,16 +24,17 @@ from tfdebug.loaders.tensors.tensor import Tensor
 _LAYOUTS = [
     (re.compile(classes), [layout.split() for layout in layouts])
     for classes, *layouts in [
-        (r"(einsum_)?dense|(depthwise_)?conv[123]d(_transpose)?", "kernel bias", "kernel"),
+        (r"(einsum_|ternary_)?dense|(depthwise_)?conv[123]d(_transpose)?", "kernel bias", "kernel"),
         (r"separable_conv[123]d", "depthwise_kernel pointwise_kernel bias", "depthwise_kernel pointwise_kernel"),
         (r"(lstm|gru|simple_rnn|conv_lstm([123]d)?)_cell", "kernel recurrent_kernel bias", "kernel recurrent_kernel"),
-        (r"(reversible_|position_)?embedding", "embeddings"),
+        (r"(reversible_|position_)?embedding", "embeddings", "embeddings reverse_embeddings"),
         # Either of gamma and beta can be switched off, and nothing in the weights says which one was.
         (
             r"(sync_)?batch_normalization",
             "gamma beta moving_mean moving_variance",
             "? moving_mean moving_variance",
             "moving_mean moving_variance",
+            "gamma beta moving_mean moving_variance moving_stddev renorm_mean renorm_stddev",
         ),
         (r"(layer|group)_normalization", "gamma beta"),
         (r"rms_normalization", "scale"),
@@ -40,7 +42,7 @@ _LAYOUTS = [
         (r"p_re_lu", "alpha"),
     ]
 ]
-"""For each family of classes in snake case, the variables that it can have, longest first."""
+"""For each family of classes in snake case, the variables that it can have, the usual ones first."""
 
 OPTIMIZER = "optimizer/"
 SHARD_NAME = re.compile(r".*_[0-9]{5}\.weights\.h5")
@@ -57,15 +59,18 @@ def _class_in(name: str) -> str:
     return re.sub(r"_[0-9]+$", "", name)
 
 
+def _layouts_of(classes: Sequence[str]) -> list[list[str]]:
+    """Returns the layouts of the first of these classes that is known."""
+    return next((layouts for name in classes for family, layouts in _LAYOUTS if family.fullmatch(name)), [])
+
+
 def _variable_names(classes: Sequence[str], variables: Sequence[Tensor], *, maybe_more: bool) -> list[str | None]:
     """Names a layer's variables, which Keras 3 saves by position, where its class makes that certain.
 
-    The first of `classes` that is known decides. `maybe_more` says that some variables may be in an unread file.
+    `maybe_more` says that some variables may be in an unread file.
     """
     unnamed: list[str | None] = [None] * len(variables)
-    layouts = next((layouts for name in classes for family, layouts in _LAYOUTS if family.fullmatch(name)), [])
-    if layouts and variables[0].dtype.kind == "int" and _fits(layouts[0][0], variables[0]):
-        return [layouts[0][0], *unnamed[1:]]  # quantized: what follows the codes depends on the scheme
+    layouts = _layouts_of(classes)
     for layout in layouts[:1] if maybe_more else layouts:
         if len(layout) == len(variables) and all(map(_fits, layout, variables)):
             return [None if name == "?" else name for name in layout]
@@ -98,6 +103,8 @@ class _Variable(Struct, frozen=True):
     path: str
     name: str
     is_weight: bool = True
+    is_quantizer_state: bool = False
+    unreadable: str | None = None
 
 
 def build_checkpoint(contents: Contents, path: str) -> Checkpoint:
@@ -122,8 +129,10 @@ def build_checkpoint(contents: Contents, path: str) -> Checkpoint:
     for key, variable in by_path.items():
         if tensor := contents.tensors.get(key):
             is_weight = variable.is_weight and not is_label(tensor.dtype)
-            named = structs.replace(tensor, name=names[key])
+            named = structs.replace(tensor, name=names[key], unreadable=tensor.unreadable or variable.unreadable)
             (checkpoint.tensors if is_weight else checkpoint.other_tensors).append(named)
+            if variable.is_quantizer_state:
+                checkpoint.other_weights.append(named)
     for defect in contents.defects:
         checkpoint.defects.append(structs.replace(defect, tensors=tuple(names.get(key, key) for key in defect.tensors)))
     if absent and not contents.defects:
@@ -211,16 +220,27 @@ def _numbered_variables(contents: Contents, maybe_more: bool) -> Iterator[_Varia
                 yield _Variable(path, OPTIMIZER + _join(owner, key), is_weight=False)
             continue
         leaves: list[str | None] = [None] * len(keys)
+        quantized: dict[int, str] = {}
         if segments and keys == [str(position) for position in range(len(keys))]:
             tensors = [contents.tensors[path] for path in paths]
-            leaves = _variable_names(_classes(contents, segments), tensors, maybe_more=maybe_more)
+            classes = _classes(contents, segments)
+            leaves = _variable_names(classes, tensors, maybe_more=maybe_more)
+            kernel = next((layout[0] for layout in _layouts_of(classes)), "")
+            if kernel in ("kernel", "embeddings") and (quantized := own_variables(tensors, kernel)):
+                leaves = [quantized.get(position) for position in range(len(keys))]
         layers = [
             saved or segment
             for depth, (segment, saved) in enumerate(zip(segments, saved_names, strict=True))
             if saved or not (segment in _LAYER_LISTS or _is_list_of_named(contents, segments, saved_names, depth))
         ]
         for path, key, leaf in zip(paths, keys, leaves, strict=True):
-            yield _Variable(path, _join(*layers, leaf or (f"variable_{key}" if key.isdigit() else key)))
+            name = _join(*layers, leaf or (f"variable_{key}" if key.isdigit() else key))
+            if quantized and leaf is None:
+                yield _Variable(path, name, is_weight=False, is_quantizer_state=True)
+            else:
+                yield _Variable(
+                    path, name, unreadable=NOT_DECODED if quantized and is_codes(contents.tensors[path]) else None
+                )
 
 
 def _saved_name(contents: Contents, segments: list[str]) -> str | None:

@@ -84,6 +84,20 @@ def test_optimizer_variables_keep_their_order(name):
         ]
 
 
+@pytest.mark.parametrize(("mode", "verdict"), [("int8", "incomplete"), ("int4", "incomplete"), ("float8", "pass")])
+def test_quantized_layers_keep_their_names_and_codes_never_pass(mode, verdict):
+    report = tfdebug.inspect(KERAS / "quantized" / f"{mode}.weights.h5")
+    assert {row.name for row in report.tensors} == {"spread/kernel", "spread/bias", "answer/kernel"}
+    assert (report.verdict, problems(report)) == (verdict, [])
+
+
+def test_a_nan_in_a_quantized_layers_scale(tmp_path):
+    path = shutil.copy(KERAS / "quantized" / "int8.weights.h5", tmp_path)
+    with h5py.File(path, "r+") as file:
+        file["layers/dense/vars/1"][0] = np.nan
+    only(tfdebug.inspect(path), "non-finite", "error")
+
+
 def test_bfloat16_is_no_guess_where_keras_labels_it():
     (row,) = tfdebug.inspect(KERAS / "bfloat16.weights.h5").tensors
     assert (row.name, row.dtype, row.mean) == ("half/kernel", "bfloat16", 3.75)
@@ -95,7 +109,17 @@ def test_bfloat16_is_no_guess_where_keras_labels_it():
     [
         ("batch_normalization_2", [normal(4)] * 3, "variable_0 moving_mean moving_variance"),
         ("layer_normalization", [normal(4)], "variable_0"),
-        ("dense", [np.ones((4, 4), "i1"), normal(4), normal(4)], "kernel variable_1 variable_2"),
+        ("dense", [np.ones((4, 4), "i1"), normal(4), normal(4)], "kernel bias"),
+        ("dense", [np.ones((4, 4), "i1"), normal(4)], "kernel"),
+        ("dense", [normal(4), np.ones((4, 2), "u1"), normal(1, 4), np.ones((1, 4), "u1"), normal(4)], "bias kernel"),
+        ("dense", [np.ones((4, 2), "u1"), normal(1, 4), np.ones((1, 4), "u1"), normal(4), normal(4)], "kernel"),
+        ("ternary_dense", [normal(4, 4), normal(4)], "kernel bias"),
+        ("reversible_embedding", [normal(8, 4), normal(4, 8)], "embeddings reverse_embeddings"),
+        (
+            "batch_normalization",
+            [normal(4)] * 7,
+            "gamma beta moving_mean moving_variance moving_stddev renorm_mean renorm_stddev",
+        ),
         ("dense", [normal(4), normal(4, 4)], "variable_0 variable_1"),
         ("my_layer", [normal(4, 4), normal(4)], "variable_0 variable_1"),
     ],
