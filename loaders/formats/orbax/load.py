@@ -10,6 +10,7 @@ from msgspec import Struct, field, structs
 
 from tfdebug.loaders import limits
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
+from tfdebug.loaders.formats import flax
 from tfdebug.loaders.formats.json_files import check_json, read_json_object, read_small_file
 from tfdebug.loaders.formats.orbax.zarr import Store, describe
 from tfdebug.loaders.formats.probe import defect_from_error
@@ -21,6 +22,8 @@ from tfdebug.loaders.tensors.nested import Tree, select_model
 from tfdebug.loaders.tensors.tensor import Tensor
 
 _STEP_METADATA, _ITEM_METADATA, _MANIFEST = "_CHECKPOINT_METADATA", "_METADATA", "manifest.ocdbt"
+_AGGREGATE = "checkpoint"
+"""The msgpack file in which older versions keep the tree, with the arrays that were saved with `aggregate`."""
 _UNFINISHED = ".orbax-checkpoint-tmp"
 _NOTE = re.compile(rf"/({_STEP_METADATA}|_sharding|metadata|array_metadatas/process_[0-9]+)$")
 _ARRAY_TYPES = ("jax.Array", "np.ndarray", "scalar")
@@ -119,6 +122,7 @@ def _read_item(folder: str, defects: list[Defect]) -> Tree:
         return {}
     if len(drivers) > limits.MAX_TENSORS:
         raise TfdebugError(f"{folder}: {len(drivers):,} arrays, past the limit of {limits.MAX_TENSORS:,}")
+    tree = _read_aggregate(folder, metadata, defects)
     listed = {}
     for leaf in metadata.tree_metadata.values():
         if leaf.value_metadata.value_type in _ARRAY_TYPES and not leaf.value_metadata.skip_deserialize:
@@ -129,7 +133,6 @@ def _read_item(folder: str, defects: list[Defect]) -> Tree:
             f"{_name(folder)} lacks {len(absent):,} of the {len(listed):,} arrays that it lists, such as {absent[0]}"
         )
         defects.append(Defect(DefectKind.MISSING_SHARD, (folder,), detail, absent))
-    tree: dict[str, Tree] = {}
     broken: dict[str, DamagedFileError] = {}
     for name, driver in drivers.items():
         try:
@@ -139,6 +142,31 @@ def _read_item(folder: str, defects: list[Defect]) -> Tree:
     if broken:
         defects.append(structs.replace(_damage(folder, next(iter(broken.values()))), tensors=tuple(broken)))
     return _unwrap_variables(tree)
+
+
+def _read_aggregate(folder: str, metadata: _Metadata, defects: list[Defect]) -> dict[str, Tree]:
+    """Returns the values that an item keeps in msgpack and not in zarr."""
+    path = os.path.join(folder, _AGGREGATE)
+    if fs.is_file(path):
+        try:
+            return _without_placeholders(flax.load(fs.file(path)).tree)
+        except DamagedFileError as error:
+            defects.append(defect_from_error(path, error))
+            return {}
+    values = (leaf.value_metadata for leaf in metadata.tree_metadata.values())
+    if any(value.skip_deserialize and value.value_type in _ARRAY_TYPES for value in values):
+        detail = f"{_name(folder)} lacks the file {_AGGREGATE}, which holds some of the arrays that it lists"
+        defects.append(Defect(DefectKind.MISSING_SHARD, (path,), detail))
+    return {}
+
+
+def _without_placeholders(tree: Tree) -> dict[str, Tree]:
+    """Keeps a tree's arrays and numbers. A text stands in for each array that lies in zarr."""
+    nodes = tree.items() if isinstance(tree, dict) else enumerate(tree) if isinstance(tree, list) else ()
+    kept = {
+        str(key): node if isinstance(node, Tensor | int | float) else _without_placeholders(node) for key, node in nodes
+    }
+    return {key: node for key, node in kept.items() if node != {}}
 
 
 def _read_metadata(folder: str, defects: list[Defect]) -> _Metadata:

@@ -45,6 +45,18 @@ def test_a_steps_items_hold_what_flax_saved():
         np.testing.assert_array_equal(values_of(ours[name]), values_of(tensor))
 
 
+@pytest.mark.parametrize("aggregated", ["some", "all"])
+def test_arrays_that_older_versions_keep_in_msgpack(aggregated, tmp_path):
+    folder = shutil.copytree(FIXTURES / "orbax-aggregate" / aggregated, tmp_path / "copy")
+    expected = dict.fromkeys(("layers.0.bias", "layers.0.kernel"), "identical")
+    assert relations(FIXTURES / "orbax-aggregate" / "none", folder) == expected
+    assert tfdebug.inspect(folder).verdict == "pass"
+    (folder / "checkpoint").write_bytes((folder / "checkpoint").read_bytes()[:-9])
+    assert tfdebug.inspect(folder).verdict == "fail"
+    (folder / "checkpoint").unlink()
+    only(tfdebug.inspect(folder), "missing-shard", "error")
+
+
 def test_nnx_variables_are_unwrapped():
     assert tensors_in(FOLDER / "nnx").keys() == {"kernel", "bias"}
 
