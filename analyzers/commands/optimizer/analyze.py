@@ -1,16 +1,18 @@
 """Reads, measures and judges an optimizer's state."""
 
 import math
-from itertools import groupby
 
 import numpy as np
 from msgspec import structs
 
+from tfdebug.analyzers.commands.optimizer.algorithms import algorithm_of, assumption_about
+from tfdebug.analyzers.commands.optimizer.estimates import estimate_for, run_estimates
+from tfdebug.analyzers.commands.optimizer.formulas import is_measurable, recipe_for
 from tfdebug.analyzers.commands.optimizer.options import OptimizerOptions
-from tfdebug.analyzers.commands.optimizer.parameter_names import infer_names
 from tfdebug.analyzers.commands.optimizer.report import OptimizerReport, OptimizerSummary, ParameterStats
 from tfdebug.analyzers.commands.optimizer.rules import RULES, Optimizer, Parameter
-from tfdebug.analyzers.commands.optimizer.updates import algorithm_of, measure_recipes, recipe_for, setting
+from tfdebug.analyzers.commands.optimizer.updates import measure_recipes
+from tfdebug.analyzers.commands.optimizer.weights import find_weights
 from tfdebug.analyzers.common.beside_model import measure_beside_model
 from tfdebug.analyzers.compute.measure.scan import measure
 from tfdebug.analyzers.compute.pool import Pool
@@ -19,15 +21,14 @@ from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.report import Skipped
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, listed, number
-from tfdebug.analyzers.model.anatomy import Anatomy
-from tfdebug.analyzers.model.matching import match_live_names
-from tfdebug.loaders.checkpoints.optimizers import ParameterState, load_optimizer
-from tfdebug.loaders.tensors.checkpoint import Checkpoint
+from tfdebug.loaders.checkpoints.optimizers import load_optimizer
+from tfdebug.loaders.checkpoints.optimizers.state import ParameterState, StoredOptimizer
 from tfdebug.loaders.tensors.tensor import Shape
 
 _FULL_SIZE_SLOTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "variance", "slot")
 _DISPLAY_NAMES = {
     "adam": "Adam",
+    "radam": "RAdam",
     "sgd": "SGD",
     "rmsprop": "RMSprop",
     "adafactor": "Adafactor",
@@ -40,9 +41,8 @@ def analyze(options: OptimizerOptions, gate: Gate, pool: Pool) -> OptimizerRepor
     inputs = Inputs(options.labels, gate)
     saved = load_optimizer(options.source, weights=options.weights, variant=options.variant)
     inputs.consult(*saved.checkpoints)
-    parameters = [_parameter_of(state) for state in saved.parameters]
-    if saved.weights is not None:
-        _find_weights(parameters, saved.weights)
+    parameters = [_parameter_of(state, owner) for owner in saved.optimizers for state in owner.parameters]
+    find_weights(parameters, saved.models)
     selected = inputs.select([each.stats.label for each in parameters], options, "parameter")
     loose = [] if options.is_filtered else measure_beside_model(inputs, saved.loose_tensors, pool)
     optimizer = Optimizer(saved, [parameters[index] for index in selected], pool, loose)
@@ -56,25 +56,36 @@ def analyze(options: OptimizerOptions, gate: Gate, pool: Pool) -> OptimizerRepor
         summary=OptimizerSummary(
             algorithms=list(dict.fromkeys(row.algorithm for row in rows if row.algorithm)),
             step=optimizer.step,
-            trainer_step=saved.counters.get("trainer"),
-            scheduler_step=saved.counters.get("scheduler"),
+            trainer_step=saved.trainer_step,
+            scheduler_step=saved.scheduler_step,
             median_update_ratio=median(ratios) if len(ratios) else None,
         ),
         parameters=rows,
     )
-    report.skipped += [Skipped("settings", assumption) for assumption in saved.assumptions]
-    if undetermined := sum(row.update_rms is None and row.algorithm is not None and not row.unread for row in rows):
-        report.skipped.append(
-            Skipped("updates", f"the state of {counted(undetermined, 'parameter')} does not give an update")
-        )
-    unmatched = sum(each.weight is None for each in optimizer.parameters if each.recipe)
-    if unmatched and any(each.weight for each in optimizer.parameters):
-        reason = f"{counted(unmatched, 'parameter')} could not be matched to a weight with certainty"
-        report.skipped += [Skipped(check, reason) for check in ("lost-updates", "update-ratio")]
+    report.skipped += _gaps(optimizer.parameters)
     inputs.mark_tensors_unread(unread)
     inputs.finish(report, RULES, optimizer)
     report.summary.headline = _headline(report)
     return report
+
+
+def _gaps(parameters: list[Parameter]) -> list[Skipped]:
+    """Returns what was assumed, and what could not be worked out."""
+    assumptions = dict.fromkeys(assumption_about(each.state, each.stats.algorithm) for each in parameters)
+    gaps = [Skipped("settings", assumption) for assumption in assumptions if assumption]
+    rows = [each.stats for each in parameters if each.stats.algorithm and not each.stats.unread]
+    if unknown := sum(row.algorithm == "unknown" for row in rows):
+        reason = f"the algorithm of {counted(unknown, 'parameter')} is not known, so only NaN and Inf were looked for"
+        gaps.append(Skipped("updates", reason))
+    if undetermined := sum(row.update_rms is None and row.algorithm != "unknown" for row in rows):
+        gaps.append(Skipped("updates", f"the state of {counted(undetermined, 'parameter')} does not give an update"))
+    if estimated := sum(row.update_is_estimated for row in rows):
+        gaps.append(Skipped("updates", f"the update of {counted(estimated, 'parameter')} is an estimate, not exact"))
+    unmatched = sum(each.weight is None for each in parameters if each.recipe or each.stats.update_rms)
+    if unmatched and any(each.weight for each in parameters):
+        reason = f"{counted(unmatched, 'parameter')} could not be matched to a weight with certainty"
+        gaps += [Skipped(check, reason) for check in ("lost-updates", "update-ratio")]
+    return gaps
 
 
 def _shape_of(state: ParameterState) -> Shape | None:
@@ -87,7 +98,7 @@ def _shape_of(state: ParameterState) -> Shape | None:
     return next((slots[key].shape for key in _FULL_SIZE_SLOTS if key in slots), None)
 
 
-def _parameter_of(state: ParameterState) -> Parameter:
+def _parameter_of(state: ParameterState, owner: StoredOptimizer) -> Parameter:
     stats = ParameterStats(
         id=state.id,
         name=state.name,
@@ -96,30 +107,9 @@ def _parameter_of(state: ParameterState) -> Parameter:
         algorithm=algorithm_of(state),
         shape=_shape_of(state),
         step=state.step,
-        lr=setting(state, "lr"),
+        lr=state.setting("lr"),
     )
-    return Parameter(state, stats)
-
-
-def _find_weights(parameters: list[Parameter], weights: Checkpoint) -> None:
-    """Gives each parameter its weight and role: by name if the state has names, or else by order and shape."""
-    anatomy = Anatomy(weights.tensors, weights.components)
-    if named := [each for each in parameters if each.state.name and anatomy.tensors]:
-        live = [
-            structs.replace(anatomy.tensors[0], name=each.stats.label, shape=each.stats.shape or ()) for each in named
-        ]
-        for index, other in match_live_names(live, anatomy.tensors).items():
-            named[index].weight = anatomy.tensors[other]
-    elif not weights.is_damaged and not weights.is_partition and weights.part_of is None:
-        groups = [list(members) for _, members in groupby(parameters, key=lambda each: each.state.group)]
-        found = infer_names([[each.stats.shape for each in group] for group in groups], weights, anatomy)
-        for each, weight in zip(parameters, (tensor for group in found for tensor in group), strict=True):
-            if weight is not None:
-                each.weight = weight
-                each.stats.name = weight.name
-                each.stats.name_is_inferred = True
-    for each in parameters:
-        each.role = anatomy.group_of(anatomy.index_of[each.weight.name]).role if each.weight else None
+    return Parameter(state, stats, owner)
 
 
 def _measure(inputs: Inputs, optimizer: Optimizer) -> None:
@@ -140,12 +130,42 @@ def _measure(inputs: Inputs, optimizer: Optimizer) -> None:
         each.other_slots = (*each.other_slots, (key, stats))
     for each in parameters:
         each.stats.unread = next((slot.unreadable for slot in each.state.slots.values() if slot.unreadable), None)
+    _estimate_updates(inputs, parameters, optimizer.pool)
+
+
+def _estimate_updates(inputs: Inputs, parameters: list[Parameter], pool: Pool) -> None:
+    """Fills in the updates of Muon and Adafactor, where their slots were found to be sound."""
+    sound = [
+        each
+        for each in parameters
+        if each.stats.algorithm in ("muon", "adafactor")
+        and len(each.other_slots) == len(each.state.slots)
+        and not each.stats.unread
+        and not any(stats["nan"] or stats["inf"] for _, stats in each.other_slots)
+    ]
+    owners = [each for each in sound if each.weight and is_measurable(each.weight, each.stats.shape)]
+    measured = measure([each.weight for each in owners if each.weight], pool)
+    _mark_unreadable(inputs, [owners[index] for index in measured.failures], pool)
+    sizes = {
+        id(each): float(stats["rms"])
+        for index, (each, stats) in enumerate(zip(owners, measured.stats, strict=True))
+        if not (index in measured.failures or stats["nan"] or stats["inf"])
+    }
+    planned = []
+    for each in sound:
+        norms = {key: float(stats["l2"]) for key, stats in each.other_slots}
+        if task := estimate_for(each.state, each.stats.algorithm, norms, sizes.get(id(each))):
+            planned.append((each, task))
+    for (each, task), rms in zip(planned, run_estimates([task for _, task in planned], pool), strict=True):
+        if rms is not None:
+            each.stats.update_rms, each.stats.update_is_estimated = rms, not task.is_exact
+            each.stats.update_ratio = rms / size if (size := sizes.get(id(each))) else None
 
 
 def _measure_updates(parameters: list[Parameter], pool: Pool) -> list[Parameter]:
     """Fills in the statistics of the updates. Returns the parameters left without one, since data was unreadable."""
     for each in parameters:
-        each.recipe = recipe_for(each.state, each.weight)
+        each.recipe = recipe_for(each.state, each.stats.algorithm, each.weight)
     planned = [(each, each.recipe) for each in parameters if each.recipe]
     updates, failed = measure_recipes([recipe for _, recipe in planned], pool)
     for index, ((each, recipe), update) in enumerate(zip(planned, updates, strict=True)):

@@ -6,7 +6,7 @@ from msgspec import Struct, field
 
 from tfdebug.analyzers.core.report import Report, Summary
 
-Algorithm = Literal["adam", "sgd", "rmsprop", "adafactor", "lion", "muon", "unknown"]
+Algorithm = Literal["adam", "radam", "sgd", "rmsprop", "adafactor", "lion", "muon", "unknown"]
 
 
 class ParameterStats(Struct, gc=False):
@@ -33,6 +33,8 @@ class ParameterStats(Struct, gc=False):
     """The share of the non-zero updates that the weight's dtype rounds away."""
     unread: str | None = None
     """Why its state could not be read, if it could not."""
+    update_is_estimated: bool = False
+    """Whether the update also depended on the last gradient, as Adafactor's does, or was worked out from a sample."""
 
     @property
     def label(self) -> str:

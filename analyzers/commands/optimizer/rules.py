@@ -7,15 +7,15 @@ from typing import Annotated, Any
 
 from msgspec import Struct
 
+from tfdebug.analyzers.commands.optimizer.formulas import Recipe
 from tfdebug.analyzers.commands.optimizer.report import ParameterStats
-from tfdebug.analyzers.commands.optimizer.updates import Recipe, setting
 from tfdebug.analyzers.common.beside_model import has_unexplained_non_finite, non_finite_hit
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.wording import listed, number, percent, position
 from tfdebug.analyzers.model.roles import Role
-from tfdebug.loaders.checkpoints.optimizers import OptimizerState, ParameterState
+from tfdebug.loaders.checkpoints.optimizers.state import OptimizerState, ParameterState, StoredOptimizer
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.dtypes import Record
 from tfdebug.loaders.tensors.tensor import Tensor
@@ -48,6 +48,7 @@ class Parameter(Struct):
 
     state: ParameterState
     stats: ParameterStats
+    optimizer: StoredOptimizer
     weight: Tensor | None = None
     role: Role | None = None
     recipe: Recipe | None = None
@@ -61,7 +62,7 @@ class Parameter(Struct):
 
     @property
     def is_annealed(self) -> bool:
-        peak = max(setting(self.state, key) or 0 for key in ("initial_lr", "max_lr"))
+        peak = max(self.state.setting(key) or 0 for key in ("initial_lr", "max_lr"))
         return (self.stats.lr or 0) <= _ANNEALED * peak
 
     def hit(self, predicate: str, advice: str, plural: str, **more: Any) -> Hit:
@@ -92,7 +93,7 @@ class Optimizer:
 
 def needs_weights(optimizer: Optimizer) -> str | None:
     """Returns the reason to skip a rule that needs the model's weights, or None."""
-    if optimizer.saved.weights is None:
+    if not optimizer.saved.models:
         return "no weights lie beside the state; `optimizer --weights` names them"
     return None if any(each.weight for each in optimizer.parameters) else "no parameter could be matched to its weight"
 
@@ -134,6 +135,7 @@ def invalid_optimizer_state(optimizer: Optimizer) -> Iterator[Hit]:
 
     That is a negative second moment, a first moment larger than its second allows, or shapes that disagree with each
     other or with the model. For Adam, |m| is at most √v·(1 − β₁)/√((1 − β₂)(1 − β₁²/β₂)).
+    The slots of an unknown algorithm are not held to this, since they may mean something else.
 
     Remedy: resume from an earlier checkpoint. If the trainable parameters changed, start a fresh optimizer.
     """
@@ -148,15 +150,18 @@ def invalid_optimizer_state(optimizer: Optimizer) -> Iterator[Hit]:
 
 def _misfits(optimizer: Optimizer) -> Iterator[tuple[Parameter, str]]:
     """Finds the parameters whose state has a shape that does not fit the model, each with the reason."""
-    model = optimizer.saved.weights
-    if model is None or model.is_damaged or model.part_of or any(each.is_partition for each in optimizer.checkpoints):
+    models = [each.checkpoint for each in optimizer.saved.models if not each.is_part]
+    if not models or any(model.is_damaged or model.part_of for model in models):
+        return
+    if any(each.is_partition for each in optimizer.checkpoints):
         return
     # Flat buffers and stacked experts are saved in other shapes than they are trained in, so only matrices are
     # looked for. Those may be saved transposed, or a fused one in two or three parts.
-    matrices = {tensor.shape for tensor in (*model.tensors, *model.other_weights) if len(tensor.shape) == 2}
+    matrices = {t.shape for model in models for t in (*model.tensors, *model.other_weights) if len(t.shape) == 2}
     possible = {(parts * a, b) for shape in matrices for a, b in (shape, shape[::-1]) for parts in (1, 2, 3)}
     for each in optimizer.parameters:
-        if (shape := each.stats.shape) is None or each.stats.algorithm == "unknown":
+        is_exempt = each.stats.algorithm == "unknown" or each.state.is_flattened or each.optimizer.may_lack_model
+        if (shape := each.stats.shape) is None or is_exempt:
             continue
         if each.weight and each.weight.shape != shape:
             yield each, f"has state of shape {list(shape)}, and a weight of {list(each.weight.shape)}"
@@ -167,10 +172,12 @@ def _misfits(optimizer: Optimizer) -> Iterator[tuple[Parameter, str]]:
 def _impossibility(each: Parameter) -> str | None:
     """Returns what no training could have left in a parameter's state, as words to follow its name, or None."""
     slots, update = each.state.slots, each.update
-    if each.stats.algorithm == "adam" and len({slot.shape for slot in slots.values()}) > 1:
+    if each.stats.algorithm in ("adam", "radam") and len({slot.shape for slot in slots.values()}) > 1:
         return f"has moments of different shapes, {listed([list(slot.shape) for slot in slots.values()])}"
     if isinstance(rate := each.state.settings.get("lr"), float) and not math.isfinite(rate):
         return f"has a learning rate of {rate}"
+    if each.stats.algorithm == "unknown":
+        return None
     if (each.state.step or 0) < 0:
         return f"has taken {each.state.step} steps"
     for key, stats in each.other_slots:
@@ -208,7 +215,6 @@ def optimizer_reset(
 
     Remedy: resume from before that step, with the optimizer's and the scheduler's state.
     """
-    counters = optimizer.saved.counters
     measured = [each for each in optimizer.parameters if each.recipe]
     if (
         measured
@@ -220,24 +226,32 @@ def optimizer_reset(
             advice="Either every gradient was zero, as when all labels are masked, or the moments were not saved. "
             "Look at the logged gradient norm.",
         )
-    reference = counters.get("trainer")
-    scheduler = counters.get("scheduler")
-    if reference is None and scheduler and optimizer.step and scheduler % optimizer.step != 0:
-        reference = scheduler
-    if reference is None:
-        if not counters:
-            yield Skip("no trainer or scheduler state gives a step count")
+    saved = optimizer.saved
+    scaler_skips = _SCALER_SKIPS if saved.has_scaler else 0
+    if saved.trainer_step is not None:
+        counts = {"optimizer": optimizer.step, "scheduler": saved.scheduler_step or None}
+        yield from _trailing("trainer", saved.trainer_step, counts, lag, scaler_skips)
         return
-    slack = 1 + lag * reference + (_SCALER_SKIPS if optimizer.saved.has_scaler else 0)
-    counts = {"optimizer": optimizer.step, "scheduler": scheduler or None}
-    if behind := {name: count for name, count in counts.items() if count is not None and count < reference - slack}:
+    scheduled = [each for each in saved.optimizers if each.scheduler_step is not None]
+    if not scheduled:
+        yield Skip("no trainer or scheduler state gives a step count")
+    for each in scheduled:
+        if each.scheduler_step and each.step and each.scheduler_step % each.step != 0:
+            counts = {"optimizer": each.step, "scheduler": each.scheduler_step}
+            yield from _trailing("scheduler", each.scheduler_step, counts, lag, scaler_skips)
+
+
+def _trailing(leader: str, reference: int, counts: dict[str, int | None], lag: float, skips: int) -> Iterator[Hit]:
+    """Yields a hit if any of the counts trails the leader's by more than its share `lag` and the skipped steps."""
+    least = reference - (1 + lag * reference + skips)
+    if behind := {name: count for name, count in counts.items() if count is not None and count < least}:
         began = reference - min(behind.values()) + 1
         yield Hit(
-            message=f"The {'trainer' if 'trainer' in counters else 'scheduler'} is at step {reference:,}, and "
+            message=f"The {leader} is at step {reference:,}, and "
             f"{listed([f'the {name} at {count:,}' for name, count in behind.items()])}, "
             f"as after a reset at about step {began:,}.",
             advice="Resume from before that, and restore the optimizer"
-            + (" and the scheduler." if "scheduler" in counters else "."),
+            + (" and the scheduler." if counts["scheduler"] else "."),
             step=began,
             evidence={"reference": reference, **behind},
         )
@@ -264,7 +278,7 @@ def epsilon_dominated(
     is_serious = 4 * len(dominated) > len(matrices) or any((each.stats.epsilon_share or 0) > 0.99 for each in dominated)
     for each in dominated:
         yield each.hit(
-            f"has √v under epsilon ({setting(each.state, 'eps'):g}) "
+            f"has √v under epsilon ({each.state.setting('eps'):g}) "
             f"in {percent(each.stats.epsilon_share or 0)} of its elements",
             "Lower epsilon (to 1e-15, say), or find why the gradients are so small.",
             "matrices have updates that epsilon damps",

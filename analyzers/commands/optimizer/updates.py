@@ -1,162 +1,24 @@
-"""Works out each parameter's update from its saved state."""
+"""Measures element-wise updates, by running the kernel over each parameter's recipe."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import islice
 
 import numpy as np
-from msgspec import Struct, structs
+from msgspec import Struct
 
-from tfdebug.analyzers.commands.optimizer.report import Algorithm
+from tfdebug.analyzers.commands.optimizer.formulas import Recipe
 from tfdebug.analyzers.compute.kernels import decode
 from tfdebug.analyzers.compute.kernels.records import SMALL_TENSOR, TILE
-from tfdebug.analyzers.compute.kernels.update import ADAPTIVE, LINEAR, SIGN, UPDATE, UPDATE_PLAN, measure_updates
+from tfdebug.analyzers.compute.kernels.update import UPDATE, UPDATE_PLAN, measure_updates
 from tfdebug.analyzers.compute.measure.dtype_dispatch import kernel_dtype
 from tfdebug.analyzers.compute.measure.scan import in_batches
 from tfdebug.analyzers.compute.measure.tasks import spans_of
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.compute.read_ahead import Reads, whole_reads
 from tfdebug.analyzers.compute.tasks import Attempt, Workspace
-from tfdebug.analyzers.core.casts import float_range
-from tfdebug.loaders.checkpoints.optimizers import ParameterState
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.dtypes import Array, to_float64
-from tfdebug.loaders.tensors.tensor import Tensor
-
-_ADAM_SLOTS = {"exp_avg", "exp_avg_sq", "max_exp_avg_sq"}
-_LOOK_ALIKES = {"clip_exp", "update_proj_gap"}
-"""Settings that give away ADOPT and GaLore, which keep other things under the names of Adam's slots."""
-_BOUND_SLACK = 1.5
-"""How far the first moment may exceed the bound that the second sets.
-
-Healthy moments come within 3% of it; rounding in 16 bits and a schedule on β₁ need more room.
-"""
-
-
-class Recipe(Struct, frozen=True):
-    """The tensors and constants from which the kernel computes one parameter's update."""
-
-    first: Tensor | None
-    """The first moment, or the momentum buffer."""
-    second: Tensor | None
-    """The second moment."""
-    weight: Tensor | None = None
-    form: int = ADAPTIVE
-    rate: float | None = None
-    """The learning rate with the first moment's bias correction; None if the state does not determine the update."""
-    correction: float = 1.0
-    """The second moment's bias correction, as a factor."""
-    eps: float = 0.0
-    bound: float = math.inf
-    """The largest m² / v that moments of the same gradients can have, with slack."""
-    tests_rounding: bool = False
-    """Whether to count the updates that the weight's dtype rounds away."""
-
-    @property
-    def tensors(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        return self.first, self.second, self.weight
-
-    @property
-    def lead(self) -> Tensor:
-        """The moment whose shape the other tensors must have."""
-        lead = self.first or self.second
-        assert lead is not None
-        return lead
-
-    def plan(self) -> tuple[float, ...]:
-        """Returns the kernel's arguments, as a row of `UPDATE_PLAN`."""
-        weight = float_range(self.weight.dtype) if self.weight and self.tests_rounding else None
-        mantissa_bits, smallest_normal = (weight.mantissa_bits, weight.smallest_normal) if weight else (0, 0.0)
-        underflow = 1e3 * float_range(self.second.dtype).smallest_normal if self.second else 1.0
-        return (
-            self.lead.count,
-            self.form,
-            mantissa_bits,
-            self.rate or 0,
-            self.correction,
-            self.eps,
-            smallest_normal,
-            self.bound,
-            underflow,
-        )
-
-
-def setting(state: ParameterState, key: str) -> float | None:
-    """Returns a hyperparameter if it is a finite number, or else None."""
-    value = state.settings.get(key)
-    return float(value) if isinstance(value, int | float) and math.isfinite(value) else None
-
-
-def _betas(state: ParameterState) -> tuple[float, float] | None:
-    match state.settings.get("betas"):
-        case [float(first) | int(first), float(second) | int(second)] if 0 <= first < 1 and 0 <= second < 1:
-            return first, second
-    return None
-
-
-def algorithm_of(state: ParameterState) -> Algorithm | None:
-    """Infers the optimizer from a parameter's slots and settings, since torch does not save its class."""
-    slots = state.slots.keys()
-    if slots and _LOOK_ALIKES & state.settings.keys():
-        return "unknown"
-    if slots & {"row_var", "variance", "exp_avg_sq_row"} or (slots and "clip_threshold" in state.settings):
-        return "adafactor"
-    if slots >= {"exp_avg", "exp_avg_sq"} and slots <= _ADAM_SLOTS and _betas(state):
-        return "adam"
-    if "square_avg" in slots and "alpha" in state.settings:
-        return "rmsprop"
-    if slots == {"momentum_buffer"}:
-        return "muon" if any("ns_" in key or "muon" in key for key in state.settings) else "sgd"
-    if slots == {"exp_avg"} and (betas := _betas(state)) and betas[1] and not setting(state, "alpha"):
-        return "lion"
-    return "unknown" if slots else None
-
-
-def recipe_for(state: ParameterState, weight: Tensor | None) -> Recipe | None:
-    """Returns how to compute a parameter's update; None if the state gives neither an update nor a denominator."""
-    slots = state.slots
-    lr = setting(state, "lr")
-    eps = setting(state, "eps") or 0.0
-    buffer = slots.get("momentum_buffer")
-    buffer_rate = 1.0 if state.settings.get("buffer_holds_rate") else lr
-    match algorithm_of(state):
-        case "adam":
-            recipe = _adam(state, lr, eps)
-        case "rmsprop":
-            recipe = Recipe(buffer, slots["square_avg"], form=LINEAR, rate=buffer_rate if buffer else None, eps=eps)
-        case "sgd":
-            recipe = Recipe(buffer, None, form=LINEAR, rate=buffer_rate)
-        case "lion":
-            recipe = Recipe(slots["exp_avg"], None, form=SIGN, rate=lr)
-        case _:
-            return None
-    lead = recipe.lead
-    if not all(_is_measurable(moment, lead) for moment in recipe.tensors if moment):
-        return None
-    if weight is None or not _is_measurable(weight, lead):
-        return recipe
-    # Moments take their parameter's dtype. If they are wider than the saved weight, a master copy took the updates.
-    return structs.replace(recipe, weight=weight, tests_rounding=lead.dtype.bits <= weight.dtype.bits < 64)
-
-
-def _adam(state: ParameterState, lr: float | None, eps: float) -> Recipe:
-    beta1, beta2 = _betas(state) or (0, 0)
-    step = state.step or 0
-    settings = state.settings
-    is_corrected = settings.get("correct_bias", settings.get("bias_correction", True)) and step > 0
-    corrections = (1 - beta1**step, 1 - beta2**step) if is_corrected else (1.0, 1.0)
-    second = state.slots.get("max_exp_avg_sq", state.slots["exp_avg_sq"])
-    bound = math.inf
-    if beta1**2 < beta2 and not second.encoding and not settings.get("is_assumed"):
-        # By Cauchy-Schwarz, over the gradients that both moments average.
-        bound = (_BOUND_SLACK * (1 - beta1)) ** 2 / ((1 - beta2) * (1 - beta1**2 / beta2))
-    rate = None if lr is None or state.step is None else lr / corrections[0]
-    return Recipe(state.slots["exp_avg"], second, rate=rate, correction=1 / corrections[1], eps=eps, bound=bound)
-
-
-def _is_measurable(tensor: Tensor, lead: Tensor) -> bool:
-    return tensor.shape == lead.shape and tensor.count > 0 and tensor.dtype.kind == "float" and not tensor.unreadable
 
 
 def _run_kernel(recipe: Recipe, plans: Array, results: Array, stored: Sequence[Array | None]) -> None:

@@ -44,6 +44,8 @@ def adam():
     [
         (torch.optim.Adam, {}, "adam"),
         (torch.optim.AdamW, {"weight_decay": 0, "amsgrad": True, "betas": (0.8, 0.9), "eps": 1e-5}, "adam"),
+        (torch.optim.RAdam, {"eps": 1e-4}, "radam"),
+        (torch.optim.RAdam, {"steps": 4}, "radam"),
         (torch.optim.SGD, {"momentum": 0.9}, "sgd"),
         (torch.optim.RMSprop, {"momentum": 0.5}, "rmsprop"),
     ],
@@ -78,11 +80,10 @@ def test_shares_against_torch():
         )
 
 
-def test_optimizers_without_an_element_wise_update():
+def test_damage_to_optimizers_without_an_element_wise_update():
     model, adafactor, _ = train(torch.optim.Adafactor)
     report = judged(model, adafactor)
     assert (report.summary.algorithms, report.verdict, report.parameters[0].name) == (["adafactor"], "pass", "0.weight")
-    assert "updates" in [skipped.check for skipped in report.skipped]
     only(judged(model, adafactor, lambda s: s["state"][0]["row_var"].mul_(-1)), "invalid-optimizer-state", "error")
     model, muon, _ = train(lambda params, lr: torch.optim.Muon([p for p in params if p.ndim == 2], lr), steps=2)
     assert (judged(model, muon).summary.algorithms, judged(model, muon).verdict) == (["muon"], "pass")
@@ -233,15 +234,15 @@ def test_counters_that_count_something_else(checkpoint, adam):
     assert only(tfdebug.optimizer(batches | {"iteration": 130}), "optimizer-reset", "warning").step == 101
 
 
-def test_state_of_a_second_model_in_the_checkpoint_is_no_misfit(tmp_path, adam):
+def test_a_second_model_in_the_checkpoint_has_its_own_optimizer(tmp_path, adam):
     critic = torch.nn.Linear(9, 7)
     critic(torch.ones(9)).sum().backward()
     (own := torch.optim.Adam(critic.parameters())).step()
     parts = {"model": adam[0], "critic": critic, "optimizer": adam[1], "critic_optimizer": own}
     torch.save({key: part.state_dict() for key, part in parts.items()}, tmp_path / "last.pt")
     report = tfdebug.optimizer(tmp_path / "last.pt")
-    assert (problems(report), [row.name for row in report.parameters[-2:]]) == ([], [None, None])
-    assert "update-ratio" in [skipped.check for skipped in report.skipped]
+    assert (problems(report), [row.name for row in report.parameters[-2:]]) == ([], ["critic.weight", "critic.bias"])
+    assert all(row.update_ratio for row in report.parameters)
 
 
 def test_input_without_state(tmp_path):

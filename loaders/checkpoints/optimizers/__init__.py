@@ -1,0 +1,6 @@
+"""Finds the optimizers of a save, with the models that they train, and says what each tensor of their state is."""
+
+from tfdebug.loaders.checkpoints.optimizers.files import optimizer_paths
+from tfdebug.loaders.checkpoints.optimizers.load import NoStateError, load_optimizer
+
+__all__ = ["NoStateError", "load_optimizer", "optimizer_paths"]
