@@ -67,6 +67,7 @@ _BY_LEAF = [
         (Role.CONSTANT, r"inv_freqs?|freqs(_cis|_cos|_sin)?|(cos|sin)_cached|.*_?window|mel_filters|pe|.*coords_table"),
         (Role.QUANTIZED, r"qweight|qzeros|weight_packed|.*zero_point|bitsandbytes__.*|weight_format"),
         (Role.QUANTIZED, r"_?weight_qdata"),
+        (Role.SCALE, r"qscale_(weight|act)"),
         (Role.SCALE, r"_weight_(\w+_)?scale(_and_zero)?|.*_scale_inv"),
         (
             Role.SCALE,
@@ -91,7 +92,7 @@ _LINEAR = re.compile(r"(.*_)?(proj|dense|linear|fc|conv)[0-9]?|query|key|value|c
 _ATTENTION = re.compile(r"attn|attention")
 _FEED_FORWARD = re.compile(r"mlp|ffn|feed_?forward|intermediate|fc[12]|relu|\*\.output\.|\.ff\.|moe|expert|pwconv")
 _TASK_HEAD = re.compile(r"^[^*]*(head|classifier|predictions|predictor|\bscore\b|\bfc\b|vocab_|qa_outputs)")
-_EXPERT = re.compile(r"experts?[._/]")
+_EXPERT = re.compile(r"experts?[._/]|switch_mlp")
 _TOWER = re.compile(r"vis|vit|image|audio|speech|clip")
 _PREDICTION_HEAD = re.compile(r"mtp|nextn|eh_proj")
 _OPTIONAL_PART = re.compile(r"(^|\.)(pooler|seq_relationship|sop_classifier|masked_spec_embed|mask_token)(\.|$)")

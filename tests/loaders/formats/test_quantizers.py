@@ -67,8 +67,7 @@ def assert_decodes_as(path, scheme):
         assert ours.keys() == expected.keys()
         for name, sample in expected.items():
             values = ours[name].ravel()
-            tolerance = 2**-7 if "torchao" in scheme or scheme.startswith("modelopt-int") else 1e-5  # bfloat16
-            np.testing.assert_allclose(values[:: values.size // 400 | 1], sample, rtol=tolerance, atol=1e-8)
+            np.testing.assert_allclose(values[:: values.size // 400 | 1], sample, rtol=1e-5, atol=1e-8)
 
 
 def assert_not_decoded(path):
