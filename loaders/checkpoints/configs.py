@@ -28,6 +28,7 @@ _GGUF_TOKEN_KEYS = {
     "eos_token_id": "tokenizer.ggml.eos_token_id",
     "pad_token_id": "tokenizer.ggml.padding_token_id",
 }
+_VERL_CRITIC = re.compile(r"/critic/huggingface$")
 _SIZE = re.compile(r"[0-9]{1,9}")
 
 
@@ -46,6 +47,8 @@ def attach_config(checkpoint: Checkpoint, folder: str | None, *, is_adapter: boo
     if folder is not None and fs.is_file(path := os.path.join(folder, name)):
         try:
             component.config = read_json_object(path)
+            if _VERL_CRITIC.search(fs.absolute(folder)):  # which keeps the class of the model that it was made from
+                component.config.pop("architectures", None)
         except DamagedFileError as error:
             checkpoint.defects.append(defect_from_error(path, error))
         except TfdebugError as error:

@@ -101,7 +101,7 @@ def find_weight_sets(folder: str) -> list[WeightSet]:
     """
     sets: dict[tuple[object, ...], WeightSet] = {}
     names = list_folder(folder)
-    if _VERL_STEP.fullmatch(os.path.basename(fs.absolute(folder))):
+    if _is_verl_step(folder):
         names = [name for name in names if not _VERL_DATA_LOADER.fullmatch(name)]
     for name in sorted(names, key=lambda name: not INDEX_NAME.fullmatch(name)):
         path = os.path.join(folder, name)
@@ -114,6 +114,18 @@ def find_weight_sets(folder: str) -> list[WeightSet]:
     keras_indexes = {found.stem for found in sets.values() if found.suffix == ".weights.json"}
     whole = [s for s in sets.values() if s.suffix != ".weights.h5" or s.stem.rpartition("_")[0] not in keras_indexes]
     return sorted(whole, key=lambda found: found.preference)
+
+
+def _is_verl_step(folder: str) -> bool:
+    return bool(_VERL_STEP.fullmatch(os.path.basename(fs.absolute(folder))))
+
+
+def was_rotated_away(folder: str) -> bool:
+    """Whether this is what verl leaves of an old step: it deletes `actor/`, and keeps `data.pt`."""
+    if not _is_verl_step(folder):
+        return False
+    names = set(list_folder(folder))
+    return "data.pt" in names and names <= {"data.pt", "critic"}
 
 
 def find_folder_format(folder: str, sets: Sequence[WeightSet]) -> FolderFormat | None:

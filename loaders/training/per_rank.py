@@ -26,6 +26,7 @@ from tfdebug.loaders.training.recording import FirstFault, is_recording, open_re
 _CONSOLIDATED_RANK = re.compile(r"(?<=^consolidated\.)[0-9]{1,6}", re.IGNORECASE)
 _AXIS = re.compile(r"(?:(?<![a-z])(tp|mp|pp)_rank_|-(model)_)([0-9]{1,6})")
 _WORLD_SIZE = re.compile(r"(?:-of-|world_size_)([0-9]{1,6})")
+_NAMED_BY_USER = "rank *"
 _LOG_SUFFIXES = (".jsonl", ".ndjson", ".csv", ".tsv", ".log")
 _POINTERS = ("latest_checkpointed_iteration.txt", "latest")
 
@@ -173,7 +174,7 @@ def _holds_weights(*path: str) -> bool:
     return bool(folders.find_weight_sets(joined) if fs.is_folder(joined) else folders.split_name(path[-1]))
 
 
-def _add_numbered(job: Job, paths: dict[int, str], world_size: int | None, pattern: str = "rank *") -> None:
+def _add_numbered(job: Job, paths: dict[int, str], world_size: int | None, pattern: str = _NAMED_BY_USER) -> None:
     """Adds a checkpoint and the logs from a file or folder for each rank. `pattern` has `*` for the rank."""
     parts, logs = [], []
     for rank, path in sorted(paths.items()):
@@ -188,7 +189,8 @@ def _add_numbered(job: Job, paths: dict[int, str], world_size: int | None, patte
     if parts or logs:
         declared = [world_size, *(_stated_count(part.content, "world_size") for part in parts)]
         declared += map(int, _WORLD_SIZE.findall(os.path.basename(pattern)))
-        declared.append(mesh_size(part.content for part in parts))
+        if pattern != _NAMED_BY_USER:  # who may name only some
+            declared.append(mesh_size(part.content for part in parts))
         written = {each.label for each in parts or logs}
         present = [rank for rank in paths if f"rank {rank}" in written]
         _add_missing_ranks(job, present, next(filter(None, declared), 0), pattern)

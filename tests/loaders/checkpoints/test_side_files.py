@@ -128,7 +128,7 @@ def test_a_data_loaders_state_is_not_taken_for_the_model(tmp_path):
     torch.save(tensors(second_model(spoilt=True)), actor.parent / "critic/model_world_size_2_rank_1.pt")
     report = tfdebug.run(tmp_path, cache=False)
     assert (states(report), report.last_good_checkpoint) == (["good", "non-finite"], "global_step_100")
-    assert f"such as {actor}" in cli("inspect", actor.parent).err
+    assert only(tfdebug.inspect(actor.parent), "non-finite", "error").tensors == ["critic/rank_01/head.weight"]
     (actor / "model_world_size_2_rank_1.pt").unlink()
     assert "model_world_size_2_rank_1.pt is missing" in only(tfdebug.inspect(actor), "missing-shard", "error").message
 

@@ -199,3 +199,16 @@ def test_a_folder_called_latest_is_no_pointer(tmp_path):
 @given(st.sampled_from(STAGES), damages)
 def test_damage_gives_a_report_or_a_plain_error(tmp_path_factory, stage, damage):
     assert survives(copy_of(ZERO / stage, tmp_path_factory.mktemp("damaged")), damage)
+
+
+def test_an_elastic_save_has_state_without_settings(tmp_path):
+    def make_elastic(state):
+        moments = state["base_optimizer_state"]["state"].values()
+        state["base_optimizer_state"] = [{key: each[key] for key in ("exp_avg", "exp_avg_sq")} for each in moments]
+        state["base_optimizer_state_step"] = 3
+
+    folder = step_folder("stage2", tmp_path)
+    for rank in range(3):
+        edit(folder / optimizer_file(rank), make_elastic)
+    report = tfdebug.optimizer(folder)
+    assert (len(report.parameters), report.summary.step, problems(report)) == (5, 3, [])
