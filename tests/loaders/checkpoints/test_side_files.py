@@ -210,12 +210,12 @@ def test_a_second_log_may_not_hide_a_nan_or_damage(tmp_path):
 @pytest.mark.parametrize(
     "parts",
     [
-        {"weight": (np.uint32, 8), "scales": (np.float32, 1), "biases": (np.float32, 1)},
+        {"weight": (np.uint32, 7), "scales": (np.float32, 5), "biases": (np.float32, 5)},
         {"_weight_qdata": (np.int8, 64), "_weight_scale": (np.float32, 1)},
         {"weight": (np.uint8, 32), "weight_scale": (np.float32, 4), "weight_scale_2": (np.float32, 1)},
         {"weight": (np.int8, 64), "qscale_weight": (np.float32, 1)},
     ],
-    ids=["mlx", "torchao", "modelopt", "mistral"],
+    ids=["mlx of no known width", "torchao", "modelopt", "mistral"],
 )
 def test_codes_that_are_not_decoded_are_unread_and_get_no_statistics(parts):
     report = tfdebug.inspect({f"fc.{leaf}": np.ones((16, width), dtype) for leaf, (dtype, width) in parts.items()})
