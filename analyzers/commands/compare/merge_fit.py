@@ -91,6 +91,7 @@ class _Merger:
     def __init__(self, task: MeasureFit, reader: Reader) -> None:
         self.task, self.reader = task, reader
         self.rights = [product.read_right(reader) for product in task.products]
+        self.right_bounds = [np.abs(right) for right in self.rights]
         self.biases = [read_whole(reader, bias) * product.read_scale(reader) for bias, product in task.biases]
         self.stored = max(precision_of(task.after.dtype), task.passed_through)
         self.coarsest = max(self.stored, precision_of(task.before.dtype), precision_of(task.start.dtype))
@@ -123,10 +124,10 @@ class _Merger:
         before = start if task.before is task.start else self._padded(task.before, first, start)
         start = self._with_tokens(start, first)
         added, bound = np.zeros_like(after), np.zeros_like(after)
-        for product, right in zip(task.products, self.rights, strict=True):
+        for product, right, right_bound in zip(task.products, self.rights, self.right_bounds, strict=True):
             left = read_rows(self.reader, product.left, first, last)
             added += left @ right
-            bound += np.abs(left) @ np.abs(right)
+            bound += np.abs(left) @ right_bound
         for bias in self.biases:
             added += bias[first:last]
             bound += np.abs(bias[first:last])
@@ -141,7 +142,7 @@ class _Merger:
             rounded = _rounded(summed * gains, self.coarsest)
             coarse = _rounded(coarse * self.coarse_gains[first:last], self.coarsest)
             fit.norm_noise_squares += self.norm_error**2 * _squares(expected)
-            fit.miss += _squares(after - _rounded(summed * gains, self.stored))
+            fit.miss += _squares(after - _rounded(expected, self.stored))
             fit.coarse_miss += _squares(after - coarse)
             fit.plain_miss += _squares(after - _rounded(summed, self.stored))
         update, change = expected - before, after - before
@@ -176,5 +177,5 @@ def _rounded(values: Array, precision: float) -> Array:
     """Rounds the values' mantissas to multiples of `precision`; 0 leaves them alone."""
     if not precision:
         return values
-    mantissas, exponents = np.frexp(values)
-    return np.asarray(np.ldexp(np.rint(mantissas / precision) * precision, exponents))
+    spread = values * (precision * 2.0**53 + 1)  # Veltkamp's splitting, which is several times faster than frexp
+    return np.asarray(spread - (spread - values))

@@ -15,7 +15,7 @@ from tfdebug.analyzers.model.adapter_targets import BaseModel, find_targets
 from tfdebug.analyzers.model.adapter_updates import Product, Update, as_matrix
 from tfdebug.analyzers.model.adapters import bare_module, ends_with_any
 from tfdebug.analyzers.model.matching import match_names
-from tfdebug.analyzers.model.roles import module_of, names_a_task_head, names_a_vocabulary_head, sibling
+from tfdebug.analyzers.model.roles import names_a_task_head, sibling
 from tfdebug.loaders.tensors.tensor import Tensor
 
 _TOKEN_ROWS = re.compile(r"(.+?)(?:\.token_adapter)?\.trainable_tokens_delta(?:\.[^.]+)?")
@@ -84,8 +84,8 @@ class MergePlan:
         self._adapter, self._component = adapter.anatomy, adapter.anatomy.components[0]
         self._a, self._b, pairs = comparison.a.anatomy, comparison.b.anatomy, comparison.pairs
         self._by_a = {pair.a.name: pair for pair in pairs if pair.a}
-        ties_last = sorted(pairs, key=lambda pair: pair.matched_by == "tie")
-        self._by_b = {pair.b.name: pair for pair in reversed(ties_last) if pair.b}
+        ties_first = sorted(pairs, key=lambda pair: pair.matched_by != "tie")  # a tie repeats another pair's tensor
+        self._by_b = {pair.b.name: pair for pair in ties_first if pair.b}
         self._has_other_layout = any(pair.matched_by == "fusion" or pair.a is None for pair in pairs)
         self._is_selection = comparison.options.is_filtered or comparison.options.tensor is not None
         self._workspace = comparison.pool.workspace
@@ -111,9 +111,8 @@ class MergePlan:
             self._add_update(each, base, absences)
         targets = find_targets(self._component, dict.fromkeys(tokens, ()), base)
         for module, values in tokens.items():
-            self._add_tokens(
-                module, values, base.anatomy.tensors[targets[module].weights[0]] if module in targets else None
-            )
+            table = self._a.tensors[targets[module].weights[0]] if module in targets else None
+            self._add_tokens(module, values, table)
         self._doubt_ties()
 
     def _expect(self, pair: Pair) -> Expectation:
@@ -127,14 +126,16 @@ class MergePlan:
         by_name = {bare_module(_SAVING_WRAPPER.sub("", each.name) + "."): each for each in tensors}
         saved = [structs.replace(each, name=name.removesuffix(".")) for name, each in by_name.items()]
         matched = match_names(saved, self._b.tensors).pairs
+        stored = [saved[index] for index in matched]
+        stored += (side.tensors[index] for side in (self._a, self._b) for index in side.token_tables)
         for index, tensor in enumerate(saved):
             if tensor.unreadable:
                 self._leave(tensor.name, tensor.unreadable)
             elif index in matched:
                 if pair := self._by_b.get(self._b.tensors[matched[index][0]].name):
                     self._expect(pair).saved = tensor
-            elif names_a_vocabulary_head(module_of(tensor.name)) and self._is_a_tied_head(tensor, saved):
-                continue
+            elif self._is_among(tensor, stored):
+                continue  # it is tied to another, and B need not store it twice
             elif names_a_task_head(tensor.name.lower()) and tensor.name.endswith((".weight", ".bias")):
                 self.unplaced.append(Merge(tensor.name, outcome="not saved"))
             else:
@@ -142,11 +143,9 @@ class MergePlan:
                 is_lora = kind in (None, "LORA", "ADALORA")
                 self._leave(tensor.name, f"the update of {'such a tensor' if is_lora else kind} is not computed")
 
-    def _is_a_tied_head(self, head: Tensor, saved: list[Tensor]) -> bool:
-        """Whether a saved head is only a copy of the token table, which B then need not store twice."""
-        tables = [side.tensors[index] for side in (self._a, self._b) for index in side.token_tables]
-        alike = (each for each in tables + saved if each is not head and each.shape == head.shape)
-        return any(not each.unreadable and same_values(each, head, self._workspace) for each in alike)
+    def _is_among(self, tensor: Tensor, others: list[Tensor]) -> bool:
+        alike = (each for each in others if each.shape == tensor.shape and not each.unreadable)
+        return any(same_values(each, tensor, self._workspace) for each in alike)
 
     def _base_with_saved_shapes(self) -> BaseModel:
         """Returns A as it was trained: with the size of each table that the adapter saved after resizing it."""
@@ -161,12 +160,9 @@ class MergePlan:
             return  # training pruned it
         if not placed.weights:
             absence = absences.explain(update.module, update.shape)
-            if (
-                why := update.why_unknown
-                or absence.why_unknown
-                or (not absence.cause and "A lacks the layer it adapts")
-            ):
-                self._leave(update.module, why)
+            why = update.why_unknown or absence.why_unknown
+            if why or not absence.cause:
+                self._leave(update.module, why or "A lacks the layer that it adapts")
             else:
                 self.unplaced.append(Merge(f"{update.module}.weight"))
             return

@@ -13,9 +13,8 @@ from tfdebug.analyzers.model.adapter_updates import Update, find_updates
 from tfdebug.analyzers.model.adapters import FactorPair, adapts_experts, bare_module, ranks_of
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.experts import expert_count
-from tfdebug.analyzers.model.roles import Role, leaf_of, names_a_task_head, sibling
+from tfdebug.analyzers.model.roles import Role, leaf_of, names_a_task_head
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.formats.quantized.config import quantization_config
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.parameter_names import PEFT_LAYER, PEFT_MODEL
 from tfdebug.loaders.tensors.tensor import Shape
@@ -147,19 +146,9 @@ class _Fitter:
             fit.cause = "other vocabulary" if is_table and shapes[0][-1] in fit.shape else "other width"
 
     def _decoded_shape(self, index: int) -> Shape | None:
-        """Returns a weight's shape. That of MLX's packed codes follows from their scales."""
-        anatomy = self.base.anatomy
-        tensor, group = anatomy.tensors[index], anatomy.group_of(index)
-        if group.role is not Role.QUANTIZED or tensor.dtype.name.startswith("float8"):
-            return tensor.shape
-        settings = group.component.config.get("quantization") or quantization_config(group.component)
-        scales = anatomy.index_of.get(sibling(tensor.name, "scales"))
-        if tensor.dtype.name != "uint32" or scales is None or not isinstance(settings, dict):
-            return None
-        own = settings.get(tensor.name.removesuffix(".weight"))
-        group_size = (own if isinstance(own, dict) else settings).get("group_size")
-        shape = anatomy.tensors[scales].shape
-        return (*shape[:-1], shape[-1] * group_size) if shape and isinstance(group_size, int) else None
+        """Returns a weight's shape; None if it is packed codes that are not decoded."""
+        tensor, group = self.base.anatomy.tensors[index], self.base.anatomy.group_of(index)
+        return tensor.shape if group.role is not Role.QUANTIZED or tensor.dtype.name.startswith("float8") else None
 
     def _fits(self, fit: ModuleFit, weight: Shape, is_table: bool) -> bool:
         """Whether the update has the weight's shape. A kernel may be flattened, or left to a third factor."""

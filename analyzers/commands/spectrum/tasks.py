@@ -21,6 +21,9 @@ from tfdebug.loaders.tensors.tensor import Tensor
 
 _OUT_OF_RANGE = "its squares overflow float64"
 
+_NORM_ERROR = 1e-5
+"""The relative error of a norm that was summed in float32."""
+
 _ROUNDING_NOISE = 0.6
 """The factor in the estimate of the largest singular value that rounding alone can make.
 
@@ -238,9 +241,12 @@ class DoraTask(Struct, frozen=True):
         reader, product, weight = workspace.reader, self.product, self.of_weight.matrix.tensor
         assert product.magnitude is not None
         with np.errstate(all="ignore"):
-            gains = product.spread(read_whole(reader, product.magnitude).ravel() / product.read_norms(reader, weight))
+            gains = read_whole(reader, product.magnitude).ravel() / product.read_norms(reader, weight)
             left, right = read_whole(reader, product.left), product.read_right(reader)
-        update = DoraUpdate(weight, weight, left=left, right=right, gains=gains)
+        rounding = max(precision_of(weight.dtype), precision_of(product.magnitude.dtype), _NORM_ERROR)
+        if not (left.any() and right.any()) and np.allclose(gains, 1, rtol=2 * rounding):
+            gains = np.ones_like(gains)  # it is untrained, and the magnitudes are the norms as PEFT rounded them
+        update = DoraUpdate(weight, weight, left=left, right=right, gains=product.spread(gains))
         return structs.replace(self.of_weight, matrix=update).run(workspace)
 
 

@@ -54,6 +54,7 @@ MODELS = {
     "qwen": lambda: causal("qwen3_moe", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=16),
     "mixtral": lambda: causal("mixtral", num_local_experts=3),
     "oss": lambda: causal("gpt_oss", num_local_experts=4, num_experts_per_tok=2, intermediate_size=32),
+    "bert": lambda: transformers.BertForMaskedLM(transformers.BertConfig(**SIZES)),
     "convolutions": Convolutions,
 }
 CONVOLUTIONS = ["line", "plane", "point", "volume"]
@@ -71,6 +72,7 @@ KINDS = {
     "lora bias": ("llama", {"target_modules": QV, "lora_bias": True}),
     "all biases": ("llama", {"target_modules": QV, "bias": "all"}),
     "both biases": ("llama", {"target_modules": QV, "bias": "lora_only", "lora_bias": True}),
+    "tied biases": ("bert", {"target_modules": ["query"], "bias": "all"}),
     "saved modules": ("llama", {"target_modules": QV, "modules_to_save": ["lm_head", "input_layernorm"]}),
     "saved tied modules": ("tied", {"target_modules": QV, "modules_to_save": ["lm_head", "embed_tokens"]}),
     "embedding and head": ("llama", {"target_modules": ["embed_tokens", "lm_head"]}),
@@ -274,6 +276,17 @@ def test_trainable_tokens_alone(tmp_path):
     assert_only_the_right_merge_passes(merge(tmp_path, "tied", peft.TrainableTokensConfig(token_indices=[4, 2])))
 
 
+def test_a_classifier_on_a_base_that_has_none(tmp_path):
+    folders = folders_in(tmp_path)
+    MODELS["tied"]().save_pretrained(folders.base)
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(folders.base)
+    nudge(adapted := peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS")))
+    adapted.save_pretrained(folders.adapter)
+    merged = adapted.merge_and_unload().state_dict()
+    assert_merged(folders.check(merged))
+    assert faults(folders.check(merged | {"score.weight": -merged["score.weight"]})) == {"different"}
+
+
 def test_a_trained_head_that_the_merge_lacks(tmp_path):
     folders = merge(tmp_path, "tied", {"target_modules": QV, "modules_to_save": ["lm_head"]})
     assert_merged(folders.check())
@@ -317,6 +330,7 @@ def test_an_untrained_dora_changes_nothing_and_is_no_failed_merge(tmp_path, dtyp
     (base := MODELS["llama"]().to(dtype)).save_pretrained(folders.base)
     adapted = peft.get_peft_model(base, peft.LoraConfig(target_modules=QV, use_dora=True))
     adapted.save_pretrained(folders.adapter)
+    assert problems(tfdebug.spectrum(folders.adapter, base=folders.base)) == [("dead-adapter", "error")]
     assert WRONG not in problems(folders.check(adapted.merge_and_unload().state_dict()))
 
 
