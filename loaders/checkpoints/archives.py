@@ -11,7 +11,7 @@ from tfdebug.loaders.checkpoints import file_kinds
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.formats.probe import HEAD_BYTES, Probe, defect_from_error, reject_placeholder_file
 from tfdebug.loaders.formats.registry import SUFFIXES, archive_kind, recognise
-from tfdebug.loaders.io import fs
+from tfdebug.loaders.io import fs, zip_archive
 from tfdebug.loaders.io.archives import gzip_file, listing
 from tfdebug.loaders.io.archives.filesystem import Archive, MemberFile
 from tfdebug.loaders.io.archives.listing import Listing
@@ -84,6 +84,8 @@ def load_from(archive: Archive, load: Callable[[], Checkpoint]) -> Checkpoint:
         if damage is None:
             raise
         checkpoint = Checkpoint()  # what is missing may lie in the part that is lost
+    finally:
+        zip_archive.forget()
     if damage:
         checkpoint.defects.insert(0, defect_from_error(path, damage))
     if names := archive.misnamed:

@@ -44,6 +44,13 @@ class Probe:
             return unlisted_bytes(self.file, 0, self.file.size)
         return 0
 
+    def forget(self) -> None:
+        """Drops a zip's directory, which is cached from recognising the file until it is loaded."""
+        if self.head.startswith(b"PK"):
+            from tfdebug.loaders.io.zip_archive import forget
+
+            forget()
+
 
 def defect_from_error(path: str, error: DamagedFileError) -> Defect:
     """Turns the error of a damaged file into a defect that names the file."""

@@ -158,6 +158,7 @@ def load_probed(probe: Probe) -> Checkpoint:
     if not checkpoint.is_damaged and (unlisted := probe.unlisted_zip_bytes()):
         hidden = DamagedFileError(f"{bytes_are_unlisted(unlisted, 'its zip directory')}, so a member may be hidden")
         checkpoint.defects.append(defect_from_error(path, hidden))
+    probe.forget()
     checkpoint.is_partition |= bool(ranks_in("/".join(Path(path).parts[-2:])))
     checkpoint.files.insert(0, StoredFile(file, format.name))
     return checkpoint

@@ -55,6 +55,11 @@ def unlisted_bytes(source: Source, start: int, size: int) -> int:
     return _read_archive(source, start, size).unlisted_bytes
 
 
+def forget() -> None:
+    """Drops the cached directory. Its source may lie in another archive, which it would keep open."""
+    _read_archive.cache_clear()
+
+
 @lru_cache(maxsize=1)  # recognising a file and loading it both need the directory
 def _read_archive(source: Source, start: int, size: int) -> _Archive:
     with SourceIO(source, start, size) as file:

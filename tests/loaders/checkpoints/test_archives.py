@@ -236,6 +236,13 @@ def test_an_archive_is_closed_with_its_tensors_which_can_be_sent_to_a_worker(kin
         assert np.array_equal(reader.read(pickle.loads(sent), 0, 8), normal(8))
 
 
+def test_a_command_leaves_no_archive_open(tmp_path):
+    path = written(tmp_path / "a.tar", tar_of({"model.pt": torch_bytes(), "ema.pt": torch_bytes()}))
+    assert tfdebug.inspect(path).complete
+    gc.collect()
+    assert fs.is_file(path)
+
+
 def test_an_archive_that_was_replaced_is_read_anew(tmp_path):
     held = load_checkpoint(path := written(tmp_path / "a.tar", tar_of({"model.pt": torch_bytes()})))
     assert len(load_checkpoint(written(path, tar_of({"model.pt": torch_bytes({"w": normal(2)})}))).tensors) == 1
