@@ -155,6 +155,8 @@ def _is_attention(name: str, parts: dict[str, Matrix], parents: set[str]) -> boo
 
     That includes one whose inputs are projected in an unknown way, so that it is reported as unread.
     """
+    if name.endswith(".linear_attn"):
+        return False
     if parts.keys() & {"q", "kv_down"} or (
         "qkv" in parts and parts["qkv"].word + parts["qkv"].leaf != "in_proj.weight"
     ):

@@ -23,6 +23,7 @@ _OFFSET_GAIN_FAMILIES = re.compile(
     r".*gemma(?!3n|4).*|nemotron|qwen3_?(next|5).*|qwen4.*|minimax_m3.*|muse_.*|step3p.*|videoprism.*"
 )
 """The families whose norms multiply by 1 plus their stored weight."""
+_WEIGHTLESS_QK_NORM_FAMILIES = ("nanochat", "muse_glimmer_text", "muse_spark_text")
 _POST_NORM_FAMILIES = ("nomic_bert",)
 _GATED_FAMILIES = re.compile(r"qwen3_?(next|5).*|qwen4.*")
 """The families in whose Q each head's rows are followed by those of a gate on its output."""
@@ -86,12 +87,16 @@ def gates_queries(config: dict[str, Any], layer: str) -> bool:
 
 def normalises_queries(config: dict[str, Any], layer: str) -> bool:
     """Whether the config asks for a norm on queries and keys, which may have no weights to show it."""
-    return config.get("use_qk_norm") is True or _section_of(config, layer).get("use_qk_norm") is True
+    is_asked_for = config.get("use_qk_norm") is True or _section_of(config, layer).get("use_qk_norm") is True
+    return is_asked_for or _family(config, layer) in _WEIGHTLESS_QK_NORM_FAMILIES
 
 
 def fused_order(config: dict[str, Any], layer: str, word: str) -> FusedOrder | None:
     """Returns the order within a fused matrix called `word`, if the config names a family that is known to fix it."""
     family = _family(config, layer)
+    is_in_vision_tower = _section_of(config, layer) is config.get("vision_config")
+    if word == "qkv" and is_in_vision_tower and family not in ("", "timm_wrapper") and "auto_map" not in config:
+        return "contiguous"  # as in every vision tower that transformers itself implements
     orders = (
         order for (name, order), known in _FUSED_ORDERS.items() if name == word.lower() and known.fullmatch(family)
     )

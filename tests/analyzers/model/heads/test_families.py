@@ -30,12 +30,14 @@ MODELS = {
     "phi3": ("phi3", {}),
     "modernbert": ("modernbert", {}),
     "qwen2.5-vl": ("qwen2_5_vl", {"text_config": ROTARY, "vision_config": {"num_heads": 3}}),
+    "llava-onevision": ("llava_onevision1_5", {"vision_config": {"num_heads": 3}}),
     "llava": ("llava", {"vision_config": {"num_attention_heads": 3}}),
     "gemma": ("gemma", {}),
     "nemotron": ("nemotron", {"head_dim": 16, "num_key_value_heads": 2}),
     "nomic": ("nomic_bert", {}),
     "neox": ("gpt_neox", {"hidden_size": 64}),
     "bloom": ("bloom", {}),
+    "nanochat": ("nanochat", {}),
     "llama4": ("llama4_text", {}),
 }
 
@@ -81,8 +83,9 @@ def test_rows_are_the_heads_of_the_live_model(name, saved):
     model, folder = saved(name)
     layers = layers_of(folder)
     forwards = [lambda: model(input_ids=torch.arange(3, 10)[None])[0]]
-    patches, image = torch.from_numpy(normal(16, 384, std=1)), torch.from_numpy(normal(1, 3, 32, 32, std=1))
+    image = torch.from_numpy(normal(1, 3, 32, 32, std=1))
     if hasattr(model, "visual"):
+        patches = torch.from_numpy(normal(16, model.visual.patch_embed.proj.weight[0].numel(), std=1))
         forwards.append(lambda: model.visual(patches, torch.tensor([[1, 4, 4]]))[0])
     if hasattr(model, "vision_tower"):
         forwards.append(lambda: model.vision_tower(image)[0])
