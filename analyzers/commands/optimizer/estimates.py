@@ -123,7 +123,7 @@ def estimate_for(
 def run_estimates(tasks: Sequence[Muon | Adafactor], pool: Pool) -> list[float | None]:
     """Returns each task's RMS, or None if it is not finite or its data could not be read."""
     results = [each for at in range(0, len(tasks), _AT_ONCE) for each in attempt_all(tasks[at : at + _AT_ONCE], pool)]
-    return [each if isinstance(each, float) and math.isfinite(each) else None for each in results]
+    return [abs(each) if isinstance(each, float) and math.isfinite(each) else None for each in results]
 
 
 def _muon(state: ParameterState, norm: float) -> Muon | None:
@@ -139,7 +139,7 @@ def _muon(state: ParameterState, norm: float) -> Muon | None:
             # Nesterov's variant mixes in the last gradient, which moves the singular values a little.
             is_exact = not settings["nesterov"] and min(rows, columns) <= _MAX_SIDE
             norm = max(norm, state.setting("eps") or 0) or 1.0
-            return Muon(buffer, norm, abs(lr) * scales[scale], (a, b, c), steps, is_exact)
+            return Muon(buffer, norm, lr * scales[scale], (a, b, c), steps, is_exact)
     return None
 
 

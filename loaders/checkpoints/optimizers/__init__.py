@@ -2,5 +2,6 @@
 
 from tfdebug.loaders.checkpoints.optimizers.files import optimizer_paths
 from tfdebug.loaders.checkpoints.optimizers.load import NoStateError, load_optimizer
+from tfdebug.loaders.checkpoints.optimizers.megatron import holds_megatron_state
 
-__all__ = ["NoStateError", "load_optimizer", "optimizer_paths"]
+__all__ = ["NoStateError", "holds_megatron_state", "load_optimizer", "optimizer_paths"]

@@ -18,19 +18,28 @@ from tfdebug.loaders.tensors.nested import Tree
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor
 
-_SLOT = re.compile(r"(?:chained_[0-9]+\.)?optimizer\.state\.(?P<slot>[a-z]\w*)\.(?P<name>.+)")
+_SLOT = re.compile(
+    r"(?:chained_[0-9]+\.)?optimizer\.state\.(?P<slot>(fp32_|master_)?param|(max_)?exp_avg(_sq)?|momentum_buffer)\.(?P<name>.+)"
+)
 _COMMON = "common.pt"
+
+
+def holds_megatron_state(checkpoint: Checkpoint) -> bool:
+    return bool(_slots_by_name(checkpoint))
+
+
+def _slots_by_name(checkpoint: Checkpoint) -> dict[str, dict[str, Tensor]]:
+    slots: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    if any(each.format == "torch distributed" for each in checkpoint.files):
+        for tensor in checkpoint.other_tensors:
+            if (found := _SLOT.fullmatch(tensor.name)) and "/" not in tensor.name:
+                slots[found["name"]][found["slot"]] = tensor
+    return slots
 
 
 def add_megatron_state(checkpoint: Checkpoint, state: OptimizerState, reader: Reader) -> None:
     """Adds the checkpoint's optimizer to `state`, if it is Megatron's."""
-    if not any(each.format == "torch distributed" for each in checkpoint.files):
-        return
-    slots: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for tensor in checkpoint.other_tensors:
-        if (found := _SLOT.fullmatch(tensor.name)) and "/" not in tensor.name:
-            slots[found["name"]][found["slot"]] = tensor
-    if not slots:
+    if not (slots := _slots_by_name(checkpoint)):
         return
     common: Tree = {}
     folder = os.path.dirname(next(each.file.path for each in checkpoint.files if each.format == "torch distributed"))

@@ -1,10 +1,14 @@
 """Each formula is used for its own algorithm only. The oracle is the step that the optimizer really took last."""
 
 import json
+from contextlib import suppress
 
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from mutation import damaged
 from safetensors.numpy import load_file
 from transformers.optimization import Adafactor
 
@@ -92,6 +96,29 @@ def test_groups_that_name_no_algorithm_say_what_was_assumed():
     assert (report.summary.algorithms, "Adam was assumed" in report.skipped[0].reason) == (["adam"], True)
 
 
+@pytest.mark.parametrize("name", ["bnb-ademamix", "timm-adafactor"])
+@given(data=st.data())
+def test_damaged_state_gives_a_report_or_a_plain_error(tmp_path_factory, name, data):
+    path = tmp_path_factory.getbasetemp() / f"damaged-{name}.pt"
+    path.write_bytes(data.draw(damaged((SAVED / f"{name}.pt").read_bytes())))
+    with suppress(tfdebug.TfdebugError):
+        report = tfdebug.optimizer(path, threads=1)
+        assert report.parameters or report.findings
+
+
+@pytest.mark.parametrize("value", [None, -1, 0, 10**400, 1e308, torch.nan, "x", [], [[], {}, 1], True])
+@pytest.mark.parametrize("make", [torch.optim.Muon, torch.optim.Adafactor, torch.optim.RAdam, Adafactor])
+def test_any_value_of_a_setting_gives_a_report(make, value):
+    weight = torch.ones(4, 3, requires_grad=True)
+    weight.grad, optimizer = torch.eye(4, 3), make([weight])
+    optimizer.step()
+    saved = optimizer.state_dict()
+    for key in saved["param_groups"][0].keys() - {"params"}:
+        changed = saved | {"param_groups": [saved["param_groups"][0] | {key: value}]}
+        (row,) = tfdebug.optimizer(changed, weights={"w": weight.detach()}, threads=1).parameters
+        assert row.update_rms is None or 0 <= row.update_rms < torch.inf
+
+
 def of_low_rank(weight):
     return torch.randn(len(weight), 3) @ torch.eye(3, weight.shape[1])
 
@@ -133,7 +160,8 @@ def test_adafactor_is_estimated_from_its_rate_and_the_rows_that_have_gradients(m
 def test_adafactors_estimate_is_too_high_while_gradients_shrink():
     report = tfdebug.optimizer(SAVED / "timm-adafactor.pt")
     ratios = {row.name: row.update_rms / STEPS["timm-adafactor"][row.name] for row in report.parameters}
-    assert min(ratios.values()) > 0.999 and max(ratios["0.weight"], ratios["2.weight"]) < 1.25
+    assert min(ratios.values()) > 0.999
+    assert max(ratios["0.weight"], ratios["2.weight"]) < 1.25
     assert any("is an estimate" in each.reason for each in report.skipped)
 
 
