@@ -34,8 +34,7 @@ from tfdebug.loaders.tensors.parameter_names import PEFT_LAYER
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
-_CHUNK_VALUES = 2**15
-"""The values in a chunk. With four times as many, a merge check takes three times as long, in page faults."""
+_CHUNK_VALUES = 2**16
 _EXTRA_TENSOR = re.compile(
     r"(?P<module>.+?)\.(?:(?P<alpha>alpha)|(?P<singular_values>lora_E)(?:\.[^.]+)?|(?P<core>lora_mid)\.weight"
     r"|(?P<magnitude>lora_magnitude_vector(?:\.[^.]+){0,2}|dora_scale|m)|(?P<bias>lora_(?:B|up)(?:\.[^.]+)?\.bias))"

@@ -20,6 +20,7 @@ _PRODUCT_ROUNDINGS = 5
 _DORA_ROUNDINGS = 4
 """How often DoRA rounds beyond that: the norm, the magnitude, their quotient and the rescaled weight."""
 _FLOAT32 = 2.0**-24
+_KEPT_HEAP_BYTES = 2**24
 
 
 class Fit(Struct):
@@ -81,6 +82,9 @@ class MeasureFit(Struct, frozen=True):
         return whole_reads([self.before, self.after])
 
     def run(self, workspace: Workspace) -> Fit:
+        # Once glibc has freed a block this large, it keeps each chunk's arrays for the next. Otherwise it hands them
+        # back to the system, and page faults take two thirds of the time.
+        np.empty(_KEPT_HEAP_BYTES, np.uint8)
         with np.errstate(all="ignore"):
             return _Merger(self, workspace.reader).measure()
 
