@@ -135,20 +135,21 @@ def _layouts_that_fit(paths: Sequence[_Path], config: dict[str, Any]) -> list[_L
             layout = _layout_of(model_type)
             if all(any(module[1].issubset(each) for each in _known_orders(module, layout)) for module in named):
                 fitting[model_type] = layout
-    likely = _likely_types(list(fitting), config)
+    likely = _likely_types(list(fitting), paths, config)
     distinct = {str([_places(module, fitting[name]) for module in named]): fitting[name] for name in likely}
     return list(distinct.values())
 
 
-def _likely_types(fitting: list[str], config: dict[str, Any]) -> list[str]:
+def _likely_types(fitting: list[str], paths: Sequence[_Path], config: dict[str, Any]) -> list[str]:
     """Narrows the types down by the name of an adapter's base, such as `facebook/xglm-564M`.
 
-    Failing that, Llama's names are taken to have Llama's order, as they do in all but a few of the types that use them.
+    Failing that, Llama's `model.layers` are taken to have Llama's order, as they do in nearly all types that have them.
     """
     base = _letters(str(config.get("base_model_name_or_path", "")))
     if named := [name for name in fitting if _letters(name) in base]:
         return [name for name in named if not any(name != other and name in other for other in named)]
-    return ["llama"] if "llama" in fitting else fitting
+    is_like_llama = "llama" in fitting and any(path[:2] == ("model", "layers") for path in paths)
+    return ["llama"] if is_like_llama else fitting
 
 
 def _letters(name: str) -> str:
