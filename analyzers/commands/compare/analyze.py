@@ -37,7 +37,7 @@ from tfdebug.analyzers.core.wording import valid_text
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.matching import Renamer, match_names, parse_renames
 from tfdebug.analyzers.model.roles import Role, leaf_of
-from tfdebug.loaders.checkpoints.load import finish_loading, load_checkpoint, load_stored
+from tfdebug.loaders.checkpoints.load import archive_as_folder, finish_loading, load_checkpoint, load_stored
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.natural_order import natural_key
@@ -51,7 +51,8 @@ _BothModels = tuple[ComparedModel, ComparedModel]
 
 def analyze(options: CompareOptions, gate: Gate, pool: Pool) -> CompareReport:
     renamer = parse_renames(options.rename) if options.rename else None
-    sides = _open_both(options)
+    with archive_as_folder(options.a), archive_as_folder(options.b):
+        sides = _open_both(options)
     others = auxiliary_weights.other_weights(sides[0], options), auxiliary_weights.other_weights(sides[1], options)
     inputs = Inputs(options.labels, gate)
     inputs.add(*(side.checkpoint for side in sides))

@@ -26,7 +26,7 @@ from tfdebug.analyzers.model.outputs import Outputs, find_outputs
 from tfdebug.analyzers.model.roles import MATRICES, Role
 from tfdebug.loaders.checkpoints.file_kinds import names_optimizer_state
 from tfdebug.loaders.checkpoints.load import load_checkpoint
-from tfdebug.loaders.checkpoints.optimizers import NoStateError
+from tfdebug.loaders.checkpoints.optimizers import NoStateError, holds_megatron_state, optimizer_paths
 from tfdebug.loaders.checkpoints.side_files import load_side_files, load_stray_files
 from tfdebug.loaders.checkpoints.stated_steps import count_in, count_in_header, lightning_batches
 from tfdebug.loaders.errors import TfdebugError
@@ -100,7 +100,8 @@ def summarise_checkpoint(saved: SavedCheckpoint, selection: Selection, gate: Gat
     It never raises for a fault of this checkpoint, so that one cannot stop the rest.
     """
     summary = CheckpointSummary()
-    model, interpreted = Checkpoint(), None
+    model = Checkpoint()
+    interpreted: list[str] = []
     if not saved.is_stray:
         with _noting_failure(summary):
             if (weights := saved_checkpoint.weights_of(saved.path)) is None:
@@ -115,10 +116,17 @@ def summarise_checkpoint(saved: SavedCheckpoint, selection: Selection, gate: Gat
             summary.scales_loss = saved_checkpoint.holds_a_loss_scaler(saved, model.tree)
             summary.epoch = count_in(model.tree, "epoch")
             _add_weights(summary, weights, model, selection, gate, pool)
-            state = saved_checkpoint.optimizer_of(saved)
-            if state or (model.optimizer and model.optimizer.key is None):
-                _add_optimizer(summary, state, weights, variant, gate, pool)
-                interpreted = (state or weights) if summary.optimizer else None
+            states = optimizer_paths(saved.path) if fs.is_folder(saved.path) else []
+            source = saved.path if states else saved_checkpoint.optimizer_of(saved)
+            states = states or ([source] if source else [])
+            if states or (model.optimizer and model.optimizer.key is None) or holds_megatron_state(model):
+                # A DeepSpeed folder brings its own master weights, which the copy beside it only rounds.
+                is_apart = any(names_optimizer_state(os.path.basename(each)) for each in states)
+                options = OptimizerOptions(
+                    source=source or weights, variant=variant, weights=weights if is_apart else None
+                )
+                _add_optimizer(summary, options, gate, pool)
+                interpreted = (states or [weights]) if summary.optimizer else []
     with _noting_failure(summary):
         _add_side_files(summary, saved, model, interpreted, selection, gate, pool)
     return summary
@@ -165,7 +173,7 @@ def _add_side_files(
     summary: CheckpointSummary,
     saved: SavedCheckpoint,
     model: Checkpoint,
-    interpreted: str | None,
+    interpreted: list[str],
     selection: Selection,
     gate: Gate,
     pool: Pool,
@@ -181,14 +189,12 @@ def _add_side_files(
             is_variant=selection.variant is not None,
             is_save=saved.ordinal is not None,
             companions=saved.companions,
-            known=[interpreted] if interpreted else [],
+            known=interpreted,
         )
     summary.average = sample_average(model, side, pool.workspace.reader)
-    is_embedded = interpreted is not None and interpreted == summary.weights
+    is_embedded = interpreted == [summary.weights]
     state = [] if is_embedded or selection.key else optimizer_tensors(model)
-    state += [
-        t for t in side.other_tensors if is_embedded or not interpreted or not Path(t.path).is_relative_to(interpreted)
-    ]
+    state += [t for t in side.other_tensors if is_embedded or not any(map(Path(t.path).is_relative_to, interpreted))]
     side.other_weights += state
     side.defects = [defect for defect in side.defects if defect.detail != summary.failure]
     options = InspectOptions(source=saved.path, include=selection.include, exclude=selection.exclude)
@@ -222,13 +228,8 @@ def _sizes(summary: InspectSummary, *roles: Role) -> Iterator[tuple[str, float]]
             yield from ((name, size) for name, size in zip(names, sizes, strict=True) if size is not None)
 
 
-def _add_optimizer(
-    summary: CheckpointSummary, state: str | None, weights: str, variant: str | None, gate: Gate, pool: Pool
-) -> None:
-    """Judges the optimizer's state, which is in the file `state`, or else within the weights' file."""
-    # A DeepSpeed folder brings its own master weights, which the copy beside it only rounds.
-    is_apart = state is not None and names_optimizer_state(os.path.basename(state))
-    options = OptimizerOptions(source=state or weights, variant=variant, weights=weights if is_apart else None)
+def _add_optimizer(summary: CheckpointSummary, options: OptimizerOptions, gate: Gate, pool: Pool) -> None:
+    """Judges all of a save's optimizers."""
     try:
         report = optimizer.analyze(options, gate, pool)
     except NoStateError:

@@ -9,7 +9,7 @@ from typing import Any
 from msgspec import Struct
 
 from tfdebug.loaders.checkpoints.file_kinds import names_optimizer_state
-from tfdebug.loaders.checkpoints.load import load_checkpoint
+from tfdebug.loaders.checkpoints.load import archive_as_folder, load_checkpoint
 from tfdebug.loaders.checkpoints.optimizers import files
 from tfdebug.loaders.checkpoints.optimizers.files import tag_of
 from tfdebug.loaders.checkpoints.optimizers.megatron import add_megatron_state
@@ -57,7 +57,8 @@ def load_optimizer(source: Weights, weights: Weights | None, variant: str | None
     if isinstance(source, Mapping):
         holders = [_Holder(Checkpoint(tree=describe_live(source)))]
     else:
-        holders = _open(os.fspath(source), variant, state)
+        with archive_as_folder(source):
+            holders = _open(os.fspath(source), variant, state)
     known = set(map(id, state.checkpoints))
     state.checkpoints += [each.checkpoint for each in state.models if id(each.checkpoint) not in known]
     for holder in holders:

@@ -15,7 +15,7 @@ from tfdebug.loaders.tensors.nested import Tree
 
 _POINTER = "latest_checkpointed_iteration.txt"
 _RANK_FOLDER = re.compile(r"mp_rank_([0-9]{1,6}(?:_[0-9]{1,6}){0,2})")
-_MODEL_FILES = ("model_optim_rng.pt", "model_rng.pt")
+_MODEL_FILES = ("model_optim_rng.pt", "model_rng.pt", "model_weights.ckpt")
 _OPTIMIZER_FILES = ("distrib_optim.pt", "optim.pt")
 
 
