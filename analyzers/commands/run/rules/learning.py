@@ -112,7 +112,7 @@ def suspicious_loss(
     checks = "labels are shifted by one, that attention is causal, and that padding is masked"
     yield Hit(
         message=f"{training.name} falls from {number(training.values[0])} to {number(final)}, {unseen}. "
-        + ("No model predicts unseen text that well." if is_text else "That fits a small task that is solved."),
+        + ("No model predicts unseen text that well." if is_text else "A small task is solved, or the labels leak."),
         advice=f"Generate from the model. {'Check' if is_text else 'If the result is wrong, check'} that {checks}.",
         severity="warning" if is_text else "info",
         step=training.step(int(np.argmax(training.values < loss))),
@@ -132,7 +132,8 @@ def _starts_like_text(loss: Curve, log: Log, vocabulary: int) -> bool:
     if vocabulary < _MIN_TEXT_VOCABULARY or loss.values[0] < _FRESH * (chance := math.log(vocabulary)):
         return False
     rate = finite_part(log.learning_rate) if log.learning_rate else None
-    rates = np.interp(loss.steps, rate.steps, rate.values) if rate and rate.values.any() else 1.0
+    # A rate that is not logged is taken to warm up, as a language model's does. That is no wait at chance.
+    rates = np.interp(loss.steps, rate.steps, rate.values) if rate and rate.values.any() else loss.steps
     progress = np.append(0, np.cumsum(rates * np.diff(loss.steps, prepend=loss.steps[0])))
     left, halved = (int(np.argmax(loss.values < share * chance)) for share in (0.9, 0.5))
     return bool(progress[left] <= _MAX_WAIT * progress[halved + 1])

@@ -100,6 +100,14 @@ def test_a_solved_task_gets_a_note(tmp_path, loss):
     assert "solved" in note(report, "suspicious-loss").message
 
 
+@pytest.mark.parametrize(("wait", "severity"), [(0, "warning"), (60, "info")])
+def test_a_warm_up_that_is_not_logged_is_no_wait_at_chance(tmp_path, wait, severity):
+    rates = np.clip((np.arange(400) - wait) / 100, 0, 1)
+    loss = 4.16 * np.exp(-np.cumsum(rates) / 10) + 0.002
+    report = tfdebug.run(trainer_run(tmp_path, rows_of(loss=loss, eval_loss=loss)))
+    assert [each.severity for each in report.findings if each.rule == "suspicious-loss"] == [severity]
+
+
 def test_a_classifier_or_a_memorised_text_is_not_suspicious(tmp_path):
     (tmp_path / "a").mkdir()
     solved = loop_run(tmp_path / "a", classifier(64), loss=vanishing(), val_loss=vanishing())
