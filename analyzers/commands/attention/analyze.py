@@ -1,6 +1,7 @@
 """Reads, measures and judges attention heads."""
 
 from collections.abc import Mapping, Sequence
+from typing import get_args
 
 from tfdebug.analyzers.commands.attention.head_weights import MeasureHeads
 from tfdebug.analyzers.commands.attention.maps import MeasuredMaps, MeasureMaps, may_be_maps, without_copies
@@ -14,7 +15,7 @@ from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
 from tfdebug.analyzers.core.gate import Gate, count_findings
 from tfdebug.analyzers.core.inputs import Inputs
-from tfdebug.analyzers.core.options import HeadOptions
+from tfdebug.analyzers.core.options import FusedOrder, HeadOptions
 from tfdebug.analyzers.core.report import Skipped
 from tfdebug.analyzers.core.wording import counted
 from tfdebug.analyzers.model.anatomy import Anatomy
@@ -76,9 +77,17 @@ def largest_logit_scale(
 ) -> LargestLogitScale | None:
     """Returns the largest logit scale in the layers whose Q and K have the largest RMS, which `sizes` gives by name.
 
-    That is cheap enough for each checkpoint of a run. None if no layer's logits are bounded by its weights.
+    That is cheap enough for each checkpoint of a run. None if no layer's logits are bounded by its weights. If the
+    order of a fused Q, K and V is unknown, it is the scale that every order reaches.
     """
     found = locate_heads(weights, anatomy, HeadOptions(), pool)
+    if found.known or not found.unknown:
+        return _largest_of(found, sizes, pool)
+    ordered = (locate_heads(weights, anatomy, HeadOptions(qkv_order=order), pool) for order in get_args(FusedOrder))
+    return min((_largest_of(each, sizes, pool) for each in ordered), key=lambda each: each.scale if each else 0)
+
+
+def _largest_of(found: Layers, sizes: Mapping[str, float], pool: Pool) -> LargestLogitScale | None:
     layers = [each for each in found.known if not (each.normalises_qk or any(t.unreadable for t in each.tensors))]
     layers.sort(key=lambda each: sizes.get(each.q.tensor.name, 0) * sizes.get(each.k.tensor.name, 0))
     measured = attempt_all([MeasureHeads(layer) for layer in layers[-_SAMPLED_LAYERS:]], pool)

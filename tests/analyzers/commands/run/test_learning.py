@@ -144,6 +144,13 @@ def test_logits_that_grow_across_checkpoints(tmp_path):
     assert found.evidence["scales"] == pytest.approx([largest_logit_scale(state) for state in states], rel=0.15)
 
 
+@pytest.mark.parametrize("sizes", [(0.8, 1.4, 1.8, 2.0), (0.05, 0.1, 0.13, 0.14)], ids=["large", "small"])
+def test_logits_are_followed_if_the_order_of_a_fused_matrix_is_unknown(tmp_path, sizes):
+    report = tfdebug.run(loop_run(tmp_path, (gpt(size) | {"model_args": {"n_head": 4}} for size in sizes)))
+    assert (("logit-growth", "warning") in problems(report)) == (sizes[-1] > 1)
+    assert "logit-growth" not in [each.check for each in report.skipped]
+
+
 @pytest.mark.parametrize("sizes", [(0.05, 0.1, 0.13, 0.14), (2.0, 2.02, 2.03, 2.04)], ids=["small", "steady"])
 def test_sound_logits(tmp_path, sizes):
     assert problems(tfdebug.run(loop_run(tmp_path, map(gpt, sizes)))) == []
