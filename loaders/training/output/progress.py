@@ -19,6 +19,8 @@ _METRIC = re.compile(rf"{LOSS_BEFORE_VALUE}(\{{|tensor\(|-?\d*\.\d|-?nan|inf)|re
 _EVALUATION = re.compile(r"(?<![a-z])(val(id(at\w+)?)?|eval\w*|test(ing)?|sanity)(?![a-z])")
 _OTHER_BAR = re.compile(r"(?<![a-z])(predict|sampl|generat|load|writ|map|tokeniz)")
 _TRAINING_LOOP = re.compile(r"train|step|epoch|iter|tun")
+_TRACKERS = ("wandb:", "comet info:")
+"""What begins the lines in which a tracker sums up the losses as the process exits, also after a crash."""
 _LABEL_LENGTH = 60
 """How much of the text before a bar or a loss may say which loop it is of. Further left lie paths and names."""
 
@@ -58,6 +60,8 @@ class Progress(Struct, frozen=True, kw_only=True):
 
 def progress_in(line: str) -> Progress | None:
     """Returns the counters of a line in lower case, or None if it is no line of training."""
+    if line.startswith(_TRACKERS):
+        return None
     metric = _METRIC.search(line) if "loss" in line or "reward" in line else None
     bar = _BAR.search(line) if "%|" in line else None
     if metric is None and bar is None and "/" not in line:

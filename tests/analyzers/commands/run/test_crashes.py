@@ -56,6 +56,8 @@ def ranked(rank, error=BAD_INDEX):
         ('  File "train.py", line 3\n    x = (\n        ^\nSyntaxError: never closed\n', "exception", "train.py:3"),
         (traceback(outermost="main"), "exception", "printed this itself"),
         (traceback() + "Training finished\n", "exception", "IndexError"),
+        (traceback() + "wandb: Run summary:\nwandb:   aux_loss 0.1\nwandb: train/loss 2.7\n", "exception", "Index"),
+        (traceback() + "COMET INFO:     aux_loss : 0.1\nCOMET INFO:     loss : 2.7\n", "exception", "Index"),
         (
             traceback("KeyError: 'a'", "get") + CAUSED + traceback(),
             "exception",
