@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Literal
 
 from msgspec import Struct
@@ -121,6 +122,7 @@ class Failure(Struct, kw_only=True):
     """Whether earlier steps may be printed after it, because it is written before Python empties its buffer."""
 
 
+@lru_cache(maxsize=64)  # the ranks of a job print the same error
 def kind_of(error: str) -> Kind:
     """Returns the kind of an exception's or a fatal message's text."""
     return next((kind for kind, words in _WORDS.items() if re.search(words, error)), "exception")

@@ -23,8 +23,9 @@ _PREFIX = re.compile(
     r"(?:\[default(?P<local>\d{1,4})\]:)?(?:\[rank(?P<rank>\d{1,6})\]: ?)?"
 )
 """What srun, MPI, Ray, torchrun and PyTorch put before each line of a process."""
-_HOST = re.compile(r"^([\w.-]{1,64}(?:: | +\| ))(?:\[rank\d+\]: )?Traceback \(most", re.MULTILINE)
+_HOST_NAME = re.compile(r"[\w.-]{1,64}(?:: | +\| )")
 """What pdsh and Docker Compose put there."""
+_HOST = re.compile(rf"^({_HOST_NAME.pattern})(?:\[rank\d+\]: )?Traceback \(most", re.MULTILINE)
 _GLUED = re.compile(r"(?<=\S)(?=\[rank\d+\]: ?(?:Traceback|\[[EF]\d))|(?<=\])(?=Traceback \(most)")
 """Where an error begins in the line of a progress bar."""
 
@@ -63,9 +64,10 @@ def split_output(text: str) -> Iterator[tuple[str, str, int | None]]:
     text = without_escapes(text).replace("\0", "").replace("\r", "\n")
     if "[rank" in text or "]Traceback" in text:
         text = _GLUED.sub("\n", text)
-    hosts = tuple(set(_HOST.findall(text))) if "Traceback" in text else ()
+    hosts = set(_HOST.findall(text)) if "Traceback" in text else ()
     for line in filter(None, text.rsplit("\n", _MAX_LINES)[-_MAX_LINES:]):
-        host = next(filter(line.startswith, hosts)) if line.startswith(hosts) else ""
+        named = _HOST_NAME.match(line) if hosts else None
+        host = named[0] if named and named[0] in hosts else ""
         prefix = _PREFIX.match(line, len(host))
         assert prefix is not None
         rank = prefix["rank"] or prefix["local"] or prefix["mpi"] or prefix["task"] or host.removesuffix(": ")

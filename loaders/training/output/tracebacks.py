@@ -23,6 +23,7 @@ _RUNPY = "_run_module_as_main"
 _OUTERMOST = ("<module>", _RUNPY, "_bootstrap")
 _MAX_SOURCE_LINES = 8
 """The lines of source code and of carets that Python prints under a frame."""
+_MAX_CHAINED = 8
 _MAX_STRAY_LINES = 20
 """After this many lines of anything else, a traceback is over."""
 _LIBRARY = re.compile(r"(site|dist)-packages|[/\\][Ll]ib[/\\](python|runpy|multiproc)|^<|\.pyx$|/bin/[\w-]+$")
@@ -32,7 +33,7 @@ class _Chain(Struct):
     """The exceptions that one process has printed in a row."""
 
     errors: list[tuple[str, str | None]] = field(default_factory=list)
-    """Each one's first line, and its place."""
+    """Each one's first line, and its place. Of a long chain, as a retry that recurses gives, only the ends are kept."""
     failure: Failure | None = None
     is_harmless: bool = False
     is_uncaught: bool = False
@@ -92,6 +93,7 @@ class Tracebacks:
     def _add_error(self, chain: _Chain, number: int, error: str, rank: int | None) -> None:
         chain.is_open = False
         chain.goes_on = wraps_a_traceback(error)
+        del chain.errors[_MAX_CHAINED:]
         chain.errors.append((error, chain.place))
         chain.place = None
         if chain.is_harmless and kind_of(error) != "interrupted":

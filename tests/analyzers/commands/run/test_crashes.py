@@ -1,4 +1,5 @@
 import gzip
+import time
 from itertools import chain
 
 import numpy as np
@@ -244,6 +245,20 @@ def test_only_the_end_of_a_long_output_is_read_and_more_if_errors_fill_it(tmp_pa
     write(trainer_run(tmp_path), {"a.err": "chatter\n" * 500_000 + steps(1, 400, None) + ranked(0) + waiting})
     cause = tfdebug.run(tmp_path).summary.ending.cause
     assert (cause.rank, len(cause.waiting_ranks), max(sizes) < 2**21) == (0, 499, True)
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        (traceback() + DURING) * 3000 + traceback("RecursionError: too deep"),
+        "".join(f"h{n}: Traceback (most recent call last):\n" for n in range(60_000)) + traceback(prefix="h1: "),
+    ],
+    ids=["a retry that recurses", "many hosts"],
+)
+def test_the_time_for_tracebacks_does_not_grow_with_their_square(tmp_path, end):
+    started = time.process_time()
+    assert ending_of(tmp_path, {"a.out": steps(1, 131), "a.err": end}).cause.error == BAD_INDEX
+    assert time.process_time() - started < 15
 
 
 def test_a_job_that_died_before_its_first_step_is_judged(tmp_path):
