@@ -26,6 +26,8 @@ _PREFIX = re.compile(
 _HOST_NAME = re.compile(r"[\w.-]{1,64}(?:: | +\| )")
 """What pdsh and Docker Compose put there."""
 _HOST = re.compile(rf"^({_HOST_NAME.pattern})(?:\[rank\d+\]: )?Traceback \(most", re.MULTILINE)
+_STAMP = re.compile(r'^(\[?\d{4}-\d\d-\d\d (?:(?!\[rank|\[default).){1,80}?)  File "', re.MULTILINE)
+"""What a logger puts there, if a script sends its errors through one."""
 _GLUED = re.compile(r"(?<=\S)(?=\[rank\d+\]: ?(?:Traceback|\[[EF]\d))|(?<=\])(?=Traceback \(most)")
 """Where an error begins in the line of a progress bar."""
 
@@ -64,6 +66,8 @@ def split_output(text: str) -> Iterator[tuple[str, str, int | None]]:
     text = without_escapes(text).replace("\0", "").replace("\r", "\n")
     if "[rank" in text or "]Traceback" in text:
         text = _GLUED.sub("\n", text)
+    if stamp := _STAMP.search(text):
+        text = re.sub("(?m)^" + re.sub(r"\d", r"\\d", re.escape(stamp[1])), "", text)
     hosts = set(_HOST.findall(text)) if "Traceback" in text else ()
     for line in filter(None, text.rsplit("\n", _MAX_LINES)[-_MAX_LINES:]):
         named = _HOST_NAME.match(line) if hosts else None

@@ -73,6 +73,8 @@ def ranked(rank, error=BAD_INDEX):
         (RAY, "exception", "reward.py:9 in score: ValueError: no number"),
         (traceback(prefix="\x1b[36m(WorkerDict pid=77)\x1b[0m "), "exception", "IndexError"),
         (traceback(prefix="node-7: "), "exception", "IndexError"),
+        (traceback(prefix="2026-05-18 12:04:20,123 - ERROR - "), "exception", "model.py:7 in forward: IndexError"),
+        (traceback(prefix="[2026-05-18 12:04:20] ").replace(":20] I", ":21] I"), "exception", "IndexError"),
         (
             traceback("RuntimeError: Caught IndexError in DataLoader worker process 0.")
             + "Original "
