@@ -22,6 +22,7 @@ _MIN_BYTES = 2**14
 _MAX_BYTES_WITHOUT_ERROR = 2**20
 _MAX_LINES_AFTER = 50
 """How many other lines may follow a traceback that may only have been logged. After more, the job lived on."""
+_MAX_STEPS_AFTER = 5
 
 _LAUNCHER_RANK = re.compile(r"  rank +: (\d{1,6}) \(local_rank: (\d{1,4})\)")
 _STOP_TIME = re.compile(r"CANCELLED AT [\d-]+T\d\d:\d\d")
@@ -168,10 +169,16 @@ class _Scan:
         went_on = max([went_on, *(number for number, closing in self._closings if closing == "certain")])
         went_on = max(went_on, self._last_start(), self._repeats_after())
         survived = {(each.error.partition(":")[0], each.place) for each in self._failures if each.line < went_on}
+        # The other ranks may print a few steps before the launcher notices that one has exited, and ends them.
+        exits = [each for each in self._failures if each.kind == "exit-code"]
+        exited = {each.rank for each in exits if each.line > went_on} - {None}
+        earlier = (*(each.line for each in exits if each.line < went_on), *self._restarts[-1:])
+        outrun_since = max((*earlier, *(number for number, _ in advances[:-_MAX_STEPS_AFTER][-1:])), default=-1)
         failures = []
         for each in self._failures:
             if each.is_fatal:
-                lasts = each.line > went_on or self._is_only_trailed(each, advances)
+                is_outrun = each.line > outrun_since and each.kind in OWN_ERRORS and each.rank in exited
+                lasts = each.line > went_on or is_outrun or self._is_only_trailed(each, advances)
             else:
                 lasts = (each.error.partition(":")[0], each.place) not in survived and self._is_near_the_end(each)
             if lasts:
