@@ -76,8 +76,9 @@ class Gatherer:
             self._other = gather(
                 replace(options, path=options.against, against=None, log=None, run=None, metric=()), self._gate, pool
             )
-        self._ending.update(folder)
+        self._ending.update(folder, self._log_files)
         self._add_log(timeline, rank.metrics if rank else None)
+        self._ending.update_outputs(folder, self._log_files)
         checkpoints = folder.checkpoints or [  # the recorder takes weights before their step's update
             SavedCheckpoint(
                 name=os.path.relpath(dump.path, folder.path), path=dump.path, ordinal=dump.step, step=dump.step - 1
@@ -99,6 +100,11 @@ class Gatherer:
         _note_absences(timeline)
         self._cache.trim()
         return timeline
+
+    @property
+    def _log_files(self) -> list[str]:
+        log = self._last_log[1].log if self._last_log else None
+        return [each.file.path for each in log.files] if log else []
 
     def _add_log(self, timeline: Timeline, recorded: str | None) -> None:
         plans = [plan_logs(timeline.folder, recorded, self._options.log)]

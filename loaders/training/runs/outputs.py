@@ -2,11 +2,12 @@
 
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.training.logs.file_names import is_printed_name, is_table_name
-from tfdebug.loaders.training.logs.last_job import family_of, of_the_last_job, streams_beside
+from tfdebug.loaders.training.logs.last_job import family_of, job_of, of_the_last_job, streams_beside
 from tfdebug.loaders.training.runs.find import RunFolder
 from tfdebug.loaders.training.runs.logs import is_in_a_data_set
 
@@ -21,10 +22,14 @@ _OF_ANOTHER_TASK = re.compile(
 _OF_TRAINING = re.compile(r"train|tun(e|ing)|slurm", re.IGNORECASE)
 
 
-def output_files(run: RunFolder, given: str | None) -> list[str]:
-    """Returns the last job's output, the newest first. A `given` log takes the place of those that are named alike."""
+def output_files(run: RunFolder, given: str | None, logs: Iterable[str] = ()) -> list[str]:
+    """Returns the last job's output, the newest first. A `given` log takes the place of those that are named alike.
+
+    A job that printed one of the run's `logs` is of the training, whatever its name.
+    """
     found = [path for path in run.loose_files if _names_an_output(path) and not is_in_a_data_set(run, path)]
-    own = [path for path in found if not _is_of_another_task(os.path.basename(path))]
+    jobs = set(map(job_of, logs))
+    own = [path for path in found if job_of(path) in jobs or not _is_of_another_task(os.path.basename(path))]
     found = own if own or run.checkpoints else found
     if given is None or not fs.is_file(given) or is_table_name(given) or _NO_OUTPUT.search(given):
         return of_the_last_job(found)

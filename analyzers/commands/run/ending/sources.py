@@ -1,5 +1,7 @@
 """Reads a run's plan and the ends of its output, and for a watch reads them again only when they change."""
 
+from collections.abc import Iterable
+
 from tfdebug.loaders.training.output.read import Output, read_outputs
 from tfdebug.loaders.training.runs.find import RunFolder
 from tfdebug.loaders.training.runs.outputs import output_files
@@ -17,12 +19,16 @@ class EndingSources:
         self.plan = Plan()
         self.outputs: list[Output] = []
 
-    def update(self, folder: RunFolder) -> None:
+    def update(self, folder: RunFolder, logs: Iterable[str]) -> None:
         states = [path for path in folder.loose_files if path.endswith((".json", ".yaml"))][:64]
         files = identify(*states, *(each.path for each in folder.checkpoints[-3:])), len(folder.loose_files)
         if files != self._plan_files:
             self._plan_files, self.plan = files, read_plan(folder)
-        paths = output_files(folder, self._given_log)
+        self.update_outputs(folder, logs)
+
+    def update_outputs(self, folder: RunFolder, logs: Iterable[str]) -> None:
+        """`logs` are the files that the run's loss was last read from."""
+        paths = output_files(folder, self._given_log, logs)
         if (printed := (paths, identify(*paths), self.plan.steps)) != self._output_files:
             self._output_files, self.outputs = printed, read_outputs(paths, self.plan.steps)
 

@@ -22,7 +22,7 @@ from training_runs import from_step, healthy_rows, trainer_run, trajectory, writ
 import tfdebug
 from tfdebug.loaders.training.output import tail
 
-from support import cli
+from support import cli, save
 
 CAUSED = "\nThe above exception was the direct cause of the following exception:\n\n"
 DURING = "\nDuring handling of the above exception, another exception occurred:\n\n"
@@ -178,6 +178,13 @@ def test_a_rank_is_named_by_its_file(tmp_path, name):
 def test_an_error_that_ended_nothing_or_that_a_restart_got_past_is_no_failure(tmp_path, files):
     report = tfdebug.run(write(tmp_path, files))
     assert (report.summary.ending.cause, report.verdict) == (None, "pass")
+
+
+def test_the_job_that_printed_the_loss_is_of_the_training_whatever_its_name(tmp_path):
+    for step, weights in trajectory((100,)):
+        save(tmp_path / f"model_{step}.safetensors", weights)
+    files = {"lr-test-7.out": steps(1, 131), "lr-test-7.err": traceback(), "eval.log": traceback("KeyError: 1")}
+    assert ending_of(tmp_path, files).cause.error == BAD_INDEX
 
 
 def test_progress_in_an_unknown_form_shows_that_the_job_went_on(tmp_path):
