@@ -98,7 +98,7 @@ def _settings_table(report: RunReport, is_roomy: bool) -> Table:
     ]
     notes = ["These are the settings that differ.", _on_missing_settings(report.runs)]
     if hidden := report.differing_settings[len(names) :]:
-        notes[0] = f"These settings differ, as do {listed(hidden)}; --all lists them."
+        notes[0] = f"These settings differ, and --all adds {listed(hidden)}."
     return Table("Settings that differ", columns, rows, " ".join(filter(None, notes)), wraps=True)
 
 
