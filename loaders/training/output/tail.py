@@ -26,6 +26,7 @@ _PREFIX = re.compile(
 _HOST_NAME = re.compile(r"[\w.-]{1,64}(?:: | +\| )")
 """What pdsh and Docker Compose put there."""
 _HOST = re.compile(rf"^({_HOST_NAME.pattern})(?:\[rank\d+\]: )?Traceback \(most", re.MULTILINE)
+_RANK = re.compile(r"\d{1,6}")
 _STAMP = re.compile(r'^(\[?\d{4}-\d\d-\d\d (?:(?!\[rank|\[default).){1,80}?)  File "', re.MULTILINE)
 """What a logger puts there, if a script sends its errors through one."""
 _GLUED = re.compile(r"(?<=\S)(?=\[rank\d+\]: ?(?:Traceback|\[[EF]\d))|(?<=\])(?=Traceback \(most)")
@@ -76,4 +77,4 @@ def split_output(text: str) -> Iterator[tuple[str, str, int | None]]:
         assert prefix is not None
         rank = prefix["rank"] or prefix["local"] or prefix["mpi"] or prefix["task"] or host.removesuffix(": ")
         process = host + re.sub(r"^\S+Z ", "", prefix[0]).strip() if prefix[0] else host
-        yield line[prefix.end() :][:_MAX_LINE].rstrip(), process, int(rank) if rank.isdecimal() else None
+        yield line[prefix.end() :][:_MAX_LINE].rstrip(), process, int(rank) if _RANK.fullmatch(rank) else None

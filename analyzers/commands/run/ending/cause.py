@@ -1,6 +1,7 @@
 """Picks what ended a job from the failures in its outputs and its recording, leaving out those that are history."""
 
 from collections.abc import Iterator, Sequence
+from itertools import count
 
 from tfdebug.analyzers.commands.run.ending.length import Length, printed_step
 from tfdebug.analyzers.commands.run.ending.report import Cause
@@ -58,8 +59,8 @@ def find_cause(traces: Traces, length: Length, *, has_finished: bool) -> Cause |
 def _rank_at_fault(first: Failure, seen: Sequence[Seen], ranks: set[int], waiting: set[int]) -> int | None:
     """Returns the rank that failed first. Of ranks that only waited, none did: it is the one that is missing."""
     if first.kind in WAITING:
-        missing = set(range(max(ranks, default=0) + 1)) - waiting
-        return missing.pop() if len(missing) == 1 and waiting else None
+        is_one_missing = waiting and len(waiting) == max(ranks)
+        return next(rank for rank in count() if rank not in waiting) if is_one_missing else None
     if first.rank is None and first.kind in OWN_ERRORS:  # the launcher may know
         return next((each.rank for each, _ in seen if each.error.startswith("exited with")), None)
     return first.rank

@@ -120,6 +120,7 @@ def test_a_crash_gives_its_step_its_first_real_error_and_advice_for_its_kind(tmp
         ),
         (ranked(1, GPU_MEMORY) + steps(132, 134) + torchrun_summary(1, 1), "gpu-memory", 1, []),
         (ranked(1) + torchrun_summary(1, 1) + steps(121, 123) + torchrun_summary(1, 1), "exit-code", 1, []),
+        (traceback("RuntimeError: NCCL timeout", prefix="12345678: "), "collective-timeout", None, []),
         (nccl_timeout(0) + nccl_timeout(1), "collective-timeout", None, [0, 1]),
         (ranked(0, PEER) + torchrun_summary(1, -9, rank=9), "signal", 9, [0]),
         (traceback() + torchrun_summary(3, 1), "exception", 3, []),
@@ -132,7 +133,7 @@ def test_a_crash_gives_its_step_its_first_real_error_and_advice_for_its_kind(tmp
             [0],
         ),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_of_many_ranks_the_first_to_fail_is_named(tmp_path, end, kind, rank, waiting):
     cause = ending_of(tmp_path, {"train.log": steps(1, 131) + end}).cause
