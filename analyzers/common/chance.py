@@ -90,7 +90,7 @@ def find_flat_loss(log: Log) -> FlatLoss | None:
 
 
 def _still_improves(loss: Curve, log: Log) -> bool:
-    """Whether the loss or a score improves in the second half. In the first, a loss may only be coming down to chance."""
+    """Whether the loss or a score improves in the second half. In the first, a loss may only be falling to chance."""
     half = len(loss) // 2
     third, last = np.array_split(loss.heights[half:], 2)
     falls = median(third) - median(last) > max(3 * math.sqrt(2) * loss.error_of(len(last)), _DRIFT)
