@@ -1,4 +1,5 @@
 import gzip
+import time
 from itertools import chain
 
 import numpy as np
@@ -21,7 +22,7 @@ from training_runs import from_step, healthy_rows, trainer_run, trajectory, writ
 import tfdebug
 from tfdebug.loaders.training.output import tail
 
-from support import cli
+from support import cli, save
 
 CAUSED = "\nThe above exception was the direct cause of the following exception:\n\n"
 DURING = "\nDuring handling of the above exception, another exception occurred:\n\n"
@@ -56,6 +57,8 @@ def ranked(rank, error=BAD_INDEX):
         ('  File "train.py", line 3\n    x = (\n        ^\nSyntaxError: never closed\n', "exception", "train.py:3"),
         (traceback(outermost="main"), "exception", "printed this itself"),
         (traceback() + "Training finished\n", "exception", "IndexError"),
+        (traceback() + "wandb: Run summary:\nwandb:   aux_loss 0.1\nwandb: train/loss 2.7\n", "exception", "Index"),
+        (traceback() + "COMET INFO:     aux_loss : 0.1\nCOMET INFO:     loss : 2.7\n", "exception", "Index"),
         (
             traceback("KeyError: 'a'", "get") + CAUSED + traceback(),
             "exception",
@@ -70,6 +73,8 @@ def ranked(rank, error=BAD_INDEX):
         (RAY, "exception", "reward.py:9 in score: ValueError: no number"),
         (traceback(prefix="\x1b[36m(WorkerDict pid=77)\x1b[0m "), "exception", "IndexError"),
         (traceback(prefix="node-7: "), "exception", "IndexError"),
+        (traceback(prefix="2026-05-18 12:04:20,123 - ERROR - "), "exception", "model.py:7 in forward: IndexError"),
+        (traceback(prefix="[2026-05-18 12:04:20] ").replace(":20] I", ":21] I"), "exception", "IndexError"),
         (
             traceback("RuntimeError: Caught IndexError in DataLoader worker process 0.")
             + "Original "
@@ -113,6 +118,9 @@ def test_a_crash_gives_its_step_its_first_real_error_and_advice_for_its_kind(tmp
             2,
             [0, 1, 3],
         ),
+        (ranked(1, GPU_MEMORY) + steps(132, 134) + torchrun_summary(1, 1), "gpu-memory", 1, []),
+        (ranked(1) + torchrun_summary(1, 1) + steps(121, 123) + torchrun_summary(1, 1), "exit-code", 1, []),
+        (traceback("RuntimeError: NCCL timeout", prefix="12345678: "), "collective-timeout", None, []),
         (nccl_timeout(0) + nccl_timeout(1), "collective-timeout", None, [0, 1]),
         (ranked(0, PEER) + torchrun_summary(1, -9, rank=9), "signal", 9, [0]),
         (traceback() + torchrun_summary(3, 1), "exception", 3, []),
@@ -125,7 +133,7 @@ def test_a_crash_gives_its_step_its_first_real_error_and_advice_for_its_kind(tmp
             [0],
         ),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_of_many_ranks_the_first_to_fail_is_named(tmp_path, end, kind, rank, waiting):
     cause = ending_of(tmp_path, {"train.log": steps(1, 131) + end}).cause
@@ -171,6 +179,13 @@ def test_a_rank_is_named_by_its_file(tmp_path, name):
 def test_an_error_that_ended_nothing_or_that_a_restart_got_past_is_no_failure(tmp_path, files):
     report = tfdebug.run(write(tmp_path, files))
     assert (report.summary.ending.cause, report.verdict) == (None, "pass")
+
+
+def test_the_job_that_printed_the_loss_is_of_the_training_whatever_its_name(tmp_path):
+    for step, weights in trajectory((100,)):
+        save(tmp_path / f"model_{step}.safetensors", weights)
+    files = {"lr-test-7.out": steps(1, 131), "lr-test-7.err": traceback(), "eval.log": traceback("KeyError: 1")}
+    assert ending_of(tmp_path, files).cause.error == BAD_INDEX
 
 
 def test_progress_in_an_unknown_form_shows_that_the_job_went_on(tmp_path):
@@ -242,6 +257,20 @@ def test_only_the_end_of_a_long_output_is_read_and_more_if_errors_fill_it(tmp_pa
     write(trainer_run(tmp_path), {"a.err": "chatter\n" * 500_000 + steps(1, 400, None) + ranked(0) + waiting})
     cause = tfdebug.run(tmp_path).summary.ending.cause
     assert (cause.rank, len(cause.waiting_ranks), max(sizes) < 2**21) == (0, 499, True)
+
+
+@pytest.mark.parametrize(
+    "end",
+    [
+        (traceback() + DURING) * 3000 + traceback("RecursionError: too deep"),
+        "".join(f"h{n}: Traceback (most recent call last):\n" for n in range(60_000)) + traceback(prefix="h1: "),
+    ],
+    ids=["a retry that recurses", "many hosts"],
+)
+def test_the_time_for_tracebacks_does_not_grow_with_their_square(tmp_path, end):
+    started = time.process_time()
+    assert ending_of(tmp_path, {"a.out": steps(1, 131), "a.err": end}).cause.error == BAD_INDEX
+    assert time.process_time() - started < 15
 
 
 def test_a_job_that_died_before_its_first_step_is_judged(tmp_path):

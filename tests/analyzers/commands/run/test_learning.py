@@ -100,6 +100,14 @@ def test_a_solved_task_gets_a_note(tmp_path, loss):
     assert "solved" in note(report, "suspicious-loss").message
 
 
+@pytest.mark.parametrize(("wait", "severity"), [(0, "warning"), (60, "info")])
+def test_a_warm_up_that_is_not_logged_is_no_wait_at_chance(tmp_path, wait, severity):
+    rates = np.clip((np.arange(400) - wait) / 100, 0, 1)
+    loss = 4.16 * np.exp(-np.cumsum(rates) / 10) + 0.002
+    report = tfdebug.run(trainer_run(tmp_path, rows_of(loss=loss, eval_loss=loss)))
+    assert [each.severity for each in report.findings if each.rule == "suspicious-loss"] == [severity]
+
+
 def test_a_classifier_or_a_memorised_text_is_not_suspicious(tmp_path):
     (tmp_path / "a").mkdir()
     solved = loop_run(tmp_path / "a", classifier(64), loss=vanishing(), val_loss=vanishing())
@@ -134,6 +142,13 @@ def test_logits_that_grow_across_checkpoints(tmp_path):
     found = only(tfdebug.run(loop_run(tmp_path, states)), "logit-growth", "warning")
     assert found.step == 200
     assert found.evidence["scales"] == pytest.approx([largest_logit_scale(state) for state in states], rel=0.15)
+
+
+@pytest.mark.parametrize("sizes", [(0.8, 1.4, 1.8, 2.0), (0.05, 0.1, 0.13, 0.14)], ids=["large", "small"])
+def test_logits_are_followed_if_the_order_of_a_fused_matrix_is_unknown(tmp_path, sizes):
+    report = tfdebug.run(loop_run(tmp_path, (gpt(size) | {"model_args": {"n_head": 4}} for size in sizes)))
+    assert (("logit-growth", "warning") in problems(report)) == (sizes[-1] > 1)
+    assert "logit-growth" not in [each.check for each in report.skipped]
 
 
 @pytest.mark.parametrize("sizes", [(0.05, 0.1, 0.13, 0.14), (2.0, 2.02, 2.03, 2.04)], ids=["small", "steady"])
