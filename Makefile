@@ -43,6 +43,7 @@ kernels: install ## Compile the kernels to the files that ship with the package;
 tables: install .venv/.test-ready ## Write what derives from the installed transformers (takes half an hour on two cores)
 	$(BIN)/python scripts/write_config_defaults.py > build/generated && cp build/generated analyzers/model/config_defaults.json
 	$(BIN)/python scripts/write_transformers_renames.py > build/generated && cp build/generated analyzers/model/transformers_renames.json
+	$(BIN)/python scripts/write_module_orders.py > build/generated && cp build/generated analyzers/commands/optimizer/module_orders.json
 	$(BIN)/python scripts/architectures/write_table.py > build/generated && cp build/generated analyzers/model/architectures/table.json
 
 fixtures: ## Write fixtures/ again with each format's own library, or only some: ONLY='numpy gguf'

@@ -1,5 +1,6 @@
 """The subject of the weight rules: a checkpoint with its anatomy and each tensor's statistics."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,6 +20,7 @@ from tfdebug.analyzers.core.wording import position
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.roles import LEARNED, Role
 from tfdebug.loaders.checkpoints.tokenizer import Tokenizer, tokenizer_or_reason
+from tfdebug.loaders.io.file_names import ranks_in
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component
 from tfdebug.loaders.tensors.dtypes import Array, Record
 from tfdebug.loaders.tensors.reader import Reader
@@ -62,6 +64,13 @@ class MeasuredModel:
     @property
     def stats(self) -> Array:
         return self.measurements.stats
+
+    @property
+    def is_saved_to_resume(self) -> bool:
+        """Whether a trainer wrote it for itself, and not for a library to load as its config says."""
+        files = self.checkpoint.files
+        by_rank = (each.format == "torch distributed" or ranks_in(os.path.basename(each.file.path)) for each in files)
+        return self.checkpoint.optimizer is not None or any(by_rank)
 
     @cached_property
     def peak(self) -> NDArray[np.float64]:

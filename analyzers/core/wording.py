@@ -13,6 +13,8 @@ def percent(share: float) -> str:
     """Formats a share as a percentage, and never rounds a part to nothing or to the whole."""
     if 0.995 <= share < 1:
         return "over 99%"
+    if 0 < share < 1e-6:
+        return "under 0.0001%"
     if share >= 100:
         return f"{number(100 * share)}%"
     return f"{share:.0%}" if share >= 0.1 or share == 0 else f"{100 * share:.2g}%"

@@ -45,7 +45,7 @@ class Absences:
             return Absence("fewer blocks")
         if any(leaf_of(bare) in conversion.rebuilt for conversion in self.base.conversions):
             why = "transformers builds such a weight from others as it loads; `inspect --load` checks that it fits"
-        elif (names_an_expert(bare) or "switch_mlp" in bare) and self._has_experts:
+        elif names_an_expert(bare) and self._has_experts:
             why = "the base stores its experts in another layout"
         elif part and part not in self.base.parts and len(self.base.anatomy.components) == 1 and self.found:
             why = f"the base has no {part}; give the whole pipeline"
@@ -83,9 +83,7 @@ class Absences:
 
     @cached_property
     def _has_experts(self) -> bool:
-        return any(
-            names_an_expert(group.pattern) or "switch_mlp" in group.pattern for group in self.base.anatomy.groups
-        )
+        return any(names_an_expert(group.pattern) for group in self.base.anatomy.groups)
 
     @cached_property
     def _widths(self) -> set[int]:

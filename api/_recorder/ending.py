@@ -14,8 +14,8 @@ from tfdebug.loaders.training.output.failures import MAX_ERROR_LENGTH
 from tfdebug.loaders.training.output.tracebacks import own_place, wraps_a_traceback
 from tfdebug.loaders.training.recording_format import Ended
 
-_LEAVES_A_LOOP = re.compile(r"Stop|Prune|GeneratorExit")
-"""The names of exceptions by which a training ends itself."""
+_LEAVES_A_LOOP = re.compile(r"Stop(?!(Async)?Iteration)|Prune|GeneratorExit")
+"""The names of exceptions by which a training ends itself. StopIteration is a loader that ran dry."""
 
 
 class Listener(Protocol):

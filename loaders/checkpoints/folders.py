@@ -27,14 +27,6 @@ _VERL_DATA_LOADER = re.compile(r"data(_[0-9]+)?\.pt")
 
 RANK_FILES = FolderFormat("distributed.rank_files:load", r"actor|.*[0-9].*")
 """A file for each rank. Its marker only says where to look, since what the files hold decides."""
-_FOLDER_FORMATS = (
-    *FOLDER_FORMATS,
-    FolderFormat("distributed.deepspeed:load", r"latest_universal"),
-    FolderFormat("distributed.accelerate:load", r"pytorch_model_fsdp_0"),
-    FolderFormat(
-        "distributed.safetensors_chunks:load", r"shard-[0-9]{1,6}-model-[0-9]{1,6}-of-[0-9]{1,6}\.safetensors"
-    ),
-)
 
 
 class WeightSet(Struct):
@@ -139,7 +131,7 @@ def find_folder_format(folder: str, sets: Sequence[WeightSet]) -> FolderFormat |
         names = [name for name in names if not _is_false_marker(folder, name, names)]
     if "latest_checkpointed_iteration.txt" in names and any(map(_VERL_STEP.fullmatch, names)):
         return RANK_FILES  # verl's pointer has the name of Megatron's
-    format = next((each for each in _FOLDER_FORMATS if _is_marked(each, names)), None)
+    format = next((each for each in FOLDER_FORMATS if _is_marked(each, names)), None)
     may_hold_ranks = (format is None or format.is_loose) and _is_marked(RANK_FILES, names)
     return RANK_FILES if may_hold_ranks and _holds_rank_files(folder, has_sets=bool(checkpoints)) else format
 

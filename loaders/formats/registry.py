@@ -204,6 +204,11 @@ FOLDER_FORMATS = (
         owns_every_file=True,
         needs_real_files=True,
     ),
+    FolderFormat("distributed.deepspeed:load", r"latest_universal"),
+    FolderFormat("distributed.accelerate:load", r"pytorch_model_fsdp_0"),
+    FolderFormat(
+        "distributed.safetensors_chunks:load", r"shard-[0-9]{1,6}-model-[0-9]{1,6}-of-[0-9]{1,6}\.safetensors"
+    ),
     FolderFormat("numpy:load_folder", r".*\.npy", is_loose=True),
     FolderFormat("unsupported:reject_tensorflow_folder", r"saved_model\.pb|.*\.data-[0-9]{5}-of-[0-9]{5}"),
 )

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from tfdebug.loaders.io.sources import Bytes, Source, Stream
 from tfdebug.loaders.tensors.dtypes import to_float64
-from tfdebug.loaders.tensors.tensor import Box, Shape, Tensor, c_strides
+from tfdebug.loaders.tensors.tensor import Box, Shape, Tensor, c_strides, strides_unless_c_order
 
 CACHED_BLOCK_BYTES = 2**20
 """The size of a plain read. A larger one leaves the cache before a kernel gets to it; a smaller needs more calls."""
@@ -129,7 +129,10 @@ class Reader:
             offset += (low - corner) * strides[axis] * target.itemsize
             window.append(slice(low - origin[axis], high - origin[axis]))
         part = target[tuple(window)] if window else target
-        _gather(self._stream(box.source), offset, [stride * target.itemsize for stride in strides], part)
+        if part.flags.c_contiguous and strides_unless_c_order(part.shape, strides) is None:  # as with shards of rows
+            self._stream(box.source).read_into(offset, part.reshape(-1).view(np.uint8))
+        else:
+            _gather(self._stream(box.source), offset, [stride * target.itemsize for stride in strides], part)
         if box.byteswapped:
             part.byteswap(inplace=True)
 

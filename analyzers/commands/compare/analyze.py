@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from tfdebug.analyzers.commands.compare import auxiliary_weights, content_matching, quantization, summary
+from tfdebug.analyzers.commands.compare import auxiliary_weights, content_matching, mlx_experts, quantization, summary
 from tfdebug.analyzers.commands.compare.conversion.check import (
     Layout,
     check_conversion,
@@ -176,7 +176,7 @@ def _pair_up(sides: _BothModels, renamer: Renamer | None, layout: Layout | None,
     """Pairs the tensors by name and then by content. One with no counterpart gets a pair of its own."""
     a, b = (side.anatomy.tensors for side in sides)
     matching = match_names(a, b, renamer)
-    extra = layout.pair_parts(matching) if layout else []
+    extra = layout.pair_parts(matching) if layout else list(mlx_experts.expert_pairs(sides[0], matching))
     if layout is None or layout.pairs_by_content:
         if all(matching.free):
             content_matching.match_by_stats(matching, pool)

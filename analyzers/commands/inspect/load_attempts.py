@@ -69,7 +69,10 @@ def _attempt(
     checkpoint: Checkpoint, stored: Checkpoint, component: Component, base: Checkpoint | None, label: str
 ) -> LoadAttempt:
     """Offers the tensors as they are stored or, where the config names a quantizer, the weights that they decode to."""
-    is_quantized = bool(quantization_config(component))
+    settings = quantization_config(component)
+    if "group_size" in settings and "quant_method" not in settings:
+        return LoadAttempt(component, Outcome(not_checked="MLX quantized it, and only MLX loads that"))
+    is_quantized = bool(settings)
     source = checkpoint if is_quantized else stored
     tensors = [tensor for tensor in source.tensors if tensor.name.startswith(component.prefix)]
     if is_quantized:

@@ -310,7 +310,9 @@ def lost_updates(
         if is_judged and each.weight and (lost := each.stats.lost_share or 0) >= share:
             yield each.hit(
                 f"loses {percent(lost)} of its updates to rounding in {each.weight.dtype.name}",
-                "Train with float32 master weights, or with compensated or stochastic rounding.",
+                "Train with float32 master weights, or with compensated or stochastic rounding."
+                if each.weight.dtype.bits < 32
+                else "The learning rate is far too low. Raise it.",
                 "parameters lose their updates",
                 evidence={"share": lost},
             )

@@ -48,9 +48,8 @@ class Plan:
             is_codes = group.role is Role.QUANTIZED and "zero" not in leaf_of(tensor.name)
             if not (group.role in MATRICES or is_codes) or not tensor.count or len(tensor.shape) < 2:
                 continue
-            is_stack = (
-                is_expert_stack(group, tensor) and len(tensor.shape) == 3 and tensor.shape[0] <= _MAX_STACKED_EXPERTS
-            )
+            is_stack = is_expert_stack(group, tensor) or self.anatomy.layer_axes.get(group.pattern) == 0
+            is_stack &= len(tensor.shape) == 3 and tensor.shape[0] <= _MAX_STACKED_EXPERTS
             shape = matrix_shape(tensor, is_stack=is_stack)
             if (min(shape) < 2 and not is_codes) or _is_bias(tensor):
                 continue
@@ -129,6 +128,8 @@ class Plan:
     ) -> dict[str, Any]:
         """Returns the fields that say which matrix a row is about."""
         block = self.anatomy.block_of(index)
+        if pattern in self.anatomy.layer_axes:
+            block = expert
         role = self.anatomy.group_of(index).role
         role = Role.MATRIX if role in ADAPTER_FACTORS else role
         return {"name": name, "expert": expert, "shape": shape, "role": role, "group": pattern, "block": block}

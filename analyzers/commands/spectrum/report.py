@@ -11,7 +11,7 @@ class Spectrum(Struct, kw_only=True):
 
     name: str
     expert: int | None = None
-    """The index of the expert, where a tensor stacks several."""
+    """The index of the expert or the layer, where a tensor stacks several."""
     shape: tuple[int, int]
     """Its shape as a matrix: a convolution's kernel is flattened to one vector for each filter."""
     role: Role

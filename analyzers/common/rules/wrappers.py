@@ -23,7 +23,7 @@ def wrapper_prefix(model: MeasuredModel) -> Iterator[Hit]:
 
     A strict load fails on every key. A lenient one matches none, and leaves the model random. It is an error where a
     config declares the architecture or a PEFT adapter, and so decides the names. For a known architecture, any prefix
-    that hides its names is found.
+    that hides its names is found. A trainer's save to resume from may hold an unmerged PEFT model.
 
     Remedy: remove the prefix, or save the inner module. A PEFT model has to be merged, not renamed.
     """
@@ -41,6 +41,8 @@ def _wrapped_names(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     severity: Severity = "error" if is_declared else "warning"
     unmerged = (g for g in groups if f".{PEFT_LAYER.prefix}" in g.pattern and g.role is Role.MATRIX and g.stack)
     if wrapped := [index for group in unmerged for index in group.members]:
+        if model.is_saved_to_resume:
+            return
         yield model.hit(
             wrapped,
             f"A PEFT model was saved unmerged, with {counted(len(wrapped), 'weight')} under base_layer, "

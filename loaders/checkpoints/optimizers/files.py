@@ -61,9 +61,10 @@ def _rank_folders(folder: str, names: Sequence[str]) -> list[str]:
         return [folder]
     if not ("actor" in names or any(name.startswith("global_step_") for name in names)):
         return []
-    if not isinstance(actor := verl.model_folder(folder), str) or os.path.basename(actor) != "actor":
+    if not isinstance(model := verl.model_folder(folder), str):
         return []
-    roles = (actor, os.path.join(os.path.dirname(actor), "critic"))
+    has_roles = os.path.basename(model) in verl.ROLES  # supervised training saves none
+    roles = [os.path.join(os.path.dirname(model), role) for role in verl.ROLES] if has_roles else [model]
     return [each for each in roles if fs.is_folder(each) and holds_optimizer_ranks(each, list_folder(each))]
 
 

@@ -20,6 +20,8 @@ _ORDINARY = re.compile(
     | torch\.distributed\.checkpoint\.(metadata|filesystem|planner)\.\w+
     | torch\.distributed\.(_?tensor\.(_?api\.)?DTensor|device_mesh\.DeviceMesh|_mesh_layout\._\w*Layout)
     | torch\.distributed\._?tensor\.(placement_types|_dtensor_spec)\._?[A-Z]\w+
+    | torch\.distributed\._shard\.(metadata|sharded_tensor\.(api|metadata|shard)|sharding_spec\.\w+)\.[A-Z][\w.]+
+    | torch\.distributed\.remote_device\._remote_device
     | pathlib\.(_local\.)?(Pure)?(Posix|Windows)?Path
     | numpy\.(ndarray|dtype|_?core\.(multiarray\.(_reconstruct|scalar)|numeric\._frombuffer))""",
     re.VERBOSE,

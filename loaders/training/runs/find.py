@@ -267,6 +267,8 @@ def _add_folder(folder: str, contents: _Contents, *, is_root: bool) -> list[str]
     for name in names:
         if not fs.is_folder(path := os.path.join(folder, name)):
             contents.files.append(path)
+        elif folders.was_rotated_away(path):
+            continue
         elif not holds_dumps and (entry := _checkpoint_folder(path, names)):
             contents.entries.append(entry)
         elif folder not in contents.recordings or not is_recording(path):

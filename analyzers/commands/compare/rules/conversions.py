@@ -106,6 +106,7 @@ def quantization_error(
 
 def _have_norms_changed(comparison: Comparison) -> bool:
     norms = [index for index, pair in enumerate(comparison.pairs) if pair.group.role is Role.NORM_GAIN]
+    norms = [index for index in norms if not comparison.pairs[index].is_quantized]  # static ONNX rounds them too
     changed = sum(comparison.pairs[i].relation in MOVED and not comparison.is_within_rounding(i) for i in norms)
     return changed > max(1, _RESCALED_SHARE * len(norms))
 

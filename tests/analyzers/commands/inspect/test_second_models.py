@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import save_file
 
 import tfdebug
@@ -32,3 +33,10 @@ def test_a_fault_in_a_second_model_spoils_its_save(tmp_path, file, factor, rule)
 
 def test_other_weights_are_only_held_to_be_finite(tmp_path):
     assert problems(tfdebug.inspect(save_with(tmp_path / "checkpoint-10", "fisher.safetensors", 0))) == []
+
+
+@pytest.mark.parametrize(("file", "expected"), [("model_rank_0.pt", []), ("lora.pt", [("wrapper-prefix", "warning")])])
+def test_a_trainers_own_save_may_hold_an_unmerged_adapter(tmp_path, file, expected):
+    weights = {name.replace("up_proj", "up_proj.base_layer"): torch.tensor(each) for name, each in decoder().items()}
+    torch.save(weights, tmp_path / file)
+    assert problems(tfdebug.inspect(tmp_path / file)) == expected

@@ -125,6 +125,13 @@ def test_a_stacked_vector_has_its_own_role_and_each_layer_its_rms():
         assert groups[name].block_rms == pytest.approx(np.sqrt(np.square(layers).mean(axis=1)))
 
 
+def test_spectrum_takes_the_layers_apart():
+    weights, name = flax_scan(), "params/ScanBlock_0/Dense_0/kernel"
+    rows = tfdebug.spectrum(weights).matrices
+    assert [(row.label, row.block) for row in rows] == [(f"{name}[{layer}]", layer) for layer in range(LAYERS)]
+    assert [row.spectral_norm for row in rows] == pytest.approx(np.linalg.norm(weights[name], 2, axis=(1, 2)))
+
+
 def test_the_filters_of_a_convolution_are_no_layers():
     weights = {f"block.conv{n}.weight": normal(16, 16, 3, 3, seed=n) for n in (1, 2)} | {"block.norm.weight": gains(16)}
     weights["block.conv1.weight"][4] = 0

@@ -130,6 +130,7 @@ def test_a_log_that_cannot_be_read_leaves_the_run_incomplete(tmp_path):
 
 def distributed_saves():
     zero = [path for path in sorted((FIXTURES / "deepspeed").glob("*/global_step*")) if path.is_dir()]
+    zero = [path for path in zero if not (path / "zero").exists()]  # a universal save has no ranks
     return [*zero, *sorted(path.parent for path in (FIXTURES / "dcp").glob("fsdp*/.metadata"))]
 
 

@@ -229,6 +229,19 @@ def test_the_data_loaders_state_is_no_model(tmp_path):
         tfdebug.inspect(step)
 
 
+def test_a_step_that_verl_rotated_away_is_no_damaged_checkpoint(tmp_path):
+    run = copy_of(SAVES / "verl", tmp_path)
+    shutil.copytree(run / STEP, run / "global_step_1", ignore=shutil.ignore_patterns("actor"))
+    report = tfdebug.run(run, cache=False)
+    assert (report.verdict, [each.name for each in report.checkpoints], report.runs) == ("pass", [STEP], [])
+
+
+def test_supervised_training_saves_no_roles(tmp_path):
+    shutil.copytree(SAVES / "verl" / STEP / "actor", tmp_path / STEP)
+    shutil.copy(SAVES / "verl/latest_checkpointed_iteration.txt", tmp_path)
+    assert tfdebug.optimizer(tmp_path).summary.step == tfdebug.optimizer(tmp_path / STEP).summary.step > 0
+
+
 def test_a_cut_file_is_named(tmp_path):
     folder = copy_of(SAVES / "fsdp1", tmp_path)
     path = folder / "model_rank0.pt"
