@@ -62,6 +62,7 @@ def replace_quantized(checkpoint: Checkpoint, *, check_scales: bool = True) -> N
                 )
                 if placeholder:
                     replacements.append((parts, placeholder))
+            checkpoint.defects += _without_codes(checkpoint.tensors, decoded)
             checkpoint.defects += _uncalibrated_experts(decoded, activations)
         if check_scales:
             with expecting_all_of([*(weight.decoder.scales.tensor for _, weight in decoded), *activations]):
@@ -138,6 +139,23 @@ def _placeholder(parts: Parts, peer: Parts, weight: Weight) -> Tensor | None:
     if name != parts.payload.name and name in parts.tensors:
         return None
     return Tensor(name, DTYPES["float32"], weight.shape, (), parts.payload.path, NO_SCALE, weight.encoding)
+
+
+def _without_codes(tensors: Sequence[Tensor], decoded: _Decoded) -> Iterator[Defect]:
+    """Yields a defect for each module that has the other parts of its peers' weights, and no payload."""
+    peers = {
+        _NUMBER.sub("*", part.name): (leaf, parts.leaf, weight.name.removeprefix(parts.module))
+        for parts, weight in decoded
+        for leaf, part in parts.found.items()
+    }
+    names = {tensor.name for tensor in tensors}
+    used = {part.name for parts, _ in decoded for part in parts.found.values()}
+    for tensor in (each for each in tensors if each.name not in used):
+        if (peer := peers.get(_NUMBER.sub("*", tensor.name))) and tensor.name.endswith(peer[0]):
+            payload, name = (tensor.name.removesuffix(peer[0]) + leaf for leaf in peer[1:])
+            if payload not in names and name not in names:
+                names.add(name)
+                yield _defect(tensor, name, f"{name} cannot be decoded: {payload}, which holds its codes, is missing")
 
 
 def _uncalibrated_experts(decoded: _Decoded, activations: Sequence[Tensor]) -> Iterator[Defect]:

@@ -246,6 +246,25 @@ def test_an_expert_without_its_scale_is_the_only_finding(scheme, leaf, tmp_path)
     assert found - {"duplicate-tensor"} == {"bad-scale"}  # these experts are copies
 
 
+@pytest.mark.parametrize(
+    ("scheme", "leaf"),
+    [
+        ("gptq-4", "qweight"),
+        ("bnb-nf4-nested", "weight"),
+        ("fp8-block", "weight"),
+        ("mxfp4", "down_proj_blocks"),
+        ("ct-int4", "weight_packed"),
+    ],
+)
+def test_scales_without_their_codes_are_a_finding(scheme, leaf, tmp_path):
+    lone = {key: part for key, part in parts_of(scheme).items() if key != leaf}
+    shards = named(parts_of(scheme)) | named(lone, "model.layers.1.proj."), {"model.norm.weight": torch.ones(96)}
+    ((_, detail),) = bad_scales(write(tmp_path, shards[0], config_of(scheme)))
+    assert f"model.layers.1.proj.{leaf}, which holds its codes, is missing" in detail
+    (tmp_path / "model.safetensors").unlink()
+    assert bad_scales(write_shards(tmp_path, *shards)[0]) == []  # the codes may lie in another shard
+
+
 def test_with_no_config_peers_show_that_a_zero_point_was_lost(tmp_path):
     tensors = {}
     for layer in range(3):
