@@ -15,6 +15,9 @@ from tfdebug.loaders.tensors.tensor import Shape, Tensor
 _CHUNK = 2**18
 """How many values are held at a time."""
 
+_LEAST_EXPONENT = 2.0**-127
+"""What a zero byte stands for in E8M0, which has no 0."""
+
 _Test = Callable[[Float32s, int, int], NDArray[np.bool_]]
 """Marks the values that are spoilt, given the scales of some rows of a weight and which rows those are."""
 
@@ -28,10 +31,12 @@ def fault_of_weight(weight: Weight, reader: Reader) -> str | None:
 
     def erases_codes(scales: Float32s, start: int, stop: int) -> NDArray[np.bool_]:
         codes = affine.unscaled(reader, start, stop)
-        return np.asarray((scales == 0) & (codes != 0) & (codes != affine.blank))
+        return np.asarray(((scales == 0) | is_wiped) & (codes != 0) & (codes != affine.blank))
 
     with np.errstate(all="ignore"):
         non_finite, zero = _suspect_rows(affine, reader)
+        if is_wiped := _has_only_least_exponents(affine, reader):
+            zero = range(affine.tiling.rows)
         tests: list[tuple[range, _Test, str]] = [
             (non_finite, lambda scales, *_: ~np.isfinite(scales), "NaN or Inf"),
             (zero, erases_codes, "zero over codes that are not"),
@@ -71,6 +76,15 @@ def _suspect_rows(affine: Affine, reader: Reader) -> tuple[range, range]:
                 begin = spans[kind].start if spans[kind] else tiling.first_row(first)
                 spans[kind] = range(begin, tiling.first_row(last + 1))
     return spans[0], spans[1]
+
+
+def _has_only_least_exponents(affine: Affine, reader: Reader) -> bool:
+    """Whether E8M0 scales are zero bytes throughout. Some may rightly be, where weight decay has emptied a row."""
+    tiling = affine.tiling
+    spans = [(0, 1), *_chunks(range(1, tiling.tile_rows), tiling.tiles_across)]
+    return affine.scales.tensor.dtype.name == "float8_e8m0fnu" and all(
+        np.all(affine.scales.rows(reader, start, stop) == _LEAST_EXPONENT) for start, stop in spans
+    )
 
 
 def _spoilt(affine: Affine, reader: Reader, rows: range, test: _Test, total: int) -> tuple[int, int] | None:

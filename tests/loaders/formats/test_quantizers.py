@@ -142,6 +142,24 @@ def test_a_bad_scale_is_a_finding(scheme, leaf, value, tmp_path):
     assert leaf in only(tfdebug.inspect(copy.write(tmp_path)), "bad-scale", "error").message
 
 
+@pytest.mark.parametrize(
+    ("scheme", "leaf"),
+    [
+        ("mlx-mxfp4", "scales"),
+        ("torchao-mxfp8", "_weight_scale"),
+        ("modelopt-mxfp4", "weight_scale"),
+        ("comfyui-mxfp8", "weight_scale"),
+    ],
+)
+def test_exponents_are_zero_scales_if_all_their_bytes_are_zero(scheme, leaf, tmp_path):
+    copy = Copy(scheme)
+    exponents = copy.part(leaf).view(torch.uint8).view(-1)
+    exponents[:4] = 0
+    assert ("bad-scale", "error") not in problems(tfdebug.inspect(copy.write(tmp_path)))
+    exponents[:] = 0
+    assert f"{leaf} that are zero" in only(tfdebug.inspect(copy.write(tmp_path)), "bad-scale", "error").message
+
+
 def test_a_bad_scale_in_a_pickle_is_a_finding(tmp_path):
     path = shutil.copy(QUANTIZERS / "torchao-int8/pytorch_model.bin", tmp_path)
     (box,) = affine_of(load_checkpoint(path).tensors[0]).scales.tensor.boxes
