@@ -172,8 +172,7 @@ def _mark_unfinished(series: list[TimelineEntry]) -> None:
     if len(numbered) > 1 and numbered[-1].identity:  # of a folder that cannot be listed, nothing is known
         *earlier, newest = numbered
         whole = next((each for each in reversed(earlier) if not each.missing_files), None)
-        present = _kinds_of_file(newest)
-        if whole and (missing := [name for kind, name in _kinds_of_file(whole).items() if kind not in present]):
+        if whole and (missing := _lacking(newest, whole)):
             newest.missing_files = missing
     # The Trainer writes its state last. That reveals a first save that failed, and several in a row on a full disk.
     if len(numbered) == 1 or any(_holds(entry, TRAINER_STATE) for entry in numbered):
@@ -186,14 +185,31 @@ def _holds(entry: TimelineEntry, name: str) -> bool:
     return any(file.name == name for file in entry.identity)
 
 
-def _kinds_of_file(entry: TimelineEntry) -> dict[str, str]:
-    """Returns the files that a resume needs, keyed by their names without digits.
+def _lacking(newest: TimelineEntry, whole: TimelineEntry) -> list[str]:
+    """Returns the files of a whole checkpoint for which the newest has no counterpart."""
+    present, missing = _kinds_of_file(newest), []
+    for kind, names in _kinds_of_file(whole).items():
+        own = present.get(kind, [])
+        if len(own) < len(names) and _are_one_for_each_model(names):
+            missing += [name for name in names if name not in own]
+        elif not own:
+            missing.append(names[-1])
+    return list(map(valid_text, missing))
+
+
+def _are_one_for_each_model(names: list[str]) -> bool:
+    """Whether files are numbered as accelerate numbers models and optimizers: `model.bin`, `model_1.bin` and on."""
+    stem, _, suffix = (first := min(names, key=len)).rpartition(".")
+    return set(names) == {first, *(f"{stem}_{number}.{suffix}" for number in range(1, len(names)))}
+
+
+def _kinds_of_file(entry: TimelineEntry) -> dict[str, list[str]]:
+    """Returns the files that a resume needs, grouped by their names without digits.
 
     Shards and ranks may change in number, and a name may hold the step.
     """
-    files = (
-        file.name
-        for file in entry.identity
-        if file.name.endswith(_NEEDED_TO_RESUME) and file.name != entry.checkpoint.name
-    )
-    return {_DIGITS.sub("", name).replace("_.", "."): valid_text(name) for name in files}
+    kinds: dict[str, list[str]] = {}
+    for name in (file.name for file in entry.identity):
+        if name.endswith(_NEEDED_TO_RESUME) and name != entry.checkpoint.name:
+            kinds.setdefault(_DIGITS.sub("", name).replace("_.", "."), []).append(name)
+    return kinds

@@ -31,6 +31,14 @@ def test_a_healthy_run_has_nothing_unread(tmp_path, layout):
     assert (report.verdict, set(states(report))) == ("pass", {"good"})
 
 
+@pytest.mark.parametrize("name", ["model.safetensors", "model_1.safetensors", "optimizer.bin", "optimizer_1.bin"])
+def test_one_of_accelerates_models_or_optimizers_does_not_stand_in_for_another(tmp_path, name):
+    (saves.accelerate(tmp_path) / name).unlink()
+    report = tfdebug.run(tmp_path, cache=False)
+    assert [each.evidence["lacks"] for each in report.findings if each.rule == "damaged-file"] == [[name]]
+    assert states(report)[-1] == "damaged"
+
+
 def test_a_published_folder_passes_whatever_its_variants_and_extras_hold(model):
     variants = ["pytorch_model.bin", "tf_model.h5", "model.fp16.safetensors", "model.onnx", "consolidated.safetensors"]
     extras = ["training_args.bin", "rust_model.ot", "q4.gguf", "original/consolidated.00.pth", "checkpoint-5/a.pt"]
