@@ -6,7 +6,7 @@ from math import prod
 import numpy as np
 from msgspec import Struct
 
-from tfdebug.loaders.formats.quantized.matrices import Float32s, Levels, Matrix, Plain
+from tfdebug.loaders.formats.quantized.matrices import Float32s, Levels, Matrix, PackedAcross, PackedDown, Plain
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.decoded import Decode, Decoded
 from tfdebug.loaders.tensors.reader import Reader
@@ -92,6 +92,12 @@ class Affine(Struct, frozen=True):
     @property
     def unit(self) -> int:
         return self.tiling.shape[-1]
+
+    @property
+    def may_shift_zero(self) -> bool:
+        """Whether codes that are zero bytes may decode to something else than zero."""
+        first = self.codes.levels[0] if isinstance(self.codes, PackedAcross | PackedDown) else 0
+        return first != 0 or self.zero_points is not None or self.offsets is not None
 
     def open(self, reader: Reader) -> Decode:
         return partial(self._rows, reader)

@@ -265,6 +265,17 @@ def test_scales_without_their_codes_are_a_finding(scheme, leaf, tmp_path):
     assert bad_scales(write_shards(tmp_path, *shards)[0]) == []  # the codes may lie in another shard
 
 
+@pytest.mark.parametrize("scheme", ["gptq-4", "gptq-planar-3", "awq", "bnb-nf4", "bnb-nf4-as-bfloat16", "ct-int4"])
+def test_wiped_codes_are_a_zero_tensor_though_they_decode_to_something(scheme, tmp_path):
+    parts = parts_of(scheme)
+    codes = next(parts[leaf] for leaf in ("qweight", "weight_packed", "weight") if leaf in parts)
+    codes[: len(codes) // 3] = 0
+    assert ("zero-tensor", "error") not in problems(tfdebug.inspect(write(tmp_path, named(parts), config_of(scheme))))
+    codes[:] = 0
+    report = tfdebug.inspect(write(tmp_path, named(parts), config_of(scheme)))
+    assert only(report, "zero-tensor", "error").tensors == [WEIGHT]
+
+
 def test_with_no_config_peers_show_that_a_zero_point_was_lost(tmp_path):
     tensors = {}
     for layer in range(3):

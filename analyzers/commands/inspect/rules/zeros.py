@@ -6,6 +6,7 @@ from typing import Annotated
 
 import numpy as np
 
+from tfdebug.analyzers.commands.inspect.rules.codes import with_wiped_codes
 from tfdebug.analyzers.commands.inspect.rules.slices import slices_apart
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.common.training_state import SPARSE
@@ -38,7 +39,8 @@ def zero_tensor(model: MeasuredModel) -> Iterator[Hit]:
     A corrupt download of the right length looks like this, and so does a parameter that was never gathered or
     loaded. Biases and short tables may be zero. A layer whose peers are all zero too gets only a note if the model is
     freshly initialised or pruned, or if its bias is zero as well: that is how output layers and ControlNet's
-    convolutions start. Layers or experts that are stacked in one tensor are judged one by one.
+    convolutions start. Layers or experts that are stacked in one tensor are judged one by one. A quantized weight
+    also counts if its stored codes are all zeros, whatever they decode to.
 
     Remedy: fetch or save the file again.
     """
@@ -68,6 +70,9 @@ def zero_tensor(model: MeasuredModel) -> Iterator[Hit]:
                 f"{each.tensor.name} is zero in all {each.tensor.count:,} values, unlike {counted(each.peers, 'peer')}."
             )
             yield model.hit([each.tensor], message, _CORRUPT, plural="tensors are all zeros")
+    for index in with_wiped_codes(model):
+        message = f"{model.tensors[index].name} has a code of 0 for all {model.tensors[index].count:,} values."
+        yield model.hit(index, message, _CORRUPT, plural="tensors are all zeros")
 
 
 def _zero_by_design(model: MeasuredModel, group: Group, zeroed: list[int], live_peers: list[int]) -> set[int]:
