@@ -147,13 +147,22 @@ def _without_codes(tensors: Sequence[Tensor], decoded: _Decoded) -> Iterator[Def
         _NUMBER.sub("*", part.name): (leaf, parts.leaf, weight.name.removeprefix(parts.module))
         for parts, weight in decoded
         for leaf, part in parts.found.items()
+        if leaf != parts.leaf
     }
     names = {tensor.name for tensor in tensors}
     used = {part.name for parts, _ in decoded for part in parts.found.values()}
-    for tensor in (each for each in tensors if each.name not in used):
-        if (peer := peers.get(_NUMBER.sub("*", tensor.name))) and tensor.name.endswith(peer[0]):
-            payload, name = (tensor.name.removesuffix(peer[0]) + leaf for leaf in peer[1:])
-            if payload not in names and name not in names:
+    unused = [(each, peers.get(_NUMBER.sub("*", each.name))) for each in tensors if each.name not in used]
+    # A layer of another scheme may have its scales under the same name, and its codes under another.
+    with_other_codes = {
+        tensor.name.rpartition(".")[0] + "."
+        for tensor, peer in unused
+        if not peer and len(tensor.shape) > 1 and (tensor.dtype.kind == "int" or tensor.dtype.bits == 8)
+    }
+    for tensor, peer in unused:
+        if peer and tensor.name.endswith(peer[0]):
+            module = tensor.name.removesuffix(peer[0])
+            payload, name = module + peer[1], module + peer[2]
+            if payload not in names and name not in names and module not in with_other_codes:
                 names.add(name)
                 yield _defect(tensor, name, f"{name} cannot be decoded: {payload}, which holds its codes, is missing")
 

@@ -265,6 +265,11 @@ def test_scales_without_their_codes_are_a_finding(scheme, leaf, tmp_path):
     assert bad_scales(write_shards(tmp_path, *shards)[0]) == []  # the codes may lie in another shard
 
 
+def test_a_layer_in_a_layout_that_is_not_decoded_has_not_lost_its_codes(tmp_path):
+    unknown = {leaf: part for leaf, part in parts_of("ct-int4").items() if leaf != "weight_shape"}
+    assert bad_scales(write(tmp_path, named(parts_of("ct-int8")) | named(unknown, "model.layers.1.proj."))) == []
+
+
 @pytest.mark.parametrize("scheme", ["gptq-4", "gptq-planar-3", "awq", "bnb-nf4", "bnb-nf4-as-bfloat16", "ct-int4"])
 def test_wiped_codes_are_a_zero_tensor_though_they_decode_to_something(scheme, tmp_path):
     parts = parts_of(scheme)
