@@ -12,6 +12,7 @@ from tfdebug.loaders.tensors.tensor import Tensor
 _ALL_LAYERS = re.compile(r"(?<![^./])(\w*(layers?|blocks?)|h|\w*scan\w*)[./](?![0-9*])", re.IGNORECASE)
 """Matches a list of layers that no number follows."""
 _VECTOR_WORD = re.compile(r"norm|bias|scale|gamma|(?<![a-z])ln(?![a-z])", re.IGNORECASE)
+_MEGATRON_LINEAR = re.compile(r"\.linear_(qkv|proj|fc[12])\.weight$")
 _AXES = (0, 1)
 """Where the layers may lie. MaxText and T5X put them second."""
 
@@ -20,7 +21,8 @@ def find_layer_axes(first_of_pattern: Mapping[str, Tensor]) -> dict[str, int]:
     """Returns the axis of the layers for each pattern of names that stacks them.
 
     All the tensors of such a module have that axis in common. A norm or a bias must be among them, with two axes where
-    it would have one, since the filters of plain convolutions may be as many by chance.
+    it would have one, since the filters of plain convolutions may be as many by chance. Megatron's names for its linear
+    layers rule those out as well.
     """
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for pattern, tensor in first_of_pattern.items():
@@ -37,6 +39,8 @@ def find_layer_axes(first_of_pattern: Mapping[str, Tensor]) -> dict[str, int]:
             sizes = stacked[vectors[0]].shape
             if sizes[axis := min(shared, key=sizes.__getitem__)] > 1:  # a model is wider than it is deep
                 axes |= dict.fromkeys(stacked, axis)
+        elif 0 in shared and any(len(t.shape) > 2 and _MEGATRON_LINEAR.search(name) for name, t in stacked.items()):
+            axes |= {name: 0 for name, tensor in stacked.items() if tensor.shape[0] > 1}
     return axes
 
 

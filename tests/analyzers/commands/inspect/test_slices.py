@@ -30,6 +30,10 @@ def megatron():
     }
 
 
+def megatron_without_norms():
+    return {name: value for name, value in megatron().items() if value.ndim > 2}
+
+
 def flax_scan():
     return {
         "params/ScanBlock_0/LayerNorm_0/scale": gains(LAYERS, 32),
@@ -52,6 +56,7 @@ def fused_experts():
 SLICES = {
     "Megatron": (megatron, "decoder.layers.mlp.linear_fc1.weight", np.s_[3], "[3]"),
     "Megatron's experts": (megatron, "decoder.layers.mlp.experts.experts.linear_fc2.weight", np.s_[4, 2], "[4, 2]"),
+    "Megatron without norms": (megatron_without_norms, "decoder.layers.mlp.linear_fc1.weight", np.s_[3], "[3]"),
     "Flax": (flax_scan, "params/ScanBlock_0/Dense_0/kernel", np.s_[5], "[5]"),
     "MaxText": (maxtext, "decoder.layers.mlp.wi_0.kernel", np.s_[:, 2], "[:, 2]"),
     "fused experts": (fused_experts, "model.layers.1.mlp.experts.gate_up_proj", np.s_[0], "[0]"),
@@ -59,7 +64,7 @@ SLICES = {
 each_layout = pytest.mark.parametrize(("make", "name", "place", "index"), SLICES.values(), ids=SLICES)
 
 
-@pytest.mark.parametrize("make", [megatron, flax_scan, maxtext, fused_experts])
+@pytest.mark.parametrize("make", [megatron, megatron_without_norms, flax_scan, maxtext, fused_experts])
 def test_sound_stacks_keep_their_stored_names_and_figures(make):
     weights = make()
     report = tfdebug.inspect(weights)
