@@ -103,7 +103,7 @@ def dead_head(
     for layer, heads in attention.layers:
         zero = [h.head for h in heads if h.ov_norm == 0]
         tiny = [h.head for h in heads if h.ov_norm and h.ov_norm < ratio * ov_norms[layer.stack]]
-        flat = [h.head for h in heads if h.logit_scale is not None and h.logit_scale <= ratio * scales[layer.stack]]
+        flat = [h.head for h in heads if _is_flat(h, ratio * scales[layer.stack])]
         for numbers, parts, problem in (
             (zero, (layer.v, layer.o), "a V or an O of zeros"),
             (tiny, (layer.v, layer.o), "next to no output"),
@@ -120,6 +120,11 @@ def dead_head(
                     evidence={"layer": layer.name, "heads": numbers},
                     plural=f"matrices belong to layers where heads have {problem}",
                 )
+
+
+def _is_flat(head: HeadStats, least_scale: float) -> bool:
+    """Whether a head has next to no QK product. A norm on queries and keys undoes any smallness but zero."""
+    return 0 in (head.q_norm, head.k_norm) if head.logit_scale is None else head.logit_scale <= least_scale
 
 
 @rule("warning", needs=[_needs_weights])

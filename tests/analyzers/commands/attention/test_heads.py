@@ -44,6 +44,15 @@ def test_a_zeroed_head_is_a_warning_and_a_tiny_one_a_note():
     assert only(attention(tensors, heads=4), "dead-head", "warning").evidence["heads"] == [2, 3]
 
 
+@pytest.mark.parametrize(("part", "heads"), [("q", [1]), ("k", [2, 3])])
+def test_a_norm_on_queries_rescues_a_tiny_head_but_not_one_of_zeros(part, heads):
+    tensors = grouped() | {f"{AT}.q_norm.weight": normal(16)}
+    tensors[f"{AT}.{part}_proj.weight"][16:32] *= 1e-5
+    assert attention(tensors, heads=4).findings == []
+    tensors[f"{AT}.{part}_proj.weight"][16:32] = 0
+    assert note(attention(tensors, heads=4), "dead-head").evidence["heads"] == heads
+
+
 def test_equal_queries_are_duplicates_only_with_the_same_key_and_value():
     tensors = grouped()
     q = tensors[f"{AT}.q_proj.weight"]
