@@ -14,7 +14,7 @@ from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate, count_findings
 from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.report import Skipped
-from tfdebug.analyzers.core.wording import byte_size, counted, quantity, valid_text
+from tfdebug.analyzers.core.wording import byte_size, counted, listed, quantity, valid_text
 from tfdebug.loaders.checkpoints.load import reject_optimizer_state
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
 from tfdebug.loaders.formats.pickles.safety import pickle_defects
@@ -24,6 +24,11 @@ from tfdebug.loaders.io.sources import File
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, StoredFile
 from tfdebug.loaders.training import memory_snapshot
 from tfdebug.loaders.training.traces import trace
+from tfdebug.loaders.training.traces.recognition import sort_files
+
+
+class _NoMemoryEventsError(TfdebugError):
+    """A sound trace that was made without `profile_memory`."""
 
 
 def analyze(options: MemoryOptions, gate: Gate, pool: Pool) -> MemoryReport:
@@ -31,7 +36,7 @@ def analyze(options: MemoryOptions, gate: Gate, pool: Pool) -> MemoryReport:
     inputs = Inputs(options.labels, gate)
     source = options.source
     report = MemoryReport(inputs=inputs.labels)
-    files = _find_snapshot_or_traces(source) if isinstance(source, str) else []
+    files, others = _find_snapshot_or_traces(source) if isinstance(source, str) else ([], [])
     if not files:
         checkpoint = inputs.open(source, options, headers_only=True)
         reject_optimizer_state(checkpoint, inputs.labels[0], "a model")
@@ -39,33 +44,50 @@ def analyze(options: MemoryOptions, gate: Gate, pool: Pool) -> MemoryReport:
     elif options != MemoryOptions(source=source):
         raise TfdebugError(f"{source}: is a {files[0].format}, and the options of an estimate need a checkpoint")
     else:
+        if others:
+            report.skipped.append(Skipped("other-files", f"no trace is in {_names(others)}"))
         _measure(inputs, report, Checkpoint(files=files), pool)
     return report
 
 
-def _find_snapshot_or_traces(path: str) -> list[StoredFile]:
-    """Returns the snapshot or the traces at a path, or nothing if it holds neither."""
+def _names(paths: list[str]) -> str:
+    return listed([os.path.basename(path) for path in paths])
+
+
+def _find_snapshot_or_traces(path: str) -> tuple[list[StoredFile], list[str]]:
+    """Returns the snapshot or the traces at a path, if it holds either, and the other JSON files of a folder."""
     if fs.is_folder(path):
-        return [StoredFile(fs.file(each), trace.FORMAT) for each in trace.traces_in(path, depth=0)]
+        traces, others = sort_files(list(fs.files_below(path, 0)))
+        return [StoredFile(fs.file(each), trace.FORMAT) for each in traces], others
     if not fs.is_file(path):
-        return []
+        return [], []
     probe = Probe(fs.file(path))
     if memory_snapshot.is_snapshot(probe.name, probe.head):
-        return [StoredFile(probe.file, memory_snapshot.FORMAT)]
+        return [StoredFile(probe.file, memory_snapshot.FORMAT)], []
     if trace.is_trace(probe.name, probe.head):
-        return [StoredFile(probe.file, trace.FORMAT)]
-    return []
+        return [StoredFile(probe.file, trace.FORMAT)], []
+    return [], []
 
 
 def _measure(inputs: Inputs, report: MemoryReport, opened: Checkpoint, pool: Pool) -> None:
     """Fills in the report from a snapshot or from traces."""
     inputs.add(opened)
     pool.expect(sum(stored.file.size for stored in opened.files))
+    errors: dict[str, TfdebugError] = {}
     for stored in opened.files:
         try:
             report.devices += _READERS[stored.format](stored.file, opened, pool)
         except DamagedFileError as error:
             opened.defects.append(defect_from_error(stored.file.path, error))
+        except TfdebugError as error:
+            errors[stored.file.path] = error
+    if len(errors) == len(opened.files):
+        raise next(iter(errors.values()))
+    if empty := [path for path, failure in errors.items() if isinstance(failure, _NoMemoryEventsError)]:
+        report.skipped.append(Skipped("other-traces", f"no memory events are in {_names(empty)}"))
+    for failure in errors.values():
+        if not isinstance(failure, _NoMemoryEventsError):
+            inputs.mark_unread(str(failure))
     for device in report.devices:
         if device.events and device.peak_bytes is None:
             inputs.mark_unread(f"the history of {device.device} does not lead to its blocks")
@@ -90,7 +112,7 @@ def _read_snapshot(file: File, opened: Checkpoint, pool: Pool) -> list[DeviceMem
 def _read_trace(file: File, _: Checkpoint, pool: Pool) -> list[DeviceMemory]:
     loaded = trace.load_trace(file.path, pool.advance, with_allocations=True)
     if not len(loaded.allocations):
-        raise TfdebugError(f"{file.path}: the trace has no memory events; profile with profile_memory=True")
+        raise _NoMemoryEventsError(f"{file.path}: the trace has no memory events; profile with profile_memory=True")
     return list(measure_trace(loaded, valid_text(file.path)))
 
 

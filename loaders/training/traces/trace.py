@@ -14,9 +14,7 @@ from numpy.typing import NDArray
 
 from tfdebug.loaders import limits
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
-from tfdebug.loaders.io import fs
 from tfdebug.loaders.training.traces.events import Arguments, Event, read_events
-from tfdebug.loaders.training.traces.recognition import sort_files
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -105,11 +103,6 @@ def is_trace(name: str, head: bytes) -> bool:
     """Whether a file is a trace, for a command that also takes checkpoints, whose only JSON files are indexes."""
     is_json = name.endswith((".json", ".json.gz")) and not name.endswith((".index.json", ".weights.json"))
     return is_json or bool(re.match(rb'(?s)\s*\{\s*".*(schemaVersion|traceEvents)"', head))
-
-
-def traces_in(folder: str, depth: int) -> list[str]:
-    """Returns the traces below a folder, damaged ones included."""
-    return sort_files(list(fs.files_below(folder, depth)))[0]
 
 
 def load_trace(path: str, advance: Callable[[int], None] = lambda _: None, *, with_allocations: bool = False) -> Trace:

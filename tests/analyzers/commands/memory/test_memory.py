@@ -267,6 +267,21 @@ def test_a_trace_counts_what_it_did_not_see_allocated():
     assert holders_of(device.holders) == {"(allocated before the recording)": 100, "aten::mm": 12}
 
 
+def test_no_file_of_a_folder_stops_the_rest(monkeypatch):
+    os.mkdir("traces")
+    write_trace("traces/rank-0.json", steps_of(10))
+    Path("traces/settings.json").write_text("{}")
+    assert "profile_memory=True" in cli("memory", "traces").err
+    write_trace("traces/rank-1.json", TRACE)
+    report = memory("traces")
+    named = {each.check: each.reason.split()[-1] for each in report.skipped if each.check.startswith("other-")}
+    assert (report.verdict, named) == ("pass", {"other-files": "settings.json", "other-traces": "rank-0.json"})
+    write_trace("traces/rank-2.json", TRACE * 2)
+    monkeypatch.setattr(limits, "MAX_EVENTS", len(TRACE))
+    report = memory("traces")
+    assert (report.verdict, len(report.devices), "rank-2.json" in report.unread[0]) == ("incomplete", 1, True)
+
+
 @settings(max_examples=300)
 @given(
     st.tuples(st.just("in.pickle"), damaged(pickle.dumps(training_allocator(3, 9).snapshot())))
