@@ -57,11 +57,17 @@ def assumption_about(state: ParameterState, algorithm: Algorithm | None) -> str 
     """Returns what had to be assumed, or could not be told, because several optimizers save the same keys."""
     if state.settings.get("is_assumed"):
         return "this Keras file states no betas or epsilon; Adam's defaults were assumed"
+    if algorithm == "adam" and may_be_radam(state):
+        return "Adam was assumed; timm's RAdamLegacy saves these same keys, so early steps get no figure"
     if algorithm == "adam" and not state.library and _has_only_plain_settings(state):
         return "the groups hold only the settings that Adam shares with its variants; Adam was assumed"
-    if algorithm == "unknown" and state.slots.keys() == _MOMENTS and state.betas and _has_only_plain_settings(state):
-        return "a script's own Adam and timm's RAdam save these same keys, so neither was assumed"
     return None
+
+
+def may_be_radam(state: ParameterState) -> bool:
+    """Whether a state is saved as both a script's own Adam and timm's RAdamLegacy save it."""
+    is_plain = "weight_decay" in state.settings and _has_only_plain_settings(state)
+    return is_plain and not (state.library or state.step_is_tensor)
 
 
 @lru_cache(maxsize=64)
@@ -78,7 +84,7 @@ def _of_two_moments(state: ParameterState) -> Algorithm:
         return "adam"
     if state.settings.keys() >= {"foreach", "differentiable"}:  # torch's own, and all of its Adams have `amsgrad`
         return "radam"
-    return "adam" if state.step_is_tensor and _has_only_plain_settings(state) else "unknown"
+    return "adam" if _has_only_plain_settings(state) else "unknown"
 
 
 def _has_lions_settings(state: ParameterState) -> bool:

@@ -178,6 +178,7 @@ def _measure_updates(parameters: list[Parameter], pool: Pool) -> list[Parameter]
             stats.epsilon_share = float(update["under_eps"] / update["active"])
         if recipe.rate is not None and not (update["non_finite"] or update["negative"]) and math.isfinite(update["uu"]):
             stats.update_rms = math.sqrt(update["uu"] / update["count"])
+            stats.update_is_estimated = not recipe.is_exact
             if 0 < update["ww"] < math.inf:
                 stats.update_ratio = math.sqrt(update["uu"] / update["ww"])
             if recipe.tests_rounding and update["moving"]:

@@ -4,7 +4,7 @@ import math
 
 from msgspec import Struct, structs
 
-from tfdebug.analyzers.commands.optimizer.algorithms import MASTER_SLOTS
+from tfdebug.analyzers.commands.optimizer.algorithms import MASTER_SLOTS, may_be_radam
 from tfdebug.analyzers.commands.optimizer.report import Algorithm
 from tfdebug.analyzers.compute.kernels.update import ADAPTIVE, LINEAR, SIGN
 from tfdebug.analyzers.core.casts import float_range
@@ -15,6 +15,8 @@ _GRADIENT_SWITCHES = ("caution", "cautious", "clipping_threshold")
 """timm's settings that mask or clip an update by the last gradient, which no file holds."""
 _RECTIFIED_FROM = 5
 """The length of RAdam's moving average up to which it steps like SGD with momentum."""
+_NEARLY_RECTIFIED = 0.85
+"""The share of Adam's update from which RAdam's is as near to it as the other estimates are to theirs."""
 _BOUND_SLACK = 1.5
 """How far the first moment may exceed the bound that the second sets.
 
@@ -40,6 +42,7 @@ class Recipe(Struct, frozen=True):
     """The largest m² / v that moments of the same gradients can have, with slack."""
     tests_rounding: bool = False
     """Whether to count the updates that the weight's dtype rounds away."""
+    is_exact: bool = True
 
     @property
     def tensors(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
@@ -100,15 +103,16 @@ def _without_weight(state: ParameterState, algorithm: Algorithm | None) -> Recip
     buffer_rate = 1.0 if settings.get("buffer_holds_rate") or settings.get("lr_in_momentum") else state.setting("lr")
     match algorithm:
         case "adam":
-            return _adam(state)
+            return _adam_or_radam(state) if may_be_radam(state) else _adam(state)
         case "radam":
             return _radam(state)
         case "rmsprop":
             # timm's RMSpropTF has epsilon under the root, where its recipes make it outweigh the gradient on purpose.
             eps = 0.0 if "lr_in_momentum" in settings else state.setting("eps") or 0.0
             return Recipe(buffer, slots["square_avg"], form=LINEAR, rate=buffer_rate if buffer else None, eps=eps)
-        case "sgd":  # Nesterov's step adds the last gradient to the buffer
-            return Recipe(buffer, None, form=LINEAR, rate=None if settings.get("nesterov") else buffer_rate)
+        case "sgd":
+            # Nesterov's step is the buffer one step ahead, with the last gradient for the next: about as large.
+            return Recipe(buffer, None, form=LINEAR, rate=buffer_rate, is_exact=not settings.get("nesterov"))
         case "lion":
             return Recipe(slots["exp_avg"], None, form=SIGN, rate=state.setting("lr"))
         case "adafactor" if "exp_avg" in slots:  # it averages whole updates, with their rate
@@ -145,3 +149,10 @@ def _radam(state: ParameterState) -> Recipe:
         return structs.replace(adam, form=LINEAR, eps=0.0)
     factor = math.sqrt((length - 4) * (length - 2) * longest / ((longest - 4) * (longest - 2) * length))
     return structs.replace(adam, rate=adam.rate * factor, eps=adam.eps * math.sqrt(adam.correction))
+
+
+def _adam_or_radam(state: ParameterState) -> Recipe:
+    """Adam's update, as an estimate, once RAdam's has come near it."""
+    adam, radam = _adam(state), _radam(state)
+    agrees = radam.form == ADAPTIVE and abs(radam.rate or 0) >= _NEARLY_RECTIFIED * abs(adam.rate or 0)
+    return structs.replace(adam, rate=adam.rate if agrees else None, is_exact=False)

@@ -34,7 +34,7 @@ class ParameterStats(Struct, gc=False):
     unread: str | None = None
     """Why its state could not be read, if it could not."""
     update_is_estimated: bool = False
-    """Whether the update also depended on the last gradient, as Adafactor's does, or was worked out from a sample."""
+    """Whether the update also depended on the last gradient, came from a sample, or may be another algorithm's."""
 
     @property
     def label(self) -> str:

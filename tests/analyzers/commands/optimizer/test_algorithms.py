@@ -76,10 +76,36 @@ def test_8_bit_state_decodes_as_bitsandbytes_does(name):
                 np.testing.assert_allclose(reader.values(slot, start, stop), expected[start:stop], rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["ASGD", "Adadelta", "Adagrad", "Adamax", "NAdam", "RMSprop", "Rprop", "nesterov"])
+@pytest.mark.parametrize("name", ["ASGD", "Adadelta", "Adagrad", "Adamax", "NAdam", "RMSprop", "Rprop"])
 def test_a_step_that_needs_the_last_gradient_has_no_figure(name):
-    report, _ = stepped(getattr(torch.optim, name, lambda weights: torch.optim.SGD(weights, 0.01, 0.9, nesterov=True)))
+    report, _ = stepped(getattr(torch.optim, name))
     assert (updates(report), problems(report)) == ([None, None], [])
+
+
+@pytest.mark.parametrize("gradient", [torch.randn_like, torch.ones_like])
+@pytest.mark.parametrize("momentum", [0.5, 0.9, 0.99])
+def test_nesterovs_step_is_estimated(momentum, gradient):
+    report, steps = stepped(lambda weights: torch.optim.SGD(weights, 1e-3, momentum, nesterov=True), gradient=gradient)
+    assert updates(report) == pytest.approx(steps, 0.26 if momentum == 0.5 else 0.16)
+    assert all(row.update_is_estimated for row in report.parameters)
+
+
+class ScriptsAdam(torch.optim.Adam):
+    def state_dict(self):
+        saved = super().state_dict()
+        groups = [{key: group[key] for key in ("params", *self.kept)} for group in saved["param_groups"]]
+        return {"state": {id: own | {"step": 30} for id, own in saved["state"].items()}, "param_groups": groups}
+
+
+@pytest.mark.parametrize(
+    ("beta2", "decay", "is_estimated"),
+    [(0.85, ["weight_decay"], True), (0.999, [], False), (0.999, ["weight_decay"], None)],
+)
+def test_a_scripts_adam_has_a_figure_unless_radams_would_be_another(monkeypatch, beta2, decay, is_estimated):
+    monkeypatch.setattr(ScriptsAdam, "kept", ["lr", "betas", "eps", *decay], raising=False)
+    report, steps = stepped(lambda weights: ScriptsAdam(weights, 0.01, (0.9, beta2)))
+    assert updates(report) == ([None, None] if is_estimated is None else pytest.approx(steps, 1e-3))
+    assert (report.summary.algorithms, report.parameters[0].update_is_estimated) == (["adam"], bool(is_estimated))
 
 
 def test_keys_that_a_script_adds_to_a_group_change_nothing():
@@ -89,7 +115,7 @@ def test_keys_that_a_script_adds_to_a_group_change_nothing():
 
 def test_groups_that_name_no_algorithm_say_what_was_assumed():
     saved = torch.load(SAVED / "timm-radam.pt")["optimizer"]
-    assert "neither was assumed" in tfdebug.optimizer(saved).skipped[0].reason
+    assert "early steps get no figure" in tfdebug.optimizer(saved).skipped[0].reason
     for own in saved["state"].values():
         own["step"] = torch.tensor(30.0)
     report = tfdebug.optimizer(saved)
