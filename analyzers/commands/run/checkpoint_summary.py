@@ -41,6 +41,8 @@ class OptimizerStateSummary(Struct):
     """What `optimizer` measured and found in one checkpoint."""
 
     step: int | None
+    group_steps: dict[int, int]
+    """The highest count of steps in each parameter group, of all optimizers."""
     scheduler_step: int | None
     update_ratio: float | None
     shapes: list[tuple[int, ...] | None]
@@ -234,8 +236,10 @@ def _add_optimizer(summary: CheckpointSummary, options: OptimizerOptions, gate: 
         report = optimizer.analyze(options, gate, pool)
     except NoStateError:
         return
+    counts = {(row.step, row.group) for row in report.parameters if row.step is not None}
     summary.optimizer = OptimizerStateSummary(
         step=report.summary.step,
+        group_steps={group: step for step, group in sorted(counts)},
         scheduler_step=report.summary.scheduler_step,
         update_ratio=report.summary.median_update_ratio,
         shapes=[parameter.shape for parameter in report.parameters],

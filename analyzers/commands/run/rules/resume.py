@@ -23,8 +23,8 @@ def _with_optimizer(timeline: Timeline) -> list[tuple[TimelineEntry, OptimizerSt
 def optimizer_reset(timeline: Timeline) -> Iterator[Hit]:
     """The optimizer or the scheduler began to count afresh at a resume.
 
-    Its count trails the trainer's, or has not risen since the checkpoint before although the weights moved. Every
-    later checkpoint shows the same lag, and each reset is reported once.
+    Its count trails the trainer's, or has not risen since the checkpoint before although the weights moved, or
+    went back in one of several optimizers. Every later checkpoint shows the same lag, and each reset is reported once.
 
     Remedy: resume from before that step, with the optimizer's and the scheduler's state.
     """
@@ -64,7 +64,8 @@ def _first_step_counted(before: TimelineEntry, after: TimelineEntry, count: int)
 def _fallen_count(earlier: TimelineEntry, later: TimelineEntry) -> tuple[str, int, int] | None:
     """Returns which counter was started afresh between two checkpoints, with its old and new counts.
 
-    A scheduler may step only once an epoch, so it must go back, where the optimizer need only stand still.
+    A scheduler may step only once an epoch, and one of several optimizers may pause. So those must go back, where the
+    highest count need only stand still.
     """
     before, after = earlier.summary.optimizer, later.summary.optimizer
     if before is None or after is None or not (later.change and later.change.relative_l2):
@@ -73,6 +74,9 @@ def _fallen_count(earlier: TimelineEntry, later: TimelineEntry) -> tuple[str, in
         return "optimizer", before.step, after.step
     if before.scheduler_step and after.scheduler_step is not None and after.scheduler_step < before.scheduler_step:
         return "scheduler", before.scheduler_step, after.scheduler_step
+    for group, old in before.group_steps.items() if before.shapes == after.shapes else ():
+        if (new := after.group_steps.get(group, old)) < old:
+            return f"optimizer of group {group}", old, new
     return None
 
 

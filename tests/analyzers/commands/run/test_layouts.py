@@ -195,3 +195,21 @@ def test_the_parts_of_one_run_are_not_several(tmp_path, names):
 def test_runs_are_told_apart(tmp_path, runs, inside):
     names = [f"{run}/{name}" for run in runs for name in inside]
     assert runs_among(tmp_path, [*names, "slurm-1.out", "results.csv", "base/model.safetensors"]) == runs
+
+
+@pytest.mark.parametrize(("counts", "is_reset"), [((30, 60, 21), True), ((30, 60, 60), False), ((0, 0, 21), False)])
+def test_one_of_two_optimizers_may_pause_or_start_late_but_not_count_afresh(tmp_path, counts, is_reset):
+    torch.manual_seed(0)
+    models = {"generator": torch.nn.Linear(8, 16), "discriminator": torch.nn.Linear(16, 4)}
+    for step, count in zip((30, 60, 90), counts, strict=True):
+        saved = {"step": step}
+        for (name, model), steps in zip(models.items(), (step, count), strict=True):
+            optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+            for _ in range(steps):
+                for weight in model.parameters():
+                    weight.grad = torch.randn_like(weight)
+                optimizer.step()
+            saved |= {name: model.state_dict(), f"optimizer_{name}": optimizer.state_dict()}
+        torch.save(saved, tmp_path / f"step_{step}.pt")
+    resets = [each.step for each in tfdebug.run(tmp_path).findings if each.rule == "optimizer-reset"]
+    assert resets == [70] * is_reset
