@@ -22,6 +22,7 @@ _DIFFUSERS_KEY = "lora_adapter_metadata"
 _MAX_MATCH_ATTEMPTS = 10**8
 """The ways in which a regular expression may have to be tried on a name. Python's matcher cannot be stopped."""
 _ONE_CHARACTER = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*\]", re.DOTALL)
+_PLAIN_NAME = re.compile(r"[\w.-]+")
 _REPEAT = re.compile(r"[*+]\??|\{[0-9,]*\}\??")
 
 
@@ -38,12 +39,43 @@ class Strength(Struct, frozen=True):
     """Whether it is still to be divided by the rank. MLX states the quotient."""
 
 
+class _Overrides:
+    """A `rank_pattern` or an `alpha_pattern`. The first pattern that matches a name's end, from a dot on, decides.
+
+    One may name each of many thousand modules. So plain names, whose dots match any character, are looked up: by their
+    length, and then by what lies between their dots.
+    """
+
+    def __init__(self, patterns: dict[str, object]) -> None:
+        self._values = list(patterns.values())
+        self._expressions: list[tuple[int, str]] = []
+        self._names: dict[int, dict[tuple[int, ...], dict[str, int]]] = {}
+        for place, pattern in enumerate(map(str, patterns)):
+            if _PLAIN_NAME.fullmatch(pattern):
+                dots = tuple(at for at, character in enumerate(pattern) if character == ".")
+                self._names.setdefault(len(pattern), {}).setdefault(dots, {})[pattern] = place
+            else:
+                self._expressions.append((place, rf"(.*\.)?({pattern})"))
+
+    def value_for(self, name: str, default: object) -> object:
+        first = len(self._values)
+        for start in (0, *(at + 1 for at, character in enumerate(name) if character == ".")):
+            for dots, places in self._names.get(len(name) - start, {}).items():
+                ending = list(name[start:])
+                for at in dots:
+                    ending[at] = "."
+                first = min(first, places.get("".join(ending), first))
+        first = next((place for place, each in self._expressions if place < first and _matches(each, name)), first)
+        return self._values[first] if first < len(self._values) else default
+
+
 class AdapterSettings:
     """Finds each module's settings where a loader would: in the config, or else in the file's metadata."""
 
     def __init__(self, component: Component, metadata: Mapping[str, str]) -> None:
         self._config, self._metadata = component.config, metadata
         self._diffusers_configs = _diffusers_configs(metadata)
+        self._overrides: dict[int, _Overrides] = {}
 
     def config_of(self, module: str) -> tuple[Mapping[str, Any], str]:
         """Returns the PEFT config that applies to a module, and the module's name as that config knows it."""
@@ -54,9 +86,17 @@ class AdapterSettings:
             return self._diffusers_configs[part], within
         return self._diffusers_configs.get("", self._config), module
 
+    def setting_for(self, config: Mapping[str, Any], name: str, key: str, pattern_key: str) -> float | None:
+        """Returns PEFT's `r` or `lora_alpha` for one module, after applying its `rank_pattern` or `alpha_pattern`."""
+        if not isinstance(patterns := config.get(pattern_key), dict):
+            return as_number(config.get(key))
+        if id(patterns) not in self._overrides:
+            self._overrides[id(patterns)] = _Overrides(patterns)
+        return as_number(self._overrides[id(patterns)].value_for(name, config.get(key)))
+
     def strength(self, config: Mapping[str, Any], name: str) -> Strength | None:
         """Returns what scales the update of the module or parameter `name`, if anything states it."""
-        if (alpha := setting_for(config, name, "lora_alpha", "alpha_pattern")) is not None:
+        if (alpha := self.setting_for(config, name, "lora_alpha", "alpha_pattern")) is not None:
             key = "lora_alpha" if alpha == config.get("lora_alpha") else "alpha_pattern"
             where = "the config" if config is self._config else "the file's metadata"
             return Strength(alpha, f"{key} in {where}")
@@ -78,18 +118,6 @@ def _diffusers_configs(metadata: Mapping[str, str]) -> dict[str, dict[str, Any]]
             part, _, key = name.rpartition(".")
             configs.setdefault(part, {})[key] = value
     return configs
-
-
-def setting_for(config: Mapping[str, Any], name: str, key: str, pattern_key: str) -> float | None:
-    """Returns PEFT's `r` or `lora_alpha` for one module, after applying its `rank_pattern` or `alpha_pattern`.
-
-    The first pattern that matches the end of the name, from a dot on, decides.
-    """
-    overrides = config.get(pattern_key)
-    for pattern, value in overrides.items() if isinstance(overrides, dict) else ():
-        if _matches(rf"(.*\.)?({pattern})", name):
-            return as_number(value)
-    return as_number(config.get(key))
 
 
 def as_number(value: object) -> float | None:

@@ -13,7 +13,6 @@ from tfdebug.analyzers.model.adapter_settings import (
     CostlyPatternError,
     Strength,
     as_number,
-    setting_for,
 )
 from tfdebug.analyzers.model.adapters import (
     FactorPair,
@@ -189,7 +188,7 @@ def _fill_in(update: Update, anatomy: Anatomy, settings: AdapterSettings) -> str
     if factors is None:
         return "its LoRA factors do not fit each other"
     if len(factors[0].shape) == 2 and (parameter or adapts_experts(update.module)):
-        stated = setting_for(config, name, "r", "rank_pattern")
+        stated = settings.setting_for(config, name, "r", "rank_pattern")
         if not isinstance(stated, int) or stated < 1 or rank % stated:
             return "the config's rank does not tell how many experts the factors hold"
         if stated < rank:

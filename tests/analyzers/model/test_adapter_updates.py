@@ -1,12 +1,15 @@
 import contextlib
 import random
 import re
+from itertools import permutations
 
 import numpy as np
 import pytest
 
 import tfdebug
-from tfdebug.analyzers.model.adapter_settings import is_left_out, setting_for
+from tfdebug.analyzers.model import adapter_settings
+from tfdebug.analyzers.model.adapter_settings import AdapterSettings, is_left_out
+from tfdebug.loaders.tensors.checkpoint import Component
 
 from support import save
 
@@ -22,10 +25,26 @@ VALUES = [None, True, 0, -1, 1, 2, 2.5, 10**18, "", "ADALORA", "(", [], [0, 3], 
     ["q_proj", "proj", "^q_proj", r"\d{2}\.\w+\.[qk]_proj", r"1\..*", r"(?!k)._proj", "k_proj|q_proj", "q_proj$", "q*"],
 )
 def test_a_pattern_applies_where_peft_applies_it(pattern):
-    config = {"lora_alpha": 1, "alpha_pattern": {pattern: 2}}
-    assert setting_for(config, MODULE, "lora_alpha", "alpha_pattern") == 1 + bool(
-        re.match(rf"(.*\.)?({pattern})$", MODULE)
-    )
+    assert alphas({pattern: 2}, [MODULE]) == [1 + bool(re.match(rf"(.*\.)?({pattern})$", MODULE))]
+
+
+def alphas(patterns, modules):
+    config = {"lora_alpha": 1, "alpha_pattern": patterns}
+    settings = AdapterSettings(Component("", config=config), {})
+    return [settings.strength(config, module).value for module in modules]
+
+
+def test_the_first_pattern_decides_among_names_and_expressions():
+    patterns = ["q.proj", "2.self_attn.q_proj", "1..self_attn.q_proj", MODULE, f"x.{MODULE}", ".q_proj", "[kq]_proj"]
+    for chosen in permutations(patterns, 3):
+        matching = (alpha for alpha, each in enumerate(chosen, 2) if re.match(rf"(.*\.)?({each})$", MODULE))
+        assert alphas({each: alpha for alpha, each in enumerate(chosen, 2)}, [MODULE]) == [next(matching, 1)]
+
+
+def test_a_pattern_for_each_module_is_not_tried_on_every_other(monkeypatch):
+    monkeypatch.delattr(adapter_settings, "_matches")
+    patterns = {f"layers.{n // 128}.mlp.experts.{n % 128}.up_proj": n for n in range(6000)}
+    assert alphas(patterns, [f"model.{name}" for name in patterns]) == list(range(6000))
 
 
 @pytest.mark.parametrize(
