@@ -12,10 +12,8 @@ from tfdebug.loaders.io.file_names import names_a_zero_folder, ranks_in
 from tfdebug.loaders.io.fs import list_folder
 
 _FIRST = re.compile(r"optim(izer)?(_state|_0)?")
-_NAMED = re.compile(
-    r"(?!.*(model|config|arg|hparam|setting))([a-z_.-]*[_.-])?optim(izer)?([_.-][a-z_.-]*)?", re.IGNORECASE
-)
-"""Matches `optimizer_d` and `critic.optimizer`. With a number in it, a name may be that of another step's."""
+_NEVER_STATE = re.compile(r"model|config|arg|hparam|setting|[^a-z_.-]", re.IGNORECASE)
+"""With a number in it, a name may be that of another step's."""
 _WORD = re.compile(r"[0-9]+|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _COMMON_WORD = re.compile(r"0|opt(im(izer)?)?s?|(lr|scheduler|state|dict|model|net|network|weight|pytorch|fsdp)s?")
 
@@ -51,8 +49,15 @@ def state_names(folder: str, names: Sequence[str]) -> list[str]:
     if suffix := next((each for each in (".bin", "_0") if found == [f"optimizer{each}"]), None):
         while (name := f"optimizer_{len(found)}{suffix.removeprefix('_0')}") in names:  # accelerate counts on
             found.append(name)
-    named = {tag_of(name): name for name in reversed(stored) if _NAMED.fullmatch(_stem(name)) and "." in name}
+    named = {tag_of(name): name for name in reversed(stored) if _names_an_optimizer(name)}
     return found + [name for tag, name in reversed(named.items()) if tag and fs.is_file(os.path.join(folder, name))]
+
+
+def _names_an_optimizer(name: str) -> bool:
+    """Whether a file is named as `optimizerD.pt` or `critic.optim.bin` are. `opt` also marks optimized exports."""
+    stem = _stem(name)
+    words = ("optim", "optimizer", "opt") if name.endswith((".pt", ".pth")) else ("optim", "optimizer")
+    return "." in name and not _NEVER_STATE.search(stem) and any(each.lower() in words for each in _WORD.findall(stem))
 
 
 def _rank_folders(folder: str, names: Sequence[str]) -> list[str]:

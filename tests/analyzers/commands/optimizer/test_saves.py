@@ -88,8 +88,23 @@ def test_a_model_in_a_folder_of_its_own_as_diffusers_saves_it(tmp_path):
     assert weight_sizes(tfdebug.optimizer(tmp_path)) == sizes_of(model)
 
 
+@pytest.mark.parametrize("name", ["opt_small.pt", "unet_opt.pth"])
+def test_weights_that_are_named_like_state_add_no_optimizer(tmp_path, name):
+    model, optimizer = trained()
+    torch.save(model.state_dict(), tmp_path / name)
+    torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
+    report = tfdebug.optimizer(tmp_path)
+    assert (report.verdict, len(report.parameters)) == ("pass", len(model.state_dict()))
+
+
 @pytest.mark.parametrize(
-    "names", [("netG", "netD", "optimizer_G", "optimizer_D"), ("model", "critic", "optimizer", "critic_optim")]
+    "names",
+    [
+        ("netG", "netD", "optimizer_G", "optimizer_D"),
+        ("netG", "netD", "optimizerG", "optimizerD"),
+        ("model", "critic", "optimizer", "critic_optim"),
+        ("model", "disc", "optimizer", "disc_opt"),
+    ],
 )
 def test_twin_models_are_told_apart_by_name_in_one_file_or_in_four(tmp_path, names):
     (one, first), (other, second) = trained(), trained(scale=3)
