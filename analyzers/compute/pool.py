@@ -107,7 +107,8 @@ class Pool:
     def expect(self, nbytes: int) -> None:
         """Adds to the total that progress is shown against."""
         self._planned_bytes += nbytes
-        self.advance(0)
+        if nbytes:
+            self.advance(0)
 
     def advance(self, nbytes: int) -> None:
         """Counts bytes as read. `map` does so for its tasks."""

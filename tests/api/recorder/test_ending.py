@@ -28,7 +28,8 @@ def raising(error, at):
         (torch.OutOfMemoryError("CUDA out of memory."), "crashed", "gpu-memory"),
         (SystemExit(1), "crashed", "exception"),
         (KeyboardInterrupt(), "unfinished", "interrupted"),
-        (StopIteration(), "finished", None),
+        (StopIteration(), "crashed", "exception"),
+        (type("EarlyStop", (Exception,), {})(), "finished", None),
         (SystemExit(0), "unknown", None),
     ],
 )
