@@ -15,6 +15,7 @@ from tfdebug.loaders.formats.registry import FOLDER_FORMATS, SUFFIXES, FolderFor
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.file_names import ranks_in
 from tfdebug.loaders.io.fs import list_folder
+from tfdebug.loaders.tensors.nested import names_an_average
 
 ADAPTER_STEMS = ("adapter_model", "pytorch_lora_weights")
 KNOWN_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "tf_model", "flax_model", *ADAPTER_STEMS)
@@ -24,6 +25,10 @@ _NOT_WEIGHTS = re.compile(r"(optimizer|scheduler|scaler|training_args|rng_state|
 """What a trainer saves beside the weights, under the same suffixes."""
 _VERL_STEP = re.compile(r"global_step_[0-9]+")
 _VERL_DATA_LOADER = re.compile(r"data(_[0-9]+)?\.pt")
+
+_LEADING_ROLE = re.compile(r"generator|actor|(?<![a-z])(gen|(net_?)?g)(?![a-z])", re.IGNORECASE)
+_OPPOSING_ROLE = re.compile(r"discriminator|critic|(?<![a-z])(disc?|(net_?)?d)(?![a-z])", re.IGNORECASE)
+"""The two models of a GAN or of an agent. The leading one is trained to be used."""
 
 RANK_FILES = FolderFormat("distributed.rank_files:load", r"actor|.*[0-9].*")
 """A file for each rank. Its marker only says where to look, since what the files hold decides."""
@@ -182,6 +187,9 @@ def choose_weight_set(folder: str, sets: Sequence[WeightSet], variant: str | Non
         raise TfdebugError(f"{folder}: no variant {variant!r} among {labels}")
     if known := [found for found in sets if found.stem in KNOWN_STEMS]:
         return known[0]
+    leading = [found for found in sets if _LEADING_ROLE.search(found.stem) and not names_an_average(found.label)]
+    if len({found.stem for found in leading}) == 1 and any(_OPPOSING_ROLE.search(found.stem) for found in sets):
+        return leading[0]  # the others are checked beside it
     if len({found.stem for found in sets}) > 1:
         raise TfdebugError(f"{folder}: holds several sets of weights ({labels}); name one, or pick it with --variant")
     return sets[0]

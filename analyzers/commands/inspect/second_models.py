@@ -19,7 +19,8 @@ from tfdebug.loaders.tensors.tensor import Tensor
 
 _RULES = (zeros.zero_tensor, values.outlier_values, zeros.zero_run, peers.scale_outlier, values.negative_variance)
 _SECOND_MODEL = re.compile(
-    r"((pytorch_)?model(_fsdp)?_[0-9](\.[a-z]+)?|[^/]*(critic|discriminator|generator|net_?[dg](?![a-z]))[^/]*)/",
+    r"((pytorch_)?model(_fsdp)?_[0-9](\.[a-z]+)?"
+    r"|[^/]*(critic|discriminator|generator|net_?[dg](?![a-z]))[^/]*|(disc?|d)\.\w+)/",
     re.IGNORECASE,
 )
 """Matches the file or folder that a tensor's name starts with. Other weights may be anything, such as a cache."""

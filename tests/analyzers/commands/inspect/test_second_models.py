@@ -40,3 +40,17 @@ def test_a_trainers_own_save_may_hold_an_unmerged_adapter(tmp_path, file, expect
     weights = {name.replace("up_proj", "up_proj.base_layer"): torch.tensor(each) for name, each in decoder().items()}
     torch.save(weights, tmp_path / file)
     assert problems(tfdebug.inspect(tmp_path / file)) == expected
+
+
+@pytest.mark.parametrize("names", [("netG", "netD"), ("generator", "discriminator"), ("G", "D"), ("actor", "critic")])
+@pytest.mark.parametrize("broken", [0, 1])
+def test_a_save_of_two_named_models_is_judged_on_both(tmp_path, names, broken):
+    for step in (10, 20):
+        (tmp_path / f"step_{step}").mkdir()
+        for place, name in enumerate(names):
+            weights = {key: torch.tensor(value) * (1 + step / 1000) for key, value in decoder(seed=place).items()}
+            weights[NAME] *= (step, place) != (20, broken)
+            torch.save(weights, tmp_path / f"step_{step}/{name}.pth")
+    report = tfdebug.run(tmp_path)
+    assert (problems(report), report.last_good_checkpoint) == ([("zero-tensor", "error")], "step_10")
+    assert report.findings[0].tensors == [f"{names[1]}.pth/{NAME}" if broken else NAME]
