@@ -254,8 +254,8 @@ def test_a_damaged_or_thinned_older_checkpoint_spoils_only_itself(tmp_path):
 
 def test_a_checkpoint_that_cannot_be_judged_is_never_good(tmp_path):
     newest = trainer_run(tmp_path) / "checkpoint-400"
-    shutil.copy(newest / "model.safetensors", newest / "critic.safetensors")
-    (newest / "model.safetensors").rename(newest / "actor.safetensors")
+    shutil.copy(newest / "model.safetensors", newest / "decoder.safetensors")
+    (newest / "model.safetensors").rename(newest / "encoder.safetensors")
     shutil.rmtree(tmp_path / "checkpoint-300")
     report = tfdebug.run(tmp_path, ignore="damaged-file")
     assert (report.verdict, report.exit_code, report.last_good_checkpoint) == ("incomplete", 2, "checkpoint-200")
