@@ -12,6 +12,8 @@ from tfdebug.loaders.tensors.dtypes import Floats
 
 LASTING_RATIO = 1.15
 """The level after a rise over the level before it, from which the rise counts as lasting."""
+RESUME_SIGMAS, RESUME_RATIO = 5, 1.03
+"""The defaults of `resume-jump`, to which `divergence` leaves such a jump."""
 _MIN_POINTS_BEFORE = 3
 """The points that a jump needs before it, to have a level to leave."""
 _ONSET_SIGMAS, _RECOVERY_SIGMAS = 3, 2

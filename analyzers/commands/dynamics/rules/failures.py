@@ -8,7 +8,15 @@ import numpy as np
 
 from tfdebug.analyzers.commands.dynamics.history import History, a_gradient_norm, a_loss, enough_losses
 from tfdebug.analyzers.commands.dynamics.non_finite import Breakdown
-from tfdebug.analyzers.commands.dynamics.spikes import LASTING_RATIO, Rise, final_level, find_lasting_rise
+from tfdebug.analyzers.commands.dynamics.spikes import (
+    LASTING_RATIO,
+    RESUME_RATIO,
+    RESUME_SIGMAS,
+    Rise,
+    final_level,
+    find_jump_at,
+    find_lasting_rise,
+)
 from tfdebug.analyzers.compute.curve import MIN_POINTS, Curve
 from tfdebug.analyzers.compute.precision import are_rounded_zeros
 from tfdebug.analyzers.compute.series import count_trailing
@@ -170,8 +178,9 @@ def divergence(
     step, cause = _cause(history, rise)
     if history.is_explained(loss.step(rise.start)) or (not is_lost and history.follows_restart(rise.start)):
         return
+    resumes = (each for each in history.log.resumed_at if loss.step(max(rise.start - 3, 0)) < each)
     at_resume = any(
-        loss.step(max(rise.start - 3, 0)) < each <= loss.step(rise.start) for each in history.log.resumed_at
+        each <= loss.step(rise.start) and find_jump_at(loss, each, RESUME_SIGMAS, RESUME_RATIO) for each in resumes
     )
     if at_resume and not (is_lost or cause) and history.names_causes:
         return  # `resume-jump` says more

@@ -8,7 +8,7 @@ from msgspec import structs
 
 from tfdebug.analyzers.commands.dynamics.evaluation import MIN_EVALUATIONS, find_upturn, levels_around
 from tfdebug.analyzers.commands.dynamics.history import History, a_gradient_norm, a_loss, enough_losses
-from tfdebug.analyzers.commands.dynamics.spikes import Rise, find_jump_at, find_spikes
+from tfdebug.analyzers.commands.dynamics.spikes import RESUME_RATIO, RESUME_SIGMAS, Rise, find_jump_at, find_spikes
 from tfdebug.analyzers.commands.dynamics.stall import is_stall
 from tfdebug.analyzers.compute.curve import MIN_POINTS, SPIKE_RATIO, Curve
 from tfdebug.analyzers.core.report import Facts
@@ -37,8 +37,10 @@ _LOST_STATE = "optimizer's moments, the step of the schedule and every weight we
 def resume_jump(
     history: History,
     *,
-    sigmas: Annotated[float, "The height over the level before, in deviations of the noise."] = 5,
-    ratio: Annotated[float, "The loss over that level. A sound resume changes only the order of the data."] = 1.03,
+    sigmas: Annotated[float, "The height over the level before, in deviations of the noise."] = RESUME_SIGMAS,
+    ratio: Annotated[
+        float, "The loss over that level. A sound resume changes only the order of the data."
+    ] = RESUME_RATIO,
 ) -> Iterator[Hit]:
     """The loss jumps where the job was resumed, so some state was not restored.
 

@@ -87,6 +87,12 @@ def test_a_jump_at_a_resume_blames_lost_state(size, lasting):
     assert (found.step, "optimizer" in found.advice) == (300, True)
 
 
+def test_a_slow_climb_is_a_divergence_wherever_the_job_was_resumed():
+    loss = falling(noise=0.01) + 0.006 * np.maximum(np.arange(1, 401) - 250, 0)
+    for step in range(235, 255):
+        assert problems(judged(loss, resumed_at=[step])) == [("divergence", "warning")]
+
+
 def test_a_resume_that_begins_again_lost_the_weights():
     loss = np.append(falling(300), falling(300, seed=1)) * np.linspace(1, 0.99, 600)
     assert "weights were loaded" in only(judged(loss, resumed_at=[301]), "resume-jump", "warning").advice
