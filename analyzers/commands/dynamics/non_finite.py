@@ -21,7 +21,7 @@ It halves the scale at each overflow, and starts from 2**32 at most.
 """
 _MIN_RECURRENCES = 3
 """How often a metric must come back from NaN to be one that some batches leave undefined, as 0/0 does a precision."""
-SUDDEN_FALL_SHARE = 0.02
+_SUDDEN_FALL_SHARE = 0.02
 """The share of the first loss from above which a fall to 0.0 hides a NaN.
 
 A loss that was merely rounded to 0.0 came down to it.
@@ -56,6 +56,11 @@ class Breakdown(Struct, frozen=True):
         """Whether it shows that the training itself broke, and not only a measure of it."""
         return self.sign not in ("evaluation", "metric")
 
+    @property
+    def ends_training(self) -> bool:
+        """Whether the training broke and never came back."""
+        return self.lasts and self.is_of_training
+
 
 def is_centred(log: Log) -> bool:
     """Whether the loss measures no progress: a policy's, such as GRPO's, which starts at 0, or a GAN's."""
@@ -81,9 +86,13 @@ def false_zeros(log: Log) -> NDArray[np.bool_]:
         final = count_trailing(is_zero)
         earlier = values[: len(values) - final]
         earlier = earlier[np.isfinite(earlier)]
-        is_sudden = len(earlier) and earlier.min() > 0 and median(earlier[-5:]) > SUDDEN_FALL_SHARE * earlier[0]
-        final = final if is_sudden and not is_centred(log) else 0
+        final = final if is_far_from_zero(earlier) and not is_centred(log) else 0
     return _tail_mask(len(values), final)
+
+
+def is_far_from_zero(losses: NDArray[np.float64]) -> bool:
+    """Whether finite losses end so high that a 0.0 after them is sudden, and no rounded fall."""
+    return bool(len(losses) and losses.min() > 0 and median(losses[-5:]) > _SUDDEN_FALL_SHARE * losses[0])
 
 
 def _norm_beside_zeros(log: Log) -> Series | None:
@@ -125,9 +134,7 @@ def find_breakdown(log: Log) -> Breakdown | None:
     found = list(filter(None, signs))
     if not found:
         return None
-    gravest = min(
-        found, key=lambda s: (-SEVERITY_RANK[s.severity], not (s.lasts and s.is_of_training), not s.lasts, s.step)
-    )
+    gravest = min(found, key=lambda s: (-SEVERITY_RANK[s.severity], not s.ends_training, not s.lasts, s.step))
     first = min((sign for sign in found if sign.severity == gravest.severity), key=lambda sign: sign.first_step)
     return structs.replace(
         gravest,

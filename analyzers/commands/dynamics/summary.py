@@ -87,7 +87,7 @@ def conclude(report: DynamicsReport, history: History) -> None:
     summary = report.summary
     rules = {finding.rule for finding in report.findings}
     onset = history.breakdown
-    stays_non_finite = onset is not None and onset.lasts and onset.is_of_training
+    stays_non_finite = onset is not None and onset.ends_training
     if "divergence" in rules or stays_non_finite:
         summary.convergence = "diverged"
     elif summary.convergence == "converged" and rules & {"lr-zero", "no-gradient"}:

@@ -41,7 +41,7 @@ def _fold_symptoms(report: RunReport, timeline: Timeline) -> None:
         if stored := [each for each in untrained if each.rule != OPTIMIZER_RESET or each.step is None]:
             cause.message += " The checkpoints agree that the weights got no gradient."
             symptoms += stored
-    if rules := list(dict.fromkeys(each.rule for each in symptoms)):
+    if rules := {each.rule for each in symptoms}:
         report.findings = [each for each in report.findings if each not in symptoms]
         for each in report.findings:
             each.follows = None if each.follows in rules else each.follows

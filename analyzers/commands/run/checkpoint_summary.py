@@ -118,17 +118,7 @@ def summarise_checkpoint(saved: SavedCheckpoint, selection: Selection, gate: Gat
             summary.scales_loss = saved_checkpoint.holds_a_loss_scaler(saved, model.tree)
             summary.epoch = count_in(model.tree, "epoch")
             _add_weights(summary, weights, model, selection, gate, pool)
-            states = optimizer_paths(saved.path) if fs.is_folder(saved.path) else []
-            source = saved.path if states else saved_checkpoint.optimizer_of(saved)
-            states = states or ([source] if source else [])
-            if states or (model.optimizer and model.optimizer.key is None) or holds_megatron_state(model):
-                # A DeepSpeed folder brings its own master weights, which the copy beside it only rounds.
-                is_apart = any(names_optimizer_state(os.path.basename(each)) for each in states)
-                options = OptimizerOptions(
-                    source=source or weights, variant=variant, weights=weights if is_apart else None
-                )
-                _add_optimizer(summary, options, gate, pool)
-                interpreted = (states or [weights]) if summary.optimizer else []
+            interpreted = _add_optimizers(summary, saved, weights, model, variant, gate, pool)
     with _noting_failure(summary):
         _add_side_files(summary, saved, model, interpreted, selection, gate, pool)
     return summary
@@ -230,12 +220,28 @@ def _sizes(summary: InspectSummary, *roles: Role) -> Iterator[tuple[str, float]]
             yield from ((name, size) for name, size in zip(names, sizes, strict=True) if size is not None)
 
 
-def _add_optimizer(summary: CheckpointSummary, options: OptimizerOptions, gate: Gate, pool: Pool) -> None:
-    """Judges all of a save's optimizers."""
+def _add_optimizers(
+    summary: CheckpointSummary,
+    saved: SavedCheckpoint,
+    weights: str,
+    model: Checkpoint,
+    variant: str | None,
+    gate: Gate,
+    pool: Pool,
+) -> list[str]:
+    """Judges all of a save's optimizers, and returns the paths that hold their state."""
+    states = optimizer_paths(saved.path) if fs.is_folder(saved.path) else []
+    source = saved.path if states else saved_checkpoint.optimizer_of(saved)
+    states = states or ([source] if source else [])
+    if not (states or (model.optimizer and model.optimizer.key is None) or holds_megatron_state(model)):
+        return []
+    # A DeepSpeed folder brings its own master weights, which the copy beside it only rounds.
+    is_apart = any(names_optimizer_state(os.path.basename(each)) for each in states)
+    options = OptimizerOptions(source=source or weights, variant=variant, weights=weights if is_apart else None)
     try:
         report = optimizer.analyze(options, gate, pool)
     except NoStateError:
-        return
+        return []
     counts = {(row.step, row.group) for row in report.parameters if row.step is not None}
     summary.optimizer = OptimizerStateSummary(
         step=report.summary.step,
@@ -246,3 +252,4 @@ def _add_optimizer(summary: CheckpointSummary, options: OptimizerOptions, gate: 
         findings=_new_problems(summary, report),
     )
     _add_gaps_and_sources(summary, report)
+    return states or [weights]

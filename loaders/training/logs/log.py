@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.tensors.checkpoint import StoredFile
+from tfdebug.loaders.training.logs.column_names import is_epoch
 
 ObjectiveKind = Literal["loss", "parts", "adversarial", "evaluation", "reward"]
 """What a log is judged on: its training loss, the sum of a loss's parts, a GAN's generator loss, or, for want of a
@@ -109,6 +110,11 @@ class Log(Struct, kw_only=True):
     def judged(self) -> Series | None:
         """The curve that the log is judged on, and whose steps are the run's."""
         return self.loss or self.reward
+
+    @property
+    def epochs(self) -> Series | None:
+        """The column that counts epochs."""
+        return next((each for each in self.metrics if is_epoch(each.name) and len(each.values)), None)
 
     def note_resumes(self, steps: Iterable[int]) -> None:
         """Adds resumes at which the steps need not have gone back. One before the first point is the log's start."""

@@ -76,7 +76,7 @@ def non_finite(history: History) -> Iterator[Hit]:
     if found.earlier:
         message += f" The first is in {first.metric}, at step {first.first_step:,}."
     began, diverged_at = found.step, None
-    if found.lasts and found.is_of_training:
+    if found.ends_training:
         rise = (
             find_lasting_rise(history.loss, _SIGMAS, LASTING_RATIO) if history.loss and not history.is_centred else None
         )

@@ -8,14 +8,13 @@ from typing import Annotated
 import numpy as np
 
 from tfdebug.analyzers.commands.dynamics.history import History
-from tfdebug.analyzers.commands.dynamics.non_finite import SUDDEN_FALL_SHARE
+from tfdebug.analyzers.commands.dynamics.non_finite import is_far_from_zero
 from tfdebug.analyzers.commands.dynamics.rules.no_signal import no_signal
 from tfdebug.analyzers.common.chance import AT_CHANCE_ADVICE, find_flat_loss, improves
 from tfdebug.analyzers.compute.curve import MIN_POINTS, Curve, finite_part
 from tfdebug.analyzers.compute.series import block_medians, count_trailing
 from tfdebug.analyzers.core.report import Facts
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
-from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import number
 from tfdebug.loaders.training.logs.column_names import words
 
@@ -50,7 +49,7 @@ def not_learning(history: History) -> Iterator[Hit]:
 
     Remedy: print one batch as the loss sees it, with its labels or rewards, and try to fit that one batch.
     """
-    if history.breakdown and history.breakdown.lasts and history.breakdown.is_of_training:
+    if history.breakdown and history.breakdown.ends_training:
         return
     if hit := no_signal(history) or _masked_labels(history):
         history.explain(hit.step or 0)
@@ -67,8 +66,7 @@ def _masked_labels(history: History) -> Hit | None:
         return None
     step = loss.step(-count)
     earlier = loss.values[:-count]
-    is_sudden = len(earlier) and earlier.min() > 0 and median(earlier[-MIN_POINTS:]) > SUDDEN_FALL_SHARE * earlier[0]
-    if (len(earlier) and not (is_sudden and norm)) or (norm and norm.values[norm.steps > step].any()):
+    if (len(earlier) and not (norm and is_far_from_zero(earlier))) or (norm and norm.values[norm.steps > step].any()):
         return None
     if any(improves(each, step, loss.step(-1)) for each in history.log.metrics):
         return None  # the zeros only stand in for a loss that is not computed

@@ -120,7 +120,7 @@ def reward_collapse(
 
 def _follows_nan(history: History, step: int) -> bool:
     found = history.breakdown
-    return bool(found and found.lasts and found.is_of_training and found.step <= step)
+    return bool(found and found.ends_training and found.step <= step)
 
 
 def _loss_is_lost(history: History) -> bool:

@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from tfdebug.analyzers.commands.run.ending.traces import Traces
 from tfdebug.analyzers.core.statistics import median
-from tfdebug.loaders.training.logs.column_names import is_epoch
-from tfdebug.loaders.training.logs.log import Log, Series
+from tfdebug.loaders.training.logs.log import Log
 from tfdebug.loaders.training.output.progress import Progress
 from tfdebug.loaders.training.output.read import Output
 from tfdebug.loaders.training.runs.plan import Plan
@@ -62,7 +61,7 @@ def _is_trainers_output(output: Output, log: Log | None) -> bool:
     """Returns whether the losses are printed as the Trainer does: with a part of an epoch, and no step."""
     if log is None:
         return any(each.source == "none" and each.epoch is None for each in output.progress)
-    epochs = _logged_epochs(log)
+    epochs = log.epochs if log else None
     return _counts_rows(log) and epochs is not None and bool((epochs.values % 1).any())
 
 
@@ -124,7 +123,7 @@ def _standing_by_epochs(length: Length, plan: Plan, log: Log | None, outputs: Se
     """Returns where the run stands against a plan in epochs, and notes that plan in `length`. None without one."""
     lines = next((each.progress for each in outputs if any(line.epochs for line in each.progress)), [])
     last = next((line for line in reversed(lines) if line.epochs), None)
-    logged = _logged_epochs(log)
+    logged = log.epochs if log else None
     if last and last.epoch is not None:
         length.epoch, length.planned_epochs = last.epoch, last.epochs
     elif plan.epochs and logged and np.isfinite(logged.values[-1]):
@@ -138,10 +137,6 @@ def _standing_by_epochs(length: Length, plan: Plan, log: Log | None, outputs: Se
     is_a_line_an_epoch = logged is not None and np.array_equal(logged.steps, logged.values)
     is_at_its_end = bool(lines) and lines[-1].total is not None and lines[-1].step == lines[-1].total
     return "complete" if is_last_epoch and (is_a_line_an_epoch or is_at_its_end) else "unclear"
-
-
-def _logged_epochs(log: Log | None) -> Series | None:
-    return next((each for each in (log.metrics if log else ()) if is_epoch(each.name) and len(each.values)), None)
 
 
 def _counts_rows(log: Log) -> bool:

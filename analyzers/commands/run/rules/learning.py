@@ -16,7 +16,6 @@ from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import number
 from tfdebug.analyzers.model.outputs import Outputs
-from tfdebug.loaders.training.logs.column_names import is_epoch
 from tfdebug.loaders.training.logs.log import Log
 
 _MIN_TEXT_VOCABULARY = 50
@@ -123,8 +122,8 @@ def suspicious_loss(
 
 def _is_first_epoch(log: Log) -> bool:
     """Whether the log counts fractions of an epoch, and ends within the first."""
-    epochs = next((each.values for each in log.metrics if is_epoch(each.name)), None)
-    return epochs is not None and bool(epochs.max() <= 1 and (epochs % 1).any())
+    epochs = log.epochs
+    return epochs is not None and bool(epochs.values.max() <= 1 and (epochs.values % 1).any())
 
 
 def _starts_like_text(loss: Curve, log: Log, vocabulary: int) -> bool:
