@@ -15,6 +15,8 @@ from tfdebug.analyzers.commands.browse.report import BrowseReport
 from tfdebug.analyzers.commands.compare.report import CompareReport
 from tfdebug.analyzers.commands.dynamics.report import DynamicsReport
 from tfdebug.analyzers.commands.energy.report import EnergyReport
+from tfdebug.analyzers.commands.export.report import ExportReport
+from tfdebug.analyzers.commands.fix.report import FixReport
 from tfdebug.analyzers.commands.gradients.report import GradientsReport
 from tfdebug.analyzers.commands.graph.report import GraphReport
 from tfdebug.analyzers.commands.inspect.report import InspectReport
@@ -36,6 +38,8 @@ __all__ = [
     "CompareReport",
     "DynamicsReport",
     "EnergyReport",
+    "ExportReport",
+    "FixReport",
     "GradientsReport",
     "GraphReport",
     "InspectReport",
@@ -54,6 +58,8 @@ __all__ = [
     "compare",
     "dynamics",
     "energy",
+    "export",
+    "fix",
     "gradients",
     "graph",
     "inspect",
@@ -225,6 +231,61 @@ def run(
     return call_command(RunReport, locals())
 
 
+def fix(
+    source: Weights,
+    target: PathLike,
+    *,
+    include: str | Sequence[str] = (),
+    exclude: str | Sequence[str] = (),
+    variant: str | None = None,
+    key: str | None = None,
+    threads: int | None = None,
+    dtype: Literal["float32", "float16", "bfloat16"] | None = None,
+    dequantize: bool = False,
+    rename: str | Sequence[str] = (),
+    max_shard_size: str | int = "5GB",
+    dry_run: bool = False,
+    allow_errors: bool = False,
+    donor: Weights | None = None,
+    load: bool = False,
+    base: Weights | None = None,
+    **gate: Unpack[GateKeywords],
+) -> FixReport:
+    """Write a repaired copy of a checkpoint, without guessing any value.
+
+    `source` is anything that `inspect` reads, and `target` a folder that does not exist yet. `donor` is `--from`.
+
+    The report's `written` says whether it was made, `changes` what was mended, and `findings` what remains.
+    """
+    return call_command(FixReport, locals())
+
+
+def export(
+    source: Weights,
+    target: PathLike,
+    *,
+    include: str | Sequence[str] = (),
+    exclude: str | Sequence[str] = (),
+    variant: str | None = None,
+    key: str | None = None,
+    threads: int | None = None,
+    dtype: Literal["float32", "float16", "bfloat16"] | None = None,
+    dequantize: bool = False,
+    rename: str | Sequence[str] = (),
+    max_shard_size: str | int = "5GB",
+    dry_run: bool = False,
+    allow_errors: bool = False,
+    **gate: Unpack[GateKeywords],
+) -> ExportReport:
+    """Write a checkpoint as plain safetensors, with its shards and ranks joined.
+
+    `source` is anything that `inspect` reads, and `target` a folder that does not exist yet.
+
+    The report's `written` says whether it was made. Damage in the source is a finding, and then nothing is written.
+    """
+    return call_command(ExportReport, locals())
+
+
 def architecture(
     source: Weights, *, variant: str | None = None, key: str | None = None, **gate: Unpack[GateKeywords]
 ) -> ArchitectureReport:
@@ -384,7 +445,7 @@ def memory(
     *,
     variant: str | None = None,
     key: str | None = None,
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None,
+    dtype: Literal["float32", "float16", "bfloat16"] | None = None,
     optimizer: Literal["adam", "adamw", "amsgrad", "sgd", "momentum", "rmsprop", "adafactor"] = "adamw",
     master_weights: bool = False,
     shards: int = 1,

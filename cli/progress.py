@@ -19,8 +19,8 @@ class Progress:
     A timer starts the bar, since a slow disk or server may keep the first byte waiting. Without a total it pulses.
     """
 
-    def __init__(self, quiet: bool) -> None:
-        self._quiet = quiet
+    def __init__(self, quiet: bool, activity: str = "Reading") -> None:
+        self._quiet, self._activity = quiet, activity
         self._wants_bar = not quiet and sys.stderr is not None and sys.stderr.isatty()
         self._said: set[str] = set()
         self._done = self._total = 0
@@ -53,7 +53,7 @@ class Progress:
     def _show_bar(self) -> None:
         with self._lock:
             if self._wants_bar:
-                self._bar = _start_bar(self._done, self._total or None)
+                self._bar = _start_bar(self._activity, self._done, self._total or None)
 
     def _say_compiling(self, message: str) -> None:
         if not self._quiet and message not in self._said:
@@ -61,13 +61,13 @@ class Progress:
             print_to_stderr(message)
 
 
-def _start_bar(done: int, total: int | None) -> "rich.progress.Progress":
+def _start_bar(activity: str, done: int, total: int | None) -> "rich.progress.Progress":
     from rich import progress
     from rich.console import Console
 
     columns = progress.BarColumn(), progress.DownloadColumn(), progress.TransferSpeedColumn()
     bar = progress.Progress(
-        "Reading",
+        activity,
         *columns,
         progress.TimeRemainingColumn(),
         console=Console(stderr=True),

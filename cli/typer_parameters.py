@@ -56,6 +56,8 @@ def _help(option: Option) -> str:
 
 def _flag_name(option: Option) -> str:
     """Returns an option's flag. One that is on by default gets a flag that turns it off."""
+    if isinstance(option.spec, Flag) and option.spec.long:
+        return option.spec.long
     prefix = "--no-" if option.default is True else "--"
     return prefix + option.name.replace("_", "-")
 

@@ -40,10 +40,12 @@ class Command:
     name: str
     summary: str
     """The question that it answers, for `--help`."""
-    panel: Literal["Diagnose", "Look deeper", "Cost and code"]
+    panel: Literal["Diagnose", "Repair", "Look deeper", "Cost and code"]
     options: type[Options]
     has_workers: bool = False
     """Whether it takes `--threads` and `--cluster`."""
+    activity: str = "Reading"
+    """What the progress bar says."""
     rows: str | None = None
     """What `--all` lists, in the singular. None leaves the flag out."""
     is_sortable: bool = False

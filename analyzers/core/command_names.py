@@ -7,6 +7,8 @@ COMMAND_NAMES = (
     "optimizer",
     "dynamics",
     "run",
+    "fix",
+    "export",
     "architecture",
     "spectrum",
     "attention",

@@ -14,6 +14,7 @@ from tfdebug.analyzers.core.wording import counted, listed, valid_text
 Suppression = Literal["waiver", "baseline"] | None
 Case = tuple[Iterable[Rule[Subject]], Subject]
 """Rules, and what they judge."""
+OnFixable = Callable[[Finding, Sequence[Hit]], None]
 
 _DEDUCTIONS = {"error": 60, "warning": 10}
 """The points that a finding takes off the health score.
@@ -28,6 +29,8 @@ class Gate(Struct, frozen=True):
     policy: Policy = field(default_factory=Policy)
     accepted: Mapping[tuple[str, str], Severity] = field(default_factory=dict)
     """The baseline: for a rule and each of `names_of` a finding, the severity that was accepted."""
+    on_fixable: OnFixable | None = None
+    """Is called with each finding that is not suppressed, and those of its hits that carry a fix, if any do."""
 
     def judge(self, report: Report, rules: Iterable[Rule[Subject]], subject: Subject, *further: Case[Subject]) -> None:
         """Fills in the report's findings and all that follows from them. `further` subjects bring their own rules."""
@@ -53,7 +56,7 @@ class _RuleRunner:
         self.used_waivers: set[Waiver] = set()
         self.reported: dict[str, set[str]] = {}
         """For each rule that ran in full, the tensors that it named."""
-        self._accepted = gate.accepted
+        self._accepted, self._on_fixable = gate.accepted, gate.on_fixable
         self._waivers = [(waiver, globs.matcher(waiver.tensors or ["*"])) for waiver in self.policy.waivers]
 
     def run(self, rule: Rule[Subject], subject: Subject) -> None:
@@ -78,7 +81,10 @@ class _RuleRunner:
                 severity = set_severity or hit.severity or rule.severities[0]
                 for suppression, part in self._split(rule.name, severity, hit):
                     causes[severity, suppression, (hit.plural, hit.advice) if hit.plural else number].append(part)
-        self.findings += [_merge(rule.name, severity, state, same) for (severity, state, _), same in causes.items()]
+        for (severity, suppression, _), same in causes.items():
+            self.findings.append(finding := _merge(rule.name, severity, suppression, same))
+            if self._on_fixable and not suppression and (fixable := [hit for hit in same if hit.fix]):
+                self._on_fixable(finding, fixable)
 
     def _split(self, rule: str, severity: Severity, hit: Hit) -> Iterator[tuple[Suppression, Hit]]:
         """Splits a hit's tensors by what suppresses them."""

@@ -33,6 +33,8 @@ class Flag(NamedTuple):
     low: float | None = None
     high: float | None = None
     short: str | None = None
+    long: str | None = None
+    """Its spelling, where that is a keyword of Python and so cannot be the field's name."""
     is_path: bool = False
     is_judged: bool = False
     """Whether it names something under examination, as an `Argument` does."""
@@ -51,6 +53,8 @@ class Argument(NamedTuple):
     """Whether the command line takes several, and gives a report for each."""
     first_name: str | None = None
     """For a sequence: the keyword by which Python may pass the first input."""
+    is_judged: bool = True
+    """False for a path that is written to."""
 
 
 def flag(default: Value, help: str, metavar: str | None = None, panel: str | None = None, **more: Any) -> Value:
@@ -122,7 +126,7 @@ class Options:
         judged: list[Any] = []
         for option in declared_options(type(self)):
             value = getattr(self, option.name)
-            if value is not None and (isinstance(option.spec, Argument) or option.spec.is_judged):
+            if value is not None and option.spec.is_judged:
                 judged += value if option.is_sequence else [value]
         return judged
 

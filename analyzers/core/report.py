@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Final, Literal
 from msgspec import Struct, field, structs
 
 from tfdebug.analyzers.core import exit_codes
+from tfdebug.analyzers.core.fixes import FixKind
 from tfdebug.analyzers.core.options import FailOn
 from tfdebug.analyzers.core.version import VERSION
 
@@ -80,6 +81,8 @@ class Finding(Struct, kw_only=True):
     suppressed: Literal["waiver", "baseline"] | None = None
     follows: str | None = None
     """In a run: the rule of the first finding in the chain of causes that this one continues."""
+    fix: FixKind | None = None
+    """Whether `tfdebug fix` mends it: by default (`safe`), or with `--from` (`donor`)."""
 
     @property
     def facts(self) -> Facts:

@@ -11,6 +11,8 @@
 
 The function's name is the rule's. Its keyword parameters are its thresholds, which a policy file can set.
 If its findings have a part in a training run's chain of causes, it says so with `in_run=RunTraits(...)`.
+If `tfdebug fix` can mend them, it says so with `fix=`, and in a paragraph that starts with "Fix:"; its hits carry the
+edits.
 """
 
 import inspect
@@ -21,6 +23,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar, get_args, get_orig
 
 from msgspec import Struct, field
 
+from tfdebug.analyzers.core.fixes import Fix, FixKind
 from tfdebug.analyzers.core.report import Facts, Finding, Severity
 
 Subject = TypeVar("Subject")
@@ -42,6 +45,7 @@ class Hit(Struct, kw_only=True):
     """The evidence that other code acts on. The gate adds it to `evidence`, where a key in both keeps its place."""
     plural: str | None = None
     """What follows a count of tensors, as in "tensors are all zeros". Hits that share it and their advice merge."""
+    fix: Fix | None = None
 
     @classmethod
     def from_finding(cls, finding: Finding) -> "Hit":
@@ -148,6 +152,8 @@ class Rule(Struct, Generic[Subject], frozen=True, eq=False):
     unless: Sequence[str] = ()
     """Earlier rules whose fault would trip this one too; their tensors are not reported again."""
     in_run: RunTraits = _NO_TRAITS
+    fix: FixKind | None = None
+    """The kind of fix that its hits may carry; `safe` if they may carry both."""
 
     @property
     def documentation(self) -> list[str]:
@@ -167,6 +173,7 @@ def rule(
     needs: Sequence[Callable[[Any], str | None]] = (),
     unless: Sequence[str] = (),
     in_run: RunTraits = _NO_TRAITS,
+    fix: FixKind | None = None,
 ) -> Callable[[Check], Rule[Any]]:
     """Makes a `Rule` of a function. The first severity is that of a hit that states none."""
 
@@ -175,6 +182,6 @@ def rule(
             if get_origin(check.__annotations__.get(threshold)) is not Annotated:
                 raise TypeError(f'{check.__name__}: {threshold} needs its reason, as Annotated[float, "Why."]')
         name = check.__name__.replace("_", "-")
-        return Rule(name=name, severities=severities, check=check, needs=needs, unless=unless, in_run=in_run)
+        return Rule(name=name, severities=severities, check=check, needs=needs, unless=unless, in_run=in_run, fix=fix)
 
     return decorate

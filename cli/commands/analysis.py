@@ -50,7 +50,7 @@ def _values_for_each_report(command: Command, values: Values) -> list[Values]:
 def _report(analysis: Analysis, options: Options, output: Output) -> Report:
     """Returns one input's report. Of several inputs, one that cannot be judged gets a report that says so."""
     try:
-        with Progress(output.quiet) as progress:
+        with Progress(output.quiet, analysis.command.activity) as progress:
             report = analysis.report(options, progress.update)
     except (TfdebugError, RemoteError) as error:
         if len(analysis.options) == 1:

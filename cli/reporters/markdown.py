@@ -10,7 +10,18 @@ from tfdebug.cli.reporters import glyphs, phrases
 from tfdebug.cli.reporters.plot import Plot, mark_text
 from tfdebug.cli.safe_text import printable
 from tfdebug.cli.views import Presentation, page_of
-from tfdebug.cli.views.sections import Cell, Chart, Facts, HeatMap, Histogram, Section, SmallHistogram, Sparkline, Table
+from tfdebug.cli.views.sections import (
+    Cell,
+    Chart,
+    Facts,
+    HeatMap,
+    Histogram,
+    Section,
+    Sentences,
+    SmallHistogram,
+    Sparkline,
+    Table,
+)
 
 # An underscore within a word and a dot within a number start nothing, so names stay readable in the source.
 _MARKUP = re.compile(r"[\\`*\[\]|~#!$]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.)](?= )")
@@ -54,6 +65,8 @@ def _section(section: Section) -> str:
             return _table([column.title for column in section.columns], section.rows)
         case Facts():
             return _table([name for name, _ in section.pairs], [[value for _, value in section.pairs]])
+        case Sentences():
+            return "\n".join(f"- **{_text(label)}**: {_text(sentence)}" for label, sentence in section.items)
         case Histogram():
             bars = glyphs.small_histogram(glyphs.log_counts(section.counts), len(section.counts), glyphs.UNICODE)
             return f"{number(section.low)} `{bars}` {number(section.high)} (counts on a log scale)"

@@ -24,7 +24,7 @@ SEVERITY_STYLES = {"error": "red", "warning": "yellow", "info": "blue"}
 _PIPE_WIDTH = 120
 _MAX_PROSE_WIDTH = 120
 _GLUE = "\0"  # stands for a space that must not break; cleaned text holds none
-_INDEX = re.compile(r"\[[0-9, ]{1,40}\]")
+_UNBROKEN = re.compile(r"\[[0-9, ]{1,40}\]|`tfdebug fix [^`]*`")  # an index, or a command to copy
 
 
 class _Console(Console):
@@ -58,7 +58,7 @@ class Terminal:
         """Yields text wrapped between words only, so that a name stays whole. `lead` starts the first line."""
         indent = indent or cell_len(lead[0])
         lines = textwrap.wrap(
-            _INDEX.sub(lambda found: found[0].replace(" ", _GLUE), self.clean(text)),
+            _UNBROKEN.sub(lambda found: found[0].replace(" ", _GLUE), self.clean(text)),
             min(self.width, _MAX_PROSE_WIDTH),
             initial_indent=_GLUE * cell_len(lead[0]),
             subsequent_indent=" " * indent,

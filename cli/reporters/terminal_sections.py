@@ -18,6 +18,7 @@ from tfdebug.cli.views.sections import (
     HeatMap,
     Histogram,
     Section,
+    Sentences,
     SmallHistogram,
     Sparkline,
     Table,
@@ -42,6 +43,10 @@ def draw(section: Section, terminal: Terminal) -> Iterator[Line]:
             yield from _histogram(section, terminal)
         case Facts():
             yield from _facts(section, terminal)
+        case Sentences():
+            yield [(terminal.clean(section.title), "bold")]
+            for label, sentence in section.items:
+                yield from terminal.prose(sentence, lead=(f"  {terminal.clean(label)}  ", "green"), indent=4)
         case Chart():
             yield from draw_chart(section, terminal)
     if isinstance(section, Table | HeatMap | Chart):

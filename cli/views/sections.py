@@ -105,6 +105,13 @@ class Facts(Struct):
     pairs: Sequence[tuple[str, Cell]]
 
 
+class Sentences(Struct):
+    """A list of sentences, each after a short label."""
+
+    title: str
+    items: Sequence[tuple[str, str]]
+
+
 class Trace(Struct):
     """One curve of a chart; a None breaks it."""
 
@@ -144,7 +151,7 @@ class Chart(Struct):
     """The top of the axis. Larger values are drawn there, so that one curve that explodes does not flatten the rest."""
 
 
-Section = Table | HeatMap | Histogram | Facts | Chart
+Section = Table | HeatMap | Histogram | Facts | Sentences | Chart
 
 
 class Page(Struct):

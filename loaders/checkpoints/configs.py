@@ -63,9 +63,14 @@ def _config_folder(checkpoint: Checkpoint, folder: str) -> str:
 
 
 def _is_native(checkpoint: Checkpoint) -> bool:
-    """Whether the files are those that `from_pretrained` reads. MLX and others write them too, in their own layout."""
+    """Whether the files are those that `from_pretrained` reads."""
     names = [os.path.basename(each.file.path) for each in checkpoint.files]
-    return any(map(_NATIVE_FILE.fullmatch, names)) and checkpoint.metadata.get("format") not in ("mlx", "tf", "flax")
+    return any(map(_NATIVE_FILE.fullmatch, names)) and is_in_torch_layout(checkpoint)
+
+
+def is_in_torch_layout(checkpoint: Checkpoint) -> bool:
+    """Whether nothing says otherwise. MLX and others write safetensors too, with their own names and shapes."""
+    return checkpoint.metadata.get("format") not in ("mlx", "tf", "flax")
 
 
 def _gguf_config(metadata: Mapping[str, str], architecture: str) -> dict[str, Any]:

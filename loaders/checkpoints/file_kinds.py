@@ -138,3 +138,8 @@ def names_an_export(name: str) -> bool:
 def names_a_pointer(name: str) -> bool:
     """Whether it is the small file in which a trainer names its latest checkpoint."""
     return name in _POINTERS
+
+
+def names_a_module_folder(name: str) -> bool:
+    """Whether sentence-transformers keeps a layer there that follows its transformer, as in `2_Dense`."""
+    return bool(re.fullmatch(r"[0-9]+_[A-Z]\w*", name))

@@ -56,17 +56,17 @@ def load_checkpoint(
     `variant` picks among a folder's sets of weights, and `key` among a file's nested dicts. With `headers_only`,
     quantization scales are not checked.
     """
-    checkpoint = load_stored(source, variant)
+    return finish_loading(load_stored(source, variant, key), label_of(source), headers_only=headers_only)
+
+
+def load_stored(source: Weights, variant: str | None = None, key: str | None = None) -> Checkpoint:
+    """Describes the tensors as the files store them, before `finish_loading`."""
+    checkpoint = load_arrays(source) if isinstance(source, Mapping) else _load_path(os.fspath(source), variant)
     if key is not None and not apply_key(checkpoint, key) and not checkpoint.is_damaged:
         raise TfdebugError(
             f"{label_of(source)}: no tensor lies under the key {key!r}; it has {', '.join(top_keys(checkpoint)[:12])}"
         )
-    return finish_loading(checkpoint, label_of(source), headers_only=headers_only)
-
-
-def load_stored(source: Weights, variant: str | None = None) -> Checkpoint:
-    """Describes the tensors as the files store them. A key is applied to these, before `finish_loading`."""
-    return load_arrays(source) if isinstance(source, Mapping) else _load_path(os.fspath(source), variant)
+    return checkpoint
 
 
 def finish_loading(checkpoint: Checkpoint, label: str, *, headers_only: bool = False) -> Checkpoint:

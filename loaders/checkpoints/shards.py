@@ -5,6 +5,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
+from msgspec import structs
+
 from tfdebug.loaders import limits
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError
 from tfdebug.loaders.formats.json_files import read_json_object
@@ -22,19 +24,48 @@ INDEX_NAME = re.compile(r"(?P<weights>.+)\.index(?:\.(?P<variant>[^.]+))?\.json"
 def load_indexed(index_path: str, numbered: Sequence[str] = ()) -> Checkpoint:
     """Loads the shards that an index lists.
 
-    `numbered` are the shards to fall back on if the index itself is damaged.
+    `numbered` are the shards to fall back on if the index itself is damaged, or is that of another save.
     """
     index_file = StoredFile(fs.file(index_path), "shard index")
     try:
         weight_map = read_weight_map(index_path)
     except DamagedFileError as error:
-        checkpoint = _join(fs.for_each(load_part, numbered))
-        checkpoint.defects.insert(0, defect_from_error(index_path, error))
+        checkpoint = _load_numbered_instead(numbered, defect_from_error(index_path, error))
     else:
         checkpoint = _load_listed_shards(index_path, weight_map)
+        if not checkpoint.files and _are_one_whole_set(numbered):
+            checkpoint = _load_other_shards(index_path, weight_map, numbered) or checkpoint
         read = {stored.file.path for stored in checkpoint.files} | {p for d in checkpoint.defects for p in d.paths}
         checkpoint.passed_over += [path for path in numbered if path not in read]
     checkpoint.files.insert(0, index_file)
+    return checkpoint
+
+
+def _load_numbered_instead(paths: Sequence[str], defect: Defect) -> Checkpoint:
+    """Loads shards by their numbering, in the place of an index that has this defect."""
+    checkpoint = load_numbered(paths) if paths else Checkpoint()
+    checkpoint.defects = [defect, *(each for each in checkpoint.defects if each.kind is not DefectKind.NO_INDEX)]
+    return checkpoint
+
+
+def _are_one_whole_set(paths: Sequence[str]) -> bool:
+    totals = {int(found["total"]) for path in paths if (found := SHARD_NUMBER.search(os.path.basename(path)))}
+    return totals == {len(paths)}
+
+
+def _load_other_shards(index_path: str, weight_map: dict[str, str], paths: Sequence[str]) -> Checkpoint | None:
+    """Loads the shards that lie beside an index, if it lists only others. That is how a copied index leaves them."""
+    listed = set(weight_map.values())
+    if any(map(leaves_folder, listed)) or not listed.isdisjoint(map(os.path.basename, paths)):
+        return None
+    detail = (
+        f"{os.path.basename(index_path)} lists {min(listed)}, which is absent, and none of the folder's shards, "
+        f"such as {os.path.basename(paths[0])}"
+    )
+    checkpoint = _load_numbered_instead(paths, Defect(DefectKind.STALE_INDEX, (index_path,), detail))
+    held = {tensor.name for tensor in checkpoint.tensors}
+    lost = tuple(name for name in weight_map if name not in held)
+    checkpoint.defects[0] = structs.replace(checkpoint.defects[0], tensors=lost)
     return checkpoint
 
 

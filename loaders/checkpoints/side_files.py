@@ -31,8 +31,6 @@ from tfdebug.loaders.tensors.nested import names_an_average
 from tfdebug.loaders.tensors.state_keys import names_a_parameter
 from tfdebug.loaders.tensors.tensor import Tensor
 
-_MODULE_FOLDER = re.compile(r"[0-9]+_[A-Z]\w*")
-"""Where sentence-transformers keeps the layers that follow its transformer, such as `2_Dense`."""
 _TEXT = re.compile(rb"[^\0-\x08\x0e-\x1a]*|(\xff\xfe|\xfe\xff).*", re.DOTALL)
 
 
@@ -202,7 +200,7 @@ class _Walk:
         """Whether a subfolder is a part of this checkpoint, and not its logs, its data or another checkpoint."""
         parent, name = os.path.split(subfolder)
         if not self._is_save:
-            return bool(_MODULE_FOLDER.fullmatch(name))
+            return bool(file_kinds.names_a_module_folder(name))
         if str(Path(subfolder)) in self._model_folders:
             return True
         if names_a_zero_folder(name):

@@ -1,4 +1,4 @@
-"""Loads safetensors: an 8-byte length, a JSON header, then raw little-endian data.
+"""Loads safetensors, and writes their headers: an 8-byte length, a JSON header, then raw little-endian data.
 
 The safetensors package gives no offsets, cannot return 8-bit floats through NumPy, and refuses a whole file for one bad
 entry. So the header is checked here, and every tensor that is still whole stays readable.
@@ -6,7 +6,7 @@ entry. So the header is checked here, and every tensor that is still whole stays
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import Annotated
 
@@ -45,6 +45,7 @@ _DTYPES = {
         "F4": "float4_e2m1fn",
     }.items()
 }
+_CODES = {dtype: code for code, dtype in _DTYPES.items()}
 _MAX_ENTRY_BYTES = 2**16  # checked before decoding, so that a shape of millions of numbers takes no memory
 _MAX_OTHER_KEYS = 500_000
 _MAX_INVALID_ENTRIES = 1000
@@ -114,6 +115,29 @@ def chunk_origins(metadata: Mapping[str, str]) -> dict[str, Shape]:
     except (msgspec.MsgspecError, UnicodeError, RecursionError):
         return {}
     return {name: chunk.saved_offsets for name, chunk in chunks.items()}
+
+
+def why_not_storable(tensor: Tensor) -> str | None:
+    """Returns what keeps a tensor out of a safetensors file, as words that follow its name."""
+    if tensor.dtype not in _CODES:
+        return f"is {tensor.dtype.name}, which safetensors lacks"
+    if tensor.count * tensor.dtype.bits % 8:
+        return "does not fill a whole number of bytes"
+    if tensor.name == _METADATA_KEY or tensor.name != tensor.name.encode(errors="replace").decode():
+        return "has a name that safetensors does not allow"
+    return None
+
+
+def header_for(tensors: Sequence[Tensor], metadata: Mapping[str, str]) -> bytes:
+    """Returns all that precedes the data in a file of these tensors, in this order. The data is then aligned to 8."""
+    entries: dict[str, object] = {_METADATA_KEY: {key: text for key, text in metadata.items() if key != _CHUNKS_KEY}}
+    offset = 0
+    for tensor in tensors:
+        entries[tensor.name] = _Entry(_CODES[tensor.dtype], tensor.shape, (offset, offset + tensor.nbytes))
+        offset += tensor.nbytes
+    header = msgspec.json.encode(entries)
+    header += b" " * (-len(header) % 8)
+    return len(header).to_bytes(_LENGTH_BYTES, "little") + header
 
 
 def _read_header(file: File, start: int) -> tuple[dict[str, Raw], int]:

@@ -19,6 +19,23 @@ write_at = os.pwrite
 """Writes at an offset of a descriptor, without moving its position. Returns the bytes written."""
 
 
+def start_writing_out(descriptor: int, offset: int, size: int) -> None:
+    """Has the system start to write a range to the disk, so that a later `fsync` finds little left to wait for."""
+    if hasattr(os, "posix_fadvise"):  # Linux writes the dirty pages of the range, and drops only the clean ones
+        os.posix_fadvise(descriptor, offset, size, os.POSIX_FADV_DONTNEED)
+
+
+def try_to_lock(descriptor: int) -> bool:
+    """Locks a file until it is closed or this process ends. False if another holds it, or the disk has no locks."""
+    import fcntl
+
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError:
+        return False
+    return True
+
+
 def sparse_memory(size: int) -> mmap.mmap:
     """Returns zeroed memory of which only the touched pages are resident. NumPy's would come in pages of 2 MiB."""
     memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)

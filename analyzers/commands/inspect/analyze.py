@@ -8,7 +8,8 @@ from msgspec import structs
 
 from tfdebug.analyzers.commands.inspect import summary
 from tfdebug.analyzers.commands.inspect.detail import measure_detail
-from tfdebug.analyzers.commands.inspect.fitness import Fitness, InspectedModel, check_fitness
+from tfdebug.analyzers.commands.inspect.fitness import LOAD_RULE, Fitness, InspectedModel, check_fitness
+from tfdebug.analyzers.commands.inspect.fix_advice import can_be_exported, offer_fix
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.inspect.report import CastLosses, InspectReport, OtherTensor
 from tfdebug.analyzers.commands.inspect.rules import RULES
@@ -38,7 +39,7 @@ from tfdebug.loaders.tensors.checkpoint import Checkpoint, SavedOptimizer
 from tfdebug.loaders.tensors.dtypes import DTYPES, Record
 from tfdebug.loaders.tensors.tensor import Tensor
 
-__all__ = ["analyze", "analyze_checkpoint", "analyze_side_files", "measure_detail"]
+__all__ = ["LOAD_RULE", "analyze", "analyze_checkpoint", "analyze_side_files", "measure_detail"]
 
 
 def analyze(options: InspectOptions, gate: Gate, pool: Pool) -> InspectReport:
@@ -46,6 +47,8 @@ def analyze(options: InspectOptions, gate: Gate, pool: Pool) -> InspectReport:
     checkpoint = load_checkpoint(
         options.source, variant=options.variant, key=options.key, headers_only=options.headers_only
     )
+    if gate.on_fixable is None and can_be_exported(checkpoint):
+        gate = structs.replace(gate, on_fixable=partial(offer_fix, options))
     side_files = None
     if not isinstance(options.source, Mapping):
         side_files = load_side_files(os.fspath(options.source), checkpoint, is_variant=options.variant is not None)

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned, needs_whole_model
+from tfdebug.analyzers.core.fixes import EditConfig
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
 from tfdebug.analyzers.core.wording import counted, listed, numbered
 from tfdebug.analyzers.model.architectures.fit import Fit
 from tfdebug.analyzers.model.config import ModelConfig
-from tfdebug.analyzers.model.config_checks import ConfigCheck, config_checks, failed_checks
+from tfdebug.analyzers.model.config_checks import ConfigCheck, config_checks, failed_checks, size_fix
 from tfdebug.analyzers.model.experts import expert_count
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role, names_a_prediction_head, names_a_tower
-from tfdebug.loaders.formats.quantized.config import quantization_config
+from tfdebug.loaders.formats.quantized.config import quantization_config, quantization_keys
 from tfdebug.loaders.tensors.checkpoint import Component
 
 _ALWAYS_PACKED = ("gptq", "awq", "bitsandbytes", "fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors", "modelopt")
@@ -24,6 +25,7 @@ _ALWAYS_PACKED = ("gptq", "awq", "bitsandbytes", "fp8", "fbgemm_fp8", "mxfp4", "
     "info",
     needs=[needs_whole_model, needs_unpartitioned],
     unless=["empty-tensor", "shape-mismatch", "vocab-mismatch"],
+    fix="safe",
 )
 def config_mismatch(model: MeasuredModel) -> Iterator[Hit | Skip]:
     """The config, or a GGUF file's metadata, gives other sizes than the weights have, or parts that they lack.
@@ -35,6 +37,10 @@ def config_mismatch(model: MeasuredModel) -> Iterator[Hit | Skip]:
     found too. A multi-token head that is declared and not stored gets a note, because transformers loads without it.
 
     Remedy: restore the config that was saved with these weights.
+
+    Fix: deletes such a `quantization_config`. For a known architecture, it also sets a size that the shapes settle:
+    no other key explains them, no list in the config depends on it, and a wrong width or number of heads is the only
+    wrong size, since the config is otherwise likely that of another model.
     """
     for component in model.anatomy.components:
         fit = model.anatomy.fit_of(component)
@@ -74,6 +80,7 @@ def _against_architecture(model: MeasuredModel, component: Component, fit: Fit) 
                 f"{_sizes_text(component, checks)}: {numbered('block', blocks)} of {depth.stack} would not be loaded.",
                 _advice(component, "A loader drops the further blocks, with only a line in its log."),
                 evidence=_evidence(checks),
+                fix=size_fix(component, fit.settled_depth(depth)),
             )
     wrong = [each for each in fit.shapes if not each.is_odd]
     if not wrong or fit.has_only_wrong_vocabulary:
@@ -85,6 +92,7 @@ def _against_architecture(model: MeasuredModel, component: Component, fit: Fit) 
         f"{cause}: {fit.describe(wrong[0])}.",
         _advice(component, "A loader refuses these shapes; with ignore_mismatched_sizes it leaves them random."),
         evidence=_evidence(checks),
+        fix=size_fix(component, fit.settled_sizes),
     )
 
 
@@ -154,6 +162,7 @@ def _plain_weights(model: MeasuredModel, component: Component) -> Iterator[Hit]:
             advice="Delete quantization_config from config.json. A loader looks for codes that are not there.",
             severity="error" if method.lower() in _ALWAYS_PACKED else "warning",
             evidence={"quant_method": method},
+            fix=EditConfig(component.prefix, dict.fromkeys(quantization_keys(component))),
         )
 
 

@@ -1,21 +1,25 @@
 """Rules on files. They need only the checkpoints that were opened, so every command shares them."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from tfdebug.analyzers.compute.measure.equality import same_values
 from tfdebug.analyzers.compute.pool import Pool
+from tfdebug.analyzers.core.fixes import Fix, Restore, Rewrite
 from tfdebug.analyzers.core.rule import Hit, RunTraits, rule
+from tfdebug.loaders.checkpoints.file_kinds import names_loaded_json
+from tfdebug.loaders.checkpoints.shards import INDEX_NAME
 from tfdebug.loaders.errors import DefectKind
-from tfdebug.loaders.tensors.checkpoint import Checkpoint
+from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component, Defect
 
 
 class OpenedFiles(Protocol):
     """What a command's subject must offer for these rules to run on it."""
 
     @property
-    def checkpoints(self) -> Sequence[Checkpoint]: ...
+    def checkpoints(self) -> Sequence[Checkpoint]:
+        """What was opened. Only the first is offered fixes, since the rest may be the files beside it."""
 
     @property
     def pool(self) -> Pool: ...
@@ -40,13 +44,56 @@ _INDEX_ADVICE = {
 }
 
 
-def _hits(opened: OpenedFiles, advice: dict[DefectKind, str]) -> Iterator[Hit]:
+_NEW_INDEX = "Rebuilt the index from the tensors that the shards hold."
+
+
+def _hits(
+    opened: OpenedFiles,
+    advice: dict[DefectKind, str],
+    fix_for: Callable[[Checkpoint, Defect], Fix | None] | None = None,
+) -> Iterator[Hit]:
     """Yields a hit for each defect of a kind that `advice` covers."""
-    for checkpoint in opened.checkpoints:
+    for number, checkpoint in enumerate(opened.checkpoints):
         for defect in checkpoint.defects:
             if defect.kind in advice:
-                message = f"{defect.detail}."
-                yield Hit(message=message, advice=advice[defect.kind], tensors=defect.tensors, files=defect.paths)
+                yield Hit(
+                    message=f"{defect.detail}.",
+                    advice=advice[defect.kind],
+                    tensors=defect.tensors,
+                    files=defect.paths,
+                    fix=fix_for(checkpoint, defect) if fix_for and not number else None,
+                )
+
+
+def _fix_for_damage(checkpoint: Checkpoint, defect: Defect) -> Fix | None:
+    name = os.path.basename(defect.paths[0]) if defect.paths else ""
+    if not checkpoint.tensors or names_loaded_json(name):
+        return None
+    if _is_index(name):
+        return Rewrite(_NEW_INDEX, defect)
+    # A file of the wrong length whose tensors all seem whole may be wrong anywhere.
+    is_listed = {tensor.path for tensor in checkpoint.tensors}.issuperset(defect.paths)
+    return Restore(defect) if defect.tensors or not is_listed else None
+
+
+def _fix_for_index(checkpoint: Checkpoint, defect: Defect) -> Fix | None:
+    """A new index would hide the loss of a tensor that the old one lists, so that has to be restored."""
+    if defect.kind is DefectKind.BAD_SHARD_NAME or not all(map(_is_index, defect.paths)):
+        return None
+    held = {tensor.name for tensor in checkpoint.tensors + checkpoint.other_tensors}
+    lost = [name for name in defect.tensors if name not in held]
+    return Restore(defect) if lost and not all(map(_is_known, checkpoint.components)) else Rewrite(_NEW_INDEX, defect)
+
+
+def _is_index(path: str) -> bool:
+    return bool(INDEX_NAME.fullmatch(os.path.basename(path)))
+
+
+def _is_known(component: Component) -> bool:
+    """Whether `missing-tensor` knows every tensor that the component needs."""
+    from tfdebug.analyzers.model.architectures.declared import declared_architecture
+
+    return not isinstance(declared_architecture(component), str)
 
 
 @rule(
@@ -58,6 +105,7 @@ def _hits(opened: OpenedFiles, advice: dict[DefectKind, str]) -> Iterator[Hit]:
         spoils="damaged",
         recurs="by checkpoint",
     ),
+    fix="safe",
 )
 def damaged_file(opened: OpenedFiles) -> Iterator[Hit]:
     """A file is cut short, is not what its name says, or contradicts itself.
@@ -67,27 +115,35 @@ def damaged_file(opened: OpenedFiles) -> Iterator[Hit]:
     that name no file. The tensors that are still whole, and the other shards, are checked as usual.
 
     Remedy: fetch or save that one file again.
+
+    Fix: rebuilds a damaged index. `--from` takes the tensors that a file has lost from another checkpoint.
     """
-    return _hits(opened, _DAMAGE_ADVICE)
+    return _hits(opened, _DAMAGE_ADVICE, _fix_for_damage)
 
 
-@rule("error", in_run=RunTraits(follows={"damaged-file": "same checkpoint"}, spoils="damaged", recurs="by checkpoint"))
+@rule(
+    "error",
+    in_run=RunTraits(follows={"damaged-file": "same checkpoint"}, spoils="damaged", recurs="by checkpoint"),
+    fix="donor",
+)
 def missing_shard(opened: OpenedFiles) -> Iterator[Hit]:
     """A shard that the index or the numbering calls for is absent.
 
     Some loaders skip it without a word, and serve a model that is partly random.
 
     Remedy: fetch the missing file, or go back to a checkpoint whose save finished.
+
+    Fix: `--from` takes its tensors from another checkpoint.
     """
-    return _hits(
-        opened, {DefectKind.MISSING_SHARD: "Fetch what is missing. If a save was cut short, use an earlier one."}
-    )
+    advice = {DefectKind.MISSING_SHARD: "Fetch what is missing. If a save was cut short, use an earlier one."}
+    return _hits(opened, advice, lambda checkpoint, defect: Restore(defect) if checkpoint.tensors else None)
 
 
 @rule(
     "error",
     "info",
     in_run=RunTraits(follows={"damaged-file": "same checkpoint"}, spoils="damaged", recurs="by checkpoint"),
+    fix="safe",
 )
 def index_mismatch(opened: OpenedFiles) -> Iterator[Hit]:
     """The shard index disagrees with the shards, or a tensor is stored in two of them.
@@ -96,6 +152,9 @@ def index_mismatch(opened: OpenedFiles) -> Iterator[Hit]:
     it. Whole shards that merely lack an index get a note.
 
     Remedy: save again into an empty folder.
+
+    Fix: writes a new index, and one copy of each tensor. If the copies differ, `--from` takes it from another
+    checkpoint.
     """
     for checkpoint in opened.checkpoints:
         kept = {tensor.name: tensor for tensor in checkpoint.tensors} if checkpoint.shadowed else {}
@@ -111,14 +170,16 @@ def index_mismatch(opened: OpenedFiles) -> Iterator[Hit]:
                 tensors=[copy.name],
                 files=files,
                 plural=f"tensors are stored twice, and their copies {state}",
+                fix=Rewrite("Kept one copy of what was stored twice.") if state == "are equal" else Restore(),
             )
-    yield from _hits(opened, _INDEX_ADVICE)
-    for hit in _hits(opened, {DefectKind.NO_INDEX: "transformers and diffusers need the index to load them."}):
+    yield from _hits(opened, _INDEX_ADVICE, _fix_for_index)
+    advice = {DefectKind.NO_INDEX: "transformers and diffusers need the index to load them."}
+    for hit in _hits(opened, advice, lambda _, defect: Rewrite("Joined the shards that had no index.", defect)):
         hit.severity = "info"
         yield hit
 
 
-@rule("error", "info", in_run=RunTraits(spoils="faulty"))
+@rule("error", "info", in_run=RunTraits(spoils="faulty"), fix="safe")
 def unsafe_pickle(opened: OpenedFiles) -> Iterator[Hit]:
     """Loading the file with `pickle`, or with `torch.load(weights_only=False)`, would run a known dangerous call.
 
@@ -127,10 +188,11 @@ def unsafe_pickle(opened: OpenedFiles) -> Iterator[Hit]:
     is complete, so silence does not mean that a file is safe to load.
 
     Remedy: do not load it. If you did, treat that machine as compromised.
+
+    Fix: writes its tensors as safetensors, which hold no code.
     """
-    yield from _hits(
-        opened, {DefectKind.UNSAFE_PICKLE: "Do not load this file. If you did, treat that machine as compromised."}
-    )
+    advice = {DefectKind.UNSAFE_PICKLE: "Do not load this file. If you did, treat that machine as compromised."}
+    yield from _hits(opened, advice, lambda _, defect: Rewrite(f"Left out the pickle's code: {defect.detail}.", defect))
     for hit in _hits(
         opened, {DefectKind.UNKNOWN_GLOBALS: "Load it with weights_only=True, unless you trust its source."}
     ):
@@ -152,7 +214,7 @@ def external_link(opened: OpenedFiles) -> Iterator[Hit]:
     )
 
 
-@rule("error")
+@rule("error", fix="donor")
 def bad_scale(opened: OpenedFiles) -> Iterator[Hit]:
     """A quantized weight's scales are missing, zero or not finite.
 
@@ -160,10 +222,11 @@ def bad_scale(opened: OpenedFiles) -> Iterator[Hit]:
     them.
 
     Remedy: calibrate again on wider data, or leave those modules unquantized.
+
+    Fix: `--from` takes the weight, with its scales, from another checkpoint that is quantized alike.
     """
-    for hit in _hits(
-        opened, {DefectKind.BAD_SCALE: "Calibrate again on wider data, or leave these modules unquantized."}
-    ):
+    advice = {DefectKind.BAD_SCALE: "Calibrate again on wider data, or leave these modules unquantized."}
+    for hit in _hits(opened, advice, lambda *_: Restore()):
         hit.plural = "quantized weights have bad scales"
         yield hit
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned, needs_whole_model
 from tfdebug.analyzers.common.rules.adapters import unsaved_modules
 from tfdebug.analyzers.common.rules.missing_kinds import absent_by_role, absent_from_architecture
+from tfdebug.analyzers.core.fixes import Restore
+from tfdebug.analyzers.core.report import Severity
 from tfdebug.analyzers.core.rule import Hit, RunTraits, rule
 from tfdebug.analyzers.core.statistics import MIN_PEERS
 from tfdebug.analyzers.core.wording import counted, listed, numbered
@@ -30,6 +32,7 @@ _MAX_NAMED = 10_000
     "warning",
     needs=[needs_whole_model, needs_unpartitioned],
     in_run=RunTraits(follows={"dead-adapter": "same checkpoint"}),
+    fix="donor",
 )
 def missing_tensor(model: MeasuredModel) -> Iterator[Hit]:
     """The config calls for tensors that are absent (an error), or a block lacks what its siblings have (a warning).
@@ -41,6 +44,8 @@ def missing_tensor(model: MeasuredModel) -> Iterator[Hit]:
     fine, and so are modules that are left out at the ends of a stack or at a steady beat.
 
     Remedy: save a gathered, cloned state dict, or recover the tensors from a full checkpoint.
+
+    Fix: `--from` takes them from another checkpoint. It does not if a stored tensor may be one under another name.
     """
     for component in model.anatomy.components:
         if component.is_adapter:
@@ -89,7 +94,8 @@ def _absent_units(level: Level, units: list[tuple[int, ...]], message: str, *, d
     names = [
         level.name_of(unit, part) for unit in units[: _MAX_NAMED // len(level.groups) + 1] for part in level.groups
     ]
-    return Hit(message=message, advice=_DROPPED_ADVICE, tensors=names, severity="error" if demanded else "warning")
+    severity: Severity = "error" if demanded else "warning"
+    return Hit(message=message, advice=_DROPPED_ADVICE, tensors=names, severity=severity, fix=Restore())
 
 
 def _missing_blocks(model: MeasuredModel, component: Component, levels: list[Level]) -> Iterator[Hit]:
@@ -225,6 +231,7 @@ def _missing_vocabulary(model: MeasuredModel, component: Component) -> Iterator[
             message="The config says that the head is not tied to the embedding, and no head is stored.",
             advice="If they were tied in training, set tie_word_embeddings to true. Otherwise the head is lost.",
             tensors=[f"{component.prefix}lm_head.weight"],
+            fix=Restore(),
         )
 
 
@@ -262,4 +269,5 @@ def _missing_among_siblings(levels: list[Level], *, has_depth: bool, is_known: b
                 tensors=names,
                 severity="error" if is_demanded else "warning",
                 plural="tensors are absent from some blocks",
+                fix=Restore(),
             )

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from tfdebug.analyzers.common.measured_model import MeasuredModel
+from tfdebug.analyzers.core.fixes import Restore
 from tfdebug.analyzers.core.rule import Hit
 from tfdebug.analyzers.core.wording import counted, listed, numbered
 from tfdebug.analyzers.model.anatomy import Group
@@ -56,6 +57,7 @@ def absent_from_architecture(component: Component, fit: Fit) -> Iterator[Hit]:
             f"{numbered('block', depth.absent)}.",
             advice=advice,
             tensors=[*depth.absent_names, *(each.name for each in with_it)],
+            fix=Restore(),
         )
     for is_certain in (True, False):
         if some := [each for each in absent if each.is_certain == is_certain]:
@@ -83,6 +85,7 @@ def _absent_hit(architecture: str, absent: list[Absence], advice: str) -> Hit:
         tensors=[each.name for each in absent],
         severity="error" if absent[0].is_certain else "warning",
         evidence=evidence,
+        fix=None if renamed else Restore(),
     )
 
 

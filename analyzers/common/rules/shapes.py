@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from math import prod
 
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned
+from tfdebug.analyzers.core.fixes import Restore
 from tfdebug.analyzers.core.rule import Hit, RunTraits, rule
 from tfdebug.analyzers.core.statistics import MIN_PEERS
 from tfdebug.analyzers.core.wording import listed, numbered
@@ -29,14 +30,16 @@ from tfdebug.loaders.tensors.tensor import Shape
 _SLICE_ADVICE = "This looks like one rank's slice. Merge the sharded checkpoint, or save a full state dict."
 
 
-@rule("error", needs=[needs_unpartitioned], in_run=RunTraits(spoils="damaged"))
+@rule("error", needs=[needs_unpartitioned], in_run=RunTraits(spoils="damaged"), fix="donor")
 def empty_tensor(model: MeasuredModel) -> Iterator[Hit]:
     """A weight has no elements, or is a placeholder of shape [1].
 
     ZeRO-3 and FSDP keep such placeholders on each rank, and a save that does not gather writes them out. Files that
     are named as one rank's part are left alone.
 
-    Remedy: rebuild the weights from the sharded checkpoint (`zero_to_fp32.py`), and gather when saving.
+    Remedy: rebuild the weights from the sharded checkpoint (`tfdebug export` joins it), and gather when saving.
+
+    Fix: `--from` takes them from another checkpoint, which may be the sharded one.
     """
     tensors = model.tensors
     suspects = [index for index, tensor in enumerate(tensors) if 0 in tensor.shape or tensor.shape == (1,)]
@@ -56,8 +59,9 @@ def empty_tensor(model: MeasuredModel) -> Iterator[Hit]:
                 index,
                 f"{tensor.name} has shape {list(tensor.shape)}{contrast}.",
                 "ZeRO-3 or FSDP placeholders were saved in place of the weights. Keep the sharded checkpoint, rebuild "
-                "from it (zero_to_fp32.py), and do not load with ignore_mismatched_sizes.",
+                "from it with `tfdebug export`, and do not load with ignore_mismatched_sizes.",
                 plural="tensors are empty placeholders",
+                fix=Restore(),
             )
 
 

@@ -14,6 +14,7 @@ from tfdebug.analyzers.core.statistics import median_low
 from tfdebug.analyzers.core.wording import counted, listed
 from tfdebug.analyzers.model.architectures.fit import Fit
 from tfdebug.analyzers.model.config import ModelConfig
+from tfdebug.analyzers.model.config_checks import size_fix
 from tfdebug.loaders.checkpoints.configs import GENERATION_CONFIG, MODEL_CONFIG, read_generation_config
 from tfdebug.loaders.checkpoints.tokenizer import Tokenizer
 from tfdebug.loaders.tensors.checkpoint import Component
@@ -40,7 +41,7 @@ def _token_tables(model: MeasuredModel, component: Component) -> list[int]:
     return [index for index, shape in shapes.items() if len(shape) == 2 and min(shape) > 1]
 
 
-@rule("error", "warning", "info", needs=[needs_unpartitioned])
+@rule("error", "warning", "info", needs=[needs_unpartitioned], fix="safe")
 def vocab_mismatch(model: MeasuredModel) -> Iterator[Hit | Skip]:
     """The tokenizer can produce an id that has no embedding row, or the config gives another size than the table has.
 
@@ -49,6 +50,8 @@ def vocab_mismatch(model: MeasuredModel) -> Iterator[Hit | Skip]:
     id that a config puts beyond the table is a warning, and the model's own padding id an error.
 
     Remedy: resize the embedding, or restore the right tokenizer.
+
+    Fix: sets a known architecture's `vocab_size` to the rows of its tables, if they agree and the tokenizer fits them.
     """
     for component in model.anatomy.components:
         if tables := _token_tables(model, component):
@@ -89,6 +92,7 @@ def _against_sizes(model: MeasuredModel, component: Component, tables: list[int]
             f"{name} has {rows:,} rows, and the {noun}'s vocabulary size is {listed(sorted(declared))}.",
             "Loading will fail. Restore the config that belongs to these weights.",
             evidence=evidence,
+            fix=size_fix(component, fit.settled_sizes) if isinstance(fit, Fit) else None,
         )
         return
     if rows in declared:
@@ -103,7 +107,8 @@ def _against_architecture(model: MeasuredModel, component: Component) -> list[Hi
     key, rows = next(iter(fit.wrong_keys.items()))
     message = f"The config's {key} is {fit.sizes.of(key):,}, and {fit.describe(fit.shapes[0])}."
     advice = f"Loading will fail. If the table was resized or padded on purpose, set {key} to {rows}."
-    return [model.hit([each.placed.index for each in fit.shapes], message, advice, evidence={"rows": rows})]
+    indices = [each.placed.index for each in fit.shapes]
+    return [model.hit(indices, message, advice, evidence={"rows": rows}, fix=size_fix(component, fit.settled_sizes))]
 
 
 def _special_ids(model: MeasuredModel, component: Component, tables: list[int]) -> Iterator[Hit]:

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from tfdebug.analyzers.common.measured_model import MeasuredModel
+from tfdebug.analyzers.core.fixes import Rename
 from tfdebug.analyzers.core.report import Severity
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.wording import counted, listed
@@ -17,7 +18,7 @@ from tfdebug.loaders.tensors.parameter_names import DATA_PARALLEL, PEFT_LAYER, P
 _DOUBLED = "model."
 
 
-@rule("warning", "error")
+@rule("warning", "error", fix="safe")
 def wrapper_prefix(model: MeasuredModel) -> Iterator[Hit]:
     """The names carry a wrapper's prefix: torch.compile, DDP, FSDP, a doubled `model.`, or an unmerged PEFT model.
 
@@ -26,6 +27,8 @@ def wrapper_prefix(model: MeasuredModel) -> Iterator[Hit]:
     that hides its names is found. A trainer's save to resume from may hold an unmerged PEFT model.
 
     Remedy: remove the prefix, or save the inner module. A PEFT model has to be merged, not renamed.
+
+    Fix: removes the prefixes, and an adapter's name from its keys.
     """
     for component in model.anatomy.components:
         yield from _wrapped_names(model, component)
@@ -96,12 +99,15 @@ def _rename_hit(
         advice = f"Removing {removal} would give two tensors the name {clash}. Save the inner module instead."
     else:
         advice = f"Remove {removal} from the names; no two of them then collide."
+    prefix = model.anatomy.group_of(first).component.prefix
+    full_names = {prefix + names[index]: prefix + renamed[index] for index in changed}
     return model.hit(
         changed,
         f"A wrapper's prefix is in {counted(len(changed), 'name')}: {names[first]} should be {renamed[first]}.",
         advice,
         severity=severity,
         evidence={"remove": [*parts, lead] if lead else parts, "collides": clash is not None},
+        fix=Rename(full_names, removal, collides=clash is not None),
     )
 
 

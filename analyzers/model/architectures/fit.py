@@ -18,7 +18,7 @@ from tfdebug.analyzers.model.architectures.table import (
     module_in_block,
     split_name,
 )
-from tfdebug.analyzers.model.architectures.wrong_keys import Demand, wrong_keys
+from tfdebug.analyzers.model.architectures.wrong_keys import Demand, are_settled, wrong_keys
 from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.analyzers.model.roles import names_a_prediction_head
 from tfdebug.loaders.formats.quantized.config import quantization_config
@@ -103,6 +103,46 @@ class Fit:
     def wrong_keys(self) -> dict[str, int]:
         """The keys of the config that explain wrong shapes, each with the value that the weights call for."""
         return wrong_keys(self.sizes, list(self._demands.values())) if self.shapes else {}
+
+    @property
+    def settled_sizes(self) -> dict[str, int]:
+        """`wrong_keys`, if the shapes leave no doubt of them; else nothing. Labels need names, which no shape gives."""
+        keys = self.wrong_keys
+        is_settled = keys and "num_labels" not in keys and are_settled(self.sizes, list(self._demands.values()), keys)
+        return keys if is_settled else {}
+
+    def settled_depth(self, depth: WrongDepth) -> dict[str, int]:
+        """Returns the key and the value that make room for a stack's further blocks, if that is beyond doubt."""
+        blocks = sorted({each.block or 0 for each in depth.extra})
+        held = depth.stated + len(blocks)
+        stacks = [stack for stack, each in self._layout.items() if depth.key in self.sizes.keys_of(each.depth)]
+        section = depth.key.rpartition(".")[0]
+        per_block = (
+            isinstance(value, list) and len(value) == depth.stated and key != "architectures" and "token" not in key
+            for key, value in self.sizes.values.items()
+            if key.rpartition(".")[0] == section
+        )
+        is_settled = (
+            not depth.absent
+            and blocks == list(range(depth.stated, held))
+            and all(self._layout[each].depth and self._depth(each) == depth.stated for each in stacks)
+            and all(len(self._blocks[each]) == held for each in stacks)
+            and not any(per_block)
+        )
+        return {depth.key: held} if is_settled else {}
+
+    @property
+    def tied_sets(self) -> list[list[int]]:
+        """The stored tensors of each set that the loader ties, by their indices."""
+        stored = {each.part: each.index for each in self._blocks[OUTSIDE][None]}
+        ties = [] if self._is_untied else self._architecture.ties
+        return [[stored[name] for name in names if name in stored] for names in ties]
+
+    @property
+    def _is_untied(self) -> bool:
+        if self.sizes.values.get("tie_word_embeddings") is None:
+            return self._architecture.is_untied_by_default
+        return self._config.ties_embeddings is False
 
     @property
     def has_only_wrong_vocabulary(self) -> bool:
@@ -267,9 +307,8 @@ class Fit:
 
     def _tied_to(self, stored: set[str]) -> set[str]:
         """Returns the parts that the loader fills from the stored ones."""
-        stated = self.sizes.values.get("tie_word_embeddings")
-        is_untied = self._architecture.is_untied_by_default if stated is None else self._config.ties_embeddings is False
-        ties = [set(names) - {self._architecture.head if is_untied else ""} for names in self._architecture.ties]
+        untied = self._architecture.head if self._is_untied else ""
+        ties = [set(names) - {untied} for names in self._architecture.ties]
         return {name for names in ties if names & stored for name in names}
 
     def _stand_in(self, part: str, shapes: Sequence[Sequence[Formula]], strangers: Sequence[Placed]) -> Tensor | None:

@@ -1,6 +1,7 @@
 """Finds the keys of a config that are to blame for wrong shapes, and the values that the weights call for."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
 from tfdebug.analyzers.model.architectures.formulas import Sizes
 from tfdebug.analyzers.model.architectures.table import Formula
@@ -8,12 +9,18 @@ from tfdebug.analyzers.model.architectures.table import Formula
 Demand = tuple[Sequence[Sequence[Formula]], Sequence[int]]
 """The shapes that a tensor may have, and the one that it has."""
 
+_WIDTH_OR_HEADS = re.compile(r"head|(hidden_size|d_model|n_embd|embed_dim|d_kv|\bdim)$")
 
-def wrong_keys(sizes: Sizes, demands: Sequence[Demand]) -> dict[str, int]:
-    """Returns the values with which more shapes would be right and no fewer, taking the best key first."""
+
+def wrong_keys(sizes: Sizes, demands: Sequence[Demand], trusted: str = "") -> dict[str, int]:
+    """Returns the values with which more shapes would be right and no fewer, taking the best key first.
+
+    The `trusted` key is taken to be right.
+    """
     found: dict[str, int] = {}
     while wrong := _unmet(sizes, demands):
-        guesses = {guess: None for at in wrong for guess in _guesses(sizes, demands[at]) if guess[0] not in found}
+        fixed = {trusted, *found}
+        guesses = {guess: None for at in wrong for guess in _guesses(sizes, demands[at]) if guess[0] not in fixed}
         left = {guess: _unmet(sizes.replacing(*guess), demands) for guess in guesses}
         harmless = (guess for guess in guesses if left[guess].keys() <= wrong.keys())
         better = [guess for guess in harmless if _count(left[guess]) < _count(wrong)]
@@ -22,6 +29,21 @@ def wrong_keys(sizes: Sizes, demands: Sequence[Demand]) -> dict[str, int]:
         key, size = min(better, key=lambda guess: _count(left[guess]))
         found[key], sizes = size, sizes.replacing(key, size)
     return found
+
+
+def are_settled(sizes: Sizes, demands: Sequence[Demand], found: Mapping[str, int]) -> bool:
+    """Whether the values from `wrong_keys` make every shape right, and leave no doubt that they are the model's."""
+    # How a width divides into heads shows in no shape, so a config that is wrong twice cannot be trusted on it.
+    if len(found) > 1 and any(_WIDTH_OR_HEADS.search(key) for key in found):
+        return False
+    others = (wrong_keys(sizes, demands, trusted=key) for key in found)
+    return _mend_all(sizes, demands, found) and not any(_mend_all(sizes, demands, each) for each in others)
+
+
+def _mend_all(sizes: Sizes, demands: Sequence[Demand], values: Mapping[str, int]) -> bool:
+    for key, size in values.items():
+        sizes = sizes.replacing(key, size)
+    return not _unmet(sizes, demands)
 
 
 def _unmet(sizes: Sizes, demands: Sequence[Demand]) -> dict[int, int]:

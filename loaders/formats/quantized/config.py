@@ -8,6 +8,7 @@ _QUANTIZED_NAME_ENDINGS = (
     *("qweight", "weight_packed", "blocks", "SCB", ".absmax", "bitsandbytes__nf4", "bitsandbytes__fp4"),
     *("weight_scale", "_scale_inv", "scale_weight", "qscale_weight", ".scales", ".biases", "_qdata", "comfy_quant"),
 )
+_SETTINGS_KEYS = ("quantization_config", "compression_config")
 
 TORCHAO = "torchao-"
 """The start of the encoding of each weight that torchao quantized."""
@@ -19,10 +20,21 @@ def quantization_config(component: Component) -> dict[str, Any]:
     if isinstance(mlx, dict) and mlx.keys() >= {"bits", "group_size"}:
         return mlx
     for config in (component.config, component.config.get("text_config")):
-        for key in ("quantization_config", "compression_config"):
+        for key in _SETTINGS_KEYS:
             if isinstance(config, dict) and isinstance(found := config.get(key), dict):
                 return found
     return {}
+
+
+def quantization_keys(component: Component) -> list[str]:
+    """Returns the dotted keys under which a config holds quantization settings."""
+    sections = {"": component.config, "text_config.": component.config.get("text_config")}
+    return [
+        prefix + key
+        for prefix, config in sections.items()
+        for key in ("quantization", *_SETTINGS_KEYS)
+        if isinstance(config, dict) and isinstance(config.get(key), dict)
+    ]
 
 
 def may_be_quantized(checkpoint: Checkpoint) -> bool:

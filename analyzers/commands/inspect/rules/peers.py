@@ -10,14 +10,17 @@ from numpy.typing import NDArray
 from tfdebug.analyzers.commands.inspect.rules.slices import equal_slices, slices_apart
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.compute.measure.equality import SameValues, same_values, share_storage
+from tfdebug.analyzers.core.fixes import EditConfig, Restore
 from tfdebug.analyzers.core.globs import stored_name
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
 from tfdebug.analyzers.core.statistics import MIN_PEERS, median_low
 from tfdebug.analyzers.core.wording import counted, listed, number
 from tfdebug.analyzers.model.anatomy import Group
+from tfdebug.analyzers.model.architectures.table import flat_config
 from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.analyzers.model.experts import expert_count
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role
+from tfdebug.loaders.tensors.checkpoint import Component
 from tfdebug.loaders.tensors.dtypes import Array, Record
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
@@ -30,6 +33,9 @@ _MIN_DUPLICATE_SIZE = 64
 _ONCE_TIED = 0.9
 """The cosine above which two matrices began as one. Independent heads stay far below it."""
 
+_TIE_KEY = "tie_word_embeddings"
+_T5_KEYS = {"d_kv", "relative_attention_num_buckets"}
+
 
 @rule(
     "error",
@@ -37,6 +43,7 @@ _ONCE_TIED = 0.9
     needs=[needs_values],
     unless=["bad-scale", "non-finite", "outlier-values", "zero-run", "shape-mismatch"],
     in_run=RunTraits(stage=Stage.CONSEQUENCE, normal="at step 0"),
+    fix="donor",
 )
 def scale_outlier(
     model: MeasuredModel,
@@ -52,6 +59,8 @@ def scale_outlier(
     Layers or experts that are stacked in one tensor are judged one by one.
 
     Remedy: compare with an earlier checkpoint or the original, to see whether training or a conversion did it.
+
+    Fix: `--from` takes a tensor that is far too large from another checkpoint.
     """
     rms = _rms_of_non_zero(model.stats)
     slices = list(_off_scale_slices(model, above, below, loose))
@@ -115,6 +124,7 @@ def _off_scale(model: MeasuredModel, tensor: Tensor, rms: float, usual: float, r
         severity="error" if rms > usual else "warning",
         evidence={"rms": rms, "peer_rms": usual},
         plural=f"tensors are far {'larger' if rms > usual else 'smaller'} than their peers",
+        fix=Restore() if rms > usual else None,
     )
 
 
@@ -229,6 +239,7 @@ def untrained_norms(
     "warning",
     needs=[needs_values],
     unless=["bad-scale", "non-finite", "outlier-values", "zero-tensor", "zero-run", "scale-outlier"],
+    fix="safe",
 )
 def tied_mismatch(model: MeasuredModel) -> Iterator[Hit]:
     """The head and the embedding should be one matrix, and the file holds two that differ.
@@ -237,6 +248,8 @@ def tied_mismatch(model: MeasuredModel) -> Iterator[Hit]:
     they are tied (in an adapter, say), two matrices that are nearly but not quite equal count too.
 
     Remedy: set `tie_word_embeddings` to false before loading.
+
+    Fix: sets it so, which keeps both matrices. It does not in the family of T5, where that also rescales the outputs.
     """
     anatomy, measured = model.anatomy, model.measurements.measured
     # A table that is non-finite or zero differs from the head for a reason that is already reported.
@@ -260,7 +273,16 @@ def tied_mismatch(model: MeasuredModel) -> Iterator[Hit]:
                 head,
                 f"{stored.name} differs from {table.name}, although {reason}.",
                 "Loading may discard one of them. Set tie_word_embeddings to false before loading, and save again.",
+                fix=_untying(component),
             )
+
+
+def _untying(component: Component) -> EditConfig | None:
+    values = flat_config(component.config)
+    if component.is_adapter or "model_type" not in values or values.keys() >= _T5_KEYS:
+        return None
+    keys = [_TIE_KEY, *(key for key, value in values.items() if key.endswith(f".{_TIE_KEY}") and value is True)]
+    return EditConfig(component.prefix, dict.fromkeys(keys, False))
 
 
 def _begin_alike(model: MeasuredModel, a: Tensor, b: Tensor) -> bool:

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from typing import Annotated
 
 import numpy as np
+from msgspec import structs
 
 from tfdebug.analyzers.common.beside_model import has_unexplained_non_finite, non_finite_hit
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.core.casts import float_range
+from tfdebug.analyzers.core.fixes import Renumber, Restore
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
 from tfdebug.analyzers.core.wording import counted, number, percent
 from tfdebug.analyzers.model.roles import (
@@ -40,7 +42,7 @@ _TRUNCATION_GAP = 4
 """How many times larger that bound must be than every other value."""
 
 
-@rule("error", needs=[needs_values], unless=["bad-scale"])
+@rule("error", needs=[needs_values], unless=["bad-scale"], fix="donor")
 def non_finite(model: MeasuredModel) -> Iterator[Hit]:
     """A tensor holds NaN or Inf.
 
@@ -49,12 +51,14 @@ def non_finite(model: MeasuredModel) -> Iterator[Hit]:
     bounds start at Inf.
 
     Remedy: go back to the last finite checkpoint. If only batch-norm statistics are hit, recompute them.
+
+    Fix: `--from` takes the tensor from another checkpoint.
     """
     stats = model.stats
     faulty = [index for index in model.where(stats["nan"] + stats["inf"] > 0) if not _may_be_non_finite(model, index)]
     advice = _non_finite_advice(model, faulty)
     for index in faulty:
-        yield non_finite_hit(model.tensors[index], stats[index], advice)
+        yield structs.replace(non_finite_hit(model.tensors[index], stats[index], advice), fix=Restore())
     for tensor, own in model.other_weights:
         if has_unexplained_non_finite(tensor, own):
             yield non_finite_hit(tensor, own, advice if faulty else _advice_beside_model(tensor))
@@ -100,7 +104,13 @@ def _non_finite_advice(model: MeasuredModel, faulty: list[int]) -> str:
     )
 
 
-@rule("error", needs=[needs_values], unless=["bad-scale", "non-finite"], in_run=RunTraits(stage=Stage.CONSEQUENCE))
+@rule(
+    "error",
+    needs=[needs_values],
+    unless=["bad-scale", "non-finite"],
+    in_run=RunTraits(stage=Stage.CONSEQUENCE),
+    fix="donor",
+)
 def outlier_values(
     model: MeasuredModel,
     *,
@@ -115,6 +125,8 @@ def outlier_values(
     the bounds of a truncated-normal initialiser.
 
     Remedy: replace the file from another copy; for the initialiser, draw in float32 with bounds tied to the deviation.
+
+    Fix: `--from` takes the tensor from another checkpoint.
     """
     stats, peak = model.stats, model.peak
     at_bound = (peak == _TRUNCATION_BOUND) & (stats["past_gap"] == peak) & (stats["gap"] >= _TRUNCATION_GAP)
@@ -161,10 +173,17 @@ def _describe_outliers(model: MeasuredModel, index: int) -> Hit:
         "`tfdebug compare` against it shows what else differs.",
         evidence={"largest": peak, "index": place, "bulk": bulk, "count": count, "flat_offsets": [first, last]},
         plural="tensors hold extreme values",
+        fix=Restore(),
     )
 
 
-@rule("error", needs=[needs_values], unless=["bad-scale", "non-finite"], in_run=RunTraits(stage=Stage.CONSEQUENCE))
+@rule(
+    "error",
+    needs=[needs_values],
+    unless=["bad-scale", "non-finite"],
+    in_run=RunTraits(stage=Stage.CONSEQUENCE),
+    fix="donor",
+)
 def negative_variance(model: MeasuredModel) -> Iterator[Hit]:
     """A running variance is below zero.
 
@@ -172,6 +191,8 @@ def negative_variance(model: MeasuredModel) -> Iterator[Hit]:
     subtraction can do this, and so can corruption.
 
     Remedy: reset the running statistics and recompute them on clean data.
+
+    Fix: `--from` takes the tensor from another checkpoint.
     """
     for index in model.where(model.stats["min"] < 0, Role.RUNNING_VARIANCE):
         low = float(model.stats["min"][index])
@@ -181,11 +202,12 @@ def negative_variance(model: MeasuredModel) -> Iterator[Hit]:
             f"{model.tensors[index].name} is {number(low)} at {place}, and a variance cannot be negative.",
             "Evaluation will give NaN. Reset the running statistics, and recompute them on clean data.",
             evidence={"min": low, "index": place},
+            fix=Restore(),
             plural="running variances are negative",
         )
 
 
-@rule("warning", needs=[needs_values], unless=["bad-scale", "non-finite"])
+@rule("warning", needs=[needs_values], unless=["bad-scale", "non-finite"], fix="safe")
 def broken_position_ids(model: MeasuredModel) -> Iterator[Hit]:
     """Stored position ids, once truncated to integers, do not count upward in steps of one.
 
@@ -193,6 +215,8 @@ def broken_position_ids(model: MeasuredModel) -> Iterator[Hit]:
     tokens one position. Floats that hold exact integers are fine.
 
     Remedy: restore the range, and leave the buffer out of merges.
+
+    Fix: writes the range as int64, from the first id on.
     """
     for index in model.where(model.stats["count"] > 1, Role.INDEX):
         tensor = model.tensors[index]
@@ -209,6 +233,7 @@ def broken_position_ids(model: MeasuredModel) -> Iterator[Hit]:
                     "A merge or a cast changed an index. Restore the integer range, and leave it out of merges.",
                     evidence={"index": place},
                     plural="sets of position ids are out of order",
+                    fix=Renumber(int(origin)) if 0 <= origin < tensor.count else None,
                 )
                 break
 

@@ -11,6 +11,7 @@ from tfdebug.analyzers.commands.inspect.rules.slices import slices_apart
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.common.training_state import SPARSE
 from tfdebug.analyzers.compute.measure.tasks import row_width
+from tfdebug.analyzers.core.fixes import Restore
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
 from tfdebug.analyzers.core.wording import byte_size, counted
 from tfdebug.analyzers.model.anatomy import Group
@@ -32,6 +33,7 @@ _NEARLY_ALL = 0.97
     needs=[needs_values],
     unless=["bad-scale", "stale-ema"],
     in_run=RunTraits(stage=Stage.CONSEQUENCE, normal="at step 0"),
+    fix="donor",
 )
 def zero_tensor(model: MeasuredModel) -> Iterator[Hit]:
     """A weight is all zeros.
@@ -43,6 +45,8 @@ def zero_tensor(model: MeasuredModel) -> Iterator[Hit]:
     also counts if its stored codes are all zeros, whatever they decode to.
 
     Remedy: fetch or save the file again.
+
+    Fix: `--from` takes the tensor, or the one layer or expert of it, from another checkpoint.
     """
     stats = model.stats
     is_zero = (stats["count"] > 1) & (stats["zeros"] == stats["count"])
@@ -63,16 +67,16 @@ def zero_tensor(model: MeasuredModel) -> Iterator[Hit]:
             else:
                 contrast = f", unlike {counted(len(peers), 'peer')}" if peers else ""
                 message = f"{tensor.name} is zero in all {tensor.count:,} values{contrast}."
-                yield model.hit(index, message, _CORRUPT, plural="tensors are all zeros")
+                yield model.hit(index, message, _CORRUPT, plural="tensors are all zeros", fix=Restore())
     for each in slices_apart(model, lambda share: share == 0):
         if each.stats["zeros"] == each.stats["count"]:
             message = (
                 f"{each.tensor.name} is zero in all {each.tensor.count:,} values, unlike {counted(each.peers, 'peer')}."
             )
-            yield model.hit([each.tensor], message, _CORRUPT, plural="tensors are all zeros")
+            yield model.hit([each.tensor], message, _CORRUPT, plural="tensors are all zeros", fix=Restore())
     for index in with_wiped_codes(model):
         message = f"{model.tensors[index].name} has a code of 0 for all {model.tensors[index].count:,} values."
-        yield model.hit(index, message, _CORRUPT, plural="tensors are all zeros")
+        yield model.hit(index, message, _CORRUPT, plural="tensors are all zeros", fix=Restore())
 
 
 def _zero_by_design(model: MeasuredModel, group: Group, zeroed: list[int], live_peers: list[int]) -> set[int]:
@@ -106,6 +110,7 @@ def _has_zero_bias(model: MeasuredModel, index: int) -> bool:
     needs=[needs_values],
     unless=["bad-scale", "non-finite", "zero-tensor"],
     in_run=RunTraits(stage=Stage.CONSEQUENCE, normal="at step 0"),
+    fix="donor",
 )
 def zero_run(
     model: MeasuredModel,
@@ -119,6 +124,8 @@ def zero_run(
     elements are not tracked.
 
     Remedy: fetch or save the file again.
+
+    Fix: `--from` takes the tensor from another checkpoint.
     """
     stats = model.stats
     suspects = model.where((stats["zero_run"] > 0) & (stats["zeros"] < stats["count"]), *MATRICES)
@@ -135,6 +142,7 @@ def zero_run(
                 f"This looks like a hole left by an interrupted or corrupt write. {_REPLACE}",
                 evidence={"elements": length, "bytes": size, "first_index": first, "last_index": last},
                 plural="tensors have long runs of zeros",
+                fix=Restore(),
             )
 
 
