@@ -55,4 +55,5 @@ def test_every_row_runs_and_every_command_reaches_the_session(tmp_path):
         exec(f"result = {code}", names)
         assert method in RETURN_NOTHING or names["result"], code
     commands = {report.command for report in tfdebug.load_report("session.json").reports}
-    assert commands == RULES_BY_COMMAND.keys() - {"optimizer", "every command"}  # the original has no such component
+    not_in_the_original = {"optimizer", "fix", "export", "every command"}
+    assert commands == RULES_BY_COMMAND.keys() - not_in_the_original

@@ -54,6 +54,7 @@ def test_a_functions_keywords_are_its_commands_flags(command):
     parameters = inspect.signature(getattr(tfdebug, command)).parameters
     keywords = {name for name, each in parameters.items() if each.kind is each.KEYWORD_ONLY}
     flags = {each.opts[0].removeprefix("--").removeprefix("no-").replace("-", "_") for each in options_of(command)}
+    flags = {"donor" if flag == "from" else flag for flag in flags}  # a keyword of Python
     assert keywords == (flags - OF_THE_TERMINAL - GATE_KEYWORDS) | ({"all"} if command == "dynamics" else set())
 
 

@@ -12,12 +12,22 @@ def test_the_reference_is_up_to_date():
 @pytest.mark.parametrize("name", rule_names())
 def test_every_rule_says_what_why_and_the_remedy(name):
     for rule in rules_named(name):
-        what, why, *_, remedy = [*rule.documentation[:2], *rule.documentation]
+        paragraphs = rule.documentation
+        if rule.fix:
+            assert paragraphs.pop().startswith("Fix: ")
+        what, why, *_, remedy = [*paragraphs[:2], *paragraphs]
         assert what.endswith(".")
         assert why != remedy
         assert remedy.startswith("Remedy: ")
     assert name in cli("rules").out
     assert "Remedy" in cli("rules", name).out
+
+
+def test_the_list_marks_the_rules_that_have_a_fix():
+    lines = {line.split()[0]: line for line in cli("rules").out.splitlines() if line[:1].strip()}
+    assert "  yes  " in lines["wrapper-prefix"]
+    assert "  --from  " in lines["missing-tensor"]
+    assert "  yes  " not in lines["dead-adapter"]
 
 
 def test_an_unknown_rule_gets_the_nearest():

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import json
+import re
 import struct
 import sys
 from dataclasses import dataclass
@@ -42,6 +43,11 @@ def cli(*arguments):
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
         code = run([str(argument) for argument in arguments])
     return Outcome(code, out.getvalue(), err.getvalue())
+
+
+def json_at(outcome, place, other):
+    """The JSON as if its input lay at another place, without the target that advice suggests for a repair."""
+    return json.loads(re.sub(r" \S+-fixed\b", "", outcome.out).replace(str(place), str(other)))
 
 
 def save(path, tensors, **sidecars):

@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec import structs
 
-from tfdebug.analyzers.commands.fix.apply import Fixable, apply_fixes
+from tfdebug.analyzers.commands.fix.apply import apply_fixes
 from tfdebug.analyzers.commands.fix.donor import Donor
 from tfdebug.analyzers.commands.fix.options import FixOptions
 from tfdebug.analyzers.commands.fix.report import FixReport
@@ -18,6 +18,7 @@ from tfdebug.analyzers.compute.casting import CastOverflowError
 from tfdebug.analyzers.compute.measure.equality import SameValues
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
+from tfdebug.analyzers.core.globs import stored_name
 from tfdebug.analyzers.core.report import UNREAD, Finding, Report, Skipped
 from tfdebug.analyzers.core.rule import Hit
 from tfdebug.analyzers.core.wording import counted, number, valid_text
@@ -54,17 +55,14 @@ def analyze(options: FixOptions, gate: Gate, pool: Pool) -> FixReport:
 def _mend(draft: Draft, donor: Donor | None, gate: Gate, pool: Pool, *, headers_only: bool) -> Report:
     """Inspects the draft and applies fixes until none is left to apply. Returns the last report."""
     options = InspectOptions(source=draft.label, headers_only=headers_only)
-    fixable: list[Fixable] = []
-
-    def collect(finding: Finding, hits: Sequence[Hit]) -> None:
-        fixable.extend((finding.rule, hit) for hit in hits)
-        _advise(donor, finding, hits)
-
+    found: list[tuple[Finding, Sequence[Hit]]] = []
+    gate = structs.replace(gate, on_fixable=lambda finding, hits: found.append((finding, hits)))
     for _ in range(_MAX_ROUNDS):
-        fixable.clear()
-        checkpoint = draft.decoded(headers_only=headers_only)
-        report = inspection.analyze_checkpoint(checkpoint, options, structs.replace(gate, on_fixable=collect), pool)
-        if not apply_fixes(draft, fixable, donor):
+        found.clear()
+        report = inspection.analyze_checkpoint(draft.decoded(headers_only=headers_only), options, gate, pool)
+        if not apply_fixes(draft, [(finding.rule, hit) for finding, hits in found for hit in hits], donor):
+            for finding, hits in found:
+                _advise(donor, finding, hits)
             return report
     raise TfdebugError(f"{draft.label}: still needs fixes after the limit of {_MAX_ROUNDS} rounds")
 
@@ -117,11 +115,16 @@ def _mended(report: FixReport) -> str:
 
 
 def _assurance(report: FixReport) -> str:
-    """Returns the sentences on what was checked after writing."""
+    """Returns the sentences on whose values the target has, and on what was checked after writing."""
     summary = report.summary
+    restored = {stored_name(name) for each in report.changes if each.action == "restored" for name in each.tensors}
+    text = (
+        f" {len(restored):,} of them {'has' if len(restored) == 1 else 'have'} the donor's values." if restored else ""
+    )
     if not summary.verified:
-        return ""
-    which = "All" if summary.unchanged == summary.tensors else f"{summary.unchanged:,}"
-    text = f" {which} of them have the source's values, bit for bit." if summary.unchanged else ""
+        return text
+    if summary.unchanged:
+        which = "All" if summary.unchanged == summary.tensors else f"{summary.unchanged:,}"
+        text += f" {which} {'is' if which == '1' else 'are'} identical to the source's."
     loads = report.policy.load and report.verdict in ("pass", "warn") and report.policy.runs(inspection.LOAD_RULE)
     return text + (" It loads." if loads and all(each.check != inspection.LOAD_RULE for each in report.skipped) else "")

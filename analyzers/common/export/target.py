@@ -146,6 +146,8 @@ def _outcome(report: WriteReport, draft: Draft, *, is_refused: bool) -> str:
 def cast_overflow(error: CastOverflowError) -> Iterator[Hit]:
     """With `--dtype`: a finite value would become Inf, so nothing is written.
 
+    One such weight would spread to every output that it touches. No policy or flag allows it.
+
     Remedy: use a wider dtype, or leave the tensor out if it is a mask that the model builds for itself.
     """
     tensor, dtype = error.tensor, error.dtype

@@ -26,7 +26,7 @@ from tfdebug.loaders.io import fs, urls
 from tfdebug.loaders.io.remote import rate_limits, remote_file, retries
 from tfdebug.loaders.io.sources import read_bytes
 
-from support import FIXTURES, cli, decoder, normal, save
+from support import FIXTURES, cli, decoder, json_at, normal, save
 
 SECRET = "s3cr3t"
 DATA_START = 2**15
@@ -59,7 +59,7 @@ def model(tmp_path):
 def assert_same(command, local, url, *options):
     here, there = (cli(command, path, "--format", "json", *options) for path in (local, url))
     assert there.code == here.code < 2, there.err
-    assert json.loads(there.out.replace(url, str(local))) == here.json
+    assert json_at(there, url, local) == json_at(here, local, local)
 
 
 def assert_fault(outcome, words):
@@ -423,7 +423,7 @@ def test_a_local_path_imports_nothing_remote_and_no_dask(model):
 @pytest.mark.parametrize("name", [*COMMAND_NAMES, "load_report"])
 def test_no_function_shows_the_secret_of_a_url(name, web):
     url = f"{web.url}/absent?signature=hunter2"
-    arguments = [url, url] if name == "compare" else [url]
+    arguments = {"compare": [url, url], "fix": [url, "out"], "export": [url, "out"]}.get(name, [url])
     try:
         shown = repr(getattr(tfdebug, name)(*arguments, **({"first": "nan > 0"} if name == "browse" else {})))
     except tfdebug.TfdebugError as error:

@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import signal
@@ -25,7 +24,7 @@ from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.io.remote.remote_file import RemoteFile
 
-from support import COMMAND, FIXTURES, cli, decoder, normal, save
+from support import COMMAND, FIXTURES, cli, decoder, json_at, normal, save
 
 DEMO = FIXTURES / "demo"
 
@@ -152,7 +151,7 @@ def test_one_model_from_disk_http_s3_and_a_cluster_that_loses_a_worker(cluster, 
     def report(place, *options):
         outcome = cli("inspect", place, "--format", "json", *options)
         assert outcome.code == 1, outcome.err
-        return json.loads(outcome.out.replace(place, "MODEL"))
+        return json_at(outcome, place, "MODEL")
 
     expected, places = report(folder), [folder, f"{web.url}/model", s3.upload(folder, "model")]
     assert [finding["rule"] for finding in expected["findings"]] == ["non-finite", "duplicate-tensor"]
