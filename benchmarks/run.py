@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import exports
 import inputs
 import remote
 import runs
@@ -210,6 +211,7 @@ TABLES: dict[str, Callable[[str], None]] = {
     "spectrum": against_weightwatcher,
     "training": on_training_files,
     "runs": on_runs,
+    "export": partial(exports.print_tables, race=race),
     "scale": partial(scale.print_tables, race=race),
     "remote": on_remote_files,
 }
