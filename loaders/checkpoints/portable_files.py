@@ -23,6 +23,12 @@ _MODEL_KEYS = {"model_type", "architectures", "_class_name", "peft_type"}
 """A config of transformers, diffusers or PEFT has one of these. A training script's own config.json has none."""
 _PART_OF_A_SAVE = re.compile(r"pytorch_model(_fsdp)?(_[0-9]+)?|model|weights|dcp")
 """The subfolders in which trainers keep sharded weights, below the folder that has the config."""
+_STEP_FOLDER = re.compile(r"checkpoint-[0-9]+")
+"""A save of the Trainer. Under FSDP it may have no config, and scripts put that and the tokenizer in its parent."""
+_OF_THE_TOKENIZER = re.compile(
+    r"(tokenizer|vocab|merges|spiece|sentencepiece|special_tokens_map|added_tokens|chat_template|(pre)?processor_config)"
+    r".*"
+)
 _PORTABLE = re.compile(
     r".*\.(json|txt|model(\.v[0-9]+)?|py|md|jinja|tiktoken|ya?ml|spm|vocab|codes|bpe|png|jpe?g|gif|svg|webp)"
     r"|(licen[cs]e|notice|copying|use_policy|readme).*",
@@ -62,9 +68,17 @@ def _config_folder(checkpoint: Checkpoint, source: str) -> str | None:
     places = [home, os.path.join(home, "huggingface")]
     name = os.path.basename(fs.absolute(home))
     if names_a_zero_folder(name) or _PART_OF_A_SAVE.fullmatch(name):
-        places.append(os.path.dirname(fs.absolute(home)))
+        places.append(home := os.path.dirname(fs.absolute(home)))
+    if run := _run_folder(home):
+        places.append(run)
     names = (MODEL_CONFIG, ADAPTER_CONFIG)
     return next((place for place in places if any(_declares_a_model(place, each) for each in names)), None)
+
+
+def _run_folder(folder: str) -> str | None:
+    """Returns the Trainer's output folder, if this is one of its saves."""
+    parent, name = os.path.split(fs.absolute(folder))
+    return parent if _STEP_FOLDER.fullmatch(name) else None
 
 
 def _holds_another_model(folder: str, checkpoint: Checkpoint) -> bool:
@@ -89,9 +103,18 @@ def find_portable_files(checkpoint: Checkpoint) -> PortableFiles:
     first = next(iter(checkpoint.components), Component())
     if first.folder is not None:
         root = os.path.dirname(first.folder) if first.prefix else first.folder
-        read = {fs.normal(each.file.path) for each in checkpoint.files}
+        read = {fs.absolute(each.file.path) for each in checkpoint.files}
         _Walk(root or os.curdir, found, read, {each.prefix for each in checkpoint.components}).add("")
+        if (run := _run_folder(root)) and not any(map(_OF_THE_TOKENIZER.fullmatch, found.copied)):
+            found.copied |= _tokenizer_in(run)
     return found
+
+
+def _tokenizer_in(folder: str) -> dict[str, File]:
+    found = PortableFiles()
+    with suppress(TfdebugError):  # as for a folder that cannot be listed
+        _Walk(folder, found, (), ()).add("")
+    return {path: file for path, file in found.copied.items() if _OF_THE_TOKENIZER.fullmatch(path)}
 
 
 class _Walk:
@@ -105,13 +128,13 @@ class _Walk:
     def add(self, within: str) -> None:
         for name in fs.list_folder(os.path.join(self._root, within)):
             path = os.path.join(self._root, within + name)
-            if name.startswith(".") or fs.normal(path) in self._read or fs.leaves_folder(name):
+            if name.startswith(".") or fs.absolute(path) in self._read or fs.leaves_folder(name):
                 continue
             if not fs.is_folder(path):
                 self._add_file(within, name, path)
             elif self._is_part(within, name, path):
                 self.add(f"{within}{name}/")
-            elif not any(each.startswith(fs.normal(path) + "/") for each in self._read):
+            elif not any(each.startswith(fs.absolute(path) + "/") for each in self._read):
                 self._found.left_behind.append(f"{within}{name}/")
 
     def _is_part(self, within: str, name: str, path: str) -> bool:

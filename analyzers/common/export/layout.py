@@ -12,6 +12,7 @@ from tfdebug.loaders.checkpoints.configs import ADAPTER_CONFIG, MODEL_CONFIG
 from tfdebug.loaders.checkpoints.folders import ADAPTER_STEMS, split_name
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats import safetensors
+from tfdebug.loaders.formats.quantized.config import without_quantization
 from tfdebug.loaders.io.sources import Memory, Source
 from tfdebug.loaders.tensors.checkpoint import Component
 from tfdebug.loaders.tensors.dtypes import DTYPES
@@ -98,7 +99,9 @@ def _shards(tensors: Sequence[Tensor], shard_bytes: int) -> Iterator[list[Tensor
 def _metadata(draft: Draft) -> dict[str, str]:
     """Returns the source's own safetensors metadata, such as a LoRA's settings, and the format that loaders want."""
     is_own = len(draft.components) == 1 and any(each.format == "safetensors" for each in draft.source.files)
-    return {"format": "pt"} | (draft.source.metadata if is_own else {})
+    own = draft.source.metadata if is_own else {}
+    is_decoded = any(change.action == "dequantized" for change in draft.changes)
+    return {"format": "pt"} | (without_quantization(own) if is_decoded else own)
 
 
 def _json_file(path: str, value: object) -> OutputFile:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from tfdebug.analyzers.common.export.draft import Draft, stored_parts
 from tfdebug.analyzers.common.export.options import WriteOptions
 from tfdebug.analyzers.compute.casting import cast
-from tfdebug.analyzers.compute.measure.equality import same_values, share_storage
+from tfdebug.analyzers.compute.measure.equality import same_values
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import globs
 from tfdebug.analyzers.core.wording import counted, listed
@@ -16,9 +16,11 @@ from tfdebug.analyzers.model.architectures.table import flat_config
 from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.analyzers.model.matching import parse_renames
 from tfdebug.analyzers.model.roles import Role
+from tfdebug.loaders.checkpoints.configs import is_in_torch_layout
 from tfdebug.loaders.checkpoints.load import load_stored, reject_optimizer_state
 from tfdebug.loaders.checkpoints.portable_files import attach_trainers_config, find_portable_files
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.formats import gguf
 from tfdebug.loaders.formats.quantized.config import may_be_quantized, quantization_keys
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component
 from tfdebug.loaders.tensors.dtypes import DTYPES
@@ -59,7 +61,26 @@ def open_draft(options: WriteOptions) -> Draft:
         )
     for rename in options.rename:
         _rename(draft, rename)
+    _note_foreign_layout(draft)
     return draft
+
+
+def _note_foreign_layout(draft: Draft) -> None:
+    """Says so if the tensors stay as another runtime arranged them, since transformers would leave them random."""
+    if gguf.ARCHITECTURE in draft.source.metadata:
+        draft.note(
+            "left out",
+            "Left out the GGUF file's settings and tokenizer. The tensors keep llama.cpp's names and order of rows, "
+            "so transformers cannot load them even with a config.json; its `gguf_file=` reads the GGUF file itself.",
+        )
+    elif not is_in_torch_layout(draft.source):
+        foreign = (each for each in draft.tensors.values() if len(each.shape) > 2)  # stacked experts, convolutions
+        if tensor := next(foreign, None):
+            draft.note(
+                "rewritten",
+                f"Tensors such as {tensor.name} keep the names and axes that {draft.source.metadata['format']} gave "
+                "them, which transformers may not load.",
+            )
 
 
 def _dequantize(draft: Draft) -> None:
@@ -122,17 +143,21 @@ def finish_draft(draft: Draft, options: WriteOptions, pool: Pool) -> None:
 
 def _tied_sets(anatomy: Anatomy, component: Component) -> Iterator[list[int]]:
     """Yields the sets of tensors that a loader fills from one of them."""
-    if isinstance(fit := anatomy.fit_of(component), Fit):
+    fit = anatomy.fit_of(component)
+    if isinstance(fit, Fit) and (fit.renamed or fit.tied_sets):
         yield from () if fit.renamed else fit.tied_sets
     elif ModelConfig(component.config).ties_embeddings and not component.is_adapter:
-        for head in (index for index in anatomy.heads if anatomy.group_of(index).component is component):
-            tables = (i for i in anatomy.token_tables if share_storage(anatomy.tensors[i], anatomy.tensors[head]))
-            yield from ([head, table] for table in list(tables)[:1])
+        heads, tables = (
+            [index for index in indices if anatomy.group_of(index).component is component]
+            for indices in (anatomy.heads, anatomy.token_tables)
+        )
+        yield from ([head, table] for head in heads for table in tables)
 
 
 def _store_once(draft: Draft, anatomy: Anatomy, indices: Sequence[int], pool: Pool) -> None:
     """Keeps one of a set of tied tensors, as transformers does: the embedding or, of several, the outermost."""
-    plain = [index for index in indices if not anatomy.tensors[index].quantization]
+    left = (index for index in indices if anatomy.tensors[index].name in draft.tensors)  # sets may overlap
+    plain = [index for index in left if not anatomy.tensors[index].quantization]
     if len(plain) > 1:
         first = min(plain, key=lambda index: (not anatomy.is_token_table(index), len(anatomy.tensors[index].name)))
         kept, others = anatomy.tensors[first], (anatomy.tensors[index] for index in plain if index != first)

@@ -1,5 +1,6 @@
 """Tells whether a checkpoint may be quantized. Only this module is imported for one that is not."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component
@@ -35,6 +36,15 @@ def quantization_keys(component: Component) -> list[str]:
         for key in ("quantization", *_SETTINGS_KEYS)
         if isinstance(config, dict) and isinstance(config.get(key), dict)
     ]
+
+
+def without_quantization(metadata: Mapping[str, str]) -> dict[str, str]:
+    """Returns safetensors metadata without the entries by which ComfyUI and torchao take the file to be quantized."""
+    return {
+        key: text
+        for key, text in metadata.items()
+        if key not in ("_quantization_metadata", "tensor_names") and not text.startswith('{"_type"')
+    }
 
 
 def may_be_quantized(checkpoint: Checkpoint) -> bool:
