@@ -1,6 +1,7 @@
 """Opens a source as a draft, and makes the changes that the options and the format call for."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 
 from tfdebug.analyzers.common.export.draft import Draft, stored_parts
@@ -25,7 +26,11 @@ from tfdebug.loaders.formats.quantized.config import may_be_quantized, quantizat
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component
 from tfdebug.loaders.tensors.dtypes import DTYPES
 from tfdebug.loaders.tensors.nested import top_keys
+from tfdebug.loaders.tensors.views import transposed
 from tfdebug.loaders.types import Weights, label_of
+
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer")
+_CONV1D_WEIGHT = re.compile(r".*\.(c_attn|q_attn|c_proj|c_fc)\.weight")
 
 
 def load_whole(source: Weights, variant: str | None = None, key: str | None = None) -> Checkpoint:
@@ -97,6 +102,19 @@ def _dequantize(draft: Draft) -> None:
         )
         for component in draft.components:
             note_config(draft, component.prefix, dict.fromkeys(quantization_keys(component)))
+            if component.config.get("model_type") in _CONV1D_MODELS:
+                _restore_conv1d(draft, component)
+
+
+def _restore_conv1d(draft: Draft, component: Component) -> None:
+    """Turns decoded weights back to GPT-2's [in, out], if the quantizer made Linear layers of its Conv1D."""
+    own = (each for each in draft.tensors.values() if each.name.startswith(component.prefix) and each.quantization)
+    weights = [each for each in own if _CONV1D_WEIGHT.fullmatch(each.name) and len(each.shape) == 2]
+    # Only the layers that widen show it, by having more rows than columns.
+    if any(each.shape[0] > each.shape[1] for each in weights if not each.name.endswith("c_proj.weight")):
+        draft.tensors |= {each.name: transposed(each, (1, 0)) for each in weights}
+        message = f"Transposed {counted(len(weights), 'decoded weight')}, as Conv1D layers hold them."
+        draft.note("dequantized", message, (each.name for each in weights))
 
 
 def note_config(draft: Draft, prefix: str, values: dict[str, object], rule: str | None = None) -> bool:

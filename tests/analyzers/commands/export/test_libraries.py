@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
-from written import assert_loads_as, assert_same_bits, config_in, edit_json, tiny_llama, weights_in
+from written import assert_loads_as, assert_same_bits, config_in, edit_json, store, tiny_llama, weights_in
 
 import tfdebug
 
@@ -131,6 +131,25 @@ def test_an_ema_copy(save, tmp_path):
     averaged = {name: tensor / 2 for name, tensor in weights.items()}
     torch.save({"model": weights, "ema": averaged}, folder / "last.pt")
     assert_loads_as(export(folder / "last.pt", tmp_path, key="ema"), averaged)
+
+
+@pytest.mark.parametrize("as_linear", [True, False])
+def test_dequantized_conv1d_weights_have_their_inputs_first(as_linear, tmp_path):
+    """bitsandbytes, GPTQ and AWQ all store GPT-2's layers as Linear ones."""
+    source, model = (
+        tmp_path / "source",
+        transformers.GPT2LMHeadModel(transformers.GPT2Config(**CLASSES["GPT2LMHeadModel"])),
+    )
+    model.save_pretrained(source)
+    wanted = {name: tensor.clone() for name, tensor in weights_in(source).items()}
+    stored = dict(wanted)
+    for name in (name for name in stored.copy() if ".c_" in name and name.endswith("weight")):
+        codes = (64 * wanted[name]).to(torch.float8_e4m3fn)
+        stored |= {name: codes.T.contiguous() if as_linear else codes, f"{name}_scale": torch.tensor(1 / 64)}
+        wanted[name] = codes.float() / 64
+    store(source, stored)
+    edit_json(source, quantization_config={"quant_method": "fp8"})
+    assert_loads_as(export(source, tmp_path, dequantize=True), wanted)
 
 
 def test_shards_of_pickles(tmp_path):
