@@ -11,7 +11,7 @@ _received: list[int] = []
 
 
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _interrupt)
     sys.unraisablehook = _repeat_interrupt
@@ -24,9 +24,9 @@ def main() -> None:
     except BaseException:
         if not _received:  # an interrupted import may raise anything
             raise
-    if signal.SIGTERM in _received:  # now that drafts are removed and workers stopped, end as the signal would have
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTERM)
+    for fatal in set(_received) - {signal.SIGINT}:  # drafts are removed and workers stopped; now end as it would have
+        signal.signal(fatal, signal.SIG_DFL)
+        signal.raise_signal(fatal)
     os._exit(128 + _received[0] if _received else code)
 
 

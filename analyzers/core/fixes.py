@@ -1,6 +1,6 @@
 """The edits that mend a finding. A rule attaches one to its hit, and `tfdebug fix` applies it to the hit's tensors."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from msgspec import Struct
@@ -39,6 +39,15 @@ class EditConfig(Fix, frozen=True):
     prefix: str
     values: Mapping[str, int | None]
     """The values by dotted key, such as `text_config.vocab_size`. None deletes a key."""
+
+
+class Untie(Fix, frozen=True):
+    """Sets keys of a component's config to false, and stores the tensors that its loader then no longer fills."""
+
+    prefix: str
+    keys: Sequence[str]
+    copies: Mapping[str, str]
+    """For each name to store, the tensor that it was tied to."""
 
 
 class Renumber(Fix, frozen=True):

@@ -12,7 +12,9 @@ from tfdebug.loaders.tensors.parameter_names import PEFT_LAYER, PEFT_MODEL
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
 _FACTOR_SUFFIX = re.compile(r"[._]lora[._].*", re.IGNORECASE)
-_ADAPTER_NAME = re.compile(r"(?:(\.lora_(?:embedding_)?[AB])|\.modules_to_save)\.(?!weight$|bias$)[^.]+|\.default\b")
+_ADAPTER_NAME = re.compile(
+    r"(?:(\.lora_(?:(?:embedding_)?[AB]|magnitude_vector))|\.modules_to_save)\.(?!weight$|bias$)[^.]+|\.default\b"
+)
 """The name of a PEFT adapter: any name after a LoRA factor or `modules_to_save`, and `default` anywhere."""
 _MLX_OR_GGUF_FACTOR = re.compile(r"\.lora_[ab]$")
 _TRANSPOSED_FACTOR = re.compile(r"(?<!\.weight)\.lora_[ab]$|token_embd\.weight\.lora_a$|lora_embedding")

@@ -44,21 +44,24 @@ def atomic_text_file(path: str) -> Iterator[TextIO]:
 def atomic_folder(path: str) -> Iterator[Path]:
     """Gives a hidden folder to fill. It becomes `path`, which must not exist, if the block ends without an error.
 
-    The caller syncs the files that it writes. What a killed process left of the same folder is removed first.
+    The caller syncs the files that it writes. What killed processes of this machine left there is removed first.
     """
+    import platform
     import shutil
 
     target = Path(os.path.abspath(path))
+    machine = f"{platform.node()}\n".encode()  # on a shared disk, another machine may not see this one's locks
     parent = nearest_folder(target.parent)
     for draft in parent.glob(".tfdebug-*.tmp"):
         with suppress(OSError), open(draft / _LOCK, "r+b") as lock:
-            if (draft / target.name).is_dir() and posix.try_to_lock(lock.fileno()):
+            if lock.read(len(machine) + 1) == machine and posix.try_to_lock(lock.fileno()):
                 shutil.rmtree(draft)
     draft = _draft_in(parent)
     try:
         draft.mkdir()
-        with open(draft / _LOCK, "xb") as lock:
+        with open(draft / _LOCK, "xb", buffering=0) as lock:
             posix.try_to_lock(lock.fileno())
+            lock.write(machine)
             (content := draft / target.name).mkdir()
             yield content
             for folder, _, _ in os.walk(content):

@@ -9,6 +9,7 @@ from tfdebug.analyzers.commands.fix.apply import apply_fixes
 from tfdebug.analyzers.commands.fix.donor import Donor
 from tfdebug.analyzers.commands.fix.options import FixOptions
 from tfdebug.analyzers.commands.fix.report import FixReport
+from tfdebug.analyzers.commands.fix.rules import Donation, unrelated_donor
 from tfdebug.analyzers.commands.inspect import analyze as inspection
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.common.export.draft import Draft
@@ -46,6 +47,9 @@ def analyze(options: FixOptions, gate: Gate, pool: Pool) -> FixReport:
         ) from error
     if options.dry_run and (options.load or options.base is not None):
         judged.skipped.append(Skipped("loading", "a dry run writes nothing to load"))
+    if donor is not None and donor.restored:
+        gate.judge(own := Report(inputs=[]), [unrelated_donor], Donation(donor.label, donor.cosines(draft)))
+        judged.findings += (finding for finding in own.findings if finding.rule == unrelated_donor.name)
     report = write_target(FixReport, draft, judged, options, pool, partial(_verify, draft, donor, options, gate, pool))
     if report.written or report.verdict != "fail":
         report.summary.headline = f"{_mended(report)} {report.summary.headline}{_assurance(report)}"
@@ -69,6 +73,9 @@ def _mend(draft: Draft, donor: Donor | None, gate: Gate, pool: Pool, *, headers_
 
 def _advise(donor: Donor | None, finding: Finding, hits: Sequence[Hit]) -> None:
     """Adds to a finding that remains what a donor would do for it, or why this one did not."""
+    if donor is not None and donor.restored.intersection(finding.tensors):
+        finding.advice += valid_text(f" That came from {donor.label}, so --from needs another checkpoint.")
+        return
     if not any(hit.fix and hit.fix.kind == "donor" for hit in hits):
         return
     finding.fix = "donor"
@@ -76,8 +83,8 @@ def _advise(donor: Donor | None, finding: Finding, hits: Sequence[Hit]) -> None:
         finding.advice += " With --from and a sound checkpoint, `fix` takes what is lost from there."
     elif why := next(filter(None, map(donor.refusals.get, finding.tensors or donor.refusals)), None):
         finding.advice += valid_text(f" {donor.label} {why}, so --from needs another checkpoint.")
-    elif donor.restored.intersection(finding.tensors):
-        finding.advice += valid_text(f" That came from {donor.label}, so --from needs another checkpoint.")
+    elif not finding.tensors:
+        finding.advice += valid_text(f" {donor.label} has too few of this model's names to stand in for that file.")
 
 
 def _verify(
@@ -100,8 +107,11 @@ def _verify(
     # With --allow-errors, the target may look whole where its source was not.
     found = {finding.rule for finding in report.findings}
     report.findings[:0] = [
-        each for each in planned.active_findings if each.severity == "error" and each.rule not in found
+        each
+        for each in planned.active_findings
+        if each.severity == "error" and each.rule not in {*found, unrelated_donor.name}
     ]
+    report.findings += (each for each in planned.findings if each.rule == unrelated_donor.name)
     skipped = [Skipped(each.check, each.reason.replace(folder, options.target)) for each in report.skipped]
     report.skipped = list(dict.fromkeys([*(each for each in planned.skipped if each.check == UNREAD), *skipped]))
     report.sources = planned.sources
@@ -111,7 +121,7 @@ def _verify(
 def _mended(report: FixReport) -> str:
     if faults := len({change.rule for change in report.changes if change.rule}):
         return f"{'Would mend' if report.dry_run else 'Mended'} {counted(faults, 'fault')}."
-    return "Found nothing to mend." if report.verdict in ("pass", "incomplete") else "Could mend nothing."
+    return "Would mend nothing." if report.dry_run else "Mended nothing."
 
 
 def _assurance(report: FixReport) -> str:

@@ -8,7 +8,7 @@ from msgspec import structs
 from tfdebug.analyzers.commands.fix.donor import Donor
 from tfdebug.analyzers.common.export.draft import Draft, stored_parts
 from tfdebug.analyzers.common.export.prepare import note_config
-from tfdebug.analyzers.core.fixes import EditConfig, Rename, Renumber, Restore, Rewrite
+from tfdebug.analyzers.core.fixes import EditConfig, Rename, Renumber, Restore, Rewrite, Untie
 from tfdebug.analyzers.core.rule import Hit
 from tfdebug.analyzers.core.wording import counted
 from tfdebug.loaders.tensors.in_memory import load_arrays
@@ -22,7 +22,13 @@ def apply_fixes(draft: Draft, fixable: Sequence[Fixable], donor: Donor | None) -
 
     Each kind may explain the findings of those after it, as wrong names make tensors seem to be missing.
     """
-    for kind in (Rewrite, Rename, EditConfig, Renumber):
+    if donor is not None:  # a config is never made to fit what the donor gave
+        fixable = [
+            (rule, hit)
+            for rule, hit in fixable
+            if not isinstance(hit.fix, EditConfig) or donor.restored.isdisjoint(hit.tensors)
+        ]
+    for kind in (Rewrite, Rename, EditConfig, Untie, Renumber):
         if sum(_apply(draft, rule, hit) for rule, hit in fixable if isinstance(hit.fix, kind)):
             return True
     return donor is not None and donor.restore(draft, [each for each in fixable if isinstance(each[1].fix, Restore)])
@@ -41,6 +47,11 @@ def _apply(draft: Draft, rule: str, hit: Hit) -> bool:
             return bool(renamed)
         case EditConfig(prefix, values):
             return note_config(draft, prefix, dict(values), rule)
+        case Untie(prefix, keys, copies):
+            for name, original in copies.items():
+                draft.tensors[name] = structs.replace(draft.tensors[original], name=name)
+                draft.note("tied", f"Stored {name}, a copy of {original}, since no tie fills it now.", [name], rule)
+            return note_config(draft, prefix, dict.fromkeys(keys, False), rule)
         case Renumber(first):
             (name,) = hit.tensors
             old = draft.tensors[name]

@@ -2,10 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from msgspec import structs
+import numpy as np
 
+from tfdebug.analyzers.commands.fix.recipient import Recipient
 from tfdebug.analyzers.common.export.draft import Draft, stored_parts
 from tfdebug.analyzers.common.export.prepare import load_whole
 from tfdebug.analyzers.compute.casting import cast
@@ -18,13 +19,15 @@ from tfdebug.analyzers.core.wording import counted, listed
 from tfdebug.analyzers.model.matching import canonical_saved_name
 from tfdebug.loaders.checkpoints.portable_files import PortableFiles
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.tensors.checkpoint import Defect
+from tfdebug.loaders.tensors.checkpoint import Component, Defect
 from tfdebug.loaders.tensors.tensor import Tensor
 from tfdebug.loaders.tensors.views import concatenated, window
 from tfdebug.loaders.types import Weights, label_of
 
-_NUMBER = re.compile(r"(?<![^./])[0-9]+(?![^./])")
 _SLICE = re.compile(r"\[([0-9]+)\]")
+_SAMPLED_MATRICES, _SAMPLED_VALUES = 9, 2**14
+_BOOKKEEPING = re.compile(r"_(?!class_name).*|.*version|(torch_)?dtype|use_cache")
+"""The keys of a config that differ between saves of one model."""
 
 
 class _UnfitError(Exception):
@@ -42,79 +45,88 @@ class Donor:
         if not decoded.tensors:
             raise TfdebugError(f"{self.label}: {self.checkpoint.defects[0].detail}")
         self._pool, self._stored = pool, whole.tensors
-        self._tensors = {tensor.name: tensor for tensor in decoded.tensors}
         self._parts = stored_parts(self._stored, decoded)
-        self._by_plain_name = {canonical_saved_name(name): tensor for name, tensor in self._tensors.items()}
+        self._tensors = {canonical_saved_name(tensor.name): tensor for tensor in decoded.tensors}
         self.restored: set[str] = set()
         self.refusals: dict[str, str] = {}
         """For each tensor that the donor could not give, the reason."""
 
     def restore(self, draft: Draft, fixable: Sequence[tuple[str, Hit]]) -> bool:
         """Restores the tensors that these hits name, each at most once. Returns whether the draft changed."""
-        if not fixable:
-            return False
-        model = _Recipient(draft)
-        self._prefixes = self._differing_prefixes(model)
+        model = Recipient(draft, self._tensors.keys())
+        wanted = [(rule, hit, self._wanted(model, hit)) for rule, hit in fixable]
+        model.faulty.update(stored_name(name) for _, _, names in wanted for name in names)
         by_rule: dict[str, list[str]] = defaultdict(list)
         is_settled = False
-        for rule, hit in fixable:
-            assert isinstance(hit.fix, Restore)
-            names = [name for name in self._wanted(model, hit, hit.fix.defect) if name not in draft.left_out]
+        for rule, hit, names in wanted:
             by_rule[rule] += (name for name in names if self._try_to_give(model, name))
-            if hit.fix.defect is None:
+            if (defect := _defect_of(hit)) is None:
                 is_settled |= draft.settle(None, [name for name in names if name in self.restored])
             elif self.restored.issuperset(names) and (names or hit.tensors):
-                is_settled |= draft.settle(hit.fix.defect, names)
+                is_settled |= draft.settle(defect, names)
+        if not fixable:
+            by_rule["missing-tensor"] += (name for name in self._lacking(model) if self._try_to_give(model, name))
         for rule, names in by_rule.items():
-            if names:
-                message = f"Restored {counted(len(names), 'tensor')} from {self.label}: {listed(names)}."
-                if dtypes := sorted({model.casts[name] for name in names if name in model.casts}):
-                    message += f" The donor's values were cast to the model's {listed(dtypes)}."
-                draft.note("restored", message, names, rule)
+            self._note(model, rule, names)
         return is_settled or any(by_rule.values())
 
-    def _wanted(self, model: "_Recipient", hit: Hit, defect: Defect | None) -> list[str]:
+    def cosines(self, draft: Draft) -> list[float]:
+        """Returns how alike the two are in the first values of a few matrices that were not restored."""
+        model, reader = Recipient(draft, self._tensors.keys()), self._pool.workspace.reader
+        taken = set(map(stored_name, self.restored))
+        pairs = [
+            (own, theirs)
+            for name, own in model.tensors.items()
+            if (theirs := self._tensors.get(model.donors_name(name))) and name not in taken
+            if own.shape == theirs.shape and len(own.shape) > 1 and own.count
+            if own.dtype.kind == theirs.dtype.kind == "float" and not (own.unreadable or theirs.unreadable)
+        ]
+        cosines = []
+        for pair in pairs[:: -(-len(pairs) // _SAMPLED_MATRICES) or 1]:
+            a, b = (reader.values(each, 0, min(each.count, _SAMPLED_VALUES)) for each in pair)
+            with np.errstate(all="ignore"):
+                cosines.append(float(np.sum(a * b) / np.sqrt(np.sum(a * a) * np.sum(b * b))))
+        return [cosine for cosine in cosines if np.isfinite(cosine)]
+
+    def _wanted(self, model: Recipient, hit: Hit) -> list[str]:
         """Returns the names to restore. A damaged file that names none may have held any that the model lacks."""
-        if defect is None:
-            return list(hit.tensors)
-        if defect.tensors:
-            return [name for name in defect.tensors if name in self.restored or not model.is_readable(name)]
-        own, theirs = self._prefixes
-        held = {canonical_saved_name(name) for name in model.tensors if name not in self.restored}
-        names = (own + plain.removeprefix(theirs) for plain in self._by_plain_name if plain.startswith(theirs))
-        return [model.wrapper + name for name in names if name not in held]
+        if (defect := _defect_of(hit)) is None:
+            names = list(hit.tensors)
+        elif defect.tensors:
+            names = [name for name in defect.tensors if name in self.restored or not model.is_readable(name)]
+        else:
+            names = [*self.restored, *model.absent_names] if model.is_mostly_shared else []
+        return [name for name in names if not model.is_excluded(name)]
 
-    def _differing_prefixes(self, model: "_Recipient") -> tuple[str, str]:
-        """Returns the first word that only one side puts before the names, as a class with a head does `model.`."""
-        own, theirs = {canonical_saved_name(name) for name in model.tensors}, self._by_plain_name.keys()
-        pairs = [("", "")]
-        pairs += [(f"{word}.", "") for word in sorted({name.partition(".")[0] for name in own})[:8]]
-        pairs += [("", f"{word}.") for word in sorted({name.partition(".")[0] for name in theirs})[:8]]
-        return max(pairs, key=lambda pair: sum(_respelt(name, *pair) in theirs for name in own))
+    def _lacking(self, model: Recipient) -> Iterator[str]:
+        """Yields what a donor with the same config has and the model lacks, where no rule knows what it needs."""
+        theirs = [_settings(each) for each in self.checkpoint.components]
+        for component in model.components_of_unknown_architecture:
+            if (settings := _settings(component)) and settings in theirs and not model.draft.defects:
+                for name in (name for name in model.absent_names if name.startswith(component.prefix)):
+                    gift = self._tensors[model.donors_name(name)]
+                    is_alias = any(each is not gift and share_storage(each, gift) for each in self._tensors.values())
+                    if not (is_alias or "lm_head" in name or model.is_excluded(name)):  # it may be tied
+                        yield name
 
-    def _try_to_give(self, model: "_Recipient", name: str) -> bool:
+    def _try_to_give(self, model: Recipient, name: str) -> bool:
         if name in self.restored or name in self.refusals:
             return False
         try:
-            self._give(model, name)
+            if twin := model.sound_twin(name, self._pool.workspace.reader):
+                model.replace(name, {name: twin})
+                model.twins[name] = twin.name
+            else:
+                self._give(model, name)
         except _UnfitError as error:
             self.refusals[name] = str(error)
             return False
         self.restored.add(name)
         return True
 
-    def _give(self, model: "_Recipient", name: str) -> None:
+    def _give(self, model: Recipient, name: str) -> None:
         whole = stored_name(name)
-        plain = _respelt(canonical_saved_name(whole), *self._prefixes)
-        if (gift := self._by_plain_name.get(plain) or self._stored.get(plain)) is None:
-            raise _UnfitError(f"has no {whole}")
-        if gift.unreadable:
-            raise _UnfitError(f"has a {whole} that cannot be read")
-        own, like = model.tensors.get(whole), model.example_of(whole)
-        if own and own.count > 1 and own.shape != gift.shape:
-            raise _UnfitError(f"has {whole} in the shape {list(gift.shape)}, where {list(own.shape)} belongs")
-        if gift.quantization != (like.quantization if like and model.is_packed(like) else None):
-            raise _UnfitError(f"has {whole} in {gift.quantization or gift.dtype.name}, unlike the model")
+        gift, own, like = self._fitting(model, whole), model.tensors.get(whole), model.example_of(whole)
         if gift.quantization:
             stem, own_stem = gift.name.removesuffix(".weight"), whole.removesuffix(".weight")
             parts = {own_stem + part.removeprefix(stem): self._stored[part] for part in self._parts[gift.name]}
@@ -122,12 +134,7 @@ class Donor:
                 raise _UnfitError(f"has {whole} in {gift.quantization}, which safetensors lacks")
             model.replace(whole, parts)
             return
-        if (
-            like
-            and like.dtype != gift.dtype
-            and like.dtype.kind == gift.dtype.kind == "float"
-            and like.dtype.bits >= 16
-        ):
+        if like and like.dtype != gift.dtype and like.dtype.kind == gift.dtype.kind == "float" and like.dtype.bits > 8:
             gift, model.casts[name] = cast(gift, like.dtype), like.dtype.name
         if name != whole:
             gift = _with_slice(model.draft.tensors[whole], gift, name.removeprefix(whole))
@@ -136,54 +143,41 @@ class Donor:
             raise _UnfitError(f"has the same values in {whole}")
         model.replace(whole, {whole: gift})
 
+    def _fitting(self, model: Recipient, name: str) -> Tensor:
+        """Returns the donor's tensor of this name, if it can stand in the model's place."""
+        if (gift := self._tensors.get(theirs := model.donors_name(name)) or self._stored.get(theirs)) is None:
+            raise _UnfitError(f"has no {name}")
+        if gift.unreadable:
+            raise _UnfitError(f"has a {name} that cannot be read")
+        own, like = model.tensors.get(name), model.example_of(name)
+        if own and own.count > 1 and own.shape != gift.shape:
+            raise _UnfitError(f"has {name} in the shape {list(gift.shape)}, where {list(own.shape)} belongs")
+        is_other_kind = like and like.dtype.kind != gift.dtype.kind and (own or name.endswith("weight"))
+        if is_other_kind or gift.quantization != (like.quantization if like and model.is_packed(like) else None):
+            raise _UnfitError(f"has {name} in {gift.quantization or gift.dtype.name}, unlike the model")
+        return gift
 
-class _Recipient:
-    """A draft, as one round of restoring sees it."""
-
-    def __init__(self, draft: Draft) -> None:
-        self.draft, decoded = draft, draft.decoded()
-        self.tensors = {tensor.name: tensor for tensor in decoded.tensors}
-        self.casts: dict[str, str] = {}
-        """The dtype to which each restored tensor was cast."""
-        self._parts = stored_parts(draft.tensors, decoded)
-        self._by_pattern = {_NUMBER.sub("*", name): tensor for name, tensor in self.tensors.items()}
-        plain = (tensor for tensor in decoded.tensors if tensor.dtype.kind == "float" and not tensor.quantization)
-        self._largest = max(plain, key=lambda tensor: tensor.count, default=None)
-        first = next(iter(self.tensors), "")
-        self.wrapper = (
-            first.removesuffix(canonical_saved_name(first)) if first.endswith(canonical_saved_name(first)) else ""
-        )
-
-    def is_readable(self, name: str) -> bool:
-        return name in self.draft.tensors and not self.draft.tensors[name].unreadable
-
-    def is_packed(self, tensor: Tensor) -> bool:
-        """Whether a weight will be written as codes and scales."""
-        return len(self._parts[tensor.name]) > 1 or tensor.name not in self.draft.tensors
-
-    def example_of(self, name: str) -> Tensor | None:
-        """Returns the tensor that shows how this one is stored: itself, the same in another block, or the largest."""
-        return self.tensors.get(name) or self._by_pattern.get(_NUMBER.sub("*", name)) or self._largest
-
-    def replace(self, name: str, parts: dict[str, Tensor]) -> None:
-        """Puts stored tensors in the place of a weight, and of every other name for the same bytes."""
-        tensors = self.draft.tensors
-        if (old := tensors.get(name)) and name in parts:
-            parts = parts | {
-                other: parts[name] for other, each in tensors.items() if old.count and share_storage(old, each)
-            }
-        for stale in set(self._parts.get(name, ())) - parts.keys():
-            tensors.pop(stale, None)
-        tensors |= {part: structs.replace(tensor, name=part) for part, tensor in parts.items()}
+    def _note(self, model: Recipient, rule: str, names: Sequence[str]) -> None:
+        for name in (name for name in names if name in model.twins):
+            model.draft.note("tied", f"Took {name} from {model.twins[name]}, to which it is tied.", [name], rule)
+        if given := [name for name in names if name not in model.twins]:
+            message = f"Restored {counted(len(given), 'tensor')} from {self.label}: {listed(given)}."
+            if dtypes := sorted({model.casts[name] for name in given if name in model.casts}):
+                message += f" The donor's values were cast to the model's {listed(dtypes)}."
+            model.draft.note("restored", message, given, rule)
 
 
-def _respelt(name: str, own: str, theirs: str) -> str:
-    return theirs + name.removeprefix(own)
+def _defect_of(hit: Hit) -> Defect | None:
+    return hit.fix.defect if isinstance(hit.fix, Restore) else None
+
+
+def _settings(component: Component) -> dict[str, object]:
+    return {key: value for key, value in component.config.items() if not _BOOKKEEPING.fullmatch(key)}
 
 
 def _with_slice(own: Tensor, gift: Tensor, index: str) -> Tensor:
     """Returns a tensor in which only one layer or expert is the donor's, so that the others keep their training."""
-    if (found := _SLICE.fullmatch(index)) is None:
+    if (found := _SLICE.fullmatch(index)) is None or own.dtype != gift.dtype:
         raise _UnfitError(f"cannot give {own.name}{index} alone")
     at, rest = int(found[1]), own.shape[1:]
     spans = ((own, 0, at), (gift, at, at + 1), (own, at + 1, own.shape[0]))

@@ -95,7 +95,7 @@ def write_target(
     set_verdict(report)
     if is_refused and report.exit_code == exit_codes.PASSED:
         report.exit_code = exit_codes.FAILED
-    report.summary.headline = _outcome(report, draft, is_refused=is_refused)
+    report.summary.headline = _outcome(report, draft, is_refused=is_refused, is_lossy=is_lossy)
     return report
 
 
@@ -126,7 +126,7 @@ def _describe(
     return report
 
 
-def _outcome(report: WriteReport, draft: Draft, *, is_refused: bool) -> str:
+def _outcome(report: WriteReport, draft: Draft, *, is_refused: bool, is_lossy: bool) -> str:
     """Returns the headline: what was or would be written, or why not."""
     summary = report.summary
     if is_refused:
@@ -137,6 +137,8 @@ def _outcome(report: WriteReport, draft: Draft, *, is_refused: bool) -> str:
     sentence = f"{'Wrote' if report.written else 'Would write'} {counted(summary.tensors, 'tensor')} to {report.target}"
     if report.verdict in ("fail", "warn"):
         sentence += f", with {count_findings(report)} left"
+    if is_lossy:
+        sentence += ", and without what could not be read"
     if not any(component.config or component.is_adapter for component in draft.components):
         return f"{sentence}. The source has no config.json, which transformers needs."
     return f"{sentence}."

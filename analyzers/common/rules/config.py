@@ -6,6 +6,7 @@ from typing import Any
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_unpartitioned, needs_whole_model
 from tfdebug.analyzers.core.fixes import EditConfig
 from tfdebug.analyzers.core.rule import Hit, Skip, rule
+from tfdebug.analyzers.core.statistics import median_low
 from tfdebug.analyzers.core.wording import counted, listed, numbered
 from tfdebug.analyzers.model.architectures.fit import Fit
 from tfdebug.analyzers.model.config import ModelConfig
@@ -17,6 +18,8 @@ from tfdebug.loaders.tensors.checkpoint import Component
 
 _ALWAYS_PACKED = ("gptq", "awq", "bitsandbytes", "fp8", "fbgemm_fp8", "mxfp4", "compressed-tensors", "modelopt")
 """The methods whose loaders take a checkpoint that declares them to be quantized already."""
+_CODES_RMS = 1.0
+"""The RMS from which matrices may be codes that were cast without their scales. Weights are mostly under 0.2."""
 
 
 @rule(
@@ -38,9 +41,9 @@ def config_mismatch(model: MeasuredModel) -> Iterator[Hit | Skip]:
 
     Remedy: restore the config that was saved with these weights.
 
-    Fix: deletes such a `quantization_config`. For a known architecture, it also sets a size that the shapes settle:
-    no other key explains them, no list in the config depends on it, and a wrong width or number of heads is the only
-    wrong size, since the config is otherwise likely that of another model.
+    Fix: deletes such a `quantization_config`, if the values are no codes. For a known architecture, it also sets a
+    size that the shapes settle: no other key explains them, and no list in the config depends on it. It never sets the
+    heads, and it sets the width only if no other size is wrong, since the config may then be another model's.
     """
     for component in model.anatomy.components:
         fit = model.anatomy.fit_of(component)
@@ -156,13 +159,15 @@ def _plain_weights(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     if matrices and not (is_packed or has_scales or any(g.role in (Role.QUANTIZED, Role.SCALE) for g in groups)):
         method = str(settings.get("quant_method") or "")[:40]
         dtypes = listed(sorted({each.dtype.name for each in matrices}))
+        own = [i for group in groups if group.role in MATRICES for i in group.members if model.measurements.measured[i]]
+        are_weights = own and median_low(model.stats["rms"][own]) < _CODES_RMS
         yield Hit(
             message=f"The config says that the model is quantized{method and f' with {method}'}, and all "
             f"{counted(len(matrices), 'matrix', 'matrices')} are plain {dtypes}.",
             advice="Delete quantization_config from config.json. A loader looks for codes that are not there.",
             severity="error" if method.lower() in _ALWAYS_PACKED else "warning",
             evidence={"quant_method": method},
-            fix=EditConfig(component.prefix, dict.fromkeys(quantization_keys(component))),
+            fix=EditConfig(component.prefix, dict.fromkeys(quantization_keys(component))) if are_weights else None,
         )
 
 

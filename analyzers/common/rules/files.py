@@ -8,6 +8,7 @@ from tfdebug.analyzers.compute.measure.equality import same_values
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.fixes import Fix, Restore, Rewrite
 from tfdebug.analyzers.core.rule import Hit, RunTraits, rule
+from tfdebug.analyzers.core.wording import listed
 from tfdebug.loaders.checkpoints.file_kinds import names_loaded_json
 from tfdebug.loaders.checkpoints.shards import INDEX_NAME
 from tfdebug.loaders.errors import DefectKind
@@ -44,7 +45,7 @@ _INDEX_ADVICE = {
 }
 
 
-_NEW_INDEX = "Rebuilt the index from the tensors that the shards hold."
+_NEW_INDEX = "Replaced the index with what the shards really hold."
 
 
 def _hits(
@@ -82,7 +83,9 @@ def _fix_for_index(checkpoint: Checkpoint, defect: Defect) -> Fix | None:
         return None
     held = {tensor.name for tensor in checkpoint.tensors + checkpoint.other_tensors}
     lost = [name for name in defect.tensors if name not in held]
-    return Restore(defect) if lost and not all(map(_is_known, checkpoint.components)) else Rewrite(_NEW_INDEX, defect)
+    if lost and not all(map(_is_known, checkpoint.components)):
+        return Restore(defect)
+    return Rewrite(_NEW_INDEX + (f" It listed {listed(lost)}, which none of them holds." if lost else ""), defect)
 
 
 def _is_index(path: str) -> bool:

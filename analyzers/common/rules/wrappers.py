@@ -72,10 +72,10 @@ def _wrapped_names(model: MeasuredModel, component: Component) -> Iterator[Hit]:
         yield _rename_hit(model, names, names | fit.renamed, parts, lead, severity)
     elif is_peft and is_declared:
         factors = [index for group in groups if group.role in ADAPTER_FACTORS for index in group.members]
-        renamed = {index: without_adapter_name(names[index]) for index in factors}
+        renamed = {index: without_adapter_name(name) for index, name in names.items()}
         if named := [index for index in factors if renamed[index] != names[index]]:
             parts = _dropped_words(names[named[0]], renamed[named[0]])
-            yield _rename_hit(model, names, names | renamed, parts, "", "warning")  # only newer PEFT takes them
+            yield _rename_hit(model, names, renamed, parts, "", "warning")  # only newer PEFT takes them
 
 
 def _dropped_words(name: str, shorter: str) -> list[str]:

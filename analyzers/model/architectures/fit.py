@@ -95,7 +95,10 @@ class Fit:
         self._config = ModelConfig(component.config)
         self._is_quantized = has_codes or bool(quantization_config(component))
         self._examine()
-        if (self.absent or any(each.absent for each in self.depths)) and (renamed := self._unwrapped()):
+        may_lack_some = (
+            self.absent or any(each.absent for each in self.depths) or (self.may_lack_head and self._is_untied)
+        )
+        if may_lack_some and (renamed := self._unwrapped()):
             self.renamed = renamed
             self._examine()
 
@@ -137,6 +140,17 @@ class Fit:
         stored = {each.part: each.index for each in self._blocks[OUTSIDE][None]}
         ties = [] if self._is_untied else self._architecture.ties
         return [[stored[name] for name in names if name in stored] for names in ties]
+
+    def filled_by_ties(self, head: Tensor) -> dict[str, str]:
+        """Returns the names that are not stored since a tie fills them, each with the one that it is filled from."""
+        stored = {each.part: each.tensor.name for each in self._blocks[OUTSIDE][None] if each.tensor is not head}
+        held = {each.part for each in self._blocks[OUTSIDE][None]}
+        return {
+            self._with_prefix(name): next(stored[each] for each in names if each in stored)
+            for names in self._architecture.ties
+            for name in names
+            if name not in held and not stored.keys().isdisjoint(names)
+        }
 
     @property
     def _is_untied(self) -> bool:

@@ -9,7 +9,8 @@ from tfdebug.analyzers.model.architectures.table import Formula
 Demand = tuple[Sequence[Sequence[Formula]], Sequence[int]]
 """The shapes that a tensor may have, and the one that it has."""
 
-_WIDTH_OR_HEADS = re.compile(r"head|(hidden_size|d_model|n_embd|embed_dim|d_kv|\bdim)$")
+_HEADS = re.compile(r"head|d_kv")
+_WIDTH = re.compile(r"(hidden_size|d_model|n_embd|embed_dim|\bdim)$")
 
 
 def wrong_keys(sizes: Sizes, demands: Sequence[Demand], trusted: str = "") -> dict[str, int]:
@@ -33,8 +34,8 @@ def wrong_keys(sizes: Sizes, demands: Sequence[Demand], trusted: str = "") -> di
 
 def are_settled(sizes: Sizes, demands: Sequence[Demand], found: Mapping[str, int]) -> bool:
     """Whether the values from `wrong_keys` make every shape right, and leave no doubt that they are the model's."""
-    # How a width divides into heads shows in no shape, so a config that is wrong twice cannot be trusted on it.
-    if len(found) > 1 and any(_WIDTH_OR_HEADS.search(key) for key in found):
+    # No shape shows how a width divides into heads, so a config that may be another model's is not trusted on that.
+    if any(_HEADS.search(key) or (len(found) > 1 and _WIDTH.search(key)) for key in found):
         return False
     others = (wrong_keys(sizes, demands, trusted=key) for key in found)
     return _mend_all(sizes, demands, found) and not any(_mend_all(sizes, demands, each) for each in others)

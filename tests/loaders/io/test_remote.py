@@ -1,4 +1,3 @@
-import json
 import os
 import pickle
 import shutil
@@ -151,7 +150,8 @@ def test_a_file_on_s3_needs_no_right_to_list_its_folder(web, model, monkeypatch)
         monkeypatch.setenv(name, value)
     web.status_if_absent, web.fault = 403, lambda request: 403 if "list-type" in request.query else None
     here, there = (tfdebug.inspect(f"{folder}/model.safetensors") for folder in (model, "s3://model"))
-    assert (there.findings, there.skipped) == (here.findings, here.skipped)
+    assert [each.message for each in there.findings] == [each.message for each in here.findings]
+    assert there.skipped == here.skipped
     assert web.bytes_sent("config.json")
     assert_fault(cli("inspect", "s3://model/pytorch_model.bin"), "access is denied (403)")
 

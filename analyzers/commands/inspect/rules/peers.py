@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from tfdebug.analyzers.commands.inspect.rules.slices import equal_slices, slices_apart
 from tfdebug.analyzers.common.measured_model import MeasuredModel, needs_values
 from tfdebug.analyzers.compute.measure.equality import SameValues, same_values, share_storage
-from tfdebug.analyzers.core.fixes import EditConfig, Restore
+from tfdebug.analyzers.core.fixes import Restore, Untie
 from tfdebug.analyzers.core.globs import stored_name
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
 from tfdebug.analyzers.core.statistics import MIN_PEERS, median_low
 from tfdebug.analyzers.core.wording import counted, listed, number
 from tfdebug.analyzers.model.anatomy import Group
+from tfdebug.analyzers.model.architectures.fit import Fit
 from tfdebug.analyzers.model.architectures.table import flat_config
 from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.analyzers.model.experts import expert_count
@@ -249,7 +250,8 @@ def tied_mismatch(model: MeasuredModel) -> Iterator[Hit]:
 
     Remedy: set `tie_word_embeddings` to false before loading.
 
-    Fix: sets it so, which keeps both matrices. It does not in the family of T5, where that also rescales the outputs.
+    Fix: sets it so, which keeps both matrices, and stores whatever else the tie filled. It does not in the family of
+    T5, where that also rescales the outputs.
     """
     anatomy, measured = model.anatomy, model.measurements.measured
     # A table that is non-finite or zero differs from the head for a reason that is already reported.
@@ -273,16 +275,18 @@ def tied_mismatch(model: MeasuredModel) -> Iterator[Hit]:
                 head,
                 f"{stored.name} differs from {table.name}, although {reason}.",
                 "Loading may discard one of them. Set tie_word_embeddings to false before loading, and save again.",
-                fix=_untying(component),
+                fix=_untying(component, anatomy.fit_of(component), stored),
             )
 
 
-def _untying(component: Component) -> EditConfig | None:
+def _untying(component: Component, fit: Fit | str, head: Tensor) -> Untie | None:
     values = flat_config(component.config)
     if component.is_adapter or "model_type" not in values or values.keys() >= _T5_KEYS:
         return None
+    if isinstance(fit, str) and not ModelConfig(component.config).architecture_is_text_only:
+        return None  # it may have further ties, which would be lost
     keys = [_TIE_KEY, *(key for key, value in values.items() if key.endswith(f".{_TIE_KEY}") and value is True)]
-    return EditConfig(component.prefix, dict.fromkeys(keys, False))
+    return Untie(component.prefix, keys, fit.filled_by_ties(head) if isinstance(fit, Fit) else {})
 
 
 def _begin_alike(model: MeasuredModel, a: Tensor, b: Tensor) -> bool:

@@ -41,6 +41,9 @@ _TRUNCATION_BOUND = 2.0
 _TRUNCATION_GAP = 4
 """How many times larger that bound must be than every other value."""
 
+_LAST_FIRST_POSITION = 2
+"""Position ids start at 0, or after up to two that are reserved for padding."""
+
 
 @rule("error", needs=[needs_values], unless=["bad-scale"], fix="donor")
 def non_finite(model: MeasuredModel) -> Iterator[Hit]:
@@ -233,7 +236,7 @@ def broken_position_ids(model: MeasuredModel) -> Iterator[Hit]:
                     "A merge or a cast changed an index. Restore the integer range, and leave it out of merges.",
                     evidence={"index": place},
                     plural="sets of position ids are out of order",
-                    fix=Renumber(int(origin)) if 0 <= origin < tensor.count else None,
+                    fix=Renumber(int(origin)) if 0 <= origin <= _LAST_FIRST_POSITION else None,
                 )
                 break
 

@@ -83,12 +83,15 @@ def test_a_target_that_appears_meanwhile_is_left_alone(command, source, monkeypa
 def signalled_while_writing(command, source, number):
     code = (
         "import os, time; from tfdebug.loaders.io import posix; from tfdebug.cli.main import main\n"
-        f"posix.start_writing_out = lambda *_: (os.kill(os.getpid(), {int(number)}), time.sleep(60)); main()"
+        f"def stop(*_): time.sleep(0.3); os.kill(os.getpid(), {int(number)}); time.sleep(60)\n"
+        "posix.start_writing_out = stop; main()"
     )
     return subprocess.run([sys.executable, "-c", code, command, source, "out", "--threads", "1"], capture_output=True)
 
 
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, -signal.SIGTERM), (signal.SIGHUP, -signal.SIGHUP)]
+)
 def test_an_interrupt_leaves_nothing(command, number, status, source):
     done = signalled_while_writing(command, source, number)
     assert (done.returncode, done.stderr, os.listdir()) == (status, b"", [])
@@ -97,8 +100,8 @@ def test_an_interrupt_leaves_nothing(command, number, status, source):
 def test_what_a_kill_leaves_is_hidden_and_the_next_run_removes_it(command, source):
     assert signalled_while_writing(command, source, signal.SIGKILL).returncode == -signal.SIGKILL
     assert [name[0] for name in os.listdir()] == ["."]
-    assert cli(command, source, "out").code == 0
-    assert os.listdir() == ["out"]
+    assert cli(command, source, "other").code == 0
+    assert os.listdir() == ["other"]
 
 
 def test_the_draft_of_a_run_that_is_alive_is_not_removed(command, source):

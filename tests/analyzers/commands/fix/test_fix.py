@@ -34,6 +34,13 @@ def mended(*rules, **options):
     return report
 
 
+def related_donor(**settings):
+    """Saves a model that is alike, and differs in every tensor."""
+    tensors = {name: tensor * 1.01 for name, tensor in tiny_llama(DONOR, **settings).items()}
+    store(DONOR, tensors)
+    return tensors
+
+
 def refused(rule, **options):
     report = tfdebug.fix(MODEL, OUT, **options)
     assert (report.exit_code, report.written, OUT.exists()) == (1, False, False)
@@ -64,6 +71,15 @@ def test_prefixes_are_removed(wrapped):
     assert_loads_as(OUT, tensors)
 
 
+def test_a_prefix_that_hides_only_the_head_of_a_composite_model_is_removed():
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(text_config=sizes, vision_config=sizes, tie_word_embeddings=False)
+    (model := transformers.LlavaForConditionalGeneration(config)).save_pretrained(MODEL)
+    store(MODEL, {f"model.{name}": tensor.clone() for name, tensor in weights_in(MODEL).items()})
+    mended("wrapper-prefix")
+    assert_same_bits(type(model).from_pretrained(OUT).state_dict(), model.state_dict())
+
+
 def test_the_advice_of_inspect_is_a_command_that_works():
     tensors = tiny_llama(MODEL)
     store(MODEL, {f"module.{name}": tensor for name, tensor in tensors.items()})
@@ -85,9 +101,15 @@ def test_names_that_would_collide_are_an_error_and_get_no_offer():
 def test_an_adapters_name_is_taken_from_its_keys():
     tiny_llama(DONOR)
     base = transformers.AutoModelForCausalLM.from_pretrained(DONOR)
-    peft.get_peft_model(base, peft.LoraConfig(init_lora_weights=False)).save_pretrained(MODEL)
+    config = peft.LoraConfig(init_lora_weights=False, modules_to_save=["lm_head"])
+    peft.get_peft_model(base, config).save_pretrained(MODEL)
     tensors = {name: tensor.clone() for name, tensor in weights_in(MODEL).items()}
-    named = {name.replace(".weight", ".default.weight"): tensor for name, tensor in tensors.items()}
+    live = {
+        "lm_head.weight": "lm_head.modules_to_save.mine.weight",
+        "A.weight": "A.mine.weight",
+        "B.weight": "B.mine.weight",
+    }
+    named = {re.sub("|".join(live), lambda found: live[found[0]], name): tensor for name, tensor in tensors.items()}
     save_file(named, MODEL / "adapter_model.safetensors")
     mended("wrapper-prefix", max_shard_size="1KB", base=DONOR)
     assert_same_bits(load_file(OUT / "adapter_model.safetensors"), tensors)
@@ -132,6 +154,27 @@ def test_a_tie_over_two_matrices_is_undone():
     assert_loads_as(OUT, tensors)
 
 
+@pytest.mark.parametrize(
+    ("kind", "config", "head"),
+    [
+        ("BertForMaskedLM", transformers.BertConfig, "cls.predictions.decoder.weight"),
+        ("BartForConditionalGeneration", transformers.BartConfig, "lm_head.weight"),
+    ],
+)
+def test_untying_stores_what_the_tie_also_filled(kind, config, head):
+    sizes = {"hidden_size": 48, "num_hidden_layers": 1, "intermediate_size": 32, "vocab_size": 1200}
+    if config is transformers.BartConfig:
+        sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 1200}
+    model = getattr(transformers, kind)(config(**sizes))
+    model.save_pretrained(MODEL)
+    trained = {head: torch.randn_like(model.state_dict()[head]) / 50}
+    store(MODEL, {name: tensor.clone() for name, tensor in weights_in(MODEL).items()} | trained)
+    mended("tied-mismatch")
+    loaded, info = type(model).from_pretrained(OUT, output_loading_info=True)
+    assert not any(info.values())
+    assert_same_bits(loaded.state_dict(), model.state_dict() | trained)
+
+
 def test_position_ids_are_counted_again():
     name, ids = "text_model.embeddings.position_ids", torch.arange(77)[None]
     MODEL.mkdir()
@@ -150,6 +193,12 @@ def test_a_quantization_config_over_plain_weights_is_deleted():
     assert_loads_as(OUT, tensors)
 
 
+def test_codes_without_their_scales_keep_the_config_that_shows_it():
+    store(MODEL, {name: tensor * 4000 if tensor.dim() == 2 else tensor for name, tensor in tiny_llama(MODEL).items()})
+    edit_json(MODEL, quantization_config={"quant_method": "fp8"})
+    assert refused("config-mismatch").fix is None
+
+
 @pytest.mark.parametrize(
     ("wrong", "rule"),
     [
@@ -157,7 +206,6 @@ def test_a_quantization_config_over_plain_weights_is_deleted():
         ({"vocab_size": 136}, "vocab-mismatch"),
         ({"intermediate_size": 64}, "config-mismatch"),
         ({"num_hidden_layers": 2}, "config-mismatch"),
-        ({"num_key_value_heads": 4}, "config-mismatch"),
         ({"hidden_size": 64}, "config-mismatch"),
     ],
     ids=str,
@@ -174,6 +222,7 @@ def test_a_size_that_the_shapes_settle_is_set(wrong, rule):
     "wrong",
     [
         {"num_attention_heads": 8, "num_key_value_heads": 4},  # or is head_dim wrong?
+        {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 4},  # only the keys' shape is wrong
         {"hidden_size": 64, "intermediate_size": 96},  # the config of a larger model
         {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2},
     ],
@@ -186,7 +235,7 @@ def test_a_size_in_doubt_is_left(wrong):
 
 
 def test_fixes_that_hide_each_other_are_all_applied():
-    tensors, base = tiny_llama(MODEL), tiny_llama(DONOR, seed=1)
+    tensors, base = tiny_llama(MODEL), related_donor()
     store(MODEL, {f"module.{name}": tensor for name, tensor in tensors.items() if name != UP})
     edit_json(MODEL, tie_word_embeddings=True, intermediate_size=50)
     mended("wrapper-prefix", "config-mismatch", "missing-tensor", "tied-mismatch", donor=DONOR)
@@ -208,7 +257,7 @@ def with_one(tensor, value):
     ],
 )
 def test_a_value_is_never_invented_and_a_donor_gives_only_what_is_lost(spoil, rule):
-    tensors, base = tiny_llama(MODEL), tiny_llama(DONOR, seed=1)
+    tensors, base = tiny_llama(MODEL), related_donor()
     store(MODEL, {name: t for name, t in (tensors | {UP: spoil(tensors[UP])}).items() if t is not None})
     assert "--from" in refused(rule).advice
     report = mended(rule, donor=DONOR)
@@ -219,7 +268,7 @@ def test_a_value_is_never_invented_and_a_donor_gives_only_what_is_lost(spoil, ru
 @pytest.mark.parametrize("has_index", [True, False])
 @pytest.mark.parametrize("left", [None, 0, 20, -100])
 def test_a_lost_or_cut_shard_is_restored(left, has_index):
-    tensors, base = tiny_llama(MODEL, shard="30KB"), tiny_llama(DONOR, seed=1)
+    tensors, base = tiny_llama(MODEL, shard="30KB"), related_donor()
     shard = MODEL / config_in(MODEL, INDEX)["weight_map"][UP]
     held = set(load_file(shard))
     shard.unlink() if left is None else shard.write_bytes(shard.read_bytes()[:left])
@@ -232,7 +281,7 @@ def test_a_lost_or_cut_shard_is_restored(left, has_index):
 
 
 def test_a_donor_may_have_other_prefixes_and_another_dtype():
-    tensors, base = tiny_llama(MODEL), tiny_llama(DONOR, seed=1)
+    tensors, base = tiny_llama(MODEL), related_donor()
     halved = {name: tensor.bfloat16() for name, tensor in tensors.items() if name != UP}
     store(MODEL, halved)
     torch.save({f"module.{name.removeprefix('model.')}": tensor for name, tensor in base.items()}, "base.pt")
@@ -252,6 +301,47 @@ def test_a_donor_that_cannot_help_is_named(gift, words):
     tensors = tiny_llama(MODEL)
     store(MODEL, tensors | {UP: with_one(tensors[UP], torch.nan)})
     assert words in refused("non-finite", donor=gift).advice
+
+
+def test_an_unrelated_donor_draws_a_warning():
+    store(MODEL, {name: tensor for name, tensor in tiny_llama(MODEL).items() if name != UP})
+    tiny_llama(DONOR, seed=1)
+    report = tfdebug.fix(MODEL, OUT, donor=DONOR)
+    assert abs(only(report, "unrelated-donor", "warning").evidence["cosine"]) < 0.1
+    assert (report.exit_code, report.written) == (0, True)
+
+
+def test_the_config_is_not_made_to_fit_a_wrong_donor():
+    store(MODEL, {name: tensor for name, tensor in tiny_llama(MODEL).items() if ".mlp." not in name})
+    related_donor(intermediate_size=64)
+    assert "That came from" in refused("config-mismatch", donor=DONOR).advice
+
+
+def test_a_foreign_donor_does_not_stand_in_for_a_lost_shard():
+    tiny_llama(MODEL, shard="30KB")
+    for name in (config_in(MODEL, INDEX)["weight_map"][UP], INDEX, "config.json"):
+        (MODEL / name).unlink()
+    assert "too few of this model's names" in refused("missing-shard", donor={"fc.weight": torch.ones(3, 3)}).advice
+
+
+@pytest.mark.parametrize("name", ["model.embed_tokens.weight", "lm_head.weight"])
+def test_a_tied_tensor_is_taken_from_its_twin(name):
+    tensors = tiny_llama(MODEL, tie_word_embeddings=True)
+    related_donor(tie_word_embeddings=True)
+    table = tensors["model.embed_tokens.weight"]
+    store(MODEL, tensors | {"lm_head.weight": table.clone()} | {name: with_one(table, torch.nan)})
+    mended("non-finite", donor=DONOR)
+    assert_same_bits(weights_in(OUT), tensors)
+
+
+def test_a_donor_with_the_same_config_says_what_an_unknown_architecture_lacks():
+    tensors = {name: torch.randn(9, 9) for name in ("conv_in.weight", "conv_out.weight", "mid.weight")}
+    for folder, first in ((MODEL, 1), (DONOR, 0)):
+        folder.mkdir()
+        store(folder, dict(list(tensors.items())[first:]))
+        (folder / "config.json").write_text(f'{{"_class_name": "Own", "_name_or_path": "{folder}"}}')
+    mended("missing-tensor", donor=DONOR)
+    assert_same_bits(weights_in(OUT), tensors)
 
 
 def test_only_the_wiped_expert_of_a_stack_is_the_donors():
