@@ -91,12 +91,7 @@ def _verify(
     draft: Draft, donor: Donor | None, options: FixOptions, gate: Gate, pool: Pool, folder: str, planned: Report
 ) -> Report:
     """Reads every tensor back from the written folder, and inspects that as any other."""
-    written = {tensor.name: tensor for tensor in load_stored(folder).tensors}
-    checks = [SameValues(tensor, written[name]) for name, tensor in draft.tensors.items() if name in written]
-    pool.expect(sum(check.nbytes for check in checks))
-    if len(checks) < len(draft.tensors) or not all(list(pool.map(checks))):
-        draft.source.check_unchanged()
-        raise TfdebugError(f"{options.target}: what was read back differs from what was written; check the disk")
+    _read_back(draft, folder, options.target, pool)
     asked = InspectOptions(source=folder, load=options.load, base=options.base)
     report = inspection.analyze(asked, structs.replace(gate, on_fixable=partial(_advise, donor)), pool)
     if donor is not None:
@@ -116,6 +111,16 @@ def _verify(
     report.skipped = list(dict.fromkeys([*(each for each in planned.skipped if each.check == UNREAD), *skipped]))
     report.sources = planned.sources
     return report
+
+
+def _read_back(draft: Draft, folder: str, target: str, pool: Pool) -> None:
+    """Raises unless the folder holds every tensor of the draft."""
+    written = {tensor.name: tensor for tensor in load_stored(folder).tensors}
+    checks = [SameValues(tensor, written[name]) for name, tensor in draft.tensors.items() if name in written]
+    pool.expect(sum(check.nbytes for check in checks))
+    if len(checks) < len(draft.tensors) or not all(list(pool.map(checks))):
+        draft.source.check_unchanged()
+        raise TfdebugError(f"{target}: what was read back differs from what was written; check the disk")
 
 
 def _mended(report: FixReport) -> str:
