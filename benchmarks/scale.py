@@ -1,4 +1,4 @@
-"""The tables of docs/scale.md. `TFDEBUG_BENCH_SHRINK=10` takes a tenth of each size, to try the benchmark out."""
+"""Times large checkpoints and a cluster. `TFDEBUG_BENCH_SHRINK=10` takes a tenth of each size, to try it out."""
 
 import json
 import math
