@@ -31,7 +31,7 @@ class Analysis:
         self.command = command
         self.options = [command.options.from_values(each) for each in values]
         self.paths = [source for each in self.options for source in each.judged if isinstance(source, str)]
-        self.gate = build_gate(GateOptions.from_values(values[0]), self.paths)
+        self.gate = build_gate(GateOptions.from_values(values[0]), [] if command.trusts_input else self.paths)
         self._workers = WorkerOptions.from_values(values[0])
         self._connection: Connection | None = None
         self._stack = ExitStack()

@@ -44,12 +44,14 @@ class Command:
     options: type[Options]
     has_workers: bool = False
     """Whether it takes `--threads` and `--cluster`."""
+    trusts_input: bool = False
+    """Whether a policy file within its input is used. Source code is the user's own; a model may be a download."""
     activity: str = "Reading"
     """What the progress bar says."""
     rows: str | None = None
     """What `--all` lists, in the singular. None leaves the flag out."""
     is_sortable: bool = False
-    """Whether it takes `--sort` and `--top`."""
+    """Whether it takes `--sort` and `--top`. `cli/sort_keys.py` then lists its keys."""
     suggested_for: tuple[InputKind, ...] = ()
     """The inputs for which another command's error names this one."""
     also_reads: tuple[InputKind, ...] = ()

@@ -110,7 +110,7 @@ def _merge(rule: str, severity: Severity, suppression: Suppression, hits: Sequen
     """Makes one finding of hits that have one cause."""
     first = hits[0]
     tensors = _distinct(hits, lambda hit: hit.tensors)
-    message = f"{len(tensors):,} {first.plural}. For one, {first.message}" if len(hits) > 1 else first.message
+    message = f"{len(tensors):,} {first.plural}. For example, {first.message}" if len(hits) > 1 else first.message
     return Finding(
         rule=rule,
         severity=severity,
@@ -188,14 +188,15 @@ def unused_waiver(runner: _RuleRunner) -> Iterator[Hit]:
 def policy_ignored(runner: _RuleRunner) -> Iterator[Hit]:
     """A policy file was passed over, because it lies within the folder being judged.
 
-    A downloaded model must not be able to configure its own gate.
+    A downloaded model must not be able to configure its own gate. `lint` is exempt, since source code is no
+    download.
 
     Remedy: if the file is yours, name it with `--config`.
     """
     for path in runner.policy.passed_over:
         yield Hit(
-            message=f"{path} lies within what is being judged, so it was not used.",
-            advice="If you wrote it, name it with --config.",
+            message=f"{path} was not used, because it lies in the folder being checked.",
+            advice="If the file is yours, pass it with --config.",
             files=[path],
         )
 

@@ -5,9 +5,10 @@ from tfdebug.analyzers.core.command import Command, InputKind
 
 COMMAND = Command(
     name="lint",
-    summary="Does a PyTorch script make a well-known mistake? A linter: it runs nothing.",
+    summary="Does a PyTorch training script make a well-known mistake?",
     panel="Cost and code",
     options=LintOptions,
+    trusts_input=True,
     rows="finding",
     suggested_for=(InputKind.SCRIPT,),
     session_component="ai_code_analyzer",
