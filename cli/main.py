@@ -7,11 +7,14 @@ import signal
 import sys
 from contextlib import suppress
 
+_HANDLED_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
 _received: list[int] = []
 
 
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    if not all(hasattr(signal, name) for name in _HANDLED_SIGNALS):  # Windows has no SIGHUP
+        sys.exit(_refuse_system())
+    for number in (signal.Signals[name] for name in _HANDLED_SIGNALS):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, _interrupt)
     sys.unraisablehook = _repeat_interrupt
@@ -28,6 +31,15 @@ def main() -> None:
         signal.signal(fatal, signal.SIG_DFL)
         signal.raise_signal(fatal)
     os._exit(128 + _received[0] if _received else code)
+
+
+def _refuse_system() -> int:
+    from tfdebug.analyzers.core.exit_codes import COULD_NOT_JUDGE
+    from tfdebug.cli.safe_text import print_to_stderr
+    from tfdebug.loaders.errors import NEEDS_POSIX
+
+    print_to_stderr(NEEDS_POSIX)
+    return COULD_NOT_JUDGE
 
 
 def _interrupt(number: int, _frame: object) -> None:

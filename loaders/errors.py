@@ -3,6 +3,8 @@
 from enum import Enum, auto
 from typing import Self
 
+NEEDS_POSIX = "a POSIX system such as Linux is required; on Windows, install and run tfdebug in WSL"
+
 
 class TfdebugError(Exception):
     """tfdebug could not judge its input. The message names the path or the option, and the cause."""

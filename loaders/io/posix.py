@@ -9,8 +9,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import IO, TYPE_CHECKING
 
+from tfdebug.loaders.errors import NEEDS_POSIX, TfdebugError
+
 if TYPE_CHECKING:
     from subprocess import Popen
+
+if not hasattr(os, "preadv"):  # whatever reads or writes a file imports this module, and so stops here on Windows
+    raise TfdebugError(NEEDS_POSIX)
 
 read_at = os.preadv
 """Fills a list of buffers from an offset of a descriptor, without moving its position. Returns the bytes read."""
