@@ -68,7 +68,7 @@ def _note_text_losses(table: Table, loss: str, columns: Mapping[str, Column]) ->
     if len(rows := table.text_rows(loss)):
         has_numbers = np.logical_or.reduce([np.isin(rows, column.rows) for column in columns.values()])
         if count := int(has_numbers.sum()):
-            table.unread.append(f"{loss!r} is no number in {count:,} {'row' if count == 1 else 'rows'}")
+            table.unread.append(f"{loss!r} is not a number in {count:,} {'row' if count == 1 else 'rows'}")
 
 
 def log_of_tracks(tracks: Mapping[str, Track], wanted: str | None, origin: str, remarks: list[str]) -> Log:
@@ -126,7 +126,7 @@ def _assemble(
     if replaced := len(logged.steps) - len(series[loss].steps):
         bad = np.count_nonzero(~np.isfinite(logged.values)) - np.count_nonzero(~np.isfinite(series[loss].values))
         of_them = f", of which {bad:,} NaN or Inf" if bad else ""
-        remarks.append(f"Losses that were replaced because their step came again: {replaced:,}{of_them}.")
+        remarks.append(f"Losses that were replaced by a later value for the same step: {replaced:,}{of_them}.")
     unread: list[str] = []
     for name in filter(series.__contains__, blanks):
         blank_steps = _drop_abandoned(blanks[name], resumes).steps
@@ -202,7 +202,8 @@ def _read_blanks(
         unread.append(f"{series.name!r} is blank at step {found.doubtful[0]:,}{more}, which may stand for NaN")
     if len(found.nan):
         remarks.append(
-            f"Blank cells of {series.name!r} were read as NaN, as pandas and JSON save it: {len(found.nan):,}."
+            f"Blank cells of {series.name!r} were read as NaN, which is how pandas and JSON store NaN: "
+            f"{len(found.nan):,}."
         )
     return with_nan(series, found.nan)
 

@@ -62,7 +62,7 @@ class Layout(Struct, frozen=True):
         except csv.Error as error:
             raise DamagedFileError(f"its table cannot be parsed ({error})") from error
         if quoted:
-            table.unread.append(f"a stray quote makes one cell of {quoted:,} {'row' if quoted == 1 else 'rows'}")
+            table.unread.append(f"a stray quote turns {quoted:,} {'row' if quoted == 1 else 'rows'} into one cell")
 
     def _count_quoted_rows(self, rows: list[list[str]], width: int | None) -> int:
         """Counts the lines within cells that look like rows of this width, or of any. A cell may also hold text."""

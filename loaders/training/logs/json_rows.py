@@ -66,14 +66,16 @@ def _read_rows(start: str, text: TextIO, table: Table) -> str:
 def read_columns(text: TextIO, table: Table) -> None:
     """Reads an object of lists, such as Keras's `history.history`."""
     if len(whole_text := text.read(MAX_JSON_BYTES + 1)) > MAX_JSON_BYTES:
-        raise PastLimitError(f"a JSON object of columns may take {MAX_JSON_BYTES:,} bytes; use JSON lines")
+        raise PastLimitError(f"a JSON object of columns is limited to {MAX_JSON_BYTES:,} bytes; use JSON lines")
     document = decode(whole_text)
     if not isinstance(document, dict):
         raise DamagedFileError("its JSON is cut off or malformed")
     columns = {name: cells for name, cells in document.items() if isinstance(cells, list) and cells}
     length = max(map(len, columns.values()), default=0)
     if uneven := [name for name, cells in columns.items() if len(cells) < length]:
-        table.remarks.append(f"Lists that are shorter than the others have no known steps: {', '.join(uneven)}.")
+        table.remarks.append(
+            f"These lists are shorter than the others, so their steps are unknown: {', '.join(uneven)}."
+        )
     for name in uneven:
         if any(type(cell) is float and not math.isfinite(cell) for cell in columns[name]):
             table.unread.append(f"{name!r} holds NaN or Inf, and is shorter than the other lists, so it has no steps")
@@ -115,7 +117,7 @@ def _salvage(lines: list[str], first: int, broken: list[int], remarks: list[str]
                 raise DamagedFileError(f"line {number:,} is not valid JSON")
             restart = line.rfind(line[: line.find(":") + 1] or "{", 1)
             if restart > 0 and (row := decode(line[restart:])):
-                remarks.append(f"Line {number:,} starts with the cut last line of an earlier job.")
+                remarks.append(f"Line {number:,} starts with the unfinished last line of an earlier job.")
             else:
                 broken.append(number)
         yield row

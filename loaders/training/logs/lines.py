@@ -34,7 +34,7 @@ def line_blocks(text: TextIO, unread: list[str]) -> Iterator[str]:
             zeroed += before - block.count("\0")
         yield block
     if zeroed:
-        unread.append(f"{zeroed:,} NUL characters stand where rows were lost, as after a crash or a full disk")
+        unread.append(f"{zeroed:,} NUL characters replace lost rows, as happens after a crash or on a full disk")
 
 
 def without_escapes(block: str) -> str:

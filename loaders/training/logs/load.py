@@ -36,7 +36,7 @@ def _find_log(folder: str) -> tuple[list[str], list[str]]:
     states = list(filter(fs.is_file, (join(place, TRAINER_STATE) for place in places)))
     if states:
         newest = _newest_state(states, folder)
-        return [newest], [f"The newest state was read: {relpath(newest, folder)}."] if len(states) > 1 else []
+        return [newest], [f"The newest Trainer state was read: {relpath(newest, folder)}."] if len(states) > 1 else []
     files = list(fs.files_below(folder, MAX_FOLDER_DEPTH))
     if events := list(filter(is_event_name, files)):
         return events, []
@@ -44,7 +44,7 @@ def _find_log(folder: str) -> tuple[list[str], list[str]]:
     logs = logs or [path for path in files if is_table_name(path) and dirname(path) == folder]
     if len(logs) > 1:
         shown = ", ".join(relpath(path, folder) for path in logs[:5]) + (", ..." if len(logs) > 5 else "")
-        raise TfdebugError(f"{folder}: holds {len(logs):,} logs ({shown}); name one")
+        raise TfdebugError(f"{folder}: holds {len(logs):,} logs ({shown}); pass the path of one")
     recordings = [] if logs else list(filter(is_recording, (join(folder, name) for name in fs.names(folder))))
     return _recorded_log(recordings[0]) if len(recordings) == 1 else (logs, [])
 
@@ -87,7 +87,7 @@ def load_log(path: str | os.PathLike[str], choice: LogChoice = LogChoice()) -> L
     except OSError as error:
         raise TfdebugError.from_os_error(error.filename or path, error) from error
     if choice.run is not None and log.run is None:
-        raise TfdebugError(f"{path}: --run is given, and this log names no runs")
+        raise TfdebugError(f"{path}: --run was given, but this log has no named runs")
     return log
 
 
@@ -127,7 +127,7 @@ def _load_best(folder: str, printed: list[str], choice: LogChoice) -> Log:
     for path in printed:
         remarks = [f"The newest printed log was read: {relpath(path, folder)}."]
         with suppress(NoLogError):
-            return _load_files(path, [path], choice, [*remarks, f"Passed over: {refusal}"] if refusal else remarks)
+            return _load_files(path, [path], choice, [*remarks, f"Skipped: {refusal}"] if refusal else remarks)
     raise refusal or TfdebugError(
         f"{folder}: holds no trainer_state.json, TensorBoard events, tracker's store, table or printed log"
     )

@@ -211,9 +211,9 @@ class LongRows:
             elif has_step.any():
                 kept[name] = places if has_step.all() else places[has_step]
         if passed_over:
-            remarks.append(f"Rows with a value and no step were passed over: {passed_over:,}.")
+            remarks.append(f"Rows with a value and no step were skipped: {passed_over:,}.")
         if any(len(places) > 1 for places in kept.values()) and not any(steps[at].any() for at in kept.values()):
-            remarks.append("Every step is 0, so steps count each metric's values from 1.")
+            remarks.append("Every step is 0, so each metric's values are numbered from 1.")
             for places in kept.values():
                 steps[places] = np.arange(1, len(places) + 1)
         return kept

@@ -57,7 +57,7 @@ def choice_remarks(chosen: NamedRun, runs: Sequence[NamedRun], wanted: str | Non
         return []
     if wanted is None:
         others = [run for run in matching_runs(runs, None, "") if run is not chosen]
-        return [f"Of {len(runs):,} runs, {default} was read: {chosen.name!r}. --run chooses {listed_runs(others)}."]
+        return [f"Of {len(runs):,} runs, {default} was read: {chosen.name!r}. Use --run to read {listed_runs(others)}."]
     if (namesakes := len(matching_runs(runs, wanted, ""))) > 1:
         run_id = "".join(f": {alias}" for alias in chosen.aliases[:1])
         return [f"Of {namesakes:,} runs named {wanted!r}, {default} was read{run_id}."]

@@ -37,15 +37,15 @@ def steps_of_rows(columns: dict[str, Column], loss: str, table: Table) -> Steps:
         if name in epoch_names:
             if _repeats_often(known):
                 continue
-            remarks.append(f"There is no step column, so {name!r} stands for the step.")
+            remarks.append(f"There is no step column, so {name!r} is used as the step.")
         elif _number_through_epochs(steps, forward_filled(epochs), loss_rows[~np.isnan(at_loss)]):
-            remarks.append(f"{name!r} starts again in each epoch, so steps were numbered through.")
+            remarks.append(f"{name!r} starts again in each epoch, so steps were counted across epochs.")
         result = np.nan_to_num(forward_filled(steps)).astype(np.int64)
         if len(known) < len(at_loss):
             result[loss_rows[np.isnan(at_loss)]] = NO_STEP
             _note_stepless(np.isnan(at_loss), columns[loss].values, table)
         return result
-    remarks.append("There is no step column, so steps count the logged losses from 1.")
+    remarks.append("There is no step column, so the logged losses are numbered from 1.")
     counted = np.full(length, np.nan)
     loss_rows = rows_with_a_loss(columns[loss], rows_due(loss, columns, table))
     counted[loss_rows] = _count_steps(epochs[loss_rows])
@@ -59,7 +59,7 @@ def _note_stepless(is_stepless: NDArray[np.bool_], losses: NDArray[np.float64], 
     if is_a_stretch or not np.isfinite(losses[is_stepless]).all():
         table.unread.append(f"{count:,} {'row has' if count == 1 else 'rows have'} a loss and no step")
     else:
-        table.remarks.append(f"Rows with a loss and no step were passed over: {count:,}.")
+        table.remarks.append(f"Rows with a loss and no step were skipped: {count:,}.")
 
 
 def _repeats_often(epochs: NDArray[np.float64]) -> bool:

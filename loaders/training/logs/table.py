@@ -144,7 +144,7 @@ class Table:
         self.unread.append(f"{lines} cut off or malformed" + (f", from line {first:,} on" if first else ""))
 
     def note_cut_last_line(self) -> None:
-        self.remarks.append("The last line is cut off, and was passed over.")
+        self.remarks.append("The last line is cut off, and was skipped.")
 
     def take_columns(self, origin: str = "the table", loss: str | None = None) -> dict[str, Column]:
         """Empties the table, and returns one run's columns that hold more numbers than text.
@@ -163,7 +163,7 @@ class Table:
             if (texts := len(self._text_rows[name])) > len(rows):
                 continue
             if texts:
-                self.remarks.append(f"Cells of {name!r} that hold no number were passed over: {texts:,}.")
+                self.remarks.append(f"Cells of {name!r} that hold no number were skipped: {texts:,}.")
             order = np.argsort(rows, kind="stable")
             columns[name] = Column(rows[order], np.concatenate([part.values for part in parts])[order])
         return columns

@@ -65,7 +65,7 @@ def _records(stream: BinaryIO, file: File, remarks: list[str]) -> Iterator[tuple
         block = stream.read(min(BLOCK, file.size - offset))
         bounds = _bounds(block, sizes, offset)
         if len(bounds) == 1 or offset + bounds[1] > file.size:
-            remarks.append(f"The last record of {file.path.rpartition('/')[2]} is cut off, and was passed over.")
+            remarks.append(f"The last record of {file.path.rpartition('/')[2]} is cut off, and was skipped.")
             return
         whole = np.array(bounds if bounds[-1] <= len(block) else bounds[:-1])
         starts, lengths = whole[:-1], np.diff(whole)
@@ -107,7 +107,7 @@ def _decode(offsets: NDArray[np.int64], records: Bytes) -> Iterator[tuple[str, N
         try:
             layout = layout_of(records[0, :-_FOOTER].tobytes())
         except ValueError as error:
-            raise DamagedFileError(f"the record at byte {offsets[0]:,} is no event") from error
+            raise DamagedFileError(f"the record at byte {offsets[0]:,} is not a TensorBoard event") from error
         mask = np.frombuffer(layout.mask, np.uint8)
         layout_bytes = np.flatnonzero(mask)
         alike = ~((records[:, layout_bytes] ^ records[0, layout_bytes]) & mask[layout_bytes]).any(axis=1)

@@ -24,11 +24,11 @@ PRINTED = "console output"
 
 _BINARY = (
     "not a training log; tfdebug reads printed output, CSV, JSON, TensorBoard events, and the stores of W&B, MLflow "
-    "and trackio, and of these only text may be gzipped or piped in"
+    "and trackio. Only text logs can be gzipped or piped in"
 )
 _NO_METRICS = (
-    "not a training log, or none that has a loss yet; tfdebug reads lines such as 'iter 10: loss 2.31', and others "
-    f"with --loss NAME or --pattern '{EXAMPLE}'"
+    "not a training log, or no loss is logged yet; tfdebug reads lines such as 'iter 10: loss 2.31'. For other "
+    f"lines, use --loss NAME or --pattern '{EXAMPLE}'"
 )
 _JSON_LINE = re.compile(r'^[ \t]*\{ *".*', re.MULTILINE)
 

@@ -120,12 +120,14 @@ def find_run(folder: str, variant: str | None = None) -> tuple[RunFolder, bool]:
     versions = [group for group in others if _is_another_version(group[0], series[0])]
     run.other_versions = [checkpoint for group in versions for checkpoint in reversed(_numbered_checkpoints(group))]
     if superseded:
-        run.remarks.append("The job was started again in this folder. The saves that it went back over are left out.")
+        run.remarks.append(
+            "The job was restarted in this folder. The earlier checkpoints of the steps that it repeated are left out."
+        )
     if contents.unsearched:
-        run.remarks.append(f"The search stopped at {contents.unsearched[0]}, for the number of folders.")
+        run.remarks.append(f"The search stopped at {contents.unsearched[0]}, because there are too many folders.")
     for path in contents.unsearched:
         if not file_kinds.names_a_data_set(os.path.relpath(path, folder)):
-            run.unread.append(f"{path} was not searched, since the run is past the limit of {MAX_FOLDERS:,} folders")
+            run.unread.append(f"{path} was not searched, since the run has more than {MAX_FOLDERS:,} folders")
 
     is_own = _ownership(run, series, all_series)
     run.loose_files = list(filter(is_own, contents.files))
@@ -137,7 +139,8 @@ def find_run(folder: str, variant: str | None = None) -> tuple[RunFolder, bool]:
         run.strays = strays[:MAX_STRAY_FILES]
         if left := strays[MAX_STRAY_FILES:]:
             run.unread.append(
-                f"{left[0].path} and what follows it lie past the limit of {MAX_STRAY_FILES:,} other files"
+                f"{left[0].path} and later files were not read, since they are past the limit of {MAX_STRAY_FILES:,} "
+                "other files"
             )
     return run, bool(asked)
 

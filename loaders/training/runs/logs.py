@@ -262,7 +262,7 @@ def _fault_of_table(path: str) -> str | None:
     except TfdebugError as error:
         return str(error)
     if name := non_finite_loss(log):
-        return f"{path}: {name} holds NaN or Inf, and was not judged; --log reads it"
+        return f"{path}: {name} holds NaN or Inf, and was not judged; pass it with --log"
     return next(iter(log.unread), None)
 
 

@@ -1,4 +1,7 @@
-"""Gathers a run's settings from wherever its tools keep them: arguments, configs, checkpoints and trackers."""
+"""Gathers a run's settings from wherever its tools keep them: arguments, configs, checkpoints and trackers.
+
+No pickle or YAML tag is executed, and Hydra's `${...}` is not resolved.
+"""
 
 import os
 import re

@@ -81,7 +81,7 @@ def _through_epochs(
         if np.count_nonzero(wraps) <= is_named:
             return counts
         finished = np.cumsum(np.append(0, wraps))
-    remarks.append("The step starts again in each epoch, so steps were numbered through.")
+    remarks.append("The step starts again in each epoch, so steps were counted across epochs.")
     with np.errstate(over="ignore", invalid="ignore"):
         steps: Floats = finished * _epoch_lengths(counts, totals) + counts
     return steps

@@ -147,9 +147,9 @@ class _Joiner:
         if (third := len(values) // MIN_REPEATS) == 0:
             return
         level = max(np.median(values[:third]), np.median(self._training.column(self._training.loss)[-third:]))
-        phrase = f"{len(values):,} later losses, of {name}, are in lines of another kind"
+        phrase = f"{len(values):,} later losses ({name}) are printed in a different format"
         if not np.isfinite(values).all() or np.median(values[-third:]) > level + (_CLIMB - 1) * abs(level):
-            self._table.unread.append(f"{phrase}, and rise or stop being finite; --pattern reads them")
+            self._table.unread.append(f"{phrase}, and rise or become NaN or Inf; use --pattern to read them")
         else:
             self._table.remarks.append(f"{phrase}, and were not judged.")
 

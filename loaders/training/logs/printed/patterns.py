@@ -39,7 +39,7 @@ def _compiled(pattern: str) -> re.Pattern[str]:
     try:
         compiled = re.compile(pattern, re.MULTILINE)
     except (re.error, OverflowError, RecursionError) as error:
-        raise TfdebugError(f"--pattern {pattern!r} is no regular expression: {error}") from error
+        raise TfdebugError(f"--pattern {pattern!r} is not a valid regular expression: {error}") from error
     if not compiled.groupindex:
         raise TfdebugError(f"--pattern {pattern!r} has no named group; write it like '{EXAMPLE}'")
     return compiled

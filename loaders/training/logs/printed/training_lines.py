@@ -114,7 +114,7 @@ class TrainingLines:
         groups = np.empty(len(steps), np.int64)
         groups[by_step] = np.cumsum(is_new) - 1
         if not self.main.kind.is_bar and (repeats := len(steps) - int(is_new.sum())):
-            self.remarks.append(f"Lines that print a step again, as ranks do, were averaged: {repeats:,}.")
+            self.remarks.append(f"Lines that repeat a step, as several ranks do, were averaged: {repeats:,}.")
         return by_step[is_new], groups
 
 

@@ -93,7 +93,7 @@ def _read_points(label: str, file: File, remarks: list[str], unread: list[str]) 
             for block in line_blocks(text, reasons):
                 *lines, unfinished = block.split("\n")
                 if unfinished.strip():
-                    remarks.append(f"The last line of {label} is cut off, and was passed over.")
+                    remarks.append(f"The last line of {label} is cut off, and was skipped.")
                 for cells in filter(None, map(str.split, lines)):
                     first = first or cells
                     try:

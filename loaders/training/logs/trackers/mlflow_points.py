@@ -48,7 +48,7 @@ def log_of_points(
         tracks[name].steps = np.arange(1, len(tracks[name].steps) + 1)
     if stepless:
         more = f" and {len(stepless) - 1:,} more" if len(stepless) > 1 else ""
-        remarks.append(f"No step was logged with {stepless[0]!r}{more}, so steps count the values from 1.")
+        remarks.append(f"No step was logged with {stepless[0]!r}{more}, so the values are numbered from 1.")
     with blaming_what_was_lost(unread, origin):
         log = log_of_tracks(tracks, loss, origin, remarks)
     log.unread += unread

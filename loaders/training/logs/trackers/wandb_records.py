@@ -64,7 +64,7 @@ class Records:
     @property
     def remarks(self) -> list[str]:
         name = os.path.basename(self.file.path)
-        return [f"The last record of {name} is cut off, and was passed over."] if self._is_cut else []
+        return [f"The last record of {name} is cut off, and was skipped."] if self._is_cut else []
 
     @property
     def unread(self) -> list[str]:
@@ -111,7 +111,9 @@ class Records:
         if _FILE_HEADER.startswith(header):
             return len(header)
         if header.startswith(WANDB_MAGIC):
-            raise TfdebugError(f"{self.file.path}: version {header[-1]} of W&B's format is not read, only version 0")
+            raise TfdebugError(
+                f"{self.file.path}: this is version {header[-1]} of W&B's format, and tfdebug reads only version 0"
+            )
         if header.startswith(b"version"):
             raise TfdebugError(f"{self.file.path}: a Git LFS pointer, and not the file; run `git lfs pull`")
         raise TfdebugError(f"{self.file.path} is damaged: it does not start with W&B's header")
