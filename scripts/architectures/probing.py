@@ -65,6 +65,8 @@ class Probed:
     """All that was seen of one class."""
 
     naming: Naming
+    config: Config
+    """The small config that the changes started from."""
     observations: list[Observation] = field(default_factory=list)
     requires: dict[str, list[str | bool]] = field(default_factory=dict)
     fallbacks: dict[str, list[str]] = field(default_factory=dict)
@@ -94,7 +96,7 @@ class ConfigProbe:
         for key, value in flat_config(config).items():
             if re.search(r"experts?(_per_tok)?$", key) and type(value) is int and value > _SMALL:
                 with suppress(Exception):
-                    config = self._completed(_with(config, key, _SMALL))
+                    config = self._completed(with_value(config, key, _SMALL))
         try:
             kinds = self._kinds(config)
         except Exception:  # some defaults leave out a size that the model needs
@@ -123,8 +125,8 @@ class ConfigProbe:
         is_first = self._fallbacks is None
         if self._fallbacks is None:
             self._fallbacks, self._read = _fallbacks(self._class, config), trace.read
-        probed = Probed(_naming(model), fallbacks=self._fallbacks)
-        first = _observe(model, trace, config, probed.naming)
+        probed = Probed(_naming(model), config, fallbacks=self._fallbacks)
+        first = observe(model, trace, config, probed.naming)
         probed.observations.append(first)
         probed.requires = {key: [value] for key, value in first.config.items() if key.endswith("model_type")}
         # A head may read a key that the first class did not, or be the first to be tied.
@@ -158,7 +160,7 @@ class ConfigProbe:
                     continue
                 try:
                     changed, model, its_trace = self._build_with(config, key, trial, trace)
-                    seen = model and _observe(model, its_trace, changed, probed.naming)
+                    seen = model and observe(model, its_trace, changed, probed.naming)
                 except Exception:  # the library refuses it
                     continue
                 working.append(trial)
@@ -178,7 +180,7 @@ class ConfigProbe:
     def _build_with(self, config: Config, key: str, value: Any, trace: Trace) -> tuple[Config, Any, Trace]:
         """Builds the model with one key changed, unless it reads nothing that this changes."""
         is_depth = _DEPTH_KEY.search(key) and type(value) is int and value > 0
-        changed = _with_depth(config, key, value, keeps_lists=True) if is_depth else _with(config, key, value)
+        changed = _with_depth(config, key, value, keeps_lists=True) if is_depth else with_value(config, key, value)
         if _leaf(key) not in trace.read and "rope" not in key:
             old, new = flat_config(config), flat_config(self._completed(changed))
             if not any(_leaf(each) in trace.read and new[each] != old.get(each) for each in new):
@@ -198,9 +200,9 @@ class ConfigProbe:
             if values.get(key, 0) is not None or "token" in key:
                 continue
             if key.endswith("layer_types") and isinstance(depth, int):
-                config = _with(config, key, ["dense" if "mlp" in key else "full_attention"] * depth)
+                config = with_value(config, key, ["dense" if "mlp" in key else "full_attention"] * depth)
             elif re.match(r"(typing.Optional\[)?int\b", text):
-                config = _with(config, key, _SMALL)
+                config = with_value(config, key, _SMALL)
         return config
 
 
@@ -240,17 +242,17 @@ _LIST_MAPS = ((0, 0), (0, 1), (2, 0))
 """A list of numbers is tried with all of them zero, all one, and all doubled."""
 
 
-def _sections(config: PreTrainedConfig, prefix: str = "") -> Iterator[tuple[str, PreTrainedConfig]]:
+def config_sections(config: PreTrainedConfig, prefix: str = "") -> Iterator[tuple[str, PreTrainedConfig]]:
     yield prefix, config
     for key, value in vars(config).items():
         if isinstance(value, PreTrainedConfig):
-            yield from _sections(value, f"{prefix}{key}.")
+            yield from config_sections(value, f"{prefix}{key}.")
 
 
 def _documented(model_class: type[PreTrainedModel], config: Config) -> dict[str, str]:
     """Returns each key's type on one line, and then what the docstring says of it."""
     texts = {}
-    for prefix, section in _sections(model_class.config_class(**copy.deepcopy(config))):
+    for prefix, section in config_sections(model_class.config_class(**copy.deepcopy(config))):
         docstring = inspect.getdoc(type(section)) or ""
         for name, declared in type(section).__dataclass_fields__.items():
             entry = re.search(rf"^( *){name} \(.*(\n\1 +.*)*", docstring, re.MULTILINE)
@@ -261,13 +263,13 @@ def _documented(model_class: type[PreTrainedModel], config: Config) -> dict[str,
 def _fallbacks(model_class: type[PreTrainedModel], config: Config) -> dict[str, list[str]]:
     """Returns each key's other names, and the formula from which the config derives it if it is left out."""
     fallbacks: dict[str, list[str]] = {}
-    for prefix, section in _sections(traced_config(model_class, config, Trace())):
+    for prefix, section in config_sections(traced_config(model_class, config, Trace())):
         for alias, name in section.attribute_map.items():
             fallbacks.setdefault(prefix + name, []).append(prefix + alias)
     for key, value in flat_config(config).items():
         if type(value) is int:
             with suppress(Exception):
-                found: Any = traced_config(model_class, _with(config, key, ...), Trace())
+                found: Any = traced_config(model_class, with_value(config, key, ...), Trace())
                 for name in key.split("."):
                     found = getattr(found, name)
                 if formula_of(found):
@@ -288,7 +290,7 @@ def _naming(model: PreTrainedModel) -> Naming:
     return Naming(prefix, renames)
 
 
-def _observe(model: PreTrainedModel, trace: Trace, config: Config, naming: Naming) -> Observation:
+def observe(model: PreTrainedModel, trace: Trace, config: Config, naming: Naming) -> Observation:
     state = model.state_dict(keep_vars=True)
     live: Shapes = {naming.canonical(name): trace.formulas_of(tensor) for name, tensor in state.items()}
     sizes = {naming.canonical(name): tensor.shape for name, tensor in state.items()}
@@ -330,7 +332,7 @@ def _section_of(config: Config, key: str) -> Config:
     return config
 
 
-def _with(config: Config, key: str, value: Any) -> Config:
+def with_value(config: Config, key: str, value: Any) -> Config:
     """Returns a copy with one dotted key set, or for `...` removed."""
     config = copy.deepcopy(config)
     _section_of(config, key)[_leaf(key)] = value
@@ -342,7 +344,7 @@ def _with(config: Config, key: str, value: Any) -> Config:
 def _with_depth(config: Config, key: str, depth: int, *, keeps_lists: bool = False) -> Config:
     """Returns a copy with another number of blocks. The lists with an item a block follow, or are derived again."""
     old = _section_of(config, key)[_leaf(key)]
-    config = _with(config, key, depth)
+    config = with_value(config, key, depth)
     section = _section_of(config, key)
     section.pop("per_layer_config", None)
     for name, value in list(section.items()):

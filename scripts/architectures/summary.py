@@ -58,7 +58,7 @@ def summarise(name: str, probed: Probed, base: Probed | None) -> Architecture:
     untied = [each for each in observations if each.config.get("tie_word_embeddings") is False]
     can_be_untied = bool(untied) and not any(head in each.ties for each in untied)
     is_composite = sum(key.endswith("model_type") for key in probed.requires) > 1
-    formulas = [stack.depth for layout in layouts for stack in layout.values()] + list(_formulas(layouts))
+    formulas = [stack.depth for layout in layouts for stack in layout.values()] + list(formulas_in(layouts))
     return Architecture(
         naming=probed.naming,
         layouts=layouts[: 1 if layouts[0] == layouts[1] else 2],
@@ -92,7 +92,7 @@ def _modules(probed: Probed) -> set[str]:
     return {name.partition(".")[0] for each in probed.observations for name in each.layouts[0]}
 
 
-def _formulas(layouts: list[dict[str, ExpectedStack]]) -> Iterator[str]:
+def formulas_in(layouts: list[dict[str, ExpectedStack]]) -> Iterator[str]:
     for part_set in (each for layout in layouts for stack in layout.values() for each in stack.sets):
         yield from (formula for shapes in part_set.parts.values() for shape in shapes for formula in shape)
 
@@ -206,7 +206,7 @@ def _shapes(probed: Probed, form: int, part: str, blocks: tuple[Block, ...]) -> 
         sizes = Sizes(observation.config, probed.fallbacks)
         for name in block.parts[part]:
             formulas = observation.layouts[form][name]
-            shape = ["" if not each or _UNTRACED.search(each) else each for each in formulas]
+            shape = list(map(settled, formulas))
             # A null only spells out a fallback.
             adds_nothing = None in formulas or observation.config.get(observation.changed, 0) is None
             if shape in shapes or (adds_nothing and any(sizes.fit(e, observation.sizes[form][name]) for e in shapes)):
@@ -218,6 +218,11 @@ def _shapes(probed: Probed, form: int, part: str, blocks: tuple[Block, ...]) -> 
     if is_unsettled or len(switches) > 1:
         shapes = [_agreed(shape, [other for other in shapes if len(other) == len(shape)]) for shape in shapes]
     return [list(shape) for shape in dict.fromkeys(map(tuple, shapes))]
+
+
+def settled(formula: str | None) -> str:
+    """Returns a traced formula as the table holds it, which is empty unless it rests on the config alone."""
+    return "" if not formula or _UNTRACED.search(formula) else formula
 
 
 def _agreed(shape: list[str], shapes: list[list[str]]) -> list[str]:

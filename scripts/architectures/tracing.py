@@ -1,5 +1,6 @@
 """Builds a model of transformers on the meta device, and traces how its config decides its tensors."""
 
+import inspect
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -21,6 +22,8 @@ class Trace:
 
     read: set[str] = field(default_factory=set)
     """The keys that the model read, without their sections."""
+    missed: set[tuple[type, str]] = field(default_factory=set)
+    """The keys that the model's own code looked for in vain, each with the class of its section."""
     compared: dict[str, set[Any]] = field(default_factory=lambda: defaultdict(set))
     """What each dotted key was compared with."""
     formulas: dict[int, tuple[torch.Tensor, tuple[str, ...]]] = field(default_factory=dict)
@@ -139,13 +142,26 @@ def _noting_reads(trace: Trace) -> Iterator[None]:
 
     def noting(config: PreTrainedConfig, key: str) -> Any:
         trace.read.add(type(config).attribute_map.get(key, key))
-        return original(config, key)
+        try:
+            return original(config, key)
+        except AttributeError:
+            if not key.startswith("_") and _reading_module().startswith("transformers.models."):
+                trace.missed.add((type(config), key))
+            raise
 
     PreTrainedConfig.__getattribute__ = noting  # type: ignore[method-assign]
     try:
         yield
     finally:
         PreTrainedConfig.__getattribute__ = original  # type: ignore[method-assign]
+
+
+def _reading_module() -> str:
+    """Returns the name of the module whose code is reading a key."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name in ("_reading_module", "noting", "__getattribute__"):
+        frame = frame.f_back
+    return frame.f_globals["__name__"] if frame else ""
 
 
 def traced_config(model_class: type[PreTrainedModel], values: Config, trace: Trace) -> PreTrainedConfig:

@@ -16,6 +16,7 @@ import transformers
 from probing import ConfigProbe, Probed
 from summary import summarise
 from transformers.models.auto import modeling_auto
+from undeclared import with_undeclared_keys
 
 from tfdebug.analyzers.model.architectures.table import Architecture
 
@@ -75,7 +76,10 @@ def _give_up(*_: object) -> None:
 def summarise_all(probed: dict[str, Probed]) -> dict[str, Architecture]:
     bases = {name for names in modeling_auto.MODEL_MAPPING_NAMES.values() for name in _listed(names)}
     base = next((each for name, each in probed.items() if name in bases), None)
-    return {name: summarise(name, each, base) for name, each in probed.items()}
+    return {
+        name: with_undeclared_keys(summarise(name, each, base), getattr(transformers, name), each.config)
+        for name, each in probed.items()
+    }
 
 
 def architectures_of(names: list[str]) -> dict[str, Architecture]:

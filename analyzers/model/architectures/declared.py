@@ -44,6 +44,9 @@ def declared_architecture(component: Component) -> Declared | str:
         section, is_override, override = key.partition("per_layer_config.")
         if is_override:
             values[section + override.partition(".")[2]] = ""
+    for key, void in found.voids.items():
+        if values.get(key) is not None:
+            values |= dict.fromkeys(void, "")
     if isinstance(labels := component.config.get("id2label"), dict) and labels:
         values.setdefault("num_labels", len(labels))
     return Declared(name, found, Sizes(values, found.fallbacks))

@@ -86,6 +86,8 @@ class Architecture(Struct, frozen=True, omit_defaults=True):
     """For some keys of the config, the only values that were tried."""
     fallbacks: dict[str, list[Formula]] = {}
     """What stands for a key that the config leaves out: its other names, or how it is derived."""
+    voids: dict[str, list[str]] = {}
+    """For keys that the config's class does not declare, the keys that no longer give a size if one is stated."""
     ties: list[list[str]] = []
     """Names that may share one stored tensor."""
     head: str = ""

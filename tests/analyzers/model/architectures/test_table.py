@@ -9,14 +9,15 @@ from tfdebug.analyzers.model.architectures.table import TABLE_PATH, architecture
 from support import ROOT
 
 
-def test_the_table_is_what_its_script_writes(monkeypatch):
+@pytest.mark.parametrize(("model_type", "name"), [("mixtral", "MixtralForCausalLM"), ("phi3", "Phi3ForCausalLM")])
+def test_the_table_is_what_its_script_writes(monkeypatch, model_type, name):
     monkeypatch.syspath_prepend(ROOT / "scripts" / "architectures")
     from write_table import architectures_of, classes_by_model_type
 
     assert json.loads(TABLE_PATH.read_text())["transformers"] == transformers.__version__
-    written = architectures_of(classes_by_model_type()["mixtral"])
-    assert written == {name: architecture_named(name) for name in written}
-    assert "MixtralForCausalLM" in written
+    written = architectures_of(classes_by_model_type()[model_type])
+    assert written == {each: architecture_named(each) for each in written}
+    assert name in written
 
 
 def test_every_entry_can_be_used():
