@@ -36,7 +36,7 @@ def execute(command: Command, values: Values) -> int:
         raise BadParameter("--print-last-good prints only a path, and takes no -o or --format")
     options = RunOptions.from_values(values)
     if options.asks_for_energy:
-        raise BadParameter("--watch and --print-last-good show no energy, and take none of its options")
+        raise BadParameter("--watch and --print-last-good do not report energy, so they take no energy options")
     with Analysis(command, [values]) as analysis:
         return _watch(analysis, options, modes, output) if modes.watch else _print_last_good(analysis, options, output)
 
@@ -62,7 +62,7 @@ def _watch(analysis: Analysis, options: RunOptions, modes: RunModes, output: Out
     watcher = Watch(options, analysis.gate)
     has_failed = False
     if not output.quiet:
-        print_to_stderr(f"watching {options.path}; Ctrl-C ends it")
+        print_to_stderr(f"watching {options.path}; press Ctrl-C to stop")
     with open_destination(None) as stream:
         while not (has_failed and modes.exit_on_fail):
             # A pool keeps files open, and an open checkpoint would hold its disk space after it is rotated away.

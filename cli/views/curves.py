@@ -105,7 +105,7 @@ def _has_own_name(traces: Sequence[Trace], kind: str) -> bool:
 def _how_it_was_read(summary: DynamicsSummary) -> list[str]:
     kinds = [f"{counted(each.count, 'line')} like '{each.example}'" for each in summary.lines[:_MAX_KINDS_OF_LINE]]
     if len(summary.lines) > len(kinds):
-        kinds.append(counted(len(summary.lines) - len(kinds), "more kind"))
+        kinds.append(counted(len(summary.lines) - len(kinds), "other kind of line", "other kinds of line"))
     used = [f"Read from {listed(kinds)}."] if kinds else []
     return [*used, *summary.remarks]
 
@@ -115,7 +115,7 @@ def against_table(changes: Sequence[MetricChange]) -> Table:
     columns = prioritized_columns(
         {"Metric": 0, "Better": 3, "This run": 0, "Other": 0, "Change": 0, "Std errors": 1, "Steps": 4}
     )
-    return Table("Against", columns, [_cells(each) for each in changes])
+    return Table("Compared with the other run", columns, [_cells(each) for each in changes])
 
 
 def _sentence(remark: str) -> str:

@@ -22,7 +22,7 @@ def _sections(report: DynamicsReport) -> Iterator[Section]:
     yield from curves.charts(report.curves, report.active_findings, report.summary)
     if report.against:
         yield curves.against_table(report.against)
-    yield Facts("Figures", [(name, value) for name, value in _facts(report.summary) if value is not None])
+    yield Facts("Statistics", [(name, value) for name, value in _facts(report.summary) if value is not None])
 
 
 def _facts(summary: DynamicsSummary) -> list[tuple[str, Cell]]:
@@ -37,11 +37,11 @@ def _facts(summary: DynamicsSummary) -> list[tuple[str, Cell]]:
     is_policy_loss = summary.reward_metric and summary.loss_metric
     return [
         *([] if is_policy_loss else of_the_curve),
-        ("best evaluation", at(summary.best_eval_loss, summary.best_eval_step)),
+        ("best evaluation loss", at(summary.best_eval_loss, summary.best_eval_step)),
         ("noise", optional_share(summary.noise)),
-        ("peak rate", None if summary.peak_lr is None else number(summary.peak_lr)),
-        ("warm-up to step", summary.warmup_end),
+        ("peak learning rate", None if summary.peak_lr is None else number(summary.peak_lr)),
+        ("warm-up ends at step", summary.warmup_end),
         ("median gradient norm", None if summary.median_grad_norm is None else number(summary.median_grad_norm)),
-        ("non-finite norms", summary.overflows or None),
+        ("NaN or Inf gradient norms", summary.overflows or None),
         ("resumes", len(summary.resumed_at) or None),
     ]

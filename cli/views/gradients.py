@@ -59,15 +59,15 @@ def _history(summary: GradientsSummary) -> Iterator[Section]:
             row_labels=[node.name for node in summary.nodes],
             column_labels=steps,
             values=rows,
-            note="A gap is not finite, or absent." if any(None in row for row in rows) else "",
+            note="A gap is a gradient that is NaN, Inf or missing." if any(None in row for row in rows) else "",
         )
-    columns = [Column(title) for title in ("Over the dumps", "First", "Last", "Course")]
+    columns = [Column(title) for title in ("Statistic", "First", "Last", "By step")]
     norms = [dump.global_norm for dump in dumps]
     cosines = [dump.median_cosine for dump in dumps[1:]]
     lifted = [None if cosine is None else 1 + cosine for cosine in cosines]  # a sparkline takes no negative values
     stats: list[list[Cell]] = [
         ["global norm", norms[0], norms[-1], Sparkline(norms)],
-        ["median cosine with the dump before", cosines[0], cosines[-1], Sparkline(lifted)],
+        ["median cosine with the previous dump", cosines[0], cosines[-1], Sparkline(lifted)],
     ]
     yield Table("History", columns, stats)
 
@@ -81,7 +81,7 @@ def _tensors(report: GradientsReport, listing: Listing) -> Table:
         "Norm": 0,
         "Share": 1,
         "RMS": 3,
-        "Over weight": 2,
+        "Grad/weight": 2,
         "Cosine": 4,
         "By step": 5,
     }

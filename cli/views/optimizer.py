@@ -14,9 +14,9 @@ _MAX_GROUPS = 12
 _TOP_PARAMETERS = 10
 _STATS = {
     "update_rms": "Update RMS",
-    "update_ratio": "Over weight",
+    "update_ratio": "Update ratio",
     "epsilon_share": "Under eps",
-    "lost_share": "Lost",
+    "lost_share": "Rounded away",
 }
 
 SORT_KEYS: ranking.SortKeys = {key: attrgetter(key) for key in (*_STATS, "step", "lr")}
@@ -52,7 +52,7 @@ def _groups(rows: list[ParameterStats], limit: int | None) -> Table:
             _cell(key, median(values) if 2 * len(values) > len(members) else None) for key, values in known.items()
         )
         cells.append([f"group {group}", len(members), members[0].lr, *medians])
-    columns = [Column("Medians of"), Column("n"), Column("Rate"), *map(Column, _STATS.values())]
+    columns = [Column("Medians of"), Column("Params"), Column("LR"), *map(Column, _STATS.values())]
     note = f"The first {limit} of {len(cells):,} groups." if limit and len(cells) > limit else ""
     return Table("Groups", columns, cells[:limit], note)
 

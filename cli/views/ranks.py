@@ -20,16 +20,16 @@ def page(report: RanksReport, presentation: Presentation) -> Page:
     if len(ranks) > _MAX_RANKS and not is_full:
         ranks = sorted(ranks, key=lambda r: (r.non_finite, r.drifted, r.time_ratio or 0), reverse=True)[:_MAX_RANKS]
     note = ranking.note_on_rest(len(ranks), len(report.ranks), "worst")
-    titles = ("Rank", "Step", "Drifted", "NaN/Inf", "Log ends", summary.time_column or "Time", "Over others", "Tensors")
+    titles = ("Rank", "Step", "Drifted", "NaN/Inf", "Log ends", summary.time_column or "Time", "Time ratio", "Tensors")
     sections = [Table("Ranks", ranked_columns(*titles), list(map(_rank_cells, ranks)), note)]
     listing = ranking.top_unless_asked(presentation, _TOP_TENSORS)
     order, note = ranking.ranked(report.tensors, listing, SORT_KEYS, default="relative_l2")
     if order:
-        columns = ranked_columns("Tensor", "Relative L2", "Max diff", "On", "Step", "Changed")
+        columns = ranked_columns("Tensor", "Relative L2", "Max diff", "Ranks", "Step", "Changed")
         sections.append(Table("Drift", columns, ranking.cells_in_order(report.tensors, order, _drift_cells), note))
     subtitle = [_LAYOUTS[summary.layout]] if summary.layout else []
     if summary.saves:
-        subtitle += [counted(summary.saves, "save"), f"{counted(summary.left_alone, 'tensor')} left alone"]
+        subtitle += [counted(summary.saves, "checkpoint"), f"{counted(summary.left_alone, 'tensor')} not compared"]
     return Page(subtitle, sections)
 
 

@@ -69,10 +69,12 @@ def _sections(report: RunReport, is_roomy: bool) -> Iterator[Section]:
     if report.against and report.against.metrics:
         yield curves.against_table(report.against.metrics)
     if report.against and report.against.gaps:
-        columns = [Column("Weights at step"), Column("Apart"), Column("Farthest")]
+        columns = [Column("Weights at step"), Column("Difference"), Column("Most different tensor")]
         gaps = report.against.gaps[: None if is_roomy else _MAX_ROWS]
         yield Table(
-            "Against, by checkpoint", columns, [[f"{g.step:,}", _share(g.relative_l2), g.farthest] for g in gaps]
+            "Weights compared with the other run",
+            columns,
+            [[f"{g.step:,}", _share(g.relative_l2), g.farthest] for g in gaps],
         )
 
 
@@ -118,8 +120,8 @@ def _share(value: float | None) -> Cell:
 
 def _timeline_table(report: RunReport, is_roomy: bool, note: str) -> Table:
     """Returns a row for each checkpoint. Without room for all, it keeps the noteworthy and an even spread."""
-    titles = {"Checkpoint": 0, "Step": 0, "State": 0, "Loss": 1, "Eval": 3, "Change": 2, "RMS": 5, "Update": 6}
-    titles |= {"Findings since the one before": 4}
+    titles = {"Checkpoint": 0, "Step": 0, "State": 0, "Loss": 1, "Eval loss": 3, "Change": 2}
+    titles |= {"Weight RMS": 5, "Update ratio": 6, "New findings": 4}
     rows: list[list[Cell]] = []
     noteworthy = []
     before = None
@@ -163,7 +165,7 @@ def _change_heat_map(report: RunReport) -> Iterator[HeatMap]:
     steps = [each.name if each.step is None else f"{each.step:,}" for each in moved]
     stack = blocks[0].rstrip("0123456789")
     is_one_stack = all(block.removeprefix(stack).isdecimal() for block in blocks)
-    title = "Change since the checkpoint before, by step and " + (
+    title = "Weight change since the previous checkpoint, by " + (
         f"block of {stack}*" if is_one_stack and stack else "block"
     )
     values = [each.block_changes for each in moved]

@@ -39,12 +39,18 @@ def _runs_table(report: RunReport) -> Table:
     best = best_run(rows)
     metrics = list(dict.fromkeys(row.best_evaluation.metric for row in rows if row.best_evaluation))
     titles = {"Run": 0, "Ended": 0, "Step": 0, "Verdict": 0}
-    titles |= {"Loss": 4 if metrics else 0, "Reward": 3 if metrics else 0, "Best eval": 0, "At": 5, "Checkpoint": 0}
+    titles |= {
+        "Loss": 4 if metrics else 0,
+        "Reward": 3 if metrics else 0,
+        "Best eval": 0,
+        "At step": 5,
+        "Checkpoint": 0,
+    }
     notes = []
     if metrics:
         notes.append(f"Best eval is {listed(metrics)}" + (f", and {best.name} has the best." if best else "."))
     if any(row.best_checkpoint or row.last_good_checkpoint for row in rows):
-        notes.append("The checkpoint is the best one, or else the last good one.")
+        notes.append("The checkpoint shown has the lowest evaluation loss, or else is the last good one.")
     if not report.takes_many:
         notes += [f"The verdict and exit code are those of the newest, {row.name}." for row in rows if row.gates]
     if report.runs_left_out:

@@ -1,7 +1,7 @@
 """Measures and judges a training log."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from msgspec import structs
 
@@ -19,7 +19,7 @@ from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.options import LogOptions
 from tfdebug.analyzers.core.report import Finding, Report
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.training.logs.load import load_log, log_from_rows
+from tfdebug.loaders.training.logs.load import load_log
 from tfdebug.loaders.training.logs.log import Log, LogChoice
 from tfdebug.loaders.types import LogSource
 
@@ -86,12 +86,9 @@ def log_choice(options: LogOptions) -> LogChoice:
 
 
 def read_log(source: LogSource, choice: LogChoice) -> Log:
-    """Loads a log from a path, or from rows in memory."""
+    """Loads a log from a path, or from memory."""
     if isinstance(source, str | os.PathLike):
         return load_log(source, choice)
-    if isinstance(source, Mapping):
-        raise TfdebugError("a log in memory is a list of rows, each a mapping of names to numbers")
-    log = log_from_rows(source, choice)
-    if not log.metrics:
-        raise TfdebugError("the rows hold no metric")
-    return log
+    from tfdebug.loaders.training.logs.in_memory import log_in_memory
+
+    return log_in_memory(source, choice)

@@ -8,11 +8,13 @@ from tfdebug.loaders.types import LogSource
 
 @dataclass(frozen=True, kw_only=True)
 class DynamicsOptions(LogOptions):
-    """`source` and `against` are each a log file, a folder that holds one, or rows such as `state.log_history`."""
+    """`source` and `against` are each a path, a data frame, a mapping of lists, or a list of losses or of dicts."""
 
     source: LogSource = argument(
-        "What a job printed, a table, JSON, TensorBoard events, a tracker's store, their folder, or - for a pipe.",
+        "A log file or folder: printed output, CSV, JSON, TensorBoard, W&B, MLflow or trackio. Use - for stdin.",
         "LOG",
     )
-    against: LogSource | None = flag(None, "Fail on a regression from this run's log.", "OTHER", is_judged=True)
+    against: LogSource | None = flag(
+        None, "Fail if the metrics are worse than in the log OTHER.", "OTHER", is_judged=True
+    )
     all: bool = flag(False, "Chart every metric, and list every finding.")

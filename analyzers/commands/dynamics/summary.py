@@ -15,21 +15,21 @@ from tfdebug.loaders.tensors.dtypes import Floats
 from tfdebug.loaders.training.logs.roles import total_rewards
 
 _EVENTS = {
-    "non-finite": "The run stops being finite at step {:,}",
+    "non-finite": "NaN or Inf appears at step {:,}",
     "divergence": "The loss diverges at step {:,}",
     "not-learning": "Nothing is learned from step {:,}",
     "resume-jump": "The loss jumps at the resume at step {:,}",
-    "suspicious-loss": "The loss is too low to be true from step {:,}",
+    "suspicious-loss": "The loss is suspiciously low from step {:,}",
     "logit-growth": "The attention logits grow from step {:,}",
     "adversarial-imbalance": "One side of the GAN wins from step {:,}",
     "policy-collapse": "The policy collapses at step {:,}",
     "reward-collapse": "The reward collapses at step {:,}",
     "no-gradient": "The gradients stop at step {:,}",
-    "lr-zero": "The learning rate stops at step {:,}",
-    "lr-discontinuity": "The learning rate breaks at step {:,}",
+    "lr-zero": "The learning rate drops to 0 at step {:,}",
+    "lr-discontinuity": "The learning rate leaves its schedule at step {:,}",
     "loss-spike": "The loss spikes at step {:,}",
     "overfitting": "The model overfits after step {:,}",
-    "regression": "The run falls behind the other from step {:,}",
+    "regression": "The run falls behind the other run from step {:,}",
 }
 """The headline's opening for each rule whose finding can lead it."""
 
@@ -111,7 +111,7 @@ def _describe_trend(summary: DynamicsSummary, history: History) -> str:
     if summary.trend == "unknown":
         return "Too few losses are logged to tell a trend"
     if history.log.objective == "adversarial":
-        return "The losses are a GAN's, and do not measure progress"
+        return "These are GAN losses, which do not measure progress"
     if history.is_centred:
         return "The loss is centred on 0, and does not measure progress"
     subject = "The evaluation loss" if history.log.objective == "evaluation" else "The loss"
@@ -123,7 +123,7 @@ def _describe_preferences(margins: Floats, history: History) -> str:
     for accuracy in history.signals.get(PAIR_ACCURACY, [])[:1]:
         share = float(accuracy.values[-max(len(accuracy.values) // 10, 1) :].mean())
         if 0 <= share <= 1:
-            sentence += f", and {percent(share)} of the last pairs are ranked right"
+            sentence += f", and {percent(share)} of the last pairs are ranked correctly"
     return sentence
 
 

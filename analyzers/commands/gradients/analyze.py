@@ -172,8 +172,8 @@ def _reject_weights(label: str, checkpoint: Checkpoint) -> None:
     if not any("grad" in name.lower() for name in (*files, checkpoint.wrapper, *(t.name for t in checkpoint.tensors))):
         beside = "an optimizer's state" if checkpoint.optimizer else "a config"
         raise TfdebugError(
-            f"{label}: is saved with {beside}, like weights, for which there is `tfdebug inspect`; "
-            "if it holds gradients, name their --key, or put `grad` in the file's name"
+            f"{label}: looks like weights, since it is saved with {beside}; use `tfdebug inspect` for weights. If it "
+            "holds gradients, select them with --key, or put `grad` in the file's name"
         )
 
 

@@ -48,8 +48,8 @@ def find_jumps(series: GradientSeries, spike: float, blow_up: float) -> Iterator
         jumped = sorted(np.flatnonzero(significant & (rises >= min_rise)).tolist(), key=lambda index: -rises[index])
         largest = f"; {series.names(jumped[:1])[0]} rose most, {number(rises[jumped[0]])} times" if jumped else ""
         yield Hit(
-            message=f"The global norm is {number(norm)}{snapshot.when}, "
-            f"{number(overall)} times its trailing median{largest}.",
+            message=f"The global norm is {number(norm)}{snapshot.when}, {number(overall)} times the median of the "
+            f"previous dumps{largest}.",
             advice="Look at that step's batch, clip the global norm, and consider a lower learning rate.",
             tensors=series.names(jumped),
             severity="error" if is_error else "warning",

@@ -10,10 +10,10 @@ from tfdebug.loaders.types import Weights
 
 @dataclass(frozen=True, kw_only=True)
 class GradientsOptions(Selection):
-    """Each dump is a source as for `inspect`, or a recording. Several form a series."""
+    """Each dump is a source as for `inspect`, or a recording. A module gives its `.grad`. Several form a series."""
 
     dumps: Sequence[Weights] = argument(
-        "Gradients saved by name, or a recording. Several dumps form a series.", "DUMP..."
+        "A file of named gradients, or a recording. Several files are read as a series of steps.", "DUMP..."
     )
     weights: Weights | None = flag(None, "The weights, for gradient-to-weight ratios.", "CKPT")
     loss_scale: float | None = flag(None, "The loss scaler's factor, by which the gradients are divided.", "X")

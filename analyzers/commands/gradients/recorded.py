@@ -127,7 +127,7 @@ def recorded_gradients(sources: Sequence[Weights], loss_scale: float | None) -> 
     if not folders:
         return None
     if len(sources) > 1:
-        raise TfdebugError(f"{folders[0]}: a recording is a series of its own, so give it alone")
+        raise TfdebugError(f"{folders[0]}: a recording cannot be combined with other dumps; pass it alone")
     if loss_scale is not None:
-        raise TfdebugError(f"{folders[0]}: the recorder has taken the loss scale out already; drop --loss-scale")
+        raise TfdebugError(f"{folders[0]}: the recorder has already divided by the loss scale; drop --loss-scale")
     return RecordedGradients(open_recording(folders[0]).most_relevant_rank)

@@ -39,13 +39,14 @@ def non_finite(series: GradientSeries) -> Iterator[Hit]:
         count, first = snapshot.non_finite[indices[0]]
         tensor = anatomy.tensors[indices[0]]
         probing = series.is_scaled and place + 1 < len(snapshots) and not snapshots[place + 1].non_finite
-        where = f", from {position(first, tensor.shape)}" if tensor.shape and first < tensor.count else ""
-        others = f" It is the deepest of {len(indices):,} that do." if len(indices) > 1 else ""
+        where = f", the first at {position(first, tensor.shape)}" if tensor.shape and first < tensor.count else ""
+        others = f" Of {len(indices):,} such gradients, it is nearest the output." if len(indices) > 1 else ""
         yield Hit(
             message=f"{tensor.name} holds {count:,} NaN or Inf{snapshot.when}{where}.{others}",
             advice="The loss scaler skips such steps. It matters only if it keeps happening."
             if probing
-            else "Look at that layer's inputs and at the loss, lower the learning rate, or leave float16.",
+            else "Look at that layer's inputs and at the loss, lower the learning rate, or switch from float16 to "
+            "bfloat16.",
             tensors=series.names(indices),
             files=[snapshot.label] if series.checkpoints else [],
             severity="info" if probing else "error",
@@ -96,9 +97,9 @@ def _slope_hit(series: GradientSeries, found: _Slope, verb: str, advice: str) ->
     flowing = [(block, rms) for block, rms in zip(profile.blocks, profile.rms.tolist(), strict=True) if rms > 0]
     (first, at_first), (last, at_last) = flowing[0], flowing[-1]
     return Hit(
-        message=f"Gradients {verb} toward the input{snapshot.when}, by over {_VISIBLE} times from block {onset} down: "
-        f"{profile.group.pattern} has an RMS of {number(at_last)} in block {last}, "
-        f"and {number(at_first)} in block {first}.",
+        message=f"Gradients {verb} toward the input{snapshot.when}. In block {onset} and earlier, they differ from "
+        f"the last block's by over {_VISIBLE} times: {profile.group.pattern} has an RMS of {number(at_last)} in block "
+        f"{last}, and {number(at_first)} in block {first}.",
         advice=advice,
         tensors=series.names(sorted(members)),
         step=snapshot.step,
@@ -137,15 +138,20 @@ def _off_peers(
 def exploding_gradients(
     series: GradientSeries,
     *,
-    decades: Annotated[float, "Of growth from the last block to the first. Healthy stacks span under 1."] = 3,
+    decades: Annotated[
+        float, "Powers of ten of growth from the last block to the first. Healthy stacks span under 1."
+    ] = 3,
     peers: Annotated[float, "A matrix's RMS over the median of its role."] = 300,
     spike: Annotated[float, "The global norm over its trailing median, for a warning. Healthy runs reach 9."] = 20,
     blow_up: Annotated[float, "The same, or one matrix's own rise, for an error."] = 100,
 ) -> Iterator[Hit]:
-    """Gradients grow steeply toward the input, one layer's dwarf its peers', or they jump from earlier dumps.
+    """Gradients grow steeply toward the input, are far larger in one block, or jump from one dump to the next.
 
-    A jump must also reach `spike` times the size that gradients had in the first half of the dumps before it. No
-    absolute size fits all models, so `--threshold`, a limit on each tensor's norm, applies only if given.
+    Growth is measured by fitting a line to the logarithm of the RMS against depth, which needs four blocks.
+
+    A jump is measured from the median of the previous 20 dumps. It must also reach `spike` times the size that
+    gradients had in the first half of the dumps before it. No absolute size fits all models, so `--threshold`, a limit
+    on each tensor's norm, applies only if given.
 
     Remedy: for growth through depth, check the initialisation and add normalisation. For a jump, clip the global norm,
     lower the learning rate, and look at that step's batch.
@@ -162,12 +168,13 @@ def exploding_gradients(
         yield hit
     for snapshot, index, factor in _off_peers(series, peers, 1, explained):
         yield Hit(
-            message=f"{series.names([index])[0]} has {number(factor)} times its peers' gradient RMS{snapshot.when}.",
+            message=f"{series.names([index])[0]} has {number(factor)} times the gradient RMS of the same tensor in "
+            f"other blocks{snapshot.when}.",
             advice="Look at that layer's weights and inputs, and clip the global norm.",
             tensors=series.names([index]),
             step=snapshot.step,
             evidence={"ratio": factor},
-            plural="gradients dwarf their peers'",
+            plural="gradients are far larger than in the other blocks",
         )
     for snapshot in series.snapshots if series.threshold is not None else ():
         if over := np.flatnonzero(snapshot.norms > (series.threshold or 0)).tolist():
@@ -191,12 +198,15 @@ def exploding_gradients(
 def vanishing_gradients(
     series: GradientSeries,
     *,
-    decades: Annotated[float, "Of decline from the last block to the first. Healthy stacks span under 1."] = 3,
+    decades: Annotated[
+        float, "Powers of ten of decline from the last block to the first. Healthy stacks span under 1."
+    ] = 3,
     peers: Annotated[float, "The median of a matrix's role over its own RMS."] = 10_000,
 ) -> Iterator[Hit]:
-    """Gradients shrink steeply toward the input, or one layer gets almost none beside its peers.
+    """Gradients shrink steeply toward the input, or are far smaller in one block than in the others.
 
-    Each role is held against itself in the other blocks, since roles differ by hundreds of times in a healthy model.
+    Each tensor is compared with the same tensor in the other blocks, since different kinds of tensor differ by hundreds
+    of times in a healthy model.
 
     Remedy: use residual connections and normalisation, and an activation that does not saturate.
     """
@@ -209,18 +219,19 @@ def vanishing_gradients(
         yield hit
     for snapshot, index, factor in _off_peers(series, peers, -1, explained):
         yield Hit(
-            message=f"{series.names([index])[0]} has 1/{number(factor)} of its peers' gradient RMS{snapshot.when}.",
+            message=f"{series.names([index])[0]} has 1/{number(factor)} of the gradient RMS of the same tensor in "
+            f"other blocks{snapshot.when}.",
             advice="Look for saturated or dead units in that layer.",
             tensors=series.names([index]),
             step=snapshot.step,
             evidence={"ratio": factor},
-            plural="gradients are tiny beside their peers'",
+            plural="gradients are far smaller than in the other blocks",
         )
 
 
 @rule("warning", "info", unless=["vanishing-gradients"])
 def no_gradient(series: GradientSeries) -> Iterator[Hit]:
-    """Gradients are exactly zero in the latest dump, or absent although their peers have them.
+    """Gradients are exactly zero in the latest dump, or missing although other blocks have them.
 
     Whole blocks without one lie behind a `detach()`, or are frozen. Zero rows of an embedding, a fresh LoRA's A, and a
     lone bias are normal. Experts that no token reached, and unused layers outside the blocks, get a note.
@@ -248,7 +259,8 @@ def no_gradient(series: GradientSeries) -> Iterator[Hit]:
         where = listed([f"blocks {blocks} of {stack}" for stack, blocks in stacks.items()]) or listed(names, most=2)
         yield Hit(
             message=f"No gradient reaches {where}{began.when.replace(' at ', ' from ')}.",
-            advice="Unless they are frozen on purpose, look for detach() or no_grad just above them."
+            advice="Unless these weights are frozen on purpose, look for detach() or no_grad just after them in the "
+            "forward pass."
             if np.any(last.norms > 0)
             else "The dump was taken after zero_grad(), or the loss does not depend on the weights.",
             tensors=names,

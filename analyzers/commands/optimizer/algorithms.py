@@ -58,7 +58,7 @@ def assumption_about(state: ParameterState, algorithm: Algorithm | None) -> str 
     if state.settings.get("is_assumed"):
         return "this Keras file states no betas or epsilon; Adam's defaults were assumed"
     if algorithm == "adam" and may_be_radam(state):
-        return "Adam was assumed; timm's RAdamLegacy saves these same keys, so early steps get no figure"
+        return "Adam was assumed; timm's RAdamLegacy saves these same keys, so no update is computed for early steps"
     if algorithm == "adam" and not state.library and _has_only_plain_settings(state):
         return "the groups hold only the settings that Adam shares with its variants; Adam was assumed"
     return None

@@ -78,7 +78,9 @@ def _gaps(parameters: list[Parameter]) -> list[Skipped]:
         reason = f"the algorithm of {counted(unknown, 'parameter')} is not known, so only NaN and Inf were looked for"
         gaps.append(Skipped("updates", reason))
     if undetermined := sum(row.update_rms is None and row.algorithm != "unknown" for row in rows):
-        gaps.append(Skipped("updates", f"the state of {counted(undetermined, 'parameter')} does not give an update"))
+        gaps.append(
+            Skipped("updates", f"the state of {counted(undetermined, 'parameter')} is not enough to compute an update")
+        )
     if estimated := sum(row.update_is_estimated for row in rows):
         gaps.append(Skipped("updates", f"the update of {counted(estimated, 'parameter')} is an estimate, not exact"))
     unmatched = sum(each.weight is None for each in parameters if each.recipe or each.stats.update_rms)
@@ -208,6 +210,6 @@ def _headline(report: OptimizerReport) -> str:
     step = "" if summary.step is None else f" at step {summary.step:,}"
     ratio = summary.median_update_ratio
     is_typical = 2 * sum(row.update_ratio is not None for row in report.parameters) > len(report.parameters)
-    size = f"; the median update is {number(ratio)} of its weight" if ratio and is_typical else ""
+    size = f" The median update-to-weight ratio is {number(ratio)}." if ratio and is_typical else ""
     parameters = counted(len(report.parameters), "parameter")
-    return f"{count_findings(report).capitalize()} in the state of {algorithms}{step}, for {parameters}{size}."
+    return f"{count_findings(report).capitalize()} in the state of {algorithms}{step}, for {parameters}.{size}"

@@ -1,4 +1,8 @@
-"""Works out the updates of Muon and Adafactor, which normalise a whole tensor and so have no element-wise formula."""
+"""Works out the updates of Muon and Adafactor, which normalise a whole tensor and so have no element-wise formula.
+
+No file holds the last gradient. So Adafactor without `beta1` is estimated as if gradients kept their size, which is too
+high while they shrink, and Muon with Nesterov's momentum from its buffer alone.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

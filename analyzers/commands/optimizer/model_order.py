@@ -1,6 +1,8 @@
 """Recovers the order in which a model defined its weights, as far as that is known. safetensors sorts them by name.
 
-`scripts/write_module_orders.py` writes the table, which lists the children of each module for each type of model.
+`scripts/write_module_orders.py` writes the table, which lists the children of each module for each type of model. An
+adapter, or weights without a config, take the order on which all types with those modules agree. The name of an
+adapter's base chooses among them, and failing that `model.layers` are taken to have Llama's order.
 """
 
 import re

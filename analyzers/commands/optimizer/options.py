@@ -8,9 +8,9 @@ from tfdebug.loaders.types import Weights
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizerOptions(Selection):
-    """`source` is a path, or an optimizer's `state_dict()`."""
+    """`source` is a path, an optimizer, or its `state_dict()`. Give the model as `weights` to name the parameters."""
 
     not_offered = ("key",)
 
     source: Weights = argument("A checkpoint's folder, or a file that holds the state.", "PATH")
-    weights: Weights | None = flag(None, "The weights, if they do not lie beside the state.", "CKPT")
+    weights: Weights | None = flag(None, "The weights, if they are not saved next to the optimizer's state.", "CKPT")

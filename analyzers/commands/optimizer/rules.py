@@ -13,7 +13,7 @@ from tfdebug.analyzers.common.beside_model import has_unexplained_non_finite, no
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, Stage, rule
-from tfdebug.analyzers.core.wording import listed, number, percent, position
+from tfdebug.analyzers.core.wording import counted, listed, number, percent, position
 from tfdebug.analyzers.model.roles import Role
 from tfdebug.loaders.checkpoints.optimizers.state import OptimizerState, ParameterState, StoredOptimizer
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
@@ -94,7 +94,7 @@ class Optimizer:
 def needs_weights(optimizer: Optimizer) -> str | None:
     """Returns the reason to skip a rule that needs the model's weights, or None."""
     if not optimizer.saved.models:
-        return "no weights lie beside the state; `optimizer --weights` names them"
+        return "no weights are saved next to the state; pass them to `optimizer --weights`"
     return None if any(each.weight for each in optimizer.parameters) else "no parameter could be matched to its weight"
 
 
@@ -116,7 +116,7 @@ def non_finite(optimizer: Optimizer) -> Iterator[Hit]:
             found.insert(0, moments)
         for key, count, first, shape in found:
             if count:
-                predicate = f"has NaN or Inf in its {key}, in {count:,} places from {position(first, shape)}"
+                predicate = f"has {count:,} NaN or Inf in its {key}, the first at {position(first, shape)}"
                 plural = "parameters have state that is not finite"
                 yield each.hit(predicate, _RESTORE, plural, evidence={"count": int(count)})
                 break
@@ -134,8 +134,8 @@ def invalid_optimizer_state(optimizer: Optimizer) -> Iterator[Hit]:
     """The state could not have come from training this model.
 
     That is a negative second moment, a first moment larger than its second allows, or shapes that disagree with each
-    other or with the model. For Adam, |m| is at most √v·(1 − β₁)/√((1 − β₂)(1 − β₁²/β₂)).
-    The slots of an unknown algorithm are not held to this, since they may mean something else.
+    other or with the model. For Adam, |m| is at most √v·(1 − β₁)/√((1 − β₂)(1 − β₁²/β₂)). The slots of an unknown
+    algorithm are not checked for this, since they may mean something else.
 
     Remedy: resume from an earlier checkpoint. If the trainable parameters changed, start a fresh optimizer.
     """
@@ -185,10 +185,10 @@ def _impossibility(each: Parameter) -> str | None:
             return f"has a negative {key}, {number(stats['min'])} at {position(stats['min_at'], slots[key].shape)}"
     if each.recipe and update["negative"]:
         first = position(update["first_negative"], each.recipe.lead.shape)
-        return f"has a negative second moment in {update['negative']:,} places, from {first}"
+        return f"has a negative second moment in {counted(update['negative'], 'value')}, the first at {first}"
     if each.recipe and update["past_bound"]:
-        places = f"{int(update['past_bound']):,} of {update['count']:,} places"
-        return f"has a first moment larger than its second allows in {places}"
+        places = f"{int(update['past_bound']):,} of {update['count']:,} values"
+        return f"has a first moment that is too large for its second moment in {places}"
     return None
 
 
@@ -210,8 +210,8 @@ def optimizer_reset(
 ) -> Iterator[Hit | Skip]:
     """The optimizer or the scheduler has counted fewer steps than the trainer, or all moments are zero.
 
-    It was started afresh at a resume, so the rate warms up again and the first updates are too large. Steps that a
-    loss scaler skips are allowed for, and so is a scheduler that steps once for each process.
+    It was reset when the job resumed, so the learning rate warms up again and the first updates are too large. Steps
+    that a loss scaler skips are allowed for, and so is a scheduler that steps once for each process.
 
     Remedy: resume from before that step, with the optimizer's and the scheduler's state.
     """
@@ -247,10 +247,10 @@ def _trailing(leader: str, reference: int, counts: dict[str, int | None], lag: f
     if behind := {name: count for name, count in counts.items() if count is not None and count < least}:
         began = reference - min(behind.values()) + 1
         yield Hit(
-            message=f"The {leader} is at step {reference:,}, and "
-            f"{listed([f'the {name} at {count:,}' for name, count in behind.items()])}, "
-            f"as after a reset at about step {began:,}.",
-            advice="Resume from before that, and restore the optimizer"
+            message=f"The {leader} is at step {reference:,}, but "
+            f"{listed([f'the {name} is at {count:,}' for name, count in behind.items()])}. "
+            f"That points to a reset at about step {began:,}.",
+            advice="Resume from before the reset, and restore the optimizer"
             + (" and the scheduler." if counts["scheduler"] else "."),
             step=began,
             evidence={"reference": reference, **behind},
@@ -264,11 +264,11 @@ def _trailing(leader: str, reference: int, counts: dict[str, int | None], lag: f
     in_run=RunTraits(stage=Stage.CONSEQUENCE, follows={"vanishing-gradients": "same tensors"}, shows_no_gradient=True),
 )
 def epsilon_dominated(
-    optimizer: Optimizer, *, share: Annotated[float, "Of a matrix's elements that have had a gradient."] = 0.5
+    optimizer: Optimizer, *, share: Annotated[float, "The share of a matrix's elements that have had a gradient."] = 0.5
 ) -> Iterator[Hit]:
     """Gradients are so small that epsilon, and not their size, sets the denominator.
 
-    Updates then shrink with the gradient, and those layers stop learning. Biases and embeddings are left alone, and a
+    Updates then shrink with the gradient, and those layers stop learning. Biases and embeddings are not checked, and a
     few matrices that are only partly affected get a note.
 
     Remedy: lower epsilon, or find why the gradients are so small.
@@ -278,10 +278,10 @@ def epsilon_dominated(
     is_serious = 4 * len(dominated) > len(matrices) or any((each.stats.epsilon_share or 0) > 0.99 for each in dominated)
     for each in dominated:
         yield each.hit(
-            f"has √v under epsilon ({each.state.setting('eps'):g}) "
-            f"in {percent(each.stats.epsilon_share or 0)} of its elements",
+            f"has the root of its second moment below epsilon ({each.state.setting('eps'):g}) in "
+            f"{percent(each.stats.epsilon_share or 0)} of its elements",
             "Lower epsilon (to 1e-15, say), or find why the gradients are so small.",
-            "matrices have updates that epsilon damps",
+            "matrices have updates that are damped by epsilon",
             severity="warning" if is_serious else "info",
             evidence={"share": each.stats.epsilon_share},
         )
@@ -296,7 +296,7 @@ def epsilon_dominated(
     ),
 )
 def lost_updates(
-    optimizer: Optimizer, *, share: Annotated[float, "Of a parameter's elements that get an update."] = 0.9
+    optimizer: Optimizer, *, share: Annotated[float, "The share of a parameter's elements that get an update."] = 0.9
 ) -> Iterator[Hit]:
     """Updates are too small to change the weights in their dtype.
 
@@ -334,7 +334,7 @@ def update_ratio(
 ) -> Iterator[Hit]:
     """One step changes a matrix by a large part of its norm, or by next to nothing.
 
-    The first steps, the ends of a schedule, vectors and adapter factors are left alone.
+    The first steps, the ends of a schedule, vectors and adapter factors are not checked.
 
     Remedy: change the learning rate.
     """
@@ -343,7 +343,8 @@ def update_ratio(
         is_settled = each.state.step is None or each.state.step >= _SETTLED_STEP
         if ratio and each.is_matrix and is_settled and (ratio > above or (ratio < below and not each.is_annealed)):
             yield each.hit(
-                f"changes by {number(ratio)} of its norm in one step, at a rate of {number(each.stats.lr or 0)}",
+                f"changes by {number(ratio)} of its norm in one step, at a learning rate of "
+                f"{number(each.stats.lr or 0)}",
                 "Lower the learning rate." if ratio > above else "Raise the learning rate.",
                 f"matrices take {'huge' if ratio > above else 'tiny'} steps",
                 evidence={"ratio": ratio},

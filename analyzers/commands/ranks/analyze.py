@@ -24,7 +24,7 @@ def analyze(options: RanksOptions, gate: Gate, pool: Pool) -> RanksReport:
     job = load_job(paths, options.world_size)
     parts = [part for checkpoint in job.saves for part in checkpoint]
     if options.key is not None and not sum(apply_key(part.content, options.key) for part in parts):
-        raise TfdebugError(f"{paths[0]}: no tensor lies under the key {options.key!r}")
+        raise TfdebugError(f"{paths[0]}: there is no tensor under the key {options.key!r}")
     defects = without_repeated_notes([*job.absences, *(defect for part in parts for defect in part.content.defects)])
     inputs.add(Checkpoint(defects=defects, files=[file for part in parts for file in part.content.files]))
     measured = RankMeasurements(job, pool, inputs)
@@ -46,12 +46,12 @@ def analyze(options: RanksOptions, gate: Gate, pool: Pool) -> RanksReport:
 
 def _headline(report: RanksReport, *, is_by_file: bool) -> str:
     rows = len(report.ranks)
-    writers = f"{counted(rows, 'file')} that the ranks" if is_by_file else f"what {counted(rows, 'rank')}"
+    files = counted(rows, "per-rank file") if is_by_file else f"the files of {counted(rows, 'rank')}"
     if report.summary.compared:
         outcome = f"{len(report.tensors):,} of {counted(report.summary.compared, 'replicated tensor')} drifted"
     else:
         outcome = "no replicas were compared"
-    return f"{count_findings(report).capitalize()} in {writers} wrote; {outcome}."
+    return f"{count_findings(report).capitalize()} in {files}; {outcome}."
 
 
 def _compare_checkpoints(measured: RankMeasurements, options: RanksOptions, summary: RanksSummary) -> int:
@@ -85,7 +85,7 @@ def _read_logs(measured: RankMeasurements, time_column: str | None) -> None:
         measured.time_column, timings = compare_step_times(list(measured.logs.values()), time_column)
         measured.timings = dict(zip(measured.logs, timings, strict=False))
     if time_column is not None and measured.time_column is None:
-        raise TfdebugError(f"--time {time_column}: the ranks' logs do not share five steps of such a column")
+        raise TfdebugError(f"--time {time_column}: the ranks' logs do not all have this column for at least five steps")
 
 
 def _rank_stats(measured: RankMeasurements) -> list[RankStats]:

@@ -17,7 +17,9 @@ class RanksOptions(Selection):
 
     paths: Sequence[str] = argument("Folders of per-rank files, or each rank's file.", "PATH...")
     layout: Layout | None = flag(
-        None, "The kind of parallelism: data, tensor or partitioned. By default, what the files suggest.", "KIND"
+        None, "The kind of parallelism: data, tensor or partitioned. By default, it is guessed from the files.", "KIND"
     )
     world_size: int | None = flag(None, "The number of ranks that there should be.", "N", low=1)
-    time: str | None = flag(None, "The logs' column of times, by which stragglers are found.", "COLUMN")
+    time: str | None = flag(
+        None, "The column in the logs that holds each rank's time, for finding slow ranks.", "COLUMN"
+    )

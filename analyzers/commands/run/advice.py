@@ -14,9 +14,12 @@ def fit_advice(report: RunReport, timeline: Timeline, resumability: Resumability
     _fold_symptoms(report, timeline)
     for finding in report.active_findings:
         if finding.rule == OPTIMIZER_RESET and _lacks_a_scheduler(timeline):
-            finding.advice = "Resume from before that with the optimizer's state, and set the rate by the global step."
+            finding.advice = (
+                "Resume from before the reset with the optimizer's state, and compute the learning rate from the "
+                "global step."
+            )
         if finding.follows == OPTIMIZER_RESET and traits_of(finding.rule).stage is Stage.INSTABILITY:
-            finding.advice = "The lost state explains it, and the data is not to blame."
+            finding.advice = "The optimizer reset explains this, so there is no need to check the data."
         if (
             finding.rule == NON_FINITE
             and _may_be_an_overflow(finding)
@@ -25,7 +28,7 @@ def fit_advice(report: RunReport, timeline: Timeline, resumability: Resumability
             finding.advice += " The run saves a loss scaler, so it computes in float16: try bfloat16."
         is_undone = finding.step is not None and not finding.follows and traits_of(finding.rule).is_undone_by_rollback
         if is_undone and (before := resumability.good_before(finding.step or 0)):
-            finding.advice += f" The last checkpoint before it is {before.name}."
+            finding.advice += f" The last good checkpoint before step {finding.step:,} is {before.name}."
 
 
 def _fold_symptoms(report: RunReport, timeline: Timeline) -> None:
@@ -39,7 +42,7 @@ def _fold_symptoms(report: RunReport, timeline: Timeline) -> None:
     if cause.facts.classes is None and (cause.step or 0) <= judged.steps[0]:
         untrained = (each for each in report.active_findings if traits_of(each.rule).shows_no_gradient)
         if stored := [each for each in untrained if each.rule != OPTIMIZER_RESET or each.step is None]:
-            cause.message += " The checkpoints agree that the weights got no gradient."
+            cause.message += " The checkpoints confirm that the weights got no gradient."
             symptoms += stored
     if rules := {each.rule for each in symptoms}:
         report.findings = [each for each in report.findings if each not in symptoms]

@@ -126,7 +126,7 @@ class Gatherer:
         timeline.skipped += [Skipped(UNREAD, valid_text(reason)) for reason in found.failures]
         if found.log is None and not found.failures:
             timeline.skipped.append(
-                Skipped("dynamics", valid_text(found.rejection or "no log was found; --log names one"))
+                Skipped("dynamics", valid_text(found.rejection or "no log was found; pass one with --log"))
             )
 
     def _add_ending(self, timeline: Timeline) -> None:
@@ -205,7 +205,7 @@ def gather(options: RunOptions, gate: Gate, pool: Pool) -> Timeline:
     has_cause = timeline.ending.cause is not None
     if timeline.curves is None and ((options.log is not None and not has_cause) or options.given_flag):
         reason = unread or next(gap.reason for gap in timeline.skipped if gap.check == "dynamics")
-        raise TfdebugError(reason if unread or options.log else f"{path}: {options.given_flag} is given, and {reason}")
+        raise TfdebugError(reason if unread or options.log else f"{path}: {options.given_flag} was given, but {reason}")
     if not (
         timeline.entries
         or timeline.curves
@@ -251,7 +251,7 @@ def _excuse_at_first_step(finding: Finding) -> Finding:
     """Makes a lack of gradient a note. A recording of under 100 steps has only the first step's gradients."""
     if finding.rule != NO_GRADIENT:
         return finding
-    advice = f"At the first step that is normal behind a layer that starts at zero. {finding.advice}"
+    advice = f"At the first step this is normal for the layers before one that is initialised to zero. {finding.advice}"
     return structs.replace(finding, severity="info", advice=advice)
 
 
@@ -309,4 +309,10 @@ def _note_absences(timeline: Timeline) -> None:
     if not (timeline.dumps.count or timeline.dumps.failure):
         note(Skipped("gradients", "no dump was found"))
     if timeline.curves and timeline.series and all(entry.step is None for entry in timeline.series):
-        note(Skipped("order", "nothing ties the checkpoints to the log's steps; log the epoch, or save the step"))
+        note(
+            Skipped(
+                "order",
+                "the checkpoints cannot be matched to steps in the log; log the epoch, or save the step in each "
+                "checkpoint",
+            )
+        )

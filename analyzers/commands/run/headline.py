@@ -83,7 +83,7 @@ def _what_went_non_finite(finding: Finding, timeline: Timeline) -> str | None:
         clauses = {
             "the loss went NaN": log.loss,
             "the gradient norm went NaN": log.grad_norm,
-            "the loss scale gave out": log.loss_scale,
+            "the loss scale fell to its minimum": log.loss_scale,
         }
         matching = (clause for clause, series in clauses.items() if series and series.name == metric)
         return next(matching, "the evaluation went NaN" if finding.facts.in_evaluation else f"{metric} went NaN")
@@ -114,7 +114,7 @@ def _where_to_resume(report: RunReport, resumability: Resumability, first: Findi
     unread = states.count("unread")
     sentences = [f"{counted(unread, 'checkpoint')} could not be read in full."] if unread else []
     if resumability.last_good is None:
-        return [*sentences, "No checkpoint is fit to resume from."]
+        return [*sentences, "No checkpoint is safe to resume from."]
     if first and first.rule == OVERFITTING and report.best_checkpoint:
         return [*sentences, f"The best checkpoint is {report.best_checkpoint}."]
     is_setback = resumability.fault_step is not None or states[-1] != "good"

@@ -69,7 +69,7 @@ def _hits_outside_checkpoints(timeline: Timeline, rule: str) -> Iterator[Hit]:
             Hit.from_finding(finding),
             message=f"From {entry.previous_name} (A) to {entry.name} (B): {finding.message}",
             step=entry.step,
-            plural="tensors change so in this run",
+            plural="tensors change in this way during the run",
         )
 
 

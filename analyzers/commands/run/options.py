@@ -17,12 +17,16 @@ class RunOptions(PowerOptions, LogOptions, Selection):
     """`path` is the folder that a training job wrote to, or a folder of runs. Several get a row each in `runs`."""
 
     path: str = argument("The folder that a training job wrote to, or a folder of runs.", "DIR")
-    more: Sequence[str] = argument("Further runs, to set beside it in a table.", "[DIR]...", default=())
-    log: str | None = flag(None, "The training log, if it lies outside the folder.", "FILE", is_path=True)
-    against: str | None = flag(None, "Fail on a regression from this run.", "OTHER", is_path=True, is_judged=True)
-    max_runs: int = flag(50, "How many of a folder's runs to judge, the newest first.", "N", low=1, high=MAX_RUNS)
-    cache: bool = flag(True, "Read every checkpoint afresh, and cache nothing.")
-    power_log: Sequence[str] = flag((), "A power log that lies outside the folder.", "FILE", ENERGY_PANEL, is_path=True)
+    more: Sequence[str] = argument("More runs, to compare in a table.", "[DIR]...", default=())
+    log: str | None = flag(
+        None, "The training log or the job's output, if it is outside the folder.", "FILE", is_path=True
+    )
+    against: str | None = flag(
+        None, "Fail if the metrics are worse than in the run OTHER.", "OTHER", is_path=True, is_judged=True
+    )
+    max_runs: int = flag(50, "In a folder of runs, check only the newest N.", "N", low=1, high=MAX_RUNS)
+    cache: bool = flag(True, "Read every checkpoint again, without using the cache.")
+    power_log: Sequence[str] = flag((), "A power log, if it is outside the folder.", "FILE", ENERGY_PANEL, is_path=True)
 
     def __post_init__(self) -> None:
         given: object = self.path
@@ -33,15 +37,15 @@ class RunOptions(PowerOptions, LogOptions, Selection):
             object.__setattr__(self, "more", (*given[1:], *self.more))
         super().__post_init__()
         if len(self.paths) > MAX_RUNS:
-            raise TfdebugError(f"{len(self.paths):,} runs were given, past the limit of {MAX_RUNS:,}")
+            raise TfdebugError(f"{len(self.paths):,} runs were given, and the limit is {MAX_RUNS:,}")
         if self.more and (self.log is not None or self.asks_for_energy):
-            raise TfdebugError("--log and the options on energy are about one run, and several were given")
+            raise TfdebugError("--log and the energy options apply to one run, but several were given")
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> Self:
         """Builds the options, and refuses several paths for the command line's modes that follow one run."""
         if values.get("more") and (values.get("watch") or values.get("print_last_good")):
-            raise TfdebugError("--watch and --print-last-good follow one run, and several were given")
+            raise TfdebugError("--watch and --print-last-good follow one run, but several were given")
         return super().from_values(values)
 
     @property

@@ -111,7 +111,7 @@ def test_blank_values_are_nan_only_where_a_loss_was_due(load):
 @pytest.mark.parametrize(
     ("row", "unread"),
     [
-        ((3, "loss", "oops"), "'loss' is no number in 1 row"),
+        ((3, "loss", "oops"), "'loss' is not a number in 1 row"),
         (("", "loss", "nan"), "'loss' has no step in 1 row"),
         ((3, "", 1), "1 row has a value and no name"),
         (("", "test_loss", 1), None),
@@ -137,7 +137,7 @@ def test_the_runs_of_a_long_table(load):
     rows = [("new", "n1", 1, "loss", 1, 1800000000), ("old", "o1", 1, "loss", 2, 1700000000)]
     text = csv("Run,Run ID,step,metric,value,timestamp", rows)
     log = load(text)
-    assert (log.run, log.remarks) == ("new", ["Of 2 runs, the newest was read: 'new'. --run chooses 'old'."])
+    assert (log.run, log.remarks) == ("new", ["Of 2 runs, the newest was read: 'new'. Use --run to read 'old'."])
     assert metrics(load(text, run="old")) == metrics(load(text, run="o1")) == {"loss": {1: 2}}
     assert load(csv("run,id,step,metric,value", [row[:5] for row in rows])).run == "old"
     with pytest.raises(UnknownRunError, match="table: no run is named 'x'; choose 'new' or 'old' with --run"):
@@ -146,7 +146,7 @@ def test_the_runs_of_a_long_table(load):
 
 @pytest.mark.parametrize("text", [csv("step,key,value", ROWS), "step,loss\n1,2\n"])
 def test_a_table_without_runs_has_none_to_choose(load, text):
-    with pytest.raises(TfdebugError, match=r"table: .* names no runs"):
+    with pytest.raises(TfdebugError, match=r"table: .* has no named runs"):
         load(text, run="x")
 
 

@@ -205,7 +205,7 @@ def test_a_later_loop_that_looks_sound_is_a_remark(load):
     log = load([*printed("iter {step}: loss {loss}"), *printed("finetune epoch {step} | train_loss {loss}")[:20]])
     assert (log.unread, log.remarks) == (
         [],
-        ["20 later losses, of 'train_loss', are in lines of another kind, and were not judged."],
+        ["20 later losses ('train_loss') are printed in a different format, and were not judged."],
     )
 
 
@@ -243,7 +243,7 @@ def test_a_run_takes_the_printed_log_where_its_table_ends_early(tmp_path):
 
 def test_a_cut_last_line_is_passed_over(load):
     log = load([*printed("iter {step}: loss {loss}"), "iter 61: loss 1"], end="")
-    assert (points(log.loss), log.unread, log.remarks) == (LOSS, [], ["The last line is cut off, and was passed over."])
+    assert (points(log.loss), log.unread, log.remarks) == (LOSS, [], ["The last line is cut off, and was skipped."])
 
 
 def test_the_report_says_which_lines_it_used(load, path):
@@ -262,7 +262,7 @@ def test_loss_and_pattern_settle_the_rest(load):
     log = load(lines, patterns=(r"#(?P<step>\d+) (?P<loss>\S+)", r"out: (?P<val_loss>\S+)"))
     assert (points(log.loss), points(log.eval_losses[0])) == (LOSS, {60: 2.5})
     for pattern, cause in (
-        ("(", "no regular expression"),
+        ("(", "not a valid regular expression"),
         (r"(\d+)", "no named group"),
         ("(?P<loss>z)", "no line matches"),
     ):

@@ -86,7 +86,7 @@ def test_every_value_is_what_the_trackers_own_reader_gives(store, run, monkeypat
 def test_the_newest_run_with_metrics_is_read_and_named(store):
     log = load(TRACKERS / STORES[store])
     assert log.run == "second"
-    assert "the newest with metrics was read: 'second'. --run chooses " in log.remarks[0]
+    assert "the newest with metrics was read: 'second'. Use --run to read " in log.remarks[0]
     with pytest.raises(UnknownRunError, match=r"no run is named 'third'; choose .*'second' or 'first' with --run"):
         load(TRACKERS / STORES[store], run="third")
 
@@ -194,7 +194,7 @@ def test_dicts_media_and_text_as_values(tmp_path):
     log = load(wandb_file(tmp_path / "run-a.wandb", *rows))
     assert (log.run, list(metrics(log))) == ("a", ["loss", "val/loss"])
     assert points(log.loss) == exactly({0: 2, 1: math.nan, 3: 1})
-    assert log.unread == ["in run-a.wandb, 'loss' is no number in 1 row"]
+    assert log.unread == ["in run-a.wandb, 'loss' is not a number in 1 row"]
 
 
 def test_a_file_cut_anywhere_keeps_its_whole_records(tmp_path):
@@ -210,7 +210,7 @@ def test_a_file_cut_anywhere_keeps_its_whole_records(tmp_path):
             continue
         assert not log.unread
         assert points(log.loss).items() <= whole.items()
-        cut += "The last record of run.wandb is cut off, and was passed over." in log.remarks
+        cut += "The last record of run.wandb is cut off, and was skipped." in log.remarks
     assert cut > len(ends) / 2
 
 

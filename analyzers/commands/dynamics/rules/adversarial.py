@@ -29,16 +29,17 @@ _SIGMAS = 4
 def adversarial_imbalance(
     history: History,
     *,
-    fall: Annotated[float, "Of the discriminator's loss, from the first fifth to the last. Sound runs halve it."] = 3,
+    fall: Annotated[float, "How many times the discriminator's loss must fall. Healthy runs halve it."] = 3,
     floor: Annotated[float, "The loss of a side that always wins. At balance, it is from 0.25 to 2."] = 0.03,
 ) -> Iterator[Hit | Skip]:
     """One side of a GAN has won, so the other gets no gradient that it can use.
 
     The discriminator wins if its loss ends near 0, or falls in every fifth of the run while the generator's climbs. The
     generator wins if its loss ends near 0 while the discriminator's rises. A Wasserstein critic's loss has no point of
-    balance, and is not judged. Losses cannot show a mode collapse, so look at samples too.
+    balance, and is not judged. Of several discriminators, only the first is. Losses cannot show a mode collapse, so
+    look at samples too.
 
-    Remedy: lower the winner's rate, or take more steps for the loser. Regularise a discriminator with R1 or a
+    Remedy: lower the winner's learning rate, or take more steps for the loser. Regularise a discriminator with R1 or a
     spectral norm.
     """
     if history.log.objective != "adversarial" or len(losses := history.all_losses) < 2:
@@ -56,10 +57,12 @@ def adversarial_imbalance(
     is_sliding = bool((np.diff(theirs) < 0).all()) and theirs[-1] < min(theirs[0] / fall, 1.5 * _BALANCED)
     if theirs[-1] < floor or (is_sliding and _climbs(generator, ours)):
         winner, loser, levels = discriminator, generator, (theirs, ours)
-        advice = "Lower the discriminator's rate, or regularise it with R1 or a spectral norm."
+        advice = "Lower the discriminator's learning rate, or regularise it with R1 or a spectral norm."
     elif generator.values.min() >= 0 and ours[-1] < min(floor, max(ours) / fall) and _climbs(discriminator, theirs):
         winner, loser, levels = generator, discriminator, (ours, theirs)
-        advice = "Raise the discriminator's rate or take more steps for it, and check that it is being updated."
+        advice = (
+            "Raise the discriminator's learning rate or take more steps for it, and check that it is being updated."
+        )
     else:
         return
     step = _onset(winner, first or 0, levels[0])

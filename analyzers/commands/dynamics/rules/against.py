@@ -16,7 +16,7 @@ from tfdebug.loaders.training.logs.column_names import is_loss
     in_run=RunTraits(
         stage=Stage.CONSEQUENCE,
         follows={"lr-discontinuity": "any time after", "lr-zero": "any time after"},
-        headline="the run fell behind the other{at_step}",
+        headline="the run fell behind the other run{at_step}",
     ),
 )
 def regression(
@@ -27,10 +27,10 @@ def regression(
 ) -> Iterator[Hit | Skip]:
     """A metric ends worse than in the run given with `--against`.
 
-    The runs are set side by side over the last quarter of the steps that both have. The metric's name says which way
-    is better. The standard error allows for autocorrelation, but two logs cannot show how far seeds differ: set
-    `change` above that. A policy's or a GAN's losses are left out, since a lower one is no better: reinforcement
-    learning is judged on its rewards, and preference training on the share of pairs that it ranks right.
+    The runs are compared over the last quarter of the steps that both have. The metric's name says which way is better.
+    The standard error allows for autocorrelation, but two logs cannot show how far seeds differ: set `change` above
+    that. A policy's or a GAN's losses are left out, since lower is not better: reinforcement learning is judged on its
+    rewards, and preference training on the share of pairs that it ranks right.
 
     Remedy: list the settings that differ with `tfdebug run DIR --against OTHER`, and look at the data and code around
     the finding's step.
@@ -54,8 +54,8 @@ def regression(
             message=f"{first.metric} averages {number(first.value)} over steps {first.first_step:,} to "
             f"{first.last_step:,}, against {number(first.other)} in the other run: "
             f"{percent(abs(first.relative_change))} worse, or {errors} standard errors.{also}",
-            advice=f"The runs part at about step {step:,}. `tfdebug run DIR --against OTHER` lists the settings "
-            "that differ.",
+            advice=f"The runs start to differ at about step {step:,}. `tfdebug run DIR --against OTHER` lists the "
+            "settings that differ.",
             step=step,
             evidence={"metrics": [first.metric, *others], "relative_change": first.relative_change},
         )

@@ -35,13 +35,20 @@ _AFTER_A_SLOW_CAUSE: dict[str | Stage, Link] = dict.fromkeys(
 
 _SIGNS = {
     "loss": "{metric} is NaN or Inf",
-    "hidden loss": "{metric} reads 0.0 beside a NaN gradient norm, which is how the Trainer logs a NaN loss,",
-    "zero loss": "{metric} falls to exactly 0.0, which is how the Trainer logs a NaN loss,",
-    "gradient norm": "{metric} is NaN or Inf, for longer than a loss scaler would explain,",
-    "loss scale": "{metric} is stuck at its floor, as when every step overflows and is skipped,",
+    "hidden loss": "{metric} is 0.0 while the gradient norm is NaN",
+    "zero loss": "{metric} is exactly 0.0",
+    "gradient norm": "{metric} is NaN or Inf",
+    "loss scale": "{metric} is stuck at its minimum",
     "evaluation": "{metric} is NaN or Inf",
     "metric": "{metric} is NaN or Inf",
 }
+_MEANINGS = {
+    "hidden loss": " That is how the Trainer logs a NaN loss.",
+    "zero loss": " That is how the Trainer logs a NaN loss.",
+    "gradient norm": " That is longer than a loss scaler would explain.",
+    "loss scale": " That happens when every step overflows and is skipped.",
+}
+"""What follows a sign whose meaning is not obvious."""
 
 
 @rule(
@@ -55,26 +62,26 @@ def non_finite(history: History) -> Iterator[Hit]:
 
     The Trainer hides a NaN loss: it logs 0.0, or the mean so far, beside a NaN gradient norm. A loss scaler overflows
     by design at the start and now and then, so a gradient norm counts only if it stays non-finite to the end, or for
-    over 32 steps. A loss of 0.0 beside a finite norm, as in GRPO, is sound.
+    over 32 steps. A loss of 0.0 beside a finite norm, as in GRPO, is healthy.
 
     Every numeric column is checked, and the step is that of the first bad value. It is an error in any loss, and in
     another metric that ends on three or more. It is a warning if that metric has fewer or recovers, and a note if it
     was never defined. A metric or a term of the loss that comes back again and again gets a note too. A metric may
     start at NaN or Inf, as a best-so-far does, and NaN may fill the rows between evaluations.
 
-    Remedy: resume from a checkpoint before the step with a lower rate, and look at that step's data. In float16, try
-    bfloat16.
+    Remedy: resume from a checkpoint before the step with a lower learning rate, and look at that step's data. In
+    float16, try bfloat16.
     """
     if (found := history.breakdown) is None:
         return
     if not found.is_of_training and history.is_explained(found.step):  # an evaluation without labels divides 0 by 0
         return
-    message = f"{_SIGNS[found.sign].format(metric=found.metric)} {_extent(found)}."
+    message = f"{_SIGNS[found.sign].format(metric=found.metric)} {_extent(found)}.{_MEANINGS.get(found.sign, '')}"
     if found.zeros_from is not None:
         message += f" The loss of 0.0 from step {found.zeros_from:,} is how the Trainer logs a NaN."
     first = found.earlier or found
     if found.earlier:
-        message += f" The first is in {first.metric}, at step {first.first_step:,}."
+        message += f" The first bad value is in {first.metric}, at step {first.first_step:,}."
     began, diverged_at = found.step, None
     if found.ends_training:
         rise = (
@@ -122,7 +129,7 @@ def _remedy(found: Breakdown, began: int, *, in_float16: bool) -> str:
     is_hidden = found.sign in ("hidden loss", "zero loss") or found.zeros_from is not None
     hint = " Set logging_nan_inf_filter=False to see the real loss." if is_hidden else ""
     other_way = "in bfloat16" if in_float16 else "with gradient clipping"
-    return f"Resume from a checkpoint before step {began:,}, with a lower rate or {other_way}.{hint}"
+    return f"Resume from a checkpoint before step {began:,}, with a lower learning rate or {other_way}.{hint}"
 
 
 def _cause(history: History, rise: Rise) -> tuple[int, str]:
@@ -151,17 +158,17 @@ def divergence(
     history: History,
     *,
     sigmas: Annotated[float, "The rise, in deviations of the curve's noise."] = _SIGMAS,
-    ratio: Annotated[float, "The rise, over the level before it."] = LASTING_RATIO,
+    ratio: Annotated[float, "The loss after the rise, divided by its level before."] = LASTING_RATIO,
 ) -> Iterator[Hit | Skip]:
     """The training loss rose, and did not come back.
 
     It is an error if the loss ends above its first value, since all progress is lost, and a warning if it settles above
-    its level before the rise; after a jump that is long past, a third of `ratio`'s excess is enough. A jump in the
-    learning rate that came first is named here, and not again. The rise that follows a warm restart is left alone,
-    and so is that of a smoothed loss from too low a start. A policy's or a GAN's loss may rise in a sound run, so it
-    counts only if it grows 100,000 times.
+    its level before the rise; long after a jump, a smaller rise is enough. A jump in the learning rate that came first
+    is named here, and not again. A rise after a warm restart is not reported, nor is a smoothed loss that starts too
+    low and catches up. A planned change of data or objective can look like a divergence. A policy's or a GAN's loss may
+    rise in a healthy run, so it counts only if it grows 100,000 times.
 
-    Remedy: resume from a checkpoint before the step, with a lower rate or with gradient clipping.
+    Remedy: resume from a checkpoint before the step, with a lower learning rate or with gradient clipping.
     """
     if reason := a_loss(history):
         yield next(filter(None, (_runaway(each, history) for each in history.all_losses)), Skip(reason))
@@ -185,14 +192,15 @@ def divergence(
     if at_resume and not (is_lost or cause) and history.names_causes:
         return  # `resume-jump` says more
     history.explain(step)
-    remedy = "with all the saved state" if at_resume else "with a lower rate or with gradient clipping"
+    remedy = "and restore all the saved state" if at_resume else "with a lower learning rate or with gradient clipping"
     ending = f"settles at {number(final)}"
     if is_lost:
         ending = f"ends at {number(final)}, above its first value of {number(first)}"
     yield Hit(
         message=f"{loss.name} rises from {number(rise.before)} at step {loss.step(rise.start):,}, reaches "
         f"{number(loss.values[rise.peak])}, and {ending}.{cause}",
-        advice=f"Resume from a checkpoint before step {step:,}, {'with the schedule corrected' if cause else remedy}.",
+        advice=f"Resume from a checkpoint before step {step:,}, "
+        f"{'with the learning-rate schedule corrected' if cause else remedy}.",
         severity="error" if is_lost else "warning",
         step=step,
         evidence={"before": rise.before, "peak": float(loss.values[rise.peak]), "final": final, "first": first},
@@ -208,8 +216,8 @@ def _runaway(loss: Curve, history: History) -> Hit | None:
         return None
     history.explain(step)
     return Hit(
-        message=f"{loss.name} runs away at step {step:,}, and ends at {number(loss.values[-1])}.",
-        advice=f"Resume from a checkpoint before step {step:,}, with a lower rate or with gradient clipping.",
+        message=f"{loss.name} blows up at step {step:,}, and ends at {number(loss.values[-1])}.",
+        advice=f"Resume from a checkpoint before step {step:,}, with a lower learning rate or with gradient clipping.",
         step=step,
         evidence={"final": final, "first": float(loss.values[0])},
     )
@@ -233,9 +241,9 @@ def no_gradient(
 ) -> Iterator[Hit]:
     """The gradient norm is exactly 0 to the end of the log.
 
-    Nothing is being learned: every label is masked, the loss is detached from the weights, or all rewards are equal.
-    A norm of 0 throughout, beside a loss that is not 0, is passed over, because some frameworks log that when they do
-    not compute the norm.
+    Nothing is being learned: every label is masked, the loss is detached from the weights, or all rewards are equal. A
+    norm of 0 throughout, beside a loss that is not 0, is ignored, because some frameworks log that when they do not
+    compute the norm.
 
     Remedy: print one batch's labels or rewards, and check that the loss depends on the trained weights.
     """

@@ -35,7 +35,7 @@ _NO_LOGIT = {"loss", "grad", "entropy", "norm", "time", "memory", "len", "length
         stage=Stage.BLOCKER,
         order=3,
         follows={"lr-zero": "soon after", "vanishing-gradients": "soon after"},
-        headline="the run learns nothing",
+        headline="the model learns nothing",
         is_provisional=True,
     ),
 )
@@ -47,7 +47,7 @@ def not_learning(history: History) -> Iterator[Hit]:
     does not give N, so a loss that stays at a usual value of it is a warning here, and `run` checks it against the
     checkpoint.
 
-    Remedy: print one batch as the loss sees it, with its labels or rewards, and try to fit that one batch.
+    Remedy: print one batch as the loss sees it, with its labels or rewards, and try to overfit that one batch.
     """
     if history.breakdown and history.breakdown.ends_training:
         return
@@ -92,7 +92,7 @@ def _at_usual_chance(history: History) -> Hit | None:
         return None
     choices = f"about {round(tokens, -3):,} tokens" if is_vocabulary else f"{classes:,} classes"
     return Hit(
-        message=f"{flat.name} stays at about {number(flat.level)} up to step {flat.last_step:,}, which is what "
+        message=f"{flat.name} stays at about {number(flat.level)} up to step {flat.last_step:,}, which is what random "
         f"guessing among {choices} gives.",
         advice=f"If the model chooses among {choices}, it has learned nothing. {AT_CHANCE_ADVICE}",
         severity="warning",
@@ -109,15 +109,17 @@ def _at_usual_chance(history: History) -> Hit | None:
 def logit_growth(
     history: History,
     *,
-    size: Annotated[float, "Of the largest logit. Sound runs stay under about 100, and 10,000 diverges."] = 1000,
-    ratio: Annotated[float, "Over its first level. Some published models start large, and stay there."] = 3,
+    size: Annotated[float, "The largest logit. Healthy runs stay under about 100, and 10,000 diverges."] = 1000,
+    ratio: Annotated[
+        float, "The logit divided by its first value. Some published models start large, and stay there."
+    ] = 3,
 ) -> Iterator[Hit]:
     """A logged attention logit has grown until the softmax saturates.
 
     Attention then falls on one token, its gradients vanish, and the loss stalls or diverges (Wortsman et al., arXiv
     2309.14322). The column has a name such as `max_attn_logit`. The step is where it first passed a tenth of `size`.
 
-    Remedy: lower the rate, normalise queries and keys, or cap the logits.
+    Remedy: lower the learning rate, normalise queries and keys, or cap the logits.
     """
     found = []
     for series in history.log.metrics:

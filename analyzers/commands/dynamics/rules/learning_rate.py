@@ -21,18 +21,18 @@ _MIN_ZEROS = 3
     "warning",
     needs=[a_rate],
     in_run=RunTraits(
-        stage=Stage.BLOCKER, order=1, headline="the learning rate stopped{at_step}", is_undone_by_rollback=True
+        stage=Stage.BLOCKER, order=1, headline="the learning rate dropped to 0{at_step}", is_undone_by_rollback=True
     ),
 )
 def lr_zero(
     history: History,
     *,
-    share: Annotated[float, "Of the logged steps. A sound schedule may end on 0."] = 0.01,
+    share: Annotated[float, "The share of the logged steps. A healthy schedule may end on 0."] = 0.01,
 ) -> Iterator[Hit | Skip]:
     """The learning rate is 0 while training goes on.
 
     Those steps cost as much as any, and change nothing. The schedule was built for too few steps, or is stepped once
-    for each GPU or for each accumulated batch. A rate that is only too small for the log's decimals is left alone.
+    for each GPU or for each accumulated batch. A rate that is only too small for the log's decimals is not reported.
 
     Remedy: give the scheduler the real number of optimizer steps, and resume from before the step.
     """
@@ -48,9 +48,9 @@ def lr_zero(
     lost = (stop - start) / len(rate.values)
     history.explain(first, rate.steps[min(stop, len(rate.steps) - 1)])
     yield Hit(
-        message=f"The learning rate is 0 from step {first:,} to step {last:,}: {percent(lost)} of the run learns "
-        "nothing.",
-        advice="Give the scheduler the real number of optimizer steps, and step it once for each.",
+        message=f"The learning rate is 0 from step {first:,} to step {last:,}, so nothing is learned in "
+        f"{percent(lost)} of the run.",
+        advice="Give the scheduler the real number of optimizer steps, and step it once per optimizer step.",
         step=first,
         evidence={"last_step": last, "share": lost},
     )
@@ -70,7 +70,7 @@ def _learns(history: History) -> bool:
         stage=Stage.CAUSE,
         order=2,
         follows={"optimizer-reset": "soon after"},
-        headline="the learning rate broke from its schedule{at_step}",
+        headline="the learning rate left its schedule{at_step}",
         recurs="by step",
         is_undone_by_rollback=True,
     ),
@@ -83,7 +83,8 @@ def lr_discontinuity(
     """The learning rate jumps, warms up a second time, or freezes at a resume.
 
     The scheduler's state was not restored, or it was built anew with other settings. The drops of a step schedule are
-    left alone, and so are warm restarts: a return to the peak from the end of a cycle, or several such returns.
+    not reported, nor are warm restarts: a return to the peak from the end of a cycle, or several such returns. So a
+    scheduler that was reset near the end of its schedule, without a warm-up, is found only if the log shows the resume.
 
     Remedy: resume from before the step. Restore the scheduler's state, or compute the rate from the global step.
     """
@@ -104,11 +105,10 @@ def lr_discontinuity(
     where = ", where the run was resumed," if resumed else ""
     message = f"At step {first.step:,}{where} the learning rate {_describe_break(first)}."
     if len(breaks) > 1:
-        message += f" It breaks at {counted(len(breaks) - 1, 'later step')} too."
+        message += f" It leaves its schedule at {counted(len(breaks) - 1, 'later step')} too."
     yield Hit(
         message=message,
-        advice=f"Unless that was meant, resume from before step {first.step:,}, with the rate that the schedule gives "
-        "for that step.",
+        advice=f"Unless this was planned, resume from before step {first.step:,} with the scheduled learning rate.",
         step=first.step,
         evidence={"kind": first.kind, "before": first.before, "after": first.after, "breaks": len(breaks)},
     )
@@ -118,7 +118,7 @@ def _describe_break(found: Break) -> str:
     rates = f"from {number(found.before)} to {number(found.after)}"
     return {
         "jump": f"jumps {rates}",
-        "drop": f"drops {rates}, off the course of its decay",
+        "drop": f"drops {rates}, faster than it had been decaying",
         "second warm-up": f"drops {rates} and warms up again",
         "freeze": f"stops decaying, and stays at {number(found.after)}",
     }[found.kind]
@@ -131,7 +131,8 @@ def batch_size_change(history: History) -> Iterator[Hit]:
     If sampling causes the loss's noise, the noise falls with the square root of the batch size. The note gives what
     that predicts and what was measured. An epoch's short last batch is not a change.
 
-    Remedy: none if it was planned. After a resume on other hardware, restore the global batch size or adjust the rate.
+    Remedy: none if it was planned. After a resume on other hardware, restore the global batch size or adjust the
+    learning rate.
     """
     if not (changes := history.batch_changes):
         return

@@ -21,7 +21,7 @@ _MAX_LISTED_STEPS = 100
 _SLIGHT_UPTURN = 1.03
 _AFTERMATH = 10
 """The points for which gradients stay large after the loss is back."""
-_LOST_STATE = "optimizer's moments, the step of the schedule and every weight were restored"
+_LOST_STATE = "optimizer's state, the scheduler's step and all the weights were restored"
 
 
 @rule(
@@ -39,14 +39,14 @@ def resume_jump(
     *,
     sigmas: Annotated[float, "The height over the level before, in deviations of the noise."] = RESUME_SIGMAS,
     ratio: Annotated[
-        float, "The loss over that level. A sound resume changes only the order of the data."
+        float, "The loss divided by that level. A correct resume changes only the order of the data."
     ] = RESUME_RATIO,
 ) -> Iterator[Hit]:
     """The loss jumps where the job was resumed, so some state was not restored.
 
     A resume is where the log's steps go back, where a new process starts an event file, or where the output says so.
-    If the loss goes back to where it began, the weights were lost. A smaller jump comes from the optimizer's moments,
-    the schedule, or a part of the model.
+    `trainer_state.json` does not show one. If the loss goes back to where it began, the weights were lost. A smaller
+    jump comes from the optimizer's moments, the schedule, or a part of the model.
 
     Remedy: resume again from before the step, with all the state, and load the weights with strict=True.
     """
@@ -64,12 +64,12 @@ def resume_jump(
     peak, began = float(loss.values[first.peak]), float(loss.values[0])
     is_from_scratch = began > 2 * first.before and abs(peak - began) < (began - first.before) / 4
     lost = "weights were loaded: the loss is back where it began" if is_from_scratch else _LOST_STATE
-    again = f" It does so at {counted(len(jumps) - 1, 'later resume')} too." if len(jumps) > 1 else ""
+    again = f" It jumps at {counted(len(jumps) - 1, 'later resume')} too." if len(jumps) > 1 else ""
     yield Hit(
-        message=f"The job was resumed at step {steps[0]:,}. There {loss.name} jumps from {number(first.before)} to "
-        f"{number(peak)}, and {_outcome(loss, first)}.{again}",
-        advice=f"State was lost, and the data is not to blame. Check that the {lost}. Then resume again from before "
-        f"step {steps[0]:,}.",
+        message=f"The job was resumed at step {steps[0]:,}. At that step {loss.name} jumps from "
+        f"{number(first.before)} to {number(peak)}, and {_outcome(loss, first)}.{again}",
+        advice=f"Some state was lost at the resume. Check that the {lost}. Then resume again from before step "
+        f"{steps[0]:,}.",
         step=steps[0],
         evidence={"metric": loss.name, "before": first.before, "peak": peak, "sigmas": first.sigmas},
         facts=Facts(steps=steps[:_MAX_LISTED_STEPS]),
@@ -77,7 +77,9 @@ def resume_jump(
 
 
 def _outcome(curve: Curve, rise: Rise) -> str:
-    return "is still up when the log ends" if rise.stop == len(curve) else f"is back by step {curve.step(rise.stop):,}"
+    return (
+        "is still high when the log ends" if rise.stop == len(curve) else f"recovers by step {curve.step(rise.stop):,}"
+    )
 
 
 @rule(
@@ -96,12 +98,13 @@ def loss_spike(
 ) -> Iterator[Hit]:
     """The training loss jumped far beyond its noise, and came back.
 
-    Bad batches and an unstable optimizer both do this. Sound runs reach 3.8 times their trailing median when they are
-    noisy, so a spike must also be about twice as high as the curve's ordinary peaks. All spikes make one finding,
-    at the step of the first. A lone point that stays under the first loss may be a hard batch: it is only a note once
-    the loss is near 0, or if it is under `lone_sigmas`.
+    Bad batches and an unstable optimizer both do this. Healthy runs reach 3.8 times their trailing median when they are
+    noisy, so a spike must also be about twice as high as the curve's ordinary peaks. All spikes make one finding, at
+    the step of the first. A lone point that stays under the first loss may be a hard batch: it is only a note once the
+    loss is near 0, or if it is under `lone_sigmas`.
 
-    Remedy: look at the data of those steps. If spikes recur, lower the rate or Adam's beta2, or clip gradients.
+    Remedy: look at the data of those steps. If spikes recur, lower the learning rate or Adam's beta2, or clip
+    gradients.
     """
     loss = history.loss
     assert loss is not None
@@ -110,7 +113,10 @@ def loss_spike(
     for spike in spikes:
         history.explain(history.lead_up(spike.start)[0], loss.step(min(spike.stop + _AFTERMATH, len(loss) - 1)))
     if serious := [spike for spike in spikes if not _is_hard_batch(loss, spike, fitted, lone_sigmas)]:
-        advice = "Look at the data of those steps. If spikes recur, lower the rate or Adam's beta2, or clip gradients."
+        advice = (
+            "Look at the data of those steps. If spikes recur, lower the learning rate or Adam's beta2, or clip "
+            "gradients."
+        )
         yield _spike_hit(loss, serious, advice)
     elif spikes:
         advice = "That is ordinary in small batches, or once most examples are fitted. Check those batches' labels."
@@ -132,7 +138,7 @@ def gradient_spike(
     history: History,
     *,
     sigmas: Annotated[float, "The height over the trailing median, in deviations of the curve's noise."] = 7,
-    ratio: Annotated[float, "The norm over its trailing median. Sound runs reach 9."] = SPIKE_RATIO,
+    ratio: Annotated[float, "The norm over its trailing median. Healthy runs reach 9."] = SPIKE_RATIO,
 ) -> Iterator[Hit]:
     """The gradient norm jumped far beyond its noise, and the loss did not.
 
@@ -165,8 +171,8 @@ def _spike_hit(curve: Curve, spikes: list[Rise], advice: str) -> Hit:
     if len(spikes) > 1:
         highest = max(spikes, key=lambda spike: curve.values[spike.peak])
         message += (
-            f" It spikes {counted(len(spikes), 'time')} in all, at most to {number(curve.values[highest.peak])} at"
-            f" step {curve.step(highest.peak):,}."
+            f" It spikes {counted(len(spikes), 'time')} in all. The highest is {number(curve.values[highest.peak])} "
+            f"at step {curve.step(highest.peak):,}."
         )
     return Hit(
         message=message,
@@ -194,12 +200,12 @@ def _enough_evaluations(history: History) -> str | None:
     "warning",
     "info",
     needs=[_enough_evaluations],
-    in_run=RunTraits(stage=Stage.CONSEQUENCE, headline="the evaluation loss turned upward{at_step}"),
+    in_run=RunTraits(stage=Stage.CONSEQUENCE, headline="the evaluation loss began to rise{at_step}"),
 )
 def overfitting(
     history: History,
     *,
-    ratio: Annotated[float, "The late evaluation loss over its minimum. Sound runs reach 1.15."] = 1.2,
+    ratio: Annotated[float, "The late evaluation loss over its minimum. Healthy runs reach 1.15."] = 1.2,
     sigmas: Annotated[float, "The rise, in deviations of the evaluations' noise."] = 4,
 ) -> Iterator[Hit]:
     """The evaluation loss rose from its minimum, while the training loss did not.
@@ -245,13 +251,14 @@ def overfitting(
     in_run=RunTraits(stage=Stage.CONSEQUENCE, follows={Stage.BLOCKER: "any time after"}, is_provisional=True),
 )
 def plateau(history: History) -> Iterator[Hit]:
-    """Training stood still for the last quarter of the run, or for about half of it, while the learning rate was high.
+    """The loss was flat for the last quarter of the run, or for about half of it, at a high learning rate.
 
     Over that stretch the loss moves by less than its noise can explain, or by under 1%, and no evaluation or score
-    improves. The flat end of a schedule is left alone: one where the rate has fallen to under half its peak or, in a
-    log without a rate, one that is under half of the run. So is a curve so noisy that a slow fall would not show.
+    improves. The flat end of a schedule is not reported. That is a stretch where the learning rate is under half its
+    peak or, if no rate is logged, one shorter than half the run. Nor is a curve reported that is too noisy to show a
+    slow fall.
 
-    Remedy: lower the rate, which often lets the loss fall again; or stop earlier.
+    Remedy: lower the learning rate, which often lets the loss fall again; or stop earlier.
     """
     stalls = [each for each in history.plateaus if not history.is_explained(each.last_step) and is_stall(each, history)]
     if history.loss and stalls:

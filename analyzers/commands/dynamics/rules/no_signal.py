@@ -57,7 +57,10 @@ def _unvarying_reward(reward: Series, history: History) -> Hit | None:
     has_spread = (groups and groups.values.mean() < _ALL_GROUPS) or (spread and spread.values.max() > _ROUNDING)
     if has_spread:
         return None
-    advice = "Print a few completions with their rewards. Check the reward function, and that the task is within reach."
+    advice = (
+        "Print a few completions with their rewards. Check the reward function, and that the model can sometimes "
+        "solve the task."
+    )
     if _is_constant(values):
         message = f"{reward.name} is {number(values[0])} at every step"
     elif groups is None or len(groups.values) < _MIN_BATCHES:
@@ -99,7 +102,8 @@ def _no_margin(margin: Series, history: History) -> Hit | None:
         is_over = history.rate and history.rate.values[-1] < _ANNEALED * history.rate.values.max()
         return Hit(
             message=f"{margin.name} stays at 0 within its noise, and {stays}. So the chosen answer is not preferred.",
-            advice="Read a few pairs, and check that the chosen answer is the better one. If it is, raise the rate.",
+            advice="Read a few pairs, and check that the chosen answer is the better one. If it is, raise the "
+            "learning rate.",
             severity="error" if is_over else "warning",
             step=step,
             evidence=evidence,

@@ -19,7 +19,7 @@ from tfdebug.analyzers.compute.curve import MIN_POINTS
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
 from tfdebug.analyzers.core.wording import listed, number
 
-_Sigmas = Annotated[float, "A signal's move, in standard errors. The best of twenty levels lies about 2 out."]
+_Sigmas = Annotated[float, "How far a signal must move, in standard errors. Noise alone reaches about 2."]
 _MAX_NAMED = 4
 """The signals that a message names. The evidence has them all."""
 
@@ -40,16 +40,23 @@ def policy_collapse(
     sigmas: _Sigmas = SIGMAS,
     steps: Annotated[float, "Entropy lost within this many steps is a collapse at any reward."] = ABRUPT_STEPS,
 ) -> Iterator[Hit]:
-    """The policy was damaged for good, and a second signal agrees.
+    """In reinforcement learning or preference training, the policy got worse and did not recover.
 
     The damage is a reward or an evaluation that falls, a chosen log-probability that falls to five times its size, a
-    margin that is lost, or answers that turn empty, endless or random with no gain in reward. The second signal is a
-    large move at about that time in the entropy, KL, clipping, length, gradient norm, variance within groups, or the
-    gap between the rollout's and the trainer's log-probabilities. A policy that ends with no entropy and no variance
-    has collapsed if that came at once, before the reward had risen, or left the reward short; otherwise it has solved
-    its task. The finding's step is the first signal's onset. Order is not cause.
+    margin that is lost, or answers that turn empty, endless or random with no gain in reward. A second signal must
+    confirm the damage. That is a large move at about that time in the entropy, KL, clipping, length, gradient norm,
+    variance within groups, or the gap between the rollout's and the trainer's log-probabilities. The finding's step is
+    where the first signal moved, and `evidence.signals` lists them all. The order does not prove what caused what.
 
-    Remedy: go back to before the step. Lower the rate, or hold the policy closer to its reference.
+    A solved task also ends with low entropy and no variance within groups. That counts as a collapse only if the
+    entropy was lost suddenly, before the reward had risen, or if the reward ends well below its best. So an easy task
+    that is solved within `steps` steps can be mistaken for one. Slow reward hacking is found only if an evaluation
+    falls.
+
+    The signals are recognised by the names that TRL, verl, OpenRLHF and Stable-Baselines3 log, and each needs ten
+    logged points. A collapse from which the run recovered is not reported.
+
+    Remedy: resume from before the step. Lower the learning rate, or hold the policy closer to its reference.
     """
     collapse = find_collapse(history.signals, sigmas, steps)
     if collapse is None or history.is_explained(collapse.step):
@@ -87,7 +94,7 @@ def reward_collapse(
     signals that moved, in order, and its step is the first one's onset. A fall from the log's very first points counts
     only if another signal agrees, since those may have been lucky.
 
-    Remedy: use a checkpoint from before the step. Lower the rate, or hold the policy closer to its reference.
+    Remedy: use a checkpoint from before the step. Lower the learning rate, or hold the policy closer to its reference.
     """
     if REWARD not in history.signals:
         return
@@ -147,7 +154,7 @@ def _story(symptoms: Sequence[Symptom], *, leads: bool = True) -> str:
         f"at step {step:,}, {listed(list(map(_movement, own)), most=_MAX_NAMED)}"
         for step, own in groupby(shifts, key=lambda shift: shift.step)
     ]
-    opening = "First," if leads else "With it,"
+    opening = "First," if leads else "Meanwhile,"
     return f"{opening} {clauses[0]}." + (f" Then {'; '.join(clauses[1:])}." if clauses[1:] else "")
 
 
@@ -158,7 +165,7 @@ def _movement(shift: Shift) -> str:
 
 def _meaning(collapse: Collapse) -> str:
     if collapse.is_locked_in:
-        return " All answers to a prompt now score the same, so the policy learns no more."
+        return " All answers to a prompt now score the same, so the policy has stopped learning."
     if any(each.signal is CHOSEN for each in collapse.symptoms):
         return " The model has become unlikely to give even the chosen answers."
     return ""
@@ -167,16 +174,22 @@ def _meaning(collapse: Collapse) -> str:
 def _remedy(history: History, step: int, symptoms: Sequence[Symptom], *, is_rate: bool) -> str:
     """Returns advice that fits the method, and the signal that moved first."""
     if is_rate:
-        remedy = "Correct the schedule."
+        remedy = "Correct the learning-rate schedule."
     elif MARGIN in history.signals:
-        remedy = "Lower the rate, raise beta, or add a supervised loss on the chosen answers."
+        remedy = "Lower the learning rate, raise beta, or add a supervised loss on the chosen answers."
     elif symptoms and symptoms[0].signal is MISMATCH:
         remedy = "Check that the rollout engine has the trainer's weights and precision, or correct for the gap."
     elif not symptoms:
-        remedy = "Check that the reward function and the data did not change there. If not, lower the rate."
+        remedy = (
+            "Check that the reward function and the data did not change there. If they did not, lower the learning "
+            "rate."
+        )
     else:
-        remedy = "Read some samples from after it. Lower the rate, or hold the policy closer to its reference."
-    return f"Go back to before step {step:,}. {remedy}"
+        remedy = (
+            "Read some samples from after the collapse. Lower the learning rate, or hold the policy closer to its "
+            "reference."
+        )
+    return f"Resume from before step {step:,}. {remedy}"
 
 
 def _evidence(symptoms: Sequence[Symptom]) -> dict[str, object]:

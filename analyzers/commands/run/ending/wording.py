@@ -11,7 +11,7 @@ _EVENTS: dict[Kind, str] = {
     "gpu-memory": "ran out of GPU memory",
     "host-memory": "ran out of host memory",
     "disk-full": "could not write to its disk",
-    "loss-scale": "gave up at its lowest loss scale",
+    "loss-scale": "stopped at its minimum loss scale",
     "worker-killed": "lost a data-loader worker",
     "signal": "was killed",
     "collective-timeout": "timed out waiting for a rank",
@@ -28,28 +28,33 @@ _ADVICE: dict[Kind, str] = {
     "gpu-memory": "Lower the batch size and accumulate gradients, cap the sequence length, or checkpoint activations.",
     "host-memory": "Ask for more memory, or use fewer data-loader workers, and look for what grows with each step.",
     "disk-full": "Free space or quota, and keep fewer checkpoints.",
-    "loss-scale": "The gradients overflow at any scale, so the model had blown up: lower the rate, or warm up longer.",
-    "gpu-error": "CUDA reports errors late, so run that step with CUDA_LAUNCH_BLOCKING=1. An assertion is mostly an "
-    "index or a label out of range; an ECC error is the GPU's.",
-    "numerical": "Find the first NaN or Inf before that step, and look at the rate and the data there.",
-    "exception": "Fix that error, or it will come again.",
-    "worker-killed": "That is mostly a lack of memory, or of shared memory: use fewer workers, or give the job more.",
-    "signal": "Run with PYTHONFAULTHANDLER=1 to see where, and suspect a compiled extension or a driver.",
-    "collective-timeout": "A rank hung, died or skipped a collective call: read its output. Raise the time-out only if "
-    "one rank does long work alone, such as a save.",
+    "loss-scale": "The gradients overflow at every loss scale, so training had already diverged. Lower the learning "
+    "rate, or warm up for longer.",
+    "gpu-error": "CUDA reports errors late, so run that step with CUDA_LAUNCH_BLOCKING=1. A device-side assertion "
+    "usually means that an index or a label is out of range. An ECC error is a hardware fault.",
+    "numerical": "Find the first NaN or Inf before that step, and look at the learning rate and the data there.",
+    "exception": "Fix that error before you restart the job.",
+    "worker-killed": "The worker probably ran out of memory or shared memory. Use fewer workers, or give the job "
+    "more memory.",
+    "signal": "Run with PYTHONFAULTHANDLER=1 to see where it crashed. A compiled extension or a driver is the usual "
+    "cause.",
+    "collective-timeout": "A rank hung, died or skipped a collective call: read its output. Raise the time-out only "
+    "if one rank does long work alone, such as saving a checkpoint.",
     "peer-lost": "Another rank died first, and left no error here: read its output, and its node's system log.",
-    "time-limit": "Resume it, and ask for more time, or have the job requeue itself.",
+    "time-limit": "Resume the job with a longer time limit, or have it requeue itself.",
     "pre-empted": "Nothing is wrong with the job. Resume it, or have it requeue itself.",
-    "node-failure": "Nothing shows a fault in the job. Resume it, away from that node.",
-    "interrupted": "Unless that was meant to be the end, resume it.",
-    "cancelled": "Unless that was meant to be the end, resume it.",
-    "terminated": "Something stopped it from outside, or it aborted: look in the scheduler's and the system's logs.",
-    "exit-code": "It printed no error here: look in that process's own output.",
+    "node-failure": "Nothing shows a fault in the job. Resume it on another node.",
+    "interrupted": "Resume the job, unless you meant to end it here.",
+    "cancelled": "Resume the job, unless you meant to end it here.",
+    "terminated": "The job aborted, or something else stopped it. Look in the scheduler's and the system's logs.",
+    "exit-code": "This file shows no error, so look in the output of the process that exited.",
 }
-_KILLED = "SIGKILL mostly comes from the kernel, when host memory runs out: look in dmesg or the scheduler's accounts."
+_KILLED = (
+    "SIGKILL usually comes from the kernel when host memory runs out. Look in dmesg or the scheduler's accounting."
+)
 _LATE_EXCEPTION = (
-    "The steps before it passed, so look at what is new at that one: a batch, an evaluation or a save. A resume may "
-    "meet it again."
+    "The earlier steps ran, so look at what is different about this one: its batch, an evaluation, or saving a "
+    "checkpoint. A resumed job may hit the same error."
 )
 
 
@@ -81,8 +86,8 @@ def opening(ending: Ending) -> str | None:
     if ending.status == "running":
         return f"The job is still running,{where}."
     if ending.status == UNFINISHED:
-        return f"The job went silent{where}."
-    return f"The files end{where}." if is_short and ending.step else None
+        return f"The job stopped making progress{where}."
+    return f"The run's files end{where}." if is_short and ending.step else None
 
 
 def cause_message(cause: Cause) -> str:
@@ -96,11 +101,13 @@ def cause_message(cause: Cause) -> str:
         sentences.append(f"That led to {_closed(cause.led_to)}")
     if cause.waiting_ranks:
         ranks = numbered("Rank", cause.waiting_ranks)
-        sentences.append(f"{ranks} {'failed waiting for another' if waited else 'only failed waiting for it'}.")
+        sentences.append(
+            f"{ranks} {'failed while waiting for another rank' if waited else 'failed later, while waiting'}."
+        )
     if waited and cause.rank is not None:
         sentences.append(f"Rank {cause.rank} was not waiting, so look there.")
     if not cause.is_certain:
-        sentences.append("The job printed this itself, and no step after it.")
+        sentences.append("The job caught and printed this error, and logged no step after it.")
     return " ".join(sentences)
 
 

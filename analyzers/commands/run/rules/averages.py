@@ -25,9 +25,9 @@ from tfdebug.analyzers.model.averages import STALE_ADVICE
 def ema_reset(
     timeline: Timeline,
     *,
-    ratio: Annotated[float, "By how much more the distance must fall than the weights' own movement does."] = 20,
+    ratio: Annotated[float, "How many times faster the distance must shrink than the weights' own updates do."] = 20,
 ) -> Iterator[Hit]:
-    """The averaged copy of the weights suddenly lies on top of the model.
+    """The averaged weights, such as an EMA, suddenly equal the live weights.
 
     Its counter was not restored at a resume, so the average began again; or it was copied over the live weights for
     validation and never swapped back. The distance is measured on a sample of the matrices.
@@ -40,8 +40,8 @@ def ema_reset(
         slowing = min(later / earlier, 1) if earlier and later is not None else 1
         if later and old * slowing > ratio * new and (earlier or new == 0):
             yield Hit(
-                message=f"The average lies {number(old)} of the model's norm away from it in {before.name}, and "
-                f"{number(new)} in {after.name}, although the weights moved by {number(later)}.",
+                message=f"The relative distance between the averaged and the live weights drops from {number(old)} in "
+                f"{before.name} to {number(new)} in {after.name}, although the live weights moved by {number(later)}.",
                 advice="Save and restore the average's counter, and restore the live weights after validation.",
                 step=timeline.step_after(before.name),
                 evidence={"before": old, "after": new},
@@ -53,12 +53,12 @@ def ema_reset(
 def stale_ema(
     timeline: Timeline,
     *,
-    share: Annotated[float, "Of the values that moved in the model. A sound average moves in nearly all."] = 0.02,
+    share: Annotated[float, "The share of the model's changed values that must also change in the average."] = 0.02,
 ) -> Iterator[Hit]:
-    """The averaged copy of the weights stands still from one checkpoint to the next, while the model trains.
+    """The averaged weights, such as an EMA, do not change from one checkpoint to the next, while the model trains.
 
-    Its update is never called, was lost at a resume, or is rounded away in 16 bits. The average may lie within the
-    checkpoint or in a file beside it, and a sample of its matrices is compared.
+    Its update is never called, was lost at a resume, or is rounded away in 16 bits. An average is recognised by `ema`,
+    `swa` or `average` in its key, file name or folder name. Up to 16 of its matrices are compared.
 
     Remedy: use the live weights. Update the average after each optimizer step, and keep it in float32.
     """
@@ -74,7 +74,7 @@ def stale_ema(
         return
     last, sample = samples[-1]
     yield Hit(
-        message=f"The average stands still from {since.name} to {last.name}, while the model trains.",
+        message=f"The averaged weights do not change from {since.name} to {last.name}, while the model trains.",
         advice=STALE_ADVICE,
         tensors=sample.tensors,
         step=None if since is samples[0][0] else timeline.step_after(since.name),

@@ -17,13 +17,21 @@ _MAYBE_NUMERICAL = ("exception", "gpu-error", "collective-timeout", "exit-code")
 
 @rule("error", in_run=RunTraits(follows={Stage.FAILURE: "any time after"}, recurs="by step"))
 def crashed(timeline: Timeline) -> Iterator[Hit]:
-    """The run's last job died: of an exception, a lack of memory or disk, a time-out, a signal or its scheduler.
+    """The run's last job crashed, ran out of memory or disk space, timed out, or was killed.
 
-    The cause is the first real error in the job's output or its recording. Of many ranks it is the first to fail, and
-    not those that timed out waiting. An error that training went on after is history, and so is one that Python
-    printed as it shut down. If a NaN or a divergence led to it, it follows that finding. A crash spoils no checkpoint.
+    The cause is the first real error in the job's output or its recording. With several ranks, the one that failed by
+    itself is named, and not those that timed out waiting for it. If a NaN or a divergence led to the crash, that
+    finding comes first. A crash does not make any checkpoint bad.
 
-    Remedy: mend what the error names, and resume from the last good checkpoint.
+    These do not count: an error after which training continued, an exception in a thread or during Python's shutdown,
+    and a signal or time-out after training had finished. An uncaught exception after training, such as a failure to
+    save the model, does count. Only Python tracebacks are parsed, without exception groups.
+
+    `summary.ending.cause.kind` is `exception`, `gpu-memory`, `host-memory`, `disk-full`, `gpu-error`, `numerical`,
+    `loss-scale`, `worker-killed`, `collective-timeout`, `peer-lost`, `time-limit`, `pre-empted`, `node-failure`,
+    `signal`, `terminated` or `exit-code`.
+
+    Remedy: fix the error, and resume from the last good checkpoint.
     """
     ending = timeline.ending
     if ending.status == CRASHED and ending.cause:
@@ -43,10 +51,15 @@ def _failure_behind(cause: Cause, timeline: Timeline) -> int | None:
 
 @rule("warning", "info", in_run=RunTraits(recurs="by step"))
 def unfinished(timeline: Timeline) -> Iterator[Hit]:
-    """The job is short of its planned steps, and has been stopped, or has long been silent for its own pace.
+    """The job was stopped before its planned number of steps, or has written nothing for a long time.
 
     The plan comes from the Trainer's state, from printed counters or from the run's settings. Early stopping, a final
-    model, a lone checkpoint and a copy without its dates draw no warning. Ctrl-C in a run without a plan is a note.
+    model, a single checkpoint and a copy that lost its file dates get no warning. Ctrl-C in a run without a plan is a
+    note.
+
+    A long time is three times the job's longest pause, and at least 30 minutes. If the files do not show the pauses, it
+    is six hours. `--watch` measures the pauses itself, and may report a quiet job after as little as two minutes. A
+    copy that was taken with its dates while the job ran looks like a job that stopped.
 
     Remedy: look for the job in its scheduler, and give its output with `--log`. If it is gone, resume it.
     """
@@ -62,8 +75,8 @@ def unfinished(timeline: Timeline) -> Iterator[Hit]:
     doubt = "" if has_plan else " Its files state no planned length, so it may also have finished."
     yield Hit(
         message=f"The run stops{position(ending)}, and has written nothing since {ending.silent_since}.{doubt}",
-        advice="See whether the job hangs or is gone, and then resume it. If its output lies elsewhere, --log reads "
-        "the cause from it.",
+        advice="Check whether the job is hanging or has ended, and then resume it. If its output is in another "
+        "folder, pass it with --log to find the cause.",
         step=ending.step,
         evidence={"planned_steps": ending.planned_steps, "silent_since": ending.silent_since},
     )

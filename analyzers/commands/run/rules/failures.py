@@ -28,8 +28,9 @@ from tfdebug.loaders.training.recording import FirstFault
 _NEAR_POINTS = 5
 
 _RECORDED_ADVICE = {
-    "weight": "It was not finite before the step began: check what was loaded, and the step before.",
-    "input": "The data was not finite before the model saw it: look at that step's batch.",
+    "weight": "The weight was already NaN or Inf when the step began. Check the checkpoint that was loaded, and the "
+    "previous step.",
+    "input": "The input already held NaN or Inf. Look at that step's batch.",
     "output": "Look in that module for an overflow, or a division, logarithm or root at 0.",
     "loss": "The model's outputs were finite: look at the loss function and that step's labels.",
     "gradient": "The forward pass was finite: look near that tensor for an operation with an infinite derivative.",
@@ -40,11 +41,12 @@ _RECORDED_ADVICE = {
 def non_finite(timeline: Timeline) -> Iterator[Hit]:
     """The log, the gradients, the weights or the optimizer's state hold NaN or Inf.
 
-    They are one finding, at the first step that any of them shows. A recording names the first tensor or module that
-    was hit, which a checkpoint cannot, since clipping spreads one NaN to every weight. A log can look healthy over
-    NaN weights, because the Trainer logs a running mean in place of a NaN loss.
+    All of these make one finding, at the first step that any of them shows. A recording names the first tensor or
+    module that was hit, which a checkpoint cannot, since clipping spreads one NaN to every weight. A log can look
+    healthy over NaN weights, because the Trainer logs a running mean in place of a NaN loss.
 
-    Remedy: resume from the last good checkpoint, with a lower rate or in bfloat16, and look at that step's data.
+    Remedy: resume from the last good checkpoint, with a lower learning rate or in bfloat16, and look at that step's
+    data.
     """
     seen = occurrences(timeline, NON_FINITE)
     logged_or_dumped = [f for f in (*timeline.log_findings, *timeline.dumps.findings) if f.rule == NON_FINITE]
@@ -77,7 +79,7 @@ def _join_non_finite(timeline: Timeline, seen: Sequence[Occurrence], logged_or_d
     if seen:
         sentences.append(describe_stored_non_finite(timeline, seen))
         if _log_hides_the_nan(timeline, seen):
-            sentences.append("The log shows no lasting NaN, so it cannot be trusted from there on.")
+            sentences.append("The log shows no lasting NaN, so do not trust it after that checkpoint.")
         facts = structs.replace(facts, checkpoints=list(dict.fromkeys(entry.name for entry, _ in seen)))
     # The evidence of the log, or else of the dumps, is kept.
     base = Hit.from_finding(logged_or_dumped[0]) if logged_or_dumped else Hit(message="", advice="")
@@ -94,10 +96,10 @@ def _join_non_finite(timeline: Timeline, seen: Sequence[Occurrence], logged_or_d
 
 
 def _advice_on_input(fault: FirstFault) -> str:
-    before = f"between {fault.module_before} and it" if fault.module_before else "before it, the first module to run"
+    before = f"between {fault.module_before} and this module" if fault.module_before else "before this module"
     return (
-        f"{fault.name} was handed it, and is not to blame. Look at the code {before}, for an overflow, or a division, "
-        "logarithm or root at 0."
+        f"The input of {fault.name} already held NaN or Inf. Look at the code {before} for an overflow, or a "
+        "division, logarithm or root at 0."
     )
 
 
@@ -143,11 +145,12 @@ def _affects_the_loss(name: str) -> bool:
 def gradient_spike(
     timeline: Timeline,
     *,
-    ratio: Annotated[float, "The norm over its median before the failure. Sound runs reach 9."] = SPIKE_RATIO,
+    ratio: Annotated[float, "The norm divided by its median before the failure. Healthy runs reach 9."] = SPIKE_RATIO,
 ) -> Iterator[Hit]:
-    """The gradient norm jumped as the run broke.
+    """The gradient norm jumped just as the run failed.
 
-    It is a step in the story of a divergence or a NaN. Spikes that the run survived are found by `dynamics`.
+    It is listed with the divergence or the NaN that it belongs to. Spikes that the run survived are found by
+    `dynamics`.
 
     Remedy: clip the gradients, and look at the data of that step.
     """
@@ -174,20 +177,20 @@ def gradient_spike(
 
 @rule("error")
 def damaged_file(timeline: Timeline) -> Iterator[Hit]:
-    """A checkpoint is damaged, or its save did not finish.
+    """A checkpoint is damaged, or was only partly written.
 
-    Besides what `inspect` finds, the newest checkpoint must have each kind of file that the one before it has, and
-    every file of a save must be whole. A job that is killed during a save leaves such a folder, and an automatic
-    resume then picks it and crashes. Older checkpoints may have been thinned to save space.
+    Besides what `inspect` finds, the newest checkpoint must have each kind of file that the one before it has, and each
+    of its files must be complete. A job that is killed while saving leaves such a folder, and an automatic resume then
+    picks it and crashes. Older checkpoints may have been thinned to save space.
 
     Remedy: resume from the last good checkpoint, and move the damaged one away.
     """
     for entry in timeline.series:
         if entry.missing_files:
             yield Hit(
-                message=f"{entry.name} was not saved to the end: it lacks {listed(entry.missing_files, most=4)}.",
-                advice="The job was killed during the save, or the disk filled up, or it is still saving. Move it "
-                "away, or an automatic resume will pick it.",
+                message=f"{entry.name} was only partly written: it lacks {listed(entry.missing_files, most=4)}.",
+                advice="The job was killed while saving, the disk filled up, or the job is still saving. Move the "
+                "checkpoint away, or an automatic resume will pick it.",
                 files=[entry.checkpoint.path],
                 step=entry.step,
                 evidence={"checkpoints": [entry.name], "lacks": list(entry.missing_files)},
@@ -195,5 +198,5 @@ def damaged_file(timeline: Timeline) -> Iterator[Hit]:
             )
     for hit in forwarded_hits(timeline, DAMAGED_FILE):
         if hit.facts.checkpoints:
-            hit.advice = "The save was interrupted, or the file was damaged since. Move that checkpoint away."
+            hit.advice = "Saving was interrupted, or the file was damaged later. Move that checkpoint away."
         yield hit

@@ -40,11 +40,15 @@ def _outputs(timeline: Timeline) -> Outputs:
 def not_learning(timeline: Timeline) -> Iterator[Hit | Skip]:
     """The loss stays at chance for the vocabulary or the classes in the checkpoint.
 
-    Chance is ln N. The loss must never fall 1% below that, and no other metric may improve, unless the loss blew
-    up first. A run is left alone for its first 50 steps, and while it warms up. What the log shows by itself is
-    reported too, as `dynamics` does.
+    Random guessing among N choices gives a loss of ln N. N comes from the config, a task head or the last layer. The
+    rule applies if the loss never falls 1% below that and no other metric improves, or if the loss blows up and only
+    returns to it. It does not apply in the first 50 steps or during the warm-up. A model that learns only how common
+    each label is passes, and so does a loss in bits or a summed loss.
 
-    Remedy: check that each label belongs to its input, and the rate. Then try to fit one batch.
+    If there never was a gradient, this is the only finding. `--ignore not-learning` shows its symptoms, such as weights
+    that do not change.
+
+    Remedy: check that each label belongs to its input, and check the learning rate. Then try to overfit one batch.
     """
     logged = list(forwarded_hits(timeline, NOT_LEARNING))
     outputs = _outputs(timeline)
@@ -56,10 +60,14 @@ def not_learning(timeline: Timeline) -> Iterator[Hit | Skip]:
         course = (
             f"blows up to {number(flat.blew_up_to)} and only comes back to" if flat.blew_up_to else "stays at about"
         )
+        until = "by" if flat.blew_up_to else "up to"
         yield Hit(
-            message=f"{flat.name} {course} {number(flat.level)} by step {flat.last_step:,}. Guessing among the "
-            f"checkpoint's {size:,} {choices} gives {number(math.log(size))}.",
-            advice="Start again with a far lower rate, and a warm-up." if flat.blew_up_to else AT_CHANCE_ADVICE,
+            message=f"{flat.name} {course} {number(flat.level)} {until} step "
+            f"{flat.last_step:,}. Random guessing among the checkpoint's {size:,} {choices} gives "
+            f"{number(math.log(size))}.",
+            advice="Start again with a far lower learning rate, and a warm-up."
+            if flat.blew_up_to
+            else AT_CHANCE_ADVICE,
             step=flat.first_step,
             evidence={"level": flat.level, "chance": math.log(size)},
             facts=Facts(metric=flat.name, classes=size),
@@ -71,7 +79,7 @@ def not_learning(timeline: Timeline) -> Iterator[Hit | Skip]:
 @rule(
     "warning",
     "info",
-    in_run=RunTraits(stage=Stage.UNRELATED, headline="the loss is too low to be true"),
+    in_run=RunTraits(stage=Stage.UNRELATED, headline="the loss is suspiciously low"),
 )
 def suspicious_loss(
     timeline: Timeline,
@@ -82,7 +90,9 @@ def suspicious_loss(
 
     The labels leak: they are not shifted, the causal mask is missing, or padding is counted. Unseen text is the
     evaluation set, or else a first epoch. A task that is really solved gets only a note, and is told apart by a tiny
-    vocabulary, by a model that was trained before, or by a wait at chance before the fall.
+    vocabulary, by a model that was trained before, or by a wait at chance before the fall. An adapter does not give its
+    base's vocabulary, so it also gets only a note. A solved task whose loss falls at once, such as sorting, may be
+    mistaken for a leak.
 
     Remedy: generate from the model. Check that labels are shifted by one, that attention is causal, and that padding
     is masked.
@@ -100,7 +110,7 @@ def suspicious_loss(
         return
     evaluations = [each for each in map(finite_part, log.eval_losses) if len(each.values)]
     if not evaluations and not _is_first_epoch(log):
-        yield Skip("the log has no evaluation loss, so a leak cannot be told from memorising")
+        yield Skip("the log has no evaluation loss, so a label leak cannot be told from memorisation")
         return
     if any(each.values[-1] >= loss for each in evaluations):
         return
@@ -111,8 +121,13 @@ def suspicious_loss(
     checks = "labels are shifted by one, that attention is causal, and that padding is masked"
     yield Hit(
         message=f"{training.name} falls from {number(training.values[0])} to {number(final)}, {unseen}. "
-        + ("No model predicts unseen text that well." if is_text else "A small task is solved, or the labels leak."),
-        advice=f"Generate from the model. {'Check' if is_text else 'If the result is wrong, check'} that {checks}.",
+        + (
+            "No model predicts unseen text that well."
+            if is_text
+            else "Either the task is easy and solved, or the labels leak."
+        ),
+        advice=f"Generate some text with the model. {'Check' if is_text else 'If the result is wrong, check'} that "
+        f"{checks}.",
         severity="warning" if is_text else "info",
         step=training.step(int(np.argmax(training.values < loss))),
         evidence={"first": float(training.values[0]), "final": final},
@@ -143,14 +158,15 @@ def logit_growth(
     timeline: Timeline,
     *,
     scale: Annotated[float, "A head's logit scale. Seven published models reach 6.7; 100 gave logits of 4,000."] = 25,
-    growth: Annotated[float, "Over its lowest in an earlier checkpoint. A fine-tune barely changes it."] = 1.5,
+    growth: Annotated[float, "The scale divided by its lowest earlier value. Fine-tuning barely changes it."] = 1.5,
 ) -> Iterator[Hit | Skip]:
     """The bound that the weights put on the attention logits grows from checkpoint to checkpoint, and is large.
 
-    It is the logit scale of `attention`, taken in a sample of the layers. Attention saturates, and the loss stalls or
-    diverges. A logged column of logits is more direct, and is used if it shows the growth.
+    Attention saturates, and the loss stalls or diverges. The bound is the logit scale of `tfdebug attention`, measured
+    in the two layers with the largest queries and keys. It is not measured with `--include` or `--exclude`, or where
+    queries and keys are normalised. A logged column of logits is more direct, and is used if it shows the growth.
 
-    Remedy: lower the rate, normalise queries and keys, or cap the logits.
+    Remedy: lower the learning rate, normalise queries and keys, or cap the logits.
     """
     if logged := list(forwarded_hits(timeline, LOGIT_GROWTH)):
         yield from logged
@@ -166,8 +182,8 @@ def logit_growth(
     if high.scale >= max(scale, growth * low.scale):
         onset = next(entry for entry, logits in known if logits.scale >= scale)
         yield Hit(
-            message=f"The largest logit scale of a head grows from {number(low.scale)} in {first.name} to "
-            f"{number(high.scale)} in {last.name}, where it is in {high.layer}.",
+            message=f"The largest attention logit scale grows from {number(low.scale)} in {first.name} to "
+            f"{number(high.scale)} in {last.name}. It is largest in {high.layer}.",
             advice="Lower the learning rate, normalise queries and keys, or cap the logits.",
             step=onset.step,
             evidence={"scales": [logits.scale for _, logits in known], "layer": high.layer},

@@ -12,7 +12,7 @@ from tfdebug.analyzers.core.report import Facts, Finding
 from tfdebug.analyzers.core.rule import Hit, RunTraits, rule
 from tfdebug.analyzers.core.wording import counted, percent
 
-_RESTORE = "Resume from before that, and restore the optimizer and the scheduler."
+_RESTORE = "Resume from before the reset, and restore the optimizer and the scheduler."
 
 
 def _with_optimizer(timeline: Timeline) -> list[tuple[TimelineEntry, OptimizerStateSummary]]:
@@ -21,9 +21,9 @@ def _with_optimizer(timeline: Timeline) -> list[tuple[TimelineEntry, OptimizerSt
 
 @rule("warning")
 def optimizer_reset(timeline: Timeline) -> Iterator[Hit]:
-    """The optimizer or the scheduler began to count afresh at a resume.
+    """The optimizer or the scheduler was reset when the job resumed.
 
-    Its count trails the trainer's, or has not risen since the checkpoint before although the weights moved, or
+    Its step count is behind the trainer's, has not risen since the previous checkpoint although the weights moved, or
     went back in one of several optimizers. Every later checkpoint shows the same lag, and each reset is reported once.
 
     Remedy: resume from before that step, with the optimizer's and the scheduler's state.
@@ -40,7 +40,7 @@ def optimizer_reset(timeline: Timeline) -> Iterator[Hit]:
             what, old, new = fell
             yield Hit(
                 message=f"The {what} has counted {counted(old, 'step')} in {before.name} and {new:,} in {entry.name}, "
-                "so it was started afresh in between.",
+                "so it was reset in between.",
                 advice=_RESTORE,
                 step=_first_step_counted(before, entry, new),
                 evidence={"before": old, "after": new},
@@ -82,7 +82,7 @@ def _fallen_count(earlier: TimelineEntry, later: TimelineEntry) -> tuple[str, in
 
 @rule("warning", "info", in_run=RunTraits(follows={"optimizer-reset": "soon after"}, recurs="by checkpoint"))
 def optimizer_changed(timeline: Timeline) -> Iterator[Hit]:
-    """The optimizer's parameters differ from those in the checkpoint before.
+    """The optimizer's parameters differ from those in the previous checkpoint.
 
     State is matched to parameters by position, so a resume across the change fails, or gives a parameter another's
     moments. Parameters that are only added at the end, as in gradual unfreezing, get a note. A swap of two equal
@@ -96,11 +96,10 @@ def optimizer_changed(timeline: Timeline) -> Iterator[Hit]:
         if old.shapes and new.shapes and (clash or len(old.shapes) != len(new.shapes)):
             place, was, now = clash or (0, (), ())
             sizes = f"has {counted(len(old.shapes), 'parameter')} in {before.name} and {len(new.shapes):,} in"
-            shapes = f"has parameter {place:,} as {list(was)} in {before.name} and as {list(now)} in"
+            shapes = f"has the shape {list(was)} for parameter {place:,} in {before.name}, and {list(now)} in"
             yield Hit(
                 message=f"The optimizer {shapes if clash else sizes} {after.name}.",
-                advice="A resume across this needs the same trainable parameters in the same order, or a fresh "
-                "optimizer.",
+                advice="To resume, keep the same trainable parameters in the same order, or start a fresh optimizer.",
                 severity="info" if not clash and len(new.shapes) > len(old.shapes) else "warning",
                 step=None if before.step is None else before.step + 1,
                 facts=Facts(checkpoints=[after.name]),
@@ -112,7 +111,7 @@ def runs_part(timeline: Timeline) -> Iterator[Hit]:
     """With `--against`: where the two runs stop being the same.
 
     Runs with one seed, data and code log equal losses and save equal weights. The first step at which they do not is
-    where to look for what changed. Runs from different seeds part at once.
+    where to look for what changed. Runs with different seeds differ from the start.
 
     Remedy: none, unless the runs were meant to be the same.
     """
@@ -130,6 +129,6 @@ def runs_part(timeline: Timeline) -> Iterator[Hit]:
     if sentences:
         yield Hit(
             message=" ".join(sentences),
-            advice="If they were meant to be the same, find what differs at that step: data, seed, code or hardware.",
+            advice="If the runs should be identical, find what differs at that step: data, seed, code or hardware.",
             step=min(each for each in (step, apart.step if apart else None) if each is not None),
         )

@@ -45,12 +45,12 @@ def _moved(timeline: Timeline) -> list[TimelineEntry]:
     ),
 )
 def unchanged_tensors(timeline: Timeline) -> Iterator[Hit]:
-    """A block never moves, or stops for good, while its siblings train.
+    """A block's weights never change, or stop changing, while the other blocks train.
 
     It is frozen, cut off from the gradient or left out of the optimizer. A block that starts late is unfrozen by
-    design, and an adapter's base or a frozen backbone is left alone. Norm gains count only if they never move.
+    design, and an adapter's base or a frozen backbone is not reported. Norm gains count only if they never move.
 
-    Remedy: check `requires_grad` and the optimizer's groups. If it is meant, waive it.
+    Remedy: check `requires_grad` and the optimizer's groups. If the block is frozen on purpose, waive the finding.
     """
     moved = _moved(timeline)
     stopped, gains = _group_unchanged([entry.change.unchanged for entry in moved if entry.change])
@@ -59,9 +59,9 @@ def unchanged_tensors(timeline: Timeline) -> Iterator[Hit]:
         places = list(dict.fromkeys(str(tensor.block) for tensor in members))
         when = "at all" if span == len(moved) else f"after {first.previous_name}"
         yield Hit(
-            message=f"{counted(len(members), 'tensor')} of {listed(places)} did not move {when}, while the other "
+            message=f"{counted(len(members), 'tensor')} of {listed(places)} did not change {when}, while the other "
             f"blocks trained up to {moved[-1].name}.",
-            advice="Check requires_grad and the optimizer's groups. If they are frozen on purpose, waive this.",
+            advice="Check requires_grad and the optimizer's groups. If they are frozen on purpose, waive this finding.",
             tensors=[tensor.name for tensor in members],
             step=None if span == len(moved) else timeline.step_after(first.previous_name),
             evidence={"since": first.previous_name},
@@ -69,7 +69,7 @@ def unchanged_tensors(timeline: Timeline) -> Iterator[Hit]:
         )
     if gains:
         yield Hit(
-            message=f"{counted(len(gains), 'norm gain or bias', 'norm gains or biases')} stood still from "
+            message=f"{counted(len(gains), 'norm gain or bias', 'norm gains or biases')} did not change from "
             f"{moved[0].previous_name} to {moved[-1].name}, while the matrices trained.",
             advice="Their updates were probably rounded away, as in pure bfloat16. Train with float32 master weights.",
             tensors=gains,
@@ -109,7 +109,7 @@ def _intervals_unchanged(tensor: UnchangedTensor, newest_first: Sequence[set[Unc
     in_run=RunTraits(
         stage=Stage.CONSEQUENCE,
         follows={Stage.BLOCKER: "any time after"},
-        headline="the weights stopped moving{at_step}",
+        headline="the weights stopped changing{at_step}",
         shows_no_gradient=True,
         is_undone_by_rollback=True,
     ),
@@ -117,14 +117,14 @@ def _intervals_unchanged(tensor: UnchangedTensor, newest_first: Sequence[set[Unc
 def stalled_weights(
     timeline: Timeline,
     *,
-    steps: Annotated[float, "Between two equal checkpoints. A schedule's last few steps may have a rate of 0."] = 10,
+    steps: Annotated[float, "The fewest steps between two equal checkpoints. A schedule may end on a few at 0."] = 10,
 ) -> Iterator[Hit]:
     """No weight changed between checkpoints, although the steps went on.
 
-    The rate is 0, a loss scaler skips every step, the optimizer holds other tensors than the model, or a stale copy
-    is being saved.
+    The learning rate is 0, a loss scaler skips every step, the optimizer holds other tensors than the model, or a stale
+    copy is being saved.
 
-    Remedy: stop the job. Check the rate, the loss scale, and that the optimizer was built from this model.
+    Remedy: stop the job. Check the learning rate, the loss scale, and that the optimizer was built from this model.
     """
     by_name = {entry.name: entry for entry in timeline.series}
     stalls = [
@@ -135,9 +135,9 @@ def stalled_weights(
     ]
     if stalls:
         before, first = stalls[0]
-        more = f", and it happens {counted(len(stalls) - 1, 'more time')}" if len(stalls) > 1 else ""
+        more = f", and {counted(len(stalls) - 1, 'later checkpoint')} did not change either" if len(stalls) > 1 else ""
         yield Hit(
-            message=f"{first.name} holds exactly the weights of {before.name}{more}.",
+            message=f"{first.name} has exactly the same weights as {before.name}{more}.",
             advice="Check the learning rate, the loss scale, and that the optimizer was built from the saved model.",
             step=timeline.step_after(before.name),
             facts=Facts(checkpoints=[entry.name for _, entry in stalls]),
@@ -169,15 +169,15 @@ def weight_growth(
     timeline: Timeline,
     *,
     ratio: Annotated[
-        float, "The last RMS over the first, and over the usual one at the start. Sound small runs reach 4, slowing."
+        float, "The last RMS over the first, and over the usual one at the start. Healthy small runs reach 4, slowing."
     ] = 5,
 ) -> Iterator[Hit | Skip]:
-    """A matrix or a norm gain has grown manyfold, and is not slowing down.
+    """A matrix or a norm gain has grown several times larger, and is not slowing down.
 
     Training makes weights grow like a random walk, ever more slowly. Growth that is as fast in the last third of the
     checkpoints as in each third before will end in saturated attention or an overflow.
 
-    Remedy: add weight decay, lower the rate, or normalise what the tensor feeds.
+    Remedy: add weight decay, lower the learning rate, or normalise the layer's output.
     """
     points = {
         entry.position: entry
@@ -204,7 +204,7 @@ def weight_growth(
         yield Hit(
             message=f"{name} grows from an RMS of {number(sizes[0])} in {samples[0].name} to {number(sizes[-1])} in "
             f"{samples[-1].name}, and is not slowing down.",
-            advice="Add weight decay, lower the rate, or normalise what it feeds.",
+            advice="Add weight decay, lower the learning rate, or normalise that layer's output.",
             tensors=[name],
             step=_first_step_at_size(entries, name, ratio * sizes[0]),
             evidence={"rms": sizes},

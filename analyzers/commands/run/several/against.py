@@ -20,7 +20,7 @@ def add_settings(report: RunReport, folder: RunFolder, other: RunFolder, stored_
     if not differences.compared:
         report.skipped.append(Skipped("settings", "no setting was found in both runs"))
     elif differences.unmatched:
-        report.skipped.append(Skipped("settings", f"only one of the runs states {differences.unmatched:,} of them"))
+        report.skipped.append(Skipped("settings", f"{differences.unmatched:,} were found in only one of the runs"))
     for finding in report.findings:
         if finding.rule in (REGRESSION, RUNS_PART):
             finding.message += f" {_what_differs(against)}" if differences.compared else ""
@@ -29,7 +29,7 @@ def add_settings(report: RunReport, folder: RunFolder, other: RunFolder, stored_
 
 def _what_differs(against: Against) -> str:
     if not against.settings:
-        return f"They agree in the {counted(against.settings_compared, 'setting')} that both state."
+        return f"The runs have the same values for the {counted(against.settings_compared, 'setting')} found in both."
     changes = [
         f"{each.name} ({setting_text(each.value)} against {setting_text(each.other)})" for each in against.settings
     ]
@@ -38,11 +38,11 @@ def _what_differs(against: Against) -> str:
 
 def _what_to_try(against: Against) -> str:
     if not against.settings_compared:
-        return "Neither folder states a setting that the other does, so compare the commands, the data and the code."
+        return "No setting was found in both runs, so compare the commands, the data and the code."
     if not against.settings:
-        return "If they were meant to be the same, the cause lies in the data, the code or the hardware."
+        return "If the runs should be identical, the cause is in the data, the code or the hardware."
     first, *rest = against.settings
     if first.name.endswith("seed") and not rest:
         return "Only the seed differs, so run another seed of each before blaming the code."
     more = ", and then the others one at a time" if rest else ""
-    return f"Unless that was meant, set {first.name} back to {setting_text(first.other)}{more}."
+    return f"Unless the change was intended, set {first.name} back to {setting_text(first.other)}{more}."

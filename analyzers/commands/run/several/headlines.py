@@ -10,9 +10,9 @@ def on_other_runs(rows: Sequence[RunRow]) -> str:
     """Returns what follows the headline of a folder's newest run. It is empty if all the runs passed."""
     newest = next(row for row in rows if row.gates)
     others = [row for row in rows if not row.gates]
-    which = f" That is the newest run, {newest.name}."
+    which = f" This report is about the newest run, {newest.name}."
     if troubles := _troubles(others):
-        return f"{which} Of {counted(len(others), 'other')}, {troubles}."
+        return f"{which} Of {counted(len(others), 'other run')}, {troubles}."
     return "" if newest.verdict == "pass" else which
 
 

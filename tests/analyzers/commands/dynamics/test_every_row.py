@@ -40,7 +40,7 @@ def gap(report):
 
 
 def test_a_stray_quote_is_counted_and_quoted_text_is_not(judge):
-    assert "one cell of 79 rows" in gap(judge(replaced(ROWS, 121, 121, lambda _, row: row.replace("ok", '"ok'))))
+    assert "turns 79 rows into one" in gap(judge(replaced(ROWS, 121, 121, lambda _, row: row.replace("ok", '"ok'))))
     assert "of 9 rows" in gap(judge([row.replace("ok", '"ok') if row[:3] in ("50,", "59,") else row for row in ROWS]))
     assert judge([row.replace("ok", '"a cat,\non 2 mats"') for row in ROWS]).verdict == "pass"
     assert "of 80 rows" in gap(judge([*ROWS[:119], '120,2.5,"ok', *(f"{step},nan" for step in range(121, 201))]))
@@ -77,7 +77,7 @@ def test_other_text_among_the_rows_is_no_loss(judge):
 
 
 def test_text_for_a_loss_and_losses_without_a_step_are_counted(judge):
-    assert "no number in 3 rows" in gap(judge(replaced(ROWS, 7, 9, lambda step, _: f"{step},#NUM!,ok")))
+    assert "not a number in 3 rows" in gap(judge(replaced(ROWS, 7, 9, lambda step, _: f"{step},#NUM!,ok")))
     assert "20 rows have a loss and no step" in gap(judge(replaced(ROWS, 181, 200, lambda *_: ",9.5,ok")))
 
 
@@ -223,7 +223,7 @@ def test_the_first_in_time_is_named_and_a_run_resumes_from_before_the_one_that_l
     brief = np.where(np.arange(1, 401) == 30, nan, 1)
     rows = rows_of(loss=from_step(250, falling(), nan), eval_loss=brief)
     found = only(tfdebug.dynamics(rows), "non-finite", "error")
-    assert (found.step, "The first is in eval_loss, at step 30" in found.message) == (30, True)
+    assert (found.step, "first bad value is in eval_loss, at step 30" in found.message) == (30, True)
     assert states(tfdebug.run(trainer_run(tmp_path, rows), cache=False)) == ["good", "good", *["after-fault"] * 2]
 
 

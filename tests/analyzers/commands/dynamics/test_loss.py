@@ -95,7 +95,7 @@ def test_spikes_share_a_finding_and_survive_thinning():
 def test_a_bad_last_batch_is_a_spike_and_not_a_divergence():
     loss = falling()
     loss[-1] = 9
-    assert "still up" in only(judged(loss), "loss-spike", "warning").message
+    assert "still high" in only(judged(loss), "loss-spike", "warning").message
 
 
 @pytest.mark.parametrize(("factor", "severity"), [(10, "error"), (1.5, "warning")])

@@ -115,7 +115,7 @@ def test_keys_that_a_script_adds_to_a_group_change_nothing():
 
 def test_groups_that_name_no_algorithm_say_what_was_assumed():
     saved = torch.load(SAVED / "timm-radam.pt")["optimizer"]
-    assert "early steps get no figure" in tfdebug.optimizer(saved).skipped[0].reason
+    assert "no update is computed for early steps" in tfdebug.optimizer(saved).skipped[0].reason
     for own in saved["state"].values():
         own["step"] = torch.tensor(30.0)
     report = tfdebug.optimizer(saved)

@@ -124,7 +124,7 @@ def scale_all(state, first, second):
             lambda s: s["state"][2]["exp_avg_sq"].zero_(),
             "invalid-optimizer-state",
             "error",
-            "larger than its second allows",
+            "too large for its second moment",
         ),
         (lambda s: s["state"][2].update(exp_avg=torch.ones(3)), "invalid-optimizer-state", "error", "different shapes"),
         (
@@ -169,7 +169,8 @@ def test_step_counts(checkpoint):
     assert problems(tfdebug.optimizer(checkpoint())) == problems(tfdebug.optimizer(checkpoint(scheduler=8 * 30))) == []
     assert only(tfdebug.optimizer(checkpoint(130, 130)), "optimizer-reset", "warning").step == 101
     assert (
-        "the scheduler at 4" in only(tfdebug.optimizer(checkpoint(scheduler=4)), "optimizer-reset", "warning").message
+        "the scheduler is at 4"
+        in only(tfdebug.optimizer(checkpoint(scheduler=4)), "optimizer-reset", "warning").message
     )
     torch.save({"scale": 1024.0}, checkpoint(36, 30) / "scaler.pt")
     assert problems(tfdebug.optimizer(checkpoint(36, 30))) == []

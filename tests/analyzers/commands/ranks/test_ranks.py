@@ -96,7 +96,7 @@ def test_the_odd_rank_of_a_grid_is_named(tmp_path):
 def test_zero_saves_pass(stage):
     report = ranks(FIXTURES / f"deepspeed/stage{stage}")
     assert report.verdict == "pass"
-    assert f"{6 if stage == 3 else 4} files that the ranks wrote" in report.summary.headline  # of three ranks
+    assert f"{6 if stage == 3 else 4} per-rank files" in report.summary.headline  # of three ranks
 
 
 def test_missing_ranks_and_steps_that_disagree(tmp_path):

@@ -78,7 +78,7 @@ def test_gradients_that_explode_long_after_a_divergence_are_part_of_its_story():
 
 def test_a_log_that_looks_healthy_over_nan_weights(tmp_path):
     report = tfdebug.run(trainer_run(tmp_path, change=poisoned_from(300)))
-    assert "cannot be trusted" in only(report, "non-finite", "error").message
+    assert "do not trust it" in only(report, "non-finite", "error").message
     assert (report.last_good_checkpoint, report.summary.first_fault_step) == ("checkpoint-200", 300)
 
 

@@ -89,7 +89,7 @@ def test_a_second_start_in_one_folder_supersedes_the_steps_that_it_went_over(tmp
     write_saves(tmp_path, "step={}.ckpt", (250,), written=2000)
     run, _ = find.find_run(str(tmp_path))
     assert [each.name for each in run.checkpoints] == ["step=100.ckpt", "step=200-v1.ckpt", "step=250.ckpt"]
-    assert "started again" in run.remarks[0]
+    assert "restarted" in run.remarks[0]
 
 
 @pytest.mark.parametrize(("first_logged", "expected"), [(200, "version_0/checkpoints/step=200.ckpt"), (0, None)])
@@ -168,4 +168,4 @@ def test_a_head_that_starts_at_zero_is_no_fault_of_a_short_recording(tmp_path):
             optimizer.zero_grad()
     report = tfdebug.run(tmp_path)
     assert problems(report) == []
-    assert "starts at zero" in note(report, "no-gradient").advice
+    assert "initialised to zero" in note(report, "no-gradient").advice

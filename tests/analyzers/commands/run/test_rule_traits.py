@@ -57,7 +57,7 @@ def test_a_new_failure_follows_its_cause_and_moves_the_resume_point(tmp_path, ad
     ]
     assert (report.summary.first_fault_step, states(report)) == (255, ["good", "good", "after-fault", "after-fault"])
     assert report.summary.headline == (
-        "The learning rate broke from its schedule at step 250. Then the reward collapsed at step 255. "
+        "The learning rate left its schedule at step 250. Then the reward collapsed at step 255. "
         "Resume from checkpoint-200."
     )
 
@@ -72,7 +72,7 @@ def test_a_new_cause_is_blamed_for_a_divergence(tmp_path, add_rule):
     add_rule("repeated", 248, RunTraits(stage=Stage.CAUSE, is_undone_by_rollback=True), "warning")
     report = tfdebug.run(trainer_run(tmp_path, healthy_rows(loss=from_step(251, falling(), 40))))
     assert chain(report) == [("repeated", None), ("divergence", "repeated")]
-    assert report.findings[0].advice == "Mend it. The last checkpoint before it is checkpoint-200."
+    assert report.findings[0].advice == "Mend it. The last good checkpoint before step 248 is checkpoint-200."
 
 
 def test_a_new_rule_follows_what_it_names(tmp_path, add_rule):

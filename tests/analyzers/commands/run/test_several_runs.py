@@ -160,7 +160,7 @@ def test_against_names_the_settings_that_differ(sweep):
 
 def test_against_tells_equal_settings_from_unknown_ones(sweep):
     shutil.copy(sweep / "c/args.json", sweep / "b")
-    assert "agree in the 2 settings" in tfdebug.run(sweep / "b", against=sweep / "c").findings[0].message
+    assert "same values for the 2 settings" in tfdebug.run(sweep / "b", against=sweep / "c").findings[0].message
     (sweep / "b/args.json").unlink()
     report = tfdebug.run(sweep / "b", against=sweep / "c")
     assert "settings" not in report.findings[0].message

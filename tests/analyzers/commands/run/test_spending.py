@@ -94,4 +94,4 @@ def test_a_useless_power_log_fails_only_a_run_that_asked_for_energy(tmp_path):
     report = tfdebug.run(tmp_path)
     assert (report.exit_code, [each.check for each in report.skipped if "power" in each.reason]) == (1, ["energy"])
     assert cli("run", tmp_path, "--price", 1).code == 2
-    assert "none of its options" in cli("run", tmp_path, "--watch", "--price", 1).err
+    assert "no energy options" in cli("run", tmp_path, "--watch", "--price", 1).err
