@@ -11,7 +11,7 @@ SOURCES := $(sort $(shell find api analyzers cli loaders -type f -not -path '*/_
 # A strict editable install links each file, so it is redone whenever the list of files changes.
 INSTALLED := $(VENV)/.installed-$(firstword $(shell echo $(SOURCES) | cksum))
 
-.PHONY: help install demo test test-oldest lint format picture generate kernels tables fixtures bench
+.PHONY: help install demo test test-oldest lint format picture generate kernels tables fixtures bench validate
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
