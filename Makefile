@@ -62,7 +62,7 @@ fixtures: ## Write fixtures/ again with each format's own library, or only some:
 bench: install $(VENV)/.test-ready .venv-bench/.ready ## Time tfdebug against a torch loop and a plain read (needs 20 GB of disk)
 	.venv-bench/bin/python benchmarks/run.py --tfdebug $(BIN)/tfdebug $(ARGS)
 
-validate: install .venv/.test-ready ## Count false alarms and missed faults, as docs/validation.md states them (downloads 18 GB)
+validate: install $(VENV)/.test-ready ## Count false alarms and missed faults, as docs/validation.md states them (downloads 18 GB)
 	@$(BIN)/python -m validation $(ARGS)
 
 $(VENV)/.ready: $(DEV_REQUIREMENTS)
