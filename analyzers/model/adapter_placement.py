@@ -98,7 +98,7 @@ def _is_square_flipped(placed: Placed, forced: set[bool], adapter: Component, ba
     if update.experts is None:
         return bool(adapter.config.get("fan_in_fan_out"))
     if update.parameter:
-        placed.doubt = "the experts are square, and nothing shows which way round the update goes"
+        placed.doubt = "the experts are square, and the update's orientation cannot be determined"
     return base.config.get("model_type") in _TRANSPOSED_STACKS
 
 

@@ -1,4 +1,15 @@
-"""Reads what an adapter's config, or its file's metadata, sets for one module: alpha, the rank and the targets."""
+"""Reads what an adapter's config, or its file's metadata, sets for one module: alpha, the rank and the targets.
+
+Alpha comes from the first of these that is present. Without any, the update is not scaled.
+
+- The module's own `.alpha` tensor, which `adapter_updates` reads.
+- `alpha_pattern`, then `lora_alpha`, in adapter_config.json or in the metadata that diffusers writes.
+- MLX's `lora_parameters.scale`, which is already divided by the rank.
+- One alpha for all modules in the file's metadata, as kohya and GGUF store it.
+
+A config's patterns are regular expressions. One that could take too long to match is not run, and whatever depends on
+it is not checked.
+"""
 
 import math
 import re

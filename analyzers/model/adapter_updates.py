@@ -1,4 +1,12 @@
-"""What an adapter does to the weights of its base. `find_updates` says it for every command, from the headers."""
+"""Works out what an adapter does to the weights of its base model. Every command gets that from `find_updates`.
+
+With s = alpha / rank, a weight W becomes:
+
+- LoRA: W + s·B·A, for each expert if it adapts a stack of them. With `lora_bias`, the bias gains s times B's bias.
+- rsLoRA: the same, with s = alpha / √rank.
+- AdaLoRA: W + B·(A∘E)·alpha / init_r.
+- DoRA: W + s·B·A, with each output's weights then rescaled to its stored magnitude.
+"""
 
 import math
 import re
@@ -259,7 +267,7 @@ def _set_product(
         if update.strength and update.strength.value <= 0:
             update.strength = Strength(update.rank, "the rank, which AdaLoRA takes for an alpha of 0")
     if not magnitude and (config.get("use_dora") or config.get("fine_tune_type") == "dora"):
-        return "the config says DoRA, and the adapter has no magnitudes for it"
+        return "the config says DoRA, but the adapter has no magnitudes for it"
     if magnitude and (update.experts or magnitude.count not in (rows, columns)):
         return "DoRA's magnitudes do not fit the factors"
     if bias and (update.experts or bias.count != rows):

@@ -10,7 +10,7 @@ Pair = tuple[Tensor, Tensor]
 """A live weight, and its average."""
 
 STALE_ADVICE = (
-    "Use the live weights, and not the average. Unless averaging is to start later, update it after each optimizer "
+    "Use the live weights instead. Unless averaging is meant to start later, update the average after each optimizer "
     "step, and keep it in float32."
 )
 

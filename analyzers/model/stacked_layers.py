@@ -1,4 +1,7 @@
-"""Finds the tensors that hold one weight of every layer, as Megatron and Flax's `scan` save them."""
+"""Finds the tensors that hold one weight of every layer, as Megatron and Flax's `scan` save them.
+
+`inspect` and `spectrum` treat each layer's slice as a tensor of its own. `compare` takes the stack as a whole.
+"""
 
 import re
 from collections import defaultdict

@@ -22,9 +22,9 @@ def page(report: ArchitectureReport, presentation: Presentation) -> Page:
     if len(summary.by_dtype) == 1:
         subtitle += summary.by_dtype
     if summary.experts:
-        subtitle.append(f"{summary.experts_per_token or 'some'} of {summary.experts:,} experts a token")
+        subtitle.append(f"{summary.experts_per_token or 'some'} of {summary.experts:,} experts per token")
     if summary.estimated_flops_per_token:
-        subtitle.append(f"an estimated {quantity(summary.estimated_flops_per_token)} FLOPs a token")
+        subtitle.append(f"an estimated {quantity(summary.estimated_flops_per_token)} FLOPs per token")
     return Page(subtitle, list(_sections(report, presentation)) if report.modules else [])
 
 

@@ -43,7 +43,7 @@ SORT_KEYS: ranking.SortKeys = {
 def page(report: CompareReport, presentation: Presentation) -> Page:
     subtitle = [f"{count:,} {relation}" for relation, count in report.summary.relations.items()]
     if (model := report.summary.model) and model.relative_l2:
-        subtitle.append(f"{percent(model.relative_l2)} apart overall")
+        subtitle.append(f"{percent(model.relative_l2)} change overall")
     if keys := report.summary.keys:
         subtitle.insert(0, f"A's {keys[0] or 'top level'} against B's {keys[1] or 'top level'}")
     return Page(subtitle, list(_sections(report, presentation)))
@@ -72,7 +72,7 @@ def _sections(report: CompareReport, presentation: Presentation) -> Iterator[Sec
         yield _tensors("Tensors", report, presentation.listing)
     elif moved and not is_unrelated:
         top = replace(presentation.listing, top=min(moved, _TOP_TENSORS))
-        yield _tensors("Tensors that moved most", report, top)
+        yield _tensors("Tensors that changed most", report, top)
 
 
 def _settings(changes: list[SettingChange], limit: int | None) -> Table:
@@ -95,8 +95,8 @@ def _quantization(types: list[QuantizationType]) -> Table:
             "Median error": 0,
             "Expected": 0,
             "Worst tensor": 3,
-            "Its error": 1,
-            "Expected of it": 2,
+            "Worst error": 1,
+            "Worst expected": 2,
         }
     )
     rows: list[list[Cell]] = [

@@ -59,14 +59,14 @@ def _subtitle(report: InspectReport) -> Iterator[str]:
     if report.sources:
         yield f"{byte_size(sum(source.bytes for source in report.sources))} in {counted(len(report.sources), 'file')}"
     if report.other_tensors:
-        yield f"{counted(len(report.other_tensors), 'tensor')} beside the model"
+        yield f"{counted(len(report.other_tensors), 'other tensor')}"
 
 
 def _sections(report: InspectReport, presentation: Presentation) -> Iterator[Section]:
     summary, listing = report.summary, presentation.listing
     if summary.cast is not None:
         losses: list[tuple[str, Cell]] = [("overflow", summary.cast.overflow), ("flush to zero", summary.cast.flushed)]
-        yield Facts(f"Stored values that, in {summary.cast.dtype}, would", losses)
+        yield Facts(f"Values lost in a cast to {summary.cast.dtype}", losses)
     if report.detail is not None and report.tensors:
         yield from tensor_sections(report.tensors[0], report.detail)
         return

@@ -33,12 +33,12 @@ def open_archive(probe: Probe) -> Archive:
     if isinstance(known := fs.mount_of(file.path), Archive) and known.outer == file:
         return known
     if _depth_of(file) >= limits.MAX_ARCHIVE_DEPTH:
-        raise TfdebugError(f"{file.path}: lies past the limit of {limits.MAX_ARCHIVE_DEPTH} archives within each other")
+        raise TfdebugError(f"{file.path}: is nested past the limit of {limits.MAX_ARCHIVE_DEPTH} archives")
     if kind == "gzip" and not _may_hold_weights(probe):
-        raise TfdebugError(f"{file.path}: a gzip that holds neither a tar nor a format of tensors that tfdebug reads")
+        raise TfdebugError(f"{file.path}: this gzip holds neither a tar nor a tensor format that tfdebug reads")
     found = _LISTERS[kind](file) if kind in _LISTERS else Listing(damage=_why_no_archive(probe))
     if found.members.keys() >= _BEFORE_TORCH_0_4:
-        raise TfdebugError(f"{file.path}: a save from before torch 0.4. Load it with torch, and save it again")
+        raise TfdebugError(f"{file.path}: was saved by torch before 0.4. Load it with torch, and save it again")
     return Archive(file, found)
 
 
@@ -90,7 +90,10 @@ def load_from(archive: Archive, load: Callable[[], Checkpoint]) -> Checkpoint:
         checkpoint.defects.insert(0, defect_from_error(path, damage))
     if names := archive.misnamed:
         more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
-        detail = f"{path}: {names[0][:200]!r}{more} went unread, as a name that leaves the archive or is used twice"
+        detail = (
+            f"{path}: {names[0][:200]!r}{more} went unread, because the name points outside the archive or is used "
+            "twice"
+        )
         checkpoint.defects.append(Defect(DefectKind.UNREADABLE, (path,), detail))
     members = (each.file for each in checkpoint.files if isinstance(each.file, MemberFile))
     checkpoint.checksums += [checksum for file in members if file.archive is archive for checksum in file.checksums]

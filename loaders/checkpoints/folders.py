@@ -184,7 +184,7 @@ def choose_weight_set(folder: str, sets: Sequence[WeightSet], variant: str | Non
     if variant is not None:
         if chosen := next((found for found in sets if found.answers_to(variant)), None):
             return chosen
-        raise TfdebugError(f"{folder}: no variant {variant!r} among {labels}")
+        raise TfdebugError(f"{folder}: has no variant {variant!r}; it has {labels}")
     if known := [found for found in sets if found.stem in KNOWN_STEMS]:
         return known[0]
     leading = [found for found in sets if _LEADING_ROLE.search(found.stem) and not names_an_average(found.label)]

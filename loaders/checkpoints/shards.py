@@ -59,8 +59,8 @@ def _load_other_shards(index_path: str, weight_map: dict[str, str], paths: Seque
     if any(map(leaves_folder, listed)) or not listed.isdisjoint(map(os.path.basename, paths)):
         return None
     detail = (
-        f"{os.path.basename(index_path)} lists {min(listed)}, which is absent, and none of the folder's shards, "
-        f"such as {os.path.basename(paths[0])}"
+        f"{os.path.basename(index_path)} lists {min(listed)}, which is absent, and does not list any of the folder's "
+        f"shards, such as {os.path.basename(paths[0])}"
     )
     checkpoint = _load_numbered_instead(paths, Defect(DefectKind.STALE_INDEX, (index_path,), detail))
     held = {tensor.name for tensor in checkpoint.tensors}
@@ -82,7 +82,7 @@ def load_numbered(paths: Sequence[str]) -> Checkpoint:
         head, tail, digits = name[: found.start("number")], name[found.end("number") :], len(found["number"])
         absent = [f"{head}{number:0{digits}}{tail}" for number in range(first, last + 1) if number not in numbers]
         if absent:
-            checkpoint.defects.append(_missing(folder, absent, "by the numbering of the others", ()))
+            checkpoint.defects.append(_missing(folder, absent, "judging by the other shards' numbers", ()))
         elif not is_gguf_name(name):  # which never has an index
             detail = f"{len(paths)} shards have no index; they were joined by their numbering"
             checkpoint.defects.append(Defect(DefectKind.NO_INDEX, tuple(paths), detail))
@@ -152,7 +152,7 @@ def _join(shards: Iterable[Checkpoint], assigned: dict[str, str] | None = None) 
                     tensors[tensor.name], tensor = tensor, earlier
                 whole.shadowed.append(tensor)
         if len(tensors) > limits.MAX_TENSORS:
-            raise TfdebugError(f"{shard.tensors[0].path}: past the limit of {limits.MAX_TENSORS:,} tensors a model")
+            raise TfdebugError(f"{shard.tensors[0].path}: past the limit of {limits.MAX_TENSORS:,} tensors per model")
     whole.tensors = list(tensors.values())
     return whole
 

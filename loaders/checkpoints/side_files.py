@@ -144,7 +144,7 @@ class _Walk:
 
     def _add_contents(self, folder: str, depth: int) -> None:
         if depth < 0:
-            raise TfdebugError(f"{folder}: lies past the limit of {limits.MAX_FOLDER_DEPTH} levels of folders")
+            raise TfdebugError(f"{folder}: is nested past the limit of {limits.MAX_FOLDER_DEPTH} levels of folders")
         if len(self._entered) > limits.MAX_FOLDERS:
             raise TfdebugError(f"{self._root}: holds folders past the limit of {limits.MAX_FOLDERS:,}")
         sets = folders.find_weight_sets(folder)
@@ -248,7 +248,7 @@ class _Walk:
                 self._add_tensors(path, part)
                 return
         if self._is_save and not is_explained and (is_named or not _TEXT.fullmatch(probe.head)):
-            raise TfdebugError(f"{path}: not a format that tfdebug reads, so it is not known what it holds")
+            raise TfdebugError(f"{path}: not a format that tfdebug reads, so its contents were not checked")
 
     def _add_tensors(self, path: str, part: Checkpoint) -> None:
         """Adds a file's or a folder's defects, and its tensors under names that start with its own."""

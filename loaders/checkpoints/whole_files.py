@@ -55,4 +55,4 @@ def _check_sentencepiece(data: bytes) -> None:
             length, shift, position = length | (data[position] & 0x7F) << shift, shift + 7, position + 1
         position += 1 + (length | data[position] << shift)
     if position != len(data) or field < _NORMALIZER_FIELD:
-        raise DamagedFileError("it ends before its SentencePiece model does", DefectKind.TRUNCATED)
+        raise DamagedFileError("its SentencePiece model is cut off", DefectKind.TRUNCATED)

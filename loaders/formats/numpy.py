@@ -155,7 +155,7 @@ def _add_tensors(checkpoint: Checkpoint, tensors: Iterable[Tensor]) -> None:
 
 def _check_count(count: int, path: str) -> None:
     if count > limits.MAX_TENSORS:
-        raise TfdebugError(f"{path}: past the limit of {limits.MAX_TENSORS:,} tensors a model")
+        raise TfdebugError(f"{path}: past the limit of {limits.MAX_TENSORS:,} tensors per model")
 
 
 def _read_header(source: Source, start: int, size: int) -> _Header:
@@ -163,11 +163,13 @@ def _read_header(source: Source, start: int, size: int) -> _Header:
     with SourceIO(source, start, size) as file:
         magic, version = file.read(len(_MAGIC)), file.read(2)
         if not _MAGIC.startswith(magic):
-            raise DamagedFileError("it does not start as a NumPy array does")
+            raise DamagedFileError("it has no NumPy signature")
         if len(version) < 2:
             raise cut_short
         if version not in (b"\1\0", b"\2\0", b"\3\0"):
-            raise DamagedFileError(f"it claims version {version[0]}.{version[1]} of the format, which has 1.0 to 3.0")
+            raise DamagedFileError(
+                f"it claims version {version[0]}.{version[1]} of the format, but only 1.0 to 3.0 exist"
+            )
         width = 2 if version[0] == 1 else 4
         length = int.from_bytes(file.read(width), "little")
         if (end := len(magic) + len(version) + width + length) > size:

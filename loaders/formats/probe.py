@@ -54,7 +54,9 @@ class Probe:
 
 def defect_from_error(path: str, error: DamagedFileError) -> Defect:
     """Turns the error of a damaged file into a defect that names the file."""
-    state = {DefectKind.TRUNCATED: "is truncated", DefectKind.MALFORMED: "is damaged"}.get(error.kind, "is a stand-in")
+    state = {DefectKind.TRUNCATED: "is truncated", DefectKind.MALFORMED: "is damaged"}.get(
+        error.kind, "is a placeholder"
+    )
     return Defect(error.kind, (path,), f"{os.path.basename(path)} {state}: {error}")
 
 
@@ -73,7 +75,7 @@ def reject_placeholder_file(head: bytes, *, expects_text: bool = False) -> None:
         target = f" to {int(size[1]):,} bytes" if size else ""
         raise DamagedFileError(f"it is a Git LFS pointer{target}", DefectKind.LFS_POINTER)
     if re.match(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|error)", head, re.IGNORECASE):
-        raise DamagedFileError("it is an HTML or XML page, as a server sends with an error", DefectKind.WEB_PAGE)
+        raise DamagedFileError("it is an HTML or XML page, probably a server's error page", DefectKind.WEB_PAGE)
     if not expects_text and re.match(rb"[\t\n\r -~]{9,}\Z", head):
         raise DamagedFileError(f"it is text, starting {head[:60].decode()!r}", DefectKind.WEB_PAGE)
     if not any(head):

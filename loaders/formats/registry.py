@@ -146,7 +146,7 @@ def load_probed(probe: Probe) -> Checkpoint:
     recognised = recognise(probe)
     format = recognised or next((format for format in FORMATS if probe.name.endswith(format.suffixes)), None)
     if format is None:
-        raise TfdebugError(f"{path}: not a format of tensors that tfdebug reads")
+        raise TfdebugError(f"{path}: not a tensor format that tfdebug reads")
     try:
         if not recognised:
             reject_placeholder_file(probe.head)

@@ -147,7 +147,7 @@ def _read_header(file: File, start: int) -> tuple[dict[str, Raw], int]:
     length = int.from_bytes(read_bytes(file, start, _LENGTH_BYTES), "little")
     if length > limits.MAX_HEADER_BYTES:
         raise DamagedFileError(
-            f"it claims a header of {length:,} bytes, and the format allows {limits.MAX_HEADER_BYTES:,}"
+            f"it claims a header of {length:,} bytes, but the format allows {limits.MAX_HEADER_BYTES:,}"
         )
     if length > file.size - start - _LENGTH_BYTES:
         raise DamagedFileError(
@@ -161,7 +161,7 @@ def _read_header(file: File, start: int) -> tuple[dict[str, Raw], int]:
     if entries > limits.MAX_TENSORS:
         raise TfdebugError(f"{file.path}: {entries:,} tensors, past the limit of {limits.MAX_TENSORS:,}")
     if keys > 6 * entries + _MAX_OTHER_KEYS:
-        raise DamagedFileError(f"its header has about {keys:,} keys, and describes {entries:,} tensors")
+        raise DamagedFileError(f"its header has about {keys:,} keys, but describes {entries:,} tensors")
     try:
         return msgspec.json.decode(header, type=dict[str, Raw]), start + _LENGTH_BYTES + length
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
@@ -233,4 +233,4 @@ def _damage(spans: list[_Span], invalid: dict[str, str], data_size: int) -> Iter
         yield DefectKind.TRUNCATED, f"{missing}, which cuts off {len(cut):,} of {len(spans):,} tensors", cut
     elif not invalid and not overlapping and (spare := unclaimed + data_size - covered):
         place = "between its tensors" if unclaimed else "after its last tensor"
-        yield DefectKind.MALFORMED, f"{spare:,} bytes {place} belong to none, so loaders refuse the file", []
+        yield DefectKind.MALFORMED, f"{spare:,} bytes {place} belong to no tensor, so loaders refuse the file", []

@@ -14,7 +14,9 @@ _BUNDLE_SUFFIX = re.compile(r"\.(index|data-[0-9]{5}-of-[0-9]{5})$")
 
 def reject_archive(file: File) -> NoReturn:
     """Rejects an archive that lies among a checkpoint's files. One that the user names is opened before this."""
-    raise TfdebugError(f"{file.path}: an archive, which is only opened when it is named; run `tfdebug inspect` on it")
+    raise TfdebugError(
+        f"{file.path}: an archive, which is opened only when given directly; run `tfdebug inspect` on it"
+    )
 
 
 def reject_compressed(file: File) -> NoReturn:

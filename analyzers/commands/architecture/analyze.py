@@ -65,7 +65,7 @@ def _add_sizes(report: ArchitectureReport, counts: ParameterCounts) -> None:
     summary.by_component = _sizes_by(counts, (part.value for part in counts.parts))
     summary.by_dtype = _sizes_by(counts, (tensor.encoding or tensor.dtype.name for tensor in tensors))
     if codes := summary.by_component.get(Part.UNDECODED):
-        reason = f"{counted(codes.tensors, 'tensor')} of quantized codes were not decoded"
+        reason = f"{counted(codes.tensors, 'quantized tensor')} could not be decoded"
         report.skipped.append(Skipped("parameters", reason))
     else:
         summary.parameters = sum(counts.parameters)

@@ -87,7 +87,7 @@ def _doubt_in_storage(pair: Pair, merge: Merge) -> str | None:
     if merge.outcome == "not applied":
         return None
     if any(tensor and tensor.quantization for tensor in (pair.a, pair.b)) or pair.group.role is Role.QUANTIZED:
-        return "the weight is quantized, and that error hides the update"
+        return "the weight is quantized, and the quantization error hides the update"
     return "a conversion rearranged the weight" if pair.convention else None
 
 

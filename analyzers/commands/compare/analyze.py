@@ -144,7 +144,7 @@ def _open_both(options: CompareOptions) -> _BothModels:
         labels = list(map(label_of, sources))
         has_key = [apply_key(checkpoint, options.key[0]) for checkpoint in stored]
         if not any(has_key):
-            raise TfdebugError(f"{' and '.join(labels)}: no tensor lies under the key {options.key[0]!r}")
+            raise TfdebugError(f"{' and '.join(labels)}: there is no tensor under the key {options.key[0]!r}")
         a, b = map(finish_loading, stored, labels)
     else:
         a, b = map(load_checkpoint, sources, variants, options.key or (None, None))

@@ -45,7 +45,7 @@ def unpaired_notes(a: ComparedModel, b: ComparedModel) -> list[Skipped]:
     for letter, side, other in (("A", a, b), ("B", b, a)):
         theirs = set(_top_keys(other))
         if keys := [key for key in _top_keys(side) if key not in theirs]:
-            notes.append(Skipped(UNPAIRED, valid_text(f"{listed(keys)}, which only {letter} has beside its model")))
+            notes.append(Skipped(UNPAIRED, valid_text(f"{listed(keys)}, extra weights that only {letter} has")))
     return notes
 
 

@@ -1,4 +1,8 @@
-"""Pairs the tensors that names could not: by equal statistics, as ties, as fused parts, and last by resemblance."""
+"""Pairs the tensors that names could not: by equal statistics, as ties, as fused parts, and last by resemblance.
+
+Fused parts are found only if they are joined end to end, in a block that has few unpaired tensors. Among very many
+tensors of one shape, resemblance also requires a sample to agree in sign, which finds casts but misses some fine-tunes.
+"""
 
 import re
 import struct

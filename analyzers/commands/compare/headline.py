@@ -43,7 +43,7 @@ def headline(comparison: Comparison, summary: CompareSummary) -> str:
         return "Unrelated models: they have no weights in common."
     if (conversion := comparison.conversion) and conversion.faults and not conversion.has_other_weights:
         others = len(conversion.faults) - 1
-        more = f"; and {counted(others, 'more fault')}" if others else ""
+        more = f" (and {counted(others, 'more fault')})" if others else ""
         return valid_text(f"Wrong conversion to {conversion.format}: {conversion.faults[0].cause}{more}.")
     compared = len(comparison.having(*SAME_VALUES, *NEW_LAYOUT, *MOVED))
     counts = Counter[str](pair.relation for pair in comparison.pairs if not pair.is_left_out)
@@ -62,7 +62,7 @@ def headline(comparison: Comparison, summary: CompareSummary) -> str:
     elif "unread" in counts:
         opening = "No tensor could be compared"
     else:
-        opening = "No tensor has a counterpart of its size"
+        opening = "No tensor has a counterpart of the same size"
     if beside := _describe_auxiliary(comparison):
         opening = opening.replace("Same weights", "Same model").replace("the same weights", "the same model")
     clauses = listed(relation_counts, most=8), _describe_conversion(comparison), beside, _describe_settings(comparison)
@@ -78,8 +78,8 @@ def _describe_conversion(comparison: Comparison) -> str | None:
     changed = sum(pair.stored is not None for pair in comparison.pairs)
     left_out = sum(pair.is_left_out for pair in comparison.pairs)
     clauses = (
-        changed and f"{changed:,} converted as {conversion.format} requires",
-        left_out and f"{left_out:,} on one side only, by design",
+        changed and f"{counted(changed, 'tensor is', 'tensors are')} laid out as {conversion.format} requires",
+        left_out and f"{counted(left_out, 'tensor is', 'tensors are')} on one side only, by design",
         conversion.not_checked and "the conversion is only partly checked",
     )
     return "; ".join(map(str, filter(None, clauses)))
@@ -102,7 +102,7 @@ def _describe_auxiliary(comparison: Comparison) -> str | None:
         return None
     share = f"{len(names):,} of {counted(len(pairs), 'tensor')} {'differs' if len(names) == 1 else 'differ'}"
     keys = list(dict.fromkeys(map(top_key, names)))
-    return f"beside the model, {share} ({listed(keys)})"
+    return f"outside the main model, {share} ({listed(keys)})"
 
 
 def _describe_undecoded(comparison: Comparison) -> str:
@@ -125,12 +125,12 @@ def _describe_merge(comparison: Comparison) -> str | None:
     right = sum(merge.outcome == "merged" for merge in merges)
     merged = f"B is A plus the adapter in {counted(right, 'weight')}"
     if others := len(comparison.moved_outside_adapter()):
-        moved = f"{counted(others, 'other tensor')} moved"
+        moved = f"{counted(others, 'other tensor')} changed"
         return f"More than a merge: {merged}, and {moved}" if right else f"More than a merge: {moved}"
     if why := next((merge.why for merge in merges if merge.why), None):
         return valid_text(f"Merge partly checked: {merged}" if right else f"Merge not checked: {why}")
     if (lost := rounded_away(merges)) > MAX_ROUNDED_AWAY:
-        return f"Rounding ate {percent(lost)} of the adapter's update in {counted(right, 'weight')}"
+        return f"Rounding lost {percent(lost)} of the adapter's update in {counted(right, 'weight')}"
     return f"Merged: {merged}"
 
 
@@ -142,8 +142,8 @@ def _describe_change(comparison: Comparison, summary: CompareSummary, compared: 
     typical = summary.median_relative_l2
     many = max(2, _MIN_TRAINED_SHARE * compared)
     share = f"{len(moved):,} of {compared:,} tensors"
-    at_median = " at the median" if len(moved) > 1 else ""
-    size = f", by {percent(typical)}{at_median}" if typical else ""
+    median = "a median of " if len(moved) > 1 else ""
+    size = f", by {median}{percent(typical)}" if typical else ""
     if damage := _describe_damage(comparison, moved, many):
         return damage
     lost = sum(map(comparison.has_lost_resemblance, moved))
@@ -161,10 +161,10 @@ def _describe_change(comparison: Comparison, summary: CompareSummary, compared: 
     if all(pair.is_pruned or pair.elements for pair in pairs) and any(pair.is_pruned for pair in pairs):
         return f"{share} differ only in values that were set to zero, as by pruning"
     if is_far_apart:
-        return f"Far apart: {share} differ, and {lost:,} of {matrices:,} matrices are nothing like their namesakes"
+        return f"Far apart: {share} differ, and {lost:,} of {matrices:,} matrices bear no resemblance between A and B"
     if sum(map(comparison.seems_trained, moved)) < many or (typical or 0) > _MAX_FINE_TUNING_CHANGE:
         return f"{share} differ{size}"
-    return f"Fine-tuned: {share} moved{size}{_describe_unmoved_blocks(summary)}"
+    return f"Fine-tuned: {share} changed{size}{_describe_unmoved_blocks(summary)}"
 
 
 def _describe_quantization(comparison: Comparison, moved: list[int], compared: int) -> str | None:
@@ -180,7 +180,7 @@ def _describe_quantization(comparison: Comparison, moved: list[int], compared: i
             forms.append(f"{'/'.join(names)} in {side.upper()}")
     verb, article = ("is", "an") if len(quantized) == 1 else ("are", "a median")
     others = len(moved) - len(quantized)
-    also = f"; {counted(others, 'other')} moved too" if others else ""
+    also = f"; {counted(others, 'other')} changed too" if others else ""
     return (
         f"Quantized: {len(quantized):,} of {counted(compared, 'tensor')} {verb} {listed(forms)}, "
         f"with {article} error of {percent(median_low(errors[np.isfinite(errors)]))}{also}"
@@ -195,8 +195,8 @@ def _describe_damage(comparison: Comparison, moved: list[int], many: float) -> s
     directions = ("B", "A"), ("A", "B")
     for side, other in directions:
         if broken := int(np.count_nonzero(non_finite[side] > non_finite[other])):
-            opening = f"{side} has NaN or Inf that {other} lacks in {counted(broken, 'tensor')}"
-            return f"{opening}, of {len(moved):,} that differ" if len(moved) > broken else opening
+            opening = f"{counted(broken, 'tensor has', 'tensors have')} NaN or Inf in {side} but not in {other}"
+            return f"{opening}; {len(moved):,} differ in all" if len(moved) > broken else opening
     for side, other in directions:
         zeroed = int(np.count_nonzero((squares[side] == 0) & (squares[other] > 0)))
         if zeroed >= max(many, len(moved)):
@@ -217,7 +217,7 @@ def _describe_unmoved_blocks(summary: CompareSummary) -> str:
         if blocks:
             of_stack = f" of {stack.rstrip('./_')}" if len(stacks) > 1 else ""
             phrases.append(numbered("block", sorted(blocks)) + of_stack)
-    return f"; {listed(phrases)} did not" if phrases else ""
+    return f"; {listed(phrases)} did not change" if phrases else ""
 
 
 def _describe_sameness(comparison: Comparison, compared: int) -> str:

@@ -179,7 +179,7 @@ class MergePlan:
         if bias := update.extras.get("bias"):
             name = sibling(name, "bias")
             if name not in self._a.index_of or self._a.tensors[self._a.index_of[name]].shape != bias.shape:
-                self._leave(bias.name, "the base has no bias to add that of B to")
+                self._leave(bias.name, "the adapter has a bias, but the base layer has none")
             elif expectation := self._expect_in_a(name, update.module):
                 expectation.biases.append((bias, update.product()))
 
@@ -199,7 +199,9 @@ class MergePlan:
             indices = next((own for name, own in indices.items() if ends_with_any(module, [name])), None)
         is_list = isinstance(indices, list) and all(type(index) is int for index in indices)
         if values.unreadable or table is None:
-            self._leave(values.name, values.unreadable or "the base has no table for its trainable tokens")
+            self._leave(
+                values.name, values.unreadable or "the base has no embedding for the adapter's trainable tokens"
+            )
         elif not (isinstance(indices, list) and is_list and values.shape == (len(indices), *table.shape[1:])):
             self._leave(values.name, "the config does not say which tokens its rows are for")
         elif expectation := self._expect_in_a(table.name, module):
@@ -213,4 +215,4 @@ class MergePlan:
         is_tied = not self._a.heads or self._a.components[0].config.get("tie_word_embeddings")
         if is_tied and sum(len(each.placements) + bool(each.tokens) for each in changed) > 1:
             for each in changed:
-                each.doubt = each.doubt or "the adapter changes both a token table and the head that is tied to it"
+                each.doubt = each.doubt or "the adapter changes both a token embedding and the head that is tied to it"

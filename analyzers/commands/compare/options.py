@@ -8,7 +8,7 @@ from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.types import Weights
 
 _EXPECT = "Expectations"
-_KEY_HELP = f"{KEY_HELP} If two are given, they are A's and B's."
+_KEY_HELP = f"{KEY_HELP} Give it twice to use different keys for A and B."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,15 +19,15 @@ class CompareOptions(Selection):
     b: Weights = argument("The later weights.", "B")
     # The one command with two models takes a key for each.
     key: Sequence[str] = flag((), _KEY_HELP, "KEY", READING_PANEL)  # type: ignore[assignment]
-    tensor: str | None = flag(None, "Show one pair of tensors in depth.", "NAME")
+    tensor: str | None = flag(None, "Show one tensor's histograms, and where in it the change is.", "NAME")
     rename: Sequence[str] = flag(
         (), "Rewrite one side's tensor names, so that they pair with the other's.", "REGEX=REPLACEMENT"
     )
     expect_equal: bool = flag(False, "Fail unless all values are equal.", panel=_EXPECT)
     rtol: float | None = flag(None, "The relative tolerance for equality, as in numpy.isclose.", "X", _EXPECT, low=0)
     atol: float | None = flag(None, "The absolute tolerance for equality, as in numpy.isclose.", "X", _EXPECT, low=0)
-    expect_frozen: Sequence[str] = flag((), "Fail if these tensors moved.", "GLOB", _EXPECT)
-    expect_changed: Sequence[str] = flag((), "Fail if these tensors did not move.", "GLOB", _EXPECT)
+    expect_frozen: Sequence[str] = flag((), "Fail if these tensors changed.", "GLOB", _EXPECT)
+    expect_changed: Sequence[str] = flag((), "Fail if these tensors did not change.", "GLOB", _EXPECT)
     max_error: float | None = flag(
         None, "Fail if a tensor's relative error is above this, such as 0.1 for 10%.", "X", _EXPECT, low=0
     )

@@ -235,7 +235,7 @@ def _undo_rotary_permutations(pairs: Sequence[Pair], result: Differences, pool: 
             pair.operands = a, rotaries[best].undo(b)
             pair.undone = "permuted"
             pair.rotary_head_size = rotaries[best].head_size
-            pair.explain(f"{rotaries[best].describe('rows')}; the figures are with that undone")
+            pair.explain(f"{rotaries[best].describe('rows')}; the statistics are computed with that undone")
 
 
 def _find_rearrangements(pairs: Sequence[Pair], result: Differences, pool: Pool) -> None:

@@ -50,7 +50,7 @@ def fit_adapter(checkpoint: Checkpoint, base: Checkpoint, label: str, *, is_load
     if not updates:
         if checkpoint.is_damaged or any(component.is_adapter for component in checkpoint.components):
             return []
-        raise TfdebugError(f"{label}: holds no LoRA factors; --base is for an adapter, and `compare` for two models")
+        raise TfdebugError(f"{label}: holds no LoRA factors; --base is for an adapter, so use `compare` for two models")
     fitter = _Fitter(adapter, BaseModel(Anatomy(base.tensors, base.components)), updates)
     fits = [fitter.fit(update) for update in updates]
     if not is_loaded and fitter.component.follows_config and fitter.component.config.get("peft_type") == "LORA":
@@ -77,7 +77,7 @@ class _Fitter:
             update.module, [self.adapter.tensors[index].name for index in update.pair.indices], update.shape
         )
         if not fit.shape:
-            fit.why_unknown = "the factors do not make a matrix"
+            fit.why_unknown = "the shapes of the LoRA factors do not fit each other"
         elif target := self.targets.get(update.module):
             self._hold_against(fit, update.pair, target)
         elif update.module not in self.in_stacks:

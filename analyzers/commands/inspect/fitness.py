@@ -39,9 +39,9 @@ class Fitness:
         elif outcomes and LOAD_RULE not in failed:
             yield f"It loads in {listed(list(dict.fromkeys(outcome.loader for outcome in outcomes)))}."
         if unknown := sum(bool(fit.why_unknown) for fit in self.fits):
-            yield f"{unknown:,} of {counted(len(self.fits), 'module')} could not be held against the base."
+            yield f"{unknown:,} of {counted(len(self.fits), 'module')} could not be checked against the base."
         elif self.fits and failed.isdisjoint((BASE_RULE, LOAD_RULE)):
-            yield f"It fits the base in {counted(len(self.fits), 'module')}."
+            yield f"The adapter fits the base model ({counted(len(self.fits), 'module')})."
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def check_fitness(checkpoint: Checkpoint, options: InspectOptions, policy: Polic
 
         fitness.attempts = attempt_loading(checkpoint, base, options)
         fitness.unchecked += [
-            f"--load did not check {each.component.prefix or 'it'}: {each.outcome.not_checked}"
+            f"--load did not check {each.component.prefix or 'the model'}: {each.outcome.not_checked}"
             for each in fitness.attempts
             if each.is_required and each.outcome.not_checked
         ]
@@ -79,7 +79,7 @@ def check_fitness(checkpoint: Checkpoint, options: InspectOptions, policy: Polic
 
 def _unknown_fits(fits: "list[ModuleFit]") -> Iterator[str]:
     if not fits:
-        yield "--base did not check it: it holds no LoRA factors"
+        yield "--base did not check the adapter: it holds no LoRA factors"
     for why in dict.fromkeys(filter(None, (fit.why_unknown for fit in fits))):
         modules = [fit.module for fit in fits if fit.why_unknown == why]
         yield f"--base did not check {counted(len(modules), 'module')}, such as {modules[0]}: {why}"
@@ -92,7 +92,7 @@ def _open_base(options: InspectOptions) -> Checkpoint:
     if defect := next((each for each in base.defects if each.kind.may_lose_tensors), None):
         raise TfdebugError(f"{label}: {defect.detail}")
     if base.part_of is not None or base.is_partition:
-        raise TfdebugError(f"{label}: is one part of a model; give --base the whole")
+        raise TfdebugError(f"{label}: is one part of a model; give --base the whole model")
     if not base.tensors or any(component.is_adapter for component in base.components):
         raise TfdebugError(f"{label}: holds no model; --base takes the model that the adapter was trained on")
     return base

@@ -34,7 +34,9 @@ def offer_fix(options: InspectOptions, finding: Finding, hits: Sequence[Hit]) ->
     if finding.fix == "safe":
         finding.advice += f" To write a repaired copy, run `{command}`."
     else:
-        finding.advice += f" To take what is lost from a sound checkpoint, run `{command} --from CHECKPOINT`."
+        finding.advice += (
+            f" To restore the affected tensors from a healthy checkpoint, run `{command} --from CHECKPOINT`."
+        )
 
 
 def _target_for(source: str) -> str:

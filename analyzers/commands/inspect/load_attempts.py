@@ -40,7 +40,7 @@ class LoadAttempt(Struct):
 def attempt_loading(checkpoint: Checkpoint, base: Checkpoint | None, options: InspectOptions) -> list[LoadAttempt]:
     """Has each model of the checkpoint loaded by its library."""
     if not options.load and not is_named_for_a_library(checkpoint):  # a policy covers a team's GGUF and .pt files too
-        reason = "these are no weights of transformers, diffusers or PEFT"
+        reason = "this is not a transformers, diffusers or PEFT checkpoint"
         return [LoadAttempt(Component(), Outcome(not_checked=reason), is_required=False)]
     require_libraries()
     if why := _why_not_whole(checkpoint):
@@ -71,7 +71,7 @@ def _attempt(
     """Offers the tensors as they are stored or, where the config names a quantizer, the weights that they decode to."""
     settings = quantization_config(component)
     if "group_size" in settings and "quant_method" not in settings:
-        return LoadAttempt(component, Outcome(not_checked="MLX quantized it, and only MLX loads that"))
+        return LoadAttempt(component, Outcome(not_checked="it was quantized by MLX, so only MLX can load it"))
     is_quantized = bool(settings)
     source = checkpoint if is_quantized else stored
     tensors = [tensor for tensor in source.tensors if tensor.name.startswith(component.prefix)]

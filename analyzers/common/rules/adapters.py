@@ -67,7 +67,7 @@ def dead_adapter(model: MeasuredModel) -> Iterator[Hit | Skip]:
             if len(pair.indices) == 1:
                 (present,) = pair.indices
                 message = f"{model.tensors[present].name} has no {'B' if pair.b is None else 'A'} factor to go with it."
-                yield model.hit(present, message, _FILTERED_ADVICE, plural="factors lack their partners")
+                yield model.hit(present, message, _FILTERED_ADVICE, plural="LoRA factors are unpaired")
         yield from _unadapted_targets(model, component, updates)
         yield from _zero_alphas(model, updates)
         if updates and (reason := needs_values(model)):
@@ -87,7 +87,7 @@ def _unadapted_targets(model: MeasuredModel, component: Component, updates: "lis
         absent = [target for target in named if not any(ends_with_any(module, [target]) for module in modules)]
         if not updates:
             yield Hit(
-                message="The adapter's config describes a LoRA, and it holds no A and B factors.",
+                message="The adapter's config describes a LoRA, but the adapter holds no A and B factors.",
                 advice=_FILTERED_ADVICE,
             )
         elif absent:
@@ -112,9 +112,10 @@ def _zero_alphas(model: MeasuredModel, updates: "list[Update]") -> Iterator[Hit]
     for source, dead in by_source.items():
         yield model.hit(
             [index for update in dead for index in update.pair.indices],
-            f"The adapter changes nothing in {len(dead):,} of {counted(len(updates), 'module')}: {source} is 0, and "
-            "multiplies the update.",
-            "Set it to its value in training. If it was 0 then too, no gradient reached the factors; train again.",
+            f"The adapter changes nothing in {len(dead):,} of {counted(len(updates), 'module')}: the update is scaled "
+            f"by {source}, which is 0.",
+            "Restore the value that was used in training. If that was also 0, no gradient reached the factors, so "
+            "train again.",
             evidence={"source": source, "modules": len(dead)},
         )
 
@@ -155,9 +156,11 @@ def unsaved_modules(model: MeasuredModel, component: Component) -> Iterator[Hit]
     absent = [entry for entry in wanted if not any(f"{entry}." in name for name in saved)]
     if _HEAD_NAMES.intersection(wanted) - set(absent) or task in _TASKS_WITHOUT_HEADS:
         absent = [entry for entry in absent if entry not in _HEAD_NAMES]
-    advice = "It will be random after loading. Put it in modules_to_save, and recover it from a full checkpoint."
+    advice = (
+        "The module will be random after loading. List it in modules_to_save, and recover it from a full checkpoint."
+    )
     if groups and task in _TASKS_WITH_HEADS and not saved:
-        yield Hit(message=f"The adapter's task is {task}, and it holds no head.", advice=advice, tensors=absent)
+        yield Hit(message=f"The adapter's task is {task}, but it holds no head.", advice=advice, tensors=absent)
     elif groups and (absent := [entry for entry in absent if entry not in _HEAD_NAMES or not saved]):
         yield Hit(
             message=f"modules_to_save lists {listed(absent)}, which the adapter lacks.", advice=advice, tensors=absent
@@ -186,7 +189,7 @@ def adapter_scale(model: MeasuredModel) -> Iterator[Hit]:
         is_stated = has_alphas or metadata or alpha is not None or any(update.strength for update in updates)
         if every_rank and not is_stated:
             yield Hit(
-                message=f"The factors have rank {listed(every_rank, most=6)}, and nothing stores alpha; a loader will "
+                message=f"The factors have rank {listed(every_rank, most=6)}, but no alpha is stored; a loader will "
                 f"{'guess one for all of them' if len(every_rank) > 1 else 'assume a scale of 1'}.",
                 advice=advice,
                 severity="warning" if len(every_rank) > 1 else "info",
@@ -195,7 +198,7 @@ def adapter_scale(model: MeasuredModel) -> Iterator[Hit]:
         stated = [text for text in metadata if text.replace(".", "", 1).isdecimal()]
         if isinstance(alpha, int | float) and any(float(text) != alpha for text in stated):
             yield Hit(
-                message=f"The config's alpha is {alpha}, and the file's is {stated[0]}.",
+                message=f"The config's alpha is {alpha}, but the file's metadata says {stated[0]}.",
                 advice=advice,
                 severity="warning",
             )
@@ -203,7 +206,7 @@ def adapter_scale(model: MeasuredModel) -> Iterator[Hit]:
         for update, pair in zip(updates, pairs, strict=True):
             configured = rank if type(rank) is int and not (update.experts or adapts_experts(pair.module)) else None
             if len(ranks[pair.module] | ({configured} if configured else set())) > 1:
-                said = f", and the config says {configured}" if configured else ""
+                said = f", but the config says {configured}" if configured else ""
                 message = f"{pair.module} has factors of rank {listed(sorted(ranks[pair.module]))}{said}."
                 plural = "factors have an unexpected rank"
                 yield model.hit(pair.indices, message, advice, severity="warning", plural=plural)

@@ -31,19 +31,23 @@ _CODES_RMS = 1.0
     fix="safe",
 )
 def config_mismatch(model: MeasuredModel) -> Iterator[Hit | Skip]:
-    """The config, or a GGUF file's metadata, gives other sizes than the weights have, or parts that they lack.
+    """The config, or a GGUF file's metadata, does not match the sizes or the parts of the weights.
 
-    A loader builds the model from the config. It then fails on the shapes or, where the weights have more blocks,
-    drops the rest with only a line in its log, as it does biases that are switched off and stray LoRA factors.
-    That is an error for an architecture whose tensors are known. For any
-    other it is a warning, since it may give a key a meaning of its own. A `quantization_config` over plain weights is
-    found too. A multi-token head that is declared and not stored gets a note, because transformers loads without it.
+    A loader builds the model from the config. It then fails on a wrong shape, and drops extra blocks, biases that the
+    config switches off and stray LoRA factors, with only a warning in its log. This is an error if tfdebug knows the
+    architecture's tensors. Otherwise it is a warning, since that architecture may give a key a meaning of its own. A
+    `quantization_config` left on unquantized weights is reported too. A multi-token head that is declared but not
+    stored is only a note, because transformers loads without it.
+
+    Only `--load` finds a wrong mix of a hybrid model's block types, a size that the library computes with floats or
+    leaves at a default, or quantized weights without a `quantization_config`.
 
     Remedy: restore the config that was saved with these weights.
 
-    Fix: deletes such a `quantization_config`, if the values are no codes. For a known architecture, it also sets a
-    size that the shapes settle: no other key explains them, and no list in the config depends on it. It never sets the
-    heads, and it sets the width only if no other size is wrong, since the config may then be another model's.
+    Fix: deletes a leftover `quantization_config`, unless the values look like quantized codes. For a known
+    architecture, it also corrects a size if the shapes leave no doubt: no other key explains them, and no list in the
+    config depends on it. It never changes the number of heads. It changes the width only if every other size is right,
+    since the config may otherwise be another model's.
     """
     for component in model.anatomy.components:
         fit = model.anatomy.fit_of(component)
@@ -59,7 +63,7 @@ def config_mismatch(model: MeasuredModel) -> Iterator[Hit | Skip]:
 
 
 def _sizes_text(component: Component, checks: list[ConfigCheck]) -> str:
-    facts = [f"{each.key} is {each.config:,}, and the weights have {each.weights_text}" for each in checks]
+    facts = [f"{each.key} is {each.config:,}, but the weights have {each.weights_text}" for each in checks]
     return f"The {ModelConfig(component.config).noun}'s {'; its '.join(facts)}"
 
 
@@ -81,7 +85,7 @@ def _against_architecture(model: MeasuredModel, component: Component, fit: Fit) 
             yield model.hit(
                 [each.index for each in depth.extra],
                 f"{_sizes_text(component, checks)}: {numbered('block', blocks)} of {depth.stack} would not be loaded.",
-                _advice(component, "A loader drops the further blocks, with only a line in its log."),
+                _advice(component, "A loader drops the extra blocks, and only logs a warning."),
                 evidence=_evidence(checks),
                 fix=size_fix(component, fit.settled_depth(depth)),
             )
@@ -89,7 +93,11 @@ def _against_architecture(model: MeasuredModel, component: Component, fit: Fit) 
     if not wrong or fit.has_only_wrong_vocabulary:
         return
     checks = failed_checks(component, fit, fit.wrong_keys)
-    cause = _sizes_text(component, checks) if checks else f"The {ModelConfig(component.config).noun} gives other shapes"
+    cause = (
+        _sizes_text(component, checks)
+        if checks
+        else f"The {ModelConfig(component.config).noun} implies different shapes"
+    )
     yield model.hit(
         [each.placed.index for each in wrong],
         f"{cause}: {fit.describe(wrong[0])}.",
@@ -105,26 +113,26 @@ def _dropped_weights(model: MeasuredModel, component: Component, fit: Fit) -> It
         first, key = fit.switched_off[0]
         yield model.hit(
             [placed.index for placed, _ in fit.switched_off],
-            f"The config's {key} is {str(fit.sizes.values[key]).lower()}, so {fit.name} has no place for "
+            f"The config's {key} is {str(fit.sizes.values[key]).lower()}, so {fit.name} does not use "
             f"{counted(len(fit.switched_off), 'stored tensor')}, such as {first.tensor.name}.",
-            _advice(component, "A loader drops them, with only a line in its log."),
+            _advice(component, "A loader drops the unused tensors, and only logs a warning."),
         )
     anatomy = model.anatomy
     factors = [each.index for each in fit.strangers if anatomy.group_of(each.index).role in ADAPTER_FACTORS]
     if factors and not fit.renamed:
         yield model.hit(
             factors,
-            f"{fit.name} has no place for {counted(len(factors), 'LoRA factor')}, such as "
+            f"{fit.name} does not use {counted(len(factors), 'LoRA factor')}, such as "
             f"{model.tensors[factors[0]].name}.",
-            "A loader drops them, and the training with them. Merge the adapter, or save it as an adapter.",
+            "A loader drops these factors, so the fine-tuning is lost. Merge the adapter, or save it as an adapter.",
         )
     stated = ModelConfig(component.config).experts
     numbered_experts = (group for group in anatomy.groups_in(component) if group.pattern.count("*") > 1)
     held = {expert_count(anatomy, group.members[0]) or 0 for group in numbered_experts}
     # A multiple has a wrong router too, or else a set of experts for each kind of input.
     if stated and (more := [count for count in held if count > stated and count % stated]):
-        message = f"The config gives {stated:,} experts, and the weights have {max(more):,}."
-        yield Hit(message=message, advice=_advice(component, "A loader refuses them."))
+        message = f"The config gives {stated:,} experts, but the weights have {max(more):,}."
+        yield Hit(message=message, advice=_advice(component, "A loader refuses the extra experts."))
 
 
 def _against_common_sizes(model: MeasuredModel, component: Component) -> Iterator[Hit]:
@@ -139,7 +147,7 @@ def _against_common_sizes(model: MeasuredModel, component: Component) -> Iterato
     if checks:
         yield Hit(
             message=f"{_sizes_text(component, checks)}.",
-            advice=_advice(component, "A loader fails, or drops what is extra."),
+            advice=_advice(component, "A loader will fail, or drop the extra tensors."),
             severity="warning",
             evidence=_evidence(checks),
         )
@@ -162,9 +170,10 @@ def _plain_weights(model: MeasuredModel, component: Component) -> Iterator[Hit]:
         own = [i for group in groups if group.role in MATRICES for i in group.members if model.measurements.measured[i]]
         are_weights = own and median_low(model.stats["rms"][own]) < _CODES_RMS
         yield Hit(
-            message=f"The config says that the model is quantized{method and f' with {method}'}, and all "
+            message=f"The config says that the model is quantized{method and f' with {method}'}, but all "
             f"{counted(len(matrices), 'matrix', 'matrices')} are plain {dtypes}.",
-            advice="Delete quantization_config from config.json. A loader looks for codes that are not there.",
+            advice="Delete quantization_config from config.json. Otherwise a loader looks for quantized weights that "
+            "are not there.",
             severity="error" if method.lower() in _ALWAYS_PACKED else "warning",
             evidence={"quant_method": method},
             fix=EditConfig(component.prefix, dict.fromkeys(quantization_keys(component))) if are_weights else None,
@@ -180,14 +189,15 @@ def _absent_parts(model: MeasuredModel, component: Component, fit: Fit | str) ->
         for tower in config.towers:
             if not any(names_a_tower(group.pattern) for group in groups):
                 yield Hit(
-                    message=f"The config has a {tower}, and no tensor belongs to that tower.",
-                    advice="Only the language model was saved. Copy the tower from the base model, or save the whole.",
+                    message=f"The config has a {tower}, but no tensor belongs to that tower.",
+                    advice="Only the language model was saved. Copy the tower from the base model, or save again.",
                     severity="warning",
                 )
     if config.prediction_layers and stacks and not any(names_a_prediction_head(group.pattern) for group in groups):
         yield Hit(
             message=f"The {config.noun} declares {counted(config.prediction_layers, 'layer')} for multi-token "
-            "prediction, and none is stored.",
-            advice="The model loads without it. For speculative decoding with it, copy it from the base model.",
+            "prediction, but none is stored.",
+            advice="The model still loads. If you need these layers for speculative decoding, copy them from the "
+            "base model.",
             severity="info",
         )

@@ -28,20 +28,24 @@ class OpenedFiles(Protocol):
 
 _DAMAGE_ADVICE = {
     DefectKind.TRUNCATED: (
-        "The download or the save was interrupted, or the disk filled up. Fetch or save this file again."
+        "The download or the save was interrupted, or the disk filled up. Download or save this file again."
     ),
     DefectKind.LFS_POINTER: "The repository was cloned without its large files. Run `git lfs pull` in it.",
     DefectKind.WEB_PAGE: (
-        "A download saved the server's reply. Check the URL and your access, and fetch the file again."
+        "The download saved an error page instead. Check the URL and your access, and download the file again."
     ),
-    DefectKind.CHECKSUM: "Its bytes changed after it was written. Delete it, and fetch or copy it again.",
+    DefectKind.CHECKSUM: "The file changed after it was written. Download or copy it again.",
     DefectKind.MALFORMED: (
-        "Fetch or save this file again. If a new copy is the same, the program that wrote it is at fault."
+        "Download or save this file again. If a new copy is the same, the program that wrote it is at fault."
     ),
 }
 _INDEX_ADVICE = {
-    DefectKind.STALE_INDEX: "They come from different saves. Save again into an empty folder, or rebuild the index.",
-    DefectKind.BAD_SHARD_NAME: "A shard must lie in the index's folder. Correct the index, and distrust its origin.",
+    DefectKind.STALE_INDEX: (
+        "The index and the shards come from different checkpoints. Always save into an empty folder."
+    ),
+    DefectKind.BAD_SHARD_NAME: (
+        "Shards must be in the same folder as the index. Correct the index, and treat its source as untrusted."
+    ),
 }
 
 
@@ -117,7 +121,7 @@ def damaged_file(opened: OpenedFiles) -> Iterator[Hit]:
     whose sizes or offsets are impossible; with `--verify`, a wrong checksum too. Loaders fail on these with errors
     that name no file. The tensors that are still whole, and the other shards, are checked as usual.
 
-    Remedy: fetch or save that one file again.
+    Remedy: download or save that one file again.
 
     Fix: rebuilds a damaged index. `--from` takes the tensors that a file has lost from another checkpoint.
     """
@@ -130,15 +134,17 @@ def damaged_file(opened: OpenedFiles) -> Iterator[Hit]:
     fix="donor",
 )
 def missing_shard(opened: OpenedFiles) -> Iterator[Hit]:
-    """A shard that the index or the numbering calls for is absent.
+    """A shard is missing, although the index or the other shards' numbers call for it.
 
-    Some loaders skip it without a word, and serve a model that is partly random.
+    Some loaders skip it silently, and serve a model that is partly random.
 
-    Remedy: fetch the missing file, or go back to a checkpoint whose save finished.
+    Remedy: download the missing file, or go back to a checkpoint that was saved completely.
 
     Fix: `--from` takes its tensors from another checkpoint.
     """
-    advice = {DefectKind.MISSING_SHARD: "Fetch what is missing. If a save was cut short, use an earlier one."}
+    advice = {
+        DefectKind.MISSING_SHARD: "Download the missing files. If saving was interrupted, use an earlier checkpoint."
+    }
     return _hits(opened, advice, lambda checkpoint, defect: Restore(defect) if checkpoint.tensors else None)
 
 
@@ -169,14 +175,14 @@ def index_mismatch(opened: OpenedFiles) -> Iterator[Hit]:
             files = [original.path, copy.path]
             yield Hit(
                 message=f"{copy.name} is in both {' and '.join(map(os.path.basename, files))}; the copies {state}.",
-                advice="Shards of an earlier save were reused. Save again into an empty folder.",
+                advice="The folder mixes shards of two checkpoints. Always save into an empty folder.",
                 tensors=[copy.name],
                 files=files,
                 plural=f"tensors are stored twice, and their copies {state}",
                 fix=Rewrite("Kept one copy of what was stored twice.") if state == "are equal" else Restore(),
             )
     yield from _hits(opened, _INDEX_ADVICE, _fix_for_index)
-    advice = {DefectKind.NO_INDEX: "transformers and diffusers need the index to load them."}
+    advice = {DefectKind.NO_INDEX: "transformers and diffusers need an index to load the shards."}
     for hit in _hits(opened, advice, lambda _, defect: Rewrite("Joined the shards that had no index.", defect)):
         hit.severity = "info"
         yield hit
@@ -188,7 +194,7 @@ def unsafe_pickle(opened: OpenedFiles) -> Iterator[Hit]:
 
     That means one that starts a process, evaluates code, or opens files or connections. tfdebug itself imports and
     runs nothing from a pickle. Other classes and functions that a file names are listed in a note. No list of dangers
-    is complete, so silence does not mean that a file is safe to load.
+    is complete, so a clean report does not mean that a file is safe to load.
 
     Remedy: do not load it. If you did, treat that machine as compromised.
 
@@ -221,14 +227,15 @@ def external_link(opened: OpenedFiles) -> Iterator[Hit]:
 def bad_scale(opened: OpenedFiles) -> Iterator[Hit]:
     """A quantized weight's scales are missing, zero or not finite.
 
-    Experts that calibration never reached get none, and the model then fails only on the prompts that are routed to
-    them.
+    Experts that calibration never reached get no scales, and the model then fails only on the prompts that are routed
+    to them. A zero scale is allowed for a group whose codes are zero too. Any other missing part of a quantized weight
+    is also reported, such as codes that the other layers or experts have.
 
     Remedy: calibrate again on wider data, or leave those modules unquantized.
 
     Fix: `--from` takes the weight, with its scales, from another checkpoint that is quantized alike.
     """
-    advice = {DefectKind.BAD_SCALE: "Calibrate again on wider data, or leave these modules unquantized."}
+    advice = {DefectKind.BAD_SCALE: "Calibrate again on more varied data, or leave these modules unquantized."}
     for hit in _hits(opened, advice, lambda *_: Restore()):
         hit.plural = "quantized weights have bad scales"
         yield hit

@@ -22,7 +22,7 @@ _DROPPED_ADVICE = (
     "A load with strict=False would leave these weights random. Saving may have mistaken views of one flat buffer "
     "for tied weights. Save again from a gathered, cloned state dict."
 )
-_EXPERTS_ADVICE = "Ranks may have saved their experts over each other's. Return to an earlier checkpoint."
+_EXPERTS_ADVICE = "The ranks may have overwritten each other's experts when saving. Return to an earlier checkpoint."
 _MAX_NAMED = 10_000
 """The limit on the absent names in a hit, since a config may claim any number of blocks."""
 
@@ -35,13 +35,16 @@ _MAX_NAMED = 10_000
     fix="donor",
 )
 def missing_tensor(model: MeasuredModel) -> Iterator[Hit]:
-    """The config calls for tensors that are absent (an error), or a block lacks what its siblings have (a warning).
+    """The config calls for tensors that are missing (an error), or a block lacks what the others have (a warning).
 
-    For a known class of transformers, every tensor that it needs is looked for. Any other architecture that a config
-    or a GGUF file declares needs an output projection in its attention, both halves of its feed-forward layers and a
-    final norm. The config also gives the number of blocks and experts, whether the head is tied, and an adapter's
-    `modules_to_save`. Among siblings, a block that has other tensors instead (a hybrid stack) is
-    fine, and so are modules that are left out at the ends of a stack or at a steady beat.
+    For a known transformers class, every tensor that the class needs must be there, except a pooler, a mask embedding,
+    a whole pre-training head, or the head of a sentence-transformers model. Any other architecture that a config or a
+    GGUF file declares needs an output projection in its attention, both halves of its feed-forward layers and a final
+    norm. The config also gives the number of blocks and experts, whether the head is tied, and an adapter's
+    `modules_to_save`.
+
+    Blocks are also compared with each other. A block that has different tensors instead, as in a hybrid model, is fine.
+    So are modules that are left out at the ends of a stack or at regular intervals.
 
     Remedy: save a gathered, cloned state dict, or recover the tensors from a full checkpoint.
 
@@ -104,13 +107,13 @@ def _missing_blocks(model: MeasuredModel, component: Component, levels: list[Lev
     depths = list(ModelConfig(component.config).depths)
     if depths and model.anatomy.vocabulary_of(component) and not any(level.has_matrices for level in levels):
         if not _is_ungathered(model, component):
-            message = f"The config's {depths[0].key} is {depths[0].blocks}, and no block holds a matrix."
+            message = f"The config's {depths[0].key} is {depths[0].blocks}, but no block holds a matrix."
             yield Hit(message=message, advice=_DROPPED_ADVICE)
         return
     short = {level.prefix: (level, depth) for depth in depths if (level := _short_stack(model, stacks, depth, depths))}
     for level, depth in short.values():
         absent = [block for block in range(min(depth.blocks, _MAX_NAMED)) if (block,) not in level.contents]
-        message = f"The config's {depth.key} is {depth.blocks}, and {level.prefix} lacks {numbered('block', absent)}."
+        message = f"The config's {depth.key} is {depth.blocks}, but {level.prefix} lacks {numbered('block', absent)}."
         yield _absent_units(level, [(block,) for block in absent], message, demanded=True)
     for level in stacks:
         present = sorted(block for (block,) in level.contents)
@@ -119,7 +122,7 @@ def _missing_blocks(model: MeasuredModel, component: Component, levels: list[Lev
             absent = sorted(set(range(present[0], present[-1])) - set(present))
             if absent and not is_periodic(absent):
                 message = (
-                    f"{level.prefix} runs from {present[0]} to {present[-1]}, and lacks {numbered('block', absent)}."
+                    f"{level.prefix} runs from {present[0]} to {present[-1]}, but lacks {numbered('block', absent)}."
                 )
                 yield _absent_units(level, [(block,) for block in absent], message, demanded=False)
 
@@ -168,7 +171,7 @@ def _short_stages(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
         if not others and counts[stage] < stages[stage]:
             absent = [block for block in range(min(stages[stage], _MAX_NAMED)) if (stage, block) not in level.contents]
             message = (
-                f"The config's depths are {stages}, and {level.name_of((stage,))} lacks {numbered('block', absent)}."
+                f"The config's depths are {stages}, but {level.name_of((stage,))} lacks {numbered('block', absent)}."
             )
             yield _absent_units(level, [(stage, block) for block in absent], message, demanded=True)
             return
@@ -181,7 +184,7 @@ def _missing_stacked_experts(model: MeasuredModel, component: Component) -> Iter
     for index in (index for group in groups for index in group.members):
         name, shape = model.tensors[index].name, model.tensors[index].shape
         if wanted and len(shape) == 3 and 0 < shape[0] < wanted and "shared" not in name:
-            message = f"{name} holds {counted(shape[0], 'expert')}, and the config gives {wanted:,}."
+            message = f"{name} holds {counted(shape[0], 'expert')}, but the config gives {wanted:,}."
             yield model.hit(index, message, _EXPERTS_ADVICE, plural="tensors hold too few experts")
 
 
@@ -200,7 +203,7 @@ def _missing_experts(config: ModelConfig, levels: list[Level]) -> Iterator[Hit]:
             absent = [(b, e) for b in short[:100] for e in range(min(wanted, _MAX_NAMED)) if e not in held[b]]
             source = "The config gives" if config.experts else "Most blocks have"
             found = f"{level.prefix} has {len(held[short[0]]):,} in {numbered('block', short)}"
-            message = f"{source} {wanted:,} experts, and {found}."
+            message = f"{source} {wanted:,} experts, but {found}."
             hit = _absent_units(level, list(absent), message, demanded=bool(config.experts))
             hit.advice = _EXPERTS_ADVICE
             yield hit
@@ -223,12 +226,12 @@ def _missing_vocabulary(model: MeasuredModel, component: Component) -> Iterator[
     needs_head = config.has_vocabulary_head and not component.is_embedder
     if not tables and (not has_head or (config.ties_embeddings is False and all(g.role is Role.HEAD for g in sized))):
         yield Hit(
-            message=f"The config gives a vocabulary of {max(config.vocabulary_sizes):,}, and no tensor embeds it.",
+            message=f"The config has a vocabulary of {max(config.vocabulary_sizes):,}, but no embedding is stored.",
             advice=_DROPPED_ADVICE,
         )
     elif tables and not has_head and config.ties_embeddings is False and needs_head:
         yield Hit(
-            message="The config says that the head is not tied to the embedding, and no head is stored.",
+            message="The config says that the head is not tied to the embedding, but no head is stored.",
             advice="If they were tied in training, set tie_word_embeddings to true. Otherwise the head is lost.",
             tensors=[f"{component.prefix}lm_head.weight"],
             fix=Restore(),
@@ -246,7 +249,7 @@ def _missing_feed_forward(model: MeasuredModel, component: Component) -> Iterato
     fits_config = config.widths & model.anatomy.sizes_in(groups)
     if fits_config and widest <= max(config.widths) and not _is_ungathered(model, component):
         yield Hit(
-            message=f"The config's feed-forward size is {size:,}, and no block has such a layer.",
+            message=f"The config's feed-forward size is {size:,}, but no block has such a layer.",
             advice=_DROPPED_ADVICE,
         )
 
@@ -263,11 +266,11 @@ def _missing_among_siblings(levels: list[Level], *, has_depth: bool, is_known: b
             is_demanded = (gap.has_no_matrix and has_depth) or (is_known and level.holds_experts)
             names = [level.name_of(gap.unit, part) for part in gap.parts]
             yield Hit(
-                message=f"{listed(names, most=2)} {'is' if len(names) == 1 else 'are'} absent, unlike in "
+                message=f"{listed(names, most=2)} {'is' if len(names) == 1 else 'are'} missing, but present in "
                 f"{counted(gap.siblings, 'other expert' if level.holds_experts else 'other block')}.",
                 advice=_DROPPED_ADVICE,
                 tensors=names,
                 severity="error" if is_demanded else "warning",
-                plural="tensors are absent from some blocks",
+                plural="tensors are missing from some blocks",
                 fix=Restore(),
             )

@@ -16,10 +16,10 @@ from tfdebug.analyzers.model.roles import MATRICES, Role, module_of, names_atten
 from tfdebug.loaders.tensors.checkpoint import Component
 
 _RANDOM_ADVICE = (
-    "transformers fills what is absent with random values, with only a line in its log. Save again from the whole "
+    "transformers fills missing weights with random values, and only logs a warning. Save again from the whole "
     "model, or recover the tensors from a full checkpoint."
 )
-_CONVERT_ADVICE = "llama.cpp refuses this file. Convert the model again, from a checkpoint that is whole."
+_CONVERT_ADVICE = "llama.cpp refuses this file. Convert the model again, from a complete checkpoint."
 
 _QUERY = re.compile(r"(attn_|to_|w)?q(kv)?|q(kv)?_proj|query(_key_value)?")
 _KEY_OR_VALUE = re.compile(r"(attn_|to_|w)?[kv]|[kv]_proj|key|value")
@@ -53,7 +53,7 @@ def absent_from_architecture(component: Component, fit: Fit) -> Iterator[Hit]:
         with_it = [each for each in absent if is_gone and each.stack == OUTSIDE and each.name.startswith(f"{tower}.")]
         absent = [each for each in absent if each not in with_it]
         yield Hit(
-            message=f"The {config.noun}'s {depth.key} is {depth.stated:,}, and {depth.stack} lacks "
+            message=f"The {config.noun}'s {depth.key} is {depth.stated:,}, but {depth.stack} lacks "
             f"{numbered('block', depth.absent)}.",
             advice=advice,
             tensors=[*depth.absent_names, *(each.name for each in with_it)],
@@ -101,7 +101,7 @@ def absent_by_role(model: MeasuredModel, component: Component) -> Iterator[Hit]:
     has_pre_norms = any(module_of(group.pattern) in _PRE_NORMS for members in stacks.values() for group in members)
     has_norm = any(not group.stack and (group.role is Role.NORM_GAIN or "norm" in group.pattern) for group in groups)
     if has_pre_norms and not has_norm and model.anatomy.vocabulary_of(component):
-        lacks.append("the blocks normalise their inputs, and no norm follows the last of them")
+        lacks.append("the final norm after the last block is missing")
     if config.gguf_architecture and has_norm:
         for stack, members in stacks.items():
             norms = {module_of(group.pattern) for group in members if "norm" in group.pattern}

@@ -54,12 +54,12 @@ def empty_tensor(model: MeasuredModel) -> Iterator[Hit]:
         has_real_peers = len(usual) > 1 and 0 not in usual and _is_within_a_block(pattern)
         is_placeholder = all_placeholders or 0 in tensor.shape or model.anatomy.is_token_table(index)
         if has_real_peers or (is_placeholder and is_parameter(pattern)):
-            contrast = f", where its peers have {list(usual)}" if has_real_peers else ""
+            contrast = f", but its peers have {list(usual)}" if has_real_peers else ""
             yield model.hit(
                 index,
                 f"{tensor.name} has shape {list(tensor.shape)}{contrast}.",
-                "ZeRO-3 or FSDP placeholders were saved in place of the weights. Keep the sharded checkpoint, rebuild "
-                "from it with `tfdebug export`, and do not load with ignore_mismatched_sizes.",
+                "ZeRO-3 or FSDP placeholders were saved in place of the weights. Rebuild the model from the sharded "
+                "checkpoint with `tfdebug export`. Do not load this one with ignore_mismatched_sizes.",
                 plural="tensors are empty placeholders",
                 fix=Restore(),
             )
@@ -137,9 +137,9 @@ def _bias_shape(anatomy: Anatomy, index: int) -> Shape | None:
 def _describe_expected(count: int, whole: Shape | None) -> str:
     """Describes the shape that a flat tensor should have, and the world size that its length suggests."""
     if whole is None:
-        return ", where a matrix belongs"
+        return ", but should be a matrix"
     ranks = round(prod(whole) / max(count, 1))
-    return f", where {list(whole)} belongs" + (f"; that suggests a world size of {ranks}" if ranks > 1 else "")
+    return f", but should be {list(whole)}" + (f"; that suggests a world size of {ranks}" if ranks > 1 else "")
 
 
 def _odd_one_out(model: MeasuredModel, component: Component) -> Iterator[Hit]:
@@ -161,10 +161,13 @@ def _odd_one_out(model: MeasuredModel, component: Component) -> Iterator[Hit]:
         if is_suspect and not others:
             tensor = model.tensors[index]
             usual = anatomy.usual_shape(anatomy.group_of(index).pattern)
-            message = f"{tensor.name} has shape {list(tensor.shape)}, where all its peers have {list(usual)}."
+            message = f"{tensor.name} has shape {list(tensor.shape)}, but all its peers have {list(usual)}."
             if tensor.shape == usual[::-1]:
                 yield model.hit(
-                    index, message, "It was saved transposed. Check the conversion.", plural="tensors are transposed"
+                    index,
+                    message,
+                    "The tensor was saved transposed. Check the conversion.",
+                    plural="tensors are transposed",
                 )
             else:
                 yield _slice_hit(model, index, message)
@@ -176,7 +179,7 @@ def _odd_blocks(model: MeasuredModel, fit: Fit) -> Iterator[Hit]:
         blocks = sorted({each.placed.block or 0 for each in odd})
         yield model.hit(
             [each.placed.index for each in odd],
-            f"In {numbered('block', blocks)}, {fit.describe(odd[0])}. Its peers elsewhere fit the config.",
+            f"In {numbered('block', blocks)}, {fit.describe(odd[0])}. The other blocks fit the config.",
             "A loader refuses these shapes. The blocks come from another model, or were pruned or saved in slices.",
         )
 
@@ -196,7 +199,7 @@ def _against_bias(model: MeasuredModel, component: Component) -> Iterator[Hit]:
             tensor = model.tensors[index]
             bias = _bias_shape(anatomy, index)
             if bias and len(bias) == 1 and bias[0] not in tensor.shape and (*bias, *tensor.shape[1:]) in shapes:
-                message = f"{tensor.name} has shape {list(tensor.shape)}, and its bias has {bias[0]:,} values."
+                message = f"{tensor.name} has shape {list(tensor.shape)}, but its bias has {bias[0]:,} values."
                 yield _slice_hit(model, index, message)
 
 

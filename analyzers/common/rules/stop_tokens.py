@@ -23,9 +23,10 @@ _COMMENT = re.compile(r"\{#[^{]*?#\}")
 def stop_token_mismatch(model: MeasuredModel) -> Iterator[Hit]:
     """The chat template ends a turn with a token on which generation does not stop.
 
-    The model then writes on past its answer, until it reaches the limit on length. The stop tokens are the
-    `eos_token_id` of the generation config, or else of the config. The template is searched, never run, and passes if
-    a stop token ends a turn in it or starts the next. A base model that ships a chat template draws this too.
+    The model then keeps generating after its answer, until it reaches the length limit. The stop tokens are the
+    `eos_token_id` of the generation config, or else of the config. The template is searched, never run, and passes if a
+    stop token ends a turn in it or starts the next. A template with no end-of-turn token, such as GLM's, is not
+    checked. A base model that ships a chat template also gets this warning.
 
     Remedy: add the token to `eos_token_id` in generation_config.json.
     """
@@ -42,11 +43,11 @@ def stop_token_mismatch(model: MeasuredModel) -> Iterator[Hit]:
         starts = [token for token in written if _STARTS_THE_NEXT_TURN.search(tokenizer.tokens[token])]
         if stops and ends and stops.isdisjoint(ends + starts):
             yield Hit(
-                message=f"The chat template ends a turn with {tokenizer.describe(ends[0])}, and generation stops only "
+                message=f"The chat template ends a turn with {tokenizer.describe(ends[0])}, but generation stops only "
                 f"on {listed([tokenizer.describe(token) for token in sorted(stops)])}, as "
                 f"{GENERATION_CONFIG if stated else MODEL_CONFIG} says.",
                 advice=f"Set eos_token_id to {[ends[0], *sorted(stops)[:8]]} in {GENERATION_CONFIG}, or the model "
-                "writes on past its answer. A base model that is not meant for chat needs no template.",
+                "will keep generating after its answer. A base model that is not meant for chat needs no template.",
                 evidence={"turn_end": ends[0], "stops": sorted(stops)},
             )
 

@@ -19,9 +19,7 @@ from tfdebug.loaders.checkpoints.configs import GENERATION_CONFIG, MODEL_CONFIG,
 from tfdebug.loaders.checkpoints.tokenizer import Tokenizer
 from tfdebug.loaders.tensors.checkpoint import Component
 
-_RESIZE_ADVICE = (
-    "Resize the embedding, or restore the tokenizer that belongs to it. Editing the config only moves the error."
-)
+_RESIZE_ADVICE = "Resize the embedding, or restore the matching tokenizer. Editing the config alone will not help."
 _TRAIN_ADVICE = "Initialise these rows (to the mean of the others, say) and train the embedding and the head."
 _RESERVED = re.compile(r"[<\[].*(unused|reserved|extra_id|pad|dummy|placeholder|0x[0-9a-f]{2}).*[>\]]", re.IGNORECASE)
 
@@ -43,11 +41,11 @@ def _token_tables(model: MeasuredModel, component: Component) -> list[int]:
 
 @rule("error", "warning", "info", needs=[needs_unpartitioned], fix="safe")
 def vocab_mismatch(model: MeasuredModel) -> Iterator[Hit | Skip]:
-    """The tokenizer can produce an id that has no embedding row, or the config gives another size than the table has.
+    """The tokenizer can produce an id that has no embedding row, or the config gives the wrong vocabulary size.
 
-    Rows that the tokenizer does not use are fine, since tables are padded for speed. One special token without a row
-    gets only a note, if nothing uses it to start, stop or pad, and the config agrees with the table. A start or stop
-    id that a config puts beyond the table is a warning, and the model's own padding id an error.
+    Rows that the tokenizer does not use are fine, since embeddings are padded for speed. One special token without a
+    row is only a note, if it is not a start, stop or padding token and the config agrees with the embedding. A start or
+    stop id beyond the embedding is a warning, and a padding id beyond it is an error.
 
     Remedy: resize the embedding, or restore the right tokenizer.
 
@@ -76,7 +74,7 @@ def _against_sizes(model: MeasuredModel, component: Component, tables: list[int]
         tokens = listed([tokenizer.describe(token) for token in beyond[:3]]) + (", ..." if len(beyond) > 3 else "")
         yield model.hit(
             largest,
-            f"{', '.join(sizes)}, and the tokenizer needs {beyond[-1] + 1:,}: {counted(len(beyond), 'token')} "
+            f"{' and '.join(sizes)}, but the tokenizer needs {beyond[-1] + 1:,}: {counted(len(beyond), 'token')} "
             f"{'has' if len(beyond) == 1 else 'have'} no row ({tokens}).",
             "It matters only if that token is fed to the model." if harmless else _RESIZE_ADVICE,
             severity="info" if harmless else "error",
@@ -89,7 +87,7 @@ def _against_sizes(model: MeasuredModel, component: Component, tables: list[int]
     if declared and not any(_fits(model.tensors[index].shape[0], declared) for index in tables):
         yield model.hit(
             largest,
-            f"{name} has {rows:,} rows, and the {noun}'s vocabulary size is {listed(sorted(declared))}.",
+            f"{name} has {rows:,} rows, but the {noun}'s vocabulary size is {listed(sorted(declared))}.",
             "Loading will fail. Restore the config that belongs to these weights.",
             evidence=evidence,
             fix=size_fix(component, fit.settled_sizes) if isinstance(fit, Fit) else None,
@@ -132,8 +130,8 @@ def _special_ids(model: MeasuredModel, component: Component, tables: list[int]) 
         facts = [f"{key} is {token:,} in {listed(files)}" for (key, token), files in beyond.items()]
         pads_beyond = not config.gguf_architecture and any(token >= rows for token in config.token_ids("pad"))
         yield Hit(
-            message=f"The vocabulary has {rows:,} tokens, and {listed(facts)}.",
-            advice="Set the ids that the tokenizer has. The model cannot take in such a token, and never stops on one.",
+            message=f"The vocabulary has {rows:,} tokens, but {listed(facts)}.",
+            advice="Use the tokenizer's own ids. The model can neither read nor generate an id outside its vocabulary.",
             severity="error" if pads_beyond else "warning",
             evidence={"rows": rows} | dict(beyond.keys()),
         )

@@ -22,9 +22,9 @@ _DOUBLED = "model."
 def wrapper_prefix(model: MeasuredModel) -> Iterator[Hit]:
     """The names carry a wrapper's prefix: torch.compile, DDP, FSDP, a doubled `model.`, or an unmerged PEFT model.
 
-    A strict load fails on every key. A lenient one matches none, and leaves the model random. It is an error where a
-    config declares the architecture or a PEFT adapter, and so decides the names. For a known architecture, any prefix
-    that hides its names is found. A trainer's save to resume from may hold an unmerged PEFT model.
+    A strict load fails on every key. A lenient one matches none, and leaves the model random. This is an error if a
+    config declares the architecture or a PEFT adapter, because the names are then fixed. For a known architecture, any
+    unexpected prefix is found. A checkpoint that a trainer wrote to resume from may hold an unmerged PEFT model.
 
     Remedy: remove the prefix, or save the inner module. A PEFT model has to be merged, not renamed.
 
@@ -98,12 +98,13 @@ def _rename_hit(
     if clash:
         advice = f"Removing {removal} would give two tensors the name {clash}. Save the inner module instead."
     else:
-        advice = f"Remove {removal} from the names; no two of them then collide."
+        advice = f"Remove {removal} from the names."
     prefix = model.anatomy.group_of(first).component.prefix
     full_names = {prefix + names[index]: prefix + renamed[index] for index in changed}
     return model.hit(
         changed,
-        f"A wrapper's prefix is in {counted(len(changed), 'name')}: {names[first]} should be {renamed[first]}.",
+        f"{counted(len(changed), 'tensor name has', 'tensor names have')} a wrapper's prefix: {names[first]} should "
+        f"be {renamed[first]}.",
         advice,
         severity=severity,
         evidence={"remove": [*parts, lead] if lead else parts, "collides": clash is not None},

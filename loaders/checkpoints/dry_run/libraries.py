@@ -98,7 +98,9 @@ def _load_transformers(blueprint: Blueprint, state: _State, outcome: Outcome) ->
     model_type = str(blueprint.config.get("model_type"))
     outcome.class_name = model_class.__name__
     if (picked := _picked_by_auto(model_class, blueprint)) is None:
-        outcome.refusal = _one_line(f"its Auto classes have nothing like {outcome.class_name} for a {model_type} model")
+        outcome.refusal = _one_line(
+            f"its Auto classes have no equivalent of {outcome.class_name} for a {model_type} model"
+        )
         return
     if picked is not model_class:
         model_class, outcome.saved_as, outcome.class_name = picked, outcome.class_name, picked.__name__

@@ -99,7 +99,7 @@ def _blueprint(component: Component, base: Checkpoint | None, pipeline: Pipeline
     if (library := _library_of(component)) is None:
         if component.is_adapter:
             raise _NotCheckedError("only PEFT's adapters are loaded; --base alone checks this one")
-        raise _NotCheckedError("no config of transformers, diffusers or PEFT goes with these weights")
+        raise _NotCheckedError("these weights have no transformers, diffusers or PEFT config")
     if library == "peft":
         return Blueprint(library, component.config, base=_blueprint_of_base(base))
     blueprint = Blueprint(library, component.config, generation_config=read_generation_config(component))
@@ -114,11 +114,11 @@ def _blueprint(component: Component, base: Checkpoint | None, pipeline: Pipeline
 
 def _blueprint_of_base(base: Checkpoint | None) -> Blueprint:
     if base is None:
-        raise _NotCheckedError("an adapter loads only onto a model; name that with --base")
+        raise _NotCheckedError("an adapter needs a base model to load; name one with --base")
     if len(base.components) > 1:
         raise _NotCheckedError("PEFT adapts one model; give --base the folder of that part of the pipeline")
     if _library_of(base.components[0]) not in ("transformers", "diffusers"):
-        raise _NotCheckedError("no config of transformers or diffusers goes with the base")
+        raise _NotCheckedError("the base model has no transformers or diffusers config")
     return _blueprint(base.components[0], None, read_pipeline(base))
 
 
@@ -142,5 +142,5 @@ def _why_not_found(checkpoint: Checkpoint, component: Component, library: Librar
     if is_picked and (index or not found.sharded):
         return None
     if names_within(checkpoint.passed_over):
-        raise _NotCheckedError(f"{library} would read other files of the folder than {name}")
-    return f"it looks for {stem}.safetensors or {stem}.safetensors.index.json, and the folder has {name}"
+        raise _NotCheckedError(f"{library} would load a different file from this folder, not {name}")
+    return f"it looks for {stem}.safetensors or {stem}.safetensors.index.json, but the folder has {name}"

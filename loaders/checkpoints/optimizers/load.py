@@ -15,7 +15,7 @@ from tfdebug.loaders.checkpoints.optimizers.files import tag_of
 from tfdebug.loaders.checkpoints.optimizers.megatron import add_megatron_state
 from tfdebug.loaders.checkpoints.optimizers.models import are_alike, has_first_model, models_beside, models_within
 from tfdebug.loaders.checkpoints.optimizers.state import OptimizerState, StoredModel, StoredOptimizer, Tag
-from tfdebug.loaders.checkpoints.optimizers.state_dicts import add_state_dict, describe_live, dicts_with_groups
+from tfdebug.loaders.checkpoints.optimizers.state_dicts import add_state_dict, dicts_with_groups
 from tfdebug.loaders.checkpoints.stated_steps import TRAINER_STATE
 from tfdebug.loaders.errors import DamagedFileError, TfdebugError
 from tfdebug.loaders.formats.json_files import read_json_object
@@ -24,6 +24,7 @@ from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.extents import expecting_all_of
+from tfdebug.loaders.tensors.in_memory import describe_live
 from tfdebug.loaders.tensors.learned import floating, optimizer_tensors
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor
@@ -183,7 +184,10 @@ def _why_no_state(state: OptimizerState) -> str:
     if state.optimizers:
         return "its optimizer keeps no state, or has taken no step"
     if any(".bucket_idx_" in tensor.name for each in state.checkpoints for tensor in each.other_tensors):
-        return "Megatron saved its optimizer as padded buckets, which are not read; a fully reshardable save is"
+        return (
+            "Megatron saved its optimizer as padded buckets, which are not read; save it in the fully reshardable "
+            "format"
+        )
     return "holds no optimizer state"
 
 

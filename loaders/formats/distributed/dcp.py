@@ -86,7 +86,7 @@ class _FolderReader:
         present = [name for name in expected if name not in absent]
         if absent or not present:
             lacking = sorted(absent) if present else [METADATA]
-            self.found.defects.append(ranks.missing_files_defect(self._folder, lacking, "so the save did not finish"))
+            self.found.defects.append(ranks.missing_files_defect(self._folder, lacking, "so saving did not finish"))
         return present
 
     def _add_metadata(self, file_name: str) -> None:

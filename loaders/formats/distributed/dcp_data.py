@@ -95,7 +95,7 @@ class DataFiles:
             raise NotReadError(f"its chunks are encoded ({extent.encoding})")
         data.bytes_listed += extent.size
         if data.bytes_listed > file.size:
-            raise DamagedFileError("the metadata gives the same bytes of it to several chunks")
+            raise DamagedFileError("the metadata assigns the same bytes to several chunks")
         if dtype and data.safetensors is None and not data.is_torch:
             _find_safetensors(data, file, extent.offset)
         if dtype and data.safetensors is not None:
@@ -104,7 +104,9 @@ class DataFiles:
             try:
                 value = data.reader.read(file, extent.offset, extent.size)
             except (DamagedFileError, UnreadableDataError) as error:
-                raise DamagedFileError(f"the chunk of {name} at byte {extent.offset:,} is not a torch save") from error
+                raise DamagedFileError(
+                    f"the chunk of {name} at byte {extent.offset:,} is not in torch.save's format"
+                ) from error
         if dtype is None:
             return value
         if isinstance(value, Tensor) and value.unreadable not in (None, DAMAGED):
@@ -128,7 +130,7 @@ class DataFiles:
         if absent:
             lost = dict.fromkeys(name for names in absent.values() for name in names)
             checkpoint.defects.append(
-                ranks.missing_files_defect(self._folder, list(absent), "by the metadata's list", lost)
+                ranks.missing_files_defect(self._folder, list(absent), "according to the metadata", lost)
             )
 
 

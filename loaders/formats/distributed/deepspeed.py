@@ -59,7 +59,7 @@ def load(folder: str) -> Checkpoint:
         folder, names = target, list_folder(target)
     files = [_read(folder, name) for name in names if _STATES.fullmatch(name)]
     if not files:
-        raise TfdebugError(f"{folder}: holds no files of a DeepSpeed save; name it directly if it holds other weights")
+        raise TfdebugError(f"{folder}: holds no DeepSpeed checkpoint files; name it directly if it holds other weights")
     files.sort(key=lambda file: (file.is_optimizer, file.rank or ()))
     if fs.is_folder(os.path.join(folder, universal.FOLDER)) and not any(file.is_optimizer for file in files):
         checkpoint = _universal(folder, files)
@@ -209,4 +209,8 @@ def _missing_files(folder: str, files: list[_File], *, has_optimizers: bool = Tr
             absent.append(f"{prefix}mp_rank_{model:02}_model_states.pt")
         if (data, model) not in optimizers and uses_zero and has_optimizers:
             absent.append(f"{precision}zero_pp_rank_{data}_mp_rank_{model:02}_optim_states.pt")
-    return [ranks.missing_files_defect(folder, absent, f"from a save by {len(expected):,} ranks")] if absent else []
+    return (
+        [ranks.missing_files_defect(folder, absent, f"from a checkpoint saved by {len(expected):,} ranks")]
+        if absent
+        else []
+    )

@@ -31,7 +31,7 @@ def load(folder: str) -> Checkpoint:
         return dcp.load(folder)
     numbered = {tuple(map(int, found[1].split("_"))): name for name in names if (found := _RANK_FOLDER.fullmatch(name))}
     if not numbered:
-        raise TfdebugError(f"{folder}: holds neither Megatron's rank folders nor a torch_dist save")
+        raise TfdebugError(f"{folder}: holds neither Megatron's rank folders nor a torch_dist checkpoint")
     return _load_ranks(folder, dict(sorted(numbered.items())))
 
 
@@ -60,7 +60,7 @@ def _load_ranks(folder: str, numbered: dict[ranks.Rank, str]) -> Checkpoint:
     )
     absent += _absent_folders(with_model, arguments if isinstance(arguments, dict) else {})
     if absent:
-        whole.defects.append(ranks.missing_files_defect(folder, absent, "by the number of ranks that saved"))
+        whole.defects.append(ranks.missing_files_defect(folder, absent, "judging by the number of ranks"))
     whole.defects = ranks.without_repeated_notes(whole.defects)
     return whole
 

@@ -38,10 +38,12 @@ class ParameterGroup(Struct, frozen=True):
             min_size = size if self.is_stage_3 else min(size, total - rank * size)  # padding at the end may be left out
             if len(partition.shape) != 1 or not min_size <= partition.count <= size:
                 raise PartitionError(
-                    f"rank {rank} holds {partition.count:,} values, where its share is {max(min_size, 0):,}"
+                    f"rank {rank} holds {partition.count:,} values, but its share is {max(min_size, 0):,}"
                 )
             if first and partition.dtype != first.dtype:
-                raise PartitionError(f"rank {rank} holds {partition.dtype.name}, and another {first.dtype.name}")
+                raise PartitionError(
+                    f"rank {rank} holds {partition.dtype.name}, but another rank holds {first.dtype.name}"
+                )
 
         tensors, start = self.unread(DAMAGED), 0
         for place, (name, shape) in enumerate(self.shapes.items()):

@@ -62,5 +62,5 @@ def _absence(group: RankGroup, mesh_size: int) -> Defect | None:
     is_counted_from_one = not group.world_size and len(group.names) == mesh_size
     if is_counted_from_one or not (holes := ranks.absent_ranks(group.names, [size])):
         return None
-    why = f"from a save by {size:,} ranks" if size > len(group.names) else "though a later rank is there"
+    why = f"from a checkpoint saved by {size:,} ranks" if size > len(group.names) else "though a later rank is there"
     return ranks.missing_files_defect(group.folder, [group.name_of(rank) for rank in holes], why)

@@ -43,7 +43,7 @@ def add_rank(whole: Checkpoint, part: Checkpoint, prefix: str) -> None:
         )
     )
     if len(whole.tensors) > limits.MAX_TENSORS:
-        raise TfdebugError(f"{part.tensors[0].path}: past the limit of {limits.MAX_TENSORS:,} tensors a model")
+        raise TfdebugError(f"{part.tensors[0].path}: past the limit of {limits.MAX_TENSORS:,} tensors per model")
 
 
 def without_repeated_notes(defects: Iterable[Defect]) -> list[Defect]:

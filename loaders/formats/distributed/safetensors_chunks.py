@@ -58,4 +58,4 @@ def _absence(folder: str, names: list[str]) -> Defect | None:
     total = found[0]["total"]
     holes = ranks.absent_ranks({(int(each["number"]) - 1,) for each in found}, [int(total)])
     absent = [f"shard-*-model-{number + 1:05}-of-{total}.safetensors" for (number,) in holes]
-    return ranks.missing_files_defect(folder, absent, "by the numbering of the others") if absent else None
+    return ranks.missing_files_defect(folder, absent, "judging by the other shards' numbers") if absent else None

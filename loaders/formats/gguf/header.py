@@ -78,7 +78,7 @@ class _Parser:
         entries = [self._entry() for _ in range(tensors)]
         alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
         if not isinstance(alignment, int) or alignment <= 0 or alignment.bit_count() != 1:
-            raise DamagedFileError(f"its alignment is {alignment!r}, which is no power of two")
+            raise DamagedFileError(f"its alignment is {alignment!r}, which is not a power of two")
         end = self._cursor.position
         padding = -end % alignment
         return Header(
@@ -108,7 +108,7 @@ class _Parser:
         if not 0 < version < 256:
             raise DamagedFileError(f"it claims version {version:,} of GGUF")
         if version not in (2, 3):
-            raise TfdebugError(f"{self._path}: version {version} of GGUF, and tfdebug reads versions 2 and 3")
+            raise TfdebugError(f"{self._path}: version {version} of GGUF, but tfdebug reads only versions 2 and 3")
 
     def _entry(self) -> Entry:
         name, rank = self._name(), self._number("I")
@@ -167,7 +167,9 @@ class _Parser:
         self._cursor.position = self._cursor.skip(8 * count)  # each item takes at least this much
         self._strings += count
         if self._strings > MAX_STRINGS or depth > limits.MAX_DEPTH:
-            raise TfdebugError(f"{self._path}: past the limit of {MAX_STRINGS:,} strings, or on the nesting of lists")
+            raise TfdebugError(
+                f"{self._path}: past the limit of {MAX_STRINGS:,} strings, or its lists are nested too deeply"
+            )
         if kind == _STRING:
             self._skip_strings(count)
         else:

@@ -65,7 +65,7 @@ def scaled(weight: Tensor, scale: Tensor) -> Tensor:
     """Returns a tensor of the weight's real values."""
     encoding = weight.encoding or ("F8_E4M3" if weight.dtype.name == _FP8 else f"scaled {weight.dtype.name}")
     if not _fits(weight, scale):
-        return without_values(weight, f"{scale.name} is not one factor, or one for each expert")
+        return without_values(weight, f"{scale.name} holds neither a single factor nor one for each expert")
     if reason := weight.unreadable or scale.unreadable:
         return without_values(weight, reason)
     decoder: Decoder = _Scaled(weight, scale)

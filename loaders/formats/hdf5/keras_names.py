@@ -136,7 +136,7 @@ def build_checkpoint(contents: Contents, path: str) -> Checkpoint:
     for defect in contents.defects:
         checkpoint.defects.append(structs.replace(defect, tensors=tuple(names.get(key, key) for key in defect.tensors)))
     if absent and not contents.defects:
-        error = DamagedFileError(f"it lists {absent[0]} among its layers and weights, and does not hold it")
+        error = DamagedFileError(f"it lists {absent[0]} among its layers and weights, but does not hold it")
         checkpoint.defects.append(structs.replace(defect_from_error(path, error), tensors=tuple(absent)))
     for key in ("keras_version", "backend"):
         if texts := contents.attribute("", key):

@@ -165,7 +165,7 @@ class _Walk:
             return True if is_past_limit else None  # anything but None stops the iteration
 
         if group.links.iterate(add, info=True)[0]:
-            limit = f"{limits.MAX_TENSORS:,} groups and datasets, or of {limits.MAX_NAME_LENGTH:,} characters a name"
+            limit = f"{limits.MAX_TENSORS:,} groups and datasets, or of {limits.MAX_NAME_LENGTH:,} characters per name"
             raise TfdebugError(f"{self._path}: past the limit of {limit}")
         self._listing.groups[as_text(key)] = labels = {}
         try:

@@ -105,7 +105,7 @@ class Varints(Struct, frozen=True):
 
         def decode(first: int, stop: int) -> NDArray[Any]:
             if ended_before[-1] != self.count:
-                raise self._damage(f"there are {ended_before[-1]:,} values, and the shape calls for {self.count:,}")
+                raise self._damage(f"there are {ended_before[-1]:,} values, but the shape calls for {self.count:,}")
             # From the page where the number before `first` ends, so that `first` itself is whole.
             low = max(int(np.searchsorted(ended_before, first)) - 1, 0)
             high = int(np.searchsorted(ended_before, stop))

@@ -50,7 +50,7 @@ def load_onnx(file: File, sizes: Mapping[str, int]) -> ComputationGraph:
         result.outputs = [each.name for each in outline.declared[_OUTPUT]]
         symbols = list(dict.fromkeys(dim for each in inputs for dim in each.dims or () if isinstance(dim, str)))
         if unknown := [name for name in sizes if name not in symbols]:
-            raise TfdebugError(f"{file.path}: --dim {unknown[0]} is none of its dimensions: {', '.join(symbols)}")
+            raise TfdebugError(f"{file.path}: --dim {unknown[0]} is not one of its dimensions: {', '.join(symbols)}")
         for each in (each for own in outline.declared.values() for each in own if each.dims is not None):
             shape = [dim if isinstance(dim, int) else sizes.get(dim, -1) for dim in each.dims or ()]
             if -1 not in shape:

@@ -65,7 +65,7 @@ def load(folder: str) -> Checkpoint:
         tree = next(iter(trees.values())) if len(trees) == 1 else trees
     if _UNFINISHED in os.path.basename(fs.absolute(folder)):
         defects.append(
-            _damage(folder, DamagedFileError("its name shows that the save never finished", DefectKind.TRUNCATED))
+            _damage(folder, DamagedFileError("its name shows that saving never finished", DefectKind.TRUNCATED))
         )
     checkpoint = select_model(tree, folder)
     reported = {path for defect in defects for path in defect.paths}

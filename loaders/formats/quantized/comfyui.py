@@ -1,6 +1,8 @@
 """ComfyUI: each layer's format is named by JSON, in a `comfy_quant` tensor or in the file's metadata.
 
 Its NVFP4 and MXFP8 have ModelOpt's names and another order, so a layer that is marked never goes to another scheme.
+
+ComfyUI pads those two formats and does not store the original shape, so the padding counts as part of the weight.
 """
 
 from functools import lru_cache

@@ -1,4 +1,8 @@
-"""GPTQ: `qweight` [in × bits / 32, out], `qzeros` [groups, out × bits / 32], `scales` [groups, out] and `g_idx`."""
+"""GPTQ: `qweight` [in × bits / 32, out], `qzeros` [groups, out × bits / 32], `scales` [groups, out] and `g_idx`.
+
+Without a config, asymmetric 8-bit `gptq_v2` is read as version 1, and asymmetric 3-bit `gptq_p` as not planar. 64-bit
+words are not read, and nor are embeddings that are planar or in activation order.
+"""
 
 import re
 

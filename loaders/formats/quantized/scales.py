@@ -39,7 +39,7 @@ def fault_of_weight(weight: Weight, reader: Reader) -> str | None:
             zero = range(affine.tiling.rows)
         tests: list[tuple[range, _Test, str]] = [
             (non_finite, lambda scales, *_: ~np.isfinite(scales), "NaN or Inf"),
-            (zero, erases_codes, "zero over codes that are not"),
+            (zero, erases_codes, "zero although their codes are not"),
         ]
         for rows, test, state in tests:
             if found := _spoilt(affine, reader, rows, test, prod(weight.shape)):

@@ -263,7 +263,7 @@ def test_archives_that_merely_lie_there_are_not_opened(tmp_path, monkeypatch):
     assert [tfdebug.inspect(each).verdict for each in (published, folder)] == ["pass", "pass"]
     assert tfdebug.run(tmp_path).complete
     written(folder / "ema.tar.gz", cut)
-    assert "only opened when it is named" in tfdebug.inspect(folder).unread[0]
+    assert "opened only when given directly" in tfdebug.inspect(folder).unread[0]
 
 
 @pytest.mark.parametrize(
@@ -273,7 +273,7 @@ def test_archives_that_merely_lie_there_are_not_opened(tmp_path, monkeypatch):
         ("model.tar.xz", lzma.compress(b"weights"), "xz.* Unpack it"),
         ("trace.json.gz", gzip.compress(b'{"traceEvents": []}'), "neither a tar nor"),
         ("notes.tar", tar_of({"a.txt": b"a"}), "holds no weights"),
-        ("old.pth", tar_of(dict.fromkeys(("sys_info", "pickle", "tensors", "storages"), b"a")), "before torch 0.4"),
+        ("old.pth", tar_of(dict.fromkeys(("sys_info", "pickle", "tensors", "storages"), b"a")), "torch before 0.4"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -239,7 +239,7 @@ def test_floats_that_are_named_like_codes_are_read():
 def test_one_ranks_file_alone_is_said_to_be_a_part(tmp_path):
     actor = saves.verl(tmp_path)
     report = tfdebug.inspect(actor / "model_world_size_2_rank_0.pt")
-    assert (problems(report), "only a part" in note(report, "partial-model").message) == ([], True)
+    assert (problems(report), "of a larger checkpoint" in note(report, "partial-model").message) == ([], True)
     assert "partial-model" not in [finding.rule for finding in tfdebug.inspect(actor).findings]
 
 

@@ -163,7 +163,7 @@ def test_compare_pairs_the_weights_beside_the_models(tmp_path):
 def test_compare_says_what_it_left_out_and_which_keys_it_used(tmp_path):
     a = saved(tmp_path, {"state_dict": GOOD, "ema": GOOD}, "a.pt")
     b = saved(tmp_path, {"model": GOOD}, "b.pt")
-    assert "Not compared: ema, which only A has" in cli("compare", a, b, "--expect-equal").out
+    assert "Not compared: ema, extra weights that only A has" in cli("compare", a, b, "--expect-equal").out
     assert tfdebug.compare(a, b, key="ema").summary.keys == ["ema", "model"]
     assert "A's ema against B's model" in cli("compare", a, b, "--key", "ema").out
 

@@ -52,7 +52,7 @@ def why_undecided(comparison: Comparison) -> str | None:
         return None
     if names := [pair.name for index, pair in enumerate(comparison.pairs) if _is_in_doubt(comparison, index)]:
         return (
-            f"the conversion to {conversion.format} may be right or wrong in {counted(len(names), 'tensor')}, "
+            f"the conversion to {conversion.format} could not be checked in {counted(len(names), 'tensor')}, "
             f"such as {names[0]}: its conventions are not known"
         )
     return None

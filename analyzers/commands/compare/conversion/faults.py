@@ -29,8 +29,8 @@ _MAX_QUANTIZATION_ERROR = 0.7
 _TRAINED_SHARE = 0.2
 _TRAINED_COSINE = 0.9
 
-_NAMES_REMEDY = "Correct the converter's map of names, and convert again."
-_SOURCE_REMEDY = "Check that it was made from this source, and convert again."
+_NAMES_REMEDY = "Correct the converter's name mapping, and convert again."
+_SOURCE_REMEDY = "Check that the file was made from this source, and convert again."
 
 
 def weight_faults(conversion: Conversion, comparison: Comparison) -> list[Fault]:
@@ -80,26 +80,29 @@ class _Diagnosis:
                 f"{pair.convention.name} is missing from",
                 f"Convert again with {pair.convention.name}, which {runtime} expects.",
             )
-        undo = f"Convert again without it: {runtime} expects these tensors as the source stores them."
+        undo = f"Convert again without that step: {runtime} expects these tensors as the source stores them."
         if len(source.shape) == 1 and self._matches(pair, conventions.plus_one(source), target):
-            return f"{conventions.PLUS_ONE.name} does not belong in", undo
+            return f"{conventions.PLUS_ONE.name} was wrongly applied to", undo
         if len(source.shape) != 2:
             return None
         if self._matches(pair, views.transposed(source), target):
-            return f"{conventions.TRANSPOSED.name} does not belong in", undo
+            return f"{conventions.TRANSPOSED.name} was wrongly applied to", undo
         probed = (
             likely_rotaries(source, target, self._comparison.pool.workspace) if source.shape == target.shape else ()
         )
         for rotary in probed:
             if self._matches(pair, source, rotary.undo(target)):
                 if pair.convention is not conventions.ROTARY:
-                    return f"{conventions.ROTARY.name} does not belong in", undo
+                    return f"{conventions.ROTARY.name} was wrongly applied to", undo
                 how = (
                     f"made for {counted(rotary.heads, 'head')} of {rotary.head_size}"
                     if rotary.interleaves
                     else "inverted"
                 )
-                remedy = "Convert again: queries are permuted by the number of heads, and keys by that of key heads."
+                remedy = (
+                    "Convert again: queries are permuted by the number of heads, and keys by the number of key-value "
+                    "heads."
+                )
                 return f"{conventions.ROTARY.name} is wrong ({how}) in", remedy
         return None
 
@@ -151,7 +154,7 @@ class _Diagnosis:
             (index, self._pairs[index]) for index in self._open if not (self._pairs[index].a and self._pairs[index].b)
         ]
         if lost := self._close([i for i, pair in alone if self._source(pair) and is_converted(pair.name)]):
-            yield Fault(f"nothing stands for {_tensors(lost)}", _NAMES_REMEDY, lost)
+            yield Fault(f"there is no counterpart of {_tensors(lost)}", _NAMES_REMEDY, lost)
         if extra := self._close([i for i, pair in alone if self._target(pair) and has_a_source(pair.name)]):
             yield Fault(f"there is no source for {_tensors(extra)}", _SOURCE_REMEDY, extra)
 
@@ -179,7 +182,7 @@ class _Diagnosis:
         if list(kinds) == ["changed"] and is_sole_fault and self._seems_trained(kinds["changed"]):
             self._conversion.has_other_weights = True
             count = counted(len(kinds["changed"]), "tensor")
-            yield Fault(f"{count} differ from the source's as those of another checkpoint would", _SOURCE_REMEDY)
+            yield Fault(f"{count} differ from the source, as if another checkpoint had been converted", _SOURCE_REMEDY)
             return
         for kind, indices in kinds.items():
             pairs, worst = self._close(indices), max(indices, key=comparison.error)
@@ -188,8 +191,8 @@ class _Diagnosis:
             words, example = {
                 "shape": ("the shape is wrong in", f"{target.name} is {list(target.shape)}, not {list(source.shape)}"),
                 "order": ("the values are in another order in", pairs[0].explanation),
-                "lost": ("the values are nothing like the source's in", None),
-                "changed": ("the values differ from the source's in", f"by up to {percent(comparison.error(worst))}"),
+                "lost": ("the values bear no resemblance to the source in", None),
+                "changed": ("the values differ from the source in", f"by up to {percent(comparison.error(worst))}"),
             }[kind]
             yield Fault(f"{words} {_tensors(pairs)}", _SOURCE_REMEDY, pairs, example)
 

@@ -1,4 +1,9 @@
-"""Holds a GGUF file's metadata against the source's config and tokenizer."""
+"""Checks a GGUF file's metadata against the source's config and tokenizer.
+
+A key that the file lacks counts as llama.cpp's default. That is a fault if the source has a different value, or if
+llama.cpp requires the key. A missing tokenizer is only a note. Token types, scores and the pre-tokenizer's name are not
+checked.
+"""
 
 import math
 import re
@@ -90,7 +95,7 @@ def metadata_faults(conversion: Conversion, reader: Reader) -> list[Fault]:
         conversion.not_checked.append(f"the metadata could not be read: {error}")
         return []
     if not check.config.stated:
-        conversion.not_checked.append("the source has no config to hold the metadata against")
+        conversion.not_checked.append("the source has no config to check the metadata against")
     faults = [*check.numbers(), *check.rope(), *check.rope_table(reader)]
     try:
         faults += list(check.tokenizer()) or check.token_count()
@@ -190,7 +195,9 @@ class _Check:
             self._note("chat template", _TEMPLATE, "the source has no chat template", is_in_gguf=True)
         elif template and (text := as_jinja_reads(str(stated))) != template:
             own, theirs = map(shown, excerpts(text, template))
-            yield Fault("the chat template is not the source's", _TOKENIZER_REMEDY, example=f"{own} for {theirs}")
+            yield Fault(
+                "the chat template differs from the source's", _TOKENIZER_REMEDY, example=f"{own} instead of {theirs}"
+            )
 
     def token_count(self) -> list[Fault]:
         """Checks that the embedding has a row for each token and no more, without which llama.cpp refuses the file."""
@@ -199,7 +206,7 @@ class _Check:
         shape = () if index is None else anatomy.tensors[index].shape
         if not isinstance(tokens, list) or len(shape) != 2 or shape[0] == len(tokens):
             return []
-        cause = f"the vocabulary has {counted(len(tokens), 'token')}, and the embedding {counted(shape[0], 'row')}"
+        cause = f"the vocabulary has {counted(len(tokens), 'token')}, but the embedding has {counted(shape[0], 'row')}"
         return [Fault(cause, _TOKENIZER_REMEDY)]
 
     def _vocabulary(self, source: TokenizerDefinition, tokens: list[str]) -> Iterator[Fault]:
@@ -215,14 +222,17 @@ class _Check:
         if wrong:
             example = f"{wrong[0]} is {shown(tokens[wrong[0]])}, not {shown(source.tokens[wrong[0]])}"
             yield Fault(
-                f"another token than the source's has {counted(len(wrong), 'id')}", _TOKENIZER_REMEDY, (), example
+                f"the vocabulary differs from the source's at {counted(len(wrong), 'id')}",
+                _TOKENIZER_REMEDY,
+                (),
+                example,
             )
         size = self.config.of_text_model("vocab_size")  # a token beyond it has no embedding
         if _is_number(size) and (lost := sum(len(tokens) <= token < size for token in source.tokens)):
             yield Fault(f"the vocabulary lacks the source's last {counted(lost, 'token')}", _TOKENIZER_REMEDY)
         merges = self._metadata.get("tokenizer.ggml.merges")
         if isinstance(merges, list) and source.merges and not _are_same_merges(merges, source.merges):
-            yield Fault("the merges are not the source's", _TOKENIZER_REMEDY)
+            yield Fault("the tokenizer's merges differ from the source's", _TOKENIZER_REMEDY)
 
     def _token_ids(self, source: TokenizerDefinition, options: dict[str, Any]) -> Iterator[Fault]:
         """Checks that the start and stop tokens are among those that any file of the source gives that role."""
@@ -238,7 +248,7 @@ class _Check:
                 i for value in given for i in (value if isinstance(value, list) else [value]) if _is_number(i)
             ]
             if ids and _is_number(stated := self._metadata.get(f"tokenizer.ggml.{key}")) and stated not in ids:
-                cause = f"tokenizer.ggml.{key} is {stated}, where the source's {key} is {shown(ids[0])}"
+                cause = f"tokenizer.ggml.{key} is {stated}, but the source's {key} is {shown(ids[0])}"
                 yield Fault(cause, _REMEDY)
 
     def _stated(self, key: str) -> Any:
@@ -247,12 +257,12 @@ class _Check:
     def _disagreement(self, key: str, used: object, source_key: str, value: object) -> Fault:
         """Builds the fault of a key whose value in llama.cpp, stated or not, is not the source's."""
         is_absent = self._stated(key) is None
-        state, remedy = ("missing, so llama.cpp takes ", _ABSENCE_REMEDY) if is_absent else ("", _REMEDY)
+        state, remedy = ("missing, so llama.cpp assumes ", _ABSENCE_REMEDY) if is_absent else ("", _REMEDY)
         own = f"{self._conversion.architecture}.{key} is {state}{shown(as_written(used))}"
-        return Fault(f"{own}, where the source's {source_key} is {shown(value)}", remedy)
+        return Fault(f"{own}, but the source's {source_key} is {shown(value)}", remedy)
 
     def _note(self, part: SettingPart, key: str, reason: str, *, is_in_gguf: bool = False) -> None:
-        message = f"the GGUF file {'has' if is_in_gguf else 'lacks'} {key}, and {reason}"
+        message = f"the GGUF file {'has' if is_in_gguf else 'lacks'} {key}, but {reason}"
         self._conversion.notes.append(described(part, key, message, is_note=True))
 
 

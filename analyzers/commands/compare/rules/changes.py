@@ -36,7 +36,8 @@ _NEARLY_ALL = 0.8
 def non_finite(comparison: Comparison) -> Iterator[Hit]:
     """B holds NaN or Inf that A does not.
 
-    A step, a cast or a conversion between the two made them. Those that A already had are a warning, except in a mask.
+    A training step, a cast or a conversion introduced them. NaN or Inf that A already had is a warning, except in a
+    mask.
 
     Remedy: go back to A. If a cast overflowed, keep those tensors in a wider dtype.
     """
@@ -68,18 +69,20 @@ def _non_finite(comparison: Comparison) -> Iterator[Hit]:
         if new and pair.relation not in ("transposed", "permuted"):
             first = firsts[index]
             overflowed = pair.relation == "cast"
-            where = f", from {first}" if first else ""
+            where = f", starting at {first}" if first else ""
             why = f"; {pair.explanation}" if overflowed else ""
             yield hit(
                 pair,
                 f"{pair.name} has {counted(new, 'NaN or Inf', 'NaN or Inf')} in B that A lacks{where}{why}.",
-                "Keep these tensors in a wider dtype." if overflowed else "Go back to A; what made B broke it.",
+                "Keep these tensors in a wider dtype."
+                if overflowed
+                else "Go back to A. Whatever produced B introduced these values.",
                 evidence={"count": new, "first_index": first},
                 plural="tensors have new NaN or Inf",
             )
         else:
             message = f"{pair.name} holds NaN or Inf in both A and B."
-            advice = "The fault is older than A. `tfdebug inspect` says where it lies."
+            advice = "A was already broken. Run `tfdebug inspect` on it to find where."
             yield hit(pair, message, advice, severity="warning", plural="tensors are not finite on either side")
 
 
@@ -99,7 +102,7 @@ def unrelated_models(comparison: Comparison) -> Iterator[Hit]:
             message=f"{counted(shared, 'tensor')} could be paired, and their matrices are no more alike than chance."
             if shared
             else "No tensor could be paired, by name or by content.",
-            advice="One side is an adapter: compare the base with the merged model, and give it to --adapter."
+            advice="One side is an adapter: compare the base with the merged model, and give the adapter to --adapter."
             if has_adapter
             else "Check the paths. If one is a conversion that also changed the values, pair the names with --rename.",
         )
@@ -132,8 +135,8 @@ def missing_tensor(comparison: Comparison) -> Iterator[Hit]:
             yield hit(
                 pair,
                 f"{pair.name} is in {has} and not in {lacks}.",
-                f"That is expected of a swapped head. Otherwise {'it was lost; ' if pair.a else ''}check the "
-                "conversion, or pair it with --rename."
+                f"That is expected if a head was replaced. Otherwise {'the tensor was lost; ' if pair.a else ''}check "
+                "the conversion, or pair the names with --rename."
                 if matters
                 else "Libraries differ in which buffers they save.",
                 severity="warning" if matters else "info",
@@ -161,7 +164,8 @@ def shape_mismatch(comparison: Comparison) -> Iterator[Hit]:
             yield hit(
                 pair,
                 f"{pair.name} is {list(pair.a.shape)} in A and {list(pair.b.shape)} in B{pair.aside}.",
-                "One will not load in the other's place. That is expected after resizing; otherwise inspect both.",
+                "That is expected after resizing. Otherwise run `tfdebug inspect` on both, since one may hold only a "
+                "rank's slice.",
                 evidence={"shape": list(pair.a.shape), "shape_b": list(pair.b.shape)},
                 plural="tensors changed shape",
             )
@@ -171,11 +175,10 @@ def shape_mismatch(comparison: Comparison) -> Iterator[Hit]:
 def layout_changed(comparison: Comparison) -> Iterator[Hit]:
     """B holds A's values in another order: transposed, in Fortran order, or with rows or columns permuted.
 
-    Statistics cannot show this, and a square matrix still loads. Between two libraries it is often right, so it is
-    only a note when the names differ too, or one side is an ONNX export, and it is done consistently: to every block,
-    and with one head size.
-    A layout that GGUF or ONNX is known to require is not reported.
-    Matrices that took each other's names, and the parts of a fused tensor in an unusual order, are reported here too.
+    Summary statistics cannot show this, and a square matrix still loads. Two libraries often store a weight
+    differently, so it is only a note if the names differ too or one side is an ONNX export, and every block was changed
+    in the same way. A layout that GGUF or ONNX is known to require is not reported. Matrices that swapped names are
+    reported here too, and so is a fused tensor whose parts are not in the order q, k, v or gate, up.
 
     Remedy: check that the code that loads B expects this layout. For a rotary permutation, check the head count.
     """
@@ -213,12 +216,13 @@ def reinitialized(
     comparison: Comparison,
     *,
     cosine: Annotated[
-        float, "With its old self. Fine-tuning leaves 0.95 or more, and a new draw gives about 0."
+        float, "Between A and B. Fine-tuning leaves 0.95 or more, and reinitialising gives about 0."
     ] = LOST_COSINE,
 ) -> Iterator[Hit]:
-    """A matrix bears no resemblance to its old self while the model's other matrices do, or is now zero.
+    """A matrix in B is zero, or bears no resemblance to the one in A although the other matrices do.
 
-    A lenient load draws new weights for any name that it cannot find, and says so only in a log line.
+    A lenient load initialises any weight whose name it cannot find, and only logs a warning. The matrix is first looked
+    for in its own transpose and under other names; if it is found, the finding is `layout-changed` instead.
 
     Remedy: expected for a new head. Otherwise find the key that failed to load.
     """
@@ -238,17 +242,19 @@ def reinitialized(
     is_shuffled = any(pair.is_rearranged for pair in comparison.pairs)
     if usual <= 2 * cosine and len(intact) > max(1, _MIN_INTACT_SHARE * len(cosines)) and not is_shuffled:
         usual = median_low(intact)  # most of the model failed to load
-        others = "intact part"
+        others = "intact matrices"
     for index, own in zip(candidates, cosines.tolist(), strict=True):
         pair = comparison.pairs[index]
         if not records["bb"][index]:
-            advice = "It was never loaded or gathered, or the file is corrupt. `tfdebug inspect` on B says more."
+            advice = "The weight was never loaded or gathered, or the file is corrupt. Run `tfdebug inspect` on B."
             yield hit(pair, f"{pair.name} is all zeros in B.", advice, plural="matrices were zeroed")
         elif abs(own) < cosine and usual > 2 * cosine and not pair.is_rearranged:
             yield hit(
                 pair,
-                f"{pair.name} has a cosine of {own:.2f} with its old self, where the {others} keeps {usual:.3f}.",
-                "It was probably drawn anew because its key failed to load. That is expected only of a new head.",
+                f"{pair.name} has a cosine similarity of {own:.2f} between A and B, against {usual:.3f} for the "
+                f"{others}.",
+                "The weight was probably reinitialised because its key failed to load. That is expected only for a "
+                "new head.",
                 evidence={"cosine": own},
                 facts=Facts(median_cosine=usual),
                 plural="matrices were reinitialised",
@@ -259,15 +265,15 @@ def reinitialized(
 def unchanged_tensors(
     comparison: Comparison,
     *,
-    share: Annotated[float, "Of the matrices, that must have moved for B to count as trained."] = 0.2,
+    share: Annotated[float, "The share of matrices that must change for B to count as trained."] = 0.2,
 ) -> Iterator[Hit]:
-    """Some weights did not move, while the model around them was trained.
+    """Some weights did not change, although the rest of the model was trained.
 
-    They are frozen, cut off from the gradient, or left out of the optimizer; a uniform shrink means that only weight
-    decay reached them. Norm gains that all stand still point to updates lost in bfloat16. Whole roles that stand
-    still in a stack that trained, as after merging a LoRA, get only a note.
+    They were frozen, cut off from the gradient, or left out of the optimizer. If they shrank uniformly, only weight
+    decay reached them. If no norm gain changed, their updates were probably rounded away in bfloat16. It is only a note
+    if whole kinds of layer are unchanged in every block, as after merging a LoRA.
 
-    Remedy: if they were meant to be frozen, say so with `--expect-frozen`. Otherwise check `requires_grad`.
+    Remedy: if they were meant to be frozen, name them with `--expect-frozen`. Otherwise check `requires_grad`.
     """
     learned = [pair for pair in comparison.pairs if pair.is_learned and pair.relation in SAME_VALUES | MOVED]
     matrices = [pair for pair in learned if pair.group.role in _TRAINABLE_MATRICES]
@@ -303,15 +309,18 @@ def unchanged_tensors(
             yield hit(
                 pair,
                 f"{pair.name} {'only shrank, by weight decay' if pair.scale else 'is unchanged'}, while "
-                f"{len(trained):,} of {len(matrices):,} matrices moved.",
+                f"{len(trained):,} of {len(matrices):,} matrices changed.",
                 _UNCHANGED_ADVICE[cause],
                 severity="info" if cause == "roles" else "warning",
-                plural="norm gains did not move" if cause == "gains" else "tensors did not move",
+                plural="norm gains did not change" if cause == "gains" else "tensors did not change",
             )
 
 
 _UNCHANGED_ADVICE = {
-    "frozen": "If that was meant, say so with --expect-frozen. Otherwise check requires_grad and the optimizer.",
+    "frozen": (
+        "If they were frozen on purpose, name them with --expect-frozen. Otherwise check requires_grad and the "
+        "optimizer."
+    ),
     "gains": "Their updates were probably rounded away, as in pure bfloat16. Train with float32 master weights.",
     "roles": "That is normal where only some kinds of layer are trained, as with a merged LoRA.",
 }

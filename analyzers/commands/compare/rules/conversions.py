@@ -19,12 +19,16 @@ _RESCALED_SHARE = 0.2
 
 @rule("error", "warning")
 def conversion_error(comparison: Comparison) -> Iterator[Hit | Skip]:
-    """A GGUF or ONNX file is not its source, laid out as the format requires.
+    """A GGUF or ONNX file does not hold its source's weights in the layout that the format requires.
 
-    Such a file loads and runs, and gives worse results. It may lack a convention, such as the rotary permutation of
-    queries and keys, or have one that does not belong; hold tensors or layers in each other's places; or have metadata
-    or a vocabulary that disagrees with the source's. Weights that differ throughout, as a fine-tune's do, are a
-    warning. An architecture whose conventions tfdebug does not know is skipped.
+    Such a file loads and runs, but gives worse results. A required step may be missing or wrongly applied, such as the
+    rotary permutation of queries and keys. Tensors or layers may be swapped. In GGUF, a tensor may be missing, or the
+    metadata or vocabulary may disagree with the source; a key that the file lacks counts as llama.cpp's default. ONNX
+    exporters fold weights together, so a missing or slightly changed tensor there is left to the other rules.
+
+    If a fifth or more of the unquantized tensors differ as they would after fine-tuning, the file was made from another
+    checkpoint, and this is only a warning. If tfdebug does not know the GGUF architecture, the report is incomplete
+    unless the tensors were simply copied or quantized; `--ignore conversion-error` accepts that.
 
     Remedy: convert again from this source, with a current converter, and correct the step that the finding names.
     """
@@ -58,11 +62,12 @@ def quantization_error(
         float, "The same for formats that GPTQ writes. It reaches 2.9 on purpose; a zero point off by one gives 3.6."
     ] = 3.25,
 ) -> Iterator[Hit | Skip]:
-    """A quantized tensor is far worse than its type explains, or a tensor's error is above `--max-error`.
+    """A quantized tensor has far more error than expected for its type, or an error is above `--max-error`.
 
-    The expected error is that of rounding the original's own values to the type's grid. Where the norms changed too,
-    the weights were rescaled first, as by AWQ or SmoothQuant, or trained, and only `--max-error` is checked. Passing
-    that limit is an error.
+    The expected error comes from rounding the original's own values to the same type. If both sides are quantized,
+    their expected errors add in quadrature. If the norms changed too, the weights were trained or rescaled first, as by
+    AWQ or SmoothQuant, and only `--max-error` is checked. Exceeding `--max-error` is an error, and the rest is a
+    warning.
 
     Remedy: quantize again from this source. If the error is as expected and still too large, use a wider type.
     """
@@ -87,7 +92,7 @@ def quantization_error(
         yield Skip("one side keeps scales in tensors of their own, which are not applied")
         return
     if unknown := sorted({type_of(pairs[index]) for index in quantized if pairs[index].expected_error is None}):
-        yield Skip(f"the error that {listed(unknown)} gives is not known")
+        yield Skip(f"the expected error of {listed(unknown)} is not known")
     ratios = {
         index: comparison.error(index) / expected for index in quantized if (expected := pairs[index].expected_error)
     }
@@ -100,7 +105,7 @@ def quantization_error(
                 f"{_describe(comparison, index)}.",
                 "Rounding does not explain that. Check the scales, and that the copy was made from this source.",
                 evidence=_evidence(comparison, index),
-                plural="tensors are far worse than their types explain",
+                plural="tensors have far more quantization error than expected",
             )
 
 
@@ -113,9 +118,7 @@ def _have_norms_changed(comparison: Comparison) -> bool:
 
 def _describe(comparison: Comparison, index: int) -> str:
     pair = comparison.pairs[index]
-    usual = (
-        f", where {type_of(pair)} gives {percent(pair.expected_error)} on such values" if pair.expected_error else ""
-    )
+    usual = f" ({percent(pair.expected_error)} is expected for {type_of(pair)})" if pair.expected_error else ""
     return f"{pair.name} has an error of {percent(comparison.error(index))}{usual}"
 
 

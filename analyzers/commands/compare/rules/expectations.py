@@ -60,7 +60,9 @@ def _unequal(comparison: Comparison, detail_flag: str) -> Iterator[Hit]:
                 continue
             advice = f"B is not a faithful copy of A. {detail_flag} shows where they differ."
             if pair.relation == "cast":
-                advice = "The cast rounded them. Allow that with --rtol (bfloat16: 0.004, float16: 0.0005) and --atol."
+                advice = (
+                    "The cast rounded the values. Allow that with --rtol (bfloat16: 0.004, float16: 0.0005) and --atol."
+                )
             yield hit(pair, f"{pair.name} {difference}.", advice, plural="tensors are not equal")
 
 
@@ -78,10 +80,10 @@ def expectation_failed(comparison: Comparison) -> Iterator[Hit]:
         if pairs[index].relation != "cast" and (difference := _inequality(comparison, index)):
             yield hit(
                 pairs[index],
-                f"{pairs[index].name} should be frozen, and {difference}.",
-                "Set requires_grad to false and keep it out of the optimizer, whose weight decay also moves it. "
-                "Running statistics move unless their layer is in eval mode.",
-                plural="tensors that should be frozen are not",
+                f"{pairs[index].name} should be frozen, but {difference}.",
+                "Set requires_grad to false and keep the tensor out of the optimizer, since weight decay also "
+                "changes it. Running statistics change unless their layer is in eval mode.",
+                plural="tensors should be frozen but changed",
             )
     for glob in options.expect_changed:
         matched = matching(pairs, [glob])
@@ -95,7 +97,7 @@ def expectation_failed(comparison: Comparison) -> Iterator[Hit]:
                 continue
             yield hit(
                 pair,
-                f"{pair.name} should have changed, and {state}.",
+                f"{pair.name} should have changed, but {state}.",
                 "No update reached it. Check requires_grad, the optimizer's parameters, and any detach() above it.",
                 plural="tensors that should have changed have not",
             )

@@ -10,10 +10,14 @@ from tfdebug.analyzers.core.wording import counted, number, percent
 
 _MERGE_ADVICE = {
     "not applied": "The merge applied nothing. Keep the adapter, and merge again into an unquantized base.",
-    "misscaled": "It was merged twice, or with another alpha or rank. Merge again from the base.",
-    "no magnitudes": "It was merged as a plain LoRA. Merge again with a tool that knows DoRA, such as PEFT.",
-    "not saved": "Merge into a model of the class that was trained, and with tie_word_embeddings off if the head "
-    "was trained apart from the embedding.",
+    "misscaled": "The adapter was merged twice, or with a different alpha or rank. Merge again from the base.",
+    "no magnitudes": (
+        "The adapter was merged as a plain LoRA. Merge again with a tool that supports DoRA, such as PEFT."
+    ),
+    "not saved": (
+        "Merge into the model class that was trained. If the head was trained separately from the embedding, set "
+        "tie_word_embeddings to false."
+    ),
     "different": "B comes from another base or adapter, or was trained further. Merge again from the base.",
     "no such module": "The adapter was made for another model, or its names need converting.",
 }
@@ -27,17 +31,19 @@ def merge_mismatch(
         float, "The share of the update that rounding may take. More weakens a real adapter noticeably."
     ] = MAX_ROUNDED_AWAY,
 ) -> Iterator[Hit]:
-    """With `--adapter DIR`: B is not A plus the adapter's update, or differs where the adapter has nothing.
+    """With `--adapter DIR`: B is not A plus the adapter's update, or a weight changed that the adapter does not touch.
 
-    The update is B·A times alpha over the rank, or what rsLoRA, AdaLoRA and DoRA make of that, with the biases,
-    trainable tokens and whole weights that the adapter holds. Each element must agree to within the rounding of a merge
-    in that dtype. An update that cannot be computed leaves the report incomplete, and is never a finding.
+    The update is the product of the LoRA factors times alpha over the rank, or its equivalent in rsLoRA, AdaLoRA and
+    DoRA. It includes the adapter's biases, trainable tokens and saved modules. Each element must agree to within the
+    rounding of a merge in that dtype. `evidence.outcome` names the fault: `not applied`, `misscaled`, `no magnitudes`
+    (a DoRA merged as a plain LoRA), `not saved` (a trained head that B lacks), `no such module` or `different`. An
+    update that cannot be computed makes the report incomplete, and is never a finding.
 
-    A right merge into a coarse dtype still drops each change that is under half a step of its weight. It is a warning
-    if that takes much of the update, since B is then nearer to A than the trained model was.
+    Even a correct merge loses each change that is smaller than half the spacing of the stored dtype. It is a warning
+    (`rounded away`) if much of the update is lost in this way, since B is then closer to A than the trained model was.
 
-    Remedy: keep the adapter, and merge again into an unquantized base whose names match. Against rounding, merge and
-    save in a finer dtype, or serve the adapter unmerged.
+    Remedy: keep the adapter, and merge again into an unquantized base whose names match. To avoid rounding, merge and
+    save in a more precise dtype, or serve the adapter unmerged.
     """
     if comparison.merges is None:
         return
@@ -48,9 +54,9 @@ def merge_mismatch(
                 "not applied": "is the same in A and B, although the adapter changes it",
                 "misscaled": f"got {number(merge.applied or 0)} times the adapter's update",
                 "no magnitudes": "got B·A without DoRA's magnitudes",
-                "not saved": "is trained and saved in the adapter, and B has no such weight",
+                "not saved": "is trained and saved in the adapter, but B has no such weight",
                 "different": "in B is not A plus the adapter's update",
-                "no such module": "is adapted, and A has no such weight",
+                "no such module": "is adapted, but A has no such weight",
             }[merge.outcome]
             yield Hit(
                 message=f"{name} {state}.",
@@ -63,9 +69,9 @@ def merge_mismatch(
         yield _rounding_hit(comparison, share)
     for index in comparison.moved_outside_adapter():
         pair, size = comparison.pairs[index], comparison.relative_l2[index]
-        moved = f"moved by {percent(size)}" if math.isfinite(size) else "moved"
-        message = f"{pair.name} {moved}, and the adapter does not touch it."
-        yield hit(pair, message, _MERGE_ADVICE["different"], plural="tensors moved outside the adapter")
+        moved = f"changed by {percent(size)}" if math.isfinite(size) else "changed"
+        message = f"{pair.name} {moved}, although the adapter does not touch it."
+        yield hit(pair, message, _MERGE_ADVICE["different"], plural="tensors changed that the adapter does not touch")
 
 
 def _rounding_hit(comparison: Comparison, share: float) -> Hit:
@@ -77,8 +83,8 @@ def _rounding_hit(comparison: Comparison, share: float) -> Hit:
     return hit(
         [comparison.pairs[index] for index in indices],
         f"The merge lost {percent(share)} of the adapter's update to rounding, and left {percent(unchanged)} of the "
-        f"elements of {counted(len(indices), 'adapted weight')} as they were.",
-        "Load the base in float32, merge, and save in a finer dtype; or serve the adapter unmerged.",
+        f"elements of {counted(len(indices), 'adapted weight')} unchanged.",
+        "Merge in float32 and save in a more precise dtype, or serve the adapter unmerged.",
         severity="warning",
         evidence={"outcome": "rounded away", "applied": 1 - share, "unchanged": unchanged},
     )

@@ -38,7 +38,10 @@ def isolated_changes(comparison: Comparison) -> Iterator[Hit]:
             rows = [tokenizer.describe(row) if tokenizer else row for row in pair.rows]
             message = f"{pair.name} differs only in {counted(len(rows), 'row')}: {listed(rows, most=8)}."
             yield hit(
-                pair, message, "That is expected if only these were trained or added.", evidence={"rows": pair.rows}
+                pair,
+                message,
+                "That is expected if only these rows were trained or added.",
+                evidence={"rows": pair.rows},
             )
 
 
@@ -87,18 +90,18 @@ def cast_losses(comparison: Comparison) -> Iterator[Hit]:
         share = lost(worst) / records["count"][worst]
         yield hit(
             [comparison.pairs[index] for index in lossy],
-            f"In the cast, {flushed:,} values flushed to zero and {overflowed:,} overflowed; the largest share is "
-            f"{percent(share)}, in {comparison.pairs[worst].name}.",
+            f"In the cast, {flushed:,} values flushed to zero and {overflowed:,} overflowed; "
+            f"{comparison.pairs[worst].name} lost the most ({percent(share)} of its values).",
             "If those values matter, keep their tensors in a wider dtype.",
             evidence={"flushed": flushed, "overflowed": overflowed},
         )
 
 
 _HOW = {
-    "prefix": "without wrapper prefixes and old spellings",
+    "prefix": "by ignoring wrapper prefixes and legacy names",
     "rename": "by --rename or by llama.cpp's names",
     "content": "by content",
-    "similarity": "on a guess, by the resemblance of their values",
+    "similarity": "by similar values, which is a guess",
     "tie": "as tied weights that one side stores once",
     "fusion": "as the parts of a fused tensor",
 }
@@ -108,8 +111,9 @@ _HOW = {
 def renamed_tensors(comparison: Comparison) -> Iterator[Hit]:
     """Tensors were paired although their names differ.
 
-    The note says how: through wrapper prefixes, `--rename`, llama.cpp's names, equal content, a tie or a fused tensor,
-    or on a guess from their resemblance. Each tensor's `matched_by` says the same.
+    The note says how they were paired, and so does each tensor's `matched_by`: without wrapper prefixes (`prefix`),
+    through `--rename` or llama.cpp's names (`rename`), by equal values (`content`), as tied weights (`tie`), as the
+    parts of a fused tensor (`fusion`), or by similar values, which is a guess (`similarity`).
 
     Remedy: none is needed. To replace a guess, give `--rename`.
     """
@@ -123,7 +127,7 @@ def renamed_tensors(comparison: Comparison) -> Iterator[Hit]:
         example = f"{first.name} ({first.explanation})" if method in ("tie", "fusion") else " with ".join(first.names)
         yield hit(
             pairs,
-            f"{counted(len(pairs), 'tensor')} paired {how}, such as {example}.",
+            f"{counted(len(pairs), 'tensor was', 'tensors were')} paired {how}, such as {example}.",
             "Check the guesses under --all, or replace them with --rename."
             if method == "similarity"
             else "Nothing to do.",

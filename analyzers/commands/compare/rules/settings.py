@@ -14,23 +14,28 @@ _MAX_LISTED = 4
 def config_changed(comparison: Comparison) -> Iterator[Hit | Skip]:
     """The config, the generation config or GGUF's metadata differs in a way that changes what the model does.
 
-    The same weights give other results with another rope base, epsilon or stop token. Versions, paths, dtypes, settings
-    for training, respellings and defaults that are written out are ignored. A file or a GGUF key that only one side
-    has is a note, as is a key whose default is not known.
+    The same weights give different results with another rope base, epsilon or stop token. A key that is absent counts
+    as its default. Versions, paths, dtypes, training settings such as dropout, and keys that were only renamed are
+    ignored. It is only a note if one side lacks a whole file or a GGUF key, if a key's default is not known, or if the
+    `quantization_config` differs.
 
-    Remedy: if the change was not meant, copy the settings from the side that is right.
+    Remedy: if the change is unintended, copy the settings from the side that is correct.
     """
     yield from map(Skip, comparison.settings.unread_configs)
-    advice = "Even equal weights will behave differently. If that was not meant, copy the settings that are right."
+    advice = (
+        "The models will behave differently even with equal weights. If that is unintended, copy the correct "
+        "settings over."
+    )
     yield from _hits(comparison, ("config", "generation config", "GGUF metadata"), advice)
 
 
 @rule("warning", "info", needs=[related])
 def tokenizer_changed(comparison: Comparison) -> Iterator[Hit | Skip]:
-    """The tokenizer or the chat template differs, so the same text becomes other ids.
+    """The tokenizer or the chat template differs, so the same text is encoded differently.
 
-    It compares the tokens and their ids, the merges, the named tokens, the steps around the vocabulary and the
-    templates, wherever each library version keeps them. A file or a GGUF key that only one side has is a note.
+    The tokens and their ids, the merges, the special tokens, steps such as the normalizer, and the templates are
+    compared, wherever each library version stores them. It is only a note if one side lacks a whole file or a GGUF key,
+    or if transformers 5 added or removed steps that it rebuilds on loading.
 
     Remedy: ship the tokenizer and the template that the model was trained with.
     """
@@ -52,7 +57,7 @@ def _hits(comparison: Comparison, parts: tuple[SettingPart, ...], advice: str) -
                 sentences.append(f"{part[0].upper()}{part[1:]}: {'; '.join(messages[:_MAX_LISTED] + more)}.")
         yield Hit(
             message=" ".join(sentences),
-            advice="The files do not show whether this matters. Check it, if B is to replace A." if is_note else advice,
+            advice="This may be harmless. Check it if B is meant to replace A." if is_note else advice,
             severity="info" if is_note else "warning",
             evidence={"keys": [change.key for change in changes]},
         )

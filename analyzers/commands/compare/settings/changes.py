@@ -64,10 +64,12 @@ def token_changes(a: Mapping[int, str], b: Mapping[int, str]) -> Iterator[Settin
     """Yields a change for the ids that stand for another token, and for those that only one side has."""
     if moved := sorted(token for token, text in a.items() if b.get(token, text) != text):
         first = f"{moved[0]} is {shown(a[moved[0]])} in A and {shown(b[moved[0]])} in B"
-        yield described("tokenizer", "token ids", f"another token has {counted(len(moved), 'id')}: {first}")
+        yield described("tokenizer", "token ids", f"the tokens differ at {counted(len(moved), 'id')}: {first}")
     for side, own, other in (("A", a, b), ("B", b, a)):
         if extra := sorted(own.keys() - other.keys()):
-            message = f"only {side} has {counted(len(extra), 'token')}, from {shown(own[extra[0]])} ({extra[0]})"
+            message = (
+                f"only {side} has {counted(len(extra), 'token')}, starting with {shown(own[extra[0]])} ({extra[0]})"
+            )
             yield described("tokenizer", "vocabulary", message)
 
 

@@ -94,7 +94,7 @@ def _pipeline_changes(a: TokenizerDefinition, b: TokenizerDefinition, is_rebuilt
             yield changed("tokenizer", part, old, new)
         else:
             change = changed("tokenizer", part, old, new, is_note=True)
-            why = "transformers 5 rebuilds these steps on loading, and other readers of tokenizer.json do not"
+            why = "transformers 5 rebuilds these steps on loading, but other readers of tokenizer.json do not"
             yield structs.replace(change, message=f"{change.message} ({why})")
 
 

@@ -10,23 +10,24 @@ from tfdebug.analyzers.core.wording import counted
 if TYPE_CHECKING:
     from tfdebug.analyzers.commands.inspect.adapter_fit import ModuleFit
 
-_OTHER_BASE = "Use the base that it was trained on{named}."
+_OTHER_BASE = "Use the base model that the adapter was trained on{named}."
 _WORDING = {
     "other prefix": (
-        "The base has {count} under another prefix: {module} is its {base_name}.",
+        "The base model has {count} under a different prefix: {module} is called {base_name} there.",
         "A loader would match none of them. Rename the factors, or load the base in the class that was trained.",
     ),
     "other width": (
-        "The base has another width in {count}: {module} needs a weight of {shape}, and {base_name} is {base_shape}.",
+        "The base model has a different width in {count}: {module} needs a weight of {shape}, but {base_name} is "
+        "{base_shape}.",
         _OTHER_BASE,
     ),
     "other vocabulary": (
-        "The adapter has another vocabulary in {count}: {module} is {shape}, and {base_name} is {base_shape}.",
+        "The vocabulary size differs in {count}: {module} is {shape}, but {base_name} is {base_shape}.",
         "If tokens were added for training, call resize_token_embeddings on the base before loading the adapter.",
     ),
-    "fewer blocks": ("The base lacks the blocks of {count}, such as {module}.", _OTHER_BASE),
+    "fewer blocks": ("The base model has too few blocks for {count}, such as {module}.", _OTHER_BASE),
     "other model": (
-        "The base has nothing like {count}, such as {module}; the adapter seems made for another model.",
+        "The base model lacks {count}, such as {module}. The adapter was probably trained on another model.",
         _OTHER_BASE,
     ),
     "no prefix": (
@@ -38,8 +39,8 @@ _WORDING = {
         "Restore target_modules, exclude_modules and layers_to_transform to their values in training.",
     ),
     "other rank": (
-        "The config states another rank than the factors have in {count}, such as {module}.",
-        "PEFT refuses that. Restore r and rank_pattern to their values in training.",
+        "The rank in the config differs from the stored rank in {count}, such as {module}.",
+        "PEFT will refuse the adapter. Restore r and rank_pattern to their values in training.",
     ),
     "other method": (
         "The config's use_dora disagrees with the magnitude vectors that are stored in {count}, such as {module}.",
@@ -50,12 +51,17 @@ _WORDING = {
 
 @rule("error", "warning")
 def adapter_mismatch(model: InspectedModel) -> Iterator[Hit]:
-    """With `--base MODEL`: a LoRA factor finds no module in the base, or one of another shape.
+    """With `--base MODEL`: an adapted module is missing from the base model, or has a different shape there.
 
-    A loader refuses a wrong shape, and passes over a name that it does not know, so that the adapter does nothing.
-    Each likely cause is one finding: another prefix, another width, fewer blocks, or another model. A vocabulary of
-    another size is a warning, since resizing the base's embedding mends it. A PEFT adapter must also agree with its
-    own config: in its prefix, its targets, its rank and its use of DoRA.
+    A loader refuses a wrong shape, and silently skips a name that it does not know, so that the adapter does nothing.
+    Each likely cause is one finding, named in `evidence.cause`: `other prefix`, `other width`, `fewer blocks` or `other
+    model`. A different vocabulary size (`other vocabulary`) is a warning, since resizing the base's embedding solves
+    it. A PEFT adapter must also agree with its own config (`no prefix`, `not targeted`, `other rank` and `other
+    method`); with `--load`, PEFT decides that instead.
+
+    Differences that loaders handle are allowed, such as a tied head, GPT-2's transposed weights and stacked experts.
+    Some modules cannot be checked, which makes the report incomplete: those of a pipeline component that the base
+    lacks, those that the base stores in a layout that tfdebug cannot map, and all of an adapter that is not a LoRA.
 
     Remedy: use the base and the config that the adapter was trained with, or rename its factors.
     """

@@ -37,8 +37,8 @@ def stale_ema(model: MeasuredModel) -> Iterator[Hit]:
     ]
     if trained and all(own["min"] == own["max"] == 1 for own in trained):
         yield Hit(
-            message=f"The average still has {counted(len(trained), 'norm gain')} at exactly 1, where the model's have "
-            "been trained.",
+            message=f"The averaged weights (EMA) still have {counted(len(trained), 'norm gain')} at exactly 1, "
+            "although the live model has been trained.",
             advice=STALE_ADVICE,
             tensors=[average.name for _, average in pairs],
             evidence={"at_init": len(trained)},

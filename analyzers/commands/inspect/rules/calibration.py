@@ -18,11 +18,12 @@ _MAX_VALUES = 4096
 
 @rule("warning")
 def uncalibrated_scale(model: MeasuredModel) -> Iterator[Hit | Skip]:
-    """The scales of some layers' inputs are exactly 1, which is where a quantizer starts them.
+    """Some layers' activation scales are still exactly 1, the value that a quantizer starts from.
 
-    Calibration sets each from the activations that it sees, so it missed these layers, as it does experts to which no
-    sample was routed. Their inputs will be clipped or rounded away. Scales that are all 1 or powers of two count only
-    if the config says that they are static, and those of the key-value cache never do, since 1 is a usual choice there.
+    Calibration sets each scale from the activations that it sees, so it never reached these layers. That is common for
+    experts to which no sample was routed. Their inputs will be clipped or rounded away. If every scale is 1, that is
+    reported only when the config says that the scales are static. Scales that are all powers of two are not reported,
+    and nor are those of the key-value cache, where 1 is a usual choice.
 
     Remedy: calibrate again with more varied samples, or quantize the activations dynamically.
     """
@@ -51,8 +52,8 @@ def uncalibrated_scale(model: MeasuredModel) -> Iterator[Hit | Skip]:
     if ones and (are_calibrated or (is_static and not others)):
         yield Hit(
             message=f"{len(ones):,} of {len(scales):,} activation scales are still exactly 1, such as {ones[0].name}.",
-            advice="Calibration never reached these layers. Calibrate again with more varied samples, or with every "
-            "expert active; or quantize the activations dynamically.",
+            advice="Calibration never reached these layers. Calibrate again with more varied samples or with every "
+            "expert active, or quantize the activations dynamically.",
             tensors=[tensor.name for tensor in ones],
             files=list(dict.fromkeys(tensor.path for tensor in ones)) if model.checkpoint.files else [],
             evidence={"uncalibrated": len(ones), "scales": len(scales)},

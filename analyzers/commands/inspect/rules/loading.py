@@ -39,11 +39,21 @@ _BLOCK = re.compile(r".*?layers\.[0-9]+\.")
 def will_not_load(model: InspectedModel) -> Iterator[Hit | Skip]:
     """With `--load`: the model's own library refuses it, leaves weights random, or drops stored ones.
 
-    transformers, diffusers or PEFT builds the model on the meta device and is offered the stored names and shapes.
-    Names that only need renaming, missing weights, weights with no place and wrong shapes are one finding each. A
-    pooler, a mask embedding, a pre-training head or a computed buffer is a note, since working models come both with
-    and without them. A spare task head is a warning, and so is a missing pooler that a classifier reads. The class is
-    the one that the Auto classes build, which goes by `model_type`. A pipeline needs each part that its index names.
+    transformers, diffusers or PEFT builds the model on the meta device and is given the stored names and shapes. The
+    class is the one that the Auto classes choose from `model_type`. A quantized model is given the shapes that its
+    weights decode to. `--include`, `--exclude` and `--key` have no effect on this check.
+
+    Each cause is one finding, named in `evidence.cause`: tensors that are `renamed`, `missing`, `unexpected` or
+    `mismatched` in shape; parts such as experts that cannot be joined (`unconverted`); an error from the library
+    (`refused`); or a `model_type` that contradicts `architectures` (`other class`). Findings use the library's names
+    for the tensors, which can differ from the file's.
+
+    Working models often lack a pooler, a mask embedding, a pre-training head or a computed buffer, so those are only a
+    note (`optional`). An unused task head is a warning, and so is a missing pooler that a classifier needs.
+
+    Some models cannot be checked, which makes the report incomplete: weights that are not safetensors, a class that is
+    not installed, a model that needs its repository's own code, and an adapter that is not PEFT's or has no `--base`.
+    If the library crashes or takes over 5 minutes, the exit code is 2.
 
     Remedy: apply the rename, or save again with the config that the weights were trained with.
     """
@@ -86,8 +96,8 @@ def _refusal(attempt: "LoadAttempt") -> Iterator[Hit]:
             attempt, "unconverted", names, message, "Look for an expert or a part that is missing or has another shape."
         )
     else:
-        advice = "Correct what it names, or deploy with the version of the library that saved the model."
-        yield _hit(attempt, "refused", [], f"{outcome.loader} refuses it: {outcome.refusal}.", advice)
+        advice = "Correct the cause of that error, or deploy with the version of the library that saved the model."
+        yield _hit(attempt, "refused", [], f"{outcome.loader} refuses to load the model: {outcome.refusal}.", advice)
 
 
 def _other_class(attempt: "LoadAttempt", effects: list[Hit]) -> Hit:
@@ -99,7 +109,7 @@ def _other_class(attempt: "LoadAttempt", effects: list[Hit]) -> Hit:
         "other class",
         [],
         f"The config's model_type, {attempt.component.config.get('model_type')}, makes the Auto classes build "
-        f"{outcome.class_name}, and it was saved from {outcome.saved_as}. "
+        f"{outcome.class_name}, but the model was saved from {outcome.saved_as}. "
         + (error.message if error else "The tensors fit, but that class may compute something else."),
         "Correct model_type or architectures, whichever is wrong.",
         severity="error" if error else "warning",
@@ -129,9 +139,9 @@ def _faults(attempt: "LoadAttempt") -> Iterator[Hit]:
             attempt,
             "optional",
             list(harmless),
-            f"{outcome.class_name} and the files differ in {counted(len(harmless), 'tensor')} that "
-            "working models come with and without.",
-            "Nothing, unless you use that part: the library drops what is spare, and makes up what is missing.",
+            f"{outcome.class_name} and the files differ in {counted(len(harmless), 'tensor')} that working models "
+            "often lack.",
+            "This matters only if you use that part: the library drops extra tensors and initialises missing ones.",
             severity="info",
         )
 
@@ -203,8 +213,8 @@ def _renamed(attempt: "LoadAttempt", renames: list[Rename]) -> Hit:
         attempt,
         "renamed",
         names,
-        f"{attempt.outcome.class_name} does not know {counted(len(names), 'name')}, and would leave as many weights "
-        f"random: {names[0]} is probably its {renames[0].names[names[0]]}.",
+        f"{attempt.outcome.class_name} does not recognise {counted(len(names), 'name')}, and would leave those "
+        f"weights random: {names[0]} should probably be {renames[0].names[names[0]]}.",
         f"In the names, {listed([step(each) for each in renames], most=4)}.",
         renames=[{"from": each.old, "to": each.new, "tensors": len(each.names)} for each in renames],
     )
@@ -214,14 +224,15 @@ def _mismatched(attempt: "LoadAttempt", names: list[str]) -> Hit:
     stored, built = attempt.outcome.mismatched[names[0]]
     sizes = {size for size, other in zip(built, stored, strict=False) if size != other}
     keys = _keys_with(attempt.component.config, sizes)
-    hint = f" The model's size may come from {listed(keys)}." if keys else ""
+    hint = f" The expected size may come from {listed(keys)}." if keys else ""
     origin = "base and config" if attempt.component.is_adapter else "config"
     return _hit(
         attempt,
         "mismatched",
         names,
-        f"{attempt.outcome.class_name} has another shape for {counted(len(names), 'tensor')}: {names[0]} is stored as "
-        f"{list(stored)}, and the model's is {list(built)}.",
+        f"{attempt.outcome.class_name} expects a different shape for {counted(len(names), 'tensor')}: {names[0]} is "
+        "stored as "
+        f"{list(stored)}, but the model needs {list(built)}.",
         f"Use the {origin} that these weights were trained with.{hint}",
         stored=list(stored),
         expected=list(built),
@@ -241,7 +252,7 @@ def _missing(attempt: "LoadAttempt", names: list[str]) -> Hit:
         attempt,
         "missing",
         names,
-        f"{attempt.outcome.class_name} finds no values for {_some(names)}, and would run with untrained ones.",
+        f"{attempt.outcome.class_name} would run with untrained weights, because the checkpoint lacks {_some(names)}.",
         "Save the whole model again, or correct the config if it declares parts that were never trained.",
         severity="warning" if may_go_unused else "error",
     )
@@ -255,7 +266,7 @@ def _spare(attempt: "LoadAttempt", names: list[str]) -> Hit:
         attempt,
         "unexpected",
         names,
-        f"{attempt.outcome.class_name} has no place for {_some(names)}, and "
+        f"{attempt.outcome.class_name} does not use {_some(names)}, and "
         f"would drop {'it' if len(names) == 1 else 'them'}.",
         "Correct the config if it names another class, or fewer blocks or parts than were trained.",
         severity="warning" if is_a_head else "error",

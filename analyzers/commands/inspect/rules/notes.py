@@ -24,9 +24,9 @@ def _worst_first(model: MeasuredModel, scores: NDArray[np.float64], least: float
 
 @rule("info")
 def partial_model(model: MeasuredModel) -> Iterator[Hit]:
-    """The file is one rank's or one shard of a save, so the verdict covers only that part of the model.
+    """The file is one shard or one rank's part of a checkpoint, so the verdict covers only that part of the model.
 
-    A fault in another rank's file is not seen, and nor is a tensor that is missing.
+    Faults in the other files are not seen, and missing tensors cannot be detected.
 
     Remedy: give the folder that holds all the parts, to `inspect` or to `ranks`.
     """
@@ -35,8 +35,9 @@ def partial_model(model: MeasuredModel) -> Iterator[Hit]:
         path = checkpoint.files[0].file.path
         part = "one rank's file" if checkpoint.is_partition else "one shard"
         yield Hit(
-            message=f"{os.path.basename(path)} is {part}, and only a part of the save. The others were not read.",
-            advice=f"For them all, give the folder to `tfdebug {'ranks' if checkpoint.is_partition else 'inspect'}`.",
+            message=f"{os.path.basename(path)} is only {part} of a larger checkpoint. The other files were not read.",
+            advice="To check them all, give the folder to `tfdebug "
+            f"{'ranks' if checkpoint.is_partition else 'inspect'}`.",
             files=[path],
         )
 
@@ -84,7 +85,8 @@ def outlier_channels(
         factor = float(ratios[which, index])
         yield model.hit(
             index,
-            f"{model.tensors[index].name} has {number(factor)} times its typical norm in {axis} {at}.",
+            f"{model.tensors[index].name} has an outlier in {axis} {at}, whose norm is {number(factor)} times the "
+            "typical one.",
             "This is common. When quantizing, use a scale for each channel.",
             evidence={"axis": axis, "index": at, "ratio": factor},
             plural="matrices have an outlier channel",

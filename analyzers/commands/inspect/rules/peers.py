@@ -25,8 +25,12 @@ from tfdebug.loaders.tensors.checkpoint import Component
 from tfdebug.loaders.tensors.dtypes import Array, Record
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
-_TOO_LARGE = "A conversion or merge scaled it wrongly, or this layer blew up. Compare with an earlier checkpoint."
-_TOO_SMALL = "A conversion or merge scaled it wrongly, or this layer decayed away. Compare with an earlier checkpoint."
+_TOO_LARGE = (
+    "A conversion or merge applied a wrong scale, or the layer blew up in training. Compare with an earlier checkpoint."
+)
+_TOO_SMALL = (
+    "A conversion or merge applied a wrong scale, or the layer decayed in training. Compare with an earlier checkpoint."
+)
 
 _MIN_DUPLICATE_SIZE = 64
 """The fewest values that count as a duplicate. Less can be equal by design: a fixed blur kernel, an identity."""
@@ -55,9 +59,9 @@ def scale_outlier(
 ) -> Iterator[Hit]:
     """A tensor is far larger (an error) or far smaller (a warning) than the same tensor in the other blocks.
 
-    Sizes are the RMS of the non-zero values, so pruning does not move them. No absolute size fits all models. A
-    matrix without peers, or a whole role, is held against the model's other roles. Biases vary too much to judge.
-    Layers or experts that are stacked in one tensor are judged one by one.
+    Size means the RMS of the non-zero values, so pruning does not change it. No absolute size fits all models. If a
+    matrix has no counterpart in other blocks, or all of its kind are too large, it is compared with the model's other
+    matrices. Biases vary too much to check. Layers or experts that are stacked in one tensor are checked one by one.
 
     Remedy: compare with an earlier checkpoint or the original, to see whether training or a conversion did it.
 
@@ -133,9 +137,10 @@ def _off_scale(model: MeasuredModel, tensor: Tensor, rms: float, usual: float, r
 def duplicate_tensor(model: MeasuredModel) -> Iterator[Hit]:
     """Two matrices in one stack of blocks are equal, value for value.
 
-    A conversion script that reads the wrong key does this, and so do ranks that save experts under the same local
-    numbers. Sharing by design gets only a note: every block or every expert alike (shared layers, an upcycled dense
-    model), or copies in different parts of the model. Tied embeddings, masks and vectors are left alone.
+    This happens when a conversion script reads the wrong key, or when each rank saves its experts under local indices.
+    Deliberate sharing is only a note: every block or expert is the same (shared layers, an upcycled dense model), or
+    the copies are in different parts of the model. Tied embeddings, masks and vectors are not checked. Stacked layers
+    are compared only within their own tensor.
 
     Remedy: check the mapping of names in the script that converted or merged the model.
     """
@@ -148,16 +153,16 @@ def duplicate_tensor(model: MeasuredModel) -> Iterator[Hit]:
     for copies, by_design in sets:
         advice = "That is normal for shared layers and at step 0; after training, they should differ."
         if not by_design:
-            advice = "A conversion or merge probably wrote one weight under two names. Check its mapping of names."
+            advice = "A conversion or merge probably wrote one weight under two names. Check how it maps tensor names."
             if expert_count(model.anatomy, model.anatomy.index_of[stored_name(copies[0].name)]):
-                advice = "Ranks may have saved experts under their local numbers. Return to an earlier checkpoint."
+                advice = "Each rank may have saved its experts under local indices. Return to an earlier checkpoint."
         names = [tensor.name for tensor in copies]
         yield model.hit(
             copies,
             f"{listed(names[1:])} {'is a copy' if len(copies) == 2 else 'are copies'} of {names[0]}.",
             advice,
             severity="info" if by_design else "warning",
-            plural="tensors are equal to others",
+            plural="tensors have exact duplicates",
         )
 
 
@@ -243,15 +248,15 @@ def untrained_norms(
     fix="safe",
 )
 def tied_mismatch(model: MeasuredModel) -> Iterator[Hit]:
-    """The head and the embedding should be one matrix, and the file holds two that differ.
+    """The head and the embedding should be one matrix, but the file holds two that differ.
 
-    On loading, one of them is discarded, so the model is not the one that was trained. Where no config says whether
-    they are tied (in an adapter, say), two matrices that are nearly but not quite equal count too.
+    On loading, one of them is discarded, so the model is not the one that was trained. If no config says whether they
+    are tied, as in an adapter, two matrices that are nearly but not quite equal are reported too.
 
     Remedy: set `tie_word_embeddings` to false before loading.
 
-    Fix: sets it so, which keeps both matrices, and stores whatever else the tie filled. It does not in the family of
-    T5, where that also rescales the outputs.
+    Fix: sets it to false, which keeps both matrices, and stores any other tensors that relied on the tie. There is no
+    fix for T5 and its relatives, where that setting also rescales the outputs.
     """
     anatomy, measured = model.anatomy, model.measurements.measured
     # A table that is non-finite or zero differs from the head for a reason that is already reported.
@@ -274,7 +279,7 @@ def tied_mismatch(model: MeasuredModel) -> Iterator[Hit]:
             yield model.hit(
                 head,
                 f"{stored.name} differs from {table.name}, although {reason}.",
-                "Loading may discard one of them. Set tie_word_embeddings to false before loading, and save again.",
+                "Loading may discard one of them. Set tie_word_embeddings to false to keep both.",
                 fix=_untying(component, anatomy.fit_of(component), stored),
             )
 

@@ -49,11 +49,11 @@ _LAST_FIRST_POSITION = 2
 def non_finite(model: MeasuredModel) -> Iterator[Hit]:
     """A tensor holds NaN or Inf.
 
-    One such weight spreads to every output that it touches. Weights beside the model are checked too, such as an EMA
-    copy or a second model in the same save. An attention mask may hold −Inf, but not NaN, and a quantization observer's
-    bounds start at Inf.
+    One such weight spreads to every output that it touches. Extra weights in the checkpoint are checked too, such as an
+    EMA copy or a second model. An attention mask may hold −Inf, but not NaN, and a quantization observer's bounds may
+    hold Inf.
 
-    Remedy: go back to the last finite checkpoint. If only batch-norm statistics are hit, recompute them.
+    Remedy: go back to the last finite checkpoint. If only batch-norm statistics are affected, recompute them.
 
     Fix: `--from` takes the tensor from another checkpoint.
     """
@@ -69,9 +69,12 @@ def non_finite(model: MeasuredModel) -> Iterator[Hit]:
 
 def _advice_beside_model(tensor: Tensor) -> str:
     if names_an_optimizer_tensor(tensor.name):
-        return "The optimizer holds it, so a resumed run breaks at its first step. Resume from an earlier checkpoint."
+        return (
+            "This is optimizer state, so a resumed run would break at its first step. Resume from an earlier "
+            "checkpoint."
+        )
     remedy = "Rebuild the average from finite weights." if names_an_average(tensor.name) else "Restore them."
-    return f"These weights lie beside the model, which is finite. {remedy}"
+    return f"The main model is finite; only these extra weights are affected. {remedy}"
 
 
 def _may_be_non_finite(model: MeasuredModel, index: int) -> bool:
@@ -91,19 +94,27 @@ def _non_finite_advice(model: MeasuredModel, faulty: list[int]) -> str:
     roles = {model.anatomy.group_of(index).role for index in faulty}
     if roles <= RUNNING_STATS:
         return (
-            "Only running statistics are hit, as when a batch overflows and its step is skipped. "
+            "Only running statistics are affected, as when a batch overflows and its step is skipped. "
             "Reset them, and recompute them on clean data."
         )
     if roles <= {Role.SCALE, Role.QUANTIZED}:
-        return "The quantizer produced it. Check the source weights and the calibration data, and quantize again."
+        return (
+            "The quantizer produced these values. Check the source weights and the calibration data, and quantize "
+            "again."
+        )
     if np.all((model.peak[faulty] > _GARBAGE) & (stats["zeros"] > 0)):
-        return "With zeros and huge values beside it, this looks like memory that was never initialised. Initialise it."
+        return (
+            "Zeros and huge values occur too, which suggests memory that was never initialised. Initialise the tensor."
+        )
     if not stats["nan"].any() and all(model.tensors[index].dtype.name == "float16" for index in faulty):
-        return "Inf alone in float16 suggests a cast that overflowed. Keep these in float32, or use bfloat16."
+        return (
+            "Inf without NaN suggests that a cast to float16 overflowed. Keep these tensors in float32, or use "
+            "bfloat16."
+        )
     is_float16 = any(model.tensors[index].dtype.name == "float16" for index in faulty)
     return (
-        "The file itself is at fault; most often the run diverged and kept saving. Go back to the last finite "
-        f"checkpoint. Lower the learning rate, or {'train in bfloat16' if is_float16 else 'clip the gradients'}."
+        "Most likely the run diverged and kept saving. Go back to the last finite checkpoint, and lower the learning "
+        f"rate or {'train in bfloat16' if is_float16 else 'clip the gradients'}."
     )
 
 
@@ -122,12 +133,14 @@ def outlier_values(
 ) -> Iterator[Hit]:
     """A few values are far larger than all the rest of their tensor.
 
-    The bulk is the 99th percentile of the non-zero magnitudes. Trained outliers trail off from it; a flipped
-    exponent bit or a burst of corrupt bytes lands orders of magnitude away, and is finite, so nothing else notices.
-    The values must also stand out from the tensor's peers. Many values at exactly ±2 in a much narrower matrix are
-    the bounds of a truncated-normal initialiser.
+    Values are compared with the tensor's bulk, which is the 99th percentile of its non-zero magnitudes. Outliers from
+    training stay fairly close to the bulk. A flipped exponent bit or a burst of corrupt bytes lands orders of magnitude
+    away, but is finite, so nothing else notices it. The values must also stand out from the same tensor in other
+    blocks. Many values at exactly ±2 in a much narrower matrix are reported too: those are the default bounds of
+    `trunc_normal_`.
 
-    Remedy: replace the file from another copy; for the initialiser, draw in float32 with bounds tied to the deviation.
+    Remedy: replace the file with another copy. For `trunc_normal_`, initialise in float32 and scale the bounds by the
+    standard deviation.
 
     Fix: `--from` takes the tensor from another checkpoint.
     """
@@ -140,9 +153,9 @@ def outlier_values(
             index,
             f"{model.tensors[index].name} holds {count:,} values of magnitude exactly {_TRUNCATION_BOUND:g}, one at "
             f"{model.peak_position(index)}, while 99% lie within ±{number(bulk)}.",
-            "These are the default bounds of trunc_normal_. Initialise in float32, with bounds tied to the deviation.",
+            "These are the default bounds of trunc_normal_. Initialise in float32, and scale the bounds by std.",
             evidence={"count": count, "bulk": bulk},
-            plural="tensors hold an initialiser's bounds",
+            plural="tensors have many values at an initialiser's bounds",
         )
     extreme = (stats["bulk"] > 0) & ((peak / ratio >= stats["bulk"]) | (stats["gap"] >= gap))
     for index in sorted(set(model.where(extreme, *LEARNED)) - set(clipped)):
@@ -172,8 +185,8 @@ def _describe_outliers(model: MeasuredModel, index: int) -> Hit:
         index,
         f"{tensor.name} holds a value of magnitude {number(peak)} at {place}, {number(peak / bulk)} times the "
         f"99th percentile ({number(bulk)}).{others}",
-        "This looks like a flipped bit, corrupt bytes or uninitialised memory. Replace the file from another copy; "
-        "`tfdebug compare` against it shows what else differs.",
+        "This looks like a flipped bit, corrupt bytes or uninitialised memory. Replace the file with another copy; "
+        "`tfdebug compare` shows where the two differ.",
         evidence={"largest": peak, "index": place, "bulk": bulk, "count": count, "flat_offsets": [first, last]},
         plural="tensors hold extreme values",
         fix=Restore(),
@@ -232,8 +245,8 @@ def broken_position_ids(model: MeasuredModel) -> Iterator[Hit]:
                 place = model.position(index, start + int(wrong[0]))
                 yield model.hit(
                     index,
-                    f"{tensor.name} holds {block[wrong[0]]:.7g} at {place}, where {expected[wrong[0]]:.0f} belongs.",
-                    "A merge or a cast changed an index. Restore the integer range, and leave it out of merges.",
+                    f"{tensor.name} holds {block[wrong[0]]:.7g} at {place}, but {expected[wrong[0]]:.0f} is expected.",
+                    "A merge or a cast changed the position ids. Leave this buffer out of merges.",
                     evidence={"index": place},
                     plural="sets of position ids are out of order",
                     fix=Renumber(int(origin)) if 0 <= origin <= _LAST_FIRST_POSITION else None,
@@ -243,10 +256,10 @@ def broken_position_ids(model: MeasuredModel) -> Iterator[Hit]:
 
 @rule("error", unless=["bad-scale", "non-finite", "outlier-values"])
 def cast_overflow(model: MeasuredModel) -> Iterator[Hit]:
-    """With `--cast DTYPE`: stored values would round past that dtype's largest.
+    """With `--cast DTYPE`: stored values are too large for that dtype.
 
-    They would become Inf or NaN, or be clipped. The values are tested as stored, without a scale. Silence means that
-    the stored values fit; activations can still overflow, which no checkpoint shows.
+    They would become Inf or NaN, or be clipped. The values are tested as stored, without a scale. Even if they all fit,
+    activations can still overflow, which no checkpoint shows.
 
     Remedy: keep these tensors in a wider dtype, clamp masks, or apply a scale.
     """
@@ -277,7 +290,7 @@ def cast_underflow(model: MeasuredModel) -> Iterator[Hit]:
     flushing = model.would_be_cast & (stats["flushed"] > 0)
     advice = "If these values matter, keep their tensors in a wider dtype, or apply a scale before the cast."
     for index in model.where(flushing & (stats["flushed"] == stats["n"] - stats["zeros"]), *MATRICES, *ADAPTER_FACTORS):
-        message = f"{model.tensors[index].name} would be all zeros; its largest is {number(model.peak[index])}."
+        message = f"{model.tensors[index].name} would be all zeros; its largest value is {number(model.peak[index])}."
         yield model.hit(index, message, advice, severity="warning", plural=f"tensors would vanish in {target}")
     if indices := model.where(flushing):
         shares = stats["flushed"][indices] / stats["count"][indices]
@@ -286,7 +299,7 @@ def cast_underflow(model: MeasuredModel) -> Iterator[Hit]:
         yield model.hit(
             indices,
             f"{counted(total, 'value')} in {counted(len(indices), 'tensor')} would flush to zero in {target}; "
-            f"the largest share is {percent(shares.max())}, in {worst.name}.",
+            f"{worst.name} would lose the most ({percent(shares.max())} of its values).",
             advice,
             evidence={"count": total},
         )

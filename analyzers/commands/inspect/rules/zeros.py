@@ -17,7 +17,7 @@ from tfdebug.analyzers.core.wording import byte_size, counted
 from tfdebug.analyzers.model.anatomy import Group
 from tfdebug.analyzers.model.roles import MATRICES, Role, is_parameter, sibling
 
-_REPLACE = "Check the file with `tfdebug inspect --verify` or against its source, and fetch or save it again."
+_REPLACE = "Download or save the file again. If it has a checksum, `tfdebug inspect --verify` tests it."
 _CORRUPT = f"The file is corrupt, or the weight was never gathered or loaded. {_REPLACE}"
 
 _FEW_ROWS = 16
@@ -38,13 +38,15 @@ _NEARLY_ALL = 0.97
 def zero_tensor(model: MeasuredModel) -> Iterator[Hit]:
     """A weight is all zeros.
 
-    A corrupt download of the right length looks like this, and so does a parameter that was never gathered or
-    loaded. Biases and short tables may be zero. A layer whose peers are all zero too gets only a note if the model is
-    freshly initialised or pruned, or if its bias is zero as well: that is how output layers and ControlNet's
-    convolutions start. Layers or experts that are stacked in one tensor are judged one by one. A quantized weight
-    also counts if its stored codes are all zeros, whatever they decode to.
+    A corrupt download of the right length looks like this, and so does a parameter that was never gathered or loaded.
+    Biases and small embedding tables may be zero. Some layers start at zero on purpose, so a layer that is zero in
+    every block is only a note if its bias is zero too, or if the model is freshly initialised or pruned.
 
-    Remedy: fetch or save the file again.
+    Layers or experts that are stacked in one tensor are checked one by one, and named with an index, as in
+    `linear_fc1.weight[3]`. A waiver may give either name. A quantized weight counts as zero if all its stored codes
+    are, whatever they decode to.
+
+    Remedy: download or save the file again.
 
     Fix: `--from` takes the tensor, or the one layer or expert of it, from another checkpoint.
     """
@@ -62,7 +64,7 @@ def zero_tensor(model: MeasuredModel) -> Iterator[Hit]:
                 continue
             if index in by_design:
                 advice = "That is normal at step 0. After training, check that gradients reach it."
-                message = f"{tensor.name} is all zeros, as an initialiser or pruning can leave it."
+                message = f"{tensor.name} is all zeros, probably from initialisation or pruning."
                 yield model.hit(index, message, advice, severity="info", plural="tensors appear to be zero on purpose")
             else:
                 contrast = f", unlike {counted(len(peers), 'peer')}" if peers else ""
@@ -75,7 +77,7 @@ def zero_tensor(model: MeasuredModel) -> Iterator[Hit]:
             )
             yield model.hit([each.tensor], message, _CORRUPT, plural="tensors are all zeros", fix=Restore())
     for index in with_wiped_codes(model):
-        message = f"{model.tensors[index].name} has a code of 0 for all {model.tensors[index].count:,} values."
+        message = f"{model.tensors[index].name} has the quantized code 0 for all {model.tensors[index].count:,} values."
         yield model.hit(index, message, _CORRUPT, plural="tensors are all zeros", fix=Restore())
 
 
@@ -119,11 +121,11 @@ def zero_run(
 ) -> Iterator[Hit]:
     """A long stretch of a matrix is zero bytes.
 
-    An interrupted or corrupt write leaves holes that begin and end anywhere. Pruning is told apart: it leaves zeros
-    all over a matrix, or removes whole rows from several. So are padding rows in an embedding. Runs under 2,048
-    elements are not tracked.
+    An interrupted or corrupt write leaves holes that can begin and end anywhere. Pruning is not reported: it leaves
+    zeros all over a matrix, or removes whole rows from several matrices. Nor are padding rows in an embedding, or runs
+    of under 2,048 elements.
 
-    Remedy: fetch or save the file again.
+    Remedy: download or save the file again.
 
     Fix: `--from` takes the tensor from another checkpoint.
     """

@@ -27,7 +27,7 @@ def test_rounding_eats_a_small_update(tmp_path):
     assert finding.evidence["applied"] == pytest.approx((change * update).sum() / (update**2).sum(), rel=1e-4)
     assert finding.evidence["unchanged"] == pytest.approx((change == 0).mean())
     assert "rounding" in finding.message
-    assert report.summary.headline.startswith("Rounding ate")
+    assert report.summary.headline.startswith("Rounding lost")
 
 
 @pytest.mark.parametrize(("dtype", "size"), [(ml_dtypes.bfloat16, 1e-3), (np.float32, 1e-5)])
@@ -139,7 +139,7 @@ def test_a_dora_of_many_chunks_by_its_columns(tmp_path):
     assert [outcome(tmp_path, each, f"{table}.weight", old) for each in (new, plain)] == [0, 1]
     (row,) = tfdebug.spectrum(tmp_path, base={f"{table}.weight": old}).updates
     assert row.spectral_norm == pytest.approx(np.linalg.norm(new - old, 2), rel=1e-5)
-    assert "B·A alone" in tfdebug.spectrum(tmp_path).skipped[0].reason
+    assert "only B·A" in tfdebug.spectrum(tmp_path).skipped[0].reason
 
 
 def test_a_large_update_that_was_merged_is_no_new_draw(tmp_path):

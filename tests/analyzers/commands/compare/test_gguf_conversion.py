@@ -88,7 +88,7 @@ def fault_of(report):
 def test_a_required_permutation_is_equal_and_no_distance(compare):
     report = compare(llama(), permuted(llama()), expect_equal=True)
     assert (problems(report), report.summary.model.relative_l2) == ([], 0)
-    assert report.summary.headline.endswith("are identical; 16 converted as GGUF requires.")
+    assert report.summary.headline.endswith("are identical; 16 tensors are laid out as GGUF requires.")
     for row in report.tensors:
         is_rotary = "q_proj" in row.name or "k_proj" in row.name
         assert (row.relation, row.convention) == (
@@ -121,11 +121,11 @@ MISTAKES = {
     "lm_head.weight and model.embed_tokens.weight are swapped": lambda t: swapped(
         permuted(t), "lm_head", "model.embed_tokens"
     ),
-    f"the transposition does not belong in {O_PROJ}": lambda t: permuted(t) | {O_PROJ: t[O_PROJ].T},
-    f"the values are nothing like the source's in {O_PROJ}": lambda t: permuted(t) | {O_PROJ: 0 * t[O_PROJ]},
+    f"the transposition was wrongly applied to {O_PROJ}": lambda t: permuted(t) | {O_PROJ: t[O_PROJ].T},
+    f"the values bear no resemblance to the source in {O_PROJ}": lambda t: permuted(t) | {O_PROJ: 0 * t[O_PROJ]},
     f"the shape is wrong in {O_PROJ}": lambda t: permuted(t) | {O_PROJ: t[O_PROJ][:32]},
-    "nothing stands for lm_head.weight": lambda t: without(permuted(t), "lm_head"),
-    "the addition of 1 does not belong in model.norm.weight": lambda t: (
+    "there is no counterpart of lm_head.weight": lambda t: without(permuted(t), "lm_head"),
+    "the addition of 1 was wrongly applied to model.norm.weight": lambda t: (
         permuted(t) | {"model.norm.weight": t["model.norm.weight"] + 1}
     ),
 }
@@ -141,7 +141,7 @@ def test_several_faults_are_one_finding_with_the_weights_first(compare):
     report = compare(llama(), llama(), metadata={"rope.freq_base": 1e4}, expect_equal=True)
     first, second = only(report, "conversion-error", "error").evidence["faults"]
     assert first.startswith("the rotary permutation is missing")
-    assert second == "llama.rope.freq_base is 10000, where the source's rope_theta is 500000"
+    assert second == "llama.rope.freq_base is 10000, but the source's rope_theta is 500000"
 
 
 @TYPES
@@ -149,7 +149,7 @@ def test_a_permutation_where_none_belongs(compare, kind):
     qwen = {"architecture": "qwen2", "config": {"model_type": "qwen2"}, "kind": kind}
     assert problems(compare(llama(), llama(), **qwen)) == []
     assert fault_of(compare(llama(), permuted(llama()), **qwen)).startswith(
-        "the rotary permutation does not belong in 16"
+        "the rotary permutation was wrongly applied to 16"
     )
 
 
@@ -262,7 +262,7 @@ def test_experts_are_stacked(compare, storage, kind):
     assert problems(compare(source, right, **settings, expect_equal=kind is Type.F32)) == []
     assert fault_of(compare(source, swapped(right, "gate", "up"), **settings)).endswith("are swapped")
     assert fault_of(compare(source, right | {"blk.0.ffn_down_exps.weight": down[::-1]}, **settings))
-    assert fault_of(compare(source, without(right, "down"), **settings)).startswith("nothing stands for")
+    assert fault_of(compare(source, without(right, "down"), **settings)).startswith("there is no counterpart of")
 
 
 @pytest.mark.parametrize("kind", [Type.F32, Type.Q4_0], ids=lambda kind: kind.name)
@@ -271,7 +271,9 @@ def test_a_tied_head_may_be_stored_on_either_side(compare, kind):
     twice = once | {"lm_head.weight": once["model.embed_tokens.weight"]}
     for source, target in ((once, twice), (twice, once)):
         assert problems(compare(source, permuted(target), kind=kind, expect_equal=kind is Type.F32)) == []
-    assert fault_of(compare(once, permuted(llama()), kind=kind)).endswith("nothing like the source's in lm_head.weight")
+    assert fault_of(compare(once, permuted(llama()), kind=kind)).endswith(
+        "no resemblance to the source in lm_head.weight"
+    )
 
 
 def test_one_changed_matrix_is_an_error_and_a_fine_tune_a_warning(compare):
@@ -294,15 +296,15 @@ STATED = {"tokenizer.ggml.tokens": TOKENS, "tokenizer.ggml.eos_token_id": 2, "to
 @pytest.mark.parametrize(
     ("metadata", "fault"),
     [
-        ({"attention.layer_norm_rms_epsilon": 1e-6}, "epsilon is 1e-06, where the source's rms_norm_eps is 1e-05"),
-        ({"attention.head_count_kv": 4}, "head_count_kv is 4, where the source's num_key_value_heads is 2"),
-        ({"rope.dimension_count": 8}, "dimension_count is 8, where the source's rotary size is 16"),
-        ({"rope.scaling.type": "linear"}, 'type is "linear", where the source\'s rope_type is "default"'),
-        ({"tokenizer.ggml.eos_token_id": 7}, "eos_token_id is 7, where the source's eos_token_id is 2"),
-        ({"tokenizer.ggml.tokens": TOKENS[::-1]}, "another token than the source's has 96 ids"),
+        ({"attention.layer_norm_rms_epsilon": 1e-6}, "epsilon is 1e-06, but the source's rms_norm_eps is 1e-05"),
+        ({"attention.head_count_kv": 4}, "head_count_kv is 4, but the source's num_key_value_heads is 2"),
+        ({"rope.dimension_count": 8}, "dimension_count is 8, but the source's rotary size is 16"),
+        ({"rope.scaling.type": "linear"}, 'type is "linear", but the source\'s rope_type is "default"'),
+        ({"tokenizer.ggml.eos_token_id": 7}, "eos_token_id is 7, but the source's eos_token_id is 2"),
+        ({"tokenizer.ggml.tokens": TOKENS[::-1]}, "the vocabulary differs from the source's at 96 ids"),
         ({"tokenizer.ggml.tokens": TOKENS[:-2]}, "lacks the source's last 2 tokens"),
-        ({"tokenizer.ggml.tokens": [*TOKENS, "a", "b"]}, "has 98 tokens, and the embedding 96 rows"),
-        ({"tokenizer.chat_template": "{{ b }}"}, "the chat template is not the source's"),
+        ({"tokenizer.ggml.tokens": [*TOKENS, "a", "b"]}, "has 98 tokens, but the embedding has 96 rows"),
+        ({"tokenizer.chat_template": "{{ b }}"}, "the chat template differs from the source's"),
     ],
 )
 def test_metadata_that_disagrees(compare, metadata, fault):
@@ -323,12 +325,12 @@ def test_metadata_that_agrees_or_is_absent(compare):
 @pytest.mark.parametrize(
     ("key", "config", "fault"),
     [
-        ("attention.head_count_kv", {}, "so llama.cpp takes 4, where the source's num_key_value_heads is 2"),
-        ("rope.freq_base", {}, "so llama.cpp takes 10000, where the source's rope_theta is 500000"),
-        ("rope.scaling.factor", {"rope_scaling": {"type": "linear", "factor": 4}}, "so llama.cpp takes 1,"),
-        ("rope.scaling.type", {"rope_scaling": {"type": "yarn"}}, 'so llama.cpp takes "linear",'),
-        ("rope.dimension_count", {"partial_rotary_factor": 0.5}, "so llama.cpp takes 16,"),
-        ("expert_used_count", {"num_experts_per_tok": 2}, "so llama.cpp takes 0,"),
+        ("attention.head_count_kv", {}, "so llama.cpp assumes 4, but the source's num_key_value_heads is 2"),
+        ("rope.freq_base", {}, "so llama.cpp assumes 10000, but the source's rope_theta is 500000"),
+        ("rope.scaling.factor", {"rope_scaling": {"type": "linear", "factor": 4}}, "so llama.cpp assumes 1,"),
+        ("rope.scaling.type", {"rope_scaling": {"type": "yarn"}}, 'so llama.cpp assumes "linear",'),
+        ("rope.dimension_count", {"partial_rotary_factor": 0.5}, "so llama.cpp assumes 16,"),
+        ("expert_used_count", {"num_experts_per_tok": 2}, "so llama.cpp assumes 0,"),
         ("attention.layer_norm_rms_epsilon", {}, "which llama.cpp needs, is missing"),
         ("block_count", {}, "which llama.cpp needs, is missing"),
     ],

@@ -20,7 +20,7 @@ def truncated(values):
     [
         (truncated, "Nearly the same weights", []),
         (lambda w: np.nextafter(w, np.float32(9)), "Nearly the same weights", []),
-        (lambda w: w * np.nan, "B has NaN or Inf that A lacks in 56 tensors.", ["non-finite"]),
+        (lambda w: w * np.nan, "56 tensors have NaN or Inf in B but not in A.", ["non-finite"]),
         (np.zeros_like, "56 tensors are all zeros in B.", ["reinitialized"]),
         (lambda w: np.where(abs(w) < 0.03, 0, w), "set to zero, as by pruning", []),
         (lambda w: w[::-1], "Same values in another layout; 56 permuted.", ["layout-changed"]),

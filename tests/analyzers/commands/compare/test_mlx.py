@@ -39,4 +39,4 @@ def test_a_stack_with_another_number_of_experts_is_not_paired():
 def test_transformers_is_not_said_to_load_it():
     report = tfdebug.inspect(MLX, load=True)
     assert (report.verdict, problems(report)) == ("incomplete", [])
-    assert any("only MLX loads" in each.reason for each in report.skipped)
+    assert any("only MLX can load" in each.reason for each in report.skipped)

@@ -53,7 +53,7 @@ def test_the_graph_says_whether_a_matrix_is_transposed(compare):
     gemm = {"operator": "Gemm", "attributes": {"transB": 1}}
     assert problems(compare(decoder(), decoder(), **gemm, expect_equal=True)) == []
     finding = only(compare(decoder(), decoder() | {QUERY: decoder()[QUERY].T}, **gemm), "conversion-error", "error")
-    assert f"the transposition does not belong in {QUERY}" in finding.message
+    assert f"the transposition was wrongly applied to {QUERY}" in finding.message
 
 
 def test_a_source_may_store_inputs_first_as_gpt2_does(compare):
@@ -66,7 +66,7 @@ def test_a_source_may_store_inputs_first_as_gpt2_does(compare):
     [
         (lambda t: {QUERY: t[QUERY].T}, f"the transposition is missing from {QUERY}"),
         (lambda t: {QUERY: t[KEY], KEY: t[QUERY]}, f"{KEY} and {QUERY} are swapped"),
-        (lambda t: {QUERY: normal(64, 64)}, f"the values are nothing like the source's in {QUERY}"),
+        (lambda t: {QUERY: normal(64, 64)}, f"the values bear no resemblance to the source in {QUERY}"),
     ],
 )
 def test_each_mistake_is_one_finding(compare, change, fault, dtype):

@@ -62,7 +62,7 @@ def test_a_quantized_copy_is_no_fine_tune(side):
 def test_other_changes_are_not_put_down_to_quantization():
     a, name = decoder(), "model.layers.2.mlp.up_proj.weight"
     report = tfdebug.compare(a, in_int8(a | {name: normal(256, 64), "model.norm.weight": normal(64)}))
-    assert report.summary.headline.endswith("; 1 other moved too.")
+    assert report.summary.headline.endswith("; 1 other changed too.")
     assert only(report, "reinitialized", "warning").tensors == [name]
     assert not tfdebug.compare(a, in_int8(decoder(seed=1))).summary.headline.startswith("Quantized")
 

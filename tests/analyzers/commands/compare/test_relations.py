@@ -175,7 +175,10 @@ def test_unrelated_models_get_one_sentence(a, other):
 def test_a_fine_tune_names_the_blocks_that_stood_still(a):
     b = tuned(a, skip=lambda name: ".0." in name or ".1." in name)
     report = tfdebug.compare(a, b)
-    assert report.summary.headline == "Fine-tuned: 38 of 56 tensors moved, by 4% at the median; blocks 0 and 1 did not."
+    assert (
+        report.summary.headline
+        == "Fine-tuned: 38 of 56 tensors changed, by a median of 4%; blocks 0 and 1 did not change."
+    )
     assert len(only(report, "unchanged-tensors", "warning").tensors) == 18
     assert problems(tfdebug.compare(a, b, expect_frozen="*.layers.[01].*")) == []
     assert problems(tfdebug.compare(a, tuned(a))) == []

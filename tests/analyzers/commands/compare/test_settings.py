@@ -110,7 +110,7 @@ START = [{"SpecialToken": {"id": "</s>"}}, {"Sequence": {"id": "A"}}]
     ("file", "config", "says"),
     [
         ({"model": MODEL | {"vocab": MODEL["vocab"] | {"a": 1, "b": 0}}}, {}, '2 ids: 0 is "a" in A and "b" in B'),
-        ({"added_tokens": [END, {"id": 5, "content": "<x>"}]}, {}, 'only B has 1 token, from "<x>" (5)'),
+        ({"added_tokens": [END, {"id": 5, "content": "<x>"}]}, {}, 'only B has 1 token, starting with "<x>" (5)'),
         ({"added_tokens": [END | {"special": False}]}, {}, 'the handling of </s> is ["special"] in A and [] in B'),
         ({"model": MODEL | {"merges": ["b a", "a b"]}}, {}, "2 of 2 entries of merges differ"),
         ({"pre_tokenizer": BYTES | {"add_prefix_space": True}}, {}, "add_prefix_space is false in A and true in B"),

@@ -52,7 +52,7 @@ def cause(report, severity="error"):
 def test_an_adapter_that_peft_made():
     report = tfdebug.inspect(ADAPTER, base=SHARDED)
     assert (report.verdict, report.inputs) == ("pass", [str(ADAPTER), str(SHARDED)])
-    assert report.summary.headline.endswith("It fits the base in 8 modules.")
+    assert report.summary.headline.endswith("The adapter fits the base model (8 modules).")
 
 
 @pytest.mark.parametrize(
@@ -256,7 +256,7 @@ def test_the_original_unets_names(original, diffusers):
 
 def test_an_adapter_that_is_no_lora_is_not_checked(fit):
     report = fit({f"base_model.model.{UP.format(0)}.ia3_l": normal(256, 1)}, peft_type="IA3")
-    assert (report.exit_code, report.unread) == (2, ["--base did not check it: it holds no LoRA factors"])
+    assert (report.exit_code, report.unread) == (2, ["--base did not check the adapter: it holds no LoRA factors"])
 
 
 def test_what_is_no_adapter_or_no_whole_base(tmp_path):

@@ -175,7 +175,7 @@ def test_only_an_embedder_may_lack_any_head(tmp_path, load, weights):
 def test_the_auto_classes_go_by_the_model_type(load, weights):
     assert "build Gemma2ForCausalLM" in fault(load(weights, model_type="gemma2"), "other class").message
     fault(load(weights, model_type="mistral"), "other class", "warning")
-    assert "nothing like LlamaForCausalLM" in fault(load(weights, model_type="vit"), "refused").message
+    assert "no equivalent of LlamaForCausalLM" in fault(load(weights, model_type="vit"), "refused").message
 
 
 @pytest.mark.parametrize("part", ["vqvae", "scheduler"])
@@ -267,7 +267,11 @@ def test_a_pickle_is_not_checked(tmp_path, weights):
 
 @pytest.mark.parametrize(
     ("source", "reason"),
-    [(min(SHARDED.glob("*.safetensors")), "one shard"), (ADAPTER, "--base"), (decoder(), "no config")],
+    [
+        (min(SHARDED.glob("*.safetensors")), "one shard"),
+        (ADAPTER, "--base"),
+        (decoder(), "no transformers, diffusers or PEFT config"),
+    ],
     ids=["shard", "adapter", "arrays"],
 )
 def test_what_cannot_be_asked_is_no_pass(source, reason):
@@ -320,7 +324,9 @@ def test_the_policy_key_covers_what_is_named_for_a_library(tmp_path, weights):
     Path("tfdebug.toml").write_text("load = true")
     del weights["model.norm.weight"]
     fault(tfdebug.inspect(save(tmp_path / "model", weights, config=CONFIG)), "missing")
-    assert_not_checked(tfdebug.inspect(save(tmp_path / "no-config", decoder())), "no config")
+    assert_not_checked(
+        tfdebug.inspect(save(tmp_path / "no-config", decoder())), "no transformers, diffusers or PEFT config"
+    )
     report = tfdebug.inspect(save(tmp_path / "ema.safetensors", decoder()))
     assert report.verdict == "pass"
     assert "will-not-load" in [each.check for each in report.skipped]

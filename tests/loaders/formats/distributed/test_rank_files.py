@@ -113,7 +113,7 @@ def test_a_missing_rank_is_named_and_loses_only_what_has_no_copy(tmp_path, rank)
     folder = copy_of(SAVES / "grid", tmp_path)
     (folder / f"rank_{rank}.pt").unlink()
     finding = only(tfdebug.inspect(folder), "missing-shard", "error")
-    assert f"rank_{rank}.pt is missing, from a save by 4 ranks" in finding.message
+    assert f"rank_{rank}.pt is missing, from a checkpoint saved by 4 ranks" in finding.message
     assert "both.weight" in unread(folder)
     assert not unread(folder) & {"norm.weight", "columns.weight"}
     assert "missing-shard" in [finding.rule for finding in tfdebug.ranks(folder).findings]
