@@ -10,10 +10,16 @@ from tfdebug.analyzers.core.command import Command, all_commands, command_named
 from tfdebug.analyzers.core.command_names import COMMAND_NAMES
 from tfdebug.analyzers.core.options import Option, Options, declared_options
 from tfdebug.cli.commands import report, rules, schema
+from tfdebug.cli.help_page import PlainHelpCommand
 from tfdebug.cli.options import Drawing, Output, RunModes, listing_options
+from tfdebug.cli.sort_keys import SORT_KEY_NAMES
 from tfdebug.cli.typer_parameters import Values, typer_function
 
 _ABOUT_REPORTS = "Reports and rules"
+_EPILOG = (
+    "The exit code is 0 if the check passes, 1 if a finding reaches --fail-on (by default, an error), and 2 if the "
+    "input could not be checked. `tfdebug COMMAND --help` lists a command's options."
+)
 _RUNS_NO_ANALYSIS = ("-h", "--help", "--version", "report", "rules", "schema")
 
 
@@ -38,15 +44,17 @@ def create_app(first_word: str | None = None) -> typer.Typer:
     app = typer.Typer(
         context_settings={"help_option_names": ["-h", "--help"]},
         pretty_exceptions_enable=False,
-        epilog="Exit codes: 0 passed the gate, 1 a finding reached --fail-on, 2 could not judge.",
+        epilog=_EPILOG,
     )
     app.callback()(_tfdebug)
     for command in [command_named(first_word)] if first_word in COMMAND_NAMES else all_commands():
         _add_analysis(app, command, with_options=first_word not in _RUNS_NO_ANALYSIS)
     show_report = typer_function(report.OPTIONS, report.execute)
-    app.command("report", help=report.execute.__doc__, rich_help_panel=_ABOUT_REPORTS)(show_report)
-    app.command(rich_help_panel=_ABOUT_REPORTS)(rules.rules)
-    app.command(rich_help_panel=_ABOUT_REPORTS)(schema.schema)
+    app.command("report", help=report.execute.__doc__, cls=PlainHelpCommand, rich_help_panel=_ABOUT_REPORTS)(
+        show_report
+    )
+    app.command(cls=PlainHelpCommand, rich_help_panel=_ABOUT_REPORTS)(rules.rules)
+    app.command(cls=PlainHelpCommand, rich_help_panel=_ABOUT_REPORTS)(schema.schema)
     return app
 
 
@@ -58,7 +66,7 @@ def _add_analysis(app: typer.Typer, command: Command, *, with_options: bool) -> 
         return exit_code
 
     function = typer_function(_all_options(command, handler) if with_options else [], execute)
-    app.command(command.name, help=command.summary, rich_help_panel=command.panel)(function)
+    app.command(command.name, help=command.summary, cls=PlainHelpCommand, rich_help_panel=command.panel)(function)
 
 
 def _all_options(command: Command, handler: _Handler) -> list[Option]:
@@ -71,7 +79,8 @@ def _all_options(command: Command, handler: _Handler) -> list[Option]:
 def _listing_options(command: Command) -> list[Option]:
     if command.rows is None:
         return []
-    list_all, *sorting = listing_options(command.rows)
+    keys = f"name, {SORT_KEY_NAMES[command.name]}" if command.is_sortable else ""
+    list_all, *sorting = listing_options(command.rows, keys)
     return [list_all, *sorting] if command.is_sortable else [list_all]
 
 
@@ -86,4 +95,7 @@ def _tfdebug(
         bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version, is_eager=True)
     ] = False,
 ) -> None:
-    """Finds what is wrong in ML checkpoints, where, and what to do about it."""
+    """Finds what is wrong in ML checkpoints and training runs, and how to fix it.
+
+    Start with `tfdebug inspect MODEL` for weights, or `tfdebug run DIR` for the output folder of a training job.
+    """

@@ -1,11 +1,8 @@
 """The options that only the command line has. Those that Python shares are in each command's own folder."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-from tfdebug.analyzers.core.options import Option, OptionError, Options, declared_options, flag
-
-Format = Literal["table", "json", "markdown", "junit", "github", "html"]
+from tfdebug.analyzers.core.options import Format, Option, OptionError, Options, declared_options, flag
 
 _OUTPUT, _WATCHING = "Output", "Watching"
 
@@ -16,7 +13,7 @@ class Output(Options):
 
     format: Format | None = flag(
         None,
-        "The format: table, json, markdown, junit, github or html. By default, table, or what -o's suffix names.",
+        "One of table, json, markdown, junit, github or html. The default is table, or follows the suffix of -o.",
         "FORMAT",
         _OUTPUT,
     )
@@ -26,12 +23,12 @@ class Output(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Listing(Options):
-    """Which rows of a report are shown. `{rows}` stands for the command's word for them."""
+    """Which rows of a report are shown. `listing_options` fills in `{rows}` and `{keys}`."""
 
     all: bool = flag(False, "List every {rows}.", panel=_OUTPUT)
     sort: str | None = flag(
         None,
-        "Sort the rows by a statistic, largest first; -KEY for smallest first. An unknown KEY lists the known.",
+        "Sort the rows by KEY, largest first, or by -KEY, smallest first. The keys are {keys}.",
         "KEY",
         _OUTPUT,
     )
@@ -60,9 +57,9 @@ class RunModes(Options):
     exit_on_fail: bool = flag(False, "Exit 1 once a finding reaches --fail-on.", panel=_WATCHING)
 
 
-def listing_options(rows: str) -> list[Option]:
-    """Returns `--all`, `--sort` and `--top`, with help that says what the rows are."""
+def listing_options(rows: str, keys: str) -> list[Option]:
+    """Returns `--all`, `--sort` and `--top`, with help that says what the rows are and what they can be sorted by."""
     return [
-        option._replace(spec=option.spec._replace(help=option.spec.help.format(rows=rows)))
+        option._replace(spec=option.spec._replace(help=option.spec.help.format(rows=rows, keys=keys)))
         for option in declared_options(Listing)
     ]

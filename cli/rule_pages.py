@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from typing import TextIO
 
 from rich.markdown import Markdown
-from rich.table import Table
 
 from tfdebug.analyzers.core.catalogue import RULES_BY_COMMAND, rule_names, rules_named
-from tfdebug.cli.reporters.terminal import make_console
+from tfdebug.cli.reporters.terminal import Line, Terminal, make_console
 
 _INTRODUCTION = """\
 # Rules
@@ -18,6 +17,7 @@ _INTRODUCTION = """\
 The column Fix marks those that [`tfdebug fix`](repair.md) can mend: by default, or with `--from`.
 """
 _FIX_MARKS = {"safe": "yes", "donor": "--from", None: ""}
+_MIN_SUMMARY_WIDTH = 45
 
 
 def explanation(name: str) -> str:
@@ -48,19 +48,27 @@ def show_explanation(name: str, stream: TextIO) -> None:
 
 
 def show_list(names: Sequence[str], stream: TextIO) -> None:
-    """Prints a table of these rules, with their severities and what they find."""
-    table = Table(box=None, pad_edge=False)
-    table.add_column("Rule", no_wrap=True, style="bold")
-    table.add_column("Severity", no_wrap=True)
-    table.add_column("Fix", no_wrap=True)
-    table.add_column("Finds")
-    for name in names:
-        rules = list(rules_named(name))
-        severities = dict.fromkeys(severity for rule in rules for severity in rule.severities)
-        fix = next((rule.fix for rule in rules if rule.fix), None)
-        table.add_row(name, ", ".join(severities), _FIX_MARKS[fix], rules[0].documentation[0].replace("`", ""))
-    console = make_console(stream)
-    console.print(table)
-    console.print(
-        "\n`tfdebug rules NAME` explains one. `tfdebug fix` mends those that are marked under Fix.", style="dim"
-    )
+    """Prints these rules with their severities and what they find: as a table, or in a narrow terminal as a list."""
+    terminal = Terminal(stream)
+    rows = [_row(name) for name in names]
+    widths = [max(len(row[index]) for row in rows) + 2 for index in range(3)]
+    is_narrow = terminal.width - sum(widths) < _MIN_SUMMARY_WIDTH
+    lines: list[Line] = []
+    for name, severities, fix, summary in [("Rule", "Severity", "Fix", "" if is_narrow else "Finds"), *rows]:
+        style = "" if lines else "bold"
+        start = [(name.ljust(widths[0]), "bold"), (severities.ljust(widths[1]) + fix.ljust(widths[2]), style)]
+        if is_narrow:
+            lines += [[start[0], (start[1][0].rstrip(), style)], *terminal.prose(summary, "dim", lead=("  ", ""))]
+        else:
+            first, *rest = terminal.prose(summary, style, lead=(" " * sum(widths), ""))
+            lines += [start + first[1:], *rest]
+    note = "`tfdebug rules NAME` explains one rule. `tfdebug fix` repairs those that are marked under Fix."
+    terminal.show([*lines, [], *terminal.prose(note, "dim")])
+
+
+def _row(name: str) -> tuple[str, str, str, str]:
+    """Returns a rule's name, its severities, its mark under Fix and its summary."""
+    rules = list(rules_named(name))
+    severities = dict.fromkeys(severity for rule in rules for severity in rule.severities)
+    fix = next((rule.fix for rule in rules if rule.fix), None)
+    return name, ", ".join(severities), _FIX_MARKS[fix], rules[0].documentation[0].replace("`", "")

@@ -26,7 +26,7 @@ def execute(command: Command, values: Values) -> int:
     if options.first is not None:
         return plain_report.execute(command, values)
     if any(values[name] for name in ("format", "output", "fail_on", "all")):
-        raise BadParameter("--format, -o, --fail-on and --all need --first; the screen gives no report")
+        raise BadParameter("--format, -o, --fail-on and --all need --first, since browsing writes no report")
     path = options.path
     if find_spec("textual") is None:
         raise TfdebugError(f"{path}: browsing it needs textual; use --first, or {how_to_install('tui')}")

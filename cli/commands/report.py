@@ -9,14 +9,14 @@ from tfdebug.cli.typer_parameters import Values
 
 @dataclass(frozen=True, kw_only=True)
 class _ReportOptions(Output):
-    file: str = argument("A report that --format json saved.", "FILE.json")
+    file: str = argument("A report saved with --format json.", "FILE.json")
 
 
-OPTIONS = [*declared_options(_ReportOptions), *listing_options("tensor, or other row")]
+OPTIONS = [*declared_options(_ReportOptions), *listing_options("tensor, or other row", "those of the report's command")]
 
 
 def execute(values: Values) -> int:
-    """Show a saved report again, in any format. Exits with the report's code."""
+    """Show a saved report in any format, and exit with its code."""
     from tfdebug.analyzers.core.saved_reports import read_reports
     from tfdebug.cli.publish import publish
 

@@ -6,9 +6,12 @@ from typer import Argument, Option
 
 
 def rules(
-    name: Annotated[str | None, Argument(metavar="[NAME]", help="The rule to explain.")] = None,
+    name: Annotated[
+        str | None, Argument(metavar="[NAME]", help="The rule to explain. Without it, all rules are listed.")
+    ] = None,
     format: Annotated[
-        Literal["table", "markdown"], Option(help="The format. Markdown gives the whole reference.")
+        Literal["table", "markdown"],
+        Option(metavar="FORMAT", help="Either table, or markdown for the full text of every rule."),
     ] = "table",
 ) -> int:
     """List the rules, or explain one."""

@@ -46,7 +46,7 @@ def _suite(report: Report) -> Element:
     for row in phrases.other_runs(report):
         case(f"other run: {row.name}", "system-out", [f"{row.verdict}: {row.headline}"])
     for skipped in report.skipped:
-        case(f"{skipped.check} (not checked)", "skipped", [skipped.reason])
+        case(phrases.skipped_title(skipped), "skipped", [skipped.reason])
     if report.complete:
         case("complete")
     else:

@@ -26,6 +26,7 @@ from tfdebug.cli.views.sections import (
 # An underscore within a word and a dot within a number start nothing, so names stay readable in the source.
 _MARKUP = re.compile(r"[\\`*\[\]|~#!$]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+=]|(?<=^\d)[.)](?= )")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;"})
+_PLAIN_COMMAND = re.compile(r"tfdebug [\w ./=-]+", re.ASCII)
 _CHART_WIDTH = 60
 
 
@@ -39,6 +40,14 @@ def _text(text: str) -> str:
     return _MARKUP.sub(r"\\\g<0>", printable(text)).translate(_ENTITIES)
 
 
+def _prose(text: str) -> str:
+    """Escapes a sentence, but keeps a command that it quotes as code, so that it can be copied."""
+    parts = phrases.code_spans(text)
+    if not all(map(_PLAIN_COMMAND.fullmatch, parts[1::2])):
+        return _text(text)
+    return "".join(f"`{part}`" if index % 2 else _text(part) for index, part in enumerate(parts))
+
+
 def _blocks(report: Report, presentation: Presentation) -> Iterator[str]:
     page = page_of(report, presentation)
     yield f"## {report.verdict.upper()}: {_text(phrases.title(report))}"
@@ -47,7 +56,7 @@ def _blocks(report: Report, presentation: Presentation) -> Iterator[str]:
     for finding in report.active_findings:
         if finding.severity != "info" or not presentation.quiet:
             lead = "- then" if finding.follows else "-"
-            lines = map(_text, phrases.finding_lines(report, finding))
+            lines = map(_prose, phrases.finding_lines(report, finding))
             items.append("\n  ".join([f"{lead} **{finding.severity}** {_text(finding.rule)}:", *lines]))
     if items:
         yield "\n".join(items)
@@ -56,7 +65,7 @@ def _blocks(report: Report, presentation: Presentation) -> Iterator[str]:
         yield _section(section)
         if isinstance(section, Table | HeatMap | Chart) and section.note:
             yield _text(section.note)
-    yield from map(_text, phrases.footnotes(report))
+    yield from map(_prose, phrases.footnotes(report))
 
 
 def _section(section: Section) -> str:
@@ -84,7 +93,9 @@ def _heat_map(heat_map: HeatMap) -> str:
         shades = "".join(scale.shade(value, glyphs.UNICODE) for value in glyphs.downsample(values, 96))
         rows.append(f"| {_text(label)} | `{shades}` |")
     span = _text(" to ".join([*heat_map.column_labels[:1], *heat_map.column_labels[-1:]]))
-    return "\n".join([f"| | {span}; ░ is {text(scale.low)}, █ is {text(scale.high)} |", "|---|---|", *rows])
+    zero = "· is zero, " if any(0 in row for row in heat_map.values) else ""
+    legend = phrases.uniform_legend(heat_map) or f"{zero}░ is {text(scale.low)}, █ is {text(scale.high)}"
+    return "\n".join([f"| | {span}; {legend} |", "|---|---|", *rows])
 
 
 def _chart(chart: Chart) -> str:
@@ -99,7 +110,8 @@ def _chart(chart: Chart) -> str:
     for mark in chart.marks:
         columns = {round(plot.across(x) * (_CHART_WIDTH - 1)) for x in mark.xs}
         rows.append((mark_text(mark), ["^" if column in columns else gap for column in range(_CHART_WIDTH)]))
-    scale = f"▁ is {plot.value_at(0)}, █ is {plot.value_at(1)}"
+    labels = [label for _, label in plot.levels()]
+    scale = f"▁ is {labels[0]}, █ is {labels[-1]}" if len(labels) > 1 else f"constant at {labels[0]}"
     if plot.is_log:
         scale += ", on a log scale"
     header = f"| | {chart.unit}s {chart.span[0]:,} to {chart.span[1]:,}; {scale} |"

@@ -14,7 +14,24 @@ if TYPE_CHECKING:
     from tfdebug.analyzers.commands.run.report import RunRow
 
 _FIRST_NUMBER = re.compile(r"(?<=[./])[0-9]{1,9}(?=[./])")
+_CODE_SPAN = re.compile(r"`([^`]+)`")
 _MAX_REASONS = 2
+_CHECK_PHRASES = {
+    "change": "the change between checkpoints",
+    "dynamics": "the loss curve",
+    "exact-maps": "the exact attention maps",
+    "health": "the weights' health",
+    "maps": "attention maps",
+    "optimizer": "optimizer state",
+    "optimizer-state": "optimizer state",
+    "order": "the order of events",
+    "other-files": "other files",
+    "other-spans": "other spans",
+    "other-traces": "other traces",
+    "peak": "peak memory",
+    "rest-of-trace": "the rest of the trace",
+}
+"""What a note calls the skipped checks that are no rules, where the JSON's `check` would not be understood."""
 
 
 def title(report: Report) -> str:
@@ -26,6 +43,11 @@ def title(report: Report) -> str:
 def other_runs(report: Report) -> list["RunRow"]:
     """Returns the runs that a report shows beside its own, and that do not count for its verdict."""
     return [row for row in getattr(report, "runs", ()) if not row.gates]
+
+
+def code_spans(text: str) -> list[str]:
+    """Splits a sentence at its backticks, into prose and code in turn."""
+    return _CODE_SPAN.split(text)
 
 
 def cell_text(cell: Cell) -> str:
@@ -51,6 +73,28 @@ def heat_text(heat_map: HeatMap) -> Callable[[float], str]:
     return percent if heat_map.as_percent else number
 
 
+def uniform_legend(heat_map: HeatMap) -> str:
+    """Returns what stands in place of the scale of a heat map whose values are all equal; else nothing."""
+    values = {value for row in heat_map.values for value in row if value is not None}
+    if len(values) > 1:
+        return ""
+    if not values:
+        return "no finite values"
+    (value,) = values
+    return f"every value is {heat_text(heat_map)(value) if value else 'zero'}"
+
+
+def short_names(paths: Sequence[str]) -> list[str]:
+    """Returns the file name of each distinct path, with as many of its folders as it takes to tell them apart."""
+    parts = [path.rstrip("/").split("/") for path in dict.fromkeys(paths)]
+    names: list[str] = []
+    for depth in range(1, max(map(len, parts), default=0) + 1):
+        names = ["/".join(each[-depth:]) for each in parts]
+        if len(set(names)) == len(names):
+            break
+    return names
+
+
 def tensors_phrase(finding: Finding) -> str:
     """Names a finding's tensors, if its message does not: `layers.*.q (blocks 0 to 5) and 3 more`."""
     tensors = finding.tensors
@@ -71,12 +115,9 @@ def tensors_phrase(finding: Finding) -> str:
 
 def place_phrase(report: Report, finding: Finding) -> str:
     """Says where a finding lies: its tensors and, where there are several files to choose from, its files."""
-    names = [os.path.basename(path) for path in finding.files]
     ambiguous = len(report.inputs) == 1 and len(report.sources) > 1
-    is_told = any(name in finding.message for name in names)
-    if len(set(names)) < len(names):  # as in a run, where each checkpoint's folder holds the same names
-        names = ["/".join(path.split("/")[-2:]) for path in finding.files]
-    files = listed(names) if ambiguous and not is_told else ""
+    is_told = any(os.path.basename(path) in finding.message for path in finding.files)
+    files = listed(short_names(finding.files)) if ambiguous and not is_told else ""
     return "; ".join(filter(None, (tensors_phrase(finding), files)))
 
 
@@ -107,20 +148,35 @@ def footnotes(report: Report, *, is_brief: bool = False) -> list[str]:
     if report.policy.ignore:
         notes.append(f"Ignored rules: {', '.join(report.policy.ignore)}.")
     read = {source.path for source in report.sources}
-    if scanned := [os.path.basename(path) for path in report.summary.other_weights if path in read]:
-        notes.append(f"Checked only for damage, NaN and Inf: {listed(scanned)} (--variant judges one in full).")
+    others = list(dict.fromkeys(report.summary.other_weights))
+    # The files that were judged count too, so that no note seems to name one of them.
+    name_of = dict(zip(others, short_names([*others, *_namesakes(others, read)]), strict=False))
+    if scanned := [name_of[path] for path in others if path in read]:
+        notes.append(f"Checked only for damage, NaN and Inf: {listed(scanned)}. Use --variant to check one in full.")
     in_rows = tuple(f"{row.path}/" for row in other_runs(report))
-    unjudged = [path for path in report.summary.other_weights if path not in read and not path.startswith(in_rows)]
-    if others := list(map(os.path.basename, unjudged)):
-        notes.append(f"Not judged: {listed(others)} (--variant picks another set of weights).")
+    if unjudged := [name_of[path] for path in others if path not in read and not path.startswith(in_rows)]:
+        notes.append(f"Other weights were not checked: {listed(unjudged)}. Pick one with --variant or by its path.")
     return notes
+
+
+def _namesakes(paths: Sequence[str], read: set[str]) -> list[str]:
+    """Returns the files that were read, and their folders, that lie elsewhere under the name of one of these paths."""
+    names = set(map(os.path.basename, paths))
+    places = read | set(map(os.path.dirname, read))
+    return sorted(place for place in places.difference(paths) if os.path.basename(place) in names)
+
+
+def skipped_title(skipped: Skipped) -> str:
+    """Returns a short title for something that was not read, compared or checked."""
+    return {UNREAD: "unread input", UNPAIRED: "not compared"}.get(skipped.check, f"{skipped.check} (not checked)")
 
 
 def _not_checked(skipped: Sequence[Skipped], *, is_brief: bool) -> str:
     """Folds the checks that lacked their input into one note. A brief one gives the reasons only if they are few."""
     by_reason: dict[str, list[str]] = {}
     for each in skipped:
-        by_reason.setdefault(each.reason, []).append(each.check)
+        by_reason.setdefault(each.reason, []).append(_CHECK_PHRASES.get(each.check, each.check))
     if is_brief and len(by_reason) > _MAX_REASONS:
-        return f"Not checked: {listed(list(dict.fromkeys(each.check for each in skipped)), most=4)} (--all says why)."
+        checks = list(dict.fromkeys(check for same in by_reason.values() for check in same))
+        return f"Not checked: {listed(checks, most=4)} (--all says why)."
     return f"Not checked: {'; '.join(f'{listed(checks, most=4)} ({why})' for why, checks in by_reason.items())}."

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 
 from tfdebug.analyzers.core.wording import number
+from tfdebug.cli.reporters.axis import level_label, linear_levels, log_levels
 from tfdebug.cli.views.sections import Chart, Mark, Trace
 
 Point = tuple[float, float]
@@ -13,6 +14,7 @@ _MIN_RATIO_FOR_LOG = 30
 """The largest value over the smallest, from which a linear axis would flatten most of a curve."""
 _MAX_MAGNITUDE = 1e300
 _MAX_TICKS = 6
+_MAX_GAPS, _MAX_MINOR_GAPS = 5, 4
 
 
 class Plot:
@@ -21,12 +23,14 @@ class Plot:
     def __init__(self, chart: Chart) -> None:
         self._first, self._last = chart.span
         values = [y for trace in chart.traces for _, y in self._within(trace) if y is not None]
-        self._ceiling = min(chart.ceiling or _MAX_MAGNITUDE, _MAX_MAGNITUDE)
-        low, high = min(values, default=0.0), min(max(values, default=0.0), self._ceiling)
+        low = max(min(values, default=0.0), -_MAX_MAGNITUDE)
+        high = min(max(values, default=0.0), chart.ceiling or _MAX_MAGNITUDE, _MAX_MAGNITUDE)
         positive = min((value for value in values if value > 0), default=high)
-        self.is_log = chart.may_be_log and low >= 0 and high > _MIN_RATIO_FOR_LOG * positive
-        self._floor = positive if self.is_log else -_MAX_MAGNITUDE
-        self._low, self._high = self._scaled(low), self._scaled(high)
+        self.is_log = chart.may_be_log and low >= 0 and 0 < _MIN_RATIO_FOR_LOG * positive < high
+        most_gaps = _MAX_MINOR_GAPS if chart.is_minor else _MAX_GAPS
+        self._levels = log_levels(positive, high, most_gaps) if self.is_log else linear_levels(low, high, most_gaps)
+        self._floor, self._ceiling = self._levels[0], self._levels[-1]
+        self._low, self._high = self._scaled(self._floor), self._scaled(self._ceiling)
 
     def _within(self, trace: Trace) -> Iterator[tuple[int, float | None]]:
         return ((x, y) for x, y in zip(trace.xs, trace.ys, strict=False) if self._first <= x <= self._last)
@@ -54,10 +58,10 @@ class Plot:
                     strokes.append([])
         return [stroke for stroke in strokes if stroke]
 
-    def value_at(self, height: float) -> str:
-        """Returns the label of the vertical axis at a height from 0 to 1."""
-        value = self._low + height * (self._high - self._low)
-        return number(10**value if self.is_log else value)
+    def levels(self) -> list[tuple[float, str]]:
+        """Returns the height and the label of each round value up the side. A constant curve has only its own."""
+        label = level_label if len(self._levels) > 1 else number
+        return [(self._up(value), label(value)) for value in self._levels]
 
     def ticks(self) -> list[tuple[float, str]]:
         """Returns the position and the label of each round step along the bottom."""

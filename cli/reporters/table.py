@@ -33,7 +33,7 @@ def _lines(report: Report, presentation: Presentation, terminal: Terminal) -> It
     yield from terminal.prose(report.summary.headline or report.verdict, "bold", lead=verdict)
     margin = (" " * len(verdict[0]), "")
     yield from terminal.prose(phrases.title(report), lead=margin)
-    yield from terminal.prose(terminal.glyphs.separator.join(page.subtitle), "dim", lead=margin)
+    yield from terminal.phrases(page.subtitle, "dim", lead=margin)
     yield from _unread_lines(report, None if presentation.listing.all else _MAX_UNREAD, terminal)
 
     problems = [finding for finding in report.active_findings if finding.severity != "info" or finding.follows]

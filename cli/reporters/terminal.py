@@ -1,9 +1,11 @@
 """Lines of styled text on a Rich console. Text never passes through Rich's markup."""
 
+import io
 import os
 import re
+import sys
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import TextIO
 
@@ -33,9 +35,18 @@ class _Console(Console):
         raise BrokenPipeError
 
 
+class PlainText(io.StringIO):
+    """Collects text without colour, although Jupyter sets FORCE_COLOR. It is as wide as standard output."""
+
+    def isatty(self) -> bool:
+        return sys.stdout is not None and sys.stdout.isatty()
+
+
 def make_console(stream: TextIO) -> Console:
     """Returns a Rich console without markup, of a fixed width if the stream is no terminal."""
     width = None if stream.isatty() or os.environ.get("COLUMNS") else _PIPE_WIDTH
+    if isinstance(stream, PlainText):
+        return _Console(file=stream, width=width, color_system=None, markup=False, force_jupyter=False)
     console = _Console(file=stream, width=width, markup=False, highlight=False, emoji=False)
     return _Console(file=stream, width=width, color_system=None, markup=False) if console.no_color else console
 
@@ -68,6 +79,18 @@ class Terminal:
         for number, line in enumerate(lines):
             shown = (line.lstrip(_GLUE).replace(_GLUE, " "), style)
             yield [shown] if number else [lead, shown]
+
+    def phrases(self, phrases: Sequence[str], style: str, lead: Span) -> Iterator[Line]:
+        """Yields short phrases side by side, and starts a new line between two of them rather than within one."""
+        room = min(self.width, _MAX_PROSE_WIDTH) - cell_len(lead[0])
+        lines: list[str] = []
+        for phrase in phrases:
+            if lines and len(self.clean(joined := lines[-1] + self.glyphs.separator + phrase)) <= room:
+                lines[-1] = joined
+            else:
+                lines.append(phrase)
+        for line in lines:
+            yield from self.prose(line, style, lead)
 
     def show(self, lines: Iterable[Line]) -> None:
         remaining = iter(lines)

@@ -9,7 +9,8 @@ from tfdebug.cli.reporters.plot import Plot, cells_along, mark_text
 from tfdebug.cli.reporters.terminal import SEVERITY_STYLES, Line, Span, Terminal
 from tfdebug.cli.views.sections import Chart, Trace
 
-_HEIGHT, _MINOR_HEIGHT = 11, 4
+_HEIGHT, _MINOR_HEIGHT = 11, 5
+"""The most rows. A chart has fewer if that spaces its labels evenly."""
 _MAX_WIDTH = 120
 _MARGIN = 9
 _BRAILLE = 0x2800
@@ -28,7 +29,7 @@ def draw_chart(chart: Chart, terminal: Terminal) -> Iterator[Line]:
     plot = Plot(chart)
     is_ascii = terminal.glyphs.is_ascii
     width = min(terminal.width, _MAX_WIDTH) - _MARGIN - 2
-    height = _MINOR_HEIGHT if chart.is_minor else _HEIGHT
+    height = _height(plot, _MINOR_HEIGHT if chart.is_minor else _HEIGHT)
     upright, tick, corner, level, dotted, sample = "|++-:*" if is_ascii else "│┤└─┊⠒"
     cells: Cells = {}
     axis: list[Span] = [(level, "dim")] * width
@@ -57,14 +58,19 @@ def draw_chart(chart: Chart, terminal: Terminal) -> Iterator[Line]:
         cells |= _markers(plot, trace, marker, width, height)
 
     yield [(terminal.clean(chart.title), "bold"), (" (log scale)" if plot.is_log else "", "dim")]
+    labels = {round(level * (height - 1)): label for level, label in plot.levels()}
     for row in reversed(range(height)):
-        is_labelled = row in (0, height - 1) or 2 * row == height - 1
-        label = plot.value_at(row / (height - 1)) if is_labelled else ""
+        label = labels.get(row, "")
         drawn = _merged([cells.get((column, row), (" ", "")) for column in range(width)])
-        yield [(f"{label:>{_MARGIN}} {tick if is_labelled else upright}", "dim"), *drawn]
+        yield [(f"{label:>{_MARGIN}} {tick if label else upright}", "dim"), *drawn]
     yield [(f"{'':>{_MARGIN}} {corner}", "dim"), *_merged(axis)]
     yield [(_tick_labels(plot, width), "dim")]
     yield from _legend(legend, terminal)
+
+
+def _height(plot: Plot, most: int) -> int:
+    gaps = len(plot.levels()) - 1
+    return most if plot.is_log or not gaps else most - (most - 1) % gaps
 
 
 def _line(plot: Plot, trace: Trace, width: int, height: int, is_ascii: bool) -> Cells:

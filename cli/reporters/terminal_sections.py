@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from rich.cells import cell_len
 
 from tfdebug.analyzers.core.wording import number
 from tfdebug.cli.reporters import glyphs
-from tfdebug.cli.reporters.phrases import cell_text, fact_text, heat_text
+from tfdebug.cli.reporters.phrases import cell_text, fact_text, heat_text, uniform_legend
 from tfdebug.cli.reporters.terminal import Line, Terminal
 from tfdebug.cli.reporters.terminal_chart import draw_chart
 from tfdebug.cli.views.sections import (
@@ -26,6 +27,8 @@ from tfdebug.cli.views.sections import (
 
 _GAP = "  "
 _HISTOGRAM_HEIGHT = 6
+_HEAT_CELL_WIDTH = 3
+"""Cells are wider only where that lets every column have its label."""
 _MAX_ESSENTIAL_PRIORITY = 2
 """Columns up to this priority stay even if a long name then needs a line to itself."""
 
@@ -85,11 +88,13 @@ def _table(table: Table, terminal: Terminal) -> Iterator[Line]:
 
     def lines(texts: Sequence[str], style: str = "") -> Iterator[Line]:
         name = texts[0]
-        if cell_len(name) > name_width:
+        blank = list(takewhile(lambda index: not texts[index], shown))  # a long name may run on into these
+        room = name_width + sum(len(_GAP) + widths[index] for index in blank)
+        if cell_len(name) > room:
             yield [(name, style)]
             name = ""
-        line = [(name + " " * (name_width - cell_len(name)), style)]
-        for index in shown:
+        line = [(name + " " * (room - cell_len(name)), style)]
+        for index in shown[len(blank) :]:
             padding = " " * (widths[index] - cell_len(texts[index]))
             is_picture = kinds[index] & {Sparkline, SmallHistogram}
             text = texts[index] + padding if is_picture or str in kinds[index] else padding + texts[index]
@@ -156,7 +161,9 @@ def _heat_map(heat_map: HeatMap, terminal: Terminal) -> Iterator[Line]:
     labels = [terminal.clean(label) for label in heat_map.row_labels]
     margin = min(max(map(cell_len, labels), default=0), terminal.width // 2) + 2 * len(_GAP)
     count = min(len(heat_map.column_labels), terminal.width - margin)
-    cell_width = min((terminal.width - margin) // max(count, 1), 3)
+    room = (terminal.width - margin) // max(count, 1)
+    label_width = max(map(len, heat_map.column_labels), default=0) + 1
+    cell_width = label_width if _HEAT_CELL_WIDTH < label_width <= room else min(room, _HEAT_CELL_WIDTH)
     scale = glyphs.HeatScale(heat_map)
 
     def paint(value: float | None, width: int) -> tuple[str, str]:
@@ -173,6 +180,9 @@ def _heat_map(heat_map: HeatMap, terminal: Terminal) -> Iterator[Line]:
             label = ""
         cells = [paint(value, cell_width) for value in glyphs.downsample(row, count)]
         yield [(_GAP + label + " " * (margin - len(_GAP) - cell_len(label)), ""), *cells]
+    if legend := uniform_legend(heat_map):
+        yield [(" " * margin + terminal.clean(legend), "dim")]
+        return
     text = heat_text(heat_map)
     ramp = [paint(scale.low ** (1 - step / 7) * scale.high ** (step / 7), 1) for step in range(8)]
     zero = f"   {terminal.glyphs.shades[0]} is zero" if any(0 in row for row in heat_map.values) else ""

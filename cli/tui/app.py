@@ -195,7 +195,10 @@ class BrowseApp(App[BaseException]):
     def action_next_finding(self, by: int) -> None:
         findings = self._view_state.findings
         if not findings:
-            reasons = {"pending": "Not yet judged.", "unread": "No finding, but not all of it could be checked."}
+            reasons = {
+                "pending": "Not yet judged.",
+                "unread": "No findings, but part of the checkpoint could not be checked.",
+            }
             self._show_message(reasons.get(self._view_state.mark, "No findings."))
             return
         if self._finding in findings:

@@ -1,5 +1,7 @@
 """Lines of styled text on the screen. They never pass through markup, so a name stays as it is."""
 
+import re
+
 from rich.cells import cell_len, set_cell_size
 from rich.segment import Segment
 from rich.style import Style
@@ -12,6 +14,9 @@ from tfdebug.cli.reporters.terminal import SEVERITY_STYLES, Line, Span, Terminal
 MARK_STYLES = SEVERITY_STYLES | {"unread": "magenta", "pending": "dim", "pass": "green"}
 _MARK_SYMBOLS: dict[Mark, str] = {"error": "✗", "warning": "!", "unread": "?", "pending": "·", "info": "i", "pass": "✓"}
 _IN_ASCII = str.maketrans("✗·✓▸▾…Δ", "x.+>v~d")
+_BLOCK_NUMBER = re.compile(r"(?<![^._/])([0-9]+)(?=[._/])")
+_ROOM_FOR_LEAF = 18
+"""The end of a name tells a block's tensors apart, as in `down_proj.weight`, so the start is shortened first."""
 
 
 def symbol(text: str, terminal: Terminal) -> str:
@@ -25,12 +30,31 @@ def mark_symbol(mark: Mark, terminal: Terminal) -> Span:
 
 
 def shortened(text: str, width: int, terminal: Terminal) -> str:
-    """Shortens text to at most `width` cells. The middle goes, since names differ at either end."""
+    """Shortens text to at most `width` cells. It keeps the numbers of blocks if they fit, and else both ends."""
     if cell_len(text) <= width:
         return text
-    start = max(width - 1, 0) // 2
-    end = set_cell_size(text[::-1], max(width - 1 - start, 0))[::-1]
-    return set_cell_size(text, start) + symbol("…", terminal) + end
+    dots = symbol("…", terminal)
+    *pieces, last = _BLOCK_NUMBER.split(text)  # words and numbers in turn
+    words, numbers = pieces[::2], pieces[1::2]
+    for size in range(width if numbers else 0, 0, -1):
+        cut = (word if cell_len(word) <= size else set_cell_size(word, size - 1) + dots for word in words)
+        start = "".join(word + number for word, number in zip(cut, numbers, strict=True))
+        room = width - cell_len(start)
+        if cell_len(last) <= room:
+            return start + last
+        if room >= (_ROOM_FOR_LEAF if size > 1 else 1):
+            return start + dots + _end_of(last, room - 1)
+    half = max(width - 1, 0) // 2
+    return set_cell_size(text, half) + dots + _end_of(text, max(width - 1 - half, 0))
+
+
+def shortened_path(path: str, width: int, terminal: Terminal) -> str:
+    """Shortens a path to at most `width` cells. The start goes, since the end names the checkpoint."""
+    return path if cell_len(path) <= width else symbol("…", terminal) + _end_of(path, width - 1)
+
+
+def _end_of(text: str, width: int) -> str:
+    return set_cell_size(text[::-1], width)[::-1]
 
 
 def width_of(line: Line) -> int:

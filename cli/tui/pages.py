@@ -38,7 +38,7 @@ from tfdebug.cli.views.sections import (
 )
 from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
-Tab = Literal["Figures", "Heat map", "Values", "Change"]
+Tab = Literal["Stats", "Heat map", "Values", "Change"]
 Paragraph = Iterable[Line]
 """Lines that belong together. A blank line follows each such paragraph."""
 
@@ -115,14 +115,14 @@ def page(subject: Subject, tab: Tab, pool: Pool | None) -> list[Line]:
 
 def _tensor_page(subject: Subject, checkpoint: OpenCheckpoint, tab: Tab, pool: Pool | None) -> Iterator[Paragraph]:
     name, state = subject.node.path, subject.state
-    if tab == "Figures":
+    if tab == "Stats":
         yield from _findings(subject)
         if state.inspection is None:
-            yield subject.prose("Not judged: the rules need every tensor measured.", "dim")
+            yield subject.prose("Not judged yet: the rules run once every tensor is measured.", "dim")
         elif name in state.inspection.unread and not checkpoint.tensors[name].unreadable:
-            yield subject.prose("Its weights were not checked; see the top row.", MARK_STYLES["unread"])
+            yield subject.prose("This tensor was not checked. The tree's top row says why.", MARK_STYLES["unread"])
         if state.change and checkpoint.previous and (change := state.change.of(name)):
-            yield subject.prose(f"Since {checkpoint.previous.name}: {_change_phrase(change)}.")
+            yield subject.prose(f"Since {checkpoint.previous.name}: {_change_phrase(change, subject)}.")
     if pool is None:
         yield subject.prose("Reading its values.", "dim")
         return
@@ -133,8 +133,8 @@ def _tensor_page(subject: Subject, checkpoint: OpenCheckpoint, tab: Tab, pool: P
     stats, *others = inspect.tensor_sections(measured.stats, measured.detail)
     others = [section for section in others if not _is_blank(section)]
     maps = [section for section in others if isinstance(section, HeatMap)]
-    if tab == "Figures":
-        yield from _drawn([_retitled(stats, "Figures", without=("dtype", "shape")), *others], subject)
+    if tab == "Stats":
+        yield from _drawn([_retitled(stats, "Statistics", without=("dtype", "shape")), *others], subject)
     elif measured.stats.count < 2:
         yield subject.prose("A heat map needs several values.", "dim")
     else:
@@ -147,7 +147,7 @@ def _module_page(subject: Subject, tab: Tab) -> Iterator[Paragraph]:
     if tab == "Values":
         yield subject.prose("Choose a tensor to see its values.", "dim")
     elif inspection is None:
-        if tab == "Figures":
+        if tab == "Stats":
             yield from _findings(subject)
         yield subject.prose("Not measured." if subject.state.failure else _NOT_YET, "dim")
     elif tab == "Heat map":
@@ -179,7 +179,7 @@ def _findings(subject: Subject) -> Iterator[Paragraph]:
             shown = structs.replace(finding, tensors=[]) if subject.node.is_tensor else finding
             yield finding_lines(state.report, shown, subject.terminal)
     if hidden := len(findings[_MAX_FINDINGS:]):
-        yield subject.prose(f"{counted(hidden, 'more finding')}; n goes through them.", "bold")
+        yield subject.prose(f"{counted(hidden, 'more finding')}; press n to go through them.", "bold")
 
 
 def _largest_tensors(subject: Subject, inspection: Inspection) -> Iterator[Section]:
@@ -203,12 +203,12 @@ def _change_page(subject: Subject, checkpoint: OpenCheckpoint, pool: Pool | None
     elif node.is_tensor and pool:
         report = checkpoint.compare(pool, tensor=node.path).report
         (row,) = report.tensors
-        yield subject.prose(f"Since {checkpoint.previous.name}: {_change_phrase(row)}.")
+        yield subject.prose(f"Since {checkpoint.previous.name}: {_change_phrase(row, subject)}.")
         if report.detail:
             stats, *others = compare.pair_sections(row, report.detail)
             others.sort(key=lambda section: isinstance(section, Histogram))  # where it moved says more
             others = [section for section in others if not _is_blank(section)]
-            yield from _drawn([_retitled(stats, "A is before, and B is here"), *others], subject)
+            yield from _drawn([_retitled(stats, "A is the previous checkpoint, B is this one"), *others], subject)
     elif change is None or node.is_tensor:
         yield subject.prose("Not measured." if subject.state.failure and not node.is_tensor else _NOT_YET, "dim")
     elif node.parent is None:
@@ -232,12 +232,21 @@ def _moved_most(subject: Subject, change: Change) -> Iterator[Section]:
     related = ((name, change.relation[name]) for name in node.names if name in change.relation)
     sizes = {name: 0 if how == "identical" else change.relative_l2.get(name) or math.inf for name, how in related}
     rows: list[list[Cell]] = [
-        [_short_name(name, subject), change.relation[name], Share(sizes[name]) if sizes[name] < math.inf else None]
+        [
+            _short_name(name, subject),
+            _relation(name, change, subject),
+            Share(sizes[name]) if sizes[name] < math.inf else None,
+        ]
         for name in _top_names(node, sizes)
     ]
     if rows:
         columns = [Column("Tensor"), Column("Relation"), Column("Change")]
         yield Table("Tensors", columns, rows, _note(node, len(rows), "change"))
+
+
+def _relation(name: str, change: Change, subject: Subject) -> str:
+    is_still_broken = change.relation[name] == "identical" and subject.state.holds_non_finite([name])
+    return "NaN/Inf" if is_still_broken else change.relation[name]
 
 
 def _non_finite_count(row: TensorStats) -> int | None:
@@ -258,7 +267,9 @@ def _note(node: Node, shown: int, stat: str) -> str:
     return f"The {shown} of {len(node.names):,} with the largest {stat}." if shown < len(node.names) else ""
 
 
-def _change_phrase(change: TensorChange) -> str:
+def _change_phrase(change: TensorChange, subject: Subject) -> str:
+    if change.relation == "identical" and subject.state.holds_non_finite(subject.node.names):
+        return "it still holds the same NaN or Inf"
     size = f" by {percent(change.relative_l2)} of its norm" if change.relative_l2 else ""
     return change.relation + size + (f" ({change.explanation})" if change.explanation else "")
 

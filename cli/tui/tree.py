@@ -176,6 +176,8 @@ class ModuleTree(ScrollView, can_focus=True):
         change = self._view_state.largest_change(node.names)
         if isinstance(change, float):
             return _short(percent(change), 100 * change, "%"), ""
+        if change in ("identical", "changed") and self._view_state.holds_non_finite(node.names):
+            return "NaN/Inf", "red"  # NaN equals NaN in a comparison, but "same" would read as healthy
         return ("same", "dim") if change == "identical" else (change[: _STAT_WIDTH - 1], "")
 
 

@@ -51,7 +51,7 @@ def _layout(layer: AttentionLayer) -> str:
     if layer.layout != "separate":
         text += f", fused and {layer.layout}"
         if layer.layout_is_inferred:
-            text += " by its values"
+            text += " (inferred)"
     return text
 
 
@@ -81,7 +81,7 @@ def _sections(report: AttentionReport, presentation: Presentation) -> Iterator[S
         )
         if is_brief and len(report.maps) > _TOP_HEADS:
             order = _examples(report.maps)
-            note = f"The clearest of {len(report.maps):,}; --all lists every one."
+            note = f"The clearest patterns of {len(report.maps):,} heads; --all lists every one."
         columns = [Column("Maps of"), Column("Head"), *_MAP_COLUMNS.values(), Column("Pattern", 1), Column("Rows", 5)]
         yield Table("Maps", columns, [_map_cells(report.maps[index]) for index in order], note)
 

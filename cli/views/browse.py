@@ -25,7 +25,7 @@ def _checkpoints(report: BrowseReport, limit: int | None) -> Table:
         [c.name, c.step, c.holds, c.fails, c.undefined or None, c.unread or None, None if c.complete else "not in full"]
         for c in shown
     ]
-    columns = list(map(Column, ("Checkpoint", "Step", "Holds for", "Not for", "Undefined", "Unread", "Read")))
+    columns = list(map(Column, ("Checkpoint", "Step", "True for", "False for", "Undefined", "Unread", "Read")))
     return Table("Checkpoints", columns, rows, note_on_rest(len(rows), len(report.checkpoints), "last"))
 
 

@@ -42,7 +42,7 @@ def totals(parts: Mapping[str, Consumption], factors: Factors, remarks: Sequence
     derived: list[tuple[str, str, Callable[[float], str], str | None]] = [
         ("facility", "facility_kwh", energy_text, _factor_text("PUE {:g}", factors.pue)),
         ("CO2e", "co2e_kg", mass_text, _factor_text("{:g} g/kWh", factors.grid_intensity)),
-        ("cost", "cost", money_text, _factor_text("{:g} a kWh", factors.price)),
+        ("cost", "cost", money_text, _factor_text("{:g} per kWh", factors.price)),
     ]
     for title, key, text, factor in derived:
         if factor:
@@ -54,7 +54,7 @@ def totals(parts: Mapping[str, Consumption], factors: Factors, remarks: Sequence
         notes.append("CPUs, memory and the rest of the machine are not counted.")
     if lacking:
         notes.append(f"Not given: {listed(lacking)}.")
-    return Table("Energy", [Column(""), *map(Column, parts), Column("Stated", 1)], rows, " ".join(notes))
+    return Table("Energy", [Column(""), *map(Column, parts), Column("Given", 1)], rows, " ".join(notes))
 
 
 def _factor_text(form: str, factor: float | None) -> str | None:

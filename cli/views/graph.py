@@ -20,7 +20,7 @@ def page(report: GraphReport, presentation: Presentation) -> Page:
     totals = [
         ("weights", f"{byte_size(summary.weight_bytes)} in {counted(summary.weights, 'tensor')}"),
         ("activations", _size(summary.activation_bytes)),
-        ("alive at once", _size(summary.peak_activation_bytes)),
+        ("peak activations", _size(summary.peak_activation_bytes)),
         ("longest path", counted(len(summary.longest_path), "node")),
     ]
     shown = summary.operators[: None if is_full else _MAX_OPERATORS]

@@ -48,7 +48,7 @@ def _facts(device: DeviceMemory) -> Iterator[tuple[str, Cell]]:
     if device.growth:
         growth = device.growth.bytes_per_step
         sign = "-" if growth < 0 else ""
-        yield "growth a step", f"{sign}{byte_size(round(abs(growth)))}"
+        yield "growth per step", f"{sign}{byte_size(round(abs(growth)))}"
 
 
 def _chart(device: DeviceMemory, *, is_minor: bool) -> Chart:
@@ -89,4 +89,4 @@ def _estimate(estimate: TrainingEstimate) -> Page:
     }
     rows: list[list[Cell]] = [[name, byte_size(size)] for name, size in sizes.items()]
     note = "Activations, temporary buffers and the CUDA context come on top, and may be the larger part."
-    return Page(subtitle, [Table("Estimate", [Column("Estimate"), Column("A device")], rows, note)])
+    return Page(subtitle, [Table("Estimate", [Column("Estimate"), Column("Per device")], rows, note)])

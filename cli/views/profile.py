@@ -73,8 +73,8 @@ def _gpus(report: ProfileReport) -> Table:
         ]
         for gpu in report.gpus
     ]
-    columns = list(map(Column, ("GPU", "Over", "Compute", "Communication", "Copies", "Idle")))
-    return Table("GPUs", columns, rows, "Communication and copies count where no compute hides them.")
+    columns = list(map(Column, ("GPU", "Duration", "Compute", "Communication", "Copies", "Idle")))
+    return Table("GPUs", columns, rows, "Communication and copies count only when they do not overlap with compute.")
 
 
 def _operators(report: ProfileReport, sort: str | None, limit: int | None) -> Table:

@@ -80,7 +80,7 @@ def _tokens(report: SaliencyReport, limit: int | None) -> Table:
     tokens = report.tokens
     if limit is not None and limit < len(tokens):
         tokens = sorted(tokens, key=lambda token: -abs(token.attribution or 0))[:limit]
-    columns = [Column(title) for title in ("Input token", "Sequence", "Place", "Attribution", "Share", "Gradient")]
+    columns = [Column(title) for title in ("Input token", "Sequence", "Position", "Attribution", "Share", "Gradient")]
     rows: list[list[Cell]] = [
         [_token_text(t.token, t.id), t.sequence, t.position, t.attribution, optional_share(t.share), t.gradient_norm]
         for t in tokens
@@ -100,5 +100,5 @@ def _vocabulary(vocabulary: Vocabulary, limit: int | None) -> Iterator[Table]:
         yield table(title, shown, f"By distance from {reference}; a typical token is at 1.")
     for each in vocabulary.neighbours:
         token = _token_text(each.of.token, each.of.id)
-        note = "" if each.nearest else f"{token} has no direction, and so no neighbours."
+        note = "" if each.nearest else f"{token} is zero or not finite, so it has no neighbours."
         yield table(f"Nearest to {token}", each.nearest, note)

@@ -115,7 +115,7 @@ def _medians(title: str, roles: dict[str, list[Spectrum]], stats: Sequence[_Stat
             label = f"{role} ~" if any(row.approximate for row in rows) else role
             shape = shape_text(shapes.pop() if len(shapes) == 1 else None)
             cells.append([label, len(rows), shape, *(stat.cell(_median(rows, stat.key)) for stat in stats)])
-    columns = [Column(f"{title}, medians of"), Column("n", 5), Column("Shape", 5), *(each.column for each in stats)]
+    columns = [Column(f"{title} (medians)"), Column("n", 5), Column("Shape", 5), *(each.column for each in stats)]
     note = (
         f"The largest {limit} of {len(roles):,} roles; --all lists every matrix." if len(largest) < len(roles) else ""
     )

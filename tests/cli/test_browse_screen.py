@@ -4,6 +4,7 @@ import asyncio
 import io
 import os
 import pty
+import re
 import select
 import shutil
 import subprocess
@@ -20,6 +21,7 @@ from tfdebug.analyzers.core.policy import build_gate
 from tfdebug.analyzers.core.wording import number, percent
 from tfdebug.cli.reporters.terminal import Terminal
 from tfdebug.cli.tui.app import BrowseApp
+from tfdebug.cli.tui.lines import shortened
 
 from support import COMMAND, FIXTURES, cli, decoder, entry, normal, raw_safetensors, save
 
@@ -251,7 +253,7 @@ def test_on_a_terminal_it_draws_and_then_gives_the_terminal_back(key, code):
             os.write(ours, b"fnam > 0\r")  # typed ahead of the prompt
             read_until(ours, b"did you mean nan?")
             os.write(ours, b"\t")
-            read_until(ours, b"first where")
+            read_until(ours, b"condition")
             os.write(ours, key)
             read_until(ours, b"\x1b[?1049l")
             assert process.wait(60) == code
@@ -288,3 +290,30 @@ def test_without_the_extra_only_the_screen_is_missing(monkeypatch):
     assert outcome.code == 2
     assert "extra `tui`" in outcome.err
     assert cli("browse", FIXTURES / "demo", "--first", "nan > 0").code == 1
+
+
+def test_a_tensor_that_stays_nan_is_not_called_the_same(tmp_path):
+    for step in (1, 2):
+        save(tmp_path / f"checkpoint-{step}", {"a.weight": normal(8, 8) * np.nan, "b.weight": normal(8, 8)})
+
+    @browse(tmp_path, size=(80, 24))
+    async def _(user):
+        await user.press()
+        assert (user.row("a.weight")[-1], user.row("b.weight")[-1]) == ("NaN/Inf", "same")
+        assert "identical" not in await user.press("down")
+        assert "still holds" in await user.press("4")
+
+
+@pytest.mark.parametrize("width", [12, 20, 24, 30, 45])
+@pytest.mark.parametrize(
+    ("name", "numbers"),
+    [
+        ("model.language_model.layers.17.self_attn.q_proj.weight", ["17"]),
+        ("lora_unet_down_blocks_2_attentions_10_proj_in.lora_down.weight", ["2", "10"]),
+    ],
+)
+def test_a_shortened_name_keeps_its_block_numbers_and_its_end(name, numbers, width):
+    shown = shortened(name, width, Terminal(io.StringIO()))
+    assert len(shown) <= width
+    assert re.findall(r"\d+", shown) == numbers
+    assert shown.endswith(name[-(width // 3) :])

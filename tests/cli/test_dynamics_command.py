@@ -30,7 +30,7 @@ def test_the_chart_fits_and_shows_a_spike_above_its_mark(spiked, monkeypatch, lo
     top, axis = lines[lines.index("Loss") + 1], lines[lines.index("Loss") + 12]
     assert max(map(len, lines)) <= 80
     assert text.isascii() == (locale == "C")
-    assert top.split()[0] == "12"
+    assert top.split()[0] == "12.5"
     assert len(top) - 1 == pytest.approx(axis.index("1"), abs=1)
     assert "1 loss-spike at 3,000" in text
 
@@ -43,9 +43,9 @@ def test_a_saved_report_is_drawn_the_same(spiked, format):
     assert cli("report", "saved.json", "--format", format).out == drawn
 
 
-def test_the_svg_reaches_the_top_at_the_spike(spiked):
+def test_the_svg_draws_the_spike_at_its_height(spiked):
     path = re.search(r'<path class="trace-0" d="([^"]+)"', cli("dynamics", spiked, "--format", "html").out)[1]
-    assert " 749.9,0.0 " in path
+    assert " 749.9,40.0 " in path  # 12, on an axis from 0 to 12.5
 
 
 @pytest.mark.parametrize("format", ["table", "markdown", "html", "json", "junit", "github"])

@@ -67,7 +67,8 @@ def test_markdown_renders_names_as_text(hostile):
     rendered = MarkdownIt("js-default", {"html": True}).render(
         cli("inspect", hostile, "--all", "--format", "markdown").out
     )
-    assert set(re.findall(r"<(\w+)", rendered)) <= {
+    without_our_command = re.sub(r"<code>tfdebug fix [\w ./-]+</code>", "", rendered)
+    assert set(re.findall(r"<(\w+)", without_our_command)) <= {
         "h2",
         "h3",
         "p",

@@ -34,3 +34,10 @@ def test_an_unknown_rule_gets_the_nearest():
     outcome = cli("rules", "zero-tensors")
     assert outcome.code == 2
     assert "'zero-tensor'" in outcome.err
+
+
+def test_the_list_fits_a_narrow_terminal_and_cuts_no_word(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    out = cli("rules").out
+    assert max(map(len, out.splitlines())) <= 80
+    assert "…" not in out

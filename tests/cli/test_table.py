@@ -85,3 +85,9 @@ def test_thinning_a_series_keeps_its_spikes():
     series = [1.0] * 1000
     series[123], series[777] = 50.0, 0.001
     assert sorted(set(glyphs.downsample(series, 10))) == [0.001, 1.0, 50.0]
+
+
+def test_a_long_name_runs_on_into_empty_cells(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    (line,) = [line for line in cli("inspect", DEMO).out.splitlines() if "post_attention_layernorm" in line]
+    assert "1.01" in line

@@ -73,15 +73,15 @@ def _open_dumps(options: ActivationsOptions) -> list[Dump]:
                 f"{without_values[0]}: has only summaries, and comparing needs the values; {HOW_TO_DUMP}"
             )
     if options.step is not None and all(each.step is None for each in dumps):
-        raise TfdebugError(f"{first.label}: --step chooses within a recording, and this is none")
+        raise TfdebugError(f"{first.label}: is not a recording, so --step does not apply")
     return dumps
 
 
 def _comparison_text(summary: ActivationsSummary) -> str:
     """Returns the end of the headline, which says whether two dumps agree."""
     if summary.parts_at is not None:
-        return f"; the dumps part at {summary.parts_at}"
-    return f"; the dumps agree on the {summary.compared:,} compared" if summary.compared else ""
+        return f"; the dumps first differ at {summary.parts_at}"
+    return f"; the dumps agree on all {summary.compared:,} that were compared" if summary.compared else ""
 
 
 def _measure_dump(inputs: Inputs, dump: Dump, options: Selection, pool: Pool) -> tuple[list[Tensor], Measurements, int]:

@@ -100,7 +100,7 @@ def _squeezed_shape(tensor: Tensor) -> list[int]:
 def _describe_mismatch(tensor: Tensor, record: Record) -> str:
     """Describes a difference that no rounding explains, or returns an empty string."""
     if record["new_non_finite"] or (record["nan_a"], record["inf_a"]) != (record["nan_b"], record["inf_b"]):
-        return "their NaN and Inf differ"
+        return "its NaN or Inf values are not the same in both"
     if tensor.dtype.kind != "float" and record["changed"]:
         return f"{record['changed']:,} of its values differ"
     return ""
@@ -121,7 +121,7 @@ def _locate_divergence(result: FirstDivergence, differences: Sequence[_Differenc
             result.name = differences[start].name
             result.last_agreeing = differences[start - 1].name if start else None
             result.is_gradual = last_jump is None and not result.is_expected_equal
-            passing = "past" if start == index else f"and at {difference.name} it passes"
+            passing = "above the limit of" if start == index else f"and by {difference.name} it exceeds the limit of"
             error = f"its relative error is {number(differences[start].error)}, {passing} {number(limit)}"
             result.reason = difference.mismatch or error
             return

@@ -13,7 +13,9 @@ class ActivationsOptions(Selection):
     """`dump` and `other` are each a recording, a file, or a mapping of module names to their outputs."""
 
     dump: Weights = argument("A recording, or module outputs saved by name.", "DUMP")
-    other: Weights | None = argument("A dump of the same input to compare.", "[OTHER]", default=None)
+    other: Weights | None = argument(
+        "A second dump, made from the same input, to compare with the first.", "[OTHER]", default=None
+    )
     step: int | None = flag(None, "The training step to read from a recording.", "N")
     channel_axis: int | None = flag(
         None, "The axis that holds the channels. By default the last, or 1 for images.", "N"

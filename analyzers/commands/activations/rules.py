@@ -39,7 +39,11 @@ class Activations:
     @property
     def order_caveat(self) -> str:
         """A sentence to add to a message that says "first", if the order of execution is unknown."""
-        return " The file keeps no order, so this is the first by name." if self.summary.order == "name" else ""
+        return (
+            " The file does not record the order of execution, so this is the first by name."
+            if self.summary.order == "name"
+            else ""
+        )
 
     @property
     def channels(self) -> dict[str, ChannelStats]:
@@ -47,19 +51,19 @@ class Activations:
 
 
 def _needs_channels(activations: Activations) -> str | None:
-    return None if activations.channels else "no tensor's channels were measured, which takes a dump with finite values"
+    return None if activations.channels else "channels are measured only in a dump with finite values"
 
 
 def _needs_samples(activations: Activations) -> str | None:
     if not activations.channels:
         return _needs_channels(activations)
     samples = max(each.samples for each in activations.channels.values())
-    return f"only {counted(samples, 'sample')}, and it takes {_MIN_SAMPLES}" if samples < _MIN_SAMPLES else None
+    return f"needs {_MIN_SAMPLES} samples, and the dump has {samples:,}" if samples < _MIN_SAMPLES else None
 
 
 @rule("error")
 def non_finite(activations: Activations) -> Iterator[Hit]:
-    """A module gives out NaN or Inf.
+    """A module outputs NaN or Inf.
 
     The first is named, since the later ones only pass it on. -Inf among small values is taken for a mask.
 
@@ -82,9 +86,10 @@ def non_finite(activations: Activations) -> Iterator[Hit]:
         first = rows[indices[0]]
         counts = listed([f"{count:,} {kind}" for count, kind in ((first.nan, "NaN"), (first.inf, "Inf")) if count])
         earlier = [row for row in rows[: indices[0]] if row.max_abs is not None]
-        before = f" Just before, {earlier[-1].name} reaches {number(earlier[-1].max_abs or 0)}." if earlier else ""
+        before = f" Before that, {earlier[-1].name} reaches {number(earlier[-1].max_abs or 0)}." if earlier else ""
         yield Hit(
-            message=f"The first of {len(indices):,} to go wrong is {first.name}, with {counts}.{before}{caveat}",
+            message=f"NaN or Inf first appears in {first.name}, with {counts}. "
+            f"It is in {counted(len(indices), 'activation')} in all.{before}{caveat}",
             advice="Run this module in float32 or bfloat16."
             if first.dtype == "float16"
             else "Look at this module's inputs and weights.",
@@ -95,8 +100,8 @@ def non_finite(activations: Activations) -> Iterator[Hit]:
     elif in_second:
         peak = next(row.max_abs for row in rows if row.name == in_second[0])
         yield Hit(
-            message=f"In the second dump, {in_second[0]} is the first of {len(in_second):,} with NaN or Inf. "
-            f"In the first it reaches {number(peak or 0)}.{caveat}",
+            message=f"The second dump has NaN or Inf in {counted(len(in_second), 'activation')}, first in "
+            f"{in_second[0]}. In the first dump, that one reaches {number(peak or 0)}.{caveat}",
             advice="Look at this module's inputs and weights. If it ran in float16, use float32 or bfloat16.",
             tensors=in_second,
             step=activations.summary.step,
@@ -105,7 +110,7 @@ def non_finite(activations: Activations) -> Iterator[Hit]:
 
 @rule("warning", "error", unless=["non-finite"])
 def activations_differ(activations: Activations) -> Iterator[Hit | Skip]:
-    """Two dumps of the same input part at a module.
+    """Two dumps of the same input differ, starting at some module.
 
     That is the first whose shape differs, or whose relative error passes what the coarsest dtype explains: 0.0001 for
     float32, 0.02 for float16 and 0.1 for bfloat16. If the error leapt fivefold at an earlier module, that one is named.
@@ -120,7 +125,7 @@ def activations_differ(activations: Activations) -> Iterator[Hit | Skip]:
     # --include and --exclude apply to the first dump's names, so they leave the second's without partners.
     unpaired = only_in_first if activations.is_filtered else only_in_first + only_in_second
     if unpaired:
-        yield Skip(f"{counted(unpaired, 'tensor')} in one dump only; --rename pairs them")
+        yield Skip(f"{counted(unpaired, 'tensor')} in only one dump; use --rename to pair them")
     if divergence.name is not None:
         advice = "Compare that module's weights, then its code: an epsilon, a mask, a transpose, dropout, TF32."
         if divergence.last_agreeing is None:
@@ -129,7 +134,8 @@ def activations_differ(activations: Activations) -> Iterator[Hit | Skip]:
             advice = "The error builds up gradually, as rounding does. Compare the two in a wider dtype."
         before = f" They agree up to {divergence.last_agreeing}." if divergence.last_agreeing else ""
         yield Hit(
-            message=f"The dumps part at {divergence.name}: {divergence.reason}.{before}{activations.order_caveat}",
+            message=f"The dumps first differ at {divergence.name}: {divergence.reason}."
+            f"{before}{activations.order_caveat}",
             advice=advice,
             tensors=[divergence.name],
             severity="error" if divergence.is_expected_equal else "warning",
@@ -150,12 +156,12 @@ def float16_headroom(
     tight = [row for row in activations.rows if row.float16_headroom is not None and row.float16_headroom < factor]
     for row in sorted(tight, key=lambda row: row.float16_headroom or 0):
         yield Hit(
-            message=f"{row.name} reaches {number(row.max_abs or 0)}, and float16 ends at 65,504.",
+            message=f"{row.name} reaches {number(row.max_abs or 0)}, and the largest float16 is 65,504.",
             advice="Use bfloat16 rather than float16, or keep these modules in float32.",
             tensors=[row.name],
             severity="warning" if row.dtype == "float16" else "info",
             evidence={"max_abs": row.max_abs},
-            plural="activations leave float16 little or no room",
+            plural="activations are near or past the limit of float16",
         )
 
 
@@ -208,7 +214,7 @@ def saturated_channels(
 def duplicate_channels(activations: Activations) -> Iterator[Hit]:
     """Channels of a module are equal in every sample, though not constant.
 
-    Units that start equal get equal gradients, and never part. Rotary tables, which repeat by design, are left out.
+    Units that start equal get equal gradients, and stay equal. Rotary tables, which repeat by design, are left out.
 
     Remedy: initialise that layer at random, or add noise after widening it.
     """
@@ -228,8 +234,8 @@ def massive_activations(activations: Activations) -> Iterator[Hit]:
         occurrences = Counter(channel for each in massive.values() for channel in each.massive)
         common = [channel for channel, _ in occurrences.most_common()]
         yield Hit(
-            message=f"Massive values show in {counted(len(massive), 'activation')}, first in {name}, over "
-            f"{counted(first.samples, 'sample')}. Channels, the commonest first: {listed(common)}.",
+            message=f"Massive values appear in {counted(len(massive), 'activation')}, first in {name}, over "
+            f"{counted(first.samples, 'sample')}. The most frequent channels are {listed(common)}.",
             advice="This is usual. Keep these channels in higher precision when quantizing activations.",
             tensors=list(massive),
             evidence={"channels": first.massive, "samples": first.samples},

@@ -5,7 +5,7 @@ from tfdebug.analyzers.core.command import Command, InputKind
 
 COMMAND = Command(
     name="attention",
-    summary="Is any attention head dead, repeated or extreme, and what does each attend to?",
+    summary="Are any attention heads dead, duplicated or extreme?",
     panel="Look deeper",
     options=AttentionOptions,
     has_workers=True,

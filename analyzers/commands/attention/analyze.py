@@ -42,7 +42,7 @@ def analyze(options: AttentionOptions, gate: Gate, pool: Pool) -> AttentionRepor
     report = AttentionReport(inputs=[label])
     layers: list[tuple[Layer, list[HeadStats]]] = []
     if maps_source is not None and recording_at(source):
-        raise TfdebugError(f"{label}: with --maps, name the weights here, not a recording")
+        raise TfdebugError(f"{label}: with --maps, PATH must be the weights and not a recording")
     weights = None if recording_at(source) else load_checkpoint(source, variant=options.variant, key=options.key)
     found = None
     if weights:
@@ -178,7 +178,7 @@ def _measure_maps(
         reason = f"{counted(len(not_maps), 'tensor')}, such as {not_maps[0]}, did not hold rows that sum to 1"
         report.skipped.append(Skipped("maps", reason))
     if any(each.has_dropout for each in maps):
-        reason = "rows were rescaled to sum to 1; if that is dropout, entropy reads low, so record in eval mode"
+        reason = "rows were rescaled to sum to 1; dropout makes the entropy too low, so record in eval mode"
         report.skipped.append(Skipped("exact-maps", reason))
     report.maps = [head for each in maps for head in each.heads]
     report.summary.step = dump.step

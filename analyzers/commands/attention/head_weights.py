@@ -1,6 +1,11 @@
 """Measures each attention head from its weights.
 
 Every statistic follows from small Gram matrices, so no width × width product is formed.
+
+Gated queries (Qwen3-Next) are measured without their gate. In latent attention (DeepSeek V2), a head is its own rows
+of the projections up from the latent vectors, which are taken as normalised, and its logit scale includes the shared
+rotary key. Gates and the projections down are only checked for NaN and Inf. A layer that reuses K or V (Gemma 3n) is
+measured with the ones that it uses.
 """
 
 import numpy as np

@@ -37,11 +37,11 @@ class Attention:
 
 
 def _needs_weights(attention: Attention) -> str | None:
-    return None if attention.layers else "no attention weights were read; PATH takes them, and --maps the maps"
+    return None if attention.layers else "no attention weights were read; give them as PATH, and the maps with --maps"
 
 
 def _needs_maps(attention: Attention) -> str | None:
-    return None if attention.maps else "no attention maps were read; --maps takes them"
+    return None if attention.maps else "no attention maps were read; give them with --maps"
 
 
 @rule("error")
@@ -89,7 +89,7 @@ def non_finite(attention: Attention) -> Iterator[Hit]:
 def dead_head(
     attention: Attention,
     *,
-    ratio: Annotated[float, "Of a head's OV or QK figure over its stack's median, below which it gets a note."] = 1e-3,
+    ratio: Annotated[float, "A head's OV norm or logit scale over the median, below which it gets a note."] = 1e-3,
 ) -> Iterator[Hit]:
     """A head writes nothing, or its weights cannot choose among tokens.
 
@@ -105,9 +105,9 @@ def dead_head(
         tiny = [h.head for h in heads if h.ov_norm and h.ov_norm < ratio * ov_norms[layer.stack]]
         flat = [h.head for h in heads if _is_flat(h, ratio * scales[layer.stack])]
         for numbers, parts, problem in (
-            (zero, (layer.v, layer.o), "a V or an O of zeros"),
-            (tiny, (layer.v, layer.o), "next to no output"),
-            ([head for head in flat if head not in zero + tiny], (layer.q, layer.k), "next to no QK product"),
+            (zero, (layer.v, layer.o), "an all-zero V or O"),
+            (tiny, (layer.v, layer.o), "almost no output"),
+            ([head for head in flat if head not in zero + tiny], (layer.q, layer.k), "a near-zero QK product"),
         ):
             if numbers:
                 yield Hit(
@@ -160,12 +160,14 @@ def duplicate_head(
 def logit_scale(
     attention: Attention,
     *,
-    ratio: Annotated[float, "Over the stack's median. It only picks what to show; good models pass it too."] = 10,
+    ratio: Annotated[float, "A multiple of the median head's scale. Good models exceed it too."] = 10,
 ) -> Iterator[Hit | Skip]:
     """A head's bound on its attention logits is far above that of the others in its stack.
 
     Logits that keep growing make attention collapse and training diverge (Wortsman et al., arXiv 2309.14322). The
-    bound has no agreed healthy range, and says nothing where queries and keys are normalised.
+    bound has no agreed healthy range, and says nothing where queries and keys are normalised. It is the largest
+    singular value of QᵀK over the square root of the head size, times the gain of the norm before it where that can be
+    found. It ignores biases, rotary positions and a model's own scaling.
 
     Remedy: `tfdebug run` follows it across checkpoints. If it grows, normalise queries and keys, or lower the rate.
     """
@@ -177,14 +179,16 @@ def logit_scale(
         if head.logit_scale and head.logit_scale > ratio * medians[layer.stack]
     ]
     if normalised := sum(layer.normalises_qk for layer, _ in attention.layers):
-        yield Skip(f"queries and keys are normalised in {counted(normalised, 'layer')}, which voids the bound")
+        yield Skip(
+            f"queries and keys are normalised in {counted(normalised, 'layer')}, so the weights do not bound the logits"
+        )
     if high:
         times, layer, head = max(high, key=lambda each: each[0])
-        others = f"; {len(high):,} heads are over {number(ratio)} times" if len(high) > 1 else ""
+        others = f"; {len(high):,} heads are over {number(ratio)} times the median" if len(high) > 1 else ""
         worst_first = [layer, *(each for _, each, _ in high)]
         yield Hit(
             message=f"Head {head.head} of {layer.name} has a logit scale of {number(head.logit_scale or 0)}, "
-            f"{number(times)} times its stack's median{others}.",
+            f"{number(times)} times the median head's{others}.",
             advice="That matters only if it keeps growing from one checkpoint to the next.",
             tensors=list(dict.fromkeys(each.q.tensor.name for each in worst_first)),
             evidence={"layer": layer.name, "head": head.head, "ratio": times},
@@ -201,14 +205,14 @@ def attention_collapse(
 
     Single heads do so in good models. Across a layer it goes with unstable training (Zhai et al., arXiv 2303.06296).
 
-    Remedy: look at that layer's logit scale, and check that logits are divided by the root of the head size.
+    Remedy: look at that layer's logit scale, and check that logits are divided by the square root of the head size.
     """
     for maps in attention.maps:
         known = [head.relative_entropy for head in maps.heads if head.relative_entropy is not None]
         if known and max(known) < entropy:
             yield Hit(
-                message=f"No head of {maps.tensor.name} has over {percent(max(known))} of the entropy that it could.",
-                advice="Look at its logit scale, and check that logits are divided by the root of the head size.",
+                message=f"No head of {maps.tensor.name} has more than {percent(max(known))} of the maximum entropy.",
+                advice="Check its logit scale, and that the logits are divided by the square root of the head size.",
                 tensors=[maps.tensor.name],
                 step=attention.step,
                 evidence={"relative_entropy": max(known)},

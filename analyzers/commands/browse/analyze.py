@@ -12,6 +12,6 @@ from tfdebug.analyzers.core.options import OptionError
 def analyze(options: BrowseOptions, gate: Gate, pool: Pool) -> BrowseReport:
     """Returns the report on the first checkpoint in which the condition `options.first` holds."""
     if options.first is None:
-        raise OptionError("first", "is needed: a condition such as 'nan > 0'")
+        raise OptionError("first", "is needed in Python, where browse opens no screen. For example: first='nan > 0'")
     condition = parse_condition(options.first)
     return Browser(options.path, options.selection, gate).find_first(condition, pool)

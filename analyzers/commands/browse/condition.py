@@ -97,7 +97,7 @@ class _Parser:
         if self._tokens:
             raise self._expected("`and`, `or` or `in`")
         if not self.stats:
-            raise self.error("no figure is named; try `nan > 0`")
+            raise self.error("no statistic is named; try `nan > 0`")
         return test
 
     def _parse_or(self, depth: int) -> Predicate:
@@ -147,9 +147,9 @@ class _Parser:
             return operator.itemgetter(token)
         if token.isidentifier() and token not in ("and", "or", "not"):
             nearest = difflib.get_close_matches(token.lower(), STATS, n=1)
-            hint = f"did you mean {nearest[0]}?" if nearest else f"they are {', '.join(STATS)}"
-            raise self.error(f"{token!r} is not a figure; {hint}")
-        raise self._expected("a figure or a number")
+            hint = f"did you mean {nearest[0]}?" if nearest else f"the statistics are {', '.join(STATS)}"
+            raise self.error(f"{token!r} is not a statistic; {hint}")
+        raise self._expected("a statistic or a number")
 
     @property
     def _next(self) -> str:

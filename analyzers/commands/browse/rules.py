@@ -40,9 +40,9 @@ def condition_holds(search: Search) -> Iterator[Hit]:
     stats = ", ".join(f"{name} = {_stat_text(value)}" for name, value in first.figures.items())
     advice = "`tfdebug inspect --tensor NAME` shows a tensor in depth."
     if earlier and earlier[-1].complete:
-        advice = f"It did not hold in {earlier[-1].name}. `tfdebug run` tells what the log shows between the two."
+        advice = f"It did not hold in {earlier[-1].name}. `tfdebug run` shows what happened between the two."
     yield Hit(
-        message=f"In {found.name} it holds for {counted(found.holds, 'tensor')}. {first.name} has {stats}.",
+        message=f"In {found.name}, the condition holds for {counted(found.holds, 'tensor')}. {first.name} has {stats}.",
         advice=advice,
         tensors=[match.name for match in report.tensors],
         files=[found.path],
@@ -55,7 +55,7 @@ def condition_holds(search: Search) -> Iterator[Hit]:
 def condition_undefined(search: Search) -> Iterator[Hit]:
     """The condition given to `browse --first` cannot be tested on tensors that hold NaN or Inf.
 
-    Figures are over the finite values, so a tensor that is all NaN has no RMS, and `rms > 2` neither holds nor fails.
+    Statistics cover only finite values, so an all-NaN tensor has no RMS, and `rms > 2` neither holds nor fails.
 
     Remedy: add `or nan > 0 or inf > 0` to the condition.
     """

@@ -75,6 +75,10 @@ class ViewState:
         total = sum(map(counts.__getitem__, learned))
         return math.hypot(*(rms[name] * math.sqrt(counts[name] / total) for name in learned)) if learned else None
 
+    def holds_non_finite(self, names: list[str]) -> bool:
+        """Returns whether a NaN or an Inf was found in any of these tensors."""
+        return self.inspection is not None and _largest(self.inspection.rms, names) == math.inf
+
     def largest_change(self, names: list[str]) -> float | str:
         """Returns the largest relative L2 since the previous checkpoint, or else a relation such as `added`."""
         if self.change is None:

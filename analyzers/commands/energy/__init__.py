@@ -5,7 +5,7 @@ from tfdebug.analyzers.core.command import Command, InputKind
 
 COMMAND = Command(
     name="energy",
-    summary="What did the GPUs draw, and what did that cost?",
+    summary="How much energy did the GPUs use, and what did that cost?",
     panel="Cost and code",
     options=EnergyOptions,
     rows="GPU",

@@ -65,7 +65,7 @@ def _measure(inputs: Inputs, report: EnergyReport, meter: Meter, options: Energy
     count = counted(len(meter.gpus), "GPU")
     if silent:
         count = f"{len(meter.reporting):,} of {count}"
-    summary.headline = f"{count} drew {consumption_text(total)}."
+    summary.headline = f"{count} used {consumption_text(total)}."
 
 
 def _estimate(inputs: Inputs, report: EnergyReport, watts: float, options: EnergyOptions) -> None:
@@ -79,7 +79,7 @@ def _estimate(inputs: Inputs, report: EnergyReport, watts: float, options: Energ
     inputs.list_files(log.files)
     report.summary.total = total = consumption("estimated", seconds, watts * seconds / JOULES_PER_KWH, options)
     inputs.finish(report, (), None)
-    report.summary.headline = f"A stated {number(watts)} W comes to {consumption_text(total)}."
+    report.summary.headline = f"At {number(watts)} W, the job used {consumption_text(total)}."
 
 
 def _training_log(path: str) -> Log:

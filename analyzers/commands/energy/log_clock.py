@@ -47,7 +47,7 @@ def training_duration(path: str, clock: Clock | None, options: PowerOptions) -> 
         extent = f"from step {clock.steps[0]:,} to {clock.steps[-1]:,}, less any pauses"
     else:
         extent = "which may leave out the time before a resume"
-    return seconds, [valid_text(f"The duration is by the log's {clock.name}, {extent}.")]
+    return seconds, [valid_text(f"The duration comes from the log's {clock.name}, {extent}.")]
 
 
 def kwh_within(
@@ -88,7 +88,7 @@ def _utc_offset_seconds(log: PowerLog, hours: float | None, remarks: list[str]) 
         first = min(max(float(log.gpus[0].times[0]), 0), 2**32)
         offset = time.localtime(first).tm_gmtoff
         source = "this machine's zone"
-    remark = f"The power log's times were taken as UTC{offset / 3600:+g}, by {source} (see --utc-offset)."
+    remark = f"The power log's times were taken as UTC{offset / 3600:+g}, from {source} (see --utc-offset)."
     if remark not in remarks:
         remarks.append(remark)
     return offset

@@ -21,7 +21,7 @@ class PowerOptions(Options):
     pue: float | None = _flag(
         "Power usage effectiveness: the facility's power over that of its machines.", "RATIO", 1, 10
     )
-    grid_intensity: float | None = _flag("The grid's emissions, in grams of CO2e for each kWh.", "GRAMS", 0, 5000)
+    grid_intensity: float | None = _flag("The grid's emissions, in grams of CO2e per kWh.", "GRAMS", 0, 5000)
     price: float | None = _flag("The price of one kWh, in any currency.", "AMOUNT", 0, 10**9)
     watts: float | None = _flag(
         "Estimate without a power log, from this mean draw of each GPU in watts.", "W", 1e-3, 10**9

@@ -12,7 +12,9 @@ from tfdebug.analyzers.core.wording import counted, listed, percent
 
 @rule("warning", "info")
 def power_gap(
-    meter: Meter, *, share: Annotated[float, "Of the GPUs' time. Less is within a power sensor's own error."] = 0.05
+    meter: Meter,
+    *,
+    share: Annotated[float, "The share of the GPUs' time. Less is within a power sensor's own error."] = 0.05,
 ) -> Iterator[Hit]:
     """A power log has no readings for a while.
 

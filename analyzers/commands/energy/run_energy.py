@@ -49,7 +49,9 @@ def measure_spending(
         if clock and clock.steps[-1] >= fault_step and training_intervals(clock).any():
             spending.after_fault = _consumption_after_fault(spending, clock, fault_step, meter, options)
         elif last > first:
-            remarks.append("No log has times for the steps after the fault, so their part is their share of all steps.")
+            remarks.append(
+                "No log has times for the steps after the fault, so their energy is estimated by step count."
+            )
             share = min(max((last - fault_step) / (last - first), 0), 1)
             spending.after_fault = consumption("estimated", share * total.seconds, share * total.kwh, options)
     return spending, meter.sources if meter else []
@@ -77,7 +79,9 @@ def _consumption_after_fault(
         if kwh is not None:
             return consumption("measured", seconds, kwh, options)
     if meter:
-        spending.remarks.append("No readings could be tied to the steps after the fault, so the mean power stands in.")
+        spending.remarks.append(
+            "No readings could be matched to the steps after the fault, so the mean power was used."
+        )
     if options.hours is not None:
         seconds *= total.seconds / float(training_intervals(clock).sum())
     return consumption("estimated", seconds, total.kwh * seconds / total.seconds, options)

@@ -44,7 +44,7 @@ def analyze(options: GraphOptions, gate: Gate, pool: Pool) -> GraphReport:
     summary = report.summary = _summary(structure, report.nodes)
     report.skipped = list(_skipped_checks(structure, report.nodes))
     inputs.finish(report, RULES, Graph(checkpoints=[], pool=pool, structure=structure, fusable=summary.fusable))
-    flops = "FLOPs unknown" if summary.flops is None else f"{quantity(summary.flops)} FLOPs a forward pass"
+    flops = "FLOPs unknown" if summary.flops is None else f"{quantity(summary.flops)} FLOPs per forward pass"
     summary.headline = f"{count_findings(report).capitalize()} in {counted(len(report.nodes), 'node')}; {flops}."
     return report
 

@@ -42,7 +42,7 @@ def unused_weights(graph: Graph) -> Iterator[Hit | Skip]:
     is_export = graph.structure.graph.file.format == "onnx"
     for name in graph.structure.unused_weights:
         yield Hit(
-            message=f"{name} reaches no output.",
+            message=f"No output depends on {name}.",
             advice="Export again, or prune the graph." if is_export else "Connect it to the loss, or freeze it.",
             tensors=[name],
             severity="info" if is_export else "warning",

@@ -101,11 +101,11 @@ def _topological_order(graph: ComputationGraph) -> list[Operator]:
     producer = {name: index for index, each in enumerate(operators) for name in each.outputs if name}
     for index, each in enumerate(operators):
         if repeated := [name for name in each.outputs if name and producer[name] != index]:
-            raise DamagedFileError(f"two of its nodes give out {repeated[0]}")
+            raise DamagedFileError(f"two of its nodes output {repeated[0]}")
     defined = {"", *producer, *graph.inputs, *graph.weights}
     for name in (*(name for each in operators for name in each.inputs), *graph.outputs):
         if name not in defined:
-            raise DamagedFileError(f"it uses {name}, which is no input, weight or node's output")
+            raise DamagedFileError(f"it uses {name}, which is not an input, a weight or a node's output")
     consumers: dict[int, list[int]] = defaultdict(list)
     waiting = [0] * len(operators)
     for index, each in enumerate(operators):

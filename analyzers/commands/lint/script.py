@@ -1,4 +1,7 @@
-"""The subject of the rules: what the names in one script stand for, as far as that file shows."""
+"""The subject of the rules: what the names in one script stand for, as far as that file shows.
+
+It follows import aliases, assignments, `self` attributes and arguments, but not `**kwargs`, `partial` or a dict.
+"""
 
 import ast
 from bisect import bisect_left

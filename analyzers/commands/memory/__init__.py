@@ -5,7 +5,7 @@ from tfdebug.analyzers.core.command import Command, InputKind
 
 COMMAND = Command(
     name="memory",
-    summary="What holds the memory, or what would training take?",
+    summary="What holds the memory, or how much would training need?",
     panel="Cost and code",
     options=MemoryOptions,
     rows="holder of memory",

@@ -42,10 +42,10 @@ def analyze(options: MemoryOptions, gate: Gate, pool: Pool) -> MemoryReport:
         reject_optimizer_state(checkpoint, inputs.labels[0], "a model")
         _estimate(inputs, report, checkpoint, options, pool)
     elif options != MemoryOptions(source=source):
-        raise TfdebugError(f"{source}: is a {files[0].format}, and the options of an estimate need a checkpoint")
+        raise TfdebugError(f"{source}: is a {files[0].format}; the options for an estimate apply only to a checkpoint")
     else:
         if others:
-            report.skipped.append(Skipped("other-files", f"no trace is in {_names(others)}"))
+            report.skipped.append(Skipped("other-files", f"no trace was found in {_names(others)}"))
         _measure(inputs, report, Checkpoint(files=files), pool)
     return report
 
@@ -84,13 +84,13 @@ def _measure(inputs: Inputs, report: MemoryReport, opened: Checkpoint, pool: Poo
     if len(errors) == len(opened.files):
         raise next(iter(errors.values()))
     if empty := [path for path, failure in errors.items() if isinstance(failure, _NoMemoryEventsError)]:
-        report.skipped.append(Skipped("other-traces", f"no memory events are in {_names(empty)}"))
+        report.skipped.append(Skipped("other-traces", f"no memory events were found in {_names(empty)}"))
     for failure in errors.values():
         if not isinstance(failure, _NoMemoryEventsError):
             inputs.mark_unread(str(failure))
     for device in report.devices:
         if device.events and device.peak_bytes is None:
-            inputs.mark_unread(f"the history of {device.device} does not lead to its blocks")
+            inputs.mark_unread(f"the history of {device.device} does not add up to its final allocations")
     if report.devices and not any(device.events or device.out_of_memory for device in report.devices):
         report.skipped.append(Skipped("peak", NO_HISTORY))
     usage = Usage([opened], pool, report.devices)
@@ -132,7 +132,7 @@ def _headline(report: MemoryReport) -> str:
 def _estimate(inputs: Inputs, report: MemoryReport, checkpoint: Checkpoint, options: MemoryOptions, pool: Pool) -> None:
     """Fills in the report from a checkpoint's headers."""
     if checkpoint.is_empty:
-        raise TfdebugError(f"{report.inputs[0]}: holds no tensors, and is no memory snapshot")
+        raise TfdebugError(f"{report.inputs[0]}: holds no tensors, and is not a memory snapshot")
     if reason := _why_incomplete(checkpoint):
         inputs.mark_unread(reason)
     if any(component.is_adapter for component in checkpoint.components):
@@ -145,7 +145,7 @@ def _estimate(inputs: Inputs, report: MemoryReport, checkpoint: Checkpoint, opti
     scope = "" if report.complete else " for a part of the model"
     report.summary.headline = (
         f"An estimate{scope}: training "
-        f"{quantity(estimate.trained_parameters)} parameters takes {byte_size(estimate.total_bytes)} a device, "
+        f"{quantity(estimate.trained_parameters)} parameters takes {byte_size(estimate.total_bytes)} per device, "
         "before activations."
     )
 

@@ -48,7 +48,7 @@ def out_of_memory(usage: Usage) -> Iterator[Hit]:
             times = f" It failed {len(failures):,} times in all." if len(failures) > 1 else ""
             outcome = "" if last.is_last else " The job went on."
             yield Hit(
-                message=f"{device.device} could not give {byte_size(last.requested_bytes)} to {last.site}"
+                message=f"{device.device} could not allocate {byte_size(last.requested_bytes)} for {last.site}"
                 f"{_sizes_text(last)}.{times}{outcome}",
                 advice=_remedy(last),
                 severity="error" if last.is_last else "warning",
@@ -74,9 +74,11 @@ def _remedy(failure: OutOfMemory) -> str:
 
 @rule("warning", "info", needs=[_needs_history])
 def memory_growth(
-    usage: Usage, *, bytes_per_step: Annotated[float, "The least. A list of detached losses grows by less."] = 100_000
+    usage: Usage,
+    *,
+    bytes_per_step: Annotated[float, "The least growth. A list of detached losses grows by less."] = 100_000,
 ) -> Iterator[Hit | Skip]:
-    """The least memory that is held during a step rises with every step.
+    """The lowest memory use within a step rises with every step.
 
     Usually a list or a running sum keeps outputs, or the graph behind a loss. It needs five steps, and leaves out the
     first. On the CPU it is a note, since the profiler does not see the release of what was allocated before it began.
@@ -88,11 +90,11 @@ def memory_growth(
     for device in usage.devices:
         growth, steps = device.growth, device.steps
         if len(steps) >= _MIN_STEPS and growth and growth.is_steady and growth.bytes_per_step > bytes_per_step:
-            source = f", most of all from {growth.holders[0].site}" if growth.holders else ""
+            source = f", mostly from {growth.holders[0].site}" if growth.holders else ""
             yield Hit(
-                message=f"{device.device} holds {byte_size(growth.bytes_per_step)} more with each of "
+                message=f"Memory on {device.device} grows by {byte_size(growth.bytes_per_step)} per step over "
                 f"{counted(len(steps) - 2, 'step')}{source}.",
-                advice="Find what keeps these tensors. Keep loss.item(), or a detached copy on the CPU.",
+                advice="Find what holds on to these tensors, and store loss.item() or a detached CPU copy instead.",
                 severity="info" if device.device == CPU else "warning",
                 step=steps[2].step,
                 files=[device.file],
@@ -104,7 +106,7 @@ def memory_growth(
 def fragmentation(
     usage: Usage,
     *,
-    share: Annotated[float, "Of the reserved bytes. Some splitting is how the allocator works."] = 0.25,
+    share: Annotated[float, "The share of reserved bytes. Some splitting is how the allocator works."] = 0.25,
     least_bytes: Annotated[float, "A few segments of 20 MiB are split in every small job."] = 100e6,
 ) -> Iterator[Hit | Skip]:
     """Much of a snapshot's reserved memory is free, but lies in segments that also hold live blocks.
@@ -119,7 +121,7 @@ def fragmentation(
         elif device.blocks.fragmentation > share and device.blocks.split_bytes > least_bytes:
             yield Hit(
                 message=f"{byte_size(device.blocks.split_bytes)} on {device.device}, or "
-                f"{percent(device.blocks.fragmentation)} of what is reserved, is free but split off from live blocks.",
+                f"{percent(device.blocks.fragmentation)} of what is reserved, is free but lies between blocks in use.",
                 advice=f"If memory is short, set {_EXPANDABLE}, or pad batches to a few sizes.",
                 files=[device.file],
                 evidence={"device": device.device, "share": device.blocks.fragmentation},

@@ -33,10 +33,12 @@ def analyze(options: ProfileOptions, gate: Gate, pool: Pool) -> ProfileReport:
         reason = f"{counted(timing.unread.total(), 'span')} of an unknown kind: {listed(list(timing.unread))}"
         report.skipped.append(Skipped("other-spans", reason))
     if names := [name for each in timings for name in each.passed_over]:
-        report.skipped.append(Skipped("other-files", f"no trace, or an empty one, is in {listed(names)}"))
+        report.skipped.append(Skipped("other-files", f"no trace events were found in {listed(names)}"))
     has_times = bool(report.operators or report.kernels)
     if timing.is_truncated and has_times:
-        report.skipped.append(Skipped("rest-of-trace", "the cut may have taken whole threads; GPU work is left out"))
+        report.skipped.append(
+            Skipped("rest-of-trace", "the file is cut short, so whole threads may be missing; GPU work is left out")
+        )
     is_undamaged = not any(each.opened.defects or each.failures for each in timings)
     is_comparable = is_undamaged and all(map(has_enough_steps, timings))
     if others and is_undamaged:
@@ -76,5 +78,5 @@ def _headline(report: ProfileReport, *, is_truncated: bool) -> str:
         subject = "the GPU is" if len(gpus) == 1 else "the GPUs are"
         parts.append(f"{subject} busy {percent(busy)} of the time")
     stats = ", and ".join(parts) or f"{counted(len(report.operators), 'operator')} timed"
-    scope = "before the cut, " if is_truncated else ""
+    scope = "in the part that was read, " if is_truncated else ""
     return f"{count_findings(report).capitalize()}; {scope}{stats}."

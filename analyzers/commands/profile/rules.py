@@ -60,7 +60,7 @@ def regression(
     change = against.relative_change or 0
     if change > slowdown and ours.p25 > theirs.p75:
         grown = [each for each in against.operators if added_seconds(each) > 0][:3]
-        named = [f"{each.name} (+{duration(added_seconds(each))} a step)" for each in grown]
+        named = [f"{each.name} (+{duration(added_seconds(each))} per step)" for each in grown]
         yield Hit(
             message=f"The median step takes {duration(ours.p50)}, against {duration(theirs.p50)} in the other trace: "
             f"{percent(change)} longer.",
@@ -71,7 +71,7 @@ def regression(
 
 @rule("info", needs=[_needs_steps, _needs_all_gpu_work])
 def data_wait(
-    profiled: Profiled, *, share: Annotated[float, "Of the steps' time. Less is seldom worth the work."] = 0.1
+    profiled: Profiled, *, share: Annotated[float, "The share of the steps' time. Less is seldom worth the work."] = 0.1
 ) -> Iterator[Hit | Skip]:
     """Steps stand still while a DataLoader fetches their batch.
 
@@ -94,7 +94,9 @@ def data_wait(
 
 @rule("info", needs=[_needs_gpu])
 def gpu_idle(
-    profiled: Profiled, *, share: Annotated[float, "Of its time. Profiling itself leaves some gaps."] = 0.3
+    profiled: Profiled,
+    *,
+    share: Annotated[float, "The share of the GPU's time. Profiling itself leaves some gaps."] = 0.3,
 ) -> Iterator[Hit]:
     """A GPU has nothing to do for much of the steps' time.
 
@@ -108,7 +110,9 @@ def gpu_idle(
 
 @rule("info", needs=[_needs_gpu])
 def exposed_communication(
-    profiled: Profiled, *, share: Annotated[float, "Of its time. The last gradients can never be hidden."] = 0.2
+    profiled: Profiled,
+    *,
+    share: Annotated[float, "The share of the GPU's time. The last gradients can never be hidden."] = 0.2,
 ) -> Iterator[Hit]:
     """A GPU spends much of its time in NCCL or RCCL kernels while it computes nothing.
 
@@ -116,7 +120,7 @@ def exposed_communication(
 
     Remedy: look for a rank with a far smaller share, which the others wait for; else communicate less often.
     """
-    advice = "Look for a rank with a far smaller share, which the others wait for. Else communicate less often."
+    advice = "If one rank has a far smaller share, the others are waiting for it. If not, communicate less often."
     return _worst_gpu(profiled, lambda gpu: gpu.communication_share, share, "only communicates", advice)
 
 
@@ -136,7 +140,9 @@ def _worst_gpu(
 
 @rule("info", needs=[_needs_steps])
 def slow_step(
-    profiled: Profiled, *, ratio: Annotated[float, "Over the median step. Batches of uneven length stay below."] = 2
+    profiled: Profiled,
+    *,
+    ratio: Annotated[float, "A multiple of the median step. Batches of uneven length stay below."] = 2,
 ) -> Iterator[Hit]:
     """Some steps take far longer than most.
 
@@ -152,7 +158,7 @@ def slow_step(
         numbers = sorted({step.step for step in slow})
         which = f"Steps {ranges(numbers)} take up to" if len(numbers) > 1 else f"Step {numbers[0]} takes"
         yield Hit(
-            message=f"{which} {duration(times.max)}, where the median is {duration(times.p50)}.",
+            message=f"{which} {duration(times.max)}, while the median is {duration(times.p50)}.",
             advice="Open the trace at that step. If it is the first, give the schedule more warm-up.",
             step=numbers[0],
             files=[step.file for step in slow],

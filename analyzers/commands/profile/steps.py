@@ -1,4 +1,7 @@
-"""Times the steps that `profiler.step()` marked, and how long each waited for data."""
+"""Times the steps that `profiler.step()` marked, and how long each waited for data.
+
+A step's time is as the host saw it, and each percentile is the time of a real step.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

@@ -5,7 +5,7 @@ from tfdebug.analyzers.core.command import Command, InputKind
 
 COMMAND = Command(
     name="saliency",
-    summary="Which weights and tokens does the loss depend on, and which tokens were barely trained?",
+    summary="Which weights and tokens does the loss depend on?",
     panel="Look deeper",
     options=SaliencyOptions,
     has_workers=True,

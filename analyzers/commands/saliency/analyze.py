@@ -48,7 +48,7 @@ def analyze(options: SaliencyOptions, gate: Gate, pool: Pool) -> SaliencyReport:
     selected_tables = sorted(set(selected) & set(tables))
     needs_table = options.token or not (gradients or input_gradients)
     if needs_table and not selected_tables and not weights.is_damaged:
-        problem = "--include and --exclude select no token table" if tables else "no token table"
+        problem = "--include and --exclude select no token embedding" if tables else "no token embedding"
         if not options.token:
             raise TfdebugError(f"{label}: {problem}, and {_NO_GRADIENTS}")
         remedy = f"; {NAME_THE_MODEL}" if recording_at(source) else ""
@@ -64,7 +64,7 @@ def analyze(options: SaliencyOptions, gate: Gate, pool: Pool) -> SaliencyReport:
     if selected_tables and table is not None:
         _describe_vocabulary(label, subject, table, token_strings, options)
     else:
-        report.skipped.append(Skipped("untrained-tokens", "no token table was read"))
+        report.skipped.append(Skipped("untrained-tokens", "no token embedding was read"))
     if gradients:
         _measure_importance(subject, gradients, selected, options)
     else:
@@ -72,7 +72,7 @@ def analyze(options: SaliencyOptions, gate: Gate, pool: Pool) -> SaliencyReport:
     if input_gradients:
         _measure_attribution(subject, input_gradients, token_strings)
     else:
-        report.skipped.append(Skipped("attribution", "no input gradients were given; --input-gradients takes them"))
+        report.skipped.append(Skipped("attribution", "no input gradients were given; pass them with --input-gradients"))
 
     inputs.finish(report, RULES, subject)
     report.summary.headline = _headline(report)
@@ -84,7 +84,7 @@ def _load(source: Weights, options: SaliencyOptions) -> WeightsAndDumps:
         weights = load_checkpoint(source, variant=options.variant, key=options.key)
         return load_dumps_for(weights, options.gradients, options.input_gradients, options.step)
     if options.gradients is not None:
-        raise TfdebugError(f"{label_of(source)}: with --gradients, name the weights here, not a recording")
+        raise TfdebugError(f"{label_of(source)}: with --gradients, PATH must be the weights and not a recording")
     return load_recording(source, options.input_gradients, options.step)
 
 
@@ -127,7 +127,7 @@ def _pair_gradients(subject: Saliency, dump: StepDump, selected: list[int]) -> d
     unpaired = (anatomy.tensors[i] for i in selected if i not in pairs and anatomy.group_of(i).role in LEARNED)
     if left_out := [tensor.name for tensor in unpaired if not is_shaped_like_a_mask(tensor)]:
         reason = f"the dump has no gradient for {counted(len(left_out), 'weight')}, such as {left_out[0]}"
-        report.skipped.append(Skipped("importance", f"{reason}, so shares are of the rest"))
+        report.skipped.append(Skipped("importance", f"{reason}, so the shares cover only the other weights"))
     return partners
 
 
@@ -167,7 +167,7 @@ def _measure_attribution(subject: Saliency, dump: StepDump, token_strings: dict[
     width = task.embeddings.shape[-1]
     table_widths = {subject.tensors[i].shape[-1] for i in subject.anatomy.token_tables}
     if token_strings and table_widths and width not in table_widths:
-        reason = f"no token table is {width:,} wide, as the embeddings are, so they may be another model's"
+        reason = f"no token embedding has the inputs' width of {width:,}, so they may come from another model"
         report.skipped.append(Skipped("token-strings", reason))
         token_strings = {}
     for tokens in run_readable([(task, task.tensors)], subject.inputs, subject.pool).values():

@@ -39,9 +39,9 @@ class MeasureAttribution(Struct, frozen=True):
                 f"with `input_ids` and `attention_mask`; save those, or use {how_to_record('input-gradients')}"
             )
         if len(gradient.shape) not in (2, 3):
-            raise TfdebugError(f"{dump.label}: `gradient` is {list(gradient.shape)}, not sequences × places × width")
+            raise TfdebugError(f"{dump.label}: `gradient` is {list(gradient.shape)}, not sequences × positions × width")
         if gradient.shape[-2] > MAX_TOKENS:
-            raise TfdebugError(f"{dump.label}: {gradient.shape[-2]:,} places, past the limit of {MAX_TOKENS:,}")
+            raise TfdebugError(f"{dump.label}: {gradient.shape[-2]:,} positions, past the limit of {MAX_TOKENS:,}")
         ids, mask = named.get("input_ids"), named.get("attention_mask")
         if ids and (ids.shape != gradient.shape[:-1] or ids.dtype.kind != "int"):
             raise TfdebugError(f"{dump.label}: `input_ids` must be integers of shape {list(gradient.shape[:-1])}")

@@ -12,7 +12,7 @@ from tfdebug.loaders.tensors.tensor import Tensor
 from tfdebug.loaders.training.recording_format import DumpKind
 from tfdebug.loaders.types import Weights, label_of
 
-NAME_THE_MODEL = "name the model, and give the recording to --gradients"
+NAME_THE_MODEL = "give the model as PATH, and the recording with --gradients"
 
 
 class WeightsAndDumps(Struct):
@@ -21,7 +21,7 @@ class WeightsAndDumps(Struct):
     weights: Checkpoint
     gradients: StepDump | None
     input_gradients: StepDump | None
-    why_no_gradients: str = "no gradients were given; --gradients takes them"
+    why_no_gradients: str = "no gradients were given; pass them with --gradients"
 
 
 def load_recording(source: Weights, input_gradients: Weights | None, step: int | None) -> WeightsAndDumps:

@@ -13,7 +13,7 @@ from tfdebug.analyzers.common.rules.vocabulary import untrained_tokens
 from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.statistics import median
-from tfdebug.analyzers.core.wording import counted, ranges
+from tfdebug.analyzers.core.wording import counted, numbered
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
 
 
@@ -58,7 +58,7 @@ def non_finite(saliency: Saliency) -> Iterator[Hit]:
         )
     if bad := [token for token in report.tokens if token.attribution is None]:
         yield Hit(
-            message=f"The embedding or its gradient holds NaN or Inf for {counted(len(bad), 'token')}, from place "
+            message=f"The embedding or its gradient holds NaN or Inf for {counted(len(bad), 'token')}, from position "
             f"{bad[0].position} of sequence {bad[0].sequence}.",
             advice="`tfdebug gradients` says where it began. Use an earlier step.",
             step=report.summary.input_step,
@@ -90,7 +90,7 @@ def no_gradient(saliency: Saliency) -> Iterator[Hit]:
 def idle_head(
     saliency: Saliency,
     *,
-    ratio: Annotated[float, "Of a head's importance over its stack's median, below which it is listed."] = 1e-3,
+    ratio: Annotated[float, "A head's importance over the median head's, below which it is listed."] = 1e-3,
 ) -> Iterator[Hit]:
     """The loss on this batch hardly depends on a head.
 
@@ -109,9 +109,9 @@ def idle_head(
     if idle:
         layer, numbers = next(iter(idle.items()))
         yield Hit(
-            message=f"The loss hardly depends on {counted(sum(map(len, idle.values())), 'head')}; "
-            f"in {layer}, on {ranges(numbers)}.",
-            advice="Before pruning them, confirm it on other batches.",
+            message=f"The loss hardly depends on {counted(sum(map(len, idle.values())), 'head')}, such as "
+            f"{numbered('head', numbers)} of {layer}.",
+            advice="Before pruning them, confirm this on other batches.",
             step=saliency.report.summary.step,
             evidence={"heads": idle},
         )

@@ -5,7 +5,7 @@ from tfdebug.analyzers.core.command import Command, InputKind
 
 COMMAND = Command(
     name="spectrum",
-    summary="How much of its rank does each matrix, or each update, use?",
+    summary="How much of its rank does each weight matrix or update use?",
     panel="Look deeper",
     options=SpectrumOptions,
     has_workers=True,

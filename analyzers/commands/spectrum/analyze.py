@@ -29,6 +29,8 @@ def analyze(options: SpectrumOptions, gate: Gate, pool: Pool) -> SpectrumReport:
     plan = _plan(checkpoint, base, options, options.memory << 20)
     if not inputs.may_have_lost_tensors and not is_empty_adapter(checkpoint):
         _reject_empty_plan(inputs, plan, options)
+    if plan.other_method and base is not None:
+        inputs.mark_unread(_only_lora(plan.other_method))
     _measure(plan, checkpoint, pool)
     for reason, count in Counter(row.unread for row in plan.rows if row.unread).items():
         inputs.mark_unread(f"{_count_matrices(count)} not read: {reason}")
@@ -64,15 +66,25 @@ def _plan(checkpoint: Checkpoint, base: Checkpoint | None, options: SpectrumOpti
 
 def _reject_empty_plan(inputs: Inputs, plan: Plan, options: SpectrumOptions) -> None:
     label = inputs.labels[0]
+    if not plan.rows and options.is_filtered:
+        inputs.reject_empty_selection("no matrix")
+    has_no_update = options.base is not None and len(plan.unpaired) == len(plan.sources)
+    if plan.other_method and (has_no_update or not plan.rows):
+        raise TfdebugError(f"{label}: {_only_lora(plan.other_method)}")
     if not plan.rows:
-        if options.is_filtered:
-            inputs.reject_empty_selection("no matrix")
         raise TfdebugError(f"{label}: holds no weight of two or more dimensions; `tfdebug inspect` checks what it has")
-    if len(plan.unpaired) == len(plan.sources) and options.base is not None:
+    if has_no_update:
         raise TfdebugError(
             f"{label}: no matrix has a counterpart of its name and shape in {label_of(options.base)}; "
             "`tfdebug compare` shows how they differ"
         )
+
+
+def _only_lora(method: str) -> str:
+    return (
+        f"this adapter uses {method}, and only a LoRA's update can be computed; "
+        "merge it into its base, and give the merged model with --base"
+    )
 
 
 def _measure(plan: Plan, checkpoint: Checkpoint, pool: Pool) -> None:
@@ -91,17 +103,17 @@ def _measure(plan: Plan, checkpoint: Checkpoint, pool: Pool) -> None:
 
 def _skipped(plan: Plan, options: SpectrumOptions) -> list[Skipped]:
     skipped = []
-    if plan.unpaired:
-        skipped.append(Skipped("updates", f"the base has nothing of the name and shape of {listed(plan.unpaired)}"))
+    if plan.other_method and options.base is None:
+        skipped.append(Skipped("updates", _only_lora(plan.other_method)))
+    if plan.unpaired and not plan.other_method:
+        skipped.append(Skipped("updates", f"no weight in the base matches {listed(plan.unpaired)} by name and shape"))
     for caveat, modules in plan.caveats.items():
-        skipped.append(
-            Skipped("updates", f"the figures of {counted(len(modules), 'module')} are of B·A alone: {caveat}")
-        )
+        skipped.append(Skipped("updates", f"only B·A was measured in {counted(len(modules), 'module')}: {caveat}"))
     untried = sum(isinstance(row, MatrixStats) and row.traps is None and row.non_finite == 0 for row in plan.rows)
     if options.traps and untried:
         skipped.append(Skipped("correlation-traps", f"{_count_matrices(untried)} too large to shuffle within --memory"))
     if options.traps and not any(isinstance(row, MatrixStats) for row in plan.rows):
-        skipped.append(Skipped("correlation-traps", "they are counted in weights, and these are only updates"))
+        skipped.append(Skipped("correlation-traps", "traps are counted in weights, and this input holds only updates"))
     return skipped
 
 
@@ -128,6 +140,6 @@ def _summarise(report: SpectrumReport) -> None:
     unchecked = f"; {unread:,} could not be checked" if unread else ""
     summary.headline = f"{findings} in {listed(scope)}{unchecked}."
     if used := [row.rank_99 for row in report.updates if row.rank_99]:
-        summary.headline += f" At the median, {number(median(used))} directions hold 99% of an update."
+        summary.headline += f" The median update has 99% of its squared norm in {number(median(used))} directions."
     elif report.updates and all(row.frobenius_norm == 0 for row in report.updates):
         summary.headline += " Every update is zero."

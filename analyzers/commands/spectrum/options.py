@@ -15,10 +15,10 @@ class SpectrumOptions(Selection):
     """`source` and `base` are as for `inspect`. While it runs, NumPy's BLAS has one thread in the whole process."""
 
     source: Weights = argument("A model or a LoRA: a file, a folder or a shard index.", "PATH")
-    base: Weights | None = flag(None, "Also measure the update from these weights.", "MODEL", is_judged=True)
+    base: Weights | None = flag(None, "Also measure each matrix's change from this model.", "MODEL", is_judged=True)
     memory: int = flag(
-        _DEFAULT_MEMORY_MIB, "Working memory in MiB. Matrices that need more are estimated.", "MIB", low=_MIN_MEMORY_MIB
+        _DEFAULT_MEMORY_MIB, "The memory limit in MiB. Larger matrices get an estimate.", "MIB", low=_MIN_MEMORY_MIB
     )
     traps: bool = flag(
-        False, "Also count correlation traps: large singular values that outlast shuffling a matrix's entries."
+        False, "Also count correlation traps: large singular values that remain after a matrix is shuffled."
     )

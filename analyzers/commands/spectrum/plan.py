@@ -1,5 +1,6 @@
 """Decides which matrices and updates to measure."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,8 @@ _UNDECODED = "its quantized codes are not decoded"
 _TOO_LARGE = "it does not fit in --memory even as an estimate"
 _DORA_ALONE = "DoRA also rescales its weights, which is measured only against a --base that has them"
 _MAX_STACKED_EXPERTS = 2**14
+_LYCORIS_FACTOR = re.compile(r"\.(hada|lokr|oft)_")
+_LYCORIS_METHODS = {"hada": "LoHa", "lokr": "LoKr", "oft": "OFT"}
 
 
 @dataclass
@@ -38,6 +41,8 @@ class Plan:
     """The names of the weights that have no counterpart of their shape in the base."""
     caveats: dict[str, list[str]] = field(default_factory=dict)
     """Each reason for which a LoRA's B·A is not its whole update, with the modules that it applies to."""
+    other_method: str | None = None
+    """The method of an adapter whose selected tensors are not all a LoRA's, such as `LoHa`."""
 
     def add_matrices(self, selected: Sequence[int], base: Sequence[Tensor] | None, *, traps: bool) -> None:
         """Adds a row for each selected matrix or expert, and one for its update if the base has a counterpart."""
@@ -77,8 +82,12 @@ class Plan:
     def add_adapters(self, selected: Sequence[int], base: Anatomy | None, metadata: Mapping[str, str]) -> None:
         """Adds a row for the update of each LoRA module with a selected factor, or for each of its experts."""
         chosen = set(selected)
+        factors = (_LYCORIS_FACTOR.search(self.anatomy.tensors[index].name) for index in selected)
+        self.other_method = next((_LYCORIS_METHODS[found[1]] for found in factors if found), None)
         for component in self.anatomy.components:
             updates = find_updates(self.anatomy, component, metadata)
+            if not updates and (method := component.config.get("peft_type")) not in (None, "LORA"):
+                self.other_method = self.other_method or str(method)
             updates = [each for each in updates if each.stacked or each.why_unknown]  # training pruned the others
             placed = [Placed(update, []) for update in updates]
             if base and updates:

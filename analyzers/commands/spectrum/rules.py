@@ -39,9 +39,9 @@ class Spectra:
 def non_finite(spectra: Spectra) -> Iterator[Hit]:
     """A matrix, its base or an adapter's factor holds NaN or Inf, so it has no singular values.
 
-    Its figures are null, and it is not counted among its peers. Vectors are not read.
+    Its statistics are null, and it is not counted among its peers. Vectors are not read.
 
-    Remedy: `tfdebug inspect` says where they lie. Go back to the last finite checkpoint.
+    Remedy: `tfdebug inspect` gives their positions. Go back to the last finite checkpoint.
     """
     reported = set()
     for row in (*spectra.matrices, *spectra.updates):
@@ -51,7 +51,7 @@ def non_finite(spectra: Spectra) -> Iterator[Hit]:
             yield spectra.hit(
                 [row],
                 f"{row.label} holds {row.non_finite:,} NaN or Inf{' in the base' if in_base else ''}.",
-                "`tfdebug inspect` says where they lie. Go back to the last finite checkpoint.",
+                "`tfdebug inspect` gives their positions. Go back to the last finite checkpoint.",
                 evidence={"count": row.non_finite},
                 plural="tensors hold NaN or Inf",
             )
@@ -67,7 +67,7 @@ def rank_collapse(
     """A matrix has far fewer directions in use than its peers of the same shape.
 
     It is a warning if 99% of its squared norm lies in a small fraction of the directions that its peers need: the
-    layer passes on almost nothing else. If that is true only of 90%, a few directions are loud and the rest is
+    layer passes on almost nothing else. If that is true only of 90%, a few directions dominate and the rest is
     intact, as in a few blocks of some good models, and it is a note.
 
     Remedy: measure earlier checkpoints to find when it began, and look at the learning rate and weight decay there.
@@ -88,12 +88,12 @@ def rank_collapse(
                 state = f"has {share}% of its squared norm in {counted(rank, 'direction')}" if rank else "is all zeros"
                 yield spectra.hit(
                     [row],
-                    f"{row.label} {state}, where its peers need {usual:,} of {min(row.shape):,}.",
+                    f"{row.label} {state}, while similar matrices need {usual:,} of {min(row.shape):,}.",
                     "Measure earlier checkpoints to find when it began, and look at the learning rate and weight "
                     "decay there. If `tfdebug inspect` finds outliers in it, those are the cause.",
                     severity="warning" if is_collapsed else "info",
                     evidence={f"rank_{share}": rank, "peers": usual, "stable_rank": row.stable_rank},
-                    plural="tensors use far fewer directions than their peers",
+                    plural="tensors use far fewer directions than similar ones",
                 )
 
 
@@ -119,7 +119,8 @@ def alpha_range(
         ]
         yield spectra.hit(
             [*below, *above],
-            f"Alpha is {' and '.join(sides)} of {counted(len(fitted), 'matrix', 'matrices')}, as in many good models.",
+            f"The power-law exponent alpha is {' and '.join(sides)} of "
+            f"{counted(len(fitted), 'matrix', 'matrices')}, as in many good models.",
             "Compare checkpoints of one run, or models of one family.",
             evidence={"below": len(below), "above": len(above)},
         )
@@ -146,7 +147,9 @@ def correlation_traps(spectra: Spectra) -> Iterator[Hit]:
 
 @rule("info")
 def unused_rank(
-    spectra: Spectra, *, share: Annotated[float, "Of its rank. With half in use, half the size would do."] = 0.5
+    spectra: Spectra,
+    *,
+    share: Annotated[float, "The share of the LoRA's rank in use. With half in use, half the size would do."] = 0.5,
 ) -> Iterator[Hit]:
     """A LoRA's update lies in far fewer directions than its factors have.
 
@@ -161,8 +164,8 @@ def unused_rank(
         lora_rank = median(each[2] for each in idle)
         yield spectra.hit(
             [row for row, _, _ in idle],
-            f"In {len(idle):,} of {counted(len(used), 'module')}, 99% of the update lies in {number(rank)} of "
-            f"{number(lora_rank)} directions, at the median.",
+            f"In {len(idle):,} of {counted(len(used), 'module')}, 99% of the update lies in a median of {number(rank)} "
+            f"of its {number(lora_rank)} directions.",
             "A lower rank would hold the same update.",
             evidence={"used": rank, "rank": lora_rank},
         )
@@ -174,7 +177,7 @@ def is_empty_adapter(checkpoint: Checkpoint) -> bool:
 
 @rule("error")
 def dead_adapter(spectra: Spectra) -> Iterator[Hit]:
-    """A LoRA holds no tensors, or its every update is zero, so it has no rank and changes nothing.
+    """A LoRA holds no tensors, or all its updates are zero, so it has no rank and changes nothing.
 
     B starts at zero, so no gradient reached it. This is not judged on a selection of its modules.
 

@@ -60,7 +60,7 @@ def saved_wrapper(script: Script) -> Iterator[Hit]:
             prefix = ".".join(wrappers)
             name = dotted(model) or "the model"
             yield Hit(
-                message=f"{name} is saved within its wrapper, so each name in the file starts with `{prefix}.`.",
+                message=f"{name} is saved with its wrapper, so every name in the file starts with `{prefix}.`.",
                 advice=f"Save the model from before it was wrapped, or {name}.{prefix}.",
                 line=model.lineno,
                 evidence={"prefix": f"{prefix}."},

@@ -52,7 +52,7 @@ def missing_zero_grad(script: Script) -> Iterator[Hit]:
         if all(isinstance(each, ast.Call) and dotted(receiver(each)) in foreign for each in within):
             where = "at the start of the closure" if step in passes else "after the step, in the same loop"
             yield Hit(
-                message=f"{name} is stepped, and its gradients are never reset in the loop, so they add up.",
+                message=f"{name} steps in a loop that never resets its gradients, so they accumulate.",
                 advice=f"Call {name}.zero_grad() {where}.",
                 line=step.lineno,
             )
@@ -128,7 +128,7 @@ def clip_before_unscale(script: Script) -> Iterator[Hit]:
             steps = (call for call in calls if callee(call) == "step" and dotted(receiver(call)) == scaler)
             if not is_handled and any(script.may_run_before(clip, step) for step in steps):
                 yield Hit(
-                    message=f"Gradients are clipped while {scaler} has them scaled, so next to nothing is left.",
+                    message=f"Gradients are clipped while {scaler} has them scaled, so they end up far too small.",
                     advice=f"Call {scaler}.unscale_(optimizer) before this line.",
                     line=clip.lineno,
                 )

@@ -37,7 +37,7 @@ def test_planted_channels(shape, axis):
 
 def test_few_samples_prove_no_dead_channel():
     report = activations({"act": np.zeros((4, 8))})
-    assert (report.findings, report.skipped[0].reason) == ([], "only 4 samples, and it takes 32")
+    assert (report.findings, report.skipped[0].reason) == ([], "needs 32 samples, and the dump has 4")
 
 
 def test_little_headroom_is_a_warning_only_in_float16():
@@ -85,7 +85,7 @@ def erring(*errors):
 def test_a_small_fault_is_named_where_it_leaps_and_not_where_it_passes_the_limit():
     found = only(activations(*erring(0, 1e-6, 6e-5, 9e-5, 2e-4)), "activations-differ", "warning")
     assert found.tensors == ["layers.2"]
-    assert "at layers.4 it passes" in found.message
+    assert "by layers.4 it exceeds" in found.message
     assert problems(activations(*erring(0, 1e-6, 6e-5, 9e-5))) == []
 
 
@@ -109,7 +109,7 @@ def test_an_overflow_in_the_second_dump_is_an_error():
 
 def test_unpaired_tensors_are_reported_unless_a_selection_left_them():
     assert activations(stream(), stream(), include="layers.1").skipped == []
-    assert "1 tensor in one dump only" in activations(stream(), stream() | {"extra": normal(4)}).skipped[0].reason
+    assert "1 tensor in only one dump" in activations(stream(), stream() | {"extra": normal(4)}).skipped[0].reason
 
 
 def test_a_rotary_table_is_neither_saturated_nor_duplicated():
@@ -128,7 +128,7 @@ def test_summaries_leave_the_channels_unchecked_and_cannot_be_compared(tmp_path)
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["--step", "3"], "within a recording"),
+        (["--step", "3"], "is not a recording"),
         (["--rtol", "0.1"], "second dump"),
         (["--include", "none"], "selected"),
         (["other.safetensors"], "--rename"),

@@ -38,14 +38,14 @@ def test_an_undefined_figure_settles_nothing(text, truth):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "expected a figure or a number at the end"),
+        ("", "expected a statistic or a number at the end"),
         ("rsm > 2", "did you mean rms?"),
         ("nan = 0", "expected one of < <="),
-        ("1 > 0", "no figure is named"),
+        ("1 > 0", "no statistic is named"),
         ("0 < rms < 2", "expected `and`, `or` or `in` at '<'"),
         ("(nan > 0", "expected `)`"),
         ("nan > 0 in", "must follow `in`"),
-        ("print('run') > 0", "'print' is not a figure"),
+        ("print('run') > 0", "'print' is not a statistic"),
         ("(" * 30 + "nan > 0" + ")" * 30, "limit of 20"),
         ("nan > 0 or " * 100, "limit of 1,000"),
     ],

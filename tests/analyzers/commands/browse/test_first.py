@@ -81,7 +81,7 @@ def test_an_earlier_checkpoint_that_is_damaged_is_not_passed_over_in_silence(run
 def test_every_reporter_names_the_checkpoint(run, format):
     outcome = cli("browse", run, "--first", "nan > 0", "--format", format)
     assert outcome.code == 1
-    assert "In checkpoint-300 it holds for 1 tensor" in outcome.out
+    assert "In checkpoint-300, the condition holds for 1 tensor" in outcome.out
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_every_reporter_names_the_checkpoint(run, format):
         ([FIXTURES / "demo", "--first", "nan > 0 in typo"], "'typo' matches no tensor"),
         ([FIXTURES / "demo", "--first", "changed > 0"], "this is one checkpoint"),
         ([FIXTURES / "logs" / "trainer", "--first", "nan > 0"], "none of its checkpoints holds weights"),
-        ([FIXTURES / "demo", "--first", "nan >"], "expected a figure"),
+        ([FIXTURES / "demo", "--first", "nan >"], "expected a statistic"),
         ([FIXTURES / "demo", "--format", "json"], "need --first"),
         ([FIXTURES / "demo"], "needs a terminal"),
     ],

@@ -142,3 +142,12 @@ def test_the_session_streams_each_place_and_our_own_example_is_clean():
     session.enable_streaming(heard.append)
     session.ai_code_analyzer.analyze(write("a.py", FAULTY + LOAD), ROOT / "examples")
     assert [finding.line for finding in session.stop().findings] == [finding.line for finding in heard] == [3, 4]
+
+
+@pytest.mark.parametrize("path", [".", "train.py"])
+def test_the_projects_own_policy_file_is_used(path):
+    write("train.py", "import torch\ntorch.load(path, weights_only=False)\n")
+    write("pyproject.toml", '[tool.tfdebug]\nfail-on = "warning"\n')
+    report = lint(path)
+    assert [finding.rule for finding in report.findings] == ["unsafe-load"]
+    assert report.exit_code == cli("lint", path).code == 1

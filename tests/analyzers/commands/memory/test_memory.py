@@ -86,7 +86,7 @@ def test_a_history_that_lost_its_start_gives_the_peak_of_what_is_left(moves, los
 def test_a_leak_is_traced_to_its_line_and_reaches_the_session():
     with DebugSession() as session:
         report = session.memory_profiler.analyze(training_allocator(leak=2_000_000).save())
-    assert "2 MB more with each of 4 steps, most of all from job/train.py:40" in (
+    assert "2 MB per step over 4 steps, mostly from job/train.py:40" in (
         only(session.report, "memory-growth", "warning").message
     )
     assert holders_of(report.devices[0].growth.holders) == {"job/train.py:40 in step": 8_000_000}
@@ -228,7 +228,7 @@ def test_a_real_failure_in_a_trace():
 
     profile_training(export_to("trace.json"), steps=2, after_step=fail, profile_memory=True)
     report = memory("trace.json")
-    assert "to aten::zeros" in only(report, "out-of-memory", "error").message
+    assert "for aten::zeros" in only(report, "out-of-memory", "error").message
     assert [(each.requested_bytes, each.is_last) for each in report.devices[0].out_of_memory] == [
         (2**60, False),
         (2**60, True),
@@ -239,7 +239,7 @@ def test_input_that_cannot_be_used_says_what_to_do():
     write_trace("trace.json", steps_of(5))
     for arguments, cause in (
         (["trace.json"], "profile_memory=True"),
-        (["trace.json", "--shards", "2"], "need a checkpoint"),
+        (["trace.json", "--shards", "2"], "only to a checkpoint"),
         ([Allocator().save()], "is empty"),
         (["absent.pickle"], "no such file"),
     ):

@@ -74,7 +74,7 @@ def test_a_real_trace_cut_short_gives_the_steps_before_the_cut(name):
     Path(name).write_bytes(Path(name).read_bytes()[: Path(name).stat().st_size * 2 // 3])
     cut = profile(name)
     assert (cut.complete, [finding.rule for finding in cut.findings]) == (False, ["damaged-file"])
-    assert "before the cut, the median step" in cut.summary.headline
+    assert "in the part that was read, the median step" in cut.summary.headline
     assert 2 <= len(cut.steps) < len(whole.steps)
     for ours, theirs in zip(cut.steps, whole.steps, strict=False):
         assert (ours.seconds, ours.data_wait_seconds) == (theirs.seconds, theirs.data_wait_seconds)
@@ -250,7 +250,7 @@ def test_a_regression_reaches_the_session_and_every_format():
     write_trace("new.json", [*steps_of(200, 200, 200), kernel("<b>k</b>", 0, 9)])
     with DebugSession() as session:
         session.profiler.analyze("new.json", against=write_trace("old.json", steps_of(100, 100, 100)))
-    assert "aten::mm (+50 us a step)" in only(session.report, "regression", "error").advice
+    assert "aten::mm (+50 us per step)" in only(session.report, "regression", "error").advice
     for format in ("table", "markdown", "html", "junit", "github"):
         shown = cli("profile", "new.json", "--against", "old.json", "--format", format, "--sort", "calls")
         assert (shown.code, "100% longer" in shown.out.replace("%25", "%")) == (1, True)

@@ -60,7 +60,7 @@ def test_a_foreign_file_is_named_and_stops_nothing(folder, name, content):
     report = profile(folder)
     assert (report.verdict, len(report.steps)) == ("pass", 3)
     assert [each.reason.endswith(f" in {name}") for each in report.skipped if each.check == "other-files"] == [True]
-    assert "other-files" in cli("profile", folder).out
+    assert "Not checked: other files" in cli("profile", folder).out
 
 
 @pytest.mark.parametrize("name", ["rank-1.json", "rank-12.json.tmp", "other.json.gz", "b.pt.trace.json"])

@@ -75,7 +75,7 @@ def test_a_recording_alone_serves(recorded):
     assert (len(report.tokens), report.tokens[0].token) == (19, None)
     first = maps[1][:, 3, 1:, 0][mask[:, 1:]].mean().item()
     assert attention(folder / "run").maps[-1].first_token == pytest.approx(first)
-    with pytest.raises(TfdebugError, match="name the weights here"):
+    with pytest.raises(TfdebugError, match="must be the weights"):
         attention(folder / "run", maps=folder / "run")
     with pytest.raises(TfdebugError, match="step 9"):
         saliency(folder / "run", step=9)
@@ -92,7 +92,7 @@ def test_every_part_is_shown(recorded, format):
 def test_a_recording_that_lacks_a_kind_says_how_to_get_it(recorded, tmp_path):
     folder = recorded[0]
     for kind, source, options, remedy in (
-        ("weights", tmp_path / "weights", {}, "name the model, and give the recording to --gradients"),
+        ("weights", tmp_path / "weights", {}, "give the model as PATH, and the recording with --gradients"),
         ("gradients", folder / "model", {"gradients": tmp_path / "gradients"}, 'dumps={"gradients"'),
     ):
         shutil.copytree(folder / "run", tmp_path / kind, ignore=shutil.ignore_patterns(kind))
@@ -110,7 +110,7 @@ def test_the_vocabulary_alone_passes_nothing_else():
     weights, gradients = model_and_gradients()
     assert saliency(weights).summary.headline.endswith("(200 rows); importance and attribution were not checked.")
     assert "not checked" not in saliency(weights, gradients=gradients).summary.headline
-    with pytest.raises(TfdebugError, match="select no token table, and no gradients"):
+    with pytest.raises(TfdebugError, match="select no token embedding, and no gradients"):
         saliency(weights, include="*.layers.*")
 
 
@@ -204,16 +204,16 @@ def test_bad_and_zero_gradients():
     assert only(report, "non-finite", "error").tensors == ["model.norm.weight"]
     assert {tensor.share for tensor in report.tensors} == {report.summary.importance} == {None}
     inputs = {"embeddings": normal(5, 64), "gradient": normal(5, 64) * [[1], [1], [np.nan], [1], [1]]}
-    assert "place 2" in only(saliency(weights, input_gradients=inputs), "non-finite", "error").message
+    assert "position 2" in only(saliency(weights, input_gradients=inputs), "non-finite", "error").message
 
 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({}, "no gradients; give --gradients"),
+        ({}, "no gradients; give gradients="),
         ({"gradients": {"other": normal(3)}}, "name and shape"),
         ({"input_gradients": {"gradient": normal(2, 3)}}, "`embeddings` and `gradient`"),
-        ({"token": "a"}, "no token table"),
+        ({"token": "a"}, "no token embedding"),
     ],
 )
 def test_input_that_cannot_be_used_says_what_is_missing(options, words):

@@ -231,3 +231,22 @@ def test_updates_of_zero_are_said_and_not_drawn(tmp_path):
     folder = save(tmp_path, decoder(layers=3, vocabulary=100))
     shown = cli("spectrum", folder, "--base", folder, "--format", "html").out
     assert ("Every update is zero" in shown, "Stable rank" in shown, "Directions" in shown) == (True, True, False)
+
+
+def loha(module="model.layers.2.mlp.up_proj"):
+    return {f"{module}.hada_w{half}_{side}": normal(8, 8, seed=half) for half in (1, 2) for side in "ab"}
+
+
+def test_an_adapter_that_is_no_lora_is_named_as_such(tmp_path):
+    with pytest.raises(TfdebugError, match=r"uses LoHa, .* merge it"):
+        spectrum(loha(), base=decoder())
+    assert any("uses LoHa" in each.reason for each in spectrum(loha()).skipped)
+    save(tmp_path / "adapter_model.safetensors", {"base_model.model.q_proj.ia3_l": normal(8, 1)})
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "IA3"}')
+    with pytest.raises(TfdebugError, match="uses IA3"):
+        spectrum(tmp_path, base=decoder())
+
+
+def test_a_loha_beside_a_saved_module_leaves_the_updates_incomplete():
+    report = spectrum(loha() | {UP: decoder()[UP] * 2}, base=decoder())
+    assert (report.verdict, len(report.updates)) == ("incomplete", 1)
