@@ -5,6 +5,7 @@ from typing import Generic, ParamSpec, TypeVar
 
 from tfdebug.analyzers.core.report import Finding, Report
 from tfdebug.analyzers.core.report_once import ReportOnce, places_in_session
+from tfdebug.analyzers.core.tables import let_pandas_read
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result", bound=Report)
@@ -34,6 +35,7 @@ class SessionReports:
 
         A component that judges a growing history gives a key, so that its new report takes the old one's place.
         """
+        let_pandas_read(type(report))
         self._reports[object() if replacing is None else replacing] = report
         if len(self._reports) > self._max_reports:
             passed = (key for key, each in self._reports.items() if each.verdict == "pass")

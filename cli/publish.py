@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import import_module
 
+from tfdebug.analyzers.core.options import Format
 from tfdebug.analyzers.core.report import Report
 from tfdebug.cli.destination import open_destination
-from tfdebug.cli.options import Format, Listing, Output
+from tfdebug.cli.options import Listing, Output
 from tfdebug.cli.overwrite import reject_overwriting_inputs
 from tfdebug.cli.reporters import Reporter
 from tfdebug.cli.safe_text import print_to_stderr
@@ -15,14 +16,22 @@ from tfdebug.cli.views import Presentation
 _FORMAT_OF_SUFFIX: dict[str, Format] = {".json": "json", ".md": "markdown", ".xml": "junit", ".html": "html"}
 
 
+def format_of(output: Output) -> Format:
+    """Returns the format that was asked for, or else the one that the file's suffix names."""
+    return output.format or _FORMAT_OF_SUFFIX.get(os.path.splitext(output.output or "")[1].lower(), "table")
+
+
+def reporter_for(output: Output) -> Reporter:
+    reporter: Reporter = import_module(f"tfdebug.cli.reporters.{format_of(output)}")
+    return reporter
+
+
 def publish(reports: Iterable[Report], output: Output, listing: Listing, protected: Sequence[str]) -> int:
     """Writes the reports, and returns the highest exit code.
 
     `reports` may be lazy: the destination is checked before the first is made.
     """
-    suffix = os.path.splitext(output.output or "")[1].lower()
-    format = output.format or _FORMAT_OF_SUFFIX.get(suffix, "table")
-    reporter: Reporter = import_module(f"tfdebug.cli.reporters.{format}")
+    reporter = reporter_for(output)
     codes = [0]
     verdicts = []
 

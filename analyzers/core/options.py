@@ -14,6 +14,7 @@ from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.types import label_of
 
 FailOn = Literal["error", "warning", "never"]
+Format = Literal["table", "json", "markdown", "junit", "github", "html"]
 FusedOrder = Literal["contiguous", "interleaved"]
 
 Value = TypeVar("Value")
@@ -154,8 +155,7 @@ def _normalised(option: Option, value: Any) -> Any:
         return _path_as_text(value)
     if isinstance(value, str | os.PathLike):
         return (os.fspath(value),)
-    # Python passes `gradients([a, b])` as one argument.
-    return tuple(_path_as_text(each) for item in value for each in (item if isinstance(item, list) else [item]))
+    return tuple(map(_path_as_text, value))
 
 
 def _path_as_text(value: Any) -> Any:

@@ -1,14 +1,17 @@
 """The records that every command's report shares. Their fields are the JSON keys, and so a public contract."""
 
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any, ClassVar, Final, Literal
 
 from msgspec import Struct, field, structs
 
 from tfdebug.analyzers.core import exit_codes
 from tfdebug.analyzers.core.fixes import FixKind
-from tfdebug.analyzers.core.options import FailOn
+from tfdebug.analyzers.core.options import FailOn, Format
 from tfdebug.analyzers.core.version import VERSION
+from tfdebug.analyzers.core.wording import printable
+from tfdebug.loaders.types import PathLike
 
 SCHEMA_VERSION: Final = 1
 
@@ -191,3 +194,50 @@ class Report(Struct, kw_only=True, tag_field="command"):
         """Returns whether a finding is severe enough to make the exit code 1."""
         floor = SEVERITY_RANK.get(self.policy.fail_on)
         return floor is not None and not finding.suppressed and SEVERITY_RANK[finding.severity] >= floor
+
+    @property
+    def tables(self) -> list[str]:
+        """The names that `rows` takes."""
+        from tfdebug.analyzers.core.tables import table_names
+
+        return table_names(self)
+
+    def rows(self, table: str = "findings") -> list[dict[str, Any]]:
+        """Returns one of the report's tables as flat dicts, which `pandas.DataFrame` takes."""
+        from tfdebug.analyzers.core.tables import table_rows
+
+        return table_rows(self, table)
+
+    def render(self, format: Format = "table", *, all: bool = False) -> str:
+        """Returns what the command prints in this format. With `all`, it lists every row and finding."""
+        return str(_presenter().render(self, format, all=all))
+
+    def save(self, path: PathLike, format: Format | None = None, *, all: bool = False) -> None:
+        """Writes the report in this format, or in the one that the suffix names: .json, .html, .md, .xml, or else text.
+
+        The file appears whole or not at all, and never replaces an input or a file of a checkpoint.
+        """
+        _presenter().save(self, path, format, all=all)
+
+    def __str__(self) -> str:
+        return self.render().rstrip("\n")
+
+    def __repr__(self) -> str:
+        return printable(f"<{type(self).__name__} {self.verdict.upper()}: {self.summary.headline}>")
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        """Shows the text in IPython's terminal, or the short form within a list or a dict."""
+        printer.text(repr(self) if len(printer.stack) > 1 else str(self))
+
+    def _repr_html_(self) -> str:
+        """Shows the HTML report in Jupyter."""
+        return str(_presenter().notebook_html(self))
+
+
+def _presenter() -> Any:
+    """Returns the module that shows and saves a report.
+
+    This is the one place where the analyzers reach up to `cli`. They never do so themselves: only a caller's `print`,
+    `render` or `save` leads here.
+    """
+    return import_module("tfdebug.cli.in_python")

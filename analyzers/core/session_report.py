@@ -1,18 +1,32 @@
 """The report of a `DebugSession`: the reports of its parts, under one verdict."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from msgspec import field
 
 from tfdebug.analyzers.core.catalogue import AnyReport
 from tfdebug.analyzers.core.gate import POLICY_RULES, count_findings, set_verdict
 from tfdebug.analyzers.core.report import SEVERITY_RANK, UNREAD, Finding, Policy, Report, Skipped
+from tfdebug.analyzers.core.tables import table_names, table_rows
 from tfdebug.analyzers.core.wording import counted
 
 
 class SessionReport(Report, kw_only=True, tag="session"):
     session_id: str = ""
     reports: list[AnyReport] = field(default_factory=list)
+
+    @property
+    def tables(self) -> list[str]:
+        """The names that `rows` takes: the session's own tables, and those of its parts."""
+        return list(dict.fromkeys(name for report in (self, *self.reports) for name in table_names(report)))
+
+    def rows(self, table: str = "findings") -> list[dict[str, Any]]:
+        """Returns a table as flat dicts. The parts' tables of one name are joined, and each row names its part."""
+        if table in table_names(self) or table not in self.tables:
+            return table_rows(self, table)
+        parts = ((place, part) for place, part in enumerate(self.reports) if table in part.tables)
+        return [{"report": place, "command": part.command} | row for place, part in parts for row in part.rows(table)]
 
 
 def join_reports(session_id: str, parts: Sequence[AnyReport], policy: Policy, gaps: Sequence[Skipped]) -> SessionReport:

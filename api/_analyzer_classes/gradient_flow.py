@@ -1,18 +1,20 @@
 """`GradientFlowVisualizer`: the flow of named gradients through a model's blocks, after tenflowers."""
 
-from collections.abc import Mapping
-from typing import Any, Self, get_args
+from typing import Self, get_args
 
 from msgspec import Struct, structs
 
-from tfdebug._analysis import with_plain_rows
+from tfdebug._arguments import checked_arguments
+from tfdebug._calls import with_plain_rows
 from tfdebug._diagrams.gradients import FlowFormat, draw_flow
+from tfdebug.analyzers.commands.gradients import COMMAND
 from tfdebug.analyzers.commands.gradients import analyze as gradients_command
 from tfdebug.analyzers.commands.gradients.options import GradientsOptions
 from tfdebug.analyzers.commands.gradients.report import FlowEdge, FlowNode, GradientsReport
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.loaders.errors import TfdebugError
+from tfdebug.loaders.types import TensorSource
 
 
 class VisualizationSettings(Struct, frozen=True):
@@ -42,13 +44,14 @@ class GradientFlowVisualizer:
     def set_settings(self, settings: VisualizationSettings) -> None:
         self._settings = settings
 
-    def analyze_flow(self, gradients: Mapping[str, Any], weights: Mapping[str, Any] | None = None) -> GradientsReport:
-        """Analyses named gradients, and keeps the report for the other methods.
+    def analyze_flow(self, gradients: TensorSource, weights: TensorSource | None = None) -> GradientsReport:
+        """Analyses named gradients, or a module's, and keeps the report for the other methods.
 
         A gradient of None, as torch leaves where none arrived, is reported only if `weights` are given.
         """
+        values = checked_arguments(COMMAND, {"dumps": [gradients], "weights": weights})
         with Pool() as pool:
-            report = gradients_command.analyze(GradientsOptions(dumps=[gradients], weights=weights), Gate(), pool)
+            report = gradients_command.analyze(GradientsOptions(**values), Gate(), pool)
         self._report = with_plain_rows(report)
         return self._report
 

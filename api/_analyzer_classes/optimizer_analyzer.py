@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,8 @@ from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.loaders.checkpoints.dumps import Dump
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.in_memory import describe
-from tfdebug.loaders.types import IN_MEMORY
+from tfdebug.loaders.tensors.torch_modules import is_module
+from tfdebug.loaders.types import IN_MEMORY, type_phrase
 
 
 class AnalyzerConfig(Struct, frozen=True):
@@ -106,6 +107,11 @@ class OptimizerAnalyzer:
         Each parameter is a torch tensor with its `.grad`, or a pair of arrays: the weight and its gradient.
         `learning_rates` has one for all, or one for each parameter.
         """
+        if not isinstance(params, Iterable) or is_module(params) or not isinstance(learning_rates, Sized):
+            raise TfdebugError(
+                "analyze_step takes parameters, such as model.parameters(), and a list of learning rates; "
+                f"got {type_phrase(params)} and {type_phrase(learning_rates)}"
+            )
         named = params.items() if isinstance(params, Mapping) else enumerate(params)
         pairs = {
             str(name): each if isinstance(each, tuple) else (each, getattr(each, "grad", None)) for name, each in named

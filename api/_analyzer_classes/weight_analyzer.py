@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -23,8 +23,10 @@ from tfdebug.analyzers.core.statistics import median
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors.in_memory import describe
 from tfdebug.loaders.tensors.reader import Reader
+from tfdebug.loaders.tensors.torch_modules import is_module, module_gradients, module_weights
+from tfdebug.loaders.types import HasStateDict, type_phrase
 
-Layers = Mapping[str, Any] | Iterable[Any]
+Layers = HasStateDict | Mapping[str, Any] | Iterable[Any]
 """Arrays or torch tensors, by name or by position."""
 Level = Literal["none", "low", "medium", "high", "critical"]
 
@@ -158,7 +160,7 @@ class WeightAnalyzer:
         """Finds the layers whose gradient's L2 norm is above `threshold`, or is not finite."""
         if not threshold >= 0:
             raise TfdebugError(f"threshold is {threshold}, and must be a number that is not negative")
-        rows = _measure(_by_name(gradients))
+        rows = _measure(_by_name(gradients, module_gradients))
         norms = [_norm(row) for row in rows]
         finite = sorted(filter(math.isfinite, norms))
         exploding = [
@@ -185,7 +187,11 @@ class WeightAnalyzer:
         )
 
 
-def _by_name(layers: Layers) -> dict[str, Any]:
+def _by_name(layers: Layers, from_module: Callable[[Any], dict[str, Any]] = module_weights) -> dict[str, Any]:
+    if is_module(layers):
+        return from_module(layers)
+    if isinstance(layers, str) or not isinstance(layers, Iterable):
+        raise TfdebugError(f"expected a torch.nn.Module, or a list or a mapping of tensors; got {type_phrase(layers)}")
     if isinstance(layers, Mapping):
         return {str(name): value for name, value in layers.items()}
     return {str(index): value for index, value in enumerate(layers)}

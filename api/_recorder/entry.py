@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 from tfdebug._recorder.settings import Options, Settings
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.extras import how_to_install
+from tfdebug.loaders.types import checked_path
 
 if TYPE_CHECKING:
     from tfdebug._recorder.recorder import Recorder
@@ -27,7 +28,9 @@ def record(
     _require_torch()
     from tfdebug._recorder.recorder import Recorder
 
-    return Recorder(model, folder, Settings(**options), optimizer=optimizer, first_step=first_step)
+    return Recorder(
+        model, checked_path(folder, "folder"), Settings(**options), optimizer=optimizer, first_step=first_step
+    )
 
 
 def trainer_callback(folder: str | os.PathLike[str], **options: Unpack[Options]) -> Any:
@@ -35,7 +38,7 @@ def trainer_callback(folder: str | os.PathLike[str], **options: Unpack[Options])
     _require_torch()
     from tfdebug._recorder.callbacks import for_trainer
 
-    return for_trainer(folder, Settings(**options))
+    return for_trainer(checked_path(folder, "folder"), Settings(**options))
 
 
 def lightning_callback(folder: str | os.PathLike[str], **options: Unpack[Options]) -> Any:
@@ -43,7 +46,7 @@ def lightning_callback(folder: str | os.PathLike[str], **options: Unpack[Options
     _require_torch()
     from tfdebug._recorder.callbacks import for_lightning
 
-    return for_lightning(folder, Settings(**options))
+    return for_lightning(checked_path(folder, "folder"), Settings(**options))
 
 
 def _require_torch() -> None:

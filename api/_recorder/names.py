@@ -2,25 +2,13 @@
 
 from typing import Any
 
-import torch
-
-from tfdebug.loaders.tensors.parameter_names import DATA_PARALLEL, WRAPPERS
-
-_RESERVED = frozenset(wrapper.attribute for wrapper in WRAPPERS if wrapper.is_reserved)
-_PARALLEL = (torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel)
+from tfdebug.loaders.tensors.torch_modules import unwrapped_paths
 
 
 def modules_of(model: Any) -> dict[str, Any]:
     """Returns the model's modules by name. The model itself is "", and a wrapped module takes its wrapper's name."""
-    names = {"": ""}
-    modules = {"": model}
-    for path, module in list(model.named_modules())[1:]:
-        parent, _, own = path.rpartition(".")
-        is_replica = own == DATA_PARALLEL.attribute and isinstance(model.get_submodule(parent), _PARALLEL)
-        is_wrapped = own in _RESERVED or is_replica
-        names[path] = names[parent] if is_wrapped else f"{names[parent]}.{own}".removeprefix(".")
-        modules[names[path]] = module
-    return modules
+    paths = unwrapped_paths(model)
+    return {paths[path]: module for path, module in model.named_modules()}
 
 
 def tensors_of(modules: dict[str, Any], *, buffers: bool = False) -> dict[str, Any]:

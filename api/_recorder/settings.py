@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Literal, TypedDict, get_args
 
 from tfdebug.analyzers.core.globs import matcher
@@ -87,8 +88,8 @@ class Settings:
             raise TfdebugError("summaries and each of dumps must be a Trigger, such as tfdebug.Trigger(every=100)")
         if self.format not in get_args(FileFormat):
             raise TfdebugError(f"format is {self.format!r}, and must be safetensors or hdf5")
-        if not self.max_bytes > 0:
-            raise TfdebugError(f"max_bytes is {self.max_bytes!r}, and must be positive")
+        if not (isinstance(self.max_bytes, Real) and self.max_bytes > 0):
+            raise TfdebugError(f"max_bytes is {self.max_bytes!r}, and must be a positive number")
 
 
 def _covering(globs: str | Sequence[str]) -> Callable[[str], object]:

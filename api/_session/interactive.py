@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from numpy.typing import NDArray
 
-from tfdebug._analysis import with_plain_rows
+from tfdebug._calls import with_plain_rows
+from tfdebug._error_wording import errors_name_keywords
 from tfdebug._session_reports import SessionReports
 from tfdebug.analyzers.commands.browse.browser import Browser
 from tfdebug.analyzers.commands.browse.condition import parse_condition
@@ -23,7 +24,7 @@ from tfdebug.analyzers.core.options import Selection
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io.natural_order import natural_key
 from tfdebug.loaders.io.urls import redact_secrets
-from tfdebug.loaders.types import PathLike
+from tfdebug.loaders.types import PathLike, checked_path
 
 
 class InteractiveDebugger:
@@ -48,7 +49,7 @@ class InteractiveDebugger:
         key: str | None = None,
     ) -> Self:
         """Opens a checkpoint, or a run at its newest checkpoint, without reading any values."""
-        with redact_secrets([os.fspath(path)]) as (shown,):
+        with errors_name_keywords(Selection), redact_secrets([checked_path(path)]) as (shown,):
             selection = Selection(include=include, exclude=exclude, variant=variant, key=key)
             self._opened = Browser(shown, selection, self._gate)
         self._given_path = os.fspath(path)
@@ -114,7 +115,7 @@ class InteractiveDebugger:
             report = self._browser.find_first(parse_condition(condition), pool)
         if report.first_checkpoint is not None:
             self._browser.position = len(report.checkpoints) - 1
-        return self._reports.add(report, (self._browser.path, "first", condition))
+        return self._reports.add(with_plain_rows(report), (self._browser.path, "first", condition))
 
     @property
     def _browser(self) -> Browser:

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable
 
-from tfdebug._analysis import takes_urls
 from tfdebug._analyzer_classes.dynamics_results import TrainingDynamicsReport
 from tfdebug._analyzer_classes.training_dynamics import TrainingDynamicsAnalyzer, TrainingMetrics
+from tfdebug._calls import takes_urls
 from tfdebug._session_reports import SessionReports
 from tfdebug.analyzers.commands.dynamics.analyze import judge_log, read_log
 from tfdebug.analyzers.commands.dynamics.report import DynamicsReport

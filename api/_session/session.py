@@ -1,6 +1,5 @@
 """`DebugSession`, which holds the components and joins their reports."""
 
-import os
 import uuid
 from collections.abc import Callable
 from typing import Any, Self, TextIO
@@ -8,6 +7,7 @@ from typing import Any, Self, TextIO
 import msgspec
 
 from tfdebug._analyzer_classes.training_dynamics import TrainingDynamicsAnalyzer
+from tfdebug._calls import with_plain_rows
 from tfdebug._functions import CommandComponents
 from tfdebug._session.config import DebugConfig
 from tfdebug._session.hooks import HookManager
@@ -21,20 +21,20 @@ from tfdebug.analyzers.core.policy import build_gate
 from tfdebug.analyzers.core.report import UNREAD, Finding, Skipped
 from tfdebug.analyzers.core.session_report import SessionReport, join_reports
 from tfdebug.analyzers.core.wording import counted
-from tfdebug.loaders.checkpoints.folders import split_name
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.io.atomic import atomic_text_file
-from tfdebug.loaders.types import LogSource, PathLike
+from tfdebug.loaders.types import LogSource, PathLike, type_phrase
 
 
 class DebugSession(CommandComponents):
     """Collects what its components find during a piece of work, and gives one report.
 
-    A component named in the table of docs/python.md as a front has one method, `analyze`, which takes the arguments
-    of the function behind it.
+    Most components stand for a command, as docs/rust-originals.md lists. They have one method, `analyze`, which takes
+    the arguments of that command's function.
     """
 
     def __init__(self, config: DebugConfig | None = None) -> None:
+        if not isinstance(config, DebugConfig | None):
+            raise TfdebugError(f"config must be a DebugConfig; got {type_phrase(config)}")
         self.config = config = config or DebugConfig()
         self.id = uuid.uuid4()
         self.report: SessionReport | None = None
@@ -108,18 +108,11 @@ class DebugSession(CommandComponents):
         if self._reports.dropped:
             dropped = counted(self._reports.dropped, "analysis", "analyses")
             gaps.append(Skipped("history", f"max_tracked_tensors left out {dropped}"))
-        return join_reports(str(self.id), self._reports.reports, self._gate.policy, gaps)
+        return with_plain_rows(join_reports(str(self.id), self._reports.reports, self._gate.policy, gaps))
 
     def export(self, path: PathLike) -> None:
         """Saves a snapshot, which `tfdebug report` and `load_report` open."""
-        if os.path.exists(path) and split_name(os.path.basename(path)):
-            raise TfdebugError(f"{path}: is named like a checkpoint, so the report will not replace it")
-        text = msgspec.json.encode(self.generate_snapshot()).decode()
-        try:
-            with atomic_text_file(os.path.realpath(path)) as stream:
-                stream.write(f"{text}\n")
-        except OSError as error:
-            raise TfdebugError.from_os_error(f"cannot write {path}", error) from error
+        self.generate_snapshot().save(path, "json")
 
     def _refresh(self) -> None:
         """Has the components that keep a history judge it. One that cannot is a gap, and does not stop the others."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from msgspec import Struct, structs
 
-from tfdebug._analysis import with_plain_rows
+from tfdebug._calls import with_plain_rows
 from tfdebug._session.config import DebugConfig
 from tfdebug._session_reports import SessionReports
 from tfdebug.analyzers.commands.gradients.analyze import judge_series

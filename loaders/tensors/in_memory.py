@@ -1,23 +1,57 @@
 """NumPy arrays and torch tensors that are already in memory. torch is never imported."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 from numpy.lib.stride_tricks import as_strided
 
+from tfdebug.loaders import limits
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io.sources import Memory
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Component
 from tfdebug.loaders.tensors.dtypes import DTYPES, DType, unknown_dtype
+from tfdebug.loaders.tensors.nested import Tree, select_model
 from tfdebug.loaders.tensors.tensor import Box, Tensor, strides_unless_c_order
-from tfdebug.loaders.types import IN_MEMORY
+from tfdebug.loaders.tensors.torch_modules import is_module, module_weights
+from tfdebug.loaders.types import IN_MEMORY, ModuleWeights
 
 
 def load_arrays(arrays: Mapping[str, Any]) -> Checkpoint:
-    """Returns named arrays or torch tensors as a checkpoint."""
+    """Returns named arrays or torch tensors as a checkpoint. In nested dicts, the model is picked as in a file."""
+    if isinstance(arrays, ModuleWeights):
+        component = Component(config=arrays.config, follows_config=bool(arrays.config))
+        return Checkpoint(tensors=list(_describe_with_ties(arrays)), components=[component])
+    if any(isinstance(value, Mapping) or is_module(value) for value in arrays.values()):  # as `torch.load` gives
+        return structs.replace(select_model(describe_live(arrays), IN_MEMORY), components=[Component()])
     return Checkpoint(tensors=[describe(str(name), value) for name, value in arrays.items()], components=[Component()])
+
+
+def describe_live(value: Any, depth: int = 0) -> Tree:
+    """Replaces the arrays in nested dicts and lists, such as an optimizer's `state_dict()`, with tensor descriptors."""
+    if depth > limits.MAX_DEPTH:
+        raise TfdebugError(f"{IN_MEMORY}: is nested more than {limits.MAX_DEPTH} levels deep")
+    if isinstance(value, Mapping):
+        return {str(key): describe_live(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [describe_live(item, depth + 1) for item in value]
+    if is_module(value):
+        return describe_live(module_weights(value), depth)
+    return describe("", value) if hasattr(value, "shape") else value
+
+
+def _describe_with_ties(weights: ModuleWeights) -> Iterator[Tensor]:
+    """Describes a module's tensors. Tied ones share their boxes, as they do in a file that torch saved."""
+    torch = sys.modules["torch"]
+    described: dict[object, Tensor] = {}
+    for name, value in weights.items():
+        has_address = type(value) is torch.Tensor and value.layout is torch.strided and value.data_ptr()
+        place = (value.device, value.data_ptr(), value.dtype, value.shape, value.stride()) if has_address else name
+        if place not in described:
+            described[place] = describe(name, value)
+        yield structs.replace(described[place], name=name)
 
 
 def describe(name: str, value: Any) -> Tensor:
@@ -27,7 +61,7 @@ def describe(name: str, value: Any) -> Tensor:
         return _describe_torch(name, value, torch)
     try:
         array = np.asarray(value)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RuntimeError) as error:
         raise TfdebugError(f"{name}: not an array ({error})") from error
     if array.dtype.name not in DTYPES:
         return _unreadable(name, array.dtype.name, array.shape, f"unknown dtype {array.dtype.name}")
@@ -52,6 +86,8 @@ def describe_array(name: str, array: np.ndarray[Any, Any], dtype: DType, path: s
 
 
 def _describe_torch(name: str, value: Any, torch: Any) -> Tensor:
+    if torch.nn.parameter.is_lazy(value):
+        return _unreadable(name, "float32", (), "a lazy parameter holds no values before the first forward pass")
     value = value.detach()
     if value.is_quantized:
         value = value.dequantize()

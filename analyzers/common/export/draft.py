@@ -30,8 +30,8 @@ class Draft:
             structs.replace(each, config=deepcopy(each.config), follows_config=is_in_torch_layout(source))
             for each in source.components or [Component()]
         ]
-        self.edited_configs: set[str] = set()
-        """The prefixes of the components whose config differs from its file."""
+        self.edited_configs = {each.prefix for each in self.components if each.config and not source.files}
+        """The prefixes of the components whose config differs from its file or, as a live model's, has none."""
         self.defects, self.shadowed = list(source.defects), list(source.shadowed)
         """The source's faults that no fix has dealt with yet."""
         self.left_out: set[str] = set()

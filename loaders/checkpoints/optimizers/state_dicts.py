@@ -1,25 +1,15 @@
 """Reads the `state_dict()` of torch's optimizers, wherever it lies in a saved tree."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from tfdebug.loaders.checkpoints.optimizers import bitsandbytes
 from tfdebug.loaders.checkpoints.optimizers.state import OptimizerState, ParameterState, StoredOptimizer
-from tfdebug.loaders.tensors.in_memory import describe
 from tfdebug.loaders.tensors.nested import Tree
 from tfdebug.loaders.tensors.reader import Reader
 from tfdebug.loaders.tensors.tensor import Tensor
 
 _MAX_DEPTH = 4
-
-
-def describe_live(value: Any, depth: int = 0) -> Tree:
-    """Replaces the arrays of a live `state_dict()` with tensor descriptors."""
-    if isinstance(value, Mapping) and depth <= 2 * _MAX_DEPTH:
-        return {str(key): describe_live(item, depth + 1) for key, item in value.items()}
-    if isinstance(value, list | tuple) and depth <= 2 * _MAX_DEPTH:
-        return [describe_live(item, depth + 1) for item in value]
-    return describe("", value) if hasattr(value, "shape") else value
 
 
 def dicts_with_groups(tree: Tree) -> Iterator[tuple[str, dict[str, Any]]]:

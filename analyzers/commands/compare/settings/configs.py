@@ -58,6 +58,8 @@ def _are_both_known(key: str, a: ConfigSettings, b: ConfigSettings) -> bool:
 
 def generation_changes(a: Component, b: Component) -> Iterator[SettingChange]:
     """Yields the settings of `generate` that differ, whether a file of their own or the config holds them."""
+    if any(side.config and side.folder is None for side in (a, b)):  # a live model, which has no files to compare
+        return
     files = read_generation_config(a), read_generation_config(b)
     inline = _within_config(a.config), _within_config(b.config)
     if files == (None, None):
