@@ -27,7 +27,7 @@ def test_exit_codes():
     ("arguments", "cause"),
     [
         (["inspect", "absent.safetensors"], "absent.safetensors: no such file"),
-        (["inspect", FIXTURES / "README.md"], "README.md: not a format"),
+        (["inspect", FIXTURES / "README.md"], "README.md: not a tensor format"),
         (["inspect", FIXTURES / "writers"], "writers: holds no weights"),
         (["inspect", DEMO, "--include", "nothing"], "select none"),
         (["inspect", DEMO, "--threads", "0"], "--threads"),
