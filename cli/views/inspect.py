@@ -85,7 +85,8 @@ def rms_by_depth(groups: list[GroupStats]) -> Iterator[HeatMap]:
     rows = []
     for group in groups:
         if known := [rms for rms in group.block_rms if rms]:
-            ratios = [None if rms is None else rms / median(known) for rms in group.block_rms]
+            typical = median(known)
+            ratios = [None if rms is None else rms / typical for rms in group.block_rms]
             rows.append((group.group, dict(zip(group.blocks, ratios, strict=False))))
     return depth_maps("RMS by depth", rows, "Relative to the median of each row.", centre=1)
 
