@@ -157,7 +157,7 @@ def test_a_gpu_without_a_sensor_makes_the_report_incomplete(log):
 def test_gpus_that_the_times_cannot_tell_apart_must_be_counted(log):
     watts = np.array([300, 80]) + draws(50) / 100
     write(log, smi_lines(watts.round(2), fields="timestamp,power.draw", lag=0.5))
-    with pytest.raises(TfdebugError, match="1 or of 2; give --gpus"):
+    with pytest.raises(TfdebugError, match="1 or of 2; give gpus="):
         energy(log)
     assert total(log, gpus=2).kwh == approx(kwh(watts.round(2)))
 

@@ -118,7 +118,7 @@ def test_trained_values_show_the_fused_order(name, order):
     ids=["untrained", "too few heads", "in shards"],
 )
 def test_an_order_that_does_not_show_is_asked_for(tensors):
-    with pytest.raises(TfdebugError, match="--qkv-order"):
+    with pytest.raises(TfdebugError, match="qkv_order="):
         attention(tensors, heads=8)
     assert not attention(tensors, heads=8, qkv_order="interleaved").summary.layers[0].layout_is_inferred
 
