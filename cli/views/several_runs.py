@@ -48,7 +48,7 @@ def _runs_table(report: RunReport) -> Table:
     }
     notes = []
     if metrics:
-        notes.append(f"Best eval is {listed(metrics)}" + (f", and {best.name} has the best." if best else "."))
+        notes.append(f"Best eval shows {listed(metrics)}." + (f" The best run is {best.name}." if best else ""))
     if any(row.best_checkpoint or row.last_good_checkpoint for row in rows):
         notes.append("The checkpoint shown has the lowest evaluation loss, or else is the last good one.")
     if not report.takes_many:

@@ -98,7 +98,7 @@ def test_a_module_that_was_handed_a_nan_is_not_blamed(between, second, was_hande
         model(torch.ones(2, 4)).sum().backward()
     fault, finding = only_rank("debug").first_fault, tfdebug.run("debug").findings[0]
     assert (fault.name, fault.was_handed_in) == ("second", was_handed_in)
-    assert ("the input of second" in finding.message, "between first and it" in finding.advice) == (was_handed_in,) * 2
+    assert ("the input of second" in finding.message, "first and this module" in finding.advice) == (was_handed_in,) * 2
 
 
 def test_a_mask_among_its_inputs_does_not_excuse_a_module():

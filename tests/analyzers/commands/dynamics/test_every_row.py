@@ -41,9 +41,11 @@ def gap(report):
 
 def test_a_stray_quote_is_counted_and_quoted_text_is_not(judge):
     assert "turns 79 rows into one" in gap(judge(replaced(ROWS, 121, 121, lambda _, row: row.replace("ok", '"ok'))))
-    assert "of 9 rows" in gap(judge([row.replace("ok", '"ok') if row[:3] in ("50,", "59,") else row for row in ROWS]))
+    assert "turns 9 rows" in gap(
+        judge([row.replace("ok", '"ok') if row[:3] in ("50,", "59,") else row for row in ROWS])
+    )
     assert judge([row.replace("ok", '"a cat,\non 2 mats"') for row in ROWS]).verdict == "pass"
-    assert "of 80 rows" in gap(judge([*ROWS[:119], '120,2.5,"ok', *(f"{step},nan" for step in range(121, 201))]))
+    assert "turns 80 rows" in gap(judge([*ROWS[:119], '120,2.5,"ok', *(f"{step},nan" for step in range(121, 201))]))
 
 
 @pytest.mark.parametrize(("rows", "header"), [(ROWS, "step,loss,note\n"), (JSON_ROWS, ""), (CONSOLE_ROWS, "")])
