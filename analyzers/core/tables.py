@@ -25,7 +25,8 @@ def table_rows(report: Any, name: str) -> list[dict[str, Any]]:
     """Returns one table as flat dicts. A record within a record gives columns such as `quantiles.p50`."""
     if name not in table_names(report):
         raise TfdebugError(f"this report has no table {name!r}; its tables are {', '.join(report.tables)}")
-    path, record_type = _tables(type(report))[name]
+    report_type: type = type(report)
+    path, record_type = _tables(report_type)[name]
     records = _value_at(report, path) or ()
     if name == _CURVES:
         return [

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 import numpy as np
-from msgspec import Struct, structs
+from msgspec import Struct
 
+from tfdebug._calls import with_plain_rows
 from tfdebug.analyzers.commands.inspect import analyze as inspect_command
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
 from tfdebug.analyzers.commands.inspect.report import InspectReport
@@ -200,7 +201,7 @@ def _by_name(layers: Layers, from_module: Callable[[Any], dict[str, Any]] = modu
 def _inspect(named: Mapping[str, Any], gate: Gate) -> InspectReport:
     with Pool() as pool:
         report = inspect_command.analyze(InspectOptions(source=named), gate, pool)
-    report = structs.replace(report, tensors=list(report.tensors))
+    report = with_plain_rows(report)
     if unread := next((row for row in report.tensors if row.unread), None):
         raise TfdebugError(f"{unread.name}: {unread.unread}")
     return report

@@ -31,7 +31,11 @@ class Recorder:
     """Records between `attach` and `detach`, or within a `with` block.
 
     Gradients are measured as each backward pass returns. That is after ranks have averaged them and before anything
-    clips them; with accumulation, the step's last pass stands.
+    clips them; with accumulation, the step's last pass stands. An overflow that a `GradScaler` skips is a fault only if
+    the loss is not finite either, or the scale has fallen below 1.
+
+    The end of the job is noted as the `with` block is left. After `attach`, call `finish` to note it, or `detach` to
+    note none. A process that is killed notes nothing.
     """
 
     def __init__(

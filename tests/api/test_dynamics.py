@@ -31,7 +31,7 @@ def test_rows_and_a_file_give_the_same_findings():
     assert tfdebug.dynamics(Path("log.jsonl")).findings == report.findings
 
 
-@pytest.mark.parametrize("source", [[], {"loss": [1, 2]}, "nowhere.csv"])
+@pytest.mark.parametrize("source", [[], {"loss": 1.0}, "nowhere.csv"])
 def test_what_is_no_log_is_an_error(source):
     with pytest.raises(tfdebug.TfdebugError):
         tfdebug.dynamics(source)

@@ -53,7 +53,7 @@ def _log_of_items(source: Any, choice: LogChoice) -> Log:
     if not _is_list_like(source):
         raise _refusal(type_phrase(source))
     items = iter(source.tolist() if hasattr(source, "tolist") else source)
-    first = next(items, {})
+    first: Any = next(items, {})
     if isinstance(first, Mapping):
         return log_from_rows(_checked_rows(chain([first] if first else [], items), source), choice)
     losses = [first, *items]

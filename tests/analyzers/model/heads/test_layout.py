@@ -144,8 +144,8 @@ def test_each_tower_and_stage_has_its_own_head_count(tmp_path):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({}, "--heads"),
-        ({"hidden_size": 48, "num_heads": 4}, "--heads"),
+        ({}, "heads="),
+        ({"hidden_size": 48, "num_heads": 4}, "heads="),
         ({"num_heads": 5}, "do not fit 5 heads"),
         ({"num_heads": 4, "head_dim": 3}, "do not fit"),
         ({"num_heads": 4, "num_key_value_heads": 2}, "do not fit"),
