@@ -105,9 +105,18 @@ def test_github_annotations_name_the_file_and_escape_it(tmp_path):
     assert cli("inspect", HEALTHY, "absent", "--format", "github").out.count("::error file=absent") == 1
 
 
+def in_one_layout(node):
+    """Releases of msgspec differ in how they order a union's members and indent a description."""
+    if isinstance(node.get("anyOf"), list):
+        node["anyOf"].sort(key=str)
+    if isinstance(node.get("description"), str):
+        node["description"] = node["description"].replace("\n    ", "\n")
+    return node
+
+
 def test_reports_follow_the_published_schema(hostile):
-    schema = json.loads((ROOT / "docs/report.schema.json").read_text())
-    assert cli("schema").json == schema, "run `make generate`"
+    schema = json.loads((ROOT / "docs/report.schema.json").read_text(), object_hook=in_one_layout)
+    assert json.loads(cli("schema").out, object_hook=in_one_layout) == schema, "run `make generate`"
     outputs = [
         cli("inspect", DEMO, hostile, "absent", "--format", "json"),
         cli("inspect", DEMO, "--tensor", "lm_head.weight", "--format", "json"),

@@ -14,6 +14,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch_versions import needs_mx_dtypes
 
 import tfdebug
 from tfdebug.loaders import limits
@@ -74,6 +75,10 @@ def test_every_dtype(tmp_path):
     names += " complex64 complex128 float8_e4m3fn float8_e5m2"
     tensors = {name: torch.arange(6.0).view(2, 3).to(getattr(torch, name)) for name in names.split()}
     assert_holds(saved(tmp_path, tensors), tensors)
+
+
+@needs_mx_dtypes
+def test_packed_fp4(tmp_path):
     packed = torch.tensor([[0x42, 0xF6]], dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
     assert_holds(saved(tmp_path, {"w": packed}), {"w": np.float32([[1, 2, 4, -6]])})
 

@@ -40,7 +40,8 @@ def hard_values(dtype):
 @pytest.mark.parametrize("source", FLOATS, ids=str)
 def test_a_cast_rounds_as_torch_does(source, target, out):
     values, dtype = hard_values(source), getattr(torch, target)
-    values = values[values.to(dtype).double().isfinite() | ~values.double().isfinite()]
+    fits = values.to(dtype).double().isfinite() | ~values.double().isfinite()
+    values = values.view(torch.uint8).reshape(len(values), -1)[fits].view(source).flatten()  # torch 2.6 indexes no FP8
     tensors = {"w": values, "ids": torch.arange(70_000), "mask": torch.tensor([True, False])}
     assert tfdebug.export(tensors, out, dtype=target).written
     got, is_nan = weights_in(out), values.double().isnan()

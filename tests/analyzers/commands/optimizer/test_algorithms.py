@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from mutation import damaged
 from safetensors.numpy import load_file
+from torch_versions import needs_muon
 from transformers.optimization import Adafactor
 
 import tfdebug
@@ -132,8 +133,14 @@ def test_damaged_state_gives_a_report_or_a_plain_error(tmp_path_factory, name, d
         assert report.parameters or report.findings
 
 
+def muon(weights):
+    return torch.optim.Muon(weights)
+
+
 @pytest.mark.parametrize("value", [None, -1, 0, 10**400, 1e308, torch.nan, "x", [], [[], {}, 1], True])
-@pytest.mark.parametrize("make", [torch.optim.Muon, torch.optim.Adafactor, torch.optim.RAdam, Adafactor])
+@pytest.mark.parametrize(
+    "make", [pytest.param(muon, marks=needs_muon), torch.optim.Adafactor, torch.optim.RAdam, Adafactor]
+)
 def test_any_value_of_a_setting_gives_a_report(make, value):
     weight = torch.ones(4, 3, requires_grad=True)
     weight.grad, optimizer = torch.eye(4, 3), make([weight])
@@ -149,6 +156,7 @@ def of_low_rank(weight):
     return torch.randn(len(weight), 3) @ torch.eye(3, weight.shape[1])
 
 
+@needs_muon
 @pytest.mark.parametrize("gradient", [torch.randn_like, of_low_rank])
 @pytest.mark.parametrize("settings", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw", "ns_steps": 3}])
 def test_muon(monkeypatch, settings, gradient):
@@ -159,6 +167,7 @@ def test_muon(monkeypatch, settings, gradient):
     assert (problems(report), all(row.update_ratio for row in report.parameters)) == ([], True)
 
 
+@needs_muon
 def test_muon_extrapolates_from_a_part_of_a_large_matrix(monkeypatch):
     monkeypatch.setattr(estimates, "_MAX_SIDE", 32)
     report, steps = stepped(lambda weights: torch.optim.Muon(weights, 0.01, 0, nesterov=False), [(96, 200), (200, 96)])

@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch_versions import needs_muon
 
 import tfdebug
 from tfdebug.analyzers.compute.kernels.records import TILE
@@ -80,11 +81,15 @@ def test_shares_against_torch():
         )
 
 
-def test_damage_to_optimizers_without_an_element_wise_update():
+def test_damage_to_adafactor():
     model, adafactor, _ = train(torch.optim.Adafactor)
     report = judged(model, adafactor)
     assert (report.summary.algorithms, report.verdict, report.parameters[0].name) == (["adafactor"], "pass", "0.weight")
     only(judged(model, adafactor, lambda s: s["state"][0]["row_var"].mul_(-1)), "invalid-optimizer-state", "error")
+
+
+@needs_muon
+def test_damage_to_muon():
     model, muon, _ = train(lambda params, lr: torch.optim.Muon([p for p in params if p.ndim == 2], lr), steps=2)
     assert (judged(model, muon).summary.algorithms, judged(model, muon).verdict) == (["muon"], "pass")
     only(judged(model, muon, lambda s: s["state"][1]["momentum_buffer"][0].fill_(torch.nan)), "non-finite", "error")

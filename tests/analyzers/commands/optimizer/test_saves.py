@@ -11,9 +11,7 @@ from tfdebug.loaders.checkpoints.optimizers import optimizer_paths
 
 from support import only, problems
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:torch.distributed is disabled", "ignore:Detected an existing checkpoint"
-)
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is", "ignore:Detected an existing checkpoint")
 
 
 def trained(width=6, scale=1.0, steps=12):
