@@ -24,8 +24,8 @@ from tfdebug.analyzers.model.architectures.table import Architecture, ExpectedSt
 Axis = tuple[int, str, str, int, Formula]
 """The layout, stack, part and number of an axis, and the formula that it has without the key."""
 
-_TRIALS = (48, 2, False)
-"""A size that heads and groups divide, a count for a key that refuses that size, and a switch that is off."""
+_TRIALS = (128, 48, 2, False)
+"""The usual size of a head, to which rotary sections may be tied; a size that 3 divides; a count; a switch off."""
 
 
 @dataclass
@@ -51,9 +51,8 @@ def with_undeclared_keys(
     """Returns the entry as it holds with and without each undeclared key. `config` is the one that was probed."""
     effects: dict[str, Effect] = defaultdict(Effect)
     for each in _switched(architecture, config):
-        with suppress(Exception):  # the library refuses the switch
-            for key, before, after in _tried(architecture, model_class, each):
-                _note(effects[key], architecture, before, after)
+        for key, before, after in _tried(architecture, model_class, each):
+            _note(effects[key], architecture, before, after)
     for key, effect in sorted(effects.items()):
         if effect.breaks_layout:
             architecture = replace(architecture, requires=architecture.requires | {key: []})
@@ -87,7 +86,10 @@ def _tried(
         model, trace = build(model_class, values)
         return observe(model, trace, model_class.config_class(**deepcopy(values)).to_dict(), architecture.naming), trace
 
-    before, trace = seen(config)
+    try:
+        before, trace = seen(config)
+    except Exception:  # a switch may need other keys
+        return
     for prefix, section in config_sections(traced_config(model_class, config, Trace())):
         names = {name for owner, name in trace.missed if owner is type(section)} | _legacy_keys(type(section))
         for key in sorted({prefix + name for name in names if not hasattr(section, name)}):
