@@ -14,8 +14,8 @@ from tfdebug.loaders.training.logs.log import Log, Series
 from tfdebug.loaders.training.logs.roles import direction_of
 
 AT_CHANCE_ADVICE = (
-    "Check that each label belongs to its input, and that the rate is neither far too low nor too high. Then try to "
-    "fit one batch."
+    "Check that each label belongs to its input, and that the learning rate is neither far too low nor too high. "
+    "Then try to fit one batch."
 )
 
 _MIN_STEPS = 50

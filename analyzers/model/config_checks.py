@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from tfdebug.analyzers.core.fixes import EditConfig
 from tfdebug.analyzers.core.wording import listed
 from tfdebug.analyzers.model.anatomy import Anatomy, Group
 from tfdebug.analyzers.model.architectures.fit import Fit
@@ -118,12 +117,6 @@ def config_checks(anatomy: Anatomy, component: Component) -> list[ConfigCheck]:
 def failed_checks(component: Component, fit: Fit, held: Mapping[str, int]) -> list[ConfigCheck]:
     """Returns a check for each key of a known architecture for which the weights hold another size."""
     return [ConfigCheck(component.prefix + key, fit.sizes.of(key) or 0, [held[key]], agrees=False) for key in held]
-
-
-def size_fix(component: Component, sizes: Mapping[str, int]) -> EditConfig | None:
-    """Returns the edit that sets these sizes, if there are any and they lie in a config.json."""
-    is_editable = sizes and not ModelConfig(component.config).gguf_architecture
-    return EditConfig(component.prefix, sizes) if is_editable else None
 
 
 def _common_sizes(

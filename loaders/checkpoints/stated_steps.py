@@ -1,10 +1,10 @@
 """Reads the step that a checkpoint states in its contents. The step in its name is for `io.file_names`."""
 
 import re
-from collections.abc import Mapping
 
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.sources import read_bytes
+from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.nested import Tree
 
 TRAINER_STATE = "trainer_state.json"
@@ -22,9 +22,11 @@ def count_in(tree: Tree, *keys: str) -> int | None:
     return next((count for count in counts if type(count) is int and 0 <= count < 2**53), None)
 
 
-def count_in_header(metadata: Mapping[str, str], key: str) -> int | None:
-    """Returns a count from a safetensors header, in which kohya's scripts save the step as text."""
-    return int(text) if re.fullmatch(r"[0-9]{1,15}", text := metadata.get(key, "")) else None
+def step_within(model: Checkpoint) -> int | None:
+    """Returns the step from a counter beside the weights, or from a header, where kohya's scripts save it as text."""
+    if (step := count_in(model.tree, *STEP_KEYS)) is not None:
+        return step
+    return int(text) if re.fullmatch(r"[0-9]{1,15}", text := model.metadata.get("ss_steps", "")) else None
 
 
 def lightning_batches(tree: Tree) -> int | None:

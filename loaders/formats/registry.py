@@ -11,6 +11,7 @@ from tfdebug.loaders import limits
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError, bytes_are_unlisted
 from tfdebug.loaders.formats.probe import Probe, defect_from_error, reject_dangling_link, reject_placeholder_file
 from tfdebug.loaders.io import fs
+from tfdebug.loaders.io.archives import is_tar
 from tfdebug.loaders.io.file_names import ranks_in
 from tfdebug.loaders.io.sources import UnreadableDataError
 from tfdebug.loaders.tensors.checkpoint import Checkpoint, Defect, StoredFile
@@ -78,7 +79,7 @@ def _is_otherwise_compressed(probe: Probe) -> bool:
 
 FORMATS = (
     Format("torch distributed", "unsupported:reject_dcp_part", (), _is_part_of_dcp),
-    Format("tar", "unsupported:reject_archive", (), lambda probe: probe.head[257:263] in (b"ustar\0", b"ustar ")),
+    Format("tar", "unsupported:reject_archive", (), lambda probe: is_tar(probe.head)),
     Format("zip", "unsupported:reject_archive", (), _is_zip_of_files),
     Format("safetensors", "safetensors:load", (".safetensors", ".sft"), _is_safetensors),
     Format("torch", "torch.load:load", (".bin", ".pt", ".pth", ".ckpt", ".pth.tar"), _is_torch),

@@ -85,8 +85,9 @@ def load_job(paths: Sequence[str], world_size: int | None = None) -> Job:
                 _add_folder(job, step_folder, world_size)
     if not job.absences and len(job.logs) < 2 and all(len(parts) < 2 for parts in job.saves):
         raise TfdebugError(
-            f"{paths[0]}: no saves or logs of several ranks were found; have each rank write rank_N.pt or a folder "
-            "rank_N, or use tfdebug.record. A torch.distributed.checkpoint keeps one copy of each replica: inspect it"
+            f"{paths[0]}: no checkpoints or logs of several ranks were found; have each rank write rank_N.pt or a "
+            "folder rank_N, or use tfdebug.record. A torch.distributed.checkpoint keeps one copy of each replica, so "
+            "use `tfdebug inspect` on that"
         )
     _add_steps_of_series(job)
     job.saves.sort(key=lambda parts: max((part.step or 0 for part in parts), default=0))
@@ -137,7 +138,9 @@ def _follow_pointer(folder: str) -> str:
             name = next((name for name in (word, verl.step_folder(word)) if name in names), f"iter_{word:0>7}")
             target = ranks.follow_pointer(folder, pointer, name)
             if isinstance(target, Checkpoint):
-                raise TfdebugError(f"{path}: names {word[:60]!r}, which is no folder beside it; name a save's folder")
+                raise TfdebugError(
+                    f"{path}: names {word[:60]!r}, which is no folder beside it; name a checkpoint"
+                )
             return target
     return folder
 

@@ -91,7 +91,7 @@ class OpenCheckpoint:
         self._gate = gate
         self._path = _weights_of(saved)
         self._checkpoint = self.load(headers_only=True)
-        self.step = saved.step if saved.step is not None else stated_step(saved, self._checkpoint.tree)
+        self.step = saved.step if saved.step is not None else stated_step(saved, self._checkpoint)
         listed = self._checkpoint.tensors
         chosen = self.inputs_of(self._checkpoint).select([tensor.name for tensor in listed], selection)
         self.tensors = {listed[index].name: listed[index] for index in chosen}

@@ -20,6 +20,7 @@ from tfdebug.analyzers.compute.measure.equality import SameValues
 from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core.gate import Gate
 from tfdebug.analyzers.core.globs import stored_name
+from tfdebug.analyzers.core.inputs import Inputs
 from tfdebug.analyzers.core.report import UNREAD, Finding, Report, Skipped
 from tfdebug.analyzers.core.rule import Hit
 from tfdebug.analyzers.core.wording import counted, number, valid_text
@@ -48,7 +49,8 @@ def analyze(options: FixOptions, gate: Gate, pool: Pool) -> FixReport:
     if options.dry_run and (options.load or options.base is not None):
         judged.skipped.append(Skipped("loading", "a dry run writes nothing to load"))
     if donor is not None and donor.restored:
-        gate.judge(own := Report(inputs=[]), [unrelated_donor], Donation(donor.label, donor.cosines(draft)))
+        own = Report(inputs=[])
+        Inputs([], gate).finish(own, [unrelated_donor], Donation(donor.label, donor.cosines(draft)))
         judged.findings += (finding for finding in own.findings if finding.rule == unrelated_donor.name)
     report = write_target(FixReport, draft, judged, options, pool, partial(_verify, draft, donor, options, gate, pool))
     if report.written or report.verdict != "fail":

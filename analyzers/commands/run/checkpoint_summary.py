@@ -28,7 +28,7 @@ from tfdebug.loaders.checkpoints.file_kinds import names_optimizer_state
 from tfdebug.loaders.checkpoints.load import load_checkpoint
 from tfdebug.loaders.checkpoints.optimizers import NoStateError, holds_megatron_state, optimizer_paths
 from tfdebug.loaders.checkpoints.side_files import load_side_files, load_stray_files
-from tfdebug.loaders.checkpoints.stated_steps import count_in, count_in_header, lightning_batches
+from tfdebug.loaders.checkpoints.stated_steps import count_in, lightning_batches
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.tensors.checkpoint import Checkpoint
@@ -111,9 +111,7 @@ def summarise_checkpoint(saved: SavedCheckpoint, selection: Selection, gate: Gat
             summary.weights = weights
             variant = selection.variant if fs.is_folder(weights) else None
             model = load_checkpoint(weights, variant, selection.key)
-            summary.step = saved_checkpoint.stated_step(saved, model.tree)
-            if summary.step is None:
-                summary.step = count_in_header(model.metadata, "ss_steps")
+            summary.step = saved_checkpoint.stated_step(saved, model)
             summary.batches = lightning_batches(model.tree)
             summary.scales_loss = saved_checkpoint.holds_a_loss_scaler(saved, model.tree)
             summary.epoch = count_in(model.tree, "epoch")

@@ -17,7 +17,7 @@ from tfdebug.analyzers.compute.pool import Pool
 from tfdebug.analyzers.core import exit_codes
 from tfdebug.analyzers.core.casts import float_range
 from tfdebug.analyzers.core.gate import Gate, count_findings, set_verdict
-from tfdebug.analyzers.core.inputs import loses_tensors
+from tfdebug.analyzers.core.inputs import Inputs, loses_tensors
 from tfdebug.analyzers.core.report import Report
 from tfdebug.analyzers.core.rule import Hit, rule
 from tfdebug.analyzers.core.wording import byte_size, counted, number, position, valid_text
@@ -86,7 +86,8 @@ def write_target(
         is_refused = True
     except CastOverflowError as error:
         is_refused = True
-        Gate().judge(overflow := Report(inputs=[]), [cast_overflow], error)  # no policy makes Inf the right value
+        overflow = Report(inputs=[])
+        Inputs([], Gate()).finish(overflow, [cast_overflow], error)  # no policy makes Inf the right value
         judged.findings[:0] = overflow.findings
     except OSError as error:
         raise TfdebugError.from_os_error(options.target, error) from error

@@ -9,8 +9,9 @@ from tfdebug.analyzers.core.rule import Hit, Skip, rule
 from tfdebug.analyzers.core.statistics import median_low
 from tfdebug.analyzers.core.wording import counted, listed, numbered
 from tfdebug.analyzers.model.architectures.fit import Fit
+from tfdebug.analyzers.model.architectures.settled_sizes import fix_for_depth, fix_for_shapes
 from tfdebug.analyzers.model.config import ModelConfig
-from tfdebug.analyzers.model.config_checks import ConfigCheck, config_checks, failed_checks, size_fix
+from tfdebug.analyzers.model.config_checks import ConfigCheck, config_checks, failed_checks
 from tfdebug.analyzers.model.experts import expert_count
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role, names_a_prediction_head, names_a_tower
 from tfdebug.loaders.formats.quantized.config import quantization_config, quantization_keys
@@ -87,7 +88,7 @@ def _against_architecture(model: MeasuredModel, component: Component, fit: Fit) 
                 f"{_sizes_text(component, checks)}: {numbered('block', blocks)} of {depth.stack} would not be loaded.",
                 _advice(component, "A loader drops the extra blocks, and only logs a warning."),
                 evidence=_evidence(checks),
-                fix=size_fix(component, fit.settled_depth(depth)),
+                fix=fix_for_depth(component, fit, depth),
             )
     wrong = [each for each in fit.shapes if not each.is_odd]
     if not wrong or fit.has_only_wrong_vocabulary:
@@ -103,7 +104,7 @@ def _against_architecture(model: MeasuredModel, component: Component, fit: Fit) 
         f"{cause}: {fit.describe(wrong[0])}.",
         _advice(component, "A loader refuses these shapes; with ignore_mismatched_sizes it leaves them random."),
         evidence=_evidence(checks),
-        fix=size_fix(component, fit.settled_sizes),
+        fix=fix_for_shapes(component, fit),
     )
 
 

@@ -13,8 +13,8 @@ from tfdebug.analyzers.core.rule import Hit, RunTraits, Skip, rule
 from tfdebug.analyzers.core.statistics import median_low
 from tfdebug.analyzers.core.wording import counted, listed
 from tfdebug.analyzers.model.architectures.fit import Fit
+from tfdebug.analyzers.model.architectures.settled_sizes import fix_for_shapes
 from tfdebug.analyzers.model.config import ModelConfig
-from tfdebug.analyzers.model.config_checks import size_fix
 from tfdebug.loaders.checkpoints.configs import GENERATION_CONFIG, MODEL_CONFIG, read_generation_config
 from tfdebug.loaders.checkpoints.tokenizer import Tokenizer
 from tfdebug.loaders.tensors.checkpoint import Component
@@ -90,7 +90,7 @@ def _against_sizes(model: MeasuredModel, component: Component, tables: list[int]
             f"{name} has {rows:,} rows, but the {noun}'s vocabulary size is {listed(sorted(declared))}.",
             "Loading will fail. Restore the config that belongs to these weights.",
             evidence=evidence,
-            fix=size_fix(component, fit.settled_sizes) if isinstance(fit, Fit) else None,
+            fix=fix_for_shapes(component, fit) if isinstance(fit, Fit) else None,
         )
         return
     if rows in declared:
@@ -106,7 +106,7 @@ def _against_architecture(model: MeasuredModel, component: Component) -> list[Hi
     message = f"The config's {key} is {fit.sizes.of(key):,}, and {fit.describe(fit.shapes[0])}."
     advice = f"Loading will fail. If the table was resized or padded on purpose, set {key} to {rows}."
     indices = [each.placed.index for each in fit.shapes]
-    return [model.hit(indices, message, advice, evidence={"rows": rows}, fix=size_fix(component, fit.settled_sizes))]
+    return [model.hit(indices, message, advice, evidence={"rows": rows}, fix=fix_for_shapes(component, fit))]
 
 
 def _special_ids(model: MeasuredModel, component: Component, tables: list[int]) -> Iterator[Hit]:

@@ -18,7 +18,7 @@ from tfdebug.analyzers.model.architectures.table import (
     module_in_block,
     split_name,
 )
-from tfdebug.analyzers.model.architectures.wrong_keys import Demand, are_settled, wrong_keys
+from tfdebug.analyzers.model.architectures.wrong_keys import Demand, wrong_keys
 from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.analyzers.model.roles import names_a_prediction_head
 from tfdebug.loaders.formats.quantized.config import quantization_config
@@ -105,34 +105,17 @@ class Fit:
     @cached_property
     def wrong_keys(self) -> dict[str, int]:
         """The keys of the config that explain wrong shapes, each with the value that the weights call for."""
-        return wrong_keys(self.sizes, list(self._demands.values())) if self.shapes else {}
+        return wrong_keys(self.sizes, self.demands) if self.shapes else {}
 
     @property
-    def settled_sizes(self) -> dict[str, int]:
-        """`wrong_keys`, if the shapes leave no doubt of them; else nothing. Labels need names, which no shape gives."""
-        keys = self.wrong_keys
-        is_settled = keys and "num_labels" not in keys and are_settled(self.sizes, list(self._demands.values()), keys)
-        return keys if is_settled else {}
+    def demands(self) -> list[Demand]:
+        """Each kind of tensor's shape, with those that it may have."""
+        return list(self._demands.values())
 
-    def settled_depth(self, depth: WrongDepth) -> dict[str, int]:
-        """Returns the key and the value that make room for a stack's further blocks, if that is beyond doubt."""
-        blocks = sorted({each.block or 0 for each in depth.extra})
-        held = depth.stated + len(blocks)
-        stacks = [stack for stack, each in self._layout.items() if depth.key in self.sizes.keys_of(each.depth)]
-        section = depth.key.rpartition(".")[0]
-        per_block = (
-            isinstance(value, list) and len(value) == depth.stated and key != "architectures" and "token" not in key
-            for key, value in self.sizes.values.items()
-            if key.rpartition(".")[0] == section
-        )
-        is_settled = (
-            not depth.absent
-            and blocks == list(range(depth.stated, held))
-            and all(self._layout[each].depth and self._depth(each) == depth.stated for each in stacks)
-            and all(len(self._blocks[each]) == held for each in stacks)
-            and not any(per_block)
-        )
-        return {depth.key: held} if is_settled else {}
+    def depths_given_by(self, key: str) -> set[tuple[int | None, int]]:
+        """Returns the stated and the stored number of blocks, of each stack whose depth rests on this key."""
+        stacks = (stack for stack, each in self._layout.items() if key in self.sizes.keys_of(each.depth))
+        return {(self._depth(stack), len(self._blocks[stack])) for stack in stacks}
 
     @property
     def tied_sets(self) -> list[list[int]]:

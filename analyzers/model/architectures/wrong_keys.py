@@ -1,6 +1,5 @@
 """Finds the keys of a config that are to blame for wrong shapes, and the values that the weights call for."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from tfdebug.analyzers.model.architectures.formulas import Sizes
@@ -8,9 +7,6 @@ from tfdebug.analyzers.model.architectures.table import Formula
 
 Demand = tuple[Sequence[Sequence[Formula]], Sequence[int]]
 """The shapes that a tensor may have, and the one that it has."""
-
-_HEADS = re.compile(r"head|d_kv")
-_WIDTH = re.compile(r"(hidden_size|d_model|n_embd|embed_dim|\bdim)$")
 
 
 def wrong_keys(sizes: Sizes, demands: Sequence[Demand], trusted: str = "") -> dict[str, int]:
@@ -32,16 +28,8 @@ def wrong_keys(sizes: Sizes, demands: Sequence[Demand], trusted: str = "") -> di
     return found
 
 
-def are_settled(sizes: Sizes, demands: Sequence[Demand], found: Mapping[str, int]) -> bool:
-    """Whether the values from `wrong_keys` make every shape right, and leave no doubt that they are the model's."""
-    # No shape shows how a width divides into heads, so a config that may be another model's is not trusted on that.
-    if any(_HEADS.search(key) or (len(found) > 1 and _WIDTH.search(key)) for key in found):
-        return False
-    others = (wrong_keys(sizes, demands, trusted=key) for key in found)
-    return _mend_all(sizes, demands, found) and not any(_mend_all(sizes, demands, each) for each in others)
-
-
-def _mend_all(sizes: Sizes, demands: Sequence[Demand], values: Mapping[str, int]) -> bool:
+def mend_all(sizes: Sizes, demands: Sequence[Demand], values: Mapping[str, int]) -> bool:
+    """Whether these values would make every shape right."""
     for key, size in values.items():
         sizes = sizes.replacing(key, size)
     return not _unmet(sizes, demands)

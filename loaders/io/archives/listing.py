@@ -9,6 +9,7 @@ from msgspec import Struct, field
 from tfdebug.loaders import limits
 from tfdebug.loaders.errors import DamagedFileError, DefectKind, TfdebugError, bytes_are_missing, bytes_are_unlisted
 from tfdebug.loaders.io import zip_archive
+from tfdebug.loaders.io.archives import is_tar
 from tfdebug.loaders.io.archives.gzip_file import Gunzipped, check_unpacked_size
 from tfdebug.loaders.io.scratch import Seekable
 from tfdebug.loaders.io.source_stream import SourceIO
@@ -32,10 +33,6 @@ class Listing(Struct):
     """The decompressed copies that members are read from, which last as long as they are held."""
     is_one_file: bool = False
     """Whether it is a gzip of one file, and so stands for that file and not for a folder."""
-
-
-def is_tar(head: bytes) -> bool:
-    return head[257:262] == b"ustar"
 
 
 def list_tar(file: File) -> Listing:

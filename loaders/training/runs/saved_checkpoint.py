@@ -13,13 +13,14 @@ from tfdebug.loaders.checkpoints.file_kinds import (
     names_bookkeeping,
     names_optimizer_state,
 )
-from tfdebug.loaders.checkpoints.stated_steps import STEP_KEYS, TRAINER_STATE, count_in, trainer_step
+from tfdebug.loaders.checkpoints.stated_steps import TRAINER_STATE, step_within, trainer_step
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.formats.registry import SUFFIXES, load_part
 from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.file_names import names_a_zero_folder, ranks_in
 from tfdebug.loaders.io.fs import list_folder
 from tfdebug.loaders.limits import MAX_FOLDER_DEPTH
+from tfdebug.loaders.tensors.checkpoint import Checkpoint
 from tfdebug.loaders.tensors.learned import learned_tensors
 from tfdebug.loaders.tensors.nested import Tree
 
@@ -128,13 +129,13 @@ def _folder_of_optimizer_ranks(path: str) -> str | None:
     return folder if optimizer_group(folder) else None
 
 
-def stated_step(checkpoint: SavedCheckpoint, tree: Tree) -> int | None:
+def stated_step(checkpoint: SavedCheckpoint, model: Checkpoint) -> int | None:
     """Returns the step that the Trainer's state beside the weights gives, or else a counter among them."""
     if fs.is_file(state := os.path.join(checkpoint.path, TRAINER_STATE)):
         with suppress(TfdebugError):
             if (step := trainer_step(state)) is not None:
                 return step
-    return count_in(tree, *STEP_KEYS)
+    return step_within(model)
 
 
 def holds_a_loss_scaler(checkpoint: SavedCheckpoint, tree: Tree) -> bool:

@@ -67,7 +67,7 @@ def test_a_file_that_changed_is_an_error(tmp_path):
 
 def test_an_empty_selection_is_an_error_unless_the_match_may_lie_in_a_damaged_file(tmp_path):
     inputs = Inputs(["model"], Gate())
-    with pytest.raises(tfdebug.TfdebugError, match="model: include= and exclude= select none of its 2 tensors"):
+    with pytest.raises(tfdebug.TfdebugError, match="model: --include and --exclude select none of its 2 tensors"):
         inputs.select(["a", "b"], Selection(include="c"))
     (tmp_path / "empty.safetensors").touch()
     inputs.open(tmp_path / "empty.safetensors")
