@@ -26,6 +26,8 @@ _ROUTED_KEYS = (
 _PREDICTION_KEYS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "nextn_predict_layers")
 _DERIVING_KEY = re.compile(r"multiple_of|(ff|ffn|mlp)_(dim_)?(multiplier|ratio)|adjust_ff")
 _SHARED_LAYER_KEYS = ("num_hidden_groups", "num_mem_blocks", "share_layers", "num_shared_layers")
+_COUNTING_OUTPUTS = ("mask2former", "oneformer")
+"""The types whose `decoder_layers` counts the decoder's predictions, of which the first comes before any block."""
 _SECTIONS = {"text_config": "", "llm_config": "", "vision_config": "vis", "encoder": "encoder", "decoder": "decoder"}
 _HEADED_ARCHITECTURES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForMaskedLM")
 _CAUSAL_ARCHITECTURES = ("ForCausalLM", "LMHeadModel")
@@ -234,6 +236,8 @@ class ModelConfig(Struct, frozen=True):
         for name, section in self._sections():
             if any(section.get(key) for key in _SHARED_LAYER_KEYS) or ModelConfig(section).stage_depths:
                 continue  # one number does not count shared layers or stages
+            if section.get("model_type") in _COUNTING_OUTPUTS:
+                continue
             width = next(ModelConfig({key: section.get(key) for key in _WIDTH_KEYS})._integers(*_WIDTH_KEYS), None)
             keys = [key for key in _DEPTH_KEYS if _is_integer(section.get(key), 1)]
             hints = {_DEPTH_KEYS[key] for key in keys}

@@ -14,7 +14,7 @@ from tfdebug.analyzers.core.wording import counted, listed, numbered
 from tfdebug.analyzers.model.architectures.fit import Fit
 from tfdebug.analyzers.model.config import Depth, ModelConfig
 from tfdebug.analyzers.model.missing_blocks import Level, find_gaps, is_periodic, levels_of
-from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role, leaf_of
+from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role, leaf_of, names_a_tower
 from tfdebug.loaders.tensors.checkpoint import Component
 from tfdebug.loaders.tensors.parameter_names import PEFT_LAYER
 
@@ -183,7 +183,7 @@ def _missing_stacked_experts(model: MeasuredModel, component: Component) -> Iter
     groups = (g for g in model.anatomy.groups_in(component) if g.role is Role.MATRIX and "experts" in g.pattern)
     for index in (index for group in groups for index in group.members):
         name, shape = model.tensors[index].name, model.tensors[index].shape
-        if wanted and len(shape) == 3 and 0 < shape[0] < wanted and "shared" not in name:
+        if wanted and len(shape) == 3 and 0 < shape[0] < wanted and "shared" not in name and not names_a_tower(name):
             message = f"{name} holds {counted(shape[0], 'expert')}, but the config gives {wanted:,}."
             yield model.hit(index, message, _EXPERTS_ADVICE, plural="tensors hold too few experts")
 

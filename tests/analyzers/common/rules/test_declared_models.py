@@ -165,3 +165,18 @@ def test_one_tower_of_a_model_that_has_two(judge):
     config = {"architectures": ["ZorkChecker"], "text_config": text, "vision_config": {"hidden_size": 64}}
     tensors = {f"vision_{name}": value for name, value in without(decoder(), "embed_tokens").items()}
     assert problems(judge(tensors, **config)) == []
+
+
+@pytest.mark.parametrize(("model_type", "found"), [("mask2former", []), ("own", [("missing-tensor", "error")])])
+def test_a_depth_that_counts_predictions_is_no_missing_block(model_type, found, tmp_path):
+    parts = [f"decoder.layers.{block}.{part}.weight" for block in range(3) for part in ("fc1", "fc2")]
+    tensors = {name: normal(16, 16, seed=seed) for seed, name in enumerate(parts)}
+    folder = save(tmp_path, tensors, config={"model_type": model_type, "decoder_layers": 4})
+    assert problems(tfdebug.inspect(folder)) == found
+
+
+@pytest.mark.parametrize(("stack", "found"), [("vision_tower.blocks", []), ("layers", [("missing-tensor", "error")])])
+def test_a_tower_may_have_its_own_number_of_experts(stack, found, tmp_path):
+    tensors = {f"{stack}.{block}.mlp.experts.down_proj": normal(4, 16, 16, seed=block) for block in range(2)}
+    folder = save(tmp_path, tensors, config={"model_type": "own", "num_experts": 8})
+    assert problems(tfdebug.inspect(folder)) == found
