@@ -45,7 +45,7 @@ class Checkpoint:
 
 
 def loading_problems(class_name: str, folder: Path) -> set[str]:
-    """Returns what transformers finds missing, unexpected or wrong in a folder. It is empty if the model loads whole."""
+    """Returns what transformers finds missing, unexpected or wrong in a folder: nothing, if it loads whole."""
     try:
         _, info = getattr(transformers, class_name).from_pretrained(folder, output_loading_info=True)
     except Exception as error:  # each architecture refuses in its own way

@@ -19,7 +19,8 @@ from validation.record import Record
 
 _PUBLISHED = "Published models"
 _COPIES = "Published models, cast to bfloat16 and sharded"
-_TINY = "Tiny models, one for each architecture"
+_TINY = "Tiny models, freshly initialised"
+_NOISY = "Tiny models, with noise added"
 _FAULTS_IN_TINY_MODEL = 8
 """How many of the faults each tiny model draws. All of them would take over three times as long."""
 
@@ -62,14 +63,18 @@ def validate_tiny(record: Record, plan: Plan) -> None:
     for name in filter(plan.chooses, tiny.class_names()):
         with _scratch() as folder:
             try:
-                tiny.build(name, plan.seed).save_pretrained(folder)
+                model = tiny.build(name, plan.seed)
+                model.save_pretrained(folder)
             except Exception as error:  # another version of transformers may refuse the small sizes
                 record.could_not_run(_TINY, name, error)
                 continue
             if problems := loading_problems(name, folder):
                 record.could_not_run(_TINY, name, f"transformers does not load it whole: {min(problems)}")
                 continue
-            record.expect_clean(_TINY, f"{name}: healthy", partial(tfdebug.inspect, folder), folder)
+            record.expect_clean(_TINY, f"{name}: fresh", partial(tfdebug.inspect, folder), folder)
+            tiny.add_noise(model)
+            model.save_pretrained(folder)
+            record.expect_clean(_NOISY, f"{name}: with noise", partial(tfdebug.inspect, folder), folder)
             drawn = FAULTS if plan.all_faults else Random(f"{plan.seed} {name}").sample(FAULTS, _FAULTS_IN_TINY_MODEL)
             _plant(record, "Tiny models", name, folder, drawn, plan.seed)
 
@@ -99,6 +104,9 @@ def _plant(record: Record, group: str, name: str, source: Path, faults: Iterable
     healthy = Checkpoint.read(source)
     class_name = healthy.config["architectures"][0]
     usual_problems = loading_problems(class_name, source)
+    rows = {fault.kind: f"{group}, faults in {fault.kind}" for fault in FAULTS}
+    for row in rows.values():  # so that their order does not depend on the sample
+        record.rows.setdefault(row, [])
     for fault in faults:
         case = f"{name}: {fault.name}"
         with _scratch() as folder, suppress(NotApplicable):
@@ -106,8 +114,8 @@ def _plant(record: Record, group: str, name: str, source: Path, faults: Iterable
             # A name or a size that the loader does not mind is no fault.
             if fault.kind in ("names", "config") and loading_problems(class_name, folder) <= usual_problems:
                 continue
-            row = f"{group}, faults in {fault.kind}"
-            record.expect_fault(row, case, partial(tfdebug.inspect, folder), folder, fault.rules, tensor)
+            inspect = partial(tfdebug.inspect, folder)
+            record.expect_fault(rows[fault.kind], case, inspect, folder, fault.rules, tensor)
 
 
 @contextmanager

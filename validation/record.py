@@ -16,8 +16,6 @@ Command = Callable[[], tfdebug.Report]
 
 @dataclass(frozen=True)
 class Outcome:
-    row: str
-    """The row of the table that counts it."""
     case: str
     is_fault: bool
     result: Result
@@ -35,37 +33,48 @@ class Record:
     known: list[str]
     keep: Path | None = None
     """Where to copy the input of each case that goes wrong."""
-    outcomes: list[Outcome] = field(default_factory=list)
+    rows: dict[str, list[Outcome]] = field(default_factory=dict)
+    """The cases that each row of the table counts."""
     largest: tuple[int, str] = (0, "")
     """The number of stored values in the largest published model, and its name."""
+    _false_alarms: set[str] = field(default_factory=set)
+    """Their messages. One that a faulty copy of the same model draws again has caught nothing."""
 
     def expect_clean(self, row: str, case: str, command: Command, folder: Path) -> None:
         """A healthy input must be read in full, and draw neither an error nor a warning."""
-        findings, unread = _run(command)
+        findings, unread, _ = _run(command)
+        self._false_alarms |= {each.message for each in findings}
         detail = _described(findings, unread)
-        self._add(Outcome(row, case, False, "false alarm" if detail else "right", detail), folder)
+        self._add(row, Outcome(case, False, "false alarm" if detail else "right", detail), folder)
 
     def expect_fault(
         self, row: str, case: str, command: Command, folder: Path, rules: Collection[str], tensor: str | None = None
     ) -> None:
         """A fault must draw an error or a warning from one of `rules`, which has to name `tensor` if that is given."""
-        findings, unread = _run(command)
+        findings, unread, skipped = _run(command)
+        findings = [each for each in findings if each.message not in self._false_alarms]
         if any(each.rule in rules and (tensor is None or _names(each, tensor)) for each in findings):
-            self._add(Outcome(row, case, True, "right"), folder)
+            self._add(row, Outcome(case, True, "right"), folder)
             return
         wanted = " or ".join(rules) + (f" in {tensor}" if tensor else "")
         detail = f"expected {wanted}, and got {_described(findings, unread) or 'a pass'}"
-        self._add(Outcome(row, case, True, "miss", detail), folder)
+        if "config-mismatch" in skipped:
+            detail += "; the report says that config-mismatch was not checked"
+        self._add(row, Outcome(case, True, "miss", detail), folder)
 
     def could_not_run(self, row: str, case: str, error: Exception | str) -> None:
         reason = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
-        self.outcomes.append(Outcome(row, case, False, "not run", reason.strip().partition("\n")[0]))
+        self.rows.setdefault(row, []).append(Outcome(case, False, "not run", reason.strip().partition("\n")[0]))
 
-    def _add(self, outcome: Outcome, folder: Path) -> None:
-        self.outcomes.append(outcome)
+    def _add(self, row: str, outcome: Outcome, folder: Path) -> None:
+        self.rows.setdefault(row, []).append(outcome)
         if self.keep and outcome.result != "right":
             name = outcome.case.replace(": ", "--").replace("/", "--").replace(" ", "-")
             shutil.copytree(folder, self.keep / name, dirs_exist_ok=True)
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [each for outcomes in self.rows.values() for each in outcomes]
 
     def is_known(self, outcome: Outcome) -> bool:
         return outcome.result != "not run" and any(fnmatchcase(outcome.case, pattern) for pattern in self.known)
@@ -81,8 +90,7 @@ class Record:
     def table(self) -> str:
         """Returns the Markdown that docs/validation.md states. Known failures count like any others."""
         lines = ["| Input | False alarms | Faults caught |", "|---|---|---|"]
-        for row in dict.fromkeys(each.row for each in self.outcomes):
-            lines.append(_row(row, [each for each in self.outcomes if each.row == row]))
+        lines += [_row(title, outcomes) for title, outcomes in self.rows.items() if outcomes]
         lines.append(_row("**All**", self.outcomes))
         values, name = self.largest
         if values:
@@ -97,13 +105,14 @@ class Record:
         ]
 
 
-def _run(command: Command) -> tuple[list[tfdebug.Finding], list[str]]:
-    """Returns the errors and warnings, and what went unread."""
+def _run(command: Command) -> tuple[list[tfdebug.Finding], list[str], list[str]]:
+    """Returns the errors and warnings, what went unread, and the checks that were skipped."""
     try:
         report = command()
     except tfdebug.TfdebugError as error:
-        return [], [str(error)]
-    return [each for each in report.findings if each.severity != "info"], report.unread
+        return [], [str(error)], []
+    findings = [each for each in report.findings if each.severity != "info"]
+    return findings, report.unread, [each.check for each in report.skipped]
 
 
 def _names(finding: tfdebug.Finding, tensor: str) -> bool:

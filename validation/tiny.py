@@ -45,6 +45,14 @@ def build(class_name: str, seed: int) -> transformers.PreTrainedModel:
     return model_class(config)
 
 
+@torch.no_grad()
+def add_noise(model: torch.nn.Module) -> None:
+    """Moves every parameter a little, as a stand-in for training. Some rules are lenient with a fresh model."""
+    for parameter in model.parameters():
+        if parameter.numel():
+            parameter += torch.randn_like(parameter) * (0.1 * parameter.std(correction=0).item() or 0.01)
+
+
 def _shrunk(config: dict[str, Any]) -> dict[str, Any]:
     small = {key: _shrunk_value(key, value) for key, value in config.items() if key not in _DERIVED}
     if (config.get("num_key_value_heads") or 0) in range(2, config.get("num_attention_heads") or 0):
