@@ -11,6 +11,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
+from torch_versions import skip_unless_torch_reads, torch_reads
 
 import tfdebug
 from tfdebug.loaders.checkpoints.load import load_checkpoint
@@ -29,6 +30,7 @@ FUZZ = settings(max_examples=100, derandomize=True, deadline=None, suppress_heal
 
 
 def parts_of(scheme):
+    skip_unless_torch_reads(scheme)
     stored = load_file(QUANTIZED / scheme / "model.safetensors")
     return {name.removeprefix(MODULE): tensor.clone() for name, tensor in stored.items()}
 
@@ -420,7 +422,7 @@ _SETTINGS = ["quant_method", "bits", "group_size", "weight_block_size", "config_
 
 
 @FUZZ
-@given(scheme=st.sampled_from(DECODED), data=st.data())
+@given(scheme=st.sampled_from(DECODED).filter(torch_reads), data=st.data())
 def test_parts_and_configs_that_do_not_fit(scheme, data, tmp_path):
     parts = parts_of(scheme)
     for leaf in data.draw(st.sets(st.sampled_from(sorted(parts)), max_size=2)):

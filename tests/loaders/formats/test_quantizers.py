@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from mutation import assert_report_or_plain_error, damaged
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from torch_versions import skip_unless_torch_reads, torch_reads
 
 import tfdebug
 from tfdebug.loaders.checkpoints.load import load_checkpoint
@@ -37,6 +38,7 @@ class Copy:
     """A fixture's tensors, metadata and config, to be changed and written."""
 
     def __init__(self, scheme):
+        skip_unless_torch_reads(scheme)
         path = QUANTIZERS / scheme / "model.safetensors"
         self.tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
         with safe_open(path, "pt") as file:
@@ -301,7 +303,7 @@ _SETTINGS = st.sampled_from(["bits", "group_size", "block_size", "target_dtype",
 
 
 @FUZZ
-@given(scheme=st.sampled_from(SCHEMES), data=st.data())
+@given(scheme=st.sampled_from(SCHEMES).filter(torch_reads), data=st.data())
 def test_parts_and_settings_that_do_not_fit(scheme, data, tmp_path):
     copy = Copy(scheme)
     for name in data.draw(st.sets(st.sampled_from(sorted(copy.tensors)), max_size=2)):

@@ -1,7 +1,6 @@
 """`export` on the files that each format's own library wrote."""
 
 import json
-import re
 
 import numpy as np
 import pytest
@@ -9,7 +8,7 @@ import torch
 from distributed_support import values
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from torch_versions import needs_mx_dtypes
+from torch_versions import needs_mx_dtypes, skip_unless_torch_reads
 from written import assert_same_bits, config_in, weights_in
 
 import tfdebug
@@ -68,12 +67,9 @@ def test_dequantizing_leaves_no_sign_of_the_scheme(source, tmp_path):
     assert not any("quant" in key for file in target.glob("*.json") for key in config_in(target, file.name))
 
 
-def marked_if_mx(source):
-    return pytest.param(source, marks=[needs_mx_dtypes] if re.search("e8m0|fp8-fp4|-mxfp", source) else [])
-
-
-@pytest.mark.parametrize("source", [*map(marked_if_mx, WITH_CODES), UNDECODED])
+@pytest.mark.parametrize("source", [*WITH_CODES, UNDECODED])
 def test_a_cast_leaves_codes_and_scales_alone(source, tmp_path):
+    skip_unless_torch_reads(source)
     target, stored = tmp_path / "out", weights_in(FIXTURES / source)
     plain = {t.name for t in load_checkpoint(FIXTURES / source).tensors if source != UNDECODED and not t.quantization}
     assert tfdebug.export(FIXTURES / source, target, dtype="float16").written

@@ -28,7 +28,7 @@ def save(folder, *, steps=10, spoilt=None):
         for name, (content, tensor) in parts.items():
             if name == spoilt:
                 tensor[0, 0] = torch.nan
-            dcp.save(content, checkpoint_id=folder / name, no_dist=True)
+            dcp.save(content, checkpoint_id=folder / name)
     torch.save({"last_epoch": steps}, folder / "scheduler.bin")
     return folder
 

@@ -56,7 +56,7 @@ def test_the_tree_holds_plain_values_and_the_optimizer_by_name():
 def test_a_flattened_optimizer_is_regrouped(tmp_path):
     weight = torch.randn(4, 3)
     optimizer = {"state.a.weight.exp_avg": weight, "state.a.weight.step": 2, "param_groups.a.weight.lr": 0.1}
-    dcp.save({"a.weight": weight, "optimizer": optimizer}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.save({"a.weight": weight, "optimizer": optimizer}, checkpoint_id=tmp_path)
     checkpoint = load_checkpoint(tmp_path)
     assert [tensor.name for tensor in checkpoint.tensors] == ["a.weight"]
     assert checkpoint.tree["optimizer"]["param_groups"] == [{"lr": 0.1, "params": ["a.weight"]}]
@@ -148,7 +148,7 @@ def test_a_dangerous_call_in_a_value_is_reported_and_not_made(tmp_path):
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    dcp.save({"weight": torch.randn(4, 4), "extra": MakesAFolder()}, checkpoint_id=tmp_path / "save", no_dist=True)
+    dcp.save({"weight": torch.randn(4, 4), "extra": MakesAFolder()}, checkpoint_id=tmp_path / "save")
     assert flaws(tmp_path / "save") == [DefectKind.UNSAFE_PICKLE]
     assert not (tmp_path / "ran").exists()
 

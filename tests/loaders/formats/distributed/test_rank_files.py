@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 from torch.distributed.tensor import Shard
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch_versions import needs_mesh_layouts
 
 import tfdebug
 from tfdebug.loaders.checkpoints.folders import was_rotated_away
@@ -62,6 +63,7 @@ def test_is_identical_with_the_copy_that_torch_gathered(save, reference):
     assert pickle.loads(pickle.dumps(tensors)) == tensors
 
 
+@needs_mesh_layouts
 @given(st.integers(1, 40), st.lists(st.tuples(st.integers(1, 4), st.integers(0, 3), st.integers(1, 3)), max_size=3))
 def test_cuts_keep_the_rows_that_torch_keeps(size, cuts):
     cuts = [dtensors._Cut(0, ranks, rank % ranks, factor) for ranks, rank, factor in cuts]
@@ -125,6 +127,7 @@ def test_a_file_that_was_copied_over_another_leaves_a_gap(tmp_path):
     assert "both.weight leave a gap" in only(tfdebug.inspect(folder), "damaged-file", "error").message
 
 
+@needs_mesh_layouts
 def test_a_rank_of_another_model_is_a_finding(tmp_path):
     run = copy_of(SAVES / "verl", tmp_path)
     name = "model.norm.weight"
@@ -134,6 +137,7 @@ def test_a_rank_of_another_model_is_a_finding(tmp_path):
     assert unread(run) == {name}
 
 
+@needs_mesh_layouts
 def test_ranks_at_different_steps_are_a_finding(tmp_path):
     folder = copy_of(SAVES / "grid", tmp_path)
     for rank in range(4):
@@ -143,6 +147,7 @@ def test_ranks_at_different_steps_are_a_finding(tmp_path):
     assert "different values for step" in only(tfdebug.inspect(folder), "damaged-file", "error").message
 
 
+@needs_mesh_layouts
 def test_copies_that_drifted_are_a_finding_and_ranks_measures_it(tmp_path):
     folder = copy_of(SAVES / "grid", tmp_path)
     assert problems(healthy := tfdebug.ranks(folder)) == []
@@ -159,6 +164,7 @@ def test_a_nan_in_a_later_copy_is_found(tmp_path):
     assert only(tfdebug.inspect(folder), "non-finite", "error").tensors == ["rank_02/norm.weight"]
 
 
+@needs_mesh_layouts
 def test_different_tensors_under_one_name_on_two_meshes_stay_apart(tmp_path):
     folder = copy_of(SAVES / "grid", tmp_path)
     edit(folder / "rank_2.pt", lambda state: state["sub.weight"]._local_tensor.normal_())

@@ -47,8 +47,9 @@ def test_a_missing_number_is_a_finding(tmp_path):
     assert "model-00002-of-00002" in only(tfdebug.inspect(folder), "missing-shard", "error").message
 
 
+@pytest.mark.skipif(not hasattr(dcp, "HuggingFaceStorageWriter"), reason="this torch has no such writer")
 def test_only_a_ranks_file_is_a_part(tmp_path):
-    dcp.save({"fc.weight": torch.randn(4, 4)}, storage_writer=dcp.HuggingFaceStorageWriter(str(tmp_path)), no_dist=True)
+    dcp.save({"fc.weight": torch.randn(4, 4)}, storage_writer=dcp.HuggingFaceStorageWriter(str(tmp_path)))
     assert not load_checkpoint(tmp_path).is_partition
     assert all(load_checkpoint(path).is_partition for path in (SAVES / "hugging-face").iterdir())
 
