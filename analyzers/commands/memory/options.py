@@ -6,7 +6,7 @@ from typing import Literal
 from tfdebug.analyzers.core.options import KEY_HELP, READING_PANEL, Selection, argument, flag
 from tfdebug.loaders.types import Weights
 
-TrainingDtype = Literal["float32", "bfloat16", "float16"]
+TrainingDtype = Literal["float32", "float16", "bfloat16"]
 OptimizerKind = Literal["adam", "adamw", "amsgrad", "sgd", "momentum", "rmsprop", "adafactor"]
 
 _ESTIMATE = "Estimate, for a checkpoint"
