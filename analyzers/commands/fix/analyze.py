@@ -135,13 +135,14 @@ def _assurance(report: FixReport) -> str:
     """Returns the sentences on whose values the target has, and on what was checked after writing."""
     summary = report.summary
     restored = {stored_name(name) for each in report.changes if each.action == "restored" for name in each.tensors}
-    text = (
-        f" {len(restored):,} of them {'has' if len(restored) == 1 else 'have'} the donor's values." if restored else ""
-    )
+    text = f" {counted(len(restored), 'tensor has', 'tensors have')} the donor's values." if restored else ""
     if not summary.verified:
         return text
-    if summary.unchanged:
-        which = "All" if summary.unchanged == summary.tensors else f"{summary.unchanged:,}"
-        text += f" {which} {'is' if which == '1' else 'are'} identical to the source's."
+    if summary.unchanged == summary.tensors:
+        text += " Every tensor is identical to the source's."
+    elif summary.unchanged:
+        text += f" {counted(summary.unchanged, 'tensor is', 'tensors are')} identical to the source's."
     loads = report.policy.load and report.verdict in ("pass", "warn") and report.policy.runs(inspection.LOAD_RULE)
-    return text + (" It loads." if loads and all(each.check != inspection.LOAD_RULE for each in report.skipped) else "")
+    return text + (
+        " The copy loads." if loads and all(each.check != inspection.LOAD_RULE for each in report.skipped) else ""
+    )

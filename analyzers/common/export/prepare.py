@@ -82,7 +82,7 @@ def _note_foreign_layout(draft: Draft) -> None:
         foreign = (each for each in draft.tensors.values() if len(each.shape) > 2)  # stacked experts, convolutions
         if tensor := next(foreign, None):
             draft.note(
-                "rewritten",
+                "kept",
                 f"Tensors such as {tensor.name} keep the names and axes that {draft.source.metadata['format']} gave "
                 "them, which transformers may not load.",
             )

@@ -6,7 +6,9 @@ from msgspec import Struct, field
 
 from tfdebug.analyzers.core.report import Report, Summary
 
-Action = Literal["renamed", "restored", "renumbered", "config", "rewritten", "cast", "dequantized", "tied", "left out"]
+Action = Literal[
+    "renamed", "restored", "renumbered", "config", "rewritten", "cast", "dequantized", "tied", "left out", "kept"
+]
 
 
 class Change(Struct, kw_only=True):

@@ -131,10 +131,10 @@ def _outcome(report: WriteReport, draft: Draft, *, is_refused: bool, is_lossy: b
     """Returns the headline: what was or would be written, or why not."""
     summary = report.summary
     if is_refused:
-        cause = f"it has {count_findings(report)}" if _has_errors(report) else "some of it cannot be read"
+        cause = f"of {count_findings(report)}" if _has_errors(report) else "some of the source cannot be read"
         can_force = draft.tensors and all(finding.rule != cast_overflow.name for finding in report.findings)
         escape = " --allow-errors writes the rest anyway." if can_force else ""
-        return f"Nothing {'would be' if report.dry_run else 'was'} written, since {cause}.{escape}"
+        return f"Nothing {'would be' if report.dry_run else 'was'} written because {cause}.{escape}"
     sentence = f"{'Wrote' if report.written else 'Would write'} {counted(summary.tensors, 'tensor')} to {report.target}"
     if report.verdict in ("fail", "warn"):
         sentence += f", with {count_findings(report)} left"

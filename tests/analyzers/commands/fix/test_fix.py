@@ -14,7 +14,7 @@ from written import assert_loads_as, assert_same_bits, config_in, edit_json, sna
 import tfdebug
 from tfdebug.analyzers.common.export import target
 
-from support import cli, only, problems
+from support import ROOT, cli, only, problems
 
 MODEL, DONOR, OUT = Path("my model"), Path("donor"), Path("out")
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -376,7 +376,7 @@ def test_an_ignored_or_waived_finding_is_not_fixed():
 def test_the_library_is_asked_before_the_target_appears():
     tensors = tiny_llama(MODEL)
     store(MODEL, {f"module.{name}": tensor for name, tensor in tensors.items()})
-    assert tfdebug.fix(MODEL, "good", load=True).summary.headline.endswith("It loads.")
+    assert tfdebug.fix(MODEL, "good", load=True).summary.headline.endswith("The copy loads.")
     edit_json(MODEL, hidden_act="unheard_of")
     assert ".tfdebug" not in repr(refused("will-not-load", load=True))
 
@@ -393,3 +393,17 @@ def test_a_disk_that_gives_back_other_bytes_is_an_error(monkeypatch):
     with pytest.raises(tfdebug.TfdebugError, match="read back differs"):
         tfdebug.fix(MODEL, OUT)
     assert os.listdir() == [MODEL.name]
+
+
+def test_the_readmes_repair_is_what_the_program_prints():
+    def words(text):
+        return " ".join(re.sub("[0-9]+", "N", text).split())
+
+    tensors = tiny_llama(Path("model"), tie_word_embeddings=True)
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    store(Path("model"), {f"_orig_mod.{name}": tensor for name, tensor in tensors.items()})
+    calls = re.findall(r"(?m)^\$ tfdebug (.* model .*)\n([^$]*)", (ROOT / "README.md").read_text())
+    assert len(calls) == 2
+    for command, shown in calls:
+        printed = words(cli(*shlex.split(command)).out)
+        assert [part for part in shown.split("...") if words(part) not in printed] == []
