@@ -1,4 +1,13 @@
-"""Writes the table of architectures from the installed transformers. It downloads nothing."""
+"""Writes the table of architectures from the installed transformers. It downloads nothing.
+
+The table covers the classes for text, multimodal generation, speech recognition and image classification, with their
+base models. Each class is built on the meta device, and `tracing` finds the config keys that give each axis. `probing`
+then changes one key at a time, to the values that the code compares it with or that its documentation names. `summary`
+keeps what held every time: the tensors that are always there, those that come together, those that one switch decides,
+and the formulas for their shapes.
+
+A class is left out if it cannot be built from its default config, needs another package, or takes too long to probe.
+"""
 
 import gc
 import hashlib

@@ -1,4 +1,9 @@
-"""Finds the architecture that a config declares, and the sizes that it gives."""
+"""Finds the architecture that a config declares, and the sizes that it gives.
+
+The architecture counts as unknown if its class is not in the table, if the config makes a choice that the table's
+script did not try, such as another type of tower, or if the model brings its own code. The rules then fall back to what
+any transformer needs.
+"""
 
 from msgspec import Struct
 
@@ -33,13 +38,13 @@ def declared_architecture(component: Component) -> Declared | str:
         architecture = gguf_architecture(config)
         return Declared(name, architecture, Sizes(values, architecture.fallbacks))
     if "auto_map" in component.config:
-        return f"{name} comes with code of its own"
+        return f"{name} uses custom code from its repository"
     found = architecture_named(name)
     if found is None or model_type is None:
-        return f"the tensors of {name} are not known; `inspect --load` asks its library"
+        return f"tfdebug does not know the tensors of {name}; `inspect --load` asks its library"
     for key, tried in found.requires.items():
         if values.get(key) not in (None, *tried):
-            return f"the tensors of {name} are not known for its {key}; `inspect --load` asks its library"
+            return f"tfdebug does not know the tensors of {name} with this {key}; `inspect --load` asks its library"
     for key in list(values):  # a size that some blocks override is no size of the stack
         section, is_override, override = key.partition("per_layer_config.")
         if is_override:

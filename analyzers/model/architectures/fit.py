@@ -1,4 +1,4 @@
-"""Holds a model's names and shapes against the architecture that its config declares."""
+"""Checks a model's names and shapes against the architecture that its config declares."""
 
 import re
 from collections import Counter, defaultdict
@@ -156,10 +156,10 @@ class Fit:
         tensor = wrong.placed.tensor
         if len(wrong.shapes[0]) != len(tensor.shape):
             axes = counted(len(wrong.shapes[0]), "axis", "axes")
-            return f"{tensor.name} has shape {list(tensor.shape)}, and needs {axes}"
+            return f"{tensor.name} has shape {list(tensor.shape)}, but needs {axes}"
         sizes = (self.sizes.of(formula) for formula in wrong.shapes[0])
         wanted = [stored if size is None else size for size, stored in zip(sizes, tensor.shape, strict=True)]
-        return f"{tensor.name} has shape {list(tensor.shape)}, where {wanted} belongs"
+        return f"{tensor.name} has shape {list(tensor.shape)}, but should be {wanted}"
 
     def _examine(self) -> None:
         placed = [self._place(index, self._name(index)) for index in self._tensors]
