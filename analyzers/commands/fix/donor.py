@@ -151,7 +151,7 @@ class Donor:
             raise _UnfitError(f"has a {name} that cannot be read")
         own, like = model.tensors.get(name), model.example_of(name)
         if own and own.count > 1 and own.shape != gift.shape:
-            raise _UnfitError(f"has {name} in the shape {list(gift.shape)}, where {list(own.shape)} belongs")
+            raise _UnfitError(f"has {name} in the shape {list(gift.shape)} instead of {list(own.shape)}")
         is_other_kind = like and like.dtype.kind != gift.dtype.kind and (own or name.endswith("weight"))
         if is_other_kind or gift.quantization != (like.quantization if like and model.is_packed(like) else None):
             raise _UnfitError(f"has {name} in {gift.quantization or gift.dtype.name}, unlike the model")
