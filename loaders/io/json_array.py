@@ -7,6 +7,7 @@ gives valid JSON, so a wrong cut is noticed, and that text is then read item by 
 import json
 import re
 from collections.abc import Callable, Iterator
+from itertools import chain
 from typing import Any
 
 _LAST_BOUNDARY = re.compile(r".*\}(?=\s*,\s*\{)", re.DOTALL | re.ASCII)
@@ -42,9 +43,10 @@ class JsonArrayStream:
         `decode_batch` takes a whole array, and returns None or raises `ValueError` if it cannot decode it.
         `decode_item` works as `json.JSONDecoder.raw_decode` does.
         """
-        self.pending = start
+        self.pending = ""
         """Text that is read and not decoded. After the last item, it starts with the closing bracket."""
-        self._blocks = blocks
+        # `start` is decoded before more is read, since the next read fails if a gzip is cut there.
+        self._blocks = chain([start] if start else [], blocks)
         self._decode_batch, self._decode_item = decode_batch, decode_item
         self._max_item_length = max_item_length
 

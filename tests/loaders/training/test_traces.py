@@ -69,6 +69,11 @@ def test_limits(limit, monkeypatch):
         load_trace("trace.json")
 
 
+def test_a_cut_gzip_keeps_the_events_of_its_only_block():
+    Path("trace.json.gz").write_bytes(gzip.compress(json.dumps(steps_of(10, 20, 30)).encode())[:-12])
+    assert next(events.read_events("trace.json.gz"))
+
+
 def test_memory_is_far_below_the_size_of_the_file():
     event = json.dumps(span("aten::mm", 1, 2, dims="x" * 2000))
     Path("trace.json").write_text(f"[{','.join([event] * 20_000)}]")

@@ -1,7 +1,6 @@
 import json
 
 import pytest
-import transformers
 
 from tfdebug.analyzers.model.architectures.formulas import Sizes
 from tfdebug.analyzers.model.architectures.table import TABLE_PATH, architecture_named, split_name
@@ -14,7 +13,8 @@ def test_the_table_is_what_its_script_writes(monkeypatch, model_type, name):
     monkeypatch.syspath_prepend(ROOT / "scripts" / "architectures")
     from write_table import architectures_of, classes_by_model_type
 
-    assert json.loads(TABLE_PATH.read_text())["transformers"] == transformers.__version__
+    written_with = json.loads(TABLE_PATH.read_text())["transformers"]
+    assert f"transformers=={written_with}\n" in (ROOT / "requirements-test.txt").read_text(), "run `make tables`"
     written = architectures_of(classes_by_model_type()[model_type])
     assert written == {each: architecture_named(each) for each in written}
     assert name in written
