@@ -15,7 +15,7 @@ from tfdebug.analyzers.core.command import Command
 from tfdebug.analyzers.core.options import Argument, Option, declared_options
 from tfdebug.loaders.errors import TfdebugError
 from tfdebug.loaders.tensors import torch_modules
-from tfdebug.loaders.types import LogSource, Weights, is_path, type_phrase
+from tfdebug.loaders.types import LogSource, Weights, checked_path, is_path, type_phrase
 
 _A_MAPPING = "a mapping of names to NumPy arrays or torch tensors"
 
@@ -39,8 +39,11 @@ def _weights_to_write(model: Any) -> Mapping[str, Any]:
 
 _WEIGHTS = _TensorInput(f"a path, a torch.nn.Module, or {_A_MAPPING}", torch_modules.module_weights)
 _GRADIENTS = _WEIGHTS._replace(from_module=torch_modules.module_gradients)
+_ADAPTER = _WEIGHTS._replace(from_module=torch_modules.adapter_weights)
 _OUTPUTS = _TensorInput(f"the path of a recording or a dump, or {_A_MAPPING}")
 _TENSOR_INPUTS = {
+    ("compare", "adapter"): _ADAPTER,
+    ("spectrum", "source"): _ADAPTER,
     ("gradients", "dumps"): _GRADIENTS,
     ("gradients", "weights"): _WEIGHTS._replace(from_module=torch_modules.trained_parameters),
     ("optimizer", "source"): _TensorInput("a path, a torch optimizer, or its state_dict()"),
@@ -64,7 +67,7 @@ _SCALARS: dict[type, tuple[Any, str]] = {
 
 def checked_arguments(command: Command, arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the arguments as the command's options take them. One of the wrong type is a `TfdebugError`."""
-    values = _with_live_pairs(command.name, dict(arguments))
+    values = _with_linked_arguments(command.name, dict(arguments))
     options = {option.name: option for each in command.option_classes for option in declared_options(each)}
     for name, option in options.items():
         if name not in values or (values[name] is None and option.default is not MISSING):
@@ -76,8 +79,14 @@ def checked_arguments(command: Command, arguments: Mapping[str, Any]) -> dict[st
     return values
 
 
-def _with_live_pairs(command: str, values: dict[str, Any]) -> dict[str, Any]:
-    """Handles the live objects that bear on a second argument."""
+def _with_linked_arguments(command: str, values: dict[str, Any]) -> dict[str, Any]:
+    """Handles the arguments that bear on a second one."""
+    if command == "run" and isinstance(paths := values["path"], list | tuple):
+        if not paths:
+            raise TfdebugError("no folder was given")
+        return values | {"path": paths[0], "more": (*paths[1:], *values["more"])}
+    if command == "inspect" and values["base"] is not None and torch_modules.is_module(values["source"]):
+        return values | {"source": torch_modules.adapter_weights(values["source"])}
     if command == "optimizer" and torch_modules.is_optimizer(values["source"]):
         model = values["weights"] if torch_modules.is_module(values["weights"]) else None
         return values | {"source": torch_modules.optimizer_state(values["source"], model)}
@@ -95,6 +104,8 @@ def _items_of(option: Option, value: Any) -> list[Any]:
 
 def _checked(command: str, option: Option, value: Any) -> Any:
     kind = get_args(option.type)[0] if option.is_sequence else option.type
+    if is_path(value) and (_names_a_path(option) or kind in (Weights, Weights | None, LogSource, LogSource | None)):
+        checked_path(value, _name_of(command, option))
     if kind in (LogSource, LogSource | None):
         return value  # its loader checks each row as it reads it
     if kind in (Weights, Weights | None):
@@ -105,6 +116,8 @@ def _checked(command: str, option: Option, value: Any) -> Any:
             return value
         raise _refusal(command, option, tensors.taken, value)
     kinds = [each for each in get_args(kind) if each is not NoneType] if _is_union(kind) else [kind]
+    if int in kinds and isinstance(value, float | np.floating) and value.is_integer():  # such as 5e9
+        return int(value)
     for each in kinds:
         if _is_of(each, value):
             return each(value) if each in _SCALARS else value
@@ -131,11 +144,19 @@ def _phrase_for(option: Option, kind: Any) -> str:
         return "a mapping of names to integers"
     if get_origin(kind) is Literal:
         return f"one of {', '.join(map(repr, get_args(kind)))}"
-    noun = "a path" if isinstance(option.spec, Argument) or option.spec.is_path else "a string"
+    noun = "a path" if _names_a_path(option) else "a string"
     return f"{noun} or a list of them" if option.is_sequence else noun
 
 
-def _refusal(command: str, option: Option, taken: str, value: Any) -> TfdebugError:
+def _names_a_path(option: Option) -> bool:
+    return isinstance(option.spec, Argument) or option.spec.is_path
+
+
+def _name_of(command: str, option: Option) -> str:
     name = (option.spec.first_name or option.name) if isinstance(option.spec, Argument) else f"{option.name}="
+    return f"{command}(): {name}"
+
+
+def _refusal(command: str, option: Option, taken: str, value: Any) -> TfdebugError:
     hint = "; tfdebug.optimizer() checks an optimizer" if torch_modules.is_optimizer(value) else ""
-    return TfdebugError(f"{command}(): {name} must be {taken}; got {type_phrase(value)}{hint}")
+    return TfdebugError(f"{_name_of(command, option)} must be {taken}; got {type_phrase(value)}{hint}")

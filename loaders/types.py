@@ -32,12 +32,19 @@ class ModuleWeights(dict[str, Any]):
     label: str
     config: dict[str, Any]
     has_adapter: bool
+    adapter_config: dict[str, Any]
+    """The adapter_config.json of the adapter within a whole model, if it has exactly one."""
+    is_adapter: bool = False
+    """Whether these are the tensors and the config of its adapter alone."""
 
 
 LogSource = PathLike | Iterable[Any]
 """A path, a data frame, a mapping of lists, a list of losses, or a list of rows."""
 
 ROWS = "<rows>"
+
+LORA_METADATA = "lora_adapter_metadata"
+"""The key of a checkpoint's metadata that holds a PEFT config as JSON, as diffusers saves it."""
 
 
 def label_of(source: object) -> str:
@@ -57,7 +64,9 @@ def checked_path(value: Any, name: str = "path") -> str:
     """Returns an argument that must be a path, as a string."""
     if not is_path(value):
         raise TfdebugError(f"{name} must be a string or a pathlib.Path; got {type_phrase(value)}")
-    return str(os.fspath(value))
+    if "\0" in (path := str(os.fspath(value))):
+        raise TfdebugError(f"{name} contains a NUL character, which no path can")
+    return path
 
 
 def type_phrase(value: object) -> str:

@@ -162,7 +162,13 @@ def count_findings(report: Report) -> str:
     counts = [
         counted(severities.count(severity), severity) for severity in ("error", "warning") if severity in severities
     ]
-    return listed(counts) or "no errors or warnings"
+    return listed(counts) or no_problems(report.findings)
+
+
+def no_problems(findings: Iterable[Finding]) -> str:
+    """Returns the phrase for a report without errors or warnings, which must not deny those that were accepted."""
+    has_accepted = any(finding.suppressed and finding.severity != "info" for finding in findings)
+    return "no new errors or warnings" if has_accepted else "no errors or warnings"
 
 
 @rule("info")

@@ -24,11 +24,11 @@ from msgspec import Struct
 
 from tfdebug.analyzers.model.adapters import bare_module, ends_with_any
 from tfdebug.loaders.tensors.checkpoint import Component
+from tfdebug.loaders.types import LORA_METADATA
 
 _ALPHA_KEYS = ("lora_alpha", "alpha", "ss_network_alpha")
 """Where a file's metadata holds one alpha for all modules."""
 _GGUF_ALPHA = "adapter.lora.alpha"
-_DIFFUSERS_KEY = "lora_adapter_metadata"
 
 _MAX_MATCH_ATTEMPTS = 10**8
 """The ways in which a regular expression may have to be tried on a name. Python's matcher cannot be stopped."""
@@ -125,7 +125,7 @@ def _diffusers_configs(metadata: Mapping[str, str]) -> dict[str, dict[str, Any]]
     """Returns the PEFT config that diffusers stored for each part of a pipeline; for a lone model, under no name."""
     configs: dict[str, dict[str, Any]] = {}
     with suppress(KeyError, msgspec.DecodeError, RecursionError, UnicodeError):
-        for name, value in msgspec.json.decode(metadata[_DIFFUSERS_KEY], type=dict[str, Any]).items():
+        for name, value in msgspec.json.decode(metadata[LORA_METADATA], type=dict[str, Any]).items():
             part, _, key = name.rpartition(".")
             configs.setdefault(part, {})[key] = value
     return configs

@@ -10,7 +10,7 @@ With s = alpha / rank, a weight W becomes:
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -171,6 +171,13 @@ def find_updates(anatomy: Anatomy, component: Component, metadata: Mapping[str, 
             update.why_unknown = "a pattern in the adapter's config is invalid, or could take too long to match"
         updates.append(update)
     return updates
+
+
+def alpha_assumption(updates: Iterable[Update]) -> str | None:
+    """Returns what a report must say if an update was scaled although nothing states its alpha."""
+    if any(each.stacked and each.strength is None and "alpha" not in each.extras for each in updates):
+        return "the adapter does not state its alpha, so alpha was assumed to equal the rank"
+    return None
 
 
 def _fill_in(update: Update, anatomy: Anatomy, settings: AdapterSettings) -> str | None:

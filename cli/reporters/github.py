@@ -41,7 +41,7 @@ def write(reports: Iterable[Report], presentation: Presentation, stream: TextIO)
                 held_back[annotation.level].append(annotation)
         if not presentation.quiet:
             summary = f"{phrases.title(report)}: {report.verdict}: {report.summary.headline}"
-            stream.write(f"tfdebug: {_data(summary)}\n")
+            stream.write(f"tfdebug: {printable(summary)}\n")
     for rest in held_back.values():
         stream.writelines(map(_command, [_summary(rest), *rest] if len(rest) > 1 else rest))
 

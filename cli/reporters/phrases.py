@@ -30,6 +30,7 @@ _CHECK_PHRASES = {
     "other-traces": "other traces",
     "peak": "peak memory",
     "rest-of-trace": "the rest of the trace",
+    "update-scale": "the scale of the updates",
 }
 """What a note calls the skipped checks that are no rules, where the JSON's `check` would not be understood."""
 

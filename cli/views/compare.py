@@ -24,6 +24,7 @@ from tfdebug.cli.views.sections import (
     Page,
     Precise,
     Section,
+    Sentences,
     Share,
     Table,
     optional_share,
@@ -34,6 +35,8 @@ from tfdebug.cli.views.sections import (
 _MAX_MAP_ROWS = 24
 _TOP_TENSORS = 8
 _TOP_SETTINGS = 12
+_MAX_VALUE_WIDTH = 16
+"""Two values of this width leave room for a setting's name in 80 columns."""
 
 SORT_KEYS: ranking.SortKeys = {
     key: attrgetter(key) for key in ("relative_l2", "max_abs_diff", "cosine", "changed", "count")
@@ -57,7 +60,7 @@ def _sections(report: CompareReport, presentation: Presentation) -> Iterator[Sec
     asked = ranking.is_asked_for(presentation.listing)
     is_unrelated = any(finding.rule == "unrelated-models" for finding in report.findings)
     if settings := [change for change in report.settings if not change.is_note or asked or presentation.spacious]:
-        yield _settings(settings, None if presentation.spacious or asked else _TOP_SETTINGS)
+        yield from _settings(settings, None if presentation.spacious or asked else _TOP_SETTINGS)
     moved = sum(pooled.moved for pooled in summary.by_role.values())
     if moved > 1 and not is_unrelated and (presentation.spacious or not asked):
         groups = [group for group in summary.groups if group.role in LEARNED and len(group.blocks) > 1]
@@ -75,16 +78,23 @@ def _sections(report: CompareReport, presentation: Presentation) -> Iterator[Sec
         yield _tensors("Tensors that changed most", report, top)
 
 
-def _settings(changes: list[SettingChange], limit: int | None) -> Table:
+def _settings(changes: list[SettingChange], limit: int | None) -> Iterator[Section]:
+    """Yields a table of the settings that have short values, and then a sentence for each of the others."""
     rows: list[list[Cell]] = []
-    for change in sorted(changes, key=attrgetter("is_note"))[:limit]:
-        values = ["unset" if value is None else str(value).removesuffix(".0") for value in (change.a, change.b)]
-        has_values = (change.a, change.b) != (None, None)
-        rows.append([change.key, change.part, *((*values, None) if has_values else (None, None, change.message))])
-    note = f"{len(rows):,} of {len(changes):,}; --all lists every one" if len(rows) < len(changes) else ""
-    return Table(
-        "Settings that differ", prioritized_columns({"Setting": 0, "In": 1, "A": 0, "B": 0, "How": 2}), rows, note
-    )
+    sentences: list[tuple[str, str]] = []
+    shown = sorted(changes, key=attrgetter("is_note"))[:limit]
+    for change in shown:
+        a, b = ("unset" if value is None else str(value).removesuffix(".0") for value in (change.a, change.b))
+        if (change.a, change.b) == (None, None) or max(len(a), len(b)) > _MAX_VALUE_WIDTH:
+            sentences.append((change.part, change.message))
+        else:
+            rows.append([change.key, change.part, a, b])
+    if len(shown) < len(changes):
+        sentences.append((f"{len(changes) - len(shown):,} more", "--all lists every one"))
+    if rows:
+        yield Table("Settings that differ", prioritized_columns({"Setting": 0, "In": 1, "A": 0, "B": 0}), rows)
+    if sentences:
+        yield Sentences("Other settings that differ" if rows else "Settings that differ", sentences)
 
 
 def _quantization(types: list[QuantizationType]) -> Table:

@@ -29,7 +29,7 @@ def depth_maps(
         values = [[by_block.get(block) for block in blocks] for _, by_block in members]
         if len(blocks) <= _MAX_BLOCKS and any(value is not None for row in values for value in row):
             yield HeatMap(
-                f"{title}: {stack}",
+                title if stack == "*" else f"{title}: {stack}",  # the layers of an nn.Sequential have only numbers
                 row_labels=[label for label, _ in members],
                 column_labels=[str(block) for block in blocks],
                 values=values,

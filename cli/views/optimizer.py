@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from itertools import groupby
 from operator import attrgetter
 
-from tfdebug.analyzers.commands.optimizer.report import OptimizerReport, ParameterStats
+from tfdebug.analyzers.commands.optimizer.report import OptimizerReport, ParameterStats, with_state
 from tfdebug.analyzers.core.statistics import median
 from tfdebug.cli.options import Listing
 from tfdebug.cli.views import Presentation, ranking
@@ -46,7 +46,7 @@ def _groups(rows: list[ParameterStats], limit: int | None) -> Table:
     """Returns the table of each group's medians. A median is shown only if most of the group has the statistic."""
     cells: list[list[Cell]] = []
     for group, found in groupby(rows, key=attrgetter("group")):
-        members = list(found)
+        members = with_state(list(found))
         known = {key: [value for row in members if (value := getattr(row, key)) is not None] for key in _STATS}
         medians = (
             _cell(key, median(values) if 2 * len(values) > len(members) else None) for key, values in known.items()

@@ -1,5 +1,6 @@
 """NumPy arrays and torch tensors that are already in memory. torch is never imported."""
 
+import json
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,14 +17,15 @@ from tfdebug.loaders.tensors.dtypes import DTYPES, DType, unknown_dtype
 from tfdebug.loaders.tensors.nested import Tree, select_model
 from tfdebug.loaders.tensors.tensor import Box, Tensor, strides_unless_c_order
 from tfdebug.loaders.tensors.torch_modules import is_module, module_weights
-from tfdebug.loaders.types import IN_MEMORY, ModuleWeights
+from tfdebug.loaders.types import IN_MEMORY, LORA_METADATA, ModuleWeights
 
 
 def load_arrays(arrays: Mapping[str, Any]) -> Checkpoint:
     """Returns named arrays or torch tensors as a checkpoint. In nested dicts, the model is picked as in a file."""
     if isinstance(arrays, ModuleWeights):
-        component = Component(config=arrays.config, follows_config=bool(arrays.config))
-        return Checkpoint(tensors=list(_describe_with_ties(arrays)), components=[component])
+        component = Component(is_adapter=arrays.is_adapter, config=arrays.config, follows_config=bool(arrays.config))
+        metadata = {LORA_METADATA: json.dumps(arrays.adapter_config)} if arrays.adapter_config else {}
+        return Checkpoint(tensors=list(_describe_with_ties(arrays)), components=[component], metadata=metadata)
     if any(isinstance(value, Mapping) or is_module(value) for value in arrays.values()):  # as `torch.load` gives
         return structs.replace(select_model(describe_live(arrays), IN_MEMORY), components=[Component()])
     return Checkpoint(tensors=[describe(str(name), value) for name, value in arrays.items()], components=[Component()])

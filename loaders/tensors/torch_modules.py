@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from itertools import compress
 from typing import Any
 
 from tfdebug.loaders.errors import TfdebugError
@@ -42,7 +43,50 @@ def module_weights(model: Any) -> ModuleWeights:
     weights.label = f"<{type(inner).__name__}>"
     weights.has_adapter = any(_is_a(each, "BaseTunerLayer", "PeftModel") for each in model.modules())
     weights.config = {} if weights.has_adapter else _config_of(inner)
+    adapters = list(getattr(inner, "peft_config", {}).values()) if weights.has_adapter else []
+    weights.adapter_config = _as_saved(adapters[0]) if len(adapters) == 1 else {}
     return weights
+
+
+def adapter_weights(model: Any) -> ModuleWeights:
+    """Returns what `save_pretrained` would write for a PEFT model's active adapter, or all of any other module."""
+    whole, inner = module_weights(model), _unwrapped(model)
+    if not whole.has_adapter:
+        return whole
+    layers = {path: each for path, each in inner.named_modules() if _is_a(each, "BaseTunerLayer")}
+    name = _active_adapter(inner, layers.values(), whole.label)
+    # PEFT's default for this would look the base model up on the Hub.
+    adapts_table = any(path.endswith(("embed_tokens", "lm_head")) for path in layers)
+    state = sys.modules["peft"].get_peft_model_state_dict(inner, adapter_name=name, save_embedding_layers=adapts_table)
+    prefix = "" if _is_a(inner, "PeftModel") else PEFT_MODEL.prefix
+    weights = ModuleWeights(
+        (prefix + ".".join(part for part in key.split(".") if part not in _RESERVED), tensor)
+        for key, tensor in _tensors_in(state)
+    )
+    weights.label, weights.has_adapter, weights.is_adapter = whole.label, True, True
+    weights.config, weights.adapter_config = _as_saved(inner.peft_config[name]), {}
+    return weights
+
+
+def _as_saved(peft_config: Any) -> dict[str, Any]:
+    """Returns a PEFT config as adapter_config.json would hold it."""
+    text = json.dumps(peft_config.to_dict(), default=lambda v: sorted(v) if isinstance(v, set) else str(v))
+    return dict(json.loads(text))
+
+
+def _active_adapter(model: Any, layers: Collection[Any], label: str) -> str:
+    """Returns the name of the one adapter that the model's adapted layers apply."""
+    if not (configs := getattr(model, "peft_config", None)):
+        raise TfdebugError(f"{label}: has no peft_config; give the PEFT model itself, or the adapter's saved folder")
+    if not layers and not any(config.is_prompt_learning for config in configs.values()):
+        raise TfdebugError(
+            f"{label}: no longer holds its adapter, which merge_and_unload() removes; merge a copy.deepcopy() of the "
+            "model, or give the adapter's saved folder"
+        )
+    active = [name for name in configs if not layers or any(name in layer.active_adapters for layer in layers)]
+    if len(active) != 1:
+        raise TfdebugError(f"{label}: has {len(active)} active adapters; choose one with set_adapter()")
+    return str(active[0])
 
 
 def trained_parameters(model: Any) -> dict[str, Any]:
@@ -63,17 +107,31 @@ def module_gradients(model: Any) -> dict[str, Any]:
 
 
 def optimizer_state(optimizer: Any, model: Any = None) -> dict[str, Any]:
-    """Returns an optimizer's `state_dict()`, with the names that its parameters have in `model`."""
+    """Returns an optimizer's `state_dict()`, without the frozen parameters, and with the names from `model`."""
     state: dict[str, Any] = optimizer.state_dict()
-    if model is None or len(state.get("param_groups", ())) != len(optimizer.param_groups):
+    if len(state.get("param_groups", ())) != len(optimizer.param_groups):
         return state
-    rename = _renamer(model)
-    names = {id(each): rename(name) for name, each in model.named_parameters()}
+    names: dict[int, str] = {}
+    if model is not None:
+        rename = _renamer(model)
+        names = {id(each): rename(name) for name, each in model.named_parameters()}
     groups = [
-        saved | {"param_names": found} if any(found := [names.get(id(each)) for each in live["params"]]) else saved
+        _trained_part(saved, live["params"], names, state.get("state", {}))
         for saved, live in zip(state["param_groups"], optimizer.param_groups, strict=True)
     ]
     return state | {"param_groups": groups}
+
+
+def _trained_part(
+    group: dict[str, Any], parameters: list[Any], names: Mapping[int, str], slots: Mapping[Any, Any]
+) -> dict[str, Any]:
+    """Returns a saved group with names. A parameter that was frozen after it got state stays in it."""
+    if len(ids := group.get("params", ())) != len(parameters):
+        return group
+    if any(found := [names.get(id(each)) for each in parameters]):
+        group = group | {"param_names": found}
+    kept = [each.requires_grad or key in slots for key, each in zip(ids, parameters, strict=True)]
+    return group | {key: list(compress(group[key], kept)) for key in ("params", "param_names") if key in group}
 
 
 def _is_a(module: Any, *class_names: str) -> bool:

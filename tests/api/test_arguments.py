@@ -76,3 +76,32 @@ def test_a_path_that_looks_like_a_flag_is_left_alone():
     path = save(Path("models--key/--key.safetensors"), decoder(layers=1))
     with pytest.raises(tfdebug.TfdebugError, match=r"^models--key/--key.safetensors: .*variant="):
         tfdebug.inspect(path, variant="fp16")
+
+
+def test_a_whole_float_is_taken_for_an_integer():
+    assert tfdebug.export(WEIGHTS, "out", max_shard_size=5e9).written
+    assert tfdebug.energy(watts=300, gpus=8.0, hours=1).summary == tfdebug.energy(watts=300, gpus=8, hours=1).summary
+    with pytest.raises(tfdebug.TfdebugError, match="gpus= must be an integer"):
+        tfdebug.energy(watts=300, gpus=1.5, hours=1)
+
+
+def test_run_takes_a_list_of_folders():
+    for name in "abc":
+        Path(name).mkdir()
+        Path(name, "metrics.csv").write_text("step,loss\n1,2\n2,1\n")
+    assert [row.name for row in tfdebug.run(["a", Path("b")], "c").runs] == ["a", "b", "c"]
+    with pytest.raises(tfdebug.TfdebugError, match="no folder"):
+        tfdebug.run([])
+
+
+def test_a_nul_in_a_path_is_refused():
+    path = "a\0b"
+    for call in [
+        *(lambda name=name: getattr(tfdebug, name)(path) for name in ("inspect", "dynamics", "run", "lint", "ranks")),
+        *(lambda name=name: tfdebug.inspect(WEIGHTS, **{name: path}) for name in ("base", "config", "baseline")),
+        lambda: tfdebug.export(WEIGHTS, Path(path)),
+        lambda: tfdebug.load_report(path),
+        lambda: tfdebug.inspect(WEIGHTS).save(path),
+    ]:
+        with pytest.raises(tfdebug.TfdebugError, match="NUL character"):
+            call()

@@ -14,7 +14,7 @@ from tfdebug.analyzers.compute.measure.equality import same_values
 from tfdebug.analyzers.compute.tasks import Workspace
 from tfdebug.analyzers.core.casts import precision_of
 from tfdebug.analyzers.core.wording import counted
-from tfdebug.analyzers.model.adapter_updates import find_updates
+from tfdebug.analyzers.model.adapter_updates import Update, alpha_assumption, find_updates
 from tfdebug.analyzers.model.roles import Role
 from tfdebug.loaders.errors import TfdebugError
 
@@ -27,11 +27,14 @@ _NEARER = 10
 def with_merges(comparison: Comparison, adapter: ComparedModel) -> Comparison:
     """Returns the comparison with what became of each weight that the adapter changes."""
     pairs, workspace = comparison.pairs, comparison.pool.workspace
-    merges = _check_merges(comparison, adapter)
+    updates = _updates_of(adapter)
+    merges = _check_merges(comparison, adapter, updates)
     right = [merge for merge in merges if merge.outcome == "merged"]
     verified = {merge.pair.name for merge in right if merge.pair} | _tied_to(pairs, right, workspace)
     may_move = _tied_to(pairs, merges, workspace)
-    return dataclasses.replace(comparison, merges=merges, may_move=may_move, verified=frozenset(verified))
+    return dataclasses.replace(
+        comparison, merges=merges, may_move=may_move, verified=frozenset(verified), assumption=alpha_assumption(updates)
+    )
 
 
 def why_unchecked(merges: list[Merge]) -> Iterator[str]:
@@ -44,8 +47,8 @@ def why_unchecked(merges: list[Merge]) -> Iterator[str]:
         yield f"the merge is not checked in {counted(len(own), 'tensor')}, such as {own[0]}: {why}"
 
 
-def _check_merges(comparison: Comparison, adapter: ComparedModel) -> list[Merge]:
-    anatomy, pool = adapter.anatomy, comparison.pool
+def _updates_of(adapter: ComparedModel) -> list[Update]:
+    anatomy = adapter.anatomy
     if defect := next((each for each in adapter.checkpoint.defects if each.kind.may_lose_tensors), None):
         raise TfdebugError(f"{adapter.label}: {defect.detail}")
     component = anatomy.components[0]
@@ -53,6 +56,11 @@ def _check_merges(comparison: Comparison, adapter: ComparedModel) -> list[Merge]
     is_other_method = component.config.get("peft_type") not in (None, "LORA")
     if not (updates or is_other_method or any(_LYCORIS.search(tensor.name) for tensor in anatomy.tensors)):
         raise TfdebugError(f"{adapter.label}: holds no LoRA factors")
+    return updates
+
+
+def _check_merges(comparison: Comparison, adapter: ComparedModel, updates: list[Update]) -> list[Merge]:
+    pool = comparison.pool
     plan = MergePlan(adapter, comparison)
     plan.add(updates)
     expectations = [each for each in plan.expectations.values() if each.pair.relation != "unread"]

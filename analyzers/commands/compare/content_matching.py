@@ -8,7 +8,7 @@ import re
 import struct
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from itertools import islice
 
 import numpy as np
 from msgspec import structs
@@ -165,7 +165,10 @@ def _sample(tensor: Tensor, reader: Reader) -> NDArray[np.float64]:
 
 
 def tied_pairs(sides: tuple[ComparedModel, ComparedModel], matching: Matching, pool: Pool) -> Iterator[Pair]:
-    """Yields the pairs of tied weights: a tensor that equals a paired one of its own model shares its counterpart."""
+    """Yields the pairs of tied weights: a tensor that is tied to a paired one of its own model shares its counterpart.
+
+    Shared storage always proves a tie. Equal values do only if there are enough of them, and they are not all zero.
+    """
     a_to_b = {a: b for a, (b, _) in matching.pairs.items()}
     b_to_a = {b: a for a, (b, _) in matching.pairs.items()}
     partners = a_to_b, b_to_a
@@ -181,12 +184,16 @@ def tied_pairs(sides: tuple[ComparedModel, ComparedModel], matching: Matching, p
                 paired[None if numbers[index] else tensors[index].shape].append(index)
         for index in list(matching.free[own]):
             tensor = tensors[index]
-            if tensor.unreadable or tensor.count < _MIN_VALUES_TO_GUESS:
+            if tensor.unreadable or not tensor.count:
                 continue
-            alike = () if numbers[index] else paired.get(tensor.shape, ())
-            candidates = islice(chain(paired.get(tensor.boxes, ()), alike), _MAX_TIE_CANDIDATES)
+            candidates = islice(paired.get(tensor.boxes, ()), _MAX_TIE_CANDIDATES)
             twin = next((i for i in candidates if same_values(tensor, tensors[i], pool.workspace)), None)
-            if twin is not None and _sample(tensor, pool.workspace.reader).any():
+            if twin is None and not numbers[index] and tensor.count >= _MIN_VALUES_TO_GUESS:
+                candidates = islice(paired.get(tensor.shape, ()), _MAX_TIE_CANDIDATES)
+                twin = next((i for i in candidates if same_values(tensor, tensors[i], pool.workspace)), None)
+                if twin is not None and not _sample(tensor, pool.workspace.reader).any():
+                    continue
+            if twin is not None:
                 other = matching.tensors[1 - own][partners[own][twin]]
                 ends = (tensor, other) if own == 0 else (structs.replace(other, name=tensor.name), tensor)
                 pair = pair_of(side, index, *ends, "tie")

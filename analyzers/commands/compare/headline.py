@@ -48,24 +48,29 @@ def headline(comparison: Comparison, summary: CompareSummary) -> str:
     compared = len(comparison.having(*SAME_VALUES, *NEW_LAYOUT, *MOVED))
     counts = Counter[str](pair.relation for pair in comparison.pairs if not pair.is_left_out)
     counts.update(pair.undone for pair in comparison.pairs if pair.undone)
+    unpaired = []
+    if compared:
+        opening = _describe_merge(comparison) or _describe_change(comparison, summary, compared) or ""
+        if not opening:
+            unpaired = [
+                f"{counted(counts.pop(relation), 'is', 'are')} {_COUNTED_RELATIONS[relation]}"
+                for relation in ("removed", "added")
+                if relation in counts
+            ]
+            opening = _describe_sameness(comparison, compared, unpaired)
+    elif "unread" in counts:
+        opening = "No tensor could be compared"
+    else:
+        opening = "No tensor has a counterpart of the same size"
     relation_counts = [
         f"{counts[relation]:,} {words}" for relation, words in _COUNTED_RELATIONS.items() if relation in counts
     ]
     if rearranged := sum(pair.is_rearranged and pair.relation not in NEW_LAYOUT for pair in comparison.pairs):
         relation_counts.insert(0, f"{rearranged:,} rearranged")
-    if compared:
-        opening = (
-            _describe_merge(comparison)
-            or _describe_change(comparison, summary, compared)
-            or _describe_sameness(comparison, compared)
-        )
-    elif "unread" in counts:
-        opening = "No tensor could be compared"
-    else:
-        opening = "No tensor has a counterpart of the same size"
     if beside := _describe_auxiliary(comparison):
         opening = opening.replace("Same weights", "Same model").replace("the same weights", "the same model")
-    clauses = listed(relation_counts, most=8), _describe_conversion(comparison), beside, _describe_settings(comparison)
+    settings = _describe_settings(comparison, weights_differ=bool(unpaired or comparison.having(*MOVED)))
+    clauses = comparison.assumption, listed(relation_counts, most=8), _describe_conversion(comparison), beside, settings
     return "; ".join(filter(None, (opening, *clauses))) + "."
 
 
@@ -85,13 +90,13 @@ def _describe_conversion(comparison: Comparison) -> str | None:
     return "; ".join(map(str, filter(None, clauses)))
 
 
-def _describe_settings(comparison: Comparison) -> str | None:
+def _describe_settings(comparison: Comparison, *, weights_differ: bool) -> str | None:
     """Names what differs beside the weights, if anything does."""
     parts = list(dict.fromkeys(change.part for change in comparison.settings.changes if not change.is_note))
     if not parts:
         return None
     subject = f"the {listed(parts, most=len(parts))} {'differs' if len(parts) == 1 else 'differ'}"
-    return f"{subject} too" if comparison.having(*MOVED) else f"but {subject}"
+    return f"{subject} too" if weights_differ else f"but {subject}"
 
 
 def _describe_auxiliary(comparison: Comparison) -> str | None:
@@ -215,18 +220,21 @@ def _describe_unmoved_blocks(summary: CompareSummary) -> str:
     phrases = []
     for stack, blocks in stacks.items():
         if blocks:
-            of_stack = f" of {stack.rstrip('./_')}" if len(stacks) > 1 else ""
+            of_stack = f" of {stack.rstrip('./_')}" if stack and len(stacks) > 1 else ""
             phrases.append(numbered("block", sorted(blocks)) + of_stack)
     return f"; {listed(phrases)} did not change" if phrases else ""
 
 
-def _describe_sameness(comparison: Comparison, compared: int) -> str:
-    """Describes two models in which no compared value moved."""
+def _describe_sameness(comparison: Comparison, compared: int, unpaired: list[str]) -> str:
+    """Describes two models in which no compared value moved. `unpaired` counts the tensors that only one has."""
     pairs, records = comparison.pairs, comparison.differences.records
     same = [pairs[index] for index in comparison.having(*SAME_VALUES)]
     kept = same + [pairs[index] for index in comparison.having(*NEW_LAYOUT)]
     renamed = sum(pair.matched_by != "name" for pair in kept)
     opening = "Same weights" if same else "Same values in another layout"
+    if unpaired:
+        opening = f"The shared tensors have the same values{'' if same else ' in another layout'}"
+    unqualified = opening
     if 2 * renamed > compared:
         opening += " under other names"
     if comparison.having("unread") or comparison.a.may_hide_tensors or comparison.b.may_hide_tensors:
@@ -238,6 +246,8 @@ def _describe_sameness(comparison: Comparison, compared: int) -> str:
         opening += f", {how}"
         if 2 * count < compared:
             opening += f" in {count:,} of {compared:,} tensors"
+    elif unpaired and opening == unqualified and len(same) == sum(bool(pair.a and pair.b) for pair in pairs):
+        opening = f"The {counted(len(same), 'shared tensor is', 'shared tensors are')} identical"
     elif same:
         floats = sum(pair.tensor.dtype.kind == "float" for pair in same)
         kinds = counted(len(same), "tensor")
@@ -246,7 +256,7 @@ def _describe_sameness(comparison: Comparison, compared: int) -> str:
         opening += f": {kinds} {'is' if len(same) == 1 else 'are'} identical"
     if 2 * renamed <= compared and (by_content := sum(pair.matched_by == "content" for pair in kept)):
         opening += f", {by_content:,} of them under other names"
-    return opening
+    return f"{opening}, but {listed(unpaired)}" if unpaired else opening
 
 
 def _describe_cast(pair: Pair) -> str | None:

@@ -284,6 +284,8 @@ class Comparison:
     pool: Pool
     merges: list[Merge] | None = None
     """With `--adapter`: what became of each module that it changes."""
+    assumption: str | None = None
+    """With `--adapter`: what had to be assumed to compute its update."""
     may_move: frozenset[str] = frozenset()
     """The names in A of the weights that the adapter moves through a tie."""
     verified: frozenset[str] = frozenset()

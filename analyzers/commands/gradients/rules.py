@@ -11,7 +11,7 @@ from tfdebug.analyzers.commands.gradients.series import GradientSeries, Snapshot
 from tfdebug.analyzers.common.rules.files import FILE_RULES
 from tfdebug.analyzers.core.rule import Hit, RunTraits, Stage, rule
 from tfdebug.analyzers.core.statistics import median_low
-from tfdebug.analyzers.core.wording import counted, listed, number, position, ranges
+from tfdebug.analyzers.core.wording import counted, listed, number, numbered, position
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, LEARNED, MATRICES, Role
 
 _STEADY_SLOPE = 0.6
@@ -254,9 +254,10 @@ def no_gradient(series: GradientSeries) -> Iterator[Hit]:
     if faulty or series.without_gradient:
         flowing = [place for place, each in enumerate(series.snapshots[:-1]) if np.any(each.norms[faulty] > 0)]
         began = series.snapshots[max(flowing, default=-1) + 1]
-        stacks = {stack: ranges([block for own, block in stopped if own == stack]) for stack, _ in stopped}
+        stacks = {stack: numbered("block", [block for own, block in stopped if own == stack]) for stack, _ in stopped}
         names = [*series.names(faulty), *series.without_gradient]
-        where = listed([f"blocks {blocks} of {stack}" for stack, blocks in stacks.items()]) or listed(names, most=2)
+        places = [blocks if stack == "*" else f"{blocks} of {stack}" for stack, blocks in stacks.items()]
+        where = listed(places) or listed(names, most=2)
         yield Hit(
             message=f"No gradient reaches {where}{began.when.replace(' at ', ' from ')}.",
             advice="Unless these weights are frozen on purpose, look for detach() or no_grad just after them in the "

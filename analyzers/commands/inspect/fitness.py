@@ -1,6 +1,6 @@
 """Runs the checks that look beyond the checkpoint: whether a library loads it, and whether an adapter fits its base."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -59,8 +59,9 @@ def check_fitness(checkpoint: Checkpoint, options: InspectOptions, policy: Polic
         from tfdebug.analyzers.commands.inspect.load_attempts import attempt_loading
 
         fitness.attempts = attempt_loading(checkpoint, base, options)
+        option = "load=" if isinstance(options.source, Mapping) else "--load"
         fitness.unchecked += [
-            f"--load did not check {each.component.prefix or 'the model'}: {each.outcome.not_checked}"
+            f"{option} did not check {each.component.prefix or 'the model'}: {each.outcome.not_checked}"
             for each in fitness.attempts
             if each.is_required and each.outcome.not_checked
         ]

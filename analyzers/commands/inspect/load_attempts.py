@@ -1,5 +1,7 @@
 """Chooses the tensors that `--load` offers to each model's library, and collects the answers."""
 
+from collections.abc import Mapping
+
 from msgspec import Struct
 
 from tfdebug.analyzers.commands.inspect.options import InspectOptions
@@ -42,6 +44,9 @@ def attempt_loading(checkpoint: Checkpoint, base: Checkpoint | None, options: In
     if not options.load and not is_named_for_a_library(checkpoint):  # a policy covers a team's GGUF and .pt files too
         reason = "this is not a transformers, diffusers or PEFT checkpoint"
         return [LoadAttempt(Component(), Outcome(not_checked=reason), is_required=False)]
+    if isinstance(options.source, Mapping):
+        reason = "it needs a saved folder; call save_pretrained(), and inspect the folder that it writes"
+        return [LoadAttempt(Component(), Outcome(not_checked=reason))]
     require_libraries()
     if why := _why_not_whole(checkpoint):
         return [LoadAttempt(Component(), Outcome(not_checked=why))]

@@ -1,6 +1,7 @@
 """Reads, measures and judges an optimizer's state."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from msgspec import structs
@@ -9,7 +10,7 @@ from tfdebug.analyzers.commands.optimizer.algorithms import algorithm_of, assump
 from tfdebug.analyzers.commands.optimizer.estimates import estimate_for, run_estimates
 from tfdebug.analyzers.commands.optimizer.formulas import is_measurable, recipe_for
 from tfdebug.analyzers.commands.optimizer.options import OptimizerOptions
-from tfdebug.analyzers.commands.optimizer.report import OptimizerReport, OptimizerSummary, ParameterStats
+from tfdebug.analyzers.commands.optimizer.report import OptimizerReport, OptimizerSummary, ParameterStats, with_state
 from tfdebug.analyzers.commands.optimizer.rules import RULES, Optimizer, Parameter
 from tfdebug.analyzers.commands.optimizer.updates import measure_recipes
 from tfdebug.analyzers.commands.optimizer.weights import find_weights
@@ -23,7 +24,8 @@ from tfdebug.analyzers.core.statistics import median
 from tfdebug.analyzers.core.wording import counted, listed, number
 from tfdebug.loaders.checkpoints.optimizers import load_optimizer
 from tfdebug.loaders.checkpoints.optimizers.state import ParameterState, StoredOptimizer
-from tfdebug.loaders.tensors.tensor import Shape
+from tfdebug.loaders.tensors.dtypes import Record
+from tfdebug.loaders.tensors.tensor import Shape, Tensor
 
 _FULL_SIZE_SLOTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "variance", "slot")
 _DISPLAY_NAMES = {
@@ -47,6 +49,8 @@ def analyze(options: OptimizerOptions, gate: Gate, pool: Pool) -> OptimizerRepor
     loose = [] if options.is_filtered else measure_beside_model(inputs, saved.loose_tensors, pool)
     optimizer = Optimizer(saved, [parameters[index] for index in selected], pool, loose)
     _measure(inputs, optimizer)
+    if options.checks_weights:
+        optimizer = replace(optimizer, broken_weights=_broken_weights(inputs, optimizer, options))
 
     rows = [each.stats for each in optimizer.parameters]
     unread = [slot for each in optimizer.parameters for slot in each.state.slots.values() if slot.unreadable]
@@ -65,7 +69,7 @@ def analyze(options: OptimizerOptions, gate: Gate, pool: Pool) -> OptimizerRepor
     report.skipped += _gaps(optimizer.parameters)
     inputs.mark_tensors_unread(unread)
     inputs.finish(report, RULES, optimizer)
-    report.summary.headline = _headline(report)
+    report.summary.headline = _headline(report, len(optimizer.broken_weights))
     return report
 
 
@@ -135,6 +139,24 @@ def _measure(inputs: Inputs, optimizer: Optimizer) -> None:
     _estimate_updates(inputs, parameters, optimizer.pool)
 
 
+def _broken_weights(inputs: Inputs, optimizer: Optimizer, options: OptimizerOptions) -> list[tuple[Tensor, Record]]:
+    """Returns the weights that hold NaN or Inf. One that has an update ratio is finite, and is not read again.
+
+    A tensor that is no known parameter's weight may be a mask, so only a NaN counts in it.
+    """
+    matched = {(each.weight.path, each.weight.name) for each in optimizer.parameters if each.weight}
+    suspects = [each.weight for each in optimizer.parameters if each.weight and each.stats.update_ratio is None]
+    if not options.is_filtered:
+        models = (model.checkpoint for model in optimizer.saved.models if not model.is_part)
+        suspects += (t for model in models for t in model.tensors if (t.path, t.name) not in matched)
+    readable = [tensor for tensor in suspects if tensor.dtype.kind == "float" and not tensor.unreadable]
+    return [
+        (tensor, stats)
+        for tensor, stats in measure_beside_model(inputs, readable, optimizer.pool)
+        if stats["nan"] or (stats["inf"] and (tensor.path, tensor.name) in matched)
+    ]
+
+
 def _estimate_updates(inputs: Inputs, parameters: list[Parameter], pool: Pool) -> None:
     """Fills in the updates of Muon and Adafactor, where their slots were found to be sound."""
     sound = [
@@ -202,14 +224,19 @@ def _mark_unreadable(inputs: Inputs, suspects: list[Parameter], pool: Pool) -> N
             each.weight = weight
 
 
-def _headline(report: OptimizerReport) -> str:
+def _headline(report: OptimizerReport, broken_weights: int) -> str:
     summary = report.summary
     algorithms = (
         listed([_DISPLAY_NAMES.get(each, "an unknown optimizer") for each in summary.algorithms]) or "the optimizer"
     )
     step = "" if summary.step is None else f" at step {summary.step:,}"
     ratio = summary.median_update_ratio
-    is_typical = 2 * sum(row.update_ratio is not None for row in report.parameters) > len(report.parameters)
+    trained = with_state(report.parameters)
+    is_typical = 2 * sum(row.update_ratio is not None for row in trained) > len(trained)
     size = f" The median update-to-weight ratio is {number(ratio)}." if ratio and is_typical else ""
-    parameters = counted(len(report.parameters), "parameter")
+    if broken_weights:
+        size = f" {counted(broken_weights, 'weight holds', 'weights hold')} NaN or Inf."
+    parameters = counted(len(trained), "parameter")
+    if idle := len(report.parameters) - len(trained):
+        parameters += f" ({counted(idle, 'more has', 'more have')} no state)"
     return f"{count_findings(report).capitalize()} in the state of {algorithms}{step}, for {parameters}.{size}"

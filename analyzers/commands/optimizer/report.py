@@ -41,6 +41,11 @@ class ParameterStats(Struct, gc=False):
         return self.name or f"param[{self.id}]"
 
 
+def with_state(rows: list[ParameterStats]) -> list[ParameterStats]:
+    """Returns the parameters that have state, which frozen ones lack; or all of them if none has."""
+    return [row for row in rows if row.algorithm] or rows
+
+
 class OptimizerSummary(Summary, kw_only=True):
     algorithms: list[Algorithm] = field(default_factory=list)
     step: int | None = None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from tfdebug.analyzers.commands.optimizer.formulas import Recipe
 from tfdebug.analyzers.commands.optimizer.report import ParameterStats
@@ -32,7 +32,11 @@ _SQUARES = (
     "exp_avg_sq_col",
 )
 """The slots that hold squares, and so cannot be negative."""
-_RESTORE = "Resume from an earlier checkpoint, or from these weights with a fresh optimizer and a short warm-up."
+_RESTORE = (
+    "Resume from an earlier checkpoint. If the weights are finite, you can instead keep them, with a fresh optimizer "
+    "and a short warm-up."
+)
+_ROLL_BACK = "Resume from an earlier checkpoint. The weights hold NaN or Inf, so a fresh optimizer would not help."
 _MODEL_CHANGED = "The model or its set of trainable parameters changed. Restore it, or start a fresh optimizer."
 
 _ANNEALED = 0.05
@@ -81,6 +85,13 @@ class Optimizer:
     pool: Pool
     loose_state: Sequence[tuple[Tensor, Record]] = ()
     """The tensors of the state that are no parameter's slot, each with its statistics."""
+    broken_weights: Sequence[tuple[Tensor, Record]] = ()
+    """The weights that hold NaN or Inf, each with its statistics."""
+
+    @property
+    def remedy(self) -> str:
+        """The advice for state that cannot be used."""
+        return _ROLL_BACK if self.broken_weights else _RESTORE
 
     @property
     def checkpoints(self) -> list[Checkpoint]:
@@ -94,18 +105,22 @@ class Optimizer:
 def needs_weights(optimizer: Optimizer) -> str | None:
     """Returns the reason to skip a rule that needs the model's weights, or None."""
     if not optimizer.saved.models:
+        if any(slot.path == IN_MEMORY for each in optimizer.parameters for slot in each.state.slots.values()):
+            return "no weights were given; pass weights=model"
         return "no weights are saved next to the state; pass them to `optimizer --weights`"
     return None if any(each.weight for each in optimizer.parameters) else "no parameter could be matched to its weight"
 
 
 @rule("error")
 def non_finite(optimizer: Optimizer) -> Iterator[Hit]:
-    """The optimizer's state holds NaN or Inf.
+    """The optimizer's state, or a weight of its model, holds NaN or Inf.
 
     A moment never recovers, so a resumed run breaks at its first step even if the weights are still finite.
 
-    Remedy: resume from an earlier checkpoint, or with a fresh optimizer.
+    Remedy: resume from an earlier checkpoint. If the weights are finite, a fresh optimizer also works.
     """
+    for tensor, stats in optimizer.broken_weights:
+        yield structs.replace(non_finite_hit(tensor, stats, _ROLL_BACK), plural="weights hold NaN or Inf")
     for each in optimizer.parameters:
         found = [
             (key, stats["nan"] + stats["inf"], stats["first_non_finite"], each.state.slots[key].shape)
@@ -118,11 +133,11 @@ def non_finite(optimizer: Optimizer) -> Iterator[Hit]:
             if count:
                 predicate = f"has {count:,} NaN or Inf in its {key}, the first at {position(first, shape)}"
                 plural = "parameters have state that is not finite"
-                yield each.hit(predicate, _RESTORE, plural, evidence={"count": int(count)})
+                yield each.hit(predicate, optimizer.remedy, plural, evidence={"count": int(count)})
                 break
     for tensor, stats in optimizer.loose_state:
         if has_unexplained_non_finite(tensor, stats):
-            yield non_finite_hit(tensor, stats, _RESTORE)
+            yield non_finite_hit(tensor, stats, optimizer.remedy)
 
 
 @rule(
@@ -141,7 +156,7 @@ def invalid_optimizer_state(optimizer: Optimizer) -> Iterator[Hit]:
     """
     for each in optimizer.parameters:
         if problem := _impossibility(each):
-            yield each.hit(problem, _RESTORE, "parameters have impossible state")
+            yield each.hit(problem, optimizer.remedy, "parameters have impossible state")
     if orphans := optimizer.saved.orphans:
         yield Hit(message=f"State is stored for ids that no group lists: {listed(orphans)}.", advice=_MODEL_CHANGED)
     for each, problem in _misfits(optimizer):

@@ -235,7 +235,9 @@ def _add_optimizers(
         return []
     # A DeepSpeed folder brings its own master weights, which the copy beside it only rounds.
     is_apart = any(names_optimizer_state(os.path.basename(each)) for each in states)
-    options = OptimizerOptions(source=source or weights, variant=variant, weights=weights if is_apart else None)
+    options = OptimizerOptions(
+        source=source or weights, variant=variant, weights=weights if is_apart else None, checks_weights=False
+    )
     try:
         report = optimizer.analyze(options, gate, pool)
     except NoStateError:

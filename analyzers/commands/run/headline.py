@@ -7,10 +7,10 @@ from tfdebug.analyzers.commands.run.ending.wording import opening
 from tfdebug.analyzers.commands.run.merge_findings import occurrences
 from tfdebug.analyzers.commands.run.report import RunReport
 from tfdebug.analyzers.commands.run.resumability import Resumability
-from tfdebug.analyzers.commands.run.rule_traits import NON_FINITE, OVERFITTING, traits_of
+from tfdebug.analyzers.commands.run.rule_traits import NO_GRADIENT, NON_FINITE, OVERFITTING, traits_of
 from tfdebug.analyzers.commands.run.rules.failures import describe_stored_non_finite
 from tfdebug.analyzers.commands.run.timeline import Timeline
-from tfdebug.analyzers.core.gate import count_findings
+from tfdebug.analyzers.core.gate import count_findings, no_problems
 from tfdebug.analyzers.core.report import Finding
 from tfdebug.analyzers.core.rule import Stage
 from tfdebug.analyzers.core.wording import counted, listed
@@ -28,7 +28,8 @@ def _what_broke(report: RunReport, timeline: Timeline, resumability: Resumabilit
     if serious and not (problems or timeline.entries or timeline.curves):
         return "It left no checkpoint or log here."
     if not problems:
-        summary = f"No {'other ' * bool(serious)}errors or warnings in {_what_was_read(report, timeline)}."
+        nothing = no_problems(report.findings).replace("no ", "No other " if serious else "No ", 1)
+        summary = f"{nothing} in {_what_was_read(report, timeline)}."
         return " ".join([summary, *_where_to_resume(report, resumability)])
     first = problems[0]
     led_to_the_crash = any(finding.rule == CRASHED and finding.follows == first.rule for finding in serious)
@@ -54,6 +55,9 @@ def _describe(finding: Finding, timeline: Timeline, lead: str = "") -> str | Non
             return None
         sentence = f"{lead}{event}{_at_step(finding)}."
         return _capitalised(sentence) if sentence.startswith(("the ", "a ")) else sentence  # a name keeps its case
+    if finding.rule == NO_GRADIENT and (tensors := finding.tensors):  # the dumps show which; the rest may still learn
+        subject = tensors[0] if len(tensors) == 1 else counted(len(tensors), "tensor")
+        return f"{lead}{subject} got no gradient{_at_step(finding).replace(' at ', ' from ')}."
     template = traits_of(finding.rule).headline
     names = finding.facts.checkpoints or ()
     if template is None or ("{checkpoints}" in template and not names):

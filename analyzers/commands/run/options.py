@@ -29,12 +29,6 @@ class RunOptions(PowerOptions, LogOptions, Selection):
     power_log: Sequence[str] = flag((), "A power log, if it is outside the folder.", "FILE", ENERGY_PANEL, is_path=True)
 
     def __post_init__(self) -> None:
-        given: object = self.path
-        if isinstance(given, list | tuple):  # Python passes `run([a, b])` as one argument
-            if not given:
-                raise TfdebugError("no folder was given")
-            object.__setattr__(self, "path", given[0])
-            object.__setattr__(self, "more", (*given[1:], *self.more))
         super().__post_init__()
         if len(self.paths) > MAX_RUNS:
             raise TfdebugError(f"{len(self.paths):,} runs were given, and the limit is {MAX_RUNS:,}")

@@ -109,6 +109,8 @@ def _skipped(plan: Plan, options: SpectrumOptions) -> list[Skipped]:
         skipped.append(Skipped("updates", f"no weight in the base matches {listed(plan.unpaired)} by name and shape"))
     for caveat, modules in plan.caveats.items():
         skipped.append(Skipped("updates", f"only B·A was measured in {counted(len(modules), 'module')}: {caveat}"))
+    if plan.assumption:
+        skipped.append(Skipped("update-scale", plan.assumption))
     untried = sum(isinstance(row, MatrixStats) and row.traps is None and row.non_finite == 0 for row in plan.rows)
     if options.traps and untried:
         skipped.append(Skipped("correlation-traps", f"{_count_matrices(untried)} too large to shuffle within --memory"))

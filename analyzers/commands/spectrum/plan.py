@@ -10,7 +10,7 @@ from tfdebug.analyzers.commands.spectrum.report import MatrixStats, Spectrum, Up
 from tfdebug.analyzers.commands.spectrum.tasks import AdapterTask, DoraTask, Job, MatrixTask
 from tfdebug.analyzers.model.adapter_placement import Placed, Placement, block_of, place_updates
 from tfdebug.analyzers.model.adapter_targets import BaseModel
-from tfdebug.analyzers.model.adapter_updates import Update, find_updates
+from tfdebug.analyzers.model.adapter_updates import Update, alpha_assumption, find_updates
 from tfdebug.analyzers.model.anatomy import Anatomy
 from tfdebug.analyzers.model.experts import is_expert_stack
 from tfdebug.analyzers.model.matching import match_names
@@ -41,6 +41,8 @@ class Plan:
     """The names of the weights that have no counterpart of their shape in the base."""
     caveats: dict[str, list[str]] = field(default_factory=dict)
     """Each reason for which a LoRA's B·A is not its whole update, with the modules that it applies to."""
+    assumption: str | None = None
+    """What had to be assumed to scale a LoRA's update."""
     other_method: str | None = None
     """The method of an adapter whose selected tensors are not all a LoRA's, such as `LoHa`."""
 
@@ -89,6 +91,7 @@ class Plan:
             if not updates and (method := component.config.get("peft_type")) not in (None, "LORA"):
                 self.other_method = self.other_method or str(method)
             updates = [each for each in updates if each.stacked or each.why_unknown]  # training pruned the others
+            self.assumption = self.assumption or alpha_assumption(updates)
             placed = [Placed(update, []) for update in updates]
             if base and updates:
                 placed = place_updates(updates, component, BaseModel(base))

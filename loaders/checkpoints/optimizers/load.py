@@ -65,6 +65,10 @@ def load_optimizer(source: Weights, weights: Weights | None, variant: str | None
     for holder in holders:
         _add_optimizers(holder, state)
     if not any(each.slots for each in state.parameters) and not any(each.is_damaged for each in state.checkpoints):
+        if isinstance(source, Mapping) and state.optimizers:
+            raise NoStateError(
+                "the optimizer has no state yet; check it after optimizer.step(). SGD without momentum keeps no state"
+            )
         raise NoStateError(f"{label_of(source)}: {_why_no_state(state)}")
     if isinstance(tree := holders[0].checkpoint.tree, dict) and len(state.optimizers) == 1:
         _add_own_counter(tree, state)

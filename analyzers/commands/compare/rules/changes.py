@@ -83,7 +83,7 @@ def _non_finite(comparison: Comparison) -> Iterator[Hit]:
         else:
             message = f"{pair.name} holds NaN or Inf in both A and B."
             advice = "A was already broken. Run `tfdebug inspect` on it to find where."
-            yield hit(pair, message, advice, severity="warning", plural="tensors are not finite on either side")
+            yield hit(pair, message, advice, severity="warning", plural="tensors hold NaN or Inf in both A and B")
 
 
 @rule("warning")

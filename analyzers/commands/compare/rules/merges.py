@@ -21,6 +21,10 @@ _MERGE_ADVICE = {
     "different": "B comes from another base or adapter, or was trained further. Merge again from the base.",
     "no such module": "The adapter was made for another model, or its names need converting.",
 }
+_STATE_ALPHA = (
+    "The merge may be right, since alpha was assumed to equal the rank. Give the adapter's folder, with its "
+    "adapter_config.json, and compare again."
+)
 
 
 @rule("error", "warning", unless=["damaged-file", "non-finite"])
@@ -58,9 +62,10 @@ def merge_mismatch(
                 "different": "in B is not A plus the adapter's update",
                 "no such module": "is adapted, but A has no such weight",
             }[merge.outcome]
+            is_in_doubt = merge.outcome == "misscaled" and comparison.assumption
             yield Hit(
                 message=f"{name} {state}.",
-                advice=_MERGE_ADVICE[merge.outcome],
+                advice=_STATE_ALPHA if is_in_doubt else _MERGE_ADVICE[merge.outcome],
                 tensors=[name],
                 evidence={"outcome": merge.outcome, "applied": merge.applied},
                 plural="adapted weights are wrong",

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from tfdebug.analyzers.commands.run.report import RunRow, best_run
+from tfdebug.analyzers.commands.run.report import RunReport, RunRow, best_run
+from tfdebug.analyzers.core.gate import no_problems
 from tfdebug.analyzers.core.wording import counted, listed, number
 
 
@@ -16,10 +17,11 @@ def on_other_runs(rows: Sequence[RunRow]) -> str:
     return "" if newest.verdict == "pass" else which
 
 
-def on_all_runs(rows: Sequence[RunRow]) -> str:
+def on_all_runs(report: RunReport) -> str:
     """Returns the headline for several paths."""
-    troubles = _troubles(rows)
-    sentences = [f"Of {len(rows):,} runs, {troubles}." if troubles else f"No errors or warnings in {len(rows):,} runs."]
+    rows = report.runs
+    troubles, nothing = _troubles(rows), no_problems(report.findings).capitalize()
+    sentences = [f"Of {len(rows):,} runs, {troubles}." if troubles else f"{nothing} in {len(rows):,} runs."]
     if (best := best_run(rows)) and (value := best.best_evaluation):
         sentences.append(f"The best {value.metric} is {number(value.value)}, in {best.name}.")
     return " ".join(sentences)

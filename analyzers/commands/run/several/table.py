@@ -76,7 +76,7 @@ def judge_paths(options: RunOptions, judge: Judge, gate: Gate) -> RunReport:
     joined.findings = [finding for chain in chains for finding in chain] + on_policy
     set_verdict(joined)
     table.fill(joined)
-    joined.summary.headline = headlines.on_all_runs(joined.runs)
+    joined.summary.headline = headlines.on_all_runs(joined)
     return joined
 
 
