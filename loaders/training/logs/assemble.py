@@ -14,6 +14,7 @@ from tfdebug.loaders.training.logs.blank_losses import find_blanks, rows_due, wi
 from tfdebug.loaders.training.logs.clock import clock_of_columns, dated_clock
 from tfdebug.loaders.training.logs.log import Clock, EmptyLogError, Log, Series
 from tfdebug.loaders.training.logs.objective import Objective, ambiguous_loss, choose_objective
+from tfdebug.loaders.training.logs.padding import without_padding
 from tfdebug.loaders.training.logs.roles import evaluation_losses, total_rewards
 from tfdebug.loaders.training.logs.steps import NO_STEP, steps_of_rows
 from tfdebug.loaders.training.logs.table import Column, Table
@@ -39,6 +40,8 @@ class Track(Struct):
 def log_of_table(table: Table, wanted: str | None, origin: str, main: Sequence[str] = ()) -> Log:
     """Builds a log from a table. `origin` names the input in messages; `choose_objective` explains the others."""
     columns = table.take_columns(origin, wanted)
+    if table.may_be_padded:
+        columns = without_padding(columns, table)
     metrics = _metric_names({name: len(column.rows) for name, column in columns.items()}, origin)
     objective = choose_objective({name: len(columns[name].rows) for name in metrics}, wanted, origin, main)
     loss = objective.names[0]

@@ -29,10 +29,17 @@ def number(cell: Any, decimal_comma: bool = False) -> float | None:
         return _parse(cell.strip(), decimal_comma)
     if cell is None or isinstance(cell, bool):
         return None
+    if is_pandas_na(cell):
+        return math.nan
     try:
         return float(cell.item() if hasattr(cell, "item") else cell)
     except (TypeError, OverflowError, RuntimeError) as error:  # torch raises the last for a tensor of several values.
         raise ValueError(error) from error
+
+
+def is_pandas_na(cell: Any) -> bool:
+    """Whether a cell is `pandas.NA`, which nullable columns have in place of NaN."""
+    return type(cell).__name__ == "NAType"
 
 
 def _parse(text: str, decimal_comma: bool) -> float | None:

@@ -10,10 +10,8 @@ from numbers import Real
 from typing import Any
 
 from tfdebug.loaders.errors import TfdebugError
-from tfdebug.loaders.training.logs import column_names
 from tfdebug.loaders.training.logs.assemble import log_of_table
-from tfdebug.loaders.training.logs.blank_losses import MIN_BLANKS
-from tfdebug.loaders.training.logs.load import log_from_rows
+from tfdebug.loaders.training.logs.cells import is_pandas_na
 from tfdebug.loaders.training.logs.log import Log, LogChoice
 from tfdebug.loaders.training.logs.table import Table
 from tfdebug.loaders.types import type_phrase
@@ -21,18 +19,15 @@ from tfdebug.loaders.types import type_phrase
 Columns = dict[str, list[Any]]
 
 _TAKEN = "a path, a pandas data frame, a mapping of lists, a list of losses, or a list of dicts such as log_history"
-_NAN = float("nan")
 
 
 def log_in_memory(source: Any, choice: LogChoice) -> Log:
-    """Reads whatever holds a log. A source without rows is an error."""
-    pandas = sys.modules.get("pandas")
-    if pandas is not None and isinstance(source, pandas.DataFrame | pandas.Series):
-        log = _log_of_columns(_frame_columns(source, choice), choice, "the data frame")
-    elif isinstance(source, Mapping):
-        log = _log_of_columns(_mapping_columns(source, choice), choice, "the mapping")
-    else:
-        log = _log_of_items(source, choice)
+    """Reads whatever holds a log. A source without rows is an error, and so is one with several runs."""
+    table = Table(choice.run)
+    origin = _fill(table, source, choice.loss or "loss")
+    if choice.run is None and (several := table.run_column.several_runs(table.length)):
+        raise TfdebugError(f"{origin}: {several}, or drop the column if they are one resumed run")
+    log = log_of_table(table, choice.loss, origin) if table.length else Log()
     if not log.metrics:
         raise TfdebugError("the log is empty: its rows hold no metric")
     return log
@@ -42,31 +37,43 @@ def _refusal(given: str) -> TfdebugError:
     return TfdebugError(f"a log must be {_TAKEN}; got {given}")
 
 
-def _log_of_columns(columns: Columns, choice: LogChoice, origin: str) -> Log:
-    table = Table(choice.run)
-    table.add_columns(columns)
-    return log_of_table(table, choice.loss, origin) if table.length else Log()
-
-
-def _log_of_items(source: Any, choice: LogChoice) -> Log:
-    """Reads rows or bare losses, by what the first item is. Rows are streamed, since there may be millions."""
+def _fill(table: Table, source: Any, loss: str) -> str:
+    """Puts the source into the table, and returns what messages call it. `loss` is the name for bare losses."""
+    pandas = sys.modules.get("pandas")
+    is_frame = pandas is not None and isinstance(source, pandas.DataFrame | pandas.Series)
+    if is_frame and not (source.ndim == 1 and isinstance(next(iter(source), None), Mapping)):
+        table.may_be_padded = True
+        table.add_columns(_frame_columns(source, loss))
+        return "the data frame"
+    if isinstance(source, Mapping):
+        table.may_be_padded = True
+        table.add_columns(_mapping_columns(source))
+        return "the mapping"
     if not _is_list_like(source):
         raise _refusal(type_phrase(source))
     items = iter(source.tolist() if hasattr(source, "tolist") else source)
     first: Any = next(items, {})
-    if isinstance(first, Mapping):
-        return log_from_rows(_checked_rows(chain([first] if first else [], items), source), choice)
+    if isinstance(first, Mapping):  # rows are streamed, since there may be millions
+        table.add_rows(_checked_rows(chain([first] if first else [], items), source, table))
+        return "the rows"
     losses = [first, *items]
-    for loss in losses:
-        if not (loss is None or _is_number(loss)):
-            raise _refusal(f"{type_phrase(source)} that holds {type_phrase(loss)}")
-    return _log_of_columns({choice.loss or "loss": losses}, choice, "the losses")
+    for each in losses:
+        if not (each is None or is_pandas_na(each) or _is_number(each)):
+            raise _refusal(f"{type_phrase(source)} that holds {type_phrase(each)}")
+    table.add_columns({loss: losses})
+    return "the losses"
 
 
-def _checked_rows(rows: Iterable[Any], source: object) -> Iterator[Mapping[str, object]]:
+def _checked_rows(rows: Iterable[Any], source: object, table: Table) -> Iterator[Mapping[str, object]]:
+    """Yields the rows. They may be a data frame's, and so be padded, only if all have the same keys."""
+    keys = None
     for row in rows:
         if not isinstance(row, Mapping):
             raise _refusal(f"{type_phrase(source)} that holds both dicts and {type_phrase(row)}")
+        if keys is None:
+            keys, table.may_be_padded = set(row), True
+        elif table.may_be_padded and row.keys() != keys:
+            table.may_be_padded = False
         yield row
 
 
@@ -83,59 +90,32 @@ def _is_number(value: Any) -> bool:
     return hasattr(value, "item") and hasattr(value, "shape") and all(size == 1 for size in value.shape)
 
 
-def _frame_columns(frame: Any, choice: LogChoice) -> Columns:
+def _frame_columns(frame: Any, loss: str) -> Columns:
     """Returns the columns of a data frame or a series, and its index if that has a name such as `step`."""
     if frame.ndim == 1:
-        frame = frame.to_frame(frame.name if isinstance(frame.name, str) else choice.loss or "loss")
+        frame = frame.to_frame(frame.name if isinstance(frame.name, str) else loss)
     levels = [(name, frame.index.get_level_values(at)) for at, name in enumerate(frame.index.names) if name is not None]
-    columns: Columns = {}
-    for label, cells in [*levels, *frame.items()]:
-        name = "/".join(filter(None, map(str, label))) if isinstance(label, tuple) else str(label)
-        columns[name] = [None if blank else cell for cell, blank in zip(cells.tolist(), cells.isna(), strict=True)]
-    return _with_early_nan(columns, choice)
+    if not frame.columns.is_unique:
+        repeated = frame.columns[frame.columns.duplicated()][0]
+        raise TfdebugError(f"the data frame has several columns named {repeated!r}; keep one, or rename them")
+    return {_column_name(label): cells.tolist() for label, cells in [*levels, *frame.items()]}
 
 
-def _mapping_columns(mapping: Mapping[Any, Any], choice: LogChoice) -> Columns:
-    """Returns a mapping's lists. A NaN is a logged value, unless some list is padded with NaN as a data frame's are."""
+def _column_name(label: object) -> str:
+    return "/".join(filter(None, map(str, label))) if isinstance(label, tuple) else str(label)
+
+
+def _mapping_columns(mapping: Mapping[Any, Any]) -> Columns:
+    """Returns those of a mapping's lists that are not empty."""
     columns: Columns = {}
     for name, cells in mapping.items():
         if not _is_list_like(cells):
             raise _refusal(f"a mapping whose {name!r} is {type_phrase(cells)}")
-        columns[str(name)] = cells.tolist() if hasattr(cells, "tolist") else list(cells)
+        columns[_column_name(name)] = cells.tolist() if hasattr(cells, "tolist") else list(cells)
     columns = {name: cells for name, cells in columns.items() if cells}
     if len(lengths := {len(cells): name for name, cells in columns.items()}) > 1:
         sizes = " and ".join(f"{lengths[size]!r} has {size:,}" for size in (max(lengths), min(lengths)))
         raise TfdebugError(
             f"the lists of a log must be equally long, but {sizes}; put None where a metric was not logged"
         )
-    others = (cells for name, cells in columns.items() if not _is_training_loss(name, choice))
-    if not any(_is_nan(cells[0]) and not all(map(_is_nan, cells)) for cells in others):
-        return columns
-    blanked = {name: [None if _is_nan(cell) else cell for cell in cells] for name, cells in columns.items()}
-    return _with_early_nan(blanked, choice)
-
-
-def _is_nan(cell: Any) -> bool:
-    return isinstance(cell, float) and cell != cell
-
-
-def _is_training_loss(name: str, choice: LogChoice) -> bool:
-    return name == choice.loss if choice.loss else column_names.is_loss(name) and not column_names.is_held_out(name)
-
-
-def _with_early_nan(columns: Columns, choice: LogChoice) -> Columns:
-    """Puts NaN back into a loss that was NaN from its first or second step on.
-
-    `blank_losses` tells any later NaN from a loss that was not logged, by the pace of the losses before it.
-    """
-    losses = [name for name in columns if _is_training_loss(name, choice)]
-    logged = {name: [row for row, cell in enumerate(columns[name]) if cell is not None] for name in losses}
-    if any(len(rows) > 1 for rows in logged.values()):
-        return columns
-    evaluations = [cells for name, cells in columns.items() if column_names.is_held_out(name)]
-    for name, rows in logged.items():
-        later = range(rows[0] + 1 if rows else 0, len(columns[name]))
-        if len(due := [row for row in later if all(cells[row] is None for cells in evaluations)]) >= MIN_BLANKS:
-            for row in due:
-                columns[name][row] = _NAN
     return columns

@@ -14,6 +14,7 @@ from tfdebug.loaders.training.logs import column_names
 from tfdebug.loaders.training.logs.cells import numbers
 from tfdebug.loaders.training.logs.chart_export import exported_run
 from tfdebug.loaders.training.logs.long_table import PHASE_COLUMNS, LongLayout, LongRows, long_layout
+from tfdebug.loaders.training.logs.run_column import RunColumn
 
 BATCH_ROWS = 4096
 """The number of rows that are Python objects at a time."""
@@ -47,6 +48,9 @@ class Table:
         self.resumed_rows: list[int] = []
         """The rows before which the log says that the job was resumed."""
         self.decimal_comma = False
+        self.may_be_padded = False
+        """Whether NaN may also stand where nothing was logged, as it does in a data frame."""
+        self.run_column = RunColumn()
         self._parts: dict[str, list[Column]] = defaultdict(list)
         self._text_rows: dict[str, list[int]] = defaultdict(list)
         self._blanks: dict[str, list[tuple[Rows, NDArray[np.uint8]]]] = defaultdict(list)
@@ -82,6 +86,9 @@ class Table:
             self._long = self._long or LongRows(layout)
             self._long.add(layout, columns, self.decimal_comma)
             return
+        if (is_wanted := self.run_column.rows_of(self.run, columns)) is not None:
+            columns = {name: list(compress(cells, is_wanted)) for name, cells in columns.items()}
+            rows = rows[is_wanted]
         phases = next((cells for name, cells in columns.items() if name.casefold() in PHASE_COLUMNS), None)
         if phases is None:
             for name, cells in columns.items():
@@ -118,7 +125,8 @@ class Table:
             return
         present, values, others = numbers(cells, self.decimal_comma)
         if others:  # a resumed run may write its header again
-            self._text_rows[name] += rows[[index for index in others if cells[index] != name]].tolist()
+            texts = [index for index in others if not (isinstance(cells[index], str) and cells[index] == name)]
+            self._text_rows[name] += rows[texts].tolist()
         if len(values) + len(others) < len(rows):
             is_blank = ~present
             is_blank[others] = False
@@ -154,18 +162,22 @@ class Table:
         if self._long:
             self._pivot(self._long, origin)
             self._long = None
-        else:
+        elif self.run_column.chosen(self.run, origin, self.remarks) is None:
+            if several := self.run_column.several_runs(self.length):
+                self.remarks.append(f"All rows were read as one run, but {several}.")
             self._keep_exported_run(origin, loss)
         columns = {}
         for name in list(self._parts):
             parts = self._parts.pop(name)
             rows = np.concatenate([part.rows for part in parts])
-            if (texts := len(self._text_rows[name])) > len(rows):
+            values = np.concatenate([part.values for part in parts])
+            count = np.count_nonzero(~np.isnan(values)) if self.may_be_padded else len(rows)
+            if (texts := len(self._text_rows[name])) > count:
                 continue
             if texts:
                 self.remarks.append(f"Cells of {name!r} that hold no number were skipped: {texts:,}.")
             order = np.argsort(rows, kind="stable")
-            columns[name] = Column(rows[order], np.concatenate([part.values for part in parts])[order])
+            columns[name] = Column(rows[order], values[order])
         return columns
 
     def _pivot(self, long: LongRows, origin: str) -> None:
@@ -188,10 +200,17 @@ class Table:
         is_anothers = np.zeros(self.length, np.bool_)
         for name in others:
             for part in self._parts.pop(name):
-                is_anothers[part.rows] = True
+                is_anothers[part.rows[~self._is_padding(part)]] = True
         for name in self._parts:  # A run is blank where only another logged, and that is no NaN.
             rows = self.blank_rows(name)
             self._set_blanks(name, rows[~is_anothers[rows]])
+            for part in self._parts[name]:
+                is_kept = ~(self._is_padding(part) & is_anothers[part.rows])
+                part.rows, part.values = part.rows[is_kept], part.values[is_kept]
+
+    def _is_padding(self, part: Column) -> NDArray[np.bool_]:
+        """Returns a mask of the cells that may be padding."""
+        return np.isnan(part.values) & self.may_be_padded
 
     def _set_blanks(self, name: str, rows: Rows) -> None:
         self._blanks[name] = [(rows, np.packbits(np.ones(len(rows), np.bool_)))]
