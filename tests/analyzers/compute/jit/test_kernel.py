@@ -8,10 +8,8 @@ import sys
 
 import numpy as np
 import pytest
-from llvm_versions import needs_bitcode
 
 from tfdebug.analyzers.compute.jit import machine_code, shipped
-from tfdebug.analyzers.compute.jit.kernel import COMPILING
 from tfdebug.analyzers.compute.kernels.histogram import drain
 from tfdebug.analyzers.compute.kernels.records import SCRATCH
 from tfdebug.loaders.io.disk_cache import DiskCache
@@ -56,7 +54,6 @@ def test_the_common_machine_needs_no_compiler_and_no_cache(tmp_path):
     ],
     ids=["older CPU", "library removed"],
 )
-@needs_bitcode
 def test_another_needs_no_numba_and_keeps_machine_code_that_is_checked_before_use(tmp_path, before):
     assert compiler(tmp_path, before) == "llvmlite"
     (entry,) = (tmp_path / "kernels").iterdir()
@@ -80,7 +77,6 @@ def test_files_that_a_packager_removed_are_compiled_once(tmp_path, kept):
     assert [compiler(tmp_path, before), compiler(tmp_path, before)] == ["numba", "llvmlite"]
 
 
-@needs_bitcode
 def test_a_home_that_cannot_be_written_falls_back_to_the_temporary_folder(tmp_path):
     unwritable = tmp_path / "a file"
     unwritable.touch()
@@ -91,11 +87,7 @@ def test_a_home_that_cannot_be_written_falls_back_to_the_temporary_folder(tmp_pa
 
 @pytest.mark.parametrize(
     ("before", "expected"),
-    [
-        pytest.param(WITHOUT_LIBRARY, "llvmlite", marks=needs_bitcode),
-        (WITHOUT_BITCODE, "numba"),
-        (BROKEN_LLVMLITE, "numba"),
-    ],
+    [(WITHOUT_LIBRARY, "llvmlite"), (WITHOUT_BITCODE, "numba"), (BROKEN_LLVMLITE, "numba")],
     ids=["bitcode", "numba", "njit"],
 )
 def test_every_way_works_with_numba_disable_jit(tmp_path, before, expected):
@@ -113,7 +105,7 @@ def test_a_failure_falls_back_to_njit_and_says_so_once(tmp_path):
     arguments = ["inspect", str(FIXTURES / "demo"), "--format", "json"]
     program = f"{BROKEN_LLVMLITE}from tfdebug.cli.main import main; main()"
     done = run([sys.executable, "-c", program, *arguments], tmp_path)
-    (line,) = (line for line in done.stderr.splitlines() if COMPILING not in line)  # as an older LLVM must
+    (line,) = done.stderr.splitlines()
     assert "ObjectFileRef" in line
     assert "numba.njit" in line
     assert done.returncode == 1

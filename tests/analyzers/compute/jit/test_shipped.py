@@ -12,7 +12,6 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from llvm_versions import needs_bitcode
 
 import tfdebug
 from tfdebug.analyzers.compute.jit import kernel, lowering, machine_code, shipped
@@ -44,7 +43,6 @@ def test_every_kernel_compiles_to_standalone_code_and_that_is_what_ships():
 
 
 @on_x86
-@needs_bitcode
 def test_the_library_is_the_bitcode_compiled():
     script = runpy.run_path(str(SCRIPTS / "write_kernels.py"))
     if script["linker_version"]() != shipped.current_stamp().linker:
@@ -97,7 +95,6 @@ def assert_same_figures_with(monkeypatch, load):
 
 
 @on_x86
-@needs_bitcode
 def test_the_oldest_x86_64_gets_the_same_figures(monkeypatch):
     def load(specialization):
         code = machine_code.to_object_file(shipped.read_bitcode(specialization.name), machine_code.Cpu("x86-64", ""))
