@@ -10,6 +10,8 @@ from msgspec import Struct, structs
 
 from tfdebug.analyzers.model.adapters import bare_module, has_task_head
 from tfdebug.analyzers.model.anatomy import Anatomy
+from tfdebug.analyzers.model.architectures.table import architecture_named
+from tfdebug.analyzers.model.config import ModelConfig
 from tfdebug.analyzers.model.diffusion_names import DENOISER, TEXT_ENCODER, flat_name, split_part
 from tfdebug.analyzers.model.matching import match_names
 from tfdebug.analyzers.model.roles import (
@@ -145,10 +147,12 @@ def _respellings(adapter: Component, base: BaseModel) -> Iterator[tuple[Callable
     """Yields what to do to the base's names and to the adapter's, for each difference that a loader bridges."""
     model_type = str(base.config.get("model_type", ""))
     has_trunk = any(word in _TRUNKS or word in model_type for word in base.first_words)
+    known = architecture_named(ModelConfig(base.config).architecture or "")
 
     def without_trunk(module: str) -> str:
         word, _, rest = (bare := bare_module(module)).partition(".")
-        is_trunk = word not in base.first_words and (word in model_type or not has_trunk)
+        may_be_trunk = not has_trunk and (known is None or known.naming.prefix in ("", f"{word}."))
+        is_trunk = word not in base.first_words and (word in model_type or may_be_trunk)
         return rest if is_trunk and without_wrappers(bare) == bare else module
 
     def without_containers(name: str) -> str:

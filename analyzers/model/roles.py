@@ -65,6 +65,7 @@ _BY_LEAF = [
         (Role.INDEX, r".*(_ids|_idx|_index|_indices|_tracked)|(global_)?step|version"),
         (Role.MASK, r"(.*_)?mask|masked_bias|tril"),
         (Role.CONSTANT, r"inv_freqs?|freqs(_cis|_cos|_sin)?|(cos|sin)_cached|.*_?window|mel_filters|pe|.*coords_table"),
+        (Role.CONSTANT, r"(weight|bias)_integer"),  # I-BERT fills these only once it is quantized
         (Role.QUANTIZED, r"qweight|qzeros|weight_packed|.*zero_point|bitsandbytes__.*|weight_format"),
         (Role.QUANTIZED, r"_?weight_qdata"),
         (Role.SCALE, r"qscale_(weight|act)"),

@@ -231,3 +231,11 @@ def test_cells_that_are_no_plain_numbers():
     frame = wide(histogram=[np.ones(3)] * 200)
     assert outcome(frame) == outcome(frame.to_dict("records")) == ("pass", [])
     assert outcome({"loss": [np.ones(2), *LOSSES], "step": range(201)})[0] == "incomplete"
+
+
+def test_a_metric_that_starts_late_or_stops_early_was_merely_not_logged():
+    frame = pd.DataFrame({"step": range(200), "loss": 3 * 0.99 ** np.arange(200)})
+    frame["loss_smoothed"] = frame.loss.rolling(20).mean()
+    frame["accuracy"] = (1 - frame.loss / 4).where(frame.step < 100)
+    report = tfdebug.dynamics(frame)
+    assert (report.verdict, report.complete) == ("pass", True)

@@ -12,6 +12,7 @@ from tfdebug.analyzers.core.rule import Hit, RunTraits, rule
 from tfdebug.analyzers.core.statistics import MIN_PEERS
 from tfdebug.analyzers.core.wording import counted, listed, numbered
 from tfdebug.analyzers.model.architectures.fit import Fit
+from tfdebug.analyzers.model.architectures.table import flat_config
 from tfdebug.analyzers.model.config import Depth, ModelConfig
 from tfdebug.analyzers.model.missing_blocks import Level, find_gaps, is_periodic, levels_of
 from tfdebug.analyzers.model.roles import ADAPTER_FACTORS, MATRICES, Role, leaf_of, names_a_tower
@@ -86,7 +87,7 @@ def _missing_from_model(model: MeasuredModel, component: Component) -> Iterator[
     if is_whole_gguf or (isinstance(fit, str) and component.follows_config and config.class_name):
         demanded = demanded or list(absent_by_role(model, component))
     yield from demanded
-    yield from _missing_among_siblings(levels, has_depth=any(config.depths), is_known=is_in_table)
+    yield from _missing_among_siblings(levels, component, is_known=is_in_table)
 
 
 def _stacks(levels: list[Level]) -> list[Level]:
@@ -254,10 +255,14 @@ def _missing_feed_forward(model: MeasuredModel, component: Component) -> Iterato
         )
 
 
-def _missing_among_siblings(levels: list[Level], *, has_depth: bool, is_known: bool) -> Iterator[Hit]:
+def _missing_among_siblings(levels: list[Level], component: Component, *, is_known: bool) -> Iterator[Hit]:
     """`is_known` says that the architecture allows each block's parts, so that only a lone odd block is suspect."""
+    has_depth = any(ModelConfig(component.config).depths)
+    # A list such as `indexer_types` gives each block its own kind of that module, and some kinds have no weights.
+    lists = (key.rpartition(".")[2] for key, value in flat_config(component.config).items() if isinstance(value, list))
+    varying = [f".{key.removesuffix('_types')}." for key in lists if key.endswith("_types") and key != "layer_types"]
     for level in levels:
-        gaps = list(find_gaps(level))
+        gaps = [gap for gap in find_gaps(level) if not any(all(m in f".{p}" for p in gap.parts) for m in varying)]
         if is_known and not level.holds_experts and (len(gaps) > 1 or not level.is_uniform):
             gaps = [gap for gap in gaps if gap.has_no_matrix]
         elif is_known:

@@ -180,3 +180,15 @@ def test_a_tower_may_have_its_own_number_of_experts(stack, found, tmp_path):
     tensors = {f"{stack}.{block}.mlp.experts.down_proj": normal(4, 16, 16, seed=block) for block in range(2)}
     folder = save(tmp_path, tensors, config={"model_type": "own", "num_experts": 8})
     assert problems(tfdebug.inspect(folder)) == found
+
+
+@pytest.mark.parametrize(("key", "found"), [("indexer_types", []), ("layer_types", [("missing-tensor", "warning")])])
+def test_a_module_whose_kind_the_config_lists_by_block_may_be_absent(key, found, tmp_path):
+    indexers = {f"model.layers.{i}.self_attn.indexer.wk.weight": normal(64, 64, seed=i) for i in (0, 1, 3, 4, 5)}
+    folder = save(tmp_path, decoder() | indexers, config={"model_type": "own", key: ["full", "shared"] * 3})
+    assert problems(tfdebug.inspect(folder)) == found
+
+
+def test_the_integer_buffers_of_a_model_that_is_not_yet_quantized_are_zero_by_design():
+    buffers = {f"model.layers.{i}.mlp.up_proj.weight_integer": np.zeros((256, 64), np.float32) for i in range(6)}
+    assert problems(tfdebug.inspect(decoder() | buffers)) == []
