@@ -41,7 +41,7 @@ def test_every_fault_that_fits_a_tiny_model_is_caught(validation, validate):
 
 
 @pytest.mark.parametrize(
-    ("part", "name", "cells"), [("adapters", "Llama", "0 of 6 | 21 of 21"), ("training", "NaN", " | 1 of 1")]
+    ("part", "name", "cells"), [("adapters", "T5", "0 of 6 | 21 of 21"), ("training", "NaN", " | 1 of 1")]
 )
 def test_adapters_and_training_runs(validation, validate, monkeypatch, part, name, cells):
     monkeypatch.setattr(validation.training, "REPEATS", 1)

@@ -138,9 +138,7 @@ def _follow_pointer(folder: str) -> str:
             name = next((name for name in (word, verl.step_folder(word)) if name in names), f"iter_{word:0>7}")
             target = ranks.follow_pointer(folder, pointer, name)
             if isinstance(target, Checkpoint):
-                raise TfdebugError(
-                    f"{path}: names {word[:60]!r}, which is no folder beside it; name a checkpoint"
-                )
+                raise TfdebugError(f"{path}: names {word[:60]!r}, which is no folder beside it; name a checkpoint")
             return target
     return folder
 
