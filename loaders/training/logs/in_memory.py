@@ -42,11 +42,11 @@ def _fill(table: Table, source: Any, loss: str) -> str:
     pandas = sys.modules.get("pandas")
     is_frame = pandas is not None and isinstance(source, pandas.DataFrame | pandas.Series)
     if is_frame and not (source.ndim == 1 and isinstance(next(iter(source), None), Mapping)):
-        table.may_be_padded = True
+        table.may_be_padded = table.came_as_columns = True
         table.add_columns(_frame_columns(source, loss))
         return "the data frame"
     if isinstance(source, Mapping):
-        table.may_be_padded = True
+        table.may_be_padded = table.came_as_columns = True
         table.add_columns(_mapping_columns(source))
         return "the mapping"
     if not _is_list_like(source):

@@ -1,8 +1,8 @@
 """Tells a NaN that was logged from one that only pads a column, as a data frame's do.
 
 There is one rule, for each column: a NaN was logged if a value was due there. A value is due in a row of the same kind
-as those that hold the column's values, at the pace of those values. Beside a loss, only losses and gradient norms are
-ever due. A file needs none of this, since it spells NaN out.
+as those that hold the column's values, at the pace of those values. In a frame with a loss, only losses and gradient
+norms are ever due. A file needs none of this, since it spells NaN out.
 """
 
 from collections.abc import Mapping
@@ -49,7 +49,8 @@ class _Frame:
             steps = np.full(table.length, np.nan)
             steps[counter.rows] = np.where(np.isfinite(counter.values), counter.values, np.nan)
             self._steps = np.nan_to_num(forward_filled(steps))
-        self._has_a_loss = any(map(column_names.is_loss, columns))
+        # Dicts can leave a key out, so their NaN gets less benefit of the doubt than a column's.
+        self._metrics_come_and_go = table.came_as_columns and any(map(column_names.is_loss, columns))
         self._is_evaluation = self._rows_with(list(filter(column_names.is_held_out, self._filled)))
         # A wide table has few kinds of row, so columns that fill the same rows are compared only once.
         telling = (rows for name, rows in self._filled.items() if not self._is_closing_validation(name))
@@ -61,15 +62,15 @@ class _Frame:
             return nan_rows[:0]
         if len(self._table.blank_rows(name)):  # it has None for what was not logged
             return nan_rows
-        if self._has_a_loss and not (column_names.is_loss(name) or column_names.is_about_gradients(name)):
-            return nan_rows[:0]  # other metrics come and go, and a failure shows in these
+        if self._metrics_come_and_go and not (column_names.is_loss(name) or column_names.is_about_gradients(name)):
+            return nan_rows[:0]  # a failure shows in those
         if not len(filled := self._filled[name]):
             return self._due_in_empty_column(name, nan_rows)
         is_alike = ~self._rows_of_another_kind(name)
         if not column_names.is_held_out(name):  # an evaluation may come before the first step
             is_alike[: filled[0]] &= ~self._is_evaluation[: filled[0]]
-        if self._rows_with_another_loss(name)[: filled[0]].all():  # it starts late, as a rolling mean does
-            is_alike[: filled[0]] = False
+        if self._metrics_come_and_go and self._rows_with_another_loss(name)[: filled[0]].all():
+            is_alike[: filled[0]] = False  # it starts late, as a rolling mean does
         rows = self._at_new_steps(filled, nan_rows[is_alike[nan_rows]])
         order = np.sort(np.concatenate([filled, rows]))
         places, nan_places = np.searchsorted(order, filled), np.searchsorted(order, rows)

@@ -50,6 +50,8 @@ class Table:
         self.decimal_comma = False
         self.may_be_padded = False
         """Whether NaN may also stand where nothing was logged, as it does in a data frame."""
+        self.came_as_columns = False
+        """Whether it is a data frame or a mapping of lists, in which every column has a cell in every row."""
         self.run_column = RunColumn()
         self._parts: dict[str, list[Column]] = defaultdict(list)
         self._text_rows: dict[str, list[int]] = defaultdict(list)

@@ -270,7 +270,7 @@ def test_a_pickle_is_not_checked(tmp_path, weights):
     [
         (min(SHARDED.glob("*.safetensors")), "one shard"),
         (ADAPTER, "--base"),
-        (decoder(), "no transformers, diffusers or PEFT config"),
+        (decoder(), "needs a saved folder"),
     ],
     ids=["shard", "adapter", "arrays"],
 )
