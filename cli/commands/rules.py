@@ -11,7 +11,7 @@ def rules(
     ] = None,
     format: Annotated[
         Literal["table", "markdown"],
-        Option(metavar="FORMAT", help="Either table, or markdown for the full text of every rule."),
+        Option("--format", metavar="FORMAT", help="Either table, or markdown for the full text of every rule."),
     ] = "table",
 ) -> int:
     """List the rules, or explain one."""

@@ -253,7 +253,7 @@ def test_on_a_terminal_it_draws_and_then_gives_the_terminal_back(key, code):
             os.write(ours, b"fnam > 0\r")  # typed ahead of the prompt
             read_until(ours, b"did you mean nan?")
             os.write(ours, b"\t")
-            read_until(ours, b"condition")
+            read_until(ours, b"quit")  # the line of keys is back, so the prompt takes no more
             os.write(ours, key)
             read_until(ours, b"\x1b[?1049l")
             assert process.wait(60) == code
