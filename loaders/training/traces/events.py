@@ -19,7 +19,7 @@ from tfdebug.loaders.io import fs
 from tfdebug.loaders.io.json_array import ItemTooLongError, JsonArrayStream, UnclosedArrayError
 from tfdebug.loaders.io.text import detect_encoding
 
-BLOCK_BYTES = 2**20
+BLOCK_BYTES = 2**19
 _PLAIN_JSON = re.compile(rb"\s*[\[{](?!\0)")
 _OPENING = re.compile(r'"traceEvents"\s*:\s*\[', re.ASCII)
 _BARE_OPENING = re.compile(r"\s*\[(?=\s*(?:[{\]]|\Z))", re.ASCII)

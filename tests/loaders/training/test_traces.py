@@ -82,7 +82,7 @@ def test_memory_is_far_below_the_size_of_the_file():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(trace.host) == 20_000
-    assert peak < Path("trace.json").stat().st_size / 3  # the buffers take 10.5 MB, and 1% more on Python 3.14
+    assert peak < Path("trace.json").stat().st_size / 4
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
